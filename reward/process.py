@@ -1,0 +1,80 @@
+"""A scoring process. Messages hold built-in types only, since `reward` and `config` may be the user's names here."""
+
+import asyncio
+import ctypes
+import inspect
+import signal
+import sys
+import traceback
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from config.errors import UserError
+from config.user_code import callable_in, import_file, neighbours_first
+from reward.function import KEY, Fields, RewardFunction, Sample
+from reward.scorers import default_compute_score
+
+PR_SET_PDEATHSIG = 1
+
+
+def serve(descriptor: int) -> None:
+    if sys.platform == "linux":  # Even while stuck in user code, do not outlive the driver.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    connection = Connection(descriptor)
+    path, name, own_arguments, timeout_s = connection.recv()
+    with ExitStack() as imports:
+        try:
+            function = default_compute_score
+            if path:
+                imports.enter_context(neighbours_first(Path(path)))
+                function = callable_in(import_file(Path(path), f"{KEY}.path"), name, f"{KEY}.name")
+            reward = RewardFunction(function, own_arguments)
+        except UserError as error:
+            connection.send(str(error))
+            return
+        connection.send((reward.is_async, reward.is_batch))
+        try:
+            if reward.is_async:
+                asyncio.run(_serve_concurrently(connection, reward, timeout_s))
+            else:
+                _serve_in_turn(connection, reward)
+        except EOFError:
+            return
+
+
+def _serve_in_turn(connection: Connection, reward: RewardFunction) -> None:
+    """On the main thread, where the function may use `signal.alarm`."""
+    while True:
+        number, samples = connection.recv()
+        try:
+            returned = reward.call(samples)
+            results = reward.read(asyncio.run(returned) if inspect.iscoroutine(returned) else returned, len(samples))
+        except (Exception, SystemExit):
+            results = _failed(samples)
+        connection.send((number, results))
+
+
+async def _serve_concurrently(connection: Connection, reward: RewardFunction, timeout_s: float) -> None:
+    async def answer(number: int, samples: list[Sample]) -> None:
+        deadline = asyncio.timeout(timeout_s)
+        try:
+            async with deadline:
+                results = reward.read(await reward.call(samples), len(samples))
+        except (Exception, SystemExit):
+            results = [timed_out(timeout_s)] * len(samples) if deadline.expired() else _failed(samples)
+        connection.send((number, results))
+
+    running: set[asyncio.Task[Any]] = set()
+    while True:
+        running.add(task := asyncio.create_task(answer(*await asyncio.to_thread(connection.recv))))
+        task.add_done_callback(running.discard)
+
+
+def timed_out(timeout_s: float) -> str:
+    return f"The reward function took more than {timeout_s:g} s (reward.timeout_s)."
+
+
+def _failed(samples: list[Sample]) -> list[Fields | str]:
+    return [traceback.format_exc().rstrip()] * len(samples)

@@ -1,0 +1,45 @@
+"""GSM8K: the number after the last `####`."""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
+NUMBER = rf"-?\$?(?:{_DIGITS}(?:\.\d+)?|\.\d+)(?:\s?/\s?\d+)?"
+MARKED = re.compile(rf"####[ \t*]*(?:\\?\$[ \t]?)?({NUMBER})(.*)")
+# What makes the number only a part of the answer: a second candidate, or more of an expression.
+CONTINUED = re.compile(r"\s*(?:(?:or|to|and)\s+|[-+*/^,x=\N{MULTIPLICATION SIGN}]\s*|e)-?\$?\d|\.\d")
+LONGEST_NUMBER = 200
+
+
+def extract_solution(solution_str: str, method: str = "strict") -> str | None:
+    """`strict` needs the marker. `flexible` takes the last number."""
+    if method == "flexible":
+        numbers = re.findall(NUMBER, solution_str)
+        return _bare(numbers[-1]) if numbers else None
+    for piece in reversed(solution_str.split("####")[1:]):
+        if marked := MARKED.match(f"####{piece}"):
+            return "" if CONTINUED.match(marked[2]) else _bare(marked[1])
+    return None
+
+
+def compute_score(
+    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
+) -> float:
+    answer = extract_solution(solution_str, method)
+    if answer is None:
+        return 0.0
+    truth = str(ground_truth).rpartition("####")[2]
+    value = _value(answer)
+    return score if value is not None and value == _value(_bare(truth)) else format_score
+
+
+def _bare(number: str) -> str:
+    return re.sub(r"[$,\s]", "", number)
+
+
+def _value(number: str) -> Fraction | None:
+    try:
+        return Fraction(number) if len(number) <= LONGEST_NUMBER else None
+    except (ValueError, ZeroDivisionError):
+        return None

@@ -1,0 +1,173 @@
+"""The one batch type: rows of tokens in flat arrays with offsets, never padded."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+SAMPLE_BITS = 16
+
+
+class Finish(IntEnum):
+    STOP = 0
+    LENGTH = 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    draw: int
+    """How many prompts were drawn before this one. Ids and seeds derive from it."""
+    token_ids: Array
+
+
+def row_id(draw: int, sample: int) -> int:
+    return draw << SAMPLE_BITS | sample
+
+
+def _per(unit: str, required: bool = False) -> Any:
+    return field(metadata={"per": unit}) if required else field(default=None, metadata={"per": unit})
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each row is one response. A column that has not been computed is None."""
+
+    prompts: dict[int, Prompt]
+    """By draw. Rows point into this table through `groups`."""
+    ids: Array = _per("row", required=True)
+    lengths: Array = _per("row", required=True)
+    finish: Array = _per("row", required=True)
+    token_ids: Array = _per("token", required=True)
+    mask: Array = _per("token", required=True)
+    """True for the tokens to train."""
+
+    texts: Array = _per("row")
+    scores: Array = _per("row")
+    sampler_log_probs: Array = _per("token")
+    weight_versions: Array = _per("token")
+    old_log_probs: Array = _per("token")
+    entropy: Array = _per("token")
+    ref_log_probs: Array = _per("token")
+    values: Array = _per("token")
+    rewards: Array = _per("token")
+    advantages: Array = _per("token")
+    returns: Array = _per("token")
+    extras: dict[str, Array] = field(default_factory=dict)
+    """Further columns by name, one value per row."""
+
+    def __post_init__(self) -> None:
+        sizes = {"row": len(self.ids), "token": int(self.lengths.sum())}
+        for name, unit in COLUMNS.items():
+            if (column := getattr(self, name)) is not None and len(column) != sizes[unit]:
+                raise ValueError(f"Column {name} has {len(column)} values for {sizes[unit]} {unit}s.")
+
+    @staticmethod
+    def of_rows(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "Batch":
+        """From pairs of prompt and response. Equal prompts form a group, and every response token is trained."""
+        samples: dict[tuple[int, ...], int] = {}
+        draws = {prompt: draw for draw, prompt in enumerate(dict.fromkeys(tuple(prompt) for prompt, _ in rows))}
+        ids = []
+        for prompt in (tuple(prompt) for prompt, _ in rows):
+            samples[prompt] = samples.get(prompt, -1) + 1
+            ids.append(row_id(draws[prompt], samples[prompt]))
+        token_ids = np.array([token for _, response in rows for token in response], dtype=np.int32)
+        return Batch(
+            prompts={draw: Prompt(draw, np.array(prompt, dtype=np.int32)) for prompt, draw in draws.items()},
+            ids=np.array(ids, dtype=np.int64),
+            lengths=np.array([len(response) for _, response in rows], dtype=np.int64),
+            finish=np.full(len(rows), Finish.STOP, dtype=np.int8),
+            token_ids=token_ids,
+            mask=np.ones(len(token_ids), dtype=bool),
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def groups(self) -> Array:
+        """Per row, the draw of its prompt."""
+        return self.ids >> SAMPLE_BITS
+
+    @property
+    def offsets(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
+
+    @property
+    def prompt_lengths(self) -> Array:
+        return np.array([len(self.prompts[draw].token_ids) for draw in self.groups.tolist()], dtype=np.int64)
+
+    def split(self, per_token: Array) -> list[Array]:
+        """One view per row."""
+        return np.split(per_token, self.offsets[1:-1]) if len(self) else []
+
+    def row_sums(self, per_token: Array) -> Array:
+        sums, filled = np.zeros(len(self)), self.lengths > 0
+        if filled.any():
+            sums[filled] = np.add.reduceat(per_token, self.offsets[:-1][filled], dtype=np.float64)
+        return sums
+
+    def spread(self, per_row: Array) -> Array:
+        return np.repeat(per_row, self.lengths)
+
+    def with_columns(self, **columns: Any) -> Self:
+        return dataclasses.replace(self, **columns)
+
+    def only(self, *names: str) -> Self:
+        """The rows and their tokens with just these computed columns: what is worth sending to a worker."""
+        return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
+
+    def take(self, rows: Sequence[int] | Array) -> Self:
+        """The rows at these positions, or those where a boolean array is true."""
+        index = np.asarray(rows)
+        index = np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64)
+        offsets = self.offsets
+        spans = [slice(*ends) for ends in zip(offsets[index].tolist(), offsets[index + 1].tolist(), strict=True)]
+        columns = {
+            name: column[index] if unit == "row" else np.concatenate([column[:0], *(column[span] for span in spans)])
+            for name, unit in COLUMNS.items()
+            if (column := getattr(self, name)) is not None
+        }
+        prompts = {draw: self.prompts[draw] for draw in self.groups[index].tolist()}
+        return self.with_columns(prompts=prompts, extras={k: v[index] for k, v in self.extras.items()}, **columns)
+
+    def with_ids(self, ids: Array) -> Self:
+        """The rows with these ids, in that order."""
+        position = {row: index for index, row in enumerate(self.ids.tolist())}
+        return self.take([position[row] for row in ids.tolist()])
+
+    def join(self, other: "Batch", *names: str) -> Self:
+        """With the named columns of `other`, matched by id."""
+        matched = other.only(*names).with_ids(self.ids)
+        return self.with_columns(**{name: getattr(matched, name) for name in names})
+
+    @staticmethod
+    def concat(batches: Iterable["Batch"]) -> "Batch":
+        """An extra column that a batch lacks is None in its rows."""
+        parts = list(batches)
+        parts = [part for part in parts if len(part)] or parts[:1]
+        columns = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in COLUMNS
+            if getattr(parts[0], name) is not None
+        }
+        extras = {
+            name: np.concatenate([part.extras.get(name, np.full(len(part), None)) for part in parts])
+            for name in dict.fromkeys(name for part in parts for name in part.extras)
+        }
+        return Batch(
+            {draw: prompt for part in parts for draw, prompt in part.prompts.items()}, extras=extras, **columns
+        )
+
+
+def objects(values: Sequence[Any]) -> Array:
+    """A column of Python objects, even where they are lists that NumPy would unpack."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+COLUMNS = {column.name: column.metadata["per"] for column in dataclasses.fields(Batch) if column.metadata}
+OPTIONAL_COLUMNS = [column.name for column in dataclasses.fields(Batch) if column.default is None]

@@ -1,0 +1,156 @@
+"""A batched, KV-cached engine on transformers, for machines without vLLM."""
+
+import inspect
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.batch import Finish
+from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
+from rollout.sampler import draw_tokens
+from rollout.skeleton import stored_tensors
+
+
+@dataclass
+class _Row:
+    request: Request
+    random: random.Random
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    @property
+    def finish(self) -> Finish | None:
+        sampling = self.request.sampling
+        if self.token_ids[-1] in sampling.stop_ids:
+            return Finish.STOP
+        return Finish.LENGTH if len(self.token_ids) >= sampling.max_tokens else None
+
+
+class _Wave:
+    """Requests that started together and share one left-padded cache. Equal prompts are computed once."""
+
+    def __init__(self, model: Any, device: torch.device, requests: list[Request]) -> None:
+        self._model = model
+        self.rows = [_Row(request, random.Random(request.seed)) for request in requests]
+        slots = {prompt: slot for slot, prompt in enumerate(dict.fromkeys(r.prompt_ids for r in requests))}
+        width = max(map(len, slots))
+        self._inputs = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in slots], device=device)
+        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in slots], device=device)
+        self._cache: Any = None
+        self._slots = [slots[request.prompt_ids] for request in requests]
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+
+    def advance(self) -> None:
+        positions = (self._mask.cumsum(-1) - 1).clamp_(min=0)[:, -self._inputs.shape[1] :]
+        output = self._model(
+            input_ids=self._inputs,
+            attention_mask=self._mask,
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
+            **self._options,
+        )
+        self._cache, logits = output.past_key_values, output.logits[:, -1]
+        if self._slots != list(range(len(logits))):
+            logits = logits[self._follow_slots()]
+        uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64)
+        tokens, log_probs = draw_tokens(logits, self.rows[0].request.sampling, uniforms)
+        for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=True):
+            row.token_ids.append(token)
+            row.log_probs.append(log_prob)
+        self._inputs = tokens[:, None]
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+
+    def drop(self, ids: set[int]) -> None:
+        kept = [index for index, row in enumerate(self.rows) if row.request.id not in ids]
+        if len(kept) < len(self.rows):
+            self.rows = [self.rows[index] for index in kept]
+            self._slots = [self._slots[index] for index in kept]
+            if kept:
+                index = self._follow_slots()
+                self._inputs = self._inputs[index]
+
+    def _follow_slots(self) -> Tensor:
+        """Give each row a line of the cache to itself, and free the lines that no row uses."""
+        index = torch.tensor(self._slots, device=self._mask.device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        self._slots = list(range(len(self.rows)))
+        return index
+
+
+class BuiltinEngine:
+    uses_checkpoint_names = False
+
+    def __init__(self, skeleton: Any, device: torch.device, max_rows: int) -> None:
+        self.version: int | None = None
+        self._model = skeleton.eval().requires_grad_(False)
+        self._device = device
+        self._max_rows = max_rows
+        self._waiting: dict[int, Request] = {}
+        self._waves: list[_Wave] = []
+        for buffer in skeleton.buffers():
+            buffer.data = buffer.to(device)
+        self.wake("weights")
+
+    def add(self, request: Request) -> None:
+        require_weights(self)
+        self._waiting[request.id] = request
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        self._admit()
+        ended = []
+        for wave in self._waves:
+            wave.advance()
+            ended += [
+                Completion(row.request.id, row.token_ids, row.log_probs, finish)
+                for row in wave.rows
+                if (finish := row.finish) is not None
+            ]
+        self.abort([completion.id for completion in ended])
+        return ended
+
+    @torch.inference_mode()
+    def abort(self, ids: Sequence[int]) -> None:
+        for request_id in ids:
+            self._waiting.pop(request_id, None)
+        for wave in self._waves:
+            wave.drop(set(ids))
+        self._waves = [wave for wave in self._waves if wave.rows]
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        self.version = None
+        targets = stored_tensors(self._model)
+        for name, tensor in weights:
+            targets.pop(name).copy_(tensor)
+        require_all_loaded(set(targets))
+        self.version = version
+
+    def sleep(self) -> None:
+        self.version = None
+        self._move_weights(torch.device("meta"))
+
+    def wake(self, part: Part) -> None:
+        if part == "weights":
+            self._move_weights(self._device)
+
+    def _move_weights(self, device: torch.device) -> None:
+        # Swapping contents keeps tied parameters tied.
+        for parameter in self._model.parameters():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False))
+
+    def _admit(self) -> None:
+        """Start a wave once it can be large: each wave costs a forward pass per step."""
+        room = self._max_rows - sum(len(wave.rows) for wave in self._waves)
+        if self._waiting and room >= min(len(self._waiting), (self._max_rows + 1) // 2):
+            sampling = next(iter(self._waiting.values())).sampling
+            requests = [request for request in self._waiting.values() if request.sampling == sampling][:room]
+            for request in requests:
+                del self._waiting[request.id]
+            self._waves.append(_Wave(self._model, self._device, requests))

@@ -1,0 +1,70 @@
+"""The arguments and environment with which vLLM runs inside a worker."""
+
+from pathlib import Path
+from typing import Any
+
+from config.schema import Config
+
+GPU_SHARE = 0.7
+CPU_CACHE_BYTES = 2**30
+CPU_BLOCK_TOKENS = 32
+
+
+def vllm_environment(device: str) -> dict[str, str]:
+    """To be set before vLLM is imported."""
+    shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if device == "cpu":
+        # Even an eager engine would compile its sampler, which takes longer than it ever saves.
+        return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+    # Ray shows a worker one GPU, and these all-reduce kernels need to see the peers' too.
+    return {**shared, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
+
+def vllm_arguments(config: Config, folder: Path, architecture: Any, dtype: Any, replica: int) -> dict[str, Any]:
+    rollout = config.rollout
+    max_length = config.data.max_prompt_length + config.data.max_response_length
+    on_gpu = config.trainer.device == "cuda"
+    # On a CPU, chunked prefill fails on requests with a seed.
+    chunked = rollout.enable_chunked_prefill and on_gpu
+    arguments = {
+        "model": str(folder),
+        "dtype": dtype,
+        "trust_remote_code": config.model.trust_remote_code,
+        "hf_overrides": config.model.override_config,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "seed": config.trainer.seed + replica,
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "distributed_timeout_seconds": int(config.actor_rollout_ref.nccl_timeout),
+        "disable_custom_all_reduce": True,
+        "disable_log_stats": True,
+        "max_model_len": max_length,
+        "max_num_seqs": rollout.max_num_seqs,
+        "max_num_batched_tokens": max(
+            rollout.max_num_batched_tokens, rollout.max_num_seqs, 0 if chunked else max_length
+        ),
+        "enable_chunked_prefill": chunked,
+        "enable_prefix_caching": rollout.enable_prefix_caching,
+        "enforce_eager": rollout.enforce_eager or not on_gpu,
+    }
+    if on_gpu:
+        arguments |= {
+            "enable_sleep_mode": rollout.free_cache_engine,
+            "gpu_memory_utilization": rollout.gpu_memory_utilization or GPU_SHARE,
+            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        }
+    else:
+        one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * _cached_numbers_per_token(architecture) * dtype.itemsize
+        rows = min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n)
+        cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
+        arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
+    return arguments | rollout.engine_kwargs.vllm
+
+
+def _cached_numbers_per_token(architecture: Any) -> int:
+    text = architecture.get_text_config()
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return 2 * text.num_hidden_layers * head_size * getattr(text, "num_key_value_heads", text.num_attention_heads)

@@ -1,0 +1,41 @@
+"""The base class of what runs on one device."""
+
+import os
+import socket
+from datetime import timedelta
+
+
+class Worker:
+    """The group sets RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT before it builds one."""
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ["RANK"])
+
+    @property
+    def world_size(self) -> int:
+        return int(os.environ["WORLD_SIZE"])
+
+    def get_master_addr_port(self) -> tuple[str, str]:
+        return os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+
+    def init_process_group(self, device: str, timeout_s: float = 1800) -> None:
+        """Join torch's default group: over NCCL if `device` is "cuda", and over gloo if it is "cpu"."""
+        import torch
+        import torch.distributed as dist
+
+        address, port = self.get_master_addr_port()
+        timeout = timedelta(seconds=timeout_s)
+        listener = None
+        if self.rank == 0:
+            # Left to itself the store would listen on every interface.
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, int(port)), family=family, backlog=4096).detach()
+        store = dist.TCPStore(address, int(port), self.world_size, self.rank == 0, timeout, master_listen_fd=listener)
+        backend, gpu = "gloo", None
+        if device == "cuda":
+            backend, gpu = "cpu:gloo,cuda:nccl", torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(gpu)
+        dist.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout, device_id=gpu
+        )

@@ -1,0 +1,6 @@
+from single_controller.ray.cluster import connect
+from single_controller.ray.failure import WorkerError
+from single_controller.ray.group import RayClassWithInitArgs, RayWorkerGroup
+from single_controller.ray.pool import RayResourcePool
+
+__all__ = ["RayClassWithInitArgs", "RayResourcePool", "RayWorkerGroup", "WorkerError", "connect"]

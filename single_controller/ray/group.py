@@ -1,0 +1,196 @@
+"""A group of workers, called as one."""
+
+import functools
+import inspect
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import ray
+from ray.util.placement_group import remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from config.errors import UserError, first_line
+from single_controller.base.decorator import Arguments, Dispatch, Execute, Registration, arguments_by_rank
+from single_controller.ray.failure import Failure, culprit, explain, startup_timeout
+from single_controller.ray.host import Host, Location, Raised
+from single_controller.ray.pool import RayResourcePool
+
+POLL_S = 2.0
+# After one rank fails, how long the others get to report a failure that came before it.
+GRACE_S = 2.0
+
+
+class RayClassWithInitArgs:
+    def __init__(self, cls: Any, *args: Any, **kwargs: Any) -> None:
+        # verl's users put @ray.remote on their worker classes.
+        self.cls = cls.__ray_metadata__.modified_class.__bases__[0] if hasattr(cls, "__ray_metadata__") else cls
+        self.factory = functools.partial(self.cls, *args, **kwargs)
+
+
+class PendingCall:
+    """The result of a method registered with `blocking=False`."""
+
+    def __init__(self, get: Callable[[], Any]) -> None:
+        self.get = get
+
+
+class RayWorkerGroup:
+    """Starts one worker per slot of the pool. Their registered methods become methods of the group.
+
+    The first failure of any worker stops them all and raises `WorkerError`.
+    """
+
+    def __init__(
+        self,
+        resource_pool: RayResourcePool,
+        ray_cls_with_init: RayClassWithInitArgs,
+        *,
+        ray_wait_register_center_timeout: float = 300,
+        worker_env: Mapping[str, str] | None = None,
+        log_dir: Path | None = None,
+    ) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError("Ray is not running. Build the group within `with single_controller.ray.connect():`.")
+        self.world_size = resource_pool.world_size
+        self._log_dir = log_dir
+        self._hosts: list[Any] = []
+        self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
+        try:
+            self._start_hosts(resource_pool, ray_wait_register_center_timeout)
+            self._build_workers(ray_cls_with_init, worker_env or {}, ray_wait_register_center_timeout)
+        except BaseException:
+            self.shutdown()
+            raise
+        for name, method in inspect.getmembers(ray_cls_with_init.cls, lambda member: hasattr(member, "registration")):
+            setattr(self, name, functools.partial(self._call, name, method.registration))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The workers have no method {name} that is marked with @register.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.shutdown()
+
+    def execute_all_sync(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._call(method_name, Registration(Dispatch.ALL_TO_ALL, Execute.ALL, True), *args, **kwargs)
+
+    def execute_rank_zero_sync(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        return self._call(method_name, Registration(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, True), *args, **kwargs)
+
+    def check_alive(self, phase: str) -> None:
+        """Notice a death while the workers are idle."""
+        self._collect(phase, {rank: host.ping.remote() for rank, host in enumerate(self._hosts)})
+
+    def shutdown(self) -> None:
+        hosts, self._hosts = self._hosts, []
+        for host in hosts:
+            ray.kill(host)
+        if hosts:
+            remove_placement_group(self._reservation)
+
+    def _start_hosts(self, pool: RayResourcePool, timeout_s: float) -> None:
+        remote_host = ray.remote(num_cpus=0, num_gpus=int(pool.use_gpu), max_restarts=0)(Host)
+        for bundle, count in enumerate(pool.process_on_nodes):
+            strategy = PlacementGroupSchedulingStrategy(self._reservation, placement_group_bundle_index=bundle)
+            self._hosts += [remote_host.options(scheduling_strategy=strategy).remote() for _ in range(count)]
+        answers = [host.locate.remote() for host in self._hosts]
+        _, late = ray.wait(answers, num_returns=len(answers), timeout=timeout_s)
+        if late:
+            raise startup_timeout(sorted(map(answers.index, late)), timeout_s)
+        try:
+            locations: list[Location] = ray.get(answers)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1:] or [first_line(error)]
+            raise UserError(f"A worker could not start: {cause[0]} Install Tandem on every node.") from None
+        order = rank_order(locations, ray.get_runtime_context().get_node_id())
+        self._hosts = [self._hosts[index] for index in order]
+        self.locations = [locations[index] for index in order]
+
+    def _build_workers(self, worker: RayClassWithInitArgs, environment: Mapping[str, str], timeout_s: float) -> None:
+        [port] = self._collect("start-up", {0: self._hosts[0].free_port.remote()}, timeout_s)
+        sharing = Counter(location.node_id for location in self.locations)
+        factory = ray.cloudpickle.dumps(worker.factory)
+        calls = {}
+        for rank, (host, location) in enumerate(zip(self._hosts, self.locations, strict=True)):
+            threads = str(max(1, location.cores // sharing[location.node_id]))
+            identity = {
+                "RANK": str(rank),
+                "WORLD_SIZE": str(self.world_size),
+                "LOCAL_RANK": "0",  # Ray shows each worker its own GPU only.
+                "MASTER_ADDR": self.locations[0].address,
+                "MASTER_PORT": str(port),
+            }
+            variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **environment, **identity}
+            calls[rank] = host.build.remote(variables, self._log_file(rank), factory)
+        self._collect("start-up", calls, timeout_s)
+
+    def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._hosts:
+            raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
+        alone = registration.execute is Execute.RANK_ZERO
+        arguments: list[Arguments] = (
+            [(args, kwargs)] if alone else arguments_by_rank(registration.dispatch, self.world_size, args, kwargs)
+        )
+        calls = {rank: self._hosts[rank].call.remote(method, *own) for rank, own in enumerate(arguments)}
+
+        def get() -> Any:
+            results = self._collect(method, calls)
+            return results[0] if alone else results
+
+        return get() if registration.blocking else PendingCall(get)
+
+    def _collect(self, phase: str, calls: dict[int, Any], timeout_s: float = math.inf) -> list[Any]:
+        deadline = time.monotonic() + timeout_s
+        pending = {call: rank for rank, call in calls.items()}
+        results: dict[int, Any] = {}
+        while len(results) < len(calls):
+            if time.monotonic() > deadline:
+                raise startup_timeout(sorted(calls.keys() - results.keys()), timeout_s)
+            ready, _ = ray.wait(list(pending), timeout=POLL_S)
+            for call in ready:
+                rank, outcome = pending.pop(call), _outcome(call)
+                if isinstance(outcome, Failure):
+                    self._fail(phase, {rank: outcome}, pending)
+                if call == calls.get(rank):
+                    results[rank] = outcome
+            if not ready:
+                # A rank that has already answered can still die while the others work.
+                idle = set(range(len(self._hosts))) - set(pending.values())
+                pending |= {self._hosts[rank].ping.remote(): rank for rank in idle}
+        return [results[rank] for rank in calls]
+
+    def _fail(self, phase: str, failures: dict[int, Failure], pending: dict[Any, int]) -> NoReturn:
+        for call in ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else ():
+            if isinstance(outcome := _outcome(call), Failure):
+                failures[pending[call]] = outcome
+        self.shutdown()
+        rank = culprit(failures)
+        raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank))
+
+    def _log_file(self, rank: int) -> Path | None:
+        return self._log_dir.absolute() / f"rank_{rank}.log" if self._log_dir else None
+
+
+def rank_order(locations: list[Location], driver_node: str) -> list[int]:
+    """Node by node, the driver's first, and by GPU within a node."""
+
+    def place(index: int) -> tuple[bool, str, str, int]:
+        location = locations[index]
+        return location.node_id != driver_node, location.address, location.node_id, location.gpu
+
+    return sorted(range(len(locations)), key=place)
+
+
+def _outcome(call: Any) -> Any | Raised:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:  # An argument or a result that cannot be pickled.
+        return Raised(f"{type(error.cause).__name__}: {error.cause}", error.traceback_str, time.time(), None)
+    except ray.exceptions.RayError as error:
+        return error

@@ -1,0 +1,52 @@
+"""The `tandem` command, and how every entry point reports its end."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from config.errors import RunError, UserError
+
+COMMANDS = {"ppo": "trainer.main_ppo", "prepare": "trainer.prepare"}
+
+
+def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
+    """Exits with 0, with 1 if the run failed, with 2 for a mistake of the user's, and with 130 after Ctrl-C."""
+    log = logging.getLogger("tandem")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Under `python -m`, the working directory leads the path. A user's json.py or datasets.py is not a library's.
+    sys.path[:] = sorted(sys.path, key=lambda folder: folder in ("", os.getcwd()))  # noqa: PTH109
+    signal.signal(signal.SIGINT, _interrupt_once)
+    try:
+        entry(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        for problem in error.problems:
+            print(f"error: {problem}", file=sys.stderr)
+        sys.exit(2)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second Ctrl-C would cut the clean-up short and leave processes behind."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or [""]
+    if command not in COMMANDS:
+        asked = command in ("-h", "--help")
+        print(f"usage: tandem {{{','.join(COMMANDS)}}} ...", file=sys.stdout if asked else sys.stderr)
+        sys.exit(0 if asked else 2)
+    run(importlib.import_module(COMMANDS[command]).main, arguments)

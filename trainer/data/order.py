@@ -1,0 +1,42 @@
+"""Which rows each step trains on: a function of how many prompts have been drawn."""
+
+import numpy as np
+
+from config.errors import UserError
+from config.schema import DataConfig, TrainerConfig
+
+
+class PromptOrder:
+    """Each epoch visits the rows in whole batches. The few left over get their turn in other epochs' orders."""
+
+    def __init__(self, rows: int, data: DataConfig, trainer: TrainerConfig) -> None:
+        if rows < data.train_batch_size:
+            raise UserError(
+                f"data.train_batch_size is {data.train_batch_size} prompts (global), but there are only {rows} "
+                "training rows. Lower it, or add rows."
+            )
+        self.drawn = 0
+        self._rows = rows
+        self._data = data
+        self._per_epoch = rows - rows % data.train_batch_size
+        all_steps = rows // data.train_batch_size * trainer.total_epochs
+        self.total_steps = min(all_steps, trainer.total_training_steps or all_steps)
+        self._order = (-1, np.arange(0))
+
+    @property
+    def epoch(self) -> int:
+        return self.drawn // self._per_epoch
+
+    def draw(self) -> dict[int, int]:
+        """The next batch: for each draw, its row."""
+        rows = {draw: self._row(draw) for draw in range(self.drawn, self.drawn + self._data.train_batch_size)}
+        self.drawn += len(rows)
+        return rows
+
+    def _row(self, draw: int) -> int:
+        epoch, place = divmod(draw, self._per_epoch)
+        if not self._data.shuffle:
+            return place
+        if self._order[0] != epoch:
+            self._order = (epoch, np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows))
+        return int(self._order[1][place])

@@ -1,0 +1,82 @@
+"""Mistakes that can be found before any worker starts."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from config.errors import suggestion
+from config.schema import ACTOR, ROLLOUT, Config
+from reward.scorers import SCORERS, scorer_for
+from rollout.model_files import model_folder
+from rollout.skeleton import read_architecture
+from rollout.tokenizer import Tokenizer
+from trainer.advantages import ESTIMATORS
+from trainer.data.prompts import PromptSet
+from trainer.loggers import LOGGERS
+from workers.policy_losses import POLICY_LOSSES
+
+
+def engine_name(config: Config) -> str:
+    if config.rollout.name != "auto":
+        return config.rollout.name
+    return "vllm" if importlib.util.find_spec("vllm") else "hf"
+
+
+def launch_problems(config: Config) -> Iterator[str]:
+    named = [
+        ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
+        (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
+        *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger),
+    ]
+    for key, name, known in named:
+        if name not in known:
+            yield f"{key}: {name} is unknown.{suggestion(name, known)} There are: {', '.join(known)}."
+    for key, files in (("data.train_files", config.data.train_files), ("data.val_files", config.data.val_files)):
+        for file in files:
+            if not Path(file).expanduser().is_file():
+                yield f"{key}: there is no file {Path(file).absolute()}. Check the path."
+    if config.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
+        yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
+    if config.rollout.tensor_model_parallel_size > 1 and engine_name(config) == "hf":
+        yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
+
+
+def model_problems(config: Config, folder: Path, tokenizer: Tokenizer, with_critic: bool) -> Iterator[str]:
+    text = read_architecture(folder, config.model).get_text_config()
+    parallel, heads = config.rollout.tensor_model_parallel_size, getattr(text, "num_attention_heads", 1)
+    shared = getattr(text, "num_key_value_heads", None) or heads
+    if heads % parallel or (shared % parallel and parallel % shared):
+        yield (
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
+            f"and {shared} key-value heads. Choose a divisor of both."
+        )
+    length = config.data.max_prompt_length + config.data.max_response_length
+    rope = getattr(text, "rope_parameters", None) or {}
+    window = getattr(text, "max_position_embeddings", length)
+    if rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        window = max(window, int(rope.get("original_max_position_embeddings", window) * rope.get("factor", 1)))
+    if length > window:
+        yield (
+            f"data.max_prompt_length + data.max_response_length is {length} tokens, but the model's context holds "
+            f"{window}. Lower them, or set actor_rollout_ref.model.override_config.max_position_embeddings."
+        )
+    if with_critic and config.critic.model.path != config.model.path:
+        critic_folder = model_folder(config.critic.model.path, "critic.model.path")
+        vocabulary = read_architecture(critic_folder, config.critic.model).get_text_config().vocab_size
+        if vocabulary < min(len(tokenizer.backend), text.vocab_size):
+            yield (
+                f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "
+                f"{len(tokenizer.backend)}. Choose a critic with the same tokenizer."
+            )
+
+
+def scorer_problems(config: Config, *prompt_sets: PromptSet) -> Iterator[str]:
+    if config.reward.custom_reward_function.path:
+        return
+    for prompts in prompt_sets:
+        for data_source, place in prompts.first_place_of_source.items():
+            if not scorer_for(data_source):
+                yield (
+                    f"{place}: no built-in scorer serves the data_source {data_source!r}."
+                    f"{suggestion(data_source, SCORERS)} Set custom_reward_function.path to score it yourself."
+                )

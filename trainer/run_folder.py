@@ -1,0 +1,58 @@
+"""What a run keeps on disk."""
+
+import dataclasses
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from config.errors import UserError
+from config.schema import Config
+
+FORMAT = 1
+SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
+FREE_FORM = ("reward_kwargs", "engine_kwargs", "ray_init", "apply_chat_template_kwargs")
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        self.path = Path(config.trainer.default_local_dir).expanduser().absolute()
+        self.logs = self.path / "logs"
+        self.metrics = self.path / "metrics.jsonl"
+        if earlier := sorted(self.path.glob("global_step_*/actor/huggingface")):
+            raise UserError(
+                f"{self.path} already holds the model of another run, in {earlier[-1].parents[1].name}. "
+                "Give this run a trainer.default_local_dir or trainer.experiment_name of its own."
+            )
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self._set_aside_earlier_attempt()
+            record = {"format": FORMAT, "config": shareable(config)}
+            (self.path / "run.json").write_text(json.dumps(record, indent=2) + "\n")
+        except OSError as error:
+            raise UserError(f"trainer.default_local_dir: cannot write to {self.path} ({error.strerror}).") from None
+
+    def model_at(self, step: int) -> Path:
+        return self.path / f"global_step_{step}" / "actor" / "huggingface"
+
+    def _set_aside_earlier_attempt(self) -> None:
+        if self.metrics.is_file() and self.metrics.stat().st_size:
+            attempt = next(path for n in itertools.count(1) if not (path := self.path / f"attempt_{n}").exists())
+            attempt.mkdir()
+            for file in (self.metrics, *self.path.glob("run.json")):
+                file.rename(attempt / file.name)
+
+
+def shareable(config: Config) -> dict[str, Any]:
+    """The settings as plain values, without what looks like a credential."""
+
+    def clean(tree: Any, free_form: bool) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        return {
+            name: "<hidden>" if free_form and SECRET.search(str(name)) else clean(value, free_form or name in FREE_FORM)
+            for name, value in tree.items()
+        }
+
+    return clean({name: value for name, value in dataclasses.asdict(config).items() if name != "given"}, False)

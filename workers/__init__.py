@@ -1,0 +1,1 @@
+"""What happens on one device: sharded models, packing, losses, updates, and who holds the memory."""

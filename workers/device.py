@@ -1,0 +1,67 @@
+"""A rank's device: where it computes, in which precision, and how much memory is left."""
+
+import gc
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from config.errors import UserError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Device:
+    torch_device: torch.device
+    dtype: torch.dtype
+    mesh: DeviceMesh
+
+    @staticmethod
+    def of_this_rank(kind: str, precision: str) -> "Device":
+        """A collective, since on mixed hardware all ranks must still compute in one precision."""
+        has_bf16 = torch.tensor(int(has_native_bf16(kind)))
+        dist.all_reduce(has_bf16, dist.ReduceOp.MIN)
+        bf16 = precision == "bf16" or (precision == "auto" and bool(has_bf16))
+        place = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
+        return Device(
+            place, torch.bfloat16 if bf16 else torch.float32, init_device_mesh(kind, (dist.get_world_size(),))
+        )
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.torch_device.type == "cuda"
+
+    def free_bytes(self) -> float:
+        """What the engine could take. Nothing takes turns in host memory, so there it is without limit."""
+        if not self.is_gpu:
+            return math.inf
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def memory_metrics(self) -> dict[str, float]:
+        metrics = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used / GIB}
+        if self.is_gpu:
+            metrics["perf/max_memory_allocated_gb"] = torch.cuda.max_memory_allocated() / GIB
+            metrics["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / GIB
+        return metrics
+
+
+def has_native_bf16(kind: str) -> bool:
+    """Emulated bf16 is far slower than fp32."""
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def require_device(kind: str) -> None:
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            f"Ray granted a GPU, but torch {torch.__version__} cannot use it. "
+            "Install a CUDA build of torch that suits the driver, or set trainer.device=cpu."
+        )

@@ -1,0 +1,85 @@
+"""Fill a skeleton from its files and shard it, one block at a time, so that no rank holds the whole model."""
+
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
+
+from config.errors import UserError, first_line
+from rollout.model_files import weight_files
+from workers.model import TokenModel
+
+
+def block_number(name: str) -> int:
+    """Which repeated block a tensor belongs to, by its name in a file or in memory. -1 is none."""
+    match = re.search(r"\.(\d+)\.", name)
+    return int(match[1]) if match else -1
+
+
+def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype) -> None:
+    network = model.network
+    policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
+    # transformers' loader knows each family's renamings and how its experts are stacked.
+    options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
+    missing = {name for name, tensor in network.state_dict().items() if tensor.is_meta}
+    with ExitStack() as files:
+        for tensors in _tensors_by_block(folder, files):
+            report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
+            _refuse_mismatch(report, folder)
+            missing &= report.missing_keys
+            for block in [block for block in blocks if not any(p.is_meta for p in block.parameters())]:
+                fully_shard(block, mesh=mesh, mp_policy=policy)
+                blocks.remove(block)
+    network.tie_weights(missing_keys=missing)
+    if missing:
+        raise UserError(
+            f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as {min(missing)}. "
+            "Check that it is a whole language model and that config.json belongs to it."
+        )
+    root = fully_shard(model, mesh=mesh, mp_policy=policy)
+    root.set_reduce_scatter_unused_params(True)
+
+
+def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:
+    """Lazy views of the files. Embeddings and heads come last, once the blocks have been shrunk to shards."""
+    groups: dict[int, dict[str, Any]] = defaultdict(dict)
+    for path in weight_files(folder):
+        try:
+            if path.suffix == ".safetensors":
+                file = files.enter_context(safe_open(path, framework="pt"))
+                tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+            else:
+                tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        except (SafetensorError, RuntimeError) as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
+        for name, tensor in tensors.items():
+            groups[block_number(name)][name] = tensor
+    return [groups[number] for number in sorted(groups, reverse=True)]
+
+
+def _refuse_mismatch(report: Any, folder: Path) -> None:
+    for name, found, expected in report.mismatched_keys:
+        raise UserError(
+            f"In {folder}, {name} has the shape {list(found)}, but the model needs {list(expected)}. "
+            "Check config.json and override_config."
+        )
+    for name, error in report.conversion_errors.items():
+        raise UserError(f"In {folder}, {name} cannot be converted: {error.strip().splitlines()[-1]}")
+
+
+def add_value_head(network: Any) -> None:
+    """It starts at zero, the same on any number of ranks, unless the files hold a `score` layer."""
+    network.score = nn.Linear(network.config.get_text_config().hidden_size, 1, dtype=network.dtype)
+    nn.init.zeros_(network.score.weight)
+    nn.init.zeros_(network.score.bias)

@@ -1,0 +1,68 @@
+"""A transformers model that maps a packed micro-batch to one number per response token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.attention import PACKED_ATTENTION, Kernel
+from workers.head import LogitTransform, token_log_probs
+from workers.packing import Packed
+
+
+class TokenModel(nn.Module):
+    """The root of the FSDP tree: the head's weight is whole only within this module's forward pass."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        self.kernel: Kernel | None = None
+        self._own_attention = network.config._attn_implementation
+
+    def use_kernel(self, kernel: Kernel | None) -> None:
+        """With None, the model's own attention runs, and a micro-batch must be a single row."""
+        self.kernel = kernel
+        self.network.base_model.config.get_text_config()._attn_implementation = (
+            PACKED_ATTENTION if kernel else self._own_attention
+        )
+
+    def forward(self, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
+        """Columns with one fp32 value per response token, in row order."""
+        hidden = self.network.base_model(**self.inputs(packed)).last_hidden_state[0, packed.predictors]
+        if options.get("hidden_states"):
+            return (hidden[packed.predictor_of],)
+        return tuple(packed.unpack(column) for column in self.head(hidden, packed, **options))
+
+    def inputs(self, packed: Packed) -> dict[str, Any]:
+        inputs = {"input_ids": packed.input_ids, "use_cache": False}
+        if self.kernel:
+            inputs |= {"position_ids": packed.position_ids, "segments": packed.segments, "kernel": self.kernel}
+        return inputs
+
+    def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+class PolicyModel(TokenModel):
+    """Gives log-probs and entropy."""
+
+    def __init__(self, network: Any, temperature: float) -> None:
+        super().__init__(network)
+        self.transform = LogitTransform.of(network.config, temperature)
+
+    def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
+        if options.get("own_head"):  # For the start-up probe to compare with.
+            logits = self.network(**self.inputs(packed)).logits[0, packed.predictors[packed.predictor_of]]
+            log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
+            return (log_probs.gather(-1, packed.targets[:, None])[:, 0],)
+        head = self.network.get_output_embeddings()
+        return token_log_probs(hidden, head, packed.targets, packed.predictor_of, self.transform)
+
+
+class ValueModel(TokenModel):
+    """Gives the value of the state before each token. The network has a `score` layer of one output."""
+
+    def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
+        score = self.network.score
+        values = torch.addmv(score.bias.float(), hidden.float(), score.weight[0].float())
+        return (values[packed.predictor_of],)

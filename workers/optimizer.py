@@ -1,0 +1,46 @@
+"""AdamW over a rank's shards, with clipping and a schedule."""
+
+import math
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from config.schema import OptimConfig
+
+
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The rate of a training step, counted from 1. With a warm-up, step 1 has rate 0, as in verl."""
+    done = step - 1
+    warmup = config.lr_warmup_steps if config.lr_warmup_steps >= 0 else int(config.lr_warmup_steps_ratio * total_steps)
+    if done < warmup:
+        return config.lr * done / warmup
+    if config.lr_scheduler_type == "constant":
+        return config.lr
+    cosine = (1 + math.cos(math.pi * (done - warmup) / max(1, total_steps - warmup))) / 2
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * cosine)
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: OptimConfig, max_norm: float) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._max_norm = max_norm
+        betas = (config.betas[0], config.betas[1])
+        self.adamw = torch.optim.AdamW(self._parameters, config.lr, betas, weight_decay=config.weight_decay, fused=True)
+
+    def step(self, rate: float) -> float:
+        """Returns the gradient's norm, which is the same on all ranks. If it is not finite, nothing changes."""
+        for parameter in self._parameters:
+            if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
+                parameter.grad = torch.zeros_like(parameter)
+        total = nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
+        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        if math.isfinite(norm):
+            self.adamw.param_groups[0]["lr"] = rate
+            self.adamw.step()
+        self.adamw.zero_grad()
+        return norm
+
+    def move_to(self, device: torch.device) -> None:
+        for state in self.adamw.state.values():
+            state.update({name: value.to(device) for name, value in state.items()})

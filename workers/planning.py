@@ -1,0 +1,111 @@
+"""Cut rows into micro-batches and deal them to ranks. The plan changes speed only, never the gradient."""
+
+import heapq
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rollout.batch import Array, Batch
+
+# A response gathers its prompt's keys and values, which weigh about this share of a whole token.
+GATHERED_KEY = 1 / 16
+Plan = list[list[list[int]]]
+"""Per rank, per micro-step, the positions of the rows. An empty micro-batch is filler."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    rows: int | None = None
+    attention_span: float = math.inf
+    """Attending to this many keys costs a token as much as the rest of the model does."""
+
+
+@dataclass
+class Bundle:
+    """A prompt with some of its responses, or several of these."""
+
+    rows: list[int] = field(default_factory=list)
+    size: float = 0
+    cost: float = 0
+
+    def add(self, other: "Bundle") -> None:
+        self.rows += other.rows
+        self.size += other.size
+        self.cost += other.cost
+
+    def has_room_for(self, other: "Bundle", budget: Budget) -> bool:
+        rows = len(self.rows) + len(other.rows)
+        return not self.rows or (self.size + other.size <= budget.tokens and rows <= (budget.rows or rows))
+
+
+def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
+    """FSDP makes ranks wait for each other in every micro-step, so this lowers the sum of the slowest rank's cost."""
+    if not len(batch):
+        return [[] for _ in range(ranks)]
+    groups = _groups(batch, budget)
+    share = sum(prompt.cost + sum(row.cost for row in rows) for prompt, rows in groups) / ranks
+    # Smaller bundles spread more evenly, but repeat their prompt more often.
+    limits = [math.inf] if ranks == 1 else [math.inf, share, share / 2, share / 4]
+    candidates = [_deal(_bundle(groups, budget, limit), ranks, budget) for limit in limits]
+    best = min(candidates, key=lambda micro_batches: sum(slowest.cost for slowest in micro_batches[::ranks]))
+    return [[sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)]
+
+
+def _groups(batch: Batch, budget: Budget) -> list[tuple[Bundle, list[Bundle]]]:
+    """Each prompt, with its responses from the longest to the shortest."""
+    prompts, responses = batch.prompt_lengths, batch.lengths
+    sizes = responses + GATHERED_KEY * prompts
+    costs = sizes + responses * (prompts + responses / 2) / budget.attention_span
+    groups: dict[int, tuple[Bundle, list[Bundle]]] = {}
+    draws = batch.groups.tolist()
+    for row in np.argsort(-responses, kind="stable").tolist():
+        length = int(prompts[row])
+        prompt = Bundle([], length, length + length**2 / 2 / budget.attention_span)
+        groups.setdefault(draws[row], (prompt, []))[1].append(Bundle([row], float(sizes[row]), float(costs[row])))
+    return list(groups.values())
+
+
+def _bundle(groups: list[tuple[Bundle, list[Bundle]]], budget: Budget, cost_limit: float) -> list[Bundle]:
+    bundles = []
+    for prompt, rows in groups:
+        own: list[Bundle] = []
+        for row in rows:
+            home = next((b for b in own if b.has_room_for(row, budget) and b.cost + row.cost <= cost_limit), None)
+            if home is None:
+                own.append(home := Bundle([], prompt.size, prompt.cost))
+            home.add(row)
+        bundles += own
+    return sorted(bundles, key=lambda bundle: -bundle.cost)
+
+
+def _deal(bundles: list[Bundle], ranks: int, budget: Budget) -> list[Bundle]:
+    """A multiple of `ranks` micro-batches, from the dearest down: each run of `ranks` of them is a micro-step."""
+    by_tokens = sum(min(bundle.size, budget.tokens) for bundle in bundles) / budget.tokens
+    by_rows = sum(len(bundle.rows) for bundle in bundles) / budget.rows if budget.rows else 0
+    steps = math.ceil(max(by_tokens, by_rows) / ranks)
+    while (micro_batches := _fill(bundles, steps * ranks, budget)) is None:
+        steps += 1 + steps // 16
+    micro_batches.sort(key=lambda micro_batch: -micro_batch.cost)
+    used = sum(bool(micro_batch.rows) for micro_batch in micro_batches)
+    return micro_batches[: math.ceil(used / ranks) * ranks]
+
+
+def _fill(bundles: list[Bundle], count: int, budget: Budget) -> list[Bundle] | None:
+    micro_batches = [Bundle() for _ in range(count)]
+    cheapest = [(0.0, index) for index in range(count)]
+    for bundle in bundles:
+        index = cheapest[0][1]
+        if not micro_batches[index].has_room_for(bundle, budget):
+            return None
+        micro_batches[index].add(bundle)
+        heapq.heapreplace(cheapest, (micro_batches[index].cost, index))
+    return micro_batches
+
+
+def cut_mini_batches(batch: Batch, prompts_each: int) -> list[Array]:
+    """The positions of each mini-batch's rows. A prompt's responses stay together; the last may be smaller."""
+    _, group = np.unique(batch.groups, return_inverse=True)
+    number = group // prompts_each
+    return [np.flatnonzero(number == index) for index in np.unique(number)]
