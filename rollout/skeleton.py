@@ -46,7 +46,7 @@ def build_skeleton(
     _switch_off_dropout(architecture)
     # SDPA has no soft-capping, and transformers would drop it without a word.
     capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return auto_class.from_config(
             architecture,
             dtype=dtype,

@@ -1,5 +1,6 @@
 """The arguments and environment with which vLLM runs inside a worker."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,15 @@ from config.schema import Config
 GPU_SHARE = 0.7
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
+LONGEST_SOCKET_FOLDER = 64
+TEMPERATURES = (0.01, 2.0)
 
 
 def vllm_environment(device: str) -> dict[str, str]:
     """To be set before vLLM is imported."""
     shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if len(tempfile.gettempdir()) > LONGEST_SOCKET_FOLDER:
+        shared["VLLM_RPC_BASE_PATH"] = "/tmp"
     if device == "cpu":
         # Even an eager engine would compile its sampler, which takes longer than it ever saves.
         return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}

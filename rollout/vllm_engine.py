@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.sampling_params import RequestOutputKind
 
@@ -28,6 +29,7 @@ class VllmEngine:
         with torch.random.fork_rng(), vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext():
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
+        _unlink_shared_memory()
 
     def add(self, request: Request) -> None:
         require_weights(self)
@@ -83,6 +85,14 @@ class VllmEngine:
                 vllm_cpu.repack(model)
         if loaded is not None and worker.vllm_config.model_config.quantization is None:
             require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
+
+
+def _unlink_shared_memory() -> None:
+    """The replica's ranks have opened their queue. Without a name, it cannot outlive workers that are killed."""
+    ring = getattr(get_tp_group().mq_broadcaster, "buffer", None)
+    if ring is not None and ring.is_creator:
+        ring.shared_memory.unlink()
+        ring.is_creator = False
 
 
 def _name(request_id: int) -> str:

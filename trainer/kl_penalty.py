@@ -35,8 +35,8 @@ class TokenRewards:
         )
 
     def penalise(self, rewards: Array, batch: Batch, meter: Meter) -> Array:
-        log_probs = (torch.from_numpy(column) for column in (batch.old_log_probs, batch.ref_log_probs))
-        kl = np.where(batch.mask, kl_estimate(*log_probs, estimator=self._config.kl_penalty).numpy(), 0)
+        old, ref = torch.from_numpy(batch.old_log_probs), torch.from_numpy(batch.ref_log_probs)
+        kl = np.where(batch.mask, kl_estimate(old, ref, self._config.kl_penalty).numpy(), 0)
         mean = float(np.mean(batch.row_sums(kl) / np.maximum(batch.row_sums(batch.mask), 1)))
         coefficient = self.controller.coefficient
         meter |= {"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": coefficient}

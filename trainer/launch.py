@@ -1,6 +1,5 @@
 """Put a run together, from the cheapest check to the dearest, and take it apart again."""
 
-import logging
 from contextlib import ExitStack
 
 from config.errors import refuse
@@ -19,11 +18,10 @@ from trainer.scoring import Scorer
 from trainer.source import PlainSource, Sampler
 from trainer.validation import Validator
 from trainer.worker_group import start_workers
+from workers.colocated import ColocatedWorker
 
-log = logging.getLogger("tandem")
 
-
-def launch(config: Config) -> None:
+def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
     refuse(launch_problems(config))
     with ExitStack() as stack:
         pool = stack.enter_context(RewardPool(config.reward))
@@ -38,7 +36,7 @@ def launch(config: Config) -> None:
         pool.wait_until_ready()
 
         run_folder = RunFolder(config)
-        workers = stack.enter_context(start_workers(config, with_critic, run_folder.logs))
+        workers = stack.enter_context(start_workers(config, with_critic, run_folder.logs, worker_class))
         loggers = stack.enter_context(Loggers(config, run_folder))
         sampler = Sampler(config, workers, Scorer(config, pool, workers.check_alive), tokenizer.stop_ids)
         source = PlainSource(config, sampler, training, order)

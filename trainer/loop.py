@@ -75,11 +75,14 @@ class Trainer:
             with meter.time("update_critic"):
                 meter |= workers.update_critic(batch, learning_rate(config.critic.optim, step, self.total_steps))
         seen = batch
+        if batch.old_log_probs is None and not (updates_actor and workers.rows_with_gradient(batch).any()):
+            with meter.time("old_log_prob"):  # No update will compute a row, so one group gives the entropy and gap.
+                seen = workers.add_old_log_probs(batch.take(batch.groups == batch.groups[0]))
         if updates_actor:
             with meter.time("update_actor"):
-                metrics, seen = workers.update_actor(batch, learning_rate(config.actor.optim, step, self.total_steps))
+                metrics, computed = workers.update_actor(
+                    batch, learning_rate(config.actor.optim, step, self.total_steps)
+                )
             meter |= metrics
-        if seen.old_log_probs is None:  # The actor computed nothing, so the entropy and the gap come from one group.
-            with meter.time("old_log_prob"):
-                seen = workers.add_old_log_probs(batch.take(batch.groups == batch.groups[0]))
+            seen = computed or seen
         meter |= batch_metrics(batch) | policy_metrics(seen)

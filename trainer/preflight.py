@@ -10,6 +10,7 @@ from reward.scorers import SCORERS, scorer_for
 from rollout.model_files import model_folder
 from rollout.skeleton import read_architecture
 from rollout.tokenizer import Tokenizer
+from rollout.vllm_arguments import TEMPERATURES
 from trainer.advantages import ESTIMATORS
 from trainer.data.prompts import PromptSet
 from trainer.loggers import LOGGERS
@@ -37,6 +38,13 @@ def launch_problems(config: Config) -> Iterator[str]:
                 yield f"{key}: there is no file {Path(file).absolute()}. Check the path."
     if config.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
+    for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
+        if (
+            engine_name(config) == "vllm"
+            and how.temperature
+            and not TEMPERATURES[0] <= how.temperature <= TEMPERATURES[1]
+        ):
+            yield f"{key}.temperature={how.temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     if config.rollout.tensor_model_parallel_size > 1 and engine_name(config) == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
 

@@ -103,13 +103,17 @@ class Workers:
     def add_values(self, batch: Batch) -> Batch:
         return self._add(batch, self.group.compute_values, self._update_budget("critic", self.config.critic), "values")
 
-    def update_actor(self, batch: Batch, rate: float) -> tuple[dict[str, float], Batch]:
-        """Returns metrics, and those rows whose old log-probs are now known."""
+    def rows_with_gradient(self, batch: Batch) -> Array:
+        """The others are left out of the actor's update."""
         actor = self.config.actor
-        has_gradient = np.ones(len(batch), dtype=bool)
         skips = POLICY_LOSSES[actor.policy_loss.loss_mode].zero_without_advantage
         if skips and not actor.use_kl_loss and not actor.entropy_coeff:
-            has_gradient = batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
+            return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
+        return np.ones(len(batch), dtype=bool)
+
+    def update_actor(self, batch: Batch, rate: float) -> tuple[dict[str, float], Batch]:
+        """Returns metrics, and those rows whose old log-probs are now known."""
+        actor, has_gradient = self.config.actor, self.rows_with_gradient(batch)
         needed = batch.only("advantages", "old_log_probs", *["ref_log_probs"] * actor.use_kl_loss)
         find_old = batch.old_log_probs is None
         work = self._mini_batches(needed, "actor", actor, has_gradient)

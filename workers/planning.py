@@ -45,7 +45,7 @@ def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
     if not len(batch):
         return [[] for _ in range(ranks)]
     groups = _groups(batch, budget)
-    share = sum(prompt.cost + sum(row.cost for row in rows) for prompt, rows in groups) / ranks
+    share = sum(row.cost for _, rows in groups for row in rows) / ranks * (1 + 1e-9)
     # Smaller bundles spread more evenly, but repeat their prompt more often.
     limits = [math.inf] if ranks == 1 else [math.inf, share, share / 2, share / 4]
     candidates = [_deal(_bundle(groups, budget, limit), ranks, budget) for limit in limits]
@@ -67,12 +67,13 @@ def _groups(batch: Batch, budget: Budget) -> list[tuple[Bundle, list[Bundle]]]:
     return list(groups.values())
 
 
-def _bundle(groups: list[tuple[Bundle, list[Bundle]]], budget: Budget, cost_limit: float) -> list[Bundle]:
+def _bundle(groups: list[tuple[Bundle, list[Bundle]]], budget: Budget, response_cost_limit: float) -> list[Bundle]:
     bundles = []
     for prompt, rows in groups:
         own: list[Bundle] = []
         for row in rows:
-            home = next((b for b in own if b.has_room_for(row, budget) and b.cost + row.cost <= cost_limit), None)
+            dearest = prompt.cost + response_cost_limit - row.cost
+            home = next((bundle for bundle in own if bundle.cost <= dearest and bundle.has_room_for(row, budget)), None)
             if home is None:
                 own.append(home := Bundle([], prompt.size, prompt.cost))
             home.add(row)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TypeAlias
 
 import ray
 
@@ -18,7 +19,7 @@ SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 STACK_LINES = 12
-Failure = Raised | ray.exceptions.RayError
+Failure: TypeAlias = Raised | ray.exceptions.RayError
 
 
 class WorkerError(RunError):

@@ -1,0 +1,37 @@
+import functools
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.pop("RAY_ADDRESS", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from single_controller.ray import connect
+
+    with connect(num_cpus=2, num_gpus=0):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random model of a family."""
+    from tests.support.models import write_model
+
+    @functools.cache
+    def folder(family="llama", critic=False):
+        return write_model(tmp_path_factory.mktemp(family), family, critic)
+
+    return folder
+
+
+@pytest.fixture
+def messages(caplog):
+    caplog.set_level(logging.INFO, logger="tandem")
+    return caplog

@@ -1,0 +1,178 @@
+"""`python -m trainer.main_ppo` as a process of its own, with a private Ray."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.launches import (
+    ACTOR,
+    LETTER_REWARD,
+    MODEL,
+    ROLLOUT,
+    assert_reward_rises,
+    command,
+    letter_task,
+    needs_vllm,
+    read_metrics,
+    run_command,
+    series,
+)
+from tests.support.models import stock_model
+
+# Loaded by every Python process of the run. It stops and records any attempt to reach another machine.
+WATCHER = """
+import sys
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
+        target = arguments[0] if event == "socket.getaddrinfo" else arguments[1]
+        host = target[0] if isinstance(target, tuple) else target if event == "socket.getaddrinfo" else None
+        if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", sys.modules["socket"].gethostname()):
+            with open({record!r}, "a") as record:
+                print(event, host, sys.argv[0], file=record)
+            raise OSError("no network in tests")
+
+sys.addaudithook(watch)
+"""
+LOAD_IN_VLLM = """
+import sys, vllm
+engine = vllm.LLM(sys.argv[1], enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=2**25)
+[reply] = engine.chat([{"role": "user", "content": "Say 1"}], vllm.SamplingParams(temperature=0, max_tokens=6))
+print("reply:", reply.outputs[0].text)
+"""
+
+
+@needs_vllm
+def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_model):
+    overrides = letter_task(tmp_path, tiny_model(), reward=f"import config\nassert config.MINE\n{LETTER_REWARD}")
+    (tmp_path / "config.py").write_text("MINE = True")
+    for name in ("workers", "rollout"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(WATCHER.format(record=str(tmp_path / "contacts")))
+    (long_temp := tmp_path / ("t" * 120)).mkdir()
+    overrides += [f"{ROLLOUT}.name=vllm", "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"]
+    overrides += [
+        "custom_reward_function.path=reward.py",
+        "trainer.default_local_dir=run",
+        "trainer.logger=[console,wandb]",
+    ]
+    environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "TMPDIR": str(long_temp)}
+    segments = set(Path("/dev/shm").glob("psm_*"))
+    result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert set(Path("/dev/shm").glob("psm_*")) <= segments
+    assert not (tmp_path / "contacts").exists(), (tmp_path / "contacts").read_text()
+
+    metrics = read_metrics(tmp_path)
+    assert_reward_rises(metrics)
+    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    assert [line.split(" - ")[0] for line in result.stdout.splitlines()] == [f"step:{step}" for step in range(17)]
+    assert wandb_series(tmp_path / "run", "critic/score/mean") == series(metrics, "critic/score/mean")
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 1
+
+    exported = tmp_path / "run" / "global_step_16" / "actor" / "huggingface"
+    assert stock_model(exported).config.attention_dropout == 0.3
+    from rollout.vllm_arguments import vllm_environment
+
+    environment = os.environ | vllm_environment("cpu") | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    loaded = subprocess.run(
+        [sys.executable, "-c", LOAD_IN_VLLM, exported], env=environment, capture_output=True, text=True
+    )
+    assert loaded.stdout.partition("reply: ")[2][:6].isalpha(), loaded.stderr
+
+    again = run_command("main_ppo", *overrides, cwd=tmp_path)
+    assert (again.returncode, read_metrics(tmp_path)) == (2, metrics)
+
+
+def wandb_series(run_folder, name):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    # A .wandb file is a LevelDB log: a 7-byte header, then records in 32 KiB blocks.
+    data = next(run_folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    place, payload, values = 7, b"", []
+    while place + 7 <= len(data):
+        if (left := -place % 32768) and left < 7:
+            place += left
+            continue
+        length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
+        payload, place = payload + data[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):
+            items, payload = Record.FromString(payload).history.item, b""
+            values += [json.loads(item.value_json) for item in items if name in (item.key, *item.nested_key)]
+    return values
+
+
+@contextmanager
+def running_job(folder, model):
+    """Gives the driver, once it has logged a step, and all processes of the job."""
+    overrides = [*letter_task(folder, model), "trainer.n_gpus_per_node=2", "trainer.total_epochs=9999"]
+    arguments = command("main_ppo", *overrides, "trainer.total_training_steps=null")
+    with (folder / "stderr").open("w") as stderr:
+        driver = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True)
+    processes = [psutil.Process(driver.pid)]
+    try:
+        assert any(line.startswith("step:1 ") for line in driver.stdout), (folder / "stderr").read_text()
+        processes += processes[0].children(recursive=True)
+        yield driver, processes
+    finally:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def survivors(processes):
+    time.sleep(1)
+    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, tiny_model):
+    with running_job(tmp_path, tiny_model()) as (driver, processes):
+        listening = [(p.name(), c.laddr.ip) for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+        assert listening
+        assert [
+            pair for pair in listening if not ipaddress.ip_address(pair[1].removeprefix("::ffff:")).is_loopback
+        ] == []
+        os.killpg(driver.pid, signal.SIGINT)
+        driver.communicate(timeout=60)
+        assert (driver.returncode, survivors(processes)) == (130, [])
+    assert "Traceback" not in (tmp_path / "stderr").read_text()
+
+
+def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_model):
+    with running_job(tmp_path, tiny_model()) as (driver, processes):
+        os.kill(int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL)
+        driver.communicate(timeout=30)
+        assert (driver.returncode, survivors(processes)) == (1, [])
+    [report] = [line for line in (tmp_path / "stderr").read_text().splitlines() if line.startswith("error:")]
+    assert "rank 1 " in report
+    assert " died in " in report
+    assert "SIGKILL" in report
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("data.train_files=absent.parquet", "data.train_files: there is no file"),
+        (f"{ACTOR}.optim.lrr=1", f"Did you mean {ACTOR}.optim.lr?"),
+        (f"{MODEL}.path=./absent", "there is no folder"),
+        ("custom_reward_function.path=absent.py", "custom_reward_function.path: there is no file"),
+        ("trainer.device=cuda", "or set trainer.device=cpu"),
+    ],
+)
+def test_a_mistake_exits_with_status_2_and_one_line(tmp_path, tiny_model, mistake, cause):
+    result = run_command("main_ppo", *letter_task(tmp_path, tiny_model()), mistake, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+    [report] = [line for line in result.stderr.splitlines() if line.startswith("error:")]
+    assert cause in report
+    assert result.stderr.endswith(f"{report}\n")

@@ -1,0 +1,93 @@
+"""Launch lines and a task that a tiny random model learns in a few steps."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from config.load import load_config
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
+REQUIRED = ["data.train_files=train.parquet", f"{MODEL}.path=model"]
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+LETTER_REWARD = """
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return sum(character.isascii() and character.isalpha() for character in solution_str) / 6
+"""
+
+
+def config_with(*overrides):
+    return load_config([*REQUIRED, *overrides])
+
+
+def verl_row(question, truth="1", data_source="letters", **extra_info):
+    return {
+        "data_source": data_source,
+        "prompt": [{"role": "user", "content": question}],
+        "reward_model": {"style": "rule", "ground_truth": truth},
+        "extra_info": extra_info or None,
+    }
+
+
+def write_parquet(path, rows):
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def letter_task(folder, model, reward=LETTER_REWARD):
+    """Overrides for a task whose reward is the share of letters among six tokens."""
+    (folder / "reward.py").write_text(reward)
+    write_parquet(folder / "train.parquet", [verl_row(f"Say {n}" + "!" * (n % 4), index=n) for n in range(23)])
+    write_parquet(folder / "val.parquet", [verl_row(f"Write {n}", index=n) for n in range(3)])
+    return [
+        f"data.train_files={folder}/train.parquet",
+        f"data.val_files={folder}/val.parquet",
+        "data.train_batch_size=7",
+        "data.max_prompt_length=32",
+        "data.max_response_length=6",
+        f"custom_reward_function.path={folder}/reward.py",
+        "reward.num_workers=1",
+        f"{MODEL}.path={model}",
+        f"{ACTOR}.optim.lr=5e-3",
+        f"{ROLLOUT}.n=8",
+        f"{ROLLOUT}.name=hf",
+        "algorithm.adv_estimator=grpo",
+        "trainer.device=cpu",
+        "trainer.precision=fp32",
+        "trainer.total_training_steps=16",
+        f"trainer.default_local_dir={folder}/run",
+    ]
+
+
+def read_metrics(folder):
+    lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line["data"] for line in lines}
+
+
+def series(metrics, name):
+    return [data[name] for data in metrics.values() if name in data]
+
+
+def assert_reward_rises(metrics):
+    scores = series(metrics, "critic/score/mean")
+    assert np.mean(scores[-3:]) > np.mean(scores[:3]) + 0.3, scores
+
+
+def command(module, *arguments):
+    return [sys.executable, "-m", f"trainer.{module}", *map(str, arguments)]
+
+
+def run_command(module, *arguments, cwd=None, env=None):
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(
+        command(module, *arguments), cwd=cwd, env=environment, capture_output=True, text=True, timeout=400
+    )

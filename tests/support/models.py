@@ -1,0 +1,90 @@
+"""Tiny random models, with a tokenizer of one token per byte."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, EOS, VOCABULARY = 0, 1, 320
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.05,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": (tf.LlamaConfig, {"tie_word_embeddings": True, "attention_dropout": 0.3}),
+    "qwen2": (tf.Qwen2Config, {"tie_word_embeddings": False}),
+    "qwen3": (tf.Qwen3Config, {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3_moe": (tf.Qwen3MoeConfig, {"num_experts": 4, "moe_intermediate_size": 64, **EXPERTS}),
+    "mistral": (tf.MistralConfig, {"sliding_window": 4}),
+    "mixtral": (tf.MixtralConfig, {"num_local_experts": 4, "intermediate_size": 64, **EXPERTS}),
+    "granite": (tf.GraniteConfig, {"logits_scaling": 3.0}),
+    "gemma2": (tf.Gemma2Config, {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4}),
+    "qwen3_5": (
+        tf.Qwen3_5TextConfig,
+        {
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        },
+    ),
+}
+UNPACKABLE = ("gemma2", "qwen3_5")
+
+
+def byte_tokenizer():
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    # Both encoding and the template write a start token, as Llama's do.
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def architecture(family, **changes):
+    kind, own = FAMILIES[family]
+    return kind(**SIZES | own | changes)
+
+
+def write_model(folder, family, critic=False):
+    torch.manual_seed(int(critic))
+    if critic:
+        model = tf.AutoModel.from_config(architecture(family))
+        model.score = torch.nn.Linear(SIZES["hidden_size"], 1)
+    else:
+        model = tf.AutoModelForCausalLM.from_config(architecture(family))
+    model.save_pretrained(folder, max_shard_size="200KB")
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def stock_model(folder):
+    return tf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def stock_critic(folder):
+    from safetensors.torch import load_file
+
+    model = tf.AutoModel.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    model.score = torch.nn.Linear(SIZES["hidden_size"], 1)
+    stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    model.score.load_state_dict({"weight": stored["score.weight"], "bias": stored["score.bias"]})
+    return model

@@ -1,0 +1,93 @@
+"""The engine samples from the trainer's weights."""
+
+import numpy as np
+import pytest
+
+from rollout.batch import Prompt
+from rollout.engine import Sampling
+from rollout.episodes import Episode
+from tests.support.launches import ROLLOUT, needs_vllm
+from tests.support.workers import open_workers
+from trainer.metrics import policy_metrics
+
+LIMIT = {"fp32": 1e-3, "bf16": 0.1}
+# Longer than a block of the prefix cache, so that a stale entry would be used.
+EPISODES = [
+    Episode(Prompt(draw, np.arange(10 + draw, 50 + 2 * draw)), sample) for draw in range(3) for sample in range(3)
+]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("hf", 1), pytest.param(("vllm", 1), marks=needs_vllm), pytest.param(("vllm", 2), marks=needs_vllm)],
+    ids=lambda pair: "{}-tp{}".format(*pair),
+)
+def load(request, ray_cluster):
+    name, parallel = request.param
+    with open_workers(2) as load:
+        yield lambda *arguments: load(
+            *arguments,
+            f"{ROLLOUT}.name={name}",
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel}",
+            f"{ROLLOUT}.temperature=0.8",
+        )
+
+
+def sample(workers):
+    batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(12, temperature=0.8), "test"))
+    return batch, policy_metrics(batch)["rollout_corr/log_prob_abs_diff"]
+
+
+def large_update(workers, batch):
+    advantages = np.random.default_rng(0).normal(size=len(batch.mask)).astype(np.float32)
+    workers.update_actor(batch.with_columns(advantages=advantages), rate=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("llama", "bf16"),
+        ("llama", "fp32"),
+        ("qwen2", "bf16"),
+        ("qwen2", "fp32"),
+        ("qwen3_moe", "bf16"),
+        ("mixtral", "bf16"),
+    ],
+)
+def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family, precision):
+    workers = load(tiny_model(family), f"trainer.precision={precision}")
+    batch, before = sample(workers)
+    assert before < LIMIT[precision]
+    for version in (1, 2):
+        large_update(workers, batch)
+        batch, after = sample(workers)
+        assert after < min(LIMIT[precision], 4 * before + 1e-5)
+        assert set(batch.weight_versions) == {version}
+
+
+def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):
+    def forget_the_update(worker):
+        worker.learners["actor"].version = 0
+
+    workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine=false")
+    batch, before = sample(workers)
+    large_update(workers, batch)
+    workers.group.run(forget_the_update)
+    assert before < LIMIT["fp32"] < LIMIT["bf16"] < sample(workers)[1]
+
+
+def test_a_sync_that_lacks_a_parameter_is_refused(load, tiny_model):
+    def load_without_a_norm(worker):
+        engine = worker.memory.ready_engine(worker.learners["actor"])
+        weights = worker.models["actor"].whole_weights(engine.uses_checkpoint_names)
+        with pytest.raises(RuntimeError, match=r"left out 1 parameter.*model\.norm\.weight"):
+            engine.load(((name, tensor) for name, tensor in weights if name != "model.norm.weight"), 7)
+        return engine.version
+
+    assert load(tiny_model()).group.run(load_without_a_norm) == [None, None]
+
+
+def test_engine_contract(load, tiny_model):
+    from tests.support.engine_contract import check_contract
+
+    assert load(tiny_model()).group.run(check_contract) == [True, True]
