@@ -1,6 +1,7 @@
 """The errors that are shown as a message, without the driver's traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -19,6 +20,10 @@ class RunError(RuntimeError):
     """A run cannot go on, and the message says why."""
 
 
+class StopError(RunError):
+    """The same, but the workers are sound, so what has been learnt can be saved first."""
+
+
 def refuse(problems: Iterable[str]) -> None:
     """Raise all the problems together, if there are any."""
     if found := list(dict.fromkeys(problems)):
@@ -34,3 +39,8 @@ def first_line(error: BaseException) -> str:
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Text from a model or a data file must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

@@ -1,71 +1,144 @@
-"""Turn overrides and YAML into a checked `Config`."""
+"""Turn the keys that the user wrote into a checked `Config`."""
 
-from collections.abc import Iterator, Sequence
+import argparse
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from config.checks import conflicts
-from config.errors import UserError, first_line, refuse, suggestion
-from config.older_names import current_name
+from config.errors import UserError, first_line, refuse
+from config.key_patterns import is_under
+from config.launch_line import ROOT_CONFIG, sweep, written_keys
+from config.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
+from config.other_keys import listed_keys, refusal, why_it_cannot_matter
 from config.schema import SETTINGS, Config
 from config.setting import build
 
+Check = Callable[[Config], Iterable[str]]
+DATASET_OPTIONS = "data.custom_cls.options"
+_MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
-def load_config(overrides: Sequence[str]) -> Config:
-    written = _compose(overrides)
-    given = {current_name(key): key for key in written}
-    problems = [f"Unknown key {given[key]}.{suggestion(key, SETTINGS)}" for key in given if not _owner(key)]
-    tree = OmegaConf.create()
-    for key, declared in SETTINGS.items():
-        OmegaConf.update(tree, key, f"${{{declared.follows}}}" if declared.follows else declared.default)
-    for key, spelt in given.items():
-        if _owner(key):
-            OmegaConf.update(tree, key, written[spelt])
-    values: dict[str, Any] = {"given": given}
-    for key, declared in SETTINGS.items():
-        values[key] = declared.default
-        try:
-            value = OmegaConf.select(tree, key, throw_on_missing=True)
-            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            values[key] = declared.convert(value)
-        except OmegaConfBaseException as error:
-            problems.append(f"{given.get(key, key)} cannot be resolved: {first_line(error)}")
-        except ValueError as expected:
-            if key in given:
-                problems.append(f"{given[key]} must be {expected}, not {value!r}.")
-    config = build(Config, values)
+
+def load_config(overrides: Sequence[str], folder: Path | None = None, name: str = ROOT_CONFIG) -> Config:
+    config, problems = interpret(written_keys(overrides, folder, name))
     refuse([*problems, *conflicts(config)])
     return config
 
 
-def _owner(key: str) -> str | None:
-    """The setting that `key` is, or is an entry of."""
-    if key in SETTINGS:
-        return key
-    return next(
-        (name for name, declared in SETTINGS.items() if declared.is_mapping and key.startswith(f"{name}.")), None
-    )
+def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
+    """The one config of a command line, or all of a multirun. Every problem of every job is raised at once."""
+    jobs, problems = [], []
+    for number, overrides in enumerate(sweep(options.overrides) if options.multirun else [options.overrides]):
+        config, found = interpret(written_keys(overrides, options.config_path, options.config_name, number))
+        jobs.append(config)
+        problems += [*found, *check(config)]
+    refuse(problems)
+    if len({job.trainer.default_local_dir for job in jobs}) == len(jobs):
+        return jobs
+    return [_in_subfolder(job, str(number)) for number, job in enumerate(jobs)]
 
 
-def _compose(overrides: Sequence[str]) -> dict[str, Any]:
+def interpret(written: dict[str, Any]) -> tuple[Config, list[str]]:
+    """A setting that has a problem keeps its default, so that the other problems can still be found."""
+    given = {_name_here(key, written): key for key in written}
+    accepted = {key: reason for key in given if key not in SETTINGS and (reason := why_it_cannot_matter(key))}
+    tree, problems = _tree(written, given, accepted), []
+
+    def resolved(key: str) -> Any:
+        try:
+            value = OmegaConf.select(tree, key, throw_on_missing=True)
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except (OmegaConfBaseException, RecursionError) as error:
+            problems.append(f"{given.get(key, key)} cannot be resolved: {first_line(error)}")
+            return SETTINGS[key].default if key in SETTINGS else None
+
+    values: dict[str, Any] = {"given": given, "accepted": {given[key]: reason for key, reason in accepted.items()}}
+    for key, declared in SETTINGS.items():
+        try:
+            values[key] = declared.convert(value := resolved(key))
+        except ValueError as expected:
+            values[key] = declared.default
+            if key in given or not declared.follows:
+                problems.append(f"{given.get(key, key)} must be {expected}, not {value!r}. ({declared.meaning}.)")
+    problems += translate_values({key: resolved(key) for key in TRANSLATED_KEYS if key in given}, values, given)
+    mentioned = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
+    for key, spelt in given.items():
+        if key in accepted:
+            problems += filter(None, [refusal(key, spelt, resolved(key))])
+        elif not _is_setting(key) and not any(is_under(spelt, name) for name in mentioned):
+            problems.append(_unknown(spelt, written[spelt]))
+    return build(Config, values), problems
+
+
+def _is_setting(key: str) -> bool:
+    return key in SETTINGS or key in TRANSLATED_KEYS or any(is_under(key, mapping) for mapping in _MAPPINGS)
+
+
+def _name_here(spelt: str, written: dict[str, Any]) -> str:
+    key = current_name(spelt)
+    # A user's data set class reads keys of its own from the data section.
+    is_free = key.startswith("data.") and not _is_setting(key) and not why_it_cannot_matter(key)
+    if is_free and written.get("data.custom_cls.path") and not _nearest(key, cutoff=0.9):
+        return DATASET_OPTIONS + key.removeprefix("data")
+    return key
+
+
+def _tree(written: dict[str, Any], given: dict[str, str], accepted: dict[str, str]) -> DictConfig:
+    """All that an interpolation may refer to: the defaults, and the user's keys under both their names."""
+    flat = {
+        key: f"${{{declared.follows}}}" if declared.follows else declared.default for key, declared in SETTINGS.items()
+    }
+    flat |= {spelt: value for spelt, value in written.items() if not _is_setting(spelt)}
+    flat |= {key: written[spelt] for key, spelt in given.items()}
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node: Any = tree
+        for section in sections:
+            node = node.setdefault(section, {}) if isinstance(node, dict) else None
+        # An accepted key inside a mapping must not reach the mapping's reader.
+        hidden = key in accepted and _is_setting(key)
+        if isinstance(node, dict) and not hidden and (key in SETTINGS or not isinstance(node.get(name), dict)):
+            node[name] = dict(value) if isinstance(value, dict) else value
     try:
-        OverridesParser.create().parse_overrides(list(overrides))
-        with initialize_config_dir(str(Path(__file__).parent), version_base="1.3"):
-            layer = compose("ppo_trainer", ["++" + override.lstrip("+") for override in overrides])
-    except HydraException as error:
-        raise UserError(f"Hydra cannot read the launch line: {first_line(error)}") from None
-    return dict(_flatten(OmegaConf.to_container(layer)))
+        return OmegaConf.create(tree)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key} cannot be read: {first_line(error)}") from None
 
 
-def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def _unknown(key: str, value: Any) -> str:
+    if inside := next((name for name in SETTINGS if name.startswith(f"{current_name(key)}.")), None):
+        return f"{key} is a section, and cannot be {value!r}. Set a key inside it, such as {inside}."
+    nearest = _nearest(key, cutoff=0.6)
+    return f"Unknown key {key}. " + (f"Did you mean {nearest}?" if nearest else "--help lists the keys.")
+
+
+def _nearest(key: str, cutoff: float) -> str | None:
+    known = [*SETTINGS, *TRANSLATED_KEYS, *listed_keys()]
+    known += [
+        older + name.removeprefix(new) for older, new in OLDER_NAMES.items() for name in known if is_under(name, new)
+    ]
+    leaf = key.rpartition(".")[2]
+    # The right name in the wrong section is nearer than its spelling suggests.
+    candidates = {*difflib.get_close_matches(key, known, 5, cutoff)}
+    if cutoff < 0.9:
+        candidates |= {name for name in known if name.rpartition(".")[2] == leaf}
+
+    def likeness(name: str) -> tuple[float, str]:
+        whole, last = (
+            difflib.SequenceMatcher(None, *pair).ratio() for pair in ((key, name), (leaf, name.rpartition(".")[2]))
+        )
+        return 2 * whole + last, name
+
+    return max(candidates, key=likeness, default=None)
+
+
+def _in_subfolder(config: Config, name: str) -> Config:
+    folder = str(Path(config.trainer.default_local_dir, name))
+    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, default_local_dir=folder))

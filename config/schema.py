@@ -1,11 +1,12 @@
 """Every setting, with its type, default and meaning. Key names are verl's."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 from config.setting import section, setting, settings_of
 
-KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
+KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+", "k3+", "low_var_kl+"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
@@ -14,13 +15,23 @@ REF = "actor_rollout_ref.ref"
 
 
 @dataclass(frozen=True)
+class CustomDatasetConfig:
+    path: str | None = setting(None, "Python file with a class that reads the rows")
+    name: str = setting("RLHFDataset", "Name of that class")
+    options: dict[str, Any] = setting({}, "Further entries of the config that it is given")
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    train_files: list[str] = setting([], "Training files")
-    val_files: list[str] = setting([], "Validation files")
+    train_files: list[str] = setting([], "Training files or globs: Parquet, JSON or JSON Lines")
+    val_files: list[str] = setting([], "Validation files or globs")
+    val_fraction: float = setting(0.0, "Share of the training rows held out for validation", at_least=0, at_most=0.99)
     train_max_samples: int = setting(-1, "Training rows to use; -1 is all", at_least=-1)
     val_max_samples: int = setting(-1, "Validation rows to use; -1 is all", at_least=-1)
     train_batch_size: int = setting(1024, "Prompts per step, global", at_least=1)
-    val_batch_size: int | None = setting(None, "Prompts per validation call, global; null is all", at_least=1)
+    gen_batch_size: int | None = setting(
+        None, "Prompts per round of dynamic sampling, global", at_least=1, follows="data.train_batch_size"
+    )
     max_prompt_length: int = setting(512, "Limit on a prompt in tokens, after the chat template", at_least=1)
     max_response_length: int = setting(512, "Limit on a response in tokens", at_least=1)
     filter_overlong_prompts: bool = setting(False, "Drop rows whose prompt is over the limit")
@@ -28,10 +39,22 @@ class DataConfig:
         "error", "Which part of an over-long prompt is cut; error refuses it"
     )
     prompt_key: str = setting("prompt", "Column that holds the prompt")
+    answer_key: str | None = setting(None, "Column that holds the ground truth; null is reward_model.ground_truth")
     reward_fn_key: str = setting("data_source", "Column that selects the scorer")
+    image_key: str = setting("images", "Column that holds images; a row that has any is refused")
+    video_key: str = setting("videos", "Column that holds videos; a row that has any is refused")
+    system_prompt: str | None = setting(None, "System message for the rows that have none")
+    apply_chat_template: bool | None = setting(
+        None, "Whether prompts go through the chat template; auto spares those that are finished text"
+    )
     apply_chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template")
     shuffle: bool = setting(True, "Visit training rows in a new random order each epoch")
-    seed: int | None = setting(None, "Seed of that order", at_least=0, follows="trainer.seed")
+    seed: int | None = setting(
+        None, "Seed of that order, of subsets and of the split", at_least=0, follows="trainer.seed"
+    )
+    max_row_bytes: int = setting(2**25, "Limit on the size of one row, in bytes", at_least=1)
+    max_row_depth: int = setting(32, "Limit on the nesting of one row", at_least=1, at_most=400)
+    custom_cls: CustomDatasetConfig = section(CustomDatasetConfig)
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,8 @@ class UpdateConfig:
     ppo_max_token_len_per_gpu: int | None = setting(
         None, "Tokens per pass, per device; null is 16,384 on a GPU and 1,024 on a CPU", at_least=1
     )
+    use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences, so that the token budget alone counts")
+    shuffle: bool = setting(False, "Visit the mini-batches in a new order in each epoch after the first")
     ppo_epochs: int = setting(1, "Passes over a step's mini-batches", at_least=1)
     grad_clip: float = setting(1.0, "Limit on the gradient's norm", above=0)
     loss_agg_mode: Aggregation = setting("token-mean", "How the losses of tokens become one number")
@@ -106,6 +131,8 @@ class ActorConfig(UpdateConfig):
         0.2, "The ratio is clipped at 1 plus this", at_least=0, follows=f"{ACTOR}.clip_ratio"
     )
     clip_ratio_c: float = setting(3.0, "Cap on the ratio where the advantage is negative", above=1)
+    tau_pos: float = setting(1.0, "Temperature of sapo's gate where the advantage is positive", above=0)
+    tau_neg: float = setting(1.05, "Temperature of sapo's gate elsewhere", above=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus")
     use_kl_loss: bool = setting(False, "Add the KL to the reference model to the loss")
     kl_loss_coef: float = setting(0.001, "Weight of that KL", at_least=0)
@@ -125,6 +152,7 @@ class LogProbPassConfig:
 
 @dataclass(frozen=True)
 class RefConfig(LogProbPassConfig):
+    log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
     fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig)
 
 
@@ -145,6 +173,10 @@ class EngineKwargsConfig:
 class RolloutConfig(SamplingConfig, LogProbPassConfig):
     name: Literal["auto", "vllm", "hf"] = setting(
         "auto", "The engine: hf is the built-in one, and auto is vLLM where it is installed"
+    )
+    log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
+    max_model_len: int | None = setting(
+        None, "Limit on prompt plus response in tokens; null is both limits' sum", at_least=2
     )
     ignore_eos: bool = setting(False, "Generate up to the length limit, past end-of-sequence tokens")
     val_kwargs: SamplingConfig = section(SamplingConfig, temperature={"default": 0.0})
@@ -173,7 +205,8 @@ class ActorRolloutRefConfig:
 
 
 @dataclass(frozen=True)
-class CriticConfig(UpdateConfig):
+class CriticConfig(UpdateConfig, LogProbPassConfig):
+    enable: bool | None = setting(None, "Must not be false if the estimator needs a critic")
     model: ModelConfig = section(
         ModelConfig,
         path={"follows": f"{MODEL}.path"},
@@ -193,6 +226,31 @@ class KlControlConfig:
 
 
 @dataclass(frozen=True)
+class FilterGroupsConfig:
+    enable: bool = setting(False, "Dynamic sampling: replace the groups whose responses all score the same")
+    metric: str | None = setting(None, "Field of the reward function's dict to compare; null is the reward")
+    max_num_gen_batches: int = setting(0, "Limit on the rounds of sampling for one step; 0 or less is none")
+
+
+@dataclass(frozen=True)
+class RolloutCorrectionConfig:
+    rollout_is: Literal["token", "sequence"] | None = setting(
+        None, "Weight the loss by trainer over sampler probability"
+    )
+    rollout_is_threshold: float = setting(2.0, "Cap on those weights", above=0)
+    rollout_is_batch_normalize: bool = setting(False, "Divide them by their mean")
+    rollout_rs: list[str] = setting([], "Rules that reject tokens or sequences, such as token_k1 or seq_max_k2")
+    rollout_rs_threshold: list[str] = setting([], "Their bounds, one for all or one each; low_high for k1")
+    bypass_mode: bool = setting(False, "Take the sampler's log-probs as the old policy")
+    loss_type: Literal["ppo_clip", "reinforce"] = setting("ppo_clip", "The loss in bypass mode")
+
+    @property
+    def weighs(self) -> bool:
+        """In bypass mode, PPO's ratio already is the importance weight."""
+        return bool(self.rollout_is) and (not self.bypass_mode or self.loss_type == "reinforce")
+
+
+@dataclass(frozen=True)
 class AlgorithmConfig:
     adv_estimator: str = setting("gae", "How rewards become advantages; gae trains a critic")
     gamma: float = setting(1.0, "Discount per token", at_least=0, at_most=1)
@@ -201,6 +259,9 @@ class AlgorithmConfig:
     use_kl_in_reward: bool = setting(False, "Subtract the KL to the reference model from each token's reward")
     kl_penalty: KlEstimator = setting("kl", "Estimator of that KL")
     kl_ctrl: KlControlConfig = section(KlControlConfig)
+    mask_truncated_samples: bool = setting(False, "No advantage for a response that was cut off and scored 0")
+    filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
+    rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
 
 
 @dataclass(frozen=True)
@@ -211,13 +272,46 @@ class RewardFunctionConfig:
 
 
 @dataclass(frozen=True)
+class RewardManagerConfig:
+    name: Literal["naive", "prime", "batch", "dapo"] = setting(
+        "naive", "batch calls the function once with lists, and dapo allows the overlong penalty"
+    )
+
+
+@dataclass(frozen=True)
+class OverlongConfig:
+    enable: bool = setting(False, "DAPO's penalty on long responses")
+    len: int = setting(0, "Tokens before max_resp_len over which it grows", at_least=0)
+    penalty_factor: float = setting(1.0, "The penalty at max_resp_len", at_least=0)
+    log: bool = setting(False, "Report it as the fields overlong_reward and overlong")
+
+
+@dataclass(frozen=True)
+class ManagerArgumentsConfig:
+    max_resp_len: int = setting(
+        1, "Tokens at which the penalty is full", at_least=1, follows="data.max_response_length"
+    )
+    overlong_buffer_cfg: OverlongConfig = section(OverlongConfig)
+
+
+@dataclass(frozen=True)
 class RewardConfig:
+    reward_manager: RewardManagerConfig = section(RewardManagerConfig)
+    reward_kwargs: ManagerArgumentsConfig = section(ManagerArgumentsConfig)
+    use_reward_loop: bool = setting(True, "Also report a bare score as acc, which names the headline metric")
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     num_workers: int | None = setting(None, "Processes that score; null is the cores, up to 8", at_least=1)
     max_concurrent: int = setting(64, "Calls of an async function in flight at once", at_least=1)
     timeout_s: float = setting(60.0, "Seconds that one call may take", above=0)
     startup_timeout_s: float = setting(300.0, "Seconds that importing the reward file may take", above=0)
     failure_score: float | None = setting(None, "Score of a call that failed; null leaves the sample out")
+    max_failure_ratio: float = setting(
+        0.5, "Share of failed calls above which a batch is retried", at_least=0, at_most=1
+    )
+    max_retries: int = setting(3, "Retries of such a batch before the run saves and stops", at_least=0)
+    retry_wait_s: float = setting(
+        5.0, "Seconds before the first retry; each later one waits 4 times as long", at_least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -236,11 +330,25 @@ class TrainerConfig:
     critic_warmup: int = setting(0, "First step at which the actor is updated", at_least=0)
     val_before_train: bool = setting(True, "Validate before the first step")
     test_freq: int = setting(-1, "Steps between validations, with one after the last step; 0 or less is none")
+    val_only: bool = setting(False, "Validate once and stop")
+    save_freq: int | None = setting(None, "Steps between saved models; the last step's is always saved")
+    max_actor_ckpt_to_keep: int | None = setting(None, "How many of the newest are kept; null is all", at_least=1)
+    log_val_generations: int = setting(0, "Validation samples sent to the loggers", at_least=0)
+    rollout_data_dir: str | None = setting(None, "Folder for each step's responses, as <step>.jsonl")
+    validation_data_dir: str | None = setting(None, "The same for validation")
+    plugins: list[str] = setting([], "Python files that register estimators, losses or loggers")
+    group_name: str | None = setting(None, "Group of runs, for wandb")
     project_name: str = setting("tandem", "Project, for loggers and the run folder")
     experiment_name: str = setting("default", "Run, for loggers and the run folder")
     default_local_dir: str = setting("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder")
     logger: list[str] = setting(["console"], "Where metrics go, beside metrics.jsonl")
+    logger_timeout_s: float = setting(120.0, "Seconds that the loggers get to finish at the end", above=0)
     ray_wait_register_center_timeout: float = setting(300.0, "Seconds to wait for devices and workers", above=0)
+
+
+@dataclass(frozen=True)
+class RayConfig:
+    ray_init: dict[str, Any] = setting({}, "Further arguments for ray.init")
 
 
 @dataclass(frozen=True)
@@ -251,14 +359,34 @@ class Config:
         CriticConfig,
         **{
             name: {"follows": f"{ACTOR}.{name}"}
-            for name in ("ppo_mini_batch_size", "ppo_max_token_len_per_gpu", "ppo_epochs", "loss_agg_mode")
+            for name in (
+                "ppo_mini_batch_size",
+                "ppo_max_token_len_per_gpu",
+                "ppo_epochs",
+                "loss_agg_mode",
+                "use_dynamic_bsz",
+                "shuffle",
+            )
+        },
+        log_prob_micro_batch_size_per_gpu={
+            "meaning": "Cap on sequences per value pass, per device; null is the update's"
+        },
+        log_prob_max_token_len_per_gpu={
+            "meaning": "Tokens per value pass, per device",
+            "follows": "critic.ppo_max_token_len_per_gpu",
         },
     )
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+    ray_kwargs: RayConfig = section(RayConfig)
     given: dict[str, str] = field(default_factory=dict)
-    """The settings that the user gave, each with the key as they spelt it."""
+    """The keys that the user gave, by today's name, each as they spelt it."""
+    accepted: dict[str, str] = field(default_factory=dict)
+    """The user's keys that are no settings, each with the reason why it cannot matter."""
+
+    def value(self, key: str) -> Any:
+        return attrgetter(key)(self)
 
     @property
     def model(self) -> PolicyModelConfig:
@@ -277,8 +405,24 @@ class Config:
         return self.actor_rollout_ref.rollout
 
     @property
+    def correction(self) -> RolloutCorrectionConfig:
+        return self.algorithm.rollout_correction
+
+    @property
+    def context_length(self) -> int:
+        both = self.data.max_prompt_length + self.data.max_response_length
+        return min(both, self.rollout.max_model_len or both)
+
+    @property
     def needs_reference(self) -> bool:
         return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def needs_old_log_prob_pass(self) -> bool:
+        """Whether anything before the loss reads them. Otherwise the actor's update finds them as it goes."""
+        correction = self.correction
+        in_reward = self.algorithm.use_kl_in_reward and not correction.bypass_mode
+        return in_reward or bool(correction.rollout_rs) or (correction.weighs and correction.rollout_is_batch_normalize)
 
 
 SETTINGS = dict(settings_of(Config))

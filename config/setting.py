@@ -28,7 +28,7 @@ class Setting:
         """`value` as this setting's type. A ValueError says what was expected instead."""
         converted = _convert(value, self.kind)
         for number in converted if isinstance(converted, list) else [converted]:
-            if number is None:
+            if not isinstance(number, int | float):
                 continue
             if self.at_least is not None and number < self.at_least:
                 raise ValueError(f"at least {self.at_least:g}")
@@ -91,6 +91,8 @@ def _convert(value: Any, kind: Any) -> Any:
             unset = value is None or value == "None" or (value == "auto" and arguments[0] is not str)
             return None if unset else _convert(value, arguments[0])
         if origin is list:
+            if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+                value = _quoted_list(value)
             items = [] if value is None else value if isinstance(value, list) else [value]
             return [_convert(item, arguments[0]) for item in items]
         if origin is dict and isinstance(value, dict | None):
@@ -100,6 +102,12 @@ def _convert(value: Any, kind: Any) -> Any:
         return _convert_scalar(value, kind)
     except ValueError:
         raise ValueError(describe(kind)) from None
+
+
+def _quoted_list(text: str) -> Any:
+    """Shell scripts often leave one pair of quotes too many around a list."""
+    items = [item.strip().strip("'\"") for item in text[1:-1].split(",")]
+    return [item for item in items if item]
 
 
 def _convert_scalar(value: Any, kind: Any) -> Any:

@@ -1,6 +1,7 @@
 """Import a user's Python file so that its neighbours win over Tandem's packages of the same name."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
@@ -77,3 +78,10 @@ def callable_in(module: ModuleType, name: str, key: str) -> Any:
             f"{key}: {module.__file__} defines no {name}.{suggestion(name, names)} It has: {', '.join(names)}."
         )
     return found
+
+
+def accepted_arguments(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the offered keyword arguments that `function` takes."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}

@@ -53,7 +53,12 @@ class _Process:
             )
         self.connection = Connection(ours.detach())
         function = config.custom_reward_function
-        self.connection.send((function.path, function.name, function.reward_kwargs, config.timeout_s))
+        options = {
+            "own_arguments": function.reward_kwargs,
+            "batch": bool(function.path) and config.reward_manager.name == "batch",
+            "bare_is_acc": config.use_reward_loop,
+        }
+        self.connection.send((function.path, function.name, config.timeout_s, options))
         self.ready = False
         self.calls: dict[int, _Call] = {}
         self.deadline = time.monotonic() + config.startup_timeout_s

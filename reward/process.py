@@ -15,6 +15,7 @@ from config.errors import UserError
 from config.user_code import callable_in, import_file, neighbours_first
 from reward.function import KEY, Fields, RewardFunction, Sample
 from reward.scorers import default_compute_score
+from reward.verl_imports import stand_in_for_verl
 
 PR_SET_PDEATHSIG = 1
 
@@ -23,14 +24,15 @@ def serve(descriptor: int) -> None:
     if sys.platform == "linux":  # Even while stuck in user code, do not outlive the driver.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     connection = Connection(descriptor)
-    path, name, own_arguments, timeout_s = connection.recv()
+    path, name, timeout_s, options = connection.recv()
     with ExitStack() as imports:
         try:
             function = default_compute_score
             if path:
+                stand_in_for_verl()
                 imports.enter_context(neighbours_first(Path(path)))
                 function = callable_in(import_file(Path(path), f"{KEY}.path"), name, f"{KEY}.name")
-            reward = RewardFunction(function, own_arguments)
+            reward = RewardFunction(function, **options)
         except UserError as error:
             connection.send(str(error))
             return

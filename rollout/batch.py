@@ -23,6 +23,8 @@ class Prompt:
     draw: int
     """How many prompts were drawn before this one. Ids and seeds derive from it."""
     token_ids: Array
+    row: int = -1
+    """Its place in the data set."""
 
 
 def row_id(draw: int, sample: int) -> int:
@@ -48,6 +50,7 @@ class Batch:
 
     texts: Array = _per("row")
     scores: Array = _per("row")
+    baselines: Array = _per("row")
     sampler_log_probs: Array = _per("token")
     weight_versions: Array = _per("token")
     old_log_probs: Array = _per("token")
@@ -57,6 +60,7 @@ class Batch:
     rewards: Array = _per("token")
     advantages: Array = _per("token")
     returns: Array = _per("token")
+    importance_weights: Array = _per("token")
     extras: dict[str, Array] = field(default_factory=dict)
     """Further columns by name, one value per row."""
 
@@ -100,6 +104,11 @@ class Batch:
     @property
     def prompt_lengths(self) -> Array:
         return np.array([len(self.prompts[draw].token_ids) for draw in self.groups.tolist()], dtype=np.int64)
+
+    @property
+    def trainable(self) -> Array:
+        """Per row, whether it has a token to train."""
+        return self.row_sums(self.mask) > 0
 
     def split(self, per_token: Array) -> list[Array]:
         """One view per row."""

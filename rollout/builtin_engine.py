@@ -27,7 +27,7 @@ class _Row:
         sampling = self.request.sampling
         if self.token_ids[-1] in sampling.stop_ids:
             return Finish.STOP
-        return Finish.LENGTH if len(self.token_ids) >= sampling.max_tokens else None
+        return Finish.LENGTH if len(self.token_ids) >= self.request.max_tokens else None
 
 
 class _Wave:

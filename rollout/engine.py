@@ -21,6 +21,8 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    context_length: int | None = None
+    """Limit on prompt plus response."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Request:
     prompt_ids: tuple[int, ...]
     sampling: Sampling
     seed: int
+
+    @property
+    def max_tokens(self) -> int:
+        limit, context = self.sampling.max_tokens, self.sampling.context_length
+        return min(limit, context - len(self.prompt_ids)) if context else limit
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ class Tokenizer:
         if model.custom_chat_template:
             self.backend.chat_template = model.custom_chat_template
 
-    @property
+    @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokenizer's end-of-sequence id, and those that the model's generation settings list."""
         found = [self.backend.eos_token_id]
@@ -33,6 +34,12 @@ class Tokenizer:
         listed = json.loads(next(file for file in files if file.is_file()).read_bytes()).get("eos_token_id")
         found += listed if isinstance(listed, list) else [listed]
         return tuple(sorted({token for token in found if token is not None}))
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The start token, if this tokenizer puts one in front of plain text."""
+        first = self.backend.encode("a")[:1]
+        return first if first == [self.backend.bos_token_id] else []
 
     def render(self, messages: Messages, **variables: Any) -> str:
         return self.backend.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)

@@ -27,7 +27,7 @@ def vllm_environment(device: str) -> dict[str, str]:
 
 def vllm_arguments(config: Config, folder: Path, architecture: Any, dtype: Any, replica: int) -> dict[str, Any]:
     rollout = config.rollout
-    max_length = config.data.max_prompt_length + config.data.max_response_length
+    max_length = config.context_length
     on_gpu = config.trainer.device == "cuda"
     # On a CPU, chunked prefill fails on requests with a seed.
     chunked = rollout.enable_chunked_prefill and on_gpu

@@ -35,7 +35,7 @@ class VllmEngine:
         require_weights(self)
         sampling = request.sampling
         parameters = SamplingParams(
-            max_tokens=sampling.max_tokens,
+            max_tokens=request.max_tokens,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,

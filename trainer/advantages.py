@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from config.schema import AlgorithmConfig
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, Finish
 
 EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
 
@@ -14,24 +15,38 @@ EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
 @dataclass(frozen=True)
 class Estimator:
     function: EstimatorFunction
-    needs_critic: bool
+    needs_critic: bool = False
+    needs_greedy_baseline: bool = False
+    compares_responses: bool = False
+    """Whether its baseline comes from the other responses to the prompt."""
+    reads: tuple[str, ...] | None = None
+    """The settings under `algorithm` that it reads. None is any."""
 
 
 ESTIMATORS: dict[str, Estimator] = {}
 
 
-def register_estimator(name: str, *, needs_critic: bool = False) -> Callable[[EstimatorFunction], EstimatorFunction]:
+def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction], EstimatorFunction]:
+    """`needs` are the fields of `Estimator`."""
+
     def register(function: EstimatorFunction) -> EstimatorFunction:
-        ESTIMATORS[name] = Estimator(function, needs_critic)
+        ESTIMATORS[name] = Estimator(function, **needs)
         return function
 
     return register
 
 
-def add_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
-    results = ESTIMATORS[config.adv_estimator].function(batch, config)
-    advantages, returns = (np.where(batch.mask, column, 0).astype(batch.rewards.dtype) for column in results)
-    return batch.with_columns(advantages=advantages, returns=returns)
+def add_advantages(batch: Batch, config: AlgorithmConfig, group_size: int = 1) -> Batch:
+    estimator, silent = ESTIMATORS[config.adv_estimator], np.zeros(len(batch), dtype=bool)
+    advantages, returns = estimator.function(batch, config)
+    if estimator.compares_responses and group_size > 1:  # Its siblings were left out, so it has no baseline.
+        silent |= Groups(batch).size == 1
+    if config.mask_truncated_samples:
+        silent |= (batch.finish == Finish.LENGTH) & (batch.scores == 0)
+    return batch.with_columns(
+        advantages=np.where(batch.mask & ~batch.spread(silent), advantages, 0).astype(batch.rewards.dtype),
+        returns=np.where(batch.mask, returns, 0).astype(batch.rewards.dtype),
+    )
 
 
 class Groups:
@@ -44,6 +59,11 @@ class Groups:
 
     def sum(self, values: Array) -> Array:
         return np.bincount(self._group, values)[self._group]
+
+    def max(self, values: Array) -> Array:
+        highest = np.full(len(values), -np.inf)
+        np.maximum.at(highest, self._group, values)
+        return highest[self._group]
 
     def centred(self, scores: Array, weights: Array | None = None) -> Array:
         """Less the group's mean: exactly zero where all are equal. A group of one has no baseline."""
@@ -82,7 +102,7 @@ def per_response(batch: Batch, advantages: Array) -> tuple[Array, Array]:
     return per_token, per_token
 
 
-@register_estimator("gae", needs_critic=True)
+@register_estimator("gae", needs_critic=True, reads=("gamma", "lam"))
 def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
     trained = np.flatnonzero(batch.mask)
     row = batch.spread(np.arange(len(batch)))[trained]
@@ -93,8 +113,57 @@ def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
     return whiten(advantages, batch.mask), advantages + batch.values
 
 
-@register_estimator("grpo")
+def _scale(groups: Groups, scores: Array, config: AlgorithmConfig) -> Array | int:
+    return groups.std(scores) + 1e-6 if config.norm_adv_by_std_in_grpo else 1
+
+
+@register_estimator("grpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
-    scale = groups.std(scores) + 1e-6 if config.norm_adv_by_std_in_grpo else 1
-    return per_response(batch, groups.centred(scores) / scale)
+    return per_response(batch, groups.centred(scores) / _scale(groups, scores, config))
+
+
+@register_estimator("grpo_passk", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
+def grpo_passk(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """The one best response gets its lead over the second."""
+    groups, scores = Groups(batch), batch.row_sums(batch.rewards)
+    best = scores == groups.max(scores)
+    lead = scores - groups.max(np.where(best, -np.inf, scores))
+    wins = best & (groups.sum(best) == 1) & (groups.size > 1)
+    return per_response(batch, np.where(wins, lead, 0) / _scale(groups, scores, config))
+
+
+@register_estimator("rloo", compares_responses=True, reads=())
+def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    groups = Groups(batch)
+    centred = groups.centred(batch.row_sums(batch.rewards))
+    return per_response(batch, centred * groups.size / np.maximum(groups.size - 1, 1))
+
+
+@register_estimator("opo", compares_responses=True, reads=())
+def opo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    return per_response(batch, Groups(batch).centred(batch.row_sums(batch.rewards), batch.row_sums(batch.mask)))
+
+
+@register_estimator("gpg", compares_responses=True, reads=())
+def gpg(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    scores = batch.row_sums(batch.rewards)
+    return per_response(batch, Groups(batch).centred(scores) * len(batch) / max(np.count_nonzero(scores), 1))
+
+
+@register_estimator("remax", needs_greedy_baseline=True, reads=())
+def remax(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    returns = discounted_sums(batch, batch.rewards, 1)
+    return returns - batch.spread(batch.baselines.astype(batch.rewards.dtype)), returns
+
+
+@register_estimator("reinforce_plus_plus", reads=("gamma",))
+def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    returns = discounted_sums(batch, batch.rewards, config.gamma)
+    return whiten(returns, batch.mask), returns
+
+
+@register_estimator("reinforce_plus_plus_baseline", compares_responses=True, reads=())
+def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    advantages = whiten(batch.spread(Groups(batch).centred(batch.row_sums(batch.rewards))), batch.mask)
+    return advantages, advantages

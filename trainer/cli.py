@@ -8,15 +8,21 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from config.errors import RunError, UserError
+from config.errors import RunError, UserError, printable
 
-COMMANDS = {"ppo": "trainer.main_ppo", "prepare": "trainer.prepare"}
+COMMANDS = {"ppo": "trainer.main_ppo", "doctor": "trainer.doctor", "prepare": "trainer.prepare"}
+
+
+class _PlainText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
     """Exits with 0, with 1 if the run failed, with 2 for a mistake of the user's, and with 130 after Ctrl-C."""
     log = logging.getLogger("tandem")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(_PlainText())
     log.setLevel(logging.INFO)
     log.propagate = False
     # Under `python -m`, the working directory leads the path. A user's json.py or datasets.py is not a library's.
@@ -26,10 +32,10 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         for problem in error.problems:
-            print(f"error: {problem}", file=sys.stderr)
+            print(printable(f"error: {problem}"), file=sys.stderr)
         sys.exit(2)
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

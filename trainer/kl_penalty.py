@@ -35,7 +35,11 @@ class TokenRewards:
         )
 
     def penalise(self, rewards: Array, batch: Batch, meter: Meter) -> Array:
-        old, ref = torch.from_numpy(batch.old_log_probs), torch.from_numpy(batch.ref_log_probs)
+        bypass = self._config.rollout_correction.bypass_mode
+        old, ref = (
+            torch.tensor(batch.sampler_log_probs if bypass else batch.old_log_probs),
+            torch.tensor(batch.ref_log_probs),
+        )
         kl = np.where(batch.mask, kl_estimate(old, ref, self._config.kl_penalty).numpy(), 0)
         mean = float(np.mean(batch.row_sums(kl) / np.maximum(batch.row_sums(batch.mask), 1)))
         coefficient = self.controller.coefficient

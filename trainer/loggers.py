@@ -1,71 +1,143 @@
-"""Where metrics go."""
+"""The places where metrics can go. Their libraries are imported only when they are used."""
 
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, Self
+import netrc
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
-from config.schema import Config
-from trainer.run_folder import RunFolder, shareable
-from trainer.scoring import printable
+from config.errors import printable
 
 log = logging.getLogger("tandem")
+VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+SAMPLE_COLUMNS = ("input", "output", "score")
 
 
-class Logger(Protocol):
-    def log(self, step: int, metrics: dict[str, float]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class ConsoleLogger:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        pass
+class Logger:
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        """`settings` is the run's config as nested dicts, and `folder` its run folder."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
-        print(printable(" - ".join([f"step:{step}", *fields])), flush=True)
+        raise NotImplementedError
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """The rows of `trainer.log_val_generations`, before the metrics of that step."""
 
     def close(self) -> None:
         pass
 
 
-class WandbLogger:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+LOGGERS: dict[str, type[Logger]] = {}
+
+
+def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
+    def register(kind: type[Logger]) -> type[Logger]:
+        LOGGERS[name] = kind
+        return kind
+
+    return register
+
+
+@register_logger("console")
+class ConsoleLogger(Logger):
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
+        print(printable(" - ".join([f"step:{step}", *fields])).replace("\n", "\\n"), flush=True)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        for sample in samples:
+            print(
+                f"sample at step {step}:", " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS), flush=True
+            )
+
+
+@register_logger("wandb")
+class WandbLogger(Logger):
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import wandb
 
-        trainer = config.trainer
+        trainer, self._table = settings["trainer"], wandb.Table
+        offline = wandb_lacks_key()
+        if offline:
+            log.warning("wandb has no API key, so it logs offline, under %s. `wandb sync` uploads that later.", folder)
         self._run = wandb.init(
-            project=trainer.project_name, name=trainer.experiment_name, config=shareable(config), dir=folder.path
+            project=trainer["project_name"],
+            name=trainer["experiment_name"],
+            group=trainer["group_name"],
+            config=settings,
+            dir=folder,
+            mode="offline" if offline else None,
+            settings=wandb.Settings(console="off", quiet=True),
         )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(metrics, step=step, commit=True)
 
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        table = self._table(list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples])
+        self._run.log({"val/generations": table}, step=step, commit=False)
+
     def close(self) -> None:
         self._run.finish()
 
 
-LOGGERS: dict[str, Callable[[Config, RunFolder], Logger]] = {"console": ConsoleLogger, "wandb": WandbLogger}
+def wandb_lacks_key() -> bool:
+    """Whether wandb would ask for one, which a job cannot answer."""
+    import wandb
+
+    settings = wandb.setup().settings
+    if settings.mode != "online" or settings.api_key or settings.identity_token_file:
+        return False
+    try:
+        return not netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(settings.base_url).netloc)
+    except (OSError, netrc.NetrcParseError):
+        return True
 
 
-class Loggers:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._file = folder.metrics
-        self._loggers = [LOGGERS[name](config, folder) for name in config.trainer.logger]
+@register_logger("tensorboard")
+class TensorboardLogger(Logger):
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
 
-    def __enter__(self) -> Self:
-        return self
+        self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard")
 
-    def __exit__(self, *error: object) -> None:
-        for logger in self._loggers:
-            logger.close()
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        now = time.time()
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step, now)
+        self._writer.flush()
 
-    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        plain = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
-        data = {name: value if math.isfinite(value) else None for name, value in plain.items()}
-        with self._file.open("a") as file:
-            file.write(json.dumps({"step": step, "data": data}) + "\n")
-        for logger in self._loggers:
-            logger.log(step, plain)
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        # TensorBoard reads Markdown, in which indented lines are shown as they are.
+        lines = [
+            line for sample in samples for name in SAMPLE_COLUMNS for line in f"{name}: {sample[name]}".splitlines()
+        ]
+        self._writer.add_text("val/generations", "\n".join(f"    {line}" for line in lines), step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+@register_logger("file")
+class FileLogger(Logger):
+    """Where verl's file logger writes."""
+
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        trainer = settings["trainer"]
+        root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", "."), trainer["project_name"]).expanduser()
+        self._file = Path(os.environ.get("VERL_FILE_LOGGER_PATH") or root / f"{trainer['experiment_name']}.jsonl")
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        append_line(self._file, step, metrics)
+
+
+def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
+    data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    with file.open("a") as lines:
+        lines.write(json.dumps({"step": step, "data": data}) + "\n")

@@ -2,18 +2,17 @@
 
 import logging
 
+from config.errors import StopError
 from config.schema import Config
-from rollout.batch import Batch
-from trainer.advantages import add_advantages
-from trainer.kl_penalty import TokenRewards
-from trainer.loggers import Loggers
+from trainer.dumps import dump, records
+from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
-from trainer.metrics import batch_metrics, episode_metrics, policy_metrics, speed_metrics
+from trainer.metrics import episode_metrics, speed_metrics
 from trainer.run_folder import RunFolder
-from trainer.source import PlainSource
+from trainer.source import Source
+from trainer.step import Algorithm
 from trainer.validation import Validator
 from trainer.worker_group import Workers
-from workers.optimizer import learning_rate
 
 log = logging.getLogger("tandem")
 
@@ -23,7 +22,7 @@ class Trainer:
         self,
         config: Config,
         workers: Workers,
-        source: PlainSource,
+        source: Source,
         validator: Validator,
         loggers: Loggers,
         run_folder: RunFolder,
@@ -34,55 +33,61 @@ class Trainer:
         self.validator = validator
         self.loggers = loggers
         self.run_folder = run_folder
-        self.rewards = TokenRewards(config.algorithm)
-        self.total_steps = source.order.total_steps
+        self.algorithm = Algorithm(config, workers, source.order.total_steps)
+        self.step = 0
+        """The last step that was finished."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.source.order.total_steps or self.source.order.is_used_up
 
     def fit(self) -> None:
-        trainer = self.config.trainer
-        if trainer.val_before_train and (metrics := self.validator.run()):
-            self.loggers.log(0, metrics)
-        for step in range(1, self.total_steps + 1):
-            meter, last = Meter(), step == self.total_steps
-            with meter.time("step"):
-                episodes = self.source.next(meter)
-                self.learn(episodes.take(episodes.row_sums(episodes.mask) > 0), step, meter)
-            if last:
-                with meter.time("save_checkpoint"):
-                    self.workers.export_actor(self.run_folder.model_at(step))
-            if trainer.test_freq > 0 and (last or step % trainer.test_freq == 0):
-                with meter.time("testing"):
-                    meter |= self.validator.run()
-            meter |= episode_metrics(episodes, self.config) | self.workers.status()
-            meter |= speed_metrics(episodes, meter, self.workers.count)
-            self.loggers.log(step, {"training/global_step": step, **meter})
-        log.info("The trained model is in %s", self.run_folder.model_at(self.total_steps))
+        try:
+            if self.config.trainer.val_before_train and (metrics := self.validator.run(0)):
+                self.loggers.log(0, metrics)
+            while not self.is_finished:
+                meter = self._train()
+                try:
+                    self._save_and_validate(meter)
+                finally:
+                    self.loggers.log(self.step, {"training/global_step": self.step, **meter})
+        except StopError as error:
+            if not self.step:
+                raise
+            self._save()
+            raise StopError(
+                f"{error}\nThe model of step {self.step} is in {self.run_folder.model_at(self.step)}"
+            ) from None
+        log.info("The trained model is in %s", self.run_folder.model_at(self.step))
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> None:
-        config, workers = self.config, self.workers
-        updates_actor = step >= config.trainer.critic_warmup
-        if config.algorithm.use_kl_in_reward:  # Otherwise the actor's update finds the old log-probs as it goes.
-            with meter.time("old_log_prob"):
-                batch = workers.add_old_log_probs(batch)
-        if config.algorithm.use_kl_in_reward or (config.actor.use_kl_loss and updates_actor):
-            with meter.time("ref"):
-                batch = workers.add_ref_log_probs(batch)
-        if "critic" in workers.facts:
-            with meter.time("values"):
-                batch = workers.add_values(batch)
-        with meter.time("adv"):
-            batch = add_advantages(self.rewards.add_to(batch, meter), config.algorithm)
-        if "critic" in workers.facts:
-            with meter.time("update_critic"):
-                meter |= workers.update_critic(batch, learning_rate(config.critic.optim, step, self.total_steps))
-        seen = batch
-        if batch.old_log_probs is None and not (updates_actor and workers.rows_with_gradient(batch).any()):
-            with meter.time("old_log_prob"):  # No update will compute a row, so one group gives the entropy and gap.
-                seen = workers.add_old_log_probs(batch.take(batch.groups == batch.groups[0]))
-        if updates_actor:
-            with meter.time("update_actor"):
-                metrics, computed = workers.update_actor(
-                    batch, learning_rate(config.actor.optim, step, self.total_steps)
-                )
-            meter |= metrics
-            seen = computed or seen
-        meter |= batch_metrics(batch) | policy_metrics(seen)
+    def _train(self) -> Meter:
+        meter, step = Meter(), self.step + 1
+        with meter.time("step"):
+            episodes = self.source.next(meter)
+            if (trainable := episodes.trainable).any():
+                self.algorithm.learn(episodes if trainable.all() else episodes.take(trainable), step, meter)
+            if folder := self.config.trainer.rollout_data_dir:
+                with meter.time("dump_rollout_generations"):
+                    dump(records(episodes, self.source.prompts, step), folder, step)
+            meter |= episode_metrics(episodes, self.config) | self.workers.status()
+        meter |= speed_metrics(episodes, meter, self.workers.count)
+        self.step = step
+        return meter
+
+    def _save_and_validate(self, meter: Meter) -> None:
+        trainer = self.config.trainer
+        if self.is_finished or self._is_due(trainer.save_freq):
+            with meter.time("save_checkpoint"):
+                self._save()
+        if self._is_due(trainer.test_freq):
+            with meter.time("testing"):
+                meter |= self.validator.run(self.step)
+
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and every > 0 and (self.is_finished or self.step % every == 0)
+
+    def _save(self) -> None:
+        if not (target := self.run_folder.model_at(self.step)).exists():
+            self.workers.export_actor(target)
+        if keep := self.config.trainer.max_actor_ckpt_to_keep:
+            self.run_folder.keep_newest_models(keep)

@@ -4,6 +4,8 @@ import numpy as np
 
 from config.schema import Config
 from rollout.batch import Array, Batch, Finish
+from trainer.correction import gap_metrics
+from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
 
@@ -15,15 +17,37 @@ def spread(name: str, values: Array) -> Metrics:
 
 
 def episode_metrics(episodes: Batch, config: Config) -> Metrics:
-    prompts = episodes.prompt_lengths
-    return {
+    prompts, answered, cut = episodes.prompt_lengths, episodes.lengths > 0, episodes.finish == Finish.LENGTH
+    metrics = {
         **spread("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
         **spread("prompt_length", prompts),
         "prompt_length/clip_ratio": np.mean(prompts >= config.data.max_prompt_length),
         **spread("response_length", episodes.lengths),
-        "response_length/clip_ratio": np.mean(episodes.finish == Finish.LENGTH),
-        "response/aborted_ratio": np.mean(episodes.lengths == 0),
+        "response_length/clip_ratio": cut.mean(),
+        **spread("response_length_non_aborted", episodes.lengths[answered]),
+        "response_length_non_aborted/clip_ratio": cut.sum() / max(answered.sum(), 1),
+        "response/aborted_ratio": 1 - answered.mean(),
+        **spread("num_turns", np.full(len(episodes), TURNS)),
+        **_solved(episodes),
     }
+    for name, column in episodes.extras.items():
+        if len(values := (numbers := as_numbers(column))[np.isfinite(numbers)]):
+            metrics[f"reward/{name}/mean"] = values.mean()
+    return metrics
+
+
+def as_numbers(column: Array) -> Array:
+    """NaN where a row holds something else."""
+    return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
+
+
+def _solved(episodes: Batch) -> Metrics:
+    """Prompts by how many of their responses scored above 0."""
+    scored = ~np.isnan(episodes.scores)
+    _, group, sizes = np.unique(episodes.groups[scored], return_inverse=True, return_counts=True)
+    solved = np.bincount(group, episodes.scores[scored] > 0)
+    none, every = int((solved == 0).sum()), int((solved == sizes).sum())
+    return {"batch/solve_none": none, "batch/solve_all": every, "batch/solve_partial": len(sizes) - none - every}
 
 
 def batch_metrics(batch: Batch) -> Metrics:
@@ -40,14 +64,9 @@ def batch_metrics(batch: Batch) -> Metrics:
     return metrics
 
 
-def policy_metrics(batch: Batch) -> Metrics:
+def policy_metrics(batch: Batch, config: Config) -> Metrics:
     """Of rows that the actor has computed: its entropy, and how far the sampler's log-probs are from its own."""
-    gap = (batch.old_log_probs - batch.sampler_log_probs)[batch.mask]
-    return {
-        "actor/entropy": batch.entropy[batch.mask].mean(),
-        "rollout_corr/log_prob_abs_diff": np.abs(gap).mean(),
-        "rollout_corr/kl": -gap.mean(),
-    }
+    return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, config.correction)}
 
 
 def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:

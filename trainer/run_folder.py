@@ -1,18 +1,15 @@
 """What a run keeps on disk."""
 
-import dataclasses
 import itertools
 import json
-import re
+import shutil
 from pathlib import Path
-from typing import Any
 
 from config.errors import UserError
 from config.schema import Config
+from config.show import shareable
 
 FORMAT = 1
-SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
-FREE_FORM = ("reward_kwargs", "engine_kwargs", "ray_init", "apply_chat_template_kwargs")
 
 
 class RunFolder:
@@ -36,23 +33,16 @@ class RunFolder:
     def model_at(self, step: int) -> Path:
         return self.path / f"global_step_{step}" / "actor" / "huggingface"
 
+    def keep_newest_models(self, count: int) -> None:
+        folders = sorted(
+            self.path.glob("global_step_*/actor"), key=lambda path: int(path.parent.name.rpartition("_")[2])
+        )
+        for folder in folders[:-count]:
+            shutil.rmtree(folder.parent)
+
     def _set_aside_earlier_attempt(self) -> None:
         if self.metrics.is_file() and self.metrics.stat().st_size:
             attempt = next(path for n in itertools.count(1) if not (path := self.path / f"attempt_{n}").exists())
             attempt.mkdir()
             for file in (self.metrics, *self.path.glob("run.json")):
                 file.rename(attempt / file.name)
-
-
-def shareable(config: Config) -> dict[str, Any]:
-    """The settings as plain values, without what looks like a credential."""
-
-    def clean(tree: Any, free_form: bool) -> Any:
-        if not isinstance(tree, dict):
-            return tree
-        return {
-            name: "<hidden>" if free_form and SECRET.search(str(name)) else clean(value, free_form or name in FREE_FORM)
-            for name, value in tree.items()
-        }
-
-    return clean({name: value for name, value in dataclasses.asdict(config).items() if name != "given"}, False)

@@ -1,20 +1,23 @@
 """Score a batch of episodes, and decide what a failed call means."""
 
 import logging
+import math
 import re
+import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from config.errors import RunError
-from config.schema import Config
-from reward.function import Fields
+from config.errors import StopError
+from config.schema import Config, ManagerArgumentsConfig
+from reward.function import Fields, Sample
 from reward.pool import RewardPool
-from rollout.batch import Batch, objects
+from rollout.batch import Array, Batch, objects
 from trainer.data.examples import Example
 
 log = logging.getLogger("tandem")
 CAUSES_SHOWN = 10
+BACK_OFF = 4
 
 
 class Scorer:
@@ -26,37 +29,63 @@ class Scorer:
 
     def add_scores(self, batch: Batch, examples: Mapping[int, Example]) -> Batch:
         """Also adds the reward function's fields as `extras`. A row left out has the score NaN and no trained token."""
+        config = self._config
         samples = [examples[draw].sample(text) for draw, text in zip(batch.groups.tolist(), batch.texts, strict=True)]
-        results = self._pool.score(samples, self._check_workers)
-        causes = [result for result in results if isinstance(result, str)]
-        for cause in causes:
-            self._show_once(cause)
-        if len(causes) == len(results):
-            raise RunError(f"The reward function failed on every response. {causes[0].splitlines()[-1]}")
-        fields: list[Fields] = [{} if isinstance(result, str) else result for result in results]
-        fallback = np.nan if self._config.failure_score is None else self._config.failure_score
+        fields = self._score_with_retries(samples)
+        fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
-        names = dict.fromkeys(name for row in fields for name in row)
-        return batch.with_columns(
-            scores=scores,
-            mask=batch.mask & batch.spread(~np.isnan(scores)),
-            extras={name: objects([row.get(name) for row in fields]) for name in names},
+        names = dict.fromkeys(["score", *(name for row in fields for name in row)])
+        extras = {name: objects([row.get(name) for row in fields]) for name in names}
+        if config.reward_manager.name == "dapo" and config.reward_kwargs.overlong_buffer_cfg.enable:
+            scores += (penalty := overlong_penalty(batch.lengths, config.reward_kwargs))
+            if config.reward_kwargs.overlong_buffer_cfg.log:
+                extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
+        return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
+
+    def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
+        """A failed sample has no fields."""
+        config, fields = self._config, [Fields() for _ in samples]
+        failed = dict.fromkeys(range(len(samples)), "")
+        for attempt in range(config.max_retries + 1):
+            if attempt:
+                seconds = config.retry_wait_s * BACK_OFF ** (attempt - 1)
+                log.warning(
+                    "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
+                )
+                self._wait(seconds)
+            results = self._pool.score([samples[row] for row in failed], self._check_workers)
+            for row, result in zip(list(failed), results, strict=True):
+                if isinstance(result, str):
+                    failed[row] = result
+                    self._show_once(result)
+                else:
+                    fields[row] = result
+                    del failed[row]
+            if len(failed) <= config.max_failure_ratio * len(samples):
+                return fields
+        raise StopError(
+            f"The reward function failed on {len(failed)} of {len(samples)} responses, also after {config.max_retries} "
+            f"retries. Mend it, or raise reward.max_failure_ratio. "
+            f"The first cause: {failed[min(failed)].splitlines()[-1]:.500}"
         )
+
+    def _wait(self, seconds: float) -> None:
+        for _ in range(pauses := math.ceil(seconds)):
+            time.sleep(seconds / pauses)
+            self._check_workers()
 
     def _show_once(self, cause: str) -> None:
         # An exception's text often quotes the response, so the same place in the code counts as the same cause.
         kind = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if kind not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(kind)
-            log.warning(
-                "A reward call failed; later ones like it are only counted in reward/failures.\n%s", printable(cause)
-            )
+            log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
+
+
+def overlong_penalty(lengths: Array, config: ManagerArgumentsConfig) -> Array:
+    buffer = config.overlong_buffer_cfg
+    return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)
 
 
 def failures(batch: Batch) -> int:
     return sum(score is None for score in batch.extras["score"])
-
-
-def printable(text: str) -> str:
-    """Text that may come from the model must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,54 +1,97 @@
 """Where a step's episodes come from."""
 
-from collections.abc import Mapping
+import itertools
+import logging
 
 import numpy as np
 
+from config.errors import StopError, UserError
 from config.schema import Config, SamplingConfig
-from rollout.batch import Batch, Prompt
-from rollout.engine import Sampling
-from rollout.episodes import Episode
+from rollout.batch import Array, Batch
+from trainer.advantages import ESTIMATORS, Groups
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.meter import Meter
-from trainer.scoring import Scorer, failures
-from trainer.worker_group import Workers
+from trainer.metrics import as_numbers
+from trainer.sampler import Sampler
+
+log = logging.getLogger("tandem")
+GREEDY = SamplingConfig(temperature=0)
+FILTER = "algorithm.filter_groups"
+# Dynamic sampling gives up once this many prompts in a row, or all that there are, have had no signal.
+PATIENCE_PROMPTS = 1000
 
 
-class Sampler:
-    """Rows of a prompt set in, scored episodes out."""
+class Source:
+    """The next prompts, each with its responses."""
 
-    def __init__(self, config: Config, workers: Workers, scorer: Scorer, stop_ids: tuple[int, ...]) -> None:
-        self._config = config
-        self._workers = workers
-        self._scorer = scorer
-        self._stop_ids = () if config.rollout.ignore_eos else stop_ids
-
-    def sample(self, prompts: PromptSet, rows: Mapping[int, int], how: SamplingConfig, meter: Meter) -> Batch:
-        """`rows` maps each draw to its row of `prompts`."""
-        examples = {draw: prompts[row] for draw, row in rows.items()}
-        encoded = prompts.encode(list(examples.values()))
-        drawn = [Prompt(draw, np.array(ids, dtype=np.int32)) for draw, ids in zip(rows, encoded, strict=True)]
-        episodes = [Episode(prompt, sample) for prompt in drawn for sample in range(how.n)]
-        length = self._config.data.max_response_length
-        sampling = Sampling(length, self._stop_ids, how.temperature, how.top_p, max(how.top_k, 0))
-        with meter.time("update_weights"):
-            self._workers.sync_weights()
-        with meter.time("gen"):
-            batch = self._workers.generate(episodes, sampling, f"{self._config.trainer.seed}/{prompts.split}")
-        with meter.time("reward"):
-            batch = self._scorer.add_scores(batch, examples)
-        meter.add("reward/failures", failures(batch))
-        return batch
-
-
-class PlainSource:
     def __init__(self, config: Config, sampler: Sampler, prompts: PromptSet, order: PromptOrder) -> None:
         self.order = order
+        self.prompts = prompts
         self._config = config
         self._sampler = sampler
-        self._prompts = prompts
 
     def next(self, meter: Meter) -> Batch:
         meter["training/epoch"] = self.order.epoch
-        return self._sampler.sample(self._prompts, self.order.draw(), self._config.rollout, meter)
+        batch = self._episodes(meter)
+        if not ESTIMATORS[self._config.algorithm.adv_estimator].needs_greedy_baseline:
+            return batch
+        rows = {draw: prompt.row for draw, prompt in batch.prompts.items()}
+        greedy = self._sampler.sample(self.prompts, rows, GREEDY, meter, phase="gen_max")
+        baselines = greedy.scores[np.searchsorted(greedy.groups, batch.groups)]
+        # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
+        return batch.with_columns(baselines=np.where(np.isnan(baselines), batch.scores, baselines))
+
+    def _episodes(self, meter: Meter) -> Batch:
+        return self._sample(self._config.data.train_batch_size, meter)
+
+    def _sample(self, prompts: int, meter: Meter) -> Batch:
+        return self._sampler.sample(self.prompts, self.order.draw(prompts), self._config.rollout, meter)
+
+
+class RefilledSource(Source):
+    """DAPO's dynamic sampling: groups whose responses all score the same are replaced."""
+
+    def _episodes(self, meter: Meter) -> Batch:
+        data, limit = self._config.data, self._config.algorithm.filter_groups.max_num_gen_batches
+        wanted, size = data.train_batch_size, data.gen_batch_size or data.train_batch_size
+        kept: list[Batch] = []
+        found = in_vain = 0
+        for rounds in itertools.count(1):
+            batch = self._sample(size, meter)
+            kept.append(batch.take(self._has_signal(batch)))
+            found += len(kept[-1].prompts)
+            in_vain = 0 if len(kept[-1]) else in_vain + size
+            if found >= wanted or rounds == limit or in_vain >= min(PATIENCE_PROMPTS, len(self.prompts)):
+                break
+        if not found:
+            raise StopError(
+                f"{FILTER}: no group has any signal. In each of {rounds * size} prompts all responses scored the same, "
+                f"lately {np.nanmean(batch.scores):g} on average. Check the reward function and the responses' length, "
+                "or use data that the model sometimes solves."
+            )
+        if found < wanted:
+            log.warning(
+                "%s: %d round(s) gave only %d of %d prompts with signal; this step trains on those.",
+                FILTER,
+                rounds,
+                found,
+                wanted,
+            )
+        meter |= {"train/num_gen_batches": rounds, "train/filtered_groups_ratio": 1 - found / (rounds * size)}
+        batch = Batch.concat(kept)
+        return batch.take(batch.groups <= sorted(batch.prompts)[:wanted][-1])
+
+    def _has_signal(self, batch: Batch) -> Array:
+        metric = self._config.algorithm.filter_groups.metric
+        if metric in (None, "seq_reward", "seq_final_reward"):
+            values = batch.scores
+        elif metric in batch.extras:
+            values = as_numbers(batch.extras[metric])
+        else:
+            raise UserError(
+                f"{FILTER}.metric: the reward function returns no {metric}. It has: {', '.join(batch.extras)}."
+            )
+        groups = Groups(batch)
+        highest, lowest = (sign * groups.max(np.nan_to_num(sign * values, nan=-np.inf)) for sign in (1, -1))
+        return highest > lowest

@@ -1,37 +1,98 @@
 """Score the policy on held-out prompts."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from config.schema import Config
-from rollout.batch import Batch
+from rollout.batch import Array, Batch
+from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
+from trainer.dumps import dump, records
+from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
-from trainer.source import Sampler
+from trainer.metrics import Metrics, as_numbers, spread
+from trainer.sampler import Sampler
+
+BOOTSTRAP_DRAWS = 1000
 
 
 class Validator:
-    def __init__(self, config: Config, sampler: Sampler, prompts: PromptSet) -> None:
+    def __init__(self, config: Config, sampler: Sampler, prompts: PromptSet, loggers: Loggers) -> None:
         self._config = config
         self._sampler = sampler
         self._prompts = prompts
+        self._loggers = loggers
 
-    def run(self) -> dict[str, float]:
-        count, how = len(self._prompts), self._config.rollout.val_kwargs
-        if not count:
+    def run(self, step: int) -> Metrics:
+        prompts, trainer, how, meter = self._prompts, self._config.trainer, self._config.rollout.val_kwargs, Meter()
+        if not len(prompts):
             return {}
-        size = self._config.data.val_batch_size or count
-        chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
-        batch = Batch.concat(self._sampler.sample(self._prompts, {r: r for r in rows}, how, Meter()) for rows in chunks)
-        sources = [self._prompts[row].data_source for row in range(count)]
-        values = defaultdict(list)
-        for name, column in {"reward": batch.scores, **batch.extras}.items():
-            for draw, value in zip(batch.groups.tolist(), column, strict=True):
-                if isinstance(value, int | float) and np.isfinite(value):
-                    values[sources[draw], name].append(value)
-        metrics = {}
-        for (source, name), found in values.items():
-            core = "acc" if (source, "acc") in values else "reward"
-            metrics[f"val-{'core' if name == core else 'aux'}/{source}/{name}/mean@{how.n}"] = float(np.mean(found))
-        return metrics
+        batch = self._sampler.sample(prompts, {row: row for row in range(len(prompts))}, how, meter)
+        if trainer.validation_data_dir:
+            rewarded = (
+                record | {"reward": score}
+                for record, score in zip(records(batch, prompts, step), batch.scores, strict=True)
+            )
+            dump(rewarded, trainer.validation_data_dir, step)
+        if trainer.log_val_generations:  # The same rows each time, so that they can be followed.
+            chosen = np.random.default_rng(0).permutation(len(batch))[: trainer.log_val_generations]
+            self._loggers.log_samples(step, list(records(batch.take(chosen), prompts, step)))
+        metrics = validation_metrics(batch, [prompts[row].data_source for row in range(len(prompts))], how.n)
+        return (
+            metrics
+            | spread("val-aux/num_turns", np.array([TURNS]))
+            | {"val-aux/reward/failures": meter["reward/failures"]}
+        )
+
+
+def validation_metrics(batch: Batch, sources: list[str], n: int) -> Metrics:
+    """Each prompt has `n` rows in a run. Statistics are taken per prompt, and averaged over a source's prompts."""
+    columns = {name: as_numbers(column) for name, column in batch.extras.items() if name != "pred"} | {
+        "reward": batch.scores
+    }
+    answers = batch.extras.get("pred", np.full(len(batch), None)).reshape(-1, n)
+    found: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for name, column in columns.items():
+        for source, values, own_answers in zip(sources, column.reshape(-1, n), answers, strict=True):
+            known = np.isfinite(values)
+            for statistic, value in _statistics(values[known], own_answers[known], n) if known.any() else ():
+                found[source, name][statistic].append(value)
+    metrics = {}
+    for (source, name), statistics in found.items():
+        is_core = name == ("acc" if (source, "acc") in found else "reward")
+        for statistic, per_prompt in statistics.items():
+            headline = is_core and statistic.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}")
+            metrics[f"val-{'core' if headline else 'aux'}/{source}/{name}/{statistic}"] = float(np.mean(per_prompt))
+    return metrics
+
+
+def _statistics(values: Array, answers: Array, n: int) -> Iterator[tuple[str, float]]:
+    yield f"mean@{n}", values.mean()
+    if n == 1:
+        return
+    yield f"std@{n}", values.std()
+    votes = np.unique([str(answer) for answer in answers], return_inverse=True)[1]
+    for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
+        picks = _bootstrap(len(values), k)
+        outcomes = {"best": values[picks].max(1), "worst": values[picks].min(1)}
+        if any(answer is not None for answer in answers):
+            outcomes["maj"] = values[_majority(picks, votes)]
+        for name, outcome in outcomes.items():
+            yield f"{name}@{k}/mean", outcome.mean()
+            yield f"{name}@{k}/std", outcome.std()
+
+
+@cache
+def _bootstrap(samples: int, k: int) -> Array:
+    """With replacement, as in verl, so that the curves can be compared."""
+    return np.random.default_rng(42).integers(samples, size=(BOOTSTRAP_DRAWS, k))
+
+
+def _majority(picks: Array, votes: Array) -> Array:
+    """For each draw, the first of its picks that has the commonest answer."""
+    draws = np.arange(len(picks))
+    ballots = votes[picks] + len(votes) * draws[:, None]
+    return picks[draws, np.bincount(ballots.ravel())[ballots].argmax(1)]

@@ -2,72 +2,26 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from config.errors import UserError
-from config.schema import ROLLOUT, Config, LogProbPassConfig, UpdateConfig
+from config.schema import Config, UpdateConfig
 from rollout.batch import Array, Batch
 from rollout.engine import Sampling
 from rollout.episodes import Episode
-from rollout.vllm_arguments import vllm_environment
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
-from single_controller.ray.pool import gpus_per_node
-from trainer.preflight import engine_name
-from workers.colocated import ColocatedWorker, ModelFacts
-from workers.planning import Budget, cut_mini_batches, plan_micro_batches
-from workers.policy_losses import POLICY_LOSSES
-from workers.reducer import Totals
-from workers.update import POLICY_OUTPUTS, MiniBatch, UpdateReport
+from single_controller.ray import RayWorkerGroup
+from trainer.dispatch import Dispatcher, balance_metrics, epoch_order
+from workers.facts import ModelFacts
+from workers.policy_losses import chosen_loss
+from workers.update import POLICY_OUTPUTS, MiniBatch, Schedule, UpdateReport
 
 log = logging.getLogger("tandem")
-TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
-MINI_BATCH_PROMPTS = 256
-# Per token, a layer's matrices cost about 24 h^2 operations, and each attended key 4 h.
-ATTENTION_SPAN_PER_HIDDEN = 6
-
-
-@contextmanager
-def start_workers(
-    config: Config, with_critic: bool, log_dir: Path, worker_class: type[ColocatedWorker] = ColocatedWorker
-) -> Iterator["Workers"]:
-    trainer, engine = config.trainer, engine_name(config)
-    on_gpu = trainer.device == "cuda"
-    with connect():
-        per_node = trainer.n_gpus_per_node or (on_gpu and gpus_per_node()) or 1
-        pool = RayResourcePool([per_node] * trainer.nnodes, use_gpu=on_gpu)
-        with RayWorkerGroup(
-            pool,
-            RayClassWithInitArgs(worker_class, config),
-            ray_wait_register_center_timeout=trainer.ray_wait_register_center_timeout,
-            worker_env=vllm_environment(trainer.device) if engine == "vllm" else {},
-            log_dir=log_dir,
-        ) as group:
-            if pool.world_size % config.rollout.tensor_model_parallel_size:
-                raise UserError(f"{ROLLOUT}.tensor_model_parallel_size must divide the {pool.world_size} devices.")
-            precision = group.connect()[0]
-            log.info(
-                "%d worker(s) on %s, computing in %s. Starting %s; the workers' logs are in %s",
-                *(
-                    pool.world_size,
-                    trainer.device,
-                    precision,
-                    "vLLM" if engine == "vllm" else "the built-in engine",
-                    log_dir,
-                ),
-            )
-            group.start_engine(engine)
-            facts = group.load_models(with_critic)[0]
-            for role, model in facts.items():
-                if model.unpackable_because:
-                    log.warning("The %s runs one row at a time, since %s.", role, model.unpackable_because)
-                else:
-                    log.info("The %s is packed, on the %s kernel.", role, model.kernel)
-            yield Workers(config, group, facts)
+# A loss that has no such term, and an update that computed no row, report them as zero.
+ACTOR_METRICS = dict.fromkeys(("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0)
 
 
 class Workers:
@@ -76,6 +30,7 @@ class Workers:
         self.group = group
         self.facts = facts
         self.count = group.world_size
+        self._dispatcher = Dispatcher(config, facts, self.count)
 
     def check_alive(self) -> None:
         self.group.check_alive("reward")
@@ -92,47 +47,57 @@ class Workers:
         return Batch.concat(answers[::parallel])
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
-        budget = self._pass_budget("actor", self.config.rollout)
-        return self._add(batch, self.group.compute_log_probs, budget, *POLICY_OUTPUTS)
+        return self._add("actor", batch, self.group.compute_log_probs, *POLICY_OUTPUTS)
 
     def add_ref_log_probs(self, batch: Batch) -> Batch:
-        return self._add(
-            batch, self.group.compute_ref_log_probs, self._pass_budget("ref", self.config.ref), "ref_log_probs"
-        )
+        return self._add("ref", batch, self.group.compute_ref_log_probs, "ref_log_probs")
 
     def add_values(self, batch: Batch) -> Batch:
-        return self._add(batch, self.group.compute_values, self._update_budget("critic", self.config.critic), "values")
+        return self._add("critic", batch, self.group.compute_values, "values")
 
     def rows_with_gradient(self, batch: Batch) -> Array:
         """The others are left out of the actor's update."""
         actor = self.config.actor
-        skips = POLICY_LOSSES[actor.policy_loss.loss_mode].zero_without_advantage
-        if skips and not actor.use_kl_loss and not actor.entropy_coeff:
+        if chosen_loss(actor, self.config.correction).zero_without_advantage and not (
+            actor.use_kl_loss or actor.entropy_coeff
+        ):
             return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
-        return np.ones(len(batch), dtype=bool)
+        return batch.trainable
+
+    def update_measures_rows(self, batch: Batch) -> bool:
+        """Whether the actor's update is sure to find the old log-probs of some row."""
+        has_gradient = self.rows_with_gradient(batch)
+        # In bypass mode it finds only those of the first mini-batch.
+        return bool(
+            has_gradient[batch.groups == batch.groups[0]].any()
+            if self.config.correction.bypass_mode
+            else has_gradient.any()
+        )
 
     def update_actor(self, batch: Batch, rate: float) -> tuple[dict[str, float], Batch]:
-        """Returns metrics, and those rows whose old log-probs are now known."""
-        actor, has_gradient = self.config.actor, self.rows_with_gradient(batch)
-        needed = batch.only("advantages", "old_log_probs", *["ref_log_probs"] * actor.use_kl_loss)
-        find_old = batch.old_log_probs is None
-        work = self._mini_batches(needed, "actor", actor, has_gradient)
-        reports = self.group.update_actor(work, [rate] * self.count, [find_old] * self.count)
-        metrics = _update_metrics("actor", reports, rate) | {"actor/skipped_rows_ratio": 1 - has_gradient.mean()}
-        if not has_gradient.any():
-            metrics |= {f"actor/{name}": 0.0 for name in ("pg_loss", "pg_clipfrac", "pg_clipfrac_lower", "ppo_kl")}
+        """Returns metrics, and the rows whose old log-probs it had to find."""
+        actor, correction, has_gradient = self.config.actor, self.config.correction, self.rows_with_gradient(batch)
+        columns = ["advantages", "old_log_probs", "importance_weights", *["ref_log_probs"] * actor.use_kl_loss]
+        columns += ["sampler_log_probs"] * (correction.weighs or correction.bypass_mode)
+        work = self._dispatcher.for_update("actor", actor, batch.only(*columns), has_gradient)
+        # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
+        measured = 0 if batch.old_log_probs is not None else 1 if correction.bypass_mode else len(work[0])
+        metrics, computed = self._update("actor", actor, batch, work, rate, measured)
+        metrics = ACTOR_METRICS | metrics | balance_metrics(batch, work)
+        metrics["actor/skipped_rows_ratio"] = 1 - has_gradient.mean()
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
-        if not find_old:
-            return metrics, batch
-        computed = Batch.concat([batch.take([]), *(rows for report in reports for rows in report.computed)])
-        return metrics, batch.with_ids(computed.ids).join(computed, *POLICY_OUTPUTS)
+        rows = Batch.concat([batch.take([]), *computed])
+        return metrics, batch.with_ids(rows.ids).join(rows, *POLICY_OUTPUTS)
 
     def update_critic(self, batch: Batch, rate: float) -> dict[str, float]:
-        work = self._mini_batches(
-            batch.only("values", "returns"), "critic", self.config.critic, np.ones(len(batch), bool)
+        work = self._dispatcher.for_update(
+            "critic", self.config.critic, batch.only("values", "returns"), batch.trainable
         )
-        return _update_metrics("critic", self.group.update_critic(work, [rate] * self.count), rate)
+        return self._update("critic", self.config.critic, batch, work, rate, measured=0)[0]
+
+    def utilisation(self, role: str, flops: float, seconds: float) -> float:
+        return flops / seconds / (self.count * self.facts[role].device_flops)
 
     def export_actor(self, target: Path) -> None:
         self.group.export_actor(target.absolute())
@@ -144,35 +109,24 @@ class Workers:
             log.warning("%s", line)
         return {name: max(metrics[name] for metrics, _ in answers) for name in answers[0][0]}
 
-    def _add(self, batch: Batch, method: Callable[..., list[list[Batch]]], budget: Budget, *names: str) -> Batch:
-        answers = method(self._micro_batches(batch.only(), budget))
+    def _add(self, role: str, batch: Batch, method: Callable[..., list[list[Batch]]], *names: str) -> Batch:
+        answers = method(self._dispatcher.for_pass(role, batch.only()))
         return batch.join(Batch.concat(rows for answer in answers for rows in answer), *names)
 
-    def _mini_batches(self, batch: Batch, role: str, config: UpdateConfig, computed: Array) -> list[list[MiniBatch]]:
-        work: list[list[MiniBatch]] = [[] for _ in range(self.count)]
-        for rows in cut_mini_batches(batch, config.ppo_mini_batch_size or MINI_BATCH_PROMPTS):
-            totals = Totals.of(batch.only().take(rows))
-            parts = self._micro_batches(batch.take(rows[computed[rows]]), self._update_budget(role, config))
-            for own, micro_batches in zip(work, parts, strict=True):
-                own.append(MiniBatch(micro_batches, totals))
-        return work
-
-    def _micro_batches(self, batch: Batch, budget: Budget) -> list[list[Batch]]:
-        return [[batch.take(rows) for rows in own] for own in plan_micro_batches(batch, self.count, budget)]
-
-    def _pass_budget(self, role: str, config: LogProbPassConfig) -> Budget:
-        return self._budget(role, config.log_prob_max_token_len_per_gpu, config.log_prob_micro_batch_size_per_gpu)
-
-    def _update_budget(self, role: str, config: UpdateConfig) -> Budget:
-        return self._budget(role, config.ppo_max_token_len_per_gpu, config.ppo_micro_batch_size_per_gpu)
-
-    def _budget(self, role: str, tokens: int | None, rows: int | None) -> Budget:
-        facts = self.facts[role]
-        return Budget(
-            tokens or TOKEN_BUDGET[self.config.trainer.device],
-            1 if facts.unpackable_because else rows,
-            ATTENTION_SPAN_PER_HIDDEN * facts.hidden_size,
+    def _update(
+        self, role: str, config: UpdateConfig, batch: Batch, work: list[list[MiniBatch]], rate: float, measured: int
+    ) -> tuple[dict[str, float], list[Batch]]:
+        order = epoch_order(len(work[0]), config, seed=[self.config.trainer.seed, int(batch.groups[0])])
+        start = time.perf_counter()
+        reports = getattr(self.group, f"update_{role}")(
+            work, [Schedule(rate, order, list(range(measured)))] * self.count
         )
+        seconds = time.perf_counter() - start
+        ids = [rows.ids for own in work for part in own for rows in part.micro_batches]
+        computed = batch.only().take(np.isin(batch.ids, np.concatenate([batch.ids[:0], *ids])))
+        flops = 3 * config.ppo_epochs * self.facts[role].forward_flops(computed)
+        speed = {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
+        return _update_metrics(role, reports, rate) | speed, [rows for report in reports for rows in report.computed]
 
 
 def _update_metrics(role: str, reports: list[UpdateReport], rate: float) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
@@ -21,20 +20,12 @@ from rollout.vllm_arguments import vllm_arguments
 from single_controller.base import Dispatch, Worker, register
 from workers.device import Device, require_device
 from workers.export import write_model
+from workers.facts import ModelFacts
 from workers.memory import MemoryKeeper, Tenant
 from workers.objectives import Objective, actor_objective, critic_objective
 from workers.optimizer import Optimizer
 from workers.sharded_model import ShardedModel
-from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, UpdateReport
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What the driver needs to plan a model's passes."""
-
-    hidden_size: int
-    kernel: str | None
-    unpackable_because: str | None
+from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
 
 
 class Notices(logging.Handler):
@@ -58,6 +49,10 @@ class ColocatedWorker(Worker):
         self._optimizers: dict[str, Tenant] = {}
         self._notices = Notices()
         transformers.logging.disable_progress_bar()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_plugins(self, load: Callable[[], None]) -> None:
+        load()
 
     @register(Dispatch.ONE_TO_ALL)
     def connect(self) -> str:
@@ -93,7 +88,7 @@ class ColocatedWorker(Worker):
             ShardedModel.policy, self.folder, config.model, self.device, config.rollout.temperature
         )
         self._admit("actor", policy(), f"{ACTOR}.fsdp_config", config.actor.fsdp_config.param_offload)
-        if config.needs_reference:
+        if config.needs_reference and not config.trainer.val_only:
             self._admit("ref", policy(frozen=True), f"{REF}.fsdp_config", config.ref.fsdp_config.param_offload)
         if with_critic:
             folder = model_folder(config.critic.model.path, "critic.model.path")
@@ -101,8 +96,9 @@ class ColocatedWorker(Worker):
             self._admit("critic", critic, "critic.fsdp", config.critic.fsdp.param_offload)
             self._train("critic", config.critic, critic_objective, "critic.fsdp", config.critic.fsdp.optimizer_offload)
         offload = config.actor.fsdp_config.optimizer_offload
-        self._train("actor", config.actor, actor_objective, f"{ACTOR}.fsdp_config", offload)
-        return {role: _facts(model) for role, model in self.models.items()}
+        objective = functools.partial(actor_objective, correction=config.correction)
+        self._train("actor", config.actor, objective, f"{ACTOR}.fsdp_config", offload)
+        return {role: ModelFacts.of(model) for role, model in self.models.items()}
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_weights(self) -> None:
@@ -129,14 +125,14 @@ class ColocatedWorker(Worker):
         return self._infer("critic", micro_batches, ("values",))
 
     @register(Dispatch.DP_COMPUTE)
-    def update_actor(self, mini_batches: list[MiniBatch], rate: float, find_old_log_probs: bool) -> UpdateReport:
+    def update_actor(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         with self.memory.computing(self._weights["actor"], self._optimizers["actor"]):
-            return self.learners["actor"].update(mini_batches, rate, find_old_log_probs)
+            return self.learners["actor"].update(mini_batches, schedule)
 
     @register(Dispatch.DP_COMPUTE)
-    def update_critic(self, mini_batches: list[MiniBatch], rate: float) -> UpdateReport:
+    def update_critic(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         with self.memory.computing(self._weights["critic"], self._optimizers["critic"]):
-            return self.learners["critic"].update(mini_batches, rate)
+            return self.learners["critic"].update(mini_batches, schedule)
 
     @register(Dispatch.ONE_TO_ALL)
     def export_actor(self, target: Path) -> None:
@@ -163,17 +159,9 @@ class ColocatedWorker(Worker):
     ) -> None:
         model = self.models[role]
         optimizer = Optimizer(model.module, config.optim, config.grad_clip)
-        self.learners[role] = Learner(model, optimizer, functools.partial(objective, config=config), config.ppo_epochs)
+        self.learners[role] = Learner(model, optimizer, functools.partial(objective, config=config))
         self._optimizers[role] = self.memory.admit(optimizer, f"{section}.optimizer_offload", offload)
 
     def _infer(self, role: str, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
         with self.memory.computing(self._weights[role]):
             return self.models[role].infer(micro_batches, names)
-
-
-def _facts(model: ShardedModel) -> ModelFacts:
-    kernel = model.module.kernel
-    hidden_size = model.module.network.config.get_text_config().hidden_size
-    return ModelFacts(
-        hidden_size, kernel.__name__.removesuffix("_kernel") if kernel else None, model.unpackable_because
-    )

@@ -2,7 +2,9 @@
 
 import gc
 import math
+import timeit
 from dataclasses import dataclass
+from functools import cached_property
 
 import psutil
 import torch
@@ -34,6 +36,15 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.torch_device.type == "cuda"
+
+    @cached_property
+    def flops(self) -> float:
+        """The rate of a large matrix product here, measured, so that no table of devices is needed."""
+        size = 8192 if self.is_gpu else 1024
+        matrix = torch.randn(
+            size, size, dtype=self.dtype, device=self.torch_device, generator=torch.Generator(self.torch_device)
+        )
+        return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
 
     def free_bytes(self) -> float:
         """What the engine could take. Nothing takes turns in host memory, so there it is without limit."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from config.schema import ActorConfig, CriticConfig
+from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
 from rollout.batch import Array, Batch
+from workers.correction import importance_weights
 from workers.kl import kl_estimate
-from workers.policy_losses import POLICY_LOSSES, PolicyInputs
+from workers.policy_losses import PolicyInputs, chosen_loss
 from workers.reducer import Rows, Totals, aggregate
 
 
@@ -21,18 +22,23 @@ class Objective:
     """Metrics summed over trained tokens, to be divided by the number of tokens that were computed."""
 
 
-def actor_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
+def actor_objective(
+    outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
+) -> Objective:
     log_probs, entropy = outputs
     rows = Rows(batch, log_probs.device)
-    policy_loss = POLICY_LOSSES[config.policy_loss.loss_mode]
+    policy_loss = chosen_loss(config, correction)
 
     def reduce(per_token: Tensor, mode: str | None = None) -> Tensor:
         return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
 
-    # Before the step's first update, the old policy is the present one.
-    old_log_probs = log_probs.detach() if batch.old_log_probs is None else _like(log_probs, batch.old_log_probs)
+    old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
     inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows)
     per_token, metrics = policy_loss.function(inputs, config)
+    if weights is not None:
+        per_token = per_token * (
+            rows.spread(rows.mean((weights + 1e-10).log()).exp()) if policy_loss.per_response else weights
+        )
     loss = reduce(per_token, policy_loss.aggregation)
     shares = {"pg_loss": loss}
     if config.entropy_coeff:
@@ -41,6 +47,21 @@ def actor_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, c
         shares["kl_loss"] = reduce(kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type))
         loss = loss + config.kl_loss_coef * shares["kl_loss"]
     return Objective(loss, shares, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype))
+
+
+def _old_policy(
+    log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probs that the ratio starts from, and the importance weights if there are any."""
+    # Before the step's first update, the old policy is the present one.
+    present = batch.old_log_probs is None or correction.bypass_mode
+    trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)
+    weights = None
+    if batch.importance_weights is not None:
+        weights = _like(log_probs, batch.importance_weights)
+    elif correction.weighs:
+        weights = importance_weights(trainer - _like(log_probs, batch.sampler_log_probs), rows, correction)
+    return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
 def critic_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:

@@ -16,10 +16,6 @@ class Totals:
     tokens: int
     rows: int
 
-    @staticmethod
-    def of(batch: Batch) -> "Totals":
-        return Totals(int(batch.mask.sum()), int(np.count_nonzero(batch.row_sums(batch.mask))))
-
 
 class Rows:
     """The row structure of flat tensors that hold one value per response token."""
@@ -34,7 +30,11 @@ class Rows:
         return per_token.new_zeros(len(self.counts)).index_add(0, self._row_of, per_token.where(self.mask, 0))
 
     def mean(self, per_token: Tensor) -> Tensor:
-        return self.sum(per_token) / self.counts.clamp(min=1)
+        return self.sum(per_token) / (self.counts.to(per_token.dtype) + 1e-8)
+
+    def max(self, per_token: Tensor) -> Tensor:
+        lowest = per_token.new_full((len(self.counts),), -torch.inf)
+        return lowest.scatter_reduce(0, self._row_of, per_token.where(self.mask, -torch.inf), "amax")
 
     def spread(self, per_row: Tensor) -> Tensor:
         return per_row[self._row_of]

@@ -34,8 +34,8 @@ class ShardedModel:
         load_sharded(module, folder, device.mesh, device.dtype)
         module.train()
         text = module.network.config.get_text_config()
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
-        kernel = choose_kernel(device.torch_device, device.dtype, head_size)
+        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+        kernel = choose_kernel(device.torch_device, device.dtype, self.head_size)
         self.unpackable_because = enable_packing(module, kernel, device.torch_device)
         if isinstance(module, PolicyModel):
             check_head(module, device.torch_device, device.dtype)

@@ -27,6 +27,17 @@ class MiniBatch:
     totals: Totals
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """The same on all ranks. Mini-batches are named by their index."""
+
+    rate: float
+    order: list[int]
+    """One mini-batch for each optimizer step."""
+    measured: list[int]
+    """Those whose old log-probs are to be found. The first is first in `order`, and its forward pass gives them."""
+
+
 @dataclass
 class UpdateReport:
     """What a rank saw. The driver adds up the ranks' `shares`, `sums` and `tokens`."""
@@ -42,35 +53,34 @@ class UpdateReport:
 class Learner:
     """A model that trains, with its optimizer."""
 
-    def __init__(self, model: ShardedModel, optimizer: Optimizer, objective: ObjectiveFunction, epochs: int) -> None:
+    def __init__(self, model: ShardedModel, optimizer: Optimizer, objective: ObjectiveFunction) -> None:
         self.model = model
         self.optimizer = optimizer
         self.version = 0
         """How many optimizer steps have changed the weights."""
         self._objective = objective
-        self._epochs = epochs
 
-    def update(self, mini_batches: list[MiniBatch], rate: float, find_old_log_probs: bool = False) -> UpdateReport:
-        """With `find_old_log_probs`, the first mini-batch gets them for free from its first forward pass."""
+    def update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         report = UpdateReport()
         mini_batches = list(mini_batches)
-        if find_old_log_probs:
-            mini_batches[1:] = [
-                replace(later, micro_batches=self.model.infer(later.micro_batches, POLICY_OUTPUTS))
-                for later in mini_batches[1:]
-            ]
-        for number in range(self._epochs * len(mini_batches)):
-            mini_batch = mini_batches[number % len(mini_batches)]
+        for later in schedule.measured[1:]:
+            found = self.model.infer(mini_batches[later].micro_batches, POLICY_OUTPUTS)
+            mini_batches[later] = replace(mini_batches[later], micro_batches=found)
+        for number, index in enumerate(schedule.order):
+            mini_batch = mini_batches[index]
             outputs = [
                 self._backward(micro_batch, mini_batch.totals, report) for micro_batch in mini_batch.micro_batches
             ]
-            if find_old_log_probs and number == 0:
+            if schedule.measured and number == 0:
                 pairs = zip(mini_batch.micro_batches, outputs, strict=True)
-                mini_batches[0] = replace(mini_batch, micro_batches=[with_outputs(*p, POLICY_OUTPUTS) for p in pairs])
-            report.grad_norms.append(self.optimizer.step(rate))
+                mini_batches[index] = replace(
+                    mini_batch, micro_batches=[with_outputs(*p, POLICY_OUTPUTS) for p in pairs]
+                )
+            report.grad_norms.append(self.optimizer.step(schedule.rate))
             self.version += math.isfinite(report.grad_norms[-1])
-        if find_old_log_probs:
-            report.computed = [rows.only(*POLICY_OUTPUTS) for part in mini_batches for rows in part.micro_batches]
+        report.computed = [
+            rows.only(*POLICY_OUTPUTS) for index in schedule.measured for rows in mini_batches[index].micro_batches
+        ]
         # Reading a number waits for the device, so it is done once.
         report.shares, report.sums = ({k: float(v) for k, v in sums.items()} for sums in (report.shares, report.sums))
         return report

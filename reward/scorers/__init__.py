@@ -3,14 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import gsm8k
+from reward.scorers import any_answer, boxed_math, countdown, dapo, deepscaler, geometry, gsm8k
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
-SCORERS: dict[str, Scorer] = {"openai/gsm8k": gsm8k.compute_score}
+DEFAULT_SOURCE = "default"
+"""Of a row that names none."""
+SCORERS: dict[str, Scorer] = {
+    DEFAULT_SOURCE: any_answer.compute_score,
+    "openai/gsm8k": gsm8k.compute_score,
+    "lighteval/MATH": boxed_math.compute_score,
+    "DigitalLearningGmbH/MATH-lighteval": boxed_math.compute_score,
+    "HuggingFaceH4/MATH-500": boxed_math.compute_score,
+    "math": dapo.compute_score,
+    "math_dapo": dapo.compute_score,
+    "math_dapo_reasoning": dapo.compute_score,
+    "": deepscaler.compute_score,
+    "deepscaler": deepscaler.compute_score,
+    "hiyouga/geometry3k": geometry.compute_score,
+    "countdown": countdown.compute_score,
+}
 
 
 def scorer_for(data_source: str) -> Scorer | None:
-    return SCORERS.get(data_source)
+    if data_source.startswith("aime"):
+        return dapo.compute_score
+    if data_source.startswith("numina_"):
+        return boxed_math.compute_score
+    return countdown.compute_score if "countdown" in data_source else SCORERS.get(data_source)
 
 
 def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:

@@ -16,6 +16,8 @@ from ray._private.node import Node
 
 from config.errors import UserError, first_line
 
+log = logging.getLogger("tandem")
+NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
 LONGEST_TEMP_FOLDER = 20
 PRIVATE_ENVIRONMENT = {
@@ -31,7 +33,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    options = {"logging_level": logging.ERROR, **ray_init}
+    options = {"logging_level": logging.ERROR, **_without_nulls(ray_init)}
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
@@ -43,9 +45,16 @@ def connect(**ray_init: Any) -> Iterator[None]:
         yield
 
 
+def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
+    """Launch lines write null for "not set", which Ray refuses inside a runtime_env."""
+    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in options.items() if v is not None}
+
+
 def _join(address: str, options: dict[str, Any]) -> None:
+    if sizes := [name for name in NODE_SIZES if name in options]:
+        log.warning("ray_kwargs.ray_init: %s cannot change a cluster that is already running.", ", ".join(sizes))
     try:
-        ray.init(address=address, **options)
+        ray.init(address=address, **{name: value for name, value in options.items() if name not in sizes})
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)} "
@@ -63,7 +72,10 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     # Even without a dashboard, the API server asks cloud metadata addresses where it runs. Ray has no
     # switch for that, and a private cluster has no use for the server.
     with mock.patch.object(Node, "start_api_server"):
-        ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **options})
+        try:
+            ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **options})
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
 
 
 def _stop_private(earlier: set[psutil.Process], folder: str) -> None:

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from config.errors import UserError
 from config.schema import SETTINGS
 from tests.support.launches import ACTOR, ROLLOUT, config_with
+from trainer.checks.settings import remarks
 
 
 def problems(*overrides):
@@ -36,3 +37,61 @@ def test_any_value_is_accepted_or_refused_without_a_crash(key, value):
         assert config_with(f"{key}={value}").given
     except UserError as refusal:
         assert all(problem and "\n" not in problem for problem in refusal.problems)
+
+
+def test_older_names_plus_signs_and_repeats():
+    config = config_with(
+        "+trainer.val_before_train=False",
+        "trainer.logger=wandb",
+        'trainer.logger=["console","wandb"]',
+        "reward_model.reward_manager=dapo",
+        "+reward_model.reward_kwargs.max_resp_len=9",
+        f"{ROLLOUT}.n_val=4",
+        f"{ROLLOUT}.n=4",
+        f"{ACTOR}.ppo_micro_batch_size=8",
+        "critic.ppo_micro_batch_size=8",
+        "trainer.n_gpus_per_node=2",
+    )
+    assert (config.trainer.val_before_train, config.trainer.logger) == (False, ["console", "wandb"])
+    assert (config.reward.reward_manager.name, config.reward.reward_kwargs.max_resp_len) == ("dapo", 9)
+    assert config.rollout.val_kwargs.n == 4
+    assert (config.actor.ppo_micro_batch_size_per_gpu, config.critic.ppo_micro_batch_size_per_gpu) == (16, 4)
+
+
+@pytest.mark.parametrize(
+    ("override", "part"),
+    [
+        (f"+{ACTOR}.entropy_coef=0", f"Did you mean {ACTOR}.entropy_coeff?"),
+        ("trainer.train_batch_size=3", "Did you mean data.train_batch_size?"),
+        (f"{ACTOR}.ppo_mini_batch_size=2000", "2000 prompts (global)"),
+        (f"{ROLLOUT}.max_model_len=100", "100 tokens"),
+        (f"{ROLLOUT}.expert_parallel_size=2", "asks for expert parallelism"),
+        ("algorithm.rollout_correction.rollout_rs=token_k2", "rollout_rs_threshold needs one value"),
+    ],
+)
+def test_a_refusal_names_its_cause(override, part):
+    [problem] = problems(override)
+    assert part in problem
+
+
+def test_a_missing_feature_that_stays_off_is_accepted():
+    config = config_with(f"{ROLLOUT}.expert_parallel_size=1", "distillation.enabled=false", "distillation.nnodes=2")
+    assert len(config.accepted) == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "parts"),
+    [
+        ([], []),
+        (["algorithm.kl_ctrl.kl_coef=0.1"], ["kl_coef has no effect without algorithm.use_kl_in_reward=true"]),
+        (["algorithm.kl_ctrl.kl_coef=0.1", "algorithm.use_kl_in_reward=true"], []),
+        (["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=2", "algorithm.lam=0.9"], ["lam has no effect without"]),
+        ([f"{ACTOR}.tau_pos=2"], ["loss_mode=sapo"]),
+        (["algorithm.rollout_correction.rollout_is=token", f"{ROLLOUT}.top_p=0.9"], ["skews rollout correction"]),
+        (["critic.ppo_micro_batch_size=8"], ["(algorithm.use_kl_in_reward=true)"]),
+    ],
+)
+def test_remarks(overrides, parts):
+    found = list(remarks(config_with(*overrides)))
+    assert len(found) == len(parts)
+    assert all(part in line for part, line in zip(parts, found, strict=True))

@@ -30,6 +30,9 @@ def score(tmp_path):
         "def compute_score(**given): return {'score': len(given) - 1}",
         "async def compute_score(solution_str): return 3.0",
         "def compute_score(data_sources, solution_strs, ground_truths, extra_infos): return [3] * len(solution_strs)",
+        "import torch\ndef compute_score(solution_str): return {'score': torch.tensor([3.0])}",
+        "from verl.utils.reward_score import gsm8k\ndef compute_score(): return 3 * gsm8k.compute_score('#### 1', '1')",
+        "from verl.tools.base_tool import BaseTool\nclass T(BaseTool): pass\ndef compute_score(): return 3",
         "import numpy\ndef compute_score(solution_str): return numpy.float32(3)",
         "from signal import *\ndef compute_score(solution_str): signal(SIGALRM, print); alarm(0); return 3",
         "from dataclasses import *\n@dataclass\nclass A: x: 'int' = 3\ndef compute_score(solution_str): return A().x",
@@ -74,6 +77,8 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
     ("source", "cause"),
     [
         ("\nimport absent_module", "line 2 fails on import: ModuleNotFoundError"),
+        ("from verl import DataProto", "DataProto belongs to verl.*Copy what you need"),
+        ("import verl.workers.reward_manager", "verl.workers belongs to verl"),
         ("def compute_score(:", "SyntaxError"),
         ("def compute_scores(): pass", "Did you mean compute_scores?"),
         ("def compute_score(response, answer): pass", "missing a required argument: 'response'"),
@@ -83,3 +88,17 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
 def test_a_file_that_cannot_be_used_is_refused_at_the_start(score, source, cause):
     with pytest.raises(UserError, match=cause):
         score(source)
+
+
+def test_async_calls_overlap_up_to_the_limit(score):
+    source = """
+        import asyncio
+        running = set()
+        async def compute_score(solution_str):
+            running.add(solution_str)
+            await asyncio.sleep(0.3)
+            count = len(running)
+            running.remove(solution_str)
+            return count
+    """
+    assert max(score(source, "abcdefghijkl", "reward.num_workers=1", "reward.max_concurrent=5")) == 5

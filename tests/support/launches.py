@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from config.load import load_config
+from config.launch_line import Parser
+from config.load import load_config, load_jobs
+from trainer.checks.settings import setting_problems
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -27,6 +29,12 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 def config_with(*overrides):
     return load_config([*REQUIRED, *overrides])
+
+
+def job_of(*arguments):
+    """The config of a command line, after all checks that need no file."""
+    [config] = load_jobs(Parser("test", "").parse_intermixed_args(list(map(str, arguments))), setting_problems)
+    return config
 
 
 def verl_row(question, truth="1", data_source="letters", **extra_info):

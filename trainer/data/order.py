@@ -19,7 +19,8 @@ class PromptOrder:
         self._rows = rows
         self._data = data
         self._per_epoch = rows - rows % data.train_batch_size
-        all_steps = rows // data.train_batch_size * trainer.total_epochs
+        self._all_draws = self._per_epoch * trainer.total_epochs
+        all_steps = self._all_draws // data.train_batch_size
         self.total_steps = min(all_steps, trainer.total_training_steps or all_steps)
         self._order = (-1, np.arange(0))
 
@@ -27,9 +28,13 @@ class PromptOrder:
     def epoch(self) -> int:
         return self.drawn // self._per_epoch
 
-    def draw(self) -> dict[int, int]:
-        """The next batch: for each draw, its row."""
-        rows = {draw: self._row(draw) for draw in range(self.drawn, self.drawn + self._data.train_batch_size)}
+    @property
+    def is_used_up(self) -> bool:
+        return self.drawn >= self._all_draws
+
+    def draw(self, count: int) -> dict[int, int]:
+        """The next prompts: for each draw, its row."""
+        rows = {draw: self._row(draw) for draw in range(self.drawn, self.drawn + count)}
         self.drawn += len(rows)
         return rows
 

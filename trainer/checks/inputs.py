@@ -1,20 +1,18 @@
-"""Mistakes that can be found before any worker starts."""
+"""What the files that a launch line names tell, and what is installed."""
 
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
-from config.errors import suggestion
-from config.schema import ACTOR, ROLLOUT, Config
+from config.errors import UserError, suggestion
+from config.schema import ROLLOUT, Config
 from reward.scorers import SCORERS, scorer_for
 from rollout.model_files import model_folder
 from rollout.skeleton import read_architecture
 from rollout.tokenizer import Tokenizer
 from rollout.vllm_arguments import TEMPERATURES
-from trainer.advantages import ESTIMATORS
+from trainer.data.files import find_files
 from trainer.data.prompts import PromptSet
-from trainer.loggers import LOGGERS
-from workers.policy_losses import POLICY_LOSSES
 
 
 def engine_name(config: Config) -> str:
@@ -24,18 +22,11 @@ def engine_name(config: Config) -> str:
 
 
 def launch_problems(config: Config) -> Iterator[str]:
-    named = [
-        ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
-        (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
-        *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger),
-    ]
-    for key, name, known in named:
-        if name not in known:
-            yield f"{key}: {name} is unknown.{suggestion(name, known)} There are: {', '.join(known)}."
-    for key, files in (("data.train_files", config.data.train_files), ("data.val_files", config.data.val_files)):
-        for file in files:
-            if not Path(file).expanduser().is_file():
-                yield f"{key}: there is no file {Path(file).absolute()}. Check the path."
+    for key in () if config.data.custom_cls.path else ("data.train_files", "data.val_files"):
+        try:
+            find_files(config.value(key), key)
+        except UserError as error:
+            yield from error.problems
     if config.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
     for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
@@ -58,7 +49,7 @@ def model_problems(config: Config, folder: Path, tokenizer: Tokenizer, with_crit
             f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
             f"and {shared} key-value heads. Choose a divisor of both."
         )
-    length = config.data.max_prompt_length + config.data.max_response_length
+    length = config.context_length
     rope = getattr(text, "rope_parameters", None) or {}
     window = getattr(text, "max_position_embeddings", length)
     if rope.get("rope_type") in ("yarn", "linear", "dynamic"):
@@ -82,7 +73,7 @@ def scorer_problems(config: Config, *prompt_sets: PromptSet) -> Iterator[str]:
     if config.reward.custom_reward_function.path:
         return
     for prompts in prompt_sets:
-        for data_source, place in prompts.first_place_of_source.items():
+        for data_source, place in prompts.store.first_place_of_source.items():
             if not scorer_for(data_source):
                 yield (
                     f"{place}: no built-in scorer serves the data_source {data_source!r}."

@@ -1,0 +1,199 @@
+"""verl's keys that are not settings here: those that cannot matter, and those of features that Tandem lacks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from config.key_patterns import expand, matches
+from config.schema import ACTOR, MODEL, REF, ROLLOUT
+
+ROLES = f"{{{ACTOR},{REF},critic}}"
+FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp}}"
+MODELS = f"{{{MODEL},critic.model}}"
+PROFILED = f"{{{ACTOR},{REF},{ROLLOUT},critic}}.profiler"
+
+CANNOT_MATTER = {
+    "sequences are always packed, with each prompt computed once": [
+        f"{{{MODELS},{ACTOR}}}.use_remove_padding",
+        f"{ACTOR}.use_prefix_grouper",
+    ],
+    "log-probs and entropy always come from a chunked head": [
+        f"{MODEL}.{{use_fused_kernels,fused_kernel_options.impl_backend,use_liger}}",
+        f"{{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_checkpointing}}",
+        f"{ACTOR}.{{use_fused_kernels,calculate_entropy}}",
+    ],
+    "ranks are always balanced, which does not change the gradient": ["trainer.balance_batch"],
+    "gradients are freed after each update": [f"{FSDP}.grad_offload"],
+    "FSDP2 wraps each block and prefetches by itself": [
+        f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy.*}}",
+    ],
+    "the training passes do not use torch.compile": [f"{{{ROLES},{FSDP}}}.use_torch_compile"],
+    "trainer.precision decides the precision": [f"{MODEL}.torch_dtype", f"{REF}.fsdp_config.model_dtype"],
+    "each rank maps the model's files and keeps only its shards": [f"{MODELS}.use_shm"],
+    "the critic reads the actor's tokens": ["critic.model.tokenizer_path"],
+    "weights go to the engine block by block, in the worker's own process": [
+        f"{ROLLOUT}.{{load_format,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}}",
+        f"{ROLLOUT}.checkpoint_engine.{{update_weights_bucket_megabytes,backend}}",
+        "actor_rollout_ref.hybrid_engine",
+    ],
+    "the engine always runs in the worker, request by request": [
+        f"{ROLLOUT}.{{mode,async_engine,disable_log_stats,agent.num_workers}}",
+        "trainer.use_legacy_worker_impl",
+    ],
+    "the sampler's log-probs are always kept": [f"{ROLLOUT}.{{calculate_log_probs,enable_log_prob}}"],
+    "the temperature alone decides whether sampling is greedy, as in verl": [f"{ROLLOUT}{{,.val_kwargs}}.do_sample"],
+    "vLLM no longer has this argument": [f"{ROLLOUT}.engine_kwargs.vllm.{{disable_mm_preprocessor_cache,swap_space}}"],
+    "rewards always run in a pool of processes": [
+        f"{ROLLOUT}.compute_reward",
+        "reward.reward_model.launch_reward_fn_async",
+    ],
+    "every validation row is scored, and the engine batches them itself": ["data.{val_batch_size,validation_shuffle}"],
+    "rows are read once, and prompts are tokenized on all cores": [
+        "data.{return_raw_chat,return_raw_input_ids,return_full_prompt,dataloader_num_workers}",
+        "data.filter_overlong_prompts_workers",
+    ],
+    "sampling goes on until the batch is full": [
+        "trainer.rejection_sample_multiplier",
+        "algorithm.filter_groups.max_inflight_gen_batches",
+    ],
+    "the schedule's length is the run's": [f"{{{ACTOR},critic}}.optim.total_training_steps"],
+    "it names one of verl's own classes": ["*._target_"],
+    "Hydra writes no folder or log here; see trainer.default_local_dir": ["hydra.*", "hydra/*"],
+}
+
+
+def _is_set(value: Any) -> bool:
+    return value not in (None, False, 0, "", []) and str(value).lower() not in ("false", "none", "null", "0")
+
+
+def _other_than(*allowed: Any) -> Callable[[Any], bool]:
+    return lambda value: value is not None and str(value) not in map(str, allowed)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that Tandem lacks. It is refused only where a switch turns it on."""
+
+    name: str
+    switches: list[str]
+    cure: str = "Remove the key."
+    is_on: Callable[[Any], bool] = _is_set
+    options: tuple[str, ...] = ()
+    """Keys that mean something only once it is on."""
+
+
+MISSING_FEATURES = [
+    Feature(
+        "distillation from teachers on GPUs of their own",
+        ["distillation.enabled"],
+        options=("distillation.{n_gpus_per_node,nnodes,teacher_key,distillation_loss.*,teacher_models.*}",),
+    ),
+    Feature(
+        "a sandbox service",
+        ["reward.sandbox_fusion.url"],
+        "Call the service from a custom_reward_function.",
+        options=("reward.sandbox_fusion.{max_concurrent,memory_limit_mb}",),
+    ),
+    Feature("expert parallelism", [f"{ROLLOUT}.expert_parallel_size"], is_on=_other_than(1)),
+    Feature(
+        "data or pipeline parallelism inside an engine",
+        [f"{ROLLOUT}.{{data_parallel_size,pipeline_model_parallel_size}}"],
+        "Remove the key: the devices form independent replicas by themselves.",
+        _other_than(1),
+    ),
+    Feature("a back end other than FSDP", [f"{{{ROLES},{FSDP}}}.strategy"], "Use fsdp2.", _other_than("fsdp", "fsdp2")),
+    Feature(
+        "copying checkpoints to HDFS", ["trainer.default_hdfs_dir"], "Put trainer.default_local_dir on shared storage."
+    ),
+    Feature(
+        "tracing rollouts",
+        [f"{ROLLOUT}.trace.backend"],
+        "Use trainer.rollout_data_dir.",
+        options=(f"{ROLLOUT}.trace.token2text",),
+    ),
+    Feature(
+        "float16", [f"{{{ROLLOUT},{FSDP}}}.dtype"], "Use trainer.precision.", _other_than("bfloat16", "bf16", "auto")
+    ),
+    Feature("the optimal-token-baseline estimator", [f"{ACTOR}.calculate_sum_pi_squared"]),
+    Feature("the GDPO estimator", ["algorithm.gdpo_reward_keys"]),
+    Feature("preference-feedback PPO", ["algorithm.use_pf_ppo"], options=("algorithm.pf_ppo.*",)),
+    Feature("offloading activations", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
+    Feature("importing a model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
+    Feature(
+        "profiling",
+        ["global_profiler.steps", "trainer.profile_steps"],
+        options=(
+            "global_profiler.{tool,save_path,profile_continuous_steps,relocate_results,finish_hook_cmd}",
+            "global_profiler.global_tool_config.*",
+            f"{PROFILED}.{{enable,all_ranks,ranks,tool,save_path,tool_config.*}}",
+        ),
+    ),
+    Feature(
+        "LoRA",
+        [f"{MODELS}.{{lora_rank,lora_adapter_path}}"],
+        "Remove the key to train all weights.",
+        options=(f"{MODELS}.{{lora_alpha,target_modules,exclude_modules,lora.merge}}",),
+    ),
+    Feature(
+        "a reward model",
+        ["reward.reward_model.enable"],
+        "Call the model from a custom_reward_function.",
+        options=(
+            "reward.reward_model.{model_path,strategy,max_length,use_dynamic_bsz,forward_max_token_len_per_gpu}",
+            "reward.reward_model.{micro_batch_size,micro_batch_size_per_gpu,model.*,rollout.*,profiler.*}",
+            "reward.reward_model.{enable_resource_pool,n_gpus_per_node,nnodes}",
+        ),
+    ),
+    Feature(
+        "multi-turn tool use",
+        [f"{ROLLOUT}.multi_turn.enable"],
+        options=(
+            f"{ROLLOUT}.multi_turn.{{format,tool_config_path,max_assistant_turns,max_user_turns,max_parallel_calls}}",
+            f"{ROLLOUT}.multi_turn.{{max_tool_response_length,tool_response_truncate_side}}",
+        ),
+    ),
+    Feature("an agent loop", [f"{ROLLOUT}.agent.default_agent_loop"], is_on=_other_than("single_turn_agent")),
+    Feature("self-distillation", [], options=(f"{ACTOR}.self_distillation.*",)),
+    Feature("training on images", [], options=("data.image_patch_size", f"{ACTOR}.freeze_vision_tower")),
+    Feature("sequence parallelism", [f"{{{ROLES},{FSDP}}}.ulysses_sequence_parallel_size"], is_on=_other_than(1)),
+    Feature("hybrid sharding", [f"{FSDP}.fsdp_size"], "Remove the key to shard over all devices.", _other_than(-1)),
+    Feature("FSDP's offload policy", [f"{FSDP}.offload_policy"], "Use param_offload and optimizer_offload."),
+    Feature("keeping weights gathered", [f"{FSDP}.reshard_after_forward"], is_on=lambda value: not _is_set(value)),
+    Feature(
+        "training without fp32 master weights",
+        [f"{{{ACTOR}.fsdp_config,critic.fsdp}}.model_dtype"],
+        "Remove the key: computation is in bf16 all the same.",
+        _other_than("fp32", "float32"),
+    ),
+    Feature(
+        "resuming from a checkpoint",
+        ["trainer.{resume_mode,resume_from_path}"],
+        "Start from the saved model with actor_rollout_ref.model.path.",
+        _other_than("auto", "disable"),
+        options=(f"{{{ACTOR},critic}}.checkpoint.{{save_contents,load_contents}}", "trainer.max_critic_ckpt_to_keep"),
+    ),
+]
+
+
+def why_it_cannot_matter(key: str) -> str | None:
+    """For a key of a missing feature, this holds unless `refusal` says otherwise."""
+    for reason, patterns in CANNOT_MATTER.items():
+        if matches(key, patterns):
+            return reason
+    for feature in MISSING_FEATURES:
+        if matches(key, [*feature.switches, *feature.options]):
+            return f"the launch does not ask for {feature.name}"
+    return None
+
+
+def refusal(key: str, spelt: str, value: Any) -> str | None:
+    for feature in MISSING_FEATURES:
+        if matches(key, feature.switches) and feature.is_on(value):
+            return f"{spelt}={value} asks for {feature.name}, which Tandem does not offer. {feature.cure}"
+    return None
+
+
+def listed_keys() -> Iterator[str]:
+    """For suggesting the nearest to a misspelt one."""
+    groups = [*CANNOT_MATTER.values(), *([*feature.switches, *feature.options] for feature in MISSING_FEATURES)]
+    return (key for patterns in groups for pattern in patterns for key in expand(pattern) if "*" not in key)

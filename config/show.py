@@ -1,0 +1,32 @@
+"""Settings as text: for --help, --cfg, the run folder and the loggers."""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from config.schema import SETTINGS, Config
+from config.setting import Setting
+
+SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
+
+
+def shareable(config: Config) -> dict[str, Any]:
+    """The settings as plain values, without what looks like a credential."""
+
+    def clean(tree: Any, key: str) -> Any:
+        if not isinstance(tree, dict):
+            return "<hidden>" if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]) else tree
+        return {name: clean(value, f"{key}.{name}") for name, value in tree.items()}
+
+    sections = dataclasses.asdict(config)
+    return {name: clean(tree, name) for name, tree in sections.items() if name not in ("given", "accepted")}
+
+
+def default_of(declared: Setting) -> str:
+    return f"${{{declared.follows}}}" if declared.follows else json.dumps(declared.default)
+
+
+def help_text() -> str:
+    lines = [f"  {key}={default_of(declared)}\n      {declared.meaning}" for key, declared in SETTINGS.items()]
+    return "\n".join(["settings:", *lines])

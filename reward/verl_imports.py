@@ -1,0 +1,80 @@
+"""Where verl is not installed, a user's imports of its scorers and tool classes get Tandem's."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from reward import tools
+from reward.scorers import boxed_math, countdown, dapo, default_compute_score, equivalence, geometry, gsm8k
+
+SCORES = "verl.utils.reward_score"
+
+
+def _last_box_with_command(text: str) -> str | None:
+    content = equivalence.last_boxed(text)
+    return None if content is None else f"\\boxed{{{content}}}"
+
+
+def _math_verify_score(model_output: str, ground_truth: Any) -> float:
+    return boxed_math.compute_score(model_output, ground_truth)
+
+
+BOXES = {"last_boxed_only_string": _last_box_with_command, "remove_boxed": equivalence.last_boxed}
+MATH = {"compute_score": boxed_math.compute_score, "is_equiv": equivalence.is_equivalent, **BOXES}
+MODULES: dict[str, dict[str, Any]] = {
+    "verl": {},
+    "verl.utils": {},
+    SCORES: {"default_compute_score": default_compute_score, "_default_compute_score": default_compute_score},
+    f"{SCORES}.gsm8k": {"compute_score": gsm8k.compute_score, "extract_solution": gsm8k.extract_solution},
+    f"{SCORES}.math": MATH,
+    f"{SCORES}.math_reward": MATH,
+    f"{SCORES}.math_verify": {"compute_score": _math_verify_score},
+    f"{SCORES}.math_dapo": {"compute_score": dapo.compute_score, **BOXES},
+    f"{SCORES}.geo3k": {
+        "compute_score": geometry.compute_score,
+        "format_reward": geometry.format_reward,
+        "acc_reward": boxed_math.compute_score,
+    },
+    f"{SCORES}.countdown": {"compute_score": countdown.compute_score},
+    "verl.tools": {},
+    "verl.tools.base_tool": {
+        name: getattr(tools, name) for name in ("BaseTool", "OpenAIFunctionToolSchema", "ToolResponse")
+    },
+    "verl.tools.schemas": {
+        name: getattr(tools, name) for name in ("OpenAIFunctionSchema", "OpenAIFunctionToolSchema", "ToolResponse")
+    },
+}
+
+
+def _refusal(name: str) -> ImportError:
+    return ImportError(
+        f"{name} belongs to verl, which is not installed. Tandem stands in only for its scorers ({SCORES}) and tool "
+        "base classes. Copy what you need into your own file, or install verl beside Tandem."
+    )
+
+
+class _Verl:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != "verl":
+            return None
+        if name not in MODULES:
+            raise _refusal(name)
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def absent(name: str) -> Any:
+            # The import system looks a submodule up as an attribute before it loads it.
+            is_ours = name.startswith("__") or f"{module.__name__}.{name}" in MODULES
+            raise AttributeError(name) if is_ours else _refusal(f"{module.__name__}.{name}")
+
+        vars(module).update(MODULES[module.__name__], __getattr__=absent)
+
+
+def stand_in_for_verl() -> None:
+    if importlib.util.find_spec("verl") is None:
+        sys.meta_path.insert(0, _Verl())

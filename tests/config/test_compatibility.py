@@ -1,0 +1,49 @@
+"""Real launch lines of verl and its forks, and their keys."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from config.errors import UserError
+from config.launch_line import written_keys
+from config.load import interpret
+from tests.support.launches import REQUIRED, SHARED, job_of
+from trainer.checks.settings import remarks
+
+COMPAT = SHARED / "compat"
+pytestmark = pytest.mark.skipif(not COMPAT.is_dir(), reason="the collected launch lines are not here")
+LAUNCHES, KEYS = [], []
+if COMPAT.is_dir():
+    LAUNCHES = [json.loads(line) for line in (COMPAT / "launches.jsonl").read_text().splitlines()]
+    KEYS = list(csv.DictReader((COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
+BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
+SWITCHED_ON = "|".join(
+    [
+        r"(reward_model.enable|distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
+        r"(ulysses_sequence_parallel_size|expert_parallel_size|lora_rank|fsdp_size)=(?!(1|0|-1)$)",
+        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.steps=\[",
+    ]
+)
+
+
+def is_plain_ppo(launch):
+    return launch["entry"] == "ppo" and not launch["config_name"]
+
+
+@pytest.mark.parametrize("launch", list(filter(is_plain_ppo, LAUNCHES)), ids=lambda launch: launch["id"])
+def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
+    last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
+    if any(re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE) for key, value in last_values.items()):
+        with pytest.raises(UserError) as refusal:
+            job_of(*launch["overrides"])
+        assert [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)] == []
+    else:
+        assert all("\n" not in remark for remark in remarks(job_of(*launch["overrides"])))
+
+
+@pytest.mark.parametrize("key", [key for key in KEYS if "ppo" in key["entry"]], ids=lambda key: key["key"])
+def test_every_key_is_known(key):
+    _, problems = interpret(written_keys([*REQUIRED, f"{key['key']}={key['example']}"], None, "ppo_trainer"))
+    assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []

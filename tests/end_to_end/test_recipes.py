@@ -1,0 +1,126 @@
+"""Whole runs with the options that verl's users bring."""
+
+import json
+
+import pytest
+
+from config.errors import StopError
+from tests.support.launches import (
+    ACTOR,
+    LETTER_REWARD,
+    ROLLOUT,
+    assert_reward_rises,
+    job_of,
+    letter_task,
+    read_metrics,
+    series,
+)
+from tests.support.models import stock_model
+from trainer.launch import launch
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+CORRECTION = "algorithm.rollout_correction"
+DAPO_REWARD = """
+import numpy
+def compute_score(solution_str, extra_info):
+    if "~" in solution_str:
+        raise ValueError("a tilde")
+    letters = sum(c.isascii() and c.isalpha() for c in solution_str) * (extra_info["index"] % 3 != 1)
+    return {"score": letters / 6, "acc": letters > 2, "letters": numpy.int64(letters), "pred": str(letters)}
+"""
+PLUGIN = """
+import numpy as np
+from trainer.plugins import Logger, register_estimator, register_logger, register_policy_loss
+
+@register_estimator("against_greedy", needs_greedy_baseline=True)
+def against_greedy(batch, config):
+    advantages = batch.spread(np.sign(batch.scores - batch.baselines))
+    return advantages, advantages
+
+@register_policy_loss("doubled")
+def doubled(inputs, config):
+    return -2 * inputs.advantages * inputs.log_probs, {"seven": inputs.log_probs * 0 + 7}
+
+@register_logger("steps")
+class Steps(Logger):
+    def __init__(self, settings, folder):
+        self.file = folder / "steps"
+
+    def log(self, step, metrics):
+        self.file.write_text(str(step))
+"""
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model, messages):
+    options = [
+        "algorithm.filter_groups.enable=true",
+        "algorithm.filter_groups.metric=score",
+        "reward_model.reward_manager=dapo",
+        "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:2,penalty_factor:0.25,log:true}",
+        f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true,rollout_rs:token_k1,rollout_rs_threshold:2}}",
+        f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,policy_loss:{{loss_mode:gspo}}}}",
+        f"{ROLLOUT}.val_kwargs={{n:4,temperature:1}}",
+        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:8,n_gpus_per_node:2}",
+        f"trainer.rollout_data_dir={tmp_path}/rollouts",
+        f"trainer.validation_data_dir={tmp_path}/validation",
+    ]
+    launch(job_of(*letter_task(tmp_path, tiny_model(), DAPO_REWARD), *options))
+    metrics = read_metrics(tmp_path)
+    last = max(metrics)
+    assert 8 < last < 16, "refilling uses the epochs up sooner"
+    assert_reward_rises(metrics)
+    assert max(series(metrics, "train/num_gen_batches")) > 1
+    assert sum(series(metrics, "reward/failures")) > 0
+    assert sum("ValueError: a tilde" in line for line in messages.messages) == 1
+    assert series(metrics, "rollout_corr/rollout_is_mean") == pytest.approx([1] * last, abs=1e-3)
+    assert {"val-core/letters/acc/maj@4/mean", "val-aux/letters/letters/best@2/mean"} < metrics[last].keys()
+    assert len(list(tmp_path.glob("run/global_step_*"))) == 2
+    assert (tmp_path / "run" / f"global_step_{last}").is_dir()
+
+    rows = lines(tmp_path / "rollouts" / "1.jsonl")
+    scored = [row for row in rows if row["score"] is not None]
+    assert (len(rows), len(rows) - len(scored)) == (56, sum("~" in row["output"] for row in rows))
+    assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
+    rewards = [row["score"] + row["overlong_reward"] for row in scored]
+    assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards) / len(scored))
+    assert metrics[1]["reward/letters/mean"] == pytest.approx(sum(row["letters"] for row in scored) / len(scored))
+    assert [len(lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
+
+
+def test_a_users_estimator_loss_and_logger(tmp_path, tiny_model):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    names = ["algorithm.adv_estimator=against_greedy", f"{ACTOR}.policy_loss.loss_mode=doubled", "trainer.logger=steps"]
+    options = [f"trainer.plugins={tmp_path}/plugin.py", "trainer.total_training_steps=2"]
+    launch(job_of(*letter_task(tmp_path, tiny_model()), *names, *options))
+    metrics = read_metrics(tmp_path)[2]
+    assert (metrics["actor/seven"], metrics["critic/advantages/max"]) == (pytest.approx(7), 1)
+    assert metrics["timing_s/gen_max"] > 0
+    assert (tmp_path / "run" / "steps").read_text() == "2"
+
+
+def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_path, tiny_model, messages):
+    """It is down for the first try of step 2, and from step 4 on."""
+    reward = f"{LETTER_REWARD}\ncalls, honest = iter(range(9999)), compute_score\n"
+    reward += "def compute_score(solution_str):\n    assert next(calls) // 56 in (0, 2, 3), 'down'\n"
+    reward += "    return honest('', solution_str, '')"
+    options = ["reward.retry_wait_s=0.01", "trainer.val_before_train=false", f"{CORRECTION}.bypass_mode=true"]
+    with pytest.raises(StopError, match=r"(?s)56 of 56 responses.*AssertionError: down.*global_step_3"):
+        launch(job_of(*letter_task(tmp_path, tiny_model(), reward), *options, f"{ACTOR}.ppo_mini_batch_size=3"))
+    assert series(read_metrics(tmp_path), "reward/failures") == [0, 0, 0]
+    assert [line.split()[-2] for line in messages.messages if "again" in line] == ["0.01", "0.01", "0.04", "0.16"]
+
+    trained = tmp_path / "run" / "global_step_3" / "actor" / "huggingface"
+    assert not stock_model(trained).lm_head.weight.equal(stock_model(tiny_model()).lm_head.weight)
+    (again := tmp_path / "again").mkdir()
+    launch(job_of(*letter_task(again, trained), "trainer.val_only=true", "data.train_files=null"))
+    assert [(step, "val-core/letters/acc/mean@1" in data) for step, data in read_metrics(again).items()] == [(0, True)]
+
+
+def test_dynamic_sampling_stops_when_no_group_has_signal(tmp_path, tiny_model):
+    task = letter_task(tmp_path, tiny_model(), "def compute_score(): return 0")
+    with pytest.raises(StopError, match="no group has any signal. In each of 28 prompts"):
+        launch(job_of(*task, "algorithm.filter_groups.enable=true"))

@@ -1,0 +1,147 @@
+"""Each runner takes a case's params and padded inputs, and returns its outputs by name."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from config import schema
+from rollout.batch import Batch, objects
+from trainer.advantages import add_advantages
+from trainer.correction import corrected
+from trainer.kl_penalty import KlController, TokenRewards
+from trainer.meter import Meter
+from trainer.scoring import Scorer
+from workers.kl import kl_estimate
+from workers.objectives import actor_objective, critic_objective
+from workers.reducer import Rows, Totals, aggregate
+
+pytestmark = pytest.mark.reference
+CASES = json.loads(Path(__file__).with_name("algorithms.json").read_text())
+NOT_OFFERED = ("sdpo_loss",)
+COLUMNS = {
+    "token_level_rewards": "rewards",
+    "values": "values",
+    "returns": "returns",
+    "advantages": "advantages",
+    "reward_baselines": "baselines",
+    "old_log_prob": "old_log_probs",
+    "ref_log_prob": "ref_log_probs",
+    "rollout_log_prob": "sampler_log_probs",
+    "rollout_is_weights": "importance_weights",
+}
+
+
+def batch_of(inputs):
+    mask = np.array(inputs["response_mask"], dtype=bool)
+    names = inputs.get("index", range(len(mask)))
+    batch = Batch.of_rows([([list(names).index(name)], [0] * mask.shape[1]) for name in names])
+    columns = {COLUMNS[name]: np.array(inputs[name], dtype=float).ravel() for name in inputs if name in COLUMNS}
+    return batch.with_columns(mask=mask.ravel(), **columns)
+
+
+def totals_of(batch):
+    return Totals(int(batch.mask.sum()), int(batch.trainable.sum()))
+
+
+def variable(values):
+    return torch.tensor(values, dtype=torch.float64).ravel().requires_grad_()
+
+
+def outputs_of(objective, batch, name, tensor):
+    means = {metric: total / batch.mask.sum() for metric, total in objective.sums.items()}
+    return {
+        "pg_clipfrac_lower": 0,
+        **means,
+        "loss": objective.loss,
+        name: torch.autograd.grad(objective.loss, tensor)[0],
+    }
+
+
+def advantage(params, inputs, name):
+    batch = add_advantages(batch_of(inputs), schema.AlgorithmConfig(adv_estimator=name, **params))
+    return {"advantages": batch.advantages, "returns": batch.returns}
+
+
+def policy_loss(params, inputs, name):
+    batch, log_probs = batch_of(inputs), variable(inputs["log_prob"])
+    config = schema.ActorConfig(policy_loss=schema.PolicyLossConfig(name), **params)
+    # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
+    totals = Totals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
+    objective = actor_objective((log_probs, None), batch, totals, config, schema.RolloutCorrectionConfig())
+    return outputs_of(objective, batch, "grad_log_prob", log_probs)
+
+
+def value_loss(params, inputs):
+    batch, values = batch_of(inputs), variable(inputs["vpreds"])
+    objective = critic_objective((values,), batch, totals_of(batch), schema.CriticConfig(**params))
+    return outputs_of(objective, batch, "grad_vpreds", values)
+
+
+def agg_loss(params, inputs):
+    batch, losses = batch_of(inputs), variable(inputs["loss_mat"])
+    own = totals_of(batch)
+    totals = Totals(params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows))
+    loss = params.get("dp_size", 1) * aggregate(losses, Rows(batch, losses.device), totals, params["loss_agg_mode"])
+    return {"loss": loss, "grad_loss_mat": torch.autograd.grad(loss, losses)[0]}
+
+
+def kl_estimator(params, inputs):
+    log_probs = variable(inputs["log_prob"])
+    kl = kl_estimate(log_probs, variable(inputs["ref_log_prob"]), params["kl_penalty"])
+    return {"kl": kl, "grad_log_prob": torch.autograd.grad(kl.sum(), log_probs)[0]}
+
+
+def adaptive_kl_controller(params, inputs):
+    controller, history = KlController(schema.KlControlConfig(type="adaptive", **params)), []
+    for kl, sequences in zip(inputs["current_kl"], inputs["n_steps"], strict=True):
+        controller.update(kl, sequences)
+        history.append(controller.coefficient)
+    return {"kl_coef": history}
+
+
+def kl_in_reward(params, inputs):
+    numbers = {name: params[name] for name in ("kl_coef", "target_kl", "horizon") if name in params}
+    control = schema.KlControlConfig(type=params["kl_ctrl"], **numbers)
+    rewards, meter = TokenRewards(schema.AlgorithmConfig(kl_penalty=params["kl_penalty"], kl_ctrl=control)), Meter()
+    return {
+        "token_level_rewards": rewards.penalise(np.ravel(inputs["token_level_scores"]), batch_of(inputs), meter),
+        "current_kl": meter["actor/reward_kl_penalty"],
+        "next_kl_coef": rewards.controller.coefficient,
+    }
+
+
+def importance_weights(params, inputs):
+    return {
+        "weights": corrected(batch_of(inputs), schema.RolloutCorrectionConfig(**params), Meter()).importance_weights
+    }
+
+
+def overlong_penalty(params, inputs):
+    buffer = schema.OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
+    reward = schema.RewardConfig(
+        schema.RewardManagerConfig("dapo"), schema.ManagerArgumentsConfig(params["max_resp_len"], buffer)
+    )
+    pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
+    batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
+    scorer = Scorer(schema.Config(reward=reward), pool, lambda: None)
+    scored = scorer.add_scores(batch.with_columns(texts=objects([""] * len(batch))), {0: mock.Mock()})
+    return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["function"])
+def test_case(case):
+    runner, *name = case["function"].split(".")
+    if runner in NOT_OFFERED:
+        pytest.skip(f"Tandem does not offer {runner}")
+    found = globals()[runner](case["params"], case["inputs"], *name)
+    for output, values in case["outputs"].items():
+        expected = np.ravel(values)
+        got = np.ravel(found[output].detach() if torch.is_tensor(found[output]) else found[output])
+        compared = np.ravel(case["inputs"]["response_mask"]).astype(bool) if runner == "advantage" else slice(None)
+        # The overlong penalty was measured in float32.
+        tolerance = 1e-6 if runner == "overlong_penalty" else 1e-7
+        np.testing.assert_allclose(got[compared], expected[compared], rtol=tolerance, atol=1e-9, err_msg=output)

@@ -1,0 +1,1 @@
+"""Mistakes that can be found before any worker starts."""

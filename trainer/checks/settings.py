@@ -1,0 +1,72 @@
+"""What the launch line alone tells: no file but the plugins is read, and torch is not imported."""
+
+from collections.abc import Iterator
+
+from config.checks import conflicts
+from config.errors import UserError, suggestion
+from config.no_effect import Rule, without_effect
+from config.older_names import changed_defaults
+from config.schema import ACTOR, ROLLOUT, Config
+from trainer.advantages import ESTIMATORS
+from trainer.loggers import LOGGERS, VERL_ONLY_LOGGERS
+from trainer.plugins import load_plugins
+from workers.policy_losses import POLICY_LOSSES, chosen_loss
+
+
+def setting_problems(config: Config) -> Iterator[str]:
+    yield from conflicts(config)
+    try:
+        load_plugins(config.trainer.plugins)
+    except UserError as error:
+        yield from error.problems
+        return
+    named = [
+        ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
+        (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
+        *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
+    ]
+    for key, name, known in named:
+        if name not in known:
+            yield (
+                f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has {', '.join(known)}, "
+                "and trainer.plugins adds your own."
+            )
+    estimator = config.algorithm.adv_estimator
+    if config.critic.enable is False and estimator in ESTIMATORS and ESTIMATORS[estimator].needs_critic:
+        yield f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Choose another, such as grpo."
+    if estimator == "grpo_passk" and config.rollout.n < 2:
+        yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
+
+
+def remarks(config: Config) -> Iterator[str]:
+    """What the user should know of a launch line that has no problem."""
+    yield from without_effect(config, list(_algorithm_rules(config)))
+    yield from changed_defaults(config)
+    rollout, correction = config.rollout, config.correction
+    if (correction.rollout_is or correction.rollout_rs or correction.bypass_mode) and (
+        rollout.top_p < 1 or rollout.top_k > 0
+    ):
+        yield (
+            "With top_p or top_k, the sampler's log-probs are those of the cut distribution, above the trainer's. "
+            f"That skews rollout correction. Set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
+        )
+    if ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
+        yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
+    for name in config.trainer.logger:
+        if name not in LOGGERS:
+            yield f"trainer.logger: {name} has no effect without a file in trainer.plugins that registers it."
+
+
+def _algorithm_rules(config: Config) -> Iterator[Rule]:
+    actor = config.actor
+    estimator, loss = ESTIMATORS[config.algorithm.adv_estimator], chosen_loss(actor, config.correction)
+    yield "critic.*", estimator.needs_critic, "algorithm.adv_estimator=gae"
+    for section, switch, chosen, registry in (
+        ("algorithm", "algorithm.adv_estimator", estimator, ESTIMATORS),
+        (ACTOR, f"{ACTOR}.policy_loss.loss_mode", loss, POLICY_LOSSES),
+    ):
+        for setting in dict.fromkeys(setting for entry in registry.values() for setting in entry.reads or ()):
+            readers = " or ".join(name for name, entry in registry.items() if setting in (entry.reads or ()))
+            yield f"{section}.{setting}", chosen.reads is None or setting in chosen.reads, f"{switch}={readers}"
+    follows_mode = loss.aggregation in (None, actor.loss_agg_mode) or actor.use_kl_loss or bool(actor.entropy_coeff)
+    yield f"{ACTOR}.loss_agg_mode", follows_mode, f"a loss that follows it: this one always takes {loss.aggregation}"

@@ -1,0 +1,96 @@
+"""From a row's messages to the token ids that the model sees."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+
+from config.errors import UserError, first_line
+from config.schema import MODEL, DataConfig
+from rollout.tokenizer import Tokenizer
+from trainer.data.examples import Example, Messages
+
+# TinyZero's form for base models: a dialogue that breaks off inside the assistant's turn.
+OPEN_DIALOGUE = re.compile(r"(^|\n)User:.*\nAssistant:([^\n]*\n?<think>)?\s*\Z", re.DOTALL)
+CHATML_TURN = "<|im_start|>assistant"
+FINISHED = "hold finished prompt text, so the chat template is not applied to them (data.apply_chat_template=auto)"
+NO_TEMPLATE = "are given as plain text, since the model has no chat template"
+
+
+class PromptEncoder:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.untemplated: Counter[str] = Counter()
+        """How many prompts `auto` has spared the template, by reason."""
+        self._config = config
+        self._has_template = bool(tokenizer.backend.chat_template)
+        if config.apply_chat_template and not self._has_template:
+            raise UserError(
+                f"data.apply_chat_template=true, but the model has no chat template. Set {MODEL}.custom_chat_template, "
+                "or data.apply_chat_template=false for plain text."
+            )
+        self._special_tokens = [token for token in tokenizer.backend.get_added_vocab() if "think" not in token]
+        self._turn_openers = [CHATML_TURN, *self._own_turn_opener()]
+
+    def encode(self, examples: list[Example]) -> list[list[int]]:
+        """In full: nothing is cut here."""
+        texts = [self._text(example) for example in examples]
+        encoded = self.tokenizer.encode_rendered([text for text, _ in texts]) if texts else []
+        start = self.tokenizer.start_ids
+        for ids, (_, templated) in zip(encoded, texts, strict=True):
+            if not templated and ids[: len(start)] != start:
+                ids[:0] = start
+            while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.backend.bos_token_id:
+                del ids[0]
+        return encoded
+
+    def _text(self, example: Example) -> tuple[str, bool]:
+        """The text, and whether the template wrote it."""
+        config, messages = self._config, example.messages
+        templated = config.apply_chat_template
+        if templated is None:
+            reason = FINISHED if self._is_finished(messages) else None if self._has_template else NO_TEMPLATE
+            self.untemplated.update(filter(None, [reason]))
+            templated = reason is None
+        if config.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": config.system_prompt}, *messages]
+        if not templated:
+            if sum(message["role"] != "system" for message in messages) > 1:
+                raise UserError(
+                    f"{example.place}, column {config.prompt_key}: a conversation of several turns needs a chat "
+                    f"template. Leave data.apply_chat_template on, or set {MODEL}.custom_chat_template."
+                )
+            return "\n\n".join(message["content"] for message in messages), False
+        try:
+            return self.tokenizer.render(messages, **config.apply_chat_template_kwargs), True
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UserError(
+                f"{example.place}, column {config.prompt_key}: the chat template fails: {first_line(error)}"
+            ) from None
+
+    def _is_finished(self, messages: Messages) -> bool:
+        if len(messages) > 1:
+            return False
+        text = messages[0]["content"]
+        for opener in self._turn_openers:
+            _, found, reply = text.rpartition(opener)
+            if found and not any(token in reply for token in ("<|im_end|>", *self._special_tokens)):
+                return True
+        last_turn = text[text.rfind("\nAssistant:") :]
+        return "User:" in text and bool(OPEN_DIALOGUE.match(f"User:{last_turn}"))
+
+    def _own_turn_opener(self) -> list[str]:
+        """What this model's template writes to hand the turn to the assistant, if that holds a special token."""
+        with suppress(Exception):
+            sample = [{"role": "user", "content": "?"}]
+            closed = self.tokenizer.backend.apply_chat_template(sample, tokenize=False)
+            opener = self.tokenizer.render(sample).removeprefix(closed).partition("<think>")[0].strip()
+            if any(token in opener for token in self._special_tokens):
+                return [opener]
+        return []
+
+
+def truncate(ids: list[int], limit: int, side: str) -> list[int]:
+    if len(ids) <= limit:
+        return ids
+    head = {"left": 0, "middle": limit // 2}.get(side, limit)
+    return ids[:head] + ids[len(ids) - (limit - head) :]

@@ -1,0 +1,52 @@
+"""Tasks that are made from a seed."""
+
+import random
+
+from trainer.data.examples import Row, verl_row
+
+COUNTDOWN_ROWS = {"train": 327_680, "test": 1024}
+COUNTDOWN_PROMPT = (
+    "Combine the numbers {numbers} into an expression whose value is {target}. Use every number exactly once, and only "
+    "+, -, *, / and brackets. Reason between <think> and </think>, then give the bare expression between <answer> and "
+    "</answer>, as in <answer>(7 - 3) * 5</answer>."
+)
+
+
+def arithmetic() -> dict[str, list[Row]]:
+    problems = [(f"{a} + {b}", a + b) for a in range(50) for b in range(50)]
+    problems += [(f"{a} - {b}", a - b) for a in range(50) for b in range(a + 1)]
+    random.Random(0).shuffle(problems)
+    rows = [
+        verl_row("arithmetic", f"What is {text}?", str(answer), index=i) for i, (text, answer) in enumerate(problems)
+    ]
+    return {"train": rows[200:], "test": rows[:200]}
+
+
+def countdown() -> dict[str, list[Row]]:
+    """Each task is made from its solution, and none occurs twice."""
+    dice, seen = random.Random(0), set()
+    splits: dict[str, list[Row]] = {split: [] for split in COUNTDOWN_ROWS}
+    for split, rows in splits.items():
+        while len(rows) < COUNTDOWN_ROWS[split]:
+            numbers = dice.choices(range(1, 100), k=dice.choice((3, 4)))
+            target, solution = _combine(numbers, dice)
+            if 1 <= target <= 100 and (task := (target, *sorted(numbers))) not in seen:
+                seen.add(task)
+                dice.shuffle(numbers)
+                prompt = COUNTDOWN_PROMPT.format(numbers=numbers, target=target)
+                truth = {"target": target, "numbers": numbers}
+                rows.append(verl_row("countdown", prompt, truth, split=split, index=len(rows), solution=solution))
+    return splits
+
+
+def _combine(numbers: list[int], dice: random.Random) -> tuple[int, str]:
+    if len(numbers) == 1:
+        return numbers[0], str(numbers[0])
+    cut = dice.randrange(1, len(numbers))
+    (a, left), (b, right) = _combine(numbers[:cut], dice), _combine(numbers[cut:], dice)
+    results = [("+", a + b), ("-", a - b), ("*", a * b), *([("/", a // b)] if b and a % b == 0 else [])]
+    sign, value = dice.choice(results)
+    return value, f"({left} {sign} {right})"
+
+
+DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown}

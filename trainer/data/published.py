@@ -1,0 +1,129 @@
+"""Public data sets, from the hub or from a folder of their files. Each keeps its own licence."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from config.errors import UserError, first_line
+from config.schema import DataConfig
+from reward.scorers.equivalence import last_boxed
+from trainer.data.examples import BadRowError, Row, column_with_bad_text, verl_row
+from trainer.data.files import read_rows
+
+log = logging.getLogger("tandem")
+SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
+BOXED = "Reason step by step, and put the final answer in \\boxed{}."
+
+
+@dataclass(frozen=True)
+class DataSet:
+    data_source: str
+    on_hub: dict[str, tuple[str, str]]
+    """By split: the repository, and the pattern of the files in it."""
+    question: str
+    solution: str
+    instruction: str
+    final_answer: Callable[[str], str | None] = str.strip
+
+    def build(self, source: Path | None) -> dict[str, list[Row]]:
+        if source is None:
+            files = {split: _from_hub(*place) for split, place in self.on_hub.items()}
+        else:
+            files = {split: _in_folder(source.expanduser(), split, place) for split, place in self.on_hub.items()}
+        if not files["train"]:
+            raise UserError(f"--source must name a folder that holds train.jsonl or train.parquet, unlike {source}.")
+        return {split: self._rows(split, found) for split, found in files.items() if found}
+
+    def _rows(self, split: str, files: list[Path]) -> list[Row]:
+        rows: list[Row] = []
+        for place, item in (placed for file in files for placed in read_rows(file, DataConfig().max_row_bytes)):
+            try:
+                question, solution = (_text(item, column) for column in (self.question, self.solution))
+            except BadRowError as error:
+                raise UserError(f"{place}, {error}") from None
+            if not (answer := self.final_answer(solution)):
+                log.warning("%s has no final answer, and is left out.", place)
+                continue
+            prompt = f"{question} {self.instruction}"
+            row = verl_row(
+                self.data_source, prompt, answer, split=split, index=len(rows), question=question, answer=solution
+            )
+            rows.append(row | {"images": item["images"]} if "images" in item else row)
+        if not rows:
+            raise UserError(f"There are no usable rows in {files[0]}.")
+        return rows
+
+
+def _text(item: object, column: str) -> str:
+    if not isinstance(item, dict) or not isinstance(item.get(column), str | int | float):
+        raise BadRowError(column, "it is missing. Are these the files of this data set?")
+    if column_with_bad_text({column: item[column]}):
+        raise BadRowError(column, "it is not valid Unicode. Save the file as UTF-8.")
+    return str(item[column])
+
+
+def _in_folder(folder: Path, split: str, on_hub: tuple[str, str]) -> list[Path]:
+    """Files named after the split, or those of a copy of the training rows' repository."""
+    patterns = [f"{split}.*", f"{split}-*", on_hub[1]]
+    if split != "train" and split not in on_hub[1]:
+        patterns.pop()
+    found = ([file for file in sorted(folder.glob(pattern)) if file.suffix in SUFFIXES] for pattern in patterns)
+    files = next(filter(None, found), [])
+    return [file for file in files if file.suffix == files[0].suffix]
+
+
+def _from_hub(repository: str, pattern: str) -> list[Path]:
+    from huggingface_hub import snapshot_download
+
+    try:
+        files = sorted(Path(snapshot_download(repository, repo_type="dataset", allow_patterns=pattern)).glob(pattern))
+        cause = f"it has no {pattern}"
+    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+        files, cause = [], first_line(error)
+    if not files:
+        raise UserError(
+            f"The hub did not supply {repository} ({cause}). Download it elsewhere, and name it with --source."
+        )
+    return files
+
+
+def _splits(repository: str, folder: str) -> dict[str, tuple[str, str]]:
+    return {split: (repository, f"{folder}/{split}-*.parquet") for split in ("train", "test")}
+
+
+DATA_SETS = {
+    "gsm8k": DataSet(
+        "openai/gsm8k",
+        _splits("openai/gsm8k", "main"),
+        "question",
+        "answer",
+        'Reason step by step, then write "####" and the final number.',
+        lambda solution: solution.rpartition("####")[2].strip().replace(",", ""),
+    ),
+    "math": DataSet(
+        "DigitalLearningGmbH/MATH-lighteval",
+        _splits("DigitalLearningGmbH/MATH-lighteval", "data"),
+        "problem",
+        "solution",
+        BOXED,
+        last_boxed,
+    ),
+    "deepscaler": DataSet(
+        "deepscaler",
+        {
+            "train": ("agentica-org/DeepScaleR-Preview-Dataset", "deepscaler.json"),
+            "test": ("HuggingFaceH4/aime_2024", "data/train-*.parquet"),
+        },
+        "problem",
+        "answer",
+        BOXED,
+    ),
+    "geo3k": DataSet(
+        "hiyouga/geometry3k",
+        _splits("hiyouga/geometry3k", "data"),
+        "problem",
+        "answer",
+        "First reason between <think> and </think>, then put the final answer in \\boxed{}.",
+    ),
+}

@@ -1,0 +1,62 @@
+"""Read and check every row once, and keep them in a temporary file: memory holds a few numbers per row."""
+
+import os
+import pickle
+import tempfile
+from array import array
+from collections.abc import Iterable
+
+from config.errors import UserError
+from config.schema import DataConfig
+from trainer.data.examples import SURROGATE, BadRowError, Example, column_with_bad_text, depth_exceeds, read_example
+from trainer.data.files import PlacedRow, too_deep, too_large
+
+BAD_ROWS_SHOWN = 10
+
+
+class ExampleStore:
+    def __init__(self, rows: Iterable[PlacedRow], config: DataConfig, needs_truth: bool) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, and goes when it is collected.)
+        self._offsets = array("q", [0])
+        self.prompt_bytes = array("q")
+        self.first_place_of_source: dict[str, str] = {}
+        problems = []
+        try:
+            for place, row in rows:
+                try:
+                    self._add(place, row, config, needs_truth)
+                except BadRowError as error:
+                    problems.append(f"{place}, {error}")
+                if len(problems) == BAD_ROWS_SHOWN:
+                    raise UserError(f"Reading stopped after {BAD_ROWS_SHOWN} bad rows.")
+            self._file.flush()
+        except UserError as error:
+            problems += error.problems
+        except OSError as error:
+            problems.append(f"The rows cannot be kept in {tempfile.gettempdir()} ({error.strerror}). Set TMPDIR.")
+        if problems:
+            raise UserError(*problems)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, row: int) -> Example:
+        start, end = self._offsets[row], self._offsets[row + 1]
+        return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+
+    def _add(self, place: str, row: object, config: DataConfig, needs_truth: bool) -> None:
+        if not isinstance(row, dict):
+            raise UserError(f"{place} must be an object with named columns, not {row!r:.60}.")
+        if depth_exceeds(row, config.max_row_depth):
+            raise too_deep(place)
+        example = read_example(place, row, config, needs_truth)
+        stored = pickle.dumps(tuple(example))
+        if len(stored) > config.max_row_bytes:
+            raise too_large(place, config.max_row_bytes)
+        # Pickled, every surrogate starts with this byte, so most rows need no closer look.
+        if b"\xed" in stored and not SURROGATE.search(place) and (column := column_with_bad_text(row)):
+            raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
+        self._file.write(stored)
+        self._offsets.append(self._offsets[-1] + len(stored))
+        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages))
+        self.first_place_of_source.setdefault(example.data_source, place)

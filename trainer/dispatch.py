@@ -1,0 +1,80 @@
+"""Which rows go to which rank, in which micro-batches."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from config.older_names import GLOBAL_CAPS
+from config.schema import ACTOR, REF, ROLLOUT, Config, UpdateConfig
+from rollout.batch import Array, Batch
+from workers.facts import ModelFacts
+from workers.planning import Budget, cut_mini_batches, plan_micro_batches
+from workers.reducer import Totals
+from workers.update import MiniBatch
+
+TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
+MINI_BATCH_PROMPTS = 256
+# Before `_max_token_len_per_gpu` and `_micro_batch_size_per_gpu`, these start the keys of a role's budget.
+UPDATE_KEYS = {"actor": f"{ACTOR}.ppo", "critic": "critic.ppo"}
+PASS_KEYS = {"actor": f"{ROLLOUT}.log_prob", "ref": f"{REF}.log_prob", "critic": "critic.log_prob"}
+
+
+class Dispatcher:
+    def __init__(self, config: Config, facts: Mapping[str, ModelFacts], ranks: int) -> None:
+        self._config = config
+        self._facts = facts
+        self._ranks = ranks
+
+    def for_pass(self, role: str, batch: Batch) -> list[list[Batch]]:
+        """Per rank, the micro-batches of a pass without gradients."""
+        cap = self._row_cap(PASS_KEYS[role]) or (self._row_cap(UPDATE_KEYS[role]) if role == "critic" else None)
+        return self._micro_batches(batch, self._budget(role, PASS_KEYS[role], cap))
+
+    def for_update(self, role: str, config: UpdateConfig, batch: Batch, computed: Array) -> list[list[MiniBatch]]:
+        """Per rank, its part of each mini-batch. Rows that are not `computed` count in the denominators alone."""
+        budget = self._budget(role, UPDATE_KEYS[role], self._row_cap(UPDATE_KEYS[role]))
+        work: list[list[MiniBatch]] = [[] for _ in range(self._ranks)]
+        trained = batch.row_sums(batch.mask)
+        for rows in cut_mini_batches(batch, config.ppo_mini_batch_size or MINI_BATCH_PROMPTS):
+            totals = Totals(int(trained[rows].sum()), int(np.count_nonzero(trained[rows])))
+            for own, part in zip(work, self._micro_batches(batch, budget, rows[computed[rows]]), strict=True):
+                own.append(MiniBatch(part, totals))
+        return work
+
+    def _micro_batches(self, batch: Batch, budget: Budget, rows: Array | None = None) -> list[list[Batch]]:
+        batch = batch if rows is None or len(rows) == len(batch) else batch.take(rows)
+        return [[batch.take(part) for part in own] for own in plan_micro_batches(batch, self._ranks, budget)]
+
+    def _row_cap(self, keys: str) -> int | None:
+        lifted = self._config.value(GLOBAL_CAPS[f"{keys}_micro_batch_size"])
+        return None if lifted else self._config.value(f"{keys}_micro_batch_size_per_gpu")
+
+    def _budget(self, role: str, keys: str, rows: int | None) -> Budget:
+        facts = self._facts[role]
+        tokens = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET[self._config.trainer.device]
+        return Budget(tokens, 1 if facts.unpackable_because else rows, facts.token_flops / facts.key_flops)
+
+
+def epoch_order(mini_batches: int, config: UpdateConfig, seed: list[int]) -> list[int]:
+    """The first epoch needs no shuffling: the prompts were drawn in a random order."""
+    random, first = np.random.default_rng(seed), np.arange(mini_batches)
+    later = [random.permutation(first) if config.shuffle else first for _ in range(config.ppo_epochs - 1)]
+    return np.concatenate([first, *later]).tolist()
+
+
+def balance_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, float]:
+    """Tokens per rank: had the rows been dealt in their order, and as they were dealt."""
+
+    def tokens(rows: Batch) -> Array:
+        return rows.lengths + rows.prompt_lengths
+
+    plain = [int(share.sum()) for share in np.array_split(tokens(batch), len(work))]
+    dealt = [sum(int(tokens(rows).sum()) for part in own for rows in part.micro_batches) for own in work]
+    metrics = {
+        "min": min(plain),
+        "max": max(plain),
+        "minmax_diff": max(plain) - min(plain),
+        "mean": sum(plain) / len(work),
+    }
+    metrics |= {"balanced_min": min(dealt), "balanced_max": max(dealt)}
+    return {f"global_seqlen/{name}": value for name, value in metrics.items()}

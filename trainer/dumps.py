@@ -1,0 +1,51 @@
+"""Episodes as text, for files and loggers."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from reward.function import plain
+from rollout.batch import Batch
+from trainer.data.prompts import PromptSet
+
+log = logging.getLogger("tandem")
+Record = dict[str, Any]
+
+
+def records(batch: Batch, prompts: PromptSet, step: int) -> Iterator[Record]:
+    inputs = dict(
+        zip(batch.prompts, prompts.tokenizer.decode([p.token_ids for p in batch.prompts.values()]), strict=True)
+    )
+    truths = {draw: prompts[prompt.row].ground_truth for draw, prompt in batch.prompts.items()}
+    for row, draw in enumerate(batch.groups.tolist()):
+        fields = {name: column[row] for name, column in batch.extras.items() if column[row] is not None}
+        yield {
+            "score": batch.scores[row],
+            **fields,
+            "input": inputs[draw],
+            "output": batch.texts[row],
+            "gts": truths[draw],
+            "step": step,
+        }
+
+
+def dump(rows: Iterable[Record], folder: str, step: int) -> None:
+    file = Path(folder).expanduser() / f"{step}.jsonl"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("w", encoding="utf-8", errors="backslashreplace") as lines:
+            lines.writelines(json.dumps(_finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
+    except OSError as error:
+        log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,105 @@
+"""Hand metrics to the loggers so that none can stop or block training."""
+
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import methodcaller
+from typing import Any, Self
+
+from config.errors import first_line
+from config.older_names import with_older_metrics
+from config.schema import Config
+from config.show import shareable
+from trainer.loggers import LOGGERS, Logger, append_line
+from trainer.run_folder import RunFolder
+
+log = logging.getLogger("tandem")
+Message = Callable[[Logger], None]
+
+
+class _Guard:
+    """Shows a logger's first failure. Later calls are still made, since a server may come back."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._has_failed = False
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not self._has_failed:
+                log.warning(
+                    "Logging to %s failed, and training goes on: %s: %s",
+                    self._name,
+                    type(error).__name__,
+                    first_line(error),
+                )
+            self._has_failed = True
+
+
+class _Channel(threading.Thread):
+    """One logger, from its start to its end on a thread of its own."""
+
+    def __init__(self, name: str, build: Callable[[], Logger]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._build = build
+        self.start()
+
+    def run(self) -> None:
+        guard, logger = _Guard(self.name), None
+        with guard():
+            logger = self._build()
+        for message in iter(self.messages.get, None):
+            with guard():
+                if logger:
+                    message(logger)
+        with guard():
+            if logger:
+                logger.close()
+
+
+class Loggers:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._file, self._file_guard = folder.metrics, _Guard(str(folder.metrics))
+        self._patience_s = config.trainer.logger_timeout_s
+        self._channels = [
+            _Channel(name, functools.partial(LOGGERS[name], shareable(config), folder.path))
+            for name in dict.fromkeys(config.trainer.logger)
+            if name in LOGGERS
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._send(None)
+        deadline = time.monotonic() + self._patience_s
+        for channel in self._channels:
+            channel.join(max(0, deadline - time.monotonic()))
+            if channel.is_alive():
+                log.warning(
+                    "%s did not finish within trainer.logger_timeout_s. All metrics are in %s", channel.name, self._file
+                )
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        plain = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        with self._file_guard():
+            append_line(self._file, step, plain)
+        for channel in self._channels:
+            channel.messages.put(
+                methodcaller("log", step, plain if channel.name == "console" else with_older_metrics(plain))
+            )
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._send(methodcaller("log_samples", step, samples))
+
+    def _send(self, message: Message | None) -> None:
+        for channel in self._channels:
+            channel.messages.put(message)

@@ -1,0 +1,50 @@
+"""Rows of a prompt set in, scored episodes out."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from config.schema import Config, SamplingConfig
+from rollout.batch import Batch, Prompt
+from rollout.engine import Sampling
+from rollout.episodes import Episode
+from trainer.data.prompts import PromptSet
+from trainer.meter import Meter
+from trainer.scoring import Scorer, failures
+from trainer.worker_group import Workers
+
+
+class Sampler:
+    def __init__(self, config: Config, workers: Workers, scorer: Scorer) -> None:
+        self._config = config
+        self._workers = workers
+        self._scorer = scorer
+
+    def sample(
+        self, prompts: PromptSet, rows: Mapping[int, int], how: SamplingConfig, meter: Meter, phase: str = "gen"
+    ) -> Batch:
+        """`rows` maps each draw to its row of `prompts`."""
+        config = self._config
+        examples = {draw: prompts[row] for draw, row in rows.items()}
+        encoded = prompts.encode(list(examples.values()))
+        drawn = [
+            Prompt(draw, np.array(ids, dtype=np.int32), rows[draw]) for draw, ids in zip(rows, encoded, strict=True)
+        ]
+        episodes = [Episode(prompt, sample) for prompt in drawn for sample in range(how.n)]
+        stop_ids = () if config.rollout.ignore_eos else prompts.tokenizer.stop_ids
+        sampling = Sampling(
+            config.data.max_response_length,
+            stop_ids,
+            how.temperature,
+            how.top_p,
+            max(how.top_k, 0),
+            config.context_length,
+        )
+        with meter.time("update_weights"):
+            self._workers.sync_weights()
+        with meter.time(phase):
+            batch = self._workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}")
+        with meter.time("reward"):
+            batch = self._scorer.add_scores(batch, examples)
+        meter.add("reward/failures", failures(batch))
+        return batch

@@ -1,0 +1,49 @@
+"""What the driver needs to know of a model, to plan its passes and to count their work."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollout.batch import Batch
+from workers.model import PolicyModel
+from workers.sharded_model import ShardedModel
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    kernel: str | None
+    unpackable_because: str | None
+    token_flops: float
+    """Of the blocks' matrices, for one token going forward."""
+    head_flops: float
+    key_flops: float
+    """Of attention in all layers, for one query and one key."""
+    device_flops: float
+
+    @staticmethod
+    def of(model: ShardedModel) -> "ModelFacts":
+        network, kernel = model.module.network, model.module.kernel
+        text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
+        # A matrix of three dimensions holds experts, of which a token meets only a few.
+        active = getattr(text, "num_experts_per_tok", None) or 1
+        weights = sum(
+            parameter.numel() * (active / len(parameter) if parameter.ndim == 3 else 1)
+            for parameter in network.base_model.parameters()
+            if parameter.ndim > 1 and parameter is not embedding
+        )
+        return ModelFacts(
+            kernel.__name__.removesuffix("_kernel") if kernel else None,
+            model.unpackable_because,
+            token_flops=2 * weights,
+            head_flops=2 * embedding.numel() * isinstance(model.module, PolicyModel),
+            key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * model.head_size,
+            device_flops=model.device.flops,
+        )
+
+    def forward_flops(self, batch: Batch) -> float:
+        """Of the least work that these rows need: each prompt once, and the head on trained tokens."""
+        prompts = np.array([len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float)
+        responses = np.maximum(batch.lengths - 1.0, 0)
+        keys = (prompts**2).sum() / 2 + (responses * (batch.prompt_lengths + responses / 2)).sum()
+        tokens = prompts.sum() + responses.sum()
+        return float(self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys)
