@@ -23,7 +23,7 @@ SWITCHED_ON = "|".join(
     [
         r"(reward_model.enable|distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
         r"(ulysses_sequence_parallel_size|expert_parallel_size|lora_rank|fsdp_size)=(?!(1|0|-1)$)",
-        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.steps=\[",
+        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.steps=\[|lora_adapter_path=|sandbox_fusion.url=",
     ]
 )
 

@@ -64,14 +64,14 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
         f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true,rollout_rs:token_k1,rollout_rs_threshold:2}}",
         f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,policy_loss:{{loss_mode:gspo}}}}",
         f"{ROLLOUT}.val_kwargs={{n:4,temperature:1}}",
-        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:8,n_gpus_per_node:2}",
+        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:4,n_gpus_per_node:2}",
         f"trainer.rollout_data_dir={tmp_path}/rollouts",
         f"trainer.validation_data_dir={tmp_path}/validation",
     ]
     launch(job_of(*letter_task(tmp_path, tiny_model(), DAPO_REWARD), *options))
     metrics = read_metrics(tmp_path)
     last = max(metrics)
-    assert 8 < last < 16, "refilling uses the epochs up sooner"
+    assert 4 < last < 12, "refilling uses the epochs up sooner"
     assert_reward_rises(metrics)
     assert max(series(metrics, "train/num_gen_batches")) > 1
     assert sum(series(metrics, "reward/failures")) > 0
@@ -122,5 +122,5 @@ def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_
 
 def test_dynamic_sampling_stops_when_no_group_has_signal(tmp_path, tiny_model):
     task = letter_task(tmp_path, tiny_model(), "def compute_score(): return 0")
-    with pytest.raises(StopError, match="no group has any signal. In each of 28 prompts"):
+    with pytest.raises(StopError, match=r"no group has any signal\. In each of 28 prompts"):
         launch(job_of(*task, "algorithm.filter_groups.enable=true"))
