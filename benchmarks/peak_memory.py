@@ -1,7 +1,7 @@
-"""Run a command and print the memory of all its processes: `python benchmarks/peak_memory.py COMMAND...`.
+"""Run a command and print the memory of all its processes: `python -m benchmarks.peak_memory COMMAND...`.
 
-Memory is the sum of proportional set sizes, so shared pages count once. It is sampled twice a second, and the peak
-since the last report is printed whenever the command prints a `step:` line.
+Memory is the sum of proportional set sizes, so shared pages count once. The peak since the last report is printed
+whenever the command prints a `step:` line.
 """
 
 import subprocess
@@ -13,26 +13,27 @@ from contextlib import suppress
 import psutil
 
 
-def memory_gib(root: psutil.Process) -> float:
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total / 2**30
-
-
-def main() -> int:
-    command = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True)
+def watch_memory(command: subprocess.Popen[str], every_s: float) -> list[float]:
+    """Samples in GiB. The list grows for as long as the command runs."""
     root, samples = psutil.Process(command.pid), [0.0]
 
     def sample() -> None:
         while command.poll() is None:
-            samples.append(memory_gib(root))
-            time.sleep(0.5)
+            total = 0
+            with suppress(psutil.Error):
+                for process in (root, *root.children(recursive=True)):
+                    with suppress(psutil.Error):
+                        total += process.memory_full_info().pss
+            samples.append(total / 2**30)
+            time.sleep(every_s)
 
     threading.Thread(target=sample, daemon=True).start()
-    reported = 0
+    return samples
+
+
+def main() -> int:
+    command = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True)
+    samples, reported = watch_memory(command, every_s=0.5), 0
     for line in command.stdout or ():
         print(line, end="", flush=True)
         if line.startswith("step:"):

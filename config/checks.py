@@ -45,6 +45,9 @@ def conflicts(config: Config) -> Iterator[str]:
             f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from 1 to the "
             f"{limits.max_resp_len} tokens of max_resp_len."
         )
+    profiler = config.global_profiler
+    if profiler.steps and profiler.tool not in (None, "torch"):
+        yield f"global_profiler.tool asks for {profiler.tool}, which Tandem does not offer. Use torch."
     try:
         rejection_rules(config.correction)
     except UserError as error:

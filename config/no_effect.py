@@ -69,6 +69,7 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield validation, bool(config.data.val_files or config.data.val_fraction), "data.val_files or data.val_fraction"
     sampled = config.rollout.val_kwargs.temperature > 0
     yield f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}", sampled, f"{ROLLOUT}.val_kwargs.temperature above 0"
+    yield f"{{global_profiler,{ACTOR}.profiler}}.*", bool(config.global_profiler.steps), "trainer.profile_steps"
     only_vllm = "gpu_memory_utilization,max_num_batched_tokens,enforce_eager,enable_*,engine_kwargs.*"
     yield f"{ROLLOUT}.{{{only_vllm}}}", config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"
     only_gpu = f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"

@@ -33,6 +33,7 @@ OLDER_NAMES = {
     "data.trust_remote_code": f"{MODEL}.trust_remote_code",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
     "trainer.rejection_sample": "algorithm.filter_groups.enable",
+    "trainer.profile_steps": "global_profiler.steps",
     "ray_init": "ray_kwargs.ray_init",
 }
 # Caps on the sequences of a pass over all devices, each with its form per device and the switch that lifts it.

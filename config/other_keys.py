@@ -57,6 +57,11 @@ CANNOT_MATTER = {
         "algorithm.filter_groups.max_inflight_gen_batches",
     ],
     "the schedule's length is the run's": [f"{{{ACTOR},critic}}.optim.total_training_steps"],
+    "a rank writes one trace of a whole step, with all its roles and devices": [
+        "global_profiler.{profile_continuous_steps,relocate_results,global_tool_config.*}",
+        f"{PROFILED}.{{enable,tool,save_path,tool_config.*}}",
+        f"{{{REF},{ROLLOUT},critic}}.profiler.{{all_ranks,ranks}}",
+    ],
     "it names one of verl's own classes": ["*._target_"],
     "Hydra writes no folder or log here; see trainer.default_local_dir": ["hydra.*", "hydra/*"],
 }
@@ -115,19 +120,11 @@ MISSING_FEATURES = [
         "float16", [f"{{{ROLLOUT},{FSDP}}}.dtype"], "Use trainer.precision.", _other_than("bfloat16", "bf16", "auto")
     ),
     Feature("the optimal-token-baseline estimator", [f"{ACTOR}.calculate_sum_pi_squared"]),
+    Feature("a command after profiling", ["global_profiler.finish_hook_cmd"]),
     Feature("the GDPO estimator", ["algorithm.gdpo_reward_keys"]),
     Feature("preference-feedback PPO", ["algorithm.use_pf_ppo"], options=("algorithm.pf_ppo.*",)),
     Feature("offloading activations", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
     Feature("importing a model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
-    Feature(
-        "profiling",
-        ["global_profiler.steps", "trainer.profile_steps"],
-        options=(
-            "global_profiler.{tool,save_path,profile_continuous_steps,relocate_results,finish_hook_cmd}",
-            "global_profiler.global_tool_config.*",
-            f"{PROFILED}.{{enable,all_ranks,ranks,tool,save_path,tool_config.*}}",
-        ),
-    ),
     Feature(
         "LoRA",
         [f"{MODELS}.{{lora_rank,lora_adapter_path}}"],
@@ -158,7 +155,6 @@ MISSING_FEATURES = [
     Feature("sequence parallelism", [f"{{{ROLES},{FSDP}}}.ulysses_sequence_parallel_size"], is_on=_other_than(1)),
     Feature("hybrid sharding", [f"{FSDP}.fsdp_size"], "Remove the key to shard over all devices.", _other_than(-1)),
     Feature("FSDP's offload policy", [f"{FSDP}.offload_policy"], "Use param_offload and optimizer_offload."),
-    Feature("keeping weights gathered", [f"{FSDP}.reshard_after_forward"], is_on=lambda value: not _is_set(value)),
     Feature(
         "training without fp32 master weights",
         [f"{{{ACTOR}.fsdp_config,critic.fsdp}}.model_dtype"],

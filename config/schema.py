@@ -86,6 +86,9 @@ class OptimConfig:
 @dataclass(frozen=True)
 class FrozenFsdpConfig:
     param_offload: bool | None = setting(None, "Keep weights in host memory between uses; null is when needed")
+    reshard_after_forward: bool | None = setting(
+        None, "Gather a block's weights anew for each pass; null is only for a model too large to stay whole"
+    )
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,12 @@ class PolicyLossConfig:
 
 
 @dataclass(frozen=True)
+class ProfiledRanksConfig:
+    ranks: list[int] = setting([], "Ranks that write a trace; empty is all", at_least=0)
+    all_ranks: bool = setting(False, "Every rank, whatever ranks says")
+
+
+@dataclass(frozen=True)
 class ActorConfig(UpdateConfig):
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     clip_ratio: float = setting(0.2, "Both clip bounds at once", at_least=0)
@@ -138,6 +147,7 @@ class ActorConfig(UpdateConfig):
     kl_loss_coef: float = setting(0.001, "Weight of that KL", at_least=0)
     kl_loss_type: KlEstimator = setting("low_var_kl", "Estimator of that KL")
     fsdp_config: FsdpConfig = section(FsdpConfig)
+    profiler: ProfiledRanksConfig = section(ProfiledRanksConfig)
 
 
 @dataclass(frozen=True)
@@ -347,6 +357,13 @@ class TrainerConfig:
 
 
 @dataclass(frozen=True)
+class ProfilerConfig:
+    steps: list[int] = setting([], "Steps of which each rank writes a trace; also trainer.profile_steps", at_least=1)
+    tool: str | None = setting("torch", "The profiler, which must be torch")
+    save_path: str | None = setting(None, "Folder for the traces; null is profile in the run folder")
+
+
+@dataclass(frozen=True)
 class RayConfig:
     ray_init: dict[str, Any] = setting({}, "Further arguments for ray.init")
 
@@ -379,6 +396,7 @@ class Config:
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+    global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
     given: dict[str, str] = field(default_factory=dict)
     """The keys that the user gave, by today's name, each as they spelt it."""

@@ -1,6 +1,8 @@
 """The one batch type: rows of tokens in flat arrays with offsets, never padded."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -112,13 +114,15 @@ class Batch:
 
     def split(self, per_token: Array) -> list[Array]:
         """One view per row."""
-        return np.split(per_token, self.offsets[1:-1]) if len(self) else []
+        return [per_token[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
     def row_sums(self, per_token: Array) -> Array:
-        sums, filled = np.zeros(len(self)), self.lengths > 0
-        if filled.any():
-            sums[filled] = np.add.reduceat(per_token, self.offsets[:-1][filled], dtype=np.float64)
-        return sums
+        """Row by row, since `reduceat` would first copy the whole column to float64."""
+        total: Any = np.count_nonzero if per_token.dtype == bool else functools.partial(np.add.reduce, dtype=np.float64)
+        return np.array([total(row) for row in self.split(per_token)], dtype=np.float64)
+
+    def trained(self, per_token: Array) -> Array:
+        return per_token if self.mask.all() else per_token[self.mask]
 
     def spread(self, per_row: Array) -> Array:
         return np.repeat(per_row, self.lengths)
@@ -143,6 +147,10 @@ class Batch:
         }
         prompts = {draw: self.prompts[draw] for draw in self.groups[index].tolist()}
         return self.with_columns(prompts=prompts, extras={k: v[index] for k, v in self.extras.items()}, **columns)
+
+    def where(self, wanted: Array) -> Self:
+        """`take` for a boolean array, without a copy if it takes all."""
+        return self if wanted.all() else self.take(wanted)
 
     def with_ids(self, ids: Array) -> Self:
         """The rows with these ids, in that order."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.batch import Finish
+from rollout.decode_attention import use_decode_attention
 from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.sampler import draw_tokens
 from rollout.skeleton import stored_tensors
@@ -89,6 +90,7 @@ class BuiltinEngine:
     def __init__(self, skeleton: Any, device: torch.device, max_rows: int) -> None:
         self.version: int | None = None
         self._model = skeleton.eval().requires_grad_(False)
+        use_decode_attention(skeleton)
         self._device = device
         self._max_rows = max_rows
         self._waiting: dict[int, Request] = {}

@@ -43,9 +43,12 @@ def add_advantages(batch: Batch, config: AlgorithmConfig, group_size: int = 1) -
         silent |= Groups(batch).size == 1
     if config.mask_truncated_samples:
         silent |= (batch.finish == Finish.LENGTH) & (batch.scores == 0)
+
+    def masked(values: Array, mask: Array) -> Array:
+        return (values if mask.all() else np.where(mask, values, 0)).astype(batch.rewards.dtype, copy=False)
+
     return batch.with_columns(
-        advantages=np.where(batch.mask & ~batch.spread(silent), advantages, 0).astype(batch.rewards.dtype),
-        returns=np.where(batch.mask, returns, 0).astype(batch.rewards.dtype),
+        advantages=masked(advantages, batch.mask & ~batch.spread(silent)), returns=masked(returns, batch.mask)
     )
 
 
@@ -98,7 +101,7 @@ def discounted_sums(batch: Batch, terms: Array, discount: float) -> Array:
 
 
 def per_response(batch: Batch, advantages: Array) -> tuple[Array, Array]:
-    per_token = batch.spread(advantages)
+    per_token = batch.spread(advantages.astype(batch.rewards.dtype))
     return per_token, per_token
 
 

@@ -42,8 +42,9 @@ class Dispatcher:
         return work
 
     def _micro_batches(self, batch: Batch, budget: Budget, rows: Array | None = None) -> list[list[Batch]]:
-        batch = batch if rows is None or len(rows) == len(batch) else batch.take(rows)
-        return [[batch.take(part) for part in own] for own in plan_micro_batches(batch, self._ranks, budget)]
+        rows = np.arange(len(batch)) if rows is None else rows
+        plan = plan_micro_batches(batch.only().take(rows), self._ranks, budget)
+        return [[batch.take(rows[part]) for part in own] for own in plan]
 
     def _row_cap(self, keys: str) -> int | None:
         lifted = self._config.value(GLOBAL_CAPS[f"{keys}_micro_batch_size"])

@@ -28,8 +28,8 @@ class TokenRewards:
     def add_to(self, batch: Batch, meter: Meter) -> Batch:
         """Every row has a trained token, and the last of them carries the score."""
         rewards = np.zeros(len(batch.mask), dtype=np.float32)
-        trained = np.flatnonzero(batch.mask)
-        rewards[trained[np.searchsorted(trained, batch.offsets[1:]) - 1]] = batch.scores
+        from_the_end = np.array([mask[::-1].argmax() for mask in batch.split(batch.mask)], dtype=np.int64)
+        rewards[batch.offsets[1:] - 1 - from_the_end] = batch.scores
         return batch.with_columns(
             rewards=self.penalise(rewards, batch, meter) if self._config.use_kl_in_reward else rewards
         )

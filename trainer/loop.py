@@ -62,10 +62,10 @@ class Trainer:
 
     def _train(self) -> Meter:
         meter, step = Meter(), self.step + 1
-        with meter.time("step"):
+        with self.workers.tracing(step, self.run_folder.traces), meter.time("step"):
             episodes = self.source.next(meter)
             if (trainable := episodes.trainable).any():
-                self.algorithm.learn(episodes if trainable.all() else episodes.take(trainable), step, meter)
+                self.algorithm.learn(episodes.where(trainable), step, meter)
             if folder := self.config.trainer.rollout_data_dir:
                 with meter.time("dump_rollout_generations"):
                     dump(records(episodes, self.source.prompts, step), folder, step)

@@ -1,5 +1,7 @@
 """Statistics of a step, under verl's names."""
 
+import math
+
 import numpy as np
 
 from config.schema import Config
@@ -8,6 +10,8 @@ from trainer.correction import gap_metrics
 from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
+# The dozens of statistics of log-probs would take the driver longer than all else in a large step.
+POLICY_METRIC_TOKENS = 2**22
 
 
 def spread(name: str, values: Array) -> Metrics:
@@ -51,21 +55,28 @@ def _solved(episodes: Batch) -> Metrics:
 
 
 def batch_metrics(batch: Batch) -> Metrics:
-    returns = batch.returns[batch.mask]
+    returns = batch.trained(batch.returns)
     metrics = {
         **spread("critic/rewards", batch.row_sums(batch.rewards)),
-        **spread("critic/advantages", batch.advantages[batch.mask]),
+        **spread("critic/advantages", batch.trained(batch.advantages)),
         **spread("critic/returns", returns),
     }
     if batch.values is not None:
-        values = batch.values[batch.mask]
+        values = batch.trained(batch.values)
         metrics |= spread("critic/values", values)
         metrics["critic/vf_explained_var"] = 1 - np.var(returns - values) / (np.var(returns) + 1e-5)
     return metrics
 
 
+def representatives(batch: Batch) -> Batch:
+    """Evenly spaced rows that stand for all in `policy_metrics`."""
+    stride = math.ceil(len(batch.mask) / POLICY_METRIC_TOKENS)
+    return batch.take(range(0, len(batch), stride)) if stride > 1 else batch
+
+
 def policy_metrics(batch: Batch, config: Config) -> Metrics:
     """Of rows that the actor has computed: its entropy, and how far the sampler's log-probs are from its own."""
+    batch = representatives(batch)
     return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, config.correction)}
 
 

@@ -16,6 +16,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.trainer.default_local_dir).expanduser().absolute()
         self.logs = self.path / "logs"
+        self.traces = self.path / "profile"
         self.metrics = self.path / "metrics.jsonl"
         if earlier := sorted(self.path.glob("global_step_*/actor/huggingface")):
             raise UserError(

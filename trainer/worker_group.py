@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rollout.engine import Sampling
 from rollout.episodes import Episode
 from single_controller.ray import RayWorkerGroup
 from trainer.dispatch import Dispatcher, balance_metrics, epoch_order
+from trainer.metrics import representatives
 from workers.facts import ModelFacts
 from workers.policy_losses import chosen_loss
 from workers.update import POLICY_OUTPUTS, MiniBatch, Schedule, UpdateReport
@@ -75,7 +77,7 @@ class Workers:
         )
 
     def update_actor(self, batch: Batch, rate: float) -> tuple[dict[str, float], Batch]:
-        """Returns metrics, and the rows whose old log-probs it had to find."""
+        """Returns metrics, and representatives of the rows whose old log-probs it had to find."""
         actor, correction, has_gradient = self.config.actor, self.config.correction, self.rows_with_gradient(batch)
         columns = ["advantages", "old_log_probs", "importance_weights", *["ref_log_probs"] * actor.use_kl_loss]
         columns += ["sampler_log_probs"] * (correction.weighs or correction.bypass_mode)
@@ -87,8 +89,7 @@ class Workers:
         metrics["actor/skipped_rows_ratio"] = 1 - has_gradient.mean()
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
-        rows = Batch.concat([batch.take([]), *computed])
-        return metrics, batch.with_ids(rows.ids).join(rows, *POLICY_OUTPUTS)
+        return metrics, _with_policy_outputs(batch, computed)
 
     def update_critic(self, batch: Batch, rate: float) -> dict[str, float]:
         work = self._dispatcher.for_update(
@@ -101,6 +102,18 @@ class Workers:
 
     def export_actor(self, target: Path) -> None:
         self.group.export_actor(target.absolute())
+
+    @contextmanager
+    def tracing(self, step: int, default_folder: Path) -> Iterator[None]:
+        """Does nothing unless the step is one of those to profile."""
+        profiler = self.config.global_profiler
+        if step in profiler.steps:
+            self.group.start_trace()
+        yield
+        if step in profiler.steps:
+            folder = Path(profiler.save_path or default_folder).expanduser().absolute()
+            self.group.save_trace(folder, step)
+            log.info("The traces of step %d are in %s", step, folder)
 
     def status(self) -> dict[str, float]:
         """Shows the workers' new warnings, and returns the memory metrics of the fullest."""
@@ -122,11 +135,21 @@ class Workers:
             work, [Schedule(rate, order, list(range(measured)))] * self.count
         )
         seconds = time.perf_counter() - start
-        ids = [rows.ids for own in work for part in own for rows in part.micro_batches]
-        computed = batch.only().take(np.isin(batch.ids, np.concatenate([batch.ids[:0], *ids])))
+        computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
         flops = 3 * config.ppo_epochs * self.facts[role].forward_flops(computed)
         speed = {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
         return _update_metrics(role, reports, rate) | speed, [rows for report in reports for rows in report.computed]
+
+
+def _among(batch: Batch, parts: list[Batch]) -> Batch:
+    return batch.where(np.isin(batch.ids, np.concatenate([batch.ids[:0], *(part.ids for part in parts)])))
+
+
+def _with_policy_outputs(batch: Batch, computed: list[Batch]) -> Batch:
+    chosen = representatives(_among(batch.only("sampler_log_probs"), computed))
+    if not len(chosen):
+        return chosen
+    return chosen.join(Batch.concat(_among(part, [chosen]) for part in computed), *POLICY_OUTPUTS)
 
 
 def _update_metrics(role: str, reports: list[UpdateReport], rate: float) -> dict[str, Any]:

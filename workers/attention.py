@@ -1,5 +1,6 @@
 """Attention over packed segments: one function for transformers, with three kernels behind it."""
 
+import functools
 import importlib.util
 import logging
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from config.errors import first_line
+from workers import short_attention
 from workers.packing import Segments
 
 log = logging.getLogger("tandem")
@@ -56,7 +58,13 @@ def sdpa_kernel(
     # `split` has one cheap backward pass, where each slice would have its own of full size.
     parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
     for own in zip(*parts, strict=True):
-        mask = _mask(len(own[0]), len(own[1]), window, query.device)
+        shape = len(own[0]), len(own[1])
+        if query.is_cpu and query.dtype == torch.bfloat16 and shape[0] * shape[1] <= short_attention.LARGEST:
+            outputs.append(short_attention.short_attention(*own, _bias(*shape, window), scale))
+            continue
+        # SDPA's own causal mask starts at the top left, so it serves only a square.
+        is_plain = shape[0] == shape[1] <= (window or shape[1])
+        mask = None if is_plain else _mask(*shape, window, query.device)
         q, k, v = (part.transpose(0, 1)[None] for part in own)
         output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
@@ -67,12 +75,14 @@ def _offsets(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
     return segments.query_offsets, segments.key_offsets, max(segments.query_lengths), max(segments.key_lengths)
 
 
-def _mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor | None:
-    """SDPA's own causal mask starts at the top left, so it serves only a square."""
-    if queries == keys and keys <= (window or keys):
-        return None
+def _mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
     return mask.triu_(keys - queries - window + 1) if window else mask
+
+
+@functools.lru_cache(maxsize=32)  # Every layer asks for the same ones.
+def _bias(queries: int, keys: int, window: int | None) -> Tensor:
+    return torch.where(_mask(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
 def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 import transformers
 
 from config.schema import ACTOR, MODEL, REF, Config, UpdateConfig
@@ -18,6 +19,7 @@ from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
 from rollout.vllm_arguments import vllm_arguments
 from single_controller.base import Dispatch, Worker, register
+from workers.allocator import reuse_freed_memory
 from workers.device import Device, require_device
 from workers.export import write_model
 from workers.facts import ModelFacts
@@ -48,6 +50,7 @@ class ColocatedWorker(Worker):
         self._weights: dict[str, Tenant] = {}
         self._optimizers: dict[str, Tenant] = {}
         self._notices = Notices()
+        self._trace: torch.profiler.profile | None = None
         transformers.logging.disable_progress_bar()
 
     @register(Dispatch.ONE_TO_ALL)
@@ -87,17 +90,19 @@ class ColocatedWorker(Worker):
         policy = functools.partial(
             ShardedModel.policy, self.folder, config.model, self.device, config.rollout.temperature
         )
-        self._admit("actor", policy(), f"{ACTOR}.fsdp_config", config.actor.fsdp_config.param_offload)
+        actor, ref, critic = config.actor.fsdp_config, config.ref.fsdp_config, config.critic.fsdp
+        self._admit("actor", policy(actor.reshard_after_forward), f"{ACTOR}.fsdp_config", actor.param_offload)
         if config.needs_reference and not config.trainer.val_only:
-            self._admit("ref", policy(frozen=True), f"{REF}.fsdp_config", config.ref.fsdp_config.param_offload)
+            self._admit("ref", policy(ref.reshard_after_forward, frozen=True), f"{REF}.fsdp_config", ref.param_offload)
         if with_critic:
             folder = model_folder(config.critic.model.path, "critic.model.path")
-            critic = ShardedModel.critic(folder, config.critic.model, self.device)
-            self._admit("critic", critic, "critic.fsdp", config.critic.fsdp.param_offload)
-            self._train("critic", config.critic, critic_objective, "critic.fsdp", config.critic.fsdp.optimizer_offload)
-        offload = config.actor.fsdp_config.optimizer_offload
+            model = ShardedModel.critic(folder, config.critic.model, self.device, critic.reshard_after_forward)
+            self._admit("critic", model, "critic.fsdp", critic.param_offload)
+            self._train("critic", config.critic, critic_objective, "critic.fsdp", critic.optimizer_offload)
         objective = functools.partial(actor_objective, correction=config.correction)
-        self._train("actor", config.actor, objective, f"{ACTOR}.fsdp_config", offload)
+        self._train("actor", config.actor, objective, f"{ACTOR}.fsdp_config", actor.optimizer_offload)
+        if not self.device.is_gpu:  # Only now, so that what loading has freed goes back to the system.
+            reuse_freed_memory()
         return {role: ModelFacts.of(model) for role, model in self.models.items()}
 
     @register(Dispatch.ONE_TO_ALL)
@@ -143,6 +148,21 @@ class ColocatedWorker(Worker):
         architecture = read_architecture(self.folder, self.config.model)
         architecture.dtype = self.device.dtype
         write_model(weights, architecture, self.tokenizer, self.folder, target)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_trace(self) -> None:
+        chosen = self.config.actor.profiler
+        if chosen.all_ranks or self.rank in (chosen.ranks or [self.rank]):
+            self._trace = torch.profiler.profile()
+            self._trace.start()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save_trace(self, folder: Path, step: int) -> None:
+        if trace := self._trace:
+            self._trace = None
+            trace.stop()
+            folder.mkdir(parents=True, exist_ok=True)
+            trace.export_chrome_trace(str(folder / f"step_{step}_rank_{self.rank}.json.gz"))
 
     @register(Dispatch.ONE_TO_ALL)
     def status(self) -> tuple[dict[str, float], list[str]]:

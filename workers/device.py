@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import timeit
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,17 +22,18 @@ class Device:
     torch_device: torch.device
     dtype: torch.dtype
     mesh: DeviceMesh
+    capacity: float
+    """The memory of the rank that has least, in bytes. The workers on a CPU divide their node's."""
 
     @staticmethod
     def of_this_rank(kind: str, precision: str) -> "Device":
         """A collective, since on mixed hardware all ranks must still compute in one precision."""
-        has_bf16 = torch.tensor(int(has_native_bf16(kind)))
-        dist.all_reduce(has_bf16, dist.ReduceOp.MIN)
-        bf16 = precision == "bf16" or (precision == "auto" and bool(has_bf16))
+        least = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        has_bf16, capacity = least.tolist()
+        dtype = torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
         place = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
-        return Device(
-            place, torch.bfloat16 if bf16 else torch.float32, init_device_mesh(kind, (dist.get_world_size(),))
-        )
+        return Device(place, dtype, init_device_mesh(kind, (dist.get_world_size(),)), capacity)
 
     @property
     def is_gpu(self) -> bool:
@@ -60,6 +62,12 @@ class Device:
             metrics["perf/max_memory_allocated_gb"] = torch.cuda.max_memory_allocated() / GIB
             metrics["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / GIB
         return metrics
+
+
+def _capacity(kind: str) -> float:
+    if kind == "cuda":
+        return torch.cuda.mem_get_info()[1]
+    return psutil.virtual_memory().total / int(os.environ["LOCAL_WORLD_SIZE"])
 
 
 def has_native_bf16(kind: str) -> bool:

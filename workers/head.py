@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, a chunk at a time: no tokens-by-vocabulary matrix outlives its chunk."""
+"""Log-probs and entropy from hidden states, a chunk at a time, in memory that does not grow with the tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}
+
+@dataclass(frozen=True)
+class HeadSizes:
+    """In logits."""
+
+    chunk: int
+    """One matrix product, in the precision of computation."""
+    piece: int
+    """The part of a chunk that is in fp32 at one time. On a CPU it fits the cache."""
+    kept: int
+    """Kept for the backward pass, which computes the chunks beyond these again."""
+
+
+SIZES = {"cuda": HeadSizes(2**28, 2**27, 2**29), "cpu": HeadSizes(2**26, 2**18, 2**27)}
 
 
 @dataclass(frozen=True)
@@ -25,8 +38,8 @@ class LogitTransform:
         return LogitTransform(scale, getattr(text, "final_logit_softcapping", None), temperature)
 
     def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The logits in fp32, and their derivative by `raw`, which is used up."""
-        logits, slope = raw.float(), self.scale / self.temperature
+        """A copy of the logits in fp32, and their derivative by `raw`."""
+        logits, slope = raw.to(torch.float32, copy=True), self.scale / self.temperature
         if not self.softcap:
             return logits if slope == 1 else logits.mul_(slope), slope
         squashed = logits.mul_(self.scale / self.softcap).tanh_()
@@ -38,21 +51,33 @@ def token_log_probs(
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-prob and the entropy there. Row `predictor_of[i]` of `hidden` predicts target i."""
     order = predictor_of.argsort(stable=True)
-    restore = order.argsort().to(hidden.device)
-    log_probs, entropy = _ChunkedHead.apply(
-        hidden, head.weight, head.bias, targets[order.to(hidden.device)], predictor_of[order], transform
-    )
-    return log_probs[restore], entropy[predictor_of.to(hidden.device)]
+    layout = _Layout(hidden, len(head.weight), predictor_of[order], keeps=torch.is_grad_enabled())
+    order = order.to(hidden.device)
+    log_probs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[order], layout, transform)
+    return log_probs[order.argsort()], entropy[predictor_of.to(hidden.device)]
 
 
-def _chunks(hidden: Tensor, vocabulary: int, predictor_of: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Rows of `hidden`, the targets that they predict, and each such target's row within the chunk."""
-    size = max(1, CHUNK_ELEMENTS.get(hidden.device.type, CHUNK_ELEMENTS["cuda"]) // vocabulary)
-    starts = range(0, len(hidden), size)
-    bounds = torch.searchsorted(predictor_of, torch.tensor([*starts, len(hidden)])).tolist()
-    rows = predictor_of.to(hidden.device)
-    for start, first, last in zip(starts, bounds, bounds[1:], strict=False):
-        yield slice(start, start + size), slice(first, last), rows[first:last] - start
+class _Layout:
+    """Cuts the rows of the hidden states into chunks and pieces. The targets are in the order of their rows."""
+
+    def __init__(self, hidden: Tensor, vocabulary: int, predictor_of: Tensor, keeps: bool) -> None:
+        sizes = SIZES[hidden.device.type]
+        self.chunks = _slices(slice(0, len(hidden)), sizes.chunk // vocabulary)
+        self.kept_rows = sizes.kept // vocabulary if keeps else 0
+        self._piece_rows = sizes.piece // vocabulary
+        self._first_target = torch.searchsorted(predictor_of, torch.arange(len(hidden) + 1)).tolist()
+        self._row_of = predictor_of.to(hidden.device)
+
+    def pieces(self, chunk: slice, raw: Tensor) -> Iterator[tuple[Tensor, slice, slice, Tensor]]:
+        """A view of the chunk's logits, its rows, the targets that they predict, and each target's row in the view."""
+        for rows in _slices(chunk, self._piece_rows):
+            own = slice(self._first_target[rows.start], self._first_target[rows.stop])
+            yield raw[rows.start - chunk.start : rows.stop - chunk.start], rows, own, self._row_of[own] - rows.start
+
+
+def _slices(whole: slice, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -63,42 +88,53 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        predictor_of: Tensor,
+        layout: _Layout,
         transform: LogitTransform,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_empty(len(targets), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
-        for rows, own, row_of in _chunks(hidden, len(weight), predictor_of):
-            logits, _ = transform.apply(nn.functional.linear(hidden[rows], weight, bias))
-            log_probs = logits.log_softmax(-1)
-            picked[own] = log_probs[row_of, targets[own]]
-            entropy[rows] = -torch.exp(log_probs, out=logits).mul_(log_probs).sum(-1)
-        ctx.save_for_backward(hidden, weight, bias, targets, predictor_of, entropy)
-        ctx.transform = transform
+        ctx.kept, ctx.layout, ctx.transform = {}, layout, transform
+        for chunk in layout.chunks:
+            raw = nn.functional.linear(hidden[chunk], weight, bias)
+            for piece, rows, own, row_of in layout.pieces(chunk, raw):
+                logits, _ = transform.apply(piece)
+                log_probs = logits.log_softmax(-1)
+                picked[own] = log_probs[row_of, targets[own]]
+                entropy[rows] = -torch.exp(log_probs, out=logits).mul_(log_probs).sum(-1)
+            if chunk.stop <= layout.kept_rows:
+                ctx.kept[chunk.start] = raw
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, predictor_of, entropy = ctx.saved_tensors
+        hidden, weight, bias, targets, entropy = ctx.saved_tensors
         by_picked, by_entropy = grads
         by_picked = entropy.new_zeros(len(targets)) if by_picked is None else by_picked
         by_hidden = torch.empty_like(hidden)
-        by_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        by_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for rows, own, row_of in _chunks(hidden, len(weight), predictor_of):
-            logits, slope = ctx.transform.apply(nn.functional.linear(hidden[rows], weight, bias))
-            # By the logits, a log-prob changes as one-hot - p, and the entropy as -p (log p + entropy).
-            pull = -entropy.new_zeros(len(logits)).index_add_(0, row_of, by_picked[own])[:, None]
-            if by_entropy is not None:
-                pull = pull - by_entropy[rows, None] * (logits.log_softmax(-1) + entropy[rows, None])
-            by_logits = (
-                logits.softmax(-1).mul_(pull).index_put_((row_of, targets[own]), by_picked[own], accumulate=True)
-            )
-            by_raw = (by_logits if isinstance(slope, float) and slope == 1 else by_logits.mul_(slope)).to(hidden.dtype)
-            by_hidden[rows] = by_raw @ weight
-            if by_weight is not None:
-                by_weight += by_raw.T @ hidden[rows]
-            if by_bias is not None:
-                by_bias += by_raw.sum(0, dtype=torch.float32)
+        by_weight = by_bias = None
+        for chunk in ctx.layout.chunks:
+            if (raw := ctx.kept.pop(chunk.start, None)) is None:
+                raw = nn.functional.linear(hidden[chunk], weight, bias)
+            for piece, rows, own, row_of in ctx.layout.pieces(chunk, raw):
+                logits, slope = ctx.transform.apply(piece)
+                # By the logits, a log-prob changes as one-hot - p, and the entropy as -p (log p + entropy).
+                pull = -entropy.new_zeros(len(logits)).index_add_(0, row_of, by_picked[own])[:, None]
+                if by_entropy is not None:
+                    pull = pull - by_entropy[rows, None] * (logits.log_softmax(-1) + entropy[rows, None])
+                by_logits = logits.softmax(-1).mul_(pull)
+                by_logits.index_put_((row_of, targets[own]), by_picked[own], accumulate=True)
+                piece.copy_(by_logits if isinstance(slope, float) and slope == 1 else by_logits.mul_(slope))
+            # `raw` now holds its own gradient.
+            by_hidden[chunk] = raw @ weight
+            if ctx.needs_input_grad[1]:
+                by_weight = _add(by_weight, raw.T @ hidden[chunk])
+            if ctx.needs_input_grad[2]:
+                by_bias = _add(by_bias, raw.sum(0, dtype=torch.float32))
         return by_hidden, by_weight, by_bias, None, None, None
+
+
+def _add(total: Tensor | None, term: Tensor) -> Tensor:
+    """Sums in fp32, but spares a lone term the round trip."""
+    return term if total is None else total.float().add_(term)

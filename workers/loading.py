@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
@@ -26,7 +26,7 @@ def block_number(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype) -> None:
+def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype) -> FSDPModule:
     network = model.network
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
@@ -49,6 +49,7 @@ def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtyp
         )
     root = fully_shard(model, mesh=mesh, mp_policy=policy)
     root.set_reduce_scatter_unused_params(True)
+    return root
 
 
 def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:

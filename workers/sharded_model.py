@@ -23,15 +23,24 @@ from workers.packing import pack
 from workers.probe import check_head, enable_packing
 
 FILLER = Batch.of_rows([([0], [0, 0])])
+# The share of a device's memory that a whole copy of the weights, or of weights and gradients, may take.
+WHOLE_SHARE = 0.1
 
 
 class ShardedModel:
     """Every method is a collective: all ranks call it, with equally many micro-batches."""
 
-    def __init__(self, module: TokenModel, folder: Path, config: ModelConfig, device: Device) -> None:
+    def __init__(
+        self, module: TokenModel, folder: Path, config: ModelConfig, device: Device, reshard: bool | None
+    ) -> None:
         self.module = module
         self.device = device
-        load_sharded(module, folder, device.mesh, device.dtype)
+        room = WHOLE_SHARE * device.capacity / sum(parameter.numel() for parameter in module.parameters())
+        self._keeps_weights = room >= device.dtype.itemsize if reshard is None else not reshard
+        self._keeps_gradients = self._keeps_weights and room >= device.dtype.itemsize + torch.float32.itemsize
+        self._root = load_sharded(module, folder, device.mesh, device.dtype)
+        if self._keeps_weights:
+            self._root.set_reshard_after_forward(False)
         module.train()
         text = module.network.config.get_text_config()
         self.head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
@@ -46,23 +55,36 @@ class ShardedModel:
 
     @classmethod
     def policy(
-        cls, folder: Path, config: ModelConfig, device: Device, temperature: float, frozen: bool = False
+        cls,
+        folder: Path,
+        config: ModelConfig,
+        device: Device,
+        temperature: float,
+        reshard: bool | None = None,
+        frozen: bool = False,
     ) -> "ShardedModel":
         # A frozen model needs no master weights: it computes with the same rounded values either way.
         dtype = device.dtype if frozen else torch.float32
         network = build_skeleton(read_architecture(folder, config), dtype, config.trust_remote_code)
-        return cls(PolicyModel(network, temperature), folder, config, device)
+        return cls(PolicyModel(network, temperature), folder, config, device, reshard)
 
     @classmethod
-    def critic(cls, folder: Path, config: ModelConfig, device: Device) -> "ShardedModel":
+    def critic(cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None) -> "ShardedModel":
         network = build_skeleton(read_architecture(folder, config), torch.float32, config.trust_remote_code, AutoModel)
         add_value_head(network)
-        return cls(ValueModel(network), folder, config, device)
+        return cls(ValueModel(network), folder, config, device, reshard)
 
     def forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
         """For an empty micro-batch, filler runs, so that this rank takes part in every collective."""
         columns = self.module(pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device))
         return tuple(column[: len(micro_batch.token_ids)] for column in columns)
+
+    def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
+        """A mini-batch's parts. Where there is room, weights are gathered once and gradients are reduced once."""
+        for left, micro_batch in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
+            self._root.set_reshard_after_backward(not (left and self._keeps_weights))
+            self._root.set_requires_gradient_sync(not (left and self._keeps_gradients))
+            yield micro_batch
 
     @torch.no_grad()
     def infer(self, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
@@ -72,7 +94,7 @@ class ShardedModel:
         return [with_outputs(*pair, names) for pair in zip(micro_batches, outputs, strict=True)]
 
     def reshard(self) -> None:
-        """After a pass without gradients, FSDP leaves the root's parameters whole."""
+        """After a pass without gradients, FSDP leaves the root's parameters whole, and all that are kept."""
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

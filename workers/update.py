@@ -68,9 +68,8 @@ class Learner:
             mini_batches[later] = replace(mini_batches[later], micro_batches=found)
         for number, index in enumerate(schedule.order):
             mini_batch = mini_batches[index]
-            outputs = [
-                self._backward(micro_batch, mini_batch.totals, report) for micro_batch in mini_batch.micro_batches
-            ]
+            parts = self.model.accumulating(mini_batch.micro_batches)
+            outputs = [self._backward(micro_batch, mini_batch.totals, report) for micro_batch in parts]
             if schedule.measured and number == 0:
                 pairs = zip(mini_batch.micro_batches, outputs, strict=True)
                 mini_batches[index] = replace(

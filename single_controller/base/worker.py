@@ -3,10 +3,11 @@
 import os
 import socket
 from datetime import timedelta
+from typing import Any
 
 
 class Worker:
-    """The group sets RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT before it builds one."""
+    """The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
 
     @property
     def rank(self) -> int:
@@ -24,14 +25,8 @@ class Worker:
         import torch
         import torch.distributed as dist
 
-        address, port = self.get_master_addr_port()
         timeout = timedelta(seconds=timeout_s)
-        listener = None
-        if self.rank == 0:
-            # Left to itself the store would listen on every interface.
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, int(port)), family=family, backlog=4096).detach()
-        store = dist.TCPStore(address, int(port), self.world_size, self.rank == 0, timeout, master_listen_fd=listener)
+        store = self._store(timeout)
         backend, gpu = "gloo", None
         if device == "cuda":
             backend, gpu = "cpu:gloo,cuda:nccl", torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -39,3 +34,19 @@ class Worker:
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout, device_id=gpu
         )
+
+    def _store(self, timeout: timedelta) -> Any:
+        import torch.distributed as dist
+
+        # A TCP store asks the name server about every client, even on loopback.
+        if int(os.environ["LOCAL_WORLD_SIZE"]) == self.world_size:
+            store = dist.FileStore(os.environ["TANDEM_STORE_FILE"], self.world_size)
+            store.set_timeout(timeout)
+            return store
+        address, port = self.get_master_addr_port()
+        listener = None
+        if self.rank == 0:
+            # Left to itself the store would listen on every interface.
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, int(port)), family=family, backlog=4096).detach()
+        return dist.TCPStore(address, int(port), self.world_size, self.rank == 0, timeout, master_listen_fd=listener)

@@ -113,7 +113,7 @@ class RayWorkerGroup:
         self.locations = [locations[index] for index in order]
 
     def _build_workers(self, worker: RayClassWithInitArgs, environment: Mapping[str, str], timeout_s: float) -> None:
-        [port] = self._collect("start-up", {0: self._hosts[0].free_port.remote()}, timeout_s)
+        [rendezvous] = self._collect("start-up", {0: self._hosts[0].rendezvous.remote()}, timeout_s)
         sharing = Counter(location.node_id for location in self.locations)
         factory = ray.cloudpickle.dumps(worker.factory)
         calls = {}
@@ -123,8 +123,8 @@ class RayWorkerGroup:
                 "RANK": str(rank),
                 "WORLD_SIZE": str(self.world_size),
                 "LOCAL_RANK": "0",  # Ray shows each worker its own GPU only.
-                "MASTER_ADDR": self.locations[0].address,
-                "MASTER_PORT": str(port),
+                "LOCAL_WORLD_SIZE": str(sharing[location.node_id]),
+                **rendezvous,
             }
             variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **environment, **identity}
             calls[rank] = host.build.remote(variables, self._log_file(rank), factory)

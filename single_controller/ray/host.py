@@ -45,10 +45,16 @@ class Host:
         cores = min(allowed, int(node["Resources"].get("CPU", allowed)))
         return Location(socket.gethostname(), node["NodeManagerAddress"], node["NodeID"], gpu, os.getpid(), cores)
 
-    def free_port(self) -> int:
+    def rendezvous(self) -> dict[str, str]:
+        """Where the ranks meet, if this is the first of them."""
+        session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         with socket.socket() as probe:
             probe.bind(("", 0))
-            return int(probe.getsockname()[1])
+            return {
+                "MASTER_ADDR": ray.util.get_node_ip_address(),
+                "MASTER_PORT": str(probe.getsockname()[1]),
+                "TANDEM_STORE_FILE": str(session / f"store_{ray.get_runtime_context().get_actor_id()}"),
+            }
 
     def build(self, environment: dict[str, str], log_file: Path | None, pickled_factory: bytes) -> Raised | None:
         try:

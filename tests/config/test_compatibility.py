@@ -23,13 +23,13 @@ SWITCHED_ON = "|".join(
     [
         r"(reward_model.enable|distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
         r"(ulysses_sequence_parallel_size|expert_parallel_size|lora_rank|fsdp_size)=(?!(1|0|-1)$)",
-        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.steps=\[|lora_adapter_path=|sandbox_fusion.url=",
+        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|lora_adapter_path=|sandbox_fusion.url=",
     ]
 )
 
 
 def is_plain_ppo(launch):
-    return launch["entry"] == "ppo" and not launch["config_name"]
+    return launch["entry"] == "ppo" and launch["config_name"] in (None, "ppo_trainer")
 
 
 @pytest.mark.parametrize("launch", list(filter(is_plain_ppo, LAUNCHES)), ids=lambda launch: launch["id"])

@@ -1,5 +1,6 @@
 """Whole runs with the options that verl's users bring."""
 
+import gzip
 import json
 
 import pytest
@@ -91,15 +92,18 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert [len(lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
 
 
-def test_a_users_estimator_loss_and_logger(tmp_path, tiny_model):
+def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     names = ["algorithm.adv_estimator=against_greedy", f"{ACTOR}.policy_loss.loss_mode=doubled", "trainer.logger=steps"]
-    options = [f"trainer.plugins={tmp_path}/plugin.py", "trainer.total_training_steps=2"]
+    options = [f"trainer.plugins={tmp_path}/plugin.py", "trainer.total_training_steps=2", "trainer.profile_steps=[2]"]
     launch(job_of(*letter_task(tmp_path, tiny_model()), *names, *options))
     metrics = read_metrics(tmp_path)[2]
     assert (metrics["actor/seven"], metrics["critic/advantages/max"]) == (pytest.approx(7), 1)
     assert metrics["timing_s/gen_max"] > 0
     assert (tmp_path / "run" / "steps").read_text() == "2"
+    [trace] = (tmp_path / "run" / "profile").iterdir()
+    events = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert (trace.name, "_ChunkedHeadBackward" in events) == ("step_2_rank_0.json.gz", True)
 
 
 def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_path, tiny_model, messages):

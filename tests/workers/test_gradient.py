@@ -44,7 +44,10 @@ def expected_actor_gradient(model, batch, old=None, mode="token-mean"):
 def test_actor_and_critic(load, tiny_model, family, budget):
     actor, critic = tiny_model(family), tiny_model(family, critic=True)
     recompute = [f"{section}.enable_gradient_checkpointing={budget == 37}" for section in (MODEL, "critic.model")]
-    workers = load(actor, f"{ACTOR}.ppo_max_token_len_per_gpu={budget}", *recompute, critic=critic)
+    # One model gathers its weights for each micro-batch and the other keeps them, in turns.
+    reshard = f"{ACTOR}.fsdp_config" if budget == 1 else "critic.fsdp"
+    options = [f"{ACTOR}.ppo_max_token_len_per_gpu={budget}", f"{reshard}.reshard_after_forward=true", *recompute]
+    workers = load(actor, *options, critic=critic)
     assert [bool(facts.unpackable_because) for facts in workers.facts.values()] == [family in UNPACKABLE] * 2
     batch = training_batch()
 

@@ -50,6 +50,26 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch):
         assert attention.first_working([kernel], CPU, torch.float32, 8) is kernel
 
 
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("largest", [0, 2**20])
+def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
+    """As in Qwen2, the keys share an offset far larger than their differences."""
+    monkeypatch.setattr("workers.short_attention.LARGEST", largest)
+    torch.manual_seed(0)
+    segments = Segments([40, 30], [np.arange(40), np.arange(70)], CPU)
+    query, key, value, weights = (torch.randn(n, heads, 64) for n, heads in ((70, 4), (110, 2), (110, 2), (70, 4)))
+    query[..., 0] = key[..., 0] = 128
+    low = [heads.bfloat16().requires_grad_() for heads in (query, key, value)]
+    exact = [heads.detach().float().requires_grad_() for heads in low]
+    found = attention.sdpa_kernel(*low, segments, None, window)
+    expected = by_the_book(*exact, segments.query_offsets, segments.key_offsets, None, (window or 0) - 1)
+    pairs = [
+        (output, *torch.autograd.grad((output * weights).sum(), x)) for output, x in ((found, low), (expected, exact))
+    ]
+    for ours, theirs in zip(*pairs, strict=True):
+        assert (ours - theirs)[..., 1:].norm() < 0.02 * theirs[..., 1:].norm()
+
+
 def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
     install_flash_attn(monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1))
     kernels = [attention.flash_attn_kernel, attention.varlen_kernel]  # torch's has no CPU implementation.
@@ -67,10 +87,10 @@ def test_torchs_own_varlen_accepts_the_call(window):
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == shapes
 
 
-@pytest.mark.parametrize("chunk_rows", [1, 3, 100])
+@pytest.mark.parametrize("rows", [(1, 1, 0), (3, 2, 3), (100, 3, 100), (100, 100, 0)])
 @pytest.mark.parametrize("transform", [head.LogitTransform(), head.LogitTransform(0.5, 2.0, 0.7)])
-def test_the_chunked_head_equals_autograd(monkeypatch, chunk_rows, transform):
-    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 11 * chunk_rows)
+def test_the_chunked_head_equals_autograd(monkeypatch, rows, transform):
+    monkeypatch.setitem(head.SIZES, "cpu", head.HeadSizes(*(11 * count for count in rows)))
     torch.manual_seed(0)
     hidden, linear = torch.randn(7, 5, requires_grad=True), torch.nn.Linear(5, 11)
     predictor_of, targets = torch.tensor([0, 1, 2, 0, 3, 4, 5, 6, 0]), torch.tensor([4, 1, 2, 4, 9, 0, 10, 3, 5])

@@ -35,7 +35,7 @@ def load(request, ray_cluster):
 
 def sample(workers):
     batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(12, temperature=0.8), "test"))
-    return batch, policy_metrics(batch)["rollout_corr/log_prob_abs_diff"]
+    return batch, policy_metrics(batch, workers.config)["rollout_corr/log_prob_abs_diff"]
 
 
 def large_update(workers, batch):

@@ -1,0 +1,22 @@
+"""This machine's matrix-multiply rate: the ceiling for any trainer."""
+
+import timeit
+
+import torch
+
+from workers.device import has_native_bf16
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PRECISION = "bf16" if has_native_bf16(DEVICE) else "fp32"
+
+
+def matmul_flops() -> float:
+    """The best of many runs. On a CPU the shape is that of SmolLM2-135M's largest block matrix."""
+    rows, inner, columns = (8192, 8192, 8192) if DEVICE == "cuda" else (2048, 576, 1536)
+    dtype = torch.bfloat16 if PRECISION == "bf16" else torch.float32
+    a, b = (torch.randn(size, inner, device=DEVICE, dtype=dtype) for size in (rows, columns))
+    return 2 * rows * inner * columns / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=20))
+
+
+if __name__ == "__main__":
+    print(f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}")

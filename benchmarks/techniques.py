@@ -1,0 +1,115 @@
+"""What each technique saves: one update or one generation of `dense`, with that technique turned off."""
+
+import argparse
+import dataclasses
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.sides import tandem_overrides
+from benchmarks.workloads import MODEL, SAMPLES_PER_PROMPT, WORKLOADS, gsm8k_rows
+from config.load import load_config
+from config.schema import ACTOR, ROLLOUT
+from rollout.batch import Batch, Prompt, row_id
+from rollout.engine import Engine, Sampling
+from rollout.episodes import Episode
+from rollout.model_files import model_folder
+from rollout.tokenizer import Tokenizer
+from single_controller.ray import connect
+from trainer.start_workers import start_workers
+from trainer.worker_group import Workers
+from workers import head
+from workers.colocated import ColocatedWorker
+
+BUILTIN = f"{ROLLOUT}.name=hf"
+NOTHING_KEPT = {device: dataclasses.replace(sizes, kept=0) for device, sizes in head.SIZES.items()}
+
+
+@contextmanager
+def workers_with(overrides: list[str], patches: dict[str, object]) -> Iterator[Workers]:
+    """`patches` replace names inside the worker's process."""
+
+    class PatchedWorker(ColocatedWorker):
+        def build_engine(self, name: str) -> Engine:
+            for target, replacement in patches.items():
+                mock.patch(target, replacement).start()
+            return super().build_engine(name)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = load_config([*tandem_overrides("dense", Path(folder)), *overrides])
+        with start_workers(config, False, Path(folder), PatchedWorker) as workers:
+            yield workers
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
+    variants: dict[str, tuple[list[str], dict[str, object]]] = {
+        "the built-in engine": ([BUILTIN], {}),
+        "the built-in engine on stock attention": ([BUILTIN], {"rollout.builtin_engine.use_decode_attention": id}),
+        "vLLM without its prefix cache": ([f"{ROLLOUT}.enable_prefix_caching=false"], {}),
+        "vLLM": ([], {}),
+    }
+    for name, variant in variants.items():
+        with workers_with(*variant) as workers:
+            workers.sync_weights()
+            start = time.perf_counter()
+            batch = workers.generate(episodes, sampling, "benchmark")
+            seconds = time.perf_counter() - start
+            print(f"generation, {name}: {seconds:.1f} s, {batch.lengths.sum() / seconds:.0f} tokens/s", flush=True)
+    return batch
+
+
+def time_updates(batch: Batch) -> None:
+    batch = batch.with_columns(advantages=batch.spread(np.random.default_rng(0).normal(size=len(batch))).astype("f4"))
+    apart = batch.with_columns(
+        prompts={row: Prompt(row, batch.prompts[draw].token_ids) for row, draw in enumerate(batch.groups.tolist())},
+        ids=np.array([row_id(row, 0) for row in range(len(batch))]),
+    )
+
+    def time_update(name: str, workers: Workers, rows: Batch = batch) -> None:
+        workers.update_actor(rows.take(range(SAMPLES_PER_PROMPT)), rate=0)  # The optimizer allocates its state.
+        print(f"update, {name}: {seconds_of(lambda: workers.update_actor(rows, rate=0)):.1f} s", flush=True)
+
+    with workers_with([BUILTIN], {}) as workers:
+        time_update("everything on", workers)
+        time_update("a prompt computed for each response", workers, apart)
+        print(f"a separate pass for old log-probs: {seconds_of(lambda: workers.add_old_log_probs(batch)):.1f} s")
+    variants: dict[str, tuple[list[str], dict[str, object]]] = {
+        "one row a pass": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
+        "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
+        "the head computing its logits twice": ([], {"workers.head.SIZES": NOTHING_KEPT}),
+        "SDPA on short segments": ([], {"workers.short_attention.LARGEST": 0}),
+        "glibc's default allocator": ([], {"workers.colocated.reuse_freed_memory": int}),
+    }
+    for name, (overrides, patches) in variants.items():
+        with workers_with([BUILTIN, *overrides], patches) as workers:
+            time_update(name, workers)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub")
+    rows = gsm8k_rows(WORKLOADS["dense"], 1, parser.parse_args().gsm8k)
+    tokenizer = Tokenizer(model_folder(MODEL, "The model"), load_config(tandem_overrides("dense", Path())).model)
+    prompts = tokenizer.encode_rendered([tokenizer.render(row["prompt"]) for row in rows])
+    episodes = [
+        Episode(Prompt(draw, np.array(ids, dtype=np.int32)), sample)
+        for draw, ids in enumerate(prompts)
+        for sample in range(SAMPLES_PER_PROMPT)
+    ]
+    with connect():
+        time_updates(time_generation(episodes, Sampling(WORKLOADS["dense"].new_tokens, tokenizer.stop_ids)))
+
+
+if __name__ == "__main__":
+    main()
