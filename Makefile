@@ -11,9 +11,12 @@ demo: .venv/.tandem
 env: .venv/.tests
 
 test: env
+	scripts/install_system_packages.sh ip iproute2
 	$(BIN)/python -m pytest
 
 test-slow: env
+	scripts/install_system_packages.sh ip iproute2
+	scripts/install_system_packages.sh slurmctld slurmctld slurmd slurm-client munge
 	$(BIN)/python -m pytest -m slow
 
 lint: env

@@ -32,9 +32,9 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
     for side, found in (("Tandem", tandem), ("TRL", trl)):
         step, generation, sync = (found.typical(f"timing_s/{phase}") for phase in ("step", "gen", "update_weights"))
         print(
-            f"{name}: {side} takes {step:.1f} s a step (generation {generation:.1f}, weight sync {sync:.1f}, passes and "
-            f"the rest {step - generation - sync:.1f}) for {found.typical('response_length/mean'):.0f} tokens a "
-            f"response, and peaks at {found.peak_gib:.1f} GiB of host memory"
+            f"{name}: {side} takes {step:.1f} s a step (generation {generation:.1f}, weight sync {sync:.1f}, "
+            f"passes and the rest {step - generation - sync:.1f}) for {found.typical('response_length/mean'):.0f} "
+            f"tokens a response, and peaks at {found.peak_gib:.1f} GiB of host memory"
         )
     step, phases = (
         tandem.typical("timing_s/step"),

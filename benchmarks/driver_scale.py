@@ -1,4 +1,4 @@
-"""The driver's seconds for a large step after the first, on the real loop and reward pool, with stand-ins for the workers.
+"""The driver's seconds for a large second step, on the real loop and reward pool, with stand-ins for workers.
 
 What goes to a stand-in is pickled, as Ray would. The stand-ins' own time is taken off.
 """

@@ -45,6 +45,11 @@ def conflicts(config: Config) -> Iterator[str]:
             f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from 1 to the "
             f"{limits.max_resp_len} tokens of max_resp_len."
         )
+    trainer = config.trainer
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path, a folder named global_step_<N>."
+    if trainer.best_metric and (trainer.test_freq <= 0 or not (config.data.val_files or config.data.val_fraction)):
+        yield "trainer.best_metric needs validation. Set trainer.test_freq, and data.val_files or data.val_fraction."
     profiler = config.global_profiler
     if profiler.steps and profiler.tool not in (None, "torch"):
         yield f"global_profiler.tool asks for {profiler.tool}, which Tandem does not offer. Use torch."

@@ -24,6 +24,10 @@ class StopError(RunError):
     """The same, but the workers are sound, so what has been learnt can be saved first."""
 
 
+class TemporaryError(RunError):
+    """The run was stopped from outside or lost a node. Started again, it goes on."""
+
+
 def refuse(problems: Iterable[str]) -> None:
     """Raise all the problems together, if there are any."""
     if found := list(dict.fromkeys(problems)):

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.errors import UserError, first_line, suggestion
 from config.key_patterns import is_under
+from config.show import flattened
 
 OUR_FOLDER = Path(__file__).resolve().parent
 ROOT_CONFIG = "ppo_trainer"
@@ -67,7 +68,7 @@ def written_keys(overrides: Sequence[str], folder: Path | None, name: str, job: 
     HydraConfig.instance().set_config(composed)  # For ${hydra:...} in the user's values.
     tree: Any = OmegaConf.to_container(composed)
     del tree["hydra"]
-    written = dict(_flatten(tree))
+    written = dict(flattened(tree))
     for one in parsed:
         for key in [key for key in written if is_under(key, one.key_or_group)]:
             value = written.pop(key)
@@ -114,11 +115,3 @@ def _search_path(primary: Path) -> list[str]:
     """The user's own entries, less those that point into verl, and then ours."""
     listed = OmegaConf.select(OmegaConf.load(primary), "hydra.searchpath", default=[])
     return [*(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")), f"file://{OUR_FOLDER}"]
-
-
-def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -1,7 +1,6 @@
 """Turn the keys that the user wrote into a checked `Config`."""
 
 import argparse
-import dataclasses
 import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -41,7 +40,8 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
     refuse(problems)
     if len({job.trainer.default_local_dir for job in jobs}) == len(jobs):
         return jobs
-    return [_in_subfolder(job, str(number)) for number, job in enumerate(jobs)]
+    key = "trainer.default_local_dir"
+    return [job.with_values({key: str(Path(job.value(key), str(number)))}) for number, job in enumerate(jobs)]
 
 
 def interpret(written: dict[str, Any]) -> tuple[Config, list[str]]:
@@ -137,8 +137,3 @@ def _nearest(key: str, cutoff: float) -> str | None:
         return 2 * whole + last, name
 
     return max(candidates, key=likeness, default=None)
-
-
-def _in_subfolder(config: Config, name: str) -> Config:
-    folder = str(Path(config.trainer.default_local_dir, name))
-    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, default_local_dir=folder))

@@ -70,6 +70,12 @@ def _rules(config: Config) -> Iterator[Rule]:
     sampled = config.rollout.val_kwargs.temperature > 0
     yield f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}", sampled, f"{ROLLOUT}.val_kwargs.temperature above 0"
     yield f"{{global_profiler,{ACTOR}.profiler}}.*", bool(config.global_profiler.steps), "trainer.profile_steps"
+    trainer = config.trainer
+    yield "{trainer.max_*_ckpt_to_keep,*.save_contents}", trainer.keeps_checkpoints, "trainer.save_freq above 0 or null"
+    yield "trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"
+    yield "trainer.best_metric_mode", bool(trainer.best_metric), "trainer.best_metric"
+    if trainer.resume_from_path:
+        yield "trainer.resume_from_path", trainer.resume_mode != "disable", "trainer.resume_mode=resume_path"
     only_vllm = "gpu_memory_utilization,max_num_batched_tokens,enforce_eager,enable_*,engine_kwargs.*"
     yield f"{ROLLOUT}.{{{only_vllm}}}", config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"
     only_gpu = f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"

@@ -63,7 +63,8 @@ OLDER_METRICS = {
     "mfu/actor": "perf/mfu/actor",
     "mfu/critic": "perf/mfu/critic",
 }
-TRANSLATED_KEYS = [*GLOBAL_CAPS, f"{ACTOR}.use_token_level_loss"]
+KEEP_ONE = "trainer.remove_previous_ckpt_in_save"
+TRANSLATED_KEYS = [*GLOBAL_CAPS, f"{ACTOR}.use_token_level_loss", KEEP_ONE]
 
 
 def current_name(key: str) -> str:
@@ -83,7 +84,11 @@ def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[
     for key, value in older.items():
         if value is None:
             continue
-        if key not in GLOBAL_CAPS:
+        if key == KEEP_ONE:
+            values["trainer.max_actor_ckpt_to_keep"] = values["trainer.max_actor_ckpt_to_keep"] or (
+                1 if value else None
+            )
+        elif key not in GLOBAL_CAPS:
             if not value and f"{ACTOR}.loss_agg_mode" not in given:
                 values[f"{ACTOR}.loss_agg_mode"] = "seq-mean-token-mean"
         elif type(value) is not int or value < 1:

@@ -161,13 +161,6 @@ MISSING_FEATURES = [
         "Remove the key: computation is in bf16 all the same.",
         _other_than("fp32", "float32"),
     ),
-    Feature(
-        "resuming from a checkpoint",
-        ["trainer.{resume_mode,resume_from_path}"],
-        "Start from the saved model with actor_rollout_ref.model.path.",
-        _other_than("auto", "disable"),
-        options=(f"{{{ACTOR},critic}}.checkpoint.{{save_contents,load_contents}}", "trainer.max_critic_ckpt_to_keep"),
-    ),
 ]
 
 

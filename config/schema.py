@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-from config.setting import section, setting, settings_of
+from config.setting import build, section, setting, settings_of
 
 KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+", "k3+", "low_var_kl+"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+Content = Literal["model", "optimizer", "extra", "hf_model"]
 ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -97,6 +98,16 @@ class FsdpConfig(FrozenFsdpConfig):
 
 
 @dataclass(frozen=True)
+class ContentsConfig:
+    save_contents: list[Content] = setting(
+        ["model", "optimizer", "extra"], "Parts of a checkpoint; hf_model adds a Hugging Face folder of the actor"
+    )
+    load_contents: list[Content] = setting(
+        ["model", "optimizer", "extra"], "Parts that are restored, if they were saved"
+    )
+
+
+@dataclass(frozen=True)
 class UpdateConfig:
     """What the updates of actor and critic have in common."""
 
@@ -116,6 +127,7 @@ class UpdateConfig:
         None, "Divisor of seq-mean-token-sum-norm", above=0, follows="data.max_response_length"
     )
     optim: OptimConfig = section(OptimConfig)
+    checkpoint: ContentsConfig = section(ContentsConfig)
 
 
 @dataclass(frozen=True)
@@ -341,8 +353,21 @@ class TrainerConfig:
     val_before_train: bool = setting(True, "Validate before the first step")
     test_freq: int = setting(-1, "Steps between validations, with one after the last step; 0 or less is none")
     val_only: bool = setting(False, "Validate once and stop")
-    save_freq: int | None = setting(None, "Steps between saved models; the last step's is always saved")
-    max_actor_ckpt_to_keep: int | None = setting(None, "How many of the newest are kept; null is all", at_least=1)
+    save_freq: int | None = setting(
+        None, "Steps between checkpoints; null goes by save_interval_s, and 0 or less writes just the final model"
+    )
+    save_interval_s: float = setting(1800.0, "Seconds between checkpoints while save_freq is null", above=0)
+    max_actor_ckpt_to_keep: int | None = setting(
+        None, "How many of the newest are kept; null is all if save_freq is set, and else 2", at_least=1
+    )
+    max_critic_ckpt_to_keep: int | None = setting(None, "How many of those keep their critic; null is all", at_least=1)
+    best_metric: str | None = setting(None, "Validation metric by which the best model is kept, as best_step_<N>")
+    best_metric_mode: Literal["max", "min"] = setting("max", "Which end of that metric is best")
+    resume_mode: Literal["auto", "disable", "resume_path"] = setting(
+        "auto", "auto goes on from the run folder's last checkpoint, or else from resume_from_path if that is set"
+    )
+    resume_from_path: str | None = setting(None, "A checkpoint's folder, global_step_<N>")
+    max_restarts: int = setting(2, "Recoveries from a dead or hung worker since the last checkpoint", at_least=0)
     log_val_generations: int = setting(0, "Validation samples sent to the loggers", at_least=0)
     rollout_data_dir: str | None = setting(None, "Folder for each step's responses, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "The same for validation")
@@ -354,6 +379,17 @@ class TrainerConfig:
     logger: list[str] = setting(["console"], "Where metrics go, beside metrics.jsonl")
     logger_timeout_s: float = setting(120.0, "Seconds that the loggers get to finish at the end", above=0)
     ray_wait_register_center_timeout: float = setting(300.0, "Seconds to wait for devices and workers", above=0)
+    probe_timeout_s: float = setting(120.0, "Seconds for each probe of a node, a device or the collectives", above=0)
+    load_timeout_s: float = setting(3600.0, "Seconds for starting the engine, and for loading the models", above=0)
+    stall_timeout_s: float = setting(1200.0, "Seconds without progress after which a step counts as hung", above=0)
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        return not self.val_only and (self.save_freq is None or self.save_freq > 0)
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        return self.max_actor_ckpt_to_keep or (2 if self.save_freq is None else None)
 
 
 @dataclass(frozen=True)
@@ -406,6 +442,11 @@ class Config:
     def value(self, key: str) -> Any:
         return attrgetter(key)(self)
 
+    def with_values(self, values: dict[str, Any]) -> "Config":
+        """By dotted key. The values are not checked, and settings that follow these keep theirs."""
+        present = {key: self.value(key) for key in (*SETTINGS, "given", "accepted")}
+        return build(Config, present | values)
+
     @property
     def model(self) -> PolicyModelConfig:
         return self.actor_rollout_ref.model
@@ -425,6 +466,12 @@ class Config:
     @property
     def correction(self) -> RolloutCorrectionConfig:
         return self.algorithm.rollout_correction
+
+    def update_of(self, role: str) -> UpdateConfig:
+        return self.critic if role == "critic" else self.actor
+
+    def saved_contents(self, roles: list[str]) -> dict[str, list[Content]]:
+        return {role: self.update_of(role).checkpoint.save_contents for role in roles if self.trainer.keeps_checkpoints}
 
     @property
     def context_length(self) -> int:

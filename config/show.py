@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from config.schema import SETTINGS, Config
 from config.setting import Setting
 
 SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
+LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 def shareable(config: Config) -> dict[str, Any]:
@@ -16,11 +18,21 @@ def shareable(config: Config) -> dict[str, Any]:
 
     def clean(tree: Any, key: str) -> Any:
         if not isinstance(tree, dict):
-            return "<hidden>" if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]) else tree
+            if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]):
+                return "<hidden>"
+            return LOGIN_IN_URL.sub("<hidden>", tree) if isinstance(tree, str) else tree
         return {name: clean(value, f"{key}.{name}") for name, value in tree.items()}
 
     sections = dataclasses.asdict(config)
     return {name: clean(tree, name) for name, tree in sections.items() if name not in ("given", "accepted")}
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def default_of(declared: Setting) -> str:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Self
 
 from config.errors import UserError
+from config.machine import usable_cores
 from config.schema import RewardConfig
 from config.user_code import TANDEM_ROOT
 from reward.function import KEY, Fields, Sample
@@ -76,9 +77,8 @@ class _Process:
 
 class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._config = config
-        self._processes = [_Process(config) for _ in range(config.num_workers or min(cores, 8))]
+        self._processes = [_Process(config) for _ in range(config.num_workers or min(usable_cores(), 8))]
         self._is_async = self._is_batch = False
         self._queue: deque[_Call] = deque()
         self._results: dict[int, Fields | str] = {}
@@ -97,6 +97,10 @@ class RewardPool:
 
     def score(self, samples: list[Sample], meanwhile: Callable[[], None] = lambda: None) -> list[Fields | str]:
         """Per sample, its fields or why it failed. `meanwhile` is called every few seconds."""
+        for index, process in enumerate(self._processes):
+            if process.calls:  # Of a batch that was abandoned. Their answers must not count for this one.
+                process.kill()
+                self._processes[index] = _Process(self._config)
         self.wait_until_ready()
         size = max(1, len(samples)) if self._is_batch else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))

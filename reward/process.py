@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
+from config.signals import STOP_SIGNALS
 from config.user_code import callable_in, import_file, neighbours_first
 from reward.function import KEY, Fields, RewardFunction, Sample
 from reward.scorers import default_compute_score
@@ -23,6 +24,8 @@ PR_SET_PDEATHSIG = 1
 def serve(descriptor: int) -> None:
     if sys.platform == "linux":  # Even while stuck in user code, do not outlive the driver.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     path, name, timeout_s, options = connection.recv()
     with ExitStack() as imports:

@@ -1,7 +1,8 @@
 """Drive an engine until every episode has ended."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,14 +29,27 @@ def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def run_episodes(engine: Engine, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> Batch:
-    """One row per episode, in order. `stream` names the source of randomness: the run's seed and its purpose."""
+def run_episodes(
+    engine: Engine,
+    episodes: Sequence[Episode],
+    sampling: Sampling,
+    stream: str,
+    should_break_off: Callable[[int], bool] = lambda _: False,
+) -> Batch | None:
+    """One row per episode, in order. `stream` names the source of randomness: the run's seed and its purpose.
+
+    `should_break_off` is asked before each engine step, with its number. If it says yes, there is no result.
+    """
     version = require_weights(engine)
     for episode in episodes:
         prompt_ids = tuple(episode.prompt.token_ids.tolist())
         engine.add(Request(episode.id, prompt_ids, sampling, request_seed(stream, episode.id)))
     ended: dict[int, Completion] = {}
+    steps = itertools.count(1)
     while len(ended) < len(episodes):
+        if should_break_off(next(steps)):
+            engine.abort([episode.id for episode in episodes if episode.id not in ended])
+            return None
         ended.update((completion.id, completion) for completion in engine.step())
     completions = [ended[episode.id] for episode in episodes]
     token_ids = np.array([token for done in completions for token in done.token_ids], dtype=np.int32)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from config.errors import UserError, first_line
+from config.network import is_reachable
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -35,23 +36,49 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def _from_hub(repository: str, key: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+def is_at_hand(path: str) -> bool:
+    """Whether `model_folder` would download nothing."""
+    return Path(path).expanduser().is_dir() or bool(_cached(path, weights=True))
 
-    def is_whole(folder: Path) -> bool:
-        return any(folder.glob("tokenizer*")) and (not weights or bool(weight_files(folder)))
+
+def _cached(repository: str, weights: bool) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(repository, "config.json")
+    return Path(found).parent if isinstance(found, str) and _is_whole(Path(found).parent, weights) else None
+
+
+def _is_whole(folder: Path, weights: bool) -> bool:
+    return any(folder.glob("tokenizer*")) and (not weights or bool(weight_files(folder)))
+
+
+def require_hub() -> None:
+    """Raises within seconds where the hub's client would retry for minutes."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    if not is_reachable(constants.ENDPOINT, constants.HF_HUB_ETAG_TIMEOUT):
+        raise ConnectionError(
+            f"it cannot be reached within the {constants.HF_HUB_ETAG_TIMEOUT} s of HF_HUB_ETAG_TIMEOUT"
+        )
+
+
+def _from_hub(repository: str, key: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
 
     try:
-        cached = try_to_load_from_cache(repository, "config.json")
-        if isinstance(cached, str) and is_whole(Path(cached).parent):
-            return Path(cached).parent
+        if cached := _cached(repository, weights):
+            return cached
+        require_hub()
         for patterns in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
             folder = Path(snapshot_download(repository, allow_patterns=SMALL_FILES + patterns, ignore_patterns="*/*"))
-            if is_whole(folder):
+            if _is_whole(folder, weights):
                 break
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
         raise UserError(
             f"{key}: {repository} is no folder here, and the hub did not supply it ({first_line(error)}). "
-            "Check the name, the network and, for a gated model, HF_TOKEN."
+            "Check the name and, for a gated model, HF_TOKEN. For a node without internet, cache the model "
+            "beforehand with `python -m trainer.doctor --fetch` and the same overrides."
         ) from None
     return folder

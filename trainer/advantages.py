@@ -68,6 +68,11 @@ class Groups:
         np.maximum.at(highest, self._group, values)
         return highest[self._group]
 
+    def differ(self, values: Array) -> Array:
+        """Whether the group holds two different values, NaN aside."""
+        highest, lowest = (sign * self.max(np.nan_to_num(sign * values, nan=-np.inf)) for sign in (1, -1))
+        return highest > lowest
+
     def centred(self, scores: Array, weights: Array | None = None) -> Array:
         """Less the group's mean: exactly zero where all are equal. A group of one has no baseline."""
         weights = np.ones(len(scores)) if weights is None else weights

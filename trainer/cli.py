@@ -8,9 +8,14 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from config.errors import RunError, UserError, printable
+from config.errors import RunError, TemporaryError, UserError, printable
 
-COMMANDS = {"ppo": "trainer.main_ppo", "doctor": "trainer.doctor", "prepare": "trainer.prepare"}
+COMMANDS = {
+    "ppo": "trainer.main_ppo",
+    "doctor": "trainer.doctor",
+    "prepare": "trainer.prepare",
+    "export": "trainer.export",
+}
 
 
 class _PlainText(logging.Formatter):
@@ -19,7 +24,7 @@ class _PlainText(logging.Formatter):
 
 
 def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
-    """Exits with 0, with 1 if the run failed, with 2 for a mistake of the user's, and with 130 after Ctrl-C."""
+    """Exits with 1 if the run failed, 2 for a mistake of the user's, 75 to start again, and 130 after Ctrl-C."""
     log = logging.getLogger("tandem")
     log.addHandler(handler := logging.StreamHandler())
     handler.setFormatter(_PlainText())
@@ -36,7 +41,7 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
         sys.exit(2)
     except RunError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(1)
+        sys.exit(os.EX_TEMPFAIL if isinstance(error, TemporaryError) else 1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -56,7 +56,7 @@ class Dispatcher:
         return Budget(tokens, 1 if facts.unpackable_because else rows, facts.token_flops / facts.key_flops)
 
 
-def epoch_order(mini_batches: int, config: UpdateConfig, seed: list[int]) -> list[int]:
+def epoch_order(mini_batches: int, config: UpdateConfig, seed: int) -> list[int]:
     """The first epoch needs no shuffling: the prompts were drawn in a random order."""
     random, first = np.random.default_rng(seed), np.arange(mini_batches)
     later = [random.permutation(first) if config.shuffle else first for _ in range(config.ppo_epochs - 1)]

@@ -1,34 +1,108 @@
-"""Check a launch without starting it. Give it the launch's own overrides."""
+"""Check a launch without starting it: give it the launch's own overrides. With none, report on the installation."""
 
+import argparse
+import functools
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from config.caches import is_writable, use_writable_caches
 from config.errors import UserError, printable, refuse
-from config.launch_line import Parser
+from config.findings import Finding
+from config.launch_line import ROOT_CONFIG, Parser
 from config.load import load_jobs
 from config.schema import MODEL, Config
+from trainer.checks.report import attempt, heed, show
 from trainer.checks.settings import remarks, setting_problems
 from trainer.cli import run
+from trainer.job_paths import with_lasting_paths
+
+# torch, transformers and Ray are imported where they are needed, since `--only config` must answer at once.
 
 PERCENTILES = (50, 90, 99, 100)
+WAIT_FOR_DEVICES_S = 30.0
 
 
 def main(arguments: list[str]) -> None:
     parser = Parser("python -m trainer.doctor", __doc__)
-    parser.add_argument("--only", choices=["config", "data"], help="check just the launch line, or just the data")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--only", choices=["config", "data"], help="check just the launch line, or just the data")
+    mode.add_argument("--json", action="store_true", help="print the table as JSON")
+    mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
+    mode.add_argument("--rehearse", action="store_true", help="run the launch on this CPU, with a tiny random model")
     parser.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer that the line is for")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help())
-        return
-    if options.entry == "sft":
+    elif options.entry == "sft":
         raise UserError("--entry sft asks for supervised fine-tuning, which Tandem does not offer.")
-    for config in load_jobs(options, setting_problems):
-        for name, report in (("config", config_report), ("data", data_report)):
-            for line in report(config) if options.only in (name, None) else ():
-                print(printable(line))
+    elif options.only or options.fetch or options.rehearse:
+        action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
+        if options.only != "config":
+            heed(use_writable_caches())
+        for config in load_jobs(options, (lambda _: ()) if options.fetch else setting_problems):
+            for line in action(config):
+                print(printable(line), flush=True)
+    elif options.overrides or options.config_name != ROOT_CONFIG or options.config_path:
+        show(attempt("config", lambda: launch_findings(options)), options.json)
+    else:
+        from trainer.checks.installation import installation_findings
+
+        show(installation_findings(), options.json)
+
+
+def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
+    jobs = load_jobs(options, setting_problems)
+    yield from (finding for finding in use_writable_caches() if finding.status != "pass")
+    from reward.pool import RewardPool
+    from trainer.checks.preflight import Preflight
+    from trainer.loggers import why_wandb_is_offline
+
+    for config in map(with_lasting_paths, jobs):
+        yield Finding("config", "pass", "The launch line has no problem.")
+        yield from (Finding("config", "warn", remark) for remark in remarks(config))
+        with RewardPool(config.reward) as pool:
+            yield from Preflight(config, pool).findings()
+        if offline := "wandb" in config.trainer.logger and why_wandb_is_offline():
+            yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
+        else:
+            yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
+        yield from attempt("devices", functools.partial(cluster_findings, config))
+
+
+def cluster_findings(config: Config) -> Iterator[Finding]:
+    from single_controller.ray import connect
+    from single_controller.ray.failure import WAIT_KEY
+    from trainer.checks.nodes import device_findings, node_findings, open_group
+    from trainer.cures import suggesting_cures
+    from workers.device_worker import DeviceWorker
+
+    if WAIT_KEY not in config.given:
+        config = config.with_values({WAIT_KEY: WAIT_FOR_DEVICES_S})
+    with tempfile.TemporaryDirectory() as logs, connect(**config.ray_kwargs.ray_init), suggesting_cures():
+        if not is_writable(Path(config.trainer.default_local_dir).expanduser()):  # That has been reported.
+            config = config.with_values({"trainer.default_local_dir": logs})
+        with open_group(config, DeviceWorker, Path(logs)) as group:
+            yield from node_findings(config, group)
+            yield from device_findings(config, group)
+
+
+def fetch(config: Config) -> Iterator[str]:
+    from rollout.model_files import model_folder
+
+    if not config.model.path:
+        raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
+    for path, key in {config.critic.model.path: "critic.model.path", config.model.path: f"{MODEL}.path"}.items():
+        yield f"{path} is in {model_folder(path, key)}"
+
+
+def rehearse(config: Config) -> Iterator[str]:
+    from trainer.rehearsal import rehearsal
+
+    return rehearsal(config)
 
 
 def config_report(config: Config) -> Iterator[str]:

@@ -1,24 +1,31 @@
 """Put a run together, from the cheapest check to the dearest, and take it apart again."""
 
 import logging
-from contextlib import ExitStack
+import os
+import uuid
 
-from config.errors import refuse
-from config.schema import MODEL, Config
+from config.errors import TemporaryError, refuse
+from config.schema import Config
 from reward.pool import RewardPool
 from rollout.model_files import model_folder
-from rollout.tokenizer import Tokenizer
-from trainer.advantages import ESTIMATORS
-from trainer.checks.inputs import launch_problems, model_problems, scorer_problems
+from single_controller.ray import WorkerError, connect
+from single_controller.ray.pool import MissingDevicesError
+from trainer.checkpoint import Checkpoint, Progress
+from trainer.checks.preflight import Preflight, trained_models
+from trainer.checks.report import heed
 from trainer.data.order import PromptOrder
-from trainer.data.prompts import load_prompts
+from trainer.job_paths import with_lasting_paths
 from trainer.log_dispatch import Loggers
 from trainer.loop import Trainer
+from trainer.recovery import Recovery
+from trainer.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
 from trainer.run_folder import RunFolder
 from trainer.sampler import Sampler
+from trainer.saver import Saver
 from trainer.scoring import Scorer
 from trainer.source import RefilledSource, Source
 from trainer.start_workers import start_workers
+from trainer.stop_signals import StopSignals
 from trainer.validation import Validator
 from workers.colocated import ColocatedWorker
 
@@ -26,28 +33,98 @@ log = logging.getLogger("tandem")
 
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
-    refuse(launch_problems(config))
-    trains = not config.trainer.val_only
-    with ExitStack() as stack:
-        pool = stack.enter_context(RewardPool(config.reward))
-        folder = model_folder(config.model.path, f"{MODEL}.path")
-        tokenizer = Tokenizer(folder, config.model)
-        with_critic = trains and ESTIMATORS[config.algorithm.adv_estimator].needs_critic
-        refuse(model_problems(config, folder, tokenizer, with_critic))
-        training, validation = load_prompts(config, tokenizer)
-        for line in (*training.summary(), *validation.summary()):
-            log.info("%s", line)
-        refuse(scorer_problems(config, training, validation))
-        order = PromptOrder(len(training), config.data, config.trainer) if trains else None
-        pool.wait_until_ready()
+    config, stop = with_lasting_paths(config), StopSignals()
+    with stop.handled(), RewardPool(config.reward) as pool:
+        inputs = Preflight(config, pool)
+        heed(inputs.findings(), shown=("data",))
+        with RunFolder(config) as folder:
+            Job(config, inputs, pool, folder, stop, worker_class).run()
 
-        run_folder = RunFolder(config)
-        workers = stack.enter_context(start_workers(config, with_critic, run_folder.logs, worker_class))
-        loggers = stack.enter_context(Loggers(config, run_folder))
-        sampler = Sampler(config, workers, Scorer(config, pool, workers.check_alive))
-        validator = Validator(config, sampler, validation, loggers)
-        if order is None:
-            loggers.log(0, validator.run(0))
-            return
-        source = (RefilledSource if config.algorithm.filter_groups.enable else Source)(config, sampler, training, order)
-        Trainer(config, workers, source, validator, loggers, run_folder).fit()
+
+class Job:
+    """What outlasts a group of workers."""
+
+    def __init__(
+        self,
+        config: Config,
+        inputs: Preflight,
+        pool: RewardPool,
+        folder: RunFolder,
+        stop: StopSignals,
+        worker_class: type[ColocatedWorker],
+    ) -> None:
+        self.config, self.inputs, self.pool, self.folder, self.stop = config, inputs, pool, folder, stop
+        self.worker_class = worker_class
+        models = trained_models(config)
+        self.fingerprints = {role: fingerprint(model_folder(model.path, key)) for role, (key, model) in models.items()}
+        self.start = starting_checkpoint(config, folder.checkpoints, list(models))
+        self.is_continued = bool(self.start and self.start.folder.parent.samefile(folder.path))
+        own_id = self.start.record.run_id if self.start and self.is_continued else None
+        self.run_id = own_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        self.finished_step = _progress_of(self.start).step
+
+    def run(self) -> None:
+        if self.start:
+            if self._is_finished(self.start):
+                step = self.finished_step
+                log.info("This run has finished, at step %d. Its model is in %s", step, self.folder.model_at(step))
+                return
+            refuse(resume_problems(self.start, self.config, self.fingerprints))
+            announce_resume(self.start, self.config)
+        self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id)
+        with connect(**self.config.ray_kwargs.ray_init), Loggers(self.config, self.folder, self.run_id) as loggers:
+            self._work_and_recover(loggers)
+
+    def _work_and_recover(self, loggers: Loggers) -> None:
+        recovery, checkpoint = Recovery(self.config.trainer.max_restarts), self.start
+        while True:
+            try:
+                return self._work(checkpoint, loggers)
+            except MissingDevicesError as error:
+                raise TemporaryError(f"No replacement has come. {error}") if recovery.restarts else error from None
+            except WorkerError as error:
+                self.stop.check()
+                newest = newest_checkpoint(self.folder.path, list(self.fingerprints))
+                is_own = newest and all(map(newest.holds_weights_of, self.fingerprints))
+                checkpoint = newest if is_own else self.start
+                recovery.allow(error, self.finished_step, _progress_of(checkpoint).step)
+            loggers.restarts = recovery.restarts
+            self.folder.rewind(_progress_of(checkpoint).step if is_own or self.is_continued else None, self.run_id)
+
+    def _work(self, checkpoint: Checkpoint | None, loggers: Loggers) -> None:
+        config, inputs, progress = self.config, self.inputs, _progress_of(checkpoint)
+        with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
+            if checkpoint:
+                workers.load_checkpoint(checkpoint)
+            sampler = Sampler(config, workers, Scorer(config, self.pool, workers.check_alive))
+            validator = Validator(config, sampler, inputs.validation, loggers)
+            if config.trainer.val_only:
+                return loggers.log(progress.step, validator.run(progress.step))
+            kind = RefilledSource if config.algorithm.filter_groups.enable else Source
+            source = kind(config, sampler, inputs.training, self._order())
+            saver = Saver(config, workers, self.folder, self.run_id, self.fingerprints, progress.step)
+            trainer = Trainer(config, workers, source, validator, saver, loggers, self.folder, progress)
+            workers.obey(self.stop)
+            try:
+                with self.stop.deferred():
+                    return trainer.fit()
+            finally:
+                self.finished_step = max(self.finished_step, trainer.progress.step)
+
+    def _order(self) -> PromptOrder:
+        return PromptOrder(len(self.inputs.training), self.config.data, self.config.trainer)
+
+    def _is_finished(self, checkpoint: Checkpoint) -> bool:
+        """With nothing left to do: a run can also be stopped between its last step and its export."""
+        record, step = checkpoint.record, checkpoint.record.progress.step
+        is_same = self.is_continued and record.fingerprints == self.fingerprints and not self.config.trainer.val_only
+        return (
+            is_same
+            and self._order().ends_at(record.progress)
+            and self.folder.model_at(step).exists()
+            and self.folder.has_logged(step)
+        )
+
+
+def _progress_of(checkpoint: Checkpoint | None) -> Progress:
+    return checkpoint.record.progress if checkpoint else Progress()

@@ -15,6 +15,7 @@ from config.older_names import with_older_metrics
 from config.schema import Config
 from config.show import shareable
 from trainer.loggers import LOGGERS, Logger, append_line
+from trainer.meter import Meter
 from trainer.run_folder import RunFolder
 
 log = logging.getLogger("tandem")
@@ -66,11 +67,12 @@ class _Channel(threading.Thread):
 
 
 class Loggers:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
+        self.restarts = 0
         self._file, self._file_guard = folder.metrics, _Guard(str(folder.metrics))
         self._patience_s = config.trainer.logger_timeout_s
         self._channels = [
-            _Channel(name, functools.partial(LOGGERS[name], shareable(config), folder.path))
+            _Channel(name, functools.partial(LOGGERS[name], shareable(config) | {"run_id": run_id}, folder.path))
             for name in dict.fromkeys(config.trainer.logger)
             if name in LOGGERS
         ]
@@ -89,7 +91,7 @@ class Loggers:
                 )
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        plain = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        plain = Meter(metrics).plain() | {"training/restarts": self.restarts}
         with self._file_guard():
             append_line(self._file, step, plain)
         for channel in self._channels:

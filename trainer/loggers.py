@@ -12,15 +12,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from config.errors import printable
+from config.network import is_reachable
 
 log = logging.getLogger("tandem")
 VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+WANDB_PATIENCE_S = 10
 SAMPLE_COLUMNS = ("input", "output", "score")
 
 
 class Logger:
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
-        """`settings` is the run's config as nested dicts, and `folder` its run folder."""
+        """`settings` is the run's config as nested dicts, with its `run_id`, and `folder` its run folder."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         raise NotImplementedError
@@ -62,14 +64,15 @@ class WandbLogger(Logger):
         import wandb
 
         trainer, self._table = settings["trainer"], wandb.Table
-        offline = wandb_lacks_key()
-        if offline:
-            log.warning("wandb has no API key, so it logs offline, under %s. `wandb sync` uploads that later.", folder)
+        if offline := why_wandb_is_offline():
+            log.warning("%s, so it logs offline, under %s. `wandb sync` uploads that later.", offline, folder)
         self._run = wandb.init(
             project=trainer["project_name"],
             name=trainer["experiment_name"],
             group=trainer["group_name"],
             config=settings,
+            id=settings["run_id"],
+            resume=None if offline or wandb.setup().settings.mode != "online" else "allow",
             dir=folder,
             mode="offline" if offline else None,
             settings=wandb.Settings(console="off", quiet=True),
@@ -86,17 +89,23 @@ class WandbLogger(Logger):
         self._run.finish()
 
 
-def wandb_lacks_key() -> bool:
-    """Whether wandb would ask for one, which a job cannot answer."""
+def why_wandb_is_offline() -> str | None:
+    """Unless the user chose so. Left to itself it would ask for a key, which a job cannot answer, or retry."""
     import wandb
 
     settings = wandb.setup().settings
-    if settings.mode != "online" or settings.api_key or settings.identity_token_file:
-        return False
+    if settings.mode != "online":
+        return None
+    if not (settings.api_key or settings.identity_token_file or _in_netrc(urlsplit(settings.base_url).netloc)):
+        return "wandb has no API key (WANDB_API_KEY or `wandb login`)"
+    return None if is_reachable(settings.base_url, WANDB_PATIENCE_S) else "wandb's server cannot be reached"
+
+
+def _in_netrc(host: str) -> bool:
     try:
-        return not netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(settings.base_url).netloc)
+        return bool(netrc.netrc(os.environ.get("NETRC")).authenticators(host))
     except (OSError, netrc.NetrcParseError):
-        return True
+        return False
 
 
 @register_logger("tensorboard")

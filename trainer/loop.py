@@ -1,16 +1,23 @@
 """The training loop."""
 
 import logging
+import random
+
+import numpy as np
 
 from config.errors import StopError
 from config.schema import Config
+from trainer.checkpoint import Progress
 from trainer.dumps import dump, records
+from trainer.health import Health
 from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
 from trainer.metrics import episode_metrics, speed_metrics
 from trainer.run_folder import RunFolder
+from trainer.saver import Saver
 from trainer.source import Source
 from trainer.step import Algorithm
+from trainer.stop_signals import StoppedError
 from trainer.validation import Validator
 from trainer.worker_group import Workers
 
@@ -24,44 +31,55 @@ class Trainer:
         workers: Workers,
         source: Source,
         validator: Validator,
+        saver: Saver,
         loggers: Loggers,
         run_folder: RunFolder,
+        progress: Progress,
     ) -> None:
         self.config = config
         self.workers = workers
         self.source = source
         self.validator = validator
+        self.saver = saver
         self.loggers = loggers
         self.run_folder = run_folder
         self.algorithm = Algorithm(config, workers, source.order.total_steps)
-        self.step = 0
-        """The last step that was finished."""
+        self.health = Health(config)
+        self.progress = progress
+        """As of the last step that was finished."""
+        source.order.drawn = progress.prompts_drawn
+        if progress.kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
+            self.algorithm.rewards.controller.coefficient = progress.kl_coefficient
 
     @property
     def is_finished(self) -> bool:
-        return self.step == self.source.order.total_steps or self.source.order.is_used_up
+        return self.source.order.ends_at(self.progress)
 
     def fit(self) -> None:
         try:
-            if self.config.trainer.val_before_train and (metrics := self.validator.run(0)):
-                self.loggers.log(0, metrics)
+            if not self.run_folder.has_logged(self.progress.step):
+                self._validate_and_log(Meter(self.progress.metrics))
             while not self.is_finished:
                 meter = self._train()
-                try:
-                    self._save_and_validate(meter)
-                finally:
-                    self.loggers.log(self.step, {"training/global_step": self.step, **meter})
+                if self.is_finished or self.saver.is_due(self.progress.step):
+                    with meter.time("save_checkpoint"):
+                        self.saver.start(self.progress)
+                self._validate_and_log(meter)
+        except StoppedError as error:
+            saved = self.saver.save(self.progress)
+            outcome = f"Step {self.progress.step} is saved. Start again to go on." if saved else "No step is saved."
+            raise StoppedError(f"{error} {outcome}") from None
         except StopError as error:
-            if not self.step:
+            if not self.progress.step:
                 raise
-            self._save()
-            raise StopError(
-                f"{error}\nThe model of step {self.step} is in {self.run_folder.model_at(self.step)}"
-            ) from None
-        log.info("The trained model is in %s", self.run_folder.model_at(self.step))
+            model = self.saver.save_with_model(self.progress)
+            raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
+        log.info("The trained model is in %s", self.saver.save_with_model(self.progress))
 
     def _train(self) -> Meter:
-        meter, step = Meter(), self.step + 1
+        meter, step = Meter(), self.progress.step + 1
+        self.workers.stop.check()
+        _seed_plugins(self.config.trainer.seed, step)
         with self.workers.tracing(step, self.run_folder.traces), meter.time("step"):
             episodes = self.source.next(meter)
             if (trainable := episodes.trainable).any():
@@ -70,24 +88,27 @@ class Trainer:
                 with meter.time("dump_rollout_generations"):
                     dump(records(episodes, self.source.prompts, step), folder, step)
             meter |= episode_metrics(episodes, self.config) | self.workers.status()
-        meter |= speed_metrics(episodes, meter, self.workers.count)
-        self.step = step
+        meter |= speed_metrics(episodes, meter, self.workers.count) | {"training/global_step": step}
+        self.health.observe(episodes, meter)
+        self.progress = Progress(
+            step, self.source.order.drawn, self.algorithm.rewards.controller.coefficient, meter.plain()
+        )
         return meter
 
-    def _save_and_validate(self, meter: Meter) -> None:
-        trainer = self.config.trainer
-        if self.is_finished or self._is_due(trainer.save_freq):
-            with meter.time("save_checkpoint"):
-                self._save()
-        if self._is_due(trainer.test_freq):
+    def _validate_and_log(self, meter: Meter) -> None:
+        """If the run stops in here, the next start does it again."""
+        step, trainer = self.progress.step, self.config.trainer
+        is_due = trainer.test_freq > 0 and (self.is_finished or step % trainer.test_freq == 0)
+        if is_due if step else trainer.val_before_train:
             with meter.time("testing"):
-                meter |= self.validator.run(self.step)
+                metrics = self.validator.run(step)
+            self.saver.keep_if_best(step, metrics)
+            meter = Meter(meter | metrics) if step or metrics else Meter()
+        if meter:
+            self.loggers.log(step, meter)
 
-    def _is_due(self, every: int | None) -> bool:
-        return every is not None and every > 0 and (self.is_finished or self.step % every == 0)
 
-    def _save(self) -> None:
-        if not (target := self.run_folder.model_at(self.step)).exists():
-            self.workers.export_actor(target)
-        if keep := self.config.trainer.max_actor_ckpt_to_keep:
-            self.run_folder.keep_newest_models(keep)
+def _seed_plugins(seed: int, step: int) -> None:
+    """Tandem draws nothing from the global generators, but a user's estimator may."""
+    random.seed(f"{seed}/{step}")
+    np.random.seed(random.getrandbits(32))

@@ -4,9 +4,11 @@ import logging
 
 import yaml
 
+from config.caches import use_writable_caches
 from config.launch_line import Parser
 from config.load import load_jobs
 from config.show import help_text, shareable
+from trainer.checks.report import heed
 from trainer.checks.settings import remarks, setting_problems
 from trainer.cli import run
 
@@ -31,6 +33,7 @@ def main(arguments: list[str]) -> None:
         log.info(
             "note: %d key(s) cannot matter here; `python -m trainer.doctor --only config` says why.", len(accepted)
         )
+    heed(use_writable_caches())
     # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
     from trainer.launch import launch
 

@@ -14,3 +14,7 @@ class Meter(dict[str, float]):
 
     def add(self, name: str, amount: float) -> None:
         self[name] = self.get(name, 0) + amount
+
+    def plain(self) -> dict[str, float]:
+        """Without NumPy's types, which JSON cannot hold."""
+        return {name: value.item() if hasattr(value, "item") else value for name, value in self.items()}

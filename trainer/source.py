@@ -92,6 +92,4 @@ class RefilledSource(Source):
             raise UserError(
                 f"{FILTER}.metric: the reward function returns no {metric}. It has: {', '.join(batch.extras)}."
             )
-        groups = Groups(batch)
-        highest, lowest = (sign * groups.max(np.nan_to_num(sign * values, nan=-np.inf)) for sign in (1, -1))
-        return highest > lowest
+        return Groups(batch).differ(values)

@@ -1,4 +1,4 @@
-"""Bring the workers up: devices, process group, engine, models."""
+"""Bring the workers up: devices, probes, engine, models."""
 
 import functools
 import logging
@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from config.errors import UserError
-from config.schema import ROLLOUT, Config
-from rollout.vllm_arguments import vllm_environment
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
-from single_controller.ray.pool import gpus_per_node
+from config.schema import Config
+from single_controller.ray import connect
+from single_controller.ray.pulse import Patience
 from trainer.checks.inputs import engine_name
+from trainer.checks.nodes import device_findings, node_findings, open_group
+from trainer.checks.report import heed
+from trainer.cures import suggesting_cures
 from trainer.plugins import load_plugins
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
@@ -24,33 +25,20 @@ def start_workers(
     config: Config, with_critic: bool, log_dir: Path, worker_class: type[ColocatedWorker]
 ) -> Iterator[Workers]:
     trainer, engine = config.trainer, engine_name(config)
-    on_gpu = trainer.device == "cuda"
-    with connect(**config.ray_kwargs.ray_init):
-        per_node = trainer.n_gpus_per_node or (on_gpu and gpus_per_node()) or 1
-        pool = RayResourcePool([per_node] * trainer.nnodes, use_gpu=on_gpu)
-        with RayWorkerGroup(
-            pool,
-            RayClassWithInitArgs(worker_class, config),
-            ray_wait_register_center_timeout=trainer.ray_wait_register_center_timeout,
-            worker_env=vllm_environment(trainer.device) if engine == "vllm" else {},
-            log_dir=log_dir,
-        ) as group:
-            if pool.world_size % config.rollout.tensor_model_parallel_size:
-                raise UserError(f"{ROLLOUT}.tensor_model_parallel_size must divide the {pool.world_size} devices.")
-            if trainer.plugins:
-                files = [str(Path(file).expanduser().absolute()) for file in trainer.plugins]
-                group.load_plugins(functools.partial(load_plugins, files))
-            log.info("%d worker(s) on %s, computing in %s.", pool.world_size, trainer.device, group.connect()[0])
-            log.info(
-                "Starting %s. The workers' logs are in %s",
-                "vLLM" if engine == "vllm" else "the built-in engine",
-                log_dir,
-            )
-            group.start_engine(engine)
-            facts = group.load_models(with_critic)[0]
-            for role, model in facts.items():
-                if model.unpackable_because:
-                    log.warning("The %s runs one row at a time, since %s.", role, model.unpackable_because)
-                else:
-                    log.info("The %s is packed, on the %s kernel.", role, model.kernel)
-            yield Workers(config, group, facts)
+    log.info("Starting the workers. Their logs are in %s", log_dir)
+    with connect(**config.ray_kwargs.ray_init), suggesting_cures(), open_group(config, worker_class, log_dir) as group:
+        heed(node_findings(config, group))
+        heed(device_findings(config, group), shown=("devices",))
+        group.watch.patience = Patience(trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
+        if trainer.plugins:
+            group.load_plugins(functools.partial(load_plugins, trainer.plugins))
+        log.info("Starting %s.", "vLLM" if engine == "vllm" else "the built-in engine")
+        group.start_engine(engine)
+        facts = group.load_models(with_critic)[0]
+        for role, model in facts.items():
+            if model.unpackable_because:
+                log.warning("The %s runs one row at a time, since %s.", role, model.unpackable_because)
+            else:
+                log.info("The %s is packed, on the %s kernel.", role, model.kernel)
+        group.watch.patience = Patience(trainer.stall_timeout_s, "trainer.stall_timeout_s")
+        yield Workers(config, group, facts)

@@ -30,6 +30,7 @@ class Algorithm:
         if has_critic:
             with meter.time("values"):
                 batch = workers.add_values(batch)
+        workers.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
             batch = add_advantages(self.rewards.add_to(batch, meter), config.algorithm, config.rollout.n)
             trained = corrected(batch, config.correction, meter)

@@ -13,12 +13,15 @@ import numpy as np
 from config.schema import Config, UpdateConfig
 from rollout.batch import Array, Batch
 from rollout.engine import Sampling
-from rollout.episodes import Episode
+from rollout.episodes import Episode, request_seed
 from single_controller.ray import RayWorkerGroup
+from trainer.checkpoint import Checkpoint
 from trainer.dispatch import Dispatcher, balance_metrics, epoch_order
 from trainer.metrics import representatives
+from trainer.stop_signals import StopSignals
 from workers.facts import ModelFacts
 from workers.policy_losses import chosen_loss
+from workers.shards import Commit
 from workers.update import POLICY_OUTPUTS, MiniBatch, Schedule, UpdateReport
 
 log = logging.getLogger("tandem")
@@ -32,9 +35,15 @@ class Workers:
         self.group = group
         self.facts = facts
         self.count = group.world_size
+        self.stop = StopSignals()
         self._dispatcher = Dispatcher(config, facts, self.count)
 
+    def obey(self, stop: StopSignals) -> None:
+        """From now on, a signal breaks generation and scoring off."""
+        self.stop, self.group.should_interrupt = stop, stop.were_received
+
     def check_alive(self) -> None:
+        self.stop.check()
         self.group.check_alive("reward")
 
     def sync_weights(self) -> None:
@@ -46,6 +55,7 @@ class Workers:
         bounds = np.linspace(0, len(episodes), self.count // parallel + 1).round().astype(int)
         shares = [episodes[bounds[rank // parallel] : bounds[rank // parallel + 1]] for rank in range(self.count)]
         answers = self.group.generate(shares, [sampling] * self.count, [stream] * self.count)
+        self.stop.check()
         return Batch.concat(answers[::parallel])
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
@@ -100,8 +110,27 @@ class Workers:
     def utilisation(self, role: str, flops: float, seconds: float) -> float:
         return flops / seconds / (self.count * self.facts[role].device_flops)
 
-    def export_actor(self, target: Path) -> None:
-        self.group.export_actor(target.absolute())
+    def export_actor(self, target: Path) -> bool:
+        """If it cannot be written, the workers' warning says why."""
+        is_written = all(self.group.export_actor(target.absolute()))
+        self.status()
+        return is_written
+
+    def start_checkpoint(self, folder: Path, parts: dict[str, list[str]], commit: Commit) -> None:
+        self.group.start_checkpoint(folder, parts, commit)
+
+    def finish_checkpoint(self) -> None:
+        self.group.finish_checkpoint()
+        self.status()
+
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        wanted = {role: self.config.update_of(role).checkpoint.load_contents for role in self.facts if role != "ref"}
+        parts = {
+            role: [part for part in checkpoint.record.contents[role] if part in own] for role, own in wanted.items()
+        }
+        if self.config.trainer.val_only:
+            parts = {"actor": ["model"]}
+        self.group.load_checkpoint(checkpoint.folder, {role: own for role, own in parts.items() if own})
 
     @contextmanager
     def tracing(self, step: int, default_folder: Path) -> Iterator[None]:
@@ -129,10 +158,11 @@ class Workers:
     def _update(
         self, role: str, config: UpdateConfig, batch: Batch, work: list[list[MiniBatch]], rate: float, measured: int
     ) -> tuple[dict[str, float], list[Batch]]:
-        order = epoch_order(len(work[0]), config, seed=[self.config.trainer.seed, int(batch.groups[0])])
+        seed = request_seed(f"{self.config.trainer.seed}/{role}", int(batch.groups[0]))
+        order = epoch_order(len(work[0]), config, seed)
         start = time.perf_counter()
         reports = getattr(self.group, f"update_{role}")(
-            work, [Schedule(rate, order, list(range(measured)))] * self.count
+            work, [Schedule(rate, order, list(range(measured)), seed)] * self.count
         )
         seconds = time.perf_counter() - start
         computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
@@ -155,9 +185,7 @@ def _with_policy_outputs(batch: Batch, computed: list[Batch]) -> Batch:
 def _update_metrics(role: str, reports: list[UpdateReport], rate: float) -> dict[str, Any]:
     norms = reports[0].grad_norms
     finite = [norm for norm in norms if math.isfinite(norm)]
-    if skipped := len(norms) - len(finite):
-        log.warning("The %s skipped %d of %d updates, since their gradient was not finite.", role, skipped, len(norms))
-    metrics = {"lr": rate, "grad_norm": float(np.mean(finite or norms)), "skipped_updates": skipped}
+    metrics = {"lr": rate, "grad_norm": float(np.mean(finite or norms)), "skipped_updates": len(norms) - len(finite)}
     tokens = max(1, sum(report.tokens for report in reports))
     for report in reports:
         for terms, divisor in ((report.shares, len(norms)), (report.sums, tokens)):

@@ -4,9 +4,11 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from config.schema import ACTOR, MODEL, REF, Config, UpdateConfig
@@ -18,16 +20,21 @@ from rollout.model_files import model_folder
 from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
 from rollout.vllm_arguments import vllm_arguments
-from single_controller.base import Dispatch, Worker, register
+from single_controller.base import Dispatch, register
 from workers.allocator import reuse_freed_memory
-from workers.device import Device, require_device
-from workers.export import write_model
+from workers.device_worker import DeviceWorker
+from workers.export import write_description, write_model
 from workers.facts import ModelFacts
 from workers.memory import MemoryKeeper, Tenant
 from workers.objectives import Objective, actor_objective, critic_objective
 from workers.optimizer import Optimizer
 from workers.sharded_model import ShardedModel
+from workers.shards import Commit, ShardWriter, restore, state_of
 from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
+
+log = logging.getLogger("tandem")
+AGREE_EVERY = 32
+"""Engine steps."""
 
 
 class Notices(logging.Handler):
@@ -36,15 +43,15 @@ class Notices(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lines: list[str] = []
-        logging.getLogger("tandem").addHandler(self)
+        log.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.append(record.getMessage())
 
 
-class ColocatedWorker(Worker):
+class ColocatedWorker(DeviceWorker):
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         self.models: dict[str, ShardedModel] = {}
         self.learners: dict[str, Learner] = {}
         self._weights: dict[str, Tenant] = {}
@@ -58,19 +65,17 @@ class ColocatedWorker(Worker):
         load()
 
     @register(Dispatch.ONE_TO_ALL)
-    def connect(self) -> str:
-        """Returns the precision of computation."""
-        trainer = self.config.trainer
-        require_device(trainer.device)
-        self.init_process_group(trainer.device, self.config.actor_rollout_ref.nccl_timeout)
-        self.device = Device.of_this_rank(trainer.device, trainer.precision)
-        return str(self.device.dtype).removeprefix("torch.")
-
-    @register(Dispatch.ONE_TO_ALL)
     def start_engine(self, name: str) -> None:
         """First, while the device is empty: vLLM sizes its cache by what is free."""
         self.folder = model_folder(self.config.model.path, f"{MODEL}.path")
         self.tokenizer = Tokenizer(self.folder, self.config.model)
+        parallel, timeout_s = self.config.rollout.tensor_model_parallel_size, self.config.actor_rollout_ref.nccl_timeout
+        self._replica = (
+            dist.new_subgroups(parallel, backend="gloo", timeout=timedelta(seconds=timeout_s))[0]
+            if parallel > 1
+            else None
+        )
+        self._writer = ShardWriter(timeout_s)
         self.memory = MemoryKeeper(self.build_engine(name), self.device, self.config.rollout.free_cache_engine)
 
     def build_engine(self, name: str) -> Engine:
@@ -111,9 +116,10 @@ class ColocatedWorker(Worker):
 
     @register(Dispatch.DP_COMPUTE)
     def generate(self, episodes: list[Episode], sampling: Sampling, stream: str) -> Batch | None:
-        """The ranks of a replica get the same episodes, and only the first of them answers."""
-        batch = run_episodes(self.memory.ready_engine(self.learners["actor"]), episodes, sampling, stream)
-        if self.rank % self.config.rollout.tensor_model_parallel_size:
+        """The ranks of a replica get the same episodes, and only the first answers, unless it is interrupted."""
+        engine = self.memory.ready_engine(self.learners["actor"])
+        batch = run_episodes(engine, episodes, sampling, stream, self._should_break_off)
+        if batch is None or self.rank % self.config.rollout.tensor_model_parallel_size:
             return None
         return batch.with_columns(texts=objects(self.tokenizer.decode(batch.split(batch.token_ids))))
 
@@ -140,14 +146,33 @@ class ColocatedWorker(Worker):
             return self.learners["critic"].update(mini_batches, schedule)
 
     @register(Dispatch.ONE_TO_ALL)
-    def export_actor(self, target: Path) -> None:
+    def export_actor(self, target: Path) -> bool:
         weights = self.models["actor"].whole_weights(checkpoint_names=True)
-        if self.rank:
+        try:
+            if self.rank == 0:
+                write_model(weights, self._describe_actor, target)
+        except OSError as error:
+            log.warning("warning: %s could not be written: %s", target, error)
+            return False
+        finally:
             deque(weights, maxlen=0)  # Each tensor is gathered by all ranks together.
-            return
-        architecture = read_architecture(self.folder, self.config.model)
-        architecture.dtype = self.device.dtype
-        write_model(weights, architecture, self.tokenizer, self.folder, target)
+        return True
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_checkpoint(self, folder: Path, parts: dict[str, list[str]], commit: Commit) -> None:
+        states = {role: state_of(self.learners[role], own) for role, own in parts.items()}
+        self._writer.start(folder, states, self._describe_actor, commit)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def finish_checkpoint(self) -> None:
+        self._writer.finish(self.note_progress)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_checkpoint(self, folder: Path, parts: dict[str, list[str]]) -> None:
+        for role, own in parts.items():
+            with self.memory.computing(self._weights[role], self._optimizers[role]):
+                restore(self.learners[role], folder / role, own)
+            self.note_progress()
 
     @register(Dispatch.ONE_TO_ALL)
     def start_trace(self) -> None:
@@ -170,8 +195,24 @@ class ColocatedWorker(Worker):
         lines, self._notices.lines = self._notices.lines, []
         return self.device.memory_metrics(), lines
 
+    def _describe_actor(self, target: Path) -> None:
+        architecture = read_architecture(self.folder, self.config.model)
+        architecture.dtype = self.device.dtype
+        write_description(architecture, self.tokenizer, self.folder, target)
+
+    def _should_break_off(self, engine_step: int) -> bool:
+        """The ranks of a replica must agree, or one would wait for the other in its next collective."""
+        self.note_progress()
+        if self._replica is None:
+            return self.interrupted
+        if engine_step % AGREE_EVERY:
+            return False
+        dist.all_reduce(vote := torch.tensor(int(self.interrupted)), group=self._replica)
+        return bool(vote)
+
     def _admit(self, role: str, model: ShardedModel, section: str, offload: bool | None) -> None:
         self.models[role] = model
+        model.module.register_forward_hook(lambda *_: self.note_progress())
         self._weights[role] = self.memory.admit(model, f"{section}.param_offload", offload)
 
     def _train(

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import socket
 import timeit
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from config.errors import UserError
+from config.machine import usable_memory
+from single_controller.base.gpus import GpuFacts, obstacles
 
 GIB = 2**30
 
@@ -67,7 +70,7 @@ class Device:
 def _capacity(kind: str) -> float:
     if kind == "cuda":
         return torch.cuda.mem_get_info()[1]
-    return psutil.virtual_memory().total / int(os.environ["LOCAL_WORLD_SIZE"])
+    return usable_memory() / int(os.environ["LOCAL_WORLD_SIZE"])
 
 
 def has_native_bf16(kind: str) -> bool:
@@ -80,7 +83,5 @@ def has_native_bf16(kind: str) -> bool:
 
 def require_device(kind: str) -> None:
     if kind == "cuda" and not torch.cuda.is_available():
-        raise UserError(
-            f"Ray granted a GPU, but torch {torch.__version__} cannot use it. "
-            "Install a CUDA build of torch that suits the driver, or set trainer.device=cpu."
-        )
+        causes = " ".join(obstacles(GpuFacts.here(os.environ), wanted=1)) or "Check nvidia-smi there."
+        raise UserError(f"Ray granted a GPU on {socket.gethostname()}, but torch cannot use it. {causes}")

@@ -41,6 +41,11 @@ class Optimizer:
         self.adamw.zero_grad()
         return norm
 
+    def allocate_state(self, parameter: nn.Parameter) -> None:
+        """As AdamW would in its first step, for a checkpoint to be loaded into."""
+        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        self.adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
     def move_to(self, device: torch.device) -> None:
         for state in self.adamw.state.values():
             state.update({name: value.to(device) for name, value in state.items()})

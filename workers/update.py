@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -36,6 +37,8 @@ class Schedule:
     """One mini-batch for each optimizer step."""
     measured: list[int]
     """Those whose old log-probs are to be found. The first is first in `order`, and its forward pass gives them."""
+    seed: int
+    """For a loss that draws random numbers, so that a resumed run draws the same."""
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Learner:
         self._objective = objective
 
     def update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
+        torch.manual_seed(schedule.seed + dist.get_rank())
         report = UpdateReport()
         mini_batches = list(mini_batches)
         for later in schedule.measured[1:]:

@@ -9,6 +9,14 @@ from typing import Any
 class Worker:
     """The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
 
+    progress = 0
+    interrupted = False
+    """Set from another thread, once the driver wants long calls to end early."""
+
+    def note_progress(self) -> None:
+        """Call it now and then in a long call, so that it is not taken for a hang."""
+        self.progress += 1
+
     @property
     def rank(self) -> int:
         return int(os.environ["RANK"])

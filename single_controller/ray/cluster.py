@@ -3,9 +3,13 @@
 import logging
 import os
 import shutil
+import signal
+import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,16 +19,26 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from config.errors import UserError, first_line
+from config.machine import usable_cores, usable_memory
+from config.signals import shielding_children
 
 log = logging.getLogger("tandem")
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
 LONGEST_TEMP_FOLDER = 20
-PRIVATE_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this keeps a node on 127.0.0.1.
+OWN_NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_prestart_worker_first_driver": "0",  # Or an idle Python process would start for each core.
+    "RAY_enable_worker_prestart": "0",
 }
+PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this keeps a node on 127.0.0.1.
+    **OWN_NODE_ENVIRONMENT,
+}
+# The object store holds only a step's tokens.
+LARGEST_OBJECT_STORE = 2**35
+SMALLEST_OBJECT_STORE = 2**27
 
 
 @contextmanager
@@ -37,11 +51,14 @@ def connect(**ray_init: Any) -> Iterator[None]:
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         if address == "local":
             _start_private(options, cleanup)
         else:
             cleanup.callback(ray.shutdown)
             _join(address, options)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts an exit in its place.
         yield
 
 
@@ -62,18 +79,32 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ) from None
 
 
-def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
+def short_temp_folder() -> str:
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
+    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
+
+
+def node_sizes() -> dict[str, int]:
+    """Ray's own guesses miss a scheduler's limits."""
+    shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 2**31
+    store = min(usable_memory() // 5, shared // 2, LARGEST_OBJECT_STORE)
+    return {"num_cpus": usable_cores(), "object_store_memory": max(store, SMALLEST_OBJECT_STORE)}
+
+
+def without_api_server() -> AbstractContextManager[Any]:
+    """Even without a dashboard it asks cloud metadata addresses where it runs, and Ray has no switch for that."""
+    return mock.patch.object(Node, "start_api_server")
+
+
+def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
+    folder = short_temp_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
     cleanup.enter_context(mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT))
     cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    # Even without a dashboard, the API server asks cloud metadata addresses where it runs. Ray has no
-    # switch for that, and a private cluster has no use for the server.
-    with mock.patch.object(Node, "start_api_server"):
+    with without_api_server(), shielding_children():
         try:
-            ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **options})
+            ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
 
@@ -85,7 +116,9 @@ def _stop_private(earlier: set[psutil.Process], folder: str) -> None:
         with suppress(psutil.Error):
             if any(folder in argument for argument in child.cmdline()):
                 started += [child, *child.children(recursive=True)]
-    ray.shutdown()
+    # They are shielded from the SIGTERM with which Ray would ask them to end.
+    with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+        ray.shutdown()
     for process in started:
         with suppress(psutil.Error):
             process.kill()

@@ -1,6 +1,8 @@
 """Say which worker failed, where and why."""
 
 import re
+from collections import defaultdict
+from enum import Enum, auto
 from pathlib import Path
 from typing import TypeAlias
 
@@ -8,6 +10,7 @@ import ray
 
 from config.errors import RunError, UserError, first_line
 from single_controller.ray.host import Location, Raised, start_line
+from single_controller.ray.pulse import Watch
 
 # faulthandler's words for each signal that it catches.
 SIGNALS = {
@@ -19,16 +22,31 @@ SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 STACK_LINES = 12
+WAIT_KEY = "trainer.ray_wait_register_center_timeout"
+# What gloo, NCCL and CUDA raise when a peer, the network or the device fails.
+OUTSIDE_CAUSES = re.compile(
+    r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"
+    r"|uncorrectable (ECC|NVLink)|unspecified launch failure"
+)
 Failure: TypeAlias = Raised | ray.exceptions.RayError
 
 
-class WorkerError(RunError):
-    """A worker raised or died. Its group has been stopped."""
+class Fault(Enum):
+    EXCEPTION = auto()
+    """In the worker's own code, where it would come again."""
+    PROCESS = auto()
+    """It died, hung, or lost its peers or its device."""
+    NODE = auto()
 
-    def __init__(self, message: str, rank: int, phase: str) -> None:
+
+class WorkerError(RunError):
+    """A worker raised, died or hung. Its group has been stopped."""
+
+    def __init__(self, message: str, rank: int, phase: str, fault: Fault) -> None:
         super().__init__(message)
         self.rank = rank
         self.phase = phase
+        self.fault = fault
 
 
 def culprit(failures: dict[int, Failure]) -> int:
@@ -41,15 +59,45 @@ def culprit(failures: dict[int, Failure]) -> int:
     return min(failures, key=order)
 
 
-def explain(failure: Failure, rank: int, phase: str, location: Location, log_file: Path | None) -> Exception:
+def explain(
+    failure: Failure, rank: int, phase: str, location: Location, log_file: Path | None, stack: str
+) -> Exception:
+    """`stack` is from the worker's last pulse."""
     if isinstance(failure, Raised) and failure.user_error:
         return failure.user_error
-    place = f"Worker rank {rank} on {location.hostname} (pid {location.pid})"
     if isinstance(failure, Raised):
-        message = f"{place} failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
+        fault = Fault.PROCESS if OUTSIDE_CAUSES.search(failure.cause) else Fault.EXCEPTION
+        message = f"failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
     else:
-        message = f"{place} died in {phase}: {_cause_of_death(failure, _last_words(log_file, location.pid))}"
-    return WorkerError(message + (f"\nIts log is {log_file}" if log_file else ""), rank, phase)
+        fault = Fault.PROCESS if _node_is_alive(location) else Fault.NODE
+        cause = _cause_of_death(failure, fault, _last_words(log_file, location.pid))
+        message = f"died in {phase}: {cause}"
+        if stack and "Python stack" not in cause:
+            message += f"\nIts Python stack shortly before:\n{stack}"
+    log = f"\nIts log is {log_file}" if log_file else ""
+    return WorkerError(f"Worker {_place(rank, location)} {message}{log}", rank, phase, fault)
+
+
+def stall(laggards: list[int], phase: str, watch: Watch, locations: list[Location]) -> WorkerError:
+    if len(laggards) == len(locations) > 1:
+        who = "No rank is ahead of the others, which points to the network between them."
+    else:
+        how = "gives no sign of life: it is frozen or cut off" if watch.silent() else "lags"
+        who = f"Worker {', '.join(_place(rank, locations[rank]) for rank in laggards)} {how}."
+    ranks_by_stack = defaultdict(list)
+    for rank, pulse in enumerate(watch.pulses):
+        ranks_by_stack[pulse.stack].append(rank)
+    stacks = "".join(f"\nThe Python stack of rank(s) {ranks}:\n{stack}" for stack, ranks in ranks_by_stack.items())
+    message = f"No progress in {phase} for {watch.patience.seconds:g} s ({watch.patience.key}). {who}{stacks}"
+    return WorkerError(message, laggards[0], phase, Fault.PROCESS)
+
+
+def _place(rank: int, location: Location) -> str:
+    return f"rank {rank} on {location.hostname} (pid {location.pid})"
+
+
+def _node_is_alive(location: Location) -> bool:
+    return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == location.node_id)
 
 
 def _last_words(log_file: Path | None, pid: int) -> str:
@@ -58,14 +106,14 @@ def _last_words(log_file: Path | None, pid: int) -> str:
     return log_file.read_text(errors="replace").rpartition(start_line(pid))[2]
 
 
-def _cause_of_death(error: ray.exceptions.RayError, output: str) -> str:
+def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -> str:
     if fatal := re.search(r"Fatal Python error: (.*)\n", output):
         stacks = output[fatal.end() :]
         stack = stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
         return f"signal {SIGNALS.get(fatal[1], fatal[1])}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return f"Ray killed it for want of host memory. Use fewer workers per node or less offload. {first_line(error)}"
-    if "node has died" in str(error) or "node was terminated" in str(error):
+    if fault is Fault.NODE:
         return "its node left the cluster. Check that machine and its network."
     return (
         "it ended without a word, as after SIGKILL. That comes from `kill -9`, a scheduler's memory limit "
@@ -76,5 +124,5 @@ def _cause_of_death(error: ray.exceptions.RayError, output: str) -> str:
 def startup_timeout(missing: list[int], timeout_s: float) -> UserError:
     return UserError(
         f"Worker(s) {missing} did not start within {timeout_s:g} s. Check that Tandem is installed on every node, "
-        "or raise trainer.ray_wait_register_center_timeout."
+        f"or raise {WAIT_KEY}."
     )

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -15,11 +14,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from config.errors import UserError, first_line
 from single_controller.base.decorator import Arguments, Dispatch, Execute, Registration, arguments_by_rank
-from single_controller.ray.failure import Failure, culprit, explain, startup_timeout
+from single_controller.ray.failure import WAIT_KEY, Failure, culprit, explain, stall, startup_timeout
 from single_controller.ray.host import Host, Location, Raised
 from single_controller.ray.pool import RayResourcePool
+from single_controller.ray.pulse import Patience, Watch
 
-POLL_S = 2.0
+POLL_S = 1.0
 # After one rank fails, how long the others get to report a failure that came before it.
 GRACE_S = 2.0
 
@@ -52,16 +52,24 @@ class RayWorkerGroup:
         ray_wait_register_center_timeout: float = 300,
         worker_env: Mapping[str, str] | None = None,
         log_dir: Path | None = None,
+        prepare: Callable[[], Any] = dict,
     ) -> None:
+        """`prepare` runs in each process before the worker's class is imported. Its results become `prepared`."""
         if not ray.is_initialized():
             raise RuntimeError("Ray is not running. Build the group within `with single_controller.ray.connect():`.")
         self.world_size = resource_pool.world_size
         self._log_dir = log_dir
         self._hosts: list[Any] = []
+        self.watch = Watch(self.world_size)
+        self.should_interrupt: Callable[[], bool] = bool
         self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
         try:
             self._start_hosts(resource_pool, ray_wait_register_center_timeout)
-            self._build_workers(ray_cls_with_init, worker_env or {}, ray_wait_register_center_timeout)
+            self.watch.patience = Patience(ray_wait_register_center_timeout, WAIT_KEY, announces=True)
+            self._set_up_hosts(worker_env or {})
+            self.prepared = self._run_on_hosts("prepare", prepare)
+            self._run_on_hosts("start-up", ray_cls_with_init.factory, is_factory=True)
+            self.watch.patience = Patience()
         except BaseException:
             self.shutdown()
             raise
@@ -93,6 +101,7 @@ class RayWorkerGroup:
             ray.kill(host)
         if hosts:
             remove_placement_group(self._reservation)
+            self.watch.close()
 
     def _start_hosts(self, pool: RayResourcePool, timeout_s: float) -> None:
         remote_host = ray.remote(num_cpus=0, num_gpus=int(pool.use_gpu), max_restarts=0)(Host)
@@ -112,10 +121,9 @@ class RayWorkerGroup:
         self._hosts = [self._hosts[index] for index in order]
         self.locations = [locations[index] for index in order]
 
-    def _build_workers(self, worker: RayClassWithInitArgs, environment: Mapping[str, str], timeout_s: float) -> None:
-        [rendezvous] = self._collect("start-up", {0: self._hosts[0].rendezvous.remote()}, timeout_s)
+    def _set_up_hosts(self, environment: Mapping[str, str]) -> None:
+        [rendezvous] = self._collect("start-up", {0: self._hosts[0].rendezvous.remote()})
         sharing = Counter(location.node_id for location in self.locations)
-        factory = ray.cloudpickle.dumps(worker.factory)
         calls = {}
         for rank, (host, location) in enumerate(zip(self._hosts, self.locations, strict=True)):
             threads = str(max(1, location.cores // sharing[location.node_id]))
@@ -127,8 +135,14 @@ class RayWorkerGroup:
                 **rendezvous,
             }
             variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, **environment, **identity}
-            calls[rank] = host.build.remote(variables, self._log_file(rank), factory)
-        self._collect("start-up", calls, timeout_s)
+            calls[rank] = host.set_up.remote(variables, Path.cwd(), self._log_file(rank), self.watch.channel)
+        self._collect("start-up", calls)
+
+    def _run_on_hosts(self, phase: str, function: Callable[[], Any], is_factory: bool = False) -> list[Any]:
+        pickled = ray.cloudpickle.dumps(function)
+        return self._collect(
+            phase, {rank: host.run.remote(pickled, is_factory) for rank, host in enumerate(self._hosts)}
+        )
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         if not self._hosts:
@@ -145,13 +159,16 @@ class RayWorkerGroup:
 
         return get() if registration.blocking else PendingCall(get)
 
-    def _collect(self, phase: str, calls: dict[int, Any], timeout_s: float = math.inf) -> list[Any]:
-        deadline = time.monotonic() + timeout_s
+    def _collect(self, phase: str, calls: dict[int, Any]) -> list[Any]:
+        self.watch.begin()
         pending = {call: rank for rank, call in calls.items()}
         results: dict[int, Any] = {}
         while len(results) < len(calls):
-            if time.monotonic() > deadline:
-                raise startup_timeout(sorted(calls.keys() - results.keys()), timeout_s)
+            if self.should_interrupt():
+                self.watch.interrupt()
+            if laggards := self.watch.laggards(phase, sorted(calls.keys() - results.keys())):
+                self.shutdown()
+                raise stall(laggards, phase, self.watch, self.locations)
             ready, _ = ray.wait(list(pending), timeout=POLL_S)
             for call in ready:
                 rank, outcome = pending.pop(call), _outcome(call)
@@ -169,9 +186,10 @@ class RayWorkerGroup:
         for call in ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else ():
             if isinstance(outcome := _outcome(call), Failure):
                 failures[pending[call]] = outcome
-        self.shutdown()
         rank = culprit(failures)
-        raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank))
+        pulse = self.watch.read()[rank]
+        self.shutdown()
+        raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank), pulse.stack)
 
     def _log_file(self, rank: int) -> Path | None:
         return self._log_dir.absolute() / f"rank_{rank}.log" if self._log_dir else None

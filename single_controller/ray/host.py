@@ -1,11 +1,15 @@
 """The Ray actor that holds one worker. It imports the worker's class only once the environment is set."""
 
 import faulthandler
+import math
 import os
+import signal
 import socket
 import sys
+import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,9 @@ import psutil
 import ray
 
 from config.errors import UserError
+from config.machine import usable_cores
+from config.signals import STOP_SIGNALS
+from single_controller.ray.pulse import send_pulses
 
 
 @dataclass(frozen=True)
@@ -37,12 +44,13 @@ class Raised:
 
 
 class Host:
+    _worker: Any = None
+
     def locate(self) -> Location:
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
-        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         gpu = next((int(gpu) for gpu in context.get_accelerator_ids().get("GPU", []) if gpu.isdigit()), 0)
-        cores = min(allowed, int(node["Resources"].get("CPU", allowed)))
+        cores = int(min(usable_cores(), node["Resources"].get("CPU", math.inf)))
         return Location(socket.gethostname(), node["NodeManagerAddress"], node["NodeID"], gpu, os.getpid(), cores)
 
     def rendezvous(self) -> dict[str, str]:
@@ -56,17 +64,29 @@ class Host:
                 "TANDEM_STORE_FILE": str(session / f"store_{ray.get_runtime_context().get_actor_id()}"),
             }
 
-    def build(self, environment: dict[str, str], log_file: Path | None, pickled_factory: bytes) -> Raised | None:
-        try:
-            os.environ.update(environment)
-            _prefer_interface_of(ray.util.get_node_ip_address())
-            if log_file:
+    def set_up(self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str) -> None:
+        """`folder` is the driver's, so that relative paths mean the same here."""
+        os.environ.update(environment)
+        with suppress(OSError):
+            os.chdir(folder)
+        _prefer_interface_of(ray.util.get_node_ip_address())
+        if log_file:
+            with suppress(OSError):  # Then the output goes to Ray's own logs.
                 _redirect_output(log_file)
-            faulthandler.enable(sys.__stderr__ or sys.stderr)
-            self._worker = ray.cloudpickle.loads(pickled_factory)()
+        faulthandler.enable(sys.__stderr__ or sys.stderr)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        arguments = channel, int(environment["RANK"]), lambda: self._worker
+        threading.Thread(target=send_pulses, args=arguments, daemon=True).start()
+
+    def run(self, pickled_function: bytes, is_factory: bool) -> Any:
+        try:
+            result = ray.cloudpickle.loads(pickled_function)()
         except Exception as error:
             return _describe(error)
-        return None
+        if is_factory:
+            self._worker, result = result, None
+        return result
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

@@ -1,15 +1,24 @@
 """Reserve devices on a Ray cluster."""
 
 import logging
+import os
 import time
 
+import psutil
 import ray
+from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from config.errors import UserError
+from single_controller.base.gpus import GpuFacts, obstacles
 
 log = logging.getLogger("tandem")
 PROGRESS_EVERY_S = 15
+
+
+class MissingDevicesError(UserError):
+    pass
 
 
 class RayResourcePool:
@@ -32,23 +41,60 @@ class RayResourcePool:
         # Nodes may still join a cluster, but none will join one on loopback.
         alone = ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
         hopeless = alone and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
-        deadline = time.monotonic() + timeout_s
-        while not hopeless and (left := deadline - time.monotonic()) > 0:
-            if reservation.wait(min(left, PROGRESS_EVERY_S)):
-                return reservation
-            log.info("Waiting for devices. %s", self._wanted_and_found())
-        remove_placement_group(reservation)
-        cure = "Change trainer.nnodes or trainer.n_gpus_per_node"
-        cure += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
-        waited = "" if hopeless else f" after {timeout_s:g} s (trainer.ray_wait_register_center_timeout)"
-        raise UserError(f"Devices are missing{waited}. {self._wanted_and_found()} {cure}")
+        deadline, told = time.monotonic() + timeout_s, ""
+        try:
+            while not hopeless and (left := deadline - time.monotonic()) > 0:
+                if reservation.wait(min(left, PROGRESS_EVERY_S)):
+                    return reservation
+                if left > PROGRESS_EVERY_S:
+                    found = self._wanted_and_found()
+                    log.info("Waiting for devices. %s", found if found == told else f"{found} {self._causes()}")
+                    told = found
+            cure = "Change trainer.nnodes or trainer.n_gpus_per_node"
+            cure += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
+            waited = "" if hopeless else f" after {timeout_s:g} s (trainer.ray_wait_register_center_timeout)"
+            raise MissingDevicesError(
+                f"Devices are missing{waited}. {self._wanted_and_found()} {self._causes()} {cure}"
+            )
+        except BaseException:
+            remove_placement_group(reservation)
+            raise
 
     def _wanted_and_found(self) -> str:
-        kind = "GPU" if self.use_gpu else "CPU"
-        found = [f"{node['NodeManagerAddress']} with {node['Resources'].get(kind, 0):g}" for node in _live_nodes()]
-        free = ray.available_resources().get(kind, 0)
+        kind, free = "GPU" if self.use_gpu else "CPU", available_resources_per_node()
+        found = [
+            f"{node['NodeManagerAddress']} with {node['Resources'].get(kind, 0):g} {kind}(s), "
+            f"{free.get(node['NodeID'], {}).get(kind, 0):g} of them free"
+            for node in _live_nodes()
+        ]
         wanted = f"{self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on {len(self.process_on_nodes)} node(s)"
-        return f"Wanted {wanted}; found {', '.join(found)} {kind}(s), {free:g} of them free."
+        return f"Wanted {wanted}; found {'; '.join(found)}."
+
+    def _causes(self) -> str:
+        nodes, causes = _live_nodes(), []
+        each = max(self.process_on_nodes)
+        lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < each]
+        if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
+            causes.append(f"{absent} node(s) have not joined. Check `ray start` on each, its address and its token.")
+        elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
+            return "Another job holds the rest: see `ray status`."
+        for node in lacking:
+            if facts := _gpu_facts(node["NodeID"]):
+                found = obstacles(facts, each, int(node["Resources"].get("GPU", 0)))
+                causes.append(f"On {node['NodeManagerAddress']}: {' '.join(found)}")
+        return " ".join(causes)
+
+
+def _gpu_facts(node_id: str) -> GpuFacts | None:
+    def here() -> GpuFacts:
+        # Ray changes CUDA_VISIBLE_DEVICES for a task, so read what the node was started with.
+        return GpuFacts.here(psutil.Process(os.getppid()).environ())
+
+    task = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))(here)
+    try:
+        return ray.get(task.remote(), timeout=PROGRESS_EVERY_S)
+    except ray.exceptions.RayError:
+        return None
 
 
 def gpus_per_node() -> int:

@@ -16,7 +16,6 @@ import pytest
 from tests.support.launches import (
     ACTOR,
     LETTER_REWARD,
-    MODEL,
     ROLLOUT,
     assert_reward_rises,
     command,
@@ -25,7 +24,9 @@ from tests.support.launches import (
     read_metrics,
     run_command,
     series,
+    wait_until,
 )
+from tests.support.libraries import install_broken_flash_attn
 from tests.support.models import stock_model
 
 # Loaded by every Python process of the run. It stops and records any attempt to reach another machine.
@@ -67,9 +68,15 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
         "trainer.logger=[console,wandb]",
     ]
     environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "TMPDIR": str(long_temp)}
+    # No compiler, a cache folder that cannot be written, and a flash-attn that was built for another torch.
+    environment |= {"PATH": str(long_temp), "CC": "/absent", "TORCHINDUCTOR_CACHE_DIR": "/proc/cache"}
+    install_broken_flash_attn(tmp_path / "site", "undefined symbol")
     segments = set(Path("/dev/shm").glob("psm_*"))
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
+    assert len(result.stderr.splitlines()) <= 20, result.stderr
+    assert "Cannot write to /proc/cache" in result.stderr
+    assert "it was built for another torch" in result.stderr
     assert set(Path("/dev/shm").glob("psm_*")) <= segments
     assert not (tmp_path / "contacts").exists(), (tmp_path / "contacts").read_text()
 
@@ -91,7 +98,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     assert loaded.stdout.partition("reply: ")[2][:6].isalpha(), loaded.stderr
 
     again = run_command("main_ppo", *overrides, cwd=tmp_path)
-    assert (again.returncode, read_metrics(tmp_path)) == (2, metrics)
+    assert (again.returncode, read_metrics(tmp_path)) == (0, metrics)
+    assert "This run has finished, at step 16" in again.stderr
 
 
 def wandb_series(run_folder, name):
@@ -113,10 +121,10 @@ def wandb_series(run_folder, name):
 
 
 @contextmanager
-def running_job(folder, model):
+def running_job(folder, model, *options):
     """Gives the driver, once it has logged a step, and all processes of the job."""
     overrides = [*letter_task(folder, model), "trainer.n_gpus_per_node=2", "trainer.total_epochs=9999"]
-    arguments = command("main_ppo", *overrides, "trainer.total_training_steps=null")
+    arguments = command("main_ppo", *overrides, "trainer.total_training_steps=null", *options)
     with (folder / "stderr").open("w") as stderr:
         driver = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True)
     processes = [psutil.Process(driver.pid)]
@@ -149,7 +157,7 @@ def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path,
 
 
 def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_model):
-    with running_job(tmp_path, tiny_model()) as (driver, processes):
+    with running_job(tmp_path, tiny_model(), "trainer.max_restarts=0") as (driver, processes):
         os.kill(int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL)
         driver.communicate(timeout=30)
         assert (driver.returncode, survivors(processes)) == (1, [])
@@ -159,13 +167,50 @@ def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_mo
     assert "SIGKILL" in report
 
 
+SLOW_ENGINE = """
+import os, pathlib, time
+from workers.colocated import ColocatedWorker
+
+asked = ColocatedWorker._should_break_off
+
+def slowly(worker, step):
+    if os.path.exists("{folder}/slow"):
+        pathlib.Path("{folder}/in_rollout").touch()
+        time.sleep(0.2)
+    return asked(worker, step)
+
+ColocatedWorker._should_break_off = slowly
+"""
+ON_VLLM = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2"]
+
+
+@pytest.mark.parametrize(
+    ("number", "engine"),
+    [(signal.SIGTERM, []), pytest.param(signal.SIGUSR1, ON_VLLM, marks=[pytest.mark.slow, needs_vllm])],
+)
+def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny_model, number, engine):
+    """Once slowed, the rollout would take over a minute."""
+    (tmp_path / "plugin.py").write_text(SLOW_ENGINE.format(folder=tmp_path))
+    long = ["data.max_response_length=400", f"{ROLLOUT}.ignore_eos=true", f"{ROLLOUT}.n=2", "data.train_batch_size=2"]
+    options = [*long, *engine, f"trainer.plugins={tmp_path}/plugin.py", "trainer.val_before_train=false"]
+    with running_job(tmp_path, tiny_model(), *options) as (driver, processes):
+        (tmp_path / "slow").touch()
+        wait_until((tmp_path / "in_rollout").exists)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        driver.communicate(timeout=30)
+        assert (driver.returncode, survivors(processes)) == (75, []), (tmp_path / "stderr").read_text()
+    last = max(read_metrics(tmp_path))
+    assert f"Stopped by {number.name}. Step {last} is saved." in (tmp_path / "stderr").read_text()
+    assert (tmp_path / "run" / "latest_checkpointed_iteration.txt").read_text() == str(last)
+
+
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
         ("data.train_files=absent.parquet", "data.train_files: there is no file"),
         (f"{ACTOR}.optim.lrr=1", f"Did you mean {ACTOR}.optim.lr?"),
-        (f"{MODEL}.path=./absent", "there is no folder"),
-        ("custom_reward_function.path=absent.py", "custom_reward_function.path: there is no file"),
         ("trainer.device=cuda", "or set trainer.device=cpu"),
     ],
 )

@@ -56,8 +56,8 @@ def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers
 
 
 def test_a_step_without_signal_measures_the_gap_before_momentum_moves_the_weights(tmp_path, tiny_model):
-    reward = "calls = iter(range(999))\ndef compute_score(solution_str): return min(next(calls), 55)"
-    options = ["trainer.total_training_steps=2", "trainer.val_before_train=false"]
+    reward = "calls = iter(range(999))\ndef compute_score(solution_str): return min(next(calls), 59)"
+    options = ["trainer.total_training_steps=2", "trainer.val_before_train=false"]  # 4 trial calls, then 56 a step.
     launch(load_config([*letter_task(tmp_path, tiny_model(), reward), *options]))
     metrics = read_metrics(tmp_path)
     assert series(metrics, "actor/skipped_rows_ratio") == [0, 1]

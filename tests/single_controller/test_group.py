@@ -12,6 +12,7 @@ from single_controller.base import Dispatch, Execute, Worker, register
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, WorkerError
 from single_controller.ray.group import rank_order
 from single_controller.ray.host import Location
+from single_controller.ray.pulse import Patience
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -106,15 +107,46 @@ def test_a_death_is_noticed_after_that_rank_has_answered():
         group.run(die_soon_or_work_for_ever)
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(lambda: time.sleep(10_000), "lags"), (lambda: os.kill(os.getpid(), signal.SIGSTOP), "gives no sign of life")],
+)
+def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(fault, cause):
+    def hang_before_a_collective(worker):
+        import torch.distributed as dist
+
+        for _ in range(10):  # Slow, but advancing.
+            time.sleep(0.5)
+            worker.note_progress()
+        if worker.rank == 1:
+            fault()
+        dist.barrier()
+
+    with start() as group:
+        group.run(lambda worker: worker.init_process_group("cpu"))
+        group.watch.patience = Patience(4, "the.key")
+        with pytest.raises(
+            WorkerError, match=rf"in run for 4 s \(the.key\). Worker rank 1 on \S+ \(pid \d+\) {cause}"
+        ) as error:
+            group.run(hang_before_a_collective)
+    first, second = str(error.value).split("The Python stack of rank(s) ")[1:]
+    assert ("in barrier" in first, "in barrier" in second, "in hang_before_a_collective" in second) == (
+        True,
+        False,
+        True,
+    )
+    assert_all_end(group)
+
+
 def test_missing_gpus_are_an_error():
-    with pytest.raises(UserError, match=r"Wanted 2 GPU.*with 0 GPU.*trainer\.device=cpu"):
+    with pytest.raises(UserError, match=r"Wanted 2 GPU.*with 0 GPU.* On 127.0.0.1: .*trainer\.device=cpu"):
         RayResourcePool([2]).reserve(timeout_s=10_000)
 
 
 def test_a_reservation_has_a_deadline_and_leaves_nothing_behind():
     pool = RayResourcePool([1], use_gpu=False)
     held = [pool.reserve(60), pool.reserve(60)]
-    with pytest.raises(UserError, match=r"after 1 s .* 0 of them free"):
+    with pytest.raises(UserError, match=r"after 1 s .* 0 of them free.* Another job holds"):
         pool.reserve(timeout_s=1)
     for reservation in held:
         ray.util.remove_placement_group(reservation)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,8 @@ def letter_task(folder, model, reward=LETTER_REWARD):
 
 
 def read_metrics(folder):
-    lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
+    lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert len({line["step"] for line in lines}) == len(lines), "a step was logged twice"
     return {line["step"]: line["data"] for line in lines}
 
 
@@ -88,6 +90,13 @@ def series(metrics, name):
 def assert_reward_rises(metrics):
     scores = series(metrics, "critic/score/mean")
     assert np.mean(scores[-3:]) > np.mean(scores[:3]) + 0.3, scores
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, f"{condition} did not come true"
+        time.sleep(0.1)
 
 
 def command(module, *arguments):

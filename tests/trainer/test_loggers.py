@@ -16,11 +16,13 @@ SAMPLE = {"input": "Q", "output": "<script>\n\x1b[2J", "score": 1.0}
 def log_to(tmp_path):
     def log_to(*overrides):
         config = config_with(f"trainer.default_local_dir={tmp_path}/run", *overrides)
-        with Loggers(config, RunFolder(config)) as loggers:
+        with RunFolder(config) as folder, Loggers(config, folder, "run0") as loggers:
             loggers.log_samples(1, [SAMPLE])
             for step in (1, 2):
                 loggers.log(step, {"actor/entropy": step / 2, "odd": float("nan")})
-        assert read_metrics(tmp_path) == {step: {"actor/entropy": step / 2, "odd": None} for step in (1, 2)}
+        assert read_metrics(tmp_path) == {
+            step: {"actor/entropy": step / 2, "odd": None, "training/restarts": 0} for step in (1, 2)
+        }
 
     return log_to
 
@@ -32,23 +34,27 @@ def test_tensorboard_console_and_file(log_to, tmp_path, monkeypatch, capsys):
     for name in ("actor/entropy", "actor/entropy_loss"):
         assert [(event.step, event.value) for event in events.Scalars(name)] == [(1, 0.5), (2, 1)]
     sample, *steps = capsys.readouterr().out.splitlines()
-    assert (repr(SAMPLE["output"]) in sample, steps[0]) == (True, "step:1 - actor/entropy:0.5 - odd:nan")
+    assert (repr(SAMPLE["output"]) in sample, steps[0]) == (
+        True,
+        "step:1 - actor/entropy:0.5 - odd:nan - training/restarts:0",
+    )
     assert json.loads((tmp_path / "tandem" / "default.jsonl").read_text().splitlines()[1])["step"] == 2
 
 
-def test_wandb_without_a_key_goes_offline(log_to, tmp_path, monkeypatch, messages):
+@pytest.mark.parametrize(("key", "reason"), [(None, "wandb has no API key"), ("0" * 40, "wandb's server canno")])
+def test_wandb_without_a_key_or_a_server_goes_offline(log_to, tmp_path, monkeypatch, messages, key, reason):
     import wandb
 
     for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
+    if key:
+        monkeypatch.setenv("WANDB_API_KEY", key)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     log_to("trainer.logger=wandb")
     wandb.teardown()
-    assert [record.getMessage()[:20] for record in messages.records if record.name == "tandem"] == [
-        "wandb has no API key"
-    ]
-    assert list(tmp_path.glob("run/wandb/offline-run-*/files/media/table/val/generations*"))
+    assert [record.getMessage()[:20] for record in messages.records if record.name == "tandem"] == [reason]
+    assert list(tmp_path.glob("run/wandb/offline-run-*-run0/files/media/table/val/generations*"))
 
 
 def test_a_logger_that_fails_or_hangs_costs_nothing(log_to, monkeypatch, messages):

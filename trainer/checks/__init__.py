@@ -1,1 +1,1 @@
-"""Mistakes that can be found before any worker starts."""
+"""Mistakes that can be found before any model loads."""

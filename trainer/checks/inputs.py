@@ -7,7 +7,6 @@ from pathlib import Path
 from config.errors import UserError, suggestion
 from config.schema import ROLLOUT, Config
 from reward.scorers import SCORERS, scorer_for
-from rollout.model_files import model_folder
 from rollout.skeleton import read_architecture
 from rollout.tokenizer import Tokenizer
 from rollout.vllm_arguments import TEMPERATURES
@@ -21,12 +20,15 @@ def engine_name(config: Config) -> str:
     return "vllm" if importlib.util.find_spec("vllm") else "hf"
 
 
-def launch_problems(config: Config) -> Iterator[str]:
+def file_problems(config: Config) -> Iterator[str]:
     for key in () if config.data.custom_cls.path else ("data.train_files", "data.val_files"):
         try:
             find_files(config.value(key), key)
         except UserError as error:
             yield from error.problems
+
+
+def engine_problems(config: Config) -> Iterator[str]:
     if config.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
     for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
@@ -40,8 +42,8 @@ def launch_problems(config: Config) -> Iterator[str]:
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
 
 
-def model_problems(config: Config, folder: Path, tokenizer: Tokenizer, with_critic: bool) -> Iterator[str]:
-    text = read_architecture(folder, config.model).get_text_config()
+def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenizer) -> Iterator[str]:
+    text = read_architecture(folders["actor"], config.model).get_text_config()
     parallel, heads = config.rollout.tensor_model_parallel_size, getattr(text, "num_attention_heads", 1)
     shared = getattr(text, "num_key_value_heads", None) or heads
     if heads % parallel or (shared % parallel and parallel % shared):
@@ -59,9 +61,8 @@ def model_problems(config: Config, folder: Path, tokenizer: Tokenizer, with_crit
             f"data.max_prompt_length + data.max_response_length is {length} tokens, but the model's context holds "
             f"{window}. Lower them, or set actor_rollout_ref.model.override_config.max_position_embeddings."
         )
-    if with_critic and config.critic.model.path != config.model.path:
-        critic_folder = model_folder(config.critic.model.path, "critic.model.path")
-        vocabulary = read_architecture(critic_folder, config.critic.model).get_text_config().vocab_size
+    if "critic" in folders:
+        vocabulary = read_architecture(folders["critic"], config.critic.model).get_text_config().vocab_size
         if vocabulary < min(len(tokenizer.backend), text.vocab_size):
             yield (
                 f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "

@@ -4,6 +4,7 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import DataConfig, TrainerConfig
+from trainer.checkpoint import Progress
 
 
 class PromptOrder:
@@ -28,9 +29,8 @@ class PromptOrder:
     def epoch(self) -> int:
         return self.drawn // self._per_epoch
 
-    @property
-    def is_used_up(self) -> bool:
-        return self.drawn >= self._all_draws
+    def ends_at(self, progress: Progress) -> bool:
+        return progress.step >= self.total_steps or progress.prompts_drawn >= self._all_draws
 
     def draw(self, count: int) -> dict[int, int]:
         """The next prompts: for each draw, its row."""

@@ -1,0 +1,45 @@
+"""What this process may use of its machine: a scheduler or a container grants less than the host has."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    limits: list[float] = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    if (granted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdigit():
+        limits.append(int(granted))
+    for folder in _own_cgroups("cpu"):
+        match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
+            case [quota, period]:
+                limits.append(quota / period)
+    return max(1, math.floor(min(limits)))
+
+
+def usable_memory() -> int:
+    """In bytes."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _own_cgroups("memory"):
+        limits += _numbers(folder / "memory.max", folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _own_cgroups(controller: str) -> Iterator[Path]:
+    """In both versions of the hierarchy, with the ancestors: Slurm puts its limits on the job, above the task."""
+    with suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                yield from (CGROUPS / controllers / level for level in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """`max` and -1 stand for no limit, and are left out."""
+    return [int(word) for file in files if file.is_file() for word in file.read_text().split() if word.isdigit()]

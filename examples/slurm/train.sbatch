@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Train on any number of nodes, or on part of one. The arguments are the overrides of trainer.main_ppo:
+#
+#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 examples/slurm/train.sbatch data.train_files=...
+#
+# Five minutes before the time limit, the run saves and the job is requeued. So it is after the loss of a node.
+# PYTHON names the interpreter, and MAX_REQUEUES bounds the requeues.
+#
+#SBATCH --job-name=tandem
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+"${PYTHON:-python}" -m trainer.slurm "$@" &
+job=$!
+cancelled=false
+trap 'kill -USR1 "$job"' USR1
+trap 'cancelled=true; kill -TERM "$job"' TERM
+
+# A trapped signal ends `wait` early.
+while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
+
+# 75 asks for another start. After SIGTERM, Slurm itself knows whether the job was cancelled or pre-empted.
+if [[ $status == 75 && $cancelled == false ]] && ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-100})); then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,62 @@
+"""Why a node offers fewer GPUs than were asked for."""
+
+import ctypes
+import importlib.util
+import runpy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    torch: str
+    torch_cuda: str | None
+    driver_cuda: tuple[int, int] | None
+    """The newest CUDA that the driver serves."""
+    devices: int
+    visible: str | None
+
+    @staticmethod
+    def here(environment: Mapping[str, str]) -> "GpuFacts":
+        """Neither imports torch nor starts CUDA."""
+        spec = importlib.util.find_spec("torch")
+        torch = runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
+        devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        return GpuFacts(torch.get("__version__", "(missing)"), torch.get("cuda"), _driver_cuda(), devices, visible)
+
+    @property
+    def usable(self) -> int:
+        listed = [name for name in (self.visible or "").split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
+        return self.devices if self.visible is None else min(self.devices, len(listed))
+
+
+def _driver_cuda() -> tuple[int, int] | None:
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
+
+
+def obstacles(facts: GpuFacts, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
+    install = f"`uv pip install --reinstall-package torch torch=={facts.torch.partition('+')[0]} --torch-backend=auto`"
+    if not facts.torch_cuda:
+        yield f"torch {facts.torch} is a CPU build. Install one that suits the driver with {install}."
+    if not facts.driver_cuda:
+        yield "There is no NVIDIA driver (libcuda.so.1). A container needs `--gpus all`, or `--nv` in Apptainer."
+        return
+    major, minor = facts.driver_cuda
+    if facts.torch_cuda and int(facts.torch_cuda.partition(".")[0]) > major:
+        yield (
+            f"The driver serves CUDA up to {major}.{minor}, too old for torch {facts.torch}, which is built for CUDA "
+            f"{facts.torch_cuda}. Install a CUDA {major} build with {install}, and vLLM's build for it."
+        )
+    if facts.devices < wanted:
+        yield f"It has {facts.devices} GPU device(s). Ask the scheduler or the container runtime for more."
+    elif facts.usable < wanted:
+        yield f"CUDA_VISIBLE_DEVICES={facts.visible!r} shows {facts.usable} of its {facts.devices} GPUs. Unset it."
+    if known_to_ray is not None and known_to_ray < min(wanted, facts.usable):
+        yield f"Ray was started with {known_to_ray} of its {facts.usable} GPUs. Start it again without --num-gpus."

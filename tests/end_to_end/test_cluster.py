@@ -1,0 +1,109 @@
+"""`ray job submit` on two hosts, with token authentication."""
+
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from single_controller.ray.cluster import short_temp_folder
+from tests.support.hosts import two_hosts
+from tests.support.launches import command, letter_task, read_metrics, series, wait_until
+
+SECRET = "hf_hunter2hunter2"
+SIZES = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=200000000"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    home, ray_folder = tmp_path_factory.mktemp("home"), short_temp_folder()
+    with two_hosts(home) as (head, other):
+        for host in (head, other):
+            host.environment |= {
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN": "f" * 64,
+                "RAY_enable_worker_prestart": "0",
+            }
+        head.run(
+            "ray", "start", "--head", f"--node-ip-address={head.address}", f"--temp-dir={ray_folder}", *SIZES, cwd=home
+        )
+
+        def join():
+            other.run(
+                "ray", "start", f"--address={head.address}:6379", f"--node-ip-address={other.address}", *SIZES, cwd=home
+            )
+
+        join()
+        yield SimpleNamespace(head=head, other=other, home=home, join=join, ray_folder=Path(ray_folder))
+    shutil.rmtree(ray_folder, ignore_errors=True)
+
+
+def submission(folder, model, *options):
+    """Data and reward file have relative paths, and travel with the job."""
+    folder.mkdir(exist_ok=True)
+    overrides = [override.replace(f"{folder}/", "") for override in letter_task(folder, model)]
+    submit = ["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir", ".", "--"]
+    return [*submit, *command("main_ppo", *overrides, "trainer.nnodes=2", "trainer.total_training_steps=3", *options)]
+
+
+def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model):
+    relative = submission(
+        tmp_path / "a", tiny_model(), "+ray_kwargs.ray_init.runtime_env.env_vars.HF_HUB_VERBOSITY=info"
+    )
+    first = cluster.head.start(*relative, cwd=tmp_path / "a", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    direct = [*letter_task(tmp_path, tiny_model()), "trainer.nnodes=2", "trainer.total_training_steps=3"]
+    joined = {"RAY_ADDRESS": f"{cluster.head.address}:6379", "HF_TOKEN": SECRET}
+    second = cluster.head.run(*command("main_ppo", *direct), cwd=tmp_path, env=joined)
+    output = first.communicate(timeout=300)[0]
+    assert first.returncode == 0, output
+    assert f"trainer.default_local_dir={cluster.home}/run" in output
+    assert (cluster.home / "run" / "global_step_3" / "actor" / "shards" / "__1_0.distcp").is_file()
+    assert series(read_metrics(cluster.home), "actor/grad_norm") == series(read_metrics(tmp_path), "actor/grad_norm")
+    files = [file for folder in (tmp_path, cluster.ray_folder) for file in folder.rglob("*") if file.is_file()]
+    assert [file for file in files if SECRET.encode() in file.read_bytes()] == []
+    assert SECRET not in second.stdout
+
+
+def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny_model):
+    (local := tmp_path / "local").mkdir()
+    cluster.other.run("mount", "-t", "tmpfs", "tmpfs", local)
+    line = submission(tmp_path / "job", tiny_model(), f"trainer.default_local_dir={local}/run")
+    done = cluster.head.run(*line, cwd=tmp_path / "job", check=False)
+    assert done.returncode != 0
+    assert f"({cluster.other.address}) cannot see the driver's {local}/run" in done.stdout
+    assert "exit code 2" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_node_that_has_not_joined_is_awaited_and_named(cluster, tmp_path, tiny_model):
+    options = [
+        "trainer.nnodes=3",
+        "trainer.ray_wait_register_center_timeout=20",
+        f"trainer.default_local_dir={tmp_path}/run",
+    ]
+    done = cluster.head.run(*submission(tmp_path / "job", tiny_model(), *options), cwd=tmp_path / "job", check=False)
+    for part in ("Waiting for devices", "missing after 20 s", "1 node(s) have not joined"):
+        assert part in done.stdout
+
+
+@pytest.mark.slow
+def test_a_lost_node_is_replaced(cluster, tmp_path, tiny_model):
+    runs = []
+    for name in ("undisturbed", "disturbed"):
+        options = [
+            f"trainer.default_local_dir={tmp_path}/{name}/run",
+            "trainer.total_training_steps=40",
+            "trainer.save_freq=2",
+        ]
+        line = submission(tmp_path / "job", tiny_model(), *options)
+        job = cluster.head.start(*line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        if name == "disturbed":
+            wait_until((tmp_path / name / "run" / "global_step_2").exists)
+            cluster.other.kill_processes()
+            cluster.join()
+        output = job.communicate(timeout=400)[0]
+        assert job.returncode == 0, output
+        runs.append(read_metrics(tmp_path / name))
+    assert runs[1][40]["training/restarts"] == 1
+    assert series(runs[0], "actor/grad_norm") == series(runs[1], "actor/grad_norm")

@@ -1,0 +1,165 @@
+"""The doctor and the probes of a launch, on real workers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import transformers as tf
+
+from config.errors import UserError
+from rollout.miniature import write_miniature
+from single_controller.base import Dispatch, register
+from single_controller.ray import WorkerError
+from tests.config.test_compatibility import LAUNCHES
+from tests.support.launches import ROOT, config_with, job_of, letter_task, verl_row, write_parquet
+from tests.support.models import byte_tokenizer
+from trainer import doctor
+from trainer.checks.nodes import device_findings, node_findings, open_group
+from trainer.cures import suggesting_cures
+from trainer.launch import launch
+from workers.colocated import ColocatedWorker
+from workers.device_worker import DeviceWorker
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+QWEN_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+
+
+def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_model, capsys):
+    task = [*letter_task(tmp_path, tiny_model()), "trainer.n_gpus_per_node=2"]
+    doctor.main([*task, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["ok"], {row["status"] for row in report["findings"]}) == (True, {"pass"})
+    assert {row["check"] for row in report["findings"]} >= {
+        *("config", "packages", "model", "tokenizer", "weights", "data", "reward", "folder", "loggers"),
+        *("caches", "flash-attn", "versions", "shared folder", "devices", "collectives", "kernels"),
+    }
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(UserError, match="1 check"):
+        doctor.main([*task, "trainer.device=cuda"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("fail  devices        Devices are missing. Wanted 2 GPU")
+
+
+class Faulty(DeviceWorker):
+    @register(Dispatch.ONE_TO_ALL)
+    def probe_collectives(self):
+        if self.rank == 1 and self.config.trainer.experiment_name == "hang":
+            time.sleep(10_000)
+        super().probe_collectives()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def probe_kernels(self):
+        if self.rank == 1:
+            signal.raise_signal(signal.SIGFPE)
+        return super().probe_kernels()
+
+
+@pytest.mark.parametrize(
+    ("options", "report"),
+    [
+        (
+            ["trainer.experiment_name=hang", "trainer.probe_timeout_s=6"],
+            r"probe_timeout_s\). Worker rank 1 .* lags.*NCCL_P2P_DISABLE",
+        ),
+        ([], r"rank 1 on .* died in probe_kernels: signal SIGFPE.*in probe_kernels.*Cure: .*cuBLAS"),
+    ],
+)
+def test_a_fault_in_a_probe_comes_with_its_cure(tmp_path, options, report):
+    config = config_with(
+        "trainer.device=cpu", "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}", *options
+    )
+    with (
+        pytest.raises(WorkerError, match=f"(?s){report}"),
+        suggesting_cures(),
+        open_group(config, Faulty, tmp_path) as group,
+    ):
+        list(device_findings(config, group))
+
+
+def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monkeypatch):
+    class Telling(DeviceWorker):
+        @register(Dispatch.ONE_TO_ALL)
+        def variables(self):
+            return [os.environ.get(name) for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED")]
+
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED"):
+        monkeypatch.setenv(name, "set")
+    config = config_with("trainer.device=cpu", f"trainer.default_local_dir={tmp_path}")
+    with open_group(config, Telling, tmp_path) as group:
+        assert group.variables() == [["set", "set", "set", None]]
+        group.prepared[0].versions["transformers"] = "4.57.1"
+        [failure] = [finding.text for finding in node_findings(config, group) if finding.status == "fail"]
+    assert f"transformers: {tf.__version__} on the driver, 4.57.1 on " in failure
+
+
+def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, tiny_model):
+    class Crashing(ColocatedWorker):
+        def build_engine(self, name):
+            def capture_model():
+                os.abort()
+
+            capture_model()
+
+    with pytest.raises(
+        Exception, match=r"(?s)died in start_engine: signal SIGABRT.*enforce_eager=true.*No step had been"
+    ):
+        launch(job_of(*letter_task(tmp_path, tiny_model())), Crashing)
+
+
+@pytest.mark.skipif(not LAUNCHES, reason="the collected launch lines are not here")
+@pytest.mark.parametrize(
+    ("line", "source", "truth"), [(0, "countdown", {"target": 3, "numbers": [1, 2]}), (1, "openai/gsm8k", "3")]
+)
+def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
+    tmp_path, monkeypatch, capsys, messages, line, source, truth
+):
+    monkeypatch.chdir(tmp_path)
+    overrides = LAUNCHES[line]["overrides"]
+    model = tmp_path / job_of(*overrides).model.path
+    tf.Qwen2Config(**QWEN_7B, vocab_size=1024).save_pretrained(model)
+    byte_tokenizer().save_pretrained(model)
+    (tmp_path / "data").mkdir()
+    for split in ("train", "test"):
+        write_parquet(tmp_path / "data" / f"{split}.parquet", [verl_row(f"Sum {n}", truth, source) for n in range(9)])
+    before = set(tmp_path.rglob("*"))
+    doctor.main(["--rehearse", *overrides])
+    printed = capsys.readouterr().out
+    assert "went through training, validation, save, resume. 0 reward call(s) failed" in printed
+    assert all(part in printed for part in ("data.max_response_length ", " -> 8", "Not checked: the real weights"))
+    assert any(line.startswith("Resuming after step 2") for line in messages.messages)
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "kind", [tf.Qwen3MoeConfig, tf.LlamaConfig, tf.Gemma2Config, tf.GPT2Config, tf.Qwen3_5TextConfig, tf.MixtralConfig]
+)
+def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
+    kind(vocab_size=512).save_pretrained(tmp_path / "real")
+    assert write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", is_critic=False) < 1e7
+    model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
+    assert model(**model.dummy_inputs).logits.isfinite().all()
+    assert set(getattr(model.config, "layer_types", None) or ()) == set(getattr(kind(), "layer_types", None) or ())
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/**/*.sh")), ids=lambda script: script.parent.name)
+def test_the_config_of_each_example(tmp_path, script):
+    (python := tmp_path / "python").write_text(
+        f"""#!/bin/bash
+case $2 in
+  trainer.main_ppo) exec {sys.executable} -m trainer.doctor --only config "${{@:3}}" ;;
+  trainer.prepare) ;;
+  *) exec {sys.executable} "$@" ;;
+esac"""
+    )
+    python.chmod(0o755)
+    printed = subprocess.check_output([script], cwd=tmp_path, env=os.environ | {"PYTHON": str(python)}, text=True)
+    assert (printed.endswith("The launch line has no problem.\n"), "note:" in printed) == (True, False)

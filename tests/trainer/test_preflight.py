@@ -1,0 +1,126 @@
+"""The checks that need no device."""
+
+import http.server
+import json
+import shutil
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from config.errors import UserError
+from reward.pool import RewardPool
+from tests.support.launches import MODEL, ROLLOUT, job_of, letter_task, run_command
+from trainer import doctor
+from trainer.checks.preflight import Preflight
+
+
+def findings(*overrides):
+    config = job_of(*overrides)
+    with RewardPool(config.reward) as pool:
+        return [finding for finding in Preflight(config, pool).findings() if finding.status != "pass"]
+
+
+@pytest.mark.parametrize(
+    ("mistakes", "expected"),
+    [
+        ([], {}),
+        ([f"{MODEL}.path=./absent", "data.val_files=absent.json"], {"model": "there is no folder", "data": "no file"}),
+        (["custom_reward_function.path=absent.py"], {"reward": "custom_reward_function.path: there is no file"}),
+        (["custom_reward_function.path=null"], {"reward": "no built-in scorer serves the data_source 'letters'"}),
+        (
+            ["data.max_response_length=600", "data.train_batch_size=24"],
+            {"model": "context holds 512", "data": "only 23"},
+        ),
+        (
+            [f"{ROLLOUT}.tensor_model_parallel_size=3"],
+            {"engine": "no tensor parallelism", "model": "4 attention heads"},
+        ),
+        (["trainer.default_local_dir=/proc/run"], {"folder": "cannot write to /proc/run"}),
+    ],
+)
+def test_mistakes_are_found_together(tmp_path, tiny_model, mistakes, expected):
+    found = {finding.check: finding.text for finding in findings(*letter_task(tmp_path, tiny_model()), *mistakes)}
+    assert found.keys() == expected.keys()
+    assert all(part in found[check] for check, part in expected.items()), found
+
+
+def test_the_reward_function_is_called_on_real_rows(tmp_path, tiny_model):
+    task = letter_task(tmp_path, tiny_model(), "def compute_score(extra_info):\n    return extra_info['level']")
+    [finding] = findings(*task)
+    assert finding.status == "fail"
+    assert all(part in finding.text for part in ("train.parquet, row 1", "KeyError: 'level'", 'reward.py", line 2'))
+    assert [finding.status for finding in findings(*task, "reward.failure_score=0")] == ["warn"]
+
+
+@pytest.mark.parametrize(("free_mib", "statuses"), [(1, ["fail"]), (4, ["warn"]), (99, [])])
+def test_free_disk_is_held_against_the_checkpoints(tmp_path, tiny_model, monkeypatch, free_mib, statuses):
+    """A checkpoint of this model takes 2.4 MiB."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
+    assert [finding.status for finding in findings(*letter_task(tmp_path, tiny_model()))] == statuses
+
+
+def test_a_template_whose_turns_end_in_a_token_that_stops_nothing(tmp_path, tiny_model):
+    template = "{% for m in messages %}{{ m.content }}<s>{% endfor %}"
+    [finding] = findings(*letter_task(tmp_path, tiny_model()), f"{MODEL}.custom_chat_template='{template}'")
+    assert "ends a turn with <s> (0), which stops no response" in finding.text
+
+
+def test_the_report_on_the_installation_shows_no_secret(monkeypatch, capsys):
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "RAY_AUTH_TOKEN", "HF_ENDPOINT"):
+        monkeypatch.setenv(name, "hunter2")
+    doctor.main(["--json"])
+    printed = capsys.readouterr().out
+    assert ("hunter2" in printed, "HF_TOKEN" in printed, "torch 2." in printed) == (False, True, True)
+    with pytest.raises(UserError, match="3 check"):
+        doctor.main(["--json", "data.sed=1"])
+    assert {(row["check"], row["status"]) for row in json.loads(capsys.readouterr().out)["findings"]} == {
+        ("config", "fail")
+    }
+
+
+def hub_of(folder):
+    """Speaks as much of the hub's protocol as a download needs."""
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            files = {file.name: file.read_bytes() for file in folder.iterdir()}
+            path = self.path.partition("?")[0]
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+            info = {"id": "org/tiny", "sha": "1" * 40, "siblings": [{"rfilename": name} for name in files]}
+            body = (
+                files.get(name := path.rpartition("/")[2]) or json.dumps(listing if "/tree/" in path else info).encode()
+            )
+            self.send_response(200)
+            for header in (("X-Repo-Commit", "1" * 40), ("ETag", f'"{name}"'), ("Content-Length", len(body))):
+                self.send_header(*header)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    return http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+
+
+def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tiny_model):
+    def fetch(name, server):
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "2"}
+        return run_command("doctor", "--fetch", f"{MODEL}.path={name}", env=environment)
+
+    with hub_of(tiny_model()) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        fetched = fetch("org/tiny", hub.socket)
+        hub.shutdown()
+    assert fetched.returncode == 0, fetched.stderr
+    assert len(list(tmp_path.glob("*/snapshots/*/*.safetensors"))) == len(list(tiny_model().glob("*.safetensors")))
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.setblocking(False)
+        assert fetch("org/tiny", mute).stdout == fetched.stdout
+        with pytest.raises(BlockingIOError):
+            mute.accept()
+        missing = fetch("org/other", mute)
+    assert (missing.returncode, "cannot be reached within the 2 s" in missing.stderr) == (2, True)

@@ -1,0 +1,98 @@
+"""Start a group of workers on their nodes, and test them before any model loads."""
+
+import functools
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from config.caches import nearest_existing
+from config.findings import Finding, verdict
+from config.schema import ROLLOUT, Config
+from rollout.vllm_arguments import vllm_environment
+from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from single_controller.ray.pool import gpus_per_node
+from single_controller.ray.pulse import Patience
+from trainer.checks.inputs import engine_name
+from workers.device_worker import DeviceWorker
+from workers.node import NodeReport, installed_versions, prepare_node
+
+# They travel as an argument of a call, and not in Ray's runtime environment, which its logs and dashboard show.
+FORWARDED = re.compile(
+    r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
+)
+
+
+def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> RayWorkerGroup:
+    trainer, uses_vllm = config.trainer, engine_name(config) == "vllm"
+    on_gpu = trainer.device == "cuda"
+    pool = RayResourcePool([trainer.n_gpus_per_node or (on_gpu and gpus_per_node()) or 1] * trainer.nnodes, on_gpu)
+    environment = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
+    needs = {"needs_compiler": on_gpu and uses_vllm, "needs_nccl": on_gpu and pool.world_size > 1}
+    folder = nearest_existing(Path(trainer.default_local_dir).expanduser())
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".marker-") as marker:
+        return RayWorkerGroup(
+            pool,
+            RayClassWithInitArgs(worker_class, config),
+            ray_wait_register_center_timeout=trainer.ray_wait_register_center_timeout,
+            worker_env=environment | (vllm_environment(trainer.device) if uses_vllm else {}),
+            log_dir=log_dir,
+            prepare=functools.partial(
+                prepare_node, marker=Path(marker.name), timeout_s=trainer.probe_timeout_s, **needs
+            ),
+        )
+
+
+def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
+    """What the nodes reported when their workers started."""
+    names = [f"{place.hostname} ({place.address})" for place in group.locations]
+    reports: list[NodeReport] = group.prepared
+    nodes_by_finding = defaultdict(list)
+    for name, report in zip(names, reports, strict=True):
+        for finding in report.findings:
+            nodes_by_finding[finding].append(name)
+    for finding, nodes in nodes_by_finding.items():
+        where = f"On {', '.join(dict.fromkeys(nodes))}: " * (len(set(names)) > 1 and finding.status != "pass")
+        yield Finding(finding.check, finding.status, where + finding.text)
+    yield from verdict("versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same.")
+    if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
+        text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
+        is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
+        cure = "Put trainer.default_local_dir on storage that all nodes share."
+        yield Finding("shared folder", "fail" if is_needed else "warn", f"{text} {cure}")
+    else:
+        yield Finding("shared folder", "pass", "Every node sees the run folder.")
+    if group.world_size % config.rollout.tensor_model_parallel_size:
+        yield Finding(
+            "devices", "fail", f"{ROLLOUT}.tensor_model_parallel_size must divide the {group.world_size} devices."
+        )
+
+
+def device_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
+    """Leaves the workers connected."""
+    group.watch.patience = Patience(config.trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True)
+    precision = group.connect()[0]
+    yield Finding(
+        "devices", "pass", f"{group.world_size} worker(s) on {config.trainer.device}, computing in {precision}."
+    )
+    group.probe_collectives()
+    yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
+    yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)
+
+
+def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
+    """A driver on a machine without GPUs may have another build of a release, or lack the GPU's packages."""
+
+    def release(name: str, version: str) -> str:
+        return ".".join(version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3])
+
+    versions = {"the driver": installed_versions()} | {node: report.versions for node, report in reports.items()}
+    for name in ("python", "tandem", "torch", "transformers", "vllm", "numpy"):
+        found = {node: own.get(name, "none") for node, own in versions.items()}
+        if name in ("vllm", "tandem"):
+            del found["the driver"]
+        if len({release(name, version) for version in found.values()}) > 1:
+            listed = ", ".join(f"{version} on {node}" for node, version in found.items())
+            yield f"The nodes differ in {name}: {listed}. Install the same everywhere."

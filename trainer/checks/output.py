@@ -1,0 +1,30 @@
+"""Whether the run folder can take what the run will write."""
+
+import shutil
+from pathlib import Path
+
+from config.caches import is_writable, nearest_existing
+from config.findings import Finding
+from config.schema import Config
+
+# Per parameter: fp32 weights, Adam's two moments, and weights in bf16.
+BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
+
+
+def folder_finding(config: Config, parameters: dict[str, int]) -> Finding:
+    """`parameters` counts those of each role that trains."""
+    trainer = config.trainer
+    folder = Path(trainer.default_local_dir).expanduser().absolute()
+    if not is_writable(folder):
+        return Finding("folder", "fail", f"trainer.default_local_dir: cannot write to {folder}. Choose another.")
+    model = BYTES["hf_model"] * parameters.get("actor", 0)
+    contents = config.saved_contents(list(parameters))
+    one = sum(count * BYTES[part] for role, count in parameters.items() for part in contents.get(role, ()))
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    text = f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {one / 2**30:,.1f} "
+    text += f"and the final model {model / 2**30:,.1f}."
+    # The oldest checkpoint goes only once its successor is whole.
+    if free >= model + one * ((trainer.checkpoints_kept or 1) + 1):
+        return Finding("folder", "pass", text)
+    cure = "Make room, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
+    return Finding("folder", "warn" if free >= max(one, model) else "fail", f"{text} {cure}")

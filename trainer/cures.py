@@ -1,0 +1,42 @@
+"""Known cures for a worker's failure, by what its report says."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from config.schema import ACTOR, ROLLOUT
+from single_controller.ray import WorkerError
+
+CURES = {
+    r"\A[^\n]* in (connect|probe_collectives)\b|NCCL error|ncclInvalidArgument": (
+        "The ranks cannot exchange data. Try NCCL_P2P_DISABLE=1 (peer-to-peer between GPUs), a larger /dev/shm "
+        "(--shm-size=16g), and NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME set to the interface that joins the nodes. "
+        "NCCL_DEBUG=INFO puts details into the ranks' logs."
+    ),
+    r"(?i)capture_model|cuda_?graph|graph capture|stream is capturing|during capture": (
+        f"vLLM failed to capture or replay a CUDA graph. Set {ROLLOUT}.enforce_eager=true."
+    ),
+    r"signal SIGFPE": (
+        "In a matrix product on an H20, this is a fault of cuBLAS before 12.4.5.8. Upgrade the nvidia-cublas package, "
+        "and take any older cuBLAS out of LD_LIBRARY_PATH."
+    ),
+    r"signal SIGBUS": "/dev/shm may be full. Start the container with --shm-size=16g.",
+    r"signal SIGILL": "A library was built for a newer processor than this one.",
+    r"(?s)\A[^\n]* in (update_|compute_).*out of memory": (
+        f"Lower {ACTOR}.ppo_max_token_len_per_gpu, which leaves the gradient as it is, or use more GPUs."
+    ),
+    r"(?s)\A[^\n]* in (start_engine|sync_weights|generate).*(out of memory|Free memory on device)": (
+        f"Lower {ROLLOUT}.gpu_memory_utilization, raise {ROLLOUT}.tensor_model_parallel_size, and see nvidia-smi for "
+        "other jobs."
+    ),
+}
+
+
+@contextmanager
+def suggesting_cures() -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        cures = [f"Cure: {cure}" for pattern, cure in CURES.items() if re.search(pattern, str(error))]
+        error.args = ("\n".join([str(error), *cures]),)
+        raise

@@ -1,0 +1,93 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from config.errors import UserError
+from config.schema import Config
+from config.show import flattened, shareable
+from rollout.model_files import weight_files
+from trainer.checkpoint import LATEST, Checkpoint, DamagedError, step_folders
+
+log = logging.getLogger("tandem")
+START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
+SAMPLES, SAMPLE_BYTES = 16, 2**12
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart wherever their files lie, without reading all of the weights."""
+    digest = hashlib.blake2b(digest_size=16)
+    for file in weight_files(folder):
+        size = file.stat().st_size
+        with file.open("rb") as weights:
+            for sample in range(SAMPLES):
+                weights.seek(size * sample // SAMPLES)
+                digest.update(weights.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def starting_checkpoint(config: Config, folder: Path, roles: list[str]) -> Checkpoint | None:
+    trainer = config.trainer
+    if trainer.resume_mode == "disable":
+        return None
+    if trainer.resume_mode == "auto":
+        if step_folders(folder / "actor"):
+            raise UserError(
+                f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
+                "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
+            )
+        if own := newest_checkpoint(folder, roles):
+            return own
+    if not trainer.resume_from_path:
+        return None
+    try:
+        return Checkpoint.open(Path(trainer.resume_from_path).expanduser().resolve(), roles)
+    except DamagedError as error:
+        raise UserError(f"trainer.resume_from_path: {error}. Name a whole global_step_<N> folder.") from None
+
+
+def newest_checkpoint(folder: Path, roles: list[str]) -> Checkpoint | None:
+    """The one that the tracker file names, or else the newest whole one before it."""
+    folders, latest = step_folders(folder), float("inf")
+    with suppress(OSError, ValueError):
+        latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
+    for step in sorted(folders, key=lambda step: step > latest):
+        try:
+            return Checkpoint.open(folders[step], roles)
+        except DamagedError as error:
+            log.warning("warning: The checkpoint of step %d is passed over, since %s.", step, error)
+    if folders:
+        raise UserError(f"No checkpoint in {folder} is whole. Restore one. {START_OVER}")
+    return None
+
+
+def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
+    earlier = dict(flattened(checkpoint.record.config))
+    for role, found in fingerprints.items():
+        key = "critic.model.path" if role == "critic" else "actor_rollout_ref.model.path"
+        if not checkpoint.holds_weights_of(role):
+            yield (
+                f"{checkpoint.folder} holds no state of the {role} to go on from (see trainer.save_freq, save_contents "
+                f"and algorithm.adv_estimator). {START_OVER}"
+            )
+        elif found != checkpoint.record.fingerprints[role]:
+            yield (
+                f"{checkpoint.folder} was trained from {earlier[key]}, and {key}={config.value(key)} has other "
+                f"weights. Name that model. {START_OVER}"
+            )
+
+
+def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
+    record = checkpoint.record
+    log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
+    before, now = dict(flattened(record.config)), dict(flattened(json.loads(json.dumps(shareable(config)))))
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            log.info("  changed: %s: %r -> %r", key, before.get(key), now.get(key))
+    for role, parts in record.contents.items():
+        if "optimizer" not in parts and not config.trainer.val_only:
+            log.warning("warning: The %s's optimizer was not saved, and starts anew.", role)

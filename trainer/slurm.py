@@ -1,0 +1,138 @@
+"""Train on all nodes of a Slurm job. The batch script runs it once, with the overrides of `trainer.main_ppo`."""
+
+import ipaddress
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from config.errors import RunError, TemporaryError, UserError
+from config.launch_line import Parser
+from config.load import load_jobs
+from config.schema import Config
+from config.signals import STOP_SIGNALS
+from single_controller.ray.cluster import short_temp_folder
+from single_controller.ray.node import CANNOT_START
+from trainer.checks.settings import setting_problems
+from trainer.cli import run
+
+log = logging.getLogger("tandem")
+NODE = [sys.executable, "-m", "single_controller.ray.node"]
+Process = subprocess.Popen[bytes]
+
+
+def main(arguments: list[str]) -> None:
+    if "SLURM_JOB_NUM_NODES" not in os.environ:
+        raise UserError("This is no Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
+    nodes, parser = int(os.environ["SLURM_JOB_NUM_NODES"]), Parser("python -m trainer.slurm", __doc__)
+    config, *_ = load_jobs(parser.parse_intermixed_args(arguments), lambda _: ())
+    arguments = [*arguments, *(f"{key}={value}" for key, value in _from_slurm(config, nodes).items())]
+    load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    with ExitStack() as cleanup:
+        cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else {}
+        driver = _start([sys.executable, "-m", "trainer.main_ppo", *arguments], environment, cleanup)
+        sys.exit(_supervise(driver, cluster))
+
+
+def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
+    values: dict[str, object] = {"trainer.nnodes": nodes}
+    if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
+        values["trainer.n_gpus_per_node"] = int(gpus)
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job goes on, however it began.
+        values["trainer.resume_mode"] = "auto"
+    for key, value in values.items():
+        if key in config.given and config.value(key) != value:
+            log.warning("note: %s=%s gives way to %s, as this Slurm job needs.", key, config.value(key), value)
+    return values
+
+
+def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> dict[str, Process]:
+    """Adds the cluster's address and token to `environment`. The driver then waits for all nodes."""
+    host, folder = _head_address(), short_temp_folder()
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    with socket.create_server((host, 0)) as probe:
+        port = probe.getsockname()[1]
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    head = _start([*NODE, f"{host}:{port}", folder], environment, cleanup, quiet=True)
+    deadline = time.monotonic() + config.trainer.ray_wait_register_center_timeout
+    while not _is_open(host, port):
+        if head.poll() is not None or time.monotonic() > deadline:
+            raise RunError(f"Ray's head did not start on {host}:{port}. Its own message is above.")
+        time.sleep(0.5)
+    srun = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
+    srun += [f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
+    others = _start([*srun, *NODE, f"{host}:{port}"], environment, cleanup, quiet=True)
+    environment["RAY_ADDRESS"] = f"{host}:{port}"
+    log.info("Ray's head is on %s:%d, and %d more node(s) are joining.", host, port, nodes - 1)
+    return {"Ray's head": head, "A node": others}
+
+
+def _head_address() -> str:
+    """That of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that is not loopback."""
+    by_interface = {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    }
+    candidates = [by_interface.get(os.environ.get("GLOO_SOCKET_IFNAME", ""))]
+    with suppress(OSError):
+        candidates.append(candidates[0] or socket.gethostbyname(socket.gethostname()))
+    for address in (*candidates, *by_interface.values()):
+        if address and address in by_interface.values() and not ipaddress.ip_address(address).is_loopback:
+            return address
+    raise UserError("This node has no IPv4 address that the others could reach. Use one node.")
+
+
+def _is_open(host: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+def _start(command: list[str], environment: dict[str, str], cleanup: ExitStack, quiet: bool = False) -> Process:
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL if quiet else None)
+    cleanup.callback(_end, process)
+    return process
+
+
+def _end(process: Process) -> None:
+    """With all that it started, and nothing else."""
+    if process.args[0] == "srun":  # type: ignore[index]
+        process.terminate()  # It then kills its tasks.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+    with suppress(psutil.Error):
+        for descendant in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+            with suppress(psutil.Error):
+                descendant.kill()
+    process.kill()
+    process.wait()
+
+
+def _supervise(driver: Process, cluster: dict[str, Process]) -> int:
+    """Slurm adds no node to a running job, so after a loss only a new allocation helps."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: driver.send_signal(received))
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            driver.wait(1)
+        for name, process in cluster.items() if driver.returncode != 0 else ():
+            if process.poll() == CANNOT_START:
+                raise RunError(f"{name} could not start. Its own message is above.")
+            if process.returncode is not None:
+                raise TemporaryError(f"{name} was lost. Start again to go on from the last checkpoint.")
+        if (status := driver.returncode) is not None:
+            return os.EX_TEMPFAIL if -status in STOP_SIGNALS else status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,111 @@
+"""A rank's part of a checkpoint, in torch's distributed format, which loads on any number of ranks."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from config.errors import UserError, first_line
+from rollout.skeleton import stored_tensors
+from workers.update import Learner
+
+log = logging.getLogger("tandem")
+SHARDS, DESCRIPTION = "shards", "config"
+"""A role's folders. The second holds the actor's config and tokenizer."""
+State = dict[str, Tensor]
+Commit = Callable[[dict[Path, int]], None]
+
+
+def state_of(learner: Learner, parts: list[str]) -> State:
+    """The live tensors by name. An optimizer that has not stepped yet has none."""
+    state, moments = {}, learner.optimizer.adamw.state
+    for name, tensor in stored_tensors(learner.model.module.network).items():
+        if "model" in parts:
+            state[f"model/{name}"] = tensor.detach()
+        if "optimizer" in parts:
+            state |= {f"optimizer/{name}/{kind}": value for kind, value in moments.get(tensor, {}).items()}
+    return state
+
+
+def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
+    try:
+        reader = dcp.FileSystemReader(folder / SHARDS)
+        stored = reader.read_metadata().state_dict_metadata
+        for name, parameter in learner.model.module.network.named_parameters():
+            if "optimizer" in parts and f"optimizer/{name}/step" in stored:
+                learner.optimizer.allocate_state(parameter)
+        dcp.load(state_of(learner, parts), storage_reader=reader)
+    except (dcp.CheckpointException, OSError) as error:
+        raise UserError(
+            f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "
+            "earlier checkpoint with trainer.resume_mode=resume_path and trainer.resume_from_path."
+        ) from None
+    learner.version += 1
+
+
+class ShardWriter:
+    """Writes one checkpoint at a time, on a thread, while training goes on. Building it is a collective."""
+
+    def __init__(self, timeout_s: float) -> None:
+        # A group of its own, since its collectives run between those of training.
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+        self._thread: threading.Thread | None = None
+        self._folder = Path()
+
+    def start(self, folder: Path, states: dict[str, State], describe: Callable[[Path], None], commit: Commit) -> None:
+        """The first rank then calls `describe` with the folder for the actor's config, and `commit` with the shards."""
+        copies = {role: BlockingAsyncStager().stage(state) for role, state in states.items() if state}
+        self._folder = folder
+        self._thread = threading.Thread(target=self._write, args=(copies, describe, commit), daemon=True)
+        self._thread.start()
+
+    def finish(self, note_progress: Callable[[], None]) -> None:
+        written = 0
+        while self._thread and self._thread.is_alive():
+            self._thread.join(1)
+            with suppress(OSError):
+                if written < (
+                    written := sum(file.stat().st_size for file in self._folder.glob(f"*/*/__{dist.get_rank()}_*"))
+                ):
+                    note_progress()
+        dist.barrier(self._group)
+
+    def _write(self, states: dict[str, Any], describe: Callable[[Path], None], commit: Commit) -> None:
+        folder, is_first = self._folder, dist.get_rank() == 0
+        sizes: dict[Path, int] = {}
+        try:
+            for role in list(states):
+                shards = folder / role / SHARDS
+                writer = dcp.FileSystemWriter(shards, per_thread_copy_ahead=0)
+                metadata = dcp.save(states.pop(role), storage_writer=writer, process_group=self._group)
+                for item in metadata.storage_data.values():
+                    file = shards / item.relative_path
+                    sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
+            if is_first:
+                describe(folder / "actor" / DESCRIPTION)
+                commit(sizes)
+        except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.
+            if is_first:
+                shutil.rmtree(folder, ignore_errors=True)
+                log.warning(
+                    "warning: A checkpoint could not be written in %s: %s The earlier ones are untouched. Check the "
+                    "free space there.",
+                    folder.parent,
+                    _cause(error),
+                )
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    # torch.save wraps the system's error in one of its own.
+    return f"{first_line(error.__context__ if isinstance(error.__context__, OSError) else error).rstrip('.')}."
