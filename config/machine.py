@@ -1,5 +1,6 @@
 """What this process may use of its machine: a scheduler or a container grants less than the host has."""
 
+import gc
 import math
 import os
 import sys
@@ -28,6 +29,11 @@ def usable_memory() -> int:
     for folder in _own_cgroups("memory"):
         limits += _numbers(folder / "memory.max", folder / "memory.limit_in_bytes")
     return min(limits)
+
+
+def collect_garbage_less_often() -> None:
+    """At Python's default pace, the collector adds seconds to importing torch and vLLM."""
+    gc.set_threshold(50_000)
 
 
 def _own_cgroups(controller: str) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from config.errors import RunError, TemporaryError, UserError, printable
+from config.machine import collect_garbage_less_often
 
 COMMANDS = {
     "ppo": "trainer.main_ppo",
@@ -33,6 +34,7 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
     # Under `python -m`, the working directory leads the path. A user's json.py or datasets.py is not a library's.
     sys.path[:] = sorted(sys.path, key=lambda folder: folder in ("", os.getcwd()))  # noqa: PTH109
     signal.signal(signal.SIGINT, _interrupt_once)
+    collect_garbage_less_often()
     try:
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:

@@ -95,17 +95,23 @@ class ShardWriter:
                 commit(sizes)
         except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.
             if is_first:
+                # torch reports a full disk as an "unexpected pos" in its archive.
+                cause = "No space left on device." if _is_full(folder.parent) else _cause(error)
                 shutil.rmtree(folder, ignore_errors=True)
                 log.warning(
-                    "warning: A checkpoint could not be written in %s: %s The earlier ones are untouched. Check the "
-                    "free space there.",
+                    "warning: A checkpoint could not be written in %s: %s The earlier ones are untouched.",
                     folder.parent,
-                    _cause(error),
+                    cause,
                 )
+
+
+def _is_full(folder: Path) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(folder).free < 2**20
+    return False
 
 
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    # torch.save wraps the system's error in one of its own.
-    return f"{first_line(error.__context__ if isinstance(error.__context__, OSError) else error).rstrip('.')}."
+    return f"{first_line(error).rstrip('.')}."

@@ -18,7 +18,7 @@ import psutil
 import ray
 
 from config.errors import UserError
-from config.machine import usable_cores
+from config.machine import collect_garbage_less_often, usable_cores
 from config.signals import STOP_SIGNALS
 from single_controller.ray.pulse import send_pulses
 
@@ -67,6 +67,7 @@ class Host:
     def set_up(self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str) -> None:
         """`folder` is the driver's, so that relative paths mean the same here."""
         os.environ.update(environment)
+        collect_garbage_less_often()
         with suppress(OSError):
             os.chdir(folder)
         _prefer_interface_of(ray.util.get_node_ip_address())

@@ -29,13 +29,16 @@ def cluster(tmp_path_factory):
             "ray", "start", "--head", f"--node-ip-address={head.address}", f"--temp-dir={ray_folder}", *SIZES, cwd=home
         )
 
+        other.run("mount", "-t", "tmpfs", "tmpfs", ray_folder)  # Each host unpacks the job on a disk of its own.
+        ray_folders = [Path(f"/proc/{host.holder.pid}/root{ray_folder}") for host in (head, other)]
+
         def join():
             other.run(
                 "ray", "start", f"--address={head.address}:6379", f"--node-ip-address={other.address}", *SIZES, cwd=home
             )
 
         join()
-        yield SimpleNamespace(head=head, other=other, home=home, join=join, ray_folder=Path(ray_folder))
+        yield SimpleNamespace(head=head, other=other, home=home, join=join, ray_folders=ray_folders)
     shutil.rmtree(ray_folder, ignore_errors=True)
 
 
@@ -60,7 +63,7 @@ def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model)
     assert f"trainer.default_local_dir={cluster.home}/run" in output
     assert (cluster.home / "run" / "global_step_3" / "actor" / "shards" / "__1_0.distcp").is_file()
     assert series(read_metrics(cluster.home), "actor/grad_norm") == series(read_metrics(tmp_path), "actor/grad_norm")
-    files = [file for folder in (tmp_path, cluster.ray_folder) for file in folder.rglob("*") if file.is_file()]
+    files = [file for folder in (tmp_path, *cluster.ray_folders) for file in folder.rglob("*") if file.is_file()]
     assert [file for file in files if SECRET.encode() in file.read_bytes()] == []
     assert SECRET not in second.stdout
 

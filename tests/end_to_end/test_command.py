@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,6 +71,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "TMPDIR": str(long_temp)}
     # No compiler, a cache folder that cannot be written, and a flash-attn that was built for another torch.
     environment |= {"PATH": str(long_temp), "CC": "/absent", "TORCHINDUCTOR_CACHE_DIR": "/proc/cache"}
+    (long_temp / "lscpu").symlink_to(shutil.which("lscpu"))  # For vLLM's CPU build.
     install_broken_flash_attn(tmp_path / "site", "undefined symbol")
     segments = set(Path("/dev/shm").glob("psm_*"))
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
