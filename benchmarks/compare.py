@@ -12,7 +12,7 @@ from trainer.cli import run
 
 MODEL_PASSES = ("gen", "old_log_prob", "ref", "update_actor")
 # On a CPU these are the fastest that were found. On a GPU each is tried.
-TOKEN_BUDGETS = {"cpu": [1024], "cuda": [4096, 16384]}
+TOKEN_BUDGETS = {"cpu": [2048], "cuda": [4096, 16384]}
 TRL_MICRO_BATCHES = {"cpu": [4], "cuda": [8, 16, 32]}
 TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
@@ -35,17 +35,20 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
             f"{name}: {side} takes {step:.1f} s a step (generation {generation:.1f}, weight sync {sync:.1f}, "
             f"passes and the rest {step - generation - sync:.1f}) for {found.typical('response_length/mean'):.0f} "
             f"tokens a response, and peaks at {found.peak_gib:.1f} GiB of host memory"
+            + f" and {found.typical('perf/max_memory_reserved_gb'):.1f} GiB on the GPU"
+            * (DEVICE == "cuda")
         )
     step, phases = (
         tandem.typical("timing_s/step"),
         {phase: tandem.typical(f"timing_s/{phase}") for phase in MODEL_PASSES},
     )
+    inside = tandem.typical("timing_s/engine_and_models") - tandem.typical("timing_s/packing")
     useful = 1e12 * tandem.typical("perf/tflop/actor") / phases["update_actor"]
     print(
         f"{name}: Tandem is {trl.typical('timing_s/step') / step:.2f} times as fast. Its phases: "
         f"{', '.join(f'{phase} {seconds:.1f} s' for phase, seconds in phases.items())}, and "
-        f"{1 - sum(phases.values()) / step:.1%} outside them. Its update does {useful / 1e9:.0f} useful GFLOP/s, "
-        f"{useful / machine_flops:.0%} of the machine's rate.\n",
+        f"{1 - inside / step:.1%} outside the engine and the models. "
+        f"Its update does {useful / 1e9:.0f} useful GFLOP/s, {useful / machine_flops:.0%} of the machine's rate.\n",
         flush=True,
     )
 

@@ -77,7 +77,7 @@ def run_tandem(name: str, splits: Splits, size: int, steps: int, seed: int = 1, 
     """`size` is the token budget of a micro-batch."""
     with tempfile.TemporaryDirectory() as folder:
         options = [f"{ACTOR}.ppo_max_token_len_per_gpu={size}", f"trainer.total_training_steps={steps}"]
-        options += [f"trainer.seed={seed}", *more]
+        options += [f"trainer.seed={seed}", f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'", *more]
         if "test" in splits:
             options += [f"data.val_files={folder}/test.parquet", f"trainer.test_freq={test_freq}"]
         return _run(["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options], Path(folder), splits, {})

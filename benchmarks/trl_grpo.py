@@ -55,6 +55,7 @@ class Recorder(TrainerCallback):
         if "reward" in logs:
             if DEVICE == "cuda":
                 torch.cuda.synchronize()
+                self._meter["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
             self._meter["timing_s/step"] = time.perf_counter() - self._start
             self._meter["response_length/mean"] = logs["completions/mean_length"]
             self._write(state.global_step)

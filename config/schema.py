@@ -380,7 +380,9 @@ class TrainerConfig:
     logger_timeout_s: float = setting(120.0, "Seconds that the loggers get to finish at the end", above=0)
     ray_wait_register_center_timeout: float = setting(300.0, "Seconds to wait for devices and workers", above=0)
     probe_timeout_s: float = setting(120.0, "Seconds for each probe of a node, a device or the collectives", above=0)
-    load_timeout_s: float = setting(3600.0, "Seconds for starting the engine, and for loading the models", above=0)
+    load_timeout_s: float = setting(
+        3600.0, "Seconds each for the imports, the engine's start and loading models", above=0
+    )
     stall_timeout_s: float = setting(1200.0, "Seconds without progress after which a step counts as hung", above=0)
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 from config.schema import SETTINGS, Config
 from config.setting import Setting
 
-SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
+SECRET = re.compile(r"(^|[_-])((api_?)?keys?|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
 LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
@@ -17,11 +17,13 @@ def shareable(config: Config) -> dict[str, Any]:
     """The settings as plain values, without what looks like a credential."""
 
     def clean(tree: Any, key: str) -> Any:
-        if not isinstance(tree, dict):
-            if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]):
-                return "<hidden>"
-            return LOGIN_IN_URL.sub("<hidden>", tree) if isinstance(tree, str) else tree
-        return {name: clean(value, f"{key}.{name}") for name, value in tree.items()}
+        if isinstance(tree, dict):
+            return {name: clean(value, f"{key}.{name}") for name, value in tree.items()}
+        if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]):
+            return "<hidden>"
+        if isinstance(tree, list):
+            return [clean(item, key) for item in tree]
+        return LOGIN_IN_URL.sub("<hidden>", tree) if isinstance(tree, str) else tree
 
     sections = dataclasses.asdict(config)
     return {name: clean(tree, name) for name, tree in sections.items() if name not in ("given", "accepted")}

@@ -40,7 +40,11 @@ def write_miniature(source: Path, model: ModelConfig, target: Path, is_critic: b
     kind = AutoModel if is_critic else AutoModelForCausalLM
     options = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
     try:
-        _shrink(architecture.get_text_config())
+        _shrink(text := architecture.get_text_config())
+        for tower in (getattr(architecture, name, None) for name in architecture.sub_configs):
+            for depth in ("num_hidden_layers", "depth") if tower is not text else ():
+                if hasattr(tower, depth):
+                    setattr(tower, depth, 1)
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in kind.from_config(architecture, **options).parameters())
         if parameters > MOST_PARAMETERS:

@@ -25,7 +25,9 @@ def vllm_environment(device: str) -> dict[str, str]:
     return {**shared, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 
-def vllm_arguments(config: Config, folder: Path, architecture: Any, dtype: Any, replica: int) -> dict[str, Any]:
+def vllm_arguments(
+    config: Config, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
+) -> dict[str, Any]:
     rollout = config.rollout
     max_length = config.context_length
     on_gpu = config.trainer.device == "cuda"
@@ -40,7 +42,7 @@ def vllm_arguments(config: Config, folder: Path, architecture: Any, dtype: Any, 
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
-        "seed": config.trainer.seed + replica,
+        "seed": config.trainer.seed + rank // rollout.tensor_model_parallel_size,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
         "distributed_timeout_seconds": int(config.actor_rollout_ref.nccl_timeout),
@@ -63,7 +65,7 @@ def vllm_arguments(config: Config, folder: Path, architecture: Any, dtype: Any, 
         }
     else:
         one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * _cached_numbers_per_token(architecture) * dtype.itemsize
-        rows = min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n)
+        rows = min(rollout.max_num_seqs, -(-config.data.train_batch_size * rollout.n // ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
     return arguments | rollout.engine_kwargs.vllm

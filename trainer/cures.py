@@ -7,13 +7,20 @@ from contextlib import contextmanager
 from config.schema import ACTOR, ROLLOUT
 from single_controller.ray import WorkerError
 
+NOT_FULL = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
 CURES = {
-    r"\A[^\n]* in (connect|probe_collectives)\b|NCCL error|ncclInvalidArgument": (
+    r"(?s)\A[^\n]* in (connect|probe_).*(out of memory|busy or unavailable)": (
+        "Another job holds that GPU: see nvidia-smi."
+    ),
+    r"(?s)\A[^\n]* in (update_critic|compute_values).*out of memory": (
+        "Lower critic.ppo_max_token_len_per_gpu, which leaves the gradient as it is, or use more GPUs."
+    ),
+    rf"{NOT_FULL}([^\n]* in (connect|probe_collectives)\b|.*NCCL error)": (
         "The ranks cannot exchange data. Try NCCL_P2P_DISABLE=1 (peer-to-peer between GPUs), a larger /dev/shm "
         "(--shm-size=16g), and NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME set to the interface that joins the nodes. "
         "NCCL_DEBUG=INFO puts details into the ranks' logs."
     ),
-    r"(?i)capture_model|cuda_?graph|graph capture|stream is capturing|during capture": (
+    rf"{NOT_FULL}.*(in capture_model|in capture_begin|in replay|stream is capturing|during capture)": (
         f"vLLM failed to capture or replay a CUDA graph. Set {ROLLOUT}.enforce_eager=true."
     ),
     r"signal SIGFPE": (
@@ -22,7 +29,7 @@ CURES = {
     ),
     r"signal SIGBUS": "/dev/shm may be full. Start the container with --shm-size=16g.",
     r"signal SIGILL": "A library was built for a newer processor than this one.",
-    r"(?s)\A[^\n]* in (update_|compute_).*out of memory": (
+    r"(?s)\A[^\n]* in (update_actor|compute_\w*log_probs).*out of memory": (
         f"Lower {ACTOR}.ppo_max_token_len_per_gpu, which leaves the gradient as it is, or use more GPUs."
     ),
     r"(?s)\A[^\n]* in (start_engine|sync_weights|generate).*(out of memory|Free memory on device)": (

@@ -2,14 +2,12 @@
 
 import argparse
 import functools
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from config.caches import is_writable, use_writable_caches
+from config.caches import use_writable_caches
 from config.errors import UserError, printable, refuse
 from config.findings import Finding
 from config.launch_line import ROOT_CONFIG, Parser
@@ -58,6 +56,8 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     jobs = load_jobs(options, setting_problems)
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     from reward.pool import RewardPool
+    from single_controller.ray.failure import WAIT_KEY
+    from trainer.checks.nodes import cluster_findings
     from trainer.checks.preflight import Preflight
     from trainer.loggers import why_wandb_is_offline
 
@@ -70,24 +70,8 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:
             yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
-        yield from attempt("devices", functools.partial(cluster_findings, config))
-
-
-def cluster_findings(config: Config) -> Iterator[Finding]:
-    from single_controller.ray import connect
-    from single_controller.ray.failure import WAIT_KEY
-    from trainer.checks.nodes import device_findings, node_findings, open_group
-    from trainer.cures import suggesting_cures
-    from workers.device_worker import DeviceWorker
-
-    if WAIT_KEY not in config.given:
-        config = config.with_values({WAIT_KEY: WAIT_FOR_DEVICES_S})
-    with tempfile.TemporaryDirectory() as logs, connect(**config.ray_kwargs.ray_init), suggesting_cures():
-        if not is_writable(Path(config.trainer.default_local_dir).expanduser()):  # That has been reported.
-            config = config.with_values({"trainer.default_local_dir": logs})
-        with open_group(config, DeviceWorker, Path(logs)) as group:
-            yield from node_findings(config, group)
-            yield from device_findings(config, group)
+        impatient = config if WAIT_KEY in config.given else config.with_values({WAIT_KEY: WAIT_FOR_DEVICES_S})
+        yield from attempt("devices", functools.partial(cluster_findings, impatient))
 
 
 def fetch(config: Config) -> Iterator[str]:

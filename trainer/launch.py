@@ -7,10 +7,11 @@ import uuid
 from config.errors import TemporaryError, refuse
 from config.schema import Config
 from reward.pool import RewardPool
-from rollout.model_files import model_folder
+from rollout.model_files import is_at_hand, model_folder
 from single_controller.ray import WorkerError, connect
 from single_controller.ray.pool import MissingDevicesError
 from trainer.checkpoint import Checkpoint, Progress
+from trainer.checks.nodes import cluster_findings
 from trainer.checks.preflight import Preflight, trained_models
 from trainer.checks.report import heed
 from trainer.data.order import PromptOrder
@@ -37,6 +38,9 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
     with stop.handled(), RewardPool(config.reward) as pool:
         inputs = Preflight(config, pool)
         heed(inputs.findings(), shown=("data",))
+        if not all(is_at_hand(model.path) for _, model in trained_models(config).values()):
+            log.info("Checking the devices before the weights are downloaded.")
+            heed(cluster_findings(config))
         with RunFolder(config) as folder:
             Job(config, inputs, pool, folder, stop, worker_class).run()
 
@@ -57,7 +61,7 @@ class Job:
         self.worker_class = worker_class
         models = trained_models(config)
         self.fingerprints = {role: fingerprint(model_folder(model.path, key)) for role, (key, model) in models.items()}
-        self.start = starting_checkpoint(config, folder.checkpoints, list(models))
+        self.start = starting_checkpoint(config, folder.checkpoints, list(models), self._is_finished)
         self.is_continued = bool(self.start and self.start.folder.parent.samefile(folder.path))
         own_id = self.start.record.run_id if self.start and self.is_continued else None
         self.run_id = own_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
@@ -71,7 +75,8 @@ class Job:
                 return
             refuse(resume_problems(self.start, self.config, self.fingerprints))
             announce_resume(self.start, self.config)
-        self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id)
+        is_deliberate = self.config.trainer.resume_mode == "resume_path"
+        self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
         with connect(**self.config.ray_kwargs.ray_init), Loggers(self.config, self.folder, self.run_id) as loggers:
             self._work_and_recover(loggers)
 
@@ -94,6 +99,8 @@ class Job:
     def _work(self, checkpoint: Checkpoint | None, loggers: Loggers) -> None:
         config, inputs, progress = self.config, self.inputs, _progress_of(checkpoint)
         with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
+            # While a lost node is away, the cluster could not tell how many GPUs a node has.
+            self.config = config.with_values({"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes})
             if checkpoint:
                 workers.load_checkpoint(checkpoint)
             sampler = Sampler(config, workers, Scorer(config, self.pool, workers.check_alive))
@@ -117,7 +124,11 @@ class Job:
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """With nothing left to do: a run can also be stopped between its last step and its export."""
         record, step = checkpoint.record, checkpoint.record.progress.step
-        is_same = self.is_continued and record.fingerprints == self.fingerprints and not self.config.trainer.val_only
+        is_same = (
+            checkpoint.folder.parent.samefile(self.folder.path)
+            and record.fingerprints == self.fingerprints
+            and not self.config.trainer.val_only
+        )
         return (
             is_same
             and self._order().ends_at(record.progress)

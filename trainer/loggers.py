@@ -148,5 +148,7 @@ class FileLogger(Logger):
 
 def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
     data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    with file.open("a") as lines:
-        lines.write(json.dumps({"step": step, "data": data}) + "\n")
+    with file.open("ab+") as lines:
+        # A full disk may have cut the last line short.
+        is_torn = lines.tell() and os.pread(lines.fileno(), 1, lines.tell() - 1) != b"\n"
+        lines.write(b"\n" * bool(is_torn) + json.dumps({"step": step, "data": data}).encode() + b"\n")

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from config.errors import StopError
+from config.errors import RunError, StopError
 from config.schema import Config
 from trainer.checkpoint import Progress
 from trainer.dumps import dump, records
@@ -66,9 +66,13 @@ class Trainer:
                         self.saver.start(self.progress)
                 self._validate_and_log(meter)
         except StoppedError as error:
-            saved = self.saver.save(self.progress)
-            outcome = f"Step {self.progress.step} is saved. Start again to go on." if saved else "No step is saved."
-            raise StoppedError(f"{error} {outcome}") from None
+            if not (step := self.progress.step):
+                raise
+            if not self.saver.save(self.progress):  # Then another start would only do the same again.
+                raise RunError(
+                    f"{error} Step {step} is not saved: see trainer.save_freq, or a warning above."
+                ) from None
+            raise StoppedError(f"{error} Step {step} is saved. Start again to go on.") from None
         except StopError as error:
             if not self.progress.step:
                 raise

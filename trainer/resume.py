@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from trainer.checkpoint import LATEST, Checkpoint, DamagedError, step_folders
 log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
 SAMPLES, SAMPLE_BYTES = 16, 2**12
+Finished = Callable[[Checkpoint], bool]
 
 
 def fingerprint(folder: Path) -> str:
@@ -30,7 +31,9 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def starting_checkpoint(config: Config, folder: Path, roles: list[str]) -> Checkpoint | None:
+def starting_checkpoint(
+    config: Config, folder: Path, roles: list[str], is_finished: Finished = lambda _: False
+) -> Checkpoint | None:
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
@@ -40,7 +43,7 @@ def starting_checkpoint(config: Config, folder: Path, roles: list[str]) -> Check
                 f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
                 "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
             )
-        if own := newest_checkpoint(folder, roles):
+        if own := newest_checkpoint(folder, roles, is_finished):
             return own
     if not trainer.resume_from_path:
         return None
@@ -50,19 +53,26 @@ def starting_checkpoint(config: Config, folder: Path, roles: list[str]) -> Check
         raise UserError(f"trainer.resume_from_path: {error}. Name a whole global_step_<N> folder.") from None
 
 
-def newest_checkpoint(folder: Path, roles: list[str]) -> Checkpoint | None:
-    """The one that the tracker file names, or else the newest whole one before it."""
-    folders, latest = step_folders(folder), float("inf")
+def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = lambda _: False) -> Checkpoint | None:
+    """The one that the tracker file names, or else the newest whole one before it.
+
+    A lone model, as a full disk leaves it, counts only if it ends the run or there is nothing better.
+    """
+    folders, latest, lone_models = step_folders(folder), float("inf"), []
     with suppress(OSError, ValueError):
         latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
     for step in sorted(folders, key=lambda step: step > latest):
         try:
-            return Checkpoint.open(folders[step], roles)
+            checkpoint = Checkpoint.open(folders[step], roles)
         except DamagedError as error:
             log.warning("warning: The checkpoint of step %d is passed over, since %s.", step, error)
-    if folders:
+            continue
+        if checkpoint.holds_weights_of("actor") or is_finished(checkpoint):
+            return checkpoint
+        lone_models.append(checkpoint)
+    if folders and not lone_models:
         raise UserError(f"No checkpoint in {folder} is whole. Restore one. {START_OVER}")
-    return None
+    return next(iter(lone_models), None)
 
 
 def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:

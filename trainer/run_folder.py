@@ -64,29 +64,38 @@ class RunFolder:
     def has_logged(self, step: int) -> bool:
         return step in map(_step_of, self._metric_lines())
 
-    def rewind(self, step: int | None, run_id: str) -> None:
-        """Sets aside all that came after `step`. None is all there is."""
+    def rewind(self, step: int | None, run_id: str, with_best: bool = False) -> None:
+        """Sets aside all that came after `step`, or all there is. After a mere fault, a later best model stays."""
         for leftover in self.path.glob(".*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
         last = -1 if step is None else step
-        later = [folder for number, folder in step_folders(self.path).items() if number > last]
-        later += step_folders(self.path, BEST).values() if step is None else ()
+        try:
+            self._set_aside(last, ["global_step_", *[BEST] * (with_best or step is None)])
+            if self.folder_at(last).exists():
+                write_whole(self.path / LATEST, str(last))
+            else:
+                (self.path / LATEST).unlink(missing_ok=True)
+            record = {"format": FORMAT, "run_id": run_id, "slurm_job": os.environ.get("SLURM_JOB_ID")}
+            write_whole(self.path / "run.json", json.dumps(record | {"config": shareable(self._config)}, indent=2))
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written ({error.strerror}). Make room, and start again.") from None
+
+    def _set_aside(self, last: int, prefixes: list[str]) -> None:
+        later = [
+            folder for prefix in prefixes for step, folder in step_folders(self.path, prefix).items() if step > last
+        ]
         lines = self._metric_lines()
-        kept = list(itertools.takewhile(lambda line: _step_of(line) <= last, lines))
-        if later or kept != lines:
+        later_lines = [line for line in lines if _step_of(line) > last]
+        if later or later_lines:
             attempt = next(path for n in itertools.count(1) if not (path := self.path / f"attempt_{n}").exists())
             attempt.mkdir()
-            (attempt / self.metrics.name).write_text("".join(lines[len(kept) :]))
+            (attempt / self.metrics.name).write_text("".join(later_lines))
             for path in (*later, *self.path.glob("run.json")):
                 path.rename(attempt / path.name)
-            write_whole(self.metrics, "".join(kept))
-            log.info("What the run folder held %s is now in %s", f"after step {step}" if step else "before", attempt)
-        if self.folder_at(last).exists():
-            write_whole(self.path / LATEST, str(last))
-        else:
-            (self.path / LATEST).unlink(missing_ok=True)
-        record = {"format": FORMAT, "run_id": run_id, "config": shareable(self._config)}
-        write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
+            write_whole(self.metrics, "".join(line for line in lines if _step_of(line) <= last))
+            log.info(
+                "What the run folder held %s is now in %s", f"after step {last}" if last > 0 else "before", attempt
+            )
 
     def _metric_lines(self) -> list[str]:
         return self.metrics.read_text(errors="replace").splitlines(keepends=True) if self.metrics.is_file() else []

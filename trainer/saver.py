@@ -31,6 +31,11 @@ class Saver:
         self._contents = config.saved_contents(list(fingerprints))
         self._started_step = step if folder.folder_at(step).exists() else 0
         self._started_at = time.monotonic()
+        self._whole_step = self._started_step or None
+        self._writing: int | None = None
+        self._has_model = False
+        """Whether the last that was started holds a Hugging Face folder."""
+        workers.group.linger = self._linger
 
     def is_due(self, step: int) -> bool:
         trainer = self._config.trainer
@@ -47,18 +52,19 @@ class Saver:
     def save(self, progress: Progress) -> bool:
         """Returns whether this step now has a checkpoint."""
         self.start(progress)
-        self._workers.finish_checkpoint()
-        return self._folder.folder_at(progress.step).exists()
+        self._finish()
+        return progress.step == self._whole_step
 
     def save_with_model(self, progress: Progress) -> Path:
         """The checkpoint comes first, so that the model can be exported later if there is no room for it now."""
         target = self._folder.model_at(progress.step)
-        if not self.save(progress):
+        if self.save(progress):
+            is_written = target.exists() or self._has_model or self._workers.export_actor(target)
+        else:
             self._write(progress, {"actor": ["hf_model"]})
-            self._workers.finish_checkpoint()
-        elif not target.exists():
-            self._workers.export_actor(target)
-        if not target.exists():
+            self._finish()
+            is_written = progress.step == self._whole_step
+        if not is_written:
             raise RunError(f"The model of step {progress.step} could not be written. Make room, and start again.")
         return target
 
@@ -72,27 +78,51 @@ class Saver:
                 raise UserError(problem)
             log.warning("warning: %s", problem)
             return
-        earlier = step_folders(self._folder.path, BEST)
-        records = [json.loads((folder / BEST_RECORD).read_text()) for folder in earlier.values()]
-        best = max((sign * record["value"] for record in records if record["metric"] == name), default=-math.inf)
+        folders = step_folders(self._folder.path, BEST).values()
+        records = {folder: json.loads((folder / BEST_RECORD).read_text()) for folder in folders}
+        rivals = {folder: sign * record["value"] for folder, record in records.items() if record["metric"] == name}
         target = self._folder.path / f"{BEST}{step}"
-        if step and sign * metrics[name] > best and self._workers.export_actor(partial := partial_of(target)):
+        is_best = step and sign * metrics[name] > max(rivals.values(), default=-math.inf)
+        if not is_best or not self._workers.export_actor(partial := partial_of(target)):
+            return
+        try:
             (partial / BEST_RECORD).write_text(json.dumps({"step": step, "metric": name, "value": metrics[name]}))
-            if step in earlier:  # Of an attempt that was rewound.
-                shutil.rmtree(earlier.pop(step))
+            shutil.rmtree(target, ignore_errors=True)  # Of an attempt that was rewound.
             partial.rename(target)
-            for folder in earlier.values():
-                remove(folder)
+        except OSError as error:
+            log.warning("warning: %s could not be written: %s", target, error)
+            return
+        for folder in rivals.keys() - {target}:
+            remove(folder)
+
+    def _finish(self) -> None:
+        """The first rank says whether it succeeded, since a network file system may show that late."""
+        if self._writing is not None:
+            if self._workers.finish_checkpoint():
+                self._whole_step = self._writing
+            self._writing = None
+
+    def _linger(self) -> None:
+        """Before the workers are killed for an error or Ctrl-C. They write on threads that need no call."""
+        if self._writing is not None and (partial := partial_of(self._folder.folder_at(self._writing))).exists():
+            log.info("The run is ending. Waiting for the checkpoint of step %d to be written.", self._writing)
+            deadline = time.monotonic() + self._config.trainer.stall_timeout_s
+            while partial.exists() and time.monotonic() < deadline:
+                time.sleep(0.2)
 
     def _write(self, progress: Progress, contents: dict[str, list[Content]]) -> None:
         trainer, folder = self._config.trainer, self._folder.folder_at(progress.step)
-        self._workers.finish_checkpoint()
-        if "hf_model" in contents["actor"] and not self._workers.export_actor(partial_of(folder) / MODEL_FOLDER):
+        self._finish()
+        self._has_model = "hf_model" in contents["actor"]
+        if self._has_model and not self._workers.export_actor(partial_of(folder) / MODEL_FOLDER):
             return
-        shards: dict[str, list[str]] = {role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()}
+        shards: dict[str, list[str]] = {
+            role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()
+        }
         # A lone model, written because the checkpoint failed, must not push a checkpoint out.
         keep = (
             (trainer.checkpoints_kept, trainer.max_critic_ckpt_to_keep) if contents is self._contents else (None, None)
         )
         finish = functools.partial(commit, folder, self._record(progress, contents=shards), *keep)
         self._workers.start_checkpoint(partial_of(folder), shards, finish)
+        self._writing = progress.step

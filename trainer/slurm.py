@@ -1,6 +1,7 @@
 """Train on all nodes of a Slurm job. The batch script runs it once, with the overrides of `trainer.main_ppo`."""
 
 import ipaddress
+import json
 import logging
 import os
 import secrets
@@ -11,6 +12,9 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,13 +24,29 @@ from config.load import load_jobs
 from config.schema import Config
 from config.signals import STOP_SIGNALS
 from single_controller.ray.cluster import short_temp_folder
-from single_controller.ray.node import CANNOT_START
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 
 log = logging.getLogger("tandem")
-NODE = [sys.executable, "-m", "single_controller.ray.node"]
+NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
 Process = subprocess.Popen[bytes]
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A process that runs Ray on some nodes."""
+
+    name: str
+    count: int
+    process: Process
+    output: Path
+
+    def check(self) -> None:
+        if self.process.poll() is None:
+            return
+        if self.output.read_bytes().count(b"Ray runtime started") < self.count:
+            raise RunError(f"{self.name} could not start. Its own message is above.")
+        raise TemporaryError(f"{self.name} was lost. Start again to go on from the last checkpoint.")
 
 
 def main(arguments: list[str]) -> None:
@@ -38,7 +58,7 @@ def main(arguments: list[str]) -> None:
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with ExitStack() as cleanup:
-        cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else {}
+        cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
         driver = _start([sys.executable, "-m", "trainer.main_ppo", *arguments], environment, cleanup)
         sys.exit(_supervise(driver, cluster))
 
@@ -47,33 +67,42 @@ def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
     values: dict[str, object] = {"trainer.nnodes": nodes}
     if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
         values["trainer.n_gpus_per_node"] = int(gpus)
-    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job goes on, however it began.
-        values["trainer.resume_mode"] = "auto"
+    with suppress(OSError, ValueError, KeyError):
+        record = json.loads(Path(config.trainer.default_local_dir, "run.json").expanduser().read_bytes())
+        # A requeued job goes on with the run that it began, however it began it.
+        if int(os.environ["SLURM_RESTART_COUNT"]) and record["slurm_job"] == os.environ["SLURM_JOB_ID"]:
+            values["trainer.resume_mode"] = "auto"
     for key, value in values.items():
         if key in config.given and config.value(key) != value:
             log.warning("note: %s=%s gives way to %s, as this Slurm job needs.", key, config.value(key), value)
     return values
 
 
-def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> dict[str, Process]:
+def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> list[Nodes]:
     """Adds the cluster's address and token to `environment`. The driver then waits for all nodes."""
     host, folder = _head_address(), short_temp_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     with socket.create_server((host, 0)) as probe:
         port = probe.getsockname()[1]
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    head = _start([*NODE, f"{host}:{port}", folder], environment, cleanup, quiet=True)
+
+    def start(name: str, count: int, command: list[str]) -> Nodes:
+        with (output := Path(folder, f"{name}.out")).open("wb") as stdout:
+            return Nodes(name, count, _start(command, environment, cleanup, stdout), output)
+
+    head = start("Ray's head", 1, [*NODE, f"{host}:{port}", folder])
     deadline = time.monotonic() + config.trainer.ray_wait_register_center_timeout
     while not _is_open(host, port):
-        if head.poll() is not None or time.monotonic() > deadline:
-            raise RunError(f"Ray's head did not start on {host}:{port}. Its own message is above.")
+        head.check()
+        if time.monotonic() > deadline:
+            raise RunError(f"Ray's head did not start on {host}:{port}. See trainer.ray_wait_register_center_timeout.")
         time.sleep(0.5)
     srun = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
     srun += [f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
-    others = _start([*srun, *NODE, f"{host}:{port}"], environment, cleanup, quiet=True)
+    others = start("A node", nodes - 1, [*srun, *NODE, f"{host}:{port}"])
     environment["RAY_ADDRESS"] = f"{host}:{port}"
     log.info("Ray's head is on %s:%d, and %d more node(s) are joining.", host, port, nodes - 1)
-    return {"Ray's head": head, "A node": others}
+    return [head, others]
 
 
 def _head_address() -> str:
@@ -98,8 +127,8 @@ def _is_open(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _start(command: list[str], environment: dict[str, str], cleanup: ExitStack, quiet: bool = False) -> Process:
-    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL if quiet else None)
+def _start(command: list[str], environment: dict[str, str], cleanup: ExitStack, stdout: Any = None) -> Process:
+    process = subprocess.Popen(command, env=environment, stdout=stdout)
     cleanup.callback(_end, process)
     return process
 
@@ -118,18 +147,15 @@ def _end(process: Process) -> None:
     process.wait()
 
 
-def _supervise(driver: Process, cluster: dict[str, Process]) -> int:
+def _supervise(driver: Process, cluster: list[Nodes]) -> int:
     """Slurm adds no node to a running job, so after a loss only a new allocation helps."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: driver.send_signal(received))
     while True:
         with suppress(subprocess.TimeoutExpired):
             driver.wait(1)
-        for name, process in cluster.items() if driver.returncode != 0 else ():
-            if process.poll() == CANNOT_START:
-                raise RunError(f"{name} could not start. Its own message is above.")
-            if process.returncode is not None:
-                raise TemporaryError(f"{name} was lost. Start again to go on from the last checkpoint.")
+        for nodes in cluster if driver.returncode != 0 else ():
+            nodes.check()
         if (status := driver.returncode) is not None:
             return os.EX_TEMPFAIL if -status in STOP_SIGNALS else status if status >= 0 else 128 - status
 

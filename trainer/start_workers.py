@@ -10,7 +10,7 @@ from config.schema import Config
 from single_controller.ray import connect
 from single_controller.ray.pulse import Patience
 from trainer.checks.inputs import engine_name
-from trainer.checks.nodes import device_findings, node_findings, open_group
+from trainer.checks.nodes import device_findings, load_patience, node_findings, nodes_have_vllm, open_group
 from trainer.checks.report import heed
 from trainer.cures import suggesting_cures
 from trainer.plugins import load_plugins
@@ -24,12 +24,13 @@ log = logging.getLogger("tandem")
 def start_workers(
     config: Config, with_critic: bool, log_dir: Path, worker_class: type[ColocatedWorker]
 ) -> Iterator[Workers]:
-    trainer, engine = config.trainer, engine_name(config)
+    trainer = config.trainer
     log.info("Starting the workers. Their logs are in %s", log_dir)
     with connect(**config.ray_kwargs.ray_init), suggesting_cures(), open_group(config, worker_class, log_dir) as group:
         heed(node_findings(config, group))
         heed(device_findings(config, group), shown=("devices",))
-        group.watch.patience = Patience(trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
+        group.watch.patience = load_patience(config)
+        engine = engine_name(config, nodes_have_vllm(group))
         if trainer.plugins:
             group.load_plugins(functools.partial(load_plugins, trainer.plugins))
         log.info("Starting %s.", "vLLM" if engine == "vllm" else "the built-in engine")

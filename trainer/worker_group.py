@@ -119,9 +119,11 @@ class Workers:
     def start_checkpoint(self, folder: Path, parts: dict[str, list[str]], commit: Commit) -> None:
         self.group.start_checkpoint(folder, parts, commit)
 
-    def finish_checkpoint(self) -> None:
-        self.group.finish_checkpoint()
+    def finish_checkpoint(self) -> bool:
+        """Whether it is whole. If not, the workers' warning says why."""
+        is_whole = self.group.finish_checkpoint()[0]
         self.status()
+        return is_whole
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         wanted = {role: self.config.update_of(role).checkpoint.load_contents for role in self.facts if role != "ref"}

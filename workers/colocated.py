@@ -86,8 +86,8 @@ class ColocatedWorker(DeviceWorker):
             return BuiltinEngine(skeleton, device.torch_device, config.rollout.max_num_seqs)
         from rollout.vllm_engine import VllmEngine
 
-        replica = self.rank // config.rollout.tensor_model_parallel_size
-        return VllmEngine(vllm_arguments(config, self.folder, architecture, device.dtype, replica), device.torch_device)
+        arguments = vllm_arguments(config, self.folder, architecture, device.dtype, self.rank, self.world_size)
+        return VllmEngine(arguments, device.torch_device)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
@@ -164,8 +164,8 @@ class ColocatedWorker(DeviceWorker):
         self._writer.start(folder, states, self._describe_actor, commit)
 
     @register(Dispatch.ONE_TO_ALL)
-    def finish_checkpoint(self) -> None:
-        self._writer.finish(self.note_progress)
+    def finish_checkpoint(self) -> bool:
+        return self._writer.finish(self.note_progress)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_checkpoint(self, folder: Path, parts: dict[str, list[str]]) -> None:

@@ -1,6 +1,7 @@
 """Decide at start-up whether a model may be packed, and check that the chunked head suits it."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -50,6 +51,20 @@ def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> 
             f"{type(model.network).__name__} changes its logits in a way that Tandem's head does not repeat, "
             "so its log-probs would be wrong. Choose another model, or add its rule to LogitTransform."
         )
+
+
+@torch.no_grad()
+def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
+    """A vision tower does not run on text, and neither does an expert that no token chose."""
+    network = model.network
+    # The head's weights are used without calling its layer.
+    heads = {network.get_output_embeddings(), getattr(network, "score", None)}
+    idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - heads
+    with ExitStack() as hooks:
+        for layer in idle:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: idle.discard(called)))
+        model(pack(Batch.of_rows([([1], [1])]), device))
+    return not idle
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

@@ -20,7 +20,7 @@ from workers.device import Device
 from workers.loading import add_value_head, block_number, load_sharded
 from workers.model import PolicyModel, TokenModel, ValueModel
 from workers.packing import pack
-from workers.probe import check_head, enable_packing
+from workers.probe import check_head, enable_packing, uses_every_layer
 
 FILLER = Batch.of_rows([([0], [0, 0])])
 # The share of a device's memory that a whole copy of the weights, or of weights and gradients, may take.
@@ -37,7 +37,6 @@ class ShardedModel:
         self.device = device
         room = WHOLE_SHARE * device.capacity / sum(parameter.numel() for parameter in module.parameters())
         self._keeps_weights = room >= device.dtype.itemsize if reshard is None else not reshard
-        self._keeps_gradients = self._keeps_weights and room >= device.dtype.itemsize + torch.float32.itemsize
         self._root = load_sharded(module, folder, device.mesh, device.dtype)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
@@ -48,6 +47,9 @@ class ShardedModel:
         self.unpackable_because = enable_packing(module, kernel, device.torch_device)
         if isinstance(module, PolicyModel):
             check_head(module, device.torch_device, device.dtype)
+        # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an unused parameter.
+        has_room = self._keeps_weights and room >= device.dtype.itemsize + torch.float32.itemsize
+        self._keeps_gradients = has_room and uses_every_layer(module, device.torch_device)
         self.reshard()
         recompute = config.enable_gradient_checkpointing
         if (device.is_gpu if recompute is None else recompute) and module.network.supports_gradient_checkpointing:

@@ -12,7 +12,6 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from config.errors import UserError, first_line
 from rollout.skeleton import stored_tensors
@@ -60,15 +59,23 @@ class ShardWriter:
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
         self._thread: threading.Thread | None = None
         self._folder = Path()
+        self._has_committed = False
 
     def start(self, folder: Path, states: dict[str, State], describe: Callable[[Path], None], commit: Commit) -> None:
         """The first rank then calls `describe` with the folder for the actor's config, and `commit` with the shards."""
-        copies = {role: BlockingAsyncStager().stage(state) for role, state in states.items() if state}
-        self._folder = folder
+        copies = {
+            role: {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            for role, state in states.items()
+            if state
+        }
+        self._folder, self._has_committed = folder, False
+        with suppress(OSError):  # Writing will tell.
+            folder.mkdir(parents=True, exist_ok=True)
         self._thread = threading.Thread(target=self._write, args=(copies, describe, commit), daemon=True)
         self._thread.start()
 
-    def finish(self, note_progress: Callable[[], None]) -> None:
+    def finish(self, note_progress: Callable[[], None]) -> bool:
+        """On the first rank, returns whether the checkpoint is whole."""
         written = 0
         while self._thread and self._thread.is_alive():
             self._thread.join(1)
@@ -78,6 +85,7 @@ class ShardWriter:
                 ):
                     note_progress()
         dist.barrier(self._group)
+        return self._has_committed
 
     def _write(self, states: dict[str, Any], describe: Callable[[Path], None], commit: Commit) -> None:
         folder, is_first = self._folder, dist.get_rank() == 0
@@ -93,6 +101,7 @@ class ShardWriter:
             if is_first:
                 describe(folder / "actor" / DESCRIPTION)
                 commit(sizes)
+                self._has_committed = True
         except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.
             if is_first:
                 # torch reports a full disk as an "unexpected pos" in its archive.

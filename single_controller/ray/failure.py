@@ -80,7 +80,7 @@ def explain(
 
 def stall(laggards: list[int], phase: str, watch: Watch, locations: list[Location]) -> WorkerError:
     if len(laggards) == len(locations) > 1:
-        who = "No rank is ahead of the others, which points to the network between them."
+        who = "No rank is ahead of the others."
     else:
         how = "gives no sign of life: it is frozen or cut off" if watch.silent() else "lags"
         who = f"Worker {', '.join(_place(rank, locations[rank]) for rank in laggards)} {how}."

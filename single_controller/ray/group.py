@@ -53,6 +53,7 @@ class RayWorkerGroup:
         worker_env: Mapping[str, str] | None = None,
         log_dir: Path | None = None,
         prepare: Callable[[], Any] = dict,
+        import_patience: Patience | None = None,
     ) -> None:
         """`prepare` runs in each process before the worker's class is imported. Its results become `prepared`."""
         if not ray.is_initialized():
@@ -62,10 +63,14 @@ class RayWorkerGroup:
         self._hosts: list[Any] = []
         self.watch = Watch(self.world_size)
         self.should_interrupt: Callable[[], bool] = bool
+        self.linger: Callable[[], Any] = bool
+        """Called before workers that are all alive are killed."""
         self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
         try:
             self._start_hosts(resource_pool, ray_wait_register_center_timeout)
-            self.watch.patience = Patience(ray_wait_register_center_timeout, WAIT_KEY, announces=True)
+            self.watch.patience = import_patience or Patience(
+                ray_wait_register_center_timeout, WAIT_KEY, announces=True
+            )
             self._set_up_hosts(worker_env or {})
             self.prepared = self._run_on_hosts("prepare", prepare)
             self._run_on_hosts("start-up", ray_cls_with_init.factory, is_factory=True)
@@ -96,6 +101,11 @@ class RayWorkerGroup:
         self._collect(phase, {rank: host.ping.remote() for rank, host in enumerate(self._hosts)})
 
     def shutdown(self) -> None:
+        if self._hosts:
+            self.linger()
+        self._kill()
+
+    def _kill(self) -> None:
         hosts, self._hosts = self._hosts, []
         for host in hosts:
             ray.kill(host)
@@ -167,7 +177,7 @@ class RayWorkerGroup:
             if self.should_interrupt():
                 self.watch.interrupt()
             if laggards := self.watch.laggards(phase, sorted(calls.keys() - results.keys())):
-                self.shutdown()
+                self._kill()
                 raise stall(laggards, phase, self.watch, self.locations)
             ready, _ = ray.wait(list(pending), timeout=POLL_S)
             for call in ready:
@@ -188,7 +198,9 @@ class RayWorkerGroup:
                 failures[pending[call]] = outcome
         rank = culprit(failures)
         pulse = self.watch.read()[rank]
-        self.shutdown()
+        if isinstance(failures[rank], Raised):
+            self.linger()
+        self._kill()
         raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank), pulse.stack)
 
     def _log_file(self, rank: int) -> Path | None:

@@ -66,7 +66,9 @@ class Host:
 
     def set_up(self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str) -> None:
         """`folder` is the driver's, so that relative paths mean the same here."""
-        os.environ.update(environment)
+        # Network devices have different names from node to node, so a node's own choice stands.
+        own = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
+        os.environ.update(environment | own)
         collect_garbage_less_often()
         with suppress(OSError):
             os.chdir(folder)
@@ -109,6 +111,8 @@ def _describe(error: Exception) -> Raised:
 
 def _prefer_interface_of(address: str) -> None:
     """gloo would advertise whatever the host name resolves to, which other nodes may be unable to reach."""
+    if not {*os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")} <= psutil.net_if_addrs().keys():
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -6,15 +6,11 @@ With a folder for Ray's files, it is the head. All other ports are picked freely
 import os
 import socket
 import sys
-import traceback
 
 from ray.scripts.scripts import start
 
 from config.signals import shielding_children
 from single_controller.ray.cluster import OWN_NODE_ENVIRONMENT, node_sizes, without_api_server
-
-CANNOT_START = 2
-"""Any other exit status means that the node was lost."""
 
 
 def own_address(head: str, port: int) -> str:
@@ -27,19 +23,15 @@ def own_address(head: str, port: int) -> str:
 def main(address: str, folder: str | None = None) -> None:
     head, _, port = address.rpartition(":")
     os.environ.update(OWN_NODE_ENVIRONMENT)
-    try:
-        options = {
-            **{name.replace("_", "-"): value for name, value in node_sizes().items()},
-            **({"port": port, "temp-dir": folder, "include-dashboard": "false"} if folder else {"address": address}),
-            "node-ip-address": own_address(head, int(port)),
-            **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
-        }
-        flags = ["--block", *["--head"] * bool(folder), *(f"--{name}={value}" for name, value in options.items())]
-        with shielding_children(), without_api_server():
-            start.main(flags, standalone_mode=False)
-    except Exception:
-        traceback.print_exc()
-        sys.exit(CANNOT_START)
+    options = {
+        **{name.replace("_", "-"): value for name, value in node_sizes().items()},
+        **({"port": port, "temp-dir": folder, "include-dashboard": "false"} if folder else {"address": address}),
+        "node-ip-address": own_address(head, int(port)),
+        **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
+    }
+    flags = ["--block", *["--head"] * bool(folder), *(f"--{name}={value}" for name, value in options.items())]
+    with shielding_children(), without_api_server():
+        start.main(flags, standalone_mode=False)
 
 
 if __name__ == "__main__":

@@ -39,8 +39,7 @@ class RayResourcePool:
         bundles = [{"GPU": count} if self.use_gpu else {"CPU": 1} for count in self.process_on_nodes]
         reservation = placement_group(bundles, strategy="STRICT_SPREAD")
         # Nodes may still join a cluster, but none will join one on loopback.
-        alone = ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
-        hopeless = alone and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
+        hopeless = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
         deadline, told = time.monotonic() + timeout_s, ""
         try:
             while not hopeless and (left := deadline - time.monotonic()) > 0:
@@ -75,7 +74,10 @@ class RayResourcePool:
         each = max(self.process_on_nodes)
         lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < each]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
-            causes.append(f"{absent} node(s) have not joined. Check `ray start` on each, its address and its token.")
+            cure = "Check `ray start` on each, its address and its token."
+            if _is_private():
+                cure = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
+            causes.append(f"{absent} node(s) have not joined. {cure}")
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
             return "Another job holds the rest: see `ray status`."
         for node in lacking:
@@ -83,6 +85,16 @@ class RayResourcePool:
                 found = obstacles(facts, each, int(node["Resources"].get("GPU", 0)))
                 causes.append(f"On {node['NodeManagerAddress']}: {' '.join(found)}")
         return " ".join(causes)
+
+
+def every_gpu_of(nodes: int, timeout_s: float) -> RayResourcePool:
+    """Counts only once that many nodes with GPUs have joined."""
+    remove_placement_group(RayResourcePool([1] * nodes).reserve(timeout_s))
+    return RayResourcePool([gpus_per_node()] * nodes)
+
+
+def _is_private() -> bool:
+    return ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
 
 
 def _gpu_facts(node_id: str) -> GpuFacts | None:

@@ -71,7 +71,9 @@ def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model)
 def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny_model):
     (local := tmp_path / "local").mkdir()
     cluster.other.run("mount", "-t", "tmpfs", "tmpfs", local)
-    line = submission(tmp_path / "job", tiny_model(), f"trainer.default_local_dir={local}/run")
+    line = submission(
+        tmp_path / "job", tiny_model(), f"trainer.default_local_dir={local}/run", "trainer.probe_timeout_s=30"
+    )
     done = cluster.head.run(*line, cwd=tmp_path / "job", check=False)
     assert done.returncode != 0
     assert f"({cluster.other.address}) cannot see the driver's {local}/run" in done.stdout

@@ -101,6 +101,13 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
     assert f"transformers: {tf.__version__} on the driver, 4.57.1 on " in failure
 
 
+def test_more_nodes_than_a_private_ray_has(tmp_path):
+    config = config_with("trainer.device=cpu", "trainer.nnodes=2", f"trainer.default_local_dir={tmp_path}")
+    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"):
+        open_group(config, DeviceWorker, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, tiny_model):
     class Crashing(ColocatedWorker):
         def build_engine(self, name):

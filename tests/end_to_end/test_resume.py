@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from config.errors import RunError, TemporaryError, UserError
 from config.signals import STOP_SIGNALS
 from single_controller.ray import WorkerError
-from tests.support.faults import die, faulty_worker, freeze
+from tests.support.faults import SLOW_SAVES, die, faulty_worker, freeze
 from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics, series
 from tests.support.models import EOS, stock_model
 from trainer import export
@@ -49,7 +49,7 @@ def job(tiny_model):
 @pytest.fixture(scope="module")
 def undisturbed(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    secret = "+custom_reward_function.reward_kwargs.extra_info.api_key=hunter2"
+    secret = "+custom_reward_function.reward_kwargs.extra_info={token:hunter2,judges:[{api_key:hunter2,url:'a://b:hunter2@c'}]}"
     launch(job(folder, "trainer.save_freq=1", f"trainer.best_metric={SCORE}", secret))
     return folder
 
@@ -165,10 +165,15 @@ def test_recovery_from_dead_and_frozen_workers(job, undisturbed, tmp_path, messa
     assert read_metrics(tmp_path)[5]["training/restarts"] == sum(step <= 5 for _, step in faults)
 
 
-def test_an_exception_is_not_retried(job, tmp_path, messages):
+def test_an_exception_is_not_retried_and_a_save_under_way_is_finished(job, tmp_path, messages):
+    (tmp_path / "slow_saves.py").write_text(SLOW_SAVES)
+    config = job(
+        tmp_path, "trainer.n_gpus_per_node=1", "trainer.save_freq=1", f"trainer.plugins={tmp_path}/slow_saves.py"
+    )
     with pytest.raises(WorkerError, match="failed in generate: ZeroDivisionError"):
-        launch(job(tmp_path, "trainer.n_gpus_per_node=1"), faulty_worker(tmp_path, {("generate", 2): lambda: 1 / 0}))
+        launch(config, faulty_worker(tmp_path, {("generate", 2): lambda: 1 / 0}))
     assert not any("Starting new workers" in line for line in messages.messages)
+    assert list(step_folders(tmp_path / "run")) == [1]
 
 
 @pytest.mark.slow

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from tests.support.faults import SLOW_SAVES
 from tests.support.hosts import two_hosts
 from tests.support.launches import ROOT, letter_task, read_metrics, wait_until
 
@@ -106,8 +108,16 @@ def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_mod
     wait_until(lambda: not ray_processes(host), 20)
 
 
+def test_a_node_that_cannot_start_fails_the_job(host, tmp_path, tiny_model):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('SLURMD_NODENAME') == 'n2': os._exit(1)")
+    with mock.patch.dict(host.environment, PYTHONPATH=str(tmp_path)):
+        job = Job(host, tmp_path, tiny_model())
+    assert (job.ending(), "A node could not start" in job.output) == (("FAILED", "1:0", "0"), True)
+
+
 def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(host, tmp_path, tiny_model):
-    job = Job(host, tmp_path, tiny_model(), *ENDLESS, "trainer.resume_mode=disable")
+    (tmp_path / "slow_saves.py").write_text(SLOW_SAVES)
+    job = Job(host, tmp_path, tiny_model(), *ENDLESS, "trainer.resume_mode=disable", "trainer.plugins=slow_saves.py")
     job.wait_for_training(1)
     host.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # The warning signal is due at once.
     wait_until(lambda: "Stopped by SIGUSR1. Step" in job.output, 150)

@@ -38,6 +38,8 @@ def test_an_incomplete_folder_is_named(folder, lost, cause):
 def test_vllm_knows_the_arguments_for_a_gpu(folder):
     from vllm import EngineArgs
 
-    arguments = EngineArgs(**vllm_arguments(config_with(), folder, architecture("llama"), torch.bfloat16, replica=2))
+    arguments = EngineArgs(
+        **vllm_arguments(config_with(), folder, architecture("llama"), torch.bfloat16, rank=2, ranks=4)
+    )
     assert (arguments.enable_sleep_mode, arguments.seed, arguments.max_model_len) == (True, 3, 1024)
     assert arguments.compilation_config.pass_config.fuse_allreduce_rms is False

@@ -7,6 +7,14 @@ from pathlib import Path
 
 from workers.colocated import ColocatedWorker
 
+SLOW_SAVES = """
+import time
+from workers.shards import ShardWriter
+
+write = ShardWriter._write
+ShardWriter._write = lambda *arguments: (time.sleep(8), write(*arguments))
+"""
+
 
 def faulty_worker(folder, faults):
     """`faults` maps a method and a step to what the last rank then does, once. The step is read off the metrics."""

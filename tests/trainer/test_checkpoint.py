@@ -9,6 +9,7 @@ import pytest
 from config.errors import UserError
 from tests.support.launches import config_with
 from trainer.checkpoint import Progress, Record, commit, partial_of, step_folders
+from trainer.loggers import append_line
 from trainer.resume import starting_checkpoint
 from trainer.run_folder import RunFolder
 
@@ -101,6 +102,22 @@ def test_damage_is_named_and_never_means_starting_from_zero(run, messages):
     with pytest.raises(UserError, match=r"No checkpoint in .* is whole"):
         start(run, roles=("actor", "critic"))
     assert messages.messages[-1].endswith("global_step_1/critic/shard is missing.")
+
+
+def test_a_lone_model_does_not_hide_a_checkpoint(run):
+    partial_of(run / "global_step_11").mkdir()
+    commit(run / "global_step_11", Record("id", Progress(11), {}, {"actor": []}, {}), None, None, {})
+    assert start(run) == 10
+    assert starting_checkpoint(config_with(), run, ["actor"], is_finished=lambda _: True).record.progress.step == 11
+
+
+def test_a_torn_line_costs_no_other(run):
+    with (run / "metrics.jsonl").open("a") as lines:
+        lines.write('{"step": 11, "da')
+    append_line(run / "metrics.jsonl", 12, {})
+    with RunFolder(config_with(f"trainer.default_local_dir={run}")) as folder:
+        folder.rewind(12, "id")
+    assert [json.loads(line)["step"] for line in folder.metrics.read_text().splitlines()] == [1, 2, 10, 12]
 
 
 def test_a_newer_format_and_verls_checkpoints_are_explained(run, tmp_path_factory):

@@ -90,11 +90,13 @@ def hub_of(folder):
             path = self.path.partition("?")[0]
             listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
             info = {"id": "org/tiny", "sha": "1" * 40, "siblings": [{"rfilename": name} for name in files]}
-            body = (
-                files.get(path.rpartition("/")[2]) or json.dumps(listing if "/tree/" in path else info).encode()
-            )
+            body = files.get(path.rpartition("/")[2]) or json.dumps(listing if "/tree/" in path else info).encode()
             self.send_response(200)
-            for header in (("X-Repo-Commit", "1" * 40), ("ETag", hashlib.sha1(body).hexdigest()), ("Content-Length", len(body))):
+            for header in (
+                ("X-Repo-Commit", "1" * 40),
+                ("ETag", hashlib.sha1(body).hexdigest()),
+                ("Content-Length", len(body)),
+            ):
                 self.send_header(*header)
             self.end_headers()
             return body

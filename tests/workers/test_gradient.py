@@ -142,6 +142,26 @@ def test_bf16_is_close(load, tiny_model):
     )
 
 
+def test_a_layer_that_never_runs_in_bf16(load, tiny_model):
+    def add_idle_layer(_):
+        from workers import sharded_model
+
+        add_head = sharded_model.add_value_head
+
+        def add_both(network):
+            sharded_model.add_value_head = add_head
+            add_head(network)
+            network.tower = torch.nn.Linear(4, 4)
+
+        sharded_model.add_value_head = add_both
+
+    load(tiny_model()).group.run(add_idle_layer)
+    options = ["trainer.precision=bf16", f"{ACTOR}.ppo_max_token_len_per_gpu=1"]
+    workers = load(tiny_model(), *options, critic=tiny_model(critic=True))
+    assert workers.update_critic(training_batch(), rate=0)["critic/grad_norm"] > 0
+    assert not workers.group.gradients("critic")[0][0]["tower.weight"].any()
+
+
 def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(load, tiny_model):
     workers, batch = load(tiny_model()), training_batch()
     before = workers.add_old_log_probs(batch).old_log_probs

@@ -1,6 +1,5 @@
 """What the files that a launch line names tell, and what is installed."""
 
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from trainer.data.files import find_files
 from trainer.data.prompts import PromptSet
 
 
-def engine_name(config: Config) -> str:
+def engine_name(config: Config, has_vllm: bool) -> str:
     if config.rollout.name != "auto":
         return config.rollout.name
-    return "vllm" if importlib.util.find_spec("vllm") else "hf"
+    return "vllm" if has_vllm else "hf"
 
 
 def file_problems(config: Config) -> Iterator[str]:
@@ -28,17 +27,14 @@ def file_problems(config: Config) -> Iterator[str]:
             yield from error.problems
 
 
-def engine_problems(config: Config) -> Iterator[str]:
-    if config.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
+def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
+    engine = engine_name(config, has_vllm)
+    if engine == "vllm" and not has_vllm:
         yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
     for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
-        if (
-            engine_name(config) == "vllm"
-            and how.temperature
-            and not TEMPERATURES[0] <= how.temperature <= TEMPERATURES[1]
-        ):
+        if engine == "vllm" and how.temperature and not TEMPERATURES[0] <= how.temperature <= TEMPERATURES[1]:
             yield f"{key}.temperature={how.temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
-    if config.rollout.tensor_model_parallel_size > 1 and engine_name(config) == "hf":
+    if config.rollout.tensor_model_parallel_size > 1 and engine == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
 
 

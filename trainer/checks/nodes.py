@@ -4,45 +4,70 @@ import functools
 import os
 import re
 import tempfile
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from config.caches import nearest_existing
+from config.caches import is_writable, nearest_existing
 from config.findings import Finding, verdict
 from config.schema import ROLLOUT, Config
 from rollout.vllm_arguments import vllm_environment
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-from single_controller.ray.pool import gpus_per_node
+from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
+from single_controller.ray.pool import every_gpu_of
 from single_controller.ray.pulse import Patience
-from trainer.checks.inputs import engine_name
+from trainer.checks.inputs import engine_problems
+from trainer.cures import suggesting_cures
 from workers.device_worker import DeviceWorker
 from workers.node import NodeReport, installed_versions, prepare_node
 
 # They travel as an argument of a call, and not in Ray's runtime environment, which its logs and dashboard show.
 FORWARDED = re.compile(
-    r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
+    r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
 
 
 def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> RayWorkerGroup:
-    trainer, uses_vllm = config.trainer, engine_name(config) == "vllm"
-    on_gpu = trainer.device == "cuda"
-    pool = RayResourcePool([trainer.n_gpus_per_node or (on_gpu and gpus_per_node()) or 1] * trainer.nnodes, on_gpu)
+    trainer, may_use_vllm = config.trainer, config.rollout.name != "hf"
+    on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
+    if on_gpu and not trainer.n_gpus_per_node:
+        pool = every_gpu_of(trainer.nnodes, wait_s)
+    else:
+        pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
     environment = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
-    needs = {"needs_compiler": on_gpu and uses_vllm, "needs_nccl": on_gpu and pool.world_size > 1}
-    folder = nearest_existing(Path(trainer.default_local_dir).expanduser())
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".marker-") as marker:
+    marker = nearest_existing(Path(trainer.default_local_dir).expanduser()) / f".marker-{uuid.uuid4().hex}"
+    needs = {"may_need_compiler": on_gpu and may_use_vllm, "needs_nccl": on_gpu and pool.world_size > 1}
+    marker.touch()
+    try:
         return RayWorkerGroup(
             pool,
             RayClassWithInitArgs(worker_class, config),
-            ray_wait_register_center_timeout=trainer.ray_wait_register_center_timeout,
-            worker_env=environment | (vllm_environment(trainer.device) if uses_vllm else {}),
+            ray_wait_register_center_timeout=wait_s,
+            worker_env=environment | (vllm_environment(trainer.device) if may_use_vllm else {}),
             log_dir=log_dir,
-            prepare=functools.partial(
-                prepare_node, marker=Path(marker.name), timeout_s=trainer.probe_timeout_s, **needs
-            ),
+            prepare=functools.partial(prepare_node, marker=marker, timeout_s=trainer.probe_timeout_s, **needs),
+            import_patience=load_patience(config),
         )
+    finally:
+        marker.unlink()
+
+
+def load_patience(config: Config) -> Patience:
+    return Patience(config.trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
+
+
+def nodes_have_vllm(group: RayWorkerGroup) -> bool:
+    return all(report.has_vllm for report in group.prepared)
+
+
+def cluster_findings(config: Config) -> Iterator[Finding]:
+    """On workers that are started for this alone."""
+    with tempfile.TemporaryDirectory() as logs, connect(**config.ray_kwargs.ray_init), suggesting_cures():
+        if not is_writable(Path(config.trainer.default_local_dir).expanduser()):  # Another check reports that.
+            config = config.with_values({"trainer.default_local_dir": logs})
+        with open_group(config, DeviceWorker, Path(logs)) as group:
+            yield from node_findings(config, group)
+            yield from device_findings(config, group)
 
 
 def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
@@ -64,6 +89,7 @@ def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
         yield Finding("shared folder", "fail" if is_needed else "warn", f"{text} {cure}")
     else:
         yield Finding("shared folder", "pass", "Every node sees the run folder.")
+    yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
     if group.world_size % config.rollout.tensor_model_parallel_size:
         yield Finding(
             "devices", "fail", f"{ROLLOUT}.tensor_model_parallel_size must divide the {group.world_size} devices."

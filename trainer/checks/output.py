@@ -6,6 +6,7 @@ from pathlib import Path
 from config.caches import is_writable, nearest_existing
 from config.findings import Finding
 from config.schema import Config
+from trainer.checkpoint import step_folders
 
 # Per parameter: fp32 weights, Adam's two moments, and weights in bf16.
 BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
@@ -27,4 +28,5 @@ def folder_finding(config: Config, parameters: dict[str, int]) -> Finding:
     if free >= model + one * ((trainer.checkpoints_kept or 1) + 1):
         return Finding("folder", "pass", text)
     cure = "Make room, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
-    return Finding("folder", "warn" if free >= max(one, model) else "fail", f"{text} {cure}")
+    # A run that is under way is better off training: room may be made before its next save.
+    return Finding("folder", "warn" if free >= max(one, model) or step_folders(folder) else "fail", f"{text} {cure}")

@@ -1,5 +1,7 @@
 """The checks that need no device. A launch goes on to use what they have loaded."""
 
+import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,7 +47,10 @@ class Preflight:
         """No weights are downloaded. A check is left out where one that it builds on has failed."""
         config = self._config
         yield from package_findings()
-        yield from (Finding("engine", "fail", problem) for problem in engine_problems(config))
+        # A cluster's nodes may have vLLM where the driver does not. They are asked later.
+        joins = os.environ.get("RAY_ADDRESS") or config.ray_kwargs.ray_init.get("address")
+        has_vllm = bool(joins or importlib.util.find_spec("vllm"))
+        yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, has_vllm))
         yield from attempt("model", self._model)
         yield from attempt("weights", self._weights) if hasattr(self, "tokenizer") else ()
         yield from attempt("data", self._data)

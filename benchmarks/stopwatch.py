@@ -1,0 +1,50 @@
+"""A plugin that times Tandem from the inside, so that dispatch, packing and logging do not pass for model time."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from trainer.log_dispatch import Loggers
+from trainer.meter import Meter
+from workers import colocated, sharded_model
+from workers.device import Device
+from workers.update import Learner
+
+inside, last_log = Meter(), [time.perf_counter()]
+
+
+def timed(owner: Any, name: str, phase: str) -> None:
+    function: Callable[..., Any] = getattr(owner, name)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with inside.time(phase):
+            return function(*args, **kwargs)
+
+    setattr(owner, name, call)
+
+
+def with_timings(device: Device, memory_metrics: Any = Device.memory_metrics) -> dict[str, float]:
+    metrics = memory_metrics(device) | inside
+    inside.clear()
+    return metrics
+
+
+def log_whole_step(loggers: Loggers, step: int, metrics: dict[str, float], log: Any = Loggers.log) -> None:
+    """From one step's log line to the next."""
+    now = time.perf_counter()
+    log(
+        loggers,
+        step,
+        metrics | ({"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)} if step > 1 else {}),
+    )
+    last_log[0] = now
+
+
+timed(colocated, "run_episodes", "engine_and_models")
+timed(colocated.ColocatedWorker, "_infer", "engine_and_models")
+timed(Learner, "update", "engine_and_models")
+timed(sharded_model, "pack", "packing")
+Device.memory_metrics = with_timings  # type: ignore[method-assign,assignment]
+Loggers.log = log_whole_step  # type: ignore[method-assign,assignment]
