@@ -9,8 +9,9 @@ from config.schema import Config
 from single_controller.base import Dispatch, Worker, register
 from workers.device import GIB, Device, require_device
 
-# Large enough to take the transports that real shards take.
-PROBE_NUMBERS = 2**18
+# On a GPU, enough to take the transports that real shards take. On a CPU, few enough for gloo to copy them without
+# OpenMP: with a second pool of threads, libgomp stops spinning between operations, and generation takes twice as long.
+PROBE_NUMBERS = {"cuda": 2**18, "cpu": 2**10}
 # Of a GPU's memory. The CUDA context and NCCL's buffers take far less.
 HELD_BY_OTHERS = 0.25
 
@@ -30,7 +31,7 @@ class DeviceWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def probe_collectives(self) -> None:
-        own = torch.full((PROBE_NUMBERS,), self.rank + 1.0, device=self.device.torch_device)
+        own = torch.full((PROBE_NUMBERS[self.config.trainer.device],), self.rank + 1.0, device=self.device.torch_device)
         gathered = [torch.empty_like(own) for _ in range(self.world_size)]
         dist.all_gather(gathered, own)
         dist.all_reduce(own)
