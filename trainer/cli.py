@@ -1,6 +1,7 @@
 """The `tandem` command, and how every entry point reports its end."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -35,6 +36,8 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
     sys.path[:] = sorted(sys.path, key=lambda folder: folder in ("", os.getcwd()))  # noqa: PTH109
     signal.signal(signal.SIGINT, _interrupt_once)
     collect_garbage_less_often()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job may have an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:

@@ -24,8 +24,6 @@ while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
 
 # 75 asks for another start. After SIGTERM, Slurm itself knows whether the job was cancelled or pre-empted.
 if [[ $status == 75 && $cancelled == false ]] && ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-100})); then
-  # Wait to be ended: Slurm would take an exit for the end of the requeued job.
-  trap - TERM
-  scontrol requeue "$SLURM_JOB_ID" && sleep 60
+  scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -83,8 +83,6 @@ class Job:
         """Until the job has logged two steps in its start of that number."""
 
         def is_training():
-            if self.field("JobState") == "PENDING":  # Slurm holds a requeued job back for a while.
-                self.host.run("scontrol", "update", f"JobId={self.id}", "StartTime=now", check=False)
             assert self.field("JobState") not in ("COMPLETED", "FAILED"), self.output[-2000:]
             starts = self.output.split("Ray's head is on")
             return len(starts) > start and starts[start].count("training/global_step") > 1

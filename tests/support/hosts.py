@@ -23,7 +23,7 @@ class Host:
         self._namespace = Path(f"/proc/{self.holder.pid}/ns/net").readlink()
 
     def start(self, *command, cwd="/", env=None, **options):
-        enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--mount", f"--wdns={cwd}"]
+        enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--mount", "env", f"--chdir={cwd}"]
         return subprocess.Popen([*enter, *map(str, command)], env=self.environment | (env or {}), text=True, **options)
 
     def run(self, *command, check=True, **options):

@@ -25,6 +25,11 @@ def test_the_config_check_lists_every_problem_and_imports_no_torch():
     assert (bad.returncode, [line.split()[0] for line in bad.stderr.splitlines()]) == (2, ["error:"] * 2)
 
 
+def test_text_prints_in_an_ascii_locale():
+    done = run_command("doctor", env={"PYTHONIOENCODING": "ascii", "GLOO_SOCKET_IFNAME": "caf\xe9"})
+    assert (done.returncode, r"GLOO_SOCKET_IFNAME=caf\xe9" in done.stdout) == (0, True)
+
+
 def test_the_data_check_shows_counts_lengths_and_the_first_prompt(tmp_path, tiny_model, capsys):
     file = write_parquet(
         tmp_path / "a.parquet", [verl_row("\x1b[2J" + "x" * n, data_source="math") for n in (1, 5, 99)]
