@@ -24,8 +24,8 @@ CORRECTION = "algorithm.rollout_correction"
 DAPO_REWARD = """
 import numpy
 def compute_score(solution_str, extra_info):
-    if "~" in solution_str:
-        raise ValueError("a tilde")
+    if set("~^|{}") & set(solution_str):
+        raise ValueError("a sign")
     letters = sum(c.isascii() and c.isalpha() for c in solution_str) * (extra_info["index"] % 3 != 1)
     return {"score": letters / 6, "acc": letters > 2, "letters": numpy.int64(letters), "pred": str(letters)}
 """
@@ -76,7 +76,7 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert_reward_rises(metrics)
     assert max(series(metrics, "train/num_gen_batches")) > 1
     assert sum(series(metrics, "reward/failures")) > 0
-    assert sum("ValueError: a tilde" in line for line in messages.messages) == 1
+    assert sum("ValueError: a sign" in line for line in messages.messages) == 1
     assert series(metrics, "rollout_corr/rollout_is_mean") == pytest.approx([1] * last, abs=1e-3)
     assert {"val-core/letters/acc/maj@4/mean", "val-aux/letters/letters/best@2/mean"} < metrics[last].keys()
     assert len(list(tmp_path.glob("run/global_step_*"))) == 2
@@ -84,7 +84,7 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
 
     rows = lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if row["score"] is not None]
-    assert (len(rows), len(rows) - len(scored)) == (56, sum("~" in row["output"] for row in rows))
+    assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|{}") & set(row["output"])) for row in rows))
     assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards) / len(scored))

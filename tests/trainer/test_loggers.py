@@ -45,6 +45,7 @@ def test_tensorboard_console_and_file(log_to, tmp_path, monkeypatch, capsys):
 def test_wandb_without_a_key_or_a_server_goes_offline(log_to, tmp_path, monkeypatch, messages, key, reason):
     import wandb
 
+    wandb.teardown()  # It reads the environment once.
     for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
     if key:
