@@ -12,7 +12,7 @@ from trainer.cli import run
 
 MODEL_PASSES = ("gen", "old_log_prob", "ref", "update_actor")
 # On a CPU these are the fastest that were found. On a GPU each is tried.
-TOKEN_BUDGETS = {"cpu": [2048], "cuda": [4096, 16384]}
+TOKEN_BUDGETS = {"cpu": [1536], "cuda": [4096, 16384]}
 TRL_MICRO_BATCHES = {"cpu": [4], "cuda": [8, 16, 32]}
 TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
@@ -48,7 +48,8 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
         f"{name}: Tandem is {trl.typical('timing_s/step') / step:.2f} times as fast. Its phases: "
         f"{', '.join(f'{phase} {seconds:.1f} s' for phase, seconds in phases.items())}, and "
         f"{1 - inside / step:.1%} outside the engine and the models. "
-        f"Its update does {useful / 1e9:.0f} useful GFLOP/s, {useful / machine_flops:.0%} of the machine's rate.\n",
+        f"Its update does {useful / 1e9:.0f} useful GFLOP/s, "
+        f"{useful / machine_flops:.0%} of the machine's {machine_flops / 1e9:.0f}.\n",
         flush=True,
     )
 
@@ -73,6 +74,7 @@ def main(arguments: list[str]) -> None:
         sizes = (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if WORKLOADS[name].worked_examples else TRL_MICRO_BATCHES)[DEVICE]
         tandem = fastest(run_tandem, name, splits, options.token_budgets or TOKEN_BUDGETS[DEVICE], options.steps)
         trl = fastest(run_trl, name, splits, options.trl_micro_batches or sizes, options.steps)
+        machine_flops = max(machine_flops, matmul_flops())
         report(name, tandem, trl, machine_flops)
 
 

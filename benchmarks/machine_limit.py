@@ -11,11 +11,14 @@ PRECISION = "bf16" if has_native_bf16(DEVICE) else "fp32"
 
 
 def matmul_flops() -> float:
-    """The best of many runs. On a CPU the shape is that of SmolLM2-135M's largest block matrix."""
+    """The best of enough runs to outlast a busy neighbour, since a low ceiling would flatter the trainer.
+
+    On a CPU the shape is that of SmolLM2-135M's largest block matrix.
+    """
     rows, inner, columns = (8192, 8192, 8192) if DEVICE == "cuda" else (2048, 576, 1536)
     dtype = torch.bfloat16 if PRECISION == "bf16" else torch.float32
     a, b = (torch.randn(size, inner, device=DEVICE, dtype=dtype) for size in (rows, columns))
-    return 2 * rows * inner * columns / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=20))
+    return 2 * rows * inner * columns / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=2000))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""What each technique saves: one update or one generation of `dense`, with that technique turned off."""
+"""What each technique saves: one generation of `dense`, or an update on half of it, with that technique turned off."""
 
 import argparse
 import dataclasses
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from trainer.worker_group import Workers
 from workers import head
 from workers.colocated import ColocatedWorker
 
+ROUNDS = 2
 BUILTIN = f"{ROLLOUT}.name=hf"
 NOTHING_KEPT = {device: dataclasses.replace(sizes, kept=0) for device, sizes in head.SIZES.items()}
 
@@ -69,21 +71,20 @@ def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
     return batch
 
 
+def compare(name: str, usual: Callable[[], object], changed: Callable[[], object]) -> None:
+    """The best of rounds that take turns, since a shared machine's speed drifts by more than some savings."""
+    rounds = [(seconds_of(usual), seconds_of(changed)) for _ in range(ROUNDS)]
+    before, after = np.min(rounds, axis=0)
+    print(f"update, {name}: {after:.1f} s against {before:.1f} s, {after / before:.2f} times as long", flush=True)
+
+
 def time_updates(batch: Batch) -> None:
+    batch = batch.take(range(len(batch) // 2))
     batch = batch.with_columns(advantages=batch.spread(np.random.default_rng(0).normal(size=len(batch))).astype("f4"))
     apart = batch.with_columns(
         prompts={row: Prompt(row, batch.prompts[draw].token_ids) for row, draw in enumerate(batch.groups.tolist())},
         ids=np.array([row_id(row, 0) for row in range(len(batch))]),
     )
-
-    def time_update(name: str, workers: Workers, rows: Batch = batch) -> None:
-        workers.update_actor(rows.take(range(SAMPLES_PER_PROMPT)), rate=0)  # The optimizer allocates its state.
-        print(f"update, {name}: {seconds_of(lambda: workers.update_actor(rows, rate=0)):.1f} s", flush=True)
-
-    with workers_with([BUILTIN], {}) as workers:
-        time_update("everything on", workers)
-        time_update("a prompt computed for each response", workers, apart)
-        print(f"a separate pass for old log-probs: {seconds_of(lambda: workers.add_old_log_probs(batch)):.1f} s")
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "one row a pass": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
@@ -91,9 +92,16 @@ def time_updates(batch: Batch) -> None:
         "SDPA on short segments": ([], {"workers.short_attention.LARGEST": 0}),
         "glibc's default allocator": ([], {"workers.colocated.reuse_freed_memory": int}),
     }
-    for name, (overrides, patches) in variants.items():
-        with workers_with([BUILTIN, *overrides], patches) as workers:
-            time_update(name, workers)
+
+    def update(workers: Workers, rows: Batch = batch) -> Callable[[], object]:
+        return functools.partial(workers.update_actor, rows, rate=0)
+
+    with workers_with([BUILTIN], {}) as usual:
+        compare("a prompt computed for each response", update(usual), update(usual, apart))
+        compare("a pass for old log-probs", update(usual), lambda: update(usual, usual.add_old_log_probs(batch))())
+        for name, (overrides, patches) in variants.items():
+            with workers_with([BUILTIN, *overrides], patches) as changed:
+                compare(name, update(usual), update(changed))
 
 
 def main() -> None:
