@@ -24,7 +24,7 @@ CORRECTION = "algorithm.rollout_correction"
 DAPO_REWARD = """
 import numpy
 def compute_score(solution_str, extra_info):
-    if set("~^|{}") & set(solution_str):
+    if set("~^|@%") & set(solution_str):
         raise ValueError("a sign")
     letters = sum(c.isascii() and c.isalpha() for c in solution_str) * (extra_info["index"] % 3 != 1)
     return {"score": letters / 6, "acc": letters > 2, "letters": numpy.int64(letters), "pred": str(letters)}
@@ -84,7 +84,7 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
 
     rows = lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if row["score"] is not None]
-    assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|{}") & set(row["output"])) for row in rows))
+    assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|@%") & set(row["output"])) for row in rows))
     assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards) / len(scored))
