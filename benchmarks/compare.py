@@ -13,6 +13,7 @@ from trainer.cli import run
 MODEL_PASSES = ("gen", "old_log_prob", "ref", "update_actor")
 # On a CPU these are the fastest that were found. On a GPU each is tried.
 TOKEN_BUDGETS = {"cpu": [1536], "cuda": [4096, 16384]}
+TOKEN_BUDGETS_ON_LONG_PROMPTS = {"cpu": [2048], "cuda": [4096, 16384]}
 TRL_MICRO_BATCHES = {"cpu": [4], "cuda": [8, 16, 32]}
 TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
@@ -71,8 +72,10 @@ def main(arguments: list[str]) -> None:
     print(f"Tandem takes {start.first_line_s:.1f} s from the command until its first token is scored.\n", flush=True)
     for name in options.workloads:
         splits = {"train": gsm8k_rows(WORKLOADS[name], options.steps, options.gsm8k)}
-        sizes = (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if WORKLOADS[name].worked_examples else TRL_MICRO_BATCHES)[DEVICE]
-        tandem = fastest(run_tandem, name, splits, options.token_budgets or TOKEN_BUDGETS[DEVICE], options.steps)
+        is_long = WORKLOADS[name].worked_examples > 0
+        budgets = (TOKEN_BUDGETS_ON_LONG_PROMPTS if is_long else TOKEN_BUDGETS)[DEVICE]
+        sizes = (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
+        tandem = fastest(run_tandem, name, splits, options.token_budgets or budgets, options.steps)
         trl = fastest(run_trl, name, splits, options.trl_micro_batches or sizes, options.steps)
         machine_flops = max(machine_flops, matmul_flops())
         report(name, tandem, trl, machine_flops)

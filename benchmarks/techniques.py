@@ -27,7 +27,7 @@ from trainer.worker_group import Workers
 from workers import head
 from workers.colocated import ColocatedWorker
 
-ROUNDS = 2
+ROUNDS = 4  # A new worker spends the first two growing its heap.
 BUILTIN = f"{ROLLOUT}.name=hf"
 NOTHING_KEPT = {device: dataclasses.replace(sizes, kept=0) for device, sizes in head.SIZES.items()}
 
@@ -86,6 +86,7 @@ def time_updates(batch: Batch) -> None:
         ids=np.array([row_id(row, 0) for row in range(len(batch))]),
     )
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
+        "nothing changed, to show the noise": ([], {}),
         "one row a pass": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
         "the head computing its logits twice": ([], {"workers.head.SIZES": NOTHING_KEPT}),
