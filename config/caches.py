@@ -5,19 +5,7 @@ import tempfile
 from pathlib import Path
 
 from config.findings import Finding
-
-
-def is_writable(folder: Path) -> bool:
-    """Whether it, or the nearest of its parents that exists, takes a new file. Permission bits can mislead."""
-    try:
-        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
-    except OSError:
-        return False
-    return True
-
-
-def nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+from config.paths import is_writable
 
 
 def use_writable_caches() -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Literal
 
 from config.setting import build, section, setting, settings_of
@@ -384,6 +385,10 @@ class TrainerConfig:
         3600.0, "Seconds each for the imports, the engine's start and loading models", above=0
     )
     stall_timeout_s: float = setting(1200.0, "Seconds without progress after which a step counts as hung", above=0)
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.default_local_dir).expanduser().absolute()
 
     @property
     def keeps_checkpoints(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from config.errors import UserError, first_line
+from config.paths import partial_of
 
 FORMAT = 1
 RECORD = "checkpoint.json"
@@ -88,10 +89,6 @@ def step_folders(run_folder: Path, prefix: str = "global_step_") -> dict[int, Pa
     """The newest first."""
     matches = ((re.fullmatch(rf"{prefix}(\d+)", path.name), path) for path in run_folder.glob(f"{prefix}*"))
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
-
-
-def partial_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
 
 
 def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | None, shards: dict[Path, int]) -> None:

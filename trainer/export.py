@@ -1,7 +1,6 @@
 """Write a checkpoint's actor as a Hugging Face folder. Needs one CPU, no Ray, and memory for one shard of 2 GiB."""
 
 import argparse
-import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +12,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError, first_line
 from config.schema import PolicyModelConfig
-from rollout.skeleton import build_skeleton, read_architecture, stored_tensors
+from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
 from trainer.checkpoint import MODEL_FOLDER, Checkpoint, DamagedError
 from trainer.cli import run
 from trainer.resume import newest_checkpoint
 from workers.export import write_description, write_model
-from workers.loading import block_number
+from workers.loading import stored_blocks
 from workers.shards import DESCRIPTION, SHARDS
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -61,9 +60,8 @@ def _find(path: Path) -> Checkpoint:
 
 
 def _weights(skeleton: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """A block at a time, since the files' names and layout of experts depend on a block's other tensors."""
-    for _, block in itertools.groupby(stored_tensors(skeleton).items(), lambda item: block_number(item[0])):
-        tensors = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block}
+    for block in stored_blocks(skeleton):
+        tensors = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block.items()}
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
             dcp.load({f"model/{name}": tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
         yield from revert_weight_conversion(skeleton, tensors).items()

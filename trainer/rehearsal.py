@@ -18,6 +18,7 @@ from rollout.tokenizer import Tokenizer
 from single_controller.ray import connect
 from trainer.checks.inputs import model_problems
 from trainer.checks.preflight import trained_models
+from trainer.job_paths import OUTPUTS
 from trainer.launch import launch
 
 PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
@@ -87,8 +88,7 @@ def _smaller(config: Config) -> dict[str, Any]:
 
 def _redirected(config: Config, folder: Path) -> dict[str, Any]:
     """Nothing is written outside the folder, or read from an earlier run."""
-    dumps = ("trainer.rollout_data_dir", "trainer.validation_data_dir", "global_profiler.save_path")
-    return {key: str(folder / key) for key in dumps if config.value(key)} | {
+    return {key: str(folder / key) for key in OUTPUTS if config.value(key)} | {
         "trainer.default_local_dir": str(folder / "run"),
         "trainer.logger": [name for name in config.trainer.logger if name in OFFLINE_LOGGERS],
         "trainer.total_epochs": STEPS + 1,

@@ -27,7 +27,7 @@ class RunFolder:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.checkpoints = Path(config.trainer.default_local_dir).expanduser().absolute()
+        self.checkpoints = config.trainer.run_folder
         # A validation of a training run's checkpoint must leave that run's files alone.
         is_guest = config.trainer.val_only and step_folders(self.checkpoints)
         self.path = self.checkpoints / "val_only" if is_guest else self.checkpoints

@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
+from config.paths import partial_of
 from config.schema import Config, Content
 from config.show import shareable
-from trainer.checkpoint import MODEL_FOLDER, Progress, Record, commit, partial_of, remove, step_folders
+from trainer.checkpoint import MODEL_FOLDER, Progress, Record, commit, remove, step_folders
 from trainer.run_folder import BEST, RunFolder
 from trainer.worker_group import Workers
 

@@ -68,7 +68,7 @@ def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
     if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
         values["trainer.n_gpus_per_node"] = int(gpus)
     with suppress(OSError, ValueError, KeyError):
-        record = json.loads(Path(config.trainer.default_local_dir, "run.json").expanduser().read_bytes())
+        record = json.loads((config.trainer.run_folder / "run.json").read_bytes())
         # A requeued job goes on with the run that it began, however it began it.
         if int(os.environ["SLURM_RESTART_COUNT"]) and record["slurm_job"] == os.environ["SLURM_JOB_ID"]:
             values["trainer.resume_mode"] = "auto"

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from config.paths import partial_of
 from rollout.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**31
@@ -28,7 +29,7 @@ def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, tar
 
 def write_model(weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path) -> None:
     """`target` appears only once it is whole. A failure to write is an OSError."""
-    partial = target.with_name(f".{target.name}.partial")
+    partial = partial_of(target)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)

@@ -1,7 +1,9 @@
 """Fill a skeleton from its files and shard it, one block at a time, so that no rank holds the whole model."""
 
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from config.errors import UserError, first_line
 from rollout.model_files import weight_files
+from rollout.skeleton import stored_tensors
 from workers.model import TokenModel
 
 
@@ -24,6 +27,12 @@ def block_number(name: str) -> int:
     """Which repeated block a tensor belongs to, by its name in a file or in memory. -1 is none."""
     match = re.search(r"\.(\d+)\.", name)
     return int(match[1]) if match else -1
+
+
+def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """The stored tensors, a block at a time: the files' names and layout of experts depend on a block's others."""
+    for _, block in itertools.groupby(stored_tensors(network).items(), lambda item: block_number(item[0])):
+        yield dict(block)
 
 
 def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype) -> FSDPModule:

@@ -1,6 +1,5 @@
 """One of a rank's models under FSDP2: actor, reference or critic."""
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from config.schema import ModelConfig
 from rollout.batch import Batch
-from rollout.skeleton import build_skeleton, read_architecture, stored_tensors
+from rollout.skeleton import build_skeleton, read_architecture
 from workers.attention import choose_kernel
 from workers.device import Device
-from workers.loading import add_value_head, block_number, load_sharded
+from workers.loading import add_value_head, load_sharded, stored_blocks
 from workers.model import PolicyModel, TokenModel, ValueModel
 from workers.packing import pack
 from workers.probe import check_head, enable_packing, uses_every_layer
@@ -104,8 +103,8 @@ class ShardedModel:
     def whole_weights(self, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
         """Every stored tensor in compute precision, gathered a block at a time. The shards may be offloaded."""
         network = self.module.network
-        for _, block in itertools.groupby(stored_tensors(network).items(), lambda item: block_number(item[0])):
-            tensors = {name: self._gather(tensor) for name, tensor in block}
+        for block in stored_blocks(network):
+            tensors = {name: self._gather(tensor) for name, tensor in block.items()}
             yield from (revert_weight_conversion(network, tensors) if checkpoint_names else tensors).items()
 
     def move_to(self, device: torch.device) -> None:

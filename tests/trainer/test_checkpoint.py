@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from config.errors import UserError
+from config.paths import partial_of
 from tests.support.launches import config_with
-from trainer.checkpoint import Progress, Record, commit, partial_of, step_folders
+from trainer.checkpoint import Progress, Record, commit, step_folders
 from trainer.loggers import append_line
 from trainer.resume import starting_checkpoint
 from trainer.run_folder import RunFolder
@@ -17,7 +18,8 @@ from trainer.run_folder import RunFolder
 KILLED_SAVES = """
 import functools, itertools, os, pathlib, signal, sys, warnings
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from trainer.checkpoint import Progress, Record, commit, partial_of
+from config.paths import partial_of
+from trainer.checkpoint import Progress, Record, commit
 from trainer.resume import newest_checkpoint
 from workers.shards import ShardWriter
 

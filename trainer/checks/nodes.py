@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from config.caches import is_writable, nearest_existing
 from config.findings import Finding, verdict
+from config.paths import is_writable, nearest_existing
 from config.schema import ROLLOUT, Config
 from rollout.vllm_arguments import vllm_environment
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
@@ -35,7 +35,7 @@ def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) 
     else:
         pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
     environment = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
-    marker = nearest_existing(Path(trainer.default_local_dir).expanduser()) / f".marker-{uuid.uuid4().hex}"
+    marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
     needs = {"may_need_compiler": on_gpu and may_use_vllm, "needs_nccl": on_gpu and pool.world_size > 1}
     marker.touch()
     try:
@@ -63,7 +63,7 @@ def nodes_have_vllm(group: RayWorkerGroup) -> bool:
 def cluster_findings(config: Config) -> Iterator[Finding]:
     """On workers that are started for this alone."""
     with tempfile.TemporaryDirectory() as logs, connect(**config.ray_kwargs.ray_init), suggesting_cures():
-        if not is_writable(Path(config.trainer.default_local_dir).expanduser()):  # Another check reports that.
+        if not is_writable(config.trainer.run_folder):  # Another check reports that.
             config = config.with_values({"trainer.default_local_dir": logs})
         with open_group(config, DeviceWorker, Path(logs)) as group:
             yield from node_findings(config, group)

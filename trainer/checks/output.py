@@ -1,10 +1,9 @@
 """Whether the run folder can take what the run will write."""
 
 import shutil
-from pathlib import Path
 
-from config.caches import is_writable, nearest_existing
 from config.findings import Finding
+from config.paths import is_writable, nearest_existing
 from config.schema import Config
 from trainer.checkpoint import step_folders
 
@@ -15,7 +14,7 @@ BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
 def folder_finding(config: Config, parameters: dict[str, int]) -> Finding:
     """`parameters` counts those of each role that trains."""
     trainer = config.trainer
-    folder = Path(trainer.default_local_dir).expanduser().absolute()
+    folder = trainer.run_folder
     if not is_writable(folder):
         return Finding("folder", "fail", f"trainer.default_local_dir: cannot write to {folder}. Choose another.")
     model = BYTES["hf_model"] * parameters.get("actor", 0)
