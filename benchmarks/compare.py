@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks import sft
 from benchmarks.machine_limit import DEVICE, PRECISION, matmul_flops
 from benchmarks.sides import Run, Splits, run_tandem, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, gsm8k_rows
@@ -57,7 +58,7 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=[*WORKLOADS, "sft"], default=[*WORKLOADS, "sft"])
     parser.add_argument("--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--token-budgets", type=int, nargs="+", help="Tandem's micro-batch sizes to try")
@@ -66,11 +67,18 @@ def main(arguments: list[str]) -> None:
     model_folder(MODEL, "The model")
     machine_flops = matmul_flops()
     print(f"The machine multiplies {machine_flops / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}.")
+    if "sft" in options.workloads:
+        sft.compare(options.gsm8k, options.steps)
+    if names := [name for name in options.workloads if name != "sft"]:
+        compare_grpo(names, options, machine_flops)
+
+
+def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: float) -> None:
     one_row = gsm8k_rows(WORKLOADS["dense"], 1, options.gsm8k)[:1]
     one_token = ["data.train_batch_size=1", "data.max_response_length=1"]
     start = run_tandem("dense", {"train": one_row, "test": one_row}, 1024, 1, 1, 0, *one_token)
     print(f"Tandem takes {start.first_line_s:.1f} s from the command until its first token is scored.\n", flush=True)
-    for name in options.workloads:
+    for name in names:
         splits = {"train": gsm8k_rows(WORKLOADS[name], options.steps, options.gsm8k)}
         is_long = WORKLOADS[name].worked_examples > 0
         budgets = (TOKEN_BUDGETS_ON_LONG_PROMPTS if is_long else TOKEN_BUDGETS)[DEVICE]

@@ -15,7 +15,7 @@ from config.load import load_config
 from rollout.model_files import model_folder
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import verl_row
-from trainer.data.prompts import load_prompts
+from trainer.data.splits import load_splits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = (250_000, 1_000_000)
@@ -40,7 +40,7 @@ def write(file: Path, count: int) -> None:
 def measure(file: str) -> None:
     start = time.perf_counter()
     config = load_config([f"data.train_files={file}", f"actor_rollout_ref.model.path={MODEL}"])
-    training, _ = load_prompts(config, Tokenizer(model_folder(MODEL, "model", weights=False), config.model))
+    training, _ = load_splits(config, Tokenizer(model_folder(MODEL, "model", weights=False), config.model))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
         f"{Path(file).suffix}, {len(training):,} rows: {time.perf_counter() - start:.1f} s, {peak:.2f} GiB", flush=True

@@ -80,17 +80,19 @@ def run_tandem(name: str, splits: Splits, size: int, steps: int, seed: int = 1, 
         options += [f"trainer.seed={seed}", f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'", *more]
         if "test" in splits:
             options += [f"data.val_files={folder}/test.parquet", f"trainer.test_freq={test_freq}"]
-        return _run(["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options], Path(folder), splits, {})
+        return run_command(
+            ["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options], Path(folder), splits, {}
+        )
 
 
 def run_trl(name: str, splits: Splits, size: int, steps: int, seed: int = 1, test_freq: int = 0) -> Run:
     """`size` is the sequences of a micro-batch."""
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--micro-batch={size}", f"--steps={steps}", f"--seed={seed}", f"--test-freq={test_freq}"]
-        return _run(["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, TRL_CACHE)
+        return run_command(["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, TRL_CACHE)
 
 
-def _run(arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]) -> Run:
+def run_command(arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]) -> Run:
     for split, rows in splits.items():
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
     start = time.perf_counter()

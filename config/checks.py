@@ -1,17 +1,27 @@
 """Mistakes that show only when settings are read together."""
 
+import string
 from collections.abc import Iterator
 
 from config.errors import UserError
 from config.rejection import rejection_rules
-from config.schema import ACTOR, MODEL, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, MODEL, REWARD_MODEL, ROLLOUT, Config
+
+TEMPLATE_FIELDS = {
+    "reprompt_template": ("prompt", "solution", "feedback"),
+    "solution_template": ("successful_previous_attempt",),
+    "feedback_template": ("feedback_raw",),
+}
 
 
 def conflicts(config: Config) -> Iterator[str]:
     if not config.data.train_files and not (config.trainer.val_only and config.data.val_files):
         yield "data.train_files is not set. Name a training file; `python -m trainer.prepare` makes some."
     if not config.model.path:
-        yield f"{MODEL}.path is not set. Name a model on the hub, or its folder."
+        yield f"{'model' if config.supervised else MODEL}.path is not set. Name a model on the hub, or its folder."
+    if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
+        yield f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its folder."
+    yield from _distillation_conflicts(config)
     batch = config.data.train_batch_size
     for role, update in ((ACTOR, config.actor), ("critic", config.critic)):
         key = f"{role}.ppo_mini_batch_size"
@@ -28,7 +38,7 @@ def conflicts(config: Config) -> Iterator[str]:
             f"{ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {devices * config.trainer.nnodes} "
             "devices of trainer.n_gpus_per_node x trainer.nnodes. Choose a divisor."
         )
-    if config.context_length <= config.data.max_prompt_length:
+    if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
             f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no room for a response after "
             f"the {config.data.max_prompt_length} tokens of data.max_prompt_length. Raise it."
@@ -57,3 +67,30 @@ def conflicts(config: Config) -> Iterator[str]:
         rejection_rules(config.correction)
     except UserError as error:
         yield from error.problems
+
+
+def _distillation_conflicts(config: Config) -> Iterator[str]:
+    if not (distillation := config.distillation):
+        return
+    clashes = {
+        f"{ACTOR}.use_kl_loss": "the teacher takes the reference model's place",
+        "algorithm.use_kl_in_reward": "it reads no token rewards, and the teacher takes the reference model's place",
+        "algorithm.rollout_correction.bypass_mode": "that mode brings a loss of its own",
+    }
+    for key, reason in clashes.items():
+        if config.value(key):
+            yield f"SDPO cannot run with {key}=true, since {reason}. Switch that off."
+    if not distillation.full_logit_distillation and distillation.alpha != 1:
+        yield f"The sampled token alone gives only the reverse KL. Set {DISTILLATION}.alpha=1."
+    alone = config.rollout.n == 1 and distillation.dont_reprompt_on_self_success
+    if alone and not (distillation.teacher_path or distillation.include_environment_feedback):
+        yield f"SDPO's teacher would see neither a sibling's answer nor feedback. Set {ROLLOUT}.n to 2 or more."
+    for name, fields in TEMPLATE_FIELDS.items():
+        try:
+            parts = list(string.Formatter().parse(getattr(distillation, name)))
+            is_sound = all(field is None or (field in fields and not (form or how)) for _, field, form, how in parts)
+        except ValueError:
+            is_sound = False
+        if not is_sound:
+            listed = ", ".join(f"{{{field}}}" for field in fields)
+            yield f"{DISTILLATION}.{name} may hold only the fields {listed}. Write any other brace twice."

@@ -27,7 +27,8 @@ ROOT_CONFIG = "ppo_trainer"
 class Parser(argparse.ArgumentParser):
     """Hydra's flags and overrides. An entry point may add flags of its own."""
 
-    def __init__(self, prog: str, description: str) -> None:
+    def __init__(self, prog: str, description: str, entry: str | None = "ppo") -> None:
+        """Without an `entry`, a flag says which trainer the line is for."""
         super().__init__(
             prog, description=description, add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter
         )
@@ -36,6 +37,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-cp", "--config-path", "-cd", "--config-dir", type=Path, help="a folder of your YAML files")
         self.add_argument("-cn", "--config-name", default=ROOT_CONFIG, help="the YAML file to start from")
         self.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
+        if entry:
+            self.set_defaults(entry=entry)
+        else:
+            self.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer that the line is for")
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message}. See `{self.prog} --help`.")

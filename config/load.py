@@ -12,12 +12,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.checks import conflicts
 from config.errors import UserError, first_line, refuse
-from config.key_patterns import is_under
+from config.key_patterns import is_under, matches
 from config.launch_line import ROOT_CONFIG, sweep, written_keys
 from config.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
 from config.other_keys import listed_keys, refusal, why_it_cannot_matter
-from config.schema import SETTINGS, Config
+from config.schema import ACTOR, SETTINGS, Config
 from config.setting import build
+from config.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
 
 Check = Callable[[Config], Iterable[str]]
 DATASET_OPTIONS = "data.custom_cls.options"
@@ -34,7 +35,8 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
     """The one config of a command line, or all of a multirun. Every problem of every job is raised at once."""
     jobs, problems = [], []
     for number, overrides in enumerate(sweep(options.overrides) if options.multirun else [options.overrides]):
-        config, found = interpret(written_keys(overrides, options.config_path, options.config_name, number))
+        written = written_keys(overrides, options.config_path, options.config_name, number)
+        config, found = interpret(written, supervised=options.entry == "sft")
         jobs.append(config)
         problems += [*found, *check(config)]
     refuse(problems)
@@ -44,11 +46,14 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
     return [job.with_values({key: str(Path(job.value(key), str(number)))}) for number, job in enumerate(jobs)]
 
 
-def interpret(written: dict[str, Any]) -> tuple[Config, list[str]]:
+def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config, list[str]]:
     """A setting that has a problem keeps its default, so that the other problems can still be found."""
-    given = {_name_here(key, written): key for key in written}
+    given = {_name_here(from_sft_name(key) if supervised else key, written): key for key in written}
     accepted = {key: reason for key in given if key not in SETTINGS and (reason := why_it_cannot_matter(key))}
-    tree, problems = _tree(written, given, accepted), []
+    problems = []
+    for key in [key for key in given if supervised and key in SETTINGS and matches(key, RL_ONLY)]:
+        problems.append(f"{given.pop(key)} is a setting of RL, which SFT does not read. Remove it.")
+    tree = _tree(sft_defaults(written) if supervised else _rl_defaults(written), written, given, accepted)
 
     def resolved(key: str) -> Any:
         try:
@@ -59,6 +64,7 @@ def interpret(written: dict[str, Any]) -> tuple[Config, list[str]]:
             return SETTINGS[key].default if key in SETTINGS else None
 
     values: dict[str, Any] = {"given": given, "accepted": {given[key]: reason for key, reason in accepted.items()}}
+    values["supervised"] = supervised
     for key, declared in SETTINGS.items():
         try:
             values[key] = declared.convert(value := resolved(key))
@@ -70,10 +76,15 @@ def interpret(written: dict[str, Any]) -> tuple[Config, list[str]]:
     mentioned = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelt in given.items():
         if key in accepted:
-            problems += filter(None, [refusal(key, spelt, resolved(key))])
+            problems += filter(None, [refusal(key, spelt, resolved(key), values)])
         elif not _is_setting(key) and not any(is_under(spelt, name) for name in mentioned):
-            problems.append(_unknown(spelt, written[spelt]))
+            problems.append(_unknown(spelt, written[spelt], supervised))
     return build(Config, values), problems
+
+
+def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
+    """Distillation reads no advantages, so it must not get the default estimator's critic."""
+    return {"algorithm.adv_estimator": "grpo"} if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo" else {}
 
 
 def _is_setting(key: str) -> bool:
@@ -89,12 +100,14 @@ def _name_here(spelt: str, written: dict[str, Any]) -> str:
     return key
 
 
-def _tree(written: dict[str, Any], given: dict[str, str], accepted: dict[str, str]) -> DictConfig:
+def _tree(
+    defaults: dict[str, Any], written: dict[str, Any], given: dict[str, str], accepted: dict[str, str]
+) -> DictConfig:
     """All that an interpolation may refer to: the defaults, and the user's keys under both their names."""
     flat = {
         key: f"${{{declared.follows}}}" if declared.follows else declared.default for key, declared in SETTINGS.items()
     }
-    flat |= {spelt: value for spelt, value in written.items() if not _is_setting(spelt)}
+    flat |= defaults | {spelt: value for spelt, value in written.items() if not _is_setting(spelt)}
     flat |= {key: written[spelt] for key, spelt in given.items()}
     tree: dict[str, Any] = {}
     for key, value in flat.items():
@@ -112,18 +125,20 @@ def _tree(written: dict[str, Any], given: dict[str, str], accepted: dict[str, st
         raise UserError(f"{error.full_key} cannot be read: {first_line(error)}") from None
 
 
-def _unknown(key: str, value: Any) -> str:
+def _unknown(key: str, value: Any, supervised: bool) -> str:
     if inside := next((name for name in SETTINGS if name.startswith(f"{current_name(key)}.")), None):
         return f"{key} is a section, and cannot be {value!r}. Set a key inside it, such as {inside}."
-    nearest = _nearest(key, cutoff=0.6)
+    nearest = _nearest(key, cutoff=0.6, supervised=supervised)
     return f"Unknown key {key}. " + (f"Did you mean {nearest}?" if nearest else "--help lists the keys.")
 
 
-def _nearest(key: str, cutoff: float) -> str | None:
+def _nearest(key: str, cutoff: float, supervised: bool = False) -> str | None:
     known = [*SETTINGS, *TRANSLATED_KEYS, *listed_keys()]
     known += [
         older + name.removeprefix(new) for older, new in OLDER_NAMES.items() for name in known if is_under(name, new)
     ]
+    if supervised:
+        known = [sft_name(name) for name in known if not matches(name, RL_ONLY)]
     leaf = key.rpartition(".")[2]
     # The right name in the wrong section is nearer than its spelling suggests.
     candidates = {*difflib.get_close_matches(key, known, 5, cutoff)}

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from config.key_patterns import matches
 from config.older_names import GLOBAL_CAPS
-from config.schema import ACTOR, REF, ROLLOUT, SETTINGS, Config
+from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, Config, DemonstrationsConfig
+from config.setting import settings_of
 
 CORRECTION = "algorithm.rollout_correction"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
@@ -19,10 +20,36 @@ def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
     left = {
         key: spelt for key, spelt in config.given.items() if spelt not in config.accepted and key not in switched_off
     }
-    for pattern, has_effect, switch in [*further_rules, *_rules(config)]:
+    for pattern, has_effect, switch in [
+        *further_rules,
+        *_model_rules(config),
+        *_distillation_rules(config),
+        *_rules(config),
+    ]:
         keys = [] if has_effect else [left.pop(key) for key in list(left) if matches(key, [pattern])]
         if keys:
             yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
+
+
+def _model_rules(config: Config) -> Iterator[Rule]:
+    for name, _ in settings_of(DemonstrationsConfig):
+        yield f"data.{name}", config.supervised or bool(config.data.custom_cls.path), "`python -m trainer.main_sft`"
+    for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
+        shape = f"{section}.{{lora_alpha,target_modules,exclude_modules}}"
+        yield shape, model.uses_lora, f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0"
+        for keys in (shape, f"{section}.lora_rank"):
+            yield keys, not model.lora_adapter_path, "removing lora_adapter_path: the adapter has its own"
+    yield f"{REF}.fsdp_config.*", not (config.needs_reference and config.model.uses_lora), "full fine-tuning"
+    yield f"{REWARD_MODEL}.*", config.reward.reward_model.enable, f"{REWARD_MODEL}.enable=true"
+    yield "reward.code_execution.*", config.reward.code_execution.enable, "reward.code_execution.enable=true"
+
+
+def _distillation_rules(config: Config) -> Iterator[Rule]:
+    yield f"{DISTILLATION}.*", bool(config.distillation), f"{ACTOR}.policy_loss.loss_mode=sdpo"
+    own = config.actor.self_distillation
+    yield f"{DISTILLATION}.distillation_*", own.full_logit_distillation, f"{DISTILLATION}.full_logit_distillation=true"
+    of_self = "{teacher_regularization,teacher_update_rate,success_*,*reprompt*,*demonstration,*feedback*,solution_*}"
+    yield f"{DISTILLATION}.{of_self}", not own.teacher_path, f"removing {DISTILLATION}.teacher_path"
 
 
 def _rules(config: Config) -> Iterator[Rule]:
@@ -34,7 +61,11 @@ def _rules(config: Config) -> Iterator[Rule]:
         "algorithm.kl_ctrl.type=adaptive",
     )
     yield f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", actor.use_kl_loss, f"{ACTOR}.use_kl_loss=true"
-    yield f"{REF}.*", config.needs_reference, f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true"
+    yield (
+        f"{REF}.*",
+        config.needs_reference or bool(config.distillation),
+        f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
+    )
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
     yield f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"
     for role, update in ((ACTOR, actor), ("critic", config.critic)):

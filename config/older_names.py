@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, MODEL, REF, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, Config
 
 # A name also stands for every key below it. The first that fits counts.
 OLDER_NAMES = {
@@ -14,8 +14,14 @@ OLDER_NAMES = {
     "reward_model.reward_kwargs": "reward.reward_kwargs",
     "reward_model.use_reward_loop": "reward.use_reward_loop",
     "reward_model.sandbox_fusion": "reward.sandbox_fusion",
-    "reward_model.model.path": "reward.reward_model.model_path",
-    "reward_model": "reward.reward_model",
+    "reward_model.model.path": f"{REWARD_MODEL}.model_path",
+    "reward_model.model.trust_remote_code": f"{REWARD_MODEL}.trust_remote_code",
+    "reward_model.model.fsdp_config": f"{REWARD_MODEL}.fsdp_config",
+    "reward_model.micro_batch_size": f"{REWARD_MODEL}.forward_micro_batch_size",
+    "reward_model.micro_batch_size_per_gpu": f"{REWARD_MODEL}.forward_micro_batch_size_per_gpu",
+    "reward_model": REWARD_MODEL,
+    f"{DISTILLATION}.ema_update_rate": f"{DISTILLATION}.teacher_update_rate",
+    "max_model_len": f"{ROLLOUT}.max_model_len",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.forward_max_token_len_per_gpu": "critic.log_prob_max_token_len_per_gpu",
     "critic.forward_micro_batch_size_per_gpu": "critic.log_prob_micro_batch_size_per_gpu",
@@ -43,6 +49,7 @@ GLOBAL_CAPS = {
     f"{REF}.log_prob_micro_batch_size": f"{REF}.log_prob_use_dynamic_bsz",
     "critic.ppo_micro_batch_size": "critic.use_dynamic_bsz",
     "critic.log_prob_micro_batch_size": "critic.use_dynamic_bsz",
+    f"{REWARD_MODEL}.forward_micro_batch_size": f"{REWARD_MODEL}.use_dynamic_bsz",
 }
 VERL_DEVICES_PER_NODE = 8
 DEEPSCALER_KEYS = [
@@ -94,15 +101,15 @@ def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[
         elif type(value) is not int or value < 1:
             yield f"{given[key]} must be a whole number of sequences (global), at least 1, not {value!r}."
         elif values[f"{key}_per_gpu"] is None:
-            # The 2025 forks counted prompts here, except for the critic.
-            in_prompts = is_from_2025(list(given.values())) and not key.startswith("critic")
+            # The 2025 forks counted prompts here, except for the critic and the reward model.
+            in_prompts = is_from_2025(list(given.values())) and key.startswith("actor_rollout_ref")
             values[f"{key}_per_gpu"] = max(1, value * (values[f"{ROLLOUT}.n"] if in_prompts else 1) // devices)
 
 
 def changed_defaults(config: Config) -> Iterator[str]:
     """For a launch line of 2025: what it did then without saying so."""
     spelt = [*config.given.values()]
-    if not is_from_2025(spelt):
+    if config.supervised or not is_from_2025(spelt):
         return
     tinyzero = not any(matches(key, DEEPSCALER_KEYS) for key in spelt)
     deepscaler = not config.given.keys() & {"critic.ppo_micro_batch_size", "critic.model.path"}

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from config.key_patterns import expand, matches
-from config.schema import ACTOR, MODEL, REF, ROLLOUT
+from config.schema import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT
 
-ROLES = f"{{{ACTOR},{REF},critic}}"
-FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp}}"
-MODELS = f"{{{MODEL},critic.model}}"
+ROLES = f"{{{ACTOR},{REF},critic,{REWARD_MODEL}}}"
+FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp,{REWARD_MODEL}.fsdp_config}}"
+MODELS = f"{{{MODEL},critic.model,{REWARD_MODEL}.model}}"
 PROFILED = f"{{{ACTOR},{REF},{ROLLOUT},critic}}.profiler"
 
 CANNOT_MATTER = {
     "sequences are always packed, with each prompt computed once": [
         f"{{{MODELS},{ACTOR}}}.use_remove_padding",
         f"{ACTOR}.use_prefix_grouper",
+        "data.pad_mode",
     ],
     "log-probs and entropy always come from a chunked head": [
         f"{MODEL}.{{use_fused_kernels,fused_kernel_options.impl_backend,use_liger}}",
@@ -25,11 +26,20 @@ CANNOT_MATTER = {
     "ranks are always balanced, which does not change the gradient": ["trainer.balance_batch"],
     "gradients are freed after each update": [f"{FSDP}.grad_offload"],
     "FSDP2 wraps each block and prefetches by itself": [
-        f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy.*}}",
+        f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy.*,min_num_params}}",
     ],
     "the training passes do not use torch.compile": [f"{{{ROLES},{FSDP}}}.use_torch_compile"],
-    "trainer.precision decides the precision": [f"{MODEL}.torch_dtype", f"{REF}.fsdp_config.model_dtype"],
+    "trainer.precision decides the precision": [
+        f"{MODEL}.torch_dtype",
+        f"{{{REF},{REWARD_MODEL}}}.fsdp_config.model_dtype",
+    ],
     "each rank maps the model's files and keeps only its shards": [f"{MODELS}.use_shm"],
+    "each turn is tokenized in the context that the model has when it writes it": ["data.ignore_input_ids_mismatch"],
+    "the engine always gets the adapter merged into the weights": [f"{MODELS}.lora.merge"],
+    "the reward model is a sharded classifier that reads the decoded response, and needs no engine": [
+        f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"
+    ],
+    "it only serves interpolations": ["vars.*"],
     "the critic reads the actor's tokens": ["critic.model.tokenizer_path"],
     "weights go to the engine block by block, in the worker's own process": [
         f"{ROLLOUT}.{{load_format,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}}",
@@ -49,7 +59,7 @@ CANNOT_MATTER = {
     ],
     "every validation row is scored, and the engine batches them itself": ["data.{val_batch_size,validation_shuffle}"],
     "rows are read once, and prompts are tokenized on all cores": [
-        "data.{return_raw_chat,return_raw_input_ids,return_full_prompt,dataloader_num_workers}",
+        "data.{return_raw_chat,return_raw_input_ids,return_full_prompt,dataloader_num_workers,num_workers}",
         "data.filter_overlong_prompts_workers",
     ],
     "sampling goes on until the batch is full": [
@@ -85,6 +95,8 @@ class Feature:
     is_on: Callable[[Any], bool] = _is_set
     options: tuple[str, ...] = ()
     """Keys that mean something only once it is on."""
+    unless: tuple[str, ...] = ()
+    """Settings under which the switch asks for nothing new."""
 
 
 MISSING_FEATURES = [
@@ -126,20 +138,10 @@ MISSING_FEATURES = [
     Feature("offloading activations", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
     Feature("importing a model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
     Feature(
-        "LoRA",
-        [f"{MODELS}.{{lora_rank,lora_adapter_path}}"],
-        "Remove the key to train all weights.",
-        options=(f"{MODELS}.{{lora_alpha,target_modules,exclude_modules,lora.merge}}",),
-    ),
-    Feature(
-        "a reward model",
-        ["reward.reward_model.enable"],
-        "Call the model from a custom_reward_function.",
-        options=(
-            "reward.reward_model.{model_path,strategy,max_length,use_dynamic_bsz,forward_max_token_len_per_gpu}",
-            "reward.reward_model.{micro_batch_size,micro_batch_size_per_gpu,model.*,rollout.*,profiler.*}",
-            "reward.reward_model.{enable_resource_pool,n_gpus_per_node,nnodes}",
-        ),
+        "a reward model on GPUs of its own",
+        [f"{REWARD_MODEL}.enable_resource_pool"],
+        "Remove the key: it shares the actor's GPUs.",
+        options=(f"{REWARD_MODEL}.{{n_gpus_per_node,nnodes}}",),
     ),
     Feature(
         "multi-turn tool use",
@@ -150,16 +152,19 @@ MISSING_FEATURES = [
         ),
     ),
     Feature("an agent loop", [f"{ROLLOUT}.agent.default_agent_loop"], is_on=_other_than("single_turn_agent")),
-    Feature("self-distillation", [], options=(f"{ACTOR}.self_distillation.*",)),
     Feature("training on images", [], options=("data.image_patch_size", f"{ACTOR}.freeze_vision_tower")),
     Feature("sequence parallelism", [f"{{{ROLES},{FSDP}}}.ulysses_sequence_parallel_size"], is_on=_other_than(1)),
     Feature("hybrid sharding", [f"{FSDP}.fsdp_size"], "Remove the key to shard over all devices.", _other_than(-1)),
     Feature("FSDP's offload policy", [f"{FSDP}.offload_policy"], "Use param_offload and optimizer_offload."),
-    Feature(
-        "training without fp32 master weights",
-        [f"{{{ACTOR}.fsdp_config,critic.fsdp}}.model_dtype"],
-        "Remove the key: computation is in bf16 all the same.",
-        _other_than("fp32", "float32"),
+    *(
+        Feature(
+            "training without fp32 master weights",
+            [f"{section}.model_dtype"],
+            "Remove the key: computation is in bf16 all the same.",
+            _other_than("fp32", "float32"),
+            unless=(f"{model}.lora_rank", f"{model}.lora_adapter_path"),
+        )
+        for section, model in ((f"{ACTOR}.fsdp_config", MODEL), ("critic.fsdp", "critic.model"))
     ),
 ]
 
@@ -175,9 +180,9 @@ def why_it_cannot_matter(key: str) -> str | None:
     return None
 
 
-def refusal(key: str, spelt: str, value: Any) -> str | None:
+def refusal(key: str, spelt: str, value: Any, settings: dict[str, Any]) -> str | None:
     for feature in MISSING_FEATURES:
-        if matches(key, feature.switches) and feature.is_on(value):
+        if matches(key, feature.switches) and feature.is_on(value) and not any(map(settings.get, feature.unless)):
             return f"{spelt}={value} asks for {feature.name}, which Tandem does not offer. {feature.cure}"
     return None
 

@@ -14,6 +14,8 @@ ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
 REF = "actor_rollout_ref.ref"
+DISTILLATION = f"{ACTOR}.self_distillation"
+REWARD_MODEL = "reward.reward_model"
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,27 @@ class CustomDatasetConfig:
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DemonstrationsConfig:
+    """The keys under `data` that SFT alone reads."""
+
+    messages_key: str = setting("messages", "SFT: column that holds a conversation")
+    tools_key: str = setting("tools", "SFT: column that holds its tools' schemas")
+    enable_thinking_key: str = setting("enable_thinking", "SFT: column that sets this variable of the chat template")
+    use_messages: bool | None = setting(None, "SFT: read conversations, not pairs; null is wherever a row has one")
+    response_key: str = setting("answer", "SFT: column that holds the response to data.prompt_key")
+    prompt_dict_keys: list[str] = setting([], "SFT: fields that lead to the prompt, if its column is a struct")
+    response_dict_keys: list[str] = setting([], "SFT: the same for the response")
+    max_length: int = setting(1024, "SFT: limit on a whole example in tokens", at_least=2)
+
+
+@dataclass(frozen=True)
+class DataConfig(DemonstrationsConfig):
     train_files: list[str] = setting([], "Training files or globs: Parquet, JSON or JSON Lines")
     val_files: list[str] = setting([], "Validation files or globs")
     val_fraction: float = setting(0.0, "Share of the training rows held out for validation", at_least=0, at_most=0.99)
     train_max_samples: int = setting(-1, "Training rows to use; -1 is all", at_least=-1)
     val_max_samples: int = setting(-1, "Validation rows to use; -1 is all", at_least=-1)
-    train_batch_size: int = setting(1024, "Prompts per step, global", at_least=1)
+    train_batch_size: int = setting(1024, "Prompts per step (for SFT, examples), global", at_least=1)
     gen_batch_size: int | None = setting(
         None, "Prompts per round of dynamic sampling, global", at_least=1, follows="data.train_batch_size"
     )
@@ -67,6 +83,19 @@ class ModelConfig:
     enable_gradient_checkpointing: bool | None = setting(
         None, "Recompute activations in the backward pass; null is on for a GPU and off for a CPU"
     )
+    lora_rank: int = setting(0, "Rank of a LoRA adapter; 0 trains all weights", at_least=0)
+    lora_alpha: float = setting(16.0, "The adapter's output is scaled by this over its rank", above=0)
+    target_modules: str | list[str] = setting(
+        "all-linear", "Linear layers that get an adapter: all-linear, a list of names, or a regular expression"
+    )
+    exclude_modules: str | list[str] = setting([], "Those that get none: a list of names, or a regular expression")
+    lora_adapter_path: str | None = setting(
+        None, "Folder of a peft adapter to start from, with its own rank and layers"
+    )
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_rank or self.lora_adapter_path)
 
 
 @dataclass(frozen=True)
@@ -143,8 +172,43 @@ class ProfiledRanksConfig:
 
 
 @dataclass(frozen=True)
+class DistillationConfig:
+    full_logit_distillation: bool = setting(True, "Compare distributions; false reads the sampled token alone")
+    distillation_topk: int | None = setting(100, "The student's likeliest tokens to compare; null is all", at_least=1)
+    distillation_add_tail: bool = setting(True, "Compare the rest as one more token, instead of renormalising")
+    alpha: float = setting(
+        0.5, "0 is the forward KL, 1 the reverse KL, between is Jensen-Shannon", at_least=0, at_most=1
+    )
+    is_clip: float | None = setting(2.0, "Cap on the off-policy ratio that weights the loss; null is no ratio", above=0)
+    teacher_path: str | None = setting(None, "A frozen teacher with the same vocabulary, which sees the plain prompt")
+    teacher_regularization: Literal["ema", "trust-region"] = setting(
+        "ema", "The teacher's weights follow the student's, or its logits mix the first and the present model's"
+    )
+    teacher_update_rate: float = setting(0.05, "The student's share, per step or in that mix", at_least=0, at_most=1)
+    success_reward_threshold: float = setting(0.5, "Score from which a response serves as a demonstration")
+    dont_reprompt_on_self_success: bool = setting(True, "A response is never its own demonstration")
+    remove_thinking_from_demonstration: bool = setting(True, "Drop what stands between <think> and </think>")
+    include_environment_feedback: bool = setting(True, "Show the teacher the reward function's feedback field")
+    environment_feedback_only_without_solution: bool = setting(True, "Only if there is no demonstration")
+    max_reprompt_len: int = setting(10240, "Limit on the teacher's prompt in tokens", at_least=1)
+    reprompt_truncation: Literal["left", "right", "error"] = setting("right", "Which part of a longer one is cut")
+    reprompt_template: str = setting(
+        "{prompt}{solution}{feedback}\n\nWith that in mind, answer the question at the top correctly.",
+        "The teacher's last message",
+    )
+    solution_template: str = setting("\nThis answer was right:\n\n{successful_previous_attempt}", "Its {solution}")
+    feedback_template: str = setting("\nAn earlier try failed, with this report:\n\n{feedback_raw}", "Its {feedback}")
+
+    @property
+    def teacher_follows(self) -> bool:
+        """Whether its weights change."""
+        return not self.teacher_path and self.teacher_regularization == "ema" and self.teacher_update_rate > 0
+
+
+@dataclass(frozen=True)
 class ActorConfig(UpdateConfig):
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
+    self_distillation: DistillationConfig = section(DistillationConfig)
     clip_ratio: float = setting(0.2, "Both clip bounds at once", at_least=0)
     clip_ratio_low: float = setting(
         0.2, "The ratio is clipped at 1 minus this", at_least=0, follows=f"{ACTOR}.clip_ratio"
@@ -318,11 +382,45 @@ class ManagerArgumentsConfig:
 
 
 @dataclass(frozen=True)
+class RewardModelConfig:
+    enable: bool = setting(False, "Score with a sequence classifier the rows whose reward_model.style is not rule")
+    model_path: str = setting("", "That classifier: a hub id or a folder")
+    trust_remote_code: bool = setting(False, "Run Python code that ships with it")
+    custom_chat_template: str | None = setting(None, "Jinja text that replaces its tokenizer's chat template")
+    max_length: int | None = setting(
+        None, "Limit on its input in tokens, past which the middle is cut; null is its context", at_least=2
+    )
+    forward_micro_batch_size_per_gpu: int | None = setting(None, "Cap on sequences per pass, per device", at_least=1)
+    forward_max_token_len_per_gpu: int | None = setting(
+        None, "Tokens per pass, per device", at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
+    )
+    use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
+    fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig)
+
+    @property
+    def model(self) -> PolicyModelConfig:
+        return PolicyModelConfig(
+            self.model_path, self.trust_remote_code, custom_chat_template=self.custom_chat_template
+        )
+
+
+@dataclass(frozen=True)
+class CodeConfig:
+    enable: bool = setting(False, "Let the built-in code scorer run what the model writes")
+    timeout_s: float = setting(6.0, "Seconds for one test", above=0)
+    memory_mb: int = setting(1024, "Address space of each of its processes, in MiB", at_least=32)
+    max_processes: int = setting(16, "Its processes and threads", at_least=1)
+    max_output_bytes: int = setting(2**24, "Limit on its output, and on each file that it writes", at_least=1)
+
+
+@dataclass(frozen=True)
 class RewardConfig:
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
     reward_kwargs: ManagerArgumentsConfig = section(ManagerArgumentsConfig)
     use_reward_loop: bool = setting(True, "Also report a bare score as acc, which names the headline metric")
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
+    reward_model: RewardModelConfig = section(RewardModelConfig)
+    code_execution: CodeConfig = section(CodeConfig)
     num_workers: int | None = setting(None, "Processes that score; null is the cores, up to 8", at_least=1)
     max_concurrent: int = setting(64, "Calls of an async function in flight at once", at_least=1)
     timeout_s: float = setting(60.0, "Seconds that one call may take", above=0)
@@ -441,6 +539,8 @@ class Config:
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
+    supervised: bool = False
+    """Whether the launch line is that of SFT."""
     given: dict[str, str] = field(default_factory=dict)
     """The keys that the user gave, by today's name, each as they spelt it."""
     accepted: dict[str, str] = field(default_factory=dict)
@@ -451,7 +551,7 @@ class Config:
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """By dotted key. The values are not checked, and settings that follow these keep theirs."""
-        present = {key: self.value(key) for key in (*SETTINGS, "given", "accepted")}
+        present = {key: self.value(key) for key in (*SETTINGS, "supervised", "given", "accepted")}
         return build(Config, present | values)
 
     @property
@@ -474,6 +574,15 @@ class Config:
     def correction(self) -> RolloutCorrectionConfig:
         return self.algorithm.rollout_correction
 
+    @property
+    def distillation(self) -> DistillationConfig | None:
+        return self.actor.self_distillation if self.actor.policy_loss.loss_mode == "sdpo" else None
+
+    @property
+    def teacher_model(self) -> PolicyModelConfig:
+        path = self.actor.self_distillation.teacher_path
+        return PolicyModelConfig(path, self.model.trust_remote_code) if path else self.model
+
     def update_of(self, role: str) -> UpdateConfig:
         return self.critic if role == "critic" else self.actor
 
@@ -482,6 +591,8 @@ class Config:
 
     @property
     def context_length(self) -> int:
+        if self.supervised:
+            return self.data.max_length
         both = self.data.max_prompt_length + self.data.max_response_length
         return min(both, self.rollout.max_model_len or both)
 

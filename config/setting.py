@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Iterator
@@ -77,7 +78,7 @@ def describe(kind: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(arguments)
     if origin in (types.UnionType, typing.Union):
-        return f"{describe(arguments[0])} or null"
+        return f"{describe(arguments[0])} or {'null' if arguments[1] is types.NoneType else describe(arguments[1])}"
     if origin is list:
         return f"a list, each item {describe(arguments[0])}"
     names = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
@@ -87,6 +88,9 @@ def describe(kind: Any) -> str:
 def _convert(value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     try:
+        if kind == str | list[str]:
+            is_one = isinstance(value, str) and not re.fullmatch(r"\[[\w\s.,'\"]*\]", value)
+            return value if is_one else _convert(value, list[str])
         if origin in (types.UnionType, typing.Union):
             unset = value is None or value == "None" or (value == "auto" and arguments[0] is not str)
             return None if unset else _convert(value, arguments[0])

@@ -41,6 +41,6 @@ def default_of(declared: Setting) -> str:
     return f"${{{declared.follows}}}" if declared.follows else json.dumps(declared.default)
 
 
-def help_text() -> str:
-    lines = [f"  {key}={default_of(declared)}\n      {declared.meaning}" for key, declared in SETTINGS.items()]
+def help_text(settings: dict[str, Setting]) -> str:
+    lines = [f"  {key}={default_of(declared)}\n      {declared.meaning}" for key, declared in settings.items()]
     return "\n".join(["settings:", *lines])

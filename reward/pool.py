@@ -59,7 +59,7 @@ class _Process:
             "batch": bool(function.path) and config.reward_manager.name == "batch",
             "bare_is_acc": config.use_reward_loop,
         }
-        self.connection.send((function.path, function.name, config.timeout_s, options))
+        self.connection.send((function.path, function.name, config.timeout_s, options, vars(config.code_execution)))
         self.ready = False
         self.calls: dict[int, _Call] = {}
         self.deadline = time.monotonic() + config.startup_timeout_s
@@ -76,9 +76,10 @@ class _Process:
 
 
 class RewardPool:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, idle: bool = False) -> None:
+        """An `idle` pool, for a run without rewards, starts no process."""
         self._config = config
-        self._processes = [_Process(config) for _ in range(config.num_workers or min(usable_cores(), 8))]
+        self._processes = [_Process(config) for _ in range(0 if idle else config.num_workers or min(usable_cores(), 8))]
         self._is_async = self._is_batch = False
         self._queue: deque[_Call] = deque()
         self._results: dict[int, Fields | str] = {}

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
+from config.schema import CodeConfig
 from config.signals import STOP_SIGNALS
 from config.user_code import callable_in, import_file, neighbours_first
 from reward.function import KEY, Fields, RewardFunction, Sample
-from reward.scorers import default_compute_score
+from reward.scorers import code, default_compute_score
 from reward.verl_imports import stand_in_for_verl
 
 PR_SET_PDEATHSIG = 1
@@ -27,7 +28,8 @@ def serve(descriptor: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
-    path, name, timeout_s, options = connection.recv()
+    path, name, timeout_s, options, code_limits = connection.recv()
+    code.limits = CodeConfig(**code_limits)
     with ExitStack() as imports:
         try:
             function = default_compute_score

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -53,6 +55,8 @@ class Batch:
     texts: Array = _per("row")
     scores: Array = _per("row")
     baselines: Array = _per("row")
+    teacher_prompts: Array = _per("row")
+    """Token ids that a teacher sees in place of the prompt. Empty where it has nothing to teach."""
     sampler_log_probs: Array = _per("token")
     weight_versions: Array = _per("token")
     old_log_probs: Array = _per("token")
@@ -75,21 +79,26 @@ class Batch:
     @staticmethod
     def of_rows(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "Batch":
         """From pairs of prompt and response. Equal prompts form a group, and every response token is trained."""
-        samples: dict[tuple[int, ...], int] = {}
-        draws = {prompt: draw for draw, prompt in enumerate(dict.fromkeys(tuple(prompt) for prompt, _ in rows))}
-        ids = []
-        for prompt in (tuple(prompt) for prompt, _ in rows):
-            samples[prompt] = samples.get(prompt, -1) + 1
-            ids.append(row_id(draws[prompt], samples[prompt]))
-        token_ids = np.array([token for _, response in rows for token in response], dtype=np.int32)
+        token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)])
         return Batch(
-            prompts={draw: Prompt(draw, np.array(prompt, dtype=np.int32)) for prompt, draw in draws.items()},
-            ids=np.array(ids, dtype=np.int64),
+            prompts={},
+            ids=np.zeros(len(rows), dtype=np.int64),
             lengths=np.array([len(response) for _, response in rows], dtype=np.int64),
             finish=np.full(len(rows), Finish.STOP, dtype=np.int8),
             token_ids=token_ids,
             mask=np.ones(len(token_ids), dtype=bool),
-        )
+        ).with_prompts([prompt for prompt, _ in rows])
+
+    def with_prompts(self, per_row: Iterable[Sequence[int] | Array]) -> Self:
+        """The same responses behind other prompts, with new ids. Equal prompts form a group."""
+        prompts: dict[bytes, Prompt] = {}
+        samples: Counter[int] = Counter()
+        ids = []
+        for token_ids in (np.asarray(prompt, dtype=np.int32) for prompt in per_row):
+            draw = prompts.setdefault(token_ids.tobytes(), Prompt(len(prompts), token_ids)).draw
+            ids.append(row_id(draw, samples[draw]))
+            samples[draw] += 1
+        return self.with_columns(prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -179,6 +188,11 @@ class Batch:
         return Batch(
             {draw: prompt for part in parts for draw, prompt in part.prompts.items()}, extras=extras, **columns
         )
+
+
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
+    """Of the start that all rows have in common."""
+    return len(os.path.commonprefix(rows))  # type: ignore[arg-type]  # noqa: RUF071  (These are no paths.)
 
 
 def objects(values: Sequence[Any]) -> Array:

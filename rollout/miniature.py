@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
 from rollout.model_files import SMALL_FILES
-from rollout.skeleton import read_architecture
+from rollout.skeleton import head_size, read_architecture
 
 HEADS = 2
 # A head keeps its size, on which the rotary settings depend.
@@ -34,10 +33,9 @@ CAPS = {
 MOST_PARAMETERS = 300_000_000
 
 
-def write_miniature(source: Path, model: ModelConfig, target: Path, is_critic: bool) -> int:
-    """Returns how many parameters it has."""
+def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -> int:
+    """`kind` is one of transformers' auto classes. Returns how many parameters the model has."""
     architecture = read_architecture(source, model)
-    kind = AutoModel if is_critic else AutoModelForCausalLM
     options = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
     try:
         _shrink(text := architecture.get_text_config())
@@ -61,7 +59,7 @@ def write_miniature(source: Path, model: ModelConfig, target: Path, is_critic: b
 
 def _shrink(text: Any) -> None:
     layers = text.num_hidden_layers
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    width = HEADS * head_size(text)
     kinds = getattr(text, "layer_types", None) or [None] * layers
     # The first layers, and the first of each further kind.
     kept = sorted({*range(min(layers, 2)), *map(kinds.index, kinds)})
@@ -70,4 +68,4 @@ def _shrink(text: Any) -> None:
             setattr(text, name, [value[index] for index in kept])
         elif name in CAPS and isinstance(value, int):
             setattr(text, name, min(value, CAPS[name]))
-    text.num_hidden_layers, text.num_attention_heads, text.hidden_size = len(kept), HEADS, HEADS * head_size
+    text.num_hidden_layers, text.num_attention_heads, text.hidden_size = len(kept), HEADS, width

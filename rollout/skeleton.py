@@ -26,6 +26,20 @@ def read_architecture(folder: Path, model: ModelConfig) -> Any:
     return architecture
 
 
+def head_size(architecture: Any) -> int:
+    text = architecture.get_text_config()
+    return getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+
+
+def context_window(architecture: Any) -> int | None:
+    """In tokens."""
+    text = architecture.get_text_config()
+    rope, window = getattr(text, "rope_parameters", None) or {}, getattr(text, "max_position_embeddings", None)
+    if window and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        return max(window, int(rope.get("original_max_position_embeddings", window) * rope.get("factor", 1)))
+    return window
+
+
 def _override(architecture: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value, dict) and name in architecture.sub_configs:

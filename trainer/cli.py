@@ -14,6 +14,7 @@ from config.machine import collect_garbage_less_often
 
 COMMANDS = {
     "ppo": "trainer.main_ppo",
+    "sft": "trainer.main_sft",
     "doctor": "trainer.doctor",
     "prepare": "trainer.prepare",
     "export": "trainer.export",

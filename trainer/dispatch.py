@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from config.older_names import GLOBAL_CAPS
-from config.schema import ACTOR, REF, ROLLOUT, Config, UpdateConfig
+from config.schema import ACTOR, REF, REWARD_MODEL, ROLLOUT, Config, UpdateConfig
 from rollout.batch import Array, Batch
 from workers.facts import ModelFacts
 from workers.planning import Budget, cut_mini_batches, plan_micro_batches
@@ -16,7 +16,12 @@ TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
 MINI_BATCH_PROMPTS = 256
 # Before `_max_token_len_per_gpu` and `_micro_batch_size_per_gpu`, these start the keys of a role's budget.
 UPDATE_KEYS = {"actor": f"{ACTOR}.ppo", "critic": "critic.ppo"}
-PASS_KEYS = {"actor": f"{ROLLOUT}.log_prob", "ref": f"{REF}.log_prob", "critic": "critic.log_prob"}
+PASS_KEYS = {
+    "actor": f"{ROLLOUT}.log_prob",
+    "ref": f"{REF}.log_prob",
+    "critic": "critic.log_prob",
+    "reward": f"{REWARD_MODEL}.forward",
+}
 
 
 class Dispatcher:
@@ -35,15 +40,18 @@ class Dispatcher:
         budget = self._budget(role, UPDATE_KEYS[role], self._row_cap(UPDATE_KEYS[role]))
         work: list[list[MiniBatch]] = [[] for _ in range(self._ranks)]
         trained = batch.row_sums(batch.mask)
-        for rows in cut_mini_batches(batch, config.ppo_mini_batch_size or MINI_BATCH_PROMPTS):
-            totals = Totals(int(trained[rows].sum()), int(np.count_nonzero(trained[rows])))
+        # A row that the teacher has nothing for counts as a sequence with no loss, but its tokens do not count.
+        counted = trained if batch.teacher_prompts is None else trained * computed
+        prompts = len(batch) if self._config.supervised else config.ppo_mini_batch_size or MINI_BATCH_PROMPTS
+        for rows in cut_mini_batches(batch, prompts):
+            totals = Totals(int(counted[rows].sum()), int(np.count_nonzero(trained[rows])))
             for own, part in zip(work, self._micro_batches(batch, budget, rows[computed[rows]]), strict=True):
                 own.append(MiniBatch(part, totals))
         return work
 
     def _micro_batches(self, batch: Batch, budget: Budget, rows: Array | None = None) -> list[list[Batch]]:
         rows = np.arange(len(batch)) if rows is None else rows
-        plan = plan_micro_batches(batch.only().take(rows), self._ranks, budget)
+        plan = plan_micro_batches(batch.only("teacher_prompts").take(rows), self._ranks, budget)
         return [[batch.take(rows[part]) for part in own] for own in plan]
 
     def _row_cap(self, keys: str) -> int | None:
@@ -51,9 +59,11 @@ class Dispatcher:
         return None if lifted else self._config.value(f"{keys}_micro_batch_size_per_gpu")
 
     def _budget(self, role: str, keys: str, rows: int | None) -> Budget:
-        facts = self._facts[role]
+        facts = self._facts.get(role) or self._facts["actor"]  # Under LoRA, the actor is its own reference.
+        teacher = self._facts.get("teacher") if keys == UPDATE_KEYS["actor"] else None
+        rows = 1 if facts.unpackable_because or (teacher and teacher.unpackable_because) else rows
         tokens = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET[self._config.trainer.device]
-        return Budget(tokens, 1 if facts.unpackable_because else rows, facts.token_flops / facts.key_flops)
+        return Budget(tokens, rows, facts.token_flops / facts.key_flops)
 
 
 def epoch_order(mini_batches: int, config: UpdateConfig, seed: int) -> list[int]:

@@ -25,18 +25,15 @@ WAIT_FOR_DEVICES_S = 30.0
 
 
 def main(arguments: list[str]) -> None:
-    parser = Parser("python -m trainer.doctor", __doc__)
+    parser = Parser("python -m trainer.doctor", __doc__, entry=None)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--only", choices=["config", "data"], help="check just the launch line, or just the data")
     mode.add_argument("--json", action="store_true", help="print the table as JSON")
     mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
     mode.add_argument("--rehearse", action="store_true", help="run the launch on this CPU, with a tiny random model")
-    parser.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer that the line is for")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help())
-    elif options.entry == "sft":
-        raise UserError("--entry sft asks for supervised fine-tuning, which Tandem does not offer.")
     elif options.only or options.fetch or options.rehearse:
         action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
         if options.only != "config":
@@ -64,7 +61,7 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     for config in map(with_lasting_paths, jobs):
         yield Finding("config", "pass", "The launch line has no problem.")
         yield from (Finding("config", "warn", remark) for remark in remarks(config))
-        with RewardPool(config.reward) as pool:
+        with RewardPool(config.reward, idle=config.supervised) as pool:
             yield from Preflight(config, pool).findings()
         if offline := "wandb" in config.trainer.logger and why_wandb_is_offline():
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
@@ -76,10 +73,12 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 def fetch(config: Config) -> Iterator[str]:
     from rollout.model_files import model_folder
+    from trainer.models import frozen_models
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
-    for path, key in {config.critic.model.path: "critic.model.path", config.model.path: f"{MODEL}.path"}.items():
+    keys = {config.critic.model.path: "critic.model.path", config.model.path: f"{MODEL}.path"}
+    for path, key in (keys | {model.settings.path: model.key for model in frozen_models(config).values()}).items():
         yield f"{path} is in {model_folder(path, key)}"
 
 
@@ -107,19 +106,20 @@ def data_report(config: Config) -> Iterator[str]:
     from rollout.model_files import model_folder
     from rollout.tokenizer import Tokenizer
     from trainer.checks.inputs import scorer_problems
-    from trainer.data.prompts import load_prompts
+    from trainer.data.splits import load_splits
 
-    tokenizer = Tokenizer(model_folder(config.model.path, f"{MODEL}.path", weights=False), config.model)
-    splits = load_prompts(config, tokenizer)
+    folder = model_folder(config.model.path, f"{MODEL}.path", weights=False)
+    splits = load_splits(config, Tokenizer(folder, config.model, learns_turn_end=config.supervised))
     for prompts in filter(len, splits):
         yield from prompts.summary()
         lengths = prompts.sampled_lengths()
         figures = np.percentile(lengths, PERCENTILES, method="higher")
         listed = ", ".join(f"{percent}% within {tokens}" for percent, tokens in zip(PERCENTILES, figures, strict=True))
-        yield f"{prompts.split}: prompt tokens, of {len(lengths):,} rows: {listed}."
-        [first] = prompts.encode([prompts[0]])
-        yield f"{prompts.split}: the first prompt, {prompts[0].place}, as the model will see it ({len(first)} tokens):"
-        yield from (f"  | {line}" for line in tokenizer.backend.decode(first).split("\n"))
+        yield f"{prompts.split}: {prompts.NOUN} tokens, of {len(lengths):,} rows: {listed}."
+        text, tokens = prompts.first_as_text()
+        first = f"the first {prompts.NOUN}, {prompts[0].place}"
+        yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
+        yield from (f"  | {line}" for line in text.split("\n"))
     refuse(scorer_problems(config, *splits))
 
 

@@ -1,6 +1,8 @@
 """Write a checkpoint's actor as a Hugging Face folder. Needs one CPU, no Ray, and memory for one shard of 2 GiB."""
 
 import argparse
+import dataclasses
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +13,18 @@ import torch.distributed.checkpoint as dcp
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError, first_line
+from config.paths import partial_of
 from config.schema import PolicyModelConfig
-from rollout.skeleton import build_skeleton, read_architecture
+from rollout.model_files import model_folder
+from rollout.skeleton import build_skeleton, read_architecture, stored_tensors
 from rollout.tokenizer import Tokenizer
 from trainer.checkpoint import MODEL_FOLDER, Checkpoint, DamagedError
 from trainer.cli import run
-from trainer.resume import newest_checkpoint
+from trainer.resume import fingerprint, newest_checkpoint
+from workers.adapter import Adapter
+from workers.adapter_files import ADAPTER_FOLDER
 from workers.export import write_description, write_model
-from workers.loading import stored_blocks
+from workers.loading import loaded_parts, stored_blocks
 from workers.shards import DESCRIPTION, SHARDS
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -29,26 +35,47 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("checkpoint", type=Path, help="a global_step_<N> folder, or a run folder for its latest")
     parser.add_argument("out", type=Path, help="a folder that does not exist yet, or is empty")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    lora = parser.add_mutually_exclusive_group()
+    lora.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run, write the adapter and not the merged model"
+    )
+    lora.add_argument("--base", help="the model to merge the adapter into, if it has moved since the run")
     options = parser.parse_args(arguments)
     out, checkpoint = options.out.expanduser().absolute(), _find(options.checkpoint.expanduser().absolute())
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Name a new folder.")
-    if not checkpoint.holds_weights_of("actor"):
+    adapter = checkpoint.folder / "actor" / ADAPTER_FOLDER
+    if (options.adapter or options.base) and not adapter.is_dir():
+        raise UserError(f"{checkpoint.folder} holds no adapter, since all weights were trained. Leave that flag out.")
+    if not (checkpoint.holds_weights_of("actor") or adapter.is_dir()):
         raise UserError(f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in {MODEL_FOLDER}.")
-    source = checkpoint.folder / "actor" / DESCRIPTION
-    model = PolicyModelConfig(
-        trust_remote_code=checkpoint.record.config["actor_rollout_ref"]["model"]["trust_remote_code"]
-    )
-    architecture, tokenizer = read_architecture(source, model), Tokenizer(source, model)
-    architecture.dtype = DTYPES[options.dtype]
-    weights = _weights(
-        build_skeleton(architecture, architecture.dtype, model.trust_remote_code), source.with_name(SHARDS)
-    )
     try:
-        write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
+        if options.adapter:
+            shutil.copytree(adapter, partial_of(out), dirs_exist_ok=True)
+            partial_of(out).rename(out)
+        else:
+            _export_model(checkpoint, options.base, DTYPES[options.dtype], out)
     except (OSError, dcp.CheckpointException) as error:
         raise UserError(f"{checkpoint.folder} cannot be exported to {out}: {first_line(error)}") from None
-    print(f"The model of step {checkpoint.record.progress.step} is in {out}")
+    what = "adapter, without its base model," if options.adapter else "model"
+    print(f"The {what} of step {checkpoint.record.progress.step} is in {out}")
+
+
+def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, out: Path) -> None:
+    actor, settings = checkpoint.folder / "actor", checkpoint.record.config["actor_rollout_ref"]["model"]
+    source, model = actor / DESCRIPTION, PolicyModelConfig(base or settings["path"], settings["trust_remote_code"])
+    architecture, tokenizer = read_architecture(source, model), Tokenizer(source, model)
+    architecture.dtype = dtype
+    skeleton = build_skeleton(architecture, dtype, model.trust_remote_code)
+    if (actor / ADAPTER_FOLDER).is_dir():
+        folder = model_folder(model.path, "--base")
+        if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
+            raise UserError(f"{model.path} has other weights than the adapter was trained on. Name those with --base.")
+        adapter = Adapter(skeleton, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
+        weights = _merged_weights(skeleton, folder, adapter)
+    else:
+        weights = _weights(skeleton, actor / SHARDS)
+    write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
 
 
 def _find(path: Path) -> Checkpoint:
@@ -65,6 +92,14 @@ def _weights(skeleton: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
             dcp.load({f"model/{name}": tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
         yield from revert_weight_conversion(skeleton, tensors).items()
+
+
+def _merged_weights(skeleton: Any, base: Path, adapter: Adapter) -> Iterator[tuple[str, torch.Tensor]]:
+    for part in loaded_parts(skeleton, base, adapter):
+        own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
+        tensors = {name: tensor.detach() for name, tensor in stored_tensors(skeleton).items() if id(tensor) in own}
+        yield from revert_weight_conversion(skeleton, adapter.merge(tensors)).items()
+        part.to("meta")
 
 
 if __name__ == "__main__":

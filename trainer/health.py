@@ -6,10 +6,11 @@ from collections import Counter
 
 import numpy as np
 
-from config.schema import ROLLOUT, Config
+from config.schema import DISTILLATION, ROLLOUT, Config
 from rollout.batch import Batch
 from trainer.advantages import Groups
 from trainer.meter import Meter
+from trainer.reprompt import TAUGHT
 
 log = logging.getLogger("tandem")
 GAP = "rollout_corr/log_prob_abs_diff"
@@ -26,10 +27,29 @@ class Health:
         self._first_gaps: list[float] = []
 
     def observe(self, episodes: Batch, meter: Meter) -> None:
+        if not self._config.supervised:
+            self._observe_sampling(episodes, meter)
+        for role in ("actor", "critic"):
+            self._track(
+                role,
+                bool(meter.get(f"{role}/skipped_updates")),
+                f"The {role} skipped an update, since its gradient was not finite; {role}/skipped_updates counts them. "
+                "If it recurs, lower the learning rate, or look for huge rewards.",
+                steps=1,
+            )
+
+    def _observe_sampling(self, episodes: Batch, meter: Meter) -> None:
         config = self._config
         self._track(
+            "teacher",
+            meter.get(TAUGHT) == 0,
+            f"SDPO's teacher has had nothing to show for {STEPS_IN_A_ROW} steps: no response reached "
+            f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the first, or return the second "
+            "from the reward function.",
+        )
+        self._track(
             "signal",
-            not _has_signal(episodes, config.rollout.n),
+            not config.distillation and not _has_signal(episodes, config.rollout.n),
             f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all score the same, "
             f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (trainer.rollout_data_dir), check "
             "the reward function on them, or use data that the model sometimes solves.",
@@ -49,14 +69,6 @@ class Health:
                 gap > max(GAP_GROWTH * usual, GAP_FLOOR),
                 f"The log-prob gap between sampler and trainer has grown from {usual:.3g} to {gap:.3g}. Set "
                 f"algorithm.rollout_correction.rollout_is=token, lower the learning rate, or check {ROLLOUT}.top_p.",
-            )
-        for role in ("actor", "critic"):
-            self._track(
-                role,
-                bool(meter.get(f"{role}/skipped_updates")),
-                f"The {role} skipped an update, since its gradient was not finite; {role}/skipped_updates counts them. "
-                "If it recurs, lower the learning rate, or look for huge rewards.",
-                steps=1,
             )
 
     def _track(self, symptom: str, present: bool, warning: str, steps: int = STEPS_IN_A_ROW) -> None:

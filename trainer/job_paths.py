@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from config.schema import MODEL, Config
+from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config
 
 log = logging.getLogger("tandem")
 OUTPUTS = (
@@ -18,7 +18,12 @@ OUTPUTS = (
     "global_profiler.save_path",
 )
 # Ray leaves what git ignores out of the copy, and that often is the data.
-INPUTS = (f"{MODEL}.path", "critic.model.path", "trainer.resume_from_path")
+INPUTS = (
+    *(f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("path", "lora_adapter_path")),
+    f"{REWARD_MODEL}.model_path",
+    f"{DISTILLATION}.teacher_path",
+    "trainer.resume_from_path",
+)
 INPUT_LISTS = ("data.train_files", "data.val_files")
 
 

@@ -7,27 +7,33 @@ import uuid
 from config.errors import TemporaryError, refuse
 from config.schema import Config
 from reward.pool import RewardPool
-from rollout.model_files import is_at_hand, model_folder
+from rollout.model_files import is_at_hand
 from single_controller.ray import WorkerError, connect
 from single_controller.ray.pool import MissingDevicesError
 from trainer.checkpoint import Checkpoint, Progress
 from trainer.checks.nodes import cluster_findings
-from trainer.checks.preflight import Preflight, trained_models
+from trainer.checks.preflight import Preflight
 from trainer.checks.report import heed
+from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.job_paths import with_lasting_paths
 from trainer.log_dispatch import Loggers
 from trainer.loop import Trainer
+from trainer.models import all_models, frozen_models, trained_models
 from trainer.recovery import Recovery
 from trainer.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
+from trainer.reward_model import RewardModelScorer
 from trainer.run_folder import RunFolder
 from trainer.sampler import Sampler
 from trainer.saver import Saver
 from trainer.scoring import Scorer
 from trainer.source import RefilledSource, Source
 from trainer.start_workers import start_workers
+from trainer.step import Algorithm
 from trainer.stop_signals import StopSignals
+from trainer.supervised import FileSource, Imitation, LossValidator
 from trainer.validation import Validator
+from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
 
 log = logging.getLogger("tandem")
@@ -35,10 +41,10 @@ log = logging.getLogger("tandem")
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
     config, stop = with_lasting_paths(config), StopSignals()
-    with stop.handled(), RewardPool(config.reward) as pool:
+    with stop.handled(), RewardPool(config.reward, idle=config.supervised) as pool:
         inputs = Preflight(config, pool)
         heed(inputs.findings(), shown=("data",))
-        if not all(is_at_hand(model.path) for _, model in trained_models(config).values()):
+        if not all(is_at_hand(model.settings.path) for model in all_models(config).values()):
             log.info("Checking the devices before the weights are downloaded.")
             heed(cluster_findings(config))
         with RunFolder(config) as folder:
@@ -60,7 +66,9 @@ class Job:
         self.config, self.inputs, self.pool, self.folder, self.stop = config, inputs, pool, folder, stop
         self.worker_class = worker_class
         models = trained_models(config)
-        self.fingerprints = {role: fingerprint(model_folder(model.path, key)) for role, (key, model) in models.items()}
+        self.fingerprints = {role: fingerprint(model.folder()) for role, model in models.items()}
+        for model in frozen_models(config).values():
+            model.folder()  # Downloads it once, and not on every rank.
         self.start = starting_checkpoint(config, folder.checkpoints, list(models), self._is_finished)
         self.is_continued = bool(self.start and self.start.folder.parent.samefile(folder.path))
         own_id = self.start.record.run_id if self.start and self.is_continued else None
@@ -97,26 +105,46 @@ class Job:
             self.folder.rewind(_progress_of(checkpoint).step if is_own or self.is_continued else None, self.run_id)
 
     def _work(self, checkpoint: Checkpoint | None, loggers: Loggers) -> None:
-        config, inputs, progress = self.config, self.inputs, _progress_of(checkpoint)
+        config, progress = self.config, _progress_of(checkpoint)
         with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             self.config = config.with_values({"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes})
             if checkpoint:
                 workers.load_checkpoint(checkpoint)
-            sampler = Sampler(config, workers, Scorer(config, self.pool, workers.check_alive))
-            validator = Validator(config, sampler, inputs.validation, loggers)
+            sampler = self._sampler(workers)
+            validator = self._validator(sampler, loggers)
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
-            kind = RefilledSource if config.algorithm.filter_groups.enable else Source
-            source = kind(config, sampler, inputs.training, self._order())
+            source, algorithm = self._source_and_algorithm(sampler, progress)
             saver = Saver(config, workers, self.folder, self.run_id, self.fingerprints, progress.step)
-            trainer = Trainer(config, workers, source, validator, saver, loggers, self.folder, progress)
+            trainer = Trainer(config, workers, source, algorithm, validator, saver, loggers, self.folder, progress)
             workers.obey(self.stop)
             try:
                 with self.stop.deferred():
                     return trainer.fit()
             finally:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
+
+    def _sampler(self, workers: Workers) -> Sampler:
+        model = RewardModelScorer(self.config, workers).score if "reward" in workers.facts else None
+        return Sampler(self.config, workers, Scorer(self.config, self.pool, workers.check_alive, model))
+
+    def _validator(self, sampler: Sampler, loggers: Loggers) -> Validator | LossValidator:
+        if isinstance(rows := self.inputs.validation, DemonstrationSet):
+            return LossValidator(rows, sampler.workers, self.config.data.train_batch_size)
+        return Validator(self.config, sampler, rows, loggers)
+
+    def _source_and_algorithm(
+        self, sampler: Sampler, progress: Progress
+    ) -> tuple[Source, Algorithm] | tuple[FileSource, Imitation]:
+        config, workers, order = self.config, sampler.workers, self._order()
+        if isinstance(rows := self.inputs.training, DemonstrationSet):
+            source = FileSource(rows, order, config.data.train_batch_size, progress.metrics)
+            return source, Imitation(config, workers, order.total_steps)
+        kind = RefilledSource if config.algorithm.filter_groups.enable else Source
+        return kind(config, sampler, rows, order), Algorithm(
+            config, workers, order.total_steps, progress.kl_coefficient
+        )
 
     def _order(self) -> PromptOrder:
         return PromptOrder(len(self.inputs.training), self.config.data, self.config.trainer)

@@ -8,16 +8,16 @@ import numpy as np
 from config.errors import RunError, StopError
 from config.schema import Config
 from trainer.checkpoint import Progress
-from trainer.dumps import dump, records
 from trainer.health import Health
 from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
-from trainer.metrics import episode_metrics, speed_metrics
+from trainer.metrics import speed_metrics
 from trainer.run_folder import RunFolder
 from trainer.saver import Saver
 from trainer.source import Source
 from trainer.step import Algorithm
 from trainer.stop_signals import StoppedError
+from trainer.supervised import FileSource, Imitation, LossValidator
 from trainer.validation import Validator
 from trainer.worker_group import Workers
 
@@ -29,8 +29,9 @@ class Trainer:
         self,
         config: Config,
         workers: Workers,
-        source: Source,
-        validator: Validator,
+        source: Source | FileSource,
+        algorithm: Algorithm | Imitation,
+        validator: Validator | LossValidator,
         saver: Saver,
         loggers: Loggers,
         run_folder: RunFolder,
@@ -43,13 +44,11 @@ class Trainer:
         self.saver = saver
         self.loggers = loggers
         self.run_folder = run_folder
-        self.algorithm = Algorithm(config, workers, source.order.total_steps)
+        self.algorithm = algorithm
         self.health = Health(config)
         self.progress = progress
         """As of the last step that was finished."""
         source.order.drawn = progress.prompts_drawn
-        if progress.kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
-            self.algorithm.rewards.controller.coefficient = progress.kl_coefficient
 
     @property
     def is_finished(self) -> bool:
@@ -88,21 +87,18 @@ class Trainer:
             episodes = self.source.next(meter)
             if (trainable := episodes.trainable).any():
                 self.algorithm.learn(episodes.where(trainable), step, meter)
-            if folder := self.config.trainer.rollout_data_dir:
-                with meter.time("dump_rollout_generations"):
-                    dump(records(episodes, self.source.prompts, step), folder, step)
-            meter |= episode_metrics(episodes, self.config) | self.workers.status()
+            self.source.report(episodes, step, meter)
+            meter |= self.workers.status()
         meter |= speed_metrics(episodes, meter, self.workers.count) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self.progress = Progress(
-            step, self.source.order.drawn, self.algorithm.rewards.controller.coefficient, meter.plain()
-        )
+        self.progress = Progress(step, self.source.order.drawn, self.algorithm.kl_coefficient, meter.plain())
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:
         """If the run stops in here, the next start does it again."""
         step, trainer = self.progress.step, self.config.trainer
         is_due = trainer.test_freq > 0 and (self.is_finished or step % trainer.test_freq == 0)
+        is_due |= self.config.supervised and self.is_finished
         if is_due if step else trainer.val_before_train:
             with meter.time("testing"):
                 metrics = self.validator.run(step)

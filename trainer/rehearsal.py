@@ -11,15 +11,14 @@ from unittest import mock
 import transformers
 
 from config.errors import RunError, refuse
-from config.schema import ACTOR, REF, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, MODEL, REF, ROLLOUT, Config
 from rollout.miniature import write_miniature
-from rollout.model_files import model_folder
 from rollout.tokenizer import Tokenizer
 from single_controller.ray import connect
-from trainer.checks.inputs import model_problems
-from trainer.checks.preflight import trained_models
+from trainer.checks.models import measure, model_problems
 from trainer.job_paths import OUTPUTS
 from trainer.launch import launch
+from trainer.models import NamedModel, all_models
 
 PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
 OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
@@ -27,18 +26,19 @@ OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
 
 def rehearsal(config: Config) -> Iterator[str]:
     transformers.logging.disable_progress_bar()
-    models = trained_models(config)
-    sources = {role: model_folder(model.path, key, weights=False) for role, (key, model) in models.items()}
+    models = all_models(config)
+    sources = {role: model.folder(weights=False) for role, model in models.items()}
     refuse(model_problems(config, sources, Tokenizer(sources["actor"], config.model)))
     with tempfile.TemporaryDirectory(prefix="rehearsal-") as name:
         folder, changes = Path(name), _smaller(config)
         yield "Shrunk: " + ", ".join(
             f"{key} {config.value(key)} -> {value}" for key, value in changes.items() if config.value(key) != value
         )
-        for role, (key, model) in models.items():
-            parameters = write_miniature(sources[role], model, folder / role, is_critic=role == "critic")
-            changes |= {key: str(folder / role), key.replace(".path", ".override_config"): {}}
-            yield f"The {role} is a random model of {parameters / 1e6:.1f}M parameters in the form of {model.path}."
+        for role, model in models.items():
+            measure(role, model, sources[role])
+            size = write_miniature(sources[role], model.settings, folder / role, model.kind) / 1e6
+            changes |= _stand_in(role, model, folder / role)
+            yield f"The {role} is a random model of {size:.1f}M parameters in the form of {model.settings.path}."
         small = config.with_values(changes | _redirected(config, folder))
         environment = {"WANDB_MODE": "offline", "TENSORBOARD_DIR": name, "VERL_FILE_LOGGER_PATH": f"{name}/file.jsonl"}
         with mock.patch.dict(os.environ, environment), connect(address="local", num_gpus=0):
@@ -48,6 +48,15 @@ def rehearsal(config: Config) -> Iterator[str]:
         logged = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     yield from _outcome(config, logged)
     yield "Not checked: " + "; ".join(_unchecked(config)) + "."
+
+
+def _stand_in(role: str, model: NamedModel, folder: Path) -> dict[str, Any]:
+    if not (section := {"actor": MODEL, "critic": "critic.model"}.get(role)):
+        return {model.key: str(folder)}
+    values: dict[str, Any] = {"path": str(folder), "override_config": {}}
+    if model.settings.uses_lora:  # Its layers and shapes were checked against the real model.
+        values |= {"lora_adapter_path": None, "lora_rank": 4, "target_modules": "all-linear", "exclude_modules": []}
+    return {f"{section}.{name}": value for name, value in values.items()}
 
 
 def _smaller(config: Config) -> dict[str, Any]:
@@ -73,6 +82,8 @@ def _smaller(config: Config) -> dict[str, Any]:
     if lengths.overlong_buffer_cfg.enable:
         changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
+    if config.distillation:  # So that a random model's responses reach the teacher.
+        changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
     return changes | {
         "trainer.device": "cpu",
         "trainer.nnodes": 1,
@@ -82,7 +93,7 @@ def _smaller(config: Config) -> dict[str, Any]:
         f"{ROLLOUT}.tensor_model_parallel_size": 1,
         # A random model's rewards are all equal. It would fill no batch, and no row would get a backward pass.
         "algorithm.filter_groups.enable": False,
-        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or 0.001,
+        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or 0.001 * (not config.supervised),
     }
 
 
@@ -117,7 +128,7 @@ def _outcome(config: Config, logged: list[dict[str, Any]]) -> Iterator[str]:
             f"The rehearsal met gradients that are not finite ({skipped[0]}). Check the loss and the rewards."
         )
     done = ["training"] * (not config.trainer.val_only)
-    done += ["validation"] * any(name.startswith("val-") for line in logged for name in line["data"])
+    done += ["validation"] * any(name.startswith(("val-", "val/")) for line in logged for name in line["data"])
     done += ["save", "resume"] * (not config.trainer.val_only)
     yield f"The rehearsal went through {', '.join(done)}. {failures:g} reward call(s) failed."
 
@@ -125,7 +136,8 @@ def _outcome(config: Config, logged: list[dict[str, Any]]) -> Iterator[str]:
 def _unchecked(config: Config) -> Iterator[str]:
     yield "the real weights, memory and speed"
     yield "GPUs, vLLM, the nodes and the run folder (run the doctor on the cluster)"
-    yield "rewards of right answers, which a random model does not give"
+    if not config.supervised:
+        yield "rewards of right answers, which a random model does not give"
     yield "the lengths of all prompts (use --only data)"
     if config.algorithm.filter_groups.enable:
         yield "dynamic sampling"

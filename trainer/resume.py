@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from config.errors import UserError
-from config.schema import Config
+from config.schema import MODEL, SETTINGS, Config
 from config.show import flattened, shareable
 from rollout.model_files import weight_files
-from trainer.checkpoint import LATEST, Checkpoint, DamagedError, step_folders
+from trainer.checkpoint import LATEST, MODEL_FOLDER, Checkpoint, DamagedError, step_folders
 
 log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
@@ -78,7 +78,8 @@ def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = la
 def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
     earlier = dict(flattened(checkpoint.record.config))
     for role, found in fingerprints.items():
-        key = "critic.model.path" if role == "critic" else "actor_rollout_ref.model.path"
+        section = "critic.model" if role == "critic" else MODEL
+        key = f"{section}.path"
         if not checkpoint.holds_weights_of(role):
             yield (
                 f"{checkpoint.folder} holds no state of the {role} to go on from (see trainer.save_freq, save_contents "
@@ -89,6 +90,23 @@ def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[s
                 f"{checkpoint.folder} was trained from {earlier[key]}, and {key}={config.value(key)} has other "
                 f"weights. Name that model. {START_OVER}"
             )
+        else:
+            yield from _adapter_problems(checkpoint, config, section)
+    if checkpoint.record.config.get("supervised", False) != config.supervised:
+        yield (
+            f"{checkpoint.folder} is of {'an RL' if config.supervised else 'an SFT'} run. To train its model further, "
+            f"name {checkpoint.folder / MODEL_FOLDER} as the model's path, in a new trainer.default_local_dir."
+        )
+
+
+def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
+    """The same matrices under another scale would load, and be another model."""
+    earlier = {key: declared.default for key, declared in SETTINGS.items()} | dict(flattened(checkpoint.record.config))
+    path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
+    shape = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
+    changed = [key for key in (rank, *shape) if earlier[key] != config.value(key) and not earlier[path]]
+    for key in [path] if bool(earlier[path]) != bool(config.value(path)) else changed:
+        yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that. {START_OVER}"
 
 
 def announce_resume(checkpoint: Checkpoint, config: Config) -> None:

@@ -17,7 +17,7 @@ from trainer.worker_group import Workers
 class Sampler:
     def __init__(self, config: Config, workers: Workers, scorer: Scorer) -> None:
         self._config = config
-        self._workers = workers
+        self.workers = workers
         self._scorer = scorer
 
     def sample(
@@ -41,10 +41,10 @@ class Sampler:
             config.context_length,
         )
         with meter.time("update_weights"):
-            self._workers.sync_weights()
+            self.workers.sync_weights()
         with meter.time(phase):
-            batch = self._workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}")
+            batch = self.workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}")
         with meter.time("reward"):
-            batch = self._scorer.add_scores(batch, examples)
+            batch = self._scorer.add_scores(batch, examples, prompts.split == "train" and prompts.has_only_rules)
         meter.add("reward/failures", failures(batch))
         return batch

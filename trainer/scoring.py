@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,20 +18,23 @@ from trainer.data.examples import Example
 log = logging.getLogger("tandem")
 CAUSES_SHOWN = 10
 BACK_OFF = 4
+ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 
 
 class Scorer:
-    def __init__(self, config: Config, pool: RewardPool, check_workers: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, pool: RewardPool, check_workers: Callable[[], None], model: ModelScorer | None = None
+    ) -> None:
+        self._model = model
         self._config = config.reward
         self._pool = pool
         self._check_workers = check_workers
         self._shown: set[str] = set()
 
-    def add_scores(self, batch: Batch, examples: Mapping[int, Example]) -> Batch:
+    def add_scores(self, batch: Batch, examples: Mapping[int, Example], all_by_model: bool = False) -> Batch:
         """Also adds the reward function's fields as `extras`. A row left out has the score NaN and no trained token."""
         config = self._config
-        samples = [examples[draw].sample(text) for draw, text in zip(batch.groups.tolist(), batch.texts, strict=True)]
-        fields = self._score_with_retries(samples)
+        fields = self._fields([examples[draw] for draw in batch.groups.tolist()], batch.texts, all_by_model)
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
@@ -41,6 +44,18 @@ class Scorer:
             if config.reward_kwargs.overlong_buffer_cfg.log:
                 extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
         return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
+
+    def _fields(self, examples: list[Example], texts: Array, all_by_model: bool) -> list[Fields]:
+        styles = np.array(["model" if all_by_model and self._model else example.style for example in examples])
+        by_rule, by_model = (np.flatnonzero(styles == style).tolist() for style in ("rule", "model"))
+        fields = dict(
+            zip(by_rule, self._score_with_retries([examples[row].sample(texts[row]) for row in by_rule]), strict=True)
+        )
+        if self._model and by_model:
+            scores = self._model([examples[row] for row in by_model], texts[by_model].tolist()).tolist()
+            for row, score in zip(by_model, scores, strict=True):
+                fields[row] = {"score": score, "reward_model": score} if math.isfinite(score) else {}
+        return [fields.get(row, {"score": 0.0}) for row in range(len(examples))]
 
     def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
         """A failed sample has no fields."""

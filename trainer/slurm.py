@@ -1,4 +1,4 @@
-"""Train on all nodes of a Slurm job. The batch script runs it once, with the overrides of `trainer.main_ppo`."""
+"""Train on all nodes of a Slurm job. The batch script runs it once, with the overrides of a launch."""
 
 import ipaddress
 import json
@@ -52,14 +52,15 @@ class Nodes:
 def main(arguments: list[str]) -> None:
     if "SLURM_JOB_NUM_NODES" not in os.environ:
         raise UserError("This is no Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
-    nodes, parser = int(os.environ["SLURM_JOB_NUM_NODES"]), Parser("python -m trainer.slurm", __doc__)
-    config, *_ = load_jobs(parser.parse_intermixed_args(arguments), lambda _: ())
+    nodes, parser = int(os.environ["SLURM_JOB_NUM_NODES"]), Parser("python -m trainer.slurm", __doc__, entry=None)
+    config, *_ = load_jobs(options := parser.parse_intermixed_args(arguments), lambda _: ())
     arguments = [*arguments, *(f"{key}={value}" for key, value in _from_slurm(config, nodes).items())]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
+    arguments = [word for word in arguments if word not in ("--entry", options.entry, f"--entry={options.entry}")]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with ExitStack() as cleanup:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
-        driver = _start([sys.executable, "-m", "trainer.main_ppo", *arguments], environment, cleanup)
+        driver = _start([sys.executable, "-m", f"trainer.main_{options.entry}", *arguments], environment, cleanup)
         sys.exit(_supervise(driver, cluster))
 
 

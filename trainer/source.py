@@ -11,8 +11,10 @@ from rollout.batch import Array, Batch
 from trainer.advantages import ESTIMATORS, Groups
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
+from trainer.dumps import dump, records
 from trainer.meter import Meter
-from trainer.metrics import as_numbers
+from trainer.metrics import as_numbers, episode_metrics
+from trainer.reprompt import add_teacher_prompts
 from trainer.sampler import Sampler
 
 log = logging.getLogger("tandem")
@@ -33,7 +35,11 @@ class Source:
 
     def next(self, meter: Meter) -> Batch:
         meter["training/epoch"] = self.order.epoch
-        batch = self._episodes(meter)
+        batch, distillation = self._episodes(meter), self._config.distillation
+        if distillation and not distillation.teacher_path:
+            with meter.time("reprompt"):
+                context = self._sampler.workers.facts["actor"].context
+                return add_teacher_prompts(batch, self.prompts, distillation, context, meter)
         if not ESTIMATORS[self._config.algorithm.adv_estimator].needs_greedy_baseline:
             return batch
         rows = {draw: prompt.row for draw, prompt in batch.prompts.items()}
@@ -41,6 +47,12 @@ class Source:
         baselines = greedy.scores[np.searchsorted(greedy.groups, batch.groups)]
         # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
         return batch.with_columns(baselines=np.where(np.isnan(baselines), batch.scores, baselines))
+
+    def report(self, episodes: Batch, step: int, meter: Meter) -> None:
+        if folder := self._config.trainer.rollout_data_dir:
+            with meter.time("dump_rollout_generations"):
+                dump(records(episodes, self.prompts, step), folder, step)
+        meter |= episode_metrics(episodes, self._config)
 
     def _episodes(self, meter: Meter) -> Batch:
         return self._sample(self._config.data.train_batch_size, meter)

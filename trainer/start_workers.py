@@ -30,10 +30,11 @@ def start_workers(
         heed(node_findings(config, group))
         heed(device_findings(config, group), shown=("devices",))
         group.watch.patience = load_patience(config)
-        engine = engine_name(config, nodes_have_vllm(group))
+        engine = None if config.supervised else engine_name(config, nodes_have_vllm(group))
         if trainer.plugins:
             group.load_plugins(functools.partial(load_plugins, trainer.plugins))
-        log.info("Starting %s.", "vLLM" if engine == "vllm" else "the built-in engine")
+        if engine:
+            log.info("Starting %s.", "vLLM" if engine == "vllm" else "the built-in engine")
         group.start_engine(engine)
         facts = group.load_models(with_critic)[0]
         for role, model in facts.items():

@@ -12,11 +12,17 @@ from workers.optimizer import learning_rate
 
 
 class Algorithm:
-    def __init__(self, config: Config, workers: Workers, total_steps: int) -> None:
+    def __init__(self, config: Config, workers: Workers, total_steps: int, kl_coefficient: float | None = None) -> None:
         self.config = config
         self.workers = workers
         self.total_steps = total_steps
         self.rewards = TokenRewards(config.algorithm)
+        if kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
+            self.rewards.controller.coefficient = kl_coefficient
+
+    @property
+    def kl_coefficient(self) -> float:
+        return self.rewards.controller.coefficient
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
         """Every row of `batch` has a token to train."""

@@ -16,7 +16,7 @@ from rollout.engine import Sampling
 from rollout.episodes import Episode, request_seed
 from single_controller.ray import RayWorkerGroup
 from trainer.checkpoint import Checkpoint
-from trainer.dispatch import Dispatcher, balance_metrics, epoch_order
+from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order
 from trainer.metrics import representatives
 from trainer.stop_signals import StopSignals
 from workers.facts import ModelFacts
@@ -67,9 +67,14 @@ class Workers:
     def add_values(self, batch: Batch) -> Batch:
         return self._add("critic", batch, self.group.compute_values, "values")
 
+    def add_rewards(self, batch: Batch) -> Batch:
+        return self._add("reward", batch, self.group.compute_rewards, "rewards")
+
     def rows_with_gradient(self, batch: Batch) -> Array:
         """The others are left out of the actor's update."""
         actor = self.config.actor
+        if batch.teacher_prompts is not None:
+            return batch.trainable & np.array([len(prompt) > 0 for prompt in batch.teacher_prompts])
         if chosen_loss(actor, self.config.correction).zero_without_advantage and not (
             actor.use_kl_loss or actor.entropy_coeff
         ):
@@ -89,7 +94,8 @@ class Workers:
     def update_actor(self, batch: Batch, rate: float) -> tuple[dict[str, float], Batch]:
         """Returns metrics, and representatives of the rows whose old log-probs it had to find."""
         actor, correction, has_gradient = self.config.actor, self.config.correction, self.rows_with_gradient(batch)
-        columns = ["advantages", "old_log_probs", "importance_weights", *["ref_log_probs"] * actor.use_kl_loss]
+        columns = ["advantages", "old_log_probs", "importance_weights", "teacher_prompts"]
+        columns += ["ref_log_probs"] * actor.use_kl_loss
         columns += ["sampler_log_probs"] * (correction.weighs or correction.bypass_mode)
         work = self._dispatcher.for_update("actor", actor, batch.only(*columns), has_gradient)
         # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
@@ -100,6 +106,10 @@ class Workers:
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
         return metrics, _with_policy_outputs(batch, computed)
+
+    def imitate(self, batch: Batch, rate: float) -> dict[str, float]:
+        work = self._dispatcher.for_update("actor", self.config.actor, batch.only(), batch.trainable)
+        return self._update("actor", self.config.actor, batch, work, rate, measured=0)[0]
 
     def update_critic(self, batch: Batch, rate: float) -> dict[str, float]:
         work = self._dispatcher.for_update(
@@ -126,7 +136,9 @@ class Workers:
         return is_whole
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        wanted = {role: self.config.update_of(role).checkpoint.load_contents for role in self.facts if role != "ref"}
+        wanted = {
+            role: self.config.update_of(role).checkpoint.load_contents for role in self.facts if role in UPDATE_KEYS
+        }
         parts = {
             role: [part for part in checkpoint.record.contents[role] if part in own] for role, own in wanted.items()
         }
@@ -168,7 +180,7 @@ class Workers:
         )
         seconds = time.perf_counter() - start
         computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
-        flops = 3 * config.ppo_epochs * self.facts[role].forward_flops(computed)
+        flops = config.ppo_epochs * self.facts[role].update_flops(computed)
         speed = {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
         return _update_metrics(role, reports, rate) | speed, [rows for report in reports for rows in report.computed]
 

@@ -1,9 +1,10 @@
-"""The worker: actor, reference, critic and engine on one device."""
+"""The worker: all models of a run, and its engine, on one device."""
 
 import functools
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from config.schema import ACTOR, MODEL, REF, Config, UpdateConfig
+from config.schema import MODEL, Config, UpdateConfig
 from rollout.batch import Batch, objects
 from rollout.builtin_engine import BuiltinEngine
 from rollout.engine import Engine, Sampling
@@ -21,15 +22,18 @@ from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
 from rollout.vllm_arguments import vllm_arguments
 from single_controller.base import Dispatch, register
+from workers.adapter_files import ADAPTER_FOLDER
 from workers.allocator import reuse_freed_memory
 from workers.device_worker import DeviceWorker
 from workers.export import write_description, write_model
 from workers.facts import ModelFacts
 from workers.memory import MemoryKeeper, Tenant
-from workers.objectives import Objective, actor_objective, critic_objective
+from workers.objectives import Objective, actor_objective, critic_objective, supervised_objective
 from workers.optimizer import Optimizer
+from workers.roles import FSDP_SECTIONS, load_roles
 from workers.sharded_model import ShardedModel
-from workers.shards import Commit, ShardWriter, restore, state_of
+from workers.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
+from workers.teacher import Teacher
 from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
 
 log = logging.getLogger("tandem")
@@ -65,10 +69,10 @@ class ColocatedWorker(DeviceWorker):
         load()
 
     @register(Dispatch.ONE_TO_ALL)
-    def start_engine(self, name: str) -> None:
-        """First, while the device is empty: vLLM sizes its cache by what is free."""
+    def start_engine(self, name: str | None) -> None:
+        """First, while the device is empty: vLLM sizes its cache by what is free. SFT has no engine."""
         self.folder = model_folder(self.config.model.path, f"{MODEL}.path")
-        self.tokenizer = Tokenizer(self.folder, self.config.model)
+        self.tokenizer = Tokenizer(self.folder, self.config.model, learns_turn_end=self.config.supervised)
         parallel, timeout_s = self.config.rollout.tensor_model_parallel_size, self.config.actor_rollout_ref.nccl_timeout
         self._replica = (
             dist.new_subgroups(parallel, backend="gloo", timeout=timedelta(seconds=timeout_s))[0]
@@ -76,7 +80,8 @@ class ColocatedWorker(DeviceWorker):
             else None
         )
         self._writer = ShardWriter(timeout_s)
-        self.memory = MemoryKeeper(self.build_engine(name), self.device, self.config.rollout.free_cache_engine)
+        engine = self.build_engine(name) if name else None
+        self.memory = MemoryKeeper(engine, self.device, self.config.rollout.free_cache_engine)
 
     def build_engine(self, name: str) -> Engine:
         config, device = self.config, self.device
@@ -92,20 +97,14 @@ class ColocatedWorker(DeviceWorker):
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
         config = self.config
-        policy = functools.partial(
-            ShardedModel.policy, self.folder, config.model, self.device, config.rollout.temperature
-        )
-        actor, ref, critic = config.actor.fsdp_config, config.ref.fsdp_config, config.critic.fsdp
-        self._admit("actor", policy(actor.reshard_after_forward), f"{ACTOR}.fsdp_config", actor.param_offload)
-        if config.needs_reference and not config.trainer.val_only:
-            self._admit("ref", policy(ref.reshard_after_forward, frozen=True), f"{REF}.fsdp_config", ref.param_offload)
+        for role, model in load_roles(config, self.device, with_critic):
+            self._admit(role, model)
         if with_critic:
-            folder = model_folder(config.critic.model.path, "critic.model.path")
-            model = ShardedModel.critic(folder, config.critic.model, self.device, critic.reshard_after_forward)
-            self._admit("critic", model, "critic.fsdp", critic.param_offload)
-            self._train("critic", config.critic, critic_objective, "critic.fsdp", critic.optimizer_offload)
-        objective = functools.partial(actor_objective, correction=config.correction)
-        self._train("actor", config.actor, objective, f"{ACTOR}.fsdp_config", actor.optimizer_offload)
+            self._train("critic", config.critic, critic_objective)
+        reinforced = functools.partial(actor_objective, correction=config.correction)
+        self._train("actor", config.actor, supervised_objective if config.supervised else reinforced)
+        if teacher := self.models.get("teacher"):
+            self.learners["actor"].teacher = Teacher(teacher, self.models["actor"], config.actor.self_distillation)
         if not self.device.is_gpu:  # Only now, so that what loading has freed goes back to the system.
             reuse_freed_memory()
         return {role: ModelFacts.of(model) for role, model in self.models.items()}
@@ -129,20 +128,27 @@ class ColocatedWorker(DeviceWorker):
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        return self._infer("ref", micro_batches, ("ref_log_probs",))
+        if not (adapter := self.models["actor"].adapter):
+            return self._infer("ref", micro_batches, ("ref_log_probs",))
+        with adapter.switched_off():
+            return self._infer("actor", micro_batches, ("ref_log_probs",))
 
     @register(Dispatch.DP_COMPUTE)
     def compute_values(self, micro_batches: list[Batch]) -> list[Batch]:
         return self._infer("critic", micro_batches, ("values",))
 
     @register(Dispatch.DP_COMPUTE)
+    def compute_rewards(self, micro_batches: list[Batch]) -> list[Batch]:
+        return self._infer("reward", micro_batches, ("rewards",))
+
+    @register(Dispatch.DP_COMPUTE)
     def update_actor(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
-        with self.memory.computing(self._weights["actor"], self._optimizers["actor"]):
+        with self._training("actor"):
             return self.learners["actor"].update(mini_batches, schedule)
 
     @register(Dispatch.DP_COMPUTE)
     def update_critic(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
-        with self.memory.computing(self._weights["critic"], self._optimizers["critic"]):
+        with self._training("critic"):
             return self.learners["critic"].update(mini_batches, schedule)
 
     @register(Dispatch.ONE_TO_ALL)
@@ -161,7 +167,14 @@ class ColocatedWorker(DeviceWorker):
     @register(Dispatch.ONE_TO_ALL)
     def start_checkpoint(self, folder: Path, parts: dict[str, list[str]], commit: Commit) -> None:
         states = {role: state_of(self.learners[role], own) for role, own in parts.items()}
-        self._writer.start(folder, states, self._describe_actor, commit)
+        adapter, weights = self.models["actor"].adapter, self.models["actor"].whole_adapter()
+
+        def describe(actor_folder: Path) -> None:
+            self._describe_actor(actor_folder / DESCRIPTION)
+            if adapter:
+                adapter.write(weights, actor_folder / ADAPTER_FOLDER)
+
+        self._writer.start(folder, states, describe, commit)
 
     @register(Dispatch.ONE_TO_ALL)
     def finish_checkpoint(self) -> bool:
@@ -170,7 +183,7 @@ class ColocatedWorker(DeviceWorker):
     @register(Dispatch.ONE_TO_ALL)
     def load_checkpoint(self, folder: Path, parts: dict[str, list[str]]) -> None:
         for role, own in parts.items():
-            with self.memory.computing(self._weights[role], self._optimizers[role]):
+            with self._training(role):
                 restore(self.learners[role], folder / role, own)
             self.note_progress()
 
@@ -210,18 +223,20 @@ class ColocatedWorker(DeviceWorker):
         dist.all_reduce(vote := torch.tensor(int(self.interrupted)), group=self._replica)
         return bool(vote)
 
-    def _admit(self, role: str, model: ShardedModel, section: str, offload: bool | None) -> None:
-        self.models[role] = model
+    def _admit(self, role: str, model: ShardedModel) -> None:
+        self.models[role], key = model, f"{FSDP_SECTIONS[role]}.param_offload"
         model.module.register_forward_hook(lambda *_: self.note_progress())
-        self._weights[role] = self.memory.admit(model, f"{section}.param_offload", offload)
+        self._weights[role] = self.memory.admit(model, key, self.config.value(key))
 
-    def _train(
-        self, role: str, config: UpdateConfig, objective: Callable[..., Objective], section: str, offload: bool | None
-    ) -> None:
-        model = self.models[role]
+    def _train(self, role: str, config: UpdateConfig, objective: Callable[..., Objective]) -> None:
+        model, key = self.models[role], f"{FSDP_SECTIONS[role]}.optimizer_offload"
         optimizer = Optimizer(model.module, config.optim, config.grad_clip)
         self.learners[role] = Learner(model, optimizer, functools.partial(objective, config=config))
-        self._optimizers[role] = self.memory.admit(optimizer, f"{section}.optimizer_offload", offload)
+        self._optimizers[role] = self.memory.admit(optimizer, key, self.config.value(key))
+
+    def _training(self, role: str) -> AbstractContextManager[None]:
+        teacher = [self._weights["teacher"]] if self.learners[role].teacher else []
+        return self.memory.computing(self._weights[role], self._optimizers[role], *teacher)
 
     def _infer(self, role: str, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
         with self.memory.computing(self._weights[role]):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollout.batch import Batch
+from rollout.skeleton import context_window, head_size
 from workers.model import PolicyModel
 from workers.sharded_model import ShardedModel
 
@@ -19,6 +20,9 @@ class ModelFacts:
     key_flops: float
     """Of attention in all layers, for one query and one key."""
     device_flops: float
+    context: int | None = None
+    """In tokens."""
+    has_adapter: bool = False
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelFacts":
@@ -36,8 +40,10 @@ class ModelFacts:
             model.unpackable_because,
             token_flops=2 * weights,
             head_flops=2 * embedding.numel() * isinstance(model.module, PolicyModel),
-            key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * model.head_size,
+            key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * head_size(text),
             device_flops=model.device.flops,
+            context=context_window(text),
+            has_adapter=model.adapter is not None,
         )
 
     def forward_flops(self, batch: Batch) -> float:
@@ -47,3 +53,7 @@ class ModelFacts:
         keys = (prompts**2).sum() / 2 + (responses * (batch.prompt_lengths + responses / 2)).sum()
         tokens = prompts.sum() + responses.sum()
         return float(self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys)
+
+    def update_flops(self, batch: Batch) -> float:
+        """Going backward takes twice the work of going forward, or as much where the weights need no gradient."""
+        return (2 if self.has_adapter else 3) * self.forward_flops(batch)

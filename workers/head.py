@@ -45,16 +45,25 @@ class LogitTransform:
         squashed = logits.mul_(self.scale / self.softcap).tanh_()
         return squashed * (self.softcap / self.temperature), (1 - squashed.square()).mul_(slope)
 
+    def apply_with_gradient(self, raw: Tensor) -> Tensor:
+        """The same logits, for autograd."""
+        logits = raw.float() * self.scale
+        return (self.softcap * (logits / self.softcap).tanh() if self.softcap else logits) / self.temperature
+
 
 def token_log_probs(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, predictor_of: Tensor, transform: LogitTransform
-) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob and the entropy there. Row `predictor_of[i]` of `hidden` predicts target i."""
+    hidden: Tensor, head: nn.Linear, targets: Tensor, predictor_of: Tensor, transform: LogitTransform, top_k: int = 0
+) -> tuple[Tensor, ...]:
+    """Each target's log-prob and the entropy there. Row `predictor_of[i]` of `hidden` predicts target i.
+
+    With `top_k`, also the log-probs and ids of that many of the likeliest tokens there.
+    """
     order = predictor_of.argsort(stable=True)
     layout = _Layout(hidden, len(head.weight), predictor_of[order], keeps=torch.is_grad_enabled())
     order = order.to(hidden.device)
-    log_probs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[order], layout, transform)
-    return log_probs[order.argsort()], entropy[predictor_of.to(hidden.device)]
+    log_probs, *per_row = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[order], layout, transform, top_k)
+    row_of = predictor_of.to(hidden.device)
+    return log_probs[order.argsort()], *(column[row_of] for column in per_row[: 3 if top_k else 1])
 
 
 class _Layout:
@@ -90,9 +99,11 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         layout: _Layout,
         transform: LogitTransform,
-    ) -> tuple[Tensor, Tensor]:
+        top_k: int,
+    ) -> tuple[Tensor, ...]:
         picked = hidden.new_empty(len(targets), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        top, top_ids = entropy.new_empty(len(hidden), top_k), targets.new_empty(len(hidden), top_k)
         ctx.kept, ctx.layout, ctx.transform = {}, layout, transform
         for chunk in layout.chunks:
             raw = nn.functional.linear(hidden[chunk], weight, bias)
@@ -100,17 +111,20 @@ class _ChunkedHead(torch.autograd.Function):
                 logits, _ = transform.apply(piece)
                 log_probs = logits.log_softmax(-1)
                 picked[own] = log_probs[row_of, targets[own]]
+                if top_k:
+                    top[rows], top_ids[rows] = log_probs.topk(top_k, sorted=False)
                 entropy[rows] = -torch.exp(log_probs, out=logits).mul_(log_probs).sum(-1)
             if chunk.stop <= layout.kept_rows:
                 ctx.kept[chunk.start] = raw
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, top_ids)
         ctx.set_materialize_grads(False)
-        return picked, entropy
+        ctx.mark_non_differentiable(top_ids)
+        return picked, entropy, top, top_ids
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        by_picked, by_entropy = grads
+        hidden, weight, bias, targets, entropy, top_ids = ctx.saved_tensors
+        by_picked, by_entropy, by_top, _ = grads
         by_picked = entropy.new_zeros(len(targets)) if by_picked is None else by_picked
         by_hidden = torch.empty_like(hidden)
         by_weight = by_bias = None
@@ -121,10 +135,14 @@ class _ChunkedHead(torch.autograd.Function):
                 logits, slope = ctx.transform.apply(piece)
                 # By the logits, a log-prob changes as one-hot - p, and the entropy as -p (log p + entropy).
                 pull = -entropy.new_zeros(len(logits)).index_add_(0, row_of, by_picked[own])[:, None]
+                if by_top is not None:
+                    pull = pull - by_top[rows].sum(-1, keepdim=True)
                 if by_entropy is not None:
                     pull = pull - by_entropy[rows, None] * (logits.log_softmax(-1) + entropy[rows, None])
                 by_logits = logits.softmax(-1).mul_(pull)
                 by_logits.index_put_((row_of, targets[own]), by_picked[own], accumulate=True)
+                if by_top is not None:
+                    by_logits.scatter_add_(1, top_ids[rows], by_top[rows])
                 piece.copy_(by_logits if isinstance(slope, float) and slope == 1 else by_logits.mul_(slope))
             # `raw` now holds its own gradient.
             by_hidden[chunk] = raw @ weight
@@ -132,7 +150,7 @@ class _ChunkedHead(torch.autograd.Function):
                 by_weight = _add(by_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 by_bias = _add(by_bias, raw.sum(0, dtype=torch.float32))
-        return by_hidden, by_weight, by_bias, None, None, None
+        return by_hidden, by_weight, by_bias, None, None, None, None
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from config.errors import UserError, first_line
 from rollout.model_files import weight_files
 from rollout.skeleton import stored_tensors
+from workers.adapter import Adapter
 from workers.model import TokenModel
 
 
@@ -35,9 +36,30 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
         yield dict(block)
 
 
-def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype) -> FSDPModule:
+def load_sharded(
+    model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype, adapter: Adapter | None = None
+) -> FSDPModule:
     network = model.network
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for part in loaded_parts(network, folder, adapter):
+        if part is not network:
+            fully_shard(part, mesh=mesh, mp_policy=policy)
+    if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
+        network.score.float().requires_grad_()
+    root = fully_shard(model, mesh=mesh, mp_policy=policy)
+    root.set_reduce_scatter_unused_params(True)
+    return root
+
+
+def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
+    """Each block as soon as it is whole, for the caller to shrink, and at last the network itself."""
+    for part in _fill(network, folder):
+        if adapter:
+            adapter.attach(part)
+        yield part
+
+
+def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
     blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
@@ -48,17 +70,15 @@ def load_sharded(model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtyp
             _refuse_mismatch(report, folder)
             missing &= report.missing_keys
             for block in [block for block in blocks if not any(p.is_meta for p in block.parameters())]:
-                fully_shard(block, mesh=mesh, mp_policy=policy)
                 blocks.remove(block)
+                yield block
     network.tie_weights(missing_keys=missing)
     if missing:
         raise UserError(
             f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as {min(missing)}. "
             "Check that it is a whole language model and that config.json belongs to it."
         )
-    root = fully_shard(model, mesh=mesh, mp_policy=policy)
-    root.set_reduce_scatter_unused_params(True)
-    return root
+    yield network
 
 
 def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:

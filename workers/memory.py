@@ -37,7 +37,7 @@ class Tenant:
 class MemoryKeeper:
     """Build it after the engine and before the models, which then load into the memory that the engine gave up."""
 
-    def __init__(self, engine: Engine, device: Device, engine_sleeps: bool) -> None:
+    def __init__(self, engine: Engine | None, device: Device, engine_sleeps: bool) -> None:
         self._engine = engine
         self._device = device
         self._engine_sleeps = engine_sleeps
@@ -65,24 +65,25 @@ class MemoryKeeper:
 
     def ready_engine(self, actor: Learner) -> Engine:
         """The engine, awake and with the actor's weights. It stays so until a model next computes."""
+        assert self._engine, "this run does not generate"
         if not self._awake:
             self._make_room()
-            self._wake("weights")
+            self._wake(self._engine, "weights")
         if self._engine.version != actor.version:
             self._engine.load(actor.model.whole_weights(self._engine.uses_checkpoint_names), actor.version)
         if not self._awake:
-            self._wake("kv_cache")
+            self._wake(self._engine, "kv_cache")
             self._awake = True
         return self._engine
 
     def _sleep(self) -> None:
-        if self._awake and self._engine_sleeps:
+        if self._engine and self._awake and self._engine_sleeps:
             self._engine.sleep()
             self._awake = False
 
-    def _wake(self, part: Part) -> None:
+    def _wake(self, engine: Engine, part: Part) -> None:
         self._device.free_bytes()  # Returns torch's cached blocks to the driver, where the engine allocates.
-        self._engine.wake(part)
+        engine.wake(part)
 
     def _make_room(self) -> None:
         for tenant in reversed(self._tenants):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from workers.attention import PACKED_ATTENTION, Kernel
@@ -44,7 +43,7 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
-    """Gives log-probs and entropy."""
+    """Gives log-probs and entropy and, given a teacher's lesson, the divergence from it."""
 
     def __init__(self, network: Any, temperature: float) -> None:
         super().__init__(network)
@@ -56,6 +55,8 @@ class PolicyModel(TokenModel):
             log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
             return (log_probs.gather(-1, packed.targets[:, None])[:, 0],)
         head = self.network.get_output_embeddings()
+        if lesson := options.get("lesson"):
+            return lesson.compare(hidden, head, packed, self.transform)
         return token_log_probs(hidden, head, packed.targets, packed.predictor_of, self.transform)
 
 
@@ -64,5 +65,15 @@ class ValueModel(TokenModel):
 
     def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
         score = self.network.score
-        values = torch.addmv(score.bias.float(), hidden.float(), score.weight[0].float())
+        values = hidden.float() @ score.weight[0].float() + (0 if score.bias is None else score.bias.float())
         return (values[packed.predictor_of],)
+
+
+class RewardModel(ValueModel):
+    """A sequence classifier. Each row ends in one trained token, which gets the score of all that came before it."""
+
+    def forward(self, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
+        if self.kernel or options:
+            return super().forward(packed, **options)
+        score = self.network(input_ids=packed.input_ids).logits[0].float()
+        return (packed.unpack(score.expand(len(packed.targets))),)

@@ -25,7 +25,7 @@ class Objective:
 def actor_objective(
     outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
 ) -> Objective:
-    log_probs, entropy = outputs
+    log_probs, entropy, *distilled = outputs
     rows = Rows(batch, log_probs.device)
     policy_loss = chosen_loss(config, correction)
 
@@ -33,7 +33,7 @@ def actor_objective(
         return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
 
     old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
-    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows)
+    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows, *distilled)
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
         per_token = per_token * (
@@ -62,6 +62,12 @@ def _old_policy(
     elif correction.weighs:
         weights = importance_weights(trainer - _like(log_probs, batch.sampler_log_probs), rows, correction)
     return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
+
+
+def supervised_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
+    log_probs = outputs[0]
+    loss = aggregate(-log_probs, Rows(batch, log_probs.device), totals, config.loss_agg_mode, config.loss_scale_factor)
+    return Objective(loss, {"loss": loss})
 
 
 def critic_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:

@@ -10,6 +10,8 @@ from rollout.batch import Array, Batch
 
 # A response gathers its prompt's keys and values, which weigh about this share of a whole token.
 GATHERED_KEY = 1 / 16
+# A token of a teacher's prompt goes forward only, and leaves no activations behind.
+TEACHER_TOKEN = 1 / 4
 Plan = list[list[list[int]]]
 """Per rank, per micro-step, the positions of the rows. An empty micro-batch is filler."""
 
@@ -57,6 +59,8 @@ def _groups(batch: Batch, budget: Budget) -> list[tuple[Bundle, list[Bundle]]]:
     """Each prompt, with its responses from the longest to the shortest."""
     prompts, responses = batch.prompt_lengths, batch.lengths
     sizes = responses + GATHERED_KEY * prompts
+    if batch.teacher_prompts is not None:
+        sizes += TEACHER_TOKEN * np.array([len(prompt) for prompt in batch.teacher_prompts])
     costs = sizes + responses * (prompts + responses / 2) / budget.attention_span
     groups: dict[int, tuple[Bundle, list[Bundle]]] = {}
     draws = batch.groups.tolist()

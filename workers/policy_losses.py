@@ -29,6 +29,8 @@ class PolicyInputs:
     old_log_probs: Tensor
     advantages: Tensor
     rows: Rows
+    divergence: Tensor | None = None
+    """From the teacher, where there is one."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -128,3 +130,10 @@ def sapo(inputs: PolicyInputs, config: ActorConfig) -> Terms:
     advantages = inputs.advantages
     tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(advantages > 0, config.tau_pos)
     return -advantages * 4 / tau * (tau * inputs.log_ratio.expm1()).sigmoid(), {}
+
+
+@register_policy_loss("sdpo", reads=())
+def sdpo(inputs: PolicyInputs, config: ActorConfig) -> Terms:
+    assert inputs.divergence is not None
+    cap = config.self_distillation.is_clip
+    return inputs.divergence * (inputs.log_ratio.detach().exp().clamp(max=cap) if cap else 1), {}

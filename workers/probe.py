@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from config.errors import UserError
 from rollout.batch import Batch
 from workers.attention import CannotPackError, Kernel
-from workers.model import PolicyModel, TokenModel
+from workers.model import PolicyModel, RewardModel, TokenModel
 from workers.packing import pack
 
 # A share of the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
@@ -22,6 +23,8 @@ NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
 @torch.no_grad()
 def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> str | None:
     """Switch packed attention on, or return why this model must run one row at a time."""
+    if isinstance(model, RewardModel) and not isinstance(model.network, GenericForSequenceClassification):
+        return "it pools its tokens in a way of its own"
     if reason := next(_reasons_in_config(model.network), None):
         return reason
 

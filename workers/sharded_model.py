@@ -1,24 +1,26 @@
-"""One of a rank's models under FSDP2: actor, reference or critic."""
+"""One of a rank's models under FSDP2: actor, reference, teacher, critic or reward model."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.schema import ModelConfig
 from rollout.batch import Batch
-from rollout.skeleton import build_skeleton, read_architecture
+from rollout.skeleton import build_skeleton, head_size, read_architecture, stored_tensors
+from workers.adapter import Adapter
 from workers.attention import choose_kernel
 from workers.device import Device
 from workers.loading import add_value_head, load_sharded, stored_blocks
-from workers.model import PolicyModel, TokenModel, ValueModel
-from workers.packing import pack
+from workers.model import PolicyModel, RewardModel, TokenModel, ValueModel
+from workers.packing import Packed, pack
 from workers.probe import check_head, enable_packing, uses_every_layer
 
 FILLER = Batch.of_rows([([0], [0, 0])])
@@ -30,29 +32,37 @@ class ShardedModel:
     """Every method is a collective: all ranks call it, with equally many micro-batches."""
 
     def __init__(
-        self, module: TokenModel, folder: Path, config: ModelConfig, device: Device, reshard: bool | None
+        self,
+        module: TokenModel,
+        folder: Path,
+        config: ModelConfig,
+        device: Device,
+        reshard: bool | None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.module = module
         self.device = device
-        room = WHOLE_SHARE * device.capacity / sum(parameter.numel() for parameter in module.parameters())
-        self._keeps_weights = room >= device.dtype.itemsize if reshard is None else not reshard
-        self._root = load_sharded(module, folder, device.mesh, device.dtype)
+        self.adapter = adapter
+        weights = sum(parameter.numel() for parameter in module.parameters())
+        room = WHOLE_SHARE * device.capacity - weights * device.dtype.itemsize
+        self._keeps_weights = room >= 0 if reshard is None else not reshard
+        self._root = load_sharded(module, folder, device.mesh, device.dtype, adapter)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
         module.train()
-        text = module.network.config.get_text_config()
-        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
-        kernel = choose_kernel(device.torch_device, device.dtype, self.head_size)
+        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config))
         self.unpackable_because = enable_packing(module, kernel, device.torch_device)
         if isinstance(module, PolicyModel):
             check_head(module, device.torch_device, device.dtype)
+        gradient_bytes = torch.float32.itemsize * (adapter.parameter_count if adapter else weights)
         # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an unused parameter.
-        has_room = self._keeps_weights and room >= device.dtype.itemsize + torch.float32.itemsize
+        has_room = self._keeps_weights and room >= gradient_bytes
         self._keeps_gradients = has_room and uses_every_layer(module, device.torch_device)
         self.reshard()
         recompute = config.enable_gradient_checkpointing
         if (device.is_gpu if recompute is None else recompute) and module.network.supports_gradient_checkpointing:
             module.network.gradient_checkpointing_enable({"use_reentrant": False})
+            module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
 
     @classmethod
     def policy(
@@ -63,22 +73,36 @@ class ShardedModel:
         temperature: float,
         reshard: bool | None = None,
         frozen: bool = False,
+        seed: int = 0,
     ) -> "ShardedModel":
-        # A frozen model needs no master weights: it computes with the same rounded values either way.
-        dtype = device.dtype if frozen else torch.float32
-        network = build_skeleton(read_architecture(folder, config), dtype, config.trust_remote_code)
-        return cls(PolicyModel(network, temperature), folder, config, device, reshard)
+        network, adapter = _skeleton(folder, config, device, AutoModelForCausalLM, frozen, seed)
+        return cls(PolicyModel(network, temperature), folder, config, device, reshard, adapter)
 
     @classmethod
-    def critic(cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None) -> "ShardedModel":
-        network = build_skeleton(read_architecture(folder, config), torch.float32, config.trust_remote_code, AutoModel)
+    def critic(
+        cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None, seed: int
+    ) -> "ShardedModel":
+        network, adapter = _skeleton(folder, config, device, AutoModel, False, seed)
         add_value_head(network)
-        return cls(ValueModel(network), folder, config, device, reshard)
+        return cls(ValueModel(network), folder, config, device, reshard, adapter)
 
-    def forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
-        """For an empty micro-batch, filler runs, so that this rank takes part in every collective."""
-        columns = self.module(pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device))
+    @classmethod
+    def classifier(cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None) -> "ShardedModel":
+        network, _ = _skeleton(folder, config, device, AutoModelForSequenceClassification, True, 0)
+        return cls(RewardModel(network), folder, config, device, reshard)
+
+    def forward(self, micro_batch: Batch, **options: Any) -> tuple[Tensor, ...]:
+        columns = self.module(self.pack(micro_batch), **options)
         return tuple(column[: len(micro_batch.token_ids)] for column in columns)
+
+    def pack(self, micro_batch: Batch) -> Packed:
+        """For an empty micro-batch, filler runs, so that this rank takes part in every collective."""
+        return pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
+
+    def changing_tensors(self) -> dict[str, Tensor]:
+        """All that training can change: under an adapter, the base weights are not among it."""
+        tensors = stored_tensors(self.module.network)
+        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or not self.adapter}
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
         """A mini-batch's parts. Where there is room, weights are gathered once and gradients are reduced once."""
@@ -104,16 +128,31 @@ class ShardedModel:
         """Every stored tensor in compute precision, gathered a block at a time. The shards may be offloaded."""
         network = self.module.network
         for block in stored_blocks(network):
-            tensors = {name: self._gather(tensor) for name, tensor in block.items()}
+            tensors = {name: self._gather(tensor, self.device.dtype) for name, tensor in block.items()}
+            tensors = self.adapter.merge(tensors) if self.adapter else tensors
             yield from (revert_weight_conversion(network, tensors) if checkpoint_names else tensors).items()
+
+    def whole_adapter(self) -> dict[str, Tensor]:
+        """In fp32 and host memory. Empty if there is no adapter."""
+        weights = self.adapter.weights() if self.adapter else {}
+        return {name: self._gather(shard, torch.float32).to("cpu", copy=True) for name, shard in weights.items()}
 
     def move_to(self, device: torch.device) -> None:
         self.module.to(device)
 
-    def _gather(self, tensor: Tensor) -> Tensor:
+    def _gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, DTensor):
-            return tensor.detach().to(self.device.torch_device, self.device.dtype).full_tensor()  # type: ignore[attr-defined]
+            return tensor.detach().to(self.device.torch_device, dtype).full_tensor()  # type: ignore[attr-defined]
         return tensor.to(self.device.torch_device)
+
+
+def _skeleton(
+    folder: Path, config: ModelConfig, device: Device, kind: Any, frozen: bool, seed: int
+) -> tuple[Any, Adapter | None]:
+    # Frozen weights need no master copy: they compute with the same rounded values either way.
+    dtype = device.dtype if frozen or config.uses_lora else torch.float32
+    network = build_skeleton(read_architecture(folder, config), dtype, config.trust_remote_code, kind)
+    return network, Adapter(network, config, seed) if config.uses_lora else None
 
 
 def with_outputs(batch: Batch, outputs: tuple[Tensor, ...], names: tuple[str, ...]) -> Batch:

@@ -14,20 +14,25 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from config.errors import UserError, first_line
-from rollout.skeleton import stored_tensors
 from workers.update import Learner
 
 log = logging.getLogger("tandem")
 SHARDS, DESCRIPTION = "shards", "config"
 """A role's folders. The second holds the actor's config and tokenizer."""
+TEACHER = "teacher/"
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
 
 def state_of(learner: Learner, parts: list[str]) -> State:
     """The live tensors by name. An optimizer that has not stepped yet has none."""
-    state, moments = {}, learner.optimizer.adamw.state
-    for name, tensor in stored_tensors(learner.model.module.network).items():
+    state: State = {}
+    moments = learner.optimizer.adamw.state
+    if "model" in parts and learner.teacher and learner.teacher.follows:
+        state |= {
+            f"{TEACHER}{name}": tensor.detach() for name, tensor in learner.teacher.model.changing_tensors().items()
+        }
+    for name, tensor in learner.model.changing_tensors().items():
         if "model" in parts:
             state[f"model/{name}"] = tensor.detach()
         if "optimizer" in parts:
@@ -42,12 +47,15 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         for name, parameter in learner.model.module.network.named_parameters():
             if "optimizer" in parts and f"optimizer/{name}/step" in stored:
                 learner.optimizer.allocate_state(parameter)
-        dcp.load(state_of(learner, parts), storage_reader=reader)
+        state, has_teacher = state_of(learner, parts), any(key.startswith(TEACHER) for key in stored)
+        dcp.load({k: v for k, v in state.items() if has_teacher or not k.startswith(TEACHER)}, storage_reader=reader)
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(
             f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "
             "earlier checkpoint with trainer.resume_mode=resume_path and trainer.resume_from_path."
         ) from None
+    if learner.teacher and learner.teacher.follows and not has_teacher:  # The run had none so far.
+        learner.teacher.move_towards_student(1.0)
     learner.version += 1
 
 
@@ -62,7 +70,7 @@ class ShardWriter:
         self._has_committed = False
 
     def start(self, folder: Path, states: dict[str, State], describe: Callable[[Path], None], commit: Commit) -> None:
-        """The first rank then calls `describe` with the folder for the actor's config, and `commit` with the shards."""
+        """The first rank then calls `describe` with the actor's folder, and `commit` with the shards."""
         copies = {
             role: {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
             for role, state in states.items()
@@ -99,7 +107,7 @@ class ShardWriter:
                     file = shards / item.relative_path
                     sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
             if is_first:
-                describe(folder / "actor" / DESCRIPTION)
+                describe(folder / "actor")
                 commit(sizes)
                 self._has_committed = True
         except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.

@@ -15,6 +15,7 @@ from workers.objectives import Objective
 from workers.optimizer import Optimizer
 from workers.reducer import Totals
 from workers.sharded_model import ShardedModel, with_outputs
+from workers.teacher import Teacher
 
 POLICY_OUTPUTS = ("old_log_probs", "entropy")
 ObjectiveFunction = Callable[[tuple[Tensor, ...], Batch, Totals], Objective]
@@ -57,6 +58,7 @@ class Learner:
     """A model that trains, with its optimizer."""
 
     def __init__(self, model: ShardedModel, optimizer: Optimizer, objective: ObjectiveFunction) -> None:
+        self.teacher: Teacher | None = None
         self.model = model
         self.optimizer = optimizer
         self.version = 0
@@ -81,6 +83,8 @@ class Learner:
                 )
             report.grad_norms.append(self.optimizer.step(schedule.rate))
             self.version += math.isfinite(report.grad_norms[-1])
+        if self.teacher:
+            self.teacher.end_step(student_has_changed=any(map(math.isfinite, report.grad_norms)))
         report.computed = [
             rows.only(*POLICY_OUTPUTS) for index in schedule.measured for rows in mini_batches[index].micro_batches
         ]
@@ -89,7 +93,7 @@ class Learner:
         return report
 
     def _backward(self, micro_batch: Batch, totals: Totals, report: UpdateReport) -> tuple[Tensor, ...]:
-        outputs = self.model.forward(micro_batch)
+        outputs = self.model.forward(micro_batch, lesson=self.teacher.lesson(micro_batch) if self.teacher else None)
         if not len(micro_batch):
             outputs[0].sum().backward()
             return tuple(output.detach() for output in outputs)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train on any number of nodes, or on part of one. The arguments are the overrides of trainer.main_ppo:
+# Train on any number of nodes, or on part of one. The arguments are the overrides, after `--entry sft` for SFT:
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 examples/slurm/train.sbatch data.train_files=...
 #

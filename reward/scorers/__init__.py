@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import any_answer, boxed_math, countdown, dapo, deepscaler, geometry, gsm8k
+from reward.scorers import (
+    any_answer,
+    boxed_math,
+    code,
+    countdown,
+    dapo,
+    deepscaler,
+    geometry,
+    gsm8k,
+    multiple_choice,
+    tool_use,
+)
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 DEFAULT_SOURCE = "default"
@@ -21,6 +32,9 @@ SCORERS: dict[str, Scorer] = {
     "deepscaler": deepscaler.compute_score,
     "hiyouga/geometry3k": geometry.compute_score,
     "countdown": countdown.compute_score,
+    "sciknoweval": multiple_choice.compute_score,
+    "tooluse": tool_use.compute_score,
+    **dict.fromkeys(code.SOURCES, code.compute_score),
 }
 
 

@@ -21,29 +21,35 @@ if COMPAT.is_dir():
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
 SWITCHED_ON = "|".join(
     [
-        r"(reward_model.enable|distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
-        r"(ulysses_sequence_parallel_size|expert_parallel_size|lora_rank|fsdp_size)=(?!(1|0|-1)$)",
-        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|lora_adapter_path=|sandbox_fusion.url=",
+        r"(distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
+        r"(ulysses_sequence_parallel_size|expert_parallel_size|fsdp_size)=(?!(1|0|-1)$)",
+        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
     ]
 )
+PRESETS = (None, "ppo_trainer", "sdpo", "baseline_grpo")
 
 
-def is_plain_ppo(launch):
-    return launch["entry"] == "ppo" and launch["config_name"] in (None, "ppo_trainer")
-
-
-@pytest.mark.parametrize("launch", list(filter(is_plain_ppo, LAUNCHES)), ids=lambda launch: launch["id"])
+@pytest.mark.parametrize(
+    "launch", [one for one in LAUNCHES if one["config_name"] in PRESETS], ids=lambda one: one["id"]
+)
 def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
+    line = [
+        f"--entry={launch['entry']}",
+        f"--config-name={launch['config_name'] or 'ppo_trainer'}",
+        *launch["overrides"],
+    ]
     last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
     if any(re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE) for key, value in last_values.items()):
         with pytest.raises(UserError) as refusal:
-            job_of(*launch["overrides"])
+            job_of(*line)
         assert [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)] == []
     else:
-        assert all("\n" not in remark for remark in remarks(job_of(*launch["overrides"])))
+        assert all("\n" not in remark for remark in remarks(job_of(*line)))
 
 
-@pytest.mark.parametrize("key", [key for key in KEYS if "ppo" in key["entry"]], ids=lambda key: key["key"])
+@pytest.mark.parametrize("key", KEYS, ids=lambda key: key["key"])
 def test_every_key_is_known(key):
-    _, problems = interpret(written_keys([*REQUIRED, f"{key['key']}={key['example']}"], None, "ppo_trainer"))
-    assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []
+    written = written_keys([*REQUIRED, f"{key['key']}={key['example']}"], None, "ppo_trainer")
+    for entry in key["entry"].split("+"):
+        _, problems = interpret(written, supervised=entry == "sft")
+        assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []

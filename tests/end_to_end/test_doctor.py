@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import transformers
 import transformers as tf
 
 from config.errors import UserError
@@ -151,7 +152,10 @@ def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
 )
 def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
     kind(vocab_size=512).save_pretrained(tmp_path / "real")
-    assert write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", is_critic=False) < 1e7
+    assert (
+        write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", transformers.AutoModelForCausalLM)
+        < 1e7
+    )
     model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
     assert model(**model.dummy_inputs).logits.isfinite().all()
     assert set(getattr(model.config, "layer_types", None) or ()) == set(getattr(kind(), "layer_types", None) or ())

@@ -15,13 +15,13 @@ from trainer.correction import corrected
 from trainer.kl_penalty import KlController, TokenRewards
 from trainer.meter import Meter
 from trainer.scoring import Scorer
+from workers.distillation import divergence, sampled_token_loss, top_k_divergence
 from workers.kl import kl_estimate
 from workers.objectives import actor_objective, critic_objective
 from workers.reducer import Rows, Totals, aggregate
 
 pytestmark = pytest.mark.reference
 CASES = json.loads(Path(__file__).with_name("algorithms.json").read_text())
-NOT_OFFERED = ("sdpo_loss",)
 COLUMNS = {
     "token_level_rewards": "rewards",
     "values": "values",
@@ -29,6 +29,7 @@ COLUMNS = {
     "advantages": "advantages",
     "reward_baselines": "baselines",
     "old_log_prob": "old_log_probs",
+    "old_log_probs": "old_log_probs",
     "ref_log_prob": "ref_log_probs",
     "rollout_log_prob": "sampler_log_probs",
     "rollout_is_weights": "importance_weights",
@@ -73,6 +74,28 @@ def policy_loss(params, inputs, name):
     totals = Totals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
     objective = actor_objective((log_probs, None), batch, totals, config, schema.RolloutCorrectionConfig())
     return outputs_of(objective, batch, "grad_log_prob", log_probs)
+
+
+def sdpo_loss(params, inputs):
+    rows = inputs.get("self_distillation_mask", [1] * len(inputs["response_mask"]))
+    mask = np.array(inputs["response_mask"]) * np.array(rows)[:, None]
+    batch = batch_of(inputs | {"response_mask": mask, "advantages": np.full(mask.shape, np.nan)})
+    own = schema.DistillationConfig(
+        alpha=params["alpha"], is_clip=params["is_clip"], distillation_add_tail=params.get("add_tail")
+    )
+    kind, loss = {
+        "sampled_token": ("", lambda student, teacher: sampled_token_loss(student[:, 0], teacher[:, 0])),
+        "topk": ("topk_", lambda student, teacher: top_k_divergence(student, teacher, own)),
+        "full": ("all_", lambda student, teacher: divergence(student, teacher, own.alpha)),
+    }[params["variant"]]
+    student, teacher = (variable(inputs[f"{who}_{kind}log_probs"]) for who in ("student", "teacher"))
+    per_token = loss(student.view(len(batch.mask), -1), teacher.detach().view(len(batch.mask), -1))
+    outputs = (variable(inputs.get("student_log_probs", np.zeros(len(batch.mask)))), None, per_token)
+    config = schema.ActorConfig(
+        policy_loss=schema.PolicyLossConfig("sdpo"), self_distillation=own, loss_agg_mode=params["loss_agg_mode"]
+    )
+    objective = actor_objective(outputs, batch, totals_of(batch), config, schema.RolloutCorrectionConfig())
+    return outputs_of(objective, batch, f"grad_student_{kind}log_probs", student)
 
 
 def value_loss(params, inputs):
@@ -128,15 +151,13 @@ def overlong_penalty(params, inputs):
     pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
     scorer = Scorer(schema.Config(reward=reward), pool, lambda: None)
-    scored = scorer.add_scores(batch.with_columns(texts=objects([""] * len(batch))), {0: mock.Mock()})
+    scored = scorer.add_scores(batch.with_columns(texts=objects([""] * len(batch))), {0: mock.Mock(style="rule")})
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["function"])
 def test_case(case):
     runner, *name = case["function"].split(".")
-    if runner in NOT_OFFERED:
-        pytest.skip(f"Tandem does not offer {runner}")
     found = globals()[runner](case["params"], case["inputs"], *name)
     for output, values in case["outputs"].items():
         expected = np.ravel(values)

@@ -34,7 +34,9 @@ def config_with(*overrides):
 
 def job_of(*arguments):
     """The config of a command line, after all checks that need no file."""
-    [config] = load_jobs(Parser("test", "").parse_intermixed_args(list(map(str, arguments))), setting_problems)
+    [config] = load_jobs(
+        Parser("test", "", entry=None).parse_intermixed_args(list(map(str, arguments))), setting_problems
+    )
     return config
 
 

@@ -44,10 +44,21 @@ FAMILIES = {
         },
     ),
 }
+CHAT_MARKS = ("<|im_start|>", "<|im_end|>")
+# In Qwen3's manner: tools in a system turn, and thinking only in the turns after the last question.
+CHAT_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% set is_past = messages[loop.index :] | selectattr('role', 'eq', 'user') | list %}"
+    "{{ m.content.split('</think>')[-1] if is_past else m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 UNPACKABLE = ("gemma2", "qwen3_5")
 
 
-def byte_tokenizer():
+def byte_tokenizer(template=TEMPLATE, special=()):
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -55,7 +66,11 @@ def byte_tokenizer():
     # Both encoding and the template write a start token, as Llama's do.
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return tf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+        extra_special_tokens=list(special),
     )
 
 
@@ -74,6 +89,44 @@ def write_model(folder, family, critic=False):
     model.save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_chat_model(folder, template=CHAT_TEMPLATE):
+    """A base model: its template ends a turn with a token that is not yet its end of sequence."""
+    byte_tokenizer(template, CHAT_MARKS).save_pretrained(write_model(folder, "llama"))
+    return folder
+
+
+def write_classifier(folder, family="llama", **changes):
+    """With a template and token numbers of its own."""
+    torch.manual_seed(2)
+    if family == "bert":
+        config = tf.BertConfig(**SIZES | {"pad_token_id": 0, "num_labels": 1} | changes)
+    else:
+        config = architecture(family, **{"num_labels": 1} | changes)
+    tf.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    byte_tokenizer(CHAT_TEMPLATE.replace("<|im_end|>\n{% endfor", "<|im_end|>{% endfor"), CHAT_MARKS).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def write_adapter(folder, model, **settings):
+    """By stock peft, and with no zeros in it."""
+    import peft
+
+    torch.manual_seed(3)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    )
+    peft.get_peft_model(stock_model(model), config).save_pretrained(folder)
+    return folder
+
+
+def stock_adapted(model, adapter):
+    import peft
+
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval().base_model.model
 
 
 def stock_model(folder):

@@ -37,8 +37,12 @@ def _at_predictors(batch, run):
     return pad_sequence(spans, batch_first=True)
 
 
+def logits(model, batch):
+    return _at_predictors(batch, lambda **inputs: model(**inputs).logits)
+
+
 def log_probs_and_entropy(model, batch, temperature=1.0):
-    log_probs = (_at_predictors(batch, lambda **inputs: model(**inputs).logits) / temperature).log_softmax(-1)
+    log_probs = (logits(model, batch) / temperature).log_softmax(-1)
     picked = log_probs.gather(-1, padded(batch, batch.token_ids).long()[..., None])[..., 0]
     return picked, -(log_probs.exp() * log_probs).sum(-1)
 
@@ -66,7 +70,8 @@ def ppo_losses(log_probs, old_log_probs, advantages):
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()
-    return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()}
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in trained.items()}
 
 
 def relative_error(found, expected):

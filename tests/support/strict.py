@@ -56,17 +56,17 @@ class StrictWorker(ColocatedWorker):
         self.engine = StrictEngine(super().build_engine(name))
         return self.engine
 
-    def _admit(self, role, model, *arguments):
+    def _admit(self, role, model):
         def require_room(*_):
             assert not self.engine.awake, f"the {role} computed while the engine held the memory"
 
         model.module.register_forward_pre_hook(require_room)
-        super()._admit(role, model, *arguments)
+        super()._admit(role, model)
 
-    def _train(self, role, config, objective, *arguments):
+    def _train(self, role, config, objective):
         def poisoned(*inputs, config):
             found = objective(*inputs, config)
             self.updates += 1
             return type(found)(found.loss * torch.nan) if self.updates == 2 else found
 
-        super()._train(role, config, poisoned if role == "actor" else objective, *arguments)
+        super()._train(role, config, poisoned if role == "actor" else objective)

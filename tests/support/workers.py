@@ -30,7 +30,7 @@ class OpenWorker(ColocatedWorker):
     def start_over(self, config, with_critic):
         self.__init__(config)
         self.device = Device.of_this_rank("cpu", config.trainer.precision)
-        self.start_engine(config.rollout.name)
+        self.start_engine(None if config.supervised else config.rollout.name)
         facts = self.load_models(with_critic)
         self.recorded = {role: [] for role in self.learners}
         for role, learner in self.learners.items():
@@ -39,7 +39,7 @@ class OpenWorker(ColocatedWorker):
 
     def _recording(self, role, step):
         def record_and_step(rate):
-            named = self.models[role].module.network.named_parameters()
+            named = [(n, p) for n, p in self.models[role].module.network.named_parameters() if p.requires_grad]
             self.recorded[role].append(
                 {n: (torch.zeros_like(p) if p.grad is None else p.grad).full_tensor().clone() for n, p in named}
             )
@@ -64,10 +64,11 @@ def open_workers(count):
     with RayWorkerGroup(RayResourcePool([count], use_gpu=False), worker, worker_env=vllm_environment("cpu")) as group:
         group.connect()
 
-        def load(folder, *overrides, critic=None):
+        def load(folder, *overrides, critic=None, supervised=False):
             basics = [f"{MODEL}.path={folder}", f"{ROLLOUT}.name=hf", "trainer.device=cpu", "trainer.precision=fp32"]
             lengths = ["data.max_prompt_length=64", "data.max_response_length=32"]
             config = config_with(*basics, *lengths, f"critic.model.path={critic or folder}", *overrides)
+            config = config.with_values({"supervised": supervised})
             return Workers(config, group, group.start_over(config, critic is not None)[0])
 
         yield load

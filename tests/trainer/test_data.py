@@ -10,7 +10,7 @@ from rollout.tokenizer import Tokenizer
 from tests.support.launches import MODEL, config_with, verl_row, write_parquet
 from tests.support.models import BOS
 from trainer.data import files
-from trainer.data.prompts import load_prompts
+from trainer.data.splits import load_splits
 
 ROWS = [verl_row(f"Caf\xe9 {n}\u2028?", truth=str(n), index=n) for n in range(3)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -27,7 +27,7 @@ def load(tmp_path, tiny_model):
         tokenizer = Tokenizer(tiny_model(), config.model)
         if not template:
             tokenizer.backend.chat_template = None
-        return load_prompts(config, tokenizer)[split]
+        return load_splits(config, tokenizer)[split]
 
     return load
 

@@ -6,7 +6,7 @@ import pytest
 from rollout.batch import Prompt
 from rollout.engine import Sampling
 from rollout.episodes import Episode
-from tests.support.launches import ROLLOUT, needs_vllm
+from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
 from trainer.metrics import policy_metrics
 
@@ -44,18 +44,18 @@ def large_update(workers, batch):
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"),
+    ("family", "precision", "rank"),
     [
-        ("llama", "bf16"),
-        ("llama", "fp32"),
-        ("qwen2", "bf16"),
-        ("qwen2", "fp32"),
-        ("qwen3_moe", "bf16"),
-        ("mixtral", "bf16"),
+        ("llama", "bf16", 0),
+        ("llama", "fp32", 0),
+        ("qwen2", "bf16", 4),
+        ("qwen2", "fp32", 4),
+        ("qwen3_moe", "bf16", 0),
+        ("mixtral", "bf16", 0),
     ],
 )
-def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family, precision):
-    workers = load(tiny_model(family), f"trainer.precision={precision}")
+def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family, precision, rank):
+    workers = load(tiny_model(family), f"trainer.precision={precision}", f"{MODEL}.lora_rank={rank}")
     batch, before = sample(workers)
     assert before < LIMIT[precision]
     for version in (1, 2):

@@ -1,6 +1,7 @@
 """Whether the run folder can take what the run will write."""
 
 import shutil
+from typing import NamedTuple
 
 from config.findings import Finding
 from config.paths import is_writable, nearest_existing
@@ -11,15 +12,28 @@ from trainer.checkpoint import step_folders
 BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
 
 
-def folder_finding(config: Config, parameters: dict[str, int]) -> Finding:
-    """`parameters` counts those of each role that trains."""
+class Size(NamedTuple):
+    """In parameters."""
+
+    whole: int
+    trained: int
+
+
+def folder_finding(config: Config, sizes: dict[str, Size]) -> Finding:
+    """`sizes` has the roles that train."""
     trainer = config.trainer
     folder = trainer.run_folder
     if not is_writable(folder):
         return Finding("folder", "fail", f"trainer.default_local_dir: cannot write to {folder}. Choose another.")
-    model = BYTES["hf_model"] * parameters.get("actor", 0)
-    contents = config.saved_contents(list(parameters))
-    one = sum(count * BYTES[part] for role, count in parameters.items() for part in contents.get(role, ()))
+    actor, contents = sizes.get("actor", Size(0, 0)), config.saved_contents(list(sizes))
+    model = BYTES["hf_model"] * actor.whole
+    one = sum(
+        BYTES[part] * (sizes[role].whole if part == "hf_model" else sizes[role].trained)
+        for role, parts in contents.items()
+        for part in parts
+    )
+    if one and config.distillation and config.distillation.teacher_follows:
+        one += BYTES["model"] * actor.trained
     free = shutil.disk_usage(nearest_existing(folder)).free
     text = f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {one / 2**30:,.1f} "
     text += f"and the final model {model / 2**30:,.1f}."

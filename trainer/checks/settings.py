@@ -34,6 +34,10 @@ def setting_problems(config: Config) -> Iterator[str]:
     estimator = config.algorithm.adv_estimator
     if config.critic.enable is False and estimator in ESTIMATORS and ESTIMATORS[estimator].needs_critic:
         yield f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Choose another, such as grpo."
+    if config.distillation and estimator in ESTIMATORS:
+        needs = ESTIMATORS[estimator]
+        if needs.needs_critic or needs.needs_greedy_baseline:
+            yield f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is wasted. Use grpo."
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
 
@@ -50,7 +54,10 @@ def remarks(config: Config) -> Iterator[str]:
             "With top_p or top_k, the sampler's log-probs are those of the cut distribution, above the trainer's. "
             f"That skews rollout correction. Set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
         )
-    if ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
+    if config.supervised and f"{ACTOR}.optim.lr" not in config.given and config.actor.optim.lr > 1e-4:
+        yield f"optim.lr is {config.actor.optim.lr:g}, as in verl. Full fine-tuning mostly takes about 1e-5."
+    reads_advantages = not (config.supervised or config.distillation)
+    if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
     saved = {*config.actor.checkpoint.save_contents}
     if not config.trainer.val_only and not (config.trainer.keeps_checkpoints and "model" in saved):

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from config.errors import UserError, first_line
 from config.schema import MODEL, DataConfig
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example, Messages
 
+Item = TypeVar("Item")
 # TinyZero's form for base models: a dialogue that breaks off inside the assistant's turn.
 OPEN_DIALOGUE = re.compile(r"(^|\n)User:.*\nAssistant:([^\n]*\n?<think>)?\s*\Z", re.DOTALL)
 CHATML_TURN = "<|im_start|>assistant"
@@ -43,16 +45,28 @@ class PromptEncoder:
                 del ids[0]
         return encoded
 
+    def with_system_prompt(self, messages: Messages) -> Messages:
+        if self._config.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self._config.system_prompt}, *messages]
+        return messages
+
+    def render(self, messages: Messages, place: str, **options: Any) -> str:
+        try:
+            return self.tokenizer.render(messages, **self._config.apply_chat_template_kwargs | options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UserError(f"{place}: the chat template fails: {first_line(error)}") from None
+
+    def uses_template(self, messages: Messages) -> bool:
+        forced = self._config.apply_chat_template
+        return self._has_template and not self._is_finished(messages) if forced is None else forced
+
     def _text(self, example: Example) -> tuple[str, bool]:
         """The text, and whether the template wrote it."""
         config, messages = self._config, example.messages
-        templated = config.apply_chat_template
-        if templated is None:
-            reason = FINISHED if self._is_finished(messages) else None if self._has_template else NO_TEMPLATE
-            self.untemplated.update(filter(None, [reason]))
-            templated = reason is None
-        if config.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": config.system_prompt}, *messages]
+        templated = self.uses_template(messages)
+        if not templated and config.apply_chat_template is None:
+            self.untemplated[FINISHED if self._is_finished(messages) else NO_TEMPLATE] += 1
+        messages = self.with_system_prompt(messages)
         if not templated:
             if sum(message["role"] != "system" for message in messages) > 1:
                 raise UserError(
@@ -60,12 +74,7 @@ class PromptEncoder:
                     f"template. Leave data.apply_chat_template on, or set {MODEL}.custom_chat_template."
                 )
             return "\n\n".join(message["content"] for message in messages), False
-        try:
-            return self.tokenizer.render(messages, **config.apply_chat_template_kwargs), True
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise UserError(
-                f"{example.place}, column {config.prompt_key}: the chat template fails: {first_line(error)}"
-            ) from None
+        return self.render(messages, f"{example.place}, column {config.prompt_key}"), True
 
     def _is_finished(self, messages: Messages) -> bool:
         if len(messages) > 1:
@@ -89,7 +98,7 @@ class PromptEncoder:
         return []
 
 
-def truncate(ids: list[int], limit: int, side: str) -> list[int]:
+def truncate(ids: list[Item], limit: int, side: str) -> list[Item]:
     if len(ids) <= limit:
         return ids
     head = {"left": 0, "middle": limit // 2}.get(side, limit)

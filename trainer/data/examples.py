@@ -4,10 +4,10 @@ import ast
 import json
 import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from config.errors import suggestion
-from config.schema import DataConfig
+from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 
 Messages = list[dict[str, Any]]
@@ -32,6 +32,9 @@ class Example(NamedTuple):
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    """For SFT, the variables of the chat template."""
+    style: Literal["rule", "model", "none"] = "rule"
+    """What scores a response."""
 
     def sample(self, response: str) -> dict[str, Any]:
         """The arguments of a reward function."""
@@ -52,32 +55,36 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
     }
 
 
-def read_example(place: str, row: dict[str, Any], config: DataConfig, needs_truth: bool) -> Example:
-    others = dict(row)
-    if config.prompt_key not in row:
-        raise BadRowError(config.prompt_key, _absent(config.prompt_key, row, "data.prompt_key"))
-    messages = _messages(others.pop(config.prompt_key), config.prompt_key)
-    for column, kind in ((config.image_key, "images"), (config.video_key, "video")):
-        if others.pop(column, None):
-            raise BadRowError(column, f"Tandem does not train on {kind}. Use text rows.")
-    truth_column = config.answer_key or "reward_model.ground_truth"
-    if config.answer_key:
-        if config.answer_key not in row:
-            raise BadRowError(config.answer_key, _absent(config.answer_key, row, "data.answer_key"))
-        ground_truth = others.pop(config.answer_key, row[config.answer_key])
-    else:
-        ground_truth = _mapping(others.pop("reward_model", None), "reward_model").get("ground_truth")
-    if needs_truth and (ground_truth is None or ground_truth == "" or ground_truth != ground_truth):
-        raise BadRowError(
-            truth_column,
-            "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
-            "or set custom_reward_function.path.",
-        )
-    data_source = others.pop(config.reward_fn_key, None)
+def read_example(place: str, row: Row, config: Config) -> Example:
+    data, others = config.data, dict(row)
+    messages = read_messages(column_of(row, data.prompt_key, "data.prompt_key"), data.prompt_key)
+    refuse_media(row, config)
+    for column in (data.prompt_key, data.image_key, data.video_key):
+        others.pop(column, None)
+    scoring = _mapping(others.get("reward_model"), "reward_model")
+    others.pop(data.answer_key or "reward_model", None)
+    truth = column_of(row, data.answer_key, "data.answer_key") if data.answer_key else scoring.get("ground_truth")
+    style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
+    lacks_truth = truth is None or truth == "" or truth != truth
+    if lacks_truth and style == "rule" and not config.reward.custom_reward_function.path:
+        if not (config.distillation and config.distillation.teacher_path):
+            raise BadRowError(
+                data.answer_key or "reward_model.ground_truth",
+                "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
+                "or set custom_reward_function.path.",
+            )
+        style = "none"
+    source = others.pop(data.reward_fn_key, None)
     extra_info = _mapping(others.pop("extra_info", None), "extra_info")
     return Example(
-        place, messages, DEFAULT_SOURCE if data_source is None else str(data_source), ground_truth, others | extra_info
+        place, messages, DEFAULT_SOURCE if source is None else str(source), truth, others | extra_info, style
     )
+
+
+def refuse_media(row: Row, config: Config) -> None:
+    for column, kind in ((config.data.image_key, "images"), (config.data.video_key, "video")):
+        if row.get(column):
+            raise BadRowError(column, f"Tandem does not train on {kind}. Use text rows.")
 
 
 def depth_exceeds(value: Any, limit: int) -> bool:
@@ -105,14 +112,17 @@ def column_with_bad_text(row: dict[str, Any]) -> str | None:
     )
 
 
-def _absent(column: str, row: dict[str, Any], key: str) -> str:
-    return f"it is missing.{suggestion(column, map(str, row))} The row has {', '.join(map(str, row))[:200]}; see {key}."
+def column_of(row: Row, column: str, key: str) -> Any:
+    if column not in row:
+        has = ", ".join(map(str, row))[:200]
+        raise BadRowError(column, f"it is missing.{suggestion(column, map(str, row))} The row has {has}; see {key}.")
+    return row[column]
 
 
-def _messages(prompt: Any, column: str) -> Messages:
+def read_messages(prompt: Any, column: str) -> Messages:
     if isinstance(prompt, str):
         stored = STORED_MESSAGES.match(prompt)
-        prompt = _parse(prompt, column) if stored else [{"role": "user", "content": prompt}]
+        prompt = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt:
         hint = ' If pandas wrote the file by column, use orient="records".' if isinstance(prompt, dict) else ""
         raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}")
@@ -140,7 +150,7 @@ def _message(message: Any, column: str) -> dict[str, Any]:
 
 def _mapping(value: Any, column: str) -> dict[str, Any]:
     if isinstance(value, str) and value.strip():
-        value = _parse(value, column)
+        value = parse_stored(value, column)
     if not value or value != value:  # pandas fills gaps with NaN.
         return {}
     if not isinstance(value, dict):
@@ -148,7 +158,7 @@ def _mapping(value: Any, column: str) -> dict[str, Any]:
     return value
 
 
-def _parse(text: str, column: str) -> Any:
+def parse_stored(text: str, column: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     if len(text) <= LONGEST_LITERAL:

@@ -13,6 +13,7 @@ from trainer.data.files import read_rows
 
 log = logging.getLogger("tandem")
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
+FROM_SDPO = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."
 BOXED = "Reason step by step, and put the final answer in \\boxed{}."
 
 
@@ -20,17 +21,20 @@ BOXED = "Reason step by step, and put the final answer in \\boxed{}."
 class DataSet:
     data_source: str
     on_hub: dict[str, tuple[str, str]]
-    """By split: the repository, and the pattern of the files in it."""
+    """By split: the repository, and the pattern of the files in it. Empty for a set that is published elsewhere."""
     question: str
     solution: str
     instruction: str
     final_answer: Callable[[str], str | None] = str.strip
 
     def build(self, source: Path | None) -> dict[str, list[Row]]:
+        if source is None and not self.on_hub:
+            raise UserError(f"{self.data_source} is not on the hub. {FROM_SDPO}")
         if source is None:
             files = {split: _from_hub(*place) for split, place in self.on_hub.items()}
         else:
-            files = {split: _in_folder(source.expanduser(), split, place) for split, place in self.on_hub.items()}
+            places = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
+            files = {split: _in_folder(source.expanduser(), split, place) for split, place in places.items()}
         if not files["train"]:
             raise UserError(f"--source must name a folder that holds train.jsonl or train.parquet, unlike {source}.")
         return {split: self._rows(split, found) for split, found in files.items() if found}
@@ -45,10 +49,12 @@ class DataSet:
             if not (answer := self.final_answer(solution)):
                 log.warning("%s has no final answer, and is left out.", place)
                 continue
-            prompt = f"{question} {self.instruction}"
+            prompt = f"{question} {self.instruction}" if self.instruction else question
             row = verl_row(
                 self.data_source, prompt, answer, split=split, index=len(rows), question=question, answer=solution
             )
+            if isinstance(system := item.get("system"), str) and system.strip():
+                row["prompt"].insert(0, {"role": "system", "content": _text(item, "system")})
             rows.append(row | {"images": item["images"]} if "images" in item else row)
         if not rows:
             raise UserError(f"There are no usable rows in {files[0]}.")
@@ -119,6 +125,7 @@ DATA_SETS = {
         "answer",
         BOXED,
     ),
+    **{name: DataSet(name, {}, "prompt", "answer", "") for name in ("sciknoweval", "tooluse")},
     "geo3k": DataSet(
         "hiyouga/geometry3k",
         _splits("hiyouga/geometry3k", "data"),

@@ -4,27 +4,30 @@ import os
 import pickle
 import tempfile
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from config.errors import UserError
 from config.schema import DataConfig
-from trainer.data.examples import SURROGATE, BadRowError, Example, column_with_bad_text, depth_exceeds, read_example
+from trainer.data.examples import SURROGATE, BadRowError, Example, Row, column_with_bad_text, depth_exceeds
 from trainer.data.files import PlacedRow, too_deep, too_large
 
 BAD_ROWS_SHOWN = 10
 
 
 class ExampleStore:
-    def __init__(self, rows: Iterable[PlacedRow], config: DataConfig, needs_truth: bool) -> None:
+    def __init__(self, rows: Iterable[PlacedRow], config: DataConfig, read: Callable[[str, Row], Example]) -> None:
+        self._read = read
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, and goes when it is collected.)
         self._offsets = array("q", [0])
         self.prompt_bytes = array("q")
         self.first_place_of_source: dict[str, str] = {}
+        """Of the rows that a rule scores."""
+        self.styles: set[str] = set()
         problems = []
         try:
             for place, row in rows:
                 try:
-                    self._add(place, row, config, needs_truth)
+                    self._add(place, row, config)
                 except BadRowError as error:
                     problems.append(f"{place}, {error}")
                 if len(problems) == BAD_ROWS_SHOWN:
@@ -44,12 +47,12 @@ class ExampleStore:
         start, end = self._offsets[row], self._offsets[row + 1]
         return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
 
-    def _add(self, place: str, row: object, config: DataConfig, needs_truth: bool) -> None:
+    def _add(self, place: str, row: object, config: DataConfig) -> None:
         if not isinstance(row, dict):
             raise UserError(f"{place} must be an object with named columns, not {row!r:.60}.")
         if depth_exceeds(row, config.max_row_depth):
             raise too_deep(place)
-        example = read_example(place, row, config, needs_truth)
+        example = self._read(place, row)
         stored = pickle.dumps(tuple(example))
         if len(stored) > config.max_row_bytes:
             raise too_large(place, config.max_row_bytes)
@@ -59,4 +62,6 @@ class ExampleStore:
         self._file.write(stored)
         self._offsets.append(self._offsets[-1] + len(stored))
         self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages))
-        self.first_place_of_source.setdefault(example.data_source, place)
+        self.styles.add(example.style)
+        if example.style == "rule":
+            self.first_place_of_source.setdefault(example.data_source, place)

@@ -1,0 +1,102 @@
+"""Whether the models of a launch suit it and each other. No weights are loaded."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from config.errors import UserError, first_line
+from config.findings import Finding
+from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config, ModelConfig
+from rollout.model_files import is_at_hand, model_folder
+from rollout.skeleton import build_skeleton, context_window, read_architecture
+from rollout.tokenizer import Tokenizer
+from trainer.checks.output import Size
+from trainer.models import NamedModel
+from trainer.resume import fingerprint
+from workers.adapter import Adapter
+from workers.adapter_files import SETTINGS_FILE, StoredAdapter
+
+
+def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenizer) -> Iterator[str]:
+    text = read_architecture(folders["actor"], config.model).get_text_config()
+    parallel, heads = config.rollout.tensor_model_parallel_size, getattr(text, "num_attention_heads", 1)
+    shared = getattr(text, "num_key_value_heads", None) or heads
+    if heads % parallel or (shared % parallel and parallel % shared):
+        yield (
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
+            f"and {shared} key-value heads. Choose a divisor of both."
+        )
+    length = config.context_length
+    if length > (window := context_window(text) or length):
+        limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"
+        yield (
+            f"{limit} is {length} tokens, but the model's context holds {window}. Lower that, or set "
+            "actor_rollout_ref.model.override_config.max_position_embeddings."
+        )
+    if "critic" in folders:
+        vocabulary = read_architecture(folders["critic"], config.critic.model).get_text_config().vocab_size
+        if vocabulary < min(len(tokenizer.backend), text.vocab_size):
+            yield (
+                f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "
+                f"{len(tokenizer.backend)}. Choose a critic with the same tokenizer."
+            )
+    if "teacher" in folders:
+        theirs, ours = (
+            Tokenizer(folders["teacher"], config.teacher_model).backend.get_vocab(),
+            tokenizer.backend.get_vocab(),
+        )
+        if foreign := sorted((number, token) for token, number in ours.items() if theirs.get(token) != number):
+            yield (
+                f"{DISTILLATION}.teacher_path numbers {len(foreign):,} of the student's tokens differently, such as "
+                f"{foreign[0][1]!r}. Choose a teacher with the same vocabulary."
+            )
+    if "reward" in folders:
+        yield from _reward_model_problems(config, folders["reward"])
+
+
+def _reward_model_problems(config: Config, folder: Path) -> Iterator[str]:
+    model = config.reward.reward_model.model
+    architecture, start = read_architecture(folder, model), f"{REWARD_MODEL}.model_path: {model.path}"
+    if any(name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in architecture.architectures or ()):
+        yield f"{start} writes text, and is no sequence classifier. To let it judge, see examples/judge."
+    elif architecture.num_labels != 1:
+        yield f"{start} has {architecture.num_labels} labels. Name a classifier with one output."
+    if not Tokenizer(folder, model).backend.chat_template:
+        yield f"{start} has no chat template. Set {REWARD_MODEL}.custom_chat_template to the form it was trained on."
+
+
+def measure(role: str, model: NamedModel, folder: Path) -> Size:
+    """Raises unless the model can be built, with its adapter."""
+    settings, architecture = model.settings, read_architecture(folder, model.settings)
+    try:
+        skeleton: Any = build_skeleton(architecture, torch.float32, settings.trust_remote_code, model.kind)
+    except Exception as error:  # Each family validates its config in its own way.
+        raise UserError(
+            f"{settings.path} cannot be built as the {role}'s language model: {first_line(error):.200}"
+        ) from None
+    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    return Size(parameters, Adapter(skeleton, settings).parameter_count if settings.uses_lora else parameters)
+
+
+def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
+    """Two models of one family can have the same shapes, so only the adapter's own record tells them apart."""
+    adapter = StoredAdapter(model.lora_adapter_path or "")
+    base = str(adapter.settings.get("base_model_name_or_path") or model.path)
+    if base == model.path:
+        return
+    text = f"lora_adapter_path: {adapter.folder} was trained on {base}"
+    if all(map(_has_weights_here, (base, model.path))):
+        if len({fingerprint(model_folder(path, "lora_adapter_path")) for path in (base, model.path)}) > 1:
+            cure = f"Start from that model or, if you mean it, change base_model_name_or_path in {SETTINGS_FILE}."
+            yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {cure}")
+    elif Path(base).name != Path(model.path).name:
+        yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")
+
+
+def _has_weights_here(path: str) -> bool:
+    try:
+        return is_at_hand(path) and bool(model_folder(path, "lora_adapter_path"))
+    except (UserError, ValueError):  # The second is the hub's, for a path that is no id.
+        return False

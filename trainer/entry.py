@@ -1,0 +1,48 @@
+"""What the training commands share: from a command line to its runs."""
+
+import logging
+import os
+
+import yaml
+
+from config.caches import use_writable_caches
+from config.errors import UserError
+from config.launch_line import Parser
+from config.load import load_jobs
+from config.schema import SETTINGS
+from config.sft_names import sft_settings
+from config.show import help_text, shareable
+from trainer.checks.report import heed
+from trainer.checks.settings import remarks, setting_problems
+
+log = logging.getLogger("tandem")
+
+
+def train(entry: str, description: str, arguments: list[str]) -> None:
+    parser = Parser(f"python -m trainer.main_{entry}", description, entry)
+    parser.add_argument("-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train")
+    parser.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
+    options = parser.parse_intermixed_args(arguments)
+    if options.help:
+        print(parser.format_help(), help_text(sft_settings() if entry == "sft" else SETTINGS), sep="\n")
+        return
+    if options.cfg:
+        print(yaml.safe_dump_all(map(shareable, load_jobs(options, lambda _: ())), sort_keys=False), end="")
+        return
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError(
+            f"Tandem starts its own workers, so it cannot run under torchrun. Run `{parser.prog}` once, with "
+            "trainer.n_gpus_per_node and trainer.nnodes."
+        )
+    jobs = load_jobs(options, setting_problems)
+    for line in dict.fromkeys(line for config in jobs for line in remarks(config)):
+        log.warning("note: %s", line)
+    if accepted := jobs[0].accepted:
+        doctor = "python -m trainer.doctor --only config" + " --entry sft" * (entry == "sft")
+        log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
+    heed(use_writable_caches())
+    # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
+    from trainer.launch import launch
+
+    for config in jobs:
+        launch(config)
