@@ -32,7 +32,10 @@ async def compute_score(
     deadline_s: float = 15.0,
     wait_s: float = 1.0,
 ) -> dict[str, Any]:
-    """Each attempt has `deadline_s`, and all must fit into reward.timeout_s. An exception leaves the sample out."""
+    """Each attempt has `deadline_s`, and all must fit into reward.timeout_s. An exception leaves the sample out.
+
+    The judge sees the question if the row has a `question` column, or such a field in `extra_info`.
+    """
     case = {"question": extra_info.get("question"), "reference": ground_truth, "answer": solution_str}
     messages = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": json.dumps(case, default=str)}]
     for attempt in range(attempts - 1):

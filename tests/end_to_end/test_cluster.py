@@ -9,7 +9,7 @@ import pytest
 
 from single_controller.ray.cluster import short_temp_folder
 from tests.support.hosts import two_hosts
-from tests.support.launches import command, letter_task, read_metrics, series, wait_until
+from tests.support.launches import command, letter_task, read_metrics, series, sft_task, wait_until
 
 SECRET = "hf_hunter2hunter2"
 SIZES = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=200000000"]
@@ -78,6 +78,15 @@ def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny
     assert done.returncode != 0
     assert f"({cluster.other.address}) cannot see the driver's {local}/run" in done.stdout
     assert "exit code 2" in done.stdout
+
+
+@pytest.mark.slow
+def test_sft_across_both_hosts(cluster, tmp_path, tiny_model):
+    line = [*sft_task(tmp_path, tiny_model()), "trainer.nnodes=2", "trainer.total_training_steps=8"]
+    cluster.head.run(*command("main_sft", *line), cwd=tmp_path, env={"RAY_ADDRESS": f"{cluster.head.address}:6379"})
+    before, after = series(read_metrics(tmp_path), "val/loss")
+    assert after < before / 2
+    assert (tmp_path / "run" / "global_step_8" / "actor" / "shards" / "__1_0.distcp").is_file()
 
 
 @pytest.mark.slow

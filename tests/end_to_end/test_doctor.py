@@ -167,10 +167,16 @@ def test_the_config_of_each_example(tmp_path, script):
         f"""#!/bin/bash
 case $2 in
   trainer.main_ppo) exec {sys.executable} -m trainer.doctor --only config "${{@:3}}" ;;
+  trainer.main_sft) exec {sys.executable} -m trainer.doctor --only config --entry sft "${{@:3}}" ;;
   trainer.prepare) ;;
   *) exec {sys.executable} "$@" ;;
 esac"""
     )
     python.chmod(0o755)
-    printed = subprocess.check_output([script], cwd=tmp_path, env=os.environ | {"PYTHON": str(python)}, text=True)
+    printed = subprocess.check_output(
+        [script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHON": str(python), "JUDGE_URL": "http://judge.invalid", "JUDGE_MODEL": "m"},
+        text=True,
+    )
     assert (printed.endswith("The launch line has no problem.\n"), "note:" in printed) == (True, False)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,3 +60,31 @@ def test_countdown_runs_nothing(expression):
     truth = {"target": 10, "numbers": [9, 9, 9]}
     assert default_compute_score("countdown", f"<answer>{expression}</answer>", truth) == 0.1
     assert default_compute_score("countdown", "<answer>9/9+9</answer>", truth) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [("<answer>A</answer> no, <answer>\nB\n</answer>", 1), ("B", 0), ("<answer>B or C</answer>", 0)],
+)
+def test_multiple_choice(response, score):
+    assert default_compute_score("sciknoweval", response, "B")["score"] == score
+
+
+@pytest.mark.parametrize(
+    ("response", "feedback"),
+    [
+        ('Action: put\nAction Input: {"b": {"c": [1]}}\nAction: get\nAction Input:\n{"a": "}"}', ""),
+        (
+            'Action: get\nAction Input: {"a": "}", "b": {"c": [1]}}',
+            'The actions were ["get"], and should be ["get", "put"].',
+        ),
+        (
+            "Action: get\nAction: put\nAction Input: {oops",
+            'The inputs were {}, and should be {"a": "}", "b": {"c": [1]}}.',
+        ),
+    ],
+)
+def test_tool_use(response, feedback):
+    calls = [{"Action": "get", "Action_Input": '{"a": "}"}'}, {"Action": "put", "Action_Input": '{"b": {"c": [1]}}'}]
+    result = default_compute_score("tooluse", response, json.dumps(calls))
+    assert (result["score"], result["feedback"]) == (float(not feedback), feedback)

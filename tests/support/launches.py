@@ -79,6 +79,20 @@ def letter_task(folder, model, reward=LETTER_REWARD):
     ]
 
 
+def sft_task(folder, model):
+    rows = [{"question": f"Say {n}", "answer": "odd" if n % 2 else "even"} for n in range(10, 50)]
+    return [
+        *(f"model.path={model}", f"data.train_files={write_parquet(folder / 'pairs.parquet', rows)}"),
+        *("data.val_fraction=0.2", "data.train_batch_size=8", "data.max_length=64", "optim.lr=3e-3"),
+        *(
+            "trainer.device=cpu",
+            "trainer.precision=fp32",
+            "trainer.total_epochs=9",
+            f"trainer.default_local_dir={folder}/run",
+        ),
+    ]
+
+
 def read_metrics(folder):
     lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     assert len({line["step"] for line in lines}) == len(lines), "a step was logged twice"

@@ -104,6 +104,25 @@ def test_prepare_builds_rows_that_their_scorer_serves(tmp_path, name, file, item
         prepare.main([name, "--source", str(tmp_path / "absent"), "--out", str(tmp_path)])
 
 
+@pytest.mark.parametrize(
+    ("name", "answer", "response"),
+    [
+        ("sciknoweval", "C", "<answer>C</answer>"),
+        ("tooluse", json.dumps([{"Action": "f", "Action_Input": '{"x": 1}'}]), 'Action: f\nAction Input: {"x": 1}'),
+    ],
+)
+def test_prepare_reads_sdpos_files(tmp_path, name, answer, response):
+    items = [{"prompt": "Q", "answer": answer, "dataset": name, "idx": 0, "system": system} for system in ("S", None)]
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.json").write_text("\n".join(map(json.dumps, items)))
+    prepare.main([name, "--source", str(tmp_path), "--out", str(tmp_path / "out")])
+    rows = pq.read_table(tmp_path / "out" / "test.parquet").to_pylist()
+    assert [[message["content"] for message in row["prompt"]] for row in rows] == [["S", "Q"], ["Q"]]
+    assert default_compute_score(rows[0]["data_source"], response, rows[0]["reward_model"]["ground_truth"])["acc"]
+    with pytest.raises(UserError, match=r"not on the hub.*--source"):
+        prepare.main([name, "--out", str(tmp_path)])
+
+
 def test_prepare_reads_the_hubs_layout(tmp_path):
     repository = tmp_path / "hub" / "datasets--openai--gsm8k"
     (folder := repository / "snapshots" / ("0" * 40) / "main").mkdir(parents=True)

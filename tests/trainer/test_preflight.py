@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import socket
 import threading
@@ -12,7 +13,8 @@ import pytest
 
 from config.errors import UserError
 from reward.pool import RewardPool
-from tests.support.launches import MODEL, ROLLOUT, job_of, letter_task, run_command
+from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of, letter_task, run_command, verl_row, write_parquet
+from tests.support.models import write_adapter, write_chat_model, write_classifier
 from trainer import doctor
 from trainer.checks.preflight import Preflight
 
@@ -45,6 +47,45 @@ def test_mistakes_are_found_together(tmp_path, tiny_model, mistakes, expected):
     found = {finding.check: finding.text for finding in findings(*letter_task(tmp_path, tiny_model()), *mistakes)}
     assert found.keys() == expected.keys()
     assert all(part in found[check] for check, part in expected.items()), found
+
+
+def test_adapters_reward_models_and_teachers_that_do_not_suit(tmp_path, tiny_model):
+    task, adapter = letter_task(tmp_path, tiny_model()), f"{MODEL}.lora_adapter_path"
+    lora, scored = [f"{MODEL}.lora_rank=2"], ["reward_model.enable=true"]
+    sibling = write_adapter(tmp_path / "sibling", tiny_model("qwen2"), target_modules=["q_proj"])
+    (cut := write_adapter(tmp_path / "cut", tiny_model()) / "adapter_model.safetensors").write_bytes(b"\1" * 99)
+    code = write_parquet(tmp_path / "code.parquet", [verl_row("Add", "assert 1", "apps")] * 7)
+    mistakes = {
+        "v_prj matches no linear layer.*Did you mean v_proj": [*lora, f"{MODEL}.target_modules=[q_proj,v_prj]"],
+        "lm_head matches no linear layer": [*lora, f"{MODEL}.target_modules=[lm_head]"],
+        "is no regular expression": [*lora, f"{MODEL}.exclude_modules='*visual'"],
+        "leave no layer": [*lora, f"{MODEL}.exclude_modules=.*"],
+        "there is no .*adapter_config.json. Did you mean .*sibling": [f"{adapter}={tmp_path}"],
+        "cut is damaged": [f"{adapter}={cut.parent}"],
+        "trained on .*qwen2.* has other weights": [f"{adapter}={sibling}"],
+        r"for another model: .*has the shape \[128, 4\], and this model needs \[64, 4\]": [
+            f"{adapter}={sibling}",
+            f"{MODEL}.override_config.head_dim=16",
+        ],
+        "for another model: it adapts model.layers.1": [
+            f"{adapter}={sibling}",
+            f"{MODEL}.override_config.num_hidden_layers=1",
+        ],
+        "it has use_dora": [f"{adapter}={write_adapter(tmp_path / 'dora', tiny_model(), use_dora=True)}"],
+        "writes text, and is no sequence classifier": [*scored, f"reward_model.model.path={tiny_model()}"],
+        "has 2 labels": [*scored, f"reward_model.model.path={write_classifier(tmp_path / 'two', num_labels=2)}"],
+        "numbers 2 of the student's tokens differently": [
+            f"{MODEL}.path={write_chat_model(tmp_path / 'chat')}",
+            f"{ACTOR}.policy_loss.loss_mode=sdpo",
+            f"{ACTOR}.self_distillation.teacher_path={tiny_model()}",
+        ],
+        "'apps' cannot be scored.*reward.code_execution.enable=true": [
+            *("custom_reward_function.path=null", f"data.train_files={code}", "data.val_files=null"),
+        ],
+    }
+    for cause, overrides in mistakes.items():
+        failures = [finding.text for finding in findings(*task, *overrides) if finding.status == "fail"]
+        assert len(failures) == 1 and re.search(cause, failures[0]), (cause, failures)
 
 
 def test_the_reward_function_is_called_on_real_rows(tmp_path, tiny_model):

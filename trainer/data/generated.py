@@ -17,7 +17,8 @@ def arithmetic() -> dict[str, list[Row]]:
     problems += [(f"{a} - {b}", a - b) for a in range(50) for b in range(a + 1)]
     random.Random(0).shuffle(problems)
     rows = [
-        verl_row("arithmetic", f"What is {text}?", str(answer), index=i) for i, (text, answer) in enumerate(problems)
+        verl_row("arithmetic", (question := f"What is {text}?"), str(answer), index=i, question=question)
+        for i, (text, answer) in enumerate(problems)
     ]
     return {"train": rows[200:], "test": rows[:200]}
 

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# The demo, scored by a language model behind an OpenAI-compatible endpoint. Further arguments are overrides.
+#   JUDGE_URL=http://127.0.0.1:8000/v1 JUDGE_MODEL=Qwen/Qwen3-8B examples/judge/run.sh
+set -euo pipefail
+here=$(dirname "$0")
+
+"$here/../demo/run.sh" \
+  custom_reward_function.path="'$here/score.py'" \
+  custom_reward_function.reward_kwargs.url="'${JUDGE_URL:?names the endpoint}'" \
+  custom_reward_function.reward_kwargs.model="'${JUDGE_MODEL:?names the model behind it}'" \
+  "$@"
