@@ -87,3 +87,12 @@ def sft_settings() -> dict[str, Setting]:
         for key, declared in SETTINGS.items()
         if not matches(key, RL_ONLY)
     }
+
+
+def without_rl(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Of a tree of settings, what an SFT line may hold."""
+    return {
+        name: without_rl(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in tree.items()
+        if not matches(prefix + name, [*RL_ONLY, "supervised"]) and not matches(f"{prefix}{name}.", RL_ONLY)
+    }

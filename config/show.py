@@ -26,7 +26,7 @@ def shareable(config: Config) -> dict[str, Any]:
         return LOGIN_IN_URL.sub("<hidden>", tree) if isinstance(tree, str) else tree
 
     sections = dataclasses.asdict(config)
-    return {name: clean(tree, name) for name, tree in sections.items() if name not in ("given", "accepted")}
+    return {name: clean(tree, name) for name, tree in sections.items() if tree and name not in ("given", "accepted")}
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from config.errors import UserError
 from config.launch_line import Parser
 from config.load import load_jobs
 from config.schema import SETTINGS
-from config.sft_names import sft_settings
+from config.sft_names import sft_settings, without_rl
 from config.show import help_text, shareable
 from trainer.checks.report import heed
 from trainer.checks.settings import remarks, setting_problems
@@ -27,7 +27,8 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
         print(parser.format_help(), help_text(sft_settings() if entry == "sft" else SETTINGS), sep="\n")
         return
     if options.cfg:
-        print(yaml.safe_dump_all(map(shareable, load_jobs(options, lambda _: ())), sort_keys=False), end="")
+        trees = map(shareable, load_jobs(options, lambda _: ()))
+        print(yaml.safe_dump_all(map(without_rl, trees) if entry == "sft" else trees, sort_keys=False), end="")
         return
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError(

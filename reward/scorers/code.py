@@ -49,10 +49,8 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 def _faults(code: str, tests: Any) -> Iterator[str]:
     marker = secrets.token_hex(8)
     tests = tests.get("functional", tests) if isinstance(tests, dict) else tests
-    if not tests:
-        raise ValueError("The ground truth holds no test.")
-    if isinstance(tests, str) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
-        yield from _failed_asserts(code, tests if isinstance(tests, str) else "\n".join(tests), marker)
+    if not isinstance(tests, dict | list) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
+        yield from _failed_asserts(code, _lines(tests), marker)
         return
     for given, expected, function in _cases(tests):
         if function:

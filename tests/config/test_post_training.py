@@ -35,6 +35,12 @@ def test_sft_help_lists_keys_that_work(capsys):
     job_of("--entry=sft", *(line for line in lines[1::2] if not set("${") & set(line)), *SFT[1:], "model.path=m")
 
 
+def test_sft_prints_a_config_that_loads_again(tmp_path, capsys):
+    main_sft.main(["--cfg=job", *SFT[1:], "model.partial_pretrain=m"])
+    (tmp_path / "saved.yaml").write_text(capsys.readouterr().out)
+    assert job_of(SFT[0], "-cp", tmp_path, "-cn", "saved").actor == job_of(*SFT, "model.partial_pretrain=m").actor
+
+
 def test_torchrun_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(UserError, match="cannot run under torchrun"):

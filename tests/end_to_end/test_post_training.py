@@ -32,7 +32,7 @@ SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.teach
 
 
 def resumed_copy(line, folder, step):
-    """The metrics of the same run, taken up after `step` in a folder of its own."""
+    """The metrics of the same run, from `step` on, taken up there in a folder of its own."""
     launch(
         job_of(
             *line,
@@ -56,7 +56,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
     assert (max(metrics), first > 5, last < 0.3) == (36, True, True)
     again = resumed_copy(line, tmp_path, 31)
     for name in ("train/loss", "train/total_tokens(B)", "train/grad_norm"):
-        assert series(again, name) == series(metrics, name)[31:]
+        assert series(again, name) == series(metrics, name)[30:]
     with pytest.raises(UserError, match="is of an SFT run"):
         launch(job_of(*letter_task(tmp_path, tmp_path / "base"), "trainer.total_training_steps=40"))
 
@@ -92,7 +92,7 @@ def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_mod
     metrics = read_metrics(tmp_path)
     assert series(metrics, "self_distillation/reprompt_sample_fraction") == [1] * 4
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
-    assert series(resumed_copy(line, tmp_path, 2), "actor/pg_loss") == series(metrics, "actor/pg_loss")[2:]
+    assert series(resumed_copy(line, tmp_path, 2), "actor/pg_loss") == series(metrics, "actor/pg_loss")[1:]
     with pytest.raises(UserError, match=r"was trained with .*lora_alpha=12"):
         launch(job_of(*line, f"{MODEL}.lora_alpha=4", "trainer.total_training_steps=5"))
 

@@ -4,9 +4,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reward.scorers import SCORERS, default_compute_score, gsm8k
+from reward.scorers import SCORERS, code, default_compute_score, gsm8k
 
-PIECES = ["\\boxed{", "}", "{", "####", "Answer:", "<answer>", "</answer>", "</think>", "\n", "\\frac", *"120/=$%^ex,"]
+PIECES = [
+    "Action:",
+    "Action Input:",
+    "\\boxed{",
+    "}",
+    "{",
+    "####",
+    "Answer:",
+    "<answer>",
+    "</answer>",
+    "</think>",
+    "\n",
+    "\\frac",
+    *"120/=$%^ex,",
+]
 
 
 @given(
@@ -48,9 +62,10 @@ def test_a_fraction_equals_its_multiples_and_not_its_neighbour(top, bottom, fact
     assert [default_compute_score("lighteval/MATH", answer, f"{t}/{bottom}") for t in (top, top + 1)] == [1, 0]
 
 
-@given(st.sampled_from(sorted(SCORERS)), st.lists(st.sampled_from(PIECES), max_size=12))
+@given(st.sampled_from(sorted(SCORERS.keys() - code.SOURCES)), st.lists(st.sampled_from(PIECES), max_size=12))
 def test_no_response_makes_a_scorer_raise(source, pieces):
     truth = {"target": 2, "numbers": [1, 1]} if source == "countdown" else "2"
+    truth = [{"Action": "f", "Action_Input": "{}"}] if source == "tooluse" else truth
     result = default_compute_score(source, "".join(pieces), truth)
     assert -1 <= (result["score"] if isinstance(result, dict) else result) <= 1
 

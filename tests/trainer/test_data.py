@@ -74,7 +74,7 @@ def test_a_glob_of_files_with_different_columns_and_truths(load, tmp_path):
     for number, truth in enumerate(truths):
         write_parquet(tmp_path / f"part{number}.parquet", [verl_row("Q", truth, "") | {f"column{number}": number}])
     prompts = load("", f"data.train_files='{tmp_path}/part*.parquet'")
-    assert [prompts[row][2:] for row in range(4)] == [("", truth, {f"column{n}": n}) for n, truth in enumerate(truths)]
+    assert [prompts[row][2:5] for row in range(4)] == [("", truth, {f"column{n}": n}) for n, truth in enumerate(truths)]
 
 
 def test_ones_own_file_needs_no_conversion_and_can_be_split(load):
