@@ -17,6 +17,7 @@ test: env
 test-slow: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh slurmctld slurmctld slurmd slurm-client munge
+	$(BIN)/python scripts/install_torchvision.py
 	$(BIN)/python -m pytest -m slow
 
 lint: env

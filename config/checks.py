@@ -1,5 +1,6 @@
 """Mistakes that show only when settings are read together."""
 
+import math
 import string
 from collections.abc import Iterator
 
@@ -22,6 +23,12 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
         yield f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its folder."
     yield from _distillation_conflicts(config)
+    if config.rollout.has_agents and not (config.rollout.has_tools or config.rollout.agent.path):
+        yield f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or .tool_config_path."
+    if config.rollout.has_agents and config.rollout.ignore_eos:
+        yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Switch that off."
+    if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
+        yield "data.min_pixels is above data.max_pixels. Lower it."
     batch = config.data.train_batch_size
     for role, update in ((ACTOR, config.actor), ("critic", config.critic)):
         key = f"{role}.ppo_mini_batch_size"

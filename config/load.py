@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from config.checks import conflicts
+from config.easyr1 import is_easyr1
 from config.errors import UserError, first_line, refuse
 from config.key_patterns import is_under, matches
 from config.launch_line import ROOT_CONFIG, sweep, written_keys
@@ -33,6 +34,8 @@ def load_config(overrides: Sequence[str], folder: Path | None = None, name: str 
 
 def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
     """The one config of a command line, or all of a multirun. Every problem of every job is raised at once."""
+    if is_easyr1(options.overrides):
+        raise UserError("This is a line of EasyR1's. Give it to `python -m trainer.doctor`, which prints Tandem's.")
     jobs, problems = [], []
     for number, overrides in enumerate(sweep(options.overrides) if options.multirun else [options.overrides]):
         written = written_keys(overrides, options.config_path, options.config_name, number)

@@ -36,6 +36,7 @@ OLDER_NAMES = {
     f"{ROLLOUT}.val_temperature": f"{ROLLOUT}.val_kwargs.temperature",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
     f"{ROLLOUT}.response_length": "data.max_response_length",
+    f"{ACTOR}.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
     "data.trust_remote_code": f"{MODEL}.trust_remote_code",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
     "trainer.rejection_sample": "algorithm.filter_groups.enable",

@@ -39,6 +39,10 @@ CANNOT_MATTER = {
     "the reward model is a sharded classifier that reads the decoded response, and needs no engine": [
         f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"
     ],
+    "the model's own processor knows its patch size": ["data.image_patch_size"],
+    "earlier turns are never tokenized again": [
+        f"{ROLLOUT}.multi_turn.{{tokenization_sanity_check_mode,use_inference_chat_template}}"
+    ],
     "it only serves interpolations": ["vars.*"],
     "the critic reads the actor's tokens": ["critic.model.tokenizer_path"],
     "weights go to the engine block by block, in the worker's own process": [
@@ -144,15 +148,10 @@ MISSING_FEATURES = [
         options=(f"{REWARD_MODEL}.{{n_gpus_per_node,nnodes}}",),
     ),
     Feature(
-        "multi-turn tool use",
-        [f"{ROLLOUT}.multi_turn.enable"],
-        options=(
-            f"{ROLLOUT}.multi_turn.{{format,tool_config_path,max_assistant_turns,max_user_turns,max_parallel_calls}}",
-            f"{ROLLOUT}.multi_turn.{{max_tool_response_length,tool_response_truncate_side}}",
-        ),
+        "a simulated user or an agent loop class of verl's",
+        [f"{ROLLOUT}.{{multi_turn.interaction_config_path,agent.agent_loop_config_path}}"],
+        f"Write it as an async function, and name its file in {ROLLOUT}.agent.path.",
     ),
-    Feature("an agent loop", [f"{ROLLOUT}.agent.default_agent_loop"], is_on=_other_than("single_turn_agent")),
-    Feature("training on images", [], options=("data.image_patch_size", f"{ACTOR}.freeze_vision_tower")),
     Feature("sequence parallelism", [f"{{{ROLES},{FSDP}}}.ulysses_sequence_parallel_size"], is_on=_other_than(1)),
     Feature("hybrid sharding", [f"{FSDP}.fsdp_size"], "Remove the key to shard over all devices.", _other_than(-1)),
     Feature("FSDP's offload policy", [f"{FSDP}.offload_policy"], "Use param_offload and optimizer_offload."),

@@ -59,7 +59,11 @@ class DataConfig(DemonstrationsConfig):
     prompt_key: str = setting("prompt", "Column that holds the prompt")
     answer_key: str | None = setting(None, "Column that holds the ground truth; null is reward_model.ground_truth")
     reward_fn_key: str = setting("data_source", "Column that selects the scorer")
-    image_key: str = setting("images", "Column that holds images; a row that has any is refused")
+    image_key: str = setting("images", "Column that holds images, one for each <image> in the text")
+    image_dir: str | None = setting(None, "Folder in which relative paths of images start")
+    min_pixels: int | None = setting(None, "Smaller images are enlarged; null is the model's own bound", at_least=1)
+    max_pixels: int | None = setting(None, "Larger images are shrunk; null is the model's own bound", at_least=1)
+    format_prompt: str | None = setting(None, "Jinja file that words a text prompt, which it gets as content")
     video_key: str = setting("videos", "Column that holds videos; a row that has any is refused")
     system_prompt: str | None = setting(None, "System message for the rows that have none")
     apply_chat_template: bool | None = setting(
@@ -83,6 +87,7 @@ class ModelConfig:
     enable_gradient_checkpointing: bool | None = setting(
         None, "Recompute activations in the backward pass; null is on for a GPU and off for a CPU"
     )
+    freeze_vision_tower: bool = setting(False, "Keep the image encoder's weights fixed")
     lora_rank: int = setting(0, "Rank of a LoRA adapter; 0 trains all weights", at_least=0)
     lora_alpha: float = setting(16.0, "The adapter's output is scaled by this over its rank", above=0)
     target_modules: str | list[str] = setting(
@@ -257,6 +262,33 @@ class EngineKwargsConfig:
 
 
 @dataclass(frozen=True)
+class MultiTurnConfig:
+    enable: bool = setting(False, "Let the model call tools")
+    tool_config_path: str | None = setting(None, "YAML file that lists tool classes")
+    function_tool_path: str | None = setting(None, "Python file whose functions are tools")
+    format: str = setting("hermes", "The form in which the model writes its calls")
+    max_assistant_turns: int | None = setting(None, "Limit on the model's turns", at_least=1)
+    max_user_turns: int | None = setting(None, "Limit on the turns of tools and users between them", at_least=0)
+    max_parallel_calls: int = setting(1, "Calls that are run in one turn; the rest are dropped", at_least=1)
+    max_tool_response_length: int = setting(256, "Limit on a tool's output in characters", at_least=1)
+    tool_response_truncate_side: Literal["left", "right", "middle"] = setting(
+        "middle", "Which part of a longer output is kept; middle keeps both ends"
+    )
+    tool_timeout_s: float = setting(60.0, "Seconds that one call may take", above=0)
+    tool_processes: int = setting(2, "Processes that run tools, per engine replica", at_least=1)
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    default_agent_loop: Literal["single_turn_agent", "tool_agent"] | None = setting(
+        None, "For rows without an agent_name; null is tool_agent with multi_turn.enable"
+    )
+    path: str | None = setting(None, "Python file with an agent loop of your own, which then runs every row")
+    name: str = setting("run", "Name of that async function")
+    timeout_s: float = setting(600.0, "Seconds that an episode may spend between two generations", above=0)
+
+
+@dataclass(frozen=True)
 class RolloutConfig(SamplingConfig, LogProbPassConfig):
     name: Literal["auto", "vllm", "hf"] = setting(
         "auto", "The engine: hf is the built-in one, and auto is vLLM where it is installed"
@@ -278,6 +310,16 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     enable_prefix_caching: bool = setting(True, "Let vLLM compute a shared prefix once")
     free_cache_engine: bool = setting(True, "Free the engine's memory while the models train")
     engine_kwargs: EngineKwargsConfig = section(EngineKwargsConfig)
+    multi_turn: MultiTurnConfig = section(MultiTurnConfig)
+    agent: AgentConfig = section(AgentConfig)
+
+    @property
+    def has_agents(self) -> bool:
+        return self.multi_turn.enable or self.agent.default_agent_loop == "tool_agent" or bool(self.agent.path)
+
+    @property
+    def has_tools(self) -> bool:
+        return self.has_agents and bool(self.multi_turn.tool_config_path or self.multi_turn.function_tool_path)
 
 
 @dataclass(frozen=True)

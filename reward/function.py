@@ -55,10 +55,10 @@ class RewardFunction:
         results = list(returned) if self.is_batch else [returned]
         if len(results) != count:
             raise ValueError(f"The reward function returned {len(results)} results for {count} responses.")
-        return [_fields(result, self._bare_names) for result in results]
+        return [read_result(result, self._bare_names) for result in results]
 
 
-def _fields(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
+def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
     if isinstance(result, Mapping):
         fields = {str(name): plain(value) for name, value in result.items()}
         if "score" not in fields:

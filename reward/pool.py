@@ -1,12 +1,9 @@
 """Processes that score. A call that hangs, raises or crashes costs only its own sample."""
 
 import math
-import os
-import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,15 +15,10 @@ from typing import Self
 from config.errors import UserError
 from config.machine import usable_cores
 from config.schema import RewardConfig
-from config.user_code import TANDEM_ROOT
 from reward.function import KEY, Fields, Sample
 from reward.process import timed_out
+from reward.spawn import kill, spawn
 
-# Tandem's folder leads the path only until its packages are imported; -P keeps the working directory off it.
-BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from reward.process import serve; "
-    "del sys.path[0]; serve(int(sys.argv.pop(1)))"
-)
 POLL_S = 2.0
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
@@ -41,17 +33,9 @@ class _Call:
 
 class _Process:
     def __init__(self, config: RewardConfig) -> None:
-        ours, theirs = socket.socketpair()
+        self._popen, ours = spawn("reward.process")
         # A process that has stopped reading must not block the driver.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0))
-        with theirs:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", BOOTSTRAP, str(TANDEM_ROOT), str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-                env={"OMP_NUM_THREADS": "1", **os.environ},
-            )
         self.connection = Connection(ours.detach())
         function = config.custom_reward_function
         options = {
@@ -68,11 +52,8 @@ class _Process:
         """Ends it with whatever it started, and says how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(0.2 if self.connection.poll() else 0)
-        with suppress(ProcessLookupError):
-            os.killpg(self._popen.pid, signal.SIGKILL)
         self.connection.close()
-        status = self._popen.wait()
-        return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+        return kill(self._popen)
 
 
 class RewardPool:

@@ -1,10 +1,7 @@
 """A scoring process. Messages hold built-in types only, since `reward` and `config` may be the user's names here."""
 
 import asyncio
-import ctypes
 import inspect
-import signal
-import sys
 import traceback
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
@@ -13,20 +10,14 @@ from typing import Any
 
 from config.errors import UserError
 from config.schema import CodeConfig
-from config.signals import STOP_SIGNALS
 from config.user_code import callable_in, import_file, neighbours_first
+from reward.easyr1 import in_verls_form
 from reward.function import KEY, Fields, RewardFunction, Sample
 from reward.scorers import code, default_compute_score
 from reward.verl_imports import stand_in_for_verl
 
-PR_SET_PDEATHSIG = 1
-
 
 def serve(descriptor: int) -> None:
-    if sys.platform == "linux":  # Even while stuck in user code, do not outlive the driver.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     path, name, timeout_s, options, code_limits = connection.recv()
     code.limits = CodeConfig(**code_limits)
@@ -36,7 +27,8 @@ def serve(descriptor: int) -> None:
             if path:
                 stand_in_for_verl()
                 imports.enter_context(neighbours_first(Path(path)))
-                function = callable_in(import_file(Path(path), f"{KEY}.path"), name, f"{KEY}.name")
+                module = import_file(Path(path), f"{KEY}.path")
+                function = in_verls_form(callable_in(module, name, f"{KEY}.name"), module)
             reward = RewardFunction(function, **options)
         except UserError as error:
             connection.send(str(error))

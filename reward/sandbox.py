@@ -3,16 +3,15 @@
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from config.findings import Finding
 from config.schema import CodeConfig
+from reward.spawn import kill
 
 JAIL = Path(__file__).with_name("jail.py")
 ERROR_BYTES = 1500
@@ -61,9 +60,7 @@ def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill(process)
         printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
         start = max(0, os.fstat(errors.fileno()).st_size - ERROR_BYTES)
         complaint = os.pread(errors.fileno(), ERROR_BYTES, start).decode(errors="replace").replace(f"{folder}/", "")

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from reward.scorers import gsm8k
+
 
 class OpenAIFunctionSchema(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -48,3 +50,25 @@ class BaseTool:
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
         pass
+
+
+class Gsm8kTool(BaseTool):
+    """Stands in for the tool of verl's multi-turn example: it says whether an answer is right."""
+
+    def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
+        super().__init__(config, tool_schema)
+        self._truths: dict[str, Any] = {}
+
+    async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+        instance_id, response = await super().create(instance_id)
+        self._truths[instance_id] = kwargs["create_kwargs"].get("ground_truth")
+        return instance_id, response
+
+    async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[ToolResponse, float, dict]:
+        if (truth := self._truths[instance_id]) is None:
+            raise ValueError(f"the row has no extra_info.tools_kwargs.{self.name}.create_kwargs.ground_truth")
+        score = gsm8k.compute_score(str(parameters.get("answer")), truth, "flexible")
+        return ToolResponse(text=f"That answer is {'right' if score else 'wrong'}."), score, {}
+
+    async def release(self, instance_id: str, **kwargs: Any) -> None:
+        del self._truths[instance_id]

@@ -42,6 +42,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "verl.tools.base_tool": {
         name: getattr(tools, name) for name in ("BaseTool", "OpenAIFunctionToolSchema", "ToolResponse")
     },
+    "verl.tools.gsm8k_tool": {"Gsm8kTool": tools.Gsm8kTool},
     "verl.tools.schemas": {
         name: getattr(tools, name) for name in ("OpenAIFunctionSchema", "OpenAIFunctionToolSchema", "ToolResponse")
     },

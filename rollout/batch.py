@@ -22,6 +22,23 @@ class Finish(IntEnum):
     LENGTH = 1
 
 
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An image, resized and cut up for its model, and not yet normalised."""
+
+    pixels: Array
+    """Bytes, as [pieces, colours, ...]: the pieces are patches if there is a `grid`, and else square tiles."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    digest: str
+    grid: tuple[int, int, int] | None = None
+    """Frames that a patch stands for, and rows and columns of patches."""
+    merge: int = 1
+    """A token stands for a square of patches with this side."""
+    places: Array = field(default_factory=lambda: np.arange(0))
+    """Of its tokens in the row."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     draw: int
@@ -29,6 +46,8 @@ class Prompt:
     token_ids: Array
     row: int = -1
     """Its place in the data set."""
+    pictures: tuple[Picture, ...] = ()
+    """They may reach into the response only if the prompt has just one."""
 
 
 def row_id(draw: int, sample: int) -> int:
@@ -51,8 +70,12 @@ class Batch:
     token_ids: Array = _per("token", required=True)
     mask: Array = _per("token", required=True)
     """True for the tokens to train."""
+    restarts: Array = _per("token")
+    """True where an agent began a new context: the tokens from there on see neither the prompt nor earlier ones."""
 
     texts: Array = _per("row")
+    traces: Array = _per("row")
+    """What an agent did."""
     scores: Array = _per("row")
     baselines: Array = _per("row")
     teacher_prompts: Array = _per("row")
@@ -77,7 +100,9 @@ class Batch:
                 raise ValueError(f"Column {name} has {len(column)} values for {sizes[unit]} {unit}s.")
 
     @staticmethod
-    def of_rows(rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "Batch":
+    def of_rows(
+        rows: Sequence[tuple[Sequence[int], Sequence[int]]], pictures: Iterable[tuple[Picture, ...]] = ()
+    ) -> "Batch":
         """From pairs of prompt and response. Equal prompts form a group, and every response token is trained."""
         token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)])
         return Batch(
@@ -87,15 +112,18 @@ class Batch:
             finish=np.full(len(rows), Finish.STOP, dtype=np.int8),
             token_ids=token_ids,
             mask=np.ones(len(token_ids), dtype=bool),
-        ).with_prompts([prompt for prompt, _ in rows])
+        ).with_prompts([prompt for prompt, _ in rows], pictures)
 
-    def with_prompts(self, per_row: Iterable[Sequence[int] | Array]) -> Self:
-        """The same responses behind other prompts, with new ids. Equal prompts form a group."""
-        prompts: dict[bytes, Prompt] = {}
+    def with_prompts(
+        self, per_row: Iterable[Sequence[int] | Array], pictures: Iterable[tuple[Picture, ...]] = ()
+    ) -> Self:
+        """The same responses behind other prompts, with new ids. Equal prompts without pictures form a group."""
+        prompts: dict[bytes | int, Prompt] = {}
         samples: Counter[int] = Counter()
-        ids = []
-        for token_ids in (np.asarray(prompt, dtype=np.int32) for prompt in per_row):
-            draw = prompts.setdefault(token_ids.tobytes(), Prompt(len(prompts), token_ids)).draw
+        ids: list[int] = []
+        for tokens, own in itertools.zip_longest(per_row, pictures, fillvalue=()):
+            prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), pictures=own)
+            draw = prompts.setdefault(len(ids) if own else prompt.token_ids.tobytes(), prompt).draw
             ids.append(row_id(draw, samples[draw]))
             samples[draw] += 1
         return self.with_columns(prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64))
@@ -125,6 +153,14 @@ class Batch:
         """One view per row."""
         return [per_token[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
+    def final_responses(self) -> list[Array]:
+        """Per row, its tokens from the first one that was sampled in its last context."""
+        rows = self.split(self.token_ids)
+        for row, restarts in enumerate([] if self.restarts is None else self.split(self.restarts)):
+            for start in np.flatnonzero(restarts)[-1:]:
+                rows[row] = rows[row][start + self.mask[self.offsets[row] + start :].argmax() :]
+        return rows
+
     def row_sums(self, per_token: Array) -> Array:
         """Row by row, since `reduceat` would first copy the whole column to float64."""
         total: Any = np.count_nonzero if per_token.dtype == bool else functools.partial(np.add.reduce, dtype=np.float64)
@@ -142,6 +178,9 @@ class Batch:
     def only(self, *names: str) -> Self:
         """The rows and their tokens with just these computed columns: what is worth sending to a worker."""
         return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
+
+    def without_pictures(self) -> Self:
+        return self.with_columns(prompts={draw: Prompt(draw, p.token_ids, p.row) for draw, p in self.prompts.items()})
 
     def take(self, rows: Sequence[int] | Array) -> Self:
         """The rows at these positions, or those where a boolean array is true."""
@@ -201,4 +240,6 @@ def objects(values: Sequence[Any]) -> Array:
 
 
 COLUMNS = {column.name: column.metadata["per"] for column in dataclasses.fields(Batch) if column.metadata}
-OPTIONAL_COLUMNS = [column.name for column in dataclasses.fields(Batch) if column.default is None]
+OPTIONAL_COLUMNS = [
+    column.name for column in dataclasses.fields(Batch) if column.default is None and column.name != "restarts"
+]

@@ -3,17 +3,21 @@
 import inspect
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer
 
-from rollout.batch import Finish
+from rollout.batch import Array, Finish
 from rollout.decode_attention import use_decode_attention
 from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.sampler import draw_tokens
 from rollout.skeleton import stored_tensors
+from rollout.vision import positions, run_backbone, vision_tower
 
 
 @dataclass
@@ -31,31 +35,55 @@ class _Row:
         return Finish.LENGTH if len(self.token_ids) >= self.request.max_tokens else None
 
 
+def _prompt_columns(request: Request) -> tuple[Array, Array, Array]:
+    """Ids, mask and positions."""
+    length = len(request.prompt_ids)
+    return np.array(request.prompt_ids), np.ones(length, dtype=int), positions(length, request.pictures)
+
+
 class _Wave:
-    """Requests that started together and share one left-padded cache. Equal prompts are computed once."""
+    """Requests that share one left-padded cache. Equal prompts are computed once."""
 
     def __init__(self, model: Any, device: torch.device, requests: list[Request]) -> None:
         self._model = model
         self.rows = [_Row(request, random.Random(request.seed)) for request in requests]
-        slots = {prompt: slot for slot, prompt in enumerate(dict.fromkeys(r.prompt_ids for r in requests))}
-        width = max(map(len, slots))
-        self._inputs = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in slots], device=device)
-        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in slots], device=device)
+        keys = [(request.prompt_ids, *(picture.digest for picture in request.pictures)) for request in requests]
+        distinct = dict(zip(keys, requests, strict=True))
+        slots = {key: slot for slot, key in enumerate(distinct)}
+        self._slots = [slots[key] for key in keys]
+        width = max(len(request.prompt_ids) for request in requests)
+        self._inputs, self._mask, self._positions = (
+            torch.tensor(
+                np.stack([np.pad(row, [(0, 0)] * (row.ndim - 1) + [(width - row.shape[-1], 0)]) for row in rows]),
+                device=device,
+            )
+            for rows in zip(*map(_prompt_columns, distinct.values()), strict=True)
+        )
+        self._pictures = [
+            replace(picture, places=picture.places + (slot + 1) * width - len(request.prompt_ids))
+            for slot, request in enumerate(distinct.values())
+            for picture in request.pictures
+        ]
         self._cache: Any = None
-        self._slots = [slots[request.prompt_ids] for request in requests]
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
     def advance(self) -> None:
-        positions = (self._mask.cumsum(-1) - 1).clamp_(min=0)[:, -self._inputs.shape[1] :]
-        output = self._model(
-            input_ids=self._inputs,
-            attention_mask=self._mask,
-            position_ids=positions,
-            past_key_values=self._cache,
-            use_cache=True,
-            **self._options,
-        )
-        self._cache, logits = output.past_key_values, output.logits[:, -1]
+        has_grids = any(picture.grid for picture in self._pictures)
+        inputs = {
+            "input_ids": self._inputs,
+            "attention_mask": self._mask,
+            "position_ids": self._positions.transpose(0, 1) if has_grids else self._positions[:, 0],
+            "past_key_values": self._cache,
+            "use_cache": True,
+        }
+        if vision_tower(self._model):
+            output = run_backbone(self._model, self._pictures, **inputs)
+            logits = self._model.get_output_embeddings()(output.last_hidden_state[:, -1])
+        else:
+            output = self._model(**inputs, **self._options)
+            logits = output.logits[:, -1]
+        self._cache, self._pictures = output.past_key_values, []
+        self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
             logits = logits[self._follow_slots()]
         uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64)
@@ -64,7 +92,7 @@ class _Wave:
             row.token_ids.append(token)
             row.log_probs.append(log_prob)
         self._inputs = tokens[:, None]
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._mask = pad(self._mask, (0, 1), value=1)
 
     def drop(self, ids: set[int]) -> None:
         kept = [index for index, row in enumerate(self.rows) if row.request.id not in ids]
@@ -75,11 +103,33 @@ class _Wave:
                 index = self._follow_slots()
                 self._inputs = self._inputs[index]
 
+    def absorb(self, other: "_Wave") -> bool:
+        """Each wave costs a forward pass per step, so turns that arrive one by one join a running wave."""
+        is_plain = all(type(layer) is DynamicLayer for layer in self._cache.layers)
+        if not is_plain or other.rows[0].request.sampling != self.rows[0].request.sampling:
+            return False
+        width = int(max(wave._mask.sum(-1).max() for wave in (self, other)))
+
+        def stacked(parts: list[Tensor], size: int, inner: tuple[int, ...] = ()) -> Tensor:
+            return torch.cat([pad(part, (*inner, size - part.shape[1 + len(inner) // 2], 0)) for part in parts])
+
+        for own, theirs in zip(self._cache.layers, other._cache.layers, strict=True):
+            own.keys = stacked([own.keys, theirs.keys], width - 1, (0, 0))
+            own.values = stacked([own.values, theirs.values], width - 1, (0, 0))
+        self._mask = stacked([self._mask, other._mask], width)
+        self._inputs, self._positions = (
+            torch.cat([self._inputs, other._inputs]),
+            torch.cat([self._positions, other._positions]),
+        )
+        self.rows += other.rows
+        self._slots = list(range(len(self.rows)))
+        return True
+
     def _follow_slots(self) -> Tensor:
         """Give each row a line of the cache to itself, and free the lines that no row uses."""
         index = torch.tensor(self._slots, device=self._mask.device)
         self._cache.reorder_cache(index)
-        self._mask = self._mask[index]
+        self._mask, self._positions = self._mask[index], self._positions[index]
         self._slots = list(range(len(self.rows)))
         return index
 
@@ -115,6 +165,7 @@ class BuiltinEngine:
                 if (finish := row.finish) is not None
             ]
         self.abort([completion.id for completion in ended])
+        self._waves[1:] = [wave for wave in self._waves[1:] if not self._waves[0].absorb(wave)]
         return ended
 
     @torch.inference_mode()
@@ -148,7 +199,7 @@ class BuiltinEngine:
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False))
 
     def _admit(self) -> None:
-        """Start a wave once it can be large: each wave costs a forward pass per step."""
+        """Start a wave once it can be large, or takes all that wait."""
         room = self._max_rows - sum(len(wave.rows) for wave in self._waves)
         if self._waiting and room >= min(len(self._waiting), (self._max_rows + 1) // 2):
             sampling = next(iter(self._waiting.values())).sampling

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from rollout.batch import Finish
+from rollout.batch import Finish, Picture
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,10 +31,13 @@ class Request:
     prompt_ids: tuple[int, ...]
     sampling: Sampling
     seed: int
+    pictures: tuple[Picture, ...] = ()
+    spent: int = 0
+    """Of the response's tokens, by the episode's earlier turns."""
 
     @property
     def max_tokens(self) -> int:
-        limit, context = self.sampling.max_tokens, self.sampling.context_length
+        limit, context = self.sampling.max_tokens - self.spent, self.sampling.context_length
         return min(limit, context - len(self.prompt_ids)) if context else limit
 
 

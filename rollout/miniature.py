@@ -9,7 +9,7 @@ import torch
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
 from rollout.model_files import SMALL_FILES
-from rollout.skeleton import head_size, read_architecture
+from rollout.skeleton import auto_class_for, head_size, read_architecture
 
 HEADS = 2
 # A head keeps its size, on which the rotary settings depend.
@@ -36,6 +36,7 @@ MOST_PARAMETERS = 300_000_000
 def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -> int:
     """`kind` is one of transformers' auto classes. Returns how many parameters the model has."""
     architecture = read_architecture(source, model)
+    kind = auto_class_for(architecture, kind)
     options = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
     try:
         _shrink(text := architecture.get_text_config())
@@ -43,6 +44,9 @@ def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -
             for depth in ("num_hidden_layers", "depth") if tower is not text else ():
                 if hasattr(tower, depth):
                     setattr(tower, depth, 1)
+            for name, value in {"out_hidden_size": text.hidden_size, "deepstack_visual_indexes": [0]}.items():
+                if hasattr(tower, name):
+                    setattr(tower, name, value)
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in kind.from_config(architecture, **options).parameters())
         if parameters > MOST_PARAMETERS:

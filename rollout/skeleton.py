@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
+from rollout.families import FAMILIES
 
 
 def read_architecture(folder: Path, model: ModelConfig) -> Any:
@@ -61,12 +62,17 @@ def build_skeleton(
     # SDPA has no soft-capping, and transformers would drop it without a word.
     capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        return auto_class.from_config(
+        return auto_class_for(architecture, auto_class).from_config(
             architecture,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             attn_implementation="eager" if capped else None,
         )
+
+
+def auto_class_for(architecture: Any, wanted: Any) -> Any:
+    sees = architecture.model_type in FAMILIES and wanted is AutoModelForCausalLM
+    return AutoModelForImageTextToText if sees else wanted
 
 
 def _switch_off_dropout(architecture: Any) -> None:

@@ -21,7 +21,7 @@ SEAM = "\ufdd0"
 class Tokenizer:
     def __init__(self, folder: Path, model: PolicyModelConfig, learns_turn_end: bool = False) -> None:
         """A model that learns its template's end of turn must stop there, though its base model did not."""
-        self._folder = folder
+        self.folder = folder
         self._learns_turn_end = learns_turn_end
         try:
             self.backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
@@ -29,6 +29,8 @@ class Tokenizer:
             raise UserError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
         if not self.backend.encode("1 a", add_special_tokens=False):
             raise UserError(f"{folder} holds no tokenizer. Copy tokenizer.json and tokenizer_config.json into it.")
+        if (processors := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+            self.backend.chat_template = json.loads(processors.read_bytes())["chat_template"]
         if model.custom_chat_template:
             self.backend.chat_template = model.custom_chat_template
 
@@ -36,7 +38,7 @@ class Tokenizer:
     def stop_ids(self) -> tuple[int, ...]:
         """The tokenizer's end-of-sequence id, and those that the model's generation settings list."""
         found = [self.backend.eos_token_id, *self.turn_end_ids[:1] * self._learns_turn_end]
-        files = [self._folder / name for name in ("generation_config.json", "config.json")]
+        files = [self.folder / name for name in ("generation_config.json", "config.json")]
         listed = json.loads(next(file for file in files if file.is_file()).read_bytes()).get("eos_token_id")
         found += listed if isinstance(listed, list) else [listed]
         return tuple(sorted({token for token in found if token is not None}))
@@ -59,9 +61,12 @@ class Tokenizer:
     def render(self, messages: Messages, asks_reply: bool = True, **variables: Any) -> str:
         return self.backend.apply_chat_template(messages, add_generation_prompt=asks_reply, tokenize=False, **variables)
 
-    def as_text(self, text: str) -> str:
-        """For what a model or a program wrote: once rendered and encoded, no part of it becomes a special token."""
-        return self._special_text.sub(lambda found: f"{found[0][0]}{SEAM}{found[0][1:]}", text)
+    def as_text(self, text: str, with_markup: bool = False) -> str:
+        """For what a model or a program wrote: once rendered and encoded, no part of it becomes a special token.
+
+        `with_markup` also covers the added tokens that decoding keeps, such as <tool_call>.
+        """
+        return self._token_patterns[with_markup].sub(lambda found: f"{found[0][0]}{SEAM}{found[0][1:]}", text)
 
     def encode_rendered(self, texts: list[str]) -> list[list[int]]:
         """The template has written every special token that belongs there, so none is added."""
@@ -78,6 +83,7 @@ class Tokenizer:
         return bool(self.backend.decode(token).strip())
 
     @cached_property
-    def _special_text(self) -> re.Pattern[str]:
-        special = [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, special)) or "(?!)")
+    def _token_patterns(self) -> list[re.Pattern[str]]:
+        added = [token for token in self.backend.added_tokens_decoder.values() if len(token.content.strip()) > 1]
+        kinds = ([token for token in added if token.special], added)
+        return [re.compile("|".join(re.escape(token.content) for token in kind) or "(?!)") for kind in kinds]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from config.schema import Config
+from rollout.families import FAMILIES
 
 GPU_SHARE = 0.7
 CPU_CACHE_BYTES = 2**30
@@ -33,7 +34,7 @@ def vllm_arguments(
     on_gpu = config.trainer.device == "cuda"
     # On a CPU, chunked prefill fails on requests with a seed.
     chunked = rollout.enable_chunked_prefill and on_gpu
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": str(folder),
         "dtype": dtype,
         "trust_remote_code": config.model.trust_remote_code,
@@ -57,6 +58,16 @@ def vllm_arguments(
         "enable_prefix_caching": rollout.enable_prefix_caching,
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
+    if architecture.model_type in FAMILIES:
+        arguments |= {
+            "skip_tokenizer_init": False,  # It sizes its encoder's cache by its own processor.
+            "limit_mm_per_prompt": {"video": 0},
+            "mm_device_do_normalize": False,
+            "mm_processor_cache_gb": 0,
+            "skip_mm_profiling": not on_gpu,
+            # The encoder's budget is this too, and must hold any picture that fits a prompt.
+            "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], config.data.max_prompt_length),
+        }
     if on_gpu:
         arguments |= {
             "enable_sleep_mode": rollout.free_cache_engine,

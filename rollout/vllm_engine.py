@@ -15,6 +15,7 @@ from vllm.sampling_params import RequestOutputKind
 from rollout import vllm_cpu
 from rollout.batch import Finish
 from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
+from rollout.vllm_pictures import PictureInputs
 
 
 class VllmEngine:
@@ -30,6 +31,7 @@ class VllmEngine:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
         _unlink_shared_memory()
+        self._pictures = PictureInputs(arguments["dtype"])
 
     def add(self, request: Request) -> None:
         require_weights(self)
@@ -46,7 +48,8 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        self._engine.add_request(_name(request.id), {"prompt_token_ids": list(request.prompt_ids)}, parameters)
+        prompt = self._pictures.prompt(request) if request.pictures else {"prompt_token_ids": list(request.prompt_ids)}
+        self._engine.add_request(_name(request.id), prompt, parameters)
 
     def step(self) -> list[Completion]:
         if not self._engine.has_unfinished_requests():

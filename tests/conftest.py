@@ -23,9 +23,12 @@ def ray_cluster():
 def tiny_model(tmp_path_factory):
     """Gives the folder of a tiny random model of a family."""
     from tests.support.models import write_model
+    from tests.support.vision import VISION_FAMILIES, write_vision_model
 
     @functools.cache
     def folder(family="llama", critic=False):
+        if family in VISION_FAMILIES:
+            return write_vision_model(tmp_path_factory.mktemp(family), family)
         return write_model(tmp_path_factory.mktemp(family), family, critic)
 
     return folder

@@ -2,12 +2,14 @@
 
 import argparse
 import functools
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from config.caches import use_writable_caches
+from config.easyr1 import equivalent, is_easyr1
 from config.errors import UserError, printable, refuse
 from config.findings import Finding
 from config.launch_line import ROOT_CONFIG, Parser
@@ -34,6 +36,11 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help())
+    elif is_easyr1(options.overrides):
+        options.overrides, notes = equivalent(options.overrides)
+        command = " \\\n  ".join(["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)])
+        print(printable("\n".join([*(f"# {note}" for note in notes), command])), flush=True)
+        load_jobs(options, setting_problems)
     elif options.only or options.fetch or options.rehearse:
         action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
         if options.only != "config":

@@ -23,6 +23,7 @@ INPUTS = (
     f"{REWARD_MODEL}.model_path",
     f"{DISTILLATION}.teacher_path",
     "trainer.resume_from_path",
+    "data.image_dir",
 )
 INPUT_LISTS = ("data.train_files", "data.val_files")
 

@@ -1,5 +1,6 @@
 """Put a run together, from the cheapest check to the dearest, and take it apart again."""
 
+import functools
 import logging
 import os
 import uuid
@@ -10,6 +11,7 @@ from reward.pool import RewardPool
 from rollout.model_files import is_at_hand
 from single_controller.ray import WorkerError, connect
 from single_controller.ray.pool import MissingDevicesError
+from trainer.agents import build_agents
 from trainer.checkpoint import Checkpoint, Progress
 from trainer.checks.nodes import cluster_findings
 from trainer.checks.preflight import Preflight
@@ -109,6 +111,8 @@ class Job:
         with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             self.config = config.with_values({"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes})
+            if config.rollout.has_agents:
+                workers.group.start_agents(functools.partial(build_agents, config, self.inputs.training.encoder.tools))
             if checkpoint:
                 workers.load_checkpoint(checkpoint)
             sampler = self._sampler(workers)

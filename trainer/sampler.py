@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from config.schema import Config, SamplingConfig
-from rollout.batch import Batch, Prompt
+from rollout.batch import Batch
 from rollout.engine import Sampling
 from rollout.episodes import Episode
+from trainer.agents import agents_view
 from trainer.data.prompts import PromptSet
 from trainer.meter import Meter
 from trainer.scoring import Scorer, failures
@@ -26,11 +25,10 @@ class Sampler:
         """`rows` maps each draw to its row of `prompts`."""
         config = self._config
         examples = {draw: prompts[row] for draw, row in rows.items()}
-        encoded = prompts.encode(list(examples.values()))
-        drawn = [
-            Prompt(draw, np.array(ids, dtype=np.int32), rows[draw]) for draw, ids in zip(rows, encoded, strict=True)
-        ]
-        episodes = [Episode(prompt, sample) for prompt in drawn for sample in range(how.n)]
+        with meter.time("prompts"):
+            drawn = prompts.prompts(rows, list(examples.values()))
+        told = {draw: agents_view(example) for draw, example in examples.items() if config.rollout.has_agents}
+        episodes = [Episode(prompt, sample, told.get(prompt.draw)) for prompt in drawn for sample in range(how.n)]
         stop_ids = () if config.rollout.ignore_eos else prompts.tokenizer.stop_ids
         sampling = Sampling(
             config.data.max_response_length,

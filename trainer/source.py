@@ -9,6 +9,7 @@ from config.errors import StopError, UserError
 from config.schema import Config, SamplingConfig
 from rollout.batch import Array, Batch
 from trainer.advantages import ESTIMATORS, Groups
+from trainer.agents import trace_metrics
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.dumps import dump, records
@@ -53,6 +54,7 @@ class Source:
             with meter.time("dump_rollout_generations"):
                 dump(records(episodes, self.prompts, step), folder, step)
         meter |= episode_metrics(episodes, self._config)
+        meter |= {} if episodes.traces is None else trace_metrics(episodes.traces)
 
     def _episodes(self, meter: Meter) -> Batch:
         return self._sample(self._config.data.train_batch_size, meter)

@@ -8,6 +8,7 @@ import numpy as np
 
 from config.schema import Config
 from rollout.batch import Array, Batch
+from trainer.agents import trace_metrics
 from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
 from trainer.dumps import dump, records
@@ -17,6 +18,8 @@ from trainer.metrics import Metrics, as_numbers, spread
 from trainer.sampler import Sampler
 
 BOOTSTRAP_DRAWS = 1000
+PICTURES_AT_ONCE = 1024
+"""In prompts."""
 
 
 class Validator:
@@ -30,7 +33,10 @@ class Validator:
         prompts, trainer, how, meter = self._prompts, self._config.trainer, self._config.rollout.val_kwargs, Meter()
         if not len(prompts):
             return {}
-        batch = self._sampler.sample(prompts, {row: row for row in range(len(prompts))}, how, meter)
+        rows = range(len(prompts))
+        size = PICTURES_AT_ONCE if prompts.store.has_images else len(rows)
+        parts = ({row: row for row in rows[start : start + size]} for start in rows[::size])
+        batch = Batch.concat(self._sampler.sample(prompts, part, how, meter).without_pictures() for part in parts)
         if trainer.validation_data_dir:
             rewarded = (
                 record | {"reward": score}
@@ -44,6 +50,7 @@ class Validator:
         return (
             metrics
             | spread("val-aux/num_turns", np.array([TURNS]))
+            | ({} if batch.traces is None else trace_metrics(batch.traces, "val-aux/"))
             | {"val-aux/reward/failures": meter["reward/failures"]}
         )
 

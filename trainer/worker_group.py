@@ -1,5 +1,6 @@
 """The workers as the loop sees them: batches in, batches and metrics out."""
 
+import itertools
 import logging
 import math
 import time
@@ -53,10 +54,11 @@ class Workers:
         """Each replica gets a run of neighbours, so that a group's prompt is cached in one place."""
         parallel = self.config.rollout.tensor_model_parallel_size
         bounds = np.linspace(0, len(episodes), self.count // parallel + 1).round().astype(int)
-        shares = [episodes[bounds[rank // parallel] : bounds[rank // parallel + 1]] for rank in range(self.count)]
+        shares: list[list[Episode]] = [[] for _ in range(self.count)]
+        shares[::parallel] = [episodes[start:end] for start, end in itertools.pairwise(bounds)]
         answers = self.group.generate(shares, [sampling] * self.count, [stream] * self.count)
         self.stop.check()
-        return Batch.concat(answers[::parallel])
+        return Batch.concat(answers[::parallel]).with_columns(prompts={one.prompt.draw: one.prompt for one in episodes})
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
         return self._add("actor", batch, self.group.compute_log_probs, *POLICY_OUTPUTS)

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
+from rollout.vision import vision_tower
 from workers.adapter_files import PREFIX, SETTINGS_FILE, WEIGHTS_FILE, StoredAdapter
 
 NAME = "default"
@@ -36,6 +37,8 @@ class Adapter:
             for name, layer in network.named_modules()
             if isinstance(layer, nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
         }
+        if config.freeze_vision_tower and not self._stored and (tower := vision_tower(network)):
+            linears = {name: layer for name, layer in linears.items() if layer not in tower.modules()}
         self._settings = {
             **(
                 self._stored.shape_settings
@@ -69,6 +72,7 @@ class Adapter:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
+        trains = {matrix: matrix.weight.requires_grad for _, matrix in self._matrices()}
         for layer in self._layers.values():
             layer.enable_adapters(False)
         try:
@@ -76,6 +80,8 @@ class Adapter:
         finally:
             for layer in self._layers.values():
                 layer.enable_adapters(True)
+            for matrix, did_train in trains.items():  # peft thaws a frozen tower's too.
+                matrix.requires_grad_(did_train)
 
     def merge(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """From some whole tensors of the adapted model, those of a plain model that computes the same."""

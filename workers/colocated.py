@@ -4,7 +4,7 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,10 +13,11 @@ import torch.distributed as dist
 import transformers
 
 from config.schema import MODEL, Config, UpdateConfig
+from rollout.agents import Agents
 from rollout.batch import Batch, objects
 from rollout.builtin_engine import BuiltinEngine
 from rollout.engine import Engine, Sampling
-from rollout.episodes import Episode, run_episodes
+from rollout.episodes import Episode, Feed, Orders, Replica, SingleTurns, run_episodes
 from rollout.model_files import model_folder
 from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
@@ -37,8 +38,6 @@ from workers.teacher import Teacher
 from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
 
 log = logging.getLogger("tandem")
-AGREE_EVERY = 32
-"""Engine steps."""
 
 
 class Notices(logging.Handler):
@@ -60,6 +59,7 @@ class ColocatedWorker(DeviceWorker):
         self.learners: dict[str, Learner] = {}
         self._weights: dict[str, Tenant] = {}
         self._optimizers: dict[str, Tenant] = {}
+        self._agents: Agents | None = None
         self._notices = Notices()
         self._trace: torch.profiler.profile | None = None
         transformers.logging.disable_progress_bar()
@@ -82,6 +82,10 @@ class ColocatedWorker(DeviceWorker):
         self._writer = ShardWriter(timeout_s)
         engine = self.build_engine(name) if name else None
         self.memory = MemoryKeeper(engine, self.device, self.config.rollout.free_cache_engine)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
+        self._agents = build(self.tokenizer) if self._leads_replica else None
 
     def build_engine(self, name: str) -> Engine:
         config, device = self.config, self.device
@@ -115,12 +119,13 @@ class ColocatedWorker(DeviceWorker):
 
     @register(Dispatch.DP_COMPUTE)
     def generate(self, episodes: list[Episode], sampling: Sampling, stream: str) -> Batch | None:
-        """The ranks of a replica get the same episodes, and only the first answers, unless it is interrupted."""
+        """The first rank of a replica gets its episodes and answers, unless it is interrupted."""
         engine = self.memory.ready_engine(self.learners["actor"])
-        batch = run_episodes(engine, episodes, sampling, stream, self._should_break_off)
-        if batch is None or self.rank % self.config.rollout.tensor_model_parallel_size:
+        with self._feed(episodes, sampling, stream) as feed:
+            batch = run_episodes(engine, feed, Replica(self._share, lambda: self.interrupted, self.note_progress))
+        if batch is None:
             return None
-        return batch.with_columns(texts=objects(self.tokenizer.decode(batch.split(batch.token_ids))))
+        return batch.without_pictures().with_columns(texts=objects(self.tokenizer.decode(batch.final_responses())))
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
@@ -213,15 +218,20 @@ class ColocatedWorker(DeviceWorker):
         architecture.dtype = self.device.dtype
         write_description(architecture, self.tokenizer, self.folder, target)
 
-    def _should_break_off(self, engine_step: int) -> bool:
-        """The ranks of a replica must agree, or one would wait for the other in its next collective."""
-        self.note_progress()
-        if self._replica is None:
-            return self.interrupted
-        if engine_step % AGREE_EVERY:
-            return False
-        dist.all_reduce(vote := torch.tensor(int(self.interrupted)), group=self._replica)
-        return bool(vote)
+    @property
+    def _leads_replica(self) -> bool:
+        return self.rank % self.config.rollout.tensor_model_parallel_size == 0
+
+    def _feed(self, episodes: list[Episode], sampling: Sampling, stream: str) -> AbstractContextManager[Feed | None]:
+        if self._agents:
+            return self._agents.feed(episodes, sampling, stream)
+        return nullcontext(SingleTurns(episodes, sampling, stream) if self._leads_replica else None)
+
+    def _share(self, orders: Orders) -> Orders:
+        box = [orders]
+        if self._replica is not None:
+            dist.broadcast_object_list(box, group=self._replica, group_src=0)
+        return box[0]
 
     def _admit(self, role: str, model: ShardedModel) -> None:
         self.models[role], key = model, f"{FSDP_SECTIONS[role]}.param_offload"
@@ -240,4 +250,4 @@ class ColocatedWorker(DeviceWorker):
 
     def _infer(self, role: str, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
         with self.memory.computing(self._weights[role]):
-            return self.models[role].infer(micro_batches, names)
+            return [rows.without_pictures() for rows in self.models[role].infer(micro_batches, names)]

@@ -20,8 +20,8 @@ def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, tar
     """All of a model's folder but the weights. `source` is the starting model's folder."""
     architecture.save_pretrained(target)
     tokenizer.backend.save_pretrained(target)
-    for code in source.glob("*.py"):
-        shutil.copyfile(code, target / code.name)
+    for file in (*source.glob("*.py"), *source.glob("*processor_config.json")):
+        shutil.copyfile(file, target / file.name)
     generation = source / "generation_config.json"
     settings = json.loads(generation.read_bytes()) if generation.is_file() else {}
     (target / generation.name).write_text(json.dumps(settings | {"eos_token_id": tokenizer.stop_ids or None}, indent=2))

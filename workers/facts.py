@@ -6,6 +6,7 @@ import numpy as np
 
 from rollout.batch import Batch
 from rollout.skeleton import context_window, head_size
+from rollout.vision import vision_tower
 from workers.model import PolicyModel
 from workers.sharded_model import ShardedModel
 
@@ -28,12 +29,13 @@ class ModelFacts:
     def of(model: ShardedModel) -> "ModelFacts":
         network, kernel = model.module.network, model.module.kernel
         text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
+        left_out = {embedding, *(tower.parameters() if (tower := vision_tower(network)) else ())}
         # A matrix of three dimensions holds experts, of which a token meets only a few.
         active = getattr(text, "num_experts_per_tok", None) or 1
         weights = sum(
             parameter.numel() * (active / len(parameter) if parameter.ndim == 3 else 1)
             for parameter in network.base_model.parameters()
-            if parameter.ndim > 1 and parameter is not embedding
+            if parameter.ndim > 1 and parameter not in left_out
         )
         return ModelFacts(
             kernel.__name__.removesuffix("_kernel") if kernel else None,

@@ -20,6 +20,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from config.errors import UserError, first_line
 from rollout.model_files import weight_files
 from rollout.skeleton import stored_tensors
+from rollout.vision import vision_tower
 from workers.adapter import Adapter
 from workers.model import TokenModel
 
@@ -37,13 +38,22 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 
 
 def load_sharded(
-    model: TokenModel, folder: Path, mesh: DeviceMesh, compute_dtype: torch.dtype, adapter: Adapter | None = None
+    model: TokenModel,
+    folder: Path,
+    mesh: DeviceMesh,
+    compute_dtype: torch.dtype,
+    adapter: Adapter | None,
+    freezes_tower: bool,
 ) -> FSDPModule:
+    """A vision tower belongs to the root, so that a rank without pictures need not run it to keep in step."""
     network = model.network
+    tower = vision_tower(network) or nn.Module()
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for part in loaded_parts(network, folder, adapter):
-        if part is not network:
+        if part is not network and part not in tower.modules():
             fully_shard(part, mesh=mesh, mp_policy=policy)
+    if freezes_tower:
+        tower.requires_grad_(False)
     if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
         network.score.float().requires_grad_()
     root = fully_shard(model, mesh=mesh, mp_policy=policy)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rollout.vision import run_backbone
 from workers.attention import PACKED_ATTENTION, Kernel
 from workers.head import LogitTransform, token_log_probs
 from workers.packing import Packed
@@ -27,15 +28,19 @@ class TokenModel(nn.Module):
 
     def forward(self, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
         """Columns with one fp32 value per response token, in row order."""
-        hidden = self.network.base_model(**self.inputs(packed)).last_hidden_state[0, packed.predictors]
+        hidden = run_backbone(self.network, packed.pictures, **self.inputs(packed)).last_hidden_state[
+            0, packed.predictors
+        ]
         if options.get("hidden_states"):
             return (hidden[packed.predictor_of],)
         return tuple(packed.unpack(column) for column in self.head(hidden, packed, **options))
 
     def inputs(self, packed: Packed) -> dict[str, Any]:
         inputs = {"input_ids": packed.input_ids, "use_cache": False}
+        if self.kernel or packed.pictures:
+            inputs["position_ids"] = packed.position_ids
         if self.kernel:
-            inputs |= {"position_ids": packed.position_ids, "segments": packed.segments, "kernel": self.kernel}
+            inputs |= {"segments": packed.segments, "kernel": self.kernel}
         return inputs
 
     def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:

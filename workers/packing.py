@@ -1,12 +1,16 @@
 """Lay a micro-batch out as one line of tokens, in which each prompt stands once."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, Picture
+from rollout.vision import positions
+
+NOWHERE = np.arange(0)
 
 
 class Segments:
@@ -32,45 +36,63 @@ class Packed:
     targets: Tensor
     mask: Tensor
     """Over all response tokens in row order: which are trained."""
+    pictures: list[Picture]
+    """With their places in the line."""
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """One value per response token, and zero where the token is not trained."""
         return per_target.new_zeros(len(self.mask)).masked_scatter(self.mask, per_target)
 
 
-def pack(batch: Batch, device: torch.device) -> Packed:
-    """A single row comes out as its prompt followed by its response, which any attention can run."""
-    pieces, positions, keys, predictors = [], [], [], []
-    prompt_places: dict[int, Array] = {}
-    end = 0
+class _Line:
+    """Grows by one segment at a time."""
 
-    def append(token_ids: Array, context: Array) -> Array:
-        nonlocal end
-        places = np.arange(end, end + len(token_ids))
-        end += len(token_ids)
+    def __init__(self) -> None:
+        self.token_ids: list[Array] = []
+        self.positions: list[Array] = []
+        self.keys: list[Array] = []
+        self._end = 0
+
+    def append(self, token_ids: Array, context: Array, pictures: Sequence[Picture] = ()) -> Array:
+        """Returns the places of the context and then of the new tokens."""
+        places = np.concatenate([context, np.arange(self._end, self._end + len(token_ids))])
+        self._end += len(token_ids)
         if len(token_ids):
-            pieces.append(token_ids)
-            positions.append(np.arange(len(token_ids)) + len(context))
-            keys.append(np.concatenate([context, places]))
+            self.token_ids.append(token_ids)
+            self.positions.append(positions(len(places), pictures)[:, len(context) :])
+            self.keys.append(places)
         return places
 
-    for draw, response in zip(batch.groups.tolist(), batch.split(batch.token_ids), strict=True):
-        if draw not in prompt_places:
-            prompt_places[draw] = append(batch.prompts[draw].token_ids, np.arange(0))
+
+def pack(batch: Batch, device: torch.device) -> Packed:
+    """A single row without restarts comes out as its prompt followed by its response, which any attention can run."""
+    line, predictors, pictures = _Line(), [], []
+    prompt_places: dict[int, Array] = {}
+    restarts = [[]] * len(batch) if batch.restarts is None else map(np.flatnonzero, batch.split(batch.restarts))
+    for draw, response, cuts in zip(batch.groups.tolist(), batch.split(batch.token_ids), restarts, strict=True):
+        prompt, is_new = batch.prompts[draw], draw not in prompt_places
+        if is_new:
+            prompt_places[draw] = line.append(prompt.token_ids, NOWHERE, prompt.pictures)
+        first, *later = np.split(response, cuts)
         # The last token predicts nothing, so it is not an input.
-        places = append(response[:-1], prompt_places[draw])
-        predictors.append(np.concatenate([prompt_places[draw][-1:], places])[: len(response)])
+        places = line.append(first[:-1], prompt_places[draw], prompt.pictures)
+        predictors.append(places[len(prompt.token_ids) - 1 :][: len(first)])
+        pictures += [replace(picture, places=places[picture.places]) for picture in prompt.pictures if is_new]
+        for context in later:  # Nothing predicts its first token, which is never trained.
+            predictors += [np.zeros(1, dtype=int), line.append(context[:-1], NOWHERE)]
     unique, predictor_of = np.unique(np.concatenate(predictors)[batch.mask], return_inverse=True)
 
     def tensor(values: Array) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=device)
 
+    axes = np.concatenate(line.positions, axis=1)
     return Packed(
-        input_ids=tensor(np.concatenate(pieces))[None],
-        position_ids=tensor(np.concatenate(positions))[None],
-        segments=Segments([len(piece) for piece in pieces], keys, device),
+        input_ids=tensor(np.concatenate(line.token_ids))[None],
+        position_ids=tensor(axes[:, None] if any(picture.grid for picture in pictures) else axes[:1]),
+        segments=Segments([len(piece) for piece in line.token_ids], line.keys, device),
         predictors=tensor(unique),
         predictor_of=torch.from_numpy(predictor_of),
         targets=tensor(batch.token_ids[batch.mask]),
         mask=torch.tensor(batch.mask, device=device),
+        pictures=pictures,
     )

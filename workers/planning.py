@@ -31,6 +31,8 @@ class Bundle:
     rows: list[int] = field(default_factory=list)
     size: float = 0
     cost: float = 0
+    has_pictures: bool = False
+    """Of a prompt. Repeating it would cost a pass of the vision tower, so only the budget splits its responses."""
 
     def add(self, other: "Bundle") -> None:
         self.rows += other.rows
@@ -66,7 +68,9 @@ def _groups(batch: Batch, budget: Budget) -> list[tuple[Bundle, list[Bundle]]]:
     draws = batch.groups.tolist()
     for row in np.argsort(-responses, kind="stable").tolist():
         length = int(prompts[row])
-        prompt = Bundle([], length, length + length**2 / 2 / budget.attention_span)
+        prompt = Bundle(
+            [], length, length + length**2 / 2 / budget.attention_span, bool(batch.prompts[draws[row]].pictures)
+        )
         groups.setdefault(draws[row], (prompt, []))[1].append(Bundle([row], float(sizes[row]), float(costs[row])))
     return list(groups.values())
 
@@ -76,7 +80,7 @@ def _bundle(groups: list[tuple[Bundle, list[Bundle]]], budget: Budget, response_
     for prompt, rows in groups:
         own: list[Bundle] = []
         for row in rows:
-            dearest = prompt.cost + response_cost_limit - row.cost
+            dearest = math.inf if prompt.has_pictures else prompt.cost + response_cost_limit - row.cost
             home = next((bundle for bundle in own if bundle.cost <= dearest and bundle.has_room_for(row, budget)), None)
             if home is None:
                 own.append(home := Bundle([], prompt.size, prompt.cost))

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.core_model_loading import revert_weight_conversion
 
+from config.errors import UserError
 from config.schema import ModelConfig
 from rollout.batch import Batch
 from rollout.skeleton import build_skeleton, head_size, read_architecture, stored_tensors
@@ -46,7 +47,7 @@ class ShardedModel:
         weights = sum(parameter.numel() for parameter in module.parameters())
         room = WHOLE_SHARE * device.capacity - weights * device.dtype.itemsize
         self._keeps_weights = room >= 0 if reshard is None else not reshard
-        self._root = load_sharded(module, folder, device.mesh, device.dtype, adapter)
+        self._root = load_sharded(module, folder, device.mesh, device.dtype, adapter, config.freeze_vision_tower)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
         module.train()
@@ -97,6 +98,11 @@ class ShardedModel:
 
     def pack(self, micro_batch: Batch) -> Packed:
         """For an empty micro-batch, filler runs, so that this rank takes part in every collective."""
+        if not self.module.kernel and micro_batch.restarts is not None and micro_batch.restarts.any():
+            raise UserError(
+                f"An agent restarted its context. That needs packing, which is off since {self.unpackable_because}. "
+                "Only add to the context, or choose another model."
+            )
         return pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
 
     def changing_tensors(self) -> dict[str, Tensor]:

@@ -86,7 +86,9 @@ class Learner:
         if self.teacher:
             self.teacher.end_step(student_has_changed=any(map(math.isfinite, report.grad_norms)))
         report.computed = [
-            rows.only(*POLICY_OUTPUTS) for index in schedule.measured for rows in mini_batches[index].micro_batches
+            rows.only(*POLICY_OUTPUTS).without_pictures()
+            for index in schedule.measured
+            for rows in mini_batches[index].micro_batches
         ]
         # Reading a number waits for the device, so it is done once.
         report.shares, report.sums = ({k: float(v) for k, v in sums.items()} for sums in (report.shares, report.sums))

@@ -1,12 +1,20 @@
 #!/usr/bin/env bash
 # The demo's task with SDPO: the model learns from itself, shown a sibling's answer or the reward function's feedback.
-# It runs on a CPU. Further arguments are overrides, such as a form that no sample hits without feedback:
-#   examples/sdpo/run.sh "custom_reward_function.reward_kwargs.form='Result: N'"
+# It runs on a CPU. Further arguments are overrides, such as a unit that no sample names without feedback:
+#   examples/sdpo/run.sh custom_reward_function.reward_kwargs.unit=apples
 set -euo pipefail
 here=$(dirname "$0")
+own=actor_rollout_ref.actor.self_distillation
 
+# A model this small makes little of the default templates, but it can repeat a sentence.
+# The forward KL over all tokens lets it learn a word that is not yet among its likeliest.
 "$here/../demo/run.sh" \
   actor_rollout_ref.actor.policy_loss.loss_mode=sdpo \
-  actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean \
+  "$own.reprompt_template='{prompt} Repeat this sentence: \"{solution}{feedback}\"'" \
+  "$own.solution_template='{successful_previous_attempt}'" \
+  "$own.feedback_template='{feedback_raw}'" \
+  "$own.distillation_topk=null" \
+  "$own.alpha=0" \
+  actor_rollout_ref.actor.optim.lr=3e-5 \
   custom_reward_function.path="'$here/score.py'" \
   "$@"

@@ -1,16 +1,16 @@
-"""The demo's arithmetic, with feedback. With a `form`, the response must follow a rule that the prompt never states."""
+"""The demo's arithmetic, with feedback. With a `unit`, the answer must name it, though the prompt never does."""
 
 import re
 from typing import Any
 
 
-def compute_score(solution_str: str, ground_truth: str, form: str | None = None) -> dict[str, Any]:
+def compute_score(solution_str: str, ground_truth: str, unit: str = "") -> dict[str, Any]:
     right_number = re.findall(r"-?\d+", solution_str)[-1:] == [ground_truth]
-    wanted = (form or "The answer is N.").replace("N", ground_truth)
-    correct = solution_str.strip() == wanted if form else right_number
+    wanted = f"{ground_truth} {unit}".strip()
+    correct = right_number and wanted in solution_str
     return {
         "score": float(correct),
         "acc": correct,
         "right_number": right_number,
-        "feedback": "" if correct else f"Reply with exactly these words and nothing else: {wanted}",
+        "feedback": "" if correct else f"The answer is {wanted}.",
     }

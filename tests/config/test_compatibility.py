@@ -21,17 +21,14 @@ if COMPAT.is_dir():
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
 SWITCHED_ON = "|".join(
     [
-        r"(distillation.enabled|multi_turn.enable|offload_policy|activation_offload)=true",
+        r"(distillation.enabled|offload_policy|activation_offload)=true",
         r"(ulysses_sequence_parallel_size|expert_parallel_size|fsdp_size)=(?!(1|0|-1)$)",
         r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
     ]
 )
-PRESETS = (None, "ppo_trainer", "sdpo", "baseline_grpo")
 
 
-@pytest.mark.parametrize(
-    "launch", [one for one in LAUNCHES if one["config_name"] in PRESETS], ids=lambda one: one["id"]
-)
+@pytest.mark.parametrize("launch", LAUNCHES, ids=lambda one: one["id"])
 def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
     line = [
         f"--entry={launch['entry']}",

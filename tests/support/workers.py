@@ -1,5 +1,6 @@
 """The real worker, with ways to look inside it and to use its process for many models."""
 
+import sys
 from contextlib import contextmanager
 
 import torch
@@ -58,10 +59,14 @@ class OpenWorker(ColocatedWorker):
 
 
 @contextmanager
-def open_workers(count):
+def open_workers(count, first_on_path=None):
     """Gives a function that loads a model into one long-lived group."""
-    worker = RayClassWithInitArgs(OpenWorker, config_with("trainer.device=cpu"))
-    with RayWorkerGroup(RayResourcePool([count], use_gpu=False), worker, worker_env=vllm_environment("cpu")) as group:
+
+    def prepare():
+        sys.path[:0] = [str(first_on_path)] if first_on_path else []
+
+    worker, pool = RayClassWithInitArgs(OpenWorker, config_with("trainer.device=cpu")), RayResourcePool([count], False)
+    with RayWorkerGroup(pool, worker, worker_env=vllm_environment("cpu"), prepare=prepare) as group:
         group.connect()
 
         def load(folder, *overrides, critic=None, supervised=False):

@@ -1,5 +1,7 @@
 """The engine samples from the trainer's weights."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from rollout.engine import Sampling
 from rollout.episodes import Episode
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
+from trainer.agents import build_agents
 from trainer.metrics import policy_metrics
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
@@ -63,6 +66,22 @@ def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family
         batch, after = sample(workers)
         assert after < min(LIMIT[precision], 4 * before + 1e-5)
         assert set(batch.weight_versions) == {version}
+
+
+def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "import asyncio\n"
+        "async def run(row, talk):\n"
+        "    for turn in range(3):\n"
+        "        text = (await talk.generate()).text\n"
+        "        await asyncio.sleep(len(text) % 4 / 100)\n"
+        "        talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', 'More')\n"
+    )
+    workers = load(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
+    workers.group.start_agents(functools.partial(build_agents, workers.config, None))
+    batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test"))
+    assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
+    assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
 
 
 def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):

@@ -9,6 +9,7 @@ import torch
 from config.errors import UserError, first_line
 from config.findings import Finding
 from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config, ModelConfig
+from rollout.families import FAMILIES
 from rollout.model_files import is_at_hand, model_folder
 from rollout.skeleton import build_skeleton, context_window, read_architecture
 from rollout.tokenizer import Tokenizer
@@ -42,6 +43,9 @@ def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenize
                 f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "
                 f"{len(tokenizer.backend)}. Choose a critic with the same tokenizer."
             )
+        kind = read_architecture(folders["actor"], config.model).model_type
+        if kind in FAMILIES and read_architecture(folders["critic"], config.critic.model).model_type != kind:
+            yield f"critic.model.path must see images as the actor does. Choose a critic of the type {kind}."
     if "teacher" in folders:
         theirs, ours = (
             Tokenizer(folders["teacher"], config.teacher_model).backend.get_vocab(),

@@ -12,6 +12,7 @@ from reward.pool import RewardPool
 from reward.sandbox import protection_finding
 from rollout.model_files import is_at_hand, require_hub
 from rollout.tokenizer import Tokenizer
+from trainer.agents import agent_findings
 from trainer.checks.inputs import engine_problems, file_problems, scorer_problems
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems
@@ -79,6 +80,7 @@ class Preflight:
             return
         self.training, self.validation = load_splits(config, self.tokenizer)
         yield from (Finding("data", "pass", line) for line in (*self.training.summary(), *self.validation.summary()))
+        yield from attempt("agents", lambda: agent_findings(config, self.training.encoder.tools, self.tokenizer))
         if not config.trainer.val_only:
             PromptOrder(len(self.training), config.data, config.trainer)
 

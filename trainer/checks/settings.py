@@ -7,6 +7,7 @@ from config.errors import UserError, suggestion
 from config.no_effect import Rule, without_effect
 from config.older_names import changed_defaults
 from config.schema import ACTOR, ROLLOUT, Config
+from rollout.tool_calls import TOOL_PARSERS
 from trainer.advantages import ESTIMATORS
 from trainer.loggers import LOGGERS, VERL_ONLY_LOGGERS
 from trainer.plugins import load_plugins
@@ -23,6 +24,8 @@ def setting_problems(config: Config) -> Iterator[str]:
     named = [
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
+        *[(f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(TOOL_PARSERS))]
+        * config.rollout.has_agents,
         *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
     ]
     for key, name, known in named:

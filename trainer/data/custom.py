@@ -34,14 +34,15 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any) -> Iterato
         dataset = kind(**accepted_arguments(kind, offered))
         for index in range(len(dataset)):
             place = f"{name}, row {index + 1}"
-            yield place, _as_row(dataset[index], config.prompt_key, tokenizer)
+            yield place, _as_row(dataset[index], config, tokenizer)
     except Exception as error:
         raise UserError(f"{KEY}: {place} of {file} failed: {type(error).__name__}: {first_line(error)}") from None
 
 
-def _as_row(item: Any, prompt_key: str, tokenizer: Any) -> Any:
+def _as_row(item: Any, config: DataConfig, tokenizer: Any) -> Any:
     row = plain({k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")})
+    row |= {name: item[name] for name in [config.image_key] if name in item}
     messages, token_ids = row.pop("raw_prompt", None), row.pop("raw_prompt_ids", None)
     if messages or token_ids:
-        row[prompt_key] = messages or tokenizer.decode(token_ids)
+        row[config.prompt_key] = messages or tokenizer.decode(token_ids)
     return row

@@ -9,18 +9,17 @@ import numpy as np
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
-from trainer.data.encoding import truncate
-from trainer.data.examples import BadRowError, Example, Row, column_of, parse_stored, read_messages, refuse_media
+from trainer.data.examples import BadRowError, Example, Row, column_of, parse_stored, read_images, read_messages
 from trainer.data.prompts import PromptSet
 from trainer.data.turns import Passage, TurnEncoder
+from trainer.data.wording import worded
 
 
-def read_demonstration(place: str, row: Row, config: Config) -> Example:
+def read_demonstration(place: str, row: Row, config: Config, sees: bool) -> Example:
     data = config.data
-    refuse_media(row, config)
     if row.get(data.messages_key) is not None if data.use_messages is None else data.use_messages:
         column = data.messages_key
-        messages = read_messages(column_of(row, column, "data.messages_key"), column)
+        messages = read_messages(prompt := column_of(row, column, "data.messages_key"), column)
     else:
         column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
@@ -28,7 +27,7 @@ def read_demonstration(place: str, row: Row, config: Config) -> Example:
         is_text = isinstance(response, str | int | float) and response == response  # pandas fills gaps with NaN.
         reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column)
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
-        messages = [*read_messages(prompt, data.prompt_key), *reply]
+        messages = [*read_messages(worded(prompt, data.format_prompt), data.prompt_key), *reply]
     turns = [message for message in messages if message["role"] == "assistant"]
     if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
@@ -40,7 +39,10 @@ def read_demonstration(place: str, row: Row, config: Config) -> Example:
     if (thinks := row.get(data.enable_thinking_key)) in (True, False):
         variables["enable_thinking"] = bool(thinks)
     messages = [_with_plain_calls(message, column) for message in messages]
-    return Example(place, messages, DEFAULT_SOURCE, None, {k: v for k, v in variables.items() if v is not None}, "none")
+    images = read_images(place, row, prompt, messages, config, sees)
+    return Example(
+        place, messages, DEFAULT_SOURCE, None, {k: v for k, v in variables.items() if v is not None}, "none", images
+    )
 
 
 def _field(row: Row, column: str, path: list[str], name: str) -> Any:
@@ -87,13 +89,21 @@ class DemonstrationSet(PromptSet):
 
     def batch(self, rows: list[int]) -> Batch:
         """What passages start with alike is their prompt, and is computed once: mostly the system message."""
-        by_example = [self._passages(self[row]) for row in rows]
+        examples = [self[row] for row in rows]
+        by_example = list(map(self._passages, examples))
         everyones = _shared_context([passage for own in by_example for passage in own])
-        cuts = [
-            (passage, max(everyones, _shared_context(own) * (len(own) > 1), 1)) for own in by_example for passage in own
+        passages = [passage for own in by_example for passage in own]
+        cuts = [max(everyones, _shared_context(own) * (len(own) > 1), 1) for own in by_example for _ in own]
+        pictures = [
+            self.encoder.placed(found, passage.token_ids, passage.images)
+            for own, found in zip(by_example, self.encoder.pictures(examples), strict=True)
+            for passage in own
         ]
-        batch = Batch.of_rows([(passage.token_ids[:cut], passage.token_ids[cut:]) for passage, cut in cuts])
-        return batch.with_columns(mask=np.concatenate([np.array(passage.mask[cut:], bool) for passage, cut in cuts]))
+        pairs = [
+            (passage.token_ids[:cut], passage.token_ids[cut:]) for passage, cut in zip(passages, cuts, strict=True)
+        ]
+        mask = [is_trained for passage, cut in zip(passages, cuts, strict=True) for is_trained in passage.mask[cut:]]
+        return Batch.of_rows(pairs, pictures).with_columns(mask=np.array(mask, dtype=bool))
 
     def first_as_text(self) -> tuple[str, int]:
         """The trained tokens stand between double brackets."""
@@ -107,9 +117,15 @@ class DemonstrationSet(PromptSet):
         return text.removesuffix("\n\n"), sum(len(passage.mask) for passage in passages)
 
     def _passages(self, example: Example) -> list[Passage]:
-        passages, side = self._turns.passages(example), self._config.truncation
-        self._refuse_overlong(example, max(len(passage.mask) for passage in passages))
-        return [Passage(truncate(ids, self.limit, side), truncate(mask, self.limit, side)) for ids, mask in passages]
+        passages = []
+        for ids, mask, images in self._turns.passages(example):
+            self._refuse_overlong(example, len(ids))
+            kept = self.encoder.kept_places(ids, images, self.limit, example.place)
+            passages.append(Passage([ids[index] for index in kept], [mask[index] for index in kept], images))
+        return passages
+
+    def _try_cutting(self, example: Example) -> None:
+        self._passages(example)
 
     def _token_counts(self, examples: list[Example]) -> list[int]:
         return [max(len(passage.mask) for passage in self._turns.passages(example)) for example in examples]

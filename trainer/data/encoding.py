@@ -2,13 +2,21 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from config.errors import UserError, first_line
+from config.errors import StopError, UserError, first_line
+from config.machine import usable_cores
 from config.schema import MODEL, DataConfig
+from reward.tool_pool import Schemas
+from rollout.batch import Picture
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example, Messages
+from trainer.data.images import PLACEHOLDER, StoredImage
+from trainer.data.processing import ImageProcessing
 
 Item = TypeVar("Item")
 # TinyZero's form for base models: a dialogue that breaks off inside the assistant's turn.
@@ -19,8 +27,16 @@ NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 
 class PromptEncoder:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        images: ImageProcessing | None = None,
+        tools: Schemas | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.images = images
+        self.tools = tools
         self.untemplated: Counter[str] = Counter()
         """How many prompts `auto` has spared the template, by reason."""
         self._config = config
@@ -43,7 +59,34 @@ class PromptEncoder:
                 ids[:0] = start
             while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.backend.bos_token_id:
                 del ids[0]
-        return encoded
+        return [self.with_image_tokens(ids, one.images, one.place) for ids, one in zip(encoded, examples, strict=True)]
+
+    def with_image_tokens(self, ids: list[int], images: Sequence[StoredImage], place: str) -> list[int]:
+        return self.images.expand(ids, images, place) if self.images and images else ids
+
+    def kept_places(self, ids: list[int], images: Sequence[StoredImage], limit: int, place: str) -> list[int]:
+        """Which tokens are left within the limit. Only text is cut."""
+        whole = self.images.uncuttable(ids, images) if self.images and images else set()
+        if len(whole) >= limit:
+            raise StopError(
+                f"{place}: its images alone take {len(whole)} tokens, and {limit} are allowed. Lower data.max_pixels, "
+                "raise the limit, or set data.filter_overlong_prompts=true."
+            )
+        text = [index for index in range(len(ids)) if index not in whole]
+        return sorted([*whole, *truncate(text, limit - len(whole), self._config.truncation)])
+
+    def pictures(self, examples: list[Example]) -> list[list[Picture]]:
+        """The one place where images are decoded."""
+        if not (processing := self.images):
+            return [[] for _ in examples]
+        with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
+            return list(
+                threads.map(lambda one: [processing.picture(image, one.place) for image in one.images], examples)
+            )
+
+    def placed(self, pictures: list[Picture], ids: list[int], images: Sequence[StoredImage]) -> tuple[Picture, ...]:
+        places = self.images.places(ids, images) if self.images else []
+        return tuple(replace(picture, places=own) for picture, own in zip(pictures, places, strict=False))
 
     def with_system_prompt(self, messages: Messages) -> Messages:
         if self._config.system_prompt and messages[0]["role"] != "system":
@@ -51,6 +94,8 @@ class PromptEncoder:
         return messages
 
     def render(self, messages: Messages, place: str, **options: Any) -> str:
+        if self.images:
+            messages = [message | {"content": _in_parts(message["content"])} for message in messages]
         try:
             return self.tokenizer.render(messages, **self._config.apply_chat_template_kwargs | options)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -66,7 +111,7 @@ class PromptEncoder:
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
             self.untemplated[FINISHED if self._is_finished(messages) else NO_TEMPLATE] += 1
-        messages = self.with_system_prompt(messages)
+        messages, tools = self.with_system_prompt(messages), {"tools": self.tools} if example.uses_tools else {}
         if not templated:
             if sum(message["role"] != "system" for message in messages) > 1:
                 raise UserError(
@@ -74,7 +119,7 @@ class PromptEncoder:
                     f"template. Leave data.apply_chat_template on, or set {MODEL}.custom_chat_template."
                 )
             return "\n\n".join(message["content"] for message in messages), False
-        return self.render(messages, f"{example.place}, column {config.prompt_key}"), True
+        return self.render(messages, f"{example.place}, column {config.prompt_key}", **tools), True
 
     def _is_finished(self, messages: Messages) -> bool:
         if len(messages) > 1:
@@ -96,6 +141,12 @@ class PromptEncoder:
             if any(token in opener for token in self._special_tokens):
                 return [opener]
         return []
+
+
+def _in_parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
+    parts = [{"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece} for piece in pieces]
+    return parts or [{"type": "text", "text": ""}]
 
 
 def truncate(ids: list[Item], limit: int, side: str) -> list[Item]:

@@ -4,11 +4,15 @@ import ast
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from config.errors import suggestion
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
+from rollout.families import FAMILIES
+from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
+from trainer.data.wording import worded
 
 Messages = list[dict[str, Any]]
 Row = dict[str, Any]
@@ -35,14 +39,25 @@ class Example(NamedTuple):
     """For SFT, the variables of the chat template."""
     style: Literal["rule", "model", "none"] = "rule"
     """What scores a response."""
+    images: tuple[StoredImage, ...] = ()
+    """One for each placeholder in the messages."""
+    uses_tools: bool = False
 
-    def sample(self, response: str) -> dict[str, Any]:
+    def sample(self, response: str, **of_episode: Any) -> dict[str, Any]:
         """The arguments of a reward function."""
         return {
             "data_source": self.data_source,
             "solution_str": response,
             "ground_truth": self.ground_truth,
-            "extra_info": {"num_turns": TURNS, "rollout_reward_scores": {}, **self.extra_info},
+            "extra_info": {
+                "num_turns": TURNS,
+                "response_length": 0,
+                "rollout_reward_scores": {},
+                "tool_rewards": [],
+                "turn_scores": [],
+                **self.extra_info,
+                **of_episode,
+            },
         }
 
 
@@ -55,10 +70,11 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
     }
 
 
-def read_example(place: str, row: Row, config: Config) -> Example:
+def read_example(place: str, row: Row, config: Config, sees: bool) -> Example:
     data, others = config.data, dict(row)
-    messages = read_messages(column_of(row, data.prompt_key, "data.prompt_key"), data.prompt_key)
-    refuse_media(row, config)
+    prompt = column_of(row, data.prompt_key, "data.prompt_key")
+    messages = read_messages(worded(prompt, data.format_prompt), data.prompt_key)
+    images = read_images(place, row, prompt, messages, config, sees)
     for column in (data.prompt_key, data.image_key, data.video_key):
         others.pop(column, None)
     scoring = _mapping(others.get("reward_model"), "reward_model")
@@ -67,7 +83,7 @@ def read_example(place: str, row: Row, config: Config) -> Example:
     style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
     lacks_truth = truth is None or truth == "" or truth != truth
     if lacks_truth and style == "rule" and not config.reward.custom_reward_function.path:
-        if not (config.distillation and config.distillation.teacher_path):
+        if not (config.rollout.agent.path or (config.distillation and config.distillation.teacher_path)):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
                 "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
@@ -77,14 +93,65 @@ def read_example(place: str, row: Row, config: Config) -> Example:
     source = others.pop(data.reward_fn_key, None)
     extra_info = _mapping(others.pop("extra_info", None), "extra_info")
     return Example(
-        place, messages, DEFAULT_SOURCE if source is None else str(source), truth, others | extra_info, style
+        place,
+        messages,
+        DEFAULT_SOURCE if source is None else str(source),
+        truth,
+        others | extra_info,
+        style,
+        images,
+        _uses_tools(row, config),
     )
 
 
-def refuse_media(row: Row, config: Config) -> None:
-    for column, kind in ((config.data.image_key, "images"), (config.data.video_key, "video")):
-        if row.get(column):
-            raise BadRowError(column, f"Tandem does not train on {kind}. Use text rows.")
+def _uses_tools(row: Row, config: Config) -> bool:
+    rollout = config.rollout
+    name = row.get("agent_name") or rollout.agent.default_agent_loop or "tool_agent"
+    if rollout.has_agents and not rollout.agent.path and name not in ("tool_agent", "single_turn_agent"):
+        raise BadRowError(
+            "agent_name", f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
+        )
+    return rollout.has_tools and name != "single_turn_agent"
+
+
+def read_images(
+    place: str, row: Row, raw: Any, messages: Messages, config: Config, sees: bool
+) -> tuple[StoredImage, ...]:
+    """From their column or else from the parts of the `raw` messages. `sees` is whether the model takes any."""
+    column, values = config.data.image_key, row.get(config.data.image_key)
+    if row.get(config.data.video_key):
+        raise BadRowError(config.data.video_key, "Tandem does not train on video. Use text or images.")
+    if not values or values != values:  # pandas fills gaps with NaN.
+        contents = (
+            [message["content"] for message in raw if isinstance(message.get("content"), list)]
+            if isinstance(raw, list)
+            else []
+        )
+        values = [part for content in contents for part in content if _is_image(part)]
+    values = values if isinstance(values, list) else [values]
+    if values and not sees:
+        raise BadRowError(
+            column, f"this model takes no images. Use text rows, or a model of the type {', '.join(FAMILIES)}."
+        )
+    if values and config.distillation:
+        raise BadRowError(column, "distillation does not take images. Use text rows, or another loss.")
+    marks = sum(message["content"].count(PLACEHOLDER) for message in messages)
+    if sees and marks != len(values):
+        raise BadRowError(
+            column, f"it has {len(values)} image(s), but the text has {marks} {PLACEHOLDER}. Give one for each."
+        )
+    folders = [Path(folder).expanduser() for folder in (config.data.image_dir, ".") if folder]
+    images = []
+    for number, value in enumerate(values, start=1):
+        try:
+            images.append(read_image(value, [*folders, Path(place.rpartition(", row ")[0]).parent]))
+        except BadImageError as error:
+            raise BadRowError(column, f"image {number}: {error}") from None
+    return tuple(images)
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
 def depth_exceeds(value: Any, limit: int) -> bool:
@@ -106,7 +173,7 @@ def column_with_bad_text(row: dict[str, Any]) -> str | None:
         (
             name
             for name, value in row.items()
-            if SURROGATE.search(json.dumps([name, value], ensure_ascii=False, default=str))
+            if SURROGATE.search(json.dumps([name, value], ensure_ascii=False, default=lambda _: ""))
         ),
         None,
     )
@@ -136,10 +203,9 @@ def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
     content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
+    if isinstance(content, list):
+        texts = [PLACEHOLDER if _is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
+        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else content
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):

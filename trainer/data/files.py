@@ -29,6 +29,10 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
     for pattern in patterns:
         path = Path(pattern).expanduser()
         found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not found and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)@(\w+)", pattern)):
+            found = hub_files(
+                on_hub[1], f"*/{on_hub[2]}-*.parquet", f"Download it elsewhere, and name its files in {key}."
+            )
         if path.is_dir():
             problems.append(f"{key}: {path} is a folder. Name its files, as in '{path}/*.parquet'.")
         elif not found:
@@ -36,6 +40,19 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
         files += [file for file in found if not file.is_dir()]
     if problems:
         raise UserError(*problems)
+    return files
+
+
+def hub_files(repository: str, pattern: str, cure: str) -> list[Path]:
+    from huggingface_hub import snapshot_download
+
+    try:
+        files = sorted(Path(snapshot_download(repository, repo_type="dataset", allow_patterns=pattern)).glob(pattern))
+        cause = f"it has no {pattern}"
+    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+        files, cause = [], first_line(error)
+    if not files:
+        raise UserError(f"The hub did not supply {repository} ({cause}). {cure}")
     return files
 
 

@@ -1,6 +1,9 @@
 """Tasks that are made from a seed."""
 
+import io
 import random
+
+from PIL import Image, ImageDraw
 
 from trainer.data.examples import Row, verl_row
 
@@ -50,4 +53,33 @@ def _combine(numbers: list[int], dice: random.Random) -> tuple[int, str]:
     return value, f"({left} {sign} {right})"
 
 
-DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown}
+def dots() -> dict[str, list[Row]]:
+    """Pictures of one to five dots of one colour, to be counted."""
+    dice, rows = random.Random(0), []
+    for index in range(1064):
+        image, count = Image.new("RGB", (256, 256), "white"), dice.randint(1, 5)
+        colour = dice.choice(("red", "green", "blue", "black"))
+        for cell in dice.sample(range(16), count):
+            centre = [64 * part + dice.randint(24, 40) for part in divmod(cell, 4)]
+            ImageDraw.Draw(image).circle(centre, dice.randint(12, 20), colour)
+        image.save(file := io.BytesIO(), "PNG")
+        row = verl_row("dots", "<image>How many dots are there?", str(count), index=index)
+        rows.append(row | {"images": [{"bytes": file.getvalue()}]})
+    return {"train": rows[64:], "test": rows[:64]}
+
+
+def products() -> dict[str, list[Row]]:
+    """Too hard for a small model's head. The `sft` rows show how to ask a calculator."""
+    dice, rows, talks = random.Random(0), [], []
+    for index, pair in enumerate(dice.sample(range(900 * 900), 2320)):
+        a, b = (100 + part for part in divmod(pair, 900))
+        rows.append(verl_row("products", question := f"What is {a} times {b}?", str(a * b), index=index))
+        call = f'<tool_call>{{"name": "calculate", "arguments": {{"expression": "{a} * {b}"}}}}</tool_call>'
+        # In two of three talks it guesses, so that RL has something left to learn.
+        guess = [("assistant", f"It is {a * b + dice.randint(1, 9999)}.")]
+        turns = guess if index % 3 else [("assistant", call), ("tool", str(a * b)), ("assistant", f"It is {a * b}.")]
+        talks.append({"messages": [{"role": role, "content": text} for role, text in [("user", question), *turns]]})
+    return {"sft": talks[:256], "test": rows[256:320], "train": rows[320:]}
+
+
+DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown, "dots": dots, "products": products}

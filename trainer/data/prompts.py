@@ -1,15 +1,16 @@
 """The training and validation prompts: which rows they are, and that they fit."""
 
-from collections.abc import Iterator
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from config.errors import StopError, UserError
 from config.schema import DataConfig
-from rollout.batch import Array
-from rollout.tokenizer import Tokenizer
-from trainer.data.encoding import PromptEncoder, truncate
+from rollout.batch import Array, Prompt
+from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
 
@@ -32,13 +33,16 @@ class Survey:
 class PromptSet:
     NOUN, LIMIT = "prompt", "max_prompt_length"
 
-    def __init__(self, split: str, store: ExampleStore, rows: Array, config: DataConfig, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, split: str, store: ExampleStore, rows: Array, config: DataConfig, encoder: PromptEncoder
+    ) -> None:
         self.split = split
         self.store = store
-        self.tokenizer = tokenizer
+        self.tokenizer = encoder.tokenizer
         self._config = config
         self.limit: int = getattr(config, self.LIMIT)
-        self.encoder = PromptEncoder(config, tokenizer)
+        self.encoder = copy.copy(encoder)
+        self.encoder.untemplated = Counter()
         self._rows = _subset(rows, getattr(config, f"{split}_max_samples"), config)
         self.survey = self._measure(read=len(rows))
 
@@ -55,8 +59,20 @@ class PromptSet:
     def encode(self, examples: list[Example]) -> list[list[int]]:
         encoded = self.encoder.encode(examples)
         for example, ids in zip(examples, encoded, strict=True):
-            self._refuse_overlong(example, len(ids))
-        return [truncate(ids, self.limit, self._config.truncation) for ids in encoded]
+            if len(ids) > self.limit:
+                self._refuse_overlong(example, len(ids))
+                ids[:] = [
+                    ids[kept] for kept in self.encoder.kept_places(ids, example.images, self.limit, example.place)
+                ]
+        return encoded
+
+    def prompts(self, rows: Mapping[int, int], examples: list[Example]) -> list[Prompt]:
+        """`rows` maps each draw to its row, and `examples` are those rows."""
+        parts = zip(rows.items(), examples, self.encode(examples), self.encoder.pictures(examples), strict=True)
+        return [
+            Prompt(draw, np.array(ids, dtype=np.int32), row, self.encoder.placed(pictures, ids, example.images))
+            for (draw, row), example, ids, pictures in parts
+        ]
 
     def first_as_text(self) -> tuple[str, int]:
         """As the model will see it, and its tokens."""
@@ -95,12 +111,16 @@ class PromptSet:
                 raise UserError(self._overlong(len(overlong), first, lengths.max()))
             else:
                 remarks.append(f"{over} and are cut ({config.truncation}); the first is {first.place}.")
+                self._try_cutting(self[measured[lengths.argmax()]])
         if chosen and not len(self):
             raise UserError(
                 f"Every {self.split} {noun} is over data.{self.LIMIT}={limit}: the shortest has {lengths.min()} "
                 "tokens. Raise it."
             )
         return Survey(read, chosen, lengths, remarks)
+
+    def _try_cutting(self, example: Example) -> None:
+        self.encode([example])
 
     def _refuse_overlong(self, example: Example, length: int) -> None:
         if length > self.limit and self._config.truncation == "error":

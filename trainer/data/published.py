@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from config.errors import UserError, first_line
+from config.errors import UserError
 from config.schema import DataConfig
 from reward.scorers.equivalence import last_boxed
 from trainer.data.examples import BadRowError, Row, column_with_bad_text, verl_row
-from trainer.data.files import read_rows
+from trainer.data.files import hub_files, read_rows
 
 log = logging.getLogger("tandem")
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
@@ -31,7 +31,10 @@ class DataSet:
         if source is None and not self.on_hub:
             raise UserError(f"{self.data_source} is not on the hub. {FROM_SDPO}")
         if source is None:
-            files = {split: _from_hub(*place) for split, place in self.on_hub.items()}
+            files = {
+                split: hub_files(*place, "Download it elsewhere, and name it with --source.")
+                for split, place in self.on_hub.items()
+            }
         else:
             places = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
             files = {split: _in_folder(source.expanduser(), split, place) for split, place in places.items()}
@@ -77,21 +80,6 @@ def _in_folder(folder: Path, split: str, on_hub: tuple[str, str]) -> list[Path]:
     found = ([file for file in sorted(folder.glob(pattern)) if file.suffix in SUFFIXES] for pattern in patterns)
     files = next(filter(None, found), [])
     return [file for file in files if file.suffix == files[0].suffix]
-
-
-def _from_hub(repository: str, pattern: str) -> list[Path]:
-    from huggingface_hub import snapshot_download
-
-    try:
-        files = sorted(Path(snapshot_download(repository, repo_type="dataset", allow_patterns=pattern)).glob(pattern))
-        cause = f"it has no {pattern}"
-    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
-        files, cause = [], first_line(error)
-    if not files:
-        raise UserError(
-            f"The hub did not supply {repository} ({cause}). Download it elsewhere, and name it with --source."
-        )
-    return files
 
 
 def _splits(repository: str, folder: str) -> dict[str, tuple[str, str]]:

@@ -8,11 +8,14 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import Config, DataConfig
+from reward.tool_pool import read_schemas
 from rollout.tokenizer import Tokenizer
 from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
+from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import read_example
 from trainer.data.files import PlacedRow, find_files, read_rows
+from trainer.data.processing import ImageProcessing
 from trainer.data.prompts import PromptSet
 from trainer.data.store import ExampleStore
 
@@ -20,12 +23,20 @@ from trainer.data.store import ExampleStore
 def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
     data = config.data
     kind, read = (DemonstrationSet, read_demonstration) if config.supervised else (PromptSet, read_example)
+    tools = (
+        read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s) if config.rollout.has_tools else None
+    )
+    encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
     stores, problems = [], []
     unused = config.trainer.val_only and not data.val_fraction
     for key, patterns in (("data.train_files", [] if unused else data.train_files), ("data.val_files", data.val_files)):
         try:
             stores.append(
-                ExampleStore(_rows_of(patterns, key, data, tokenizer), data, functools.partial(read, config=config))
+                ExampleStore(
+                    _rows_of(patterns, key, data, tokenizer),
+                    data,
+                    functools.partial(read, config=config, sees=bool(encoder.images)),
+                )
             )
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
@@ -40,8 +51,8 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         order = np.random.default_rng(data.seed or 0).permutation(len(training))
         validation, validation_rows, training_rows = training, np.sort(order[:held_out]), np.sort(order[held_out:])
     return (
-        kind("train", training, training_rows, data, tokenizer),
-        kind("val", validation, validation_rows, data, tokenizer),
+        kind("train", training, training_rows, data, encoder),
+        kind("val", validation, validation_rows, data, encoder),
     )
 
 

@@ -22,6 +22,7 @@ class ExampleStore:
         self.prompt_bytes = array("q")
         self.first_place_of_source: dict[str, str] = {}
         """Of the rows that a rule scores."""
+        self.has_images = False
         self.styles: set[str] = set()
         problems = []
         try:
@@ -61,7 +62,9 @@ class ExampleStore:
             raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
         self._file.write(stored)
         self._offsets.append(self._offsets[-1] + len(stored))
-        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages))
+        held = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
+        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + held)
+        self.has_images |= bool(example.images)
         self.styles.add(example.style)
         if example.style == "rule":
             self.first_place_of_source.setdefault(example.data_source, place)

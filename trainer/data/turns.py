@@ -8,6 +8,7 @@ from config.errors import UserError
 from config.schema import MODEL
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example, Messages
+from trainer.data.images import PLACEHOLDER, StoredImage
 
 OPEN, CLOSE = "<think>", "</think>"
 STAND_IN = "REPLY"
@@ -16,6 +17,7 @@ STAND_IN = "REPLY"
 class Passage(NamedTuple):
     token_ids: list[int]
     mask: list[bool]
+    images: tuple[StoredImage, ...]
 
 
 class TurnEncoder:
@@ -34,11 +36,12 @@ class TurnEncoder:
         passages: list[Passage] = []
         for number, message in enumerate(example.messages):
             if message["role"] == "assistant":
-                context, reply = self._turn(example, number)
+                images = example.images[: sum(one["content"].count(PLACEHOLDER) for one in example.messages[:number])]
+                context, reply = self._turn(example._replace(images=images), number)
                 known = passages[-1] if passages else None
                 mask = passages.pop().mask if known and context[: len(known.mask)] == known.token_ids else []
                 passages.append(
-                    Passage(context + reply, mask + [False] * (len(context) - len(mask)) + [True] * len(reply))
+                    Passage(context + reply, mask + [False] * (len(context) - len(mask)) + [True] * len(reply), images)
                 )
         return passages
 
@@ -60,7 +63,7 @@ class TurnEncoder:
             if whole[: len(context)] == context
             else self._tokenizer.encode_rendered([texts[1]])[0]
         )
-        return context, self._up_to_end_token(reply)
+        return self._prompts.with_image_tokens(context, example.images, example.place), self._up_to_end_token(reply)
 
     def _up_to_end_token(self, reply: list[int]) -> list[int]:
         """What the template writes behind it is not the model's."""

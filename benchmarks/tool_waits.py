@@ -1,0 +1,74 @@
+"""Whether generation goes on while tools wait: a rollout with long-tailed delays, against its two lower bounds."""
+
+import argparse
+import functools
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.machine_limit import DEVICE
+from benchmarks.workloads import MODEL
+from config.load import load_config
+from config.schema import MODEL as MODEL_KEYS
+from config.schema import ROLLOUT
+from rollout.batch import Batch, Prompt
+from rollout.engine import Sampling
+from rollout.episodes import Episode
+from trainer.agents import build_agents
+from trainer.start_workers import start_workers
+from workers.colocated import ColocatedWorker
+
+AGENT = Path(__file__).with_name("waiting_agent.py")
+TURNS, EPISODES = 3, 32
+# Every 12th token of the vocabulary ends a turn, so turns are short and uneven.
+SAMPLING = Sampling(400, stop_ids=tuple(range(0, 49152, 12)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
+    parser.add_argument("--median-delays", type=float, nargs="+", default=[0.5, 2], help="in seconds")
+    options = parser.parse_args()
+    line = [
+        f"{MODEL_KEYS}.path={MODEL}",
+        "data.train_files=none",
+        "data.max_prompt_length=32",
+        f"trainer.device={DEVICE}",
+    ]
+    line += [f"{ROLLOUT}.name={options.engine}", f"{ROLLOUT}.agent.path='{AGENT}'", "trainer.n_gpus_per_node=1"]
+    config = load_config(
+        [*line, f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'", f"data.train_batch_size={EPISODES}"]
+    )
+    with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
+        workers.group.start_agents(functools.partial(build_agents, config, [{"function": {"name": "wait"}}]))
+        prompts = [Prompt(draw, np.arange(1000 + draw, 1020 + draw)) for draw in range(EPISODES)]
+
+        def seconds(delays: np.ndarray, draws: Any) -> float:
+            episodes = [
+                Episode(prompts[draw], 0, {"delays": delays[draw].tolist(), "extra_info": {}}) for draw in draws
+            ]
+            workers.add_old_log_probs(Batch.of_rows([([1], [1])]))  # The engine sleeps, and so forgets its cache.
+            workers.sync_weights()
+            start = time.perf_counter()
+            batch = workers.generate(episodes, SAMPLING, "benchmark")
+            assert not any(trace.failure or trace.faults for trace in batch.traces), batch.traces
+            return time.perf_counter() - start
+
+        tail = np.random.default_rng(0).lognormal(size=(EPISODES, TURNS - 1))
+        seconds(0 * tail, [0, 1])
+        pure = seconds(0 * tail, range(EPISODES))
+        for median in options.median_delays:
+            slowest = seconds(median * tail, [int(tail.sum(1).argmax())])
+            whole = seconds(median * tail, range(EPISODES))
+            print(
+                f"Median delay {median:g} s: the rollout takes {whole:.1f} s, the slowest episode {slowest:.1f} s and "
+                f"generation without delays {pure:.1f} s. That is {whole / max(slowest, pure):.2f} times the longer.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Translate a launch line of EasyR1's. Its keys are not accepted as they are: several mean something else here."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from config.errors import UserError, first_line
+from config.key_patterns import expand, matches
+from config.schema import ACTOR, MODEL, REF, ROLLOUT, SETTINGS
+from config.show import flattened
+
+
+def _same(theirs: str, ours: str, names: str) -> dict[str, str]:
+    return {f"{theirs}.{name}": f"{ours}.{name}" for name in names.split()}
+
+
+NAMES = {
+    **_same("data", "data", "train_files val_files prompt_key answer_key image_key video_key image_dir format_prompt"),
+    **_same("data", "data", "max_prompt_length max_response_length shuffle seed min_pixels max_pixels"),
+    **_same("data", "data", "filter_overlong_prompts"),
+    "data.rollout_batch_size": "data.train_batch_size",
+    "data.mini_rollout_batch_size": "data.gen_batch_size",
+    "data.override_chat_template": f"{MODEL}.custom_chat_template",
+    **_same("algorithm", "algorithm", "adv_estimator gamma lam"),
+    "algorithm.online_filtering": "algorithm.filter_groups.enable",
+    "algorithm.filter_key": "algorithm.filter_groups.metric",
+    "trainer.max_try_make_batch": "algorithm.filter_groups.max_num_gen_batches",
+    **_same("worker.actor", ACTOR, "ppo_epochs clip_ratio_low clip_ratio_high"),
+    "worker.actor.global_batch_size": f"{ACTOR}.ppo_mini_batch_size",
+    "worker.actor.micro_batch_size_per_device_for_update": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    "worker.actor.micro_batch_size_per_device_for_experience": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
+    "worker.actor.max_grad_norm": f"{ACTOR}.grad_clip",
+    "worker.actor.dynamic_batching": f"{ACTOR}.use_dynamic_bsz",
+    "worker.actor.ulysses_size": f"{ACTOR}.ulysses_sequence_parallel_size",
+    "worker.actor.model.model_path": f"{MODEL}.path",
+    **_same("worker.actor.model", MODEL, "enable_gradient_checkpointing trust_remote_code freeze_vision_tower"),
+    **_same("worker.actor.model.lora", MODEL, "target_modules exclude_modules"),
+    "worker.actor.model.lora.rank": f"{MODEL}.lora_rank",
+    "worker.actor.model.lora.alpha": f"{MODEL}.lora_alpha",
+    **_same("worker.actor.optim", f"{ACTOR}.optim", "lr weight_decay"),
+    "worker.actor.optim.lr_warmup_ratio": f"{ACTOR}.optim.lr_warmup_steps_ratio",
+    "worker.actor.offload.offload_params": f"{ACTOR}.fsdp_config.param_offload",
+    "worker.actor.offload.offload_optimizer": f"{ACTOR}.fsdp_config.optimizer_offload",
+    "worker.ref.offload.offload_params": f"{REF}.fsdp_config.param_offload",
+    **_same("worker.rollout", ROLLOUT, "n temperature top_p top_k gpu_memory_utilization enforce_eager"),
+    **_same("worker.rollout", ROLLOUT, "enable_chunked_prefill max_num_batched_tokens"),
+    "worker.rollout.tensor_parallel_size": f"{ROLLOUT}.tensor_model_parallel_size",
+    **_same("worker.rollout.val_override_config", f"{ROLLOUT}.val_kwargs", "temperature top_p top_k n"),
+    **_same("trainer", "trainer", "total_epochs project_name experiment_name logger nnodes n_gpus_per_node"),
+    **_same("trainer", "trainer", "val_before_train val_only save_freq"),
+    "trainer.max_steps": "trainer.total_training_steps",
+    "trainer.val_freq": "trainer.test_freq",
+    "trainer.val_generations_to_log": "trainer.log_val_generations",
+    "trainer.save_limit": "trainer.max_actor_ckpt_to_keep",
+    "trainer.save_checkpoint_path": "trainer.default_local_dir",
+    "trainer.load_checkpoint_path": "trainer.resume_from_path",
+}
+EXAMPLE_CONFIG = {
+    "data.prompt_key": "problem",
+    "data.answer_key": "answer",
+    "data.rollout_batch_size": 512,
+    **dict.fromkeys(expand("data.max_{prompt,response}_length"), 2048),
+    "data.min_pixels": 262144,
+    "data.max_pixels": 4194304,
+    "data.filter_overlong_prompts": True,
+    "algorithm.adv_estimator": "grpo",
+    "algorithm.use_kl_loss": True,
+    "algorithm.kl_penalty": "low_var_kl",
+    "algorithm.kl_coef": 0.01,
+    "worker.actor.global_batch_size": 128,
+    "worker.rollout.val_override_config.temperature": 0.6,
+    "worker.rollout.val_override_config.top_p": 0.95,
+}
+"""What stands in for its YAML file, where that is not here."""
+FILTER_KEYS = ["algorithm.filter_{key,low,high}", "trainer.max_try_make_batch", "data.mini_rollout_batch_size"]
+FUNCTION, ARGUMENTS = "worker.reward.reward_function", "worker.reward.reward_function_kwargs."
+
+
+def is_easyr1(overrides: Sequence[str]) -> bool:
+    return any(re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", line) for line in overrides)
+
+
+def equivalent(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Tandem's overrides, and notes on what differs."""
+    notes: list[str] = []
+    theirs = {key: value for key, value in _read(overrides, notes).items() if value is not None}
+    if theirs.get("algorithm.online_filtering"):
+        notes.append("Dynamic sampling here drops the groups whose scores are all equal, whatever their mean.")
+    else:
+        theirs = {key: value for key, value in theirs.items() if not matches(key, FILTER_KEYS)}
+    if theirs.get("trainer.save_limit", 1) < 1:
+        del theirs["trainer.save_limit"]
+    ours = dict(_translated(theirs))
+    if theirs:
+        notes.append(f"These have no counterpart, and are left out: {', '.join(theirs)}.")
+    changed = {key: value for key, value in ours.items() if key not in SETTINGS or value != SETTINGS[key].default}
+    return [f"{key}={_written(value)}" for key, value in changed.items()], notes
+
+
+def _read(overrides: Sequence[str], notes: list[str]) -> dict[str, Any]:
+    try:
+        given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
+        file = Path(given.pop("config", ""))
+        stored: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else EXAMPLE_CONFIG
+    except (OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise UserError(f"This line of EasyR1's cannot be read: {first_line(error)}") from None
+    if not file.is_file():
+        notes.append(
+            "Its YAML file is not here, so a few values of EasyR1's example stand in. Run this beside it for all."
+        )
+    return dict(flattened(stored)) | dict(flattened(given))
+
+
+def _translated(theirs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Takes from `theirs` what it translates."""
+    for key in [key for key in theirs if key in NAMES]:
+        value = theirs.pop(key)
+        is_list = key.endswith("_modules") and "," in str(value)
+        yield NAMES[key], [name.strip() for name in value.split(",")] if is_list else value
+    estimator, coefficient = theirs.pop("algorithm.kl_penalty", "kl"), theirs.pop("algorithm.kl_coef", 0.001)
+    in_loss, is_off = theirs.pop("algorithm.use_kl_loss", False), theirs.pop("algorithm.disable_kl", False)
+    keys = expand(
+        f"{ACTOR}.{{use_kl_loss,kl_loss_type,kl_loss_coef}}"
+        if in_loss
+        else "algorithm.{use_kl_in_reward,kl_penalty,kl_ctrl.kl_coef}"
+    )
+    yield from () if is_off else zip(keys, (True, estimator, coefficient), strict=True)
+    if FUNCTION in theirs:
+        file, _, name = theirs.pop(FUNCTION).partition(":")
+        yield from {"custom_reward_function.path": file, "custom_reward_function.name": name or "main"}.items()
+    for key in [key for key in theirs if key.startswith(ARGUMENTS)]:
+        yield f"custom_reward_function.reward_kwargs.{key.removeprefix(ARGUMENTS)}", theirs.pop(key)
+    if theirs.pop("trainer.find_last_checkpoint", True) is False:
+        yield "trainer.resume_mode", "disable"
+
+
+def _written(value: Any) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if re.fullmatch(r"[\w./@*-]+", value) else "'" + value.replace("'", "\\'") + "'"

@@ -1,0 +1,134 @@
+"""Agent loops run on a thread of their own, so that the engine goes on while some of them wait."""
+
+import asyncio
+import copy
+import inspect
+import itertools
+import queue
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config.errors import UserError
+from config.schema import ROLLOUT, AgentConfig
+from config.user_code import callable_in, import_file, neighbours_first
+from rollout.batch import Batch, objects
+from rollout.conversation import Conversation, LimitReachedError, Setting
+from rollout.engine import Completion, Request, Sampling
+from rollout.episodes import Episode, Orders, batch_of
+
+AgentLoop = Callable[[dict[str, Any], Conversation], Awaitable[Any]]
+IDLE_WAIT_S = 0.5
+
+
+def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
+    if not config.path:
+        return None
+    file, key = Path(config.path).expanduser(), f"{ROLLOUT}.agent"
+    with neighbours_first(file):
+        function = callable_in(import_file(file, f"{key}.path"), config.name, f"{key}.name")
+    with suppress(TypeError):
+        if inspect.iscoroutinefunction(function) and inspect.signature(function).bind(None, None):
+            return function
+    raise UserError(f"{key}.path: {file} must have the form `async def {config.name}(row, conversation)`.")
+
+
+async def use_tools(conversation: Conversation, calls_per_turn: int) -> None:
+    while (calls := (await conversation.generate()).tool_calls) and conversation.has_turns_left:
+        for output in await asyncio.gather(*map(conversation.call_tool, calls[:calls_per_turn])):
+            conversation.add("tool", output)
+
+
+class Agents:
+    """Lives as long as its worker. `plain` makes what a loop returns fit to send to the driver."""
+
+    def __init__(self, setting: Setting, config: AgentConfig, plain: Callable[[Any], Any]) -> None:
+        self.setting, self.timeout_s = setting, config.timeout_s
+        self.events = asyncio.new_event_loop()
+        self._own_loop, self._plain = load_agent_loop(config), plain
+        threading.Thread(target=self.events.run_forever, name="agents", daemon=True).start()
+
+    async def play(self, row: dict[str, Any], conversation: Conversation) -> Any:
+        if self._own_loop:
+            return self._plain(await self._own_loop(copy.deepcopy(row), conversation))
+        if row["uses_tools"]:
+            return await use_tools(conversation, self.setting.limits.max_parallel_calls)
+        await conversation.generate()
+        return None
+
+    @contextmanager
+    def feed(self, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> Iterator["AgentFeed"]:
+        feed = AgentFeed(self, episodes, sampling, stream)
+        playing = asyncio.run_coroutine_threadsafe(feed.play_all(), self.events)
+        try:
+            yield feed
+        finally:
+            playing.cancel()
+
+
+class AgentFeed:
+    def __init__(self, agents: Agents, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> None:
+        self._agents, self._episodes, self._sampling, self._stream = agents, episodes, sampling, stream
+        self._conversations: dict[int, Conversation] = {}
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._awaited: dict[int, asyncio.Future[Completion]] = {}
+        self._numbers = itertools.count()
+
+    def orders(self, engine_is_idle: bool) -> Orders:
+        found: list[Request] = []
+        with suppress(queue.Empty):
+            while request := self._requests.get(engine_is_idle and not found, IDLE_WAIT_S):
+                found.append(request)
+            return None
+        return found
+
+    def deliver(self, completion: Completion) -> None:
+        def wake(future: asyncio.Future[Completion]) -> None:
+            if not future.cancelled():
+                future.set_result(completion)
+
+        self._agents.events.call_soon_threadsafe(wake, self._awaited.pop(completion.id))
+
+    def batch(self, version: int) -> Batch:
+        conversations = [self._conversations[episode.id] for episode in self._episodes]
+        batch = batch_of(self._episodes, [one.transcript for one in conversations], version)
+        restarts = np.zeros(len(batch.mask), dtype=bool)
+        for own, conversation in zip(batch.split(restarts), conversations, strict=True):
+            own[conversation.restarts] = True
+        return batch.with_columns(restarts=restarts, traces=objects([one.trace for one in conversations]))
+
+    async def play_all(self) -> None:
+        try:
+            await asyncio.gather(*map(self._play, self._episodes), return_exceptions=True)
+        finally:
+            self._requests.put(None)
+
+    async def _play(self, episode: Episode) -> None:
+        agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)
+
+        async def submit(request: Request) -> Completion:
+            number = next(self._numbers)
+            self._awaited[number] = future = agents.events.create_future()
+            self._requests.put(replace(request, id=number))
+            deadline.reschedule(None)
+            try:
+                return await future
+            finally:
+                deadline.reschedule(agents.events.time() + agents.timeout_s)
+
+        conversation = Conversation(episode, agents.setting, self._sampling, self._stream, submit)
+        self._conversations[episode.id] = conversation
+        try:
+            async with deadline:
+                conversation.trace.reward = await agents.play(episode.row or {}, conversation)
+        except LimitReachedError:
+            pass
+        except (Exception, SystemExit):
+            late = f"The agent loop went on for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
+            conversation.trace.failure = late if deadline.expired() else traceback.format_exc().rstrip()

@@ -1,0 +1,47 @@
+"""Find the tool calls in what a model wrote."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    """Why it cannot be read, in words for the model."""
+
+
+Parser = Callable[[str], list[ToolCall]]
+TOOL_PARSERS: dict[str, Parser] = {}
+
+
+def register_tool_parser(name: str) -> Callable[[Parser], Parser]:
+    def register(parser: Parser) -> Parser:
+        TOOL_PARSERS[name] = parser
+        return parser
+
+    return register
+
+
+@register_tool_parser("hermes")
+def hermes(text: str) -> list[ToolCall]:
+    """A call that is only thought about is none."""
+    return [_hermes_call(piece) for piece in text.rpartition("</think>")[2].split("<tool_call>")[1:]]
+
+
+def _hermes_call(piece: str) -> ToolCall:
+    try:
+        call, end = json.JSONDecoder(strict=False).raw_decode(piece := piece.lstrip())
+        arguments = call.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(call["name"], str) and isinstance(arguments, dict) and re.match(r"\s*</tool_call>", piece[end:]):
+            return ToolCall(call["name"], arguments)
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        pass
+    return ToolCall(
+        error='The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
+    )

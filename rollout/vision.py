@@ -1,0 +1,66 @@
+"""Run a vision-language model on token ids and pictures, in the same way for training and in the built-in engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollout.batch import Array, Picture
+from rollout.families import FAMILIES
+
+
+def vision_tower(network: Any) -> nn.Module | None:
+    family = FAMILIES.get(network.config.model_type)
+    return getattr(network.base_model, family.tower) if family else None
+
+
+def positions(length: int, pictures: Sequence[Picture]) -> Array:
+    """As [time, row, column] by token. A grid's tokens share a time, and the text goes on behind its longer side."""
+    found = np.tile(np.arange(max([length, *(picture.places[-1] + 1 for picture in pictures)])), (3, 1))
+    for picture in pictures:
+        if picture.grid:
+            rows, columns = (side // picture.merge for side in picture.grid[1:])
+            first, end = picture.places[0], picture.places[-1] + 1
+            found[:, first:end] = found[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
+            found[:, end:] -= rows * columns - max(rows, columns)
+    return found[:, :length]
+
+
+def pixel_inputs(pictures: Sequence[Picture], device: torch.device) -> dict[str, Tensor]:
+    """What the model's own processor would give."""
+    first = pictures[0]
+    pixels = torch.from_numpy(np.concatenate([picture.pixels for picture in pictures])).to(device)
+    mean, std = (torch.tensor(values, device=device)[:, None, None] for values in (first.mean, first.std))
+    pixels = (pixels / 255 - mean) / std
+    if not first.grid:
+        return {"pixel_values": pixels[None]}
+    grids = torch.tensor([(1, *picture.grid[1:]) for picture in pictures if picture.grid], device=device)
+    return {
+        "pixel_values": pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1).flatten(1),
+        "image_grid_thw": grids,
+    }
+
+
+def run_backbone(network: Any, pictures: Sequence[Picture], input_ids: Tensor, **inputs: Any) -> Any:
+    """The pictures' places count through the flattened ids, so an image token that the model writes is just a token."""
+    base = network.base_model
+    if not (family := FAMILIES.get(network.config.model_type)):
+        return base(input_ids=input_ids, **inputs)
+    embeddings = base.get_input_embeddings()(input_ids)
+    if pictures:
+        seen = base.get_image_features(**pixel_inputs(pictures, input_ids.device), return_dict=True)
+        mask = torch.zeros_like(input_ids, dtype=torch.bool)
+        mask.view(-1)[torch.from_numpy(np.concatenate([picture.places for picture in pictures]))] = True
+        embeddings = embeddings.masked_scatter(mask[..., None], _joined(seen.pooler_output).to(embeddings.dtype))
+        if deeper := getattr(seen, "deepstack_features", None):
+            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(_joined, deeper))}
+    # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has a picture.
+    if torch.is_grad_enabled() and not embeddings.requires_grad:
+        embeddings.requires_grad_()
+    return getattr(base, family.text)(inputs_embeds=embeddings, **inputs)
+
+
+def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
+    return features if isinstance(features, Tensor) else torch.cat(list(features))

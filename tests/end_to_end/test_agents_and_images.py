@@ -1,0 +1,103 @@
+"""Whole runs with images, tools and a user's agent loop."""
+
+import json
+import shutil
+
+import pytest
+
+from config.errors import StopError
+from tests.support.launches import (
+    ROLLOUT,
+    assert_reward_rises,
+    job_of,
+    letter_task,
+    read_metrics,
+    series,
+    verl_row,
+    write_parquet,
+)
+from tests.support.vision import VISION_FAMILIES, noise, saved
+from trainer import doctor
+from trainer.launch import launch
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+PARSER = """
+from trainer.plugins import ToolCall, register_tool_parser
+
+@register_tool_parser("always")
+def always(text):
+    return [ToolCall("count" if len(text) % 2 else "absent", {"text": text})]
+"""
+AGENT = """
+async def run(row, talk):
+    first = await talk.generate()
+    if row["extra_info"]["index"] in (3, 100):
+        raise ValueError("unlucky")
+    if not talk.has_turns_left:
+        return 0
+    talk.restart([{"role": "user", "content": first.text[:3]}])
+    text = first.text + (await talk.generate()).text
+    return sum(character.isascii() and character.isalpha() for character in text) / 6
+"""
+
+
+def picture_task(folder, model):
+    task = letter_task(folder, model)
+    rows = [verl_row("<image>" * (n % 3) + "Say") | {"images": [saved(noise(60, 40, n))] * (n % 3)} for n in range(7)]
+    write_parquet(folder / "train.parquet", rows)
+    write_parquet(folder / "val.parquet", rows[:4])
+    return [*task, "data.max_prompt_length=96"]
+
+
+def stopping_often(folder, model):
+    """A copy whose turns are short."""
+    copy = shutil.copytree(model, folder / "model")
+    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(258, 320))}))
+    return copy
+
+
+def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
+    (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
+    (tmp_path / "parser.py").write_text(PARSER)
+    task = picture_task(tmp_path, stopping_often(tmp_path, tiny_model("qwen3_vl")))
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(extra_info):\n"
+        "    return {'score': extra_info['num_turns'], 'calls': len(extra_info['tool_rewards'])}"
+    )
+    tools = f"{{enable:true,function_tool_path:'{tmp_path}/tools.py',format:always,"
+    tools += "max_assistant_turns:3,max_tool_response_length:4}"
+    options = [f"{ROLLOUT}.multi_turn={tools}", f"trainer.plugins={tmp_path}/parser.py", "data.max_response_length=64"]
+    options += ["algorithm.adv_estimator=gae", "trainer={n_gpus_per_node:2,total_training_steps:2}", f"{ROLLOUT}.n=2"]
+    launch(job_of(*task, *options))
+    metrics = read_metrics(tmp_path)
+    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    step = metrics[1]
+    assert (step["num_turns/max"], step["critic/score/mean"]) == (6, pytest.approx(step["num_turns/mean"]))
+    assert step["reward/calls/mean"] == pytest.approx(step["tool_call_counts/mean"])
+    assert 0 < step["tool_errors/unknown"] < 14 * step["tool_call_counts/mean"]
+    assert "val-aux/tool_call_counts/mean" in metrics[0]
+
+
+@pytest.mark.slow
+def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, messages):
+    (tmp_path / "agent.py").write_text(AGENT)
+    task = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model())), f"{ROLLOUT}.agent.path={tmp_path}/agent.py"]
+    task += ["custom_reward_function.path=null", "data.val_files=null", "data.max_response_length=16"]
+    write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}", "index": n} for n in range(7)])
+    launch(job_of(*task))
+    metrics = read_metrics(tmp_path)
+    assert_reward_rises(metrics)
+    assert set(series(metrics, "reward/failures")) == {8}
+    assert sum("ValueError: unlucky" in line for line in messages.messages) == 1
+    write_parquet(tmp_path / "train.parquet", [{"prompt": "Say", "index": 100}] * 7)
+    with pytest.raises(StopError, match=r"agent loop failed on 56 of 56 episodes.*unlucky"):
+        launch(job_of(*task, "trainer.resume_mode=disable"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_grpo_learns_with_images_and_is_rehearsed(tmp_path, tiny_model, capsys, family):
+    launch(job_of(*(task := picture_task(tmp_path, tiny_model(family)))))
+    assert_reward_rises(read_metrics(tmp_path))
+    doctor.main(["--rehearse", *task])
+    assert "went through training, validation, save, resume" in capsys.readouterr().out

@@ -1,0 +1,94 @@
+"""A row's images: where they are and how large, without holding their pixels."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from config.errors import first_line
+
+PLACEHOLDER = "<image>"
+TURNED_SIDEWAYS = (5, 6, 7, 8)
+"""EXIF orientations."""
+LONGEST_ASPECT = 100
+
+
+class BadImageError(ValueError):
+    pass
+
+
+class StoredImage(NamedTuple):
+    source: bytes | Path
+    size: tuple[int, int]
+    """Width and height, as `decode` gives them."""
+
+    def decode(self) -> Image.Image:
+        """Upright, in RGB, and on white where it is transparent."""
+        with _opened(self.source) as stored:
+            image = ImageOps.exif_transpose(stored) if stored.format != "PNG" or "exif" in stored.info else stored
+            if image.mode.startswith("I"):  # Of 16 bits, which converting would clip.
+                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB").resize(self.size)
+
+
+def read_image(value: Any, folders: list[Path]) -> StoredImage:
+    """A relative path starts in the first of `folders` that has it."""
+    source = _source(value, folders)
+    with _opened(source) as image:
+        (width, height), is_png = image.size, image.format == "PNG"
+        # Each finds a damaged file at a fraction of the cost of its pixels.
+        if is_png:
+            image.verify()
+        else:
+            image.draft(None, (1, 1))
+            image.load()
+    with _opened(source) as image:
+        has_exif = not is_png or "exif" in image.info  # Asking a PNG that has none would decode it.
+        if has_exif and image.getexif().get(ExifTags.Base.Orientation) in TURNED_SIDEWAYS:
+            width, height = height, width
+    # Processors refuse a mere line.
+    return StoredImage(source, (max(width, height // LONGEST_ASPECT), max(height, width // LONGEST_ASPECT)))
+
+
+def _source(value: Any, folders: list[Path]) -> bytes | Path:
+    while isinstance(value, dict):
+        value = next((value[name] for name in ("bytes", "image", "path", "image_url", "url") if value.get(name)), None)
+    if isinstance(value, Image.Image):
+        (value if value.mode in ("RGBA", "LA", "P", "I;16") else value.convert("RGB")).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str):
+        raise BadImageError(f"it must be bytes, a path, or a struct with one of them, not {value!r:.60}.")
+    if value.startswith(("http://", "https://")):
+        raise BadImageError(f"{value:.100} is not downloaded. Save it as a file, and name that.")
+    try:
+        if value.startswith("data:"):
+            return base64.b64decode(value.partition(",")[2])
+        candidates = [folder / Path(value.removeprefix("file://")).expanduser() for folder in folders]
+        return next(path.absolute() for path in candidates if path.is_file())
+    except (StopIteration, OSError, ValueError):
+        raise BadImageError(f"there is no file {value:.200}. Check the path, or set data.image_dir.") from None
+
+
+@contextmanager
+def _opened(source: bytes | Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise BadImageError(f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Shrink it.") from None
+    except Exception as error:  # Each format's reader fails in its own way.
+        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        raise BadImageError(f"it cannot be decoded ({cause}). Replace it, or remove the row.") from None
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
