@@ -1,19 +1,21 @@
 #!/usr/bin/env bash
-# Teach SmolVLM-256M to count dots with GRPO. It runs on a CPU.
+# Teach SmolVLM-256M to describe a shape by its colour, with GRPO. It runs on a CPU.
 # Further arguments are overrides.
 set -euo pipefail
 here=$(dirname "$0")
 
-"${PYTHON:-python}" -m trainer.prepare dots --out data/dots
+"${PYTHON:-python}" -m trainer.prepare shapes --out data/shapes
 "$here/../demo/run.sh" \
-  data.train_files=data/dots/train.parquet \
-  data.val_files=data/dots/test.parquet \
+  data.train_files=data/shapes/train.parquet \
+  data.val_files=data/shapes/test.parquet \
   data.train_batch_size=4 \
   data.max_pixels=262144 \
   data.max_prompt_length=128 \
   data.max_response_length=8 \
+  custom_reward_function.path="'$here/score.py'" \
   actor_rollout_ref.model.path=HuggingFaceTB/SmolVLM-256M-Instruct \
   actor_rollout_ref.model.freeze_vision_tower=true \
-  trainer.total_training_steps=15 \
-  trainer.test_freq=15 \
+  actor_rollout_ref.rollout.n=16 \
+  trainer.total_training_steps=10 \
+  trainer.test_freq=10 \
   "$@"

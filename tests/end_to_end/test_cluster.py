@@ -68,6 +68,7 @@ def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model)
     assert SECRET not in second.stdout
 
 
+@pytest.mark.slow
 def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny_model):
     (local := tmp_path / "local").mkdir()
     cluster.other.run("mount", "-t", "tmpfs", "tmpfs", local)

@@ -31,6 +31,7 @@ def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_
     assert metrics[19]["actor/kl_loss"] > 0.1
 
 
+@pytest.mark.slow
 @needs_vllm
 def test_ppo_learns_on_vllm_with_the_kl_in_the_reward(tmp_path, tiny_model):
     options = [f"{ROLLOUT}.name=auto", "algorithm.use_kl_in_reward=true", "trainer.precision=bf16"]

@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,7 +13,7 @@ from config.schema import CodeConfig, RewardConfig
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding, run_program
 from reward.scorers import code
-from tests.support.launches import wait_until
+from tests.support.launches import ROOT, wait_until
 
 LIMITS = CodeConfig(True, timeout_s=5, memory_mb=256, max_processes=4, max_output_bytes=10_000)
 ADD, SUM = "def add(a, b):\n    return a + b\n", "print(sum(map(int, input().split())))"
@@ -114,3 +115,18 @@ def test_isolation():
     outcome = run_program(forks, "", LIMITS)
     assert (outcome.output.split()[-1], "BlockingIOError" in outcome.fault) == ("4", True)
     assert "reach the network" not in protection_finding(LIMITS).text
+
+
+@needs_namespaces
+def test_without_user_namespaces_it_still_runs_and_the_doctor_warns():
+    program = (
+        "from config.schema import CodeConfig; from reward.sandbox import *; "
+        "print(run_program('print(6 * 7)', '', CodeConfig()).output, protection_finding(CodeConfig()))"
+    )
+    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" -c "$1"'
+    done = subprocess.run(
+        ["unshare", "-Ur", "sh", "-c", forbid, sys.executable, program], cwd=ROOT, capture_output=True, text=True
+    )
+    if "max_user_namespaces" in done.stderr:
+        pytest.skip("this machine does not let a namespace lower that limit")
+    assert done.stdout.startswith("42\n") and "can reach the network" in done.stdout, done.stderr

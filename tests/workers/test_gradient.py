@@ -10,9 +10,12 @@ from tests.support.models import FAMILIES, UNPACKABLE, stock_critic, stock_model
 from tests.support.workers import open_workers
 
 TOLERANCE = 1e-4
+SLOW = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-workers".format)
+@pytest.fixture(
+    scope="module", params=[pytest.param(1, marks=SLOW), pytest.param(2, marks=SLOW), 3], ids="{}-workers".format
+)
 def load(request, ray_cluster):
     with open_workers(request.param) as load:
         yield load
@@ -39,8 +42,14 @@ def expected_actor_gradient(model, batch, old=None, mode="token-mean"):
     return naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask), mode, scale=32))
 
 
-@pytest.mark.parametrize("budget", [1, 37, 4096])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "budget"),
+    [
+        pytest.param(family, budget, marks=() if budget == 37 or family in ("llama", "qwen3_moe") else SLOW)
+        for family in FAMILIES
+        for budget in (1, 37, 4096)
+    ],
+)
 def test_actor_and_critic(load, tiny_model, family, budget):
     actor, critic = tiny_model(family), tiny_model(family, critic=True)
     recompute = [f"{section}.enable_gradient_checkpointing={budget == 37}" for section in (MODEL, "critic.model")]

@@ -22,7 +22,11 @@ EPISODES = [
 
 @pytest.fixture(
     scope="module",
-    params=[("hf", 1), pytest.param(("vllm", 1), marks=needs_vllm), pytest.param(("vllm", 2), marks=needs_vllm)],
+    params=[
+        ("hf", 1),
+        pytest.param(("vllm", 1), marks=[needs_vllm, pytest.mark.slow]),
+        pytest.param(("vllm", 2), marks=needs_vllm),
+    ],
     ids=lambda pair: "{}-tp{}".format(*pair),
 )
 def load(request, ray_cluster):

@@ -53,19 +53,20 @@ def _combine(numbers: list[int], dice: random.Random) -> tuple[int, str]:
     return value, f"({left} {sign} {right})"
 
 
-def dots() -> dict[str, list[Row]]:
-    """Pictures of one to five dots of one colour, to be counted."""
+def shapes() -> dict[str, list[Row]]:
+    """Pictures of one shape. The answer is its colour, which the question does not ask for in so many words."""
     dice, rows = random.Random(0), []
-    for index in range(1064):
-        image, count = Image.new("RGB", (256, 256), "white"), dice.randint(1, 5)
-        colour = dice.choice(("red", "green", "blue", "black"))
-        for cell in dice.sample(range(16), count):
-            centre = [64 * part + dice.randint(24, 40) for part in divmod(cell, 4)]
-            ImageDraw.Draw(image).circle(centre, dice.randint(12, 20), colour)
+    for index in range(1032):
+        image, colour = (
+            Image.new("RGB", (256, 256), "white"),
+            dice.choice(("red", "green", "blue", "yellow", "purple", "black")),
+        )
+        circle = (dice.randint(80, 176), dice.randint(80, 176), dice.randint(40, 76))
+        ImageDraw.Draw(image).regular_polygon(circle, dice.choice((3, 4, 6, 60)), dice.randrange(360), colour)
         image.save(file := io.BytesIO(), "PNG")
-        row = verl_row("dots", "<image>How many dots are there?", str(count), index=index)
+        row = verl_row("shapes", "<image>What does it look like? One word.", colour, index=index)
         rows.append(row | {"images": [{"bytes": file.getvalue()}]})
-    return {"train": rows[64:], "test": rows[:64]}
+    return {"train": rows[32:], "test": rows[:32]}
 
 
 def products() -> dict[str, list[Row]]:
@@ -82,4 +83,4 @@ def products() -> dict[str, list[Row]]:
     return {"sft": talks[:256], "test": rows[256:320], "train": rows[320:]}
 
 
-DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown, "dots": dots, "products": products}
+DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown, "shapes": shapes, "products": products}
