@@ -60,7 +60,7 @@ class StandIns:
             answers.append(pickle.loads(answer, buffers=buffers))
         return answers
 
-    def _generate(self, episodes: list[Episode], sampling: Sampling, _: str) -> Batch:
+    def _generate(self, episodes: list[Episode], sampling: Sampling, *_: Any) -> Batch:
         tokens = len(episodes) * sampling.max_tokens
         return Batch(
             prompts={episode.prompt.draw: episode.prompt for episode in episodes},

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from config.errors import UserError
 from config.rejection import rejection_rules
-from config.schema import ACTOR, DISTILLATION, MODEL, REWARD_MODEL, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, REWARD_MODEL, ROLLOUT, ULYSSES, Config
 
 TEMPLATE_FIELDS = {
     "reprompt_template": ("prompt", "solution", "feedback"),
@@ -39,12 +39,10 @@ def conflicts(config: Config) -> Iterator[str]:
             )
         if len(update.optim.betas) != 2:
             yield f"{role}.optim.betas must be two numbers, such as [0.9,0.999]."
-    devices, parallel = config.trainer.n_gpus_per_node, config.rollout.tensor_model_parallel_size
-    if devices and devices * config.trainer.nnodes % parallel:
-        yield (
-            f"{ROLLOUT}.tensor_model_parallel_size={parallel} does not divide the {devices * config.trainer.nnodes} "
-            "devices of trainer.n_gpus_per_node x trainer.nnodes. Choose a divisor."
-        )
+    if devices := config.trainer.n_gpus_per_node:
+        yield from layout_problems(config, devices * config.trainer.nnodes)
+    if config.rollout.partial.enable and (config.rollout.has_agents or config.algorithm.filter_groups.enable):
+        yield f"{ROLLOUT}.partial does not work with tools, agent loops or algorithm.filter_groups. Switch one off."
     if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
             f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no room for a response after "
@@ -74,6 +72,20 @@ def conflicts(config: Config) -> Iterator[str]:
         rejection_rules(config.correction)
     except UserError as error:
         yield from error.problems
+
+
+def layout_problems(config: Config, devices: int) -> Iterator[str]:
+    sections = dict.fromkeys(FSDP_SECTIONS.values())
+    for key in (
+        f"{ROLLOUT}.tensor_model_parallel_size",
+        *(f"{s}.{n}" for s in sections for n in (ULYSSES, "fsdp_size")),
+    ):
+        size, is_all = config.value(key), key.endswith("fsdp_size") and not 0 < config.value(key) < devices
+        if key in config.given and not is_all and devices % size:
+            yield (
+                f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
+                "trainer.nnodes. Choose a divisor."
+            )
 
 
 def _distillation_conflicts(config: Config) -> Iterator[str]:

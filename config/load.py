@@ -17,7 +17,7 @@ from config.key_patterns import is_under, matches
 from config.launch_line import ROOT_CONFIG, sweep, written_keys
 from config.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
 from config.other_keys import listed_keys, refusal, why_it_cannot_matter
-from config.schema import ACTOR, SETTINGS, Config
+from config.schema import ACTOR, ROLLOUT, SETTINGS, Config
 from config.setting import build
 from config.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
 
@@ -79,15 +79,19 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     mentioned = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelt in given.items():
         if key in accepted:
-            problems += filter(None, [refusal(key, spelt, resolved(key), values)])
+            problems += filter(None, [refusal(key, spelt, resolved(key))])
         elif not _is_setting(key) and not any(is_under(spelt, name) for name in mentioned):
             problems.append(_unknown(spelt, written[spelt], supervised))
     return build(Config, values), problems
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Distillation reads no advantages, so it must not get the default estimator's critic."""
-    return {"algorithm.adv_estimator": "grpo"} if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo" else {}
+    defaults = {}
+    if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":  # It reads no advantages, and so wants no critic.
+        defaults["algorithm.adv_estimator"] = "grpo"
+    if str(written.get(f"{ROLLOUT}.partial.enable")).lower() in ("true", "1"):  # Some tokens come from older weights.
+        defaults["algorithm.rollout_correction.rollout_is"] = "token"
+    return defaults
 
 
 def _is_setting(key: str) -> bool:

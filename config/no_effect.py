@@ -42,6 +42,7 @@ def _model_rules(config: Config) -> Iterator[Rule]:
     yield f"{REF}.fsdp_config.*", not (config.needs_reference and config.model.uses_lora), "full fine-tuning"
     yield f"{REWARD_MODEL}.*", config.reward.reward_model.enable, f"{REWARD_MODEL}.enable=true"
     yield f"{ROLLOUT}.multi_turn.*", config.rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"
+    yield f"{ROLLOUT}.partial.*", config.rollout.partial.enable, f"{ROLLOUT}.partial.enable=true"
     yield f"{ROLLOUT}.agent.name", bool(config.rollout.agent.path), f"{ROLLOUT}.agent.path"
     yield "reward.code_execution.*", config.reward.code_execution.enable, "reward.code_execution.enable=true"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES, Config
 
 # A name also stands for every key below it. The first that fits counts.
 OLDER_NAMES = {
@@ -19,6 +19,9 @@ OLDER_NAMES = {
     "reward_model.model.fsdp_config": f"{REWARD_MODEL}.fsdp_config",
     "reward_model.micro_batch_size": f"{REWARD_MODEL}.forward_micro_batch_size",
     "reward_model.micro_batch_size_per_gpu": f"{REWARD_MODEL}.forward_micro_batch_size_per_gpu",
+    **{f"{role}.{ULYSSES}": f"{role}.fsdp_config.{ULYSSES}" for role in (ACTOR, REF)},
+    f"critic.{ULYSSES}": f"critic.fsdp.{ULYSSES}",
+    f"reward_model.{ULYSSES}": f"{REWARD_MODEL}.fsdp_config.{ULYSSES}",
     "reward_model": REWARD_MODEL,
     f"{DISTILLATION}.ema_update_rate": f"{DISTILLATION}.teacher_update_rate",
     "max_model_len": f"{ROLLOUT}.max_model_len",

@@ -99,8 +99,6 @@ class Feature:
     is_on: Callable[[Any], bool] = _is_set
     options: tuple[str, ...] = ()
     """Keys that mean something only once it is on."""
-    unless: tuple[str, ...] = ()
-    """Settings under which the switch asks for nothing new."""
 
 
 MISSING_FEATURES = [
@@ -152,19 +150,6 @@ MISSING_FEATURES = [
         [f"{ROLLOUT}.{{multi_turn.interaction_config_path,agent.agent_loop_config_path}}"],
         f"Write it as an async function, and name its file in {ROLLOUT}.agent.path.",
     ),
-    Feature("sequence parallelism", [f"{{{ROLES},{FSDP}}}.ulysses_sequence_parallel_size"], is_on=_other_than(1)),
-    Feature("hybrid sharding", [f"{FSDP}.fsdp_size"], "Remove the key to shard over all devices.", _other_than(-1)),
-    Feature("FSDP's offload policy", [f"{FSDP}.offload_policy"], "Use param_offload and optimizer_offload."),
-    *(
-        Feature(
-            "training without fp32 master weights",
-            [f"{section}.model_dtype"],
-            "Remove the key: computation is in bf16 all the same.",
-            _other_than("fp32", "float32"),
-            unless=(f"{model}.lora_rank", f"{model}.lora_adapter_path"),
-        )
-        for section, model in ((f"{ACTOR}.fsdp_config", MODEL), ("critic.fsdp", "critic.model"))
-    ),
 ]
 
 
@@ -179,9 +164,9 @@ def why_it_cannot_matter(key: str) -> str | None:
     return None
 
 
-def refusal(key: str, spelt: str, value: Any, settings: dict[str, Any]) -> str | None:
+def refusal(key: str, spelt: str, value: Any) -> str | None:
     for feature in MISSING_FEATURES:
-        if matches(key, feature.switches) and feature.is_on(value) and not any(map(settings.get, feature.unless)):
+        if matches(key, feature.switches) and feature.is_on(value):
             return f"{spelt}={value} asks for {feature.name}, which Tandem does not offer. {feature.cure}"
     return None
 

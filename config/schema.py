@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. Key names are verl's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,14 @@ ROLLOUT = "actor_rollout_ref.rollout"
 REF = "actor_rollout_ref.ref"
 DISTILLATION = f"{ACTOR}.self_distillation"
 REWARD_MODEL = "reward.reward_model"
+ULYSSES = "ulysses_sequence_parallel_size"
+FSDP_SECTIONS = {
+    "actor": f"{ACTOR}.fsdp_config",
+    "ref": f"{REF}.fsdp_config",
+    "teacher": f"{REF}.fsdp_config",
+    "critic": "critic.fsdp",
+    "reward": f"{REWARD_MODEL}.fsdp_config",
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(False, "Run Python code that ships with the model")
     override_config: dict[str, Any] = setting({}, "Values that replace those in the model's config.json")
     enable_gradient_checkpointing: bool | None = setting(
-        None, "Recompute activations in the backward pass; null is on for a GPU and off for a CPU"
+        None, "Recompute activations in the backward pass; null is where a GPU needs it"
     )
     freeze_vision_tower: bool = setting(False, "Keep the image encoder's weights fixed")
     lora_rank: int = setting(0, "Rank of a LoRA adapter; 0 trains all weights", at_least=0)
@@ -125,11 +133,23 @@ class FrozenFsdpConfig:
     reshard_after_forward: bool | None = setting(
         None, "Gather a block's weights anew for each pass; null is only for a model too large to stay whole"
     )
+    offload_policy: bool = setting(False, "Keep shards in host memory always, and step the optimizer there")
+    fsdp_size: int = setting(-1, "Devices that share one copy of the shards; -1 is all", at_least=-1)
+    ulysses_sequence_parallel_size: int = setting(1, "Devices that share each sequence", at_least=1)
 
 
 @dataclass(frozen=True)
 class FsdpConfig(FrozenFsdpConfig):
-    optimizer_offload: bool | None = setting(None, "The same for the optimizer's state")
+    optimizer_offload: bool | None = setting(
+        None, "Keep the optimizer state in host memory between uses; null is when needed"
+    )
+    model_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = setting(
+        "fp32", "Precision of the trained weights and of Adam's state"
+    )
+
+    @property
+    def trains_in_bf16(self) -> bool:
+        return self.model_dtype.startswith("b")
 
 
 @dataclass(frozen=True)
@@ -151,7 +171,7 @@ class UpdateConfig:
     )
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Cap on sequences per pass, per device", at_least=1)
     ppo_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per pass, per device; null is 16,384 on a GPU and 1,024 on a CPU", at_least=1
+        None, "Tokens per pass, per device; null is planned for a GPU, and 1,024 on a CPU", at_least=1
     )
     use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences, so that the token budget alone counts")
     shuffle: bool = setting(False, "Visit the mini-batches in a new order in each epoch after the first")
@@ -245,7 +265,9 @@ class LogProbPassConfig:
 @dataclass(frozen=True)
 class RefConfig(LogProbPassConfig):
     log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
-    fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig)
+    fsdp_config: FrozenFsdpConfig = section(
+        FrozenFsdpConfig, ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"}
+    )
 
 
 @dataclass(frozen=True)
@@ -289,6 +311,13 @@ class AgentConfig:
 
 
 @dataclass(frozen=True)
+class PartialConfig:
+    enable: bool = setting(False, "Stop generating once enough groups are complete, and continue the rest next step")
+    over_sampling: float = setting(1.5, "Groups in flight, as a multiple of those a step needs", above=1, at_most=2)
+    max_staleness: int = setting(2, "Steps by which a group may be put off", at_least=1)
+
+
+@dataclass(frozen=True)
 class RolloutConfig(SamplingConfig, LogProbPassConfig):
     name: Literal["auto", "vllm", "hf"] = setting(
         "auto", "The engine: hf is the built-in one, and auto is vLLM where it is installed"
@@ -301,7 +330,7 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     val_kwargs: SamplingConfig = section(SamplingConfig, temperature={"default": 0.0})
     tensor_model_parallel_size: int = setting(1, "Devices per vLLM replica", at_least=1)
     gpu_memory_utilization: float | None = setting(
-        None, "vLLM's share of each GPU while it generates; null is 0.7", above=0, at_most=1
+        None, "vLLM's share of each GPU while it generates; null is planned", above=0, at_most=1
     )
     max_num_seqs: int = setting(256, "Sequences in flight per replica", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Tokens per scheduler step of a vLLM replica", at_least=1)
@@ -310,6 +339,8 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     enable_prefix_caching: bool = setting(True, "Let vLLM compute a shared prefix once")
     free_cache_engine: bool = setting(True, "Free the engine's memory while the models train")
     engine_kwargs: EngineKwargsConfig = section(EngineKwargsConfig)
+    dynamic_dispatch: bool = setting(False, "Hand groups to replicas as they have room, and not in fixed shares")
+    partial: PartialConfig = section(PartialConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
 
@@ -487,6 +518,7 @@ class TrainerConfig:
     precision: Literal["auto", "bf16", "fp32"] = setting(
         "auto", "Precision of computation; auto is bf16 where the hardware has it"
     )
+    gpu_memory_gb: float | None = setting(None, "GiB per device to plan for; null is the GPU's own", above=0)
     seed: int = setting(1, "Seed of sampling", at_least=0)
     total_epochs: int = setting(30, "Limit on passes over the training rows", at_least=1)
     total_training_steps: int | None = setting(None, "Limit on steps", at_least=1)
@@ -624,6 +656,15 @@ class Config:
     def teacher_model(self) -> PolicyModelConfig:
         path = self.actor.self_distillation.teacher_path
         return PolicyModelConfig(path, self.model.trust_remote_code) if path else self.model
+
+    def fsdp_of(self, role: str) -> FrozenFsdpConfig:
+        """A teacher's shards and tokens must lie as its student's do."""
+        own, actors = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
+        return (
+            replace(own, fsdp_size=actors.fsdp_size, **{ULYSSES: getattr(actors, ULYSSES)})
+            if role == "teacher"
+            else own
+        )
 
     def update_of(self, role: str) -> UpdateConfig:
         return self.critic if role == "critic" else self.actor

@@ -8,6 +8,7 @@ import queue
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from config.user_code import callable_in, import_file, neighbours_first
 from rollout.batch import Batch, objects
 from rollout.conversation import Conversation, LimitReachedError, Setting
 from rollout.engine import Completion, Request, Sampling
-from rollout.episodes import Episode, Orders, batch_of
+from rollout.episodes import Episode, batch_of
 
 AgentLoop = Callable[[dict[str, Any], Conversation], Awaitable[Any]]
 IDLE_WAIT_S = 0.5
@@ -63,30 +64,42 @@ class Agents:
         return None
 
     @contextmanager
-    def feed(self, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> Iterator["AgentFeed"]:
-        feed = AgentFeed(self, episodes, sampling, stream)
-        playing = asyncio.run_coroutine_threadsafe(feed.play_all(), self.events)
+    def feed(self, sampling: Sampling, stream: str) -> Iterator["AgentFeed"]:
+        feed = AgentFeed(self, sampling, stream)
         try:
             yield feed
         finally:
-            playing.cancel()
+            for playing in feed.playing:
+                playing.cancel()
 
 
 class AgentFeed:
-    def __init__(self, agents: Agents, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> None:
-        self._agents, self._episodes, self._sampling, self._stream = agents, episodes, sampling, stream
+    def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
+        self.playing: list[Future[None]] = []
+        self._agents, self._sampling, self._stream = agents, sampling, stream
+        self._episodes: list[Episode] = []
+        self._ended: list[Episode] = []
         self._conversations: dict[int, Conversation] = {}
-        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[Request | Episode] = queue.SimpleQueue()
+        """From the agents' thread: requests, and episodes that have ended."""
         self._awaited: dict[int, asyncio.Future[Completion]] = {}
         self._numbers = itertools.count()
 
-    def orders(self, engine_is_idle: bool) -> Orders:
-        found: list[Request] = []
+    def start(self, episodes: Sequence[Episode]) -> None:
+        self._episodes += episodes
+        self.playing += [asyncio.run_coroutine_threadsafe(self._play(one), self._agents.events) for one in episodes]
+
+    def requests(self, may_wait: bool) -> list[Request]:
+        news: list[Request | Episode] = []
         with suppress(queue.Empty):
-            while request := self._requests.get(engine_is_idle and not found, IDLE_WAIT_S):
-                found.append(request)
-            return None
-        return found
+            while True:
+                news.append(self._news.get(may_wait and not news, IDLE_WAIT_S))
+        self._ended += [one for one in news if isinstance(one, Episode)]
+        return [one for one in news if isinstance(one, Request)]
+
+    def take_ended(self) -> list[Episode]:
+        ended, self._ended = self._ended, []
+        return ended
 
     def deliver(self, completion: Completion) -> None:
         def wake(future: asyncio.Future[Completion]) -> None:
@@ -103,19 +116,13 @@ class AgentFeed:
             own[conversation.restarts] = True
         return batch.with_columns(restarts=restarts, traces=objects([one.trace for one in conversations]))
 
-    async def play_all(self) -> None:
-        try:
-            await asyncio.gather(*map(self._play, self._episodes), return_exceptions=True)
-        finally:
-            self._requests.put(None)
-
     async def _play(self, episode: Episode) -> None:
         agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)
 
         async def submit(request: Request) -> Completion:
             number = next(self._numbers)
             self._awaited[number] = future = agents.events.create_future()
-            self._requests.put(replace(request, id=number))
+            self._news.put(replace(request, id=number))
             deadline.reschedule(None)
             try:
                 return await future
@@ -132,3 +139,5 @@ class AgentFeed:
         except (Exception, SystemExit):
             late = f"The agent loop went on for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
             conversation.trace.failure = late if deadline.expired() else traceback.format_exc().rstrip()
+        finally:
+            self._news.put(episode)

@@ -20,6 +20,8 @@ SAMPLE_BITS = 16
 class Finish(IntEnum):
     STOP = 0
     LENGTH = 1
+    PAUSED = 2
+    """To be continued in a later rollout."""
 
 
 @dataclass(frozen=True, eq=False)

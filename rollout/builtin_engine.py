@@ -169,12 +169,20 @@ class BuiltinEngine:
         return ended
 
     @torch.inference_mode()
-    def abort(self, ids: Sequence[int]) -> None:
+    def abort(self, ids: Sequence[int]) -> list[Completion]:
+        wanted = set(ids)
+        rows = [
+            row
+            for wave in self._waves
+            for row in wave.rows
+            if row.request.id in wanted and row.request.sampling.may_pause
+        ]
         for request_id in ids:
             self._waiting.pop(request_id, None)
         for wave in self._waves:
-            wave.drop(set(ids))
+            wave.drop(wanted)
         self._waves = [wave for wave in self._waves if wave.rows]
+        return [Completion(row.request.id, row.token_ids, row.log_probs, Finish.PAUSED) for row in rows]
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

@@ -23,6 +23,8 @@ class Sampling:
     top_k: int = 0
     context_length: int | None = None
     """Limit on prompt plus response."""
+    may_pause: bool = False
+    """Whether the tokens so far are wanted if the request is aborted."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Engine(Protocol):
     def step(self) -> list[Completion]:
         """Advance the requests, and return those that have just ended."""
 
-    def abort(self, ids: Sequence[int]) -> None: ...
+    def abort(self, ids: Sequence[int]) -> list[Completion]:
+        """Returns what those that may pause have written so far."""
 
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
         """Replace every weight and forget what was cached. A missing weight is an error."""

@@ -1,31 +1,15 @@
-"""Drive an engine until every episode has ended."""
+"""Episodes, and how those of a single turn become requests and rows."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from rollout.batch import Batch, Finish, Prompt, row_id
-from rollout.engine import Completion, Engine, Request, Sampling, require_weights
-
-Orders = list[Request] | None
-"""What a replica's ranks add before their next step. None ends the rollout."""
-
-
-@dataclass(frozen=True)
-class Episode:
-    """One response to be sampled."""
-
-    prompt: Prompt
-    sample: int
-    row: dict[str, Any] | None = None
-    """What an agent loop is told of it."""
-
-    @property
-    def id(self) -> int:
-        return row_id(self.prompt.draw, self.sample)
+from rollout.engine import Completion, Request, Sampling
 
 
 @dataclass
@@ -36,6 +20,8 @@ class Transcript:
     mask: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finish: Finish = Finish.STOP
+    earlier_versions: list[int] = field(default_factory=list)
+    """Of the weights, for the tokens from earlier rollouts."""
 
     def add_given(self, token_ids: list[int]) -> None:
         self.token_ids += token_ids
@@ -49,26 +35,37 @@ class Transcript:
         self.finish = completion.finish
 
 
-class Feed(Protocol):
-    """The episodes of a rollout, as the engine meets them."""
+@dataclass(frozen=True)
+class Episode:
+    """One response to be sampled."""
 
-    def orders(self, engine_is_idle: bool) -> Orders:
-        """It may wait a moment if the engine is idle."""
+    prompt: Prompt
+    sample: int
+    row: dict[str, Any] | None = None
+    """What an agent loop is told of it."""
+    so_far: Transcript | None = None
+    """From an earlier rollout."""
+
+    @property
+    def id(self) -> int:
+        return row_id(self.prompt.draw, self.sample)
+
+
+class Feed(Protocol):
+    """Episodes, as the engine meets them."""
+
+    def start(self, episodes: Sequence[Episode]) -> None: ...
+
+    def requests(self, may_wait: bool) -> list[Request]:
+        """Those that are new. If there are none, it may wait a moment."""
 
     def deliver(self, completion: Completion) -> None: ...
 
+    def take_ended(self) -> list[Episode]:
+        """Those that have ended since the last call."""
+
     def batch(self, version: int) -> Batch:
-        """One row per episode, in order."""
-
-
-@dataclass(frozen=True)
-class Replica:
-    """How a rank takes part in a rollout."""
-
-    share: Callable[[Orders], Orders] = lambda orders: orders
-    """Gives every rank the first one's orders: a replica stays in step only if its ranks make the same calls."""
-    should_break_off: Callable[[], bool] = bool
-    note_progress: Callable[[], Any] = bool
+        """One row for each episode that was started, in order."""
 
 
 def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
@@ -80,53 +77,48 @@ def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
 class SingleTurns:
     """`stream` names the source of randomness: the run's seed and its purpose."""
 
-    def __init__(self, episodes: Sequence[Episode], sampling: Sampling, stream: str) -> None:
-        self._episodes = episodes
-        self._transcripts: dict[int, Transcript] = {}
-        self._waiting = [
-            Request(
-                one.id,
-                tuple(one.prompt.token_ids.tolist()),
-                sampling,
-                request_seed(stream, one.id),
-                one.prompt.pictures,
-            )
-            for one in episodes
-        ]
+    def __init__(self, sampling: Sampling, stream: str) -> None:
+        self._sampling, self._stream = sampling, stream
+        self._started: dict[int, tuple[Episode, Transcript]] = {}
+        self._waiting: list[Request] = []
+        self._ended: list[Episode] = []
 
-    def orders(self, engine_is_idle: bool) -> Orders:
+    def start(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            so_far = copy.deepcopy(episode.so_far) or Transcript(finish=Finish.PAUSED)
+            self._started[episode.id], spent = (episode, so_far), len(so_far.token_ids)
+            if so_far.finish == Finish.PAUSED:
+                ids, seed = (
+                    (*episode.prompt.token_ids.tolist(), *so_far.token_ids),
+                    request_seed(self._stream, episode.id, spent),
+                )
+                self._waiting.append(Request(episode.id, ids, self._sampling, seed, episode.prompt.pictures, spent))
+            else:
+                self._ended.append(episode)
+
+    def requests(self, may_wait: bool) -> list[Request]:
         requests, self._waiting = self._waiting, []
-        return requests if len(self._transcripts) < len(self._episodes) else None
+        return requests
 
     def deliver(self, completion: Completion) -> None:
-        self._transcripts.setdefault(completion.id, Transcript()).add_sampled(completion)
+        episode, transcript = self._started[completion.id]
+        transcript.add_sampled(completion)
+        self._ended.append(episode)
+
+    def take_ended(self) -> list[Episode]:
+        ended, self._ended = self._ended, []
+        return ended
 
     def batch(self, version: int) -> Batch:
-        return batch_of(self._episodes, [self._transcripts[episode.id] for episode in self._episodes], version)
-
-
-def run_episodes(engine: Engine, feed: Feed | None, replica: Replica) -> Batch | None:
-    """Only a replica's first rank has a feed, and a result unless it broke off."""
-    version = require_weights(engine)
-    running: set[int] = set()
-    while True:
-        broke_off = replica.should_break_off()
-        if (orders := replica.share(feed.orders(not running) if feed and not broke_off else None)) is None:
-            engine.abort(sorted(running))
-            return feed.batch(version) if feed and not broke_off else None
-        for request in orders:
-            engine.add(request)
-            running.add(request.id)
-        if running:
-            replica.note_progress()
-            for completion in engine.step():
-                running.remove(completion.id)
-                if feed:
-                    feed.deliver(completion)
+        return batch_of([one for one, _ in self._started.values()], [one for _, one in self._started.values()], version)
 
 
 def batch_of(episodes: Sequence[Episode], transcripts: Sequence[Transcript], version: int) -> Batch:
     token_ids = np.array([token for one in transcripts for token in one.token_ids], dtype=np.int32)
+    versions, start = np.full(len(token_ids), version, dtype=np.int32), 0
+    for one in transcripts:
+        versions[start : start + len(one.earlier_versions)] = one.earlier_versions
+        start += len(one.token_ids)
     return Batch(
         prompts={episode.prompt.draw: episode.prompt for episode in episodes},
         ids=np.array([episode.id for episode in episodes], dtype=np.int64),
@@ -135,5 +127,5 @@ def batch_of(episodes: Sequence[Episode], transcripts: Sequence[Transcript], ver
         token_ids=token_ids,
         mask=np.array([is_sampled for one in transcripts for is_sampled in one.mask], dtype=bool),
         sampler_log_probs=np.array([value for one in transcripts for value in one.log_probs], dtype=np.float32),
-        weight_versions=np.full(len(token_ids), version, dtype=np.int32),
+        weight_versions=versions,
     )

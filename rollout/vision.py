@@ -52,15 +52,19 @@ def run_backbone(network: Any, pictures: Sequence[Picture], input_ids: Tensor, *
     if pictures:
         seen = base.get_image_features(**pixel_inputs(pictures, input_ids.device), return_dict=True)
         mask = torch.zeros_like(input_ids, dtype=torch.bool)
-        mask.view(-1)[torch.from_numpy(np.concatenate([picture.places for picture in pictures]))] = True
-        embeddings = embeddings.masked_scatter(mask[..., None], _joined(seen.pooler_output).to(embeddings.dtype))
+        places = torch.from_numpy(np.concatenate([picture.places for picture in pictures]))
+        is_here = (places >= 0) & (places < input_ids.numel())  # A rank may hold just a slice of the line.
+        mask.view(-1)[places[is_here]] = True
+
+        def at_places(features: Any) -> Tensor:
+            return torch.cat(
+                [part.flatten(0, -2) for part in (features if isinstance(features, tuple | list) else [features])]
+            )[is_here]
+
+        embeddings = embeddings.masked_scatter(mask[..., None], at_places(seen.pooler_output).to(embeddings.dtype))
         if deeper := getattr(seen, "deepstack_features", None):
-            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(_joined, deeper))}
+            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(at_places, deeper))}
     # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has a picture.
     if torch.is_grad_enabled() and not embeddings.requires_grad:
         embeddings.requires_grad_()
     return getattr(base, family.text)(inputs_embeds=embeddings, **inputs)
-
-
-def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
-    return features if isinstance(features, Tensor) else torch.cat(list(features))

@@ -17,6 +17,8 @@ from rollout.batch import Finish
 from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.vllm_pictures import PictureInputs
 
+FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, None: Finish.PAUSED}
+
 
 class VllmEngine:
     """Building one is a collective of all ranks. The ranks of a replica must then make the same calls."""
@@ -25,6 +27,8 @@ class VllmEngine:
 
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         self.version: int | None = None
+        self._latest: dict[str, Any] = {}
+        """An abort gives no output, so the last one is kept."""
         self._on_cpu = device.type == "cpu"
         precision = torch.get_float32_matmul_precision()
         with torch.random.fork_rng(), vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext():
@@ -46,7 +50,7 @@ class VllmEngine:
             ignore_eos=True,  # Or vLLM would add stop ids of its own.
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if sampling.may_pause else RequestOutputKind.FINAL_ONLY,
         )
         prompt = self._pictures.prompt(request) if request.pictures else {"prompt_token_ids": list(request.prompt_ids)}
         self._engine.add_request(_name(request.id), prompt, parameters)
@@ -54,10 +58,15 @@ class VllmEngine:
     def step(self) -> list[Completion]:
         if not self._engine.has_unfinished_requests():
             return []
-        return [_completion(output) for output in self._engine.step() if output.finished]
+        outputs = self._engine.step()
+        self._latest |= {output.request_id: output for output in outputs}
+        return [_completion(self._latest.pop(output.request_id)) for output in outputs if output.finished]
 
-    def abort(self, ids: Sequence[int]) -> None:
-        self._engine.abort_request([_name(request_id) for request_id in ids])
+    def abort(self, ids: Sequence[int]) -> list[Completion]:
+        names = list(map(_name, ids))
+        paused = [_completion(self._latest.pop(name)) for name in names if name in self._latest]
+        self._engine.abort_request(names)
+        return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         self.version = None
@@ -104,9 +113,8 @@ def _name(request_id: int) -> str:
 
 def _completion(output: Any) -> Completion:
     [sample] = output.outputs
-    if sample.finish_reason not in ("stop", "length"):
+    if sample.finish_reason not in FINISHES:
         raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
     token_ids = list(sample.token_ids)
     log_probs = [entry[token].logprob for token, entry in zip(token_ids, sample.logprobs, strict=True)]
-    finish = Finish.STOP if sample.finish_reason == "stop" else Finish.LENGTH
-    return Completion(int(output.request_id), token_ids, log_probs, finish)
+    return Completion(int(output.request_id), token_ids, log_probs, FINISHES[sample.finish_reason])

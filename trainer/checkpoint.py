@@ -19,6 +19,16 @@ MODEL_FOLDER = Path("actor", "huggingface")
 
 
 @dataclass(frozen=True)
+class Backlog:
+    """The groups that partial rollouts have begun and not yet trained on."""
+
+    draws: list[int] = field(default_factory=list)
+    ages: list[int] = field(default_factory=list)
+    """In steps."""
+    responses: str = ""
+
+
+@dataclass(frozen=True)
 class Progress:
     """The driver's state after a step. Schedules and random numbers follow from it."""
 
@@ -27,6 +37,7 @@ class Progress:
     kl_coefficient: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     """Of that step, in case the run stopped before it logged them."""
+    backlog: Backlog = field(default_factory=Backlog)
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,8 @@ class Checkpoint:
             stored = json.loads((folder / RECORD).read_bytes())
             if stored["format"] > FORMAT:
                 raise UserError(f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open it.")
-            record = Record(**stored | {"progress": Progress(**stored["progress"])})
+            progress = stored["progress"] | {"backlog": Backlog(**stored["progress"].get("backlog", {}))}
+            record = Record(**stored | {"progress": Progress(**progress)})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
         for name, size in record.files.items():

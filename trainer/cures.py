@@ -4,16 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from config.schema import ACTOR, ROLLOUT
+from config.schema import ROLLOUT
 from single_controller.ray import WorkerError
 
 NOT_FULL = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
 CURES = {
     r"(?s)\A[^\n]* in (connect|probe_).*(out of memory|busy or unavailable)": (
         "Another job holds that GPU: see nvidia-smi."
-    ),
-    r"(?s)\A[^\n]* in (update_critic|compute_values).*out of memory": (
-        "Lower critic.ppo_max_token_len_per_gpu, which leaves the gradient as it is, or use more GPUs."
     ),
     rf"{NOT_FULL}([^\n]* in (connect|probe_collectives)\b|.*NCCL error)": (
         "The ranks cannot exchange data. Try NCCL_P2P_DISABLE=1 (peer-to-peer between GPUs), a larger /dev/shm "
@@ -29,8 +26,9 @@ CURES = {
     ),
     r"signal SIGBUS": "/dev/shm may be full. Start the container with --shm-size=16g.",
     r"signal SIGILL": "A library was built for a newer processor than this one.",
-    r"(?s)\A[^\n]* in (update_actor|compute_\w*log_probs).*out of memory": (
-        f"Lower {ACTOR}.ppo_max_token_len_per_gpu, which leaves the gradient as it is, or use more GPUs."
+    r"(?s)\A[^\n]* in (update_|compute_).*(out of|allocate) memory": (
+        "If smaller token budgets do not help, one sequence or the model itself is too large. "
+        "`python -m trainer.doctor --gpu-memory GIB` says what would fit."
     ),
     r"(?s)\A[^\n]* in (start_engine|sync_weights|generate).*(out of memory|Free memory on device)": (
         f"Lower {ROLLOUT}.gpu_memory_utilization, raise {ROLLOUT}.tensor_model_parallel_size, and see nvidia-smi for "

@@ -22,6 +22,7 @@ PASS_KEYS = {
     "critic": "critic.log_prob",
     "reward": f"{REWARD_MODEL}.forward",
 }
+BUDGET_KEYS = [f"{keys}_max_token_len_per_gpu" for keys in (*UPDATE_KEYS.values(), *PASS_KEYS.values())]
 
 
 class Dispatcher:
@@ -33,7 +34,7 @@ class Dispatcher:
     def for_pass(self, role: str, batch: Batch) -> list[list[Batch]]:
         """Per rank, the micro-batches of a pass without gradients."""
         cap = self._row_cap(PASS_KEYS[role]) or (self._row_cap(UPDATE_KEYS[role]) if role == "critic" else None)
-        return self._micro_batches(batch, self._budget(role, PASS_KEYS[role], cap))
+        return self._micro_batches(role, batch, self._budget(role, PASS_KEYS[role], cap))
 
     def for_update(self, role: str, config: UpdateConfig, batch: Batch, computed: Array) -> list[list[MiniBatch]]:
         """Per rank, its part of each mini-batch. Rows that are not `computed` count in the denominators alone."""
@@ -45,25 +46,34 @@ class Dispatcher:
         prompts = len(batch) if self._config.supervised else config.ppo_mini_batch_size or MINI_BATCH_PROMPTS
         for rows in cut_mini_batches(batch, prompts):
             totals = Totals(int(counted[rows].sum()), int(np.count_nonzero(trained[rows])))
-            for own, part in zip(work, self._micro_batches(batch, budget, rows[computed[rows]]), strict=True):
+            for own, part in zip(work, self._micro_batches(role, batch, budget, rows[computed[rows]]), strict=True):
                 own.append(MiniBatch(part, totals))
         return work
 
-    def _micro_batches(self, batch: Batch, budget: Budget, rows: Array | None = None) -> list[list[Batch]]:
+    def sequence_ranks(self, role: str) -> int:
+        """That many neighbours get the same micro-batches, and give the same answers."""
+        return self._facts_of(role).sequence_ranks
+
+    def _facts_of(self, role: str) -> ModelFacts:
+        return self._facts.get(role) or self._facts["actor"]  # Under LoRA, the actor is its own reference.
+
+    def _micro_batches(self, role: str, batch: Batch, budget: Budget, rows: Array | None = None) -> list[list[Batch]]:
         rows = np.arange(len(batch)) if rows is None else rows
-        plan = plan_micro_batches(batch.only("teacher_prompts").take(rows), self._ranks, budget)
-        return [[batch.take(rows[part]) for part in own] for own in plan]
+        sharers = self.sequence_ranks(role)
+        plan = plan_micro_batches(batch.only("teacher_prompts").take(rows), self._ranks // sharers, budget)
+        shares = [[batch.take(rows[part]) for part in own] for own in plan]
+        return [share for share in shares for _ in range(sharers)]
 
     def _row_cap(self, keys: str) -> int | None:
         lifted = self._config.value(GLOBAL_CAPS[f"{keys}_micro_batch_size"])
         return None if lifted else self._config.value(f"{keys}_micro_batch_size_per_gpu")
 
     def _budget(self, role: str, keys: str, rows: int | None) -> Budget:
-        facts = self._facts.get(role) or self._facts["actor"]  # Under LoRA, the actor is its own reference.
+        facts = self._facts_of(role)
         teacher = self._facts.get("teacher") if keys == UPDATE_KEYS["actor"] else None
         rows = 1 if facts.unpackable_because or (teacher and teacher.unpackable_because) else rows
         tokens = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET[self._config.trainer.device]
-        return Budget(tokens, rows, facts.token_flops / facts.key_flops)
+        return Budget(tokens * facts.sequence_ranks, rows, facts.token_flops / facts.key_flops)
 
 
 def epoch_order(mini_batches: int, config: UpdateConfig, seed: int) -> list[int]:

@@ -33,6 +33,7 @@ def main(arguments: list[str]) -> None:
     mode.add_argument("--json", action="store_true", help="print the table as JSON")
     mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
     mode.add_argument("--rehearse", action="store_true", help="run the launch on this CPU, with a tiny random model")
+    mode.add_argument("--gpu-memory", type=float, metavar="GIB", help="estimate the memory on GPUs of this size")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help())
@@ -41,6 +42,10 @@ def main(arguments: list[str]) -> None:
         command = " \\\n  ".join(["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)])
         print(printable("\n".join([*(f"# {note}" for note in notes), command])), flush=True)
         load_jobs(options, setting_problems)
+    elif options.gpu_memory is not None:
+        options.overrides += [f"trainer.gpu_memory_gb={options.gpu_memory}"]
+        for config in load_jobs(options, setting_problems):
+            print(printable("\n".join(memory_report(config))))
     elif options.only or options.fetch or options.rehearse:
         action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
         if options.only != "config":
@@ -87,6 +92,16 @@ def fetch(config: Config) -> Iterator[str]:
     keys = {config.critic.model.path: "critic.model.path", config.model.path: f"{MODEL}.path"}
     for path, key in (keys | {model.settings.path: model.key for model in frozen_models(config).values()}).items():
         yield f"{path} is in {model_folder(path, key)}"
+
+
+def memory_report(config: Config) -> Iterator[str]:
+    from trainer.memory.estimate import Hardware
+    from trainer.memory.plan import report
+    from trainer.memory.shape import shapes_of
+
+    trainer = config.trainer
+    devices, number = (trainer.n_gpus_per_node or 1) * trainer.nnodes, 4 if trainer.precision == "fp32" else 2
+    return report(config, shapes_of(config), Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), number))
 
 
 def rehearse(config: Config) -> Iterator[str]:

@@ -22,6 +22,7 @@ from trainer.job_paths import with_lasting_paths
 from trainer.log_dispatch import Loggers
 from trainer.loop import Trainer
 from trainer.models import all_models, frozen_models, trained_models
+from trainer.partial import PartialSource
 from trainer.recovery import Recovery
 from trainer.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
 from trainer.reward_model import RewardModelScorer
@@ -102,7 +103,10 @@ class Job:
                 newest = newest_checkpoint(self.folder.path, list(self.fingerprints))
                 is_own = newest and all(map(newest.holds_weights_of, self.fingerprints))
                 checkpoint = newest if is_own else self.start
-                recovery.allow(error, self.finished_step, _progress_of(checkpoint).step)
+                if smaller := recovery.with_smaller_passes(error, self.config):
+                    self.config = smaller
+                else:
+                    recovery.allow(error, self.finished_step, _progress_of(checkpoint).step)
             loggers.restarts = recovery.restarts
             self.folder.rewind(_progress_of(checkpoint).step if is_own or self.is_continued else None, self.run_id)
 
@@ -110,7 +114,8 @@ class Job:
         config, progress = self.config, _progress_of(checkpoint)
         with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
-            self.config = config.with_values({"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes})
+            per_node = {"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes}
+            self.config = workers.config.with_values(per_node)
             if config.rollout.has_agents:
                 workers.group.start_agents(functools.partial(build_agents, config, self.inputs.training.encoder.tools))
             if checkpoint:
@@ -145,10 +150,11 @@ class Job:
         if isinstance(rows := self.inputs.training, DemonstrationSet):
             source = FileSource(rows, order, config.data.train_batch_size, progress.metrics)
             return source, Imitation(config, workers, order.total_steps)
+        algorithm = Algorithm(config, workers, order.total_steps, progress.kl_coefficient)
+        if config.rollout.partial.enable or progress.backlog.draws:
+            return PartialSource(config, sampler, rows, order, progress.backlog), algorithm
         kind = RefilledSource if config.algorithm.filter_groups.enable else Source
-        return kind(config, sampler, rows, order), Algorithm(
-            config, workers, order.total_steps, progress.kl_coefficient
-        )
+        return kind(config, sampler, rows, order), algorithm
 
     def _order(self) -> PromptOrder:
         return PromptOrder(len(self.inputs.training), self.config.data, self.config.trainer)

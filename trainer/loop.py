@@ -91,7 +91,9 @@ class Trainer:
             meter |= self.workers.status()
         meter |= speed_metrics(episodes, meter, self.workers.count) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self.progress = Progress(step, self.source.order.drawn, self.algorithm.kl_coefficient, meter.plain())
+        self.progress = Progress(
+            step, self.source.order.drawn, self.algorithm.kl_coefficient, meter.plain(), self.source.backlog
+        )
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:

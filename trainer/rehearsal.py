@@ -11,7 +11,7 @@ from unittest import mock
 import transformers
 
 from config.errors import RunError, refuse
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, ROLLOUT, Config
+from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, REF, ROLLOUT, ULYSSES, Config
 from rollout.miniature import write_miniature
 from rollout.tokenizer import Tokenizer
 from single_controller.ray import connect
@@ -82,6 +82,8 @@ def _smaller(config: Config) -> dict[str, Any]:
     if lengths.overlong_buffer_cfg.enable:
         changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
+    for section in FSDP_SECTIONS.values():
+        changes |= {f"{section}.{ULYSSES}": min(config.value(f"{section}.{ULYSSES}"), 2), f"{section}.fsdp_size": -1}
     if config.distillation:  # So that a random model's responses reach the teacher.
         changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
     return changes | {

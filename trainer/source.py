@@ -10,6 +10,7 @@ from config.schema import Config, SamplingConfig
 from rollout.batch import Array, Batch
 from trainer.advantages import ESTIMATORS, Groups
 from trainer.agents import trace_metrics
+from trainer.checkpoint import Backlog
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.dumps import dump, records
@@ -27,6 +28,8 @@ PATIENCE_PROMPTS = 1000
 
 class Source:
     """The next prompts, each with its responses."""
+
+    backlog = Backlog()
 
     def __init__(self, config: Config, sampler: Sampler, prompts: PromptSet, order: PromptOrder) -> None:
         self.order = order

@@ -13,9 +13,12 @@ from trainer.checks.inputs import engine_name
 from trainer.checks.nodes import device_findings, load_patience, node_findings, nodes_have_vllm, open_group
 from trainer.checks.report import heed
 from trainer.cures import suggesting_cures
+from trainer.memory.estimate import Hardware
+from trainer.memory.plan import planned
 from trainer.plugins import load_plugins
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
+from workers.device import GIB
 
 log = logging.getLogger("tandem")
 
@@ -30,6 +33,10 @@ def start_workers(
         heed(node_findings(config, group))
         heed(device_findings(config, group), shown=("devices",))
         group.watch.patience = load_patience(config)
+        if trainer.device == "cuda" or trainer.gpu_memory_gb:
+            memory, number = group.capacity()[0]
+            config = planned(config, Hardware(group.world_size, GIB * (trainer.gpu_memory_gb or 0) or memory, number))
+            group.configure(config)
         engine = None if config.supervised else engine_name(config, nodes_have_vllm(group))
         if trainer.plugins:
             group.load_plugins(functools.partial(load_plugins, trainer.plugins))

@@ -2,6 +2,7 @@
 
 from config.schema import Config
 from rollout.batch import Batch
+from trainer.checkpoint import Backlog
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.meter import Meter
@@ -13,6 +14,8 @@ TOTAL_TOKENS = "train/total_tokens(B)"
 
 
 class FileSource:
+    backlog = Backlog()
+
     def __init__(self, examples: DemonstrationSet, order: PromptOrder, size: int, last_metrics: Metrics) -> None:
         self.order = order
         self._examples = examples

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from config.schema import Config, UpdateConfig
 from rollout.batch import Array, Batch
 from rollout.engine import Sampling
 from rollout.episodes import Episode, request_seed
+from rollout.loop import Terms
 from single_controller.ray import RayWorkerGroup
 from trainer.checkpoint import Checkpoint
 from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order
@@ -50,15 +52,33 @@ class Workers:
     def sync_weights(self) -> None:
         self.group.sync_weights()
 
-    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str) -> Batch:
-        """Each replica gets a run of neighbours, so that a group's prompt is cached in one place."""
-        parallel = self.config.rollout.tensor_model_parallel_size
-        bounds = np.linspace(0, len(episodes), self.count // parallel + 1).round().astype(int)
+    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, terms: Terms | None = None) -> Batch:
+        """In the order of ids. A fixed share is a run of neighbours, so that a prompt is cached in one place."""
+        rollout, terms = self.config.rollout, terms or Terms()
+        parallel = rollout.tensor_model_parallel_size
+        replicas = self.count // parallel
         shares: list[list[Episode]] = [[] for _ in range(self.count)]
-        shares[::parallel] = [episodes[start:end] for start, end in itertools.pairwise(bounds)]
-        answers = self.group.generate(shares, [sampling] * self.count, [stream] * self.count)
+        if rollout.dynamic_dispatch:
+            # Half of the work is held back, or there would be none left to hand to a replica that is early.
+            terms = replace(
+                terms, room=min(rollout.max_num_seqs, math.ceil(len(episodes) / replicas / min(replicas, 2)))
+            )
+            shares[::parallel] = [episodes] * replicas
+        elif terms.enough:  # Groups must stay whole, and the oldest are spread over all replicas.
+            turn = {draw: number for number, draw in enumerate(dict.fromkeys(one.prompt.draw for one in episodes))}
+            shares[::parallel] = [
+                [one for one in episodes if turn[one.prompt.draw] % replicas == n] for n in range(replicas)
+            ]
+        else:
+            bounds = np.linspace(0, len(episodes), replicas + 1).round().astype(int)
+            shares[::parallel] = [episodes[start:end] for start, end in itertools.pairwise(bounds)]
+        answers = self.group.generate(shares, *([same] * self.count for same in (sampling, stream, terms)))
         self.stop.check()
-        return Batch.concat(answers[::parallel]).with_columns(prompts={one.prompt.draw: one.prompt for one in episodes})
+        batch = Batch.concat(answers[::parallel])
+        batch = batch if (np.diff(batch.ids) > 0).all() else batch.take(np.argsort(batch.ids))
+        return batch.with_columns(
+            prompts={one.prompt.draw: one.prompt for one in episodes if one.prompt.draw in batch.prompts}
+        )
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
         return self._add("actor", batch, self.group.compute_log_probs, *POLICY_OUTPUTS)
@@ -103,7 +123,7 @@ class Workers:
         # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
         measured = 0 if batch.old_log_probs is not None else 1 if correction.bypass_mode else len(work[0])
         metrics, computed = self._update("actor", actor, batch, work, rate, measured)
-        metrics = ACTOR_METRICS | metrics | balance_metrics(batch, work)
+        metrics = ACTOR_METRICS | metrics | balance_metrics(batch, work[:: self._dispatcher.sequence_ranks("actor")])
         metrics["actor/skipped_rows_ratio"] = 1 - has_gradient.mean()
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
@@ -168,7 +188,7 @@ class Workers:
         return {name: max(metrics[name] for metrics, _ in answers) for name in answers[0][0]}
 
     def _add(self, role: str, batch: Batch, method: Callable[..., list[list[Batch]]], *names: str) -> Batch:
-        answers = method(self._dispatcher.for_pass(role, batch.only()))
+        answers = method(self._dispatcher.for_pass(role, batch.only()))[:: self._dispatcher.sequence_ranks(role)]
         return batch.join(Batch.concat(rows for answer in answers for rows in answer), *names)
 
     def _update(
@@ -180,7 +200,7 @@ class Workers:
         reports = getattr(self.group, f"update_{role}")(
             work, [Schedule(rate, order, list(range(measured)), seed)] * self.count
         )
-        seconds = time.perf_counter() - start
+        seconds, reports = time.perf_counter() - start, reports[:: self._dispatcher.sequence_ranks(role)]
         computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
         flops = config.ppo_epochs * self.facts[role].update_flops(computed)
         speed = {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,13 @@ from transformers import AttentionInterface
 from config.errors import first_line
 from workers import short_attention
 from workers.packing import Segments
+from workers.ulysses import across_ranks
 
 log = logging.getLogger("tandem")
 # transformers gives special treatment to names that contain "flash", "sdpa" or "flex_attention".
 PACKED_ATTENTION = "tandem_packed"
+VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+"""It does not in torch 2.11, on which `benchmarks.gpu_check` may run."""
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float | None, int | None], Tensor]
 """Query, gathered key and value as [tokens, heads, size]; the scale; the window. Causal from the bottom right."""
 
@@ -43,9 +47,10 @@ def varlen_kernel(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
     window_size = (window - 1 if window else -1, 0)
-    output: Any = varlen_attn(
-        query, key, value, *_offsets(segments), scale=scale, window_size=window_size, enable_gqa=True
-    )
+    if not VARLEN_GROUPS_HEADS:
+        key, value = _one_per_query_head(query, key, value)
+    options: dict[str, Any] = {"enable_gqa": True} if VARLEN_GROUPS_HEADS else {}
+    output: Any = varlen_attn(query, key, value, *_offsets(segments), scale=scale, window_size=window_size, **options)
     return output
 
 
@@ -53,7 +58,7 @@ def sdpa_kernel(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
     if query.is_cuda:  # With grouped heads and a mask, CUDA would fall back to a kernel of quadratic memory.
-        key, value = (heads.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for heads in (key, value))
+        key, value = _one_per_query_head(query, key, value)
     outputs = []
     # `split` has one cheap backward pass, where each slice would have its own of full size.
     parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
@@ -69,6 +74,10 @@ def sdpa_kernel(
         output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _one_per_query_head(query: Tensor, *shared: Tensor) -> list[Tensor]:
+    return [heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in shared]
 
 
 def _offsets(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
@@ -135,8 +144,14 @@ def packed_attention(
         raise CannotPackError(f"its attention takes {unknown[0]}")
     window = options["sliding_window"] if "sliding_window" in options else _window_in_config(module)
     query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
-    key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-    return kernel(query, key, value, segments, scaling, window)[None], None
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+        return kernel(query, key, value, segments, scaling, window)
+
+    if segments.group is None:
+        return attend(query, key, value)[None], None
+    return across_ranks(attend, query, key, value, sum(segments.query_lengths), segments.group)[None], None
 
 
 def _window_in_config(module: Any) -> int | None:

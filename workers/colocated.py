@@ -5,19 +5,19 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
 
-from config.schema import MODEL, Config, UpdateConfig
+from config.schema import FSDP_SECTIONS, MODEL, Config, UpdateConfig
 from rollout.agents import Agents
 from rollout.batch import Batch, objects
 from rollout.builtin_engine import BuiltinEngine
 from rollout.engine import Engine, Sampling
-from rollout.episodes import Episode, Feed, Orders, Replica, SingleTurns, run_episodes
+from rollout.episodes import Episode, SingleTurns
+from rollout.loop import Dealer, Orders, Replica, Terms, run_episodes
 from rollout.model_files import model_folder
 from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ from workers.facts import ModelFacts
 from workers.memory import MemoryKeeper, Tenant
 from workers.objectives import Objective, actor_objective, critic_objective, supervised_objective
 from workers.optimizer import Optimizer
-from workers.roles import FSDP_SECTIONS, load_roles
+from workers.roles import load_roles
 from workers.sharded_model import ShardedModel
 from workers.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
 from workers.teacher import Teacher
@@ -53,6 +53,8 @@ class Notices(logging.Handler):
 
 
 class ColocatedWorker(DeviceWorker):
+    _rollouts = 0
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.models: dict[str, ShardedModel] = {}
@@ -73,13 +75,8 @@ class ColocatedWorker(DeviceWorker):
         """First, while the device is empty: vLLM sizes its cache by what is free. SFT has no engine."""
         self.folder = model_folder(self.config.model.path, f"{MODEL}.path")
         self.tokenizer = Tokenizer(self.folder, self.config.model, learns_turn_end=self.config.supervised)
-        parallel, timeout_s = self.config.rollout.tensor_model_parallel_size, self.config.actor_rollout_ref.nccl_timeout
-        self._replica = (
-            dist.new_subgroups(parallel, backend="gloo", timeout=timedelta(seconds=timeout_s))[0]
-            if parallel > 1
-            else None
-        )
-        self._writer = ShardWriter(timeout_s)
+        self._replica = self.device.neighbours(self.config.rollout.tensor_model_parallel_size, "gloo")
+        self._writer = ShardWriter(self.config.actor_rollout_ref.nccl_timeout)
         engine = self.build_engine(name) if name else None
         self.memory = MemoryKeeper(engine, self.device, self.config.rollout.free_cache_engine)
 
@@ -118,11 +115,15 @@ class ColocatedWorker(DeviceWorker):
         self.memory.ready_engine(self.learners["actor"])
 
     @register(Dispatch.DP_COMPUTE)
-    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str) -> Batch | None:
+    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, terms: Terms) -> Batch | None:
         """The first rank of a replica gets its episodes and answers, unless it is interrupted."""
         engine = self.memory.ready_engine(self.learners["actor"])
-        with self._feed(episodes, sampling, stream) as feed:
-            batch = run_episodes(engine, feed, Replica(self._share, lambda: self.interrupted, self.note_progress))
+        self._rollouts += 1
+        with (
+            self._agents.feed(sampling, stream) if self._agents else nullcontext(SingleTurns(sampling, stream)) as feed
+        ):
+            dealer = Dealer(feed, episodes, terms, self._tally) if self._leads_replica else None
+            batch = run_episodes(engine, dealer, Replica(self._share, lambda: self.interrupted, self.note_progress))
         if batch is None:
             return None
         return batch.without_pictures().with_columns(texts=objects(self.tokenizer.decode(batch.final_responses())))
@@ -222,10 +223,8 @@ class ColocatedWorker(DeviceWorker):
     def _leads_replica(self) -> bool:
         return self.rank % self.config.rollout.tensor_model_parallel_size == 0
 
-    def _feed(self, episodes: list[Episode], sampling: Sampling, stream: str) -> AbstractContextManager[Feed | None]:
-        if self._agents:
-            return self._agents.feed(episodes, sampling, stream)
-        return nullcontext(SingleTurns(episodes, sampling, stream) if self._leads_replica else None)
+    def _tally(self, name: str, amount: int) -> int:
+        return self.store.add(f"rollout/{self._rollouts}/{name}", int(amount))
 
     def _share(self, orders: Orders) -> Orders:
         box = [orders]
@@ -240,7 +239,7 @@ class ColocatedWorker(DeviceWorker):
 
     def _train(self, role: str, config: UpdateConfig, objective: Callable[..., Objective]) -> None:
         model, key = self.models[role], f"{FSDP_SECTIONS[role]}.optimizer_offload"
-        optimizer = Optimizer(model.module, config.optim, config.grad_clip)
+        optimizer = Optimizer(model.module, config.optim, config.grad_clip, self.config.fsdp_of(role).offload_policy)
         self.learners[role] = Learner(model, optimizer, functools.partial(objective, config=config))
         self._optimizers[role] = self.memory.admit(optimizer, key, self.config.value(key))
 

@@ -4,9 +4,10 @@ import gc
 import math
 import os
 import socket
-import timeit
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
+from typing import Any
 
 import psutil
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from config.errors import UserError
 from config.machine import usable_memory
 from single_controller.base.gpus import GpuFacts, obstacles
+from workers.rate import matmul_rate
 
 GIB = 2**30
 
@@ -24,19 +26,35 @@ GIB = 2**30
 class Device:
     torch_device: torch.device
     dtype: torch.dtype
-    mesh: DeviceMesh
     capacity: float
     """The memory of the rank that has least, in bytes. The workers on a CPU divide their node's."""
+    timeout_s: float = 1800
+    _groups: dict[tuple[str, int], Any] = field(default_factory=dict)
 
     @staticmethod
-    def of_this_rank(kind: str, precision: str) -> "Device":
+    def of_this_rank(kind: str, precision: str, timeout_s: float = 1800) -> "Device":
         """A collective, since on mixed hardware all ranks must still compute in one precision."""
         least = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
         dist.all_reduce(least, dist.ReduceOp.MIN)
         has_bf16, capacity = least.tolist()
         dtype = torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
         place = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
-        return Device(place, dtype, init_device_mesh(kind, (dist.get_world_size(),)), capacity)
+        return Device(place, dtype, capacity, timeout_s)
+
+    def mesh(self, shard_ranks: int) -> DeviceMesh:
+        """A collective. Where the ranks are more, each run of `shard_ranks` neighbours holds a whole copy."""
+        ranks = dist.get_world_size()
+        size = shard_ranks if 0 < shard_ranks < ranks else ranks
+        if ("mesh", size) not in self._groups:
+            shape, names = ((ranks // size, size), ("replicate", "shard")) if size < ranks else ((ranks,), None)
+            self._groups["mesh", size] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
+        return self._groups["mesh", size]
+
+    def neighbours(self, count: int, backend: str | None = None) -> Any:
+        """A collective: the group of this rank's run of `count`, or None for a run of one."""
+        if count > 1 and (key := (backend or "", count)) not in self._groups:
+            self._groups[key] = dist.new_subgroups(count, timeout=timedelta(seconds=self.timeout_s), backend=backend)[0]
+        return self._groups.get((backend or "", count))
 
     @property
     def is_gpu(self) -> bool:
@@ -44,12 +62,7 @@ class Device:
 
     @cached_property
     def flops(self) -> float:
-        """The rate of a large matrix product here, measured, so that no table of devices is needed."""
-        size = 8192 if self.is_gpu else 1024
-        matrix = torch.randn(
-            size, size, dtype=self.dtype, device=self.torch_device, generator=torch.Generator(self.torch_device)
-        )
-        return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
+        return matmul_rate(self.torch_device, self.dtype)
 
     def free_bytes(self) -> float:
         """What the engine could take. Nothing takes turns in host memory, so there it is without limit."""

@@ -26,8 +26,17 @@ class DeviceWorker(Worker):
         trainer = self.config.trainer
         require_device(trainer.device)
         self.init_process_group(trainer.device, self.config.actor_rollout_ref.nccl_timeout)
-        self.device = Device.of_this_rank(trainer.device, trainer.precision)
+        self.device = Device.of_this_rank(trainer.device, trainer.precision, self.config.actor_rollout_ref.nccl_timeout)
         return str(self.device.dtype).removeprefix("torch.")
+
+    @register(Dispatch.ONE_TO_ALL)
+    def capacity(self) -> tuple[float, int]:
+        """The device's memory in bytes, and the bytes of a number in computation."""
+        return self.device.capacity, self.device.dtype.itemsize
+
+    @register(Dispatch.ONE_TO_ALL)
+    def configure(self, config: Config) -> None:
+        self.config = config
 
     @register(Dispatch.ONE_TO_ALL)
     def probe_collectives(self) -> None:

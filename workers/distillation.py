@@ -1,7 +1,7 @@
 """How far a student's next-token distributions are from a teacher's, a chunk of tokens at a time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -68,15 +68,16 @@ class Lesson:
         """The student's log-prob, entropy and loss for each trained token."""
         config, width = self._config, len(head.weight)
         size = max(1, SIZES[hidden.device.type].chunk // COPIES // width)
-        chunks = [slice(start, start + size) for start in range(0, len(packed.targets), size)]
+        chunks = [slice(start, start + size) for start in range(0, len(packed.targets) or 1, size)]
+        lesson = self if packed.own_targets is None else self._on(packed.own_targets)
 
         def teacher_at(ids: Tensor) -> Tensor:
-            return torch.cat([self._log_probs(rows, width).gather(-1, ids[rows]) for rows in chunks])
+            return torch.cat([lesson._log_probs(rows, width).gather(-1, ids[rows]) for rows in chunks])
 
         def whole_vocabulary(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
             student = transform.apply_with_gradient(head(own)).log_softmax(-1)
             picked, entropy = student.gather(-1, packed.targets[rows, None])[:, 0], -(student.exp() * student).sum(-1)
-            return picked, entropy, divergence(student, self._log_probs(rows, width), config.alpha)
+            return picked, entropy, divergence(student, lesson._log_probs(rows, width), config.alpha)
 
         if config.full_logit_distillation and not config.distillation_topk:
             parts = zip(hidden[packed.predictor_of].split(size), chunks, strict=True)
@@ -87,6 +88,9 @@ class Lesson:
         if top:
             return log_probs, entropy, top_k_divergence(top[0], teacher_at(top[1]), config)
         return log_probs, entropy, sampled_token_loss(log_probs, teacher_at(packed.targets[:, None])[:, 0])
+
+    def _on(self, tokens: Tensor) -> "Lesson":
+        return Lesson([(share, replace(one, hidden=one.hidden[tokens])) for share, one in self._shares], self._config)
 
     @torch.no_grad()
     def _log_probs(self, rows: slice, width: int) -> Tensor:

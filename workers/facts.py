@@ -24,6 +24,7 @@ class ModelFacts:
     context: int | None = None
     """In tokens."""
     has_adapter: bool = False
+    sequence_ranks: int = 1
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelFacts":
@@ -46,6 +47,7 @@ class ModelFacts:
             device_flops=model.device.flops,
             context=context_window(text),
             has_adapter=model.adapter is not None,
+            sequence_ranks=model.sequence_ranks,
         )
 
     def forward_flops(self, batch: Batch) -> float:

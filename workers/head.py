@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from rollout.batch import Array
 
 
 @dataclass(frozen=True)
@@ -52,30 +55,29 @@ class LogitTransform:
 
 
 def token_log_probs(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, predictor_of: Tensor, transform: LogitTransform, top_k: int = 0
+    hidden: Tensor, head: nn.Linear, targets: Tensor, predictor_of: Array, transform: LogitTransform, top_k: int = 0
 ) -> tuple[Tensor, ...]:
     """Each target's log-prob and the entropy there. Row `predictor_of[i]` of `hidden` predicts target i.
 
     With `top_k`, also the log-probs and ids of that many of the likeliest tokens there.
     """
-    order = predictor_of.argsort(stable=True)
+    order = np.argsort(predictor_of, kind="stable")
     layout = _Layout(hidden, len(head.weight), predictor_of[order], keeps=torch.is_grad_enabled())
-    order = order.to(hidden.device)
     log_probs, *per_row = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[order], layout, transform, top_k)
-    row_of = predictor_of.to(hidden.device)
-    return log_probs[order.argsort()], *(column[row_of] for column in per_row[: 3 if top_k else 1])
+    return log_probs[order.argsort()], *(column[predictor_of] for column in per_row[: 3 if top_k else 1])
 
 
 class _Layout:
     """Cuts the rows of the hidden states into chunks and pieces. The targets are in the order of their rows."""
 
-    def __init__(self, hidden: Tensor, vocabulary: int, predictor_of: Tensor, keeps: bool) -> None:
+    def __init__(self, hidden: Tensor, vocabulary: int, predictor_of: Array, keeps: bool) -> None:
         sizes = SIZES[hidden.device.type]
-        self.chunks = _slices(slice(0, len(hidden)), sizes.chunk // vocabulary)
+        # Even without a row there is a chunk, so that the weight gets a gradient.
+        self.chunks = _slices(slice(0, len(hidden)), sizes.chunk // vocabulary) or [slice(0, 0)]
         self.kept_rows = sizes.kept // vocabulary if keeps else 0
         self._piece_rows = sizes.piece // vocabulary
-        self._first_target = torch.searchsorted(predictor_of, torch.arange(len(hidden) + 1)).tolist()
-        self._row_of = predictor_of.to(hidden.device)
+        self._first_target = np.searchsorted(predictor_of, np.arange(len(hidden) + 1)).tolist()
+        self._row_of = torch.as_tensor(predictor_of, device=hidden.device)
 
     def pieces(self, chunk: slice, raw: Tensor) -> Iterator[tuple[Tensor, slice, slice, Tensor]]:
         """A view of the chunk's logits, its rows, the targets that they predict, and each target's row in the view."""

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from config.errors import UserError, first_line
+from config.schema import FrozenFsdpConfig
 from rollout.model_files import weight_files
 from rollout.skeleton import stored_tensors
 from rollout.vision import vision_tower
 from workers.adapter import Adapter
+from workers.device import Device
 from workers.model import TokenModel
 
 
@@ -40,23 +41,27 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 def load_sharded(
     model: TokenModel,
     folder: Path,
-    mesh: DeviceMesh,
-    compute_dtype: torch.dtype,
+    device: Device,
+    fsdp: FrozenFsdpConfig,
     adapter: Adapter | None,
     freezes_tower: bool,
 ) -> FSDPModule:
     """A vision tower belongs to the root, so that a rank without pictures need not run it to keep in step."""
     network = model.network
     tower = vision_tower(network) or nn.Module()
-    policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    options: dict[str, Any] = {
+        "mesh": device.mesh(fsdp.fsdp_size),
+        "mp_policy": MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
+    }
     for part in loaded_parts(network, folder, adapter):
         if part is not network and part not in tower.modules():
-            fully_shard(part, mesh=mesh, mp_policy=policy)
+            fully_shard(part, **options)
     if freezes_tower:
         tower.requires_grad_(False)
     if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
         network.score.float().requires_grad_()
-    root = fully_shard(model, mesh=mesh, mp_policy=policy)
+    root = fully_shard(model, **options)
     root.set_reduce_scatter_unused_params(True)
     return root
 

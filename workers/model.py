@@ -8,6 +8,7 @@ from rollout.vision import run_backbone
 from workers.attention import PACKED_ATTENTION, Kernel
 from workers.head import LogitTransform, token_log_probs
 from workers.packing import Packed
+from workers.ulysses import joined
 
 
 class TokenModel(nn.Module):
@@ -32,8 +33,8 @@ class TokenModel(nn.Module):
             0, packed.predictors
         ]
         if options.get("hidden_states"):
-            return (hidden[packed.predictor_of],)
-        return tuple(packed.unpack(column) for column in self.head(hidden, packed, **options))
+            return (joined(hidden[packed.predictor_of], packed),)
+        return tuple(packed.unpack(joined(column, packed)) for column in self.head(hidden, packed, **options))
 
     def inputs(self, packed: Packed) -> dict[str, Any]:
         inputs = {"input_ids": packed.input_ids, "use_cache": False}

@@ -1,12 +1,15 @@
 """AdamW over a rank's shards, with clipping and a schedule."""
 
 import math
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
+
+REMAINDER = "kahan_comp"
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
@@ -22,30 +25,57 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig, max_norm: float) -> None:
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, max_norm: float, stays_in_host_memory: bool = False
+    ) -> None:
+        self._stays_in_host_memory = stays_in_host_memory
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._max_norm = max_norm
-        betas = (config.betas[0], config.betas[1])
-        self.adamw = torch.optim.AdamW(self._parameters, config.lr, betas, weight_decay=config.weight_decay, fused=True)
+        self._compensates = self._parameters[0].dtype == torch.bfloat16
+        options: dict[str, Any] = {
+            "betas": (config.betas[0], config.betas[1]),
+            "weight_decay": config.weight_decay,
+            "eps": 1e-8,
+        }
+        self.adamw: torch.optim.Optimizer
+        if self._compensates:
+            from optimi import AdamW  # It carries what rounding takes from an update over to the next.
+
+            self.adamw = AdamW(self._parameters, config.lr, kahan_sum=True, foreach=False, triton=False, **options)
+            self.adamw.param_groups[0] |= {"setup": True, "step": torch.tensor(0, dtype=torch.int32)}
+        else:
+            self.adamw = torch.optim.AdamW(self._parameters, config.lr, fused=True, **options)
 
     def step(self, rate: float) -> float:
         """Returns the gradient's norm, which is the same on all ranks. If it is not finite, nothing changes."""
-        for parameter in self._parameters:
-            if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
-                parameter.grad = torch.zeros_like(parameter)
-        total = nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
-        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        norm = float(self.clip())
         if math.isfinite(norm):
             self.adamw.param_groups[0]["lr"] = rate
             self.adamw.step()
         self.adamw.zero_grad()
         return norm
 
+    def clip(self) -> Tensor:
+        for parameter in self._parameters:
+            if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
+                parameter.grad = torch.zeros_like(parameter)
+        total = nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
+        return total.full_tensor() if isinstance(total, DTensor) else total
+
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        """The live tensors. There are none before the first step."""
+        state = self.adamw.state.get(parameter, {})
+        return state | {"step": self.adamw.param_groups[0]["step"]} if state and self._compensates else state
+
     def allocate_state(self, parameter: nn.Parameter) -> None:
         """As AdamW would in its first step, for a checkpoint to be loaded into."""
-        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        self.adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        state = {
+            name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq", *[REMAINDER] * self._compensates)
+        }
+        self.adamw.state[parameter] = state | (
+            {} if self._compensates else {"step": torch.zeros((), device=parameter.device)}
+        )
 
     def move_to(self, device: torch.device) -> None:
-        for state in self.adamw.state.values():
+        for state in () if self._stays_in_host_memory else self.adamw.state.values():
             state.update({name: value.to(device) for name, value in state.items()})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ class Segments:
     """A prompt attends to itself. A response attends to its prompt and itself: its keys outnumber its queries."""
 
     def __init__(self, query_lengths: list[int], keys: list[Array], device: torch.device) -> None:
+        self.group: Any = None
+        """The ranks that share the line, if several do."""
         self.query_lengths = query_lengths
         self.key_lengths = [len(own) for own in keys]
         self.key_index = torch.from_numpy(np.concatenate(keys)).to(device)
@@ -31,13 +34,15 @@ class Packed:
     segments: Segments
     predictors: Tensor
     """The places in the line that predict a trained token, ascending and each once."""
-    predictor_of: Tensor
-    """For each trained token in row order, its index in `predictors`. On the CPU."""
+    predictor_of: Array
+    """For each trained token in row order, its index in `predictors`."""
     targets: Tensor
     mask: Tensor
     """Over all response tokens in row order: which are trained."""
     pictures: list[Picture]
     """With their places in the line."""
+    own_targets: Tensor | None = None
+    """For a rank's slice of a line: which of the line's trained tokens are its `targets`."""
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """One value per response token, and zero where the token is not trained."""
@@ -91,7 +96,7 @@ def pack(batch: Batch, device: torch.device) -> Packed:
         position_ids=tensor(axes[:, None] if any(picture.grid for picture in pictures) else axes[:1]),
         segments=Segments([len(piece) for piece in line.token_ids], line.keys, device),
         predictors=tensor(unique),
-        predictor_of=torch.from_numpy(predictor_of),
+        predictor_of=predictor_of,
         targets=tensor(batch.token_ids[batch.mask]),
         mask=torch.tensor(batch.mask, device=device),
         pictures=pictures,

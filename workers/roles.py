@@ -2,29 +2,18 @@
 
 from collections.abc import Iterator
 
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, Config, ModelConfig
+from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config, ModelConfig
 from rollout.model_files import model_folder
 from workers.device import Device
 from workers.sharded_model import ShardedModel
-
-FSDP_SECTIONS = {
-    "actor": f"{ACTOR}.fsdp_config",
-    "ref": f"{REF}.fsdp_config",
-    "teacher": f"{REF}.fsdp_config",
-    "critic": "critic.fsdp",
-    "reward": f"{REWARD_MODEL}.fsdp_config",
-}
 
 
 def load_roles(config: Config, device: Device, with_critic: bool) -> Iterator[tuple[str, ShardedModel]]:
     """One after the other, so that each can be offloaded before the next one loads."""
 
-    def reshard(role: str) -> bool | None:
-        return config.value(FSDP_SECTIONS[role]).reshard_after_forward
-
     def policy(role: str, model: ModelConfig, key: str, frozen: bool) -> tuple[str, ShardedModel]:
         folder, temperature = model_folder(model.path, key), config.rollout.temperature
-        return role, ShardedModel.policy(folder, model, device, temperature, reshard(role), frozen, seed)
+        return role, ShardedModel.policy(folder, model, device, temperature, config.fsdp_of(role), frozen, seed)
 
     seed, trains = config.trainer.seed, not config.trainer.val_only
     yield policy("actor", config.model, f"{MODEL}.path", frozen=False)
@@ -34,7 +23,7 @@ def load_roles(config: Config, device: Device, with_critic: bool) -> Iterator[tu
         yield policy("teacher", config.teacher_model, f"{DISTILLATION}.teacher_path", not distillation.teacher_follows)
     if with_critic:
         folder = model_folder(config.critic.model.path, "critic.model.path")
-        yield "critic", ShardedModel.critic(folder, config.critic.model, device, reshard("critic"), seed)
+        yield "critic", ShardedModel.critic(folder, config.critic.model, device, config.fsdp_of("critic"), seed)
     if (reward := config.reward.reward_model).enable:
         folder = model_folder(reward.model_path, f"{REWARD_MODEL}.model_path")
-        yield "reward", ShardedModel.classifier(folder, reward.model, device, reshard("reward"))
+        yield "reward", ShardedModel.classifier(folder, reward.model, device, config.fsdp_of("reward"))

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
-from config.schema import ModelConfig
+from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig, ModelConfig
 from rollout.batch import Batch
 from rollout.skeleton import build_skeleton, head_size, read_architecture, stored_tensors
 from workers.adapter import Adapter
@@ -23,10 +23,18 @@ from workers.loading import add_value_head, load_sharded, stored_blocks
 from workers.model import PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.packing import Packed, pack
 from workers.probe import check_head, enable_packing, uses_every_layer
+from workers.ulysses import own_slice
 
 FILLER = Batch.of_rows([([0], [0, 0])])
 # The share of a device's memory that a whole copy of the weights, or of weights and gradients, may take.
 WHOLE_SHARE = 0.1
+
+
+def keeps_weights(room: float, fsdp: FrozenFsdpConfig) -> bool:
+    """Whether a model stays gathered through a mini-batch. `room` is what that leaves of its share."""
+    if fsdp.reshard_after_forward is None:
+        return room >= 0 and not fsdp.offload_policy
+    return not fsdp.reshard_after_forward
 
 
 class ShardedModel:
@@ -38,7 +46,7 @@ class ShardedModel:
         folder: Path,
         config: ModelConfig,
         device: Device,
-        reshard: bool | None,
+        fsdp: FrozenFsdpConfig,
         adapter: Adapter | None = None,
     ) -> None:
         self.module = module
@@ -46,8 +54,10 @@ class ShardedModel:
         self.adapter = adapter
         weights = sum(parameter.numel() for parameter in module.parameters())
         room = WHOLE_SHARE * device.capacity - weights * device.dtype.itemsize
-        self._keeps_weights = room >= 0 if reshard is None else not reshard
-        self._root = load_sharded(module, folder, device.mesh, device.dtype, adapter, config.freeze_vision_tower)
+        self._keeps_weights = keeps_weights(room, fsdp)
+        self._stays_in_host_memory = fsdp.offload_policy
+        self.sequence_ranks = fsdp.ulysses_sequence_parallel_size
+        self._root = load_sharded(module, folder, device, fsdp, adapter, config.freeze_vision_tower)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
         module.train()
@@ -60,6 +70,9 @@ class ShardedModel:
         has_room = self._keeps_weights and room >= gradient_bytes
         self._keeps_gradients = has_room and uses_every_layer(module, device.torch_device)
         self.reshard()
+        if self.sequence_ranks > 1 and self.unpackable_because:
+            raise UserError(f"{config.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
+        self._sharers = device.neighbours(self.sequence_ranks)
         recompute = config.enable_gradient_checkpointing
         if (device.is_gpu if recompute is None else recompute) and module.network.supports_gradient_checkpointing:
             module.network.gradient_checkpointing_enable({"use_reentrant": False})
@@ -72,25 +85,25 @@ class ShardedModel:
         config: ModelConfig,
         device: Device,
         temperature: float,
-        reshard: bool | None = None,
+        fsdp: FrozenFsdpConfig,
         frozen: bool = False,
         seed: int = 0,
     ) -> "ShardedModel":
-        network, adapter = _skeleton(folder, config, device, AutoModelForCausalLM, frozen, seed)
-        return cls(PolicyModel(network, temperature), folder, config, device, reshard, adapter)
+        network, adapter = _skeleton(folder, config, device, fsdp, AutoModelForCausalLM, frozen, seed)
+        return cls(PolicyModel(network, temperature), folder, config, device, fsdp, adapter)
 
     @classmethod
     def critic(
-        cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None, seed: int
+        cls, folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig, seed: int
     ) -> "ShardedModel":
-        network, adapter = _skeleton(folder, config, device, AutoModel, False, seed)
+        network, adapter = _skeleton(folder, config, device, fsdp, AutoModel, False, seed)
         add_value_head(network)
-        return cls(ValueModel(network), folder, config, device, reshard, adapter)
+        return cls(ValueModel(network), folder, config, device, fsdp, adapter)
 
     @classmethod
-    def classifier(cls, folder: Path, config: ModelConfig, device: Device, reshard: bool | None) -> "ShardedModel":
-        network, _ = _skeleton(folder, config, device, AutoModelForSequenceClassification, True, 0)
-        return cls(RewardModel(network), folder, config, device, reshard)
+    def classifier(cls, folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig) -> "ShardedModel":
+        network, _ = _skeleton(folder, config, device, fsdp, AutoModelForSequenceClassification, True, 0)
+        return cls(RewardModel(network), folder, config, device, fsdp)
 
     def forward(self, micro_batch: Batch, **options: Any) -> tuple[Tensor, ...]:
         columns = self.module(self.pack(micro_batch), **options)
@@ -103,7 +116,8 @@ class ShardedModel:
                 f"An agent restarted its context. That needs packing, which is off since {self.unpackable_because}. "
                 "Only add to the context, or choose another model."
             )
-        return pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
+        packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
+        return packed if self._sharers is None else own_slice(packed, self._sharers)
 
     def changing_tensors(self) -> dict[str, Tensor]:
         """All that training can change: under an adapter, the base weights are not among it."""
@@ -144,7 +158,8 @@ class ShardedModel:
         return {name: self._gather(shard, torch.float32).to("cpu", copy=True) for name, shard in weights.items()}
 
     def move_to(self, device: torch.device) -> None:
-        self.module.to(device)
+        if not self._stays_in_host_memory:
+            self.module.to(device)
 
     def _gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, DTensor):
@@ -153,10 +168,11 @@ class ShardedModel:
 
 
 def _skeleton(
-    folder: Path, config: ModelConfig, device: Device, kind: Any, frozen: bool, seed: int
+    folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig, kind: Any, frozen: bool, seed: int
 ) -> tuple[Any, Adapter | None]:
     # Frozen weights need no master copy: they compute with the same rounded values either way.
-    dtype = device.dtype if frozen or config.uses_lora else torch.float32
+    in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16
+    dtype = torch.bfloat16 if in_bf16 else device.dtype if frozen or config.uses_lora else torch.float32
     network = build_skeleton(read_architecture(folder, config), dtype, config.trust_remote_code, kind)
     return network, Adapter(network, config, seed) if config.uses_lora else None
 

@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from config.errors import UserError, first_line
+from workers.optimizer import REMAINDER
 from workers.update import Learner
 
 log = logging.getLogger("tandem")
@@ -27,7 +28,6 @@ Commit = Callable[[dict[Path, int]], None]
 def state_of(learner: Learner, parts: list[str]) -> State:
     """The live tensors by name. An optimizer that has not stepped yet has none."""
     state: State = {}
-    moments = learner.optimizer.adamw.state
     if "model" in parts and learner.teacher and learner.teacher.follows:
         state |= {
             f"{TEACHER}{name}": tensor.detach() for name, tensor in learner.teacher.model.changing_tensors().items()
@@ -36,7 +36,7 @@ def state_of(learner: Learner, parts: list[str]) -> State:
         if "model" in parts:
             state[f"model/{name}"] = tensor.detach()
         if "optimizer" in parts:
-            state |= {f"optimizer/{name}/{kind}": value for kind, value in moments.get(tensor, {}).items()}
+            state |= {f"optimizer/{name}/{kind}": value for kind, value in learner.optimizer.state_of(tensor).items()}
     return state
 
 
@@ -47,8 +47,14 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         for name, parameter in learner.model.module.network.named_parameters():
             if "optimizer" in parts and f"optimizer/{name}/step" in stored:
                 learner.optimizer.allocate_state(parameter)
-        state, has_teacher = state_of(learner, parts), any(key.startswith(TEACHER) for key in stored)
-        dcp.load({k: v for k, v in state.items() if has_teacher or not k.startswith(TEACHER)}, storage_reader=reader)
+        has_teacher = any(key.startswith(TEACHER) for key in stored)
+        # An earlier part of the run may have had no teacher, or fp32 weights.
+        state = {
+            key: tensor
+            for key, tensor in state_of(learner, parts).items()
+            if key in stored or not (key.endswith(REMAINDER) or (key.startswith(TEACHER) and not has_teacher))
+        }
+        dcp.load(state, storage_reader=reader)
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(
             f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "

@@ -36,7 +36,7 @@ class Teacher:
         students = self._student.changing_tensors()
         for name, tensor in self.model.changing_tensors().items():
             if tensor.is_floating_point():
-                tensor.lerp_(students[name], rate)
+                tensor.lerp_(students[name].to(tensor.device, tensor.dtype), rate)
 
 
 def _readout(model: ShardedModel, micro_batch: Batch) -> Readout:

@@ -34,7 +34,7 @@ class Worker:
         import torch.distributed as dist
 
         timeout = timedelta(seconds=timeout_s)
-        store = self._store(timeout)
+        self.store = store = self._store(timeout)
         backend, gpu = "gloo", None
         if device == "cuda":
             backend, gpu = "cpu:gloo,cuda:nccl", torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -21,8 +21,7 @@ if COMPAT.is_dir():
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
 SWITCHED_ON = "|".join(
     [
-        r"(distillation.enabled|offload_policy|activation_offload)=true",
-        r"(ulysses_sequence_parallel_size|expert_parallel_size|fsdp_size)=(?!(1|0|-1)$)",
+        r"(distillation.enabled|activation_offload)=true|expert_parallel_size=(?!1$)",
         r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
     ]
 )

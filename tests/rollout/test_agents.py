@@ -10,7 +10,8 @@ from config.errors import UserError
 from reward.tool_pool import read_schemas
 from rollout.batch import Finish, Prompt
 from rollout.engine import Completion, Sampling
-from rollout.episodes import Episode, Replica, run_episodes
+from rollout.episodes import Episode
+from rollout.loop import Dealer, Replica, Terms, run_episodes
 from rollout.tokenizer import Tokenizer
 from rollout.tool_calls import hermes
 from tests.support.launches import ROLLOUT, config_with
@@ -106,6 +107,7 @@ class Scripted:
 
     def abort(self, ids):
         assert not ids
+        return []
 
 
 def play(folder, scripts, *options, tokens=900, extra_info=None):
@@ -122,8 +124,8 @@ def play(folder, scripts, *options, tokens=900, extra_info=None):
     row = {"messages": QUESTION, "extra_info": extra_info or {}, "uses_tools": True}
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n in range(len(scripts))]
     engine = Scripted(tokenizer, scripts)
-    with agents.feed(episodes, Sampling(tokens), "test") as feed:
-        return run_episodes(engine, feed, Replica()), tokenizer, engine.requests
+    with agents.feed(Sampling(tokens), "test") as feed:
+        return run_episodes(engine, Dealer(feed, episodes, Terms(), None), Replica()), tokenizer, engine.requests
 
 
 def tool_outputs(batch, tokenizer):

@@ -27,6 +27,10 @@ class StrictEngine:
         self.running -= {done.id for done in ended}
         return ended
 
+    def abort(self, ids):
+        self.running -= set(ids)
+        return self.inner.abort(ids)
+
     def load(self, weights, version):
         assert "weights" in self.awake, "weights were sent to unmapped memory"
         assert not self.running, "the prefix cache cannot be reset while requests run"

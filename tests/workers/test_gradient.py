@@ -212,7 +212,7 @@ def test_loading_never_holds_more_than_a_shard_and_a_block(load, tiny_model):
             return report
 
         with mock.patch.object(loading, "convert_and_load_state_dict_in_model", convert_and_count):
-            ShardedModel.policy(worker.folder, worker.config.model, worker.device, 1.0)
+            ShardedModel.policy(worker.folder, worker.config.model, worker.device, 1.0, worker.config.fsdp_of("actor"))
         return held
 
     assert load(tiny_model()).group.run(most_whole_blocks)[0] == [1, 1, 1]

@@ -1,5 +1,6 @@
 """Attention kernels, the chunked head and the start-up probes, in one process."""
 
+import subprocess
 import sys
 import types
 
@@ -9,6 +10,7 @@ import torch
 import transformers as tf
 
 from config.errors import UserError
+from tests.support.launches import ROOT
 from tests.support.models import SIZES, architecture
 from workers import attention, head
 from workers.model import PolicyModel
@@ -93,7 +95,7 @@ def test_the_chunked_head_equals_autograd(monkeypatch, rows, transform):
     monkeypatch.setitem(head.SIZES, "cpu", head.HeadSizes(*(11 * count for count in rows)))
     torch.manual_seed(0)
     hidden, linear = torch.randn(7, 5, requires_grad=True), torch.nn.Linear(5, 11)
-    predictor_of, targets = torch.tensor([0, 1, 2, 0, 3, 4, 5, 6, 0]), torch.tensor([4, 1, 2, 4, 9, 0, 10, 3, 5])
+    predictor_of, targets = np.array([0, 1, 2, 0, 3, 4, 5, 6, 0]), torch.tensor([4, 1, 2, 4, 9, 0, 10, 3, 5])
     logits = linear(hidden)[predictor_of] * transform.scale
     if transform.softcap:
         logits = transform.softcap * (logits / transform.softcap).tanh()
@@ -140,3 +142,12 @@ def test_a_head_that_is_not_repeated_is_refused():
     model.network.lm_head.register_forward_hook(lambda _, __, logits: logits * 3)
     with pytest.raises(UserError, match="changes its logits"):
         check_head(model, CPU, torch.float32)
+
+
+def test_the_gpu_check_needs_nothing_but_torch_and_transformers():
+    others = ["ray", "vllm", "hydra", "omegaconf", "pyarrow", "peft", "optimi", "pydantic", "wandb", "psutil"]
+    program = f"import sys, runpy; sys.modules.update(dict.fromkeys({others})); "
+    program += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
+    sizes = ["--shapes=tiny", "--prompts=2", "--prompt-length=9", "--longest-response=16", "--tokens=64"]
+    done = subprocess.run([sys.executable, "-c", program, *sizes], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "the gradients differ by" in done.stdout) == (0, True), done.stderr

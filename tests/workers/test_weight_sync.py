@@ -1,17 +1,20 @@
 """The engine samples from the trainer's weights."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from rollout.batch import Prompt
+from rollout.batch import Finish, Prompt
 from rollout.engine import Sampling
 from rollout.episodes import Episode
+from rollout.loop import Terms
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
 from trainer.agents import build_agents
 from trainer.metrics import policy_metrics
+from trainer.partial import transcripts_of
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
 # Longer than a block of the prefix cache, so that a stale entry would be used.
@@ -86,6 +89,31 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test"))
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
+
+
+def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
+    workers, sampling = load(tiny_model()), Sampling(32, tuple(range(16)), 0.8, may_pause=True)
+    first = workers.generate(EPISODES, sampling, "test", Terms(enough=1))
+    whole = workers.generate(EPISODES, sampling, "test")
+    assert (first.finish == Finish.PAUSED).any()
+    for begun, finished in zip(first.split(first.token_ids), whole.split(whole.token_ids), strict=True):
+        assert begun.tolist() == finished[: len(begun)].tolist()
+    large_update(workers, first)
+    so_far = transcripts_of(first)
+    later = [replace(episode, so_far=so_far[episode.id]) for episode in EPISODES]
+    batch = workers.add_old_log_probs(
+        workers.generate(later, sampling, "test", Terms(enough=1, due=frozenset(range(3))))
+    )
+    is_new = batch.weight_versions == 1
+    assert Finish.PAUSED not in batch.finish and batch.lengths.max() <= 32 and is_new.any()
+    assert batch.token_ids[~is_new].tolist() == first.token_ids.tolist()
+    assert batch.sampler_log_probs[~is_new].tolist() == first.sampler_log_probs.tolist()
+    assert abs(batch.old_log_probs - batch.sampler_log_probs)[is_new].max() < LIMIT["fp32"]
+
+
+def test_dynamic_dispatch_gives_the_same_samples(load, tiny_model):
+    fixed, dynamic = (sample(load(tiny_model(), f"{ROLLOUT}.dynamic_dispatch={is_on}"))[0] for is_on in (False, True))
+    assert (dynamic.ids.tolist(), dynamic.token_ids.tolist()) == (fixed.ids.tolist(), fixed.token_ids.tolist())
 
 
 def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):

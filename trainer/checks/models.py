@@ -8,13 +8,13 @@ import torch
 
 from config.errors import UserError, first_line
 from config.findings import Finding
-from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config, ModelConfig
+from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
 from rollout.families import FAMILIES
 from rollout.model_files import is_at_hand, model_folder
 from rollout.skeleton import build_skeleton, context_window, read_architecture
 from rollout.tokenizer import Tokenizer
 from trainer.checks.output import Size
-from trainer.models import NamedModel
+from trainer.models import NamedModel, all_models
 from trainer.resume import fingerprint
 from workers.adapter import Adapter
 from workers.adapter_files import SETTINGS_FILE, StoredAdapter
@@ -29,6 +29,13 @@ def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenize
             f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
             f"and {shared} key-value heads. Choose a divisor of both."
         )
+    for role, model in all_models(config).items():
+        own = read_architecture(folders[role], model.settings).get_text_config()
+        for ranks in {
+            config.fsdp_of(user).ulysses_sequence_parallel_size for user in (role, *["ref"] * (role == "actor"))
+        }:
+            if (count := getattr(own, "num_attention_heads", 1)) % ranks:
+                yield f"{ULYSSES}={ranks} cannot split the {count} attention heads of the {role}. Choose a divisor."
     length = config.context_length
     if length > (window := context_window(text) or length):
         limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"

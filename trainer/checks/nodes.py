@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from config.checks import layout_problems
 from config.findings import Finding, verdict
 from config.paths import is_writable, nearest_existing
 from config.schema import ROLLOUT, Config
@@ -90,10 +91,13 @@ def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
     else:
         yield Finding("shared folder", "pass", "Every node sees the run folder.")
     yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
-    if group.world_size % config.rollout.tensor_model_parallel_size:
-        yield Finding(
-            "devices", "fail", f"{ROLLOUT}.tensor_model_parallel_size must divide the {group.world_size} devices."
-        )
+    yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
+    parallel = config.rollout.tensor_model_parallel_size
+    if config.trainer.device == "cuda" and any(
+        len({*names[at : at + parallel]}) > 1 for at in range(0, len(names), parallel)
+    ):
+        text = f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several nodes, which is slow."
+        yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
 
 
 def device_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:

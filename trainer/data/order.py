@@ -29,16 +29,23 @@ class PromptOrder:
     def epoch(self) -> int:
         return self.drawn // self._per_epoch
 
+    @property
+    def left(self) -> int:
+        """The prompts that the run's steps have yet to draw."""
+        return max(0, self.total_steps * self._data.train_batch_size - self.drawn)
+
     def ends_at(self, progress: Progress) -> bool:
-        return progress.step >= self.total_steps or progress.prompts_drawn >= self._all_draws
+        return (
+            progress.step >= self.total_steps or progress.prompts_drawn - len(progress.backlog.draws) >= self._all_draws
+        )
 
     def draw(self, count: int) -> dict[int, int]:
         """The next prompts: for each draw, its row."""
-        rows = {draw: self._row(draw) for draw in range(self.drawn, self.drawn + count)}
+        rows = {draw: self.row(draw) for draw in range(self.drawn, self.drawn + count)}
         self.drawn += len(rows)
         return rows
 
-    def _row(self, draw: int) -> int:
+    def row(self, draw: int) -> int:
         epoch, place = divmod(draw, self._per_epoch)
         if not self._data.shuffle:
             return place

@@ -1,0 +1,102 @@
+"""Generated tokens per second when a few responses are long: fixed shares, dynamic dispatch and partial rollouts."""
+
+import argparse
+import functools
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.machine_limit import DEVICE
+from benchmarks.workloads import MODEL
+from config.load import load_config
+from config.schema import MODEL as MODEL_KEYS
+from config.schema import ROLLOUT, Config
+from rollout.batch import SAMPLE_BITS, Batch, Prompt
+from rollout.episodes import SingleTurns
+from trainer.checkpoint import Backlog
+from trainer.data.order import PromptOrder
+from trainer.meter import Meter
+from trainer.partial import PartialSource
+from trainer.sampler import Sampler
+from trainer.source import Source
+from trainer.start_workers import start_workers
+from trainer.worker_group import Workers
+from workers.colocated import ColocatedWorker
+
+MODES = {
+    "fixed shares": {},
+    "dynamic dispatch": {f"{ROLLOUT}.dynamic_dispatch": True},
+    "partial rollouts": {f"{ROLLOUT}.partial.enable": True},
+}
+PROMPT_TOKENS = 16
+
+
+def length_of(draw: int, median: int, longest: int) -> int:
+    """Log-normal, and the same in every mode. The responses to one prompt are equally long."""
+    return min(longest, math.ceil(median * np.random.default_rng(draw).lognormal()))
+
+
+def set_lengths(median: int, longest: int) -> None:
+    """Runs on the workers, whose engines stop at no token."""
+    original = SingleTurns.requests
+
+    def requests(feed: SingleTurns, may_wait: bool) -> list[Any]:
+        found = original(feed, may_wait)
+        return [
+            replace(one, spent=one.spent + longest - length_of(one.id >> SAMPLE_BITS, median, longest)) for one in found
+        ]
+
+    SingleTurns.requests = requests  # type: ignore[method-assign,assignment]
+
+
+def tokens_per_second(config: Config, workers: Workers, steps: int) -> float:
+    """Of the responses that the steps deliver, over the time of generation, with all that is computed again."""
+    prompts = mock.MagicMock(split="train")
+    prompts.prompts = lambda rows, _: [
+        Prompt(draw, np.arange(PROMPT_TOKENS) + 1000 + draw, row) for draw, row in rows.items()
+    ]
+    workers = Workers(config, workers.group, workers.facts)
+    sampler, order = (
+        Sampler(
+            config, workers, mock.Mock(add_scores=lambda batch, *_: batch.with_columns(extras={"score": batch.ids}))
+        ),
+        PromptOrder(10**6, config.data, config.trainer),
+    )
+    parts = config, sampler, prompts, order
+    source = PartialSource(*parts, Backlog()) if config.rollout.partial.enable else Source(*parts)
+    tokens, meter = 0, Meter()
+    for _ in range(steps):
+        workers.add_old_log_probs(
+            Batch.of_rows([([1], [1])])
+        )  # The engine sleeps and forgets its cache, as in training.
+        tokens += len(source.next(meter).token_ids)
+    return tokens / meter["timing_s/gen"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"workers": 1, "steps": 6, "prompts": 8, "samples": 2, "median": 16, "longest": 256}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=["fixed shares", "partial rollouts"])
+    options = parser.parse_args()
+    line = [f"{MODEL_KEYS}.path={MODEL}", "data.train_files=none", "algorithm.adv_estimator=grpo"]
+    line += [
+        f"data={{train_batch_size:{options.prompts},max_prompt_length:{PROMPT_TOKENS},max_response_length:{options.longest}}}"
+    ]
+    line += [f"trainer={{device:{DEVICE},n_gpus_per_node:{options.workers},total_training_steps:{options.steps}}}"]
+    config = load_config([*line, f"{ROLLOUT}={{name:vllm,n:{options.samples},ignore_eos:true}}"])
+    with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
+        workers.group.load_plugins(functools.partial(set_lengths, options.median, options.longest))
+        tokens_per_second(config.with_values({"data.train_batch_size": 1}), workers, 1)
+        for mode in options.modes:
+            speed = tokens_per_second(config.with_values(MODES[mode]), workers, options.steps)
+            print(f"{mode}: {speed:.0f} tokens a second", flush=True)
+
+
+if __name__ == "__main__":
+    main()

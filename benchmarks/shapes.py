@@ -1,0 +1,36 @@
+"""The architectures of some public models, for benchmarks that need no weights."""
+
+import transformers as tf
+
+
+def _qwen2(
+    hidden: int, inner: int, layers: int, heads: int, shared: int, vocabulary: int, tied: bool
+) -> tf.Qwen2Config:
+    return tf.Qwen2Config(
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=shared,
+        vocab_size=vocabulary,
+        tie_word_embeddings=tied,
+    )
+
+
+SHAPES = {
+    "tiny": _qwen2(128, 256, 2, 4, 2, 512, True),
+    "0.5B": _qwen2(896, 4864, 24, 14, 2, 151936, True),
+    "1.5B": _qwen2(1536, 8960, 28, 12, 2, 151936, True),
+    "7B": _qwen2(3584, 18944, 28, 28, 4, 152064, False),
+    "30B-A3B": tf.Qwen3MoeConfig(
+        hidden_size=2048,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        vocab_size=151936,
+    ),
+}

@@ -1,0 +1,102 @@
+"""Drive an engine: which groups a replica starts, and when it stops."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.batch import Batch
+from rollout.engine import Engine, Request, require_weights
+from rollout.episodes import Episode, Feed
+
+Orders = list[Request] | None
+"""What a replica's ranks add before their next step. None ends the rollout."""
+Tally = Callable[[str, int], int]
+"""Adds to a named count that all replicas of a rollout share, and returns the sum."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How the replicas share a rollout. By default each runs all of its own episodes."""
+
+    room: int | None = None
+    """If set, all replicas have the same episodes, and each takes the next group when it has fewer than this."""
+    enough: int | None = None
+    """If set, all stop once this many groups are complete, with all that are `due`."""
+    due: frozenset[int] = frozenset()
+    """By draw."""
+
+
+class Dealer:
+    def __init__(self, feed: Feed, episodes: Sequence[Episode], terms: Terms, tally: Tally) -> None:
+        self.feed = feed
+        self._terms, self._tally = terms, tally
+        self._groups = [list(group) for _, group in itertools.groupby(episodes, lambda one: one.prompt.draw)]
+        self._open: Counter[int] = Counter()
+        """Episodes by draw."""
+        self._has_all = terms.room is None
+        for group in self._groups if self._has_all else ():
+            self._start(group)
+
+    def orders(self, engine_is_idle: bool) -> Orders:
+        self._count_ended()
+        terms = self._terms
+        # One at a time, so that replicas which start together share the first groups.
+        if not self._has_all and self._open.total() < (terms.room or 0):
+            number = self._tally("dealt", 1) - 1
+            self._has_all = number >= len(self._groups)
+            for group in self._groups[number : number + 1]:
+                self._start(group)
+            return self.feed.requests(may_wait=False)
+        if terms.enough and self._tally("complete", 0) >= terms.enough and self._tally("due", 0) >= len(terms.due):
+            return None
+        return self.feed.requests(engine_is_idle) if self._open else None
+
+    def _start(self, group: list[Episode]) -> None:
+        self._open[group[0].prompt.draw] = len(group)
+        self.feed.start(group)
+
+    def _count_ended(self) -> None:
+        for draw in (episode.prompt.draw for episode in self.feed.take_ended()):
+            self._open[draw] -= 1
+            if not self._open[draw]:
+                del self._open[draw]
+                if self._terms.enough:
+                    self._tally("due", draw in self._terms.due)
+                    self._tally("complete", 1)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """How a rank takes part in a rollout."""
+
+    share: Callable[[Orders], Orders] = lambda orders: orders
+    """Gives every rank the first one's orders: a replica stays in step only if its ranks make the same calls."""
+    should_break_off: Callable[[], bool] = bool
+    note_progress: Callable[[], Any] = bool
+
+
+def run_episodes(engine: Engine, dealer: Dealer | None, replica: Replica) -> Batch | None:
+    """Only a replica's first rank has a dealer, and a result unless it broke off."""
+    version = require_weights(engine)
+    running: set[int] = set()
+    while True:
+        dealer = None if replica.should_break_off() else dealer
+        if (orders := replica.share(dealer.orders(not running) if dealer else None)) is None:
+            paused = engine.abort(sorted(running))
+            break
+        for request in orders:
+            engine.add(request)
+            running.add(request.id)
+        if running:
+            replica.note_progress()
+            for completion in engine.step():
+                running.remove(completion.id)
+                if dealer:
+                    dealer.feed.deliver(completion)
+    if not dealer:
+        return None
+    for completion in paused:
+        dealer.feed.deliver(completion)
+    return dealer.feed.batch(version)

@@ -1,0 +1,52 @@
+"""The whole loop on CUDA with vLLM. `pytest -m gpu` runs it; the project has not."""
+
+import pytest
+import torch
+
+from tests.support.launches import (
+    ACTOR,
+    MODEL,
+    ROLLOUT,
+    assert_reward_rises,
+    letter_task,
+    read_metrics,
+    run_command,
+    series,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
+RECIPES = {
+    "grpo": [],
+    "ppo with offload": [
+        "algorithm.adv_estimator=gae",
+        "critic.optim.lr=1e-3",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.fsdp_config={{param_offload:true,optimizer_offload:true}}",
+    ],
+    "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2", f"{ACTOR}.fsdp_config.offload_policy=true"],
+    "bf16 and partial": [f"{ACTOR}.fsdp_config.model_dtype=bf16", f"{ROLLOUT}.partial.enable=true"],
+    "two GPUs": [
+        "trainer.n_gpus_per_node=2",
+        f"{ROLLOUT}.tensor_model_parallel_size=2",
+        f"{ACTOR}.ulysses_sequence_parallel_size=2",
+    ],
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_learns_and_resumes(tmp_path, tiny_model, recipe):
+    if torch.cuda.device_count() < (2 if recipe == "two GPUs" else 1):
+        pytest.skip("there are too few GPUs")
+    line = [
+        *letter_task(tmp_path, tiny_model("qwen2")),
+        f"{ROLLOUT}.name=vllm",
+        "trainer={device:cuda,precision:bf16,n_gpus_per_node:1}",
+        *RECIPES[recipe],
+    ]
+    for steps in (12, 24):
+        done = run_command("main_ppo", *line, f"trainer.total_training_steps={steps}")
+        assert done.returncode == 0, done.stderr
+    metrics = read_metrics(tmp_path)
+    assert_reward_rises(metrics)
+    assert metrics[13]["rollout_corr/log_prob_abs_diff"] < 0.1, "the engine has the resumed weights"
+    assert len(series(metrics, "perf/max_memory_allocated_gb")) == 24

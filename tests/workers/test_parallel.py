@@ -1,0 +1,172 @@
+"""Sequence parallelism, hybrid sharding, offload and bf16 weights leave the gradient that of stock transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from config.errors import UserError
+from rollout.batch import Batch
+from tests.support import naive
+from tests.support.launches import ACTOR, MODEL
+from tests.support.models import stock_adapted, stock_critic, stock_model, write_adapter
+from tests.support.workers import open_workers
+from tests.workers import test_post_training as post_training
+from tests.workers import test_vision as vision
+from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
+
+ULYSSES = "ulysses_sequence_parallel_size"
+
+
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{}-workers".format)
+def load(request, ray_cluster):
+    with open_workers(request.param) as load:
+        load.count = request.param
+        yield load
+
+
+def everywhere(**settings):
+    sections = (f"{ACTOR}.fsdp_config", "actor_rollout_ref.ref.fsdp_config", "critic.fsdp")
+    return [f"{section}.{name}={value}" for section in sections for name, value in settings.items()]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {ULYSSES: 2}),
+        ("qwen3", {ULYSSES: 4, "reshard_after_forward": True}),
+        ("qwen3_moe", {ULYSSES: 2, "fsdp_size": 2}),
+        ("qwen2", {"fsdp_size": 2, "reshard_after_forward": False}),
+        ("mistral", {"fsdp_size": 1, "offload_policy": True}),
+    ],
+    ids=str,
+)
+def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings):
+    """The models have two key heads, so four ranks outnumber them."""
+    settings = settings | {ULYSSES: min(settings.get(ULYSSES, 1), load.count)}
+    actor, critic, batch = tiny_model(family), tiny_model(family, critic=True), training_batch()
+    options = [f"{ACTOR}.ppo_max_token_len_per_gpu=19", "algorithm.use_kl_in_reward=true", "critic.cliprange_value=99"]
+    workers = load(
+        actor,
+        *everywhere(**settings),
+        *options,
+        f"{MODEL}.enable_gradient_checkpointing={family == 'qwen3'}",
+        critic=critic,
+    )
+    mask, stock = naive.padded(batch, batch.mask), stock_model(actor)
+    reference = naive.padded(batch, workers.add_ref_log_probs(batch).ref_log_probs)
+    torch.testing.assert_close(reference, naive.log_probs_and_entropy(stock, batch)[0] * mask, atol=1e-4, rtol=0)
+
+    workers.update_actor(batch, rate=0.01)
+    assert (
+        naive.relative_error(workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)) < TOLERANCE
+    )
+    workers.export_actor(tmp_path / "model")
+    trained = naive.padded(batch, workers.add_old_log_probs(batch).old_log_probs)
+    exported = naive.log_probs_and_entropy(stock_model(tmp_path / "model"), batch)[0] * mask
+    torch.testing.assert_close(exported, trained, atol=1e-4, rtol=0)
+
+    metrics, stock = workers.update_critic(batch, rate=0), stock_critic(critic)
+    loss = naive.average((naive.values(stock, batch) - naive.padded(batch, batch.returns)) ** 2 / 2, mask)
+    assert metrics["critic/vf_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert naive.relative_error(workers.group.gradients("critic")[0][0], naive.gradients(stock, loss)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", TOLERANCE), ("bf16", 0.1)])
+def test_sft_where_only_the_last_rank_predicts(load, tiny_model, tmp_path, precision, tolerance):
+    batch = Batch.of_rows([(range(2, 30), [7, 8]), (range(3, 40), [9])])
+    options = [
+        f"{ACTOR}.{ULYSSES}={load.count}",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=1",
+        f"trainer.precision={precision}",
+    ]
+    workers, stock = load(tiny_model("qwen2"), *options, supervised=True), stock_model(tiny_model("qwen2"))
+    metrics = workers.imitate(batch, rate=0)
+    loss = naive.average(-naive.log_probs_and_entropy(stock, batch)[0], naive.padded(batch, batch.mask))
+    assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=tolerance)
+    assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(stock, loss)) < tolerance
+
+
+@pytest.mark.parametrize("k", [7, None])
+def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
+    adapter, batch = write_adapter(tmp_path, tiny_model()), post_training.taught_batch()
+    options = [
+        f"{ACTOR}.{ULYSSES}=2",
+        f"{MODEL}.lora_adapter_path={adapter}",
+        f"{post_training.DISTIL}.distillation_topk={k}",
+    ]
+    workers = load(tiny_model(), *post_training.SDPO, *options, f"{ACTOR}.fsdp_config.fsdp_size=2")
+    workers.update_actor(batch, rate=0)
+    stock = stock_adapted(stock_model(tiny_model()), adapter)
+    expected = post_training.expected_sdpo_gradient(
+        stock, post_training.on_teacher_prompts(stock, batch), batch, k, 0.5
+    )
+    assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
+    workers, prompts = vision.start(load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}")
+    batch, model = vision.responses_to(vision.drawn(prompts), (1, 2, 2)), vision.stock_vision_model(tiny_model(family))
+    workers.update_actor(batch, rate=0)
+    loss = -(vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)).mean()
+    assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
+
+
+def test_activations_fall_in_proportion(load, tiny_model):
+    def saved_bytes(worker, tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = worker.models["actor"].forward(Batch.of_rows([([1], range(tokens))]))
+        output[0].sum().backward()
+        return sum(storages.values())
+
+    def growth(ranks):
+        """Without the weights, which the backward pass keeps too."""
+        group = load(tiny_model(), f"{ACTOR}.{ULYSSES}={ranks}").group
+        return max(group.run(lambda worker: saved_bytes(worker, 256) - saved_bytes(worker, 128)))
+
+    assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.1)
+
+
+def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
+    def small_steps(worker):
+        from workers.shards import restore, state_of
+
+        learner, weight = worker.learners["actor"], worker.models["actor"].module.network.model.norm.weight
+
+        def step(count):
+            for _ in range(count):
+                weight.grad = torch.ones_like(weight)
+                learner.optimizer.adamw.param_groups[0] |= {"lr": 1e-4, "weight_decay": 0}
+                learner.optimizer.adamw.step()
+            return weight.full_tensor().float().mean().item()
+
+        step(60)
+        torch.distributed.checkpoint.save(state_of(learner, ["model", "optimizer"]), checkpoint_id=tmp_path / "shards")
+        undisturbed = step(60)
+        learner.optimizer.adamw.state.clear()
+        restore(learner, tmp_path, ["model", "optimizer"])
+        return weight.dtype, undisturbed, step(60)
+
+    workers = load(tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16")
+    dtype, undisturbed, resumed = workers.group.run(small_steps)[0]
+    # Each step is a twentieth of what bf16 can show beside 1.
+    assert (dtype, undisturbed, resumed) == (torch.bfloat16, pytest.approx(1 - 120e-4, abs=2e-3), undisturbed)
+    workers = load(
+        tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16", post_training.BUDGET
+    )
+    workers.update_actor(batch := training_batch(), rate=0.01)
+    found = {name: tensor.float() for name, tensor in workers.group.gradients("actor")[0][0].items()}
+    assert naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
+    assert np.isfinite(workers.add_old_log_probs(batch).old_log_probs).all()
+
+
+def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):
+    """Last, since it ends the workers."""
+    with pytest.raises(UserError, match=f"soft-caps its attention. Set {ULYSSES}=1"):
+        load(tiny_model("gemma2"), f"{ACTOR}.{ULYSSES}=2")

@@ -1,0 +1,85 @@
+"""Partial rollouts: more groups are in flight than a step needs, and the slow ones are finished under later weights."""
+
+import base64
+import io
+import math
+
+import numpy as np
+
+from config.schema import Config
+from rollout.batch import SAMPLE_BITS, Batch, Finish
+from rollout.episodes import Transcript
+from rollout.loop import Terms
+from trainer.checkpoint import Backlog
+from trainer.data.order import PromptOrder
+from trainer.data.prompts import PromptSet
+from trainer.meter import Meter
+from trainer.sampler import Sampler
+from trainer.source import Source
+
+
+class PartialSource(Source):
+    def __init__(
+        self, config: Config, sampler: Sampler, prompts: PromptSet, order: PromptOrder, backlog: Backlog
+    ) -> None:
+        super().__init__(config, sampler, prompts, order)
+        self.backlog = backlog
+
+    def _episodes(self, meter: Meter) -> Batch:
+        size, partial = self._config.data.train_batch_size, self._config.rollout.partial
+        ages = {draw: age + 1 for draw, age in zip(self.backlog.draws, self.backlog.ages, strict=True)}
+        # Nothing is begun that the run would end without.
+        in_flight = min(
+            math.ceil(size * partial.over_sampling) if partial.enable else size, len(ages) + self.order.left
+        )
+        rows = {draw: self.order.row(draw) for draw in ages} | self.order.draw(max(0, in_flight - len(ages)))
+        due = frozenset(draw for draw, age in ages.items() if age >= partial.max_staleness or not partial.enable)
+        so_far, terms = _of_text(self.backlog.responses), Terms(enough=min(size, len(rows)), due=due)
+        batch = self._sampler.generate(self.prompts, rows, self._config.rollout, meter, terms=terms, so_far=so_far)
+        complete = sorted({*batch.prompts} - {*batch.groups[batch.finish == Finish.PAUSED].tolist()})
+        chosen = complete[: max(size, len(due))]  # The oldest, and so all that are due.
+        left = [draw for draw in rows if draw not in chosen]
+        is_chosen = np.isin(batch.groups, chosen)
+        # A group that no replica took this time keeps what it had.
+        now = transcripts_of(batch.take(~is_chosen))
+        kept = {row: one for row, one in (so_far | now).items() if row >> SAMPLE_BITS in left}
+        self.backlog = Backlog(left, [ages.get(draw, 0) for draw in left], _text(kept))
+        before = sum(len(one.token_ids) for row, one in so_far.items() if row >> SAMPLE_BITS in batch.prompts)
+        meter |= {
+            "partial/generated_tokens": len(batch.token_ids) - before,
+            "partial/groups_put_off": len(left),
+            "partial/max_staleness": max(ages.get(draw, 0) for draw in chosen),
+        }
+        return self._sampler.score(batch.take(is_chosen), self.prompts, meter)
+
+
+def transcripts_of(batch: Batch) -> dict[int, Transcript]:
+    columns = (
+        batch.split(column) for column in (batch.token_ids, batch.mask, batch.sampler_log_probs, batch.weight_versions)
+    )
+    return {
+        row: Transcript(ids.tolist(), mask.tolist(), log_probs.tolist(), Finish(finish), versions.tolist())
+        for row, finish, ids, mask, log_probs, versions in zip(batch.ids.tolist(), batch.finish, *columns, strict=True)
+    }
+
+
+def _text(transcripts: dict[int, Transcript]) -> str:
+    """NumPy's archive in base64, which the checkpoint's record can hold."""
+    own = transcripts.values()
+    np.savez(
+        file := io.BytesIO(),
+        ids=np.array(list(transcripts), dtype=np.int64),
+        lengths=np.array([len(one.token_ids) for one in own], dtype=np.int64),
+        finish=np.array([one.finish for one in own], dtype=np.int8),
+        token_ids=np.array([token for one in own for token in one.token_ids], dtype=np.int32),
+        sampler_log_probs=np.array([value for one in own for value in one.log_probs], dtype=np.float32),
+        weight_versions=np.array([version for one in own for version in one.earlier_versions], dtype=np.int32),
+    )
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _of_text(text: str) -> dict[int, Transcript]:
+    if not text:
+        return {}
+    columns = dict(np.load(io.BytesIO(base64.b64decode(text))))
+    return transcripts_of(Batch({}, mask=np.ones(len(columns["token_ids"]), dtype=bool), **columns))

@@ -1,0 +1,12 @@
+"""How fast a device multiplies matrices, measured, so that no table of devices is needed."""
+
+import timeit
+
+import torch
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """In FLOP/s."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
