@@ -42,7 +42,8 @@ class Packed:
     pictures: list[Picture]
     """With their places in the line."""
     own_targets: Tensor | None = None
-    """For a rank's slice of a line: which of the line's trained tokens are its `targets`."""
+    """For a rank's slice of a line: the indices of its `targets` among the line's `line_targets`."""
+    line_targets: int = 0
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """One value per response token, and zero where the token is not trained."""

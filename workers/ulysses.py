@@ -40,7 +40,8 @@ def own_slice(packed: Packed, group: Any) -> Packed:
             for picture in packed.pictures
             if picture.places[0] < start + size and picture.places[-1] >= start
         ],
-        own_targets=torch.from_numpy(is_own).to(packed.mask.device),
+        own_targets=torch.from_numpy(is_own.nonzero()[0]).to(packed.mask.device),
+        line_targets=len(is_own),
     )
 
 
@@ -48,7 +49,7 @@ def joined(own: Tensor, packed: Packed) -> Tensor:
     """From a value for each of this rank's targets, one for each of the line's, the same on all ranks."""
     if packed.own_targets is None:
         return own
-    spread = own.new_zeros(len(packed.own_targets), *own.shape[1:]).index_put((packed.own_targets,), own)
+    spread = own.new_zeros(packed.line_targets, *own.shape[1:]).index_put((packed.own_targets,), own)
     return _Sum.apply(spread, packed.segments.group)
 
 

@@ -28,8 +28,8 @@ class Cramped(ColocatedWorker):
 
 def test_running_out_of_memory_in_step_1_halves_the_budget(tmp_path, tiny_model, messages):
     line = [*letter_task(tmp_path, tiny_model()), "trainer={n_gpus_per_node:2,total_training_steps:1,gpu_memory_gb:80}"]
-    launch(job_of(*line, f"{ACTOR}.ppo_max_token_len_per_gpu=200", "trainer.group_name=100"), Cramped)
-    assert "Rank 1 ran out of memory in update_actor" in messages.text and "per_gpu=100." in messages.text
+    launch(job_of(*line, f"{ACTOR}.ppo_max_token_len_per_gpu=64", "trainer.group_name=32"), Cramped)
+    assert "Rank 1 ran out of memory in update_actor" in messages.text and "per_gpu=32." in messages.text
     assert "Planned for 80 GiB a device" in messages.text
     launch(job_of(*line, f"trainer.default_local_dir={tmp_path}/roomy/run"))
     cramped, roomy = read_metrics(tmp_path)[1], read_metrics(tmp_path / "roomy")[1]

@@ -121,7 +121,8 @@ def test_activations_fall_in_proportion(load, tiny_model):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            output = worker.models["actor"].forward(Batch.of_rows([([1], range(tokens))]))
+            # Short rows, since the CPU's kernel alone keeps a square mask for each, on every rank.
+            output = worker.models["actor"].forward(Batch.of_rows([([1], range(16))] * (tokens // 16)))
         output[0].sum().backward()
         return sum(storages.values())
 
@@ -130,7 +131,8 @@ def test_activations_fall_in_proportion(load, tiny_model):
         group = load(tiny_model(), f"{ACTOR}.{ULYSSES}={ranks}").group
         return max(group.run(lambda worker: saved_bytes(worker, 256) - saved_bytes(worker, 128)))
 
-    assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.1)
+    # Four ranks hold each of the two key heads twice.
+    assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.15)
 
 
 def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
