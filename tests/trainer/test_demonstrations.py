@@ -109,6 +109,7 @@ def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected)
     [
         ({"messages": chat("q")}, "row 2, column messages: there is no assistant turn, only user"),
         ({"messages": [{"role": "human", "content": "q"}, {"role": "gpt", "content": "r"}]}, "only human, gpt"),
+        ({"messages": [*chat("q", "r", "q"), {"role": "Assistant", "content": "r"}]}, "Write it as assistant"),
         ({"messages": chat("q", "r")[::-1]}, "starts with an assistant turn"),
         ({"question": "q", "answer": " "}, "column answer: the response is empty"),
         ({"question": "q", "answer": float("nan")}, "column answer: it must be text"),

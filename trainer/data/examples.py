@@ -19,6 +19,7 @@ Row = dict[str, Any]
 # Messages as pandas leaves them in a text column: JSON, or Python's own notation.
 STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 SURROGATE = re.compile("[\ud800-\udfff]")
+ROLES = ("system", "user", "assistant", "tool")
 LONGEST_LITERAL = 2**20
 TURNS = 2
 """Of an episode, as verl counts them: the prompt and the response."""
@@ -202,6 +203,9 @@ def read_messages(prompt: Any, column: str) -> Messages:
 def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
+    # Many templates drop such a turn without a word, and SFT would not train it.
+    if message["role"] not in ROLES and (meant := message["role"].strip().lower()) in ROLES:
+        raise BadRowError(column, f"chat templates do not know the role {message['role']!r}. Write it as {meant}.")
     content = message.get("content")
     if isinstance(content, list):
         texts = [PLACEHOLDER if _is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
