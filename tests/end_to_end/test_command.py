@@ -173,15 +173,15 @@ SLOW_ENGINE = """
 import os, pathlib, time
 from workers.colocated import ColocatedWorker
 
-asked = ColocatedWorker._should_break_off
+share = ColocatedWorker._share
 
-def slowly(worker, step):
+def slowly(worker, orders):
     if os.path.exists("{folder}/slow"):
         pathlib.Path("{folder}/in_rollout").touch()
         time.sleep(0.2)
-    return asked(worker, step)
+    return share(worker, orders)
 
-ColocatedWorker._should_break_off = slowly
+ColocatedWorker._share = slowly
 """
 ON_VLLM = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2"]
 
