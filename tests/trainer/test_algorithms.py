@@ -73,7 +73,10 @@ def loss_and_gradient(batch, log_probs, *overrides):
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
 
-@pytest.mark.parametrize(("loss", "mode"), list(zip(POLICY_LOSSES, AGGREGATIONS * 2, strict=False)))
+LOSSES_OF_ADVANTAGES = [name for name in POLICY_LOSSES if name != "sdpo"]
+
+
+@pytest.mark.parametrize(("loss", "mode"), list(zip(LOSSES_OF_ADVANTAGES, AGGREGATIONS * 2, strict=False)))
 def test_a_loss_is_zero_on_an_empty_mask_and_without_advantage(loss, mode):
     for mask, advantage in ((False, 1.0), (True, 0.0)):
         batch = two_rows(mask=[mask] * 4, advantages=[advantage] * 4, old_log_probs=[-2.0] * 4)
