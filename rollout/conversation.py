@@ -93,9 +93,9 @@ class Conversation:
     @property
     def has_turns_left(self) -> bool:
         limits, trace = self._setting.limits, self.trace
-        is_cut = self.transcript.finish == Finish.LENGTH
+        is_full = self.transcript.finish == Finish.LENGTH or self._spent >= self._sampling.max_tokens
         inputs_left = limits.max_user_turns is None or trace.inputs < limits.max_user_turns or not trace.replies
-        return not is_cut and inputs_left and trace.replies < (limits.max_assistant_turns or trace.replies + 1)
+        return not is_full and inputs_left and trace.replies < (limits.max_assistant_turns or trace.replies + 1)
 
     def add(self, role: str, content: str) -> None:
         """A message for the next reply to answer."""

@@ -1,5 +1,6 @@
 """The real worker, with ways to look inside it and to use its process for many models."""
 
+import os
 import sys
 from contextlib import contextmanager
 
@@ -63,7 +64,9 @@ def open_workers(count, first_on_path=None):
     """Gives a function that loads a model into one long-lived group."""
 
     def prepare():
-        sys.path[:0] = [str(first_on_path)] if first_on_path else []
+        if first_on_path:  # vLLM inspects a model in a subprocess.
+            sys.path.insert(0, str(first_on_path))
+            os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
     worker, pool = RayClassWithInitArgs(OpenWorker, config_with("trainer.device=cpu")), RayResourcePool([count], False)
     with RayWorkerGroup(pool, worker, worker_env=vllm_environment("cpu"), prepare=prepare) as group:
