@@ -82,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"workers": 1, "steps": 6, "prompts": 8, "samples": 2, "median": 16, "longest": 256}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--at-once", type=int, default=256, help="the sequences that an engine runs at a time")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["fixed shares", "partial rollouts"])
     options = parser.parse_args()
     line = [f"{MODEL_KEYS}.path={MODEL}", "data.train_files=none", "algorithm.adv_estimator=grpo"]
@@ -89,7 +90,8 @@ def main() -> None:
         f"data={{train_batch_size:{options.prompts},max_prompt_length:{PROMPT_TOKENS},max_response_length:{options.longest}}}"
     ]
     line += [f"trainer={{device:{DEVICE},n_gpus_per_node:{options.workers},total_training_steps:{options.steps}}}"]
-    config = load_config([*line, f"{ROLLOUT}={{name:vllm,n:{options.samples},ignore_eos:true}}"])
+    line += [f"{ROLLOUT}={{name:vllm,n:{options.samples},ignore_eos:true,max_num_seqs:{options.at_once}}}"]
+    config = load_config(line)
     with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
         workers.group.load_plugins(functools.partial(set_lengths, options.median, options.longest))
         tokens_per_second(config.with_values({"data.train_batch_size": 1}), workers, 1)
