@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -113,19 +113,26 @@ class SingleTurns:
         return batch_of([one for one, _ in self._started.values()], [one for _, one in self._started.values()], version)
 
 
+def columns_of(transcripts: Collection[Transcript]) -> dict[str, Any]:
+    """As a batch names them, without the weights' versions."""
+    return {
+        "lengths": np.array([len(one.token_ids) for one in transcripts], dtype=np.int64),
+        "finish": np.array([one.finish for one in transcripts], dtype=np.int8),
+        "token_ids": np.array([token for one in transcripts for token in one.token_ids], dtype=np.int32),
+        "mask": np.array([is_sampled for one in transcripts for is_sampled in one.mask], dtype=bool),
+        "sampler_log_probs": np.array([value for one in transcripts for value in one.log_probs], dtype=np.float32),
+    }
+
+
 def batch_of(episodes: Sequence[Episode], transcripts: Sequence[Transcript], version: int) -> Batch:
-    token_ids = np.array([token for one in transcripts for token in one.token_ids], dtype=np.int32)
-    versions, start = np.full(len(token_ids), version, dtype=np.int32), 0
+    columns = columns_of(transcripts)
+    versions, start = np.full(len(columns["token_ids"]), version, dtype=np.int32), 0
     for one in transcripts:
         versions[start : start + len(one.earlier_versions)] = one.earlier_versions
         start += len(one.token_ids)
     return Batch(
         prompts={episode.prompt.draw: episode.prompt for episode in episodes},
         ids=np.array([episode.id for episode in episodes], dtype=np.int64),
-        lengths=np.array([len(one.token_ids) for one in transcripts], dtype=np.int64),
-        finish=np.array([one.finish for one in transcripts], dtype=np.int8),
-        token_ids=token_ids,
-        mask=np.array([is_sampled for one in transcripts for is_sampled in one.mask], dtype=bool),
-        sampler_log_probs=np.array([value for one in transcripts for value in one.log_probs], dtype=np.float32),
         weight_versions=versions,
+        **columns,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from config.schema import Config
 from rollout.batch import SAMPLE_BITS, Batch, Finish
-from rollout.episodes import Transcript
+from rollout.episodes import Transcript, columns_of
 from rollout.loop import Terms
 from trainer.checkpoint import Backlog
 from trainer.data.order import PromptOrder
@@ -69,11 +69,8 @@ def _text(transcripts: dict[int, Transcript]) -> str:
     np.savez(
         file := io.BytesIO(),
         ids=np.array(list(transcripts), dtype=np.int64),
-        lengths=np.array([len(one.token_ids) for one in own], dtype=np.int64),
-        finish=np.array([one.finish for one in own], dtype=np.int8),
-        token_ids=np.array([token for one in own for token in one.token_ids], dtype=np.int32),
-        sampler_log_probs=np.array([value for one in own for value in one.log_probs], dtype=np.float32),
         weight_versions=np.array([version for one in own for version in one.earlier_versions], dtype=np.int32),
+        **columns_of(own),
     )
     return base64.b64encode(file.getvalue()).decode()
 
@@ -81,5 +78,4 @@ def _text(transcripts: dict[int, Transcript]) -> str:
 def _of_text(text: str) -> dict[int, Transcript]:
     if not text:
         return {}
-    columns = dict(np.load(io.BytesIO(base64.b64decode(text))))
-    return transcripts_of(Batch({}, mask=np.ones(len(columns["token_ids"]), dtype=bool), **columns))
+    return transcripts_of(Batch({}, **np.load(io.BytesIO(base64.b64decode(text)))))
