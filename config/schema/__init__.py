@@ -1,0 +1,49 @@
+"""Every setting, with its type, default and meaning. Key names are verl's."""
+
+from config.schema.algorithm import AlgorithmConfig, KlControlConfig, RolloutCorrectionConfig
+from config.schema.data import DataConfig, DemonstrationsConfig
+from config.schema.distillation import DistillationConfig
+from config.schema.keys import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
+from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
+from config.schema.passes import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
+from config.schema.reward import CodeConfig, ManagerArgumentsConfig, RewardConfig, RewardFunctionConfig
+from config.schema.rollout import AgentConfig, MultiTurnConfig, SamplingConfig
+from config.schema.root import SETTINGS, Config
+from config.schema.trainer import TrainerConfig
+
+__all__ = [
+    "ACTOR",
+    "DISTILLATION",
+    "FSDP_SECTIONS",
+    "MODEL",
+    "REF",
+    "REWARD_MODEL",
+    "ROLLOUT",
+    "SETTINGS",
+    "ULYSSES",
+    "ActorConfig",
+    "AgentConfig",
+    "Aggregation",
+    "AlgorithmConfig",
+    "CodeConfig",
+    "Config",
+    "Content",
+    "CriticConfig",
+    "DataConfig",
+    "DemonstrationsConfig",
+    "DistillationConfig",
+    "FrozenFsdpConfig",
+    "FsdpConfig",
+    "KlControlConfig",
+    "ManagerArgumentsConfig",
+    "ModelConfig",
+    "MultiTurnConfig",
+    "OptimConfig",
+    "PolicyModelConfig",
+    "RewardConfig",
+    "RewardFunctionConfig",
+    "RolloutCorrectionConfig",
+    "SamplingConfig",
+    "TrainerConfig",
+    "UpdateConfig",
+]

@@ -1,0 +1,16 @@
+"""The dotted names of the sections that messages and checks refer to."""
+
+ACTOR = "actor_rollout_ref.actor"
+MODEL = "actor_rollout_ref.model"
+ROLLOUT = "actor_rollout_ref.rollout"
+REF = "actor_rollout_ref.ref"
+DISTILLATION = f"{ACTOR}.self_distillation"
+REWARD_MODEL = "reward.reward_model"
+ULYSSES = "ulysses_sequence_parallel_size"
+FSDP_SECTIONS = {
+    "actor": f"{ACTOR}.fsdp_config",
+    "ref": f"{REF}.fsdp_config",
+    "teacher": f"{REF}.fsdp_config",
+    "critic": "critic.fsdp",
+    "reward": f"{REWARD_MODEL}.fsdp_config",
+}
