@@ -77,8 +77,8 @@ class RewardPool:
         while not all(process.ready for process in self._processes):
             self._listen()
 
-    def score(self, samples: list[Sample], meanwhile: Callable[[], None] = lambda: None) -> list[Fields | str]:
-        """Per sample, its fields or why it failed. `meanwhile` is called every few seconds."""
+    def score(self, samples: list[Sample], meanwhile: Callable[[float], None] = lambda _: None) -> list[Fields | str]:
+        """Per sample, its fields or why it failed. `meanwhile` gets the share that is done, every few seconds."""
         for index, process in enumerate(self._processes):
             if process.calls:  # Of a batch that was abandoned. Their answers must not count for this one.
                 process.kill()
@@ -92,7 +92,7 @@ class RewardPool:
             self._hand_out(samples)
             self._listen()
             if time.monotonic() > checked + POLL_S:
-                meanwhile()
+                meanwhile(len(self._results) / len(samples))
                 checked = time.monotonic()
         return [self._results[row] for row in range(len(samples))]
 

@@ -31,6 +31,8 @@ class Terms:
 class Dealer:
     def __init__(self, feed: Feed, episodes: Sequence[Episode], terms: Terms, tally: Tally) -> None:
         self.feed = feed
+        self.ended = 0
+        """Episodes."""
         self._terms, self._tally = terms, tally
         self._groups = [list(group) for _, group in itertools.groupby(episodes, lambda one: one.prompt.draw)]
         self._open: Counter[int] = Counter()
@@ -59,6 +61,7 @@ class Dealer:
 
     def _count_ended(self) -> None:
         for draw in (episode.prompt.draw for episode in self.feed.take_ended()):
+            self.ended += 1
             self._open[draw] -= 1
             if not self._open[draw]:
                 del self._open[draw]
@@ -74,13 +77,15 @@ class Replica:
     share: Callable[[Orders], Orders] = lambda orders: orders
     """Gives every rank the first one's orders: a replica stays in step only if its ranks make the same calls."""
     should_break_off: Callable[[], bool] = bool
-    note_progress: Callable[[], Any] = bool
+    note_progress: Callable[[int], Any] = bool
+    """Called for each step of the engine, with the episodes that have ended since."""
 
 
 def run_episodes(engine: Engine, dealer: Dealer | None, replica: Replica) -> Batch | None:
     """Only a replica's first rank has a dealer, and a result unless it broke off."""
     version = require_weights(engine)
     running: set[int] = set()
+    noted = 0
     while True:
         dealer = None if replica.should_break_off() else dealer
         if (orders := replica.share(dealer.orders(not running) if dealer else None)) is None:
@@ -90,7 +95,9 @@ def run_episodes(engine: Engine, dealer: Dealer | None, replica: Replica) -> Bat
             engine.add(request)
             running.add(request.id)
         if running:
-            replica.note_progress()
+            ended = dealer.ended if dealer else noted
+            replica.note_progress(ended - noted)
+            noted = ended
             for completion in engine.step():
                 running.remove(completion.id)
                 if dealer:

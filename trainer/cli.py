@@ -21,16 +21,19 @@ COMMANDS = {
 }
 
 
-class _PlainText(logging.Formatter):
+class _PlainText(logging.StreamHandler):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr  # Progress bars replace it, to keep lines above them.
+        super().emit(record)
 
 
 def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
     """Exits with 1 if the run failed, 2 for a mistake of the user's, 75 to start again, and 130 after Ctrl-C."""
     log = logging.getLogger("tandem")
-    log.addHandler(handler := logging.StreamHandler())
-    handler.setFormatter(_PlainText())
+    log.addHandler(_PlainText())
     log.setLevel(logging.INFO)
     log.propagate = False
     # Under `python -m`, the working directory leads the path. A user's json.py or datasets.py is not a library's.

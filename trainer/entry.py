@@ -12,6 +12,7 @@ from config.load import load_jobs
 from config.schema import SETTINGS
 from config.sft_names import sft_settings, without_rl
 from config.show import help_text, shareable
+from trainer.bars import bar
 from trainer.checks.report import heed
 from trainer.checks.settings import remarks, setting_problems
 
@@ -43,7 +44,8 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
         log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     heed(use_writable_caches())
     # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
-    from trainer.launch import launch
+    with bar("loading libraries"):
+        from trainer.launch import launch
 
     for config in jobs:
         launch(config)

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 from config.errors import printable
 from config.network import is_reachable
+from trainer.bars import is_terminal
+from trainer.headlines import compact_line
 
 log = logging.getLogger("tandem")
 VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
@@ -49,7 +51,8 @@ def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
 class ConsoleLogger(Logger):
     def log(self, step: int, metrics: dict[str, float]) -> None:
         fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
-        print(printable(" - ".join([f"step:{step}", *fields])).replace("\n", "\\n"), flush=True)
+        line = compact_line(step, metrics) if is_terminal() else " - ".join([f"step:{step}", *fields])
+        print(printable(line).replace("\n", "\\n"), flush=True)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:

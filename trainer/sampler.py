@@ -57,8 +57,9 @@ class Sampler:
         )
         with meter.time("update_weights"):
             self.workers.sync_weights()
+        name = "validation" if prompts.split == "val" else "generation"
         with meter.time(phase):
-            return self.workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}", terms)
+            return self.workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}", terms, name)
 
     def score(self, batch: Batch, prompts: PromptSet, meter: Meter) -> Batch:
         examples = {draw: prompts[prompt.row] for draw, prompt in batch.prompts.items()}

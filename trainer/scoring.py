@@ -14,6 +14,7 @@ from config.schema import Config, ManagerArgumentsConfig
 from reward.function import Fields, Sample, read_result
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, objects
+from trainer.bars import bar
 from trainer.data.examples import Example
 
 log = logging.getLogger("tandem")
@@ -94,7 +95,7 @@ class Scorer:
                     "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
                 )
                 self._wait(seconds)
-            results = self._pool.score([samples[row] for row in failed], self._check_workers)
+            results = self._call([samples[row] for row in failed])
             for row, result in zip(list(failed), results, strict=True):
                 if isinstance(result, str):
                     failed[row] = result
@@ -109,6 +110,14 @@ class Scorer:
             f"retries. Mend it, or raise reward.max_failure_ratio. "
             f"The first cause: {failed[min(failed)].splitlines()[-1]:.500}"
         )
+
+    def _call(self, samples: list[Sample]) -> list[Fields | str]:
+        def meanwhile(share: float) -> None:
+            show(share)
+            self._check_workers()
+
+        with bar("scoring") as show:
+            return self._pool.score(samples, meanwhile)
 
     def _wait(self, seconds: float) -> None:
         for _ in range(pauses := math.ceil(seconds)):

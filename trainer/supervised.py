@@ -2,6 +2,7 @@
 
 from config.schema import Config
 from rollout.batch import Batch
+from trainer.bars import bar
 from trainer.checkpoint import Backlog
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
@@ -66,10 +67,12 @@ class LossValidator:
     def run(self, step: int) -> Metrics:
         """The mean over all trained tokens."""
         loss = tokens = 0.0
-        for start in range(0, len(self._examples), self._size):
-            self._workers.stop.check()
-            batch = self._examples.batch(list(range(len(self._examples))[start : start + self._size]))
-            if (trainable := batch.trainable).any():
-                loss -= self._workers.add_old_log_probs(batch.where(trainable)).old_log_probs.sum(dtype=float)
-                tokens += batch.mask.sum()
+        with bar("validation") as show:
+            for start in range(0, len(self._examples), self._size):
+                self._workers.stop.check()
+                show(start / len(self._examples))
+                batch = self._examples.batch(list(range(len(self._examples))[start : start + self._size]))
+                if (trainable := batch.trainable).any():
+                    loss -= self._workers.add_old_log_probs(batch.where(trainable)).old_log_probs.sum(dtype=float)
+                    tokens += batch.mask.sum()
         return {"val/loss": loss / tokens} if tokens else {}

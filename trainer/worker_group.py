@@ -18,6 +18,7 @@ from rollout.engine import Sampling
 from rollout.episodes import Episode, request_seed
 from rollout.loop import Terms
 from single_controller.ray import RayWorkerGroup
+from trainer.bars import bar, is_terminal
 from trainer.checkpoint import Checkpoint
 from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order
 from trainer.metrics import representatives
@@ -52,7 +53,14 @@ class Workers:
     def sync_weights(self) -> None:
         self.group.sync_weights()
 
-    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, terms: Terms | None = None) -> Batch:
+    def generate(
+        self,
+        episodes: list[Episode],
+        sampling: Sampling,
+        stream: str,
+        terms: Terms | None = None,
+        name: str = "generation",
+    ) -> Batch:
         """In the order of ids. A fixed share is a run of neighbours, so that a prompt is cached in one place."""
         rollout, terms = self.config.rollout, terms or Terms()
         parallel = rollout.tensor_model_parallel_size
@@ -72,7 +80,8 @@ class Workers:
         else:
             bounds = np.linspace(0, len(episodes), replicas + 1).round().astype(int)
             shares[::parallel] = [episodes[start:end] for start, end in itertools.pairwise(bounds)]
-        answers = self.group.generate(shares, *([same] * self.count for same in (sampling, stream, terms)))
+        with self._showing(name, len(episodes)):
+            answers = self.group.generate(shares, *([same] * self.count for same in (sampling, stream, terms)))
         self.stop.check()
         batch = Batch.concat(answers[::parallel])
         batch = batch if (np.diff(batch.ids) > 0).all() else batch.take(np.argsort(batch.ids))
@@ -187,8 +196,17 @@ class Workers:
             log.warning("%s", line)
         return {name: max(metrics[name] for metrics, _ in answers) for name in answers[0][0]}
 
+    @contextmanager
+    def _showing(self, name: str, units: int) -> Iterator[None]:
+        with bar(name) as show:
+            self.group.on_progress = (lambda done: show(done / max(units, 1))) if is_terminal() else None
+            yield
+            self.group.on_progress = None
+
     def _add(self, role: str, batch: Batch, method: Callable[..., list[list[Batch]]], *names: str) -> Batch:
-        answers = method(self._dispatcher.for_pass(role, batch.only()))[:: self._dispatcher.sequence_ranks(role)]
+        work = self._dispatcher.for_pass(role, batch.only())
+        with self._showing(f"{role} pass", sum(map(len, work))):
+            answers = method(work)[:: self._dispatcher.sequence_ranks(role)]
         return batch.join(Batch.concat(rows for answer in answers for rows in answer), *names)
 
     def _update(
@@ -197,9 +215,11 @@ class Workers:
         seed = request_seed(f"{self.config.trainer.seed}/{role}", int(batch.groups[0]))
         order = epoch_order(len(work[0]), config, seed)
         start = time.perf_counter()
-        reports = getattr(self.group, f"update_{role}")(
-            work, [Schedule(rate, order, list(range(measured)), seed)] * self.count
-        )
+        passes = sum(len(own[index].micro_batches) for own in work for index in (*order, *range(1, measured)))
+        with self._showing(f"{role} update", passes):
+            reports = getattr(self.group, f"update_{role}")(
+                work, [Schedule(rate, order, list(range(measured)), seed)] * self.count
+            )
         seconds, reports = time.perf_counter() - start, reports[:: self._dispatcher.sequence_ranks(role)]
         computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
         flops = config.ppo_epochs * self.facts[role].update_flops(computed)

@@ -234,7 +234,10 @@ class ColocatedWorker(DeviceWorker):
 
     def _admit(self, role: str, model: ShardedModel) -> None:
         self.models[role], key = model, f"{FSDP_SECTIONS[role]}.param_offload"
-        model.module.register_forward_hook(lambda *_: self.note_progress())
+        # A teacher's passes come with its student's, so they are no units of their own.
+        model.module.register_forward_hook(
+            lambda _, __, options, ___: self.note_progress("hidden_states" not in options), with_kwargs=True
+        )
         self._weights[role] = self.memory.admit(model, key, self.config.value(key))
 
     def _train(self, role: str, config: UpdateConfig, objective: Callable[..., Objective]) -> None:

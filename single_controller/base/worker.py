@@ -10,12 +10,15 @@ class Worker:
     """The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
 
     progress = 0
+    units_done = 0
+    """Of the present call's work, for the driver to show."""
     interrupted = False
     """Set from another thread, once the driver wants long calls to end early."""
 
-    def note_progress(self) -> None:
+    def note_progress(self, units: int = 0) -> None:
         """Call it now and then in a long call, so that it is not taken for a hang."""
         self.progress += 1
+        self.units_done += units
 
     @property
     def rank(self) -> int:

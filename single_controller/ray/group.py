@@ -63,6 +63,8 @@ class RayWorkerGroup:
         self._hosts: list[Any] = []
         self.watch = Watch(self.world_size)
         self.should_interrupt: Callable[[], bool] = bool
+        self.on_progress: Callable[[int], None] | None = None
+        """Gets the units that all workers together have done of a long call."""
         self.linger: Callable[[], Any] = bool
         """Called before workers that are all alive are killed."""
         self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
@@ -187,6 +189,8 @@ class RayWorkerGroup:
                 if call == calls.get(rank):
                     results[rank] = outcome
             if not ready:
+                if self.on_progress:  # By now, every pulse is of this call.
+                    self.on_progress(sum(pulse.units_done for pulse in self.watch.read()))
                 # A rank that has already answered can still die while the others work.
                 idle = set(range(len(self._hosts))) - set(pending.values())
                 pending |= {self._hosts[rank].ping.remote(): rank for rank in idle}

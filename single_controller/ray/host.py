@@ -93,6 +93,7 @@ class Host:
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
+            self._worker.units_done = 0
             return getattr(self._worker, method)(*args, **kwargs)
         except Exception as error:
             return _describe(error)

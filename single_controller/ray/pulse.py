@@ -30,6 +30,7 @@ class Pulse(NamedTuple):
     progress: int = 0
     collectives: int = 0
     stack: str = ""
+    units_done: int = 0
 
 
 def send_pulses(channel: str, rank: int, worker: Callable[[], Any]) -> None:
@@ -42,7 +43,8 @@ def send_pulses(channel: str, rank: int, worker: Callable[[], Any]) -> None:
                 for frame, line in frames[:STACK_FRAMES]
             )
             del frames  # They would keep their tensors alive.
-            pulse = Pulse(beat, getattr(worker(), "progress", 0), _collectives(), stack)
+            progress, units = (getattr(worker(), name, 0) for name in ("progress", "units_done"))
+            pulse = Pulse(beat, progress, _collectives(), stack, units)
             _internal_kv_put(f"{channel}/{rank}", json.dumps(pulse))
             if _internal_kv_exists(f"{channel}/interrupt"):
                 worker().interrupted = True
@@ -87,8 +89,8 @@ class Watch:
             log.info("Waiting for rank(s) %s to finish %s: %.0f s so far.", waiting, phase, now - self._began)
         if now < self._looked + min(LOOK_EVERY_S, patience.seconds / 4):
             return []
-        self._looked, before = now, self.pulses
-        for rank, (old, new) in enumerate(zip(before, self.read(), strict=True)):
+        self._looked, before, self.pulses = now, self.pulses, self.read()
+        for rank, (old, new) in enumerate(zip(before, self.pulses, strict=True)):
             if new.beat != old.beat:
                 self._heard[rank] = now
             if (new.progress, new.collectives) != (old.progress, old.collectives):
@@ -104,8 +106,7 @@ class Watch:
 
     def read(self) -> list[Pulse]:
         stored = (_internal_kv_get(f"{self.channel}/{rank}") for rank in range(len(self.pulses)))
-        self.pulses = [Pulse(*json.loads(pulse or "[]")) for pulse in stored]
-        return self.pulses
+        return [Pulse(*json.loads(pulse or "[]")) for pulse in stored]
 
     def interrupt(self) -> None:
         _internal_kv_put(f"{self.channel}/interrupt", "")

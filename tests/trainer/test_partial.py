@@ -88,7 +88,7 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, over_sampling
     )
     order, engine = PromptOrder(len(lengths), config.data, config.trainer), Counting()
 
-    def generate(episodes, sampling, stream, terms):
+    def generate(episodes, sampling, stream, terms, name):
         dealer = Dealer(SingleTurns(sampling, stream), episodes, Terms(room, terms.enough, terms.due), shared_tally())
         return run_episodes(engine, dealer, Replica())
 

@@ -12,12 +12,13 @@ from config.schema import DataConfig
 from config.user_code import accepted_arguments, callable_in, import_file, neighbours_first
 from reward.function import plain
 from reward.verl_imports import stand_in_for_verl
+from trainer.bars import Bar
 from trainer.data.files import PlacedRow
 
 KEY = "data.custom_cls"
 
 
-def custom_rows(files: list[str], config: DataConfig, tokenizer: Any) -> Iterator[PlacedRow]:
+def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[PlacedRow]:
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
     with neighbours_first(file):
@@ -32,7 +33,8 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any) -> Iterato
     place = f"{name}(...)"
     try:
         dataset = kind(**accepted_arguments(kind, offered))
-        for index in range(len(dataset)):
+        for index in range(rows := len(dataset)):
+            show(index / rows)
             place = f"{name}, row {index + 1}"
             yield place, _as_row(dataset[index], config, tokenizer)
     except Exception as error:

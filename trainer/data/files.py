@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError, first_line
+from trainer.bars import Bar, no_bar
 
 PlacedRow = tuple[str, Any]
 """A row, after its file and number as messages give them."""
@@ -64,17 +65,21 @@ def too_deep(place: str) -> UserError:
     return UserError(f"{place} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
 
 
-def read_rows(file: Path, max_row_bytes: int) -> Iterator[PlacedRow]:
+def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[PlacedRow]:
     """The content decides the format, since files named .json often hold lines."""
     try:
         with file.open("rb") as raw:
             start = raw.peek(4)[:4]
             if start == b"PAR1":
-                yield from _parquet_rows(file, max_row_bytes)
+                yield from _parquet_rows(file, max_row_bytes, show)
             else:
                 stream: Any = gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
                 text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
-                yield from _JsonRows(file, text, max_row_bytes)
+                size = file.stat().st_size  # That of a pipe is 0.
+                for number, row in enumerate(_JsonRows(file, text, max_row_bytes)):
+                    if size and not number % BATCH_ROWS:
+                        show(raw.tell() / size)
+                    yield row
     except (OSError, EOFError, pa.ArrowException) as error:
         raise UserError(f"{file} cannot be read: {first_line(error)} Check its rights, or copy it again.") from None
 
@@ -87,7 +92,7 @@ def _keep_bad_bytes(error: Any) -> tuple[str, int]:
 codecs.register_error("tandem-keep", _keep_bad_bytes)
 
 
-def _parquet_rows(file: Path, max_row_bytes: int) -> Iterator[PlacedRow]:
+def _parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[PlacedRow]:
     number = 0
     with pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False) as parquet:
         for index in range(parquet.num_row_groups):
@@ -95,6 +100,7 @@ def _parquet_rows(file: Path, max_row_bytes: int) -> Iterator[PlacedRow]:
             if group.total_byte_size > max(max_row_bytes * group.num_rows, CHUNK):
                 raise too_large(f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes)
             for batch in parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
+                show(number / parquet.metadata.num_rows)
                 for row in batch.to_pylist(maps_as_pydicts="lossy"):
                     number += 1
                     yield f"{file}, row {number}", row

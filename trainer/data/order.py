@@ -34,10 +34,13 @@ class PromptOrder:
         """The prompts that the run's steps have yet to draw."""
         return max(0, self.total_steps * self._data.train_batch_size - self.drawn)
 
+    def share_done(self, progress: Progress) -> float:
+        """Dynamic sampling uses the prompts up before the steps."""
+        used = progress.prompts_drawn - len(progress.backlog.draws)
+        return max(progress.step / self.total_steps, used / self._all_draws)
+
     def ends_at(self, progress: Progress) -> bool:
-        return (
-            progress.step >= self.total_steps or progress.prompts_drawn - len(progress.backlog.draws) >= self._all_draws
-        )
+        return self.share_done(progress) >= 1
 
     def draw(self, count: int) -> dict[int, int]:
         """The next prompts: for each draw, its row."""

@@ -10,6 +10,7 @@ import numpy as np
 from config.errors import StopError, UserError
 from config.schema import DataConfig
 from rollout.batch import Array, Prompt
+from trainer.bars import bar
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
@@ -88,7 +89,12 @@ class PromptSet:
     def _lengths(self, rows: Array) -> Array:
         sizes = np.asarray(self.store.prompt_bytes)[self._rows[rows]]
         chunks = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes + 100) // CHUNK_BYTES)) + 1)
-        return np.array([length for part in chunks for length in self._token_counts([self[row] for row in part])], int)
+        lengths: list[int] = []
+        with bar("tokenizing data") as show:
+            for done, part in enumerate(chunks):
+                show(done / len(chunks))
+                lengths += self._token_counts([self[row] for row in part])
+        return np.array(lengths, int)
 
     def _token_counts(self, examples: list[Example]) -> list[int]:
         return [len(ids) for ids in self.encoder.encode(examples)]

@@ -1,7 +1,6 @@
 """From the files that a launch line names to its training and validation rows."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from config.errors import UserError
 from config.schema import Config, DataConfig
 from reward.tool_pool import read_schemas
 from rollout.tokenizer import Tokenizer
+from trainer.bars import Bar, bar
 from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
@@ -27,17 +27,13 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s) if config.rollout.has_tools else None
     )
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
+    read_row = functools.partial(read, config=config, sees=bool(encoder.images))
     stores, problems = [], []
     unused = config.trainer.val_only and not data.val_fraction
     for key, patterns in (("data.train_files", [] if unused else data.train_files), ("data.val_files", data.val_files)):
         try:
-            stores.append(
-                ExampleStore(
-                    _rows_of(patterns, key, data, tokenizer),
-                    data,
-                    functools.partial(read, config=config, sees=bool(encoder.images)),
-                )
-            )
+            with bar("reading data") as show:
+                stores.append(ExampleStore(_rows_of(patterns, key, data, tokenizer, show), data, read_row))
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
@@ -56,7 +52,15 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     )
 
 
-def _rows_of(patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer) -> Iterator[PlacedRow]:
+def _rows_of(patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar) -> Iterator[PlacedRow]:
     if config.custom_cls.path and patterns:
-        return custom_rows(patterns, config, tokenizer.backend)
-    return itertools.chain.from_iterable(read_rows(file, config.max_row_bytes) for file in find_files(patterns, key))
+        yield from custom_rows(patterns, config, tokenizer.backend, show)
+        return
+    files, done = find_files(patterns, key), 0
+
+    def show_within_file(share: float) -> None:
+        show((done + share) / len(files))
+
+    for file in files:
+        yield from read_rows(file, config.max_row_bytes, show_within_file)
+        done += 1
