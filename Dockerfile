@@ -5,5 +5,5 @@ FROM python:3.12-bookworm
 # torch's wheels bring the CUDA 13 libraries, and this base has the C compiler and Python.h that Triton needs.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY . /opt/tandem
-RUN pip install --no-cache-dir torch==2.13.0 '/opt/tandem[vllm]'
+RUN pip install --no-cache-dir -c /opt/tandem/constraints.txt '/opt/tandem[vllm]'
 WORKDIR /job

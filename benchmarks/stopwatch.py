@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
-from workers import colocated, sharded_model
+from workers import colocated, engine_worker, sharded_model
 from workers.device import Device
 from workers.update import Learner
 
@@ -42,7 +42,7 @@ def log_whole_step(loggers: Loggers, step: int, metrics: dict[str, float], log: 
     last_log[0] = now
 
 
-timed(colocated, "run_episodes", "engine_and_models")
+timed(engine_worker, "run_episodes", "engine_and_models")
 timed(colocated.ColocatedWorker, "_infer", "engine_and_models")
 timed(Learner, "update", "engine_and_models")
 timed(sharded_model, "pack", "packing")

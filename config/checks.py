@@ -16,7 +16,10 @@ TEMPLATE_FIELDS = {
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    if not config.data.train_files and not (config.trainer.val_only and config.data.val_files):
+    replays = bool(config.trainer.replay_episodes)
+    if replays and config.trainer.val_only:
+        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set one of them."
+    if not (config.data.train_files or replays or (config.trainer.val_only and not config.data.val_fraction)):
         yield "data.train_files is not set. Name a training file; `python -m trainer.prepare` makes some."
     if not config.model.path:
         yield f"{'model' if config.supervised else MODEL}.path is not set. Name a model on the hub, or its folder."
@@ -51,7 +54,7 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.data.val_fraction and config.data.val_files:
         yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
     if config.trainer.val_only and not (config.data.val_files or config.data.val_fraction):
-        yield "trainer.val_only has nothing to validate on. Set data.val_files or data.val_fraction."
+        yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
     if config.algorithm.filter_groups.enable and config.rollout.n < 2:
         yield f"algorithm.filter_groups compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     limits = config.reward.reward_kwargs

@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             prog, description=description, add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         self.add_argument("overrides", nargs="*", metavar="key=value")
-        self.add_argument("-h", "--help", action="store_true", help="show this, with every setting")
+        self.add_argument("-h", "--help", action="store_true", help="show this; the trainers also list every setting")
         self.add_argument("-cp", "--config-path", "-cd", "--config-dir", type=Path, help="a folder of your YAML files")
         self.add_argument("-cn", "--config-name", default=ROOT_CONFIG, help="the YAML file to start from")
         self.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")

@@ -105,7 +105,8 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}", sampled, f"{ROLLOUT}.val_kwargs.temperature above 0"
     yield f"{{global_profiler,{ACTOR}.profiler}}.*", bool(config.global_profiler.steps), "trainer.profile_steps"
     trainer = config.trainer
-    yield "{trainer.max_*_ckpt_to_keep,*.save_contents}", trainer.keeps_checkpoints, "trainer.save_freq above 0 or null"
+    saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)  # A replay takes its run's line as it is.
+    yield "{trainer.max_*_ckpt_to_keep,*.save_contents}", saves, "trainer.save_freq above 0 or null"
     yield "trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"
     yield "trainer.best_metric_mode", bool(trainer.best_metric), "trainer.best_metric"
     if trainer.resume_from_path:

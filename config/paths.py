@@ -1,7 +1,11 @@
-"""What the driver and the workers both need to know about a place to write."""
+"""What the driver and the workers both need to know of places on disk."""
 
+import re
 import tempfile
 from pathlib import Path
+
+MODEL_FOLDER = Path("actor", "huggingface")
+"""In a checkpoint."""
 
 
 def is_writable(folder: Path) -> bool:
@@ -20,3 +24,9 @@ def nearest_existing(folder: Path) -> Path:
 def partial_of(target: Path) -> Path:
     """Where a file or folder is written until it is whole."""
     return target.with_name(f".{target.name}.partial")
+
+
+def by_step(folder: Path, prefix: str = "global_step_", suffix: str = "") -> dict[int, Path]:
+    """The entries that are named after a step, the newest first."""
+    matches = ((re.fullmatch(rf"{prefix}(\d+){suffix}", path.name), path) for path in folder.glob(f"{prefix}*"))
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))

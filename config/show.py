@@ -37,6 +37,21 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{name}", value
 
 
+def stored_settings(tree: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, from what `shareable` once gave. A setting that did not exist then has its default."""
+    stored = dict(flattened(tree))
+    return default_settings(stored) | stored
+
+
+def default_settings(others: dict[str, Any]) -> dict[str, Any]:
+    """A setting that follows another takes that one's value from `others`."""
+    return {
+        key: others.get(declared.follows or "", declared.default)
+        for key, declared in SETTINGS.items()
+        if not declared.is_mapping
+    }
+
+
 def default_of(declared: Setting) -> str:
     return f"${{{declared.follows}}}" if declared.follows else json.dumps(declared.default)
 

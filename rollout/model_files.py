@@ -1,17 +1,23 @@
 """Find a model's files, on disk or on the hub."""
 
 import json
+import logging
 from pathlib import Path
 
 from config.errors import UserError, first_line
 from config.network import is_reachable
+from config.paths import MODEL_FOLDER, by_step
 
+log = logging.getLogger("tandem")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
-    """The folder that `path` names, downloaded if need be. A cached model costs no call to the hub."""
+    """The folder that `path` names, downloaded if need be. A cached model costs no call to the hub.
+
+    A run folder stands for its newest checkpoint, and a checkpoint for the model that was exported into it.
+    """
     folder = Path(path).expanduser()
     if not folder.is_dir():
         if folder.is_file():
@@ -20,10 +26,24 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
             raise UserError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
         folder = _from_hub(path, key, weights)
     if not (folder / "config.json").is_file():
+        folder = _exported_model(folder, key)
+    if not (folder / "config.json").is_file():
         raise UserError(f"{key}: {folder} holds no config.json. Name a folder in Hugging Face's format.")
     if weights and not weight_files(folder):
         raise UserError(f"{key}: {folder} lacks model.safetensors or some of its shards. Copy or download it again.")
     return folder.absolute()
+
+
+def _exported_model(folder: Path, key: str) -> Path:
+    checkpoint = next(iter(by_step(folder).values()), folder)
+    if not (checkpoint / MODEL_FOLDER.parent).is_dir():
+        return folder
+    if not (checkpoint / MODEL_FOLDER).is_dir():
+        raise UserError(
+            f"{key}: {checkpoint} holds no finished model. Let its run finish, or make one with "
+            f"`python -m trainer.export {checkpoint} MODEL`."
+        )
+    return checkpoint / MODEL_FOLDER
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -71,6 +91,8 @@ def _from_hub(repository: str, key: str, weights: bool) -> Path:
         if cached := _cached(repository, weights):
             return cached
         require_hub()
+        if weights:
+            log.info("Downloading %s.", repository)
         for patterns in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
             folder = Path(snapshot_download(repository, allow_patterns=SMALL_FILES + patterns, ignore_patterns="*/*"))
             if _is_whole(folder, weights):

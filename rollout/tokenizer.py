@@ -1,5 +1,6 @@
 """Text to token ids and back, the same on the driver and the workers."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -57,6 +58,12 @@ class Tokenizer:
         """The start token, if this tokenizer puts one in front of plain text."""
         first = self.backend.encode("a")[:1]
         return first if first == [self.backend.bos_token_id] else []
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        return hashlib.blake2b(
+            json.dumps(self.backend.get_vocab(), sort_keys=True).encode(), digest_size=16
+        ).hexdigest()
 
     def render(self, messages: Messages, asks_reply: bool = True, **variables: Any) -> str:
         return self.backend.apply_chat_template(messages, add_generation_prompt=asks_reply, tokenize=False, **variables)

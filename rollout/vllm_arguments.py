@@ -6,6 +6,7 @@ from typing import Any
 
 from config.schema import Config
 from rollout.families import FAMILIES
+from rollout.skeleton import head_size
 
 GPU_SHARE = 0.7
 CPU_CACHE_BYTES = 2**30
@@ -84,5 +85,4 @@ def vllm_arguments(
 
 def _cached_numbers_per_token(architecture: Any) -> int:
     text = architecture.get_text_config()
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return 2 * text.num_hidden_layers * head_size * getattr(text, "num_key_value_heads", text.num_attention_heads)
+    return 2 * text.num_hidden_layers * head_size(text) * getattr(text, "num_key_value_heads", text.num_attention_heads)

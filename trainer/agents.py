@@ -1,5 +1,6 @@
 """The driver's part in tools and agent loops: checking them, and telling the workers how to run them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,20 @@ from rollout.batch import Array
 from rollout.conversation import FAULTS, Setting, continuation
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example
+from trainer.data.prompts import PromptSet
 from trainer.metrics import Metrics, spread
+from trainer.worker_group import Workers
 
 
 def agents_view(example: Example) -> dict[str, Any]:
     return {
         name: getattr(example, name) for name in ("messages", "data_source", "ground_truth", "extra_info", "uses_tools")
     }
+
+
+def start_agents(workers: Workers, prompts: PromptSet) -> None:
+    if workers.config.rollout.has_agents:
+        workers.group.start_agents(functools.partial(build_agents, workers.config, prompts.encoder.tools))
 
 
 def build_agents(config: Config, schemas: Schemas | None, tokenizer: Tokenizer) -> Agents:

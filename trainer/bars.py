@@ -3,13 +3,18 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
-from typing import Any
+
+from rich import progress
+from rich.console import Console
 
 Bar = Callable[[float], None]
 """Takes the share of the work that is done."""
+_last_took_s: dict[str, float] = {}
 
 
 def is_terminal() -> bool:
@@ -22,36 +27,42 @@ def no_bar(share: float) -> None:
 
 
 @contextmanager
-def bar(name: str, share: float = 0) -> Iterator[Bar]:
-    """It stands below those that are open already, and goes when its work is over."""
+def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
+    """It stands below those that are open already, and goes when its work is over.
+
+    Work that `recurs` is expected to take as long as it last did: responses end too unevenly to tell by their count.
+    """
     if not is_terminal():
         yield no_bar
         return
-    display = _display()
-    task = display.add_task(name, total=1, completed=share)
+    display, start = _display(), time.monotonic()
+    task = display.add_task(name, total=1, completed=share, expected_s=_last_took_s.get(name, 0) * recurs)
     display.advance(task, 0)  # The pace counts from now.
     display.start()
     try:
         yield lambda done: display.update(task, completed=min(done, 1))
     finally:
+        _last_took_s[name] = time.monotonic() - start
         display.remove_task(task)
         if not display.tasks:
             display.stop()
 
 
-@cache
-def _display() -> Any:
-    from rich import progress
-    from rich.console import Console
-    from rich.table import Column
+class _TimeLeft(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> str:
+        expected = task.fields["expected_s"] - (task.elapsed or 0)
+        seconds = expected if expected > 0 else task.time_remaining
+        return "" if seconds is None else f"{timedelta(seconds=math.ceil(seconds))} left"
 
+
+@cache
+def _display() -> progress.Progress:
     return progress.Progress(
-        progress.TextColumn("{task.description}", table_column=Column(min_width=18)),
+        progress.TextColumn("{task.description:18}"),
         progress.BarColumn(30),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
+        _TimeLeft(),
         # All that is printed meanwhile passes this console, and must stay as it is.
         console=Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
         speed_estimate_period=math.inf,

@@ -3,19 +3,17 @@
 import dataclasses
 import json
 import os
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from config.errors import UserError, first_line
-from config.paths import partial_of
+from config.paths import MODEL_FOLDER, by_step, partial_of
 
 FORMAT = 1
 RECORD = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
-MODEL_FOLDER = Path("actor", "huggingface")
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,6 @@ def refuse_verls(folder: Path) -> None:
         )
 
 
-def step_folders(run_folder: Path, prefix: str = "global_step_") -> dict[int, Path]:
-    """The newest first."""
-    matches = ((re.fullmatch(rf"{prefix}(\d+)", path.name), path) for path in run_folder.glob(f"{prefix}*"))
-    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
-
-
 def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | None, shards: dict[Path, int]) -> None:
     """Runs on the first rank. `shards` has the sizes of all ranks' files, which a network file system may show late."""
     partial = partial_of(folder)
@@ -115,7 +107,7 @@ def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | N
         _sync(path)
     partial.rename(folder)
     write_whole(folder.with_name(LATEST), str(record.progress.step))
-    folders = list(step_folders(folder.parent).values())
+    folders = list(by_step(folder.parent).values())
     for old in folders[keep:] if keep else ():
         remove(old)
     for old in folders[keep_critics:] if keep_critics else ():
@@ -123,7 +115,7 @@ def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | N
 
 
 def write_whole(file: Path, text: str) -> None:
-    partial_of(file).write_text(text)
+    partial_of(file).write_text(text, encoding="utf-8", errors="backslashreplace")
     _sync(partial_of(file))
     partial_of(file).replace(file)
     _sync(file.parent)

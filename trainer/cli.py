@@ -13,12 +13,18 @@ from config.errors import RunError, TemporaryError, UserError, printable
 from config.machine import collect_garbage_less_often
 
 COMMANDS = {
-    "ppo": "trainer.main_ppo",
-    "sft": "trainer.main_sft",
-    "doctor": "trainer.doctor",
-    "prepare": "trainer.prepare",
-    "export": "trainer.export",
+    "ppo": ("main_ppo", "train with PPO, GRPO or a relative"),
+    "sft": ("main_sft", "fine-tune on demonstrations"),
+    "doctor": ("doctor", "check a launch, or the installation"),
+    "prepare": ("prepare", "build a data set"),
+    "evaluate": ("evaluate", "measure a model's accuracy and pass@k"),
+    "report": ("report", "show runs as one HTML file"),
+    "export": ("export", "turn a checkpoint into a Hugging Face folder"),
+    "slurm": ("slurm", "train on the nodes of a Slurm job"),
 }
+"""Each with its module under `trainer`."""
+# These libraries write colours and bars even into a file.
+NO_CONTROL_CODES = {"RAY_COLOR_PREFIX": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 class _PlainText(logging.StreamHandler):
@@ -42,6 +48,8 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
     collect_garbage_less_often()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job may have an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    for name, value in () if sys.stderr.isatty() else NO_CONTROL_CODES.items():
+        os.environ.setdefault(name, value)
     try:
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
@@ -67,6 +75,7 @@ def main() -> None:
     command, *arguments = sys.argv[1:] or [""]
     if command not in COMMANDS:
         asked = command in ("-h", "--help")
-        print(f"usage: tandem {{{','.join(COMMANDS)}}} ...", file=sys.stdout if asked else sys.stderr)
+        usage = [f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()]
+        print("usage: tandem COMMAND [--help] ...", *usage, sep="\n", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    run(importlib.import_module(COMMANDS[command]).main, arguments)
+    run(importlib.import_module(f"trainer.{COMMANDS[command][0]}").main, arguments)

@@ -99,3 +99,15 @@ def balance_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, floa
     }
     metrics |= {"balanced_min": min(dealt), "balanced_max": max(dealt)}
     return {f"global_seqlen/{name}": value for name, value in metrics.items()}
+
+
+def token_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, float]:
+    """What becomes of the tokens of one batch that is padded to its longest prompt and its longest response."""
+    parts = [rows for own in work for part in own for rows in part.micro_batches]
+    padded = len(batch) * (batch.prompt_lengths.max() + batch.lengths.max())
+    real, needed = (sum((rows.prompt_lengths + rows.lengths).sum() for rows in some) for some in ([batch], parts))
+    computed = sum(
+        rows.lengths.sum() + sum(len(prompt.token_ids) for prompt in rows.prompts.values()) for rows in parts
+    )
+    counts = {"padding": padded - real, "skipped": real - needed, "shared": needed - computed, "computed": computed}
+    return {f"update_tokens/{name}": int(count) for name, count in counts.items()}

@@ -15,7 +15,7 @@ log = logging.getLogger("tandem")
 Record = dict[str, Any]
 
 
-def records(batch: Batch, prompts: PromptSet, step: int) -> Iterator[Record]:
+def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
     inputs = dict(
         zip(batch.prompts, prompts.tokenizer.decode([p.token_ids for p in batch.prompts.values()]), strict=True)
     )
@@ -28,7 +28,7 @@ def records(batch: Batch, prompts: PromptSet, step: int) -> Iterator[Record]:
             "input": inputs[draw],
             "output": batch.texts[row],
             "gts": truths[draw],
-            "step": step,
+            **common,
         }
 
 
@@ -36,16 +36,20 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("w", encoding="utf-8", errors="backslashreplace") as lines:
-            lines.writelines(json.dumps(_finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
+        write_lines(rows, file, "w")
     except OSError as error:
         log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
 
 
-def _finite(value: Any) -> Any:
+def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
+    with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
+        lines.writelines(json.dumps(finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
+
+
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
+        return {name: finite(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,18 +13,18 @@ import torch.distributed.checkpoint as dcp
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError, first_line
-from config.paths import partial_of
+from config.paths import MODEL_FOLDER, partial_of
 from config.schema import PolicyModelConfig
 from rollout.model_files import model_folder
-from rollout.skeleton import build_skeleton, read_architecture, stored_tensors
+from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
-from trainer.checkpoint import MODEL_FOLDER, Checkpoint, DamagedError
+from trainer.checkpoint import Checkpoint, DamagedError
 from trainer.cli import run
 from trainer.resume import fingerprint, newest_checkpoint
 from workers.adapter import Adapter
 from workers.adapter_files import ADAPTER_FOLDER
 from workers.export import write_description, write_model
-from workers.loading import loaded_parts, stored_blocks
+from workers.loading import file_weights, stored_blocks
 from workers.shards import DESCRIPTION, SHARDS
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -72,7 +72,7 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
         if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
             raise UserError(f"{model.path} has other weights than the adapter was trained on. Name those with --base.")
         adapter = Adapter(skeleton, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
-        weights = _merged_weights(skeleton, folder, adapter)
+        weights = file_weights(skeleton, folder, adapter, checkpoint_names=True)
     else:
         weights = _weights(skeleton, actor / SHARDS)
     write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
@@ -92,14 +92,6 @@ def _weights(skeleton: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
             dcp.load({f"model/{name}": tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
         yield from revert_weight_conversion(skeleton, tensors).items()
-
-
-def _merged_weights(skeleton: Any, base: Path, adapter: Adapter) -> Iterator[tuple[str, torch.Tensor]]:
-    for part in loaded_parts(skeleton, base, adapter):
-        own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
-        tensors = {name: tensor.detach() for name, tensor in stored_tensors(skeleton).items() if id(tensor) in own}
-        yield from revert_weight_conversion(skeleton, adapter.merge(tensors)).items()
-        part.to("meta")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ INPUTS = (
     "trainer.resume_from_path",
     "data.image_dir",
 )
-INPUT_LISTS = ("data.train_files", "data.val_files")
+INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
 
 
 def with_lasting_paths(config: Config) -> Config:

@@ -1,6 +1,5 @@
 """Put a run together, from the cheapest check to the dearest, and take it apart again."""
 
-import functools
 import logging
 import os
 import uuid
@@ -11,19 +10,22 @@ from reward.pool import RewardPool
 from rollout.model_files import is_at_hand
 from single_controller.ray import WorkerError, connect
 from single_controller.ray.pool import MissingDevicesError
-from trainer.agents import build_agents
+from trainer.agents import start_agents
 from trainer.checkpoint import Checkpoint, Progress
 from trainer.checks.nodes import cluster_findings
 from trainer.checks.preflight import Preflight
 from trainer.checks.report import heed
+from trainer.checks.settings import remarks
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
+from trainer.history import History
 from trainer.job_paths import with_lasting_paths
 from trainer.log_dispatch import Loggers
 from trainer.loop import Trainer
 from trainer.models import all_models, frozen_models, trained_models
 from trainer.partial import PartialSource
 from trainer.recovery import Recovery
+from trainer.replay import replay
 from trainer.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
 from trainer.reward_model import RewardModelScorer
 from trainer.run_folder import RunFolder
@@ -34,8 +36,10 @@ from trainer.source import RefilledSource, Source
 from trainer.start_workers import start_workers
 from trainer.step import Algorithm
 from trainer.stop_signals import StopSignals
+from trainer.summary import summary
 from trainer.supervised import FileSource, Imitation, LossValidator
 from trainer.validation import Validator
+from trainer.warning_log import WarningLog
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
 
@@ -44,14 +48,22 @@ log = logging.getLogger("tandem")
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
     config, stop = with_lasting_paths(config), StopSignals()
-    with stop.handled(), RewardPool(config.reward, idle=config.supervised) as pool:
+    with stop.handled():
+        if config.trainer.replay_episodes:
+            replay(config, worker_class)
+        else:
+            _train(config, stop, worker_class)
+
+
+def _train(config: Config, stop: StopSignals, worker_class: type[ColocatedWorker]) -> None:
+    with WarningLog(remarks(config)) as warnings, RewardPool(config.reward, idle=config.supervised) as pool:
         inputs = Preflight(config, pool)
         heed(inputs.findings(), shown=("data",))
         if not all(is_at_hand(model.settings.path) for model in all_models(config).values()):
             log.info("Checking the devices before the weights are downloaded.")
             heed(cluster_findings(config))
         with RunFolder(config) as folder:
-            Job(config, inputs, pool, folder, stop, worker_class).run()
+            Job(config, inputs, pool, folder, stop, worker_class).run(warnings)
 
 
 class Job:
@@ -78,7 +90,7 @@ class Job:
         self.run_id = own_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self.finished_step = _progress_of(self.start).step
 
-    def run(self) -> None:
+    def run(self, warnings: WarningLog) -> None:
         if self.start:
             if self._is_finished(self.start):
                 step = self.finished_step
@@ -88,8 +100,11 @@ class Job:
             announce_resume(self.start, self.config)
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
         self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
+        warnings.write_to(self.folder, self.is_continued)
         with connect(**self.config.ray_kwargs.ray_init), Loggers(self.config, self.folder, self.run_id) as loggers:
             self._work_and_recover(loggers)
+        if not self.config.trainer.val_only:
+            log.info("%s", "\n".join(summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))))
 
     def _work_and_recover(self, loggers: Loggers) -> None:
         recovery, checkpoint = Recovery(self.config.trainer.max_restarts), self.start
@@ -116,8 +131,7 @@ class Job:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = {"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes}
             self.config = workers.config.with_values(per_node)
-            if config.rollout.has_agents:
-                workers.group.start_agents(functools.partial(build_agents, config, self.inputs.training.encoder.tools))
+            start_agents(workers, self.inputs.training)
             if checkpoint:
                 workers.load_checkpoint(checkpoint)
             sampler = self._sampler(workers)

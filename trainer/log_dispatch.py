@@ -69,6 +69,7 @@ class _Channel(threading.Thread):
 class Loggers:
     def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
         self.restarts = 0
+        self._folder = folder
         self._file, self._file_guard = folder.metrics, _Guard(str(folder.metrics))
         self._patience_s = config.trainer.logger_timeout_s
         self._channels = [
@@ -92,6 +93,7 @@ class Loggers:
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         plain = Meter(metrics).plain() | {"training/restarts": self.restarts}
+        self._folder.logged_step = step
         with self._file_guard():
             append_line(self._file, step, plain)
         for channel in self._channels:

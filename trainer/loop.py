@@ -1,17 +1,18 @@
 """The training loop."""
 
-import logging
 import random
 
 import numpy as np
 
 from config.errors import RunError, StopError
 from config.schema import Config
+from trainer.bars import bar
 from trainer.checkpoint import Progress
 from trainer.health import Health
 from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
 from trainer.metrics import speed_metrics
+from trainer.recorder import Recorder
 from trainer.run_folder import RunFolder
 from trainer.saver import Saver
 from trainer.source import Source
@@ -20,8 +21,6 @@ from trainer.stop_signals import StoppedError
 from trainer.supervised import FileSource, Imitation, LossValidator
 from trainer.validation import Validator
 from trainer.worker_group import Workers
-
-log = logging.getLogger("tandem")
 
 
 class Trainer:
@@ -46,6 +45,7 @@ class Trainer:
         self.run_folder = run_folder
         self.algorithm = algorithm
         self.health = Health(config)
+        self.recorder = Recorder(config, run_folder, source.prompts, source.order.total_steps)
         self.progress = progress
         """As of the last step that was finished."""
         source.order.drawn = progress.prompts_drawn
@@ -58,12 +58,14 @@ class Trainer:
         try:
             if not self.run_folder.has_logged(self.progress.step):
                 self._validate_and_log(Meter(self.progress.metrics))
-            while not self.is_finished:
-                meter = self._train()
-                if self.is_finished or self.saver.is_due(self.progress.step):
-                    with meter.time("save_checkpoint"):
-                        self.saver.start(self.progress)
-                self._validate_and_log(meter)
+            with bar("training", self.source.order.share_done(self.progress)) as show:
+                while not self.is_finished:
+                    meter = self._train()
+                    if self.is_finished or self.saver.is_due(self.progress.step):
+                        with meter.time("save_checkpoint"):
+                            self.saver.start(self.progress)
+                    self._validate_and_log(meter)
+                    show(self.source.order.share_done(self.progress))
         except StoppedError as error:
             if not (step := self.progress.step):
                 raise
@@ -77,17 +79,20 @@ class Trainer:
                 raise
             model = self.saver.save_with_model(self.progress)
             raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
-        log.info("The trained model is in %s", self.saver.save_with_model(self.progress))
+        with bar("saving the model"):
+            self.saver.save_with_model(self.progress)
 
     def _train(self) -> Meter:
         meter, step = Meter(), self.progress.step + 1
         self.workers.stop.check()
-        _seed_plugins(self.config.trainer.seed, step)
+        seed_plugins(self.config.trainer.seed, step)
         with self.workers.tracing(step, self.run_folder.traces), meter.time("step"):
             episodes = self.source.next(meter)
-            if (trainable := episodes.trainable).any():
-                self.algorithm.learn(episodes.where(trainable), step, meter)
-            self.source.report(episodes, step, meter)
+            self.recorder.keep_episodes(episodes, step, self.algorithm.kl_coefficient, meter)
+            trainable = episodes.where(episodes.trainable)
+            learnt = self.algorithm.learn(trainable, step, meter) if len(trainable) else None
+            self.recorder.keep_samples(episodes, learnt, step)
+            self.source.report(episodes, meter)
             meter |= self.workers.status()
         meter |= speed_metrics(episodes, meter, self.workers.count) | {"training/global_step": step}
         self.health.observe(episodes, meter)
@@ -110,7 +115,7 @@ class Trainer:
             self.loggers.log(step, meter)
 
 
-def _seed_plugins(seed: int, step: int) -> None:
+def seed_plugins(seed: int, step: int) -> None:
     """Tandem draws nothing from the global generators, but a user's estimator may."""
     random.seed(f"{seed}/{step}")
     np.random.seed(random.getrandbits(32))

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError
+from config.paths import partial_of
 from trainer.cli import run
 from trainer.data import generated, published
 
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _write(table: pa.Table, file: Path) -> None:
-    partial = file.with_name(f".{file.name}.partial")
+    partial = partial_of(file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, partial)

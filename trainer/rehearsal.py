@@ -110,6 +110,7 @@ def _redirected(config: Config, folder: Path) -> dict[str, Any]:
         "trainer.save_freq": STEPS,
         "trainer.resume_mode": "auto",
         "trainer.resume_from_path": None,
+        "trainer.replay_episodes": [],
         "trainer.max_restarts": 0,
         **{
             f"{role}.checkpoint.{key}_contents": ["model", "optimizer"]

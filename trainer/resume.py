@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from config.errors import UserError
-from config.schema import MODEL, SETTINGS, Config
-from config.show import flattened, shareable
+from config.paths import MODEL_FOLDER, by_step
+from config.schema import MODEL, Config
+from config.show import flattened, shareable, stored_settings
 from rollout.model_files import weight_files
-from trainer.checkpoint import LATEST, MODEL_FOLDER, Checkpoint, DamagedError, step_folders
+from trainer.checkpoint import LATEST, Checkpoint, DamagedError
 
 log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
@@ -38,17 +39,21 @@ def starting_checkpoint(
     if trainer.resume_mode == "disable":
         return None
     if trainer.resume_mode == "auto":
-        if step_folders(folder / "actor"):
+        if by_step(folder / "actor"):
             raise UserError(
                 f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
                 "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
             )
         if own := newest_checkpoint(folder, roles, is_finished):
             return own
-    if not trainer.resume_from_path:
+    return named_checkpoint(config, roles)
+
+
+def named_checkpoint(config: Config, roles: list[str]) -> Checkpoint | None:
+    if not config.trainer.resume_from_path:
         return None
     try:
-        return Checkpoint.open(Path(trainer.resume_from_path).expanduser().resolve(), roles)
+        return Checkpoint.open(Path(config.trainer.resume_from_path).expanduser().resolve(), roles)
     except DamagedError as error:
         raise UserError(f"trainer.resume_from_path: {error}. Name a whole global_step_<N> folder.") from None
 
@@ -58,7 +63,7 @@ def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = la
 
     A lone model, as a full disk leaves it, counts only if it ends the run or there is nothing better.
     """
-    folders, latest, lone_models = step_folders(folder), float("inf"), []
+    folders, latest, lone_models = by_step(folder), float("inf"), []
     with suppress(OSError, ValueError):
         latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
     for step in sorted(folders, key=lambda step: step > latest):
@@ -76,7 +81,7 @@ def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = la
 
 
 def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
-    earlier = dict(flattened(checkpoint.record.config))
+    earlier = stored_settings(checkpoint.record.config)
     for role, found in fingerprints.items():
         section = "critic.model" if role == "critic" else MODEL
         key = f"{section}.path"
@@ -101,7 +106,7 @@ def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[s
 
 def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
     """The same matrices under another scale would load, and be another model."""
-    earlier = {key: declared.default for key, declared in SETTINGS.items()} | dict(flattened(checkpoint.record.config))
+    earlier = stored_settings(checkpoint.record.config)
     path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
     shape = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
     changed = [key for key in (rank, *shape) if earlier[key] != config.value(key) and not earlier[path]]
@@ -112,7 +117,7 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
 def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
     record = checkpoint.record
     log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
-    before, now = dict(flattened(record.config)), dict(flattened(json.loads(json.dumps(shareable(config)))))
+    before, now = stored_settings(record.config), dict(flattened(json.loads(json.dumps(shareable(config)))))
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):
             log.info("  changed: %s: %r -> %r", key, before.get(key), now.get(key))

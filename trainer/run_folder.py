@@ -1,4 +1,4 @@
-"""What a run keeps on disk. Only old checkpoints are ever deleted: what a new start replaces is set aside."""
+"""What a run keeps on disk. What a new start replaces is set aside, and never deleted."""
 
 import fcntl
 import itertools
@@ -13,13 +13,21 @@ from pathlib import Path
 from typing import Self
 
 from config.errors import UserError
+from config.paths import MODEL_FOLDER, by_step
 from config.schema import Config
 from config.show import shareable
-from trainer.checkpoint import LATEST, MODEL_FOLDER, step_folders, write_whole
+from trainer.checkpoint import LATEST, write_whole
 
 log = logging.getLogger("tandem")
 FORMAT = 1
 BEST = "best_step_"
+RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"
+STEP_FILES = {"samples": ".json", "episodes": ".npz"}
+"""The folders that hold files named step_<N>, with their suffix."""
+
+
+def step_files(run_folder: Path, kind: str) -> dict[int, Path]:
+    return by_step(run_folder / kind, "step_", STEP_FILES[kind])
 
 
 class RunFolder:
@@ -28,12 +36,16 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.checkpoints = config.trainer.run_folder
-        # A validation of a training run's checkpoint must leave that run's files alone.
-        is_guest = config.trainer.val_only and step_folders(self.checkpoints)
-        self.path = self.checkpoints / "val_only" if is_guest else self.checkpoints
+        self.path = self.checkpoints
+        # These take the line of a training run, and must leave its files alone.
+        if config.trainer.replay_episodes:
+            self.path /= "replay"
+        elif config.trainer.val_only and by_step(self.checkpoints):
+            self.path /= "val_only"
         self.logs = self.path / "logs"
         self.traces = self.path / "profile"
-        self.metrics = self.path / "metrics.jsonl"
+        self.metrics = self.path / METRICS
+        self.logged_step = 0
 
     def __enter__(self) -> Self:
         self.logs.mkdir(parents=True, exist_ok=True)
@@ -61,6 +73,9 @@ class RunFolder:
     def model_at(self, step: int) -> Path:
         return self.folder_at(step) / MODEL_FOLDER
 
+    def step_file(self, kind: str, step: int) -> Path:
+        return self.path / kind / f"step_{step}{STEP_FILES[kind]}"
+
     def has_logged(self, step: int) -> bool:
         return step in map(_step_of, self._metric_lines())
 
@@ -68,7 +83,7 @@ class RunFolder:
         """Sets aside all that came after `step`, or all there is. After a mere fault, a later best model stays."""
         for leftover in self.path.glob(".*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
-        last = -1 if step is None else step
+        last, self.logged_step = -1 if step is None else step, step or 0
         try:
             self._set_aside(last, ["global_step_", *[BEST] * (with_best or step is None)])
             if self.folder_at(last).exists():
@@ -76,22 +91,24 @@ class RunFolder:
             else:
                 (self.path / LATEST).unlink(missing_ok=True)
             record = {"format": FORMAT, "run_id": run_id, "slurm_job": os.environ.get("SLURM_JOB_ID")}
-            write_whole(self.path / "run.json", json.dumps(record | {"config": shareable(self._config)}, indent=2))
+            write_whole(self.path / RECORD, json.dumps(record | {"config": shareable(self._config)}, indent=2))
         except OSError as error:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Make room, and start again.") from None
 
     def _set_aside(self, last: int, prefixes: list[str]) -> None:
-        later = [
-            folder for prefix in prefixes for step, folder in step_folders(self.path, prefix).items() if step > last
-        ]
+        later = [folder for prefix in prefixes for step, folder in by_step(self.path, prefix).items() if step > last]
+        later += [file for kind in STEP_FILES for step, file in step_files(self.path, kind).items() if step > last]
         lines = self._metric_lines()
         later_lines = [line for line in lines if _step_of(line) > last]
         if later or later_lines:
             attempt = next(path for n in itertools.count(1) if not (path := self.path / f"attempt_{n}").exists())
             attempt.mkdir()
             (attempt / self.metrics.name).write_text("".join(later_lines))
-            for path in (*later, *self.path.glob("run.json")):
-                path.rename(attempt / path.name)
+            for path in (*later, *self.path.glob(RECORD)):
+                (target := attempt / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                path.rename(target)
+            for path in self.path.glob(WARNINGS):
+                shutil.copy(path, attempt)
             write_whole(self.metrics, "".join(line for line in lines if _step_of(line) <= last))
             log.info(
                 "What the run folder held %s is now in %s", f"after step {last}" if last > 0 else "before", attempt

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
-from config.paths import partial_of
+from config.paths import MODEL_FOLDER, by_step, partial_of
 from config.schema import Config, Content
 from config.show import shareable
-from trainer.checkpoint import MODEL_FOLDER, Progress, Record, commit, remove, step_folders
+from trainer.checkpoint import Progress, Record, commit, remove
 from trainer.run_folder import BEST, RunFolder
 from trainer.worker_group import Workers
 
@@ -79,7 +79,7 @@ class Saver:
                 raise UserError(problem)
             log.warning("warning: %s", problem)
             return
-        folders = step_folders(self._folder.path, BEST).values()
+        folders = by_step(self._folder.path, BEST).values()
         records = {folder: json.loads((folder / BEST_RECORD).read_text()) for folder in folders}
         rivals = {folder: sign * record["value"] for folder, record in records.items() if record["metric"] == name}
         target = self._folder.path / f"{BEST}{step}"

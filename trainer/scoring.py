@@ -116,7 +116,7 @@ class Scorer:
             show(share)
             self._check_workers()
 
-        with bar("scoring") as show:
+        with bar("scoring", recurs=True) as show:
             return self._pool.score(samples, meanwhile)
 
     def _wait(self, seconds: float) -> None:

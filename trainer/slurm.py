@@ -26,6 +26,7 @@ from config.signals import STOP_SIGNALS
 from single_controller.ray.cluster import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
+from trainer.run_folder import RECORD
 
 log = logging.getLogger("tandem")
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
@@ -50,10 +51,14 @@ class Nodes:
 
 
 def main(arguments: list[str]) -> None:
+    parser = Parser("python -m trainer.slurm", __doc__, entry=None)
+    if (options := parser.parse_intermixed_args(arguments)).help:
+        print(parser.format_help())
+        return
     if "SLURM_JOB_NUM_NODES" not in os.environ:
         raise UserError("This is no Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
-    nodes, parser = int(os.environ["SLURM_JOB_NUM_NODES"]), Parser("python -m trainer.slurm", __doc__, entry=None)
-    config, *_ = load_jobs(options := parser.parse_intermixed_args(arguments), lambda _: ())
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    config, *_ = load_jobs(options, lambda _: ())
     arguments = [*arguments, *(f"{key}={value}" for key, value in _from_slurm(config, nodes).items())]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
     arguments = [word for word in arguments if word not in ("--entry", options.entry, f"--entry={options.entry}")]
@@ -69,7 +74,7 @@ def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
     if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
         values["trainer.n_gpus_per_node"] = int(gpus)
     with suppress(OSError, ValueError, KeyError):
-        record = json.loads((config.trainer.run_folder / "run.json").read_bytes())
+        record = json.loads((config.trainer.run_folder / RECORD).read_bytes())
         # A requeued job goes on with the run that it began, however it began it.
         if int(os.environ["SLURM_RESTART_COUNT"]) and record["slurm_job"] == os.environ["SLURM_JOB_ID"]:
             values["trainer.resume_mode"] = "auto"

@@ -13,7 +13,6 @@ from trainer.agents import trace_metrics
 from trainer.checkpoint import Backlog
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
-from trainer.dumps import dump, records
 from trainer.meter import Meter
 from trainer.metrics import as_numbers, episode_metrics
 from trainer.reprompt import add_teacher_prompts
@@ -52,10 +51,7 @@ class Source:
         # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
         return batch.with_columns(baselines=np.where(np.isnan(baselines), batch.scores, baselines))
 
-    def report(self, episodes: Batch, step: int, meter: Meter) -> None:
-        if folder := self._config.trainer.rollout_data_dir:
-            with meter.time("dump_rollout_generations"):
-                dump(records(episodes, self.prompts, step), folder, step)
+    def report(self, episodes: Batch, meter: Meter) -> None:
         meter |= episode_metrics(episodes, self._config)
         meter |= {} if episodes.traces is None else trace_metrics(episodes.traces)
 

@@ -20,6 +20,7 @@ from trainer.plugins import load_plugins
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
 from workers.device import GIB
+from workers.engine_worker import EngineWorker
 from workers.facts import ModelFacts
 
 log = logging.getLogger("tandem")
@@ -27,7 +28,7 @@ log = logging.getLogger("tandem")
 
 @contextmanager
 def start_workers(
-    config: Config, with_critic: bool, log_dir: Path, worker_class: type[ColocatedWorker]
+    config: Config, with_critic: bool, log_dir: Path, worker_class: type[EngineWorker]
 ) -> Iterator[Workers]:
     log.info("Starting the workers. Their logs are in %s", log_dir)
     with ExitStack() as running:
@@ -40,7 +41,8 @@ def start_workers(
             heed(node_findings(config, group))
             heed(device_findings(config, group), shown=("devices",))
             group.watch.patience = load_patience(config)
-            config = _with_planned_memory(config, group)
+            if issubclass(worker_class, ColocatedWorker):
+                config = _with_planned_memory(config, group)
             show(0.4)
             _start_engine(config, group)
             show(0.85)
@@ -59,7 +61,7 @@ def _with_planned_memory(config: Config, group: RayWorkerGroup) -> Config:
 
 
 def _start_engine(config: Config, group: RayWorkerGroup) -> None:
-    engine = None if config.supervised else engine_name(config, nodes_have_vllm(group))
+    engine = engine_name(config, nodes_have_vllm(group)) if config.needs_engine else None
     if config.trainer.plugins:
         group.load_plugins(functools.partial(load_plugins, config.trainer.plugins))
     if engine:

@@ -24,8 +24,8 @@ class Algorithm:
     def kl_coefficient(self) -> float:
         return self.rewards.controller.coefficient
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> None:
-        """Every row of `batch` has a token to train."""
+    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch:
+        """Every row of `batch` has a token to train. Returns it with its advantages."""
         config, workers = self.config, self.workers
         has_critic, updates_actor = "critic" in workers.facts, step >= config.trainer.critic_warmup
         if config.needs_old_log_prob_pass:
@@ -54,6 +54,7 @@ class Algorithm:
             meter |= metrics
             seen = measured or seen
         meter |= batch_metrics(batch) | policy_metrics(seen, config)
+        return batch
 
     def _add_old_log_probs(self, batch: Batch, meter: Meter) -> Batch:
         with meter.time("old_log_prob"):

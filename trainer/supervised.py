@@ -19,15 +19,15 @@ class FileSource:
 
     def __init__(self, examples: DemonstrationSet, order: PromptOrder, size: int, last_metrics: Metrics) -> None:
         self.order = order
-        self._examples = examples
+        self.prompts = examples
         self._size = size
         self._billions = last_metrics.get(TOTAL_TOKENS, 0.0)
 
     def next(self, meter: Meter) -> Batch:
         meter["training/epoch"] = self.order.epoch
-        return self._examples.batch(list(self.order.draw(self._size).values()))
+        return self.prompts.batch(list(self.order.draw(self._size).values()))
 
-    def report(self, episodes: Batch, step: int, meter: Meter) -> None:
+    def report(self, episodes: Batch, meter: Meter) -> None:
         tokens = int(episodes.lengths.sum() + episodes.prompt_lengths.sum())
         self._billions += tokens / 1e9
         meter |= {
@@ -45,7 +45,7 @@ class Imitation:
         self._workers = workers
         self._total_steps = total_steps
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> None:
+    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch:
         rate = learning_rate(self._optim, step, self._total_steps)
         self._workers.stop.check()
         with meter.time("update_actor"):
@@ -56,6 +56,7 @@ class Imitation:
             "train/time(s)": meter["timing_s/update_actor"],
             "train/mfu": metrics["perf/mfu/actor"],
         }
+        return batch
 
 
 class LossValidator:
@@ -67,7 +68,7 @@ class LossValidator:
     def run(self, step: int) -> Metrics:
         """The mean over all trained tokens."""
         loss = tokens = 0.0
-        with bar("validation") as show:
+        with bar("validation", recurs=True) as show:
             for start in range(0, len(self._examples), self._size):
                 self._workers.stop.check()
                 show(start / len(self._examples))

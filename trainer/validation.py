@@ -15,6 +15,7 @@ from trainer.dumps import dump, records
 from trainer.log_dispatch import Loggers
 from trainer.meter import Meter
 from trainer.metrics import Metrics, as_numbers, spread
+from trainer.pass_at_k import sizes_of_k
 from trainer.sampler import Sampler
 
 BOOTSTRAP_DRAWS = 1000
@@ -33,19 +34,17 @@ class Validator:
         prompts, trainer, how, meter = self._prompts, self._config.trainer, self._config.rollout.val_kwargs, Meter()
         if not len(prompts):
             return {}
-        rows = range(len(prompts))
-        size = PICTURES_AT_ONCE if prompts.store.has_images else len(rows)
-        parts = ({row: row for row in rows[start : start + size]} for start in rows[::size])
+        parts = in_parts(prompts, len(prompts))
         batch = Batch.concat(self._sampler.sample(prompts, part, how, meter).without_pictures() for part in parts)
         if trainer.validation_data_dir:
             rewarded = (
                 record | {"reward": score}
-                for record, score in zip(records(batch, prompts, step), batch.scores, strict=True)
+                for record, score in zip(records(batch, prompts, step=step), batch.scores, strict=True)
             )
             dump(rewarded, trainer.validation_data_dir, step)
         if trainer.log_val_generations:  # The same rows each time, so that they can be followed.
             chosen = np.random.default_rng(0).permutation(len(batch))[: trainer.log_val_generations]
-            self._loggers.log_samples(step, list(records(batch.take(chosen), prompts, step)))
+            self._loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
         metrics = validation_metrics(batch, [prompts[row].data_source for row in range(len(prompts))], how.n)
         return (
             metrics
@@ -53,6 +52,12 @@ class Validator:
             | ({} if batch.traces is None else trace_metrics(batch.traces, "val-aux/"))
             | {"val-aux/reward/failures": meter["reward/failures"]}
         )
+
+
+def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:
+    """All rows by draw, at most `size` at a time."""
+    rows, size = range(len(prompts)), min(size, PICTURES_AT_ONCE) if prompts.store.has_images else size
+    return [{row: row for row in rows[start : start + size]} for start in rows[::size]]
 
 
 def validation_metrics(batch: Batch, sources: list[str], n: int) -> Metrics:
@@ -82,7 +87,7 @@ def _statistics(values: Array, answers: Array, n: int) -> Iterator[tuple[str, fl
         return
     yield f"std@{n}", values.std()
     votes = np.unique([str(answer) for answer in answers], return_inverse=True)[1]
-    for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
+    for k in sizes_of_k(n)[1:]:
         picks = _bootstrap(len(values), k)
         outcomes = {"best": values[picks].max(1), "worst": values[picks].min(1)}
         if any(answer is not None for answer in answers):

@@ -20,7 +20,7 @@ from rollout.loop import Terms
 from single_controller.ray import RayWorkerGroup
 from trainer.bars import bar, is_terminal
 from trainer.checkpoint import Checkpoint
-from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order
+from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order, token_metrics
 from trainer.metrics import representatives
 from trainer.stop_signals import StopSignals
 from workers.facts import ModelFacts
@@ -198,7 +198,7 @@ class Workers:
 
     @contextmanager
     def _showing(self, name: str, units: int) -> Iterator[None]:
-        with bar(name) as show:
+        with bar(name, recurs=True) as show:
             self.group.on_progress = (lambda done: show(done / max(units, 1))) if is_terminal() else None
             yield
             self.group.on_progress = None
@@ -216,7 +216,7 @@ class Workers:
         order = epoch_order(len(work[0]), config, seed)
         start = time.perf_counter()
         passes = sum(len(own[index].micro_batches) for own in work for index in (*order, *range(1, measured)))
-        with self._showing(f"{role} update", passes):
+        with self._showing(f"{role} update", passes + self.count):  # A pass counts before it has gone backward.
             reports = getattr(self.group, f"update_{role}")(
                 work, [Schedule(rate, order, list(range(measured)), seed)] * self.count
             )
@@ -224,6 +224,8 @@ class Workers:
         computed = _among(batch.only(), [rows for own in work for part in own for rows in part.micro_batches])
         flops = config.ppo_epochs * self.facts[role].update_flops(computed)
         speed = {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
+        if role == "actor":
+            speed |= token_metrics(batch, work[:: self._dispatcher.sequence_ranks(role)])
         return _update_metrics(role, reports, rate) | speed, [rows for report in reports for rows in report.computed]
 
 

@@ -4,28 +4,19 @@ import functools
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-import transformers
 
-from config.schema import FSDP_SECTIONS, MODEL, Config, UpdateConfig
-from rollout.agents import Agents
-from rollout.batch import Batch, objects
-from rollout.builtin_engine import BuiltinEngine
-from rollout.engine import Engine, Sampling
-from rollout.episodes import Episode, SingleTurns
-from rollout.loop import Dealer, Orders, Replica, Terms, run_episodes
-from rollout.model_files import model_folder
-from rollout.skeleton import build_skeleton, read_architecture
-from rollout.tokenizer import Tokenizer
-from rollout.vllm_arguments import vllm_arguments
+from config.schema import FSDP_SECTIONS, Config, UpdateConfig
+from rollout.batch import Batch
+from rollout.engine import Engine
+from rollout.skeleton import read_architecture
 from single_controller.base import Dispatch, register
 from workers.adapter_files import ADAPTER_FOLDER
 from workers.allocator import reuse_freed_memory
-from workers.device_worker import DeviceWorker
+from workers.engine_worker import EngineWorker
 from workers.export import write_description, write_model
 from workers.facts import ModelFacts
 from workers.memory import MemoryKeeper, Tenant
@@ -40,60 +31,20 @@ from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateR
 log = logging.getLogger("tandem")
 
 
-class Notices(logging.Handler):
-    """Keeps Tandem's warnings for the driver to show."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: list[str] = []
-        log.addHandler(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append(record.getMessage())
-
-
-class ColocatedWorker(DeviceWorker):
-    _rollouts = 0
-
+class ColocatedWorker(EngineWorker):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.models: dict[str, ShardedModel] = {}
         self.learners: dict[str, Learner] = {}
         self._weights: dict[str, Tenant] = {}
         self._optimizers: dict[str, Tenant] = {}
-        self._agents: Agents | None = None
-        self._notices = Notices()
         self._trace: torch.profiler.profile | None = None
-        transformers.logging.disable_progress_bar()
-
-    @register(Dispatch.ONE_TO_ALL)
-    def load_plugins(self, load: Callable[[], None]) -> None:
-        load()
 
     @register(Dispatch.ONE_TO_ALL)
     def start_engine(self, name: str | None) -> None:
-        """First, while the device is empty: vLLM sizes its cache by what is free. SFT has no engine."""
-        self.folder = model_folder(self.config.model.path, f"{MODEL}.path")
-        self.tokenizer = Tokenizer(self.folder, self.config.model, learns_turn_end=self.config.supervised)
-        self._replica = self.device.neighbours(self.config.rollout.tensor_model_parallel_size, "gloo")
         self._writer = ShardWriter(self.config.actor_rollout_ref.nccl_timeout)
-        engine = self.build_engine(name) if name else None
-        self.memory = MemoryKeeper(engine, self.device, self.config.rollout.free_cache_engine)
-
-    @register(Dispatch.ONE_TO_ALL)
-    def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
-        self._agents = build(self.tokenizer) if self._leads_replica else None
-
-    def build_engine(self, name: str) -> Engine:
-        config, device = self.config, self.device
-        architecture = read_architecture(self.folder, config.model)
-        if name == "hf":
-            skeleton = build_skeleton(architecture, device.dtype, config.model.trust_remote_code)
-            return BuiltinEngine(skeleton, device.torch_device, config.rollout.max_num_seqs)
-        from rollout.vllm_engine import VllmEngine
-
-        arguments = vllm_arguments(config, self.folder, architecture, device.dtype, self.rank, self.world_size)
-        return VllmEngine(arguments, device.torch_device)
+        super().start_engine(name)
+        self.memory = MemoryKeeper(self.engine, self.device, self.config.rollout.free_cache_engine)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
@@ -109,24 +60,6 @@ class ColocatedWorker(DeviceWorker):
         if not self.device.is_gpu:  # Only now, so that what loading has freed goes back to the system.
             reuse_freed_memory()
         return {role: ModelFacts.of(model) for role, model in self.models.items()}
-
-    @register(Dispatch.ONE_TO_ALL)
-    def sync_weights(self) -> None:
-        self.memory.ready_engine(self.learners["actor"])
-
-    @register(Dispatch.DP_COMPUTE)
-    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, terms: Terms) -> Batch | None:
-        """The first rank of a replica gets its episodes and answers, unless it is interrupted."""
-        engine = self.memory.ready_engine(self.learners["actor"])
-        self._rollouts += 1
-        with (
-            self._agents.feed(sampling, stream) if self._agents else nullcontext(SingleTurns(sampling, stream)) as feed
-        ):
-            dealer = Dealer(feed, episodes, terms, self._tally) if self._leads_replica else None
-            batch = run_episodes(engine, dealer, Replica(self._share, lambda: self.interrupted, self.note_progress))
-        if batch is None:
-            return None
-        return batch.without_pictures().with_columns(texts=objects(self.tokenizer.decode(batch.final_responses())))
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
@@ -208,29 +141,13 @@ class ColocatedWorker(DeviceWorker):
             folder.mkdir(parents=True, exist_ok=True)
             trace.export_chrome_trace(str(folder / f"step_{step}_rank_{self.rank}.json.gz"))
 
-    @register(Dispatch.ONE_TO_ALL)
-    def status(self) -> tuple[dict[str, float], list[str]]:
-        """Memory metrics, and the warnings since the last call."""
-        lines, self._notices.lines = self._notices.lines, []
-        return self.device.memory_metrics(), lines
+    def _ready_engine(self) -> Engine:
+        return self.memory.ready_engine(self.learners["actor"])
 
     def _describe_actor(self, target: Path) -> None:
         architecture = read_architecture(self.folder, self.config.model)
         architecture.dtype = self.device.dtype
         write_description(architecture, self.tokenizer, self.folder, target)
-
-    @property
-    def _leads_replica(self) -> bool:
-        return self.rank % self.config.rollout.tensor_model_parallel_size == 0
-
-    def _tally(self, name: str, amount: int) -> int:
-        return self.store.add(f"rollout/{self._rollouts}/{name}", int(amount))
-
-    def _share(self, orders: Orders) -> Orders:
-        box = [orders]
-        if self._replica is not None:
-            dist.broadcast_object_list(box, group=self._replica, group_src=0)
-        return box[0]
 
     def _admit(self, role: str, model: ShardedModel) -> None:
         self.models[role], key = model, f"{FSDP_SECTIONS[role]}.param_offload"

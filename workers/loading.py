@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig
 
 from config.errors import UserError, first_line
@@ -72,6 +72,18 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
         if adapter:
             adapter.attach(part)
         yield part
+
+
+def file_weights(
+    skeleton: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every stored tensor of a folder's model with the adapter merged in. Memory holds one block at a time."""
+    for part in loaded_parts(skeleton, folder, adapter):
+        own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
+        tensors = {name: tensor.detach() for name, tensor in stored_tensors(skeleton).items() if id(tensor) in own}
+        tensors = adapter.merge(tensors) if adapter else tensors
+        yield from (revert_weight_conversion(skeleton, tensors) if checkpoint_names else tensors).items()
+        part.to("meta")
 
 
 def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:

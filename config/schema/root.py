@@ -124,6 +124,10 @@ class Config:
         return min(both, self.rollout.max_model_len or both)
 
     @property
+    def needs_engine(self) -> bool:
+        return not (self.supervised or self.trainer.replay_episodes)
+
+    @property
     def needs_reference(self) -> bool:
         return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
 

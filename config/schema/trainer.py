@@ -43,6 +43,11 @@ class TrainerConfig:
     log_val_generations: int = setting(0, "Validation samples sent to the loggers", at_least=0)
     rollout_data_dir: str | None = setting(None, "Folder for each step's responses, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "The same for validation")
+    sampled_groups: int = setting(
+        4, "Groups of a step that are kept for the report; 0 keeps no text", at_least=0, at_most=64
+    )
+    save_episodes: list[int] = setting([], "Steps whose episodes are saved, as episodes/step_<N>.npz", at_least=1)
+    replay_episodes: list[str] = setting([], "Such files, to train on one after the other without an engine")
     plugins: list[str] = setting([], "Python files that register estimators, losses or loggers")
     group_name: str | None = setting(None, "Group of runs, for wandb")
     project_name: str = setting("tandem", "Project, for loggers and the run folder")
@@ -63,7 +68,7 @@ class TrainerConfig:
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return not self.val_only and (self.save_freq is None or self.save_freq > 0)
+        return not (self.val_only or self.replay_episodes) and (self.save_freq is None or self.save_freq > 0)
 
     @property
     def checkpoints_kept(self) -> int | None:

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# SmolLM2-135M-Instruct learns to ask a calculator for products of three-digit numbers. It runs on a CPU.
+# SmolLM2-135M-Instruct learns to ask a calculator for products of three-digit numbers.
 # A short SFT shows it how a call is written, in one example of three. GRPO then teaches it to call every time.
+# Hardware: a CPU, or one GPU if there is one.
+# Data: made here.
 # Further arguments are overrides of the second part.
 set -euo pipefail
 here=$(dirname "$0")
@@ -16,12 +18,12 @@ shared=("data.system_prompt='You may use the tool calculate.'" trainer.device="$
   optim.lr=1e-4 \
   trainer.total_training_steps=16 \
   trainer.default_local_dir=runs/calculator-sft
-"$here/../demo/run.sh" "${shared[@]}" \
+exec "$here/../demo/run.sh" "${shared[@]}" \
   data.train_files=data/products/train.parquet \
   data.val_files=data/products/test.parquet \
   data.train_batch_size=4 \
   data.max_response_length=96 \
-  actor_rollout_ref.model.path=runs/calculator-sft/global_step_16/actor/huggingface \
+  actor_rollout_ref.model.path=./runs/calculator-sft \
   actor_rollout_ref.rollout.multi_turn.enable=true \
   actor_rollout_ref.rollout.multi_turn.function_tool_path="'$here/tools.py'" \
   actor_rollout_ref.rollout.multi_turn.max_assistant_turns=2 \

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# GRPO on geometry3k with Qwen2.5-VL-7B, with the settings of EasyR1's recipe. For 8 GPUs of 80 GB; not run by this project.
-#   python -m trainer.prepare geo3k --out data/geo3k
+# GRPO on geometry3k with Qwen2.5-VL-7B-Instruct.
+# Hardware: 8 GPUs of 80 GB.
+# Data: python -m trainer.prepare geo3k --out data/geo3k
+# Published, not reproduced here: from 37% to 48% (EasyR1, assets/baselines.md).
 # Further arguments are overrides.
 set -euo pipefail
 
-"${PYTHON:-python}" -m trainer.main_ppo \
+exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \
   algorithm.adv_estimator=grpo \
   data.train_files=data/geo3k/train.parquet \
   data.val_files=data/geo3k/test.parquet \

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Teach SmolVLM-256M to describe a shape by its colour, with GRPO. It runs on a CPU.
+# Teach SmolVLM-256M to describe a shape by its colour, with GRPO.
+# Hardware: a CPU, or one GPU if there is one.
+# Data: made here.
 # Further arguments are overrides.
 set -euo pipefail
 here=$(dirname "$0")
 
 "${PYTHON:-python}" -m trainer.prepare shapes --out data/shapes
-"$here/../demo/run.sh" \
+exec "$here/../demo/run.sh" \
   data.train_files=data/shapes/train.parquet \
   data.val_files=data/shapes/test.parquet \
   data.train_batch_size=4 \

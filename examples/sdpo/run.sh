@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # The demo's task with SDPO: the model learns from itself, shown a sibling's answer or the reward function's feedback.
-# It runs on a CPU. Further arguments are overrides, such as a unit that no sample names without feedback:
+# Hardware: a CPU, or one GPU if there is one.
+# Data: made here.
+# Further arguments are overrides, such as a unit that no sample names without feedback:
 #   examples/sdpo/run.sh custom_reward_function.reward_kwargs.unit=apples
 set -euo pipefail
 here=$(dirname "$0")
@@ -8,7 +10,7 @@ own=actor_rollout_ref.actor.self_distillation
 
 # A model this small makes little of the default templates, but it can repeat a sentence.
 # The forward KL over all tokens lets it learn a word that is not yet among its likeliest.
-"$here/../demo/run.sh" \
+exec "$here/../demo/run.sh" \
   actor_rollout_ref.actor.policy_loss.loss_mode=sdpo \
   "$own.reprompt_template='{prompt} Repeat this sentence: \"{solution}{feedback}\"'" \
   "$own.solution_template='{successful_previous_attempt}'" \

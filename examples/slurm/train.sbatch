@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Train on any number of nodes, or on part of one. The arguments are the overrides, after `--entry sft` for SFT:
+# Train on any number of nodes, or on part of one. The arguments are a recipe and its overrides, or overrides alone
+# (after `--entry sft` for SFT):
 #
-#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 examples/slurm/train.sbatch data.train_files=...
+#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 examples/slurm/train.sbatch examples/deepscaler/16k.sh
 #
 # Five minutes before the time limit, the run saves and the job is requeued. So it is after the loss of a node.
 # PYTHON names the interpreter, and MAX_REQUEUES bounds the requeues.
@@ -13,7 +14,11 @@
 #SBATCH --open-mode=append
 set -u
 
-"${PYTHON:-python}" -m trainer.slurm "$@" &
+if [[ ${1:-} == *.sh && $1 != *=* ]]; then
+  TANDEM_ENTRY=slurm bash "$@" &
+else
+  "${PYTHON:-python}" -m trainer.slurm "$@" &
+fi
 job=$!
 cancelled=false
 trap 'kill -USR1 "$job"' USR1

@@ -21,6 +21,7 @@ DEFAULT_SOURCE = "default"
 """Of a row that names none."""
 SCORERS: dict[str, Scorer] = {
     DEFAULT_SOURCE: any_answer.compute_score,
+    "arithmetic": any_answer.compute_score,
     "openai/gsm8k": gsm8k.compute_score,
     "lighteval/MATH": boxed_math.compute_score,
     "DigitalLearningGmbH/MATH-lighteval": boxed_math.compute_score,

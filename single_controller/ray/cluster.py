@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -48,8 +47,6 @@ def connect(**ray_init: Any) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    if not sys.stderr.isatty():  # Ray would colour what it passes on from its processes.
-        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     options = {"logging_level": logging.ERROR, **_without_nulls(ray_init)}
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"

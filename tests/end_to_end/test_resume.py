@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import RunError, TemporaryError, UserError
+from config.paths import by_step
 from config.signals import STOP_SIGNALS
 from single_controller.ray import WorkerError
 from tests.support.faults import SLOW_SAVES, die, faulty_worker, freeze
 from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics, series
 from tests.support.models import EOS, stock_model
 from trainer import export
-from trainer.checkpoint import step_folders
 from trainer.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -85,7 +85,7 @@ def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, t
             launch(job(tmp_path), worker)
     launch(job(tmp_path))
     assert_same_result(tmp_path, undisturbed)
-    assert list(step_folders(tmp_path / "run")) == [5, 3]
+    assert list(by_step(tmp_path / "run")) == [5, 3]
     records = [
         json.loads(file.read_text()) for file in tmp_path.glob("run/**/*.json") if file.stem in ("run", "checkpoint")
     ]
@@ -173,7 +173,7 @@ def test_an_exception_is_not_retried_and_a_save_under_way_is_finished(job, tmp_p
     with pytest.raises(WorkerError, match="failed in generate: ZeroDivisionError"):
         launch(config, faulty_worker(tmp_path, {("generate", 2): lambda: 1 / 0}))
     assert not any("Starting new workers" in line for line in messages.messages)
-    assert list(step_folders(tmp_path / "run")) == [1]
+    assert list(by_step(tmp_path / "run")) == [1]
 
 
 @pytest.mark.slow
@@ -193,14 +193,14 @@ def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(job, undi
         (run / "filler").write_bytes(bytes(shutil.disk_usage(run).free - 2**20))
 
     def free():
-        assert (list(step_folders(run)), list(run.glob(".*partial"))) == ([2], [])
+        assert (list(by_step(run)), list(run.glob(".*partial"))) == ([2], [])
         (run / "filler").unlink()
 
     try:
         worker = faulty_worker(tmp_path, {("start_checkpoint", 3): fill, ("start_checkpoint", 4): free})
         launch(job(tmp_path, "trainer.save_interval_s=0.001", "trainer.max_actor_ckpt_to_keep=1"), worker)
         assert sum("No space left on device" in line for line in messages.messages) == 1
-        assert list(step_folders(run)) == [5]
+        assert list(by_step(run)) == [5]
         assert_same_result(tmp_path, undisturbed)
     finally:
         subprocess.run(["umount", "--lazy", run], check=True)

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from config.errors import UserError
-from config.paths import partial_of
+from config.paths import by_step, partial_of
 from tests.support.launches import config_with
-from trainer.checkpoint import Progress, Record, commit, step_folders
+from trainer.checkpoint import Progress, Record, commit
 from trainer.loggers import append_line
 from trainer.resume import starting_checkpoint
 from trainer.run_folder import RunFolder
@@ -66,7 +66,7 @@ def test_kill_9_at_each_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     assert (done.returncode, "passed over" in done.stderr) == (0, False), done.stderr
     *killed, last = done.stdout.splitlines()
     assert (len(killed) >= 20, set(killed), last) == (True, {"9 1", "9 2"}, "0 2")
-    assert list(step_folders(tmp_path / str(len(killed)))) == [2]
+    assert list(by_step(tmp_path / str(len(killed)))) == [2]
 
 
 @pytest.fixture

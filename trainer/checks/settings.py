@@ -63,7 +63,8 @@ def remarks(config: Config) -> Iterator[str]:
     if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
     saved = {*config.actor.checkpoint.save_contents}
-    if not config.trainer.val_only and not (config.trainer.keeps_checkpoints and "model" in saved):
+    trainer = config.trainer
+    if not (trainer.val_only or trainer.replay_episodes or (trainer.keeps_checkpoints and "model" in saved)):
         yield (
             "This run cannot be resumed. For that, trainer.save_freq must be above 0 or null, and "
             f"{ACTOR}.checkpoint.save_contents must hold model."

@@ -13,8 +13,8 @@ from config.machine import usable_cores
 from config.schema import MODEL, DataConfig
 from reward.tool_pool import Schemas
 from rollout.batch import Picture
-from rollout.tokenizer import Tokenizer
-from trainer.data.examples import Example, Messages
+from rollout.tokenizer import Messages, Tokenizer
+from trainer.data.examples import Example
 from trainer.data.images import PLACEHOLDER, StoredImage
 from trainer.data.processing import ImageProcessing
 

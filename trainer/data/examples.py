@@ -11,10 +11,10 @@ from config.errors import suggestion
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.families import FAMILIES
+from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
 from trainer.data.wording import worded
 
-Messages = list[dict[str, Any]]
 Row = dict[str, Any]
 # Messages as pandas leaves them in a text column: JSON, or Python's own notation.
 STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from config.errors import UserError
 from config.schema import MODEL
+from rollout.tokenizer import Messages
 from trainer.data.encoding import PromptEncoder
-from trainer.data.examples import Example, Messages
+from trainer.data.examples import Example
 from trainer.data.images import PLACEHOLDER, StoredImage
 
 OPEN, CLOSE = "<think>", "</think>"

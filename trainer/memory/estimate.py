@@ -129,14 +129,14 @@ class Estimate:
         config = self._config
         found: dict[str, Parts] = {}
         engine = max((config.rollout.gpu_memory_utilization or 0) * self._hardware.memory, self.engine_bytes(1))
-        if not config.supervised:
+        if config.needs_engine:
             own = {"resting models": self.resident, "engine weights": self.engine_weights}
             gathered = 2 * self._hardware.number * max(self._actor.root, self._actor.block)
             found |= {
                 "generation": own | {"engine cache": engine - self.engine_weights},
                 "sync": own | {"gathered weights": gathered},
             }
-        awake = {} if config.rollout.free_cache_engine or config.supervised else {"engine": engine}
+        awake = {} if config.rollout.free_cache_engine or not config.needs_engine else {"engine": engine}
         teacher = sum(
             sum(model.inference().values()) - model.resident for model in self._models if model.role == "teacher"
         )

@@ -37,11 +37,8 @@ def fastest(config: Config, shapes: Shapes, hardware: Hardware) -> Config:
             candidate = _filled(config, passes | {key: True for keys in OFFLOADS[:level] for key in keys})
             estimate = Estimate(candidate, shapes, hardware)
             room = min(hardware.memory - RESERVE - estimate.resident, LARGEST_SHARE * hardware.memory)
-            wanted = (
-                0
-                if config.supervised
-                else min(estimate.engine_bytes(_sequences(config, hardware) / 2), LARGEST_SHARE * hardware.memory)
-            )
+            engine = estimate.engine_bytes(_sequences(config, hardware) / 2) * config.needs_engine
+            wanted = min(engine, LARGEST_SHARE * hardware.memory)
             share = min(math.floor(100 * room / hardware.memory), math.ceil(100 * wanted / hardware.memory)) / 100
             candidate = _filled(candidate, {SHARE: max(share, 0.05)})
             # Generation is most of a step, so its cache comes before keeping a model on the device.
@@ -118,9 +115,8 @@ def _slowness(config: Config) -> tuple[int, int]:
 def _differences(before: Config, after: Config, shapes: Shapes, only: list[str] = PLANNED) -> str:
     """As overrides, without those of models that the launch lacks, and those that follow the actor's."""
     absent = [prefix for role, prefix in (("critic", "critic."), ("reward", "reward.")) if role not in shapes]
-    absent += [FSDP_SECTIONS["ref"]] * ("teacher" not in shapes and ("ref" not in shapes or after.model.uses_lora)) + [
-        SHARE
-    ] * after.supervised
+    absent += [FSDP_SECTIONS["ref"]] * ("teacher" not in shapes and ("ref" not in shapes or after.model.uses_lora))
+    absent += [SHARE] * (not after.needs_engine)
     keys = [
         key for key in only if (key not in BUDGET_KEYS[1:] or key in before.given) and not key.startswith(tuple(absent))
     ]

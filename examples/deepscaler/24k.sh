@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# DeepScaleR, stage 3 of 3: 24k tokens, from the model of 16k.sh.
+# Hardware: 4 nodes with 8 GPUs of 80 GB.
+# Data: python -m trainer.prepare deepscaler --out data/deepscaler
+# Published, not reproduced here: AIME 2024 from 28.8% to 43.1% after all three stages (DeepScaleR's README).
+# Further arguments are overrides.
+set -euo pipefail
+here=$(dirname "$0")
+
+exec "$here/16k.sh" \
+  data.max_response_length=24576 \
+  actor_rollout_ref.model.path=./runs/deepscaler-16k \
+  trainer.total_training_steps=240 \
+  trainer.default_local_dir=runs/deepscaler-24k \
+  "$@"

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# The demo's task with PPO and a critic.
+# Hardware: a CPU, or one GPU if there is one.
+# Data: made here.
+# Further arguments are overrides.
+set -euo pipefail
+here=$(dirname "$0")
+
+exec "$here/run.sh" \
+  algorithm.adv_estimator=gae \
+  "$@"

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# SDPO on tool use with Qwen3-8B. Its settings are in config/sdpo.yaml; --config-name baseline_grpo is its baseline.
+# Hardware: 4 GPUs of 80 GB; its source had 4 GH200.
+# Data: python -m trainer.prepare tooluse --source SDPO/datasets/tooluse --out data/tooluse
+# Published, not reproduced here: 70.2% against GRPO's 66.6%, over tool use and science tasks together (arXiv:2601.20802).
+# Further arguments are overrides.
+set -euo pipefail
+
+exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" --config-name sdpo \
+  actor_rollout_ref.actor.optim.lr_warmup_steps=10 \
+  actor_rollout_ref.actor.self_distillation.include_environment_feedback=false \
+  actor_rollout_ref.rollout.val_kwargs.n=16 \
+  trainer.default_local_dir=runs/sdpo-tooluse \
+  "$@"

@@ -1,0 +1,50 @@
+"""Score a model on validation rows, with only the engine loaded. It takes the overrides of a launch.
+
+Name the model with actor_rollout_ref.model.path, which may be a run folder, and the rows with data.val_files.
+actor_rollout_ref.rollout.val_kwargs has the samples per prompt (n) and their temperature.
+"""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from config.caches import use_writable_caches
+from config.launch_line import Parser
+from config.load import load_jobs
+from config.schema import ROLLOUT, Config
+from trainer.bars import bar
+from trainer.checks.report import heed
+from trainer.checks.settings import setting_problems
+from trainer.cli import run
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("python -m trainer.evaluate", __doc__)
+    parser.add_argument("--out", type=Path, help="the folder for the results; by default a new one under runs")
+    parser.add_argument(
+        "--right-from", type=float, default=0.5, metavar="SCORE", help="the acc, or else score, that counts as right"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    if options.help:
+        print(parser.format_help())
+        return
+    options.overrides += ["trainer.val_only=true", "trainer.replay_episodes=[]"]
+    jobs = load_jobs(options, _problems)
+    heed(use_writable_caches())
+    with bar("loading libraries"):
+        from trainer.evaluation import evaluate
+
+    out = options.out or Path("runs", time.strftime("evaluation-%Y%m%d-%H%M%S"))
+    for number, config in enumerate(jobs):
+        evaluate(config, out / str(number) if len(jobs) > 1 else out, options.right_from)
+
+
+def _problems(config: Config) -> Iterator[str]:
+    yield from setting_problems(config)
+    how, key = config.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
+    if how.n > 1 and not how.temperature:
+        yield f"The {how.n} samples of {key}.n would be the same, since they are greedy. Set {key}.temperature above 0."
+
+
+if __name__ == "__main__":
+    run(main)

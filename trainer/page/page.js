@@ -1,0 +1,101 @@
+"use strict";
+
+const GROUPS_AT_ONCE = 20;
+const data = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+
+// Strings among the children become text nodes, so nothing that a model wrote is read as markup.
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+function drawCharts(section, charts) {
+  const common = { height: 190, margin: { l: 44, r: 8, t: 8, b: 34 }, font: { family: "system-ui, sans-serif", size: 11 } };
+  const options = { responsive: true, displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]], showSendToCloud: false };
+  const areas = charts.map((chart) => {
+    const area = element("div", "");
+    const caption = element("figcaption", "", chart.title, element("span", "note", chart.note));
+    caption.title = chart.note;
+    section.append(element("figure", "", caption, area));
+    return area;
+  });
+  // Only once all have their places are their widths known.
+  return charts.map((chart, index) => Plotly.newPlot(areas[index], chart.data, { ...common, ...chart.layout }, options));
+}
+
+function figure(value) {
+  if (value === null) return "-";
+  return typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(3))) : String(value);
+}
+
+function marked(text, pattern) {
+  return pattern ? text.split(pattern).map((piece, index) => (index % 2 ? element("mark", "", piece) : piece)) : [text];
+}
+
+function remarks(response) {
+  const fields = Object.entries(response.fields).map(([name, value]) => `${name}: ${figure(value)}`);
+  if (response.was_cut) fields.push("cut at the length limit");
+  if (response.score === null) fields.push("the reward call failed");
+  return fields.join(" \u00b7 ");
+}
+
+function responseRow(response, pattern) {
+  const sign = response.advantage > 0 ? "above" : response.advantage < 0 ? "below" : "";
+  return element(
+    "tr",
+    "response",
+    element("td", "number", figure(response.score)),
+    element("td", `number ${sign}`, figure(response.advantage)),
+    element("td", "number", figure(response.tokens)),
+    element("td", "", element("div", "text", ...marked(response.text, pattern)), element("div", "note", ...marked(remarks(response), pattern))),
+  );
+}
+
+function groupCard({ step, group }, pattern) {
+  const heading = `step ${step} \u00b7 ${group.responses.length} of ${group.size} responses \u00b7 ground truth: ${figure(group.ground_truth)}`;
+  const titles = ["Score", "Advantage", "Tokens", "Response"].map((title) => element("th", "", title));
+  return element(
+    "div",
+    "group",
+    element("div", "note", heading),
+    element("div", "prompt text", ...marked(group.prompt, pattern)),
+    element("table", "", element("tr", "", ...titles), ...group.responses.map((response) => responseRow(response, pattern))),
+  );
+}
+
+function holds(group, pattern) {
+  return pattern.test(group.prompt) || group.responses.some((response) => pattern.test(response.text) || pattern.test(remarks(response)));
+}
+
+function showSamples(limit = GROUPS_AT_ONCE) {
+  const steps = data.runs[byId("run").selectedIndex].steps;
+  const query = byId("search").value;
+  const pattern = query ? new RegExp(`(${query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i") : null;
+  const chosen = pattern ? steps : steps.slice(byId("step").valueAsNumber).slice(0, 1);
+  const found = chosen
+    .flatMap(({ step, groups }) => groups.map((group) => ({ step, group })))
+    .filter(({ group }) => !pattern || holds(group, pattern));
+  byId("step").disabled = Boolean(pattern) || !steps.length;
+  byId("step-label").value = pattern ? "all steps" : chosen.length ? `step ${chosen[0].step}` : "";
+  byId("count").textContent = steps.length ? `${found.length} group(s)` : "This run has kept no samples.";
+  byId("groups").replaceChildren(...found.slice(0, limit).map((one) => groupCard(one, pattern)));
+  byId("more").hidden = found.length <= limit;
+  byId("more").onclick = () => showSamples(limit + GROUPS_AT_ONCE);
+}
+
+function chooseRun() {
+  byId("step").max = Math.max(data.runs[byId("run").selectedIndex].steps.length - 1, 0);
+  byId("step").value = byId("step").max;
+  showSamples();
+}
+
+byId("run").append(...data.runs.map((run) => new Option(run.name)));
+byId("run").onchange = chooseRun;
+byId("step").oninput = byId("search").oninput = () => showSamples();
+chooseRun();
+Promise.all([...drawCharts(byId("curves"), data.curves), ...drawCharts(byId("breakdowns"), data.breakdowns)]).then(() => {
+  document.body.dataset.drawn = "true";
+});

@@ -1,0 +1,34 @@
+"""Write one HTML file that shows runs: curves, time, warnings and sampled responses. It works offline."""
+
+import argparse
+from pathlib import Path
+
+from config.errors import UserError
+from trainer.checkpoint import write_whole
+from trainer.cli import run
+from trainer.history import History
+from trainer.page.render import page_of
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m trainer.report", description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, also of a run in progress")
+    parser.add_argument("--out", type=Path, help="the file to write; by default report.html in the first run's folder")
+    options = parser.parse_args(arguments)
+    folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in options.runs))
+    page = page_of(list(map(History.of, folders)))
+    out = (options.out or folders[0]).expanduser().absolute()
+    if out.is_dir():
+        out /= "report.html"
+    elif out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out: {out} is neither a folder nor named .html. Name one of those.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(out, page)
+    except OSError as error:
+        raise UserError(f"{out} cannot be written ({error.strerror}). Name another file with --out.") from None
+    print(f"The report is in {out}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,126 @@
+"""A worker that generates. By itself it holds no model but the engine's, with the weights of the model's files."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch.distributed as dist
+import transformers
+
+from config.schema import MODEL, Config
+from rollout.agents import Agents
+from rollout.batch import Batch, objects
+from rollout.builtin_engine import BuiltinEngine
+from rollout.engine import Engine, Sampling
+from rollout.episodes import Episode, SingleTurns
+from rollout.loop import Dealer, Orders, Replica, Terms, run_episodes
+from rollout.model_files import model_folder
+from rollout.skeleton import build_skeleton, read_architecture
+from rollout.tokenizer import Tokenizer
+from rollout.vllm_arguments import vllm_arguments
+from single_controller.base import Dispatch, register
+from workers.adapter import Adapter
+from workers.device_worker import DeviceWorker
+from workers.facts import ModelFacts
+from workers.loading import file_weights
+
+log = logging.getLogger("tandem")
+
+
+class Notices(logging.Handler):
+    """Keeps Tandem's warnings for the driver to show."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+        log.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(record.getMessage())
+
+
+class EngineWorker(DeviceWorker):
+    _rollouts = 0
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._agents: Agents | None = None
+        self._notices = Notices()
+        transformers.logging.disable_progress_bar()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_plugins(self, load: Callable[[], None]) -> None:
+        load()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_engine(self, name: str | None) -> None:
+        """First, while the device is empty: vLLM sizes its cache by what is free. SFT and replays have no engine."""
+        self.folder = model_folder(self.config.model.path, f"{MODEL}.path")
+        self.tokenizer = Tokenizer(self.folder, self.config.model, learns_turn_end=self.config.supervised)
+        self._replica = self.device.neighbours(self.config.rollout.tensor_model_parallel_size, "gloo")
+        self.engine = self.build_engine(name) if name else None
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
+        self._agents = build(self.tokenizer) if self._leads_replica else None
+
+    def build_engine(self, name: str) -> Engine:
+        config, device = self.config, self.device
+        architecture = read_architecture(self.folder, config.model)
+        if name == "hf":
+            skeleton = build_skeleton(architecture, device.dtype, config.model.trust_remote_code)
+            return BuiltinEngine(skeleton, device.torch_device, config.rollout.max_num_seqs)
+        from rollout.vllm_engine import VllmEngine
+
+        arguments = vllm_arguments(config, self.folder, architecture, device.dtype, self.rank, self.world_size)
+        return VllmEngine(arguments, device.torch_device)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
+        model, engine = self.config.model, self._ready_engine()
+        skeleton = build_skeleton(read_architecture(self.folder, model), self.device.dtype, model.trust_remote_code)
+        adapter = Adapter(skeleton, model) if model.lora_adapter_path else None
+        weights = file_weights(skeleton, self.folder, adapter, engine.uses_checkpoint_names)
+        engine.load(((name, tensor.to(self.device.torch_device)) for name, tensor in weights), version=0)
+        return {}
+
+    @register(Dispatch.ONE_TO_ALL)
+    def sync_weights(self) -> None:
+        self._ready_engine()
+
+    @register(Dispatch.DP_COMPUTE)
+    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, terms: Terms) -> Batch | None:
+        """The first rank of a replica gets its episodes and answers, unless it is interrupted."""
+        engine = self._ready_engine()
+        self._rollouts += 1
+        with (
+            self._agents.feed(sampling, stream) if self._agents else nullcontext(SingleTurns(sampling, stream)) as feed
+        ):
+            dealer = Dealer(feed, episodes, terms, self._tally) if self._leads_replica else None
+            batch = run_episodes(engine, dealer, Replica(self._share, lambda: self.interrupted, self.note_progress))
+        if batch is None:
+            return None
+        return batch.without_pictures().with_columns(texts=objects(self.tokenizer.decode(batch.final_responses())))
+
+    @register(Dispatch.ONE_TO_ALL)
+    def status(self) -> tuple[dict[str, float], list[str]]:
+        """Memory metrics, and the warnings since the last call."""
+        lines, self._notices.lines = self._notices.lines, []
+        return self.device.memory_metrics(), lines
+
+    def _ready_engine(self) -> Engine:
+        assert self.engine, "this run does not generate"
+        return self.engine
+
+    @property
+    def _leads_replica(self) -> bool:
+        return self.rank % self.config.rollout.tensor_model_parallel_size == 0
+
+    def _tally(self, name: str, amount: int) -> int:
+        return self.store.add(f"rollout/{self._rollouts}/{name}", int(amount))
+
+    def _share(self, orders: Orders) -> Orders:
+        box = [orders]
+        if self._replica is not None:
+            dist.broadcast_object_list(box, group=self._replica, group_src=0)
+        return box[0]
