@@ -36,8 +36,8 @@ def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
         yield no_bar
         return
     display, start = _display(), time.monotonic()
-    task = display.add_task(name, total=1, completed=share, expected_s=_last_took_s.get(name, 0) * recurs)
-    display.advance(task, 0)  # The pace counts from now.
+    task = display.add_task(name, total=1, expected_s=_last_took_s.get(name, 0) * recurs)
+    display.advance(task, share)  # The pace counts from here.
     display.start()
     try:
         yield lambda done: display.update(task, completed=min(done, 1))

@@ -51,7 +51,7 @@ class Health:
             "signal",
             not config.distillation and not _has_signal(episodes, config.rollout.n),
             f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all score the same, "
-            f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (trainer.rollout_data_dir), check "
+            f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (`tandem report`), check "
             "the reward function on them, or use data that the model sometimes solves.",
         )
         cut = meter["response_length/clip_ratio"]

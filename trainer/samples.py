@@ -69,14 +69,15 @@ def _mean_advantages(rows: Batch) -> dict[int, float]:
 
 
 def _response(group: Batch, row: int, advantage: float | None) -> dict[str, Any]:
-    names = [name for name, column in group.extras.items() if name != "score" and column[row] is not None]
+    fields = {name: column[row] for name, column in group.extras.items() if column[row] is not None}
+    names = [name for name in fields if name not in ("score", "acc") or fields[name] != group.scores[row]]
     return {
         "text": _shortened(group.texts[row], LONGEST_TEXT),
         "score": group.scores[row],
         "advantage": advantage,
         "tokens": group.lengths[row],
         "was_cut": group.finish[row] == Finish.LENGTH,
-        "fields": {name[:LONGEST_FIELD]: _field(group.extras[name][row]) for name in names[:FIELDS]},
+        "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
     }
 
 

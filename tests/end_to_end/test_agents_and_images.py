@@ -1,8 +1,5 @@
 """Whole runs with images, tools and a user's agent loop."""
 
-import json
-import shutil
-
 import pytest
 
 from config.errors import StopError
@@ -16,6 +13,7 @@ from tests.support.launches import (
     verl_row,
     write_parquet,
 )
+from tests.support.models import stopping_often
 from tests.support.vision import VISION_FAMILIES, noise, saved
 from trainer import doctor
 from trainer.launch import launch
@@ -47,13 +45,6 @@ def picture_task(folder, model):
     write_parquet(folder / "train.parquet", rows)
     write_parquet(folder / "val.parquet", rows[:4])
     return [*task, "data.max_prompt_length=96"]
-
-
-def stopping_often(folder, model):
-    """A copy whose turns are short."""
-    copy = shutil.copytree(model, folder / "model")
-    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(258, 320))}))
-    return copy
 
 
 def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):

@@ -9,7 +9,7 @@ import pytest
 
 from single_controller.ray.cluster import short_temp_folder
 from tests.support.hosts import two_hosts
-from tests.support.launches import command, letter_task, read_metrics, series, sft_task, wait_until
+from tests.support.launches import ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
 
 SECRET = "hf_hunter2hunter2"
 SIZES = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=200000000"]
@@ -79,6 +79,15 @@ def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny
     assert done.returncode != 0
     assert f"({cluster.other.address}) cannot see the driver's {local}/run" in done.stdout
     assert "exit code 2" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_recipe_through_the_examples_script(cluster, tmp_path, tiny_model):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    line = [*letter_task(tmp_path, tiny_model()), "trainer={nnodes:2,total_training_steps:2}"]
+    done = cluster.head.run("examples/ray/submit.sh", "examples/gsm8k/grpo.sh", *line, cwd=tmp_path)
+    steps = [line for line in done.stdout.split("\n") if line.startswith("step:")]
+    assert (len(steps), all(map(str.isprintable, steps)), "actor/kl_loss:" in steps[-1]) == (3, True, True)
 
 
 @pytest.mark.slow

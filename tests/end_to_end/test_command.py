@@ -70,13 +70,19 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     ]
     environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "TMPDIR": str(long_temp)}
     # No compiler, a cache folder that cannot be written, and a flash-attn that was built for another torch.
-    environment |= {"PATH": str(long_temp), "CC": "/absent", "TORCHINDUCTOR_CACHE_DIR": "/proc/cache"}
+    environment |= {
+        "FORCE_COLOR": "1",
+        "PATH": str(long_temp),
+        "CC": "/absent",
+        "TORCHINDUCTOR_CACHE_DIR": "/proc/cache",
+    }
     (long_temp / "lscpu").symlink_to(shutil.which("lscpu"))  # For vLLM's CPU build.
     install_broken_flash_attn(tmp_path / "site", "undefined symbol")
     segments = set(Path("/dev/shm").glob("psm_*"))
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert len(result.stderr.splitlines()) <= 20, result.stderr
+    assert all(map(str.isprintable, (result.stdout + result.stderr).split("\n"))), "no terminal, no control codes"
     assert "Cannot write to /proc/cache" in result.stderr
     assert "it was built for another torch" in result.stderr
     assert set(Path("/dev/shm").glob("psm_*")) <= segments

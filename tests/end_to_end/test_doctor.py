@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -16,7 +14,7 @@ from rollout.miniature import write_miniature
 from single_controller.base import Dispatch, register
 from single_controller.ray import WorkerError
 from tests.config.test_compatibility import LAUNCHES
-from tests.support.launches import ROOT, config_with, job_of, letter_task, verl_row, write_parquet
+from tests.support.launches import config_with, job_of, letter_task, verl_row, write_parquet
 from tests.support.models import byte_tokenizer
 from trainer import doctor
 from trainer.checks.nodes import device_findings, node_findings, open_group
@@ -160,24 +158,3 @@ def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
     model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
     assert model(**model.dummy_inputs).logits.isfinite().all()
     assert set(getattr(model.config, "layer_types", None) or ()) == set(getattr(kind(), "layer_types", None) or ())
-
-
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/**/*.sh")), ids=lambda script: script.parent.name)
-def test_the_config_of_each_example(tmp_path, script):
-    (python := tmp_path / "python").write_text(
-        f"""#!/bin/bash
-case $2 in
-  trainer.main_ppo) exec {sys.executable} -m trainer.doctor --only config "${{@:3}}" ;;
-  trainer.main_sft) exec {sys.executable} -m trainer.doctor --only config --entry sft "${{@:3}}" ;;
-  trainer.prepare) ;;
-  *) exec {sys.executable} "$@" ;;
-esac"""
-    )
-    python.chmod(0o755)
-    printed = subprocess.check_output(
-        [script],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHON": str(python), "JUDGE_URL": "http://judge.invalid", "JUDGE_MODEL": "m"},
-        text=True,
-    )
-    assert (printed.endswith("The launch line has no problem.\n"), "note:" in printed) == (True, False)

@@ -18,6 +18,7 @@ from tests.support.launches import (
     job_of,
     letter_task,
     read_metrics,
+    resumed_copy,
     series,
     sft_task,
     verl_row,
@@ -29,18 +30,6 @@ from trainer.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.teacher_update_rate=0.5"]
-
-
-def resumed_copy(line, folder, step):
-    """The metrics of the same run, from `step` on, taken up there in a folder of its own."""
-    launch(
-        job_of(
-            *line,
-            f"trainer.resume_from_path={folder}/run/global_step_{step}",
-            f"trainer.default_local_dir={folder}/again/run",
-        )
-    )
-    return read_metrics(folder / "again")
 
 
 def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):

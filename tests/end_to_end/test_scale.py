@@ -4,9 +4,17 @@ import pytest
 import torch
 
 from single_controller.ray import WorkerError
-from tests.end_to_end.test_agents_and_images import stopping_often
-from tests.end_to_end.test_post_training import resumed_copy
-from tests.support.launches import ACTOR, ROLLOUT, assert_reward_rises, job_of, letter_task, read_metrics, series
+from tests.support.launches import (
+    ACTOR,
+    ROLLOUT,
+    assert_reward_rises,
+    job_of,
+    letter_task,
+    read_metrics,
+    resumed_copy,
+    series,
+)
+from tests.support.models import stopping_often
 from trainer.launch import launch
 from workers.colocated import ColocatedWorker
 

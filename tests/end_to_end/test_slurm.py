@@ -61,12 +61,15 @@ def host(tmp_path_factory):
 
 
 class Job:
-    def __init__(self, host, folder, model, *options, nodes=2):
+    def __init__(self, host, folder, model, *options, nodes=2, recipe=None):
         self.host, self.folder = host, folder
         folder.mkdir(exist_ok=True)
         flags = ["--parsable", f"--nodes={nodes}", "--cpus-per-task=2", f"--output={folder}/output"]
         script = ROOT / "examples" / "slurm" / "train.sbatch"
-        self.id = host.run("sbatch", *flags, script, *letter_task(folder, model), *options, cwd=folder).stdout.strip()
+        recipes = [ROOT / "examples" / recipe] if recipe else []
+        self.id = host.run(
+            "sbatch", *flags, script, *recipes, *letter_task(folder, model), *options, cwd=folder
+        ).stdout.strip()
 
     def field(self, name):
         return self.host.run("scontrol", "show", "job", self.id).stdout.partition(f" {name}=")[2].split()[0]
@@ -96,7 +99,15 @@ def ray_processes(host, name="raylet"):
 
 def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_model):
     steps = "trainer.total_training_steps=3"
-    wide = Job(host, tmp_path / "wide", tiny_model(), steps, "trainer.nnodes=8")
+    wide = Job(
+        host,
+        tmp_path / "wide",
+        tiny_model(),
+        steps,
+        "trainer.nnodes=8",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=7",
+        recipe="gsm8k/grpo.sh",
+    )
     narrow = Job(host, tmp_path / "narrow", tiny_model(), steps, nodes=1)
     wrong = Job(host, tmp_path / "wrong", tiny_model(), "data.train_files=absent.json")
     assert wide.ending() == narrow.ending() == ("COMPLETED", "0:0", "0"), wide.output + narrow.output

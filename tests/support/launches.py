@@ -94,7 +94,7 @@ def sft_task(folder, model):
 
 
 def read_metrics(folder):
-    lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    lines = read_lines(folder / "run" / "metrics.jsonl")
     assert len({line["step"] for line in lines}) == len(lines), "a step was logged twice"
     return {line["step"]: line["data"] for line in lines}
 
@@ -124,3 +124,21 @@ def run_command(module, *arguments, cwd=None, env=None):
     return subprocess.run(
         command(module, *arguments), cwd=cwd, env=environment, capture_output=True, text=True, timeout=400
     )
+
+
+def resumed_copy(line, folder, step):
+    """The metrics of the same run, from `step` on, taken up there in a folder of its own."""
+    from trainer.launch import launch  # Many tests of this file's users need no torch.
+
+    launch(
+        job_of(
+            *line,
+            f"trainer.resume_from_path={folder}/run/global_step_{step}",
+            f"trainer.default_local_dir={folder}/again/run",
+        )
+    )
+    return read_metrics(folder / "again")
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]

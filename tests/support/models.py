@@ -1,5 +1,8 @@
 """Tiny random models, with a tokenizer of one token per byte."""
 
+import json
+import shutil
+
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -141,3 +144,10 @@ def stock_critic(folder):
     stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
     model.score.load_state_dict({"weight": stored["score.weight"], "bias": stored["score.bias"]})
     return model
+
+
+def stopping_often(folder, model):
+    """A copy whose turns are short."""
+    copy = shutil.copytree(model, folder / "model")
+    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(258, 320))}))
+    return copy

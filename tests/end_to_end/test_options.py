@@ -13,6 +13,7 @@ from tests.support.launches import (
     assert_reward_rises,
     job_of,
     letter_task,
+    read_lines,
     read_metrics,
     series,
 )
@@ -52,10 +53,6 @@ class Steps(Logger):
 """
 
 
-def lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
-
-
 def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model, messages):
     options = [
         "algorithm.filter_groups.enable=true",
@@ -82,14 +79,14 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert len(list(tmp_path.glob("run/global_step_*"))) == 2
     assert (tmp_path / "run" / f"global_step_{last}").is_dir()
 
-    rows = lines(tmp_path / "rollouts" / "1.jsonl")
+    rows = read_lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if row["score"] is not None]
     assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|@%") & set(row["output"])) for row in rows))
     assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards) / len(scored))
     assert metrics[1]["reward/letters/mean"] == pytest.approx(sum(row["letters"] for row in scored) / len(scored))
-    assert [len(lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
+    assert [len(read_lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
 
 
 def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
