@@ -5,12 +5,14 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 from rich import progress
 from rich.console import Console
+from rich.file_proxy import FileProxy
 
 Bar = Callable[[float], None]
 """Takes the share of the work that is done."""
@@ -40,7 +42,8 @@ def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
     display.advance(task, share)  # The pace counts from here.
     display.start()
     try:
-        yield lambda done: display.update(task, completed=min(done, 1))
+        with redirect_stdout(_above_the_bars("stdout")), redirect_stderr(_above_the_bars("stderr")):
+            yield lambda done: display.update(task, completed=min(done, 1))
     finally:
         _last_took_s[name] = time.monotonic() - start
         display.remove_task(task)
@@ -56,6 +59,12 @@ class _TimeLeft(progress.ProgressColumn):
 
 
 @cache
+def _above_the_bars(stream: str) -> Any:
+    """Kept for good, unlike rich's own: Python crashes if a stream is freed while another thread prints to it."""
+    return FileProxy(_display().console, getattr(sys, stream))
+
+
+@cache
 def _display() -> progress.Progress:
     return progress.Progress(
         progress.TextColumn("{task.description:18}"),
@@ -64,8 +73,10 @@ def _display() -> progress.Progress:
         progress.TimeElapsedColumn(),
         _TimeLeft(),
         # All that is printed meanwhile passes this console, and must stay as it is.
-        console=Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
+        console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
         speed_estimate_period=math.inf,
         refresh_per_second=4,
         transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
     )

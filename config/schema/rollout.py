@@ -58,7 +58,7 @@ class PartialConfig:
 @dataclass(frozen=True)
 class RolloutConfig(SamplingConfig, LogProbPassConfig):
     name: Literal["auto", "vllm", "hf"] = setting(
-        "auto", "The engine: hf is the built-in one, and auto is vLLM where it is installed"
+        "auto", "The engine: hf is the built-in one, and auto is vLLM where its build for the device is installed"
     )
     log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
     max_model_len: int | None = setting(

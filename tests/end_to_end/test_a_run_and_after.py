@@ -1,12 +1,8 @@
 """One run on a terminal, and what can then be done with its folder: replays and evaluations."""
 
 import json
-import os
-import pty
 import re
 import shutil
-import subprocess
-from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +18,7 @@ from tests.support.launches import (
     job_of,
     letter_task,
     needs_vllm,
+    on_a_terminal,
     read_lines,
     read_metrics,
     series,
@@ -42,18 +39,6 @@ Learner._backward = lambda learner, *rest: (time.sleep(0.5 * (not learner.versio
 """
 PPO = ["algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:50,kl_coef:0.1}}"]
 PPO += [f"{ACTOR}={{ppo_mini_batch_size:4,ppo_max_token_len_per_gpu:64,optim:{{lr_scheduler_type:cosine}}}}"]
-
-
-def on_a_terminal(arguments):
-    ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    process, shown = subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=environment), b""
-    os.close(theirs)
-    with suppress(OSError):
-        while chunk := os.read(ours, 2**16):
-            shown += chunk
-    assert process.wait() == 0, shown.decode()[-3000:]
-    return shown.decode()
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import os
+import pty
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -142,3 +144,15 @@ def resumed_copy(line, folder, step):
 
 def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def on_a_terminal(arguments):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    process, shown = subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=environment), b""
+    os.close(theirs)
+    with suppress(OSError):
+        while chunk := os.read(ours, 2**16):
+            shown += chunk
+    assert process.wait() == 0, shown.decode()[-3000:]
+    return shown.decode()

@@ -27,7 +27,10 @@ def file_problems(config: Config) -> Iterator[str]:
 def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
     engine = engine_name(config, has_vllm)
     if engine == "vllm" and not has_vllm:
-        yield f"{ROLLOUT}.name=vllm, but vLLM is not installed. Install the vllm extra, or use {ROLLOUT}.name=hf."
+        yield (
+            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} is installed. "
+            f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
+        )
     for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
         if engine == "vllm" and how.temperature and not TEMPERATURES[0] <= how.temperature <= TEMPERATURES[1]:
             yield f"{key}.temperature={how.temperature:g} is outside vLLM's range. Choose from 0.01 to 2."

@@ -37,7 +37,9 @@ def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) 
         pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
     environment = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
-    needs = {"may_need_compiler": on_gpu and may_use_vllm, "needs_nccl": on_gpu and pool.world_size > 1}
+    prepare = functools.partial(
+        prepare_node, trainer.device, may_use_vllm, pool.world_size, marker, trainer.probe_timeout_s
+    )
     marker.touch()
     try:
         return RayWorkerGroup(
@@ -46,7 +48,7 @@ def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) 
             ray_wait_register_center_timeout=wait_s,
             worker_env=environment | (vllm_environment(trainer.device) if may_use_vllm else {}),
             log_dir=log_dir,
-            prepare=functools.partial(prepare_node, marker=marker, timeout_s=trainer.probe_timeout_s, **needs),
+            prepare=prepare,
             import_patience=load_patience(config),
         )
     finally:
