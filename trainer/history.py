@@ -62,8 +62,7 @@ class History:
             phase: sum(self.total(f"timing_s/{name}") for name in names)
             for phase, names in (PHASES | BETWEEN_STEPS).items()
         }
-        seconds["other"] = self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES)
-        return {phase: spent for phase, spent in seconds.items() if spent > 0}
+        return seconds | {"other": max(0, self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES))}
 
     def samples(self) -> list[dict[str, Any]]:
         found = []

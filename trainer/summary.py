@@ -13,8 +13,9 @@ def summary(history: History, model: Path) -> Iterator[str]:
     for label, series in history.validation().items():
         ends = (f"{figure(series[step])} at step {step}" for step in sorted({min(series), max(series)}))
         yield f"Validation, {label}: {' -> '.join(ends)}"
-    if seconds := history.seconds_by_phase():
-        total, longest_first = sum(seconds.values()), sorted(seconds, key=lambda phase: -seconds[phase])
+    seconds = history.seconds_by_phase()
+    if total := sum(seconds.values()):
+        longest_first = sorted(seconds, key=lambda phase: -seconds[phase])
         shares = (f"{phase} {share:.0%}" for phase in longest_first if (share := seconds[phase] / total) >= 0.005)
         yield f"{history.last_step} step(s) took {duration(total)}: {', '.join(shares)}."
     yield f"The trained model is in {model}"

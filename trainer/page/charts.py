@@ -95,21 +95,22 @@ def _extremes(series: Series) -> Iterator[int]:
 
 def _shares(title: str, note: str, amounts: dict[str, dict[str, float]], unit: str, palette: list[str]) -> Chart:
     amounts = {name: own for name, own in amounts.items() if sum(own.values())}
-    parts = dict.fromkeys(part for own in amounts.values() for part in own)
+    parts = next(iter(amounts.values()), {})
     data = [
         {
             "type": "bar",
             "orientation": "h",
             "name": part,
             "y": list(map(_as_text, amounts)),
-            "x": [own.get(part, 0) / sum(own.values()) for own in amounts.values()],
-            "customdata": [own.get(part, 0) for own in amounts.values()],
+            "x": [own[part] / sum(own.values()) for own in amounts.values()],
+            "customdata": [own[part] for own in amounts.values()],
             "texttemplate": "%{x:.0%}",
             "textposition": "inside",
             "hovertemplate": f"%{{customdata:,.0f}} {unit}, %{{x:.1%}}",
             "marker": {"color": colour},
         }
         for part, colour in zip(parts, itertools.cycle(palette))
+        if any(own[part] for own in amounts.values())
     ]
     layout = {
         "barmode": "stack",
