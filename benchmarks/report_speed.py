@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.browser import open_browser, open_report
+from benchmarks.browser import open_browser, open_report
 from trainer import report
 from trainer.run_folder import METRICS, RECORD
 from trainer.samples import LONGEST_TEXT, is_kept

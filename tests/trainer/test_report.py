@@ -5,8 +5,8 @@ import logging
 
 import pytest
 
+from benchmarks.browser import CHROMIUM, open_browser, open_report
 from config.errors import UserError
-from tests.support.browser import CHROMIUM, open_browser, open_report
 from tests.support.launches import ACTOR
 from tests.support.runs import Prompts, scored, write_run
 from trainer import report
