@@ -3,7 +3,7 @@
 # A short SFT shows it how a call is written, in one example of three. GRPO then teaches it to call every time.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: made here.
-# Further arguments are overrides of the second part.
+# Further arguments are overrides of the second part, and TANDEM_ENTRY too applies to it alone.
 set -euo pipefail
 here=$(dirname "$0")
 python=${PYTHON:-python}
