@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from config import schema
+from config.schema.passes import PolicyLossConfig
+from config.schema.reward import OverlongConfig, RewardManagerConfig
 from rollout.batch import Batch, objects
 from trainer.advantages import add_advantages
 from trainer.correction import corrected
@@ -69,7 +71,7 @@ def advantage(params, inputs, name):
 
 def policy_loss(params, inputs, name):
     batch, log_probs = batch_of(inputs), variable(inputs["log_prob"])
-    config = schema.ActorConfig(policy_loss=schema.PolicyLossConfig(name), **params)
+    config = schema.ActorConfig(policy_loss=PolicyLossConfig(name), **params)
     # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
     totals = Totals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
     objective = actor_objective((log_probs, None), batch, totals, config, schema.RolloutCorrectionConfig())
@@ -92,7 +94,7 @@ def sdpo_loss(params, inputs):
     per_token = loss(student.view(len(batch.mask), -1), teacher.detach().view(len(batch.mask), -1))
     outputs = (variable(inputs.get("student_log_probs", np.zeros(len(batch.mask)))), None, per_token)
     config = schema.ActorConfig(
-        policy_loss=schema.PolicyLossConfig("sdpo"), self_distillation=own, loss_agg_mode=params["loss_agg_mode"]
+        policy_loss=PolicyLossConfig("sdpo"), self_distillation=own, loss_agg_mode=params["loss_agg_mode"]
     )
     objective = actor_objective(outputs, batch, totals_of(batch), config, schema.RolloutCorrectionConfig())
     return outputs_of(objective, batch, f"grad_student_{kind}log_probs", student)
@@ -144,9 +146,9 @@ def importance_weights(params, inputs):
 
 
 def overlong_penalty(params, inputs):
-    buffer = schema.OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
+    buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
     reward = schema.RewardConfig(
-        schema.RewardManagerConfig("dapo"), schema.ManagerArgumentsConfig(params["max_resp_len"], buffer)
+        RewardManagerConfig("dapo"), schema.ManagerArgumentsConfig(params["max_resp_len"], buffer)
     )
     pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
