@@ -98,6 +98,7 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
     own = {
         "gsm8k/reward_model.sh": [f"reward.reward_model.model_path={write_classifier(tmp_path / 'classifier')}"],
         "dapo/run.sh": [*SHRUNK_DAPO, "custom_reward_function.path=letters.py"],
+        "gsm8k/sft.sh": ["data.max_length=500"],
         "geometry3k/run.sh": ["data={min_pixels:3136,max_pixels:12544}"],
     }
     for stage, name in enumerate(chain.split()):
