@@ -164,6 +164,7 @@ def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path,
     assert "Traceback" not in (tmp_path / "stderr").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_model):
     with running_job(tmp_path, tiny_model(), "trainer.max_restarts=0") as (driver, processes):
         os.kill(int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL)

@@ -121,10 +121,11 @@ def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, 
         launch(job_of(*letter_task(tmp_path, tiny_model())), Crashing)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LAUNCHES, reason="the collected launch lines are not here")
 @pytest.mark.parametrize(
     ("line", "source", "truth"),
-    [(0, "countdown", {"target": 3, "numbers": [1, 2]}), pytest.param(1, "openai/gsm8k", "3", marks=pytest.mark.slow)],
+    [(0, "countdown", {"target": 3, "numbers": [1, 2]}), (1, "openai/gsm8k", "3")],
 )
 def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
     tmp_path, monkeypatch, capsys, messages, line, source, truth

@@ -34,6 +34,7 @@ class Cramped(ColocatedWorker):
         super()._admit(role, model)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_in_step_1_halves_the_budget(tmp_path, tiny_model, messages):
     line = [*letter_task(tmp_path, tiny_model()), "trainer={n_gpus_per_node:2,total_training_steps:1,gpu_memory_gb:80}"]
     launch(job_of(*line, f"{ACTOR}.ppo_max_token_len_per_gpu=64", "trainer.group_name=32"), Cramped)

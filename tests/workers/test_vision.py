@@ -152,7 +152,10 @@ def check_the_gap(load, folder, tmp_path, engine):
 
 @pytest.mark.parametrize(
     ("family", "engine"),
-    [*((family, "hf") for family in VISION_FAMILIES), pytest.param("idefics3", "vllm", marks=needs_vllm)],
+    [
+        *((family, "hf") for family in VISION_FAMILIES),
+        pytest.param("idefics3", "vllm", marks=[needs_vllm, pytest.mark.slow]),
+    ],
 )
 def test_the_gap(load, tiny_model, tmp_path, family, engine):
     check_the_gap(load, tiny_model(family), tmp_path, engine)

@@ -56,12 +56,12 @@ def large_update(workers, batch):
 @pytest.mark.parametrize(
     ("family", "precision", "rank"),
     [
-        ("llama", "bf16", 0),
+        pytest.param("llama", "bf16", 0, marks=pytest.mark.slow),
         ("llama", "fp32", 0),
-        ("qwen2", "bf16", 4),
+        pytest.param("qwen2", "bf16", 4, marks=pytest.mark.slow),
         ("qwen2", "fp32", 4),
         ("qwen3_moe", "bf16", 0),
-        ("mixtral", "bf16", 0),
+        pytest.param("mixtral", "bf16", 0, marks=pytest.mark.slow),
     ],
 )
 def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family, precision, rank):
