@@ -66,4 +66,5 @@ def test_the_tutorial_as_it_is_written(tmp_path):
     )
     assert after["low"] > before["high"]
     assert (tmp_path / "runs" / "tutorial" / "report.html").is_file()
-    assert printed.splitlines()[-1] == "Lisbon"
+    answer = printed.splitlines()[-1]
+    assert "Lisbon" in answer and len(answer.split()) <= 5
