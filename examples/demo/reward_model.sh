@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The demo's questions, scored by a reward model that rates only how relevant a reply is. Validation checks the answers.
 # The reward rises whether or not they are right: see what the model makes of that in the report's samples.
+# The rate is high enough for ten steps to show that in bf16 too.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: made here.
 # Further arguments are overrides.
@@ -12,5 +13,6 @@ exec "$here/run.sh" \
   reward.reward_model.enable=true \
   reward.reward_model.model_path=cross-encoder/ms-marco-MiniLM-L6-v2 \
   reward.reward_model.custom_chat_template="'$pair'" \
+  actor_rollout_ref.actor.optim.lr=5e-5 \
   trainer.total_training_steps=10 \
   "$@"
