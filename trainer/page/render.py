@@ -18,12 +18,14 @@ from trainer.page.charts import Runs, breakdowns, colours, curves
 from trainer.warning_log import read_warnings
 
 FOLDER = Path(__file__).parent
+# Starting Plotly is most of the time to open. Told this, Chromium compiles it in one pass.
+COMPILE_AT_ONCE = "//# allFunctionsCalledOnLoad\n"
 
 
 def page_of(histories: list[History]) -> str:
     common = os.path.commonpath([history.folder.parent for history in histories])
     runs = {str(history.folder.relative_to(common)): history for history in histories}
-    scripts = [get_plotlyjs(), (FOLDER / "page.js").read_text(encoding="utf-8")]
+    scripts = [COMPILE_AT_ONCE + get_plotlyjs(), (FOLDER / "page.js").read_text(encoding="utf-8")]
     templates = Environment(
         loader=FileSystemLoader(FOLDER), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
