@@ -42,7 +42,9 @@ def conflicts(config: Config) -> Iterator[str]:
             )
         if len(update.optim.betas) != 2:
             yield f"{role}.optim.betas must be two numbers, such as [0.9,0.999]."
-    if devices := config.trainer.n_gpus_per_node:
+    if config.trainer.launcher == "local":
+        yield from _local_conflicts(config)
+    elif devices := config.trainer.n_gpus_per_node:
         yield from layout_problems(config, devices * config.trainer.nnodes)
     if config.rollout.partial.enable and (config.rollout.has_agents or config.algorithm.filter_groups.enable):
         yield f"{ROLLOUT}.partial does not work with tools, agent loops or algorithm.filter_groups. Switch one off."
@@ -88,6 +90,17 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
             yield (
                 f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
                 "trainer.nnodes. Choose a divisor."
+            )
+
+
+def _local_conflicts(config: Config) -> Iterator[str]:
+    counts = ["trainer.nnodes", "trainer.n_gpus_per_node", f"{ROLLOUT}.tensor_model_parallel_size"]
+    counts += [f"{section}.{ULYSSES}" for section in FSDP_SECTIONS.values()]
+    for key in counts:
+        if key in config.given and (config.value(key) or 1) > 1:
+            yield (
+                f"{config.given[key]}={config.value(key)} needs several devices, and each device needs a process of "
+                "its own. trainer.launcher=local has only the driver's. Set it to 1, or use trainer.launcher=ray."
             )
 
 

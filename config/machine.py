@@ -4,8 +4,8 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -34,6 +34,19 @@ def usable_memory() -> int:
 def collect_garbage_less_often() -> None:
     """At Python's default pace, the collector adds seconds to importing torch and vLLM."""
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
+    """Afterwards the whole environment is as it was, also where a library has changed it meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _own_cgroups(controller: str) -> Iterator[Path]:

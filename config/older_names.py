@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR, COMPILE, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES, Config
 
 # A name also stands for every key below it. The first that fits counts.
 OLDER_NAMES = {
@@ -22,6 +22,9 @@ OLDER_NAMES = {
     **{f"{role}.{ULYSSES}": f"{role}.fsdp_config.{ULYSSES}" for role in (ACTOR, REF)},
     f"critic.{ULYSSES}": f"critic.fsdp.{ULYSSES}",
     f"reward_model.{ULYSSES}": f"{REWARD_MODEL}.fsdp_config.{ULYSSES}",
+    **{f"{role}.{COMPILE}": f"{role}.fsdp_config.{COMPILE}" for role in (ACTOR, REF, REWARD_MODEL)},
+    f"critic.{COMPILE}": f"critic.fsdp.{COMPILE}",
+    f"reward_model.{COMPILE}": f"{REWARD_MODEL}.fsdp_config.{COMPILE}",
     "reward_model": REWARD_MODEL,
     f"{DISTILLATION}.ema_update_rate": f"{DISTILLATION}.teacher_update_rate",
     "max_model_len": f"{ROLLOUT}.max_model_len",

@@ -28,7 +28,6 @@ CANNOT_MATTER = {
     "FSDP2 wraps each block and prefetches by itself": [
         f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy.*,min_num_params}}",
     ],
-    "the training passes do not use torch.compile": [f"{{{ROLES},{FSDP}}}.use_torch_compile"],
     "trainer.precision decides the precision": [
         f"{MODEL}.torch_dtype",
         f"{{{REF},{REWARD_MODEL}}}.fsdp_config.model_dtype",

@@ -1,11 +1,14 @@
 """What the driver and the workers both need to know of places on disk."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
 
 MODEL_FOLDER = Path("actor", "huggingface")
 """In a checkpoint."""
+# A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
+LONGEST_TEMP_FOLDER = 20
 
 
 def is_writable(folder: Path) -> bool:
@@ -19,6 +22,12 @@ def is_writable(folder: Path) -> bool:
 
 def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def short_temp_folder() -> str:
+    """A new folder for Ray's files."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
 
 
 def partial_of(target: Path) -> Path:

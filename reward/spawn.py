@@ -44,6 +44,15 @@ def settle() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        sys.breakpointhook = _refuse_breakpoint
+
+
+def _refuse_breakpoint(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "breakpoint() has no terminal here: reward functions and tools run in processes of their own, with either "
+        "launcher. Call the function from a script to step through it."
+    )
 
 
 def kill(process: subprocess.Popen[bytes]) -> str:

@@ -60,6 +60,8 @@ class Engine(Protocol):
     """The version of the weights it holds. None before the first load and after each sleep."""
     uses_checkpoint_names: bool
     """Whether `load` takes tensors as files name them, rather than as transformers holds them."""
+    working_bytes: float
+    """The most that it allocates while requests run, beyond what it holds whenever it is awake."""
 
     def add(self, request: Request) -> None: ...
 

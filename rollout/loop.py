@@ -21,7 +21,7 @@ class Terms:
     """How the replicas share a rollout. By default each runs all of its own episodes."""
 
     room: int | None = None
-    """If set, all replicas have the same episodes, and each takes the next group when it has fewer than this."""
+    """If set, all replicas have the same episodes, and each takes further groups while it has fewer than this."""
     enough: int | None = None
     """If set, all stop once this many groups are complete, with all that are `due`."""
     due: frozenset[int] = frozenset()
@@ -44,16 +44,19 @@ class Dealer:
     def orders(self, engine_is_idle: bool) -> Orders:
         self._count_ended()
         terms = self._terms
-        # One at a time, so that replicas which start together share the first groups.
-        if not self._has_all and self._open.total() < (terms.room or 0):
-            number = self._tally("dealt", 1) - 1
-            self._has_all = number >= len(self._groups)
-            for group in self._groups[number : number + 1]:
-                self._start(group)
+        if self._has_room():
+            while self._has_room():
+                number = self._tally("dealt", 1) - 1
+                self._has_all = number >= len(self._groups)
+                if not self._has_all:
+                    self._start(self._groups[number])
             return self.feed.requests(may_wait=False)
         if terms.enough and self._tally("complete", 0) >= terms.enough and self._tally("due", 0) >= len(terms.due):
             return None
         return self.feed.requests(engine_is_idle) if self._open else None
+
+    def _has_room(self) -> bool:
+        return not self._has_all and self._open.total() < (self._terms.room or 0)
 
     def _start(self, group: list[Episode]) -> None:
         self._open[group[0].prompt.draw] = len(group)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rollout.batch import Array, Picture
 from rollout.families import FAMILIES
+from rollout.transfer import to_device
 
 
 def vision_tower(network: Any) -> nn.Module | None:
@@ -31,12 +32,12 @@ def positions(length: int, pictures: Sequence[Picture]) -> Array:
 def pixel_inputs(pictures: Sequence[Picture], device: torch.device) -> dict[str, Tensor]:
     """What the model's own processor would give."""
     first = pictures[0]
-    pixels = torch.from_numpy(np.concatenate([picture.pixels for picture in pictures])).to(device)
-    mean, std = (torch.tensor(values, device=device)[:, None, None] for values in (first.mean, first.std))
+    pixels = to_device(np.concatenate([picture.pixels for picture in pictures]), device)
+    mean, std = (to_device(values, device)[:, None, None] for values in (first.mean, first.std))
     pixels = (pixels / 255 - mean) / std
     if not first.grid:
         return {"pixel_values": pixels[None]}
-    grids = torch.tensor([(1, *picture.grid[1:]) for picture in pictures if picture.grid], device=device)
+    grids = to_device([(1, *picture.grid[1:]) for picture in pictures if picture.grid], device)
     return {
         "pixel_values": pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1).flatten(1),
         "image_grid_thw": grids,

@@ -1,12 +1,15 @@
 """The arguments and environment with which vLLM runs inside a worker."""
 
+import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from config.schema import Config
 from rollout.families import FAMILIES
-from rollout.skeleton import head_size
+from rollout.generation_memory import cached_numbers_per_token
 
 GPU_SHARE = 0.7
 CPU_CACHE_BYTES = 2**30
@@ -21,8 +24,7 @@ def vllm_environment(device: str) -> dict[str, str]:
     if len(tempfile.gettempdir()) > LONGEST_SOCKET_FOLDER:
         shared["VLLM_RPC_BASE_PATH"] = "/tmp"
     if device == "cpu":
-        # Even an eager engine would compile its sampler, which takes longer than it ever saves.
-        return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+        return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     # Ray shows a worker one GPU, and these all-reduce kernels need to see the peers' too.
     return {**shared, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
@@ -68,6 +70,7 @@ def vllm_arguments(
             "skip_mm_profiling": not on_gpu,
             # The encoder's budget is this too, and must hold any picture that fits a prompt.
             "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], config.data.max_prompt_length),
+            **_largest_image(config, architecture),
         }
     if on_gpu:
         arguments |= {
@@ -75,14 +78,39 @@ def vllm_arguments(
             "gpu_memory_utilization": rollout.gpu_memory_utilization or GPU_SHARE,
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
+        if _needs_other_attention(architecture, rollout.engine_kwargs.vllm):
+            arguments["attention_backend"] = "FLASH_ATTN"
     else:
-        one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * _cached_numbers_per_token(architecture) * dtype.itemsize
+        one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
         rows = min(rollout.max_num_seqs, -(-config.data.train_batch_size * rollout.n // ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
-    return arguments | rollout.engine_kwargs.vllm
+    return _merged(arguments, rollout.engine_kwargs.vllm)
 
 
-def _cached_numbers_per_token(architecture: Any) -> int:
-    text = architecture.get_text_config()
-    return 2 * text.num_hidden_layers * head_size(text) * getattr(text, "num_key_value_heads", text.num_attention_heads)
+def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
+    """A user's mapping adds to ours, so that setting one of its keys does not undo the others."""
+    merged = ours | users
+    for name, value in users.items():
+        if isinstance(value, dict) and isinstance(ours.get(name), dict):
+            merged[name] = _merged(ours[name], value)
+    return merged
+
+
+def _largest_image(config: Config, architecture: Any) -> dict[str, Any]:
+    """vLLM would set memory aside for the largest image that the model accepts, and not that a prompt can hold."""
+    vision = architecture.vision_config
+    if not hasattr(vision, "spatial_merge_size"):  # Its images are cut into tiles of one size.
+        return {}
+    in_a_prompt = config.data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
+    most = min(config.data.max_pixels or in_a_prompt, in_a_prompt)
+    return {"mm_processor_kwargs": {"min_pixels": min(config.data.min_pixels or most, most), "max_pixels": most}}
+
+
+def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
+    """On a B200, vLLM's first choice is FlashInfer, which compiles or downloads kernels unless they are installed."""
+    has_chosen = users.get("attention_backend") or (users.get("attention_config") or {}).get("backend")
+    has_latent_attention = getattr(architecture.get_text_config(), "kv_lora_rank", None)
+    if has_chosen or has_latent_attention or importlib.util.find_spec("flashinfer_cubin"):
+        return False
+    return torch.cuda.get_device_capability()[0] == 10

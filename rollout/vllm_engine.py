@@ -1,37 +1,44 @@
 """vLLM inside the worker's own process."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
+from vllm.distributed import cleanup_dist_env_and_memory, get_tp_group
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.sampling_params import RequestOutputKind
 
+from config.errors import first_line
 from rollout import vllm_cpu
 from rollout.batch import Finish
 from rollout.engine import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.vllm_pictures import PictureInputs
 
-FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, None: Finish.PAUSED}
+FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}
+log = logging.getLogger("tandem")
 
 
 class VllmEngine:
     """Building one is a collective of all ranks. The ranks of a replica must then make the same calls."""
 
     uses_checkpoint_names = True
+    working_bytes = 0.0
 
     def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
         self.version: int | None = None
-        self._latest: dict[str, Any] = {}
-        """An abort gives no output, so the last one is kept."""
+        self._may_pause: set[int] = set()
         self._on_cpu = device.type == "cpu"
         precision = torch.get_float32_matmul_precision()
-        with torch.random.fork_rng(), vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext():
+        with (
+            torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
+            vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext(),
+            self._stance(),
+        ):
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
         _unlink_shared_memory()
@@ -50,22 +57,33 @@ class VllmEngine:
             ignore_eos=True,  # Or vLLM would add stop ids of its own.
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.CUMULATIVE if sampling.may_pause else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt = self._pictures.prompt(request) if request.pictures else {"prompt_token_ids": list(request.prompt_ids)}
         self._engine.add_request(_name(request.id), prompt, parameters)
+        if sampling.may_pause:
+            self._may_pause.add(request.id)
 
     def step(self) -> list[Completion]:
         if not self._engine.has_unfinished_requests():
             return []
-        outputs = self._engine.step()
-        self._latest |= {output.request_id: output for output in outputs}
-        return [_completion(self._latest.pop(output.request_id)) for output in outputs if output.finished]
+        with self._stance():
+            ended = list(map(_completion, self._engine.step()))
+        self._may_pause.difference_update(completion.id for completion in ended)
+        return ended
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        names = list(map(_name, ids))
-        paused = [_completion(self._latest.pop(name)) for name in names if name in self._latest]
-        self._engine.abort_request(names)
+        """An abort gives no output, so the tokens so far are read from vLLM's record of the request."""
+        wanted = self._may_pause.intersection(ids)
+        self._may_pause -= wanted
+        paused = [
+            _with_log_probs(
+                number, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs, Finish.PAUSED
+            )
+            for state in self._engine.output_processor.request_states.values()
+            if (number := int(state.external_req_id)) in wanted and state.detokenizer.output_token_ids
+        ]
+        self._engine.abort_request(list(map(_name, ids)))
         return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -85,6 +103,20 @@ class VllmEngine:
         if part == "kv_cache" and not awake:
             raise RuntimeError("vLLM is still asleep after both of its parts were woken.")
 
+    def close(self) -> None:
+        """For a process that may start another engine. vLLM can free only memory that is mapped, so it is woken."""
+        try:
+            if self._engine.is_sleeping():
+                self._engine.wake_up()
+            self._engine.engine_core.shutdown()
+        except Exception as error:  # The run's own result or error matters more.
+            log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
+        del self._engine
+
+    def _stance(self) -> AbstractContextManager[Any]:
+        """On a CPU, even an eager engine would compile its sampler, which takes longer than it ever saves."""
+        return torch.compiler.set_stance("force_eager") if self._on_cpu else nullcontext()
+
     @torch.no_grad()
     def _reload(self, worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The steps of vLLM's `reload_weights`, which only warns about a parameter that was left out."""
@@ -95,8 +127,16 @@ class VllmEngine:
             finalize_layerwise_reload(model, worker.vllm_config.model_config)
             if self._on_cpu:
                 vllm_cpu.repack(model)
+        # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.
+        for buffer in getattr(model, "deepstack_input_embeds", ()):
+            buffer.zero_()
         if loaded is not None and worker.vllm_config.model_config.quantization is None:
             require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
+
+
+def leave_process_groups() -> None:
+    """Also after a start that failed halfway."""
+    cleanup_dist_env_and_memory()
 
 
 def _unlink_shared_memory() -> None:
@@ -115,6 +155,9 @@ def _completion(output: Any) -> Completion:
     [sample] = output.outputs
     if sample.finish_reason not in FINISHES:
         raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
-    token_ids = list(sample.token_ids)
-    log_probs = [entry[token].logprob for token, entry in zip(token_ids, sample.logprobs, strict=True)]
-    return Completion(int(output.request_id), token_ids, log_probs, FINISHES[sample.finish_reason])
+    return _with_log_probs(int(output.request_id), sample.token_ids, sample.logprobs, FINISHES[sample.finish_reason])
+
+
+def _with_log_probs(request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish) -> Completion:
+    log_probs = [entry[token].logprob for token, entry in zip(token_ids, entries, strict=True)]
+    return Completion(request_id, list(token_ids), log_probs, finish)

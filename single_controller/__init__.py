@@ -1,4 +1,4 @@
-"""Start a group of workers on Ray and call them as one.
+"""Start a group of workers, on Ray or in this process, and call them as one.
 
 Tandem's packages have common names, and a user's `config.py` or `reward.py` in the working directory comes first
 on the import path. This is the first of them that a driver or a Ray worker imports, so it pins them all.

@@ -3,9 +3,10 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -17,11 +18,21 @@ from rich.file_proxy import FileProxy
 Bar = Callable[[float], None]
 """Takes the share of the work that is done."""
 _last_took_s: dict[str, float] = {}
+_are_hidden = threading.Event()
 
 
 def is_terminal() -> bool:
     """Both streams must be, or a pipe such as `| tee` would write into the bars."""
-    return sys.stdout.isatty() and sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    can_draw = os.environ.get("TERM") not in ("dumb", "unknown") and not _are_hidden.is_set()
+    return can_draw and sys.stdout.isatty() and sys.stderr.isatty()
+
+
+def hide_bars() -> None:
+    """Give the terminal back for the rest of the run."""
+    if is_terminal():
+        _display().stop()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    _are_hidden.set()
 
 
 def no_bar(share: float) -> None:
@@ -41,10 +52,13 @@ def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
     task = display.add_task(name, total=1, expected_s=_last_took_s.get(name, 0) * recurs)
     display.advance(task, share)  # The pace counts from here.
     display.start()
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = _above_the_bars("stdout"), _above_the_bars("stderr")
     try:
-        with redirect_stdout(_above_the_bars("stdout")), redirect_stderr(_above_the_bars("stderr")):
-            yield lambda done: display.update(task, completed=min(done, 1))
+        yield lambda done: display.update(task, completed=min(done, 1))
     finally:
+        if not _are_hidden.is_set():
+            sys.stdout, sys.stderr = streams
         _last_took_s[name] = time.monotonic() - start
         display.remove_task(task)
         if not display.tasks:

@@ -1,5 +1,6 @@
 """The `tandem` command, and how every entry point reports its end."""
 
+import bdb
 import importlib
 import io
 import logging
@@ -59,7 +60,7 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
     except RunError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(os.EX_TEMPFAIL if isinstance(error, TemporaryError) else 1)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, bdb.BdbQuit):
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     sys.exit(0)

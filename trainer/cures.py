@@ -1,11 +1,13 @@
 """Known cures for a worker's failure, by what its report says."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from config.errors import RunError, UserError
 from config.schema import ROLLOUT
-from single_controller.ray import WorkerError
+from single_controller.base.errors import WorkerError
 
 NOT_FULL = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
 CURES = {
@@ -26,13 +28,20 @@ CURES = {
     ),
     r"signal SIGBUS": "/dev/shm may be full. Start the container with --shm-size=16g.",
     r"signal SIGILL": "A library was built for a newer processor than this one.",
-    r"(?s)\A[^\n]* in (update_|compute_).*(out of|allocate) memory": (
-        "If smaller token budgets do not help, one sequence or the model itself is too large. "
-        "`python -m trainer.doctor --gpu-memory GIB` says what would fit."
+    r"Free memory on device": (
+        f"Another job may hold that GPU: see nvidia-smi. Otherwise lower {ROLLOUT}.gpu_memory_utilization."
     ),
-    r"(?s)\A[^\n]* in (start_engine|sync_weights|generate).*(out of memory|Free memory on device)": (
-        f"Lower {ROLLOUT}.gpu_memory_utilization, raise {ROLLOUT}.tensor_model_parallel_size, and see nvidia-smi for "
-        "other jobs."
+    r"No available memory for the cache blocks|KV cache is needed, which is larger than": (
+        f"vLLM's share of the GPU leaves too little for its cache. Remove or raise {ROLLOUT}.gpu_memory_utilization, "
+        f"raise {ROLLOUT}.tensor_model_parallel_size, or lower {ROLLOUT}.max_num_batched_tokens or the length limits."
+    ),
+    r"(?s)flashinfer.*(nvcc|[Nn]inja|cubin)": (
+        "vLLM chose a FlashInfer kernel that is not installed. Run `vllm download-kernels` where there is internet, "
+        f"or set +{ROLLOUT}.engine_kwargs.vllm.attention_backend=TRITON_ATTN."
+    ),
+    r"one instance per process": (
+        "vLLM did not give its memory back, so it cannot start twice in this process. Start the command again, or use "
+        "trainer.launcher=ray."
     ),
 }
 
@@ -42,6 +51,15 @@ def suggesting_cures() -> Iterator[None]:
     try:
         yield
     except WorkerError as error:
-        cures = [f"Cure: {cure}" for pattern, cure in CURES.items() if re.search(pattern, str(error))]
-        error.args = ("\n".join([str(error), *cures]),)
+        error.args = ("\n".join([str(error), *_cures_for(str(error))]),)
         raise
+    except (RunError, UserError):
+        raise
+    except Exception as error:  # A local worker's exception keeps its type and traceback.
+        for cure in _cures_for("".join(traceback.format_exception(error))):
+            error.add_note(cure)
+        raise
+
+
+def _cures_for(report: str) -> list[str]:
+    return [f"Cure: {cure}" for pattern, cure in CURES.items() if re.search(pattern, report)]

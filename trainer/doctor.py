@@ -65,7 +65,7 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     jobs = load_jobs(options, setting_problems)
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     from reward.pool import RewardPool
-    from single_controller.ray.failure import WAIT_KEY
+    from single_controller.base.errors import WAIT_KEY
     from trainer.checks.nodes import cluster_findings
     from trainer.checks.preflight import Preflight
     from trainer.loggers import why_wandb_is_offline
@@ -95,13 +95,14 @@ def fetch(config: Config) -> Iterator[str]:
 
 
 def memory_report(config: Config) -> Iterator[str]:
+    from trainer.memory.advice import report
     from trainer.memory.estimate import Hardware
-    from trainer.memory.plan import report
+    from trainer.memory.plan import Planner
     from trainer.memory.shape import shapes_of
 
     trainer = config.trainer
     devices, number = (trainer.n_gpus_per_node or 1) * trainer.nnodes, 4 if trainer.precision == "fp32" else 2
-    return report(config, shapes_of(config), Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), number))
+    return report(Planner(shapes_of(config), Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), number)), config)
 
 
 def rehearse(config: Config) -> Iterator[str]:

@@ -15,6 +15,7 @@ from config.show import help_text, shareable
 from trainer.bars import bar
 from trainer.checks.report import heed
 from trainer.checks.settings import remarks, setting_problems
+from trainer.debugger import stop_on_the_terminal
 
 log = logging.getLogger("tandem")
 
@@ -43,6 +44,7 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
         doctor = "python -m trainer.doctor --only config" + " --entry sft" * (entry == "sft")
         log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     heed(use_writable_caches())
+    stop_on_the_terminal()
     # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
     with bar("loading libraries"):
         from trainer.launch import launch

@@ -22,7 +22,7 @@ from trainer.checks.report import heed
 from trainer.data.prompts import PromptSet
 from trainer.dumps import Record, records, write_lines
 from trainer.job_paths import with_lasting_paths
-from trainer.memory.plan import LARGEST_SHARE, SHARE
+from trainer.memory.plan import SHARE
 from trainer.meter import Meter
 from trainer.metrics import as_numbers
 from trainer.models import trained_models
@@ -39,6 +39,7 @@ FORMAT = 1
 SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more often.
 SAMPLES_PER_WORKER = 4096
+ENGINE_SHARE = 0.85
 Outcome = tuple[bool, bool, bool]
 """Whether a sample was right, was cut at the length limit, and lacks a score."""
 
@@ -74,7 +75,7 @@ def _engine_alone(config: Config, out: Path) -> dict[str, Any]:
         "trainer.default_local_dir": str(out),
         f"{ACTOR}.self_distillation.teacher_path": None,
         f"{ROLLOUT}.free_cache_engine": False,
-        SHARE: config.value(SHARE) or LARGEST_SHARE,
+        SHARE: config.value(SHARE) or ENGINE_SHARE,
     }
 
 

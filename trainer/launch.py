@@ -8,8 +8,7 @@ from config.errors import TemporaryError, refuse
 from config.schema import Config
 from reward.pool import RewardPool
 from rollout.model_files import is_at_hand
-from single_controller.ray import WorkerError, connect
-from single_controller.ray.pool import MissingDevicesError
+from single_controller.base.errors import MissingDevicesError, WorkerError
 from trainer.agents import start_agents
 from trainer.checkpoint import Checkpoint, Progress
 from trainer.checks.nodes import cluster_findings
@@ -20,8 +19,11 @@ from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.history import History
 from trainer.job_paths import with_lasting_paths
+from trainer.launcher import connected
 from trainer.log_dispatch import Loggers
 from trainer.loop import Trainer
+from trainer.memory.out_of_memory import OutOfMemoryError
+from trainer.memory.workload import Workload
 from trainer.models import all_models, frozen_models, trained_models
 from trainer.partial import PartialSource
 from trainer.recovery import Recovery
@@ -101,7 +103,7 @@ class Job:
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
         self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
         warnings.write_to(self.folder, self.is_continued)
-        with connect(**self.config.ray_kwargs.ray_init), Loggers(self.config, self.folder, self.run_id) as loggers:
+        with connected(self.config), Loggers(self.config, self.folder, self.run_id) as loggers:
             self._work_and_recover(loggers)
         if not self.config.trainer.val_only:
             log.info("%s", "\n".join(summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))))
@@ -118,8 +120,8 @@ class Job:
                 newest = newest_checkpoint(self.folder.path, list(self.fingerprints))
                 is_own = newest and all(map(newest.holds_weights_of, self.fingerprints))
                 checkpoint = newest if is_own else self.start
-                if smaller := recovery.with_smaller_passes(error, self.config):
-                    self.config = smaller
+                if isinstance(error, OutOfMemoryError):
+                    self.config = recovery.with_less_memory(error, _progress_of(checkpoint).step)
                 else:
                     recovery.allow(error, self.finished_step, _progress_of(checkpoint).step)
             loggers.restarts = recovery.restarts
@@ -127,7 +129,8 @@ class Job:
 
     def _work(self, checkpoint: Checkpoint | None, loggers: Loggers) -> None:
         config, progress = self.config, _progress_of(checkpoint)
-        with start_workers(config, "critic" in self.fingerprints, self.folder.logs, self.worker_class) as workers:
+        with_critic, workload = "critic" in self.fingerprints, self._workload()
+        with start_workers(config, with_critic, self.folder.logs, self.worker_class, workload) as workers:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = {"trainer.n_gpus_per_node": workers.count // config.trainer.nnodes}
             self.config = workers.config.with_values(per_node)
@@ -169,6 +172,11 @@ class Job:
             return PartialSource(config, sampler, rows, order, progress.backlog), algorithm
         kind = RefilledSource if config.algorithm.filter_groups.enable else Source
         return kind(config, sampler, rows, order), algorithm
+
+    def _workload(self) -> Workload:
+        if self.config.trainer.val_only:
+            return Workload()
+        return Workload(self.inputs.training.mean_length, self._order().total_steps)
 
     def _order(self) -> PromptOrder:
         return PromptOrder(len(self.inputs.training), self.config.data, self.config.trainer)

@@ -20,6 +20,7 @@ from trainer.data.files import find_files
 from trainer.episode_files import KEY, SavedStep
 from trainer.log_dispatch import Loggers
 from trainer.loop import seed_plugins
+from trainer.memory.workload import Workload
 from trainer.meter import Meter
 from trainer.metrics import episode_metrics, speed_metrics
 from trainer.models import all_models, trained_models
@@ -46,11 +47,13 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
     if checkpoint := _checkpoint_before(first.step, first_file.resolve().parent.parent, config, list(models)):
         refuse(resume_problems(checkpoint, config, {role: fingerprint(one.folder()) for role, one in models.items()}))
     _announce(checkpoint, first.step)
+    # The steps are the saved run's, so that the replay compiles if the run did, and gives the same numbers.
+    workload = Workload(float(first.episodes.prompt_lengths.mean()), first.total_steps)
     with RunFolder(config) as folder:
         folder.rewind(None, run_id := uuid.uuid4().hex[:12])
         with (
             Loggers(config, folder, run_id) as loggers,
-            start_workers(config, "critic" in models, folder.logs, worker_class) as workers,
+            start_workers(config, "critic" in models, folder.logs, worker_class, workload) as workers,
         ):
             if checkpoint:
                 workers.load_checkpoint(checkpoint)

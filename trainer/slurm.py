@@ -21,9 +21,9 @@ import psutil
 from config.errors import RunError, TemporaryError, UserError
 from config.launch_line import Parser
 from config.load import load_jobs
+from config.paths import short_temp_folder
 from config.schema import Config
 from config.signals import STOP_SIGNALS
-from single_controller.ray.cluster import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.run_folder import RECORD
@@ -105,6 +105,11 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
         time.sleep(0.5)
     srun = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
     srun += [f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
+    # Under `sbatch --gpus`, the step would ask for the whole job's GPUs, though it has one node fewer.
+    if total := environment.pop("SLURM_GPUS", None):
+        kind, _, count = total.rpartition(":")
+        others_gpus = int(count) - int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        srun += [f"--gpus={kind}:{others_gpus}" if kind else f"--gpus={others_gpus}"]
     others = start("A node", nodes - 1, [*srun, *NODE, f"{host}:{port}"])
     environment["RAY_ADDRESS"] = f"{host}:{port}"
     log.info("Ray's head is on %s:%d, and %d more node(s) are joining.", host, port, nodes - 1)

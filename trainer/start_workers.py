@@ -7,19 +7,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from config.schema import Config
-from single_controller.ray import RayWorkerGroup, connect
-from single_controller.ray.pulse import Patience
+from single_controller.base.errors import Fault, WorkerError
+from single_controller.base.group import Patience, WorkerGroup
 from trainer.bars import bar
 from trainer.checks.inputs import engine_name
-from trainer.checks.nodes import device_findings, load_patience, node_findings, nodes_have_vllm, open_group
+from trainer.checks.nodes import device_findings, node_findings, nodes_have_vllm
 from trainer.checks.report import heed
 from trainer.cures import suggesting_cures
-from trainer.memory.estimate import Hardware
-from trainer.memory.plan import planned
+from trainer.launcher import connected, load_patience, open_group
+from trainer.memory.launch_plan import LaunchPlan
+from trainer.memory.out_of_memory import OutOfMemoryError
+from trainer.memory.workload import Workload
 from trainer.plugins import load_plugins
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
-from workers.device import GIB
 from workers.engine_worker import EngineWorker
 from workers.facts import ModelFacts
 
@@ -28,39 +29,40 @@ log = logging.getLogger("tandem")
 
 @contextmanager
 def start_workers(
-    config: Config, with_critic: bool, log_dir: Path, worker_class: type[EngineWorker]
+    config: Config, with_critic: bool, log_dir: Path, worker_class: type[EngineWorker], workload: Workload | None = None
 ) -> Iterator[Workers]:
     log.info("Starting the workers. Their logs are in %s", log_dir)
-    with ExitStack() as running:
-        # The shares are those of the time on a CPU. How long a stage takes is not known until it has ended.
-        with bar("start-up") as show:
-            running.enter_context(connect(**config.ray_kwargs.ray_init))
-            running.enter_context(suggesting_cures())
-            group = running.enter_context(open_group(config, worker_class, log_dir))
-            show(0.35)
-            heed(node_findings(config, group))
-            heed(device_findings(config, group), shown=("devices",))
-            group.watch.patience = load_patience(config)
-            if issubclass(worker_class, ColocatedWorker):
-                config = _with_planned_memory(config, group)
-            show(0.4)
-            _start_engine(config, group)
-            show(0.85)
-            facts = _load_models(group, with_critic)
-        group.watch.patience = Patience(config.trainer.stall_timeout_s, "trainer.stall_timeout_s")
-        yield Workers(config, group, facts)
+    plan = workers = None
+    try:
+        with ExitStack() as running:
+            # The shares are those of the time on a CPU. How long a stage takes is not known until it has ended.
+            with bar("start-up") as show:
+                running.enter_context(connected(config))
+                running.enter_context(suggesting_cures())
+                group = running.enter_context(open_group(config, worker_class, log_dir))
+                show(0.35)
+                heed(node_findings(config, group))
+                heed(device_findings(config, group), shown=("devices",))
+                group.set_patience(load_patience(config.trainer))
+                if issubclass(worker_class, ColocatedWorker):
+                    plan = LaunchPlan(config, workload or Workload(), group)
+                show(0.4)
+                _start_engine(config, group)
+                show(0.85)
+                if plan:
+                    plan.revise()
+                facts = _load_models(group, with_critic)
+            group.set_patience(Patience(config.trainer.stall_timeout_s, "trainer.stall_timeout_s"))
+            if plan:
+                workers = Workers(plan.config, group, facts, plan.largest_cpu_budget)
+            yield workers or Workers(config, group, facts)
+    except WorkerError as error:
+        if error.fault is not Fault.MEMORY:
+            raise
+        raise OutOfMemoryError(error, plan.config if plan else config, workers and workers.last_sizes) from None
 
 
-def _with_planned_memory(config: Config, group: RayWorkerGroup) -> Config:
-    if config.trainer.device == "cuda" or config.trainer.gpu_memory_gb:
-        memory, number = group.capacity()[0]
-        wanted = GIB * (config.trainer.gpu_memory_gb or 0)
-        config = planned(config, Hardware(group.world_size, wanted or memory, number))
-        group.configure(config)
-    return config
-
-
-def _start_engine(config: Config, group: RayWorkerGroup) -> None:
+def _start_engine(config: Config, group: WorkerGroup) -> None:
     engine = engine_name(config, nodes_have_vllm(group)) if config.needs_engine else None
     if config.trainer.plugins:
         group.load_plugins(functools.partial(load_plugins, config.trainer.plugins))
@@ -69,7 +71,7 @@ def _start_engine(config: Config, group: RayWorkerGroup) -> None:
     group.start_engine(engine)
 
 
-def _load_models(group: RayWorkerGroup, with_critic: bool) -> dict[str, ModelFacts]:
+def _load_models(group: WorkerGroup, with_critic: bool) -> dict[str, ModelFacts]:
     facts: dict[str, ModelFacts] = group.load_models(with_critic)[0]
     for role, model in facts.items():
         if model.unpackable_because:

@@ -17,10 +17,18 @@ from rollout.batch import Array, Batch
 from rollout.engine import Sampling
 from rollout.episodes import Episode, request_seed
 from rollout.loop import Terms
-from single_controller.ray import RayWorkerGroup
+from single_controller.base.group import WorkerGroup
 from trainer.bars import bar, is_terminal
 from trainer.checkpoint import Checkpoint
-from trainer.dispatch import UPDATE_KEYS, Dispatcher, balance_metrics, epoch_order, token_metrics
+from trainer.dispatch import (
+    TOKEN_BUDGET,
+    UPDATE_KEYS,
+    Dispatcher,
+    MicroBatchSizes,
+    balance_metrics,
+    epoch_order,
+    token_metrics,
+)
 from trainer.metrics import representatives
 from trainer.stop_signals import StopSignals
 from workers.facts import ModelFacts
@@ -34,13 +42,23 @@ ACTOR_METRICS = dict.fromkeys(("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_c
 
 
 class Workers:
-    def __init__(self, config: Config, group: RayWorkerGroup, facts: dict[str, ModelFacts]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        group: WorkerGroup,
+        facts: dict[str, ModelFacts],
+        largest_cpu_budget: int = TOKEN_BUDGET["cpu"],
+    ) -> None:
         self.config = config
         self.group = group
         self.facts = facts
         self.count = group.world_size
         self.stop = StopSignals()
-        self._dispatcher = Dispatcher(config, facts, self.count)
+        self._dispatcher = Dispatcher(config, facts, self.count, largest_cpu_budget)
+
+    @property
+    def last_sizes(self) -> MicroBatchSizes | None:
+        return self._dispatcher.last_sizes
 
     def obey(self, stop: StopSignals) -> None:
         """From now on, a signal breaks generation and scoring off."""

@@ -24,6 +24,8 @@ log = logging.getLogger("tandem")
 PACKED_ATTENTION = "tandem_packed"
 VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 """It does not in torch 2.11, on which `benchmarks.gpu_check` may run."""
+# As a share of the norm. Rounding to bf16 explains about 1%.
+PROBE_TOLERANCE = 0.05
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float | None, int | None], Tensor]
 """Query, gathered key and value as [tokens, heads, size]; the scale; the window. Causal from the bottom right."""
 
@@ -106,23 +108,29 @@ def first_working(kernels: list[Kernel], device: torch.device, dtype: torch.dtyp
     for kernel in kernels:
         try:
             for window in (None, 3):
-                trials = [_trial(which, device, dtype, head_size, window) for which in (kernel, sdpa_kernel)]
-                torch.testing.assert_close(*trials, atol=0.05, rtol=0.05)
+                found = _trial(kernel, device, dtype, head_size, window)
+                expected = _trial(sdpa_kernel, torch.device("cpu"), torch.float32, head_size, window)
+                for name, tensor in expected.items():
+                    if not (error := float((found[name] - tensor).norm() / tensor.norm())) < PROBE_TOLERANCE:
+                        raise ValueError(f"its {name} is {error:.0%} wrong")
             return kernel
-        except Exception as error:  # A broken wheel, an old GPU and an odd head size each raise something else.
-            log.warning("%s is not used, as it failed its probe: %s", kernel.__name__, first_line(error))
+        except Exception as failure:  # A broken wheel, an old GPU and an odd head size each raise something else.
+            log.warning("%s is not used, as it failed its probe: %s", kernel.__name__, first_line(failure))
     return sdpa_kernel
 
 
 def _trial(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, window: int | None
-) -> list[Tensor]:
+) -> dict[str, Tensor]:
     segments = Segments([5, 4], [np.arange(5), np.arange(9)], device)
     random = torch.Generator().manual_seed(0)
     shapes = [(9, 4, head_size), (14, 2, head_size), (14, 2, head_size)]
     query, key, value = (torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes)
     output = kernel(query, key, value, segments, None, window)
-    return [output, *torch.autograd.grad(output.mean(-1).sum(), [query, key, value])]
+    upstream = torch.randn(output.shape, generator=random).to(device, dtype)
+    results = output.detach(), *torch.autograd.grad(output, [query, key, value], upstream)
+    names = "output", "gradient of the queries", "gradient of the keys", "gradient of the values"
+    return {name: result.to("cpu", torch.float32) for name, result in zip(names, results, strict=True)}
 
 
 def packed_attention(

@@ -17,9 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from config.errors import UserError
 from config.machine import usable_memory
 from single_controller.base.gpus import GpuFacts, obstacles
+from workers.compilation import Compiler
 from workers.rate import matmul_rate
 
 GIB = 2**30
+EXPANDABLE_SEGMENTS = "expandable_segments:True"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Device:
     def flops(self) -> float:
         return matmul_rate(self.torch_device, self.dtype)
 
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler()
+
     def free_bytes(self) -> float:
         """What the engine could take. Nothing takes turns in host memory, so there it is without limit."""
         if not self.is_gpu:
@@ -94,7 +100,24 @@ def has_native_bf16(kind: str) -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def tune_process(kind: str) -> None:
+    """Call it before the device is first used."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdigit() and int(threads) != torch.get_num_threads():  # torch was imported before that was set.
+        torch.set_num_threads(int(threads))
+    if kind != "cuda":
+        return
+    # cuDNN builds a plan for each new length of the keys, which is every step of decoding.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Micro-batches differ in length, which fragments fixed segments by several GiB. vLLM reads the variable.
+    if not any(name in os.environ for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = EXPANDABLE_SEGMENTS
+        torch._C._accelerator_setAllocatorSettings(EXPANDABLE_SEGMENTS)
+
+
 def require_device(kind: str) -> None:
     if kind == "cuda" and not torch.cuda.is_available():
         causes = " ".join(obstacles(GpuFacts.here(os.environ), wanted=1)) or "Check nvidia-smi there."
-        raise UserError(f"Ray granted a GPU on {socket.gethostname()}, but torch cannot use it. {causes}")
+        raise UserError(
+            f"torch cannot use a GPU on {socket.gethostname()}. {causes} To train without one, set trainer.device=cpu."
+        )

@@ -1,5 +1,7 @@
 """A worker that only joins its group and tests its device. The doctor needs no more, and it imports little."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,13 +9,21 @@ from torch.nn.functional import scaled_dot_product_attention
 from config.findings import Finding
 from config.schema import Config
 from single_controller.base import Dispatch, Worker, register
-from workers.device import GIB, Device, require_device
+from workers.device import GIB, Device, require_device, tune_process
 
 # On a GPU, enough to take the transports that real shards take. On a CPU, few enough for gloo to copy them without
 # OpenMP: with a second pool of threads, libgomp stops spinning between operations, and generation takes twice as long.
 PROBE_NUMBERS = {"cuda": 2**18, "cpu": 2**10}
 # Of a GPU's memory. The CUDA context and NCCL's buffers take far less.
 HELD_BY_OTHERS = 0.25
+
+
+class DeviceMemory(NamedTuple):
+    """A device's memory in bytes, and how many bytes a number takes in computation."""
+
+    total: float
+    free: float
+    itemsize: int
 
 
 class DeviceWorker(Worker):
@@ -25,14 +35,15 @@ class DeviceWorker(Worker):
         """Returns the precision of computation."""
         trainer = self.config.trainer
         require_device(trainer.device)
+        tune_process(trainer.device)
         self.init_process_group(trainer.device, self.config.actor_rollout_ref.nccl_timeout)
         self.device = Device.of_this_rank(trainer.device, trainer.precision, self.config.actor_rollout_ref.nccl_timeout)
         return str(self.device.dtype).removeprefix("torch.")
 
     @register(Dispatch.ONE_TO_ALL)
-    def capacity(self) -> tuple[float, int]:
-        """The device's memory in bytes, and the bytes of a number in computation."""
-        return self.device.capacity, self.device.dtype.itemsize
+    def measure_memory(self) -> DeviceMemory:
+        device = self.device
+        return DeviceMemory(device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize)
 
     @register(Dispatch.ONE_TO_ALL)
     def configure(self, config: Config) -> None:

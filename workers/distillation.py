@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from config.schema import DistillationConfig
+from workers.compilation import Compiler
 from workers.head import SIZES, LogitTransform, token_log_probs
 from workers.packing import Packed
 
@@ -64,7 +65,14 @@ class Lesson:
         self._shares = shares
         self._config = config
 
-    def compare(self, hidden: Tensor, head: nn.Linear, packed: Packed, transform: LogitTransform) -> tuple[Tensor, ...]:
+    def compare(
+        self,
+        hidden: Tensor,
+        head: nn.Linear,
+        packed: Packed,
+        transform: LogitTransform,
+        compiler: Compiler | None = None,
+    ) -> tuple[Tensor, ...]:
         """The student's log-prob, entropy and loss for each trained token."""
         config, width = self._config, len(head.weight)
         size = max(1, SIZES[hidden.device.type].chunk // COPIES // width)
@@ -80,11 +88,11 @@ class Lesson:
             return picked, entropy, divergence(student, lesson._log_probs(rows, width), config.alpha)
 
         if config.full_logit_distillation and not config.distillation_topk:
-            parts = zip(hidden[packed.predictor_of].split(size), chunks, strict=True)
+            parts = zip(hidden.split(size), chunks, strict=True)
             columns = [checkpoint(whole_vocabulary, own, rows, use_reentrant=False) for own, rows in parts]
             return tuple(map(torch.cat, zip(*columns, strict=True)))
         top_k = min(config.distillation_topk or 0, width) * config.full_logit_distillation
-        log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, packed.predictor_of, transform, top_k)
+        log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, transform, top_k, compiler)
         if top:
             return log_probs, entropy, top_k_divergence(top[0], teacher_at(top[1]), config)
         return log_probs, entropy, sampled_token_loss(log_probs, teacher_at(packed.targets[:, None])[:, 0])

@@ -1,23 +1,26 @@
 """A worker that generates. By itself it holds no model but the engine's, with the weights of the model's files."""
 
+import gc
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
+import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 
 from config.schema import MODEL, Config
 from rollout.agents import Agents
 from rollout.batch import Batch, objects
-from rollout.builtin_engine import BuiltinEngine
+from rollout.builtin_engine import BuiltinEngine, Limits
 from rollout.engine import Engine, Sampling
 from rollout.episodes import Episode, SingleTurns
 from rollout.loop import Dealer, Orders, Replica, Terms, run_episodes
 from rollout.model_files import model_folder
 from rollout.skeleton import build_skeleton, read_architecture
 from rollout.tokenizer import Tokenizer
-from rollout.vllm_arguments import vllm_arguments
+from rollout.vllm_arguments import GPU_SHARE, vllm_arguments
 from single_controller.base import Dispatch, register
 from workers.adapter import Adapter
 from workers.device_worker import DeviceWorker
@@ -25,6 +28,8 @@ from workers.facts import ModelFacts
 from workers.loading import file_weights
 
 log = logging.getLogger("tandem")
+# Of a CPU worker's memory. The models stay in it while the engine runs.
+CPU_SHARE = 0.25
 
 
 class Notices(logging.Handler):
@@ -33,7 +38,6 @@ class Notices(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lines: list[str] = []
-        log.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.append(record.getMessage())
@@ -46,6 +50,9 @@ class EngineWorker(DeviceWorker):
         super().__init__(config)
         self._agents: Agents | None = None
         self._notices = Notices()
+        self._cleanup = ExitStack()
+        if config.trainer.launcher == "ray":  # In the driver's process, a warning shows at once.
+            log.addHandler(self._notices)
         transformers.logging.disable_progress_bar()
 
     @register(Dispatch.ONE_TO_ALL)
@@ -69,11 +76,29 @@ class EngineWorker(DeviceWorker):
         architecture = read_architecture(self.folder, config.model)
         if name == "hf":
             skeleton = build_skeleton(architecture, device.dtype, config.model.trust_remote_code)
-            return BuiltinEngine(skeleton, device.torch_device, config.rollout.max_num_seqs)
-        from rollout.vllm_engine import VllmEngine
+            limits = Limits(config.rollout.max_num_seqs, config.rollout.max_num_batched_tokens, self._budget(skeleton))
+            return BuiltinEngine(skeleton, device.torch_device, limits)
+        from rollout.vllm_engine import VllmEngine, leave_process_groups
 
         arguments = vllm_arguments(config, self.folder, architecture, device.dtype, self.rank, self.world_size)
-        return VllmEngine(arguments, device.torch_device)
+        self._cleanup.callback(leave_process_groups)
+        engine = VllmEngine(arguments, device.torch_device)
+        self._cleanup.callback(engine.close)
+        return engine
+
+    def close(self) -> None:
+        """The models go first, since vLLM needs their room to shut down."""
+        with self._cleanup:
+            vars(self).clear()
+            gc.collect()
+        super().close()
+
+    def _budget(self, skeleton: nn.Module) -> float:
+        """The bytes that the built-in engine may use beside its weights."""
+        if not self.device.is_gpu:
+            return CPU_SHARE * self.device.capacity
+        share = self.config.rollout.gpu_memory_utilization or GPU_SHARE
+        return share * self.device.capacity - sum(parameter.nbytes for parameter in skeleton.parameters())
 
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
@@ -120,7 +145,13 @@ class EngineWorker(DeviceWorker):
         return self.store.add(f"rollout/{self._rollouts}/{name}", int(amount))
 
     def _share(self, orders: Orders) -> Orders:
+        """Most steps add no request, and then one integer says so."""
+        if self._replica is None:
+            return orders
+        count = torch.tensor(-1 if orders is None else len(orders))
+        dist.broadcast(count, group=self._replica, group_src=0)
+        if count <= 0:
+            return None if count < 0 else []
         box = [orders]
-        if self._replica is not None:
-            dist.broadcast_object_list(box, group=self._replica, group_src=0)
+        dist.broadcast_object_list(box, group=self._replica, group_src=0)
         return box[0]

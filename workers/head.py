@@ -1,14 +1,13 @@
 """Log-probs and entropy from hidden states, a chunk at a time, in memory that does not grow with the tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollout.batch import Array
+from workers.compilation import Compiler
 
 
 @dataclass(frozen=True)
@@ -18,12 +17,12 @@ class HeadSizes:
     chunk: int
     """One matrix product, in the precision of computation."""
     piece: int
-    """The part of a chunk that is in fp32 at one time. On a CPU it fits the cache."""
+    """The part of a chunk that eager execution holds in fp32 at one time. On a CPU it fits the cache."""
     kept: int
     """Kept for the backward pass, which computes the chunks beyond these again."""
 
 
-SIZES = {"cuda": HeadSizes(2**28, 2**27, 2**29), "cpu": HeadSizes(2**26, 2**18, 2**27)}
+SIZES = {"cuda": HeadSizes(2**28, 2**26, 2**29), "cpu": HeadSizes(2**26, 2**18, 2**27)}
 
 
 @dataclass(frozen=True)
@@ -55,40 +54,19 @@ class LogitTransform:
 
 
 def token_log_probs(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, predictor_of: Array, transform: LogitTransform, top_k: int = 0
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    top_k: int = 0,
+    compiler: Compiler | None = None,
 ) -> tuple[Tensor, ...]:
-    """Each target's log-prob and the entropy there. Row `predictor_of[i]` of `hidden` predicts target i.
+    """Each target's log-prob and the entropy there. `hidden` has a row for each target.
 
     With `top_k`, also the log-probs and ids of that many of the likeliest tokens there.
     """
-    order = np.argsort(predictor_of, kind="stable")
-    layout = _Layout(hidden, len(head.weight), predictor_of[order], keeps=torch.is_grad_enabled())
-    log_probs, *per_row = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[order], layout, transform, top_k)
-    return log_probs[order.argsort()], *(column[predictor_of] for column in per_row[: 3 if top_k else 1])
-
-
-class _Layout:
-    """Cuts the rows of the hidden states into chunks and pieces. The targets are in the order of their rows."""
-
-    def __init__(self, hidden: Tensor, vocabulary: int, predictor_of: Array, keeps: bool) -> None:
-        sizes = SIZES[hidden.device.type]
-        # Even without a row there is a chunk, so that the weight gets a gradient.
-        self.chunks = _slices(slice(0, len(hidden)), sizes.chunk // vocabulary) or [slice(0, 0)]
-        self.kept_rows = sizes.kept // vocabulary if keeps else 0
-        self._piece_rows = sizes.piece // vocabulary
-        self._first_target = np.searchsorted(predictor_of, np.arange(len(hidden) + 1)).tolist()
-        self._row_of = torch.as_tensor(predictor_of, device=hidden.device)
-
-    def pieces(self, chunk: slice, raw: Tensor) -> Iterator[tuple[Tensor, slice, slice, Tensor]]:
-        """A view of the chunk's logits, its rows, the targets that they predict, and each target's row in the view."""
-        for rows in _slices(chunk, self._piece_rows):
-            own = slice(self._first_target[rows.start], self._first_target[rows.stop])
-            yield raw[rows.start - chunk.start : rows.stop - chunk.start], rows, own, self._row_of[own] - rows.start
-
-
-def _slices(whole: slice, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
+    kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
+    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -99,60 +77,114 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        layout: _Layout,
         transform: LogitTransform,
         top_k: int,
+        kept_logits: int,
+        compiler: Compiler | None,
     ) -> tuple[Tensor, ...]:
-        picked = hidden.new_empty(len(targets), dtype=torch.float32)
-        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
-        top, top_ids = entropy.new_empty(len(hidden), top_k), targets.new_empty(len(hidden), top_k)
-        ctx.kept, ctx.layout, ctx.transform = {}, layout, transform
-        for chunk in layout.chunks:
+        ctx.chunks = _slices(len(hidden), SIZES[hidden.device.type].chunk // len(weight))
+        ctx.kept, ctx.transform, ctx.compiler = {}, transform, compiler
+        parts = []
+        for chunk in ctx.chunks:
             raw = nn.functional.linear(hidden[chunk], weight, bias)
-            for piece, rows, own, row_of in layout.pieces(chunk, raw):
-                logits, _ = transform.apply(piece)
-                log_probs = logits.log_softmax(-1)
-                picked[own] = log_probs[row_of, targets[own]]
-                if top_k:
-                    top[rows], top_ids[rows] = log_probs.topk(top_k, sorted=False)
-                entropy[rows] = -torch.exp(log_probs, out=logits).mul_(log_probs).sum(-1)
-            if chunk.stop <= layout.kept_rows:
+            parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, targets[chunk], transform, top_k))
+            if chunk.stop * len(weight) <= kept_logits:
                 ctx.kept[chunk.start] = raw
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy, top_ids)
+        picked, entropy, *top = map(torch.cat, zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, *top[1:])
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(top_ids)
-        return picked, entropy, top, top_ids
+        ctx.mark_non_differentiable(*top[1:])
+        return picked, entropy, *top
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy, top_ids = ctx.saved_tensors
-        by_picked, by_entropy, by_top, _ = grads
-        by_picked = entropy.new_zeros(len(targets)) if by_picked is None else by_picked
+        hidden, weight, bias, targets, entropy, *top_ids = ctx.saved_tensors
+        by_picked = torch.zeros_like(entropy) if grads[0] is None else grads[0]
+        top = (top_ids[0], grads[2]) if top_ids else (None, None)
+        columns = [targets, by_picked, entropy.detach(), grads[1], *top]
         by_hidden = torch.empty_like(hidden)
         by_weight = by_bias = None
-        for chunk in ctx.layout.chunks:
+        for chunk in ctx.chunks:
             if (raw := ctx.kept.pop(chunk.start, None)) is None:
                 raw = nn.functional.linear(hidden[chunk], weight, bias)
-            for piece, rows, own, row_of in ctx.layout.pieces(chunk, raw):
-                logits, slope = ctx.transform.apply(piece)
-                # By the logits, a log-prob changes as one-hot - p, and the entropy as -p (log p + entropy).
-                pull = -entropy.new_zeros(len(logits)).index_add_(0, row_of, by_picked[own])[:, None]
-                if by_top is not None:
-                    pull = pull - by_top[rows].sum(-1, keepdim=True)
-                if by_entropy is not None:
-                    pull = pull - by_entropy[rows, None] * (logits.log_softmax(-1) + entropy[rows, None])
-                by_logits = logits.softmax(-1).mul_(pull)
-                by_logits.index_put_((row_of, targets[own]), by_picked[own], accumulate=True)
-                if by_top is not None:
-                    by_logits.scatter_add_(1, top_ids[rows], by_top[rows])
-                piece.copy_(by_logits if isinstance(slope, float) and slope == 1 else by_logits.mul_(slope))
-            # `raw` now holds its own gradient.
+            raw = _run(ctx.compiler, _gradient, _gradient_in_pieces, raw, ctx.transform, *_rows_of(columns, chunk))
             by_hidden[chunk] = raw @ weight
             if ctx.needs_input_grad[1]:
                 by_weight = _add(by_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 by_bias = _add(by_bias, raw.sum(0, dtype=torch.float32))
-        return by_hidden, by_weight, by_bias, None, None, None, None
+        return by_hidden, by_weight, by_bias, None, None, None, None, None
+
+
+def _statistics(raw: Tensor, targets: Tensor, transform: LogitTransform, top_k: int) -> tuple[Tensor, ...]:
+    log_probs = transform.apply(raw)[0].log_softmax(-1)
+    picked = log_probs.gather(-1, targets[:, None])[:, 0]
+    entropy = -log_probs.exp().mul_(log_probs).sum(-1)
+    return (picked, entropy, *log_probs.topk(top_k)) if top_k else (picked, entropy)
+
+
+def _gradient(
+    raw: Tensor,
+    transform: LogitTransform,
+    targets: Tensor,
+    by_picked: Tensor,
+    entropy: Tensor,
+    by_entropy: Tensor | None,
+    top_ids: Tensor | None,
+    by_top: Tensor | None,
+) -> Tensor:
+    """By the logits, a log-prob changes as one-hot - p, and the entropy as -p (log p + entropy)."""
+    logits, slope = transform.apply(raw)
+    factor = -by_picked[:, None]
+    if by_top is not None:
+        factor = factor - by_top.sum(-1, keepdim=True)
+    if by_entropy is not None:
+        factor = factor - by_entropy[:, None] * (logits.log_softmax(-1) + entropy[:, None])
+    by_logits = logits.softmax(-1).mul_(factor)
+    if torch.compiler.is_compiling():  # A comparison fuses with the softmax, where a scatter would store it in fp32.
+        is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+        by_logits += by_picked[:, None].where(is_target, 0)
+    else:
+        by_logits.scatter_add_(1, targets[:, None], by_picked[:, None])
+    if top_ids is not None and by_top is not None:
+        by_logits.scatter_add_(1, top_ids, by_top)
+    return (by_logits if isinstance(slope, float) and slope == 1 else by_logits.mul_(slope)).to(raw.dtype)
+
+
+def _statistics_in_pieces(raw: Tensor, targets: Tensor, transform: LogitTransform, top_k: int) -> tuple[Tensor, ...]:
+    parts = [_statistics(raw[rows], targets[rows], transform, top_k) for rows in _pieces(raw)]
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _gradient_in_pieces(raw: Tensor, transform: LogitTransform, *columns: Tensor | None) -> Tensor:
+    """Overwrites the logits with their gradient."""
+    for rows in _pieces(raw):
+        raw[rows] = _gradient(raw[rows], transform, *_rows_of(columns, rows))
+    return raw
+
+
+def _run(
+    compiler: Compiler | None, function: Callable[..., Any], eager: Callable[..., Any], raw: Tensor, *others: Any
+) -> Any:
+    if not compiler:
+        return eager(raw, *others)
+    # A slice's offset and the strides of an upstream gradient would each make a variant of their own.
+    copies = [one.clone(memory_format=torch.contiguous_format) if isinstance(one, Tensor) else one for one in others]
+    return compiler.run(function, eager, len(raw), raw, *copies)
+
+
+def _rows_of(columns: Sequence[Tensor | None], rows: slice) -> list[Any]:
+    return [None if column is None else column[rows] for column in columns]
+
+
+def _pieces(raw: Tensor) -> list[slice]:
+    return _slices(len(raw), SIZES[raw.device.type].piece // raw.shape[1])
+
+
+def _slices(rows: int, size: int) -> list[slice]:
+    """Even without a row there is one, so that the weight gets a gradient."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
 
 
 def _add(total: Tensor | None, term: Tensor) -> Tensor:

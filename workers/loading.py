@@ -62,7 +62,8 @@ def load_sharded(
     if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
         network.score.float().requires_grad_()
     root = fully_shard(model, **options)
-    root.set_reduce_scatter_unused_params(True)
+    if options["mesh"].size() > 1:  # Every rank must reduce the same parameters, whichever of them it has used.
+        root.set_reduce_scatter_unused_params(True)
     return root
 
 

@@ -46,11 +46,11 @@ class MemoryKeeper:
         free_while_awake = device.free_bytes()
         self._sleep()
         freed = device.free_bytes() - free_while_awake
-        self._engine_bytes = freed if freed > 0 else 0
+        self._engine_bytes = (freed if freed > 0 else 0) + (engine.working_bytes if engine else 0)
 
     def admit(self, content: Movable, key: str, offload: bool | None) -> Tenant:
         """The last to be admitted is the first to make room."""
-        self._tenants.append(tenant := Tenant(content, key, offload))
+        self._tenants.append(tenant := Tenant(content, key, offload if self._device.is_gpu else False))
         self._release(tenant)
         return tenant
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from rollout.vision import run_backbone
 from workers.attention import PACKED_ATTENTION, Kernel
+from workers.compilation import Compiler
 from workers.head import LogitTransform, token_log_probs
 from workers.packing import Packed
 from workers.ulysses import joined
@@ -18,6 +19,7 @@ class TokenModel(nn.Module):
         super().__init__()
         self.network = network
         self.kernel: Kernel | None = None
+        self.compiler: Compiler | None = None
         self._own_attention = network.config._attn_implementation
 
     def use_kernel(self, kernel: Kernel | None) -> None:
@@ -27,13 +29,17 @@ class TokenModel(nn.Module):
             PACKED_ATTENTION if kernel else self._own_attention
         )
 
+    def use_compiler(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        compiler.attach(self.network)
+        self.register_forward_pre_hook(lambda _, args: compiler.begin_micro_batch(args[0].input_ids.shape[1]))
+
     def forward(self, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
         """Columns with one fp32 value per response token, in row order."""
-        hidden = run_backbone(self.network, packed.pictures, **self.inputs(packed)).last_hidden_state[
-            0, packed.predictors
-        ]
+        output = run_backbone(self.network, packed.pictures, **self.inputs(packed))
+        hidden = packed.at_predictors(output.last_hidden_state.squeeze(0))
         if options.get("hidden_states"):
-            return (joined(hidden[packed.predictor_of], packed),)
+            return (joined(hidden, packed),)
         return tuple(packed.unpack(joined(column, packed)) for column in self.head(hidden, packed, **options))
 
     def inputs(self, packed: Packed) -> dict[str, Any]:
@@ -57,13 +63,13 @@ class PolicyModel(TokenModel):
 
     def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
         if options.get("own_head"):  # For the start-up probe to compare with.
-            logits = self.network(**self.inputs(packed)).logits[0, packed.predictors[packed.predictor_of]]
+            logits = packed.at_predictors(self.network(**self.inputs(packed)).logits[0])
             log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
             return (log_probs.gather(-1, packed.targets[:, None])[:, 0],)
         head = self.network.get_output_embeddings()
         if lesson := options.get("lesson"):
-            return lesson.compare(hidden, head, packed, self.transform)
-        return token_log_probs(hidden, head, packed.targets, packed.predictor_of, self.transform)
+            return lesson.compare(hidden, head, packed, self.transform, self.compiler)
+        return token_log_probs(hidden, head, packed.targets, self.transform, compiler=self.compiler)
 
 
 class ValueModel(TokenModel):
@@ -72,7 +78,7 @@ class ValueModel(TokenModel):
     def head(self, hidden: Tensor, packed: Packed, **options: Any) -> tuple[Tensor, ...]:
         score = self.network.score
         values = hidden.float() @ score.weight[0].float() + (0 if score.bias is None else score.bias.float())
-        return (values[packed.predictor_of],)
+        return (values,)
 
 
 class RewardModel(ValueModel):

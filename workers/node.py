@@ -44,13 +44,14 @@ class NodeReport:
     findings: list[Finding]
 
 
-def prepare_node(device: str, may_use_vllm: bool, ranks: int, marker: Path, timeout_s: float) -> NodeReport:
+def prepare_node(device: str, may_use_vllm: bool, marker: Path, timeout_s: float) -> NodeReport:
     """`marker` is a file that the driver has just made in the run folder."""
     findings = [*use_writable_caches(), check_flash_attn(timeout_s)]
     has_vllm = has_vllm_for(device)
     if device == "cuda" and may_use_vllm and has_vllm:
         findings.append(check_compiler(timeout_s))
-    if device == "cuda" and ranks > 1 and (size := shutil.disk_usage("/dev/shm").total) < SMALL_SHARED_MEMORY:
+    has_peers = int(os.environ["WORLD_SIZE"]) > 1
+    if device == "cuda" and has_peers and (size := shutil.disk_usage("/dev/shm").total) < SMALL_SHARED_MEMORY:
         text = f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with --shm-size=16g."
         findings.append(Finding("shared memory", "warn", text))
     deadline = time.monotonic() + MARKER_SHARE * timeout_s

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
 from rollout.batch import Array, Batch
+from rollout.transfer import to_device
 from workers.correction import importance_weights
 from workers.kl import kl_estimate
 from workers.policy_losses import PolicyInputs, chosen_loss
@@ -84,7 +85,7 @@ def critic_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, 
 
 
 def _like(model_output: Tensor, column: Array) -> Tensor:
-    return torch.tensor(column, dtype=model_output.dtype, device=model_output.device)
+    return to_device(column, model_output.device, model_output.dtype)
 
 
 def _token_sums(metrics: dict[str, Tensor], rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
+from workers.offload import HostBuffers
 
 REMAINDER = "kahan_comp"
 
@@ -31,6 +32,7 @@ class Optimizer:
         self._stays_in_host_memory = stays_in_host_memory
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._max_norm = max_norm
+        self._host = HostBuffers()
         self._compensates = self._parameters[0].dtype == torch.bfloat16
         options: dict[str, Any] = {
             "betas": (config.betas[0], config.betas[1]),
@@ -77,5 +79,16 @@ class Optimizer:
         )
 
     def move_to(self, device: torch.device) -> None:
-        for state in () if self._stays_in_host_memory else self.adamw.state.values():
-            state.update({name: value.to(device) for name, value in state.items()})
+        """The step counters are not shards, and stay where they are."""
+        if self._stays_in_host_memory:
+            return
+        shards: dict[Any, Any] = {
+            (index, name): value
+            for index, parameter in enumerate(self._parameters)
+            for name, value in self.adamw.state.get(parameter, {}).items()
+            if isinstance(value, DTensor)
+        }
+        if device.type == "cpu":
+            shards = self._host.store(shards)
+        for (index, name), shard in shards.items():
+            self.adamw.state[self._parameters[index]][name] = shard.to(device, non_blocking=True)

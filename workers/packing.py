@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.batch import Array, Batch, Picture
+from rollout.transfer import to_device
 from rollout.vision import positions
 
 NOWHERE = np.arange(0)
@@ -22,9 +23,9 @@ class Segments:
         """The ranks that share the line, if several do."""
         self.query_lengths = query_lengths
         self.key_lengths = [len(own) for own in keys]
-        self.key_index = torch.from_numpy(np.concatenate(keys)).to(device)
-        self.query_offsets = torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32, device=device)
-        self.key_offsets = torch.tensor(np.cumsum([0, *self.key_lengths]), dtype=torch.int32, device=device)
+        self.key_index = to_device(np.concatenate(keys), device)
+        self.query_offsets = to_device(np.cumsum([0, *query_lengths]), device, torch.int32)
+        self.key_offsets = to_device(np.cumsum([0, *self.key_lengths]), device, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,12 @@ class Packed:
     input_ids: Tensor
     position_ids: Tensor
     segments: Segments
-    predictors: Tensor
-    """The places in the line that predict a trained token, ascending and each once."""
-    predictor_of: Array
-    """For each trained token in row order, its index in `predictors`."""
+    predictors: Array
+    """For each trained token in row order, the place in the line that predicts it."""
     targets: Tensor
-    mask: Tensor
-    """Over all response tokens in row order: which are trained."""
+    trained: Tensor
+    """The indices of the trained tokens among all `response_tokens`, in row order."""
+    response_tokens: int
     pictures: list[Picture]
     """With their places in the line."""
     own_targets: Tensor | None = None
@@ -47,7 +47,11 @@ class Packed:
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """One value per response token, and zero where the token is not trained."""
-        return per_target.new_zeros(len(self.mask)).masked_scatter(self.mask, per_target)
+        return per_target.new_zeros(self.response_tokens).index_copy(0, self.trained, per_target)
+
+    def at_predictors(self, per_place: Tensor) -> Tensor:
+        """From one row for each place in the line, one for each trained token."""
+        return per_place.index_select(0, to_device(self.predictors, per_place.device))
 
 
 class _Line:
@@ -86,19 +90,18 @@ def pack(batch: Batch, device: torch.device) -> Packed:
         pictures += [replace(picture, places=places[picture.places]) for picture in prompt.pictures if is_new]
         for context in later:  # Nothing predicts its first token, which is never trained.
             predictors += [np.zeros(1, dtype=int), line.append(context[:-1], NOWHERE)]
-    unique, predictor_of = np.unique(np.concatenate(predictors)[batch.mask], return_inverse=True)
 
     def tensor(values: Array) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=device)
+        return to_device(values, device, torch.int64)
 
     axes = np.concatenate(line.positions, axis=1)
     return Packed(
         input_ids=tensor(np.concatenate(line.token_ids))[None],
         position_ids=tensor(axes[:, None] if any(picture.grid for picture in pictures) else axes[:1]),
         segments=Segments([len(piece) for piece in line.token_ids], line.keys, device),
-        predictors=tensor(unique),
-        predictor_of=predictor_of,
+        predictors=np.concatenate(predictors)[batch.mask],
         targets=tensor(batch.token_ids[batch.mask]),
-        mask=torch.tensor(batch.mask, device=device),
+        trained=tensor(np.flatnonzero(batch.mask)),
+        response_tokens=len(batch.mask),
         pictures=pictures,
     )

@@ -57,12 +57,23 @@ def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
     return [[sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)]
 
 
+def largest_group(batch: Batch) -> float:
+    """The budget in tokens at which no prompt has to be repeated."""
+    _, first_rows, group = np.unique(batch.groups, return_index=True, return_inverse=True)
+    return float((np.bincount(group, _response_sizes(batch)) + batch.prompt_lengths[first_rows]).max(initial=0))
+
+
+def _response_sizes(batch: Batch) -> Array:
+    sizes = batch.lengths + GATHERED_KEY * batch.prompt_lengths
+    if batch.teacher_prompts is not None:
+        sizes += TEACHER_TOKEN * np.array([len(prompt) for prompt in batch.teacher_prompts])
+    return sizes
+
+
 def _groups(batch: Batch, budget: Budget) -> list[tuple[Bundle, list[Bundle]]]:
     """Each prompt, with its responses from the longest to the shortest."""
     prompts, responses = batch.prompt_lengths, batch.lengths
-    sizes = responses + GATHERED_KEY * prompts
-    if batch.teacher_prompts is not None:
-        sizes += TEACHER_TOKEN * np.array([len(prompt) for prompt in batch.teacher_prompts])
+    sizes = _response_sizes(batch)
     costs = sizes + responses * (prompts + responses / 2) / budget.attention_span
     groups: dict[int, tuple[Bundle, list[Bundle]]] = {}
     draws = batch.groups.tolist()

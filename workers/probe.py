@@ -11,7 +11,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from config.errors import UserError
 from rollout.batch import Batch
 from workers.attention import CannotPackError, Kernel
-from workers.model import PolicyModel, RewardModel, TokenModel
+from workers.model import PolicyModel, TokenModel
 from workers.packing import pack
 
 # A share of the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
@@ -23,9 +23,7 @@ NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
 @torch.no_grad()
 def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> str | None:
     """Switch packed attention on, or return why this model must run one row at a time."""
-    if isinstance(model, RewardModel) and not isinstance(model.network, GenericForSequenceClassification):
-        return "it pools its tokens in a way of its own"
-    if reason := next(_reasons_in_config(model.network), None):
+    if reason := next(obstacles_to_packing(model.network), None):
         return reason
 
     def hidden_states(*rows: tuple[list[int], list[int]]) -> Tensor:
@@ -75,9 +73,12 @@ def _distance(found: Tensor, expected: Tensor) -> float:
     return float(distance.nan_to_num(torch.inf))
 
 
-def _reasons_in_config(network: Any) -> Iterator[str]:
+def obstacles_to_packing(network: Any) -> Iterator[str]:
     """What a short probe could miss, since it shows only on long rows or with large activations."""
     text = network.config.get_text_config()
+    is_classifier = type(network).__name__.endswith("ForSequenceClassification")
+    if is_classifier and not isinstance(network, GenericForSequenceClassification):
+        yield "it pools its tokens in a way of its own"
     for kind in set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         yield f"it has {kind} layers"
     if getattr(text, "attn_logit_softcapping", None):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollout.batch import Batch
+from rollout.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,9 @@ class Rows:
     """The row structure of flat tensors that hold one value per response token."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.mask = torch.tensor(batch.mask, device=device)
-        self.counts = torch.tensor(batch.row_sums(batch.mask), dtype=torch.int64, device=device)
-        self._row_of = torch.tensor(batch.spread(np.arange(len(batch))), device=device)
+        self.mask = to_device(batch.mask, device)
+        self.counts = to_device(batch.row_sums(batch.mask), device, torch.int64)
+        self._row_of = to_device(batch.spread(np.arange(len(batch))), device)
 
     def sum(self, per_token: Tensor) -> Tensor:
         """Per row, over its trained tokens."""

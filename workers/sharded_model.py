@@ -21,6 +21,7 @@ from workers.attention import choose_kernel
 from workers.device import Device
 from workers.loading import add_value_head, load_sharded, stored_blocks
 from workers.model import PolicyModel, RewardModel, TokenModel, ValueModel
+from workers.offload import HostBuffers
 from workers.packing import Packed, pack
 from workers.probe import check_head, enable_packing, uses_every_layer
 from workers.ulysses import own_slice
@@ -48,8 +49,10 @@ class ShardedModel:
         device: Device,
         fsdp: FrozenFsdpConfig,
         adapter: Adapter | None = None,
+        frozen: bool = False,
     ) -> None:
         self.module = module
+        self._host = HostBuffers()
         self.device = device
         self.adapter = adapter
         weights = sum(parameter.numel() for parameter in module.parameters())
@@ -58,6 +61,7 @@ class ShardedModel:
         self._stays_in_host_memory = fsdp.offload_policy
         self.sequence_ranks = fsdp.ulysses_sequence_parallel_size
         self._root = load_sharded(module, folder, device, fsdp, adapter, config.freeze_vision_tower)
+        self._unchanging = {id(one) for one in module.parameters() if frozen or (adapter and not one.requires_grad)}
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
         module.train()
@@ -74,9 +78,12 @@ class ShardedModel:
             raise UserError(f"{config.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
         self._sharers = device.neighbours(self.sequence_ranks)
         recompute = config.enable_gradient_checkpointing
-        if (device.is_gpu if recompute is None else recompute) and module.network.supports_gradient_checkpointing:
+        recompute = recompute or (recompute is None and device.is_gpu)
+        if recompute and module.network.supports_gradient_checkpointing:
             module.network.gradient_checkpointing_enable({"use_reentrant": False})
             module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
+        if fsdp.use_torch_compile or (fsdp.use_torch_compile is None and device.is_gpu):
+            module.use_compiler(device.compiler)
 
     @classmethod
     def policy(
@@ -90,7 +97,7 @@ class ShardedModel:
         seed: int = 0,
     ) -> "ShardedModel":
         network, adapter = _skeleton(folder, config, device, fsdp, AutoModelForCausalLM, frozen, seed)
-        return cls(PolicyModel(network, temperature), folder, config, device, fsdp, adapter)
+        return cls(PolicyModel(network, temperature), folder, config, device, fsdp, adapter, frozen)
 
     @classmethod
     def critic(
@@ -103,7 +110,7 @@ class ShardedModel:
     @classmethod
     def classifier(cls, folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig) -> "ShardedModel":
         network, _ = _skeleton(folder, config, device, fsdp, AutoModelForSequenceClassification, True, 0)
-        return cls(RewardModel(network), folder, config, device, fsdp)
+        return cls(RewardModel(network), folder, config, device, fsdp, frozen=True)
 
     def forward(self, micro_batch: Batch, **options: Any) -> tuple[Tensor, ...]:
         columns = self.module(self.pack(micro_batch), **options)
@@ -129,6 +136,8 @@ class ShardedModel:
         for left, micro_batch in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
             self._root.set_reshard_after_backward(not (left and self._keeps_weights))
             self._root.set_requires_gradient_sync(not (left and self._keeps_gradients))
+            # Under hybrid sharding, the replicas exchange their sums once. That traffic crosses the nodes.
+            self._root.set_requires_all_reduce(not left)
             yield micro_batch
 
     @torch.no_grad()
@@ -158,12 +167,22 @@ class ShardedModel:
         return {name: self._gather(shard, torch.float32).to("cpu", copy=True) for name, shard in weights.items()}
 
     def move_to(self, device: torch.device) -> None:
-        if not self._stays_in_host_memory:
-            self.module.to(device)
+        """Buffers are small, and stay on the device."""
+        if self._stays_in_host_memory:
+            return
+        if device.type != "cpu":
+            self.module.to(device, non_blocking=True)
+            return
+        self.reshard()
+        shards: dict[Any, Any] = {id(parameter): parameter for parameter in self.module.parameters()}
+        stored = self._host.store(shards, self._unchanging)
+        # FSDP repairs its views of the shards after `_apply`, which visits a tied parameter twice.
+        self.module._apply(lambda tensor: stored[id(tensor)].detach() if id(tensor) in stored else tensor)
 
     def _gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, DTensor):
-            return tensor.detach().to(self.device.torch_device, dtype).full_tensor()  # type: ignore[attr-defined]
+            shard: Any = tensor.detach().to(self.device.torch_device, non_blocking=True)
+            return shard.to(dtype).full_tensor()
         return tensor.to(self.device.torch_device)
 
 

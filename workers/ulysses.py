@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rollout.transfer import to_device
 from workers.packing import Packed
 
 
@@ -23,8 +24,8 @@ def own_slice(packed: Packed, group: Any) -> Packed:
     def cut(line: Tensor) -> Tensor:
         return pad(line, (0, size * ranks - length))[..., start : start + size]
 
-    first, last = torch.searchsorted(packed.predictors.cpu(), torch.tensor([start, start + size])).tolist()
-    is_own = (first <= packed.predictor_of) & (packed.predictor_of < last)
+    is_own = (start <= packed.predictors) & (packed.predictors < start + size)
+    own_targets = to_device(is_own.nonzero()[0], packed.targets.device)
     segments = copy.copy(packed.segments)
     segments.group = group
     return replace(
@@ -32,15 +33,14 @@ def own_slice(packed: Packed, group: Any) -> Packed:
         input_ids=cut(packed.input_ids),
         position_ids=cut(packed.position_ids),
         segments=segments,
-        predictors=packed.predictors[first:last] - start,
-        predictor_of=packed.predictor_of[is_own] - first,
-        targets=packed.targets[is_own],
+        predictors=packed.predictors[is_own] - start,
+        targets=packed.targets[own_targets],
         pictures=[
             replace(picture, places=picture.places - start)
             for picture in packed.pictures
             if picture.places[0] < start + size and picture.places[-1] >= start
         ],
-        own_targets=torch.from_numpy(is_own.nonzero()[0]).to(packed.mask.device),
+        own_targets=own_targets,
         line_targets=len(is_own),
     )
 
@@ -49,7 +49,7 @@ def joined(own: Tensor, packed: Packed) -> Tensor:
     """From a value for each of this rank's targets, one for each of the line's, the same on all ranks."""
     if packed.own_targets is None:
         return own
-    spread = own.new_zeros(packed.line_targets, *own.shape[1:]).index_put((packed.own_targets,), own)
+    spread = own.new_zeros(packed.line_targets, *own.shape[1:]).index_copy(0, packed.own_targets, own)
     return _Sum.apply(spread, packed.segments.group)
 
 

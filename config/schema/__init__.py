@@ -3,7 +3,7 @@
 from config.schema.algorithm import AlgorithmConfig, KlControlConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig, DemonstrationsConfig
 from config.schema.distillation import DistillationConfig
-from config.schema.keys import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
+from config.schema.keys import ACTOR, COMPILE, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
 from config.schema.passes import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
 from config.schema.reward import CodeConfig, ManagerArgumentsConfig, RewardConfig, RewardFunctionConfig
@@ -13,6 +13,7 @@ from config.schema.trainer import TrainerConfig
 
 __all__ = [
     "ACTOR",
+    "COMPILE",
     "DISTILLATION",
     "FSDP_SECTIONS",
     "MODEL",

@@ -7,6 +7,7 @@ REF = "actor_rollout_ref.ref"
 DISTILLATION = f"{ACTOR}.self_distillation"
 REWARD_MODEL = "reward.reward_model"
 ULYSSES = "ulysses_sequence_parallel_size"
+COMPILE = "use_torch_compile"
 FSDP_SECTIONS = {
     "actor": f"{ACTOR}.fsdp_config",
     "ref": f"{REF}.fsdp_config",

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from config.schema.keys import ACTOR, COMPILE
 from config.setting import setting
+
+COMPILED_AS_THE_ACTOR = {COMPILE: {"follows": f"{ACTOR}.fsdp_config.{COMPILE}"}}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ class FrozenFsdpConfig:
     offload_policy: bool = setting(False, "Keep shards in host memory always, and step the optimizer there")
     fsdp_size: int = setting(-1, "Devices that share one copy of the shards; -1 is all", at_least=-1)
     ulysses_sequence_parallel_size: int = setting(1, "Devices that share each sequence", at_least=1)
+    use_torch_compile: bool | None = setting(
+        None, "Fuse norms, MLPs, rotary embedding and the head; auto or null is on a GPU, and on a CPU in a long run"
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from config.schema.algorithm import KlEstimator
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import ACTOR, MODEL, ULYSSES
-from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig
+from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, FsdpConfig, ModelConfig
 from config.setting import section, setting
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
@@ -43,7 +43,7 @@ class UpdateConfig:
     )
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Cap on sequences per pass, per device", at_least=1)
     ppo_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per pass, per device; null is planned for a GPU, and 1,024 on a CPU", at_least=1
+        None, "Tokens per pass, per device; null is planned from the lengths and the memory", at_least=1
     )
     use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences, so that the token budget alone counts")
     shuffle: bool = setting(False, "Visit the mini-batches in a new order in each epoch after the first")
@@ -104,7 +104,9 @@ class LogProbPassConfig:
 class RefConfig(LogProbPassConfig):
     log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
     fsdp_config: FrozenFsdpConfig = section(
-        FrozenFsdpConfig, ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"}
+        FrozenFsdpConfig,
+        ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"},
+        **COMPILED_AS_THE_ACTOR,
     )
 
 
@@ -118,4 +120,4 @@ class CriticConfig(UpdateConfig, LogProbPassConfig):
     )
     optim: OptimConfig = section(OptimConfig, lr={"default": 1e-5})
     cliprange_value: float = setting(0.5, "How far a value may move from the old one before it is clipped", above=0)
-    fsdp: FsdpConfig = section(FsdpConfig)
+    fsdp: FsdpConfig = section(FsdpConfig, **COMPILED_AS_THE_ACTOR)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from config.schema.keys import ACTOR
-from config.schema.model import FrozenFsdpConfig, PolicyModelConfig
+from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, PolicyModelConfig
 from config.setting import section, setting
 
 
@@ -52,7 +52,7 @@ class RewardModelConfig:
         None, "Tokens per pass, per device", at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
     )
     use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
-    fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig)
+    fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig, **COMPILED_AS_THE_ACTOR)
 
     @property
     def model(self) -> PolicyModelConfig:

@@ -68,10 +68,10 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     val_kwargs: SamplingConfig = section(SamplingConfig, temperature={"default": 0.0})
     tensor_model_parallel_size: int = setting(1, "Devices per vLLM replica", at_least=1)
     gpu_memory_utilization: float | None = setting(
-        None, "vLLM's share of each GPU while it generates; null is planned", above=0, at_most=1
+        None, "The engine's share of each GPU while it generates; null is planned", above=0, at_most=1
     )
     max_num_seqs: int = setting(256, "Sequences in flight per replica", at_least=1)
-    max_num_batched_tokens: int = setting(8192, "Tokens per scheduler step of a vLLM replica", at_least=1)
+    max_num_batched_tokens: int = setting(8192, "Tokens per forward pass of an engine replica", at_least=1)
     enforce_eager: bool = setting(False, "Run vLLM without compilation and CUDA graphs; always so on a CPU")
     enable_chunked_prefill: bool = setting(True, "Let vLLM split long prompts over steps; never on a CPU")
     enable_prefix_caching: bool = setting(True, "Let vLLM compute a shared prefix once")

@@ -10,6 +10,9 @@ from config.setting import setting
 @dataclass(frozen=True)
 class TrainerConfig:
     device: Literal["cuda", "cpu"] = setting("cuda", "Where the workers compute")
+    launcher: Literal["ray", "local"] = setting(
+        "ray", "Where the workers run: in Ray's processes, or, for one device, in the driver's own process"
+    )
     nnodes: int = setting(1, "Nodes", at_least=1)
     n_gpus_per_node: int | None = setting(
         None, "Workers per node; null is every GPU, or one worker on a CPU", at_least=1
@@ -39,7 +42,9 @@ class TrainerConfig:
         "auto", "auto goes on from the run folder's last checkpoint, or else from resume_from_path if that is set"
     )
     resume_from_path: str | None = setting(None, "A checkpoint's folder, global_step_<N>")
-    max_restarts: int = setting(2, "Recoveries from a dead or hung worker since the last checkpoint", at_least=0)
+    max_restarts: int = setting(
+        2, "Recoveries from a dead, hung or out-of-memory worker since the last checkpoint", at_least=0
+    )
     log_val_generations: int = setting(0, "Validation samples sent to the loggers", at_least=0)
     rollout_data_dir: str | None = setting(None, "Folder for each step's responses, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "The same for validation")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +46,12 @@ class Worker:
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout, device_id=gpu
         )
+
+    def close(self) -> None:
+        """Give back what the worker holds. It is called where the process outlives the worker."""
+        if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+            dist.destroy_process_group()
+        vars(self).clear()
 
     def _store(self, timeout: timedelta) -> Any:
         import torch.distributed as dist

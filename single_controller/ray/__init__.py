@@ -1,5 +1,5 @@
+from single_controller.base.errors import WorkerError
 from single_controller.ray.cluster import connect
-from single_controller.ray.failure import WorkerError
 from single_controller.ray.group import RayClassWithInitArgs, RayWorkerGroup
 from single_controller.ray.pool import RayResourcePool
 

@@ -2,10 +2,10 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -18,14 +18,14 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from config.errors import UserError, first_line
-from config.machine import usable_cores, usable_memory
+from config.errors import RunError, UserError, first_line
+from config.machine import environment_with, usable_cores, usable_memory
+from config.paths import short_temp_folder
 from config.signals import shielding_children
 
 log = logging.getLogger("tandem")
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
-# A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
-LONGEST_TEMP_FOLDER = 20
+IS_LATE = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)
 OWN_NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -79,11 +79,6 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ) from None
 
 
-def short_temp_folder() -> str:
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
-
-
 def node_sizes() -> dict[str, int]:
     """Ray's own guesses miss a scheduler's limits."""
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 2**31
@@ -100,13 +95,19 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     folder = short_temp_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
-    cleanup.enter_context(mock.patch.dict(os.environ, PRIVATE_ENVIRONMENT))
+    cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
     cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     with without_api_server(), shielding_children():
         try:
             ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
+        except Exception as error:  # Ray raises a bare Exception when its own processes are late.
+            if isinstance(error, TypeError | ValueError | RuntimeError) and not IS_LATE.search(str(error)):
+                raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
+            raise RunError(
+                f"Ray did not come up: {first_line(error)} The machine may be overloaded (its load is "
+                f"{os.getloadavg()[0]:.0f} on {usable_cores()} cores). Start again, or run one device without Ray: "
+                "trainer.launcher=local."
+            ) from None
 
 
 def _stop_private(earlier: set[psutil.Process], folder: str) -> None:

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from enum import Enum, auto
 from pathlib import Path
 from typing import TypeAlias
 
 import ray
 
-from config.errors import RunError, UserError, first_line
-from single_controller.ray.host import Location, Raised, start_line
+from config.errors import UserError, first_line
+from single_controller.base.errors import WAIT_KEY, Fault, WorkerError
+from single_controller.base.group import Location
+from single_controller.ray.host import Raised, start_line
 from single_controller.ray.pulse import Watch
 
 # faulthandler's words for each signal that it catches.
@@ -22,31 +23,12 @@ SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 STACK_LINES = 12
-WAIT_KEY = "trainer.ray_wait_register_center_timeout"
 # What gloo, NCCL and CUDA raise when a peer, the network or the device fails.
 OUTSIDE_CAUSES = re.compile(
     r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"
     r"|uncorrectable (ECC|NVLink)|unspecified launch failure"
 )
 Failure: TypeAlias = Raised | ray.exceptions.RayError
-
-
-class Fault(Enum):
-    EXCEPTION = auto()
-    """In the worker's own code, where it would come again."""
-    PROCESS = auto()
-    """It died, hung, or lost its peers or its device."""
-    NODE = auto()
-
-
-class WorkerError(RunError):
-    """A worker raised, died or hung. Its group has been stopped."""
-
-    def __init__(self, message: str, rank: int, phase: str, fault: Fault) -> None:
-        super().__init__(message)
-        self.rank = rank
-        self.phase = phase
-        self.fault = fault
 
 
 def culprit(failures: dict[int, Failure]) -> int:
@@ -67,6 +49,7 @@ def explain(
         return failure.user_error
     if isinstance(failure, Raised):
         fault = Fault.PROCESS if OUTSIDE_CAUSES.search(failure.cause) else Fault.EXCEPTION
+        fault = Fault.MEMORY if failure.is_out_of_memory else fault
         message = f"failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
     else:
         fault = Fault.PROCESS if _node_is_alive(location) else Fault.NODE

@@ -14,10 +14,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from config.errors import UserError, first_line
 from single_controller.base.decorator import Arguments, Dispatch, Execute, Registration, arguments_by_rank
-from single_controller.ray.failure import WAIT_KEY, Failure, culprit, explain, stall, startup_timeout
-from single_controller.ray.host import Host, Location, Raised
+from single_controller.base.errors import WAIT_KEY
+from single_controller.base.group import Location, Patience
+from single_controller.ray.failure import Failure, culprit, explain, stall, startup_timeout
+from single_controller.ray.host import Host, Raised
 from single_controller.ray.pool import RayResourcePool
-from single_controller.ray.pulse import Patience, Watch
+from single_controller.ray.pulse import Watch
 
 POLL_S = 1.0
 # After one rank fails, how long the others get to report a failure that came before it.
@@ -62,11 +64,9 @@ class RayWorkerGroup:
         self._log_dir = log_dir
         self._hosts: list[Any] = []
         self.watch = Watch(self.world_size)
-        self.should_interrupt: Callable[[], bool] = bool
+        self.should_interrupt: Callable[[], bool] = lambda: False
         self.on_progress: Callable[[int], None] | None = None
-        """Gets the units that all workers together have done of a long call."""
-        self.linger: Callable[[], Any] = bool
-        """Called before workers that are all alive are killed."""
+        self.linger: Callable[[], Any] = lambda: None
         self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
         try:
             self._start_hosts(resource_pool, ray_wait_register_center_timeout)
@@ -97,6 +97,9 @@ class RayWorkerGroup:
 
     def execute_rank_zero_sync(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
         return self._call(method_name, Registration(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, True), *args, **kwargs)
+
+    def set_patience(self, patience: Patience) -> None:
+        self.watch.patience = patience
 
     def check_alive(self, phase: str) -> None:
         """Notice a death while the workers are idle."""
@@ -142,7 +145,6 @@ class RayWorkerGroup:
             identity = {
                 "RANK": str(rank),
                 "WORLD_SIZE": str(self.world_size),
-                "LOCAL_RANK": "0",  # Ray shows each worker its own GPU only.
                 "LOCAL_WORLD_SIZE": str(sharing[location.node_id]),
                 **rendezvous,
             }

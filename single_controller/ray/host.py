@@ -20,17 +20,9 @@ import ray
 from config.errors import UserError
 from config.machine import collect_garbage_less_often, usable_cores
 from config.signals import STOP_SIGNALS
+from single_controller.base.errors import is_out_of_memory
+from single_controller.base.group import Location
 from single_controller.ray.pulse import send_pulses
-
-
-@dataclass(frozen=True)
-class Location:
-    hostname: str
-    address: str
-    node_id: str
-    gpu: int
-    pid: int
-    cores: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +33,7 @@ class Raised:
     trace: str
     time: float
     user_error: UserError | None
+    is_out_of_memory: bool = False
 
 
 class Host:
@@ -68,7 +61,9 @@ class Host:
         """`folder` is the driver's, so that relative paths mean the same here."""
         # Network devices have different names from node to node, so a node's own choice stands.
         own = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
-        os.environ.update(environment | own)
+        os.environ.update(environment | own | {"LOCAL_RANK": str(_own_gpu_index())})
+        if "PYTHONBREAKPOINT" not in environment:
+            sys.breakpointhook = _refuse_breakpoint
         collect_garbage_less_often()
         with suppress(OSError):
             os.chdir(folder)
@@ -105,8 +100,24 @@ class Host:
 def _describe(error: Exception) -> Raised:
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr, flush=True)
-    return Raised(
-        f"{type(error).__name__}: {error}", trace, time.time(), error if isinstance(error, UserError) else None
+    user_error = error if isinstance(error, UserError) else None
+    return Raised(f"{type(error).__name__}: {error}", trace, time.time(), user_error, is_out_of_memory(error))
+
+
+def _own_gpu_index() -> int:
+    """Among the visible GPUs. Ray shows a worker only its own, unless the cluster was told to show all."""
+    granted = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+    if not granted:
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in visible.split(",")].index(granted[0]) if visible else int(granted[0])
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> None:
+    caller = sys._getframe(1)
+    raise UserError(
+        f"breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, ran in a Ray worker, which has no "
+        "terminal. To stop there, run on one device with trainer.launcher=local. PYTHONBREAKPOINT=0 passes over it."
     )
 
 

@@ -10,15 +10,11 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from config.errors import UserError
+from single_controller.base.errors import MissingDevicesError
 from single_controller.base.gpus import GpuFacts, obstacles
 
 log = logging.getLogger("tandem")
 PROGRESS_EVERY_S = 15
-
-
-class MissingDevicesError(UserError):
-    pass
 
 
 class RayResourcePool:

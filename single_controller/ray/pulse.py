@@ -5,7 +5,6 @@ It goes through Ray's key-value store, since a worker's own thread must stay the
 
 import json
 import logging
-import math
 import sys
 import threading
 import time
@@ -13,10 +12,11 @@ import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, _internal_kv_get, _internal_kv_put
+
+from single_controller.base.group import Patience
 
 log = logging.getLogger("tandem")
 BEAT_S = 0.5
@@ -56,16 +56,6 @@ def _collectives() -> int:
     with suppress(KeyError, AttributeError, RuntimeError):
         return sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group()
     return 0
-
-
-@dataclass(frozen=True)
-class Patience:
-    """How long a call may go without progress."""
-
-    seconds: float = math.inf
-    key: str = ""
-    """The setting that changes it."""
-    announces: bool = False
 
 
 class Watch:

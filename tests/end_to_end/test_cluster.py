@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from single_controller.ray.cluster import short_temp_folder
+from config.paths import short_temp_folder
 from tests.support.hosts import two_hosts
 from tests.support.launches import ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
 

@@ -17,9 +17,10 @@ from tests.config.test_compatibility import LAUNCHES
 from tests.support.launches import config_with, job_of, letter_task, verl_row, write_parquet
 from tests.support.models import byte_tokenizer
 from trainer import doctor
-from trainer.checks.nodes import device_findings, node_findings, open_group
+from trainer.checks.nodes import device_findings, node_findings
 from trainer.cures import suggesting_cures
 from trainer.launch import launch
+from trainer.launcher import open_group
 from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
 
@@ -102,8 +103,8 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
 
 def test_more_nodes_than_a_private_ray_has(tmp_path):
     config = config_with("trainer.device=cpu", "trainer.nnodes=2", f"trainer.default_local_dir={tmp_path}")
-    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"):
-        open_group(config, DeviceWorker, tmp_path)
+    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"), open_group(config, DeviceWorker, tmp_path):
+        pass
     assert not list(tmp_path.iterdir())
 
 

@@ -8,7 +8,7 @@ PARTS = {"weights", "kv_cache"}
 
 
 class StrictEngine:
-    uses_checkpoint_names = False
+    uses_checkpoint_names, working_bytes = False, 0
 
     def __init__(self, inner):
         self.inner, self.awake, self.running = inner, set(PARTS), set()

@@ -11,6 +11,7 @@ from workers.memory import MemoryKeeper
 
 class Gpu:
     torch_device = torch.device("cuda")
+    is_gpu = True
 
     def __init__(self, gib):
         self.gib, self.held, self.moves = gib, {}, []
@@ -24,7 +25,7 @@ class Gpu:
 
 
 class Engine:
-    uses_checkpoint_names, version, loads = False, None, 0
+    uses_checkpoint_names, version, loads, working_bytes = False, None, 0, 0
 
     def __init__(self, gpu):
         self.gpu = gpu

@@ -18,6 +18,7 @@ from trainer.models import NamedModel, all_models
 from trainer.resume import fingerprint
 from workers.adapter import Adapter
 from workers.adapter_files import SETTINGS_FILE, StoredAdapter
+from workers.probe import obstacles_to_packing
 
 
 def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenizer) -> Iterator[str]:
@@ -31,11 +32,12 @@ def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenize
         )
     for role, model in all_models(config).items():
         own = read_architecture(folders[role], model.settings).get_text_config()
-        for ranks in {
-            config.fsdp_of(user).ulysses_sequence_parallel_size for user in (role, *["ref"] * (role == "actor"))
-        }:
+        users = [role, "ref"] if role == "actor" else [role]
+        for ranks in {config.fsdp_of(user).ulysses_sequence_parallel_size for user in users} - {1}:
             if (count := getattr(own, "num_attention_heads", 1)) % ranks:
                 yield f"{ULYSSES}={ranks} cannot split the {count} attention heads of the {role}. Choose a divisor."
+            if reason := next(obstacles_to_packing(_skeleton(role, model, folders[role])), None):
+                yield f"{ULYSSES}={ranks} needs packing, and the {role} cannot be packed, since {reason}. Set it to 1."
     length = config.context_length
     if length > (window := context_window(text) or length):
         limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"
@@ -80,15 +82,19 @@ def _reward_model_problems(config: Config, folder: Path) -> Iterator[str]:
 
 def measure(role: str, model: NamedModel, folder: Path) -> Size:
     """Raises unless the model can be built, with its adapter."""
+    settings, skeleton = model.settings, _skeleton(role, model, folder)
+    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    return Size(parameters, Adapter(skeleton, settings).parameter_count if settings.uses_lora else parameters)
+
+
+def _skeleton(role: str, model: NamedModel, folder: Path) -> Any:
     settings, architecture = model.settings, read_architecture(folder, model.settings)
     try:
-        skeleton: Any = build_skeleton(architecture, torch.float32, settings.trust_remote_code, model.kind)
+        return build_skeleton(architecture, torch.float32, settings.trust_remote_code, model.kind)
     except Exception as error:  # Each family validates its config in its own way.
         raise UserError(
             f"{settings.path} cannot be built as the {role}'s language model: {first_line(error):.200}"
         ) from None
-    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-    return Size(parameters, Adapter(skeleton, settings).parameter_count if settings.uses_lora else parameters)
 
 
 def adapter_findings(model: ModelConfig) -> Iterator[Finding]:

@@ -1,71 +1,29 @@
-"""Start a group of workers on their nodes, and test them before any model loads."""
+"""Test a group of workers on their nodes, before any model loads."""
 
-import functools
-import os
-import re
 import tempfile
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from config.checks import layout_problems
 from config.findings import Finding, verdict
-from config.paths import is_writable, nearest_existing
+from config.paths import is_writable
 from config.schema import ROLLOUT, Config
-from rollout.vllm_arguments import vllm_environment
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
-from single_controller.ray.pool import every_gpu_of
-from single_controller.ray.pulse import Patience
+from single_controller.base.group import Patience, WorkerGroup
 from trainer.checks.inputs import engine_problems
 from trainer.cures import suggesting_cures
+from trainer.launcher import connected, open_group
 from workers.device_worker import DeviceWorker
-from workers.node import NodeReport, installed_versions, prepare_node
-
-# They travel as an argument of a call, and not in Ray's runtime environment, which its logs and dashboard show.
-FORWARDED = re.compile(
-    r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
-)
+from workers.node import NodeReport, installed_versions
 
 
-def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> RayWorkerGroup:
-    trainer, may_use_vllm = config.trainer, config.rollout.name != "hf"
-    on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
-    if on_gpu and not trainer.n_gpus_per_node:
-        pool = every_gpu_of(trainer.nnodes, wait_s)
-    else:
-        pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
-    environment = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
-    marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
-    prepare = functools.partial(
-        prepare_node, trainer.device, may_use_vllm, pool.world_size, marker, trainer.probe_timeout_s
-    )
-    marker.touch()
-    try:
-        return RayWorkerGroup(
-            pool,
-            RayClassWithInitArgs(worker_class, config),
-            ray_wait_register_center_timeout=wait_s,
-            worker_env=environment | (vllm_environment(trainer.device) if may_use_vllm else {}),
-            log_dir=log_dir,
-            prepare=prepare,
-            import_patience=load_patience(config),
-        )
-    finally:
-        marker.unlink()
-
-
-def load_patience(config: Config) -> Patience:
-    return Patience(config.trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
-
-
-def nodes_have_vllm(group: RayWorkerGroup) -> bool:
+def nodes_have_vllm(group: WorkerGroup) -> bool:
     return all(report.has_vllm for report in group.prepared)
 
 
 def cluster_findings(config: Config) -> Iterator[Finding]:
     """On workers that are started for this alone."""
-    with tempfile.TemporaryDirectory() as logs, connect(**config.ray_kwargs.ray_init), suggesting_cures():
+    with tempfile.TemporaryDirectory() as logs, connected(config), suggesting_cures():
         if not is_writable(config.trainer.run_folder):  # Another check reports that.
             config = config.with_values({"trainer.default_local_dir": logs})
         with open_group(config, DeviceWorker, Path(logs)) as group:
@@ -73,7 +31,7 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
             yield from device_findings(config, group)
 
 
-def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
+def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
     """What the nodes reported when their workers started."""
     names = [f"{place.hostname} ({place.address})" for place in group.locations]
     reports: list[NodeReport] = group.prepared
@@ -102,9 +60,9 @@ def node_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
         yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
 
 
-def device_findings(config: Config, group: RayWorkerGroup) -> Iterator[Finding]:
+def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
     """Leaves the workers connected."""
-    group.watch.patience = Patience(config.trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True)
+    group.set_patience(Patience(config.trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True))
     precision = group.connect()[0]
     yield Finding(
         "devices", "pass", f"{group.world_size} worker(s) on {config.trainer.device}, computing in {precision}."

@@ -1,6 +1,5 @@
 """The checks that need no device. A launch goes on to use what they have loaded."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -20,6 +19,7 @@ from trainer.checks.report import attempt
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
+from trainer.launcher import joins_a_cluster
 from trainer.models import all_models, trained_models
 from workers.node import has_vllm_for
 
@@ -39,8 +39,7 @@ class Preflight:
         config = self._config
         yield from package_findings()
         # A cluster's nodes may have vLLM where the driver does not. They are asked later.
-        joins = os.environ.get("RAY_ADDRESS") or config.ray_kwargs.ray_init.get("address")
-        has_vllm = bool(joins) or has_vllm_for(config.trainer.device)
+        has_vllm = joins_a_cluster(config) or has_vllm_for(config.trainer.device)
         yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, has_vllm))
         yield from attempt("model", self._model)
         yield from attempt("weights", self._weights) if hasattr(self, "tokenizer") else ()

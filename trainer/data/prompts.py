@@ -86,6 +86,11 @@ class PromptSet:
             return self.survey.lengths
         return self._lengths(np.random.default_rng(0).choice(len(self), MEASURED_AT_START, replace=False))
 
+    @property
+    def mean_length(self) -> float:
+        """In tokens. Where only the longest rows of a large set were measured, it is too high."""
+        return float(np.minimum(self.survey.lengths, self.limit).mean())
+
     def _lengths(self, rows: Array) -> Array:
         sizes = np.asarray(self.store.prompt_bytes)[self._rows[rows]]
         chunks = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes + 100) // CHUNK_BYTES)) + 1)

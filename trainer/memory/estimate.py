@@ -4,31 +4,47 @@ import math
 from dataclasses import dataclass
 
 from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
-from trainer.dispatch import PASS_KEYS, TOKEN_BUDGET, UPDATE_KEYS
+from trainer.dispatch import PASS_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
 from trainer.memory.shape import Shape
 from workers.device import GIB
 from workers.head import SIZES
 from workers.sharded_model import WHOLE_SHARE, keeps_weights
 
 Parts = dict[str, float]
-RESERVE = 2.5 * GIB
-"""For the CUDA context, NCCL, captured graphs and fragmentation. It is a guess: none of that shows without a GPU."""
-ENGINE_WORKSPACE = 1.5 * GIB
+# Where there is no GPU to measure: the CUDA context, NCCL's buffers and the graphs that vLLM keeps in its sleep.
+ASSUMED_TAKEN = 1.5 * GIB
+# Of the card, what the training phases leave free for fragmentation and for what the estimate misses.
+SPARE_SHARE = 0.1
+# What vLLM takes out of its share before the cache: the activations that it profiles, and its graphs.
+ENGINE_WORKSPACE = 3 * GIB
 FP32 = 4
+ENGINE_PHASES = ("generation", "sync")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that a launch is planned for. Sizes are in bytes, and per device."""
+
     devices: int
     memory: float
-    """Of one, in bytes."""
     number: int = 2
-    """Bytes of one in computation."""
+    """The size of a number in computation."""
+    taken: float = ASSUMED_TAKEN
+    """What is in use before any model is loaded."""
+    real_memory: float | None = None
+    """Of the card, where `trainer.gpu_memory_gb` plans for a smaller one."""
+    kind: str = "cuda"
+
+    @property
+    def total(self) -> float:
+        """What the engine's share is a share of."""
+        return self.real_memory or self.memory
 
 
 class ModelMemory:
     def __init__(self, role: str, shape: Shape, config: Config, hardware: Hardware) -> None:
         self.role, self._shape, self._config, self._number = role, shape, config, hardware.number
+        self._head = SIZES[hardware.kind]
         self._fsdp = fsdp = config.fsdp_of(role)
         self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
         self._ranks = fsdp.fsdp_size if 0 < fsdp.fsdp_size < hardware.devices else hardware.devices
@@ -40,7 +56,7 @@ class ModelMemory:
         frozen = shape.parameters if is_lora or not changes else 0
         self.weights = (frozen * hardware.number + self._trained * self._master) / self._ranks
         self.optimizer = self._trained * (6 if in_bf16 else 8) * (role in UPDATE_KEYS) / self._ranks
-        room = WHOLE_SHARE * hardware.memory - shape.parameters * hardware.number
+        room = WHOLE_SHARE * hardware.total - shape.parameters * hardware.number
         self._keeps_weights = keeps_weights(room, fsdp)
         self._keeps_gradients = self._keeps_weights and room >= FP32 * self._trained
 
@@ -67,7 +83,7 @@ class ModelMemory:
         saved = shape.layers * (tokens * shape.hidden * number if recomputes else layer) + 8 * tokens * shape.hidden
         gradients = self._trained * (FP32 if self._keeps_gradients else self._master * on_device / self._ranks)
         head = shape.vocabulary * shape.hidden * is_full * (self.role == "actor")
-        kept = min(tokens * shape.vocabulary, SIZES["cuda"].kept) * number * (self.role == "actor")
+        kept = min(tokens * shape.vocabulary, self._head.kept) * number * (self.role == "actor")
         block, root = shape.block * is_full, shape.root * is_full
         moments: list[Parts] = [
             # The head goes backward; then the last block does; then the gradients outside the blocks are reduced.
@@ -98,17 +114,19 @@ class ModelMemory:
         )
 
     def _tokens(self, keys: str) -> int:
-        """A sequence over the budget goes alone."""
+        """Of the largest micro-batch. A sequence over the budget goes alone."""
         budget = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET["cuda"]
-        return max(budget, math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size))
+        longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
+        rows = row_cap(self._config, keys) if self._shape.is_packable else 1
+        return max(min(budget, rows * longest) if rows else budget, longest)
 
     def _gathered(self, blocks: int) -> float:
         shape = self._shape
         return self._number * (shape.parameters if self._keeps_weights else shape.root + blocks * shape.block)
 
     def _head_work(self, tokens: int) -> float:
-        logits, sizes = tokens * self._shape.vocabulary * (self.role not in ("critic", "reward")), SIZES["cuda"]
-        return min(logits, sizes.chunk) * self._number + 2 * min(logits, sizes.piece) * FP32
+        logits, sizes = tokens * self._shape.vocabulary * (self.role not in ("critic", "reward")), self._head
+        return min(logits, sizes.chunk) * self._number + 3 * min(logits, sizes.piece) * FP32
 
 
 class Estimate:
@@ -119,21 +137,36 @@ class Estimate:
         self.resident = sum(model.resident for model in self._models)
         self.engine_weights = self._actor.parameters * hardware.number / config.rollout.tensor_model_parallel_size
 
+    @property
+    def sequence_bytes(self) -> float:
+        """Of a full-length sequence in the cache. Ranks beyond the number of key heads hold copies."""
+        actor, ranks = self._actor, min(self._config.rollout.tensor_model_parallel_size, self._actor.key_heads)
+        per_token = 2 * max(actor.cached_layers, 1) * actor.keys * self._hardware.number
+        return per_token * self._config.context_length / ranks
+
     def engine_bytes(self, sequences: float) -> float:
         """With a cache for that many sequences of full length."""
-        cached = 2 * self._actor.layers * self._actor.keys * self._hardware.number
-        tokens = sequences * self._config.context_length / self._config.rollout.tensor_model_parallel_size
-        return self.engine_weights + ENGINE_WORKSPACE + cached * tokens
+        return self.engine_weights + self._workspace + sequences * self.sequence_bytes
+
+    @property
+    def cached_sequences(self) -> float:
+        """How many of full length the cache of one replica holds."""
+        engine = (self._config.rollout.gpu_memory_utilization or 0) * self._hardware.total
+        return max(0, engine - self.engine_bytes(0)) / self.sequence_bytes
+
+    @property
+    def _workspace(self) -> float:
+        return min(ENGINE_WORKSPACE, SPARE_SHARE * self._hardware.memory)
 
     def phases(self) -> dict[str, Parts]:
         config = self._config
         found: dict[str, Parts] = {}
-        engine = max((config.rollout.gpu_memory_utilization or 0) * self._hardware.memory, self.engine_bytes(1))
+        engine = max((config.rollout.gpu_memory_utilization or 0) * self._hardware.total, self.engine_bytes(1))
         if config.needs_engine:
             own = {"resting models": self.resident, "engine weights": self.engine_weights}
             gathered = 2 * self._hardware.number * max(self._actor.root, self._actor.block)
             found |= {
-                "generation": own | {"engine cache": engine - self.engine_weights},
+                "generation": own | {"cache and workspace": engine - self.engine_weights},
                 "sync": own | {"gathered weights": gathered},
             }
         awake = {} if config.rollout.free_cache_engine or not config.needs_engine else {"engine": engine}
@@ -148,14 +181,17 @@ class Estimate:
                 updates.append(others | model.update() | ({"teacher": teacher} if teacher else {}))
         for name, candidates in (("log-prob passes", passes), ("update", updates)):
             found[name] = max(candidates, key=lambda parts: sum(parts.values()))
-        return {name: parts | {"reserve": RESERVE} for name, parts in found.items()}
+        return {name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in found.items()}
 
-    @property
-    def fits(self) -> bool:
-        return all(sum(parts.values()) <= self._hardware.memory for parts in self.phases().values())
+    def fits(self, spare_share: float = SPARE_SHARE) -> bool:
+        """The engine's share is fixed, so only the training phases need anything spare."""
+        return all(
+            sum(parts.values()) <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - spare_share)
+            for phase, parts in self.phases().items()
+        )
 
     def host_bytes(self) -> Parts:
-        """Per device."""
+        """Per device. What is offloaded keeps its pinned buffers for the whole run."""
         return {
             "offloaded": sum(model.weights + model.optimizer for model in self._models) - self.resident,
             "a checkpoint's copy": sum(model.optimizer * 1.5 for model in self._models)

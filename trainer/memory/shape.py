@@ -10,6 +10,7 @@ from rollout.skeleton import build_skeleton, head_size, read_architecture
 from rollout.vision import vision_tower
 from trainer.models import all_models
 from workers.adapter import Adapter
+from workers.probe import obstacles_to_packing
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Shape:
     """Those that a token passes."""
     norms_heads: bool
     vocabulary: int
+    key_heads: int
+    cached_layers: int
+    """Those with a key-value cache, which linear attention lacks."""
+    is_packable: bool
 
     @staticmethod
     def of(network: Any, adapter: int | None = None) -> "Shape":
@@ -42,6 +47,7 @@ class Shape:
         sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         parameters = sum(parameter.numel() for parameter in network.parameters())
         heads, experts = getattr(text, "num_attention_heads", 1), getattr(text, "num_experts_per_tok", None) or 0
+        key_heads = getattr(text, "num_key_value_heads", None) or heads
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         sparse = experts * (getattr(text, "moe_intermediate_size", None) or dense)
         linears = [layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
@@ -54,11 +60,14 @@ class Shape:
             text.hidden_size,
             heads,
             heads * head_size(text),
-            (getattr(text, "num_key_value_heads", None) or heads) * head_size(text),
+            key_heads * head_size(text),
             sparse + (getattr(text, "shared_expert_intermediate_size", None) or 0) if experts else dense,
             experts,
             any(name.endswith("q_norm") for name, _ in network.named_modules()),
             text.vocab_size,
+            key_heads,
+            text.num_hidden_layers - list(getattr(text, "layer_types", None) or ()).count("linear_attention"),
+            next(obstacles_to_packing(network), None) is None,
         )
 
 

@@ -1,0 +1,139 @@
+"""A group of one worker that runs in the driver's own process, without Ray."""
+
+import functools
+import gc
+import inspect
+import os
+import random
+import socket
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from config.machine import environment_with, usable_cores
+from single_controller.base.decorator import Execute, Registration, arguments_by_rank
+from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
+from single_controller.base.group import Location, Patience
+from single_controller.base.worker import Worker
+
+LOOPBACK = "127.0.0.1"
+POLL_S = 0.25
+
+
+class LocalWorkerGroup:
+    """A call is a plain function call, so an exception keeps its traceback and a debugger works.
+
+    Only a failed allocation becomes a `WorkerError`, since the driver can recover from that.
+    """
+
+    world_size = 1
+
+    def __init__(
+        self,
+        build_worker: Callable[[], Worker],
+        worker_env: Mapping[str, str] | None = None,
+        prepare: Callable[[], Any] = dict,
+    ) -> None:
+        self.locations = [Location(socket.gethostname(), LOOPBACK, "local", 0, os.getpid(), usable_cores())]
+        self.should_interrupt: Callable[[], bool] = lambda: False
+        self.on_progress: Callable[[int], None] | None = None
+        self.linger: Callable[[], Any] = lambda: None
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tandem-"))
+            cleanup.enter_context(environment_with({**(worker_env or {}), **_only_rank(folder)}))
+            self.prepared = [prepare()]
+            self.worker: Worker | None = build_worker()
+            self._cleanup = cleanup.pop_all()
+        for name, method in inspect.getmembers(type(self.worker), lambda member: hasattr(member, "registration")):
+            setattr(self, name, functools.partial(self._call, name, method.registration))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The worker has no method {name} that is marked with @register.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.shutdown()
+
+    def set_patience(self, patience: Patience) -> None:
+        """There is no deadline: no peer can hold this worker up, and it may be waiting in a debugger."""
+
+    def check_alive(self, phase: str) -> None:
+        """The worker lives as long as the driver does."""
+
+    def shutdown(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker is None:
+            return
+        with self._cleanup:
+            self.linger()
+            worker.close()
+        gc.collect()
+
+    def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
+        if self.worker is None:
+            raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
+        is_single = registration.execute is Execute.RANK_ZERO
+        if not is_single:
+            [(args, kwargs)] = arguments_by_rank(registration.dispatch, 1, args, kwargs)
+        try:
+            with self._watching(self.worker), _keeping_random_state():
+                result = getattr(self.worker, method)(*args, **kwargs)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            report = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
+        else:
+            return result if is_single else [result]
+        # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
+        self.shutdown()
+        raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)
+
+    @contextmanager
+    def _watching(self, worker: Worker) -> Iterator[None]:
+        """A thread passes progress out and the wish to stop in, while the main thread is busy with the call."""
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            while not has_ended.wait(POLL_S):
+                worker.interrupted = self.should_interrupt()
+                if show := self.on_progress:
+                    show(worker.units_done)
+
+        worker.units_done = 0
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
+
+
+def _only_rank(folder: str) -> dict[str, str]:
+    """The variables that a Ray worker would get, where it is alone."""
+    threads = os.environ.get("OMP_NUM_THREADS") or str(usable_cores())
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0"),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
+        **dict.fromkeys(("MASTER_ADDR", "VLLM_HOST_IP"), LOOPBACK),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+        "OMP_NUM_THREADS": threads,
+        "TANDEM_STORE_FILE": f"{folder}/store",
+    }
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """A user's estimator must draw the same numbers as it does when the worker has a process of its own."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
