@@ -20,6 +20,16 @@ def _qwen2(
 SHAPES = {
     "tiny": _qwen2(128, 256, 2, 4, 2, 512, True),
     "0.5B": _qwen2(896, 4864, 24, 14, 2, 151936, True),
+    "0.6B": tf.Qwen3Config(
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151936,
+        tie_word_embeddings=True,
+    ),
     "1.5B": _qwen2(1536, 8960, 28, 12, 2, 151936, True),
     "7B": _qwen2(3584, 18944, 28, 28, 4, 152064, False),
     "30B-A3B": tf.Qwen3MoeConfig(

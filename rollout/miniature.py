@@ -1,10 +1,13 @@
 """A tiny random model of a real one's architecture, with its tokenizer, built from its config alone."""
 
+import functools
+import math
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
@@ -12,14 +15,20 @@ from rollout.model_files import SMALL_FILES
 from rollout.skeleton import auto_class_for, head_size, read_architecture
 
 HEADS = 2
-# A head keeps its size, on which the rotary settings depend.
-CAPS = {
-    "intermediate_size": 64,
+# Where a config states the size of a head, the width need not follow from it. The embeddings are most of the model.
+WIDTH = 64
+# These grow with the number of heads, so that tensor parallelism can split them. A head keeps its size, on which the
+# rotary settings depend.
+CAPS_PER_HEAD = {
+    "intermediate_size": 32,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
-    "n_inner": 64,
-    "ffn_dim": 64,
-    "num_key_value_heads": HEADS,
+    "n_inner": 32,
+    "ffn_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
+CAPS = {
     "num_experts": 4,
     "num_local_experts": 4,
     "n_routed_experts": 4,
@@ -27,19 +36,21 @@ CAPS = {
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
-    "linear_num_key_heads": HEADS,
-    "linear_num_value_heads": HEADS,
 }
-MOST_PARAMETERS = 300_000_000
+MOST_PARAMETERS_PER_HEAD = 150_000_000
 
 
-def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -> int:
-    """`kind` is one of transformers' auto classes. Returns how many parameters the model has."""
-    architecture = read_architecture(source, model)
-    kind = auto_class_for(architecture, kind)
-    options = {"dtype": torch.float32, "trust_remote_code": model.trust_remote_code}
+def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any, ranks: int = 1) -> int:
+    """Its heads can be split over `ranks`. Returns how many parameters it has.
+
+    It is of the class that the source names, or else of `kind`, which is one of transformers' auto classes.
+    """
+    architecture, heads = read_architecture(source, model), math.lcm(HEADS, ranks)
+    build = functools.partial(auto_class_for(architecture, kind).from_config, trust_remote_code=model.trust_remote_code)
+    if published := getattr(transformers, (architecture.architectures or [""])[0], None):
+        build = published._from_config
     try:
-        _shrink(text := architecture.get_text_config())
+        _shrink(text := architecture.get_text_config(), heads)
         for tower in (getattr(architecture, name, None) for name in architecture.sub_configs):
             for depth in ("num_hidden_layers", "depth") if tower is not text else ():
                 if hasattr(tower, depth):
@@ -48,11 +59,11 @@ def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -
                 if hasattr(tower, name):
                     setattr(tower, name, value)
         with torch.device("meta"):
-            parameters = sum(parameter.numel() for parameter in kind.from_config(architecture, **options).parameters())
-        if parameters > MOST_PARAMETERS:
+            parameters = sum(parameter.numel() for parameter in build(architecture).parameters())
+        if parameters > MOST_PARAMETERS_PER_HEAD * heads:
             raise ValueError(f"it would still have {parameters:,} parameters")
         torch.manual_seed(0)
-        kind.from_config(architecture, **options).save_pretrained(target)
+        build(architecture, dtype=torch.float32).save_pretrained(target)
     except Exception as error:  # Each family ties its sizes together in its own way.
         raise UserError(f"{model.path} cannot be shrunk for a rehearsal: {first_line(error)}") from None
     for file in {file for pattern in SMALL_FILES for file in source.glob(pattern)}:
@@ -61,15 +72,18 @@ def write_miniature(source: Path, model: ModelConfig, target: Path, kind: Any) -
     return parameters
 
 
-def _shrink(text: Any) -> None:
+def _shrink(text: Any, heads: int) -> None:
     layers = text.num_hidden_layers
-    width = HEADS * head_size(text)
+    width = math.lcm(WIDTH, heads) if vars(text).get("head_dim") else heads * head_size(text)
+    caps = CAPS | {name: size * heads for name, size in CAPS_PER_HEAD.items()}
     kinds = getattr(text, "layer_types", None) or [None] * layers
     # The first layers, and the first of each further kind.
     kept = sorted({*range(min(layers, 2)), *map(kinds.index, kinds)})
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and "layer" in name:
             setattr(text, name, [value[index] for index in kept])
-        elif name in CAPS and isinstance(value, int):
-            setattr(text, name, min(value, CAPS[name]))
-    text.num_hidden_layers, text.num_attention_heads, text.hidden_size = len(kept), HEADS, width
+        elif name in caps and isinstance(value, int):
+            setattr(text, name, min(value, caps[name]))
+        elif name == "num_key_value_heads" and value:
+            text.num_key_value_heads = math.gcd(value, heads)
+    text.num_hidden_layers, text.num_attention_heads, text.hidden_size = len(kept), heads, width

@@ -32,7 +32,9 @@ def main(arguments: list[str]) -> None:
     mode.add_argument("--only", choices=["config", "data"], help="check just the launch line, or just the data")
     mode.add_argument("--json", action="store_true", help="print the table as JSON")
     mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
-    mode.add_argument("--rehearse", action="store_true", help="run the launch on this CPU, with a tiny random model")
+    mode.add_argument(
+        "--rehearse", action="store_true", help="run the launch with a tiny random model, on the devices that are there"
+    )
     mode.add_argument("--gpu-memory", type=float, metavar="GIB", help="estimate the memory on GPUs of this size")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
@@ -106,7 +108,7 @@ def memory_report(config: Config) -> Iterator[str]:
 
 
 def rehearse(config: Config) -> Iterator[str]:
-    from trainer.rehearsal import rehearsal
+    from trainer.rehearsal.run import rehearsal
 
     return rehearsal(config)
 

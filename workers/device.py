@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import platform
 import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -61,6 +62,10 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.torch_device.type == "cuda"
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name() if self.is_gpu else f"CPU ({platform.machine()})"
 
     @cached_property
     def flops(self) -> float:

@@ -46,7 +46,8 @@ class MemoryKeeper:
         free_while_awake = device.free_bytes()
         self._sleep()
         freed = device.free_bytes() - free_while_awake
-        self._engine_bytes = (freed if freed > 0 else 0) + (engine.working_bytes if engine else 0)
+        self.freed_by_sleep = freed if freed > 0 else 0
+        self._engine_bytes = self.freed_by_sleep + (engine.working_bytes if engine else 0)
 
     def admit(self, content: Movable, key: str, offload: bool | None) -> Tenant:
         """The last to be admitted is the first to make room."""

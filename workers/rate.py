@@ -4,9 +4,11 @@ import timeit
 
 import torch
 
+MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
+
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """In FLOP/s."""
-    size = 8192 if device.type == "cuda" else 1024
+    size = MATRIX_SIZES[device.type]
     matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
     return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))

@@ -111,5 +111,11 @@ def gpus_per_node() -> int:
     return min((count for count in counts if count), default=0)
 
 
+def free_gpus_by_node() -> list[int]:
+    """For each node that is alive."""
+    free = available_resources_per_node()
+    return [int(free.get(node["NodeID"], {}).get("GPU", 0)) for node in _live_nodes()]
+
+
 def _live_nodes() -> list[dict]:
     return [node for node in ray.nodes() if node["Alive"]]

@@ -75,6 +75,7 @@ def letter_task(folder, model, reward=LETTER_REWARD):
         f"{ROLLOUT}.name=hf",
         "algorithm.adv_estimator=grpo",
         "trainer.device=cpu",
+        "trainer.launcher=local",
         "trainer.precision=fp32",
         "trainer.total_training_steps=16",
         f"trainer.default_local_dir={folder}/run",
@@ -88,6 +89,7 @@ def sft_task(folder, model):
         *("data.val_fraction=0.2", "data.train_batch_size=8", "data.max_length=64", "optim.lr=3e-3"),
         *(
             "trainer.device=cpu",
+            "trainer.launcher=local",
             "trainer.precision=fp32",
             "trainer.total_epochs=9",
             f"trainer.default_local_dir={folder}/run",

@@ -5,13 +5,10 @@ import shutil
 
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from benchmarks.random_model import byte_tokenizer
 
 BOS, EOS, VOCABULARY = 0, 1, 320
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -59,22 +56,6 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 UNPACKABLE = ("gemma2", "qwen3_5")
-
-
-def byte_tokenizer(template=TEMPLATE, special=()):
-    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    # Both encoding and the template write a start token, as Llama's do.
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    return tf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token="<s>",
-        eos_token="</s>",
-        chat_template=template,
-        extra_special_tokens=list(special),
-    )
 
 
 def architecture(family, **changes):

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -10,6 +12,7 @@ from rollout.vllm_arguments import vllm_environment
 from single_controller.base import Dispatch, register
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from tests.support.launches import MODEL, ROLLOUT, config_with
+from trainer.start_workers import start_workers
 from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
 from workers.device import Device
@@ -59,6 +62,21 @@ class OpenWorker(ColocatedWorker):
         return function(self)
 
 
+def config_for(folder, *overrides, critic=None):
+    basics = [f"{MODEL}.path={folder}", f"{ROLLOUT}.name=hf", "trainer.device=cpu", "trainer.precision=fp32"]
+    lengths = ["data.max_prompt_length=64", "data.max_response_length=32"]
+    return config_with(*basics, *lengths, f"critic.model.path={critic or folder}", *overrides)
+
+
+@contextmanager
+def local_workers(folder, *overrides, worker_class=ColocatedWorker):
+    """One worker in this process, started as a launch would start it."""
+    with tempfile.TemporaryDirectory() as run:
+        options = ["trainer.launcher=local", "algorithm.adv_estimator=grpo", f"trainer.default_local_dir={run}"]
+        with start_workers(config_for(folder, *options, *overrides), False, Path(run), worker_class) as workers:
+            yield workers
+
+
 @contextmanager
 def open_workers(count, first_on_path=None):
     """Gives a function that loads a model into one long-lived group."""
@@ -73,10 +91,7 @@ def open_workers(count, first_on_path=None):
         group.connect()
 
         def load(folder, *overrides, critic=None, supervised=False):
-            basics = [f"{MODEL}.path={folder}", f"{ROLLOUT}.name=hf", "trainer.device=cpu", "trainer.precision=fp32"]
-            lengths = ["data.max_prompt_length=64", "data.max_response_length=32"]
-            config = config_with(*basics, *lengths, f"critic.model.path={critic or folder}", *overrides)
-            config = config.with_values({"supervised": supervised})
+            config = config_for(folder, *overrides, critic=critic).with_values({"supervised": supervised})
             return Workers(config, group, group.start_over(config, critic is not None)[0])
 
         yield load

@@ -9,7 +9,7 @@ from workers.planning import GATHERED_KEY
 
 # Gradient checkpointing runs the forward pass twice, and the backward pass costs two of them.
 CHECKPOINTING_WORK = 4 / 3
-# A micro-batch's fixed cost on a GPU, in tokens: launching kernels, and gathering weights. It is reasoned, not measured.
+# A micro-batch's fixed cost on a GPU, in tokens: launching kernels and gathering weights. It is not measured.
 MICRO_BATCH_OVERHEAD = 1024
 
 

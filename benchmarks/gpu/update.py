@@ -1,0 +1,192 @@
+"""Tandem's own update on a model of real size: its gradient, memory and speed, beside stock transformers'."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.gpu import machine
+from benchmarks.gpu.stock import StockUpdate
+from benchmarks.shapes import SHAPES
+from config.load import load_config
+from config.schema import ACTOR, MODEL, ROLLOUT
+from rollout.batch import Batch
+from rollout.engine import Sampling
+from rollout.episodes import Episode
+from trainer.memory.estimate import Estimate, Hardware
+from trainer.memory.plan import CHECKPOINTING, UPDATE_BUDGETS
+from trainer.memory.shape import shapes_of
+from trainer.start_workers import start_workers
+from trainer.worker_group import Workers
+from workers.colocated import ColocatedWorker
+from workers.device import GIB
+
+STOCK_TOKENS = 16384
+GENERATED_TOKENS = 8
+# In fp32, rounding explains less than this share of the gradient's norm.
+SMALLEST_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model and a batch. Response lengths are spread evenly from the shortest to the longest."""
+
+    shape: str
+    prompts: int = 16
+    samples: int = 8
+    prompt_length: int = 256
+    shortest_response: int = 128
+    longest_response: int = 512
+    lora_rank: int = 0
+    tokens: int | None = None
+
+    def batch(self, seed: int = 0) -> Batch:
+        random, vocabulary = np.random.default_rng(seed), SHAPES[self.shape].vocab_size
+        shortest, rows = min(self.shortest_response, self.longest_response), []
+        for prompt in random.integers(vocabulary, size=(self.prompts, self.prompt_length)).tolist():
+            lengths = random.integers(shortest, self.longest_response + 1, self.samples)
+            rows += [(prompt, random.integers(vocabulary, size=length).tolist()) for length in lengths]
+        batch = Batch.of_rows(rows)
+        return batch.with_columns(advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32))
+
+
+@contextmanager
+def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Workers]:
+    """Started as a launch would start them, with the plan's own settings."""
+    line = [
+        *("data.train_files=none", f"data.train_batch_size={case.prompts}", "algorithm.adv_estimator=grpo"),
+        *(f"data.max_prompt_length={case.prompt_length}", f"data.max_response_length={case.longest_response}"),
+        *(f"{MODEL}.path={folder}", f"{MODEL}.lora_rank={case.lora_rank}", f"{ACTOR}.use_torch_compile={compiled}"),
+        *(f"{UPDATE_BUDGETS[0]}={case.tokens or 'null'}", f"{ROLLOUT}.n={case.samples}", f"{ROLLOUT}.name=hf"),
+        *("trainer.launcher=local", f"trainer.device={machine.device()}", f"trainer.default_local_dir={folder}"),
+    ]
+    with start_workers(load_config(line), False, folder / "logs", ColocatedWorker) as workers:
+        yield workers
+
+
+def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
+    """Against stock transformers in fp32. In bf16 it may be twice as far from that as stock transformers is."""
+    batch, found = case.batch(), dict[str, Tensor]()
+    with workers_for(case, folder, compiled) as workers:
+        in_bf16 = _worker(workers).device.dtype == torch.bfloat16
+        _keep_gradient(_worker(workers), found)
+        workers.update_actor(batch, rate=0)
+        failures = list(_fallbacks(workers, compiled))
+    exact = StockUpdate(folder, batch, in_bf16=False).gradient()
+    error = _distance(found, exact)
+    stock_error = _distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact) if in_bf16 else 0.0
+    if not error < max(2 * stock_error, SMALLEST_TOLERANCE):
+        failures.append("the gradients differ by more than rounding explains")
+    return {"error": error, "error_of_stock_in_bf16": stock_error, "failures": failures}
+
+
+def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
+    batch = case.batch()
+    with workers_for(case, folder, compiled) as workers:
+        episodes = [Episode(prompt, sample) for prompt in batch.prompts.values() for sample in range(case.samples)]
+        # Two whole steps come first, since only the second holds Adam's state beside the engine and the activations.
+        for seed in (1, 0):
+            workers.generate(episodes, Sampling(GENERATED_TOKENS), "check")
+            graphs = _compiled_graphs()
+            machine.reset_peak_memory()
+            metrics, _ = workers.update_actor(case.batch(seed), rate=1e-6)
+        memory = machine.peak_memory()
+        seconds = machine.median_seconds(lambda: workers.update_actor(batch, rate=1e-6))
+        failures = list(_fallbacks(workers, compiled))
+        if _compiled_graphs() != graphs:
+            failures.append("a batch of other lengths was compiled anew")
+        if not np.isfinite(metrics["actor/grad_norm"]):
+            failures.append("the gradient is not finite")
+        facts, config, peak = workers.facts["actor"], workers.config, machine.peak_flops()
+        flops = facts.update_flops(batch) / seconds
+        return {
+            **_speed(batch, seconds),
+            "share_of_peak": flops / peak if peak else None,
+            "share_of_measured_rate": flops / facts.device_flops,
+            "kernel": facts.kernel,
+            "token_budget": config.value(UPDATE_BUDGETS[0]),
+            "largest_micro_batch": workers.last_sizes and workers.last_sizes.largest,
+            "gradient_checkpointing": bool(config.value(CHECKPOINTING["actor"])),
+            **memory,
+            **_estimates(workers),
+            "failures": failures,
+        }
+
+
+def check_stock(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
+    """With the largest micro-batch that fits."""
+    stock = StockUpdate(folder, batch := case.batch(), in_bf16=machine.device() == "cuda")
+    if compiled:
+        stock.compile()
+    for rows in stock.micro_batch_sizes(case.tokens or STOCK_TOKENS):
+        try:
+            stock.step(rows)
+            machine.reset_peak_memory()
+            seconds = machine.median_seconds(lambda: stock.step(rows))  # noqa: B023
+            return {**_speed(batch, seconds), "rows_per_micro_batch": rows, **machine.peak_memory(), "failures": []}
+        except torch.OutOfMemoryError:
+            stock.model.zero_grad()
+        gc.collect()
+    return {"remark": "Stock transformers ran out of memory on a single row.", "failures": []}
+
+
+def _speed(batch: Batch, seconds: float) -> dict[str, float]:
+    """Each row counts with its prompt, however a side computes it."""
+    return {"seconds": seconds, "tokens_per_second": float((batch.lengths + batch.prompt_lengths).sum()) / seconds}
+
+
+def _estimates(workers: Workers) -> dict[str, float]:
+    """Of the tensors of an update: for a micro-batch that fills the budget, and for the largest that there was."""
+    if machine.device() != "cuda" or not workers.last_sizes:
+        return {}
+    device, shapes = _worker(workers).device, shapes_of(workers.config)
+    hardware = Hardware(1, device.capacity, device.dtype.itemsize, taken=0)
+    as_run = workers.config.with_values({UPDATE_BUDGETS[0]: workers.last_sizes.largest})
+    return {
+        name: sum(Estimate(config, shapes, hardware).phases()["update"].values()) / GIB
+        for name, config in (("planned_gib", workers.config), ("estimated_for_this_batch_gib", as_run))
+    }
+
+
+def _fallbacks(workers: Workers, compiled: bool) -> Iterator[str]:
+    facts, device = workers.facts["actor"], _worker(workers).device
+    if facts.unpackable_because:
+        yield f"the model was not packed, since {facts.unpackable_because}"
+    elif device.is_gpu and facts.kernel == "sdpa":
+        yield "attention fell back to SDPA"
+    if compiled and (device.compiler.failure or not device.compiler.variants):
+        yield f"torch.compile fell back to eager execution: {device.compiler.failure}"
+
+
+def _worker(workers: Workers) -> ColocatedWorker:
+    return workers.group.worker
+
+
+def _compiled_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def _keep_gradient(worker: ColocatedWorker, found: dict[str, Tensor]) -> None:
+    """Takes the place of the optimizer's step."""
+    network = worker.models["actor"].module.network
+
+    def keep(rate: float) -> float:
+        found.update({name: parameter.grad.full_tensor() for name, parameter in network.named_parameters()})
+        return 0.0
+
+    worker.learners["actor"].optimizer.step = keep  # type: ignore[method-assign]
+
+
+def _distance(found: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
+    """As a share of the whole gradient's norm."""
+    squares = [
+        torch.stack([(found[name] - tensor).square().sum(), tensor.square().sum()]) for name, tensor in exact.items()
+    ]
+    error, size = torch.stack(squares).sum(0).sqrt().tolist()
+    return error / size

@@ -1,0 +1,113 @@
+"""What a rehearsal proved, as a Markdown table that can go into a bug report."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from config.schema import Config
+from config.show import LOGIN_IN_URL
+from trainer.rehearsal.journal import Entry
+from workers.device import GIB
+from workers.node import installed_versions
+
+GAP = "rollout_corr/log_prob_abs_diff"
+# Rounding to bf16 gives a tiny model a gap below 0.01, and weights that are one rehearsed step old give above 0.1.
+LARGEST_GAP = 0.04
+STAGES = {
+    "connect": "devices",
+    "start_engine": "engine start",
+    "load_models": "models",
+    "sync_weights": "weight sync",
+    "generate": "generation",
+    "update_actor": "update",
+    "finish_checkpoint": "save",
+    "load_checkpoint": "resume",
+}
+ENGINE_METHODS = ("start_engine", "sync_weights", "generate")
+
+
+class Row(NamedTuple):
+    stage: str
+    result: Literal["pass", "fail", "not run", ""]
+    seconds: float | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The rehearsed settings, the first worker's journal, each step's metrics, and the error that ended it."""
+
+    config: Config
+    journal: list[Entry]
+    metrics: list[dict[str, Any]]
+    error: str | None
+
+    def rows(self) -> Iterator[Row]:
+        yield Row(
+            "versions", "", None, ", ".join(f"{name} {version}" for name, version in installed_versions().items())
+        )
+        last = self.journal[-1] if self.journal else Entry("")
+        failed_in = last.method if self.error and last.seconds is None else ""
+        for method, stage in STAGES.items():
+            if method in ENGINE_METHODS and not self.config.needs_engine:
+                continue
+            calls = [entry for entry in self.journal if entry.method == method and entry.seconds is not None]
+            if method == failed_in:
+                yield Row(stage, "fail", None, self.error or "")
+            elif not calls:
+                yield Row(stage, "not run", None, "")
+            else:
+                is_sound, detail = self._judge(method, calls)
+                yield Row(stage, "pass" if is_sound else "fail", calls[0].seconds, detail)
+                if method == "start_engine":
+                    yield self._sleep(calls[0].facts["freed"])
+        if self.error and not failed_in:
+            yield Row("other", "fail", None, self.error)
+
+    def series(self, name: str) -> list[float]:
+        return [data[name] for data in self.metrics if name in data]
+
+    def _judge(self, method: str, calls: list[Entry]) -> tuple[bool, str]:
+        config, facts = self.config, calls[-1].facts
+        trainer = config.trainer
+        if method == "connect":
+            layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {facts['device']}"
+            return True, f"{layout}, {facts['precision']}, launcher {trainer.launcher}"
+        if method == "start_engine":
+            name = "vLLM" if facts["engine"] == "vllm" else "the built-in engine"
+            return True, f"{name}, tensor parallel {config.rollout.tensor_model_parallel_size}"
+        if method == "load_models":
+            return True, f"packed on the {facts['kernel']} kernel" if facts["kernel"] else "one row at a time"
+        if method == "sync_weights":
+            return self._judge_sync()
+        if method == "update_actor":
+            if any(self.series("actor/skipped_updates") + self.series("critic/skipped_updates")):
+                return False, "a gradient was not finite: check the loss and the rewards"
+            return True, f"{len(calls)} steps, {'compiled' if facts['compiled'] else 'eager'}"
+        if method == "finish_checkpoint":
+            is_whole = all(call.facts["is_whole"] for call in calls)
+            return is_whole, "" if is_whole else "a checkpoint could not be written"
+        return True, ""
+
+    def _judge_sync(self) -> tuple[bool, str]:
+        # A paused response holds tokens of older weights, so with partial rollouts only the first step counts.
+        if not (gaps := self.series(GAP)[: 1 if self.config.rollout.partial.enable else None]):
+            return True, "not compared with the trainer"
+        limit, shown = LARGEST_GAP / min(self.config.rollout.temperature, 1), ", ".join(f"{gap:.2g}" for gap in gaps)
+        if all(gap < limit for gap in gaps):
+            return True, f"log-probs differ from the trainer's by {shown}"
+        return False, f"the engine does not sample from the trainer's weights: log-probs differ by {shown}"
+
+    def _sleep(self, freed: float) -> Row:
+        if self.config.trainer.device != "cuda" or not self.config.rollout.free_cache_engine:
+            return Row("engine sleep", "not run", None, "it frees memory only on a GPU, with free_cache_engine")
+        return Row("engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB")
+
+
+def table(rows: list[Row]) -> Iterator[str]:
+    yield f"| {'Stage':12} | {'Result':7} | Seconds | Detail |"
+    yield f"|{'-' * 14}|{'-' * 9}|{'-' * 9}|--------|"
+    for row in rows:
+        detail = LOGIN_IN_URL.sub("<hidden>", row.detail).replace("|", "\\|")
+        seconds = "" if row.seconds is None else f"{row.seconds:.1f}"
+        yield f"| {row.stage:12} | {row.result:7} | {seconds:>7} | {detail:.400} |"

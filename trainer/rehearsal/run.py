@@ -1,0 +1,133 @@
+"""Run a rehearsal, and say what it proved."""
+
+import json
+import math
+import shutil
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import transformers
+
+from config.errors import RunError, UserError, first_line, refuse
+from config.machine import environment_with
+from config.paths import by_step, nearest_existing
+from config.schema import FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
+from rollout.miniature import write_miniature
+from rollout.tokenizer import Tokenizer
+from trainer.checks.models import measure, model_problems
+from trainer.job_paths import with_lasting_paths
+from trainer.launch import launch
+from trainer.models import all_models
+from trainer.rehearsal.journal import read_journal, with_journal
+from trainer.rehearsal.outcome import Outcome, table
+from trainer.rehearsal.settings import OFFLINE_LOGGERS, STEPS, redirected, smaller, stand_in
+from trainer.rehearsal.site import Site, site_for
+from workers.colocated import ColocatedWorker
+
+PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{one}.{ULYSSES}" for one in FSDP_SECTIONS.values())]
+
+
+def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[str]:
+    """The lines to print, the last of which are a table. After them it raises if anything has failed."""
+    transformers.logging.disable_progress_bar()
+    config, models = with_lasting_paths(config), all_models(config)
+    sources = {role: model.folder(weights=False) for role, model in models.items()}
+    refuse(model_problems(config, sources, Tokenizer(sources["actor"], config.model)))
+    for role, model in models.items():
+        measure(role, model, sources[role])
+    with site_for(config) as site:
+        changes = smaller(config, site)
+        yield "Shrunk: " + ", ".join(
+            f"{key} {config.value(key)} -> {value}" for key, value in changes.items() if config.value(key) != value
+        )
+        # Other nodes can be expected to see only the storage that the run folder is on.
+        parent = nearest_existing(config.trainer.run_folder.parent) if site.is_cluster else None
+        folder, ranks = (
+            Path(tempfile.mkdtemp(prefix="rehearsal-", dir=parent)),
+            math.lcm(*map(changes.__getitem__, PARALLEL_KEYS)),
+        )
+        try:
+            for role, model in models.items():
+                size = write_miniature(sources[role], model.settings, folder / role, model.kind, ranks) / 1e6
+                changes |= stand_in(role, model, folder / role)
+                yield f"The {role} is a random model of {size:.1f}M parameters in the form of {model.settings.path}."
+            small = config.with_values(changes | redirected(config, folder))
+            error = _train_and_resume(small, folder, worker_class)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+    outcome = Outcome(small, read_journal(folder), _metrics_in(folder), first_line(error) if error else None)
+    rows = list(outcome.rows())
+    if failed := [row for row in rows if row.result == "fail"]:
+        for large in (*(folder / role for role in models), *by_step(folder / "run").values()):
+            shutil.rmtree(large)
+    else:
+        shutil.rmtree(folder)
+        yield _went_through(outcome)
+    yield f"Not checked: {'; '.join(_unchecked(config, small, site))}.\n"
+    yield from table(rows)
+    if isinstance(error, UserError):
+        raise UserError(*error.problems, f"The rehearsal's logs are kept in {folder}")
+    if failed:
+        cause = _report_of(error) if error else failed[0].detail
+        raise RunError(f"The rehearsal failed at {failed[0].stage}: {cause}\nIts logs are kept in {folder}")
+
+
+def _train_and_resume(config: Config, folder: Path, worker_class: type[ColocatedWorker]) -> Exception | None:
+    """Returns the error that ended it."""
+    offline = {"WANDB_MODE": "offline", "TENSORBOARD_DIR": str(folder), "VERL_FILE_LOGGER_PATH": f"{folder}/file.jsonl"}
+    worker_class = with_journal(worker_class, folder)
+    try:
+        with environment_with(offline):
+            launch(config, worker_class)
+            if not config.trainer.val_only:
+                launch(config.with_values({"trainer.total_training_steps": STEPS + 1}), worker_class)
+    except Exception as error:  # Whatever it is, the table comes first.
+        return error
+    return None
+
+
+def _report_of(error: Exception) -> str:
+    """A worker's error on Ray holds its traceback already."""
+    return str(error) if isinstance(error, RunError) else "".join(traceback.format_exception(error)).rstrip()
+
+
+def _metrics_in(folder: Path) -> list[dict[str, float]]:
+    files = folder.glob("run/**/metrics.jsonl")
+    return [json.loads(line)["data"] for file in files for line in file.read_text().splitlines()]
+
+
+def _went_through(outcome: Outcome) -> str:
+    has_validated = any(name.startswith(("val-", "val/")) for data in outcome.metrics for name in data)
+    done = ["validation"] if has_validated else []
+    if not outcome.config.trainer.val_only:
+        done = ["training", *done, "save", "resume"]
+    failures = sum(outcome.series("reward/failures") + outcome.series("val-aux/reward/failures"))
+    return f"The rehearsal went through {', '.join(done)}. {failures:g} reward call(s) failed."
+
+
+def _unchecked(config: Config, small: Config, site: Site) -> Iterator[str]:
+    yield "the real weights, memory and speed"
+    trainer = config.trainer
+    if site.device != trainer.device:
+        yield "GPUs, since none was free here (rehearse on the cluster)"
+    elif site.device == "cuda" and site.workers_per_node < (trainer.n_gpus_per_node or 0):
+        yield f"more than {site.workers_per_node} GPU(s) of a node"
+    if site.nodes < trainer.nnodes:
+        yield f"more than {site.nodes} node(s)"
+    if config.needs_engine and site.engine != config.rollout.name:
+        yield "vLLM, since no build of it for CPUs is installed"
+    yield from (
+        f"{key}={config.value(key)}"
+        for key in PARALLEL_KEYS
+        if key in config.given and small.value(key) != config.value(key)
+    )
+    if not config.supervised:
+        yield "rewards of right answers, which a random model does not give"
+    yield "the lengths of all prompts (use --only data)"
+    if config.algorithm.filter_groups.enable:
+        yield "dynamic sampling"
+    if others := [name for name in trainer.logger if name not in (*OFFLINE_LOGGERS, "console")]:
+        yield f"the logger(s) {', '.join(others)}, which may not work offline"

@@ -1,0 +1,94 @@
+"""The launch line, made small enough for a rehearsal."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from trainer.dispatch import BUDGET_KEYS
+from trainer.job_paths import OUTPUTS
+from trainer.models import NamedModel
+from trainer.rehearsal.site import Site
+
+PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
+OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
+# It changes a random model so much that an engine with stale weights stands out.
+LEARNING_RATE = 0.01
+
+
+def stand_in(role: str, model: NamedModel, folder: Path) -> dict[str, Any]:
+    if not (section := {"actor": MODEL, "critic": "critic.model"}.get(role)):
+        return {model.key: str(folder)}
+    values: dict[str, Any] = {"path": str(folder), "override_config": {}}
+    if model.settings.uses_lora:  # Its layers and shapes were checked against the real model.
+        values |= {"lora_adapter_path": None, "lora_rank": 4, "target_modules": "all-linear", "exclude_modules": []}
+    return {f"{section}.{name}": value for name, value in values.items()}
+
+
+def smaller(config: Config, site: Site) -> dict[str, Any]:
+    trainer, lengths = config.trainer, config.reward.reward_kwargs
+    caps = {
+        "data.train_batch_size": PROMPTS,
+        "data.gen_batch_size": PROMPTS,
+        "data.max_response_length": RESPONSE_TOKENS,
+        "data.train_max_samples": 256,
+        "data.val_max_samples": PROMPTS,
+        f"{ROLLOUT}.n": 4,
+        f"{ROLLOUT}.val_kwargs.n": 2,
+        "reward.num_workers": 1,
+    }
+    changes: dict[str, Any] = {
+        key: value if 0 < (value := config.value(key) or 0) < cap else cap for key, cap in caps.items()
+    }
+    changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
+    for role in (ACTOR, "critic"):
+        changes[f"{role}.ppo_mini_batch_size"] = PROMPTS // 2
+        changes[f"{role}.ppo_epochs"] = min(config.value(f"{role}.ppo_epochs"), 2)
+    changes |= dict.fromkeys(BUDGET_KEYS)
+    if lengths.overlong_buffer_cfg.enable:
+        changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
+        changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
+    for section in FSDP_SECTIONS.values():
+        for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
+            changes[key] = math.gcd(config.value(key), site.workers) if config.value(key) > 0 else config.value(key)
+    parallel = 1 if site.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, site.workers)
+    if config.distillation:  # So that a random model's responses reach the teacher.
+        changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
+    return changes | {
+        "trainer.device": site.device,
+        "trainer.nnodes": site.nodes,
+        "trainer.n_gpus_per_node": site.workers_per_node,
+        "trainer.precision": trainer.precision if site.device == trainer.device else "auto",
+        "trainer.total_training_steps": STEPS,
+        f"{ROLLOUT}.name": site.engine,
+        f"{ROLLOUT}.tensor_model_parallel_size": parallel,
+        # With a cut, the engine's log-probs could not be compared with the trainer's.
+        f"{ROLLOUT}.top_p": 1.0,
+        f"{ROLLOUT}.top_k": -1,
+        f"{ACTOR}.optim.lr": LEARNING_RATE,
+        f"{ACTOR}.optim.lr_warmup_steps": 0 if config.actor.optim.lr_warmup_steps > 0 else -1,
+        f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0,
+        # A random model's rewards are all equal. It would fill no batch, and no row would get a backward pass.
+        "algorithm.filter_groups.enable": False,
+        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or 0.001 * (not config.supervised),
+    }
+
+
+def redirected(config: Config, folder: Path) -> dict[str, Any]:
+    """Nothing is written outside the folder, or read from an earlier run."""
+    return {key: str(folder / key) for key in OUTPUTS if config.value(key)} | {
+        "trainer.default_local_dir": str(folder / "run"),
+        "trainer.logger": [name for name in config.trainer.logger if name in OFFLINE_LOGGERS],
+        "trainer.total_epochs": STEPS + 1,
+        "trainer.test_freq": STEPS,
+        "trainer.save_freq": STEPS,
+        "trainer.resume_mode": "auto",
+        "trainer.resume_from_path": None,
+        "trainer.replay_episodes": [],
+        "trainer.max_restarts": 0,
+        **{
+            f"{role}.checkpoint.{key}_contents": ["model", "optimizer"]
+            for role in (ACTOR, "critic")
+            for key in ("save", "load")
+        },
+    }
