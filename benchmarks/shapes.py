@@ -18,7 +18,15 @@ def _qwen2(
 
 
 SHAPES = {
-    "tiny": _qwen2(128, 256, 2, 4, 2, 512, True),
+    "tiny": tf.Qwen2Config(
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=320,
+        initializer_range=0.05,  # With smaller weights, an adapter could not move the frozen head's logits far.
+    ),
     "0.5B": _qwen2(896, 4864, 24, 14, 2, 151936, True),
     "0.6B": tf.Qwen3Config(
         hidden_size=1024,

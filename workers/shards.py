@@ -108,10 +108,9 @@ class ShardWriter:
             for role in list(states):
                 shards = folder / role / SHARDS
                 writer = dcp.FileSystemWriter(shards, per_thread_copy_ahead=0)
-                metadata = dcp.save(states.pop(role), storage_writer=writer, process_group=self._group)
-                for item in metadata.storage_data.values():
-                    file = shards / item.relative_path
-                    sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
+                dcp.save(states.pop(role), storage_writer=writer, process_group=self._group)
+                if is_first:
+                    sizes |= _file_sizes(shards)
             if is_first:
                 describe(folder / "actor")
                 commit(sizes)
@@ -126,6 +125,15 @@ class ShardWriter:
                     folder.parent,
                     cause,
                 )
+
+
+def _file_sizes(shards: Path) -> dict[Path, int]:
+    """As the metadata states them."""
+    sizes: dict[Path, int] = {}
+    for item in dcp.FileSystemReader(shards).read_metadata().storage_data.values():
+        file = shards / item.relative_path
+        sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
+    return sizes
 
 
 def _is_full(folder: Path) -> bool:

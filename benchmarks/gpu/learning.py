@@ -10,7 +10,7 @@ from config.load import load_config
 from config.schema import ACTOR, MODEL, REF, ROLLOUT
 from trainer.launch import launch
 
-STEPS = (12, 16)
+STEPS = (16, 20)
 """Before and after the resume."""
 RESPONSE_TOKENS = 6
 OFFLOAD = "{param_offload:true,optimizer_offload:true}"
@@ -20,7 +20,7 @@ RECIPES = {
         *("algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", f"{ACTOR}.use_kl_loss=true"),
         *(f"{ACTOR}.fsdp_config={OFFLOAD}", f"critic.fsdp={OFFLOAD}", f"{REF}.fsdp_config.param_offload=true"),
     ],
-    "lora": [f"{MODEL}.lora_rank=16", f"{MODEL}.lora_alpha=64", f"{ACTOR}.optim.lr=1e-2"],
+    "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2"],
 }
 REWARD = f"""
 def compute_score(solution_str):

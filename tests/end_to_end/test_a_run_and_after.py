@@ -13,6 +13,7 @@ from config.errors import UserError
 from tests.support.launches import (
     ACTOR,
     MODEL,
+    RAY,
     ROLLOUT,
     command,
     job_of,
@@ -47,7 +48,7 @@ def run(tmp_path_factory, tiny_model):
     (folder / "slow.py").write_text(SLOW_PASSES)
     line = [*letter_task(folder, tiny_model()), *PPO]
     line += ["trainer={total_training_steps:4,test_freq:4,save_freq:2,save_episodes:[3,4]}"]
-    shown = on_a_terminal(command("main_ppo", *line, f"trainer.plugins={folder}/slow.py"))
+    shown = on_a_terminal(command("main_ppo", *line, RAY, f"trainer.plugins={folder}/slow.py"))
     return SimpleNamespace(folder=folder, line=line, shown=shown, metrics=read_metrics(folder))
 
 
@@ -90,7 +91,7 @@ class WithoutEngine(ColocatedWorker):
         raise AssertionError("a replay needs no engine")
 
 
-def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, ray_cluster):
+def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run):
     absent = ["data.train_files=absent", "custom_reward_function.path=absent.py"]
     launch(job_of(*run.line, *absent, f"trainer.replay_episodes={run.folder}/run/episodes/*.npz"), WithoutEngine)
     replayed = {line["step"]: line["data"] for line in read_lines(run.folder / "run" / "replay" / "metrics.jsonl")}
@@ -103,7 +104,7 @@ def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, ray_cl
 def test_another_loss_on_other_workers_lowers_its_value_on_one_file(run, ray_cluster, tmp_path, messages):
     file = shutil.copy(run.folder / "run" / "episodes" / "step_3.npz", tmp_path)
     line = [*letter_task(tmp_path, job_of(*run.line).model.path), f"{ACTOR}.policy_loss.loss_mode=gpg"]
-    launch(job_of(*line, f"trainer.replay_episodes=[{file},{file},{file}]", "trainer.n_gpus_per_node=2"))
+    launch(job_of(*line, f"trainer.replay_episodes=[{file},{file},{file}]", RAY, "trainer.n_gpus_per_node=2"))
     losses = [one["data"]["actor/pg_loss"] for one in read_lines(tmp_path / "run" / "replay" / "metrics.jsonl")]
     assert losses[0] > losses[1] > losses[2]
     assert "sampled by the weights of step 2, and these are of step 0" in messages.text
@@ -130,7 +131,7 @@ def stock_replies(model, folder):
         yield tokenizer.decode(model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :], True)
 
 
-def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, ray_cluster, tmp_path, capsys):
+def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp_path, capsys):
     evaluate.main([*run.line, f"{MODEL}.path={run.folder}/run", "--out", str(tmp_path), "--right-from=0.3"])
     samples, model = read_lines(tmp_path / "samples.jsonl"), run.folder / "run/global_step_4/actor/huggingface"
     assert [sample["output"] for sample in samples] == list(stock_replies(stock_model(model), model))
@@ -153,7 +154,7 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(ray_cluster, 
     reward = "def compute_score(solution_str):\n    kind = sum(map(ord, solution_str)) % 7\n"
     reward += "    return {'score': -1, 'acc': 1 / kind > 0.4}"
     line = [*letter_task(tmp_path, tiny_model(), reward), f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}"]
-    evaluate.main([*line, "trainer.n_gpus_per_node=2", "reward.failure_score=9", "--out", str(tmp_path / "out")])
+    evaluate.main([*line, RAY, "trainer.n_gpus_per_node=2", "reward.failure_score=9", "--out", str(tmp_path / "out")])
     samples = read_lines(tmp_path / "out" / "samples.jsonl")
     assert [(one["place"][-1], one["sample"]) for one in samples] == [(row, n) for row in "123" for n in range(8)]
     kinds = [sum(map(ord, one["output"])) % 7 for one in samples]
@@ -173,7 +174,7 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(ray_cluster, 
 def test_an_evaluation_with_an_adapter_on_each_engine(ray_cluster, tmp_path, tiny_model, engine, family):
     adapter = write_adapter(tmp_path / "adapter", model := tiny_model(family), target_modules=["q_proj", "v_proj"])
     line = [*letter_task(tmp_path, model), f"{MODEL}.lora_adapter_path={adapter}", f"{ROLLOUT}.name={engine}"]
-    line += ["trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"] * (engine == "vllm")
+    line += [RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"] * (engine == "vllm")
     evaluate.main([*line, "--out", str(tmp_path / "out")])
     found = [sample["output"] for sample in read_lines(tmp_path / "out" / "samples.jsonl")]
     assert found == list(stock_replies(stock_adapted(stock_model(model), adapter), model))

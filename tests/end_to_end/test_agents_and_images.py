@@ -58,7 +58,11 @@ def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     tools = f"{{enable:true,function_tool_path:'{tmp_path}/tools.py',format:always,"
     tools += "max_assistant_turns:3,max_tool_response_length:4}"
     options = [f"{ROLLOUT}.multi_turn={tools}", f"trainer.plugins={tmp_path}/parser.py", "data.max_response_length=64"]
-    options += ["algorithm.adv_estimator=gae", "trainer={n_gpus_per_node:2,total_training_steps:2}", f"{ROLLOUT}.n=2"]
+    options += [
+        "algorithm.adv_estimator=gae",
+        "trainer={launcher:ray,n_gpus_per_node:2,total_training_steps:2}",
+        f"{ROLLOUT}.n=2",
+    ]
     launch(job_of(*task, *options))
     metrics = read_metrics(tmp_path)
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3

@@ -9,7 +9,7 @@ import pytest
 
 from config.paths import short_temp_folder
 from tests.support.hosts import two_hosts
-from tests.support.launches import ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
+from tests.support.launches import RAY, ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
 
 SECRET = "hf_hunter2hunter2"
 SIZES = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=200000000"]
@@ -45,7 +45,7 @@ def cluster(tmp_path_factory):
 def submission(folder, model, *options):
     """Data and reward file have relative paths, and travel with the job."""
     folder.mkdir(exist_ok=True)
-    overrides = [override.replace(f"{folder}/", "") for override in letter_task(folder, model)]
+    overrides = [override.replace(f"{folder}/", "") for override in [*letter_task(folder, model), RAY]]
     submit = ["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir", ".", "--"]
     return [*submit, *command("main_ppo", *overrides, "trainer.nnodes=2", "trainer.total_training_steps=3", *options)]
 
@@ -55,7 +55,7 @@ def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model)
         tmp_path / "a", tiny_model(), "+ray_kwargs.ray_init.runtime_env.env_vars.HF_HUB_VERBOSITY=info"
     )
     first = cluster.head.start(*relative, cwd=tmp_path / "a", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    direct = [*letter_task(tmp_path, tiny_model()), "trainer.nnodes=2", "trainer.total_training_steps=3"]
+    direct = [*letter_task(tmp_path, tiny_model()), RAY, "trainer.nnodes=2", "trainer.total_training_steps=3"]
     joined = {"RAY_ADDRESS": f"{cluster.head.address}:6379", "HF_TOKEN": SECRET}
     second = cluster.head.run(*command("main_ppo", *direct), cwd=tmp_path, env=joined)
     output = first.communicate(timeout=300)[0]
@@ -84,15 +84,25 @@ def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny
 @pytest.mark.slow
 def test_a_recipe_through_the_examples_script(cluster, tmp_path, tiny_model):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    line = [*letter_task(tmp_path, tiny_model()), "trainer={nnodes:2,total_training_steps:2}"]
+    line = [*letter_task(tmp_path, tiny_model()), RAY, "trainer={nnodes:2,total_training_steps:2}"]
     done = cluster.head.run("examples/ray/submit.sh", "examples/gsm8k/grpo.sh", *line, cwd=tmp_path)
     steps = [line for line in done.stdout.split("\n") if line.startswith("step:")]
     assert (len(steps), all(map(str.isprintable, steps)), "actor/kl_loss:" in steps[-1]) == (3, True, True)
 
 
 @pytest.mark.slow
+def test_a_rehearsal_uses_both_hosts(cluster, tmp_path, tiny_model):
+    line = ["--rehearse", *letter_task(tmp_path, tiny_model()), RAY, "trainer.nnodes=4"]
+    done = cluster.head.run(
+        *command("doctor", *line), cwd=tmp_path, env={"RAY_ADDRESS": f"{cluster.head.address}:6379"}
+    )
+    assert "2 node(s) x 1 CPU" in done.stdout and "more than 2 node(s)" in done.stdout
+    assert not list(tmp_path.glob("rehearsal-*"))
+
+
+@pytest.mark.slow
 def test_sft_across_both_hosts(cluster, tmp_path, tiny_model):
-    line = [*sft_task(tmp_path, tiny_model()), "trainer.nnodes=2", "trainer.total_training_steps=8"]
+    line = [*sft_task(tmp_path, tiny_model()), RAY, "trainer.nnodes=2", "trainer.total_training_steps=8"]
     cluster.head.run(*command("main_sft", *line), cwd=tmp_path, env={"RAY_ADDRESS": f"{cluster.head.address}:6379"})
     before, after = series(read_metrics(tmp_path), "val/loss")
     assert after < before / 2

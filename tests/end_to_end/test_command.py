@@ -17,6 +17,7 @@ import pytest
 from tests.support.launches import (
     ACTOR,
     LETTER_REWARD,
+    RAY,
     ROLLOUT,
     assert_reward_rises,
     command,
@@ -62,7 +63,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(WATCHER.format(record=str(tmp_path / "contacts")))
     (long_temp := tmp_path / ("t" * 120)).mkdir()
-    overrides += [f"{ROLLOUT}.name=vllm", "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"]
+    overrides += [f"{ROLLOUT}.name=vllm", RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"]
     overrides += [
         "custom_reward_function.path=reward.py",
         "trainer.default_local_dir=run",
@@ -99,7 +100,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     assert stock_model(exported).config.attention_dropout == 0.3
     from rollout.vllm_arguments import vllm_environment
 
-    environment = os.environ | vllm_environment("cpu") | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | vllm_environment("cpu") | {"TORCH_COMPILE_DISABLE": "1"}
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     loaded = subprocess.run(
         [sys.executable, "-c", LOAD_IN_VLLM, exported], env=environment, capture_output=True, text=True
     )
@@ -131,7 +133,7 @@ def wandb_series(run_folder, name):
 @contextmanager
 def running_job(folder, model, *options):
     """Gives the driver, once it has logged a step, and all processes of the job."""
-    overrides = [*letter_task(folder, model), "trainer.n_gpus_per_node=2", "trainer.total_epochs=9999"]
+    overrides = [*letter_task(folder, model), RAY, "trainer.n_gpus_per_node=2", "trainer.total_epochs=9999"]
     arguments = command("main_ppo", *overrides, "trainer.total_training_steps=null", *options)
     with (folder / "stderr").open("w") as stderr:
         driver = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True)
@@ -220,7 +222,9 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny
     [
         ("data.train_files=absent.parquet", "data.train_files: there is no file"),
         (f"{ACTOR}.optim.lrr=1", f"Did you mean {ACTOR}.optim.lr?"),
-        ("trainer.device=cuda", "or set trainer.device=cpu"),
+        ("trainer={device:cuda,launcher:ray}", "or set trainer.device=cpu"),
+        ("trainer.device=cuda", "To train without one, set trainer.device=cpu"),
+        ("trainer.n_gpus_per_node=2", "each device needs a process of its own"),
     ],
 )
 def test_a_mistake_exits_with_status_2_and_one_line(tmp_path, tiny_model, mistake, cause):

@@ -6,16 +6,12 @@ import signal
 import time
 
 import pytest
-import transformers
 import transformers as tf
 
 from config.errors import UserError
-from rollout.miniature import write_miniature
 from single_controller.base import Dispatch, register
 from single_controller.ray import WorkerError
-from tests.config.test_compatibility import LAUNCHES
-from tests.support.launches import config_with, job_of, letter_task, verl_row, write_parquet
-from tests.support.models import byte_tokenizer
+from tests.support.launches import RAY, config_with, job_of, letter_task
 from trainer import doctor
 from trainer.checks.nodes import device_findings, node_findings
 from trainer.cures import suggesting_cures
@@ -25,17 +21,10 @@ from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-QWEN_7B = {
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-}
 
 
 def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_model, capsys):
-    task = [*letter_task(tmp_path, tiny_model()), "trainer.n_gpus_per_node=2"]
+    task = [*letter_task(tmp_path, tiny_model()), RAY, "trainer.n_gpus_per_node=2"]
     doctor.main([*task, "--json"])
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], {row["status"] for row in report["findings"]}) == (True, {"pass"})
@@ -75,7 +64,7 @@ class Faulty(DeviceWorker):
 )
 def test_a_fault_in_a_probe_comes_with_its_cure(tmp_path, options, report):
     config = config_with(
-        "trainer.device=cpu", "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}", *options
+        "trainer.device=cpu", RAY, "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}", *options
     )
     with (
         pytest.raises(WorkerError, match=f"(?s){report}"),
@@ -119,44 +108,4 @@ def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, 
     with pytest.raises(
         Exception, match=r"(?s)died in start_engine: signal SIGABRT.*enforce_eager=true.*No step had been"
     ):
-        launch(job_of(*letter_task(tmp_path, tiny_model())), Crashing)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not LAUNCHES, reason="the collected launch lines are not here")
-@pytest.mark.parametrize(
-    ("line", "source", "truth"),
-    [(0, "countdown", {"target": 3, "numbers": [1, 2]}), (1, "openai/gsm8k", "3")],
-)
-def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
-    tmp_path, monkeypatch, capsys, messages, line, source, truth
-):
-    monkeypatch.chdir(tmp_path)
-    overrides = LAUNCHES[line]["overrides"]
-    model = tmp_path / job_of(*overrides).model.path
-    tf.Qwen2Config(**QWEN_7B, vocab_size=1024).save_pretrained(model)
-    byte_tokenizer().save_pretrained(model)
-    (tmp_path / "data").mkdir()
-    for split in ("train", "test"):
-        write_parquet(tmp_path / "data" / f"{split}.parquet", [verl_row(f"Sum {n}", truth, source) for n in range(9)])
-    before = set(tmp_path.rglob("*"))
-    doctor.main(["--rehearse", *overrides])
-    printed = capsys.readouterr().out
-    assert "went through training, validation, save, resume. 0 reward call(s) failed" in printed
-    assert all(part in printed for part in ("data.max_response_length ", " -> 8", "Not checked: the real weights"))
-    assert any(line.startswith("Resuming after step 2") for line in messages.messages)
-    assert set(tmp_path.rglob("*")) == before
-
-
-@pytest.mark.parametrize(
-    "kind", [tf.Qwen3MoeConfig, tf.LlamaConfig, tf.Gemma2Config, tf.GPT2Config, tf.Qwen3_5TextConfig, tf.MixtralConfig]
-)
-def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
-    kind(vocab_size=512).save_pretrained(tmp_path / "real")
-    assert (
-        write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", transformers.AutoModelForCausalLM)
-        < 1e7
-    )
-    model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
-    assert model(**model.dummy_inputs).logits.isfinite().all()
-    assert set(getattr(model.config, "layer_types", None) or ()) == set(getattr(kind(), "layer_types", None) or ())
+        launch(job_of(*letter_task(tmp_path, tiny_model()), RAY), Crashing)

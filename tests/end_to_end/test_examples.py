@@ -73,7 +73,10 @@ def make_data(folder):
         write_parquet(folder / f"data/dapo/data/{name}.parquet", [verl_row(*pair, "math_dapo") for pair in sums])
 
 
-SHRUNK = ["trainer={device:cpu,nnodes:1,n_gpus_per_node:1,total_training_steps:1}", "data.train_batch_size=4"]
+SHRUNK = [
+    "trainer={launcher:local,device:cpu,nnodes:1,n_gpus_per_node:1,total_training_steps:1}",
+    "data.train_batch_size=4",
+]
 SHRUNK_RL = [*SHRUNK, "data={max_prompt_length:500,max_response_length:8,val_max_samples:2}"]
 SHRUNK_RL += [f"{ACTOR}.ppo_mini_batch_size=2", f"{ROLLOUT}.name=hf"]
 SHRUNK_DAPO = [f"{ACTOR}.ulysses_sequence_parallel_size=1", f"{ROLLOUT}.tensor_model_parallel_size=1"]

@@ -6,6 +6,7 @@ import torch
 from tests.support.launches import (
     ACTOR,
     MODEL,
+    RAY,
     ROLLOUT,
     assert_reward_rises,
     letter_task,
@@ -24,8 +25,10 @@ RECIPES = {
         f"{ACTOR}.fsdp_config={{param_offload:true,optimizer_offload:true}}",
     ],
     "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2", f"{ACTOR}.fsdp_config.offload_policy=true"],
+    "one process": ["trainer.launcher=local"],
     "bf16 and partial": [f"{ACTOR}.fsdp_config.model_dtype=bf16", f"{ROLLOUT}.partial.enable=true"],
     "two GPUs": [
+        RAY,
         "trainer.n_gpus_per_node=2",
         f"{ROLLOUT}.tensor_model_parallel_size=2",
         f"{ACTOR}.ulysses_sequence_parallel_size=2",
@@ -40,7 +43,7 @@ def test_it_learns_and_resumes(tmp_path, tiny_model, recipe):
     line = [
         *letter_task(tmp_path, tiny_model("qwen2")),
         f"{ROLLOUT}.name=vllm",
-        "trainer={device:cuda,precision:bf16,n_gpus_per_node:1}",
+        "trainer={launcher:ray,device:cuda,precision:bf16,n_gpus_per_node:1}",
         *RECIPES[recipe],
     ]
     for steps in (12, 24):

@@ -1,9 +1,18 @@
-"""Whole runs in this process, on the shared Ray."""
+"""Whole runs that must learn."""
 
 import pytest
 
 from config.load import load_config
-from tests.support.launches import ACTOR, ROLLOUT, assert_reward_rises, letter_task, needs_vllm, read_metrics, series
+from tests.support.launches import (
+    ACTOR,
+    RAY,
+    ROLLOUT,
+    assert_reward_rises,
+    letter_task,
+    needs_vllm,
+    read_metrics,
+    series,
+)
 from tests.support.strict import StrictWorker
 from trainer.launch import launch
 
@@ -41,7 +50,7 @@ def test_ppo_learns_on_vllm_with_the_kl_in_the_reward(tmp_path, tiny_model):
     assert max(series(metrics, GAP)) < 0.1
     assert metrics[1]["actor/reward_kl_penalty"] == pytest.approx(0, abs=1e-3)
     assert metrics[16]["critic/rewards/mean"] < metrics[16]["critic/score/mean"]
-    assert "vLLM" in (tmp_path / "run" / "logs" / "rank_0.log").read_text()
+    assert "vllm" in (tmp_path / "run" / "logs" / "rank_0.log").read_text()
 
 
 def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers(tmp_path, tiny_model):
@@ -49,6 +58,7 @@ def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers
     for workers, steps in ((1, 16), (3, 3)):
         (folder := tmp_path / str(workers)).mkdir()
         options = [f"trainer.n_gpus_per_node={workers}", f"trainer.total_training_steps={steps}"]
+        options += [RAY] if workers > 1 else []
         launch(load_config([*letter_task(folder, tiny_model()), *options]))
         runs.append(read_metrics(folder))
     assert_reward_rises(runs[0])

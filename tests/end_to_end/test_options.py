@@ -62,7 +62,7 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
         f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true,rollout_rs:token_k1,rollout_rs_threshold:2}}",
         f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,policy_loss:{{loss_mode:gspo}}}}",
         f"{ROLLOUT}.val_kwargs={{n:4,temperature:1}}",
-        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:4,n_gpus_per_node:2}",
+        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:4,launcher:ray,n_gpus_per_node:2}",
         f"trainer.rollout_data_dir={tmp_path}/rollouts",
         f"trainer.validation_data_dir={tmp_path}/validation",
     ]

@@ -13,6 +13,7 @@ from tests.support.launches import (
     ACTOR,
     LETTER_REWARD,
     MODEL,
+    RAY,
     ROLLOUT,
     assert_reward_rises,
     job_of,
@@ -37,6 +38,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         "--entry=sft",
         *sft_task(tmp_path, write_chat_model(tmp_path / "base")),
         "trainer.save_freq=31",
+        RAY,
         "trainer.n_gpus_per_node=2",
     ]
     launch(job_of(*line))
@@ -76,7 +78,7 @@ def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_mod
     reward = f"{LETTER_REWARD}\nletters = compute_score\ndef compute_score(solution_str):\n"
     reward += "    return {'score': letters('', solution_str, ''), 'feedback': 'More letters!'}"
     line = [*letter_task(tmp_path, base, reward), *SDPO, f"{MODEL}.lora_rank=4", f"{MODEL}.lora_alpha=12"]
-    line += ["trainer={total_training_steps:4,save_freq:2,n_gpus_per_node:2}", f"{ACTOR}.optim.lr=1e-2"]
+    line += ["trainer={total_training_steps:4,save_freq:2,launcher:ray,n_gpus_per_node:2}", f"{ACTOR}.optim.lr=1e-2"]
     launch(job_of(*line))
     metrics = read_metrics(tmp_path)
     assert series(metrics, "self_distillation/reprompt_sample_fraction") == [1] * 4

@@ -29,7 +29,7 @@ OPTIONS = [
     "algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:100,kl_coef:0.1}}",
     f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,optim:{{lr_scheduler_type:cosine}}}}",
     "critic.optim.lr=1e-3",
-    "trainer={n_gpus_per_node:2,total_training_steps:5,test_freq:2,critic_warmup:2}",
+    "trainer={launcher:ray,n_gpus_per_node:2,total_training_steps:5,test_freq:2,critic_warmup:2}",
 ]
 COMPARED = (
     "critic/score/mean",
@@ -102,7 +102,7 @@ def test_another_number_of_workers_a_new_rate_and_a_truncated_shard(job, undistu
     with pytest.raises(UserError, match="has other weights"):
         launch(job(tmp_path, f"{MODEL}.path={tiny_model('qwen2')}"))
     moved = shutil.copytree(tiny_model(), tmp_path / "moved")
-    launch(job(tmp_path, "trainer.n_gpus_per_node=1", "critic.optim.lr=0.25", f"{MODEL}.path={moved}"))
+    launch(job(tmp_path, "trainer={launcher:local,n_gpus_per_node:1}", "critic.optim.lr=0.25", f"{MODEL}.path={moved}"))
     assert any(f"{shard} has " in line for line in messages.messages)
     assert "  changed: critic.optim.lr: 0.001 -> 0.25" in messages.messages
     found, expected = read_metrics(tmp_path)[5], read_metrics(undisturbed)[5]

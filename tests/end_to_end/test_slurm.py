@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.faults import SLOW_SAVES
 from tests.support.hosts import two_hosts
-from tests.support.launches import ROOT, letter_task, read_metrics, wait_until
+from tests.support.launches import RAY, ROOT, letter_task, read_metrics, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 CONFIG = """
@@ -33,8 +33,9 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=4
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=4
+GresTypes=gpu
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=4 Gres=gpu:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=4 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 ENDLESS = ["trainer.total_epochs=9999", "trainer.total_training_steps=null"]
@@ -47,6 +48,9 @@ def host(tmp_path_factory):
     with tempfile.TemporaryDirectory() as name, two_hosts(tmp_path_factory.mktemp("home")) as (host, _):
         folder, quiet = Path(name), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+        (folder / "gres.conf").write_text(
+            "NodeName=n1 Name=gpu File=/dev/null,/dev/zero\nNodeName=n2 Name=gpu File=/dev/random,/dev/urandom\n"
+        )
         (folder / "key").write_bytes(os.urandom(128))
         for part in ("state", "n1", "n2"):
             (folder / part).mkdir()
@@ -61,14 +65,14 @@ def host(tmp_path_factory):
 
 
 class Job:
-    def __init__(self, host, folder, model, *options, nodes=2, recipe=None):
+    def __init__(self, host, folder, model, *options, nodes=2, recipe=None, flags=()):
         self.host, self.folder = host, folder
         folder.mkdir(exist_ok=True)
-        flags = ["--parsable", f"--nodes={nodes}", "--cpus-per-task=2", f"--output={folder}/output"]
+        flags = ["--parsable", f"--nodes={nodes}", "--cpus-per-task=2", f"--output={folder}/output", *flags]
         script = ROOT / "examples" / "slurm" / "train.sbatch"
         recipes = [ROOT / "examples" / recipe] if recipe else []
         self.id = host.run(
-            "sbatch", *flags, script, *recipes, *letter_task(folder, model), *options, cwd=folder
+            "sbatch", *flags, script, *recipes, *letter_task(folder, model), RAY, *options, cwd=folder
         ).stdout.strip()
 
     def field(self, name):
@@ -107,6 +111,7 @@ def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_mod
         "trainer.nnodes=8",
         "actor_rollout_ref.actor.ppo_mini_batch_size=7",
         recipe="gsm8k/grpo.sh",
+        flags=["--gpus=4"],
     )
     narrow = Job(host, tmp_path / "narrow", tiny_model(), steps, nodes=1)
     wrong = Job(host, tmp_path / "wrong", tiny_model(), "data.train_files=absent.json")

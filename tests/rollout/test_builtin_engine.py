@@ -2,20 +2,45 @@ import pytest
 import torch
 
 from config.schema import ModelConfig
-from rollout.builtin_engine import BuiltinEngine
+from rollout.builtin_engine import BuiltinEngine, Limits
 from rollout.engine import Request, Sampling
 from rollout.sampler import draw_tokens
 from rollout.skeleton import build_skeleton, read_architecture, stored_tensors
 from tests.support.engine_contract import complete
 from tests.support.models import FAMILIES, stock_model
+from tests.support.simulated_cuda import simulated_cuda
 
 
+def engine_for(folder, limits, device="cpu"):
+    skeleton = build_skeleton(read_architecture(folder, ModelConfig()), torch.float32)
+    engine = BuiltinEngine(skeleton, torch.device(device), limits)
+    engine.load(stored_tensors(stock_model(folder)).items(), 0)
+    return engine
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_it_keeps_within_its_budget_of_bytes_and_samples_the_same(tiny_model, family):
+    """The peak is the simulated device's own count of the tensors that are alive."""
+    requests = [Request(n, tuple(range(n, 150 + 3 * n)), Sampling(3 + n % 3), n) for n in range(24)]
+    budget, peaks, samples = 3 * 2**20, [], []
+    for limits in (Limits(256, 10**6), Limits(256, memory_bytes=budget)):
+        with simulated_cuda() as gpu:
+            engine = engine_for(tiny_model(family), limits, "cuda")
+            weights, ended = gpu.allocated, []
+            for request in requests:
+                engine.add(request)
+            while len(ended) < len(requests):
+                ended += engine.step()
+            peaks.append(gpu.peak - weights)
+        samples.append({done.id: done.token_ids for done in ended})
+    assert budget / 4 < peaks[1] < budget < peaks[0] / 4
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.parametrize("prefill_tokens", [8192, 7])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_uneven_waves_give_the_log_probs_of_stock_transformers(tiny_model, family):
-    model = stock_model(tiny_model(family))
-    skeleton = build_skeleton(read_architecture(tiny_model(family), ModelConfig()), torch.float32)
-    engine = BuiltinEngine(skeleton, torch.device("cpu"), max_rows=5)
-    engine.load(stored_tensors(model).items(), 0)
+def test_uneven_waves_give_the_log_probs_of_stock_transformers(tiny_model, family, prefill_tokens):
+    model, engine = stock_model(tiny_model(family)), engine_for(tiny_model(family), Limits(5, prefill_tokens))
     sampling = Sampling(10, stop_ids=tuple(range(60)))
     requests = [Request(n, tuple(range(70, 71 + n // 2 * 3)), sampling, n) for n in range(9)]
     ended = complete(engine, *requests)

@@ -22,6 +22,8 @@ from trainer.checks.settings import setting_problems
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
+RAY = "trainer.launcher=ray"
+"""The tasks below run in one process, unless a test adds this."""
 REQUIRED = ["data.train_files=train.parquet", f"{MODEL}.path=model"]
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 LETTER_REWARD = """

@@ -168,3 +168,9 @@ def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tin
             mute.accept()
         missing = fetch("org/other", mute)
     assert (missing.returncode, "cannot be reached within the 2 s" in missing.stderr) == (2, True)
+
+
+def test_sequence_parallelism_on_a_model_that_cannot_be_packed(tmp_path, tiny_model):
+    options = ["trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"]
+    [finding] = findings(*letter_task(tmp_path, tiny_model("qwen3_5")), *options)
+    assert (finding.status, "cannot be packed, since it has linear_attention" in finding.text) == ("fail", True)

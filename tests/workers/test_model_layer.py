@@ -1,6 +1,5 @@
 """Attention kernels, the chunked head and the start-up probes, in one process."""
 
-import subprocess
 import sys
 import types
 
@@ -10,7 +9,6 @@ import torch
 import transformers as tf
 
 from config.errors import UserError
-from tests.support.launches import ROOT
 from tests.support.models import SIZES, architecture
 from workers import attention, head
 from workers.model import PolicyModel
@@ -79,6 +77,17 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
     assert [line.split()[0] for line in messages.messages] == ["flash_attn_kernel", "varlen_kernel"]
 
 
+@pytest.mark.parametrize("factor", [0, 1.1, 2])
+@pytest.mark.parametrize("which", range(3))
+def test_a_kernel_with_a_right_output_and_a_wrong_gradient_is_passed_over(which, factor):
+    def kernel(*inputs):
+        right = inputs[which]
+        wrong = right.detach() + factor * (right - right.detach())
+        return attention.sdpa_kernel(*inputs[:which], wrong, *inputs[which + 1 :])
+
+    assert attention.first_working([kernel], CPU, torch.bfloat16, 128) is attention.sdpa_kernel
+
+
 @pytest.mark.parametrize("window", [None, 3])
 def test_torchs_own_varlen_accepts_the_call(window):
     meta = torch.device("meta")
@@ -105,7 +114,7 @@ def test_the_chunked_head_equals_autograd(monkeypatch, rows, transform):
     def with_gradients(outputs):
         return outputs, torch.autograd.grad((torch.stack(outputs) * weights).sum(), [hidden, *linear.parameters()])
 
-    found = with_gradients(head.token_log_probs(hidden, linear, targets, predictor_of, transform))
+    found = with_gradients(head.token_log_probs(hidden[predictor_of], linear, targets, transform))
     torch.testing.assert_close(found, with_gradients((policy.log_prob(targets), policy.entropy())))
 
 
@@ -142,12 +151,3 @@ def test_a_head_that_is_not_repeated_is_refused():
     model.network.lm_head.register_forward_hook(lambda _, __, logits: logits * 3)
     with pytest.raises(UserError, match="changes its logits"):
         check_head(model, CPU, torch.float32)
-
-
-def test_the_gpu_check_needs_nothing_but_torch_and_transformers():
-    others = ["ray", "vllm", "hydra", "omegaconf", "pyarrow", "peft", "optimi", "pydantic", "wandb", "psutil"]
-    program = f"import sys, runpy; sys.modules.update(dict.fromkeys({others})); "
-    program += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
-    sizes = ["--shapes=tiny", "--prompts=2", "--prompt-length=9", "--longest-response=16", "--tokens=64"]
-    done = subprocess.run([sys.executable, "-c", program, *sizes], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, "the gradients differ by" in done.stdout) == (0, True), done.stderr

@@ -172,3 +172,31 @@ def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):
     """Last, since it ends the workers."""
     with pytest.raises(UserError, match=f"soft-caps its attention. Set {ULYSSES}=1"):
         load(tiny_model("gemma2"), f"{ACTOR}.{ULYSSES}=2")
+
+
+def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_model):
+    def count_all_reduces(worker):
+        from unittest import mock
+
+        worker.spy = mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce)
+        worker.all_reduce = worker.spy.start()
+
+    counts = []
+    for rows in (13, 1):
+        settings = everywhere(fsdp_size=load.count // 2, reshard_after_forward=True)
+        workers = load(tiny_model(), *settings, f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}")
+        workers.group.run(count_all_reduces)
+        workers.update_actor(training_batch(), rate=0)
+        counts += workers.group.run(lambda worker: (worker.spy.stop(), worker.all_reduce.call_count)[1])
+        expected = expected_actor_gradient(stock_model(tiny_model()), training_batch())
+        assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
+    assert set(counts) == {3}, "one for each of the two blocks, and one for the rest"
+
+
+@pytest.mark.slow
+def test_compiled_parts_under_sequence_parallelism(load, tiny_model):
+    workers = load(tiny_model("qwen3"), *everywhere(**{ULYSSES: 2, "use_torch_compile": True}))
+    workers.update_actor(training_batch(), rate=0)
+    expected = expected_actor_gradient(stock_model(tiny_model("qwen3")), training_batch())
+    assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
+    assert all(workers.group.run(lambda worker: worker.device.compiler.variants and not worker.device.compiler.failure))

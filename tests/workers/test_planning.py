@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import torch
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollout.batch import Batch
 from workers.packing import pack
-from workers.planning import GATHERED_KEY, Budget, cut_mini_batches, plan_micro_batches
+from workers.planning import GATHERED_KEY, Budget, cut_mini_batches, largest_group, plan_micro_batches
 
 tokens = st.integers(0, 999)
 groups = st.tuples(
@@ -14,6 +16,12 @@ groups = st.tuples(
 batches = st.lists(groups, min_size=1, max_size=8).map(
     lambda drawn: Batch.of_rows([(prompt, response) for prompt, responses in drawn for response in responses])
 )
+
+
+@given(batches)
+def test_at_the_size_of_the_largest_group_no_prompt_is_repeated(batch):
+    [plan] = plan_micro_batches(batch, 1, Budget(math.ceil(largest_group(batch))))
+    assert sum(len(batch.take(rows).prompts) for rows in plan) == len(batch.prompts)
 
 
 @given(batches, st.integers(1, 9), st.integers(1, 300), st.none() | st.integers(1, 5))
@@ -60,6 +68,6 @@ def test_each_packed_token_sees_exactly_its_own_past(batch, random):
         )
         for place in np.flatnonzero(mask)
     ]
-    places = packed.predictors[packed.predictor_of].tolist()
+    places = packed.predictors.tolist()
     assert [(pasts[place], target) for place, target in zip(places, packed.targets.tolist(), strict=True)] == expected
     assert len(line) == sum(len(p.token_ids) for p in batch.prompts.values()) + np.maximum(batch.lengths - 1, 0).sum()

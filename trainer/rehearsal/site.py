@@ -38,7 +38,7 @@ class Site:
 def site_for(config: Config) -> Iterator[Site]:
     """Stays connected to Ray meanwhile, if the launch uses it."""
     if config.trainer.launcher == "local":
-        yield _choose(config, [int(torch.cuda.is_available())], is_cluster=False)
+        yield choose_site(config, [int(torch.cuda.is_available())], is_cluster=False)
         return
     from single_controller.ray import connect
     from single_controller.ray.pool import free_gpus_by_node
@@ -51,10 +51,10 @@ def site_for(config: Config) -> Iterator[Site]:
             log.warning("warning: %s The rehearsal runs on a Ray of its own.", error)
             connection.enter_context(connect(address="local"))
             is_cluster = False
-        yield _choose(config, free_gpus_by_node(), is_cluster)
+        yield choose_site(config, free_gpus_by_node(), is_cluster)
 
 
-def _choose(config: Config, free_gpus: list[int], is_cluster: bool) -> Site:
+def choose_site(config: Config, free_gpus: list[int], is_cluster: bool) -> Site:
     trainer, engine = config.trainer, config.rollout.name
     usable = sorted(filter(None, free_gpus), reverse=True)[: trainer.nnodes]
     if trainer.device == "cuda" and usable:

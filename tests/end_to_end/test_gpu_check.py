@@ -1,0 +1,50 @@
+"""`benchmarks.gpu_check`, as far as it runs without a GPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import gpu_check
+from tests.support.launches import ROOT
+from tests.support.simulated_cuda import simulated_cuda
+from workers import attention
+
+ABSENT = ["ray", "vllm", "flash_attn", "optimi", "pydantic", "wandb", "plotly", "math_verify", "tensorboard"]
+
+
+def run_without(packages, *arguments):
+    program = f"import sys, runpy; sys.modules.update(dict.fromkeys({packages})); "
+    program += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("skipped", [["--skip=compiled"], pytest.param([], marks=pytest.mark.slow)])
+def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
+    done = run_without(ABSENT, "--shapes=tiny", f"--out={tmp_path}/out.json", *skipped)
+    assert done.returncode == 0, done.stdout + done.stderr
+    record = json.loads((tmp_path / "out.json").read_text())
+    checks = record["checks"]
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 6 if skipped else 8)
+    assert all(checks[f"learning, {recipe}"]["last_reward"] > 0.5 for recipe in ("grpo", "ppo with offload", "lora"))
+    assert checks["tiny, gradient"]["error"] < 1e-4 and checks["tiny, stock eager"]["tokens_per_second"] > 0
+
+
+def test_it_names_the_packages_that_it_lacks():
+    done = run_without(["hydra"])
+    assert (done.returncode, done.stderr.splitlines()[0]) == (1, "Install what is missing: pip install hydra-core")
+
+
+def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monkeypatch):
+    def checks(*skipped):
+        gpu_check.main(["--shapes=tiny", "--prompts=1", f"--out={tmp_path}/out.json", "--skip", "learning", *skipped])
+        return json.loads((tmp_path / "out.json").read_text())["checks"]
+
+    with simulated_cuda():
+        update = checks("compiled", "gradient")["tiny, Tandem eager"]
+        assert (update["kernel"], update["planned_gib"] > update["peak_allocated_gib"] > 0) == ("varlen", True)
+        monkeypatch.setattr(attention, "varlen_attn", None)
+        with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
+            checks("compiled", "stock")
+    assert "attention fell back to SDPA" in (tmp_path / "out.json").read_text()
