@@ -6,7 +6,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -91,7 +91,7 @@ def time_updates(batch: Batch) -> None:
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
         "the head computing its logits twice": ([], {"workers.head.SIZES": NOTHING_KEPT}),
         "SDPA on short segments": ([], {"workers.short_attention.LARGEST": 0}),
-        "glibc's default allocator": ([], {"workers.colocated.reuse_freed_memory": int}),
+        "glibc's default allocator": ([], {"workers.colocated.reusing_freed_memory": nullcontext}),
     }
 
     def update(workers: Workers, rows: Batch = batch) -> Callable[[], object]:

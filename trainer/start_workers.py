@@ -59,7 +59,9 @@ def start_workers(
     except WorkerError as error:
         if error.fault is not Fault.MEMORY:
             raise
-        raise OutOfMemoryError(error, plan.config if plan else config, workers and workers.last_sizes) from None
+        raise OutOfMemoryError(
+            error, plan.config if plan else config, workers.last_sizes if workers else None
+        ) from None
 
 
 def _start_engine(config: Config, group: WorkerGroup) -> None:

@@ -3,13 +3,26 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+# glibc's own values, once its thresholds have adapted to large allocations.
+USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
 
 
-def reuse_freed_memory() -> None:
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
     """By default each large tensor is mapped afresh, and faulting its pages in costs more than computing it."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_M") for name in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_M") for name in os.environ):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        for option, value in USUAL.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)

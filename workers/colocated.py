@@ -15,7 +15,7 @@ from rollout.engine import Engine
 from rollout.skeleton import read_architecture
 from single_controller.base import Dispatch, register
 from workers.adapter_files import ADAPTER_FOLDER
-from workers.allocator import reuse_freed_memory
+from workers.allocator import reusing_freed_memory
 from workers.engine_worker import EngineWorker
 from workers.export import write_description, write_model
 from workers.facts import ModelFacts
@@ -58,7 +58,7 @@ class ColocatedWorker(EngineWorker):
         if teacher := self.models.get("teacher"):
             self.learners["actor"].teacher = Teacher(teacher, self.models["actor"], config.actor.self_distillation)
         if not self.device.is_gpu:  # Only now, so that what loading has freed goes back to the system.
-            reuse_freed_memory()
+            self._cleanup.enter_context(reusing_freed_memory())
         return {role: ModelFacts.of(model) for role, model in self.models.items()}
 
     @register(Dispatch.DP_COMPUTE)

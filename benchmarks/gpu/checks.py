@@ -48,7 +48,7 @@ def run_checks(options: argparse.Namespace) -> list[str]:
     logging.basicConfig(format="%(message)s")  # For Tandem's warnings.
     start, cases = time.monotonic(), {shape: _case(shape, options) for shape in options.shapes}
     results: dict[str, Result] = {}
-    record = {"device": machine.device_name(), "versions": installed_versions(), "checks": results}
+    record: Result = {"device": machine.device_name(), "versions": installed_versions(), "checks": results}
     record["cases"] = {shape: asdict(case) for shape, case in cases.items()}
     print(f"On {record['device']}, with {record['versions']}", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -104,7 +104,7 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
             if isinstance(error, TypeError | ValueError | RuntimeError) and not IS_LATE.search(str(error)):
                 raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
             raise RunError(
-                f"Ray did not come up: {first_line(error)} The machine may be overloaded (its load is "
+                f"Ray did not come up: {first_line(error).rstrip('.')}. The machine may be overloaded (its load is "
                 f"{os.getloadavg()[0]:.0f} on {usable_cores()} cores). Start again, or run one device without Ray: "
                 "trainer.launcher=local."
             ) from None

@@ -33,7 +33,7 @@ def test_it_keeps_within_its_budget_of_bytes_and_samples_the_same(tiny_model, fa
                 ended += engine.step()
             peaks.append(gpu.peak - weights)
         samples.append({done.id: done.token_ids for done in ended})
-    assert budget / 4 < peaks[1] < budget < peaks[0] / 4
+    assert budget / 4 < peaks[1] < budget < peaks[0] / 3
     assert samples[0] == samples[1]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import ACTOR, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from trainer.memory.estimate import SPARE_SHARE
 from trainer.memory.plan import OFFLOAD_KEYS, PASS_BUDGETS, PLANNED, SHARE, UPDATE_BUDGETS, Planner
 from workers.device import GIB
 
@@ -49,7 +50,7 @@ def advice(planner: Planner, config: Config) -> Iterator[str]:
         yield f"The launch {verdict}. These should fit: {overrides}"
     elif not fits:
         ways = (
-            "; or ".join(_ways_out(planner, unset))
+            "; or ".join(_ways_out(planner, unset, SPARE_SHARE if is_tight else 0))
             or "a smaller model, or several of these at once: more GPUs, LoRA, sequence parallelism, shorter responses"
         )
         yield f"The launch {verdict}, whatever the budget and offload. What should fit: {ways}."
@@ -109,7 +110,7 @@ def _tensor_parallelism(planner: Planner, config: Config, plan: Config) -> Itera
         )
 
 
-def _ways_out(planner: Planner, config: Config) -> Iterator[str]:
+def _ways_out(planner: Planner, config: Config, spare_share: float) -> Iterator[str]:
     """Of each kind of change, the smallest that fits."""
     shapes, devices = planner.shapes, planner.hardware.devices
     trained = [role for role in ("actor", "critic") if role in shapes]
@@ -128,7 +129,7 @@ def _ways_out(planner: Planner, config: Config) -> Iterator[str]:
 
     def fits(values: dict[str, Any], count: int) -> bool:
         other = planner.with_devices(count)
-        return other.estimate(other.fastest(config.with_values(values))).fits()
+        return other.estimate(other.fastest(config.with_values(values))).fits(spare_share)
 
     if factor := next((factor for factor in (2, 4, 8) if fits({}, devices * factor)), None):
         yield f"{devices * factor} GPUs"

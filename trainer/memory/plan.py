@@ -49,7 +49,7 @@ class Planner:
         """If nothing leaves a tenth of the card spare, the settings that need least."""
         for checkpointing, budget in self._updates_by_speed(config):
             for candidate in self._with_offloads(config, checkpointing, budget):
-                if self.estimate(candidate).fits():
+                if self.estimate(candidate).fits() and self._leaves_the_engine_room(config, candidate):
                     return self._with_largest_passes(config, candidate)
         *_, leanest = self._with_offloads(config, True, BUDGETS[0])
         return leanest
@@ -92,6 +92,13 @@ class Planner:
             room, wanted = self._room_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
             if room >= min(wanted, 0.9 * (room + estimate.resident)) or level == len(OFFLOADS):
                 yield candidate.with_values({SHARE: max(math.floor(100 * room / self.hardware.total) / 100, 0.05)})
+
+    def _leaves_the_engine_room(self, config: Config, plan: Config) -> bool:
+        """An engine that never sleeps gets only what training leaves, so training must not take nearly all."""
+        if config.rollout.free_cache_engine or config.value(SHARE) or not config.needs_engine:
+            return True
+        wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
+        return self._room_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
 
     def _room_for_engine(self, config: Config) -> float:
         """All that the resting models leave or, if the engine never sleeps, all that training leaves."""
