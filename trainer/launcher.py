@@ -28,7 +28,7 @@ FORWARDED = re.compile(
     r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
 # Ray sets the variable for itself, so the user's own value is read before Ray starts.
-USERS_BREAKPOINT = {name: os.environ[name] for name in ("PYTHONBREAKPOINT",) if name in os.environ}
+NO_BREAKPOINTS = {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT") == "0" else {}
 
 
 def connected(config: Config) -> AbstractContextManager[None]:
@@ -86,7 +86,7 @@ def _ray_group(
         pool,
         RayClassWithInitArgs(worker_class, config),
         ray_wait_register_center_timeout=wait_s,
-        worker_env=forwarded | USERS_BREAKPOINT | environment,
+        worker_env=forwarded | NO_BREAKPOINTS | environment,
         log_dir=log_dir,
         prepare=prepare,
         import_patience=load_patience(trainer),

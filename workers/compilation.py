@@ -19,6 +19,8 @@ from rollout.vision import vision_tower
 log = logging.getLogger("tandem")
 # Fewer tokens gain nothing, and torch would compile anew for a length of one.
 FEWEST_TOKENS = 16
+# The head is probed when memory is fullest, so only on this many of its rows.
+PROBED_ROWS = 512
 ROTARY = "apply_rotary_pos_emb"
 # As a share of the norm. In bf16, eager execution rounds after each operation, and a fused kernel only once.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
@@ -71,7 +73,9 @@ class Compiler:
             return eager(*args)
         variant = (function, torch.is_grad_enabled(), *(_form(value, tokens) for value in args))
         if variant not in self._passed and not self.failure:
-            self._probe(variant, function, eager, tokens, args)
+            rows = min(tokens, PROBED_ROWS) if set(dimensions) == {0} else tokens
+            sample = tuple(one[:rows] if isinstance(one, Tensor) and rows < tokens else one for one in args)
+            self._probe(variant, function, eager, rows, sample)
         return _call_compiled(function, tokens, args) if variant in self._passed else eager(*args)
 
     def _run_on_all_tokens(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -62,7 +62,9 @@ class Host:
         # Network devices have different names from node to node, so a node's own choice stands.
         own = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
         os.environ.update(environment | own | {"LOCAL_RANK": str(_own_gpu_index())})
-        if "PYTHONBREAKPOINT" not in environment:
+        if (
+            environment.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ
+        ):  # That asks for Ray's debugger.
             sys.breakpointhook = _refuse_breakpoint
         collect_garbage_less_often()
         with suppress(OSError):

@@ -28,8 +28,8 @@ OFFLOADS = [
 OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
 PLANNED = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, SHARE]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
-# A larger micro-batch gains an update nothing, unless it saves repeating a prompt.
-AMPLE_BUDGET = 16384
+# Larger micro-batches balance worse, and pay only where repeating prompts would multiply the work by this much.
+AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
 # What generation needs outside the engine's share: the weights on their way in, and communication buffers.
 ENGINE_MARGIN = 3 * GIB
 
@@ -51,7 +51,9 @@ class Planner:
             for candidate in self._with_offloads(config, checkpointing, budget):
                 if self.estimate(candidate).fits() and self._leaves_the_engine_room(config, candidate):
                     return self._with_largest_passes(config, candidate)
-        *_, leanest = self._with_offloads(config, True, BUDGETS[0])
+        # A budget below the longest row would save nothing, since that row goes alone.
+        longest = math.ceil(config.context_length / config.actor.fsdp_config.ulysses_sequence_parallel_size)
+        *_, leanest = self._with_offloads(config, True, max(BUDGETS[0], longest))
         return leanest
 
     def relative_work(self, plan: Config) -> float:
@@ -69,7 +71,10 @@ class Planner:
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
         """Whether to checkpoint, and the token budget."""
         own_budget, own_checkpointing = config.value(UPDATE_BUDGETS[0]), config.value(CHECKPOINTING["actor"])
-        useful = max(AMPLE_BUDGET, self.workload.group_tokens(config))
+        useful = max(AMPLE_BUDGET, math.ceil(self.workload.group_tokens(config)))
+        ample_work, least_work = (self.workload.relative_work(config, size, False) for size in (AMPLE_BUDGET, useful))
+        if ample_work < WORTH_MORE_THAN_AMPLE * least_work:
+            useful = AMPLE_BUDGET
         budgets = [budget for smaller, budget in zip([0, *BUDGETS], BUDGETS, strict=False) if smaller < useful]
 
         def work(choice: tuple[bool, int]) -> tuple[float, bool]:
