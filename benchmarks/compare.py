@@ -1,33 +1,31 @@
-"""Time Tandem and TRL on the same work, one after the other."""
+"""Time Tandem and TRL on the same work, in turns."""
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import sft
 from benchmarks.machine_limit import DEVICE, PRECISION, matmul_flops
-from benchmarks.sides import Run, Splits, run_tandem, run_trl
+from benchmarks.sides import Run, run_tandem, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, gsm8k_rows
 from rollout.model_files import model_folder
 from trainer.cli import run
 
 MODEL_PASSES = ("gen", "old_log_prob", "ref", "update_actor")
 # On a CPU these are the fastest that were found. On a GPU each is tried.
-TOKEN_BUDGETS = {"cpu": [1536], "cuda": [4096, 16384]}
-TOKEN_BUDGETS_ON_LONG_PROMPTS = {"cpu": [2048], "cuda": [4096, 16384]}
 TRL_MICRO_BATCHES = {"cpu": [4], "cuda": [8, 16, 32]}
 TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
 
-def fastest(
-    side: Callable[[str, Splits, int, int], Run], name: str, splits: Splits, sizes: list[int], steps: int
-) -> Run:
-    runs = []
-    for size in sizes:
-        runs.append(found := side(name, splits, size, steps))
-        seconds = ", ".join(f"{step['timing_s/step']:.1f}" for step in found.steps if "timing_s/step" in step)
-        print(f"{name}: {side.__name__.removeprefix('run_')} with micro-batches of {size}: {seconds} s", flush=True)
-    return min(runs, key=lambda found: found.typical("timing_s/step"))
+def in_turns(sides: dict[str, Callable[[], Run]], rounds: int) -> dict[str, Run]:
+    """Of each side, the run with the median step. They take turns, since a shared machine's speed drifts."""
+    runs: dict[str, list[Run]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            runs[name].append(found := side())
+            print(f"{name}: {found.step_seconds:.1f} s a step", flush=True)
+    return {name: sorted(own, key=lambda one: one.step_seconds)[len(own) // 2] for name, own in runs.items()}
 
 
 def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
@@ -60,8 +58,11 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=[*WORKLOADS, "sft"], default=[*WORKLOADS, "sft"])
     parser.add_argument("--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--token-budgets", type=int, nargs="+", help="Tandem's micro-batch sizes to try")
+    parser.add_argument("--steps", type=int, default=2, help="of a run; the first counts only if it is alone")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
+    parser.add_argument(
+        "--token-budgets", type=int, nargs="+", default=[None], help="to try instead of Tandem's default"
+    )
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="TRL's micro-batch sizes to try")
     options = parser.parse_args(arguments)
     model_folder(MODEL, "The model")
@@ -74,17 +75,24 @@ def main(arguments: list[str]) -> None:
 
 
 def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: float) -> None:
-    one_row = gsm8k_rows(WORKLOADS["dense"], 1, options.gsm8k)[:1]
-    one_token = ["data.train_batch_size=1", "data.max_response_length=1"]
-    start = run_tandem("dense", {"train": one_row, "test": one_row}, 1024, 1, 1, 0, *one_token)
-    print(f"Tandem takes {start.first_line_s:.1f} s from the command until its first token is scored.\n", flush=True)
     for name in names:
         splits = {"train": gsm8k_rows(WORKLOADS[name], options.steps, options.gsm8k)}
         is_long = WORKLOADS[name].worked_examples > 0
-        budgets = (TOKEN_BUDGETS_ON_LONG_PROMPTS if is_long else TOKEN_BUDGETS)[DEVICE]
-        sizes = (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
-        tandem = fastest(run_tandem, name, splits, options.token_budgets or budgets, options.steps)
-        trl = fastest(run_trl, name, splits, options.trl_micro_batches or sizes, options.steps)
+        sizes = (
+            options.trl_micro_batches or (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
+        )
+        ours = {
+            f"{name}: Tandem, token budget {budget or 'by default'}": partial(
+                run_tandem, name, splits, budget, options.steps
+            )
+            for budget in options.token_budgets
+        }
+        theirs = {
+            f"{name}: TRL, micro-batches of {size}": partial(run_trl, name, splits, size, options.steps)
+            for size in sizes
+        }
+        medians = in_turns(ours | theirs, options.rounds)
+        tandem, trl = (min((medians[key] for key in side), key=lambda one: one.step_seconds) for side in (ours, theirs))
         machine_flops = max(machine_flops, matmul_flops())
         report(name, tandem, trl, machine_flops)
 

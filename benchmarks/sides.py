@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,8 +39,10 @@ class Run:
     steps: list[dict[str, float]]
     """The metrics of each logged step."""
     peak_gib: float
-    first_line_s: float
-    """From the command to the first line that it printed."""
+
+    @property
+    def step_seconds(self) -> float:
+        return self.typical("timing_s/step")
 
     def typical(self, metric: str) -> float:
         """The median over the steps after the first, or the first if there is no other."""
@@ -60,7 +61,6 @@ def tandem_overrides(name: str, folder: Path) -> list[str]:
         "data.shuffle=false",
         f"custom_reward_function.path='{workloads.__file__}'",
         f"{MODEL}.path={workloads.MODEL}",
-        f"{MODEL}.enable_gradient_checkpointing=false",
         f"{ACTOR}.optim.lr={workload.learning_rate}",
         *([f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef={workload.kl_coef}"] if workload.kl_coef else []),
         f"{ROLLOUT}.name=vllm",
@@ -73,11 +73,11 @@ def tandem_overrides(name: str, folder: Path) -> list[str]:
     ]
 
 
-def run_tandem(name: str, splits: Splits, size: int, steps: int, seed: int = 1, test_freq: int = 0, *more: str) -> Run:
-    """`size` is the token budget of a micro-batch."""
+def run_tandem(name: str, splits: Splits, size: int | None, steps: int, seed: int = 1, test_freq: int = 0) -> Run:
+    """`size` is the token budget of a micro-batch, or None for the default."""
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"{ACTOR}.ppo_max_token_len_per_gpu={size}", f"trainer.total_training_steps={steps}"]
-        options += [f"trainer.seed={seed}", f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'", *more]
+        options = [f"{ACTOR}.ppo_max_token_len_per_gpu={size or 'null'}", f"trainer.total_training_steps={steps}"]
+        options += [f"trainer.seed={seed}", f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'"]
         if "test" in splits:
             options += [f"data.val_files={folder}/test.parquet", f"trainer.test_freq={test_freq}"]
         return run_command(
@@ -95,18 +95,16 @@ def run_trl(name: str, splits: Splits, size: int, steps: int, seed: int = 1, tes
 def run_command(arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]) -> Run:
     for split, rows in splits.items():
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
-    start = time.perf_counter()
     with (folder / "stderr").open("w") as stderr:
         command = subprocess.Popen(
             [sys.executable, "-m", *arguments],
             env=os.environ | ENVIRONMENT | environment,
-            stdout=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
             stderr=stderr,
             text=True,
         )
     memory = watch_memory(command, every_s=3)  # A sample takes time from the command.
-    printed = [time.perf_counter() - start for _ in command.stdout or ()]
     if command.wait():
         sys.exit(f"{arguments[0]} failed:\n{(folder / 'stderr').read_text()[-3000:]}")
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return Run([json.loads(line)["data"] for line in lines], max(memory), printed[0])
+    return Run([json.loads(line)["data"] for line in lines], max(memory))

@@ -48,7 +48,7 @@ class _Process:
     def end(self) -> None:
         if self._popen.returncode is None:
             self.is_retired, ending = True, kill(self._popen)
-            self.writer.close()
+            (self.writer if hasattr(self, "writer") else self._socket).close()
             for call in [call for call in self.calls.values() if not call.done()]:
                 call.set_result((f"The tool's process ended with {ending}.", 0.0, "exception"))
 
@@ -80,6 +80,10 @@ class ToolPool:
             del process.calls[number]
             if process.is_retired and not process.calls:
                 process.end()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.end()
 
     def _least_busy(self) -> _Process:
         self._processes = [process for process in self._processes if not process.is_retired]

@@ -25,7 +25,7 @@ from rollout.engine import Completion, Request, Sampling
 from rollout.episodes import Episode, batch_of
 
 AgentLoop = Callable[[dict[str, Any], Conversation], Awaitable[Any]]
-IDLE_WAIT_S = 0.5
+IDLE_WAIT_S, CLOSE_WAIT_S = 0.5, 5.0
 
 
 def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
@@ -54,6 +54,19 @@ class Agents:
         self.events = asyncio.new_event_loop()
         self._own_loop, self._plain = load_agent_loop(config), plain
         threading.Thread(target=self.events.run_forever, name="agents", daemon=True).start()
+
+    def close(self) -> None:
+        """End the tools' processes and the thread."""
+
+        async def finish() -> None:
+            self.setting.tools.close()
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        with suppress(TimeoutError):  # A user's loop may be blocking the thread.
+            asyncio.run_coroutine_threadsafe(finish(), self.events).result(CLOSE_WAIT_S)
+        self.events.call_soon_threadsafe(self.events.stop)
 
     async def play(self, row: dict[str, Any], conversation: Conversation) -> Any:
         if self._own_loop:

@@ -22,6 +22,9 @@ class Tools(Protocol):
     ) -> tuple[str, float, str | None]:
         """The output, a reward, and which of `FAULTS` befell the call. It does not raise."""
 
+    def close(self) -> None:
+        """End whatever runs the tools."""
+
 
 @dataclass(frozen=True)
 class Setting:

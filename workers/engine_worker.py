@@ -69,7 +69,9 @@ class EngineWorker(DeviceWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
-        self._agents = build(self.tokenizer) if self._leads_replica else None
+        if self._leads_replica:
+            self._agents = build(self.tokenizer)
+            self._cleanup.callback(self._agents.close)
 
     def build_engine(self, name: str) -> Engine:
         config, device = self.config, self.device

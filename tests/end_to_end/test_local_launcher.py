@@ -9,6 +9,7 @@ import sys
 import traceback
 from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -117,6 +118,23 @@ def test_an_exception_keeps_its_type_and_traceback_and_the_process_is_left_clean
         launch(job_of(*letter_task(tmp_path, tiny_model()), plugin, f"{ACTOR}.policy_loss.loss_mode=raising"))
     assert {"fit", "update_actor", "raising"} < {frame.name for frame in traceback.extract_tb(error.tb)}
     assert (dict(os.environ), torch.distributed.is_initialized()) == (environment, False)
+
+
+def test_tools_leave_no_process_behind(tmp_path, tiny_model):
+    (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
+    (tmp_path / "agent.py").write_text(
+        "from trainer.plugins import ToolCall\n"
+        "async def run(row, talk):\n"
+        "    return int(await talk.call_tool(ToolCall('count', {'text': (await talk.generate()).text})))"
+    )
+    agent = [
+        f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tools.py",
+        f"{ROLLOUT}.agent.path={tmp_path}/agent.py",
+    ]
+    before = set(psutil.Process().children())
+    launch(job_of(*letter_task(tmp_path, tiny_model()), *agent, "trainer.total_training_steps=1"))
+    assert read_metrics(tmp_path)[1]["critic/score/max"] > 0
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_breakpoint_stops_on_the_terminal_without_the_bars(tmp_path, tiny_model, plugin):
