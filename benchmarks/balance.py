@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollout.batch import Batch, Prompt, row_id
-from workers.planning import GATHERED_KEY, Budget, plan_micro_batches
+from workers.batching.planning import GATHERED_KEY, Budget, plan_micro_batches
 
 ROWS, SAMPLES, LONGEST = 4096, 8, 16384
 ATTENTION_SPAN = 32500  # That of a 7B model.
@@ -15,7 +15,9 @@ def long_tailed_batch(seed: int) -> Batch:
     spread = np.repeat(random.normal(0, 0.9, groups), SAMPLES) + random.normal(0, 0.6, ROWS)
     lengths = np.clip(1000 * np.exp(spread), 1, LONGEST).astype(np.int64)
     return Batch(
-        prompts={draw: Prompt(draw, np.zeros(random.integers(50, 1000), np.int32)) for draw in range(groups)},
+        prompts={
+            group_id: Prompt(group_id, np.zeros(random.integers(50, 1000), np.int32)) for group_id in range(groups)
+        },
         ids=np.array([row_id(*divmod(row, SAMPLES)) for row in range(ROWS)]),
         lengths=lengths,
         finish=np.zeros(ROWS, np.int8),

@@ -9,7 +9,7 @@ from benchmarks import sft
 from benchmarks.machine_limit import DEVICE, PRECISION, matmul_flops
 from benchmarks.sides import Run, run_tandem, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, gsm8k_rows
-from rollout.model_files import model_folder
+from rollout.models.files import model_folder
 from trainer.cli import run
 
 MODEL_PASSES = ("gen", "old_log_prob", "ref", "update_actor")

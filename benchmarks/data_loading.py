@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.load import load_config
-from rollout.model_files import model_folder
+from rollout.models.files import model_folder
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import verl_row
 from trainer.data.splits import load_splits

@@ -20,14 +20,14 @@ from benchmarks.sides import tandem_overrides
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT
 from rollout.batch import Batch, Finish, objects
-from rollout.engine import Sampling
+from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.launch import launch
-from trainer.worker_group import Workers
-from workers.facts import ModelFacts
-from workers.update import MiniBatch, Schedule, UpdateReport
+from trainer.cluster.workers import Workers
+from trainer.run.launch import launch
+from workers.models.info import ModelInfo
+from workers.optim.learner import MiniBatch, Schedule, UpdateReport
 
-SEVEN_BILLION = ModelFacts("flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14)
+SEVEN_BILLION = ModelInfo("flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14)
 SAMPLES = 8
 
 
@@ -63,7 +63,7 @@ class StandIns:
     def _generate(self, episodes: list[Episode], sampling: Sampling, *_: Any) -> Batch:
         tokens = len(episodes) * sampling.max_tokens
         return Batch(
-            prompts={episode.prompt.draw: episode.prompt for episode in episodes},
+            prompts={episode.prompt.group_id: episode.prompt for episode in episodes},
             ids=np.array([episode.id for episode in episodes]),
             lengths=np.full(len(episodes), sampling.max_tokens),
             finish=np.full(len(episodes), Finish.LENGTH, dtype=np.int8),
@@ -95,7 +95,7 @@ def driver_seconds(sequences: int, tokens: int, workers: int) -> dict[str, float
         config = load_config([*tandem_overrides("dense", folder), *sizes, *options])
         group: Any = StandIns(workers)
         started = nullcontext(Workers(config, group, {"actor": SEVEN_BILLION}))
-        with mock.patch("trainer.launch.start_workers", return_value=started):
+        with mock.patch("trainer.run.launch.start_workers", return_value=started):
             launch(config)
         metrics = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["data"]
     return {"step": metrics["timing_s/step"] - group.seconds, "reward": metrics["timing_s/reward"]}

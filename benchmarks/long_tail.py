@@ -17,15 +17,15 @@ from config.load import load_config
 from config.schema import MODEL as MODEL_KEYS
 from config.schema import ROLLOUT, Config
 from rollout.batch import SAMPLE_BITS, Batch, Prompt
-from rollout.episodes import SingleTurns
-from trainer.checkpoint import Backlog
+from rollout.episodes import SingleTurnRequests
+from trainer.cluster.start import start_workers
+from trainer.cluster.workers import Workers
 from trainer.data.order import PromptOrder
-from trainer.meter import Meter
-from trainer.partial import PartialSource
-from trainer.sampler import Sampler
-from trainer.source import Source
-from trainer.start_workers import start_workers
-from trainer.worker_group import Workers
+from trainer.episodes.partial import PartialRolloutSource
+from trainer.episodes.sampler import Sampler
+from trainer.episodes.source import Source
+from trainer.monitoring.meter import Meter
+from trainer.storage.checkpoint import Backlog
 from workers.colocated import ColocatedWorker
 
 MODES = {
@@ -36,29 +36,29 @@ MODES = {
 PROMPT_TOKENS = 16
 
 
-def length_of(draw: int, median: int, longest: int) -> int:
+def length_of(group_id: int, median: int, longest: int) -> int:
     """Log-normal, and the same in every mode. The responses to one prompt are equally long."""
-    return min(longest, math.ceil(median * np.random.default_rng(draw).lognormal()))
+    return min(longest, math.ceil(median * np.random.default_rng(group_id).lognormal()))
 
 
 def set_lengths(median: int, longest: int) -> None:
     """Runs on the workers, whose engines stop at no token."""
-    original = SingleTurns.requests
+    original = SingleTurnRequests.requests
 
-    def requests(feed: SingleTurns, may_wait: bool) -> list[Any]:
-        found = original(feed, may_wait)
+    def requests(request_source: SingleTurnRequests, may_wait: bool) -> list[Any]:
+        found = original(request_source, may_wait)
         return [
             replace(one, spent=one.spent + longest - length_of(one.id >> SAMPLE_BITS, median, longest)) for one in found
         ]
 
-    SingleTurns.requests = requests  # type: ignore[method-assign,assignment]
+    SingleTurnRequests.requests = requests  # type: ignore[method-assign,assignment]
 
 
 def tokens_per_second(config: Config, workers: Workers, steps: int) -> float:
     """Of the responses that the steps deliver, over the time of generation, with all that is computed again."""
     prompts = mock.MagicMock(split="train")
     prompts.prompts = lambda rows, _: [
-        Prompt(draw, np.arange(PROMPT_TOKENS) + 1000 + draw, row) for draw, row in rows.items()
+        Prompt(group_id, np.arange(PROMPT_TOKENS) + 1000 + group_id, row) for group_id, row in rows.items()
     ]
     workers = Workers(config, workers.group, workers.facts)
     sampler, order = (
@@ -68,7 +68,7 @@ def tokens_per_second(config: Config, workers: Workers, steps: int) -> float:
         PromptOrder(10**6, config.data, config.trainer),
     )
     parts = config, sampler, prompts, order
-    source = PartialSource(*parts, Backlog()) if config.rollout.partial.enable else Source(*parts)
+    source = PartialRolloutSource(*parts, Backlog()) if config.rollout.partial.enable else Source(*parts)
     tokens, meter = 0, Meter()
     for _ in range(steps):
         workers.add_old_log_probs(

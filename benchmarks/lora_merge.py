@@ -10,9 +10,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads import MODEL
-from rollout.model_files import model_folder
+from rollout.models.files import model_folder
 from trainer.data.published import DATA_SETS
-from workers.adapter import round_without_bias
+from workers.models.adapter import round_without_bias
 
 ROUNDINGS = {
     "to the nearest": lambda exact, seed: exact.bfloat16(),

@@ -4,7 +4,7 @@ import timeit
 
 import torch
 
-from workers.device import has_native_bf16
+from workers.runtime.device import has_native_bf16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISION = "bf16" if has_native_bf16(DEVICE) else "fp32"

@@ -25,13 +25,13 @@ from config.schema import ACTOR, MODEL, ULYSSES, Config
 from rollout.batch import Batch
 from trainer.memory.estimate import Hardware, ModelMemory
 from trainer.memory.shape import shapes_of
-from workers import head, loading, sharded_model
-from workers.attention import varlen_kernel
-from workers.device import GIB, Device
-from workers.objectives import actor_objective
-from workers.optimizer import Optimizer
-from workers.reducer import Totals
-from workers.update import Learner, UpdateReport
+from workers.attention.kernels import varlen_kernel
+from workers.losses.aggregation import Totals
+from workers.losses.objectives import actor_objective
+from workers.models import head, loading, sharded_model
+from workers.optim.learner import Learner, UpdateReport
+from workers.optim.optimizer import Optimizer
+from workers.runtime.device import GIB, Device
 
 PROMPT = 256
 
@@ -93,7 +93,7 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
         )
         device = Device(torch.device("cpu"), torch.bfloat16, hardware.memory)
         with mock.patch(
-            "workers.adapter.Adapter._fill",
+            "workers.models.adapter.Adapter._fill",
             lambda _, __, layer: [side.float().requires_grad_() for side in (layer.lora_A, layer.lora_B)],
         ):
             model = sharded_model.ShardedModel.policy(

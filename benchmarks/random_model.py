@@ -8,8 +8,8 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from rollout.skeleton import build_skeleton, stored_tensors
-from workers.export import write_model
+from rollout.models.meta_model import build_meta_model, stored_tensors
+from workers.checkpoint.export import write_model
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
@@ -38,7 +38,7 @@ def write_random_model(architecture: Any, folder: Path, device: str) -> Path:
     random = torch.Generator(device).manual_seed(0)
 
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in stored_tensors(build_skeleton(architecture, torch.bfloat16)).items():
+        for name, tensor in stored_tensors(build_meta_model(architecture, torch.bfloat16)).items():
             noise = architecture.initializer_range * torch.randn(tensor.shape, generator=random, device=device)
             yield name, (noise + 1 if "norm" in name else noise).bfloat16()
 

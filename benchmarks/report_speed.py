@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.browser import open_browser, open_report
 from trainer import report
-from trainer.run_folder import METRICS, RECORD
-from trainer.samples import LONGEST_TEXT, is_kept
+from trainer.monitoring.samples import LONGEST_TEXT, is_kept
+from trainer.storage.run_folder import METRICS, RECORD
 
 
 def lengthened(run: Path, steps: int, folder: Path) -> None:

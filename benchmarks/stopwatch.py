@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainer.log_dispatch import Loggers
-from trainer.meter import Meter
-from workers import colocated, engine_worker, sharded_model
-from workers.device import Device
-from workers.update import Learner
+from trainer.monitoring.logger_group import LoggerGroup
+from trainer.monitoring.meter import Meter
+from workers import colocated, generation
+from workers.models import sharded_model
+from workers.optim.learner import Learner
+from workers.runtime.device import Device
 
 inside, last_log = Meter(), [time.perf_counter()]
 
@@ -31,7 +32,7 @@ def with_timings(device: Device, memory_metrics: Any = Device.memory_metrics) ->
     return metrics
 
 
-def log_whole_step(loggers: Loggers, step: int, metrics: dict[str, float], log: Any = Loggers.log) -> None:
+def log_whole_step(loggers: LoggerGroup, step: int, metrics: dict[str, float], log: Any = LoggerGroup.log) -> None:
     """From one step's log line to the next."""
     now = time.perf_counter()
     log(
@@ -42,9 +43,9 @@ def log_whole_step(loggers: Loggers, step: int, metrics: dict[str, float], log: 
     last_log[0] = now
 
 
-timed(engine_worker, "run_episodes", "engine_and_models")
+timed(generation, "run_episodes", "engine_and_models")
 timed(colocated.ColocatedWorker, "_infer", "engine_and_models")
 timed(Learner, "update", "engine_and_models")
 timed(sharded_model, "pack", "packing")
 Device.memory_metrics = with_timings  # type: ignore[method-assign,assignment]
-Loggers.log = log_whole_step  # type: ignore[method-assign,assignment]
+LoggerGroup.log = log_whole_step  # type: ignore[method-assign,assignment]

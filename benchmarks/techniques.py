@@ -17,15 +17,15 @@ from benchmarks.workloads import MODEL, SAMPLES_PER_PROMPT, WORKLOADS, gsm8k_row
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT
 from rollout.batch import Batch, Prompt, row_id
-from rollout.engine import Engine, Sampling
+from rollout.engines.base import Engine, Sampling
 from rollout.episodes import Episode
-from rollout.model_files import model_folder
+from rollout.models.files import model_folder
 from rollout.tokenizer import Tokenizer
 from single_controller.ray import connect
-from trainer.start_workers import start_workers
-from trainer.worker_group import Workers
-from workers import head
+from trainer.cluster.start import start_workers
+from trainer.cluster.workers import Workers
 from workers.colocated import ColocatedWorker
+from workers.models import head
 
 ROUNDS = 4  # A new worker spends the first two growing its heap.
 BUILTIN = f"{ROLLOUT}.name=hf"
@@ -57,7 +57,10 @@ def seconds_of(work: Callable[[], object]) -> float:
 def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "the built-in engine": ([BUILTIN], {}),
-        "the built-in engine on stock attention": ([BUILTIN], {"rollout.builtin_engine.use_decode_attention": id}),
+        "the built-in engine on stock attention": (
+            [BUILTIN],
+            {"rollout.engines.builtin.engine.use_decode_attention": id},
+        ),
         "vLLM without its prefix cache": ([f"{ROLLOUT}.enable_prefix_caching=false"], {}),
         "vLLM": ([], {}),
     }
@@ -82,15 +85,17 @@ def time_updates(batch: Batch) -> None:
     batch = batch.take(range(len(batch) // 2))
     batch = batch.with_columns(advantages=batch.spread(np.random.default_rng(0).normal(size=len(batch))).astype("f4"))
     apart = batch.with_columns(
-        prompts={row: Prompt(row, batch.prompts[draw].token_ids) for row, draw in enumerate(batch.groups.tolist())},
+        prompts={
+            row: Prompt(row, batch.prompts[group_id].token_ids) for row, group_id in enumerate(batch.groups.tolist())
+        },
         ids=np.array([row_id(row, 0) for row in range(len(batch))]),
     )
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "nothing changed, to show the noise": ([], {}),
         "one row a pass": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
-        "the head computing its logits twice": ([], {"workers.head.SIZES": NOTHING_KEPT}),
-        "SDPA on short segments": ([], {"workers.short_attention.LARGEST": 0}),
+        "the head computing its logits twice": ([], {"workers.models.head.SIZES": NOTHING_KEPT}),
+        "SDPA on short segments": ([], {"workers.attention.short.LARGEST": 0}),
         "glibc's default allocator": ([], {"workers.colocated.reusing_freed_memory": nullcontext}),
     }
 
@@ -112,8 +117,8 @@ def main() -> None:
     tokenizer = Tokenizer(model_folder(MODEL, "The model"), load_config(tandem_overrides("dense", Path())).model)
     prompts = tokenizer.encode_rendered([tokenizer.render(row["prompt"]) for row in rows])
     episodes = [
-        Episode(Prompt(draw, np.array(ids, dtype=np.int32)), sample)
-        for draw, ids in enumerate(prompts)
+        Episode(Prompt(group_id, np.array(ids, dtype=np.int32)), sample)
+        for group_id, ids in enumerate(prompts)
         for sample in range(SAMPLES_PER_PROMPT)
     ]
     with connect():

@@ -15,10 +15,10 @@ from config.load import load_config
 from config.schema import MODEL as MODEL_KEYS
 from config.schema import ROLLOUT
 from rollout.batch import Batch, Prompt
-from rollout.engine import Sampling
+from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.agents import build_agents
-from trainer.start_workers import start_workers
+from trainer.cluster.start import start_workers
+from trainer.episodes.agents import build_agents
 from workers.colocated import ColocatedWorker
 
 AGENT = Path(__file__).with_name("waiting_agent.py")
@@ -44,11 +44,12 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
         workers.group.start_agents(functools.partial(build_agents, config, [{"function": {"name": "wait"}}]))
-        prompts = [Prompt(draw, np.arange(1000 + draw, 1020 + draw)) for draw in range(EPISODES)]
+        prompts = [Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id)) for group_id in range(EPISODES)]
 
-        def seconds(delays: np.ndarray, draws: Any) -> float:
+        def seconds(delays: np.ndarray, group_ids: Any) -> float:
             episodes = [
-                Episode(prompts[draw], 0, {"delays": delays[draw].tolist(), "extra_info": {}}) for draw in draws
+                Episode(prompts[group_id], 0, {"delays": delays[group_id].tolist(), "extra_info": {}})
+                for group_id in group_ids
             ]
             workers.add_old_log_probs(Batch.of_rows([([1], [1])]))  # The engine sleeps, and so forgets its cache.
             workers.sync_weights()

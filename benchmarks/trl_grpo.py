@@ -16,7 +16,7 @@ from vllm import SamplingParams
 
 from benchmarks.machine_limit import DEVICE, PRECISION
 from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
-from trainer.meter import Meter
+from trainer.monitoring.meter import Meter
 
 
 def reward(completions: list[Any], data_source: list[str], reward_model: list[Any], **_: Any) -> list[float]:

@@ -28,7 +28,7 @@ class TemporaryError(RunError):
     """The run was stopped from outside or lost a node. Started again, it goes on."""
 
 
-def refuse(problems: Iterable[str]) -> None:
+def raise_problems(problems: Iterable[str]) -> None:
     """Raise all the problems together, if there are any."""
     if found := list(dict.fromkeys(problems)):
         raise UserError(*found)

@@ -10,16 +10,16 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from config.checks import conflicts
-from config.easyr1 import is_easyr1
-from config.errors import UserError, first_line, refuse
+from config.checks.conflicts import conflicts
+from config.command_line import ROOT_CONFIG, sweep, written_keys
+from config.compat.easyr1 import is_easyr1
+from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
+from config.compat.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
+from config.compat.verl_keys import listed_keys, refusal, why_it_cannot_matter
+from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
-from config.launch_line import ROOT_CONFIG, sweep, written_keys
-from config.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
-from config.other_keys import listed_keys, refusal, why_it_cannot_matter
 from config.schema import ACTOR, ROLLOUT, SETTINGS, Config
-from config.setting import build
-from config.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
+from config.schema.fields import build
 
 Check = Callable[[Config], Iterable[str]]
 DATASET_OPTIONS = "data.custom_cls.options"
@@ -28,7 +28,7 @@ _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
 def load_config(overrides: Sequence[str], folder: Path | None = None, name: str = ROOT_CONFIG) -> Config:
     config, problems = interpret(written_keys(overrides, folder, name))
-    refuse([*problems, *conflicts(config)])
+    raise_problems([*problems, *conflicts(config)])
     return config
 
 
@@ -42,7 +42,7 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
         config, found = interpret(written, supervised=options.entry == "sft")
         jobs.append(config)
         problems += [*found, *check(config)]
-    refuse(problems)
+    raise_problems(problems)
     if len({job.trainer.default_local_dir for job in jobs}) == len(jobs):
         return jobs
     key = "trainer.default_local_dir"

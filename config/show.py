@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import SETTINGS, Config
-from config.setting import Setting
+from config.schema.fields import Setting
 
 SECRET = re.compile(r"(^|[_-])((api_?)?keys?|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
 LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
-def shareable(config: Config) -> dict[str, Any]:
+def without_secrets(config: Config) -> dict[str, Any]:
     """The settings as plain values, without what looks like a credential."""
 
     def clean(tree: Any, key: str) -> Any:
@@ -38,7 +38,7 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def stored_settings(tree: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, from what `shareable` once gave. A setting that did not exist then has its default."""
+    """By dotted key, from what `without_secrets` once gave. A setting that did not exist then has its default."""
     stored = dict(flattened(tree))
     return default_settings(stored) | stored
 

@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Self
 
 from config.errors import UserError
-from config.machine import usable_cores
 from config.schema import RewardConfig
+from config.system.machine import usable_cores
 from reward.function import KEY, Fields, Sample
 from reward.process import timed_out
 from reward.spawn import kill, spawn
@@ -119,8 +119,8 @@ class RewardPool:
         process.deadline = time.monotonic() + allowed if process.calls else math.inf
 
     def _listen(self) -> None:
-        patience = min(POLL_S, *(process.deadline - time.monotonic() for process in self._processes))
-        readable = wait([process.connection for process in self._processes], max(patience, 0))
+        timeout = min(POLL_S, *(process.deadline - time.monotonic() for process in self._processes))
+        readable = wait([process.connection for process in self._processes], max(timeout, 0))
         for process in list(self._processes):
             if process.connection in readable:
                 self._receive(process)

@@ -10,9 +10,8 @@ from typing import Any
 
 from config.errors import UserError
 from config.schema import CodeConfig
-from config.user_code import callable_in, import_file, neighbours_first
-from reward.easyr1 import in_verls_form
-from reward.function import KEY, Fields, RewardFunction, Sample
+from config.system.user_code import callable_in, import_file, own_folder_first
+from reward.function import KEY, Fields, RewardFunction, Sample, in_verls_form
 from reward.scorers import code, default_compute_score
 from reward.verl_imports import stand_in_for_verl
 
@@ -26,7 +25,7 @@ def serve(descriptor: int) -> None:
             function = default_compute_score
             if path:
                 stand_in_for_verl()
-                imports.enter_context(neighbours_first(Path(path)))
+                imports.enter_context(own_folder_first(Path(path)))
                 module = import_file(Path(path), f"{KEY}.path")
                 function = in_verls_form(callable_in(module, name, f"{KEY}.name"), module)
             reward = RewardFunction(function, **options)

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from config.signals import STOP_SIGNALS
-from config.user_code import TANDEM_ROOT
+from config.system.machine import STOP_SIGNALS
+from config.system.user_code import TANDEM_ROOT
 
 PR_SET_PDEATHSIG = 1
 # Tandem's folder leads the path only until its packages are imported; -P keeps the working directory off it.

@@ -25,7 +25,7 @@ class Finish(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageInput:
     """An image, resized and cut up for its model, and not yet normalised."""
 
     pixels: Array
@@ -43,17 +43,17 @@ class Picture:
 
 @dataclass(frozen=True)
 class Prompt:
-    draw: int
+    group_id: int
     """How many prompts were drawn before this one. Ids and seeds derive from it."""
     token_ids: Array
     row: int = -1
     """Its place in the data set."""
-    pictures: tuple[Picture, ...] = ()
+    image_inputs: tuple[ImageInput, ...] = ()
     """They may reach into the response only if the prompt has just one."""
 
 
-def row_id(draw: int, sample: int) -> int:
-    return draw << SAMPLE_BITS | sample
+def row_id(group_id: int, sample: int) -> int:
+    return group_id << SAMPLE_BITS | sample
 
 
 def _per(unit: str, required: bool = False) -> Any:
@@ -103,7 +103,7 @@ class Batch:
 
     @staticmethod
     def of_rows(
-        rows: Sequence[tuple[Sequence[int], Sequence[int]]], pictures: Iterable[tuple[Picture, ...]] = ()
+        rows: Sequence[tuple[Sequence[int], Sequence[int]]], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
     ) -> "Batch":
         """From pairs of prompt and response. Equal prompts form a group, and every response token is trained."""
         token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)])
@@ -114,20 +114,20 @@ class Batch:
             finish=np.full(len(rows), Finish.STOP, dtype=np.int8),
             token_ids=token_ids,
             mask=np.ones(len(token_ids), dtype=bool),
-        ).with_prompts([prompt for prompt, _ in rows], pictures)
+        ).with_prompts([prompt for prompt, _ in rows], image_inputs)
 
     def with_prompts(
-        self, per_row: Iterable[Sequence[int] | Array], pictures: Iterable[tuple[Picture, ...]] = ()
+        self, per_row: Iterable[Sequence[int] | Array], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
     ) -> Self:
         """The same responses behind other prompts, with new ids. Equal prompts without pictures form a group."""
         prompts: dict[bytes | int, Prompt] = {}
         samples: Counter[int] = Counter()
         ids: list[int] = []
-        for tokens, own in itertools.zip_longest(per_row, pictures, fillvalue=()):
-            prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), pictures=own)
-            draw = prompts.setdefault(len(ids) if own else prompt.token_ids.tobytes(), prompt).draw
-            ids.append(row_id(draw, samples[draw]))
-            samples[draw] += 1
+        for tokens, own in itertools.zip_longest(per_row, image_inputs, fillvalue=()):
+            prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), image_inputs=own)
+            group_id = prompts.setdefault(len(ids) if own else prompt.token_ids.tobytes(), prompt).group_id
+            ids.append(row_id(group_id, samples[group_id]))
+            samples[group_id] += 1
         return self.with_columns(prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64))
 
     def __len__(self) -> int:
@@ -144,7 +144,7 @@ class Batch:
 
     @property
     def prompt_lengths(self) -> Array:
-        return np.array([len(self.prompts[draw].token_ids) for draw in self.groups.tolist()], dtype=np.int64)
+        return np.array([len(self.prompts[group_id].token_ids) for group_id in self.groups.tolist()], dtype=np.int64)
 
     @property
     def trainable(self) -> Array:
@@ -181,8 +181,10 @@ class Batch:
         """The rows and their tokens with just these computed columns: what is worth sending to a worker."""
         return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
 
-    def without_pictures(self) -> Self:
-        return self.with_columns(prompts={draw: Prompt(draw, p.token_ids, p.row) for draw, p in self.prompts.items()})
+    def without_images(self) -> Self:
+        return self.with_columns(
+            prompts={group_id: Prompt(group_id, p.token_ids, p.row) for group_id, p in self.prompts.items()}
+        )
 
     def take(self, rows: Sequence[int] | Array) -> Self:
         """The rows at these positions, or those where a boolean array is true."""
@@ -195,7 +197,7 @@ class Batch:
             for name, unit in COLUMNS.items()
             if (column := getattr(self, name)) is not None
         }
-        prompts = {draw: self.prompts[draw] for draw in self.groups[index].tolist()}
+        prompts = {group_id: self.prompts[group_id] for group_id in self.groups[index].tolist()}
         return self.with_columns(prompts=prompts, extras={k: v[index] for k, v in self.extras.items()}, **columns)
 
     def where(self, wanted: Array) -> Self:
@@ -227,7 +229,7 @@ class Batch:
             for name in dict.fromkeys(name for part in parts for name in part.extras)
         }
         return Batch(
-            {draw: prompt for part in parts for draw, prompt in part.prompts.items()}, extras=extras, **columns
+            {group_id: prompt for part in parts for group_id, prompt in part.prompts.items()}, extras=extras, **columns
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollout.batch import Batch, Finish, Prompt, row_id
-from rollout.engine import Completion, Request, Sampling
+from rollout.engines.base import Completion, Request, Sampling
 
 
 @dataclass
@@ -48,10 +48,10 @@ class Episode:
 
     @property
     def id(self) -> int:
-        return row_id(self.prompt.draw, self.sample)
+        return row_id(self.prompt.group_id, self.sample)
 
 
-class Feed(Protocol):
+class RequestSource(Protocol):
     """Episodes, as the engine meets them."""
 
     def start(self, episodes: Sequence[Episode]) -> None: ...
@@ -74,7 +74,7 @@ def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
     return int.from_bytes(digest) >> 1
 
 
-class SingleTurns:
+class SingleTurnRequests:
     """`stream` names the source of randomness: the run's seed and its purpose."""
 
     def __init__(self, sampling: Sampling, stream: str) -> None:
@@ -92,7 +92,7 @@ class SingleTurns:
                     (*episode.prompt.token_ids.tolist(), *so_far.token_ids),
                     request_seed(self._stream, episode.id, spent),
                 )
-                self._waiting.append(Request(episode.id, ids, self._sampling, seed, episode.prompt.pictures, spent))
+                self._waiting.append(Request(episode.id, ids, self._sampling, seed, episode.prompt.image_inputs, spent))
             else:
                 self._ended.append(episode)
 
@@ -131,7 +131,7 @@ def batch_of(episodes: Sequence[Episode], transcripts: Sequence[Transcript], ver
         versions[start : start + len(one.earlier_versions)] = one.earlier_versions
         start += len(one.token_ids)
     return Batch(
-        prompts={episode.prompt.draw: episode.prompt for episode in episodes},
+        prompts={episode.prompt.group_id: episode.prompt for episode in episodes},
         ids=np.array([episode.id for episode in episodes], dtype=np.int64),
         weight_versions=versions,
         **columns,

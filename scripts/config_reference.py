@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from config.compat.older_names import OLDER_NAMES
+from config.compat.sft_names import DEFAULTS, RL_ONLY, SFT_NAMES, sft_name
 from config.key_patterns import matches
-from config.older_names import OLDER_NAMES
 from config.schema import SETTINGS
-from config.setting import Setting, describe
-from config.sft_names import DEFAULTS, RL_ONLY, SFT_NAMES, sft_name
+from config.schema.fields import Setting, describe
 from config.show import default_of
 
 INTRODUCTION = """# Configuration

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 
-from single_controller.base.gpus import GpuFacts
+from single_controller.base.gpus import GpuInfo
 
 PINNED = ["-c", "constraints.txt", "--editable"]
 VLLM_FOR_CUDA_12 = (
@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true")
     is_dry = parser.parse_args().dry_run
-    for command in commands(GpuFacts.here({}).driver_cuda):
+    for command in commands(GpuInfo.here({}).driver_cuda):
         print(shlex.join(command), flush=True)
         if not is_dry and (status := subprocess.call([sys.executable, "-m", *command, "--quiet"])):
             sys.exit(status)

@@ -15,10 +15,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from config.machine import environment_with, usable_cores
+from config.system.machine import environment_with, usable_cores
 from single_controller.base.decorator import Execute, Registration, arguments_by_rank
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
-from single_controller.base.group import Location, Patience
+from single_controller.base.group import Location, Timeout
 from single_controller.base.worker import Worker
 
 LOOPBACK = "127.0.0.1"
@@ -42,7 +42,7 @@ class LocalWorkerGroup:
         self.locations = [Location(socket.gethostname(), LOOPBACK, "local", 0, os.getpid(), usable_cores())]
         self.should_interrupt: Callable[[], bool] = lambda: False
         self.on_progress: Callable[[int], None] | None = None
-        self.linger: Callable[[], Any] = lambda: None
+        self.before_shutdown: Callable[[], Any] = lambda: None
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tandem-"))
             cleanup.enter_context(environment_with({**(worker_env or {}), **_only_rank(folder)}))
@@ -61,7 +61,7 @@ class LocalWorkerGroup:
     def __exit__(self, *error: object) -> None:
         self.shutdown()
 
-    def set_patience(self, patience: Patience) -> None:
+    def set_timeout(self, timeout: Timeout) -> None:
         """There is no deadline: no peer can hold this worker up, and it may be waiting in a debugger."""
 
     def check_alive(self, phase: str) -> None:
@@ -72,7 +72,7 @@ class LocalWorkerGroup:
         if worker is None:
             return
         with self._cleanup:
-            self.linger()
+            self.before_shutdown()
             worker.close()
         gc.collect()
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from config.compat.older_names import TRANSLATED_KEYS, current_name
+from config.compat.verl_keys import why_it_cannot_matter
 from config.key_patterns import is_under
-from config.older_names import TRANSLATED_KEYS, current_name
-from config.other_keys import why_it_cannot_matter
 from config.schema import SETTINGS
 from scripts import config_reference
 from tests.support.launches import ROOT

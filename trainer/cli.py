@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from config.errors import RunError, TemporaryError, UserError, printable
-from config.machine import collect_garbage_less_often
+from config.system.machine import collect_garbage_less_often
 
 COMMANDS = {
     "ppo": ("main_ppo", "train with PPO, GRPO or a relative"),

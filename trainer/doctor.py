@@ -8,17 +8,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from config.caches import use_writable_caches
-from config.easyr1 import equivalent, is_easyr1
-from config.errors import UserError, printable, refuse
+from config.command_line import ROOT_CONFIG, Parser
+from config.compat.easyr1 import equivalent, is_easyr1
+from config.errors import UserError, printable, raise_problems
 from config.findings import Finding
-from config.launch_line import ROOT_CONFIG, Parser
 from config.load import load_jobs
 from config.schema import MODEL, Config
-from trainer.checks.report import attempt, heed, show
-from trainer.checks.settings import remarks, setting_problems
+from config.system.caches import use_writable_caches
+from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
-from trainer.job_paths import with_lasting_paths
+from trainer.console.findings import attempt, report_findings, show
+from trainer.storage.job_paths import with_persistent_paths
 
 # torch, transformers and Ray are imported where they are needed, since `--only config` must answer at once.
 
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     elif options.only or options.fetch or options.rehearse:
         action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
         if options.only != "config":
-            heed(use_writable_caches())
+            report_findings(use_writable_caches())
         for config in load_jobs(options, (lambda _: ()) if options.fetch else setting_problems):
             for line in action(config):
                 print(printable(line), flush=True)
@@ -68,13 +68,13 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     from reward.pool import RewardPool
     from single_controller.base.errors import WAIT_KEY
-    from trainer.checks.nodes import cluster_findings
     from trainer.checks.preflight import Preflight
-    from trainer.loggers import why_wandb_is_offline
+    from trainer.cluster.node_checks import cluster_findings
+    from trainer.monitoring.loggers import why_wandb_is_offline
 
-    for config in map(with_lasting_paths, jobs):
+    for config in map(with_persistent_paths, jobs):
         yield Finding("config", "pass", "The launch line has no problem.")
-        yield from (Finding("config", "warn", remark) for remark in remarks(config))
+        yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
         with RewardPool(config.reward, idle=config.supervised) as pool:
             yield from Preflight(config, pool).findings()
         if offline := "wandb" in config.trainer.logger and why_wandb_is_offline():
@@ -86,7 +86,7 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def fetch(config: Config) -> Iterator[str]:
-    from rollout.model_files import model_folder
+    from rollout.models.files import model_folder
     from trainer.models import frozen_models
 
     if not config.model.path:
@@ -123,12 +123,12 @@ def config_report(config: Config) -> Iterator[str]:
         if key != spelt and spelt not in config.accepted
     )
     yield from (f"accepted: {', '.join(keys)} cannot matter, since {reason}." for reason, keys in by_reason.items())
-    yield from (f"note: {remark}" for remark in remarks(config))
+    yield from (f"note: {remark}" for remark in setting_notes(config))
     yield "The launch line has no problem."
 
 
 def data_report(config: Config) -> Iterator[str]:
-    from rollout.model_files import model_folder
+    from rollout.models.files import model_folder
     from rollout.tokenizer import Tokenizer
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
@@ -145,7 +145,7 @@ def data_report(config: Config) -> Iterator[str]:
         first = f"the first {prompts.NOUN}, {prompts[0].place}"
         yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
         yield from (f"  | {line}" for line in text.split("\n"))
-    refuse(scorer_problems(config, *splits))
+    raise_problems(scorer_problems(config, *splits))
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from config.caches import use_writable_caches
-from config.launch_line import Parser
+from config.command_line import Parser
 from config.load import load_jobs
 from config.schema import ROLLOUT, Config
-from trainer.bars import bar
-from trainer.checks.report import heed
+from config.system.caches import use_writable_caches
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
+from trainer.console.bars import bar
+from trainer.console.findings import report_findings
 
 
 def main(arguments: list[str]) -> None:
@@ -30,9 +30,9 @@ def main(arguments: list[str]) -> None:
         return
     options.overrides += ["trainer.val_only=true", "trainer.replay_episodes=[]"]
     jobs = load_jobs(options, _problems)
-    heed(use_writable_caches())
+    report_findings(use_writable_caches())
     with bar("loading libraries"):
-        from trainer.evaluation import evaluate
+        from trainer.evaluation.offline import evaluate
 
     out = options.out or Path("runs", time.strftime("evaluation-%Y%m%d-%H%M%S"))
     for number, config in enumerate(jobs):

@@ -13,19 +13,19 @@ import torch.distributed.checkpoint as dcp
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError, first_line
-from config.paths import MODEL_FOLDER, partial_of
 from config.schema import PolicyModelConfig
-from rollout.model_files import model_folder
-from rollout.skeleton import build_skeleton, read_architecture
+from config.system.paths import MODEL_FOLDER, temporary_path
+from rollout.models.files import model_folder
+from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.tokenizer import Tokenizer
-from trainer.checkpoint import Checkpoint, DamagedError
 from trainer.cli import run
-from trainer.resume import fingerprint, newest_checkpoint
-from workers.adapter import Adapter
-from workers.adapter_files import ADAPTER_FOLDER
-from workers.export import write_description, write_model
-from workers.loading import file_weights, stored_blocks
-from workers.shards import DESCRIPTION, SHARDS
+from trainer.storage.checkpoint import Checkpoint, DamagedError
+from trainer.storage.resume import fingerprint, newest_checkpoint
+from workers.checkpoint.export import write_description, write_model
+from workers.checkpoint.shards import DESCRIPTION, SHARDS
+from workers.models.adapter import Adapter
+from workers.models.adapter_files import ADAPTER_FOLDER
+from workers.models.loading import file_weights, stored_blocks
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -51,8 +51,8 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in {MODEL_FOLDER}.")
     try:
         if options.adapter:
-            shutil.copytree(adapter, partial_of(out), dirs_exist_ok=True)
-            partial_of(out).rename(out)
+            shutil.copytree(adapter, temporary_path(out), dirs_exist_ok=True)
+            temporary_path(out).rename(out)
         else:
             _export_model(checkpoint, options.base, DTYPES[options.dtype], out)
     except (OSError, dcp.CheckpointException) as error:
@@ -66,15 +66,15 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
     source, model = actor / DESCRIPTION, PolicyModelConfig(base or settings["path"], settings["trust_remote_code"])
     architecture, tokenizer = read_architecture(source, model), Tokenizer(source, model)
     architecture.dtype = dtype
-    skeleton = build_skeleton(architecture, dtype, model.trust_remote_code)
+    meta_model = build_meta_model(architecture, dtype, model.trust_remote_code)
     if (actor / ADAPTER_FOLDER).is_dir():
         folder = model_folder(model.path, "--base")
         if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
             raise UserError(f"{model.path} has other weights than the adapter was trained on. Name those with --base.")
-        adapter = Adapter(skeleton, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
-        weights = file_weights(skeleton, folder, adapter, checkpoint_names=True)
+        adapter = Adapter(meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
+        weights = file_weights(meta_model, folder, adapter, checkpoint_names=True)
     else:
-        weights = _weights(skeleton, actor / SHARDS)
+        weights = _weights(meta_model, actor / SHARDS)
     write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
 
 
@@ -86,12 +86,12 @@ def _find(path: Path) -> Checkpoint:
         raise UserError(f"{error}. Name a whole global_step_<N> folder, or a run folder.") from None
 
 
-def _weights(skeleton: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    for block in stored_blocks(skeleton):
+def _weights(meta_model: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    for block in stored_blocks(meta_model):
         tensors = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block.items()}
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
             dcp.load({f"model/{name}": tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
-        yield from revert_weight_conversion(skeleton, tensors).items()
+        yield from revert_weight_conversion(meta_model, tensors).items()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train with PPO, GRPO or one of their relatives."""
 
 from trainer.cli import run
-from trainer.entry import train
+from trainer.run.command import train
 
 
 def main(arguments: list[str]) -> None:

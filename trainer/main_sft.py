@@ -1,7 +1,7 @@
 """Fine-tune on demonstrations: pairs of prompt and response, or conversations."""
 
 from trainer.cli import run
-from trainer.entry import train
+from trainer.run.command import train
 
 
 def main(arguments: list[str]) -> None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config, ModelConfig
-from rollout.model_files import model_folder
-from trainer.advantages import ESTIMATORS
+from rollout.models.files import model_folder
+from trainer.algorithms.advantages import ESTIMATORS
 
 
 class NamedModel(NamedTuple):

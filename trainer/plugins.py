@@ -3,11 +3,11 @@
 from functools import cache
 from pathlib import Path
 
-from config.user_code import import_file, neighbours_first
-from rollout.tool_calls import ToolCall, register_tool_parser
-from trainer.advantages import register_estimator
-from trainer.loggers import Logger, register_logger
-from workers.policy_losses import register_policy_loss
+from config.system.user_code import import_file, own_folder_first
+from rollout.agents.tool_calls import ToolCall, register_tool_parser
+from trainer.algorithms.advantages import register_estimator
+from trainer.monitoring.loggers import Logger, register_logger
+from workers.losses.policy import register_policy_loss
 
 __all__ = [
     "Logger",
@@ -26,5 +26,5 @@ def load_plugins(files: list[str]) -> None:
 
 @cache
 def _load(file: Path) -> None:
-    with neighbours_first(file):
+    with own_folder_first(file):
         import_file(file, "trainer.plugins")

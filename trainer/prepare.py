@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError
-from config.paths import partial_of
+from config.system.paths import temporary_path
 from trainer.cli import run
 from trainer.data import generated, published
 
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _write(table: pa.Table, file: Path) -> None:
-    partial = partial_of(file)
+    partial = temporary_path(file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, partial)

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from config.errors import UserError
-from trainer.checkpoint import write_whole
 from trainer.cli import run
-from trainer.history import History
-from trainer.page.render import page_of
+from trainer.monitoring.history import History
+from trainer.monitoring.page.render import page_of
+from trainer.storage.checkpoint import write_atomically
 
 
 def main(arguments: list[str]) -> None:
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"--out: {out} is neither a folder nor named .html. Name one of those.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, page)
+        write_atomically(out, page)
     except OSError as error:
         raise UserError(f"{out} cannot be written ({error.strerror}). Name another file with --out.") from None
     print(f"The report is in {out}")

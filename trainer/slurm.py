@@ -18,15 +18,15 @@ from typing import Any
 
 import psutil
 
+from config.command_line import Parser
 from config.errors import RunError, TemporaryError, UserError
-from config.launch_line import Parser
 from config.load import load_jobs
-from config.paths import short_temp_folder
 from config.schema import Config
-from config.signals import STOP_SIGNALS
+from config.system.machine import STOP_SIGNALS
+from config.system.paths import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
-from trainer.run_folder import RECORD
+from trainer.storage.run_folder import RECORD
 
 log = logging.getLogger("tandem")
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]

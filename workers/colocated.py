@@ -11,22 +11,22 @@ import torch
 
 from config.schema import FSDP_SECTIONS, Config, UpdateConfig
 from rollout.batch import Batch
-from rollout.engine import Engine
-from rollout.skeleton import read_architecture
+from rollout.engines.base import Engine
+from rollout.models.meta_model import read_architecture
 from single_controller.base import Dispatch, register
-from workers.adapter_files import ADAPTER_FOLDER
-from workers.allocator import reusing_freed_memory
-from workers.engine_worker import EngineWorker
-from workers.export import write_description, write_model
-from workers.facts import ModelFacts
-from workers.memory import MemoryKeeper, Tenant
-from workers.objectives import Objective, actor_objective, critic_objective, supervised_objective
-from workers.optimizer import Optimizer
+from workers.checkpoint.export import write_description, write_model
+from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
+from workers.generation import EngineWorker
+from workers.losses.objectives import Objective, actor_objective, critic_objective, supervised_objective
+from workers.losses.teacher import Teacher
+from workers.models.adapter_files import ADAPTER_FOLDER
+from workers.models.info import ModelInfo
+from workers.models.sharded_model import ShardedModel
+from workers.optim.learner import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
+from workers.optim.optimizer import Optimizer
 from workers.roles import load_roles
-from workers.sharded_model import ShardedModel
-from workers.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
-from workers.teacher import Teacher
-from workers.update import POLICY_OUTPUTS, Learner, MiniBatch, Schedule, UpdateReport
+from workers.runtime.allocator import reusing_freed_memory
+from workers.runtime.offload import Offloadable, OffloadManager
 
 log = logging.getLogger("tandem")
 
@@ -36,18 +36,18 @@ class ColocatedWorker(EngineWorker):
         super().__init__(config)
         self.models: dict[str, ShardedModel] = {}
         self.learners: dict[str, Learner] = {}
-        self._weights: dict[str, Tenant] = {}
-        self._optimizers: dict[str, Tenant] = {}
+        self._weights: dict[str, Offloadable] = {}
+        self._optimizers: dict[str, Offloadable] = {}
         self._trace: torch.profiler.profile | None = None
 
     @register(Dispatch.ONE_TO_ALL)
     def start_engine(self, name: str | None) -> None:
         self._writer = ShardWriter(self.config.actor_rollout_ref.nccl_timeout)
         super().start_engine(name)
-        self.memory = MemoryKeeper(self.engine, self.device, self.config.rollout.free_cache_engine)
+        self.memory = OffloadManager(self.engine, self.device, self.config.rollout.free_cache_engine)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_models(self, with_critic: bool) -> dict[str, ModelFacts]:
+    def load_models(self, with_critic: bool) -> dict[str, ModelInfo]:
         config = self.config
         for role, model in load_roles(config, self.device, with_critic):
             self._admit(role, model)
@@ -59,7 +59,7 @@ class ColocatedWorker(EngineWorker):
             self.learners["actor"].teacher = Teacher(teacher, self.models["actor"], config.actor.self_distillation)
         if not self.device.is_gpu:  # Only now, so that what loading has freed goes back to the system.
             self._cleanup.enter_context(reusing_freed_memory())
-        return {role: ModelFacts.of(model) for role, model in self.models.items()}
+        return {role: ModelInfo.of(model) for role, model in self.models.items()}
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
@@ -92,7 +92,7 @@ class ColocatedWorker(EngineWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def export_actor(self, target: Path) -> bool:
-        weights = self.models["actor"].whole_weights(checkpoint_names=True)
+        weights = self.models["actor"].full_weights(checkpoint_names=True)
         try:
             if self.rank == 0:
                 write_model(weights, self._describe_actor, target)
@@ -106,7 +106,7 @@ class ColocatedWorker(EngineWorker):
     @register(Dispatch.ONE_TO_ALL)
     def start_checkpoint(self, folder: Path, parts: dict[str, list[str]], commit: Commit) -> None:
         states = {role: state_of(self.learners[role], own) for role, own in parts.items()}
-        adapter, weights = self.models["actor"].adapter, self.models["actor"].whole_adapter()
+        adapter, weights = self.models["actor"].adapter, self.models["actor"].full_adapter()
 
         def describe(actor_folder: Path) -> None:
             self._describe_actor(actor_folder / DESCRIPTION)
@@ -169,4 +169,4 @@ class ColocatedWorker(EngineWorker):
 
     def _infer(self, role: str, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
         with self.memory.computing(self._weights[role]):
-            return [rows.without_pictures() for rows in self.models[role].infer(micro_batches, names)]
+            return [rows.without_images() for rows in self.models[role].infer(micro_batches, names)]

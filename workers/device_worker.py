@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from config.findings import Finding
 from config.schema import Config
 from single_controller.base import Dispatch, Worker, register
-from workers.device import GIB, Device, require_device, tune_process
+from workers.runtime.device import GIB, Device, require_device, tune_process
 
 # On a GPU, enough to take the transports that real shards take. On a CPU, few enough for gloo to copy them without
 # OpenMP: with a second pool of threads, libgomp stops spinning between operations, and generation takes twice as long.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config, ModelConfig
-from rollout.model_files import model_folder
-from workers.device import Device
-from workers.sharded_model import ShardedModel
+from rollout.models.files import model_folder
+from workers.models.sharded_model import ShardedModel
+from workers.runtime.device import Device
 
 
 def load_roles(config: Config, device: Device, with_critic: bool) -> Iterator[tuple[str, ShardedModel]]:

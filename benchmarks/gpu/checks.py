@@ -23,7 +23,7 @@ from benchmarks.gpu.update import Case, check_gradient, check_stock, check_updat
 from benchmarks.random_model import write_random_model
 from benchmarks.shapes import SHAPES
 from config.schema import ACTOR
-from workers.node import installed_versions
+from workers.runtime.node import installed_versions
 
 Result = dict[str, Any]
 Check = tuple[str, Callable[[], Result]]

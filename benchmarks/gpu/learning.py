@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.gpu.machine import device
 from config.load import load_config
 from config.schema import ACTOR, MODEL, REF, ROLLOUT
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 STEPS = (16, 20)
 """Before and after the resume."""

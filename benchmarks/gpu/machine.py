@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from workers.device import GIB
+from workers.runtime.device import GIB
 
 TIMED_RUNS = 3
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits counts.

@@ -21,7 +21,7 @@ class StockUpdate:
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
         self._in_bf16 = in_bf16
         self._loss: Callable[..., Tensor] = _loss
-        prompts = torch.tensor(np.stack([batch.prompts[draw].token_ids for draw in batch.groups]))
+        prompts = torch.tensor(np.stack([batch.prompts[group_id].token_ids for group_id in batch.groups]))
         self._ids = torch.cat([prompts, _padded(batch, batch.token_ids)], dim=1).long().to(device())
         self._weights = _padded(batch, batch.advantages / len(batch.mask)).to(device())
 

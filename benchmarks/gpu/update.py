@@ -17,15 +17,15 @@ from benchmarks.shapes import SHAPES
 from config.load import load_config
 from config.schema import ACTOR, MODEL, ROLLOUT
 from rollout.batch import Batch
-from rollout.engine import Sampling
+from rollout.engines.base import Sampling
 from rollout.episodes import Episode
+from trainer.cluster.start import start_workers
+from trainer.cluster.workers import Workers
 from trainer.memory.estimate import Estimate, Hardware
 from trainer.memory.plan import CHECKPOINTING, UPDATE_BUDGETS
 from trainer.memory.shape import shapes_of
-from trainer.start_workers import start_workers
-from trainer.worker_group import Workers
 from workers.colocated import ColocatedWorker
-from workers.device import GIB
+from workers.runtime.device import GIB
 
 STOCK_TOKENS = 16384
 GENERATED_TOKENS = 8

@@ -5,11 +5,11 @@ from config.schema.data import DataConfig, DemonstrationsConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import ACTOR, COMPILE, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
-from config.schema.passes import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
 from config.schema.reward import CodeConfig, ManagerArgumentsConfig, RewardConfig, RewardFunctionConfig
 from config.schema.rollout import AgentConfig, MultiTurnConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
 from config.schema.trainer import TrainerConfig
+from config.schema.training import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
 
 __all__ = [
     "ACTOR",

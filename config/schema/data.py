@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from config.setting import section, setting
+from config.schema.fields import section, setting
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from config.setting import setting
+from config.schema.fields import setting
 
 
 @dataclass(frozen=True)

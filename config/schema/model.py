@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from config.schema.fields import setting
 from config.schema.keys import ACTOR, COMPILE
-from config.setting import setting
 
 COMPILED_AS_THE_ACTOR = {COMPILE: {"follows": f"{ACTOR}.fsdp_config.{COMPILE}"}}
 

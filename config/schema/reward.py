@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from config.schema.fields import section, setting
 from config.schema.keys import ACTOR
 from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, PolicyModelConfig
-from config.setting import section, setting
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from config.schema.fields import section, setting
 from config.schema.keys import ACTOR
-from config.schema.passes import LogProbPassConfig
-from config.setting import section, setting
+from config.schema.training import LogProbPassConfig
 
 
 @dataclass(frozen=True)

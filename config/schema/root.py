@@ -7,13 +7,13 @@ from typing import Any
 from config.schema.algorithm import AlgorithmConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig
 from config.schema.distillation import DistillationConfig
+from config.schema.fields import build, section, setting, settings_of
 from config.schema.keys import ACTOR, FSDP_SECTIONS, ULYSSES
 from config.schema.model import FrozenFsdpConfig, PolicyModelConfig
-from config.schema.passes import ActorConfig, Content, CriticConfig, RefConfig, UpdateConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
-from config.setting import build, section, setting, settings_of
+from config.schema.training import ActorConfig, Content, CriticConfig, RefConfig, UpdateConfig
 
 
 @dataclass(frozen=True)

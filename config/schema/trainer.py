@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from config.setting import setting
+from config.schema.fields import setting
 
 
 @dataclass(frozen=True)

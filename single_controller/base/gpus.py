@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class GpuFacts:
+class GpuInfo:
     torch: str
     torch_cuda: str | None
     driver_cuda: tuple[int, int] | None
@@ -18,13 +18,13 @@ class GpuFacts:
     visible: str | None
 
     @staticmethod
-    def here(environment: Mapping[str, str]) -> "GpuFacts":
+    def here(environment: Mapping[str, str]) -> "GpuInfo":
         """Neither imports torch nor starts CUDA."""
         spec = importlib.util.find_spec("torch")
         torch = runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
         devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
         visible = environment.get("CUDA_VISIBLE_DEVICES")
-        return GpuFacts(torch.get("__version__", "(missing)"), torch.get("cuda"), _driver_cuda(), devices, visible)
+        return GpuInfo(torch.get("__version__", "(missing)"), torch.get("cuda"), _driver_cuda(), devices, visible)
 
     @property
     def usable(self) -> int:
@@ -41,7 +41,7 @@ def _driver_cuda() -> tuple[int, int] | None:
     return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
 
 
-def obstacles(facts: GpuFacts, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
+def obstacles(facts: GpuInfo, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
     install = f"`uv pip install --reinstall-package torch torch=={facts.torch.partition('+')[0]} --torch-backend=auto`"
     if not facts.torch_cuda:
         yield f"torch {facts.torch} is a CPU build. Install one that suits the driver with {install}."

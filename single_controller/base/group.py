@@ -19,7 +19,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeout:
     """How long a call may go without progress."""
 
     seconds: float = math.inf
@@ -39,10 +39,10 @@ class WorkerGroup(Protocol):
     """Polled during a call. Once it is true, the workers' `interrupted` is set."""
     on_progress: Callable[[int], None] | None
     """Gets the units that all workers together have done of a long call."""
-    linger: Callable[[], Any]
+    before_shutdown: Callable[[], Any]
     """Called before workers that are all alive are stopped."""
 
-    def set_patience(self, patience: Patience) -> None:
+    def set_timeout(self, timeout: Timeout) -> None:
         """Set the deadline of the calls that follow."""
 
     def check_alive(self, phase: str) -> None:

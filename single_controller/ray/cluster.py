@@ -19,9 +19,8 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from config.errors import RunError, UserError, first_line
-from config.machine import environment_with, usable_cores, usable_memory
-from config.paths import short_temp_folder
-from config.signals import shielding_children
+from config.system.machine import environment_with, shielding_children, usable_cores, usable_memory
+from config.system.paths import short_temp_folder
 
 log = logging.getLogger("tandem")
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")

@@ -10,8 +10,8 @@ import ray
 from config.errors import UserError, first_line
 from single_controller.base.errors import WAIT_KEY, Fault, WorkerError
 from single_controller.base.group import Location
+from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.host import Raised, start_line
-from single_controller.ray.pulse import Watch
 
 # faulthandler's words for each signal that it catches.
 SIGNALS = {
@@ -61,17 +61,17 @@ def explain(
     return WorkerError(f"Worker {_place(rank, location)} {message}{log}", rank, phase, fault)
 
 
-def stall(laggards: list[int], phase: str, watch: Watch, locations: list[Location]) -> WorkerError:
+def stall(laggards: list[int], phase: str, watch: HeartbeatMonitor, locations: list[Location]) -> WorkerError:
     if len(laggards) == len(locations) > 1:
         who = "No rank is ahead of the others."
     else:
         how = "gives no sign of life: it is frozen or cut off" if watch.silent() else "lags"
         who = f"Worker {', '.join(_place(rank, locations[rank]) for rank in laggards)} {how}."
     ranks_by_stack = defaultdict(list)
-    for rank, pulse in enumerate(watch.pulses):
-        ranks_by_stack[pulse.stack].append(rank)
+    for rank, heartbeat in enumerate(watch.heartbeats):
+        ranks_by_stack[heartbeat.stack].append(rank)
     stacks = "".join(f"\nThe Python stack of rank(s) {ranks}:\n{stack}" for stack, ranks in ranks_by_stack.items())
-    message = f"No progress in {phase} for {watch.patience.seconds:g} s ({watch.patience.key}). {who}{stacks}"
+    message = f"No progress in {phase} for {watch.timeout.seconds:g} s ({watch.timeout.key}). {who}{stacks}"
     return WorkerError(message, laggards[0], phase, Fault.PROCESS)
 
 

@@ -15,11 +15,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from config.errors import UserError, first_line
 from single_controller.base.decorator import Arguments, Dispatch, Execute, Registration, arguments_by_rank
 from single_controller.base.errors import WAIT_KEY
-from single_controller.base.group import Location, Patience
+from single_controller.base.group import Location, Timeout
 from single_controller.ray.failure import Failure, culprit, explain, stall, startup_timeout
+from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.host import Host, Raised
 from single_controller.ray.pool import RayResourcePool
-from single_controller.ray.pulse import Watch
 
 POLL_S = 1.0
 # After one rank fails, how long the others get to report a failure that came before it.
@@ -55,7 +55,7 @@ class RayWorkerGroup:
         worker_env: Mapping[str, str] | None = None,
         log_dir: Path | None = None,
         prepare: Callable[[], Any] = dict,
-        import_patience: Patience | None = None,
+        import_timeout: Timeout | None = None,
     ) -> None:
         """`prepare` runs in each process before the worker's class is imported. Its results become `prepared`."""
         if not ray.is_initialized():
@@ -63,20 +63,18 @@ class RayWorkerGroup:
         self.world_size = resource_pool.world_size
         self._log_dir = log_dir
         self._hosts: list[Any] = []
-        self.watch = Watch(self.world_size)
+        self.watch = HeartbeatMonitor(self.world_size)
         self.should_interrupt: Callable[[], bool] = lambda: False
         self.on_progress: Callable[[int], None] | None = None
-        self.linger: Callable[[], Any] = lambda: None
+        self.before_shutdown: Callable[[], Any] = lambda: None
         self._reservation = resource_pool.reserve(ray_wait_register_center_timeout)
         try:
             self._start_hosts(resource_pool, ray_wait_register_center_timeout)
-            self.watch.patience = import_patience or Patience(
-                ray_wait_register_center_timeout, WAIT_KEY, announces=True
-            )
+            self.watch.timeout = import_timeout or Timeout(ray_wait_register_center_timeout, WAIT_KEY, announces=True)
             self._set_up_hosts(worker_env or {})
             self.prepared = self._run_on_hosts("prepare", prepare)
             self._run_on_hosts("start-up", ray_cls_with_init.factory, is_factory=True)
-            self.watch.patience = Patience()
+            self.watch.timeout = Timeout()
         except BaseException:
             self.shutdown()
             raise
@@ -98,8 +96,8 @@ class RayWorkerGroup:
     def execute_rank_zero_sync(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
         return self._call(method_name, Registration(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, True), *args, **kwargs)
 
-    def set_patience(self, patience: Patience) -> None:
-        self.watch.patience = patience
+    def set_timeout(self, timeout: Timeout) -> None:
+        self.watch.timeout = timeout
 
     def check_alive(self, phase: str) -> None:
         """Notice a death while the workers are idle."""
@@ -107,7 +105,7 @@ class RayWorkerGroup:
 
     def shutdown(self) -> None:
         if self._hosts:
-            self.linger()
+            self.before_shutdown()
         self._kill()
 
     def _kill(self) -> None:
@@ -192,7 +190,7 @@ class RayWorkerGroup:
                     results[rank] = outcome
             if not ready:
                 if self.on_progress:  # By now, every pulse is of this call.
-                    self.on_progress(sum(pulse.units_done for pulse in self.watch.read()))
+                    self.on_progress(sum(heartbeat.units_done for heartbeat in self.watch.read()))
                 # A rank that has already answered can still die while the others work.
                 idle = set(range(len(self._hosts))) - set(pending.values())
                 pending |= {self._hosts[rank].ping.remote(): rank for rank in idle}
@@ -203,11 +201,11 @@ class RayWorkerGroup:
             if isinstance(outcome := _outcome(call), Failure):
                 failures[pending[call]] = outcome
         rank = culprit(failures)
-        pulse = self.watch.read()[rank]
+        heartbeat = self.watch.read()[rank]
         if isinstance(failures[rank], Raised):
-            self.linger()
+            self.before_shutdown()
         self._kill()
-        raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank), pulse.stack)
+        raise explain(failures[rank], rank, phase, self.locations[rank], self._log_file(rank), heartbeat.stack)
 
     def _log_file(self, rank: int) -> Path | None:
         return self._log_dir.absolute() / f"rank_{rank}.log" if self._log_dir else None

@@ -18,11 +18,10 @@ import psutil
 import ray
 
 from config.errors import UserError
-from config.machine import collect_garbage_less_often, usable_cores
-from config.signals import STOP_SIGNALS
+from config.system.machine import STOP_SIGNALS, collect_garbage_less_often, usable_cores
 from single_controller.base.errors import is_out_of_memory
 from single_controller.base.group import Location
-from single_controller.ray.pulse import send_pulses
+from single_controller.ray.heartbeat import send_heartbeats
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Host:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         arguments = channel, int(environment["RANK"]), lambda: self._worker
-        threading.Thread(target=send_pulses, args=arguments, daemon=True).start()
+        threading.Thread(target=send_heartbeats, args=arguments, daemon=True).start()
 
     def run(self, pickled_function: bytes, is_factory: bool) -> Any:
         try:

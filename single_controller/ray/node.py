@@ -9,7 +9,7 @@ import sys
 
 from ray.scripts.scripts import start
 
-from config.signals import shielding_children
+from config.system.machine import shielding_children
 from single_controller.ray.cluster import OWN_NODE_ENVIRONMENT, node_sizes, without_api_server
 
 

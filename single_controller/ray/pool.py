@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from single_controller.base.errors import MissingDevicesError
-from single_controller.base.gpus import GpuFacts, obstacles
+from single_controller.base.gpus import GpuInfo, obstacles
 
 log = logging.getLogger("tandem")
 PROGRESS_EVERY_S = 15
@@ -45,12 +45,10 @@ class RayResourcePool:
                     found = self._wanted_and_found()
                     log.info("Waiting for devices. %s", found if found == told else f"{found} {self._causes()}")
                     told = found
-            cure = "Change trainer.nnodes or trainer.n_gpus_per_node"
-            cure += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
+            fix = "Change trainer.nnodes or trainer.n_gpus_per_node"
+            fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
             waited = "" if hopeless else f" after {timeout_s:g} s (trainer.ray_wait_register_center_timeout)"
-            raise MissingDevicesError(
-                f"Devices are missing{waited}. {self._wanted_and_found()} {self._causes()} {cure}"
-            )
+            raise MissingDevicesError(f"Devices are missing{waited}. {self._wanted_and_found()} {self._causes()} {fix}")
         except BaseException:
             remove_placement_group(reservation)
             raise
@@ -70,10 +68,10 @@ class RayResourcePool:
         each = max(self.process_on_nodes)
         lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < each]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
-            cure = "Check `ray start` on each, its address and its token."
+            fix = "Check `ray start` on each, its address and its token."
             if _is_private():
-                cure = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
-            causes.append(f"{absent} node(s) have not joined. {cure}")
+                fix = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
+            causes.append(f"{absent} node(s) have not joined. {fix}")
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
             return "Another job holds the rest: see `ray status`."
         for node in lacking:
@@ -93,10 +91,10 @@ def _is_private() -> bool:
     return ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
 
 
-def _gpu_facts(node_id: str) -> GpuFacts | None:
-    def here() -> GpuFacts:
+def _gpu_facts(node_id: str) -> GpuInfo | None:
+    def here() -> GpuInfo:
         # Ray changes CUDA_VISIBLE_DEVICES for a task, so read what the node was started with.
-        return GpuFacts.here(psutil.Process(os.getppid()).environ())
+        return GpuInfo.here(psutil.Process(os.getppid()).environ())
 
     task = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))(here)
     try:

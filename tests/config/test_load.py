@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from config.errors import UserError
 from config.schema import SETTINGS
 from tests.support.launches import ACTOR, ROLLOUT, config_with
-from trainer.checks.settings import remarks
+from trainer.checks.settings import setting_notes
 
 
 def problems(*overrides):
@@ -92,6 +92,6 @@ def test_a_missing_feature_that_stays_off_is_accepted():
     ],
 )
 def test_remarks(overrides, parts):
-    found = list(remarks(config_with(*overrides)))
+    found = list(setting_notes(config_with(*overrides)))
     assert len(found) == len(parts)
     assert all(part in line for part, line in zip(parts, found, strict=True))

@@ -26,14 +26,14 @@ from tests.support.launches import (
 )
 from tests.support.models import stock_adapted, stock_model, write_adapter, write_chat_model
 from trainer import evaluate
-from trainer.history import History
-from trainer.launch import launch
+from trainer.monitoring.history import History
+from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 # Slow enough for the driver to hear of the progress within a call.
 SLOW_PASSES = """
 import time
-from workers.update import Learner
+from workers.optim.learner import Learner
 
 backward = Learner._backward
 Learner._backward = lambda learner, *rest: (time.sleep(0.5 * (not learner.version)), backward(learner, *rest))[1]
@@ -150,7 +150,7 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
 
 
 def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(ray_cluster, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("trainer.evaluation.SAMPLES_PER_WORKER", 8)
+    monkeypatch.setattr("trainer.evaluation.offline.SAMPLES_PER_WORKER", 8)
     reward = "def compute_score(solution_str):\n    kind = sum(map(ord, solution_str)) % 7\n"
     reward += "    return {'score': -1, 'acc': 1 / kind > 0.4}"
     line = [*letter_task(tmp_path, tiny_model(), reward), f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}"]

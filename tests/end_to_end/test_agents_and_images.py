@@ -16,7 +16,7 @@ from tests.support.launches import (
 from tests.support.models import stopping_often
 from tests.support.vision import VISION_FAMILIES, noise, saved
 from trainer import doctor
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 PARSER = """
@@ -39,7 +39,7 @@ async def run(row, talk):
 """
 
 
-def picture_task(folder, model):
+def image_task(folder, model):
     task = letter_task(folder, model)
     rows = [verl_row("<image>" * (n % 3) + "Say") | {"images": [saved(noise(60, 40, n))] * (n % 3)} for n in range(7)]
     write_parquet(folder / "train.parquet", rows)
@@ -50,7 +50,7 @@ def picture_task(folder, model):
 def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
     (tmp_path / "parser.py").write_text(PARSER)
-    task = picture_task(tmp_path, stopping_often(tmp_path, tiny_model("qwen3_vl")))
+    task = image_task(tmp_path, stopping_often(tmp_path, tiny_model("qwen3_vl")))
     (tmp_path / "reward.py").write_text(
         "def compute_score(extra_info):\n"
         "    return {'score': extra_info['num_turns'], 'calls': len(extra_info['tool_rewards'])}"
@@ -92,7 +92,7 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
 @pytest.mark.slow
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_grpo_learns_with_images_and_is_rehearsed(tmp_path, tiny_model, capsys, family):
-    launch(job_of(*(task := picture_task(tmp_path, tiny_model(family)))))
+    launch(job_of(*(task := image_task(tmp_path, tiny_model(family)))))
     assert_reward_rises(read_metrics(tmp_path))
     doctor.main(["--rehearse", *task])
     assert "went through training, validation, save, resume" in capsys.readouterr().out

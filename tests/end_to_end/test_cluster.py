@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from config.paths import short_temp_folder
+from config.system.paths import short_temp_folder
 from tests.support.hosts import two_hosts
 from tests.support.launches import RAY, ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
 

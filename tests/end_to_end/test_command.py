@@ -98,7 +98,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
 
     exported = tmp_path / "run" / "global_step_16" / "actor" / "huggingface"
     assert stock_model(exported).config.attention_dropout == 0.3
-    from rollout.vllm_arguments import vllm_environment
+    from rollout.engines.vllm.arguments import vllm_environment
 
     environment = os.environ | vllm_environment("cpu") | {"TORCH_COMPILE_DISABLE": "1"}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -13,10 +13,10 @@ from single_controller.base import Dispatch, register
 from single_controller.ray import WorkerError
 from tests.support.launches import RAY, config_with, job_of, letter_task
 from trainer import doctor
-from trainer.checks.nodes import device_findings, node_findings
-from trainer.cures import suggesting_cures
-from trainer.launch import launch
-from trainer.launcher import open_group
+from trainer.cluster.known_errors import suggesting_fixes
+from trainer.cluster.launcher import open_group
+from trainer.cluster.node_checks import device_findings, node_findings
+from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
 
@@ -68,7 +68,7 @@ def test_a_fault_in_a_probe_comes_with_its_cure(tmp_path, options, report):
     )
     with (
         pytest.raises(WorkerError, match=f"(?s){report}"),
-        suggesting_cures(),
+        suggesting_fixes(),
         open_group(config, Faulty, tmp_path) as group,
     ):
         list(device_findings(config, group))

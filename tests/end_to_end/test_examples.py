@@ -24,7 +24,7 @@ from tests.support.launches import (
 from tests.support.models import write_chat_model, write_classifier
 from tests.support.vision import noise, saved
 from trainer import prepare
-from trainer.checks.settings import remarks
+from trainer.checks.settings import setting_notes
 from trainer.data import generated
 
 EXAMPLES = ROOT / "examples"
@@ -50,7 +50,7 @@ def test_a_recipe_is_described_passes_overrides_on_and_sets_nothing_in_vain(tmp_
     python.chmod(0o755)
     run_recipe(name, tmp_path, "trainer.default_local_dir='my run'", PYTHON=str(python), TANDEM_ENTRY="doctor")
     config = job_of(*(tmp_path / "python.trainer.doctor").read_text().split("\0")[2:-1])
-    assert (config.trainer.default_local_dir, list(remarks(config))) == ("my run", [])
+    assert (config.trainer.default_local_dir, list(setting_notes(config))) == ("my run", [])
 
 
 def make_data(folder):

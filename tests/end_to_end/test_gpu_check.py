@@ -9,7 +9,7 @@ import pytest
 from benchmarks import gpu_check
 from tests.support.launches import ROOT
 from tests.support.simulated_cuda import simulated_cuda
-from workers import attention
+from workers.attention import kernels
 
 ABSENT = ["ray", "vllm", "flash_attn", "optimi", "pydantic", "wandb", "plotly", "math_verify", "tensorboard"]
 
@@ -44,7 +44,7 @@ def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monk
     with simulated_cuda():
         update = checks("compiled", "gradient")["tiny, Tandem eager"]
         assert (update["kernel"], update["planned_gib"] > update["peak_allocated_gib"] > 0) == ("varlen", True)
-        monkeypatch.setattr(attention, "varlen_attn", None)
+        monkeypatch.setattr(kernels, "varlen_attn", None)
         with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
             checks("compiled", "stock")
     assert "attention fell back to SDPA" in (tmp_path / "out.json").read_text()

@@ -14,7 +14,7 @@ from tests.support.launches import (
     series,
 )
 from tests.support.strict import StrictWorker
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 PPO = ["algorithm.adv_estimator=gae", "critic.optim.lr=1e-3"]

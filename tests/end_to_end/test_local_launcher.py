@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import TemporaryError, UserError
-from config.signals import STOP_SIGNALS
+from config.system.machine import STOP_SIGNALS
 from tests.support.launches import (
     ACTOR,
     RAY,
@@ -29,8 +29,8 @@ from tests.support.launches import (
     series,
     sft_task,
 )
-from trainer.checks.settings import remarks
-from trainer.launch import launch
+from trainer.checks.settings import setting_notes
+from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 PLUGIN = """
@@ -192,7 +192,9 @@ def test_more_than_one_device_is_refused(key):
 
 
 def test_rays_settings_are_said_to_have_no_effect():
-    said = list(remarks(config_with("trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2")))
+    said = list(
+        setting_notes(config_with("trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2"))
+    )
     assert said == [
         "trainer.stall_timeout_s, ray_kwargs.ray_init.num_cpus have no effect without trainer.launcher=ray."
     ]

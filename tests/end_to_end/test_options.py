@@ -18,7 +18,7 @@ from tests.support.launches import (
     series,
 )
 from tests.support.models import stock_model
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 CORRECTION = "algorithm.rollout_correction"

@@ -7,9 +7,9 @@ from config.errors import RunError
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
 from tests.support.launches import ACTOR, MODEL, RAY, ROLLOUT, config_with, job_of, letter_task, read_metrics
 from tests.support.simulated_cuda import simulated_cuda
-from trainer.dispatch import MicroBatchSizes
-from trainer.launch import launch
+from trainer.cluster.dispatch import MicroBatchSizes
 from trainer.memory.out_of_memory import OutOfMemoryError
+from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 BUDGET, CHECKPOINTING = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{MODEL}.enable_gradient_checkpointing"

@@ -27,7 +27,7 @@ from tests.support.launches import (
 )
 from tests.support.models import stock_adapted, stock_model, write_chat_model, write_classifier
 from trainer import doctor, export
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.teacher_update_rate=0.5"]

@@ -8,8 +8,8 @@ import transformers
 import transformers as tf
 
 from config.errors import RunError
-from rollout.miniature import write_miniature
-from tests.config.test_compatibility import LAUNCHES
+from rollout.models.tiny_model import write_tiny_model
+from tests.config.compat.test_launch_lines import LAUNCHES
 from tests.support.launches import (
     ACTOR,
     RAY,
@@ -26,8 +26,8 @@ from tests.support.launches import (
 from tests.support.models import byte_tokenizer
 from tests.support.simulated_cuda import simulated_cuda
 from trainer import doctor
+from trainer.rehearsal.hardware import RehearsalHardware, choose_hardware
 from trainer.rehearsal.run import rehearsal
-from trainer.rehearsal.site import Site, choose_site
 from workers.colocated import ColocatedWorker
 
 QWEN_7B = {
@@ -94,16 +94,20 @@ def test_a_failure_ends_in_the_table_and_keeps_the_logs(tmp_path, tiny_model):
 @pytest.mark.parametrize(
     ("overrides", "free_gpus", "expected"),
     [
-        (["trainer={nnodes:4,n_gpus_per_node:8}"], [0, 8, 8, 8, 8, 8], Site("cuda", 4, 8, "vllm", True)),
-        (["trainer={nnodes:4,n_gpus_per_node:8}"], [4, 8], Site("cuda", 2, 4, "vllm", True)),
-        (["trainer.n_gpus_per_node=2"], [8], Site("cuda", 1, 2, "vllm", True)),
-        (["trainer={device:cpu,nnodes:2}"], [8, 8], Site("cpu", 2, 1, "vllm", True)),
-        (["trainer.device=cpu", f"{ROLLOUT}.tensor_model_parallel_size=8"], [0], Site("cpu", 1, 4, "vllm", True)),
+        (["trainer={nnodes:4,n_gpus_per_node:8}"], [0, 8, 8, 8, 8, 8], RehearsalHardware("cuda", 4, 8, "vllm", True)),
+        (["trainer={nnodes:4,n_gpus_per_node:8}"], [4, 8], RehearsalHardware("cuda", 2, 4, "vllm", True)),
+        (["trainer.n_gpus_per_node=2"], [8], RehearsalHardware("cuda", 1, 2, "vllm", True)),
+        (["trainer={device:cpu,nnodes:2}"], [8, 8], RehearsalHardware("cpu", 2, 1, "vllm", True)),
+        (
+            ["trainer.device=cpu", f"{ROLLOUT}.tensor_model_parallel_size=8"],
+            [0],
+            RehearsalHardware("cpu", 1, 4, "vllm", True),
+        ),
     ],
 )
 def test_it_takes_the_launchs_devices_as_far_as_they_are_free(monkeypatch, overrides, free_gpus, expected):
-    monkeypatch.setattr("trainer.rehearsal.site.usable_cores", lambda: 2)
-    assert choose_site(config_with(f"{ROLLOUT}.name=vllm", *overrides), free_gpus, is_cluster=True) == expected
+    monkeypatch.setattr("trainer.rehearsal.hardware.usable_cores", lambda: 2)
+    assert choose_hardware(config_with(f"{ROLLOUT}.name=vllm", *overrides), free_gpus, is_cluster=True) == expected
 
 
 @pytest.mark.slow
@@ -134,7 +138,7 @@ def test_the_tiny_model_is_of_the_published_class_and_small(tmp_path):
     tf.Qwen3_5Config(text_config=text, architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(
         tmp_path / "real"
     )
-    size = write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", tf.AutoModelForCausalLM, ranks=4)
+    size = write_tiny_model(tmp_path / "real", config_with().model, tmp_path / "tiny", tf.AutoModelForCausalLM, ranks=4)
     tiny = tf.AutoConfig.from_pretrained(tmp_path / "tiny")
     assert (tiny.architectures, tiny.text_config.num_attention_heads) == (["Qwen3_5ForConditionalGeneration"], 4)
     assert size < 8e7
@@ -172,7 +176,7 @@ def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
 def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
     kind(vocab_size=512).save_pretrained(tmp_path / "real")
     assert (
-        write_miniature(tmp_path / "real", config_with().model, tmp_path / "tiny", transformers.AutoModelForCausalLM)
+        write_tiny_model(tmp_path / "real", config_with().model, tmp_path / "tiny", transformers.AutoModelForCausalLM)
         < 1e7
     )
     model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")

@@ -13,14 +13,14 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import RunError, TemporaryError, UserError
-from config.paths import by_step
-from config.signals import STOP_SIGNALS
+from config.system.machine import STOP_SIGNALS
+from config.system.paths import by_step
 from single_controller.ray import WorkerError
 from tests.support.faults import SLOW_SAVES, die, faulty_worker, freeze
 from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics, series
 from tests.support.models import EOS, stock_model
 from trainer import export
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SCORE = "val-core/letters/acc/mean@1"

@@ -14,7 +14,7 @@ from tests.support.launches import (
     series,
 )
 from tests.support.models import stopping_often
-from trainer.launch import launch
+from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 PARTIAL = [f"{ROLLOUT}.partial.enable=true", "data.max_response_length=16", f"{ROLLOUT}.n=4"]

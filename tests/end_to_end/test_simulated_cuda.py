@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.end_to_end.test_agents_and_images import picture_task
+from tests.end_to_end.test_agents_and_images import image_task
 from tests.support import naive
 from tests.support.launches import (
     ACTOR,
@@ -20,8 +20,8 @@ from tests.support.launches import (
 )
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
-from trainer.launch import launch
-from workers import objectives
+from trainer.run.launch import launch
+from workers.losses import objectives
 
 CUDA = "trainer.device=cuda"
 SHORT = ["data.train_batch_size=4", f"{ROLLOUT}.n=4", "trainer.val_before_train=false"]
@@ -57,7 +57,7 @@ def line_of(recipe, folder, tiny_model):
     family, options = RECIPES[recipe]
     if recipe == "sft":
         return ["--entry=sft", *sft_task(folder, tiny_model(family)), *options]
-    return [*(picture_task if recipe == "images" else letter_task)(folder, tiny_model(family)), *SHORT, *options]
+    return [*(image_task if recipe == "images" else letter_task)(folder, tiny_model(family)), *SHORT, *options]
 
 
 def assert_same_training(folder, expected_folder, steps):

@@ -9,18 +9,18 @@ import pytest
 import torch
 
 from config import schema
-from config.schema.passes import PolicyLossConfig
 from config.schema.reward import OverlongConfig, RewardManagerConfig
+from config.schema.training import PolicyLossConfig
 from rollout.batch import Batch, objects
-from trainer.advantages import add_advantages
-from trainer.correction import corrected
-from trainer.kl_penalty import KlController, TokenRewards
-from trainer.meter import Meter
-from trainer.scoring import Scorer
-from workers.distillation import divergence, sampled_token_loss, top_k_divergence
-from workers.kl import kl_estimate
-from workers.objectives import actor_objective, critic_objective
-from workers.reducer import Rows, Totals, aggregate
+from trainer.algorithms.advantages import add_advantages
+from trainer.algorithms.correction import corrected
+from trainer.algorithms.kl_penalty import KlController, TokenRewards
+from trainer.episodes.scoring import Scorer
+from trainer.monitoring.meter import Meter
+from workers.losses.aggregation import Rows, Totals, aggregate
+from workers.losses.distillation import divergence, sampled_token_loss, top_k_divergence
+from workers.losses.kl import kl_estimate
+from workers.losses.objectives import actor_objective, critic_objective
 
 pytestmark = pytest.mark.reference
 CASES = json.loads(Path(__file__).with_name("algorithms.json").read_text())

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from single_controller.base.gpus import GpuFacts, obstacles
+from single_controller.base.gpus import GpuInfo, obstacles
 from tests.support.libraries import compile_library
 
-HEALTHY = GpuFacts("2.13.0+cu130", "13.0", (13, 1), devices=8, visible=None)
+HEALTHY = GpuInfo("2.13.0+cu130", "13.0", (13, 1), devices=8, visible=None)
 
 
 @pytest.mark.parametrize(

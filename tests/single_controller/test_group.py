@@ -9,7 +9,7 @@ import ray
 
 from config.errors import UserError
 from single_controller.base import Dispatch, Execute, Worker, register
-from single_controller.base.group import Location, Patience
+from single_controller.base.group import Location, Timeout
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, WorkerError
 from single_controller.ray.group import rank_order
 
@@ -123,7 +123,7 @@ def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(f
 
     with start() as group:
         group.run(lambda worker: worker.init_process_group("cpu"))
-        group.set_patience(Patience(4, "the.key"))
+        group.set_timeout(Timeout(4, "the.key"))
         with pytest.raises(
             WorkerError, match=rf"in run for 4 s \(the.key\). Worker rank 1 on \S+ \(pid \d+\) {cause}"
         ) as error:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollout.batch import Finish
-from rollout.engine import Request, Sampling
+from rollout.engines.base import Request, Sampling
 from tests.support.models import EOS, stock_model
 
 PROMPT = tuple(range(20, 31))
@@ -71,6 +71,6 @@ def check_contract(worker):
     engine.wake("kv_cache")
     with pytest.raises(RuntimeError, match="holds no weights"):
         engine.add(request)
-    engine.load(worker.models["actor"].whole_weights(engine.uses_checkpoint_names), 3)
+    engine.load(worker.models["actor"].full_weights(engine.uses_checkpoint_names), 3)
     assert (engine.version, complete(engine, request)[0].token_ids) == (3, alone.token_ids)
     return True

@@ -9,7 +9,7 @@ from workers.colocated import ColocatedWorker
 
 SLOW_SAVES = """
 import time
-from workers.shards import ShardWriter
+from workers.checkpoint.shards import ShardWriter
 
 write = ShardWriter._write
 ShardWriter._write = lambda *arguments: (time.sleep(8), write(*arguments))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from config.launch_line import Parser
+from config.command_line import Parser
 from config.load import load_config, load_jobs
 from trainer.checks.settings import setting_problems
 
@@ -134,7 +134,7 @@ def run_command(module, *arguments, cwd=None, env=None):
 
 def resumed_copy(line, folder, step):
     """The metrics of the same run, from `step` on, taken up there in a folder of its own."""
-    from trainer.launch import launch  # Many tests of this file's users need no torch.
+    from trainer.run.launch import launch  # Many tests of this file's users need no torch.
 
     launch(
         job_of(

@@ -20,12 +20,12 @@ def compile_library(file, source, *flags):
     )
 
 
-def install_broken_flash_attn(site, fault):
-    (site / "flash_attn").mkdir()
-    (site / "flash_attn" / "__init__.py").write_text("import flash_attn_2_cuda")
-    (record := site / "flash_attn-2.7.4+cu11torch2.4.dist-info").mkdir()
+def install_broken_flash_attn(hardware, fault):
+    (hardware / "flash_attn").mkdir()
+    (hardware / "flash_attn" / "__init__.py").write_text("import flash_attn_2_cuda")
+    (record := hardware / "flash_attn-2.7.4+cu11torch2.4.dist-info").mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: flash-attn\nVersion: 2.7.4+cu11torch2.4\n")
     compile_library(
-        runtime := site / "runtime.so", "int cudaMalloc(void) { return 0; }", "-Wl,-soname,libcudart.so.11.0"
+        runtime := hardware / "runtime.so", "int cudaMalloc(void) { return 0; }", "-Wl,-soname,libcudart.so.11.0"
     )
-    compile_library(site / "flash_attn_2_cuda.so", FAULTS[fault], *[runtime] * (fault == "libcudart"))
+    compile_library(hardware / "flash_attn_2_cuda.so", FAULTS[fault], *[runtime] * (fault == "libcudart"))

@@ -27,7 +27,7 @@ def padded(batch, column):
 
 
 def _at_predictors(batch, run):
-    prompts = [batch.prompts[draw].token_ids for draw in batch.groups]
+    prompts = [batch.prompts[group_id].token_ids for group_id in batch.groups]
     rows = [
         torch.tensor(np.concatenate(pair)).long() for pair in zip(prompts, batch.split(batch.token_ids), strict=True)
     ]

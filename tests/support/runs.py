@@ -6,8 +6,8 @@ import numpy as np
 
 from rollout.batch import Batch, objects
 from tests.support.launches import config_with
-from trainer.loggers import append_line
-from trainer.run_folder import RunFolder
+from trainer.monitoring.loggers import append_line
+from trainer.storage.run_folder import RunFolder
 
 
 class Prompts:

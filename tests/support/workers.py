@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from rollout.vllm_arguments import vllm_environment
+from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base import Dispatch, register
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from tests.support.launches import MODEL, ROLLOUT, config_with
-from trainer.start_workers import start_workers
-from trainer.worker_group import Workers
+from trainer.cluster.start import start_workers
+from trainer.cluster.workers import Workers
 from workers.colocated import ColocatedWorker
-from workers.device import Device
+from workers.runtime.device import Device
 
 
 class OpenWorker(ColocatedWorker):

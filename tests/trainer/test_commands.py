@@ -70,7 +70,7 @@ def test_a_users_yaml_made_for_verl_goes_on_top_of_ours(tmp_path, monkeypatch):
 
 
 def test_a_multirun_gives_each_job_a_folder(monkeypatch):
-    monkeypatch.setattr("trainer.launch.launch", (jobs := []).append)
+    monkeypatch.setattr("trainer.run.launch.launch", (jobs := []).append)
     main_ppo.main(["-m", *REQUIRED, f"{ROLLOUT}.n=2,4", "trainer.seed=range(2)"])
     assert [(job.rollout.n, job.trainer.seed) for job in jobs] == [(2, 0), (2, 1), (4, 0), (4, 1)]
     assert len({job.trainer.default_local_dir for job in jobs}) == 4

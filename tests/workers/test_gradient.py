@@ -153,7 +153,7 @@ def test_bf16_is_close(load, tiny_model):
 
 def test_a_layer_that_never_runs_in_bf16(load, tiny_model):
     def add_idle_layer(_):
-        from workers import sharded_model
+        from workers.models import sharded_model
 
         add_head = sharded_model.add_value_head
 
@@ -183,7 +183,9 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(load, tiny_mo
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
 def test_the_export_is_the_trained_model(load, tiny_model, family, tmp_path):
     workers, batch = load(tiny_model(family)), training_batch()
-    workers.group.run(lambda _: setattr(__import__("workers.export").export, "SHARD_BYTES", 100_000))
+    workers.group.run(
+        lambda _: setattr(__import__("workers.checkpoint.export").checkpoint.export, "SHARD_BYTES", 100_000)
+    )
     workers.update_actor(batch, rate=0.01)
     workers.export_actor(tmp_path / "model")
     trained = naive.padded(batch, workers.add_old_log_probs(batch).old_log_probs)
@@ -200,8 +202,8 @@ def test_loading_never_holds_more_than_a_shard_and_a_block(load, tiny_model):
     def most_whole_blocks(worker):
         from unittest import mock
 
-        from workers import loading
-        from workers.sharded_model import ShardedModel
+        from workers.models import loading
+        from workers.models.sharded_model import ShardedModel
 
         held, convert = [], loading.convert_and_load_state_dict_in_model
 

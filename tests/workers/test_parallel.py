@@ -137,7 +137,7 @@ def test_activations_fall_in_proportion(load, tiny_model):
 
 def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     def small_steps(worker):
-        from workers.shards import restore, state_of
+        from workers.checkpoint.shards import restore, state_of
 
         learner, weight = worker.learners["actor"], worker.models["actor"].module.network.model.norm.weight
 

@@ -25,10 +25,10 @@ from tests.support.models import (
 )
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
+from trainer.algorithms.sft import LossValidator
 from trainer.data.examples import Example
 from trainer.data.splits import load_splits
-from trainer.reward_model import RewardModelScorer
-from trainer.supervised import LossValidator
+from trainer.episodes.reward_model import RewardModelScorer
 
 DISTIL = f"{ACTOR}.self_distillation"
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ROLLOUT}.n=2", f"{ROLLOUT}.temperature=0.7"]
@@ -107,7 +107,7 @@ def test_a_critic_trains_its_adapter_and_its_head(load, tiny_model):
     critic, batch = tiny_model(critic=True), training_batch()
     options = ["critic.model.lora_rank=4", "critic.model.exclude_modules=.*mlp.*", "critic.cliprange_value=99", BUDGET]
     workers = load(tiny_model(), *options, critic=critic)
-    start = workers.group.run(lambda worker: worker.models["critic"].whole_adapter())[0]
+    start = workers.group.run(lambda worker: worker.models["critic"].full_adapter())[0]
     workers.update_critic(batch, rate=0)
 
     stock = stock_critic(critic)
@@ -186,7 +186,7 @@ def on_teacher_prompts(model, batch):
 
 
 def with_tiny_chunks(_):
-    from workers import head
+    from workers.models import head
 
     head.SIZES["cpu"] = head.HeadSizes(chunk=24 * VOCABULARY, piece=5 * VOCABULARY, kept=24 * VOCABULARY)
 
@@ -247,7 +247,7 @@ def test_distillation_in_bf16_has_an_fp32_teacher_and_no_matrix_of_all_logits(lo
         from torch.utils._python_dispatch import TorchDispatchMode
         from torch.utils._pytree import tree_leaves
 
-        class Watch(TorchDispatchMode):
+        class HeartbeatMonitor(TorchDispatchMode):
             def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
                 result = operation(*args, **kwargs or {})
                 shapes = [leaf.shape for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.ndim > 1]
@@ -255,7 +255,7 @@ def test_distillation_in_bf16_has_an_fp32_teacher_and_no_matrix_of_all_logits(lo
                 return result
 
         def watched(*arguments, backward=worker.learners["actor"]._backward):
-            with Watch():
+            with HeartbeatMonitor():
                 return backward(*arguments)
 
         worker.rows, worker.learners["actor"]._backward = set(), watched

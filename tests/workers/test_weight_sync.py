@@ -7,19 +7,21 @@ import numpy as np
 import pytest
 
 from rollout.batch import Finish, Prompt
-from rollout.engine import Sampling
+from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from rollout.loop import Terms
+from rollout.scheduler import StopPolicy
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
-from trainer.agents import build_agents
-from trainer.metrics import policy_metrics
-from trainer.partial import transcripts_of
+from trainer.episodes.agents import build_agents
+from trainer.episodes.partial import transcripts_of
+from trainer.monitoring.metrics import policy_metrics
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
 # Longer than a block of the prefix cache, so that a stale entry would be used.
 EPISODES = [
-    Episode(Prompt(draw, np.arange(10 + draw, 50 + 2 * draw)), sample) for draw in range(3) for sample in range(3)
+    Episode(Prompt(group_id, np.arange(10 + group_id, 50 + 2 * group_id)), sample)
+    for group_id in range(3)
+    for sample in range(3)
 ]
 
 
@@ -93,7 +95,7 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
 
 def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
     workers, sampling = load(tiny_model()), Sampling(32, tuple(range(16)), 0.8, may_pause=True)
-    first = workers.generate(EPISODES, sampling, "test", Terms(enough=1))
+    first = workers.generate(EPISODES, sampling, "test", StopPolicy(enough=1))
     whole = workers.generate(EPISODES, sampling, "test")
     assert (first.finish == Finish.PAUSED).any()
     for begun, finished in zip(first.split(first.token_ids), whole.split(whole.token_ids), strict=True):
@@ -102,7 +104,7 @@ def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
     so_far = transcripts_of(first)
     later = [replace(episode, so_far=so_far[episode.id]) for episode in EPISODES]
     batch = workers.add_old_log_probs(
-        workers.generate(later, sampling, "test", Terms(enough=1, due=frozenset(range(3))))
+        workers.generate(later, sampling, "test", StopPolicy(enough=1, due=frozenset(range(3))))
     )
     is_new = batch.weight_versions == 1
     assert Finish.PAUSED not in batch.finish and batch.lengths.max() <= 32 and is_new.any()
@@ -130,7 +132,7 @@ def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):
 def test_a_sync_that_lacks_a_parameter_is_refused(load, tiny_model):
     def load_without_a_norm(worker):
         engine = worker.memory.ready_engine(worker.learners["actor"])
-        weights = worker.models["actor"].whole_weights(engine.uses_checkpoint_names)
+        weights = worker.models["actor"].full_weights(engine.uses_checkpoint_names)
         with pytest.raises(RuntimeError, match=r"left out 1 parameter.*model\.norm\.weight"):
             engine.load(((name, tensor) for name, tensor in weights if name != "model.norm.weight"), 7)
         return engine.version

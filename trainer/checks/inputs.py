@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from config.errors import UserError, suggestion
 from config.schema import ROLLOUT, Config
 from reward.scorers import SCORERS, code, scorer_for
-from rollout.vllm_arguments import TEMPERATURES
+from rollout.engines.vllm.arguments import TEMPERATURES
 from trainer.data.files import find_files
 from trainer.data.prompts import PromptSet
 

@@ -9,12 +9,12 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from config.caches import use_writable_caches
 from config.findings import Finding
-from config.machine import usable_cores, usable_memory
 from config.schema import TrainerConfig
-from single_controller.base.gpus import GpuFacts, obstacles
-from workers.node import check_compiler, check_flash_attn, installed_versions
+from config.system.caches import use_writable_caches
+from config.system.machine import usable_cores, usable_memory
+from single_controller.base.gpus import GpuInfo, obstacles
+from workers.runtime.node import check_compiler, check_flash_attn, installed_versions
 
 NAMED = re.compile(r"(CUDA|NCCL|GLOO|RAY|VLLM|HF|WANDB|TORCH|PYTORCH|TRITON|OMP)_")
 # Of any other variable, only the name is shown.
@@ -39,7 +39,7 @@ def installation_findings() -> Iterator[Finding]:
     machine = f"{platform.platform()}, {usable_cores()} core(s) and {usable_memory() / 2**30:.0f} GiB for this process"
     yield Finding("machine", "pass", machine)
     yield from package_findings()
-    facts, timeout_s = GpuFacts.here(os.environ), TrainerConfig().probe_timeout_s
+    facts, timeout_s = GpuInfo.here(os.environ), TrainerConfig().probe_timeout_s
     if causes := list(obstacles(facts, wanted=1)):
         yield from (Finding("devices", "warn", cause) for cause in causes)
     else:

@@ -9,16 +9,16 @@ import torch
 from config.errors import UserError, first_line
 from config.findings import Finding
 from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
-from rollout.families import FAMILIES
-from rollout.model_files import is_at_hand, model_folder
-from rollout.skeleton import build_skeleton, context_window, read_architecture
+from rollout.models.families import FAMILIES
+from rollout.models.files import is_available_offline, model_folder
+from rollout.models.meta_model import build_meta_model, context_window, read_architecture
 from rollout.tokenizer import Tokenizer
 from trainer.checks.output import Size
 from trainer.models import NamedModel, all_models
-from trainer.resume import fingerprint
-from workers.adapter import Adapter
-from workers.adapter_files import SETTINGS_FILE, StoredAdapter
-from workers.probe import obstacles_to_packing
+from trainer.storage.resume import fingerprint
+from workers.models.adapter import Adapter
+from workers.models.adapter_files import SETTINGS_FILE, StoredAdapter
+from workers.models.probe import obstacles_to_packing
 
 
 def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenizer) -> Iterator[str]:
@@ -36,7 +36,7 @@ def model_problems(config: Config, folders: dict[str, Path], tokenizer: Tokenize
         for ranks in {config.fsdp_of(user).ulysses_sequence_parallel_size for user in users} - {1}:
             if (count := getattr(own, "num_attention_heads", 1)) % ranks:
                 yield f"{ULYSSES}={ranks} cannot split the {count} attention heads of the {role}. Choose a divisor."
-            if reason := next(obstacles_to_packing(_skeleton(role, model, folders[role])), None):
+            if reason := next(obstacles_to_packing(_meta_model(role, model, folders[role])), None):
                 yield f"{ULYSSES}={ranks} needs packing, and the {role} cannot be packed, since {reason}. Set it to 1."
     length = config.context_length
     if length > (window := context_window(text) or length):
@@ -82,15 +82,15 @@ def _reward_model_problems(config: Config, folder: Path) -> Iterator[str]:
 
 def measure(role: str, model: NamedModel, folder: Path) -> Size:
     """Raises unless the model can be built, with its adapter."""
-    settings, skeleton = model.settings, _skeleton(role, model, folder)
-    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-    return Size(parameters, Adapter(skeleton, settings).parameter_count if settings.uses_lora else parameters)
+    settings, meta_model = model.settings, _meta_model(role, model, folder)
+    parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+    return Size(parameters, Adapter(meta_model, settings).parameter_count if settings.uses_lora else parameters)
 
 
-def _skeleton(role: str, model: NamedModel, folder: Path) -> Any:
+def _meta_model(role: str, model: NamedModel, folder: Path) -> Any:
     settings, architecture = model.settings, read_architecture(folder, model.settings)
     try:
-        return build_skeleton(architecture, torch.float32, settings.trust_remote_code, model.kind)
+        return build_meta_model(architecture, torch.float32, settings.trust_remote_code, model.kind)
     except Exception as error:  # Each family validates its config in its own way.
         raise UserError(
             f"{settings.path} cannot be built as the {role}'s language model: {first_line(error):.200}"
@@ -106,14 +106,14 @@ def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
     text = f"lora_adapter_path: {adapter.folder} was trained on {base}"
     if all(map(_has_weights_here, (base, model.path))):
         if len({fingerprint(model_folder(path, "lora_adapter_path")) for path in (base, model.path)}) > 1:
-            cure = f"Start from that model or, if you mean it, change base_model_name_or_path in {SETTINGS_FILE}."
-            yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {cure}")
+            fix = f"Start from that model or, if you mean it, change base_model_name_or_path in {SETTINGS_FILE}."
+            yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
     elif Path(base).name != Path(model.path).name:
         yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")
 
 
 def _has_weights_here(path: str) -> bool:
     try:
-        return is_at_hand(path) and bool(model_folder(path, "lora_adapter_path"))
+        return is_available_offline(path) and bool(model_folder(path, "lora_adapter_path"))
     except (UserError, ValueError):  # The second is the hub's, for a path that is no id.
         return False

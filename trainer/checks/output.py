@@ -4,8 +4,8 @@ import shutil
 from typing import NamedTuple
 
 from config.findings import Finding
-from config.paths import by_step, is_writable, nearest_existing
 from config.schema import Config
+from config.system.paths import by_step, is_writable, nearest_existing
 
 # Per parameter: fp32 weights, Adam's two moments, and weights in bf16.
 BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
@@ -39,6 +39,6 @@ def folder_finding(config: Config, sizes: dict[str, Size]) -> Finding:
     # The oldest checkpoint goes only once its successor is whole.
     if free >= model + one * ((trainer.checkpoints_kept or 1) + 1):
         return Finding("folder", "pass", text)
-    cure = "Make room, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
+    fix = "Make room, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
     # A run that is under way is better off training: room may be made before its next save.
-    return Finding("folder", "warn" if free >= max(one, model) or by_step(folder) else "fail", f"{text} {cure}")
+    return Finding("folder", "warn" if free >= max(one, model) or by_step(folder) else "fail", f"{text} {fix}")

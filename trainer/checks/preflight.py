@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from config.errors import refuse
+from config.errors import raise_problems
 from config.findings import Finding, verdict
 from config.schema import Config
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding
-from rollout.model_files import is_at_hand, require_hub
+from rollout.models.files import is_available_offline, require_hub
 from rollout.tokenizer import Tokenizer
-from trainer.agents import agent_findings
 from trainer.checks.inputs import engine_problems, file_problems, scorer_problems
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems
 from trainer.checks.output import Size, folder_finding
-from trainer.checks.report import attempt
+from trainer.cluster.launcher import joins_a_cluster
+from trainer.console.findings import attempt
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
-from trainer.launcher import joins_a_cluster
+from trainer.episodes.agents import agent_findings
 from trainer.models import all_models, trained_models
-from workers.node import has_vllm_for
+from workers.runtime.node import has_vllm_for
 
 
 class Preflight:
@@ -64,7 +64,7 @@ class Preflight:
 
     def _weights(self) -> Iterator[Finding]:
         for path, model in {model.settings.path: model for model in all_models(self._config).values()}.items():
-            if not is_at_hand(path):
+            if not is_available_offline(path):
                 with suppress(ConnectionError):
                     require_hub()
                     text = f"{path} is not cached yet. `python -m trainer.doctor --fetch` downloads it beforehand."
@@ -74,7 +74,7 @@ class Preflight:
 
     def _data(self) -> Iterator[Finding]:
         config = self._config
-        refuse(file_problems(config))
+        raise_problems(file_problems(config))
         if not hasattr(self, "tokenizer"):
             return
         self.training, self.validation = load_splits(config, self.tokenizer)
@@ -88,7 +88,7 @@ class Preflight:
         self._pool.wait_until_ready()
         if not hasattr(self, "training"):
             return
-        refuse(scorer_problems(config, self.training, self.validation))
+        raise_problems(scorer_problems(config, self.training, self.validation))
         if config.reward.code_execution.enable:
             yield protection_finding(config.reward.code_execution)
         if config.reward.reward_model.enable and self.training.has_only_rules:
@@ -124,11 +124,11 @@ class Preflight:
 
 def _stop_finding(tokenizer: Tokenizer) -> Finding:
     backend, stops = tokenizer.backend, tokenizer.stop_ids
-    cure = "Responses may run to the length limit. Add it to eos_token_id in the model's generation_config.json."
+    fix = "Responses may run to the length limit. Add it to eos_token_id in the model's generation_config.json."
     if not stops:
-        return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {cure}")
+        return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {fix}")
     if (marks := tokenizer.turn_end_ids) and not {*marks} & {*stops}:
         text = f"The chat template ends a turn with {backend.decode(marks[0])} ({marks[0]}), which stops no response."
-        return Finding("tokenizer", "warn", f"{text} {cure}")
+        return Finding("tokenizer", "warn", f"{text} {fix}")
     template = "It has a chat template" if backend.chat_template else "It has no chat template"
     return Finding("tokenizer", "pass", f"{template}, and responses end at {', '.join(map(backend.decode, stops))}.")

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from config.checks import conflicts
+from config.checks.conflicts import conflicts
+from config.checks.no_effect import Rule, without_effect
+from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
-from config.no_effect import Rule, without_effect
-from config.older_names import changed_defaults
 from config.schema import ACTOR, ROLLOUT, Config
-from rollout.tool_calls import TOOL_PARSERS
-from trainer.advantages import ESTIMATORS
-from trainer.loggers import LOGGERS, VERL_ONLY_LOGGERS
+from rollout.agents.tool_calls import TOOL_PARSERS
+from trainer.algorithms.advantages import ESTIMATORS
+from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
 from trainer.plugins import load_plugins
-from workers.policy_losses import POLICY_LOSSES, chosen_loss
+from workers.losses.policy import POLICY_LOSSES, chosen_loss
 
 
 def setting_problems(config: Config) -> Iterator[str]:
@@ -45,7 +45,7 @@ def setting_problems(config: Config) -> Iterator[str]:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
 
 
-def remarks(config: Config) -> Iterator[str]:
+def setting_notes(config: Config) -> Iterator[str]:
     """What the user should know of a launch line that has no problem."""
     yield from without_effect(config, list(_algorithm_rules(config)))
     yield from changed_defaults(config)

@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 
 from config.errors import UserError, first_line
 from config.schema import DataConfig
-from config.user_code import accepted_arguments, callable_in, import_file, neighbours_first
+from config.system.user_code import accepted_arguments, callable_in, import_file, own_folder_first
 from reward.function import plain
 from reward.verl_imports import stand_in_for_verl
-from trainer.bars import Bar
+from trainer.console.bars import Bar
 from trainer.data.files import PlacedRow
 
 KEY = "data.custom_cls"
@@ -21,7 +21,7 @@ KEY = "data.custom_cls"
 def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[PlacedRow]:
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
-    with neighbours_first(file):
+    with own_folder_first(file):
         kind = callable_in(import_file(file, f"{KEY}.path"), name, f"{KEY}.name")
     offered = {
         "data_files": files,

@@ -10,9 +10,9 @@ from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
 from trainer.data.examples import BadRowError, Example, Row, column_of, parse_stored, read_images, read_messages
+from trainer.data.prompt_template import with_prompt_template
 from trainer.data.prompts import PromptSet
-from trainer.data.turns import Passage, TurnEncoder
-from trainer.data.wording import worded
+from trainer.data.turns import TrainedSpan, TurnEncoder
 
 
 def read_demonstration(place: str, row: Row, config: Config, sees: bool) -> Example:
@@ -27,7 +27,7 @@ def read_demonstration(place: str, row: Row, config: Config, sees: bool) -> Exam
         is_text = isinstance(response, str | int | float) and response == response  # pandas fills gaps with NaN.
         reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column)
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
-        messages = [*read_messages(worded(prompt, data.format_prompt), data.prompt_key), *reply]
+        messages = [*read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key), *reply]
     turns = [message for message in messages if message["role"] == "assistant"]
     if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
@@ -94,16 +94,16 @@ class DemonstrationSet(PromptSet):
         everyones = _shared_context([passage for own in by_example for passage in own])
         passages = [passage for own in by_example for passage in own]
         cuts = [max(everyones, _shared_context(own) * (len(own) > 1), 1) for own in by_example for _ in own]
-        pictures = [
+        image_inputs = [
             self.encoder.placed(found, passage.token_ids, passage.images)
-            for own, found in zip(by_example, self.encoder.pictures(examples), strict=True)
+            for own, found in zip(by_example, self.encoder.image_inputs(examples), strict=True)
             for passage in own
         ]
         pairs = [
             (passage.token_ids[:cut], passage.token_ids[cut:]) for passage, cut in zip(passages, cuts, strict=True)
         ]
         mask = [is_trained for passage, cut in zip(passages, cuts, strict=True) for is_trained in passage.mask[cut:]]
-        return Batch.of_rows(pairs, pictures).with_columns(mask=np.array(mask, dtype=bool))
+        return Batch.of_rows(pairs, image_inputs).with_columns(mask=np.array(mask, dtype=bool))
 
     def first_as_text(self) -> tuple[str, int]:
         """The trained tokens stand between double brackets."""
@@ -116,12 +116,12 @@ class DemonstrationSet(PromptSet):
             text += "\n\n"
         return text.removesuffix("\n\n"), sum(len(passage.mask) for passage in passages)
 
-    def _passages(self, example: Example) -> list[Passage]:
+    def _passages(self, example: Example) -> list[TrainedSpan]:
         passages = []
         for ids, mask, images in self._turns.passages(example):
             self._refuse_overlong(example, len(ids))
             kept = self.encoder.kept_places(ids, images, self.limit, example.place)
-            passages.append(Passage([ids[index] for index in kept], [mask[index] for index in kept], images))
+            passages.append(TrainedSpan([ids[index] for index in kept], [mask[index] for index in kept], images))
         return passages
 
     def _try_cutting(self, example: Example) -> None:
@@ -131,6 +131,6 @@ class DemonstrationSet(PromptSet):
         return [max(len(passage.mask) for passage in self._turns.passages(example)) for example in examples]
 
 
-def _shared_context(passages: list[Passage]) -> int:
+def _shared_context(passages: list[TrainedSpan]) -> int:
     untrained = min([*passage.mask, True].index(True) for passage in passages)
     return min(shared_length([passage.token_ids for passage in passages]), untrained)

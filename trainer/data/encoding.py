@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from config.errors import StopError, UserError, first_line
-from config.machine import usable_cores
 from config.schema import MODEL, DataConfig
-from reward.tool_pool import Schemas
-from rollout.batch import Picture
+from config.system.machine import usable_cores
+from reward.tools.pool import Schemas
+from rollout.batch import ImageInput
 from rollout.tokenizer import Messages, Tokenizer
 from trainer.data.examples import Example
+from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import PLACEHOLDER, StoredImage
-from trainer.data.processing import ImageProcessing
 
 Item = TypeVar("Item")
 # TinyZero's form for base models: a dialogue that breaks off inside the assistant's turn.
@@ -75,18 +75,20 @@ class PromptEncoder:
         text = [index for index in range(len(ids)) if index not in whole]
         return sorted([*whole, *truncate(text, limit - len(whole), self._config.truncation)])
 
-    def pictures(self, examples: list[Example]) -> list[list[Picture]]:
+    def image_inputs(self, examples: list[Example]) -> list[list[ImageInput]]:
         """The one place where images are decoded."""
         if not (processing := self.images):
             return [[] for _ in examples]
         with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
             return list(
-                threads.map(lambda one: [processing.picture(image, one.place) for image in one.images], examples)
+                threads.map(lambda one: [processing.image_input(image, one.place) for image in one.images], examples)
             )
 
-    def placed(self, pictures: list[Picture], ids: list[int], images: Sequence[StoredImage]) -> tuple[Picture, ...]:
+    def placed(
+        self, image_inputs: list[ImageInput], ids: list[int], images: Sequence[StoredImage]
+    ) -> tuple[ImageInput, ...]:
         places = self.images.places(ids, images) if self.images else []
-        return tuple(replace(picture, places=own) for picture, own in zip(pictures, places, strict=False))
+        return tuple(replace(image_input, places=own) for image_input, own in zip(image_inputs, places, strict=False))
 
     def with_system_prompt(self, messages: Messages) -> Messages:
         if self._config.system_prompt and messages[0]["role"] != "system":

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from config.errors import suggestion
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
-from rollout.families import FAMILIES
+from rollout.models.families import FAMILIES
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
-from trainer.data.wording import worded
+from trainer.data.prompt_template import with_prompt_template
 
 Row = dict[str, Any]
 # Messages as pandas leaves them in a text column: JSON, or Python's own notation.
@@ -74,7 +74,7 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
 def read_example(place: str, row: Row, config: Config, sees: bool) -> Example:
     data, others = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
-    messages = read_messages(worded(prompt, data.format_prompt), data.prompt_key)
+    messages = read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key)
     images = read_images(place, row, prompt, messages, config, sees)
     for column in (data.prompt_key, data.image_key, data.video_key):
         others.pop(column, None)

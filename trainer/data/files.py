@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError, first_line
-from trainer.bars import Bar, no_bar
+from trainer.console.bars import Bar, no_bar
 
 PlacedRow = tuple[str, Any]
 """A row, after its file and number as messages give them."""
@@ -44,7 +44,7 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
     return files
 
 
-def hub_files(repository: str, pattern: str, cure: str) -> list[Path]:
+def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
     from huggingface_hub import snapshot_download
 
     try:
@@ -53,7 +53,7 @@ def hub_files(repository: str, pattern: str, cure: str) -> list[Path]:
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
         files, cause = [], first_line(error)
     if not files:
-        raise UserError(f"The hub did not supply {repository} ({cause}). {cure}")
+        raise UserError(f"The hub did not supply {repository} ({cause}). {fix}")
     return files
 
 

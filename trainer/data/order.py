@@ -4,7 +4,7 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import DataConfig, TrainerConfig
-from trainer.checkpoint import Progress
+from trainer.storage.checkpoint import Progress
 
 
 class PromptOrder:
@@ -42,14 +42,14 @@ class PromptOrder:
     def ends_at(self, progress: Progress) -> bool:
         return self.share_done(progress) >= 1
 
-    def draw(self, count: int) -> dict[int, int]:
+    def take(self, count: int) -> dict[int, int]:
         """The next prompts: for each draw, its row."""
-        rows = {draw: self.row(draw) for draw in range(self.drawn, self.drawn + count)}
+        rows = {group_id: self.row(group_id) for group_id in range(self.drawn, self.drawn + count)}
         self.drawn += len(rows)
         return rows
 
-    def row(self, draw: int) -> int:
-        epoch, place = divmod(draw, self._per_epoch)
+    def row(self, group_id: int) -> int:
+        epoch, place = divmod(group_id, self._per_epoch)
         if not self._data.shuffle:
             return place
         if self._order[0] != epoch:

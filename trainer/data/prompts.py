@@ -10,7 +10,7 @@ import numpy as np
 from config.errors import StopError, UserError
 from config.schema import DataConfig
 from rollout.batch import Array, Prompt
-from trainer.bars import bar
+from trainer.console.bars import bar
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
@@ -28,7 +28,7 @@ class Survey:
     chosen: int
     lengths: Array
     """In tokens, of the rows that were measured, before any was dropped or cut."""
-    remarks: list[str]
+    setting_notes: list[str]
 
 
 class PromptSet:
@@ -69,10 +69,10 @@ class PromptSet:
 
     def prompts(self, rows: Mapping[int, int], examples: list[Example]) -> list[Prompt]:
         """`rows` maps each draw to its row, and `examples` are those rows."""
-        parts = zip(rows.items(), examples, self.encode(examples), self.encoder.pictures(examples), strict=True)
+        parts = zip(rows.items(), examples, self.encode(examples), self.encoder.image_inputs(examples), strict=True)
         return [
-            Prompt(draw, np.array(ids, dtype=np.int32), row, self.encoder.placed(pictures, ids, example.images))
-            for (draw, row), example, ids, pictures in parts
+            Prompt(group_id, np.array(ids, dtype=np.int32), row, self.encoder.placed(image_inputs, ids, example.images))
+            for (group_id, row), example, ids, image_inputs in parts
         ]
 
     def first_as_text(self) -> tuple[str, int]:
@@ -111,24 +111,26 @@ class PromptSet:
         measured = np.sort(np.argsort(-sizes, kind="stable")[:count])
         lengths = self._lengths(measured)
         among, limit, noun = f"{count:,}" if count == chosen else f"the {count:,} longest", self.limit, self.NOUN
-        remarks = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.untemplated.items()]
+        setting_notes = [
+            f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.untemplated.items()
+        ]
         if len(overlong := measured[lengths > limit]):
             first = self[overlong[0]]
             over = f"{len(overlong):,} of {among} {noun}s are over data.{self.LIMIT}={limit}"
             if config.filter_overlong_prompts:
-                remarks.append(f"{over} and are dropped; the first is {first.place}.")
+                setting_notes.append(f"{over} and are dropped; the first is {first.place}.")
                 self._rows = np.delete(self._rows, overlong)
             elif config.truncation == "error":
                 raise UserError(self._overlong(len(overlong), first, lengths.max()))
             else:
-                remarks.append(f"{over} and are cut ({config.truncation}); the first is {first.place}.")
+                setting_notes.append(f"{over} and are cut ({config.truncation}); the first is {first.place}.")
                 self._try_cutting(self[measured[lengths.argmax()]])
         if chosen and not len(self):
             raise UserError(
                 f"Every {self.split} {noun} is over data.{self.LIMIT}={limit}: the shortest has {lengths.min()} "
                 "tokens. Raise it."
             )
-        return Survey(read, chosen, lengths, remarks)
+        return Survey(read, chosen, lengths, setting_notes)
 
     def _try_cutting(self, example: Example) -> None:
         self.encode([example])
@@ -150,7 +152,7 @@ class PromptSet:
         if survey.read:
             subset = f", {survey.chosen:,} chosen by data.{self.split}_max_samples" * (survey.chosen < survey.read)
             yield f"{self.split}: {survey.read:,} rows read{subset}, {survey.chosen - len(self):,} dropped."
-        yield from (f"{self.split}: {remark}" for remark in survey.remarks)
+        yield from (f"{self.split}: {remark}" for remark in survey.setting_notes)
 
 
 def _subset(rows: Array, limit: int, config: DataConfig) -> Array:

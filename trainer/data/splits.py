@@ -7,15 +7,15 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import Config, DataConfig
-from reward.tool_pool import read_schemas
+from reward.tools.pool import read_schemas
 from rollout.tokenizer import Tokenizer
-from trainer.bars import Bar, bar
+from trainer.console.bars import Bar, bar
 from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import read_example
 from trainer.data.files import PlacedRow, find_files, read_rows
-from trainer.data.processing import ImageProcessing
+from trainer.data.image_processing import ImageProcessing
 from trainer.data.prompts import PromptSet
 from trainer.data.store import ExampleStore
 

@@ -15,7 +15,7 @@ OPEN, CLOSE = "<think>", "</think>"
 STAND_IN = "REPLY"
 
 
-class Passage(NamedTuple):
+class TrainedSpan(NamedTuple):
     token_ids: list[int]
     mask: list[bool]
     images: tuple[StoredImage, ...]
@@ -32,9 +32,9 @@ class TurnEncoder:
         eos = tokenizer.backend.eos_token_id
         self._plain_end = tokenizer.stop_ids[0] if eos is None else eos
 
-    def passages(self, example: Example) -> list[Passage]:
+    def passages(self, example: Example) -> list[TrainedSpan]:
         """Just one, unless the template rewrites earlier turns: a turn starts another where its context differs."""
-        passages: list[Passage] = []
+        passages: list[TrainedSpan] = []
         for number, message in enumerate(example.messages):
             if message["role"] == "assistant":
                 images = example.images[: sum(one["content"].count(PLACEHOLDER) for one in example.messages[:number])]
@@ -42,7 +42,9 @@ class TurnEncoder:
                 known = passages[-1] if passages else None
                 mask = passages.pop().mask if known and context[: len(known.mask)] == known.token_ids else []
                 passages.append(
-                    Passage(context + reply, mask + [False] * (len(context) - len(mask)) + [True] * len(reply), images)
+                    TrainedSpan(
+                        context + reply, mask + [False] * (len(context) - len(mask)) + [True] * len(reply), images
+                    )
                 )
         return passages
 

@@ -6,7 +6,7 @@ from typing import Any
 from config.schema import ACTOR, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
 from trainer.memory.estimate import SPARE_SHARE
 from trainer.memory.plan import OFFLOAD_KEYS, PASS_BUDGETS, PLANNED, SHARE, UPDATE_BUDGETS, Planner
-from workers.device import GIB
+from workers.runtime.device import GIB
 
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 # Settings that save less of an update's work than this are not worth a remark.

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
-from trainer.dispatch import PASS_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
+from trainer.cluster.dispatch import PASS_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
 from trainer.memory.shape import Shape
-from workers.device import GIB
-from workers.head import SIZES
-from workers.sharded_model import WHOLE_SHARE, keeps_weights
+from workers.models.head import SIZES
+from workers.models.sharded_model import UNSHARDED_SHARE, keeps_weights
+from workers.runtime.device import GIB
 
 Parts = dict[str, float]
 # Where there is no GPU to measure: the CUDA context, NCCL's buffers and the graphs that vLLM keeps in its sleep.
@@ -56,7 +56,7 @@ class ModelMemory:
         frozen = shape.parameters if is_lora or not changes else 0
         self.weights = (frozen * hardware.number + self._trained * self._master) / self._ranks
         self.optimizer = self._trained * (6 if in_bf16 else 8) * (role in UPDATE_KEYS) / self._ranks
-        room = WHOLE_SHARE * hardware.total - shape.parameters * hardware.number
+        room = UNSHARDED_SHARE * hardware.total - shape.parameters * hardware.number
         self._keeps_weights = keeps_weights(room, fsdp)
         self._keeps_gradients = self._keeps_weights and room >= FP32 * self._trained
 

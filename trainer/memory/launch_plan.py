@@ -6,13 +6,13 @@ from dataclasses import replace
 from config.errors import first_line
 from config.schema import COMPILE, FSDP_SECTIONS, Config
 from single_controller.base.group import WorkerGroup
-from trainer.dispatch import BUDGET_KEYS, TOKEN_BUDGET
+from trainer.cluster.dispatch import BUDGET_KEYS, TOKEN_BUDGET
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.estimate import Hardware
 from trainer.memory.plan import BUDGETS, OFFLOAD_KEYS, SHARE, Planner, filled
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
-from workers.device import GIB
+from workers.runtime.device import GIB
 
 log = logging.getLogger("tandem")
 # Of a CPU worker's memory, what an update may take. The engine, the libraries and other programs need the rest.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from config.schema import FSDP_SECTIONS, ROLLOUT, Config
-from rollout.vllm_arguments import GPU_SHARE
+from rollout.engines.vllm.arguments import GPU_SHARE
 from single_controller.base.errors import WorkerError
-from trainer.dispatch import PASS_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
+from trainer.cluster.dispatch import PASS_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
 from trainer.memory.advice import as_overrides
 from trainer.memory.plan import CHECKPOINTING, SHARE
 from trainer.models import all_models

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from config.schema import FSDP_SECTIONS, MODEL, ROLLOUT, Config
-from trainer.dispatch import BUDGET_KEYS, PASS_KEYS, UPDATE_KEYS, budget_key
+from trainer.cluster.dispatch import BUDGET_KEYS, PASS_KEYS, UPDATE_KEYS, budget_key
 from trainer.memory.estimate import SPARE_SHARE, Estimate, Hardware
 from trainer.memory.shape import Shape
 from trainer.memory.workload import Workload
-from workers.device import GIB
+from workers.runtime.device import GIB
 
 SHARE = f"{ROLLOUT}.gpu_memory_utilization"
 CHECKPOINTING = {

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from config.schema import Config
-from rollout.skeleton import build_skeleton, head_size, read_architecture
-from rollout.vision import vision_tower
+from rollout.models.meta_model import build_meta_model, head_size, read_architecture
+from rollout.models.vision import vision_tower
 from trainer.models import all_models
-from workers.adapter import Adapter
-from workers.probe import obstacles_to_packing
+from workers.models.adapter import Adapter
+from workers.models.probe import obstacles_to_packing
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def shapes_of(config: Config) -> dict[str, Shape]:
     for role, model in all_models(config).items():
         settings = model.settings
         architecture = read_architecture(model.folder(weights=False), settings)
-        network = build_skeleton(architecture, torch.float32, settings.trust_remote_code, model.kind)
+        network = build_meta_model(architecture, torch.float32, settings.trust_remote_code, model.kind)
         shapes[role] = Shape.of(network, Adapter(network, settings).parameter_count if settings.uses_lora else None)
     copies = ["ref"] * config.needs_reference + ["teacher"] * bool(config.distillation)
     return shapes | {role: shapes["actor"] for role in copies if role not in shapes}

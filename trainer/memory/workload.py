@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from config.schema import Config
-from trainer.dispatch import UPDATE_KEYS, row_cap
-from workers.planning import GATHERED_KEY
+from trainer.cluster.dispatch import UPDATE_KEYS, row_cap
+from workers.batching.planning import GATHERED_KEY
 
 # Gradient checkpointing runs the forward pass twice, and the backward pass costs two of them.
 CHECKPOINTING_WORK = 4 / 3

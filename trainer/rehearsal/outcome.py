@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 from config.schema import Config
 from config.show import LOGIN_IN_URL
 from trainer.rehearsal.journal import Entry
-from workers.device import GIB
-from workers.node import installed_versions
+from workers.runtime.device import GIB
+from workers.runtime.node import installed_versions
 
 GAP = "rollout_corr/log_prob_abs_diff"
 # Rounding to bf16 gives a tiny model a gap below 0.01, and weights that are one rehearsed step old give above 0.1.

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import transformers
 
-from config.errors import RunError, UserError, first_line, refuse
-from config.machine import environment_with
-from config.paths import by_step, nearest_existing
+from config.errors import RunError, UserError, first_line, raise_problems
 from config.schema import FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
-from rollout.miniature import write_miniature
+from config.system.machine import environment_with
+from config.system.paths import by_step, nearest_existing
+from rollout.models.tiny_model import write_tiny_model
 from rollout.tokenizer import Tokenizer
 from trainer.checks.models import measure, model_problems
-from trainer.job_paths import with_lasting_paths
-from trainer.launch import launch
 from trainer.models import all_models
+from trainer.rehearsal.hardware import RehearsalHardware, available_hardware
 from trainer.rehearsal.journal import read_journal, with_journal
 from trainer.rehearsal.outcome import Outcome, table
 from trainer.rehearsal.settings import OFFLINE_LOGGERS, STEPS, redirected, smaller, stand_in
-from trainer.rehearsal.site import Site, site_for
+from trainer.run.launch import launch
+from trainer.storage.job_paths import with_persistent_paths
 from workers.colocated import ColocatedWorker
 
 PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{one}.{ULYSSES}" for one in FSDP_SECTIONS.values())]
@@ -32,25 +32,25 @@ PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{one}.{ULYSSES}" f
 def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[str]:
     """The lines to print, the last of which are a table. After them it raises if anything has failed."""
     transformers.logging.disable_progress_bar()
-    config, models = with_lasting_paths(config), all_models(config)
+    config, models = with_persistent_paths(config), all_models(config)
     sources = {role: model.folder(weights=False) for role, model in models.items()}
-    refuse(model_problems(config, sources, Tokenizer(sources["actor"], config.model)))
+    raise_problems(model_problems(config, sources, Tokenizer(sources["actor"], config.model)))
     for role, model in models.items():
         measure(role, model, sources[role])
-    with site_for(config) as site:
-        changes = smaller(config, site)
+    with available_hardware(config) as hardware:
+        changes = smaller(config, hardware)
         yield "Shrunk: " + ", ".join(
             f"{key} {config.value(key)} -> {value}" for key, value in changes.items() if config.value(key) != value
         )
         # Other nodes can be expected to see only the storage that the run folder is on.
-        parent = nearest_existing(config.trainer.run_folder.parent) if site.is_cluster else None
+        parent = nearest_existing(config.trainer.run_folder.parent) if hardware.is_cluster else None
         folder, ranks = (
             Path(tempfile.mkdtemp(prefix="rehearsal-", dir=parent)),
             math.lcm(*map(changes.__getitem__, PARALLEL_KEYS)),
         )
         try:
             for role, model in models.items():
-                size = write_miniature(sources[role], model.settings, folder / role, model.kind, ranks) / 1e6
+                size = write_tiny_model(sources[role], model.settings, folder / role, model.kind, ranks) / 1e6
                 changes |= stand_in(role, model, folder / role)
                 yield f"The {role} is a random model of {size:.1f}M parameters in the form of {model.settings.path}."
             small = config.with_values(changes | redirected(config, folder))
@@ -66,7 +66,7 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
     else:
         shutil.rmtree(folder)
         yield _went_through(outcome)
-    yield f"Not checked: {'; '.join(_unchecked(config, small, site))}.\n"
+    yield f"Not checked: {'; '.join(_unchecked(config, small, hardware))}.\n"
     yield from table(rows)
     if isinstance(error, UserError):
         raise UserError(*error.problems, f"The rehearsal's logs are kept in {folder}")
@@ -108,16 +108,16 @@ def _went_through(outcome: Outcome) -> str:
     return f"The rehearsal went through {', '.join(done)}. {failures:g} reward call(s) failed."
 
 
-def _unchecked(config: Config, small: Config, site: Site) -> Iterator[str]:
+def _unchecked(config: Config, small: Config, hardware: RehearsalHardware) -> Iterator[str]:
     yield "the real weights, memory and speed"
     trainer = config.trainer
-    if site.device != trainer.device:
+    if hardware.device != trainer.device:
         yield "GPUs, since none was free here (rehearse on the cluster)"
-    elif site.device == "cuda" and site.workers_per_node < (trainer.n_gpus_per_node or 0):
-        yield f"more than {site.workers_per_node} GPU(s) of a node"
-    if site.nodes < trainer.nnodes:
-        yield f"more than {site.nodes} node(s)"
-    if config.needs_engine and site.engine != config.rollout.name:
+    elif hardware.device == "cuda" and hardware.workers_per_node < (trainer.n_gpus_per_node or 0):
+        yield f"more than {hardware.workers_per_node} GPU(s) of a node"
+    if hardware.nodes < trainer.nnodes:
+        yield f"more than {hardware.nodes} node(s)"
+    if config.needs_engine and hardware.engine != config.rollout.name:
         yield "vLLM, since no build of it for CPUs is installed"
     yield from (
         f"{key}={config.value(key)}"

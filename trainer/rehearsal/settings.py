@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
-from trainer.dispatch import BUDGET_KEYS
-from trainer.job_paths import OUTPUTS
+from trainer.cluster.dispatch import BUDGET_KEYS
 from trainer.models import NamedModel
-from trainer.rehearsal.site import Site
+from trainer.rehearsal.hardware import RehearsalHardware
+from trainer.storage.job_paths import OUTPUTS
 
 PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
 OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
@@ -25,7 +25,7 @@ def stand_in(role: str, model: NamedModel, folder: Path) -> dict[str, Any]:
     return {f"{section}.{name}": value for name, value in values.items()}
 
 
-def smaller(config: Config, site: Site) -> dict[str, Any]:
+def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
     trainer, lengths = config.trainer, config.reward.reward_kwargs
     caps = {
         "data.train_batch_size": PROMPTS,
@@ -50,17 +50,17 @@ def smaller(config: Config, site: Site) -> dict[str, Any]:
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
     for section in FSDP_SECTIONS.values():
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
-            changes[key] = math.gcd(config.value(key), site.workers) if config.value(key) > 0 else config.value(key)
-    parallel = 1 if site.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, site.workers)
+            changes[key] = math.gcd(config.value(key), hardware.workers) if config.value(key) > 0 else config.value(key)
+    parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, hardware.workers)
     if config.distillation:  # So that a random model's responses reach the teacher.
         changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
     return changes | {
-        "trainer.device": site.device,
-        "trainer.nnodes": site.nodes,
-        "trainer.n_gpus_per_node": site.workers_per_node,
-        "trainer.precision": trainer.precision if site.device == trainer.device else "auto",
+        "trainer.device": hardware.device,
+        "trainer.nnodes": hardware.nodes,
+        "trainer.n_gpus_per_node": hardware.workers_per_node,
+        "trainer.precision": trainer.precision if hardware.device == trainer.device else "auto",
         "trainer.total_training_steps": STEPS,
-        f"{ROLLOUT}.name": site.engine,
+        f"{ROLLOUT}.name": hardware.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": parallel,
         # With a cut, the engine's log-probs could not be compared with the trainer's.
         f"{ROLLOUT}.top_p": 1.0,

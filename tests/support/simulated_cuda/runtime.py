@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 # Libraries decide things about CUDA when they are imported, and should see this machine as it is.
-import trainer.launch  # noqa: F401
+import trainer.run.launch  # noqa: F401
 from tests.support.simulated_cuda.gpu import CUDA, Gpu, is_pinned, on_gpu, storage_of
 from tests.support.simulated_cuda.modes import Calls, Operators, Request, is_cuda
-from workers import compilation, rate
+from workers.runtime import compilation
+from workers.runtime.device import MATRIX_SIZES
 
 REAL = torch._C.TensorBase
 _for_good = ExitStack()
@@ -25,7 +26,7 @@ def simulated_cuda(gib=80.0):
     with ExitStack() as patches:
         for owner, replacements in _replacements(gpu, operators):
             patches.enter_context(mock.patch.multiple(owner, create=True, **replacements))
-        patches.enter_context(mock.patch.dict(rate.MATRIX_SIZES, cuda=64))
+        patches.enter_context(mock.patch.dict(MATRIX_SIZES, cuda=64))
         with Calls(operators), operators:
             yield gpu
 

@@ -1,0 +1,1 @@
+"""Find settings that contradict each other or have no effect."""

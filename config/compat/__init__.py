@@ -1,0 +1,1 @@
+"""Accept the keys of verl, its older releases, its SFT trainers and EasyR1."""

@@ -1,0 +1,99 @@
+"""The keys and defaults of verl's two SFT trainers, as the settings that they are here."""
+
+import dataclasses
+from typing import Any
+
+from config.key_patterns import is_under, matches
+from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS
+from config.schema.fields import Setting
+
+# A name also stands for every key below it. The first that fits counts, and the last for a setting is shown.
+SFT_NAMES = {
+    "model.partial_pretrain": f"{MODEL}.path",
+    "model.strategy": f"{ACTOR}.fsdp_config.strategy",
+    "model.fsdp_config.cpu_offload": f"{ACTOR}.fsdp_config.offload_policy",
+    "model.fsdp_config.offload_params": f"{ACTOR}.fsdp_config.offload_policy",
+    "model.fsdp_config": f"{ACTOR}.fsdp_config",
+    "model": MODEL,
+    "optim.lr_scheduler": f"{ACTOR}.optim.lr_scheduler_type",
+    "optim.warmup_steps_ratio": f"{ACTOR}.optim.lr_warmup_steps_ratio",
+    "optim.clip_grad": f"{ACTOR}.grad_clip",
+    "optim": f"{ACTOR}.optim",
+    "engine": f"{ACTOR}.fsdp_config",
+    "trainer.checkpoint": f"{ACTOR}.checkpoint",
+    "checkpoint": f"{ACTOR}.checkpoint",
+    "data.micro_batch_size": f"{ACTOR}.ppo_micro_batch_size",
+    "data.micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    "data.max_token_len_per_gpu": f"{ACTOR}.ppo_max_token_len_per_gpu",
+    "data.use_dynamic_bsz": f"{ACTOR}.use_dynamic_bsz",
+    "data.chat_template": f"{MODEL}.custom_chat_template",
+    "data.balance_dp_token": "trainer.balance_batch",
+    "data.multiturn.enable": "data.use_messages",
+    "data.multiturn": "data",
+    "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
+    "ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
+    "use_remove_padding": f"{MODEL}.use_remove_padding",
+}
+GROUPS = ("engine", "optim")
+"""Hydra's config groups there, whose choice names the back end."""
+DEFAULTS: dict[str, Any] = {
+    "data.train_batch_size": 256,
+    "data.prompt_key": "question",
+    "trainer.total_epochs": 4,
+    f"{ACTOR}.optim.lr": 1e-3,
+    f"{ACTOR}.use_dynamic_bsz": True,
+    f"{ROLLOUT}.name": "hf",
+    "algorithm.adv_estimator": "grpo",
+}
+OLD_TRAINERS_DEFAULTS: dict[str, Any] = {
+    f"{ACTOR}.optim.lr": 1e-5,
+    f"{ACTOR}.optim.betas": [0.9, 0.95],
+    f"{ACTOR}.optim.lr_scheduler_type": "cosine",
+    f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.1,
+    f"{ACTOR}.use_dynamic_bsz": False,
+}
+RL_ONLY = [
+    "{algorithm,critic,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
+    "data.{gen_batch_size,max_prompt_length,max_response_length,answer_key,reward_fn_key}",
+    f"{ACTOR}.{{ppo_mini_batch_size,ppo_epochs,shuffle,clip_ratio*,tau_*,entropy_coeff,*kl_loss*}}",
+    f"{ACTOR}.{{policy_loss,self_distillation}}.*",
+    "trainer.{critic_warmup,max_critic_ckpt_to_keep,log_val_generations,rollout_data_dir,validation_data_dir}",
+    "trainer.{sampled_groups,save_episodes,replay_episodes}",
+]
+
+
+def from_sft_name(key: str) -> str:
+    if key in GROUPS:
+        return f"{ACTOR}.strategy"
+    return next((name + key.removeprefix(sft) for sft, name in SFT_NAMES.items() if is_under(key, sft)), key)
+
+
+def sft_name(key: str) -> str:
+    """How an SFT line spells a setting."""
+    if key.startswith("data."):
+        return key
+    names = (sft + key.removeprefix(name) for sft, name in reversed(SFT_NAMES.items()) if is_under(key, name))
+    return next(names, key)
+
+
+def sft_defaults(written: dict[str, Any]) -> dict[str, Any]:
+    """`model.partial_pretrain` marks a line for the older trainer."""
+    return DEFAULTS | (OLD_TRAINERS_DEFAULTS if "model.partial_pretrain" in written else {})
+
+
+def sft_settings() -> dict[str, Setting]:
+    """For --help."""
+    return {
+        sft_name(key): dataclasses.replace(declared, default=DEFAULTS.get(key, declared.default))
+        for key, declared in SETTINGS.items()
+        if not matches(key, RL_ONLY)
+    }
+
+
+def without_rl(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Of a tree of settings, what an SFT line may hold."""
+    return {
+        name: without_rl(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in tree.items()
+        if not matches(prefix + name, [*RL_ONLY, "supervised"]) and not matches(f"{prefix}{name}.", RL_ONLY)
+    }

@@ -1,0 +1,1 @@
+"""What every package needs from the operating system: limits, paths, caches and the user's Python files."""

@@ -1,0 +1,1 @@
+"""Multi-turn episodes: agent loops, their conversations and their tool calls."""

@@ -1,0 +1,1 @@
+"""The inference engines, which all implement the protocol in `base`."""

@@ -1,0 +1,1 @@
+"""An engine on transformers, for machines without vLLM."""

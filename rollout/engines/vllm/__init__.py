@@ -1,0 +1,1 @@
+"""vLLM as an engine inside a worker's process."""

@@ -1,0 +1,116 @@
+"""The arguments and environment with which vLLM runs inside a worker."""
+
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from config.schema import Config
+from rollout.engines.memory import cached_numbers_per_token
+from rollout.models.families import FAMILIES
+
+GPU_SHARE = 0.7
+CPU_CACHE_BYTES = 2**30
+CPU_BLOCK_TOKENS = 32
+LONGEST_SOCKET_FOLDER = 64
+TEMPERATURES = (0.01, 2.0)
+
+
+def vllm_environment(device: str) -> dict[str, str]:
+    """To be set before vLLM is imported."""
+    shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if len(tempfile.gettempdir()) > LONGEST_SOCKET_FOLDER:
+        shared["VLLM_RPC_BASE_PATH"] = "/tmp"
+    if device == "cpu":
+        return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    # Ray shows a worker one GPU, and these all-reduce kernels need to see the peers' too.
+    return {**shared, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
+
+def vllm_arguments(
+    config: Config, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
+) -> dict[str, Any]:
+    rollout = config.rollout
+    max_length = config.context_length
+    on_gpu = config.trainer.device == "cuda"
+    # On a CPU, chunked prefill fails on requests with a seed.
+    chunked = rollout.enable_chunked_prefill and on_gpu
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "dtype": dtype,
+        "trust_remote_code": config.model.trust_remote_code,
+        "hf_overrides": config.model.override_config,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "seed": config.trainer.seed + rank // rollout.tensor_model_parallel_size,
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "distributed_timeout_seconds": int(config.actor_rollout_ref.nccl_timeout),
+        "disable_custom_all_reduce": True,
+        "disable_log_stats": True,
+        "max_model_len": max_length,
+        "max_num_seqs": rollout.max_num_seqs,
+        "max_num_batched_tokens": max(
+            rollout.max_num_batched_tokens, rollout.max_num_seqs, 0 if chunked else max_length
+        ),
+        "enable_chunked_prefill": chunked,
+        "enable_prefix_caching": rollout.enable_prefix_caching,
+        "enforce_eager": rollout.enforce_eager or not on_gpu,
+    }
+    if architecture.model_type in FAMILIES:
+        arguments |= {
+            "skip_tokenizer_init": False,  # It sizes its encoder's cache by its own processor.
+            "limit_mm_per_prompt": {"video": 0},
+            "mm_device_do_normalize": False,
+            "mm_processor_cache_gb": 0,
+            "skip_mm_profiling": not on_gpu,
+            # The encoder's budget is this too, and must hold any picture that fits a prompt.
+            "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], config.data.max_prompt_length),
+            **_largest_image(config, architecture),
+        }
+    if on_gpu:
+        arguments |= {
+            "enable_sleep_mode": rollout.free_cache_engine,
+            "gpu_memory_utilization": rollout.gpu_memory_utilization or GPU_SHARE,
+            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        }
+        if _needs_other_attention(architecture, rollout.engine_kwargs.vllm):
+            arguments["attention_backend"] = "FLASH_ATTN"
+    else:
+        one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
+        rows = min(rollout.max_num_seqs, -(-config.data.train_batch_size * rollout.n // ranks))
+        cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
+        arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
+    return _merged(arguments, rollout.engine_kwargs.vllm)
+
+
+def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
+    """A user's mapping adds to ours, so that setting one of its keys does not undo the others."""
+    merged = ours | users
+    for name, value in users.items():
+        if isinstance(value, dict) and isinstance(ours.get(name), dict):
+            merged[name] = _merged(ours[name], value)
+    return merged
+
+
+def _largest_image(config: Config, architecture: Any) -> dict[str, Any]:
+    """vLLM would set memory aside for the largest image that the model accepts, and not that a prompt can hold."""
+    vision = architecture.vision_config
+    if not hasattr(vision, "spatial_merge_size"):  # Its images are cut into tiles of one size.
+        return {}
+    in_a_prompt = config.data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
+    most = min(config.data.max_pixels or in_a_prompt, in_a_prompt)
+    return {"mm_processor_kwargs": {"min_pixels": min(config.data.min_pixels or most, most), "max_pixels": most}}
+
+
+def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
+    """On a B200, vLLM's first choice is FlashInfer, which compiles or downloads kernels unless they are installed."""
+    has_chosen = users.get("attention_backend") or (users.get("attention_config") or {}).get("backend")
+    has_latent_attention = getattr(architecture.get_text_config(), "kv_lora_rank", None)
+    if has_chosen or has_latent_attention or importlib.util.find_spec("flashinfer_cubin"):
+        return False
+    return torch.cuda.get_device_capability()[0] == 10

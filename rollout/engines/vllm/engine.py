@@ -1,0 +1,167 @@
+"""vLLM inside the worker's own process."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.distributed import cleanup_dist_env_and_memory, get_tp_group
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.sampling_params import RequestOutputKind
+
+from config.errors import first_line
+from rollout.batch import Finish
+from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
+from rollout.engines.vllm import cpu as vllm_cpu
+from rollout.engines.vllm.images import VllmImageInputs
+
+FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}
+log = logging.getLogger("tandem")
+
+
+class VllmEngine:
+    """Building one is a collective of all ranks. The ranks of a replica must then make the same calls."""
+
+    uses_checkpoint_names = True
+    working_bytes = 0.0
+
+    def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
+        self.version: int | None = None
+        self._may_pause: set[int] = set()
+        self._on_cpu = device.type == "cpu"
+        precision = torch.get_float32_matmul_precision()
+        with (
+            torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
+            vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext(),
+            self._stance(),
+        ):
+            self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        torch.set_float32_matmul_precision(precision)
+        _unlink_shared_memory()
+        self._image_inputs = VllmImageInputs(arguments["dtype"])
+
+    def add(self, request: Request) -> None:
+        require_weights(self)
+        sampling = request.sampling
+        parameters = SamplingParams(
+            max_tokens=request.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=request.seed,
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # Or vLLM would add stop ids of its own.
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = (
+            self._image_inputs.prompt(request)
+            if request.image_inputs
+            else {"prompt_token_ids": list(request.prompt_ids)}
+        )
+        self._engine.add_request(_name(request.id), prompt, parameters)
+        if sampling.may_pause:
+            self._may_pause.add(request.id)
+
+    def step(self) -> list[Completion]:
+        if not self._engine.has_unfinished_requests():
+            return []
+        with self._stance():
+            ended = list(map(_completion, self._engine.step()))
+        self._may_pause.difference_update(completion.id for completion in ended)
+        return ended
+
+    def abort(self, ids: Sequence[int]) -> list[Completion]:
+        """An abort gives no output, so the tokens so far are read from vLLM's record of the request."""
+        wanted = self._may_pause.intersection(ids)
+        self._may_pause -= wanted
+        paused = [
+            _with_log_probs(
+                number, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs, Finish.PAUSED
+            )
+            for state in self._engine.output_processor.request_states.values()
+            if (number := int(state.external_req_id)) in wanted and state.detokenizer.output_token_ids
+        ]
+        self._engine.abort_request(list(map(_name, ids)))
+        return paused
+
+    def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        self.version = None
+        self._engine.collective_rpc(self._reload, args=(weights,))
+        self._engine.reset_encoder_cache()
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache after a weight sync, because requests are still running.")
+        self.version = version
+
+    def sleep(self) -> None:
+        self.version = None
+        self._engine.sleep(level=2)
+
+    def wake(self, part: Part) -> None:
+        awake = self._engine.wake_up([part])
+        if part == "kv_cache" and not awake:
+            raise RuntimeError("vLLM is still asleep after both of its parts were woken.")
+
+    def close(self) -> None:
+        """For a process that may start another engine. vLLM can free only memory that is mapped, so it is woken."""
+        try:
+            if self._engine.is_sleeping():
+                self._engine.wake_up()
+            self._engine.engine_core.shutdown()
+        except Exception as error:  # The run's own result or error matters more.
+            log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
+        del self._engine
+
+    def _stance(self) -> AbstractContextManager[Any]:
+        """On a CPU, even an eager engine would compile its sampler, which takes longer than it ever saves."""
+        return torch.compiler.set_stance("force_eager") if self._on_cpu else nullcontext()
+
+    @torch.no_grad()
+    def _reload(self, worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """The steps of vLLM's `reload_weights`, which only warns about a parameter that was left out."""
+        model = worker.get_model()
+        with set_current_vllm_config(worker.vllm_config):
+            initialize_layerwise_reload(model)
+            loaded = model.load_weights(weights)
+            finalize_layerwise_reload(model, worker.vllm_config.model_config)
+            if self._on_cpu:
+                vllm_cpu.repack(model)
+        # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.
+        for buffer in getattr(model, "deepstack_input_embeds", ()):
+            buffer.zero_()
+        if loaded is not None and worker.vllm_config.model_config.quantization is None:
+            require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
+
+
+def leave_process_groups() -> None:
+    """Also after a start that failed halfway."""
+    cleanup_dist_env_and_memory()
+
+
+def _unlink_shared_memory() -> None:
+    """The replica's ranks have opened their queue. Without a name, it cannot outlive workers that are killed."""
+    ring = getattr(get_tp_group().mq_broadcaster, "buffer", None)
+    if ring is not None and ring.is_creator:
+        ring.shared_memory.unlink()
+        ring.is_creator = False
+
+
+def _name(request_id: int) -> str:
+    return f"{request_id:020d}"
+
+
+def _completion(output: Any) -> Completion:
+    [sample] = output.outputs
+    if sample.finish_reason not in FINISHES:
+        raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
+    return _with_log_probs(int(output.request_id), sample.token_ids, sample.logprobs, FINISHES[sample.finish_reason])
+
+
+def _with_log_probs(request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish) -> Completion:
+    log_probs = [entry[token].logprob for token, entry in zip(token_ids, entries, strict=True)]
+    return Completion(request_id, list(token_ids), log_probs, finish)

@@ -1,0 +1,51 @@
+"""Hand vLLM tokens and pixels that are already processed, so that it sees exactly what the trainer sees."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.inputs import mm_input
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+
+from rollout.batch import ImageInput
+from rollout.engines.base import Request
+from rollout.models.vision import pixel_inputs
+
+
+class VllmImageInputs:
+    """Keeps the last request's tensors, since its siblings come next."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._items: dict[str, Any] = {}
+
+    def prompt(self, request: Request) -> Any:
+        image_inputs = request.image_inputs
+        self._items = {one.digest: self._items.get(one.digest) or self._item(one) for one in image_inputs}
+        return mm_input(
+            list(request.prompt_ids),
+            MultiModalKwargsItems({"image": [self._items[image_input.digest] for image_input in image_inputs]}),
+            {"image": [image_input.digest for image_input in image_inputs]},
+            {"image": list(map(_range, image_inputs))},
+        )
+
+    def _item(self, image_input: ImageInput) -> Any:
+        inputs, pieces = pixel_inputs([image_input], torch.device("cpu")), torch.tensor([len(image_input.pixels)])
+        pixels = inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        if not image_input.grid:
+            mask = torch.ones(len(image_input.pixels), *pixels.shape[-2:], dtype=torch.bool)
+            inputs = {"pixel_values": pixels[0], "pixel_attention_mask": mask, "num_patches": pieces}
+        fields = {
+            name: MultiModalFieldConfig.flat_from_sizes("image", pieces)
+            if name.startswith("pixel")
+            else MultiModalFieldConfig.batched("image", keep_on_cpu=True)
+            for name in inputs
+        }
+        return MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"][0]
+
+
+def _range(image_input: ImageInput) -> PlaceholderRange:
+    """Tiles have marks between them."""
+    span = np.arange(image_input.places[0], image_input.places[-1] + 1)
+    is_image = None if len(span) == len(image_input.places) else torch.from_numpy(np.isin(span, image_input.places))
+    return PlaceholderRange(int(span[0]), len(span), is_image)

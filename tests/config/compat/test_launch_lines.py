@@ -1,0 +1,51 @@
+"""Real launch lines of verl and its forks, and their keys."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from config.command_line import written_keys
+from config.errors import UserError
+from config.load import interpret
+from tests.support.launches import REQUIRED, SHARED, job_of
+from trainer.checks.settings import setting_notes
+
+COMPAT = SHARED / "compat"
+pytestmark = pytest.mark.skipif(not COMPAT.is_dir(), reason="the collected launch lines are not here")
+LAUNCHES, KEYS = [], []
+if COMPAT.is_dir():
+    LAUNCHES = [json.loads(line) for line in (COMPAT / "launches.jsonl").read_text().splitlines()]
+    KEYS = list(csv.DictReader((COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
+BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
+SWITCHED_ON = "|".join(
+    [
+        r"(distillation.enabled|activation_offload)=true|expert_parallel_size=(?!1$)",
+        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
+    ]
+)
+
+
+@pytest.mark.parametrize("launch", LAUNCHES, ids=lambda one: one["id"])
+def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
+    line = [
+        f"--entry={launch['entry']}",
+        f"--config-name={launch['config_name'] or 'ppo_trainer'}",
+        *launch["overrides"],
+    ]
+    last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
+    if any(re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE) for key, value in last_values.items()):
+        with pytest.raises(UserError) as refusal:
+            job_of(*line)
+        assert [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)] == []
+    else:
+        assert all("\n" not in remark for remark in setting_notes(job_of(*line)))
+
+
+@pytest.mark.parametrize("key", KEYS, ids=lambda key: key["key"])
+def test_every_key_is_known(key):
+    written = written_keys([*REQUIRED, f"{key['key']}={key['example']}"], None, "ppo_trainer")
+    for entry in key["entry"].split("+"):
+        _, problems = interpret(written, supervised=entry == "sft")
+        assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from config.schema import ModelConfig
+from rollout.engines.base import Request, Sampling
+from rollout.engines.builtin.engine import BuiltinEngine, Limits
+from rollout.engines.builtin.sampling import sample_tokens
+from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
+from tests.support.engine_contract import complete
+from tests.support.models import FAMILIES, stock_model
+from tests.support.simulated_cuda import simulated_cuda
+
+
+def engine_for(folder, limits, device="cpu"):
+    meta_model = build_meta_model(read_architecture(folder, ModelConfig()), torch.float32)
+    engine = BuiltinEngine(meta_model, torch.device(device), limits)
+    engine.load(stored_tensors(stock_model(folder)).items(), 0)
+    return engine
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_it_keeps_within_its_budget_of_bytes_and_samples_the_same(tiny_model, family):
+    """The peak is the simulated device's own count of the tensors that are alive."""
+    requests = [Request(n, tuple(range(n, 150 + 3 * n)), Sampling(3 + n % 3), n) for n in range(24)]
+    budget, peaks, samples = 3 * 2**20, [], []
+    for limits in (Limits(256, 10**6), Limits(256, memory_bytes=budget)):
+        with simulated_cuda() as gpu:
+            engine = engine_for(tiny_model(family), limits, "cuda")
+            weights, ended = gpu.allocated, []
+            for request in requests:
+                engine.add(request)
+            while len(ended) < len(requests):
+                ended += engine.step()
+            peaks.append(gpu.peak - weights)
+        samples.append({done.id: done.token_ids for done in ended})
+    assert budget / 4 < peaks[1] < budget < peaks[0] / 3
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.parametrize("prefill_tokens", [8192, 7])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_uneven_waves_give_the_log_probs_of_stock_transformers(tiny_model, family, prefill_tokens):
+    model, engine = stock_model(tiny_model(family)), engine_for(tiny_model(family), Limits(5, prefill_tokens))
+    sampling = Sampling(10, stop_ids=tuple(range(60)))
+    requests = [Request(n, tuple(range(70, 71 + n // 2 * 3)), sampling, n) for n in range(9)]
+    ended = complete(engine, *requests)
+    assert len({len(done.token_ids) for done in ended}) > 2
+    for request, done in zip(requests, ended, strict=True):
+        logits = model(torch.tensor([[*request.prompt_ids, *done.token_ids]])).logits[
+            0, len(request.prompt_ids) - 1 : -1
+        ]
+        expected = logits.log_softmax(-1)[range(len(logits)), done.token_ids]
+        assert done.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cuts", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(cuts, expected):
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(1000, 4)
+    tokens, _ = sample_tokens(logits, Sampling(1, **cuts), torch.arange(1000) / 1000)
+    assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=0.002)

@@ -1,0 +1,183 @@
+"""The memory planner, on the architectures of real models."""
+
+import functools
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks.shapes import SHAPES
+from rollout.batch import Batch
+from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of
+from tests.support.simulated_cuda import simulated_cuda
+from tests.support.workers import local_workers
+from trainer import doctor
+from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
+from trainer.memory.estimate import Hardware
+from trainer.memory.launch_plan import LaunchPlan
+from trainer.memory.plan import SHARE, Planner
+from trainer.memory.shape import shapes_of
+from trainer.memory.workload import Workload
+from workers.colocated import ColocatedWorker
+from workers.device_worker import DeviceMemory
+from workers.runtime.device import GIB
+
+BUDGET, RECOMPUTE = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{MODEL}.enable_gradient_checkpointing"
+PPO = "algorithm.adv_estimator=gae"
+
+
+@pytest.fixture(scope="module")
+def line(tmp_path_factory):
+    @functools.cache
+    def overrides(model):
+        SHAPES[model].save_pretrained(folder := tmp_path_factory.mktemp("shape"))
+        return f"{MODEL}.path={folder}", "data.train_files=none", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"
+
+    return overrides
+
+
+def planner_of(overrides, devices, gib):
+    return Planner(shapes_of(config := job_of(*overrides)), Hardware(devices, gib * GIB)), config
+
+
+def plan_of(overrides, devices, gib):
+    planner, config = planner_of(overrides, devices, gib)
+    plan = planner.fastest(config)
+    return plan, planner.estimate(plan).fits(), list(advice(planner, config))
+
+
+def launch_plan(overrides, workload, *measurements):
+    """On a group that only reports these free GiB of 80, one after the other."""
+    memories = iter([DeviceMemory(80 * GIB, free * GIB, 2)] for free in measurements)
+    group = SimpleNamespace(world_size=1, measure_memory=memories.__next__, configure=lambda _: None)
+    return LaunchPlan(job_of(*overrides), workload, group)
+
+
+@pytest.mark.parametrize(("model", "devices", "options"), [("1.5B", 1, []), ("7B", 8, []), ("7B", 8, [PPO])])
+def test_the_engine_gets_the_room_that_there_is_and_training_leaves_a_tenth(line, model, devices, options):
+    planner, config = planner_of([*line(model), "data.train_batch_size=8", *options], devices, 79.2)
+    peaks = {
+        name: sum(parts.values()) / GIB for name, parts in planner.estimate(planner.fastest(config)).phases().items()
+    }
+    assert 79.2 - 4 < peaks["generation"] <= 79.2 - 3
+    assert max(peaks["update"], peaks["log-prob passes"]) <= 0.9 * 79.2
+
+
+def test_an_engine_that_never_sleeps_shares_the_card_with_the_update(line):
+    plan, fits, _ = plan_of([*line("1.5B"), f"{ROLLOUT}.free_cache_engine=false"], 1, 80)
+    assert fits and 0.1 < plan.value(SHARE) < 0.6
+
+
+@pytest.mark.parametrize(("prompt", "response", "samples"), [(2048, 1024, 8), (3072, 600, 16)])
+def test_checkpointing_is_preferred_to_repeating_a_long_prompt(line, prompt, response, samples):
+    lengths = [f"data={{max_prompt_length:{prompt},max_response_length:{response}}}", f"{ROLLOUT}.n={samples}"]
+    plan = plan_of([*line("7B"), *lengths], 4, 80)[0]
+    assert plan.value(RECOMPUTE) and plan.value(BUDGET) >= prompt + samples * response
+    planner, config = planner_of([*line("7B"), *lengths], 4, 80)
+    assert not replace(planner, workload=Workload(prompt_tokens=50)).fastest(config).value(RECOMPUTE)
+
+
+def test_a_small_cache_is_told_with_the_tensor_parallelism_that_helps(line):
+    launch = [*line("30B-A3B"), "data={train_batch_size:256,max_response_length:16384}", "trainer.nnodes=4"]
+    planner, config = planner_of(launch, 32, 80)
+    [held] = re.findall(
+        r"holds ([\d.]+) sequences of the full 16,896 .* up to 64 ", cache_summary(planner, planner.fastest(config))
+    )
+    [said] = advice(planner, config)
+    assert float(held) < 12 and f"{TENSOR_PARALLEL}=4 " in said
+    assert plan_of([*launch, f"{TENSOR_PARALLEL}=4"], 32, 80)[1:] == (True, [])
+
+
+def test_the_update_is_planned_from_what_is_free_once_the_engine_sleeps(line):
+    roomy, cramped = (launch_plan(line("1.5B"), Workload(), 79, free) for free in (79, 55))
+    share = cramped.config.value(SHARE)
+    for plan in (roomy, cramped):
+        plan.revise()
+    assert cramped.config.value(SHARE) == share
+    assert cramped.config.value(BUDGET) < roomy.config.value(BUDGET) or cramped.config.value(RECOMPUTE)
+
+
+def test_the_worker_measures_what_the_engine_keeps_in_its_sleep(tiny_model, messages):
+    class WithGraphs(ColocatedWorker):
+        def build_engine(self, name):
+            self.graphs = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+            return super().build_engine(name)
+
+    with simulated_cuda(gib=24), local_workers(tiny_model(), "trainer.device=cuda", worker_class=WithGraphs):
+        assert "Planned for 24 GiB a device, of which 23.0 are free" in messages.text
+
+
+def test_on_a_cpu_the_default_budget_keeps_a_group_together_if_memory_allows(tiny_model):
+    batch = Batch.of_rows([([prompt] * 400, [7] * 100) for prompt in (2, 3) for _ in range(8)])
+    with local_workers(tiny_model(), "data={max_prompt_length:400,max_response_length:100}") as workers:
+        workers.add_old_log_probs(batch)
+        assert workers.last_sizes.largest == 400 + 8 * 100
+    with local_workers(tiny_model(), f"{BUDGET}=1024") as workers:
+        workers.add_old_log_probs(batch)
+        assert workers.last_sizes.largest < 1024
+
+
+@pytest.mark.parametrize(("steps", "own", "expected"), [(1, "auto", None), (1000, "auto", True), (1000, False, False)])
+def test_a_cpu_compiles_where_the_run_is_long(line, steps, own, expected):
+    overrides = [*line("0.5B"), "trainer.device=cpu", "data.train_batch_size=8", f"{ACTOR}.use_torch_compile={own}"]
+    config = launch_plan(overrides, Workload(steps=steps), 80).config
+    assert [config.fsdp_of(role).use_torch_compile for role in ("actor", "ref", "critic")] == [expected] * 3
+
+
+def test_with_room_nothing_is_recomputed_or_offloaded(line):
+    plan, fits, said = plan_of([*line("1.5B"), "data.train_batch_size=128"], 8, 80)
+    assert (fits, said, plan.value(RECOMPUTE), plan.actor.fsdp_config.optimizer_offload) == (True, [], False, None)
+    assert plan.rollout.log_prob_max_token_len_per_gpu > plan.value(BUDGET) >= 8192
+
+
+@pytest.mark.parametrize(
+    ("model", "way"), [("1.5B", f"{ACTOR}.fsdp_config.model_dtype=bf16"), ("7B", f"{MODEL}.lora_rank=32")]
+)
+def test_one_card_of_24_gb(line, model, way):
+    launch = [*line(model), "data.max_response_length=2048", f"{ACTOR}.use_kl_loss=true"]
+    _, fits, [said] = plan_of(launch, 1, 23.6)
+    assert not fits and way in said
+    plan, fits, said = plan_of([*launch, way], 1, 23.6)
+    assert plan.value(RECOMPUTE) and (fits or "leaves less than a tenth of the card spare" in said[0])
+    assert model == "1.5B" or (plan.actor.fsdp_config.param_offload and plan.value(SHARE) > 0.7)
+
+
+@pytest.mark.parametrize(
+    ("own", "verdict"),
+    [
+        ([f"{BUDGET}=65536", f"{RECOMPUTE}=false"], "unlikely to fit. These should"),
+        ([f"{BUDGET}=1024", f"{RECOMPUTE}=true"], "run faster"),
+    ],
+)
+def test_the_users_values_stand_and_the_advice_works(line, own, verdict):
+    plan, _, [said] = plan_of([*line("7B"), *own], 8, 80)
+    assert verdict in said and f"{BUDGET}={plan.value(BUDGET)}" == own[0]
+    assert plan_of([*line("7B"), *own, *said.partition(": ")[2].split()], 8, 80)[1:] == (True, [])
+
+
+def test_long_responses_are_told_of_sequence_parallelism(line):
+    launch = [*line("7B"), "data.max_response_length=131072"]
+    _, fits, [said] = plan_of(launch, 8, 80)
+    assert not fits and "data.max_response_length=65536" in said
+    assert plan_of([*launch, re.search(r"\S*ulysses\w*=\d", said)[0]], 8, 80)[1]
+
+
+def test_the_doctors_table_and_that_it_never_blocks(line, capsys, messages):
+    doctor.main([*line("7B"), "algorithm.adv_estimator=gae", "--gpu-memory=16", "trainer.n_gpus_per_node=2"])
+    rows = [row[:18].strip() for row in capsys.readouterr().out.splitlines()]
+    assert rows[1:6] == ["generation", "sync", "log-prob passes", "update", "host, per node"]
+    assert rows[-1] == "The launch is unli"
+    unknown = launch_plan(["data.train_files=none", f"{MODEL}.path=./absent"], Workload(), 80)
+    unknown.revise()
+    assert unknown.config.value(BUDGET) is None and "cannot be planned" in messages.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [0, 4, 8])
+def test_the_estimate_is_within_15_percent_of_torchs_tracker(case):
+    from benchmarks.memory_estimate import CASES, compare
+
+    estimated, tracked = compare(CASES[case])
+    assert estimated == pytest.approx(tracked, rel=0.15)

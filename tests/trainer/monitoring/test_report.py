@@ -1,0 +1,144 @@
+"""The report, in a real browser."""
+
+import json
+import logging
+
+import pytest
+
+from benchmarks.browser import CHROMIUM, open_browser, open_report
+from config.errors import UserError
+from tests.support.launches import ACTOR
+from tests.support.runs import Prompts, scored, write_run
+from trainer import report
+from trainer.monitoring.samples import keep_samples, sampled_groups
+from trainer.monitoring.warning_log import WarningLog
+
+MARKUP = '</script><img src=x onerror="alert(1)"><a href="https://a.invalid">{{ 7 * 7 }}</a><!-- \u202e $& (.*'
+CURVES = """() => Object.fromEntries([...document.querySelectorAll("figure")].map((figure) => [
+    figure.querySelector("figcaption").firstChild.data,
+    figure.querySelector(".js-plotly-plot").data.map((trace) => [trace.name, trace.x, trace.y]),
+]))"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed; `make test` installs it where it may")
+    with open_browser() as browser:
+        yield browser
+
+
+def step_metrics(reward, **others):
+    timings = {"timing_s/step": 10, "timing_s/gen": 6, "timing_s/update_actor": 3}
+    tokens = {f"update_tokens/{fate}": 25 for fate in ("computed", "shared", "skipped", "padding")}
+    curves = ["response_length/mean", "actor/entropy", "actor/ppo_kl", "rollout_corr/log_prob_abs_diff"]
+    return {"critic/score/mean": reward} | dict.fromkeys(curves, 0.5) | timings | tokens | others
+
+
+def with_samples(folder, step, groups):
+    episodes = scored(groups)
+    learnt = episodes.with_columns(advantages=episodes.spread(episodes.scores - 0.5))
+    keep_samples(folder, step, sampled_groups(episodes, learnt, Prompts(), 4))
+
+
+def test_two_runs_with_curves_differences_warnings_and_a_search(browser, tmp_path):
+    steps = {0: {"val-core/sums/acc/mean@1": 0.1}, 1: step_metrics(0.2), 2: step_metrics(float("nan"))}
+    steps[3] = step_metrics(0.9, **{"val-core/sums/acc/mean@1": 0.7, "actor/kl_loss": 0.125})
+    first = write_run(tmp_path / "a" / "run", steps)
+    second = write_run(tmp_path / "b" / "run", {1: step_metrics(0.4)}, f"{ACTOR}.optim.lr=3e-5")
+    for step in range(1, 26):
+        with_samples(first, step, [[(f"Honest {step}", 0), ("The answer is ANY", 1)], [("Other", 0)]])
+    with WarningLog([]) as warnings:
+        warnings.write_to(second, is_continued=False)
+        logging.getLogger("tandem").warning("No signal.")
+    with second.metrics.open("a") as lines:  # It is in the midst of a step.
+        lines.write('{"step": 2, "data": {"critic/sc')
+    report.main([str(first.path), str(second.path)])
+    page, events = open_report(browser, first.path / "report.html")
+
+    curves = page.evaluate(CURVES)
+    assert [*curves] == [
+        "reward",
+        "validation",
+        "length",
+        "entropy",
+        "KL",
+        "log-prob gap",
+        "time by phase",
+        "work saved",
+    ]
+    assert curves["reward"] == [["a/run", [1, 3], [0.2, 0.9]], ["b/run", [1], [0.4]]]
+    assert (curves["validation"][0][1:], curves["KL"][0][2]) == ([[0, 3], [0.1, 0.7]], [0.125])
+    assert {name: x[0] for name, x, _ in curves["time by phase"]} == {
+        "generation": 0.6,
+        "actor update": 0.3,
+        "other": 0.1,
+    }
+    assert page.locator("figure").first.locator(".scatterlayer .trace").count() == 2
+    assert page.locator("#settings td").all_inner_texts() == [f"{ACTOR}.optim.lr", "1e-06", "3e-05"]
+    assert page.inner_text(".warning").split("\n") == ["b/run, at the start", "No signal."]
+
+    assert page.locator(".response").first.locator("td").all_inner_texts() == ["1", "0.5", "2", "The answer is ANY"]
+    page.fill("#step", "6")
+    assert (page.inner_text("#step-label"), "Honest 7" in page.inner_text("#groups")) == ("step 7", True)
+    page.fill("#search", "is any")
+    assert (page.inner_text("#count"), page.locator("mark").all_inner_texts()) == ("25 group(s)", ["is ANY"] * 20)
+    page.click("#more")
+    assert (page.locator(".group").count(), page.is_visible("#more")) == (25, False)
+    page.select_option("#run", index=1)
+    assert (page.inner_text("#count"), events) == ("This run has kept no samples.", [])
+
+
+def test_whatever_a_model_or_a_user_wrote_stays_text(browser, tmp_path):
+    folder = write_run(
+        tmp_path / "<b>run", {1: step_metrics(1, **{f"val-core/{MARKUP}{n}/acc/mean@1": 1 for n in "12"})}
+    )
+    record = json.loads((folder.path / "run.json").read_text())
+    record["config"]["actor_rollout_ref"]["model"]["path"] = MARKUP
+    (folder.path / "run.json").write_text(json.dumps(record))
+    with_samples(folder, 1, [[(MARKUP, 1), ("\ud800\x00", 0)]])
+    with WarningLog([MARKUP + "\ud800"]) as warnings:
+        warnings.write_to(folder, is_continued=False)
+    report.main([str(folder.path), "--out", str(tmp_path / "new" / "page.html")])
+    page, events = open_report(browser, tmp_path / "new" / "page.html")
+    page.fill("#search", "(.*")
+    for place in ("#runs td >> nth=1", ".warning .text", ".response .text", "#curves .legendtext"):
+        assert MARKUP in page.text_content(place)
+    assert (page.text_content("#runs td").strip(), page.locator("mark").count()) == ("<b>run", 1)
+    assert (page.locator("img, a:not(nav a)").count(), events) == (0, [])
+    assert (
+        page.locator(".modebar-btn").first.evaluate(
+            "(one) => one.parentNode.parentNode.querySelectorAll('.modebar-btn').length"
+        )
+        == 2
+    )
+
+
+def test_a_long_run_keeps_its_spikes_and_one_without_steps_opens(browser, tmp_path):
+    write_run(
+        tmp_path / "long", {step: {"critic/score/mean": 9 if step == 7777 else step % 7} for step in range(10_000)}
+    )
+    write_run(tmp_path / "new", {})
+    for name in ("long", "new"):
+        report.main([str(tmp_path / name)])
+    [[_, steps, rewards]] = open_report(browser, tmp_path / "long" / "report.html")[0].evaluate(CURVES)["reward"]
+    assert (len(steps) <= 2000, steps[rewards.index(9)], steps[-1]) == (True, 7777, 9999)
+    page, events = open_report(browser, tmp_path / "new" / "report.html")
+    assert (page.inner_text("#curves"), events) == ("No step has been logged yet.", [])
+
+
+def test_what_is_no_run_folder_is_refused_and_no_file_is_overwritten(tmp_path):
+    folder = write_run(tmp_path / "runs" / "first", {1: {"a": 1}})
+    for arguments, problem in (
+        ([tmp_path / "absent"], "holds no run.json. Name the trainer.default_local_dir"),
+        ([tmp_path / "runs"], f"Did you mean {folder.path}"),
+        ([folder.metrics], f"Did you mean {folder.path}"),
+        ([folder.path, "--out", folder.metrics], "neither a folder nor named .html"),
+        ([folder.path, "--out", "/proc/page.html"], "cannot be written"),
+    ):
+        with pytest.raises(UserError, match=problem):
+            report.main(list(map(str, arguments)))
+    for content, problem in (("{", "cannot be read"), ('{"format": 2}', "from a newer Tandem")):
+        (folder.path / "run.json").write_text(content)
+        with pytest.raises(UserError, match=problem):
+            report.main([str(folder.path)])

@@ -1,0 +1,73 @@
+import math
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout.batch import Batch
+from workers.batching.packing import pack
+from workers.batching.planning import GATHERED_KEY, Budget, cut_mini_batches, largest_group, plan_micro_batches
+
+tokens = st.integers(0, 999)
+groups = st.tuples(
+    st.lists(tokens, min_size=1, max_size=30), st.lists(st.lists(tokens, max_size=40), min_size=1, max_size=6)
+)
+batches = st.lists(groups, min_size=1, max_size=8).map(
+    lambda drawn: Batch.of_rows([(prompt, response) for prompt, responses in drawn for response in responses])
+)
+
+
+@given(batches)
+def test_at_the_size_of_the_largest_group_no_prompt_is_repeated(batch):
+    [plan] = plan_micro_batches(batch, 1, Budget(math.ceil(largest_group(batch))))
+    assert sum(len(batch.take(rows).prompts) for rows in plan) == len(batch.prompts)
+
+
+@given(batches, st.integers(1, 9), st.integers(1, 300), st.none() | st.integers(1, 5))
+def test_a_plan_holds_each_row_once_within_the_budget(batch, ranks, token_limit, row_limit):
+    plan = plan_micro_batches(batch, ranks, Budget(token_limit, row_limit, attention_span=100))
+    assert len(plan) == ranks
+    assert sorted(row for own in plan for rows in own for row in rows) == list(range(len(batch)))
+    assert all(any(step) for step in zip(*plan, strict=True))
+    for rows in (rows for own in plan for rows in own if len(rows) > 1):
+        part = batch.take(rows)
+        prompts = sum(len(prompt.token_ids) for prompt in part.prompts.values())
+        assert prompts + part.lengths.sum() + GATHERED_KEY * part.prompt_lengths.sum() <= token_limit
+        assert len(rows) <= (row_limit or len(rows))
+
+
+def test_groups_stay_whole_when_that_is_balanced_and_split_when_it_is_not():
+    batch = Batch.of_rows([([prompt] * 50, [1] * 20) for prompt in range(4) for _ in range(4)])
+    assert sorted(plan_micro_batches(batch, 4, Budget(1000))) == [[list(range(n, n + 4))] for n in (0, 4, 8, 12)]
+    assert [len(own[0]) for own in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))] == [2, 2]
+
+
+@given(batches, st.integers(1, 4))
+def test_mini_batches_are_cut_by_prompt(batch, size):
+    parts = [set(batch.groups[rows]) for rows in cut_mini_batches(batch, size)]
+    assert sum(map(len, parts)) == len(batch.prompts)
+    assert all(len(part) == size for part in parts[:-1])
+
+
+@given(batches, st.randoms())
+def test_each_packed_token_sees_exactly_its_own_past(batch, random):
+    batch = batch.take(random.sample(range(len(batch)), len(batch)))
+    batch = batch.with_columns(mask=np.array([random.random() < 0.8 for _ in batch.mask], dtype=bool))
+    packed = pack(batch, torch.device("cpu"))
+    line, segments = packed.input_ids[0], packed.segments
+    pasts = []
+    for queries, keys in zip(segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True):
+        pasts += [line[keys[: len(keys) - queries + place + 1]].tolist() for place in range(queries)]
+    assert [len(past) - 1 for past in pasts] == packed.position_ids[0].tolist()
+
+    expected = [
+        ([*batch.prompts[group_id].token_ids, *response[:place]], response[place])
+        for group_id, response, mask in zip(
+            batch.groups, batch.split(batch.token_ids), batch.split(batch.mask), strict=True
+        )
+        for place in np.flatnonzero(mask)
+    ]
+    places = packed.predictors.tolist()
+    assert [(pasts[place], target) for place, target in zip(places, packed.targets.tolist(), strict=True)] == expected
+    assert len(line) == sum(len(p.token_ids) for p in batch.prompts.values()) + np.maximum(batch.lengths - 1, 0).sum()

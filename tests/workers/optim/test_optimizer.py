@@ -1,0 +1,39 @@
+import pytest
+import torch
+from transformers.optimization import get_constant_schedule_with_warmup, get_cosine_with_min_lr_schedule_with_warmup
+
+from config.schema import OptimConfig
+from workers.optim.optimizer import Optimizer, learning_rate
+
+
+@pytest.mark.parametrize(
+    ("options", "stock"),
+    [
+        ({"lr_warmup_steps_ratio": 0.5}, lambda adamw: get_constant_schedule_with_warmup(adamw, 3)),
+        (
+            {"lr_scheduler_type": "cosine", "lr_warmup_steps": 2, "min_lr_ratio": 0.1},
+            lambda adamw: get_cosine_with_min_lr_schedule_with_warmup(adamw, 2, 6, min_lr_rate=0.1),
+        ),
+    ],
+)
+def test_the_schedule_and_the_steps_taken_equal_transformers(options, stock):
+    config = OptimConfig(lr=1e-3, **options)
+    ours, theirs = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
+    theirs.load_state_dict(ours.state_dict())
+    optimizer, adamw = Optimizer(ours, config, max_norm=10), torch.optim.AdamW(theirs.parameters(), lr=1e-3)
+    schedule = stock(adamw)
+    for step in range(1, 7):
+        assert learning_rate(config, step, 6) == pytest.approx(schedule.get_last_lr()[0])
+        ours.weight.grad, theirs.weight.grad = torch.full((1, 1), float(step)), torch.full((1, 1), float(step))
+        optimizer.step(learning_rate(config, step, 6))
+        adamw.step()
+        schedule.step()
+        torch.testing.assert_close(ours.weight, theirs.weight, atol=1e-6, rtol=0)
+
+
+def test_offload_moves_all_of_the_state():
+    model = torch.nn.Linear(2, 2)
+    optimizer = Optimizer(model, OptimConfig(), max_norm=1)
+    optimizer.step(0.1)
+    optimizer.move_to(torch.device("meta"))
+    assert [value.is_meta for state in optimizer.adamw.state.values() for value in state.values()] == [True] * 6

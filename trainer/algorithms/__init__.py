@@ -1,0 +1,1 @@
+"""The training algorithms: policy gradients, SDPO and SFT."""

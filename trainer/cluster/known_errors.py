@@ -1,0 +1,65 @@
+"""Known cures for a worker's failure, by what its report says."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from config.errors import RunError, UserError
+from config.schema import ROLLOUT
+from single_controller.base.errors import WorkerError
+
+NOT_FULL = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
+FIXES = {
+    r"(?s)\A[^\n]* in (connect|probe_).*(out of memory|busy or unavailable)": (
+        "Another job holds that GPU: see nvidia-smi."
+    ),
+    rf"{NOT_FULL}([^\n]* in (connect|probe_collectives)\b|.*NCCL error)": (
+        "The ranks cannot exchange data. Try NCCL_P2P_DISABLE=1 (peer-to-peer between GPUs), a larger /dev/shm "
+        "(--shm-size=16g), and NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME set to the interface that joins the nodes. "
+        "NCCL_DEBUG=INFO puts details into the ranks' logs."
+    ),
+    rf"{NOT_FULL}.*(in capture_model|in capture_begin|in replay|stream is capturing|during capture)": (
+        f"vLLM failed to capture or replay a CUDA graph. Set {ROLLOUT}.enforce_eager=true."
+    ),
+    r"signal SIGFPE": (
+        "In a matrix product on an H20, this is a fault of cuBLAS before 12.4.5.8. Upgrade the nvidia-cublas package, "
+        "and take any older cuBLAS out of LD_LIBRARY_PATH."
+    ),
+    r"signal SIGBUS": "/dev/shm may be full. Start the container with --shm-size=16g.",
+    r"signal SIGILL": "A library was built for a newer processor than this one.",
+    r"Free memory on device": (
+        f"Another job may hold that GPU: see nvidia-smi. Otherwise lower {ROLLOUT}.gpu_memory_utilization."
+    ),
+    r"No available memory for the cache blocks|KV cache is needed, which is larger than": (
+        f"vLLM's share of the GPU leaves too little for its cache. Remove or raise {ROLLOUT}.gpu_memory_utilization, "
+        f"raise {ROLLOUT}.tensor_model_parallel_size, or lower {ROLLOUT}.max_num_batched_tokens or the length limits."
+    ),
+    r"(?s)flashinfer.*(nvcc|[Nn]inja|cubin)": (
+        "vLLM chose a FlashInfer kernel that is not installed. Run `vllm download-kernels` where there is internet, "
+        f"or set +{ROLLOUT}.engine_kwargs.vllm.attention_backend=TRITON_ATTN."
+    ),
+    r"one instance per process": (
+        "vLLM did not give its memory back, so it cannot start twice in this process. Start the command again, or use "
+        "trainer.launcher=ray."
+    ),
+}
+
+
+@contextmanager
+def suggesting_fixes() -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        error.args = ("\n".join([str(error), *_fixes_for(str(error))]),)
+        raise
+    except (RunError, UserError):
+        raise
+    except Exception as error:  # A local worker's exception keeps its type and traceback.
+        for fix in _fixes_for("".join(traceback.format_exception(error))):
+            error.add_note(fix)
+        raise
+
+
+def _fixes_for(report: str) -> list[str]:
+    return [f"Cure: {fix}" for pattern, fix in FIXES.items() if re.search(pattern, report)]

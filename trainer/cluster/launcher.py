@@ -1,0 +1,141 @@
+"""Open a group of workers where `trainer.launcher` says: on Ray, or in this process.
+
+Ray is imported only inside the functions that use it, so that a local run works where it is not installed.
+"""
+
+import functools
+import logging
+import os
+import re
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+from config.schema import Config, TrainerConfig
+from config.system.paths import nearest_existing
+from rollout.engines.vllm.arguments import vllm_environment
+from single_controller.base.gpus import GpuInfo
+from single_controller.base.group import Timeout, WorkerGroup
+from single_controller.local import LocalWorkerGroup
+from workers.device_worker import DeviceWorker
+from workers.runtime.node import NodeReport, prepare_node
+
+log = logging.getLogger("tandem")
+# They travel as an argument of a call, and not in Ray's runtime environment, which its logs and dashboard show.
+FORWARDED = re.compile(
+    r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
+)
+# Ray sets the variable for itself, so the user's own value is read before Ray starts.
+NO_BREAKPOINTS = {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT") == "0" else {}
+
+
+def connected(config: Config) -> AbstractContextManager[None]:
+    """Be connected to the launch's Ray cluster meanwhile, if it has one."""
+    if config.trainer.launcher == "local":
+        return nullcontext()
+    from single_controller.ray import connect
+
+    return connect(**config.ray_kwargs.ray_init)
+
+
+def joins_a_cluster(config: Config) -> bool:
+    address = config.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS")
+    return config.trainer.launcher == "ray" and address not in (None, "", "local")
+
+
+def load_timeout(trainer: TrainerConfig) -> Timeout:
+    return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
+
+
+@contextmanager
+def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> Iterator[WorkerGroup]:
+    trainer, may_use_vllm = config.trainer, config.rollout.name != "hf"
+    environment = vllm_environment(trainer.device) if may_use_vllm else {}
+    marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
+    prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
+    start = _local_group if trainer.launcher == "local" else _ray_group
+    with ExitStack() as running:
+        marker.touch()
+        try:
+            group = running.enter_context(start(config, worker_class, environment, prepare, log_dir))
+        finally:
+            marker.unlink()
+        yield group
+
+
+def _ray_group(
+    config: Config,
+    worker_class: type[DeviceWorker],
+    environment: dict[str, str],
+    prepare: Callable[[], NodeReport],
+    log_dir: Path,
+) -> AbstractContextManager[WorkerGroup]:
+    from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+    from single_controller.ray.pool import every_gpu_of
+
+    trainer = config.trainer
+    on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
+    if on_gpu and not trainer.n_gpus_per_node:
+        pool = every_gpu_of(trainer.nnodes, wait_s)
+    else:
+        pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
+    forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
+    return RayWorkerGroup(
+        pool,
+        RayClassWithInitArgs(worker_class, config),
+        ray_wait_register_center_timeout=wait_s,
+        worker_env=forwarded | NO_BREAKPOINTS | environment,
+        log_dir=log_dir,
+        prepare=prepare,
+        import_timeout=load_timeout(trainer),
+    )
+
+
+@contextmanager
+def _local_group(
+    config: Config,
+    worker_class: type[DeviceWorker],
+    environment: dict[str, str],
+    prepare: Callable[[], NodeReport],
+    log_dir: Path,
+) -> Iterator[WorkerGroup]:
+    if config.trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
+        log.info("trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses another.", gpus)
+    environment = environment | {"VLLM_CONFIGURE_LOGGING": "0"}
+    with (
+        _hiding_ray(),
+        _logging_vllm_to(log_dir / "rank_0.log"),
+        LocalWorkerGroup(functools.partial(worker_class, config), environment, prepare) as group,
+    ):
+        yield group
+
+
+@contextmanager
+def _hiding_ray() -> Iterator[None]:
+    """vLLM imports Ray wherever it is installed, only to ask whether it is running."""
+    if "ray" in sys.modules:
+        yield
+        return
+    sys.modules["ray"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["ray"]
+
+
+@contextmanager
+def _logging_vllm_to(file: Path) -> Iterator[None]:
+    """As under Ray, its messages go to the rank's log and leave the terminal to the run."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    logger, handler = logging.getLogger("vllm"), logging.FileHandler(file)
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(name)s: %(message)s"))
+    logger.setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper())
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

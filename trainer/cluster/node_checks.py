@@ -1,0 +1,88 @@
+"""Test a group of workers on their nodes, before any model loads."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from config.checks.conflicts import layout_problems
+from config.findings import Finding, verdict
+from config.schema import ROLLOUT, Config
+from config.system.paths import is_writable
+from single_controller.base.group import Timeout, WorkerGroup
+from trainer.checks.inputs import engine_problems
+from trainer.cluster.known_errors import suggesting_fixes
+from trainer.cluster.launcher import connected, open_group
+from workers.device_worker import DeviceWorker
+from workers.runtime.node import NodeReport, installed_versions
+
+
+def nodes_have_vllm(group: WorkerGroup) -> bool:
+    return all(report.has_vllm for report in group.prepared)
+
+
+def cluster_findings(config: Config) -> Iterator[Finding]:
+    """On workers that are started for this alone."""
+    with tempfile.TemporaryDirectory() as logs, connected(config), suggesting_fixes():
+        if not is_writable(config.trainer.run_folder):  # Another check reports that.
+            config = config.with_values({"trainer.default_local_dir": logs})
+        with open_group(config, DeviceWorker, Path(logs)) as group:
+            yield from node_findings(config, group)
+            yield from device_findings(config, group)
+
+
+def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
+    """What the nodes reported when their workers started."""
+    names = [f"{place.hostname} ({place.address})" for place in group.locations]
+    reports: list[NodeReport] = group.prepared
+    nodes_by_finding = defaultdict(list)
+    for name, report in zip(names, reports, strict=True):
+        for finding in report.findings:
+            nodes_by_finding[finding].append(name)
+    for finding, nodes in nodes_by_finding.items():
+        where = f"On {', '.join(dict.fromkeys(nodes))}: " * (len(set(names)) > 1 and finding.status != "pass")
+        yield Finding(finding.check, finding.status, where + finding.text)
+    yield from verdict("versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same.")
+    if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
+        text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
+        is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
+        fix = "Put trainer.default_local_dir on storage that all nodes share."
+        yield Finding("shared folder", "fail" if is_needed else "warn", f"{text} {fix}")
+    else:
+        yield Finding("shared folder", "pass", "Every node sees the run folder.")
+    yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
+    yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
+    parallel = config.rollout.tensor_model_parallel_size
+    if config.trainer.device == "cuda" and any(
+        len({*names[at : at + parallel]}) > 1 for at in range(0, len(names), parallel)
+    ):
+        text = f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several nodes, which is slow."
+        yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
+
+
+def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
+    """Leaves the workers connected."""
+    group.set_timeout(Timeout(config.trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True))
+    precision = group.connect()[0]
+    yield Finding(
+        "devices", "pass", f"{group.world_size} worker(s) on {config.trainer.device}, computing in {precision}."
+    )
+    group.probe_collectives()
+    yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
+    yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)
+
+
+def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
+    """A driver on a machine without GPUs may have another build of a release, or lack the GPU's packages."""
+
+    def release(name: str, version: str) -> str:
+        return ".".join(version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3])
+
+    versions = {"the driver": installed_versions()} | {node: report.versions for node, report in reports.items()}
+    for name in ("python", "tandem", "torch", "transformers", "vllm", "numpy"):
+        found = {node: own.get(name, "none") for node, own in versions.items()}
+        if name in ("vllm", "tandem"):
+            del found["the driver"]
+        if len({release(name, version) for version in found.values()}) > 1:
+            listed = ", ".join(f"{version} on {node}" for node, version in found.items())
+            yield f"The nodes differ in {name}: {listed}. Install the same everywhere."

@@ -1,0 +1,1 @@
+"""What the terminal shows: progress bars, headline metrics and the findings of checks."""

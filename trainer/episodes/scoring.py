@@ -1,0 +1,152 @@
+"""Score a batch of episodes, and decide what a failed call means."""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from config.errors import StopError
+from config.schema import Config, ManagerArgumentsConfig
+from reward.function import Fields, Sample, read_result
+from reward.pool import RewardPool
+from rollout.batch import Array, Batch, objects
+from trainer.console.bars import bar
+from trainer.data.examples import Example
+
+log = logging.getLogger("tandem")
+CAUSES_SHOWN = 10
+BACK_OFF = 4
+ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
+
+
+class Scorer:
+    def __init__(
+        self, config: Config, pool: RewardPool, check_workers: Callable[[], None], model: ModelScorer | None = None
+    ) -> None:
+        self._model = model
+        self._needs_scores = not config.distillation
+        self._config = config.reward
+        self._pool = pool
+        self._check_workers = check_workers
+        self._shown: set[str] = set()
+
+    def add_scores(self, batch: Batch, examples: Mapping[int, Example], all_by_model: bool = False) -> Batch:
+        """Also adds the reward function's fields as `extras`. A row left out has the score NaN and no trained token."""
+        config = self._config
+        fields = self._fields(batch, [examples[group_id] for group_id in batch.groups.tolist()], all_by_model)
+        fallback = np.nan if config.failure_score is None else config.failure_score
+        scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
+        names = dict.fromkeys(["score", *(name for row in fields for name in row)])
+        extras = {name: objects([row.get(name) for row in fields]) for name in names}
+        if config.reward_manager.name == "dapo" and config.reward_kwargs.overlong_buffer_cfg.enable:
+            scores += (penalty := overlong_penalty(batch.lengths, config.reward_kwargs))
+            if config.reward_kwargs.overlong_buffer_cfg.log:
+                extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
+        return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
+
+    def _fields(self, batch: Batch, examples: list[Example], all_by_model: bool) -> list[Fields]:
+        """A failed sample has none."""
+        fields = self._from_agents(batch, examples)
+        styles = {
+            row: "model" if all_by_model and self._model else one.style
+            for row, one in enumerate(examples)
+            if row not in fields
+        }
+        by_rule, by_model = ([row for row, own in styles.items() if own == style] for style in ("rule", "model"))
+        samples = [examples[row].sample(batch.texts[row], **_of_episode(batch, row)) for row in by_rule]
+        fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
+        if self._model and by_model:
+            scores = self._model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
+            for row, score in zip(by_model, scores, strict=True):
+                fields[row] = {"score": score, "reward_model": score} if math.isfinite(score) else {}
+        return [fields.get(row, {"score": 0.0}) for row in range(len(examples))]
+
+    def _from_agents(self, batch: Batch, examples: list[Example]) -> dict[int, Fields]:
+        """For the rows whose agent loop has returned a reward, or has failed."""
+        results: dict[int, Fields | str] = {}
+        for row, trace in enumerate([] if batch.traces is None else batch.traces):
+            if trace.failure or trace.reward is not None:
+                results[row] = trace.failure or read_result(
+                    trace.reward, ("score", "acc")[: 1 + self._config.use_reward_loop]
+                )
+            elif examples[row].style == "none" and self._needs_scores:
+                results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
+        for cause in (causes := [result for result in results.values() if isinstance(result, str)]):
+            self._show_once(cause)
+        if len(causes) > self._config.max_failure_ratio * len(batch):
+            raise StopError(
+                f"The agent loop failed on {len(causes)} of {len(batch)} episodes. Mend it, or raise "
+                f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
+            )
+        return {row: {} if isinstance(result, str) else result for row, result in results.items()}
+
+    def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
+        """A failed sample has no fields."""
+        config, fields = self._config, [Fields() for _ in samples]
+        failed = dict.fromkeys(range(len(samples)), "")
+        for attempt in range(config.max_retries + 1):
+            if attempt:
+                seconds = config.retry_wait_s * BACK_OFF ** (attempt - 1)
+                log.warning(
+                    "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
+                )
+                self._wait(seconds)
+            results = self._call([samples[row] for row in failed])
+            for row, result in zip(list(failed), results, strict=True):
+                if isinstance(result, str):
+                    failed[row] = result
+                    self._show_once(result)
+                else:
+                    fields[row] = result
+                    del failed[row]
+            if len(failed) <= config.max_failure_ratio * len(samples):
+                return fields
+        raise StopError(
+            f"The reward function failed on {len(failed)} of {len(samples)} responses, also after {config.max_retries} "
+            f"retries. Mend it, or raise reward.max_failure_ratio. "
+            f"The first cause: {failed[min(failed)].splitlines()[-1]:.500}"
+        )
+
+    def _call(self, samples: list[Sample]) -> list[Fields | str]:
+        def meanwhile(share: float) -> None:
+            show(share)
+            self._check_workers()
+
+        with bar("scoring", recurs=True) as show:
+            return self._pool.score(samples, meanwhile)
+
+    def _wait(self, seconds: float) -> None:
+        for _ in range(pauses := math.ceil(seconds)):
+            time.sleep(seconds / pauses)
+            self._check_workers()
+
+    def _show_once(self, cause: str) -> None:
+        # An exception's text often quotes the response, so the same place in the code counts as the same cause.
+        kind = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
+        if kind not in self._shown and len(self._shown) < CAUSES_SHOWN:
+            self._shown.add(kind)
+            log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
+
+
+def _of_episode(batch: Batch, row: int) -> dict[str, Any]:
+    """Further entries of `extra_info`."""
+    found: dict[str, Any] = {"response_length": int(batch.lengths[row])}
+    if batch.traces is not None:
+        found |= {
+            "num_turns": batch.traces[row].turns,
+            "tool_rewards": batch.traces[row].tool_rewards,
+        }
+    return found
+
+
+def overlong_penalty(lengths: Array, config: ManagerArgumentsConfig) -> Array:
+    buffer = config.overlong_buffer_cfg
+    return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)
+
+
+def failures(batch: Batch) -> int:
+    return sum(score is None for score in batch.extras["score"])

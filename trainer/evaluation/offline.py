@@ -1,0 +1,138 @@
+"""Sample a model on the validation rows, write every sample, and say how many were right."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config.errors import RunError, UserError, printable
+from config.schema import ACTOR, REWARD_MODEL, ROLLOUT, Config
+from config.show import without_secrets
+from reward.pool import RewardPool
+from rollout.batch import Array, Batch, Finish
+from trainer.checks.preflight import Preflight
+from trainer.cluster.start import start_workers
+from trainer.cluster.stop_signals import StopSignals
+from trainer.console.bars import bar
+from trainer.console.findings import report_findings
+from trainer.data.prompts import PromptSet
+from trainer.episodes.agents import start_agents
+from trainer.episodes.sampler import Sampler
+from trainer.episodes.scoring import Scorer
+from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
+from trainer.evaluation.validation import in_parts
+from trainer.memory.plan import SHARE
+from trainer.models import trained_models
+from trainer.monitoring.dumps import Record, records, write_lines
+from trainer.monitoring.meter import Meter
+from trainer.monitoring.metrics import as_numbers
+from trainer.storage.checkpoint import write_atomically
+from trainer.storage.job_paths import with_persistent_paths
+from workers.generation import EngineWorker
+
+log = logging.getLogger("tandem")
+FORMAT = 1
+SAMPLES, RESULTS = "samples.jsonl", "results.json"
+# Each part is written before the next begins. A smaller one would leave the engines idle more often.
+SAMPLES_PER_WORKER = 4096
+ENGINE_SHARE = 0.85
+Outcome = tuple[bool, bool, bool]
+"""Whether a sample was right, was cut at the length limit, and lacks a score."""
+
+
+def evaluate(config: Config, out: Path, right_from: float) -> None:
+    config = with_persistent_paths(config.with_values(_engine_alone(config, out)))
+    out = config.trainer.run_folder
+    if (out / SAMPLES).exists():
+        raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
+    with StopSignals().handled(), RewardPool(config.reward) as pool:
+        inputs = Preflight(config, pool)
+        report_findings(inputs.findings(), shown=("data",))
+        if "model" in (prompts := inputs.validation).store.styles:
+            raise UserError(
+                f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give the same overrides "
+                "and trainer.val_only=true to `python -m trainer.main_ppo`."
+            )
+        model = trained_models(config)["actor"].folder()  # Downloads it once, and not on every rank.
+        with start_workers(config, False, out / "logs", EngineWorker) as workers:
+            start_agents(workers, prompts)
+            sampler = Sampler(config, workers, Scorer(config, pool, workers.check_alive))
+            outcomes = _sample(config, sampler, prompts, right_from)
+    n = config.rollout.val_kwargs.n
+    sources = {source: _results(np.array(own).reshape(-1, n, 3)) for source, own in outcomes.items()}
+    print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
+    record = {"format": FORMAT, "model": str(model), "right_from": right_from, "sources": sources}
+    write_atomically(out / RESULTS, json.dumps(record | {"config": without_secrets(config)}, indent=2))
+    log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
+
+
+def _engine_alone(config: Config, out: Path) -> dict[str, Any]:
+    return {
+        "trainer.default_local_dir": str(out),
+        f"{ACTOR}.self_distillation.teacher_path": None,
+        f"{ROLLOUT}.free_cache_engine": False,
+        SHARE: config.value(SHARE) or ENGINE_SHARE,
+    }
+
+
+def _sample(config: Config, sampler: Sampler, prompts: PromptSet, right_from: float) -> dict[str, list[Outcome]]:
+    """By data source, each prompt's samples in a run."""
+    how, file = config.rollout.val_kwargs, config.trainer.run_folder / SAMPLES
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    parts = in_parts(prompts, max(1, SAMPLES_PER_WORKER * sampler.workers.count // how.n))
+    with bar("evaluation") as show:
+        for done, part in enumerate(parts, start=1):
+            rows = list(_records(sampler.sample(prompts, part, how, Meter()), prompts, how.n, right_from))
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write_lines(rows, file, "a")
+            except OSError as error:
+                raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None
+            for row in rows:
+                outcomes[row["data_source"]].append((row["right"], row["was_cut"], row["score"] is None))
+            show(done / len(parts))
+    return outcomes
+
+
+def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Iterator[Record]:
+    """A sample whose reward call failed counts as wrong."""
+    examples = {group_id: prompts[group_id] for group_id in batch.prompts}
+    scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in ("score", "acc"))
+    are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from
+    for row, (group_id, record) in enumerate(zip(batch.groups.tolist(), records(batch, prompts), strict=True)):
+        yield record | {
+            "score": batch.extras["score"][row],
+            "right": bool(are_right[row]),
+            "data_source": examples[group_id].data_source,
+            "place": examples[group_id].place,
+            "sample": row % n,
+            "tokens": batch.lengths[row],
+            "was_cut": bool(batch.finish[row] == Finish.LENGTH),
+        }
+
+
+def _results(outcomes: Array) -> dict[str, Any]:
+    """`outcomes` is [prompts, samples, the three of an `Outcome`]."""
+    (prompts, n, _), (right, was_cut, has_failed) = outcomes.shape, outcomes.transpose(2, 0, 1)
+    names = {k: f"pass@{k}" if k > 1 else "accuracy" for k in sizes_of_k(n)}
+    return {
+        "prompts": prompts,
+        "samples_per_prompt": n,
+        "cut_samples": int(was_cut.sum()),
+        "failed_samples": int(has_failed.sum()),
+        "metrics": {name: pass_at_k(right.sum(1), n, k)._asdict() for k, name in names.items()},
+    }
+
+
+def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
+    yield f"{source}: {results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s), with 95% intervals"
+    for name, found in results["metrics"].items():
+        yield f"  {name:10}{found['value']:7.1%}   {found['low']:.1%} to {found['high']:.1%}"
+    if cut := results["cut_samples"]:
+        yield f"  {cut:,} sample(s) were cut at data.max_response_length."
+    if failed := results["failed_samples"]:
+        yield f"  {failed:,} sample(s) count as wrong, since their reward call failed."

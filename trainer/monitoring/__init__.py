@@ -1,0 +1,1 @@
+"""What a run reports: metrics, loggers, samples, warnings and the HTML report."""

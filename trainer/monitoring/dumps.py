@@ -1,0 +1,55 @@
+"""Episodes as text, for files and loggers."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from reward.function import plain
+from rollout.batch import Batch
+from trainer.data.prompts import PromptSet
+
+log = logging.getLogger("tandem")
+Record = dict[str, Any]
+
+
+def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
+    inputs = dict(
+        zip(batch.prompts, prompts.tokenizer.decode([p.token_ids for p in batch.prompts.values()]), strict=True)
+    )
+    truths = {group_id: prompts[prompt.row].ground_truth for group_id, prompt in batch.prompts.items()}
+    for row, group_id in enumerate(batch.groups.tolist()):
+        fields = {name: column[row] for name, column in batch.extras.items() if column[row] is not None}
+        yield {
+            "score": batch.scores[row],
+            **fields,
+            "input": inputs[group_id],
+            "output": batch.texts[row],
+            "gts": truths[group_id],
+            **common,
+        }
+
+
+def dump(rows: Iterable[Record], folder: str, step: int) -> None:
+    file = Path(folder).expanduser() / f"{step}.jsonl"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_lines(rows, file, "w")
+    except OSError as error:
+        log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
+
+
+def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
+    with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
+        lines.writelines(json.dumps(finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

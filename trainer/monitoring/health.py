@@ -1,0 +1,85 @@
+"""Warn, once each, of what spoils a run without stopping it."""
+
+import logging
+import statistics
+from collections import Counter
+
+import numpy as np
+
+from config.schema import DISTILLATION, ROLLOUT, Config
+from rollout.batch import Batch
+from trainer.algorithms.advantages import Groups
+from trainer.algorithms.sdpo import TAUGHT
+from trainer.monitoring.meter import Meter
+
+log = logging.getLogger("tandem")
+GAP = "rollout_corr/log_prob_abs_diff"
+STEPS_IN_A_ROW = 5
+# The gap has grown once it is this many times that of the first steps, and also above rounding.
+GAP_GROWTH, GAP_FLOOR = 3, 0.02
+
+
+class Health:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._streaks: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self._first_gaps: list[float] = []
+
+    def observe(self, episodes: Batch, meter: Meter) -> None:
+        if not self._config.supervised:
+            self._observe_sampling(episodes, meter)
+        for role in ("actor", "critic"):
+            self._track(
+                role,
+                bool(meter.get(f"{role}/skipped_updates")),
+                f"The {role} skipped an update, since its gradient was not finite; {role}/skipped_updates counts them. "
+                "If it recurs, lower the learning rate, or look for huge rewards.",
+                steps=1,
+            )
+
+    def _observe_sampling(self, episodes: Batch, meter: Meter) -> None:
+        config = self._config
+        self._track(
+            "teacher",
+            meter.get(TAUGHT) == 0,
+            f"SDPO's teacher has had nothing to show for {STEPS_IN_A_ROW} steps: no response reached "
+            f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the first, or return the second "
+            "from the reward function.",
+        )
+        self._track(
+            "signal",
+            not config.distillation and not _has_signal(episodes, config.rollout.n),
+            f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all score the same, "
+            f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (`tandem report`), check "
+            "the reward function on them, or use data that the model sometimes solves.",
+        )
+        cut = meter["response_length/clip_ratio"]
+        self._track(
+            "length",
+            cut > 0.5 and not config.rollout.ignore_eos,
+            f"Most responses are cut at the length limit, lately {cut:.0%}. Raise data.max_response_length from "
+            f"{config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
+        )
+        if (gap := meter.get(GAP)) is not None:
+            self._first_gaps = [*self._first_gaps, gap][:STEPS_IN_A_ROW]
+            usual = statistics.median(self._first_gaps)
+            self._track(
+                "gap",
+                gap > max(GAP_GROWTH * usual, GAP_FLOOR),
+                f"The log-prob gap between sampler and trainer has grown from {usual:.3g} to {gap:.3g}. Set "
+                f"algorithm.rollout_correction.rollout_is=token, lower the learning rate, or check {ROLLOUT}.top_p.",
+            )
+
+    def _track(self, symptom: str, present: bool, warning: str, steps: int = STEPS_IN_A_ROW) -> None:
+        self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
+        if self._streaks[symptom] >= steps and symptom not in self._warned:
+            self._warned.add(symptom)
+            log.warning("warning: %s", warning)
+
+
+def _has_signal(episodes: Batch, group_size: int) -> bool:
+    """With one response per prompt, the batch stands for the group."""
+    if group_size == 1:
+        return len(np.unique(episodes.scores[~np.isnan(episodes.scores)])) > 1
+    return bool(Groups(episodes).differ(episodes.scores).any())

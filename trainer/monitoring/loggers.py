@@ -1,0 +1,157 @@
+"""The places where metrics can go. Their libraries are imported only when they are used."""
+
+import json
+import logging
+import math
+import netrc
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from config.errors import printable
+from config.system.machine import is_reachable
+from trainer.console.bars import is_terminal
+from trainer.console.headlines import compact_line
+
+log = logging.getLogger("tandem")
+VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+WANDB_TIMEOUT_S = 10
+SAMPLE_COLUMNS = ("input", "output", "score")
+
+
+class Logger:
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        """`settings` is the run's config as nested dicts, with its `run_id`, and `folder` its run folder."""
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """The rows of `trainer.log_val_generations`, before the metrics of that step."""
+
+    def close(self) -> None:
+        pass
+
+
+LOGGERS: dict[str, type[Logger]] = {}
+
+
+def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
+    def register(kind: type[Logger]) -> type[Logger]:
+        LOGGERS[name] = kind
+        return kind
+
+    return register
+
+
+@register_logger("console")
+class ConsoleLogger(Logger):
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
+        line = compact_line(step, metrics) if is_terminal() else " - ".join([f"step:{step}", *fields])
+        print(printable(line).replace("\n", "\\n"), flush=True)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        for sample in samples:
+            print(
+                f"sample at step {step}:", " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS), flush=True
+            )
+
+
+@register_logger("wandb")
+class WandbLogger(Logger):
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        import wandb
+
+        trainer, self._table = settings["trainer"], wandb.Table
+        if offline := why_wandb_is_offline():
+            log.warning("%s, so it logs offline, under %s. `wandb sync` uploads that later.", offline, folder)
+        self._run = wandb.init(
+            project=trainer["project_name"],
+            name=trainer["experiment_name"],
+            group=trainer["group_name"],
+            config=settings,
+            id=settings["run_id"],
+            resume=None if offline or wandb.setup().settings.mode != "online" else "allow",
+            dir=folder,
+            mode="offline" if offline else None,
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step, commit=True)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        table = self._table(list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples])
+        self._run.log({"val/generations": table}, step=step, commit=False)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def why_wandb_is_offline() -> str | None:
+    """Unless the user chose so. Left to itself it would ask for a key, which a job cannot answer, or retry."""
+    import wandb
+
+    settings = wandb.setup().settings
+    if settings.mode != "online":
+        return None
+    if not (settings.api_key or settings.identity_token_file or _in_netrc(urlsplit(settings.base_url).netloc)):
+        return "wandb has no API key (WANDB_API_KEY or `wandb login`)"
+    return None if is_reachable(settings.base_url, WANDB_TIMEOUT_S) else "wandb's server cannot be reached"
+
+
+def _in_netrc(host: str) -> bool:
+    try:
+        return bool(netrc.netrc(os.environ.get("NETRC")).authenticators(host))
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+@register_logger("tensorboard")
+class TensorboardLogger(Logger):
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        now = time.time()
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step, now)
+        self._writer.flush()
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        # TensorBoard reads Markdown, in which indented lines are shown as they are.
+        lines = [
+            line for sample in samples for name in SAMPLE_COLUMNS for line in f"{name}: {sample[name]}".splitlines()
+        ]
+        self._writer.add_text("val/generations", "\n".join(f"    {line}" for line in lines), step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+@register_logger("file")
+class FileLogger(Logger):
+    """Where verl's file logger writes."""
+
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        trainer = settings["trainer"]
+        root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", "."), trainer["project_name"]).expanduser()
+        self._file = Path(os.environ.get("VERL_FILE_LOGGER_PATH") or root / f"{trainer['experiment_name']}.jsonl")
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        append_line(self._file, step, metrics)
+
+
+def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
+    data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    with file.open("ab+") as lines:
+        # A full disk may have cut the last line short.
+        is_torn = lines.tell() and os.pread(lines.fileno(), 1, lines.tell() - 1) != b"\n"
+        lines.write(b"\n" * bool(is_torn) + json.dumps({"step": step, "data": data}).encode() + b"\n")

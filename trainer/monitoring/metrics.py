@@ -1,0 +1,96 @@
+"""Statistics of a step, under verl's names."""
+
+import math
+
+import numpy as np
+
+from config.schema import Config
+from rollout.batch import Array, Batch, Finish
+from trainer.algorithms.correction import gap_metrics
+from trainer.data.examples import TURNS
+
+Metrics = dict[str, float]
+# The dozens of statistics of log-probs would take the driver longer than all else in a large step.
+POLICY_METRIC_TOKENS = 2**22
+
+
+def spread(name: str, values: Array) -> Metrics:
+    if not len(values):
+        return {}
+    return {f"{name}/mean": values.mean(dtype=float), f"{name}/max": values.max(), f"{name}/min": values.min()}
+
+
+def episode_metrics(episodes: Batch, config: Config) -> Metrics:
+    prompts, answered, cut = episodes.prompt_lengths, episodes.lengths > 0, episodes.finish == Finish.LENGTH
+    metrics = {
+        **spread("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
+        **spread("prompt_length", prompts),
+        "prompt_length/clip_ratio": np.mean(prompts >= config.data.max_prompt_length),
+        **spread("response_length", episodes.lengths),
+        "response_length/clip_ratio": cut.mean(),
+        **spread("response_length_non_aborted", episodes.lengths[answered]),
+        "response_length_non_aborted/clip_ratio": cut.sum() / max(answered.sum(), 1),
+        "response/aborted_ratio": 1 - answered.mean(),
+        **spread("num_turns", np.full(len(episodes), TURNS)),
+        **_solved(episodes),
+    }
+    for name, column in episodes.extras.items():
+        if len(values := (numbers := as_numbers(column))[np.isfinite(numbers)]):
+            metrics[f"reward/{name}/mean"] = values.mean()
+    return metrics
+
+
+def as_numbers(column: Array) -> Array:
+    """NaN where a row holds something else."""
+    return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
+
+
+def _solved(episodes: Batch) -> Metrics:
+    """Prompts by how many of their responses scored above 0."""
+    scored = ~np.isnan(episodes.scores)
+    _, group, sizes = np.unique(episodes.groups[scored], return_inverse=True, return_counts=True)
+    solved = np.bincount(group, episodes.scores[scored] > 0)
+    none, every = int((solved == 0).sum()), int((solved == sizes).sum())
+    return {"batch/solve_none": none, "batch/solve_all": every, "batch/solve_partial": len(sizes) - none - every}
+
+
+def batch_metrics(batch: Batch) -> Metrics:
+    returns = batch.trained(batch.returns)
+    metrics = {
+        **spread("critic/rewards", batch.row_sums(batch.rewards)),
+        **spread("critic/advantages", batch.trained(batch.advantages)),
+        **spread("critic/returns", returns),
+    }
+    if batch.values is not None:
+        values = batch.trained(batch.values)
+        metrics |= spread("critic/values", values)
+        metrics["critic/vf_explained_var"] = 1 - np.var(returns - values) / (np.var(returns) + 1e-5)
+    return metrics
+
+
+def representatives(batch: Batch) -> Batch:
+    """Evenly spaced rows that stand for all in `policy_metrics`."""
+    stride = math.ceil(len(batch.mask) / POLICY_METRIC_TOKENS)
+    return batch.take(range(0, len(batch), stride)) if stride > 1 else batch
+
+
+def policy_metrics(batch: Batch, config: Config) -> Metrics:
+    """Of rows that the actor has computed: its entropy, and how far the sampler's log-probs are from its own."""
+    batch = representatives(batch)
+    return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, config.correction)}
+
+
+def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:
+    generated = int(episodes.lengths.sum())
+    tokens = generated + int(episodes.prompt_lengths.sum())
+    seconds = timings["timing_s/step"]
+    metrics = {
+        "perf/total_num_tokens": tokens,
+        "perf/time_per_step": seconds,
+        "perf/throughput": tokens / seconds / devices,
+    }
+    for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
+        if f"timing_s/{phase}" in timings:
+            count = generated if phase == "gen" else tokens
+            metrics[f"timing_per_token_ms/{phase}"] = 1000 * timings[f"timing_s/{phase}"] / max(count, 1)
+    return metrics

@@ -1,0 +1,55 @@
+"""What a run keeps of a step's episodes. A failure to write any of it does not stop training."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from config.schema import Config
+from rollout.batch import Batch
+from trainer.data.prompts import PromptSet
+from trainer.monitoring.dumps import dump, records
+from trainer.monitoring.meter import Meter
+from trainer.monitoring.samples import keep_samples, sampled_groups
+from trainer.storage.episode_files import SavedStep
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger("tandem")
+
+
+class Recorder:
+    def __init__(self, config: Config, folder: RunFolder, prompts: PromptSet, total_steps: int) -> None:
+        self._config = config
+        self._folder = folder
+        self._prompts = prompts
+        self._total_steps = total_steps
+        self._failed: set[str] = set()
+
+    def keep_episodes(self, episodes: Batch, step: int, kl_coefficient: float | None, meter: Meter) -> None:
+        """Before the update, so that they are there if it fails."""
+        trainer = self._config.trainer
+        if step in trainer.save_episodes:
+            saved = SavedStep(
+                episodes, step, self._total_steps, kl_coefficient, self._prompts.tokenizer.vocabulary_digest
+            )
+            with self._writing(f"The episodes of step {step}"), meter.time("dump_rollout_generations"):
+                saved.write(self._folder.step_file("episodes", step))
+        if trainer.rollout_data_dir:
+            with meter.time("dump_rollout_generations"):
+                dump(records(episodes, self._prompts, step=step), trainer.rollout_data_dir, step)
+
+    def keep_samples(self, episodes: Batch, learnt: Batch | None, step: int) -> None:
+        config = self._config
+        if config.trainer.sampled_groups and not config.supervised:
+            learnt = None if config.distillation else learnt  # It reads no advantages.
+            groups = sampled_groups(episodes, learnt, self._prompts, config.trainer.sampled_groups)
+            with self._writing("Samples for the report"):
+                keep_samples(self._folder, step, groups)
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if what not in self._failed:
+                log.warning("warning: %s cannot be written (%s). Training goes on.", what, error.strerror)
+            self._failed.add(what)

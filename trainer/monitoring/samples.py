@@ -1,0 +1,92 @@
+"""The few groups of each step that a run keeps for its report. Their total size is bounded."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from config.system.paths import temporary_path
+from reward.function import plain
+from rollout.batch import Array, Batch, Finish
+from trainer.algorithms.advantages import Groups
+from trainer.data.prompts import PromptSet
+from trainer.monitoring.dumps import finite
+from trainer.storage.run_folder import FORMAT, RunFolder, step_files
+
+SPACED_STEPS, LATEST_STEPS = 64, 4
+RESPONSES = 8
+FIELDS = 8
+LONGEST_TEXT, LONGEST_FIELD = 2000, 200
+"""In characters."""
+
+
+def is_kept(step: int, latest: int) -> bool:
+    """The stride doubles as the run goes on, so a step that has been dropped is never wanted again."""
+    stride = 1 << ((latest - 1) // SPACED_STEPS).bit_length()
+    return step == 1 or step % stride == 0 or step > latest - LATEST_STEPS
+
+
+def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> None:
+    file = folder.step_file("samples", step)
+    file.parent.mkdir(exist_ok=True)
+    temporary_path(file).write_text(json.dumps({"format": FORMAT, "step": step, "groups": groups}))
+    temporary_path(file).replace(file)
+    for earlier, old in step_files(folder.path, "samples").items():
+        if not is_kept(earlier, step):
+            old.unlink()
+
+
+def sampled_groups(episodes: Batch, learnt: Batch | None, prompts: PromptSet, count: int) -> list[dict[str, Any]]:
+    """`learnt` holds the rows that have advantages."""
+    groups = []
+    for group_id in _notable_groups(episodes, count):
+        group, prompt = episodes.take(episodes.groups == group_id), episodes.prompts[group_id]
+        advantages = _mean_advantages(learnt.take(learnt.groups == group_id)) if learnt else {}
+        best_first = np.argsort(-group.scores, kind="stable")
+        shown = best_first[np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)]
+        groups.append(
+            {
+                "prompt": _shortened(prompts.tokenizer.decode([prompt.token_ids])[0], LONGEST_TEXT),
+                "ground_truth": _field(prompts[prompt.row].ground_truth),
+                "size": len(group),
+                "responses": [_response(group, row, advantages.get(group.ids[row])) for row in shown],
+            }
+        )
+    return finite(plain(groups))
+
+
+def _notable_groups(episodes: Batch, count: int) -> list[int]:
+    """A hacked reward shows in the best response, or in the one that most outdoes its siblings. Others are random."""
+    scores = np.nan_to_num(episodes.scores, nan=-np.inf)
+    known = np.where(np.isfinite(scores), scores, 0)
+    lead = np.where(np.isfinite(scores), Groups(episodes).centred(known), -np.inf)
+    group_ids: Array = episodes.groups
+    return list(dict.fromkeys([*group_ids[[scores.argmax(), lead.argmax()]].tolist(), *episodes.prompts]))[:count]
+
+
+def _mean_advantages(rows: Batch) -> dict[int, float]:
+    return dict(zip(rows.ids.tolist(), rows.row_sums(rows.advantages) / rows.row_sums(rows.mask), strict=True))
+
+
+def _response(group: Batch, row: int, advantage: float | None) -> dict[str, Any]:
+    fields = {name: column[row] for name, column in group.extras.items() if column[row] is not None}
+    names = [name for name in fields if name not in ("score", "acc") or fields[name] != group.scores[row]]
+    return {
+        "text": _shortened(group.texts[row], LONGEST_TEXT),
+        "score": group.scores[row],
+        "advantage": advantage,
+        "tokens": group.lengths[row],
+        "was_cut": group.finish[row] == Finish.LENGTH,
+        "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
+    }
+
+
+def _field(value: Any) -> Any:
+    return value if isinstance(value, int | float | None) else _shortened(str(value), LONGEST_FIELD)
+
+
+def _shortened(text: str, limit: int) -> str:
+    """The end of a response holds its answer."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}[... {len(text) - limit:,} characters ...]{text[-limit // 2 :]}"

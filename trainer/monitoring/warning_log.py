@@ -1,0 +1,67 @@
+"""Keep a run's warnings in its folder, for the report. So is the error that ends it."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from config.errors import RunError, UserError
+from config.show import LOGIN_IN_URL
+from trainer.storage.checkpoint import write_atomically
+from trainer.storage.run_folder import FORMAT, WARNINGS, RunFolder
+
+log = logging.getLogger("tandem")
+FIRST_KEPT, LAST_KEPT = 100, 100
+LONGEST_TEXT = 5000
+
+
+def read_warnings(run_folder: Path) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((run_folder / WARNINGS).read_bytes())["warnings"]
+    return []
+
+
+class WarningLog(logging.Handler):
+    """Listens while it is entered. Many warnings come before the run has a folder."""
+
+    def __init__(self, notes: Iterable[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._folder: RunFolder | None = None
+        self._entries: list[dict[str, Any]] = []
+        for note in notes:
+            self._add(f"note: {note}")
+
+    def __enter__(self) -> Self:
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        log.removeHandler(self)
+        if isinstance(error, Exception):
+            self._add(f"error: {error if isinstance(error, RunError | UserError) else repr(error)}")
+
+    def write_to(self, folder: RunFolder, is_continued: bool) -> None:
+        own, self._entries = self._entries, read_warnings(folder.path) if is_continued else []
+        self._folder = folder
+        for entry in own:
+            self._add(entry["text"])
+        self._write()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._add(record.getMessage())
+
+    def _add(self, text: str) -> None:
+        text = LOGIN_IN_URL.sub("<hidden>", text)[:LONGEST_TEXT]
+        if all(entry["text"] != text for entry in self._entries):
+            self._entries.append({"after_step": self._folder.logged_step if self._folder else 0, "text": text})
+            del self._entries[FIRST_KEPT:-LAST_KEPT]
+            self._write()
+
+    def _write(self) -> None:
+        if self._folder:
+            with suppress(OSError):  # The warning may be that the disk is full.
+                write_atomically(
+                    self._folder.path / WARNINGS, json.dumps({"format": FORMAT, "warnings": self._entries})
+                )

@@ -1,0 +1,1 @@
+"""Put a run together and drive it: the launch, the training loop, checkpoints and recovery."""

@@ -1,0 +1,53 @@
+"""What the training commands share: from a command line to its runs."""
+
+import logging
+import os
+
+import yaml
+
+from config.command_line import Parser
+from config.compat.sft_names import sft_settings, without_rl
+from config.errors import UserError
+from config.load import load_jobs
+from config.schema import SETTINGS
+from config.show import help_text, without_secrets
+from config.system.caches import use_writable_caches
+from trainer.checks.settings import setting_notes, setting_problems
+from trainer.console.bars import bar
+from trainer.console.debugger import stop_on_the_terminal
+from trainer.console.findings import report_findings
+
+log = logging.getLogger("tandem")
+
+
+def train(entry: str, description: str, arguments: list[str]) -> None:
+    parser = Parser(f"python -m trainer.main_{entry}", description, entry)
+    parser.add_argument("-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train")
+    parser.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
+    options = parser.parse_intermixed_args(arguments)
+    if options.help:
+        print(parser.format_help(), help_text(sft_settings() if entry == "sft" else SETTINGS), sep="\n")
+        return
+    if options.cfg:
+        trees = map(without_secrets, load_jobs(options, lambda _: ()))
+        print(yaml.safe_dump_all(map(without_rl, trees) if entry == "sft" else trees, sort_keys=False), end="")
+        return
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError(
+            f"Tandem starts its own workers, so it cannot run under torchrun. Run `{parser.prog}` once, with "
+            "trainer.n_gpus_per_node and trainer.nnodes."
+        )
+    jobs = load_jobs(options, setting_problems)
+    for line in dict.fromkeys(line for config in jobs for line in setting_notes(config)):
+        log.warning("note: %s", line)
+    if accepted := jobs[0].accepted:
+        doctor = "python -m trainer.doctor --only config" + " --entry sft" * (entry == "sft")
+        log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
+    report_findings(use_writable_caches())
+    stop_on_the_terminal()
+    # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
+    with bar("loading libraries"):
+        from trainer.run.launch import launch
+
+    for config in jobs:
+        launch(config)

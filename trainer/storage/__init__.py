@@ -1,0 +1,1 @@
+"""The stored formats: run folders, checkpoints and saved episodes."""

@@ -1,0 +1,93 @@
+"""A step's scored episodes as one NumPy archive. It holds no pickle, so it is safe to take from others."""
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config.errors import UserError, first_line
+from config.system.paths import temporary_path
+from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
+
+FORMAT = 1
+KEY = "trainer.replay_episodes"
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    episodes: Batch
+    step: int
+    total_steps: int
+    """Of the learning rate's schedule."""
+    kl_coefficient: float | None
+    vocabulary: str
+    """A digest of the tokenizer's."""
+
+    def write(self, file: Path) -> None:
+        batch = self.episodes
+        columns = {name: getattr(batch, name) for name in COLUMNS}
+        arrays: dict[str, Any] = {
+            name: column for name, column in columns.items() if column is not None and column.dtype != object
+        }
+        for row, tokens in enumerate(() if batch.teacher_prompts is None else batch.teacher_prompts):
+            arrays[f"teacher_prompts/{row}"] = tokens
+        record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
+            "format": FORMAT,
+            "prompts": [_flat_prompt(prompt, arrays) for prompt in batch.prompts.values()],
+            "texts": batch.texts.tolist(),
+            "extras": {name: column.tolist() for name, column in batch.extras.items()},
+        }
+        file.parent.mkdir(exist_ok=True)
+        try:
+            with temporary_path(file).open("wb") as archive:
+                np.savez(archive, record=np.array(json.dumps(record).encode()), **arrays)
+            temporary_path(file).replace(file)
+        finally:
+            temporary_path(file).unlink(missing_ok=True)
+
+    @staticmethod
+    def read(file: Path) -> "SavedStep":
+        try:
+            with np.load(file) as archive:
+                record = json.loads(archive["record"].item())
+                if record["format"] > FORMAT:
+                    raise UserError(f"{KEY}: {file} has format {record['format']}, from a newer Tandem. Upgrade.")
+                facts = (record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary"))
+                return SavedStep(_batch(record, archive), *facts)
+        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+            cause = first_line(error) if zipfile.is_zipfile(file) else "it is no whole archive"
+            raise UserError(f"{KEY}: {file} cannot be read: {cause}. Name a file of trainer.save_episodes.") from None
+
+
+def _flat_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
+    """Its arrays go into `arrays`."""
+    arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
+    image_inputs = [dict(vars(image_input)) for image_input in prompt.image_inputs]
+    for number, image_input in enumerate(image_inputs):
+        arrays |= {f"{name}/{prompt.group_id}/{number}": image_input.pop(name) for name in ("pixels", "places")}
+    return {"draw": prompt.group_id, "row": prompt.row, "pictures": image_inputs}
+
+
+def _prompt(flat: dict[str, Any], archive: Any) -> Prompt:
+    group_id, image_inputs = flat["draw"], []
+    for number, image_input in enumerate(flat["pictures"]):
+        fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in image_input.items()}
+        image_inputs.append(
+            ImageInput(**fields, **{name: archive[f"{name}/{group_id}/{number}"] for name in ("pixels", "places")})
+        )
+    return Prompt(group_id, archive[f"prompts/{group_id}"], flat["row"], tuple(image_inputs))
+
+
+def _batch(record: dict[str, Any], archive: Any) -> Batch:
+    columns = {name: archive[name] for name in COLUMNS if name in archive}
+    if "teacher_prompts/0" in archive:
+        columns["teacher_prompts"] = objects([archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))])
+    return Batch(
+        prompts={flat["draw"]: _prompt(flat, archive) for flat in record["prompts"]},
+        texts=objects(record["texts"]),
+        extras={name: objects(values) for name, values in record["extras"].items()},
+        **columns,
+    )

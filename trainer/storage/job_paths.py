@@ -1,0 +1,60 @@
+"""Under `ray job submit --working-dir`, the job runs in a temporary copy, where its results must not land."""
+
+import glob
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config
+
+log = logging.getLogger("tandem")
+OUTPUTS = (
+    "trainer.default_local_dir",
+    "trainer.rollout_data_dir",
+    "trainer.validation_data_dir",
+    "global_profiler.save_path",
+)
+# Ray leaves what git ignores out of the copy, and that often is the data.
+INPUTS = (
+    *(f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("path", "lora_adapter_path")),
+    f"{REWARD_MODEL}.model_path",
+    f"{DISTILLATION}.teacher_path",
+    "trainer.resume_from_path",
+    "data.image_dir",
+)
+INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
+
+
+def with_persistent_paths(config: Config) -> Config:
+    if "working_dir_files" not in Path.cwd().parts:
+        return config
+    base = _folder_of_ray_start()
+
+    def outside(path: str) -> str:
+        return str(base / Path(path).expanduser())
+
+    def found(path: str) -> str:
+        return outside(path) if not glob.glob(path) and glob.glob(outside(path)) else path  # noqa: PTH207
+
+    values: dict[str, object] = {key: outside(config.value(key)) for key in OUTPUTS if config.value(key)}
+    values |= {key: found(config.value(key)) for key in INPUTS if config.value(key)}
+    values |= {key: list(map(found, config.value(key))) for key in INPUT_LISTS}
+    if changed := [f"{key}={value}" for key, value in values.items() if value != config.value(key)]:
+        log.warning(
+            "note: This job runs in Ray's temporary copy of the working directory, so relative paths start where Ray "
+            "was started: %s. Use absolute paths to choose.",
+            ", ".join(changed),
+        )
+    return config.with_values(values)
+
+
+def _folder_of_ray_start() -> Path:
+    """Ray does not tell a job where it was submitted from. People mostly start Ray in the same folder."""
+    with suppress(psutil.Error, StopIteration):
+        folder = Path(next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").cwd())
+        if folder != Path("/") and os.access(folder, os.W_OK):
+            return folder
+    return Path.home()

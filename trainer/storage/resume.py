@@ -1,0 +1,126 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from config.errors import UserError
+from config.schema import MODEL, Config
+from config.show import flattened, stored_settings, without_secrets
+from config.system.paths import MODEL_FOLDER, by_step
+from rollout.models.files import weight_files
+from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedError
+
+log = logging.getLogger("tandem")
+START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
+SAMPLES, SAMPLE_BYTES = 16, 2**12
+Finished = Callable[[Checkpoint], bool]
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart wherever their files lie, without reading all of the weights."""
+    digest = hashlib.blake2b(digest_size=16)
+    for file in weight_files(folder):
+        size = file.stat().st_size
+        with file.open("rb") as weights:
+            for sample in range(SAMPLES):
+                weights.seek(size * sample // SAMPLES)
+                digest.update(weights.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def starting_checkpoint(
+    config: Config, folder: Path, roles: list[str], is_finished: Finished = lambda _: False
+) -> Checkpoint | None:
+    trainer = config.trainer
+    if trainer.resume_mode == "disable":
+        return None
+    if trainer.resume_mode == "auto":
+        if by_step(folder / "actor"):
+            raise UserError(
+                f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
+                "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
+            )
+        if own := newest_checkpoint(folder, roles, is_finished):
+            return own
+    return named_checkpoint(config, roles)
+
+
+def named_checkpoint(config: Config, roles: list[str]) -> Checkpoint | None:
+    if not config.trainer.resume_from_path:
+        return None
+    try:
+        return Checkpoint.open(Path(config.trainer.resume_from_path).expanduser().resolve(), roles)
+    except DamagedError as error:
+        raise UserError(f"trainer.resume_from_path: {error}. Name a whole global_step_<N> folder.") from None
+
+
+def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = lambda _: False) -> Checkpoint | None:
+    """The one that the tracker file names, or else the newest whole one before it.
+
+    A lone model, as a full disk leaves it, counts only if it ends the run or there is nothing better.
+    """
+    folders, latest, lone_models = by_step(folder), float("inf"), []
+    with suppress(OSError, ValueError):
+        latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
+    for step in sorted(folders, key=lambda step: step > latest):
+        try:
+            checkpoint = Checkpoint.open(folders[step], roles)
+        except DamagedError as error:
+            log.warning("warning: The checkpoint of step %d is passed over, since %s.", step, error)
+            continue
+        if checkpoint.holds_weights_of("actor") or is_finished(checkpoint):
+            return checkpoint
+        lone_models.append(checkpoint)
+    if folders and not lone_models:
+        raise UserError(f"No checkpoint in {folder} is whole. Restore one. {START_OVER}")
+    return next(iter(lone_models), None)
+
+
+def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
+    earlier = stored_settings(checkpoint.record.config)
+    for role, found in fingerprints.items():
+        section = "critic.model" if role == "critic" else MODEL
+        key = f"{section}.path"
+        if not checkpoint.holds_weights_of(role):
+            yield (
+                f"{checkpoint.folder} holds no state of the {role} to go on from (see trainer.save_freq, save_contents "
+                f"and algorithm.adv_estimator). {START_OVER}"
+            )
+        elif found != checkpoint.record.fingerprints[role]:
+            yield (
+                f"{checkpoint.folder} was trained from {earlier[key]}, and {key}={config.value(key)} has other "
+                f"weights. Name that model. {START_OVER}"
+            )
+        else:
+            yield from _adapter_problems(checkpoint, config, section)
+    if checkpoint.record.config.get("supervised", False) != config.supervised:
+        yield (
+            f"{checkpoint.folder} is of {'an RL' if config.supervised else 'an SFT'} run. To train its model further, "
+            f"name {checkpoint.folder / MODEL_FOLDER} as the model's path, in a new trainer.default_local_dir."
+        )
+
+
+def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
+    """The same matrices under another scale would load, and be another model."""
+    earlier = stored_settings(checkpoint.record.config)
+    path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
+    shape = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
+    changed = [key for key in (rank, *shape) if earlier[key] != config.value(key) and not earlier[path]]
+    for key in [path] if bool(earlier[path]) != bool(config.value(path)) else changed:
+        yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that. {START_OVER}"
+
+
+def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
+    record = checkpoint.record
+    log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
+    before, now = stored_settings(record.config), dict(flattened(json.loads(json.dumps(without_secrets(config)))))
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            log.info("  changed: %s: %r -> %r", key, before.get(key), now.get(key))
+    for role, parts in record.contents.items():
+        if "optimizer" not in parts and not config.trainer.val_only:
+            log.warning("warning: The %s's optimizer was not saved, and starts anew.", role)

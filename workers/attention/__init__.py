@@ -1,0 +1,1 @@
+"""Attention over packed sequences, on one rank or across several."""

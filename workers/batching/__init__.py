@@ -1,0 +1,1 @@
+"""Split a batch into micro-batches, and pack each into one sequence."""

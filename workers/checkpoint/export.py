@@ -1,0 +1,70 @@
+"""Write a model in Hugging Face's format, a shard at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from config.system.paths import temporary_path
+from rollout.tokenizer import Tokenizer
+
+SHARD_BYTES = 2**31
+
+
+def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, target: Path) -> None:
+    """All of a model's folder but the weights. `source` is the starting model's folder."""
+    architecture.save_pretrained(target)
+    tokenizer.backend.save_pretrained(target)
+    for file in (*source.glob("*.py"), *source.glob("*processor_config.json")):
+        shutil.copyfile(file, target / file.name)
+    generation = source / "generation_config.json"
+    settings = json.loads(generation.read_bytes()) if generation.is_file() else {}
+    (target / generation.name).write_text(json.dumps(settings | {"eos_token_id": tokenizer.stop_ids or None}, indent=2))
+
+
+def write_model(weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path) -> None:
+    """`target` appears only once it is whole. A failure to write is an OSError."""
+    partial = temporary_path(target)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        _write_weights(weights, partial)
+        describe(partial)
+        partial.rename(target)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    weight_map: dict[str, str] = {}
+    size = 0
+    for number, shard in enumerate(_shards(weights), start=1):
+        save_file(shard, folder / (file := f"model-{number:05d}.safetensors"), metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+        size += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(set(weight_map.values())) == 1:
+        (folder / file).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in weights:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        # A copy, since safetensors refuses views that share their memory, as split experts do.
+        shard[name] = tensor.to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+    yield shard

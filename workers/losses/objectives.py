@@ -1,0 +1,92 @@
+"""What actor and critic minimise on one micro-batch."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
+from rollout.batch import Array, Batch
+from rollout.transfer import to_device
+from workers.losses.aggregation import Rows, Totals, aggregate
+from workers.losses.correction import importance_weights
+from workers.losses.kl import kl_estimate
+from workers.losses.policy import PolicyInputs, chosen_loss
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Tensor
+    shares: dict[str, Tensor] = field(default_factory=dict)
+    """Metrics that add up over micro-batches as the loss does."""
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    """Metrics summed over trained tokens, to be divided by the number of tokens that were computed."""
+
+
+def actor_objective(
+    outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
+) -> Objective:
+    log_probs, entropy, *distilled = outputs
+    rows = Rows(batch, log_probs.device)
+    policy_loss = chosen_loss(config, correction)
+
+    def reduce(per_token: Tensor, mode: str | None = None) -> Tensor:
+        return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
+
+    old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
+    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows, *distilled)
+    per_token, metrics = policy_loss.function(inputs, config)
+    if weights is not None:
+        per_token = per_token * (
+            rows.spread(rows.mean((weights + 1e-10).log()).exp()) if policy_loss.per_response else weights
+        )
+    loss = reduce(per_token, policy_loss.aggregation)
+    shares = {"pg_loss": loss}
+    if config.entropy_coeff:
+        loss = loss - config.entropy_coeff * reduce(entropy)
+    if config.use_kl_loss:
+        shares["kl_loss"] = reduce(kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type))
+        loss = loss + config.kl_loss_coef * shares["kl_loss"]
+    return Objective(loss, shares, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype))
+
+
+def _old_policy(
+    log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probs that the ratio starts from, and the importance weights if there are any."""
+    # Before the step's first update, the old policy is the present one.
+    present = batch.old_log_probs is None or correction.bypass_mode
+    trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)
+    weights = None
+    if batch.importance_weights is not None:
+        weights = _like(log_probs, batch.importance_weights)
+    elif correction.weighs:
+        weights = importance_weights(trainer - _like(log_probs, batch.sampler_log_probs), rows, correction)
+    return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
+
+
+def supervised_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
+    log_probs = outputs[0]
+    loss = aggregate(-log_probs, Rows(batch, log_probs.device), totals, config.loss_agg_mode, config.loss_scale_factor)
+    return Objective(loss, {"loss": loss})
+
+
+def critic_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:
+    [values] = outputs
+    rows = Rows(batch, values.device)
+    old_values, returns = _like(values, batch.values), _like(values, batch.returns)
+    free = (values - returns).square()
+    bounded = (
+        values.clamp(old_values - config.cliprange_value, old_values + config.cliprange_value) - returns
+    ).square()
+    loss = aggregate(torch.maximum(free, bounded) / 2, rows, totals, config.loss_agg_mode, config.loss_scale_factor)
+    sums = _token_sums({"vf_clipfrac": bounded > free, "vpred_mean": values}, rows, values.dtype)
+    return Objective(loss, {"vf_loss": loss}, sums)
+
+
+def _like(model_output: Tensor, column: Array) -> Tensor:
+    return to_device(column, model_output.device, model_output.dtype)
+
+
+def _token_sums(metrics: dict[str, Tensor], rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: rows.sum(value.detach().to(dtype)).sum() for name, value in metrics.items()}

@@ -1,0 +1,48 @@
+"""The model that a student is distilled from. It runs within each of the student's micro-batches."""
+
+import torch
+
+from config.schema import DistillationConfig
+from rollout.batch import Batch
+from workers.losses.distillation import HeadInputs, TeacherOutputs
+from workers.models.sharded_model import ShardedModel
+from workers.models.token_model import PolicyModel
+
+
+class Teacher:
+    def __init__(self, model: ShardedModel, student: ShardedModel, config: DistillationConfig) -> None:
+        self.model = model
+        self.follows = config.teacher_follows
+        self._student = student
+        self._config = config
+
+    @torch.no_grad()
+    def lesson(self, micro_batch: Batch) -> TeacherOutputs:
+        config = self._config
+        if micro_batch.teacher_prompts is not None:
+            micro_batch = micro_batch.with_prompts(micro_batch.teacher_prompts)
+        mixes = not config.teacher_path and config.teacher_regularization == "trust-region"
+        rate = config.teacher_update_rate * mixes
+        shares = ((1 - rate, self.model), (rate, self._student))
+        return TeacherOutputs([(share, _head_inputs(model, micro_batch)) for share, model in shares if share], config)
+
+    def end_step(self, student_has_changed: bool) -> None:
+        self.model.reshard()
+        if self.follows and student_has_changed:
+            self.move_towards_student(self._config.teacher_update_rate)
+
+    @torch.no_grad()
+    def move_towards_student(self, rate: float) -> None:
+        students = self._student.changing_tensors()
+        for name, tensor in self.model.changing_tensors().items():
+            if tensor.is_floating_point():
+                tensor.lerp_(students[name].to(tensor.device, tensor.dtype), rate)
+
+
+def _head_inputs(model: ShardedModel, micro_batch: Batch) -> HeadInputs:
+    """FSDP leaves the head whole after a forward pass, until the model is resharded."""
+    module = model.module
+    assert isinstance(module, PolicyModel)
+    [hidden] = module(model.pack(micro_batch), hidden_states=True)
+    head = module.network.get_output_embeddings()
+    return HeadInputs(hidden, head.weight, head.bias, module.transform)

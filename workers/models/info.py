@@ -1,0 +1,63 @@
+"""What the driver needs to know of a model, to plan its passes and to count their work."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollout.batch import Batch
+from rollout.models.meta_model import context_window, head_size
+from rollout.models.vision import vision_tower
+from workers.models.sharded_model import ShardedModel
+from workers.models.token_model import PolicyModel
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    kernel: str | None
+    unpackable_because: str | None
+    token_flops: float
+    """Of the blocks' matrices, for one token going forward."""
+    head_flops: float
+    key_flops: float
+    """Of attention in all layers, for one query and one key."""
+    device_flops: float
+    context: int | None = None
+    """In tokens."""
+    has_adapter: bool = False
+    sequence_ranks: int = 1
+
+    @staticmethod
+    def of(model: ShardedModel) -> "ModelInfo":
+        network, kernel = model.module.network, model.module.kernel
+        text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
+        left_out = {embedding, *(tower.parameters() if (tower := vision_tower(network)) else ())}
+        # A matrix of three dimensions holds experts, of which a token meets only a few.
+        active = getattr(text, "num_experts_per_tok", None) or 1
+        weights = sum(
+            parameter.numel() * (active / len(parameter) if parameter.ndim == 3 else 1)
+            for parameter in network.base_model.parameters()
+            if parameter.ndim > 1 and parameter not in left_out
+        )
+        return ModelInfo(
+            kernel.__name__.removesuffix("_kernel") if kernel else None,
+            model.unpackable_because,
+            token_flops=2 * weights,
+            head_flops=2 * embedding.numel() * isinstance(model.module, PolicyModel),
+            key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * head_size(text),
+            device_flops=model.device.flops,
+            context=context_window(text),
+            has_adapter=model.adapter is not None,
+            sequence_ranks=model.sequence_ranks,
+        )
+
+    def forward_flops(self, batch: Batch) -> float:
+        """Of the least work that these rows need: each prompt once, and the head on trained tokens."""
+        prompts = np.array([len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float)
+        responses = np.maximum(batch.lengths - 1.0, 0)
+        keys = (prompts**2).sum() / 2 + (responses * (batch.prompt_lengths + responses / 2)).sum()
+        tokens = prompts.sum() + responses.sum()
+        return float(self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys)
+
+    def update_flops(self, batch: Batch) -> float:
+        """Going backward takes twice the work of going forward, or as much where the weights need no gradient."""
+        return (2 if self.has_adapter else 3) * self.forward_flops(batch)

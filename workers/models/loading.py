@@ -1,0 +1,143 @@
+"""Fill a skeleton from its files and shard it, one block at a time, so that no rank holds the whole model."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
+from transformers.modeling_utils import LoadStateDictConfig
+
+from config.errors import UserError, first_line
+from config.schema import FrozenFsdpConfig
+from rollout.models.files import weight_files
+from rollout.models.meta_model import stored_tensors
+from rollout.models.vision import vision_tower
+from workers.models.adapter import Adapter
+from workers.models.token_model import TokenModel
+from workers.runtime.device import Device
+
+
+def block_number(name: str) -> int:
+    """Which repeated block a tensor belongs to, by its name in a file or in memory. -1 is none."""
+    match = re.search(r"\.(\d+)\.", name)
+    return int(match[1]) if match else -1
+
+
+def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """The stored tensors, a block at a time: the files' names and layout of experts depend on a block's others."""
+    for _, block in itertools.groupby(stored_tensors(network).items(), lambda item: block_number(item[0])):
+        yield dict(block)
+
+
+def load_sharded(
+    model: TokenModel,
+    folder: Path,
+    device: Device,
+    fsdp: FrozenFsdpConfig,
+    adapter: Adapter | None,
+    freezes_tower: bool,
+) -> FSDPModule:
+    """A vision tower belongs to the root, so that a rank without pictures need not run it to keep in step."""
+    network = model.network
+    tower = vision_tower(network) or nn.Module()
+    options: dict[str, Any] = {
+        "mesh": device.mesh(fsdp.fsdp_size),
+        "mp_policy": MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
+    }
+    for part in loaded_parts(network, folder, adapter):
+        if part is not network and part not in tower.modules():
+            fully_shard(part, **options)
+    if freezes_tower:
+        tower.requires_grad_(False)
+    if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
+        network.score.float().requires_grad_()
+    root = fully_shard(model, **options)
+    if options["mesh"].size() > 1:  # Every rank must reduce the same parameters, whichever of them it has used.
+        root.set_reduce_scatter_unused_params(True)
+    return root
+
+
+def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
+    """Each block as soon as it is whole, for the caller to shrink, and at last the network itself."""
+    for part in _fill(network, folder):
+        if adapter:
+            adapter.attach(part)
+        yield part
+
+
+def file_weights(
+    meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every stored tensor of a folder's model with the adapter merged in. Memory holds one block at a time."""
+    for part in loaded_parts(meta_model, folder, adapter):
+        own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
+        tensors = {name: tensor.detach() for name, tensor in stored_tensors(meta_model).items() if id(tensor) in own}
+        tensors = adapter.merge(tensors) if adapter else tensors
+        yield from (revert_weight_conversion(meta_model, tensors) if checkpoint_names else tensors).items()
+        part.to("meta")
+
+
+def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
+    blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
+    # transformers' loader knows each family's renamings and how its experts are stacked.
+    options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
+    missing = {name for name, tensor in network.state_dict().items() if tensor.is_meta}
+    with ExitStack() as files:
+        for tensors in _tensors_by_block(folder, files):
+            report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
+            _refuse_mismatch(report, folder)
+            missing &= report.missing_keys
+            for block in [block for block in blocks if not any(p.is_meta for p in block.parameters())]:
+                blocks.remove(block)
+                yield block
+    network.tie_weights(missing_keys=missing)
+    if missing:
+        raise UserError(
+            f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as {min(missing)}. "
+            "Check that it is a whole language model and that config.json belongs to it."
+        )
+    yield network
+
+
+def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:
+    """Lazy views of the files. Embeddings and heads come last, once the blocks have been shrunk to shards."""
+    groups: dict[int, dict[str, Any]] = defaultdict(dict)
+    for path in weight_files(folder):
+        try:
+            if path.suffix == ".safetensors":
+                file = files.enter_context(safe_open(path, framework="pt"))
+                tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+            else:
+                tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        except (SafetensorError, RuntimeError) as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
+        for name, tensor in tensors.items():
+            groups[block_number(name)][name] = tensor
+    return [groups[number] for number in sorted(groups, reverse=True)]
+
+
+def _refuse_mismatch(report: Any, folder: Path) -> None:
+    for name, found, expected in report.mismatched_keys:
+        raise UserError(
+            f"In {folder}, {name} has the shape {list(found)}, but the model needs {list(expected)}. "
+            "Check config.json and override_config."
+        )
+    for name, error in report.conversion_errors.items():
+        raise UserError(f"In {folder}, {name} cannot be converted: {error.strip().splitlines()[-1]}")
+
+
+def add_value_head(network: Any) -> None:
+    """It starts at zero, the same on any number of ranks, unless the files hold a `score` layer."""
+    network.score = nn.Linear(network.config.get_text_config().hidden_size, 1, dtype=network.dtype)
+    nn.init.zeros_(network.score.weight)
+    nn.init.zeros_(network.score.bias)

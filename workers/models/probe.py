@@ -1,0 +1,95 @@
+"""Decide at start-up whether a model may be packed, and check that the chunked head suits it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from config.errors import UserError
+from rollout.batch import Batch
+from workers.attention.kernels import CannotPackError, Kernel
+from workers.batching.packing import pack
+from workers.models.token_model import PolicyModel, TokenModel
+
+# A share of the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+ROW = ([11, 12, 13], [14, 15, 16, 17])
+NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
+
+
+@torch.no_grad()
+def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> str | None:
+    """Switch packed attention on, or return why this model must run one row at a time."""
+    if reason := next(obstacles_to_packing(model.network), None):
+        return reason
+
+    def hidden_states(*rows: tuple[list[int], list[int]]) -> Tensor:
+        return model(pack(Batch.of_rows(rows), device), hidden_states=True)[0][-len(ROW[1]) :]
+
+    alone = hidden_states(ROW)
+    model.use_kernel(kernel)
+    try:
+        first, second = (hidden_states(neighbour, (ROW[0], neighbour[1]), ROW) for neighbour in NEIGHBOURS)
+        if _distance(first, second) > TOLERANCE[alone.dtype] / 10:
+            reason = "a packed row changed when its neighbour did"
+        elif _distance(first, alone) > TOLERANCE[alone.dtype]:
+            reason = "a packed row differs from the same row run alone"
+    except CannotPackError as error:
+        reason = str(error)
+    if reason:
+        model.use_kernel(None)
+    return reason
+
+
+@torch.no_grad()
+def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> None:
+    packed = pack(Batch.of_rows([ROW]), device)
+    if _distance(model(packed)[0], model(packed, own_head=True)[0]) > TOLERANCE[dtype] / 4:
+        raise UserError(
+            f"{type(model.network).__name__} changes its logits in a way that Tandem's head does not repeat, "
+            "so its log-probs would be wrong. Choose another model, or add its rule to LogitTransform."
+        )
+
+
+@torch.no_grad()
+def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
+    """A vision tower does not run on text, and neither does an expert that no token chose."""
+    network = model.network
+    # The head's weights are used without calling its layer.
+    heads = {network.get_output_embeddings(), getattr(network, "score", None)}
+    idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - heads
+    with ExitStack() as hooks:
+        for layer in idle:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: idle.discard(called)))
+        model(pack(Batch.of_rows([([1], [1])]), device))
+    return not idle
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    distance = (found.float() - expected.float()).norm() / expected.float().norm()
+    return float(distance.nan_to_num(torch.inf))
+
+
+def obstacles_to_packing(network: Any) -> Iterator[str]:
+    """What a short probe could miss, since it shows only on long rows or with large activations."""
+    text = network.config.get_text_config()
+    is_classifier = type(network).__name__.endswith("ForSequenceClassification")
+    if is_classifier and not isinstance(network, GenericForSequenceClassification):
+        yield "it pools its tokens in a way of its own"
+    for kind in set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        yield f"it has {kind} layers"
+    if getattr(text, "attn_logit_softcapping", None):
+        yield "it soft-caps its attention"
+    if any(name.endswith(".sinks") for name, _ in network.named_parameters()):
+        yield "it has attention sinks"
+    if getattr(text, "attn_temperature_tuning", None):
+        yield "its attention depends on a token's place in the line"
+    rope = getattr(text, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
+            yield "its rotary positions depend on the longest row"
+    if not network._supports_attention_backend:
+        yield "its attention cannot be replaced"

@@ -1,0 +1,1 @@
+"""The optimizer, and the loop over a step's mini-batches."""

@@ -1,0 +1,94 @@
+"""AdamW over a rank's shards, with clipping and a schedule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from config.schema import OptimConfig
+from workers.runtime.pinned_memory import HostBuffers
+
+REMAINDER = "kahan_comp"
+
+
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The rate of a training step, counted from 1. With a warm-up, step 1 has rate 0, as in verl."""
+    done = step - 1
+    warmup = config.lr_warmup_steps if config.lr_warmup_steps >= 0 else int(config.lr_warmup_steps_ratio * total_steps)
+    if done < warmup:
+        return config.lr * done / warmup
+    if config.lr_scheduler_type == "constant":
+        return config.lr
+    cosine = (1 + math.cos(math.pi * (done - warmup) / max(1, total_steps - warmup))) / 2
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * cosine)
+
+
+class Optimizer:
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, max_norm: float, stays_in_host_memory: bool = False
+    ) -> None:
+        self._stays_in_host_memory = stays_in_host_memory
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._max_norm = max_norm
+        self._host = HostBuffers()
+        self._compensates = self._parameters[0].dtype == torch.bfloat16
+        options: dict[str, Any] = {
+            "betas": (config.betas[0], config.betas[1]),
+            "weight_decay": config.weight_decay,
+            "eps": 1e-8,
+        }
+        self.adamw: torch.optim.Optimizer
+        if self._compensates:
+            from optimi import AdamW  # It carries what rounding takes from an update over to the next.
+
+            self.adamw = AdamW(self._parameters, config.lr, kahan_sum=True, foreach=False, triton=False, **options)
+            self.adamw.param_groups[0] |= {"setup": True, "step": torch.tensor(0, dtype=torch.int32)}
+        else:
+            self.adamw = torch.optim.AdamW(self._parameters, config.lr, fused=True, **options)
+
+    def step(self, rate: float) -> float:
+        """Returns the gradient's norm, which is the same on all ranks. If it is not finite, nothing changes."""
+        norm = float(self.clip())
+        if math.isfinite(norm):
+            self.adamw.param_groups[0]["lr"] = rate
+            self.adamw.step()
+        self.adamw.zero_grad()
+        return norm
+
+    def clip(self) -> Tensor:
+        for parameter in self._parameters:
+            if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
+                parameter.grad = torch.zeros_like(parameter)
+        total = nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
+        return total.full_tensor() if isinstance(total, DTensor) else total
+
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        """The live tensors. There are none before the first step."""
+        state = self.adamw.state.get(parameter, {})
+        return state | {"step": self.adamw.param_groups[0]["step"]} if state and self._compensates else state
+
+    def allocate_state(self, parameter: nn.Parameter) -> None:
+        """As AdamW would in its first step, for a checkpoint to be loaded into."""
+        state = {
+            name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq", *[REMAINDER] * self._compensates)
+        }
+        self.adamw.state[parameter] = state | (
+            {} if self._compensates else {"step": torch.zeros((), device=parameter.device)}
+        )
+
+    def move_to(self, device: torch.device) -> None:
+        """The step counters are not shards, and stay where they are."""
+        if self._stays_in_host_memory:
+            return
+        shards: dict[Any, Any] = {
+            (index, name): value
+            for index, parameter in enumerate(self._parameters)
+            for name, value in self.adamw.state.get(parameter, {}).items()
+            if isinstance(value, DTensor)
+        }
+        if device.type == "cpu":
+            shards = self._host.store(shards)
+        for (index, name), shard in shards.items():
+            self.adamw.state[self._parameters[index]][name] = shard.to(device, non_blocking=True)
