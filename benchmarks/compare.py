@@ -81,7 +81,7 @@ def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: f
         sizes = (
             options.trl_micro_batches or (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
         )
-        ours = {
+        ours: dict[str, Callable[[], Run]] = {
             f"{name}: Tandem, token budget {budget or 'by default'}": partial(
                 run_tandem, name, splits, budget, options.steps
             )

@@ -42,10 +42,10 @@ def main() -> None:
             workers_with([BUILTIN, f"{ACTOR}.use_torch_compile=false"], {}) as eager,
             workers_with([BUILTIN, f"{ACTOR}.use_torch_compile=true"], {}) as compiled,
         ):
-            updates = [functools.partial(workers.update_actor, batch, rate=0) for workers in (eager, compiled)]
+            updates = [functools.partial(workers.update_actor, batch, lr=0) for workers in (eager, compiled)]
             # The first round compiles, and in the second the heaps still grow.
             first, _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 2)]
-            compiled.status()
+            compiled.training.status()
     before, after = map(statistics.median, zip(*rounds, strict=True))
     print("Eager and compiled, by round:", ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds))
     print(f"The medians are {before:.1f} and {after:.1f} s: {before / after:.2f} times as fast.")

@@ -21,8 +21,14 @@ from config.load import load_config
 from config.schema import ACTOR, ROLLOUT
 from rollout.batch import Batch, Finish, objects
 from rollout.engines.base import Sampling
+from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
-from trainer.cluster.workers import Workers
+from trainer.algorithms.choice import roles_of
+from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.start import Workers
+from trainer.cluster.stop_signals import StopSignals
+from trainer.cluster.training_client import TrainingClient
+from trainer.memory.budgets import Budgets
 from trainer.run.launch import launch
 from workers.models.info import ModelInfo
 from workers.optim.learner import MiniBatch, Schedule, UpdateReport
@@ -94,8 +100,10 @@ def driver_seconds(sequences: int, tokens: int, workers: int) -> dict[str, float
         options += ["actor_rollout_ref.model.override_config.max_position_embeddings=1000000"]
         config = load_config([*tandem_overrides("dense", folder), *sizes, *options])
         group: Any = StandIns(workers)
-        started = nullcontext(Workers(config, group, {"actor": SEVEN_BILLION}))
-        with mock.patch("trainer.run.launch.start_workers", return_value=started):
+        training = TrainingClient(group, StopSignals(), roles_of(config), {"actor": SEVEN_BILLION}, Budgets.of(config))
+        generation = GenerationClient(group, training.stop, EngineSettings.of(config, "hf"))
+        started = nullcontext(Workers(config, group, training, generation))
+        with mock.patch("trainer.run.job.start_workers", return_value=started):
             launch(config)
         metrics = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["data"]
     return {"step": metrics["timing_s/step"] - group.seconds, "reward": metrics["timing_s/reward"]}

@@ -11,22 +11,21 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.driver import Driver, started
 from benchmarks.machine_limit import DEVICE
 from benchmarks.workloads import MODEL
 from config.load import load_config
 from config.schema import MODEL as MODEL_KEYS
 from config.schema import ROLLOUT, Config
 from rollout.batch import SAMPLE_BITS, Batch, Prompt
+from rollout.engines.settings import EngineSettings
 from rollout.episodes import SingleTurnRequests
-from trainer.cluster.start import start_workers
-from trainer.cluster.workers import Workers
+from trainer.cluster.generation_client import GenerationClient
 from trainer.data.order import PromptOrder
 from trainer.episodes.partial import PartialRolloutSource
 from trainer.episodes.sampler import Sampler
-from trainer.episodes.source import Source
+from trainer.episodes.source import RolloutSource
 from trainer.monitoring.meter import Meter
-from trainer.storage.checkpoint import Backlog
-from workers.colocated import ColocatedWorker
 
 MODES = {
     "fixed shares": {},
@@ -54,26 +53,21 @@ def set_lengths(median: int, longest: int) -> None:
     SingleTurnRequests.requests = requests  # type: ignore[method-assign,assignment]
 
 
-def tokens_per_second(config: Config, workers: Workers, steps: int) -> float:
+def tokens_per_second(config: Config, workers: Driver, steps: int) -> float:
     """Of the responses that the steps deliver, over the time of generation, with all that is computed again."""
     prompts = mock.MagicMock(split="train")
     prompts.prompts = lambda rows, _: [
         Prompt(group_id, np.arange(PROMPT_TOKENS) + 1000 + group_id, row) for group_id, row in rows.items()
     ]
-    workers = Workers(config, workers.group, workers.facts)
-    sampler, order = (
-        Sampler(
-            config, workers, mock.Mock(add_scores=lambda batch, *_: batch.with_columns(extras={"score": batch.ids}))
-        ),
-        PromptOrder(10**6, config.data, config.trainer),
-    )
-    parts = config, sampler, prompts, order
-    source = PartialRolloutSource(*parts, Backlog()) if config.rollout.partial.enable else Source(*parts)
+    client = GenerationClient(workers.group, workers.generation.stop, EngineSettings.of(config, "vllm"))
+    scorer = mock.Mock(add_scores=lambda batch, *_: batch.with_columns(extras={"score": batch.ids}))
+    kind = PartialRolloutSource if config.rollout.partial.enable else RolloutSource
+    order = PromptOrder(10**6, config.data, config.trainer)
+    source = kind(Sampler(client, scorer), prompts, order, lambda episodes, *_: episodes)
     tokens, meter = 0, Meter()
     for _ in range(steps):
-        workers.add_old_log_probs(
-            Batch.of_rows([([1], [1])])
-        )  # The engine sleeps and forgets its cache, as in training.
+        # The engine sleeps and forgets its cache, as in training.
+        workers.training.add_old_log_probs(Batch.of_rows([([1], [1])]))
         tokens += len(source.next(meter).token_ids)
     return tokens / meter["timing_s/gen"]
 
@@ -92,7 +86,7 @@ def main() -> None:
     line += [f"trainer={{device:{DEVICE},n_gpus_per_node:{options.workers},total_training_steps:{options.steps}}}"]
     line += [f"{ROLLOUT}={{name:vllm,n:{options.samples},ignore_eos:true,max_num_seqs:{options.at_once}}}"]
     config = load_config(line)
-    with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
+    with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
         workers.group.load_plugins(functools.partial(set_lengths, options.median, options.longest))
         tokens_per_second(config.with_values({"data.train_batch_size": 1}), workers, 1)
         for mode in options.modes:

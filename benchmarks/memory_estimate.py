@@ -23,6 +23,7 @@ from benchmarks.shapes import SHAPES
 from config.load import load_config
 from config.schema import ACTOR, MODEL, ULYSSES, Config
 from rollout.batch import Batch
+from trainer.algorithms.choice import roles_of
 from trainer.memory.estimate import Hardware, ModelMemory
 from trainer.memory.shape import shapes_of
 from workers.attention.kernels import varlen_kernel
@@ -40,7 +41,7 @@ class Case(NamedTuple):
     model: str
     ranks: int
     tokens: int
-    recomputes: bool
+    checkpointing: bool
     overrides: tuple[str, ...] = ()
     gib: int = 80
 
@@ -62,14 +63,18 @@ def compare(case: Case) -> tuple[float, float]:
     """Estimated and tracked, in bytes."""
     with tempfile.TemporaryDirectory() as folder:
         SHAPES[case.model].save_pretrained(folder)
-        line = [f"{MODEL}.path={folder}", f"{MODEL}.enable_gradient_checkpointing={case.recomputes}", *case.overrides]
+        line = [
+            f"{MODEL}.path={folder}",
+            f"{MODEL}.enable_gradient_checkpointing={case.checkpointing}",
+            *case.overrides,
+        ]
         line += [
             f"{ACTOR}.ppo_max_token_len_per_gpu={case.tokens}",
             "data.train_files=none",
             "algorithm.adv_estimator=grpo",
         ]
         config, hardware = load_config(line), Hardware(case.ranks, case.gib * GIB)
-        estimate = ModelMemory("actor", shapes_of(config)["actor"], config, hardware).update()
+        estimate = ModelMemory("actor", shapes_of(roles_of(config))["actor"], config, hardware).update()
         return sum(estimate.values()), _tracked(config, hardware, case.tokens)
 
 
@@ -83,6 +88,7 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=hardware.devices)
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.dict(head.SIZES, cpu=head.SIZES["cuda"]))
+        stack.enter_context(mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path)))
         stack.enter_context(mock.patch.object(loading, "_fill", _without_weights))
         # The probes read values, which fake tensors lack.
         probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
@@ -96,9 +102,7 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
             "workers.models.adapter.Adapter._fill",
             lambda _, __, layer: [side.float().requires_grad_() for side in (layer.lora_A, layer.lora_B)],
         ):
-            model = sharded_model.ShardedModel.policy(
-                Path(config.model.path), config.model, device, 1, config.fsdp_of("actor")
-            )
+            model = sharded_model.ShardedModel(roles_of(config)["actor"], device)
         length = (tokens * model.sequence_ranks - PROMPT) // 8
         batch = Batch.of_rows([([1] * PROMPT, [2] * length)] * 8)
         batch = batch.with_columns(advantages=np.ones(len(batch.mask), np.float32))

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
-from workers import colocated, generation
+from workers import generation, training
 from workers.models import sharded_model
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
@@ -44,7 +44,7 @@ def log_whole_step(loggers: LoggerGroup, step: int, metrics: dict[str, float], l
 
 
 timed(generation, "run_episodes", "engine_and_models")
-timed(colocated.ColocatedWorker, "_infer", "engine_and_models")
+timed(training.TrainingWorker, "_infer", "engine_and_models")
 timed(Learner, "update", "engine_and_models")
 timed(sharded_model, "pack", "packing")
 Device.memory_metrics = with_timings  # type: ignore[method-assign,assignment]

@@ -12,18 +12,17 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.driver import Driver, started
 from benchmarks.sides import tandem_overrides
 from benchmarks.workloads import MODEL, SAMPLES_PER_PROMPT, WORKLOADS, gsm8k_rows
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT
 from rollout.batch import Batch, Prompt, row_id
-from rollout.engines.base import Engine, Sampling
+from rollout.engines.base import Sampling
 from rollout.episodes import Episode
 from rollout.models.files import model_folder
 from rollout.tokenizer import Tokenizer
 from single_controller.ray import connect
-from trainer.cluster.start import start_workers
-from trainer.cluster.workers import Workers
 from workers.colocated import ColocatedWorker
 from workers.models import head
 
@@ -33,18 +32,18 @@ NOTHING_KEPT = {device: dataclasses.replace(sizes, kept=0) for device, sizes in 
 
 
 @contextmanager
-def workers_with(overrides: list[str], patches: dict[str, object]) -> Iterator[Workers]:
+def workers_with(overrides: list[str], patches: dict[str, object]) -> Iterator[Driver]:
     """`patches` replace names inside the worker's process."""
 
     class PatchedWorker(ColocatedWorker):
-        def build_engine(self, name: str) -> Engine:
+        def __init__(self, has_own_process: bool = True) -> None:
+            super().__init__(has_own_process)
             for target, replacement in patches.items():
                 mock.patch(target, replacement).start()
-            return super().build_engine(name)
 
     with tempfile.TemporaryDirectory() as folder:
         config = load_config([*tandem_overrides("dense", Path(folder)), *overrides])
-        with start_workers(config, False, Path(folder), PatchedWorker) as workers:
+        with started(config, Path(folder), PatchedWorker) as workers:
             yield workers
 
 
@@ -66,9 +65,9 @@ def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
     }
     for name, variant in variants.items():
         with workers_with(*variant) as workers:
-            workers.sync_weights()
+            workers.generation.sync_weights()
             start = time.perf_counter()
-            batch = workers.generate(episodes, sampling, "benchmark")
+            batch = workers.generation.generate(episodes, sampling, "benchmark")
             seconds = time.perf_counter() - start
             print(f"generation, {name}: {seconds:.1f} s, {batch.lengths.sum() / seconds:.0f} tokens/s", flush=True)
     return batch
@@ -92,19 +91,23 @@ def time_updates(batch: Batch) -> None:
     )
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "nothing changed, to show the noise": ([], {}),
-        "one row a pass": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
+        "one row per micro-batch": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
         "the head computing its logits twice": ([], {"workers.models.head.SIZES": NOTHING_KEPT}),
         "SDPA on short segments": ([], {"workers.attention.short.LARGEST": 0}),
-        "glibc's default allocator": ([], {"workers.colocated.reusing_freed_memory": nullcontext}),
+        "glibc's default allocator": ([], {"workers.training.reusing_freed_memory": nullcontext}),
     }
 
-    def update(workers: Workers, rows: Batch = batch) -> Callable[[], object]:
-        return functools.partial(workers.update_actor, rows, rate=0)
+    def update(workers: Driver, rows: Batch = batch) -> Callable[[], object]:
+        return functools.partial(workers.update_actor, rows, lr=0)
 
     with workers_with([BUILTIN], {}) as usual:
         compare("a prompt computed for each response", update(usual), update(usual, apart))
-        compare("a pass for old log-probs", update(usual), lambda: update(usual, usual.add_old_log_probs(batch))())
+        compare(
+            "a forward pass for old log-probs",
+            update(usual),
+            lambda: update(usual, usual.training.add_old_log_probs(batch))(),
+        )
         for name, (overrides, patches) in variants.items():
             with workers_with([BUILTIN, *overrides], patches) as changed:
                 compare(name, update(usual), update(changed))

@@ -1,7 +1,6 @@
 """Whether generation goes on while tools wait: a rollout with long-tailed delays, against its two lower bounds."""
 
 import argparse
-import functools
 import tempfile
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.driver import started
 from benchmarks.machine_limit import DEVICE
 from benchmarks.workloads import MODEL
 from config.load import load_config
@@ -17,9 +17,7 @@ from config.schema import ROLLOUT
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.cluster.start import start_workers
-from trainer.episodes.agents import build_agents
-from workers.colocated import ColocatedWorker
+from trainer.episodes.agents import start_agents
 
 AGENT = Path(__file__).with_name("waiting_agent.py")
 TURNS, EPISODES = 3, 32
@@ -42,8 +40,8 @@ def main() -> None:
     config = load_config(
         [*line, f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'", f"data.train_batch_size={EPISODES}"]
     )
-    with tempfile.TemporaryDirectory() as logs, start_workers(config, False, Path(logs), ColocatedWorker) as workers:
-        workers.group.start_agents(functools.partial(build_agents, config, [{"function": {"name": "wait"}}]))
+    with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
+        start_agents(workers.generation, [{"function": {"name": "wait"}}], config.reward.startup_timeout_s)
         prompts = [Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id)) for group_id in range(EPISODES)]
 
         def seconds(delays: np.ndarray, group_ids: Any) -> float:
@@ -51,10 +49,12 @@ def main() -> None:
                 Episode(prompts[group_id], 0, {"delays": delays[group_id].tolist(), "extra_info": {}})
                 for group_id in group_ids
             ]
-            workers.add_old_log_probs(Batch.of_rows([([1], [1])]))  # The engine sleeps, and so forgets its cache.
-            workers.sync_weights()
+            workers.training.add_old_log_probs(
+                Batch.of_rows([([1], [1])])
+            )  # The engine sleeps, and so forgets its cache.
+            workers.generation.sync_weights()
             start = time.perf_counter()
-            batch = workers.generate(episodes, SAMPLING, "benchmark")
+            batch = workers.generation.generate(episodes, SAMPLING, "benchmark")
             assert not any(trace.failure or trace.faults for trace in batch.traces), batch.traces
             return time.perf_counter() - start
 

@@ -29,7 +29,7 @@ WAIT_FOR_DEVICES_S = 30.0
 def main(arguments: list[str]) -> None:
     parser = Parser("python -m trainer.doctor", __doc__, entry=None)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--only", choices=["config", "data"], help="check just the launch line, or just the data")
+    mode.add_argument("--only", choices=["config", "data"], help="check just the config, or just the data")
     mode.add_argument("--json", action="store_true", help="print the table as JSON")
     mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
     mode.add_argument(
@@ -68,16 +68,18 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     from reward.pool import RewardPool
     from single_controller.base.errors import WAIT_KEY
-    from trainer.checks.preflight import Preflight
+    from trainer.algorithms.choice import roles_of
+    from trainer.checks.inputs import load_inputs
+    from trainer.checks.preflight import preflight
     from trainer.cluster.node_checks import cluster_findings
     from trainer.monitoring.loggers import why_wandb_is_offline
 
     for config in map(with_persistent_paths, jobs):
-        yield Finding("config", "pass", "The launch line has no problem.")
+        yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
         with RewardPool(config.reward, idle=config.supervised) as pool:
-            yield from Preflight(config, pool).findings()
-        if offline := "wandb" in config.trainer.logger and why_wandb_is_offline():
+            yield from preflight(config, load_inputs(config, roles_of(config)["actor"]), pool)
+        if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:
             yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
@@ -86,25 +88,27 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def fetch(config: Config) -> Iterator[str]:
-    from rollout.models.files import model_folder
-    from trainer.models import frozen_models
+    """Download the models, and yield where each is."""
+    from trainer.algorithms.choice import roles_of
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
-    keys = {config.critic.model.path: "critic.model.path", config.model.path: f"{MODEL}.path"}
-    for path, key in (keys | {model.settings.path: model.key for model in frozen_models(config).values()}).items():
-        yield f"{path} is in {model_folder(path, key)}"
+    roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))  # The plugins have not been loaded.
+    for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
+        yield f"{path} is in {role.folder()}"
 
 
 def memory_report(config: Config) -> Iterator[str]:
+    from trainer.algorithms.choice import roles_of
     from trainer.memory.advice import report
     from trainer.memory.estimate import Hardware
     from trainer.memory.plan import Planner
     from trainer.memory.shape import shapes_of
 
     trainer = config.trainer
-    devices, number = (trainer.n_gpus_per_node or 1) * trainer.nnodes, 4 if trainer.precision == "fp32" else 2
-    return report(Planner(shapes_of(config), Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), number)), config)
+    devices, itemsize = (trainer.n_gpus_per_node or 1) * trainer.nnodes, 4 if trainer.precision == "fp32" else 2
+    hardware = Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), itemsize)
+    return report(Planner(shapes_of(roles_of(config)), hardware), config)
 
 
 def rehearse(config: Config) -> Iterator[str]:
@@ -117,24 +121,20 @@ def config_report(config: Config) -> Iterator[str]:
     by_reason = defaultdict(list)
     for key, reason in config.accepted.items():
         by_reason[reason].append(key)
-    yield from (
-        f"translated: {spelt} is now {key}."
-        for key, spelt in config.given.items()
-        if key != spelt and spelt not in config.accepted
-    )
+    for key, spelling in config.given.items():
+        if key != spelling and spelling not in config.accepted:
+            yield f"translated: {spelling} is now {key}."
     yield from (f"accepted: {', '.join(keys)} cannot matter, since {reason}." for reason, keys in by_reason.items())
     yield from (f"note: {remark}" for remark in setting_notes(config))
-    yield "The launch line has no problem."
+    yield "The config has no problem."
 
 
 def data_report(config: Config) -> Iterator[str]:
-    from rollout.models.files import model_folder
-    from rollout.tokenizer import Tokenizer
+    from trainer.algorithms.choice import roles_of
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 
-    folder = model_folder(config.model.path, f"{MODEL}.path", weights=False)
-    splits = load_splits(config, Tokenizer(folder, config.model, learns_turn_end=config.supervised))
+    splits = load_splits(config, roles_of(config)["actor"].tokenizer())
     for prompts in filter(len, splits):
         yield from prompts.summary()
         lengths = prompts.sampled_lengths()
@@ -145,7 +145,7 @@ def data_report(config: Config) -> Iterator[str]:
         first = f"the first {prompts.NOUN}, {prompts[0].place}"
         yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
         yield from (f"  | {line}" for line in text.split("\n"))
-    raise_problems(scorer_problems(config, *splits))
+    raise_problems(scorer_problems(config.reward, *splits))
 
 
 if __name__ == "__main__":

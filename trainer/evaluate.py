@@ -41,9 +41,9 @@ def main(arguments: list[str]) -> None:
 
 def _problems(config: Config) -> Iterator[str]:
     yield from setting_problems(config)
-    how, key = config.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
-    if how.n > 1 and not how.temperature:
-        yield f"The {how.n} samples of {key}.n would be the same, since they are greedy. Set {key}.temperature above 0."
+    sampling, key = config.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
+    if sampling.n > 1 and not sampling.temperature:
+        yield f"The {sampling.n} samples of {key}.n are greedy, and would be the same. Set {key}.temperature above 0."
 
 
 if __name__ == "__main__":

@@ -1,5 +1,13 @@
-"""A worker that only joins its group and tests its device. The doctor needs no more, and it imports little."""
+"""The base of every worker: it joins the process group, tests its device and reports on it.
 
+The doctor needs no more than this, so the module imports little.
+"""
+
+import gc
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -7,15 +15,14 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
 from config.findings import Finding
-from config.schema import Config
 from single_controller.base import Dispatch, Worker, register
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
-# On a GPU, enough to take the transports that real shards take. On a CPU, few enough for gloo to copy them without
-# OpenMP: with a second pool of threads, libgomp stops spinning between operations, and generation takes twice as long.
+# On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is small enough for
+# gloo to copy it without OpenMP: a second thread pool stops libgomp from spinning, and generation takes twice as long.
 PROBE_NUMBERS = {"cuda": 2**18, "cpu": 2**10}
-# Of a GPU's memory. The CUDA context and NCCL's buffers take far less.
-HELD_BY_OTHERS = 0.25
+# If this fraction of a GPU's memory is taken, another job is using it. The CUDA context and NCCL take far less.
+BUSY_FRACTION = 0.25
 
 
 class DeviceMemory(NamedTuple):
@@ -26,19 +33,39 @@ class DeviceMemory(NamedTuple):
     itemsize: int
 
 
+class WarningBuffer(logging.Handler):
+    """A log handler that keeps a worker's warnings until the driver fetches them."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
 class DeviceWorker(Worker):
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    """A worker that owns one device, and holds no model yet."""
+
+    def __init__(self, has_own_process: bool = True) -> None:
+        self.cleanup = ExitStack()
+        self._warnings = WarningBuffer()
+        self._trace: torch.profiler.profile | None = None
+        if has_own_process:  # In the driver's process, a warning shows at once.
+            logging.getLogger("tandem").addHandler(self._warnings)
 
     @register(Dispatch.ONE_TO_ALL)
-    def connect(self) -> str:
-        """Returns the precision of computation."""
-        trainer = self.config.trainer
-        require_device(trainer.device)
-        tune_process(trainer.device)
-        self.init_process_group(trainer.device, self.config.actor_rollout_ref.nccl_timeout)
-        self.device = Device.of_this_rank(trainer.device, trainer.precision, self.config.actor_rollout_ref.nccl_timeout)
+    def connect(self, device: str, precision: str, timeout_s: float) -> str:
+        """Join the process group, and return the precision in which all ranks compute."""
+        require_device(device)
+        tune_process(device)
+        self.init_process_group(device, timeout_s)
+        self.device = Device.of_this_rank(device, precision, timeout_s)
         return str(self.device.dtype).removeprefix("torch.")
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_plugins(self, load: Callable[[], None]) -> None:
+        load()
 
     @register(Dispatch.ONE_TO_ALL)
     def measure_memory(self) -> DeviceMemory:
@@ -46,36 +73,61 @@ class DeviceWorker(Worker):
         return DeviceMemory(device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize)
 
     @register(Dispatch.ONE_TO_ALL)
-    def configure(self, config: Config) -> None:
-        self.config = config
+    def status(self) -> tuple[dict[str, float], list[str]]:
+        """Return the memory metrics, and the warnings since the last call."""
+        messages, self._warnings.messages = self._warnings.messages, []
+        return self.device.memory_metrics(), messages
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_trace(self, ranks: list[int]) -> None:
+        """Start torch's profiler on these ranks, or on all if there are none."""
+        if not ranks or self.rank in ranks:
+            self._trace = torch.profiler.profile()
+            self._trace.start()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save_trace(self, folder: Path, step: int) -> None:
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.stop()
+            folder.mkdir(parents=True, exist_ok=True)
+            trace.export_chrome_trace(str(folder / f"step_{step}_rank_{self.rank}.json.gz"))
 
     @register(Dispatch.ONE_TO_ALL)
     def probe_collectives(self) -> None:
-        own = torch.full((PROBE_NUMBERS[self.config.trainer.device],), self.rank + 1.0, device=self.device.torch_device)
-        gathered = [torch.empty_like(own) for _ in range(self.world_size)]
-        dist.all_gather(gathered, own)
-        dist.all_reduce(own)
+        """Raise unless all-gather and all-reduce give the right values."""
+        place = self.device.torch_device
+        numbers = torch.full((PROBE_NUMBERS[place.type],), self.rank + 1.0, device=place)
+        gathered = [torch.empty_like(numbers) for _ in range(self.world_size)]
+        dist.all_gather(gathered, numbers)
+        dist.all_reduce(numbers)
         if wrong := [rank for rank, part in enumerate(gathered) if (part != rank + 1).any()]:
             raise RuntimeError(f"All-gather delivered wrong values from rank(s) {wrong}.")
-        if (own != self.world_size * (self.world_size + 1) // 2).any():
+        if (numbers != self.world_size * (self.world_size + 1) // 2).any():
             raise RuntimeError("All-reduce gave a wrong sum.")
 
     @register(Dispatch.ONE_TO_ALL)
     def probe_kernels(self) -> list[Finding]:
-        """A matrix product and attention, forward and backward, against fp64 on the CPU."""
+        """Compare a matrix product and attention, forward and backward, with fp64 on the CPU."""
         device = self.device
-        found, expected = _trial(device.torch_device, device.dtype), _trial(torch.device("cpu"), torch.float64)
-        if not (error := float((found - expected).norm() / expected.norm())) < 0.05:
+        actual, expected = _trial(device.torch_device, device.dtype), _trial(torch.device("cpu"), torch.float64)
+        error = float((actual - expected).norm() / expected.norm())
+        if not error < 0.05:  # A NaN fails too.
             raise RuntimeError(f"This device computes a matrix product and attention {error:.0%} wrong. Use another.")
         findings = [Finding("kernels", "pass", "A matrix product and attention give the right values.")]
         if device.is_gpu:
-            free, total = torch.cuda.mem_get_info()
-            if free < (1 - HELD_BY_OTHERS) * total:
-                text = (
-                    f"Rank {self.rank} has {free / GIB:.0f} of {total / GIB:.0f} GiB free: another job holds the rest."
-                )
+            free, total = (size / GIB for size in torch.cuda.mem_get_info())
+            if free < (1 - BUSY_FRACTION) * total:
+                text = f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job holds the rest."
                 findings.append(Finding("devices", "warn", f"{text} See nvidia-smi."))
         return findings
+
+    def close(self) -> None:
+        """Free the models first, since vLLM needs their memory to shut down."""
+        with self.cleanup:
+            vars(self).clear()
+            gc.collect()
+        super().close()
 
 
 def _trial(device: torch.device, dtype: torch.dtype) -> torch.Tensor:

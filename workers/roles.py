@@ -1,29 +1,80 @@
-"""Which models a launch needs, and how each is loaded."""
+"""The models of a run. An algorithm declares them on the driver, and the workers load what it declares."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config, ModelConfig
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from config.schema import DistillationConfig, FrozenFsdpConfig, ModelConfig, UpdateConfig
 from rollout.models.files import model_folder
-from workers.models.sharded_model import ShardedModel
-from workers.runtime.device import Device
+from rollout.models.meta_model import build_meta_model, read_architecture
+from rollout.tokenizer import Tokenizer
+from workers.losses.objectives import ObjectiveFunction
+
+AUTO_CLASSES = {"policy": AutoModelForCausalLM, "value": AutoModel, "reward": AutoModelForSequenceClassification}
 
 
-def load_roles(config: Config, device: Device, with_critic: bool) -> Iterator[tuple[str, ShardedModel]]:
-    """One after the other, so that each can be offloaded before the next one loads."""
+@dataclass(frozen=True)
+class Training:
+    """A description of how a model learns: its loss, and the settings of its updates."""
 
-    def policy(role: str, model: ModelConfig, key: str, frozen: bool) -> tuple[str, ShardedModel]:
-        folder, temperature = model_folder(model.path, key), config.rollout.temperature
-        return role, ShardedModel.policy(folder, model, device, temperature, config.fsdp_of(role), frozen, seed)
+    objective: ObjectiveFunction
+    settings: UpdateConfig
+    distillation: DistillationConfig | None = None
+    """If this is set, the role "teacher" runs within each of the model's micro-batches."""
 
-    seed, trains = config.trainer.seed, not config.trainer.val_only
-    yield policy("actor", config.model, f"{MODEL}.path", frozen=False)
-    if trains and config.needs_reference and not config.model.uses_lora:
-        yield policy("ref", config.model, f"{MODEL}.path", frozen=True)
-    if trains and (distillation := config.distillation):
-        yield policy("teacher", config.teacher_model, f"{DISTILLATION}.teacher_path", not distillation.teacher_follows)
-    if with_critic:
-        folder = model_folder(config.critic.model.path, "critic.model.path")
-        yield "critic", ShardedModel.critic(folder, config.critic.model, device, config.fsdp_of("critic"), seed)
-    if (reward := config.reward.reward_model).enable:
-        folder = model_folder(reward.model_path, f"{REWARD_MODEL}.model_path")
-        yield "reward", ShardedModel.classifier(folder, reward.model, device, config.fsdp_of("reward"))
+
+@dataclass(frozen=True)
+class Role:
+    """One model of a run, such as the actor or the critic, with all that a worker needs to load it."""
+
+    kind: Literal["policy", "value", "reward"]
+    model: ModelConfig
+    path_key: str
+    """The config key that names the model, for error messages."""
+    fsdp: FrozenFsdpConfig
+    training: Training | None = None
+    frozen: bool = False
+    """Whether its weights never change. A teacher may change without training, by following the actor."""
+    is_copy: bool = False
+    """Whether it starts from the actor's files."""
+    temperature: float = 1.0
+    seed: int = 0
+    learns_turn_end: bool = False
+    """Whether training teaches it the chat template's end of turn, which then becomes a stop token."""
+
+    @property
+    def auto_class(self) -> Any:
+        """The transformers class that builds the model."""
+        return AUTO_CLASSES[self.kind]
+
+    def folder(self, weights: bool = True) -> Path:
+        """Return the folder of the model's files, after downloading them if need be."""
+        return model_folder(self.model.path, self.path_key, weights=weights)
+
+    def tokenizer(self) -> Tokenizer:
+        """Load the model's tokenizer, without downloading its weights."""
+        return Tokenizer(self.folder(weights=False), self.model, learns_turn_end=self.learns_turn_end)
+
+    def architecture(self) -> Any:
+        """Read the model's transformers config, with the user's overrides."""
+        return read_architecture(self.folder(weights=False), self.model)
+
+    def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """Build the model on the meta device, where it has shapes but no weights."""
+        return build_meta_model(self.architecture(), dtype, self.model.trust_remote_code, self.auto_class)
+
+
+Roles = dict[str, Role]
+
+
+def trained_roles(roles: Roles) -> Roles:
+    """Return the roles that have an optimizer, and so a part in a checkpoint."""
+    return {name: role for name, role in roles.items() if role.training}
+
+
+def distinct_roles(roles: Roles) -> Roles:
+    """Return the roles that have files of their own."""
+    return {name: role for name, role in roles.items() if not role.is_copy}

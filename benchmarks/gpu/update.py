@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.driver import Driver, started
 from benchmarks.gpu import machine
 from benchmarks.gpu.stock import StockUpdate
 from benchmarks.shapes import SHAPES
@@ -19,12 +20,10 @@ from config.schema import ACTOR, MODEL, ROLLOUT
 from rollout.batch import Batch
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.cluster.start import start_workers
-from trainer.cluster.workers import Workers
+from trainer.algorithms.choice import roles_of
 from trainer.memory.estimate import Estimate, Hardware
 from trainer.memory.plan import CHECKPOINTING, UPDATE_BUDGETS
 from trainer.memory.shape import shapes_of
-from workers.colocated import ColocatedWorker
 from workers.runtime.device import GIB
 
 STOCK_TOKENS = 16384
@@ -57,7 +56,7 @@ class Case:
 
 
 @contextmanager
-def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Workers]:
+def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
     """Started as a launch would start them, with the plan's own settings."""
     line = [
         *("data.train_files=none", f"data.train_batch_size={case.prompts}", "algorithm.adv_estimator=grpo"),
@@ -66,7 +65,7 @@ def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Workers]:
         *(f"{UPDATE_BUDGETS[0]}={case.tokens or 'null'}", f"{ROLLOUT}.n={case.samples}", f"{ROLLOUT}.name=hf"),
         *("trainer.launcher=local", f"trainer.device={machine.device()}", f"trainer.default_local_dir={folder}"),
     ]
-    with start_workers(load_config(line), False, folder / "logs", ColocatedWorker) as workers:
+    with started(load_config(line), folder / "logs") as workers:
         yield workers
 
 
@@ -76,7 +75,7 @@ def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
     with workers_for(case, folder, compiled) as workers:
         in_bf16 = _worker(workers).device.dtype == torch.bfloat16
         _keep_gradient(_worker(workers), found)
-        workers.update_actor(batch, rate=0)
+        workers.update_actor(batch, lr=0)
         failures = list(_fallbacks(workers, compiled))
     exact = StockUpdate(folder, batch, in_bf16=False).gradient()
     error = _distance(found, exact)
@@ -92,26 +91,27 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
         episodes = [Episode(prompt, sample) for prompt in batch.prompts.values() for sample in range(case.samples)]
         # Two whole steps come first, since only the second holds Adam's state beside the engine and the activations.
         for seed in (1, 0):
-            workers.generate(episodes, Sampling(GENERATED_TOKENS), "check")
+            workers.generation.generate(episodes, Sampling(GENERATED_TOKENS), "check")
             graphs = _compiled_graphs()
             machine.reset_peak_memory()
-            metrics, _ = workers.update_actor(case.batch(seed), rate=1e-6)
+            metrics = workers.update_actor(case.batch(seed), lr=1e-6)
         memory = machine.peak_memory()
-        seconds = machine.median_seconds(lambda: workers.update_actor(batch, rate=1e-6))
+        seconds = machine.median_seconds(lambda: workers.update_actor(batch, lr=1e-6))
         failures = list(_fallbacks(workers, compiled))
         if _compiled_graphs() != graphs:
             failures.append("a batch of other lengths was compiled anew")
         if not np.isfinite(metrics["actor/grad_norm"]):
             failures.append("the gradient is not finite")
-        facts, config, peak = workers.facts["actor"], workers.config, machine.peak_flops()
-        flops = facts.update_flops(batch) / seconds
+        model, config, peak = workers.training.models["actor"], workers.config, machine.peak_flops()
+        flops = model.update_flops(batch) / seconds
         return {
             **_speed(batch, seconds),
             "share_of_peak": flops / peak if peak else None,
-            "share_of_measured_rate": flops / facts.device_flops,
-            "kernel": facts.kernel,
+            "share_of_measured_rate": flops / model.device_flops,
+            "kernel": model.kernel,
             "token_budget": config.value(UPDATE_BUDGETS[0]),
-            "largest_micro_batch": workers.last_sizes and workers.last_sizes.largest,
+            "largest_micro_batch": workers.training.dispatcher.last_sizes
+            and workers.training.dispatcher.last_sizes.largest,
             "gradient_checkpointing": bool(config.value(CHECKPOINTING["actor"])),
             **memory,
             **_estimates(workers),
@@ -141,30 +141,30 @@ def _speed(batch: Batch, seconds: float) -> dict[str, float]:
     return {"seconds": seconds, "tokens_per_second": float((batch.lengths + batch.prompt_lengths).sum()) / seconds}
 
 
-def _estimates(workers: Workers) -> dict[str, float]:
+def _estimates(workers: Driver) -> dict[str, float]:
     """Of the tensors of an update: for a micro-batch that fills the budget, and for the largest that there was."""
-    if machine.device() != "cuda" or not workers.last_sizes:
+    if machine.device() != "cuda" or not workers.training.dispatcher.last_sizes:
         return {}
-    device, shapes = _worker(workers).device, shapes_of(workers.config)
+    device, shapes = _worker(workers).device, shapes_of(roles_of(workers.config))
     hardware = Hardware(1, device.capacity, device.dtype.itemsize, taken=0)
-    as_run = workers.config.with_values({UPDATE_BUDGETS[0]: workers.last_sizes.largest})
+    as_run = workers.config.with_values({UPDATE_BUDGETS[0]: workers.training.dispatcher.last_sizes.largest})
     return {
         name: sum(Estimate(config, shapes, hardware).phases()["update"].values()) / GIB
         for name, config in (("planned_gib", workers.config), ("estimated_for_this_batch_gib", as_run))
     }
 
 
-def _fallbacks(workers: Workers, compiled: bool) -> Iterator[str]:
-    facts, device = workers.facts["actor"], _worker(workers).device
-    if facts.unpackable_because:
-        yield f"the model was not packed, since {facts.unpackable_because}"
-    elif device.is_gpu and facts.kernel == "sdpa":
+def _fallbacks(workers: Driver, compiled: bool) -> Iterator[str]:
+    model, device = workers.training.models["actor"], _worker(workers).device
+    if model.unpackable_because:
+        yield f"the model was not packed, since {model.unpackable_because}"
+    elif device.is_gpu and model.kernel == "sdpa":
         yield "attention fell back to SDPA"
     if compiled and (device.compiler.failure or not device.compiler.variants):
         yield f"torch.compile fell back to eager execution: {device.compiler.failure}"
 
 
-def _worker(workers: Workers) -> ColocatedWorker:
+def _worker(workers: Driver) -> Any:
     return workers.group.worker
 
 
@@ -172,15 +172,15 @@ def _compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def _keep_gradient(worker: ColocatedWorker, found: dict[str, Tensor]) -> None:
+def _keep_gradient(worker: Any, found: dict[str, Tensor]) -> None:
     """Takes the place of the optimizer's step."""
-    network = worker.models["actor"].module.network
+    network = worker.training.models["actor"].module.network
 
-    def keep(rate: float) -> float:
+    def keep(lr: float) -> float:
         found.update({name: parameter.grad.full_tensor() for name, parameter in network.named_parameters()})
         return 0.0
 
-    worker.learners["actor"].optimizer.step = keep  # type: ignore[method-assign]
+    worker.training.learners["actor"].optimizer.step = keep
 
 
 def _distance(found: dict[str, Tensor], exact: dict[str, Tensor]) -> float:

@@ -1,30 +1,39 @@
 """Mark a worker's method as callable on the whole group, and say how its arguments reach the ranks."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+WorkerClass = TypeVar("WorkerClass", bound=type)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Dispatch(Enum):
+    """The ways in which a call's arguments are spread over the ranks."""
+
     ONE_TO_ALL = auto()
     """Every rank gets the same arguments."""
     DP_COMPUTE = auto()
     """Each argument is a list with one item per rank."""
     ALL_TO_ALL = auto()
-    """Like DP_COMPUTE if every argument is such a list, and like ONE_TO_ALL otherwise."""
+    """It acts like DP_COMPUTE if every argument is such a list, and like ONE_TO_ALL otherwise."""
 
 
 class Execute(Enum):
+    """The ranks on which a call runs."""
+
     ALL = auto()
     RANK_ZERO = auto()
 
 
 @dataclass(frozen=True)
 class Registration:
+    """The arguments of `register`, as they are kept on a method."""
+
     dispatch: Dispatch
     execute: Execute
     blocking: bool
@@ -33,6 +42,8 @@ class Registration:
 def register(
     dispatch_mode: Dispatch = Dispatch.ALL_TO_ALL, execute_mode: Execute = Execute.ALL, blocking: bool = True
 ) -> Callable[[Method], Method]:
+    """Make a worker's method callable on its group. If it is not `blocking`, the call's result has `get()`."""
+
     def mark(method: Method) -> Method:
         method.__dict__["registration"] = Registration(dispatch_mode, execute_mode, blocking)
         return method
@@ -40,7 +51,27 @@ def register(
     return mark
 
 
+def delegates_to(**parts: type) -> Callable[[WorkerClass], WorkerClass]:
+    """Give a worker class the registered methods of its parts. Each keyword is the attribute that holds a part."""
+
+    def delegate(attribute: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(getattr(worker, attribute), method.__name__)(*args, **kwargs)
+
+        return call
+
+    def add_methods(worker_class: WorkerClass) -> WorkerClass:
+        for attribute, part in parts.items():
+            for name, method in inspect.getmembers(part, lambda member: hasattr(member, "registration")):
+                setattr(worker_class, name, delegate(attribute, method))
+        return worker_class
+
+    return add_methods
+
+
 def arguments_by_rank(mode: Dispatch, ranks: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+    """Return each rank's positional and keyword arguments."""
     one_each = all(isinstance(value, list) and len(value) == ranks for value in (*args, *kwargs.values()))
     if mode is Dispatch.DP_COMPUTE and not one_each:
         raise ValueError(f"With Dispatch.DP_COMPUTE each argument must be a list of {ranks} items, one per rank.")

@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 
 from config.errors import UserError
+from single_controller.base import Dispatch, register
 from tests.support.launches import (
     ACTOR,
     MODEL,
@@ -87,7 +88,8 @@ def test_the_folder_holds_what_the_report_shows(run):
 
 
 class WithoutEngine(ColocatedWorker):
-    def build_engine(self, name):
+    @register(Dispatch.ONE_TO_ALL)
+    def start_engine(self, settings):
         raise AssertionError("a replay needs no engine")
 
 

@@ -180,17 +180,17 @@ def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_mo
 
 SLOW_ENGINE = """
 import os, pathlib, time
-from workers.colocated import ColocatedWorker
+from workers.generation import GenerationWorker
 
-share = ColocatedWorker._share
+broadcast = GenerationWorker._broadcast
 
-def slowly(worker, orders):
+def slowly(worker, requests):
     if os.path.exists("{folder}/slow"):
         pathlib.Path("{folder}/in_rollout").touch()
         time.sleep(0.2)
-    return share(worker, orders)
+    return broadcast(worker, requests)
 
-ColocatedWorker._share = slowly
+GenerationWorker._broadcast = slowly
 """
 ON_VLLM = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2"]
 

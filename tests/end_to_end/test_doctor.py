@@ -15,7 +15,7 @@ from tests.support.launches import RAY, config_with, job_of, letter_task
 from trainer import doctor
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import open_group
-from trainer.cluster.node_checks import device_findings, node_findings
+from trainer.cluster.node_checks import connect_workers, device_findings, node_findings
 from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
@@ -38,10 +38,13 @@ def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_mo
     assert capsys.readouterr().out.splitlines()[-1].startswith("fail  devices        Devices are missing. Wanted 2 GPU")
 
 
+HANGS = 999
+
+
 class Faulty(DeviceWorker):
     @register(Dispatch.ONE_TO_ALL)
     def probe_collectives(self):
-        if self.rank == 1 and self.config.trainer.experiment_name == "hang":
+        if self.rank == 1 and self.device.timeout_s == HANGS:
             time.sleep(10_000)
         super().probe_collectives()
 
@@ -56,13 +59,13 @@ class Faulty(DeviceWorker):
     ("options", "report"),
     [
         (
-            ["trainer.experiment_name=hang", "trainer.probe_timeout_s=6"],
+            [f"actor_rollout_ref.nccl_timeout={HANGS}", "trainer.probe_timeout_s=6"],
             r"probe_timeout_s\). Worker rank 1 .* lags.*NCCL_P2P_DISABLE",
         ),
         ([], r"rank 1 on .* died in probe_kernels: signal SIGFPE.*in probe_kernels.*Cure: .*cuBLAS"),
     ],
 )
-def test_a_fault_in_a_probe_comes_with_its_cure(tmp_path, options, report):
+def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
     config = config_with(
         "trainer.device=cpu", RAY, "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}", *options
     )
@@ -71,7 +74,7 @@ def test_a_fault_in_a_probe_comes_with_its_cure(tmp_path, options, report):
         suggesting_fixes(),
         open_group(config, Faulty, tmp_path) as group,
     ):
-        list(device_findings(config, group))
+        list(device_findings(group, "cpu", connect_workers(config, group)))
 
 
 def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monkeypatch):
@@ -99,7 +102,8 @@ def test_more_nodes_than_a_private_ray_has(tmp_path):
 
 def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, tiny_model):
     class Crashing(ColocatedWorker):
-        def build_engine(self, name):
+        @register(Dispatch.ONE_TO_ALL)
+        def start_engine(self, settings):
             def capture_model():
                 os.abort()
 

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from config.errors import TemporaryError, UserError
 from config.system.machine import STOP_SIGNALS
+from single_controller.base import Dispatch, register
 from tests.support.launches import (
     ACTOR,
     RAY,
@@ -164,11 +165,16 @@ def test_under_ray_a_breakpoint_says_how_to_get_one(ray_cluster, tmp_path, tiny_
 
 def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
     class Signalled(ColocatedWorker):
-        def _share(self, orders):
-            if self.learners["actor"].version:  # From the second step on, a rollout ends only if it is broken off.
+        @register(Dispatch.ONE_TO_ALL)
+        def start_engine(self, settings):
+            super().start_engine(settings)
+            self.generation._broadcast = self.signal_and_wait
+
+        def signal_and_wait(self, requests):
+            if self.training.learners["actor"].version:  # From step 2 on, a rollout ends only if it is broken off.
                 os.kill(os.getpid(), signal.SIGUSR1)
-                return orders if self.interrupted else orders or []
-            return orders
+                return requests if self.interrupted else requests or []
+            return requests
 
     line = [*letter_task(tmp_path, tiny_model()), "trainer.val_before_train=false"]
     try:

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from config.errors import RunError
+from single_controller.base import Dispatch, register
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
 from tests.support.launches import ACTOR, MODEL, RAY, ROLLOUT, config_with, job_of, letter_task, read_metrics
 from tests.support.simulated_cuda import simulated_cuda
-from trainer.cluster.dispatch import MicroBatchSizes
+from trainer.algorithms.choice import roles_of
+from trainer.memory.budgets import MicroBatchSizes
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
@@ -24,18 +26,26 @@ def cramped(pass_tokens=10**9, requests=10**9):
     """A worker whose last rank makes a real allocation fail in a larger micro-batch or rollout."""
 
     class Cramped(ColocatedWorker):
-        def _admit(self, role, model):
+        @register(Dispatch.ONE_TO_ALL)
+        def start_engine(self, settings):
+            def broadcast(new_requests):
+                if min(len(new_requests or ()), settings.rollout.max_num_seqs) > requests:
+                    fail_to_allocate()
+                return new_requests
+
+            super().start_engine(settings)
+            self.generation._broadcast = broadcast
+
+        @register(Dispatch.ONE_TO_ALL)
+        def load_models(self, roles):
             def allocate(_, arguments):
                 if self.rank == self.world_size - 1 and arguments[0].input_ids.numel() > pass_tokens:
                     fail_to_allocate()
 
-            model.module.register_forward_pre_hook(allocate)
-            super()._admit(role, model)
-
-        def _share(self, orders):
-            if min(len(orders or ()), self.config.rollout.max_num_seqs) > requests:
-                fail_to_allocate()
-            return super()._share(orders)
+            models = super().load_models(roles)
+            for model in self.training.models.values():
+                model.module.register_forward_pre_hook(allocate)
+            return models
 
     return Cramped
 
@@ -116,7 +126,9 @@ def test_on_a_simulated_gpu_that_is_really_too_small(tmp_path, tiny_model, messa
 )
 def test_on_a_gpu_each_phase_changes_what_it_can_gain_from(phase, sizes, changed):
     config = config_with(f"{CHECKPOINTING}=true", f"{ACTOR}.use_kl_loss=true", f"{ROLLOUT}.gpu_memory_utilization=0.9")
-    error = OutOfMemoryError(WorkerError("", 0, phase, Fault.MEMORY), config, sizes and MicroBatchSizes(*sizes))
+    error = OutOfMemoryError(
+        WorkerError("", 0, phase, Fault.MEMORY), config, list(roles_of(config)), sizes and MicroBatchSizes(*sizes)
+    )
 
     def short(key):
         *_, role, section, name = key.split(".")

@@ -9,6 +9,7 @@ import transformers as tf
 
 from config.errors import RunError
 from rollout.models.tiny_model import write_tiny_model
+from single_controller.base import Dispatch, register
 from tests.config.compat.test_launch_lines import LAUNCHES
 from tests.support.launches import (
     ACTOR,
@@ -66,13 +67,14 @@ def test_on_a_gpu_it_uses_the_gpu_and_proves_sleep(tmp_path, tiny_model, capsys)
 
 def test_stale_weights_in_the_engine_fail_it(tmp_path, tiny_model):
     class Forgetful(ColocatedWorker):
-        def build_engine(self, name):
-            engine, first = super().build_engine(name), {}
+        @register(Dispatch.ONE_TO_ALL)
+        def start_engine(self, settings):
+            super().start_engine(settings)
+            engine, first = self.generation.engine, {}
             load = engine.load
             engine.load = lambda weights, version: load(
                 [(n, first.setdefault(n, w.clone())) for n, w in weights], version
             )
-            return engine
 
     table, error = failed_rehearsal(tmp_path, tiny_model, Forgetful)
     assert table["weight sync"][0] == "fail" and "does not sample from the trainer's weights" in error
@@ -80,11 +82,12 @@ def test_stale_weights_in_the_engine_fail_it(tmp_path, tiny_model):
 
 def test_a_failure_ends_in_the_table_and_keeps_the_logs(tmp_path, tiny_model):
     class Broken(ColocatedWorker):
-        def _training(self, role):
+        @register(Dispatch.DP_COMPUTE)
+        def update_actor(self, *_):
             raise KeyError("a | b")
 
     lines = []
-    with pytest.raises(RunError, match=r"(?s)failed at update.*in _training.*logs are kept in (\S+)") as error:
+    with pytest.raises(RunError, match=r"(?s)failed at update.*in update_actor.*logs are kept in (\S+)") as error:
         lines.extend(rehearsal(job_of(*letter_task(tmp_path, tiny_model())), Broken))
     assert [line.split("|")[2].strip() for line in lines[-4:]] == ["pass", "fail", "not run", "not run"]
     kept = Path(str(error.value).rpartition(" ")[2])

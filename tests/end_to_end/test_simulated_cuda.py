@@ -130,7 +130,7 @@ def batch_with_advantages():
 def test_a_planted_bug_fails(tiny_model, monkeypatch, cause):
     monkeypatch.setattr(objectives, "_like", PLANTED[cause])
     with simulated_cuda(), local_workers(tiny_model(), CUDA) as workers, pytest.raises(Exception, match=cause):
-        workers.update_actor(batch_with_advantages(), rate=0)
+        workers.update_actor(batch_with_advantages(), lr=0)
 
 
 def test_a_micro_batch_never_waits_for_the_device(tiny_model):
@@ -139,10 +139,10 @@ def test_a_micro_batch_never_waits_for_the_device(tiny_model):
     for rows in (13, 1):
         options = ["trainer.precision=bf16", f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}"]
         with simulated_cuda() as gpu, local_workers(tiny_model("qwen3"), CUDA, *options) as workers:
-            batch = workers.add_old_log_probs(batch_with_advantages())
-            workers.update_actor(batch, rate=0)
+            batch = workers.training.add_old_log_probs(batch_with_advantages())
+            workers.update_actor(batch, lr=0)
             gpu.waits.clear()
-            workers.update_actor(batch, rate=0)
+            workers.update_actor(batch, lr=0)
             waits.append(gpu.waits)
     assert waits[0] == waits[1]
     assert 0 < waits[0].total() <= 6, waits[0]
@@ -154,10 +154,10 @@ def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(t
         simulated_cuda() as gpu,
         local_workers(tiny_model(), CUDA, *options, f"{ACTOR}.fsdp_config={OFFLOAD}") as workers,
     ):
-        weights = sum(parameter.nbytes for parameter in workers.group.worker.models["ref"].module.parameters())
+        weights = sum(parameter.nbytes for parameter in workers.group.worker.training.models["ref"].module.parameters())
         for _ in range(2):
             gpu.copied.clear()
-            workers.update_actor(workers.add_ref_log_probs(batch_with_advantages()), rate=0.1)
+            workers.update_actor(workers.training.add_ref_log_probs(batch_with_advantages()), lr=0.1)
         assert gpu.allocated < weights / 10
     # The actor's weights and Adam's two moments go both ways, and the reference model only to the device.
     assert gpu.copied["to the host", "pinned"] == 3 * weights

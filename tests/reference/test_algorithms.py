@@ -152,7 +152,7 @@ def overlong_penalty(params, inputs):
     )
     pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
-    scorer = Scorer(schema.Config(reward=reward), pool, lambda: None)
+    scorer = Scorer(reward, pool, lambda: None)
     scored = scorer.add_scores(batch.with_columns(texts=objects([""] * len(batch))), {0: mock.Mock(style="rule")})
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 

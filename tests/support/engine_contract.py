@@ -22,8 +22,9 @@ def complete(engine, *requests):
 
 
 def check_contract(worker):
-    engine = worker.memory.ready_engine(worker.learners["actor"])
-    model = stock_model(worker.folder)
+    worker.sync_weights()
+    engine = worker.generation.engine
+    model = stock_model(worker.training.roles["actor"].folder())
 
     def stock_log_probs(done, temperature=1.0):
         logits = model(torch.tensor([[*PROMPT, *done.token_ids]])).logits[0, len(PROMPT) - 1 : -1]
@@ -71,6 +72,6 @@ def check_contract(worker):
     engine.wake("kv_cache")
     with pytest.raises(RuntimeError, match="holds no weights"):
         engine.add(request)
-    engine.load(worker.models["actor"].full_weights(engine.uses_checkpoint_names), 3)
+    engine.load(worker.training.models["actor"].full_weights(engine.uses_checkpoint_names), 3)
     assert (engine.version, complete(engine, request)[0].token_ids) == (3, alone.token_ids)
     return True

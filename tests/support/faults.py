@@ -11,8 +11,8 @@ SLOW_SAVES = """
 import time
 from workers.checkpoint.shards import ShardWriter
 
-write = ShardWriter._write
-ShardWriter._write = lambda *arguments: (time.sleep(8), write(*arguments))
+commit = ShardWriter._commit
+ShardWriter._commit = lambda *arguments: (time.sleep(8), commit(*arguments))
 """
 
 

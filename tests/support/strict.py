@@ -1,8 +1,13 @@
 """A worker whose engine sleeps and refuses as vLLM does on a GPU."""
 
+from unittest import mock
+
 import torch
 
+from single_controller.base import Dispatch, register
+from workers import generation
 from workers.colocated import ColocatedWorker
+from workers.generation import build_engine
 
 PARTS = {"weights", "kv_cache"}
 
@@ -56,21 +61,24 @@ class StrictWorker(ColocatedWorker):
 
     updates = 0
 
-    def build_engine(self, name):
-        self.engine = StrictEngine(super().build_engine(name))
-        return self.engine
+    @register(Dispatch.ONE_TO_ALL)
+    def start_engine(self, settings):
+        with mock.patch.object(generation, "build_engine", lambda *arguments: StrictEngine(build_engine(*arguments))):
+            super().start_engine(settings)
 
-    def _admit(self, role, model):
+    @register(Dispatch.ONE_TO_ALL)
+    def load_models(self, roles):
         def require_room(*_):
-            assert not self.engine.awake, f"the {role} computed while the engine held the memory"
+            assert not self.generation.engine.awake, "a model computed while the engine held the memory"
 
-        model.module.register_forward_pre_hook(require_room)
-        super()._admit(role, model)
-
-    def _train(self, role, config, objective):
-        def poisoned(*inputs, config):
-            found = objective(*inputs, config)
+        def poisoned(*inputs):
+            result = roles["actor"].training.objective(*inputs)
             self.updates += 1
-            return type(found)(found.loss * torch.nan) if self.updates == 2 else found
+            return type(result)(result.loss * torch.nan) if self.updates == 2 else result
 
-        super()._train(role, config, poisoned if role == "actor" else objective)
+        require_room()
+        models = super().load_models(roles)
+        for model in self.training.models.values():
+            model.module.register_forward_pre_hook(require_room)
+        self.training.learners["actor"].objective = poisoned
+        return models

@@ -52,15 +52,15 @@ def expected_actor_gradient(model, batch, old=None, mode="token-mean"):
 )
 def test_actor_and_critic(load, tiny_model, family, budget):
     actor, critic = tiny_model(family), tiny_model(family, critic=True)
-    recompute = [f"{section}.enable_gradient_checkpointing={budget == 37}" for section in (MODEL, "critic.model")]
+    checkpointing = [f"{section}.enable_gradient_checkpointing={budget == 37}" for section in (MODEL, "critic.model")]
     # One model gathers its weights for each micro-batch and the other keeps them, in turns.
     reshard = f"{ACTOR}.fsdp_config" if budget == 1 else "critic.fsdp"
-    options = [f"{ACTOR}.ppo_max_token_len_per_gpu={budget}", f"{reshard}.reshard_after_forward=true", *recompute]
+    options = [f"{ACTOR}.ppo_max_token_len_per_gpu={budget}", f"{reshard}.reshard_after_forward=true", *checkpointing]
     workers = load(actor, *options, critic=critic)
-    assert [bool(facts.unpackable_because) for facts in workers.facts.values()] == [family in UNPACKABLE] * 2
+    assert [bool(model.unpackable_because) for model in workers.training.models.values()] == [family in UNPACKABLE] * 2
     batch = training_batch()
 
-    metrics, _ = workers.update_actor(batch, rate=0)
+    metrics = workers.update_actor(batch, lr=0)
     [found] = workers.group.gradients("actor")[0]
     expected = expected_actor_gradient(stock_model(actor), batch)
     assert naive.relative_error(found, expected) < TOLERANCE
@@ -69,7 +69,7 @@ def test_actor_and_critic(load, tiny_model, family, budget):
         torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4
     )
 
-    metrics = workers.update_critic(batch, rate=0)
+    metrics = workers.update_critic(batch, lr=0)
     model = stock_critic(critic)
     values, old, returns = (
         naive.values(model, batch),
@@ -94,7 +94,7 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
     ]
     workers = load(tiny_model(), f"{ROLLOUT}.temperature=0.7", *(f"{ACTOR}.{option}" for option in options))
     batch, model = training_batch(), stock_model(tiny_model())
-    metrics, _ = workers.update_actor(batch, rate=0)
+    metrics = workers.update_actor(batch, lr=0)
 
     log_probs, entropy = naive.log_probs_and_entropy(model, batch, temperature=0.7)
     gap = naive.padded(batch, batch.ref_log_probs) - log_probs
@@ -112,7 +112,7 @@ def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_p
         tiny_model("qwen3"), f"{ACTOR}.ppo_mini_batch_size=1", f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.grad_clip=0.5"
     )
     batch, model = training_batch(), stock_model(tiny_model("qwen3"))
-    metrics, _ = workers.update_actor(workers.add_old_log_probs(batch) if separate_pass else batch, rate=1e-3)
+    metrics = workers.update_actor(workers.training.add_old_log_probs(batch) if separate_pass else batch, lr=1e-3)
     found = workers.group.gradients("actor")[0]
 
     parts = [batch.take(batch.groups == group) for group in range(5)]
@@ -133,7 +133,9 @@ def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_p
 def test_passes_without_gradient(load, tiny_model):
     critic = tiny_model(critic=True)
     workers = load(tiny_model(), f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.ppo_max_token_len_per_gpu=30", critic=critic)
-    batch = workers.add_values(workers.add_ref_log_probs(workers.add_old_log_probs(naive.random_batch())))
+    batch = workers.training.add_values(
+        workers.training.add_ref_log_probs(workers.training.add_old_log_probs(naive.random_batch()))
+    )
     log_probs, entropy = naive.log_probs_and_entropy(stock_model(tiny_model()), batch)
     expected = {"old_log_probs": log_probs, "ref_log_probs": log_probs, "entropy": entropy}
     mask = naive.padded(batch, batch.mask)
@@ -143,7 +145,7 @@ def test_passes_without_gradient(load, tiny_model):
 
 def test_bf16_is_close(load, tiny_model):
     workers = load(tiny_model(), "trainer.precision=bf16", f"{ACTOR}.ppo_max_token_len_per_gpu=37")
-    workers.update_actor(training_batch(), rate=0)
+    workers.update_actor(training_batch(), lr=0)
     [found] = workers.group.gradients("actor")[0]
     assert {tensor.dtype for tensor in found.values()} == {torch.float32}
     assert (
@@ -167,17 +169,17 @@ def test_a_layer_that_never_runs_in_bf16(load, tiny_model):
     load(tiny_model()).group.run(add_idle_layer)
     options = ["trainer.precision=bf16", f"{ACTOR}.ppo_max_token_len_per_gpu=1"]
     workers = load(tiny_model(), *options, critic=tiny_model(critic=True))
-    assert workers.update_critic(training_batch(), rate=0)["critic/grad_norm"] > 0
+    assert workers.update_critic(training_batch(), lr=0)["critic/grad_norm"] > 0
     assert not workers.group.gradients("critic")[0][0]["tower.weight"].any()
 
 
 def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(load, tiny_model):
     workers, batch = load(tiny_model()), training_batch()
-    before = workers.add_old_log_probs(batch).old_log_probs
+    before = workers.training.add_old_log_probs(batch).old_log_probs
     batch.advantages[-1] = np.inf
-    metrics, _ = workers.update_actor(batch, rate=0.1)
+    metrics = workers.update_actor(batch, lr=0.1)
     assert metrics["actor/skipped_updates"] == 1
-    np.testing.assert_array_equal(workers.add_old_log_probs(batch).old_log_probs, before)
+    np.testing.assert_array_equal(workers.training.add_old_log_probs(batch).old_log_probs, before)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
@@ -186,9 +188,9 @@ def test_the_export_is_the_trained_model(load, tiny_model, family, tmp_path):
     workers.group.run(
         lambda _: setattr(__import__("workers.checkpoint.export").checkpoint.export, "SHARD_BYTES", 100_000)
     )
-    workers.update_actor(batch, rate=0.01)
-    workers.export_actor(tmp_path / "model")
-    trained = naive.padded(batch, workers.add_old_log_probs(batch).old_log_probs)
+    workers.update_actor(batch, lr=0.01)
+    workers.training.export_actor(tmp_path / "model")
+    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
     mask = naive.padded(batch, batch.mask)
     exported, start = (
         naive.log_probs_and_entropy(stock_model(f), batch)[0] * mask for f in (tmp_path / "model", tiny_model(family))
@@ -214,7 +216,7 @@ def test_loading_never_holds_more_than_a_shard_and_a_block(load, tiny_model):
             return report
 
         with mock.patch.object(loading, "convert_and_load_state_dict_in_model", convert_and_count):
-            ShardedModel.policy(worker.folder, worker.config.model, worker.device, 1.0, worker.config.fsdp_of("actor"))
+            ShardedModel(worker.training.roles["actor"], worker.device)
         return held
 
     assert load(tiny_model()).group.run(most_whole_blocks)[0] == [1, 1, 1]

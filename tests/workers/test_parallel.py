@@ -11,7 +11,7 @@ from tests.support.launches import ACTOR, MODEL
 from tests.support.models import stock_adapted, stock_critic, stock_model, write_adapter
 from tests.support.workers import open_workers
 from tests.workers import test_post_training as post_training
-from tests.workers import test_vision as vision
+from tests.workers.models import test_vision as vision
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
 
 ULYSSES = "ulysses_sequence_parallel_size"
@@ -53,19 +53,19 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
         critic=critic,
     )
     mask, stock = naive.padded(batch, batch.mask), stock_model(actor)
-    reference = naive.padded(batch, workers.add_ref_log_probs(batch).ref_log_probs)
+    reference = naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs)
     torch.testing.assert_close(reference, naive.log_probs_and_entropy(stock, batch)[0] * mask, atol=1e-4, rtol=0)
 
-    workers.update_actor(batch, rate=0.01)
+    workers.update_actor(batch, lr=0.01)
     assert (
         naive.relative_error(workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)) < TOLERANCE
     )
-    workers.export_actor(tmp_path / "model")
-    trained = naive.padded(batch, workers.add_old_log_probs(batch).old_log_probs)
+    workers.training.export_actor(tmp_path / "model")
+    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
     exported = naive.log_probs_and_entropy(stock_model(tmp_path / "model"), batch)[0] * mask
     torch.testing.assert_close(exported, trained, atol=1e-4, rtol=0)
 
-    metrics, stock = workers.update_critic(batch, rate=0), stock_critic(critic)
+    metrics, stock = workers.update_critic(batch, lr=0), stock_critic(critic)
     loss = naive.average((naive.values(stock, batch) - naive.padded(batch, batch.returns)) ** 2 / 2, mask)
     assert metrics["critic/vf_loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert naive.relative_error(workers.group.gradients("critic")[0][0], naive.gradients(stock, loss)) < TOLERANCE
@@ -80,9 +80,9 @@ def test_sft_where_only_the_last_rank_predicts(load, tiny_model, tmp_path, preci
         f"trainer.precision={precision}",
     ]
     workers, stock = load(tiny_model("qwen2"), *options, supervised=True), stock_model(tiny_model("qwen2"))
-    metrics = workers.imitate(batch, rate=0)
+    metrics = workers.update_actor(batch, lr=0)
     loss = naive.average(-naive.log_probs_and_entropy(stock, batch)[0], naive.padded(batch, batch.mask))
-    assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=tolerance)
+    assert metrics["train/loss"] == pytest.approx(loss.item(), rel=tolerance)
     assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(stock, loss)) < tolerance
 
 
@@ -95,7 +95,7 @@ def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
         f"{post_training.DISTIL}.distillation_topk={k}",
     ]
     workers = load(tiny_model(), *post_training.SDPO, *options, f"{ACTOR}.fsdp_config.fsdp_size=2")
-    workers.update_actor(batch, rate=0)
+    workers.update_actor(batch, lr=0)
     stock = stock_adapted(stock_model(tiny_model()), adapter)
     expected = post_training.expected_sdpo_gradient(
         stock, post_training.on_teacher_prompts(stock, batch), batch, k, 0.5
@@ -107,7 +107,7 @@ def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
 def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     workers, prompts = vision.start(load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}")
     batch, model = vision.responses_to(vision.drawn(prompts), (1, 2, 2)), vision.stock_vision_model(tiny_model(family))
-    workers.update_actor(batch, rate=0)
+    workers.update_actor(batch, lr=0)
     loss = -(vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)).mean()
     assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
 
@@ -122,8 +122,8 @@ def test_activations_fall_in_proportion(load, tiny_model):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             # Short rows, since the CPU's kernel alone keeps a square mask for each, on every rank.
-            output = worker.models["actor"].forward(Batch.of_rows([([1], range(16))] * (tokens // 16)))
-        output[0].sum().backward()
+            output = worker.training.models["actor"].forward(Batch.of_rows([([1], range(16))] * (tokens // 16)))
+        output["log_probs"].sum().backward()
         return sum(storages.values())
 
     def growth(ranks):
@@ -139,7 +139,10 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     def small_steps(worker):
         from workers.checkpoint.shards import restore, state_of
 
-        learner, weight = worker.learners["actor"], worker.models["actor"].module.network.model.norm.weight
+        learner, weight = (
+            worker.training.learners["actor"],
+            worker.training.models["actor"].module.network.model.norm.weight,
+        )
 
         def step(count):
             for _ in range(count):
@@ -162,10 +165,10 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     workers = load(
         tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16", post_training.BUDGET
     )
-    workers.update_actor(batch := training_batch(), rate=0.01)
+    workers.update_actor(batch := training_batch(), lr=0.01)
     found = {name: tensor.float() for name, tensor in workers.group.gradients("actor")[0][0].items()}
     assert naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
-    assert np.isfinite(workers.add_old_log_probs(batch).old_log_probs).all()
+    assert np.isfinite(workers.training.add_old_log_probs(batch).old_log_probs).all()
 
 
 def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):
@@ -186,7 +189,7 @@ def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_
         settings = everywhere(fsdp_size=load.count // 2, reshard_after_forward=True)
         workers = load(tiny_model(), *settings, f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}")
         workers.group.run(count_all_reduces)
-        workers.update_actor(training_batch(), rate=0)
+        workers.update_actor(training_batch(), lr=0)
         counts += workers.group.run(lambda worker: (worker.spy.stop(), worker.all_reduce.call_count)[1])
         expected = expected_actor_gradient(stock_model(tiny_model()), training_batch())
         assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
@@ -196,7 +199,7 @@ def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_
 @pytest.mark.slow
 def test_compiled_parts_under_sequence_parallelism(load, tiny_model):
     workers = load(tiny_model("qwen3"), *everywhere(**{ULYSSES: 2, "use_torch_compile": True}))
-    workers.update_actor(training_batch(), rate=0)
+    workers.update_actor(training_batch(), lr=0)
     expected = expected_actor_gradient(stock_model(tiny_model("qwen3")), training_batch())
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
     assert all(workers.group.run(lambda worker: worker.device.compiler.variants and not worker.device.compiler.failure))

@@ -25,10 +25,10 @@ from tests.support.models import (
 )
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
-from trainer.algorithms.sft import LossValidator
 from trainer.data.examples import Example
 from trainer.data.splits import load_splits
 from trainer.episodes.reward_model import RewardModelScorer
+from trainer.evaluation.validation import LossValidator
 
 DISTIL = f"{ACTOR}.self_distillation"
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ROLLOUT}.n=2", f"{ROLLOUT}.temperature=0.7"]
@@ -53,7 +53,7 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
     workers = load(model, f"data.train_files={tmp_path}/chats.json", BUDGET, supervised=True)
     tokenizer = Tokenizer(model, workers.config.model, learns_turn_end=True)
     examples, _ = load_splits(workers.config, tokenizer)
-    metrics = workers.imitate(examples.batch([0, 1, 2, 3]), rate=0)
+    metrics = workers.update_actor(examples.batch([0, 1, 2, 3]), lr=0)
 
     ids, labels = [], []
     for row in rows:  # A reply's bytes and its end token are followed by a line break.
@@ -65,8 +65,8 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
             labels[-1][span] = ids[-1][span]
     pad, stock = torch.nn.utils.rnn.pad_sequence, stock_model(model)
     loss = stock(pad(ids, batch_first=True), labels=pad(labels, batch_first=True, padding_value=-100)).loss
-    assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert LossValidator(examples, workers, 3).run(0) == {"val/loss": pytest.approx(loss.item(), rel=1e-5)}
+    assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert LossValidator(workers.training, examples, 3).run(0) == {"val/loss": pytest.approx(loss.item(), rel=1e-5)}
     assert naive.relative_error(gradient_of(workers), naive.gradients(stock, loss)) < TOLERANCE
 
 
@@ -88,17 +88,17 @@ def test_lora_from_an_adapter_equals_peft(load, tiny_model, tmp_path, family, se
     workers = load(base, f"{MODEL}.lora_adapter_path={adapter}", "algorithm.use_kl_in_reward=true", BUDGET, option)
     batch, stock = training_batch(), stock_adapted(stock_model(base), adapter)
     mask = naive.padded(batch, batch.mask)
-    assert set(workers.facts) == {"actor"}
-    reference = naive.padded(batch, workers.add_ref_log_probs(batch).ref_log_probs)
+    assert set(workers.training.models) == {"actor"}
+    reference = naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs)
     torch.testing.assert_close(reference, naive.log_probs_and_entropy(stock_model(base), batch)[0] * mask)
 
-    workers.update_actor(batch, rate=0.01)
+    workers.update_actor(batch, lr=0.01)
     assert naive.relative_error(gradient_of(workers), expected_actor_gradient(stock, batch)) < TOLERANCE
-    workers.export_actor(tmp_path / "merged")
-    trained = naive.padded(batch, workers.add_old_log_probs(batch).old_log_probs)
+    workers.training.export_actor(tmp_path / "merged")
+    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
     merged = naive.log_probs_and_entropy(stock_model(tmp_path / "merged"), batch)[0] * mask
     torch.testing.assert_close(merged, trained, atol=1e-4, rtol=0)
-    torch.testing.assert_close(naive.padded(batch, workers.add_ref_log_probs(batch).ref_log_probs), reference)
+    torch.testing.assert_close(naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs), reference)
 
 
 def test_a_critic_trains_its_adapter_and_its_head(load, tiny_model):
@@ -107,8 +107,8 @@ def test_a_critic_trains_its_adapter_and_its_head(load, tiny_model):
     critic, batch = tiny_model(critic=True), training_batch()
     options = ["critic.model.lora_rank=4", "critic.model.exclude_modules=.*mlp.*", "critic.cliprange_value=99", BUDGET]
     workers = load(tiny_model(), *options, critic=critic)
-    start = workers.group.run(lambda worker: worker.models["critic"].full_adapter())[0]
-    workers.update_critic(batch, rate=0)
+    start = workers.group.run(lambda worker: worker.training.models["critic"].full_adapter())[0]
+    workers.update_critic(batch, lr=0)
 
     stock = stock_critic(critic)
     adapted = peft.get_peft_model(stock, peft.LoraConfig(r=4, lora_alpha=16, target_modules=r".*\.[qkvo]_proj"))
@@ -121,13 +121,13 @@ def test_a_critic_trains_its_adapter_and_its_head(load, tiny_model):
 
 def test_in_bf16_only_what_trains_is_held_in_fp32(load, tiny_model):
     def kinds(worker):
-        parameters = [pair for model in worker.models.values() for pair in model.module.named_parameters()]
+        parameters = [pair for model in worker.training.models.values() for pair in model.module.named_parameters()]
         return {("lora_" in name or "score" in name, p.requires_grad, p.dtype) for name, p in parameters}
 
     options = [f"{MODEL}.lora_rank=2", "critic.model.lora_rank=2", "trainer.precision=bf16", BUDGET]
     workers = load(tiny_model("qwen3_moe"), *options, critic=tiny_model(critic=True))
-    assert workers.update_actor(training_batch(), rate=0.01)[0]["actor/grad_norm"] > 0
-    assert workers.update_critic(training_batch(), rate=0.01)["critic/grad_norm"] > 0
+    assert workers.update_actor(training_batch(), lr=0.01)["actor/grad_norm"] > 0
+    assert workers.update_critic(training_batch(), lr=0.01)["critic/grad_norm"] > 0
     assert workers.group.run(kinds)[0] == {(True, True, torch.float32), (False, False, torch.bfloat16)}
 
 
@@ -137,7 +137,7 @@ def test_in_bf16_only_what_trains_is_held_in_fp32(load, tiny_model):
 def test_a_reward_models_scores_equal_stock_transformers(load, tiny_model, tmp_path, family, changes):
     folder = write_classifier(tmp_path, family, **changes)
     workers = load(tiny_model(), "reward_model.enable=true", f"reward_model.model.path={folder}", BUDGET)
-    assert bool(workers.facts["reward"].unpackable_because) == (family in ("gemma2", "bert"))
+    assert bool(workers.training.models["reward"].unpackable_because) == (family in ("gemma2", "bert"))
     first, second = (Example("", [{"role": "user", "content": text}], "", None, {}) for text in ("Why?", "How so?"))
     examples, responses = [first, first, first, second, first], ["Because.", "", "Because.", "Like this, é", "No"]
     stock = tf.AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager").eval()
@@ -146,7 +146,7 @@ def test_a_reward_models_scores_equal_stock_transformers(load, tiny_model, tmp_p
     ]
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     expected = [stock(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats]
-    assert RewardModelScorer(workers.config, workers).score(examples, responses) == pytest.approx(expected, abs=1e-5)
+    assert RewardModelScorer(workers.training, None).score(examples, responses) == pytest.approx(expected, abs=1e-5)
 
 
 def taught_batch():
@@ -214,7 +214,7 @@ def test_sdpo_over_two_steps(load, tiny_model, family, options, form, teacher):
     batch, student = taught_batch(), stock_model(tiny_model(family))
     slow, optimizer = copy.deepcopy(student), torch.optim.AdamW(student.parameters(), lr=1e-3)
     for step in range(2):
-        metrics, _ = workers.update_actor(batch, rate=1e-3)
+        metrics = workers.update_actor(batch, lr=1e-3)
         logits = on_teacher_prompts(slow, batch)
         logits = logits if teacher == "ema" else 0.7 * logits + 0.3 * on_teacher_prompts(student, batch)
         expected = expected_sdpo_gradient(student, logits, batch, **form)
@@ -234,7 +234,7 @@ def test_a_frozen_teacher_of_another_shape_sees_the_plain_prompt(load, tiny_mode
     adapter = write_adapter(tmp_path / "adapter", tiny_model())
     options = [f"{DISTIL}.teacher_path={tmp_path}", f"{DISTIL}.alpha=1", f"{MODEL}.lora_adapter_path={adapter}"]
     workers, batch = load(tiny_model(), *SDPO, BUDGET, *options), training_batch()
-    workers.update_actor(batch, rate=0)
+    workers.update_actor(batch, lr=0)
     logits = naive.logits(stock_model(tmp_path), batch)[..., :VOCABULARY]
     every_row = batch.with_columns(teacher_prompts=objects([[1]] * len(batch)))
     expected = expected_sdpo_gradient(stock_adapted(stock_model(tiny_model()), adapter), logits, every_row, 100, 1)
@@ -247,24 +247,24 @@ def test_distillation_in_bf16_has_an_fp32_teacher_and_no_matrix_of_all_logits(lo
         from torch.utils._python_dispatch import TorchDispatchMode
         from torch.utils._pytree import tree_leaves
 
-        class HeartbeatMonitor(TorchDispatchMode):
+        class Watch(TorchDispatchMode):
             def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
                 result = operation(*args, **kwargs or {})
                 shapes = [leaf.shape for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.ndim > 1]
                 worker.rows |= {shape[:-1].numel() for shape in shapes if shape[-1] == VOCABULARY}
                 return result
 
-        def watched(*arguments, backward=worker.learners["actor"]._backward):
-            with HeartbeatMonitor():
+        def watched(*arguments, backward=worker.training.learners["actor"]._backward):
+            with Watch():
                 return backward(*arguments)
 
-        worker.rows, worker.learners["actor"]._backward = set(), watched
-        return {parameter.dtype for parameter in worker.models["teacher"].module.parameters()}
+        worker.rows, worker.training.learners["actor"]._backward = set(), watched
+        return {parameter.dtype for parameter in worker.training.models["teacher"].module.parameters()}
 
     workers = load(tiny_model(), *SDPO, "trainer.precision=bf16", f"{DISTIL}.distillation_topk={top_k}")
     workers.group.run(with_tiny_chunks)
     assert workers.group.run(watch)[0] == {torch.float32}
-    assert workers.update_actor(taught_batch(), rate=0.01)[0]["actor/grad_norm"] > 0
+    assert workers.update_actor(taught_batch(), lr=0.01)["actor/grad_norm"] > 0
     hidden_size = 128  # The head's transposed weight.
     assert max(workers.group.run(lambda worker: worker.rows)[0] - {hidden_size}) <= 24 < taught_batch().mask.sum() / 3
 
@@ -276,6 +276,6 @@ def test_a_restarted_context_trains_as_a_sequence_of_its_own(load, tiny_model):
     mask = ~np.isin(joined.token_ids, [8, 9, 10, 13, 17, 18])
     restarts, advantages = np.isin(joined.token_ids, [8, 13, 17]), joined.spread(np.float32([1, -2, 3]))
     workers = load(tiny_model())
-    workers.update_actor(joined.with_columns(mask=mask, restarts=restarts, advantages=advantages), rate=0)
+    workers.update_actor(joined.with_columns(mask=mask, restarts=restarts, advantages=advantages), lr=0)
     expected = expected_actor_gradient(stock_model(tiny_model()), apart)
     assert naive.relative_error(gradient_of(workers), expected) < TOLERANCE

@@ -1,10 +1,10 @@
 """The engine samples from the trainer's weights."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from trainer.algorithms.metrics import policy_metrics
 
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Sampling
@@ -12,9 +12,8 @@ from rollout.episodes import Episode
 from rollout.scheduler import StopPolicy
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
-from trainer.episodes.agents import build_agents
+from trainer.episodes.agents import start_agents
 from trainer.episodes.partial import transcripts_of
-from trainer.monitoring.metrics import policy_metrics
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
 # Longer than a block of the prefix cache, so that a stale entry would be used.
@@ -46,13 +45,15 @@ def load(request, ray_cluster):
 
 
 def sample(workers):
-    batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(12, temperature=0.8), "test"))
-    return batch, policy_metrics(batch, workers.config)["rollout_corr/log_prob_abs_diff"]
+    batch = workers.training.add_old_log_probs(
+        workers.generation.generate(EPISODES, Sampling(12, temperature=0.8), "test")
+    )
+    return batch, policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]
 
 
 def large_update(workers, batch):
     advantages = np.random.default_rng(0).normal(size=len(batch.mask)).astype(np.float32)
-    workers.update_actor(batch.with_columns(advantages=advantages), rate=0.02)
+    workers.update_actor(batch.with_columns(advantages=advantages), lr=0.02)
 
 
 @pytest.mark.parametrize(
@@ -87,24 +88,26 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
         "        talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', 'More')\n"
     )
     workers = load(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
-    workers.group.start_agents(functools.partial(build_agents, workers.config, None))
-    batch = workers.add_old_log_probs(workers.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test"))
+    start_agents(workers.generation, None, 60)
+    batch = workers.training.add_old_log_probs(
+        workers.generation.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test")
+    )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
 
 
 def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
     workers, sampling = load(tiny_model()), Sampling(32, tuple(range(16)), 0.8, may_pause=True)
-    first = workers.generate(EPISODES, sampling, "test", StopPolicy(enough=1))
-    whole = workers.generate(EPISODES, sampling, "test")
+    first = workers.generation.generate(EPISODES, sampling, "test", StopPolicy(enough=1))
+    whole = workers.generation.generate(EPISODES, sampling, "test")
     assert (first.finish == Finish.PAUSED).any()
     for begun, finished in zip(first.split(first.token_ids), whole.split(whole.token_ids), strict=True):
         assert begun.tolist() == finished[: len(begun)].tolist()
     large_update(workers, first)
     so_far = transcripts_of(first)
     later = [replace(episode, so_far=so_far[episode.id]) for episode in EPISODES]
-    batch = workers.add_old_log_probs(
-        workers.generate(later, sampling, "test", StopPolicy(enough=1, due=frozenset(range(3))))
+    batch = workers.training.add_old_log_probs(
+        workers.generation.generate(later, sampling, "test", StopPolicy(enough=1, due=frozenset(range(3))))
     )
     is_new = batch.weight_versions == 1
     assert Finish.PAUSED not in batch.finish and batch.lengths.max() <= 32 and is_new.any()
@@ -120,7 +123,7 @@ def test_dynamic_dispatch_gives_the_same_samples(load, tiny_model):
 
 def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):
     def forget_the_update(worker):
-        worker.learners["actor"].version = 0
+        worker.training.learners["actor"].version = 0
 
     workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine=false")
     batch, before = sample(workers)
@@ -131,8 +134,9 @@ def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):
 
 def test_a_sync_that_lacks_a_parameter_is_refused(load, tiny_model):
     def load_without_a_norm(worker):
-        engine = worker.memory.ready_engine(worker.learners["actor"])
-        weights = worker.models["actor"].full_weights(engine.uses_checkpoint_names)
+        worker.sync_weights()
+        engine = worker.generation.engine
+        weights = worker.training.models["actor"].full_weights(engine.uses_checkpoint_names)
         with pytest.raises(RuntimeError, match=r"left out 1 parameter.*model\.norm\.weight"):
             engine.load(((name, tensor) for name, tensor in weights if name != "model.norm.weight"), 7)
         return engine.version

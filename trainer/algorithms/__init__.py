@@ -1,1 +1,1 @@
-"""The training algorithms: policy gradients, SDPO and SFT."""
+"""The ways to train. Each declares the models that it needs, and says what is learnt from a step's episodes."""

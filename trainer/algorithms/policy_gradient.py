@@ -1,64 +1,158 @@
-"""What is learnt from one step's episodes."""
+"""PPO, GRPO and their relatives, which differ in their advantage estimator and their policy loss."""
 
-from config.schema import Config
-from rollout.batch import Batch
-from trainer.algorithms.advantages import add_advantages
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from config.schema import MODEL, REWARD_MODEL, Config, SamplingConfig
+from rollout.batch import Array, Batch
+from trainer.algorithms.advantages import ESTIMATORS, add_advantages
+from trainer.algorithms.base import Algorithm
 from trainer.algorithms.correction import corrected
 from trainer.algorithms.kl_penalty import TokenRewards
-from trainer.cluster.workers import Workers
+from trainer.algorithms.metrics import batch_metrics, policy_metrics, representatives
+from trainer.cluster.dispatch import Update, balance_metrics
+from trainer.cluster.training_client import TrainingClient, rows_in
+from trainer.data.prompts import PromptSet
+from trainer.episodes.sampler import Sampler
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import batch_metrics, policy_metrics
+from workers.losses.objectives import actor_objective, critic_objective
+from workers.losses.policy import chosen_loss
+from workers.optim.learner import POLICY_COLUMNS
 from workers.optim.optimizer import learning_rate
+from workers.roles import Role, Roles, Training
+
+MINI_BATCH_PROMPTS = 256
+# A loss that has no such term, and an update that computed no row, report these as zero.
+ACTOR_METRICS = dict.fromkeys(("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0)
 
 
-class Algorithm:
-    def __init__(self, config: Config, workers: Workers, total_steps: int, kl_coefficient: float | None = None) -> None:
-        self.config = config
-        self.workers = workers
-        self.total_steps = total_steps
-        self.rewards = TokenRewards(config.algorithm)
+class PolicyGradient(Algorithm):
+    """The policy-gradient step. It computes only the log-probs and values that its estimator and its loss read."""
+
+    def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
+        super().__init__(config, client, total_steps, kl_coefficient)
+        self._rewards = TokenRewards(config.algorithm)
         if kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
-            self.rewards.controller.coefficient = kl_coefficient
+            self._rewards.controller.coefficient = kl_coefficient
+
+    @classmethod
+    def roles(cls, config: Config) -> Roles:
+        seed, critic, reward = config.trainer.seed, config.critic, config.reward.reward_model
+        objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
+        actor = Role(
+            "policy", config.model, f"{MODEL}.path", config.fsdp_of("actor"), Training(objective, config.actor)
+        )
+        roles = {"actor": replace(actor, temperature=config.rollout.temperature, seed=seed)}
+        if not config.trainer.val_only:
+            if config.needs_reference and not config.model.uses_lora:
+                roles["ref"] = replace(
+                    roles["actor"], fsdp=config.fsdp_of("ref"), training=None, frozen=True, is_copy=True
+                )
+            if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
+                training = Training(functools.partial(critic_objective, config=critic), critic)
+                roles["critic"] = Role(
+                    "value", critic.model, "critic.model.path", config.fsdp_of("critic"), training, seed=seed
+                )
+        if reward.enable and config.needs_engine:  # Saved episodes have their scores already.
+            roles["reward"] = Role(
+                "reward", reward.model, f"{REWARD_MODEL}.model_path", config.fsdp_of("reward"), frozen=True
+            )
+        return roles
 
     @property
     def kl_coefficient(self) -> float:
-        return self.rewards.controller.coefficient
+        return self._rewards.controller.coefficient
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch:
-        """Every row of `batch` has a token to train. Returns it with its advantages."""
-        config, workers = self.config, self.workers
-        has_critic, updates_actor = "critic" in workers.facts, step >= config.trainer.critic_warmup
+    def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
+        """Add the columns that need the prompts or the engine. They are saved with the episodes, for a replay."""
+        if not ESTIMATORS[self.config.algorithm.adv_estimator].needs_greedy_baseline:
+            return episodes
+        rows = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
+        greedy = sampler.sample(prompts, rows, SamplingConfig(temperature=0), meter, phase="gen_max")
+        baselines = greedy.scores[np.searchsorted(greedy.groups, episodes.groups)]
+        # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
+        return episodes.with_columns(baselines=np.where(np.isnan(baselines), episodes.scores, baselines))
+
+    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
+        config, client = self.config, self.client
+        has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
         if config.needs_old_log_prob_pass:
             batch = self._add_old_log_probs(batch, meter)
         if config.algorithm.use_kl_in_reward or (config.actor.use_kl_loss and updates_actor):
             with meter.time("ref"):
-                batch = workers.add_ref_log_probs(batch)
+                batch = client.add_ref_log_probs(batch)
         if has_critic:
             with meter.time("values"):
-                batch = workers.add_values(batch)
-        workers.stop.check()  # From here on the weights change, so the step must be finished.
+                batch = client.add_values(batch)
+        client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
-            batch = add_advantages(self.rewards.add_to(batch, meter), config.algorithm, config.rollout.n)
-            trained = corrected(batch, config.correction, meter)
+            batch = add_advantages(self._rewards.add_to(batch, meter), config.algorithm, config.rollout.n)
+            weighted = corrected(batch, config.correction, meter)
         if has_critic:
-            with meter.time("update_critic"):
-                meter |= workers.update_critic(trained, learning_rate(config.critic.optim, step, self.total_steps))
-        seen = batch
-        if batch.old_log_probs is None and not (updates_actor and workers.update_measures_rows(batch)):
-            seen = self._add_old_log_probs(batch.take(batch.groups == batch.groups[0]), meter)  # For the metrics.
+            self.update_critic(weighted, learning_rate(config.critic.optim, step, self.total_steps), meter)
+        # The metrics need old log-probs for some rows. If the update will find none, one group gets a forward pass.
+        measured = batch
+        if batch.old_log_probs is None and not (updates_actor and self._update_finds_old_log_probs(batch)):
+            measured = self._add_old_log_probs(batch.take(batch.groups == batch.groups[0]), meter)
         if updates_actor:
-            with meter.time("update_actor"):
-                metrics, measured = workers.update_actor(
-                    trained, learning_rate(config.actor.optim, step, self.total_steps)
-                )
-            meter |= metrics
-            seen = measured or seen
-        meter |= batch_metrics(batch) | policy_metrics(seen, config)
+            actor_lr = learning_rate(config.actor.optim, step, self.total_steps)
+            measured = self.update_actor(weighted, actor_lr, meter) or measured
+        meter |= batch_metrics(batch) | policy_metrics(measured, config.correction)
         return batch
+
+    def update_critic(self, batch: Batch, lr: float, meter: Meter) -> None:
+        prompts = self.config.critic.ppo_mini_batch_size or MINI_BATCH_PROMPTS
+        update = Update(batch.only("values", "returns"), lr, prompts, computed=batch.trainable, counted=batch.trainable)
+        with meter.time("update_critic"):
+            meter |= self.client.update("critic", update).metrics
+
+    def update_actor(self, batch: Batch, lr: float, meter: Meter) -> Batch:
+        """Update the actor, and return a sample of the rows whose old log-probs the update has found."""
+        with meter.time("update_actor"):
+            update = self._actor_update(batch, lr)
+            metrics, micro_batches, work = self.client.update("actor", update)
+            sample = representatives(rows_in(batch.only("sampler_log_probs"), micro_batches))
+            if len(sample):
+                sample = sample.join(Batch.concat(rows_in(rows, [sample]) for rows in micro_batches), *POLICY_COLUMNS)
+            meter |= ACTOR_METRICS | metrics | balance_metrics(batch, work)
+        meter["actor/skipped_rows_ratio"] = 1 - update.computed.mean()
+        if self.config.actor.use_kl_loss:
+            meter["actor/kl_coef"] = self.config.actor.kl_loss_coef
+        return sample
+
+    def rows_with_gradient(self, batch: Batch) -> Array:
+        """Return which rows the actor's update must compute."""
+        actor = self.config.actor
+        has_other_terms = actor.use_kl_loss or actor.entropy_coeff
+        if chosen_loss(actor, self.config.correction).zero_without_advantage and not has_other_terms:
+            return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
+        return batch.trainable
+
+    def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
+        actor, correction = self.config.actor, self.config.correction
+        columns = ["advantages", "old_log_probs", "importance_weights", *more_columns]
+        if actor.use_kl_loss:
+            columns.append("ref_log_probs")
+        if correction.weighs or correction.bypass_mode:
+            columns.append("sampler_log_probs")
+        prompts = actor.ppo_mini_batch_size or MINI_BATCH_PROMPTS
+        update = Update(batch.only(*columns), lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
+        if batch.old_log_probs is not None:
+            return update
+        # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
+        return replace(update, finds_old_log_probs="first mini-batch" if correction.bypass_mode else "all")
+
+    def _update_finds_old_log_probs(self, batch: Batch) -> bool:
+        has_gradient = self.rows_with_gradient(batch)
+        if self.config.correction.bypass_mode:  # The first group is sure to be in the first mini-batch.
+            has_gradient = has_gradient[batch.groups == batch.groups[0]]
+        return bool(has_gradient.any())
 
     def _add_old_log_probs(self, batch: Batch, meter: Meter) -> Batch:
         with meter.time("old_log_prob"):
-            batch = self.workers.add_old_log_probs(batch)
-        flops = self.workers.facts["actor"].forward_flops(batch)
-        meter["perf/mfu/actor_infer"] = self.workers.utilisation("actor", flops, meter["timing_s/old_log_prob"])
+            batch = self.client.add_old_log_probs(batch)
+        flops = self.client.models["actor"].forward_flops(batch)
+        meter["perf/mfu/actor_infer"] = self.client.utilisation("actor", flops, meter["timing_s/old_log_prob"])
         return batch

@@ -1,95 +1,64 @@
-"""SDPO: what the teacher is shown that the student was not."""
+"""SDPO and on-policy distillation: the actor learns from a teacher's next-token distributions on its own responses."""
 
-import re
-from collections import defaultdict
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from config.errors import StopError
-from config.schema import DISTILLATION, DistillationConfig
-from rollout.batch import Batch, objects, shared_length
-from trainer.data.encoding import truncate
-from trainer.data.examples import Example
+from config.schema import DISTILLATION, Config
+from rollout.batch import Array, Batch
+from trainer.algorithms.policy_gradient import PolicyGradient
+from trainer.algorithms.reprompt import add_teacher_prompts
+from trainer.cluster.dispatch import Update
 from trainer.data.prompts import PromptSet
+from trainer.episodes.sampler import Sampler
 from trainer.monitoring.meter import Meter
-
-THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
-TAUGHT = "self_distillation/reprompt_sample_fraction"
+from workers.roles import Roles
 
 
-def add_teacher_prompts(
-    batch: Batch, prompts: PromptSet, config: DistillationConfig, context: int | None, meter: Meter
-) -> Batch:
-    """`context` is the model's, in tokens."""
-    group_ids, succeeded = batch.groups.tolist(), batch.scores >= config.success_reward_threshold
-    solutions = _solutions(batch, np.flatnonzero(succeeded).tolist(), config)
-    reported = [
-        text if config.include_environment_feedback and isinstance(text, str) and text.strip() else None
-        for text in batch.extras.get("feedback", [None] * len(batch))
-    ]
-    spared = config.environment_feedback_only_without_solution
-    feedback = [
-        None if spared and solution is not None else text for solution, text in zip(solutions, reported, strict=True)
-    ]
-    hints = list(zip(group_ids, solutions, feedback, strict=True))
-    distinct = list(dict.fromkeys(hint for hint in hints if hint[1:] != (None, None)))
-    examples = [_reprompted(prompts, batch.prompts[hint[0]].row, *hint[1:], config) for hint in distinct]
-    limit = min(config.max_reprompt_len, context - int(batch.lengths.max())) if context else config.max_reprompt_len
-    encoded = {
-        hint: np.array(_fitted(ids, batch.prompts[hint[0]].token_ids.tolist(), limit, example, config), np.int32)
-        for hint, example, ids in zip(distinct, examples, prompts.encoder.encode(examples), strict=True)
-    }
-    shares: dict[str, Any] = {
-        "success_group_fraction": len(set(batch.groups[succeeded])) / len(batch.prompts),
-        "success_sample_fraction": np.mean([solution is not None for solution in solutions]),
-        "feedback_available_fraction": np.mean([text is not None for text in reported]),
-        "feedback_used_fraction": np.mean([text is not None for text in feedback]),
-        "empty_target_batch": float(not encoded),
-    }
-    meter |= {f"self_distillation/{name}": share for name, share in shares.items()}
-    meter[TAUGHT] = float(np.mean([hint in encoded for hint in hints]))
-    return batch.with_columns(teacher_prompts=objects([encoded.get(hint, np.zeros(0, np.int32)) for hint in hints]))
+class Sdpo(PolicyGradient):
+    """The distillation step. The teacher is another model, or the actor's own copy with hints in its prompt."""
 
-
-def _solutions(batch: Batch, successes: list[int], config: DistillationConfig) -> list[str | None]:
-    """Per row, the first successful response to its prompt."""
-    group_ids, by_group = batch.groups.tolist(), defaultdict(list)
-    for row in successes:
-        by_group[group_ids[row]].append(row)
-
-    def solution(row: int) -> str | None:
-        for other in by_group[group_ids[row]]:
-            if other != row or not config.dont_reprompt_on_self_success:
-                text = batch.texts[other]
-                return THINKING.sub("", text) if config.remove_thinking_from_demonstration else text
-        return None
-
-    return [solution(row) for row in range(len(batch))]
-
-
-def _reprompted(
-    prompts: PromptSet, row: int, solution: str | None, feedback: str | None, config: DistillationConfig
-) -> Example:
-    example, as_text = prompts[row], prompts.tokenizer.as_text
-    content = config.reprompt_template.format(
-        prompt=example.messages[-1]["content"],
-        solution=""
-        if solution is None
-        else config.solution_template.format(successful_previous_attempt=as_text(solution)),
-        feedback="" if feedback is None else config.feedback_template.format(feedback_raw=as_text(feedback)),
-    )
-    return example._replace(messages=[*example.messages[:-1], {"role": "user", "content": content}])
-
-
-def _fitted(ids: list[int], students: list[int], limit: int, example: Example, config: DistillationConfig) -> list[int]:
-    if len(ids) <= limit:
-        return ids
-    if config.reprompt_truncation == "error":
-        raise StopError(
-            f"{example.place}: the teacher's prompt has {len(ids)} tokens, and {limit} fit. Raise "
-            f"{DISTILLATION}.max_reprompt_len, or set {DISTILLATION}.reprompt_truncation=right."
+    @classmethod
+    def roles(cls, config: Config) -> Roles:
+        roles, distillation = super().roles(config), config.actor.self_distillation
+        actor = roles["actor"]
+        if config.trainer.val_only or not actor.training:
+            return roles
+        roles["actor"] = replace(actor, training=replace(actor.training, distillation=distillation))
+        roles["teacher"] = replace(
+            actor,
+            model=config.teacher_model,
+            path_key=f"{DISTILLATION}.teacher_path" if distillation.teacher_path else actor.path_key,
+            fsdp=config.fsdp_of("teacher"),
+            training=None,
+            frozen=not distillation.teacher_follows,
+            is_copy=not distillation.teacher_path,
         )
-    # Both prompts end by opening the assistant's turn, without which the teacher would not expect an answer.
-    ending = min(shared_length([ids[::-1], students[::-1]]), limit - 1)
-    return truncate(ids[: len(ids) - ending], limit - ending, config.reprompt_truncation) + ids[len(ids) - ending :]
+        return roles
+
+    def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
+        if not self._teaches_itself:
+            return episodes
+        with meter.time("reprompt"):
+            context = self.client.models["actor"].context
+            return add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)
+
+    def learn(self, batch: Batch, step: int, meter: Meter) -> None:
+        """The loss reads no advantages, so none are returned for the report to show."""
+        super().learn(batch, step, meter)
+
+    def rows_with_gradient(self, batch: Batch) -> Array:
+        if not self._teaches_itself:
+            return batch.trainable
+        return batch.trainable & np.array([len(prompt) > 0 for prompt in batch.teacher_prompts])
+
+    def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
+        if not self._teaches_itself:
+            return super()._actor_update(batch, lr)
+        update = super()._actor_update(batch, lr, "teacher_prompts")
+        # A row that the teacher has no hint for counts as a sequence with no loss, but its tokens do not count.
+        return replace(update, counted=update.computed)
+
+    @property
+    def _teaches_itself(self) -> bool:
+        return not self.config.actor.self_distillation.teacher_path

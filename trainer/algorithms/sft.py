@@ -1,79 +1,35 @@
-"""SFT's parts of the loop: episodes come from a file, and the loss is their negative log-likelihood."""
+"""Supervised fine-tuning: the loss is the negative log-likelihood of the demonstrations."""
+
+import functools
 
 from config.schema import Config
 from rollout.batch import Batch
-from trainer.cluster.workers import Workers
-from trainer.console.bars import bar
-from trainer.data.demonstrations import DemonstrationSet
-from trainer.data.order import PromptOrder
+from trainer.algorithms.base import Algorithm
+from trainer.cluster.dispatch import Update
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import Metrics
-from trainer.storage.checkpoint import Backlog
+from workers.losses.objectives import supervised_objective
 from workers.optim.optimizer import learning_rate
-
-TOTAL_TOKENS = "train/total_tokens(B)"
-
-
-class FileSource:
-    backlog = Backlog()
-
-    def __init__(self, examples: DemonstrationSet, order: PromptOrder, size: int, last_metrics: Metrics) -> None:
-        self.order = order
-        self.prompts = examples
-        self._size = size
-        self._billions = last_metrics.get(TOTAL_TOKENS, 0.0)
-
-    def next(self, meter: Meter) -> Batch:
-        meter["training/epoch"] = self.order.epoch
-        return self.prompts.batch(list(self.order.take(self._size).values()))
-
-    def report(self, episodes: Batch, meter: Meter) -> None:
-        tokens = int(episodes.lengths.sum() + episodes.prompt_lengths.sum())
-        self._billions += tokens / 1e9
-        meter |= {
-            "train/global_tokens": tokens,
-            "train/trained_tokens": episodes.mask.sum(),
-            TOTAL_TOKENS: self._billions,
-        }
+from workers.roles import Role, Roles, Training
 
 
-class Imitation:
-    kl_coefficient = None
+class Sft(Algorithm):
+    """The SFT step, which is one optimizer step on the whole batch."""
 
-    def __init__(self, config: Config, workers: Workers, total_steps: int) -> None:
-        self._optim = config.actor.optim
-        self._workers = workers
-        self._total_steps = total_steps
+    @classmethod
+    def roles(cls, config: Config) -> Roles:
+        training = Training(functools.partial(supervised_objective, config=config.actor), config.actor)
+        fsdp, seed = config.fsdp_of("actor"), config.trainer.seed
+        return {"actor": Role("policy", config.model, "model.path", fsdp, training, seed=seed, learns_turn_end=True)}
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch:
-        rate = learning_rate(self._optim, step, self._total_steps)
-        self._workers.stop.check()
+    def learn(self, batch: Batch, step: int, meter: Meter) -> None:
+        self.client.stop.check()  # From here on the weights change, so the step must be finished.
+        self.update_actor(batch, learning_rate(self.config.actor.optim, step, self.total_steps), meter)
+
+    def update_actor(self, batch: Batch, lr: float, meter: Meter) -> None:
+        update = Update(batch.only(), lr, len(batch), computed=batch.trainable, counted=batch.trainable)
         with meter.time("update_actor"):
-            metrics = self._workers.imitate(batch, rate)
-        meter |= {f"train/{name}": metrics.pop(f"actor/{name}") for name in ("loss", "lr", "grad_norm")} | metrics
-        meter |= {
-            "train/lr(1e-3)": rate * 1e3,
-            "train/time(s)": meter["timing_s/update_actor"],
-            "train/mfu": metrics["perf/mfu/actor"],
-        }
-        return batch
-
-
-class LossValidator:
-    def __init__(self, examples: DemonstrationSet, workers: Workers, size: int) -> None:
-        self._examples = examples
-        self._workers = workers
-        self._size = size
-
-    def run(self, step: int) -> Metrics:
-        """The mean over all trained tokens."""
-        loss = tokens = 0.0
-        with bar("validation", recurs=True) as show:
-            for start in range(0, len(self._examples), self._size):
-                self._workers.stop.check()
-                show(start / len(self._examples))
-                batch = self._examples.batch(list(range(len(self._examples))[start : start + self._size]))
-                if (trainable := batch.trainable).any():
-                    loss -= self._workers.add_old_log_probs(batch.where(trainable)).old_log_probs.sum(dtype=float)
-                    tokens += batch.mask.sum()
-        return {"val/loss": loss / tokens} if tokens else {}
+            metrics = self.client.update("actor", update).metrics
+        for name in ("loss", "lr", "grad_norm"):
+            meter[f"train/{name}"] = metrics.pop(f"actor/{name}")
+        meter |= metrics | {"train/lr(1e-3)": lr * 1e3, "train/mfu": metrics["perf/mfu/actor"]}
+        meter["train/time(s)"] = meter["timing_s/update_actor"]

@@ -1,45 +1,58 @@
-"""What the files that a launch line names tell, and what is installed."""
+"""Load what a launch reads before it needs a device: the tokenizer and the data."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from config.errors import UserError, suggestion
-from config.schema import ROLLOUT, Config
+from config.errors import RunError, UserError, raise_problems, suggestion
+from config.findings import Finding
+from config.schema import Config, DataConfig, RewardConfig
 from reward.scorers import SCORERS, code, scorer_for
-from rollout.engines.vllm.arguments import TEMPERATURES
+from rollout.tokenizer import Tokenizer
+from trainer.console.findings import failures_of
 from trainer.data.files import find_files
 from trainer.data.prompts import PromptSet
+from trainer.data.splits import load_splits
+from workers.roles import Role
 
 
-def engine_name(config: Config, has_vllm: bool) -> str:
-    if config.rollout.name != "auto":
-        return config.rollout.name
-    return "vllm" if has_vllm else "hf"
+@dataclass
+class Inputs:
+    """The tokenizer, and the training and validation rows. What cannot be loaded is None, and has a failure."""
+
+    tokenizer: Tokenizer | None = None
+    splits: tuple[PromptSet, PromptSet] | None = None
+    model_failures: list[Finding] = field(default_factory=list)
+    data_failures: list[Finding] = field(default_factory=list)
 
 
-def file_problems(config: Config) -> Iterator[str]:
-    for key in () if config.data.custom_cls.path else ("data.train_files", "data.val_files"):
+def load_inputs(config: Config, actor: Role) -> Inputs:
+    """Load as much as can be loaded, so that all problems can be reported at once. No weights are downloaded."""
+    inputs = Inputs()
+    try:
+        inputs.tokenizer = actor.tokenizer()
+    except (UserError, RunError) as error:
+        inputs.model_failures = failures_of("model", error)
+    try:
+        raise_problems(_file_problems(config.data))
+        inputs.splits = load_splits(config, inputs.tokenizer) if inputs.tokenizer else None
+    except (UserError, RunError) as error:
+        inputs.data_failures = failures_of("data", error)
+    return inputs
+
+
+def _file_problems(config: DataConfig) -> Iterator[str]:
+    if config.custom_cls.path:
+        return
+    for key, patterns in (("data.train_files", config.train_files), ("data.val_files", config.val_files)):
         try:
-            find_files(config.value(key), key)
+            find_files(patterns, key)
         except UserError as error:
             yield from error.problems
 
 
-def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
-    engine = engine_name(config, has_vllm)
-    if engine == "vllm" and not has_vllm:
-        yield (
-            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} is installed. "
-            f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
-        )
-    for key, how in ((ROLLOUT, config.rollout), (f"{ROLLOUT}.val_kwargs", config.rollout.val_kwargs)):
-        if engine == "vllm" and how.temperature and not TEMPERATURES[0] <= how.temperature <= TEMPERATURES[1]:
-            yield f"{key}.temperature={how.temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
-    if config.rollout.tensor_model_parallel_size > 1 and engine == "hf":
-        yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
-
-
-def scorer_problems(config: Config, *prompt_sets: PromptSet) -> Iterator[str]:
-    if config.reward.custom_reward_function.path:
+def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
+    """Yield a problem for each data source that nothing can score."""
+    if config.custom_reward_function.path:
         return
     for prompts in prompt_sets:
         for data_source, place in prompts.store.first_place_of_source.items():
@@ -48,5 +61,5 @@ def scorer_problems(config: Config, *prompt_sets: PromptSet) -> Iterator[str]:
                     f"{place}: no built-in scorer serves the data_source {data_source!r}."
                     f"{suggestion(data_source, SCORERS)} Set custom_reward_function.path to score it yourself."
                 )
-            elif scorer is code.compute_score and not config.reward.code_execution.enable:
+            elif scorer is code.compute_score and not config.code_execution.enable:
                 yield f"{place}: the data_source {data_source!r} cannot be scored. {code.SWITCHED_OFF}"

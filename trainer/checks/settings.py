@@ -1,4 +1,4 @@
-"""What the launch line alone tells: no file but the plugins is read, and torch is not imported."""
+"""Check the config alone. No file but the plugins is read, and torch is not imported."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,7 @@ from workers.losses.policy import POLICY_LOSSES, chosen_loss
 
 
 def setting_problems(config: Config) -> Iterator[str]:
+    """Yield each reason why the config cannot run."""
     yield from conflicts(config)
     try:
         load_plugins(config.trainer.plugins)
@@ -24,10 +25,10 @@ def setting_problems(config: Config) -> Iterator[str]:
     named = [
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
-        *[(f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(TOOL_PARSERS))]
-        * config.rollout.has_agents,
         *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
     ]
+    if config.rollout.has_agents:
+        named.append((f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(TOOL_PARSERS)))
     for key, name, known in named:
         if name not in known:
             yield (
@@ -35,26 +36,24 @@ def setting_problems(config: Config) -> Iterator[str]:
                 "and trainer.plugins adds your own."
             )
     estimator = config.algorithm.adv_estimator
-    if config.critic.enable is False and estimator in ESTIMATORS and ESTIMATORS[estimator].needs_critic:
-        yield f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Choose another, such as grpo."
-    if config.distillation and estimator in ESTIMATORS:
-        needs = ESTIMATORS[estimator]
-        if needs.needs_critic or needs.needs_greedy_baseline:
+    if traits := ESTIMATORS.get(estimator):
+        if config.critic.enable is False and traits.needs_critic:
+            yield f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Use another, such as grpo."
+        if config.distillation and (traits.needs_critic or traits.needs_greedy_baseline):
             yield f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is wasted. Use grpo."
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
 
 
 def setting_notes(config: Config) -> Iterator[str]:
-    """What the user should know of a launch line that has no problem."""
+    """Yield what the user should know about a config that can run."""
     yield from without_effect(config, list(_algorithm_rules(config)))
     yield from changed_defaults(config)
     rollout, correction = config.rollout, config.correction
-    if (correction.rollout_is or correction.rollout_rs or correction.bypass_mode) and (
-        rollout.top_p < 1 or rollout.top_k > 0
-    ):
+    corrects = correction.rollout_is or correction.rollout_rs or correction.bypass_mode
+    if corrects and (rollout.top_p < 1 or rollout.top_k > 0):
         yield (
-            "With top_p or top_k, the sampler's log-probs are those of the cut distribution, above the trainer's. "
+            "With top_p or top_k, the sampler's log-probs come from a truncated distribution, above the trainer's. "
             f"That skews rollout correction. Set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
         )
     if config.supervised and f"{ACTOR}.optim.lr" not in config.given and config.actor.optim.lr > 1e-4:
@@ -75,6 +74,7 @@ def setting_notes(config: Config) -> Iterator[str]:
 
 
 def _algorithm_rules(config: Config) -> Iterator[Rule]:
+    """Yield the settings that only some estimators and losses read, each with whether the chosen one does."""
     actor = config.actor
     estimator, loss = ESTIMATORS[config.algorithm.adv_estimator], chosen_loss(actor, config.correction)
     yield "critic.*", estimator.needs_critic, "algorithm.adv_estimator=gae"

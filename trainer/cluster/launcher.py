@@ -23,7 +23,7 @@ from workers.device_worker import DeviceWorker
 from workers.runtime.node import NodeReport, prepare_node
 
 log = logging.getLogger("tandem")
-# They travel as an argument of a call, and not in Ray's runtime environment, which its logs and dashboard show.
+# These variables reach the workers as a call's argument, since Ray's logs and dashboard show its runtime environment.
 FORWARDED = re.compile(
     r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
@@ -41,6 +41,7 @@ def connected(config: Config) -> AbstractContextManager[None]:
 
 
 def joins_a_cluster(config: Config) -> bool:
+    """Return whether the workers will run on a Ray cluster that exists already."""
     address = config.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS")
     return config.trainer.launcher == "ray" and address not in (None, "", "local")
 
@@ -51,7 +52,8 @@ def load_timeout(trainer: TrainerConfig) -> Timeout:
 
 @contextmanager
 def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> Iterator[WorkerGroup]:
-    trainer, may_use_vllm = config.trainer, config.rollout.name != "hf"
+    """Keep a worker running on each of the launch's devices meanwhile."""
+    trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
     environment = vllm_environment(trainer.device) if may_use_vllm else {}
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
     prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
@@ -59,14 +61,14 @@ def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) 
     with ExitStack() as running:
         marker.touch()
         try:
-            group = running.enter_context(start(config, worker_class, environment, prepare, log_dir))
+            group = running.enter_context(start(trainer, worker_class, environment, prepare, log_dir))
         finally:
             marker.unlink()
         yield group
 
 
 def _ray_group(
-    config: Config,
+    trainer: TrainerConfig,
     worker_class: type[DeviceWorker],
     environment: dict[str, str],
     prepare: Callable[[], NodeReport],
@@ -75,7 +77,6 @@ def _ray_group(
     from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
     from single_controller.ray.pool import every_gpu_of
 
-    trainer = config.trainer
     on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
     if on_gpu and not trainer.n_gpus_per_node:
         pool = every_gpu_of(trainer.nnodes, wait_s)
@@ -84,7 +85,7 @@ def _ray_group(
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
     return RayWorkerGroup(
         pool,
-        RayClassWithInitArgs(worker_class, config),
+        RayClassWithInitArgs(worker_class),
         ray_wait_register_center_timeout=wait_s,
         worker_env=forwarded | NO_BREAKPOINTS | environment,
         log_dir=log_dir,
@@ -95,19 +96,19 @@ def _ray_group(
 
 @contextmanager
 def _local_group(
-    config: Config,
+    trainer: TrainerConfig,
     worker_class: type[DeviceWorker],
     environment: dict[str, str],
     prepare: Callable[[], NodeReport],
     log_dir: Path,
 ) -> Iterator[WorkerGroup]:
-    if config.trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
+    if trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
         log.info("trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses another.", gpus)
     environment = environment | {"VLLM_CONFIGURE_LOGGING": "0"}
     with (
         _hiding_ray(),
         _logging_vllm_to(log_dir / "rank_0.log"),
-        LocalWorkerGroup(functools.partial(worker_class, config), environment, prepare) as group,
+        LocalWorkerGroup(functools.partial(worker_class, has_own_process=False), environment, prepare) as group,
     ):
         yield group
 
@@ -127,7 +128,7 @@ def _hiding_ray() -> Iterator[None]:
 
 @contextmanager
 def _logging_vllm_to(file: Path) -> Iterator[None]:
-    """As under Ray, its messages go to the rank's log and leave the terminal to the run."""
+    """Send vLLM's messages to the rank's log, as under Ray, and not to the terminal."""
     file.parent.mkdir(parents=True, exist_ok=True)
     logger, handler = logging.getLogger("vllm"), logging.FileHandler(file)
     handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(name)s: %(message)s"))

@@ -10,7 +10,7 @@ from config.findings import Finding, verdict
 from config.schema import ROLLOUT, Config
 from config.system.paths import is_writable
 from single_controller.base.group import Timeout, WorkerGroup
-from trainer.checks.inputs import engine_problems
+from trainer.cluster.engine_choice import engine_problems
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import connected, open_group
 from workers.device_worker import DeviceWorker
@@ -22,17 +22,17 @@ def nodes_have_vllm(group: WorkerGroup) -> bool:
 
 
 def cluster_findings(config: Config) -> Iterator[Finding]:
-    """On workers that are started for this alone."""
+    """Test the nodes and devices, on workers that are started for this alone."""
     with tempfile.TemporaryDirectory() as logs, connected(config), suggesting_fixes():
         if not is_writable(config.trainer.run_folder):  # Another check reports that.
             config = config.with_values({"trainer.default_local_dir": logs})
         with open_group(config, DeviceWorker, Path(logs)) as group:
             yield from node_findings(config, group)
-            yield from device_findings(config, group)
+            yield from device_findings(group, config.trainer.device, connect_workers(config, group))
 
 
 def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
-    """What the nodes reported when their workers started."""
+    """Judge what the nodes reported when their workers started."""
     names = [f"{place.hostname} ({place.address})" for place in group.locations]
     reports: list[NodeReport] = group.prepared
     nodes_by_finding = defaultdict(list)
@@ -40,7 +40,8 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
         for finding in report.findings:
             nodes_by_finding[finding].append(name)
     for finding, nodes in nodes_by_finding.items():
-        where = f"On {', '.join(dict.fromkeys(nodes))}: " * (len(set(names)) > 1 and finding.status != "pass")
+        names_nodes = len(set(names)) > 1 and finding.status != "pass"
+        where = f"On {', '.join(dict.fromkeys(nodes))}: " if names_nodes else ""
         yield Finding(finding.check, finding.status, where + finding.text)
     yield from verdict("versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same.")
     if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
@@ -53,20 +54,22 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
     yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
     yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
     parallel = config.rollout.tensor_model_parallel_size
-    if config.trainer.device == "cuda" and any(
-        len({*names[at : at + parallel]}) > 1 for at in range(0, len(names), parallel)
-    ):
+    nodes_per_replica = [len(set(names[start : start + parallel])) for start in range(0, len(names), parallel)]
+    if config.trainer.device == "cuda" and max(nodes_per_replica) > 1:
         text = f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several nodes, which is slow."
         yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
 
 
-def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
-    """Leaves the workers connected."""
-    group.set_timeout(Timeout(config.trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True))
-    precision = group.connect()[0]
-    yield Finding(
-        "devices", "pass", f"{group.world_size} worker(s) on {config.trainer.device}, computing in {precision}."
-    )
+def connect_workers(config: Config, group: WorkerGroup) -> str:
+    """Let the workers form their process group, and return the precision in which they compute."""
+    trainer = config.trainer
+    group.set_timeout(Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True))
+    return group.connect(trainer.device, trainer.precision, config.actor_rollout_ref.nccl_timeout)[0]
+
+
+def device_findings(group: WorkerGroup, device: str, precision: str) -> Iterator[Finding]:
+    """Test the collectives and kernels of workers that are connected."""
+    yield Finding("devices", "pass", f"{group.world_size} worker(s) on {device}, computing in {precision}.")
     group.probe_collectives()
     yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
     yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)
@@ -80,9 +83,9 @@ def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
 
     versions = {"the driver": installed_versions()} | {node: report.versions for node, report in reports.items()}
     for name in ("python", "tandem", "torch", "transformers", "vllm", "numpy"):
-        found = {node: own.get(name, "none") for node, own in versions.items()}
+        by_node = {node: installed.get(name, "none") for node, installed in versions.items()}
         if name in ("vllm", "tandem"):
-            del found["the driver"]
-        if len({release(name, version) for version in found.values()}) > 1:
-            listed = ", ".join(f"{version} on {node}" for node, version in found.items())
+            del by_node["the driver"]
+        if len({release(name, version) for version in by_node.values()}) > 1:
+            listed = ", ".join(f"{version} on {node}" for node, version in by_node.items())
             yield f"The nodes differ in {name}: {listed}. Install the same everywhere."

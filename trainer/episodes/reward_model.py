@@ -1,4 +1,4 @@
-"""Put exchanges to a reward model, in its own template and tokens."""
+"""Score conversations with a reward model, in its own chat template and tokens."""
 
 import itertools
 import logging
@@ -7,39 +7,41 @@ from collections.abc import Sequence
 import numpy as np
 
 from config.errors import StopError, first_line
-from config.schema import REWARD_MODEL, Config
+from config.schema import REWARD_MODEL
 from rollout.batch import Array, Batch, shared_length
 from rollout.models.meta_model import read_architecture
 from rollout.tokenizer import Tokenizer
-from trainer.cluster.workers import Workers
+from trainer.cluster.training_client import TrainingClient
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
-from trainer.models import frozen_models
 
 log = logging.getLogger("tandem")
 
 
 class RewardModelScorer:
-    def __init__(self, config: Config, workers: Workers) -> None:
-        own, folder = config.reward.reward_model, frozen_models(config)["reward"].folder()
-        self._workers = workers
-        self._tokenizer = Tokenizer(folder, own.model)
-        self._pad_id = read_architecture(folder, own.model).get_text_config().pad_token_id
-        self._limit = own.max_length or workers.facts["reward"].context
+    """A scorer that sends each prompt and response through the reward model on the workers."""
+
+    def __init__(self, client: TrainingClient, max_length: int | None) -> None:
+        model, folder = client.roles["reward"].model, client.roles["reward"].folder()
+        self._client = client
+        self._tokenizer = Tokenizer(folder, model)
+        self._pad_id = read_architecture(folder, model).get_text_config().pad_token_id
+        self._limit = max_length or client.models["reward"].context
         self._has_warned = False
 
     def score(self, examples: Sequence[Example], responses: Sequence[str]) -> Array:
-        """Neighbours that answer the same example share the tokens of its prompt."""
+        """Return a score for each response. Consecutive responses to one example share the tokens of its prompt."""
         texts = [self._render(example, response) for example, response in zip(examples, responses, strict=True)]
         encoded = zip(examples, map(self._fitted, self._tokenizer.encode_rendered(texts)), strict=True)
         rows = []
         for _, pairs in itertools.groupby(encoded, lambda pair: id(pair[0])):
-            cut = max(shared_length(group := [ids for _, ids in pairs]), 1)
-            rows += [(ids[:cut], [*ids[cut:], 0]) for ids in group]  # One more token, to carry the score.
+            group = [ids for _, ids in pairs]
+            cut = max(shared_length(group), 1)
+            rows += [(ids[:cut], [*ids[cut:], 0]) for ids in group]  # One more token carries the score.
         batch = Batch.of_rows(rows)
         last = np.zeros(len(batch.mask), dtype=bool)
         last[batch.offsets[1:] - 1] = True
-        return self._workers.add_rewards(batch.with_columns(mask=last)).rewards[last]
+        return self._client.add_rewards(batch.with_columns(mask=last)).rewards[last]
 
     def _render(self, example: Example, response: str) -> str:
         reply = {"role": "assistant", "content": self._tokenizer.as_text(response)}
@@ -47,7 +49,7 @@ class RewardModelScorer:
             return self._tokenizer.render([*example.messages, reply], asks_reply=False)
         except Exception as error:  # A template is a program, and may raise anything.
             raise StopError(
-                f"{example.place}: the reward model's chat template fails: {first_line(error)}. Mend the row, or set "
+                f"{example.place}: the reward model's chat template fails: {first_line(error)}. Fix the row, or set "
                 f"{REWARD_MODEL}.custom_chat_template."
             ) from None
 
@@ -57,12 +59,7 @@ class RewardModelScorer:
         if not self._limit or len(ids) <= self._limit:
             return ids
         if not self._has_warned:
-            log.warning(
-                "warning: An exchange has %d tokens, and the reward model reads %d (%s.max_length), so the middle of "
-                "such exchanges is cut.",
-                len(ids),
-                self._limit,
-                REWARD_MODEL,
-            )
+            text = f"A conversation has {len(ids)} tokens, and the reward model reads {self._limit}"
+            log.warning("warning: %s (%s.max_length), so the middle of such conversations is cut.", text, REWARD_MODEL)
         self._has_warned = True
         return truncate(ids, self._limit, "middle")

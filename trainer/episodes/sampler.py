@@ -1,65 +1,66 @@
-"""Rows of a prompt set in, scored episodes out."""
+"""Turn rows of a prompt set into scored episodes."""
 
 from collections.abc import Mapping
 
-from config.schema import Config, SamplingConfig
+from config.schema import SamplingConfig
 from rollout.batch import Batch, row_id
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode, Transcript
 from rollout.scheduler import StopPolicy
-from trainer.cluster.workers import Workers
+from trainer.cluster.generation_client import GenerationClient
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import agents_view
+from trainer.episodes.agents import agent_row
 from trainer.episodes.scoring import Scorer, failures
 from trainer.monitoring.meter import Meter
 
 
 class Sampler:
-    def __init__(self, config: Config, workers: Workers, scorer: Scorer) -> None:
-        self._config = config
-        self.workers = workers
+    """The link between prompts, generation and scoring. In its methods, `rows` maps each group's id to its row."""
+
+    def __init__(self, client: GenerationClient, scorer: Scorer) -> None:
+        self.settings = client.settings
+        self._client = client
         self._scorer = scorer
 
     def sample(
-        self, prompts: PromptSet, rows: Mapping[int, int], how: SamplingConfig, meter: Meter, phase: str = "gen"
+        self, prompts: PromptSet, rows: Mapping[int, int], config: SamplingConfig, meter: Meter, phase: str = "gen"
     ) -> Batch:
-        """`rows` maps each draw to its row of `prompts`."""
-        return self.score(self.generate(prompts, rows, how, meter, phase), prompts, meter)
+        """Generate responses and score them."""
+        return self.score(self.generate(prompts, rows, config, meter, phase), prompts, meter)
 
     def generate(
         self,
         prompts: PromptSet,
         rows: Mapping[int, int],
-        how: SamplingConfig,
+        config: SamplingConfig,
         meter: Meter,
         phase: str = "gen",
-        terms: StopPolicy | None = None,
-        so_far: Mapping[int, Transcript] | None = None,
+        policy: StopPolicy | None = None,
+        started: Mapping[int, Transcript] | None = None,
     ) -> Batch:
-        """`so_far` has, by id, the episodes that an earlier rollout began."""
-        config, examples = self._config, {group_id: prompts[row] for group_id, row in rows.items()}
+        """Generate responses. `started` holds, by id, the episodes that an earlier rollout has begun."""
+        settings, started = self.settings, started or {}
+        examples = [prompts[row] for row in rows.values()]
         with meter.time("prompts"):
-            drawn = prompts.prompts(rows, list(examples.values()))
-        told = {group_id: agents_view(example) for group_id, example in examples.items() if config.rollout.has_agents}
-        episodes = [
-            Episode(prompt, sample, told.get(prompt.group_id), (so_far or {}).get(row_id(prompt.group_id, sample)))
-            for prompt in drawn
-            for sample in range(how.n)
-        ]
+            encoded = prompts.prompts(rows, examples)
+        episodes = []
+        for prompt, example in zip(encoded, examples, strict=True):
+            row = agent_row(example) if settings.rollout.has_agents else None
+            episodes += [Episode(prompt, n, row, started.get(row_id(prompt.group_id, n))) for n in range(config.n)]
         sampling = Sampling(
-            config.data.max_response_length,
-            () if config.rollout.ignore_eos else prompts.tokenizer.stop_ids,
-            how.temperature,
-            how.top_p,
-            max(how.top_k, 0),
-            config.context_length,
-            may_pause=bool(terms),
+            settings.data.max_response_length,
+            () if settings.rollout.ignore_eos else prompts.tokenizer.stop_ids,
+            config.temperature,
+            config.top_p,
+            max(config.top_k, 0),
+            settings.context_length,
+            may_pause=policy is not None,
         )
         with meter.time("update_weights"):
-            self.workers.sync_weights()
+            self._client.sync_weights()
         name = "validation" if prompts.split == "val" else "generation"
         with meter.time(phase):
-            return self.workers.generate(episodes, sampling, f"{config.trainer.seed}/{prompts.split}", terms, name)
+            return self._client.generate(episodes, sampling, f"{settings.seed}/{prompts.split}", policy, name)
 
     def score(self, batch: Batch, prompts: PromptSet, meter: Meter) -> Batch:
         examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import StopError
-from config.schema import Config, ManagerArgumentsConfig
+from config.schema import ManagerArgumentsConfig, RewardConfig
 from reward.function import Fields, Sample, read_result
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, objects
@@ -24,18 +24,25 @@ ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 
 
 class Scorer:
+    """A scorer that routes each episode to its agent's reward, the reward function or the reward model."""
+
     def __init__(
-        self, config: Config, pool: RewardPool, check_workers: Callable[[], None], model: ModelScorer | None = None
+        self,
+        config: RewardConfig,
+        pool: RewardPool,
+        check_workers: Callable[[], None],
+        model: ModelScorer | None = None,
+        needs_scores: bool = True,
     ) -> None:
         self._model = model
-        self._needs_scores = not config.distillation
-        self._config = config.reward
+        self._needs_scores = needs_scores
+        self._config = config
         self._pool = pool
         self._check_workers = check_workers
         self._shown: set[str] = set()
 
     def add_scores(self, batch: Batch, examples: Mapping[int, Example], all_by_model: bool = False) -> Batch:
-        """Also adds the reward function's fields as `extras`. A row left out has the score NaN and no trained token."""
+        """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token."""
         config = self._config
         fields = self._fields(batch, [examples[group_id] for group_id in batch.groups.tolist()], all_by_model)
         fallback = np.nan if config.failure_score is None else config.failure_score
@@ -43,20 +50,20 @@ class Scorer:
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
         extras = {name: objects([row.get(name) for row in fields]) for name in names}
         if config.reward_manager.name == "dapo" and config.reward_kwargs.overlong_buffer_cfg.enable:
-            scores += (penalty := overlong_penalty(batch.lengths, config.reward_kwargs))
+            penalty = overlong_penalty(batch.lengths, config.reward_kwargs)
+            scores += penalty
             if config.reward_kwargs.overlong_buffer_cfg.log:
                 extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
         return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
 
     def _fields(self, batch: Batch, examples: list[Example], all_by_model: bool) -> list[Fields]:
-        """A failed sample has none."""
+        """Return each row's reward fields, which are empty if its call has failed."""
         fields = self._from_agents(batch, examples)
-        styles = {
-            row: "model" if all_by_model and self._model else one.style
-            for row, one in enumerate(examples)
-            if row not in fields
-        }
-        by_rule, by_model = ([row for row, own in styles.items() if own == style] for style in ("rule", "model"))
+        styles = {row: example.style for row, example in enumerate(examples) if row not in fields}
+        if all_by_model and self._model:
+            styles = dict.fromkeys(styles, "model")
+        by_rule = [row for row, style in styles.items() if style == "rule"]
+        by_model = [row for row, style in styles.items() if style == "model"]
         samples = [examples[row].sample(batch.texts[row], **_of_episode(batch, row)) for row in by_rule]
         fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
         if self._model and by_model:
@@ -66,26 +73,25 @@ class Scorer:
         return [fields.get(row, {"score": 0.0}) for row in range(len(examples))]
 
     def _from_agents(self, batch: Batch, examples: list[Example]) -> dict[int, Fields]:
-        """For the rows whose agent loop has returned a reward, or has failed."""
+        """Return the fields of the rows whose agent loop has returned a reward, or has failed."""
+        names = ("score", "acc") if self._config.use_reward_loop else ("score",)
         results: dict[int, Fields | str] = {}
         for row, trace in enumerate([] if batch.traces is None else batch.traces):
             if trace.failure or trace.reward is not None:
-                results[row] = trace.failure or read_result(
-                    trace.reward, ("score", "acc")[: 1 + self._config.use_reward_loop]
-                )
+                results[row] = trace.failure or read_result(trace.reward, names)
             elif examples[row].style == "none" and self._needs_scores:
                 results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
-        for cause in (causes := [result for result in results.values() if isinstance(result, str)]):
+        causes = [result for result in results.values() if isinstance(result, str)]
+        for cause in causes:
             self._show_once(cause)
         if len(causes) > self._config.max_failure_ratio * len(batch):
             raise StopError(
-                f"The agent loop failed on {len(causes)} of {len(batch)} episodes. Mend it, or raise "
+                f"The agent loop failed on {len(causes)} of {len(batch)} episodes. Fix it, or raise "
                 f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
             )
         return {row: {} if isinstance(result, str) else result for row, result in results.items()}
 
     def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
-        """A failed sample has no fields."""
         config, fields = self._config, [Fields() for _ in samples]
         failed = dict.fromkeys(range(len(samples)), "")
         for attempt in range(config.max_retries + 1):
@@ -107,20 +113,21 @@ class Scorer:
                 return fields
         raise StopError(
             f"The reward function failed on {len(failed)} of {len(samples)} responses, also after {config.max_retries} "
-            f"retries. Mend it, or raise reward.max_failure_ratio. "
+            f"retries. Fix it, or raise reward.max_failure_ratio. "
             f"The first cause: {failed[min(failed)].splitlines()[-1]:.500}"
         )
 
     def _call(self, samples: list[Sample]) -> list[Fields | str]:
-        def meanwhile(share: float) -> None:
-            show(share)
+        def meanwhile(fraction: float) -> None:
+            show(fraction)
             self._check_workers()
 
         with bar("scoring", recurs=True) as show:
             return self._pool.score(samples, meanwhile)
 
     def _wait(self, seconds: float) -> None:
-        for _ in range(pauses := math.ceil(seconds)):
+        pauses = math.ceil(seconds)
+        for _ in range(pauses):
             time.sleep(seconds / pauses)
             self._check_workers()
 
@@ -133,20 +140,19 @@ class Scorer:
 
 
 def _of_episode(batch: Batch, row: int) -> dict[str, Any]:
-    """Further entries of `extra_info`."""
-    found: dict[str, Any] = {"response_length": int(batch.lengths[row])}
+    """Return the entries that an episode adds to its row's `extra_info`."""
+    entries: dict[str, Any] = {"response_length": int(batch.lengths[row])}
     if batch.traces is not None:
-        found |= {
-            "num_turns": batch.traces[row].turns,
-            "tool_rewards": batch.traces[row].tool_rewards,
-        }
-    return found
+        entries |= {"num_turns": batch.traces[row].turns, "tool_rewards": batch.traces[row].tool_rewards}
+    return entries
 
 
 def overlong_penalty(lengths: Array, config: ManagerArgumentsConfig) -> Array:
+    """Return DAPO's penalty, which grows linearly over the last tokens before the length limit."""
     buffer = config.overlong_buffer_cfg
     return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)
 
 
 def failures(batch: Batch) -> int:
+    """Count the rows whose reward call has failed."""
     return sum(score is None for score in batch.extras["score"])

@@ -1,108 +1,83 @@
-"""Where a step's episodes come from."""
+"""The sources of a step's episodes: rollouts of the next prompts, or demonstrations from a file."""
 
-import itertools
-import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-import numpy as np
-
-from config.errors import StopError, UserError
-from config.schema import Config, SamplingConfig
-from rollout.batch import Array, Batch
-from trainer.algorithms.advantages import ESTIMATORS, Groups
-from trainer.algorithms.sdpo import add_teacher_prompts
+from rollout.batch import Batch
+from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
 from trainer.episodes.sampler import Sampler
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import as_numbers, episode_metrics
+from trainer.monitoring.metrics import Metrics, episode_metrics
 from trainer.storage.checkpoint import Backlog
 
-log = logging.getLogger("tandem")
-GREEDY = SamplingConfig(temperature=0)
-FILTER = "algorithm.filter_groups"
-# Dynamic sampling gives up once this many prompts in a row, or all that there are, have had no signal.
-MAX_PROMPTS_WITHOUT_SIGNAL = 1000
+TOTAL_TOKENS = "train/total_tokens(B)"
+Prepare = Callable[[Batch, PromptSet, Sampler, Meter], Batch]
 
 
-class Source:
-    """The next prompts, each with its responses."""
+class EpisodeSource(ABC):
+    """A source of one batch of episodes per step. Its state is its place in `order`, and its `backlog`."""
 
+    order: PromptOrder
+    prompts: PromptSet
     backlog = Backlog()
 
-    def __init__(self, config: Config, sampler: Sampler, prompts: PromptSet, order: PromptOrder) -> None:
+    @abstractmethod
+    def next(self, meter: Meter) -> Batch:
+        """Return the next step's episodes."""
+
+    @abstractmethod
+    def metrics(self, episodes: Batch) -> Metrics:
+        """Describe the episodes of a step. The loop calls it once for each step."""
+
+
+class RolloutSource(EpisodeSource):
+    """A source that samples and scores responses to the next prompts. The algorithm's `prepare` adds its columns."""
+
+    def __init__(self, sampler: Sampler, prompts: PromptSet, order: PromptOrder, prepare: Prepare) -> None:
         self.order = order
         self.prompts = prompts
-        self._config = config
+        self._data, self._rollout = sampler.settings.data, sampler.settings.rollout
         self._sampler = sampler
+        self._prepare = prepare
 
     def next(self, meter: Meter) -> Batch:
         meter["training/epoch"] = self.order.epoch
-        batch, distillation = self._episodes(meter), self._config.distillation
-        if distillation and not distillation.teacher_path:
-            with meter.time("reprompt"):
-                context = self._sampler.workers.facts["actor"].context
-                return add_teacher_prompts(batch, self.prompts, distillation, context, meter)
-        if not ESTIMATORS[self._config.algorithm.adv_estimator].needs_greedy_baseline:
-            return batch
-        rows = {group_id: prompt.row for group_id, prompt in batch.prompts.items()}
-        greedy = self._sampler.sample(self.prompts, rows, GREEDY, meter, phase="gen_max")
-        baselines = greedy.scores[np.searchsorted(greedy.groups, batch.groups)]
-        # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
-        return batch.with_columns(baselines=np.where(np.isnan(baselines), batch.scores, baselines))
+        return self._prepare(self._episodes(meter), self.prompts, self._sampler, meter)
 
-    def report(self, episodes: Batch, meter: Meter) -> None:
-        meter |= episode_metrics(episodes, self._config)
-        meter |= {} if episodes.traces is None else trace_metrics(episodes.traces)
+    def metrics(self, episodes: Batch) -> Metrics:
+        metrics = episode_metrics(episodes, self._data.max_prompt_length)
+        return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
 
     def _episodes(self, meter: Meter) -> Batch:
-        return self._sample(self._config.data.train_batch_size, meter)
+        return self._sample(self._data.train_batch_size, meter)
 
     def _sample(self, prompts: int, meter: Meter) -> Batch:
-        return self._sampler.sample(self.prompts, self.order.take(prompts), self._config.rollout, meter)
+        return self._sampler.sample(self.prompts, self.order.take(prompts), self._rollout, meter)
 
 
-class DynamicSamplingSource(Source):
-    """DAPO's dynamic sampling: groups whose responses all score the same are replaced."""
+class DemonstrationSource(EpisodeSource):
+    """A source that reads SFT's rows. `last_metrics` are those of the step before, whose token count it continues."""
 
-    def _episodes(self, meter: Meter) -> Batch:
-        data, limit = self._config.data, self._config.algorithm.filter_groups.max_num_gen_batches
-        wanted, size = data.train_batch_size, data.gen_batch_size or data.train_batch_size
-        kept: list[Batch] = []
-        found = in_vain = 0
-        for rounds in itertools.count(1):
-            batch = self._sample(size, meter)
-            kept.append(batch.take(self._has_signal(batch)))
-            found += len(kept[-1].prompts)
-            in_vain = 0 if len(kept[-1]) else in_vain + size
-            if found >= wanted or rounds == limit or in_vain >= min(MAX_PROMPTS_WITHOUT_SIGNAL, len(self.prompts)):
-                break
-        if not found:
-            raise StopError(
-                f"{FILTER}: no group has any signal. In each of {rounds * size} prompts all responses scored the same, "
-                f"lately {np.nanmean(batch.scores):g} on average. Check the reward function and the responses' length, "
-                "or use data that the model sometimes solves."
-            )
-        if found < wanted:
-            log.warning(
-                "%s: %d round(s) gave only %d of %d prompts with signal; this step trains on those.",
-                FILTER,
-                rounds,
-                found,
-                wanted,
-            )
-        meter |= {"train/num_gen_batches": rounds, "train/filtered_groups_ratio": 1 - found / (rounds * size)}
-        batch = Batch.concat(kept)
-        return batch.take(batch.groups <= sorted(batch.prompts)[:wanted][-1])
+    prompts: DemonstrationSet
 
-    def _has_signal(self, batch: Batch) -> Array:
-        metric = self._config.algorithm.filter_groups.metric
-        if metric in (None, "seq_reward", "seq_final_reward"):
-            values = batch.scores
-        elif metric in batch.extras:
-            values = as_numbers(batch.extras[metric])
-        else:
-            raise UserError(
-                f"{FILTER}.metric: the reward function returns no {metric}. It has: {', '.join(batch.extras)}."
-            )
-        return Groups(batch).differ(values)
+    def __init__(self, rows: DemonstrationSet, order: PromptOrder, batch_size: int, last_metrics: Metrics) -> None:
+        self.order = order
+        self.prompts = rows
+        self._batch_size = batch_size
+        self._billions = last_metrics.get(TOTAL_TOKENS, 0.0)
+
+    def next(self, meter: Meter) -> Batch:
+        meter["training/epoch"] = self.order.epoch
+        return self.prompts.batch(list(self.order.take(self._batch_size).values()))
+
+    def metrics(self, episodes: Batch) -> Metrics:
+        tokens = int(episodes.lengths.sum() + episodes.prompt_lengths.sum())
+        self._billions += tokens / 1e9
+        return {
+            "train/global_tokens": tokens,
+            "train/trained_tokens": episodes.mask.sum(),
+            TOTAL_TOKENS: self._billions,
+        }

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from config.errors import RunError, UserError, printable
-from config.schema import ACTOR, REWARD_MODEL, ROLLOUT, Config
+from config.schema import REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, Finish
-from trainer.checks.preflight import Preflight
+from trainer.algorithms.choice import roles_of
+from trainer.checks.preflight import checked_inputs
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
-from trainer.console.findings import report_findings
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import start_agents
 from trainer.episodes.sampler import Sampler
@@ -26,67 +26,66 @@ from trainer.episodes.scoring import Scorer
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import SHARE
-from trainer.models import trained_models
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import as_numbers
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
-from workers.generation import EngineWorker
 
 log = logging.getLogger("tandem")
 FORMAT = 1
 SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more often.
 SAMPLES_PER_WORKER = 4096
-ENGINE_SHARE = 0.85
+# With no models on the device, the engine can take more of it.
+GPU_MEMORY_UTILIZATION = 0.85
 Outcome = tuple[bool, bool, bool]
-"""Whether a sample was right, was cut at the length limit, and lacks a score."""
+"""An outcome says whether a sample was right, was cut at the length limit, and lacks a score."""
 
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
-    config = with_persistent_paths(config.with_values(_engine_alone(config, out)))
+    """Evaluate into the folder `out`. A sample is right if its `acc`, or else its score, is at least `right_from`."""
+    engine = {f"{ROLLOUT}.free_cache_engine": False, SHARE: config.value(SHARE) or GPU_MEMORY_UTILIZATION}
+    config = with_persistent_paths(config.with_values(engine | {"trainer.default_local_dir": str(out)}))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
     with StopSignals().handled(), RewardPool(config.reward) as pool:
-        inputs = Preflight(config, pool)
-        report_findings(inputs.findings(), shown=("data",))
-        if "model" in (prompts := inputs.validation).store.styles:
+        _, prompts = checked_inputs(config, pool)
+        if "model" in prompts.store.styles:
             raise UserError(
                 f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give the same overrides "
                 "and trainer.val_only=true to `python -m trainer.main_ppo`."
             )
-        model = trained_models(config)["actor"].folder()  # Downloads it once, and not on every rank.
-        with start_workers(config, False, out / "logs", EngineWorker) as workers:
-            start_agents(workers, prompts)
-            sampler = Sampler(config, workers, Scorer(config, pool, workers.check_alive))
-            outcomes = _sample(config, sampler, prompts, right_from)
+        model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
+        with start_workers(config, None, out / "logs") as workers:
+            client = workers.generation
+            assert client
+            start_agents(client, prompts.encoder.tools, config.reward.startup_timeout_s)
+            sampler = Sampler(
+                client, Scorer(config.reward, pool, client.check_alive, needs_scores=not config.distillation)
+            )
+            outcomes = _sample(
+                sampler, prompts, SAMPLES_PER_WORKER * workers.group.world_size, out / SAMPLES, right_from
+            )
     n = config.rollout.val_kwargs.n
-    sources = {source: _results(np.array(own).reshape(-1, n, 3)) for source, own in outcomes.items()}
+    sources = {source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
     record = {"format": FORMAT, "model": str(model), "right_from": right_from, "sources": sources}
     write_atomically(out / RESULTS, json.dumps(record | {"config": without_secrets(config)}, indent=2))
     log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
 
 
-def _engine_alone(config: Config, out: Path) -> dict[str, Any]:
-    return {
-        "trainer.default_local_dir": str(out),
-        f"{ACTOR}.self_distillation.teacher_path": None,
-        f"{ROLLOUT}.free_cache_engine": False,
-        SHARE: config.value(SHARE) or ENGINE_SHARE,
-    }
-
-
-def _sample(config: Config, sampler: Sampler, prompts: PromptSet, right_from: float) -> dict[str, list[Outcome]]:
-    """By data source, each prompt's samples in a run."""
-    how, file = config.rollout.val_kwargs, config.trainer.run_folder / SAMPLES
+def _sample(
+    sampler: Sampler, prompts: PromptSet, at_once: int, file: Path, right_from: float
+) -> dict[str, list[Outcome]]:
+    """Write every sample to the file, and return the outcomes by data source, with each prompt's together."""
+    sampling = sampler.settings.rollout.val_kwargs
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
-    parts = in_parts(prompts, max(1, SAMPLES_PER_WORKER * sampler.workers.count // how.n))
+    parts = in_parts(prompts, max(1, at_once // sampling.n))
     with bar("evaluation") as show:
         for done, part in enumerate(parts, start=1):
-            rows = list(_records(sampler.sample(prompts, part, how, Meter()), prompts, how.n, right_from))
+            rows = list(_records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from))
             try:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 write_lines(rows, file, "a")
@@ -116,7 +115,7 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Ite
 
 
 def _results(outcomes: Array) -> dict[str, Any]:
-    """`outcomes` is [prompts, samples, the three of an `Outcome`]."""
+    """Summarise outcomes of the shape [prompts, samples, 3]."""
     (prompts, n, _), (right, was_cut, has_failed) = outcomes.shape, outcomes.transpose(2, 0, 1)
     names = {k: f"pass@{k}" if k > 1 else "accuracy" for k in sizes_of_k(n)}
     return {
@@ -130,8 +129,8 @@ def _results(outcomes: Array) -> dict[str, Any]:
 
 def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
     yield f"{source}: {results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s), with 95% intervals"
-    for name, found in results["metrics"].items():
-        yield f"  {name:10}{found['value']:7.1%}   {found['low']:.1%} to {found['high']:.1%}"
+    for name, interval in results["metrics"].items():
+        yield f"  {name:10}{interval['value']:7.1%}   {interval['low']:.1%} to {interval['high']:.1%}"
     if cut := results["cut_samples"]:
         yield f"  {cut:,} sample(s) were cut at data.max_response_length."
     if failed := results["failed_samples"]:

@@ -1,4 +1,4 @@
-"""pass@k from each prompt's count of right samples, with a confidence interval over prompts."""
+"""Estimate pass@k from each prompt's count of right samples, with a confidence interval over prompts."""
 
 import math
 from statistics import NormalDist
@@ -12,17 +12,20 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def sizes_of_k(n: int) -> list[int]:
+    """Return the powers of two below n, and n itself."""
     return [*(2**power for power in range((n - 1).bit_length())), n]
 
 
 def pass_at_k(right: Array, n: int, k: int) -> Interval:
-    """The chance that k of a prompt's n samples, drawn without replacement, hold a right one."""
+    """Return the chance that k of a prompt's n samples, drawn without replacement, hold a right one."""
     chances = {count: 1 - math.comb(n - count, k) / math.comb(n, k) for count in set(right.tolist())}
     return _wilson(np.array([chances[count] for count in right.tolist()]), most_trials=len(right) * n / k)
 

@@ -6,41 +6,42 @@ from dataclasses import replace
 from config.errors import first_line
 from config.schema import COMPILE, FSDP_SECTIONS, Config
 from single_controller.base.group import WorkerGroup
-from trainer.cluster.dispatch import BUDGET_KEYS, TOKEN_BUDGET
 from trainer.memory.advice import advice, cache_summary, differences
+from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
 from trainer.memory.estimate import Hardware
 from trainer.memory.plan import BUDGETS, OFFLOAD_KEYS, SHARE, Planner, filled
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
+from workers.roles import Roles
 from workers.runtime.device import GIB
 
 log = logging.getLogger("tandem")
-# Of a CPU worker's memory, what an update may take. The engine, the libraries and other programs need the rest.
+# An update may take this fraction of a CPU worker's memory. The engine and other programs need the rest.
 CPU_UPDATE_SHARE = 0.4
-# The work of a rank's updates from which compiling pays on a CPU. See docs/performance.md.
+# On a CPU, compiling pays once a rank's updates take this much work in all. See docs/performance.md.
 COMPILE_PAYS_FROM_FLOPS = 2e14
 
 
 class LaunchPlan:
-    """The engine's share must be chosen before it starts, and the rest is better chosen once it sleeps."""
+    """A memory plan in two stages: the engine's memory before it starts, and the rest once it sleeps."""
 
-    def __init__(self, config: Config, workload: Workload, group: WorkerGroup) -> None:
+    def __init__(self, config: Config, roles: Roles, workload: Workload, group: WorkerGroup) -> None:
         self._given = self.config = config
         self._group = group
         self._planner: Planner | None = None
         self._plans_a_gpu = config.trainer.device == "cuda" or bool(config.trainer.gpu_memory_gb)
         hardware = self._measure()
         try:
-            self._planner = planner = Planner(shapes_of(config), hardware, workload)
+            self._planner = planner = Planner(shapes_of(roles), hardware, workload)
         except Exception as error:  # An architecture may lack what the estimate reads.
             log.warning("warning: Memory cannot be planned for this model (%s), so defaults apply.", first_line(error))
             return
         if config.trainer.device == "cpu" and _compiling_pays(planner, config):
             self._given = filled(config, {f"{section}.{COMPILE}": True for section in FSDP_SECTIONS.values()})
-        self._use(planner.fastest(self._given) if self._plans_a_gpu else self._given)
+        self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
 
     def revise(self) -> None:
-        """Call it once the engine has started and gone to sleep. Its graphs and buffers are then in the measurement."""
+        """Plan again, now that the engine has started and gone to sleep, and its graphs and buffers can be measured."""
         if not (self._planner and self._plans_a_gpu):
             return
         before, hardware = self._planner.hardware, self._measure()
@@ -48,7 +49,7 @@ class LaunchPlan:
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
         settled = filled(self._given, {key: self.config.value(key) for key in (SHARE, *OFFLOAD_KEYS)})
-        self._use(planner.fastest(settled))
+        self.config = planner.fastest(settled)
         if chosen := differences(planner, self._given, self.config):
             sizes = hardware.memory / GIB, (hardware.memory - hardware.taken) / GIB
             log.info("Planned for %.0f GiB a device, of which %.1f are free: %s", *sizes, chosen)
@@ -69,13 +70,9 @@ class LaunchPlan:
 
         return next(filter(fits, reversed(BUDGETS)), TOKEN_BUDGET["cpu"])
 
-    def _use(self, config: Config) -> None:
-        self.config = config
-        self._group.configure(config)
-
     def _measure(self) -> Hardware:
-        """Of the fullest device, since all ranks get the same plan."""
-        memory, trainer = min(self._group.measure_memory(), key=lambda own: own.free), self._given.trainer
+        """Measure the fullest device, since all ranks get the same plan."""
+        memory, trainer = min(self._group.measure_memory(), key=lambda device: device.free), self._given.trainer
         devices, wanted = self._group.world_size, GIB * (trainer.gpu_memory_gb or 0)
         if trainer.device == "cuda":
             taken = memory.total - memory.free
@@ -86,7 +83,7 @@ class LaunchPlan:
 
 
 def _compiling_pays(planner: Planner, config: Config) -> bool:
-    """It reads no clock, so that the same launch line gives the same numbers. Responses count as half their limit."""
+    """This reads no clock, so that the same config gives the same numbers. Responses count as half their limit."""
     _, response, samples = planner.workload.group(config)
     row_tokens = response if config.supervised else config.data.max_response_length / 2
     tokens = planner.workload.steps * config.actor.ppo_epochs * config.data.train_batch_size * samples * row_tokens

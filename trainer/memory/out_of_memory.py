@@ -1,17 +1,16 @@
-"""Which settings need less memory than those that have just run out of it. None of them changes the gradient."""
+"""Find settings that need less memory than those that have just run out of it. None of them changes the gradient."""
 
 from typing import Any
 
 from config.schema import FSDP_SECTIONS, ROLLOUT, Config
-from rollout.engines.vllm.arguments import GPU_SHARE
+from rollout.engines.settings import DEFAULT_GPU_MEMORY_UTILIZATION
 from single_controller.base.errors import WorkerError
-from trainer.cluster.dispatch import PASS_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
 from trainer.memory.advice import as_overrides
+from trainer.memory.budgets import FORWARD_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
 from trainer.memory.plan import CHECKPOINTING, SHARE
-from trainer.models import all_models
 
 UPDATES = {"update_actor": "actor", "update_critic": "critic"}
-PASSES = {
+FORWARD_PASSES = {
     "compute_log_probs": "actor",
     "compute_ref_log_probs": "ref",
     "compute_values": "critic",
@@ -24,9 +23,9 @@ SHARE_STEP, SMALLEST_SHARE, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
 class OutOfMemoryError(WorkerError):
     """A failed allocation, with the settings that ran into it and the changes that need less, if there are any."""
 
-    def __init__(self, error: WorkerError, config: Config, sizes: MicroBatchSizes | None) -> None:
+    def __init__(self, error: WorkerError, config: Config, roles: list[str], sizes: MicroBatchSizes | None) -> None:
         self.config = config
-        self.changes = _leaner_settings(error.phase, config, sizes)
+        self.changes = _leaner_settings(error.phase, config, roles, sizes)
         if self.changes:
             advice = f"These settings need less memory: {as_overrides(self.changes)}"
         else:
@@ -38,48 +37,47 @@ class OutOfMemoryError(WorkerError):
         super().__init__(f"{error}\n{advice}", error.rank, error.phase, error.fault)
 
 
-def _leaner_settings(phase: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
+def _leaner_settings(phase: str, config: Config, roles: list[str], sizes: MicroBatchSizes | None) -> dict[str, Any]:
     on_gpu = config.trainer.device == "cuda"
     if role := UPDATES.get(phase):
         checkpointing = config.value(CHECKPOINTING[role])
         if checkpointing is False or (checkpointing is None and not on_gpu):
             return {CHECKPOINTING[role]: True}
         in_use = [f"{FSDP_SECTIONS[role]}.{part}_offload" for part in ("param", "optimizer")]
-        in_use += [f"{FSDP_SECTIONS['teacher']}.param_offload"] if config.distillation else []
-        return _smaller_budget(UPDATE_KEYS[role], config, sizes) | _offloads(config, in_use, engine=True)
-    if role := PASSES.get(phase):
-        model = "actor" if role == "ref" and config.model.uses_lora else role
+        if "teacher" in roles:
+            in_use.append(f"{FSDP_SECTIONS['teacher']}.param_offload")
+        return _smaller_budget(UPDATE_KEYS[role], config, sizes) | _offloads(config, roles, in_use, engine=True)
+    if role := FORWARD_PASSES.get(phase):
+        model = role if role in roles else "actor"  # Under LoRA, the actor is its own reference.
         in_use = [f"{FSDP_SECTIONS[model]}.param_offload"]
-        return _smaller_budget(PASS_KEYS[role], config, sizes) | _offloads(config, in_use, engine=True)
+        return _smaller_budget(FORWARD_KEYS[role], config, sizes) | _offloads(config, roles, in_use, engine=True)
     if phase in ENGINE_PHASES and config.needs_engine:
-        return _smaller_engine(phase, config) | ({} if phase == "start_engine" else _offloads(config, []))
-    return _offloads(config, [], engine=True) if phase in ("load_models", "load_checkpoint") else {}
+        return _smaller_engine(phase, config) | ({} if phase == "start_engine" else _offloads(config, roles, []))
+    return _offloads(config, roles, [], engine=True) if phase in ("load_models", "load_checkpoint") else {}
 
 
-def _smaller_budget(keys: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
-    """Half of what was really used. It does not help where the largest micro-batch was a single row."""
+def _smaller_budget(prefix: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
+    """Halve what was really used. That does not help where the largest micro-batch was a single row."""
     if not sizes or sizes.largest <= sizes.longest_row:
         return {}
-    return {budget_key(keys): max(1, min(config.value(budget_key(keys)) or sizes.largest, sizes.largest) // 2)}
+    return {budget_key(prefix): max(1, min(config.value(budget_key(prefix)) or sizes.largest, sizes.largest) // 2)}
 
 
-def _offloads(config: Config, in_use: list[str], engine: bool = False) -> dict[str, Any]:
-    """Of all that rests on the GPU in this phase. With `engine`, that includes an engine that stays awake."""
+def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool = False) -> dict[str, Any]:
+    """Offload all that is idle on the GPU in this phase. With `engine`, that includes an engine that stays awake."""
     if config.trainer.device != "cuda":
         return {}
-    roles = [*all_models(config)]
-    if config.distillation or (config.needs_reference and not config.model.uses_lora):
-        roles.append("ref")
     on_device = [role for role in roles if not config.fsdp_of(role).offload_policy]
     keys = [f"{FSDP_SECTIONS[role]}.param_offload" for role in on_device]
     keys += [f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in on_device if role in UPDATE_KEYS]
-    keys += [f"{ROLLOUT}.free_cache_engine"] if engine and config.needs_engine else []
+    if engine and config.needs_engine:
+        keys.append(f"{ROLLOUT}.free_cache_engine")
     return {key: True for key in keys if key not in in_use and not config.value(key)}
 
 
 def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
     rollout, changes = config.rollout, dict[str, Any]()
-    share = round((rollout.gpu_memory_utilization or GPU_SHARE) - SHARE_STEP, 2)
+    share = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - SHARE_STEP, 2)
     if config.trainer.device == "cuda" and share >= SMALLEST_SHARE:
         changes[SHARE] = share
     if phase == "sync_weights":

@@ -15,9 +15,8 @@ from config.schema import FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
 from config.system.machine import environment_with
 from config.system.paths import by_step, nearest_existing
 from rollout.models.tiny_model import write_tiny_model
-from rollout.tokenizer import Tokenizer
+from trainer.algorithms.choice import roles_of
 from trainer.checks.models import measure, model_problems
-from trainer.models import all_models
 from trainer.rehearsal.hardware import RehearsalHardware, available_hardware
 from trainer.rehearsal.journal import read_journal, with_journal
 from trainer.rehearsal.outcome import Outcome, table
@@ -25,18 +24,19 @@ from trainer.rehearsal.settings import OFFLINE_LOGGERS, STEPS, redirected, small
 from trainer.run.launch import launch
 from trainer.storage.job_paths import with_persistent_paths
 from workers.colocated import ColocatedWorker
+from workers.roles import distinct_roles
 
-PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{one}.{ULYSSES}" for one in FSDP_SECTIONS.values())]
+PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{fsdp}.{ULYSSES}" for fsdp in FSDP_SECTIONS.values())]
 
 
 def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[str]:
-    """The lines to print, the last of which are a table. After them it raises if anything has failed."""
+    """Yield the lines to print, the last of which are a table. After them, raise if anything has failed."""
     transformers.logging.disable_progress_bar()
-    config, models = with_persistent_paths(config), all_models(config)
-    sources = {role: model.folder(weights=False) for role, model in models.items()}
-    raise_problems(model_problems(config, sources, Tokenizer(sources["actor"], config.model)))
-    for role, model in models.items():
-        measure(role, model, sources[role])
+    config, roles = with_persistent_paths(config), roles_of(config)
+    models = distinct_roles(roles)
+    raise_problems(model_problems(config, roles, roles["actor"].tokenizer()))
+    for name, role in models.items():
+        measure(name, role)
     with available_hardware(config) as hardware:
         changes = smaller(config, hardware)
         yield "Shrunk: " + ", ".join(
@@ -44,15 +44,13 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
         )
         # Other nodes can be expected to see only the storage that the run folder is on.
         parent = nearest_existing(config.trainer.run_folder.parent) if hardware.is_cluster else None
-        folder, ranks = (
-            Path(tempfile.mkdtemp(prefix="rehearsal-", dir=parent)),
-            math.lcm(*map(changes.__getitem__, PARALLEL_KEYS)),
-        )
+        folder = Path(tempfile.mkdtemp(prefix="rehearsal-", dir=parent))
+        ranks = math.lcm(*(changes[key] for key in PARALLEL_KEYS))
         try:
-            for role, model in models.items():
-                size = write_tiny_model(sources[role], model.settings, folder / role, model.kind, ranks) / 1e6
-                changes |= stand_in(role, model, folder / role)
-                yield f"The {role} is a random model of {size:.1f}M parameters in the form of {model.settings.path}."
+            for name, role in models.items():
+                size = write_tiny_model(role.folder(weights=False), role.model, folder / name, role.auto_class, ranks)
+                changes |= stand_in(name, role, folder / name)
+                yield f"The {name} is a random model of {size / 1e6:.1f}M parameters in the form of {role.model.path}."
             small = config.with_values(changes | redirected(config, folder))
             error = _train_and_resume(small, folder, worker_class)
         except BaseException:
@@ -61,7 +59,7 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
     outcome = Outcome(small, read_journal(folder), _metrics_in(folder), first_line(error) if error else None)
     rows = list(outcome.rows())
     if failed := [row for row in rows if row.result == "fail"]:
-        for large in (*(folder / role for role in models), *by_step(folder / "run").values()):
+        for large in (*(folder / name for name in models), *by_step(folder / "run").values()):
             shutil.rmtree(large)
     else:
         shutil.rmtree(folder)
@@ -76,7 +74,7 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
 
 
 def _train_and_resume(config: Config, folder: Path, worker_class: type[ColocatedWorker]) -> Exception | None:
-    """Returns the error that ended it."""
+    """Return the error that ended the rehearsal, if any did."""
     offline = {"WANDB_MODE": "offline", "TENSORBOARD_DIR": str(folder), "VERL_FILE_LOGGER_PATH": f"{folder}/file.jsonl"}
     worker_class = with_journal(worker_class, folder)
     try:
@@ -119,11 +117,9 @@ def _unchecked(config: Config, small: Config, hardware: RehearsalHardware) -> It
         yield f"more than {hardware.nodes} node(s)"
     if config.needs_engine and hardware.engine != config.rollout.name:
         yield "vLLM, since no build of it for CPUs is installed"
-    yield from (
-        f"{key}={config.value(key)}"
-        for key in PARALLEL_KEYS
-        if key in config.given and small.value(key) != config.value(key)
-    )
+    for key in PARALLEL_KEYS:
+        if key in config.given and small.value(key) != config.value(key):
+            yield f"{key}={config.value(key)}"
     if not config.supervised:
         yield "rewards of right answers, which a random model does not give"
     yield "the lengths of all prompts (use --only data)"

@@ -1,14 +1,14 @@
-"""The launch line, made small enough for a rehearsal."""
+"""Make a config small enough for a rehearsal. Each function returns the values to change, by key."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
-from trainer.cluster.dispatch import BUDGET_KEYS
-from trainer.models import NamedModel
+from trainer.memory.budgets import BUDGET_KEYS
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
+from workers.roles import Role
 
 PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
 OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
@@ -16,16 +16,19 @@ OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
 LEARNING_RATE = 0.01
 
 
-def stand_in(role: str, model: NamedModel, folder: Path) -> dict[str, Any]:
-    if not (section := {"actor": MODEL, "critic": "critic.model"}.get(role)):
-        return {model.key: str(folder)}
+def stand_in(name: str, role: Role, folder: Path) -> dict[str, Any]:
+    """Put the tiny model in `folder` in the role's place."""
+    section = {"actor": MODEL, "critic": "critic.model"}.get(name)
+    if not section:
+        return {role.path_key: str(folder)}
     values: dict[str, Any] = {"path": str(folder), "override_config": {}}
-    if model.settings.uses_lora:  # Its layers and shapes were checked against the real model.
+    if role.model.uses_lora:  # Its layers and shapes were checked against the real model.
         values |= {"lora_adapter_path": None, "lora_rank": 4, "target_modules": "all-linear", "exclude_modules": []}
-    return {f"{section}.{name}": value for name, value in values.items()}
+    return {f"{section}.{key}": value for key, value in values.items()}
 
 
 def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
+    """Shrink the batches, the lengths and the parallelism to what the hardware at hand runs quickly."""
     trainer, lengths = config.trainer, config.reward.reward_kwargs
     caps = {
         "data.train_batch_size": PROMPTS,
@@ -38,7 +41,7 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         "reward.num_workers": 1,
     }
     changes: dict[str, Any] = {
-        key: value if 0 < (value := config.value(key) or 0) < cap else cap for key, cap in caps.items()
+        key: config.value(key) if 0 < (config.value(key) or 0) < cap else cap for key, cap in caps.items()
     }
     changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
     for role in (ACTOR, "critic"):
@@ -52,7 +55,7 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
             changes[key] = math.gcd(config.value(key), hardware.workers) if config.value(key) > 0 else config.value(key)
     parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, hardware.workers)
-    if config.distillation:  # So that a random model's responses reach the teacher.
+    if config.distillation:  # A random model's responses must reach the teacher too.
         changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
     return changes | {
         "trainer.device": hardware.device,
@@ -62,7 +65,7 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         "trainer.total_training_steps": STEPS,
         f"{ROLLOUT}.name": hardware.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": parallel,
-        # With a cut, the engine's log-probs could not be compared with the trainer's.
+        # With top-p or top-k, the engine's log-probs could not be compared with the trainer's.
         f"{ROLLOUT}.top_p": 1.0,
         f"{ROLLOUT}.top_k": -1,
         f"{ACTOR}.optim.lr": LEARNING_RATE,
@@ -70,12 +73,12 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0,
         # A random model's rewards are all equal. It would fill no batch, and no row would get a backward pass.
         "algorithm.filter_groups.enable": False,
-        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or 0.001 * (not config.supervised),
+        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or (0.0 if config.supervised else 0.001),
     }
 
 
 def redirected(config: Config, folder: Path) -> dict[str, Any]:
-    """Nothing is written outside the folder, or read from an earlier run."""
+    """Write nothing outside the folder, and read nothing from an earlier run."""
     return {key: str(folder / key) for key in OUTPUTS if config.value(key)} | {
         "trainer.default_local_dir": str(folder / "run"),
         "trainer.logger": [name for name in config.trainer.logger if name in OFFLINE_LOGGERS],

@@ -21,6 +21,7 @@ log = logging.getLogger("tandem")
 
 
 def train(entry: str, description: str, arguments: list[str]) -> None:
+    """Run the command `entry`, which is "ppo" or "sft"."""
     parser = Parser(f"python -m trainer.main_{entry}", description, entry)
     parser.add_argument("-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train")
     parser.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
@@ -38,14 +39,14 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
             "trainer.n_gpus_per_node and trainer.nnodes."
         )
     jobs = load_jobs(options, setting_problems)
-    for line in dict.fromkeys(line for config in jobs for line in setting_notes(config)):
-        log.warning("note: %s", line)
+    for note in dict.fromkeys(note for config in jobs for note in setting_notes(config)):
+        log.warning("note: %s", note)
     if accepted := jobs[0].accepted:
-        doctor = "python -m trainer.doctor --only config" + " --entry sft" * (entry == "sft")
+        doctor = "python -m trainer.doctor --only config" + (" --entry sft" if entry == "sft" else "")
         log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     report_findings(use_writable_caches())
     stop_on_the_terminal()
-    # Imported only now, so that a mistake in the launch line is reported before torch has loaded.
+    # The import comes only now, so that a mistake in the overrides is reported before torch has loaded.
     with bar("loading libraries"):
         from trainer.run.launch import launch
 

@@ -1,17 +1,17 @@
-"""The training loop."""
+"""The training loop, which is the same for every algorithm."""
 
 import random
+from dataclasses import dataclass
 
 import numpy as np
 
 from config.errors import RunError, StopError
-from config.schema import Config
-from trainer.algorithms.policy_gradient import Algorithm
-from trainer.algorithms.sft import FileSource, Imitation, LossValidator
+from config.schema import TrainerConfig
+from trainer.algorithms.base import Algorithm
+from trainer.cluster.profiler import Profiler
 from trainer.cluster.stop_signals import StoppedError
-from trainer.cluster.workers import Workers
 from trainer.console.bars import bar
-from trainer.episodes.source import Source
+from trainer.episodes.source import EpisodeSource
 from trainer.evaluation.validation import Validator
 from trainer.monitoring.health import Health
 from trainer.monitoring.logger_group import LoggerGroup
@@ -20,54 +20,31 @@ from trainer.monitoring.metrics import speed_metrics
 from trainer.monitoring.recorder import Recorder
 from trainer.run.checkpointer import Checkpointer
 from trainer.storage.checkpoint import Progress
-from trainer.storage.run_folder import RunFolder
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self,
-        config: Config,
-        workers: Workers,
-        source: Source | FileSource,
-        algorithm: Algorithm | Imitation,
-        validator: Validator | LossValidator,
-        checkpointer: Checkpointer,
-        loggers: LoggerGroup,
-        run_folder: RunFolder,
-        progress: Progress,
-    ) -> None:
-        self.config = config
-        self.workers = workers
-        self.source = source
-        self.validator = validator
-        self.checkpointer = checkpointer
-        self.loggers = loggers
-        self.run_folder = run_folder
-        self.algorithm = algorithm
-        self.health = Health(config)
-        self.recorder = Recorder(config, run_folder, source.prompts, source.order.total_steps)
-        self.progress = progress
-        """As of the last step that was finished."""
-        source.order.drawn = progress.prompts_drawn
+    """The loop that takes episodes from a source, lets the algorithm learn from them, and saves, validates and logs."""
 
-    @property
-    def is_finished(self) -> bool:
-        return self.source.order.ends_at(self.progress)
+    config: TrainerConfig
+    source: EpisodeSource
+    algorithm: Algorithm
+    validator: Validator
+    checkpointer: Checkpointer
+    recorder: Recorder
+    profiler: Profiler
+    health: Health
+    loggers: LoggerGroup
+    progress: Progress
+    """It is the loop's only state, as of the last finished step."""
 
-    def fit(self) -> None:
+    def fit(self, has_logged_start: bool) -> None:
+        """Train to the end. If a signal or a `StopError` ends the run early, save the last finished step first."""
         try:
-            if not self.run_folder.has_logged(self.progress.step):
-                self._validate_and_log(Meter(self.progress.metrics))
-            with bar("training", self.source.order.share_done(self.progress)) as show:
-                while not self.is_finished:
-                    meter = self._train()
-                    if self.is_finished or self.checkpointer.is_due(self.progress.step):
-                        with meter.time("save_checkpoint"):
-                            self.checkpointer.start(self.progress)
-                    self._validate_and_log(meter)
-                    show(self.source.order.share_done(self.progress))
+            self._run_steps(has_logged_start)
         except StoppedError as error:
-            if not (step := self.progress.step):
+            step = self.progress.step
+            if not step:
                 raise
             if not self.checkpointer.save(self.progress):  # Then another start would only do the same again.
                 raise RunError(
@@ -82,40 +59,63 @@ class Trainer:
         with bar("saving the model"):
             self.checkpointer.save_with_model(self.progress)
 
-    def _train(self) -> Meter:
+    def _run_steps(self, has_logged_start: bool) -> None:
+        if not has_logged_start:
+            self._validate_and_log(Meter(self.progress.metrics))
+        with bar("training", self.source.order.share_done(self.progress)) as show:
+            while not self._is_finished:
+                meter = self._step()
+                if self._is_finished or self.checkpointer.is_due(self.progress.step):
+                    with meter.time("save_checkpoint"):
+                        self.checkpointer.start(self.progress)
+                self._validate_and_log(meter)
+                show(self.source.order.share_done(self.progress))
+
+    def _step(self) -> Meter:
+        source, algorithm, client = self.source, self.algorithm, self.algorithm.client
         meter, step = Meter(), self.progress.step + 1
-        self.workers.stop.check()
-        seed_plugins(self.config.trainer.seed, step)
-        with self.workers.tracing(step, self.run_folder.traces), meter.time("step"):
-            episodes = self.source.next(meter)
-            self.recorder.keep_episodes(episodes, step, self.algorithm.kl_coefficient, meter)
+        client.stop.check()
+        seed_plugins(self.config.seed, step)
+        with self.profiler.tracing(step), meter.time("step"):
+            episodes = source.next(meter)
+            self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
             trainable = episodes.where(episodes.trainable)
-            learnt = self.algorithm.learn(trainable, step, meter) if len(trainable) else None
-            self.recorder.keep_samples(episodes, learnt, step)
-            self.source.report(episodes, meter)
-            meter |= self.workers.status()
-        meter |= speed_metrics(episodes, meter, self.workers.count) | {"training/global_step": step}
+            with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
+            self.recorder.keep_samples(episodes, with_advantages, step)
+            meter |= source.metrics(episodes) | client.status()
+        meter |= speed_metrics(episodes, meter, client.group.world_size) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self.progress = Progress(
-            step, self.source.order.drawn, self.algorithm.kl_coefficient, meter.plain(), self.source.backlog
-        )
+        self.progress = Progress(step, source.order.drawn, algorithm.kl_coefficient, meter.plain(), source.backlog)
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:
         """If the run stops in here, the next start does it again."""
-        step, trainer = self.progress.step, self.config.trainer
-        is_due = trainer.test_freq > 0 and (self.is_finished or step % trainer.test_freq == 0)
-        is_due |= self.config.supervised and self.is_finished
-        if is_due if step else trainer.val_before_train:
+        step = self.progress.step
+        if self._validation_is_due:
             with meter.time("testing"):
                 metrics = self.validator.run(step)
             self.checkpointer.keep_if_best(step, metrics)
-            meter = Meter(meter | metrics) if step or metrics else Meter()
+            if not step and not metrics:  # There are no validation rows, so there is nothing to log before step 1.
+                return
+            meter |= metrics
         if meter:
             self.loggers.log(step, meter)
 
+    @property
+    def _is_finished(self) -> bool:
+        return self.source.order.ends_at(self.progress)
+
+    @property
+    def _validation_is_due(self) -> bool:
+        step, frequency = self.progress.step, self.config.test_freq
+        if not step:
+            return self.config.val_before_train
+        if self._is_finished:
+            return frequency > 0 or self.validator.always_runs_at_end
+        return frequency > 0 and step % frequency == 0
+
 
 def seed_plugins(seed: int, step: int) -> None:
-    """Tandem draws nothing from the global generators, but a user's estimator may."""
+    """Seed the global random generators. Tandem uses none of them, but a user's estimator may."""
     random.seed(f"{seed}/{step}")
     np.random.seed(random.getrandbits(32))

@@ -1,4 +1,4 @@
-"""Which faults are worth a new group of workers."""
+"""Decide which faults are worth a new group of workers."""
 
 import logging
 
@@ -12,7 +12,7 @@ log = logging.getLogger("tandem")
 
 
 class Recovery:
-    """Allows up to `limit` restarts from each checkpoint."""
+    """A restart policy that allows up to `limit` restarts from each checkpoint."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -23,24 +23,21 @@ class Recovery:
         return len(self._resumed_steps)
 
     def with_less_memory(self, error: OutOfMemoryError, saved_step: int) -> Config:
-        """The settings to go on with after `saved_step`. Raises if there are none, or no restart is left."""
+        """Return the config to go on with after `saved_step`. Raise if none needs less, or no restart is left."""
         if not error.changes:
             raise error
         self._count(error, saved_step)
+        restart = "With no checkpoint yet, starting over"
+        if saved_step:
+            restart = f"Going on from the checkpoint of step {saved_step}"
+        text = f"Rank {error.rank} ran out of memory in {error.phase}. {restart}, with settings that need less"
         log.warning(
-            "warning: Rank %d ran out of memory in %s. %s, with settings that need less and give the same gradient. "
-            "To start that way, set %s",
-            error.rank,
-            error.phase,
-            f"Going on from the checkpoint of step {saved_step}"
-            if saved_step
-            else "With no checkpoint yet, starting over",
-            as_overrides(error.changes),
+            "warning: %s and give the same gradient. To start that way, set %s", text, as_overrides(error.changes)
         )
         return error.config.with_values(error.changes)
 
     def allow(self, error: WorkerError, finished_step: int, saved_step: int) -> None:
-        """Raises unless the run should go on from `saved_step`."""
+        """Raise unless the run should go on from `saved_step`."""
         if error.fault is Fault.EXCEPTION:
             raise error
         if not finished_step:
@@ -56,4 +53,5 @@ class Recovery:
 
 
 def _ending(error: WorkerError, reason: str) -> RunError:
-    return (TemporaryError if error.fault is Fault.NODE else RunError)(f"{error}\n{reason}.")
+    kind = TemporaryError if error.fault is Fault.NODE else RunError
+    return kind(f"{error}\n{reason}.")

@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -12,21 +13,24 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from config.errors import UserError, first_line
 from workers.optim.learner import Learner
 from workers.optim.optimizer import REMAINDER
 
 log = logging.getLogger("tandem")
+# These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"
-"""A role's folders. The second holds the actor's config and tokenizer."""
 TEACHER = "teacher/"
+# A file writer's own stager would copy each shard twice.
+PLAIN_COPY = StagingOptions(False, False, False, False)
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
 
 def state_of(learner: Learner, parts: list[str]) -> State:
-    """The live tensors by name. An optimizer that has not stepped yet has none."""
+    """Return the live tensors by name. An optimizer that has not stepped yet has none."""
     state: State = {}
     if "model" in parts and learner.teacher and learner.teacher.follows:
         state |= {
@@ -41,6 +45,7 @@ def state_of(learner: Learner, parts: list[str]) -> State:
 
 
 def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
+    """Load the parts, "model" or "optimizer", from a role's folder into the learner."""
     try:
         reader = dcp.FileSystemReader(folder / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
@@ -66,71 +71,74 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
 
 
 class ShardWriter:
-    """Writes one checkpoint at a time, on a thread, while training goes on. Building it is a collective."""
+    """A writer of one checkpoint at a time, in the background. Building it is a collective."""
 
-    def __init__(self, timeout_s: float) -> None:
-        # A group of its own, since its collectives run between those of training.
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+    def __init__(self, roles: list[str], timeout_s: float) -> None:
+        # Each role is saved on a thread of its own, whose collectives must not mix with any others.
+        self._groups: dict[str, Any] = {
+            role: dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) for role in roles
+        }
         self._thread: threading.Thread | None = None
         self._folder = Path()
         self._has_committed = False
 
     def start(self, folder: Path, states: dict[str, State], describe: Callable[[Path], None], commit: Commit) -> None:
-        """The first rank then calls `describe` with the actor's folder, and `commit` with the shards."""
-        copies = {
-            role: {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-            for role, state in states.items()
-            if state
-        }
+        """Return once the states are in host memory.
+
+        When all shards are written, the first rank calls `describe` with the actor's folder, and `commit` with the
+        shards' sizes. That needs no further call, so a checkpoint is completed even if the driver has failed.
+        """
         self._folder, self._has_committed = folder, False
-        with suppress(OSError):  # Writing will tell.
+        with suppress(OSError):  # Writing will report it.
             folder.mkdir(parents=True, exist_ok=True)
-        self._thread = threading.Thread(target=self._write, args=(copies, describe, commit), daemon=True)
+        saves = {role: self._save(role, state) for role, state in states.items() if state}
+        self._thread = threading.Thread(target=self._commit, args=(saves, describe, commit), daemon=True)
         self._thread.start()
 
     def finish(self, note_progress: Callable[[], None]) -> bool:
-        """On the first rank, returns whether the checkpoint is whole."""
+        """Wait for the checkpoint. On the first rank, return whether it is complete."""
         written = 0
         while self._thread and self._thread.is_alive():
             self._thread.join(1)
             with suppress(OSError):
-                if written < (
-                    written := sum(file.stat().st_size for file in self._folder.glob(f"*/*/__{dist.get_rank()}_*"))
-                ):
+                size = sum(file.stat().st_size for file in self._folder.glob(f"*/*/__{dist.get_rank()}_*"))
+                if size > written:
                     note_progress()
-        dist.barrier(self._group)
+                written = size
+        dist.barrier(self._groups["actor"])
         return self._has_committed
 
-    def _write(self, states: dict[str, Any], describe: Callable[[Path], None], commit: Commit) -> None:
-        folder, is_first = self._folder, dist.get_rank() == 0
-        sizes: dict[Path, int] = {}
+    def _save(self, role: str, state: Any) -> Any:
+        writer = dcp.FileSystemWriter(self._folder / role / SHARDS, per_thread_copy_ahead=0)
+        stager = DefaultStager(PLAIN_COPY)
+        save: Any = dcp.async_save(state, storage_writer=writer, process_group=self._groups[role], async_stager=stager)
+        save.add_done_callback(lambda _: stager.close())  # This frees the copy.
+        return save
+
+    def _commit(self, saves: dict[str, Future[Any]], describe: Callable[[Path], None], commit: Commit) -> None:
+        folder = self._folder
+        wait(saves.values())
+        if dist.get_rank() != 0:  # A failure on any rank reaches the first.
+            return
         try:
-            for role in list(states):
-                shards = folder / role / SHARDS
-                writer = dcp.FileSystemWriter(shards, per_thread_copy_ahead=0)
-                dcp.save(states.pop(role), storage_writer=writer, process_group=self._group)
-                if is_first:
-                    sizes |= _file_sizes(shards)
-            if is_first:
-                describe(folder / "actor")
-                commit(sizes)
-                self._has_committed = True
+            sizes: dict[Path, int] = {}
+            for role, save in saves.items():
+                sizes |= _file_sizes(folder / role / SHARDS, save.result())
+            describe(folder / "actor")
+            commit(sizes)
+            self._has_committed = True
         except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.
-            if is_first:
-                # torch reports a full disk as an "unexpected pos" in its archive.
-                cause = "No space left on device." if _is_full(folder.parent) else _cause(error)
-                shutil.rmtree(folder, ignore_errors=True)
-                log.warning(
-                    "warning: A checkpoint could not be written in %s: %s The earlier ones are untouched.",
-                    folder.parent,
-                    cause,
-                )
+            # torch reports a full disk as an "unexpected pos" in its archive.
+            cause = "No space left on device." if _is_full(folder.parent) else _cause(error)
+            shutil.rmtree(folder, ignore_errors=True)
+            text = f"A checkpoint could not be written in {folder.parent}: {cause} The earlier ones are untouched."
+            log.warning("warning: %s", text)
 
 
-def _file_sizes(shards: Path) -> dict[Path, int]:
-    """As the metadata states them."""
+def _file_sizes(shards: Path, metadata: dcp.Metadata) -> dict[Path, int]:
+    """Return the size that each shard file must have."""
     sizes: dict[Path, int] = {}
-    for item in dcp.FileSystemReader(shards).read_metadata().storage_data.values():
+    for item in metadata.storage_data.values():
         file = shards / item.relative_path
         sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
     return sizes

@@ -1,5 +1,6 @@
-"""What actor and critic minimise on one micro-batch."""
+"""The objectives: what a model minimises on one micro-batch, given its named outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -16,17 +17,23 @@ from workers.losses.policy import PolicyInputs, chosen_loss
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss of one micro-batch, with its metrics."""
+
     loss: Tensor
-    shares: dict[str, Tensor] = field(default_factory=dict)
-    """Metrics that add up over micro-batches as the loss does."""
-    sums: dict[str, Tensor] = field(default_factory=dict)
-    """Metrics summed over trained tokens, to be divided by the number of tokens that were computed."""
+    loss_terms: dict[str, Tensor] = field(default_factory=dict)
+    """These metrics add up over micro-batches as the loss does."""
+    token_sums: dict[str, Tensor] = field(default_factory=dict)
+    """These metrics are summed over trained tokens, to be divided by the number of tokens that were computed."""
+
+
+ObjectiveFunction = Callable[[dict[str, Tensor], Batch, Totals], Objective]
 
 
 def actor_objective(
-    outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
+    outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
 ) -> Objective:
-    log_probs, entropy, *distilled = outputs
+    """Return the configured policy loss, with the entropy bonus and the KL loss."""
+    log_probs = outputs["log_probs"]
     rows = Rows(batch, log_probs.device)
     policy_loss = chosen_loss(config, correction)
 
@@ -34,26 +41,26 @@ def actor_objective(
         return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
 
     old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
-    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows, *distilled)
+    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows, outputs.get("divergence"))
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
-        per_token = per_token * (
-            rows.spread(rows.mean((weights + 1e-10).log()).exp()) if policy_loss.per_response else weights
-        )
+        if policy_loss.per_response:  # Each token takes the geometric mean of its row's weights.
+            weights = rows.spread(rows.mean((weights + 1e-10).log()).exp())
+        per_token = per_token * weights
     loss = reduce(per_token, policy_loss.aggregation)
-    shares = {"pg_loss": loss}
+    terms = {"pg_loss": loss}
     if config.entropy_coeff:
-        loss = loss - config.entropy_coeff * reduce(entropy)
+        loss = loss - config.entropy_coeff * reduce(outputs["entropy"])
     if config.use_kl_loss:
-        shares["kl_loss"] = reduce(kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type))
-        loss = loss + config.kl_loss_coef * shares["kl_loss"]
-    return Objective(loss, shares, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype))
+        terms["kl_loss"] = reduce(kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type))
+        loss = loss + config.kl_loss_coef * terms["kl_loss"]
+    return Objective(loss, terms, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype))
 
 
 def _old_policy(
     log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensor | None]:
-    """The log-probs that the ratio starts from, and the importance weights if there are any."""
+    """Return the log-probs that the ratio starts from, and the importance weights if there are any."""
     # Before the step's first update, the old policy is the present one.
     present = batch.old_log_probs is None or correction.bypass_mode
     trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)
@@ -65,22 +72,22 @@ def _old_policy(
     return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
-def supervised_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
-    log_probs = outputs[0]
+def supervised_objective(outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
+    """Return the negative log-likelihood of the trained tokens."""
+    log_probs = outputs["log_probs"]
     loss = aggregate(-log_probs, Rows(batch, log_probs.device), totals, config.loss_agg_mode, config.loss_scale_factor)
     return Objective(loss, {"loss": loss})
 
 
-def critic_objective(outputs: tuple[Tensor, ...], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:
-    [values] = outputs
+def critic_objective(outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:
+    """Return PPO's clipped value loss."""
+    values = outputs["values"]
     rows = Rows(batch, values.device)
     old_values, returns = _like(values, batch.values), _like(values, batch.returns)
-    free = (values - returns).square()
-    bounded = (
-        values.clamp(old_values - config.cliprange_value, old_values + config.cliprange_value) - returns
-    ).square()
-    loss = aggregate(torch.maximum(free, bounded) / 2, rows, totals, config.loss_agg_mode, config.loss_scale_factor)
-    sums = _token_sums({"vf_clipfrac": bounded > free, "vpred_mean": values}, rows, values.dtype)
+    clipped_values = values.clamp(old_values - config.cliprange_value, old_values + config.cliprange_value)
+    plain, clipped = (values - returns).square(), (clipped_values - returns).square()
+    loss = aggregate(torch.maximum(plain, clipped) / 2, rows, totals, config.loss_agg_mode, config.loss_scale_factor)
+    sums = _token_sums({"vf_clipfrac": clipped > plain, "vpred_mean": values}, rows, values.dtype)
     return Objective(loss, {"vf_loss": loss}, sums)
 
 

@@ -1,4 +1,4 @@
-"""What the driver needs to know of a model, to plan its passes and to count their work."""
+"""What the driver needs to know of a model, to plan its micro-batches and to count their FLOPs."""
 
 from dataclasses import dataclass
 
@@ -13,16 +13,18 @@ from workers.models.token_model import PolicyModel
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The properties of a loaded model that a worker reports to the driver."""
+
     kernel: str | None
     unpackable_because: str | None
     token_flops: float
-    """Of the blocks' matrices, for one token going forward."""
+    """The FLOPs of the blocks' matrices for one token's forward pass."""
     head_flops: float
     key_flops: float
-    """Of attention in all layers, for one query and one key."""
+    """The FLOPs of attention in all layers for one query and one key."""
     device_flops: float
     context: int | None = None
-    """In tokens."""
+    """The model's context window in tokens."""
     has_adapter: bool = False
     sequence_ranks: int = 1
 
@@ -42,7 +44,7 @@ class ModelInfo:
             kernel.__name__.removesuffix("_kernel") if kernel else None,
             model.unpackable_because,
             token_flops=2 * weights,
-            head_flops=2 * embedding.numel() * isinstance(model.module, PolicyModel),
+            head_flops=2 * embedding.numel() if isinstance(model.module, PolicyModel) else 0,
             key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * head_size(text),
             device_flops=model.device.flops,
             context=context_window(text),
@@ -51,7 +53,7 @@ class ModelInfo:
         )
 
     def forward_flops(self, batch: Batch) -> float:
-        """Of the least work that these rows need: each prompt once, and the head on trained tokens."""
+        """Return the fewest FLOPs that these rows need: each prompt once, and the head on trained tokens."""
         prompts = np.array([len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float)
         responses = np.maximum(batch.lengths - 1.0, 0)
         keys = (prompts**2).sum() / 2 + (responses * (batch.prompt_lengths + responses / 2)).sum()
@@ -59,5 +61,5 @@ class ModelInfo:
         return float(self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys)
 
     def update_flops(self, batch: Batch) -> float:
-        """Going backward takes twice the work of going forward, or as much where the weights need no gradient."""
+        """Return the FLOPs of an update. A backward pass costs two forward passes, or one if the weights are frozen."""
         return (2 if self.has_adapter else 3) * self.forward_flops(batch)

@@ -14,7 +14,7 @@ from workers.attention.kernels import CannotPackError, Kernel
 from workers.batching.packing import pack
 from workers.models.token_model import PolicyModel, TokenModel
 
-# A share of the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
+# The tolerance is relative to the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 ROW = ([11, 12, 13], [14, 15, 16, 17])
 NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
@@ -27,7 +27,7 @@ def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> s
         return reason
 
     def hidden_states(*rows: tuple[list[int], list[int]]) -> Tensor:
-        return model(pack(Batch.of_rows(rows), device), hidden_states=True)[0][-len(ROW[1]) :]
+        return model.hidden_states(pack(Batch.of_rows(rows), device))[-len(ROW[1]) :]
 
     alone = hidden_states(ROW)
     model.use_kernel(kernel)
@@ -46,8 +46,9 @@ def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> s
 
 @torch.no_grad()
 def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless the chunked head gives the log-probs of the model's own."""
     packed = pack(Batch.of_rows([ROW]), device)
-    if _distance(model(packed)[0], model(packed, own_head=True)[0]) > TOLERANCE[dtype] / 4:
+    if _distance(model(packed)["log_probs"], model.stock_log_probs(packed)) > TOLERANCE[dtype] / 4:
         raise UserError(
             f"{type(model.network).__name__} changes its logits in a way that Tandem's head does not repeat, "
             "so its log-probs would be wrong. Choose another model, or add its rule to LogitTransform."
@@ -56,7 +57,7 @@ def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> 
 
 @torch.no_grad()
 def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
-    """A vision tower does not run on text, and neither does an expert that no token chose."""
+    """Return whether every layer runs on any text. A vision tower does not, nor an expert that no token chose."""
     network = model.network
     # The head's weights are used without calling its layer.
     heads = {network.get_output_embeddings(), getattr(network, "score", None)}
@@ -68,13 +69,13 @@ def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
     return not idle
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
-    distance = (found.float() - expected.float()).norm() / expected.float().norm()
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    distance = (actual.float() - expected.float()).norm() / expected.float().norm()
     return float(distance.nan_to_num(torch.inf))
 
 
 def obstacles_to_packing(network: Any) -> Iterator[str]:
-    """What a short probe could miss, since it shows only on long rows or with large activations."""
+    """Yield the reasons against packing that a short probe could miss, as they need long rows or large activations."""
     text = network.config.get_text_config()
     is_classifier = type(network).__name__.endswith("ForSequenceClassification")
     if is_classifier and not isinstance(network, GenericForSequenceClassification):
@@ -86,7 +87,7 @@ def obstacles_to_packing(network: Any) -> Iterator[str]:
     if any(name.endswith(".sinks") for name, _ in network.named_parameters()):
         yield "it has attention sinks"
     if getattr(text, "attn_temperature_tuning", None):
-        yield "its attention depends on a token's place in the line"
+        yield "its attention depends on a token's index in the packed sequence"
     rope = getattr(text, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):

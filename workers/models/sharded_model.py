@@ -1,138 +1,90 @@
 """One of a rank's models under FSDP2: actor, reference, teacher, critic or reward model."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
-from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig, ModelConfig
+from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig
 from rollout.batch import Batch
-from rollout.models.meta_model import build_meta_model, head_size, read_architecture, stored_tensors
+from rollout.models.meta_model import head_size, stored_tensors
 from workers.attention.kernels import choose_kernel
 from workers.attention.ulysses import own_slice
 from workers.batching.packing import Packed, pack
+from workers.losses.distillation import TeacherOutputs
 from workers.models.adapter import Adapter
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
 from workers.models.probe import check_head, enable_packing, uses_every_layer
-from workers.models.token_model import PolicyModel, RewardModel, TokenModel, ValueModel
+from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
+from workers.roles import Role
 from workers.runtime.device import Device
 from workers.runtime.pinned_memory import HostBuffers
 
 FILLER = Batch.of_rows([([0], [0, 0])])
-# The share of a device's memory that a whole copy of the weights, or of weights and gradients, may take.
+# An unsharded copy of the weights, or of weights and gradients, may take this fraction of a device's memory.
 UNSHARDED_SHARE = 0.1
 
 
-def keeps_weights(room: float, fsdp: FrozenFsdpConfig) -> bool:
-    """Whether a model stays gathered through a mini-batch. `room` is what that leaves of its share."""
+def keeps_weights(spare_bytes: float, fsdp: FrozenFsdpConfig) -> bool:
+    """Return whether a model stays gathered through a mini-batch, given what that leaves of `UNSHARDED_SHARE`."""
     if fsdp.reshard_after_forward is None:
-        return room >= 0 and not fsdp.offload_policy
+        return spare_bytes >= 0 and not fsdp.offload_policy
     return not fsdp.reshard_after_forward
 
 
 class ShardedModel:
-    """Every method is a collective: all ranks call it, with equally many micro-batches."""
+    """One rank's shard of a role's model. Every method is a collective, with as many micro-batches on each rank."""
 
-    def __init__(
-        self,
-        module: TokenModel,
-        folder: Path,
-        config: ModelConfig,
-        device: Device,
-        fsdp: FrozenFsdpConfig,
-        adapter: Adapter | None = None,
-        frozen: bool = False,
-    ) -> None:
-        self.module = module
-        self._host = HostBuffers()
+    def __init__(self, role: Role, device: Device) -> None:
         self.device = device
-        self.adapter = adapter
-        weights = sum(parameter.numel() for parameter in module.parameters())
-        room = UNSHARDED_SHARE * device.capacity - weights * device.dtype.itemsize
-        self._keeps_weights = keeps_weights(room, fsdp)
-        self._stays_in_host_memory = fsdp.offload_policy
-        self.sequence_ranks = fsdp.ulysses_sequence_parallel_size
-        self._root = load_sharded(module, folder, device, fsdp, adapter, config.freeze_vision_tower)
-        self._unchanging = {id(one) for one in module.parameters() if frozen or (adapter and not one.requires_grad)}
-        if self._keeps_weights:
-            self._root.set_reshard_after_forward(False)
+        self.sequence_ranks = role.fsdp.ulysses_sequence_parallel_size
+        self._host = HostBuffers()
+        self._stays_in_host_memory = role.fsdp.offload_policy
+        self.module, self.adapter = module, adapter = self._build_on_meta(role)
+        self._root = load_sharded(module, role.folder(), device, role.fsdp, adapter, role.model.freeze_vision_tower)
+        for method in module.FORWARD_METHODS:
+            register_fsdp_forward_method(module, method)
+        self._unchanging = {
+            id(weight) for weight in module.parameters() if role.frozen or (adapter and not weight.requires_grad)
+        }
         module.train()
-        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config))
-        self.unpackable_because = enable_packing(module, kernel, device.torch_device)
-        if isinstance(module, PolicyModel):
-            check_head(module, device.torch_device, device.dtype)
-        gradient_bytes = torch.float32.itemsize * (adapter.parameter_count if adapter else weights)
-        # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an unused parameter.
-        has_room = self._keeps_weights and room >= gradient_bytes
-        self._keeps_gradients = has_room and uses_every_layer(module, device.torch_device)
-        self.reshard()
+        self._probe(role.fsdp)
         if self.sequence_ranks > 1 and self.unpackable_because:
-            raise UserError(f"{config.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
-        self._sharers = device.subgroup(self.sequence_ranks)
-        recompute = config.enable_gradient_checkpointing
-        recompute = recompute or (recompute is None and device.is_gpu)
-        if recompute and module.network.supports_gradient_checkpointing:
+            raise UserError(f"{role.model.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
+        self._sequence_group = device.subgroup(self.sequence_ranks)
+        if self._is_on(role.model.enable_gradient_checkpointing) and module.network.supports_gradient_checkpointing:
             module.network.gradient_checkpointing_enable({"use_reentrant": False})
             module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
-        if fsdp.use_torch_compile or (fsdp.use_torch_compile is None and device.is_gpu):
+        if self._is_on(role.fsdp.use_torch_compile):
             module.use_compiler(device.compiler)
 
-    @classmethod
-    def policy(
-        cls,
-        folder: Path,
-        config: ModelConfig,
-        device: Device,
-        temperature: float,
-        fsdp: FrozenFsdpConfig,
-        frozen: bool = False,
-        seed: int = 0,
-    ) -> "ShardedModel":
-        network, adapter = _meta_model(folder, config, device, fsdp, AutoModelForCausalLM, frozen, seed)
-        return cls(PolicyModel(network, temperature), folder, config, device, fsdp, adapter, frozen)
-
-    @classmethod
-    def critic(
-        cls, folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig, seed: int
-    ) -> "ShardedModel":
-        network, adapter = _meta_model(folder, config, device, fsdp, AutoModel, False, seed)
-        add_value_head(network)
-        return cls(ValueModel(network), folder, config, device, fsdp, adapter)
-
-    @classmethod
-    def classifier(cls, folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig) -> "ShardedModel":
-        network, _ = _meta_model(folder, config, device, fsdp, AutoModelForSequenceClassification, True, 0)
-        return cls(RewardModel(network), folder, config, device, fsdp, frozen=True)
-
-    def forward(self, micro_batch: Batch, **options: Any) -> tuple[Tensor, ...]:
-        columns = self.module(self.pack(micro_batch), **options)
-        return tuple(column[: len(micro_batch.token_ids)] for column in columns)
+    def forward(self, micro_batch: Batch, teacher: TeacherOutputs | None = None) -> Outputs:
+        packed = self.pack(micro_batch)
+        outputs = self.module(packed, teacher) if teacher else self.module(packed)
+        return {name: output[: len(micro_batch.token_ids)] for name, output in outputs.items()}
 
     def pack(self, micro_batch: Batch) -> Packed:
-        """For an empty micro-batch, filler runs, so that this rank takes part in every collective."""
+        """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
         if not self.module.kernel and micro_batch.restarts is not None and micro_batch.restarts.any():
             raise UserError(
                 f"An agent restarted its context. That needs packing, which is off since {self.unpackable_because}. "
                 "Only add to the context, or choose another model."
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
-        return packed if self._sharers is None else own_slice(packed, self._sharers)
+        return packed if self._sequence_group is None else own_slice(packed, self._sequence_group)
 
     def changing_tensors(self) -> dict[str, Tensor]:
-        """All that training can change: under an adapter, the base weights are not among it."""
+        """Return the tensors that training can change. Under LoRA, the base weights are not among them."""
         tensors = stored_tensors(self.module.network)
         return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or not self.adapter}
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
-        """A mini-batch's parts. Where there is room, weights are gathered once and gradients are reduced once."""
+        """Yield a mini-batch's micro-batches. If memory allows, FSDP gathers and reduces only once for them all."""
         for left, micro_batch in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
             self._root.set_reshard_after_backward(not (left and self._keeps_weights))
             self._root.set_requires_gradient_sync(not (left and self._keeps_gradients))
@@ -141,20 +93,20 @@ class ShardedModel:
             yield micro_batch
 
     @torch.no_grad()
-    def infer(self, micro_batches: list[Batch], names: tuple[str, ...]) -> list[Batch]:
-        """Each micro-batch with the model's first outputs as the columns `names`."""
+    def infer(self, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
+        """Return the micro-batches with new columns. `columns` maps each to the name of the output that it holds."""
         outputs = [self.forward(micro_batch) for micro_batch in micro_batches]
         self.reshard()
-        return [with_outputs(*pair, names) for pair in zip(micro_batches, outputs, strict=True)]
+        return [with_outputs(*pair, columns) for pair in zip(micro_batches, outputs, strict=True)]
 
     def reshard(self) -> None:
-        """After a pass without gradients, FSDP leaves the root's parameters whole, and all that are kept."""
+        """Free the gathered weights, which FSDP keeps after a forward pass that has no backward pass."""
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def full_weights(self, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
-        """Every stored tensor in compute precision, gathered a block at a time. The shards may be offloaded."""
+        """Yield every stored tensor in compute precision, gathered a block at a time. The shards may be offloaded."""
         network = self.module.network
         for block in stored_blocks(network):
             tensors = {name: self._gather(tensor, self.device.dtype) for name, tensor in block.items()}
@@ -162,12 +114,12 @@ class ShardedModel:
             yield from (revert_weight_conversion(network, tensors) if checkpoint_names else tensors).items()
 
     def full_adapter(self) -> dict[str, Tensor]:
-        """In fp32 and host memory. Empty if there is no adapter."""
+        """Return the adapter's weights, if there are any, in fp32 and in host memory."""
         weights = self.adapter.weights() if self.adapter else {}
         return {name: self._gather(shard, torch.float32).to("cpu", copy=True) for name, shard in weights.items()}
 
     def move_to(self, device: torch.device) -> None:
-        """Buffers are small, and stay on the device."""
+        """Move the parameters. Buffers are small, and stay on the device."""
         if self._stays_in_host_memory:
             return
         if device.type != "cpu":
@@ -185,17 +137,44 @@ class ShardedModel:
             return shard.to(dtype).full_tensor()
         return tensor.to(self.device.torch_device)
 
+    def _build_on_meta(self, role: Role) -> tuple[TokenModel, Adapter | None]:
+        dtype = torch.float32
+        if isinstance(role.fsdp, FsdpConfig) and role.fsdp.trains_in_bf16:
+            dtype = torch.bfloat16
+        elif role.frozen or role.model.uses_lora:  # Frozen weights need no master copy.
+            dtype = self.device.dtype
+        network = role.meta_model(dtype)
+        adapter = Adapter(network, role.model, role.seed) if role.model.uses_lora else None
+        if role.kind == "policy":
+            return PolicyModel(network, role.temperature), adapter
+        if role.kind == "reward":
+            return RewardModel(network), adapter
+        add_value_head(network)
+        return ValueModel(network), adapter
 
-def _meta_model(
-    folder: Path, config: ModelConfig, device: Device, fsdp: FrozenFsdpConfig, kind: Any, frozen: bool, seed: int
-) -> tuple[Any, Adapter | None]:
-    # Frozen weights need no master copy: they compute with the same rounded values either way.
-    in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16
-    dtype = torch.bfloat16 if in_bf16 else device.dtype if frozen or config.uses_lora else torch.float32
-    network = build_meta_model(read_architecture(folder, config), dtype, config.trust_remote_code, kind)
-    return network, Adapter(network, config, seed) if config.uses_lora else None
+    def _probe(self, fsdp: FrozenFsdpConfig) -> None:
+        """Find out whether the model can be packed, and whether it can keep weights and gradients gathered."""
+        module, device = self.module, self.device
+        weights = sum(parameter.numel() for parameter in module.parameters())
+        spare_bytes = UNSHARDED_SHARE * device.capacity - weights * device.dtype.itemsize
+        self._keeps_weights = keeps_weights(spare_bytes, fsdp)
+        if self._keeps_weights:
+            self._root.set_reshard_after_forward(False)
+        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config))
+        self.unpackable_because = enable_packing(module, kernel, device.torch_device)
+        if isinstance(module, PolicyModel):
+            check_head(module, device.torch_device, device.dtype)
+        gradient_bytes = torch.float32.itemsize * (self.adapter.parameter_count if self.adapter else weights)
+        gradients_fit = self._keeps_weights and spare_bytes >= gradient_bytes
+        # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an unused parameter.
+        self._keeps_gradients = gradients_fit and uses_every_layer(module, device.torch_device)
+        self.reshard()
+
+    def _is_on(self, switch: bool | None) -> bool:
+        """A switch that is not set is on for a GPU."""
+        return self.device.is_gpu if switch is None else switch
 
 
-def with_outputs(batch: Batch, outputs: tuple[Tensor, ...], names: tuple[str, ...]) -> Batch:
-    columns: dict[str, np.ndarray] = {name: outputs[index].detach().cpu().numpy() for index, name in enumerate(names)}
-    return batch.with_columns(**columns)
+def with_outputs(batch: Batch, outputs: Outputs, columns: dict[str, str]) -> Batch:
+    """Return the batch with new columns. `columns` maps each to the name of the output that it holds."""
+    return batch.with_columns(**{column: outputs[name].detach().cpu().numpy() for column, name in columns.items()})

@@ -1,29 +1,28 @@
-"""A training step's optimizer steps on one rank."""
+"""The optimizer steps of one training step, on one rank."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from rollout.batch import Batch
 from workers.losses.aggregation import Totals
-from workers.losses.objectives import Objective
-from workers.losses.teacher import Teacher
+from workers.losses.objectives import ObjectiveFunction
 from workers.models.sharded_model import ShardedModel, with_outputs
+from workers.models.token_model import Outputs
 from workers.optim.optimizer import Optimizer
+from workers.optim.teacher import Teacher
 
-POLICY_OUTPUTS = ("old_log_probs", "entropy")
-ObjectiveFunction = Callable[[tuple[Tensor, ...], Batch, Totals], Objective]
+# These columns of a batch hold these outputs of the actor, as it was before the step's first update.
+POLICY_COLUMNS = {"old_log_probs": "log_probs", "entropy": "entropy"}
 
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """One rank's part of a mini-batch."""
+    """One rank's micro-batches of a mini-batch, with the loss denominators of the mini-batch on all ranks."""
 
     micro_batches: list[Batch]
     totals: Totals
@@ -31,79 +30,80 @@ class MiniBatch:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The same on all ranks. Mini-batches are named by their index."""
+    """The optimizer steps of an update, which are the same on all ranks. It names mini-batches by their index."""
 
-    rate: float
+    learning_rate: float
     order: list[int]
-    """One mini-batch for each optimizer step."""
+    """It has one mini-batch for each optimizer step."""
     measured: list[int]
-    """Those whose old log-probs are to be found. The first is first in `order`, and its forward pass gives them."""
+    """The update finds the old log-probs of these. The first is also first in `order`, so it needs no extra pass."""
     seed: int
-    """For a loss that draws random numbers, so that a resumed run draws the same."""
+    """A loss that draws random numbers gets the same ones in a resumed run."""
 
 
 @dataclass
 class UpdateReport:
-    """What a rank saw. The driver adds up the ranks' `shares`, `sums` and `tokens`."""
+    """The metrics of one rank's update. The driver adds up the ranks' `loss_terms`, `token_sums` and `tokens`."""
 
-    shares: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
-    sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    loss_terms: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    token_sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     tokens: int = 0
     grad_norms: list[float] = field(default_factory=list)
-    computed: list[Batch] = field(default_factory=list)
-    """The actor's rows with their old log-probs and entropy, where the update had to compute them."""
+    measured: list[Batch] = field(default_factory=list)
+    """These are the rows of `Schedule.measured`, with their `POLICY_COLUMNS`."""
 
 
+@dataclass
 class Learner:
-    """A model that trains, with its optimizer."""
+    """A model that trains, with its optimizer, its objective and any teacher."""
 
-    def __init__(self, model: ShardedModel, optimizer: Optimizer, objective: ObjectiveFunction) -> None:
-        self.teacher: Teacher | None = None
-        self.model = model
-        self.optimizer = optimizer
-        self.version = 0
-        """How many optimizer steps have changed the weights."""
-        self._objective = objective
+    model: ShardedModel
+    optimizer: Optimizer
+    objective: ObjectiveFunction
+    teacher: Teacher | None = None
+    version: int = 0
+    """It counts the changes of the weights, so that an engine can tell whether it holds the newest."""
 
     def update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
+        """Take one optimizer step for each mini-batch in the schedule's order."""
         torch.manual_seed(schedule.seed + dist.get_rank())
         report = UpdateReport()
         mini_batches = list(mini_batches)
-        for later in schedule.measured[1:]:
-            found = self.model.infer(mini_batches[later].micro_batches, POLICY_OUTPUTS)
-            mini_batches[later] = replace(mini_batches[later], micro_batches=found)
+        for index in schedule.measured[1:]:
+            measured = self.model.infer(mini_batches[index].micro_batches, POLICY_COLUMNS)
+            mini_batches[index] = replace(mini_batches[index], micro_batches=measured)
         for number, index in enumerate(schedule.order):
-            mini_batch = mini_batches[index]
-            parts = self.model.accumulating(mini_batch.micro_batches)
-            outputs = [self._backward(micro_batch, mini_batch.totals, report) for micro_batch in parts]
+            micro_batches, totals = mini_batches[index].micro_batches, mini_batches[index].totals
+            outputs = [self._backward(rows, totals, report) for rows in self.model.accumulating(micro_batches)]
             if schedule.measured and number == 0:
-                pairs = zip(mini_batch.micro_batches, outputs, strict=True)
-                mini_batches[index] = replace(
-                    mini_batch, micro_batches=[with_outputs(*p, POLICY_OUTPUTS) for p in pairs]
-                )
-            report.grad_norms.append(self.optimizer.step(schedule.rate))
-            self.version += math.isfinite(report.grad_norms[-1])
+                measured = [with_outputs(*pair, POLICY_COLUMNS) for pair in zip(micro_batches, outputs, strict=True)]
+                mini_batches[index] = MiniBatch(measured, totals)
+            grad_norm = self.optimizer.step(schedule.learning_rate)
+            report.grad_norms.append(grad_norm)
+            if math.isfinite(grad_norm):
+                self.version += 1
         if self.teacher:
             self.teacher.end_step(student_has_changed=any(map(math.isfinite, report.grad_norms)))
-        report.computed = [
-            rows.only(*POLICY_OUTPUTS).without_images()
-            for index in schedule.measured
-            for rows in mini_batches[index].micro_batches
-        ]
+        for index in schedule.measured:
+            report.measured += [
+                rows.only(*POLICY_COLUMNS).without_images() for rows in mini_batches[index].micro_batches
+            ]
         # Reading a number waits for the device, so it is done once.
-        report.shares, report.sums = ({k: float(v) for k, v in sums.items()} for sums in (report.shares, report.sums))
+        report.loss_terms = {name: float(value) for name, value in report.loss_terms.items()}
+        report.token_sums = {name: float(value) for name, value in report.token_sums.items()}
         return report
 
-    def _backward(self, micro_batch: Batch, totals: Totals, report: UpdateReport) -> tuple[Tensor, ...]:
-        outputs = self.model.forward(micro_batch, lesson=self.teacher.lesson(micro_batch) if self.teacher else None)
-        if not len(micro_batch):
-            outputs[0].sum().backward()
-            return tuple(output.detach() for output in outputs)
-        objective = self._objective(outputs, micro_batch, totals)
-        # FSDP averages over ranks, but the shares of the loss add up.
-        (objective.loss * dist.get_world_size()).backward()
-        for total, terms in ((report.shares, objective.shares), (report.sums, objective.sums)):
-            for name, value in terms.items():
-                total[name] += value.detach()
-        report.tokens += int(micro_batch.mask.sum())
-        return tuple(output.detach() for output in outputs)
+    def _backward(self, micro_batch: Batch, totals: Totals, report: UpdateReport) -> Outputs:
+        outputs = self.model.forward(micro_batch, self.teacher.forward(micro_batch) if self.teacher else None)
+        if len(micro_batch):
+            objective = self.objective(outputs, micro_batch, totals)
+            # FSDP averages over ranks, but the ranks' parts of the loss add up.
+            (objective.loss * dist.get_world_size()).backward()
+            for name, value in objective.loss_terms.items():
+                report.loss_terms[name] += value.detach()
+            for name, value in objective.token_sums.items():
+                report.token_sums[name] += value
+            report.tokens += int(micro_batch.mask.sum())
+        else:  # Filler has no gradient, but this rank must take part in the reduction.
+            next(iter(outputs.values())).sum().backward()
+        return {name: output.detach() for name, output in outputs.items()}

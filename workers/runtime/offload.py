@@ -1,4 +1,4 @@
-"""Who holds the device's memory: the engine or the models. The order of offload, wake, load and sleep is all here."""
+"""Decide who holds the device's memory, the engine or the models. The order of offload, wake and sleep is all here."""
 
 import logging
 from collections.abc import Iterator
@@ -9,103 +9,108 @@ from typing import Protocol
 import torch
 
 from rollout.engines.base import Engine, Part
-from workers.optim.learner import Learner
 from workers.runtime.device import GIB, Device
 
 log = logging.getLogger("tandem")
 HOST = torch.device("cpu")
-# What generation allocates outside the engine's pools: activations, gathered weights, communication buffers.
+# Generation allocates this much outside the engine's pools: activations, gathered weights, communication buffers.
 HEADROOM_BYTES = 2 * GIB
 
 
 class Movable(Protocol):
+    """Tensors that can move between the device and host memory."""
+
     def move_to(self, device: torch.device) -> None: ...
 
 
 @dataclass(eq=False)
 class Offloadable:
-    """A model's weights or an optimizer's state."""
+    """A model's weights or an optimizer's state, with where it is and whether it leaves the device when idle."""
 
     content: Movable
     key: str
-    """The setting that decides about it."""
+    """The config key that decides whether it is offloaded."""
     offload: bool | None
-    """None is only when the engine needs the room."""
+    """With None, it is offloaded only if the engine needs the memory."""
     on_device: bool = True
 
 
 class OffloadManager:
-    """Build it after the engine and before the models, which then load into the memory that the engine gave up."""
+    """A manager that moves models off the device for the engine, and puts the engine to sleep for the models."""
 
-    def __init__(self, engine: Engine | None, device: Device, engine_sleeps: bool) -> None:
-        self._engine = engine
+    def __init__(self, device: Device) -> None:
+        self.freed_by_sleep = 0.0
         self._device = device
-        self._engine_sleeps = engine_sleeps
-        self._tenants: list[Offloadable] = []
-        self._awake = True
-        free_while_awake = device.free_bytes()
-        self._sleep()
-        freed = device.free_bytes() - free_while_awake
-        self.freed_by_sleep = freed if freed > 0 else 0
-        self._engine_bytes = self.freed_by_sleep + (engine.working_bytes if engine else 0)
+        self._offloadables: list[Offloadable] = []
+        self._engine: Engine | None = None
+        self._engine_is_asleep = False
 
-    def admit(self, content: Movable, key: str, offload: bool | None) -> Offloadable:
-        """The last to be admitted is the first to make room."""
-        self._tenants.append(tenant := Offloadable(content, key, offload if self._device.is_gpu else False))
-        self._release(tenant)
-        return tenant
+    def add_engine(self, engine: Engine, sleeps: bool) -> None:
+        """Add the engine before the models, which then load into the memory that it gives up."""
+        if sleeps:
+            self._engine, free_while_awake = engine, self._device.free_bytes()
+            self._sleep()
+            if self._device.is_gpu:
+                self.freed_by_sleep = max(0, self._device.free_bytes() - free_while_awake)
+
+    def add(self, content: Movable, key: str, offload: bool | None) -> Offloadable:
+        """Add weights or optimizer state. The last to be added is the first to make way for the engine."""
+        offloadable = Offloadable(content, key, offload if self._device.is_gpu else False)
+        self._offloadables.append(offloadable)
+        self._release(offloadable)
+        return offloadable
 
     @contextmanager
-    def computing(self, *tenants: Offloadable) -> Iterator[None]:
+    def computing(self, *needed: Offloadable) -> Iterator[None]:
+        """Keep the engine asleep, and what is needed on the device."""
         self._sleep()
-        for tenant in tenants:
-            self._move(tenant, to_device=True)
+        for offloadable in needed:
+            self._move(offloadable, to_device=True)
         yield
-        for tenant in tenants:
-            self._release(tenant)
+        for offloadable in needed:
+            self._release(offloadable)
 
-    def ready_engine(self, actor: Learner) -> Engine:
-        """The engine, awake and with the actor's weights. It stays so until a model next computes."""
-        assert self._engine, "this run does not generate"
-        if not self._awake:
-            self._make_room()
-            self._wake(self._engine, "weights")
-        if self._engine.version != actor.version:
-            self._engine.load(actor.model.full_weights(self._engine.uses_checkpoint_names), actor.version)
-        if not self._awake:
-            self._wake(self._engine, "kv_cache")
-            self._awake = True
-        return self._engine
+    @contextmanager
+    def waking_engine(self) -> Iterator[None]:
+        """Wake the engine's weights for the caller to fill, and only then its cache, so that the sync has memory."""
+        if not (self._engine and self._engine_is_asleep):
+            yield
+            return
+        self._make_way(self.freed_by_sleep + self._engine.working_bytes + HEADROOM_BYTES)
+        self._wake(self._engine, "weights")
+        yield
+        self._wake(self._engine, "kv_cache")
+        self._engine_is_asleep = False
 
     def _sleep(self) -> None:
-        if self._engine and self._awake and self._engine_sleeps:
+        if self._engine and not self._engine_is_asleep:
             self._engine.sleep()
-            self._awake = False
+            self._engine_is_asleep = True
 
     def _wake(self, engine: Engine, part: Part) -> None:
-        self._device.free_bytes()  # Returns torch's cached blocks to the driver, where the engine allocates.
+        self._device.free_bytes()  # This returns torch's cached blocks to the CUDA driver, where the engine allocates.
         engine.wake(part)
 
-    def _make_room(self) -> None:
-        for tenant in reversed(self._tenants):
-            short = self._engine_bytes + HEADROOM_BYTES - self._device.free_bytes()
-            if short <= 0:
+    def _make_way(self, needed_bytes: float) -> None:
+        for offloadable in reversed(self._offloadables):
+            missing = needed_bytes - self._device.free_bytes()
+            if missing <= 0:
                 return
-            if tenant.offload is False:
+            if offloadable.offload is False:
                 log.warning(
                     "%s=false cannot be honoured: the engine lacks %.1f GiB, so that is offloaded from now on. "
                     "Lower actor_rollout_ref.rollout.gpu_memory_utilization to keep it on the device.",
-                    tenant.key,
-                    short / GIB,
+                    offloadable.key,
+                    missing / GIB,
                 )
-            tenant.offload = True
-            self._release(tenant)
+            offloadable.offload = True
+            self._release(offloadable)
 
-    def _release(self, tenant: Offloadable) -> None:
-        if tenant.offload:
-            self._move(tenant, to_device=False)
+    def _release(self, offloadable: Offloadable) -> None:
+        if offloadable.offload:
+            self._move(offloadable, to_device=False)
 
-    def _move(self, tenant: Offloadable, to_device: bool) -> None:
-        if tenant.on_device != to_device:
-            tenant.content.move_to(self._device.torch_device if to_device else HOST)
-            tenant.on_device = to_device
+    def _move(self, offloadable: Offloadable, to_device: bool) -> None:
+        if offloadable.on_device != to_device:
+            offloadable.content.move_to(self._device.torch_device if to_device else HOST)
+            offloadable.on_device = to_device

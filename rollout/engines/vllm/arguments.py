@@ -1,17 +1,18 @@
 """The arguments and environment with which vLLM runs inside a worker."""
 
 import importlib.util
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from config.schema import Config
+from config.schema import DataConfig
 from rollout.engines.memory import cached_numbers_per_token
+from rollout.engines.settings import EngineSettings
 from rollout.models.families import FAMILIES
 
-GPU_SHARE = 0.7
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
 LONGEST_SOCKET_FOLDER = 64
@@ -19,7 +20,7 @@ TEMPERATURES = (0.01, 2.0)
 
 
 def vllm_environment(device: str) -> dict[str, str]:
-    """To be set before vLLM is imported."""
+    """Return the environment variables that must be set before vLLM is imported."""
     shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     if len(tempfile.gettempdir()) > LONGEST_SOCKET_FOLDER:
         shared["VLLM_RPC_BASE_PATH"] = "/tmp"
@@ -30,26 +31,25 @@ def vllm_environment(device: str) -> dict[str, str]:
 
 
 def vllm_arguments(
-    config: Config, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
+    settings: EngineSettings, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
 ) -> dict[str, Any]:
-    rollout = config.rollout
-    max_length = config.context_length
-    on_gpu = config.trainer.device == "cuda"
+    """Return the engine's arguments for one rank, with the user's `engine_kwargs.vllm` merged in."""
+    rollout, max_length, on_gpu = settings.rollout, settings.context_length, settings.on_gpu
     # On a CPU, chunked prefill fails on requests with a seed.
     chunked = rollout.enable_chunked_prefill and on_gpu
     arguments: dict[str, Any] = {
         "model": str(folder),
         "dtype": dtype,
-        "trust_remote_code": config.model.trust_remote_code,
-        "hf_overrides": config.model.override_config,
+        "trust_remote_code": settings.model.trust_remote_code,
+        "hf_overrides": settings.model.override_config,
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
-        "seed": config.trainer.seed + rank // rollout.tensor_model_parallel_size,
+        "seed": settings.seed + rank // rollout.tensor_model_parallel_size,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
-        "distributed_timeout_seconds": int(config.actor_rollout_ref.nccl_timeout),
+        "distributed_timeout_seconds": int(settings.timeout_s),
         "disable_custom_all_reduce": True,
         "disable_log_stats": True,
         "max_model_len": max_length,
@@ -68,28 +68,28 @@ def vllm_arguments(
             "mm_device_do_normalize": False,
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": not on_gpu,
-            # The encoder's budget is this too, and must hold any picture that fits a prompt.
-            "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], config.data.max_prompt_length),
-            **_largest_image(config, architecture),
+            # The encoder's budget is this too, and must hold any image that fits a prompt.
+            "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], settings.data.max_prompt_length),
+            **_largest_image(settings.data, architecture),
         }
     if on_gpu:
         arguments |= {
             "enable_sleep_mode": rollout.free_cache_engine,
-            "gpu_memory_utilization": rollout.gpu_memory_utilization or GPU_SHARE,
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
         if _needs_other_attention(architecture, rollout.engine_kwargs.vllm):
             arguments["attention_backend"] = "FLASH_ATTN"
     else:
         one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
-        rows = min(rollout.max_num_seqs, -(-config.data.train_batch_size * rollout.n // ranks))
+        rows = min(rollout.max_num_seqs, math.ceil(settings.data.train_batch_size * rollout.n / ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
     return _merged(arguments, rollout.engine_kwargs.vllm)
 
 
 def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
-    """A user's mapping adds to ours, so that setting one of its keys does not undo the others."""
+    """Merge nested mappings too, so that setting one of its keys does not undo the others."""
     merged = ours | users
     for name, value in users.items():
         if isinstance(value, dict) and isinstance(ours.get(name), dict):
@@ -97,14 +97,14 @@ def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _largest_image(config: Config, architecture: Any) -> dict[str, Any]:
-    """vLLM would set memory aside for the largest image that the model accepts, and not that a prompt can hold."""
+def _largest_image(data: DataConfig, architecture: Any) -> dict[str, Any]:
+    """Limit images to what fits a prompt, or vLLM would reserve memory for the largest that the model accepts."""
     vision = architecture.vision_config
     if not hasattr(vision, "spatial_merge_size"):  # Its images are cut into tiles of one size.
         return {}
-    in_a_prompt = config.data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
-    most = min(config.data.max_pixels or in_a_prompt, in_a_prompt)
-    return {"mm_processor_kwargs": {"min_pixels": min(config.data.min_pixels or most, most), "max_pixels": most}}
+    in_a_prompt = data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
+    most = min(data.max_pixels or in_a_prompt, in_a_prompt)
+    return {"mm_processor_kwargs": {"min_pixels": min(data.min_pixels or most, most), "max_pixels": most}}
 
 
 def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:

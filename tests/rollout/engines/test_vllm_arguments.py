@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as tf
 
+from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
 from tests.support.launches import ROLLOUT, ROOT, config_with, needs_vllm
 
@@ -14,7 +15,14 @@ OWN = f"+{ROLLOUT}.engine_kwargs.vllm"
 def arguments(monkeypatch):
     def build(*overrides, architecture=None, capability=(9, 0)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-        return vllm_arguments(config_with(*overrides), ROOT, architecture or tf.Qwen2Config(), torch.bfloat16, 0, 1)
+        return vllm_arguments(
+            EngineSettings.of(config_with(*overrides), "vllm"),
+            ROOT,
+            architecture or tf.Qwen2Config(),
+            torch.bfloat16,
+            0,
+            1,
+        )
 
     return build
 

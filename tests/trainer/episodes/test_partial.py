@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Completion, Sampling
+from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode, SingleTurnRequests
 from rollout.scheduler import Replica, Scheduler, StopPolicy, run_episodes
 from tests.support.launches import ROLLOUT, config_with
@@ -88,9 +89,12 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, over_sampling
     )
     order, engine = PromptOrder(len(lengths), config.data, config.trainer), Counting()
 
-    def generate(episodes, sampling, stream, terms, name):
+    def generate(episodes, sampling, stream, policy, name):
         scheduler = Scheduler(
-            SingleTurnRequests(sampling, stream), episodes, StopPolicy(room, terms.enough, terms.due), shared_counter()
+            SingleTurnRequests(sampling, stream),
+            episodes,
+            StopPolicy(room, policy.enough, policy.due),
+            shared_counter(),
         )
         return run_episodes(engine, scheduler, Replica())
 
@@ -100,11 +104,14 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, over_sampling
         def prompts(self, rows, examples):
             return [Prompt(group_id, np.array([self[row]]), row) for group_id, row in rows.items()]
 
-    sampler = Sampler(config, SimpleNamespace(sync_weights=bool, generate=generate), None)
+    sampler = Sampler(
+        SimpleNamespace(settings=EngineSettings.of(config, "hf"), sync_weights=bool, generate=generate), None
+    )
     sampler.score = lambda batch, *_: batch
     backlog, trained = Backlog(), []
     for engine.version in range(order.total_steps):
-        source = PartialRolloutSource(config, sampler, Prompts(lengths), order, backlog)  # Anew, as after a resume.
+        source = PartialRolloutSource(sampler, Prompts(lengths), order, lambda batch, *_: batch)
+        source.backlog = backlog  # The source is new, as after a resume.
         batch, backlog = source.next(meter := Meter()), source.backlog
         assert len(batch) == 2 * size and engine.version - batch.weight_versions.min() <= staleness
         assert meter["partial/max_staleness"] <= staleness

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from trainer.algorithms.metrics import policy_metrics
 
 from rollout.batch import Batch, row_id
 from rollout.engines.base import Sampling
@@ -16,7 +17,6 @@ from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE
 from tests.workers.test_weight_sync import large_update
 from trainer.data.splits import load_splits
-from trainer.monitoring.metrics import policy_metrics
 
 # The first and last have the same tokens, and must not be taken for each other.
 ROWS = [
@@ -76,7 +76,7 @@ def count_images(worker):
         worker.seen += len(kwargs["grid_thw"] if "grid_thw" in kwargs else kwargs["pixel_values"])
 
     worker.seen = 0
-    vision_tower(worker.models["actor"].module.network).register_forward_pre_hook(count, with_kwargs=True)
+    vision_tower(worker.training.models["actor"].module.network).register_forward_pre_hook(count, with_kwargs=True)
 
 
 @pytest.mark.parametrize("group_ids", [(0, 0, 0, 1, 1, 2, 2, 3), (0, 0, 1, 1)], ids=["all", "a rank without images"])
@@ -84,10 +84,10 @@ def count_images(worker):
 def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
     folder = tiny_model(family)
     workers, prompts = start(load, folder, tmp_path, f"{MODEL}.enable_gradient_checkpointing={len(group_ids) > 4}")
-    assert not workers.facts["actor"].unpackable_because
+    assert not workers.training.models["actor"].unpackable_because
     batch, model = responses_to(drawn(prompts), group_ids), stock_vision_model(folder)
     workers.group.run(count_images)
-    workers.update_actor(batch, rate=0)
+    workers.update_actor(batch, lr=0)
     loss = -(stock_log_probs(model, folder, batch) * torch.tensor(batch.advantages)).mean()
     assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
     image_inputs = [image_input for prompt in batch.prompts.values() for image_input in prompt.image_inputs]
@@ -103,13 +103,16 @@ def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
 def test_a_frozen_tower_and_lora_with_a_rank_without_images(load, tiny_model, tmp_path, frozen, lora):
     folder, options = tiny_model("qwen3_vl"), [f"{ACTOR}.freeze_vision_tower={frozen}", f"{MODEL}.lora_rank={lora}"]
     workers, prompts = start(load, folder, tmp_path, *options, "algorithm.use_kl_in_reward=true")
-    batch = workers.add_ref_log_probs(responses_to(drawn(prompts), (0, 0, 1, 1)))
-    workers.update_actor(batch, rate=0.01)
-    workers.export_actor(tmp_path / "trained")
+    batch = workers.training.add_ref_log_probs(responses_to(drawn(prompts), (0, 0, 1, 1)))
+    workers.update_actor(batch, lr=0.01)
+    workers.training.export_actor(tmp_path / "trained")
     before, after = stock_vision_model(folder), stock_vision_model(tmp_path / "trained")
     changed = {name for name, weight in after.named_parameters() if not weight.equal(before.get_parameter(name))}
     assert any("language_model" in name for name in changed) and any("visual" in name for name in changed) != frozen
-    for model, column in ((before, batch.ref_log_probs), (after, workers.add_old_log_probs(batch).old_log_probs)):
+    for model, column in (
+        (before, batch.ref_log_probs),
+        (after, workers.training.add_old_log_probs(batch).old_log_probs),
+    ):
         np.testing.assert_allclose(stock_log_probs(model, tmp_path / "trained", batch).detach(), column, atol=1e-4)
 
 
@@ -119,7 +122,7 @@ def test_a_critic_and_sft_with_an_image_in_a_later_turn(load, tiny_model, tmp_pa
     workers, prompts = start(load, folder, tmp_path, critic=folder)
     batch = responses_to(drawn(prompts), (0, 1, 2, 2))
     zeros = np.zeros(len(batch.mask), np.float32)
-    workers.update_critic(batch.with_columns(values=zeros, returns=batch.advantages), rate=0)
+    workers.update_critic(batch.with_columns(values=zeros, returns=batch.advantages), lr=0)
     hidden = stock_outputs(model.base_model, folder, batch, lambda output: output.last_hidden_state)
     expected = -(hidden * torch.tensor(batch.advantages)[:, None]).mean(0, keepdim=True)
     torch.testing.assert_close(workers.group.gradients("critic")[0][0]["score.weight"], expected, atol=1e-4, rtol=0)
@@ -132,7 +135,7 @@ def test_a_critic_and_sft_with_an_image_in_a_later_turn(load, tiny_model, tmp_pa
         {"messages": talk, "images": [saved(image) for image in images]} for images in (ROWS[2][1], ROWS[2][1][::-1])
     ]
     workers, examples = start(load, folder, tmp_path, "data.max_length=256", rows=rows, supervised=True)
-    workers.imitate(examples.batch([0, 1]), rate=0)
+    workers.update_actor(examples.batch([0, 1]), lr=0)
     losses = []
     for images in (ROWS[2][1], ROWS[2][1][::-1]):
         inputs = stock_inputs(folder, talk, images, ask=False)
@@ -147,8 +150,10 @@ def check_the_gap(load, folder, tmp_path, engine):
     workers, prompts = start(load, folder, tmp_path, f"{ROLLOUT}.name={engine}")
     episodes = [Episode(prompt, sample) for prompt in drawn(prompts) for sample in range(8)]
     for _ in range(2):
-        batch = workers.add_old_log_probs(workers.generate(episodes, Sampling(24, tuple(range(10))), "test"))
-        assert policy_metrics(batch, workers.config)["rollout_corr/log_prob_abs_diff"] < 1e-3
+        batch = workers.training.add_old_log_probs(
+            workers.generation.generate(episodes, Sampling(24, tuple(range(10))), "test")
+        )
+        assert policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"] < 1e-3
         large_update(workers, batch)
 
 
@@ -166,9 +171,12 @@ def test_the_gap(load, tiny_model, tmp_path, family, engine):
 def test_an_image_token_in_a_response_is_just_a_token(load, tiny_model, tmp_path):
     workers, prompts = start(load, tiny_model("qwen3_vl"), tmp_path)
     batch = responses_to(drawn(prompts), (0, 3))
-    before = workers.add_old_log_probs(batch).old_log_probs
+    before = workers.training.add_old_log_probs(batch).old_log_probs
     batch.token_ids[1] = prompts.encoder.images.token_id
-    assert np.flatnonzero(abs(workers.add_old_log_probs(batch).old_log_probs - before) > 1e-5).tolist() == [1, 2]
+    assert np.flatnonzero(abs(workers.training.add_old_log_probs(batch).old_log_probs - before) > 1e-5).tolist() == [
+        1,
+        2,
+    ]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import torch
 
 from workers.runtime.device import GIB
 from workers.runtime.offload import OffloadManager
+from workers.weight_sync import ActorWeightSync
 
 
 class Gpu:
@@ -44,18 +45,25 @@ class Engine:
 
 def set_up(gib, offload):
     gpu = Gpu(gib)
-    keeper = OffloadManager(Engine(gpu), gpu, engine_sleeps=True)
+    engine, manager = Engine(gpu), OffloadManager(gpu)
+    manager.add_engine(engine, sleeps=True)
 
-    def admit(name, size):
+    def add(name, size):
         def move_to(device):
             gpu.moves.append((name, device.type))
             gpu.hold(name, size * (device.type == "cuda"))
 
         gpu.hold(name, size)
-        return keeper.admit(SimpleNamespace(move_to=move_to), name, offload)
+        return manager.add(SimpleNamespace(move_to=move_to), name, offload)
 
     actor = SimpleNamespace(version=0, model=SimpleNamespace(full_weights=lambda _: []))
-    return gpu, keeper, actor, [admit("param_offload", 15), admit("optimizer_offload", 30)]
+
+    def sync():
+        with manager.waking_engine():
+            ActorWeightSync(actor).update_weights(engine)
+        return engine
+
+    return gpu, manager, actor, sync, [add("param_offload", 15), add("optimizer_offload", 30)]
 
 
 @pytest.mark.parametrize(
@@ -70,20 +78,20 @@ def set_up(gib, offload):
     ],
 )
 def test_only_what_must_leave_the_device_does(messages, gib, offload, moved, warnings):
-    gpu, keeper, actor, tenants = set_up(gib, offload)
+    gpu, manager, _, sync, state = set_up(gib, offload)
     for _ in range(3):
-        keeper.ready_engine(actor)
-        with keeper.computing(*tenants):
+        sync()
+        with manager.computing(*state):
             assert gpu.held == {"param_offload": 15, "optimizer_offload": 30}
     assert {name for name, _ in gpu.moves} == moved
     assert sum("_offload=false cannot be honoured" in line for line in messages.messages) == warnings
 
 
 def test_weights_are_loaded_after_each_sleep_and_each_update_and_not_otherwise():
-    _, keeper, actor, tenants = set_up(100, None)
-    assert [keeper.ready_engine(actor).loads for _ in range(2)] == [1, 1]
-    with keeper.computing(*tenants):
+    _, manager, actor, sync, state = set_up(100, None)
+    assert [sync().loads for _ in range(2)] == [1, 1]
+    with manager.computing(*state):
         pass
-    assert keeper.ready_engine(actor).loads == 2
+    assert sync().loads == 2
     actor.version += 1
-    assert keeper.ready_engine(actor).loads == 3
+    assert sync().loads == 3

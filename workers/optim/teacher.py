@@ -10,6 +10,8 @@ from workers.models.token_model import PolicyModel
 
 
 class Teacher:
+    """A frozen model, a moving average of the student, or a mix of the starting model's logits with the student's."""
+
     def __init__(self, model: ShardedModel, student: ShardedModel, config: DistillationConfig) -> None:
         self.model = model
         self.follows = config.teacher_follows
@@ -17,14 +19,15 @@ class Teacher:
         self._config = config
 
     @torch.no_grad()
-    def lesson(self, micro_batch: Batch) -> TeacherOutputs:
+    def forward(self, micro_batch: Batch) -> TeacherOutputs:
+        """Run the teacher on the student's responses, under its own prompts if the rows have any."""
         config = self._config
         if micro_batch.teacher_prompts is not None:
             micro_batch = micro_batch.with_prompts(micro_batch.teacher_prompts)
         mixes = not config.teacher_path and config.teacher_regularization == "trust-region"
-        rate = config.teacher_update_rate * mixes
-        shares = ((1 - rate, self.model), (rate, self._student))
-        return TeacherOutputs([(share, _head_inputs(model, micro_batch)) for share, model in shares if share], config)
+        student_weight = config.teacher_update_rate if mixes else 0.0
+        mix = ((1 - student_weight, self.model), (student_weight, self._student))
+        return TeacherOutputs([(weight, _head_inputs(model, micro_batch)) for weight, model in mix if weight], config)
 
     def end_step(self, student_has_changed: bool) -> None:
         self.model.reshard()
@@ -32,17 +35,17 @@ class Teacher:
             self.move_towards_student(self._config.teacher_update_rate)
 
     @torch.no_grad()
-    def move_towards_student(self, rate: float) -> None:
+    def move_towards_student(self, fraction: float) -> None:
         students = self._student.changing_tensors()
         for name, tensor in self.model.changing_tensors().items():
             if tensor.is_floating_point():
-                tensor.lerp_(students[name].to(tensor.device, tensor.dtype), rate)
+                tensor.lerp_(students[name].to(tensor.device, tensor.dtype), fraction)
 
 
 def _head_inputs(model: ShardedModel, micro_batch: Batch) -> HeadInputs:
-    """FSDP leaves the head whole after a forward pass, until the model is resharded."""
+    """FSDP leaves the head gathered after a forward pass, until the model is resharded."""
     module = model.module
     assert isinstance(module, PolicyModel)
-    [hidden] = module(model.pack(micro_batch), hidden_states=True)
+    hidden = module.hidden_states(model.pack(micro_batch))
     head = module.network.get_output_embeddings()
     return HeadInputs(hidden, head.weight, head.bias, module.transform)

@@ -1,0 +1,32 @@
+"""Choose the inference engine, and check that it can do what the config asks."""
+
+from collections.abc import Iterator
+
+from config.schema import ROLLOUT, Config
+from config.schema.rollout import RolloutConfig
+from rollout.engines.vllm.arguments import TEMPERATURES
+
+
+def engine_name(rollout: RolloutConfig, has_vllm: bool) -> str:
+    if rollout.name != "auto":
+        return rollout.name
+    return "vllm" if has_vllm else "hf"
+
+
+def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
+    if not config.needs_engine:
+        return
+    rollout, engine = config.rollout, engine_name(config.rollout, has_vllm)
+    if engine == "vllm" and not has_vllm:
+        yield (
+            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} is installed. "
+            f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
+        )
+    for key, temperature in {
+        ROLLOUT: rollout.temperature,
+        f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature,
+    }.items():
+        if engine == "vllm" and temperature and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]:
+            yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
+    if rollout.tensor_model_parallel_size > 1 and engine == "hf":
+        yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."

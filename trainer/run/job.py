@@ -1,0 +1,197 @@
+"""A training job: where it starts, how its parts are connected, and how it goes on after a worker has failed."""
+
+import logging
+import os
+import uuid
+from dataclasses import dataclass
+
+from config.errors import TemporaryError, raise_problems
+from config.schema import Config
+from reward.pool import RewardPool
+from single_controller.base.errors import MissingDevicesError, WorkerError
+from trainer.algorithms.base import Algorithm
+from trainer.algorithms.choice import algorithm_class, roles_of
+from trainer.algorithms.policy_gradient import PolicyGradient
+from trainer.cluster.launcher import connected
+from trainer.cluster.profiler import Profiler
+from trainer.cluster.start import Workers, start_workers
+from trainer.cluster.stop_signals import StopSignals
+from trainer.data.demonstrations import DemonstrationSet
+from trainer.data.order import PromptOrder
+from trainer.data.prompts import PromptSet
+from trainer.episodes.agents import start_agents
+from trainer.episodes.dynamic_sampling import DynamicSamplingSource
+from trainer.episodes.partial import PartialRolloutSource
+from trainer.episodes.reward_model import RewardModelScorer
+from trainer.episodes.sampler import Sampler
+from trainer.episodes.scoring import Scorer
+from trainer.episodes.source import DemonstrationSource, EpisodeSource, RolloutSource
+from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
+from trainer.memory.out_of_memory import OutOfMemoryError
+from trainer.memory.workload import Workload
+from trainer.monitoring.health import Health
+from trainer.monitoring.history import History, summary
+from trainer.monitoring.logger_group import LoggerGroup
+from trainer.monitoring.recorder import Recorder
+from trainer.monitoring.warning_log import WarningLog
+from trainer.run.checkpointer import Checkpointer
+from trainer.run.loop import Trainer
+from trainer.run.recovery import Recovery
+from trainer.storage.checkpoint import Checkpoint, Progress
+from trainer.storage.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
+from trainer.storage.run_folder import RunFolder
+from workers.colocated import ColocatedWorker
+from workers.roles import trained_roles
+
+log = logging.getLogger("tandem")
+
+
+@dataclass
+class Job:
+    """A job holds all that outlasts a group of workers. To resume or recover, it starts new ones from a checkpoint."""
+
+    config: Config
+    training_rows: PromptSet
+    validation_rows: PromptSet
+    pool: RewardPool
+    folder: RunFolder
+    stop: StopSignals
+    worker_class: type[ColocatedWorker]
+
+    def __post_init__(self) -> None:
+        roles = roles_of(self.config)
+        folders = {name: role.folder() for name, role in roles.items()}  # This downloads each once, not on every rank.
+        self.fingerprints = {name: fingerprint(folders[name]) for name in trained_roles(roles)}
+        self.start = starting_checkpoint(
+            self.config, self.folder.checkpoints, list(self.fingerprints), self._is_finished
+        )
+        self.is_continued = bool(self.start and self.start.folder.parent.samefile(self.folder.path))
+        earlier_id = self.start.record.run_id if self.start and self.is_continued else None
+        self.run_id = earlier_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        self.finished_step = _progress_of(self.start).step
+
+    def run(self, warnings: WarningLog) -> None:
+        if self.start:
+            if self._is_finished(self.start):
+                step = self.finished_step
+                log.info("This run has finished, at step %d. Its model is in %s", step, self.folder.model_at(step))
+                return
+            raise_problems(resume_problems(self.start, self.config, self.fingerprints))
+            announce_resume(self.start, self.config)
+        is_deliberate = self.config.trainer.resume_mode == "resume_path"
+        self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
+        warnings.write_to(self.folder, self.is_continued)
+        with connected(self.config), LoggerGroup(self.config, self.folder, self.run_id) as loggers:
+            self._train_and_recover(loggers)
+        if not self.config.trainer.val_only:
+            log.info("%s", "\n".join(summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))))
+
+    def _train_and_recover(self, loggers: LoggerGroup) -> None:
+        recovery, checkpoint = Recovery(self.config.trainer.max_restarts), self.start
+        while True:
+            try:
+                return self._train_on_new_workers(checkpoint, loggers)
+            except MissingDevicesError as error:
+                if not recovery.restarts:
+                    raise
+                raise TemporaryError(f"No replacement has come. {error}") from None
+            except WorkerError as error:
+                self.stop.check()
+                newest = newest_checkpoint(self.folder.path, list(self.fingerprints))
+                has_saved = newest and all(map(newest.holds_weights_of, self.fingerprints))
+                checkpoint = newest if has_saved else self.start
+                saved_step = _progress_of(checkpoint).step
+                if isinstance(error, OutOfMemoryError):
+                    self.config = recovery.with_less_memory(error, saved_step)
+                else:
+                    recovery.allow(error, self.finished_step, saved_step)
+            loggers.restarts = recovery.restarts
+            self.folder.rewind(saved_step if has_saved or self.is_continued else None, self.run_id)
+
+    def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
+        config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
+        with start_workers(config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class) as workers:
+            client = workers.training
+            assert client
+            # While a lost node is away, the cluster could not tell how many GPUs a node has.
+            per_node = workers.group.world_size // config.trainer.nnodes
+            self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
+            sampler = self._sampler(workers)
+            if checkpoint:
+                client.load_checkpoint(checkpoint.folder, checkpoint.record.contents, config.trainer.val_only)
+            validator = self._validator(workers, sampler, loggers)
+            if config.trainer.val_only:
+                return loggers.log(progress.step, validator.run(progress.step))
+            order = self._order()
+            algorithm = algorithm_class(config)(config, client, order.total_steps, progress.kl_coefficient)
+            trainer = Trainer(
+                config.trainer,
+                self._source(algorithm, sampler, order, progress),
+                algorithm,
+                validator,
+                Checkpointer(config, client, folder, self.run_id, self.fingerprints, progress.step),
+                Recorder(config.trainer, folder, self.training_rows, order.total_steps),
+                Profiler(config, workers.group, folder.traces),
+                Health(config),
+                loggers,
+                progress,
+            )
+            try:
+                with self.stop.deferred():
+                    return trainer.fit(has_logged_start=folder.has_logged(progress.step))
+            finally:
+                self.finished_step = max(self.finished_step, trainer.progress.step)
+
+    def _sampler(self, workers: Workers) -> Sampler | None:
+        reward, generation, training = self.config.reward, workers.generation, workers.training
+        if not generation:
+            return None
+        start_agents(generation, self.training_rows.encoder.tools, reward.startup_timeout_s)
+        model = None
+        if training and "reward" in training.roles:
+            model = RewardModelScorer(training, reward.reward_model.max_length).score
+        return Sampler(
+            generation, Scorer(reward, self.pool, generation.check_alive, model, not self.config.distillation)
+        )
+
+    def _validator(self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup) -> Validator:
+        if sampler:
+            return RolloutValidator(self.config.trainer, sampler, self.validation_rows, loggers)
+        assert workers.training and isinstance(self.validation_rows, DemonstrationSet)
+        return LossValidator(workers.training, self.validation_rows, self.config.data.train_batch_size)
+
+    def _source(
+        self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, progress: Progress
+    ) -> EpisodeSource:
+        config, rows = self.config, self.training_rows
+        order.drawn = progress.prompts_drawn
+        if isinstance(rows, DemonstrationSet):
+            return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
+        assert sampler and isinstance(algorithm, PolicyGradient)
+        if config.rollout.partial.enable or progress.backlog.draws:
+            source = PartialRolloutSource(sampler, rows, order, algorithm.prepare)
+            source.backlog = progress.backlog
+            return source
+        if config.algorithm.filter_groups.enable:
+            return DynamicSamplingSource(sampler, rows, order, algorithm.prepare, config.algorithm.filter_groups)
+        return RolloutSource(sampler, rows, order, algorithm.prepare)
+
+    def _workload(self) -> Workload:
+        if self.config.trainer.val_only:
+            return Workload()
+        return Workload(self.training_rows.mean_length, self._order().total_steps)
+
+    def _order(self) -> PromptOrder:
+        return PromptOrder(len(self.training_rows), self.config.data, self.config.trainer)
+
+    def _is_finished(self, checkpoint: Checkpoint) -> bool:
+        """Return whether nothing is left to do. A run can also be stopped between its last step and its export."""
+        record, step = checkpoint.record, checkpoint.record.progress.step
+        is_this_run = checkpoint.folder.parent.samefile(self.folder.path) and record.fingerprints == self.fingerprints
+        if not is_this_run or self.config.trainer.val_only or not self._order().ends_at(record.progress):
+            return False
+        return self.folder.model_at(step).exists() and self.folder.has_logged(step)
+
+
+def _progress_of(checkpoint: Checkpoint | None) -> Progress:
+    return checkpoint.record.progress if checkpoint else Progress()

@@ -1,0 +1,148 @@
+"""The training half of a device's worker: forward passes, updates, checkpoints and export."""
+
+import functools
+import logging
+from collections import deque
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from config.schema import FSDP_SECTIONS, FsdpConfig
+from rollout.batch import Batch
+from rollout.tokenizer import Tokenizer
+from single_controller.base import Dispatch, register
+from workers.checkpoint.export import write_description, write_model
+from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
+from workers.device_worker import DeviceWorker
+from workers.models.adapter_files import ADAPTER_FOLDER
+from workers.models.sharded_model import ShardedModel
+from workers.optim.learner import POLICY_COLUMNS, Learner, MiniBatch, Schedule, UpdateReport
+from workers.optim.optimizer import Optimizer
+from workers.optim.teacher import Teacher
+from workers.roles import Role, Roles, trained_roles
+from workers.runtime.allocator import reusing_freed_memory
+from workers.runtime.offload import Offloadable, OffloadManager
+
+log = logging.getLogger("tandem")
+
+
+class TrainingWorker:
+    """The part of a worker that holds this rank's shard of every model, and the optimizers."""
+
+    def __init__(self, host: DeviceWorker, roles: Roles, offload: OffloadManager) -> None:
+        self.roles = roles
+        self.models: dict[str, ShardedModel] = {}
+        self.learners: dict[str, Learner] = {}
+        self._host = host
+        self._offload = offload
+        self._weights: dict[str, Offloadable] = {}
+        self._optimizers: dict[str, Offloadable] = {}
+        self._writer = ShardWriter(list(trained_roles(roles)), host.device.timeout_s)
+        for name, role in roles.items():
+            self._load(name, role)
+        # The actor's optimizer is added last, so it is the first to be offloaded.
+        for name, role in reversed(trained_roles(roles).items()):
+            self._add_learner(name, role)
+        if not host.device.is_gpu:  # This comes last, so that what loading has freed goes back to the system.
+            host.cleanup.enter_context(reusing_freed_memory())
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
+        return self._infer("actor", micro_batches, POLICY_COLUMNS)
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
+        """Under LoRA, the reference is the actor without its adapter."""
+        columns = {"ref_log_probs": "log_probs"}
+        if adapter := self.models["actor"].adapter:
+            with adapter.switched_off():
+                return self._infer("actor", micro_batches, columns)
+        return self._infer("ref", micro_batches, columns)
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_values(self, micro_batches: list[Batch]) -> list[Batch]:
+        return self._infer("critic", micro_batches, {"values": "values"})
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_rewards(self, micro_batches: list[Batch]) -> list[Batch]:
+        return self._infer("reward", micro_batches, {"rewards": "values"})
+
+    @register(Dispatch.DP_COMPUTE)
+    def update_actor(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
+        with self._on_device("actor"):
+            return self.learners["actor"].update(mini_batches, schedule)
+
+    @register(Dispatch.DP_COMPUTE)
+    def update_critic(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
+        with self._on_device("critic"):
+            return self.learners["critic"].update(mini_batches, schedule)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def export_actor(self, target: Path) -> bool:
+        """Write the actor as a Hugging Face folder, and return whether that succeeded."""
+        weights = self.models["actor"].full_weights(checkpoint_names=True)
+        try:
+            if self._host.rank == 0:
+                write_model(weights, self._describe_actor, target)
+        except OSError as error:
+            log.warning("warning: %s could not be written: %s", target, error)
+            return False
+        finally:
+            deque(weights, maxlen=0)  # All ranks must go through every tensor, since each is gathered by all.
+        return True
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_checkpoint(self, folder: Path, contents: dict[str, list[str]], commit: Commit) -> None:
+        """Copy each role's `contents` to host memory, and write them in the background."""
+        states = {name: state_of(self.learners[name], parts) for name, parts in contents.items()}
+        adapter, adapter_weights = self.models["actor"].adapter, self.models["actor"].full_adapter()
+
+        def describe(actor_folder: Path) -> None:
+            self._describe_actor(actor_folder / DESCRIPTION)
+            if adapter:
+                adapter.write(adapter_weights, actor_folder / ADAPTER_FOLDER)
+
+        self._writer.start(folder, states, describe, commit)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def finish_checkpoint(self) -> bool:
+        return self._writer.finish(self._host.note_progress)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_checkpoint(self, folder: Path, contents: dict[str, list[str]]) -> None:
+        for name, parts in contents.items():
+            with self._on_device(name):
+                restore(self.learners[name], folder / name, parts)
+            self._host.note_progress()
+
+    def _load(self, name: str, role: Role) -> None:
+        """Load one model, and offload it if it should be, before the next one needs the memory."""
+        self.models[name] = model = ShardedModel(role, self._host.device)
+        model.module.register_forward_hook(lambda *_: self._host.note_progress(1))
+        self._weights[name] = self._offload.add(model, f"{FSDP_SECTIONS[name]}.param_offload", role.fsdp.param_offload)
+
+    def _add_learner(self, name: str, role: Role) -> None:
+        assert role.training and isinstance(role.fsdp, FsdpConfig)
+        model, settings, distillation = self.models[name], role.training.settings, role.training.distillation
+        optimizer = Optimizer(model.module, settings.optim, settings.grad_clip, role.fsdp.offload_policy)
+        teacher = Teacher(self.models["teacher"], model, distillation) if distillation else None
+        self.learners[name] = Learner(model, optimizer, role.training.objective, teacher)
+        key = f"{FSDP_SECTIONS[name]}.optimizer_offload"
+        self._optimizers[name] = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
+
+    def _on_device(self, name: str) -> AbstractContextManager[None]:
+        """Keep all that an update of this role needs on the device."""
+        teacher = [self._weights["teacher"]] if self.learners[name].teacher else []
+        return self._offload.computing(self._weights[name], self._optimizers[name], *teacher)
+
+    def _infer(self, name: str, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
+        with self._offload.computing(self._weights[name]):
+            return [rows.without_images() for rows in self.models[name].infer(micro_batches, columns)]
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.roles["actor"].tokenizer()
+
+    def _describe_actor(self, target: Path) -> None:
+        architecture = self.roles["actor"].architecture()
+        architecture.dtype = self._host.device.dtype
+        write_description(architecture, self._tokenizer, self.roles["actor"].folder(), target)
