@@ -1,1 +1,1 @@
-"""Settings: their schema, how a launch line becomes one, and the error for a user's mistake."""
+"""The settings: their schema, how a command line becomes a `Config`, and the errors that users see."""

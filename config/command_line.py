@@ -1,4 +1,4 @@
-"""Hydra's part: a command line and YAML files become the keys that the user wrote."""
+"""Parse a command line, and compose it with YAML files through Hydra into the keys that the user wrote."""
 
 import argparse
 import itertools
@@ -20,76 +20,79 @@ from config.errors import UserError, first_line, suggestion
 from config.key_patterns import is_under
 from config.show import flattened
 
-OUR_FOLDER = Path(__file__).resolve().parent
+PRESETS_FOLDER = Path(__file__).resolve().parent
 ROOT_CONFIG = "ppo_trainer"
 
 
 class Parser(argparse.ArgumentParser):
-    """Hydra's flags and overrides. An entry point may add flags of its own."""
+    """An argument parser for Hydra's flags and overrides, to which a command may add its own flags."""
 
     def __init__(self, prog: str, description: str, entry: str | None = "ppo") -> None:
-        """Without an `entry`, a flag says which trainer the line is for."""
+        """`entry` is the trainer, "ppo" or "sft". If it is None, the user chooses with --entry."""
         super().__init__(
             prog, description=description, add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         self.add_argument("overrides", nargs="*", metavar="key=value")
-        self.add_argument("-h", "--help", action="store_true", help="show this; the trainers also list every setting")
+        self.add_argument("-h", "--help", action="store_true", help="show this help; a trainer also lists its settings")
         self.add_argument("-cp", "--config-path", "-cd", "--config-dir", type=Path, help="a folder of your YAML files")
         self.add_argument("-cn", "--config-name", default=ROOT_CONFIG, help="the YAML file to start from")
         self.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
         if entry:
             self.set_defaults(entry=entry)
         else:
-            self.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer that the line is for")
+            self.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer to configure")
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Every combination of a multirun's choices."""
-    choices = [
-        [f"{one.get_key_element()}={value}" for value in one.sweep_string_iterator()]
-        if one.is_discrete_sweep()
-        else [line]
-        for line, one in zip(overrides, _parse(overrides), strict=True)
-    ]
+    """Return the overrides of each job of a multirun, one job per combination of the swept values."""
+    choices = []
+    for override in _parse(overrides):
+        if override.is_discrete_sweep():
+            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+        else:
+            choices.append([str(override.input_line)])
     return [list(combination) for combination in itertools.product(*choices)]
 
 
 def written_keys(overrides: Sequence[str], folder: Path | None, name: str, job: int = 0) -> dict[str, Any]:
-    """Values by dotted key, unresolved. What should win comes last: YAML first, then the overrides in their order."""
+    """Return the user's values by dotted key, with interpolations unresolved.
+
+    The keys are in order of rising precedence: those of the YAML files, then the overrides in their order.
+    """
     parsed = _parse(overrides)
     folder, name = _locate(folder, name)
-    lines = [_for_hydra(one, folder) for one in parsed if not one.is_delete()]
+    hydra_overrides = [_for_hydra(override, folder) for override in parsed if not override.is_delete()]
     try:
         with initialize_config_dir(str(folder), version_base="1.3"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             setup = [f"hydra.searchpath={_search_path(folder / name)}", f"hydra.job.num={job}", f"hydra.job.id={job}"]
-            composed = compose(name, [*setup, *lines], return_hydra_config=True)
+            composed = compose(name, [*setup, *hydra_overrides], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, TypeError) as error:
         cause = " ".join(str(error).split("\n\n")[0].split()) or first_line(error.__cause__ or error)
         raise UserError(f"Hydra cannot compose {name} with these overrides: {cause}") from None
-    HydraConfig.instance().set_config(composed)  # For ${hydra:...} in the user's values.
+    HydraConfig.instance().set_config(composed)  # This lets the user's values refer to ${hydra:...}.
     tree: Any = OmegaConf.to_container(composed)
     del tree["hydra"]
     written = dict(flattened(tree))
-    for one in parsed:
-        for key in [key for key in written if is_under(key, one.key_or_group)]:
+    for override in parsed:
+        for key in [key for key in written if is_under(key, override.key_or_group)]:
             value = written.pop(key)
-            if not one.is_delete():
+            if not override.is_delete():
                 written[key] = value
-    return written | {one.key_or_group: None for one in parsed if one.is_hydra_override()}
+    return written | {override.key_or_group: None for override in parsed if override.is_hydra_override()}
 
 
 def _parse(overrides: Sequence[str]) -> list[Override]:
     parser, parsed, problems = OverridesParser.create(), [], []
-    for line in overrides:
+    for text in overrides:
         try:
-            parsed += parser.parse_overrides([line])
+            parsed += parser.parse_overrides([text])
         except HydraException as error:
             problems.append(
-                f"Hydra cannot read {line!r}: {first_line(error)}. Write key=value, and put a value with "
+                f"Hydra cannot read {text!r}: {first_line(error)}. Write key=value, and put a value with "
                 "brackets, commas or = in two pairs of quotes: key=\"'value'\"."
             )
     if problems:
@@ -98,16 +101,16 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
 
 
 def _for_hydra(override: Override, folder: Path) -> str:
-    """Hydra minds whether a key exists already. Users of several eras cannot know, so ++ does either."""
-    line = str(override.input_line)
-    is_group = folder != OUR_FOLDER and (folder / override.key_or_group).is_dir()
-    return line if is_group or override.is_hydra_override() else "++" + line.lstrip("+")
+    """Prefix an override with ++, which works whether or not the key exists. Users of older verl cannot know."""
+    text = str(override.input_line)
+    is_group = folder != PRESETS_FOLDER and (folder / override.key_or_group).is_dir()
+    return text if is_group or override.is_hydra_override() else "++" + text.lstrip("+")
 
 
 def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
     if folder and not folder.expanduser().is_dir():
         raise UserError(f"--config-path: there is no folder {folder.absolute()}.")
-    folders = [folder.expanduser().absolute(), OUR_FOLDER] if folder else [OUR_FOLDER]
+    folders = [folder.expanduser().absolute(), PRESETS_FOLDER] if folder else [PRESETS_FOLDER]
     file = name if name.endswith(".yaml") else f"{name}.yaml"
     for candidate in folders:
         if (candidate / file).is_file():
@@ -117,6 +120,6 @@ def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
 
 
 def _search_path(primary: Path) -> list[str]:
-    """The user's own entries, less those that point into verl, and then ours."""
+    """Return the user's Hydra search path without the entries that point into verl, followed by the presets."""
     listed = OmegaConf.select(OmegaConf.load(primary), "hydra.searchpath", default=[])
-    return [*(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")), f"file://{OUR_FOLDER}"]
+    return [*(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")), f"file://{PRESETS_FOLDER}"]

@@ -1,4 +1,4 @@
-"""The errors that are shown as a message, without the driver's traceback."""
+"""The errors that users see as a message, without the driver's traceback, and helpers to word them."""
 
 import difflib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """One or more problems, each a single line that gives its cause and cure."""
+    """A mistake in the user's input, with one or more problems, each a single line that gives cause and fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -17,34 +17,35 @@ class UserError(Exception):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, and the message says why."""
+    """A failure that ends the run, with a message that says why."""
 
 
 class StopError(RunError):
-    """The same, but the workers are sound, so what has been learnt can be saved first."""
+    """A failure that ends the run while the workers are healthy, so that a checkpoint can be saved first."""
 
 
 class TemporaryError(RunError):
-    """The run was stopped from outside or lost a node. Started again, it goes on."""
+    """An interruption by a signal or a lost node, after which the run resumes if it is started again."""
 
 
 def raise_problems(problems: Iterable[str]) -> None:
     """Raise all the problems together, if there are any."""
-    if found := list(dict.fromkeys(problems)):
-        raise UserError(*found)
+    if unique := list(dict.fromkeys(problems)):
+        raise UserError(*unique)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to be the cause in a one-line problem."""
+    """Return the first line of an error's message, or its type's name, to quote in a one-line problem."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the choice that is closest to `wrong`, or "" if none is close."""
     nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def printable(text: str) -> str:
-    """Text from a model or a data file must not steer the terminal."""
+    """Escape control characters, so that text from a model or a data file cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

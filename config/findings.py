@@ -1,4 +1,4 @@
-"""The result of a check."""
+"""The result type of the checks that run before training."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,11 +7,15 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """One result of a check, which is shown to the user as one row."""
+
     check: str
+    """The name of the check."""
     status: Literal["pass", "warn", "fail"]
     text: str
-    """What was found and, unless it passed, the cure."""
+    """The message, which says what was found and, unless the check passed, how to fix it."""
 
 
 def verdict(check: str, problems: Iterable[str], passed: str) -> list[Finding]:
+    """Return a failure for each problem or, if there are none, one passing finding with the text `passed`."""
     return [Finding(check, "fail", problem) for problem in problems] or [Finding(check, "pass", passed)]

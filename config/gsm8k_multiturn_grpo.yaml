@@ -1,4 +1,4 @@
-# The values of verl's example of this name, for launch lines that start from it.
+# This preset has the values of verl's example of the same name, for commands that start from it.
 defaults:
   - _self_
 

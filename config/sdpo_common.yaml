@@ -1,4 +1,4 @@
-# What the sdpo and baseline_grpo presets share, with the values of lasgroup/SDPO. TASK names the folder of the data.
+# The sdpo and baseline_grpo presets share these values of lasgroup/SDPO. The variable TASK names the data folder.
 vars:
   task: ${oc.env:TASK,data/tooluse}
 
@@ -16,7 +16,7 @@ actor_rollout_ref:
   model:
     path: Qwen/Qwen3-8B
   actor:
-    # What their micro-batches of one sequence amount to.
+    # This is equivalent to their micro-batches of one sequence.
     loss_agg_mode: seq-mean-token-mean
   rollout:
     n: 8

@@ -1,4 +1,4 @@
-"""Settings as text: for --help, --cfg, the run folder and the loggers."""
+"""Convert settings to plain values and text, for --help, --cfg, the run folder and the loggers."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
-    """The settings as plain values, without what looks like a credential."""
+    """Return the settings as nested dicts, with anything that looks like a credential hidden."""
 
     def clean(tree: Any, key: str) -> Any:
         if isinstance(tree, dict):
@@ -30,6 +30,7 @@ def without_secrets(config: Config) -> dict[str, Any]:
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of nested dicts with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")
@@ -38,13 +39,13 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def stored_settings(tree: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, from what `without_secrets` once gave. A setting that did not exist then has its default."""
+    """Return a stored result of `without_secrets` by dotted key. Settings added since then get their defaults."""
     stored = dict(flattened(tree))
     return default_settings(stored) | stored
 
 
 def default_settings(others: dict[str, Any]) -> dict[str, Any]:
-    """A setting that follows another takes that one's value from `others`."""
+    """Return the defaults by dotted key. A setting that follows another takes that one's value from `others`."""
     return {
         key: others.get(declared.follows or "", declared.default)
         for key, declared in SETTINGS.items()
@@ -53,9 +54,11 @@ def default_settings(others: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_of(declared: Setting) -> str:
+    """Return a setting's default as the user would write it in an override."""
     return f"${{{declared.follows}}}" if declared.follows else json.dumps(declared.default)
 
 
 def help_text(settings: dict[str, Setting]) -> str:
-    lines = [f"  {key}={default_of(declared)}\n      {declared.meaning}" for key, declared in settings.items()]
+    """Return the list of settings that --help prints."""
+    lines = [f"  {key}={default_of(declared)}\n      {declared.description}" for key, declared in settings.items()]
     return "\n".join(["settings:", *lines])

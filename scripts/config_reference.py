@@ -1,4 +1,4 @@
-"""Print docs/configuration.md from the schema. `make docs` writes it, and a test holds it against this."""
+"""Print docs/configuration.md from the schema. `make docs` writes the page, and a test checks that it is current."""
 
 import re
 from collections import defaultdict
@@ -8,39 +8,42 @@ from config.compat.older_names import OLDER_NAMES
 from config.compat.sft_names import DEFAULTS, RL_ONLY, SFT_NAMES, sft_name
 from config.key_patterns import matches
 from config.schema import SETTINGS
-from config.schema.fields import Setting, describe
+from config.schema.fields import Setting
+from config.schema.validation import describe
 from config.show import default_of
 
 INTRODUCTION = """# Configuration
 
 <!-- `make docs` writes this page from config/schema. -->
 
-Give a setting as `section.key=value`, or in a YAML file named with `--config-path` and `--config-name`. `--cfg job`
-prints the result. A default of the form `${key}` follows that key. [Migrating](migrating.md) says what becomes of
-verl's other keys.
+This page lists every setting. Key names are verl's, and [Migrating](migrating.md) covers verl's other keys.
+Set a key on the command line, or in a YAML file that you name with `--config-path` and `--config-name`:
+
+```sh
+python -m trainer.main_ppo --config-name demo actor_rollout_ref.rollout.n=4 --cfg job
+```
+
+`--cfg job` prints the resulting settings instead of training. A key's full name is its section's heading plus
+the name in the table. A default of the form `${key}` takes the value of that key.
 """
 
 
 def page() -> Iterator[str]:
+    """Yield the page's Markdown, to be joined with newlines."""
     yield INTRODUCTION
     sections: dict[str, list[list[str]]] = defaultdict(list)
     for key, declared in SETTINGS.items():
         section, _, name = key.rpartition(".")
-        sections[section].append(
-            [f"`{name}`", f"`{default_of(declared)}`", _values(declared), _as_text(declared.meaning)]
-        )
+        description = re.sub(r"[<>|*]", r"\\\g<0>", declared.description)  # Markdown would interpret these.
+        sections[section].append([f"`{name}`", f"`{default_of(declared)}`", _values(declared), description])
     for section, rows in sections.items():
-        yield from _table(f"`{section}`", ["Key", "Default", "Values", "Meaning"], rows)
+        yield from _table(f"`{section}`", ["Key", "Default", "Values", "Description"], rows)
     for title, names in (("Older names", OLDER_NAMES), ("SFT's names", SFT_NAMES)):
-        yield from _table(
-            title, ["Name, with all below it", "Stands for"], [[f"`{a}`", f"`{b}`"] for a, b in names.items()]
-        )
-    own = [
-        [f"`{sft_name(key)}`", f"`{str(value).lower()}`"]
-        for key, value in DEFAULTS.items()
-        if not matches(key, RL_ONLY)
-    ]
-    yield from _table("SFT's defaults", ["Key", "Default"], own)
+        rows = [[f"`{alias}`", f"`{key}`"] for alias, key in names.items()]
+        yield from _table(title, ["Key or section", "Is read as"], rows)
+    sft_defaults = {sft_name(key): value for key, value in DEFAULTS.items() if not matches(key, RL_ONLY)}
+    rows = [[f"`{key}`", f"`{str(value).lower()}`"] for key, value in sft_defaults.items()]
+    yield from _table("SFT's defaults", ["Key", "Default"], rows)
 
 
 def _table(title: str, columns: list[str], rows: list[list[str]]) -> Iterator[str]:
@@ -52,13 +55,8 @@ def _table(title: str, columns: list[str], rows: list[list[str]]) -> Iterator[st
 
 def _values(declared: Setting) -> str:
     bounds = {"at least": declared.at_least, "above": declared.above, "at most": declared.at_most}
-    return ", ".join(
-        [describe(declared.kind), *(f"{word} {bound:g}" for word, bound in bounds.items() if bound is not None)]
-    )
-
-
-def _as_text(meaning: str) -> str:
-    return re.sub(r"[<>|*]", r"\\\g<0>", meaning)
+    limits = [f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None]
+    return ", ".join([describe(declared.kind), *limits])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Mistakes that show only when settings are read together."""
+"""Find mistakes that show only when several settings are read together."""
 
 import math
 import string
@@ -16,11 +16,12 @@ TEMPLATE_FIELDS = {
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    replays = bool(config.trainer.replay_episodes)
-    if replays and config.trainer.val_only:
-        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set one of them."
-    if not (config.data.train_files or replays or (config.trainer.val_only and not config.data.val_fraction)):
-        yield "data.train_files is not set. Name a training file; `python -m trainer.prepare` makes some."
+    """Yield a problem for each required setting that is missing and each combination that cannot work."""
+    trainer, replays = config.trainer, bool(config.trainer.replay_episodes)
+    if replays and trainer.val_only:
+        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set only one."
+    if not (config.data.train_files or replays or (trainer.val_only and not config.data.val_fraction)):
+        yield "data.train_files is not set. Name a training file, or build one with `python -m trainer.prepare`."
     if not config.model.path:
         yield f"{'model' if config.supervised else MODEL}.path is not set. Name a model on the hub, or its folder."
     if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
@@ -29,33 +30,33 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.rollout.has_agents and not (config.rollout.has_tools or config.rollout.agent.path):
         yield f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or .tool_config_path."
     if config.rollout.has_agents and config.rollout.ignore_eos:
-        yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Switch that off."
+        yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Turn it off."
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
-    batch = config.data.train_batch_size
+    batch_size = config.data.train_batch_size
     for role, update in ((ACTOR, config.actor), ("critic", config.critic)):
         key = f"{role}.ppo_mini_batch_size"
-        if key in config.given and (update.ppo_mini_batch_size or 0) > batch:
+        if key in config.given and (update.ppo_mini_batch_size or 0) > batch_size:
             yield (
-                f"{key} is {update.ppo_mini_batch_size} prompts (global), more than the {batch} prompts "
+                f"{key} is {update.ppo_mini_batch_size} prompts (global), more than the {batch_size} prompts "
                 "(global) of data.train_batch_size. Lower the first or raise the second."
             )
         if len(update.optim.betas) != 2:
             yield f"{role}.optim.betas must be two numbers, such as [0.9,0.999]."
-    if config.trainer.launcher == "local":
+    if trainer.launcher == "local":
         yield from _local_conflicts(config)
-    elif devices := config.trainer.n_gpus_per_node:
-        yield from layout_problems(config, devices * config.trainer.nnodes)
+    elif devices := trainer.n_gpus_per_node:
+        yield from layout_problems(config, devices * trainer.nnodes)
     if config.rollout.partial.enable and (config.rollout.has_agents or config.algorithm.filter_groups.enable):
-        yield f"{ROLLOUT}.partial does not work with tools, agent loops or algorithm.filter_groups. Switch one off."
+        yield f"{ROLLOUT}.partial does not work with tools, agent loops or algorithm.filter_groups. Turn one off."
     if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
-            f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no room for a response after "
+            f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no tokens for a response after "
             f"the {config.data.max_prompt_length} tokens of data.max_prompt_length. Raise it."
         )
     if config.data.val_fraction and config.data.val_files:
-        yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
-    if config.trainer.val_only and not (config.data.val_files or config.data.val_fraction):
+        yield "data.val_fraction and data.val_files both give validation rows. Set only one of them."
+    if trainer.val_only and not (config.data.val_files or config.data.val_fraction):
         yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
     if config.algorithm.filter_groups.enable and config.rollout.n < 2:
         yield f"algorithm.filter_groups compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
@@ -65,7 +66,6 @@ def conflicts(config: Config) -> Iterator[str]:
             f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from 1 to the "
             f"{limits.max_resp_len} tokens of max_resp_len."
         )
-    trainer = config.trainer
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path, a folder named global_step_<N>."
     if trainer.best_metric and (trainer.test_freq <= 0 or not (config.data.val_files or config.data.val_fraction)):
@@ -80,13 +80,14 @@ def conflicts(config: Config) -> Iterator[str]:
 
 
 def layout_problems(config: Config, devices: int) -> Iterator[str]:
-    sections = dict.fromkeys(FSDP_SECTIONS.values())
-    for key in (
-        f"{ROLLOUT}.tensor_model_parallel_size",
-        *(f"{s}.{n}" for s in sections for n in (ULYSSES, "fsdp_size")),
-    ):
-        size, is_all = config.value(key), key.endswith("fsdp_size") and not 0 < config.value(key) < devices
-        if key in config.given and not is_all and devices % size:
+    """Yield a problem for each parallel size that the user set and that does not divide the number of devices."""
+    keys = [f"{ROLLOUT}.tensor_model_parallel_size"]
+    for section in dict.fromkeys(FSDP_SECTIONS.values()):
+        keys += [f"{section}.{ULYSSES}", f"{section}.fsdp_size"]
+    for key in keys:
+        size = config.value(key)
+        shards_over_all = key.endswith("fsdp_size") and not 0 < size < devices
+        if key in config.given and not shards_over_all and devices % size:
             yield (
                 f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
                 "trainer.nnodes. Choose a divisor."
@@ -110,22 +111,23 @@ def _distillation_conflicts(config: Config) -> Iterator[str]:
     clashes = {
         f"{ACTOR}.use_kl_loss": "the teacher takes the reference model's place",
         "algorithm.use_kl_in_reward": "it reads no token rewards, and the teacher takes the reference model's place",
-        "algorithm.rollout_correction.bypass_mode": "that mode brings a loss of its own",
+        "algorithm.rollout_correction.bypass_mode": "bypass mode has its own loss",
     }
     for key, reason in clashes.items():
         if config.value(key):
-            yield f"SDPO cannot run with {key}=true, since {reason}. Switch that off."
+            yield f"SDPO cannot run with {key}=true, since {reason}. Turn it off."
     if not distillation.full_logit_distillation and distillation.alpha != 1:
-        yield f"The sampled token alone gives only the reverse KL. Set {DISTILLATION}.alpha=1."
-    alone = config.rollout.n == 1 and distillation.dont_reprompt_on_self_success
-    if alone and not (distillation.teacher_path or distillation.include_environment_feedback):
-        yield f"SDPO's teacher would see neither a sibling's answer nor feedback. Set {ROLLOUT}.n to 2 or more."
+        yield f"With full_logit_distillation=false, only reverse KL is possible. Set {DISTILLATION}.alpha=1."
+    has_no_demonstration = config.rollout.n == 1 and distillation.dont_reprompt_on_self_success
+    if has_no_demonstration and not (distillation.teacher_path or distillation.include_environment_feedback):
+        yield f"SDPO's teacher would see neither a demonstration nor feedback. Set {ROLLOUT}.n to 2 or more."
     for name, fields in TEMPLATE_FIELDS.items():
+        template = getattr(distillation, name)
         try:
-            parts = list(string.Formatter().parse(getattr(distillation, name)))
-            is_sound = all(field is None or (field in fields and not (form or how)) for _, field, form, how in parts)
+            placeholders = [part for part in string.Formatter().parse(template) if part[1] is not None]
+            is_valid = all(field in fields and not (spec or conversion) for _, field, spec, conversion in placeholders)
         except ValueError:
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             listed = ", ".join(f"{{{field}}}" for field in fields)
-            yield f"{DISTILLATION}.{name} may hold only the fields {listed}. Write any other brace twice."
+            yield f"{DISTILLATION}.{name} may hold only the fields {listed}. Double any other brace."

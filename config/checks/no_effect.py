@@ -1,4 +1,4 @@
-"""Settings that the user gave and that do nothing, because of another setting."""
+"""Find the settings that the user set and that have no effect because of another setting."""
 
 from collections.abc import Iterator
 
@@ -10,23 +10,23 @@ from config.schema.fields import settings_of
 CORRECTION = "algorithm.rollout_correction"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 Rule = tuple[str, bool, str]
-"""Keys, whether they have an effect, and the switch that would give them one."""
+"""A rule holds a key pattern, whether those keys have an effect, and the change that would give them one."""
 
 
 def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
-    """One line per switch."""
-    # Who switches something off has got what they asked for.
+    """Yield a note for each rule that some of the user's keys break. A key is named only for the first such rule."""
+    # A user who sets a key to false gets what they asked for, so that needs no note.
     switched_off = {key for key in config.given if key in SETTINGS and config.value(key) is False}
-    left = {
-        key: spelt for key, spelt in config.given.items() if spelt not in config.accepted and key not in switched_off
+    remaining = {
+        key: spelling
+        for key, spelling in config.given.items()
+        if spelling not in config.accepted and key not in switched_off
     }
-    for pattern, has_effect, switch in [
-        *further_rules,
-        *_model_rules(config),
-        *_distillation_rules(config),
-        *_rules(config),
-    ]:
-        keys = [] if has_effect else [left.pop(key) for key in list(left) if matches(key, [pattern])]
+    rules = [*further_rules, *_model_rules(config), *_distillation_rules(config), *_rules(config)]
+    for pattern, has_effect, switch in rules:
+        if has_effect:
+            continue
+        keys = [remaining.pop(key) for key in list(remaining) if matches(key, [pattern])]
         if keys:
             yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
 
@@ -35,9 +35,9 @@ def _model_rules(config: Config) -> Iterator[Rule]:
     for name, _ in settings_of(DemonstrationsConfig):
         yield f"data.{name}", config.supervised or bool(config.data.custom_cls.path), "`python -m trainer.main_sft`"
     for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
-        shape = f"{section}.{{lora_alpha,target_modules,exclude_modules}}"
-        yield shape, model.uses_lora, f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0"
-        for keys in (shape, f"{section}.lora_rank"):
+        lora_keys = f"{section}.{{lora_alpha,target_modules,exclude_modules}}"
+        yield lora_keys, model.uses_lora, f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0"
+        for keys in (lora_keys, f"{section}.lora_rank"):
             yield keys, not model.lora_adapter_path, "removing lora_adapter_path: the adapter has its own"
     yield f"{REF}.fsdp_config.*", not (config.needs_reference and config.model.uses_lora), "full fine-tuning"
     yield f"{REWARD_MODEL}.*", config.reward.reward_model.enable, f"{REWARD_MODEL}.enable=true"
@@ -49,26 +49,21 @@ def _model_rules(config: Config) -> Iterator[Rule]:
 
 def _distillation_rules(config: Config) -> Iterator[Rule]:
     yield f"{DISTILLATION}.*", bool(config.distillation), f"{ACTOR}.policy_loss.loss_mode=sdpo"
-    own = config.actor.self_distillation
-    yield f"{DISTILLATION}.distillation_*", own.full_logit_distillation, f"{DISTILLATION}.full_logit_distillation=true"
-    of_self = "{teacher_regularization,teacher_update_rate,success_*,*reprompt*,*demonstration,*feedback*,solution_*}"
-    yield f"{DISTILLATION}.{of_self}", not own.teacher_path, f"removing {DISTILLATION}.teacher_path"
+    distillation = config.actor.self_distillation
+    uses_logits = distillation.full_logit_distillation
+    yield f"{DISTILLATION}.distillation_*", uses_logits, f"{DISTILLATION}.full_logit_distillation=true"
+    self_only = "{teacher_regularization,teacher_update_rate,success_*,*reprompt*,*demonstration,*feedback*,solution_*}"
+    yield f"{DISTILLATION}.{self_only}", not distillation.teacher_path, f"removing {DISTILLATION}.teacher_path"
 
 
 def _rules(config: Config) -> Iterator[Rule]:
     actor, algorithm, correction, reward = config.actor, config.algorithm, config.correction, config.reward
     yield "algorithm.{kl_ctrl.*,kl_penalty}", algorithm.use_kl_in_reward, "algorithm.use_kl_in_reward=true"
-    yield (
-        "algorithm.kl_ctrl.{target_kl,horizon}",
-        algorithm.kl_ctrl.type == "adaptive",
-        "algorithm.kl_ctrl.type=adaptive",
-    )
+    is_adaptive = algorithm.kl_ctrl.type == "adaptive"
+    yield "algorithm.kl_ctrl.{target_kl,horizon}", is_adaptive, "algorithm.kl_ctrl.type=adaptive"
     yield f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", actor.use_kl_loss, f"{ACTOR}.use_kl_loss=true"
-    yield (
-        f"{REF}.*",
-        config.needs_reference or bool(config.distillation),
-        f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
-    )
+    uses_ref_section = config.needs_reference or bool(config.distillation)
+    yield f"{REF}.*", uses_ref_section, f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true"
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
     yield f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"
     for role, update in ((ACTOR, actor), ("critic", config.critic)):
@@ -105,7 +100,7 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}", sampled, f"{ROLLOUT}.val_kwargs.temperature above 0"
     yield f"{{global_profiler,{ACTOR}.profiler}}.*", bool(config.global_profiler.steps), "trainer.profile_steps"
     trainer = config.trainer
-    saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)  # A replay takes its run's line as it is.
+    saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)  # A replay reuses its run's overrides.
     yield "{trainer.max_*_ckpt_to_keep,*.save_contents}", saves, "trainer.save_freq above 0 or null"
     yield "trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"
     yield "trainer.best_metric_mode", bool(trainer.best_metric), "trainer.best_metric"

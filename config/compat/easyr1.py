@@ -1,4 +1,7 @@
-"""Translate a launch line of EasyR1's. Its keys are not accepted as they are: several mean something else here."""
+"""Translate an EasyR1 command into Tandem's overrides.
+
+EasyR1's keys are not accepted directly, because several of them mean something else in verl.
+"""
 
 import json
 import re
@@ -16,8 +19,9 @@ from config.schema import ACTOR, MODEL, REF, ROLLOUT, SETTINGS
 from config.show import flattened
 
 
-def _same(theirs: str, ours: str, names: str) -> dict[str, str]:
-    return {f"{theirs}.{name}": f"{ours}.{name}" for name in names.split()}
+def _same(easyr1_section: str, section: str, names: str) -> dict[str, str]:
+    """Map keys that keep their last name from a section of EasyR1 to one of Tandem."""
+    return {f"{easyr1_section}.{name}": f"{section}.{name}" for name in names.split()}
 
 
 NAMES = {
@@ -77,30 +81,31 @@ EXAMPLE_CONFIG = {
     "worker.rollout.val_override_config.temperature": 0.6,
     "worker.rollout.val_override_config.top_p": 0.95,
 }
-"""What stands in for its YAML file, where that is not here."""
+"""The values of EasyR1's example config, which are used if the command's YAML file is missing."""
 FILTER_KEYS = ["algorithm.filter_{key,low,high}", "trainer.max_try_make_batch", "data.mini_rollout_batch_size"]
-FUNCTION, ARGUMENTS = "worker.reward.reward_function", "worker.reward.reward_function_kwargs."
+REWARD_FUNCTION, REWARD_KWARGS = "worker.reward.reward_function", "worker.reward.reward_function_kwargs."
 
 
 def is_easyr1(overrides: Sequence[str]) -> bool:
-    return any(re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", line) for line in overrides)
+    """Return whether the overrides are written for EasyR1."""
+    return any(re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", text) for text in overrides)
 
 
 def equivalent(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Tandem's overrides, and notes on what differs."""
+    """Return Tandem's overrides for an EasyR1 command, and notes on what will differ."""
     notes: list[str] = []
-    theirs = {key: value for key, value in _read(overrides, notes).items() if value is not None}
-    if theirs.get("algorithm.online_filtering"):
+    easyr1 = {key: value for key, value in _read(overrides, notes).items() if value is not None}
+    if easyr1.get("algorithm.online_filtering"):
         notes.append("Dynamic sampling here drops the groups whose scores are all equal, whatever their mean.")
     else:
-        theirs = {key: value for key, value in theirs.items() if not matches(key, FILTER_KEYS)}
-    if theirs.get("trainer.save_limit", 1) < 1:
-        del theirs["trainer.save_limit"]
-    ours = dict(_translated(theirs))
-    if theirs:
-        notes.append(f"These have no counterpart, and are left out: {', '.join(theirs)}.")
-    changed = {key: value for key, value in ours.items() if key not in SETTINGS or value != SETTINGS[key].default}
-    return [f"{key}={_written(value)}" for key, value in changed.items()], notes
+        easyr1 = {key: value for key, value in easyr1.items() if not matches(key, FILTER_KEYS)}
+    if easyr1.get("trainer.save_limit", 1) < 1:
+        del easyr1["trainer.save_limit"]
+    translated = dict(_translate(easyr1))
+    if easyr1:
+        notes.append(f"These have no counterpart, and are left out: {', '.join(easyr1)}.")
+    changed = {key: value for key, value in translated.items() if key not in SETTINGS or value != SETTINGS[key].default}
+    return [f"{key}={_hydra_literal(value)}" for key, value in changed.items()], notes
 
 
 def _read(overrides: Sequence[str], notes: list[str]) -> dict[str, Any]:
@@ -109,41 +114,42 @@ def _read(overrides: Sequence[str], notes: list[str]) -> dict[str, Any]:
         file = Path(given.pop("config", ""))
         stored: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else EXAMPLE_CONFIG
     except (OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        raise UserError(f"This line of EasyR1's cannot be read: {first_line(error)}") from None
+        raise UserError(f"This EasyR1 command cannot be read: {first_line(error)}") from None
     if not file.is_file():
         notes.append(
-            "Its YAML file is not here, so a few values of EasyR1's example stand in. Run this beside it for all."
+            "The YAML file is missing, so a few values of EasyR1's example are used. Run this beside the file."
         )
     return dict(flattened(stored)) | dict(flattened(given))
 
 
-def _translated(theirs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Takes from `theirs` what it translates."""
-    for key in [key for key in theirs if key in NAMES]:
-        value = theirs.pop(key)
+def _translate(easyr1: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield Tandem's keys and values, and remove each key that was translated from `easyr1`."""
+    for key in [key for key in easyr1 if key in NAMES]:
+        value = easyr1.pop(key)
         is_list = key.endswith("_modules") and "," in str(value)
         yield NAMES[key], [name.strip() for name in value.split(",")] if is_list else value
-    estimator, coefficient = theirs.pop("algorithm.kl_penalty", "kl"), theirs.pop("algorithm.kl_coef", 0.001)
-    in_loss, is_off = theirs.pop("algorithm.use_kl_loss", False), theirs.pop("algorithm.disable_kl", False)
-    keys = expand(
-        f"{ACTOR}.{{use_kl_loss,kl_loss_type,kl_loss_coef}}"
-        if in_loss
-        else "algorithm.{use_kl_in_reward,kl_penalty,kl_ctrl.kl_coef}"
-    )
-    yield from () if is_off else zip(keys, (True, estimator, coefficient), strict=True)
-    if FUNCTION in theirs:
-        file, _, name = theirs.pop(FUNCTION).partition(":")
-        yield from {"custom_reward_function.path": file, "custom_reward_function.name": name or "main"}.items()
-    for key in [key for key in theirs if key.startswith(ARGUMENTS)]:
-        yield f"custom_reward_function.reward_kwargs.{key.removeprefix(ARGUMENTS)}", theirs.pop(key)
-    if theirs.pop("trainer.find_last_checkpoint", True) is False:
+    estimator, coefficient = easyr1.pop("algorithm.kl_penalty", "kl"), easyr1.pop("algorithm.kl_coef", 0.001)
+    in_loss, is_off = easyr1.pop("algorithm.use_kl_loss", False), easyr1.pop("algorithm.disable_kl", False)
+    if in_loss:
+        kl_keys = expand(f"{ACTOR}.{{use_kl_loss,kl_loss_type,kl_loss_coef}}")
+    else:
+        kl_keys = expand("algorithm.{use_kl_in_reward,kl_penalty,kl_ctrl.kl_coef}")
+    if not is_off:
+        yield from zip(kl_keys, (True, estimator, coefficient), strict=True)
+    if REWARD_FUNCTION in easyr1:
+        file, _, name = easyr1.pop(REWARD_FUNCTION).partition(":")
+        yield "custom_reward_function.path", file
+        yield "custom_reward_function.name", name or "main"
+    for key in [key for key in easyr1 if key.startswith(REWARD_KWARGS)]:
+        yield f"custom_reward_function.reward_kwargs.{key.removeprefix(REWARD_KWARGS)}", easyr1.pop(key)
+    if easyr1.pop("trainer.find_last_checkpoint", True) is False:
         yield "trainer.resume_mode", "disable"
 
 
-def _written(value: Any) -> str:
-    """In Hydra's grammar."""
+def _hydra_literal(value: Any) -> str:
+    """Return a value in Hydra's override syntax."""
     if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_hydra_literal, value))}]"
     if not isinstance(value, str):
         return json.dumps(value)
     return value if re.fullmatch(r"[\w./@*-]+", value) else "'" + value.replace("'", "\\'") + "'"

@@ -1,4 +1,4 @@
-"""The one place that knows older names: of settings, of defaults and of metrics."""
+"""Translate the key names, defaults and metric names of older verl releases and of its 2025 forks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from config.key_patterns import is_under, matches
 from config.schema import ACTOR, COMPILE, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES, Config
 
-# A name also stands for every key below it. The first that fits counts.
+# Each name also covers every key inside it. The first match wins.
 OLDER_NAMES = {
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.num_workers": "reward.num_workers",
@@ -49,7 +49,7 @@ OLDER_NAMES = {
     "trainer.profile_steps": "global_profiler.steps",
     "ray_init": "ray_kwargs.ray_init",
 }
-# Caps on the sequences of a pass over all devices, each with its form per device and the switch that lifts it.
+# The deprecated global micro-batch sizes, each with the switch that disables it and its `_per_gpu` form.
 GLOBAL_CAPS = {
     f"{ACTOR}.ppo_micro_batch_size": f"{ACTOR}.use_dynamic_bsz",
     f"{ROLLOUT}.log_prob_micro_batch_size": f"{ROLLOUT}.log_prob_use_dynamic_bsz",
@@ -59,9 +59,10 @@ GLOBAL_CAPS = {
     f"{REWARD_MODEL}.forward_micro_batch_size": f"{REWARD_MODEL}.use_dynamic_bsz",
 }
 VERL_DEVICES_PER_NODE = 8
+TOKEN_LEVEL_LOSS = f"{ACTOR}.use_token_level_loss"
 DEEPSCALER_KEYS = [
     f"{ROLLOUT}.{{n_val,val_temperature,compute_reward,async_engine,enable_log_prob}}",
-    f"{ACTOR}.use_token_level_loss",
+    TOKEN_LEVEL_LOSS,
     "trainer.rejection_sample",
 ]
 KEYS_OF_2025 = [
@@ -77,70 +78,70 @@ OLDER_METRICS = {
     "mfu/actor": "perf/mfu/actor",
     "mfu/critic": "perf/mfu/critic",
 }
-KEEP_ONE = "trainer.remove_previous_ckpt_in_save"
-TRANSLATED_KEYS = [*GLOBAL_CAPS, f"{ACTOR}.use_token_level_loss", KEEP_ONE]
+REMOVE_PREVIOUS_CHECKPOINT = "trainer.remove_previous_ckpt_in_save"
+TRANSLATED_KEYS = [*GLOBAL_CAPS, TOKEN_LEVEL_LOSS, REMOVE_PREVIOUS_CHECKPOINT]
+"""The older keys whose values need converting, and not only a new name."""
 
 
 def current_name(key: str) -> str:
+    """Return the current name of a key, which is the key itself unless it was renamed."""
     for older, current in OLDER_NAMES.items():
         if is_under(key, older):
             return current + key.removeprefix(older)
     return key
 
 
-def is_from_2025(spelt_keys: list[str]) -> bool:
-    return any(matches(key, KEYS_OF_2025) for key in spelt_keys)
+def _has_any(given: dict[str, str], patterns: list[str]) -> bool:
+    """Return whether any key, as the user spelt it, matches one of the patterns."""
+    return any(matches(spelling, patterns) for spelling in given.values())
 
 
 def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[str, str]) -> Iterator[str]:
-    """Carry the `older` keys, whose values differ in kind, over into `values`. Yields problems."""
+    """Convert the values of `TRANSLATED_KEYS` in `older` and write them into `values`, yielding any problems."""
     devices = values["trainer.nnodes"] * (values["trainer.n_gpus_per_node"] or VERL_DEVICES_PER_NODE)
     for key, value in older.items():
         if value is None:
             continue
-        if key == KEEP_ONE:
-            values["trainer.max_actor_ckpt_to_keep"] = values["trainer.max_actor_ckpt_to_keep"] or (
-                1 if value else None
-            )
-        elif key not in GLOBAL_CAPS:
+        if key == REMOVE_PREVIOUS_CHECKPOINT:
+            if value and values["trainer.max_actor_ckpt_to_keep"] is None:
+                values["trainer.max_actor_ckpt_to_keep"] = 1
+        elif key == TOKEN_LEVEL_LOSS:
             if not value and f"{ACTOR}.loss_agg_mode" not in given:
                 values[f"{ACTOR}.loss_agg_mode"] = "seq-mean-token-mean"
         elif type(value) is not int or value < 1:
             yield f"{given[key]} must be a whole number of sequences (global), at least 1, not {value!r}."
         elif values[f"{key}_per_gpu"] is None:
             # The 2025 forks counted prompts here, except for the critic and the reward model.
-            in_prompts = is_from_2025(list(given.values())) and key.startswith("actor_rollout_ref")
-            values[f"{key}_per_gpu"] = max(1, value * (values[f"{ROLLOUT}.n"] if in_prompts else 1) // devices)
+            counts_prompts = _has_any(given, KEYS_OF_2025) and key.startswith("actor_rollout_ref")
+            sequences = value * values[f"{ROLLOUT}.n"] if counts_prompts else value
+            values[f"{key}_per_gpu"] = max(1, sequences // devices)
 
 
 def changed_defaults(config: Config) -> Iterator[str]:
-    """For a launch line of 2025: what it did then without saying so."""
-    spelt = [*config.given.values()]
-    if config.supervised or not is_from_2025(spelt):
+    """Yield a note on the defaults that differ from those of the 2025 forks, if the user's keys come from one."""
+    if config.supervised or not _has_any(config.given, KEYS_OF_2025):
         return
-    tinyzero = not any(matches(key, DEEPSCALER_KEYS) for key in spelt)
+    had_kl_in_reward = not _has_any(config.given, DEEPSCALER_KEYS) and not config.actor.use_kl_loss
     deepscaler = not config.given.keys() & {"critic.ppo_micro_batch_size", "critic.model.path"}
-    earlier = [
+    old_defaults = [
         ("both forks had an entropy bonus", f"{ACTOR}.entropy_coeff", "0.001", True),
-        (
-            "TinyZero put the KL in the reward",
-            "algorithm.use_kl_in_reward",
-            "true",
-            tinyzero and not config.actor.use_kl_loss,
-        ),
+        ("TinyZero put the KL in the reward", "algorithm.use_kl_in_reward", "true", had_kl_in_reward),
         ("DeepScaleR dropped over-long prompts", "data.filter_overlong_prompts", "true", deepscaler),
         ("DeepScaleR validated on 8 samples", f"{ROLLOUT}.val_kwargs.n", "8", deepscaler),
         ("DeepScaleR validated at temperature 0.6", f"{ROLLOUT}.val_kwargs.temperature", "0.6", deepscaler),
     ]
-    if changed := [f"{what} ({key}={value})" for what, key, value, fits in earlier if fits and key not in config.given]:
-        yield f"This line has keys of 2025, and defaults have changed since. To restore them: {'; '.join(changed)}."
+    changed = [
+        f"{what} ({key}={value})" for what, key, value, holds in old_defaults if holds and key not in config.given
+    ]
+    if changed:
+        yield f"These overrides use keys from 2025, when defaults differed. To restore them: {'; '.join(changed)}."
 
 
 def with_older_metrics(metrics: dict[str, float]) -> dict[str, float]:
-    """For dashboards made for TinyZero and DeepScaleR."""
+    """Return the metrics plus copies under their older names, for dashboards made for TinyZero and DeepScaleR."""
     older = {name: metrics[current] for name, current in OLDER_METRICS.items() if current in metrics}
     for name, value in metrics.items():
-        source, found, _ = name.partition("/")[2].rpartition("/reward/mean@")
-        if found and name.startswith("val-"):
+        source, separator, _ = name.partition("/")[2].rpartition("/reward/mean@")
+        if separator and name.startswith("val-"):
             older[f"val/test_score/{source}"] = value
     return metrics | older

@@ -1,4 +1,4 @@
-"""The keys and defaults of verl's two SFT trainers, as the settings that they are here."""
+"""Map the keys and defaults of verl's two SFT trainers to Tandem's settings."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ from config.key_patterns import is_under, matches
 from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS
 from config.schema.fields import Setting
 
-# A name also stands for every key below it. The first that fits counts, and the last for a setting is shown.
+# Each name also covers every key inside it. The first match wins, and users are shown the last name of a setting.
 SFT_NAMES = {
     "model.partial_pretrain": f"{MODEL}.path",
     "model.strategy": f"{ACTOR}.fsdp_config.strategy",
@@ -35,7 +35,7 @@ SFT_NAMES = {
     "use_remove_padding": f"{MODEL}.use_remove_padding",
 }
 GROUPS = ("engine", "optim")
-"""Hydra's config groups there, whose choice names the back end."""
+"""The Hydra config groups of verl's SFT trainer, whose value names the training backend."""
 DEFAULTS: dict[str, Any] = {
     "data.train_batch_size": 256,
     "data.prompt_key": "question",
@@ -63,13 +63,14 @@ RL_ONLY = [
 
 
 def from_sft_name(key: str) -> str:
+    """Return the RL trainer's name for a key of the SFT trainer."""
     if key in GROUPS:
         return f"{ACTOR}.strategy"
     return next((name + key.removeprefix(sft) for sft, name in SFT_NAMES.items() if is_under(key, sft)), key)
 
 
 def sft_name(key: str) -> str:
-    """How an SFT line spells a setting."""
+    """Return the SFT trainer's name for a setting."""
     if key.startswith("data."):
         return key
     names = (sft + key.removeprefix(name) for sft, name in reversed(SFT_NAMES.items()) if is_under(key, name))
@@ -77,12 +78,12 @@ def sft_name(key: str) -> str:
 
 
 def sft_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """`model.partial_pretrain` marks a line for the older trainer."""
+    """Return SFT's defaults, which are those of verl's older trainer if the user set `model.partial_pretrain`."""
     return DEFAULTS | (OLD_TRAINERS_DEFAULTS if "model.partial_pretrain" in written else {})
 
 
 def sft_settings() -> dict[str, Setting]:
-    """For --help."""
+    """Return the settings that SFT reads, with SFT's names and defaults, for --help."""
     return {
         sft_name(key): dataclasses.replace(declared, default=DEFAULTS.get(key, declared.default))
         for key, declared in SETTINGS.items()
@@ -91,7 +92,7 @@ def sft_settings() -> dict[str, Setting]:
 
 
 def without_rl(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Of a tree of settings, what an SFT line may hold."""
+    """Return nested settings without those that SFT refuses."""
     return {
         name: without_rl(value, f"{prefix}{name}.") if isinstance(value, dict) else value
         for name, value in tree.items()

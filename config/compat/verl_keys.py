@@ -1,4 +1,4 @@
-"""verl's keys that are not settings here: those that cannot matter, and those of features that Tandem lacks."""
+"""List verl's keys that are not settings in Tandem: those that cannot affect a run, and those of missing features."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,71 +12,74 @@ FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp,{REWARD_MODEL}.fsdp
 MODELS = f"{{{MODEL},critic.model,{REWARD_MODEL}.model}}"
 PROFILED = f"{{{ACTOR},{REF},{ROLLOUT},critic}}.profiler"
 
+# Each reason is listed with the patterns of the keys that it applies to.
 CANNOT_MATTER = {
-    "sequences are always packed, with each prompt computed once": [
+    "sequences are always packed without padding, and a shared prompt is computed once": [
         f"{{{MODELS},{ACTOR}}}.use_remove_padding",
         f"{ACTOR}.use_prefix_grouper",
         "data.pad_mode",
     ],
-    "log-probs and entropy always come from a chunked head": [
+    "log-probs and entropy are always computed from the logits in chunks": [
         f"{MODEL}.{{use_fused_kernels,fused_kernel_options.impl_backend,use_liger}}",
         f"{{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_checkpointing}}",
         f"{ACTOR}.{{use_fused_kernels,calculate_entropy}}",
     ],
-    "ranks are always balanced, which does not change the gradient": ["trainer.balance_batch"],
+    "the load is always balanced across ranks, which does not change the gradient": ["trainer.balance_batch"],
     "gradients are freed after each update": [f"{FSDP}.grad_offload"],
-    "FSDP2 wraps each block and prefetches by itself": [
+    "FSDP2 always wraps each transformer block and prefetches automatically": [
         f"{FSDP}.{{use_orig_params,forward_prefetch,wrap_policy.*,min_num_params}}",
     ],
     "trainer.precision decides the precision": [
         f"{MODEL}.torch_dtype",
         f"{{{REF},{REWARD_MODEL}}}.fsdp_config.model_dtype",
     ],
-    "each rank maps the model's files and keeps only its shards": [f"{MODELS}.use_shm"],
-    "each turn is tokenized in the context that the model has when it writes it": ["data.ignore_input_ids_mismatch"],
-    "the engine always gets the adapter merged into the weights": [f"{MODELS}.lora.merge"],
-    "the reward model is a sharded classifier that reads the decoded response, and needs no engine": [
+    "each rank memory-maps the model's files and loads only its own shards": [f"{MODELS}.use_shm"],
+    "each turn is tokenized in the context in which the model would generate it": ["data.ignore_input_ids_mismatch"],
+    "the LoRA adapter is always merged into the weights that the engine gets": [f"{MODELS}.lora.merge"],
+    "the reward model is an FSDP classifier that reads the decoded response, so it needs no engine": [
         f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"
     ],
-    "the model's own processor knows its patch size": ["data.image_patch_size"],
-    "earlier turns are never tokenized again": [
+    "the patch size comes from the model's image processor": ["data.image_patch_size"],
+    "earlier turns are never retokenized": [
         f"{ROLLOUT}.multi_turn.{{tokenization_sanity_check_mode,use_inference_chat_template}}"
     ],
-    "it only serves interpolations": ["vars.*"],
-    "the critic reads the actor's tokens": ["critic.model.tokenizer_path"],
-    "weights go to the engine block by block, in the worker's own process": [
+    "it is only a variable for interpolations": ["vars.*"],
+    "the critic uses the actor's token ids": ["critic.model.tokenizer_path"],
+    "weight sync always copies one transformer block at a time, inside the worker's process": [
         f"{ROLLOUT}.{{load_format,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}}",
         f"{ROLLOUT}.checkpoint_engine.{{update_weights_bucket_megabytes,backend}}",
         "actor_rollout_ref.hybrid_engine",
     ],
-    "the engine always runs in the worker, request by request": [
+    "the engine always runs inside the worker and schedules requests individually": [
         f"{ROLLOUT}.{{mode,async_engine,disable_log_stats,agent.num_workers}}",
         "trainer.use_legacy_worker_impl",
     ],
-    "the sampler's log-probs are always kept": [f"{ROLLOUT}.{{calculate_log_probs,enable_log_prob}}"],
+    "the rollout log-probs are always kept": [f"{ROLLOUT}.{{calculate_log_probs,enable_log_prob}}"],
     "the temperature alone decides whether sampling is greedy, as in verl": [f"{ROLLOUT}{{,.val_kwargs}}.do_sample"],
     "vLLM no longer has this argument": [f"{ROLLOUT}.engine_kwargs.vllm.{{disable_mm_preprocessor_cache,swap_space}}"],
-    "rewards always run in a pool of processes": [
+    "reward functions always run in a process pool": [
         f"{ROLLOUT}.compute_reward",
         "reward.reward_model.launch_reward_fn_async",
     ],
-    "every validation row is scored, and the engine batches them itself": ["data.{val_batch_size,validation_shuffle}"],
-    "rows are read once, and prompts are tokenized on all cores": [
+    "the full validation set is always scored, and the engine does its own batching": [
+        "data.{val_batch_size,validation_shuffle}"
+    ],
+    "there is no DataLoader: rows are read once, and prompts are tokenized on all cores": [
         "data.{return_raw_chat,return_raw_input_ids,return_full_prompt,dataloader_num_workers,num_workers}",
         "data.filter_overlong_prompts_workers",
     ],
-    "sampling goes on until the batch is full": [
+    "dynamic sampling continues until the batch is full": [
         "trainer.rejection_sample_multiplier",
         "algorithm.filter_groups.max_inflight_gen_batches",
     ],
-    "the schedule's length is the run's": [f"{{{ACTOR},critic}}.optim.total_training_steps"],
-    "a rank writes one trace of a whole step, with all its roles and devices": [
+    "the learning rate schedule always spans all steps of the run": [f"{{{ACTOR},critic}}.optim.total_training_steps"],
+    "each rank writes one trace per profiled step, which covers all its roles and devices": [
         "global_profiler.{profile_continuous_steps,relocate_results,global_tool_config.*}",
         f"{PROFILED}.{{enable,tool,save_path,tool_config.*}}",
         f"{{{REF},{ROLLOUT},critic}}.profiler.{{all_ranks,ranks}}",
     ],
     "it names one of verl's own classes": ["*._target_"],
-    "Hydra writes no folder or log here; see trainer.default_local_dir": ["hydra.*", "hydra/*"],
+    "Hydra writes no output folder or log; see trainer.default_local_dir": ["hydra.*", "hydra/*"],
 }
 
 
@@ -90,19 +93,21 @@ def _other_than(*allowed: Any) -> Callable[[Any], bool]:
 
 @dataclass(frozen=True)
 class Feature:
-    """Something that Tandem lacks. It is refused only where a switch turns it on."""
+    """A feature of verl that Tandem lacks. Its keys are accepted unless one of its switches turns it on."""
 
     name: str
     switches: list[str]
+    """The patterns of the keys that can turn the feature on."""
     fix: str = "Remove the key."
     is_on: Callable[[Any], bool] = _is_set
+    """The test of whether a switch's value turns the feature on."""
     options: tuple[str, ...] = ()
-    """Keys that mean something only once it is on."""
+    """The patterns of the keys that matter only while the feature is on."""
 
 
 MISSING_FEATURES = [
     Feature(
-        "distillation from teachers on GPUs of their own",
+        "distillation from teachers on dedicated GPUs",
         ["distillation.enabled"],
         options=("distillation.{n_gpus_per_node,nnodes,teacher_key,distillation_loss.*,teacher_models.*}",),
     ),
@@ -116,15 +121,20 @@ MISSING_FEATURES = [
     Feature(
         "data or pipeline parallelism inside an engine",
         [f"{ROLLOUT}.{{data_parallel_size,pipeline_model_parallel_size}}"],
-        "Remove the key: the devices form independent replicas by themselves.",
+        "Remove the key: the devices are split into independent replicas automatically.",
         _other_than(1),
     ),
-    Feature("a back end other than FSDP", [f"{{{ROLES},{FSDP}}}.strategy"], "Use fsdp2.", _other_than("fsdp", "fsdp2")),
+    Feature(
+        "a training backend other than FSDP",
+        [f"{{{ROLES},{FSDP}}}.strategy"],
+        "Use fsdp2.",
+        _other_than("fsdp", "fsdp2"),
+    ),
     Feature(
         "copying checkpoints to HDFS", ["trainer.default_hdfs_dir"], "Put trainer.default_local_dir on shared storage."
     ),
     Feature(
-        "tracing rollouts",
+        "rollout tracing",
         [f"{ROLLOUT}.trace.backend"],
         "Use trainer.rollout_data_dir.",
         options=(f"{ROLLOUT}.trace.token2text",),
@@ -136,16 +146,16 @@ MISSING_FEATURES = [
     Feature("a command after profiling", ["global_profiler.finish_hook_cmd"]),
     Feature("the GDPO estimator", ["algorithm.gdpo_reward_keys"]),
     Feature("preference-feedback PPO", ["algorithm.use_pf_ppo"], options=("algorithm.pf_ppo.*",)),
-    Feature("offloading activations", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
-    Feature("importing a model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
+    Feature("activation offloading", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
+    Feature("importing an external model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
     Feature(
-        "a reward model on GPUs of its own",
+        "a reward model on dedicated GPUs",
         [f"{REWARD_MODEL}.enable_resource_pool"],
-        "Remove the key: it shares the actor's GPUs.",
+        "Remove the key: the reward model shares the actor's GPUs.",
         options=(f"{REWARD_MODEL}.{{n_gpus_per_node,nnodes}}",),
     ),
     Feature(
-        "a simulated user or an agent loop class of verl's",
+        "a verl interaction or agent loop class",
         [f"{ROLLOUT}.{{multi_turn.interaction_config_path,agent.agent_loop_config_path}}"],
         f"Write it as an async function, and name its file in {ROLLOUT}.agent.path.",
     ),
@@ -153,24 +163,24 @@ MISSING_FEATURES = [
 
 
 def why_it_cannot_matter(key: str) -> str | None:
-    """For a key of a missing feature, this holds unless `refusal` says otherwise."""
+    """Return why a key cannot affect the run, or None. A missing feature's key must also pass `refusals`."""
     for reason, patterns in CANNOT_MATTER.items():
         if matches(key, patterns):
             return reason
     for feature in MISSING_FEATURES:
         if matches(key, [*feature.switches, *feature.options]):
-            return f"the launch does not ask for {feature.name}"
+            return f"the overrides do not ask for {feature.name}"
     return None
 
 
-def refusal(key: str, spelt: str, value: Any) -> str | None:
+def refusals(key: str, spelling: str, value: Any) -> Iterator[str]:
+    """Yield a problem if this value of the key turns on a feature that Tandem lacks."""
     for feature in MISSING_FEATURES:
         if matches(key, feature.switches) and feature.is_on(value):
-            return f"{spelt}={value} asks for {feature.name}, which Tandem does not offer. {feature.fix}"
-    return None
+            yield f"{spelling}={value} asks for {feature.name}, which Tandem does not offer. {feature.fix}"
 
 
 def listed_keys() -> Iterator[str]:
-    """For suggesting the nearest to a misspelt one."""
+    """Return the keys above that have no wildcard, as candidates for the correction of a typo."""
     groups = [*CANNOT_MATTER.values(), *([*feature.switches, *feature.options] for feature in MISSING_FEATURES)]
     return (key for patterns in groups for pattern in patterns for key in expand(pattern) if "*" not in key)

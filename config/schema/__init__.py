@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and meaning. Key names are verl's."""
+"""The schema: every setting with its type, default and description. Key names are verl's."""
 
 from config.schema.algorithm import AlgorithmConfig, KlControlConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig, DemonstrationsConfig

@@ -1,4 +1,4 @@
-"""Settings of how scores become advantages."""
+"""Settings for advantage estimation, the KL penalty, dynamic sampling and rollout correction."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,46 +10,73 @@ KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+",
 
 @dataclass(frozen=True)
 class KlControlConfig:
-    type: Literal["fixed", "adaptive"] = setting("fixed", "Whether the coefficient steers towards target_kl")
-    kl_coef: float = setting(0.001, "Weight of the KL in the reward", at_least=0)
-    target_kl: float = setting(0.1, "KL at which the adaptive coefficient rests", above=0)
-    horizon: float = setting(10000.0, "Sequences over which it adapts", above=0)
+    """The coefficient of the KL penalty in the reward, and how it adapts."""
+
+    type: Literal["fixed", "adaptive"] = setting("fixed")
+    """Whether kl_coef stays fixed or adapts to steer the KL towards target_kl."""
+    kl_coef: float = setting(0.001, at_least=0)
+    """Coefficient of the KL penalty in the reward."""
+    target_kl: float = setting(0.1, above=0)
+    """KL that the adaptive controller aims for."""
+    horizon: float = setting(10000.0, above=0)
+    """Number of sequences over which the adaptive controller adjusts the coefficient."""
 
 
 @dataclass(frozen=True)
 class FilterGroupsConfig:
-    enable: bool = setting(False, "Dynamic sampling: replace the groups whose responses all score the same")
-    metric: str | None = setting(None, "Field of the reward function's dict to compare; null is the reward")
-    max_num_gen_batches: int = setting(0, "Limit on the rounds of sampling for one step; 0 or less is none")
+    """DAPO's dynamic sampling, which drops groups without a learning signal."""
+
+    enable: bool = setting(False)
+    """Use dynamic sampling: replace each group whose responses all get the same score."""
+    metric: str | None = setting(None)
+    """Key of the reward function's result that is compared within a group; null compares the reward."""
+    max_num_gen_batches: int = setting(0)
+    """Maximum number of generation batches for one step; 0 or less means no limit."""
 
 
 @dataclass(frozen=True)
 class RolloutCorrectionConfig:
-    rollout_is: Literal["token", "sequence"] | None = setting(
-        None, "Weight the loss by trainer over sampler probability"
-    )
-    rollout_is_threshold: float = setting(2.0, "Cap on those weights", above=0)
-    rollout_is_batch_normalize: bool = setting(False, "Divide them by their mean")
-    rollout_rs: list[str] = setting([], "Rules that reject tokens or sequences, such as token_k1 or seq_max_k2")
-    rollout_rs_threshold: list[str] = setting([], "Their bounds, one for all or one each; low_high for k1")
-    bypass_mode: bool = setting(False, "Take the sampler's log-probs as the old policy")
-    loss_type: Literal["ppo_clip", "reinforce"] = setting("ppo_clip", "The loss in bypass mode")
+    """The correction for the mismatch between the rollout engine's policy and the trainer's."""
+
+    rollout_is: Literal["token", "sequence"] | None = setting(None)
+    """Importance-weight the loss by trainer over rollout probability, per token or per sequence; null is off."""
+    rollout_is_threshold: float = setting(2.0, above=0)
+    """Value at which the importance weights are truncated."""
+    rollout_is_batch_normalize: bool = setting(False)
+    """Divide the importance weights by their mean over the batch."""
+    rollout_rs: list[str] = setting([])
+    """Rejection sampling rules that mask tokens or sequences, such as token_k1 or seq_max_k2."""
+    rollout_rs_threshold: list[str] = setting([])
+    """Thresholds of the rollout_rs rules, one for all or one per rule; a k1 rule also takes low_high."""
+    bypass_mode: bool = setting(False)
+    """Use the rollout engine's log-probs as the old log-probs instead of recomputing them."""
+    loss_type: Literal["ppo_clip", "reinforce"] = setting("ppo_clip")
+    """Policy loss that is used in bypass mode."""
 
     @property
     def weighs(self) -> bool:
-        """In bypass mode, PPO's ratio already is the importance weight."""
+        """Whether the loss is multiplied by importance weights. In bypass mode, PPO's ratio already is that weight."""
         return bool(self.rollout_is) and (not self.bypass_mode or self.loss_type == "reinforce")
 
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
-    adv_estimator: str = setting("gae", "How rewards become advantages; gae trains a critic")
-    gamma: float = setting(1.0, "Discount per token", at_least=0, at_most=1)
-    lam: float = setting(1.0, "GAE's lambda", at_least=0, at_most=1)
-    norm_adv_by_std_in_grpo: bool = setting(True, "Divide by the group's standard deviation")
-    use_kl_in_reward: bool = setting(False, "Subtract the KL to the reference model from each token's reward")
-    kl_penalty: KlEstimator = setting("kl", "Estimator of that KL")
+    """The `algorithm` section, which says how rewards become advantages."""
+
+    adv_estimator: str = setting("gae")
+    """Advantage estimator, such as gae, grpo, rloo, remax or reinforce_plus_plus; gae trains a critic."""
+    gamma: float = setting(1.0, at_least=0, at_most=1)
+    """Discount factor per token."""
+    lam: float = setting(1.0, at_least=0, at_most=1)
+    """Lambda of generalized advantage estimation (GAE)."""
+    norm_adv_by_std_in_grpo: bool = setting(True)
+    """Divide GRPO's advantages by the standard deviation of the group's rewards."""
+    use_kl_in_reward: bool = setting(False)
+    """Subtract a KL penalty against the reference model from each token's reward."""
+    kl_penalty: KlEstimator = setting("kl")
+    """Estimator of the KL penalty in the reward."""
     kl_ctrl: KlControlConfig = section(KlControlConfig)
-    mask_truncated_samples: bool = setting(False, "No advantage for a response that was cut off and scored 0")
+    mask_truncated_samples: bool = setting(False)
+    """Give zero advantage to a response that hit the length limit and scored 0."""
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)

@@ -1,4 +1,4 @@
-"""Settings of rows, prompts and their order."""
+"""Settings for datasets and prompts."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,60 +8,94 @@ from config.schema.fields import section, setting
 
 @dataclass(frozen=True)
 class CustomDatasetConfig:
-    path: str | None = setting(None, "Python file with a class that reads the rows")
-    name: str = setting("RLHFDataset", "Name of that class")
-    options: dict[str, Any] = setting({}, "Further entries of the config that it is given")
+    """A user's dataset class, which replaces the built-in file reader."""
+
+    path: str | None = setting(None)
+    """Python file that defines a custom dataset class."""
+    name: str = setting("RLHFDataset")
+    """Name of the dataset class in that file."""
+    options: dict[str, Any] = setting({})
+    """Extra entries for the config that the dataset class receives."""
 
 
 @dataclass(frozen=True)
 class DemonstrationsConfig:
-    """The keys under `data` that SFT alone reads."""
+    """The keys of the `data` section that only SFT reads."""
 
-    messages_key: str = setting("messages", "SFT: column that holds a conversation")
-    tools_key: str = setting("tools", "SFT: column that holds its tools' schemas")
-    enable_thinking_key: str = setting("enable_thinking", "SFT: column that sets this variable of the chat template")
-    use_messages: bool | None = setting(None, "SFT: read conversations, not pairs; null is wherever a row has one")
-    response_key: str = setting("answer", "SFT: column that holds the response to data.prompt_key")
-    prompt_dict_keys: list[str] = setting([], "SFT: fields that lead to the prompt, if its column is a struct")
-    response_dict_keys: list[str] = setting([], "SFT: the same for the response")
-    max_length: int = setting(1024, "SFT: limit on a whole example in tokens", at_least=2)
+    messages_key: str = setting("messages")
+    """SFT only: column that holds the conversation."""
+    tools_key: str = setting("tools")
+    """SFT only: column that holds the conversation's tool schemas."""
+    enable_thinking_key: str = setting("enable_thinking")
+    """SFT only: column that sets the chat template's enable_thinking variable."""
+    use_messages: bool | None = setting(None)
+    """SFT only: read conversations instead of prompt-response pairs; null does so for each row that has one."""
+    response_key: str = setting("answer")
+    """SFT only: column that holds the response to the prompt in data.prompt_key."""
+    prompt_dict_keys: list[str] = setting([])
+    """SFT only: path of nested fields to the prompt, if its column is a struct."""
+    response_dict_keys: list[str] = setting([])
+    """SFT only: path of nested fields to the response, if its column is a struct."""
+    max_length: int = setting(1024, at_least=2)
+    """SFT only: maximum length of an example in tokens, prompt and response together."""
 
 
 @dataclass(frozen=True)
 class DataConfig(DemonstrationsConfig):
-    train_files: list[str] = setting([], "Training files or globs: Parquet, JSON or JSON Lines")
-    val_files: list[str] = setting([], "Validation files or globs")
-    val_fraction: float = setting(0.0, "Share of the training rows held out for validation", at_least=0, at_most=0.99)
-    train_max_samples: int = setting(-1, "Training rows to use; -1 is all", at_least=-1)
-    val_max_samples: int = setting(-1, "Validation rows to use; -1 is all", at_least=-1)
-    train_batch_size: int = setting(1024, "Prompts per step (for SFT, examples), global", at_least=1)
-    gen_batch_size: int | None = setting(
-        None, "Prompts per round of dynamic sampling, global", at_least=1, follows="data.train_batch_size"
-    )
-    max_prompt_length: int = setting(512, "Limit on a prompt in tokens, after the chat template", at_least=1)
-    max_response_length: int = setting(512, "Limit on a response in tokens", at_least=1)
-    filter_overlong_prompts: bool = setting(False, "Drop rows whose prompt is over the limit")
-    truncation: Literal["error", "left", "right", "middle"] = setting(
-        "error", "Which part of an over-long prompt is cut; error refuses it"
-    )
-    prompt_key: str = setting("prompt", "Column that holds the prompt")
-    answer_key: str | None = setting(None, "Column that holds the ground truth; null is reward_model.ground_truth")
-    reward_fn_key: str = setting("data_source", "Column that selects the scorer")
-    image_key: str = setting("images", "Column that holds images, one for each <image> in the text")
-    image_dir: str | None = setting(None, "Folder in which relative paths of images start")
-    min_pixels: int | None = setting(None, "Smaller images are enlarged; null is the model's own bound", at_least=1)
-    max_pixels: int | None = setting(None, "Larger images are shrunk; null is the model's own bound", at_least=1)
-    format_prompt: str | None = setting(None, "Jinja file that words a text prompt, which it gets as content")
-    video_key: str = setting("videos", "Column that holds videos; a row that has any is refused")
-    system_prompt: str | None = setting(None, "System message for the rows that have none")
-    apply_chat_template: bool | None = setting(
-        None, "Whether prompts go through the chat template; auto spares those that are finished text"
-    )
-    apply_chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template")
-    shuffle: bool = setting(True, "Visit training rows in a new random order each epoch")
-    seed: int | None = setting(
-        None, "Seed of that order, of subsets and of the split", at_least=0, follows="trainer.seed"
-    )
-    max_row_bytes: int = setting(2**25, "Limit on the size of one row, in bytes", at_least=1)
-    max_row_depth: int = setting(32, "Limit on the nesting of one row", at_least=1, at_most=400)
+    """The `data` section: dataset files, their columns, length limits and shuffling."""
+
+    train_files: list[str] = setting([])
+    """Training files or glob patterns, in Parquet, JSON or JSON Lines."""
+    val_files: list[str] = setting([])
+    """Validation files or glob patterns."""
+    val_fraction: float = setting(0.0, at_least=0, at_most=0.99)
+    """Fraction of the training rows that is held out for validation."""
+    train_max_samples: int = setting(-1, at_least=-1)
+    """Maximum number of training rows to use; -1 uses all."""
+    val_max_samples: int = setting(-1, at_least=-1)
+    """Maximum number of validation rows to use; -1 uses all."""
+    train_batch_size: int = setting(1024, at_least=1)
+    """Global batch size: prompts per training step, or examples per step in SFT."""
+    gen_batch_size: int | None = setting(None, at_least=1, follows="data.train_batch_size")
+    """Prompts per generation batch in dynamic sampling, over all devices."""
+    max_prompt_length: int = setting(512, at_least=1)
+    """Maximum prompt length in tokens, after the chat template is applied."""
+    max_response_length: int = setting(512, at_least=1)
+    """Maximum response length in tokens."""
+    filter_overlong_prompts: bool = setting(False)
+    """Drop the rows whose prompt is longer than max_prompt_length."""
+    truncation: Literal["error", "left", "right", "middle"] = setting("error")
+    """Which part of an overlong prompt is cut off; error refuses the prompt instead."""
+    prompt_key: str = setting("prompt")
+    """Column that holds the prompt."""
+    answer_key: str | None = setting(None)
+    """Column that holds the ground truth; null reads reward_model.ground_truth."""
+    reward_fn_key: str = setting("data_source")
+    """Column whose value selects the reward function."""
+    image_key: str = setting("images")
+    """Column that holds the images, one for each <image> in the text."""
+    image_dir: str | None = setting(None)
+    """Base folder for relative image paths."""
+    min_pixels: int | None = setting(None, at_least=1)
+    """Images with fewer pixels are scaled up; null uses the model's own minimum."""
+    max_pixels: int | None = setting(None, at_least=1)
+    """Images with more pixels are scaled down; null uses the model's own maximum."""
+    format_prompt: str | None = setting(None)
+    """Jinja template file that formats a text prompt, which it receives as the variable content."""
+    video_key: str = setting("videos")
+    """Column that holds videos. Videos are not supported, so a row that has any is refused."""
+    system_prompt: str | None = setting(None)
+    """System message for the rows that have none."""
+    apply_chat_template: bool | None = setting(None)
+    """Whether to apply the chat template to prompts; null or auto skips those that are already formatted text."""
+    apply_chat_template_kwargs: dict[str, Any] = setting({})
+    """Extra variables for the chat template, such as enable_thinking."""
+    shuffle: bool = setting(True)
+    """Shuffle the training rows in each epoch."""
+    seed: int | None = setting(None, at_least=0, follows="trainer.seed")
+    """Seed for shuffling, subsampling and the validation split."""
+    max_row_bytes: int = setting(2**25, at_least=1)
+    """Maximum size of one row in bytes."""
+    max_row_depth: int = setting(32, at_least=1, at_most=400)
+    """Maximum nesting depth of one row."""
     custom_cls: CustomDatasetConfig = section(CustomDatasetConfig)

@@ -1,4 +1,4 @@
-"""Settings of one model: its weights, adapter and shards."""
+"""Settings for one model: its weights, LoRA adapter and FSDP sharding."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,22 +11,28 @@ COMPILED_AS_THE_ACTOR = {COMPILE: {"follows": f"{ACTOR}.fsdp_config.{COMPILE}"}}
 
 @dataclass(frozen=True)
 class ModelConfig:
-    path: str = setting("", "Starting model: a hub id or a folder")
-    trust_remote_code: bool = setting(False, "Run Python code that ships with the model")
-    override_config: dict[str, Any] = setting({}, "Values that replace those in the model's config.json")
-    enable_gradient_checkpointing: bool | None = setting(
-        None, "Recompute activations in the backward pass; null is where a GPU needs it"
-    )
-    freeze_vision_tower: bool = setting(False, "Keep the image encoder's weights fixed")
-    lora_rank: int = setting(0, "Rank of a LoRA adapter; 0 trains all weights", at_least=0)
-    lora_alpha: float = setting(16.0, "The adapter's output is scaled by this over its rank", above=0)
-    target_modules: str | list[str] = setting(
-        "all-linear", "Linear layers that get an adapter: all-linear, a list of names, or a regular expression"
-    )
-    exclude_modules: str | list[str] = setting([], "Those that get none: a list of names, or a regular expression")
-    lora_adapter_path: str | None = setting(
-        None, "Folder of a peft adapter to start from, with its own rank and layers"
-    )
+    """A trained model's initial weights, architecture overrides and LoRA adapter."""
+
+    path: str = setting("")
+    """Initial model: a Hugging Face Hub id or a local folder."""
+    trust_remote_code: bool = setting(False)
+    """Allow the Python code that ships with the model to run."""
+    override_config: dict[str, Any] = setting({})
+    """Values that override those in the model's config.json."""
+    enable_gradient_checkpointing: bool | None = setting(None)
+    """Use gradient checkpointing; null turns it on where GPU memory requires it."""
+    freeze_vision_tower: bool = setting(False)
+    """Freeze the weights of the vision encoder."""
+    lora_rank: int = setting(0, at_least=0)
+    """Rank of the LoRA adapter; 0 is full fine-tuning."""
+    lora_alpha: float = setting(16.0, above=0)
+    """LoRA's alpha: the adapter's output is scaled by lora_alpha / lora_rank."""
+    target_modules: str | list[str] = setting("all-linear")
+    """Linear layers that get LoRA: all-linear, a list of names, or a regular expression."""
+    exclude_modules: str | list[str] = setting([])
+    """Layers that get no LoRA: a list of names, or a regular expression."""
+    lora_adapter_path: str | None = setting(None)
+    """Folder of a PEFT adapter to start from, which brings its own rank and target modules."""
 
     @property
     def uses_lora(self) -> bool:
@@ -35,31 +41,40 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class PolicyModelConfig(ModelConfig):
-    custom_chat_template: str | None = setting(None, "Jinja text that replaces the tokenizer's chat template")
+    """A model's settings together with the chat template of its tokenizer."""
+
+    custom_chat_template: str | None = setting(None)
+    """Jinja template text that replaces the tokenizer's chat template."""
 
 
 @dataclass(frozen=True)
 class FrozenFsdpConfig:
-    param_offload: bool | None = setting(None, "Keep weights in host memory between uses; null is when needed")
-    reshard_after_forward: bool | None = setting(
-        None, "Gather a block's weights anew for each pass; null is only for a model too large to stay whole"
-    )
-    offload_policy: bool = setting(False, "Keep shards in host memory always, and step the optimizer there")
-    fsdp_size: int = setting(-1, "Devices that share one copy of the shards; -1 is all", at_least=-1)
-    ulysses_sequence_parallel_size: int = setting(1, "Devices that share each sequence", at_least=1)
-    use_torch_compile: bool | None = setting(
-        None, "Fuse norms, MLPs, rotary embedding and the head; auto or null is on a GPU, and on a CPU in a long run"
-    )
+    """The FSDP settings that apply to any model, including one that is not trained."""
+
+    param_offload: bool | None = setting(None)
+    """Offload the parameters to CPU memory while the model is idle; null does so when memory requires it."""
+    reshard_after_forward: bool | None = setting(None)
+    """Reshard each block's parameters after its forward pass; null does so only for a model that is too large to stay
+    unsharded."""
+    offload_policy: bool = setting(False)
+    """Use FSDP2's CPU offload: the shards always stay in CPU memory, and the optimizer steps there."""
+    fsdp_size: int = setting(-1, at_least=-1)
+    """Number of devices over which one copy of the model is sharded; -1 is all devices."""
+    ulysses_sequence_parallel_size: int = setting(1, at_least=1)
+    """Number of devices over which each sequence is split (Ulysses sequence parallelism)."""
+    use_torch_compile: bool | None = setting(None)
+    """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does so on a GPU, and on a
+    CPU for a long run."""
 
 
 @dataclass(frozen=True)
 class FsdpConfig(FrozenFsdpConfig):
-    optimizer_offload: bool | None = setting(
-        None, "Keep the optimizer state in host memory between uses; null is when needed"
-    )
-    model_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = setting(
-        "fp32", "Precision of the trained weights and of Adam's state"
-    )
+    """The FSDP settings of a trained model."""
+
+    optimizer_offload: bool | None = setting(None)
+    """Offload the optimizer state to CPU memory between updates; null does so when memory requires it."""
+    model_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = setting("fp32")
+    """Data type of the trained weights and of AdamW's state."""
 
     @property
     def trains_in_bf16(self) -> bool:

@@ -1,4 +1,4 @@
-"""The rules of `rollout_rs`, read from their two comma lists."""
+"""Parse the rejection sampling rules in `rollout_rs` and `rollout_rs_threshold`."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ NAMES = expand("{{token,seq_sum,seq_mean}_k{1,2,3},seq_max_k{2,3}}")
 
 @dataclass(frozen=True)
 class RejectionRule:
-    """What has its statistic outside these bounds is not trained."""
+    """A rule that masks out each token or sequence whose divergence statistic is outside `low` and `high`."""
 
     level: str
     statistic: str
@@ -22,15 +22,17 @@ class RejectionRule:
 
 
 def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
-    names, bounds = (
-        [part.strip() for item in items for part in item.split(",")]
-        for items in (config.rollout_rs, config.rollout_rs_threshold)
-    )
+    """Return the configured rules, or raise a `UserError` if a name or a threshold is invalid."""
+    names, bounds = _split_commas(config.rollout_rs), _split_commas(config.rollout_rs_threshold)
     if unknown := [name for name in names if name not in NAMES]:
-        raise UserError(f"{KEY}: {unknown[0]} is unknown. There are: {', '.join(sorted(NAMES))}.")
+        raise UserError(f"{KEY}: {unknown[0]} is unknown. Choose from: {', '.join(sorted(NAMES))}.")
     if names and len(bounds) not in (1, len(names)):
         raise UserError(f"{KEY}_threshold needs one value for all {len(names)} rule(s), or one for each.")
     return [_rule(name, bounds[index % len(bounds)]) for index, name in enumerate(names)]
+
+
+def _split_commas(items: list[str]) -> list[str]:
+    return [part.strip() for item in items for part in item.split(",")]
 
 
 def _rule(name: str, bound: str) -> RejectionRule:
@@ -39,8 +41,8 @@ def _rule(name: str, bound: str) -> RejectionRule:
         numbers = [float(part) for part in bound.split("_")]
     except ValueError:
         numbers = []
-    if not 1 <= len(numbers) <= (2 if statistic == "k1" else 1) or not all(number > 0 for number in numbers):
-        form = "a positive ratio, or two as low_high" if statistic == "k1" else "one positive number"
+    max_count, form = (2, "a positive ratio, or two as low_high") if statistic == "k1" else (1, "one positive number")
+    if not 1 <= len(numbers) <= max_count or not all(number > 0 for number in numbers):
         raise UserError(f"{KEY}_threshold: {name} needs {form}, not {bound!r}.")
     if statistic != "k1":
         return RejectionRule(level, statistic, -math.inf, numbers[0])

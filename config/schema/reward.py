@@ -1,4 +1,4 @@
-"""Settings of scoring."""
+"""Settings for reward functions, the reward model and the code sandbox."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,52 +10,72 @@ from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, PolicyM
 
 @dataclass(frozen=True)
 class RewardFunctionConfig:
-    path: str | None = setting(None, "Python file whose function replaces the built-in scorers")
-    name: str = setting("compute_score", "Name of that function")
-    reward_kwargs: dict[str, Any] = setting({}, "Further keyword arguments for it")
+    """A user's reward function."""
+
+    path: str | None = setting(None)
+    """Python file with a reward function that replaces the built-in ones."""
+    name: str = setting("compute_score")
+    """Name of the reward function in that file."""
+    reward_kwargs: dict[str, Any] = setting({})
+    """Extra keyword arguments for the reward function."""
 
 
 @dataclass(frozen=True)
 class RewardManagerConfig:
-    name: Literal["naive", "prime", "batch", "dapo"] = setting(
-        "naive", "batch calls the function once with lists, and dapo allows the overlong penalty"
-    )
+    """The choice among verl's reward managers."""
+
+    name: Literal["naive", "prime", "batch", "dapo"] = setting("naive")
+    """Reward manager: batch calls the reward function once with lists, and dapo allows the overlong penalty."""
 
 
 @dataclass(frozen=True)
 class OverlongConfig:
-    enable: bool = setting(False, "DAPO's penalty on long responses")
-    len: int = setting(0, "Tokens before max_resp_len over which it grows", at_least=0)
-    penalty_factor: float = setting(1.0, "The penalty at max_resp_len", at_least=0)
-    log: bool = setting(False, "Report it as the fields overlong_reward and overlong")
+    """DAPO's soft penalty on overlong responses."""
+
+    enable: bool = setting(False)
+    """Apply DAPO's penalty on overlong responses."""
+    len: int = setting(0, at_least=0)
+    """Length of the buffer: the penalty grows linearly over this many tokens before max_resp_len."""
+    penalty_factor: float = setting(1.0, at_least=0)
+    """Size of the penalty at max_resp_len."""
+    log: bool = setting(False)
+    """Report the penalty as the reward fields overlong_reward and overlong."""
 
 
 @dataclass(frozen=True)
 class ManagerArgumentsConfig:
-    max_resp_len: int = setting(
-        1, "Tokens at which the penalty is full", at_least=1, follows="data.max_response_length"
-    )
+    """The arguments of the dapo reward manager."""
+
+    max_resp_len: int = setting(1, at_least=1, follows="data.max_response_length")
+    """Response length in tokens at which the overlong penalty reaches penalty_factor."""
     overlong_buffer_cfg: OverlongConfig = section(OverlongConfig)
 
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    enable: bool = setting(False, "Score with a sequence classifier the rows whose reward_model.style is not rule")
-    model_path: str = setting("", "That classifier: a hub id or a folder")
-    trust_remote_code: bool = setting(False, "Run Python code that ships with it")
-    custom_chat_template: str | None = setting(None, "Jinja text that replaces its tokenizer's chat template")
-    max_length: int | None = setting(
-        None, "Limit on its input in tokens, past which the middle is cut; null is its context", at_least=2
-    )
-    forward_micro_batch_size_per_gpu: int | None = setting(None, "Cap on sequences per pass, per device", at_least=1)
-    forward_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per pass, per device", at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
-    )
-    use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
+    """A sequence classifier that scores responses."""
+
+    enable: bool = setting(False)
+    """Use a reward model (a sequence classifier) for the rows whose reward_model.style is not rule."""
+    model_path: str = setting("")
+    """Reward model: a Hugging Face Hub id or a local folder."""
+    trust_remote_code: bool = setting(False)
+    """Allow the Python code that ships with the reward model to run."""
+    custom_chat_template: str | None = setting(None)
+    """Jinja template text that replaces the chat template of the reward model's tokenizer."""
+    max_length: int | None = setting(None, at_least=2)
+    """Maximum input length in tokens; a longer input loses its middle. null uses the model's context length."""
+    forward_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
+    """Maximum sequences per micro-batch of the reward model, per device."""
+    forward_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu")
+    """Maximum tokens per micro-batch of the reward model, per device."""
+    use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
+    """Size the reward model's micro-batches by tokens alone, ignoring the limit on sequences."""
     fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig, **COMPILED_AS_THE_ACTOR)
 
     @property
     def model(self) -> PolicyModelConfig:
+        """The reward model's settings in the form that the model loader takes."""
         return PolicyModelConfig(
             self.model_path, self.trust_remote_code, custom_chat_template=self.custom_chat_template
         )
@@ -63,30 +83,44 @@ class RewardModelConfig:
 
 @dataclass(frozen=True)
 class CodeConfig:
-    enable: bool = setting(False, "Let the built-in code scorer run what the model writes")
-    timeout_s: float = setting(6.0, "Seconds for one test", above=0)
-    memory_mb: int = setting(1024, "Address space of each of its processes, in MiB", at_least=32)
-    max_processes: int = setting(16, "Its processes and threads", at_least=1)
-    max_output_bytes: int = setting(2**24, "Limit on its output, and on each file that it writes", at_least=1)
+    """The limits of the sandbox in which the built-in code scorer runs generated programs."""
+
+    enable: bool = setting(False)
+    """Allow the built-in code scorer to execute code that the model wrote."""
+    timeout_s: float = setting(6.0, above=0)
+    """Timeout in seconds for one test case."""
+    memory_mb: int = setting(1024, at_least=32)
+    """Maximum address space of each of the program's processes, in MiB."""
+    max_processes: int = setting(16, at_least=1)
+    """Maximum number of the program's processes and threads."""
+    max_output_bytes: int = setting(2**24, at_least=1)
+    """Maximum size in bytes of the program's output, and of each file that it writes."""
 
 
 @dataclass(frozen=True)
 class RewardConfig:
+    """The `reward` section: what scores the responses, and what happens when scoring fails."""
+
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
     reward_kwargs: ManagerArgumentsConfig = section(ManagerArgumentsConfig)
-    use_reward_loop: bool = setting(True, "Also report a bare score as acc, which names the headline metric")
+    use_reward_loop: bool = setting(True)
+    """When the reward function returns a plain number, also report it as acc, the main validation metric."""
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     reward_model: RewardModelConfig = section(RewardModelConfig)
     code_execution: CodeConfig = section(CodeConfig)
-    num_workers: int | None = setting(None, "Processes that score; null is the cores, up to 8", at_least=1)
-    max_concurrent: int = setting(64, "Calls of an async function in flight at once", at_least=1)
-    timeout_s: float = setting(60.0, "Seconds that one call may take", above=0)
-    startup_timeout_s: float = setting(300.0, "Seconds that importing the reward file may take", above=0)
-    failure_score: float | None = setting(None, "Score of a call that failed; null leaves the sample out")
-    max_failure_ratio: float = setting(
-        0.5, "Share of failed calls above which a batch is retried", at_least=0, at_most=1
-    )
-    max_retries: int = setting(3, "Retries of such a batch before the run saves and stops", at_least=0)
-    retry_wait_s: float = setting(
-        5.0, "Seconds before the first retry; each later one waits 4 times as long", at_least=0
-    )
+    num_workers: int | None = setting(None, at_least=1)
+    """Number of processes that run the reward function; null is one per core, up to 8."""
+    max_concurrent: int = setting(64, at_least=1)
+    """Maximum concurrent calls of an async reward function."""
+    timeout_s: float = setting(60.0, above=0)
+    """Timeout in seconds for one call of the reward function."""
+    startup_timeout_s: float = setting(300.0, above=0)
+    """Timeout in seconds for importing the reward function's file."""
+    failure_score: float | None = setting(None)
+    """Score of a response whose reward call failed; null leaves the response out."""
+    max_failure_ratio: float = setting(0.5, at_least=0, at_most=1)
+    """Fraction of failed reward calls above which a batch is retried."""
+    max_retries: int = setting(3, at_least=0)
+    """Maximum retries of such a batch, after which the run saves a checkpoint and stops."""
+    retry_wait_s: float = setting(5.0, at_least=0)
+    """Seconds to wait before the first retry; each later retry waits 4 times as long as the one before."""

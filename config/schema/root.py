@@ -1,76 +1,96 @@
-"""All sections together, and what follows from several of them."""
+"""`Config`, the root of all sections, with the values that are derived from more than one section."""
 
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
+from config.errors import UserError, raise_problems, suggestion
 from config.schema.algorithm import AlgorithmConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig
 from config.schema.distillation import DistillationConfig
-from config.schema.fields import build, section, setting, settings_of
-from config.schema.keys import ACTOR, FSDP_SECTIONS, ULYSSES
+from config.schema.fields import field_values, section, setting, settings_of
+from config.schema.keys import ACTOR, FSDP_SECTIONS
 from config.schema.model import FrozenFsdpConfig, PolicyModelConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
 from config.schema.training import ActorConfig, Content, CriticConfig, RefConfig, UpdateConfig
 
+_CRITIC_FOLLOWS = (
+    "ppo_mini_batch_size",
+    "ppo_max_token_len_per_gpu",
+    "ppo_epochs",
+    "loss_agg_mode",
+    "use_dynamic_bsz",
+    "shuffle",
+)
+"""The critic's settings that default to the actor's values."""
+_METADATA = ("supervised", "given", "accepted")
+"""The fields of `Config` that are not settings."""
+
 
 @dataclass(frozen=True)
 class ActorRolloutRefConfig:
+    """The `actor_rollout_ref` section: the policy model and its three roles."""
+
     model: PolicyModelConfig = section(PolicyModelConfig)
     actor: ActorConfig = section(ActorConfig)
     ref: RefConfig = section(RefConfig)
-    rollout: RolloutConfig = section(
-        RolloutConfig, temperature={"above": 0, "meaning": "Sampling temperature, also used for log-probs"}
-    )
-    nccl_timeout: float = setting(1800.0, "Seconds that a rank waits for the others in a collective", above=0)
+    rollout: RolloutConfig = section(RolloutConfig)
+    nccl_timeout: float = setting(1800.0, above=0)
+    """Timeout in seconds for a collective operation between ranks."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Config:
+    """All the settings of a run, each validated against its type and bounds.
+
+    `config.load` makes one from a command line, and `with_values` makes a changed copy. There is no `Config()`, because
+    only the loader resolves the defaults that depend on other settings.
+    """
+
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
-    critic: CriticConfig = section(
-        CriticConfig,
-        **{
-            name: {"follows": f"{ACTOR}.{name}"}
-            for name in (
-                "ppo_mini_batch_size",
-                "ppo_max_token_len_per_gpu",
-                "ppo_epochs",
-                "loss_agg_mode",
-                "use_dynamic_bsz",
-                "shuffle",
-            )
-        },
-        log_prob_micro_batch_size_per_gpu={
-            "meaning": "Cap on sequences per value pass, per device; null is the update's"
-        },
-        log_prob_max_token_len_per_gpu={
-            "meaning": "Tokens per value pass, per device",
-            "follows": "critic.ppo_max_token_len_per_gpu",
-        },
-    )
+    critic: CriticConfig = section(CriticConfig, **{name: {"follows": f"{ACTOR}.{name}"} for name in _CRITIC_FOLLOWS})
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
-    supervised: bool = False
-    """Whether the launch line is that of SFT."""
-    given: dict[str, str] = field(default_factory=dict)
-    """The keys that the user gave, by today's name, each as they spelt it."""
-    accepted: dict[str, str] = field(default_factory=dict)
-    """The user's keys that are no settings, each with the reason why it cannot matter."""
+    supervised: bool = field(init=False)
+    """Whether this is an SFT run."""
+    given: dict[str, str] = field(init=False)
+    """The keys that the user set, from the current name of each to the user's spelling."""
+    accepted: dict[str, str] = field(init=False)
+    """The user's keys that are not settings, each with the reason why it cannot affect the run."""
+
+    def __init__(self, values: dict[str, Any], base: "Config | None") -> None:
+        """Validate `values`, by dotted key, and take the rest from `base`. A `UserError` lists every problem.
+
+        Without a `base`, `values` must hold every setting, and also `supervised`, `given` and `accepted`.
+        """
+        merged = {key: base.value(key) for key in (*SETTINGS, *_METADATA)} if base else {}
+        merged |= values
+        problems = []
+        for key, value in values.items():
+            if key in SETTINGS:
+                try:
+                    merged[key] = SETTINGS[key].validate(value, merged["given"].get(key, key))
+                except UserError as error:
+                    problems += error.problems
+            elif key not in _METADATA:
+                problems.append(f"Unknown key {key}.{suggestion(key, SETTINGS)}")
+        raise_problems(problems)
+        # A frozen dataclass refuses ordinary assignment.
+        vars(self).update(field_values(Config, merged))
 
     def value(self, key: str) -> Any:
+        """Return the setting or section with this dotted key."""
         return attrgetter(key)(self)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
-        """By dotted key. The values are not checked, and settings that follow these keep theirs."""
-        present = {key: self.value(key) for key in (*SETTINGS, "supervised", "given", "accepted")}
-        return build(Config, present | values)
+        """Return a validated copy with these values, by dotted key. Settings that follow them keep their values."""
+        return Config(values, base=self)
 
     @property
     def model(self) -> PolicyModelConfig:
@@ -94,49 +114,57 @@ class Config:
 
     @property
     def distillation(self) -> DistillationConfig | None:
+        """SDPO's settings, or None if the policy loss is not SDPO."""
         return self.actor.self_distillation if self.actor.policy_loss.loss_mode == "sdpo" else None
 
     @property
     def teacher_model(self) -> PolicyModelConfig:
+        """The model from which SDPO's teacher is loaded: the policy's, unless `teacher_path` is set."""
         path = self.actor.self_distillation.teacher_path
         return PolicyModelConfig(path, self.model.trust_remote_code) if path else self.model
 
     def fsdp_of(self, role: str) -> FrozenFsdpConfig:
-        """A teacher's shards and tokens must lie as its student's do."""
-        own, actors = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
-        return (
-            replace(own, fsdp_size=actors.fsdp_size, **{ULYSSES: getattr(actors, ULYSSES)})
-            if role == "teacher"
-            else own
+        """Return a role's FSDP settings. The teacher's shards and sequences must be split as the student's are."""
+        fsdp, student = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
+        if role != "teacher":
+            return fsdp
+        return replace(
+            fsdp, fsdp_size=student.fsdp_size, ulysses_sequence_parallel_size=student.ulysses_sequence_parallel_size
         )
 
     def update_of(self, role: str) -> UpdateConfig:
+        """Return the training settings of the actor or the critic."""
         return self.critic if role == "critic" else self.actor
 
     def saved_contents(self, roles: list[str]) -> dict[str, list[Content]]:
+        """Return the checkpoint parts that each role saves, or nothing if the run keeps no checkpoints."""
         return {role: self.update_of(role).checkpoint.save_contents for role in roles if self.trainer.keeps_checkpoints}
 
     @property
     def context_length(self) -> int:
+        """The maximum length of a sequence in tokens, prompt and response together."""
         if self.supervised:
             return self.data.max_length
-        both = self.data.max_prompt_length + self.data.max_response_length
-        return min(both, self.rollout.max_model_len or both)
+        total = self.data.max_prompt_length + self.data.max_response_length
+        return min(total, self.rollout.max_model_len or total)
 
     @property
     def needs_engine(self) -> bool:
+        """Whether the run generates responses, which SFT and the replay of saved episodes do not."""
         return not (self.supervised or self.trainer.replay_episodes)
 
     @property
     def needs_reference(self) -> bool:
+        """Whether a KL term needs the reference model."""
         return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
 
     @property
     def needs_old_log_prob_pass(self) -> bool:
-        """Whether anything before the loss reads them. Otherwise the actor's update finds them as it goes."""
+        """Whether the old log-probs are read before the loss. Otherwise the actor's update computes them itself."""
         correction = self.correction
         in_reward = self.algorithm.use_kl_in_reward and not correction.bypass_mode
         return in_reward or bool(correction.rollout_rs) or (correction.weighs and correction.rollout_is_batch_normalize)
 
 
 SETTINGS = dict(settings_of(Config))
+"""The declaration of every setting, by dotted key."""

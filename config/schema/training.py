@@ -1,4 +1,4 @@
-"""Settings of the passes through actor, reference and critic."""
+"""Settings for the actor, the reference model and the critic."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,94 +15,124 @@ Content = Literal["model", "optimizer", "extra", "hf_model"]
 
 @dataclass(frozen=True)
 class OptimConfig:
-    lr: float = setting(1e-6, "Peak learning rate", at_least=0)
-    betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates", at_least=0, at_most=0.999999)
-    weight_decay: float = setting(0.01, "AdamW's weight decay", at_least=0)
-    lr_scheduler_type: Literal["constant", "cosine"] = setting("constant", "Shape of the rate after warm-up")
-    lr_warmup_steps: int = setting(-1, "Warm-up in training steps; negative defers to the ratio")
-    lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps", at_least=0, at_most=1)
-    min_lr_ratio: float = setting(0.0, "Where the cosine ends, as a share of the peak", at_least=0, at_most=1)
+    """The AdamW optimizer and its learning rate schedule."""
+
+    lr: float = setting(1e-6, at_least=0)
+    """Peak learning rate."""
+    betas: list[float] = setting([0.9, 0.999], at_least=0, at_most=0.999999)
+    """AdamW's beta1 and beta2."""
+    weight_decay: float = setting(0.01, at_least=0)
+    """AdamW's weight decay."""
+    lr_scheduler_type: Literal["constant", "cosine"] = setting("constant")
+    """Learning rate schedule after warmup."""
+    lr_warmup_steps: int = setting(-1)
+    """Number of training steps of learning rate warmup; a negative value uses lr_warmup_steps_ratio."""
+    lr_warmup_steps_ratio: float = setting(0.0, at_least=0, at_most=1)
+    """Learning rate warmup as a fraction of all training steps."""
+    min_lr_ratio: float = setting(0.0, at_least=0, at_most=1)
+    """Final learning rate of the cosine schedule, as a fraction of the peak."""
 
 
 @dataclass(frozen=True)
 class ContentsConfig:
-    save_contents: list[Content] = setting(
-        ["model", "optimizer", "extra"], "Parts of a checkpoint; hf_model adds a Hugging Face folder of the actor"
-    )
-    load_contents: list[Content] = setting(
-        ["model", "optimizer", "extra"], "Parts that are restored, if they were saved"
-    )
+    """The parts of a model's checkpoint that are saved and loaded."""
+
+    save_contents: list[Content] = setting(["model", "optimizer", "extra"])
+    """Parts that a checkpoint saves; hf_model adds the actor in Hugging Face format."""
+    load_contents: list[Content] = setting(["model", "optimizer", "extra"])
+    """Parts that are loaded from a checkpoint, if it has them."""
 
 
 @dataclass(frozen=True)
 class UpdateConfig:
-    """What the updates of actor and critic have in common."""
+    """The training settings that the actor and the critic have in common."""
 
-    ppo_mini_batch_size: int | None = setting(
-        None, "Prompts per optimizer step, global; null is 256, or the batch if that is smaller", at_least=1
-    )
-    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Cap on sequences per pass, per device", at_least=1)
-    ppo_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per pass, per device; null is planned from the lengths and the memory", at_least=1
-    )
-    use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences, so that the token budget alone counts")
-    shuffle: bool = setting(False, "Visit the mini-batches in a new order in each epoch after the first")
-    ppo_epochs: int = setting(1, "Passes over a step's mini-batches", at_least=1)
-    grad_clip: float = setting(1.0, "Limit on the gradient's norm", above=0)
-    loss_agg_mode: Aggregation = setting("token-mean", "How the losses of tokens become one number")
-    loss_scale_factor: float | None = setting(
-        None, "Divisor of seq-mean-token-sum-norm", above=0, follows="data.max_response_length"
-    )
+    ppo_mini_batch_size: int | None = setting(None, at_least=1)
+    """Prompts per optimizer step, over all devices; null is 256, or the batch size if that is smaller."""
+    ppo_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
+    """Maximum sequences per training micro-batch, per device."""
+    ppo_max_token_len_per_gpu: int | None = setting(None, at_least=1)
+    """Maximum tokens per training micro-batch, per device; null is planned from sequence lengths and memory."""
+    use_dynamic_bsz: bool = setting(False)
+    """Size micro-batches by tokens alone, ignoring the limit on sequences."""
+    shuffle: bool = setting(False)
+    """Shuffle the order of the mini-batches in each PPO epoch after the first."""
+    ppo_epochs: int = setting(1, at_least=1)
+    """Number of epochs over each step's mini-batches."""
+    grad_clip: float = setting(1.0, above=0)
+    """Maximum gradient norm."""
+    loss_agg_mode: Aggregation = setting("token-mean")
+    """How per-token losses are aggregated into one loss."""
+    loss_scale_factor: float | None = setting(None, above=0, follows="data.max_response_length")
+    """Constant by which seq-mean-token-sum-norm divides the loss."""
     optim: OptimConfig = section(OptimConfig)
     checkpoint: ContentsConfig = section(ContentsConfig)
 
 
 @dataclass(frozen=True)
 class PolicyLossConfig:
-    loss_mode: str = setting("vanilla", "The policy loss")
+    """The choice of policy loss."""
+
+    loss_mode: str = setting("vanilla")
+    """Policy loss, such as vanilla (PPO's clipped loss), gspo, cispo, sapo or sdpo."""
 
 
 @dataclass(frozen=True)
 class ProfiledRanksConfig:
-    ranks: list[int] = setting([], "Ranks that write a trace; empty is all", at_least=0)
-    all_ranks: bool = setting(False, "Every rank, whatever ranks says")
+    """The choice of ranks that write profiler traces."""
+
+    ranks: list[int] = setting([], at_least=0)
+    """Ranks that write a profiler trace; an empty list means all."""
+    all_ranks: bool = setting(False)
+    """Profile every rank, regardless of ranks."""
 
 
 @dataclass(frozen=True)
 class ActorConfig(UpdateConfig):
+    """The `actor_rollout_ref.actor` section: the policy's loss, optimizer and sharding."""
+
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     self_distillation: DistillationConfig = section(DistillationConfig)
-    clip_ratio: float = setting(0.2, "Both clip bounds at once", at_least=0)
-    clip_ratio_low: float = setting(
-        0.2, "The ratio is clipped at 1 minus this", at_least=0, follows=f"{ACTOR}.clip_ratio"
-    )
-    clip_ratio_high: float = setting(
-        0.2, "The ratio is clipped at 1 plus this", at_least=0, follows=f"{ACTOR}.clip_ratio"
-    )
-    clip_ratio_c: float = setting(3.0, "Cap on the ratio where the advantage is negative", above=1)
-    tau_pos: float = setting(1.0, "Temperature of sapo's gate where the advantage is positive", above=0)
-    tau_neg: float = setting(1.05, "Temperature of sapo's gate elsewhere", above=0)
-    entropy_coeff: float = setting(0.0, "Weight of the entropy bonus")
-    use_kl_loss: bool = setting(False, "Add the KL to the reference model to the loss")
-    kl_loss_coef: float = setting(0.001, "Weight of that KL", at_least=0)
-    kl_loss_type: KlEstimator = setting("low_var_kl", "Estimator of that KL")
+    clip_ratio: float = setting(0.2, at_least=0)
+    """PPO's clip range, the default of both clip_ratio_low and clip_ratio_high."""
+    clip_ratio_low: float = setting(0.2, at_least=0, follows=f"{ACTOR}.clip_ratio")
+    """The probability ratio is clipped from below at 1 - clip_ratio_low."""
+    clip_ratio_high: float = setting(0.2, at_least=0, follows=f"{ACTOR}.clip_ratio")
+    """The probability ratio is clipped from above at 1 + clip_ratio_high."""
+    clip_ratio_c: float = setting(3.0, above=1)
+    """Dual-clip PPO's upper bound on the ratio where the advantage is negative."""
+    tau_pos: float = setting(1.0, above=0)
+    """Temperature of SAPO's gate where the advantage is positive."""
+    tau_neg: float = setting(1.05, above=0)
+    """Temperature of SAPO's gate where the advantage is not positive."""
+    entropy_coeff: float = setting(0.0)
+    """Coefficient of the entropy bonus."""
+    use_kl_loss: bool = setting(False)
+    """Add a KL term against the reference model to the loss."""
+    kl_loss_coef: float = setting(0.001, at_least=0)
+    """Coefficient of the KL loss."""
+    kl_loss_type: KlEstimator = setting("low_var_kl")
+    """Estimator of the KL loss."""
     fsdp_config: FsdpConfig = section(FsdpConfig)
     profiler: ProfiledRanksConfig = section(ProfiledRanksConfig)
 
 
 @dataclass(frozen=True)
 class LogProbPassConfig:
-    log_prob_micro_batch_size_per_gpu: int | None = setting(
-        None, "Cap on sequences per log-prob pass, per device", at_least=1
-    )
-    log_prob_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per log-prob pass, per device", at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
-    )
+    """The micro-batch limits of a forward pass without gradients."""
+
+    log_prob_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
+    """Maximum sequences per micro-batch when computing log-probs, per device."""
+    log_prob_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu")
+    """Maximum tokens per micro-batch when computing log-probs, per device."""
 
 
 @dataclass(frozen=True)
 class RefConfig(LogProbPassConfig):
-    log_prob_use_dynamic_bsz: bool = setting(False, "Lift the cap on sequences", follows=f"{ACTOR}.use_dynamic_bsz")
+    """The `actor_rollout_ref.ref` section: the reference model's micro-batches and sharding."""
+
+    log_prob_use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
+    """Size the reference model's micro-batches by tokens alone, ignoring the limit on sequences."""
     fsdp_config: FrozenFsdpConfig = section(
         FrozenFsdpConfig,
         ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"},
@@ -112,12 +142,20 @@ class RefConfig(LogProbPassConfig):
 
 @dataclass(frozen=True)
 class CriticConfig(UpdateConfig, LogProbPassConfig):
-    enable: bool | None = setting(None, "Must not be false if the estimator needs a critic")
+    """The `critic` section: the value model, its loss, optimizer and sharding."""
+
+    log_prob_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
+    """Maximum sequences per micro-batch when computing values, per device; null uses the training limit."""
+    log_prob_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows="critic.ppo_max_token_len_per_gpu")
+    """Maximum tokens per micro-batch when computing values, per device."""
+    enable: bool | None = setting(None)
+    """The advantage estimator decides whether there is a critic; false is refused if it needs one."""
     model: ModelConfig = section(
         ModelConfig,
         path={"follows": f"{MODEL}.path"},
         trust_remote_code={"follows": f"{MODEL}.trust_remote_code"},
     )
     optim: OptimConfig = section(OptimConfig, lr={"default": 1e-5})
-    cliprange_value: float = setting(0.5, "How far a value may move from the old one before it is clipped", above=0)
+    cliprange_value: float = setting(0.5, above=0)
+    """Clip range of the value loss: how far a value may move from the old value."""
     fsdp: FsdpConfig = section(FsdpConfig, **COMPILED_AS_THE_ACTOR)

@@ -1,1 +1,1 @@
-"""What every package needs from the operating system: limits, paths, caches and the user's Python files."""
+"""Operating system helpers for all packages: resource limits, paths, caches and imports of the user's files."""

@@ -1,4 +1,4 @@
-"""Keep compilers' caches writable. Some libraries fail on import otherwise, so this comes before torch."""
+"""Make the kernel caches writable before torch is imported, since some libraries fail on import otherwise."""
 
 import os
 import tempfile
@@ -9,6 +9,7 @@ from config.system.paths import is_writable
 
 
 def use_writable_caches() -> list[Finding]:
+    """Point each read-only cache's environment variable at a temporary folder, and report the result."""
     home = Path(os.environ.get("HOME", "/"))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     defaults = {
@@ -19,17 +20,18 @@ def use_writable_caches() -> list[Finding]:
         "FLASHINFER_WORKSPACE_BASE": home,
         "CUDA_CACHE_PATH": home / ".nv",
     }
-    wanted = {name: Path(os.environ.get(name) or default).expanduser() for name, default in defaults.items()}
-    if not (locked := {name: folder for name, folder in wanted.items() if not is_writable(folder)}):
+    folders = {name: Path(os.environ.get(name) or default).expanduser() for name, default in defaults.items()}
+    read_only = {name: folder for name, folder in folders.items() if not is_writable(folder)}
+    if not read_only:
         return [Finding("caches", "pass", "The kernel caches are writable.")]
-    local = _private_folder()
-    os.environ.update({name: str(local / name.lower()) for name in locked})
-    text = f"Cannot write to {', '.join(map(str, locked.values()))}, so kernels are cached in {local}."
-    return [Finding("caches", "warn", f"{text} To choose the place, set {', '.join(locked)}.")]
+    fallback = _private_folder()
+    os.environ.update({name: str(fallback / name.lower()) for name in read_only})
+    text = f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in {fallback}."
+    return [Finding("caches", "warn", f"{text} To choose the place, set {', '.join(read_only)}.")]
 
 
 def _private_folder() -> Path:
-    """The same for each of a user's jobs. Compiled code is loaded from it, so no one else may own it."""
+    """Return a folder that all of this user's jobs share. Compiled code is loaded from it, so the user must own it."""
     folder = Path(tempfile.gettempdir(), f"tandem-cache-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder if folder.lstat().st_uid == os.getuid() else Path(tempfile.mkdtemp(prefix="tandem-cache-"))

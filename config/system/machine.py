@@ -1,4 +1,4 @@
-"""What this process may use of its machine: a scheduler or a container grants less than the host has."""
+"""Read this process's CPU and memory limits, check the network, and control the environment and signals."""
 
 import gc
 import http.client
@@ -17,13 +17,16 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+"""The signals with which a scheduler asks a run to stop."""
 
 
 def usable_cores() -> int:
+    """Return the number of cores that CPU affinity, Slurm and cgroups leave to this process."""
     limits: list[float] = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     if (granted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdigit():
         limits.append(int(granted))
-    for folder in _own_cgroups("cpu"):
+    for folder in _cgroup_folders("cpu"):
         match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
             case [quota, period]:
                 limits.append(quota / period)
@@ -31,21 +34,21 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """Return the bytes of host memory that this process may use, which a cgroup can limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _own_cgroups("memory"):
+    for folder in _cgroup_folders("memory"):
         limits += _numbers(folder / "memory.max", folder / "memory.limit_in_bytes")
     return min(limits)
 
 
 def collect_garbage_less_often() -> None:
-    """At Python's default pace, the collector adds seconds to importing torch and vLLM."""
+    """Raise the garbage collector's threshold, whose default adds seconds to importing torch and vLLM."""
     gc.set_threshold(50_000)
 
 
 @contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
-    """Afterwards the whole environment is as it was, also where a library has changed it meanwhile."""
+    """Set environment variables for a block, then restore all of them, including any that a library changed."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -56,22 +59,23 @@ def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _own_cgroups(controller: str) -> Iterator[Path]:
-    """In both versions of the hierarchy, with the ancestors: Slurm puts its limits on the job, above the task."""
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup folders (v1 and v2) and their ancestors, since Slurm limits the job, not the task."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (CGROUPS / controllers / level for level in (own, *own.parents))
+                cgroup = Path(path.lstrip("/"))
+                yield from (CGROUPS / controllers / level for level in (cgroup, *cgroup.parents))
 
 
 def _numbers(*files: Path) -> list[int]:
-    """`max` and -1 stand for no limit, and are left out."""
+    """Return the integers in those of the files that exist, skipping `max` and -1, which mean no limit."""
     return [int(word) for file in files if file.is_file() for word in file.read_text().split() if word.isdigit()]
 
 
 def is_reachable(url: str, timeout_s: float) -> bool:
+    """Return whether a server answers at `url` within the timeout, with any HTTP status."""
     answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def ask() -> None:
@@ -79,24 +83,20 @@ def is_reachable(url: str, timeout_s: float) -> bool:
             urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=timeout_s).close()
             answers.put(True)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            # A certificate that only the real client trusts is an answer too.
-            answers.put(
-                isinstance(error, urllib.error.HTTPError) or isinstance(getattr(error, "reason", None), ssl.SSLError)
-            )
+            # A certificate error also proves that the server answers, and the real client may trust the certificate.
+            is_certificate_error = isinstance(getattr(error, "reason", None), ssl.SSLError)
+            answers.put(isinstance(error, urllib.error.HTTPError) or is_certificate_error)
 
-    threading.Thread(target=ask, daemon=True).start()  # A name lookup heeds no timeout.
+    threading.Thread(target=ask, daemon=True).start()  # A DNS lookup ignores the timeout, hence the thread.
     try:
         return answers.get(timeout=timeout_s)
     except queue.Empty:
         return False
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-
-
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Processes that are started meanwhile never see these signals, whatever handlers they install."""
+    """Block `STOP_SIGNALS`, so that processes started in the block never get them, whatever handlers they install."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

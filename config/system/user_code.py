@@ -1,4 +1,4 @@
-"""Import a user's Python file so that its neighbours win over Tandem's packages of the same name."""
+"""Import a user's Python file so that the modules beside it take precedence over Tandem's packages of the same name."""
 
 import importlib.util
 import inspect
@@ -14,33 +14,35 @@ from typing import Any
 from config.errors import UserError, first_line, suggestion
 
 TANDEM_ROOT = Path(__file__).resolve().parents[2]
-COMMON_NAMES = ("config", "reward", "rollout", "trainer", "workers")
+SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
 
 
-class _OwnFolderFinder:
+class _UserPackageFinder:
+    """An import hook that finds the user's own `config`, `reward` and so on before Tandem's."""
+
     def __init__(self, folders: list[Path]) -> None:
         self._folders = [str(folder) for folder in folders if folder != TANDEM_ROOT]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, self._folders) if name in COMMON_NAMES else None
-        # A folder of YAML files named config is not a package of the user's.
-        holds_code = spec and (
-            spec.origin or any(any(Path(p).glob("*.py")) for p in spec.submodule_search_locations or ())
-        )
+        spec = PathFinder.find_spec(name, self._folders) if name in SHADOWABLE_PACKAGES else None
+        if spec is None or spec.origin:
+            return spec
+        # A folder named config that holds only YAML files is not one of the user's packages.
+        holds_code = any(any(Path(folder).glob("*.py")) for folder in spec.submodule_search_locations or ())
         return spec if holds_code else None
 
 
 @contextmanager
 def own_folder_first(file: Path) -> Iterator[None]:
-    """Meanwhile, imports look beside `file` and then in the working directory, as they would for a script."""
+    """Within the block, make imports look beside `file` and then in the working directory, as for a script."""
     folders = [file.resolve().parent, Path.cwd()]
-    finder = _OwnFolderFinder(folders)
-    clashes = {name for name in COMMON_NAMES if finder.find_spec(name)}
+    finder = _UserPackageFinder(folders)
+    clashes = {name for name in SHADOWABLE_PACKAGES if finder.find_spec(name)}
 
-    def take_clashing() -> dict[str, ModuleType]:
+    def pop_clashing_modules() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in clashes}
 
-    ours, search_path = take_clashing(), list(sys.path)
+    tandem_modules, search_path = pop_clashing_modules(), list(sys.path)
     sys.meta_path.insert(0, finder)
     sys.path[:0] = map(str, folders)
     try:
@@ -49,8 +51,8 @@ def own_folder_first(file: Path) -> Iterator[None]:
         sys.meta_path.remove(finder)
         # The folders stay on the path, last, for imports inside the user's functions.
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
-        take_clashing()
-        sys.modules.update(ours)
+        pop_clashing_modules()
+        sys.modules.update(tandem_modules)
 
 
 def import_file(file: Path, key: str) -> ModuleType:
@@ -72,16 +74,17 @@ def import_file(file: Path, key: str) -> ModuleType:
 
 
 def callable_in(module: ModuleType, name: str, key: str) -> Any:
-    if not callable(found := getattr(module, name, None)):
+    """Return the module's function or class `name`, or raise a `UserError` that cites the setting `key`."""
+    if not callable(function := getattr(module, name, None)):
         names = [other for other, value in vars(module).items() if callable(value) and not other.startswith("_")]
         raise UserError(
             f"{key}: {module.__file__} defines no {name}.{suggestion(name, names)} It has: {', '.join(names)}."
         )
-    return found
+    return function
 
 
 def accepted_arguments(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
-    """Those of the offered keyword arguments that `function` takes."""
+    """Return those of the offered keyword arguments that `function` takes."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_any or name in parameters}

@@ -23,12 +23,12 @@ def test_defaults_follow_other_settings_until_they_are_set():
 
 
 def test_all_mistakes_are_listed_together():
-    found = problems(
+    messages = problems(
         "data.shufle=true", f"{ROLLOUT}.n=0", f"{ACTOR}.optim.lr_scheduler_type=wavy", "data.train_files=null"
     )
-    assert len(found) == 4
+    assert len(messages) == 4
     for part in ("Did you mean data.shuffle?", "n must be at least 1, not 0", "one of constant, cosine", "is not set"):
-        assert any(part in problem for problem in found)
+        assert any(part in problem for problem in messages)
 
 
 @given(st.sampled_from(sorted(SETTINGS)), st.text("01-.e[]{}:,$'\" abnul", max_size=7))
@@ -91,7 +91,7 @@ def test_a_missing_feature_that_stays_off_is_accepted():
         (["critic.ppo_micro_batch_size=8"], ["(algorithm.use_kl_in_reward=true)"]),
     ],
 )
-def test_remarks(overrides, parts):
-    found = list(setting_notes(config_with(*overrides)))
-    assert len(found) == len(parts)
-    assert all(part in line for part, line in zip(parts, found, strict=True))
+def test_notes(overrides, parts):
+    messages = list(setting_notes(config_with(*overrides)))
+    assert len(messages) == len(parts)
+    assert all(part in message for part, message in zip(parts, messages, strict=True))

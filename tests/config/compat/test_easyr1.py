@@ -1,4 +1,4 @@
-"""EasyR1's launch lines, data layout and reward functions."""
+"""EasyR1's commands, data layout and reward functions."""
 
 import shlex
 
@@ -20,10 +20,12 @@ worker:
   rollout: {n: 5, val_override_config: {temperature: 0.6}}
 trainer: {save_limit: -1, logger: [console], experiment_name: "it's mine"}
 """
-RESULT = "{'overall': w * one['response_length'], 'accuracy': 1, 'format': one['response'] == one['ground_truth']}"
+RESULT = (
+    "{'overall': w * sample['response_length'], 'accuracy': 1, 'format': sample['response'] == sample['ground_truth']}"
+)
 REWARDS = {
-    "batch": f"def score(reward_inputs, w):\n    return [{RESULT} for one in reward_inputs]",
-    "sequential": f"REWARD_TYPE = 'sequential'\ndef score(one, w):\n    return {RESULT}",
+    "batch": f"def score(reward_inputs, w):\n    return [{RESULT} for sample in reward_inputs]",
+    "sequential": f"REWARD_TYPE = 'sequential'\ndef score(sample, w):\n    return {RESULT}",
 }
 
 
@@ -40,18 +42,18 @@ def test_the_doctors_translation_runs_their_data_and_reward(tmp_path, tiny_model
         tmp_path / "rows.parquet",
         [{"problem": "<image>Find x. ", "answer": "3", "images": [{"bytes": saved(noise(9, 9))}]}],
     )
-    line = ["config=config.yaml", "data.train_files=rows.parquet", "data.format_prompt=./math.jinja"]
-    line += [f"worker.actor.model.model_path={tiny_model('qwen2_5_vl')}", "worker.reward.reward_function=./r1.py:score"]
-    doctor.main([*line, "worker.reward.reward_function_kwargs.w=0.5"])
+    overrides = ["config=config.yaml", "data.train_files=rows.parquet", "data.format_prompt=./math.jinja"]
+    overrides += [
+        f"worker.actor.model.model_path={tiny_model('qwen2_5_vl')}",
+        "worker.reward.reward_function=./r1.py:score",
+    ]
+    doctor.main([*overrides, "worker.reward.reward_function_kwargs.w=0.5"])
     printed = capsys.readouterr().out
     assert printed.startswith("# These have no counterpart, and are left out: data.video_fps.\n")
     config = job_of(*shlex.split(printed.partition("trainer.main_ppo")[2].replace("\\\n", "")))
     assert (config.data.train_batch_size, config.actor.ppo_mini_batch_size, config.rollout.n) == (16, 8, 5)
-    assert (config.actor.use_kl_loss, config.actor.kl_loss_coef, config.rollout.val_kwargs.temperature) == (
-        True,
-        0.01,
-        0.6,
-    )
+    assert (config.actor.use_kl_loss, config.actor.kl_loss_coef) == (True, 0.01)
+    assert config.rollout.val_kwargs.temperature == 0.6
     assert (config.model.target_modules, config.trainer.experiment_name) == (["q_proj", "v_proj"], "it's mine")
 
     example = load_splits(config, Tokenizer(tiny_model("qwen2_5_vl"), config.model))[0][0]
@@ -59,13 +61,14 @@ def test_the_doctors_translation_runs_their_data_and_reward(tmp_path, tiny_model
     with RewardPool(config.with_values({"reward.num_workers": 1}).reward) as pool:
         results = pool.score([example.sample(text, response_length=len(text)) for text in ("3", "four")])
     assert [(result["score"], result["acc"], result["format"]) for result in results] == [(0.5, 1, True), (2, 1, False)]
-    with pytest.raises(UserError, match="a line of EasyR1's"):
-        job_of(*line)
+    with pytest.raises(UserError, match="an EasyR1 command"):
+        job_of(*overrides)
 
 
 def test_without_its_yaml_and_with_the_kl_in_the_reward(capsys):
-    line = ["config=absent.yaml", "data.train_files=hiyouga/geometry3k@train", "worker.actor.model.model_path=Qwen/VL"]
-    doctor.main([*line, "algorithm.use_kl_loss=false", "algorithm.online_filtering=true", "worker.rollout.n=4"])
+    overrides = ["config=absent.yaml", "data.train_files=hiyouga/geometry3k@train"]
+    overrides += ["worker.actor.model.model_path=Qwen/VL"]
+    doctor.main([*overrides, "algorithm.use_kl_loss=false", "algorithm.online_filtering=true", "worker.rollout.n=4"])
     printed = capsys.readouterr().out
-    for part in ("YAML file is not here", "whatever their mean", "kl_ctrl.kl_coef=0.01", "data.prompt_key=problem"):
+    for part in ("YAML file is missing", "whatever their mean", "kl_ctrl.kl_coef=0.01", "data.prompt_key=problem"):
         assert part in printed

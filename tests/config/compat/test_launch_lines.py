@@ -1,4 +1,4 @@
-"""Real launch lines of verl and its forks, and their keys."""
+"""The launch commands and keys collected from verl and its forks, where that collection is beside the clone."""
 
 import csv
 import json
@@ -13,7 +13,7 @@ from tests.support.launches import REQUIRED, SHARED, job_of
 from trainer.checks.settings import setting_notes
 
 COMPAT = SHARED / "compat"
-pytestmark = pytest.mark.skipif(not COMPAT.is_dir(), reason="the collected launch lines are not here")
+pytestmark = pytest.mark.skipif(not COMPAT.is_dir(), reason="the collected launch commands are not here")
 LAUNCHES, KEYS = [], []
 if COMPAT.is_dir():
     LAUNCHES = [json.loads(line) for line in (COMPAT / "launches.jsonl").read_text().splitlines()]
@@ -27,9 +27,9 @@ SWITCHED_ON = "|".join(
 )
 
 
-@pytest.mark.parametrize("launch", LAUNCHES, ids=lambda one: one["id"])
-def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
-    line = [
+@pytest.mark.parametrize("launch", LAUNCHES, ids=lambda launch: launch["id"])
+def test_a_command_passes_or_is_refused_by_the_name_of_a_feature(launch):
+    arguments = [
         f"--entry={launch['entry']}",
         f"--config-name={launch['config_name'] or 'ppo_trainer'}",
         *launch["overrides"],
@@ -37,10 +37,10 @@ def test_a_line_passes_or_is_refused_by_the_name_of_a_feature(launch):
     last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
     if any(re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE) for key, value in last_values.items()):
         with pytest.raises(UserError) as refusal:
-            job_of(*line)
+            job_of(*arguments)
         assert [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)] == []
     else:
-        assert all("\n" not in remark for remark in setting_notes(job_of(*line)))
+        assert all("\n" not in note for note in setting_notes(job_of(*arguments)))
 
 
 @pytest.mark.parametrize("key", KEYS, ids=lambda key: key["key"])

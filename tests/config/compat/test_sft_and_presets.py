@@ -1,4 +1,4 @@
-"""The launch lines of SFT, LoRA, reward models and SDPO."""
+"""The overrides of SFT, LoRA, reward models and SDPO."""
 
 import pytest
 
@@ -14,20 +14,14 @@ DISTIL = f"{ACTOR}.self_distillation"
 
 def test_each_sft_trainer_keeps_its_defaults():
     old = job_of(*SFT, "model.partial_pretrain=m", "data.micro_batch_size=8", "trainer.n_gpus_per_node=4")
-    assert (old.actor.optim.lr, old.actor.optim.betas, old.actor.optim.lr_scheduler_type) == (
-        1e-5,
-        [0.9, 0.95],
-        "cosine",
-    )
-    assert (old.actor.ppo_micro_batch_size_per_gpu, old.actor.use_dynamic_bsz, list(setting_notes(old))) == (
-        2,
-        False,
-        [],
-    )
+    optim = old.actor.optim
+    assert (optim.lr, optim.betas, optim.lr_scheduler_type) == (1e-5, [0.9, 0.95], "cosine")
+    assert (old.actor.ppo_micro_batch_size_per_gpu, old.actor.use_dynamic_bsz) == (2, False)
+    assert list(setting_notes(old)) == []
     new = job_of(*SFT, "model.path=m", "engine=fsdp", "optim=fsdp", "optim.warmup_style=cosine", "optim.clip_grad=2")
     assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (1e-3, "cosine", 2)
     assert (new.data.train_batch_size, new.trainer.total_epochs, new.model.path) == (256, 4, "m")
-    assert ["about 1e-5" in remark for remark in setting_notes(new)] == [True]
+    assert ["about 1e-5" in note for note in setting_notes(new)] == [True]
 
 
 def test_sft_help_lists_keys_that_work(capsys):
@@ -69,25 +63,25 @@ def test_the_presets(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("overrides", "cause"),
     [
         (SFT, "^model.path is not set"),
         ([*SFT, "model.path=m", "optim.weigth_decay=0"], "Did you mean optim.weight_decay"),
-        ([*SFT, "model.path=m", "engine=megatron"], "engine=megatron asks for a back end other than FSDP"),
-        ([*SFT, "model.path=m", "data.max_response_length=9"], "is a setting of RL"),
+        ([*SFT, "model.path=m", "engine=megatron"], "engine=megatron asks for a training backend other than FSDP"),
+        ([*SFT, "model.path=m", "data.max_response_length=9"], "is an RL setting"),
         ([*SDPO, f"{ACTOR}.use_kl_loss=true"], "SDPO cannot run with .*use_kl_loss"),
         ([*SDPO, "algorithm.use_kl_in_reward=true"], "SDPO cannot run with .*use_kl_in_reward"),
         ([*SDPO, "algorithm.adv_estimator=gae"], "reads no advantages"),
         ([*SDPO, f"{DISTIL}.full_logit_distillation=false"], "alpha=1"),
-        ([*SDPO, f"{DISTIL}.include_environment_feedback=false"], "neither a sibling's answer nor feedback"),
+        ([*SDPO, f"{DISTIL}.include_environment_feedback=false"], "neither a demonstration nor feedback"),
         ([*SDPO, f"{DISTIL}.feedback_template='{{feedback_raw.upper}}'"], "may hold only the fields {feedback_raw}"),
-        ([*SDPO, f"{DISTIL}.reprompt_template='{{prompt'"], "Write any other brace twice"),
+        ([*SDPO, f"{DISTIL}.reprompt_template='{{prompt'"], "Double any other brace"),
         ([*REQUIRED, "reward_model.enable=true"], "model_path is not set"),
     ],
 )
-def test_refusals(line, cause):
+def test_refusals(overrides, cause):
     with pytest.raises(UserError, match=cause) as refusal:
-        job_of(*line)
+        job_of(*overrides)
     assert len(refusal.value.problems) == 1
 
 
@@ -102,5 +96,5 @@ def test_refusals(line, cause):
     ],
 )
 def test_keys_without_effect(override, switch):
-    [remark] = setting_notes(job_of(*REQUIRED, override))
-    assert remark.startswith(f"{override.partition('=')[0]} has no effect") and switch in remark
+    [note] = setting_notes(job_of(*REQUIRED, override))
+    assert note.startswith(f"{override.partition('=')[0]} has no effect") and switch in note
