@@ -19,7 +19,7 @@ def conflicts(config: Config) -> Iterator[str]:
     """Yield a problem for each required setting that is missing and each combination that cannot work."""
     trainer, replays = config.trainer, bool(config.trainer.replay_episodes)
     if replays and trainer.val_only:
-        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set only one."
+        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set one of them."
     if not (config.data.train_files or replays or (trainer.val_only and not config.data.val_fraction)):
         yield "data.train_files is not set. Name a training file, or build one with `python -m trainer.prepare`."
     if not config.model.path:
@@ -55,7 +55,7 @@ def conflicts(config: Config) -> Iterator[str]:
             f"the {config.data.max_prompt_length} tokens of data.max_prompt_length. Raise it."
         )
     if config.data.val_fraction and config.data.val_files:
-        yield "data.val_fraction and data.val_files both give validation rows. Set only one of them."
+        yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
     if trainer.val_only and not (config.data.val_files or config.data.val_fraction):
         yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
     if config.algorithm.filter_groups.enable and config.rollout.n < 2:

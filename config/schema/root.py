@@ -71,7 +71,7 @@ class Config:
         """
         merged = {key: base.value(key) for key in (*SETTINGS, *_METADATA)} if base else {}
         merged |= values
-        problems = []
+        problems: list[str] = []
         for key, value in values.items():
             if key in SETTINGS:
                 try:
