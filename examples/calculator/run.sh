@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # SmolLM2-135M-Instruct learns to ask a calculator for products of three-digit numbers.
-# A short SFT shows it how a call is written, in one example of three. GRPO then teaches it to call every time.
+# A short SFT stage shows it a tool call in one example out of three. GRPO then teaches it to call the tool every time.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides of the second part, and TANDEM_ENTRY too applies to it alone.
+# Data: generated automatically.
+# Extra arguments are passed on as overrides. They and TANDEM_ENTRY apply only to the GRPO stage.
 set -euo pipefail
 here=$(dirname "$0")
 python=${PYTHON:-python}

@@ -1,4 +1,4 @@
-"""Each function here is a tool. Its type hints and docstring are what the model is told."""
+"""Each public function here is a tool. Its type hints and docstring become the schema that the model sees."""
 
 import ast
 import operator

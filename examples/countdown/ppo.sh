@@ -2,11 +2,11 @@
 # TinyZero: PPO on Countdown with the base model Qwen2.5-3B.
 # Hardware: 2 GPUs of 80 GB.
 # Data: python -m trainer.prepare countdown --out data/countdown
-# Published, not reproduced here: the 3B model learns to search and to check itself, and the 0.5B one does not
-# (TinyZero's README, which gives no figure). The tasks and their wording are Tandem's own.
-# Further arguments are overrides.
+# Published, not reproduced here: the 3B model learns to search and to verify its answers, and the 0.5B
+# model does not (TinyZero's README, which gives no figure). The tasks and their wording are Tandem's own.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
-# A base model continues plain text.
+# A base model continues plain text, so this template writes the prompt as a dialogue.
 dialogue=$'User: {{ messages[-1].content }}\nAssistant: <think>'
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# DAPO with Qwen2.5-32B: a higher upper clip, dynamic sampling, and a penalty on long responses.
+# DAPO with Qwen2.5-32B: a higher upper clip ratio, dynamic sampling, and a penalty on long responses.
 # Hardware: 16 nodes with 8 GPUs of 80 GB.
 # Data: for name in DAPO-Math-17k AIME-2024; do hf download "BytedTsinghua-SIA/$name" --repo-type dataset --local-dir data/dapo; done
 # Published, not reproduced here: 52% on AIME 2024 (verl, docs/algo/dapo.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

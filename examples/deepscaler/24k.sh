@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# DeepScaleR, stage 3 of 3: 24k tokens, from the model of 16k.sh.
+# DeepScaleR, stage 3 of 3: responses of up to 24k tokens, starting from the model that 16k.sh trained.
 # Hardware: 4 nodes with 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare deepscaler --out data/deepscaler
 # Published, not reproduced here: AIME 2024 from 28.8% to 43.1% after all three stages (DeepScaleR's README).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

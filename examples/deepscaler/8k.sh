@@ -3,7 +3,7 @@
 # Hardware: 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare deepscaler --out data/deepscaler
 # Published, not reproduced here: AIME 2024 from 28.8% to 43.1% after all three stages (DeepScaleR's README).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

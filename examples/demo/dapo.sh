@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The demo's task with DAPO: groups without signal are replaced, and long responses lose reward.
+# The demo's task with DAPO: groups whose responses all score the same are replaced, and long responses are penalised.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides.
+# Data: generated automatically.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # The demo's task with PPO and a critic.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides.
+# Data: generated automatically.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # The demo's questions, scored by a reward model that rates only how relevant a reply is. Validation checks the answers.
-# The reward rises whether or not they are right: see what the model makes of that in the report's samples.
-# The rate is high enough for ten steps to show that in bf16 too.
+# The reward rises whether or not the answers are correct. The report's samples show how the policy exploits that.
+# The learning rate is high enough for this to show within ten steps, even in bf16.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides.
+# Data: generated automatically.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 pair='[CLS] {{ messages[-2].content }} [SEP] {{ messages[-1].content }} [SEP]'

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# GRPO teaches SmolLM2-135M-Instruct sums and differences below 50. Its settings are in config/demo.yaml.
+# GRPO teaches SmolLM2-135M-Instruct sums and differences below 50. The settings come from the demo preset.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides.
+# Data: generated automatically.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 python=${PYTHON:-python}

@@ -3,7 +3,7 @@
 # Hardware: 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare geo3k --out data/geo3k
 # Published, not reproduced here: from 37% to 48% (EasyR1, assets/baselines.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

@@ -3,7 +3,7 @@
 # Hardware: 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published, not reproduced here: 89% (verl, docs/algo/baseline.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

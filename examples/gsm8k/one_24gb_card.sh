@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# GRPO on GSM8K that trains all weights of Qwen2.5-1.5B-Instruct, which are held in bf16 to fit.
+# GRPO on GSM8K that trains all weights of Qwen2.5-1.5B-Instruct, which are stored in bf16 to fit in memory.
 # Hardware: one GPU of 24 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published: nothing for these settings.
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

@@ -3,7 +3,7 @@
 # Hardware: one GPU of 24 GB or more.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published, not reproduced here: from 36.4% to 56.7% (verl, docs/algo/baseline.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# PPO on GSM8K, from the model that sft.sh has trained.
+# PPO on GSM8K, starting from the model that sft.sh trained.
 # Hardware: 4 GPUs of 80 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published, not reproduced here: from 52.1% to 64.0% (verl, docs/algo/baseline.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

@@ -2,8 +2,8 @@
 # PPO with Qwen2-7B-Instruct, where a reward model scores the training responses. Validation checks the answers.
 # Hardware: 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
-# Published: no result for verl's example, whose models these are.
-# Further arguments are overrides.
+# Published: nothing. The models are those of verl's example, which reports no result.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

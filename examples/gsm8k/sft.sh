@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# SFT of gemma-2-2b-it, a gated model, on GSM8K's solutions. ppo_after_sft.sh goes on from it.
+# SFT of gemma-2-2b-it, a gated model, on GSM8K's solutions. ppo_after_sft.sh continues from the result.
 # Hardware: 4 GPUs of 80 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published, not reproduced here: from 23.9% to 52.1% (verl, docs/algo/baseline.md).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_sft}" ${TANDEM_ENTRY:+--entry=sft} \

@@ -3,7 +3,7 @@
 # Hardware: 8 GPUs of 80 GB.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published: nothing for these settings.
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 here=$(dirname "$0")
 

@@ -1,4 +1,4 @@
-"""A language model as the judge, behind any OpenAI-compatible endpoint. The key, if any, comes from JUDGE_API_KEY."""
+"""Score responses with an LLM judge behind an OpenAI-compatible endpoint. JUDGE_API_KEY holds the key, if any."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504)
 
 
 class NoGradeError(Exception):
-    pass
+    """The judge's reply does not end in a valid grade."""
 
 
 async def compute_score(
@@ -32,8 +32,9 @@ async def compute_score(
     deadline_s: float = 15.0,
     wait_s: float = 1.0,
 ) -> dict[str, Any]:
-    """Each attempt has `deadline_s`, and all must fit into reward.timeout_s. An exception leaves the sample out.
+    """Return the judge's grade, scaled to between 0 and 1, with its explanation as feedback.
 
+    Each attempt may take `deadline_s`, and all must fit within reward.timeout_s. An exception drops the sample.
     The judge sees the question if the row has a `question` column, or such a field in `extra_info`.
     """
     case = {"question": extra_info.get("question"), "reference": ground_truth, "answer": solution_str}
@@ -44,7 +45,7 @@ async def compute_score(
         except (aiohttp.ClientError, TimeoutError, NoGradeError) as error:
             if isinstance(error, aiohttp.ClientResponseError) and error.status not in WORTH_RETRYING:
                 raise
-        # At random, so that the calls of a batch do not all come back at once.
+        # Jitter keeps the calls of a batch from all retrying at the same moment.
         await asyncio.sleep(wait_s * 2**attempt * random.uniform(0.5, 1.5))
     return await _ask(url, model, messages, deadline_s)
 

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# The demo's task with SDPO: the model learns from itself, shown a sibling's answer or the reward function's feedback.
+# The demo's task with SDPO: the teacher is the model itself, shown a correct response or the reward's feedback.
 # Hardware: a CPU, or one GPU if there is one.
-# Data: made here.
-# Further arguments are overrides, such as a unit that no sample names without feedback:
+# Data: generated automatically.
+# Extra arguments are passed on as overrides. This one requires a unit that the model can learn only from feedback:
 #   examples/sdpo/run.sh custom_reward_function.reward_kwargs.unit=apples
 set -euo pipefail
 here=$(dirname "$0")
 own=actor_rollout_ref.actor.self_distillation
 
-# A model this small makes little of the default templates, but it can repeat a sentence.
-# The forward KL over all tokens lets it learn a word that is not yet among its likeliest.
+# A model this small gains little from the default templates, but it can repeat a sentence.
+# The forward KL over all tokens lets it learn a word that is not yet among its top-k tokens.
 exec "$here/../demo/run.sh" \
   actor_rollout_ref.actor.policy_loss.loss_mode=sdpo \
   "$own.reprompt_template='{prompt} Repeat this sentence: \"{solution}{feedback}\"'" \

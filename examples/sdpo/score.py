@@ -1,4 +1,4 @@
-"""The demo's arithmetic, with feedback. With a `unit`, the answer must name it, though the prompt never does."""
+"""The demo's reward, with feedback. If `unit` is set, the answer must name it, although the prompt never does."""
 
 import re
 from typing import Any

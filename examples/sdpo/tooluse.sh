@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# SDPO on tool use with Qwen3-8B. Its settings are in config/sdpo.yaml; --config-name baseline_grpo is its baseline.
-# Hardware: 4 GPUs of 80 GB; its source had 4 GH200.
+# SDPO on tool use with Qwen3-8B. It uses the sdpo preset; add --config-name baseline_grpo for the GRPO baseline.
+# Hardware: 4 GPUs of 80 GB; the SDPO project used 4 GH200.
 # Data: python -m trainer.prepare tooluse --source SDPO/datasets/tooluse --out data/tooluse
 # Published, not reproduced here: 70.2% against GRPO's 66.6%, over tool use and science tasks together (arXiv:2601.20802).
-# Further arguments are overrides.
+# Extra arguments are passed on as overrides.
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" --config-name sdpo \

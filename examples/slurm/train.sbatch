@@ -4,8 +4,8 @@
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=24:00:00 examples/slurm/train.sbatch examples/deepscaler/16k.sh
 #
-# Five minutes before the time limit, the run saves and the job is requeued. So it is after the loss of a node.
-# PYTHON names the interpreter, and MAX_REQUEUES bounds the requeues.
+# Five minutes before the time limit, the run saves and the job is requeued. It is also requeued if a node is lost.
+# PYTHON names the interpreter, and MAX_REQUEUES limits the number of requeues.
 #
 #SBATCH --job-name=tandem
 #SBATCH --ntasks-per-node=1
@@ -27,7 +27,8 @@ trap 'cancelled=true; kill -TERM "$job"' TERM
 # A trapped signal ends `wait` early.
 while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
 
-# 75 asks for another start. After SIGTERM, Slurm itself knows whether the job was cancelled or pre-empted.
+# Status 75 means that the run should be started again.
+# After SIGTERM, Slurm itself knows whether the job was cancelled or pre-empted.
 if [[ $status == 75 && $cancelled == false ]] && ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-100})); then
   scontrol requeue "$SLURM_JOB_ID"
 fi
