@@ -1,8 +1,11 @@
-"""The manual, held against the product."""
+"""Check that the manual's links, config keys, launch examples and quoted messages match the product."""
 
+import argparse
+import ast
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +13,20 @@ from pathlib import Path
 import pytest
 
 from config.compat.older_names import TRANSLATED_KEYS, current_name
+from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import why_it_cannot_matter
 from config.key_patterns import is_under
 from config.schema import SETTINGS
 from scripts import config_reference
-from tests.support.launches import ROOT
+from tests.support.launches import ROOT, run_command
+from trainer import doctor
 from trainer.cli import COMMANDS
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def test_the_config_reference_is_that_of_the_schema():
@@ -29,8 +38,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_links_files_and_keys_exist(page):
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_pages_links_and_files_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
@@ -39,13 +48,147 @@ def test_a_pages_links_files_and_keys_exist(page):
         r"(?<![\w/=])(?:examples|trainer|workers|rollout|config|tests)/[\w/]+\.(?:py|sh|yaml)\b", text
     ):
         assert (ROOT / file).exists(), file
-    modules = {f"trainer.{file.stem}" for file in ROOT.glob("trainer/*.py")}
-    for spelt in re.findall(r"(?<![\w./])(?:trainer|algorithm|actor_rollout_ref)(?:\.[a-z_]+)+", text):
-        key = current_name(spelt)
-        is_known = any(is_under(name, key) or is_under(key, name) for name in (*SETTINGS, *TRANSLATED_KEYS))
-        assert (
-            is_known or spelt in {*modules, "trainer.py"} or why_it_cannot_matter(key) or page.stem == "configuration"
-        ), spelt
+
+
+KEYS = [*SETTINGS, *TRANSLATED_KEYS]
+SECTIONS = {key.partition(".")[0] for key in KEYS} | {"custom_reward_function", "reward_model"}
+KEY_PARTS = {part for key in KEYS for part in key.split(".")}
+DATA_COLUMNS = {"reward_model.ground_truth", "reward_model.style"}
+MODULES = {f"trainer.{module}" for module, _ in COMMANDS.values()}
+FILE_NAME = re.compile(r".*\.(py|sh|yaml|json|jsonl|md)")
+
+
+def key_exists(name):
+    """Whether the name is a setting, a section, an entry of a mapping, or a key of verl's that is accepted."""
+    key = current_name(name)
+    is_setting_or_section = any(is_under(known, key) for known in KEYS)
+    is_in_mapping = any(is_under(key, known) for known, setting in SETTINGS.items() if setting.is_mapping)
+    return is_setting_or_section or is_in_mapping or bool(why_it_cannot_matter(key))
+
+
+def looks_like_a_key(name):
+    """Whether the name starts as a key does, or is a piece of one. Plain words such as `path` are too common."""
+    if name in DATA_COLUMNS | MODULES or FILE_NAME.fullmatch(name):
+        return False
+    first, *others = name.removeprefix(".").split(".")
+    if others:
+        return first in SECTIONS or {first, *others} <= KEY_PARTS
+    return first in KEY_PARTS and ("_" in first or name.startswith("."))
+
+
+def wrong_keys(text, is_about_sft=False):
+    """Return the keys in inline code that are abbreviated or do not exist. SFT's names count where SFT is the topic."""
+    wrong = []
+    for paragraph in re.split(r"\n\n|\n(?=\|)", re.sub(r"(?s)```.*?```", "", text)):
+        code = " ".join(re.findall(r"`([^`]+)`", paragraph))
+        for name in re.findall(r"(?<![^\s'+])(\.?[a-z_][a-z0-9_.]*?)(?:\.\*)?(?=[\s=]|$)", code):
+            is_sft_key = (is_about_sft or "SFT" in paragraph) and key_exists(from_sft_name(name))
+            if looks_like_a_key(name) and not (key_exists(name) or is_sft_key):
+                wrong.append(name)
+    return wrong
+
+
+def test_abbreviated_and_unknown_keys_are_noticed():
+    wrong = ["rollout.n", ".n", "lora_alpha", "optim.lr", "data.no_such_key", "trainer.seed.value"]
+    right = ["actor_rollout_ref.rollout.n=8", "algorithm.kl_ctrl.*", "custom_reward_function.path", "reward.py", "path"]
+    assert wrong_keys(" ".join(f"`{name}`" for name in [*wrong, *right])) == wrong
+    assert wrong_keys("SFT has `optim.lr`, but no `rollout.n=8`.") == ["rollout.n"]
+
+
+# The generated reference is left out, since it lists each key under a heading that names its section.
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "configuration"], ids=name_of)
+def test_a_page_names_only_whole_keys_that_exist(page):
+    assert wrong_keys(page.read_text(), is_about_sft=page.stem == "sft") == []
+
+
+SHELL_BLOCK = re.compile(r"(?s)```sh\n(.*?)```")
+HERE_DOCUMENT = re.compile(r"(?ms)^([^\n]*) <<'END'\n(.*?)^END$")
+LAUNCH = re.compile(r"(?:\btandem |-m trainer\.(?:main_)?)(ppo|sft|doctor|evaluate) +([^#\s].*)")
+RECIPE = re.compile(r"(?:TANDEM_ENTRY=(\w+) )?(examples/(?!ray/)\w+/\w+\.sh)(.*)")
+# This stands in for Python in a recipe. It answers the question about the device, and prints the launch's arguments.
+ECHO_ARGUMENTS = """#!/bin/bash
+if [[ $1 == -c ]]; then echo cpu; elif [[ $2 == trainer.doctor ]]; then printf '%s\\0' "${@:3}"; fi
+"""
+
+
+def launch_examples(page):
+    """Return the commands in a page's shell blocks that take a launch's overrides."""
+    script = HERE_DOCUMENT.sub("", "\n".join(SHELL_BLOCK.findall(page.read_text())))
+    commands = script.replace("\\\n", " ").splitlines()
+    return [command for command in commands if LAUNCH.search(command) or RECIPE.search(command)]
+
+
+def entry_and_arguments(command, folder):
+    """Return the entry point that a command reaches, and its arguments. A recipe is run to find them."""
+    if launch := LAUNCH.search(command):
+        return launch[1], shlex.split(launch[2], comments=True)
+    entry, recipe, overrides = RECIPE.search(command).groups()
+    python = folder / "python"
+    python.write_text(ECHO_ARGUMENTS)
+    python.chmod(0o755)
+    environment = os.environ | {"PYTHON": str(python), "TANDEM_ENTRY": "doctor"}
+    printed = subprocess.check_output([ROOT / recipe, *shlex.split(overrides, comments=True)], env=environment)
+    return entry, printed.decode().split("\0")[:-1]
+
+
+def without_own_flags(entry, arguments):
+    """Return the arguments without the flags that only the doctor or the evaluation takes."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(entry, []):
+        parser.add_argument(flag)
+    for flag in ["--json", "--fetch", "--rehearse"] if entry == "doctor" else []:
+        parser.add_argument(flag, action="store_true")
+    return parser.parse_known_args(arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("page", "command"),
+    [
+        pytest.param(page, command, id=f"{name_of(page)}-{number}")
+        for page in PAGES
+        for number, command in enumerate(launch_examples(page), start=1)
+    ],
+)
+def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capsys, page, command):
+    monkeypatch.chdir(tmp_path)
+    for writer, content in HERE_DOCUMENT.findall(page.read_text()):
+        if writer.startswith("cat > "):
+            (tmp_path / writer.removeprefix("cat > ")).write_text(content)
+    entry, arguments = entry_and_arguments(command, tmp_path)
+    implied = {"sft": ["--entry", "sft"], "evaluate": ["trainer.val_only=true"]}.get(entry, [])
+    arguments = ["--only", "config", *without_own_flags(entry, arguments), *implied]
+    if "trainer.plugins" in command:  # What a plugin registers must not leak into other tests.
+        done = run_command("doctor", *arguments, env={"PYTHONPATH": str(ROOT)})
+        assert done.returncode == 0, done.stderr
+        printed = done.stdout
+    else:
+        doctor.main(arguments)
+        printed = capsys.readouterr().out
+    assert printed and "no effect" not in printed
+
+
+def strings_in_source():
+    """Return every string of the product but the docstrings. An f-string's fields become `{}`."""
+    strings = []
+    for package in ("config", "reward", "rollout", "single_controller", "trainer", "workers"):
+        for file in (ROOT / package).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(file.read_text())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            for node in nodes:
+                if isinstance(node, ast.JoinedStr):
+                    strings.append("".join(p.value if isinstance(p, ast.Constant) else "{}" for p in node.values))
+                elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+                    strings.append(node.value)
+    return strings
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "troubleshooting.md").read_text())
+    # A message of another program is followed by that program's name in parentheses.
+    quotes = [quote for quote, origin in re.findall(r"`([^`]+)`( \()?", "\n".join(first_cells)) if not origin]
+    source = "\n".join(string.replace("\n", " ") for string in strings_in_source())
+    missing = [quote for quote in quotes if not re.search(".*".join(map(re.escape, quote.split(" ... "))), source)]
+    assert quotes and missing == []
 
 
 def test_every_page_and_command_is_listed():
@@ -57,7 +200,7 @@ def test_every_page_and_command_is_listed():
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_tutorial_as_it_is_written(tmp_path):
-    script = "\n".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text()))
+    script = "\n".join(SHELL_BLOCK.findall((ROOT / "docs" / "tutorial.md").read_text()))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output(["bash", "-euc", script], cwd=tmp_path, env=environment, text=True)
     before, after = (
