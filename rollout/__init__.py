@@ -1,1 +1,1 @@
-"""Token ids in, episodes out: the batch type, the tokenizer, the engines and the loop that drives them."""
+"""Generation, from token ids to episodes: the batch type, the tokenizer, the engines and their scheduler."""

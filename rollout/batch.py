@@ -1,12 +1,11 @@
-"""The one batch type: rows of tokens in flat arrays with offsets, never padded."""
+"""The batch type that all packages exchange: rows of tokens in flat arrays with offsets, never padded."""
 
-import dataclasses
 import functools
 import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -15,75 +14,89 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 SAMPLE_BITS = 16
+"""The low bits of a row's id hold its sample number, and the others hold its group id."""
 
 
 class Finish(IntEnum):
+    """The reason why the generation of a response ended."""
+
     STOP = 0
     LENGTH = 1
     PAUSED = 2
-    """To be continued in a later rollout."""
+    """The response is unfinished, and a later rollout continues it."""
 
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """An image, resized and cut up for its model, and not yet normalised."""
+    """An image that is resized and cut into patches or tiles for its model, but not yet normalised."""
 
     pixels: Array
-    """Bytes, as [pieces, colours, ...]: the pieces are patches if there is a `grid`, and else square tiles."""
+    """The bytes, as [pieces, channels, ...]. The pieces are patches if there is a `grid`, and square tiles otherwise.
+    """
     mean: tuple[float, ...]
     std: tuple[float, ...]
     digest: str
     grid: tuple[int, int, int] | None = None
-    """Frames that a patch stands for, and rows and columns of patches."""
+    """The frames that one patch stands for, and the number of rows and columns of patches."""
     merge: int = 1
-    """A token stands for a square of patches with this side."""
+    """One token stands for a square of `merge` by `merge` patches."""
     places: Array = field(default_factory=lambda: np.arange(0))
-    """Of its tokens in the row."""
+    """The indices of the image's tokens in the row."""
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt, which all responses of one group share."""
+
     group_id: int
-    """How many prompts were drawn before this one. Ids and seeds derive from it."""
+    """The number of prompts that the run sampled before this one. Row ids and seeds derive from it."""
     token_ids: Array
     row: int = -1
-    """Its place in the data set."""
+    """The prompt's index in the data set."""
     image_inputs: tuple[ImageInput, ...] = ()
-    """They may reach into the response only if the prompt has just one."""
+    """The images. Their tokens may reach into the response only if the prompt has a single response."""
 
 
 def row_id(group_id: int, sample: int) -> int:
+    """Return the id of a row, which packs its group id and its sample number into one integer."""
     return group_id << SAMPLE_BITS | sample
 
 
 def _per(unit: str, required: bool = False) -> Any:
+    """Declare a column of `Batch` that has one value per `unit`, which is "row" or "token"."""
     return field(metadata={"per": unit}) if required else field(default=None, metadata={"per": unit})
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each row is one response. A column that has not been computed is None."""
+    """A table with one response in each row. A column that has not been computed is None.
+
+    A per-token column holds the response tokens of all rows, one row after the other. Prompts are stored once per
+    group.
+    """
 
     prompts: dict[int, Prompt]
-    """By draw. Rows point into this table through `groups`."""
+    """The prompts by group id. Rows point into this table through `groups`."""
     ids: Array = _per("row", required=True)
     lengths: Array = _per("row", required=True)
     finish: Array = _per("row", required=True)
     token_ids: Array = _per("token", required=True)
     mask: Array = _per("token", required=True)
-    """True for the tokens to train."""
+    """True for the tokens to train on."""
     restarts: Array = _per("token")
     """True where an agent began a new context: the tokens from there on see neither the prompt nor earlier ones."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
-    """What an agent did."""
+    """The `Trace` of each agent episode."""
     scores: Array = _per("row")
     baselines: Array = _per("row")
+    """The score of the greedy response to the row's prompt."""
     teacher_prompts: Array = _per("row")
-    """Token ids that a teacher sees in place of the prompt. Empty where it has nothing to teach."""
+    """The token ids that a teacher sees in place of the prompt. They are empty where the row is not distilled."""
     sampler_log_probs: Array = _per("token")
     weight_versions: Array = _per("token")
+    """The version of the weights that sampled each token."""
     old_log_probs: Array = _per("token")
     entropy: Array = _per("token")
     ref_log_probs: Array = _per("token")
@@ -93,7 +106,7 @@ class Batch:
     returns: Array = _per("token")
     importance_weights: Array = _per("token")
     extras: dict[str, Array] = field(default_factory=dict)
-    """Further columns by name, one value per row."""
+    """Further columns by name, with one value per row."""
 
     def __post_init__(self) -> None:
         sizes = {"row": len(self.ids), "token": int(self.lengths.sum())}
@@ -105,7 +118,7 @@ class Batch:
     def of_rows(
         rows: Sequence[tuple[Sequence[int], Sequence[int]]], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
     ) -> "Batch":
-        """From pairs of prompt and response. Equal prompts form a group, and every response token is trained."""
+        """Build a batch from pairs of prompt and response. Equal prompts form a group, and every token is trained."""
         token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)])
         return Batch(
             prompts={},
@@ -119,13 +132,14 @@ class Batch:
     def with_prompts(
         self, per_row: Iterable[Sequence[int] | Array], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
     ) -> Self:
-        """The same responses behind other prompts, with new ids. Equal prompts without pictures form a group."""
+        """Return the same responses after other prompts, with new ids. Equal prompts without images form a group."""
         prompts: dict[bytes | int, Prompt] = {}
         samples: Counter[int] = Counter()
         ids: list[int] = []
-        for tokens, own in itertools.zip_longest(per_row, image_inputs, fillvalue=()):
-            prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), image_inputs=own)
-            group_id = prompts.setdefault(len(ids) if own else prompt.token_ids.tobytes(), prompt).group_id
+        for tokens, images in itertools.zip_longest(per_row, image_inputs, fillvalue=()):
+            prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), image_inputs=images)
+            key = len(ids) if images else prompt.token_ids.tobytes()
+            group_id = prompts.setdefault(key, prompt).group_id
             ids.append(row_id(group_id, samples[group_id]))
             samples[group_id] += 1
         return self.with_columns(prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64))
@@ -135,11 +149,12 @@ class Batch:
 
     @property
     def groups(self) -> Array:
-        """Per row, the draw of its prompt."""
+        """The group id of each row."""
         return self.ids >> SAMPLE_BITS
 
     @property
     def offsets(self) -> Array:
+        """The index at which each row starts in the per-token columns, followed by the total length."""
         return np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
 
     @property
@@ -148,46 +163,51 @@ class Batch:
 
     @property
     def trainable(self) -> Array:
-        """Per row, whether it has a token to train."""
+        """Whether each row has a token to train on."""
         return self.row_sums(self.mask) > 0
 
     def split(self, per_token: Array) -> list[Array]:
-        """One view per row."""
+        """Split a per-token column into one view per row."""
         return [per_token[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
     def final_responses(self) -> list[Array]:
-        """Per row, its tokens from the first one that was sampled in its last context."""
+        """Return each row's tokens, starting at the first one that was sampled in its last context."""
         rows = self.split(self.token_ids)
-        for row, restarts in enumerate([] if self.restarts is None else self.split(self.restarts)):
-            for start in np.flatnonzero(restarts)[-1:]:
-                rows[row] = rows[row][start + self.mask[self.offsets[row] + start :].argmax() :]
+        if self.restarts is None:
+            return rows
+        for row, (restarts, mask) in enumerate(zip(self.split(self.restarts), self.split(self.mask), strict=True)):
+            if restarts.any():
+                last_restart = np.flatnonzero(restarts)[-1]
+                rows[row] = rows[row][last_restart + mask[last_restart:].argmax() :]
         return rows
 
     def row_sums(self, per_token: Array) -> Array:
-        """Row by row, since `reduceat` would first copy the whole column to float64."""
+        """Sum a per-token column over each row, in float64."""
+        # This goes row by row, since `reduceat` would first copy the full column to float64.
         total: Any = np.count_nonzero if per_token.dtype == bool else functools.partial(np.add.reduce, dtype=np.float64)
         return np.array([total(row) for row in self.split(per_token)], dtype=np.float64)
 
     def trained(self, per_token: Array) -> Array:
+        """Return the values of a per-token column at the tokens that are trained on."""
         return per_token if self.mask.all() else per_token[self.mask]
 
     def spread(self, per_row: Array) -> Array:
+        """Repeat each row's value for all of that row's tokens."""
         return np.repeat(per_row, self.lengths)
 
     def with_columns(self, **columns: Any) -> Self:
-        return dataclasses.replace(self, **columns)
+        return replace(self, **columns)
 
     def only(self, *names: str) -> Self:
-        """The rows and their tokens with just these computed columns: what is worth sending to a worker."""
+        """Return the rows and their tokens with only the named computed columns, to send less to a worker."""
         return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
 
     def without_images(self) -> Self:
-        return self.with_columns(
-            prompts={group_id: Prompt(group_id, p.token_ids, p.row) for group_id, p in self.prompts.items()}
-        )
+        prompts = {group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()}
+        return self.with_columns(prompts=prompts)
 
     def take(self, rows: Sequence[int] | Array) -> Self:
-        """The rows at these positions, or those where a boolean array is true."""
+        """Return the rows at these positions, or those where a boolean array is true."""
         index = np.asarray(rows)
         index = np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64)
         offsets = self.offsets
@@ -198,25 +218,22 @@ class Batch:
             if (column := getattr(self, name)) is not None
         }
         prompts = {group_id: self.prompts[group_id] for group_id in self.groups[index].tolist()}
-        return self.with_columns(prompts=prompts, extras={k: v[index] for k, v in self.extras.items()}, **columns)
+        extras = {name: column[index] for name, column in self.extras.items()}
+        return self.with_columns(prompts=prompts, extras=extras, **columns)
 
     def where(self, wanted: Array) -> Self:
-        """`take` for a boolean array, without a copy if it takes all."""
+        """Return the rows where `wanted` is true. Unlike `take`, it makes no copy if that is all of them."""
         return self if wanted.all() else self.take(wanted)
 
-    def with_ids(self, ids: Array) -> Self:
-        """The rows with these ids, in that order."""
-        position = {row: index for index, row in enumerate(self.ids.tolist())}
-        return self.take([position[row] for row in ids.tolist()])
-
     def join(self, other: "Batch", *names: str) -> Self:
-        """With the named columns of `other`, matched by id."""
-        matched = other.only(*names).with_ids(self.ids)
+        """Return this batch with the named columns of `other`, whose rows are matched by id."""
+        position_by_id = {row: position for position, row in enumerate(other.ids.tolist())}
+        matched = other.only(*names).take([position_by_id[row] for row in self.ids.tolist()])
         return self.with_columns(**{name: getattr(matched, name) for name in names})
 
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
-        """An extra column that a batch lacks is None in its rows."""
+        """Concatenate the rows of batches. An extra column that one batch lacks is None in that batch's rows."""
         parts = list(batches)
         parts = [part for part in parts if len(part)] or parts[:1]
         columns = {
@@ -228,22 +245,20 @@ class Batch:
             name: np.concatenate([part.extras.get(name, np.full(len(part), None)) for part in parts])
             for name in dict.fromkeys(name for part in parts for name in part.extras)
         }
-        return Batch(
-            {group_id: prompt for part in parts for group_id, prompt in part.prompts.items()}, extras=extras, **columns
-        )
+        prompts = {group_id: prompt for part in parts for group_id, prompt in part.prompts.items()}
+        return Batch(prompts, extras=extras, **columns)
 
 
 def shared_length(rows: Sequence[Sequence[int]]) -> int:
-    """Of the start that all rows have in common."""
-    return len(os.path.commonprefix(rows))  # type: ignore[arg-type]  # noqa: RUF071  (These are no paths.)
+    """Return the length of the prefix that all rows have in common."""
+    return len(os.path.commonprefix(rows))  # type: ignore[arg-type]  # noqa: RUF071  (These are not paths.)
 
 
 def objects(values: Sequence[Any]) -> Array:
-    """A column of Python objects, even where they are lists that NumPy would unpack."""
+    """Return a column of Python objects, even if they are lists that NumPy would unpack."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-COLUMNS = {column.name: column.metadata["per"] for column in dataclasses.fields(Batch) if column.metadata}
-OPTIONAL_COLUMNS = [
-    column.name for column in dataclasses.fields(Batch) if column.default is None and column.name != "restarts"
-]
+COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
+"""The unit of each column of `Batch`, which is "row" or "token"."""
+OPTIONAL_COLUMNS = [column.name for column in fields(Batch) if column.default is None and column.name != "restarts"]

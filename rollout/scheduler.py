@@ -1,9 +1,12 @@
-"""Drive an engine: which groups a replica starts, and when it stops."""
+"""Drive an engine through a rollout: which groups a replica starts, and when it stops.
 
-import itertools
+A replica is one copy of the engine, on as many ranks as tensor parallelism spans.
+"""
+
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from rollout.batch import Batch
@@ -11,102 +14,120 @@ from rollout.engines.base import Engine, Request, require_weights
 from rollout.episodes import Episode, RequestSource
 
 NewRequests = list[Request] | None
-"""What a replica's ranks add before their next step. None ends the rollout."""
+"""The requests that a replica's ranks add before their next step. None ends the rollout."""
 SharedCounter = Callable[[str, int], int]
-"""Adds to a named count that all replicas of a rollout share, and returns the sum."""
+"""A function that adds to a named count, which all replicas of a rollout share, and returns the new total."""
 
 
 @dataclass(frozen=True)
 class StopPolicy:
-    """How the replicas share a rollout. By default each runs all of its own episodes."""
+    """How the replicas divide a rollout and when they stop. By default, each runs all of its own episodes."""
 
     room: int | None = None
-    """If set, all replicas have the same episodes, and each takes further groups while it has fewer than this."""
+    """If set, all replicas get the same episodes, and each claims groups while it has fewer episodes in flight."""
     enough: int | None = None
-    """If set, all stop once this many groups are complete, with all that are `due`."""
+    """If set, all replicas stop once this many groups are complete, including all that are `due`."""
     due: frozenset[int] = frozenset()
-    """By draw."""
+    """The ids of the groups that must be completed in this rollout."""
 
 
 class Scheduler:
+    """Decides which groups one replica starts and when it stops. It runs on the replica's first rank."""
+
     def __init__(
-        self, request_source: RequestSource, episodes: Sequence[Episode], terms: StopPolicy, counter: SharedCounter
+        self, request_source: RequestSource, episodes: Sequence[Episode], policy: StopPolicy, counter: SharedCounter
     ) -> None:
         self.request_source = request_source
-        self.ended = 0
-        """Episodes."""
-        self._terms, self._counter = terms, counter
-        self._groups = [list(group) for _, group in itertools.groupby(episodes, lambda one: one.prompt.group_id)]
-        self._open: Counter[int] = Counter()
-        """Episodes by draw."""
-        self._has_all = terms.room is None
-        for group in self._groups if self._has_all else ():
-            self._start(group)
+        self.ended_episodes = 0
+        self._policy, self._counter = policy, counter
+        self._groups = [list(group) for _, group in groupby(episodes, lambda episode: episode.prompt.group_id)]
+        self._in_flight: Counter[int] = Counter()
+        """The number of unfinished episodes, by group id."""
+        self._all_claimed = policy.room is None
+        if self._all_claimed:
+            for group in self._groups:
+                self._start(group)
 
-    def orders(self, engine_is_idle: bool) -> NewRequests:
+    def next_requests(self, engine_is_idle: bool) -> NewRequests:
+        """Return the requests to add before the engine's next step, or None once the rollout is over."""
         self._count_ended()
-        terms = self._terms
-        if self._has_room():
-            while self._has_room():
-                number = self._counter("dealt", 1) - 1
-                self._has_all = number >= len(self._groups)
-                if not self._has_all:
-                    self._start(self._groups[number])
+        if self._can_claim_group():
+            while self._can_claim_group():
+                self._claim_group()
             return self.request_source.requests(may_wait=False)
-        if terms.enough and self._counter("complete", 0) >= terms.enough and self._counter("due", 0) >= len(terms.due):
+        if self._enough_groups_are_complete() or not self._in_flight:
             return None
-        return self.request_source.requests(engine_is_idle) if self._open else None
+        return self.request_source.requests(may_wait=engine_is_idle)
 
-    def _has_room(self) -> bool:
-        return not self._has_all and self._open.total() < (self._terms.room or 0)
+    def _can_claim_group(self) -> bool:
+        return not self._all_claimed and self._in_flight.total() < (self._policy.room or 0)
+
+    def _claim_group(self) -> None:
+        """Start the next group that no replica has claimed, if there is one."""
+        index = self._counter("claimed", 1) - 1
+        self._all_claimed = index >= len(self._groups)
+        if not self._all_claimed:
+            self._start(self._groups[index])
+
+    def _enough_groups_are_complete(self) -> bool:
+        if not self._policy.enough:
+            return False
+        return self._counter("complete", 0) >= self._policy.enough and self._counter("due", 0) >= len(self._policy.due)
 
     def _start(self, group: list[Episode]) -> None:
-        self._open[group[0].prompt.group_id] = len(group)
+        self._in_flight[group[0].prompt.group_id] = len(group)
         self.request_source.start(group)
 
     def _count_ended(self) -> None:
-        for group_id in (episode.prompt.group_id for episode in self.request_source.take_ended()):
-            self.ended += 1
-            self._open[group_id] -= 1
-            if not self._open[group_id]:
-                del self._open[group_id]
-                if self._terms.enough:
-                    self._counter("due", group_id in self._terms.due)
+        for episode in self.request_source.take_ended():
+            group_id = episode.prompt.group_id
+            self.ended_episodes += 1
+            self._in_flight[group_id] -= 1
+            if not self._in_flight[group_id]:
+                del self._in_flight[group_id]
+                if self._policy.enough:
+                    self._counter("due", int(group_id in self._policy.due))
                     self._counter("complete", 1)
 
 
 @dataclass(frozen=True)
 class Replica:
-    """How a rank takes part in a rollout."""
+    """The callbacks through which a rank takes part in a rollout. The defaults suit a replica of one rank."""
 
-    share: Callable[[NewRequests], NewRequests] = lambda orders: orders
-    """Gives every rank the first one's orders: a replica stays in step only if its ranks make the same calls."""
-    should_break_off: Callable[[], bool] = bool
-    note_progress: Callable[[int], Any] = bool
-    """Called for each step of the engine, with the episodes that have ended since."""
+    broadcast: Callable[[NewRequests], NewRequests] = lambda requests: requests
+    """Gives every rank the first rank's requests: a replica stays in step only if its ranks make the same calls."""
+    is_interrupted: Callable[[], bool] = lambda: False
+    """Tells whether the driver wants the rollout to be abandoned."""
+    note_progress: Callable[[int], Any] = lambda episodes: None
+    """Is called for each step of the engine, with the number of episodes that have ended since the last call."""
 
 
 def run_episodes(engine: Engine, scheduler: Scheduler | None, replica: Replica) -> Batch | None:
-    """Only a replica's first rank has a dealer, and a result unless it broke off."""
+    """Step the engine until the scheduler ends the rollout, and return the episodes as a batch.
+
+    Only a replica's first rank has a scheduler. The other ranks return None, and so does an interrupted first rank.
+    """
     version = require_weights(engine)
     running: set[int] = set()
-    noted = 0
+    reported = 0
     while True:
-        scheduler = None if replica.should_break_off() else scheduler
-        if (orders := replica.share(scheduler.orders(not running) if scheduler else None)) is None:
-            paused = engine.abort(sorted(running))
+        if replica.is_interrupted():
+            scheduler = None
+        requests = replica.broadcast(scheduler.next_requests(engine_is_idle=not running) if scheduler else None)
+        if requests is None:
             break
-        for request in orders:
+        for request in requests:
             engine.add(request)
             running.add(request.id)
         if running:
-            ended = scheduler.ended if scheduler else noted
-            replica.note_progress(ended - noted)
-            noted = ended
+            ended = scheduler.ended_episodes if scheduler else reported
+            replica.note_progress(ended - reported)
+            reported = ended
             for completion in engine.step():
                 running.remove(completion.id)
                 if scheduler:
                     scheduler.request_source.deliver(completion)
+    paused = engine.abort(sorted(running))
     if not scheduler:
         return None
     for completion in paused:

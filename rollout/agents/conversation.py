@@ -1,4 +1,4 @@
-"""The handle with which an agent loop generates. Tokens go in and come out; nothing is tokenized a second time."""
+"""The object through which an agent loop generates. It keeps token ids, so nothing is ever tokenized twice."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -13,22 +13,25 @@ from rollout.episodes import Episode, Transcript, request_seed
 from rollout.tokenizer import Messages, Tokenizer
 
 FAULTS = ("malformed", "unknown", "exception", "timeout")
-CUT = "...(truncated)..."
+"""The ways in which a tool call can fail."""
+TRUNCATION_MARK = "...(truncated)..."
 
 
 class Tools(Protocol):
+    """The tools that a conversation can call."""
+
     async def call(
         self, name: str, arguments: dict[str, Any], options: dict[str, Any]
     ) -> tuple[str, float, str | None]:
-        """The output, a reward, and which of `FAULTS` befell the call. It does not raise."""
+        """Return the tool's output, a reward, and one of `FAULTS` if the call failed. It never raises."""
 
     def close(self) -> None:
-        """End whatever runs the tools."""
+        """Stop the processes that run the tools."""
 
 
 @dataclass(frozen=True)
 class AgentContext:
-    """What all conversations of a run have in common."""
+    """The tokenizer, limits and tools that all conversations of a run have in common."""
 
     tokenizer: Tokenizer
     limits: MultiTurnConfig
@@ -38,36 +41,43 @@ class AgentContext:
 
 @dataclass
 class Trace:
-    """What an episode did, beside its tokens."""
+    """A record of what an episode did, apart from its tokens."""
 
     replies: int = 0
+    """The number of assistant turns."""
     inputs: int = 0
-    """Turns of tools or users."""
+    """The number of tool or user turns."""
     tool_rewards: list[float] = field(default_factory=list)
-    """One for each call."""
+    """The reward of each tool call."""
     faults: Counter[str] = field(default_factory=Counter)
+    """The number of failed tool calls, by their entry in `FAULTS`."""
     reward: Any = None
-    """What its agent loop returned."""
+    """What the agent loop returned."""
     failure: str | None = None
+    """Why the agent loop failed, if it did."""
 
     @property
     def turns(self) -> int:
-        """As verl counts them, with the prompt."""
+        """The number of turns as verl counts them, which includes the prompt."""
         return 1 + self.replies + self.inputs
 
 
 @dataclass(frozen=True)
 class Reply:
+    """One assistant turn. `was_cut` is true if it ran into the length limit."""
+
     text: str
     tool_calls: list[ToolCall]
     was_cut: bool
 
 
 class LimitReachedError(Exception):
-    """The episode has used up its turns or tokens. If an agent loop lets this pass, the episode just ends."""
+    """The episode has used up its turns or tokens. If an agent loop does not catch this, the episode just ends."""
 
 
 class Conversation:
+    """One multi-turn episode, as its agent loop sees it. docs/api.md lists the methods that a loop may use."""
+
     def __init__(
         self,
         episode: Episode,
@@ -78,46 +88,50 @@ class Conversation:
     ) -> None:
         self.transcript, self.trace = Transcript(), Trace()
         self.restarts: list[int] = []
-        self._episode, self._agent_context, self._sampling, self._stream, self._submit = (
-            episode,
-            context,
-            sampling,
-            stream,
-            submit,
-        )
-        self._context: list[int] = episode.prompt.token_ids.tolist()
+        """The indices in the transcript at which a new context begins."""
+        self._episode, self._agent_context = episode, context
+        self._sampling, self._stream, self._submit = sampling, stream, submit
+        self._context_ids: list[int] = episode.prompt.token_ids.tolist()
         self._image_inputs = episode.prompt.image_inputs
-        self._spent = 0
+        self._used_tokens = 0
         self._is_generating = False
-        self._new_context: Messages | None = None
-        self._added: Messages = []
-        """Both reach the transcript only with the reply that follows them."""
+        self._restart_messages: Messages | None = None
+        self._added_messages: Messages = []
+        """These and the restart messages reach the transcript only together with the reply that follows them."""
 
     @property
     def has_turns_left(self) -> bool:
+        """Whether the limits on turns and on the response's length allow another reply."""
         limits, trace = self._agent_context.limits, self.trace
-        is_full = self.transcript.finish == Finish.LENGTH or self._spent >= self._sampling.max_tokens
-        inputs_left = limits.max_user_turns is None or trace.inputs < limits.max_user_turns or not trace.replies
-        return not is_full and inputs_left and trace.replies < (limits.max_assistant_turns or trace.replies + 1)
+        if self.transcript.finish == Finish.LENGTH or self._used_tokens >= self._sampling.max_tokens:
+            return False
+        if trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns:
+            return False
+        return not limits.max_assistant_turns or trace.replies < limits.max_assistant_turns
 
     def add(self, role: str, content: str) -> None:
-        """A message for the next reply to answer."""
-        self._added.append({"role": role, "content": str(content)})
+        """Add a message for the next reply to answer."""
+        self._added_messages.append({"role": role, "content": str(content)})
 
     def restart(self, messages: Messages) -> None:
-        """The next reply sees these messages, and nothing earlier."""
-        self._new_context, self._added = [dict(message) for message in messages], []
+        """Replace the context: the next reply sees these messages, and nothing earlier."""
+        self._restart_messages, self._added_messages = [dict(message) for message in messages], []
 
     async def generate(self) -> Reply:
+        """Sample the next reply, or raise `LimitReachedError` if the episode has no turn or token left."""
         if self._is_generating:
             raise RuntimeError("A conversation writes one reply at a time.")
         if not self.has_turns_left:
             raise LimitReachedError
-        restarts, given = self._new_context is not None, self._given_tokens()
+        is_restart = self._restart_messages is not None
+        new_ids = self._encode_pending_messages()
         seed = request_seed(self._stream, self._episode.id, self.trace.replies)
-        context, image_inputs = ([], ()) if restarts else (self._context, self._image_inputs)
-        spent = self._spent + len(given) * (not restarts)
-        if (request := Request(0, (*context, *given), self._sampling, seed, image_inputs, spent)).max_tokens < 1:
+        if is_restart:  # A new context counts as a prompt, so it uses none of the response's tokens.
+            request = Request(0, tuple(new_ids), self._sampling, seed, spent=self._used_tokens)
+        else:
+            used_tokens = self._used_tokens + len(new_ids)
+            request = Request(0, (*self._context_ids, *new_ids), self._sampling, seed, self._image_inputs, used_tokens)
+        if request.max_tokens < 1:
             self.transcript.finish = Finish.LENGTH
             raise LimitReachedError
         self._is_generating = True
@@ -125,56 +139,64 @@ class Conversation:
             completion = await self._submit(request)
         finally:
             self._is_generating = False
-        self.restarts += [len(self.transcript.token_ids)] * restarts
-        self.transcript.add_given(given)
+        if is_restart:
+            self.restarts.append(len(self.transcript.token_ids))
+        self.transcript.add_given(new_ids)
         self.transcript.add_sampled(completion)
-        self.trace.inputs += bool(given and self.trace.replies)
+        if new_ids and self.trace.replies:
+            self.trace.inputs += 1
         self.trace.replies += 1
-        self._context, self._image_inputs = [*request.prompt_ids, *completion.token_ids], image_inputs
-        self._spent, self._new_context, self._added = spent + len(completion.token_ids), None, []
+        self._context_ids, self._image_inputs = [*request.prompt_ids, *completion.token_ids], request.image_inputs
+        self._used_tokens = request.spent + len(completion.token_ids)
+        self._restart_messages, self._added_messages = None, []
         return self._reply(completion)
 
     async def call_tool(self, call: ToolCall) -> str:
-        """The output, within its limit. Whatever goes wrong becomes words for the model."""
+        """Run a tool call and return its output, truncated to the limit. A failure becomes a message for the model."""
         if call.error:
             text, reward, fault = call.error, 0.0, "malformed"
         else:
-            options = ((self._episode.row or {})["extra_info"].get("tools_kwargs") or {}).get(call.name) or {}
+            tools_kwargs = (self._episode.row or {})["extra_info"].get("tools_kwargs") or {}
+            options = tools_kwargs.get(call.name) or {}
             text, reward, fault = await self._agent_context.tools.call(call.name, call.arguments, options)  # type: ignore[assignment]
         self.trace.tool_rewards.append(reward)
-        self.trace.faults.update(filter(None, [fault]))
-        return _shortened(f"Error: {text}" if fault else text, self._agent_context.limits)
+        if fault:
+            self.trace.faults[fault] += 1
+            text = f"Error: {text}"
+        return _truncated(text, self._agent_context.limits)
 
     def _reply(self, completion: Completion) -> Reply:
         tokenizer, was_cut = self._agent_context.tokenizer, completion.finish == Finish.LENGTH
-        marked_up = tokenizer.backend.decode(completion.token_ids if was_cut else completion.token_ids[:-1])
-        calls = TOOL_PARSERS[self._agent_context.limits.format](marked_up)
+        raw_text = tokenizer.backend.decode(completion.token_ids if was_cut else completion.token_ids[:-1])
+        calls = TOOL_PARSERS[self._agent_context.limits.format](raw_text)
         return Reply(tokenizer.decode([completion.token_ids])[0], calls, was_cut)
 
-    def _given_tokens(self) -> list[int]:
+    def _encode_pending_messages(self) -> list[int]:
+        """Return the token ids of the messages that were added since the last reply."""
         tokenizer, variables = self._agent_context.tokenizer, self._agent_context.template_variables
         messages = [
             message | {"content": tokenizer.as_text(message["content"], with_markup=message["role"] == "tool")}
-            for message in (*(self._new_context or ()), *self._added)
+            for message in (*(self._restart_messages or ()), *self._added_messages)
         ]
-        if self._new_context is not None:
+        if self._restart_messages is not None:
             return tokenizer.encode_rendered([tokenizer.render(messages, **variables)])[0]
-        if messages and not self.trace.replies:
-            raise RuntimeError("The prompt already asks for a reply. To change it, use restart.")
         if not messages:
             return []
+        if not self.trace.replies:
+            raise RuntimeError("The prompt already asks for a reply. To change it, use restart.")
         ids = continuation(tokenizer, messages, variables)
-        return ids[1:] if ids[0] == self._context[-1] else ids
+        # The previous reply may already have sampled its end-of-turn token.
+        return ids[1:] if ids[0] == self._context_ids[-1] else ids
 
 
 def continuation(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
-    """What the template writes behind the text of a reply: its end, these messages, and the opening of the next."""
+    """Return the tokens that follow a reply's text: its end of turn, these messages, and the generation prompt."""
     mark = "THE-REPLY-ENDS-HERE"
     exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
     return tokenizer.encode_rendered([tokenizer.render([*exchange, *messages], **variables).partition(mark)[2]])[0]
 
 
-def _shortened(text: str, limits: MultiTurnConfig) -> str:
+def _truncated(text: str, limits: MultiTurnConfig) -> str:
     text, limit = text.encode(errors="replace").decode(), limits.max_tool_response_length
     head = {"left": limit, "right": 0, "middle": limit // 2}[limits.tool_response_truncate_side]
-    return text if len(text) <= limit else text[:head] + CUT + text[len(text) - (limit - head) :]
+    return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]

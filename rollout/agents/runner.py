@@ -1,4 +1,4 @@
-"""Agent loops run on a thread of their own, so that the engine goes on while some of them wait."""
+"""Run agent loops on a thread of their own, so that the engine keeps generating while some of them wait."""
 
 import asyncio
 import copy
@@ -29,6 +29,7 @@ IDLE_WAIT_S, CLOSE_WAIT_S = 0.5, 5.0
 
 
 def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
+    """Import the user's agent loop and check its signature. Return None if the config names none."""
     if not config.path:
         return None
     file, key = Path(config.path).expanduser(), f"{ROLLOUT}.agent"
@@ -41,36 +42,44 @@ def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
 
 
 async def use_tools(conversation: Conversation, calls_per_turn: int) -> None:
-    while (calls := (await conversation.generate()).tool_calls) and conversation.has_turns_left:
-        for output in await asyncio.gather(*map(conversation.call_tool, calls[:calls_per_turn])):
+    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the turns run out."""
+    reply = await conversation.generate()
+    while reply.tool_calls and conversation.has_turns_left:
+        for output in await asyncio.gather(*map(conversation.call_tool, reply.tool_calls[:calls_per_turn])):
             conversation.add("tool", output)
+        reply = await conversation.generate()
 
 
 class Agents:
-    """Lives as long as its worker. `plain` makes what a loop returns fit to send to the driver."""
+    """The thread on which a worker's agent loops run, for as long as that worker lives.
 
-    def __init__(self, context: AgentContext, config: AgentConfig, plain: Callable[[Any], Any]) -> None:
+    `to_plain` converts what a loop returns into values that the driver can unpickle.
+    """
+
+    def __init__(self, context: AgentContext, config: AgentConfig, to_plain: Callable[[Any], Any]) -> None:
         self.context, self.timeout_s = context, config.timeout_s
-        self.events = asyncio.new_event_loop()
-        self._own_loop, self._plain = load_agent_loop(config), plain
-        threading.Thread(target=self.events.run_forever, name="agents", daemon=True).start()
+        self.event_loop = asyncio.new_event_loop()
+        self._user_loop, self._to_plain = load_agent_loop(config), to_plain
+        threading.Thread(target=self.event_loop.run_forever, name="agents", daemon=True).start()
 
     def close(self) -> None:
-        """End the tools' processes and the thread."""
+        """Stop the tools' processes and the thread."""
 
         async def finish() -> None:
             self.context.tools.close()
-            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in other_tasks:
                 task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            await asyncio.gather(*other_tasks, return_exceptions=True)
 
         with suppress(TimeoutError):  # A user's loop may be blocking the thread.
-            asyncio.run_coroutine_threadsafe(finish(), self.events).result(CLOSE_WAIT_S)
-        self.events.call_soon_threadsafe(self.events.stop)
+            asyncio.run_coroutine_threadsafe(finish(), self.event_loop).result(CLOSE_WAIT_S)
+        self.event_loop.call_soon_threadsafe(self.event_loop.stop)
 
-    async def play(self, row: dict[str, Any], conversation: Conversation) -> Any:
-        if self._own_loop:
-            return self._plain(await self._own_loop(copy.deepcopy(row), conversation))
+    async def run(self, row: dict[str, Any], conversation: Conversation) -> Any:
+        """Run one episode with the user's loop, the tool loop or a single turn. Return the user's reward, if any."""
+        if self._user_loop:
+            return self._to_plain(await self._user_loop(copy.deepcopy(row), conversation))
         if row["uses_tools"]:
             return await use_tools(conversation, self.context.limits.max_parallel_calls)
         await conversation.generate()
@@ -78,79 +87,84 @@ class Agents:
 
     @contextmanager
     def request_source(self, sampling: Sampling, stream: str) -> Iterator["AgentRequests"]:
+        """Yield the request source of one rollout, and cancel its unfinished episodes afterwards."""
         request_source = AgentRequests(self, sampling, stream)
         try:
             yield request_source
         finally:
-            for playing in request_source.playing:
-                playing.cancel()
+            for future in request_source.futures:
+                future.cancel()
 
 
 class AgentRequests:
+    """A `RequestSource` that runs an agent loop for each episode, and makes one request for each turn."""
+
     def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
-        self.playing: list[Future[None]] = []
+        self.futures: list[Future[None]] = []
         self._agents, self._sampling, self._stream = agents, sampling, stream
         self._episodes: list[Episode] = []
         self._ended: list[Episode] = []
         self._conversations: dict[int, Conversation] = {}
-        self._news: queue.SimpleQueue[Request | Episode] = queue.SimpleQueue()
-        """From the agents' thread: requests, and episodes that have ended."""
-        self._awaited: dict[int, asyncio.Future[Completion]] = {}
-        self._numbers = itertools.count()
+        self._inbox: queue.SimpleQueue[Request | Episode] = queue.SimpleQueue()
+        """The agents' thread puts new requests here, and episodes that have ended."""
+        self._pending: dict[int, asyncio.Future[Completion]] = {}
+        self._request_ids = itertools.count()
 
     def start(self, episodes: Sequence[Episode]) -> None:
         self._episodes += episodes
-        self.playing += [asyncio.run_coroutine_threadsafe(self._play(one), self._agents.events) for one in episodes]
+        for episode in episodes:
+            self.futures.append(asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop))
 
     def requests(self, may_wait: bool) -> list[Request]:
-        news: list[Request | Episode] = []
+        messages: list[Request | Episode] = []
         with suppress(queue.Empty):
             while True:
-                news.append(self._news.get(may_wait and not news, IDLE_WAIT_S))
-        self._ended += [one for one in news if isinstance(one, Episode)]
-        return [one for one in news if isinstance(one, Request)]
+                messages.append(self._inbox.get(block=may_wait and not messages, timeout=IDLE_WAIT_S))
+        self._ended += [message for message in messages if isinstance(message, Episode)]
+        return [message for message in messages if isinstance(message, Request)]
 
     def take_ended(self) -> list[Episode]:
         ended, self._ended = self._ended, []
         return ended
 
     def deliver(self, completion: Completion) -> None:
-        def wake(future: asyncio.Future[Completion]) -> None:
+        def resolve(future: asyncio.Future[Completion]) -> None:
             if not future.cancelled():
                 future.set_result(completion)
 
-        self._agents.events.call_soon_threadsafe(wake, self._awaited.pop(completion.id))
+        self._agents.event_loop.call_soon_threadsafe(resolve, self._pending.pop(completion.id))
 
     def batch(self, version: int) -> Batch:
         conversations = [self._conversations[episode.id] for episode in self._episodes]
-        batch = batch_of(self._episodes, [one.transcript for one in conversations], version)
+        batch = batch_of(self._episodes, [conversation.transcript for conversation in conversations], version)
         restarts = np.zeros(len(batch.mask), dtype=bool)
-        for own, conversation in zip(batch.split(restarts), conversations, strict=True):
-            own[conversation.restarts] = True
-        return batch.with_columns(restarts=restarts, traces=objects([one.trace for one in conversations]))
+        for row_restarts, conversation in zip(batch.split(restarts), conversations, strict=True):
+            row_restarts[conversation.restarts] = True
+        traces = objects([conversation.trace for conversation in conversations])
+        return batch.with_columns(restarts=restarts, traces=traces)
 
-    async def _play(self, episode: Episode) -> None:
+    async def _run(self, episode: Episode) -> None:
         agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)
 
         async def submit(request: Request) -> Completion:
-            number = next(self._numbers)
-            self._awaited[number] = future = agents.events.create_future()
-            self._news.put(replace(request, id=number))
-            deadline.reschedule(None)
+            request_id = next(self._request_ids)
+            self._pending[request_id] = future = agents.event_loop.create_future()
+            self._inbox.put(replace(request, id=request_id))
+            deadline.reschedule(None)  # Time in the engine does not count against the agent loop.
             try:
                 return await future
             finally:
-                deadline.reschedule(agents.events.time() + agents.timeout_s)
+                deadline.reschedule(agents.event_loop.time() + agents.timeout_s)
 
         conversation = Conversation(episode, agents.context, self._sampling, self._stream, submit)
         self._conversations[episode.id] = conversation
         try:
             async with deadline:
-                conversation.trace.reward = await agents.play(episode.row or {}, conversation)
+                conversation.trace.reward = await agents.run(episode.row or {}, conversation)
         except LimitReachedError:
             pass
         except (Exception, SystemExit):
-            late = f"The agent loop went on for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
-            conversation.trace.failure = late if deadline.expired() else traceback.format_exc().rstrip()
+            timeout = f"The agent loop ran for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
+            conversation.trace.failure = timeout if deadline.expired() else traceback.format_exc().rstrip()
         finally:
-            self._news.put(episode)
+            self._inbox.put(episode)

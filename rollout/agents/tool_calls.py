@@ -6,13 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+MALFORMED_CALL = 'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
+
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A tool call that a model wrote, or a failed attempt at one."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    """Why it cannot be read, in words for the model."""
+    """Why the call cannot be parsed, as a message for the model."""
 
 
 Parser = Callable[[str], list[ToolCall]]
@@ -20,6 +24,8 @@ TOOL_PARSERS: dict[str, Parser] = {}
 
 
 def register_tool_parser(name: str) -> Callable[[Parser], Parser]:
+    """Return a decorator that makes a parser available as `multi_turn.format=<name>`."""
+
     def register(parser: Parser) -> Parser:
         TOOL_PARSERS[name] = parser
         return parser
@@ -29,19 +35,17 @@ def register_tool_parser(name: str) -> Callable[[Parser], Parser]:
 
 @register_tool_parser("hermes")
 def hermes(text: str) -> list[ToolCall]:
-    """A call that is only thought about is none."""
-    return [_hermes_call(piece) for piece in text.rpartition("</think>")[2].split("<tool_call>")[1:]]
+    """Parse the JSON in each <tool_call> tag. Calls before the end of the model's thinking are ignored."""
+    return [_hermes_call(piece.lstrip()) for piece in text.rpartition("</think>")[2].split("<tool_call>")[1:]]
 
 
 def _hermes_call(piece: str) -> ToolCall:
     try:
-        call, end = json.JSONDecoder(strict=False).raw_decode(piece := piece.lstrip())
+        call, end = json.JSONDecoder(strict=False).raw_decode(piece)
         arguments = call.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(call["name"], str) and isinstance(arguments, dict) and re.match(r"\s*</tool_call>", piece[end:]):
             return ToolCall(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
-    return ToolCall(
-        error='The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
-    )
+    return ToolCall(error=MALFORMED_CALL)

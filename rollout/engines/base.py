@@ -1,4 +1,4 @@
-"""What every engine offers."""
+"""The protocol that every inference engine implements, with its requests and completions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Part = Literal["weights", "kv_cache"]
+"""A part of an engine's device memory that can be woken by itself."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that decides how tokens are drawn. The model's own generation settings add nothing."""
+    """The sampling parameters of a request. The model's own generation config adds nothing to them."""
 
     max_tokens: int
     stop_ids: tuple[int, ...] = ()
@@ -22,71 +23,79 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     context_length: int | None = None
-    """Limit on prompt plus response."""
+    """The limit on the tokens of prompt and response together."""
     may_pause: bool = False
-    """Whether the tokens so far are wanted if the request is aborted."""
+    """Whether an aborted request returns the tokens that it has generated so far."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for an engine to complete once."""
+
     id: int
     prompt_ids: tuple[int, ...]
     sampling: Sampling
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
     spent: int = 0
-    """Of the response's tokens, by the episode's earlier turns."""
+    """How much of `sampling.max_tokens` the episode has used up in earlier turns or rollouts."""
 
     @property
     def max_tokens(self) -> int:
+        """The most tokens that this request may still generate."""
         limit, context = self.sampling.max_tokens - self.spent, self.sampling.context_length
         return min(limit, context - len(self.prompt_ids)) if context else limit
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that an engine generated for the request with this `id`."""
+
     id: int
     token_ids: list[int]
-    """With the stop token, if one was drawn."""
+    """The generated tokens, including the stop token if one was sampled."""
     log_probs: list[float]
-    """Under the distribution that was sampled: after temperature and cuts, or the model's own if greedy."""
+    """The log-probs after temperature, top-k and top-p. With greedy sampling, they are the model's own."""
     finish: Finish
 
 
 class Engine(Protocol):
-    """An engine starts awake and without weights."""
+    """An inference engine that is stepped from outside. It starts awake and without weights."""
 
     version: int | None
-    """The version of the weights it holds. None before the first load and after each sleep."""
+    """The version of the weights that it holds. It is None before the first load and after each sleep."""
     uses_checkpoint_names: bool
-    """Whether `load` takes tensors as files name them, rather than as transformers holds them."""
+    """Whether `load` takes tensors as checkpoint files name them, rather than as transformers holds them."""
     working_bytes: float
-    """The most that it allocates while requests run, beyond what it holds whenever it is awake."""
+    """The most memory that it allocates while requests run, beyond what it holds whenever it is awake."""
 
-    def add(self, request: Request) -> None: ...
+    def add(self, request: Request) -> None:
+        """Queue a request."""
 
     def step(self) -> list[Completion]:
         """Advance the requests, and return those that have just ended."""
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        """Returns what those that may pause have written so far."""
+        """Drop these requests, and return the tokens so far of those that have `may_pause` set."""
 
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
-        """Replace every weight and forget what was cached. A missing weight is an error."""
+        """Replace every weight and clear the caches. A missing weight is an error."""
 
     def sleep(self) -> None:
-        """Give up the device's memory, and with it the weights. No request may be running."""
+        """Release the device's memory, and with it the weights. No request may be running."""
 
     def wake(self, part: Part) -> None:
-        """Take memory back: first for the weights, then for the cache."""
+        """Allocate memory again: first for the weights, then for the KV cache."""
 
 
 def require_weights(engine: Engine) -> int:
+    """Return the version of the engine's weights, or raise if it holds none."""
     if engine.version is None:
         raise RuntimeError("The engine holds no weights: they must be loaded after each sleep.")
     return engine.version
 
 
 def require_all_loaded(missing: set[str]) -> None:
+    """Raise if a weight sync has left any parameter `missing`."""
     if missing:
         raise RuntimeError(f"The weight sync left out {len(missing)} parameter(s), such as {sorted(missing)[:5]}.")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Family(NamedTuple):
-    """The names of a base model's two halves."""
+    """The attribute names of a base model's vision tower and language model."""
 
     tower: str
     text: str

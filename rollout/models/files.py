@@ -14,9 +14,10 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
-    """The folder that `path` names, downloaded if need be. A cached model costs no call to the hub.
+    """Return the folder that `path` names, after downloading it if necessary. A cached model costs no call to the hub.
 
-    A run folder stands for its newest checkpoint, and a checkpoint for the model that was exported into it.
+    A run folder stands for its newest checkpoint, and a checkpoint for the model that was exported into it. `key` is
+    the config key that errors name. With `weights=False`, the config and the tokenizer are enough.
     """
     folder = Path(path).expanduser()
     if not folder.is_dir():
@@ -35,6 +36,7 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
 
 
 def _exported_model(folder: Path, key: str) -> Path:
+    """Return the model inside a run folder or a checkpoint. Any other folder is returned as it is."""
     checkpoint = next(iter(by_step(folder).values()), folder)
     if not (checkpoint / MODEL_FOLDER.parent).is_dir():
         return folder
@@ -47,7 +49,7 @@ def _exported_model(folder: Path, key: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """All of the weights, or nothing if a shard is missing."""
+    """Return all of a model's weight files, or an empty list if a shard is missing."""
     for name in WEIGHT_FILES:
         index = folder / f"{name}.index.json"
         names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.is_file() else [name]
@@ -57,31 +59,32 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def is_available_offline(path: str) -> bool:
-    """Whether `model_folder` would download nothing."""
+    """Return whether `model_folder` would download nothing."""
     return Path(path).expanduser().is_dir() or bool(_cached(path, weights=True))
 
 
 def _cached(repository: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(repository, "config.json")
-    return Path(found).parent if isinstance(found, str) and _is_whole(Path(found).parent, weights) else None
+    config_file = try_to_load_from_cache(repository, "config.json")
+    if isinstance(config_file, str) and _is_complete(Path(config_file).parent, weights):
+        return Path(config_file).parent
+    return None
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
+def _is_complete(folder: Path, weights: bool) -> bool:
     return any(folder.glob("tokenizer*")) and (not weights or bool(weight_files(folder)))
 
 
 def require_hub() -> None:
-    """Raises within seconds where the hub's client would retry for minutes."""
+    """Raise within seconds if the hub is out of reach, where its own client would retry for minutes."""
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
         raise ConnectionError("HF_HUB_OFFLINE is set")
-    if not is_reachable(constants.ENDPOINT, constants.HF_HUB_ETAG_TIMEOUT):
-        raise ConnectionError(
-            f"it cannot be reached within the {constants.HF_HUB_ETAG_TIMEOUT} s of HF_HUB_ETAG_TIMEOUT"
-        )
+    timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+    if not is_reachable(constants.ENDPOINT, timeout_s):
+        raise ConnectionError(f"it cannot be reached within the {timeout_s} s of HF_HUB_ETAG_TIMEOUT")
 
 
 def _from_hub(repository: str, key: str, weights: bool) -> Path:
@@ -93,13 +96,14 @@ def _from_hub(repository: str, key: str, weights: bool) -> Path:
         require_hub()
         if weights:
             log.info("Downloading %s.", repository)
-        for patterns in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
+        weight_formats = [["model*.safetensors"], ["pytorch_model*.bin"]] if weights else [[]]
+        for patterns in weight_formats:
             folder = Path(snapshot_download(repository, allow_patterns=SMALL_FILES + patterns, ignore_patterns="*/*"))
-            if _is_whole(folder, weights):
+            if _is_complete(folder, weights):
                 break
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
         raise UserError(
-            f"{key}: {repository} is no folder here, and the hub did not supply it ({first_line(error)}). "
+            f"{key}: {repository} is not a local folder, and the hub did not supply it ({first_line(error)}). "
             "Check the name and, for a gated model, HF_TOKEN. For a node without internet, cache the model "
             "beforehand with `python -m trainer.doctor --fetch` and the same overrides."
         ) from None

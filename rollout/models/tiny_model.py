@@ -1,4 +1,4 @@
-"""A tiny random model of a real one's architecture, with its tokenizer, built from its config alone."""
+"""Write a tiny random model that has a real model's architecture and tokenizer, without reading its weights."""
 
 import functools
 import math
@@ -37,30 +37,27 @@ CAPS = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
-MOST_PARAMETERS_PER_HEAD = 150_000_000
+MAX_PARAMETERS_PER_HEAD = 150_000_000
 
 
 def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, ranks: int = 1) -> int:
-    """Its heads can be split over `ranks`. Returns how many parameters it has.
+    """Write a tiny version of the model in `source` to `target`, and return its number of parameters.
 
-    It is of the class that the source names, or else of `kind`, which is one of transformers' auto classes.
+    Its heads can be split over `ranks`. It has the class that the source's config names, or else that of `kind`, which
+    is one of transformers' auto classes.
     """
     architecture, heads = read_architecture(source, model), math.lcm(HEADS, ranks)
     build = functools.partial(auto_class_for(architecture, kind).from_config, trust_remote_code=model.trust_remote_code)
-    if published := getattr(transformers, (architecture.architectures or [""])[0], None):
-        build = published._from_config
+    if named_class := getattr(transformers, (architecture.architectures or [""])[0], None):
+        build = named_class._from_config
     try:
-        _shrink(text := architecture.get_text_config(), heads)
-        for tower in (getattr(architecture, name, None) for name in architecture.sub_configs):
-            for depth in ("num_hidden_layers", "depth") if tower is not text else ():
-                if hasattr(tower, depth):
-                    setattr(tower, depth, 1)
-            for name, value in {"out_hidden_size": text.hidden_size, "deepstack_visual_indexes": [0]}.items():
-                if hasattr(tower, name):
-                    setattr(tower, name, value)
+        text = architecture.get_text_config()
+        _shrink_language_model(text, heads)
+        for name in architecture.sub_configs:
+            _shrink_tower(getattr(architecture, name, None), text)
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in build(architecture).parameters())
-        if parameters > MOST_PARAMETERS_PER_HEAD * heads:
+        if parameters > MAX_PARAMETERS_PER_HEAD * heads:
             raise ValueError(f"it would still have {parameters:,} parameters")
         torch.manual_seed(0)
         build(architecture, dtype=torch.float32).save_pretrained(target)
@@ -72,13 +69,23 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
     return parameters
 
 
-def _shrink(text: Any, heads: int) -> None:
+def _shrink_tower(tower: Any, text: Any) -> None:
+    """Give a vision tower one layer, and an output as wide as the shrunken language model."""
+    values = {"out_hidden_size": text.hidden_size, "deepstack_visual_indexes": [0]}
+    if tower is not text:
+        values |= {"num_hidden_layers": 1, "depth": 1}
+    for name, value in values.items():
+        if hasattr(tower, name):
+            setattr(tower, name, value)
+
+
+def _shrink_language_model(text: Any, heads: int) -> None:
     layers = text.num_hidden_layers
     width = math.lcm(WIDTH, heads) if vars(text).get("head_dim") else heads * head_size(text)
     caps = CAPS | {name: size * heads for name, size in CAPS_PER_HEAD.items()}
-    kinds = getattr(text, "layer_types", None) or [None] * layers
-    # The first layers, and the first of each further kind.
-    kept = sorted({*range(min(layers, 2)), *map(kinds.index, kinds)})
+    layer_types = getattr(text, "layer_types", None) or [None] * layers
+    # Keep the first two layers, and the first layer of each further type.
+    kept = sorted({*range(min(layers, 2)), *map(layer_types.index, layer_types)})
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and "layer" in name:
             setattr(text, name, [value[index] for index in kept])

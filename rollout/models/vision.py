@@ -1,4 +1,4 @@
-"""Run a vision-language model on token ids and pictures, in the same way for training and in the built-in engine."""
+"""Run a vision-language model on token ids and images, in the same way for training and in the built-in engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,24 +13,29 @@ from rollout.transfer import to_device
 
 
 def vision_tower(network: Any) -> nn.Module | None:
+    """Return the model's vision encoder, or None if it is not of a supported vision-language family."""
     family = FAMILIES.get(network.config.model_type)
     return getattr(network.base_model, family.tower) if family else None
 
 
 def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
-    """As [time, row, column] by token. A grid's tokens share a time, and the text goes on behind its longer side."""
-    found = np.tile(np.arange(max([length, *(image_input.places[-1] + 1 for image_input in image_inputs)])), (3, 1))
+    """Return the M-RoPE position ids of a sequence, as [3, length] for time, row and column.
+
+    The tokens of an image's grid share one time, and the text after it continues from the grid's longer side.
+    """
+    image_ends = [image_input.places[-1] + 1 for image_input in image_inputs]
+    position_ids = np.tile(np.arange(max([length, *image_ends])), (3, 1))
     for image_input in image_inputs:
         if image_input.grid:
             rows, columns = (side // image_input.merge for side in image_input.grid[1:])
             first, end = image_input.places[0], image_input.places[-1] + 1
-            found[:, first:end] = found[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
-            found[:, end:] -= rows * columns - max(rows, columns)
-    return found[:, :length]
+            position_ids[:, first:end] = position_ids[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
+            position_ids[:, end:] -= rows * columns - max(rows, columns)
+    return position_ids[:, :length]
 
 
 def pixel_inputs(image_inputs: Sequence[ImageInput], device: torch.device) -> dict[str, Tensor]:
-    """What the model's own processor would give."""
+    """Return the normalised pixel tensors that the model's own processor would give."""
     first = image_inputs[0]
     pixels = to_device(np.concatenate([image_input.pixels for image_input in image_inputs]), device)
     mean, std = (to_device(values, device)[:, None, None] for values in (first.mean, first.std))
@@ -38,34 +43,35 @@ def pixel_inputs(image_inputs: Sequence[ImageInput], device: torch.device) -> di
     if not first.grid:
         return {"pixel_values": pixels[None]}
     grids = to_device([(1, *image_input.grid[1:]) for image_input in image_inputs if image_input.grid], device)
-    return {
-        "pixel_values": pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1).flatten(1),
-        "image_grid_thw": grids,
-    }
+    frames = pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1)
+    return {"pixel_values": frames.flatten(1), "image_grid_thw": grids}
 
 
 def run_backbone(network: Any, image_inputs: Sequence[ImageInput], input_ids: Tensor, **inputs: Any) -> Any:
-    """The pictures' places count through the flattened ids, so an image token that the model writes is just a token."""
+    """Run the model without its head, with the images' features in place of their tokens' embeddings.
+
+    The images' `places` index the flattened `input_ids`, so an image token that the model itself writes is an ordinary
+    token.
+    """
     base = network.base_model
     if not (family := FAMILIES.get(network.config.model_type)):
         return base(input_ids=input_ids, **inputs)
     embeddings = base.get_input_embeddings()(input_ids)
     if image_inputs:
-        seen = base.get_image_features(**pixel_inputs(image_inputs, input_ids.device), return_dict=True)
+        features = base.get_image_features(**pixel_inputs(image_inputs, input_ids.device), return_dict=True)
         mask = torch.zeros_like(input_ids, dtype=torch.bool)
         places = torch.from_numpy(np.concatenate([image_input.places for image_input in image_inputs]))
-        is_here = (places >= 0) & (places < input_ids.numel())  # A rank may hold just a slice of the line.
-        mask.view(-1)[places[is_here]] = True
+        is_local = (places >= 0) & (places < input_ids.numel())  # A rank may hold a slice of the packed sequence.
+        mask.view(-1)[places[is_local]] = True
 
-        def at_places(features: Any) -> Tensor:
-            return torch.cat(
-                [part.flatten(0, -2) for part in (features if isinstance(features, tuple | list) else [features])]
-            )[is_here]
+        def local_rows(output: Any) -> Tensor:
+            parts = output if isinstance(output, tuple | list) else [output]
+            return torch.cat([part.flatten(0, -2) for part in parts])[is_local]
 
-        embeddings = embeddings.masked_scatter(mask[..., None], at_places(seen.pooler_output).to(embeddings.dtype))
-        if deeper := getattr(seen, "deepstack_features", None):
-            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(at_places, deeper))}
-    # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has a picture.
+        embeddings = embeddings.masked_scatter(mask[..., None], local_rows(features.pooler_output).to(embeddings.dtype))
+        if deepstack := getattr(features, "deepstack_features", None):
+            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(local_rows, deepstack))}
+    # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has an image.
     if torch.is_grad_enabled() and not embeddings.requires_grad:
         embeddings.requires_grad_()
     return getattr(base, family.text)(inputs_embeds=embeddings, **inputs)

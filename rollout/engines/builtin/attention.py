@@ -1,4 +1,7 @@
-"""Attention for the built-in engine. Given a mask, transformers' SDPA copies the cache for each head that shares it."""
+"""Grouped-query attention for the built-in engine's decode steps.
+
+Given a mask, transformers' SDPA would copy the KV cache for each query head that shares it.
+"""
 
 from typing import Any
 
@@ -12,6 +15,7 @@ NAME = "tandem_decode"
 
 
 def use_decode_attention(model: Any) -> None:
+    """Switch a model that uses SDPA to `decode_attention`."""
     text = model.config.get_text_config()
     if model._supports_attention_backend and text._attn_implementation == "sdpa":
         text._attn_implementation = NAME
@@ -20,13 +24,12 @@ def use_decode_attention(model: Any) -> None:
 def decode_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    """Compute attention as SDPA does, but without copying the KV cache when each row has one new token."""
     rows, heads, tokens, size = query.shape
-    differs_by_head = options.get("position_bias") is not None or (
-        attention_mask is not None and attention_mask.shape[1] > 1
-    )
-    if tokens > 1 or differs_by_head:
+    has_mask_per_head = attention_mask is not None and attention_mask.shape[1] > 1
+    if tokens > 1 or has_mask_per_head or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    # With one new token, the heads that share a key head can stand as its queries.
+    # With one new token, the query heads that share a key head can be treated as that head's sequence of queries.
     grouped = query.reshape(rows, key.shape[1], -1, size)
     output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
     return output.reshape(rows, 1, heads, -1), None

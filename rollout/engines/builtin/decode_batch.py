@@ -1,4 +1,4 @@
-"""Requests of the built-in engine that share one cache and one forward pass per token."""
+"""A batch of the built-in engine's requests, which share one KV cache and one forward pass per token."""
 
 import inspect
 import random
@@ -19,6 +19,8 @@ from rollout.models.vision import positions, run_backbone, vision_tower
 
 @dataclass
 class _Row:
+    """A running request, with its random generator and the tokens that it has so far."""
+
     request: Request
     random: random.Random
     token_ids: list[int] = field(default_factory=list)
@@ -33,51 +35,59 @@ class _Row:
 
 
 def prompt_key(request: Request) -> tuple[Any, ...]:
+    """Return a key that is equal for requests with the same prompt tokens and images."""
     return request.prompt_ids, *(image_input.digest for image_input in request.image_inputs)
 
 
-def _prompt_columns(request: Request) -> tuple[Array, Array, Array]:
-    """Ids, mask and positions."""
-    length = len(request.prompt_ids)
-    return np.array(request.prompt_ids), np.ones(length, dtype=int), positions(length, request.image_inputs)
+def _stack_left_padded(rows: list[Array], device: torch.device) -> Tensor:
+    """Stack arrays after padding their last dimension on the left with zeros."""
+    width = max(row.shape[-1] for row in rows)
+    padded = [np.pad(row, [(0, 0)] * (row.ndim - 1) + [(width - row.shape[-1], 0)]) for row in rows]
+    return torch.tensor(np.stack(padded), device=device)
+
+
+def _concat_left_padded(parts: list[Tensor], dim: int) -> Tensor:
+    """Concatenate the rows of tensors after padding `dim`, which counts from the end, on the left with zeros."""
+    width = max(part.shape[dim] for part in parts)
+    later_dims = (0, 0) * (-dim - 1)
+    return torch.cat([pad(part, (*later_dims, width - part.shape[dim], 0)) for part in parts])
 
 
 class DecodeBatch:
-    """Requests that share one left-padded cache. Equal prompts are computed once."""
+    """A batch of requests that share one left-padded KV cache. Equal prompts are prefilled once."""
 
     def __init__(self, model: Any, device: torch.device, requests: list[Request], prefill_tokens: int | None) -> None:
-        """The prompts go through the model `prefill_tokens` at a time, or whole if that is None."""
+        """Prepare a prefill in chunks of `prefill_tokens` tokens, or in one forward pass if that is None."""
         self._model = model
         self.rows = [_Row(request, random.Random(request.seed)) for request in requests]
         keys = list(map(prompt_key, requests))
         distinct = dict(zip(keys, requests, strict=True))
         slots = {key: slot for slot, key in enumerate(distinct)}
         self._slots = [slots[key] for key in keys]
-        width = max(len(request.prompt_ids) for request in requests)
-        self._inputs, self._mask, self._positions = (
-            torch.tensor(
-                np.stack([np.pad(row, [(0, 0)] * (row.ndim - 1) + [(width - row.shape[-1], 0)]) for row in rows]),
-                device=device,
-            )
-            for rows in zip(*map(_prompt_columns, distinct.values()), strict=True)
-        )
+        """The index of each row in the cache. Rows with equal prompts share one slot until the prefill is over."""
+        prompts = [np.array(request.prompt_ids) for request in distinct.values()]
+        prompt_positions = [positions(len(request.prompt_ids), request.image_inputs) for request in distinct.values()]
+        self._inputs = _stack_left_padded(prompts, device)
+        self._mask = _stack_left_padded([np.ones_like(prompt) for prompt in prompts], device)
+        self._positions = _stack_left_padded(prompt_positions, device)
+        width = self._inputs.shape[1]
         self._image_inputs = [
             replace(image_input, places=image_input.places + (slot + 1) * width - len(request.prompt_ids))
             for slot, request in enumerate(distinct.values())
             for image_input in request.image_inputs
         ]
-        self._columns_per_pass = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
+        self._chunk_width = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
         self._cache: Any = None
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
     def advance(self) -> None:
-        """Give each row its next token."""
+        """Sample the next token of each row. The first call runs the prefill."""
         width = self._inputs.shape[1]
-        for start in range(0, width, self._columns_per_pass):
-            logits = self._forward(slice(start, min(start + self._columns_per_pass, width)))
+        for start in range(0, width, self._chunk_width):
+            logits = self._forward(slice(start, min(start + self._chunk_width, width)))
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
-            logits = logits[self._follow_slots()]
+            logits = logits[self._reorder_cache()]
         uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64)
         tokens, log_probs = sample_tokens(logits, self.rows[0].request.sampling, uniforms)
         for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=True):
@@ -87,13 +97,14 @@ class DecodeBatch:
         self._mask = pad(self._mask, (0, 1), value=1)
 
     def _forward(self, columns: slice) -> Tensor:
-        """Adds these columns of the inputs to the cache, and returns the logits of the last."""
+        """Add these columns of the inputs to the cache, and return the logits of the last one."""
         has_grids = any(image_input.grid for image_input in self._image_inputs)
-        own_positions, cached = self._positions[..., columns], self._mask.shape[1] - self._inputs.shape[1]
+        position_ids = self._positions[..., columns]
+        cached = self._mask.shape[1] - self._inputs.shape[1]
         inputs = {
             "input_ids": self._inputs[:, columns],
             "attention_mask": self._mask[:, : cached + columns.stop],
-            "position_ids": own_positions.transpose(0, 1) if has_grids else own_positions[:, 0],
+            "position_ids": position_ids.transpose(0, 1) if has_grids else position_ids[:, 0],
             "past_key_values": self._cache,
             "use_cache": True,
         }
@@ -107,33 +118,30 @@ class DecodeBatch:
         return logits
 
     def drop(self, ids: set[int]) -> None:
+        """Remove the requests with these ids, and free their part of the cache."""
         kept = [index for index, row in enumerate(self.rows) if row.request.id not in ids]
         if len(kept) < len(self.rows):
             self.rows = [self.rows[index] for index in kept]
             self._slots = [self._slots[index] for index in kept]
             if kept:
-                index = self._follow_slots()
+                index = self._reorder_cache()
                 self._inputs = self._inputs[index]
-                self._trim()
+                self._trim_padding()
 
-    def absorb(self, other: "DecodeBatch") -> bool:
-        """Each wave costs a forward pass per step, so turns that arrive one by one join a running wave."""
+    def try_merge(self, other: "DecodeBatch") -> bool:
+        """Take over the rows of `other` if the caches and sampling parameters allow it, and return whether they did.
+
+        Each batch costs a forward pass per step, so turns that arrive one by one should join a running batch.
+        """
         if not self._has_plain_cache() or other.rows[0].request.sampling != self.rows[0].request.sampling:
             return False
-        width = max(decode_batch._mask.shape[1] for decode_batch in (self, other))
-
-        def stacked(parts: list[Tensor], size: int, inner: tuple[int, ...] = ()) -> Tensor:
-            return torch.cat([pad(part, (*inner, size - part.shape[1 + len(inner) // 2], 0)) for part in parts])
-
-        for own, theirs in zip(self._cache.layers, other._cache.layers, strict=True):
-            own.keys = stacked([own.keys, theirs.keys], width - 1, (0, 0))
-            own.values = stacked([own.values, theirs.values], width - 1, (0, 0))
-            theirs.keys = theirs.values = None  # Otherwise the whole of their cache would exist twice.
-        self._mask = stacked([self._mask, other._mask], width)
-        self._inputs, self._positions = (
-            torch.cat([self._inputs, other._inputs]),
-            torch.cat([self._positions, other._positions]),
-        )
+        for layer, other_layer in zip(self._cache.layers, other._cache.layers, strict=True):
+            layer.keys = _concat_left_padded([layer.keys, other_layer.keys], dim=-2)
+            layer.values = _concat_left_padded([layer.values, other_layer.values], dim=-2)
+            other_layer.keys = other_layer.values = None  # Otherwise all of the other cache would exist twice.
+        self._mask = _concat_left_padded([self._mask, other._mask], dim=-1)
+        self._inputs = torch.cat([self._inputs, other._inputs])
+        self._positions = torch.cat([self._positions, other._positions])
         self.rows += other.rows
         self._slots = list(range(len(self.rows)))
         return True
@@ -141,16 +149,17 @@ class DecodeBatch:
     def _has_plain_cache(self) -> bool:
         return self._cache is not None and all(type(layer) is DynamicLayer for layer in self._cache.layers)
 
-    def _trim(self) -> None:
+    def _trim_padding(self) -> None:
         """Cut off the columns that are now padding in every row."""
         longest = max(len(row.request.prompt_ids) + len(row.token_ids) for row in self.rows)
-        if (unused := self._mask.shape[1] - longest) and self._has_plain_cache():
+        unused = self._mask.shape[1] - longest
+        if unused and self._has_plain_cache():
             self._mask = self._mask[:, unused:]
             for layer in self._cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, unused:], layer.values[:, :, unused:]
 
-    def _follow_slots(self) -> Tensor:
-        """Give each row a line of the cache to itself, and free the lines that no row uses."""
+    def _reorder_cache(self) -> Tensor:
+        """Give each row a cache slot of its own, free the unused slots, and return each row's previous slot."""
         index = torch.tensor(self._slots, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self._positions = self._mask[index], self._positions[index]

@@ -18,14 +18,14 @@ from rollout.models.meta_model import stored_tensors
 
 # A vision tower works on several patches for each token that it gives the language model.
 PATCHES_PER_TOKEN = 4
-# Of the engine's memory, what the activations of prefill may take from the cache.
-PREFILL_SHARE = 0.125
-FEWEST_PREFILL_TOKENS = 64
+# The activations of prefill may take this fraction of the engine's memory from the KV cache.
+PREFILL_MEMORY_FRACTION = 0.125
+MIN_PREFILL_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the engine may have in flight. A request that exceeds `memory_bytes` by itself runs alone."""
+    """Bounds on what the engine has in flight. A request that exceeds `memory_bytes` by itself runs alone."""
 
     rows: int
     prefill_tokens: int = 8192
@@ -33,6 +33,8 @@ class Limits:
 
 
 class BuiltinEngine:
+    """An `Engine` that decodes in batches with a transformers model and its KV cache."""
+
     uses_checkpoint_names = False
 
     def __init__(self, meta_model: Any, device: torch.device, limits: Limits) -> None:
@@ -43,10 +45,10 @@ class BuiltinEngine:
         self._max_rows = limits.rows
         self.working_bytes = limits.memory_bytes
         self._memory = GenerationMemory.of(meta_model.config, meta_model.dtype.itemsize)
-        affordable = PREFILL_SHARE * limits.memory_bytes / self._memory.per_prefill_token
-        self._prefill_tokens = int(min(limits.prefill_tokens, max(affordable, FEWEST_PREFILL_TOKENS)))
+        affordable = PREFILL_MEMORY_FRACTION * limits.memory_bytes / self._memory.per_prefill_token
+        self._prefill_tokens = int(min(limits.prefill_tokens, max(affordable, MIN_PREFILL_TOKENS)))
         self._waiting: dict[int, Request] = {}
-        self._decode_batches: list[DecodeBatch] = []
+        self._batches: list[DecodeBatch] = []
         for buffer in meta_model.buffers():
             buffer.data = buffer.to(device)
         self.wake("weights")
@@ -59,36 +61,28 @@ class BuiltinEngine:
     def step(self) -> list[Completion]:
         self._admit()
         ended = []
-        for decode_batch in self._decode_batches:
-            decode_batch.advance()
+        for batch in self._batches:
+            batch.advance()
             ended += [
                 Completion(row.request.id, row.token_ids, row.log_probs, finish)
-                for row in decode_batch.rows
+                for row in batch.rows
                 if (finish := row.finish) is not None
             ]
         self.abort([completion.id for completion in ended])
-        self._decode_batches[1:] = [
-            decode_batch
-            for decode_batch in self._decode_batches[1:]
-            if not self._decode_batches[0].absorb(decode_batch)
-        ]
+        self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
         return ended
 
     @torch.inference_mode()
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        wanted = set(ids)
-        rows = [
-            row
-            for decode_batch in self._decode_batches
-            for row in decode_batch.rows
-            if row.request.id in wanted and row.request.sampling.may_pause
-        ]
+        aborted = set(ids)
+        running = [row for batch in self._batches for row in batch.rows]
+        paused = [row for row in running if row.request.id in aborted and row.request.sampling.may_pause]
         for request_id in ids:
             self._waiting.pop(request_id, None)
-        for decode_batch in self._decode_batches:
-            decode_batch.drop(wanted)
-        self._decode_batches = [decode_batch for decode_batch in self._decode_batches if decode_batch.rows]
-        return [Completion(row.request.id, row.token_ids, row.log_probs, Finish.PAUSED) for row in rows]
+        for batch in self._batches:
+            batch.drop(aborted)
+        self._batches = [batch for batch in self._batches if batch.rows]
+        return [Completion(row.request.id, row.token_ids, row.log_probs, Finish.PAUSED) for row in paused]
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -113,35 +107,35 @@ class BuiltinEngine:
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False))
 
     def _admit(self) -> None:
-        """Start a wave once it is as large as all that runs, or takes all that wait."""
-        running = [row.request for decode_batch in self._decode_batches for row in decode_batch.rows]
-        room, enough = self._max_rows - len(running), min(len(self._waiting), len(running))
-        if not self._waiting or room < enough:
+        """Start a new batch, once it can be as large as all that is running or can take all waiting requests."""
+        running = [row.request for batch in self._batches for row in batch.rows]
+        free_rows = self._max_rows - len(running)
+        min_batch_size = min(len(self._waiting), len(running))
+        if not self._waiting or free_rows < min_batch_size:
             return
         sampling = next(iter(self._waiting.values())).sampling
-        candidates = [request for request in self._waiting.values() if request.sampling == sampling][:room]
+        candidates = [request for request in self._waiting.values() if request.sampling == sampling][:free_rows]
         fitting = bisect.bisect_right(
-            range(1, len(candidates) + 1), self.working_bytes, key=lambda n: self._bytes(running, candidates[:n])
+            range(1, len(candidates) + 1), self.working_bytes, key=lambda n: self._peak_bytes(running, candidates[:n])
         )
-        if running and fitting < min(enough, len(candidates)):
+        if running and fitting < min(min_batch_size, len(candidates)):
             return
         requests = candidates[: max(fitting, 1)]
         for request in requests:
             del self._waiting[request.id]
-        self._decode_batches.append(DecodeBatch(self._model, self._device, requests, self._chunk(requests)))
+        self._batches.append(DecodeBatch(self._model, self._device, requests, self._prefill_chunk(requests)))
 
-    def _chunk(self, requests: list[Request]) -> int | None:
-        """The tokens of one prefill pass. Images and recurrent states need their prompts whole."""
-        is_whole = self._model._is_stateful or any(request.image_inputs for request in requests)
-        return None if is_whole else self._prefill_tokens
+    def _prefill_chunk(self, requests: list[Request]) -> int | None:
+        """Return the tokens per prefill forward pass, or None where images or recurrent states rule out chunks."""
+        needs_full_prompt = self._model._is_stateful or any(request.image_inputs for request in requests)
+        return None if needs_full_prompt else self._prefill_tokens
 
-    def _bytes(self, running: list[Request], new: list[Request]) -> float:
-        """The most that these can need together, if every response runs to its limit."""
+    def _peak_bytes(self, running: list[Request], new: list[Request]) -> float:
+        """Return the most memory that these requests can need together, if every response runs to its limit."""
         requests = running + new
-        width = max(len(one.prompt_ids) for one in requests) + max(one.max_tokens for one in requests)
+        longest_prompt = max(len(request.prompt_ids) for request in requests)
+        width = longest_prompt + max(request.max_tokens for request in requests)
         distinct = {prompt_key(request): request for request in new}.values()
-        prefill = len(distinct) * max(len(request.prompt_ids) for request in new)
-        prefill += PATCHES_PER_TOKEN * sum(
-            len(image_input.places) for one in distinct for image_input in one.image_inputs
-        )
-        return self._memory.total(len(requests), width, min(prefill, self._chunk(new) or prefill))
+        image_tokens = sum(len(image.places) for request in distinct for image in request.image_inputs)
+        prefill = len(distinct) * max(len(request.prompt_ids) for request in new) + PATCHES_PER_TOKEN * image_tokens
+        return self._memory.total(len(requests), width, min(prefill, self._prefill_chunk(new) or prefill))

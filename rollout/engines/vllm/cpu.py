@@ -1,21 +1,30 @@
-"""Mends for vLLM's CPU back end."""
+"""Workarounds for vLLM's CPU backend."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 
-def without_shared_memory() -> AbstractContextManager[Any]:
-    """Tensor parallelism over gloo. vLLM's own segments have fixed names, so a second job could not start."""
-    return mock.patch.object(CpuCommunicator, "_all_group_ranks_share_shm_group_name", return_value=False)
+@contextmanager
+def without_shared_memory() -> Iterator[None]:
+    """Make an engine that is built within this context run its tensor parallelism over gloo.
+
+    vLLM's own shared-memory segments have fixed names, so a second job on the machine could not start.
+    """
+    original = CpuCommunicator._all_group_ranks_share_shm_group_name
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
+    try:
+        yield
+    finally:
+        CpuCommunicator._all_group_ranks_share_shm_group_name = original
 
 
 def repack(model: Any) -> None:
-    """The CPU kernels read repacked weights, and a reload leaves those of a tied head and of experts stale."""
+    """Repack the weights for the CPU kernels. A reload leaves those of a tied head and of the experts stale."""
     for module in model.modules():
         if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)

@@ -1,4 +1,4 @@
-"""vLLM inside the worker's own process."""
+"""Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -19,12 +19,15 @@ from rollout.engines.base import Completion, Part, Request, require_all_loaded, 
 from rollout.engines.vllm import cpu as vllm_cpu
 from rollout.engines.vllm.images import VllmImageInputs
 
-FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}
+FINISH_REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH}
 log = logging.getLogger("tandem")
 
 
 class VllmEngine:
-    """Building one is a collective of all ranks. The ranks of a replica must then make the same calls."""
+    """An `Engine` on vLLM's `LLMEngine`.
+
+    Building one is a collective of all ranks. The ranks of a replica must then make the same calls.
+    """
 
     uses_checkpoint_names = True
     working_bytes = 0.0
@@ -37,7 +40,7 @@ class VllmEngine:
         with (
             torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
             vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext(),
-            self._stance(),
+            self._eager_on_cpu(),
         ):
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
@@ -54,40 +57,37 @@ class VllmEngine:
             top_k=sampling.top_k,
             seed=request.seed,
             stop_token_ids=list(sampling.stop_ids),
-            ignore_eos=True,  # Or vLLM would add stop ids of its own.
+            ignore_eos=True,  # Otherwise vLLM would add stop ids of its own.
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt = (
-            self._image_inputs.prompt(request)
-            if request.image_inputs
-            else {"prompt_token_ids": list(request.prompt_ids)}
-        )
-        self._engine.add_request(_name(request.id), prompt, parameters)
+        if request.image_inputs:
+            prompt = self._image_inputs.prompt(request)
+        else:
+            prompt = {"prompt_token_ids": list(request.prompt_ids)}
+        self._engine.add_request(_vllm_request_id(request.id), prompt, parameters)
         if sampling.may_pause:
             self._may_pause.add(request.id)
 
     def step(self) -> list[Completion]:
         if not self._engine.has_unfinished_requests():
             return []
-        with self._stance():
+        with self._eager_on_cpu():
             ended = list(map(_completion, self._engine.step()))
         self._may_pause.difference_update(completion.id for completion in ended)
         return ended
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        """An abort gives no output, so the tokens so far are read from vLLM's record of the request."""
-        wanted = self._may_pause.intersection(ids)
-        self._may_pause -= wanted
-        paused = [
-            _with_log_probs(
-                number, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs, Finish.PAUSED
-            )
-            for state in self._engine.output_processor.request_states.values()
-            if (number := int(state.external_req_id)) in wanted and state.detokenizer.output_token_ids
-        ]
-        self._engine.abort_request(list(map(_name, ids)))
+        """Abort the requests. vLLM gives no output for them, so their tokens are read from its request states."""
+        to_pause = self._may_pause.intersection(ids)
+        self._may_pause -= to_pause
+        paused = []
+        for state in self._engine.output_processor.request_states.values():
+            request_id = int(state.external_req_id)
+            if request_id in to_pause and (token_ids := state.detokenizer.output_token_ids):
+                paused.append(_with_log_probs(request_id, token_ids, state.logprobs_processor.logprobs, Finish.PAUSED))
+        self._engine.abort_request(list(map(_vllm_request_id, ids)))
         return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -108,7 +108,10 @@ class VllmEngine:
             raise RuntimeError("vLLM is still asleep after both of its parts were woken.")
 
     def close(self) -> None:
-        """For a process that may start another engine. vLLM can free only memory that is mapped, so it is woken."""
+        """Shut vLLM down, so that the process can start another engine.
+
+        vLLM can free only memory that is mapped, so a sleeping engine is woken first.
+        """
         try:
             if self._engine.is_sleeping():
                 self._engine.wake_up()
@@ -117,13 +120,13 @@ class VllmEngine:
             log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
         del self._engine
 
-    def _stance(self) -> AbstractContextManager[Any]:
-        """On a CPU, even an eager engine would compile its sampler, which takes longer than it ever saves."""
+    def _eager_on_cpu(self) -> AbstractContextManager[Any]:
+        """Turn compilation off on a CPU. Even an eager engine would compile its sampler, which never pays off there."""
         return torch.compiler.set_stance("force_eager") if self._on_cpu else nullcontext()
 
     @torch.no_grad()
     def _reload(self, worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """The steps of vLLM's `reload_weights`, which only warns about a parameter that was left out."""
+        """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that was left out."""
         model = worker.get_model()
         with set_current_vllm_config(worker.vllm_config):
             initialize_layerwise_reload(model)
@@ -139,27 +142,28 @@ class VllmEngine:
 
 
 def leave_process_groups() -> None:
-    """Also after a start that failed halfway."""
+    """Destroy vLLM's process groups. This also works after a start that failed halfway."""
     cleanup_dist_env_and_memory()
 
 
 def _unlink_shared_memory() -> None:
-    """The replica's ranks have opened their queue. Without a name, it cannot outlive workers that are killed."""
+    """Unlink the queue that the replica's ranks have opened, so that it cannot outlive workers that are killed."""
     ring = getattr(get_tp_group().mq_broadcaster, "buffer", None)
     if ring is not None and ring.is_creator:
         ring.shared_memory.unlink()
         ring.is_creator = False
 
 
-def _name(request_id: int) -> str:
+def _vllm_request_id(request_id: int) -> str:
     return f"{request_id:020d}"
 
 
 def _completion(output: Any) -> Completion:
     [sample] = output.outputs
-    if sample.finish_reason not in FINISHES:
+    if sample.finish_reason not in FINISH_REASONS:
         raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
-    return _with_log_probs(int(output.request_id), sample.token_ids, sample.logprobs, FINISHES[sample.finish_reason])
+    finish = FINISH_REASONS[sample.finish_reason]
+    return _with_log_probs(int(output.request_id), sample.token_ids, sample.logprobs, finish)
 
 
 def _with_log_probs(request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish) -> Completion:

@@ -13,24 +13,24 @@ from rollout.models.vision import pixel_inputs
 
 
 class VllmImageInputs:
-    """Keeps the last request's tensors, since its siblings come next."""
+    """Builds vLLM's multimodal prompts. It keeps the last request's tensors, since its group usually comes next."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._items: dict[str, Any] = {}
 
     def prompt(self, request: Request) -> Any:
-        image_inputs = request.image_inputs
-        self._items = {one.digest: self._items.get(one.digest) or self._item(one) for one in image_inputs}
-        return mm_input(
-            list(request.prompt_ids),
-            MultiModalKwargsItems({"image": [self._items[image_input.digest] for image_input in image_inputs]}),
-            {"image": [image_input.digest for image_input in image_inputs]},
-            {"image": list(map(_range, image_inputs))},
-        )
+        """Return the request's tokens and images in the form that vLLM's `add_request` takes."""
+        images = request.image_inputs
+        digests = [image.digest for image in images]
+        self._items = {image.digest: self._items.get(image.digest) or self._item(image) for image in images}
+        items = MultiModalKwargsItems({"image": [self._items[digest] for digest in digests]})
+        placeholders = [_placeholder_range(image) for image in images]
+        return mm_input(list(request.prompt_ids), items, {"image": digests}, {"image": placeholders})
 
     def _item(self, image_input: ImageInput) -> Any:
-        inputs, pieces = pixel_inputs([image_input], torch.device("cpu")), torch.tensor([len(image_input.pixels)])
+        inputs = pixel_inputs([image_input], torch.device("cpu"))
+        pieces = torch.tensor([len(image_input.pixels)])
         pixels = inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
         if not image_input.grid:
             mask = torch.ones(len(image_input.pixels), *pixels.shape[-2:], dtype=torch.bool)
@@ -44,8 +44,8 @@ class VllmImageInputs:
         return MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"][0]
 
 
-def _range(image_input: ImageInput) -> PlaceholderRange:
-    """Tiles have marks between them."""
+def _placeholder_range(image_input: ImageInput) -> PlaceholderRange:
+    """Return the span of the image's tokens, with a mask if separator tokens lie between its tiles."""
     span = np.arange(image_input.places[0], image_input.places[-1] + 1)
     is_image = None if len(span) == len(image_input.places) else torch.from_numpy(np.isin(span, image_input.places))
     return PlaceholderRange(int(span[0]), len(span), is_image)

@@ -83,13 +83,14 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-class Scripted:
-    """Each prompt's first token is the number of its script."""
+class ScriptedEngine:
+    """An engine that replies from scripts. Each prompt's first token is the index of its script."""
 
     version = 1
 
     def __init__(self, tokenizer, scripts):
-        self.tokenizer, self.scripts, self.waiting, self.requests = tokenizer, [list(one) for one in scripts], [], []
+        self.tokenizer, self.scripts = tokenizer, [list(script) for script in scripts]
+        self.waiting, self.requests = [], []
 
     def add(self, request):
         self.waiting.append(request)
@@ -110,12 +111,11 @@ class Scripted:
         return []
 
 
-def play(folder, scripts, *options, tokens=900, extra_info=None):
+def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     paths = {"function_tool_path": "tools.py", "tool_config_path": "tools.yaml"}
-    own = [f"{ROLLOUT}.multi_turn.{key}={folder / name}" for key, name in paths.items()]
-    config = config_with(
-        f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1}}", *own, *(f"{ROLLOUT}.{one}" for one in options)
-    )
+    options = [*(f"multi_turn.{key}={folder / name}" for key, name in paths.items()), *options]
+    overrides = [f"{ROLLOUT}.{option}" for option in options]
+    config = config_with(f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1}}", *overrides)
     tokenizer = Tokenizer(folder, config.model)
     names = ("add", "echo", "fail", "crash", "spin", "wait_for", "touch", "lookup", "check")
     agents = build_agents(config, [{"function": {"name": name}} for name in names], tokenizer)
@@ -123,13 +123,10 @@ def play(folder, scripts, *options, tokens=900, extra_info=None):
     [question] = tokenizer.encode_rendered([tokenizer.render(QUESTION)])
     row = {"messages": QUESTION, "extra_info": extra_info or {}, "uses_tools": True}
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n in range(len(scripts))]
-    engine = Scripted(tokenizer, scripts)
+    engine = ScriptedEngine(tokenizer, scripts)
     with agents.request_source(Sampling(tokens), "test") as request_source:
-        return (
-            run_episodes(engine, Scheduler(request_source, episodes, StopPolicy(), None), Replica()),
-            tokenizer,
-            engine.requests,
-        )
+        batch = run_episodes(engine, Scheduler(request_source, episodes, StopPolicy(), None), Replica())
+    return batch, tokenizer, engine.requests
 
 
 def tool_outputs(batch, tokenizer):
@@ -142,7 +139,7 @@ def tool_outputs(batch, tokenizer):
 
 def test_the_exact_tokens_and_mask_of_three_turns(folder):
     replies = [call("add", a=3, b="4"), f"Now {call('add', a=7)}{call('echo', text='é')}", "It is 7."]
-    batch, tokenizer, requests = play(folder, [replies], "multi_turn.max_parallel_calls=2")
+    batch, tokenizer, requests = run_agents(folder, [replies], "multi_turn.max_parallel_calls=2")
     turns = [
         ("assistant", replies[0]),
         ("tool", "7"),
@@ -151,23 +148,23 @@ def test_the_exact_tokens_and_mask_of_three_turns(folder):
         ("tool", "é"),
         ("assistant", replies[2]),
     ]
-    whole = tokenizer.backend.apply_chat_template(
+    rendered = tokenizer.backend.apply_chat_template(
         [*QUESTION, *({"role": role, "content": text} for role, text in turns)]
     )
     prompt = batch.prompts[0].token_ids[1:].tolist()
-    assert [*prompt, *batch.token_ids] == whole["input_ids"][:-1], "all but the line break behind the last end token"
+    assert [*prompt, *batch.token_ids] == rendered["input_ids"][:-1], "all but the line break behind the last end token"
     tool, opening = len("\n") + 1 + len("tool\n") + 1, len("\n") + 1 + len("assistant\n")
-    runs = [
+    turn_lengths = [
         len(replies[0]) + 1,
         tool + 1 + opening,
         len(replies[1]) + 1,
         2 * tool + 1 + 2 + opening,
         len(replies[2]) + 1,
     ]
-    assert batch.mask.tolist() == np.repeat([True, False, True, False, True], runs).tolist()
+    assert batch.mask.tolist() == np.repeat([True, False, True, False, True], turn_lengths).tolist()
     assert batch.sampler_log_probs.tolist() == (-1.0 * batch.mask).tolist()
     assert [request.prompt_ids[1:] for request in requests] == [
-        (*prompt, *batch.token_ids[: sum(runs[:n])]) for n in (0, 2, 4)
+        (*prompt, *batch.token_ids[: sum(turn_lengths[:n])]) for n in (0, 2, 4)
     ]
     assert len({request.seed for request in requests}) == 3
     assert (batch.traces[0].turns, batch.finish.tolist()) == (6, [Finish.STOP])
@@ -183,7 +180,7 @@ def test_each_fault_becomes_a_message_and_is_counted(folder):
         call("spin"): ("timeout", "no answer within 1 s"),
     }
     script = [*expected, call("add", a=1), "Done"]
-    batch, tokenizer, _ = play(folder, [script], "multi_turn.tool_timeout_s=1", tokens=2000)
+    batch, tokenizer, _ = run_agents(folder, [script], "multi_turn.tool_timeout_s=1", tokens=2000)
     [[*errors, last]] = tool_outputs(batch, tokenizer)
     assert all(
         text.startswith("Error: ") and part in text for text, (_, part) in zip(errors, expected.values(), strict=True)
@@ -195,7 +192,7 @@ def test_an_episode_goes_on_while_another_waits(folder, tmp_path):
     """The first cannot end before the second has taken three turns."""
     waiting = [call("wait_for", file=f"{tmp_path}/go"), "Done"]
     other = [call("add", a=1), call("add", a=2), call("touch", file=f"{tmp_path}/go"), "Done"]
-    batch, _, _ = play(folder, [waiting, other], "multi_turn.tool_timeout_s=20")
+    batch, _, _ = run_agents(folder, [waiting, other], "multi_turn.tool_timeout_s=20")
     assert [(trace.replies, trace.faults) for trace in batch.traces] == [(2, {}), (4, {})]
 
 
@@ -205,7 +202,7 @@ def test_verls_classes_and_output_that_spells_special_tokens(folder):
         "check": {"create_kwargs": {"ground_truth": "5"}},
     }
     script = [call("lookup") + call("fail"), call("check", answer="5"), call("echo", text="ab", times=999), "Done"]
-    batch, tokenizer, _ = play(
+    batch, tokenizer, _ = run_agents(
         folder, [script], "multi_turn.max_tool_response_length=24", extra_info={"tools_kwargs": options}
     )
     assert tool_outputs(batch, tokenizer) == [
@@ -227,7 +224,7 @@ def test_verls_classes_and_output_that_spells_special_tokens(folder):
     ],
 )
 def test_limits(folder, option, tokens, replies, calls, finish):
-    batch, _, _ = play(folder, [[call("add", a=1)] * 9], f"multi_turn.{option}", tokens=tokens)
+    batch, _, _ = run_agents(folder, [[call("add", a=1)] * 9], f"multi_turn.{option}", tokens=tokens)
     assert (batch.traces[0].replies, len(batch.traces[0].tool_rewards), batch.finish[0]) == (replies, calls, finish)
     assert batch.lengths[0] <= tokens and batch.mask[-1], "an output that does not fit is left out"
 
@@ -242,7 +239,7 @@ def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path
         "    conversation.add('user', 'Sure?')\n"
         "    return {'score': numpy.float32(len((await conversation.generate()).text))}\n"
     )
-    batch, tokenizer, requests = play(folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py")
+    batch, tokenizer, requests = run_agents(folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py")
     user, reply, end = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
     assert (
         tokenizer.backend.decode(requests[2].prompt_ids)
@@ -261,7 +258,7 @@ def test_a_loop_that_fails_costs_its_episode(folder, tmp_path, body, cause):
         f"import asyncio\nasync def run(row, talk):\n    if (await talk.generate()).text == 'bad': {body}\n    return 1"
     )
     start = time.monotonic()
-    batch, _, _ = play(folder, [["bad"], ["good"]], f"agent.path={tmp_path}/agent.py", "agent.timeout_s=0.3")
+    batch, _, _ = run_agents(folder, [["bad"], ["good"]], f"agent.path={tmp_path}/agent.py", "agent.timeout_s=0.3")
     assert cause in batch.traces[0].failure and batch.traces[1].reward == 1 and time.monotonic() < start + 60
 
 
@@ -270,7 +267,8 @@ def test_schemas_come_from_hints_and_yaml(folder):
         f"{ROLLOUT}.multi_turn.function_tool_path={folder}/tools.py",
         f"{ROLLOUT}.multi_turn.tool_config_path={folder}/tools.yaml",
     ]
-    schemas = {one["function"]["name"]: one for one in read_schemas(config_with(*paths).rollout.multi_turn, 60)}
+    multi_turn = config_with(*paths).rollout.multi_turn
+    schemas = {schema["function"]["name"]: schema for schema in read_schemas(multi_turn, 60)}
     assert list(schemas) == ["lookup", "check", "add", "echo", "fail", "crash", "spin", "wait_for", "touch"]
     properties = {"a": {"type": "integer"}, "b": {"type": "integer", "default": 0}}
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
@@ -298,7 +296,7 @@ def test_tools_that_do_not_load(tmp_path, key, text, cause):
 
 
 @pytest.mark.parametrize(
-    ("text", "found"),
+    ("text", "calls"),
     [
         (f"<think>{call('a')}</think>No.", []),
         (call("a", x="</tool_call>") + "and" + call("b"), [("a", {"x": "</tool_call>"}), ("b", {})]),
@@ -310,5 +308,5 @@ def test_tools_that_do_not_load(tmp_path, key, text, cause):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_hermes(text, found):
-    assert [(one.name, one.arguments) for one in hermes(text)] == found
+def test_hermes(text, calls):
+    assert [(parsed.name, parsed.arguments) for parsed in hermes(text)] == calls

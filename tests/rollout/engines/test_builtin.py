@@ -32,29 +32,29 @@ def test_it_keeps_within_its_budget_of_bytes_and_samples_the_same(tiny_model, fa
             while len(ended) < len(requests):
                 ended += engine.step()
             peaks.append(gpu.peak - weights)
-        samples.append({done.id: done.token_ids for done in ended})
+        samples.append({completion.id: completion.token_ids for completion in ended})
     assert budget / 4 < peaks[1] < budget < peaks[0] / 3
     assert samples[0] == samples[1]
 
 
 @pytest.mark.parametrize("prefill_tokens", [8192, 7])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_uneven_waves_give_the_log_probs_of_stock_transformers(tiny_model, family, prefill_tokens):
+def test_uneven_batches_give_the_log_probs_of_stock_transformers(tiny_model, family, prefill_tokens):
     model, engine = stock_model(tiny_model(family)), engine_for(tiny_model(family), Limits(5, prefill_tokens))
     sampling = Sampling(10, stop_ids=tuple(range(60)))
     requests = [Request(n, tuple(range(70, 71 + n // 2 * 3)), sampling, n) for n in range(9)]
     ended = complete(engine, *requests)
-    assert len({len(done.token_ids) for done in ended}) > 2
-    for request, done in zip(requests, ended, strict=True):
-        logits = model(torch.tensor([[*request.prompt_ids, *done.token_ids]])).logits[
+    assert len({len(completion.token_ids) for completion in ended}) > 2
+    for request, completion in zip(requests, ended, strict=True):
+        logits = model(torch.tensor([[*request.prompt_ids, *completion.token_ids]])).logits[
             0, len(request.prompt_ids) - 1 : -1
         ]
-        expected = logits.log_softmax(-1)[range(len(logits)), done.token_ids]
-        assert done.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+        expected = logits.log_softmax(-1)[range(len(logits)), completion.token_ids]
+        assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("cuts", "expected"),
+    ("options", "expected"),
     [
         ({}, [0.1, 0.5, 0.15, 0.25]),
         ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
@@ -62,7 +62,7 @@ def test_uneven_waves_give_the_log_probs_of_stock_transformers(tiny_model, famil
         ({"temperature": 0}, [0, 1, 0, 0]),
     ],
 )
-def test_tokens_are_drawn_in_proportion(cuts, expected):
+def test_tokens_are_sampled_in_proportion(options, expected):
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(1000, 4)
-    tokens, _ = sample_tokens(logits, Sampling(1, **cuts), torch.arange(1000) / 1000)
+    tokens, _ = sample_tokens(logits, Sampling(1, **options), torch.arange(1000) / 1000)
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=0.002)
