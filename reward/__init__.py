@@ -1,1 +1,1 @@
-"""Text in, score out: the built-in scorers, users' functions, and the processes that run both."""
+"""Scoring and tools: the built-in scorers, users' reward functions and tools, and the processes that run them."""

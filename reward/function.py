@@ -17,26 +17,33 @@ PLURALS = {
     "ground_truth": "ground_truths",
     "extra_info": "extra_infos",
 }
+"""The standard arguments of a reward function, with their names in a batch function."""
+EASYR1_REWARD_TYPES = {"reward_inputs": "batch", "reward_input": "sequential"}
+"""The form of an EasyR1 reward function, by the name of its first parameter."""
 Sample = dict[str, Any]
-"""The four standard arguments, by their singular names."""
+"""One response to score: the four standard arguments, by their singular names."""
 Fields = dict[str, Any]
-"""Plain values by name. `score` is always there."""
+"""The result for one response: JSON values by name, which always include `score`."""
 
 
 class RewardFunction:
-    def __init__(
-        self, function: Callable[..., Any], own_arguments: dict[str, Any], batch: bool, bare_is_acc: bool
-    ) -> None:
+    """A reward function that may be sync or async, and may score one response or a batch.
+
+    `kwargs` are the user's `reward_kwargs`. With `bare_is_acc`, a result that is a bare number is also reported as
+    `acc`.
+    """
+
+    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], batch: bool, bare_is_acc: bool) -> None:
         signature = inspect.signature(function)
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_batch = batch or any(name in signature.parameters for name in PLURALS.values())
         offered = {plural if self.is_batch else name: name for name, plural in PLURALS.items()}
-        self._names = accepted_arguments(function, offered)
+        self._parameters = accepted_arguments(function, offered)
         self._bare_names = ("score", "acc") if bare_is_acc else ("score",)
         self._function = function
-        self._own_arguments = own_arguments
+        self._kwargs = kwargs
         try:
-            signature.bind(**dict.fromkeys(self._names) | own_arguments)
+            signature.bind(**dict.fromkeys(self._parameters) | kwargs)
         except TypeError as error:
             raise UserError(
                 f"{KEY}: {getattr(function, '__name__', 'the function')}{signature} cannot be called: {error}. It is "
@@ -44,15 +51,15 @@ class RewardFunction:
             ) from None
 
     def call(self, samples: list[Sample]) -> Any:
-        """Unless `is_batch`, there is one sample."""
+        """Call the function, and return its raw result. Unless `is_batch`, there must be exactly one sample."""
         arguments = {
-            spelt: [sample[name] for sample in samples] if self.is_batch else samples[0][name]
-            for spelt, name in self._names.items()
+            parameter: [sample[name] for sample in samples] if self.is_batch else samples[0][name]
+            for parameter, name in self._parameters.items()
         }
-        return self._function(**arguments | self._own_arguments)
+        return self._function(**arguments | self._kwargs)
 
     def read(self, returned: Any, count: int) -> list[Fields | str]:
-        """Per sample, its fields or what is wrong with them."""
+        """Convert a raw result into the fields of each sample, or a message that says what is wrong with them."""
         results = list(returned) if self.is_batch else [returned]
         if len(results) != count:
             raise ValueError(f"The reward function returned {len(results)} results for {count} responses.")
@@ -60,6 +67,7 @@ class RewardFunction:
 
 
 def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
+    """Return the fields of one result, or a message if it has no finite score. A bare number gets `bare_names`."""
     if isinstance(result, Mapping):
         fields = {str(name): plain(value) for name, value in result.items()}
         if "score" not in fields:
@@ -74,7 +82,7 @@ def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
 
 
 def plain(value: Any) -> Any:
-    """Only what JSON can hold leaves the process: the driver cannot unpickle the user's classes."""
+    """Convert a value to the types that JSON has, since the driver cannot unpickle the user's classes."""
     if hasattr(value, "tolist"):  # NumPy and torch.
         value = value.tolist()
     if value is None or type(value) in (bool, int, float, str):
@@ -86,26 +94,22 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list | tuple) else str(value)
 
 
-def in_verls_form(function: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
-    """Any other function is returned as it is."""
-    first = next(iter(inspect.signature(function).parameters), None)
-    if not (
-        kind := getattr(
-            module, "REWARD_TYPE", {"reward_inputs": "batch", "reward_input": "sequential"}.get(first or "")
-        )
-    ):
+def adapt_easyr1_function(function: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+    """Wrap a reward function of EasyR1's form so that it takes verl's arguments. Any other is returned as it is."""
+    first_parameter = next(iter(inspect.signature(function).parameters), "")
+    reward_type = getattr(module, "REWARD_TYPE", EASYR1_REWARD_TYPES.get(first_parameter))
+    if not reward_type:
         return function
 
-    def one(solution_str: str, ground_truth: Any, extra_info: dict[str, Any], data_source: str, **options: Any) -> Any:
-        return _with_score(function(_reward_input(solution_str, ground_truth, extra_info), **options))
+    # Both name the data source, which keeps it out of `kwargs`.
+    def single(solution_str: str, ground_truth: Any, extra_info: Any, data_source: str, **kwargs: Any) -> Any:
+        return _with_score(function(_reward_input(solution_str, ground_truth, extra_info), **kwargs))
 
-    def batch(
-        solution_strs: list[str], ground_truths: list[Any], extra_infos: list[Any], data_sources: Any, **options: Any
-    ) -> Any:
+    def batch(solution_strs: list[str], ground_truths: Any, extra_infos: Any, data_sources: Any, **kwargs: Any) -> Any:
         inputs = list(map(_reward_input, solution_strs, ground_truths, extra_infos))
-        return list(map(_with_score, function(inputs, **options)))
+        return list(map(_with_score, function(inputs, **kwargs)))
 
-    return batch if kind == "batch" else one
+    return batch if reward_type == "batch" else single
 
 
 def _reward_input(response: str, ground_truth: Any, extra_info: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +117,8 @@ def _reward_input(response: str, ground_truth: Any, extra_info: dict[str, Any]) 
 
 
 def _with_score(result: Any) -> Any:
+    """Add `score` and `acc` to a result that has EasyR1's `overall` and `accuracy`."""
     if not isinstance(result, dict) or "overall" not in result:
         return result
-    return {"score": result["overall"], **({"acc": result["accuracy"]} if "accuracy" in result else {}), **result}
+    accuracy = {"acc": result["accuracy"]} if "accuracy" in result else {}
+    return {"score": result["overall"], **accuracy, **result}

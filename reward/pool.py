@@ -1,4 +1,4 @@
-"""Processes that score. A call that hangs, raises or crashes costs only its own sample."""
+"""A pool of scoring processes, in which a call that hangs, raises or crashes fails only its own sample."""
 
 import math
 import socket
@@ -7,10 +7,9 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Self
 
 from config.errors import UserError
 from config.schema import RewardConfig
@@ -26,20 +25,24 @@ ASYNC_GRACE_S = 1.0
 
 @dataclass
 class _Call:
+    """One call of the reward function, on these rows of the batch."""
+
     rows: range
-    alone: bool = False
-    """Set once it was among the calls in flight when a process died, so that the next death has one suspect."""
+    is_isolated: bool = False
+    """Set once the call was in flight when a process died. It then runs alone, so another death identifies it."""
 
 
 class _Process:
+    """The driver's handle on one scoring process, with the calls that are in flight there."""
+
     def __init__(self, config: RewardConfig) -> None:
-        self._popen, ours = spawn("reward.process")
+        self._popen, parent_end = spawn("reward.process")
         # A process that has stopped reading must not block the driver.
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0))
-        self.connection = Connection(ours.detach())
+        parent_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0))
+        self.connection = Connection(parent_end.detach())
         function = config.custom_reward_function
         options = {
-            "own_arguments": function.reward_kwargs,
+            "kwargs": function.reward_kwargs,
             "batch": bool(function.path) and config.reward_manager.name == "batch",
             "bare_is_acc": config.use_reward_loop,
         }
@@ -49,93 +52,97 @@ class _Process:
         self.deadline = time.monotonic() + config.startup_timeout_s
 
     def kill(self) -> str:
-        """Ends it with whatever it started, and says how it ended."""
-        with suppress(subprocess.TimeoutExpired):
+        """Kill the process with all that it started, and return how it ended."""
+        with suppress(subprocess.TimeoutExpired):  # A process that is already dying should report its own status.
             self._popen.wait(0.2 if self.connection.poll() else 0)
         self.connection.close()
         return kill(self._popen)
 
 
-class RewardPool:
+class RewardPool(AbstractContextManager["RewardPool"]):
+    """The processes that run the reward function. An `idle` pool, for a run without rewards, starts none."""
+
     def __init__(self, config: RewardConfig, idle: bool = False) -> None:
-        """An `idle` pool, for a run without rewards, starts no process."""
         self._config = config
-        self._processes = [_Process(config) for _ in range(0 if idle else config.num_workers or min(usable_cores(), 8))]
+        count = config.num_workers or min(usable_cores(), 8)
+        self._processes = [] if idle else [_Process(config) for _ in range(count)]
         self._is_async = self._is_batch = False
         self._queue: deque[_Call] = deque()
         self._results: dict[int, Fields | str] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         for process in self._processes:
             process.kill()
 
     def wait_until_ready(self) -> None:
-        """Raises a UserError if the reward function cannot be loaded."""
+        """Wait until every process has loaded the reward function, and raise a UserError if one cannot."""
         while not all(process.ready for process in self._processes):
-            self._listen()
+            self._poll()
 
-    def score(self, samples: list[Sample], meanwhile: Callable[[float], None] = lambda _: None) -> list[Fields | str]:
-        """Per sample, its fields or why it failed. `meanwhile` gets the share that is done, every few seconds."""
+    def score(self, samples: list[Sample], progress: Callable[[float], None] = lambda _: None) -> list[Fields | str]:
+        """Return the fields of each sample, or a message that says why it failed.
+
+        `progress` is called every few seconds with the fraction that is done.
+        """
         for index, process in enumerate(self._processes):
-            if process.calls:  # Of a batch that was abandoned. Their answers must not count for this one.
+            if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
                 process.kill()
                 self._processes[index] = _Process(self._config)
         self.wait_until_ready()
         size = max(1, len(samples)) if self._is_batch else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
         self._results = {}
-        checked = time.monotonic()
+        last_report = time.monotonic()
         while len(self._results) < len(samples):
-            self._hand_out(samples)
-            self._listen()
-            if time.monotonic() > checked + POLL_S:
-                meanwhile(len(self._results) / len(samples))
-                checked = time.monotonic()
+            self._dispatch(samples)
+            self._poll()
+            if time.monotonic() > last_report + POLL_S:
+                progress(len(self._results) / len(samples))
+                last_report = time.monotonic()
         return [self._results[row] for row in range(len(samples))]
 
-    def _hand_out(self, samples: list[Sample]) -> None:
+    def _dispatch(self, samples: list[Sample]) -> None:
+        """Send queued calls to the least busy processes, up to the limit on concurrent calls."""
         limit = self._config.max_concurrent if self._is_async else len(self._processes)
         while self._queue and sum(len(process.calls) for process in self._processes) < limit:
             call = self._queue[0]
-            shares = self._is_async and not call.alone
+            may_overlap = self._is_async and not call.is_isolated
             free = [
                 process
                 for process in self._processes
-                if process.ready and all(shares and not other.alone for other in process.calls.values())
+                if process.ready and all(may_overlap and not other.is_isolated for other in process.calls.values())
             ]
             if not free:
                 return
             process = min(free, key=lambda process: len(process.calls))
             process.calls[call.rows.start] = self._queue.popleft()
             self._extend_deadline(process)
-            with suppress(OSError):  # Listening will find it dead or late.
+            with suppress(OSError):  # The next poll finds the process dead or late.
                 process.connection.send((call.rows.start, [samples[row] for row in call.rows]))
 
     def _extend_deadline(self, process: _Process) -> None:
-        allowed = self._config.timeout_s + ASYNC_GRACE_S * self._is_async
+        allowed = self._config.timeout_s + (ASYNC_GRACE_S if self._is_async else 0)
         process.deadline = time.monotonic() + allowed if process.calls else math.inf
 
-    def _listen(self) -> None:
+    def _poll(self) -> None:
+        """Wait briefly for results, and replace the processes that have died or missed their deadline."""
         timeout = min(POLL_S, *(process.deadline - time.monotonic() for process in self._processes))
         readable = wait([process.connection for process in self._processes], max(timeout, 0))
         for process in list(self._processes):
             if process.connection in readable:
                 self._receive(process)
             elif time.monotonic() > process.deadline:
-                self._replace(process, late=True)
+                self._replace(process, is_late=True)
 
     def _receive(self, process: _Process) -> None:
         try:
             message = process.connection.recv()
         except (EOFError, OSError):
-            self._replace(process, late=False)
+            self._replace(process, is_late=False)
             return
         if process.ready:
-            number, results = message
-            self._results.update(zip(process.calls.pop(number).rows, results, strict=True))
+            call_id, results = message
+            self._results.update(zip(process.calls.pop(call_id).rows, results, strict=True))
         elif isinstance(message, str):
             raise UserError(message)
         else:
@@ -143,18 +150,20 @@ class RewardPool:
             process.ready = True
         self._extend_deadline(process)
 
-    def _replace(self, process: _Process, late: bool) -> None:
+    def _replace(self, process: _Process, is_late: bool) -> None:
+        """Restart a process. Its calls are retried in isolation, unless a single sample must be the cause."""
         self._processes.remove(process)
-        ending = process.kill()
+        exit_reason = process.kill()
         if not process.ready:
-            what = "outlasted reward.startup_timeout_s" if late else f"ended its process with {ending}"
-            raise UserError(f"{KEY}.path: importing {self._config.custom_reward_function.path} {what}.")
+            problem = "outlasted reward.startup_timeout_s" if is_late else f"ended its process with {exit_reason}"
+            raise UserError(f"{KEY}.path: importing {self._config.custom_reward_function.path} {problem}.")
         self._processes.append(_Process(self._config))
-        cause = timed_out(self._config.timeout_s) if late else f"The reward function crashed its process: {ending}."
+        crash = f"The reward function crashed its process: {exit_reason}."
+        cause = timed_out(self._config.timeout_s) if is_late else crash
         for call in process.calls.values():
             if len(call.rows) > 1:
-                self._queue.extend(_Call(range(row, row + 1), alone=True) for row in call.rows)
+                self._queue.extend(_Call(range(row, row + 1), is_isolated=True) for row in call.rows)
             elif len(process.calls) > 1:
-                self._queue.append(_Call(call.rows, alone=True))
+                self._queue.append(_Call(call.rows, is_isolated=True))
             else:
                 self._results[call.rows.start] = cause

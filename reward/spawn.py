@@ -1,4 +1,4 @@
-"""Start a process for a user's code: it can be killed with all that it starts, and does not outlive its parent."""
+"""Start a process for a user's code that can be killed with all its children, and does not outlive its parent."""
 
 import ctypes
 import os
@@ -12,34 +12,28 @@ from config.system.machine import STOP_SIGNALS
 from config.system.user_code import TANDEM_ROOT
 
 PR_SET_PDEATHSIG = 1
-# Tandem's folder leads the path only until its packages are imported; -P keeps the working directory off it.
+# Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.
 BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from reward.spawn import settle; from {module} import serve; "
-    "del sys.path[0]; settle(); serve(int(sys.argv.pop(1)))"
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from reward.spawn import set_up_child; "
+    "from {module} import serve; del sys.path[0]; set_up_child(); serve(int(sys.argv.pop(1)))"
 )
 
 
 def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """It calls the module's `serve` with the descriptor of the socket's other end."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [
-            sys.executable,
-            "-P",
-            "-u",
-            "-c",
-            BOOTSTRAP.format(module=module),
-            str(TANDEM_ROOT),
-            str(theirs.fileno()),
-        ]
+    """Start a process that calls the module's `serve` with one end of a socket, and return it with the other end."""
+    parent_end, child_end = socket.socketpair()
+    with child_end:
+        descriptor, bootstrap = child_end.fileno(), BOOTSTRAP.format(module=module)
+        command = [sys.executable, "-P", "-u", "-c", bootstrap, str(TANDEM_ROOT), str(descriptor)]
         environment = {"OMP_NUM_THREADS": "1", **os.environ}
         process = subprocess.Popen(
-            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True, env=environment
+            command, pass_fds=[descriptor], stdin=subprocess.DEVNULL, start_new_session=True, env=environment
         )
-    return process, ours
+    return process, parent_end
 
 
-def settle() -> None:
+def set_up_child() -> None:
+    """Make this process die with its parent, leave stop signals to that parent, and refuse `breakpoint()`."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in STOP_SIGNALS:
@@ -56,7 +50,7 @@ def _refuse_breakpoint(*_: object, **__: object) -> None:
 
 
 def kill(process: subprocess.Popen[bytes]) -> str:
-    """Ends it with its process group, and says how it ended."""
+    """Kill the process with its process group, and return how it ended, such as `exit status 1`."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     status = process.wait()

@@ -1,7 +1,8 @@
-"""Where verl is not installed, a user's imports of its scorers and tool classes get Tandem's."""
+"""Serve a user's imports of verl's scorers and tool classes with Tandem's own, where verl is not installed."""
 
 import importlib.util
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -49,33 +50,33 @@ MODULES: dict[str, dict[str, Any]] = {
 }
 
 
-def _refusal(name: str) -> ImportError:
+def _import_error(name: str) -> ImportError:
     return ImportError(
         f"{name} belongs to verl, which is not installed. Tandem stands in only for its scorers ({SCORES}) and tool "
         "base classes. Copy what you need into your own file, or install verl beside Tandem."
     )
 
 
-class _Verl:
+class _VerlImporter(Loader):
+    """An import hook that builds the modules in `MODULES`, and explains that verl's other modules are missing."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "verl":
             return None
         if name not in MODULES:
-            raise _refusal(name)
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+            raise _import_error(name)
+        return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        def absent(name: str) -> Any:
+        def missing_attribute(name: str) -> Any:
             # The import system looks a submodule up as an attribute before it loads it.
-            is_ours = name.startswith("__") or f"{module.__name__}.{name}" in MODULES
-            raise AttributeError(name) if is_ours else _refusal(f"{module.__name__}.{name}")
+            is_import_lookup = name.startswith("__") or f"{module.__name__}.{name}" in MODULES
+            raise AttributeError(name) if is_import_lookup else _import_error(f"{module.__name__}.{name}")
 
-        vars(module).update(MODULES[module.__name__], __getattr__=absent)
+        vars(module).update(MODULES[module.__name__], __getattr__=missing_attribute)
 
 
 def stand_in_for_verl() -> None:
+    """Make the modules in `MODULES` importable, unless verl itself is installed."""
     if importlib.util.find_spec("verl") is None:
-        sys.meta_path.insert(0, _Verl())
+        sys.meta_path.insert(0, _VerlImporter())

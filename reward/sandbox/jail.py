@@ -16,13 +16,14 @@ libc = ctypes.CDLL(None)
 
 
 def main(limits: dict[str, int]) -> None:
+    """Enter new namespaces where the machine allows it, apply the limits, and replace this process with the program."""
     if os.getuid() == 0:
         with suppress(OSError):  # A container may know no other user.
             _give_up_root()
     is_isolated = libc.unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC) == 0
     libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    # Outside a user namespace, the limit counts all of the user's threads. Inside, it counts the two that wait.
-    processes = limits["processes"] + (2 if is_isolated else _own_threads())
+    # The limit also counts the two waiting parents in a user namespace, and all of the user's threads outside one.
+    processes = limits["processes"] + (2 if is_isolated else _count_user_threads())
     # The first child is the namespace's init: when it ends, so does all that the program has started.
     for _ in range(2 if is_isolated else 0):
         libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -38,18 +39,18 @@ def main(limits: dict[str, int]) -> None:
         (resource.RLIMIT_CORE, 0),
     ):
         ceiling = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling),) * 2)
+        allowed = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+        resource.setrlimit(kind, (allowed, allowed))
     os.execv(sys.executable, [sys.executable, "-I", "-X", "utf8", "program.py"])
 
 
 def _give_up_root() -> None:
-    """No limit on processes binds root. Where root alone may read the interpreter, it keeps root's files."""
-    folders = [
-        Path(sys.executable).parent,
-        Path(sys.executable).resolve().parent,
-        Path(os.__file__).parent,
-        Path.cwd().parent,
-    ]
+    """Become the user nobody, since no limit on processes binds root.
+
+    Where only root may read the interpreter, just the real user changes, so the program keeps access to root's files.
+    """
+    python = Path(sys.executable)
+    folders = [python.parent, python.resolve().parent, Path(os.__file__).parent, Path.cwd().parent]
     if all(level.stat().st_mode & 0o001 for folder in folders for level in (folder, *folder.parents)):
         os.chown(".", NOBODY, NOBODY)
         os.setgroups([])
@@ -59,11 +60,12 @@ def _give_up_root() -> None:
         os.setresuid(NOBODY, 0, 0)
 
 
-def _own_threads() -> int:
+def _count_user_threads() -> int:
     threads = 0
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            threads += len(list((process / "task").iterdir())) * (process.stat().st_uid == os.getuid())
+            if process.stat().st_uid == os.getuid():
+                threads += len(list((process / "task").iterdir()))
     return threads
 
 

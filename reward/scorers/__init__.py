@@ -18,7 +18,7 @@ from reward.scorers import (
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 DEFAULT_SOURCE = "default"
-"""Of a row that names none."""
+"""The data source of a row that names none."""
 SCORERS: dict[str, Scorer] = {
     DEFAULT_SOURCE: any_answer.compute_score,
     "arithmetic": any_answer.compute_score,
@@ -40,14 +40,18 @@ SCORERS: dict[str, Scorer] = {
 
 
 def scorer_for(data_source: str) -> Scorer | None:
+    """Return the built-in scorer for a data source, or None if there is none."""
     if data_source.startswith("aime"):
         return dapo.compute_score
     if data_source.startswith("numina_"):
         return boxed_math.compute_score
-    return countdown.compute_score if "countdown" in data_source else SCORERS.get(data_source)
+    if "countdown" in data_source:
+        return countdown.compute_score
+    return SCORERS.get(data_source)
 
 
 def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
+    """Score a response with the built-in scorer of its data source, as verl's function of this name does."""
     if (scorer := scorer_for(data_source)) is None:
         raise LookupError(f"There is no built-in scorer for the data_source {data_source!r}.")
     return scorer(solution_str, ground_truth)

@@ -1,4 +1,4 @@
-"""For rows that name no data source, whose prompts may ask for any form: the final answer, however it is marked."""
+"""Score the final answer, however it is marked. This is for rows that name no data source, and so no format."""
 
 import re
 from typing import Any
@@ -8,6 +8,7 @@ from reward.scorers.equivalence import PLAIN_NUMBER, is_equivalent, last_boxed, 
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
+    """Score 1 if the final answer is equivalent to the ground truth, or to any item if that is a list."""
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     truths = [truth.rpartition("####")[2] if isinstance(truth, str) else truth for truth in truths]
     answer = _final_answer(solution_str, numeric=all(PLAIN_NUMBER.fullmatch(str(truth).strip()) for truth in truths))
@@ -16,15 +17,13 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 
 
 def _final_answer(response: str, numeric: bool) -> str:
-    response = response.rpartition("</think>")[2]
-    tagged = re.match(r"([^<]*)</answer>", response.rpartition("<answer>")[2])
-    last_line = response.strip().rpartition("\n")[2]
-    for answer in (
-        last_boxed(response),
-        tagged and tagged[1],
-        gsm8k.extract_solution(response),
-        dapo.marked_answer(response),
-    ):
+    """Return the marked answer. Without one, return the last number if `numeric`, and else the last line."""
+    reply = response.rpartition("</think>")[2]
+    tagged = re.match(r"([^<]*)</answer>", reply.rpartition("<answer>")[2])
+    for answer in (last_boxed(reply), tagged and tagged[1], gsm8k.extract_solution(reply), dapo.marked_answer(reply)):
         if answer is not None:
             return answer
-    return (gsm8k.extract_solution(response, "flexible") or "") if numeric else last_line.rpartition("####")[2]
+    if numeric:
+        return gsm8k.extract_solution(reply, "flexible") or ""
+    last_line = reply.strip().rpartition("\n")[2]
+    return last_line.rpartition("####")[2]

@@ -1,4 +1,4 @@
-"""Run the answer's Python against its tests. All must pass, and the first that fails becomes the feedback."""
+"""Score a Python answer by running its tests. All must pass, and the first that fails becomes the feedback."""
 
 import json
 import math
@@ -20,24 +20,25 @@ SWITCHED_OFF = (
     "and set reward.code_execution.enable=true."
 )
 BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
-# What solutions in LeetCode's style take for granted.
+# Solutions in LeetCode's style take these imports for granted.
 PRELUDE = "from typing import *; import math, collections, itertools, functools, heapq, bisect"
 CALL = """
 import json, sys
 function = getattr(Solution(), {name!r}) if "Solution" in globals() else globals()[{name!r}]
 print({marker!r}, json.dumps(function(*json.load(sys.stdin)), default=list))
 """
-# The marker tells a program that passed from one that left early with status 0.
+# The marker distinguishes a program that passed from one that exited early with status 0.
 CHECK = """
 [test() for name, test in list(globals().items()) if name.startswith("test_") and name in {defined!r}]
 print({marker!r})
 """
-SHOWN = 500
+FEEDBACK_CHARS = 500
 limits = CodeConfig()
-"""The scoring process puts the run's here."""
+"""The sandbox's limits. The scoring process replaces them with those of the run."""
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
+    """Score 1 if the answer's last Python block passes all tests in the ground truth, and 0 otherwise."""
     if not limits.enable:
         raise PermissionError(SWITCHED_OFF)
     answer = solution_str.rpartition("</think>")[2]
@@ -47,6 +48,7 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 
 
 def _faults(code: str, tests: Any) -> Iterator[str]:
+    """Yield a message for each test that fails. The tests run lazily, so a caller can stop at the first."""
     marker = secrets.token_hex(8)
     tests = tests.get("functional", tests) if isinstance(tests, dict) else tests
     if not isinstance(tests, dict | list) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
@@ -54,17 +56,23 @@ def _faults(code: str, tests: Any) -> Iterator[str]:
         return
     for given, expected, function in _cases(tests):
         if function:
-            program, stdin = _with_prelude(code) + CALL.format(name=function, marker=marker), json.dumps(given)
+            stdin, expected_text = json.dumps(given), json.dumps(expected)
+            outcome = run_program(_with_prelude(code) + CALL.format(name=function, marker=marker), stdin, limits)
+            printed = outcome.output.partition(marker)[2].strip()
+            returned = _parsed(printed)
+            is_right = expected in (returned, [returned])  # Some data sets wrap each expected value in a list.
         else:
-            program, stdin = code, _lines(given)
-        outcome = run_program(program, stdin, limits)
-        printed = outcome.output.partition(marker)[2].strip() if function else outcome.output
-        # Some sets wrap each expected value in a list.
-        is_right = expected in (value := _parsed(printed), [value]) if function else _is_same(printed, _lines(expected))
+            stdin, expected_text = _lines(given), _lines(expected)
+            outcome = run_program(code, stdin, limits)
+            printed = outcome.output
+            is_right = _outputs_match(printed, expected_text)
         if outcome.fault or not is_right:
-            wanted = json.dumps(expected) if function else _lines(expected)
-            wrong = f"It gave:\n{printed.strip():.{SHOWN}}\nThe right result is:\n{wanted.strip():.{SHOWN}}"
-            yield f"The program failed on the input:\n{stdin.strip():.{SHOWN}}\n{outcome.fault or wrong}"
+            mismatch = f"It gave:\n{_excerpt(printed)}\nThe right result is:\n{_excerpt(expected_text)}"
+            yield f"The program failed on the input:\n{_excerpt(stdin)}\n{outcome.fault or mismatch}"
+
+
+def _excerpt(text: str) -> str:
+    return text.strip()[:FEEDBACK_CHARS]
 
 
 def _failed_asserts(code: str, tests: str, marker: str) -> Iterator[str]:
@@ -72,7 +80,8 @@ def _failed_asserts(code: str, tests: str, marker: str) -> Iterator[str]:
         raise ValueError("The ground truth is neither JSON with inputs and outputs, nor Python with assertions.")
     tests = re.sub(r"(?m)^from solution import .*", "", tests)
     if "def check(" in tests and not re.search(r"(?m)^check\(", tests):  # HumanEval leaves the call to its harness.
-        tests += f"\ncheck({(re.findall(r'(?m)^def (.+?)[(]', code) or [None])[-1]})"
+        functions = re.findall(r"(?m)^def (.+?)[(]", code)
+        tests += f"\ncheck({functions[-1] if functions else None})"
     closing = CHECK.format(defined=re.findall(r"(?m)^def (test_\w+)\(\)", tests), marker=marker)
     outcome = run_program(f"{_with_prelude(code)}\n{tests}{closing}", "", limits)
     if outcome.fault or marker not in outcome.output:
@@ -84,7 +93,7 @@ def _with_prelude(code: str) -> str:
 
 
 def _cases(tests: Any) -> list[tuple[Any, Any, str | None]]:
-    """Input, expected output and, unless it is given on stdin, the function to call."""
+    """Return each test's input, its expected output, and the function to call, or None if it reads stdin."""
     if isinstance(tests, dict):
         cases = [(*pair, tests.get("fn_name")) for pair in zip(tests["inputs"], tests["outputs"], strict=True)]
     else:
@@ -110,8 +119,8 @@ def _lines(value: Any) -> str:
     return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _is_same(printed: str, expected: str) -> bool:
-    """Word by word, as judges do. An expected decimal allows for rounding."""
+def _outputs_match(printed: str, expected: str) -> bool:
+    """Compare word by word, as online judges do. An expected decimal allows for rounding."""
 
     def is_close(word: str, wanted: str) -> bool:
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Countdown: an expression that uses each number once and reaches the target. It is parsed, never run."""
+"""Score Countdown, whose answer must use each number once and reach the target. It is parsed, and never run."""
 
 import ast
 import json
@@ -18,6 +18,7 @@ EXPRESSION = re.compile(r"[0-9+\-*/() ]{1,300}")
 
 
 def compute_score(solution_str: str, ground_truth: Any, format_score: float = 0.1, score: float = 1.0) -> float:
+    """Return `score` for a right expression, `format_score` for any other tagged answer, and 0 without tags."""
     before, closed, _ = solution_str.rpartition("</answer>")
     _, opened, answer = before.rpartition("<answer>")
     if not (opened and closed):

@@ -1,4 +1,4 @@
-"""DAPO and AIME: the rest of the line after the last `Answer:`, for +1 or -1."""
+"""Score DAPO and AIME by the rest of the line after the last `Answer:`."""
 
 import re
 from typing import Any
@@ -9,6 +9,7 @@ MARKER = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
 
 
 def marked_answer(solution_str: str) -> str | None:
+    """Return what follows the last `Answer:`, without Markdown or a box, or None if there is no such marker."""
     *before, rest = MARKER.split(solution_str)
     if not before:
         return None
@@ -17,10 +18,8 @@ def marked_answer(solution_str: str) -> str | None:
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
+    """Score +1 if the marked answer is equivalent to the ground truth, and -1 otherwise."""
     answer = marked_answer(solution_str)
     correct = answer is not None and is_equivalent(answer, ground_truth)
-    return {
-        "score": 1.0 if correct else -1.0,
-        "acc": correct,
-        "pred": normalise(answer[:200]) if answer else "[INVALID]",
-    }
+    prediction = normalise(answer[:200]) if answer else "[INVALID]"
+    return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": prediction}

@@ -21,12 +21,12 @@ SECOND_CANDIDATE = re.compile(r"\b(or|and|to)\b")
 UNIT = re.compile(
     r"(?<=[\d}])\s*\\(?:text|mbox)\s*\{[A-Za-z .]+\}(\^\{?[23]\}?)?\s*$|(?<=\d)\s+[A-Za-z]{3,}( [A-Za-z]{3,})?$"
 )
-LONGEST_ANSWER = 1000
-SECONDS = 5
+MAX_ANSWER_LENGTH = 1000
+VERIFY_TIMEOUT_S = 5
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last box, unless that box was never closed."""
+    """Return the content of the last box, or None if there is no box or the last one was never closed."""
     boxes = list(BOX.finditer(text))
     if not boxes:
         return next(reversed(BARE_BOX.findall(text)), None)
@@ -39,54 +39,52 @@ def last_boxed(text: str) -> str | None:
 
 
 def is_equivalent(answer: str, ground_truth: Any) -> bool:
-    """The truth may be boxed, and may be a list of accepted forms."""
+    """Return whether the answer equals the ground truth, which may be boxed or may be a list of accepted forms."""
     if isinstance(ground_truth, list | tuple):
         return any(is_equivalent(answer, form) for form in ground_truth)
     truth = format(Decimal(repr(ground_truth)), "f") if isinstance(ground_truth, float) else str(ground_truth)
-    if len(answer) > max(LONGEST_ANSWER, 2 * len(truth)):
+    if len(answer) > max(MAX_ANSWER_LENGTH, 2 * len(truth)):
         return False
     answer, truth = normalise(answer), normalise(last_boxed(truth) or truth)
     if not answer or len(SECOND_CANDIDATE.findall(answer)) > len(SECOND_CANDIDATE.findall(truth)) + truth.count(","):
         return False
-    if _squeezed(answer) == _squeezed(truth):
+    if _without_spacing(answer) == _without_spacing(truth):
         return True
     if answer.count("=") > max(truth.count("="), 1):  # In a chain, every value must be the truth.
         steps = [step for step in answer.split("=") if not VARIABLE.fullmatch(step)]
         return bool(steps) and all(is_equivalent(step, truth) for step in steps)
-    numbers = [NUMBER.fullmatch(text) for text in (answer, truth)]
-    if numbers[0] and numbers[1]:
-        # Where only one has a percent sign, it may be a unit or a hundredth.
-        values = [Fraction(number["digits"].replace(",", "")) for number in numbers if number]
-        hundredths = [
-            value / 100 if number and number["percent"] else value
-            for value, number in zip(values, numbers, strict=True)
-        ]
-        return values[0] == values[1] or hundredths[0] == hundredths[1]
+    answer_number, true_number = NUMBER.fullmatch(answer), NUMBER.fullmatch(truth)
+    if answer_number and true_number:
+        # Where only one has a percent sign, that sign may be a unit or may mean a hundredth.
+        return any(_value(answer_number, scale) == _value(true_number, scale) for scale in (1, 100))
     return _verify(answer, truth)
 
 
 def normalise(answer: str) -> str:
+    """Strip LaTeX decoration and a trailing unit from an answer, and write "5 million" as "5e6"."""
     answer = DECORATION.sub("", answer.replace("{,}", ",")).strip().removesuffix(".").strip()
     answer = MAGNITUDE.sub(lambda match: f"e{MAGNITUDES[match['word']]}", answer)
     return answer if SECOND_CANDIDATE.search(answer) else UNIT.sub("", answer).strip()
 
 
-def _squeezed(answer: str) -> str:
+def _value(number: re.Match[str], percent_divisor: int) -> Fraction:
+    value = Fraction(number["digits"].replace(",", ""))
+    return value / percent_divisor if number["percent"] else value
+
+
+def _without_spacing(answer: str) -> str:
     bare = TEXT.sub(r"\1", answer).strip()
     # A space between digits separates two numbers.
     return re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", bare.lower() if re.fullmatch(r"[A-Za-z ]{3,}", bare) else bare)
 
 
 def _verify(answer: str, truth: str) -> bool:
+    """Compare two LaTeX expressions symbolically, with Math-Verify."""
     import math_verify  # It takes seconds to import, and plain numbers do not need it.
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # Its warnings quote the response.
     # Its time limit is an alarm signal, which only the main thread can set.
-    seconds: Any = SECONDS if threading.current_thread() is threading.main_thread() else None
-    gold, found = (
-        math_verify.parse(
-            f"$\\boxed{{{text}}}$", [math_verify.LatexExtractionConfig()], "no_fallback", "first_match", seconds
-        )
-        for text in (truth, answer)
-    )
-    return math_verify.verify(gold, found, float_rounding=15, timeout_seconds=seconds)
+    timeout_s: Any = VERIFY_TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
+    options = [math_verify.LatexExtractionConfig()], "no_fallback", "first_match", timeout_s
+    parsed_truth, parsed_answer = (math_verify.parse(f"$\\boxed{{{text}}}$", *options) for text in (truth, answer))
+    return math_verify.verify(parsed_truth, parsed_answer, float_rounding=15, timeout_seconds=timeout_s)

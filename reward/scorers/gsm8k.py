@@ -1,4 +1,4 @@
-"""GSM8K: the number after the last `####`."""
+"""Score GSM8K by the number after the last `####`."""
 
 import re
 from fractions import Fraction
@@ -7,13 +7,13 @@ from typing import Any
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = rf"-?\$?(?:{_DIGITS}(?:\.\d+)?|\.\d+)(?:\s?/\s?\d+)?"
 MARKED = re.compile(rf"####[ \t*]*(?:\\?\$[ \t]?)?({NUMBER})(.*)")
-# What makes the number only a part of the answer: a second candidate, or more of an expression.
+# A number is only part of the answer if a second candidate or more of an expression follows it.
 CONTINUED = re.compile(r"\s*(?:(?:or|to|and)\s+|[-+*/^,x=\N{MULTIPLICATION SIGN}]\s*|e)-?\$?\d|\.\d")
-LONGEST_NUMBER = 200
+MAX_NUMBER_LENGTH = 200
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
-    """`strict` needs the marker. `flexible` takes the last number."""
+    """Return the answer's number, or None. `strict` needs the marker, and `flexible` takes the last number."""
     if method == "flexible":
         numbers = re.findall(NUMBER, solution_str)
         return _bare(numbers[-1]) if numbers else None
@@ -26,6 +26,7 @@ def extract_solution(solution_str: str, method: str = "strict") -> str | None:
 def compute_score(
     solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
 ) -> float:
+    """Return `score` for the right number, `format_score` for a wrong one, and 0 if there is none."""
     answer = extract_solution(solution_str, method)
     if answer is None:
         return 0.0
@@ -40,6 +41,6 @@ def _bare(number: str) -> str:
 
 def _value(number: str) -> Fraction | None:
     try:
-        return Fraction(number) if len(number) <= LONGEST_NUMBER else None
+        return Fraction(number) if len(number) <= MAX_NUMBER_LENGTH else None
     except (ValueError, ZeroDivisionError):
         return None

@@ -9,6 +9,8 @@ from reward.scorers import gsm8k
 
 
 class OpenAIFunctionSchema(BaseModel):
+    """The name, description and JSON schema of a function that a model may call."""
+
     model_config = ConfigDict(extra="allow")
     name: str
     description: str = ""
@@ -16,18 +18,22 @@ class OpenAIFunctionSchema(BaseModel):
 
 
 class OpenAIFunctionToolSchema(BaseModel):
+    """A tool's entry in the `tools` list of a chat template, in OpenAI's format."""
+
     type: str = "function"
     function: OpenAIFunctionSchema
 
 
 class ToolResponse(BaseModel):
+    """What a tool returns. Only `text` is supported: a response with an image or a video is an error."""
+
     text: str | None = None
     image: list[Any] | None = None
     video: list[Any] | None = None
 
 
 class BaseTool:
-    """A subclass implements `execute`, and the other methods if it keeps state."""
+    """The base class of tools. A subclass implements `execute`, and the other methods if it keeps state."""
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
         self.config = config
@@ -38,37 +44,39 @@ class BaseTool:
         return self.tool_schema
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+        """Create the state for one call, and return its instance id."""
         return instance_id or str(uuid.uuid4()), ToolResponse()
 
     async def execute(
         self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
     ) -> tuple[ToolResponse, float, dict]:
+        """Run the tool, and return its response, a reward and a dict of metrics."""
         raise NotImplementedError
 
     async def calc_reward(self, instance_id: str, **kwargs: Any) -> float:
         return 0.0
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
-        pass
+        """Drop the state that `create` made."""
 
 
 class Gsm8kTool(BaseTool):
-    """Stands in for the tool of verl's multi-turn example: it says whether an answer is right."""
+    """A stand-in for the tool of verl's multi-turn example, which says whether an answer is right."""
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
         super().__init__(config, tool_schema)
-        self._truths: dict[str, Any] = {}
+        self._ground_truths: dict[str, Any] = {}
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
         instance_id, response = await super().create(instance_id)
-        self._truths[instance_id] = kwargs["create_kwargs"].get("ground_truth")
+        self._ground_truths[instance_id] = kwargs["create_kwargs"].get("ground_truth")
         return instance_id, response
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[ToolResponse, float, dict]:
-        if (truth := self._truths[instance_id]) is None:
+        if (truth := self._ground_truths[instance_id]) is None:
             raise ValueError(f"the row has no extra_info.tools_kwargs.{self.name}.create_kwargs.ground_truth")
         score = gsm8k.compute_score(str(parameters.get("answer")), truth, "flexible")
         return ToolResponse(text=f"That answer is {'right' if score else 'wrong'}."), score, {}
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
-        del self._truths[instance_id]
+        del self._ground_truths[instance_id]

@@ -21,34 +21,35 @@ KEY = f"{ROLLOUT}.multi_turn"
 
 
 class FunctionTool(BaseTool):
-    """Its type hints give the schema, and check and convert what the model passes."""
+    """A plain function as a tool. Its type hints give the schema, and validate and convert the model's arguments."""
 
     def __init__(self, function: Any) -> None:
         parameters = pydantic.TypeAdapter(function).json_schema()
         parameters.pop("additionalProperties", None)
         for parameter in parameters.get("properties", {}).values():
             parameter.pop("title", None)
-        own = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
-        super().__init__({}, OpenAIFunctionToolSchema.model_validate({"function": own}))
+        schema = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+        super().__init__({}, OpenAIFunctionToolSchema.model_validate({"function": schema}))
         self._function, self._is_async = pydantic.validate_call(function), inspect.iscoroutinefunction(function)
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[ToolResponse, float, dict]:
-        result = await (
-            self._function(**parameters) if self._is_async else asyncio.to_thread(self._function, **parameters)
-        )
+        if self._is_async:
+            result = await self._function(**parameters)
+        else:
+            result = await asyncio.to_thread(self._function, **parameters)
         text = result if isinstance(result, str) else json.dumps(plain(result), ensure_ascii=False)
         return ToolResponse(text=text), 0.0, {}
 
 
 def function_tools(file: Path) -> Iterator[BaseTool]:
-    """The file's own functions whose names start with no underscore, or those in its `__all__`."""
+    """Yield a tool for each name in the file's `__all__`, or else for each public function that it defines."""
     module = import_file(file, f"{KEY}.function_tool_path")
-    own = [
+    public_functions = [
         name
         for name, value in vars(module).items()
         if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
     ]
-    for name in getattr(module, "__all__", own):
+    for name in getattr(module, "__all__", public_functions):
         try:
             yield FunctionTool(getattr(module, name))
         except Exception as error:  # pydantic refuses a hint in several ways.
@@ -59,23 +60,23 @@ def function_tools(file: Path) -> Iterator[BaseTool]:
 
 
 def listed_tools(file: Path) -> Iterator[BaseTool]:
-    place = f"{KEY}.tool_config_path: {file}"
+    """Yield an instance of each tool class that a YAML file in verl's format lists."""
+    prefix = f"{KEY}.tool_config_path: {file}"
     try:
         entries = list(yaml.safe_load(file.read_bytes())["tools"])
     except OSError as error:
-        raise UserError(f"{place} cannot be read ({error.strerror}). Check the path.") from None
+        raise UserError(f"{prefix} cannot be read ({error.strerror}). Check the path.") from None
     except (yaml.YAMLError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{place} must be YAML with a list named tools ({' '.join(str(error).split()):.200})."
-        ) from None
+        cause = " ".join(str(error).split())
+        raise UserError(f"{prefix} must be YAML with a list named tools ({cause:.200}).") from None
     for number, entry in enumerate(entries, start=1):
         try:
             module, _, name = entry["class_name"].rpartition(".")
-            if (config := entry.get("config") or {}).get("type", "native") != "native":
+            config = entry.get("config") or {}
+            if config.get("type", "native") != "native":
                 raise ValueError("only native tools are offered; call the server from a function tool")
             schema = entry.get("tool_schema") and OpenAIFunctionToolSchema.model_validate(entry["tool_schema"])
             yield getattr(importlib.import_module(module), name)(config=config, tool_schema=schema)
         except Exception as error:  # The class is the user's.
-            raise UserError(
-                f"{place}, tool {number}, cannot be built: {type(error).__name__}: {first_line(error)}"
-            ) from None
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise UserError(f"{prefix}, tool {number}, cannot be built: {cause}") from None

@@ -1,4 +1,4 @@
-"""Run tools outside the caller's process. A call that hangs, raises or crashes becomes a message."""
+"""Run tools outside the caller's process. A call that hangs, raises or crashes becomes a message for the model."""
 
 import asyncio
 import itertools
@@ -10,29 +10,32 @@ from config.errors import UserError
 from config.schema import MultiTurnConfig
 from reward.spawn import kill, spawn
 from reward.tools.loading import KEY
-from reward.tools.process import LONGEST_MESSAGE, send
+from reward.tools.process import MAX_MESSAGE_BYTES, send
 
 Outcome = tuple[str, float, str | None]
-"""The output, a reward, and the kind of fault if there was one."""
+"""A call's output, its reward, and the kind of fault if it failed."""
 Schemas = list[dict[str, Any]]
+"""The tools' schemas, in OpenAI's format."""
 
 
 class _Process:
+    """The caller's handle on one tool process, with the calls that are in flight there."""
+
     def __init__(self, config: MultiTurnConfig, startup_timeout_s: float) -> None:
         self._popen, self._socket = spawn("reward.tools.process")
         self.calls: dict[int, asyncio.Future[Outcome]] = {}
         self.is_retired = False
-        """It may be stuck, so it gets no new call and ends with its last."""
+        """Whether the process may be stuck. It then gets no new call, and is stopped after its last one."""
         self.started: asyncio.Future[Schemas] = asyncio.ensure_future(self._start(config, startup_timeout_s))
 
     async def _start(self, config: MultiTurnConfig, timeout_s: float) -> Schemas:
-        reader, self.writer = await asyncio.open_connection(sock=self._socket, limit=LONGEST_MESSAGE)
+        reader, self.writer = await asyncio.open_connection(sock=self._socket, limit=MAX_MESSAGE_BYTES)
         send(self.writer, [config.tool_config_path, config.function_tool_path, config.max_tool_response_length])
         answer = f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
         with suppress(TimeoutError, ValueError, OSError):
             answer = json.loads(await asyncio.wait_for(reader.readline(), timeout_s))
         if isinstance(answer, str):
-            self.end()
+            self.stop()
             raise UserError(answer)
         self._listener = asyncio.ensure_future(self._listen(reader))
         return answer
@@ -40,36 +43,40 @@ class _Process:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with suppress(OSError, ValueError):
             async for line in reader:
-                number, *outcome = json.loads(line)
-                if (call := self.calls.get(number)) and not call.done():
+                call_id, *outcome = json.loads(line)
+                if (call := self.calls.get(call_id)) and not call.done():
                     call.set_result(tuple(outcome))
-        self.end()
+        self.stop()
 
-    def end(self) -> None:
+    def stop(self) -> None:
+        """Kill the process, and fail the calls that are still waiting for it."""
         if self._popen.returncode is None:
-            self.is_retired, ending = True, kill(self._popen)
-            (self.writer if hasattr(self, "writer") else self._socket).close()
-            for call in [call for call in self.calls.values() if not call.done()]:
-                call.set_result((f"The tool's process ended with {ending}.", 0.0, "exception"))
+            self.is_retired = True
+            exit_reason = kill(self._popen)
+            getattr(self, "writer", self._socket).close()  # There is no writer until `_start` has connected.
+            for call in self.calls.values():
+                if not call.done():
+                    call.set_result((f"The tool's process ended with {exit_reason}.", 0.0, "exception"))
 
 
 class ToolPool:
-    """Its processes start with the first call, and end with the thread that made it."""
+    """The processes that run tools. They start with the first call, and end with the thread that made that call."""
 
     def __init__(self, config: MultiTurnConfig, startup_timeout_s: float, schemas: Schemas) -> None:
         self._config, self._startup_timeout_s = config, startup_timeout_s
         self._names = [schema["function"]["name"] for schema in schemas]
         self._processes: list[_Process] = []
-        self._numbers = itertools.count()
+        self._call_ids = itertools.count()
 
     async def call(self, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> Outcome:
+        """Run a tool. `options` is the tool's entry in the row's `tools_kwargs`. A failure is returned, not raised."""
         if name not in self._names:
             return f"There is no tool named {name:.50}. There are: {', '.join(self._names) or 'none'}.", 0.0, "unknown"
-        process, number = self._least_busy(), next(self._numbers)
-        process.calls[number] = outcome = asyncio.get_running_loop().create_future()
+        process, call_id = self._least_busy(), next(self._call_ids)
+        process.calls[call_id] = outcome = asyncio.get_running_loop().create_future()
         try:
             await asyncio.shield(process.started)
-            send(process.writer, [number, name, arguments, options])
+            send(process.writer, [call_id, name, arguments, options])
             return await asyncio.wait_for(outcome, self._config.tool_timeout_s)
         except TimeoutError:
             process.is_retired = True
@@ -77,13 +84,13 @@ class ToolPool:
         except UserError as error:
             return str(error), 0.0, "exception"
         finally:
-            del process.calls[number]
+            del process.calls[call_id]
             if process.is_retired and not process.calls:
-                process.end()
+                process.stop()
 
     def close(self) -> None:
         for process in self._processes:
-            process.end()
+            process.stop()
 
     def _least_busy(self) -> _Process:
         self._processes = [process for process in self._processes if not process.is_retired]
@@ -93,11 +100,12 @@ class ToolPool:
 
 
 def read_schemas(config: MultiTurnConfig, startup_timeout_s: float) -> Schemas:
-    """Raises a UserError unless the tools load."""
+    """Load the tools in a temporary process and return their schemas, or raise a UserError if they do not load."""
 
     async def ask() -> Schemas:
-        schemas = await (process := _Process(config, startup_timeout_s)).started
-        process.end()
+        process = _Process(config, startup_timeout_s)
+        schemas = await process.started
+        process.stop()
         return schemas
 
     return asyncio.run(ask())

@@ -1,4 +1,4 @@
-"""A process that runs tools, many calls at a time. Messages are lines of JSON."""
+"""The main loop of a tool process, which runs many calls at a time. Its messages are lines of JSON."""
 
 import asyncio
 import json
@@ -15,61 +15,65 @@ from config.system.user_code import accepted_arguments, own_folder_first
 from reward.tools.loading import KEY, function_tools, listed_tools
 from reward.verl_imports import stand_in_for_verl
 
-LONGEST_MESSAGE = 2**28
+MAX_MESSAGE_BYTES = 2**28
 THREADS = 256
-"""For functions that are not async, which mostly wait."""
+"""The threads for tools that are not async. They mostly wait, so there are many."""
 
 
 def serve(descriptor: int) -> None:
+    """Load the tools, report their schemas or why they cannot be loaded, and then answer calls."""
     asyncio.run(_serve(socket.socket(fileno=descriptor)))
 
 
 async def _serve(connection: socket.socket) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    reader, writer = await asyncio.open_connection(sock=connection, limit=LONGEST_MESSAGE)
-    listed, functions, longest = json.loads(await reader.readline())
+    reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
+    config_path, function_path, max_length = json.loads(await reader.readline())
     stand_in_for_verl()
 
-    async def answer(number: int, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+    async def answer(call_id: int, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> None:
         text, reward, fault = await _call(tools[name], arguments, options)
-        send(writer, [number, text if len(text) <= 2 * longest else text[:longest] + text[-longest:], reward, fault])
+        if len(text) > 2 * max_length:  # The conversation keeps no more than this of either end.
+            text = text[:max_length] + text[-max_length:]
+        send(writer, [call_id, text, reward, fault])
 
     with ExitStack() as imports:
         try:
-            found = []
-            for path, load in ((listed, listed_tools), (functions, function_tools)):
+            loaded = []
+            for path, load in ((config_path, listed_tools), (function_path, function_tools)):
                 if path:
-                    imports.enter_context(own_folder_first(file := Path(path).expanduser()))
-                    found += list(load(file))
-            if len(tools := {tool.name: tool for tool in found}) < len(found) or not found:
-                raise UserError(
-                    f"{KEY} needs tools with a name each, and has: {', '.join(t.name for t in found) or 'none'}."
-                )
-            send(writer, [tool.tool_schema.model_dump(exclude_none=True) for tool in found])
+                    file = Path(path).expanduser()
+                    imports.enter_context(own_folder_first(file))
+                    loaded += list(load(file))
+            tools = {tool.name: tool for tool in loaded}
+            if not loaded or len(tools) < len(loaded):
+                names = ", ".join(tool.name for tool in loaded) or "none"
+                raise UserError(f"{KEY} needs at least one tool, each with a distinct name, and has: {names}.")
+            send(writer, [tool.tool_schema.model_dump(exclude_none=True) for tool in loaded])
         except UserError as error:
             send(writer, str(error))
         running: set[asyncio.Task[None]] = set()
         async for line in reader:
-            running.add(task := asyncio.create_task(answer(*json.loads(line))))
+            task = asyncio.create_task(answer(*json.loads(line)))
+            running.add(task)  # The event loop holds only a weak reference to a task.
             task.add_done_callback(running.discard)
 
 
 def send(writer: asyncio.StreamWriter, message: Any) -> None:
+    """Write a message as one line of JSON."""
     writer.write(json.dumps(message, default=str).encode() + b"\n")
 
 
 async def _call(tool: Any, arguments: dict[str, Any], options: dict[str, Any]) -> tuple[str, float, str | None]:
-    """As in verl, an instance is created and released for each call."""
+    """Return a tool's output, reward and fault. As in verl, an instance is created and released for each call."""
     try:
-        created = await tool.create(
-            **accepted_arguments(tool.create, {"create_kwargs": options.get("create_kwargs") or {}})
-        )
+        create_kwargs = options.get("create_kwargs") or {}
+        created = await tool.create(**accepted_arguments(tool.create, {"create_kwargs": create_kwargs}))
         instance = created[0] if isinstance(created, tuple) else created
         try:
-            offered = {
-                "agent_data": SimpleNamespace(request_id=instance, tools_kwargs={tool.name: options}, extra_fields={})
-            }
-            response, reward, _ = await tool.execute(instance, arguments, **accepted_arguments(tool.execute, offered))
+            agent_data = SimpleNamespace(request_id=instance, tools_kwargs={tool.name: options}, extra_fields={})
+            kwargs = accepted_arguments(tool.execute, {"agent_data": agent_data})
+            response, reward, _ = await tool.execute(instance, arguments, **kwargs)
         finally:
             await tool.release(instance)
         if getattr(response, "image", None) or getattr(response, "video", None):
@@ -81,7 +85,7 @@ async def _call(tool: Any, arguments: dict[str, Any], options: dict[str, Any]) -
 
 
 def _brief(error: Any) -> str:
-    """pydantic's own words are too long for a model's context."""
+    """Return an error's message, shortened if it is pydantic's, whose own is too long for a model's context."""
     if type(error).__name__ != "ValidationError" or not hasattr(error, "errors"):
         return str(error)
-    return "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+    return "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())

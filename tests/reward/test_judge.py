@@ -1,4 +1,4 @@
-"""The judge of examples/, against a local server."""
+"""Run the LLM judge in examples/ against a local server."""
 
 import http.server
 import json

@@ -42,7 +42,7 @@ def test_forms_of_function(score, source):
     assert score(source, "abc") == [3, 3, 3]
 
 
-def test_neighbours_win_over_tandems_packages_also_in_late_imports(score, tmp_path):
+def test_modules_beside_the_users_file_win_over_tandems_packages_also_in_late_imports(score, tmp_path):
     (tmp_path / "config.py").write_text("WEIGHT = 4")
     (tmp_path / "helper.py").write_text("from config import WEIGHT")
     source = "def compute_score(solution_str, bonus): import helper; return helper.WEIGHT + bonus"

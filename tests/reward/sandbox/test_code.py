@@ -90,7 +90,7 @@ def test_limits(program, fault):
 
 def test_a_slow_program_ends_with_its_children():
     def sleepers():
-        return [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "61.2345"]]
+        return [child for child in psutil.process_iter(["cmdline"]) if child.info["cmdline"] == ["sleep", "61.2345"]]
 
     program = "import subprocess, time; subprocess.Popen(['sleep', '61.2345']); print('on', flush=True); time.sleep(60)"
     outcome = run_program(program, "", CodeConfig(timeout_s=1.5))

@@ -57,7 +57,7 @@ def test_equivalence(answer, truth, right):
 
 @given(st.integers(-999, 999), st.integers(1, 99), st.integers(1, 9))
 @settings(max_examples=15)
-def test_a_fraction_equals_its_multiples_and_not_its_neighbour(top, bottom, factor):
+def test_a_fraction_equals_its_multiples_and_not_the_next_fraction(top, bottom, factor):
     answer = rf"\boxed{{\frac{{{top * factor}}}{{{bottom * factor}}}}}"
     assert [default_compute_score("lighteval/MATH", answer, f"{t}/{bottom}") for t in (top, top + 1)] == [1, 0]
 
