@@ -12,10 +12,10 @@ from typing import Any
 _ROOT = str(Path(__file__).resolve().parents[1])
 
 
-class _OwnPackages:
+class _TandemPackageFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        ours = name in ("config", "reward", "rollout", "trainer", "workers")
-        return PathFinder.find_spec(name, [_ROOT]) if ours else None
+        is_tandem_package = name in ("config", "reward", "rollout", "trainer", "workers")
+        return PathFinder.find_spec(name, [_ROOT]) if is_tandem_package else None
 
 
-sys.meta_path.insert(0, _OwnPackages())
+sys.meta_path.insert(0, _TandemPackageFinder())

@@ -11,22 +11,22 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from config.system.machine import environment_with, usable_cores
 from single_controller.base.decorator import Execute, Registration, arguments_by_rank
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
-from single_controller.base.group import Location, Timeout
+from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.base.worker import Worker
 
 LOOPBACK = "127.0.0.1"
 POLL_S = 0.25
 
 
-class LocalWorkerGroup:
-    """A call is a plain function call, so an exception keeps its traceback and a debugger works.
+class LocalWorkerGroup(WorkerGroup):
+    """A `WorkerGroup` whose calls are plain function calls, so exceptions keep their traceback and a debugger works.
 
     Only a failed allocation becomes a `WorkerError`, since the driver can recover from that.
     """
@@ -40,32 +40,20 @@ class LocalWorkerGroup:
         prepare: Callable[[], Any] = dict,
     ) -> None:
         self.locations = [Location(socket.gethostname(), LOOPBACK, "local", 0, os.getpid(), usable_cores())]
-        self.should_interrupt: Callable[[], bool] = lambda: False
-        self.on_progress: Callable[[int], None] | None = None
-        self.before_shutdown: Callable[[], Any] = lambda: None
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tandem-"))
-            cleanup.enter_context(environment_with({**(worker_env or {}), **_only_rank(folder)}))
+            cleanup.enter_context(environment_with({**(worker_env or {}), **_single_rank_environment(folder)}))
             self.prepared = [prepare()]
             self.worker: Worker | None = build_worker()
             self._cleanup = cleanup.pop_all()
         for name, method in inspect.getmembers(type(self.worker), lambda member: hasattr(member, "registration")):
             setattr(self, name, functools.partial(self._call, name, method.registration))
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"The worker has no method {name} that is marked with @register.")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.shutdown()
-
     def set_timeout(self, timeout: Timeout) -> None:
-        """There is no deadline: no peer can hold this worker up, and it may be waiting in a debugger."""
+        """Do nothing: no peer can hold this worker up, and it may be waiting in a debugger."""
 
     def check_alive(self, phase: str) -> None:
-        """The worker lives as long as the driver does."""
+        """Do nothing: the worker lives as long as the driver does."""
 
     def shutdown(self) -> None:
         worker, self.worker = self.worker, None
@@ -79,35 +67,36 @@ class LocalWorkerGroup:
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         if self.worker is None:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
-        is_single = registration.execute is Execute.RANK_ZERO
-        if not is_single:
+        rank_zero_only = registration.execute is Execute.RANK_ZERO
+        if not rank_zero_only:
             [(args, kwargs)] = arguments_by_rank(registration.dispatch, 1, args, kwargs)
         try:
-            with self._watching(self.worker), _keeping_random_state():
+            with self._monitoring(self.worker), _keeping_random_state():
                 result = getattr(self.worker, method)(*args, **kwargs)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             report = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
         else:
-            return result if is_single else [result]
+            return result if rank_zero_only else [result]
         # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
         self.shutdown()
         raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)
 
     @contextmanager
-    def _watching(self, worker: Worker) -> Iterator[None]:
-        """A thread passes progress out and the wish to stop in, while the main thread is busy with the call."""
+    def _monitoring(self, worker: Worker) -> Iterator[None]:
+        """Relay progress and interrupts on another thread, while the main thread is busy with the call."""
         has_ended = threading.Event()
 
         def watch() -> None:
             while not has_ended.wait(POLL_S):
                 worker.interrupted = self.should_interrupt()
-                if show := self.on_progress:
-                    show(worker.units_done)
+                if on_progress := self.on_progress:
+                    on_progress(worker.units_done)
 
         worker.units_done = 0
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             yield
         finally:
@@ -115,8 +104,8 @@ class LocalWorkerGroup:
             watcher.join()
 
 
-def _only_rank(folder: str) -> dict[str, str]:
-    """The variables that a Ray worker would get, where it is alone."""
+def _single_rank_environment(folder: str) -> dict[str, str]:
+    """Return the environment variables that a Ray worker would get as the only rank."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(usable_cores())
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0"),
@@ -130,10 +119,10 @@ def _only_rank(folder: str) -> dict[str, str]:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """A user's estimator must draw the same numbers as it does when the worker has a process of its own."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Restore the driver's random state, so a user's estimator samples the same numbers with either launcher."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

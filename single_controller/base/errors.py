@@ -1,4 +1,4 @@
-"""How a group of workers fails."""
+"""The errors with which a group of workers fails."""
 
 import re
 import sys
@@ -16,6 +16,8 @@ FAILED_ALLOCATION = re.compile(
 
 
 class Fault(Enum):
+    """The kind of a worker's failure, which decides whether and how the run recovers."""
+
     EXCEPTION = auto()
     """The worker's own code raised, and would do so again."""
     MEMORY = auto()
@@ -23,10 +25,11 @@ class Fault(Enum):
     PROCESS = auto()
     """The worker died, hung, or lost its peers or its device."""
     NODE = auto()
+    """The worker's node left the cluster."""
 
 
 class WorkerError(RunError):
-    """A worker raised, died or hung. Its group has been stopped."""
+    """A worker raised, died or hung in the call that `phase` names. Its group has been stopped."""
 
     def __init__(self, message: str, rank: int, phase: str, fault: Fault) -> None:
         super().__init__(message)
@@ -40,9 +43,9 @@ class MissingDevicesError(UserError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this exception, or one that it was raised from, is a failed allocation."""
-    own_type = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
-    if isinstance(error, MemoryError | own_type):
+    """Return whether this exception, or one that it was raised from, is a failed allocation."""
+    torch_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    if isinstance(error, MemoryError | torch_error):
         return True
     if isinstance(error, RuntimeError) and FAILED_ALLOCATION.search(str(error)):
         return True

@@ -1,4 +1,4 @@
-"""Why a node offers fewer GPUs than were asked for."""
+"""Explain why a node offers fewer GPUs than were asked for."""
 
 import ctypes
 import importlib.util
@@ -10,16 +10,20 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class GpuInfo:
+    """A node's torch build, NVIDIA driver and GPU devices."""
+
     torch: str
     torch_cuda: str | None
+    """The CUDA version that torch is built for, or None for a CPU build."""
     driver_cuda: tuple[int, int] | None
-    """The newest CUDA that the driver serves."""
+    """The newest CUDA version that the driver supports, or None if there is no driver."""
     devices: int
     visible: str | None
+    """The value of CUDA_VISIBLE_DEVICES."""
 
     @staticmethod
     def here(environment: Mapping[str, str]) -> "GpuInfo":
-        """Neither imports torch nor starts CUDA."""
+        """Inspect this node, without importing torch or initialising CUDA."""
         spec = importlib.util.find_spec("torch")
         torch = runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
         devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
@@ -28,6 +32,7 @@ class GpuInfo:
 
     @property
     def usable(self) -> int:
+        """The number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
         listed = [name for name in (self.visible or "").split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
         return self.devices if self.visible is None else min(self.devices, len(listed))
 
@@ -41,22 +46,23 @@ def _driver_cuda() -> tuple[int, int] | None:
     return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
 
 
-def obstacles(facts: GpuInfo, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
-    install = f"`uv pip install --reinstall-package torch torch=={facts.torch.partition('+')[0]} --torch-backend=auto`"
-    if not facts.torch_cuda:
-        yield f"torch {facts.torch} is a CPU build. Install one that suits the driver with {install}."
-    if not facts.driver_cuda:
+def obstacles(info: GpuInfo, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
+    """Yield each reason why the node cannot supply `wanted` GPUs, with its fix."""
+    install = f"`uv pip install --reinstall-package torch torch=={info.torch.partition('+')[0]} --torch-backend=auto`"
+    if not info.torch_cuda:
+        yield f"torch {info.torch} is a CPU build. Install one that suits the driver with {install}."
+    if not info.driver_cuda:
         yield "There is no NVIDIA driver (libcuda.so.1). A container needs `--gpus all`, or `--nv` in Apptainer."
         return
-    major, minor = facts.driver_cuda
-    if facts.torch_cuda and int(facts.torch_cuda.partition(".")[0]) > major:
+    major, minor = info.driver_cuda
+    if info.torch_cuda and int(info.torch_cuda.partition(".")[0]) > major:
         yield (
-            f"The driver serves CUDA up to {major}.{minor}, too old for torch {facts.torch}, which is built for CUDA "
-            f"{facts.torch_cuda}. Install a CUDA {major} build with {install}, and vLLM's build for it."
+            f"The driver serves CUDA up to {major}.{minor}, too old for torch {info.torch}, which is built for CUDA "
+            f"{info.torch_cuda}. Install a CUDA {major} build with {install}, and vLLM's build for it."
         )
-    if facts.devices < wanted:
-        yield f"It has {facts.devices} GPU device(s). Ask the scheduler or the container runtime for more."
-    elif facts.usable < wanted:
-        yield f"CUDA_VISIBLE_DEVICES={facts.visible!r} shows {facts.usable} of its {facts.devices} GPUs. Unset it."
-    if known_to_ray is not None and known_to_ray < min(wanted, facts.usable):
-        yield f"Ray was started with {known_to_ray} of its {facts.usable} GPUs. Start it again without --num-gpus."
+    if info.devices < wanted:
+        yield f"It has {info.devices} GPU device(s). Ask the scheduler or the container runtime for more."
+    elif info.usable < wanted:
+        yield f"CUDA_VISIBLE_DEVICES={info.visible!r} shows {info.usable} of its {info.devices} GPUs. Unset it."
+    if known_to_ray is not None and known_to_ray < min(wanted, info.usable):
+        yield f"Ray was started with {known_to_ray} of its {info.usable} GPUs. Start it again without --num-gpus."

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
@@ -24,25 +23,26 @@ from config.system.paths import short_temp_folder
 
 log = logging.getLogger("tandem")
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
-IS_LATE = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)
-OWN_NODE_ENVIRONMENT = {
+STARTUP_TIMEOUT = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)
+NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_prestart_worker_first_driver": "0",  # Or an idle Python process would start for each core.
+    "RAY_prestart_worker_first_driver": "0",  # Otherwise an idle Python process would start for each core.
     "RAY_enable_worker_prestart": "0",
 }
-PRIVATE_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this keeps a node on 127.0.0.1.
-    **OWN_NODE_ENVIRONMENT,
-}
+# On every system, this variable keeps a node on 127.0.0.1.
+PRIVATE_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **NODE_ENVIRONMENT}
 # The object store holds only a step's tokens.
-LARGEST_OBJECT_STORE = 2**35
-SMALLEST_OBJECT_STORE = 2**27
+MAX_OBJECT_STORE_BYTES = 2**35
+MIN_OBJECT_STORE_BYTES = 2**27
 
 
 @contextmanager
 def connect(**ray_init: Any) -> Iterator[None]:
-    """Be connected to Ray meanwhile. `ray_init` holds further arguments for `ray.init`."""
+    """Stay connected to Ray within the context. `ray_init` holds further arguments for `ray.init`.
+
+    Without an address, there or in RAY_ADDRESS, it starts a private Ray and stops it afterwards.
+    """
     if ray.is_initialized():
         yield
         return
@@ -50,19 +50,19 @@ def connect(**ray_init: Any) -> Iterator[None]:
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
-        on_sigterm = signal.getsignal(signal.SIGTERM)
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
         if address == "local":
             _start_private(options, cleanup)
         else:
             cleanup.callback(ray.shutdown)
             _join(address, options)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts an exit in its place.
+            signal.signal(signal.SIGTERM, sigterm_handler)  # Ray has replaced it with a handler that exits.
         yield
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
-    """Launch lines write null for "not set", which Ray refuses inside a runtime_env."""
+    """Drop the values that are None. Overrides write null for "not set", which Ray refuses in a runtime_env."""
     return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in options.items() if v is not None}
 
 
@@ -79,15 +79,29 @@ def _join(address: str, options: dict[str, Any]) -> None:
 
 
 def node_sizes() -> dict[str, int]:
-    """Ray's own guesses miss a scheduler's limits."""
+    """Return the CPUs and object store size for this node. Ray's own guesses miss a scheduler's limits."""
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 2**31
-    store = min(usable_memory() // 5, shared // 2, LARGEST_OBJECT_STORE)
-    return {"num_cpus": usable_cores(), "object_store_memory": max(store, SMALLEST_OBJECT_STORE)}
+    store = min(usable_memory() // 5, shared // 2, MAX_OBJECT_STORE_BYTES)
+    return {"num_cpus": usable_cores(), "object_store_memory": max(store, MIN_OBJECT_STORE_BYTES)}
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute within the context. It must exist, so that a Ray which has renamed it fails loudly."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def without_api_server() -> AbstractContextManager[Any]:
-    """Even without a dashboard it asks cloud metadata addresses where it runs, and Ray has no switch for that."""
-    return mock.patch.object(Node, "start_api_server")
+    """Keep a head node that starts within the context from starting its API server.
+
+    Even without a dashboard, that server queries cloud metadata addresses, and Ray has no switch for that.
+    """
+    return _patched(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
@@ -95,12 +109,13 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
     cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
-    cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this constant when it was imported.
+    cleanup.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
     with without_api_server(), shielding_children():
         try:
             ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
         except Exception as error:  # Ray raises a bare Exception when its own processes are late.
-            if isinstance(error, TypeError | ValueError | RuntimeError) and not IS_LATE.search(str(error)):
+            if isinstance(error, TypeError | ValueError | RuntimeError) and not STARTUP_TIMEOUT.search(str(error)):
                 raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
             raise RunError(
                 f"Ray did not come up: {first_line(error).rstrip('.')}. The machine may be overloaded (its load is "
@@ -109,15 +124,15 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
             ) from None
 
 
-def _stop_private(earlier: set[psutil.Process], folder: str) -> None:
-    """Ray's agents and workers outlive `ray.shutdown` by some seconds, so end them too."""
+def _stop_private(earlier_children: set[psutil.Process], folder: str) -> None:
+    """Shut Ray down and kill its agents and workers, which would outlive `ray.shutdown` by some seconds."""
     started = []
-    for child in set(psutil.Process().children()) - earlier:
+    for child in set(psutil.Process().children()) - earlier_children:
         with suppress(psutil.Error):
             if any(folder in argument for argument in child.cmdline()):
                 started += [child, *child.children(recursive=True)]
     # They are shielded from the SIGTERM with which Ray would ask them to end.
-    with mock.patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+    with _patched(subprocess.Popen, "terminate", subprocess.Popen.kill):
         ray.shutdown()
     for process in started:
         with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Say which worker failed, where and why."""
+"""Build the errors that say which worker failed, where and why."""
 
 import re
 from collections import defaultdict
@@ -10,10 +10,10 @@ import ray
 from config.errors import UserError, first_line
 from single_controller.base.errors import WAIT_KEY, Fault, WorkerError
 from single_controller.base.group import Location
+from single_controller.ray.actor import RemoteException, log_start_marker
 from single_controller.ray.heartbeat import HeartbeatMonitor
-from single_controller.ray.host import Raised, start_line
 
-# faulthandler's words for each signal that it catches.
+# This maps faulthandler's description of each signal that it catches to the signal's name.
 SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Floating point exception": "SIGFPE",
@@ -23,59 +23,61 @@ SIGNALS = {
     "Illegal instruction": "SIGILL",
 }
 STACK_LINES = 12
-# What gloo, NCCL and CUDA raise when a peer, the network or the device fails.
-OUTSIDE_CAUSES = re.compile(
+# gloo, NCCL and CUDA raise these when a peer, the network or the device fails.
+INFRASTRUCTURE_ERRORS = re.compile(
     r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"
     r"|uncorrectable (ECC|NVLink)|unspecified launch failure"
 )
-Failure: TypeAlias = Raised | ray.exceptions.RayError
+Failure: TypeAlias = RemoteException | ray.exceptions.RayError
+"""An exception of the worker's code, or Ray's report that the worker has died."""
 
 
-def culprit(failures: dict[int, Failure]) -> int:
-    """The rank that failed first. The peers of a dead rank raise too, in their next collective."""
+def first_failed_rank(failures: dict[int, Failure]) -> int:
+    """Return the rank that failed first. A death counts as earliest, since it makes its peers raise too."""
 
-    def order(rank: int) -> float:
+    def failure_time(rank: int) -> float:
         failure = failures[rank]
-        return failure.time if isinstance(failure, Raised) else 0
+        return failure.time if isinstance(failure, RemoteException) else 0
 
-    return min(failures, key=order)
+    return min(failures, key=failure_time)
 
 
-def explain(
+def failure_error(
     failure: Failure, rank: int, phase: str, location: Location, log_file: Path | None, stack: str
 ) -> Exception:
-    """`stack` is from the worker's last pulse."""
-    if isinstance(failure, Raised) and failure.user_error:
+    """Return the error to raise for a rank that raised or died. `stack` is from its last heartbeat."""
+    if isinstance(failure, RemoteException) and failure.user_error:
         return failure.user_error
-    if isinstance(failure, Raised):
-        fault = Fault.PROCESS if OUTSIDE_CAUSES.search(failure.cause) else Fault.EXCEPTION
+    if isinstance(failure, RemoteException):
+        fault = Fault.PROCESS if INFRASTRUCTURE_ERRORS.search(failure.cause) else Fault.EXCEPTION
         fault = Fault.MEMORY if failure.is_out_of_memory else fault
         message = f"failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
     else:
         fault = Fault.PROCESS if _node_is_alive(location) else Fault.NODE
-        cause = _cause_of_death(failure, fault, _last_words(log_file, location.pid))
+        cause = _cause_of_death(failure, fault, _process_output(log_file, location.pid))
         message = f"died in {phase}: {cause}"
         if stack and "Python stack" not in cause:
             message += f"\nIts Python stack shortly before:\n{stack}"
     log = f"\nIts log is {log_file}" if log_file else ""
-    return WorkerError(f"Worker {_place(rank, location)} {message}{log}", rank, phase, fault)
+    return WorkerError(f"Worker {_describe_rank(rank, location)} {message}{log}", rank, phase, fault)
 
 
-def stall(laggards: list[int], phase: str, watch: HeartbeatMonitor, locations: list[Location]) -> WorkerError:
-    if len(laggards) == len(locations) > 1:
+def stall_error(stalled: list[int], phase: str, monitor: HeartbeatMonitor, locations: list[Location]) -> WorkerError:
+    """Return the error to raise for a call that made no progress, with the Python stack of every rank."""
+    if len(stalled) == len(locations) > 1:
         who = "No rank is ahead of the others."
     else:
-        how = "gives no sign of life: it is frozen or cut off" if watch.silent() else "lags"
-        who = f"Worker {', '.join(_place(rank, locations[rank]) for rank in laggards)} {how}."
+        state = "gives no sign of life: it is frozen or cut off" if monitor.silent_ranks() else "lags"
+        who = f"Worker {', '.join(_describe_rank(rank, locations[rank]) for rank in stalled)} {state}."
     ranks_by_stack = defaultdict(list)
-    for rank, heartbeat in enumerate(watch.heartbeats):
+    for rank, heartbeat in enumerate(monitor.heartbeats):
         ranks_by_stack[heartbeat.stack].append(rank)
     stacks = "".join(f"\nThe Python stack of rank(s) {ranks}:\n{stack}" for stack, ranks in ranks_by_stack.items())
-    message = f"No progress in {phase} for {watch.timeout.seconds:g} s ({watch.timeout.key}). {who}{stacks}"
-    return WorkerError(message, laggards[0], phase, Fault.PROCESS)
+    message = f"No progress in {phase} for {monitor.timeout.seconds:g} s ({monitor.timeout.key}). {who}{stacks}"
+    return WorkerError(message, stalled[0], phase, Fault.PROCESS)
 
 
-def _place(rank: int, location: Location) -> str:
+def _describe_rank(rank: int, location: Location) -> str:
     return f"rank {rank} on {location.hostname} (pid {location.pid})"
 
 
@@ -83,10 +85,11 @@ def _node_is_alive(location: Location) -> bool:
     return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == location.node_id)
 
 
-def _last_words(log_file: Path | None, pid: int) -> str:
+def _process_output(log_file: Path | None, pid: int) -> str:
+    """Return the part of a rank's log that this process wrote."""
     if not log_file or not log_file.is_file():
         return ""
-    return log_file.read_text(errors="replace").rpartition(start_line(pid))[2]
+    return log_file.read_text(errors="replace").rpartition(log_start_marker(pid))[2]
 
 
 def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -> str:
@@ -95,7 +98,7 @@ def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -
         stack = stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
         return f"signal {SIGNALS.get(fatal[1], fatal[1])}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
     if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return f"Ray killed it for want of host memory. Use fewer workers per node or less offload. {first_line(error)}"
+        return f"Ray killed it for lack of host memory. Use fewer workers per node or less offload. {first_line(error)}"
     if fault is Fault.NODE:
         return "its node left the cluster. Check that machine and its network."
     return (
@@ -104,7 +107,8 @@ def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -
     )
 
 
-def startup_timeout(missing: list[int], timeout_s: float) -> UserError:
+def startup_timeout_error(missing: list[int], timeout_s: float) -> UserError:
+    """Return the error to raise for workers that did not start in time."""
     return UserError(
         f"Worker(s) {missing} did not start within {timeout_s:g} s. Check that Tandem is installed on every node, "
         f"or raise {WAIT_KEY}."

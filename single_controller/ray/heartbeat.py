@@ -1,4 +1,4 @@
-"""A side channel to workers that are busy: they report that they advance, and can be asked to break off.
+"""A side channel to workers that are busy: they report their progress, and can be interrupted.
 
 It goes through Ray's key-value store, since a worker's own thread must stay the main one.
 """
@@ -19,13 +19,15 @@ from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, 
 from single_controller.base.group import Timeout
 
 log = logging.getLogger("tandem")
-BEAT_S = 0.5
-LOOK_EVERY_S = 10.0
-ANNOUNCE_EVERY_S = 30.0
+HEARTBEAT_INTERVAL_S = 0.5
+CHECK_INTERVAL_S = 10.0
+LOG_INTERVAL_S = 30.0
 STACK_FRAMES = 12
 
 
 class Heartbeat(NamedTuple):
+    """A worker's periodic report. `beat` shows that it is alive, and `progress` and `collectives` that it advances."""
+
     beat: int = 0
     progress: int = 0
     collectives: int = 0
@@ -33,8 +35,8 @@ class Heartbeat(NamedTuple):
     units_done: int = 0
 
 
-def send_heartbeats(channel: str, rank: int, worker: Callable[[], Any]) -> None:
-    """Runs for ever, on a thread of the worker's process."""
+def send_heartbeats(channel: str, rank: int, get_worker: Callable[[], Any]) -> None:
+    """Publish the worker's heartbeat and pass interrupts on to it. This runs for ever, on a thread of its own."""
     for beat in range(1, sys.maxsize):
         with suppress(Exception):  # The head may be out of reach for a while.
             frames = list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
@@ -43,62 +45,67 @@ def send_heartbeats(channel: str, rank: int, worker: Callable[[], Any]) -> None:
                 for frame, line in frames[:STACK_FRAMES]
             )
             del frames  # They would keep their tensors alive.
-            progress, units = (getattr(worker(), name, 0) for name in ("progress", "units_done"))
-            heartbeat = Heartbeat(beat, progress, _collectives(), stack, units)
+            progress, units = (getattr(get_worker(), name, 0) for name in ("progress", "units_done"))
+            heartbeat = Heartbeat(beat, progress, _count_collectives(), stack, units)
             _internal_kv_put(f"{channel}/{rank}", json.dumps(heartbeat))
             if _internal_kv_exists(f"{channel}/interrupt"):
-                worker().interrupted = True
-        time.sleep(BEAT_S)
+                get_worker().interrupted = True
+        time.sleep(HEARTBEAT_INTERVAL_S)
 
 
-def _collectives() -> int:
-    """How many this rank has started. One that waits for another has started more."""
+def _count_collectives() -> int:
+    """Return how many collectives this rank has started. A rank that waits for another has started more."""
     with suppress(KeyError, AttributeError, RuntimeError):
         return sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group()
     return 0
 
 
 class HeartbeatMonitor:
-    """The driver's end."""
+    """The driver's end of the channel, which tells a slow call from a hung one."""
 
     def __init__(self, ranks: int) -> None:
         self.channel = f"tandem/{uuid.uuid4().hex}"
         self.timeout = Timeout()
         self.heartbeats = [Heartbeat()] * ranks
-        self.begin()
+        self.start_call()
 
-    def begin(self) -> None:
-        self._began = self._advanced = self._looked = self._announced = time.monotonic()
-        self._heard = [self._began] * len(self.heartbeats)
+    def start_call(self) -> None:
+        """Restart the clocks, at the start of a call."""
+        self._started_at = self._progressed_at = self._checked_at = self._logged_at = time.monotonic()
+        self._heard_at = [self._started_at] * len(self.heartbeats)
 
-    def laggards(self, phase: str, waiting: list[int]) -> list[int]:
-        """The ranks that hold the call up, once patience has run out."""
+    def stalled_ranks(self, phase: str, waiting: list[int]) -> list[int]:
+        """Return the ranks that hold the call up once the timeout has passed, and an empty list until then."""
         now, timeout = time.monotonic(), self.timeout
-        if timeout.announces and now > self._announced + ANNOUNCE_EVERY_S:
-            self._announced = now
-            log.info("Waiting for rank(s) %s to finish %s: %.0f s so far.", waiting, phase, now - self._began)
-        if now < self._looked + min(LOOK_EVERY_S, timeout.seconds / 4):
+        if timeout.announces and now > self._logged_at + LOG_INTERVAL_S:
+            self._logged_at = now
+            log.info("Waiting for rank(s) %s to finish %s: %.0f s so far.", waiting, phase, now - self._started_at)
+        if now < self._checked_at + min(CHECK_INTERVAL_S, timeout.seconds / 4):
             return []
-        self._looked, before, self.heartbeats = now, self.heartbeats, self.read()
+        self._checked_at = now
+        before, self.heartbeats = self.heartbeats, self.read()
         for rank, (old, new) in enumerate(zip(before, self.heartbeats, strict=True)):
             if new.beat != old.beat:
-                self._heard[rank] = now
+                self._heard_at[rank] = now
             if (new.progress, new.collectives) != (old.progress, old.collectives):
-                self._advanced = now
-        if now - min(self._advanced, *self._heard) < timeout.seconds:
+                self._progressed_at = now
+        if now - min(self._progressed_at, *self._heard_at) < timeout.seconds:
             return []
         fewest = min(self.heartbeats[rank].collectives for rank in waiting)
-        return self.silent() or [rank for rank in waiting if self.heartbeats[rank].collectives == fewest]
+        return self.silent_ranks() or [rank for rank in waiting if self.heartbeats[rank].collectives == fewest]
 
-    def silent(self) -> list[int]:
-        """Those that are frozen or cut off, rather than just slow."""
-        return [rank for rank, heard in enumerate(self._heard) if heard < self._looked - self.timeout.seconds / 2]
+    def silent_ranks(self) -> list[int]:
+        """Return the ranks whose heartbeat has stopped: they are frozen or cut off, rather than just slow."""
+        cutoff = self._checked_at - self.timeout.seconds / 2
+        return [rank for rank, heard_at in enumerate(self._heard_at) if heard_at < cutoff]
 
     def read(self) -> list[Heartbeat]:
+        """Return the latest heartbeat of each rank."""
         stored = (_internal_kv_get(f"{self.channel}/{rank}") for rank in range(len(self.heartbeats)))
         return [Heartbeat(*json.loads(heartbeat or "[]")) for heartbeat in stored]
 
     def interrupt(self) -> None:
+        """Ask every worker to end its long calls early."""
         _internal_kv_put(f"{self.channel}/interrupt", "")
 
     def close(self) -> None:

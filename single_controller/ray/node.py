@@ -1,6 +1,6 @@
-"""Be one node of a Ray cluster that belongs to a single job: `python -m single_controller.ray.node HOST:PORT [FOLDER]`.
+"""Run one node of a Ray cluster that serves a single job: `python -m single_controller.ray.node HOST:PORT [FOLDER]`.
 
-With a folder for Ray's files, it is the head. All other ports are picked freely, so jobs can share a machine.
+With a folder for Ray's files, the node is the head. All other ports are picked freely, so jobs can share a machine.
 """
 
 import os
@@ -10,26 +10,27 @@ import sys
 from ray.scripts.scripts import start
 
 from config.system.machine import shielding_children
-from single_controller.ray.cluster import OWN_NODE_ENVIRONMENT, node_sizes, without_api_server
+from single_controller.ray.cluster import NODE_ENVIRONMENT, node_sizes, without_api_server
 
 
-def own_address(head: str, port: int) -> str:
-    """That of the interface which leads to the head. No packet is sent."""
+def local_address(head: str, port: int) -> str:
+    """Return the address of the interface that leads to the head. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((head, port))
         return str(probe.getsockname()[0])
 
 
 def main(address: str, folder: str | None = None) -> None:
+    """Run `ray start` in the foreground: as the head if there is a `folder`, and as a worker node otherwise."""
     head, _, port = address.rpartition(":")
-    os.environ.update(OWN_NODE_ENVIRONMENT)
-    options = {
-        **{name.replace("_", "-"): value for name, value in node_sizes().items()},
-        **({"port": port, "temp-dir": folder, "include-dashboard": "false"} if folder else {"address": address}),
-        "node-ip-address": own_address(head, int(port)),
-        **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
-    }
-    flags = ["--block", *["--head"] * bool(folder), *(f"--{name}={value}" for name, value in options.items())]
+    os.environ.update(NODE_ENVIRONMENT)
+    flags = ["--block", f"--node-ip-address={local_address(head, int(port))}"]
+    flags += [f"--{name.replace('_', '-')}={value}" for name, value in node_sizes().items()]
+    flags += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    if folder:
+        flags += ["--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"]
+    else:
+        flags += [f"--address={address}"]
     with shielding_children(), without_api_server():
         start.main(flags, standalone_mode=False)
 

@@ -10,15 +10,15 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from single_controller.base.errors import MissingDevicesError
+from single_controller.base.errors import WAIT_KEY, MissingDevicesError
 from single_controller.base.gpus import GpuInfo, obstacles
 
 log = logging.getLogger("tandem")
-PROGRESS_EVERY_S = 15
+LOG_INTERVAL_S = 15
 
 
 class RayResourcePool:
-    """`process_on_nodes[i]` workers on each of several nodes, with a GPU each if `use_gpu`."""
+    """A request for `process_on_nodes[i]` workers on each of several nodes, with one GPU each if `use_gpu`."""
 
     def __init__(self, process_on_nodes: list[int], use_gpu: bool = True) -> None:
         if not process_on_nodes or min(process_on_nodes) < 1:
@@ -31,30 +31,36 @@ class RayResourcePool:
         return sum(self.process_on_nodes)
 
     def reserve(self, timeout_s: float) -> PlacementGroup:
-        """One bundle per node, granted all at once, so that two jobs cannot each hold half a cluster."""
+        """Return a placement group with one bundle per node, or raise `MissingDevicesError` with the causes.
+
+        The bundles are granted all at once, so that two jobs cannot each hold half a cluster.
+        """
         bundles = [{"GPU": count} if self.use_gpu else {"CPU": 1} for count in self.process_on_nodes]
         reservation = placement_group(bundles, strategy="STRICT_SPREAD")
         # Nodes may still join a cluster, but none will join one on loopback.
-        hopeless = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
-        deadline, told = time.monotonic() + timeout_s, ""
+        is_impossible = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
+        deadline, last_status = time.monotonic() + timeout_s, ""
         try:
-            while not hopeless and (left := deadline - time.monotonic()) > 0:
-                if reservation.wait(min(left, PROGRESS_EVERY_S)):
+            while not is_impossible and (remaining_s := deadline - time.monotonic()) > 0:
+                if reservation.wait(min(remaining_s, LOG_INTERVAL_S)):
                     return reservation
-                if left > PROGRESS_EVERY_S:
-                    found = self._wanted_and_found()
-                    log.info("Waiting for devices. %s", found if found == told else f"{found} {self._causes()}")
-                    told = found
+                if remaining_s > LOG_INTERVAL_S:
+                    status = self._status()
+                    details = status if status == last_status else f"{status} {self._causes()}"
+                    log.info("Waiting for devices. %s", details)
+                    last_status = status
             fix = "Change trainer.nnodes or trainer.n_gpus_per_node"
             fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
-            waited = "" if hopeless else f" after {timeout_s:g} s (trainer.ray_wait_register_center_timeout)"
-            raise MissingDevicesError(f"Devices are missing{waited}. {self._wanted_and_found()} {self._causes()} {fix}")
+            waited = "" if is_impossible else f" after {timeout_s:g} s ({WAIT_KEY})"
+            raise MissingDevicesError(f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}")
         except BaseException:
             remove_placement_group(reservation)
             raise
 
-    def _wanted_and_found(self) -> str:
-        kind, free = "GPU" if self.use_gpu else "CPU", available_resources_per_node()
+    def _status(self) -> str:
+        """Describe what the pool wants, and what each node has."""
+        kind = "GPU" if self.use_gpu else "CPU"
+        free = available_resources_per_node()
         found = [
             f"{node['NodeManagerAddress']} with {node['Resources'].get(kind, 0):g} {kind}(s), "
             f"{free.get(node['NodeID'], {}).get(kind, 0):g} of them free"
@@ -64,9 +70,10 @@ class RayResourcePool:
         return f"Wanted {wanted}; found {'; '.join(found)}."
 
     def _causes(self) -> str:
+        """Explain why the cluster cannot grant the pool."""
         nodes, causes = _live_nodes(), []
-        each = max(self.process_on_nodes)
-        lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < each]
+        per_node = max(self.process_on_nodes)
+        lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < per_node]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
             fix = "Check `ray start` on each, its address and its token."
             if _is_private():
@@ -75,14 +82,14 @@ class RayResourcePool:
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
             return "Another job holds the rest: see `ray status`."
         for node in lacking:
-            if facts := _gpu_facts(node["NodeID"]):
-                found = obstacles(facts, each, int(node["Resources"].get("GPU", 0)))
-                causes.append(f"On {node['NodeManagerAddress']}: {' '.join(found)}")
+            if gpu_info := _gpu_info_of(node["NodeID"]):
+                reasons = obstacles(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))
+                causes.append(f"On {node['NodeManagerAddress']}: {' '.join(reasons)}")
         return " ".join(causes)
 
 
 def every_gpu_of(nodes: int, timeout_s: float) -> RayResourcePool:
-    """Counts only once that many nodes with GPUs have joined."""
+    """Wait until `nodes` nodes with GPUs have joined, and return a pool with `gpus_per_node()` workers on each."""
     remove_placement_group(RayResourcePool([1] * nodes).reserve(timeout_s))
     return RayResourcePool([gpus_per_node()] * nodes)
 
@@ -91,26 +98,26 @@ def _is_private() -> bool:
     return ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
 
 
-def _gpu_facts(node_id: str) -> GpuInfo | None:
+def _gpu_info_of(node_id: str) -> GpuInfo | None:
     def here() -> GpuInfo:
         # Ray changes CUDA_VISIBLE_DEVICES for a task, so read what the node was started with.
         return GpuInfo.here(psutil.Process(os.getppid()).environ())
 
     task = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))(here)
     try:
-        return ray.get(task.remote(), timeout=PROGRESS_EVERY_S)
+        return ray.get(task.remote(), timeout=LOG_INTERVAL_S)
     except ray.exceptions.RayError:
         return None
 
 
 def gpus_per_node() -> int:
-    """The GPUs of the smallest node that has any."""
+    """Return the number of GPUs of the smallest node that has any."""
     counts = [int(node["Resources"].get("GPU", 0)) for node in _live_nodes()]
     return min((count for count in counts if count), default=0)
 
 
 def free_gpus_by_node() -> list[int]:
-    """For each node that is alive."""
+    """Return the number of free GPUs on each node that is alive."""
     free = available_resources_per_node()
     return [int(free.get(node["NodeID"], {}).get("GPU", 0)) for node in _live_nodes()]
 

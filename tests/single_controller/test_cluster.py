@@ -1,5 +1,9 @@
+import subprocess
+
 import pytest
 import ray
+from ray._private import ray_constants
+from ray._private.node import Node
 
 from config.errors import RunError
 from single_controller.ray import connect
@@ -14,3 +18,26 @@ def test_a_ray_that_is_too_slow_to_start_is_explained(monkeypatch):
     monkeypatch.setattr(ray, "shutdown", lambda: None)
     with pytest.raises(RunError, match=r"Ray did not come up: .*overloaded.*trainer.launcher=local"), connect():
         pass
+
+
+def test_the_private_ray_is_patched_only_while_it_needs_to_be(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    start_api_server, terminate = Node.start_api_server, subprocess.Popen.terminate
+    seen = {}
+
+    def init(**_):
+        seen["has_api_server"] = Node.start_api_server is start_api_server
+        seen["leaves_loopback"] = ray_constants.ENABLE_RAY_CLUSTER
+
+    def shutdown():
+        seen["kills"] = subprocess.Popen.terminate is subprocess.Popen.kill
+
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", shutdown)
+    with pytest.raises(KeyError), connect():
+        raise KeyError
+    assert seen == {"has_api_server": False, "leaves_loopback": False, "kills": True}
+    assert (Node.start_api_server, subprocess.Popen.terminate) == (start_api_server, terminate)
+    assert ray_constants.ENABLE_RAY_CLUSTER

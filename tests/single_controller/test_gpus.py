@@ -26,12 +26,13 @@ HEALTHY = GpuInfo("2.13.0+cu130", "13.0", (13, 1), devices=8, visible=None)
     ],
 )
 def test_each_reason_for_missing_gpus_is_told_apart(changes, known_to_ray, cause):
-    found = list(obstacles(dataclasses.replace(HEALTHY, **changes), 8, known_to_ray))
-    assert [cause in text for text in found] == [True] * bool(cause)
+    reasons = list(obstacles(dataclasses.replace(HEALTHY, **changes), 8, known_to_ray))
+    assert len(reasons) == (1 if cause else 0)
+    assert all(cause in reason for reason in reasons)
 
 
 def test_the_drivers_version_is_read_from_its_library(tmp_path):
     compile_library(tmp_path / "libcuda.so.1", "int cuDriverGetVersion(int *version) { *version = 12040; return 0; }")
-    code = "from single_controller.base.gpus import GpuFacts; print(GpuFacts.here({}).driver_cuda)"
+    code = "from single_controller.base.gpus import GpuInfo; print(GpuInfo.here({}).driver_cuda)"
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "(12, 4)\n"

@@ -42,7 +42,7 @@ def start(count=2, worker=Adder, **options):
 
 
 def assert_all_end(group):
-    processes = [psutil.Process(place.pid) for place in group.locations if psutil.pid_exists(place.pid)]
+    processes = [psutil.Process(location.pid) for location in group.locations if psutil.pid_exists(location.pid)]
     assert psutil.wait_procs(processes, timeout=20)[1] == []
 
 
@@ -59,12 +59,18 @@ def test_dispatch_with_more_workers_than_cores():
     assert_all_end(group)
 
 
+def test_the_private_ray_is_on_loopback_and_has_no_api_server():
+    processes = ray._private.worker.global_worker.node.all_processes
+    assert "raylet" in processes and "dashboard" not in processes
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
 def test_ranks_follow_nodes_and_gpus():
-    places = [
+    locations = [
         Location("h", address, address, gpu, 0, 1)
         for address, gpu in [("b", 10), ("c", 1), ("a", 0), ("b", 2), ("c", 0)]
     ]
-    assert rank_order(places, driver_node="c") == [4, 1, 2, 3, 0]
+    assert rank_order(locations, driver_node="c") == [4, 1, 2, 3, 0]
 
 
 def raise_error():
@@ -129,11 +135,8 @@ def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(f
         ) as error:
             group.run(hang_before_a_collective)
     first, second = str(error.value).split("The Python stack of rank(s) ")[1:]
-    assert ("in barrier" in first, "in barrier" in second, "in hang_before_a_collective" in second) == (
-        True,
-        False,
-        True,
-    )
+    assert "in barrier" in first
+    assert "in barrier" not in second and "in hang_before_a_collective" in second
     assert_all_end(group)
 
 

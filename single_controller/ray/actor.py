@@ -25,8 +25,8 @@ from single_controller.ray.heartbeat import send_heartbeats
 
 
 @dataclass(frozen=True)
-class Raised:
-    """An exception as plain text, since the driver may be unable to unpickle the original."""
+class RemoteException:
+    """A worker's exception as plain text, since the driver may be unable to unpickle the original."""
 
     cause: str
     trace: str
@@ -35,10 +35,13 @@ class Raised:
     is_out_of_memory: bool = False
 
 
-class Host:
+class WorkerActor:
+    """A Ray actor that builds one worker and forwards calls to it. Exceptions are returned as `RemoteException`."""
+
     _worker: Any = None
 
     def locate(self) -> Location:
+        """Return the node, GPU and process that Ray gave this actor."""
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
         gpu = next((int(gpu) for gpu in context.get_accelerator_ids().get("GPU", []) if gpu.isdigit()), 0)
@@ -46,7 +49,7 @@ class Host:
         return Location(socket.gethostname(), node["NodeManagerAddress"], node["NodeID"], gpu, os.getpid(), cores)
 
     def rendezvous(self) -> dict[str, str]:
-        """Where the ranks meet, if this is the first of them."""
+        """Return the environment variables with which all ranks can meet at this one, which is rank 0."""
         session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         with socket.socket() as probe:
             probe.bind(("", 0))
@@ -57,18 +60,20 @@ class Host:
             }
 
     def set_up(self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str) -> None:
-        """`folder` is the driver's, so that relative paths mean the same here."""
-        # Network devices have different names from node to node, so a node's own choice stands.
-        own = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
-        os.environ.update(environment | own | {"LOCAL_RANK": str(_own_gpu_index())})
-        if (
-            environment.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ
-        ):  # That asks for Ray's debugger.
+        """Set the process's environment, log file and signal handlers, and start its heartbeat.
+
+        `folder` is the driver's working directory, so that relative paths mean the same here.
+        """
+        # Network devices have different names from node to node, so a node's own choice takes precedence.
+        node_interfaces = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
+        os.environ.update(environment | node_interfaces | {"LOCAL_RANK": str(_local_gpu_index())})
+        # RAY_DEBUG asks for Ray's own debugger.
+        if environment.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ:
             sys.breakpointhook = _refuse_breakpoint
         collect_garbage_less_often()
         with suppress(OSError):
             os.chdir(folder)
-        _prefer_interface_of(ray.util.get_node_ip_address())
+        _use_interface_of(ray.util.get_node_ip_address())
         if log_file:
             with suppress(OSError):  # Then the output goes to Ray's own logs.
                 _redirect_output(log_file)
@@ -79,34 +84,36 @@ class Host:
         threading.Thread(target=send_heartbeats, args=arguments, daemon=True).start()
 
     def run(self, pickled_function: bytes, is_factory: bool) -> Any:
+        """Run a pickled function and return its result. With `is_factory`, the result becomes the worker instead."""
         try:
             result = ray.cloudpickle.loads(pickled_function)()
         except Exception as error:
-            return _describe(error)
+            return _report(error)
         if is_factory:
             self._worker, result = result, None
         return result
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a method of the worker."""
         try:
             self._worker.units_done = 0
             return getattr(self._worker, method)(*args, **kwargs)
         except Exception as error:
-            return _describe(error)
+            return _report(error)
 
     def ping(self) -> None:
-        pass
+        """Do nothing. The call fails if the actor has died."""
 
 
-def _describe(error: Exception) -> Raised:
+def _report(error: Exception) -> RemoteException:
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr, flush=True)
     user_error = error if isinstance(error, UserError) else None
-    return Raised(f"{type(error).__name__}: {error}", trace, time.time(), user_error, is_out_of_memory(error))
+    return RemoteException(f"{type(error).__name__}: {error}", trace, time.time(), user_error, is_out_of_memory(error))
 
 
-def _own_gpu_index() -> int:
-    """Among the visible GPUs. Ray shows a worker only its own, unless the cluster was told to show all."""
+def _local_gpu_index() -> int:
+    """Return this actor's index among the visible GPUs. Ray shows it only its own, unless told to show all."""
     granted = ray.get_runtime_context().get_accelerator_ids().get("GPU")
     if not granted:
         return 0
@@ -122,11 +129,15 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> None:
     )
 
 
-def _prefer_interface_of(address: str) -> None:
-    """gloo would advertise whatever the host name resolves to, which other nodes may be unable to reach."""
-    if not {*os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")} <= psutil.net_if_addrs().keys():
+def _use_interface_of(address: str) -> None:
+    """Make gloo and vLLM use the interface that has this address, unless the user has chosen one that exists.
+
+    gloo would advertise whatever the host name resolves to, which other nodes may be unable to reach.
+    """
+    interfaces = psutil.net_if_addrs()
+    if any(name not in interfaces for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")):
         os.environ.pop("GLOO_SOCKET_IFNAME", None)
-    for interface, entries in psutil.net_if_addrs().items():
+    for interface, entries in interfaces.items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("VLLM_HOST_IP", address)
@@ -137,9 +148,9 @@ def _redirect_output(log_file: Path) -> None:
     with log_file.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-        log.write(f"{start_line(os.getpid())}\n")
+        log.write(f"{log_start_marker(os.getpid())}\n")
 
 
-def start_line(pid: int) -> str:
-    """Marks where a process's part of a rank's log begins."""
+def log_start_marker(pid: int) -> str:
+    """Return the line that marks where a process's part of a rank's log begins."""
     return f"Worker process {pid} started."
