@@ -35,9 +35,10 @@ def test_an_incomplete_folder_is_named(folder, lost, cause):
 
 
 @needs_vllm
-def test_vllm_knows_the_arguments_for_a_gpu(folder):
+def test_vllm_knows_the_arguments_for_a_gpu(folder, monkeypatch):
     from vllm import EngineArgs
 
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     arguments = EngineArgs(
         **vllm_arguments(config_with(), folder, architecture("llama"), torch.bfloat16, rank=2, ranks=4)
     )
