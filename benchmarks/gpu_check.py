@@ -19,6 +19,7 @@ PACKAGES = {
     "PIL": "pillow",
     "psutil": "psutil",
     "pyarrow": "pyarrow",
+    "pydantic": "pydantic",
     "rich": "rich",
 }
 SHAPES = ("0.5B", "1.5B", "7B", "0.6B", "tiny")

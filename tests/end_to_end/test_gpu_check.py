@@ -11,7 +11,7 @@ from tests.support.launches import ROOT
 from tests.support.simulated_cuda import simulated_cuda
 from workers.attention import kernels
 
-ABSENT = ["ray", "vllm", "flash_attn", "optimi", "pydantic", "wandb", "plotly", "math_verify", "tensorboard"]
+ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
 
 
 def run_without(packages, *arguments):
