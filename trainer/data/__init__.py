@@ -1,1 +1,1 @@
-"""From the user's files to prompts."""
+"""Read the user's data files, and turn their rows into tokenized prompts and SFT examples."""

@@ -1,4 +1,4 @@
-"""Rows from the user's own data set class, which is built as verl builds it."""
+"""Read rows from the user's own data set class (`data.custom_cls`), which is constructed as verl constructs it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,11 +19,12 @@ KEY = "data.custom_cls"
 
 
 def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[PlacedRow]:
+    """Construct the user's data set class on `files`, and yield each of its items as a row with its location."""
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
     with own_folder_first(file):
-        kind = callable_in(import_file(file, f"{KEY}.path"), name, f"{KEY}.name")
-    offered = {
+        dataset_class = callable_in(import_file(file, f"{KEY}.path"), name, f"{KEY}.name")
+    arguments = {
         "data_files": files,
         "tokenizer": tokenizer,
         "processor": None,
@@ -32,9 +33,9 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar)
     }
     place = f"{name}(...)"
     try:
-        dataset = kind(**accepted_arguments(kind, offered))
-        for index in range(rows := len(dataset)):
-            show(index / rows)
+        dataset = dataset_class(**accepted_arguments(dataset_class, arguments))
+        for index in range(row_count := len(dataset)):
+            show(index / row_count)
             place = f"{name}, row {index + 1}"
             yield place, _as_row(dataset[index], config, tokenizer)
     except Exception as error:
@@ -42,8 +43,10 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar)
 
 
 def _as_row(item: Any, config: DataConfig, tokenizer: Any) -> Any:
+    """Convert an item in the form of verl's `RLHFDataset` back to a row of a data file."""
     row = plain({k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")})
-    row |= {name: item[name] for name in [config.image_key] if name in item}
+    if config.image_key in item:
+        row[config.image_key] = item[config.image_key]
     messages, token_ids = row.pop("raw_prompt", None), row.pop("raw_prompt_ids", None)
     if messages or token_ids:
         row[config.prompt_key] = messages or tokenizer.decode(token_ids)

@@ -1,4 +1,4 @@
-"""SFT's rows: pairs of prompt and response, or conversations."""
+"""Read and tokenize the rows of SFT: pairs of a prompt and a response, or conversations."""
 
 import itertools
 from functools import cached_property
@@ -15,11 +15,14 @@ from trainer.data.prompts import PromptSet
 from trainer.data.turns import TrainedSpan, TurnEncoder
 
 
-def read_demonstration(place: str, row: Row, config: Config, sees: bool) -> Example:
+def read_demonstration(place: str, row: Row, config: Config, accepts_images: bool) -> Example:
+    """Parse one row of an SFT file. Raise `BadRowError` if it is malformed or has nothing to train on."""
     data = config.data
-    if row.get(data.messages_key) is not None if data.use_messages is None else data.use_messages:
+    has_messages = row.get(data.messages_key) is not None
+    if data.use_messages or (data.use_messages is None and has_messages):
         column = data.messages_key
-        messages = read_messages(prompt := column_of(row, column, "data.messages_key"), column)
+        prompt = column_of(row, column, "data.messages_key")
+        messages = read_messages(prompt, column)
     else:
         column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
@@ -35,17 +38,18 @@ def read_demonstration(place: str, row: Row, config: Config, sees: bool) -> Exam
         raise BadRowError(column, f"{cause}, so there is nothing to learn. Fill it in, or remove the row.")
     if messages[0]["role"] == "assistant":
         raise BadRowError(column, "it starts with an assistant turn. Put a system or user message first.")
-    variables = {"tools": _plain(row.get(data.tools_key), data.tools_key) or None}
-    if (thinks := row.get(data.enable_thinking_key)) in (True, False):
-        variables["enable_thinking"] = bool(thinks)
-    messages = [_with_plain_calls(message, column) for message in messages]
-    images = read_images(place, row, prompt, messages, config, sees)
-    return Example(
-        place, messages, DEFAULT_SOURCE, None, {k: v for k, v in variables.items() if v is not None}, "none", images
-    )
+    variables = {}
+    if tools := _parsed(row.get(data.tools_key), data.tools_key):
+        variables["tools"] = tools
+    if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
+        variables["enable_thinking"] = bool(enable_thinking)
+    messages = [_with_parsed_tool_calls(message, column) for message in messages]
+    images = read_images(place, row, prompt, messages, config, accepts_images)
+    return Example(place, messages, DEFAULT_SOURCE, None, variables, "none", images)
 
 
 def _field(row: Row, column: str, path: list[str], name: str) -> Any:
+    """Return a column's value, or the nested field of it that `path` leads to."""
     value = column_of(row, column, f"data.{name}_key")
     for field in path:
         value = parse_stored(value, column) if isinstance(value, str) else value
@@ -55,8 +59,8 @@ def _field(row: Row, column: str, path: list[str], name: str) -> Any:
     return value
 
 
-def _plain(value: Any, column: str) -> Any:
-    """Read from JSON text, and without the nulls that Parquet gives each struct for the fields of all others."""
+def _parsed(value: Any, column: str) -> Any:
+    """Parse JSON text, or drop the nulls that Parquet gives each struct for the fields of all other structs."""
 
     def without_nulls(item: Any) -> Any:
         if isinstance(item, dict):
@@ -68,69 +72,72 @@ def _plain(value: Any, column: str) -> Any:
     return without_nulls(value) if value == value else None
 
 
-def _with_plain_calls(message: dict[str, Any], column: str) -> dict[str, Any]:
-    """OpenAI's form has the arguments as JSON text, which templates would quote a second time."""
-    if not (calls := _plain(message.get("tool_calls"), column)):
+def _with_parsed_tool_calls(message: dict[str, Any], column: str) -> dict[str, Any]:
+    """Parse the arguments of tool calls. OpenAI's format has them as JSON text, which templates would quote again."""
+    if not (calls := _parsed(message.get("tool_calls"), column)):
         return {name: value for name, value in message.items() if name != "tool_calls"}
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise BadRowError(column, f"tool_calls must be a list of calls, not {calls!r:.60}.")
     for function in (call.get("function", call) for call in calls):
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            function["arguments"] = _plain(function["arguments"], column) or {}
+            function["arguments"] = _parsed(function["arguments"], column) or {}
     return message | {"tool_calls": calls}
 
 
 class DemonstrationSet(PromptSet):
+    """A training or validation split for SFT, whose examples include the responses to train on."""
+
     NOUN, LIMIT = "example", "max_length"
 
     @cached_property
-    def _turns(self) -> TurnEncoder:
+    def _turn_encoder(self) -> TurnEncoder:
         return TurnEncoder(self.encoder)
 
     def batch(self, rows: list[int]) -> Batch:
-        """What passages start with alike is their prompt, and is computed once: mostly the system message."""
+        """Return these rows as a batch with a loss mask.
+
+        The prefix that sequences share, usually the system message, becomes their prompt and is computed once.
+        """
         examples = [self[row] for row in rows]
-        by_example = list(map(self._passages, examples))
-        everyones = _shared_context([passage for own in by_example for passage in own])
-        passages = [passage for own in by_example for passage in own]
-        cuts = [max(everyones, _shared_context(own) * (len(own) > 1), 1) for own in by_example for _ in own]
-        image_inputs = [
-            self.encoder.placed(found, passage.token_ids, passage.images)
-            for own, found in zip(by_example, self.encoder.image_inputs(examples), strict=True)
-            for passage in own
-        ]
-        pairs = [
-            (passage.token_ids[:cut], passage.token_ids[cut:]) for passage, cut in zip(passages, cuts, strict=True)
-        ]
-        mask = [is_trained for passage, cut in zip(passages, cuts, strict=True) for is_trained in passage.mask[cut:]]
+        spans_by_example = [self._spans(example) for example in examples]
+        batch_prefix = _shared_prefix_length([span for spans in spans_by_example for span in spans])
+        pairs, image_inputs, mask = [], [], []
+        for spans, example_images in zip(spans_by_example, self.encoder.image_inputs(examples), strict=True):
+            example_prefix = _shared_prefix_length(spans) if len(spans) > 1 else 0
+            prompt_length = max(batch_prefix, example_prefix, 1)
+            for span in spans:
+                pairs.append((span.token_ids[:prompt_length], span.token_ids[prompt_length:]))
+                image_inputs.append(self.encoder.with_positions(example_images, span.token_ids, span.images))
+                mask += span.mask[prompt_length:]
         return Batch.of_rows(pairs, image_inputs).with_columns(mask=np.array(mask, dtype=bool))
 
     def first_as_text(self) -> tuple[str, int]:
-        """The trained tokens stand between double brackets."""
-        passages, text = self._passages(self[0]), ""
-        for passage in passages:
-            edges = [0, *np.flatnonzero(np.diff(passage.mask)) + 1, len(passage.mask)]
+        """Return the first example, with its trained tokens in double brackets, and its length in tokens."""
+        spans, text = self._spans(self[0]), ""
+        for span in spans:
+            edges = [0, *np.flatnonzero(np.diff(span.mask)) + 1, len(span.mask)]
             for start, end in itertools.pairwise(edges):
-                piece = self.tokenizer.backend.decode(passage.token_ids[start:end])
-                text += f"[[{piece}]]" if passage.mask[start] else piece
+                piece = self.tokenizer.backend.decode(span.token_ids[start:end])
+                text += f"[[{piece}]]" if span.mask[start] else piece
             text += "\n\n"
-        return text.removesuffix("\n\n"), sum(len(passage.mask) for passage in passages)
+        return text.removesuffix("\n\n"), sum(len(span.mask) for span in spans)
 
-    def _passages(self, example: Example) -> list[TrainedSpan]:
-        passages = []
-        for ids, mask, images in self._turns.passages(example):
-            self._refuse_overlong(example, len(ids))
-            kept = self.encoder.kept_places(ids, images, self.limit, example.place)
-            passages.append(TrainedSpan([ids[index] for index in kept], [mask[index] for index in kept], images))
-        return passages
+    def _spans(self, example: Example) -> list[TrainedSpan]:
+        spans = []
+        for ids, mask, images in self._turn_encoder.spans(example):
+            self._reject_overlong(example, len(ids))
+            kept = self.encoder.kept_positions(ids, images, self.limit, example.place)
+            spans.append(TrainedSpan([ids[index] for index in kept], [mask[index] for index in kept], images))
+        return spans
 
-    def _try_cutting(self, example: Example) -> None:
-        self._passages(example)
+    def _check_truncation(self, example: Example) -> None:
+        self._spans(example)
 
     def _token_counts(self, examples: list[Example]) -> list[int]:
-        return [max(len(passage.mask) for passage in self._turns.passages(example)) for example in examples]
+        return [max(len(span.mask) for span in self._turn_encoder.spans(example)) for example in examples]
 
 
-def _shared_context(passages: list[TrainedSpan]) -> int:
-    untrained = min([*passage.mask, True].index(True) for passage in passages)
-    return min(shared_length([passage.token_ids for passage in passages]), untrained)
+def _shared_prefix_length(spans: list[TrainedSpan]) -> int:
+    """Return how many leading tokens all spans have in common, up to the first token that any of them trains on."""
+    untrained = min([*span.mask, True].index(True) for span in spans)
+    return min(shared_length([span.token_ids for span in spans]), untrained)

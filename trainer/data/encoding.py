@@ -1,4 +1,4 @@
-"""From a row's messages to the token ids that the model sees."""
+"""Turn a row's messages into the token ids that the model sees."""
 
 import re
 from collections import Counter
@@ -19,14 +19,16 @@ from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import PLACEHOLDER, StoredImage
 
 Item = TypeVar("Item")
-# TinyZero's form for base models: a dialogue that breaks off inside the assistant's turn.
+# TinyZero's prompts for base models are dialogues that break off inside the assistant's turn.
 OPEN_DIALOGUE = re.compile(r"(^|\n)User:.*\nAssistant:([^\n]*\n?<think>)?\s*\Z", re.DOTALL)
 CHATML_TURN = "<|im_start|>assistant"
-FINISHED = "hold finished prompt text, so the chat template is not applied to them (data.apply_chat_template=auto)"
+PREFORMATTED = "hold finished prompt text, so the chat template is not applied to them (data.apply_chat_template=auto)"
 NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 
 class PromptEncoder:
+    """An encoder that applies the system prompt and the chat template to messages, and tokenizes them."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -38,7 +40,7 @@ class PromptEncoder:
         self.images = images
         self.tools = tools
         self.untemplated: Counter[str] = Counter()
-        """How many prompts `auto` has spared the template, by reason."""
+        """The number of prompts for which `data.apply_chat_template=auto` skipped the template, by reason."""
         self._config = config
         self._has_template = bool(tokenizer.backend.chat_template)
         if config.apply_chat_template and not self._has_template:
@@ -47,10 +49,10 @@ class PromptEncoder:
                 "or data.apply_chat_template=false for plain text."
             )
         self._special_tokens = [token for token in tokenizer.backend.get_added_vocab() if "think" not in token]
-        self._turn_openers = [CHATML_TURN, *self._own_turn_opener()]
+        self._turn_openers = [CHATML_TURN, *self._template_turn_opener()]
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
-        """In full: nothing is cut here."""
+        """Return each example's token ids, without truncation."""
         texts = [self._text(example) for example in examples]
         encoded = self.tokenizer.encode_rendered([text for text, _ in texts]) if texts else []
         start = self.tokenizer.start_ids
@@ -59,83 +61,90 @@ class PromptEncoder:
                 ids[:0] = start
             while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.backend.bos_token_id:
                 del ids[0]
-        return [self.with_image_tokens(ids, one.images, one.place) for ids, one in zip(encoded, examples, strict=True)]
+        return [self.with_image_tokens(ids, row.images, row.place) for ids, row in zip(encoded, examples, strict=True)]
 
     def with_image_tokens(self, ids: list[int], images: Sequence[StoredImage], place: str) -> list[int]:
+        """Return `ids` with each image's placeholder token expanded to all of that image's tokens."""
         return self.images.expand(ids, images, place) if self.images and images else ids
 
-    def kept_places(self, ids: list[int], images: Sequence[StoredImage], limit: int, place: str) -> list[int]:
-        """Which tokens are left within the limit. Only text is cut."""
-        whole = self.images.uncuttable(ids, images) if self.images and images else set()
-        if len(whole) >= limit:
+    def kept_positions(self, ids: list[int], images: Sequence[StoredImage], limit: int, place: str) -> list[int]:
+        """Return the positions in `ids` that survive truncation to `limit`. Only text is truncated, never an image."""
+        image_positions = self.images.image_span_positions(ids, images) if self.images and images else set()
+        if len(image_positions) >= limit:
             raise StopError(
-                f"{place}: its images alone take {len(whole)} tokens, and {limit} are allowed. Lower data.max_pixels, "
-                "raise the limit, or set data.filter_overlong_prompts=true."
+                f"{place}: its images alone take {len(image_positions)} tokens, and {limit} are allowed. Lower "
+                "data.max_pixels, raise the limit, or set data.filter_overlong_prompts=true."
             )
-        text = [index for index in range(len(ids)) if index not in whole]
-        return sorted([*whole, *truncate(text, limit - len(whole), self._config.truncation)])
+        text_positions = [index for index in range(len(ids)) if index not in image_positions]
+        kept_text = truncate(text_positions, limit - len(image_positions), self._config.truncation)
+        return sorted([*image_positions, *kept_text])
 
     def image_inputs(self, examples: list[Example]) -> list[list[ImageInput]]:
-        """The one place where images are decoded."""
-        if not (processing := self.images):
+        """Return the pixels of each example's images. This is the only place where images are decoded."""
+        if not self.images:
             return [[] for _ in examples]
         with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
-            return list(
-                threads.map(lambda one: [processing.image_input(image, one.place) for image in one.images], examples)
-            )
+            return list(threads.map(self.images.image_inputs, examples))
 
-    def placed(
+    def with_positions(
         self, image_inputs: list[ImageInput], ids: list[int], images: Sequence[StoredImage]
     ) -> tuple[ImageInput, ...]:
-        places = self.images.places(ids, images) if self.images else []
-        return tuple(replace(image_input, places=own) for image_input, own in zip(image_inputs, places, strict=False))
+        """Return the image inputs with the positions of their tokens in `ids` filled in."""
+        positions = self.images.positions(ids, images) if self.images else []
+        return tuple(replace(image, places=places) for image, places in zip(image_inputs, positions, strict=False))
 
     def with_system_prompt(self, messages: Messages) -> Messages:
+        """Return the messages with `data.system_prompt` in front, unless they start with a system message."""
         if self._config.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages
 
     def render(self, messages: Messages, place: str, **options: Any) -> str:
+        """Return the chat template's text for the messages. `place` names the row if the template fails."""
         if self.images:
-            messages = [message | {"content": _in_parts(message["content"])} for message in messages]
+            messages = [message | {"content": _content_parts(message["content"])} for message in messages]
         try:
             return self.tokenizer.render(messages, **self._config.apply_chat_template_kwargs | options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{place}: the chat template fails: {first_line(error)}") from None
 
     def uses_template(self, messages: Messages) -> bool:
-        forced = self._config.apply_chat_template
-        return self._has_template and not self._is_finished(messages) if forced is None else forced
+        """Return whether the chat template is applied to these messages."""
+        if self._config.apply_chat_template is not None:
+            return self._config.apply_chat_template
+        return self._has_template and not self._is_preformatted(messages)
 
     def _text(self, example: Example) -> tuple[str, bool]:
-        """The text, and whether the template wrote it."""
+        """Return an example's prompt as text, and whether the chat template wrote it."""
         config, messages = self._config, example.messages
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
-            self.untemplated[FINISHED if self._is_finished(messages) else NO_TEMPLATE] += 1
-        messages, tools = self.with_system_prompt(messages), {"tools": self.tools} if example.uses_tools else {}
-        if not templated:
-            if sum(message["role"] != "system" for message in messages) > 1:
-                raise UserError(
-                    f"{example.place}, column {config.prompt_key}: a conversation of several turns needs a chat "
-                    f"template. Leave data.apply_chat_template on, or set {MODEL}.custom_chat_template."
-                )
-            return "\n\n".join(message["content"] for message in messages), False
-        return self.render(messages, f"{example.place}, column {config.prompt_key}", **tools), True
+            self.untemplated[PREFORMATTED if self._is_preformatted(messages) else NO_TEMPLATE] += 1
+        messages, place = self.with_system_prompt(messages), f"{example.place}, column {config.prompt_key}"
+        if templated:
+            tools = {"tools": self.tools} if example.uses_tools else {}
+            return self.render(messages, place, **tools), True
+        if sum(message["role"] != "system" for message in messages) > 1:
+            raise UserError(
+                f"{place}: a conversation of several turns needs a chat template. Leave data.apply_chat_template on, "
+                f"or set {MODEL}.custom_chat_template."
+            )
+        return "\n\n".join(message["content"] for message in messages), False
 
-    def _is_finished(self, messages: Messages) -> bool:
+    def _is_preformatted(self, messages: Messages) -> bool:
+        """Return whether the messages are one text that already ends inside the assistant's turn."""
         if len(messages) > 1:
             return False
         text = messages[0]["content"]
         for opener in self._turn_openers:
-            _, found, reply = text.rpartition(opener)
-            if found and not any(token in reply for token in ("<|im_end|>", *self._special_tokens)):
+            _, has_opener, reply = text.rpartition(opener)
+            if has_opener and not any(token in reply for token in ("<|im_end|>", *self._special_tokens)):
                 return True
         last_turn = text[text.rfind("\nAssistant:") :]
         return "User:" in text and bool(OPEN_DIALOGUE.match(f"User:{last_turn}"))
 
-    def _own_turn_opener(self) -> list[str]:
-        """What this model's template writes to hand the turn to the assistant, if that holds a special token."""
+    def _template_turn_opener(self) -> list[str]:
+        """Return a list of the template's generation prompt if that holds a special token, or else an empty list."""
         with suppress(Exception):
             sample = [{"role": "user", "content": "?"}]
             closed = self.tokenizer.backend.apply_chat_template(sample, tokenize=False)
@@ -145,13 +154,15 @@ class PromptEncoder:
         return []
 
 
-def _in_parts(content: str) -> list[dict[str, str]]:
+def _content_parts(content: str) -> list[dict[str, str]]:
+    """Split text at its image placeholders into the typed parts that multimodal chat templates expect."""
     pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
     parts = [{"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece} for piece in pieces]
     return parts or [{"type": "text", "text": ""}]
 
 
 def truncate(ids: list[Item], limit: int, side: str) -> list[Item]:
+    """Return at most `limit` items. `side` says where the rest is dropped: left, middle, or else right."""
     if len(ids) <= limit:
         return ids
     head = {"left": 0, "middle": limit // 2}.get(side, limit)

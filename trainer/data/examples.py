@@ -1,4 +1,4 @@
-"""One row of a data file, understood."""
+"""Parse and validate one row of a data file."""
 
 import ast
 import json
@@ -16,36 +16,40 @@ from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_im
 from trainer.data.prompt_template import with_prompt_template
 
 Row = dict[str, Any]
-# Messages as pandas leaves them in a text column: JSON, or Python's own notation.
+# pandas stores messages in a text column as JSON or as a Python literal.
 STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 SURROGATE = re.compile("[\ud800-\udfff]")
 ROLES = ("system", "user", "assistant", "tool")
 LONGEST_LITERAL = 2**20
 TURNS = 2
-"""Of an episode, as verl counts them: the prompt and the response."""
+"""The turns of a single-turn episode as verl counts them: the prompt and the response."""
 
 
 class BadRowError(ValueError):
+    """A problem in one column of a row. The caller adds the file and the row number."""
+
     def __init__(self, column: str, problem: str) -> None:
         super().__init__(f"column {column}: {problem}")
 
 
 class Example(NamedTuple):
+    """A validated row of a data file: its messages, its images, and what is needed to score a response to it."""
+
     place: str
-    """Its file and row, for messages."""
+    """The file and row number, for error messages."""
     messages: Messages
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
-    """For SFT, the variables of the chat template."""
+    """Extra fields for the reward function or, in SFT, the variables of the chat template."""
     style: Literal["rule", "model", "none"] = "rule"
-    """What scores a response."""
+    """Whether a reward function, a reward model or nothing scores the responses."""
     images: tuple[StoredImage, ...] = ()
-    """One for each placeholder in the messages."""
+    """The images, one for each placeholder in the messages."""
     uses_tools: bool = False
 
-    def sample(self, response: str, **of_episode: Any) -> dict[str, Any]:
-        """The arguments of a reward function."""
+    def sample(self, response: str, **episode_info: Any) -> dict[str, Any]:
+        """Return the keyword arguments with which a reward function scores `response`."""
         return {
             "data_source": self.data_source,
             "solution_str": response,
@@ -57,12 +61,13 @@ class Example(NamedTuple):
                 "tool_rewards": [],
                 "turn_scores": [],
                 **self.extra_info,
-                **of_episode,
+                **episode_info,
             },
         }
 
 
 def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any) -> Row:
+    """Return a row in verl's schema, with one user message and a rule-based reward."""
     return {
         "data_source": data_source,
         "prompt": [{"role": "user", "content": prompt}],
@@ -71,15 +76,16 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
     }
 
 
-def read_example(place: str, row: Row, config: Config, sees: bool) -> Example:
-    data, others = config.data, dict(row)
+def read_example(place: str, row: Row, config: Config, accepts_images: bool) -> Example:
+    """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`."""
+    data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
     messages = read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key)
-    images = read_images(place, row, prompt, messages, config, sees)
+    images = read_images(place, row, prompt, messages, config, accepts_images)
     for column in (data.prompt_key, data.image_key, data.video_key):
-        others.pop(column, None)
-    scoring = _mapping(others.get("reward_model"), "reward_model")
-    others.pop(data.answer_key or "reward_model", None)
+        other_columns.pop(column, None)
+    scoring = _as_dict(other_columns.get("reward_model"), "reward_model")
+    other_columns.pop(data.answer_key or "reward_model", None)
     truth = column_of(row, data.answer_key, "data.answer_key") if data.answer_key else scoring.get("ground_truth")
     style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
     lacks_truth = truth is None or truth == "" or truth != truth
@@ -91,56 +97,41 @@ def read_example(place: str, row: Row, config: Config, sees: bool) -> Example:
                 "or set custom_reward_function.path.",
             )
         style = "none"
-    source = others.pop(data.reward_fn_key, None)
-    extra_info = _mapping(others.pop("extra_info", None), "extra_info")
-    return Example(
-        place,
-        messages,
-        DEFAULT_SOURCE if source is None else str(source),
-        truth,
-        others | extra_info,
-        style,
-        images,
-        _uses_tools(row, config),
-    )
+    source = other_columns.pop(data.reward_fn_key, None)
+    source = DEFAULT_SOURCE if source is None else str(source)
+    extra_info = _as_dict(other_columns.pop("extra_info", None), "extra_info")
+    return Example(place, messages, source, truth, other_columns | extra_info, style, images, _uses_tools(row, config))
 
 
 def _uses_tools(row: Row, config: Config) -> bool:
     rollout = config.rollout
     name = row.get("agent_name") or rollout.agent.default_agent_loop or "tool_agent"
     if rollout.has_agents and not rollout.agent.path and name not in ("tool_agent", "single_turn_agent"):
-        raise BadRowError(
-            "agent_name", f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
-        )
+        problem = f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
+        raise BadRowError("agent_name", problem)
     return rollout.has_tools and name != "single_turn_agent"
 
 
 def read_images(
-    place: str, row: Row, raw: Any, messages: Messages, config: Config, sees: bool
+    place: str, row: Row, raw: Any, messages: Messages, config: Config, accepts_images: bool
 ) -> tuple[StoredImage, ...]:
-    """From their column or else from the parts of the `raw` messages. `sees` is whether the model takes any."""
+    """Return a row's images, from the image column or else from the content parts of the `raw` messages."""
     column, values = config.data.image_key, row.get(config.data.image_key)
     if row.get(config.data.video_key):
         raise BadRowError(config.data.video_key, "Tandem does not train on video. Use text or images.")
     if not values or values != values:  # pandas fills gaps with NaN.
-        contents = (
-            [message["content"] for message in raw if isinstance(message.get("content"), list)]
-            if isinstance(raw, list)
-            else []
-        )
-        values = [part for content in contents for part in content if _is_image(part)]
+        contents = [message.get("content") for message in raw] if isinstance(raw, list) else []
+        values = [part for content in contents if isinstance(content, list) for part in content if _is_image(part)]
     values = values if isinstance(values, list) else [values]
-    if values and not sees:
-        raise BadRowError(
-            column, f"this model takes no images. Use text rows, or a model of the type {', '.join(FAMILIES)}."
-        )
+    if values and not accepts_images:
+        problem = f"this model takes no images. Use text rows, or a model of the type {', '.join(FAMILIES)}."
+        raise BadRowError(column, problem)
     if values and config.distillation:
         raise BadRowError(column, "distillation does not take images. Use text rows, or another loss.")
-    marks = sum(message["content"].count(PLACEHOLDER) for message in messages)
-    if sees and marks != len(values):
-        raise BadRowError(
-            column, f"it has {len(values)} image(s), but the text has {marks} {PLACEHOLDER}. Give one for each."
-        )
+    placeholders = sum(message["content"].count(PLACEHOLDER) for message in messages)
+    if accepts_images and placeholders != len(values):
+        problem = f"it has {len(values)} image(s), but the text has {placeholders} {PLACEHOLDER}. Give one for each."
+        raise BadRowError(column, problem)
     folders = [Path(folder).expanduser() for folder in (config.data.image_dir, ".") if folder]
     images = []
     for number, value in enumerate(values, start=1):
@@ -156,6 +147,7 @@ def _is_image(part: Any) -> bool:
 
 
 def depth_exceeds(value: Any, limit: int) -> bool:
+    """Return whether dicts and lists are nested more than `limit` levels deep in `value`."""
     level = [value]
     for _ in range(limit):
         level = [
@@ -170,24 +162,24 @@ def depth_exceeds(value: Any, limit: int) -> bool:
 
 
 def column_with_bad_text(row: dict[str, Any]) -> str | None:
-    return next(
-        (
-            name
-            for name, value in row.items()
-            if SURROGATE.search(json.dumps([name, value], ensure_ascii=False, default=lambda _: ""))
-        ),
-        None,
-    )
+    """Return the first column whose name or value is not valid Unicode, if there is one."""
+    for name, value in row.items():
+        if SURROGATE.search(json.dumps([name, value], ensure_ascii=False, default=lambda _: "")):
+            return name
+    return None
 
 
 def column_of(row: Row, column: str, key: str) -> Any:
+    """Return the value of a column. If it is missing, the error points to the config `key` that names it."""
     if column not in row:
-        has = ", ".join(map(str, row))[:200]
-        raise BadRowError(column, f"it is missing.{suggestion(column, map(str, row))} The row has {has}; see {key}.")
+        names = [str(name) for name in row]
+        hint = f"{suggestion(column, names)} The row has {', '.join(names):.200}; see {key}."
+        raise BadRowError(column, f"it is missing.{hint}")
     return row[column]
 
 
 def read_messages(prompt: Any, column: str) -> Messages:
+    """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
     if isinstance(prompt, str):
         stored = STORED_MESSAGES.match(prompt)
         prompt = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}]
@@ -203,13 +195,14 @@ def read_messages(prompt: Any, column: str) -> Messages:
 def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
-    # Many templates drop such a turn without a word, and SFT would not train it.
-    if message["role"] not in ROLES and (meant := message["role"].strip().lower()) in ROLES:
-        raise BadRowError(column, f"chat templates do not know the role {message['role']!r}. Write it as {meant}.")
+    # Many templates silently drop such a turn, and SFT would not train it.
+    if message["role"] not in ROLES and (known_role := message["role"].strip().lower()) in ROLES:
+        raise BadRowError(column, f"chat templates do not know the role {message['role']!r}. Write it as {known_role}.")
     content = message.get("content")
     if isinstance(content, list):
         texts = [PLACEHOLDER if _is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
-        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else content
+        if all(isinstance(text, str) for text in texts):
+            content = "".join(map(str, texts))
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
@@ -218,7 +211,7 @@ def _message(message: Any, column: str) -> dict[str, Any]:
     return {name: value for name, value in message.items() if value is not None} | {"content": content}
 
 
-def _mapping(value: Any, column: str) -> dict[str, Any]:
+def _as_dict(value: Any, column: str) -> dict[str, Any]:
     if isinstance(value, str) and value.strip():
         value = parse_stored(value, column)
     if not value or value != value:  # pandas fills gaps with NaN.
@@ -229,6 +222,7 @@ def _mapping(value: Any, column: str) -> dict[str, Any]:
 
 
 def parse_stored(text: str, column: str) -> Any:
+    """Parse text that holds JSON or a Python literal."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     if len(text) <= LONGEST_LITERAL:

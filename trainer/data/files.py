@@ -1,4 +1,4 @@
-"""Stream the rows of Parquet, JSON and JSON Lines files, as people really save them."""
+"""Find data files, and stream the rows of Parquet, JSON and JSON Lines files."""
 
 import codecs
 import glob
@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,34 +18,36 @@ from config.errors import UserError, first_line
 from trainer.console.bars import Bar, no_bar
 
 PlacedRow = tuple[str, Any]
-"""A row, after its file and number as messages give them."""
+"""A pair of a row's location for messages, such as "train.jsonl, row 3", and the row itself."""
 CHUNK = 2**20
 BATCH_ROWS = 256
-GAP = re.compile(r"[\s\ufeff\x1a]*")
-# The longest JSON token that can be cut in two without leaving an open string, such as -Infinity.
+# Joined files have byte-order marks between rows, and some Windows tools end a file with Ctrl-Z.
+WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
+# A syntax error this close to the window's end may be a token cut in two, such as -Infinity.
 LONGEST_TOKEN = 12
 
 
 def find_files(patterns: list[str], key: str) -> list[Path]:
+    """Return the files that paths, globs and hub names (`owner/name@split`) match. Errors cite the config `key`."""
     files, problems = [], []
     for pattern in patterns:
         path = Path(pattern).expanduser()
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not found and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)@(\w+)", pattern)):
-            found = hub_files(
-                on_hub[1], f"*/{on_hub[2]}-*.parquet", f"Download it elsewhere, and name its files in {key}."
-            )
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)@(\w+)", pattern)):
+            fix = f"Download it elsewhere, and name its files in {key}."
+            matches = hub_files(on_hub[1], f"*/{on_hub[2]}-*.parquet", fix)
         if path.is_dir():
             problems.append(f"{key}: {path} is a folder. Name its files, as in '{path}/*.parquet'.")
-        elif not found:
+        elif not matches:
             problems.append(f"{key}: there is no file {path.absolute()}. Check the path.")
-        files += [file for file in found if not file.is_dir()]
+        files += [file for file in matches if not file.is_dir()]
     if problems:
         raise UserError(*problems)
     return files
 
 
 def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
+    """Download the files of a hub data set that match `pattern`. If that fails, the error ends with `fix`."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -58,34 +61,41 @@ def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
 
 
 def too_large(place: str, limit: int) -> UserError:
+    """Return the error for a row that exceeds `data.max_row_bytes`."""
     return UserError(f"{place} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise that.")
 
 
 def too_deep(place: str) -> UserError:
+    """Return the error for a row that exceeds `data.max_row_depth`."""
     return UserError(f"{place} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
 
 
 def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[PlacedRow]:
-    """The content decides the format, since files named .json often hold lines."""
+    """Yield each row of a file with its location, and report the fraction read to `show`."""
     try:
         with file.open("rb") as raw:
-            start = raw.peek(4)[:4]
-            if start == b"PAR1":
+            # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
+            magic = raw.peek(4)[:4]
+            if magic == b"PAR1":
                 yield from _parquet_rows(file, max_row_bytes, show)
-            else:
-                stream: Any = gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
-                text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
-                size = file.stat().st_size  # That of a pipe is 0.
-                for number, row in enumerate(_JsonRows(file, text, max_row_bytes)):
-                    if size and not number % BATCH_ROWS:
-                        show(raw.tell() / size)
-                    yield row
-    except (OSError, EOFError, pa.ArrowException) as error:
-        raise UserError(f"{file} cannot be read: {first_line(error)} Check its rights, or copy it again.") from None
+                return
+            stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
+            size = file.stat().st_size  # A pipe has size 0.
+            for number, row in enumerate(_JsonRows(file, text, max_row_bytes)):
+                if size and number % BATCH_ROWS == 0:
+                    show(raw.tell() / size)
+                yield row
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        cause = first_line(error).rstrip(".")
+        raise UserError(f"{file} cannot be read: {cause}. Check its permissions, or copy it again.") from None
 
 
 def _keep_bad_bytes(error: Any) -> tuple[str, int]:
-    """As a lone surrogate, so that the row that holds them is the one to be named."""
+    """Decode invalid bytes as a lone surrogate, so that the error can later name their row and column.
+
+    Python's own `surrogateescape` does this for UTF-8, but raises on UTF-16.
+    """
     return "\udcff", error.end
 
 
@@ -107,69 +117,77 @@ def _parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[PlacedR
 
 
 class _JsonRows:
-    """The items of one array, or values that follow each other, read through a window of bounded size."""
+    """An iterator over the items of one JSON array, or over consecutive JSON values, in bounded memory.
+
+    `json.load` would hold the entire file in memory. `pyarrow.json` reads no top-level array, rejects a column whose
+    type varies between rows, turns text that looks like a date into a timestamp, and fills absent fields with nulls. So
+    this class moves a window over the text, and the standard library's decoder parses each row in it.
+    """
 
     def __init__(self, file: Path, text: IO[str], max_row_bytes: int) -> None:
         self._file, self._text, self._limit = file, text, max_row_bytes
-        self._window, self._at = "", 0
-        self._line, self._row = 1, 0
+        self._window, self._offset = "", 0
+        self._line, self._row_number = 1, 0
         self._decode = json.JSONDecoder().raw_decode
 
     def __iter__(self) -> Iterator[PlacedRow]:
-        if self._next_character() not in ("[", "{", ""):
-            raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. It starts with {self._window[:40]!r}.")
-        if self._next_character() != "[":
-            while self._next_character():
-                yield self._value()
+        if self._peek() not in ("[", "{", ""):
+            cause = f"It starts with {self._window[:40]!r}"
+            raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. Convert it to one of those.")
+        if self._peek() != "[":
+            while self._peek():
+                yield self._read_row()
             return
-        self._advance(self._at + 1)
-        while self._next_character() != "]":
-            yield self._value()
-            if self._next_character() not in (",", "]"):
+        self._advance(self._offset + 1)
+        while self._peek() != "]":
+            yield self._read_row()
+            if self._peek() not in (",", "]"):
                 raise UserError(f"{self._place()} is followed by neither a comma nor ]. Is the file cut short?")
-            self._advance(self._at + (self._next_character() == ","))
-        self._advance(self._at + 1)
-        if self._next_character():
+            if self._peek() == ",":
+                self._advance(self._offset + 1)
+        self._advance(self._offset + 1)
+        if self._peek():
             raise UserError(f"{self._file}, line {self._line}: text follows the array. Each row must be an object.")
 
     def _place(self) -> str:
-        return f"{self._file}, row {self._row}" + (f" (line {self._line})" if self._line != self._row else "")
+        place = f"{self._file}, row {self._row_number}"
+        return place if self._line == self._row_number else f"{place} (line {self._line})"
 
-    def _value(self) -> PlacedRow:
-        self._row += 1
+    def _read_row(self) -> PlacedRow:
+        self._row_number += 1
         while True:
             try:
-                value, end = self._decode(self._window, self._at)
+                value, end = self._decode(self._window, self._offset)
             except json.JSONDecodeError as error:
-                cut = error.pos > len(self._window) - LONGEST_TOKEN or error.msg.startswith("Unterminated")
-                if cut and len(self._window) - self._at > self._limit:
+                is_truncated = error.pos > len(self._window) - LONGEST_TOKEN or error.msg.startswith("Unterminated")
+                if is_truncated and len(self._window) - self._offset > self._limit:
                     raise too_large(self._place(), self._limit) from None
-                if cut and self._read_more():
+                if is_truncated and self._read_more():
                     continue
-                near = self._window[max(error.pos - 20, self._at) : error.pos + 20]
-                raise UserError(
-                    f"{self._place()} is not valid JSON: {error.msg.removesuffix(' at')} near {near!r}."
-                ) from None
+                near = self._window[max(error.pos - 20, self._offset) : error.pos + 20]
+                cause = f"{error.msg.removesuffix(' at')} near {near!r}"
+                raise UserError(f"{self._place()} is not valid JSON: {cause}. Fix or remove the row.") from None
             except RecursionError:
                 raise too_deep(self._place()) from None
             except ValueError as error:
-                raise UserError(f"{self._place()} cannot be read: {first_line(error)}") from None
+                raise UserError(f"{self._place()} cannot be read: {first_line(error)}. Fix the row.") from None
             place = self._place()
             self._advance(end)
             return place, value
 
-    def _next_character(self) -> str:
+    def _peek(self) -> str:
+        """Skip whitespace and return the next character, or an empty string at the end of the file."""
         while True:
-            self._advance(GAP.match(self._window, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._window) or not self._read_more():
-                return self._window[self._at : self._at + 1]
+            self._advance(WHITESPACE.match(self._window, self._offset).end())  # type: ignore[union-attr]
+            if self._offset < len(self._window) or not self._read_more():
+                return self._window[self._offset : self._offset + 1]
 
     def _advance(self, to: int) -> None:
-        self._line += self._window.count("\n", self._at, to)
-        self._at = to
+        self._line += self._window.count("\n", self._offset, to)
+        self._offset = to
 
     def _read_more(self) -> bool:
-        more = self._text.read(max(CHUNK, len(self._window) - self._at))
+        more = self._text.read(max(CHUNK, len(self._window) - self._offset))
         if more:
-            self._window, self._at = self._window[self._at :] + more, 0
+            self._window, self._offset = self._window[self._offset :] + more, 0
         return bool(more)

@@ -1,4 +1,4 @@
-"""Tasks that are made from a seed."""
+"""Synthetic data sets for `tandem prepare`. Each function returns its rows by split, from a fixed seed."""
 
 import io
 import random
@@ -16,53 +16,55 @@ COUNTDOWN_PROMPT = (
 
 
 def arithmetic() -> dict[str, list[Row]]:
+    """Return sums and differences of numbers below 50."""
     problems = [(f"{a} + {b}", a + b) for a in range(50) for b in range(50)]
     problems += [(f"{a} - {b}", a - b) for a in range(50) for b in range(a + 1)]
     random.Random(0).shuffle(problems)
-    rows = [
-        verl_row("arithmetic", (question := f"What is {text}?"), str(answer), index=i, question=question)
-        for i, (text, answer) in enumerate(problems)
-    ]
+    rows = []
+    for index, (text, answer) in enumerate(problems):
+        question = f"What is {text}?"
+        rows.append(verl_row("arithmetic", question, str(answer), index=index, question=question))
     return {"train": rows[200:], "test": rows[:200]}
 
 
 def countdown() -> dict[str, list[Row]]:
-    """Each task is made from its solution, and none occurs twice."""
-    dice, seen = random.Random(0), set()
+    """Return Countdown puzzles. Each is built from its solution, and none occurs twice."""
+    rng, seen = random.Random(0), set()
     splits: dict[str, list[Row]] = {split: [] for split in COUNTDOWN_ROWS}
     for split, rows in splits.items():
         while len(rows) < COUNTDOWN_ROWS[split]:
-            numbers = dice.choices(range(1, 100), k=dice.choice((3, 4)))
-            target, solution = _combine(numbers, dice)
+            numbers = rng.choices(range(1, 100), k=rng.choice((3, 4)))
+            target, solution = _combine(numbers, rng)
             if 1 <= target <= 100 and (task := (target, *sorted(numbers))) not in seen:
                 seen.add(task)
-                dice.shuffle(numbers)
+                rng.shuffle(numbers)
                 prompt = COUNTDOWN_PROMPT.format(numbers=numbers, target=target)
                 truth = {"target": target, "numbers": numbers}
                 rows.append(verl_row("countdown", prompt, truth, split=split, index=len(rows), solution=solution))
     return splits
 
 
-def _combine(numbers: list[int], dice: random.Random) -> tuple[int, str]:
+def _combine(numbers: list[int], rng: random.Random) -> tuple[int, str]:
+    """Return the value and the text of a random expression that uses each number once."""
     if len(numbers) == 1:
         return numbers[0], str(numbers[0])
-    cut = dice.randrange(1, len(numbers))
-    (a, left), (b, right) = _combine(numbers[:cut], dice), _combine(numbers[cut:], dice)
-    results = [("+", a + b), ("-", a - b), ("*", a * b), *([("/", a // b)] if b and a % b == 0 else [])]
-    sign, value = dice.choice(results)
+    cut = rng.randrange(1, len(numbers))
+    (a, left), (b, right) = _combine(numbers[:cut], rng), _combine(numbers[cut:], rng)
+    results = [("+", a + b), ("-", a - b), ("*", a * b)]
+    if b and a % b == 0:
+        results.append(("/", a // b))
+    sign, value = rng.choice(results)
     return value, f"({left} {sign} {right})"
 
 
 def shapes() -> dict[str, list[Row]]:
-    """Pictures of one shape. The answer is its colour, which the question does not ask for in so many words."""
-    dice, rows = random.Random(0), []
+    """Return images of one shape each. The answer is the shape's colour, which the question does not say outright."""
+    rng, rows = random.Random(0), []
     for index in range(1032):
-        image, colour = (
-            Image.new("RGB", (256, 256), "white"),
-            dice.choice(("red", "green", "blue", "yellow", "purple", "black")),
-        )
-        circle = (dice.randint(80, 176), dice.randint(80, 176), dice.randint(40, 76))
-        ImageDraw.Draw(image).regular_polygon(circle, dice.choice((3, 4, 6, 60)), dice.randrange(360), colour)
+        image = Image.new("RGB", (256, 256), "white")
+        colour = rng.choice(("red", "green", "blue", "yellow", "purple", "black"))
+        circle = (rng.randint(80, 176), rng.randint(80, 176), rng.randint(40, 76))
+        ImageDraw.Draw(image).regular_polygon(circle, rng.choice((3, 4, 6, 60)), rng.randrange(360), colour)
         image.save(file := io.BytesIO(), "PNG")
         row = verl_row("shapes", "<image>What does it look like? One word.", colour, index=index)
         rows.append(row | {"images": [{"bytes": file.getvalue()}]})
@@ -70,17 +72,19 @@ def shapes() -> dict[str, list[Row]]:
 
 
 def products() -> dict[str, list[Row]]:
-    """Too hard for a small model's head. The `sft` rows show how to ask a calculator."""
-    dice, rows, talks = random.Random(0), [], []
-    for index, pair in enumerate(dice.sample(range(900 * 900), 2320)):
+    """Return products that are too hard for a small model alone. The `sft` split shows how to call a calculator."""
+    rng, rows, conversations = random.Random(0), [], []
+    for index, pair in enumerate(rng.sample(range(900 * 900), 2320)):
         a, b = (100 + part for part in divmod(pair, 900))
-        rows.append(verl_row("products", question := f"What is {a} times {b}?", str(a * b), index=index))
+        question = f"What is {a} times {b}?"
+        rows.append(verl_row("products", question, str(a * b), index=index))
         call = f'<tool_call>{{"name": "calculate", "arguments": {{"expression": "{a} * {b}"}}}}</tool_call>'
-        # In two of three talks it guesses, so that RL has something left to learn.
-        guess = [("assistant", f"It is {a * b + dice.randint(1, 9999)}.")]
+        # The assistant guesses in two of three conversations, so that RL has something left to learn.
+        guess = [("assistant", f"It is {a * b + rng.randint(1, 9999)}.")]
         turns = guess if index % 3 else [("assistant", call), ("tool", str(a * b)), ("assistant", f"It is {a * b}.")]
-        talks.append({"messages": [{"role": role, "content": text} for role, text in [("user", question), *turns]]})
-    return {"sft": talks[:256], "test": rows[256:320], "train": rows[320:]}
+        messages = [{"role": role, "content": text} for role, text in [("user", question), *turns]]
+        conversations.append({"messages": messages})
+    return {"sft": conversations[:256], "test": rows[256:320], "train": rows[320:]}
 
 
 DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown, "shapes": shapes, "products": products}

@@ -1,4 +1,4 @@
-"""A row's images: where they are and how large, without holding their pixels."""
+"""Locate, validate and measure a row's images, without keeping their pixels in memory."""
 
 import base64
 import io
@@ -14,25 +14,27 @@ from PIL import ExifTags, Image, ImageOps
 from config.errors import first_line
 
 PLACEHOLDER = "<image>"
-TURNED_SIDEWAYS = (5, 6, 7, 8)
-"""EXIF orientations."""
-LONGEST_ASPECT = 100
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+"""The EXIF orientations that swap width and height."""
+MAX_ASPECT_RATIO = 100
 
 
 class BadImageError(ValueError):
-    pass
+    """An image is missing or cannot be decoded. The caller adds the row and the column."""
 
 
 class StoredImage(NamedTuple):
+    """An image that has been validated, and is still encoded: as bytes, or in a file."""
+
     source: bytes | Path
     size: tuple[int, int]
-    """Width and height, as `decode` gives them."""
+    """The width and height of the image that `decode` returns."""
 
     def decode(self) -> Image.Image:
-        """Upright, in RGB, and on white where it is transparent."""
+        """Return the image upright and in RGB, with white behind its transparent parts."""
         with _opened(self.source) as stored:
             image = ImageOps.exif_transpose(stored) if stored.format != "PNG" or "exif" in stored.info else stored
-            if image.mode.startswith("I"):  # Of 16 bits, which converting would clip.
+            if image.mode.startswith("I"):  # Converting would clip 16-bit values.
                 image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -40,11 +42,11 @@ class StoredImage(NamedTuple):
 
 
 def read_image(value: Any, folders: list[Path]) -> StoredImage:
-    """A relative path starts in the first of `folders` that has it."""
+    """Validate and measure an image. A relative path is looked up in each of `folders` in turn."""
     source = _source(value, folders)
     with _opened(source) as image:
         (width, height), is_png = image.size, image.format == "PNG"
-        # Each finds a damaged file at a fraction of the cost of its pixels.
+        # Both ways find a damaged file at a fraction of the cost of decoding it in full.
         if is_png:
             image.verify()
         else:
@@ -52,17 +54,18 @@ def read_image(value: Any, folders: list[Path]) -> StoredImage:
             image.load()
     with _opened(source) as image:
         has_exif = not is_png or "exif" in image.info  # Asking a PNG that has none would decode it.
-        if has_exif and image.getexif().get(ExifTags.Base.Orientation) in TURNED_SIDEWAYS:
+        if has_exif and image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS:
             width, height = height, width
-    # Processors refuse a mere line.
-    return StoredImage(source, (max(width, height // LONGEST_ASPECT), max(height, width // LONGEST_ASPECT)))
+    # Image processors reject extreme aspect ratios.
+    return StoredImage(source, (max(width, height // MAX_ASPECT_RATIO), max(height, width // MAX_ASPECT_RATIO)))
 
 
 def _source(value: Any, folders: list[Path]) -> bytes | Path:
     while isinstance(value, dict):
         value = next((value[name] for name in ("bytes", "image", "path", "image_url", "url") if value.get(name)), None)
     if isinstance(value, Image.Image):
-        (value if value.mode in ("RGBA", "LA", "P", "I;16") else value.convert("RGB")).save(file := io.BytesIO(), "PNG")
+        image = value if value.mode in ("RGBA", "LA", "P", "I;16") else value.convert("RGB")
+        image.save(file := io.BytesIO(), "PNG")
         return file.getvalue()
     if isinstance(value, bytes):
         return value

@@ -1,4 +1,4 @@
-"""Which rows each step trains on: a function of how many prompts have been drawn."""
+"""Choose the rows that each step trains on, as a function of the seed and the number of prompts taken so far."""
 
 import numpy as np
 
@@ -8,7 +8,10 @@ from trainer.storage.checkpoint import Progress
 
 
 class PromptOrder:
-    """Each epoch visits the rows in whole batches. The few left over get their turn in other epochs' orders."""
+    """The order in which a run visits the training rows.
+
+    Each epoch consists of full batches. The few rows left over get their turn in the shuffles of other epochs.
+    """
 
     def __init__(self, rows: int, data: DataConfig, trainer: TrainerConfig) -> None:
         if rows < data.train_batch_size:
@@ -17,13 +20,14 @@ class PromptOrder:
                 "training rows. Lower it, or add rows."
             )
         self.drawn = 0
+        """The number of prompts taken so far, which is also the next group id."""
         self._rows = rows
         self._data = data
         self._per_epoch = rows - rows % data.train_batch_size
-        self._all_draws = self._per_epoch * trainer.total_epochs
-        all_steps = self._all_draws // data.train_batch_size
-        self.total_steps = min(all_steps, trainer.total_training_steps or all_steps)
-        self._order = (-1, np.arange(0))
+        self._total_prompts = self._per_epoch * trainer.total_epochs
+        max_steps = self._total_prompts // data.train_batch_size
+        self.total_steps = min(max_steps, trainer.total_training_steps or max_steps)
+        self._shuffled_epoch, self._permutation = -1, np.arange(0)
 
     @property
     def epoch(self) -> int:
@@ -31,27 +35,30 @@ class PromptOrder:
 
     @property
     def left(self) -> int:
-        """The prompts that the run's steps have yet to draw."""
+        """The number of prompts that the remaining steps will take."""
         return max(0, self.total_steps * self._data.train_batch_size - self.drawn)
 
     def share_done(self, progress: Progress) -> float:
-        """Dynamic sampling uses the prompts up before the steps."""
+        """Return the fraction of the run that is done. Dynamic sampling can run out of prompts before steps."""
         used = progress.prompts_drawn - len(progress.backlog.draws)
-        return max(progress.step / self.total_steps, used / self._all_draws)
+        return max(progress.step / self.total_steps, used / self._total_prompts)
 
     def ends_at(self, progress: Progress) -> bool:
+        """Return whether a run that has made this progress is finished."""
         return self.share_done(progress) >= 1
 
     def take(self, count: int) -> dict[int, int]:
-        """The next prompts: for each draw, its row."""
+        """Take the next `count` prompts, and return the row of each by its group id."""
         rows = {group_id: self.row(group_id) for group_id in range(self.drawn, self.drawn + count)}
         self.drawn += len(rows)
         return rows
 
     def row(self, group_id: int) -> int:
-        epoch, place = divmod(group_id, self._per_epoch)
+        """Return the row that a group id stands for."""
+        epoch, position = divmod(group_id, self._per_epoch)
         if not self._data.shuffle:
-            return place
-        if self._order[0] != epoch:
-            self._order = (epoch, np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows))
-        return int(self._order[1][place])
+            return position
+        if self._shuffled_epoch != epoch:
+            self._shuffled_epoch = epoch
+            self._permutation = np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows)
+        return int(self._permutation[position])

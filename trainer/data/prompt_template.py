@@ -1,4 +1,4 @@
-"""`data.format_prompt`: a Jinja file around each text prompt, as in EasyR1."""
+"""Apply `data.format_prompt`, a Jinja template around each text prompt, as in EasyR1."""
 
 from functools import cache
 from pathlib import Path
@@ -11,6 +11,7 @@ from config.errors import UserError, first_line
 
 
 def with_prompt_template(prompt: Any, file: str | None) -> Any:
+    """Return a text prompt rendered through the template `file`. Any other prompt is returned as it is."""
     if not file or not isinstance(prompt, str) or not prompt.strip():
         return prompt
     try:
@@ -25,5 +26,5 @@ def with_prompt_template(prompt: Any, file: str | None) -> Any:
 def _template(file: str) -> jinja2.Template:
     text = Path(file).expanduser().read_text(encoding="utf-8-sig").strip()
     if "content" not in text:
-        raise ValueError("it does not")
+        raise ValueError("it never mentions content")
     return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text)

@@ -1,4 +1,4 @@
-"""Public data sets, from the hub or from a folder of their files. Each keeps its own licence."""
+"""Public data sets for `tandem prepare`, read from the hub or from a local folder. Each keeps its own licence."""
 
 import logging
 from collections.abc import Callable
@@ -13,34 +13,39 @@ from trainer.data.files import hub_files, read_rows
 
 log = logging.getLogger("tandem")
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
-FROM_SDPO = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."
-BOXED = "Reason step by step, and put the final answer in \\boxed{}."
+SDPO_SOURCE_HINT = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."
+BOXED_INSTRUCTION = "Reason step by step, and put the final answer in \\boxed{}."
 
 
 @dataclass(frozen=True)
 class DataSet:
+    """A recipe that converts a public data set to rows in verl's schema."""
+
     data_source: str
     on_hub: dict[str, tuple[str, str]]
-    """By split: the repository, and the pattern of the files in it. Empty for a set that is published elsewhere."""
+    """The repository and file pattern of each split. It is empty for a data set that is published elsewhere."""
     question: str
+    """The column that holds the question."""
     solution: str
+    """The column that holds the solution."""
     instruction: str
+    """The text that is appended to each question."""
     final_answer: Callable[[str], str | None] = str.strip
+    """A function that extracts the ground truth from a solution."""
 
     def build(self, source: Path | None) -> dict[str, list[Row]]:
+        """Return the rows by split, from the folder `source` or else from the hub."""
         if source is None and not self.on_hub:
-            raise UserError(f"{self.data_source} is not on the hub. {FROM_SDPO}")
+            raise UserError(f"{self.data_source} is not on the hub. {SDPO_SOURCE_HINT}")
         if source is None:
-            files = {
-                split: hub_files(*place, "Download it elsewhere, and name it with --source.")
-                for split, place in self.on_hub.items()
-            }
+            fix = "Download it elsewhere, and name it with --source."
+            files = {split: hub_files(*location, fix) for split, location in self.on_hub.items()}
         else:
-            places = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
-            files = {split: _in_folder(source.expanduser(), split, place) for split, place in places.items()}
+            locations = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
+            files = {split: _in_folder(source.expanduser(), split, glob) for split, (_, glob) in locations.items()}
         if not files["train"]:
             raise UserError(f"--source must name a folder that holds train.jsonl or train.parquet, unlike {source}.")
-        return {split: self._rows(split, found) for split, found in files.items() if found}
+        return {split: self._rows(split, paths) for split, paths in files.items() if paths}
 
     def _rows(self, split: str, files: list[Path]) -> list[Row]:
         rows: list[Row] = []
@@ -72,14 +77,15 @@ def _text(item: object, column: str) -> str:
     return str(item[column])
 
 
-def _in_folder(folder: Path, split: str, on_hub: tuple[str, str]) -> list[Path]:
-    """Files named after the split, or those of a copy of the training rows' repository."""
-    patterns = [f"{split}.*", f"{split}-*", on_hub[1]]
-    if split != "train" and split not in on_hub[1]:
-        patterns.pop()
-    found = ([file for file in sorted(folder.glob(pattern)) if file.suffix in SUFFIXES] for pattern in patterns)
-    files = next(filter(None, found), [])
-    return [file for file in files if file.suffix == files[0].suffix]
+def _in_folder(folder: Path, split: str, hub_pattern: str) -> list[Path]:
+    """Return the files that are named after the split, or else those in a copy of the training split's repository."""
+    patterns = [f"{split}.*", f"{split}-*"]
+    if split == "train" or split in hub_pattern:
+        patterns.append(hub_pattern)
+    for pattern in patterns:
+        if files := [file for file in sorted(folder.glob(pattern)) if file.suffix in SUFFIXES]:
+            return [file for file in files if file.suffix == files[0].suffix]
+    return []
 
 
 def _splits(repository: str, folder: str) -> dict[str, tuple[str, str]]:
@@ -100,7 +106,7 @@ DATA_SETS = {
         _splits("DigitalLearningGmbH/MATH-lighteval", "data"),
         "problem",
         "solution",
-        BOXED,
+        BOXED_INSTRUCTION,
         last_boxed,
     ),
     "deepscaler": DataSet(
@@ -111,7 +117,7 @@ DATA_SETS = {
         },
         "problem",
         "answer",
-        BOXED,
+        BOXED_INSTRUCTION,
     ),
     **{name: DataSet(name, {}, "prompt", "answer", "") for name in ("sciknoweval", "tooluse")},
     "geo3k": DataSet(

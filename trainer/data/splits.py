@@ -1,4 +1,4 @@
-"""From the files that a launch line names to its training and validation rows."""
+"""Load the training and validation splits from the files that the config names."""
 
 import functools
 from collections.abc import Iterator
@@ -21,16 +21,17 @@ from trainer.data.store import ExampleStore
 
 
 def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
+    """Return the training and the validation split. The problems of all files are raised together."""
     data = config.data
-    kind, read = (DemonstrationSet, read_demonstration) if config.supervised else (PromptSet, read_example)
-    tools = (
-        read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s) if config.rollout.has_tools else None
-    )
+    split_class, read = (DemonstrationSet, read_demonstration) if config.supervised else (PromptSet, read_example)
+    tools = None
+    if config.rollout.has_tools:
+        tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s)
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
-    read_row = functools.partial(read, config=config, sees=bool(encoder.images))
+    read_row = functools.partial(read, config=config, accepts_images=bool(encoder.images))
     stores, problems = [], []
-    unused = config.trainer.val_only and not data.val_fraction
-    for key, patterns in (("data.train_files", [] if unused else data.train_files), ("data.val_files", data.val_files)):
+    train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
+    for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
                 stores.append(ExampleStore(_rows_of(patterns, key, data, tokenizer, show), data, read_row))
@@ -47,8 +48,8 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         order = np.random.default_rng(data.seed or 0).permutation(len(training))
         validation, validation_rows, training_rows = training, np.sort(order[:held_out]), np.sort(order[held_out:])
     return (
-        kind("train", training, training_rows, data, encoder),
-        kind("val", validation, validation_rows, data, encoder),
+        split_class("train", training, training_rows, data, encoder),
+        split_class("val", validation, validation_rows, data, encoder),
     )
 
 
@@ -56,11 +57,10 @@ def _rows_of(patterns: list[str], key: str, config: DataConfig, tokenizer: Token
     if config.custom_cls.path and patterns:
         yield from custom_rows(patterns, config, tokenizer.backend, show)
         return
-    files, done = find_files(patterns, key), 0
+    files = find_files(patterns, key)
 
-    def show_within_file(share: float) -> None:
-        show((done + share) / len(files))
+    def show_within_file(files_done: int, fraction: float) -> None:
+        show((files_done + fraction) / len(files))
 
-    for file in files:
-        yield from read_rows(file, config.max_row_bytes, show_within_file)
-        done += 1
+    for files_done, file in enumerate(files):
+        yield from read_rows(file, config.max_row_bytes, functools.partial(show_within_file, files_done))

@@ -1,4 +1,4 @@
-"""Read and check every row once, and keep them in a temporary file: memory holds a few numbers per row."""
+"""Validate every row once and keep it in a temporary file, so that memory holds only a few numbers per row."""
 
 import os
 import pickle
@@ -15,15 +15,19 @@ BAD_ROWS_SHOWN = 10
 
 
 class ExampleStore:
+    """A sequence of examples on disk. Building it parses each row with `read`, and raises the bad rows together."""
+
     def __init__(self, rows: Iterable[PlacedRow], config: DataConfig, read: Callable[[str, Row], Example]) -> None:
         self._read = read
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, and goes when it is collected.)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, so garbage collection deletes it.)
         self._offsets = array("q", [0])
         self.prompt_bytes = array("q")
+        """The size of each row's text and images, which estimates its length without tokenizing it."""
         self.first_place_of_source: dict[str, str] = {}
-        """Of the rows that a rule scores."""
+        """The location of the first row of each data source, among the rows that a reward function scores."""
         self.has_images = False
         self.styles: set[str] = set()
+        """The values of `Example.style` that occur."""
         problems = []
         try:
             for place, row in rows:
@@ -57,13 +61,13 @@ class ExampleStore:
         stored = pickle.dumps(tuple(example))
         if len(stored) > config.max_row_bytes:
             raise too_large(place, config.max_row_bytes)
-        # Pickled, every surrogate starts with this byte, so most rows need no closer look.
+        # In a pickle every surrogate starts with this byte, so most rows need no closer look.
         if b"\xed" in stored and not SURROGATE.search(place) and (column := column_with_bad_text(row)):
             raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
         self._file.write(stored)
         self._offsets.append(self._offsets[-1] + len(stored))
-        held = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
-        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + held)
+        image_bytes = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
+        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + image_bytes)
         self.has_images |= bool(example.images)
         self.styles.add(example.style)
         if example.style == "rule":
