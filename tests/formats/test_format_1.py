@@ -1,0 +1,73 @@
+"""Run folders, checkpoints and saved episodes of format 1 open in this release. README.md describes the fixture."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers as tf
+
+from tests.support.launches import read_lines
+from trainer import export, main_ppo, report
+
+FIXTURE = Path(__file__).with_name("format_1")
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+each_run = pytest.mark.parametrize("run", EXPECTED)
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy_of_the_fixture(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+
+
+def train(run, *overrides):
+    main_ppo.main([*EXPECTED[run]["overrides"], "trainer.launcher=local", *overrides])
+
+
+def assert_metrics_as_recorded(run, logged_lines):
+    assert [line["step"] for line in logged_lines] == [3, 4]
+    for line in logged_lines:
+        expected = EXPECTED[run]["metrics"][str(line["step"])]
+        assert {name: line["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def stored_warnings(folder):
+    return json.loads((folder / "warnings.json").read_text())["warnings"]
+
+
+@each_run
+def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(run):
+    train(run)
+    earlier, lines = read_lines(FIXTURE / run / "metrics.jsonl"), read_lines(Path(run, "metrics.jsonl"))
+    assert lines[: len(earlier)] == earlier
+    assert_metrics_as_recorded(run, lines[len(earlier) :])
+    assert stored_warnings(Path(run))[:2] == stored_warnings(FIXTURE / run)
+    run_ids = {json.loads((folder / run / "run.json").read_text())["run_id"] for folder in (FIXTURE, Path())}
+    assert len(run_ids) == 1
+
+
+def test_saved_episodes_replay_with_the_same_metrics():
+    train("ppo", "trainer.replay_episodes=later_episodes/*.npz", "trainer.resume_from_path=ppo/global_step_2")
+    assert_metrics_as_recorded("ppo", read_lines(Path("ppo/replay/metrics.jsonl")))
+
+
+@each_run
+def test_a_checkpoint_exports_the_same_weights(run):
+    export.main([run, "exported", "--dtype=fp32"])
+    weights = tf.AutoModelForCausalLM.from_pretrained("exported").named_parameters()
+    sums = {name: tensor.sum().item() for name, tensor in weights}
+    assert sums == pytest.approx(EXPECTED[run]["weight_sums"], abs=1e-4)
+
+
+@each_run
+def test_the_report_shows_a_runs_metrics_samples_and_warnings(run):
+    report.main([run])
+    page = Path(run, "report.html").read_text(encoding="utf-8")
+    data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
+    [rewards] = next(chart["data"] for chart in data["curves"] if chart["title"] == "reward")
+    logged = [line["data"]["critic/score/mean"] for line in read_lines(Path(run, "metrics.jsonl"))[1:]]
+    assert rewards["y"] == pytest.approx(logged, rel=1e-4)
+    assert data["runs"][0]["steps"] == [json.loads(Path(run, f"samples/step_{n}.json").read_text()) for n in (1, 2)]
+    assert "kl_loss_coef has no effect" in page
+    assert "Stopped by SIGTERM" in page
