@@ -1,4 +1,4 @@
-"""A checkpoint on disk. It is written under another name, and gets its own only once it is whole."""
+"""Checkpoints on disk. Each is written under a temporary name, and renamed only once it is complete."""
 
 import dataclasses
 import json
@@ -18,52 +18,58 @@ LATEST = "latest_checkpointed_iteration.txt"
 
 @dataclass(frozen=True)
 class Backlog:
-    """The groups that partial rollouts have begun and not yet trained on."""
+    """The groups that partial rollouts have started and that no step has trained on yet."""
 
     draws: list[int] = field(default_factory=list)
+    """The group ids. Like every field here, its name is a key in checkpoint.json."""
     ages: list[int] = field(default_factory=list)
-    """In steps."""
+    """For each group, how many steps ago it was started."""
     responses: str = ""
+    """The tokens generated so far, as a NumPy archive in base64."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """The driver's state after a step. Schedules and random numbers follow from it."""
+    """The driver's state after a step. Learning-rate schedules and random numbers are derived from it."""
 
     step: int = 0
     prompts_drawn: int = 0
     kl_coefficient: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of that step, in case the run stopped before it logged them."""
+    """The metrics of that step, in case the run stopped before it logged them."""
     backlog: Backlog = field(default_factory=Backlog)
 
 
 @dataclass(frozen=True)
 class Record:
+    """The content of checkpoint.json: all that a checkpoint holds besides its tensors."""
+
     run_id: str
     progress: Progress
     fingerprints: dict[str, str]
-    """Of each role's starting model."""
+    """The fingerprint of each role's starting model."""
     contents: dict[str, list[str]]
-    """By role: model and optimizer, as far as they were saved."""
+    """For each role, which of "model" and "optimizer" were saved."""
     config: dict[str, Any]
     files: dict[str, int] = field(default_factory=dict)
-    """Their sizes."""
+    """The size in bytes of each file, by its path within the checkpoint."""
     format: int = FORMAT
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint's record cannot be read, or one of its files is missing or has the wrong size."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A `global_step_<N>` folder, with its record."""
+
     folder: Path
     record: Record
 
     @staticmethod
     def open(folder: Path, roles: list[str]) -> "Checkpoint":
-        """Raises DamagedError unless all files of these roles have their full size."""
+        """Read a checkpoint's record. Raise `DamagedError` unless all files of these roles have their full size."""
         reject_verl_checkpoint(folder)
         try:
             stored = json.loads((folder / RECORD).read_bytes())
@@ -78,8 +84,8 @@ class Checkpoint:
                 continue
             if not (file := folder / name).is_file():
                 raise DamagedError(f"{file} is missing")
-            if (found := file.stat().st_size) != size:
-                raise DamagedError(f"{file} has {found:,} of its {size:,} bytes")
+            if (actual_size := file.stat().st_size) != size:
+                raise DamagedError(f"{file} has {actual_size:,} of its {size:,} bytes")
         return Checkpoint(folder, record)
 
     def holds_weights_of(self, role: str) -> bool:
@@ -87,36 +93,41 @@ class Checkpoint:
 
 
 def reject_verl_checkpoint(folder: Path) -> None:
+    """Raise an error that explains how to convert the folder, if verl wrote it."""
     if any(folder.glob("*/model_world_size_*_rank_*.pt")):
         raise UserError(
-            f"{folder} is a checkpoint of verl's, whose shards Tandem cannot resume from. Merge it with `python -m "
+            f"{folder} is a verl checkpoint, which Tandem cannot resume from. Merge it with `python -m "
             f"verl.model_merger merge --backend fsdp --local_dir {folder}/actor --target_dir MODEL`, and start from "
-            "actor_rollout_ref.model.path=MODEL in a new trainer.default_local_dir. The optimizer then starts anew."
+            "actor_rollout_ref.model.path=MODEL in a new trainer.default_local_dir. The optimizer then starts fresh."
         )
 
 
 def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | None, shards: dict[Path, int]) -> None:
-    """Runs on the first rank. `shards` has the sizes of all ranks' files, which a network file system may show late."""
+    """Complete a checkpoint, and delete those beyond the newest `keep` and the critics beyond `keep_critics`.
+
+    This runs on rank 0. `shards` gives the sizes of all ranks' files, since a network file system may show them late.
+    """
     partial = temporary_path(folder)
-    others = [file for file in partial.rglob("*") if file.is_file() and file not in shards]
+    other_files = [file for file in partial.rglob("*") if file.is_file() and file not in shards]
     # The Hugging Face folder is the user's to move or change, and resuming does not read it.
-    sizes = {file: file.stat().st_size for file in others if partial / MODEL_FOLDER not in file.parents} | shards
+    sizes = {file: file.stat().st_size for file in other_files if partial / MODEL_FOLDER not in file.parents} | shards
     files = {str(file.relative_to(partial)): size for file, size in sizes.items()}
-    write_atomically(
-        partial / RECORD, json.dumps(dataclasses.asdict(dataclasses.replace(record, files=files)), indent=1)
-    )
-    for path in (*others, *{file.parent for file in (*others, *shards)}):
+    write_atomically(partial / RECORD, json.dumps(dataclasses.asdict(record) | {"files": files}, indent=1))
+    for path in (*other_files, *{file.parent for file in (*other_files, *shards)}):
         _sync(path)
     partial.rename(folder)
     write_atomically(folder.with_name(LATEST), str(record.progress.step))
     folders = list(by_step(folder.parent).values())
-    for old in folders[keep:] if keep else ():
-        remove(old)
-    for old in folders[keep_critics:] if keep_critics else ():
-        shutil.rmtree(old / "critic", ignore_errors=True)
+    if keep:
+        for old in folders[keep:]:
+            remove(old)
+    if keep_critics:
+        for old in folders[keep_critics:]:
+            shutil.rmtree(old / "critic", ignore_errors=True)
 
 
 def write_atomically(file: Path, text: str) -> None:
+    """Replace a file's text so that a crash leaves either the old content or the new."""
     temporary_path(file).write_text(text, encoding="utf-8", errors="backslashreplace")
     _sync(temporary_path(file))
     temporary_path(file).replace(file)
@@ -124,7 +135,7 @@ def write_atomically(file: Path, text: str) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that no half of it is left under its name."""
+    """Delete a folder. It is renamed first, so that a crash leaves no half of it under its name."""
     shutil.rmtree(folder.rename(temporary_path(folder)), ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""A step's scored episodes as one NumPy archive. It holds no pickle, so it is safe to take from others."""
+"""Save a step's scored episodes as one NumPy archive. It holds no pickle, so it is safe to load one from others."""
 
 import json
 import zipfile
@@ -18,13 +18,15 @@ KEY = "trainer.replay_episodes"
 
 @dataclass(frozen=True)
 class SavedStep:
+    """The scored episodes of one step, with the state that a replay needs to repeat that step."""
+
     episodes: Batch
     step: int
     total_steps: int
-    """Of the learning rate's schedule."""
+    """The length of the learning-rate schedule."""
     kl_coefficient: float | None
     vocabulary: str
-    """A digest of the tokenizer's."""
+    """A digest of the tokenizer's vocabulary."""
 
     def write(self, file: Path) -> None:
         batch = self.episodes
@@ -32,11 +34,11 @@ class SavedStep:
         arrays: dict[str, Any] = {
             name: column for name, column in columns.items() if column is not None and column.dtype != object
         }
-        for row, tokens in enumerate(() if batch.teacher_prompts is None else batch.teacher_prompts):
-            arrays[f"teacher_prompts/{row}"] = tokens
+        if batch.teacher_prompts is not None:
+            arrays |= {f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)}
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
             "format": FORMAT,
-            "prompts": [_flat_prompt(prompt, arrays) for prompt in batch.prompts.values()],
+            "prompts": [_store_prompt(prompt, arrays) for prompt in batch.prompts.values()],
             "texts": batch.texts.tolist(),
             "extras": {name: column.tolist() for name, column in batch.extras.items()},
         }
@@ -55,38 +57,39 @@ class SavedStep:
                 record = json.loads(archive["record"].item())
                 if record["format"] > FORMAT:
                     raise UserError(f"{KEY}: {file} has format {record['format']}, from a newer Tandem. Upgrade.")
-                facts = (record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary"))
-                return SavedStep(_batch(record, archive), *facts)
+                fields = (record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary"))
+                return SavedStep(_load_batch(record, archive), *fields)
         except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-            cause = first_line(error) if zipfile.is_zipfile(file) else "it is no whole archive"
-            raise UserError(f"{KEY}: {file} cannot be read: {cause}. Name a file of trainer.save_episodes.") from None
+            cause = first_line(error) if zipfile.is_zipfile(file) else "it is not a complete archive"
+            raise UserError(f"{KEY}: {file} cannot be read: {cause}. Name a file from trainer.save_episodes.") from None
 
 
-def _flat_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
-    """Its arrays go into `arrays`."""
+def _store_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
+    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry for the JSON record."""
     arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
     image_inputs = [dict(vars(image_input)) for image_input in prompt.image_inputs]
     for number, image_input in enumerate(image_inputs):
         arrays |= {f"{name}/{prompt.group_id}/{number}": image_input.pop(name) for name in ("pixels", "places")}
+    # In format 1, "draw" is the group id and "pictures" are the images.
     return {"draw": prompt.group_id, "row": prompt.row, "pictures": image_inputs}
 
 
-def _prompt(flat: dict[str, Any], archive: Any) -> Prompt:
-    group_id, image_inputs = flat["draw"], []
-    for number, image_input in enumerate(flat["pictures"]):
+def _load_prompt(entry: dict[str, Any], archive: Any) -> Prompt:
+    group_id, image_inputs = entry["draw"], []
+    for number, image_input in enumerate(entry["pictures"]):
         fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in image_input.items()}
         image_inputs.append(
             ImageInput(**fields, **{name: archive[f"{name}/{group_id}/{number}"] for name in ("pixels", "places")})
         )
-    return Prompt(group_id, archive[f"prompts/{group_id}"], flat["row"], tuple(image_inputs))
+    return Prompt(group_id, archive[f"prompts/{group_id}"], entry["row"], tuple(image_inputs))
 
 
-def _batch(record: dict[str, Any], archive: Any) -> Batch:
+def _load_batch(record: dict[str, Any], archive: Any) -> Batch:
     columns = {name: archive[name] for name in COLUMNS if name in archive}
     if "teacher_prompts/0" in archive:
         columns["teacher_prompts"] = objects([archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))])
     return Batch(
-        prompts={flat["draw"]: _prompt(flat, archive) for flat in record["prompts"]},
+        prompts={entry["draw"]: _load_prompt(entry, archive) for entry in record["prompts"]},
         texts=objects(record["texts"]),
         extras={name: objects(values) for name, values in record["extras"].items()},
         **columns,

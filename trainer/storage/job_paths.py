@@ -1,4 +1,4 @@
-"""Under `ray job submit --working-dir`, the job runs in a temporary copy, where its results must not land."""
+"""Keep a job's results out of the temporary copy of its folder in which `ray job submit --working-dir` runs it."""
 
 import glob
 import logging
@@ -29,19 +29,23 @@ INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
 
 
 def with_persistent_paths(config: Config) -> Config:
+    """Return the config with its relative paths moved out of Ray's temporary copy, if the job runs in one.
+
+    Outputs always move. An input moves only if the copy lacks it and the original folder has it.
+    """
     if "working_dir_files" not in Path.cwd().parts:
         return config
     base = _folder_of_ray_start()
 
-    def outside(path: str) -> str:
+    def persistent(path: str) -> str:
         return str(base / Path(path).expanduser())
 
-    def found(path: str) -> str:
-        return outside(path) if not glob.glob(path) and glob.glob(outside(path)) else path  # noqa: PTH207
+    def input_path(path: str) -> str:
+        return persistent(path) if not glob.glob(path) and glob.glob(persistent(path)) else path  # noqa: PTH207
 
-    values: dict[str, object] = {key: outside(config.value(key)) for key in OUTPUTS if config.value(key)}
-    values |= {key: found(config.value(key)) for key in INPUTS if config.value(key)}
-    values |= {key: list(map(found, config.value(key))) for key in INPUT_LISTS}
+    values: dict[str, object] = {key: persistent(config.value(key)) for key in OUTPUTS if config.value(key)}
+    values |= {key: input_path(config.value(key)) for key in INPUTS if config.value(key)}
+    values |= {key: list(map(input_path, config.value(key))) for key in INPUT_LISTS}
     if changed := [f"{key}={value}" for key, value in values.items() if value != config.value(key)]:
         log.warning(
             "note: This job runs in Ray's temporary copy of the working directory, so relative paths start where Ray "
@@ -52,7 +56,7 @@ def with_persistent_paths(config: Config) -> Config:
 
 
 def _folder_of_ray_start() -> Path:
-    """Ray does not tell a job where it was submitted from. People mostly start Ray in the same folder."""
+    """Guess the folder from which the job was submitted. Ray does not say, but is usually started in the same one."""
     with suppress(psutil.Error, StopIteration):
         folder = Path(next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").cwd())
         if folder != Path("/") and os.access(folder, os.W_OK):

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from, and whether it may."""
+"""Choose the checkpoint that a run resumes from, and check that it fits the run's settings."""
 
 import hashlib
 import json
@@ -17,11 +17,11 @@ from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedError
 log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
 SAMPLES, SAMPLE_BYTES = 16, 2**12
-Finished = Callable[[Checkpoint], bool]
+IsFinished = Callable[[Checkpoint], bool]
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart wherever their files lie, without reading all of the weights."""
+    """Return a hash that identifies a model's weights at any path. It reads only samples of each file."""
     digest = hashlib.blake2b(digest_size=16)
     for file in weight_files(folder):
         size = file.stat().st_size
@@ -33,8 +33,9 @@ def fingerprint(folder: Path) -> str:
 
 
 def starting_checkpoint(
-    config: Config, folder: Path, roles: list[str], is_finished: Finished = lambda _: False
+    config: Config, folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False
 ) -> Checkpoint | None:
+    """Return the checkpoint that `trainer.resume_mode` selects for the run in `folder`, or None for a fresh start."""
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
@@ -44,53 +45,57 @@ def starting_checkpoint(
                 f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
                 "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
             )
-        if own := newest_checkpoint(folder, roles, is_finished):
-            return own
+        if newest := newest_checkpoint(folder, roles, is_finished):
+            return newest
     return named_checkpoint(config, roles)
 
 
 def named_checkpoint(config: Config, roles: list[str]) -> Checkpoint | None:
+    """Return the checkpoint at `trainer.resume_from_path`, if that is set."""
     if not config.trainer.resume_from_path:
         return None
     try:
         return Checkpoint.open(Path(config.trainer.resume_from_path).expanduser().resolve(), roles)
     except DamagedError as error:
-        raise UserError(f"trainer.resume_from_path: {error}. Name a whole global_step_<N> folder.") from None
+        raise UserError(f"trainer.resume_from_path: {error}. Name a complete global_step_<N> folder.") from None
 
 
-def newest_checkpoint(folder: Path, roles: list[str], is_finished: Finished = lambda _: False) -> Checkpoint | None:
-    """The one that the tracker file names, or else the newest whole one before it.
+def newest_checkpoint(folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False) -> Checkpoint | None:
+    """Return the checkpoint that the tracker file names, or else the newest complete one before it.
 
-    A lone model, as a full disk leaves it, counts only if it ends the run or there is nothing better.
+    A full disk can leave a checkpoint with only an exported model. That counts only if it ends the run, or if there is
+    nothing better.
     """
-    folders, latest, lone_models = by_step(folder), float("inf"), []
+    folders, latest, model_only = by_step(folder), float("inf"), []
     with suppress(OSError, ValueError):
         latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
+    # Checkpoints after the tracked step are tried last.
     for step in sorted(folders, key=lambda step: step > latest):
         try:
             checkpoint = Checkpoint.open(folders[step], roles)
         except DamagedError as error:
-            log.warning("warning: The checkpoint of step %d is passed over, since %s.", step, error)
+            log.warning("warning: The checkpoint of step %d is skipped, since %s.", step, error)
             continue
         if checkpoint.holds_weights_of("actor") or is_finished(checkpoint):
             return checkpoint
-        lone_models.append(checkpoint)
-    if folders and not lone_models:
-        raise UserError(f"No checkpoint in {folder} is whole. Restore one. {START_OVER}")
-    return next(iter(lone_models), None)
+        model_only.append(checkpoint)
+    if folders and not model_only:
+        raise UserError(f"No checkpoint in {folder} is complete. Restore one. {START_OVER}")
+    return next(iter(model_only), None)
 
 
 def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
+    """Yield each reason why a run with this config and these starting models cannot resume from the checkpoint."""
     earlier = stored_settings(checkpoint.record.config)
-    for role, found in fingerprints.items():
+    for role, current_fingerprint in fingerprints.items():
         section = "critic.model" if role == "critic" else MODEL
         key = f"{section}.path"
         if not checkpoint.holds_weights_of(role):
             yield (
-                f"{checkpoint.folder} holds no state of the {role} to go on from (see trainer.save_freq, save_contents "
-                f"and algorithm.adv_estimator). {START_OVER}"
+                f"{checkpoint.folder} holds no state of the {role} to resume from (see trainer.save_freq, "
+                f"save_contents and algorithm.adv_estimator). {START_OVER}"
             )
-        elif found != checkpoint.record.fingerprints[role]:
+        elif current_fingerprint != checkpoint.record.fingerprints[role]:
             yield (
                 f"{checkpoint.folder} was trained from {earlier[key]}, and {key}={config.value(key)} has other "
                 f"weights. Name that model. {START_OVER}"
@@ -105,16 +110,20 @@ def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[s
 
 
 def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
-    """The same matrices under another scale would load, and be another model."""
+    """Yield the LoRA settings that changed. With another alpha the matrices would load, but give another model."""
     earlier = stored_settings(checkpoint.record.config)
     path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
-    shape = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
-    changed = [key for key in (rank, *shape) if earlier[key] != config.value(key) and not earlier[path]]
-    for key in [path] if bool(earlier[path]) != bool(config.value(path)) else changed:
-        yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that. {START_OVER}"
+    if earlier[path] or config.value(path):
+        changed = [] if earlier[path] and config.value(path) else [path]
+    else:
+        details = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
+        changed = [key for key in (rank, *details) if earlier[key] != config.value(key)]
+    for key in changed:
+        yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. {START_OVER}"
 
 
 def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
+    """Log the step that the run resumes after, the settings that changed, and any optimizer that was not saved."""
     record = checkpoint.record
     log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
     before, now = stored_settings(record.config), dict(flattened(json.loads(json.dumps(without_secrets(config)))))
@@ -123,4 +132,4 @@ def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
             log.info("  changed: %s: %r -> %r", key, before.get(key), now.get(key))
     for role, parts in record.contents.items():
         if "optimizer" not in parts and not config.trainer.val_only:
-            log.warning("warning: The %s's optimizer was not saved, and starts anew.", role)
+            log.warning("warning: The %s's optimizer was not saved, and starts fresh.", role)

@@ -18,7 +18,7 @@ from trainer.storage.run_folder import RunFolder
 KILLED_SAVES = """
 import functools, itertools, os, pathlib, signal, sys, warnings
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from config.system.paths import partial_of
+from config.system.paths import temporary_path
 from trainer.storage.checkpoint import Progress, Record, commit
 from trainer.storage.resume import newest_checkpoint
 from workers.checkpoint.shards import ShardWriter
@@ -27,7 +27,7 @@ def save(writer, run, step):
     folder, state = run / f"global_step_{step}", {name: torch.full((9999,), step) for name in "abc"}
     record = Record("id", Progress(step), {}, {"actor": ["model"], "critic": ["model"]}, {})
     finish = functools.partial(commit, folder, record, 1, None)
-    writer.start(partial_of(folder), {"actor": state, "critic": state}, lambda _: None, finish)
+    writer.start(temporary_path(folder), {"actor": state, "critic": state}, lambda _: None, finish)
     writer.finish(lambda: None)
 
 def child(run, point):
@@ -61,9 +61,9 @@ for point in range(999):
 """
 
 
-def test_kill_9_at_each_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
+def test_kill_9_at_each_point_of_a_save_leaves_a_complete_checkpoint(tmp_path):
     done = subprocess.run([sys.executable, "-c", KILLED_SAVES, tmp_path], capture_output=True, text=True)
-    assert (done.returncode, "passed over" in done.stderr) == (0, False), done.stderr
+    assert (done.returncode, "is skipped" in done.stderr) == (0, False), done.stderr
     *killed, last = done.stdout.splitlines()
     assert (len(killed) >= 20, set(killed), last) == (True, {"9 1", "9 2"}, "0 2")
     assert list(by_step(tmp_path / str(len(killed)))) == [2]
@@ -101,19 +101,19 @@ def test_damage_is_named_and_never_means_starting_from_zero(run, messages):
     assert messages.messages[0].endswith("global_step_10/actor/shard has 3 of its 7 bytes.")
     (run / "global_step_2" / "checkpoint.json").write_text("{")
     assert start(run) == 1
-    with pytest.raises(UserError, match=r"No checkpoint in .* is whole"):
+    with pytest.raises(UserError, match=r"No checkpoint in .* is complete"):
         start(run, roles=("actor", "critic"))
     assert messages.messages[-1].endswith("global_step_1/critic/shard is missing.")
 
 
-def test_a_lone_model_does_not_hide_a_checkpoint(run):
+def test_a_model_only_checkpoint_does_not_hide_a_full_one(run):
     temporary_path(run / "global_step_11").mkdir()
     commit(run / "global_step_11", Record("id", Progress(11), {}, {"actor": []}, {}), None, None, {})
     assert start(run) == 10
     assert starting_checkpoint(config_with(), run, ["actor"], is_finished=lambda _: True).record.progress.step == 11
 
 
-def test_a_torn_line_costs_no_other(run):
+def test_a_truncated_line_costs_no_other(run):
     with (run / "metrics.jsonl").open("a") as lines:
         lines.write('{"step": 11, "da')
     append_line(run / "metrics.jsonl", 12, {})
@@ -138,13 +138,13 @@ def test_a_folder_takes_one_job_and_rewinding_loses_nothing(run):
     config = config_with(f"trainer.default_local_dir={run}")
     with (run / "metrics.jsonl").open("a") as lines:
         lines.write('{"step": 11, "da')
-    whole = (run / "metrics.jsonl").read_text()
+    original = (run / "metrics.jsonl").read_text()
     with RunFolder(config) as folder:
         with pytest.raises(UserError, match=r"is in use by process \d+ on "), RunFolder(config):
             pass
         folder.rewind(2, "id")
         assert (folder.has_logged(2), folder.has_logged(10), start(run)) == (True, False, 2)
-    assert (run / "metrics.jsonl").read_text() + (run / "attempt_1" / "metrics.jsonl").read_text() == whole
+    assert (run / "metrics.jsonl").read_text() + (run / "attempt_1" / "metrics.jsonl").read_text() == original
     assert start(run / "attempt_1") == 10
     with RunFolder(config) as folder:
         folder.rewind(None, "new")

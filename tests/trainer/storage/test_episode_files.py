@@ -40,14 +40,21 @@ def test_all_that_a_loss_reads_comes_back(saved, tmp_path):
 
 def test_a_damaged_foreign_or_newer_file_is_refused(saved, tmp_path, monkeypatch):
     saved.write(file := tmp_path / "step_3.npz")
-    whole = file.read_bytes()
+    valid = file.read_bytes()
     np.savez(pickled := io.BytesIO(), record=objects([print]))
     np.save(array := io.BytesIO(), np.zeros(3))
-    for content in (b"", b"{}", whole[:-40], whole.replace(b"digest", b"digist"), pickled.getvalue(), array.getvalue()):
+    for content in (
+        b"",
+        b"{}",
+        valid[:-40],
+        valid.replace(b"digest", b"digist"),
+        pickled.getvalue(),
+        array.getvalue(),
+    ):
         file.write_bytes(content)
         with pytest.raises(UserError, match=r"step_3\.npz cannot be read"):
             SavedStep.read(file)
-    file.write_bytes(whole)
+    file.write_bytes(valid)
     monkeypatch.setattr("trainer.storage.episode_files.FORMAT", 0)
     with pytest.raises(UserError, match="from a newer Tandem"):
         SavedStep.read(file)
