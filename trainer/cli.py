@@ -1,4 +1,4 @@
-"""The `tandem` command, and how every entry point reports its end."""
+"""The `tandem` command, and the logging and exit statuses that all commands share."""
 
 import bdb
 import importlib
@@ -23,12 +23,14 @@ COMMANDS = {
     "export": ("export", "turn a checkpoint into a Hugging Face folder"),
     "slurm": ("slurm", "train on the nodes of a Slurm job"),
 }
-"""Each with its module under `trainer`."""
+"""For each command, its module under `trainer` and its line in the usage text."""
 # These libraries write colours and bars even into a file.
 NO_CONTROL_CODES = {"RAY_COLOR_PREFIX": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
-class _PlainText(logging.StreamHandler):
+class _PlainTextHandler(logging.StreamHandler):
+    """A logging handler that writes to the current stderr, with control characters made harmless."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
@@ -38,19 +40,23 @@ class _PlainText(logging.StreamHandler):
 
 
 def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
-    """Exits with 1 if the run failed, 2 for a mistake of the user's, 75 to start again, and 130 after Ctrl-C."""
+    """Run a command's `main`, print its errors without a traceback, and exit.
+
+    The status is 1 if the run failed, 2 for a user's mistake, 75 if starting again will resume, and 130 after Ctrl-C.
+    """
     log = logging.getLogger("tandem")
-    log.addHandler(_PlainText())
+    log.addHandler(_PlainTextHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    # Under `python -m`, the working directory leads the path. A user's json.py or datasets.py is not a library's.
+    # `python -m` puts the working directory first, where a user's json.py or datasets.py would shadow a library.
     sys.path[:] = sorted(sys.path, key=lambda folder: folder in ("", os.getcwd()))  # noqa: PTH109
     signal.signal(signal.SIGINT, _interrupt_once)
     collect_garbage_less_often()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job may have an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    for name, value in () if sys.stderr.isatty() else NO_CONTROL_CODES.items():
-        os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        for name, value in NO_CONTROL_CODES.items():
+            os.environ.setdefault(name, value)
     try:
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
@@ -67,16 +73,17 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
 
 
 def _interrupt_once(*_: object) -> None:
-    """A second Ctrl-C would cut the clean-up short and leave processes behind."""
+    """Handle the first Ctrl-C and ignore later ones, which would cut the clean-up short and leave processes behind."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
 def main() -> None:
+    """Run the command that the first argument of `tandem` names."""
     command, *arguments = sys.argv[1:] or [""]
     if command not in COMMANDS:
-        asked = command in ("-h", "--help")
+        wants_help = command in ("-h", "--help")
         usage = [f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()]
-        print("usage: tandem COMMAND [--help] ...", *usage, sep="\n", file=sys.stdout if asked else sys.stderr)
-        sys.exit(0 if asked else 2)
+        print("usage: tandem COMMAND [--help] ...", *usage, sep="\n", file=sys.stdout if wants_help else sys.stderr)
+        sys.exit(0 if wants_help else 2)
     run(importlib.import_module(f"trainer.{COMMANDS[command][0]}").main, arguments)

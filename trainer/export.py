@@ -36,12 +36,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("out", type=Path, help="a folder that does not exist yet, or is empty")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     lora = parser.add_mutually_exclusive_group()
-    lora.add_argument(
-        "--adapter", action="store_true", help="of a LoRA run, write the adapter and not the merged model"
-    )
+    lora.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
     lora.add_argument("--base", help="the model to merge the adapter into, if it has moved since the run")
     options = parser.parse_args(arguments)
-    out, checkpoint = options.out.expanduser().absolute(), _find(options.checkpoint.expanduser().absolute())
+    out, checkpoint = options.out.expanduser().absolute(), _find_checkpoint(options.checkpoint.expanduser().absolute())
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Name a new folder.")
     adapter = checkpoint.folder / "actor" / ADAPTER_FOLDER
@@ -62,6 +60,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, out: Path) -> None:
+    """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
     actor, settings = checkpoint.folder / "actor", checkpoint.record.config["actor_rollout_ref"]["model"]
     source, model = actor / DESCRIPTION, PolicyModelConfig(base or settings["path"], settings["trust_remote_code"])
     architecture, tokenizer = read_architecture(source, model), Tokenizer(source, model)
@@ -74,22 +73,23 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
         adapter = Adapter(meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
         weights = file_weights(meta_model, folder, adapter, checkpoint_names=True)
     else:
-        weights = _weights(meta_model, actor / SHARDS)
+        weights = _checkpoint_weights(meta_model, actor / SHARDS)
     write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
 
 
-def _find(path: Path) -> Checkpoint:
+def _find_checkpoint(path: Path) -> Checkpoint:
     path = path.parent if path.name == "actor" else path
     try:
         return newest_checkpoint(path, ["actor"]) or Checkpoint.open(path, ["actor"])
     except DamagedError as error:
-        raise UserError(f"{error}. Name a whole global_step_<N> folder, or a run folder.") from None
+        raise UserError(f"{error}. Name a complete global_step_<N> folder, or a run folder.") from None
 
 
-def _weights(meta_model: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
+def _checkpoint_weights(meta_model: Any, shards: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the checkpoint's tensors under their Hugging Face names, loading one block at a time."""
     for block in stored_blocks(meta_model):
         tensors = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block.items()}
-        with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
             dcp.load({f"model/{name}": tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
         yield from revert_weight_conversion(meta_model, tensors).items()
 

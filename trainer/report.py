@@ -6,7 +6,7 @@ from pathlib import Path
 from config.errors import UserError
 from trainer.cli import run
 from trainer.monitoring.history import History
-from trainer.monitoring.page.render import page_of
+from trainer.monitoring.page.render import render_page
 from trainer.storage.checkpoint import write_atomically
 
 
@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, help="the file to write; by default report.html in the first run's folder")
     options = parser.parse_args(arguments)
     folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in options.runs))
-    page = page_of(list(map(History.of, folders)))
+    page = render_page(list(map(History.of, folders)))
     out = (options.out or folders[0]).expanduser().absolute()
     if out.is_dir():
         out /= "report.html"

@@ -35,7 +35,7 @@ Process = subprocess.Popen[bytes]
 
 @dataclass(frozen=True)
 class Nodes:
-    """A process that runs Ray on some nodes."""
+    """A local process that runs Ray on `count` nodes: the head itself, or the `srun` of all other nodes."""
 
     name: str
     count: int
@@ -43,11 +43,12 @@ class Nodes:
     output: Path
 
     def check(self) -> None:
+        """Raise if the process has ended: `RunError` if Ray never started, or else `TemporaryError`."""
         if self.process.poll() is None:
             return
         if self.output.read_bytes().count(b"Ray runtime started") < self.count:
             raise RunError(f"{self.name} could not start. Its own message is above.")
-        raise TemporaryError(f"{self.name} was lost. Start again to go on from the last checkpoint.")
+        raise TemporaryError(f"{self.name} was lost. Start again to resume from the last checkpoint.")
 
 
 def main(arguments: list[str]) -> None:
@@ -56,26 +57,27 @@ def main(arguments: list[str]) -> None:
         print(parser.format_help())
         return
     if "SLURM_JOB_NUM_NODES" not in os.environ:
-        raise UserError("This is no Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
+        raise UserError("This is not a Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     config, *_ = load_jobs(options, lambda _: ())
-    arguments = [*arguments, *(f"{key}={value}" for key, value in _from_slurm(config, nodes).items())]
+    arguments = [*arguments, *(f"{key}={value}" for key, value in _slurm_overrides(config, nodes).items())]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
     arguments = [word for word in arguments if word not in ("--entry", options.entry, f"--entry={options.entry}")]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with ExitStack() as cleanup:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
-        driver = _start([sys.executable, "-m", f"trainer.main_{options.entry}", *arguments], environment, cleanup)
-        sys.exit(_supervise(driver, cluster))
+        command = [sys.executable, "-m", f"trainer.main_{options.entry}", *arguments]
+        sys.exit(_supervise(_start_process(command, environment, cleanup), cluster))
 
 
-def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
+def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
+    """Return the settings that the Slurm job dictates, and log each that replaces one of the user's."""
     values: dict[str, object] = {"trainer.nnodes": nodes}
     if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
         values["trainer.n_gpus_per_node"] = int(gpus)
     with suppress(OSError, ValueError, KeyError):
         record = json.loads((config.trainer.run_folder / RECORD).read_bytes())
-        # A requeued job goes on with the run that it began, however it began it.
+        # A requeued job resumes the run that it began, whatever resume_mode it began with.
         if int(os.environ["SLURM_RESTART_COUNT"]) and record["slurm_job"] == os.environ["SLURM_JOB_ID"]:
             values["trainer.resume_mode"] = "auto"
     for key, value in values.items():
@@ -85,7 +87,7 @@ def _from_slurm(config: Config, nodes: int) -> dict[str, object]:
 
 
 def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> list[Nodes]:
-    """Adds the cluster's address and token to `environment`. The driver then waits for all nodes."""
+    """Start Ray on all nodes, and add its address and token to `environment`. The driver waits for them to join."""
     host, folder = _head_address(), short_temp_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     with socket.create_server((host, 0)) as probe:
@@ -94,7 +96,7 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
 
     def start(name: str, count: int, command: list[str]) -> Nodes:
         with (output := Path(folder, f"{name}.out")).open("wb") as stdout:
-            return Nodes(name, count, _start(command, environment, cleanup, stdout), output)
+            return Nodes(name, count, _start_process(command, environment, cleanup, stdout), output)
 
     head = start("Ray's head", 1, [*NODE, f"{host}:{port}", folder])
     deadline = time.monotonic() + config.trainer.ray_wait_register_center_timeout
@@ -117,7 +119,7 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
 
 
 def _head_address() -> str:
-    """That of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that is not loopback."""
+    """Return the address of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that is not loopback."""
     by_interface = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -138,20 +140,21 @@ def _is_open(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _start(command: list[str], environment: dict[str, str], cleanup: ExitStack, stdout: Any = None) -> Process:
+def _start_process(command: list[str], environment: dict[str, str], cleanup: ExitStack, stdout: Any = None) -> Process:
     process = subprocess.Popen(command, env=environment, stdout=stdout)
-    cleanup.callback(_end, process)
+    cleanup.callback(_kill_process_tree, process)
     return process
 
 
-def _end(process: Process) -> None:
-    """With all that it started, and nothing else."""
+def _kill_process_tree(process: Process) -> None:
+    """Kill a process and its descendants, and nothing else."""
     if process.args[0] == "srun":  # type: ignore[index]
         process.terminate()  # It then kills its tasks.
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
     with suppress(psutil.Error):
-        for descendant in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+        descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        for descendant in descendants:
             with suppress(psutil.Error):
                 descendant.kill()
     process.kill()
@@ -159,16 +162,23 @@ def _end(process: Process) -> None:
 
 
 def _supervise(driver: Process, cluster: list[Nodes]) -> int:
-    """Slurm adds no node to a running job, so after a loss only a new allocation helps."""
+    """Forward stop signals to the driver, and return its exit status.
+
+    A lost node raises at once. Slurm adds no node to a running job, so only a new allocation helps.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: driver.send_signal(received))
     while True:
         with suppress(subprocess.TimeoutExpired):
             driver.wait(1)
-        for nodes in cluster if driver.returncode != 0 else ():
+        if driver.returncode == 0:
+            return 0
+        for nodes in cluster:
             nodes.check()
         if (status := driver.returncode) is not None:
-            return os.EX_TEMPFAIL if -status in STOP_SIGNALS else status if status >= 0 else 128 - status
+            if -status in STOP_SIGNALS:
+                return os.EX_TEMPFAIL
+            return status if status > 0 else 128 - status  # A negative status is the signal that killed it.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Progress bars with the time left. Without a terminal, nothing is drawn."""
+"""Progress bars that show the time left. Without a terminal, nothing is drawn."""
 
 import math
 import os
@@ -16,41 +16,42 @@ from rich.console import Console
 from rich.file_proxy import FileProxy
 
 Bar = Callable[[float], None]
-"""Takes the share of the work that is done."""
-_last_took_s: dict[str, float] = {}
+"""A function that moves a progress bar to the given fraction of its work."""
+_last_duration_s: dict[str, float] = {}
 _are_hidden = threading.Event()
 
 
 def is_terminal() -> bool:
-    """Both streams must be, or a pipe such as `| tee` would write into the bars."""
+    """Return whether bars can be drawn. Both streams must be terminals, or `| tee` would write into the bars."""
     can_draw = os.environ.get("TERM") not in ("dumb", "unknown") and not _are_hidden.is_set()
     return can_draw and sys.stdout.isatty() and sys.stderr.isatty()
 
 
 def hide_bars() -> None:
-    """Give the terminal back for the rest of the run."""
+    """Remove the bars, and draw none for the rest of the run."""
     if is_terminal():
         _display().stop()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     _are_hidden.set()
 
 
-def no_bar(share: float) -> None:
-    pass
+def no_bar(fraction: float) -> None:
+    """Ignore progress, where there is no bar to show it."""
 
 
 @contextmanager
-def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
-    """It stands below those that are open already, and goes when its work is over.
+def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
+    """Show a progress bar below the open ones, starting at `fraction`, and yield the function that moves it.
 
-    Work that `recurs` is expected to take as long as it last did: responses end too unevenly to tell by their count.
+    Work that `recurs` is expected to take as long as it did last time, since responses finish too unevenly to estimate
+    the time from their count.
     """
     if not is_terminal():
         yield no_bar
         return
     display, start = _display(), time.monotonic()
-    task = display.add_task(name, total=1, expected_s=_last_took_s.get(name, 0) * recurs)
-    display.advance(task, share)  # The pace counts from here.
+    task = display.add_task(name, total=1, expected_s=_last_duration_s.get(name, 0) if recurs else 0)
+    display.advance(task, fraction)  # The speed is measured from here.
     display.start()
     streams = sys.stdout, sys.stderr
     sys.stdout, sys.stderr = _above_the_bars("stdout"), _above_the_bars("stderr")
@@ -59,13 +60,15 @@ def bar(name: str, share: float = 0, recurs: bool = False) -> Iterator[Bar]:
     finally:
         if not _are_hidden.is_set():
             sys.stdout, sys.stderr = streams
-        _last_took_s[name] = time.monotonic() - start
+        _last_duration_s[name] = time.monotonic() - start
         display.remove_task(task)
         if not display.tasks:
             display.stop()
 
 
 class _TimeLeft(progress.ProgressColumn):
+    """A column with the time left: from the last duration if that is still ahead, or else from the speed."""
+
     def render(self, task: progress.Task) -> str:
         expected = task.fields["expected_s"] - (task.elapsed or 0)
         seconds = expected if expected > 0 else task.time_remaining
@@ -74,7 +77,10 @@ class _TimeLeft(progress.ProgressColumn):
 
 @cache
 def _above_the_bars(stream: str) -> Any:
-    """Kept for good, unlike rich's own: Python crashes if a stream is freed while another thread prints to it."""
+    """Return a proxy of stdout or stderr that prints above the bars.
+
+    Unlike rich's own proxy it is never freed: Python crashes if a stream is freed while another thread prints to it.
+    """
     return FileProxy(_display().console, getattr(sys, stream))
 
 
@@ -86,7 +92,7 @@ def _display() -> progress.Progress:
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         _TimeLeft(),
-        # All that is printed meanwhile passes this console, and must stay as it is.
+        # Everything printed while a bar is shown goes through this console, and must stay unchanged.
         console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
         speed_estimate_period=math.inf,
         refresh_per_second=4,

@@ -1,4 +1,4 @@
-"""Let `breakpoint()` in the driver's process have the terminal."""
+"""Make `breakpoint()` usable in the driver's process."""
 
 import os
 import sys
@@ -9,10 +9,10 @@ from trainer.console.bars import hide_bars
 
 
 def stop_on_the_terminal() -> None:
-    """Progress bars would draw over the prompt. A debugger that PYTHONBREAKPOINT names is left alone."""
-    chosen = os.environ.get("PYTHONBREAKPOINT", "")
-    is_inherited = chosen.startswith("ray.") and "RAY_DEBUG" not in os.environ  # As under `ray job submit`.
-    if (not chosen or is_inherited) and sys.breakpointhook is sys.__breakpointhook__:
+    """Make `breakpoint()` hide the progress bars and start pdb, unless PYTHONBREAKPOINT names another debugger."""
+    debugger = os.environ.get("PYTHONBREAKPOINT", "")
+    is_inherited = debugger.startswith("ray.") and "RAY_DEBUG" not in os.environ  # `ray job submit` sets it.
+    if (not debugger or is_inherited) and sys.breakpointhook is sys.__breakpointhook__:
         sys.breakpointhook = _start_pdb
 
 
@@ -23,7 +23,7 @@ def _start_pdb(*_: Any, **__: Any) -> None:
     if not sys.stdin.isatty():
         raise UserError(
             f"breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, has no terminal to stop on. Start "
-            "the command in one, with trainer.launcher=local. PYTHONBREAKPOINT=0 passes over it."
+            "the command in one, with trainer.launcher=local. PYTHONBREAKPOINT=0 skips it."
         )
     hide_bars()
     pdb.Pdb(nosigint=True).set_trace(caller)

@@ -1,4 +1,4 @@
-"""Findings as a launch heeds them, and as the doctor shows them."""
+"""Report the findings of checks: as log messages and errors in a launch, and as a table in the doctor."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ log = logging.getLogger("tandem")
 
 
 def attempt(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """A check that raises has failed."""
+    """Yield a check's findings. If it raises `UserError` or `RunError`, yield that as a failed finding."""
     try:
         yield from findings()
     except UserError as error:
@@ -25,7 +25,7 @@ def attempt(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[F
 
 
 def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) -> None:
-    """Logs the warnings and what the `shown` checks found, and then raises all failures together."""
+    """Log the warnings and all findings of the `shown` checks, and then raise all failures together."""
     failures = []
     for finding in findings:
         if finding.status == "fail":
@@ -38,12 +38,12 @@ def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) ->
 
 
 def show(findings: Iterable[Finding], as_json: bool) -> None:
-    """Prints each row as it comes. Raises if any has failed."""
+    """Print each finding as it arrives, or all of them as JSON at the end. Raise if any check has failed."""
     rows = []
     for finding in findings:
         rows.append(finding)
         if not as_json:
-            print(_row(finding), flush=True)
+            print(_format_row(finding), flush=True)
     failed = sum(finding.status == "fail" for finding in rows)
     if as_json:
         print(json.dumps({"ok": not failed, "findings": list(map(dataclasses.asdict, rows))}, indent=2))
@@ -51,14 +51,11 @@ def show(findings: Iterable[Finding], as_json: bool) -> None:
         raise UserError(f"{failed} check(s) failed.")
 
 
-def _row(finding: Finding) -> str:
-    start = f"{finding.status:4}  {finding.check:13}  "
+def _format_row(finding: Finding) -> str:
+    prefix = f"{finding.status:4}  {finding.check:13}  "
     lines = printable(finding.text).splitlines()
     if sys.stdout.isatty():
-        width = max(shutil.get_terminal_size().columns - len(start), 40)
-        lines = [
-            part
-            for line in lines
-            for part in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
-        ]
-    return start + f"\n{' ' * len(start)}".join(lines)
+        width = max(shutil.get_terminal_size().columns - len(prefix), 40)
+        wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    return prefix + f"\n{' ' * len(prefix)}".join(lines)

@@ -1,15 +1,18 @@
-"""The few metrics that tell how a run is going, and how they are written for people."""
+"""The few metrics that tell how a run is going, and their formatting for the terminal and the report."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 
 class Headline(NamedTuple):
+    """A key quantity of a run, such as its reward, with the label under which it is shown."""
+
     label: str
     metrics: tuple[str, ...]
-    """The first that a run has stands for it."""
+    """The metrics that can supply it, in order of preference."""
 
     def metric_among(self, names: Collection[str]) -> str | None:
+        """Return the preferred metric among those that a run has logged, if there is one."""
         return next((name for name in self.metrics if name in names), None)
 
 
@@ -24,7 +27,7 @@ GRADIENT = Headline("gradient norm", ("actor/grad_norm", "train/grad_norm"))
 
 
 def validation_headlines(names: Iterable[str]) -> dict[str, str]:
-    """By metric, its label."""
+    """Return the main validation metrics among `names`, each mapped to its label."""
     return {
         name: name.partition("/")[2]
         for name in names
@@ -32,20 +35,21 @@ def validation_headlines(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def compact_line(step: int, metrics: dict[str, float]) -> str:
-    shown = [(one.label, one.metric_among(metrics)) for one in (REWARD, LOSS, LENGTH, KL, ENTROPY)]
-    parts = [f"{label} {figure(metrics[name]):6}" for label, name in shown if name]
+    """Return the short line that a terminal shows for a step."""
+    shown = [(headline.label, headline.metric_among(metrics)) for headline in (REWARD, LOSS, LENGTH, KL, ENTROPY)]
+    parts = [f"{label} {format_number(metrics[name]):6}" for label, name in shown if name]
     if seconds := metrics.get("timing_s/step"):
-        parts += [f"{figure(metrics['perf/total_num_tokens'] / seconds)} tokens/s", duration(seconds)]
-    parts += [f"| val {label} {figure(metrics[name])}" for name, label in validation_headlines(metrics).items()]
+        parts += [f"{format_number(metrics['perf/total_num_tokens'] / seconds)} tokens/s", format_duration(seconds)]
+    parts += [f"| val {label} {format_number(metrics[name])}" for name, label in validation_headlines(metrics).items()]
     return "  ".join([f"step {step:<4}", *parts])

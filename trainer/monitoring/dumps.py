@@ -1,4 +1,4 @@
-"""Episodes as text, for files and loggers."""
+"""Write episodes as text records, for JSON Lines files and for loggers."""
 
 import json
 import logging
@@ -16,10 +16,10 @@ Record = dict[str, Any]
 
 
 def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
-    inputs = dict(
-        zip(batch.prompts, prompts.tokenizer.decode([p.token_ids for p in batch.prompts.values()]), strict=True)
-    )
-    truths = {group_id: prompts[prompt.row].ground_truth for group_id, prompt in batch.prompts.items()}
+    """Yield each episode's prompt, response, score and reward fields under verl's names, with `common` added."""
+    texts = prompts.tokenizer.decode([prompt.token_ids for prompt in batch.prompts.values()])
+    inputs = dict(zip(batch.prompts, texts, strict=True))
+    ground_truths = {group_id: prompts[prompt.row].ground_truth for group_id, prompt in batch.prompts.items()}
     for row, group_id in enumerate(batch.groups.tolist()):
         fields = {name: column[row] for name, column in batch.extras.items() if column[row] is not None}
         yield {
@@ -27,12 +27,13 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
             **fields,
             "input": inputs[group_id],
             "output": batch.texts[row],
-            "gts": truths[group_id],
+            "gts": ground_truths[group_id],
             **common,
         }
 
 
 def dump(rows: Iterable[Record], folder: str, step: int) -> None:
+    """Write records to `<folder>/<step>.jsonl`. A failure only logs a warning."""
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -42,12 +43,13 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
+    """Write or append records to a JSON Lines file."""
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
         lines.writelines(json.dumps(finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Return `value` with None in place of each NaN or infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {name: finite(item) for name, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Warn, once each, of what spoils a run without stopping it."""
+"""Warn about problems that spoil a run without stopping it."""
 
 import logging
 import statistics
@@ -15,11 +15,13 @@ from trainer.monitoring.meter import Meter
 log = logging.getLogger("tandem")
 GAP = "rollout_corr/log_prob_abs_diff"
 STEPS_IN_A_ROW = 5
-# The gap has grown once it is this many times that of the first steps, and also above rounding.
+# The log-prob gap counts as grown at this multiple of its initial value, if it is also above rounding error.
 GAP_GROWTH, GAP_FLOOR = 3, 0.02
 
 
 class Health:
+    """A monitor that watches each step for signs of a failing run, and warns once about each."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._streaks: Counter[str] = Counter()
@@ -27,6 +29,7 @@ class Health:
         self._first_gaps: list[float] = []
 
     def observe(self, episodes: Batch, meter: Meter) -> None:
+        """Check one step's episodes and metrics."""
         if not self._config.supervised:
             self._observe_sampling(episodes, meter)
         for role in ("actor", "critic"):
@@ -43,8 +46,8 @@ class Health:
         self._track(
             "teacher",
             meter.get(TAUGHT) == 0,
-            f"SDPO's teacher has had nothing to show for {STEPS_IN_A_ROW} steps: no response reached "
-            f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the first, or return the second "
+            f"SDPO's teacher has had no solution or feedback for {STEPS_IN_A_ROW} steps: no response reached "
+            f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the threshold, or return feedback "
             "from the reward function.",
         )
         self._track(
@@ -54,24 +57,25 @@ class Health:
             f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (`tandem report`), check "
             "the reward function on them, or use data that the model sometimes solves.",
         )
-        cut = meter["response_length/clip_ratio"]
+        clip_ratio = meter["response_length/clip_ratio"]
         self._track(
             "length",
-            cut > 0.5 and not config.rollout.ignore_eos,
-            f"Most responses are cut at the length limit, lately {cut:.0%}. Raise data.max_response_length from "
-            f"{config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
+            clip_ratio > 0.5 and not config.rollout.ignore_eos,
+            f"Most responses are cut at the length limit: {clip_ratio:.0%} in this step. Raise data.max_response_length "
+            f"from {config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
         )
         if (gap := meter.get(GAP)) is not None:
             self._first_gaps = [*self._first_gaps, gap][:STEPS_IN_A_ROW]
-            usual = statistics.median(self._first_gaps)
+            initial_gap = statistics.median(self._first_gaps)
             self._track(
                 "gap",
-                gap > max(GAP_GROWTH * usual, GAP_FLOOR),
-                f"The log-prob gap between sampler and trainer has grown from {usual:.3g} to {gap:.3g}. Set "
+                gap > max(GAP_GROWTH * initial_gap, GAP_FLOOR),
+                f"The log-prob gap between sampler and trainer has grown from {initial_gap:.3g} to {gap:.3g}. Set "
                 f"algorithm.rollout_correction.rollout_is=token, lower the learning rate, or check {ROLLOUT}.top_p.",
             )
 
     def _track(self, symptom: str, present: bool, warning: str, steps: int = STEPS_IN_A_ROW) -> None:
+        """Log the warning once, when the symptom has been present for `steps` consecutive steps."""
         self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
         if self._streaks[symptom] >= steps and symptom not in self._warned:
             self._warned.add(symptom)
@@ -79,7 +83,7 @@ class Health:
 
 
 def _has_signal(episodes: Batch, group_size: int) -> bool:
-    """With one response per prompt, the batch stands for the group."""
+    """Return whether scores differ within any group, or within the batch if each prompt has one response."""
     if group_size == 1:
         return len(np.unique(episodes.scores[~np.isnan(episodes.scores)])) > 1
     return bool(Groups(episodes).differ(episodes.scores).any())

@@ -1,4 +1,4 @@
-"""Read a run folder, also while its run is writing to it."""
+"""Read the settings, metrics and samples in a run folder, even while the run is writing to it."""
 
 import json
 import shlex
@@ -11,10 +11,10 @@ from typing import Any
 
 from config.errors import UserError, first_line
 from config.show import stored_settings
-from trainer.console.headlines import duration, figure, validation_headlines
+from trainer.console.headlines import format_duration, format_number, validation_headlines
 from trainer.storage.run_folder import FORMAT, METRICS, RECORD, step_files
 
-# By the names under timing_s. These lie within `step`.
+# Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
 PHASES = {
     "generation": ("prompts", "gen", "gen_max"),
     "weight sync": ("update_weights",),
@@ -25,26 +25,30 @@ PHASES = {
 }
 BETWEEN_STEPS = {"validation": ("testing",), "checkpoints": ("save_checkpoint",)}
 Series = dict[int, float]
+"""The values of one metric, by step."""
 
 
 @dataclass(frozen=True)
 class History:
+    """The settings and the logged metrics of one run."""
+
     folder: Path
     settings: dict[str, Any]
-    """By dotted key."""
+    """The run's config, by dotted key."""
     metrics: dict[str, Series]
 
     @staticmethod
     def of(folder: Path) -> "History":
+        """Read a run folder. Raise `UserError` if it is none, or is damaged."""
         try:
             record = json.loads((folder / RECORD).read_bytes())
             if record["format"] > FORMAT:
                 raise UserError(f"{folder} has format {record['format']}, from a newer Tandem. Upgrade to open it.")
             return History(folder, stored_settings(record["config"]), _read_metrics(folder / METRICS))
         except (FileNotFoundError, NotADirectoryError):
-            near = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/*/{RECORD}"), *folder.parent.glob(RECORD)]
-            fix = f"Did you mean {min(near).parent}?" if near else "Name the trainer.default_local_dir of a run."
-            raise UserError(f"{folder} is no run folder: it holds no {RECORD}. {fix}") from None
+            nearby = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/*/{RECORD}"), *folder.parent.glob(RECORD)]
+            fix = f"Did you mean {min(nearby).parent}?" if nearby else "Name the trainer.default_local_dir of a run."
+            raise UserError(f"{folder} is not a run folder: it holds no {RECORD}. {fix}") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{folder} cannot be read ({first_line(error)}). Copy it again.") from None
 
@@ -53,13 +57,15 @@ class History:
         return max((max(series) for series in self.metrics.values()), default=0)
 
     def total(self, name: str) -> float:
+        """Return the sum of a metric over all steps."""
         return sum(self.metrics.get(name, {}).values())
 
     def validation(self) -> dict[str, Series]:
-        """By label."""
+        """Return the main validation curves by label."""
         return {label: self.metrics[name] for name, label in validation_headlines(self.metrics).items()}
 
     def seconds_by_phase(self) -> dict[str, float]:
+        """Return the total time of each phase, with the rest of the steps' time under "other"."""
         seconds = {
             phase: sum(self.total(f"timing_s/{name}") for name in names)
             for phase, names in (PHASES | BETWEEN_STEPS).items()
@@ -67,16 +73,18 @@ class History:
         return seconds | {"other": max(0, self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES))}
 
     def samples(self) -> list[dict[str, Any]]:
-        found = []
+        """Return the stored sample responses of each step that has some, the oldest first."""
+        samples = []
         for file in reversed(step_files(self.folder, "samples").values()):
-            with suppress(OSError, ValueError):  # The run may have thinned it out meanwhile.
-                found.append(json.loads(file.read_bytes()))
-        return found
+            with suppress(OSError, ValueError):  # A running job may have deleted the file meanwhile.
+                samples.append(json.loads(file.read_bytes()))
+        return samples
 
 
 def _read_metrics(file: Path) -> dict[str, Series]:
     metrics: dict[str, Series] = defaultdict(dict)
-    for line in file.read_bytes().splitlines() if file.is_file() else ():
+    lines = file.read_bytes().splitlines() if file.is_file() else []
+    for line in lines:
         with suppress(ValueError, KeyError, TypeError, AttributeError):  # A line may be half written.
             logged = json.loads(line)
             for name, value in logged["data"].items():
@@ -86,14 +94,14 @@ def _read_metrics(file: Path) -> dict[str, Series]:
 
 
 def summary(history: History, model: Path) -> Iterator[str]:
-    """Of all of the run's steps, also those before a resume."""
+    """Yield the lines that end a run's output. They cover all of its steps, including those before a resume."""
     for label, series in history.validation().items():
-        ends = (f"{figure(series[step])} at step {step}" for step in sorted({min(series), max(series)}))
+        ends = (f"{format_number(series[step])} at step {step}" for step in sorted({min(series), max(series)}))
         yield f"Validation, {label}: {' -> '.join(ends)}"
     seconds = history.seconds_by_phase()
     if total := sum(seconds.values()):
-        longest_first = sorted(seconds, key=lambda phase: -seconds[phase])
-        shares = (f"{phase} {share:.0%}" for phase in longest_first if (share := seconds[phase] / total) >= 0.005)
-        yield f"{history.last_step} step(s) took {duration(total)}: {', '.join(shares)}."
+        fractions = {phase: seconds[phase] / total for phase in sorted(seconds, key=lambda phase: -seconds[phase])}
+        parts = (f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005)
+        yield f"{history.last_step} step(s) took {format_duration(total)}: {', '.join(parts)}."
     yield f"The trained model is in {model}"
     yield f"To see the run: tandem report {shlex.quote(str(history.folder))}"

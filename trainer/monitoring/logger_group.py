@@ -1,4 +1,4 @@
-"""Hand metrics to the loggers so that none can stop or block training."""
+"""Send metrics to the loggers in such a way that no logger can stop or block training."""
 
 import functools
 import logging
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import methodcaller
+from pathlib import Path
 from typing import Any, Self
 
 from config.compat.older_names import with_older_metrics
@@ -22,8 +23,8 @@ log = logging.getLogger("tandem")
 Message = Callable[[Logger], None]
 
 
-class _Guard:
-    """Shows a logger's first failure. Later calls are still made, since a server may come back."""
+class _FailureGuard:
+    """A context that suppresses a logger's errors and reports the first. Calls go on, as a server may come back."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -35,26 +36,22 @@ class _Guard:
             yield
         except (Exception, SystemExit) as error:
             if not self._has_failed:
-                log.warning(
-                    "Logging to %s failed, and training goes on: %s: %s",
-                    self._name,
-                    type(error).__name__,
-                    first_line(error),
-                )
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                log.warning("Logging to %s failed, and training goes on: %s", self._name, cause)
             self._has_failed = True
 
 
-class _Channel(threading.Thread):
-    """One logger, from its start to its end on a thread of its own."""
+class _LoggerThread(threading.Thread):
+    """A thread that builds one logger, makes the queued calls on it, and closes it when it receives None."""
 
-    def __init__(self, name: str, build: Callable[[], Logger]) -> None:
+    def __init__(self, name: str, settings: dict[str, Any], folder: Path) -> None:
         super().__init__(name=name, daemon=True)
         self.messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._build = build
+        self._build = functools.partial(LOGGERS[name], settings, folder)
         self.start()
 
     def run(self) -> None:
-        guard, logger = _Guard(self.name), None
+        guard, logger = _FailureGuard(self.name), None
         with guard():
             logger = self._build()
         for message in iter(self.messages.get, None):
@@ -67,13 +64,15 @@ class _Channel(threading.Thread):
 
 
 class LoggerGroup:
+    """All loggers of a run, each on its own thread. Leaving the context waits for them, up to a deadline."""
+
     def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
         self.restarts = 0
         self._folder = folder
-        self._file, self._file_guard = folder.metrics, _Guard(str(folder.metrics))
+        self._file, self._file_guard = folder.metrics, _FailureGuard(str(folder.metrics))
         self._timeout_s = config.trainer.logger_timeout_s
-        self._channels = [
-            _Channel(name, functools.partial(LOGGERS[name], without_secrets(config) | {"run_id": run_id}, folder.path))
+        self._threads = [
+            _LoggerThread(name, without_secrets(config) | {"run_id": run_id}, folder.path)
             for name in dict.fromkeys(config.trainer.logger)
             if name in LOGGERS
         ]
@@ -84,26 +83,27 @@ class LoggerGroup:
     def __exit__(self, *error: object) -> None:
         self._send(None)
         deadline = time.monotonic() + self._timeout_s
-        for channel in self._channels:
-            channel.join(max(0, deadline - time.monotonic()))
-            if channel.is_alive():
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
                 log.warning(
-                    "%s did not finish within trainer.logger_timeout_s. All metrics are in %s", channel.name, self._file
+                    "%s did not finish within trainer.logger_timeout_s. All metrics are in %s", thread.name, self._file
                 )
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Append a step's metrics to metrics.jsonl, and queue them for every logger."""
         plain = Meter(metrics).plain() | {"training/restarts": self.restarts}
         self._folder.logged_step = step
         with self._file_guard():
             append_line(self._file, step, plain)
-        for channel in self._channels:
-            channel.messages.put(
-                methodcaller("log", step, plain if channel.name == "console" else with_older_metrics(plain))
-            )
+        for thread in self._threads:
+            logged = plain if thread.name == "console" else with_older_metrics(plain)
+            thread.messages.put(methodcaller("log", step, logged))
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """Queue validation samples for every logger."""
         self._send(methodcaller("log_samples", step, samples))
 
     def _send(self, message: Message | None) -> None:
-        for channel in self._channels:
-            channel.messages.put(message)
+        for thread in self._threads:
+            thread.messages.put(message)

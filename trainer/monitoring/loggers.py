@@ -1,4 +1,4 @@
-"""The places where metrics can go. Their libraries are imported only when they are used."""
+"""The logger backends of `trainer.logger`. Each imports its library only when it is used."""
 
 import json
 import logging
@@ -23,32 +23,39 @@ SAMPLE_COLUMNS = ("input", "output", "score")
 
 
 class Logger:
+    """The base class of logger backends. A logger is built and called on a thread of its own."""
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
-        """`settings` is the run's config as nested dicts, with its `run_id`, and `folder` its run folder."""
+        """Start logging. `settings` is the config as nested dicts, plus `run_id`, and `folder` is the run folder."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
+        """Record the metrics of one step."""
         raise NotImplementedError
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        """The rows of `trainer.log_val_generations`, before the metrics of that step."""
+        """Record the samples of `trainer.log_val_generations`. They arrive before the metrics of their step."""
 
     def close(self) -> None:
-        pass
+        """Flush and release whatever the logger holds, at the end of the run."""
 
 
 LOGGERS: dict[str, type[Logger]] = {}
 
 
 def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
-    def register(kind: type[Logger]) -> type[Logger]:
-        LOGGERS[name] = kind
-        return kind
+    """Return a class decorator that makes a `Logger` available as `trainer.logger=<name>`."""
+
+    def register(logger_class: type[Logger]) -> type[Logger]:
+        LOGGERS[name] = logger_class
+        return logger_class
 
     return register
 
 
 @register_logger("console")
 class ConsoleLogger(Logger):
+    """A logger that prints a line per step: the headline metrics on a terminal, and all metrics otherwise."""
+
     def log(self, step: int, metrics: dict[str, float]) -> None:
         fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
         line = compact_line(step, metrics) if is_terminal() else " - ".join([f"step:{step}", *fields])
@@ -56,13 +63,14 @@ class ConsoleLogger(Logger):
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:
-            print(
-                f"sample at step {step}:", " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS), flush=True
-            )
+            fields = " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS)
+            print(f"sample at step {step}: {fields}", flush=True)
 
 
 @register_logger("wandb")
 class WandbLogger(Logger):
+    """A logger for Weights & Biases, which logs offline if it has no API key or cannot reach the server."""
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import wandb
 
@@ -93,7 +101,10 @@ class WandbLogger(Logger):
 
 
 def why_wandb_is_offline() -> str | None:
-    """Unless the user chose so. Left to itself it would ask for a key, which a job cannot answer, or retry."""
+    """Return why wandb cannot log online, or None if it can or the user chose another mode.
+
+    Left to itself, wandb would keep retrying, or ask for a key, which a batch job cannot answer.
+    """
     import wandb
 
     settings = wandb.setup().settings
@@ -113,6 +124,8 @@ def _in_netrc(host: str) -> bool:
 
 @register_logger("tensorboard")
 class TensorboardLogger(Logger):
+    """A logger that writes event files to TENSORBOARD_DIR, or else to `tensorboard/` in the run folder."""
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -126,10 +139,9 @@ class TensorboardLogger(Logger):
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         # TensorBoard reads Markdown, in which indented lines are shown as they are.
-        lines = [
-            line for sample in samples for name in SAMPLE_COLUMNS for line in f"{name}: {sample[name]}".splitlines()
-        ]
-        self._writer.add_text("val/generations", "\n".join(f"    {line}" for line in lines), step)
+        fields = [f"{name}: {sample[name]}" for sample in samples for name in SAMPLE_COLUMNS]
+        text = "\n".join(f"    {line}" for field in fields for line in field.splitlines())
+        self._writer.add_text("val/generations", text, step)
 
     def close(self) -> None:
         self._writer.close()
@@ -137,7 +149,7 @@ class TensorboardLogger(Logger):
 
 @register_logger("file")
 class FileLogger(Logger):
-    """Where verl's file logger writes."""
+    """A logger that writes JSON Lines to the same path as verl's file logger."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         trainer = settings["trainer"]
@@ -150,8 +162,10 @@ class FileLogger(Logger):
 
 
 def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
+    """Append a step's metrics to a JSON Lines file, with null for values that are not finite."""
     data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     with file.open("ab+") as lines:
         # A full disk may have cut the last line short.
-        is_torn = lines.tell() and os.pread(lines.fileno(), 1, lines.tell() - 1) != b"\n"
-        lines.write(b"\n" * bool(is_torn) + json.dumps({"step": step, "data": data}).encode() + b"\n")
+        if lines.tell() and os.pread(lines.fileno(), 1, lines.tell() - 1) != b"\n":
+            lines.write(b"\n")
+        lines.write(json.dumps({"step": step, "data": data}).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""A step's metrics, with a stopwatch."""
+"""Collect the metrics and timings of one step."""
 
 import time
 from collections.abc import Iterator
@@ -6,8 +6,11 @@ from contextlib import contextmanager
 
 
 class Meter(dict[str, float]):
+    """A dict of one step's metrics that can also time phases and accumulate values."""
+
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:
+        """Add the duration of the `with` block to `timing_s/<phase>`."""
         start = time.perf_counter()
         yield
         self.add(f"timing_s/{phase}", time.perf_counter() - start)
@@ -16,5 +19,5 @@ class Meter(dict[str, float]):
         self[name] = self.get(name, 0) + amount
 
     def plain(self) -> dict[str, float]:
-        """Without NumPy's types, which JSON cannot hold."""
+        """Return the metrics as Python numbers, since JSON cannot hold NumPy's types."""
         return {name: value.item() if hasattr(value, "item") else value for name, value in self.items()}

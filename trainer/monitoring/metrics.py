@@ -1,4 +1,4 @@
-"""Statistics of a step, under verl's names."""
+"""Compute the statistics of a step, under verl's metric names."""
 
 import math
 
@@ -10,43 +10,46 @@ from trainer.algorithms.correction import gap_metrics
 from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
-# The dozens of statistics of log-probs would take the driver longer than all else in a large step.
+# Log-prob statistics use about this many tokens at most. On a large batch they would dominate the driver's time.
 POLICY_METRIC_TOKENS = 2**22
 
 
 def spread(name: str, values: Array) -> Metrics:
+    """Return the mean, maximum and minimum of `values` as metrics under `name`, or nothing if there are no values."""
     if not len(values):
         return {}
     return {f"{name}/mean": values.mean(dtype=float), f"{name}/max": values.max(), f"{name}/min": values.min()}
 
 
 def episode_metrics(episodes: Batch, config: Config) -> Metrics:
-    prompts, answered, cut = episodes.prompt_lengths, episodes.lengths > 0, episodes.finish == Finish.LENGTH
+    """Return the statistics of scores, lengths and the reward function's numeric fields."""
+    answered, truncated = episodes.lengths > 0, episodes.finish == Finish.LENGTH
     metrics = {
         **spread("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
-        **spread("prompt_length", prompts),
-        "prompt_length/clip_ratio": np.mean(prompts >= config.data.max_prompt_length),
+        **spread("prompt_length", episodes.prompt_lengths),
+        "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= config.data.max_prompt_length),
         **spread("response_length", episodes.lengths),
-        "response_length/clip_ratio": cut.mean(),
+        "response_length/clip_ratio": truncated.mean(),
         **spread("response_length_non_aborted", episodes.lengths[answered]),
-        "response_length_non_aborted/clip_ratio": cut.sum() / max(answered.sum(), 1),
+        "response_length_non_aborted/clip_ratio": truncated.sum() / max(answered.sum(), 1),
         "response/aborted_ratio": 1 - answered.mean(),
         **spread("num_turns", np.full(len(episodes), TURNS)),
-        **_solved(episodes),
+        **_solve_counts(episodes),
     }
     for name, column in episodes.extras.items():
-        if len(values := (numbers := as_numbers(column))[np.isfinite(numbers)]):
-            metrics[f"reward/{name}/mean"] = values.mean()
+        numbers = as_numbers(column)
+        if np.isfinite(numbers).any():
+            metrics[f"reward/{name}/mean"] = numbers[np.isfinite(numbers)].mean()
     return metrics
 
 
 def as_numbers(column: Array) -> Array:
-    """NaN where a row holds something else."""
+    """Return a column of objects as floats, with NaN for each value that is not a number."""
     return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
 
 
-def _solved(episodes: Batch) -> Metrics:
-    """Prompts by how many of their responses scored above 0."""
+def _solve_counts(episodes: Batch) -> Metrics:
+    """Count the prompts for which none, all or some of the responses scored above 0."""
     scored = ~np.isnan(episodes.scores)
     _, group, sizes = np.unique(episodes.groups[scored], return_inverse=True, return_counts=True)
     solved = np.bincount(group, episodes.scores[scored] > 0)
@@ -55,6 +58,7 @@ def _solved(episodes: Batch) -> Metrics:
 
 
 def batch_metrics(batch: Batch) -> Metrics:
+    """Return the statistics of rewards, advantages, returns and, with a critic, values."""
     returns = batch.trained(batch.returns)
     metrics = {
         **spread("critic/rewards", batch.row_sums(batch.rewards)),
@@ -69,18 +73,19 @@ def batch_metrics(batch: Batch) -> Metrics:
 
 
 def representatives(batch: Batch) -> Batch:
-    """Evenly spaced rows that stand for all in `policy_metrics`."""
+    """Return the batch, or evenly spaced rows of a large one, for `policy_metrics` to work on."""
     stride = math.ceil(len(batch.mask) / POLICY_METRIC_TOKENS)
     return batch.take(range(0, len(batch), stride)) if stride > 1 else batch
 
 
 def policy_metrics(batch: Batch, config: Config) -> Metrics:
-    """Of rows that the actor has computed: its entropy, and how far the sampler's log-probs are from its own."""
+    """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that it has computed."""
     batch = representatives(batch)
     return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, config.correction)}
 
 
 def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:
+    """Return the step's token count, its throughput per device, and each phase's time per token."""
     generated = int(episodes.lengths.sum())
     tokens = generated + int(episodes.prompt_lengths.sum())
     seconds = timings["timing_s/step"]

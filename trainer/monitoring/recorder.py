@@ -1,4 +1,4 @@
-"""What a run keeps of a step's episodes. A failure to write any of it does not stop training."""
+"""Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
 import logging
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ log = logging.getLogger("tandem")
 
 
 class Recorder:
+    """A writer of all that a run keeps of its episodes. A failure to write logs a warning, and training goes on."""
+
     def __init__(self, config: Config, folder: RunFolder, prompts: PromptSet, total_steps: int) -> None:
         self._config = config
         self._folder = folder
@@ -25,23 +27,23 @@ class Recorder:
         self._failed: set[str] = set()
 
     def keep_episodes(self, episodes: Batch, step: int, kl_coefficient: float | None, meter: Meter) -> None:
-        """Before the update, so that they are there if it fails."""
+        """Save and dump the episodes if the config asks for it. Call it before the update, which may fail."""
         trainer = self._config.trainer
         if step in trainer.save_episodes:
-            saved = SavedStep(
-                episodes, step, self._total_steps, kl_coefficient, self._prompts.tokenizer.vocabulary_digest
-            )
+            vocabulary = self._prompts.tokenizer.vocabulary_digest
+            saved = SavedStep(episodes, step, self._total_steps, kl_coefficient, vocabulary)
             with self._writing(f"The episodes of step {step}"), meter.time("dump_rollout_generations"):
                 saved.write(self._folder.step_file("episodes", step))
         if trainer.rollout_data_dir:
             with meter.time("dump_rollout_generations"):
                 dump(records(episodes, self._prompts, step=step), trainer.rollout_data_dir, step)
 
-    def keep_samples(self, episodes: Batch, learnt: Batch | None, step: int) -> None:
+    def keep_samples(self, episodes: Batch, trained: Batch | None, step: int) -> None:
+        """Save a few groups for the report. `trained` holds the rows that have advantages."""
         config = self._config
         if config.trainer.sampled_groups and not config.supervised:
-            learnt = None if config.distillation else learnt  # It reads no advantages.
-            groups = sampled_groups(episodes, learnt, self._prompts, config.trainer.sampled_groups)
+            trained = None if config.distillation else trained  # Distillation uses no advantages.
+            groups = sampled_groups(episodes, trained, self._prompts, config.trainer.sampled_groups)
             with self._writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
 

@@ -1,4 +1,4 @@
-"""The few groups of each step that a run keeps for its report. Their total size is bounded."""
+"""Keep a few groups of each step for the report, within a bounded total size."""
 
 import json
 from typing import Any
@@ -17,16 +17,20 @@ SPACED_STEPS, LATEST_STEPS = 64, 4
 RESPONSES = 8
 FIELDS = 8
 LONGEST_TEXT, LONGEST_FIELD = 2000, 200
-"""In characters."""
+"""The limits, in characters, on a prompt or response and on any other field."""
 
 
 def is_kept(step: int, latest: int) -> bool:
-    """The stride doubles as the run goes on, so a step that has been dropped is never wanted again."""
+    """Return whether a step's samples are still kept once the run has reached the step `latest`.
+
+    The stride doubles as the run goes on, so a step that has been dropped is never wanted again.
+    """
     stride = 1 << ((latest - 1) // SPACED_STEPS).bit_length()
     return step == 1 or step % stride == 0 or step > latest - LATEST_STEPS
 
 
 def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> None:
+    """Write a step's sampled groups, and delete the files of the steps that are no longer kept."""
     file = folder.step_file("samples", step)
     file.parent.mkdir(exist_ok=True)
     temporary_path(file).write_text(json.dumps({"format": FORMAT, "step": step, "groups": groups}))
@@ -36,12 +40,12 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
             old.unlink()
 
 
-def sampled_groups(episodes: Batch, learnt: Batch | None, prompts: PromptSet, count: int) -> list[dict[str, Any]]:
-    """`learnt` holds the rows that have advantages."""
+def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, count: int) -> list[dict[str, Any]]:
+    """Return `count` groups as JSON data for the report. `trained` holds the rows that have advantages."""
     groups = []
     for group_id in _notable_groups(episodes, count):
         group, prompt = episodes.take(episodes.groups == group_id), episodes.prompts[group_id]
-        advantages = _mean_advantages(learnt.take(learnt.groups == group_id)) if learnt else {}
+        advantages = _mean_advantages(trained.take(trained.groups == group_id)) if trained else {}
         best_first = np.argsort(-group.scores, kind="stable")
         shown = best_first[np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)]
         groups.append(
@@ -56,10 +60,13 @@ def sampled_groups(episodes: Batch, learnt: Batch | None, prompts: PromptSet, co
 
 
 def _notable_groups(episodes: Batch, count: int) -> list[int]:
-    """A hacked reward shows in the best response, or in the one that most outdoes its siblings. Others are random."""
+    """Return the group ids to show: first those where reward hacking would appear, and then arbitrary others.
+
+    Reward hacking appears in the best response, or in the one that is furthest above the mean of its group.
+    """
     scores = np.nan_to_num(episodes.scores, nan=-np.inf)
-    known = np.where(np.isfinite(scores), scores, 0)
-    lead = np.where(np.isfinite(scores), Groups(episodes).centred(known), -np.inf)
+    finite_scores = np.where(np.isfinite(scores), scores, 0)
+    lead = np.where(np.isfinite(scores), Groups(episodes).centred(finite_scores), -np.inf)
     group_ids: Array = episodes.groups
     return list(dict.fromkeys([*group_ids[[scores.argmax(), lead.argmax()]].tolist(), *episodes.prompts]))[:count]
 
@@ -86,7 +93,7 @@ def _field(value: Any) -> Any:
 
 
 def _shortened(text: str, limit: int) -> str:
-    """The end of a response holds its answer."""
+    """Cut the middle out of a long text, since the end of a response holds its answer."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}[... {len(text) - limit:,} characters ...]{text[-limit // 2 :]}"

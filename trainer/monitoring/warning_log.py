@@ -1,4 +1,4 @@
-"""Keep a run's warnings in its folder, for the report. So is the error that ends it."""
+"""Keep a run's warnings, and the error that ends it, in warnings.json for the report."""
 
 import json
 import logging
@@ -18,13 +18,17 @@ LONGEST_TEXT = 5000
 
 
 def read_warnings(run_folder: Path) -> list[dict[str, Any]]:
+    """Return a run's stored warnings, or none if the file is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return json.loads((run_folder / WARNINGS).read_bytes())["warnings"]
     return []
 
 
 class WarningLog(logging.Handler):
-    """Listens while it is entered. Many warnings come before the run has a folder."""
+    """A logging handler that records warnings while its context is open.
+
+    Many warnings come before the run has a folder, so they are held in memory until `write_to` names one.
+    """
 
     def __init__(self, notes: Iterable[str]) -> None:
         super().__init__(logging.WARNING)
@@ -43,9 +47,11 @@ class WarningLog(logging.Handler):
             self._add(f"error: {error if isinstance(error, RunError | UserError) else repr(error)}")
 
     def write_to(self, folder: RunFolder, is_continued: bool) -> None:
-        own, self._entries = self._entries, read_warnings(folder.path) if is_continued else []
+        """Start writing to the run folder. A resumed run keeps the warnings that are there already."""
+        pending = self._entries
+        self._entries = read_warnings(folder.path) if is_continued else []
         self._folder = folder
-        for entry in own:
+        for entry in pending:
             self._add(entry["text"])
         self._write()
 
@@ -62,6 +68,5 @@ class WarningLog(logging.Handler):
     def _write(self) -> None:
         if self._folder:
             with suppress(OSError):  # The warning may be that the disk is full.
-                write_atomically(
-                    self._folder.path / WARNINGS, json.dumps({"format": FORMAT, "warnings": self._entries})
-                )
+                text = json.dumps({"format": FORMAT, "warnings": self._entries})
+                write_atomically(self._folder.path / WARNINGS, text)

@@ -30,7 +30,7 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
 
-def line_for(tmp_path, model, rows, *overrides):
+def arguments_for(tmp_path, model, rows, *overrides):
     if isinstance(rows, list):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     file = tmp_path / "rows.jsonl" if isinstance(rows, list) else rows
@@ -38,7 +38,7 @@ def line_for(tmp_path, model, rows, *overrides):
 
 
 def examples_of(tmp_path, model, rows, *overrides, template=None):
-    config = job_of(*line_for(tmp_path, model, rows, *overrides))
+    config = job_of(*arguments_for(tmp_path, model, rows, *overrides))
     config = config.with_values({"actor_rollout_ref.model.custom_chat_template": template})
     return load_splits(config, Tokenizer(model, config.model, learns_turn_end=True))[0]
 
@@ -122,7 +122,7 @@ def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected)
 def test_the_doctor_names_a_bad_row(tmp_path, model, row, cause):
     with pytest.raises(UserError, match=cause):
         doctor.main(
-            ["--only=data", *line_for(tmp_path, model, [{"messages": chat("q", "r")}, row], "data.max_length=64")]
+            ["--only=data", *arguments_for(tmp_path, model, [{"messages": chat("q", "r")}, row], "data.max_length=64")]
         )
 
 
@@ -132,12 +132,12 @@ def test_a_batch_holds_each_reply_once_and_a_shared_start_once(tmp_path, model):
     turn = st.tuples(text, st.one_of(text, text.map("<think>t</think>{}".format)))
 
     @given(st.lists(st.lists(turn, min_size=1, max_size=3), min_size=1, max_size=4))
-    def check(talks):
-        rows = [Example("", chat(*(text for pair in talk for text in pair)), "", None, {}) for talk in talks]
+    def check(chats):
+        rows = [Example("", chat(*(text for pair in turns for text in pair)), "", None, {}) for turns in chats]
         examples.store, examples._rows = rows, range(len(rows))
         batch, decode = examples.batch(list(range(len(rows)))), examples.tokenizer.backend.decode
-        assert decode(batch.token_ids[batch.mask]) == "".join(reply + E for talk in talks for _, reply in talk)
+        assert decode(batch.token_ids[batch.mask]) == "".join(reply + E for turns in chats for _, reply in turns)
         assert all("Be brief." in decode(prompt.token_ids) for prompt in batch.prompts.values())
-        assert len(batch.prompts) <= 1 + sum(len(talk) > 1 for talk in talks)
+        assert len(batch.prompts) <= 1 + sum(len(turns) > 1 for turns in chats)
 
     check()

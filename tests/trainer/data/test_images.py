@@ -76,9 +76,9 @@ def test_bytes_paths_structs_and_parts_are_the_same_image(tmp_path, tiny_model):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     model = tiny_model("qwen3_vl")
     prompts = prompts_of(tmp_path, model, tmp_path / "rows.jsonl", f"data.image_dir={tmp_path}/sub")
-    found = prompts.prompts({row: row for row in range(5)}, [prompts[row] for row in range(5)])
-    found += [first_prompt(prompts_of(tmp_path, model, [verl_row("<image>Q") | {"images": [{"bytes": saved(PLAIN)}]}]))]
-    assert len({(prompt.token_ids.tobytes(), prompt.image_inputs[0].digest) for prompt in found}) == 1
+    built = prompts.prompts({row: row for row in range(5)}, [prompts[row] for row in range(5)])
+    built += [first_prompt(prompts_of(tmp_path, model, [verl_row("<image>Q") | {"images": [{"bytes": saved(PLAIN)}]}]))]
+    assert len({(prompt.token_ids.tobytes(), prompt.image_inputs[0].digest) for prompt in built}) == 1
     (tmp_path / "a.png").write_bytes(b"gone")
     with pytest.raises(StopError, match=r"rows\.jsonl, row 1, column images: it cannot be decoded"):
         first_prompt(prompts)
@@ -111,9 +111,9 @@ def test_limits_count_image_tokens_and_cut_only_text(tmp_path, tiny_model, famil
         tiny_model(family),
     )
     prompts = prompts_of(tmp_path, model, rows)
-    whole, decode = first_prompt(prompts), prompts.tokenizer.backend.decode
-    image = decode(whole.token_ids).partition("a" * 9)[2].partition("b" * 9)[0]
-    limit = len(whole.token_ids) - 25
+    full, decode = first_prompt(prompts), prompts.tokenizer.backend.decode
+    image = decode(full.token_ids).partition("a" * 9)[2].partition("b" * 9)[0]
+    limit = len(full.token_ids) - 25
     with pytest.raises(UserError, match=f"with up to {limit + 25}"):
         prompts_of(tmp_path, model, rows, f"data.max_prompt_length={limit}")
     cut = first_prompt(prompts_of(tmp_path, model, rows, f"data.max_prompt_length={limit}", f"data.truncation={side}"))

@@ -10,7 +10,7 @@ def epochs(**data):
     return rows[:9], rows[9:]
 
 
-def test_each_epoch_has_whole_batches_in_an_order_that_the_seed_decides():
+def test_each_epoch_has_full_batches_in_an_order_that_the_seed_decides():
     first, second = epochs(seed=1)
     assert len(set(first)) == len(set(second)) == len(second) == 9
     assert first != second

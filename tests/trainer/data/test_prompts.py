@@ -1,6 +1,8 @@
 import gzip
 import json
 
+import pyarrow as pa
+import pyarrow.json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,6 +69,31 @@ def test_json_is_read_as_the_standard_library_reads_it_whatever_the_window(tmp_p
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "CHUNK", chunk)
         assert [row for _, row in files.read_rows(file, 10**6)] == rows
+
+
+def test_json_values_stay_as_they_were_written_which_pyarrow_does_not_promise(tmp_path):
+    rows = [{"answer": 1, "day": "2024-01-01"}, {"answer": "one"}, {"answer": [1.5], "id": 2**70}]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert [row for _, row in files.read_rows(file, 10**6)] == rows
+    with pytest.raises(pa.ArrowInvalid):
+        pyarrow.json.read_json(file)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"prompt,answer\nQ,1", "is not Parquet, JSON or JSON Lines. It starts with 'prompt,answer.*Convert it"),
+        (b"PAR1 and no more", "cannot be read: .* copy it again"),
+        (gzip.compress(LINES.encode())[:-20], "cannot be read: .* copy it again"),
+        (gzip.compress(b"")[:10] + b"\xff" * 20, "cannot be read: .* copy it again"),
+        (json.dumps(ROWS)[:-1], "row 3 .*Is the file cut short"),
+        (LINES.replace("\xe9", "\ud800", 1).encode("utf-16", "surrogatepass"), "row 1, column prompt: .* as UTF-8"),
+    ],
+    ids=["csv", "truncated-parquet", "truncated-gzip", "corrupt-gzip", "truncated-array", "invalid-utf-16"],
+)
+def test_a_bad_file_gets_its_cause_and_a_fix(load, content, cause):
+    with pytest.raises(UserError, match=f"rows.json,? {cause}"):
+        load(content)
 
 
 def test_a_glob_of_files_with_different_columns_and_truths(load, tmp_path):

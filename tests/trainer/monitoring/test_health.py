@@ -22,7 +22,7 @@ HEALTHY = {"response_length/clip_ratio": 0.1, GAP: 0.03, "actor/skipped_updates"
 def test_a_lasting_symptom_gets_one_warning(messages, scores, changes, warning):
     health, batch = Health(config_with(f"{ROLLOUT}.n=2")), Batch.of_rows([([p], [1]) for p in (1, 1, 2, 2)])
     for step in range(20):
-        is_ill = step >= 5
-        episodes = batch.with_columns(scores=np.array(scores if is_ill else [0, 1, 0, 0], dtype=float))
-        health.observe(episodes, Meter(HEALTHY | (changes if is_ill else {})))
-    assert [warning in line for line in messages.messages] == [True] * bool(warning)
+        has_symptom = step >= 5
+        episodes = batch.with_columns(scores=np.array(scores if has_symptom else [0, 1, 0, 0], dtype=float))
+        health.observe(episodes, Meter(HEALTHY | (changes if has_symptom else {})))
+    assert [warning in line for line in messages.messages] == ([True] if warning else [])

@@ -37,8 +37,8 @@ def step_metrics(reward, **others):
 
 def with_samples(folder, step, groups):
     episodes = scored(groups)
-    learnt = episodes.with_columns(advantages=episodes.spread(episodes.scores - 0.5))
-    keep_samples(folder, step, sampled_groups(episodes, learnt, Prompts(), 4))
+    trained = episodes.with_columns(advantages=episodes.spread(episodes.scores - 0.5))
+    keep_samples(folder, step, sampled_groups(episodes, trained, Prompts(), 4))
 
 
 def test_two_runs_with_curves_differences_warnings_and_a_search(browser, tmp_path):
@@ -108,7 +108,7 @@ def test_whatever_a_model_or_a_user_wrote_stays_text(browser, tmp_path):
     assert (page.locator("img, a:not(nav a)").count(), events) == (0, [])
     assert (
         page.locator(".modebar-btn").first.evaluate(
-            "(one) => one.parentNode.parentNode.querySelectorAll('.modebar-btn').length"
+            "(button) => button.parentNode.parentNode.querySelectorAll('.modebar-btn').length"
         )
         == 2
     )

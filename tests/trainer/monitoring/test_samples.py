@@ -32,11 +32,11 @@ def test_the_best_response_and_the_one_that_most_outdoes_its_group_are_shown():
     groups[11] = [("high", 5)] * 20
     groups[23][13:15] = [("hack", 4), ("failed", np.nan)]
     episodes = scored(groups)
-    learnt = episodes.take(~np.isnan(episodes.scores))
-    learnt = learnt.with_columns(advantages=learnt.spread(learnt.scores / 2))
-    high, hacked, other = sampled_groups(episodes, learnt, Prompts(), 3)
+    trained = episodes.take(~np.isnan(episodes.scores))
+    trained = trained.with_columns(advantages=trained.spread(trained.scores / 2))
+    high, hacked, other = sampled_groups(episodes, trained, Prompts(), 3)
     assert [group["prompt"] for group in (high, hacked, other)] == ["question 11", "question 23", "question 0"]
-    shown = [(one["text"], one["score"], one["advantage"]) for one in hacked["responses"]]
+    shown = [(entry["text"], entry["score"], entry["advantage"]) for entry in hacked["responses"]]
     assert (hacked["size"], shown) == (20, [("hack", 4, 2), *[("plain", 0, 0)] * 6, ("failed", None, None)])
 
 
@@ -49,7 +49,7 @@ def test_a_long_response_keeps_both_ends_and_a_long_run_stays_small(tmp_path):
     for step in range(1, 300):
         keep_samples(folder, step, groups)
     assert sum(file.stat().st_size for file in (tmp_path / "samples").iterdir()) < 6e6
-    assert [one["step"] for one in History.of(tmp_path).samples()] == [1, *range(8, 297, 8), 297, 298, 299]
+    assert [entry["step"] for entry in History.of(tmp_path).samples()] == [1, *range(8, 297, 8), 297, 298, 299]
 
 
 def test_a_resumed_run_sets_later_samples_aside(tmp_path):

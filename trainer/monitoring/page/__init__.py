@@ -1,1 +1,1 @@
-"""The report's page."""
+"""The HTML page that `tandem report` writes."""

@@ -1,4 +1,4 @@
-"""The report's figures, as Plotly's JSON."""
+"""Build the report's charts as Plotly JSON."""
 
 import html
 import itertools
@@ -11,13 +11,13 @@ from trainer.console.headlines import ENTROPY, GAP, GRADIENT, KL, LENGTH, LOSS, 
 from trainer.monitoring.history import History, Series
 
 Runs = dict[str, History]
-"""By name."""
+"""The runs of a report, by name."""
 Chart = dict[str, Any]
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 MARKED_POINTS = 40
-# A screen has fewer pixels than a long run has steps.
-SPANS = 500
-TOKEN_FATES = {
+# A long run has more steps than a screen has pixels, so a curve is reduced to about this many buckets.
+BUCKETS = 500
+TOKEN_LABELS = {
     "computed": "computed",
     "shared": "saved: a prompt computed once",
     "skipped": "saved: rows without gradient",
@@ -26,26 +26,28 @@ TOKEN_FATES = {
 
 
 def colours(runs: Runs) -> dict[str, str]:
+    """Return the colour of each run, which is the same in all charts."""
     return dict(zip(runs, itertools.cycle(qualitative.D3)))
 
 
 def curves(runs: Runs) -> list[Chart]:
-    charts = [_headline(one, runs) for one in (REWARD, LOSS)]
-    charts += [_validation(runs), *(_headline(one, runs) for one in (LENGTH, ENTROPY, KL, GAP, GRADIENT))]
+    """Return a line chart for validation and for each headline metric that any run has logged."""
+    charts = [_headline(headline, runs) for headline in (REWARD, LOSS)]
+    charts += [_validation(runs), *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT))]
     return [chart for chart in charts if chart["data"]]
 
 
 def breakdowns(runs: Runs) -> list[Chart]:
+    """Return the bar charts of where each run's time and tokens went."""
     seconds = {name: run.seconds_by_phase() for name, run in runs.items()}
     tokens = {
-        name: {label: run.total(f"update_tokens/{fate}") for fate, label in TOKEN_FATES.items()}
+        name: {label: run.total(f"update_tokens/{kind}") for kind, label in TOKEN_LABELS.items()}
         for name, run in runs.items()
     }
+    tokens_note = "tokens of the actor's update, against one padded batch"
     charts = [
-        _shares("time by phase", "of all steps", seconds, "s", qualitative.Safe),
-        _shares(
-            "work saved", "tokens of the actor's update, against one padded batch", tokens, "tokens", qualitative.Set2
-        ),
+        _stacked_bars("time by phase", "of all steps", seconds, "s", qualitative.Safe),
+        _stacked_bars("work saved", tokens_note, tokens, "tokens", qualitative.Set2),
     ]
     return [chart for chart in charts if chart["data"]]
 
@@ -57,11 +59,11 @@ def _headline(headline: Headline, runs: Runs) -> Chart:
 
 
 def _validation(runs: Runs) -> Chart:
-    found = [(name, label, series) for name, run in runs.items() for label, series in run.validation().items()]
-    dashes = dict(zip(dict.fromkeys(label for _, label, _ in found), itertools.cycle(DASHES)))
+    lines = [(name, label, series) for name, run in runs.items() for label, series in run.validation().items()]
+    dashes = dict(zip(dict.fromkeys(label for _, label, _ in lines), itertools.cycle(DASHES)))
     data = [
         _line(series, f"{name}: {label}" if len(runs) > 1 else label, colours(runs)[name], dashes[label])
-        for name, label, series in found
+        for name, label, series in lines
     ]
     return _curve("validation", ", ".join(dashes), data, has_legend=len(dashes) > 1)
 
@@ -85,16 +87,17 @@ def _line(series: Series, name: str, colour: str, dash: str = "solid") -> dict[s
 
 
 def _extremes(series: Series) -> Iterator[int]:
-    """Of each span of steps its ends, its lowest and its highest, so that no spike is lost."""
+    """Yield the first, lowest, highest and last step of each bucket of steps, so that no spike is lost."""
     steps = sorted(series)
-    size = max(1, len(steps) // SPANS)
+    size = max(1, len(steps) // BUCKETS)
     for start in range(0, len(steps), size):
-        span = steps[start : start + size]
-        yield from sorted({span[0], min(span, key=series.__getitem__), max(span, key=series.__getitem__), span[-1]})
+        bucket = steps[start : start + size]
+        lowest, highest = min(bucket, key=series.__getitem__), max(bucket, key=series.__getitem__)
+        yield from sorted({bucket[0], lowest, highest, bucket[-1]})
 
 
-def _shares(title: str, note: str, amounts: dict[str, dict[str, float]], unit: str, palette: list[str]) -> Chart:
-    amounts = {name: own for name, own in amounts.items() if sum(own.values())}
+def _stacked_bars(title: str, note: str, amounts: dict[str, dict[str, float]], unit: str, palette: list[str]) -> Chart:
+    amounts = {name: run_amounts for name, run_amounts in amounts.items() if sum(run_amounts.values())}
     parts = next(iter(amounts.values()), {})
     data = [
         {
@@ -102,15 +105,15 @@ def _shares(title: str, note: str, amounts: dict[str, dict[str, float]], unit: s
             "orientation": "h",
             "name": part,
             "y": list(map(_as_text, amounts)),
-            "x": [own[part] / sum(own.values()) for own in amounts.values()],
-            "customdata": [own[part] for own in amounts.values()],
+            "x": [run_amounts[part] / sum(run_amounts.values()) for run_amounts in amounts.values()],
+            "customdata": [run_amounts[part] for run_amounts in amounts.values()],
             "texttemplate": "%{x:.0%}",
             "textposition": "inside",
             "hovertemplate": f"%{{customdata:,.0f}} {unit}, %{{x:.1%}}",
             "marker": {"color": colour},
         }
         for part, colour in zip(parts, itertools.cycle(palette))
-        if any(own[part] for own in amounts.values())
+        if any(run_amounts[part] for run_amounts in amounts.values())
     ]
     layout = {
         "barmode": "stack",
@@ -124,5 +127,5 @@ def _shares(title: str, note: str, amounts: dict[str, dict[str, float]], unit: s
 
 
 def _as_text(name: str) -> str:
-    """Plotly reads some tags in a name, links among them."""
+    """Escape a name, since Plotly interprets some HTML tags in it, including links."""
     return html.escape(name, quote=False)

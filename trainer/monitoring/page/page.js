@@ -6,10 +6,10 @@ const byId = (id) => document.getElementById(id);
 
 // Strings among the children become text nodes, so nothing that a model wrote is read as markup.
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
 function drawCharts(section, charts) {
@@ -22,11 +22,11 @@ function drawCharts(section, charts) {
     section.append(element("figure", "", caption, area));
     return area;
   });
-  // Only once all have their places are their widths known.
+  // The charts are drawn last, since their widths are known only once all of them are in the page.
   return charts.map((chart, index) => Plotly.newPlot(areas[index], chart.data, { ...common, ...chart.layout }, options));
 }
 
-function figure(value) {
+function formatNumber(value) {
   if (value === null) return "-";
   return typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(3))) : String(value);
 }
@@ -36,7 +36,7 @@ function marked(text, pattern) {
 }
 
 function remarks(response) {
-  const fields = Object.entries(response.fields).map(([name, value]) => `${name}: ${figure(value)}`);
+  const fields = Object.entries(response.fields).map(([name, value]) => `${name}: ${formatNumber(value)}`);
   if (response.was_cut) fields.push("cut at the length limit");
   if (response.score === null) fields.push("the reward call failed");
   return fields.join(" \u00b7 ");
@@ -47,15 +47,15 @@ function responseRow(response, pattern) {
   return element(
     "tr",
     "response",
-    element("td", "number", figure(response.score)),
-    element("td", `number ${sign}`, figure(response.advantage)),
-    element("td", "number", figure(response.tokens)),
+    element("td", "number", formatNumber(response.score)),
+    element("td", `number ${sign}`, formatNumber(response.advantage)),
+    element("td", "number", formatNumber(response.tokens)),
     element("td", "", element("div", "text", ...marked(response.text, pattern)), element("div", "note", ...marked(remarks(response), pattern))),
   );
 }
 
 function groupCard({ step, group }, pattern) {
-  const heading = `step ${step} \u00b7 ${group.responses.length} of ${group.size} responses \u00b7 ground truth: ${figure(group.ground_truth)}`;
+  const heading = `step ${step} \u00b7 ${group.responses.length} of ${group.size} responses \u00b7 ground truth: ${formatNumber(group.ground_truth)}`;
   const titles = ["Score", "Advantage", "Tokens", "Response"].map((title) => element("th", "", title));
   return element(
     "div",
@@ -66,7 +66,7 @@ function groupCard({ step, group }, pattern) {
   );
 }
 
-function holds(group, pattern) {
+function matchesSearch(group, pattern) {
   return pattern.test(group.prompt) || group.responses.some((response) => pattern.test(response.text) || pattern.test(remarks(response)));
 }
 
@@ -75,14 +75,14 @@ function showSamples(limit = GROUPS_AT_ONCE) {
   const query = byId("search").value;
   const pattern = query ? new RegExp(`(${query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i") : null;
   const chosen = pattern ? steps : steps.slice(byId("step").valueAsNumber).slice(0, 1);
-  const found = chosen
+  const matches = chosen
     .flatMap(({ step, groups }) => groups.map((group) => ({ step, group })))
-    .filter(({ group }) => !pattern || holds(group, pattern));
+    .filter(({ group }) => !pattern || matchesSearch(group, pattern));
   byId("step").disabled = Boolean(pattern) || !steps.length;
   byId("step-label").value = pattern ? "all steps" : chosen.length ? `step ${chosen[0].step}` : "";
-  byId("count").textContent = steps.length ? `${found.length} group(s)` : "This run has kept no samples.";
-  byId("groups").replaceChildren(...found.slice(0, limit).map((one) => groupCard(one, pattern)));
-  byId("more").hidden = found.length <= limit;
+  byId("count").textContent = steps.length ? `${matches.length} group(s)` : "This run has kept no samples.";
+  byId("groups").replaceChildren(...matches.slice(0, limit).map((match) => groupCard(match, pattern)));
+  byId("more").hidden = matches.length <= limit;
   byId("more").onclick = () => showSamples(limit + GROUPS_AT_ONCE);
 }
 
