@@ -61,7 +61,7 @@ class Health:
         self._track(
             "length",
             clip_ratio > 0.5 and not config.rollout.ignore_eos,
-            f"Most responses are cut at the length limit: {clip_ratio:.0%} in this step. Raise data.max_response_length "
+            f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise data.max_response_length "
             f"from {config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
         )
         if (gap := meter.get(GAP)) is not None:
