@@ -1,4 +1,8 @@
-"""Sequence parallelism: each rank holds a slice of the line, and for attention a share of the heads on all of it."""
+"""Sequence parallelism as in DeepSpeed-Ulysses.
+
+Each rank holds a slice of the packed sequence. For attention, an all-to-all gives it the full sequence for some of the
+heads, and a second one swaps back.
+"""
 
 import copy
 import math
@@ -12,83 +16,96 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rollout.transfer import to_device
-from workers.batching.packing import Packed
+from workers.batching.packing import Packed, Segments
 
 
 def own_slice(packed: Packed, group: Any) -> Packed:
-    """The line is padded to a multiple of the ranks. A trained token belongs to the rank that predicts it."""
+    """Return this rank's slice of a packed sequence, which is first padded to a multiple of the group's size.
+
+    A trained token belongs to the rank that holds the position that predicts it.
+    """
     ranks, length = dist.get_world_size(group), packed.input_ids.shape[1]
     size = math.ceil(length / ranks)
     start = size * dist.get_rank(group)
 
-    def cut(line: Tensor) -> Tensor:
-        return pad(line, (0, size * ranks - length))[..., start : start + size]
+    def local_part(sequence: Tensor) -> Tensor:
+        return pad(sequence, (0, size * ranks - length))[..., start : start + size]
 
-    is_own = (start <= packed.predictors) & (packed.predictors < start + size)
-    own_targets = to_device(is_own.nonzero()[0], packed.targets.device)
+    is_local = (start <= packed.predictors) & (packed.predictors < start + size)
+    local_targets = to_device(is_local.nonzero()[0], packed.targets.device)
     segments = copy.copy(packed.segments)
     segments.group = group
     return replace(
         packed,
-        input_ids=cut(packed.input_ids),
-        position_ids=cut(packed.position_ids),
+        input_ids=local_part(packed.input_ids),
+        position_ids=local_part(packed.position_ids),
         segments=segments,
-        predictors=packed.predictors[is_own] - start,
-        targets=packed.targets[own_targets],
+        predictors=packed.predictors[is_local] - start,
+        targets=packed.targets[local_targets],
         image_inputs=[
             replace(image_input, places=image_input.places - start)
             for image_input in packed.image_inputs
             if image_input.places[0] < start + size and image_input.places[-1] >= start
         ],
-        own_targets=own_targets,
-        line_targets=len(is_own),
+        local_targets=local_targets,
+        total_targets=len(is_local),
     )
 
 
-def joined(own: Tensor, packed: Packed) -> Tensor:
-    """From a value for each of this rank's targets, one for each of the line's, the same on all ranks."""
-    if packed.own_targets is None:
-        return own
-    spread = own.new_zeros(packed.line_targets, *own.shape[1:]).index_copy(0, packed.own_targets, own)
-    return _Sum.apply(spread, packed.segments.group)
+def joined(local: Tensor, packed: Packed) -> Tensor:
+    """Turn a value for each of this rank's targets into one for each target of the full sequence, on all ranks."""
+    if packed.local_targets is None:
+        return local
+    scattered = local.new_zeros(packed.total_targets, *local.shape[1:]).index_copy(0, packed.local_targets, local)
+    return _AllReduce.apply(scattered, packed.segments.group)
 
 
-def across_ranks(
-    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, length: int, group: Any
+def ulysses_attention(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, segments: Segments
 ) -> Tensor:
-    """All as [tokens, heads, size]. `length` is the whole line's, without its padding."""
+    """Run `attend` on the full sequence for this rank's heads, and return all heads for this rank's tokens.
+
+    Tensors are [local tokens, heads, head size].
+    """
+    group, length = segments.group, sum(segments.query_lengths)
     ranks, (tokens, heads, _) = dist.get_world_size(group), query.shape
+    # Key and value heads are repeated until they divide evenly among the ranks.
     if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
         key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
 
-    def whole_line(own: Tensor) -> Tensor:
-        by_rank = own.unflatten(1, (ranks, -1)).transpose(0, 1)
-        return _Exchange.apply(by_rank, group).flatten(0, 1)[:length]
+    def full_sequence(local: Tensor) -> Tensor:
+        by_rank = local.unflatten(1, (ranks, -1)).transpose(0, 1)
+        return _AllToAll.apply(by_rank, group).flatten(0, 1)[:length]
 
-    output = pad(attend(*map(whole_line, (query, key, value))), (0, 0, 0, 0, 0, tokens * ranks - length))
-    return _Exchange.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).reshape(tokens, heads, -1)
+    output = pad(attend(*map(full_sequence, (query, key, value))), (0, 0, 0, 0, 0, tokens * ranks - length))
+    return _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).reshape(tokens, heads, -1)
 
 
-class _Exchange(torch.autograd.Function):
-    """Part i goes to rank i. That is its own inverse."""
+class _AllToAll(torch.autograd.Function):
+    """An all-to-all that sends part i to rank i. It is its own inverse, so the backward pass repeats it."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
         ctx.group, parts = group, parts.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=group)
         return received
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(grads[0], ctx.group), None
+        return _AllToAll.apply(grads[0], ctx.group), None
 
 
-class _Sum(torch.autograd.Function):
-    """Every rank computes the same loss from the sum, and follows its gradient into its own terms only."""
+class _AllReduce(torch.autograd.Function):
+    """A sum over the ranks whose backward pass needs no communication.
+
+    Every rank computes the same loss from the sum, and backpropagates only into its own summand.
+    """
 
     @staticmethod
-    def forward(ctx: Any, terms: Tensor, group: Any) -> Tensor:
-        dist.all_reduce(total := terms.clone(), group=group)
+    def forward(ctx: Any, local: Tensor, group: Any) -> Tensor:
+        total = local.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod

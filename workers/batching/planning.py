@@ -1,4 +1,4 @@
-"""Cut rows into micro-batches and deal them to ranks. The plan changes speed only, never the gradient."""
+"""Split a batch into micro-batches and assign them to ranks. The plan changes only the speed, never the gradient."""
 
 import heapq
 import math
@@ -8,16 +8,18 @@ import numpy as np
 
 from rollout.batch import Array, Batch
 
-# A response gathers its prompt's keys and values, which weigh about this share of a whole token.
+# Each response gathers a copy of its prompt's keys and values. A prompt token's copy counts as this much of a token.
 GATHERED_KEY = 1 / 16
-# A token of a teacher's prompt goes forward only, and leaves no activations behind.
-TEACHER_TOKEN = 1 / 4
+# A token of a teacher's prompt counts as this much, since it has no backward pass and keeps no activations.
+TEACHER_TOKEN_SIZE = 1 / 4
 Plan = list[list[list[int]]]
-"""Per rank, per micro-step, the positions of the rows. An empty micro-batch is filler."""
+"""`plan[rank][micro_step]` lists the row indices of a micro-batch. An empty one only keeps its rank in step."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The most tokens and rows that a micro-batch may hold, and what attention adds to its cost."""
+
     tokens: int
     rows: int | None = None
     attention_span: float = math.inf
@@ -26,39 +28,46 @@ class Budget:
 
 @dataclass
 class RowSet:
-    """A prompt with some of its responses, or several of these."""
+    """Rows that are computed together: one response, a prompt with some of its responses, or a micro-batch."""
 
     rows: list[int] = field(default_factory=list)
     size: float = 0
+    """The memory that it takes, in tokens."""
     cost: float = 0
+    """The computation that it takes, in tokens: its size plus the work of attention."""
     has_images: bool = False
-    """Of a prompt. Repeating it would cost a pass of the vision tower, so only the budget splits its responses."""
+    """Whether a prompt has images. Repeating it would rerun the vision tower, so only the budget splits its group."""
 
     def add(self, other: "RowSet") -> None:
         self.rows += other.rows
         self.size += other.size
         self.cost += other.cost
 
-    def has_room_for(self, other: "RowSet", budget: Budget) -> bool:
-        rows = len(self.rows) + len(other.rows)
-        return not self.rows or (self.size + other.size <= budget.tokens and rows <= (budget.rows or rows))
+    def can_take(self, other: "RowSet", budget: Budget) -> bool:
+        """Return whether both fit the budget together. An empty set takes anything, so an oversized row runs alone."""
+        fits_tokens = self.size + other.size <= budget.tokens
+        fits_rows = not budget.rows or len(self.rows) + len(other.rows) <= budget.rows
+        return not self.rows or (fits_tokens and fits_rows)
 
 
 def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
-    """FSDP makes ranks wait for each other in every micro-step, so this lowers the sum of the slowest rank's cost."""
+    """Split the rows into micro-batches within the budget, equally many for each rank.
+
+    FSDP makes the ranks wait for each other in every micro-step, so this minimises the sum of the slowest rank's costs.
+    """
     if not len(batch):
         return [[] for _ in range(ranks)]
     groups = _groups(batch, budget)
-    share = sum(row.cost for _, rows in groups for row in rows) / ranks * (1 + 1e-9)
+    cost_per_rank = sum(row.cost for _, rows in groups for row in rows) / ranks * (1 + 1e-9)
     # Smaller bundles spread more evenly, but repeat their prompt more often.
-    limits = [math.inf] if ranks == 1 else [math.inf, share, share / 2, share / 4]
+    limits = [math.inf] if ranks == 1 else [math.inf, cost_per_rank, cost_per_rank / 2, cost_per_rank / 4]
     candidates = [_assign_to_ranks(_bundle(groups, budget, limit), ranks, budget) for limit in limits]
     best = min(candidates, key=lambda micro_batches: sum(slowest.cost for slowest in micro_batches[::ranks]))
     return [[sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)]
 
 
 def largest_group(batch: Batch) -> float:
-    """The budget in tokens at which no prompt has to be repeated."""
+    """Return the smallest token budget at which no prompt has to be repeated."""
     _, first_rows, group = np.unique(batch.groups, return_index=True, return_inverse=True)
     return float((np.bincount(group, _response_sizes(batch)) + batch.prompt_lengths[first_rows]).max(initial=0))
 
@@ -66,66 +75,70 @@ def largest_group(batch: Batch) -> float:
 def _response_sizes(batch: Batch) -> Array:
     sizes = batch.lengths + GATHERED_KEY * batch.prompt_lengths
     if batch.teacher_prompts is not None:
-        sizes += TEACHER_TOKEN * np.array([len(prompt) for prompt in batch.teacher_prompts])
+        sizes += TEACHER_TOKEN_SIZE * np.array([len(prompt) for prompt in batch.teacher_prompts])
     return sizes
 
 
 def _groups(batch: Batch, budget: Budget) -> list[tuple[RowSet, list[RowSet]]]:
-    """Each prompt, with its responses from the longest to the shortest."""
-    prompts, responses = batch.prompt_lengths, batch.lengths
+    """Return each prompt with its responses, from the longest response to the shortest."""
+    prompt_lengths, response_lengths = batch.prompt_lengths, batch.lengths
     sizes = _response_sizes(batch)
-    costs = sizes + responses * (prompts + responses / 2) / budget.attention_span
+    costs = sizes + response_lengths * (prompt_lengths + response_lengths / 2) / budget.attention_span
     groups: dict[int, tuple[RowSet, list[RowSet]]] = {}
-    group_ids = batch.groups.tolist()
-    for row in np.argsort(-responses, kind="stable").tolist():
-        length = int(prompts[row])
-        prompt = RowSet(
-            [], length, length + length**2 / 2 / budget.attention_span, bool(batch.prompts[group_ids[row]].image_inputs)
-        )
-        groups.setdefault(group_ids[row], (prompt, []))[1].append(RowSet([row], float(sizes[row]), float(costs[row])))
+    for row in np.argsort(-response_lengths, kind="stable").tolist():
+        group_id, length = int(batch.groups[row]), int(prompt_lengths[row])
+        prompt_cost = length + length**2 / 2 / budget.attention_span
+        prompt = RowSet([], length, prompt_cost, has_images=bool(batch.prompts[group_id].image_inputs))
+        _, responses = groups.setdefault(group_id, (prompt, []))
+        responses.append(RowSet([row], float(sizes[row]), float(costs[row])))
     return list(groups.values())
 
 
 def _bundle(groups: list[tuple[RowSet, list[RowSet]]], budget: Budget, response_cost_limit: float) -> list[RowSet]:
+    """Split each group into bundles that share one copy of the prompt, and return them with the costliest first."""
     bundles = []
-    for prompt, rows in groups:
-        own: list[RowSet] = []
-        for row in rows:
-            dearest = math.inf if prompt.has_images else prompt.cost + response_cost_limit - row.cost
-            home = next((bundle for bundle in own if bundle.cost <= dearest and bundle.has_room_for(row, budget)), None)
-            if home is None:
-                own.append(home := RowSet([], prompt.size, prompt.cost))
-            home.add(row)
-        bundles += own
+    for prompt, responses in groups:
+        group_bundles: list[RowSet] = []
+        for response in responses:
+            max_cost = math.inf if prompt.has_images else prompt.cost + response_cost_limit - response.cost
+            for bundle in group_bundles:
+                if bundle.cost <= max_cost and bundle.can_take(response, budget):
+                    break
+            else:
+                bundle = RowSet([], prompt.size, prompt.cost)
+                group_bundles.append(bundle)
+            bundle.add(response)
+        bundles += group_bundles
     return sorted(bundles, key=lambda bundle: -bundle.cost)
 
 
 def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: Budget) -> list[RowSet]:
-    """A multiple of `ranks` micro-batches, from the dearest down: each run of `ranks` of them is a micro-step."""
+    """Return micro-batches with the costliest first. Each consecutive `ranks` of them form one micro-step."""
     by_tokens = sum(min(bundle.size, budget.tokens) for bundle in bundles) / budget.tokens
     by_rows = sum(len(bundle.rows) for bundle in bundles) / budget.rows if budget.rows else 0
-    steps = math.ceil(max(by_tokens, by_rows) / ranks)
-    while (micro_batches := _fill(bundles, steps * ranks, budget)) is None:
-        steps += 1 + steps // 16
+    micro_steps = math.ceil(max(by_tokens, by_rows) / ranks)
+    while (micro_batches := _fill_micro_batches(bundles, micro_steps * ranks, budget)) is None:
+        micro_steps += 1 + micro_steps // 16
     micro_batches.sort(key=lambda micro_batch: -micro_batch.cost)
     used = sum(bool(micro_batch.rows) for micro_batch in micro_batches)
     return micro_batches[: math.ceil(used / ranks) * ranks]
 
 
-def _fill(bundles: list[RowSet], count: int, budget: Budget) -> list[RowSet] | None:
+def _fill_micro_batches(bundles: list[RowSet], count: int, budget: Budget) -> list[RowSet] | None:
+    """Put each bundle into the cheapest of `count` micro-batches. Return None if a bundle does not fit there."""
     micro_batches = [RowSet() for _ in range(count)]
     cheapest = [(0.0, index) for index in range(count)]
     for bundle in bundles:
         index = cheapest[0][1]
-        if not micro_batches[index].has_room_for(bundle, budget):
+        if not micro_batches[index].can_take(bundle, budget):
             return None
         micro_batches[index].add(bundle)
         heapq.heapreplace(cheapest, (micro_batches[index].cost, index))
     return micro_batches
 
 
-def cut_mini_batches(batch: Batch, prompts_each: int) -> list[Array]:
-    """The positions of each mini-batch's rows. A prompt's responses stay together; the last may be smaller."""
+def cut_mini_batches(batch: Batch, prompts_per_mini_batch: int) -> list[Array]:
+    """Return the row indices of each mini-batch. A group stays together, and the last mini-batch may be smaller."""
     _, group = np.unique(batch.groups, return_inverse=True)
-    number = group // prompts_each
-    return [np.flatnonzero(number == index) for index in np.unique(number)]
+    mini_batch_of_row = group // prompts_per_mini_batch
+    return [np.flatnonzero(mini_batch_of_row == index) for index in np.unique(mini_batch_of_row)]

@@ -17,7 +17,10 @@ SHARD_BYTES = 2**31
 
 
 def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, target: Path) -> None:
-    """All of a model's folder but the weights. `source` is the starting model's folder."""
+    """Write all of a model's folder but the weights: config, tokenizer, processor, remote code and generation config.
+
+    `source` is the folder of the model that training started from.
+    """
     architecture.save_pretrained(target)
     tokenizer.backend.save_pretrained(target)
     for file in (*source.glob("*.py"), *source.glob("*processor_config.json")):
@@ -28,7 +31,10 @@ def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, tar
 
 
 def write_model(weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path) -> None:
-    """`target` appears only once it is whole. A failure to write is an OSError."""
+    """Write a model's folder atomically: `target` appears only once it is complete. A failed write raises OSError.
+
+    `describe` adds everything but the weights to the folder that it is given.
+    """
     partial = temporary_path(target)
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -46,7 +52,8 @@ def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     weight_map: dict[str, str] = {}
     size = 0
     for number, shard in enumerate(_shards(weights), start=1):
-        save_file(shard, folder / (file := f"model-{number:05d}.safetensors"), metadata={"format": "pt"})
+        file = f"model-{number:05d}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
@@ -58,13 +65,14 @@ def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
 
 def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Group the weights into files of at most `SHARD_BYTES`. A larger tensor gets a file to itself."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, size = {}, 0
-        # A copy, since safetensors refuses views that share their memory, as split experts do.
+        # It is copied because safetensors refuses views that share their memory, as split experts do.
         shard[name] = tensor.to("cpu", copy=True).contiguous()
         size += tensor.nbytes
     yield shard

@@ -1,4 +1,4 @@
-"""How far a student's next-token distributions are from a teacher's, a chunk of tokens at a time."""
+"""Distillation losses between a student's and a teacher's next-token distributions, a chunk of tokens at a time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,24 +12,32 @@ from workers.batching.packing import Packed
 from workers.models.head import SIZES, LogitTransform, token_log_probs
 from workers.runtime.compilation import Compiler
 
-# Several fp32 copies of a chunk's logits exist at once here, so it is this many times smaller than the head's.
-COPIES = 8
+# Several fp32 copies of a chunk's logits exist at once here, so a chunk is this many times smaller than the head's.
+LOGIT_COPIES = 8
 
 
 def divergence(student: Tensor, teacher: Tensor, alpha: float) -> Tensor:
-    """Of log-probs, over the last dimension. Both ends of `alpha` are whole KLs, and not limits of the mixture."""
+    """Return the generalised Jensen-Shannon divergence between log-probs, over the last dimension.
+
+    `alpha` 0 gives the forward KL and 1 the reverse KL. These are the full KLs, not the limits of the mixture.
+    """
 
     def kl(first: Tensor, second: Tensor) -> Tensor:
         return (first.exp() * (first - second)).sum(-1)
 
-    if alpha in (0, 1):
-        return kl(student, teacher) if alpha else kl(teacher, student)
+    if alpha == 0:
+        return kl(teacher, student)
+    if alpha == 1:
+        return kl(student, teacher)
     mixture = torch.logaddexp(student + math.log1p(-alpha), teacher + math.log(alpha))
     return (1 - alpha) * kl(student, mixture) + alpha * kl(teacher, mixture)
 
 
 def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfig) -> Tensor:
-    """Both hold the log-probs of the same few tokens."""
+    """Return the divergence between the student's and the teacher's log-probs of the same few tokens.
+
+    Each side is renormalised or, with `distillation_add_tail`, gets one more entry for all other tokens.
+    """
 
     def distribution(log_probs: Tensor) -> Tensor:
         total = log_probs.logsumexp(-1, keepdim=True)
@@ -41,13 +49,13 @@ def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfi
 
 
 def sampled_token_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Its gradient estimates that of the reverse KL."""
+    """Return a loss on the sampled tokens' log-probs whose gradient estimates that of the reverse KL."""
     return (student - teacher).detach() * student
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """All that a model's logits can be computed from: a hidden state for each trained token, and its head."""
+    """Everything needed to compute a model's logits: a hidden state for each trained token, and the LM head."""
 
     hidden: Tensor
     weight: Tensor
@@ -59,10 +67,10 @@ class HeadInputs:
 
 
 class TeacherOutputs:
-    """What a teacher makes of one micro-batch. Its logits are a weighted sum of those of some models."""
+    """A teacher's outputs for one micro-batch. Its logits are a weighted sum of the logits of one or more models."""
 
-    def __init__(self, shares: list[tuple[float, HeadInputs]], config: DistillationConfig) -> None:
-        self._shares = shares
+    def __init__(self, mixture: list[tuple[float, HeadInputs]], config: DistillationConfig) -> None:
+        self._mixture = mixture
         self._config = config
 
     def compare(
@@ -73,40 +81,41 @@ class TeacherOutputs:
         transform: LogitTransform,
         compiler: Compiler | None = None,
     ) -> tuple[Tensor, ...]:
-        """The student's log-prob, entropy and loss for each trained token."""
-        config, width = self._config, len(head.weight)
-        size = max(1, SIZES[hidden.device.type].chunk // COPIES // width)
-        chunks = [slice(start, start + size) for start in range(0, len(packed.targets) or 1, size)]
-        lesson = self if packed.own_targets is None else self._on(packed.own_targets)
+        """Return the student's log-prob, entropy and distillation loss for each trained token."""
+        config, vocab_size = self._config, len(head.weight)
+        chunk_rows = max(1, SIZES[hidden.device.type].chunk // LOGIT_COPIES // vocab_size)
+        chunks = [slice(start, start + chunk_rows) for start in range(0, len(packed.targets) or 1, chunk_rows)]
+        teacher = self if packed.local_targets is None else self._select(packed.local_targets)
 
         def teacher_at(ids: Tensor) -> Tensor:
-            return torch.cat([lesson._log_probs(rows, width).gather(-1, ids[rows]) for rows in chunks])
+            return torch.cat([teacher._log_probs(rows, vocab_size).gather(-1, ids[rows]) for rows in chunks])
 
-        def whole_vocabulary(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
-            student = transform.apply_with_gradient(head(own)).log_softmax(-1)
-            picked, entropy = student.gather(-1, packed.targets[rows, None])[:, 0], -(student.exp() * student).sum(-1)
-            return picked, entropy, divergence(student, lesson._log_probs(rows, width), config.alpha)
+        def full_vocabulary(chunk_hidden: Tensor, rows: slice) -> tuple[Tensor, ...]:
+            student = transform.apply_with_gradient(head(chunk_hidden)).log_softmax(-1)
+            log_probs = student.gather(-1, packed.targets[rows, None])[:, 0]
+            entropy = -(student.exp() * student).sum(-1)
+            return log_probs, entropy, divergence(student, teacher._log_probs(rows, vocab_size), config.alpha)
 
         if config.full_logit_distillation and not config.distillation_topk:
-            parts = zip(hidden.split(size), chunks, strict=True)
-            columns = [checkpoint(whole_vocabulary, own, rows, use_reentrant=False) for own, rows in parts]
-            return tuple(map(torch.cat, zip(*columns, strict=True)))
-        top_k = min(config.distillation_topk or 0, width) * config.full_logit_distillation
+            parts = zip(hidden.split(chunk_rows), chunks, strict=True)
+            results = [checkpoint(full_vocabulary, part, rows, use_reentrant=False) for part, rows in parts]
+            return tuple(map(torch.cat, zip(*results, strict=True)))
+        top_k = min(config.distillation_topk or 0, vocab_size) if config.full_logit_distillation else 0
         log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, transform, top_k, compiler)
         if top:
-            return log_probs, entropy, top_k_divergence(top[0], teacher_at(top[1]), config)
+            top_log_probs, top_ids = top
+            return log_probs, entropy, top_k_divergence(top_log_probs, teacher_at(top_ids), config)
         return log_probs, entropy, sampled_token_loss(log_probs, teacher_at(packed.targets[:, None])[:, 0])
 
-    def _on(self, tokens: Tensor) -> "TeacherOutputs":
-        return TeacherOutputs(
-            [(share, replace(one, hidden=one.hidden[tokens])) for share, one in self._shares], self._config
-        )
+    def _select(self, tokens: Tensor) -> "TeacherOutputs":
+        selected = [(weight, replace(inputs, hidden=inputs.hidden[tokens])) for weight, inputs in self._mixture]
+        return TeacherOutputs(selected, self._config)
 
     @torch.no_grad()
-    def _log_probs(self, rows: slice, width: int) -> Tensor:
-        first, *others = (readout.logits(rows).mul_(share) for share, readout in self._shares)
-        logits = sum(others, first)[:, :width]
-        # The sizes of one family pad their vocabulary differently, with tokens that never occur.
-        if missing := width - logits.shape[1]:
+    def _log_probs(self, rows: slice, vocab_size: int) -> Tensor:
+        first, *others = (inputs.logits(rows).mul_(weight) for weight, inputs in self._mixture)
+        logits = sum(others, first)[:, :vocab_size]
+        # Models of one family pad their vocabulary to different sizes, with tokens that never occur.
+        if missing := vocab_size - logits.shape[1]:
             logits = torch.cat([logits, logits.amin(-1, keepdim=True).expand(-1, missing)], dim=-1)
         return logits.log_softmax(-1)

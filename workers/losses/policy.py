@@ -1,6 +1,6 @@
-"""The policy losses. Each sees whole rows as flat tensors, and returns a loss per token.
+"""The policy losses. Each sees complete rows as flat tensors, and returns a loss per token.
 
-They use methods of tensors alone, so that a launch line can be checked against their names without importing torch.
+They use only methods of tensors, so that a launch's `loss_mode` can be checked without importing torch.
 """
 
 from __future__ import annotations
@@ -16,45 +16,50 @@ if TYPE_CHECKING:
 
     from workers.losses.aggregation import Rows
 
-    StopPolicy = tuple[Tensor, dict[str, Tensor]]
-    """The loss per token, and metrics per token by name."""
-    LossFunction = Callable[["PolicyInputs", ActorConfig], StopPolicy]
+    LossOutput = tuple[Tensor, dict[str, Tensor]]
+    """A policy loss returns the loss per token, and per-token metrics by name."""
+    LossFunction = Callable[["PolicyInputs", ActorConfig], LossOutput]
 
-CLIP = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
+CLIP_KEYS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
 
 
 @dataclass(frozen=True)
 class PolicyInputs:
+    """The inputs of a policy loss for one micro-batch. Each tensor has one value per response token."""
+
     log_probs: Tensor
     old_log_probs: Tensor
     advantages: Tensor
     rows: Rows
     divergence: Tensor | None = None
-    """From the teacher, where there is one."""
+    """Each token's divergence from the teacher, or None without distillation."""
 
     @property
     def log_ratio(self) -> Tensor:
+        """The log of the probability ratio between the current and the old policy, clamped against overflow."""
         return (self.log_probs - self.old_log_probs).clamp(-20, 20)
 
 
 @dataclass(frozen=True)
 class PolicyLoss:
+    """A registered policy loss, with the properties that the trainer needs to know about it."""
+
     function: LossFunction
     zero_without_advantage: bool = False
     """Whether a row whose advantages are all zero has no gradient, so that it can be left out."""
     aggregation: Aggregation | None = None
-    """Where it cannot follow loss_agg_mode."""
+    """The aggregation that the loss requires, or None if it follows `loss_agg_mode`."""
     per_response: bool = False
-    """Whether it is one number per row, which takes the geometric mean of the row's importance weights."""
+    """Whether the loss is one number per row, which is weighted by the geometric mean of its importance weights."""
     reads: tuple[str, ...] | None = None
-    """The actor's settings that it reads. None is any."""
+    """The actor's settings that the loss reads, or None if it may read any."""
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {}
 
 
 def register_policy_loss(name: str, **traits: Any) -> Callable[[LossFunction], LossFunction]:
-    """`traits` are the fields of `PolicyLoss`."""
+    """Return a decorator that registers a loss as `loss_mode=name`. `traits` are the fields of `PolicyLoss`."""
 
     def register(function: LossFunction) -> LossFunction:
         POLICY_LOSSES[name] = PolicyLoss(function, **traits)
@@ -64,76 +69,81 @@ def register_policy_loss(name: str, **traits: Any) -> Callable[[LossFunction], L
 
 
 def chosen_loss(config: ActorConfig, correction: RolloutCorrectionConfig) -> PolicyLoss:
-    in_bypass = {"ppo_clip": "vanilla", "reinforce": "gpg"}[correction.loss_type]
-    return POLICY_LOSSES[in_bypass if correction.bypass_mode else config.policy_loss.loss_mode]
+    """Return the configured loss. In bypass mode, the rollout correction's `loss_type` replaces `loss_mode`."""
+    bypass_loss = {"ppo_clip": "vanilla", "reinforce": "gpg"}[correction.loss_type]
+    return POLICY_LOSSES[bypass_loss if correction.bypass_mode else config.policy_loss.loss_mode]
 
 
-def _bounded(ratio: Tensor, config: ActorConfig) -> Tensor:
+def _clip_ratio(ratio: Tensor, config: ActorConfig) -> Tensor:
     return ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
 
 
-def _clipped(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:
-    """PPO's pessimistic loss, and where the clip was the worse of the two."""
-    free, bounded = -advantages * ratio, -advantages * _bounded(ratio, config)
-    return free.maximum(bounded), bounded > free
+def _ppo_clip_loss(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:
+    """Return PPO's clipped surrogate loss, and a mask of the tokens at which the clip is active."""
+    unclipped, clipped = -advantages * ratio, -advantages * _clip_ratio(ratio, config)
+    return unclipped.maximum(clipped), clipped > unclipped
 
 
-@register_policy_loss("vanilla", zero_without_advantage=True, reads=(*CLIP, "clip_ratio_c"))
-def vanilla(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
-    loss, clipped = _clipped(inputs.log_ratio.exp(), inputs.advantages, config)
+@register_policy_loss("vanilla", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
+def vanilla(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute dual-clip PPO: the clipped loss, which `clip_ratio_c` also caps where the advantage is negative."""
+    loss, is_clipped = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
     ceiling = -inputs.advantages * config.clip_ratio_c
-    capped = (inputs.advantages < 0) & (loss > ceiling)
-    return ceiling.where(capped, loss), {"pg_clipfrac": clipped, "pg_clipfrac_lower": capped}
+    is_dual_clipped = (inputs.advantages < 0) & (loss > ceiling)
+    return ceiling.where(is_dual_clipped, loss), {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_dual_clipped}
 
 
-@register_policy_loss("gspo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=CLIP)
-def gspo(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
-    """The ratio has the value of the whole response's, and the gradient of its own token's."""
-    rows, change = inputs.rows, inputs.log_probs - inputs.old_log_probs
-    log_ratio = rows.spread(rows.mean(change)).detach() + (change - change.detach())
-    loss, clipped = _clipped(log_ratio.clamp(max=10).exp(), inputs.advantages, config)
-    return loss, {"pg_clipfrac": clipped, "ppo_kl": -change}
+@register_policy_loss("gspo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=CLIP_KEYS)
+def gspo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute GSPO: PPO's loss with a ratio that has the value of the sequence's and the gradient of its token's."""
+    rows, log_ratio = inputs.rows, inputs.log_probs - inputs.old_log_probs
+    sequence_log_ratio = rows.spread(rows.mean(log_ratio)).detach() + (log_ratio - log_ratio.detach())
+    loss, is_clipped = _ppo_clip_loss(sequence_log_ratio.clamp(max=10).exp(), inputs.advantages, config)
+    return loss, {"pg_clipfrac": is_clipped, "ppo_kl": -log_ratio}
 
 
-@register_policy_loss("cispo", zero_without_advantage=True, reads=CLIP)
-def cispo(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
+@register_policy_loss("cispo", zero_without_advantage=True, reads=CLIP_KEYS)
+def cispo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute CISPO: REINFORCE weighted by the clipped, detached ratio, so clipped tokens keep a gradient."""
     ratio = inputs.log_ratio.detach().exp()
-    bounded = _bounded(ratio, config)
-    return -bounded * inputs.advantages * inputs.log_probs, {"pg_clipfrac": bounded != ratio}
+    clipped = _clip_ratio(ratio, config)
+    return -clipped * inputs.advantages * inputs.log_probs, {"pg_clipfrac": clipped != ratio}
 
 
 @register_policy_loss(
-    "geo_mean", zero_without_advantage=True, aggregation="seq-mean-token-mean", per_response=True, reads=CLIP
+    "geo_mean", zero_without_advantage=True, aggregation="seq-mean-token-mean", per_response=True, reads=CLIP_KEYS
 )
-def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
-    rows, sign, change = inputs.rows, inputs.advantages.sign(), inputs.log_probs - inputs.old_log_probs
-    bounded = change.clamp(-config.clip_ratio_low, config.clip_ratio_high)
-    pessimistic = sign * (sign * change).minimum(sign * bounded)
+def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute GMPO: a response's advantage times the geometric mean of its ratios, clipped in log space."""
+    rows, sign, log_ratio = inputs.rows, inputs.advantages.sign(), inputs.log_probs - inputs.old_log_probs
+    clipped = log_ratio.clamp(-config.clip_ratio_low, config.clip_ratio_high)
+    pessimistic = sign * (sign * log_ratio).minimum(sign * clipped)
     loss = -rows.mean(inputs.advantages) * rows.mean(pessimistic).exp()
-    beyond = change != bounded
-    return rows.spread(loss), {
-        "pg_clipfrac": beyond & (sign > 0),
-        "pg_clipfrac_lower": beyond & (sign < 0),
-        "ppo_kl": -change,
-    }
+    is_clipped = log_ratio != clipped
+    metrics = {"pg_clipfrac": is_clipped & (sign > 0), "pg_clipfrac_lower": is_clipped & (sign < 0)}
+    return rows.spread(loss), metrics | {"ppo_kl": -log_ratio}
 
 
 @register_policy_loss("gpg", zero_without_advantage=True, reads=())
-def gpg(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
+def gpg(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute the plain policy gradient (REINFORCE), without a ratio or a clip."""
     return -inputs.advantages * inputs.log_probs, {}
 
 
 @register_policy_loss(
     "sapo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=("tau_pos", "tau_neg")
 )
-def sapo(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
+def sapo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute SAPO, which replaces the clip with a sigmoid gate whose temperature depends on the advantage's sign."""
     advantages = inputs.advantages
     tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(advantages > 0, config.tau_pos)
     return -advantages * 4 / tau * (tau * inputs.log_ratio.expm1()).sigmoid(), {}
 
 
 @register_policy_loss("sdpo", reads=())
-def sdpo(inputs: PolicyInputs, config: ActorConfig) -> StopPolicy:
+def sdpo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute the divergence from the teacher, weighted by the truncated importance ratio if `is_clip` is set."""
     assert inputs.divergence is not None
-    cap = config.self_distillation.is_clip
-    return inputs.divergence * (inputs.log_ratio.detach().exp().clamp(max=cap) if cap else 1), {}
+    max_weight = config.self_distillation.is_clip
+    weights = inputs.log_ratio.detach().exp().clamp(max=max_weight) if max_weight else 1
+    return inputs.divergence * weights, {}

@@ -1,4 +1,4 @@
-"""Fill a skeleton from its files and shard it, one block at a time, so that no rank holds the whole model."""
+"""Load a meta model's weights and shard them one block at a time, so that no rank ever holds the full model."""
 
 import itertools
 import re
@@ -27,13 +27,16 @@ from workers.runtime.device import Device
 
 
 def block_number(name: str) -> int:
-    """Which repeated block a tensor belongs to, by its name in a file or in memory. -1 is none."""
+    """Return the index of the repeated block that a tensor's name, in a file or in memory, belongs to, or else -1."""
     match = re.search(r"\.(\d+)\.", name)
     return int(match[1]) if match else -1
 
 
 def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
-    """The stored tensors, a block at a time: the files' names and layout of experts depend on a block's others."""
+    """Yield the tensors that a checkpoint holds, a block at a time.
+
+    A tensor's name in the files, and the layout of experts there, depend on the other tensors of its block.
+    """
     for _, block in itertools.groupby(stored_tensors(network).items(), lambda item: block_number(item[0])):
         yield dict(block)
 
@@ -46,7 +49,7 @@ def load_sharded(
     adapter: Adapter | None,
     freezes_tower: bool,
 ) -> FSDPModule:
-    """A vision tower belongs to the root, so that a rank without pictures need not run it to keep in step."""
+    """Load the weights in `folder` into a meta model, shard it with FSDP2, and return the root module."""
     network = model.network
     tower = vision_tower(network) or nn.Module()
     options: dict[str, Any] = {
@@ -55,6 +58,7 @@ def load_sharded(
         "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
     }
     for part in loaded_parts(network, folder, adapter):
+        # A vision tower is sharded with the root, so that a rank without images need not run it to keep in step.
         if part is not network and part not in tower.modules():
             fully_shard(part, **options)
     if freezes_tower:
@@ -68,7 +72,7 @@ def load_sharded(
 
 
 def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
-    """Each block as soon as it is whole, for the caller to shrink, and at last the network itself."""
+    """Yield each block as soon as it is loaded, for the caller to shard or free, and finally the network itself."""
     for part in _fill(network, folder):
         if adapter:
             adapter.attach(part)
@@ -78,16 +82,20 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
 def file_weights(
     meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every stored tensor of a folder's model with the adapter merged in. Memory holds one block at a time."""
+    """Yield every stored tensor of the model in `folder`, with the adapter merged in, holding one block at a time.
+
+    With `checkpoint_names`, tensors have the names and layout of Hugging Face's files, not those of the live model.
+    """
     for part in loaded_parts(meta_model, folder, adapter):
-        own = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
-        tensors = {name: tensor.detach() for name, tensor in stored_tensors(meta_model).items() if id(tensor) in own}
+        loaded = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
+        tensors = {name: tensor.detach() for name, tensor in stored_tensors(meta_model).items() if id(tensor) in loaded}
         tensors = adapter.merge(tensors) if adapter else tensors
         yield from (revert_weight_conversion(meta_model, tensors) if checkpoint_names else tensors).items()
         part.to("meta")
 
 
 def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
+    """Load the weights, and yield each block once it is complete and then the network. Missing weights raise."""
     blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
@@ -104,13 +112,13 @@ def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
     if missing:
         raise UserError(
             f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as {min(missing)}. "
-            "Check that it is a whole language model and that config.json belongs to it."
+            "Check that it is a complete language model and that config.json belongs to it."
         )
     yield network
 
 
 def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:
-    """Lazy views of the files. Embeddings and heads come last, once the blocks have been shrunk to shards."""
+    """Return lazy views of the files by block. Embeddings and heads come last, once the blocks have been sharded."""
     groups: dict[int, dict[str, Any]] = defaultdict(dict)
     for path in weight_files(folder):
         try:
@@ -127,9 +135,9 @@ def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:
 
 
 def _refuse_mismatch(report: Any, folder: Path) -> None:
-    for name, found, expected in report.mismatched_keys:
+    for name, stored, expected in report.mismatched_keys:
         raise UserError(
-            f"In {folder}, {name} has the shape {list(found)}, but the model needs {list(expected)}. "
+            f"In {folder}, {name} has the shape {list(stored)}, but the model needs {list(expected)}. "
             "Check config.json and override_config."
         )
     for name, error in report.conversion_errors.items():
@@ -137,7 +145,7 @@ def _refuse_mismatch(report: Any, folder: Path) -> None:
 
 
 def add_value_head(network: Any) -> None:
-    """It starts at zero, the same on any number of ranks, unless the files hold a `score` layer."""
+    """Add a critic's `score` layer. Unless the files hold one, it starts at zero, whatever the number of ranks."""
     network.score = nn.Linear(network.config.get_text_config().hidden_size, 1, dtype=network.dtype)
     nn.init.zeros_(network.score.weight)
     nn.init.zeros_(network.score.bias)

@@ -1,4 +1,4 @@
-"""AdamW over a rank's shards, with clipping and a schedule."""
+"""AdamW over a rank's shards, with gradient clipping and a learning rate schedule."""
 
 import math
 from typing import Any
@@ -11,10 +11,11 @@ from config.schema import OptimConfig
 from workers.runtime.pinned_memory import HostBuffers
 
 REMAINDER = "kahan_comp"
+"""The key in the optimizer state of the Kahan compensation, which only bf16 weights have."""
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """The rate of a training step, counted from 1. With a warm-up, step 1 has rate 0, as in verl."""
+    """Return the learning rate of a training step, counted from 1. With a warm-up it is 0 in step 1, as in verl."""
     done = step - 1
     warmup = config.lr_warmup_steps if config.lr_warmup_steps >= 0 else int(config.lr_warmup_steps_ratio * total_steps)
     if done < warmup:
@@ -26,38 +27,41 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
+    """AdamW for a model's trainable parameters: torch's fused one in fp32, and one with Kahan summation in bf16."""
+
     def __init__(
         self, model: nn.Module, config: OptimConfig, max_norm: float, stays_in_host_memory: bool = False
     ) -> None:
         self._stays_in_host_memory = stays_in_host_memory
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._max_norm = max_norm
-        self._host = HostBuffers()
-        self._compensates = self._parameters[0].dtype == torch.bfloat16
-        options: dict[str, Any] = {
-            "betas": (config.betas[0], config.betas[1]),
-            "weight_decay": config.weight_decay,
-            "eps": 1e-8,
-        }
+        self._host_buffers = HostBuffers()
+        self._uses_kahan = self._parameters[0].dtype == torch.bfloat16
+        betas = (config.betas[0], config.betas[1])
+        options: dict[str, Any] = {"betas": betas, "weight_decay": config.weight_decay, "eps": 1e-8}
         self.adamw: torch.optim.Optimizer
-        if self._compensates:
-            from optimi import AdamW  # It carries what rounding takes from an update over to the next.
+        if self._uses_kahan:
+            from optimi import AdamW  # Its Kahan summation carries an update's rounding error over to the next.
 
             self.adamw = AdamW(self._parameters, config.lr, kahan_sum=True, foreach=False, triton=False, **options)
             self.adamw.param_groups[0] |= {"setup": True, "step": torch.tensor(0, dtype=torch.int32)}
         else:
             self.adamw = torch.optim.AdamW(self._parameters, config.lr, fused=True, **options)
 
-    def step(self, rate: float) -> float:
-        """Returns the gradient's norm, which is the same on all ranks. If it is not finite, nothing changes."""
+    def step(self, lr: float) -> float:
+        """Clip the gradient and update the weights, unless the gradient is not finite.
+
+        Return the gradient's norm before clipping, which is the same on all ranks.
+        """
         norm = float(self.clip())
         if math.isfinite(norm):
-            self.adamw.param_groups[0]["lr"] = rate
+            self.adamw.param_groups[0]["lr"] = lr
             self.adamw.step()
         self.adamw.zero_grad()
         return norm
 
     def clip(self) -> Tensor:
+        """Clip the gradient in place, and return its norm before clipping."""
         for parameter in self._parameters:
             if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
                 parameter.grad = torch.zeros_like(parameter)
@@ -65,21 +69,23 @@ class Optimizer:
         return total.full_tensor() if isinstance(total, DTensor) else total
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        """The live tensors. There are none before the first step."""
+        """Return the live tensors of a parameter's optimizer state. There are none before the first step."""
         state = self.adamw.state.get(parameter, {})
-        return state | {"step": self.adamw.param_groups[0]["step"]} if state and self._compensates else state
+        if state and self._uses_kahan:  # optimi counts the steps per parameter group, not per parameter.
+            return state | {"step": self.adamw.param_groups[0]["step"]}
+        return state
 
     def allocate_state(self, parameter: nn.Parameter) -> None:
-        """As AdamW would in its first step, for a checkpoint to be loaded into."""
-        state = {
-            name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq", *[REMAINDER] * self._compensates)
-        }
-        self.adamw.state[parameter] = state | (
-            {} if self._compensates else {"step": torch.zeros((), device=parameter.device)}
-        )
+        """Create a parameter's state as AdamW's first step would, so that a checkpoint can be loaded into it."""
+        state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        if self._uses_kahan:
+            state[REMAINDER] = torch.zeros_like(parameter)
+        else:
+            state["step"] = torch.zeros((), device=parameter.device)
+        self.adamw.state[parameter] = state
 
     def move_to(self, device: torch.device) -> None:
-        """The step counters are not shards, and stay where they are."""
+        """Move the optimizer state to a device. The step counters are not shards, and stay where they are."""
         if self._stays_in_host_memory:
             return
         shards: dict[Any, Any] = {
@@ -89,6 +95,6 @@ class Optimizer:
             if isinstance(value, DTensor)
         }
         if device.type == "cpu":
-            shards = self._host.store(shards)
+            shards = self._host_buffers.store(shards)
         for (index, name), shard in shards.items():
             self.adamw.state[self._parameters[index]][name] = shard.to(device, non_blocking=True)

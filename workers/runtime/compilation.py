@@ -1,13 +1,13 @@
 """Fuse a model's elementwise work with torch.compile: norms, MLPs, rotary embedding and the head's softmax.
 
-Only the number of tokens is a dynamic size, so a part compiles once however the lengths vary. Its first compiled
-result is compared with eager execution. After any failure, all parts run eagerly from the next micro-batch on.
+Only the number of tokens is a dynamic size, so a function compiles once however the lengths vary. Its first compiled
+result is compared with eager execution. After any failure, all functions run eagerly from the next micro-batch on.
 """
 
 import functools
 import logging
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,34 +17,36 @@ from config.errors import first_line
 from rollout.models.vision import vision_tower
 
 log = logging.getLogger("tandem")
-# Fewer tokens gain nothing, and torch would compile anew for a length of one.
-FEWEST_TOKENS = 16
-# The head is probed when memory is fullest, so only on this many of its rows.
+# Fewer tokens gain nothing, and torch would recompile for a length of one.
+MIN_TOKENS = 16
+# The head is probed when memory is fullest, so the probe takes only this many of its rows.
 PROBED_ROWS = 512
 ROTARY = "apply_rotary_pos_emb"
-# As a share of the norm. In bf16, eager execution rounds after each operation, and a fused kernel only once.
+# The largest relative error. In bf16, eager execution rounds after each operation, and a fused kernel only once.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 INDUCTOR_OPTIONS = {
     "compile_threads": 1,  # Otherwise each rank would start a process per core for a few small kernels.
-    "triton.mix_order_reduction": False,  # It compiles anew when the length passes a threshold.
+    "triton.mix_order_reduction": False,  # It recompiles when the length passes a threshold.
 }
 # One norm class serves several sizes and models, with and without gradients. torch's default allows eight variants.
-MOST_VARIANTS = 256
+MAX_VARIANTS = 256
+Function = Callable[..., Any]
 
 
 class Compiler:
-    """Runs functions compiled where that has proved right on this device, and eagerly otherwise."""
+    """A dispatcher that runs a function compiled once a probe has verified it on this device, and eagerly otherwise."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
+        """Why compilation was given up, or None while it works."""
         self._tokens = 0
-        self._passed: set[tuple[Any, ...]] = set()
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
+        self._verified: set[Hashable] = set()
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
 
     @property
     def variants(self) -> int:
-        """How many combinations of a function and its inputs' form run compiled."""
-        return len(self._passed)
+        """The number of variants that run compiled. A variant is a function with its inputs' shapes and dtypes."""
+        return len(self._verified)
 
     def attach(self, network: Any) -> None:
         """Route the text model's norms, MLPs and rotary embedding through this compiler."""
@@ -60,63 +62,63 @@ class Compiler:
                 module.forward = types.MethodType(_with_global(forward, ROTARY, rotate), module)
 
     def begin_micro_batch(self, tokens: int) -> None:
-        """Within a micro-batch a part must not change its way, since gradient checkpointing runs it twice."""
+        """Note the length of the next micro-batch, and fall back to eager execution if a probe has failed.
+
+        The fallback waits until now because gradient checkpointing must rerun a function the way that it first ran.
+        """
         self._tokens = tokens
         if self.failure:
-            self._passed.clear()
+            self._verified.clear()
 
-    def run(self, function: Callable[..., Any], eager: Callable[..., Any], tokens: int, *args: Any) -> Any:
-        """`eager` gives the result of `function` without a compiler, and may overwrite its arguments."""
+    def run(self, function: Function, eager: Function, tokens: int, *args: Any) -> Any:
+        """Return `function(*args)`, compiled if possible. `tokens` is the size of the tensors' dynamic dimension.
+
+        `eager` gives the same result without a compiler, and may overwrite its arguments.
+        """
         tensors = [value for value in args if isinstance(value, Tensor)]
         dimensions = [_token_dimension(tensor, tokens) for tensor in tensors]
-        if tokens < FEWEST_TOKENS or None in dimensions:
+        if tokens < MIN_TOKENS or None in dimensions:
             return eager(*args)
-        variant = (function, torch.is_grad_enabled(), *(_form(value, tokens) for value in args))
-        if variant not in self._passed and not self.failure:
+        variant = (function, torch.is_grad_enabled(), *(_variant_key(value, tokens) for value in args))
+        if variant not in self._verified and not self.failure:
             rows = min(tokens, PROBED_ROWS) if set(dimensions) == {0} else tokens
-            sample = tuple(one[:rows] if isinstance(one, Tensor) and rows < tokens else one for one in args)
+            sample = tuple(arg[:rows] if isinstance(arg, Tensor) and rows < tokens else arg for arg in args)
             self._probe(variant, function, eager, rows, sample)
-        return _call_compiled(function, tokens, args) if variant in self._passed else eager(*args)
+        return _call_compiled(function, tokens, args) if variant in self._verified else eager(*args)
 
-    def _run_on_all_tokens(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def _run_on_all_tokens(self, function: Function, *args: Any, **options: Any) -> Any:
         if options or torch.compiler.is_compiling():
             return function(*args, **options)
         return self.run(function, function, self._tokens, *args)
 
-    def _probe(
-        self,
-        variant: tuple[Any, ...],
-        function: Callable[..., Any],
-        eager: Callable[..., Any],
-        tokens: int,
-        args: tuple[Any, ...],
-    ) -> None:
+    def _probe(self, variant: Hashable, function: Function, eager: Function, tokens: int, args: Sequence[Any]) -> None:
+        """Compare a variant's compiled outputs and gradients with eager ones, and record it as verified or failed."""
         try:
-            # What these trials save for their backward pass must not count towards a checkpointed block's.
+            # Gradient checkpointing must not see the tensors that the probe saves for its own backward pass.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                found = _results(lambda *own: _call_compiled(function, tokens, own), args, copies=False)
-                expected = _results(eager, args, copies=True)
+                actual = _results(lambda *inputs: _call_compiled(function, tokens, inputs), args, clone_inputs=False)
+                expected = _results(eager, args, clone_inputs=True)
             tolerance = max(TOLERANCE.get(value.dtype, 0) for value in args if isinstance(value, Tensor))
-            if not all(_is_close(*pair, tolerance) for pair in zip(found, expected, strict=True)):
+            if not all(_is_close(*pair, tolerance) for pair in zip(actual, expected, strict=True)):
                 raise ValueError("its result differs from eager execution")
-            self._passed.add(variant)
+            self._verified.add(variant)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A missing compiler, Triton and the tracer each raise something else.
             self.failure = f"{function.__qualname__}: {first_line(error):.300}"
             log.warning(
                 "warning: Training goes on without torch.compile, which is slower. It failed on %s. "
-                "actor_rollout_ref.actor.use_torch_compile=false saves the attempt.",
+                "Set actor_rollout_ref.actor.use_torch_compile=false to skip the attempt.",
                 self.failure.rstrip("."),
             )
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Function) -> Function:
     return torch.compile(function, dynamic=False, options=dict(INDUCTOR_OPTIONS))
 
 
-def _call_compiled(function: Callable[..., Any], tokens: int, args: tuple[Any, ...]) -> Any:
+def _call_compiled(function: Function, tokens: int, args: Sequence[Any]) -> Any:
     for value in args:
         if isinstance(value, Tensor):
             torch._dynamo.maybe_mark_dynamic(value, _token_dimension(value, tokens))
@@ -124,40 +126,44 @@ def _call_compiled(function: Callable[..., Any], tokens: int, args: tuple[Any, .
 
 
 def _token_dimension(tensor: Tensor, tokens: int) -> int | None:
-    """None unless exactly one dimension can be it. The last of several holds features."""
+    """Return the dimension of size `tokens`, or None if there is not exactly one.
+
+    The last of several dimensions holds features, and is not considered.
+    """
     sizes = tensor.shape[:-1] or tensor.shape
     return sizes.index(tokens) if sizes.count(tokens) == 1 else None
 
 
-def _form(value: Any, tokens: int) -> Any:
-    """What tells one compiled variant from another."""
+def _variant_key(value: Any, tokens: int) -> Any:
+    """Return the properties of an argument that tell one compiled variant from another."""
     if isinstance(value, nn.Module):
         return tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in value.parameters())
     if isinstance(value, Tensor):
-        varying = _token_dimension(value, tokens)
-        return tuple(size for at, size in enumerate(value.shape) if at != varying), value.dtype, value.requires_grad
+        dynamic = _token_dimension(value, tokens)
+        return tuple(size for dim, size in enumerate(value.shape) if dim != dynamic), value.dtype, value.requires_grad
     return value if isinstance(value, int | float | None) else type(value)
 
 
-def _results(function: Callable[..., Any], args: tuple[Any, ...], copies: bool) -> list[Tensor]:
-    """The outputs and, from a random upstream gradient, the gradients of the inputs and weights."""
+def _results(function: Function, args: Sequence[Any], clone_inputs: bool) -> list[Tensor]:
+    """Return the function's outputs, then the gradients of its inputs and weights for a random output gradient."""
 
     def detached(tensor: Tensor) -> Tensor:
-        return (tensor.detach().clone() if copies else tensor.detach()).requires_grad_(tensor.requires_grad)
+        return (tensor.detach().clone() if clone_inputs else tensor.detach()).requires_grad_(tensor.requires_grad)
 
     args = tuple(detached(value) if isinstance(value, Tensor) else value for value in args)
     returned = function(*args)
-    outputs = [one for one in (returned if isinstance(returned, tuple) else [returned]) if one.is_floating_point()]
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    outputs = [output for output in returned if output.is_floating_point()]
     if not (differentiable := [output for output in outputs if output.requires_grad]):
         return outputs
-    random = torch.Generator(outputs[0].device).manual_seed(0)
-    upstream = [torch.empty_like(output).normal_(generator=random) for output in differentiable]
+    rng = torch.Generator(outputs[0].device).manual_seed(0)
+    grad_outputs = [torch.empty_like(output).normal_(generator=rng) for output in differentiable]
     inputs = [tensor for tensor in _tensors_of(args) if tensor.requires_grad]
-    gradients = torch.autograd.grad(differentiable, inputs, upstream, materialize_grads=True)
+    gradients = torch.autograd.grad(differentiable, inputs, grad_outputs, materialize_grads=True)
     return [*(output.detach() for output in outputs), *gradients]
 
 
-def _tensors_of(args: tuple[Any, ...]) -> Iterator[Tensor]:
+def _tensors_of(args: Sequence[Any]) -> Iterator[Tensor]:
     for value in args:
         if isinstance(value, nn.Module):
             yield from value.parameters()
@@ -165,14 +171,14 @@ def _tensors_of(args: tuple[Any, ...]) -> Iterator[Tensor]:
             yield value
 
 
-def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Inputs that are not finite are no fault of the compiler's."""
-    error, size = (torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in (found - expected, expected))
-    return bool(error <= tolerance * size) or not size.isfinite()
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Compare by relative error. An expected result that is not finite passes, as it is no fault of the compiler."""
+    error, norm = (torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in (actual - expected, expected))
+    return bool(error <= tolerance * norm) or not norm.isfinite()
 
 
 def _with_global(function: types.FunctionType, name: str, value: Any) -> types.FunctionType:
-    """A copy in which one global name means something else. Patching its module would reach every other model."""
+    """Return a copy of a function with one global replaced. Patching its module would affect every other model."""
     names = function.__globals__ | {name: value}
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

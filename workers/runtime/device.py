@@ -1,4 +1,4 @@
-"""A rank's device: where it computes, in which precision, and how much memory is left."""
+"""A rank's device: where it computes, in which precision, and how much memory is free."""
 
 import gc
 import math
@@ -23,41 +23,51 @@ from workers.runtime.compilation import Compiler
 
 GIB = 2**30
 EXPANDABLE_SEGMENTS = "expandable_segments:True"
+# The side of the square matrices that `measure_flops` multiplies.
+MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
 
 
 @dataclass(frozen=True)
 class Device:
+    """The GPU or CPU of one rank, with its precision and the process groups that it has joined."""
+
     torch_device: torch.device
     dtype: torch.dtype
+    """The precision of computation, which is the same on all ranks."""
     capacity: float
-    """The memory of the rank that has least, in bytes. The workers on a CPU divide their node's."""
+    """The smallest device memory of any rank, in bytes. CPU workers divide their node's memory among them."""
     timeout_s: float = 1800
     _groups: dict[tuple[str, int], Any] = field(default_factory=dict)
 
     @staticmethod
     def of_this_rank(kind: str, precision: str, timeout_s: float = 1800) -> "Device":
-        """A collective, since on mixed hardware all ranks must still compute in one precision."""
-        least = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
-        has_bf16, capacity = least.tolist()
+        """Return this rank's device. It is a collective, so that ranks on mixed hardware agree on one precision."""
+        minimum = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
+        dist.all_reduce(minimum, dist.ReduceOp.MIN)
+        has_bf16, capacity = minimum.tolist()
         dtype = torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
-        place = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
-        return Device(place, dtype, capacity, timeout_s)
+        torch_device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
+        return Device(torch_device, dtype, capacity, timeout_s)
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
-        """A collective. Where the ranks are more, each run of `shard_ranks` neighbours holds a whole copy."""
+        """Return the FSDP mesh that shards a model over `shard_ranks` ranks. It is a collective.
+
+        With more ranks than that, each subgroup of `shard_ranks` consecutive ranks holds a full replica (HSDP).
+        """
         ranks = dist.get_world_size()
         size = shard_ranks if 0 < shard_ranks < ranks else ranks
         if ("mesh", size) not in self._groups:
-            shape, names = ((ranks // size, size), ("replicate", "shard")) if size < ranks else ((ranks,), None)
+            shape = (ranks // size, size) if size < ranks else (ranks,)
+            names = ("replicate", "shard") if size < ranks else None
             self._groups["mesh", size] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
         return self._groups["mesh", size]
 
     def subgroup(self, count: int, backend: str | None = None) -> Any:
-        """A collective: the group of this rank's run of `count`, or None for a run of one."""
-        if count > 1 and (key := (backend or "", count)) not in self._groups:
+        """Return this rank's process subgroup of `count` consecutive ranks, or None for one. It is a collective."""
+        key = (backend or "", count)
+        if count > 1 and key not in self._groups:
             self._groups[key] = dist.new_subgroups(count, timeout=timedelta(seconds=self.timeout_s), backend=backend)[0]
-        return self._groups.get((backend or "", count))
+        return self._groups.get(key)
 
     @property
     def is_gpu(self) -> bool:
@@ -69,6 +79,7 @@ class Device:
 
     @cached_property
     def flops(self) -> float:
+        """The measured speed of a matrix product on this device, in FLOP/s."""
         return measure_flops(self.torch_device, self.dtype)
 
     @cached_property
@@ -76,7 +87,7 @@ class Device:
         return Compiler()
 
     def free_bytes(self) -> float:
-        """What the engine could take. Nothing takes turns in host memory, so there it is without limit."""
+        """Return the GPU memory that the engine could take. A CPU worker offloads nothing, so it has no limit."""
         if not self.is_gpu:
             return math.inf
         gc.collect()
@@ -98,7 +109,7 @@ def _capacity(kind: str) -> float:
 
 
 def has_native_bf16(kind: str) -> bool:
-    """Emulated bf16 is far slower than fp32."""
+    """Return whether the hardware computes in bf16. Emulated bf16 is far slower than fp32."""
     if kind == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
@@ -106,9 +117,9 @@ def has_native_bf16(kind: str) -> bool:
 
 
 def tune_process(kind: str) -> None:
-    """Call it before the device is first used."""
+    """Set torch's thread count, SDPA backends and allocator. Call it before the device is first used."""
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    if threads.isdigit() and int(threads) != torch.get_num_threads():  # torch was imported before that was set.
+    if threads.isdigit() and int(threads) != torch.get_num_threads():  # It was set after torch's import.
         torch.set_num_threads(int(threads))
     if kind != "cuda":
         return
@@ -121,18 +132,15 @@ def tune_process(kind: str) -> None:
 
 
 def require_device(kind: str) -> None:
+    """Raise a UserError with the likely causes if `kind` is cuda and torch cannot use a GPU."""
     if kind == "cuda" and not torch.cuda.is_available():
         causes = " ".join(obstacles(GpuInfo.here(os.environ), wanted=1)) or "Check nvidia-smi there."
-        raise UserError(
-            f"torch cannot use a GPU on {socket.gethostname()}. {causes} To train without one, set trainer.device=cpu."
-        )
-
-
-MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
+        fix = "To train without one, set trainer.device=cpu."
+        raise UserError(f"torch cannot use a GPU on {socket.gethostname()}. {causes} {fix}")
 
 
 def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """In FLOP/s."""
+    """Return the FLOP/s of the fastest of a few large matrix products."""
     size = MATRIX_SIZES[device.type]
     matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
     return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))

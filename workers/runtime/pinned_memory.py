@@ -1,5 +1,6 @@
-"""Pinned host memory for the shards that leave a GPU between their uses."""
+"""Pinned host memory for the shards that are offloaded from a GPU between their uses."""
 
+import math
 from collections.abc import Container, Hashable, Mapping
 
 import torch
@@ -12,13 +13,13 @@ ALIGNMENT = 512
 
 
 class HostBuffers:
-    """A pinned buffer for each shard, allocated once. Copies run several times as fast as from pageable memory."""
+    """A pinned buffer for each shard, allocated once. Copies are several times as fast as with pageable memory."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Tensor] = {}
 
     def store(self, shards: Mapping[Hashable, DTensor], frozen: Container[Hashable] = ()) -> dict[Hashable, DTensor]:
-        """The same shards in host memory. Those that are `frozen` never change, and are copied only once."""
+        """Return copies of the shards in host memory. Those in `frozen` never change, and are copied only once."""
         local = {key: shard._local_tensor for key, shard in shards.items()}
         new = {key: tensor for key, tensor in local.items() if key not in self._buffers}
         self._buffers |= _pinned_like(new)
@@ -30,17 +31,17 @@ class HostBuffers:
 
 
 def _pinned_like(tensors: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
-    """The largest first, each in the first block that has room."""
-    sizes = {key: -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for key, tensor in tensors.items()}
+    """Allocate a pinned buffer like each tensor: the largest first, each in the first block that it fits."""
+    sizes = {key: math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT for key, tensor in tensors.items()}
     bytes_left = sum(sizes.values())
-    unused: list[Tensor] = []
+    free_blocks: list[Tensor] = []
     buffers = {}
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
         tensor, size = tensors[key], sizes[key]
-        index = next((at for at, block in enumerate(unused) if len(block) >= size), len(unused))
-        if index == len(unused):
+        index = next((index for index, block in enumerate(free_blocks) if len(block) >= size), len(free_blocks))
+        if index == len(free_blocks):
             wanted = max(size, min(BLOCK_BYTES, bytes_left // 2), ALIGNMENT)
-            unused.append(torch.empty(1 << (wanted - 1).bit_length(), dtype=torch.uint8, pin_memory=True))
-        buffers[key] = unused[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        unused[index], bytes_left = unused[index][size:], bytes_left - size
+            free_blocks.append(torch.empty(1 << (wanted - 1).bit_length(), dtype=torch.uint8, pin_memory=True))
+        buffers[key] = free_blocks[index][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        free_blocks[index], bytes_left = free_blocks[index][size:], bytes_left - size
     return buffers

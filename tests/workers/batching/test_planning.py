@@ -1,3 +1,5 @@
+"""The planning of micro-batches and mini-batches, and packing, on random batches."""
+
 import math
 
 import numpy as np
@@ -14,7 +16,7 @@ groups = st.tuples(
     st.lists(tokens, min_size=1, max_size=30), st.lists(st.lists(tokens, max_size=40), min_size=1, max_size=6)
 )
 batches = st.lists(groups, min_size=1, max_size=8).map(
-    lambda drawn: Batch.of_rows([(prompt, response) for prompt, responses in drawn for response in responses])
+    lambda examples: Batch.of_rows([(prompt, response) for prompt, responses in examples for response in responses])
 )
 
 
@@ -28,19 +30,19 @@ def test_at_the_size_of_the_largest_group_no_prompt_is_repeated(batch):
 def test_a_plan_holds_each_row_once_within_the_budget(batch, ranks, token_limit, row_limit):
     plan = plan_micro_batches(batch, ranks, Budget(token_limit, row_limit, attention_span=100))
     assert len(plan) == ranks
-    assert sorted(row for own in plan for rows in own for row in rows) == list(range(len(batch)))
+    assert sorted(row for rank_plan in plan for rows in rank_plan for row in rows) == list(range(len(batch)))
     assert all(any(step) for step in zip(*plan, strict=True))
-    for rows in (rows for own in plan for rows in own if len(rows) > 1):
+    for rows in (rows for rank_plan in plan for rows in rank_plan if len(rows) > 1):
         part = batch.take(rows)
         prompts = sum(len(prompt.token_ids) for prompt in part.prompts.values())
         assert prompts + part.lengths.sum() + GATHERED_KEY * part.prompt_lengths.sum() <= token_limit
         assert len(rows) <= (row_limit or len(rows))
 
 
-def test_groups_stay_whole_when_that_is_balanced_and_split_when_it_is_not():
+def test_groups_stay_together_when_that_is_balanced_and_split_when_it_is_not():
     batch = Batch.of_rows([([prompt] * 50, [1] * 20) for prompt in range(4) for _ in range(4)])
     assert sorted(plan_micro_batches(batch, 4, Budget(1000))) == [[list(range(n, n + 4))] for n in (0, 4, 8, 12)]
-    assert [len(own[0]) for own in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))] == [2, 2]
+    assert [len(rank_plan[0]) for rank_plan in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))] == [2, 2]
 
 
 @given(batches, st.integers(1, 4))
@@ -55,19 +57,19 @@ def test_each_packed_token_sees_exactly_its_own_past(batch, random):
     batch = batch.take(random.sample(range(len(batch)), len(batch)))
     batch = batch.with_columns(mask=np.array([random.random() < 0.8 for _ in batch.mask], dtype=bool))
     packed = pack(batch, torch.device("cpu"))
-    line, segments = packed.input_ids[0], packed.segments
+    sequence, segments = packed.input_ids[0], packed.segments
     pasts = []
     for queries, keys in zip(segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True):
-        pasts += [line[keys[: len(keys) - queries + place + 1]].tolist() for place in range(queries)]
+        pasts += [sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)]
     assert [len(past) - 1 for past in pasts] == packed.position_ids[0].tolist()
 
+    rows = zip(batch.groups, batch.split(batch.token_ids), batch.split(batch.mask), strict=True)
     expected = [
-        ([*batch.prompts[group_id].token_ids, *response[:place]], response[place])
-        for group_id, response, mask in zip(
-            batch.groups, batch.split(batch.token_ids), batch.split(batch.mask), strict=True
-        )
-        for place in np.flatnonzero(mask)
+        ([*batch.prompts[group_id].token_ids, *response[:index]], response[index])
+        for group_id, response, mask in rows
+        for index in np.flatnonzero(mask)
     ]
-    places = packed.predictors.tolist()
-    assert [(pasts[place], target) for place, target in zip(places, packed.targets.tolist(), strict=True)] == expected
-    assert len(line) == sum(len(p.token_ids) for p in batch.prompts.values()) + np.maximum(batch.lengths - 1, 0).sum()
+    contexts = [pasts[index] for index in packed.predictors]
+    assert list(zip(contexts, packed.targets.tolist(), strict=True)) == expected
+    prompt_tokens = sum(len(prompt.token_ids) for prompt in batch.prompts.values())
+    assert len(sequence) == prompt_tokens + np.maximum(batch.lengths - 1, 0).sum()

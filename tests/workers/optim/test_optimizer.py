@@ -1,8 +1,11 @@
+"""The optimizer and its learning rate schedule, against torch and transformers."""
+
 import pytest
 import torch
 from transformers.optimization import get_constant_schedule_with_warmup, get_cosine_with_min_lr_schedule_with_warmup
 
 from config.schema import OptimConfig
+from tests.support.workers import local_workers
 from workers.optim.optimizer import Optimizer, learning_rate
 
 
@@ -31,9 +34,10 @@ def test_the_schedule_and_the_steps_taken_equal_transformers(options, stock):
         torch.testing.assert_close(ours.weight, theirs.weight, atol=1e-6, rtol=0)
 
 
-def test_offload_moves_all_of_the_state():
-    model = torch.nn.Linear(2, 2)
-    optimizer = Optimizer(model, OptimConfig(), max_norm=1)
-    optimizer.step(0.1)
-    optimizer.move_to(torch.device("meta"))
-    assert [value.is_meta for state in optimizer.adamw.state.values() for value in state.values()] == [True] * 6
+def test_offload_moves_the_moments_and_leaves_the_step_counters(tiny_model):
+    with local_workers(tiny_model()) as workers:
+        optimizer = workers.group.worker.learners["actor"].optimizer
+        optimizer.step(0.1)
+        optimizer.move_to(torch.device("meta"))
+    is_moved = {(name, value.is_meta) for state in optimizer.adamw.state.values() for name, value in state.items()}
+    assert is_moved == {("exp_avg", True), ("exp_avg_sq", True), ("step", False)}

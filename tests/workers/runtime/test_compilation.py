@@ -15,15 +15,15 @@ COMPILED = f"{ACTOR}.use_torch_compile=true"
 
 
 def gradient(workers, batch):
-    """An update at a rate of zero, whose gradient is kept before it is clipped."""
-    learner, found = workers.group.worker.learners["actor"], {}
+    """Run an update at a learning rate of zero, and return its gradient by parameter name."""
+    learner, gradients = workers.group.worker.learners["actor"], {}
     trained = {name: p for name, p in learner.model.module.network.named_parameters() if p.requires_grad}
     hook = learner.optimizer.adamw.register_step_pre_hook(
-        lambda *_: found.update({name: p.grad.full_tensor().clone() for name, p in trained.items()})
+        lambda *_: gradients.update({name: p.grad.full_tensor().clone() for name, p in trained.items()})
     )
     with hook:
         workers.update_actor(batch, rate=0)
-    return found
+    return gradients
 
 
 def compiled_workers(folder, *options):
@@ -46,7 +46,7 @@ def test_every_part_is_compiled_once_and_gives_the_stock_gradient(tiny_model):
             expected = naive.gradients(model, naive.average(losses - 0.3 * entropy, naive.padded(batch, batch.mask)))
             assert naive.relative_error(gradient(workers, batch), expected) < TOLERANCE
             counts.append(graphs())
-        parts = {variant[0].__qualname__ for variant in workers.group.worker.device.compiler._passed}
+        parts = {variant[0].__qualname__ for variant in workers.group.worker.device.compiler._verified}
     assert parts == {"Qwen3RMSNorm.forward", "Qwen3MLP.forward", "apply_rotary_pos_emb", "_statistics", "_gradient"}
     assert counts[0] < counts[1] == counts[-1]
 
@@ -55,21 +55,21 @@ def test_every_part_is_compiled_once_and_gives_the_stock_gradient(tiny_model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(tiny_model, messages, family):
     with compiled_workers(tiny_model(family)) as workers:
-        found = gradient(workers, training_batch())
+        actual = gradient(workers, training_batch())
         assert workers.group.worker.device.compiler.variants and "without torch.compile" not in messages.text
     expected = expected_actor_gradient(stock_model(tiny_model(family)), training_batch())
-    assert naive.relative_error(found, expected) < TOLERANCE
+    assert naive.relative_error(actual, expected) < TOLERANCE
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", TOLERANCE), ("bf16", 0.1)])
-def test_an_adapter_and_the_reference_pass_without_it(tiny_model, tmp_path, messages, precision, tolerance):
+def test_an_adapter_and_the_reference_forward_pass_without_it(tiny_model, tmp_path, messages, precision, tolerance):
     adapter, batch = write_adapter(tmp_path, tiny_model()), training_batch()
     options = [f"{MODEL}.lora_adapter_path={adapter}", f"trainer.precision={precision}"]
     with compiled_workers(tiny_model(), *options, f"{MODEL}.enable_gradient_checkpointing=true") as workers:
-        found, reference = gradient(workers, batch), workers.add_ref_log_probs(batch).ref_log_probs
+        actual, reference = gradient(workers, batch), workers.add_ref_log_probs(batch).ref_log_probs
     expected = expected_actor_gradient(stock_adapted(stock_model(tiny_model()), adapter), batch)
-    assert naive.relative_error(found, expected) < tolerance and "without torch.compile" not in messages.text
+    assert naive.relative_error(actual, expected) < tolerance and "without torch.compile" not in messages.text
     plain = naive.log_probs_and_entropy(stock_model(tiny_model()), batch)[0] * naive.padded(batch, batch.mask)
     torch.testing.assert_close(naive.padded(batch, reference), plain, atol=tolerance, rtol=0)
 
@@ -101,8 +101,9 @@ def test_after_a_failure_it_trains_eagerly_and_says_so_once(tiny_model, monkeypa
     fault(monkeypatch)
     options = [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.ppo_max_token_len_per_gpu=60"]
     with compiled_workers(tiny_model(), *options) as workers:
-        found = gradient(workers, training_batch())
+        actual = gradient(workers, training_batch())
         assert workers.group.worker.device.compiler.variants == 0
-    assert naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), training_batch())) < TOLERANCE
-    [warning] = [line for line in messages.messages if "without torch.compile" in line]
+    expected = expected_actor_gradient(stock_model(tiny_model()), training_batch())
+    assert naive.relative_error(actual, expected) < TOLERANCE
+    [warning] = [message for message in messages.messages if "without torch.compile" in message]
     assert cause in warning
