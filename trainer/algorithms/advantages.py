@@ -1,4 +1,4 @@
-"""The advantage estimators. Each reads a batch with `rewards` and returns advantages and returns per token."""
+"""The advantage estimators. Each reads a batch with `rewards`, and returns advantages and returns per token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,20 +14,23 @@ EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
 
 @dataclass(frozen=True)
 class Estimator:
+    """A registered advantage estimator, with what it needs from the rest of the step."""
+
     function: EstimatorFunction
     needs_critic: bool = False
     needs_greedy_baseline: bool = False
+    """Whether it needs the score of a greedy response to each prompt, in `batch.baselines`."""
     compares_responses: bool = False
     """Whether its baseline comes from the other responses to the prompt."""
     reads: tuple[str, ...] | None = None
-    """The settings under `algorithm` that it reads. None is any."""
+    """The settings under `algorithm` that it reads, or None if it may read any."""
 
 
 ESTIMATORS: dict[str, Estimator] = {}
 
 
 def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """`needs` are the fields of `Estimator`."""
+    """Return a decorator that registers an estimator as `adv_estimator=name`. `needs` are the fields of `Estimator`."""
 
     def register(function: EstimatorFunction) -> EstimatorFunction:
         ESTIMATORS[name] = Estimator(function, **needs)
@@ -37,26 +40,27 @@ def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction],
 
 
 def add_advantages(batch: Batch, config: AlgorithmConfig, group_size: int = 1) -> Batch:
-    estimator, silent = ESTIMATORS[config.adv_estimator], np.zeros(len(batch), dtype=bool)
+    """Return the batch with the `advantages` and `returns` of the configured estimator, zero on untrained tokens."""
+    estimator, is_zeroed = ESTIMATORS[config.adv_estimator], np.zeros(len(batch), dtype=bool)
     advantages, returns = estimator.function(batch, config)
-    if estimator.compares_responses and group_size > 1:  # Its siblings were left out, so it has no baseline.
-        silent |= Groups(batch).size == 1
+    if estimator.compares_responses and group_size > 1:  # A response that has lost its group has no baseline.
+        is_zeroed |= Groups(batch).size == 1
     if config.mask_truncated_samples:
-        silent |= (batch.finish == Finish.LENGTH) & (batch.scores == 0)
+        is_zeroed |= (batch.finish == Finish.LENGTH) & (batch.scores == 0)
 
     def masked(values: Array, mask: Array) -> Array:
-        return (values if mask.all() else np.where(mask, values, 0)).astype(batch.rewards.dtype, copy=False)
+        values = values if mask.all() else np.where(mask, values, 0)
+        return values.astype(batch.rewards.dtype, copy=False)
 
-    return batch.with_columns(
-        advantages=masked(advantages, batch.mask & ~batch.spread(silent)), returns=masked(returns, batch.mask)
-    )
+    advantages = masked(advantages, batch.mask & ~batch.spread(is_zeroed))
+    return batch.with_columns(advantages=advantages, returns=masked(returns, batch.mask))
 
 
 class Groups:
-    """Statistics over the responses to one prompt. All arrays have one value per row."""
+    """Statistics over the responses to each prompt. Every argument and result has one value per row."""
 
     def __init__(self, batch: Batch) -> None:
-        _, first, self._group, counts = np.unique(batch.groups, True, True, True)
+        _, first, self._group, counts = np.unique_all(batch.groups)
         self._first = first[self._group]
         self.size = counts[self._group]
 
@@ -69,80 +73,92 @@ class Groups:
         return highest[self._group]
 
     def differ(self, values: Array) -> Array:
-        """Whether the group holds two different values, NaN aside."""
-        highest, lowest = (sign * self.max(np.nan_to_num(sign * values, nan=-np.inf)) for sign in (1, -1))
+        """Return whether the row's group holds two different values, ignoring NaN."""
+        highest = self.max(np.nan_to_num(values, nan=-np.inf))
+        lowest = -self.max(np.nan_to_num(-1 * values, nan=-np.inf))
         return highest > lowest
 
     def centred(self, scores: Array, weights: Array | None = None) -> Array:
-        """Less the group's mean: exactly zero where all are equal. A group of one has no baseline."""
+        """Subtract the group's (weighted) mean from each score. A group of one has no baseline and keeps its score.
+
+        Shifting by the group's first score beforehand makes the result exactly zero where all scores are equal.
+        """
         weights = np.ones(len(scores)) if weights is None else weights
         shifted = scores - scores[self._first]
-        return np.where(self.size > 1, shifted - self.sum(shifted * weights) / np.maximum(self.sum(weights), 1), scores)
+        mean = self.sum(shifted * weights) / np.maximum(self.sum(weights), 1)
+        return np.where(self.size > 1, shifted - mean, scores)
 
     def std(self, scores: Array) -> Array:
+        """Return the sample standard deviation of the row's group, or 1 for a group of one."""
         variance = self.sum(self.centred(scores) ** 2) / np.maximum(self.size - 1, 1)
         return np.where(self.size > 1, np.sqrt(variance), 1)
 
 
 def whiten(values: Array, mask: Array) -> Array:
+    """Normalise the values to zero mean and unit variance over the trained tokens."""
     trained = values[mask]
     if len(trained) < 2:
         return np.zeros_like(values)
     return (values - trained.mean()) / np.sqrt(trained.var(ddof=1) + 1e-8)
 
 
-def discounted_sums(batch: Batch, terms: Array, discount: float) -> Array:
-    """For each trained token, its term plus the discounted sum at the row's next trained token."""
-    sums = terms[batch.mask].astype(np.float64)
+def discounted_sums(batch: Batch, values: Array, discount: float) -> Array:
+    """Return for each trained token its value plus the discounted sum at its row's next trained token."""
+    sums = values[batch.mask].astype(np.float64)
     counts = batch.row_sums(batch.mask).astype(np.int64)
     longest_first = np.argsort(-counts)
     ends, counts = np.cumsum(counts)[longest_first], counts[longest_first]
-    for back in range(2, counts.max(initial=0) + 1):
-        places = ends[: np.count_nonzero(counts >= back)] - back
-        sums[places] += discount * sums[places + 1]
-    result = np.zeros(len(terms))
+    # All rows are walked backwards together. A row drops out once it has no token that far from its end.
+    for from_end in range(2, counts.max(initial=0) + 1):
+        indices = ends[: np.count_nonzero(counts >= from_end)] - from_end
+        sums[indices] += discount * sums[indices + 1]
+    result = np.zeros(len(values))
     result[batch.mask] = sums
     return result
 
 
 def per_response(batch: Batch, advantages: Array) -> tuple[Array, Array]:
+    """Repeat each row's advantage for all its tokens, and return that as both the advantages and the returns."""
     per_token = batch.spread(advantages.astype(batch.rewards.dtype))
     return per_token, per_token
 
 
 @register_estimator("gae", needs_critic=True, reads=("gamma", "lam"))
 def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute generalised advantage estimation (GAE) over the trained tokens, and whiten the advantages."""
     trained = np.flatnonzero(batch.mask)
     row = batch.spread(np.arange(len(batch)))[trained]
     next_values = np.zeros(len(batch.mask))
     next_values[trained[:-1]] = np.where(row[:-1] == row[1:], batch.values[trained[1:]], 0)
-    errors = batch.rewards + config.gamma * next_values - batch.values
-    advantages = discounted_sums(batch, errors, config.gamma * config.lam)
+    td_errors = batch.rewards + config.gamma * next_values - batch.values
+    advantages = discounted_sums(batch, td_errors, config.gamma * config.lam)
     return whiten(advantages, batch.mask), advantages + batch.values
 
 
-def _scale(groups: Groups, scores: Array, config: AlgorithmConfig) -> Array | int:
+def _std_divisor(groups: Groups, scores: Array, config: AlgorithmConfig) -> Array | int:
     return groups.std(scores) + 1e-6 if config.norm_adv_by_std_in_grpo else 1
 
 
 @register_estimator("grpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute GRPO: the score minus its group's mean, by default divided by the group's standard deviation."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
-    return per_response(batch, groups.centred(scores) / _scale(groups, scores, config))
+    return per_response(batch, groups.centred(scores) / _std_divisor(groups, scores, config))
 
 
 @register_estimator("grpo_passk", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo_passk(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """The one best response gets its lead over the second."""
+    """Compute GRPO for pass@k: only a group's single best response has an advantage, its margin over the second."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
-    best = scores == groups.max(scores)
-    lead = scores - groups.max(np.where(best, -np.inf, scores))
-    wins = best & (groups.sum(best) == 1) & (groups.size > 1)
-    return per_response(batch, np.where(wins, lead, 0) / _scale(groups, scores, config))
+    is_best = scores == groups.max(scores)
+    margin = scores - groups.max(np.where(is_best, -np.inf, scores))
+    is_sole_best = is_best & (groups.sum(is_best) == 1) & (groups.size > 1)
+    return per_response(batch, np.where(is_sole_best, margin, 0) / _std_divisor(groups, scores, config))
 
 
 @register_estimator("rloo", compares_responses=True, reads=())
 def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute RLOO: the score minus the mean score of the other responses in its group."""
     groups = Groups(batch)
     centred = groups.centred(batch.row_sums(batch.rewards))
     return per_response(batch, centred * groups.size / np.maximum(groups.size - 1, 1))
@@ -150,28 +166,33 @@ def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("opo", compares_responses=True, reads=())
 def opo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute OPO: the score minus its group's mean, in which each response is weighted by its length."""
     return per_response(batch, Groups(batch).centred(batch.row_sums(batch.rewards), batch.row_sums(batch.mask)))
 
 
 @register_estimator("gpg", compares_responses=True, reads=())
 def gpg(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute GPG: the score minus its group's mean, divided by the fraction of nonzero scores in the batch."""
     scores = batch.row_sums(batch.rewards)
     return per_response(batch, Groups(batch).centred(scores) * len(batch) / max(np.count_nonzero(scores), 1))
 
 
 @register_estimator("remax", needs_greedy_baseline=True, reads=())
 def remax(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute ReMax: the return minus the score of the greedy response to the same prompt."""
     returns = discounted_sums(batch, batch.rewards, 1)
     return returns - batch.spread(batch.baselines.astype(batch.rewards.dtype)), returns
 
 
 @register_estimator("reinforce_plus_plus", reads=("gamma",))
 def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute REINFORCE++: the discounted return, whitened over the batch."""
     returns = discounted_sums(batch, batch.rewards, config.gamma)
     return whiten(returns, batch.mask), returns
 
 
 @register_estimator("reinforce_plus_plus_baseline", compares_responses=True, reads=())
 def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute REINFORCE++ with a baseline: the score minus its group's mean, whitened over the batch."""
     advantages = whiten(batch.spread(Groups(batch).centred(batch.row_sums(batch.rewards))), batch.mask)
     return advantages, advantages

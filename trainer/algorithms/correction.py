@@ -1,4 +1,4 @@
-"""Correct a batch for the gap between sampler and trainer, and measure that gap."""
+"""Rollout correction on the driver: correct and measure the gap between the engine's and the trainer's log-probs."""
 
 import numpy as np
 import torch
@@ -12,10 +12,13 @@ from workers.losses.correction import accepted_tokens, importance_ratios, import
 
 
 def corrected(batch: Batch, config: RolloutCorrectionConfig, meter: Meter) -> Batch:
-    """Without old log-probs there is nothing to do here: the loss finds its own weights."""
+    """Return the batch with its importance weights, and with the rejected tokens masked out.
+
+    A batch without old log-probs is returned unchanged, since the loss then computes the weights itself.
+    """
     if batch.old_log_probs is None or not (config.weighs or config.rollout_rs):
         return batch
-    gap, rows = _gap(batch)
+    gap, rows = _log_prob_gap(batch)
     if config.weighs:
         batch = batch.with_columns(importance_weights=importance_weights(gap, rows, config).numpy())
     if config.rollout_rs:
@@ -27,67 +30,62 @@ def corrected(batch: Batch, config: RolloutCorrectionConfig, meter: Meter) -> Ba
 
 
 def gap_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, float]:
-    """Of rows that have old log-probs and a trained token."""
+    """Return the metrics of the log-prob gap. Every row must have old log-probs and a trained token."""
     counts = batch.row_sums(batch.mask)
-    trainer_nll, sampler_nll = (
-        -batch.row_sums(column * batch.mask) / counts for column in (batch.old_log_probs, batch.sampler_log_probs)
-    )
+    trainer_nll = -batch.row_sums(batch.old_log_probs * batch.mask) / counts
+    sampler_nll = -batch.row_sums(batch.sampler_log_probs * batch.mask) / counts
     trainer, sampler = batch.old_log_probs[batch.mask], batch.sampler_log_probs[batch.mask]
-    gap, excess = trainer - sampler, trainer_nll - sampler_nll
-    ratio = _exp(gap)
-    correction = {
+    gap, nll_gap = trainer - sampler, trainer_nll - sampler_nll
+    ratio = _clipped_exp(gap)
+    metrics = {
         "log_prob_abs_diff": np.abs(gap).mean(),
         "kl": -gap.mean(),
         "k3_kl": (ratio - gap - 1).mean(),
         "chi2_token": np.square(ratio).mean() - 1,
-        "chi2_seq": np.square(_exp(-excess * counts)).mean() - 1,
-        "training_ppl": _exp(trainer_nll).mean(),
+        "chi2_seq": np.square(_clipped_exp(-nll_gap * counts)).mean() - 1,
+        "training_ppl": _clipped_exp(trainer_nll).mean(),
         "training_log_ppl": trainer_nll.mean(),
-        "rollout_ppl": _exp(sampler_nll).mean(),
+        "rollout_ppl": _clipped_exp(sampler_nll).mean(),
         "rollout_log_ppl": sampler_nll.mean(),
-        "log_ppl_diff": excess.mean(),
-        "log_ppl_abs_diff": np.abs(excess).mean(),
-        "ppl_ratio": _exp(excess).mean(),
-        **(_weight_metrics(batch, config) if config.rollout_is else {}),
+        "log_ppl_diff": nll_gap.mean(),
+        "log_ppl_abs_diff": np.abs(nll_gap).mean(),
+        "ppl_ratio": _clipped_exp(nll_gap).mean(),
     }
-    return {f"rollout_corr/{name}": value for name, value in correction.items()} | _probability_metrics(
-        np.exp(trainer), np.exp(sampler)
-    )
+    if config.rollout_is:
+        metrics |= _weight_metrics(batch, config)
+    prefixed = {f"rollout_corr/{name}": value for name, value in metrics.items()}
+    return prefixed | _probability_metrics(np.exp(trainer), np.exp(sampler))
 
 
 def _probability_metrics(trainer: Array, sampler: Array) -> dict[str, float]:
-    distance, spread = np.abs(trainer - sampler), trainer.std() * sampler.std()
+    distance, std_product = np.abs(trainer - sampler), trainer.std() * sampler.std()
     covariance = ((trainer - trainer.mean()) * (sampler - sampler.mean())).mean()
     return {
         "training/rollout_probs_diff_valid": 1,
         "training/rollout_probs_diff_max": distance.max(),
         "training/rollout_probs_diff_mean": distance.mean(),
         "training/rollout_probs_diff_std": distance.std(),
-        "training/rollout_actor_probs_pearson_corr": covariance / spread if spread else 0.0,
+        "training/rollout_actor_probs_pearson_corr": covariance / std_product if std_product else 0.0,
     }
 
 
 def _weight_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, float]:
-    gap, rows = _gap(batch)
-    ratios, limit = importance_ratios(gap, rows, config), config.rollout_is_threshold
+    gap, rows = _log_prob_gap(batch)
+    ratios, threshold = importance_ratios(gap, rows, config), config.rollout_is_threshold
     per_token, per_row = ratios[rows.mask].numpy(), rows.mean(ratios).numpy()
-    weights = np.minimum(per_token, limit)
+    weights = np.minimum(per_token, threshold)
     metrics = {"rollout_is_eff_sample_size": weights.mean() ** 2 / np.square(weights).mean()}
-    for name, fraction, values in (
-        ("rollout_is", "ratio_fraction", per_token),
-        ("rollout_is_seq", "fraction", per_row),
-    ):
+    levels = [("rollout_is", "ratio_fraction", per_token), ("rollout_is_seq", "fraction", per_row)]
+    for name, fraction, values in levels:
         metrics |= {f"{name}_{statistic}": getattr(values, statistic)() for statistic in ("mean", "std", "min", "max")}
-        metrics |= {
-            f"{name}_{fraction}_high": np.mean(values > limit),
-            f"{name}_{fraction}_low": np.mean(values < 1 / limit),
-        }
+        metrics[f"{name}_{fraction}_high"] = np.mean(values > threshold)
+        metrics[f"{name}_{fraction}_low"] = np.mean(values < 1 / threshold)
     return metrics | {"rollout_is_seq_max_deviation": np.abs(per_row - 1).max()}
 
 
-def _gap(batch: Batch) -> tuple[Tensor, Rows]:
+def _log_prob_gap(batch: Batch) -> tuple[Tensor, Rows]:
     return torch.from_numpy(batch.old_log_probs - batch.sampler_log_probs), Rows(batch, torch.device("cpu"))
 
 
-def _exp(values: Array) -> Array:
+def _clipped_exp(values: Array) -> Array:
     return np.exp(np.clip(values, -20, 20))
