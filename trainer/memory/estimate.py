@@ -1,4 +1,7 @@
-"""Bytes per device in each phase of a step. `benchmarks.memory_estimate` holds the update's against torch's tracker."""
+"""Estimate the bytes per device in each phase of a step.
+
+`benchmarks.memory_estimate` compares the estimate of the update with torch's memory tracker.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +14,12 @@ from workers.models.sharded_model import UNSHARDED_SHARE, keeps_weights
 from workers.runtime.device import GIB
 
 Parts = dict[str, float]
-# Where there is no GPU to measure: the CUDA context, NCCL's buffers and the graphs that vLLM keeps in its sleep.
+"""Bytes per device, by what they hold."""
+# Without a GPU to measure, this stands for the CUDA context, NCCL's buffers and the graphs of a sleeping vLLM.
 ASSUMED_TAKEN = 1.5 * GIB
-# Of the card, what the training phases leave free for fragmentation and for what the estimate misses.
-SPARE_SHARE = 0.1
-# What vLLM takes out of its share before the cache: the activations that it profiles, and its graphs.
+# Training leaves this fraction of the GPU free, for fragmentation and for what the estimate misses.
+HEADROOM = 0.1
+# vLLM takes this out of its allowance before it sizes the KV cache, for its activations and CUDA graphs.
 ENGINE_WORKSPACE = 3 * GIB
 FP32 = 4
 ENGINE_PHASES = ("generation", "sync")
@@ -27,23 +31,29 @@ class Hardware:
 
     devices: int
     memory: float
-    number: int = 2
-    """The size of a number in computation."""
+    itemsize: int = 2
+    """The bytes per element in the precision of computation."""
     taken: float = ASSUMED_TAKEN
-    """What is in use before any model is loaded."""
+    """The memory that is in use before any model is loaded."""
     real_memory: float | None = None
-    """Of the card, where `trainer.gpu_memory_gb` plans for a smaller one."""
+    """The GPU's actual memory, which is more than `memory` if `trainer.gpu_memory_gb` plans for a smaller GPU."""
     kind: str = "cuda"
 
     @property
     def total(self) -> float:
-        """What the engine's share is a share of."""
+        """The memory that `gpu_memory_utilization` is a fraction of."""
         return self.real_memory or self.memory
 
 
+def total_bytes(parts: Parts) -> float:
+    return sum(parts.values())
+
+
 class ModelMemory:
+    """The memory that one role's model takes on a device: while idle, in a forward pass, and in an update."""
+
     def __init__(self, role: str, shape: Shape, config: Config, hardware: Hardware) -> None:
-        self.role, self._shape, self._config, self._number = role, shape, config, hardware.number
+        self.role, self._shape, self._config, self._itemsize = role, shape, config, hardware.itemsize
         self._head = SIZES[hardware.kind]
         self._fsdp = fsdp = config.fsdp_of(role)
         self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
@@ -51,151 +61,154 @@ class ModelMemory:
         is_ema = role == "teacher" and config.actor.self_distillation.teacher_follows
         is_lora, changes = self._settings.uses_lora, role in UPDATE_KEYS or is_ema
         in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
-        self._trained = (shape.adapter if is_lora else shape.parameters) * changes
-        self._master = 2 if in_bf16 else FP32
+        trainable = shape.adapter_parameters if is_lora else shape.parameters
+        self._trained = trainable if changes else 0
+        self._master_itemsize = 2 if in_bf16 else FP32
         frozen = shape.parameters if is_lora or not changes else 0
-        self.weights = (frozen * hardware.number + self._trained * self._master) / self._ranks
-        self.optimizer = self._trained * (6 if in_bf16 else 8) * (role in UPDATE_KEYS) / self._ranks
-        room = UNSHARDED_SHARE * hardware.total - shape.parameters * hardware.number
-        self._keeps_weights = keeps_weights(room, fsdp)
-        self._keeps_gradients = self._keeps_weights and room >= FP32 * self._trained
+        self.weights = (frozen * hardware.itemsize + self._trained * self._master_itemsize) / self._ranks
+        state_bytes = 6 if in_bf16 else 8  # Two moments and the Kahan compensation in bf16, or two moments in fp32.
+        self.optimizer = self._trained * state_bytes / self._ranks if role in UPDATE_KEYS else 0
+        spare = UNSHARDED_SHARE * hardware.total - shape.parameters * hardware.itemsize
+        self._keeps_weights = keeps_weights(spare, fsdp)
+        self._keeps_gradients = self._keeps_weights and spare >= FP32 * self._trained
 
     @property
     def resident(self) -> float:
-        """Of weights and optimizer, what stays on the device while the model rests."""
-        if self._fsdp.offload_policy:
-            return 0
-        keeps_optimizer = not getattr(self._fsdp, "optimizer_offload", True)
-        return self.weights * (not self._fsdp.param_offload) + self.optimizer * keeps_optimizer
+        """The bytes of weights and optimizer state that stay on the device while the model is idle."""
+        weights = 0 if self._fsdp.param_offload else self.weights
+        optimizer = 0 if getattr(self._fsdp, "optimizer_offload", True) else self.optimizer
+        return self._on_device(weights + optimizer)
 
     def inference(self) -> Parts:
-        tokens, shape = self._tokens(PASS_KEYS.get(self.role) or UPDATE_KEYS["actor"]), self._shape
-        own = max(self.resident, self.weights * (not self._fsdp.offload_policy))
-        passing = (
-            max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + 3 * tokens * shape.hidden * self._number
-        )
-        return {"weights": own, "gathered weights": self._gathered(blocks=3), "activations": passing}
+        """Return the peak of a forward pass without gradients."""
+        tokens = self._tokens(PASS_KEYS.get(self.role) or UPDATE_KEYS["actor"])
+        weights = max(self.resident, self._on_device(self.weights))
+        hidden_states = 3 * tokens * self._shape.hidden_size * self._itemsize
+        activations = max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + hidden_states
+        return {"weights": weights, "gathered weights": self._gathered(blocks=3), "activations": activations}
 
     def update(self) -> Parts:
-        shape, number, tokens = self._shape, self._number, self._tokens(UPDATE_KEYS[self.role])
-        on_device, is_full = not self._fsdp.offload_policy, self._trained == shape.parameters
-        layer, recomputes = tokens * self._layer_bytes, self._settings.enable_gradient_checkpointing
-        saved = shape.layers * (tokens * shape.hidden * number if recomputes else layer) + 8 * tokens * shape.hidden
-        gradients = self._trained * (FP32 if self._keeps_gradients else self._master * on_device / self._ranks)
-        head = shape.vocabulary * shape.hidden * is_full * (self.role == "actor")
-        kept = min(tokens * shape.vocabulary, self._head.kept) * number * (self.role == "actor")
-        block, root = shape.block * is_full, shape.root * is_full
-        moments: list[Parts] = [
-            # The head goes backward; then the last block does; then the gradients outside the blocks are reduced.
-            {
-                "gathered weights": self._gathered(2),
-                "activations": saved,
-                "head": kept + self._head_work(tokens) + head * (FP32 + number),
-            },
-            {
-                "gathered weights": self._gathered(3),
-                "activations": saved + layer * (recomputes or 0) + 2 * tokens * shape.inner * number,
-                "gradient buffers": head * number + block * (number + FP32),
-            },
-            {"gathered weights": self._gathered(0), "gradient buffers": root * (number + FP32 + FP32 / self._ranks)},
-        ]
-        held = {"weights": self.weights * on_device, "optimizer": self.optimizer * on_device, "gradients": gradients}
-        return held | max(moments, key=lambda parts: sum(parts.values()))
+        """Return the peak of an update, which is the largest of three moments in the backward pass."""
+        shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(UPDATE_KEYS[self.role])
+        layer, checkpoints = tokens * self._layer_bytes, self._settings.enable_gradient_checkpointing
+        saved_per_layer = tokens * shape.hidden_size * itemsize if checkpoints else layer
+        saved = shape.layers * saved_per_layer + 8 * tokens * shape.hidden_size
+        is_full, has_lm_head = self._trained == shape.parameters, self.role == "actor"
+        head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0
+        kept_logits = min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
+        block, root = (shape.block_parameters, shape.root_parameters) if is_full else (0, 0)
+        in_head = {
+            "gathered weights": self._gathered(blocks=2),
+            "activations": saved,
+            "head": kept_logits + self._head_work(tokens) + head * (FP32 + itemsize),
+        }
+        in_last_block = {
+            "gathered weights": self._gathered(blocks=3),
+            "activations": saved + (layer if checkpoints else 0) + 2 * tokens * shape.mlp_size * itemsize,
+            "gradient buffers": head * itemsize + block * (itemsize + FP32),
+        }
+        root_gradients = root * (itemsize + FP32 + FP32 / self._ranks)
+        reducing_root = {"gathered weights": self._gathered(blocks=0), "gradient buffers": root_gradients}
+        gradient_bytes = FP32 if self._keeps_gradients else self._on_device(self._master_itemsize) / self._ranks
+        state = {"weights": self._on_device(self.weights), "optimizer": self._on_device(self.optimizer)}
+        state["gradients"] = self._trained * gradient_bytes
+        return state | max(in_head, in_last_block, reducing_root, key=total_bytes)
+
+    def _on_device(self, size: float) -> float:
+        """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
+        return 0 if self._fsdp.offload_policy else size
 
     @property
     def _layer_bytes(self) -> float:
-        """What a block keeps of one token for the backward pass. A norm keeps its input in fp32, and two results."""
-        shape, number = self._shape, self._number
-        norms = (FP32 + 2 * number) * 2 * shape.hidden + (FP32 + number) * (
-            shape.queries + shape.keys
-        ) * shape.norms_heads
-        return norms + number * (
-            2 * shape.queries + 3 * shape.keys + 4 * shape.inner + 2 * shape.experts * shape.hidden
-        )
+        """The bytes per token that a block saves for the backward pass. A norm saves an fp32 input and two results."""
+        shape, itemsize = self._shape, self._itemsize
+        norms = (FP32 + 2 * itemsize) * 2 * shape.hidden_size
+        qk_norms = (FP32 + itemsize) * (shape.query_size + shape.key_size) if shape.has_qk_norm else 0
+        mlp = 4 * shape.mlp_size + 2 * shape.active_experts * shape.hidden_size
+        return norms + qk_norms + itemsize * (2 * shape.query_size + 3 * shape.key_size + mlp)
 
     def _tokens(self, keys: str) -> int:
-        """Of the largest micro-batch. A sequence over the budget goes alone."""
+        """Return the tokens of the largest micro-batch. A sequence that exceeds the budget runs alone."""
         budget = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET["cuda"]
         longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
         rows = row_cap(self._config, keys) if self._shape.is_packable else 1
         return max(min(budget, rows * longest) if rows else budget, longest)
 
     def _gathered(self, blocks: int) -> float:
-        shape = self._shape
-        return self._number * (shape.parameters if self._keeps_weights else shape.root + blocks * shape.block)
+        """Return the bytes of unsharded weights while FSDP holds the root and this many blocks."""
+        parameters = self._shape.root_parameters + blocks * self._shape.block_parameters
+        return self._itemsize * (self._shape.parameters if self._keeps_weights else parameters)
 
     def _head_work(self, tokens: int) -> float:
-        logits, sizes = tokens * self._shape.vocabulary * (self.role not in ("critic", "reward")), self._head
-        return min(logits, sizes.chunk) * self._number + 3 * min(logits, sizes.piece) * FP32
+        """Return the bytes of the chunked LM head's temporary logits."""
+        logits = 0 if self.role in ("critic", "reward") else tokens * self._shape.vocab_size
+        return min(logits, self._head.chunk) * self._itemsize + 3 * min(logits, self._head.piece) * FP32
 
 
 class Estimate:
+    """The memory that all of a launch's models and its engine take together on a device, in each phase of a step."""
+
     def __init__(self, config: Config, shapes: dict[str, Shape], hardware: Hardware) -> None:
         self._config, self._hardware, self._actor = config, hardware, shapes["actor"]
         roles = [role for role in FSDP_SECTIONS if role in shapes and not (role == "ref" and config.model.uses_lora)]
         self._models = [ModelMemory(role, shapes[role], config, hardware) for role in roles]
         self.resident = sum(model.resident for model in self._models)
-        self.engine_weights = self._actor.parameters * hardware.number / config.rollout.tensor_model_parallel_size
+        """The bytes that the models keep on the device while all of them are idle."""
+        self.engine_weights = self._actor.parameters * hardware.itemsize / config.rollout.tensor_model_parallel_size
+        self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
+        self._largest_fsdp_unit = max(self._actor.root_parameters, self._actor.block_parameters)
 
     @property
     def sequence_bytes(self) -> float:
-        """Of a full-length sequence in the cache. Ranks beyond the number of key heads hold copies."""
-        actor, ranks = self._actor, min(self._config.rollout.tensor_model_parallel_size, self._actor.key_heads)
-        per_token = 2 * max(actor.cached_layers, 1) * actor.keys * self._hardware.number
+        """The bytes of a full-length sequence in the KV cache. Ranks beyond the number of KV heads hold copies."""
+        actor, ranks = self._actor, min(self._config.rollout.tensor_model_parallel_size, self._actor.kv_heads)
+        per_token = 2 * max(actor.cached_layers, 1) * actor.key_size * self._hardware.itemsize
         return per_token * self._config.context_length / ranks
 
     def engine_bytes(self, sequences: float) -> float:
-        """With a cache for that many sequences of full length."""
-        return self.engine_weights + self._workspace + sequences * self.sequence_bytes
+        """Return the memory of an engine whose KV cache holds this many full-length sequences."""
+        workspace = min(ENGINE_WORKSPACE, HEADROOM * self._hardware.memory)
+        return self.engine_weights + workspace + sequences * self.sequence_bytes
 
     @property
     def cached_sequences(self) -> float:
-        """How many of full length the cache of one replica holds."""
-        engine = (self._config.rollout.gpu_memory_utilization or 0) * self._hardware.total
-        return max(0, engine - self.engine_bytes(0)) / self.sequence_bytes
-
-    @property
-    def _workspace(self) -> float:
-        return min(ENGINE_WORKSPACE, SPARE_SHARE * self._hardware.memory)
+        """The number of full-length sequences that the KV cache of one replica holds."""
+        return max(0, self._engine_allowance - self.engine_bytes(0)) / self.sequence_bytes
 
     def phases(self) -> dict[str, Parts]:
-        config = self._config
-        found: dict[str, Parts] = {}
-        engine = max((config.rollout.gpu_memory_utilization or 0) * self._hardware.total, self.engine_bytes(1))
+        """Return the peak of each phase. Where several models have a phase, it is that of the largest."""
+        config, engine = self._config, max(self._engine_allowance, self.engine_bytes(1))
+        phases: dict[str, Parts] = {}
         if config.needs_engine:
-            own = {"resting models": self.resident, "engine weights": self.engine_weights}
-            gathered = 2 * self._hardware.number * max(self._actor.root, self._actor.block)
-            found |= {
-                "generation": own | {"cache and workspace": engine - self.engine_weights},
-                "sync": own | {"gathered weights": gathered},
-            }
-        awake = {} if config.rollout.free_cache_engine or not config.needs_engine else {"engine": engine}
-        teacher = sum(
-            sum(model.inference().values()) - model.resident for model in self._models if model.role == "teacher"
-        )
-        passes, updates = [], []
+            weights = {"idle models": self.resident, "engine weights": self.engine_weights}
+            phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights}
+            phases["sync"] = weights | {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
+        awake = {"engine": engine} if config.needs_engine and not config.rollout.free_cache_engine else {}
+        teacher = next((model for model in self._models if model.role == "teacher"), None)
+        teacher_pass = {"teacher": total_bytes(teacher.inference()) - teacher.resident} if teacher else {}
+        forward_passes, updates = [], []
         for model in self._models:
             others = {"other models": self.resident - model.resident} | awake
-            passes.append(others | model.inference())
+            forward_passes.append(others | model.inference())
             if model.role in UPDATE_KEYS:
-                updates.append(others | model.update() | ({"teacher": teacher} if teacher else {}))
-        for name, candidates in (("log-prob passes", passes), ("update", updates)):
-            found[name] = max(candidates, key=lambda parts: sum(parts.values()))
-        return {name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in found.items()}
+                updates.append(others | model.update() | teacher_pass)  # A teacher runs within each micro-batch.
+        phases["log-prob passes"] = max(forward_passes, key=total_bytes)
+        phases["update"] = max(updates, key=total_bytes)
+        return {name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in phases.items()}
 
-    def fits(self, spare_share: float = SPARE_SHARE) -> bool:
-        """The engine's share is fixed, so only the training phases need anything spare."""
+    def fits(self, headroom: float = HEADROOM) -> bool:
+        """Return whether every phase fits. The engine's memory is fixed, so only training needs the headroom."""
         return all(
-            sum(parts.values()) <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - spare_share)
+            total_bytes(parts) <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - headroom)
             for phase, parts in self.phases().items()
         )
 
     def host_bytes(self) -> Parts:
-        """Per device. What is offloaded keeps its pinned buffers for the whole run."""
+        """Return the host memory per device. Whatever is offloaded keeps its pinned buffers for the entire run."""
+        checkpoint = sum(model.optimizer * 1.5 for model in self._models)
         return {
             "offloaded": sum(model.weights + model.optimizer for model in self._models) - self.resident,
-            "a checkpoint's copy": sum(model.optimizer * 1.5 for model in self._models)
-            * self._config.trainer.keeps_checkpoints,
-            "loading a block": FP32 * max(self._actor.root, self._actor.block),
+            "a checkpoint's copy": checkpoint if self._config.trainer.keeps_checkpoints else 0,
+            "loading a block": FP32 * self._largest_fsdp_unit,
             "libraries": 4 * GIB,
         }

@@ -1,5 +1,10 @@
-"""Choose what the user left unset: the fastest token budgets, checkpointing, offload and engine share that fit."""
+"""Choose the fastest values that fit in memory for the settings that the user left unset.
 
+These are the token budgets, gradient checkpointing, offload and `gpu_memory_utilization`. A plan is a `Config` with
+them filled in.
+"""
+
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +12,7 @@ from typing import Any
 
 from config.schema import FSDP_SECTIONS, MODEL, ROLLOUT, Config
 from trainer.cluster.dispatch import BUDGET_KEYS, PASS_KEYS, UPDATE_KEYS, budget_key
-from trainer.memory.estimate import SPARE_SHARE, Estimate, Hardware
+from trainer.memory.estimate import HEADROOM, Estimate, Hardware, total_bytes
 from trainer.memory.shape import Shape
 from trainer.memory.workload import Workload
 from workers.runtime.device import GIB
@@ -18,25 +23,25 @@ CHECKPOINTING = {
     "critic": "critic.model.enable_gradient_checkpointing",
 }
 UPDATE_BUDGETS = [budget_key(keys) for keys in UPDATE_KEYS.values()]
-PASS_BUDGETS = [budget_key(keys) for keys in PASS_KEYS.values()]
-# In the order in which they leave the device.
+FORWARD_BUDGETS = [budget_key(keys) for keys in PASS_KEYS.values()]
+# The planner turns these on level by level, until the launch fits.
 OFFLOADS = [
     [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("ref", "reward")],
     [f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in ("actor", "critic")],
     [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("actor", "critic")],
 ]
 OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
-PLANNED = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, SHARE]
+PLANNED_KEYS = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, SHARE]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
-# Larger micro-batches balance worse, and pay only where repeating prompts would multiply the work by this much.
+# Budgets above the ample one balance worse. They pay only if repeating prompts would multiply the work by this much.
 AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
-# What generation needs outside the engine's share: the weights on their way in, and communication buffers.
+# Generation needs this outside `gpu_memory_utilization`, for incoming weights and communication buffers.
 ENGINE_MARGIN = 3 * GIB
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans launches of these models, by role, on this hardware."""
+    """A planner of memory settings for these models, by role, on this hardware."""
 
     shapes: dict[str, Shape]
     hardware: Hardware
@@ -46,22 +51,23 @@ class Planner:
         return Estimate(config, self.shapes, self.hardware)
 
     def fastest(self, config: Config) -> Config:
-        """If nothing leaves a tenth of the card spare, the settings that need least."""
+        """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one that needs least."""
         for checkpointing, budget in self._updates_by_speed(config):
             for candidate in self._with_offloads(config, checkpointing, budget):
-                if self.estimate(candidate).fits() and self._leaves_the_engine_room(config, candidate):
-                    return self._with_largest_passes(config, candidate)
-        # A budget below the longest row would save nothing, since that row goes alone.
+                if self.estimate(candidate).fits() and self._engine_has_enough(config, candidate):
+                    return self._with_largest_forward_budgets(config, candidate)
+        # A budget below the longest row would save nothing, since that row runs alone.
         longest = math.ceil(config.context_length / config.actor.fsdp_config.ulysses_sequence_parallel_size)
-        *_, leanest = self._with_offloads(config, True, max(BUDGETS[0], longest))
-        return leanest
+        *_, smallest = self._with_offloads(config, True, max(BUDGETS[0], longest))
+        return smallest
 
     def relative_work(self, plan: Config) -> float:
+        """Return the work of the actor's update under a plan, relative to computing each token once."""
         budget, checkpointing = plan.value(UPDATE_BUDGETS[0]), plan.value(CHECKPOINTING["actor"])
         return self.workload.relative_work(plan, budget, checkpointing, self.shapes["actor"].is_packable)
 
     def sequences_in_flight(self, config: Config) -> float:
-        """On one replica."""
+        """Return how many sequences one engine replica generates at a time."""
         replicas = self.hardware.devices / config.rollout.tensor_model_parallel_size
         return max(1, min(config.rollout.max_num_seqs, config.data.train_batch_size * config.rollout.n / replicas))
 
@@ -69,61 +75,64 @@ class Planner:
         return replace(self, hardware=replace(self.hardware, devices=devices))
 
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
-        """Whether to checkpoint, and the token budget."""
-        own_budget, own_checkpointing = config.value(UPDATE_BUDGETS[0]), config.value(CHECKPOINTING["actor"])
+        """Return the choices of (gradient checkpointing, token budget) for the update, with the fastest first."""
+        user_budget, user_checkpointing = config.value(UPDATE_BUDGETS[0]), config.value(CHECKPOINTING["actor"])
         useful = max(AMPLE_BUDGET, math.ceil(self.workload.group_tokens(config)))
         ample_work, least_work = (self.workload.relative_work(config, size, False) for size in (AMPLE_BUDGET, useful))
         if ample_work < WORTH_MORE_THAN_AMPLE * least_work:
             useful = AMPLE_BUDGET
-        budgets = [budget for smaller, budget in zip([0, *BUDGETS], BUDGETS, strict=False) if smaller < useful]
+        budgets = BUDGETS[: bisect.bisect_left(BUDGETS, useful) + 1]  # The last is the first to reach `useful`.
+        is_packable = self.shapes["actor"].is_packable
 
         def work(choice: tuple[bool, int]) -> tuple[float, bool]:
-            checkpointing = choice[0] if own_checkpointing is None else own_checkpointing
-            is_packable = self.shapes["actor"].is_packable
-            return self.workload.relative_work(config, own_budget or choice[1], checkpointing, is_packable), choice[0]
+            flag, budget = choice
+            checkpointing = flag if user_checkpointing is None else user_checkpointing
+            return self.workload.relative_work(config, user_budget or budget, checkpointing, is_packable), flag
 
         return sorted(((flag, budget) for flag in (False, True) for budget in reversed(budgets)), key=work)
 
     def _with_offloads(self, config: Config, checkpointing: bool, budget: int) -> Iterator[Config]:
-        """From the least offload to the most. Generation is most of a step, so its cache comes first."""
-        passes = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(BUDGET_KEYS, budget)
+        """Yield plans from the least offload to the most.
+
+        Generation is most of a step, so a plan is skipped if the engine needs the memory that more offload frees.
+        """
+        values = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(BUDGET_KEYS, budget)
         for level in range(len(OFFLOADS) + 1):
             # The worker may still offload what is left unset.
-            candidate = filled(config, passes | {key: True for keys in OFFLOADS[:level] for key in keys})
+            candidate = filled(config, values | {key: True for keys in OFFLOADS[:level] for key in keys})
             if not config.needs_engine or config.value(SHARE):
                 yield candidate
                 continue
             estimate = self.estimate(candidate)
-            room, wanted = self._room_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
-            if room >= min(wanted, 0.9 * (room + estimate.resident)) or level == len(OFFLOADS):
-                yield candidate.with_values({SHARE: max(math.floor(100 * room / self.hardware.total) / 100, 0.05)})
+            free, wanted = self._free_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
+            if free >= min(wanted, 0.9 * (free + estimate.resident)) or level == len(OFFLOADS):
+                yield candidate.with_values({SHARE: max(math.floor(100 * free / self.hardware.total) / 100, 0.05)})
 
-    def _leaves_the_engine_room(self, config: Config, plan: Config) -> bool:
-        """An engine that never sleeps gets only what training leaves, so training must not take nearly all."""
+    def _engine_has_enough(self, config: Config, plan: Config) -> bool:
+        """Return whether there is enough for an engine that never sleeps, which gets only what training leaves."""
         if config.rollout.free_cache_engine or config.value(SHARE) or not config.needs_engine:
             return True
         wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
-        return self._room_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
+        return self._free_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
 
-    def _room_for_engine(self, config: Config) -> float:
-        """All that the resting models leave or, if the engine never sleeps, all that training leaves."""
+    def _free_for_engine(self, config: Config) -> float:
+        """Return the bytes that the idle models leave or, if the engine never sleeps, those that training leaves."""
         hardware, estimate = self.hardware, self.estimate(config)
-        margin = min(ENGINE_MARGIN, SPARE_SHARE * hardware.memory)
-        room = hardware.memory - hardware.taken - margin - estimate.resident
+        margin = min(ENGINE_MARGIN, HEADROOM * hardware.memory)
+        free = hardware.memory - hardware.taken - margin - estimate.resident
         if config.rollout.free_cache_engine:
-            return room
-        training = max(
-            sum(parts.values()) - parts["engine"] for parts in estimate.phases().values() if "engine" in parts
-        )
-        return min(room, (1 - SPARE_SHARE) * hardware.memory - training)
+            return free
+        phases = estimate.phases().values()
+        training = max(total_bytes(parts) - parts["engine"] for parts in phases if "engine" in parts)
+        return min(free, (1 - HEADROOM) * hardware.memory - training)
 
-    def _with_largest_passes(self, config: Config, plan: Config) -> Config:
-        """A pass without gradients keeps no activations, so it can be far larger than an update's."""
-        unset = [key for key in PASS_BUDGETS if config.value(key) is None]
+    def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
+        """Raise the budgets of the forward passes without gradients, which keep no activations, as far as they fit."""
+        unset = [key for key in FORWARD_BUDGETS if config.value(key) is None]
         larger = (plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(BUDGETS))
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
 
 
 def filled(config: Config, values: dict[str, Any]) -> Config:
-    """With those of the values that it leaves unset."""
+    """Return the config with those of the values that it leaves unset."""
     return config.with_values({key: value for key, value in values.items() if config.value(key) is None})

@@ -1,4 +1,4 @@
-"""What a model's memory follows from, read off its skeleton."""
+"""The sizes of a model that determine its memory, read from its meta model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,69 +15,76 @@ from workers.models.probe import obstacles_to_packing
 
 @dataclass(frozen=True)
 class Shape:
+    """The parameter counts and layer sizes of a model, as far as the memory estimate needs them."""
+
     parameters: int
-    adapter: int
-    """Parameters of the launch's adapter, or else of one of rank 32."""
-    root: int
-    """Parameters outside the blocks."""
-    block: int
-    """Parameters of the largest."""
+    adapter_parameters: int
+    """The parameters of the launch's LoRA adapter or, without one, of an adapter of rank 32."""
+    root_parameters: int
+    """The parameters outside the transformer blocks, such as the embeddings and the head."""
+    block_parameters: int
+    """The parameters of the largest block."""
     layers: int
-    hidden: int
+    hidden_size: int
     heads: int
-    queries: int
-    keys: int
-    """The width of a layer's queries, and of its keys."""
-    inner: int
-    """The width of the feed-forward layers that one token passes in a block."""
-    experts: int
-    """Those that a token passes."""
-    norms_heads: bool
-    vocabulary: int
-    key_heads: int
+    kv_heads: int
+    query_size: int
+    """The width of a layer's queries, over all heads."""
+    key_size: int
+    """The width of a layer's keys, over all heads."""
+    mlp_size: int
+    """The total intermediate size of the MLPs or experts that one token goes through in a block."""
+    active_experts: int
+    """The experts that a token is routed to, or 0 in a dense model."""
+    has_qk_norm: bool
+    vocab_size: int
     cached_layers: int
-    """Those with a key-value cache, which linear attention lacks."""
+    """The layers that have a KV cache, which those with linear attention lack."""
     is_packable: bool
+    """Whether its rows can be packed into one sequence. Otherwise a micro-batch holds one row."""
 
     @staticmethod
-    def of(network: Any, adapter: int | None = None) -> "Shape":
+    def of(network: Any, adapter_parameters: int | None = None) -> "Shape":
+        """Read the sizes from a transformers model, which may be on the meta device."""
         text, tower = network.config.get_text_config(), set((vision_tower(network) or torch.nn.Module()).modules())
-        kinds = network._no_split_modules or ()
-        blocks = [part for part in network.modules() if type(part).__name__ in kinds and part not in tower]
-        sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+        block_classes = network._no_split_modules or ()
+        blocks = [part for part in network.modules() if type(part).__name__ in block_classes and part not in tower]
+        block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         parameters = sum(parameter.numel() for parameter in network.parameters())
         heads, experts = getattr(text, "num_attention_heads", 1), getattr(text, "num_experts_per_tok", None) or 0
-        key_heads = getattr(text, "num_key_value_heads", None) or heads
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        sparse = experts * (getattr(text, "moe_intermediate_size", None) or dense)
+        routed = experts * (getattr(text, "moe_intermediate_size", None) or dense)
         linears = [layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
         return Shape(
-            parameters,
-            adapter or 32 * sum(layer.in_features + layer.out_features for layer in linears),
-            parameters - sum(sizes),
-            max(sizes, default=0),
-            text.num_hidden_layers,
-            text.hidden_size,
-            heads,
-            heads * head_size(text),
-            key_heads * head_size(text),
-            sparse + (getattr(text, "shared_expert_intermediate_size", None) or 0) if experts else dense,
-            experts,
-            any(name.endswith("q_norm") for name, _ in network.named_modules()),
-            text.vocab_size,
-            key_heads,
-            text.num_hidden_layers - list(getattr(text, "layer_types", None) or ()).count("linear_attention"),
-            next(obstacles_to_packing(network), None) is None,
+            parameters=parameters,
+            adapter_parameters=adapter_parameters or 32 * sum(sum(layer.weight.shape) for layer in linears),
+            root_parameters=parameters - sum(block_sizes),
+            block_parameters=max(block_sizes, default=0),
+            layers=text.num_hidden_layers,
+            hidden_size=text.hidden_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            query_size=heads * head_size(text),
+            key_size=kv_heads * head_size(text),
+            mlp_size=routed + (getattr(text, "shared_expert_intermediate_size", None) or 0) if experts else dense,
+            active_experts=experts,
+            has_qk_norm=any(name.endswith("q_norm") for name, _ in network.named_modules()),
+            vocab_size=text.vocab_size,
+            cached_layers=text.num_hidden_layers - (getattr(text, "layer_types", None) or ()).count("linear_attention"),
+            is_packable=next(obstacles_to_packing(network), None) is None,
         )
 
 
 def shapes_of(config: Config) -> dict[str, Shape]:
-    """Of every model that the workers will hold, by role."""
+    """Return the shape of every model that the workers will hold, by role. No weights are read."""
     shapes = {}
     for role, model in all_models(config).items():
         settings = model.settings
         architecture = read_architecture(model.folder(weights=False), settings)
         network = build_meta_model(architecture, torch.float32, settings.trust_remote_code, model.kind)
         shapes[role] = Shape.of(network, Adapter(network, settings).parameter_count if settings.uses_lora else None)
-    copies = ["ref"] * config.needs_reference + ["teacher"] * bool(config.distillation)
-    return shapes | {role: shapes["actor"] for role in copies if role not in shapes}
+    for role, is_needed in {"ref": config.needs_reference, "teacher": config.distillation}.items():
+        if is_needed:  # Without a path of its own, it is a copy of the actor.
+            shapes.setdefault(role, shapes["actor"])
+    return shapes

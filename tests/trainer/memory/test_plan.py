@@ -15,7 +15,7 @@ from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
 from trainer import doctor
 from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
-from trainer.memory.estimate import Hardware
+from trainer.memory.estimate import Hardware, total_bytes
 from trainer.memory.launch_plan import LaunchPlan
 from trainer.memory.plan import SHARE, Planner
 from trainer.memory.shape import shapes_of
@@ -24,12 +24,14 @@ from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceMemory
 from workers.runtime.device import GIB
 
-BUDGET, RECOMPUTE = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{MODEL}.enable_gradient_checkpointing"
+BUDGET, CHECKPOINTING = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{MODEL}.enable_gradient_checkpointing"
 PPO = "algorithm.adv_estimator=gae"
 
 
 @pytest.fixture(scope="module")
-def line(tmp_path_factory):
+def launch_of(tmp_path_factory):
+    """Return a function that gives the overrides of a GRPO launch on a model's architecture, without weights."""
+
     @functools.cache
     def overrides(model):
         SHAPES[model].save_pretrained(folder := tmp_path_factory.mktemp("shape"))
@@ -49,54 +51,52 @@ def plan_of(overrides, devices, gib):
 
 
 def launch_plan(overrides, workload, *measurements):
-    """On a group that only reports these free GiB of 80, one after the other."""
+    """Return a plan whose worker group only reports these free GiB out of 80, one measurement after the other."""
     memories = iter([DeviceMemory(80 * GIB, free * GIB, 2)] for free in measurements)
     group = SimpleNamespace(world_size=1, measure_memory=memories.__next__, configure=lambda _: None)
     return LaunchPlan(job_of(*overrides), workload, group)
 
 
 @pytest.mark.parametrize(("model", "devices", "options"), [("1.5B", 1, []), ("7B", 8, []), ("7B", 8, [PPO])])
-def test_the_engine_gets_the_room_that_there_is_and_training_leaves_a_tenth(line, model, devices, options):
-    planner, config = planner_of([*line(model), "data.train_batch_size=8", *options], devices, 79.2)
-    peaks = {
-        name: sum(parts.values()) / GIB for name, parts in planner.estimate(planner.fastest(config)).phases().items()
-    }
+def test_the_engine_gets_all_free_memory_and_training_leaves_a_tenth(launch_of, model, devices, options):
+    planner, config = planner_of([*launch_of(model), "data.train_batch_size=8", *options], devices, 79.2)
+    phases = planner.estimate(planner.fastest(config)).phases()
+    peaks = {name: total_bytes(parts) / GIB for name, parts in phases.items()}
     assert 79.2 - 4 < peaks["generation"] <= 79.2 - 3
     assert max(peaks["update"], peaks["log-prob passes"]) <= 0.9 * 79.2
 
 
-def test_an_engine_that_never_sleeps_shares_the_card_with_the_update(line):
-    plan, fits, _ = plan_of([*line("1.5B"), f"{ROLLOUT}.free_cache_engine=false"], 1, 80)
+def test_an_engine_that_never_sleeps_shares_the_gpu_with_the_update(launch_of):
+    plan, fits, _ = plan_of([*launch_of("1.5B"), f"{ROLLOUT}.free_cache_engine=false"], 1, 80)
     assert fits and 0.1 < plan.value(SHARE) < 0.6
 
 
 @pytest.mark.parametrize(("prompt", "response", "samples"), [(2048, 1024, 8), (3072, 600, 16)])
-def test_checkpointing_is_preferred_to_repeating_a_long_prompt(line, prompt, response, samples):
+def test_checkpointing_is_preferred_to_repeating_a_long_prompt(launch_of, prompt, response, samples):
     lengths = [f"data={{max_prompt_length:{prompt},max_response_length:{response}}}", f"{ROLLOUT}.n={samples}"]
-    plan = plan_of([*line("7B"), *lengths], 4, 80)[0]
-    assert plan.value(RECOMPUTE) and plan.value(BUDGET) >= prompt + samples * response
-    planner, config = planner_of([*line("7B"), *lengths], 4, 80)
-    assert not replace(planner, workload=Workload(prompt_tokens=50)).fastest(config).value(RECOMPUTE)
+    planner, config = planner_of([*launch_of("7B"), *lengths], 4, 80)
+    plan = planner.fastest(config)
+    assert plan.value(CHECKPOINTING) and plan.value(BUDGET) >= prompt + samples * response
+    assert not replace(planner, workload=Workload(prompt_tokens=50)).fastest(config).value(CHECKPOINTING)
 
 
-def test_a_small_cache_is_told_with_the_tensor_parallelism_that_helps(line):
-    launch = [*line("30B-A3B"), "data={train_batch_size:256,max_response_length:16384}", "trainer.nnodes=4"]
+def test_a_small_kv_cache_is_reported_with_the_tensor_parallel_size_that_helps(launch_of):
+    launch = [*launch_of("30B-A3B"), "data={train_batch_size:256,max_response_length:16384}", "trainer.nnodes=4"]
     planner, config = planner_of(launch, 32, 80)
-    [held] = re.findall(
-        r"holds ([\d.]+) sequences of the full 16,896 .* up to 64 ", cache_summary(planner, planner.fastest(config))
-    )
-    [said] = advice(planner, config)
-    assert float(held) < 12 and f"{TENSOR_PARALLEL}=4 " in said
+    summary = cache_summary(planner, planner.fastest(config))
+    [cached] = re.findall(r"holds ([\d.]+) sequences of the full 16,896 .* up to 64 ", summary)
+    [remark] = advice(planner, config)
+    assert float(cached) < 12 and f"{TENSOR_PARALLEL}=4 " in remark
     assert plan_of([*launch, f"{TENSOR_PARALLEL}=4"], 32, 80)[1:] == (True, [])
 
 
-def test_the_update_is_planned_from_what_is_free_once_the_engine_sleeps(line):
-    roomy, cramped = (launch_plan(line("1.5B"), Workload(), 79, free) for free in (79, 55))
-    share = cramped.config.value(SHARE)
-    for plan in (roomy, cramped):
+def test_the_update_is_planned_from_what_is_free_once_the_engine_sleeps(launch_of):
+    spacious, cramped = (launch_plan(launch_of("1.5B"), Workload(), 79, free) for free in (79, 55))
+    utilization = cramped.config.value(SHARE)
+    for plan in (spacious, cramped):
         plan.revise()
-    assert cramped.config.value(SHARE) == share
-    assert cramped.config.value(BUDGET) < roomy.config.value(BUDGET) or cramped.config.value(RECOMPUTE)
+    assert cramped.config.value(SHARE) == utilization
+    assert cramped.config.value(BUDGET) < spacious.config.value(BUDGET) or cramped.config.value(CHECKPOINTING)
 
 
 def test_the_worker_measures_what_the_engine_keeps_in_its_sleep(tiny_model, messages):
@@ -119,53 +119,54 @@ def test_on_a_cpu_the_default_budget_keeps_a_group_together_if_memory_allows(tin
         assert workers.last_sizes.largest < 1024
 
 
-@pytest.mark.parametrize(("steps", "own", "expected"), [(1, "auto", None), (1000, "auto", True), (1000, False, False)])
-def test_a_cpu_compiles_where_the_run_is_long(line, steps, own, expected):
-    overrides = [*line("0.5B"), "trainer.device=cpu", "data.train_batch_size=8", f"{ACTOR}.use_torch_compile={own}"]
-    config = launch_plan(overrides, Workload(steps=steps), 80).config
+@pytest.mark.parametrize(("steps", "flag", "expected"), [(1, "auto", None), (1000, "auto", True), (1000, False, False)])
+def test_a_cpu_compiles_where_the_run_is_long(launch_of, steps, flag, expected):
+    overrides = ["trainer.device=cpu", "data.train_batch_size=8", f"{ACTOR}.use_torch_compile={flag}"]
+    config = launch_plan([*launch_of("0.5B"), *overrides], Workload(steps=steps), 80).config
     assert [config.fsdp_of(role).use_torch_compile for role in ("actor", "ref", "critic")] == [expected] * 3
 
 
-def test_with_room_nothing_is_recomputed_or_offloaded(line):
-    plan, fits, said = plan_of([*line("1.5B"), "data.train_batch_size=128"], 8, 80)
-    assert (fits, said, plan.value(RECOMPUTE), plan.actor.fsdp_config.optimizer_offload) == (True, [], False, None)
+def test_with_ample_memory_there_is_no_checkpointing_or_offload(launch_of):
+    plan, fits, remarks = plan_of([*launch_of("1.5B"), "data.train_batch_size=128"], 8, 80)
+    assert fits and not remarks
+    assert plan.value(CHECKPOINTING) is False and plan.actor.fsdp_config.optimizer_offload is None
     assert plan.rollout.log_prob_max_token_len_per_gpu > plan.value(BUDGET) >= 8192
 
 
 @pytest.mark.parametrize(
-    ("model", "way"), [("1.5B", f"{ACTOR}.fsdp_config.model_dtype=bf16"), ("7B", f"{MODEL}.lora_rank=32")]
+    ("model", "fix"), [("1.5B", f"{ACTOR}.fsdp_config.model_dtype=bf16"), ("7B", f"{MODEL}.lora_rank=32")]
 )
-def test_one_card_of_24_gb(line, model, way):
-    launch = [*line(model), "data.max_response_length=2048", f"{ACTOR}.use_kl_loss=true"]
-    _, fits, [said] = plan_of(launch, 1, 23.6)
-    assert not fits and way in said
-    plan, fits, said = plan_of([*launch, way], 1, 23.6)
-    assert plan.value(RECOMPUTE) and (fits or "leaves less than a tenth of the card spare" in said[0])
+def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
+    launch = [*launch_of(model), "data.max_response_length=2048", f"{ACTOR}.use_kl_loss=true"]
+    _, fits, [remark] = plan_of(launch, 1, 23.6)
+    assert not fits and fix in remark
+    plan, fits, remarks = plan_of([*launch, fix], 1, 23.6)
+    assert plan.value(CHECKPOINTING) and (fits or "leaves less than a tenth of the GPU free" in remarks[0])
     assert model == "1.5B" or (plan.actor.fsdp_config.param_offload and plan.value(SHARE) > 0.7)
 
 
 @pytest.mark.parametrize(
-    ("own", "verdict"),
+    ("user_values", "verdict"),
     [
-        ([f"{BUDGET}=65536", f"{RECOMPUTE}=false"], "unlikely to fit. These should"),
-        ([f"{BUDGET}=1024", f"{RECOMPUTE}=true"], "run faster"),
+        ([f"{BUDGET}=65536", f"{CHECKPOINTING}=false"], "unlikely to fit. These should"),
+        ([f"{BUDGET}=1024", f"{CHECKPOINTING}=true"], "run faster"),
     ],
 )
-def test_the_users_values_stand_and_the_advice_works(line, own, verdict):
-    plan, _, [said] = plan_of([*line("7B"), *own], 8, 80)
-    assert verdict in said and f"{BUDGET}={plan.value(BUDGET)}" == own[0]
-    assert plan_of([*line("7B"), *own, *said.partition(": ")[2].split()], 8, 80)[1:] == (True, [])
+def test_the_users_values_stand_and_the_advice_works(launch_of, user_values, verdict):
+    plan, _, [remark] = plan_of([*launch_of("7B"), *user_values], 8, 80)
+    assert verdict in remark and f"{BUDGET}={plan.value(BUDGET)}" == user_values[0]
+    assert plan_of([*launch_of("7B"), *user_values, *remark.partition(": ")[2].split()], 8, 80)[1:] == (True, [])
 
 
-def test_long_responses_are_told_of_sequence_parallelism(line):
-    launch = [*line("7B"), "data.max_response_length=131072"]
-    _, fits, [said] = plan_of(launch, 8, 80)
-    assert not fits and "data.max_response_length=65536" in said
-    assert plan_of([*launch, re.search(r"\S*ulysses\w*=\d", said)[0]], 8, 80)[1]
+def test_sequence_parallelism_is_suggested_for_long_responses(launch_of):
+    launch = [*launch_of("7B"), "data.max_response_length=131072"]
+    _, fits, [remark] = plan_of(launch, 8, 80)
+    assert not fits and "data.max_response_length=65536" in remark
+    assert plan_of([*launch, re.search(r"\S*ulysses\w*=\d", remark)[0]], 8, 80)[1]
 
 
-def test_the_doctors_table_and_that_it_never_blocks(line, capsys, messages):
-    doctor.main([*line("7B"), "algorithm.adv_estimator=gae", "--gpu-memory=16", "trainer.n_gpus_per_node=2"])
+def test_the_doctors_table_and_that_it_never_blocks(launch_of, capsys, messages):
+    doctor.main([*launch_of("7B"), "algorithm.adv_estimator=gae", "--gpu-memory=16", "trainer.n_gpus_per_node=2"])
     rows = [row[:18].strip() for row in capsys.readouterr().out.splitlines()]
     assert rows[1:6] == ["generation", "sync", "log-prob passes", "update", "host, per node"]
     assert rows[-1] == "The launch is unli"
