@@ -1,4 +1,4 @@
-"""Whether the run folder can take what the run will write."""
+"""Check that the run folder is writable, and has space for what the run will write."""
 
 import shutil
 from typing import NamedTuple
@@ -7,38 +7,38 @@ from config.findings import Finding
 from config.schema import Config
 from config.system.paths import by_step, is_writable, nearest_existing
 
-# Per parameter: fp32 weights, Adam's two moments, and weights in bf16.
-BYTES = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
+# A checkpoint holds fp32 weights, Adam's two fp32 moments, and the exported weights in bf16.
+BYTES_PER_PARAMETER = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
 
 
 class Size(NamedTuple):
-    """In parameters."""
+    """A model's parameter counts: all of them, and those that are trained."""
 
     whole: int
     trained: int
 
 
 def folder_finding(config: Config, sizes: dict[str, Size]) -> Finding:
-    """`sizes` has the roles that train."""
-    trainer = config.trainer
-    folder = trainer.run_folder
+    """Compare the free space with the checkpoints and the final model. `sizes` has the roles that are trained."""
+    folder = config.trainer.run_folder
     if not is_writable(folder):
         return Finding("folder", "fail", f"trainer.default_local_dir: cannot write to {folder}. Choose another.")
     actor, contents = sizes.get("actor", Size(0, 0)), config.saved_contents(list(sizes))
-    model = BYTES["hf_model"] * actor.whole
-    one = sum(
-        BYTES[part] * (sizes[role].whole if part == "hf_model" else sizes[role].trained)
+    final_model = BYTES_PER_PARAMETER["hf_model"] * actor.whole
+    checkpoint = sum(
+        BYTES_PER_PARAMETER[part] * (sizes[role].whole if part == "hf_model" else sizes[role].trained)
         for role, parts in contents.items()
         for part in parts
     )
-    if one and config.distillation and config.distillation.teacher_follows:
-        one += BYTES["model"] * actor.trained
+    if checkpoint and config.distillation and config.distillation.teacher_follows:
+        checkpoint += BYTES_PER_PARAMETER["model"] * actor.trained
     free = shutil.disk_usage(nearest_existing(folder)).free
-    text = f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {one / 2**30:,.1f} "
-    text += f"and the final model {model / 2**30:,.1f}."
-    # The oldest checkpoint goes only once its successor is whole.
-    if free >= model + one * ((trainer.checkpoints_kept or 1) + 1):
+    text = f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {checkpoint / 2**30:,.1f} "
+    text += f"and the final model {final_model / 2**30:,.1f}."
+    # The oldest checkpoint is deleted only once its successor is complete.
+    if free >= final_model + checkpoint * ((config.trainer.checkpoints_kept or 1) + 1):
         return Finding("folder", "pass", text)
-    fix = "Make room, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
-    # A run that is under way is better off training: room may be made before its next save.
-    return Finding("folder", "warn" if free >= max(one, model) or by_step(folder) else "fail", f"{text} {fix}")
+    fix = "Free some space, lower trainer.max_actor_ckpt_to_keep, or choose another trainer.default_local_dir."
+    # A run that already has checkpoints only gets a warning, since space may be freed before its next save.
+    can_start = free >= max(checkpoint, final_model) or by_step(folder)
+    return Finding("folder", "warn" if can_start else "fail", f"{text} {fix}")

@@ -1,4 +1,4 @@
-"""Known cures for a worker's failure, by what its report says."""
+"""Recognise known failures of workers by their error text, and suggest a fix for each."""
 
 import re
 import traceback
@@ -9,17 +9,17 @@ from config.errors import RunError, UserError
 from config.schema import ROLLOUT
 from single_controller.base.errors import WorkerError
 
-NOT_FULL = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
+NOT_OUT_OF_MEMORY = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
 FIXES = {
     r"(?s)\A[^\n]* in (connect|probe_).*(out of memory|busy or unavailable)": (
         "Another job holds that GPU: see nvidia-smi."
     ),
-    rf"{NOT_FULL}([^\n]* in (connect|probe_collectives)\b|.*NCCL error)": (
+    rf"{NOT_OUT_OF_MEMORY}([^\n]* in (connect|probe_collectives)\b|.*NCCL error)": (
         "The ranks cannot exchange data. Try NCCL_P2P_DISABLE=1 (peer-to-peer between GPUs), a larger /dev/shm "
         "(--shm-size=16g), and NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME set to the interface that joins the nodes. "
         "NCCL_DEBUG=INFO puts details into the ranks' logs."
     ),
-    rf"{NOT_FULL}.*(in capture_model|in capture_begin|in replay|stream is capturing|during capture)": (
+    rf"{NOT_OUT_OF_MEMORY}.*(in capture_model|in capture_begin|in replay|stream is capturing|during capture)": (
         f"vLLM failed to capture or replay a CUDA graph. Set {ROLLOUT}.enforce_eager=true."
     ),
     r"signal SIGFPE": (
@@ -32,7 +32,7 @@ FIXES = {
         f"Another job may hold that GPU: see nvidia-smi. Otherwise lower {ROLLOUT}.gpu_memory_utilization."
     ),
     r"No available memory for the cache blocks|KV cache is needed, which is larger than": (
-        f"vLLM's share of the GPU leaves too little for its cache. Remove or raise {ROLLOUT}.gpu_memory_utilization, "
+        f"vLLM has too little GPU memory for its KV cache. Remove or raise {ROLLOUT}.gpu_memory_utilization, "
         f"raise {ROLLOUT}.tensor_model_parallel_size, or lower {ROLLOUT}.max_num_batched_tokens or the length limits."
     ),
     r"(?s)flashinfer.*(nvcc|[Nn]inja|cubin)": (
@@ -40,14 +40,16 @@ FIXES = {
         f"or set +{ROLLOUT}.engine_kwargs.vllm.attention_backend=TRITON_ATTN."
     ),
     r"one instance per process": (
-        "vLLM did not give its memory back, so it cannot start twice in this process. Start the command again, or use "
+        "vLLM did not release its memory, so it cannot start twice in this process. Start the command again, or use "
         "trainer.launcher=ray."
     ),
 }
+"""Each regular expression is searched for in a failure's report, and maps to the fix to suggest."""
 
 
 @contextmanager
 def suggesting_fixes() -> Iterator[None]:
+    """Add the known fixes to the message or the notes of an exception that leaves the block."""
     try:
         yield
     except WorkerError as error:
@@ -62,4 +64,4 @@ def suggesting_fixes() -> Iterator[None]:
 
 
 def _fixes_for(report: str) -> list[str]:
-    return [f"Cure: {fix}" for pattern, fix in FIXES.items() if re.search(pattern, report)]
+    return [f"Fix: {fix}" for pattern, fix in FIXES.items() if re.search(pattern, report)]

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGUSR1 ask the run to save and exit."""
+"""Handle SIGTERM and SIGUSR1, which ask the run to save a checkpoint and exit."""
 
 import signal
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from config.system.machine import STOP_SIGNALS
 
 
 class StoppedError(TemporaryError):
-    pass
+    """The run was stopped by a signal, and can be resumed by starting it again."""
 
 
 class StopSignals:
-    """A signal raises at once, except while it is `deferred`: then only `check` raises, where that is safe."""
+    """A handler that turns the first stop signal into a `StoppedError`, either at once or at the next safe point."""
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
@@ -21,16 +21,18 @@ class StopSignals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        earlier = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+        """Install the handler for the duration of the block."""
+        previous_handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
         try:
             yield
         finally:
-            for number, handler in earlier.items():
+            for number, handler in previous_handlers.items():
                 # A second signal must not cut the exit short.
                 signal.signal(number, signal.SIG_IGN if self._received else handler)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """Only record a signal within the block, so that `check` raises for it where stopping is safe."""
         self._is_deferred = True
         try:
             yield
@@ -41,6 +43,7 @@ class StopSignals:
         return self._received is not None
 
     def check(self) -> None:
+        """Raise `StoppedError` if a stop signal has been received."""
         if self._received:
             raise StoppedError(f"Stopped by {self._received.name}.")
 

@@ -1,4 +1,4 @@
-"""Where a rehearsal runs: on as much of the launch's own hardware as is there and free."""
+"""Choose where a rehearsal runs: on as much of the launch's hardware as exists and is free, or else on the CPU."""
 
 import logging
 import math
@@ -15,19 +15,20 @@ from trainer.cluster.launcher import connected, joins_a_cluster
 from workers.runtime.node import has_vllm_for
 
 log = logging.getLogger("tandem")
-# Each loads torch and vLLM, which takes about 2 GiB and a core for half a minute.
-MOST_CPU_WORKERS = 4
+# Each worker loads torch and vLLM, which takes about 2 GiB and a core for half a minute.
+MAX_CPU_WORKERS = 4
 
 
 @dataclass(frozen=True)
 class RehearsalHardware:
-    """The devices and the engine of a rehearsal."""
+    """The devices and the rollout engine that a rehearsal runs on."""
 
     device: str
     nodes: int
     workers_per_node: int
     engine: str
     is_cluster: bool = False
+    """Whether the rehearsal runs on an existing Ray cluster, and not on a local instance."""
 
     @property
     def workers(self) -> int:
@@ -36,7 +37,7 @@ class RehearsalHardware:
 
 @contextmanager
 def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
-    """Stays connected to Ray meanwhile, if the launch uses it."""
+    """Yield the hardware for a rehearsal. If the launch uses Ray, the block runs connected to it."""
     if config.trainer.launcher == "local":
         yield choose_hardware(config, [int(torch.cuda.is_available())], is_cluster=False)
         return
@@ -48,25 +49,26 @@ def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
         try:
             connection.enter_context(connected(config))
         except UserError as error:
-            log.warning("warning: %s The rehearsal runs on a Ray of its own.", error)
+            log.warning("warning: %s The rehearsal runs on a local Ray instance instead.", error)
             connection.enter_context(connect(address="local"))
             is_cluster = False
         yield choose_hardware(config, free_gpus_by_node(), is_cluster)
 
 
 def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> RehearsalHardware:
+    """Return the hardware that is closest to the launch's. `free_gpus` has the number of free GPUs on each node."""
     trainer, engine = config.trainer, config.rollout.name
-    usable = sorted(filter(None, free_gpus), reverse=True)[: trainer.nnodes]
+    usable = sorted((count for count in free_gpus if count), reverse=True)[: trainer.nnodes]
     if trainer.device == "cuda" and usable:
         per_node = 1 if trainer.launcher == "local" else min(trainer.n_gpus_per_node or usable[-1], usable[-1])
         return RehearsalHardware("cuda", len(usable), per_node, engine, is_cluster)
-    is_as_launched = is_cluster and trainer.device == "cpu"
-    if not (is_as_launched or has_vllm_for("cpu")):
+    is_cpu_cluster = is_cluster and trainer.device == "cpu"
+    if not (is_cpu_cluster or has_vllm_for("cpu")):
         engine = "hf"
     if trainer.launcher == "local":
         return RehearsalHardware("cpu", 1, 1, engine)
-    nodes, parallel = min(trainer.nnodes, len(free_gpus)), config.rollout.tensor_model_parallel_size
-    most = max(MOST_CPU_WORKERS, usable_cores() // 4)
-    replica = max(size for size in range(1, most + 1) if parallel % size == 0) if engine != "hf" else 1
-    per_node = math.lcm(replica, nodes) // nodes
-    return RehearsalHardware("cpu", nodes, per_node if nodes * per_node > 1 else 2, engine, is_cluster)
+    nodes, tp_size = min(trainer.nnodes, len(free_gpus)), config.rollout.tensor_model_parallel_size
+    max_workers = max(MAX_CPU_WORKERS, usable_cores() // 4)
+    replica_size = max(size for size in range(1, max_workers + 1) if tp_size % size == 0) if engine != "hf" else 1
+    workers = max(math.lcm(replica_size, nodes), 2)  # A single worker would not exercise the collectives.
+    return RehearsalHardware("cpu", nodes, workers // nodes, engine, is_cluster)

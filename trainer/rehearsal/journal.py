@@ -1,4 +1,4 @@
-"""A record of what the first worker was asked to do, which outlasts its failure."""
+"""A log of the calls to the worker of rank 0 during a rehearsal. It is a file, so it survives a crash."""
 
 import functools
 import json
@@ -9,31 +9,35 @@ from typing import Any, NamedTuple
 
 from workers.colocated import ColocatedWorker
 
-FILE = "journal.jsonl"
-METHODS = (
-    "connect",
-    "start_engine",
-    "load_models",
-    "sync_weights",
-    "generate",
-    "update_actor",
-    "finish_checkpoint",
-    "load_checkpoint",
-)
+JOURNAL_FILE = "journal.jsonl"
+STAGES = {
+    "connect": "devices",
+    "start_engine": "engine start",
+    "load_models": "models",
+    "sync_weights": "weight sync",
+    "generate": "generation",
+    "update_actor": "update",
+    "finish_checkpoint": "save",
+    "load_checkpoint": "resume",
+}
+"""The worker methods that are recorded, each with the name of its stage in the outcome table."""
 
 
 class Entry(NamedTuple):
-    """A call. Until it has returned, it has no seconds."""
+    """One line of the journal. A call writes one without `seconds` when it starts, and a full one when it returns."""
 
     method: str
     seconds: float | None = None
-    facts: dict[str, Any] = {}  # noqa: RUF012
+    details: dict[str, Any] = {}  # noqa: RUF012
+    """What the outcome table reports about the call, such as the precision or the attention kernel."""
 
 
 def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[ColocatedWorker]:
+    """Return a subclass of the worker class that records its main calls in a journal in `folder`."""
+
     def write(worker: ColocatedWorker, entry: Entry) -> None:
         if worker.rank == 0:
-            with (folder / FILE).open("a") as journal:
+            with (folder / JOURNAL_FILE).open("a") as journal:
                 print(json.dumps(entry), file=journal)
 
     def recorded(name: str) -> Callable[..., Any]:
@@ -41,20 +45,21 @@ def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[Colo
         def call(worker: ColocatedWorker, *arguments: Any) -> Any:
             write(worker, Entry(name))
             start, result = time.monotonic(), getattr(worker_class, name)(worker, *arguments)
-            write(worker, Entry(name, time.monotonic() - start, _facts(worker, name, arguments, result)))
+            write(worker, Entry(name, time.monotonic() - start, _details(worker, name, arguments, result)))
             return result
 
         return call
 
-    return type(worker_class.__name__, (worker_class,), {name: recorded(name) for name in METHODS})
+    return type(worker_class.__name__, (worker_class,), {name: recorded(name) for name in STAGES})
 
 
 def read_journal(folder: Path) -> list[Entry]:
-    file = folder / FILE
+    """Return the entries of the journal in `folder`. There are none if no worker was ever called."""
+    file = folder / JOURNAL_FILE
     return [Entry(*json.loads(line)) for line in file.read_text().splitlines()] if file.exists() else []
 
 
-def _facts(worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], result: Any) -> dict[str, Any]:
+def _details(worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], result: Any) -> dict[str, Any]:
     if method == "connect":
         return {"precision": result, "device": worker.device.name}
     if method == "start_engine":
@@ -63,4 +68,4 @@ def _facts(worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], res
         return {"kernel": result["actor"].kernel}
     if method == "update_actor":
         return {"compiled": worker.device.compiler.variants > 0}
-    return {"is_whole": result} if method == "finish_checkpoint" else {}
+    return {"is_complete": result} if method == "finish_checkpoint" else {}

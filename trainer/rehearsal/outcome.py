@@ -6,27 +6,19 @@ from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
 from config.show import LOGIN_IN_URL
-from trainer.rehearsal.journal import Entry
+from trainer.rehearsal.journal import STAGES, Entry
 from workers.runtime.device import GIB
 from workers.runtime.node import installed_versions
 
-GAP = "rollout_corr/log_prob_abs_diff"
-# Rounding to bf16 gives a tiny model a gap below 0.01, and weights that are one rehearsed step old give above 0.1.
-LARGEST_GAP = 0.04
-STAGES = {
-    "connect": "devices",
-    "start_engine": "engine start",
-    "load_models": "models",
-    "sync_weights": "weight sync",
-    "generate": "generation",
-    "update_actor": "update",
-    "finish_checkpoint": "save",
-    "load_checkpoint": "resume",
-}
+GAP_METRIC = "rollout_corr/log_prob_abs_diff"
+# With a tiny model, rounding to bf16 gives a gap below 0.01, and weights that are one step stale give above 0.1.
+MAX_GAP = 0.04
 ENGINE_METHODS = ("start_engine", "sync_weights", "generate")
 
 
 class Row(NamedTuple):
+    """One row of the table: a stage of the rehearsal, its result, and how long its first call took."""
+
     stage: str
     result: Literal["pass", "fail", "not run", ""]
     seconds: float | None
@@ -35,7 +27,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """The rehearsed settings, the first worker's journal, each step's metrics, and the error that ended it."""
+    """A finished rehearsal: its config, the journal of rank 0, each step's metrics, and the error that ended it."""
 
     config: Config
     journal: list[Entry]
@@ -43,9 +35,9 @@ class Outcome:
     error: str | None
 
     def rows(self) -> Iterator[Row]:
-        yield Row(
-            "versions", "", None, ", ".join(f"{name} {version}" for name, version in installed_versions().items())
-        )
+        """Yield a row for each stage, which says whether it passed, failed or never ran."""
+        versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
+        yield Row("versions", "", None, versions)
         last = self.journal[-1] if self.journal else Entry("")
         failed_in = last.method if self.error and last.seconds is None else ""
         for method, stage in STAGES.items():
@@ -57,54 +49,57 @@ class Outcome:
             elif not calls:
                 yield Row(stage, "not run", None, "")
             else:
-                is_sound, detail = self._judge(method, calls)
-                yield Row(stage, "pass" if is_sound else "fail", calls[0].seconds, detail)
+                has_passed, detail = self._judge(method, calls)
+                yield Row(stage, "pass" if has_passed else "fail", calls[0].seconds, detail)
                 if method == "start_engine":
-                    yield self._sleep(calls[0].facts["freed"])
+                    yield self._sleep_row(calls[0].details["freed"])
         if self.error and not failed_in:
             yield Row("other", "fail", None, self.error)
 
     def series(self, name: str) -> list[float]:
-        return [data[name] for data in self.metrics if name in data]
+        """Return a metric's values from all the steps that logged it."""
+        return [step[name] for step in self.metrics if name in step]
 
     def _judge(self, method: str, calls: list[Entry]) -> tuple[bool, str]:
-        config, facts = self.config, calls[-1].facts
-        trainer = config.trainer
+        """Return whether a stage passed, judging by its completed calls, and the detail to show for it."""
+        trainer, details = self.config.trainer, calls[-1].details
         if method == "connect":
-            layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {facts['device']}"
-            return True, f"{layout}, {facts['precision']}, launcher {trainer.launcher}"
+            layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {details['device']}"
+            return True, f"{layout}, {details['precision']}, launcher {trainer.launcher}"
         if method == "start_engine":
-            name = "vLLM" if facts["engine"] == "vllm" else "the built-in engine"
-            return True, f"{name}, tensor parallel {config.rollout.tensor_model_parallel_size}"
+            name = "vLLM" if details["engine"] == "vllm" else "the built-in engine"
+            return True, f"{name}, tensor parallel {self.config.rollout.tensor_model_parallel_size}"
         if method == "load_models":
-            return True, f"packed on the {facts['kernel']} kernel" if facts["kernel"] else "one row at a time"
+            return True, f"packed on the {details['kernel']} kernel" if details["kernel"] else "one row at a time"
         if method == "sync_weights":
             return self._judge_sync()
         if method == "update_actor":
             if any(self.series("actor/skipped_updates") + self.series("critic/skipped_updates")):
                 return False, "a gradient was not finite: check the loss and the rewards"
-            return True, f"{len(calls)} steps, {'compiled' if facts['compiled'] else 'eager'}"
+            return True, f"{len(calls)} steps, {'compiled' if details['compiled'] else 'eager'}"
         if method == "finish_checkpoint":
-            is_whole = all(call.facts["is_whole"] for call in calls)
-            return is_whole, "" if is_whole else "a checkpoint could not be written"
+            is_complete = all(call.details["is_complete"] for call in calls)
+            return is_complete, "" if is_complete else "a checkpoint could not be written"
         return True, ""
 
     def _judge_sync(self) -> tuple[bool, str]:
         # A paused response holds tokens of older weights, so with partial rollouts only the first step counts.
-        if not (gaps := self.series(GAP)[: 1 if self.config.rollout.partial.enable else None]):
+        gaps = self.series(GAP_METRIC)[:1] if self.config.rollout.partial.enable else self.series(GAP_METRIC)
+        if not gaps:
             return True, "not compared with the trainer"
-        limit, shown = LARGEST_GAP / min(self.config.rollout.temperature, 1), ", ".join(f"{gap:.2g}" for gap in gaps)
+        limit, shown = MAX_GAP / min(self.config.rollout.temperature, 1), ", ".join(f"{gap:.2g}" for gap in gaps)
         if all(gap < limit for gap in gaps):
             return True, f"log-probs differ from the trainer's by {shown}"
         return False, f"the engine does not sample from the trainer's weights: log-probs differ by {shown}"
 
-    def _sleep(self, freed: float) -> Row:
+    def _sleep_row(self, freed: float) -> Row:
         if self.config.trainer.device != "cuda" or not self.config.rollout.free_cache_engine:
             return Row("engine sleep", "not run", None, "it frees memory only on a GPU, with free_cache_engine")
         return Row("engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB")
 
 
 def table(rows: list[Row]) -> Iterator[str]:
+    """Yield the lines of the Markdown table, with credentials in URLs hidden."""
     yield f"| {'Stage':12} | {'Result':7} | Seconds | Detail |"
     yield f"|{'-' * 14}|{'-' * 9}|{'-' * 9}|--------|"
     for row in rows:
