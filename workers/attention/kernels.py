@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,7 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> K
     return first_working(kernels, device, dtype, head_size)
 
 
-def first_working(kernels: list[Kernel], device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+def first_working(kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
     """Return the first kernel whose output and gradients match SDPA in fp32 on the CPU, or else the SDPA kernel."""
     for kernel in kernels:
         try:

@@ -118,7 +118,7 @@ class Adapter:
         matrices = {"lora_A": layer.lora_A[ADAPTER_NAME], "lora_B": layer.lora_B[ADAPTER_NAME]}
         for matrix in matrices.values():
             matrix.weight = nn.Parameter(torch.empty(matrix.weight.shape, dtype=torch.float32))
-        with torch.rng.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
             layer.reset_lora_parameters(ADAPTER_NAME, True)
         if self._stored:
