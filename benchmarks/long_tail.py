@@ -47,7 +47,8 @@ def set_lengths(median: int, longest: int) -> None:
     def requests(request_source: SingleTurnRequests, may_wait: bool) -> list[Any]:
         found = original(request_source, may_wait)
         return [
-            replace(one, spent=one.spent + longest - length_of(one.id >> SAMPLE_BITS, median, longest)) for one in found
+            replace(one, used_tokens=one.used_tokens + longest - length_of(one.id >> SAMPLE_BITS, median, longest))
+            for one in found
         ]
 
     SingleTurnRequests.requests = requests  # type: ignore[method-assign,assignment]

@@ -27,7 +27,7 @@ from trainer.algorithms.choice import roles_of
 from trainer.memory.estimate import Hardware, ModelMemory
 from trainer.memory.shape import shapes_of
 from workers.attention.kernels import varlen_kernel
-from workers.losses.aggregation import Totals
+from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.objectives import actor_objective
 from workers.models import head, loading, sharded_model
 from workers.optim.learner import Learner, UpdateReport
@@ -116,7 +116,7 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
 
         def step(micro_batches: int, after_each: Any) -> None:
             for part in model.accumulating([batch] * micro_batches):
-                learner._backward(part, Totals(1, 1), UpdateReport())
+                learner._backward(part, MiniBatchTotals(1, 1), UpdateReport())
                 after_each()
             optimizer.clip()
             optimizer.adamw.step()

@@ -94,7 +94,7 @@ def time_updates(batch: Batch) -> None:
         "one row per micro-batch": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
         "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
         "the head computing its logits twice": ([], {"workers.models.head.SIZES": NOTHING_KEPT}),
-        "SDPA on short segments": ([], {"workers.attention.short.LARGEST": 0}),
+        "SDPA on short segments": ([], {"workers.attention.short.MAX_SCORES": 0}),
         "glibc's default allocator": ([], {"workers.training.reusing_freed_memory": nullcontext}),
     }
 

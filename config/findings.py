@@ -16,6 +16,6 @@ class Finding:
     """The message, which says what was found and, unless the check passed, how to fix it."""
 
 
-def verdict(check: str, problems: Iterable[str], passed: str) -> list[Finding]:
+def findings_for(check: str, problems: Iterable[str], passed: str) -> list[Finding]:
     """Return a failure for each problem or, if there are none, one passing finding with the text `passed`."""
     return [Finding(check, "fail", problem) for problem in problems] or [Finding(check, "pass", passed)]

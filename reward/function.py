@@ -69,11 +69,11 @@ class RewardFunction:
 def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
     """Return the fields of one result, or a message if it has no finite score. A bare number gets `bare_names`."""
     if isinstance(result, Mapping):
-        fields = {str(name): plain(value) for name, value in result.items()}
+        fields = {str(name): to_json_value(value) for name, value in result.items()}
         if "score" not in fields:
             return f"The reward function returned a dict without 'score'. It has: {', '.join(fields)}."
     else:
-        fields = dict.fromkeys(bare_names, plain(result))
+        fields = dict.fromkeys(bare_names, to_json_value(result))
     while isinstance(fields["score"], list) and len(fields["score"]) == 1:  # A tensor with one element.
         fields = {name: value[0] if value == fields["score"] else value for name, value in fields.items()}
     if not isinstance(fields["score"], int | float) or not math.isfinite(fields["score"]):
@@ -81,7 +81,7 @@ def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
     return fields
 
 
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """Convert a value to the types that JSON has, since the driver cannot unpickle the user's classes."""
     if hasattr(value, "tolist"):  # NumPy and torch.
         value = value.tolist()
@@ -90,8 +90,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, numbers.Number) and not isinstance(value, complex):
         return float(value)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
-        return {str(name): plain(item) for name, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else str(value)
+        return {str(name): to_json_value(item) for name, item in value.items()}
+    return [to_json_value(item) for item in value] if isinstance(value, list | tuple) else str(value)
 
 
 def adapt_easyr1_function(function: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:

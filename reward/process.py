@@ -13,7 +13,7 @@ from typing import Any
 
 from config.errors import UserError
 from config.schema import CodeConfig
-from config.system.user_code import callable_in, import_file, own_folder_first
+from config.system.user_code import callable_in, import_file, user_imports_first
 from reward.function import KEY, Fields, RewardFunction, Sample, adapt_easyr1_function
 from reward.scorers import code, default_compute_score
 from reward.verl_imports import stand_in_for_verl
@@ -29,7 +29,7 @@ def serve(descriptor: int) -> None:
             function = default_compute_score
             if path:
                 stand_in_for_verl()
-                imports.enter_context(own_folder_first(Path(path)))
+                imports.enter_context(user_imports_first(Path(path)))
                 module = import_file(Path(path), f"{KEY}.path")
                 function = adapt_easyr1_function(callable_in(module, name, f"{KEY}.name"), module)
             reward = RewardFunction(function, **options)

@@ -44,7 +44,7 @@ class Episode:
     sample: int
     row: dict[str, Any] | None = None
     """The data row that an agent loop receives."""
-    so_far: Transcript | None = None
+    partial_transcript: Transcript | None = None
     """What an earlier rollout has already generated."""
 
     @property
@@ -94,7 +94,7 @@ class SingleTurnRequests:
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            transcript = copy.deepcopy(episode.so_far) or Transcript(finish=Finish.PAUSED)
+            transcript = copy.deepcopy(episode.partial_transcript) or Transcript(finish=Finish.PAUSED)
             self._started[episode.id] = episode, transcript
             if transcript.finish != Finish.PAUSED:
                 self._ended.append(episode)

@@ -23,11 +23,11 @@ SharedCounter = Callable[[str, int], int]
 class StopPolicy:
     """How the replicas divide a rollout and when they stop. By default, each runs all of its own episodes."""
 
-    room: int | None = None
+    max_in_flight: int | None = None
     """If set, all replicas get the same episodes, and each claims groups while it has fewer episodes in flight."""
-    enough: int | None = None
-    """If set, all replicas stop once this many groups are complete, including all that are `due`."""
-    due: frozenset[int] = frozenset()
+    min_complete_groups: int | None = None
+    """If set, all replicas stop once this many groups are complete, including all that are `required_groups`."""
+    required_groups: frozenset[int] = frozenset()
     """The ids of the groups that must be completed in this rollout."""
 
 
@@ -43,7 +43,7 @@ class Scheduler:
         self._groups = [list(group) for _, group in groupby(episodes, lambda episode: episode.prompt.group_id)]
         self._in_flight: Counter[int] = Counter()
         """The number of unfinished episodes, by group id."""
-        self._all_claimed = policy.room is None
+        self._all_claimed = policy.max_in_flight is None
         if self._all_claimed:
             for group in self._groups:
                 self._start(group)
@@ -60,7 +60,7 @@ class Scheduler:
         return self.request_source.requests(may_wait=engine_is_idle)
 
     def _can_claim_group(self) -> bool:
-        return not self._all_claimed and self._in_flight.total() < (self._policy.room or 0)
+        return not self._all_claimed and self._in_flight.total() < (self._policy.max_in_flight or 0)
 
     def _claim_group(self) -> None:
         """Start the next group that no replica has claimed, if there is one."""
@@ -70,9 +70,11 @@ class Scheduler:
             self._start(self._groups[index])
 
     def _enough_groups_are_complete(self) -> bool:
-        if not self._policy.enough:
+        if not self._policy.min_complete_groups:
             return False
-        return self._counter("complete", 0) >= self._policy.enough and self._counter("due", 0) >= len(self._policy.due)
+        return self._counter("complete", 0) >= self._policy.min_complete_groups and self._counter("due", 0) >= len(
+            self._policy.required_groups
+        )
 
     def _start(self, group: list[Episode]) -> None:
         self._in_flight[group[0].prompt.group_id] = len(group)
@@ -85,8 +87,8 @@ class Scheduler:
             self._in_flight[group_id] -= 1
             if not self._in_flight[group_id]:
                 del self._in_flight[group_id]
-                if self._policy.enough:
-                    self._counter("due", int(group_id in self._policy.due))
+                if self._policy.min_complete_groups:
+                    self._counter("due", int(group_id in self._policy.required_groups))
                     self._counter("complete", 1)
 
 

@@ -58,7 +58,7 @@ class Tokenizer:
         """The special tokens that the chat template puts after a reply."""
         with suppress(Exception):  # There may be no template, or one that refuses this exchange.
             exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-            [ending] = self.encode_rendered([self.render(exchange, asks_reply=False).rpartition("REPLY")[2]])
+            [ending] = self.encode_rendered([self.render(exchange, add_generation_prompt=False).rpartition("REPLY")[2]])
             added = [token for token in ending if token in self.backend.added_tokens_decoder]
             return [token for token in added if self.backend.decode(token).strip()]  # Some added tokens are whitespace.
         return []
@@ -75,11 +75,13 @@ class Tokenizer:
         vocabulary = json.dumps(self.backend.get_vocab(), sort_keys=True)
         return hashlib.blake2b(vocabulary.encode(), digest_size=16).hexdigest()
 
-    def render(self, messages: Messages, asks_reply: bool = True, **variables: Any) -> str:
-        """Apply the chat template. `asks_reply` adds the generation prompt, and `variables` go to the template."""
-        return self.backend.apply_chat_template(messages, add_generation_prompt=asks_reply, tokenize=False, **variables)
+    def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """Apply the chat template, which also gets the `variables`."""
+        return self.backend.apply_chat_template(
+            messages, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
+        )
 
-    def as_text(self, text: str, with_markup: bool = False) -> str:
+    def escape_special_tokens(self, text: str, with_markup: bool = False) -> str:
         """Escape what a model or a program wrote, so that `encode_rendered` turns no part of it into a special token.
 
         `with_markup` also escapes the added tokens that decoding keeps, such as <tool_call>.

@@ -9,7 +9,7 @@ from config.errors import UserError, raise_problems
 from tests.support.launches import MODEL, ROOT, job_of, write_parquet
 from tests.support.vision import noise, saved
 from trainer import doctor
-from trainer.checks.inputs import engine_problems
+from trainer.cluster.engine_choice import engine_problems
 
 PAGE = (ROOT / "docs" / "features.md").read_text()
 ACCEPTED, REFUSED, ALTERNATIVES = "✓", "✗", "\N{EN DASH}"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from config.command_line import ROOT_CONFIG, Parser
-from config.compat.easyr1 import equivalent, is_easyr1
+from config.compat.easyr1 import is_easyr1, translate_easyr1
 from config.errors import UserError, printable, raise_problems
 from config.findings import Finding
 from config.load import load_jobs
@@ -17,7 +17,7 @@ from config.schema import MODEL, Config
 from config.system.caches import use_writable_caches
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
-from trainer.console.findings import attempt, report_findings, show
+from trainer.console.findings import print_findings, report_findings, run_check
 from trainer.storage.job_paths import with_persistent_paths
 
 # torch, transformers and Ray are imported where they are needed, since `--only config` must answer at once.
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
     if options.help:
         print(parser.format_help())
     elif is_easyr1(options.overrides):
-        options.overrides, notes = equivalent(options.overrides)
+        options.overrides, notes = translate_easyr1(options.overrides)
         command = " \\\n  ".join(["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)])
         print(printable("\n".join([*(f"# {note}" for note in notes), command])), flush=True)
         load_jobs(options, setting_problems)
@@ -56,11 +56,11 @@ def main(arguments: list[str]) -> None:
             for line in action(config):
                 print(printable(line), flush=True)
     elif options.overrides or options.config_name != ROOT_CONFIG or options.config_path:
-        show(attempt("config", lambda: launch_findings(options)), options.json)
+        print_findings(run_check("config", lambda: launch_findings(options)), options.json)
     else:
         from trainer.checks.installation import installation_findings
 
-        show(installation_findings(), options.json)
+        print_findings(installation_findings(), options.json)
 
 
 def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
@@ -84,7 +84,7 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
         else:
             yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
         impatient = config if WAIT_KEY in config.given else config.with_values({WAIT_KEY: WAIT_FOR_DEVICES_S})
-        yield from attempt("devices", functools.partial(cluster_findings, impatient))
+        yield from run_check("devices", functools.partial(cluster_findings, impatient))
 
 
 def fetch(config: Config) -> Iterator[str]:
@@ -142,7 +142,7 @@ def data_report(config: Config) -> Iterator[str]:
         listed = ", ".join(f"{percent}% within {tokens}" for percent, tokens in zip(PERCENTILES, figures, strict=True))
         yield f"{prompts.split}: {prompts.NOUN} tokens, of {len(lengths):,} rows: {listed}."
         text, tokens = prompts.first_as_text()
-        first = f"the first {prompts.NOUN}, {prompts[0].place}"
+        first = f"the first {prompts.NOUN}, {prompts[0].location}"
         yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
         yield from (f"  | {line}" for line in text.split("\n"))
     raise_problems(scorer_problems(config.reward, *splits))

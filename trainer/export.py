@@ -19,9 +19,9 @@ from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.tokenizer import Tokenizer
 from trainer.cli import run
-from trainer.storage.checkpoint import Checkpoint, DamagedError
+from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.storage.resume import fingerprint, newest_checkpoint
-from workers.checkpoint.export import write_description, write_model
+from workers.checkpoint.export import write_config_and_tokenizer, write_model
 from workers.checkpoint.shards import DESCRIPTION, SHARDS
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
@@ -74,14 +74,14 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
         weights = file_weights(meta_model, folder, adapter, checkpoint_names=True)
     else:
         weights = _checkpoint_weights(meta_model, actor / SHARDS)
-    write_model(weights, lambda target: write_description(architecture, tokenizer, source, target), out)
+    write_model(weights, lambda target: write_config_and_tokenizer(architecture, tokenizer, source, target), out)
 
 
 def _find_checkpoint(path: Path) -> Checkpoint:
     path = path.parent if path.name == "actor" else path
     try:
         return newest_checkpoint(path, ["actor"]) or Checkpoint.open(path, ["actor"])
-    except DamagedError as error:
+    except DamagedCheckpointError as error:
         raise UserError(f"{error}. Name a complete global_step_<N> folder, or a run folder.") from None
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from config.system.user_code import import_file, own_folder_first
+from config.system.user_code import import_file, user_imports_first
 from rollout.agents.tool_calls import ToolCall, register_tool_parser
 from trainer.algorithms.advantages import register_estimator
 from trainer.monitoring.loggers import Logger, register_logger
@@ -26,5 +26,5 @@ def load_plugins(files: list[str]) -> None:
 
 @cache
 def _load(file: Path) -> None:
-    with own_folder_first(file):
+    with user_imports_first(file):
         import_file(file, "trainer.plugins")

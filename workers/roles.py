@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from config.schema import DistillationConfig, FrozenFsdpConfig, ModelConfig, UpdateConfig
+from config.schema import DistillationConfig, FrozenFsdpConfig, ModelConfig, PolicyModelConfig, UpdateConfig
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.tokenizer import Tokenizer
@@ -56,6 +56,7 @@ class Role:
 
     def tokenizer(self) -> Tokenizer:
         """Load the model's tokenizer, without downloading its weights."""
+        assert isinstance(self.model, PolicyModelConfig), "a critic reads the actor's tokens"
         return Tokenizer(self.folder(weights=False), self.model, learns_turn_end=self.learns_turn_end)
 
     def architecture(self) -> Any:

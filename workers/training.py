@@ -10,7 +10,7 @@ from config.schema import FSDP_SECTIONS, FsdpConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
-from workers.checkpoint.export import write_description, write_model
+from workers.checkpoint.export import write_config_and_tokenizer, write_model
 from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
 from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
@@ -54,7 +54,7 @@ class TrainingWorker:
         """Under LoRA, the reference is the actor without its adapter."""
         columns = {"ref_log_probs": "log_probs"}
         if adapter := self.models["actor"].adapter:
-            with adapter.switched_off():
+            with adapter.disabled():
                 return self._infer("actor", micro_batches, columns)
         return self._infer("ref", micro_batches, columns)
 
@@ -145,4 +145,4 @@ class TrainingWorker:
     def _describe_actor(self, target: Path) -> None:
         architecture = self.roles["actor"].architecture()
         architecture.dtype = self._host.device.dtype
-        write_description(architecture, self._tokenizer, self.roles["actor"].folder(), target)
+        write_config_and_tokenizer(architecture, self._tokenizer, self.roles["actor"].folder(), target)

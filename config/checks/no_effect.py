@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from config.compat.older_names import GLOBAL_CAPS
+from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.key_patterns import matches
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, Config, DemonstrationsConfig
+from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, Config, SftDataConfig
 from config.schema.fields import settings_of
 
 CORRECTION = "algorithm.rollout_correction"
@@ -16,11 +16,11 @@ Rule = tuple[str, bool, str]
 def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
     """Yield a note for each rule that some of the user's keys break. A key is named only for the first such rule."""
     # A user who sets a key to false gets what they asked for, so that needs no note.
-    switched_off = {key for key in config.given if key in SETTINGS and config.value(key) is False}
+    disabled = {key for key in config.given if key in SETTINGS and config.value(key) is False}
     remaining = {
         key: spelling
         for key, spelling in config.given.items()
-        if spelling not in config.accepted and key not in switched_off
+        if spelling not in config.accepted and key not in disabled
     }
     rules = [*further_rules, *_model_rules(config), *_distillation_rules(config), *_rules(config)]
     for pattern, has_effect, switch in rules:
@@ -32,7 +32,7 @@ def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
 
 
 def _model_rules(config: Config) -> Iterator[Rule]:
-    for name, _ in settings_of(DemonstrationsConfig):
+    for name, _ in settings_of(SftDataConfig):
         yield f"data.{name}", config.supervised or bool(config.data.custom_cls.path), "`python -m trainer.main_sft`"
     for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
         lora_keys = f"{section}.{{lora_alpha,target_modules,exclude_modules}}"
@@ -71,7 +71,7 @@ def _rules(config: Config) -> Iterator[Rule]:
         yield f"{optim}.min_lr_ratio", update.optim.lr_scheduler_type == "cosine", f"{optim}.lr_scheduler_type=cosine"
         yield f"{optim}.lr_warmup_steps_ratio", update.optim.lr_warmup_steps < 0, f"{optim}.lr_warmup_steps=-1"
         yield f"{role}.loss_scale_factor", normed, f"{role}.loss_agg_mode=seq-mean-token-sum-norm"
-    for cap, switch in GLOBAL_CAPS.items():
+    for cap, switch in GLOBAL_MICRO_BATCH_KEYS.items():
         yield f"{cap}{{,_per_gpu}}", not config.value(switch), f"{switch}=false"
         yield cap, f"{cap}_per_gpu" not in config.given, f"removing {cap}_per_gpu"
     filtered = algorithm.filter_groups.enable

@@ -91,7 +91,7 @@ def is_easyr1(overrides: Sequence[str]) -> bool:
     return any(re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", text) for text in overrides)
 
 
-def equivalent(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+def translate_easyr1(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return Tandem's overrides for an EasyR1 command, and notes on what will differ."""
     notes: list[str] = []
     easyr1 = {key: value for key, value in _read(overrides, notes).items() if value is not None}

@@ -50,7 +50,7 @@ OLDER_NAMES = {
     "ray_init": "ray_kwargs.ray_init",
 }
 # The deprecated global micro-batch sizes, each with the switch that disables it and its `_per_gpu` form.
-GLOBAL_CAPS = {
+GLOBAL_MICRO_BATCH_KEYS = {
     f"{ACTOR}.ppo_micro_batch_size": f"{ACTOR}.use_dynamic_bsz",
     f"{ROLLOUT}.log_prob_micro_batch_size": f"{ROLLOUT}.log_prob_use_dynamic_bsz",
     f"{REF}.log_prob_micro_batch_size": f"{REF}.log_prob_use_dynamic_bsz",
@@ -79,7 +79,7 @@ OLDER_METRICS = {
     "mfu/critic": "perf/mfu/critic",
 }
 REMOVE_PREVIOUS_CHECKPOINT = "trainer.remove_previous_ckpt_in_save"
-TRANSLATED_KEYS = [*GLOBAL_CAPS, TOKEN_LEVEL_LOSS, REMOVE_PREVIOUS_CHECKPOINT]
+TRANSLATED_KEYS = [*GLOBAL_MICRO_BATCH_KEYS, TOKEN_LEVEL_LOSS, REMOVE_PREVIOUS_CHECKPOINT]
 """The older keys whose values need converting, and not only a new name."""
 
 

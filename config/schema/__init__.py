@@ -1,11 +1,11 @@
 """The schema: every setting with its type, default and description. Key names are verl's."""
 
 from config.schema.algorithm import AlgorithmConfig, KlControlConfig, RolloutCorrectionConfig
-from config.schema.data import DataConfig, DemonstrationsConfig
+from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import ACTOR, COMPILE, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
-from config.schema.reward import CodeConfig, ManagerArgumentsConfig, RewardConfig, RewardFunctionConfig
+from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
 from config.schema.rollout import AgentConfig, MultiTurnConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
 from config.schema.trainer import TrainerConfig
@@ -31,20 +31,20 @@ __all__ = [
     "Content",
     "CriticConfig",
     "DataConfig",
-    "DemonstrationsConfig",
     "DistillationConfig",
     "FrozenFsdpConfig",
     "FsdpConfig",
     "KlControlConfig",
-    "ManagerArgumentsConfig",
     "ModelConfig",
     "MultiTurnConfig",
     "OptimConfig",
     "PolicyModelConfig",
     "RewardConfig",
     "RewardFunctionConfig",
+    "RewardKwargsConfig",
     "RolloutCorrectionConfig",
     "SamplingConfig",
+    "SftDataConfig",
     "TrainerConfig",
     "UpdateConfig",
 ]

@@ -54,7 +54,7 @@ class RolloutCorrectionConfig:
     """Policy loss that is used in bypass mode."""
 
     @property
-    def weighs(self) -> bool:
+    def uses_importance_weights(self) -> bool:
         """Whether the loss is multiplied by importance weights. In bypass mode, PPO's ratio already is that weight."""
         return bool(self.rollout_is) and (not self.bypass_mode or self.loss_type == "reinforce")
 

@@ -19,7 +19,7 @@ class CustomDatasetConfig:
 
 
 @dataclass(frozen=True)
-class DemonstrationsConfig:
+class SftDataConfig:
     """The keys of the `data` section that only SFT reads."""
 
     messages_key: str = setting("messages")
@@ -41,7 +41,7 @@ class DemonstrationsConfig:
 
 
 @dataclass(frozen=True)
-class DataConfig(DemonstrationsConfig):
+class DataConfig(SftDataConfig):
     """The `data` section: dataset files, their columns, length limits and shuffling."""
 
     train_files: list[str] = setting([])

@@ -51,6 +51,6 @@ class DistillationConfig:
     """Template for the {feedback} field of reprompt_template."""
 
     @property
-    def teacher_follows(self) -> bool:
+    def has_ema_teacher(self) -> bool:
         """Whether the teacher's weights are updated, as a moving average of the student's."""
         return not self.teacher_path and self.teacher_regularization == "ema" and self.teacher_update_rate > 0

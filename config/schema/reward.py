@@ -43,7 +43,7 @@ class OverlongConfig:
 
 
 @dataclass(frozen=True)
-class ManagerArgumentsConfig:
+class RewardKwargsConfig:
     """The arguments of the dapo reward manager."""
 
     max_resp_len: int = setting(1, at_least=1, follows="data.max_response_length")
@@ -102,7 +102,7 @@ class RewardConfig:
     """The `reward` section: what scores the responses, and what happens when scoring fails."""
 
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
-    reward_kwargs: ManagerArgumentsConfig = section(ManagerArgumentsConfig)
+    reward_kwargs: RewardKwargsConfig = section(RewardKwargsConfig)
     use_reward_loop: bool = setting(True)
     """When the reward function returns a plain number, also report it as acc, the main validation metric."""
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)

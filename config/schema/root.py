@@ -163,7 +163,11 @@ class Config:
         """Whether the old log-probs are read before the loss. Otherwise the actor's update computes them itself."""
         correction = self.correction
         in_reward = self.algorithm.use_kl_in_reward and not correction.bypass_mode
-        return in_reward or bool(correction.rollout_rs) or (correction.weighs and correction.rollout_is_batch_normalize)
+        return (
+            in_reward
+            or bool(correction.rollout_rs)
+            or (correction.uses_importance_weights and correction.rollout_is_batch_normalize)
+        )
 
 
 SETTINGS = dict(settings_of(Config))

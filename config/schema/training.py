@@ -34,7 +34,7 @@ class OptimConfig:
 
 
 @dataclass(frozen=True)
-class ContentsConfig:
+class CheckpointContentsConfig:
     """The parts of a model's checkpoint that are saved and loaded."""
 
     save_contents: list[Content] = setting(["model", "optimizer", "extra"])
@@ -66,7 +66,7 @@ class UpdateConfig:
     loss_scale_factor: float | None = setting(None, above=0, follows="data.max_response_length")
     """Constant by which seq-mean-token-sum-norm divides the loss."""
     optim: OptimConfig = section(OptimConfig)
-    checkpoint: ContentsConfig = section(ContentsConfig)
+    checkpoint: CheckpointContentsConfig = section(CheckpointContentsConfig)
 
 
 @dataclass(frozen=True)

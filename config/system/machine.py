@@ -95,7 +95,7 @@ def is_reachable(url: str, timeout_s: float) -> bool:
 
 
 @contextmanager
-def shielding_children() -> Iterator[None]:
+def stop_signals_blocked() -> Iterator[None]:
     """Block `STOP_SIGNALS`, so that processes started in the block never get them, whatever handlers they install."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

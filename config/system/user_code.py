@@ -33,7 +33,7 @@ class _UserPackageFinder:
 
 
 @contextmanager
-def own_folder_first(file: Path) -> Iterator[None]:
+def user_imports_first(file: Path) -> Iterator[None]:
     """Within the block, make imports look beside `file` and then in the working directory, as for a script."""
     folders = [file.resolve().parent, Path.cwd()]
     finder = _UserPackageFinder(folders)
@@ -56,7 +56,7 @@ def own_folder_first(file: Path) -> Iterator[None]:
 
 
 def import_file(file: Path, key: str) -> ModuleType:
-    """Run `file` as a module. Call it within `own_folder_first`. `key` is the setting that named the file."""
+    """Run `file` as a module. Call it within `user_imports_first`. `key` is the setting that named the file."""
     if not file.is_file():
         raise UserError(f"{key}: there is no file {file.absolute()}. Check the path.")
     name = f"user_{file.stem}"

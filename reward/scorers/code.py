@@ -15,7 +15,7 @@ SOURCES = (
     *("code", "apps", "taco", "codecontests", "code_contests", "codeforces", "livecodebench", "primeintellect"),
     *("kodcode", "leetcode", "humanevalplus"),
 )
-SWITCHED_OFF = (
+DISABLED_MESSAGE = (
     "That would run code which the model writes. Read what the limits do not protect against in docs/rewards.md, "
     "and set reward.code_execution.enable=true."
 )
@@ -40,7 +40,7 @@ limits = CodeConfig()
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
     """Score 1 if the answer's last Python block passes all tests in the ground truth, and 0 otherwise."""
     if not limits.enable:
-        raise PermissionError(SWITCHED_OFF)
+        raise PermissionError(DISABLED_MESSAGE)
     answer = solution_str.rpartition("</think>")[2]
     blocks = [code for language, code in BLOCK.findall(answer) if language.lower() in ("", "py", "python", "python3")]
     fault = next(_faults(blocks[-1], _parsed(ground_truth)), "") if blocks else "The answer has no ```python block."

@@ -14,7 +14,7 @@ import yaml
 from config.errors import UserError, first_line
 from config.schema import ROLLOUT
 from config.system.user_code import import_file
-from reward.function import plain
+from reward.function import to_json_value
 from reward.tools import BaseTool, OpenAIFunctionToolSchema, ToolResponse
 
 KEY = f"{ROLLOUT}.multi_turn"
@@ -37,7 +37,7 @@ class FunctionTool(BaseTool):
             result = await self._function(**parameters)
         else:
             result = await asyncio.to_thread(self._function, **parameters)
-        text = result if isinstance(result, str) else json.dumps(plain(result), ensure_ascii=False)
+        text = result if isinstance(result, str) else json.dumps(to_json_value(result), ensure_ascii=False)
         return ToolResponse(text=text), 0.0, {}
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from config.errors import UserError
-from config.system.user_code import accepted_arguments, own_folder_first
+from config.system.user_code import accepted_arguments, user_imports_first
 from reward.tools.loading import KEY, function_tools, listed_tools
 from reward.verl_imports import stand_in_for_verl
 
@@ -43,7 +43,7 @@ async def _serve(connection: socket.socket) -> None:
             for path, load in ((config_path, listed_tools), (function_path, function_tools)):
                 if path:
                     file = Path(path).expanduser()
-                    imports.enter_context(own_folder_first(file))
+                    imports.enter_context(user_imports_first(file))
                     loaded += list(load(file))
             tools = {tool.name: tool for tool in loaded}
             if not loaded or len(tools) < len(loaded):

@@ -127,7 +127,7 @@ class Conversation:
         new_ids = self._encode_pending_messages()
         seed = request_seed(self._stream, self._episode.id, self.trace.replies)
         if is_restart:  # A new context counts as a prompt, so it uses none of the response's tokens.
-            request = Request(0, tuple(new_ids), self._sampling, seed, spent=self._used_tokens)
+            request = Request(0, tuple(new_ids), self._sampling, seed, used_tokens=self._used_tokens)
         else:
             used_tokens = self._used_tokens + len(new_ids)
             request = Request(0, (*self._context_ids, *new_ids), self._sampling, seed, self._image_inputs, used_tokens)
@@ -147,7 +147,7 @@ class Conversation:
             self.trace.inputs += 1
         self.trace.replies += 1
         self._context_ids, self._image_inputs = [*request.prompt_ids, *completion.token_ids], request.image_inputs
-        self._used_tokens = request.spent + len(completion.token_ids)
+        self._used_tokens = request.used_tokens + len(completion.token_ids)
         self._restart_messages, self._added_messages = None, []
         return self._reply(completion)
 
@@ -175,7 +175,8 @@ class Conversation:
         """Return the token ids of the messages that were added since the last reply."""
         tokenizer, variables = self._agent_context.tokenizer, self._agent_context.template_variables
         messages = [
-            message | {"content": tokenizer.as_text(message["content"], with_markup=message["role"] == "tool")}
+            message
+            | {"content": tokenizer.escape_special_tokens(message["content"], with_markup=message["role"] == "tool")}
             for message in (*(self._restart_messages or ()), *self._added_messages)
         ]
         if self._restart_messages is not None:

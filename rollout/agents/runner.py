@@ -18,7 +18,7 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import ROLLOUT, AgentConfig
-from config.system.user_code import callable_in, import_file, own_folder_first
+from config.system.user_code import callable_in, import_file, user_imports_first
 from rollout.agents.conversation import AgentContext, Conversation, LimitReachedError
 from rollout.batch import Batch, objects
 from rollout.engines.base import Completion, Request, Sampling
@@ -33,7 +33,7 @@ def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
     if not config.path:
         return None
     file, key = Path(config.path).expanduser(), f"{ROLLOUT}.agent"
-    with own_folder_first(file):
+    with user_imports_first(file):
         function = callable_in(import_file(file, f"{key}.path"), config.name, f"{key}.name")
     with suppress(TypeError):
         if inspect.iscoroutinefunction(function) and inspect.signature(function).bind(None, None):

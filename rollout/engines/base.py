@@ -37,13 +37,13 @@ class Request:
     sampling: Sampling
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
-    spent: int = 0
+    used_tokens: int = 0
     """How much of `sampling.max_tokens` the episode has used up in earlier turns or rollouts."""
 
     @property
     def max_tokens(self) -> int:
         """The most tokens that this request may still generate."""
-        limit, context = self.sampling.max_tokens - self.spent, self.sampling.context_length
+        limit, context = self.sampling.max_tokens - self.used_tokens, self.sampling.context_length
         return min(limit, context - len(self.prompt_ids)) if context else limit
 
 

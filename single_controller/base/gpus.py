@@ -46,7 +46,7 @@ def _driver_cuda() -> tuple[int, int] | None:
     return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
 
 
-def obstacles(info: GpuInfo, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
+def missing_gpu_causes(info: GpuInfo, wanted: int, known_to_ray: int | None = None) -> Iterator[str]:
     """Yield each reason why the node cannot supply `wanted` GPUs, with its fix."""
     install = f"`uv pip install --reinstall-package torch torch=={info.torch.partition('+')[0]} --torch-backend=auto`"
     if not info.torch_cuda:

@@ -25,7 +25,7 @@ class Timeout:
     seconds: float = math.inf
     key: str = ""
     """The config key that changes it, for error messages."""
-    announces: bool = False
+    logs_waiting: bool = False
     """Whether the driver logs now and then which ranks it is waiting for."""
 
 

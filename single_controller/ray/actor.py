@@ -125,7 +125,7 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> None:
     caller = sys._getframe(1)
     raise UserError(
         f"breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, ran in a Ray worker, which has no "
-        "terminal. To stop there, run on one device with trainer.launcher=local. PYTHONBREAKPOINT=0 passes over it."
+        "terminal. To stop there, run on one device with trainer.launcher=local. PYTHONBREAKPOINT=0 skips it."
     )
 
 

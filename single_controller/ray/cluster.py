@@ -18,7 +18,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from config.errors import RunError, UserError, first_line
-from config.system.machine import environment_with, shielding_children, usable_cores, usable_memory
+from config.system.machine import environment_with, stop_signals_blocked, usable_cores, usable_memory
 from config.system.paths import short_temp_folder
 
 log = logging.getLogger("tandem")
@@ -111,7 +111,7 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
     # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this constant when it was imported.
     cleanup.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    with without_api_server(), shielding_children():
+    with without_api_server(), stop_signals_blocked():
         try:
             ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
         except Exception as error:  # Ray raises a bare Exception when its own processes are late.

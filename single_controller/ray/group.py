@@ -71,7 +71,7 @@ class RayWorkerGroup(WorkerGroup):
         self._placement_group = resource_pool.reserve(ray_wait_register_center_timeout)
         try:
             self._start_actors(resource_pool, ray_wait_register_center_timeout)
-            default_timeout = Timeout(ray_wait_register_center_timeout, WAIT_KEY, announces=True)
+            default_timeout = Timeout(ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True)
             self._monitor.timeout = import_timeout or default_timeout
             self._set_up_actors(worker_env or {})
             self.prepared = self._run_on_actors("prepare", prepare)

@@ -77,7 +77,7 @@ class HeartbeatMonitor:
     def stalled_ranks(self, phase: str, waiting: list[int]) -> list[int]:
         """Return the ranks that hold the call up once the timeout has passed, and an empty list until then."""
         now, timeout = time.monotonic(), self.timeout
-        if timeout.announces and now > self._logged_at + LOG_INTERVAL_S:
+        if timeout.logs_waiting and now > self._logged_at + LOG_INTERVAL_S:
             self._logged_at = now
             log.info("Waiting for rank(s) %s to finish %s: %.0f s so far.", waiting, phase, now - self._started_at)
         if now < self._checked_at + min(CHECK_INTERVAL_S, timeout.seconds / 4):

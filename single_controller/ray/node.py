@@ -9,7 +9,7 @@ import sys
 
 from ray.scripts.scripts import start
 
-from config.system.machine import shielding_children
+from config.system.machine import stop_signals_blocked
 from single_controller.ray.cluster import NODE_ENVIRONMENT, node_sizes, without_api_server
 
 
@@ -31,7 +31,7 @@ def main(address: str, folder: str | None = None) -> None:
         flags += ["--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"]
     else:
         flags += [f"--address={address}"]
-    with shielding_children(), without_api_server():
+    with stop_signals_blocked(), without_api_server():
         start.main(flags, standalone_mode=False)
 
 

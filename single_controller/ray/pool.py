@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from single_controller.base.errors import WAIT_KEY, MissingDevicesError
-from single_controller.base.gpus import GpuInfo, obstacles
+from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 
 log = logging.getLogger("tandem")
 LOG_INTERVAL_S = 15
@@ -83,12 +83,12 @@ class RayResourcePool:
             return "Another job holds the rest: see `ray status`."
         for node in lacking:
             if gpu_info := _gpu_info_of(node["NodeID"]):
-                reasons = obstacles(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))
+                reasons = missing_gpu_causes(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))
                 causes.append(f"On {node['NodeManagerAddress']}: {' '.join(reasons)}")
         return " ".join(causes)
 
 
-def every_gpu_of(nodes: int, timeout_s: float) -> RayResourcePool:
+def pool_with_all_gpus(nodes: int, timeout_s: float) -> RayResourcePool:
     """Wait until `nodes` nodes with GPUs have joined, and return a pool with `gpus_per_node()` workers on each."""
     remove_placement_group(RayResourcePool([1] * nodes).reserve(timeout_s))
     return RayResourcePool([gpus_per_node()] * nodes)

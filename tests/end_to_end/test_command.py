@@ -113,7 +113,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
 
 
 def wandb_series(run_folder, name):
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import CheckpointRecord
 
     # A .wandb file is a LevelDB log: a 7-byte header, then records in 32 KiB blocks.
     data = next(run_folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
@@ -125,7 +125,7 @@ def wandb_series(run_folder, name):
         length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
         payload, place = payload + data[place + 7 : place + 7 + length], place + 7 + length
         if kind in (1, 4):
-            items, payload = Record.FromString(payload).history.item, b""
+            items, payload = CheckpointRecord.FromString(payload).history.item, b""
             values += [json.loads(item.value_json) for item in items if name in (item.key, *item.nested_key)]
     return values
 

@@ -62,7 +62,7 @@ class Faulty(DeviceWorker):
             [f"actor_rollout_ref.nccl_timeout={HANGS}", "trainer.probe_timeout_s=6"],
             r"probe_timeout_s\). Worker rank 1 .* lags.*NCCL_P2P_DISABLE",
         ),
-        ([], r"rank 1 on .* died in probe_kernels: signal SIGFPE.*in probe_kernels.*Cure: .*cuBLAS"),
+        ([], r"rank 1 on .* died in probe_kernels: signal SIGFPE.*in probe_kernels.*Fix: .*cuBLAS"),
     ],
 )
 def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):

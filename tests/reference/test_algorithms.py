@@ -13,14 +13,14 @@ from config.schema.reward import OverlongConfig, RewardManagerConfig
 from config.schema.training import PolicyLossConfig
 from rollout.batch import Batch, objects
 from trainer.algorithms.advantages import add_advantages
-from trainer.algorithms.correction import corrected
+from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import KlController, TokenRewards
 from trainer.episodes.scoring import Scorer
 from trainer.monitoring.meter import Meter
-from workers.losses.aggregation import Rows, Totals, aggregate
-from workers.losses.distillation import divergence, sampled_token_loss, top_k_divergence
+from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
 from workers.losses.kl import kl_estimate
 from workers.losses.objectives import actor_objective, critic_objective
+from workers.models.distillation_head import divergence, sampled_token_loss, top_k_divergence
 
 pytestmark = pytest.mark.reference
 CASES = json.loads(Path(__file__).with_name("algorithms.json").read_text())
@@ -47,7 +47,7 @@ def batch_of(inputs):
 
 
 def totals_of(batch):
-    return Totals(int(batch.mask.sum()), int(batch.trainable.sum()))
+    return MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
 
 
 def variable(values):
@@ -73,7 +73,7 @@ def policy_loss(params, inputs, name):
     batch, log_probs = batch_of(inputs), variable(inputs["log_prob"])
     config = schema.ActorConfig(policy_loss=PolicyLossConfig(name), **params)
     # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
-    totals = Totals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
+    totals = MiniBatchTotals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
     objective = actor_objective((log_probs, None), batch, totals, config, schema.RolloutCorrectionConfig())
     return outputs_of(objective, batch, "grad_log_prob", log_probs)
 
@@ -109,7 +109,7 @@ def value_loss(params, inputs):
 def agg_loss(params, inputs):
     batch, losses = batch_of(inputs), variable(inputs["loss_mat"])
     own = totals_of(batch)
-    totals = Totals(params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows))
+    totals = MiniBatchTotals(params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows))
     loss = params.get("dp_size", 1) * aggregate(losses, Rows(batch, losses.device), totals, params["loss_agg_mode"])
     return {"loss": loss, "grad_loss_mat": torch.autograd.grad(loss, losses)[0]}
 
@@ -141,15 +141,15 @@ def kl_in_reward(params, inputs):
 
 def importance_weights(params, inputs):
     return {
-        "weights": corrected(batch_of(inputs), schema.RolloutCorrectionConfig(**params), Meter()).importance_weights
+        "weights": apply_rollout_correction(
+            batch_of(inputs), schema.RolloutCorrectionConfig(**params), Meter()
+        ).importance_weights
     }
 
 
 def overlong_penalty(params, inputs):
     buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
-    reward = schema.RewardConfig(
-        RewardManagerConfig("dapo"), schema.ManagerArgumentsConfig(params["max_resp_len"], buffer)
-    )
+    reward = schema.RewardConfig(RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer))
     pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
     scorer = Scorer(reward, pool, lambda: None)

@@ -17,7 +17,8 @@ def test_under_dynamic_dispatch_a_replica_claims_all_groups_that_fit_at_once():
         return counts[name]
 
     replicas = [
-        Scheduler(SingleTurnRequests(Sampling(1), "test"), episodes, StopPolicy(room=8), counter) for _ in range(3)
+        Scheduler(SingleTurnRequests(Sampling(1), "test"), episodes, StopPolicy(max_in_flight=8), counter)
+        for _ in range(3)
     ]
     claimed = [[request.id for request in scheduler.next_requests(engine_is_idle=True)] for scheduler in replicas]
     assert claimed == [[episode.id for episode in episodes[start : start + 8]] for start in (0, 8, 16)]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from single_controller.base.gpus import GpuInfo, obstacles
+from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 from tests.support.libraries import compile_library
 
 HEALTHY = GpuInfo("2.13.0+cu130", "13.0", (13, 1), devices=8, visible=None)
@@ -26,7 +26,7 @@ HEALTHY = GpuInfo("2.13.0+cu130", "13.0", (13, 1), devices=8, visible=None)
     ],
 )
 def test_each_reason_for_missing_gpus_is_told_apart(changes, known_to_ray, cause):
-    reasons = list(obstacles(dataclasses.replace(HEALTHY, **changes), 8, known_to_ray))
+    reasons = list(missing_gpu_causes(dataclasses.replace(HEALTHY, **changes), 8, known_to_ray))
     assert len(reasons) == (1 if cause else 0)
     assert all(cause in reason for reason in reasons)
 

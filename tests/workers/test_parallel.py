@@ -106,7 +106,10 @@ def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     workers, prompts = vision.start(load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}")
-    batch, model = vision.responses_to(vision.drawn(prompts), (1, 2, 2)), vision.stock_vision_model(tiny_model(family))
+    batch, model = (
+        vision.responses_to(vision.prompts_taken(prompts), (1, 2, 2)),
+        vision.stock_vision_model(tiny_model(family)),
+    )
     workers.update_actor(batch, lr=0)
     loss = -(vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)).mean()
     assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE

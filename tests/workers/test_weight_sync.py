@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from trainer.algorithms.metrics import policy_metrics
 
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Sampling
@@ -12,6 +11,7 @@ from rollout.episodes import Episode
 from rollout.scheduler import StopPolicy
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.workers import open_workers
+from trainer.algorithms.metrics import policy_metrics
 from trainer.episodes.agents import start_agents
 from trainer.episodes.partial import transcripts_of
 
@@ -98,16 +98,18 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
 
 def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
     workers, sampling = load(tiny_model()), Sampling(32, tuple(range(16)), 0.8, may_pause=True)
-    first = workers.generation.generate(EPISODES, sampling, "test", StopPolicy(enough=1))
+    first = workers.generation.generate(EPISODES, sampling, "test", StopPolicy(min_complete_groups=1))
     whole = workers.generation.generate(EPISODES, sampling, "test")
     assert (first.finish == Finish.PAUSED).any()
     for begun, finished in zip(first.split(first.token_ids), whole.split(whole.token_ids), strict=True):
         assert begun.tolist() == finished[: len(begun)].tolist()
     large_update(workers, first)
-    so_far = transcripts_of(first)
-    later = [replace(episode, so_far=so_far[episode.id]) for episode in EPISODES]
+    partial_transcript = transcripts_of(first)
+    later = [replace(episode, partial_transcript=partial_transcript[episode.id]) for episode in EPISODES]
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(later, sampling, "test", StopPolicy(enough=1, due=frozenset(range(3))))
+        workers.generation.generate(
+            later, sampling, "test", StopPolicy(min_complete_groups=1, required_groups=frozenset(range(3)))
+        )
     )
     is_new = batch.weight_versions == 1
     assert Finish.PAUSED not in batch.finish and batch.lengths.max() <= 32 and is_new.any()

@@ -11,15 +11,15 @@ from workers.losses.aggregation import Rows
 from workers.losses.correction import accepted_tokens, importance_ratios, importance_weights
 
 
-def corrected(batch: Batch, config: RolloutCorrectionConfig, meter: Meter) -> Batch:
+def apply_rollout_correction(batch: Batch, config: RolloutCorrectionConfig, meter: Meter) -> Batch:
     """Return the batch with its importance weights, and with the rejected tokens masked out.
 
     A batch without old log-probs is returned unchanged, since the loss then computes the weights itself.
     """
-    if batch.old_log_probs is None or not (config.weighs or config.rollout_rs):
+    if batch.old_log_probs is None or not (config.uses_importance_weights or config.rollout_rs):
         return batch
     gap, rows = _log_prob_gap(batch)
-    if config.weighs:
+    if config.uses_importance_weights:
         batch = batch.with_columns(importance_weights=importance_weights(gap, rows, config).numpy())
     if config.rollout_rs:
         mask = accepted_tokens(gap, rows, config).numpy()

@@ -9,9 +9,9 @@ from config.schema import MODEL, REWARD_MODEL, Config, SamplingConfig
 from rollout.batch import Array, Batch
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
 from trainer.algorithms.base import Algorithm
-from trainer.algorithms.correction import corrected
+from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import TokenRewards
-from trainer.algorithms.metrics import batch_metrics, policy_metrics, representatives
+from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
 from trainer.cluster.dispatch import Update, balance_metrics
 from trainer.cluster.training_client import TrainingClient, rows_in
 from trainer.data.prompts import PromptSet
@@ -89,7 +89,7 @@ class PolicyGradient(Algorithm):
         client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
             batch = add_advantages(self._rewards.add_to(batch, meter), config.algorithm, config.rollout.n)
-            weighted = corrected(batch, config.correction, meter)
+            weighted = apply_rollout_correction(batch, config.correction, meter)
         if has_critic:
             self.update_critic(weighted, learning_rate(config.critic.optim, step, self.total_steps), meter)
         # The metrics need old log-probs for some rows. If the update will find none, one group gets a forward pass.
@@ -113,7 +113,7 @@ class PolicyGradient(Algorithm):
         with meter.time("update_actor"):
             update = self._actor_update(batch, lr)
             metrics, micro_batches, work = self.client.update("actor", update)
-            sample = representatives(rows_in(batch.only("sampler_log_probs"), micro_batches))
+            sample = subsample_rows(rows_in(batch.only("sampler_log_probs"), micro_batches))
             if len(sample):
                 sample = sample.join(Batch.concat(rows_in(rows, [sample]) for rows in micro_batches), *POLICY_COLUMNS)
             meter |= ACTOR_METRICS | metrics | balance_metrics(batch, work)
@@ -135,7 +135,7 @@ class PolicyGradient(Algorithm):
         columns = ["advantages", "old_log_probs", "importance_weights", *more_columns]
         if actor.use_kl_loss:
             columns.append("ref_log_probs")
-        if correction.weighs or correction.bypass_mode:
+        if correction.uses_importance_weights or correction.bypass_mode:
             columns.append("sampler_log_probs")
         prompts = actor.ppo_mini_batch_size or MINI_BATCH_PROMPTS
         update = Update(batch.only(*columns), lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)

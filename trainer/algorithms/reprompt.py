@@ -69,11 +69,11 @@ def _solutions(batch: Batch, successes: list[int], config: DistillationConfig) -
 def _reprompted(
     prompts: PromptSet, row: int, solution: str | None, feedback: str | None, config: DistillationConfig
 ) -> Example:
-    example, as_text = prompts[row], prompts.tokenizer.as_text
+    example, escape_special_tokens = prompts[row], prompts.tokenizer.escape_special_tokens
     if solution is not None:
-        solution = config.solution_template.format(successful_previous_attempt=as_text(solution))
+        solution = config.solution_template.format(successful_previous_attempt=escape_special_tokens(solution))
     if feedback is not None:
-        feedback = config.feedback_template.format(feedback_raw=as_text(feedback))
+        feedback = config.feedback_template.format(feedback_raw=escape_special_tokens(feedback))
     question = example.messages[-1]["content"]
     content = config.reprompt_template.format(prompt=question, solution=solution or "", feedback=feedback or "")
     return example._replace(messages=[*example.messages[:-1], {"role": "user", "content": content}])
@@ -86,7 +86,7 @@ def _fitted(
         return ids
     if config.reprompt_truncation == "error":
         raise StopError(
-            f"{example.place}: the teacher's prompt has {len(ids)} tokens, and {limit} fit. Raise "
+            f"{example.location}: the teacher's prompt has {len(ids)} tokens, and {limit} fit. Raise "
             f"{DISTILLATION}.max_reprompt_len, or set {DISTILLATION}.reprompt_truncation=right."
         )
     # Both prompts end by opening the assistant's turn, without which the teacher would not expect an answer.

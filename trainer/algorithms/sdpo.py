@@ -31,7 +31,7 @@ class Sdpo(PolicyGradient):
             path_key=f"{DISTILLATION}.teacher_path" if distillation.teacher_path else actor.path_key,
             fsdp=config.fsdp_of("teacher"),
             training=None,
-            frozen=not distillation.teacher_follows,
+            frozen=not distillation.has_ema_teacher,
             is_copy=not distillation.teacher_path,
         )
         return roles

@@ -55,11 +55,11 @@ def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[s
     if config.custom_reward_function.path:
         return
     for prompts in prompt_sets:
-        for data_source, place in prompts.store.first_place_of_source.items():
+        for data_source, place in prompts.store.first_location_of_source.items():
             if not (scorer := scorer_for(data_source)):
                 yield (
                     f"{place}: no built-in scorer serves the data_source {data_source!r}."
                     f"{suggestion(data_source, SCORERS)} Set custom_reward_function.path to score it yourself."
                 )
             elif scorer is code.compute_score and not config.code_execution.enable:
-                yield f"{place}: the data_source {data_source!r} cannot be scored. {code.SWITCHED_OFF}"
+                yield f"{place}: the data_source {data_source!r} cannot be scored. {code.DISABLED_MESSAGE}"

@@ -13,7 +13,7 @@ from config.findings import Finding
 from config.schema import TrainerConfig
 from config.system.caches import use_writable_caches
 from config.system.machine import usable_cores, usable_memory
-from single_controller.base.gpus import GpuInfo, obstacles
+from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 from workers.runtime.node import check_compiler, check_flash_attn, installed_versions
 
 RELEVANT_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|RAY|VLLM|HF|WANDB|TORCH|PYTORCH|TRITON|OMP)_")
@@ -43,7 +43,7 @@ def installation_findings() -> Iterator[Finding]:
     yield Finding("machine", "pass", machine)
     yield from package_findings()
     gpus, timeout_s = GpuInfo.here(os.environ), TrainerConfig().probe_timeout_s
-    if causes := list(obstacles(gpus, wanted=1)):
+    if causes := list(missing_gpu_causes(gpus, wanted=1)):
         yield from (Finding("devices", "warn", cause) for cause in causes)
     else:
         driver = ".".join(map(str, gpus.driver_cuda or ()))

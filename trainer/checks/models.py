@@ -11,7 +11,7 @@ from rollout.models.families import FAMILIES
 from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import context_window
 from rollout.tokenizer import Tokenizer
-from trainer.checks.output import Size
+from trainer.checks.output import ParameterCounts
 from trainer.storage.resume import fingerprint
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import SETTINGS_FILE, StoredAdapter
@@ -90,11 +90,13 @@ def _reward_model_problems(role: Role) -> Iterator[str]:
         yield f"{start} has no chat template. Set {REWARD_MODEL}.custom_chat_template to the form it was trained on."
 
 
-def measure(name: str, role: Role) -> Size:
+def measure(name: str, role: Role) -> ParameterCounts:
     """Count a model's parameters. Raise unless it can be built, with its adapter."""
     meta_model = _meta_model(name, role)
     parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-    return Size(parameters, Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else parameters)
+    return ParameterCounts(
+        parameters, Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else parameters
+    )
 
 
 def _meta_model(name: str, role: Role) -> Any:

@@ -11,26 +11,26 @@ from config.system.paths import by_step, is_writable, nearest_existing
 BYTES_PER_PARAMETER = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
 
 
-class Size(NamedTuple):
+class ParameterCounts(NamedTuple):
     """A model's parameter counts: all of them, and those that are trained."""
 
-    whole: int
+    total: int
     trained: int
 
 
-def folder_finding(config: Config, sizes: dict[str, Size]) -> Finding:
+def folder_finding(config: Config, sizes: dict[str, ParameterCounts]) -> Finding:
     """Compare the free space with the checkpoints and the final model. `sizes` has the roles that are trained."""
     folder = config.trainer.run_folder
     if not is_writable(folder):
         return Finding("folder", "fail", f"trainer.default_local_dir: cannot write to {folder}. Choose another.")
-    actor, contents = sizes.get("actor", Size(0, 0)), config.saved_contents(list(sizes))
-    final_model = BYTES_PER_PARAMETER["hf_model"] * actor.whole
+    actor, contents = sizes.get("actor", ParameterCounts(0, 0)), config.saved_contents(list(sizes))
+    final_model = BYTES_PER_PARAMETER["hf_model"] * actor.total
     checkpoint = sum(
-        BYTES_PER_PARAMETER[part] * (sizes[role].whole if part == "hf_model" else sizes[role].trained)
+        BYTES_PER_PARAMETER[part] * (sizes[role].total if part == "hf_model" else sizes[role].trained)
         for role, parts in contents.items()
         for part in parts
     )
-    if checkpoint and config.distillation and config.distillation.teacher_follows:
+    if checkpoint and config.distillation and config.distillation.has_ema_teacher:
         checkpoint += BYTES_PER_PARAMETER["model"] * actor.trained
     free = shutil.disk_usage(nearest_existing(folder)).free
     text = f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {checkpoint / 2**30:,.1f} "

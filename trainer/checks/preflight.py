@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from config.errors import raise_problems
-from config.findings import Finding, verdict
+from config.findings import Finding, findings_for
 from config.schema import Config, RewardConfig
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding
@@ -14,10 +14,10 @@ from trainer.algorithms.choice import roles_of
 from trainer.checks.inputs import Inputs, load_inputs, scorer_problems
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems
-from trainer.checks.output import Size, folder_finding
+from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.cluster.engine_choice import engine_problems
 from trainer.cluster.launcher import joins_a_cluster
-from trainer.console.findings import attempt, report_findings
+from trainer.console.findings import report_findings, run_check
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import agent_findings
@@ -36,30 +36,32 @@ def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptS
 def preflight(config: Config, inputs: Inputs, pool: RewardPool) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
     roles, tokenizer, splits = roles_of(config), inputs.tokenizer, inputs.splits
-    sizes: dict[str, Size] = {}
+    sizes: dict[str, ParameterCounts] = {}
     yield from package_findings()
     # A cluster's nodes may have vLLM where the driver does not. They are asked later.
     has_vllm = joins_a_cluster(config) or has_vllm_for(config.trainer.device)
     yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, has_vllm))
     yield from inputs.model_failures
     if tokenizer:
-        yield from attempt("model", lambda: _model_findings(config, roles, tokenizer, sizes))
-        yield from attempt("weights", lambda: _weight_findings(roles))
+        yield from run_check("model", lambda: _model_findings(config, roles, tokenizer, sizes))
+        yield from run_check("weights", lambda: _weight_findings(roles))
     yield from inputs.data_failures
     if splits:
-        yield from attempt("data", lambda: _data_findings(config, *splits))
+        yield from run_check("data", lambda: _data_findings(config, *splits))
     if not config.supervised:
-        yield from attempt("reward", lambda: _reward_findings(config.reward, pool, splits))
+        yield from run_check("reward", lambda: _reward_findings(config.reward, pool, splits))
     saved = {} if config.trainer.val_only else trained_roles(roles)
     yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
 
 
-def _model_findings(config: Config, roles: Roles, tokenizer: Tokenizer, sizes: dict[str, Size]) -> Iterator[Finding]:
+def _model_findings(
+    config: Config, roles: Roles, tokenizer: Tokenizer, sizes: dict[str, ParameterCounts]
+) -> Iterator[Finding]:
     """This also fills in `sizes`."""
     sizes |= {name: measure(name, role) for name, role in distinct_roles(roles).items()}
     adapter = f" and an adapter of {sizes['actor'].trained / 1e6:,.1f}M" if config.model.uses_lora else ""
-    passed = f"{config.model.path} has {sizes['actor'].whole / 1e6:,.0f}M parameters{adapter}, and suits the launch."
-    yield from verdict("model", model_problems(config, roles, tokenizer), passed)
+    passed = f"{config.model.path} has {sizes['actor'].total / 1e6:,.0f}M parameters{adapter}, and suits the launch."
+    yield from findings_for("model", model_problems(config, roles, tokenizer), passed)
     for role in distinct_roles(roles).values():
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
@@ -80,7 +82,7 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
 def _data_findings(config: Config, training: PromptSet, validation: PromptSet) -> Iterator[Finding]:
     yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
     agent, tools = config.rollout.agent, training.encoder.tools
-    yield from attempt("agents", lambda: agent_findings(agent, config.data, tools, training.tokenizer))
+    yield from run_check("agents", lambda: agent_findings(agent, config.data, tools, training.tokenizer))
     if not config.trainer.val_only:
         PromptOrder(len(training), config.data, config.trainer)  # It raises if the rows fill no batch.
 
@@ -105,10 +107,10 @@ def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptS
     ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
     examples = [example for example in ends if example.style == "rule"]
     response = "A trial. The answer is \\boxed{{{0}}}.\n#### {0}"
-    results = pool.score([example.sample(response.format(example.ground_truth)) for example in examples])
+    results = pool.score([example.reward_arguments(response.format(example.ground_truth)) for example in examples])
     failed = [(example, cause) for example, cause in zip(examples, results, strict=True) if isinstance(cause, str)]
     if not failed:
-        sources = {source for rows in splits for source in rows.store.first_place_of_source}
+        sources = {source for rows in splits for source in rows.store.first_location_of_source}
         text = f"{len(sources)} data source(s) have a scorer, and it scored {len(results)} real rows."
         return Finding("reward", "pass", text)
     is_tolerated = len(failed) < len(results) or config.failure_score is not None
@@ -116,7 +118,7 @@ def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptS
     frames = [f" ({line.strip()})" for line in traceback if line.startswith('  File "')]
     text = (
         f"The reward function fails on {len(failed)} of {len(results)} real rows with a made-up response, such as "
-        f"{example.place}: {traceback[-1]:.300}{''.join(frames[-1:])}. Make it score any text, or set "
+        f"{example.location}: {traceback[-1]:.300}{''.join(frames[-1:])}. Make it score any text, or set "
         "reward.failure_score."
     )
     return Finding("reward", "warn" if is_tolerated else "fail", text)

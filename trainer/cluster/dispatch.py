@@ -10,7 +10,7 @@ import numpy as np
 from rollout.batch import Array, Batch
 from trainer.memory.budgets import TOKEN_BUDGET, Budgets, Limit, MicroBatchSizes
 from workers.batching.planning import Budget, cut_mini_batches, largest_group, plan_micro_batches
-from workers.losses.aggregation import Totals
+from workers.losses.aggregation import MiniBatchTotals
 from workers.models.info import ModelInfo
 from workers.optim.learner import MiniBatch
 
@@ -53,7 +53,7 @@ class Dispatcher:
         tokens = batch.row_sums(batch.mask)
         work: list[list[MiniBatch]] = [[] for _ in range(self._ranks)]
         for rows in cut_mini_batches(batch, update.prompts_per_mini_batch):
-            totals = Totals(int(tokens[rows[update.counted[rows]]].sum()), int(np.count_nonzero(tokens[rows])))
+            totals = MiniBatchTotals(int(tokens[rows[update.counted[rows]]].sum()), int(np.count_nonzero(tokens[rows])))
             by_rank = self._micro_batches(role, batch, budget, rows[update.computed[rows]])
             for rank_work, micro_batches in zip(work, by_rank, strict=True):
                 rank_work.append(MiniBatch(micro_batches, totals))

@@ -42,7 +42,7 @@ class GenerationClient(Client):
         if rollout.dynamic_dispatch:
             # Half of the work is held back, or there would be none left to hand to a replica that is early.
             in_flight = math.ceil(len(episodes) / self._replicas / min(self._replicas, 2))
-            policy = replace(policy, room=min(rollout.max_num_seqs, in_flight))
+            policy = replace(policy, max_in_flight=min(rollout.max_num_seqs, in_flight))
         by_rank: list[list[Episode]] = [[] for _ in range(ranks)]
         by_rank[:: self._replica_size] = self._by_replica(episodes, policy)
         with self._showing_progress(name, len(episodes)):
@@ -58,7 +58,7 @@ class GenerationClient(Client):
     def _by_replica(self, episodes: list[Episode], policy: StopPolicy) -> list[list[Episode]]:
         if self.settings.rollout.dynamic_dispatch:
             return [episodes] * self._replicas
-        if policy.enough:  # Groups must stay together, and the oldest are spread over all replicas.
+        if policy.min_complete_groups:  # Groups must stay together, and the oldest are spread over all replicas.
             by_replica: list[list[Episode]] = [[] for _ in range(self._replicas)]
             groups = itertools.groupby(episodes, lambda episode: episode.prompt.group_id)
             for number, (_, group) in enumerate(groups):

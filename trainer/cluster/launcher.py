@@ -47,7 +47,7 @@ def joins_a_cluster(config: Config) -> bool:
 
 
 def load_timeout(trainer: TrainerConfig) -> Timeout:
-    return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", announces=True)
+    return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", logs_waiting=True)
 
 
 @contextmanager
@@ -75,11 +75,11 @@ def _ray_group(
     log_dir: Path,
 ) -> AbstractContextManager[WorkerGroup]:
     from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-    from single_controller.ray.pool import every_gpu_of
+    from single_controller.ray.pool import pool_with_all_gpus
 
     on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
     if on_gpu and not trainer.n_gpus_per_node:
-        pool = every_gpu_of(trainer.nnodes, wait_s)
+        pool = pool_with_all_gpus(trainer.nnodes, wait_s)
     else:
         pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from config.checks.conflicts import layout_problems
-from config.findings import Finding, verdict
+from config.findings import Finding, findings_for
 from config.schema import ROLLOUT, Config
 from config.system.paths import is_writable
 from single_controller.base.group import Timeout, WorkerGroup
@@ -43,7 +43,9 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
         names_nodes = len(set(names)) > 1 and finding.status != "pass"
         where = f"On {', '.join(dict.fromkeys(nodes))}: " if names_nodes else ""
         yield Finding(finding.check, finding.status, where + finding.text)
-    yield from verdict("versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same.")
+    yield from findings_for(
+        "versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same."
+    )
     if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
         text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
         is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
@@ -63,7 +65,7 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
 def connect_workers(config: Config, group: WorkerGroup) -> str:
     """Let the workers form their process group, and return the precision in which they compute."""
     trainer = config.trainer
-    group.set_timeout(Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", announces=True))
+    group.set_timeout(Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True))
     return group.connect(trainer.device, trainer.precision, config.actor_rollout_ref.nccl_timeout)[0]
 
 

@@ -8,7 +8,7 @@ from config.errors import UserError
 from trainer.console.bars import hide_bars
 
 
-def stop_on_the_terminal() -> None:
+def install_breakpoint_hook() -> None:
     """Make `breakpoint()` hide the progress bars and start pdb, unless PYTHONBREAKPOINT names another debugger."""
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
     is_inherited = debugger.startswith("ray.") and "RAY_DEBUG" not in os.environ  # `ray job submit` sets it.

@@ -14,14 +14,18 @@ from config.findings import Finding
 log = logging.getLogger("tandem")
 
 
-def attempt(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+def run_check(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
     """Yield a check's findings. If it raises `UserError` or `RunError`, yield that as a failed finding."""
     try:
         yield from findings()
-    except UserError as error:
-        yield from (Finding(check, "fail", problem) for problem in error.problems)
-    except RunError as error:
-        yield Finding(check, "fail", str(error))
+    except (UserError, RunError) as error:
+        yield from failures_of(check, error)
+
+
+def failures_of(check: str, error: UserError | RunError) -> list[Finding]:
+    """Return a failed finding for each of the error's problems."""
+    problems = error.problems if isinstance(error, UserError) else [str(error)]
+    return [Finding(check, "fail", problem) for problem in problems]
 
 
 def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) -> None:
@@ -37,7 +41,7 @@ def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) ->
     raise_problems(failures)
 
 
-def show(findings: Iterable[Finding], as_json: bool) -> None:
+def print_findings(findings: Iterable[Finding], as_json: bool) -> None:
     """Print each finding as it arrives, or all of them as JSON at the end. Raise if any check has failed."""
     rows = []
     for finding in findings:

@@ -9,20 +9,20 @@ from omegaconf import OmegaConf
 
 from config.errors import UserError, first_line
 from config.schema import DataConfig
-from config.system.user_code import accepted_arguments, callable_in, import_file, own_folder_first
-from reward.function import plain
+from config.system.user_code import accepted_arguments, callable_in, import_file, user_imports_first
+from reward.function import to_json_value
 from reward.verl_imports import stand_in_for_verl
 from trainer.console.bars import Bar
-from trainer.data.files import PlacedRow
+from trainer.data.files import LocatedRow
 
 KEY = "data.custom_cls"
 
 
-def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[PlacedRow]:
+def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[LocatedRow]:
     """Construct the user's data set class on `files`, and yield each of its items as a row with its location."""
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
-    with own_folder_first(file):
+    with user_imports_first(file):
         dataset_class = callable_in(import_file(file, f"{KEY}.path"), name, f"{KEY}.name")
     arguments = {
         "data_files": files,
@@ -31,20 +31,20 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar)
         "config": OmegaConf.create(dataclasses.asdict(config) | config.custom_cls.options),
         "max_samples": -1,
     }
-    place = f"{name}(...)"
+    location = f"{name}(...)"
     try:
         dataset = dataset_class(**accepted_arguments(dataset_class, arguments))
         for index in range(row_count := len(dataset)):
             show(index / row_count)
-            place = f"{name}, row {index + 1}"
-            yield place, _as_row(dataset[index], config, tokenizer)
+            location = f"{name}, row {index + 1}"
+            yield location, _as_row(dataset[index], config, tokenizer)
     except Exception as error:
-        raise UserError(f"{KEY}: {place} of {file} failed: {type(error).__name__}: {first_line(error)}") from None
+        raise UserError(f"{KEY}: {location} of {file} failed: {type(error).__name__}: {first_line(error)}") from None
 
 
 def _as_row(item: Any, config: DataConfig, tokenizer: Any) -> Any:
     """Convert an item in the form of verl's `RLHFDataset` back to a row of a data file."""
-    row = plain({k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")})
+    row = to_json_value({k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")})
     if config.image_key in item:
         row[config.image_key] = item[config.image_key]
     messages, token_ids = row.pop("raw_prompt", None), row.pop("raw_prompt_ids", None)

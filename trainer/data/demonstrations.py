@@ -15,7 +15,7 @@ from trainer.data.prompts import PromptSet
 from trainer.data.turns import TrainedSpan, TurnEncoder
 
 
-def read_demonstration(place: str, row: Row, config: Config, accepts_images: bool) -> Example:
+def read_demonstration(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
     """Parse one row of an SFT file. Raise `BadRowError` if it is malformed or has nothing to train on."""
     data = config.data
     has_messages = row.get(data.messages_key) is not None
@@ -44,8 +44,8 @@ def read_demonstration(place: str, row: Row, config: Config, accepts_images: boo
     if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
         variables["enable_thinking"] = bool(enable_thinking)
     messages = [_with_parsed_tool_calls(message, column) for message in messages]
-    images = read_images(place, row, prompt, messages, config, accepts_images)
-    return Example(place, messages, DEFAULT_SOURCE, None, variables, "none", images)
+    images = read_images(location, row, prompt, messages, config, accepts_images)
+    return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
 
 
 def _field(row: Row, column: str, path: list[str], name: str) -> Any:
@@ -126,7 +126,7 @@ class DemonstrationSet(PromptSet):
         spans = []
         for ids, mask, images in self._turn_encoder.spans(example):
             self._reject_overlong(example, len(ids))
-            kept = self.encoder.kept_positions(ids, images, self.limit, example.place)
+            kept = self.encoder.kept_positions(ids, images, self.limit, example.location)
             spans.append(TrainedSpan([ids[index] for index in kept], [mask[index] for index in kept], images))
         return spans
 

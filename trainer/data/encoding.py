@@ -61,18 +61,20 @@ class PromptEncoder:
                 ids[:0] = start
             while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.backend.bos_token_id:
                 del ids[0]
-        return [self.with_image_tokens(ids, row.images, row.place) for ids, row in zip(encoded, examples, strict=True)]
+        return [
+            self.with_image_tokens(ids, row.images, row.location) for ids, row in zip(encoded, examples, strict=True)
+        ]
 
-    def with_image_tokens(self, ids: list[int], images: Sequence[StoredImage], place: str) -> list[int]:
+    def with_image_tokens(self, ids: list[int], images: Sequence[StoredImage], location: str) -> list[int]:
         """Return `ids` with each image's placeholder token expanded to all of that image's tokens."""
-        return self.images.expand(ids, images, place) if self.images and images else ids
+        return self.images.expand(ids, images, location) if self.images and images else ids
 
-    def kept_positions(self, ids: list[int], images: Sequence[StoredImage], limit: int, place: str) -> list[int]:
+    def kept_positions(self, ids: list[int], images: Sequence[StoredImage], limit: int, location: str) -> list[int]:
         """Return the positions in `ids` that survive truncation to `limit`. Only text is truncated, never an image."""
         image_positions = self.images.image_span_positions(ids, images) if self.images and images else set()
         if len(image_positions) >= limit:
             raise StopError(
-                f"{place}: its images alone take {len(image_positions)} tokens, and {limit} are allowed. Lower "
+                f"{location}: its images alone take {len(image_positions)} tokens, and {limit} are allowed. Lower "
                 "data.max_pixels, raise the limit, or set data.filter_overlong_prompts=true."
             )
         text_positions = [index for index in range(len(ids)) if index not in image_positions]
@@ -99,14 +101,14 @@ class PromptEncoder:
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages
 
-    def render(self, messages: Messages, place: str, **options: Any) -> str:
-        """Return the chat template's text for the messages. `place` names the row if the template fails."""
+    def render(self, messages: Messages, location: str, **options: Any) -> str:
+        """Return the chat template's text for the messages. `location` names the row if the template fails."""
         if self.images:
             messages = [message | {"content": _content_parts(message["content"])} for message in messages]
         try:
             return self.tokenizer.render(messages, **self._config.apply_chat_template_kwargs | options)
         except Exception as error:  # A template is a program, and may raise anything.
-            raise UserError(f"{place}: the chat template fails: {first_line(error)}") from None
+            raise UserError(f"{location}: the chat template fails: {first_line(error)}") from None
 
     def uses_template(self, messages: Messages) -> bool:
         """Return whether the chat template is applied to these messages."""
@@ -120,13 +122,13 @@ class PromptEncoder:
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
             self.untemplated[PREFORMATTED if self._is_preformatted(messages) else NO_TEMPLATE] += 1
-        messages, place = self.with_system_prompt(messages), f"{example.place}, column {config.prompt_key}"
+        messages, location = self.with_system_prompt(messages), f"{example.location}, column {config.prompt_key}"
         if templated:
             tools = {"tools": self.tools} if example.uses_tools else {}
-            return self.render(messages, place, **tools), True
+            return self.render(messages, location, **tools), True
         if sum(message["role"] != "system" for message in messages) > 1:
             raise UserError(
-                f"{place}: a conversation of several turns needs a chat template. Leave data.apply_chat_template on, "
+                f"{location}: a multi-turn conversation needs a chat template. Leave data.apply_chat_template on, "
                 f"or set {MODEL}.custom_chat_template."
             )
         return "\n\n".join(message["content"] for message in messages), False

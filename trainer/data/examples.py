@@ -35,7 +35,7 @@ class BadRowError(ValueError):
 class Example(NamedTuple):
     """A validated row of a data file: its messages, its images, and what is needed to score a response to it."""
 
-    place: str
+    location: str
     """The file and row number, for error messages."""
     messages: Messages
     data_source: str
@@ -48,7 +48,7 @@ class Example(NamedTuple):
     """The images, one for each placeholder in the messages."""
     uses_tools: bool = False
 
-    def sample(self, response: str, **episode_info: Any) -> dict[str, Any]:
+    def reward_arguments(self, response: str, **episode_info: Any) -> dict[str, Any]:
         """Return the keyword arguments with which a reward function scores `response`."""
         return {
             "data_source": self.data_source,
@@ -76,12 +76,12 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
     }
 
 
-def read_example(place: str, row: Row, config: Config, accepts_images: bool) -> Example:
+def read_example(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
     """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`."""
     data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
     messages = read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key)
-    images = read_images(place, row, prompt, messages, config, accepts_images)
+    images = read_images(location, row, prompt, messages, config, accepts_images)
     for column in (data.prompt_key, data.image_key, data.video_key):
         other_columns.pop(column, None)
     scoring = _as_dict(other_columns.get("reward_model"), "reward_model")
@@ -100,7 +100,9 @@ def read_example(place: str, row: Row, config: Config, accepts_images: bool) -> 
     source = other_columns.pop(data.reward_fn_key, None)
     source = DEFAULT_SOURCE if source is None else str(source)
     extra_info = _as_dict(other_columns.pop("extra_info", None), "extra_info")
-    return Example(place, messages, source, truth, other_columns | extra_info, style, images, _uses_tools(row, config))
+    return Example(
+        location, messages, source, truth, other_columns | extra_info, style, images, _uses_tools(row, config)
+    )
 
 
 def _uses_tools(row: Row, config: Config) -> bool:
@@ -113,7 +115,7 @@ def _uses_tools(row: Row, config: Config) -> bool:
 
 
 def read_images(
-    place: str, row: Row, raw: Any, messages: Messages, config: Config, accepts_images: bool
+    location: str, row: Row, raw: Any, messages: Messages, config: Config, accepts_images: bool
 ) -> tuple[StoredImage, ...]:
     """Return a row's images, from the image column or else from the content parts of the `raw` messages."""
     column, values = config.data.image_key, row.get(config.data.image_key)
@@ -136,7 +138,7 @@ def read_images(
     images = []
     for number, value in enumerate(values, start=1):
         try:
-            images.append(read_image(value, [*folders, Path(place.rpartition(", row ")[0]).parent]))
+            images.append(read_image(value, [*folders, Path(location.rpartition(", row ")[0]).parent]))
         except BadImageError as error:
             raise BadRowError(column, f"image {number}: {error}") from None
     return tuple(images)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from config.errors import UserError, first_line
 from trainer.console.bars import Bar, no_bar
 
-PlacedRow = tuple[str, Any]
+LocatedRow = tuple[str, Any]
 """A pair of a row's location for messages, such as "train.jsonl, row 3", and the row itself."""
 CHUNK = 2**20
 BATCH_ROWS = 256
@@ -60,17 +60,17 @@ def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
     return files
 
 
-def too_large(place: str, limit: int) -> UserError:
+def too_large(location: str, limit: int) -> UserError:
     """Return the error for a row that exceeds `data.max_row_bytes`."""
-    return UserError(f"{place} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise that.")
+    return UserError(f"{location} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise that.")
 
 
-def too_deep(place: str) -> UserError:
+def too_deep(location: str) -> UserError:
     """Return the error for a row that exceeds `data.max_row_depth`."""
-    return UserError(f"{place} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
+    return UserError(f"{location} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
 
 
-def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[PlacedRow]:
+def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[LocatedRow]:
     """Yield each row of a file with its location, and report the fraction read to `show`."""
     try:
         with file.open("rb") as raw:
@@ -102,7 +102,7 @@ def _keep_bad_bytes(error: Any) -> tuple[str, int]:
 codecs.register_error("tandem-keep", _keep_bad_bytes)
 
 
-def _parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[PlacedRow]:
+def _parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[LocatedRow]:
     number = 0
     with pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False) as parquet:
         for index in range(parquet.num_row_groups):
@@ -130,7 +130,7 @@ class _JsonRows:
         self._line, self._row_number = 1, 0
         self._decode = json.JSONDecoder().raw_decode
 
-    def __iter__(self) -> Iterator[PlacedRow]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         if self._peek() not in ("[", "{", ""):
             cause = f"It starts with {self._window[:40]!r}"
             raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. Convert it to one of those.")
@@ -150,10 +150,10 @@ class _JsonRows:
             raise UserError(f"{self._file}, line {self._line}: text follows the array. Each row must be an object.")
 
     def _place(self) -> str:
-        place = f"{self._file}, row {self._row_number}"
-        return place if self._line == self._row_number else f"{place} (line {self._line})"
+        location = f"{self._file}, row {self._row_number}"
+        return location if self._line == self._row_number else f"{location} (line {self._line})"
 
-    def _read_row(self) -> PlacedRow:
+    def _read_row(self) -> LocatedRow:
         self._row_number += 1
         while True:
             try:
@@ -171,9 +171,9 @@ class _JsonRows:
                 raise too_deep(self._place()) from None
             except ValueError as error:
                 raise UserError(f"{self._place()} cannot be read: {first_line(error)}. Fix the row.") from None
-            place = self._place()
+            location = self._place()
             self._advance(end)
-            return place, value
+            return location, value
 
     def _peek(self) -> str:
         """Skip whitespace and return the next character, or an empty string at the end of the file."""

@@ -44,11 +44,11 @@ class ImageProcessing:
             return None
         return (TileProcessing if family == "idefics3" else ImageProcessing)(tokenizer, architecture, data)
 
-    def expand(self, ids: list[int], images: Sequence[StoredImage], place: str) -> list[int]:
+    def expand(self, ids: list[int], images: Sequence[StoredImage], location: str) -> list[int]:
         """Replace the one token that the chat template wrote for each image with all of that image's tokens."""
         if ids.count(self.token_id) != len(images):
             raise UserError(
-                f"{place}: the prompt has {ids.count(self.token_id)} image token(s) for {len(images)} image(s). The "
+                f"{location}: the prompt has {ids.count(self.token_id)} image token(s) for {len(images)} image(s). The "
                 "chat template must write one for each, and the text must not spell that token."
             )
         expansions = map(self._tokens, images)
@@ -67,13 +67,13 @@ class ImageProcessing:
 
     def image_inputs(self, example: Example) -> list[ImageInput]:
         """Decode and resize an example's images. The pixels stay uint8, and are normalized later."""
-        return [self._image_input(image, example.place) for image in example.images]
+        return [self._image_input(image, example.location) for image in example.images]
 
-    def _image_input(self, image: StoredImage, place: str) -> ImageInput:
+    def _image_input(self, image: StoredImage, location: str) -> ImageInput:
         try:
             processed = self._processor([image.decode()], size=self._size, **UNSCALED)
         except BadImageError as error:
-            raise StopError(f"{place}, column {self._data.image_key}: {error}") from None
+            raise StopError(f"{location}, column {self._data.image_key}: {error}") from None
         pixels, shape = self._pixels_and_shape(processed)
         pixels = np.ascontiguousarray(pixels, dtype=np.uint8)
         digest = hashlib.blake2b(pixels.data, digest_size=16, key=repr(shape).encode()).hexdigest()

@@ -19,7 +19,7 @@ class PromptOrder:
                 f"data.train_batch_size is {data.train_batch_size} prompts (global), but there are only {rows} "
                 "training rows. Lower it, or add rows."
             )
-        self.drawn = 0
+        self.prompts_taken = 0
         """The number of prompts taken so far, which is also the next group id."""
         self._rows = rows
         self._data = data
@@ -31,26 +31,26 @@ class PromptOrder:
 
     @property
     def epoch(self) -> int:
-        return self.drawn // self._per_epoch
+        return self.prompts_taken // self._per_epoch
 
     @property
-    def left(self) -> int:
+    def prompts_left(self) -> int:
         """The number of prompts that the remaining steps will take."""
-        return max(0, self.total_steps * self._data.train_batch_size - self.drawn)
+        return max(0, self.total_steps * self._data.train_batch_size - self.prompts_taken)
 
-    def share_done(self, progress: Progress) -> float:
+    def fraction_done(self, progress: Progress) -> float:
         """Return the fraction of the run that is done. Dynamic sampling can run out of prompts before steps."""
         used = progress.prompts_drawn - len(progress.backlog.draws)
         return max(progress.step / self.total_steps, used / self._total_prompts)
 
     def ends_at(self, progress: Progress) -> bool:
         """Return whether a run that has made this progress is finished."""
-        return self.share_done(progress) >= 1
+        return self.fraction_done(progress) >= 1
 
     def take(self, count: int) -> dict[int, int]:
         """Take the next `count` prompts, and return the row of each by its group id."""
-        rows = {group_id: self.row(group_id) for group_id in range(self.drawn, self.drawn + count)}
-        self.drawn += len(rows)
+        rows = {group_id: self.row(group_id) for group_id in range(self.prompts_taken, self.prompts_taken + count)}
+        self.prompts_taken += len(rows)
         return rows
 
     def row(self, group_id: int) -> int:

@@ -69,7 +69,7 @@ class PromptSet:
         for example, ids in zip(examples, encoded, strict=True):
             if len(ids) > self.limit:
                 self._reject_overlong(example, len(ids))
-                kept = self.encoder.kept_positions(ids, example.images, self.limit, example.place)
+                kept = self.encoder.kept_positions(ids, example.images, self.limit, example.location)
                 ids[:] = [ids[position] for position in kept]
         return encoded
 
@@ -125,12 +125,12 @@ class PromptSet:
             first = self[overlong[0]]
             over = f"{len(overlong):,} of {among} {noun}s are over data.{self.LIMIT}={limit}"
             if config.filter_overlong_prompts:
-                notes.append(f"{over} and are dropped; the first is {first.place}.")
+                notes.append(f"{over} and are dropped; the first is {first.location}.")
                 self._rows = np.delete(self._rows, overlong)
             elif config.truncation == "error":
                 raise UserError(self._overlong_message(len(overlong), first, lengths.max()))
             else:
-                notes.append(f"{over} and are cut ({config.truncation}); the first is {first.place}.")
+                notes.append(f"{over} and are cut ({config.truncation}); the first is {first.location}.")
                 self._check_truncation(self[measured[lengths.argmax()]])
         if chosen and not len(self):
             raise UserError(
@@ -150,7 +150,7 @@ class PromptSet:
     def _overlong_message(self, count: int, first: Example, longest: int) -> str:
         column = f", column {self._config.prompt_key}" if self.NOUN == "prompt" else ""
         return (
-            f"{first.place}{column}: {count:,} {self.split} {self.NOUN}(s), this one first, are over the {self.limit} "
+            f"{first.location}{column}: {count:,} {self.split} {self.NOUN}(s), this one first, exceed the {self.limit} "
             f"tokens of data.{self.LIMIT}, with up to {longest}. Raise it, drop them with "
             "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
         )

@@ -49,13 +49,13 @@ class DataSet:
 
     def _rows(self, split: str, files: list[Path]) -> list[Row]:
         rows: list[Row] = []
-        for place, item in (placed for file in files for placed in read_rows(file, DataConfig().max_row_bytes)):
+        for location, item in (placed for file in files for placed in read_rows(file, DataConfig().max_row_bytes)):
             try:
                 question, solution = (_text(item, column) for column in (self.question, self.solution))
             except BadRowError as error:
-                raise UserError(f"{place}, {error}") from None
+                raise UserError(f"{location}, {error}") from None
             if not (answer := self.final_answer(solution)):
-                log.warning("%s has no final answer, and is left out.", place)
+                log.warning("%s has no final answer, and is left out.", location)
                 continue
             prompt = f"{question} {self.instruction}" if self.instruction else question
             row = verl_row(

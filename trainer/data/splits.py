@@ -14,7 +14,7 @@ from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import read_example
-from trainer.data.files import PlacedRow, find_files, read_rows
+from trainer.data.files import LocatedRow, find_files, read_rows
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.prompts import PromptSet
 from trainer.data.store import ExampleStore
@@ -53,7 +53,9 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     )
 
 
-def _rows_of(patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar) -> Iterator[PlacedRow]:
+def _rows_of(
+    patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar
+) -> Iterator[LocatedRow]:
     if config.custom_cls.path and patterns:
         yield from custom_rows(patterns, config, tokenizer.backend, show)
         return

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from config.errors import UserError
 from config.schema import DataConfig
 from trainer.data.examples import SURROGATE, BadRowError, Example, Row, column_with_bad_text, depth_exceeds
-from trainer.data.files import PlacedRow, too_deep, too_large
+from trainer.data.files import LocatedRow, too_deep, too_large
 
 BAD_ROWS_SHOWN = 10
 
@@ -17,24 +17,24 @@ BAD_ROWS_SHOWN = 10
 class ExampleStore:
     """A sequence of examples on disk. Building it parses each row with `read`, and raises the bad rows together."""
 
-    def __init__(self, rows: Iterable[PlacedRow], config: DataConfig, read: Callable[[str, Row], Example]) -> None:
+    def __init__(self, rows: Iterable[LocatedRow], config: DataConfig, read: Callable[[str, Row], Example]) -> None:
         self._read = read
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, so garbage collection deletes it.)
         self._offsets = array("q", [0])
         self.prompt_bytes = array("q")
         """The size of each row's text and images, which estimates its length without tokenizing it."""
-        self.first_place_of_source: dict[str, str] = {}
+        self.first_location_of_source: dict[str, str] = {}
         """The location of the first row of each data source, among the rows that a reward function scores."""
         self.has_images = False
         self.styles: set[str] = set()
         """The values of `Example.style` that occur."""
         problems = []
         try:
-            for place, row in rows:
+            for location, row in rows:
                 try:
-                    self._add(place, row, config)
+                    self._add(location, row, config)
                 except BadRowError as error:
-                    problems.append(f"{place}, {error}")
+                    problems.append(f"{location}, {error}")
                 if len(problems) == BAD_ROWS_SHOWN:
                     raise UserError(f"Reading stopped after {BAD_ROWS_SHOWN} bad rows.")
             self._file.flush()
@@ -52,17 +52,17 @@ class ExampleStore:
         start, end = self._offsets[row], self._offsets[row + 1]
         return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
 
-    def _add(self, place: str, row: object, config: DataConfig) -> None:
+    def _add(self, location: str, row: object, config: DataConfig) -> None:
         if not isinstance(row, dict):
-            raise UserError(f"{place} must be an object with named columns, not {row!r:.60}.")
+            raise UserError(f"{location} must be an object with named columns, not {row!r:.60}.")
         if depth_exceeds(row, config.max_row_depth):
-            raise too_deep(place)
-        example = self._read(place, row)
+            raise too_deep(location)
+        example = self._read(location, row)
         stored = pickle.dumps(tuple(example))
         if len(stored) > config.max_row_bytes:
-            raise too_large(place, config.max_row_bytes)
+            raise too_large(location, config.max_row_bytes)
         # In a pickle every surrogate starts with this byte, so most rows need no closer look.
-        if b"\xed" in stored and not SURROGATE.search(place) and (column := column_with_bad_text(row)):
+        if b"\xed" in stored and not SURROGATE.search(location) and (column := column_with_bad_text(row)):
             raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
         self._file.write(stored)
         self._offsets.append(self._offsets[-1] + len(stored))
@@ -71,4 +71,4 @@ class ExampleStore:
         self.has_images |= bool(example.images)
         self.styles.add(example.style)
         if example.style == "rule":
-            self.first_place_of_source.setdefault(example.data_source, place)
+            self.first_location_of_source.setdefault(example.data_source, location)

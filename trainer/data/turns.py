@@ -59,10 +59,10 @@ class TurnEncoder:
         if not self._encoder.uses_template(earlier):
             [context] = self._encoder.encode([example._replace(messages=earlier)])
             return context, [*self._tokenizer.encode_rendered([message["content"]])[0], self._default_end_token]
-        render = functools.partial(self._encoder.render, place=example.place, **example.extra_info)
+        render = functools.partial(self._encoder.render, location=example.location, **example.extra_info)
         if not (texts := _context_and_reply(render, [*self._encoder.with_system_prompt(earlier), message])):
             raise UserError(
-                f"{example.place}: the chat template does not write message {number + 1} as the continuation of its "
+                f"{example.location}: the chat template does not write message {number + 1} as the continuation of its "
                 f"own prompt, so the turn cannot be found. Set {MODEL}.custom_chat_template."
             )
         context, full = self._tokenizer.encode_rendered([texts[0], "".join(texts)])
@@ -70,7 +70,7 @@ class TurnEncoder:
             reply = full[len(context) :]
         else:  # A token spans the boundary, but in generation the model would see the context's own last token.
             [reply] = self._tokenizer.encode_rendered([texts[1]])
-        return self._encoder.with_image_tokens(context, example.images, example.place), self._up_to_end_token(reply)
+        return self._encoder.with_image_tokens(context, example.images, example.location), self._up_to_end_token(reply)
 
     def _up_to_end_token(self, reply: list[int]) -> list[int]:
         """End the reply at its stop token, since the model does not generate what the template writes after that."""
@@ -85,14 +85,14 @@ class TurnEncoder:
 def _context_and_reply(render: Callable[..., str], messages: Messages) -> tuple[str, str] | None:
     """Split the template's text into the last message's context and its reply. Return None if that is impossible."""
     *earlier, message = messages
-    context, full, content = render(earlier), render(messages, asks_reply=False), message["content"]
+    context, full, content = render(earlier), render(messages, add_generation_prompt=False), message["content"]
     # Some templates open the thinking in their prompt, and leave it out of a finished turn.
     header = context.rpartition(THINK_OPEN)[0] if context.rstrip().endswith(THINK_OPEN) else context
     for start in (context, header):
         if full.startswith(start) and (THINK_CLOSE not in content or THINK_CLOSE in full[len(start) :]):
             return start, full[len(start) :]
     # The template changes the reply's text, so a dummy reply shows what it writes after one.
-    with_dummy = render([*earlier, {"role": "assistant", "content": DUMMY_REPLY}], asks_reply=False)
+    with_dummy = render([*earlier, {"role": "assistant", "content": DUMMY_REPLY}], add_generation_prompt=False)
     if message.get("tool_calls") or DUMMY_REPLY not in with_dummy:
         return None
     starts_inside_thinking = THINK_CLOSE in content and THINK_OPEN not in content

@@ -9,7 +9,7 @@ import numpy as np
 from config.errors import first_line
 from config.findings import Finding
 from config.schema import MODEL, AgentConfig, DataConfig
-from reward.function import plain
+from reward.function import to_json_value
 from reward.tools.pool import Schemas, ToolPool
 from rollout.agents.conversation import FAULTS, AgentContext, continuation
 from rollout.agents.runner import Agents, load_agent_loop
@@ -18,7 +18,7 @@ from rollout.engines.settings import EngineSettings
 from rollout.tokenizer import Tokenizer
 from trainer.cluster.generation_client import GenerationClient
 from trainer.data.examples import Example
-from trainer.monitoring.metrics import Metrics, spread
+from trainer.monitoring.metrics import Metrics, mean_max_min
 
 
 def agent_row(example: Example) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def build_agents(settings: EngineSettings, schemas: Schemas | None, timeout_s: f
     if schemas:
         variables = variables | {"tools": schemas}
     tools = ToolPool(limits, timeout_s, schemas or [])
-    return Agents(AgentContext(tokenizer, limits, variables, tools), settings.rollout.agent, plain)
+    return Agents(AgentContext(tokenizer, limits, variables, tools), settings.rollout.agent, to_json_value)
 
 
 def agent_findings(
@@ -69,6 +69,6 @@ def agent_findings(
 
 def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
     """Return the statistics of turns, tool calls and tool errors."""
-    metrics = spread(f"{prefix}num_turns", np.array([trace.turns for trace in traces]))
-    metrics |= spread(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
+    metrics = mean_max_min(f"{prefix}num_turns", np.array([trace.turns for trace in traces]))
+    metrics |= mean_max_min(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
     return metrics | {f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces) for fault in FAULTS}

@@ -31,7 +31,7 @@ class PartialRolloutSource(RolloutSource):
             group_id for group_id, age in ages.items() if age >= partial.max_staleness or not partial.enable
         )
         rows, started = self._rows_in_flight(list(ages)), _decode(self.backlog.responses)
-        policy = StopPolicy(enough=min(size, len(rows)), due=due)
+        policy = StopPolicy(min_complete_groups=min(size, len(rows)), required_groups=due)
         batch = self._sampler.generate(self.prompts, rows, self._rollout, meter, policy=policy, started=started)
         complete = sorted({*batch.prompts} - {*batch.groups[batch.finish == Finish.PAUSED].tolist()})
         chosen = complete[: max(size, len(due))]  # These are the oldest, and so include all that are due.
@@ -52,7 +52,7 @@ class PartialRolloutSource(RolloutSource):
         """Return each group's row: those of the backlog, and then new ones, but none that the run would end without."""
         size, partial = self._data.train_batch_size, self._rollout.partial
         wanted = math.ceil(size * partial.over_sampling) if partial.enable else size
-        new = max(0, min(wanted - len(backlog), self.order.left))
+        new = max(0, min(wanted - len(backlog), self.order.prompts_left))
         return {group_id: self.order.row(group_id) for group_id in backlog} | self.order.take(new)
 
 

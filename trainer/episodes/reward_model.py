@@ -9,8 +9,6 @@ import numpy as np
 from config.errors import StopError, first_line
 from config.schema import REWARD_MODEL
 from rollout.batch import Array, Batch, shared_length
-from rollout.models.meta_model import read_architecture
-from rollout.tokenizer import Tokenizer
 from trainer.cluster.training_client import TrainingClient
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
@@ -22,10 +20,10 @@ class RewardModelScorer:
     """A scorer that sends each prompt and response through the reward model on the workers."""
 
     def __init__(self, client: TrainingClient, max_length: int | None) -> None:
-        model, folder = client.roles["reward"].model, client.roles["reward"].folder()
+        role = client.roles["reward"]
         self._client = client
-        self._tokenizer = Tokenizer(folder, model)
-        self._pad_id = read_architecture(folder, model).get_text_config().pad_token_id
+        self._tokenizer = role.tokenizer()
+        self._pad_id = role.architecture().get_text_config().pad_token_id
         self._limit = max_length or client.models["reward"].context
         self._has_warned = False
 
@@ -44,12 +42,12 @@ class RewardModelScorer:
         return self._client.add_rewards(batch.with_columns(mask=last)).rewards[last]
 
     def _render(self, example: Example, response: str) -> str:
-        reply = {"role": "assistant", "content": self._tokenizer.as_text(response)}
+        reply = {"role": "assistant", "content": self._tokenizer.escape_special_tokens(response)}
         try:
-            return self._tokenizer.render([*example.messages, reply], asks_reply=False)
+            return self._tokenizer.render([*example.messages, reply], add_generation_prompt=False)
         except Exception as error:  # A template is a program, and may raise anything.
             raise StopError(
-                f"{example.place}: the reward model's chat template fails: {first_line(error)}. Fix the row, or set "
+                f"{example.location}: the reward model's chat template fails: {first_line(error)}. Fix the row, or set "
                 f"{REWARD_MODEL}.custom_chat_template."
             ) from None
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import StopError
-from config.schema import ManagerArgumentsConfig, RewardConfig
+from config.schema import RewardConfig, RewardKwargsConfig
 from reward.function import Fields, Sample, read_result
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, objects
@@ -64,7 +64,7 @@ class Scorer:
             styles = dict.fromkeys(styles, "model")
         by_rule = [row for row, style in styles.items() if style == "rule"]
         by_model = [row for row, style in styles.items() if style == "model"]
-        samples = [examples[row].sample(batch.texts[row], **_of_episode(batch, row)) for row in by_rule]
+        samples = [examples[row].reward_arguments(batch.texts[row], **_of_episode(batch, row)) for row in by_rule]
         fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
         if self._model and by_model:
             scores = self._model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
@@ -147,7 +147,7 @@ def _of_episode(batch: Batch, row: int) -> dict[str, Any]:
     return entries
 
 
-def overlong_penalty(lengths: Array, config: ManagerArgumentsConfig) -> Array:
+def overlong_penalty(lengths: Array, config: RewardKwargsConfig) -> Array:
     """Return DAPO's penalty, which grows linearly over the last tokens before the length limit."""
     buffer = config.overlong_buffer_cfg
     return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)

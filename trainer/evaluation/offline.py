@@ -25,7 +25,7 @@ from trainer.episodes.sampler import Sampler
 from trainer.episodes.scoring import Scorer
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
-from trainer.memory.plan import SHARE
+from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import as_numbers
@@ -38,14 +38,17 @@ SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more often.
 SAMPLES_PER_WORKER = 4096
 # With no models on the device, the engine can take more of it.
-GPU_MEMORY_UTILIZATION = 0.85
+ENGINE_ONLY_UTILIZATION = 0.85
 Outcome = tuple[bool, bool, bool]
 """An outcome says whether a sample was right, was cut at the length limit, and lacks a score."""
 
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
     """Evaluate into the folder `out`. A sample is right if its `acc`, or else its score, is at least `right_from`."""
-    engine = {f"{ROLLOUT}.free_cache_engine": False, SHARE: config.value(SHARE) or GPU_MEMORY_UTILIZATION}
+    engine = {
+        f"{ROLLOUT}.free_cache_engine": False,
+        GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
+    }
     config = with_persistent_paths(config.with_values(engine | {"trainer.default_local_dir": str(out)}))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
@@ -107,7 +110,7 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Ite
             "score": batch.extras["score"][row],
             "right": bool(are_right[row]),
             "data_source": examples[group_id].data_source,
-            "place": examples[group_id].place,
+            "place": examples[group_id].location,
             "sample": row % n,
             "tokens": batch.lengths[row],
             "was_cut": bool(batch.finish[row] == Finish.LENGTH),

@@ -20,7 +20,7 @@ from trainer.evaluation.pass_at_k import sizes_of_k
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import Metrics, as_numbers, spread
+from trainer.monitoring.metrics import Metrics, as_numbers, mean_max_min
 
 BOOTSTRAP_SAMPLES = 1000
 IMAGE_PROMPTS_AT_ONCE = 1024
@@ -49,7 +49,7 @@ class RolloutValidator:
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
             self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
         metrics = validation_metrics(batch, [prompts[row].data_source for row in range(len(prompts))], sampling.n)
-        metrics |= spread("val-aux/num_turns", np.array([TURNS]))
+        metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")
         return metrics | {"val-aux/reward/failures": meter["reward/failures"]}

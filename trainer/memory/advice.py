@@ -5,7 +5,14 @@ from typing import Any
 
 from config.schema import ACTOR, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
 from trainer.memory.estimate import HEADROOM
-from trainer.memory.plan import FORWARD_BUDGETS, OFFLOAD_KEYS, PLANNED_KEYS, SHARE, UPDATE_BUDGETS, Planner
+from trainer.memory.plan import (
+    FORWARD_BUDGETS,
+    GPU_MEMORY_UTILIZATION,
+    OFFLOAD_KEYS,
+    PLANNED_KEYS,
+    UPDATE_BUDGETS,
+    Planner,
+)
 from workers.runtime.device import GIB
 
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
@@ -71,7 +78,7 @@ def differences(planner: Planner, before: Config, after: Config, only: list[str]
     if "teacher" not in shapes and ("ref" not in shapes or after.model.uses_lora):
         absent.append(FSDP_SECTIONS["ref"])
     if not after.needs_engine:
-        absent.append(SHARE)
+        absent.append(GPU_MEMORY_UTILIZATION)
     other_forward_budgets = FORWARD_BUDGETS if after.supervised else FORWARD_BUDGETS[1:]
     repeated = {*UPDATE_BUDGETS[1:], *other_forward_budgets} - before.given.keys()
     keys = [key for key in only if key not in repeated and not key.startswith(tuple(absent))]

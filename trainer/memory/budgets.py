@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from config.compat.older_names import GLOBAL_CAPS
+from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.schema import ACTOR, REF, REWARD_MODEL, ROLLOUT, Config
 
 TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
@@ -26,7 +26,7 @@ BUDGET_KEYS = [budget_key(prefix) for prefix in (*UPDATE_KEYS.values(), *FORWARD
 
 def row_cap(config: Config, prefix: str) -> int | None:
     """Return the most sequences that a micro-batch may have, if the config limits them."""
-    is_lifted = config.value(GLOBAL_CAPS[f"{prefix}_micro_batch_size"])
+    is_lifted = config.value(GLOBAL_MICRO_BATCH_KEYS[f"{prefix}_micro_batch_size"])
     return None if is_lifted else config.value(f"{prefix}_micro_batch_size_per_gpu")
 
 

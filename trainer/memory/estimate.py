@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 
 from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
-from trainer.cluster.dispatch import PASS_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
+from trainer.memory.budgets import FORWARD_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
 from trainer.memory.shape import Shape
 from workers.models.head import SIZES
-from workers.models.sharded_model import UNSHARDED_SHARE, keeps_weights
+from workers.models.sharded_model import UNSHARDED_FRACTION, keeps_weights
 from workers.runtime.device import GIB
 
 Parts = dict[str, float]
@@ -58,7 +58,7 @@ class ModelMemory:
         self._fsdp = fsdp = config.fsdp_of(role)
         self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
         self._ranks = fsdp.fsdp_size if 0 < fsdp.fsdp_size < hardware.devices else hardware.devices
-        is_ema = role == "teacher" and config.actor.self_distillation.teacher_follows
+        is_ema = role == "teacher" and config.actor.self_distillation.has_ema_teacher
         is_lora, changes = self._settings.uses_lora, role in UPDATE_KEYS or is_ema
         in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
         trainable = shape.adapter_parameters if is_lora else shape.parameters
@@ -68,7 +68,7 @@ class ModelMemory:
         self.weights = (frozen * hardware.itemsize + self._trained * self._master_itemsize) / self._ranks
         state_bytes = 6 if in_bf16 else 8  # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         self.optimizer = self._trained * state_bytes / self._ranks if role in UPDATE_KEYS else 0
-        spare = UNSHARDED_SHARE * hardware.total - shape.parameters * hardware.itemsize
+        spare = UNSHARDED_FRACTION * hardware.total - shape.parameters * hardware.itemsize
         self._keeps_weights = keeps_weights(spare, fsdp)
         self._keeps_gradients = self._keeps_weights and spare >= FP32 * self._trained
 
@@ -81,7 +81,7 @@ class ModelMemory:
 
     def inference(self) -> Parts:
         """Return the peak of a forward pass without gradients."""
-        tokens = self._tokens(PASS_KEYS.get(self.role) or UPDATE_KEYS["actor"])
+        tokens = self._tokens(FORWARD_KEYS.get(self.role) or UPDATE_KEYS["actor"])
         weights = max(self.resident, self._on_device(self.weights))
         hidden_states = 3 * tokens * self._shape.hidden_size * self._itemsize
         activations = max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + hidden_states

@@ -9,7 +9,7 @@ from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
 from trainer.memory.estimate import Hardware
-from trainer.memory.plan import BUDGETS, OFFLOAD_KEYS, SHARE, Planner, filled
+from trainer.memory.plan import BUDGETS, GPU_MEMORY_UTILIZATION, OFFLOAD_KEYS, Planner, with_defaults
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
 from workers.roles import Roles
@@ -17,7 +17,7 @@ from workers.runtime.device import GIB
 
 log = logging.getLogger("tandem")
 # An update may take this fraction of a CPU worker's memory. The engine and other programs need the rest.
-CPU_UPDATE_SHARE = 0.4
+CPU_UPDATE_FRACTION = 0.4
 # On a CPU, compiling pays once a rank's updates take this much work in all. See docs/performance.md.
 COMPILE_PAYS_FROM_FLOPS = 2e14
 
@@ -37,7 +37,7 @@ class LaunchPlan:
             log.warning("warning: Memory cannot be planned for this model (%s), so defaults apply.", first_line(error))
             return
         if config.trainer.device == "cpu" and _compiling_pays(planner, config):
-            self._given = filled(config, {f"{section}.{COMPILE}": True for section in FSDP_SECTIONS.values()})
+            self._given = with_defaults(config, {f"{section}.{COMPILE}": True for section in FSDP_SECTIONS.values()})
         self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
 
     def revise(self) -> None:
@@ -48,7 +48,9 @@ class LaunchPlan:
         if self.config.needs_engine and not self.config.rollout.free_cache_engine:
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
-        settled = filled(self._given, {key: self.config.value(key) for key in (SHARE, *OFFLOAD_KEYS)})
+        settled = with_defaults(
+            self._given, {key: self.config.value(key) for key in (GPU_MEMORY_UTILIZATION, *OFFLOAD_KEYS)}
+        )
         self.config = planner.fastest(settled)
         if chosen := differences(planner, self._given, self.config):
             sizes = hardware.memory / GIB, (hardware.memory - hardware.taken) / GIB
@@ -66,7 +68,7 @@ class LaunchPlan:
 
         def fits(budget: int) -> bool:
             update = planner.estimate(self.config.with_values(dict.fromkeys(BUDGET_KEYS, budget))).phases()["update"]
-            return sum(update.values()) <= CPU_UPDATE_SHARE * planner.hardware.memory
+            return sum(update.values()) <= CPU_UPDATE_FRACTION * planner.hardware.memory
 
         return next(filter(fits, reversed(BUDGETS)), TOKEN_BUDGET["cpu"])
 

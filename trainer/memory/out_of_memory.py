@@ -7,7 +7,7 @@ from rollout.engines.settings import DEFAULT_GPU_MEMORY_UTILIZATION
 from single_controller.base.errors import WorkerError
 from trainer.memory.advice import as_overrides
 from trainer.memory.budgets import FORWARD_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
-from trainer.memory.plan import CHECKPOINTING, SHARE
+from trainer.memory.plan import CHECKPOINTING, GPU_MEMORY_UTILIZATION
 
 UPDATES = {"update_actor": "actor", "update_critic": "critic"}
 FORWARD_PASSES = {
@@ -17,7 +17,7 @@ FORWARD_PASSES = {
     "compute_rewards": "reward",
 }
 ENGINE_PHASES = ("start_engine", "sync_weights", "generate")
-SHARE_STEP, SMALLEST_SHARE, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
+UTILIZATION_STEP, LOWEST_UTILIZATION, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
 
 
 class OutOfMemoryError(WorkerError):
@@ -77,9 +77,9 @@ def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool 
 
 def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
     rollout, changes = config.rollout, dict[str, Any]()
-    share = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - SHARE_STEP, 2)
-    if config.trainer.device == "cuda" and share >= SMALLEST_SHARE:
-        changes[SHARE] = share
+    share = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2)
+    if config.trainer.device == "cuda" and share >= LOWEST_UTILIZATION:
+        changes[GPU_MEMORY_UTILIZATION] = share
     if phase == "sync_weights":
         return changes
     if (in_flight := min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n)) > 1:

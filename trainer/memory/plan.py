@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from config.schema import FSDP_SECTIONS, MODEL, ROLLOUT, Config
-from trainer.cluster.dispatch import BUDGET_KEYS, PASS_KEYS, UPDATE_KEYS, budget_key
+from trainer.memory.budgets import BUDGET_KEYS, FORWARD_KEYS, UPDATE_KEYS, budget_key
 from trainer.memory.estimate import HEADROOM, Estimate, Hardware, total_bytes
 from trainer.memory.shape import Shape
 from trainer.memory.workload import Workload
 from workers.runtime.device import GIB
 
-SHARE = f"{ROLLOUT}.gpu_memory_utilization"
+GPU_MEMORY_UTILIZATION = f"{ROLLOUT}.gpu_memory_utilization"
 CHECKPOINTING = {
     "actor": f"{MODEL}.enable_gradient_checkpointing",
     "critic": "critic.model.enable_gradient_checkpointing",
 }
 UPDATE_BUDGETS = [budget_key(keys) for keys in UPDATE_KEYS.values()]
-FORWARD_BUDGETS = [budget_key(keys) for keys in PASS_KEYS.values()]
+FORWARD_BUDGETS = [budget_key(keys) for keys in FORWARD_KEYS.values()]
 # The planner turns these on level by level, until the launch fits.
 OFFLOADS = [
     [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("ref", "reward")],
@@ -31,7 +31,7 @@ OFFLOADS = [
     [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("actor", "critic")],
 ]
 OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
-PLANNED_KEYS = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, SHARE]
+PLANNED_KEYS = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, GPU_MEMORY_UTILIZATION]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
 # Budgets above the ample one balance worse. They pay only if repeating prompts would multiply the work by this much.
 AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
@@ -99,18 +99,20 @@ class Planner:
         values = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(BUDGET_KEYS, budget)
         for level in range(len(OFFLOADS) + 1):
             # The worker may still offload what is left unset.
-            candidate = filled(config, values | {key: True for keys in OFFLOADS[:level] for key in keys})
-            if not config.needs_engine or config.value(SHARE):
+            candidate = with_defaults(config, values | {key: True for keys in OFFLOADS[:level] for key in keys})
+            if not config.needs_engine or config.value(GPU_MEMORY_UTILIZATION):
                 yield candidate
                 continue
             estimate = self.estimate(candidate)
             free, wanted = self._free_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
             if free >= min(wanted, 0.9 * (free + estimate.resident)) or level == len(OFFLOADS):
-                yield candidate.with_values({SHARE: max(math.floor(100 * free / self.hardware.total) / 100, 0.05)})
+                yield candidate.with_values(
+                    {GPU_MEMORY_UTILIZATION: max(math.floor(100 * free / self.hardware.total) / 100, 0.05)}
+                )
 
     def _engine_has_enough(self, config: Config, plan: Config) -> bool:
         """Return whether there is enough for an engine that never sleeps, which gets only what training leaves."""
-        if config.rollout.free_cache_engine or config.value(SHARE) or not config.needs_engine:
+        if config.rollout.free_cache_engine or config.value(GPU_MEMORY_UTILIZATION) or not config.needs_engine:
             return True
         wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
         return self._free_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
@@ -133,6 +135,6 @@ class Planner:
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
 
 
-def filled(config: Config, values: dict[str, Any]) -> Config:
+def with_defaults(config: Config, values: dict[str, Any]) -> Config:
     """Return the config with those of the values that it leaves unset."""
     return config.with_values({key: value for key, value in values.items() if config.value(key) is None})

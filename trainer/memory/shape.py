@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from config.schema import Config
-from rollout.models.meta_model import build_meta_model, head_size, read_architecture
+from rollout.models.meta_model import head_size
 from rollout.models.vision import vision_tower
-from trainer.models import all_models
 from workers.models.adapter import Adapter
 from workers.models.probe import obstacles_to_packing
+from workers.roles import Roles, distinct_roles
 
 
 @dataclass(frozen=True)
@@ -76,15 +75,10 @@ class Shape:
         )
 
 
-def shapes_of(config: Config) -> dict[str, Shape]:
+def shapes_of(roles: Roles) -> dict[str, Shape]:
     """Return the shape of every model that the workers will hold, by role. No weights are read."""
     shapes = {}
-    for role, model in all_models(config).items():
-        settings = model.settings
-        architecture = read_architecture(model.folder(weights=False), settings)
-        network = build_meta_model(architecture, torch.float32, settings.trust_remote_code, model.kind)
-        shapes[role] = Shape.of(network, Adapter(network, settings).parameter_count if settings.uses_lora else None)
-    for role, is_needed in {"ref": config.needs_reference, "teacher": config.distillation}.items():
-        if is_needed:  # Without a path of its own, it is a copy of the actor.
-            shapes.setdefault(role, shapes["actor"])
-    return shapes
+    for name, role in distinct_roles(roles).items():
+        network = role.meta_model()
+        shapes[name] = Shape.of(network, Adapter(network, role.model).parameter_count if role.model.uses_lora else None)
+    return {name: shapes.get(name, shapes["actor"]) for name in roles}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from config.schema import Config
-from trainer.cluster.dispatch import UPDATE_KEYS, row_cap
+from trainer.memory.budgets import UPDATE_KEYS, row_cap
 from workers.batching.planning import GATHERED_KEY
 
 # Gradient checkpointing runs the forward pass twice, and the backward pass costs as much as two.

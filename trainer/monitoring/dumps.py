@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from reward.function import plain
+from reward.function import to_json_value
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 
@@ -45,7 +45,7 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
     """Write or append records to a JSON Lines file."""
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
-        lines.writelines(json.dumps(finite(plain(row)), ensure_ascii=False) + "\n" for row in rows)
+        lines.writelines(json.dumps(finite(to_json_value(row)), ensure_ascii=False) + "\n" for row in rows)
 
 
 def finite(value: Any) -> Any:

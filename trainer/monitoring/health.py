@@ -8,8 +8,7 @@ import numpy as np
 
 from config.schema import DISTILLATION, ROLLOUT, Config
 from rollout.batch import Batch
-from trainer.algorithms.advantages import Groups
-from trainer.algorithms.sdpo import TAUGHT
+from rollout.groups import Groups
 from trainer.monitoring.meter import Meter
 
 log = logging.getLogger("tandem")
@@ -19,7 +18,7 @@ STEPS_IN_A_ROW = 5
 GAP_GROWTH, GAP_FLOOR = 3, 0.02
 
 
-class Health:
+class HealthMonitor:
     """A monitor that watches each step for signs of a failing run, and warns once about each."""
 
     def __init__(self, config: Config) -> None:
@@ -30,7 +29,7 @@ class Health:
 
     def observe(self, episodes: Batch, meter: Meter) -> None:
         """Check one step's episodes and metrics."""
-        if not self._config.supervised:
+        if self._config.needs_engine:
             self._observe_sampling(episodes, meter)
         for role in ("actor", "critic"):
             self._track(
@@ -45,7 +44,7 @@ class Health:
         config = self._config
         self._track(
             "teacher",
-            meter.get(TAUGHT) == 0,
+            meter.get("self_distillation/reprompt_sample_fraction") == 0,
             f"SDPO's teacher has had no solution or feedback for {STEPS_IN_A_ROW} steps: no response reached "
             f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the threshold, or return feedback "
             "from the reward function.",

@@ -1,39 +1,33 @@
 """Compute the statistics of a step, under verl's metric names."""
 
-import math
-
 import numpy as np
 
-from config.schema import Config
 from rollout.batch import Array, Batch, Finish
-from trainer.algorithms.correction import gap_metrics
 from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
-# Log-prob statistics use about this many tokens at most. On a large batch they would dominate the driver's time.
-POLICY_METRIC_TOKENS = 2**22
 
 
-def spread(name: str, values: Array) -> Metrics:
+def mean_max_min(name: str, values: Array) -> Metrics:
     """Return the mean, maximum and minimum of `values` as metrics under `name`, or nothing if there are no values."""
     if not len(values):
         return {}
     return {f"{name}/mean": values.mean(dtype=float), f"{name}/max": values.max(), f"{name}/min": values.min()}
 
 
-def episode_metrics(episodes: Batch, config: Config) -> Metrics:
+def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
     """Return the statistics of scores, lengths and the reward function's numeric fields."""
     answered, truncated = episodes.lengths > 0, episodes.finish == Finish.LENGTH
     metrics = {
-        **spread("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
-        **spread("prompt_length", episodes.prompt_lengths),
-        "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= config.data.max_prompt_length),
-        **spread("response_length", episodes.lengths),
+        **mean_max_min("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
+        **mean_max_min("prompt_length", episodes.prompt_lengths),
+        "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= max_prompt_length),
+        **mean_max_min("response_length", episodes.lengths),
         "response_length/clip_ratio": truncated.mean(),
-        **spread("response_length_non_aborted", episodes.lengths[answered]),
+        **mean_max_min("response_length_non_aborted", episodes.lengths[answered]),
         "response_length_non_aborted/clip_ratio": truncated.sum() / max(answered.sum(), 1),
         "response/aborted_ratio": 1 - answered.mean(),
-        **spread("num_turns", np.full(len(episodes), TURNS)),
+        **mean_max_min("num_turns", np.full(len(episodes), TURNS)),
         **_solve_counts(episodes),
     }
     for name, column in episodes.extras.items():
@@ -55,33 +49,6 @@ def _solve_counts(episodes: Batch) -> Metrics:
     solved = np.bincount(group, episodes.scores[scored] > 0)
     none, every = int((solved == 0).sum()), int((solved == sizes).sum())
     return {"batch/solve_none": none, "batch/solve_all": every, "batch/solve_partial": len(sizes) - none - every}
-
-
-def batch_metrics(batch: Batch) -> Metrics:
-    """Return the statistics of rewards, advantages, returns and, with a critic, values."""
-    returns = batch.trained(batch.returns)
-    metrics = {
-        **spread("critic/rewards", batch.row_sums(batch.rewards)),
-        **spread("critic/advantages", batch.trained(batch.advantages)),
-        **spread("critic/returns", returns),
-    }
-    if batch.values is not None:
-        values = batch.trained(batch.values)
-        metrics |= spread("critic/values", values)
-        metrics["critic/vf_explained_var"] = 1 - np.var(returns - values) / (np.var(returns) + 1e-5)
-    return metrics
-
-
-def representatives(batch: Batch) -> Batch:
-    """Return the batch, or evenly spaced rows of a large one, for `policy_metrics` to work on."""
-    stride = math.ceil(len(batch.mask) / POLICY_METRIC_TOKENS)
-    return batch.take(range(0, len(batch), stride)) if stride > 1 else batch
-
-
-def policy_metrics(batch: Batch, config: Config) -> Metrics:
-    """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that it has computed."""
-    batch = representatives(batch)
-    return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, config.correction)}
 
 
 def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:

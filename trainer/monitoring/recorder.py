@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from config.schema import Config
+from config.schema import TrainerConfig
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import dump, records
@@ -19,7 +19,7 @@ log = logging.getLogger("tandem")
 class Recorder:
     """A writer of all that a run keeps of its episodes. A failure to write logs a warning, and training goes on."""
 
-    def __init__(self, config: Config, folder: RunFolder, prompts: PromptSet, total_steps: int) -> None:
+    def __init__(self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, total_steps: int) -> None:
         self._config = config
         self._folder = folder
         self._prompts = prompts
@@ -28,7 +28,7 @@ class Recorder:
 
     def keep_episodes(self, episodes: Batch, step: int, kl_coefficient: float | None, meter: Meter) -> None:
         """Save and dump the episodes if the config asks for it. Call it before the update, which may fail."""
-        trainer = self._config.trainer
+        trainer = self._config
         if step in trainer.save_episodes:
             vocabulary = self._prompts.tokenizer.vocabulary_digest
             saved = SavedStep(episodes, step, self._total_steps, kl_coefficient, vocabulary)
@@ -40,10 +40,8 @@ class Recorder:
 
     def keep_samples(self, episodes: Batch, trained: Batch | None, step: int) -> None:
         """Save a few groups for the report. `trained` holds the rows that have advantages."""
-        config = self._config
-        if config.trainer.sampled_groups and not config.supervised:
-            trained = None if config.distillation else trained  # Distillation uses no advantages.
-            groups = sampled_groups(episodes, trained, self._prompts, config.trainer.sampled_groups)
+        if self._config.sampled_groups and episodes.scores is not None:  # SFT's rows have no scores.
+            groups = sampled_groups(episodes, trained, self._prompts, self._config.sampled_groups)
             with self._writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from config.system.paths import temporary_path
-from reward.function import plain
+from reward.function import to_json_value
 from rollout.batch import Array, Batch, Finish
-from trainer.algorithms.advantages import Groups
+from rollout.groups import Groups
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
 from trainer.storage.run_folder import FORMAT, RunFolder, step_files
@@ -56,7 +56,7 @@ def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, c
                 "responses": [_response(group, row, advantages.get(group.ids[row])) for row in shown],
             }
         )
-    return finite(plain(groups))
+    return finite(to_json_value(groups))
 
 
 def _notable_groups(episodes: Batch, count: int) -> list[int]:

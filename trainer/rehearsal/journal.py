@@ -63,7 +63,7 @@ def _details(worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], r
     if method == "connect":
         return {"precision": result, "device": worker.device.name}
     if method == "start_engine":
-        return {"engine": arguments[0], "freed": worker.memory.freed_by_sleep}
+        return {"engine": arguments[0].name, "freed": worker.offload.freed_by_sleep}
     if method == "load_models":
         return {"kernel": result["actor"].kernel}
     if method == "update_actor":

@@ -13,7 +13,7 @@ from config.schema import Config, Content
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.training_client import TrainingClient
-from trainer.storage.checkpoint import Progress, Record, commit, remove
+from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
 
 log = logging.getLogger("tandem")
@@ -36,7 +36,9 @@ class Checkpointer:
         self._config = config.trainer
         self._client = client
         self._folder = folder
-        self._record = functools.partial(Record, run_id, fingerprints=fingerprints, config=without_secrets(config))
+        self._record = functools.partial(
+            CheckpointRecord, run_id, fingerprints=fingerprints, config=without_secrets(config)
+        )
         self._contents = config.saved_contents(list(fingerprints))
         self._started_step = step if folder.folder_at(step).exists() else 0
         self._started_at = time.monotonic()

@@ -14,7 +14,7 @@ from config.show import help_text, without_secrets
 from config.system.caches import use_writable_caches
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.console.bars import bar
-from trainer.console.debugger import stop_on_the_terminal
+from trainer.console.debugger import install_breakpoint_hook
 from trainer.console.findings import report_findings
 
 log = logging.getLogger("tandem")
@@ -45,7 +45,7 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
         doctor = "python -m trainer.doctor --only config" + (" --entry sft" if entry == "sft" else "")
         log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     report_findings(use_writable_caches())
-    stop_on_the_terminal()
+    install_breakpoint_hook()
     # The import comes only now, so that a mistake in the overrides is reported before torch has loaded.
     with bar("loading libraries"):
         from trainer.run.launch import launch

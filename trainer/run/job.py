@@ -29,7 +29,7 @@ from trainer.episodes.source import DemonstrationSource, EpisodeSource, RolloutS
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
-from trainer.monitoring.health import Health
+from trainer.monitoring.health import HealthMonitor
 from trainer.monitoring.history import History, summary
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.recorder import Recorder
@@ -132,7 +132,7 @@ class Job:
                 Checkpointer(config, client, folder, self.run_id, self.fingerprints, progress.step),
                 Recorder(config.trainer, folder, self.training_rows, order.total_steps),
                 Profiler(config, workers.group, folder.traces),
-                Health(config),
+                HealthMonitor(config),
                 loggers,
                 progress,
             )
@@ -164,7 +164,7 @@ class Job:
         self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, progress: Progress
     ) -> EpisodeSource:
         config, rows = self.config, self.training_rows
-        order.drawn = progress.prompts_drawn
+        order.prompts_taken = progress.prompts_drawn
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
         assert sampler and isinstance(algorithm, PolicyGradient)

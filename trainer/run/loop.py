@@ -13,7 +13,7 @@ from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
 from trainer.episodes.source import EpisodeSource
 from trainer.evaluation.validation import Validator
-from trainer.monitoring.health import Health
+from trainer.monitoring.health import HealthMonitor
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import speed_metrics
@@ -33,7 +33,7 @@ class Trainer:
     checkpointer: Checkpointer
     recorder: Recorder
     profiler: Profiler
-    health: Health
+    health: HealthMonitor
     loggers: LoggerGroup
     progress: Progress
     """It is the loop's only state, as of the last finished step."""
@@ -62,14 +62,14 @@ class Trainer:
     def _run_steps(self, has_logged_start: bool) -> None:
         if not has_logged_start:
             self._validate_and_log(Meter(self.progress.metrics))
-        with bar("training", self.source.order.share_done(self.progress)) as show:
+        with bar("training", self.source.order.fraction_done(self.progress)) as show:
             while not self._is_finished:
                 meter = self._step()
                 if self._is_finished or self.checkpointer.is_due(self.progress.step):
                     with meter.time("save_checkpoint"):
                         self.checkpointer.start(self.progress)
                 self._validate_and_log(meter)
-                show(self.source.order.share_done(self.progress))
+                show(self.source.order.fraction_done(self.progress))
 
     def _step(self) -> Meter:
         source, algorithm, client = self.source, self.algorithm, self.algorithm.client
@@ -85,7 +85,9 @@ class Trainer:
             meter |= source.metrics(episodes) | client.status()
         meter |= speed_metrics(episodes, meter, client.group.world_size) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self.progress = Progress(step, source.order.drawn, algorithm.kl_coefficient, meter.plain(), source.backlog)
+        self.progress = Progress(
+            step, source.order.prompts_taken, algorithm.kl_coefficient, meter.plain(), source.backlog
+        )
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:

@@ -23,7 +23,7 @@ from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import episode_metrics, speed_metrics
 from trainer.run.loop import seed_plugins
-from trainer.storage.checkpoint import Checkpoint, DamagedError
+from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.storage.episode_files import KEY, SavedStep
 from trainer.storage.resume import fingerprint, named_checkpoint, resume_problems
 from trainer.storage.run_folder import RunFolder
@@ -97,7 +97,7 @@ def _checkpoint_before(step: int, run_folder: Path, config: Config, roles: list[
         return None
     candidates = by_step(run_folder) if config.trainer.resume_mode == "auto" else {}
     for saved_step, folder in candidates.items():
-        with suppress(DamagedError):
+        with suppress(DamagedCheckpointError):
             if saved_step < step and (checkpoint := Checkpoint.open(folder, roles)).holds_weights_of("actor"):
                 return checkpoint
     return named_checkpoint(config, roles)

@@ -41,7 +41,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Record:
+class CheckpointRecord:
     """The content of checkpoint.json: all that a checkpoint holds besides its tensors."""
 
     run_id: str
@@ -56,7 +56,7 @@ class Record:
     format: int = FORMAT
 
 
-class DamagedError(Exception):
+class DamagedCheckpointError(Exception):
     """A checkpoint's record cannot be read, or one of its files is missing or has the wrong size."""
 
 
@@ -65,27 +65,27 @@ class Checkpoint:
     """A `global_step_<N>` folder, with its record."""
 
     folder: Path
-    record: Record
+    record: CheckpointRecord
 
     @staticmethod
     def open(folder: Path, roles: list[str]) -> "Checkpoint":
-        """Read a checkpoint's record. Raise `DamagedError` unless all files of these roles have their full size."""
+        """Read a checkpoint's record, and raise unless all files of these roles have their full size."""
         reject_verl_checkpoint(folder)
         try:
             stored = json.loads((folder / RECORD).read_bytes())
             if stored["format"] > FORMAT:
                 raise UserError(f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open it.")
             progress = stored["progress"] | {"backlog": Backlog(**stored["progress"].get("backlog", {}))}
-            record = Record(**stored | {"progress": Progress(**progress)})
+            record = CheckpointRecord(**stored | {"progress": Progress(**progress)})
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
+            raise DamagedCheckpointError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
         for name, size in record.files.items():
             if name.partition("/")[0] not in roles:
                 continue
             if not (file := folder / name).is_file():
-                raise DamagedError(f"{file} is missing")
+                raise DamagedCheckpointError(f"{file} is missing")
             if (actual_size := file.stat().st_size) != size:
-                raise DamagedError(f"{file} has {actual_size:,} of its {size:,} bytes")
+                raise DamagedCheckpointError(f"{file} has {actual_size:,} of its {size:,} bytes")
         return Checkpoint(folder, record)
 
     def holds_weights_of(self, role: str) -> bool:
@@ -102,7 +102,9 @@ def reject_verl_checkpoint(folder: Path) -> None:
         )
 
 
-def commit(folder: Path, record: Record, keep: int | None, keep_critics: int | None, shards: dict[Path, int]) -> None:
+def commit(
+    folder: Path, record: CheckpointRecord, keep: int | None, keep_critics: int | None, shards: dict[Path, int]
+) -> None:
     """Complete a checkpoint, and delete those beyond the newest `keep` and the critics beyond `keep_critics`.
 
     This runs on rank 0. `shards` gives the sizes of all ranks' files, since a network file system may show them late.

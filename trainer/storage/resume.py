@@ -12,7 +12,7 @@ from config.schema import MODEL, Config
 from config.show import flattened, stored_settings, without_secrets
 from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models.files import weight_files
-from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedError
+from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
 
 log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
@@ -56,7 +56,7 @@ def named_checkpoint(config: Config, roles: list[str]) -> Checkpoint | None:
         return None
     try:
         return Checkpoint.open(Path(config.trainer.resume_from_path).expanduser().resolve(), roles)
-    except DamagedError as error:
+    except DamagedCheckpointError as error:
         raise UserError(f"trainer.resume_from_path: {error}. Name a complete global_step_<N> folder.") from None
 
 
@@ -73,7 +73,7 @@ def newest_checkpoint(folder: Path, roles: list[str], is_finished: IsFinished = 
     for step in sorted(folders, key=lambda step: step > latest):
         try:
             checkpoint = Checkpoint.open(folders[step], roles)
-        except DamagedError as error:
+        except DamagedCheckpointError as error:
             log.warning("warning: The checkpoint of step %d is skipped, since %s.", step, error)
             continue
         if checkpoint.holds_weights_of("actor") or is_finished(checkpoint):

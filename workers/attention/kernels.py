@@ -72,7 +72,7 @@ def sdpa_kernel(
     # `split` has one cheap backward pass, whereas each slice would allocate a gradient of the full size.
     parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
     for q, k, v in zip(*parts, strict=True):
-        if query.is_cpu and query.dtype == torch.bfloat16 and len(q) * len(k) <= short.LARGEST:
+        if query.is_cpu and query.dtype == torch.bfloat16 and len(q) * len(k) <= short.MAX_SCORES:
             outputs.append(short.short_attention(q, k, v, _causal_bias(len(q), len(k), window), scale))
             continue
         # SDPA aligns its built-in causal mask to the top left, which is right only for a square without a window.
@@ -109,10 +109,10 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> K
     if device.type != "cuda" or dtype == torch.float32:
         return sdpa_kernel
     kernels = [flash_attn_kernel, varlen_kernel] if importlib.util.find_spec("flash_attn") else [varlen_kernel]
-    return first_working(kernels, device, dtype, head_size)
+    return first_working_kernel(kernels, device, dtype, head_size)
 
 
-def first_working(kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+def first_working_kernel(kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
     """Return the first kernel whose output and gradients match SDPA in fp32 on the CPU, or else the SDPA kernel."""
     for kernel in kernels:
         try:

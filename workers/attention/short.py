@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # The limit on queries times keys. The probabilities are kept for the backward pass, so longer segments go to SDPA.
-LARGEST = 2**20
+MAX_SCORES = 2**20
 
 
 def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rollout.transfer import to_device
-from workers.batching.packing import Packed, Segments
+from workers.batching.packing import PackedSequence, Segments
 
 
-def own_slice(packed: Packed, group: Any) -> Packed:
+def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
     """Return this rank's slice of a packed sequence, which is first padded to a multiple of the group's size.
 
     A trained token belongs to the rank that holds the position that predicts it.
@@ -52,7 +52,7 @@ def own_slice(packed: Packed, group: Any) -> Packed:
     )
 
 
-def joined(local: Tensor, packed: Packed) -> Tensor:
+def gather_targets(local: Tensor, packed: PackedSequence) -> Tensor:
     """Turn a value for each of this rank's targets into one for each target of the full sequence, on all ranks."""
     if packed.local_targets is None:
         return local

@@ -33,7 +33,7 @@ class Segments:
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedSequence:
     """A micro-batch as one packed sequence, with the indices that map the model's outputs back to its rows."""
 
     input_ids: Tensor
@@ -83,7 +83,7 @@ class _SequenceBuilder:
         return indices
 
 
-def pack(batch: Batch, device: torch.device) -> Packed:
+def pack(batch: Batch, device: torch.device) -> PackedSequence:
     """Pack a micro-batch into one sequence on the device.
 
     A single row without restarts comes out as its prompt followed by its response, which any attention can run.
@@ -110,7 +110,7 @@ def pack(batch: Batch, device: torch.device) -> Packed:
 
     axes = np.concatenate(sequence.positions, axis=1)
     uses_mrope = any(image.grid for image in image_inputs)
-    return Packed(
+    return PackedSequence(
         input_ids=tensor(np.concatenate(sequence.token_ids))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
         segments=Segments([len(segment) for segment in sequence.token_ids], sequence.keys, device),

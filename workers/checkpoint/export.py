@@ -16,7 +16,7 @@ from rollout.tokenizer import Tokenizer
 SHARD_BYTES = 2**31
 
 
-def write_description(architecture: Any, tokenizer: Tokenizer, source: Path, target: Path) -> None:
+def write_config_and_tokenizer(architecture: Any, tokenizer: Tokenizer, source: Path, target: Path) -> None:
     """Write all of a model's folder but the weights: config, tokenizer, processor, remote code and generation config.
 
     `source` is the folder of the model that training started from.

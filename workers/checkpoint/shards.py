@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from config.errors import UserError, first_line
 from workers.optim.learner import Learner
-from workers.optim.optimizer import REMAINDER
+from workers.optim.optimizer import KAHAN_COMPENSATION
 
 log = logging.getLogger("tandem")
 # These are the folders of a role. The second holds the actor's config and tokenizer.
@@ -57,7 +57,7 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         state = {
             key: tensor
             for key, tensor in state_of(learner, parts).items()
-            if key in stored or not (key.endswith(REMAINDER) or (key.startswith(TEACHER) and not has_teacher))
+            if key in stored or not (key.endswith(KAHAN_COMPENSATION) or (key.startswith(TEACHER) and not has_teacher))
         }
         dcp.load(state, storage_reader=reader)
     except (dcp.CheckpointException, OSError) as error:

@@ -1,1 +1,1 @@
-"""The losses of actor and critic, with KL terms, rollout correction and distillation."""
+"""The losses of actor and critic, with their KL terms and rollout correction."""

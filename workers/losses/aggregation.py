@@ -11,7 +11,7 @@ from rollout.transfer import to_device
 
 
 @dataclass(frozen=True)
-class Totals:
+class MiniBatchTotals:
     """The numbers of trained tokens and of rows in a mini-batch, before it is split and before any row is skipped."""
 
     tokens: int
@@ -46,7 +46,9 @@ class Rows:
         return per_row[self._row_index]
 
 
-def aggregate(per_token: Tensor, rows: Rows, totals: Totals, mode: str, scale_factor: float | None = None) -> Tensor:
+def aggregate(
+    per_token: Tensor, rows: Rows, totals: MiniBatchTotals, mode: str, scale_factor: float | None = None
+) -> Tensor:
     """Return these rows' part of the mini-batch's loss. The parts have the same sum however the rows were split."""
     if mode == "token-mean":
         return rows.sum(per_token).sum() / max(totals.tokens, 1)

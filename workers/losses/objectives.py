@@ -9,7 +9,7 @@ from torch import Tensor
 from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
 from rollout.batch import Array, Batch
 from rollout.transfer import to_device
-from workers.losses.aggregation import Rows, Totals, aggregate
+from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
 from workers.losses.correction import importance_weights
 from workers.losses.kl import kl_estimate
 from workers.losses.policy import PolicyInputs, chosen_loss
@@ -26,11 +26,15 @@ class Objective:
     """These metrics are summed over trained tokens, to be divided by the number of tokens that were computed."""
 
 
-ObjectiveFunction = Callable[[dict[str, Tensor], Batch, Totals], Objective]
+ObjectiveFunction = Callable[[dict[str, Tensor], Batch, MiniBatchTotals], Objective]
 
 
 def actor_objective(
-    outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: ActorConfig, correction: RolloutCorrectionConfig
+    outputs: dict[str, Tensor],
+    batch: Batch,
+    totals: MiniBatchTotals,
+    config: ActorConfig,
+    correction: RolloutCorrectionConfig,
 ) -> Objective:
     """Return the configured policy loss, with the entropy bonus and the KL loss."""
     log_probs = outputs["log_probs"]
@@ -67,19 +71,23 @@ def _old_policy(
     weights = None
     if batch.importance_weights is not None:
         weights = _like(log_probs, batch.importance_weights)
-    elif correction.weighs:
+    elif correction.uses_importance_weights:
         weights = importance_weights(trainer - _like(log_probs, batch.sampler_log_probs), rows, correction)
     return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
-def supervised_objective(outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: ActorConfig) -> Objective:
+def supervised_objective(
+    outputs: dict[str, Tensor], batch: Batch, totals: MiniBatchTotals, config: ActorConfig
+) -> Objective:
     """Return the negative log-likelihood of the trained tokens."""
     log_probs = outputs["log_probs"]
     loss = aggregate(-log_probs, Rows(batch, log_probs.device), totals, config.loss_agg_mode, config.loss_scale_factor)
     return Objective(loss, {"loss": loss})
 
 
-def critic_objective(outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: CriticConfig) -> Objective:
+def critic_objective(
+    outputs: dict[str, Tensor], batch: Batch, totals: MiniBatchTotals, config: CriticConfig
+) -> Objective:
     """Return PPO's clipped value loss."""
     values = outputs["values"]
     rows = Rows(batch, values.device)

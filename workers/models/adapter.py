@@ -73,7 +73,7 @@ class Adapter:
                 self._network.set_submodule(name, layer)
 
     @contextmanager
-    def switched_off(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """Disable the adapter within the block, so that the model computes what the base model does."""
         trainable = {matrix: matrix.weight.requires_grad for _, matrix in self._matrices()}
         for layer in self._layers.values():

@@ -14,10 +14,10 @@ from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig
 from rollout.batch import Batch
 from rollout.models.meta_model import head_size, stored_tensors
 from workers.attention.kernels import choose_kernel
-from workers.attention.ulysses import own_slice
-from workers.batching.packing import Packed, pack
-from workers.losses.distillation import TeacherOutputs
+from workers.attention.ulysses import local_slice
+from workers.batching.packing import PackedSequence, pack
 from workers.models.adapter import Adapter
+from workers.models.distillation_head import TeacherOutputs
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
 from workers.models.probe import check_head, enable_packing, uses_every_layer
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
@@ -27,11 +27,11 @@ from workers.runtime.pinned_memory import HostBuffers
 
 FILLER = Batch.of_rows([([0], [0, 0])])
 # An unsharded copy of the weights, or of weights and gradients, may take this fraction of a device's memory.
-UNSHARDED_SHARE = 0.1
+UNSHARDED_FRACTION = 0.1
 
 
 def keeps_weights(spare_bytes: float, fsdp: FrozenFsdpConfig) -> bool:
-    """Return whether a model stays gathered through a mini-batch, given what that leaves of `UNSHARDED_SHARE`."""
+    """Return whether a model stays gathered through a mini-batch, given what that leaves of `UNSHARDED_FRACTION`."""
     if fsdp.reshard_after_forward is None:
         return spare_bytes >= 0 and not fsdp.offload_policy
     return not fsdp.reshard_after_forward
@@ -68,7 +68,7 @@ class ShardedModel:
         outputs = self.module(packed, teacher) if teacher else self.module(packed)
         return {name: output[: len(micro_batch.token_ids)] for name, output in outputs.items()}
 
-    def pack(self, micro_batch: Batch) -> Packed:
+    def pack(self, micro_batch: Batch) -> PackedSequence:
         """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
         if not self.module.kernel and micro_batch.restarts is not None and micro_batch.restarts.any():
             raise UserError(
@@ -76,7 +76,7 @@ class ShardedModel:
                 "Only add to the context, or choose another model."
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
-        return packed if self._sequence_group is None else own_slice(packed, self._sequence_group)
+        return packed if self._sequence_group is None else local_slice(packed, self._sequence_group)
 
     def changing_tensors(self) -> dict[str, Tensor]:
         """Return the tensors that training can change. Under LoRA, the base weights are not among them."""
@@ -156,7 +156,7 @@ class ShardedModel:
         """Find out whether the model can be packed, and whether it can keep weights and gradients gathered."""
         module, device = self.module, self.device
         weights = sum(parameter.numel() for parameter in module.parameters())
-        spare_bytes = UNSHARDED_SHARE * device.capacity - weights * device.dtype.itemsize
+        spare_bytes = UNSHARDED_FRACTION * device.capacity - weights * device.dtype.itemsize
         self._keeps_weights = keeps_weights(spare_bytes, fsdp)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from rollout.models.vision import run_backbone
 from workers.attention.kernels import PACKED_ATTENTION, Kernel
-from workers.attention.ulysses import joined
-from workers.batching.packing import Packed
-from workers.losses.distillation import TeacherOutputs
+from workers.attention.ulysses import gather_targets
+from workers.batching.packing import PackedSequence
+from workers.models.distillation_head import TeacherOutputs
 from workers.models.head import LogitTransform, token_log_probs
 from workers.runtime.compilation import Compiler
 
@@ -38,17 +38,17 @@ class TokenModel(nn.Module):
         self.compiler = compiler
         compiler.attach(self.network)
 
-    def hidden_states(self, packed: Packed) -> Tensor:
+    def hidden_states(self, packed: PackedSequence) -> Tensor:
         """Return the last hidden state before each trained token."""
-        return joined(self._run_backbone(packed), packed)
+        return gather_targets(self._run_backbone(packed), packed)
 
-    def _run_backbone(self, packed: Packed) -> Tensor:
+    def _run_backbone(self, packed: PackedSequence) -> Tensor:
         if self.compiler:
             self.compiler.begin_micro_batch(packed.input_ids.shape[1])
         output = run_backbone(self.network, packed.image_inputs, **self._inputs(packed))
         return packed.at_predictors(output.last_hidden_state.squeeze(0))
 
-    def _inputs(self, packed: Packed) -> dict[str, Any]:
+    def _inputs(self, packed: PackedSequence) -> dict[str, Any]:
         inputs = {"input_ids": packed.input_ids, "use_cache": False}
         if self.kernel or packed.image_inputs:
             inputs["position_ids"] = packed.position_ids
@@ -66,7 +66,7 @@ class PolicyModel(TokenModel):
         super().__init__(network)
         self.transform = LogitTransform.of(network.config, temperature)
 
-    def forward(self, packed: Packed, teacher: TeacherOutputs | None = None) -> Outputs:
+    def forward(self, packed: PackedSequence, teacher: TeacherOutputs | None = None) -> Outputs:
         hidden, head = self._run_backbone(packed), self.network.get_output_embeddings()
         if teacher:
             log_probs, entropy, divergence = teacher.compare(hidden, head, packed, self.transform, self.compiler)
@@ -74,7 +74,7 @@ class PolicyModel(TokenModel):
         log_probs, entropy = token_log_probs(hidden, head, packed.targets, self.transform, compiler=self.compiler)
         return _by_row(packed, log_probs=log_probs, entropy=entropy)
 
-    def stock_log_probs(self, packed: Packed) -> Tensor:
+    def stock_log_probs(self, packed: PackedSequence) -> Tensor:
         """Return the log-probs that the model's own head gives, for the start-up probe to compare with."""
         logits = packed.at_predictors(self.network(**self._inputs(packed)).logits[0])
         log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
@@ -84,7 +84,7 @@ class PolicyModel(TokenModel):
 class ValueModel(TokenModel):
     """A model whose output `values` is the value of the state before each token. Its head is a `score` layer."""
 
-    def forward(self, packed: Packed) -> Outputs:
+    def forward(self, packed: PackedSequence) -> Outputs:
         hidden, score = self._run_backbone(packed), self.network.score
         bias = 0 if score.bias is None else score.bias.float()
         return _by_row(packed, values=hidden.float() @ score.weight[0].float() + bias)
@@ -93,7 +93,7 @@ class ValueModel(TokenModel):
 class RewardModel(ValueModel):
     """A sequence classifier. Each row ends in one trained token, whose value is the score of all before it."""
 
-    def forward(self, packed: Packed) -> Outputs:
+    def forward(self, packed: PackedSequence) -> Outputs:
         if self.kernel:
             return super().forward(packed)
         if self.compiler:
@@ -102,6 +102,6 @@ class RewardModel(ValueModel):
         return {"values": packed.unpack(score.expand(len(packed.targets)))}
 
 
-def _by_row(packed: Packed, **outputs: Tensor) -> Outputs:
+def _by_row(packed: PackedSequence, **outputs: Tensor) -> Outputs:
     """Gather the outputs of the sequence-parallel ranks, and put them in the order of the rows."""
-    return {name: packed.unpack(joined(output, packed)) for name, output in outputs.items()}
+    return {name: packed.unpack(gather_targets(output, packed)) for name, output in outputs.items()}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.batch import Batch
-from workers.losses.aggregation import Totals
+from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.objectives import ObjectiveFunction
 from workers.models.sharded_model import ShardedModel, with_outputs
 from workers.models.token_model import Outputs
@@ -25,7 +25,7 @@ class MiniBatch:
     """One rank's micro-batches of a mini-batch, with the loss denominators of the mini-batch on all ranks."""
 
     micro_batches: list[Batch]
-    totals: Totals
+    totals: MiniBatchTotals
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Learner:
         report.token_sums = {name: float(value) for name, value in report.token_sums.items()}
         return report
 
-    def _backward(self, micro_batch: Batch, totals: Totals, report: UpdateReport) -> Outputs:
+    def _backward(self, micro_batch: Batch, totals: MiniBatchTotals, report: UpdateReport) -> Outputs:
         outputs = self.model.forward(micro_batch, self.teacher.forward(micro_batch) if self.teacher else None)
         if len(micro_batch):
             objective = self.objective(outputs, micro_batch, totals)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from config.schema import OptimConfig
 from workers.runtime.pinned_memory import HostBuffers
 
-REMAINDER = "kahan_comp"
+KAHAN_COMPENSATION = "kahan_comp"
 """The key in the optimizer state of the Kahan compensation, which only bf16 weights have."""
 
 
@@ -79,7 +79,7 @@ class Optimizer:
         """Create a parameter's state as AdamW's first step would, so that a checkpoint can be loaded into it."""
         state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
         if self._uses_kahan:
-            state[REMAINDER] = torch.zeros_like(parameter)
+            state[KAHAN_COMPENSATION] = torch.zeros_like(parameter)
         else:
             state["step"] = torch.zeros((), device=parameter.device)
         self.adamw.state[parameter] = state

@@ -4,7 +4,7 @@ import torch
 
 from config.schema import DistillationConfig
 from rollout.batch import Batch
-from workers.losses.distillation import HeadInputs, TeacherOutputs
+from workers.models.distillation_head import HeadInputs, TeacherOutputs
 from workers.models.sharded_model import ShardedModel
 from workers.models.token_model import PolicyModel
 
@@ -14,7 +14,7 @@ class Teacher:
 
     def __init__(self, model: ShardedModel, student: ShardedModel, config: DistillationConfig) -> None:
         self.model = model
-        self.follows = config.teacher_follows
+        self.follows = config.has_ema_teacher
         self._student = student
         self._config = config
 

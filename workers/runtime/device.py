@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from config.errors import UserError
 from config.system.machine import usable_memory
-from single_controller.base.gpus import GpuInfo, obstacles
+from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 from workers.runtime.compilation import Compiler
 
 GIB = 2**30
@@ -134,7 +134,7 @@ def tune_process(kind: str) -> None:
 def require_device(kind: str) -> None:
     """Raise a UserError with the likely causes if `kind` is cuda and torch cannot use a GPU."""
     if kind == "cuda" and not torch.cuda.is_available():
-        causes = " ".join(obstacles(GpuInfo.here(os.environ), wanted=1)) or "Check nvidia-smi there."
+        causes = " ".join(missing_gpu_causes(GpuInfo.here(os.environ), wanted=1)) or "Check nvidia-smi there."
         fix = "To train without one, set trainer.device=cpu."
         raise UserError(f"torch cannot use a GPU on {socket.gethostname()}. {causes} {fix}")
 

@@ -59,7 +59,7 @@ def test_the_doctors_translation_runs_their_data_and_reward(tmp_path, tiny_model
     example = load_splits(config, Tokenizer(tiny_model("qwen2_5_vl"), config.model))[0][0]
     assert (example.messages[0]["content"], len(example.images)) == ("<image>Find x. Box it.", 1)
     with RewardPool(config.with_values({"reward.num_workers": 1}).reward) as pool:
-        results = pool.score([example.sample(text, response_length=len(text)) for text in ("3", "four")])
+        results = pool.score([example.reward_arguments(text, response_length=len(text)) for text in ("3", "four")])
     assert [(result["score"], result["acc"], result["format"]) for result in results] == [(0.5, 1, True), (2, 1, False)]
     with pytest.raises(UserError, match="an EasyR1 command"):
         job_of(*overrides)

@@ -6,6 +6,7 @@ import torch
 
 from config.errors import UserError
 from config.schema import PolicyModelConfig
+from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
 from rollout.models.files import model_folder
 from rollout.tokenizer import Tokenizer
@@ -40,7 +41,9 @@ def test_vllm_knows_the_arguments_for_a_gpu(folder, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     arguments = EngineArgs(
-        **vllm_arguments(config_with(), folder, architecture("llama"), torch.bfloat16, rank=2, ranks=4)
+        **vllm_arguments(
+            EngineSettings.of(config_with(), "vllm"), folder, architecture("llama"), torch.bfloat16, rank=2, ranks=4
+        )
     )
     assert (arguments.enable_sleep_mode, arguments.seed, arguments.max_model_len) == (True, 3, 1024)
     assert arguments.compilation_config.pass_config.fuse_allreduce_rms is False

@@ -12,11 +12,11 @@ from config.schema import SETTINGS, AlgorithmConfig, RolloutCorrectionConfig
 from rollout.batch import Batch, Finish, objects
 from tests.support.launches import ACTOR, config_with
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
-from trainer.algorithms.correction import corrected
+from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.evaluation.validation import validation_metrics
 from trainer.monitoring.meter import Meter
-from workers.losses.aggregation import Totals
+from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.kl import kl_estimate
 from workers.losses.objectives import actor_objective
 from workers.losses.policy import POLICY_LOSSES
@@ -68,7 +68,7 @@ def test_an_empty_mask_gives_no_nan_in_advantages(estimator):
 
 def loss_and_gradient(batch, log_probs, *overrides):
     config, log_probs = config_with(*overrides), torch.tensor(log_probs, requires_grad=True)
-    totals = Totals(int(batch.mask.sum()), int(batch.trainable.sum()))
+    totals = MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
     loss = actor_objective((log_probs, None), batch, totals, config.actor, config.correction).loss
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
@@ -122,7 +122,7 @@ def test_correction_inside_the_loss(settings, weights):
 def test_rejection(rules, bounds, kept):
     batch = two_rows(old_log_probs=[0, 1, -0.2, 0.1], sampler_log_probs=[0.0] * 4)
     config = RolloutCorrectionConfig(rollout_rs=[rules], rollout_rs_threshold=[bounds])
-    assert corrected(batch, config, meter := Meter()).mask.tolist() == kept
+    assert apply_rollout_correction(batch, config, meter := Meter()).mask.tolist() == kept
     assert meter["rollout_corr/rollout_rs_masked_fraction"] == 1 - np.mean(kept)
 
 

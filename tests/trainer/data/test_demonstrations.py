@@ -62,17 +62,17 @@ def test_each_turn_is_trained_in_the_context_it_would_be_written_in(tmp_path, mo
     assert examples_of(tmp_path, model, [{"messages": chat(*texts)}], template=template).first_as_text()[0] == expected
 
 
-@pytest.mark.parametrize("as_text", [False, True])
-def test_tools_and_calls_read_the_same_from_parquet_structs_and_json_text(tmp_path, model, as_text):
+@pytest.mark.parametrize("escape_special_tokens", [False, True])
+def test_tools_and_calls_read_the_same_from_parquet_structs_and_json_text(tmp_path, model, escape_special_tokens):
     def row(name, arguments):
         call = {
             "type": "function",
-            "function": {"name": name, "arguments": json.dumps(arguments) if as_text else arguments},
+            "function": {"name": name, "arguments": json.dumps(arguments) if escape_special_tokens else arguments},
         }
         messages = [*chat("q"), {"role": "assistant", "content": None, "tool_calls": [call]}]
         messages += [{"role": "tool", "content": "3"}, {"role": "assistant", "content": "Three"}]
         tools = [{"name": name, "parameters": dict.fromkeys(arguments, "int")}]
-        return {"messages": messages, "tools": json.dumps(tools) if as_text else tools}
+        return {"messages": messages, "tools": json.dumps(tools) if escape_special_tokens else tools}
 
     file = write_parquet(tmp_path / "rows.parquet", [row("add", {"a": 1}), row("neg", {"b": 2})])
     text = examples_of(tmp_path, model, file).first_as_text()[0]

@@ -34,7 +34,7 @@ class Counting:
         self.running, self.on_step = {}, on_step
 
     def add(self, request):
-        self.running[request.id] = (request.prompt_ids[0], request.spent, [])
+        self.running[request.id] = (request.prompt_ids[0], request.used_tokens, [])
 
     def step(self):
         self.on_step()
@@ -65,7 +65,9 @@ def test_a_replica_that_is_held_up_takes_no_further_group():
 
     def replica(name, engine):
         found[name] = run_episodes(
-            engine, Scheduler(SingleTurnRequests(Sampling(9), ""), episodes, StopPolicy(room=2), counter), Replica()
+            engine,
+            Scheduler(SingleTurnRequests(Sampling(9), ""), episodes, StopPolicy(max_in_flight=2), counter),
+            Replica(),
         )
 
     replica("slow", Counting(on_step=lambda: "fast" in found or replica("fast", Counting())))
@@ -93,7 +95,7 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, over_sampling
         scheduler = Scheduler(
             SingleTurnRequests(sampling, stream),
             episodes,
-            StopPolicy(room, policy.enough, policy.due),
+            StopPolicy(room, policy.min_complete_groups, policy.required_groups),
             shared_counter(),
         )
         return run_episodes(engine, scheduler, Replica())

@@ -10,14 +10,16 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from rollout.batch import Batch
+from single_controller.base import Dispatch, register
 from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
 from trainer import doctor
+from trainer.algorithms.choice import roles_of
 from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
 from trainer.memory.estimate import Hardware, total_bytes
 from trainer.memory.launch_plan import LaunchPlan
-from trainer.memory.plan import SHARE, Planner
+from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
 from workers.colocated import ColocatedWorker
@@ -41,7 +43,8 @@ def launch_of(tmp_path_factory):
 
 
 def planner_of(overrides, devices, gib):
-    return Planner(shapes_of(config := job_of(*overrides)), Hardware(devices, gib * GIB)), config
+    config = job_of(*overrides)
+    return Planner(shapes_of(roles_of(config)), Hardware(devices, gib * GIB)), config
 
 
 def plan_of(overrides, devices, gib):
@@ -54,7 +57,8 @@ def launch_plan(overrides, workload, *measurements):
     """Return a plan whose worker group only reports these free GiB out of 80, one measurement after the other."""
     memories = iter([DeviceMemory(80 * GIB, free * GIB, 2)] for free in measurements)
     group = SimpleNamespace(world_size=1, measure_memory=memories.__next__, configure=lambda _: None)
-    return LaunchPlan(job_of(*overrides), workload, group)
+    config = job_of(*overrides)
+    return LaunchPlan(config, roles_of(config), workload, group)
 
 
 @pytest.mark.parametrize(("model", "devices", "options"), [("1.5B", 1, []), ("7B", 8, []), ("7B", 8, [PPO])])
@@ -68,7 +72,7 @@ def test_the_engine_gets_all_free_memory_and_training_leaves_a_tenth(launch_of, 
 
 def test_an_engine_that_never_sleeps_shares_the_gpu_with_the_update(launch_of):
     plan, fits, _ = plan_of([*launch_of("1.5B"), f"{ROLLOUT}.free_cache_engine=false"], 1, 80)
-    assert fits and 0.1 < plan.value(SHARE) < 0.6
+    assert fits and 0.1 < plan.value(GPU_MEMORY_UTILIZATION) < 0.6
 
 
 @pytest.mark.parametrize(("prompt", "response", "samples"), [(2048, 1024, 8), (3072, 600, 16)])
@@ -92,18 +96,19 @@ def test_a_small_kv_cache_is_reported_with_the_tensor_parallel_size_that_helps(l
 
 def test_the_update_is_planned_from_what_is_free_once_the_engine_sleeps(launch_of):
     spacious, cramped = (launch_plan(launch_of("1.5B"), Workload(), 79, free) for free in (79, 55))
-    utilization = cramped.config.value(SHARE)
+    utilization = cramped.config.value(GPU_MEMORY_UTILIZATION)
     for plan in (spacious, cramped):
         plan.revise()
-    assert cramped.config.value(SHARE) == utilization
+    assert cramped.config.value(GPU_MEMORY_UTILIZATION) == utilization
     assert cramped.config.value(BUDGET) < spacious.config.value(BUDGET) or cramped.config.value(CHECKPOINTING)
 
 
 def test_the_worker_measures_what_the_engine_keeps_in_its_sleep(tiny_model, messages):
     class WithGraphs(ColocatedWorker):
-        def build_engine(self, name):
+        @register(Dispatch.ONE_TO_ALL)
+        def start_engine(self, settings):
             self.graphs = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-            return super().build_engine(name)
+            super().start_engine(settings)
 
     with simulated_cuda(gib=24), local_workers(tiny_model(), "trainer.device=cuda", worker_class=WithGraphs):
         assert "Planned for 24 GiB a device, of which 23.0 are free" in messages.text
@@ -112,11 +117,11 @@ def test_the_worker_measures_what_the_engine_keeps_in_its_sleep(tiny_model, mess
 def test_on_a_cpu_the_default_budget_keeps_a_group_together_if_memory_allows(tiny_model):
     batch = Batch.of_rows([([prompt] * 400, [7] * 100) for prompt in (2, 3) for _ in range(8)])
     with local_workers(tiny_model(), "data={max_prompt_length:400,max_response_length:100}") as workers:
-        workers.add_old_log_probs(batch)
-        assert workers.last_sizes.largest == 400 + 8 * 100
+        workers.training.add_old_log_probs(batch)
+        assert workers.training.dispatcher.last_sizes.largest == 400 + 8 * 100
     with local_workers(tiny_model(), f"{BUDGET}=1024") as workers:
-        workers.add_old_log_probs(batch)
-        assert workers.last_sizes.largest < 1024
+        workers.training.add_old_log_probs(batch)
+        assert workers.training.dispatcher.last_sizes.largest < 1024
 
 
 @pytest.mark.parametrize(("steps", "flag", "expected"), [(1, "auto", None), (1000, "auto", True), (1000, False, False)])
@@ -142,7 +147,7 @@ def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
     assert not fits and fix in remark
     plan, fits, remarks = plan_of([*launch, fix], 1, 23.6)
     assert plan.value(CHECKPOINTING) and (fits or "leaves less than a tenth of the GPU free" in remarks[0])
-    assert model == "1.5B" or (plan.actor.fsdp_config.param_offload and plan.value(SHARE) > 0.7)
+    assert model == "1.5B" or (plan.actor.fsdp_config.param_offload and plan.value(GPU_MEMORY_UTILIZATION) > 0.7)
 
 
 @pytest.mark.parametrize(

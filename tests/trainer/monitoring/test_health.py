@@ -3,7 +3,7 @@ import pytest
 
 from rollout.batch import Batch
 from tests.support.launches import ROLLOUT, config_with
-from trainer.monitoring.health import GAP, Health
+from trainer.monitoring.health import GAP, HealthMonitor
 from trainer.monitoring.meter import Meter
 
 HEALTHY = {"response_length/clip_ratio": 0.1, GAP: 0.03, "actor/skipped_updates": 0}
@@ -20,7 +20,7 @@ HEALTHY = {"response_length/clip_ratio": 0.1, GAP: 0.03, "actor/skipped_updates"
     ],
 )
 def test_a_lasting_symptom_gets_one_warning(messages, scores, changes, warning):
-    health, batch = Health(config_with(f"{ROLLOUT}.n=2")), Batch.of_rows([([p], [1]) for p in (1, 1, 2, 2)])
+    health, batch = HealthMonitor(config_with(f"{ROLLOUT}.n=2")), Batch.of_rows([([p], [1]) for p in (1, 1, 2, 2)])
     for step in range(20):
         has_symptom = step >= 5
         episodes = batch.with_columns(scores=np.array(scores if has_symptom else [0, 1, 0, 0], dtype=float))

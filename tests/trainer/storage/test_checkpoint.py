@@ -10,7 +10,7 @@ from config.errors import UserError
 from config.system.paths import by_step, temporary_path
 from tests.support.launches import config_with
 from trainer.monitoring.loggers import append_line
-from trainer.storage.checkpoint import Progress, Record, commit
+from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
 from trainer.storage.resume import starting_checkpoint
 from trainer.storage.run_folder import RunFolder
 
@@ -19,13 +19,13 @@ KILLED_SAVES = """
 import functools, itertools, os, pathlib, signal, sys, warnings
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from config.system.paths import temporary_path
-from trainer.storage.checkpoint import Progress, Record, commit
+from trainer.storage.checkpoint import Progress, CheckpointRecord, commit
 from trainer.storage.resume import newest_checkpoint
 from workers.checkpoint.shards import ShardWriter
 
 def save(writer, run, step):
     folder, state = run / f"global_step_{step}", {name: torch.full((9999,), step) for name in "abc"}
-    record = Record("id", Progress(step), {}, {"actor": ["model"], "critic": ["model"]}, {})
+    record = CheckpointRecord("id", Progress(step), {}, {"actor": ["model"], "critic": ["model"]}, {})
     finish = functools.partial(commit, folder, record, 1, None)
     writer.start(temporary_path(folder), {"actor": state, "critic": state}, lambda _: None, finish)
     writer.finish(lambda: None)
@@ -76,7 +76,7 @@ def run(tmp_path):
         for role in ("actor", "critic"):
             (temporary_path(folder) / role).mkdir(parents=True)
             (temporary_path(folder) / role / "shard").write_text("weights")
-        commit(folder, Record("id", Progress(step), {}, {"actor": ["model"]}, {}), None, 2, {})
+        commit(folder, CheckpointRecord("id", Progress(step), {}, {"actor": ["model"]}, {}), None, 2, {})
         with (tmp_path / "metrics.jsonl").open("a") as lines:
             print(json.dumps({"step": step, "data": {}}), file=lines)
     return tmp_path
@@ -108,7 +108,7 @@ def test_damage_is_named_and_never_means_starting_from_zero(run, messages):
 
 def test_a_model_only_checkpoint_does_not_hide_a_full_one(run):
     temporary_path(run / "global_step_11").mkdir()
-    commit(run / "global_step_11", Record("id", Progress(11), {}, {"actor": []}, {}), None, None, {})
+    commit(run / "global_step_11", CheckpointRecord("id", Progress(11), {}, {"actor": []}, {}), None, None, {})
     assert start(run) == 10
     assert starting_checkpoint(config_with(), run, ["actor"], is_finished=lambda _: True).record.progress.step == 11
 

@@ -48,14 +48,14 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch):
     install_flash_attn(monkeypatch, flash)
     monkeypatch.setattr(kernels, "varlen_attn", varlen)
     for kernel in (kernels.flash_attn_kernel, kernels.varlen_kernel):
-        assert kernels.first_working([kernel], CPU, torch.float32, 8) is kernel
+        assert kernels.first_working_kernel([kernel], CPU, torch.float32, 8) is kernel
 
 
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("largest", [0, 2**20])
 def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
     """As in Qwen2, the keys share an offset far larger than their differences."""
-    monkeypatch.setattr("workers.attention.short.LARGEST", largest)
+    monkeypatch.setattr("workers.attention.short.MAX_SCORES", largest)
     torch.manual_seed(0)
     segments = Segments([40, 30], [np.arange(40), np.arange(70)], CPU)
     query, key, value, weights = (torch.randn(n, heads, 64) for n, heads in ((70, 4), (110, 2), (110, 2), (70, 4)))
@@ -74,7 +74,7 @@ def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
 def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
     install_flash_attn(monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1))
     candidates = [kernels.flash_attn_kernel, kernels.varlen_kernel]  # torch's has no CPU implementation.
-    assert kernels.first_working(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
+    assert kernels.first_working_kernel(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
     assert [line.split()[0] for line in messages.messages] == ["flash_attn_kernel", "varlen_kernel"]
 
 
@@ -86,7 +86,7 @@ def test_a_kernel_with_a_right_output_and_a_wrong_gradient_is_passed_over(which,
         wrong = right.detach() + factor * (right - right.detach())
         return kernels.sdpa_kernel(*inputs[:which], wrong, *inputs[which + 1 :])
 
-    assert kernels.first_working([kernel], CPU, torch.bfloat16, 128) is kernels.sdpa_kernel
+    assert kernels.first_working_kernel([kernel], CPU, torch.bfloat16, 128) is kernels.sdpa_kernel
 
 
 @pytest.mark.parametrize("window", [None, 3])

@@ -36,7 +36,7 @@ def test_the_schedule_and_the_steps_taken_equal_transformers(options, stock):
 
 def test_offload_moves_the_moments_and_leaves_the_step_counters(tiny_model):
     with local_workers(tiny_model()) as workers:
-        optimizer = workers.group.worker.learners["actor"].optimizer
+        optimizer = workers.group.worker.training.learners["actor"].optimizer
         optimizer.step(0.1)
         optimizer.move_to(torch.device("meta"))
     is_moved = {(name, value.is_meta) for state in optimizer.adamw.state.values() for name, value in state.items()}

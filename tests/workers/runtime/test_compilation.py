@@ -16,13 +16,13 @@ COMPILED = f"{ACTOR}.use_torch_compile=true"
 
 def gradient(workers, batch):
     """Run an update at a learning rate of zero, and return its gradient by parameter name."""
-    learner, gradients = workers.group.worker.learners["actor"], {}
+    learner, gradients = workers.group.worker.training.learners["actor"], {}
     trained = {name: p for name, p in learner.model.module.network.named_parameters() if p.requires_grad}
     hook = learner.optimizer.adamw.register_step_pre_hook(
         lambda *_: gradients.update({name: p.grad.full_tensor().clone() for name, p in trained.items()})
     )
     with hook:
-        workers.update_actor(batch, rate=0)
+        workers.update_actor(batch, lr=0)
     return gradients
 
 
@@ -67,7 +67,7 @@ def test_an_adapter_and_the_reference_forward_pass_without_it(tiny_model, tmp_pa
     adapter, batch = write_adapter(tmp_path, tiny_model()), training_batch()
     options = [f"{MODEL}.lora_adapter_path={adapter}", f"trainer.precision={precision}"]
     with compiled_workers(tiny_model(), *options, f"{MODEL}.enable_gradient_checkpointing=true") as workers:
-        actual, reference = gradient(workers, batch), workers.add_ref_log_probs(batch).ref_log_probs
+        actual, reference = gradient(workers, batch), workers.training.add_ref_log_probs(batch).ref_log_probs
     expected = expected_actor_gradient(stock_adapted(stock_model(tiny_model()), adapter), batch)
     assert naive.relative_error(actual, expected) < tolerance and "without torch.compile" not in messages.text
     plain = naive.log_probs_and_entropy(stock_model(tiny_model()), batch)[0] * naive.padded(batch, batch.mask)

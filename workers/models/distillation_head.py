@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from config.schema import DistillationConfig
-from workers.batching.packing import Packed
+from workers.batching.packing import PackedSequence
 from workers.models.head import SIZES, LogitTransform, token_log_probs
 from workers.runtime.compilation import Compiler
 
@@ -77,7 +77,7 @@ class TeacherOutputs:
         self,
         hidden: Tensor,
         head: nn.Linear,
-        packed: Packed,
+        packed: PackedSequence,
         transform: LogitTransform,
         compiler: Compiler | None = None,
     ) -> tuple[Tensor, ...]:
