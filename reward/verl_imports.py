@@ -8,7 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from reward import tools
-from reward.scorers import boxed_math, countdown, dapo, default_compute_score, equivalence, geometry, gsm8k
+from reward.scorers import countdown, default_compute_score, equivalence, gsm8k
+from reward.scorers.competition_math import (
+    boxed_score,
+    dapo_score,
+    format_reward,
+    geometry_score,
+)
 
 SCORES = "verl.utils.reward_score"
 
@@ -19,11 +25,11 @@ def _last_box_with_command(text: str) -> str | None:
 
 
 def _math_verify_score(model_output: str, ground_truth: Any) -> float:
-    return boxed_math.compute_score(model_output, ground_truth)
+    return boxed_score(model_output, ground_truth)
 
 
 BOXES = {"last_boxed_only_string": _last_box_with_command, "remove_boxed": equivalence.last_boxed}
-MATH = {"compute_score": boxed_math.compute_score, "is_equiv": equivalence.is_equivalent, **BOXES}
+MATH = {"compute_score": boxed_score, "is_equiv": equivalence.is_equivalent, **BOXES}
 MODULES: dict[str, dict[str, Any]] = {
     "verl": {},
     "verl.utils": {},
@@ -32,12 +38,8 @@ MODULES: dict[str, dict[str, Any]] = {
     f"{SCORES}.math": MATH,
     f"{SCORES}.math_reward": MATH,
     f"{SCORES}.math_verify": {"compute_score": _math_verify_score},
-    f"{SCORES}.math_dapo": {"compute_score": dapo.compute_score, **BOXES},
-    f"{SCORES}.geo3k": {
-        "compute_score": geometry.compute_score,
-        "format_reward": geometry.format_reward,
-        "acc_reward": boxed_math.compute_score,
-    },
+    f"{SCORES}.math_dapo": {"compute_score": dapo_score, **BOXES},
+    f"{SCORES}.geo3k": {"compute_score": geometry_score, "format_reward": format_reward, "acc_reward": boxed_score},
     f"{SCORES}.countdown": {"compute_score": countdown.compute_score},
     "verl.tools": {},
     "verl.tools.base_tool": {

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from config.errors import RunError, TemporaryError, UserError, printable
+from config.log import log
 from config.system.machine import collect_garbage_less_often
 
 COMMANDS = {
@@ -44,7 +45,6 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
 
     The status is 1 if the run failed, 2 for a user's mistake, 75 if starting again will resume, and 130 after Ctrl-C.
     """
-    log = logging.getLogger("tandem")
     log.addHandler(_PlainTextHandler())
     log.setLevel(logging.INFO)
     log.propagate = False

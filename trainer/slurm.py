@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import logging
 import os
 import secrets
 import shutil
@@ -21,6 +20,7 @@ import psutil
 from config.command_line import Parser
 from config.errors import RunError, TemporaryError, UserError
 from config.load import load_jobs
+from config.log import log
 from config.schema import Config
 from config.system.machine import STOP_SIGNALS
 from config.system.paths import short_temp_folder
@@ -28,7 +28,6 @@ from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.storage.run_folder import RECORD
 
-log = logging.getLogger("tandem")
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
 Process = subprocess.Popen[bytes]
 

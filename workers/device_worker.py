@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
 from config.findings import Finding
+from config.log import log
 from single_controller.base import Dispatch, Worker, register
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
@@ -52,7 +53,7 @@ class DeviceWorker(Worker):
         self._warnings = WarningBuffer()
         self._trace: torch.profiler.profile | None = None
         if has_own_process:  # In the driver's process, a warning shows at once.
-            logging.getLogger("tandem").addHandler(self._warnings)
+            log.addHandler(self._warnings)
 
     @register(Dispatch.ONE_TO_ALL)
     def connect(self, device: str, precision: str, timeout_s: float) -> str:

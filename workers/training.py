@@ -1,11 +1,11 @@
 """The training half of a device's worker: forward passes, updates, checkpoints and export."""
 
 import functools
-import logging
 from collections import deque
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from config.log import log
 from config.schema import FSDP_SECTIONS, FsdpConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
@@ -21,8 +21,6 @@ from workers.optim.teacher import Teacher
 from workers.roles import Role, Roles, trained_roles
 from workers.runtime.allocator import reusing_freed_memory
 from workers.runtime.offload import Offloadable, OffloadManager
-
-log = logging.getLogger("tandem")
 
 
 class TrainingWorker:

@@ -1,50 +1,12 @@
 """The schema: every setting with its type, default and description. Key names are verl's."""
 
-from config.schema.algorithm import AlgorithmConfig, KlControlConfig, RolloutCorrectionConfig
+from config.schema.algorithm import AlgorithmConfig, FilterGroupsConfig, KlControlConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import ACTOR, COMPILE, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
 from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
-from config.schema.rollout import AgentConfig, MultiTurnConfig, SamplingConfig
+from config.schema.rollout import AgentConfig, MultiTurnConfig, RolloutConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
 from config.schema.trainer import TrainerConfig
 from config.schema.training import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
-
-__all__ = [
-    "ACTOR",
-    "COMPILE",
-    "DISTILLATION",
-    "FSDP_SECTIONS",
-    "MODEL",
-    "REF",
-    "REWARD_MODEL",
-    "ROLLOUT",
-    "SETTINGS",
-    "ULYSSES",
-    "ActorConfig",
-    "AgentConfig",
-    "Aggregation",
-    "AlgorithmConfig",
-    "CodeConfig",
-    "Config",
-    "Content",
-    "CriticConfig",
-    "DataConfig",
-    "DistillationConfig",
-    "FrozenFsdpConfig",
-    "FsdpConfig",
-    "KlControlConfig",
-    "ModelConfig",
-    "MultiTurnConfig",
-    "OptimConfig",
-    "PolicyModelConfig",
-    "RewardConfig",
-    "RewardFunctionConfig",
-    "RewardKwargsConfig",
-    "RolloutCorrectionConfig",
-    "SamplingConfig",
-    "SftDataConfig",
-    "TrainerConfig",
-    "UpdateConfig",
-]

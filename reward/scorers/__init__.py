@@ -3,18 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import (
-    any_answer,
-    boxed_math,
-    code,
-    countdown,
-    dapo,
-    deepscaler,
-    geometry,
-    gsm8k,
-    multiple_choice,
-    tool_use,
-)
+from reward.scorers import any_answer, code, countdown, gsm8k, multiple_choice, tool_use
+from reward.scorers.competition_math import boxed_score, dapo_score, deepscaler_score, geometry_score
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 DEFAULT_SOURCE = "default"
@@ -23,15 +13,10 @@ SCORERS: dict[str, Scorer] = {
     DEFAULT_SOURCE: any_answer.compute_score,
     "arithmetic": any_answer.compute_score,
     "openai/gsm8k": gsm8k.compute_score,
-    "lighteval/MATH": boxed_math.compute_score,
-    "DigitalLearningGmbH/MATH-lighteval": boxed_math.compute_score,
-    "HuggingFaceH4/MATH-500": boxed_math.compute_score,
-    "math": dapo.compute_score,
-    "math_dapo": dapo.compute_score,
-    "math_dapo_reasoning": dapo.compute_score,
-    "": deepscaler.compute_score,
-    "deepscaler": deepscaler.compute_score,
-    "hiyouga/geometry3k": geometry.compute_score,
+    **dict.fromkeys(("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), boxed_score),
+    **dict.fromkeys(("math", "math_dapo", "math_dapo_reasoning"), dapo_score),
+    **dict.fromkeys(("", "deepscaler"), deepscaler_score),
+    "hiyouga/geometry3k": geometry_score,
     "countdown": countdown.compute_score,
     "sciknoweval": multiple_choice.compute_score,
     "tooluse": tool_use.compute_score,
@@ -42,9 +27,9 @@ SCORERS: dict[str, Scorer] = {
 def scorer_for(data_source: str) -> Scorer | None:
     """Return the built-in scorer for a data source, or None if there is none."""
     if data_source.startswith("aime"):
-        return dapo.compute_score
+        return dapo_score
     if data_source.startswith("numina_"):
-        return boxed_math.compute_score
+        return boxed_score
     if "countdown" in data_source:
         return countdown.compute_score
     return SCORERS.get(data_source)

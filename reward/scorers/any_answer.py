@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
-from reward.scorers import dapo, gsm8k
+from reward.scorers import gsm8k
+from reward.scorers.competition_math import (
+    marked_answer,
+)
 from reward.scorers.equivalence import PLAIN_NUMBER, is_equivalent, last_boxed, normalise
 
 
@@ -20,7 +23,7 @@ def _final_answer(response: str, numeric: bool) -> str:
     """Return the marked answer. Without one, return the last number if `numeric`, and else the last line."""
     reply = response.rpartition("</think>")[2]
     tagged = re.match(r"([^<]*)</answer>", reply.rpartition("<answer>")[2])
-    for answer in (last_boxed(reply), tagged and tagged[1], gsm8k.extract_solution(reply), dapo.marked_answer(reply)):
+    for answer in (last_boxed(reply), tagged and tagged[1], gsm8k.extract_solution(reply), marked_answer(reply)):
         if answer is not None:
             return answer
     if numeric:

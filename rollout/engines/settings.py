@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from config.schema import Config, DataConfig, PolicyModelConfig
-from config.schema.rollout import RolloutConfig
+from config.schema import Config, DataConfig, PolicyModelConfig, RolloutConfig
 
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.7
 

@@ -1,14 +1,13 @@
 """Find a model's files, on disk or on the hub."""
 
 import json
-import logging
 from pathlib import Path
 
 from config.errors import UserError, first_line
+from config.log import log
 from config.system.machine import is_reachable
 from config.system.paths import MODEL_FOLDER, by_step
 
-log = logging.getLogger("tandem")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

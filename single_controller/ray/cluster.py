@@ -18,10 +18,10 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from config.errors import RunError, UserError, first_line
+from config.log import log
 from config.system.machine import environment_with, stop_signals_blocked, usable_cores, usable_memory
 from config.system.paths import short_temp_folder
 
-log = logging.getLogger("tandem")
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
 STARTUP_TIMEOUT = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)
 NODE_ENVIRONMENT = {

@@ -1,6 +1,7 @@
 """Build the errors that say which worker failed, where and why."""
 
 import re
+import signal
 from collections import defaultdict
 from pathlib import Path
 from typing import TypeAlias
@@ -13,15 +14,8 @@ from single_controller.base.group import Location
 from single_controller.ray.actor import RemoteException, log_start_marker
 from single_controller.ray.heartbeat import HeartbeatMonitor
 
-# This maps faulthandler's description of each signal that it catches to the signal's name.
-SIGNALS = {
-    "Segmentation fault": "SIGSEGV",
-    "Floating point exception": "SIGFPE",
-    "Floating-point exception": "SIGFPE",
-    "Aborted": "SIGABRT",
-    "Bus error": "SIGBUS",
-    "Illegal instruction": "SIGILL",
-}
+# faulthandler describes a signal as the C library does, except that some versions hyphenate "Floating point".
+SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 STACK_LINES = 12
 # gloo, NCCL and CUDA raise these when a peer, the network or the device fails.
 INFRASTRUCTURE_ERRORS = re.compile(
@@ -96,7 +90,8 @@ def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -
     if fatal := re.search(r"Fatal Python error: (.*)\n", output):
         stacks = output[fatal.end() :]
         stack = stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
-        return f"signal {SIGNALS.get(fatal[1], fatal[1])}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
+        name = SIGNALS.get(fatal[1].replace("-", " "), fatal[1])
+        return f"signal {name}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return f"Ray killed it for lack of host memory. Use fewer workers per node or less offload. {first_line(error)}"
     if fault is Fault.NODE:

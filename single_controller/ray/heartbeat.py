@@ -4,7 +4,6 @@ It goes through Ray's key-value store, since a worker's own thread must stay the
 """
 
 import json
-import logging
 import sys
 import threading
 import time
@@ -16,9 +15,9 @@ from typing import Any, NamedTuple
 
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, _internal_kv_get, _internal_kv_put
 
+from config.log import log
 from single_controller.base.group import Timeout
 
-log = logging.getLogger("tandem")
 HEARTBEAT_INTERVAL_S = 0.5
 CHECK_INTERVAL_S = 10.0
 LOG_INTERVAL_S = 30.0

@@ -1,6 +1,5 @@
 """Reserve devices on a Ray cluster."""
 
-import logging
 import os
 import time
 
@@ -10,10 +9,10 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from config.log import log
 from single_controller.base.errors import WAIT_KEY, MissingDevicesError
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 
-log = logging.getLogger("tandem")
 LOG_INTERVAL_S = 15
 
 

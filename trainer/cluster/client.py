@@ -1,14 +1,12 @@
 """What the driver's clients of a worker group have in common."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from config.log import log
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar, is_terminal
-
-log = logging.getLogger("tandem")
 
 
 class Client:

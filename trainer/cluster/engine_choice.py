@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from config.schema import ROLLOUT, Config
-from config.schema.rollout import RolloutConfig
+from config.schema import ROLLOUT, Config, RolloutConfig
 from rollout.engines.vllm.arguments import TEMPERATURES
 
 

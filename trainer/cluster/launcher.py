@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
+from config.log import log
 from config.schema import Config, TrainerConfig
 from config.system.paths import nearest_existing
 from rollout.engines.vllm.arguments import vllm_environment
@@ -22,13 +23,13 @@ from single_controller.local import LocalWorkerGroup
 from workers.device_worker import DeviceWorker
 from workers.runtime.node import NodeReport, prepare_node
 
-log = logging.getLogger("tandem")
 # These variables reach the workers as a call's argument, since Ray's logs and dashboard show its runtime environment.
 FORWARDED = re.compile(
     r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
 # Ray sets the variable for itself, so the user's own value is read before Ray starts.
 NO_BREAKPOINTS = {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT") == "0" else {}
+Prepare = Callable[[], NodeReport]
 
 
 def connected(config: Config) -> AbstractContextManager[None]:
@@ -57,23 +58,23 @@ def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) 
     environment = vllm_environment(trainer.device) if may_use_vllm else {}
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
     prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
-    start = _local_group if trainer.launcher == "local" else _ray_group
     with ExitStack() as running:
         marker.touch()
         try:
-            group = running.enter_context(start(trainer, worker_class, environment, prepare, log_dir))
+            if trainer.launcher == "local":
+                running.enter_context(_hiding_ray())
+                running.enter_context(_logging_vllm_to(log_dir / "rank_0.log"))
+                group = running.enter_context(_local_group(trainer.device, worker_class, environment, prepare))
+            else:
+                group = running.enter_context(_ray_group(trainer, worker_class, environment, prepare, log_dir))
         finally:
             marker.unlink()
         yield group
 
 
 def _ray_group(
-    trainer: TrainerConfig,
-    worker_class: type[DeviceWorker],
-    environment: dict[str, str],
-    prepare: Callable[[], NodeReport],
-    log_dir: Path,
-) -> AbstractContextManager[WorkerGroup]:
+    trainer: TrainerConfig, worker_class: type, environment: dict[str, str], prepare: Prepare, log_dir: Path
+) -> WorkerGroup:
     from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
     from single_controller.ray.pool import pool_with_all_gpus
 
@@ -94,23 +95,11 @@ def _ray_group(
     )
 
 
-@contextmanager
-def _local_group(
-    trainer: TrainerConfig,
-    worker_class: type[DeviceWorker],
-    environment: dict[str, str],
-    prepare: Callable[[], NodeReport],
-    log_dir: Path,
-) -> Iterator[WorkerGroup]:
-    if trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
+def _local_group(device: str, worker_class: type, environment: dict[str, str], prepare: Prepare) -> WorkerGroup:
+    if device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
         log.info("trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses another.", gpus)
-    environment = environment | {"VLLM_CONFIGURE_LOGGING": "0"}
-    with (
-        _hiding_ray(),
-        _logging_vllm_to(log_dir / "rank_0.log"),
-        LocalWorkerGroup(functools.partial(worker_class, has_own_process=False), environment, prepare) as group,
-    ):
-        yield group
+    build = functools.partial(worker_class, has_own_process=False)
+    return LocalWorkerGroup(build, environment | {"VLLM_CONFIGURE_LOGGING": "0"}, prepare)
 
 
 @contextmanager

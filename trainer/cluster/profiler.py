@@ -1,14 +1,12 @@
 """Trace chosen steps on the workers with torch's profiler."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from config.log import log
 from config.schema import Config
 from single_controller.base.group import WorkerGroup
-
-log = logging.getLogger("tandem")
 
 
 class Profiler:

@@ -1,12 +1,12 @@
 """Start the workers: reserve devices, test them, plan memory, start the engine and load the models."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from config.log import log
 from config.schema import Config
 from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, WorkerError
@@ -27,8 +27,6 @@ from trainer.memory.workload import Workload
 from trainer.plugins import load_plugins
 from workers.colocated import ColocatedWorker
 from workers.roles import Roles
-
-log = logging.getLogger("tandem")
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import shutil
 import sys
 import textwrap
@@ -10,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from config.errors import RunError, UserError, printable, raise_problems
 from config.findings import Finding
-
-log = logging.getLogger("tandem")
+from config.log import log
 
 
 def run_check(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:

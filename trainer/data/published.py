@@ -1,17 +1,16 @@
 """Public data sets for `tandem prepare`, read from the hub or from a local folder. Each keeps its own licence."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from config.errors import UserError
+from config.log import log
 from config.schema import DataConfig
 from reward.scorers.equivalence import last_boxed
 from trainer.data.examples import BadRowError, Row, column_with_bad_text, verl_row
 from trainer.data.files import hub_files, read_rows
 
-log = logging.getLogger("tandem")
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
 SDPO_SOURCE_HINT = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."
 BOXED_INSTRUCTION = "Reason step by step, and put the final answer in \\boxed{}."

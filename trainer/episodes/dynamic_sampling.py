@@ -1,14 +1,14 @@
 """DAPO's dynamic sampling: groups whose responses all score the same are replaced by new ones."""
 
 import itertools
-import logging
 
 import numpy as np
-from rollout.groups import Groups
 
 from config.errors import StopError, UserError
-from config.schema.algorithm import FilterGroupsConfig
+from config.log import log
+from config.schema import FilterGroupsConfig
 from rollout.batch import Array, Batch
+from rollout.groups import Groups
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.sampler import Sampler
@@ -16,7 +16,6 @@ from trainer.episodes.source import Prepare, RolloutSource
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import as_numbers
 
-log = logging.getLogger("tandem")
 FILTER = "algorithm.filter_groups"
 # Sampling gives up once this many prompts in a row, or all that there are, have had no signal.
 MAX_PROMPTS_WITHOUT_SIGNAL = 1000

@@ -1,19 +1,17 @@
 """Score conversations with a reward model, in its own chat template and tokens."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from config.errors import StopError, first_line
+from config.log import log
 from config.schema import REWARD_MODEL
 from rollout.batch import Array, Batch, shared_length
 from trainer.cluster.training_client import TrainingClient
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
-
-log = logging.getLogger("tandem")
 
 
 class RewardModelScorer:

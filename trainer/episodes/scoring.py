@@ -1,6 +1,5 @@
 """Score a batch of episodes, and decide what a failed call means."""
 
-import logging
 import math
 import re
 import time
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import StopError
+from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
 from reward.function import Fields, Sample, read_result
 from reward.pool import RewardPool
@@ -17,7 +17,6 @@ from rollout.batch import Array, Batch, objects
 from trainer.console.bars import bar
 from trainer.data.examples import Example
 
-log = logging.getLogger("tandem")
 CAUSES_SHOWN = 10
 BACK_OFF = 4
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]

@@ -1,7 +1,6 @@
 """Sample a model on the validation rows, write every sample, and say how many were right."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import RunError, UserError, printable
+from config.log import log
 from config.schema import REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
@@ -32,7 +32,6 @@ from trainer.monitoring.metrics import as_numbers
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
 
-log = logging.getLogger("tandem")
 FORMAT = 1
 SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more often.

@@ -1,9 +1,9 @@
 """Plan a launch from what its workers measure on their devices. An estimate never stops a launch."""
 
-import logging
 from dataclasses import replace
 
 from config.errors import first_line
+from config.log import log
 from config.schema import COMPILE, FSDP_SECTIONS, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
@@ -15,7 +15,6 @@ from trainer.memory.workload import Workload
 from workers.roles import Roles
 from workers.runtime.device import GIB
 
-log = logging.getLogger("tandem")
 # An update may take this fraction of a CPU worker's memory. The engine and other programs need the rest.
 CPU_UPDATE_FRACTION = 0.4
 # On a CPU, compiling pays once a rank's updates take this much work in all. See docs/performance.md.

@@ -1,17 +1,16 @@
 """Write episodes as text records, for JSON Lines files and for loggers."""
 
 import json
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from config.log import log
 from reward.function import to_json_value
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 
-log = logging.getLogger("tandem")
 Record = dict[str, Any]
 
 

@@ -1,17 +1,16 @@
 """Warn about problems that spoil a run without stopping it."""
 
-import logging
 import statistics
 from collections import Counter
 
 import numpy as np
 
+from config.log import log
 from config.schema import DISTILLATION, ROLLOUT, Config
 from rollout.batch import Batch
 from rollout.groups import Groups
 from trainer.monitoring.meter import Meter
 
-log = logging.getLogger("tandem")
 GAP = "rollout_corr/log_prob_abs_diff"
 STEPS_IN_A_ROW = 5
 # The log-prob gap counts as grown at this multiple of its initial value, if it is also above rounding error.

@@ -1,7 +1,6 @@
 """Send metrics to the loggers in such a way that no logger can stop or block training."""
 
 import functools
-import logging
 import queue
 import threading
 import time
@@ -13,13 +12,13 @@ from typing import Any, Self
 
 from config.compat.older_names import with_older_metrics
 from config.errors import first_line
+from config.log import log
 from config.schema import Config
 from config.show import without_secrets
 from trainer.monitoring.loggers import LOGGERS, Logger, append_line
 from trainer.monitoring.meter import Meter
 from trainer.storage.run_folder import RunFolder
 
-log = logging.getLogger("tandem")
 Message = Callable[[Logger], None]
 
 

@@ -1,7 +1,6 @@
 """The logger backends of `trainer.logger`. Each imports its library only when it is used."""
 
 import json
-import logging
 import math
 import netrc
 import os
@@ -12,11 +11,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from config.errors import printable
+from config.log import log
 from config.system.machine import is_reachable
 from trainer.console.bars import is_terminal
 from trainer.console.headlines import compact_line
 
-log = logging.getLogger("tandem")
 VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
 WANDB_TIMEOUT_S = 10
 SAMPLE_COLUMNS = ("input", "output", "score")

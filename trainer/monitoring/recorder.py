@@ -1,9 +1,9 @@
 """Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from config.log import log
 from config.schema import TrainerConfig
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
@@ -12,8 +12,6 @@ from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.storage.episode_files import SavedStep
 from trainer.storage.run_folder import RunFolder
-
-log = logging.getLogger("tandem")
 
 
 class Recorder:

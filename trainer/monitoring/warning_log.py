@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from config.errors import RunError, UserError
+from config.log import log
 from config.show import LOGIN_IN_URL
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.run_folder import FORMAT, WARNINGS, RunFolder
 
-log = logging.getLogger("tandem")
 FIRST_KEPT, LAST_KEPT = 100, 100
 LONGEST_TEXT = 5000
 

@@ -1,6 +1,5 @@
 """Choose where a rehearsal runs: on as much of the launch's hardware as exists and is free, or else on the CPU."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from config.errors import UserError
+from config.log import log
 from config.schema import Config
 from config.system.machine import usable_cores
 from trainer.cluster.launcher import connected, joins_a_cluster
 from workers.runtime.node import has_vllm_for
 
-log = logging.getLogger("tandem")
 # Each worker loads torch and vLLM, which takes about 2 GiB and a core for half a minute.
 MAX_CPU_WORKERS = 4
 

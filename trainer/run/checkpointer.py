@@ -2,13 +2,13 @@
 
 import functools
 import json
-import logging
 import math
 import shutil
 import time
 from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
+from config.log import log
 from config.schema import Config, Content
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
@@ -16,7 +16,6 @@ from trainer.cluster.training_client import TrainingClient
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
 
-log = logging.getLogger("tandem")
 BEST_RECORD = "best.json"
 
 

@@ -1,6 +1,5 @@
 """What the training commands share: from a command line to its runs."""
 
-import logging
 import os
 
 import yaml
@@ -9,6 +8,7 @@ from config.command_line import Parser
 from config.compat.sft_names import sft_settings, without_rl
 from config.errors import UserError
 from config.load import load_jobs
+from config.log import log
 from config.schema import SETTINGS
 from config.show import help_text, without_secrets
 from config.system.caches import use_writable_caches
@@ -16,8 +16,6 @@ from trainer.checks.settings import setting_notes, setting_problems
 from trainer.console.bars import bar
 from trainer.console.debugger import install_breakpoint_hook
 from trainer.console.findings import report_findings
-
-log = logging.getLogger("tandem")
 
 
 def train(entry: str, description: str, arguments: list[str]) -> None:

@@ -1,11 +1,11 @@
 """A training job: where it starts, how its parts are connected, and how it goes on after a worker has failed."""
 
-import logging
 import os
 import uuid
 from dataclasses import dataclass
 
 from config.errors import TemporaryError, raise_problems
+from config.log import log
 from config.schema import Config
 from reward.pool import RewardPool
 from single_controller.base.errors import MissingDevicesError, WorkerError
@@ -42,8 +42,6 @@ from trainer.storage.resume import announce_resume, fingerprint, newest_checkpoi
 from trainer.storage.run_folder import RunFolder
 from workers.colocated import ColocatedWorker
 from workers.roles import trained_roles
-
-log = logging.getLogger("tandem")
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Put a run together, from the cheapest check to the most expensive, and take it apart again."""
 
-import logging
-
+from config.log import log
 from config.schema import Config
 from reward.pool import RewardPool
 from rollout.models.files import is_available_offline
@@ -17,8 +16,6 @@ from trainer.run.replay import replay
 from trainer.storage.job_paths import with_persistent_paths
 from trainer.storage.run_folder import RunFolder
 from workers.colocated import ColocatedWorker
-
-log = logging.getLogger("tandem")
 
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:

@@ -1,14 +1,11 @@
 """Decide which faults are worth a new group of workers."""
 
-import logging
-
 from config.errors import RunError, TemporaryError
+from config.log import log
 from config.schema import Config
 from single_controller.base.errors import Fault, WorkerError
 from trainer.memory.advice import as_overrides
 from trainer.memory.out_of_memory import OutOfMemoryError
-
-log = logging.getLogger("tandem")
 
 
 class Recovery:

@@ -1,12 +1,12 @@
 """Train on saved episodes: no engine, data file or reward function takes part, and only metrics are written."""
 
-import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from config.errors import UserError, raise_problems
+from config.log import log
 from config.schema import Config
 from config.system.paths import by_step
 from rollout.tokenizer import Tokenizer
@@ -29,8 +29,6 @@ from trainer.storage.resume import fingerprint, named_checkpoint, resume_problem
 from trainer.storage.run_folder import RunFolder
 from workers.colocated import ColocatedWorker
 from workers.roles import trained_roles
-
-log = logging.getLogger("tandem")
 
 
 def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:

@@ -1,16 +1,15 @@
 """Keep a job's results out of the temporary copy of its folder in which `ray job submit --working-dir` runs it."""
 
 import glob
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from config.log import log
 from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config
 
-log = logging.getLogger("tandem")
 OUTPUTS = (
     "trainer.default_local_dir",
     "trainer.rollout_data_dir",

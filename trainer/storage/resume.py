@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from config.errors import UserError
+from config.log import log
 from config.schema import MODEL, Config
 from config.show import flattened, stored_settings, without_secrets
 from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models.files import weight_files
 from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
 
-log = logging.getLogger("tandem")
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
 SAMPLES, SAMPLE_BYTES = 16, 2**12
 IsFinished = Callable[[Checkpoint], bool]

@@ -3,7 +3,6 @@
 import fcntl
 import itertools
 import json
-import logging
 import math
 import os
 import shutil
@@ -13,12 +12,12 @@ from pathlib import Path
 from typing import Self
 
 from config.errors import UserError
+from config.log import log
 from config.schema import Config
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, write_atomically
 
-log = logging.getLogger("tandem")
 FORMAT = 1
 BEST = "best_step_"
 RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"

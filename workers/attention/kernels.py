@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +14,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from config.errors import first_line
+from config.log import log
 from workers.attention import short
 from workers.attention.ulysses import ulysses_attention
 from workers.batching.packing import Segments
 
-log = logging.getLogger("tandem")
 # transformers gives special treatment to names that contain "flash", "sdpa" or "flex_attention".
 PACKED_ATTENTION = "tandem_packed"
 VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters

@@ -1,6 +1,5 @@
 """A rank's part of a checkpoint, in torch's distributed format, which loads on any number of ranks."""
 
-import logging
 import shutil
 import threading
 from collections.abc import Callable
@@ -16,10 +15,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from config.errors import UserError, first_line
+from config.log import log
 from workers.optim.learner import Learner
 from workers.optim.optimizer import KAHAN_COMPENSATION
 
-log = logging.getLogger("tandem")
 # These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"
 TEACHER = "teacher/"

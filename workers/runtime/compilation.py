@@ -5,7 +5,6 @@ result is compared with eager execution. After any failure, all functions run ea
 """
 
 import functools
-import logging
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -14,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from config.errors import first_line
+from config.log import log
 from rollout.models.vision import vision_tower
 
-log = logging.getLogger("tandem")
 # Fewer tokens gain nothing, and torch would recompile for a length of one.
 MIN_TOKENS = 16
 # The head is probed when memory is fullest, so the probe takes only this many of its rows.

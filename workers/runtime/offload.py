@@ -1,6 +1,5 @@
 """Decide who holds the device's memory, the engine or the models. The order of offload, wake and sleep is all here."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from typing import Protocol
 
 import torch
 
+from config.log import log
 from rollout.engines.base import Engine, Part
 from workers.runtime.device import GIB, Device
 
-log = logging.getLogger("tandem")
 HOST = torch.device("cpu")
 # Generation allocates this much outside the engine's pools: activations, gathered weights, communication buffers.
 HEADROOM_BYTES = 2 * GIB

@@ -1,6 +1,5 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,13 +13,13 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.sampling_params import RequestOutputKind
 
 from config.errors import first_line
+from config.log import log
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.vllm import cpu as vllm_cpu
 from rollout.engines.vllm.images import VllmImageInputs
 
 FINISH_REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH}
-log = logging.getLogger("tandem")
 
 
 class VllmEngine:

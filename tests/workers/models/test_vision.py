@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from trainer.algorithms.metrics import policy_metrics
 
 from rollout.batch import Batch, row_id
 from rollout.engines.base import Sampling
@@ -16,6 +15,7 @@ from tests.support.vision import VISION_FAMILIES, noise, saved, stock_inputs, st
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE
 from tests.workers.test_weight_sync import large_update
+from trainer.algorithms.metrics import policy_metrics
 from trainer.data.splits import load_splits
 
 # The first and last have the same tokens, and must not be taken for each other.

@@ -1,0 +1,47 @@
+"""The scorers of the maths data sets. They differ in where the answer stands, and in what a right one earns."""
+
+import re
+from typing import Any
+
+from reward.scorers.equivalence import is_equivalent, last_boxed, normalise
+
+ANSWER_MARKER = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
+
+
+def boxed_score(solution_str: str, ground_truth: Any) -> float:
+    """Score MATH: 1 if the last boxed answer is equivalent to the ground truth, and 0 otherwise."""
+    answer = last_boxed(solution_str)
+    return float(answer is not None and is_equivalent(answer, ground_truth))
+
+
+def deepscaler_score(solution_str: str, ground_truth: Any) -> float:
+    """Score DeepScaleR: 1 if the last box after </think> is equivalent to the ground truth, and 0 otherwise."""
+    return boxed_score(solution_str.partition("</think>")[2], ground_truth)
+
+
+def geometry_score(predict_str: str, ground_truth: Any, format_score: float = 0.1) -> float:
+    """Score geometry3k: the weighted sum of accuracy and format, in which the format has the weight `format_score`."""
+    return (1 - format_score) * boxed_score(predict_str, ground_truth) + format_score * format_reward(predict_str)
+
+
+def format_reward(predict_str: str) -> float:
+    """Return 1 if the response opens with <think> and has a box after </think>, and 0 otherwise."""
+    has_box = last_boxed(predict_str.partition("</think>")[2]) is not None
+    return float(has_box and predict_str.lstrip().startswith("<think>"))
+
+
+def dapo_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
+    """Score DAPO and AIME: +1 if the marked answer is equivalent to the ground truth, and -1 otherwise."""
+    answer = marked_answer(solution_str)
+    correct = answer is not None and is_equivalent(answer, ground_truth)
+    prediction = normalise(answer[:200]) if answer else "[INVALID]"
+    return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": prediction}
+
+
+def marked_answer(solution_str: str) -> str | None:
+    """Return what follows the last `Answer:`, without Markdown or a box, or None if there is no such marker."""
+    *before, rest = ANSWER_MARKER.split(solution_str)
+    if not before:
+        return None
+    line = rest.lstrip(" *\t\r\n").partition("\n")[0].strip(" *\t\r").removesuffix(".").rstrip("*")
+    return last_boxed(line) if line.count("\\boxed") == 1 else line
