@@ -22,7 +22,7 @@ from tests.support.launches import ROOT, run_command
 from trainer import doctor
 from trainer.cli import COMMANDS
 
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def name_of(page):
