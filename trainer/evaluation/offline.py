@@ -10,7 +10,7 @@ import numpy as np
 
 from config.errors import RunError, UserError, printable
 from config.log import log
-from config.schema import REWARD_MODEL, ROLLOUT, Config
+from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, Finish
@@ -44,11 +44,13 @@ Outcome = tuple[bool, bool, bool]
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
     """Evaluate into the folder `out`. A sample is right if its `acc`, or else its score, is at least `right_from`."""
-    engine = {
+    engine_only = {
+        "trainer.default_local_dir": str(out),
+        f"{DISTILLATION}.teacher_path": None,  # With a teacher, rows without a ground truth would pass, and score 0.
         f"{ROLLOUT}.free_cache_engine": False,
         GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
     }
-    config = with_persistent_paths(config.with_values(engine | {"trainer.default_local_dir": str(out)}))
+    config = with_persistent_paths(config.with_values(engine_only))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")

@@ -32,7 +32,8 @@ PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{fsdp}.{ULYSSES}" 
 def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[str]:
     """Yield the lines to print, the last of which are a table. After them, raise if anything has failed."""
     transformers.logging.disable_progress_bar()
-    config, roles = with_persistent_paths(config), roles_of(config)
+    config = with_persistent_paths(config)
+    roles = roles_of(config.with_values({"trainer.replay_episodes": []}))  # A rehearsal samples its own episodes.
     models = distinct_roles(roles)
     raise_problems(model_problems(config, roles, roles["actor"].tokenizer()))
     for name, role in models.items():
