@@ -1,7 +1,6 @@
 """Check a launch without starting it: give it the launch's own overrides. With none, report on the installation."""
 
 import argparse
-import functools
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -56,7 +55,7 @@ def main(arguments: list[str]) -> None:
             for line in action(config):
                 print(printable(line), flush=True)
     elif options.overrides or options.config_name != ROOT_CONFIG or options.config_path:
-        print_findings(run_check("config", lambda: launch_findings(options)), options.json)
+        print_findings(run_check("config", launch_findings(options)), options.json)
     else:
         from trainer.checks.installation import installation_findings
 
@@ -68,7 +67,6 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     from reward.pool import RewardPool
     from single_controller.base.errors import WAIT_KEY
-    from trainer.algorithms.choice import roles_of
     from trainer.checks.inputs import load_inputs
     from trainer.checks.preflight import preflight
     from trainer.cluster.node_checks import cluster_findings
@@ -78,13 +76,13 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
         yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
         with RewardPool(config.reward, idle=config.supervised) as pool:
-            yield from preflight(config, load_inputs(config, roles_of(config)["actor"]), pool)
+            yield from preflight(config, load_inputs(config), pool)
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:
             yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
-        impatient = config if WAIT_KEY in config.given else config.with_values({WAIT_KEY: WAIT_FOR_DEVICES_S})
-        yield from run_check("devices", functools.partial(cluster_findings, impatient))
+        short_wait = {} if WAIT_KEY in config.given else {WAIT_KEY: WAIT_FOR_DEVICES_S}
+        yield from run_check("devices", cluster_findings(config.with_values(short_wait)))
 
 
 def fetch(config: Config) -> Iterator[str]:

@@ -41,24 +41,20 @@ class PolicyGradient(Algorithm):
     def roles(cls, config: Config) -> Roles:
         seed, critic, reward = config.trainer.seed, config.critic, config.reward.reward_model
         objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
-        actor = Role(
-            "policy", config.model, f"{MODEL}.path", config.fsdp_of("actor"), Training(objective, config.actor)
-        )
+        fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
+        actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training)
         roles = {"actor": replace(actor, temperature=config.rollout.temperature, seed=seed)}
         if not config.trainer.val_only:
             if config.needs_reference and not config.model.uses_lora:
-                roles["ref"] = replace(
-                    roles["actor"], fsdp=config.fsdp_of("ref"), training=None, frozen=True, is_copy=True
-                )
+                fsdp = config.fsdp_of("ref")
+                roles["ref"] = replace(roles["actor"], fsdp=fsdp, training=None, frozen=True, is_copy=True)
             if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
+                fsdp = config.fsdp_of("critic")
                 training = Training(functools.partial(critic_objective, config=critic), critic)
-                roles["critic"] = Role(
-                    "value", critic.model, "critic.model.path", config.fsdp_of("critic"), training, seed=seed
-                )
+                roles["critic"] = Role("value", critic.model, "critic.model.path", fsdp, training, seed=seed)
         if reward.enable and config.needs_engine:  # Saved episodes have their scores already.
-            roles["reward"] = Role(
-                "reward", reward.model, f"{REWARD_MODEL}.model_path", config.fsdp_of("reward"), frozen=True
-            )
+            fsdp = config.fsdp_of("reward")
+            roles["reward"] = Role("reward", reward.model, f"{REWARD_MODEL}.model_path", fsdp, frozen=True)
         return roles
 
     @property

@@ -8,11 +8,11 @@ from config.findings import Finding
 from config.schema import Config, DataConfig, RewardConfig
 from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
+from trainer.algorithms.choice import roles_of
 from trainer.console.findings import failures_of
 from trainer.data.files import find_files
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
-from workers.roles import Role
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Inputs:
     data_failures: list[Finding] = field(default_factory=list)
 
 
-def load_inputs(config: Config, actor: Role) -> Inputs:
+def load_inputs(config: Config) -> Inputs:
     """Load as much as can be loaded, so that all problems can be reported at once. No weights are downloaded."""
     inputs = Inputs()
     try:
-        inputs.tokenizer = actor.tokenizer()
+        inputs.tokenizer = roles_of(config)["actor"].tokenizer()
     except (UserError, RunError) as error:
         inputs.model_failures = failures_of("model", error)
     try:
@@ -55,11 +55,11 @@ def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[s
     if config.custom_reward_function.path:
         return
     for prompts in prompt_sets:
-        for data_source, place in prompts.store.first_location_of_source.items():
+        for data_source, location in prompts.store.first_location_of_source.items():
             if not (scorer := scorer_for(data_source)):
                 yield (
-                    f"{place}: no built-in scorer serves the data_source {data_source!r}."
+                    f"{location}: no built-in scorer serves the data_source {data_source!r}."
                     f"{suggestion(data_source, SCORERS)} Set custom_reward_function.path to score it yourself."
                 )
             elif scorer is code.compute_score and not config.code_execution.enable:
-                yield f"{place}: the data_source {data_source!r} cannot be scored. {code.DISABLED_MESSAGE}"
+                yield f"{location}: the data_source {data_source!r} cannot be scored. {code.DISABLED_MESSAGE}"

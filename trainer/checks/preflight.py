@@ -27,7 +27,7 @@ from workers.runtime.node import has_vllm_for
 
 def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptSet]:
     """Load the training and validation rows, and raise unless every check passes."""
-    inputs = load_inputs(config, roles_of(config)["actor"])
+    inputs = load_inputs(config)
     report_findings(preflight(config, inputs, pool), shown=("data",))
     assert inputs.splits
     return inputs.splits
@@ -43,13 +43,13 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool) -> Iterator[Find
     yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, has_vllm))
     yield from inputs.model_failures
     if tokenizer:
-        yield from run_check("model", lambda: _model_findings(config, roles, tokenizer, sizes))
-        yield from run_check("weights", lambda: _weight_findings(roles))
+        yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
+        yield from run_check("weights", _weight_findings(roles))
     yield from inputs.data_failures
     if splits:
-        yield from run_check("data", lambda: _data_findings(config, *splits))
+        yield from run_check("data", _data_findings(config, *splits))
     if not config.supervised:
-        yield from run_check("reward", lambda: _reward_findings(config.reward, pool, splits))
+        yield from run_check("reward", _reward_findings(config.reward, pool, splits))
     saved = {} if config.trainer.val_only else trained_roles(roles)
     yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
 
@@ -82,7 +82,7 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
 def _data_findings(config: Config, training: PromptSet, validation: PromptSet) -> Iterator[Finding]:
     yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
     agent, tools = config.rollout.agent, training.encoder.tools
-    yield from run_check("agents", lambda: agent_findings(agent, config.data, tools, training.tokenizer))
+    yield from run_check("agents", agent_findings(agent, config.data, tools, training.tokenizer))
     if not config.trainer.val_only:
         PromptOrder(len(training), config.data, config.trainer)  # It raises if the rows fill no batch.
 
@@ -131,8 +131,7 @@ def _stop_finding(tokenizer: Tokenizer) -> Finding:
         return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {fix}")
     if turn_ends and not {*turn_ends} & {*stops}:
         token = f"{backend.decode(turn_ends[0])} ({turn_ends[0]})"
-        return Finding(
-            "tokenizer", "warn", f"The chat template ends a turn with {token}, which stops no response. {fix}"
-        )
+        text = f"The chat template ends a turn with {token}, which stops no response."
+        return Finding("tokenizer", "warn", f"{text} {fix}")
     template = "It has a chat template" if backend.chat_template else "It has no chat template"
     return Finding("tokenizer", "pass", f"{template}, and responses end at {', '.join(map(backend.decode, stops))}.")

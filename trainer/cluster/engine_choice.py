@@ -21,10 +21,8 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
             f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} is installed. "
             f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
         )
-    for key, temperature in {
-        ROLLOUT: rollout.temperature,
-        f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature,
-    }.items():
+    temperatures = {ROLLOUT: rollout.temperature, f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature}
+    for key, temperature in temperatures.items():
         if engine == "vllm" and temperature and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]:
             yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":

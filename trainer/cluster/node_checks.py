@@ -43,9 +43,8 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
         names_nodes = len(set(names)) > 1 and finding.status != "pass"
         where = f"On {', '.join(dict.fromkeys(nodes))}: " if names_nodes else ""
         yield Finding(finding.check, finding.status, where + finding.text)
-    yield from findings_for(
-        "versions", _disagreements(dict(zip(names, reports, strict=True))), "Every node has the same."
-    )
+    disagreements = _disagreements(dict(zip(names, reports, strict=True)))
+    yield from findings_for("versions", disagreements, "Every node has the same.")
     if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
         text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
         is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker

@@ -16,7 +16,6 @@ from trainer.cluster.dispatch import Dispatcher, Update, micro_batches_of, token
 from trainer.cluster.stop_signals import StopSignals
 from trainer.memory.budgets import Budgets
 from trainer.monitoring.metrics import Metrics
-from workers.checkpoint.shards import Commit
 from workers.models.info import ModelInfo
 from workers.optim.learner import POLICY_COLUMNS, MiniBatch, Schedule, UpdateReport
 from workers.roles import Roles
@@ -59,17 +58,16 @@ class TrainingClient(Client):
         assert training, f"the {role} does not train"
         batch, work = update.batch, self.dispatcher.for_update(role, update)
         schedule = _schedule(update, len(work[0]), training.settings, f"{self.roles[role].seed}/{role}")
-        passes = [*schedule.order, *schedule.measured[1:]]
-        units = sum(len(rank_work[index].micro_batches) for rank_work in work for index in passes)
+        mini_batches = [*schedule.order, *schedule.measured[1:]]
+        units = sum(len(rank_work[index].micro_batches) for rank_work in work for index in mini_batches)
         start = time.perf_counter()
         with self._showing_progress(f"{role} update", units + ranks):  # A micro-batch counts before its backward pass.
             reports = getattr(self.group, f"update_{role}")(work, [schedule] * ranks)
         seconds = time.perf_counter() - start
         stride = self.dispatcher.sequence_ranks(role)
         work, reports = work[::stride], reports[::stride]
-        flops = training.settings.ppo_epochs * self.models[role].update_flops(
-            rows_in(batch.only(), micro_batches_of(work))
-        )
+        computed = rows_in(batch.only(), micro_batches_of(work))
+        flops = training.settings.ppo_epochs * self.models[role].update_flops(computed)
         metrics = {f"{role}/{name}": value for name, value in _summed(reports).items()}
         metrics[f"{role}/lr"] = update.learning_rate
         metrics |= {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
@@ -86,9 +84,6 @@ class TrainingClient(Client):
         is_written = all(self.group.export_actor(target.absolute()))
         self.status()
         return is_written
-
-    def start_checkpoint(self, folder: Path, contents: dict[str, list[str]], commit: Commit) -> None:
-        self.group.start_checkpoint(folder, contents, commit)
 
     def finish_checkpoint(self) -> bool:
         """Wait for the checkpoint that is being written. If it has failed, show the cause and return False."""

@@ -5,17 +5,17 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from config.errors import RunError, UserError, printable, raise_problems
 from config.findings import Finding
 from config.log import log
 
 
-def run_check(check: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """Yield a check's findings. If it raises `UserError` or `RunError`, yield that as a failed finding."""
+def run_check(check: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+    """Yield the findings of a generator. If it raises `UserError` or `RunError`, yield that as a failed finding."""
     try:
-        yield from findings()
+        yield from findings
     except (UserError, RunError) as error:
         yield from failures_of(check, error)
 

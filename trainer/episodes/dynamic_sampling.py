@@ -1,6 +1,7 @@
 """DAPO's dynamic sampling: groups whose responses all score the same are replaced by new ones."""
 
 import itertools
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,10 +10,7 @@ from config.log import log
 from config.schema import FilterGroupsConfig
 from rollout.batch import Array, Batch
 from rollout.groups import Groups
-from trainer.data.order import PromptOrder
-from trainer.data.prompts import PromptSet
-from trainer.episodes.sampler import Sampler
-from trainer.episodes.source import Prepare, RolloutSource
+from trainer.episodes.source import RolloutSource
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import as_numbers
 
@@ -21,18 +19,15 @@ FILTER = "algorithm.filter_groups"
 MAX_PROMPTS_WITHOUT_SIGNAL = 1000
 
 
+@dataclass
 class DynamicSamplingSource(RolloutSource):
     """A source that samples in rounds, until it has a batch of groups whose scores differ."""
 
-    def __init__(
-        self, sampler: Sampler, prompts: PromptSet, order: PromptOrder, prepare: Prepare, config: FilterGroupsConfig
-    ) -> None:
-        super().__init__(sampler, prompts, order, prepare)
-        self._config = config
+    config: FilterGroupsConfig
 
     def _episodes(self, meter: Meter) -> Batch:
-        wanted = self._data.train_batch_size
-        size, patience = self._data.gen_batch_size or wanted, min(MAX_PROMPTS_WITHOUT_SIGNAL, len(self.prompts))
+        data, give_up_after = self.sampler.settings.data, min(MAX_PROMPTS_WITHOUT_SIGNAL, len(self.prompts))
+        wanted, size = data.train_batch_size, data.gen_batch_size or data.train_batch_size
         kept: list[Batch] = []
         groups = without_signal = 0
         for rounds in itertools.count(1):
@@ -40,7 +35,7 @@ class DynamicSamplingSource(RolloutSource):
             kept.append(batch.take(self._has_signal(batch)))
             groups += len(kept[-1].prompts)
             without_signal = 0 if len(kept[-1]) else without_signal + size
-            if groups >= wanted or rounds == self._config.max_num_gen_batches or without_signal >= patience:
+            if groups >= wanted or rounds == self.config.max_num_gen_batches or without_signal >= give_up_after:
                 break
         if not groups:
             raise StopError(
@@ -56,7 +51,7 @@ class DynamicSamplingSource(RolloutSource):
         return batch.take(np.isin(batch.groups, sorted(batch.prompts)[:wanted]))
 
     def _has_signal(self, batch: Batch) -> Array:
-        metric = self._config.metric
+        metric = self.config.metric
         if metric in (None, "seq_reward", "seq_final_reward"):
             return Groups(batch).differ(batch.scores)
         if metric not in batch.extras:

@@ -25,14 +25,16 @@ class PartialRolloutSource(RolloutSource):
     """
 
     def _episodes(self, meter: Meter) -> Batch:
-        size, partial = self._data.train_batch_size, self._rollout.partial
+        settings = self.sampler.settings
+        size, partial = settings.data.train_batch_size, settings.rollout.partial
         ages = {group_id: age + 1 for group_id, age in zip(self.backlog.draws, self.backlog.ages, strict=True)}
         due = frozenset(
             group_id for group_id, age in ages.items() if age >= partial.max_staleness or not partial.enable
         )
-        rows, started = self._rows_in_flight(list(ages)), _decode(self.backlog.responses)
+        wanted = math.ceil(size * partial.over_sampling) if partial.enable else size
+        rows, started = self._rows_in_flight(list(ages), wanted), _decode(self.backlog.responses)
         policy = StopPolicy(min_complete_groups=min(size, len(rows)), required_groups=due)
-        batch = self._sampler.generate(self.prompts, rows, self._rollout, meter, policy=policy, started=started)
+        batch = self.sampler.generate(self.prompts, rows, settings.rollout, meter, policy=policy, started=started)
         complete = sorted({*batch.prompts} - {*batch.groups[batch.finish == Finish.PAUSED].tolist()})
         chosen = complete[: max(size, len(due))]  # These are the oldest, and so include all that are due.
         deferred = [group_id for group_id in rows if group_id not in chosen]
@@ -46,12 +48,10 @@ class PartialRolloutSource(RolloutSource):
             "partial/groups_put_off": len(deferred),
             "partial/max_staleness": max(ages.get(group_id, 0) for group_id in chosen),
         }
-        return self._sampler.score(batch.take(is_chosen), self.prompts, meter)
+        return self.sampler.score(batch.take(is_chosen), self.prompts, meter)
 
-    def _rows_in_flight(self, backlog: list[int]) -> dict[int, int]:
+    def _rows_in_flight(self, backlog: list[int], wanted: int) -> dict[int, int]:
         """Return each group's row: those of the backlog, and then new ones, but none that the run would end without."""
-        size, partial = self._data.train_batch_size, self._rollout.partial
-        wanted = math.ceil(size * partial.over_sampling) if partial.enable else size
         new = max(0, min(wanted - len(backlog), self.order.prompts_left))
         return {group_id: self.order.row(group_id) for group_id in backlog} | self.order.take(new)
 

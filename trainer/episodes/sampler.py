@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 
 from config.schema import SamplingConfig
+from reward.pool import RewardPool
+from reward.tools.pool import Schemas
 from rollout.batch import Batch, row_id
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode, Transcript
 from rollout.scheduler import StopPolicy
 from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.start import Workers
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import agent_row
-from trainer.episodes.scoring import Scorer, failures
+from trainer.episodes.agents import agent_row, start_agents
+from trainer.episodes.reward_model import RewardModelScorer
+from trainer.episodes.scoring import Scorer
 from trainer.monitoring.meter import Meter
 
 
@@ -66,5 +70,16 @@ class Sampler:
         examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
         with meter.time("reward"):
             batch = self._scorer.add_scores(batch, examples, prompts.split == "train" and prompts.has_only_rules)
-        meter.add("reward/failures", failures(batch))
+        meter.add("reward/failures", sum(score is None for score in batch.extras["score"]))
         return batch
+
+
+def start_sampler(workers: Workers, pool: RewardPool, tools: Schemas | None) -> Sampler:
+    """Start the agents on workers that have an engine, and return a sampler that uses their reward model, if any."""
+    config, generation, training = workers.config, workers.generation, workers.training
+    assert generation
+    start_agents(generation, tools, config.reward.startup_timeout_s)
+    scorer = Scorer(config.reward, pool, generation.check_alive, needs_scores=not config.distillation)
+    if training and "reward" in training.roles:
+        scorer.model = RewardModelScorer(training, config.reward.reward_model.max_length).score
+    return Sampler(generation, scorer)

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,27 +23,20 @@ BACK_OFF = 4
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 
 
+@dataclass
 class Scorer:
     """A scorer that routes each episode to its agent's reward, the reward function or the reward model."""
 
-    def __init__(
-        self,
-        config: RewardConfig,
-        pool: RewardPool,
-        check_workers: Callable[[], None],
-        model: ModelScorer | None = None,
-        needs_scores: bool = True,
-    ) -> None:
-        self._model = model
-        self._needs_scores = needs_scores
-        self._config = config
-        self._pool = pool
-        self._check_workers = check_workers
-        self._shown: set[str] = set()
+    config: RewardConfig
+    pool: RewardPool
+    check_workers: Callable[[], None]
+    model: ModelScorer | None = None
+    needs_scores: bool = True
+    _shown: set[str] = field(default_factory=set, init=False)
 
     def add_scores(self, batch: Batch, examples: Mapping[int, Example], all_by_model: bool = False) -> Batch:
         """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token."""
-        config = self._config
+        config = self.config
         fields = self._fields(batch, [examples[group_id] for group_id in batch.groups.tolist()], all_by_model)
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
@@ -59,31 +53,31 @@ class Scorer:
         """Return each row's reward fields, which are empty if its call has failed."""
         fields = self._from_agents(batch, examples)
         styles = {row: example.style for row, example in enumerate(examples) if row not in fields}
-        if all_by_model and self._model:
+        if all_by_model and self.model:
             styles = dict.fromkeys(styles, "model")
         by_rule = [row for row, style in styles.items() if style == "rule"]
         by_model = [row for row, style in styles.items() if style == "model"]
-        samples = [examples[row].reward_arguments(batch.texts[row], **_of_episode(batch, row)) for row in by_rule]
+        samples = [examples[row].reward_arguments(batch.texts[row], **_episode_info(batch, row)) for row in by_rule]
         fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
-        if self._model and by_model:
-            scores = self._model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
+        if self.model and by_model:
+            scores = self.model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
             for row, score in zip(by_model, scores, strict=True):
                 fields[row] = {"score": score, "reward_model": score} if math.isfinite(score) else {}
         return [fields.get(row, {"score": 0.0}) for row in range(len(examples))]
 
     def _from_agents(self, batch: Batch, examples: list[Example]) -> dict[int, Fields]:
         """Return the fields of the rows whose agent loop has returned a reward, or has failed."""
-        names = ("score", "acc") if self._config.use_reward_loop else ("score",)
+        names = ("score", "acc") if self.config.use_reward_loop else ("score",)
         results: dict[int, Fields | str] = {}
         for row, trace in enumerate([] if batch.traces is None else batch.traces):
             if trace.failure or trace.reward is not None:
                 results[row] = trace.failure or read_result(trace.reward, names)
-            elif examples[row].style == "none" and self._needs_scores:
+            elif examples[row].style == "none" and self.needs_scores:
                 results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
         causes = [result for result in results.values() if isinstance(result, str)]
         for cause in causes:
             self._show_once(cause)
-        if len(causes) > self._config.max_failure_ratio * len(batch):
+        if len(causes) > self.config.max_failure_ratio * len(batch):
             raise StopError(
                 f"The agent loop failed on {len(causes)} of {len(batch)} episodes. Fix it, or raise "
                 f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
@@ -91,7 +85,7 @@ class Scorer:
         return {row: {} if isinstance(result, str) else result for row, result in results.items()}
 
     def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
-        config, fields = self._config, [Fields() for _ in samples]
+        config, fields = self.config, [Fields() for _ in samples]
         failed = dict.fromkeys(range(len(samples)), "")
         for attempt in range(config.max_retries + 1):
             if attempt:
@@ -119,16 +113,16 @@ class Scorer:
     def _call(self, samples: list[Sample]) -> list[Fields | str]:
         def meanwhile(fraction: float) -> None:
             show(fraction)
-            self._check_workers()
+            self.check_workers()
 
         with bar("scoring", recurs=True) as show:
-            return self._pool.score(samples, meanwhile)
+            return self.pool.score(samples, meanwhile)
 
     def _wait(self, seconds: float) -> None:
         pauses = math.ceil(seconds)
         for _ in range(pauses):
             time.sleep(seconds / pauses)
-            self._check_workers()
+            self.check_workers()
 
     def _show_once(self, cause: str) -> None:
         # An exception's text often quotes the response, so the same place in the code counts as the same cause.
@@ -138,7 +132,7 @@ class Scorer:
             log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
 
 
-def _of_episode(batch: Batch, row: int) -> dict[str, Any]:
+def _episode_info(batch: Batch, row: int) -> dict[str, Any]:
     """Return the entries that an episode adds to its row's `extra_info`."""
     entries: dict[str, Any] = {"response_length": int(batch.lengths[row])}
     if batch.traces is not None:
@@ -150,8 +144,3 @@ def overlong_penalty(lengths: Array, config: RewardKwargsConfig) -> Array:
     """Return DAPO's penalty, which grows linearly over the last tokens before the length limit."""
     buffer = config.overlong_buffer_cfg
     return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)
-
-
-def failures(batch: Batch) -> int:
-    """Count the rows whose reward call has failed."""
-    return sum(score is None for score in batch.extras["score"])

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rollout.batch import Batch
 from trainer.data.demonstrations import DemonstrationSet
@@ -21,7 +22,6 @@ class EpisodeSource(ABC):
     """A source of one batch of episodes per step. Its state is its place in `order`, and its `backlog`."""
 
     order: PromptOrder
-    prompts: PromptSet
     backlog = Backlog()
 
     @abstractmethod
@@ -33,45 +33,40 @@ class EpisodeSource(ABC):
         """Describe the episodes of a step. The loop calls it once for each step."""
 
 
+@dataclass
 class RolloutSource(EpisodeSource):
     """A source that samples and scores responses to the next prompts. The algorithm's `prepare` adds its columns."""
 
-    def __init__(self, sampler: Sampler, prompts: PromptSet, order: PromptOrder, prepare: Prepare) -> None:
-        self.order = order
-        self.prompts = prompts
-        self._data, self._rollout = sampler.settings.data, sampler.settings.rollout
-        self._sampler = sampler
-        self._prepare = prepare
+    sampler: Sampler
+    prompts: PromptSet
+    order: PromptOrder
+    prepare: Prepare
 
     def next(self, meter: Meter) -> Batch:
-        meter["training/epoch"] = self.order.epoch
-        return self._prepare(self._episodes(meter), self.prompts, self._sampler, meter)
+        return self.prepare(self._episodes(meter), self.prompts, self.sampler, meter)
 
     def metrics(self, episodes: Batch) -> Metrics:
-        metrics = episode_metrics(episodes, self._data.max_prompt_length)
+        metrics = episode_metrics(episodes, self.sampler.settings.data.max_prompt_length)
         return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
 
     def _episodes(self, meter: Meter) -> Batch:
-        return self._sample(self._data.train_batch_size, meter)
+        return self._sample(self.sampler.settings.data.train_batch_size, meter)
 
     def _sample(self, prompts: int, meter: Meter) -> Batch:
-        return self._sampler.sample(self.prompts, self.order.take(prompts), self._rollout, meter)
+        return self.sampler.sample(self.prompts, self.order.take(prompts), self.sampler.settings.rollout, meter)
 
 
 class DemonstrationSource(EpisodeSource):
     """A source that reads SFT's rows. `last_metrics` are those of the step before, whose token count it continues."""
 
-    prompts: DemonstrationSet
-
     def __init__(self, rows: DemonstrationSet, order: PromptOrder, batch_size: int, last_metrics: Metrics) -> None:
         self.order = order
-        self.prompts = rows
+        self._rows = rows
         self._batch_size = batch_size
         self._billions = last_metrics.get(TOTAL_TOKENS, 0.0)
 
     def next(self, meter: Meter) -> Batch:
-        meter["training/epoch"] = self.order.epoch
-        return self.prompts.batch(list(self.order.take(self._batch_size).values()))
+        return self._rows.batch(list(self.order.take(self._batch_size).values()))
 
     def metrics(self, episodes: Batch) -> Metrics:
         tokens = int(episodes.lengths.sum() + episodes.prompt_lengths.sum())

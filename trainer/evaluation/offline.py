@@ -20,9 +20,7 @@ from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import start_agents
-from trainer.episodes.sampler import Sampler
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
@@ -63,15 +61,9 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             )
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:
-            client = workers.generation
-            assert client
-            start_agents(client, prompts.encoder.tools, config.reward.startup_timeout_s)
-            sampler = Sampler(
-                client, Scorer(config.reward, pool, client.check_alive, needs_scores=not config.distillation)
-            )
-            outcomes = _sample(
-                sampler, prompts, SAMPLES_PER_WORKER * workers.group.world_size, out / SAMPLES, right_from
-            )
+            sampler = start_sampler(workers, pool, prompts.encoder.tools)
+            at_once = SAMPLES_PER_WORKER * workers.group.world_size
+            outcomes = _sample(sampler, prompts, at_once, out / SAMPLES, right_from)
     n = config.rollout.val_kwargs.n
     sources = {source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
@@ -91,7 +83,6 @@ def _sample(
         for done, part in enumerate(parts, start=1):
             rows = list(_records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from))
             try:
-                file.parent.mkdir(parents=True, exist_ok=True)
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None

@@ -35,7 +35,6 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
     """Write records to `<folder>/<step>.jsonl`. A failure only logs a warning."""
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
         write_lines(rows, file, "w")
     except OSError as error:
         log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
@@ -43,6 +42,7 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
     """Write or append records to a JSON Lines file."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
         lines.writelines(json.dumps(finite(to_json_value(row)), ensure_ascii=False) + "\n" for row in rows)
 

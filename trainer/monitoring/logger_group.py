@@ -45,21 +45,23 @@ class _LoggerThread(threading.Thread):
 
     def __init__(self, name: str, settings: dict[str, Any], folder: Path) -> None:
         super().__init__(name=name, daemon=True)
-        self.messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._build = functools.partial(LOGGERS[name], settings, folder)
         self.start()
 
     def run(self) -> None:
-        guard, logger = _FailureGuard(self.name), None
+        guard = _FailureGuard(self.name)
         with guard():
             logger = self._build()
-        for message in iter(self.messages.get, None):
-            with guard():
-                if logger:
+            for message in iter(self._messages.get, None):
+                with guard():
                     message(logger)
-        with guard():
-            if logger:
-                logger.close()
+            logger.close()
+
+    def send(self, message: Message | None) -> None:
+        """Queue a call, unless the logger could not be built."""
+        if self.is_alive():
+            self._messages.put(message)
 
 
 class LoggerGroup:
@@ -80,7 +82,8 @@ class LoggerGroup:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._send(None)
+        for thread in self._threads:
+            thread.send(None)
         deadline = time.monotonic() + self._timeout_s
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
@@ -97,12 +100,9 @@ class LoggerGroup:
             append_line(self._file, step, plain)
         for thread in self._threads:
             logged = plain if thread.name == "console" else with_older_metrics(plain)
-            thread.messages.put(methodcaller("log", step, logged))
+            thread.send(methodcaller("log", step, logged))
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         """Queue validation samples for every logger."""
-        self._send(methodcaller("log_samples", step, samples))
-
-    def _send(self, message: Message | None) -> None:
         for thread in self._threads:
-            thread.messages.put(message)
+            thread.send(methodcaller("log_samples", step, samples))

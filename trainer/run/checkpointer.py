@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
@@ -19,36 +20,30 @@ from trainer.storage.run_folder import BEST, RunFolder
 BEST_RECORD = "best.json"
 
 
+@dataclass
 class Checkpointer:
     """The driver's side of saving: checkpoints in the background, the final model, and the best model so far."""
 
-    def __init__(
-        self,
-        config: Config,
-        client: TrainingClient,
-        folder: RunFolder,
-        run_id: str,
-        fingerprints: dict[str, str],
-        step: int,
-    ) -> None:
-        """`step` is the one that the run starts after."""
-        self._config = config.trainer
-        self._client = client
-        self._folder = folder
-        self._record = functools.partial(
-            CheckpointRecord, run_id, fingerprints=fingerprints, config=without_secrets(config)
-        )
-        self._contents = config.saved_contents(list(fingerprints))
-        self._started_step = step if folder.folder_at(step).exists() else 0
+    config: Config
+    client: TrainingClient
+    folder: RunFolder
+    run_id: str
+    fingerprints: dict[str, str]
+    resumed_step: int
+    """The step that the run starts after."""
+
+    def __post_init__(self) -> None:
+        self._contents = self.config.saved_contents(list(self.fingerprints))
+        self._started_step = self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
         self._started_at = time.monotonic()
         self._complete_step = self._started_step or None
         self._writing: int | None = None
         self._has_model = False
-        """It says whether the newest checkpoint holds a Hugging Face folder."""
-        client.group.before_shutdown = self._wait_for_writer
+        """Whether the newest checkpoint holds a Hugging Face folder."""
+        self.client.group.before_shutdown = self._wait_for_writer
 
     def is_due(self, step: int) -> bool:
-        trainer = self._config
+        trainer = self.config.trainer
         if trainer.save_freq is None:
             return time.monotonic() > self._started_at + trainer.save_interval_s
         return trainer.save_freq > 0 and step % trainer.save_freq == 0
@@ -67,9 +62,9 @@ class Checkpointer:
 
     def save_with_model(self, progress: Progress) -> Path:
         """Save and export. The checkpoint comes first, so that a model that finds no space can be exported later."""
-        target = self._folder.model_at(progress.step)
+        target = self.folder.model_at(progress.step)
         if self.save(progress):
-            is_written = target.exists() or self._has_model or self._client.export_actor(target)
+            is_written = target.exists() or self._has_model or self.client.export_actor(target)
         else:
             self._write(progress, {"actor": ["hf_model"]})
             self._finish()
@@ -80,7 +75,7 @@ class Checkpointer:
 
     def keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
         """Export the model if this is the best value of `trainer.best_metric` so far, and remove the former best."""
-        name, sign = self._config.best_metric, 1 if self._config.best_metric_mode == "max" else -1
+        name, sign = self.config.trainer.best_metric, 1 if self.config.trainer.best_metric_mode == "max" else -1
         if not name or not metrics:
             return
         if name not in metrics:
@@ -89,12 +84,12 @@ class Checkpointer:
                 raise UserError(problem)
             log.warning("warning: %s", problem)
             return
-        folders = by_step(self._folder.path, BEST).values()
+        folders = by_step(self.folder.path, BEST).values()
         records = {folder: json.loads((folder / BEST_RECORD).read_text()) for folder in folders}
         rivals = {folder: sign * record["value"] for folder, record in records.items() if record["metric"] == name}
-        target = self._folder.path / f"{BEST}{step}"
+        target = self.folder.path / f"{BEST}{step}"
         partial, is_best = temporary_path(target), sign * metrics[name] > max(rivals.values(), default=-math.inf)
-        if not (step and is_best and self._client.export_actor(partial)):
+        if not (step and is_best and self.client.export_actor(partial)):
             return
         try:
             (partial / BEST_RECORD).write_text(json.dumps({"step": step, "metric": name, "value": metrics[name]}))
@@ -109,24 +104,24 @@ class Checkpointer:
     def _finish(self) -> None:
         """The first rank says whether it succeeded, since a network file system may show that late."""
         if self._writing is not None:
-            if self._client.finish_checkpoint():
+            if self.client.finish_checkpoint():
                 self._complete_step = self._writing
             self._writing = None
 
     def _wait_for_writer(self) -> None:
         """Run before the workers are killed for an error or Ctrl-C. They write on threads that need no call."""
-        partial = temporary_path(self._folder.folder_at(self._writing or 0))
+        partial = temporary_path(self.folder.folder_at(self._writing or 0))
         if self._writing is not None and partial.exists():
             log.info("The run is ending. Waiting for the checkpoint of step %d to be written.", self._writing)
-            deadline = time.monotonic() + self._config.stall_timeout_s
+            deadline = time.monotonic() + self.config.trainer.stall_timeout_s
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
     def _write(self, progress: Progress, contents: dict[str, list[Content]]) -> None:
-        trainer, folder = self._config, self._folder.folder_at(progress.step)
+        trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
         self._has_model = "hf_model" in contents["actor"]
-        if self._has_model and not self._client.export_actor(temporary_path(folder) / MODEL_FOLDER):
+        if self._has_model and not self.client.export_actor(temporary_path(folder) / MODEL_FOLDER):
             return
         shards: dict[str, list[str]] = {
             role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()
@@ -134,6 +129,7 @@ class Checkpointer:
         # A lone model, written because the checkpoint failed, must not push a checkpoint out.
         limits = trainer.checkpoints_kept, trainer.max_critic_ckpt_to_keep
         keep = limits if contents is self._contents else (None, None)
-        finish = functools.partial(commit, folder, self._record(progress, contents=shards), *keep)
-        self._client.start_checkpoint(temporary_path(folder), shards, finish)
+        record = CheckpointRecord(self.run_id, progress, self.fingerprints, shards, without_secrets(self.config))
+        finish = functools.partial(commit, folder, record, *keep)
+        self.client.group.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = progress.step

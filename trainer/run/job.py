@@ -19,12 +19,9 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import start_agents
 from trainer.episodes.dynamic_sampling import DynamicSamplingSource
 from trainer.episodes.partial import PartialRolloutSource
-from trainer.episodes.reward_model import RewardModelScorer
-from trainer.episodes.sampler import Sampler
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.episodes.source import DemonstrationSource, EpisodeSource, RolloutSource
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
 from trainer.memory.out_of_memory import OutOfMemoryError
@@ -114,7 +111,9 @@ class Job:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = workers.group.world_size // config.trainer.nnodes
             self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
-            sampler = self._sampler(workers)
+            sampler = (
+                start_sampler(workers, self.pool, self.training_rows.encoder.tools) if workers.generation else None
+            )
             if checkpoint:
                 client.load_checkpoint(checkpoint.folder, checkpoint.record.contents, config.trainer.val_only)
             validator = self._validator(workers, sampler, loggers)
@@ -139,18 +138,6 @@ class Job:
                     return trainer.fit(has_logged_start=folder.has_logged(progress.step))
             finally:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
-
-    def _sampler(self, workers: Workers) -> Sampler | None:
-        reward, generation, training = self.config.reward, workers.generation, workers.training
-        if not generation:
-            return None
-        start_agents(generation, self.training_rows.encoder.tools, reward.startup_timeout_s)
-        model = None
-        if training and "reward" in training.roles:
-            model = RewardModelScorer(training, reward.reward_model.max_length).score
-        return Sampler(
-            generation, Scorer(reward, self.pool, generation.check_alive, model, not self.config.distillation)
-        )
 
     def _validator(self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup) -> Validator:
         if sampler:

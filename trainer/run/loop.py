@@ -77,6 +77,7 @@ class Trainer:
         client.stop.check()
         seed_plugins(self.config.seed, step)
         with self.profiler.tracing(step), meter.time("step"):
+            meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
             self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
             trainable = episodes.where(episodes.trainable)

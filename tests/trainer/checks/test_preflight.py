@@ -16,7 +16,6 @@ from reward.pool import RewardPool
 from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of, letter_task, run_command, verl_row, write_parquet
 from tests.support.models import write_adapter, write_chat_model, write_classifier
 from trainer import doctor
-from trainer.algorithms.choice import roles_of
 from trainer.checks.inputs import load_inputs
 from trainer.checks.preflight import preflight
 
@@ -24,11 +23,7 @@ from trainer.checks.preflight import preflight
 def findings(*overrides):
     config = job_of(*overrides)
     with RewardPool(config.reward) as pool:
-        return [
-            finding
-            for finding in preflight(config, load_inputs(config, roles_of(config)["actor"]), pool)
-            if finding.status != "pass"
-        ]
+        return [finding for finding in preflight(config, load_inputs(config), pool) if finding.status != "pass"]
 
 
 @pytest.mark.parametrize(
