@@ -13,7 +13,7 @@ class Algorithm(ABC):
     """A way to train. It declares its models, and decides which columns they compute and which rows they learn from."""
 
     def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
-        """`kl_coefficient` is the one that a checkpoint or a saved step holds."""
+        """Start the algorithm. `kl_coefficient` is the one that a checkpoint or a saved step holds."""
         self.config = config
         self.client = client
         self.total_steps = total_steps

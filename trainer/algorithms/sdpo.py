@@ -44,7 +44,7 @@ class Sdpo(PolicyGradient):
             return add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
-        """The loss reads no advantages, so none are returned for the report to show."""
+        """Update the actor. The loss reads no advantages, so none are returned for the report to show."""
         super().learn(batch, step, meter)
 
     def rows_with_gradient(self, batch: Batch) -> Array:

@@ -1,1 +1,1 @@
-"""Mistakes that can be found before any model loads."""
+"""Find the mistakes in a launch before any model loads."""

@@ -57,7 +57,7 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool) -> Iterator[Find
 def _model_findings(
     config: Config, roles: Roles, tokenizer: Tokenizer, sizes: dict[str, ParameterCounts]
 ) -> Iterator[Finding]:
-    """This also fills in `sizes`."""
+    """Check the models, and store each one's parameter counts in `sizes`."""
     sizes |= {name: measure(name, role) for name, role in distinct_roles(roles).items()}
     adapter = f" and an adapter of {sizes['actor'].trained / 1e6:,.1f}M" if config.model.uses_lora else ""
     passed = f"{config.model.path} has {sizes['actor'].total / 1e6:,.0f}M parameters{adapter}, and suits the launch."

@@ -80,7 +80,7 @@ class Dispatcher:
         self.last_sizes = MicroBatchSizes(largest // ranks, longest_row // ranks)
 
     def _budget(self, limit: Limit, batch: Batch, role: str, *companions: str) -> Budget:
-        """The `companions` run on the same micro-batches as the role."""
+        """Return the budget of a role's micro-batches, on which the `companions` run too."""
         model, (tokens, rows) = self._model(role), limit
         if any(self._model(name).unpackable_because for name in (role, *companions)):
             rows = 1

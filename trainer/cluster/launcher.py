@@ -33,7 +33,7 @@ Prepare = Callable[[], NodeReport]
 
 
 def connected(config: Config) -> AbstractContextManager[None]:
-    """Be connected to the launch's Ray cluster meanwhile, if it has one."""
+    """Return a context that is connected to the launch's Ray cluster, if it has one."""
     if config.trainer.launcher == "local":
         return nullcontext()
     from single_controller.ray import connect
@@ -53,7 +53,7 @@ def load_timeout(trainer: TrainerConfig) -> Timeout:
 
 @contextmanager
 def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> Iterator[WorkerGroup]:
-    """Keep a worker running on each of the launch's devices meanwhile."""
+    """Keep a worker running on each of the launch's devices for the duration of the block."""
     trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
     environment = vllm_environment(trainer.device) if may_use_vllm else {}
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
@@ -104,7 +104,7 @@ def _local_group(device: str, worker_class: type, environment: dict[str, str], p
 
 @contextmanager
 def _hiding_ray() -> Iterator[None]:
-    """vLLM imports Ray wherever it is installed, only to ask whether it is running."""
+    """Make Ray unimportable, since vLLM imports it wherever it is installed, only to ask whether it is running."""
     if "ray" in sys.modules:
         yield
         return

@@ -77,7 +77,7 @@ def device_findings(group: WorkerGroup, device: str, precision: str) -> Iterator
 
 
 def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
-    """A driver on a machine without GPUs may have another build of a release, or lack the GPU's packages."""
+    """Yield the packages whose releases differ. A driver without GPUs may have another build, or lack vLLM."""
 
     def release(name: str, version: str) -> str:
         return ".".join(version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3])

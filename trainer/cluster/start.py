@@ -34,7 +34,7 @@ class Workers:
     """A started group of workers, with a client for each of its parts."""
 
     config: Config
-    """It holds the values that the memory plan has chosen."""
+    """The config, with the values that the memory plan has chosen."""
     group: WorkerGroup
     training: TrainingClient | None = None
     generation: GenerationClient | None = None
@@ -49,7 +49,7 @@ def start_workers(
     workload: Workload | None = None,
     worker_class: type[ColocatedWorker] = ColocatedWorker,
 ) -> Iterator[Workers]:
-    """Keep workers running meanwhile. They hold the declared models, if any, and an engine if the run generates."""
+    """Run workers within the block. They hold the declared models, if any, and an engine if the run generates."""
     log.info("Starting the workers. Their logs are in %s", log_dir)
     stop, workers = stop or StopSignals(), None
     try:

@@ -115,7 +115,7 @@ def rows_in(batch: Batch, parts: list[Batch]) -> Batch:
 
 
 def _schedule(update: Update, mini_batches: int, settings: UpdateConfig, stream: str) -> Schedule:
-    """The first epoch needs no shuffling, since the prompts were taken in a random order."""
+    """Order the mini-batches of all epochs. The first needs no shuffling, since the prompts came in a random order."""
     seed = request_seed(stream, int(update.batch.groups[0]))
     random, first = np.random.default_rng(seed), np.arange(mini_batches)
     later = [random.permutation(first) if settings.shuffle else first for _ in range(settings.ppo_epochs - 1)]

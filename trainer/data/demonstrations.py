@@ -10,7 +10,6 @@ from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
 from trainer.data.examples import BadRowError, Example, Row, column_of, parse_stored, read_images, read_messages
-from trainer.data.prompt_template import with_prompt_template
 from trainer.data.prompts import PromptSet
 from trainer.data.turns import TrainedSpan, TurnEncoder
 
@@ -30,7 +29,7 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         is_text = isinstance(response, str | int | float) and response == response  # pandas fills gaps with NaN.
         reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column)
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
-        messages = [*read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key), *reply]
+        messages = [*read_messages(prompt, data.prompt_key, data.format_prompt), *reply]
     turns = [message for message in messages if message["role"] == "assistant"]
     if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from config.errors import StopError, UserError, first_line
@@ -26,29 +26,25 @@ PREFORMATTED = "hold finished prompt text, so the chat template is not applied t
 NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 
+@dataclass
 class PromptEncoder:
     """An encoder that applies the system prompt and the chat template to messages, and tokenizes them."""
 
-    def __init__(
-        self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        images: ImageProcessing | None = None,
-        tools: Schemas | None = None,
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.images = images
-        self.tools = tools
+    config: DataConfig
+    tokenizer: Tokenizer
+    images: ImageProcessing | None = None
+    tools: Schemas | None = None
+
+    def __post_init__(self) -> None:
         self.untemplated: Counter[str] = Counter()
         """The number of prompts for which `data.apply_chat_template=auto` skipped the template, by reason."""
-        self._config = config
-        self._has_template = bool(tokenizer.backend.chat_template)
-        if config.apply_chat_template and not self._has_template:
+        self._has_template = bool(self.tokenizer.backend.chat_template)
+        if self.config.apply_chat_template and not self._has_template:
             raise UserError(
                 f"data.apply_chat_template=true, but the model has no chat template. Set {MODEL}.custom_chat_template, "
                 "or data.apply_chat_template=false for plain text."
             )
-        self._special_tokens = [token for token in tokenizer.backend.get_added_vocab() if "think" not in token]
+        self._special_tokens = [token for token in self.tokenizer.backend.get_added_vocab() if "think" not in token]
         self._turn_openers = [CHATML_TURN, *self._template_turn_opener()]
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
@@ -78,7 +74,7 @@ class PromptEncoder:
                 "data.max_pixels, raise the limit, or set data.filter_overlong_prompts=true."
             )
         text_positions = [index for index in range(len(ids)) if index not in image_positions]
-        kept_text = truncate(text_positions, limit - len(image_positions), self._config.truncation)
+        kept_text = truncate(text_positions, limit - len(image_positions), self.config.truncation)
         return sorted([*image_positions, *kept_text])
 
     def image_inputs(self, examples: list[Example]) -> list[list[ImageInput]]:
@@ -97,8 +93,8 @@ class PromptEncoder:
 
     def with_system_prompt(self, messages: Messages) -> Messages:
         """Return the messages with `data.system_prompt` in front, unless they start with a system message."""
-        if self._config.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self._config.system_prompt}, *messages]
+        if self.config.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
     def render(self, messages: Messages, location: str, **options: Any) -> str:
@@ -106,19 +102,19 @@ class PromptEncoder:
         if self.images:
             messages = [message | {"content": _content_parts(message["content"])} for message in messages]
         try:
-            return self.tokenizer.render(messages, **self._config.apply_chat_template_kwargs | options)
+            return self.tokenizer.render(messages, **self.config.apply_chat_template_kwargs | options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{location}: the chat template fails: {first_line(error)}") from None
 
     def uses_template(self, messages: Messages) -> bool:
         """Return whether the chat template is applied to these messages."""
-        if self._config.apply_chat_template is not None:
-            return self._config.apply_chat_template
+        if self.config.apply_chat_template is not None:
+            return self.config.apply_chat_template
         return self._has_template and not self._is_preformatted(messages)
 
     def _text(self, example: Example) -> tuple[str, bool]:
         """Return an example's prompt as text, and whether the chat template wrote it."""
-        config, messages = self._config, example.messages
+        config, messages = self.config, example.messages
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
             self.untemplated[PREFORMATTED if self._is_preformatted(messages) else NO_TEMPLATE] += 1

@@ -4,16 +4,19 @@ import ast
 import json
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from config.errors import suggestion
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from config.errors import UserError, first_line, suggestion
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.models.families import FAMILIES
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
-from trainer.data.prompt_template import with_prompt_template
 
 Row = dict[str, Any]
 # pandas stores messages in a text column as JSON or as a Python literal.
@@ -80,7 +83,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`."""
     data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
-    messages = read_messages(with_prompt_template(prompt, data.format_prompt), data.prompt_key)
+    messages = read_messages(prompt, data.prompt_key, data.format_prompt)
     images = read_images(location, row, prompt, messages, config, accepts_images)
     for column in (data.prompt_key, data.image_key, data.video_key):
         other_columns.pop(column, None)
@@ -180,9 +183,28 @@ def column_of(row: Row, column: str, key: str) -> Any:
     return row[column]
 
 
-def read_messages(prompt: Any, column: str) -> Messages:
+def _render(file: str, prompt: str) -> str:
+    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in EasyR1."""
+    try:
+        return _template(file).render(content=prompt)
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        problem = f"{file} must be a Jinja file that uses content: {first_line(error)}"
+        raise UserError(f"data.format_prompt: {problem}") from None
+
+
+@cache
+def _template(file: str) -> jinja2.Template:
+    text = Path(file).expanduser().read_text(encoding="utf-8-sig").strip()
+    if "content" not in text:
+        raise ValueError("it never mentions content")
+    return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text)
+
+
+def read_messages(prompt: Any, column: str, template: str | None = None) -> Messages:
     """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
     if isinstance(prompt, str):
+        if template and prompt.strip():
+            prompt = _render(template, prompt)
         stored = STORED_MESSAGES.match(prompt)
         prompt = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt:

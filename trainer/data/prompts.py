@@ -1,9 +1,7 @@
 """Select the rows of a training or validation split, and make sure that they fit the length limit."""
 
-import copy
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,36 +19,25 @@ MEASURED_AT_START = 20_000
 CHUNK_BYTES = 2**20
 
 
-@dataclass(frozen=True)
-class SplitStats:
-    """How many rows of a split were read and chosen, how long they are, and what the user should know about them."""
-
-    read: int
-    chosen: int
-    """The number of rows left after `data.<split>_max_samples`."""
-    lengths: Array
-    """The token counts of the measured rows, before any was dropped or truncated."""
-    notes: list[str]
-
-
 class PromptSet:
     """A training or validation split: a sequence of examples that it tokenizes on demand."""
 
     NOUN, LIMIT = "prompt", "max_prompt_length"
     """What messages call a row, and the key under `data` that limits its length."""
 
-    def __init__(
-        self, split: str, store: ExampleStore, rows: Array, config: DataConfig, encoder: PromptEncoder
-    ) -> None:
+    def __init__(self, split: str, store: ExampleStore, rows: Array, encoder: PromptEncoder) -> None:
         self.split = split
         self.store = store
         self.tokenizer = encoder.tokenizer
-        self._config = config
+        self.encoder = replace(encoder)  # Each split counts its own prompts that skip the chat template.
+        self._config = config = encoder.config
         self.limit: int = getattr(config, self.LIMIT)
-        self.encoder = copy.copy(encoder)
-        self.encoder.untemplated = Counter()
         self._rows = _subset(rows, getattr(config, f"{split}_max_samples"), config)
-        self.stats = self._measure(read=len(rows))
+        chosen = len(self)
+        self.lengths, self._notes = self._measure()
+        if len(rows):
+            subset = f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
+            self._notes.insert(0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -89,16 +76,16 @@ class PromptSet:
 
     def sampled_lengths(self) -> Array:
         """Return token counts before dropping or truncation: of all rows if all were measured, else of a sample."""
-        if len(self.stats.lengths) == self.stats.chosen:
-            return self.stats.lengths
-        return self._lengths(np.random.default_rng(0).choice(len(self), MEASURED_AT_START, replace=False))
+        if self._config.filter_overlong_prompts or len(self) <= MEASURED_AT_START:
+            return self.lengths
+        return self._count_tokens(np.random.default_rng(0).choice(len(self), MEASURED_AT_START, replace=False))
 
     @property
     def mean_length(self) -> float:
         """The mean length in tokens. It is too high for a large split, of which only the longest rows were measured."""
-        return float(np.minimum(self.stats.lengths, self.limit).mean())
+        return float(np.minimum(self.lengths, self.limit).mean())
 
-    def _lengths(self, rows: Array) -> Array:
+    def _count_tokens(self, rows: Array) -> Array:
         sizes = np.asarray(self.store.prompt_bytes)[self._rows[rows]]
         chunks = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes + 100) // CHUNK_BYTES)) + 1)
         lengths: list[int] = []
@@ -111,13 +98,16 @@ class PromptSet:
     def _token_counts(self, examples: list[Example]) -> list[int]:
         return [len(ids) for ids in self.encoder.encode(examples)]
 
-    def _measure(self, read: int) -> SplitStats:
-        """Tokenize the rows, or the longest of them, and drop, truncate or reject those over the limit."""
+    def _measure(self) -> tuple[Array, list[str]]:
+        """Tokenize the rows, or the longest of them, and drop, truncate or reject those over the limit.
+
+        Return the token counts from before any row was dropped or truncated, and the notes for the user.
+        """
         config, chosen = self._config, len(self._rows)
         sizes = np.asarray(self.store.prompt_bytes)[self._rows]
         count = chosen if config.filter_overlong_prompts else min(chosen, MEASURED_AT_START)
         measured = np.sort(np.argsort(-sizes, kind="stable")[:count])
-        lengths = self._lengths(measured)
+        lengths = self._count_tokens(measured)
         limit, noun = self.limit, self.NOUN
         among = f"{count:,}" if count == chosen else f"the {count:,} longest"
         notes = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.untemplated.items()]
@@ -137,7 +127,7 @@ class PromptSet:
                 f"Every {self.split} {noun} is over data.{self.LIMIT}={limit}: the shortest has {lengths.min()} "
                 "tokens. Raise it."
             )
-        return SplitStats(read, chosen, lengths, notes)
+        return lengths, notes
 
     def _check_truncation(self, example: Example) -> None:
         """Raise now, and not in the middle of the run, if this example cannot be truncated to the limit."""
@@ -155,13 +145,9 @@ class PromptSet:
             "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
         )
 
-    def summary(self) -> Iterator[str]:
-        """Yield the lines that tell the user how many rows were read, dropped or truncated."""
-        stats = self.stats
-        if stats.read:
-            subset = f", {stats.chosen:,} chosen by data.{self.split}_max_samples" if stats.chosen < stats.read else ""
-            yield f"{self.split}: {stats.read:,} rows read{subset}, {stats.chosen - len(self):,} dropped."
-        yield from (f"{self.split}: {note}" for note in stats.notes)
+    def summary(self) -> list[str]:
+        """Return the lines that tell the user how many rows were read, dropped or truncated."""
+        return [f"{self.split}: {note}" for note in self._notes]
 
 
 def _subset(rows: Array, limit: int, config: DataConfig) -> Array:

@@ -47,10 +47,8 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         held_out = max(1, round(data.val_fraction * len(training)))
         order = np.random.default_rng(data.seed or 0).permutation(len(training))
         validation, validation_rows, training_rows = training, np.sort(order[:held_out]), np.sort(order[held_out:])
-    return (
-        split_class("train", training, training_rows, data, encoder),
-        split_class("val", validation, validation_rows, data, encoder),
-    )
+    training_split = split_class("train", training, training_rows, encoder)
+    return training_split, split_class("val", validation, validation_rows, encoder)
 
 
 def _rows_of(

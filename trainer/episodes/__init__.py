@@ -1,1 +1,1 @@
-"""From prompts to scored episodes."""
+"""Turn prompts into scored episodes."""

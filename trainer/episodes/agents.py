@@ -34,7 +34,7 @@ def start_agents(client: GenerationClient, schemas: Schemas | None, startup_time
 
 
 def build_agents(settings: EngineSettings, schemas: Schemas | None, timeout_s: float, tokenizer: Tokenizer) -> Agents:
-    """This runs on a worker."""
+    """Start the tools and build the agent runner. This runs on a worker."""
     limits, variables = settings.rollout.multi_turn, settings.data.apply_chat_template_kwargs
     if schemas:
         variables = variables | {"tools": schemas}

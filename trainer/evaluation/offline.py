@@ -93,7 +93,7 @@ def _sample(
 
 
 def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Iterator[Record]:
-    """A sample whose reward call failed counts as wrong."""
+    """Yield the record of each sample. One whose reward call failed counts as wrong."""
     examples = {group_id: prompts[group_id] for group_id in batch.prompts}
     scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in ("score", "acc"))
     are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from

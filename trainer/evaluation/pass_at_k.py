@@ -31,8 +31,9 @@ def pass_at_k(right: Array, n: int, k: int) -> Interval:
 
 
 def _wilson(per_prompt: Array, most_trials: float) -> Interval:
-    """A prompt's samples are not independent, so the number of trials is the one that the prompts' spread implies.
+    """Return the Wilson interval of the mean over prompts.
 
+    A prompt's samples are not independent, so the number of trials is the one that the prompts' spread implies.
     Mean and standard error alone would claim certainty at 0% and at 100%.
     """
     mean, variance, prompts = float(per_prompt.mean()), float(per_prompt.var()), len(per_prompt)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
-from trainer.memory.budgets import FORWARD_KEYS, TOKEN_BUDGET, UPDATE_KEYS, row_cap
+from trainer.memory.budgets import FORWARD_KEYS, TOKEN_BUDGET, UPDATE_KEYS, budget_key, row_cap
 from trainer.memory.shape import Shape
 from workers.models.head import SIZES
 from workers.models.sharded_model import UNSHARDED_FRACTION, keeps_weights
@@ -127,11 +127,11 @@ class ModelMemory:
         mlp = 4 * shape.mlp_size + 2 * shape.active_experts * shape.hidden_size
         return norms + qk_norms + itemsize * (2 * shape.query_size + 3 * shape.key_size + mlp)
 
-    def _tokens(self, keys: str) -> int:
+    def _tokens(self, prefix: str) -> int:
         """Return the tokens of the largest micro-batch. A sequence that exceeds the budget runs alone."""
-        budget = self._config.value(f"{keys}_max_token_len_per_gpu") or TOKEN_BUDGET["cuda"]
+        budget = self._config.value(budget_key(prefix)) or TOKEN_BUDGET["cuda"]
         longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
-        rows = row_cap(self._config, keys) if self._shape.is_packable else 1
+        rows = row_cap(self._config, prefix) if self._shape.is_packable else 1
         return max(min(budget, rows * longest) if rows else budget, longest)
 
     def _gathered(self, blocks: int) -> float:

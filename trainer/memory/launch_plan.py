@@ -84,7 +84,7 @@ class LaunchPlan:
 
 
 def _compiling_pays(planner: Planner, config: Config) -> bool:
-    """This reads no clock, so that the same config gives the same numbers. Responses count as half their limit."""
+    """Judge by FLOPs and not by time, so that a config always gives the same numbers. Responses count as half full."""
     _, response, samples = planner.workload.group(config)
     row_tokens = response if config.supervised else config.data.max_response_length / 2
     tokens = planner.workload.steps * config.actor.ppo_epochs * config.data.train_batch_size * samples * row_tokens

@@ -77,9 +77,9 @@ def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool 
 
 def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
     rollout, changes = config.rollout, dict[str, Any]()
-    share = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2)
-    if config.trainer.device == "cuda" and share >= LOWEST_UTILIZATION:
-        changes[GPU_MEMORY_UTILIZATION] = share
+    utilization = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2)
+    if config.trainer.device == "cuda" and utilization >= LOWEST_UTILIZATION:
+        changes[GPU_MEMORY_UTILIZATION] = utilization
     if phase == "sync_weights":
         return changes
     if (in_flight := min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n)) > 1:

@@ -1,1 +1,1 @@
-"""Try a launch line on a tiny random model, with its own data, reward, algorithm, engine and devices."""
+"""Try a launch on a tiny random model, with its own data, reward, algorithm, engine and devices."""

@@ -89,7 +89,7 @@ def _train_and_resume(config: Config, folder: Path, worker_class: type[Colocated
 
 
 def _report_of(error: Exception) -> str:
-    """A worker's error on Ray holds its traceback already."""
+    """Return the error with its traceback, which a worker's error on Ray holds already."""
     return str(error) if isinstance(error, RunError) else "".join(traceback.format_exception(error)).rstrip()
 
 

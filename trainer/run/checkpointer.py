@@ -102,14 +102,14 @@ class Checkpointer:
             remove(folder)
 
     def _finish(self) -> None:
-        """The first rank says whether it succeeded, since a network file system may show that late."""
+        """Wait for the checkpoint being written. Rank 0 says if it succeeded, as a network file system may lag."""
         if self._writing is not None:
             if self.client.finish_checkpoint():
                 self._complete_step = self._writing
             self._writing = None
 
     def _wait_for_writer(self) -> None:
-        """Run before the workers are killed for an error or Ctrl-C. They write on threads that need no call."""
+        """Let the workers' background threads finish a checkpoint before an error or Ctrl-C kills the workers."""
         partial = temporary_path(self.folder.folder_at(self._writing or 0))
         if self._writing is not None and partial.exists():
             log.info("The run is ending. Waiting for the checkpoint of step %d to be written.", self._writing)

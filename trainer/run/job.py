@@ -111,9 +111,8 @@ class Job:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = workers.group.world_size // config.trainer.nnodes
             self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
-            sampler = (
-                start_sampler(workers, self.pool, self.training_rows.encoder.tools) if workers.generation else None
-            )
+            tools = self.training_rows.encoder.tools
+            sampler = start_sampler(workers, self.pool, tools) if workers.generation else None
             if checkpoint:
                 client.load_checkpoint(checkpoint.folder, checkpoint.record.contents, config.trainer.val_only)
             validator = self._validator(workers, sampler, loggers)

@@ -36,7 +36,7 @@ class Trainer:
     health: HealthMonitor
     loggers: LoggerGroup
     progress: Progress
-    """It is the loop's only state, as of the last finished step."""
+    """The loop's only state, as of the last finished step."""
 
     def fit(self, has_logged_start: bool) -> None:
         """Train to the end. If a signal or a `StopError` ends the run early, save the last finished step first."""
@@ -92,7 +92,7 @@ class Trainer:
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:
-        """If the run stops in here, the next start does it again."""
+        """Validate if that is due, and log the step. If the run stops in here, the next start does both again."""
         step = self.progress.step
         if self._validation_is_due:
             with meter.time("testing"):

@@ -69,7 +69,7 @@ def test_an_empty_mask_gives_no_nan_in_advantages(estimator):
 def loss_and_gradient(batch, log_probs, *overrides):
     config, log_probs = config_with(*overrides), torch.tensor(log_probs, requires_grad=True)
     totals = MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
-    loss = actor_objective((log_probs, None), batch, totals, config.actor, config.correction).loss
+    loss = actor_objective({"log_probs": log_probs}, batch, totals, config.actor, config.correction).loss
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
 

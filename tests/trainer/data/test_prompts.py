@@ -124,7 +124,7 @@ def test_ones_own_file_needs_no_conversion_and_can_be_split(load):
 def test_finished_text_is_not_templated_again(load, text):
     prompts = load([verl_row(text)])
     assert texts(prompts) == ["<s>" + text.removeprefix("<s>")]
-    assert "hold finished prompt text" in list(prompts.summary())[1]
+    assert "hold finished prompt text" in prompts.summary()[1]
     assert texts(load([verl_row(text)], "data.apply_chat_template=true"))[0].startswith("<s>u:")
 
 
@@ -147,7 +147,7 @@ def test_a_model_without_a_template_gets_plain_text_or_a_message(load):
 def test_over_long_prompts(load, override, expected):
     prompts = load([verl_row("ab"), verl_row("abcdefg")], "data.max_prompt_length=8", override)
     assert texts(prompts) == expected
-    assert "1 of 2 prompts are over" in list(prompts.summary())[1]
+    assert "1 of 2 prompts are over" in prompts.summary()[1]
 
 
 @pytest.mark.parametrize(
