@@ -10,7 +10,7 @@ import numpy as np
 
 from config.errors import RunError, UserError, printable
 from config.log import log
-from config.schema import REWARD_MODEL, ROLLOUT, Config
+from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, Finish
@@ -20,9 +20,7 @@ from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import start_agents
-from trainer.episodes.sampler import Sampler
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
@@ -44,11 +42,13 @@ Outcome = tuple[bool, bool, bool]
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
     """Evaluate into the folder `out`. A sample is right if its `acc`, or else its score, is at least `right_from`."""
-    engine = {
+    engine_only = {
+        "trainer.default_local_dir": str(out),
+        f"{DISTILLATION}.teacher_path": None,  # With a teacher, rows without a ground truth would pass, and score 0.
         f"{ROLLOUT}.free_cache_engine": False,
         GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
     }
-    config = with_persistent_paths(config.with_values(engine | {"trainer.default_local_dir": str(out)}))
+    config = with_persistent_paths(config.with_values(engine_only))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
@@ -61,15 +61,9 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             )
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:
-            client = workers.generation
-            assert client
-            start_agents(client, prompts.encoder.tools, config.reward.startup_timeout_s)
-            sampler = Sampler(
-                client, Scorer(config.reward, pool, client.check_alive, needs_scores=not config.distillation)
-            )
-            outcomes = _sample(
-                sampler, prompts, SAMPLES_PER_WORKER * workers.group.world_size, out / SAMPLES, right_from
-            )
+            sampler = start_sampler(workers, pool, prompts.encoder.tools)
+            at_once = SAMPLES_PER_WORKER * workers.group.world_size
+            outcomes = _sample(sampler, prompts, at_once, out / SAMPLES, right_from)
     n = config.rollout.val_kwargs.n
     sources = {source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
@@ -89,7 +83,6 @@ def _sample(
         for done, part in enumerate(parts, start=1):
             rows = list(_records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from))
             try:
-                file.parent.mkdir(parents=True, exist_ok=True)
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None
@@ -100,7 +93,7 @@ def _sample(
 
 
 def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Iterator[Record]:
-    """A sample whose reward call failed counts as wrong."""
+    """Yield the record of each sample. One whose reward call failed counts as wrong."""
     examples = {group_id: prompts[group_id] for group_id in batch.prompts}
     scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in ("score", "acc"))
     are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from

@@ -36,7 +36,7 @@ class Trainer:
     health: HealthMonitor
     loggers: LoggerGroup
     progress: Progress
-    """It is the loop's only state, as of the last finished step."""
+    """The loop's only state, as of the last finished step."""
 
     def fit(self, has_logged_start: bool) -> None:
         """Train to the end. If a signal or a `StopError` ends the run early, save the last finished step first."""
@@ -77,6 +77,7 @@ class Trainer:
         client.stop.check()
         seed_plugins(self.config.seed, step)
         with self.profiler.tracing(step), meter.time("step"):
+            meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
             self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
             trainable = episodes.where(episodes.trainable)
@@ -91,7 +92,7 @@ class Trainer:
         return meter
 
     def _validate_and_log(self, meter: Meter) -> None:
-        """If the run stops in here, the next start does it again."""
+        """Validate if that is due, and log the step. If the run stops in here, the next start does both again."""
         step = self.progress.step
         if self._validation_is_due:
             with meter.time("testing"):
