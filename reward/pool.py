@@ -40,13 +40,7 @@ class _Process:
         # A process that has stopped reading must not block the driver.
         parent_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0))
         self.connection = Connection(parent_end.detach())
-        function = config.custom_reward_function
-        options = {
-            "kwargs": function.reward_kwargs,
-            "batch": bool(function.path) and config.reward_manager.name == "batch",
-            "bare_is_acc": config.use_reward_loop,
-        }
-        self.connection.send((function.path, function.name, config.timeout_s, options, vars(config.code_execution)))
+        self.connection.send(config)
         self.ready = False
         self.calls: dict[int, _Call] = {}
         self.deadline = time.monotonic() + config.startup_timeout_s

@@ -1,6 +1,7 @@
 """The main loop of a scoring process.
 
-Its messages hold only built-in types, since `reward` and `config` may name the user's own modules here.
+Its first message is the config. The later ones hold only built-in types, since by then `reward` and `config` may name
+the user's own modules.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
-from config.schema import CodeConfig
+from config.schema import RewardConfig
 from config.system.user_code import callable_in, import_file, user_imports_first
 from reward.function import KEY, Fields, RewardFunction, Sample, adapt_easyr1_function
 from reward.scorers import code, default_compute_score
@@ -22,24 +23,26 @@ from reward.verl_imports import stand_in_for_verl
 def serve(descriptor: int) -> None:
     """Load the reward function, report its form or why it cannot be loaded, and then answer calls."""
     connection = Connection(descriptor)
-    path, name, timeout_s, options, code_limits = connection.recv()
-    code.limits = CodeConfig(**code_limits)
+    config: RewardConfig = connection.recv()
+    code.limits = config.code_execution
+    custom = config.custom_reward_function
     with ExitStack() as imports:
         try:
             function = default_compute_score
-            if path:
+            if custom.path:
                 stand_in_for_verl()
-                imports.enter_context(user_imports_first(Path(path)))
-                module = import_file(Path(path), f"{KEY}.path")
-                function = adapt_easyr1_function(callable_in(module, name, f"{KEY}.name"), module)
-            reward = RewardFunction(function, **options)
+                imports.enter_context(user_imports_first(Path(custom.path)))
+                module = import_file(Path(custom.path), f"{KEY}.path")
+                function = adapt_easyr1_function(callable_in(module, custom.name, f"{KEY}.name"), module)
+            batch = bool(custom.path) and config.reward_manager.name == "batch"
+            reward = RewardFunction(function, custom.reward_kwargs, batch, bare_is_acc=config.use_reward_loop)
         except UserError as error:
             connection.send(str(error))
             return
         connection.send((reward.is_async, reward.is_batch))
         with suppress(EOFError):  # The driver has closed the connection.
             if reward.is_async:
-                asyncio.run(_serve_concurrently(connection, reward, timeout_s))
+                asyncio.run(_serve_concurrently(connection, reward, config.timeout_s))
             else:
                 _serve_sequentially(connection, reward)
 

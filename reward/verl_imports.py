@@ -9,12 +9,7 @@ from typing import Any
 
 from reward import tools
 from reward.scorers import countdown, default_compute_score, equivalence, gsm8k
-from reward.scorers.competition_math import (
-    boxed_score,
-    dapo_score,
-    format_reward,
-    geometry_score,
-)
+from reward.scorers.competition_math import boxed_score, dapo_score, format_reward, geometry_score
 
 SCORES = "verl.utils.reward_score"
 

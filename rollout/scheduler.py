@@ -32,7 +32,7 @@ class StopPolicy:
 
 
 class Scheduler:
-    """Decides which groups one replica starts and when it stops. It runs on the replica's first rank."""
+    """A scheduler that decides which groups one replica starts and when it stops. Only the first rank has one."""
 
     def __init__(
         self, request_source: RequestSource, episodes: Sequence[Episode], policy: StopPolicy, counter: SharedCounter
@@ -72,9 +72,9 @@ class Scheduler:
     def _enough_groups_are_complete(self) -> bool:
         if not self._policy.min_complete_groups:
             return False
-        return self._counter("complete", 0) >= self._policy.min_complete_groups and self._counter("due", 0) >= len(
-            self._policy.required_groups
-        )
+        if self._counter("complete", 0) < self._policy.min_complete_groups:
+            return False
+        return self._counter("required", 0) >= len(self._policy.required_groups)
 
     def _start(self, group: list[Episode]) -> None:
         self._in_flight[group[0].prompt.group_id] = len(group)
@@ -88,7 +88,7 @@ class Scheduler:
             if not self._in_flight[group_id]:
                 del self._in_flight[group_id]
                 if self._policy.min_complete_groups:
-                    self._counter("due", int(group_id in self._policy.required_groups))
+                    self._counter("required", int(group_id in self._policy.required_groups))
                     self._counter("complete", 1)
 
 
@@ -97,11 +97,11 @@ class Replica:
     """The callbacks through which a rank takes part in a rollout. The defaults suit a replica of one rank."""
 
     broadcast: Callable[[NewRequests], NewRequests] = lambda requests: requests
-    """Gives every rank the first rank's requests: a replica stays in step only if its ranks make the same calls."""
+    """It gives every rank the first rank's requests: ranks stay in step only if they make the same calls."""
     is_interrupted: Callable[[], bool] = lambda: False
-    """Tells whether the driver wants the rollout to be abandoned."""
+    """It tells whether the driver wants the rollout to be abandoned."""
     note_progress: Callable[[int], Any] = lambda episodes: None
-    """Is called for each step of the engine, with the number of episodes that have ended since the last call."""
+    """It is called for each step of the engine, with the number of episodes that have ended since the last call."""
 
 
 def run_episodes(engine: Engine, scheduler: Scheduler | None, replica: Replica) -> Batch | None:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import inspect
 import os
 import random
 import socket
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from config.system.machine import environment_with, usable_cores
-from single_controller.base.decorator import Execute, Registration, arguments_by_rank
+from single_controller.base.decorator import Execute, Registration, arguments_by_rank, registered_methods
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
 from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.base.worker import Worker
@@ -46,7 +45,7 @@ class LocalWorkerGroup(WorkerGroup):
             self.prepared = [prepare()]
             self.worker: Worker | None = build_worker()
             self._cleanup = cleanup.pop_all()
-        for name, method in inspect.getmembers(type(self.worker), lambda member: hasattr(member, "registration")):
+        for name, method in registered_methods(type(self.worker)):
             setattr(self, name, functools.partial(self._call, name, method.registration))
 
     def set_timeout(self, timeout: Timeout) -> None:
@@ -67,9 +66,7 @@ class LocalWorkerGroup(WorkerGroup):
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         if self.worker is None:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
-        rank_zero_only = registration.execute is Execute.RANK_ZERO
-        if not rank_zero_only:
-            [(args, kwargs)] = arguments_by_rank(registration.dispatch, 1, args, kwargs)
+        [(args, kwargs)] = arguments_by_rank(registration, 1, args, kwargs)
         try:
             with self._monitoring(self.worker), _keeping_random_state():
                 result = getattr(self.worker, method)(*args, **kwargs)
@@ -78,7 +75,7 @@ class LocalWorkerGroup(WorkerGroup):
                 raise
             report = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
         else:
-            return result if rank_zero_only else [result]
+            return result if registration.execute is Execute.RANK_ZERO else [result]
         # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
         self.shutdown()
         raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)

@@ -7,7 +7,9 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from logging.handlers import QueueHandler
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
@@ -34,26 +36,17 @@ class DeviceMemory(NamedTuple):
     itemsize: int
 
 
-class WarningBuffer(logging.Handler):
-    """A log handler that keeps a worker's warnings until the driver fetches them."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
-
-
 class DeviceWorker(Worker):
     """A worker that owns one device, and holds no model yet."""
 
     def __init__(self, has_own_process: bool = True) -> None:
         self.cleanup = ExitStack()
-        self._warnings = WarningBuffer()
+        self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()
         self._trace: torch.profiler.profile | None = None
         if has_own_process:  # In the driver's process, a warning shows at once.
-            log.addHandler(self._warnings)
+            handler = QueueHandler(self._warnings)
+            handler.setLevel(logging.WARNING)
+            log.addHandler(handler)
 
     @register(Dispatch.ONE_TO_ALL)
     def connect(self, device: str, precision: str, timeout_s: float) -> str:
@@ -75,8 +68,8 @@ class DeviceWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def status(self) -> tuple[dict[str, float], list[str]]:
-        """Return the memory metrics, and the warnings since the last call."""
-        messages, self._warnings.messages = self._warnings.messages, []
+        """Return the memory metrics, and the warnings that were logged since the last call."""
+        messages = [self._warnings.get().getMessage() for _ in range(self._warnings.qsize())]
         return self.device.memory_metrics(), messages
 
     @register(Dispatch.ONE_TO_ALL)
@@ -124,7 +117,7 @@ class DeviceWorker(Worker):
         return findings
 
     def close(self) -> None:
-        """Free the models first, since vLLM needs their memory to shut down."""
+        """Release what the worker holds. The models go first, since vLLM needs their memory to shut down."""
         with self.cleanup:
             vars(self).clear()
             gc.collect()

@@ -24,7 +24,7 @@ from workers.device_worker import DeviceWorker
 from workers.runtime.offload import OffloadManager
 from workers.weight_sync import FileWeightSync, WeightSync
 
-# The built-in engine may use this fraction of a CPU worker's memory, which the models never leave.
+# The built-in engine may use this fraction of a CPU worker's memory. The models stay in that memory while it runs.
 CPU_MEMORY_FRACTION = 0.25
 
 

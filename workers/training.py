@@ -49,7 +49,7 @@ class TrainingWorker:
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        """Under LoRA, the reference is the actor without its adapter."""
+        """Return the rows with their `ref_log_probs`. Under LoRA, the reference is the actor without its adapter."""
         columns = {"ref_log_probs": "log_probs"}
         if adapter := self.models["actor"].adapter:
             with adapter.disabled():

@@ -1,4 +1,4 @@
-"""Read this process's CPU and memory limits, check the network, and control the environment and signals."""
+"""Read this process's CPU and memory limits, check the network, and change process-wide state for a block."""
 
 import gc
 import http.client
@@ -14,6 +14,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -57,6 +58,17 @@ def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute for a block. It must exist, so that a library which has renamed it fails loudly."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

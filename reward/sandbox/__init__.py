@@ -1,7 +1,6 @@
 """Run a program that a model wrote. The limits contain accidents; docs/rewards.md says what they do not stop."""
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -43,17 +42,11 @@ def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
         program.chmod(0o644)
         input_file.write(stdin.encode(errors="replace"))
         input_file.seek(0)
-        bounds = {
-            "memory": limits.memory_mb * 2**20,
-            "output": limits.max_output_bytes,
-            "processes": limits.max_processes,
-            "seconds": math.ceil(limits.timeout_s) + 1,
-        }
         environment = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
         if "LD_LIBRARY_PATH" in os.environ:
             environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", JAIL, json.dumps(bounds)],
+            [sys.executable, "-I", "-S", JAIL, json.dumps(vars(limits))],
             stdin=input_file,
             stdout=output,
             stderr=errors,

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import resource
 import signal
@@ -15,15 +16,18 @@ NOBODY = 65534
 libc = ctypes.CDLL(None)
 
 
-def main(limits: dict[str, int]) -> None:
-    """Enter new namespaces where the machine allows it, apply the limits, and replace this process with the program."""
+def main(limits: dict) -> None:
+    """Enter new namespaces where the machine allows it, apply the limits, and replace this process with the program.
+
+    `limits` holds the fields of `CodeConfig`.
+    """
     if os.getuid() == 0:
         with suppress(OSError):  # A container may know no other user.
             _give_up_root()
     is_isolated = libc.unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC) == 0
     libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     # The limit also counts the two waiting parents in a user namespace, and all of the user's threads outside one.
-    processes = limits["processes"] + (2 if is_isolated else _count_user_threads())
+    processes = limits["max_processes"] + (2 if is_isolated else _count_user_threads())
     # The first child is the namespace's init: when it ends, so does all that the program has started.
     for _ in range(2 if is_isolated else 0):
         libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -32,10 +36,10 @@ def main(limits: dict[str, int]) -> None:
             os._exit(status if status >= 0 else 128 - status)
     libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for kind, limit in (
-        (resource.RLIMIT_AS, limits["memory"]),
-        (resource.RLIMIT_FSIZE, limits["output"]),
+        (resource.RLIMIT_AS, limits["memory_mb"] * 2**20),
+        (resource.RLIMIT_FSIZE, limits["max_output_bytes"]),
         (resource.RLIMIT_NPROC, processes),
-        (resource.RLIMIT_CPU, limits["seconds"]),
+        (resource.RLIMIT_CPU, math.ceil(limits["timeout_s"]) + 1),
         (resource.RLIMIT_CORE, 0),
     ):
         ceiling = resource.getrlimit(kind)[1]

@@ -4,9 +4,7 @@ import re
 from typing import Any
 
 from reward.scorers import gsm8k
-from reward.scorers.competition_math import (
-    marked_answer,
-)
+from reward.scorers.competition_math import marked_answer
 from reward.scorers.equivalence import PLAIN_NUMBER, is_equivalent, last_boxed, normalise
 
 

@@ -7,9 +7,9 @@ import itertools
 import queue
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,22 +85,16 @@ class Agents:
         await conversation.generate()
         return None
 
-    @contextmanager
-    def request_source(self, sampling: Sampling, stream: str) -> Iterator["AgentRequests"]:
-        """Yield the request source of one rollout, and cancel its unfinished episodes afterwards."""
-        request_source = AgentRequests(self, sampling, stream)
-        try:
-            yield request_source
-        finally:
-            for future in request_source.futures:
-                future.cancel()
+    def request_source(self, sampling: Sampling, stream: str) -> "closing[AgentRequests]":
+        """Return the request source of one rollout, as a context that cancels unfinished episodes when it ends."""
+        return closing(AgentRequests(self, sampling, stream))
 
 
 class AgentRequests:
     """A `RequestSource` that runs an agent loop for each episode, and makes one request for each turn."""
 
     def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
-        self.futures: list[Future[None]] = []
+        self._futures: list[Future[None]] = []
         self._agents, self._sampling, self._stream = agents, sampling, stream
         self._episodes: list[Episode] = []
         self._ended: list[Episode] = []
@@ -113,7 +107,7 @@ class AgentRequests:
     def start(self, episodes: Sequence[Episode]) -> None:
         self._episodes += episodes
         for episode in episodes:
-            self.futures.append(asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop))
+            self._futures.append(asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop))
 
     def requests(self, may_wait: bool) -> list[Request]:
         messages: list[Request | Episode] = []
@@ -142,6 +136,11 @@ class AgentRequests:
             row_restarts[conversation.restarts] = True
         traces = objects([conversation.trace for conversation in conversations])
         return batch.with_columns(restarts=restarts, traces=traces)
+
+    def close(self) -> None:
+        """Cancel the episodes that have not ended."""
+        for future in self._futures:
+            future.cancel()
 
     async def _run(self, episode: Episode) -> None:
         agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)

@@ -51,6 +51,11 @@ def register(
     return mark
 
 
+def registered_methods(worker_class: type) -> list[tuple[str, Any]]:
+    """Return the name and the function of each method that is marked with `register`."""
+    return inspect.getmembers(worker_class, lambda member: hasattr(member, "registration"))
+
+
 def delegates_to(**parts: type) -> Callable[[WorkerClass], WorkerClass]:
     """Give a worker class the registered methods of its parts. Each keyword is the attribute that holds a part."""
 
@@ -63,19 +68,21 @@ def delegates_to(**parts: type) -> Callable[[WorkerClass], WorkerClass]:
 
     def add_methods(worker_class: WorkerClass) -> WorkerClass:
         for attribute, part in parts.items():
-            for name, method in inspect.getmembers(part, lambda member: hasattr(member, "registration")):
+            for name, method in registered_methods(part):
                 setattr(worker_class, name, delegate(attribute, method))
         return worker_class
 
     return add_methods
 
 
-def arguments_by_rank(mode: Dispatch, ranks: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
-    """Return each rank's positional and keyword arguments."""
+def arguments_by_rank(call: Registration, ranks: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+    """Return the positional and keyword arguments of each rank that runs the call."""
+    if call.execute is Execute.RANK_ZERO:
+        return [(args, kwargs)]
     one_each = all(isinstance(value, list) and len(value) == ranks for value in (*args, *kwargs.values()))
-    if mode is Dispatch.DP_COMPUTE and not one_each:
+    if call.dispatch is Dispatch.DP_COMPUTE and not one_each:
         raise ValueError(f"With Dispatch.DP_COMPUTE each argument must be a list of {ranks} items, one per rank.")
-    if mode is Dispatch.ONE_TO_ALL or not one_each:
+    if call.dispatch is Dispatch.ONE_TO_ALL or not one_each:
         return [(args, kwargs)] * ranks
     return [
         (tuple(value[rank] for value in args), {name: value[rank] for name, value in kwargs.items()})

@@ -19,7 +19,7 @@ from ray._private.node import Node
 
 from config.errors import RunError, UserError, first_line
 from config.log import log
-from config.system.machine import environment_with, stop_signals_blocked, usable_cores, usable_memory
+from config.system.machine import environment_with, patched, stop_signals_blocked, usable_cores, usable_memory
 from config.system.paths import short_temp_folder
 
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
@@ -85,23 +85,12 @@ def node_sizes() -> dict[str, int]:
     return {"num_cpus": usable_cores(), "object_store_memory": max(store, MIN_OBJECT_STORE_BYTES)}
 
 
-@contextmanager
-def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replace an attribute within the context. It must exist, so that a Ray which has renamed it fails loudly."""
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 def without_api_server() -> AbstractContextManager[Any]:
     """Keep a head node that starts within the context from starting its API server.
 
     Even without a dashboard, that server queries cloud metadata addresses, and Ray has no switch for that.
     """
-    return _patched(Node, "start_api_server", lambda *args, **kwargs: None)
+    return patched(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
@@ -110,7 +99,7 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
     cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
     # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this constant when it was imported.
-    cleanup.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    cleanup.enter_context(patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
     with without_api_server(), stop_signals_blocked():
         try:
             ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
@@ -132,7 +121,7 @@ def _stop_private(earlier_children: set[psutil.Process], folder: str) -> None:
             if any(folder in argument for argument in child.cmdline()):
                 started += [child, *child.children(recursive=True)]
     # They are shielded from the SIGTERM with which Ray would ask them to end.
-    with _patched(subprocess.Popen, "terminate", subprocess.Popen.kill):
+    with patched(subprocess.Popen, "terminate", subprocess.Popen.kill):
         ray.shutdown()
     for process in started:
         with suppress(psutil.Error):

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import ray
 
-from config.errors import UserError, first_line
-from single_controller.base.errors import WAIT_KEY, Fault, WorkerError
+from config.errors import first_line
+from single_controller.base.errors import Fault, WorkerError
 from single_controller.base.group import Location
 from single_controller.ray.actor import RemoteException, log_start_marker
 from single_controller.ray.heartbeat import HeartbeatMonitor
@@ -99,12 +99,4 @@ def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -
     return (
         "it ended without a word, as after SIGKILL. That comes from `kill -9`, a scheduler's memory limit "
         "or the kernel's out-of-memory killer: see `dmesg` on that host."
-    )
-
-
-def startup_timeout_error(missing: list[int], timeout_s: float) -> UserError:
-    """Return the error to raise for workers that did not start in time."""
-    return UserError(
-        f"Worker(s) {missing} did not start within {timeout_s:g} s. Check that Tandem is installed on every node, "
-        f"or raise {WAIT_KEY}."
     )

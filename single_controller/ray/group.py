@@ -1,7 +1,6 @@
 """A group of workers in Ray actors, which is called as one."""
 
 import functools
-import inspect
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,11 +12,11 @@ from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from config.errors import UserError, first_line
-from single_controller.base.decorator import Dispatch, Execute, Registration, arguments_by_rank
+from single_controller.base.decorator import Dispatch, Execute, Registration, arguments_by_rank, registered_methods
 from single_controller.base.errors import WAIT_KEY
 from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.ray.actor import RemoteException, WorkerActor
-from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error, startup_timeout_error
+from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error
 from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.pool import RayResourcePool
 
@@ -80,7 +79,7 @@ class RayWorkerGroup(WorkerGroup):
         except BaseException:
             self.shutdown()
             raise
-        for name, method in inspect.getmembers(ray_cls_with_init.cls, lambda member: hasattr(member, "registration")):
+        for name, method in registered_methods(ray_cls_with_init.cls):
             setattr(self, name, functools.partial(self._call, name, method.registration))
 
     def execute_all_sync(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -119,7 +118,10 @@ class RayWorkerGroup(WorkerGroup):
         calls = [actor.locate.remote() for actor in self._actors]
         _, late = ray.wait(calls, num_returns=len(calls), timeout=timeout_s)
         if late:
-            raise startup_timeout_error(sorted(map(calls.index, late)), timeout_s)
+            raise UserError(
+                f"Worker(s) {sorted(map(calls.index, late))} did not start within {timeout_s:g} s. Check that Tandem "
+                f"is installed on every node, or raise {WAIT_KEY}."
+            )
         try:
             locations: list[Location] = ray.get(calls)
         except ray.exceptions.RayError as error:
@@ -150,16 +152,12 @@ class RayWorkerGroup(WorkerGroup):
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         if not self._actors:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
-        rank_zero_only = registration.execute is Execute.RANK_ZERO
-        if rank_zero_only:
-            per_rank = [(args, kwargs)]
-        else:
-            per_rank = arguments_by_rank(registration.dispatch, self.world_size, args, kwargs)
+        per_rank = arguments_by_rank(registration, self.world_size, args, kwargs)
         calls = {rank: self._actors[rank].call.remote(method, *arguments) for rank, arguments in enumerate(per_rank)}
 
         def get() -> Any:
             results = self._collect(method, calls)
-            return results[0] if rank_zero_only else results
+            return results[0] if registration.execute is Execute.RANK_ZERO else results
 
         return get() if registration.blocking else PendingCall(get)
 

@@ -57,7 +57,9 @@ def gather_targets(local: Tensor, packed: PackedSequence) -> Tensor:
     if packed.local_targets is None:
         return local
     scattered = local.new_zeros(packed.total_targets, *local.shape[1:]).index_copy(0, packed.local_targets, local)
-    return _AllReduce.apply(scattered, packed.segments.group)
+    # Autograd need not see the sum: every rank computes the same loss, and backpropagates only into its own summand.
+    dist.all_reduce(scattered.detach(), group=packed.segments.group)
+    return scattered
 
 
 def ulysses_attention(
@@ -94,20 +96,3 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return _AllToAll.apply(grads[0], ctx.group), None
-
-
-class _AllReduce(torch.autograd.Function):
-    """A sum over the ranks whose backward pass needs no communication.
-
-    Every rank computes the same loss from the sum, and backpropagates only into its own summand.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Any) -> Tensor:
-        total = local.clone()
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None

@@ -12,7 +12,6 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from config.errors import UserError, first_line
 from config.log import log
@@ -22,8 +21,6 @@ from workers.optim.optimizer import KAHAN_COMPENSATION
 # These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"
 TEACHER = "teacher/"
-# A file writer's own stager would copy each shard twice.
-PLAIN_COPY = StagingOptions(False, False, False, False)
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
@@ -64,9 +61,17 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
             f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "
             "earlier checkpoint with trainer.resume_mode=resume_path and trainer.resume_from_path."
         ) from None
-    if learner.teacher and learner.teacher.follows and not has_teacher:  # The run had none so far.
+    if learner.teacher and learner.teacher.follows and not has_teacher:  # The run had no teacher so far.
         learner.teacher.move_towards_student(1.0)
     learner.version += 1
+
+
+class ShardFiles(dcp.FileSystemWriter):
+    """A storage writer for `dcp.async_save` that copies each shard to host memory once, and nothing else."""
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        # torch's stagers copy a tensor's entire storage, and an offloaded shard is a view into a large pinned block.
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state_dict.items()}
 
 
 class ShardWriter:
@@ -108,11 +113,8 @@ class ShardWriter:
         return self._has_committed
 
     def _save(self, role: str, state: Any) -> Any:
-        writer = dcp.FileSystemWriter(self._folder / role / SHARDS, per_thread_copy_ahead=0)
-        stager = DefaultStager(PLAIN_COPY)
-        save: Any = dcp.async_save(state, storage_writer=writer, process_group=self._groups[role], async_stager=stager)
-        save.add_done_callback(lambda _: stager.close())  # This frees the copy.
-        return save
+        writer = ShardFiles(self._folder / role / SHARDS, per_thread_copy_ahead=0)
+        return dcp.async_save(state, storage_writer=writer, process_group=self._groups[role])
 
     def _commit(self, saves: dict[str, Future[Any]], describe: Callable[[Path], None], commit: Commit) -> None:
         folder = self._folder
@@ -126,7 +128,7 @@ class ShardWriter:
             describe(folder / "actor")
             commit(sizes)
             self._has_committed = True
-        except (dcp.CheckpointException, Exception) as error:  # The first is no Exception.
+        except (dcp.CheckpointException, Exception) as error:  # CheckpointException is only a BaseException.
             # torch reports a full disk as an "unexpected pos" in its archive.
             cause = "No space left on device." if _is_full(folder.parent) else _cause(error)
             shutil.rmtree(folder, ignore_errors=True)

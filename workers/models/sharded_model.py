@@ -171,7 +171,7 @@ class ShardedModel:
         self.reshard()
 
     def _is_on(self, switch: bool | None) -> bool:
-        """A switch that is not set is on for a GPU."""
+        """Return the value of a switch. One that is not set is on for a GPU, and off for a CPU."""
         return self.device.is_gpu if switch is None else switch
 
 

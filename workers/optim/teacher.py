@@ -43,7 +43,7 @@ class Teacher:
 
 
 def _head_inputs(model: ShardedModel, micro_batch: Batch) -> HeadInputs:
-    """FSDP leaves the head gathered after a forward pass, until the model is resharded."""
+    """Return a model's hidden states and its head, which FSDP leaves gathered until the model is resharded."""
     module = model.module
     assert isinstance(module, PolicyModel)
     hidden = module.hidden_states(model.pack(micro_batch))

@@ -53,7 +53,7 @@ class OffloadManager:
                 self.freed_by_sleep = max(0, self._device.free_bytes() - free_while_awake)
 
     def add(self, content: Movable, key: str, offload: bool | None) -> Offloadable:
-        """Add weights or optimizer state. The last to be added is the first to make way for the engine."""
+        """Add weights or optimizer state. The last to be added is the first to be offloaded for the engine."""
         offloadable = Offloadable(content, key, offload if self._device.is_gpu else False)
         self._offloadables.append(offloadable)
         self._release(offloadable)
@@ -75,7 +75,7 @@ class OffloadManager:
         if not (self._engine and self._engine_is_asleep):
             yield
             return
-        self._make_way(self.freed_by_sleep + self._engine.working_bytes + HEADROOM_BYTES)
+        self._offload_until_free(self.freed_by_sleep + self._engine.working_bytes + HEADROOM_BYTES)
         self._wake(self._engine, "weights")
         yield
         self._wake(self._engine, "kv_cache")
@@ -90,7 +90,7 @@ class OffloadManager:
         self._device.free_bytes()  # This returns torch's cached blocks to the CUDA driver, where the engine allocates.
         engine.wake(part)
 
-    def _make_way(self, needed_bytes: float) -> None:
+    def _offload_until_free(self, needed_bytes: float) -> None:
         for offloadable in reversed(self._offloadables):
             missing = needed_bytes - self._device.free_bytes()
             if missing <= 0:

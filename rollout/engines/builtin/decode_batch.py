@@ -41,9 +41,7 @@ def prompt_key(request: Request) -> tuple[Any, ...]:
 
 def _stack_left_padded(rows: list[Array], device: torch.device) -> Tensor:
     """Stack arrays after padding their last dimension on the left with zeros."""
-    width = max(row.shape[-1] for row in rows)
-    padded = [np.pad(row, [(0, 0)] * (row.ndim - 1) + [(width - row.shape[-1], 0)]) for row in rows]
-    return torch.tensor(np.stack(padded), device=device)
+    return _concat_left_padded([torch.tensor(row)[None] for row in rows], dim=-1).to(device)
 
 
 def _concat_left_padded(parts: list[Tensor], dim: int) -> Tensor:

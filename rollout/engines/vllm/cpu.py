@@ -1,26 +1,21 @@
 """Workarounds for vLLM's CPU backend."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from config.system.machine import patched
 
-@contextmanager
-def without_shared_memory() -> Iterator[None]:
+
+def without_shared_memory() -> AbstractContextManager[None]:
     """Make an engine that is built within this context run its tensor parallelism over gloo.
 
     vLLM's own shared-memory segments have fixed names, so a second job on the machine could not start.
     """
-    original = CpuCommunicator._all_group_ranks_share_shm_group_name
-    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
-    try:
-        yield
-    finally:
-        CpuCommunicator._all_group_ranks_share_shm_group_name = original
+    return patched(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda self: False)
 
 
 def repack(model: Any) -> None:

@@ -13,7 +13,7 @@ from rollout.models.vision import pixel_inputs
 
 
 class VllmImageInputs:
-    """Builds vLLM's multimodal prompts. It keeps the last request's tensors, since its group usually comes next."""
+    """A builder of vLLM's multimodal prompts. It keeps the last request's tensors, as its group usually comes next."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
