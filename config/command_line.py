@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.errors import UserError, first_line, suggestion
 from config.key_patterns import is_under
+from config.secrets import HIDDEN, is_secret_name
 from config.show import flattened
 
 PRESETS_FOLDER = Path(__file__).resolve().parent
@@ -91,6 +92,8 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
         try:
             parsed += parser.parse_overrides([text])
         except HydraException as error:
+            key, _, value = text.partition("=")
+            text = f"{key}={HIDDEN}" if value and is_secret_name(key) else text
             problems.append(
                 f"Hydra cannot read {text!r}: {first_line(error)}. Write key=value, and put a value with "
                 "brackets, commas or = in two pairs of quotes: key=\"'value'\"."
@@ -111,10 +114,14 @@ def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
     if folder and not folder.expanduser().is_dir():
         raise UserError(f"--config-path: there is no folder {folder.absolute()}.")
     folders = [folder.expanduser().absolute(), PRESETS_FOLDER] if folder else [PRESETS_FOLDER]
+    if name.endswith(".yml"):
+        raise UserError(f"--config-name: Hydra reads only files that end in .yaml. Rename {name}.")
     file = name if name.endswith(".yaml") else f"{name}.yaml"
     for candidate in folders:
         if (candidate / file).is_file():
             return candidate, file
+        if (candidate / f"{name}.yml").is_file():
+            return _locate(folder, f"{name}.yml")
     names = [path.stem for candidate in folders for path in candidate.glob("*.yaml")]
     raise UserError(f"--config-name: there is no {file}.{suggestion(name, names)} Name its folder with --config-path.")
 

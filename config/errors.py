@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from config.secrets import redacted
+
 
 class UserError(Exception):
     """A mistake in the user's input, with one or more problems, each a single line that gives cause and fix."""
@@ -22,6 +24,10 @@ class RunError(RuntimeError):
 
 class StopError(RunError):
     """A failure that ends the run while the workers are healthy, so that a checkpoint can be saved first."""
+
+
+class DivergedError(RunError):
+    """A model's weights or outputs are no longer finite, so they must not be saved."""
 
 
 class TemporaryError(RunError):
@@ -47,5 +53,5 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a model or a data file cannot control the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    """Hide secrets, and escape control characters, so that text from a model or a file cannot control the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], redacted(text))

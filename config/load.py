@@ -13,12 +13,13 @@ from omegaconf.errors import OmegaConfBaseException
 from config.checks.conflicts import conflicts
 from config.command_line import ROOT_CONFIG, sweep, written_keys
 from config.compat.easyr1 import is_easyr1
-from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, translate_values
+from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, is_placeholder, translate_values
 from config.compat.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
-from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
+from config.compat.verl_keys import is_switch, listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
 from config.schema import ACTOR, ROLLOUT, SETTINGS, Config
+from config.show import without_secrets
 
 Check = Callable[[Config], Iterable[str]]
 DATASET_OPTIONS = "data.custom_cls.options"
@@ -55,7 +56,9 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
 
     A setting with an invalid value keeps its default, so that the remaining problems can still be found.
     """
-    given = {_canonical_key(from_sft_name(key) if supervised else key, written): key for key in written}
+    rl_names = {key: from_sft_name(key) if supervised else key for key in written}
+    written = {key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)}
+    given = {_canonical_key(rl_names[key], written): key for key in written}
     accepted = {key: reason for key in given if key not in SETTINGS and (reason := why_it_cannot_matter(key))}
     problems = []
     for key in [key for key in given if supervised and key in SETTINGS and matches(key, RL_ONLY)]:
@@ -72,6 +75,7 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
 
     values: dict[str, Any] = {"supervised": supervised, "given": given}
     values["accepted"] = {given[key]: reason for key, reason in accepted.items()}
+    values["environment"] = sorted({*re.findall(r"oc\.env:\W*(\w+)", str(list(written.values())))})
     for key, declared in SETTINGS.items():
         try:
             values[key] = declared.validate(resolved(key), given.get(key, key))
@@ -84,10 +88,12 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
         if key in accepted:
-            problems += refusals(key, spelling, resolved(key))
+            problems += refusals(key, spelling, resolved(key)) if is_switch(key) else []
         elif not _is_setting(key) and not any(is_under(spelling, name) for name in interpolated_keys):
             problems.append(_unknown_key_problem(spelling, written[spelling], supervised))
-    return Config(values, base=None), problems
+    config = Config(values, base=None)
+    without_secrets(config)  # From now on, messages hide the secrets that this finds.
+    return config, problems
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:

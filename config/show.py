@@ -8,25 +8,43 @@ from typing import Any
 
 from config.schema import SETTINGS, Config
 from config.schema.fields import Setting
-
-SECRET = re.compile(r"(^|[_-])((api_?)?keys?|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
-LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+from config.secrets import HIDDEN, is_secret_name, redacted, remember, resolved, unresolved
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
-    """Return the settings as nested dicts, with anything that looks like a credential hidden."""
+    """Return the settings as nested dicts, without credentials and without text from the environment."""
+    return hiding_secrets(all_settings(config), config.environment)
 
-    def clean(tree: Any, key: str) -> Any:
-        if isinstance(tree, dict):
-            return {name: clean(value, f"{key}.{name}") for name, value in tree.items()}
-        if key not in SETTINGS and SECRET.search(key.rpartition(".")[2]):
-            return "<hidden>"
-        if isinstance(tree, list):
-            return [clean(item, key) for item in tree]
-        return LOGIN_IN_URL.sub("<hidden>", tree) if isinstance(tree, str) else tree
 
+def all_settings(config: Config) -> dict[str, Any]:
+    """Return the settings as nested dicts, for the driver's own use."""
     sections = dataclasses.asdict(config)
-    return {name: clean(tree, name) for name, tree in sections.items() if tree and name not in ("given", "accepted")}
+    return {name: tree for name, tree in sections.items() if tree and name not in ("given", "accepted", "environment")}
+
+
+def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
+    """Return nested settings with their secrets hidden, and with these environment variables unresolved."""
+    if isinstance(tree, dict):
+        return {name: hiding_secrets(value, variables, f"{key}.{name}".lstrip(".")) for name, value in tree.items()}
+    if isinstance(tree, list):
+        return [hiding_secrets(item, variables, key) for item in tree]
+    own_name = _name_within_mapping(key)
+    if isinstance(tree, bool | None) or (key in SETTINGS and not isinstance(tree, str)):
+        return tree
+    # A number is a secret only by the last word of its name, unlike eos_token_id.
+    if is_secret_name(own_name if isinstance(tree, str) else re.split(r"[._-]", own_name)[-1]):
+        remember(tree)
+        return HIDDEN
+    shown = unresolved(resolved(tree), variables) if variables else tree
+    if own_name and shown != tree:
+        remember(tree)
+    return redacted(shown) if isinstance(shown, str) else shown
+
+
+def _name_within_mapping(key: str) -> str:
+    """Return the part of a key that the user chose, which is nothing for a setting."""
+    owners = (name for name, declared in SETTINGS.items() if declared.is_mapping and key.startswith(f"{name}."))
+    return "" if key in SETTINGS else key.removeprefix(next(owners, key))
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,9 +56,9 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{name}", value
 
 
-def stored_settings(tree: dict[str, Any]) -> dict[str, Any]:
+def stored_settings(tree: dict[str, Any], variables: list[str] | None = None) -> dict[str, Any]:
     """Return a stored result of `without_secrets` by dotted key. Settings added since then get their defaults."""
-    stored = dict(flattened(tree))
+    stored = dict(flattened(hiding_secrets(tree, variables or [])))  # Earlier releases hid less.
     return default_settings(stored) | stored
 
 

@@ -4,6 +4,8 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +13,7 @@ from config.errors import UserError
 from config.system.user_code import accepted_arguments
 
 KEY = "custom_reward_function"
+LARGEST_INTEGER = 10**100
 PLURALS = {
     "data_source": "data_sources",
     "solution_str": "solution_strs",
@@ -18,10 +21,12 @@ PLURALS = {
     "extra_info": "extra_infos",
 }
 """The standard arguments of a reward function, with their names in a batch function."""
+OPTIONAL = {"prompt": "prompts", "messages": "messages"}
+"""The arguments that a function gets only if it names them and has no value of its own for them."""
 EASYR1_REWARD_TYPES = {"reward_inputs": "batch", "reward_input": "sequential"}
 """The form of an EasyR1 reward function, by the name of its first parameter."""
 Sample = dict[str, Any]
-"""One response to score: the four standard arguments, by their singular names."""
+"""One response to score: the arguments of a reward function, by their singular names."""
 Fields = dict[str, Any]
 """The result for one response: JSON values by name, which always include `score`."""
 
@@ -39,6 +44,17 @@ class RewardFunction:
         self.is_batch = batch or any(name in signature.parameters for name in PLURALS.values())
         offered = {plural if self.is_batch else name: name for name, plural in PLURALS.items()}
         self._parameters = accepted_arguments(function, offered)
+        for name, plural in OPTIONAL.items():
+            offered[spelling := plural if self.is_batch else name] = name
+            parameter = signature.parameters.get(spelling)
+            if (
+                parameter
+                and spelling not in kwargs
+                and (parameter.default is None or parameter.default is parameter.empty)
+            ):
+                self._parameters[spelling] = name
+        self.arguments = set(self._parameters.values())
+        """The singular names of the arguments that it takes."""
         self._bare_names = ("score", "acc") if bare_is_acc else ("score",)
         self._function = function
         self._kwargs = kwargs
@@ -85,10 +101,13 @@ def to_json_value(value: Any) -> Any:
     """Convert a value to the types that JSON has, since the driver cannot unpickle the user's classes."""
     if hasattr(value, "tolist"):  # NumPy and torch.
         value = value.tolist()
+    if isinstance(value, int) and abs(value) > LARGEST_INTEGER:  # No float holds it, and `str` may refuse it.
+        return f"{Decimal(value):f}"
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, numbers.Number) and not isinstance(value, complex):
-        return float(value)  # type: ignore[arg-type]
+    if isinstance(value, numbers.Number):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {str(name): to_json_value(item) for name, item in value.items()}
     return [to_json_value(item) for item in value] if isinstance(value, list | tuple) else str(value)

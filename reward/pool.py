@@ -1,6 +1,7 @@
 """A pool of scoring processes, in which a call that hangs, raises or crashes fails only its own sample."""
 
 import math
+import random
 import socket
 import struct
 import subprocess
@@ -21,6 +22,12 @@ from reward.spawn import kill, spawn
 POLL_S = 2.0
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
+CHANCE_OF_FALSE_ALARM = 1e-5
+GIVEN_UP = "The batch was given up before this call had ended, since others kept timing out."
+
+
+def _ignore(_: object) -> None:
+    """Do nothing, for a caller that wants no report."""
 
 
 @dataclass
@@ -61,7 +68,11 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         count = config.num_workers or min(usable_cores(), 8)
         self._processes = [] if idle else [_Process(config) for _ in range(count)]
         self._is_async = self._is_batch = False
+        self.arguments: set[str] = set()
+        """The arguments that the reward function takes, once it is loaded."""
         self._queue: deque[_Call] = deque()
+        self._failures = self._timeouts = self._timeouts_in_a_row = 0
+        self._on_failure: Callable[[str], None] = _ignore
         self._results: dict[int, Fields | str] = {}
 
     def __exit__(self, *error: object) -> None:
@@ -73,10 +84,17 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         while not all(process.ready for process in self._processes):
             self._poll()
 
-    def score(self, samples: list[Sample], progress: Callable[[float], None] = lambda _: None) -> list[Fields | str]:
+    def score(
+        self,
+        samples: list[Sample],
+        progress: Callable[[float], None] = _ignore,
+        on_failure: Callable[[str], None] = _ignore,
+        tolerated: float = math.inf,
+    ) -> list[Fields | str]:
         """Return the fields of each sample, or a message that says why it failed.
 
-        `progress` is called every few seconds with the fraction that is done.
+        `progress` is called every few seconds with the fraction that is done, and `on_failure` with each message at
+        once. If calls time out and more than `tolerated` samples are going to fail, the rest get `GIVEN_UP`.
         """
         for index, process in enumerate(self._processes):
             if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
@@ -85,20 +103,44 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         self.wait_until_ready()
         size = max(1, len(samples)) if self._is_batch else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
-        self._results = {}
+        self._results, self._on_failure = {}, on_failure
+        self._failures = self._timeouts = self._timeouts_in_a_row = 0
         last_report = time.monotonic()
-        while len(self._results) < len(samples):
+        while len(self._results) < len(samples) and not self._is_hopeless(tolerated):
             self._dispatch(samples)
             self._poll()
             if time.monotonic() > last_report + POLL_S:
                 progress(len(self._results) / len(samples))
                 last_report = time.monotonic()
-        return [self._results[row] for row in range(len(samples))]
+        return [self._results.get(row, GIVEN_UP) for row in range(len(samples))]
+
+    @property
+    def _concurrency(self) -> int:
+        return self._config.max_concurrent if self._is_async else len(self._processes)
+
+    def _is_hopeless(self, tolerated: float) -> bool:
+        """Return whether waiting for further time-outs is of no use."""
+        ratio = self._config.max_failure_ratio
+        if not self._timeouts or ratio == 1 or tolerated == math.inf:
+            return False
+        # The calls in flight may all be slow ones. After them, so long a streak is no chance at a tolerated ratio.
+        streak = self._concurrency + (math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0)
+        return self._failures > tolerated or self._timeouts_in_a_row > streak
+
+    def _record(self, row: int, result: Fields | str) -> None:
+        self._results[row] = result
+        is_timeout = result == timed_out(self._config.timeout_s)
+        if is_timeout and not self._timeouts:  # Neighbouring rows share a prompt, and may be slow together.
+            self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
+        self._timeouts += is_timeout
+        self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
+        if isinstance(result, str):
+            self._failures += 1
+            self._on_failure(result)
 
     def _dispatch(self, samples: list[Sample]) -> None:
         """Send queued calls to the least busy processes, up to the limit on concurrent calls."""
-        limit = self._config.max_concurrent if self._is_async else len(self._processes)
-        while self._queue and sum(len(process.calls) for process in self._processes) < limit:
+        while self._queue and sum(len(process.calls) for process in self._processes) < self._concurrency:
             call = self._queue[0]
             may_overlap = self._is_async and not call.is_isolated
             free = [
@@ -111,8 +153,9 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             process = min(free, key=lambda process: len(process.calls))
             process.calls[call.rows.start] = self._queue.popleft()
             self._extend_deadline(process)
+            arguments = [{name: samples[row][name] for name in self.arguments} for row in call.rows]
             with suppress(OSError):  # The next poll finds the process dead or late.
-                process.connection.send((call.rows.start, [samples[row] for row in call.rows]))
+                process.connection.send((call.rows.start, arguments))
 
     def _extend_deadline(self, process: _Process) -> None:
         allowed = self._config.timeout_s + (ASYNC_GRACE_S if self._is_async else 0)
@@ -136,11 +179,12 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             return
         if process.ready:
             call_id, results = message
-            self._results.update(zip(process.calls.pop(call_id).rows, results, strict=True))
+            for row, result in zip(process.calls.pop(call_id).rows, results, strict=True):
+                self._record(row, result)
         elif isinstance(message, str):
             raise UserError(message)
         else:
-            self._is_async, self._is_batch = message
+            self._is_async, self._is_batch, self.arguments = message
             process.ready = True
         self._extend_deadline(process)
 
@@ -160,4 +204,4 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             elif len(process.calls) > 1:
                 self._queue.append(_Call(call.rows, is_isolated=True))
             else:
-                self._results[call.rows.start] = cause
+                self._record(call.rows.start, cause)

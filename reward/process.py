@@ -39,7 +39,7 @@ def serve(descriptor: int) -> None:
         except UserError as error:
             connection.send(str(error))
             return
-        connection.send((reward.is_async, reward.is_batch))
+        connection.send((reward.is_async, reward.is_batch, reward.arguments))
         with suppress(EOFError):  # The driver has closed the connection.
             if reward.is_async:
                 asyncio.run(_serve_concurrently(connection, reward, config.timeout_s))

@@ -7,50 +7,56 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from reward import tools
-from reward.scorers import countdown, default_compute_score, equivalence, gsm8k
-from reward.scorers.competition_math import boxed_score, dapo_score, format_reward, geometry_score
+from reward import tools, verl_scorers
+from reward.scorers import countdown, default_compute_score, gsm8k, search
+from reward.scorers.boxes import last_boxed
+from reward.scorers.competition_math import boxed_score, format_reward
+from reward.tools import functions
 
 SCORES = "verl.utils.reward_score"
 
 
-def _last_box_with_command(text: str) -> str | None:
-    content = equivalence.last_boxed(text)
-    return None if content is None else f"\\boxed{{{content}}}"
+def _from(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
-def _math_verify_score(model_output: str, ground_truth: Any) -> float:
-    return boxed_score(model_output, ground_truth)
-
-
-BOXES = {"last_boxed_only_string": _last_box_with_command, "remove_boxed": equivalence.last_boxed}
-MATH = {"compute_score": boxed_score, "is_equiv": equivalence.is_equivalent, **BOXES}
+BOXES = {"last_boxed_only_string": verl_scorers.last_boxed_only_string, "remove_boxed": last_boxed}
+MATH = {"compute_score": boxed_score, "is_equiv": verl_scorers.is_equiv, **BOXES}
+DAPO = _from(verl_scorers, "normalize_final_answer verify is_correct_minerva is_correct_strict_box")
+SCHEMAS = _from(tools, "OpenAIFunctionSchema OpenAIFunctionToolSchema ToolResponse")
 MODULES: dict[str, dict[str, Any]] = {
     "verl": {},
     "verl.utils": {},
-    SCORES: {"default_compute_score": default_compute_score, "_default_compute_score": default_compute_score},
-    f"{SCORES}.gsm8k": {"compute_score": gsm8k.compute_score, "extract_solution": gsm8k.extract_solution},
+    "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},  # Tracing is always off.
+    SCORES: dict.fromkeys(("default_compute_score", "_default_compute_score"), default_compute_score),
+    f"{SCORES}.gsm8k": _from(gsm8k, "compute_score extract_solution"),
     f"{SCORES}.math": MATH,
     f"{SCORES}.math_reward": MATH,
-    f"{SCORES}.math_verify": {"compute_score": _math_verify_score},
-    f"{SCORES}.math_dapo": {"compute_score": dapo_score, **BOXES},
-    f"{SCORES}.geo3k": {"compute_score": geometry_score, "format_reward": format_reward, "acc_reward": boxed_score},
-    f"{SCORES}.countdown": {"compute_score": countdown.compute_score},
+    f"{SCORES}.math_batch": {"compute_score_batched": verl_scorers.batched_score},
+    f"{SCORES}.math_verify": {"compute_score": verl_scorers.math_verify_score},
+    f"{SCORES}.math_dapo": {"compute_score": verl_scorers.dapo_score, **DAPO, **BOXES},
+    f"{SCORES}.prime_math": {"compute_score": verl_scorers.prime_score, "grade_answer": verl_scorers.is_equiv},
+    f"{SCORES}.geo3k": {
+        "compute_score": verl_scorers.geometry_score,
+        "format_reward": format_reward,
+        "acc_reward": verl_scorers.acc_reward,
+    },
+    f"{SCORES}.countdown": _from(countdown, "compute_score"),
+    f"{SCORES}.search_r1_like_qa_em": _from(
+        search, "compute_score compute_score_subem extract_solution normalize_answer em_check subem_check"
+    ),
     "verl.tools": {},
-    "verl.tools.base_tool": {
-        name: getattr(tools, name) for name in ("BaseTool", "OpenAIFunctionToolSchema", "ToolResponse")
-    },
-    "verl.tools.gsm8k_tool": {"Gsm8kTool": tools.Gsm8kTool},
-    "verl.tools.schemas": {
-        name: getattr(tools, name) for name in ("OpenAIFunctionSchema", "OpenAIFunctionToolSchema", "ToolResponse")
-    },
+    "verl.tools.base_tool": {"BaseTool": tools.BaseTool, **SCHEMAS},
+    "verl.tools.function_tool": _from(functions, "function_tool"),
+    "verl.tools.gsm8k_tool": _from(tools, "Gsm8kTool"),
+    "verl.tools.schemas": SCHEMAS | _from(tools, "OpenAIFunctionParametersSchema OpenAIFunctionPropertySchema"),
 }
 
 
 def _import_error(name: str) -> ImportError:
     return ImportError(
         f"{name} belongs to verl, which is not installed. Tandem stands in only for its scorers ({SCORES}) and tool "
-        "base classes. Copy what you need into your own file, or install verl beside Tandem."
+        "helpers. Copy what you need into your own file, or install verl beside Tandem."
     )
 
 

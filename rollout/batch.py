@@ -162,6 +162,18 @@ class Batch:
         return np.array([len(self.prompts[group_id].token_ids) for group_id in self.groups.tolist()], dtype=np.int64)
 
     @property
+    def response_lengths(self) -> Array:
+        """The tokens of each row that count against the length limit, which a restarted context's prompt does not."""
+        if self.restarts is None or not self.restarts.any():
+            return self.lengths
+        lengths = self.lengths.copy()
+        # A row whose reward has failed has lost its mask, but only a sampled token has a log-prob.
+        sampled = self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
+        for row, (restarts, is_sampled) in enumerate(zip(self.split(self.restarts), self.split(sampled), strict=True)):
+            lengths[row] -= sum(is_sampled[start:].argmax() for start in np.flatnonzero(restarts))
+        return lengths
+
+    @property
     def trainable(self) -> Array:
         """Whether each row has a token to train on."""
         return self.row_sums(self.mask) > 0

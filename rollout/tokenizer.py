@@ -18,6 +18,9 @@ from config.schema import PolicyModelConfig
 Messages = list[dict[str, Any]]
 # This Unicode noncharacter occurs in no real text. Text is split at it before encoding, so no token spans it.
 TOKEN_BREAK = "\ufdd0"
+# Special tokens with such names divide a response into its parts, so decoding keeps them.
+STRUCTURE = re.compile(r"think|thought|reason|channel|answer|solution|tool_?call", re.IGNORECASE)
+CHANNEL_TOKENS = ("<|start|>", "<|message|>", "<|end|>", "<|constrain|>")
 
 
 class Tokenizer:
@@ -47,7 +50,7 @@ class Tokenizer:
         """The tokenizer's end-of-sequence id, and those that the model's generation settings list."""
         ids = [self.backend.eos_token_id]
         if self._learns_turn_end:
-            ids += self.turn_end_ids[:1]
+            ids += self.turn_end_ids[:1] or [opening[-1] for opening in self.next_turn_ids.values() if opening]
         files = [self.folder / name for name in ("generation_config.json", "config.json")]
         listed = json.loads(next(file for file in files if file.is_file()).read_bytes()).get("eos_token_id")
         ids += listed if isinstance(listed, list) else [listed]
@@ -62,6 +65,27 @@ class Tokenizer:
             added = [token for token in ending if token in self.backend.added_tokens_decoder]
             return [token for token in added if self.backend.decode(token).strip()]  # Some added tokens are whitespace.
         return []
+
+    @cached_property
+    def next_turn_ids(self) -> dict[str, list[int]]:
+        """For a user's and a tool's turn, what the template writes between a reply and that turn's first added token.
+
+        That token is included. The list is empty if other text comes first.
+        """
+        openings: dict[str, list[int]] = {"user": [], "tool": []}
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+        for role in openings:
+            with suppress(Exception):
+                text = self.render([*exchange, {"role": role, "content": "?"}]).partition("REPLY")[2]
+                [ids] = self.encode_rendered([text])
+                first = next(index for index, token in enumerate(ids) if self.backend.decode(token).strip())
+                openings[role] = ids[: first + 1] if ids[first] in self.backend.added_tokens_decoder else []
+        return openings
+
+    @cached_property
+    def longest_token(self) -> int:
+        """The most characters that one token stands for."""
+        return max(map(len, self.backend.get_vocab()))
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -98,8 +122,25 @@ class Tokenizer:
         return [list(chain.from_iterable(islice(encoded, len(pieces)))) for pieces in split_texts]
 
     def decode(self, rows: Sequence[Any]) -> list[str]:
-        """Return the text of each row of token ids, without special tokens."""
-        return [self.backend.decode(row, skip_special_tokens=True) for row in rows]
+        """Return the text of each row of token ids. The only special tokens left are those such as </think>."""
+        if not self._structure_ids:
+            return [self.backend.decode(row, skip_special_tokens=True) for row in rows]
+        dropped = self._special_tokens.keys() - self._structure_ids
+        return [self.backend.decode([token for token in map(int, row) if token not in dropped]) for row in rows]
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {number: token.content for number, token in self.backend.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _structure_ids(self) -> set[int]:
+        names = {*self._special_tokens.values()}
+        kept = {name for name in names if STRUCTURE.search(name)}
+        kept |= {name for name in names if name.replace("<", "</", 1) in names and len(name) > len("<s>")}
+        kept |= {name.replace("<", "</", 1) for name in kept}
+        if "<|channel|>" in names:
+            kept.update(CHANNEL_TOKENS)
+        return {number for number, name in self._special_tokens.items() if name in kept} - {*self.stop_ids}
 
     @cached_property
     def _token_patterns(self) -> list[re.Pattern[str]]:

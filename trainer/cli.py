@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -69,6 +70,9 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
     except (KeyboardInterrupt, bdb.BdbQuit):
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    except Exception:
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)
     sys.exit(0)
 
 

@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError, first_line
 from config.schema import PolicyModelConfig
+from config.secrets import resolved
 from config.system.paths import MODEL_FOLDER, temporary_path
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
@@ -62,7 +63,10 @@ def main(arguments: list[str]) -> None:
 def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, out: Path) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
     actor, settings = checkpoint.folder / "actor", checkpoint.record.config["actor_rollout_ref"]["model"]
-    source, model = actor / DESCRIPTION, PolicyModelConfig(base or settings["path"], settings["trust_remote_code"])
+    source, model = (
+        actor / DESCRIPTION,
+        PolicyModelConfig(base or resolved(settings["path"]), settings["trust_remote_code"]),
+    )
     architecture, tokenizer = read_architecture(source, model), Tokenizer(source, model)
     architecture.dtype = dtype
     meta_model = build_meta_model(architecture, dtype, model.trust_remote_code)

@@ -42,6 +42,8 @@ class Role:
     """Whether it starts from the actor's files."""
     temperature: float = 1.0
     seed: int = 0
+    keeps_starting_adapter: bool = False
+    """Whether it keeps a copy of the adapter that it was loaded with, to serve as the reference."""
     learns_turn_end: bool = False
     """Whether training teaches it the chat template's end of turn, which then becomes a stop token."""
 

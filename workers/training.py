@@ -49,11 +49,11 @@ class TrainingWorker:
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        """Return the rows with their `ref_log_probs`. Under LoRA, the reference is the actor without its adapter."""
+        """Return the rows with their `ref_log_probs`. Under LoRA, the reference shares the actor's base weights."""
         columns = {"ref_log_probs": "log_probs"}
-        if adapter := self.models["actor"].adapter:
-            with adapter.disabled():
-                return self._infer("actor", micro_batches, columns)
+        if (actor := self.models["actor"]).adapter:
+            with self._offload.computing(self._weights["actor"]), actor.as_reference():
+                return [rows.without_images() for rows in actor.infer(micro_batches, columns)]
         return self._infer("ref", micro_batches, columns)
 
     @register(Dispatch.DP_COMPUTE)
@@ -106,10 +106,11 @@ class TrainingWorker:
         return self._writer.finish(self._host.note_progress)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_checkpoint(self, folder: Path, contents: dict[str, list[str]]) -> None:
+    def load_checkpoint(self, folder: Path, contents: dict[str, list[str]], weight_version: int) -> None:
         for name, parts in contents.items():
             with self._on_device(name):
                 restore(self.learners[name], folder / name, parts)
+            self.learners[name].version = max(self.learners[name].version, weight_version)
             self._host.note_progress()
 
     def _load(self, name: str, role: Role) -> None:

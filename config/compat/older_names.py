@@ -1,10 +1,11 @@
 """Translate the key names, defaults and metric names of older verl releases and of its 2025 forks."""
 
 from collections.abc import Iterator
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, COMPILE, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR, COMPILE, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, ULYSSES, Config
 
 # Each name also covers every key inside it. The first match wins.
 OLDER_NAMES = {
@@ -14,6 +15,7 @@ OLDER_NAMES = {
     "reward_model.reward_kwargs": "reward.reward_kwargs",
     "reward_model.use_reward_loop": "reward.use_reward_loop",
     "reward_model.sandbox_fusion": "reward.sandbox_fusion",
+    "sandbox_fusion": "reward.sandbox_fusion",
     "reward_model.model.path": f"{REWARD_MODEL}.model_path",
     "reward_model.model.trust_remote_code": f"{REWARD_MODEL}.trust_remote_code",
     "reward_model.model.fsdp_config": f"{REWARD_MODEL}.fsdp_config",
@@ -58,6 +60,7 @@ GLOBAL_MICRO_BATCH_KEYS = {
     "critic.log_prob_micro_batch_size": "critic.use_dynamic_bsz",
     f"{REWARD_MODEL}.forward_micro_batch_size": f"{REWARD_MODEL}.use_dynamic_bsz",
 }
+NULL_IN_VERL = ("data.custom_cls.name", f"{REWARD_MODEL}.model_path")
 VERL_DEVICES_PER_NODE = 8
 TOKEN_LEVEL_LOSS = f"{ACTOR}.use_token_level_loss"
 DEEPSCALER_KEYS = [
@@ -89,6 +92,15 @@ def current_name(key: str) -> str:
         if is_under(key, older):
             return current + key.removeprefix(older)
     return key
+
+
+def is_placeholder(key: str, value: Any) -> bool:
+    """Return whether this is how verl's own config says that a setting is not set."""
+    if key == f"{ROLLOUT}.name":
+        return value == "???"
+    name = current_name(key)
+    is_nullable = name not in SETTINGS or NoneType in get_args(SETTINGS[name].kind)
+    return value is None and not is_nullable and (name != key or key in NULL_IN_VERL)
 
 
 def _has_any(given: dict[str, str], patterns: list[str]) -> bool:

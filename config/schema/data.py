@@ -84,6 +84,8 @@ class DataConfig(SftDataConfig):
     """Jinja template file that formats a text prompt, which it receives as the variable content."""
     video_key: str = setting("videos")
     """Column that holds videos. Videos are not supported, so a row that has any is refused."""
+    system_key: str | None = setting("system")
+    """Column that holds a row's system message; null ignores such a column."""
     system_prompt: str | None = setting(None)
     """System message for the rows that have none."""
     apply_chat_template: bool | None = setting(None)

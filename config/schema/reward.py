@@ -18,6 +18,8 @@ class RewardFunctionConfig:
     """Name of the reward function in that file."""
     reward_kwargs: dict[str, Any] = setting({})
     """Extra keyword arguments for the reward function."""
+    prepend_prompt: bool = setting(False)
+    """Put the prompt, as the chat template wrote it, in front of solution_str, as Logic-RL and Search-R1 expect."""
 
 
 @dataclass(frozen=True)

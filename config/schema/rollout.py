@@ -50,8 +50,8 @@ class MultiTurnConfig:
     """Maximum tool calls that are executed in one turn; further calls are dropped."""
     max_tool_response_length: int = setting(256, at_least=1)
     """Maximum length of a tool response in characters."""
-    tool_response_truncate_side: Literal["left", "right", "middle"] = setting("middle")
-    """Which part of an overlong tool response is kept; middle keeps both ends."""
+    tool_response_truncate_side: Literal["keep_start", "keep_end", "middle", "left", "right"] = setting("middle")
+    """Which part of an overlong tool response is kept; middle keeps both ends, left the start and right the end."""
     tool_timeout_s: float = setting(60.0, above=0)
     """Timeout in seconds for one tool call."""
     tool_processes: int = setting(2, at_least=1)

@@ -25,7 +25,7 @@ _CRITIC_FOLLOWS = (
     "shuffle",
 )
 """The critic's settings that default to the actor's values."""
-_METADATA = ("supervised", "given", "accepted")
+_METADATA = ("supervised", "given", "accepted", "environment")
 """The fields of `Config` that are not settings."""
 
 
@@ -63,11 +63,13 @@ class Config:
     """The keys that the user set, from the current name of each to the user's spelling."""
     accepted: dict[str, str] = field(init=False)
     """The user's keys that are not settings, each with the reason why it cannot affect the run."""
+    environment: list[str] = field(init=False)
+    """The environment variables from which the user's values were taken."""
 
     def __init__(self, values: dict[str, Any], base: "Config | None") -> None:
         """Validate `values`, by dotted key, and take the rest from `base`. A `UserError` lists every problem.
 
-        Without a `base`, `values` must hold every setting, and also `supervised`, `given` and `accepted`.
+        Without a `base`, `values` must hold every setting, and also the fields that are no settings.
         """
         merged = {key: base.value(key) for key in (*SETTINGS, *_METADATA)} if base else {}
         merged |= values

@@ -34,7 +34,7 @@ class TrainerConfig:
     val_before_train: bool = setting(True)
     """Validate before the first training step."""
     test_freq: int = setting(-1)
-    """Validate every this many steps, and after the last step; 0 or less turns this off."""
+    """Validate every this many steps. A run that validates at all also does so after its last step."""
     val_only: bool = setting(False)
     """Validate once and exit without training."""
     save_freq: int | None = setting(None)

@@ -105,6 +105,8 @@ class ActorConfig(UpdateConfig):
     """Temperature of SAPO's gate where the advantage is positive."""
     tau_neg: float = setting(1.05, above=0)
     """Temperature of SAPO's gate where the advantage is not positive."""
+    mask_truncated_responses: bool = setting(False)
+    """Leave the responses that hit the length limit out of the actor's loss and its divisor."""
     entropy_coeff: float = setting(0.0)
     """Coefficient of the entropy bonus."""
     use_kl_loss: bool = setting(False)
@@ -133,6 +135,8 @@ class RefConfig(LogProbPassConfig):
 
     log_prob_use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
     """Size the reference model's micro-batches by tokens alone, ignoring the limit on sequences."""
+    keep_adapter: bool = setting(False)
+    """Make the starting policy the reference, with the adapter of model.lora_adapter_path, and not the base model."""
     fsdp_config: FrozenFsdpConfig = section(
         FrozenFsdpConfig,
         ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"},

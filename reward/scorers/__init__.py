@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import any_answer, code, countdown, gsm8k, multiple_choice, tool_use
+from reward.scorers import any_answer, code, countdown, gsm8k, multiple_choice, search, tool_use
 from reward.scorers.competition_math import boxed_score, dapo_score, deepscaler_score, geometry_score
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
@@ -30,6 +30,8 @@ def scorer_for(data_source: str) -> Scorer | None:
         return dapo_score
     if data_source.startswith("numina_"):
         return boxed_score
+    if data_source.startswith("searchR1_"):
+        return search.compute_score
     if "countdown" in data_source:
         return countdown.compute_score
     return SCORERS.get(data_source)

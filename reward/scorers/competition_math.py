@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from reward.scorers.equivalence import is_equivalent, last_boxed, normalise
+from reward.scorers.boxes import last_boxed
+from reward.scorers.equivalence import is_equivalent, normalise
 
 ANSWER_MARKER = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
 
@@ -32,10 +33,13 @@ def format_reward(predict_str: str) -> float:
 
 def dapo_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
     """Score DAPO and AIME: +1 if the marked answer is equivalent to the ground truth, and -1 otherwise."""
-    answer = marked_answer(solution_str)
+    return signed_score(marked_answer(solution_str), ground_truth)
+
+
+def signed_score(answer: str | None, ground_truth: Any) -> dict[str, Any]:
+    """Return DAPO's fields for an answer, which is None if the response has none."""
     correct = answer is not None and is_equivalent(answer, ground_truth)
-    prediction = normalise(answer[:200]) if answer else "[INVALID]"
-    return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": prediction}
+    return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": normalise(answer) if answer else "[INVALID]"}
 
 
 def marked_answer(solution_str: str) -> str | None:

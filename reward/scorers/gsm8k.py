@@ -4,16 +4,22 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from reward.scorers.numbers import MAGNITUDES
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = rf"-?\$?(?:{_DIGITS}(?:\.\d+)?|\.\d+)(?:\s?/\s?\d+)?"
 MARKED = re.compile(rf"####[ \t*]*(?:\\?\$[ \t]?)?({NUMBER})(.*)")
-# A number is only part of the answer if a second candidate or more of an expression follows it.
-CONTINUED = re.compile(r"\s*(?:(?:or|to|and)\s+|[-+*/^,x=\N{MULTIPLICATION SIGN}]\s*|e)-?\$?\d|\.\d")
+# A number is only part of the answer if a second candidate, more of an expression or a magnitude follows it.
+CONTINUED = re.compile(
+    r"\s*(?:(?:or|to|and)\s+|[-+*/^,:x=\N{MULTIPLICATION SIGN}]\s*|e| )-?\$?\d|\.\d|[kKM]\b|\^|\s*\\(?:pi|sqrt|frac)"
+    rf"|[\N{{SUPERSCRIPT TWO}}\N{{SUPERSCRIPT THREE}}\u00bc-\u00be]|\s*(?i:{'|'.join(MAGNITUDES)}|squared|and a half)"
+)
 MAX_NUMBER_LENGTH = 200
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
     """Return the answer's number, or None. `strict` needs the marker, and `flexible` takes the last number."""
+    solution_str = solution_str.replace("\N{MINUS SIGN}", "-")
     if method == "flexible":
         numbers = re.findall(NUMBER, solution_str)
         return _bare(numbers[-1]) if numbers else None

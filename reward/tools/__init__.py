@@ -3,9 +3,21 @@
 import uuid
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from reward.scorers import gsm8k
+
+
+class OpenAIFunctionPropertySchema(BaseModel):
+    """The JSON schema of one parameter."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class OpenAIFunctionParametersSchema(BaseModel):
+    """The JSON schema of a function's parameters."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class OpenAIFunctionSchema(BaseModel):
@@ -14,7 +26,7 @@ class OpenAIFunctionSchema(BaseModel):
     model_config = ConfigDict(extra="allow")
     name: str
     description: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] | OpenAIFunctionParametersSchema = Field({}, union_mode="left_to_right")
 
 
 class OpenAIFunctionToolSchema(BaseModel):

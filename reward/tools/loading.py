@@ -1,49 +1,28 @@
 """Load a user's tools: classes that verl's YAML file lists, and plain functions."""
 
-import asyncio
 import importlib
 import inspect
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import pydantic
 import yaml
 
 from config.errors import UserError, first_line
 from config.schema import ROLLOUT
 from config.system.user_code import import_file
-from reward.function import to_json_value
-from reward.tools import BaseTool, OpenAIFunctionToolSchema, ToolResponse
+from reward.tools import BaseTool, OpenAIFunctionToolSchema
+from reward.tools.functions import DECORATED, FunctionTool
 
 KEY = f"{ROLLOUT}.multi_turn"
 
 
-class FunctionTool(BaseTool):
-    """A plain function as a tool. Its type hints give the schema, and validate and convert the model's arguments."""
-
-    def __init__(self, function: Any) -> None:
-        parameters = pydantic.TypeAdapter(function).json_schema()
-        parameters.pop("additionalProperties", None)
-        for parameter in parameters.get("properties", {}).values():
-            parameter.pop("title", None)
-        schema = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
-        super().__init__({}, OpenAIFunctionToolSchema.model_validate({"function": schema}))
-        self._function, self._is_async = pydantic.validate_call(function), inspect.iscoroutinefunction(function)
-
-    async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[ToolResponse, float, dict]:
-        if self._is_async:
-            result = await self._function(**parameters)
-        else:
-            result = await asyncio.to_thread(self._function, **parameters)
-        text = result if isinstance(result, str) else json.dumps(to_json_value(result), ensure_ascii=False)
-        return ToolResponse(text=text), 0.0, {}
-
-
 def function_tools(file: Path) -> Iterator[BaseTool]:
-    """Yield a tool for each name in the file's `__all__`, or else for each public function that it defines."""
+    """Yield the file's `@function_tool` functions, or else those in `__all__`, or else all its public functions."""
+    DECORATED.clear()
     module = import_file(file, f"{KEY}.function_tool_path")
+    if DECORATED:
+        yield from DECORATED
+        return
     public_functions = [
         name
         for name, value in vars(module).items()

@@ -12,8 +12,8 @@ from reward.spawn import kill, spawn
 from reward.tools.loading import KEY
 from reward.tools.process import MAX_MESSAGE_BYTES, send
 
-Outcome = tuple[str, float, str | None]
-"""A call's output, its reward, and the kind of fault if it failed."""
+Outcome = tuple[str, float, str | None, dict[str, Any]]
+"""A call's output, its reward, the kind of fault if it failed, and the `extra_fields` of its episode."""
 Schemas = list[dict[str, Any]]
 """The tools' schemas, in OpenAI's format."""
 
@@ -56,41 +56,51 @@ class _Process:
             getattr(self, "writer", self._socket).close()  # There is no writer until `_start` has connected.
             for call in self.calls.values():
                 if not call.done():
-                    call.set_result((f"The tool's process ended with {exit_reason}.", 0.0, "exception"))
+                    call.set_result((f"The tool's process ended with {exit_reason}.", 0.0, "exception", {}))
 
 
 class ToolPool:
     """The processes that run tools. They start with the first call, and end with the thread that made that call."""
 
-    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float, schemas: Schemas) -> None:
+    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float) -> None:
         self._config, self._startup_timeout_s = config, startup_timeout_s
-        self._names = [schema["function"]["name"] for schema in schemas]
+        self._homes: dict[str, _Process] = {}
+        """The process that holds each episode's state."""
         self._processes: list[_Process] = []
         self._call_ids = itertools.count()
 
-    async def call(self, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> Outcome:
-        """Run a tool. `options` is the tool's entry in the row's `tools_kwargs`. A failure is returned, not raised."""
-        if name not in self._names:
-            return f"There is no tool named {name:.50}. There are: {', '.join(self._names) or 'none'}.", 0.0, "unknown"
-        process, call_id = self._least_busy(), next(self._call_ids)
+    async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
+        """Run a tool. `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised."""
+        process, call_id = self._process_of(episode["request_id"]), next(self._call_ids)
         process.calls[call_id] = outcome = asyncio.get_running_loop().create_future()
         try:
             await asyncio.shield(process.started)
-            send(process.writer, [call_id, name, arguments, options])
+            send(process.writer, [call_id, name, arguments, episode])
             return await asyncio.wait_for(outcome, self._config.tool_timeout_s)
         except TimeoutError:
             process.is_retired = True
-            return f"The tool gave no answer within {self._config.tool_timeout_s:g} s.", 0.0, "timeout"
+            return f"The tool gave no answer within {self._config.tool_timeout_s:g} s.", 0.0, "timeout", {}
         except UserError as error:
-            return str(error), 0.0, "exception"
+            return str(error), 0.0, "exception", {}
         finally:
             del process.calls[call_id]
             if process.is_retired and not process.calls:
                 process.stop()
 
+    def forget(self, episode_id: str) -> None:
+        """Free the state that an episode's tools have kept."""
+        process = self._homes.pop(episode_id, None)
+        if process and not process.is_retired and process.started.done():
+            send(process.writer, episode_id)
+
     def close(self) -> None:
         for process in self._processes:
             process.stop()
+
+    def _process_of(self, episode_id: str) -> _Process:
+        if episode_id not in self._homes or self._homes[episode_id].is_retired:
+            self._homes[episode_id] = self._least_busy()
+        return self._homes[episode_id]
 
     def _least_busy(self) -> _Process:
         self._processes = [process for process in self._processes if not process.is_retired]

@@ -12,6 +12,7 @@ from typing import Any
 
 from config.errors import UserError
 from config.system.user_code import accepted_arguments, user_imports_first
+from reward.function import to_json_value
 from reward.tools.loading import KEY, function_tools, listed_tools
 from reward.verl_imports import stand_in_for_verl
 
@@ -30,12 +31,18 @@ async def _serve(connection: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
     config_path, function_path, max_length = json.loads(await reader.readline())
     stand_in_for_verl()
+    episodes: dict[str, SimpleNamespace] = {}
 
-    async def answer(call_id: int, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> None:
-        text, reward, fault = await _call(tools[name], arguments, options)
+    async def answer(call_id: int, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> None:
+        # An episode's calls in this process share one object, so its fields may hold anything.
+        # The caller's plain copy of them serves only if the episode's earlier process was replaced.
+        fresh = SimpleNamespace(extra_fields=episode.pop("extra_fields"), metrics={})
+        agent_data = episodes.setdefault(episode["request_id"], fresh)
+        vars(agent_data).update(episode)
+        text, reward, fault = await _call(tools[name], arguments, agent_data)
         if len(text) > 2 * max_length:  # The conversation keeps no more than this of either end.
             text = text[:max_length] + text[-max_length:]
-        send(writer, [call_id, text, reward, fault])
+        send(writer, [call_id, text, reward, fault, _as_plain(agent_data.extra_fields)])
 
     with ExitStack() as imports:
         try:
@@ -54,7 +61,10 @@ async def _serve(connection: socket.socket) -> None:
             send(writer, str(error))
         running: set[asyncio.Task[None]] = set()
         async for line in reader:
-            task = asyncio.create_task(answer(*json.loads(line)))
+            if isinstance(message := json.loads(line), str):  # This episode has ended.
+                episodes.pop(message, None)
+                continue
+            task = asyncio.create_task(answer(*message))
             running.add(task)  # The event loop holds only a weak reference to a task.
             task.add_done_callback(running.discard)
 
@@ -64,14 +74,21 @@ def send(writer: asyncio.StreamWriter, message: Any) -> None:
     writer.write(json.dumps(message, default=str).encode() + b"\n")
 
 
-async def _call(tool: Any, arguments: dict[str, Any], options: dict[str, Any]) -> tuple[str, float, str | None]:
+def _as_plain(fields: Any) -> dict[str, Any]:
+    """Return a copy of an episode's fields for its reward function, or none if they contain themselves."""
+    try:
+        return dict(to_json_value(fields))
+    except (RecursionError, TypeError, ValueError):
+        return {}
+
+
+async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[str, float, str | None]:
     """Return a tool's output, reward and fault. As in verl, an instance is created and released for each call."""
     try:
-        create_kwargs = options.get("create_kwargs") or {}
+        create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
         created = await tool.create(**accepted_arguments(tool.create, {"create_kwargs": create_kwargs}))
         instance = created[0] if isinstance(created, tuple) else created
         try:
-            agent_data = SimpleNamespace(request_id=instance, tools_kwargs={tool.name: options}, extra_fields={})
             kwargs = accepted_arguments(tool.execute, {"agent_data": agent_data})
             response, reward, _ = await tool.execute(instance, arguments, **kwargs)
         finally:

@@ -1,12 +1,13 @@
 """The object through which an agent loop generates. It keeps token ids, so nothing is ever tokenized twice."""
 
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from config.schema import MultiTurnConfig
-from rollout.agents.tool_calls import TOOL_PARSERS, ToolCall
+from rollout.agents.tool_calls import TOOL_PARSERS, ToolCall, selected_tools
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, Transcript, request_seed
@@ -21,9 +22,12 @@ class Tools(Protocol):
     """The tools that a conversation can call."""
 
     async def call(
-        self, name: str, arguments: dict[str, Any], options: dict[str, Any]
-    ) -> tuple[str, float, str | None]:
-        """Return the tool's output, a reward, and one of `FAULTS` if the call failed. It never raises."""
+        self, name: str, arguments: dict[str, Any], episode: dict[str, Any]
+    ) -> tuple[str, float, str | None, dict[str, Any]]:
+        """Return the tool's output, a reward, one of `FAULTS` or None, and the episode's fields. It never raises."""
+
+    def forget(self, episode_id: str) -> None:
+        """Free the state that an episode's tools have kept."""
 
     def close(self) -> None:
         """Stop the processes that run the tools."""
@@ -53,6 +57,13 @@ class Trace:
     """The number of failed tool calls, by their entry in `FAULTS`."""
     reward: Any = None
     """What the agent loop returned."""
+    messages: Messages = field(default_factory=list)
+    """The messages after the prompt, or those of the last context if the episode was restarted."""
+    sampled: list[int] = field(default_factory=list)
+    """The indices of the `messages` that the model wrote."""
+    is_restarted: bool = False
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    """What the tools have stored in `agent_data.extra_fields`."""
     failure: str | None = None
     """Why the agent loop failed, if it did."""
 
@@ -93,6 +104,10 @@ class Conversation:
         self._sampling, self._stream, self._submit = sampling, stream, submit
         self._context_ids: list[int] = episode.prompt.token_ids.tolist()
         self._image_inputs = episode.prompt.image_inputs
+        self._id, self._row = uuid.uuid4().hex, episode.row or {}
+        self._template_variables = dict(context.template_variables)
+        if schemas := context.template_variables.get("tools"):
+            self._template_variables["tools"] = selected_tools(schemas, self._row["extra_info"])
         self._used_tokens = 0
         self._is_generating = False
         self._restart_messages: Messages | None = None
@@ -141,6 +156,8 @@ class Conversation:
             self._is_generating = False
         if is_restart:
             self.restarts.append(len(self.transcript.token_ids))
+            self.trace.messages, self.trace.sampled = list(self._restart_messages or ()), []
+            self.trace.is_restarted = True
         self.transcript.add_given(new_ids)
         self.transcript.add_sampled(completion)
         if new_ids and self.trace.replies:
@@ -148,22 +165,49 @@ class Conversation:
         self.trace.replies += 1
         self._context_ids, self._image_inputs = [*request.prompt_ids, *completion.token_ids], request.image_inputs
         self._used_tokens = request.used_tokens + len(completion.token_ids)
+        reply = self._reply(completion)
+        self.trace.messages += [*self._added_messages, _as_message(reply)]
+        self.trace.sampled.append(len(self.trace.messages) - 1)
         self._restart_messages, self._added_messages = None, []
-        return self._reply(completion)
+        return reply
 
     async def call_tool(self, call: ToolCall) -> str:
         """Run a tool call and return its output, truncated to the limit. A failure becomes a message for the model."""
+        names = [schema["function"]["name"] for schema in self._template_variables.get("tools", ())]
+        fault: str | None
         if call.error:
             text, reward, fault = call.error, 0.0, "malformed"
+        elif call.name not in names:
+            text = f"There is no tool named {call.name:.50}. There are: {', '.join(names) or 'none'}."
+            reward, fault = 0.0, "unknown"
         else:
-            tools_kwargs = (self._episode.row or {})["extra_info"].get("tools_kwargs") or {}
-            options = tools_kwargs.get(call.name) or {}
-            text, reward, fault = await self._agent_context.tools.call(call.name, call.arguments, options)  # type: ignore[assignment]
+            tools = self._agent_context.tools
+            text, reward, fault, fields = await tools.call(call.name, call.arguments, self._agent_data())
+            self.trace.extra_fields = self.trace.extra_fields if fault else fields
         self.trace.tool_rewards.append(reward)
         if fault:
             self.trace.faults[fault] += 1
             text = f"Error: {text}"
         return _truncated(text, self._agent_context.limits)
+
+    def close(self) -> None:
+        """End the episode. An agent loop does not call this."""
+        self._agent_context.tools.forget(self._id)
+
+    def _agent_data(self) -> dict[str, Any]:
+        """Return what verl tells a tool about its episode."""
+        trace = self.trace
+        return {
+            "request_id": self._id,
+            "messages": [*([] if trace.is_restarted else self._row["messages"]), *trace.messages],
+            "tools_kwargs": self._row["extra_info"].get("tools_kwargs") or {},
+            "extra_fields": trace.extra_fields,
+            "assistant_turns": trace.replies,
+            "user_turns": trace.inputs,
+            "tool_rewards": trace.tool_rewards,
+            "image_data": None,
+            "video_data": None,
+        }
 
     def _reply(self, completion: Completion) -> Reply:
         tokenizer, was_cut = self._agent_context.tokenizer, completion.finish == Finish.LENGTH
@@ -173,7 +217,7 @@ class Conversation:
 
     def _encode_pending_messages(self) -> list[int]:
         """Return the token ids of the messages that were added since the last reply."""
-        tokenizer, variables = self._agent_context.tokenizer, self._agent_context.template_variables
+        tokenizer, variables = self._agent_context.tokenizer, self._template_variables
         messages = [
             message
             | {"content": tokenizer.escape_special_tokens(message["content"], with_markup=message["role"] == "tool")}
@@ -190,6 +234,15 @@ class Conversation:
         return ids[1:] if ids[0] == self._context_ids[-1] else ids
 
 
+def _as_message(reply: Reply) -> dict[str, Any]:
+    calls = [
+        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in reply.tool_calls
+        if not call.error
+    ]
+    return {"role": "assistant", "content": reply.text} | ({"tool_calls": calls} if calls else {})
+
+
 def continuation(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
     """Return the tokens that follow a reply's text: its end of turn, these messages, and the generation prompt."""
     mark = "THE-REPLY-ENDS-HERE"
@@ -199,5 +252,6 @@ def continuation(tokenizer: Tokenizer, messages: Messages, variables: dict[str, 
 
 def _truncated(text: str, limits: MultiTurnConfig) -> str:
     text, limit = text.encode(errors="replace").decode(), limits.max_tool_response_length
-    head = {"left": limit, "right": 0, "middle": limit // 2}[limits.tool_response_truncate_side]
+    side = limits.tool_response_truncate_side
+    head = limit if side in ("keep_start", "left") else 0 if side in ("keep_end", "right") else limit // 2
     return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]

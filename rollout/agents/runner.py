@@ -167,3 +167,4 @@ class AgentRequests:
             conversation.trace.failure = timeout if deadline.expired() else traceback.format_exc().rstrip()
         finally:
             self._inbox.put(episode)
+            conversation.close()

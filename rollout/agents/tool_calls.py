@@ -49,3 +49,9 @@ def _hermes_call(piece: str) -> ToolCall:
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
     return ToolCall(error=MALFORMED_CALL)
+
+
+def selected_tools(schemas: list[dict[str, Any]], extra_info: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the schemas of the tools that a row may use: those in its `tool_selection`, or else all."""
+    by_name = {schema["function"]["name"]: schema for schema in schemas}
+    return [by_name[name] for name in extra_info.get("tool_selection") or by_name if name in by_name]

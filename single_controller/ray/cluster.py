@@ -17,7 +17,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from config.errors import RunError, UserError, first_line
+from config.errors import RunError, TemporaryError, UserError, first_line
 from config.log import log
 from config.system.machine import environment_with, patched, stop_signals_blocked, usable_cores, usable_memory
 from config.system.paths import short_temp_folder
@@ -35,6 +35,7 @@ PRIVATE_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **NODE_ENVIRONM
 # The object store holds only a step's tokens.
 MAX_OBJECT_STORE_BYTES = 2**35
 MIN_OBJECT_STORE_BYTES = 2**27
+GCS = "gcs_server"
 
 
 @contextmanager
@@ -76,6 +77,21 @@ def _join(address: str, options: dict[str, Any]) -> None:
             f"Cannot join the Ray cluster at {address}: {first_line(error)} "
             "Check the address and token, or unset RAY_ADDRESS to run on this machine alone."
         ) from None
+
+
+def has_lost_own_gcs() -> bool:
+    """Return whether the GCS of a private Ray has died. Ray's calls would then block, until Ray ends the process."""
+    node = ray._private.worker._global_node
+    return bool(node and any(info.process.poll() is not None for info in node.all_processes.get(GCS, ())))
+
+
+def require_own_gcs() -> None:
+    """Raise if the GCS of a private Ray has died. A process cannot connect to another Ray after that."""
+    if has_lost_own_gcs():
+        raise TemporaryError(
+            f"The {GCS} process of Tandem's own Ray has died, as after `kill -9`, `ray stop` or the kernel's "
+            "out-of-memory killer. Start again to go on from the last checkpoint."
+        )
 
 
 def node_sizes() -> dict[str, int]:

@@ -16,6 +16,7 @@ from single_controller.base.decorator import Dispatch, Execute, Registration, ar
 from single_controller.base.errors import WAIT_KEY
 from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.ray.actor import RemoteException, WorkerActor
+from single_controller.ray.cluster import has_lost_own_gcs, require_own_gcs
 from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error
 from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.pool import RayResourcePool
@@ -104,6 +105,8 @@ class RayWorkerGroup(WorkerGroup):
 
     def _kill(self) -> None:
         actors, self._actors = self._actors, []
+        if has_lost_own_gcs():  # The workers end together with the rest of that Ray.
+            return
         for actor in actors:
             ray.kill(actor)
         if actors:
@@ -167,6 +170,7 @@ class RayWorkerGroup(WorkerGroup):
         pending = {call: rank for rank, call in calls.items()}
         results: dict[int, Any] = {}
         while len(results) < len(calls):
+            require_own_gcs()
             if self.should_interrupt():
                 self._monitor.interrupt()
             if stalled := self._monitor.stalled_ranks(phase, sorted(calls.keys() - results.keys())):
@@ -193,6 +197,7 @@ class RayWorkerGroup(WorkerGroup):
         for call in ready:
             if isinstance(outcome := _outcome(call), Failure):
                 failures[pending[call]] = outcome
+        require_own_gcs()
         rank = first_failed_rank(failures)
         heartbeat = self._monitor.read()[rank]
         if isinstance(failures[rank], RemoteException):

@@ -22,12 +22,14 @@ SCRIPTS = {
 
 
 def test_grades_retries_and_deadlines(monkeypatch):
-    attempts, keys = Counter(), set()
+    attempts, keys, arrivals = Counter(), set(), {}
 
     class Judge(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            answer = json.loads(request["messages"][-1]["content"])["answer"]
+            case = json.loads(request["messages"][-1]["content"])
+            answer = case["answer"] if case["question"] == "Why?" else None
+            arrivals.setdefault(answer, []).append(time.monotonic())
             step = SCRIPTS[answer][attempts[answer]]
             attempts[answer] += 1
             keys.add((self.path, request["model"], self.headers["Authorization"]))
@@ -35,6 +37,7 @@ def test_grades_retries_and_deadlines(monkeypatch):
                 return time.sleep(4)
             self.send_response(step if isinstance(step, int) else 200)
             self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After", "2" if step == 429 else "0.01")
             self.end_headers()
             return self.wfile.write(json.dumps({"choices": [{"message": {"content": step}}]}).encode())
 
@@ -43,8 +46,11 @@ def test_grades_retries_and_deadlines(monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = {"url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "m", "deadline_s": 1.5, "wait_s": 0.01}
         function = RewardFunctionConfig(str(ROOT / "examples" / "judge" / "score.py"), reward_kwargs=options)
-        samples = [{"data_source": "", "solution_str": text, "ground_truth": 1, "extra_info": {}} for text in SCRIPTS]
-        with RewardPool(RewardConfig(custom_reward_function=function, num_workers=1, timeout_s=3.5)) as pool:
+        samples = [
+            {"data_source": "", "solution_str": text, "ground_truth": 1, "prompt": [{"content": "Why?"}]}
+            for text in SCRIPTS
+        ]
+        with RewardPool(RewardConfig(custom_reward_function=function, num_workers=1, timeout_s=15)) as pool:
             *graded, down, forbidden = pool.score(samples)
         server.shutdown()
     assert [result["score"] for result in graded] == [0.7, 1, 0.5, 0]
@@ -52,3 +58,4 @@ def test_grades_retries_and_deadlines(monkeypatch):
     assert "500" in down and "401" in forbidden and "hunter2" not in down + forbidden
     assert attempts == {answer: len(script) for answer, script in SCRIPTS.items()}
     assert keys == {("/v1/chat/completions", "m", "Bearer hunter2")}
+    assert arrivals["busy"][1] - arrivals["busy"][0] >= 2

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from config.schema import MODEL, REWARD_MODEL, Config, SamplingConfig
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.correction import apply_rollout_correction
@@ -43,7 +43,9 @@ class PolicyGradient(Algorithm):
         objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
         fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
         actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training)
-        roles = {"actor": replace(actor, temperature=config.rollout.temperature, seed=seed)}
+        keeps_adapter = config.needs_reference and config.ref.keep_adapter
+        actor = replace(actor, temperature=config.rollout.temperature, seed=seed, keeps_starting_adapter=keeps_adapter)
+        roles = {"actor": actor}
         if not config.trainer.val_only:
             if config.needs_reference and not config.model.uses_lora:
                 fsdp = config.fsdp_of("ref")
@@ -88,9 +90,13 @@ class PolicyGradient(Algorithm):
             weighted = apply_rollout_correction(batch, config.correction, meter)
         if has_critic:
             self.update_critic(weighted, learning_rate(config.critic.optim, step, self.total_steps), meter)
+        if config.actor.mask_truncated_responses:  # Their scores have still counted in their groups' advantages.
+            weighted = weighted.with_columns(mask=weighted.mask & weighted.spread(weighted.finish != Finish.LENGTH))
+            weighted = weighted.where(weighted.trainable)
+        updates_actor = updates_actor and len(weighted) > 0
         # The metrics need old log-probs for some rows. If the update will find none, one group gets a forward pass.
         measured = batch
-        if batch.old_log_probs is None and not (updates_actor and self._update_finds_old_log_probs(batch)):
+        if batch.old_log_probs is None and not (updates_actor and self._update_finds_old_log_probs(weighted)):
             measured = self._add_old_log_probs(batch.take(batch.groups == batch.groups[0]), meter)
         if updates_actor:
             actor_lr = learning_rate(config.actor.optim, step, self.total_steps)

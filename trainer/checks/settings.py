@@ -6,7 +6,7 @@ from config.checks.conflicts import conflicts
 from config.checks.no_effect import Rule, without_effect
 from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
-from config.schema import ACTOR, ROLLOUT, Config
+from config.schema import ACTOR, REF, ROLLOUT, Config
 from rollout.agents.tool_calls import TOOL_PARSERS
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
@@ -61,6 +61,17 @@ def setting_notes(config: Config) -> Iterator[str]:
     reads_advantages = not (config.supervised or config.distillation)
     if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
+    if (side := rollout.multi_turn.tool_response_truncate_side) in ("left", "right"):
+        kept, lost = ("start", "end") if side == "left" else ("end", "start")
+        yield (
+            f"tool_response_truncate_side={side} keeps the {kept} of a tool's output. "
+            f"Since 0.8, verl keeps the {lost}. Write keep_start or keep_end."
+        )
+    if config.needs_reference and config.model.lora_adapter_path and not config.ref.keep_adapter:
+        yield (
+            "The KL term's reference is the base model without the starting adapter, so KL starts above 0. Set "
+            f"{REF}.keep_adapter=true to make the starting policy the reference."
+        )
     saved = {*config.actor.checkpoint.save_contents}
     trainer = config.trainer
     if not (trainer.val_only or trainer.replay_episodes or (trainer.keeps_checkpoints and "model" in saved)):

@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
+from config.errors import DivergedError
 from config.log import log
+from rollout.batch import Batch
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar, is_terminal
@@ -35,3 +39,15 @@ class Client:
                 self.group.on_progress = lambda done: show(done / max(units, 1))
             yield
             self.group.on_progress = None
+
+
+def require_finite(batch: Batch, column: str, model: str) -> None:
+    """Raise `DivergedError` if a column that a model has computed is NaN or infinite at a trained token."""
+    if bad := np.count_nonzero(~np.isfinite(batch.trained(getattr(batch, column)))):
+        what = "values" if column == "values" else "log-probs"
+        raise diverged(f"The {model}'s {what} are NaN or infinite at {bad:,} token(s)")
+
+
+def diverged(symptom: str) -> DivergedError:
+    """Return the error for a model whose numbers have overflowed."""
+    return DivergedError(f"{symptom}: training has diverged. Lower the learning rate, or look for huge rewards.")

@@ -12,7 +12,7 @@ from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.scheduler import StopPolicy
 from single_controller.base.group import WorkerGroup
-from trainer.cluster.client import Client
+from trainer.cluster.client import Client, require_finite
 from trainer.cluster.stop_signals import StopSignals
 
 
@@ -49,6 +49,7 @@ class GenerationClient(Client):
             answers = self.group.generate(by_rank, [sampling] * ranks, [stream] * ranks, [policy] * ranks)
         self.stop.check()
         batch = Batch.concat(answers[:: self._replica_size])
+        require_finite(batch, "sampler_log_probs", "engine")
         if (np.diff(batch.ids) <= 0).any():
             batch = batch.take(np.argsort(batch.ids))
         # The workers leave the images out of their answers, and the driver's own prompts still have them.

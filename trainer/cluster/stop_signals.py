@@ -17,7 +17,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
-        self._is_deferred = False
+        self._is_deferred = self._has_interrupted = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -25,6 +25,11 @@ class StopSignals:
         previous_handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
         try:
             yield
+        except Exception:
+            # Raised inside a library, a `StoppedError` can come out as any other error.
+            if self._has_interrupted:
+                raise self._error() from None
+            raise
         finally:
             for number, handler in previous_handlers.items():
                 # A second signal must not cut the exit short.
@@ -33,7 +38,8 @@ class StopSignals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Only record a signal within the block, so that `check` raises for it where stopping is safe."""
-        self._is_deferred = True
+        self.check()  # A library may have swallowed the error of an earlier signal.
+        self._is_deferred, self._has_interrupted = True, False
         try:
             yield
         finally:
@@ -45,10 +51,14 @@ class StopSignals:
     def check(self) -> None:
         """Raise `StoppedError` if a stop signal has been received."""
         if self._received:
-            raise StoppedError(f"Stopped by {self._received.name}.")
+            raise self._error()
+
+    def _error(self) -> StoppedError:
+        return StoppedError(f"Stopped by {self._received.name if self._received else 'a signal'}.")
 
     def _receive(self, number: int, _: object) -> None:
         if not self._received:
             self._received = signal.Signals(number)
             if not self._is_deferred:
+                self._has_interrupted = True
                 self.check()

@@ -11,11 +11,12 @@ from config.schema import UpdateConfig
 from rollout.batch import Batch
 from rollout.episodes import request_seed
 from single_controller.base.group import WorkerGroup
-from trainer.cluster.client import Client
+from trainer.cluster.client import Client, diverged, require_finite
 from trainer.cluster.dispatch import Dispatcher, Update, micro_batches_of, token_metrics
 from trainer.cluster.stop_signals import StopSignals
 from trainer.memory.budgets import Budgets
 from trainer.monitoring.metrics import Metrics
+from trainer.storage.checkpoint import Checkpoint
 from workers.models.info import ModelInfo
 from workers.optim.learner import POLICY_COLUMNS, MiniBatch, Schedule, UpdateReport
 from workers.roles import Roles
@@ -39,6 +40,12 @@ class TrainingClient(Client):
         self.roles = roles
         self.models = models
         self.dispatcher = Dispatcher(budgets, models, group.world_size)
+        self.updates = 0
+        """The number of updates that have begun, of any role."""
+        self.weight_version = 0
+        """The version of the actor's weights, which counts its optimizer steps."""
+        self._trial_rows: dict[str, Batch] = {}
+        """For each role that has changed since `require_sound`, a row that it has trained on."""
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
         return self._forward("actor", "compute_log_probs", batch, *POLICY_COLUMNS)
@@ -61,9 +68,15 @@ class TrainingClient(Client):
         mini_batches = [*schedule.order, *schedule.measured[1:]]
         units = sum(len(rank_work[index].micro_batches) for rank_work in work for index in mini_batches)
         start = time.perf_counter()
+        self.updates += 1
         with self._showing_progress(f"{role} update", units + ranks):  # A micro-batch counts before its backward pass.
             reports = getattr(self.group, f"update_{role}")(work, [schedule] * ranks)
         seconds = time.perf_counter() - start
+        if name := reports[0].non_finite_weight:
+            raise diverged(f"After an update, the {role}'s {name} is NaN, infinite or huge")
+        self._trial_rows[role] = batch.only().take([int(np.where(update.counted, batch.lengths, np.inf).argmin())])
+        if role == "actor":
+            self.weight_version = reports[0].version
         stride = self.dispatcher.sequence_ranks(role)
         work, reports = work[::stride], reports[::stride]
         computed = rows_in(batch.only(), micro_batches_of(work))
@@ -73,7 +86,16 @@ class TrainingClient(Client):
         metrics |= {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
         if role == "actor":
             metrics |= token_metrics(batch, work)
-        return UpdateResult(metrics, [rows for report in reports for rows in report.measured], work)
+        measured = [rows for report in reports for rows in report.measured]
+        for rows in measured:
+            require_finite(rows, "old_log_probs", role)
+        return UpdateResult(metrics, measured, work)
+
+    def require_sound(self) -> None:
+        """Raise `DivergedError` unless the models compute finite outputs. Finite weights can still overflow."""
+        for role, row in self._trial_rows.items():
+            (self.add_values if role == "critic" else self.add_old_log_probs)(row)
+        self._trial_rows = {}
 
     def utilisation(self, role: str, flops: float, seconds: float) -> float:
         """Return the model FLOPs utilisation, against the devices' measured speed."""
@@ -91,22 +113,27 @@ class TrainingClient(Client):
         self.status()
         return is_complete
 
-    def load_checkpoint(self, folder: Path, stored: dict[str, list[str]], actor_weights_only: bool = False) -> None:
-        """Load those of each role's `stored` contents that its `checkpoint.load_contents` asks for."""
-        contents = {"actor": ["model"]}
+    def load_checkpoint(self, checkpoint: Checkpoint, actor_weights_only: bool = False) -> None:
+        """Load those of each role's stored contents that its `checkpoint.load_contents` asks for."""
+        stored, contents = checkpoint.record.contents, {"actor": ["model"]}
+        self.weight_version = checkpoint.record.progress.weight_version
         if not actor_weights_only:
             contents = {
                 name: [part for part in stored[name] if part in role.training.settings.checkpoint.load_contents]
                 for name, role in self.roles.items()
                 if role.training
             }
-        self.group.load_checkpoint(folder, {name: parts for name, parts in contents.items() if parts})
+        contents = {name: parts for name, parts in contents.items() if parts}
+        self.group.load_checkpoint(checkpoint.folder, contents, self.weight_version)
 
     def _forward(self, role: str, method: str, batch: Batch, *columns: str) -> Batch:
         work = self.dispatcher.for_forward(role, batch.only())
         with self._showing_progress(f"{role} forward", sum(map(len, work))):
             answers = getattr(self.group, method)(work)[:: self.dispatcher.sequence_ranks(role)]
-        return batch.join(Batch.concat(rows for answer in answers for rows in answer), *columns)
+        batch = batch.join(Batch.concat(rows for answer in answers for rows in answer), *columns)
+        if role != "reward":  # A reward that is not finite fails only its own sample.
+            require_finite(batch, columns[0], role)
+        return batch
 
 
 def rows_in(batch: Batch, parts: list[Batch]) -> Batch:

@@ -19,6 +19,7 @@ Bar = Callable[[float], None]
 """A function that moves a progress bar to the given fraction of its work."""
 _last_duration_s: dict[str, float] = {}
 _are_hidden = threading.Event()
+_drawing = threading.RLock()
 
 
 def is_terminal() -> bool:
@@ -52,18 +53,35 @@ def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
     display, start = _display(), time.monotonic()
     task = display.add_task(name, total=1, expected_s=_last_duration_s.get(name, 0) if recurs else 0)
     display.advance(task, fraction)  # The speed is measured from here.
-    display.start()
-    streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = _above_the_bars("stdout"), _above_the_bars("stderr")
+    with _drawing:
+        streams = sys.stdout, sys.stderr
+        sys.stdout, sys.stderr = _above_the_bars("stdout"), _above_the_bars("stderr")
+        display.start()
     try:
         yield lambda done: display.update(task, completed=min(done, 1))
     finally:
-        if not _are_hidden.is_set():
-            sys.stdout, sys.stderr = streams
         _last_duration_s[name] = time.monotonic() - start
-        display.remove_task(task)
-        if not display.tasks:
-            display.stop()
+        with _drawing:
+            display.remove_task(task)
+            if not display.tasks:
+                display.stop()
+            if not _are_hidden.is_set():
+                sys.stdout, sys.stderr = streams
+
+
+def print_line(line: str) -> None:
+    """Print a line above the bars, from any thread."""
+    with _drawing:
+        print(f"{line}\n", end="", flush=True)
+
+
+class _Console(Console):
+    """A console that draws and prints one thread at a time. rich erases the bars and writes in separate steps."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        # This is the lock that the live display holds while it refreshes, so there is only one order of locks.
+        with _display().live._lock:
+            super().print(*objects, **options)
 
 
 class _TimeLeft(progress.ProgressColumn):
@@ -93,7 +111,7 @@ def _display() -> progress.Progress:
         progress.TimeElapsedColumn(),
         _TimeLeft(),
         # Everything printed while a bar is shown goes through this console, and must stay unchanged.
-        console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
+        console=_Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
         speed_estimate_period=math.inf,
         refresh_per_second=4,
         transient=True,

@@ -13,7 +13,7 @@ from config.system.user_code import accepted_arguments, callable_in, import_file
 from reward.function import to_json_value
 from reward.verl_imports import stand_in_for_verl
 from trainer.console.bars import Bar
-from trainer.data.files import LocatedRow
+from trainer.data.rows import LocatedRow
 
 KEY = "data.custom_cls"
 

@@ -9,9 +9,11 @@ import numpy as np
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
-from trainer.data.examples import BadRowError, Example, Row, column_of, parse_stored, read_images, read_messages
+from trainer.data.examples import Example, read_images
+from trainer.data.messages import read_messages
 from trainer.data.prompts import PromptSet
-from trainer.data.turns import TrainedSpan, TurnEncoder
+from trainer.data.rows import BadRowError, Row, column_of, parse_stored, structured
+from trainer.data.turns import TrainedSpan, TurnEncoder, is_trained
 
 
 def read_demonstration(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
@@ -21,28 +23,31 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     if data.use_messages or (data.use_messages is None and has_messages):
         column = data.messages_key
         prompt = column_of(row, column, "data.messages_key")
-        messages = read_messages(prompt, column)
+        messages = read_messages(prompt, column, row)
     else:
         column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
             raise BadRowError(column, f"it is a struct. Name one of {', '.join(response)} in data.response_dict_keys.")
         is_text = isinstance(response, str | int | float) and response == response  # pandas fills gaps with NaN.
-        reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column)
+        reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column, row)
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
-        messages = [*read_messages(prompt, data.prompt_key, data.format_prompt), *reply]
+        messages = [*read_messages(prompt, data.prompt_key, row, data.format_prompt), *reply]
     turns = [message for message in messages if message["role"] == "assistant"]
-    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
+    if weights := [turn["weight"] for turn in turns if turn.get("weight", 1) not in (0, 1)]:
+        raise BadRowError(column, f"a turn's weight must be 0, to leave it untrained, or 1, not {weights[0]!r:.20}.")
+    if turns and not any(map(is_trained, turns)):
+        raise BadRowError(column, "every assistant turn has weight 0, so there is nothing to learn. Remove the row.")
+    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in filter(is_trained, turns)):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         cause = "the response is empty" if turns else f"there is no assistant turn, only {roles:.100}"
         raise BadRowError(column, f"{cause}, so there is nothing to learn. Fill it in, or remove the row.")
     if messages[0]["role"] == "assistant":
         raise BadRowError(column, "it starts with an assistant turn. Put a system or user message first.")
     variables = {}
-    if tools := _parsed(row.get(data.tools_key), data.tools_key):
+    if tools := structured(row.get(data.tools_key), data.tools_key, row):
         variables["tools"] = tools
     if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
         variables["enable_thinking"] = bool(enable_thinking)
-    messages = [_with_parsed_tool_calls(message, column) for message in messages]
     images = read_images(location, row, prompt, messages, config, accepts_images)
     return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
 
@@ -56,31 +61,6 @@ def _field(row: Row, column: str, path: list[str], name: str) -> Any:
             raise BadRowError(column, f"it has no field {field}; see data.{name}_dict_keys.")
         value = value[field]
     return value
-
-
-def _parsed(value: Any, column: str) -> Any:
-    """Parse JSON text, or drop the nulls that Parquet gives each struct for the fields of all other structs."""
-
-    def without_nulls(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {name: without_nulls(inner) for name, inner in item.items() if inner is not None}
-        return list(map(without_nulls, item)) if isinstance(item, list) else item
-
-    if isinstance(value, str):
-        return parse_stored(value, column) if value.strip() else None
-    return without_nulls(value) if value == value else None
-
-
-def _with_parsed_tool_calls(message: dict[str, Any], column: str) -> dict[str, Any]:
-    """Parse the arguments of tool calls. OpenAI's format has them as JSON text, which templates would quote again."""
-    if not (calls := _parsed(message.get("tool_calls"), column)):
-        return {name: value for name, value in message.items() if name != "tool_calls"}
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise BadRowError(column, f"tool_calls must be a list of calls, not {calls!r:.60}.")
-    for function in (call.get("function", call) for call in calls):
-        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            function["arguments"] = _parsed(function["arguments"], column) or {}
-    return message | {"tool_calls": calls}
 
 
 class DemonstrationSet(PromptSet):

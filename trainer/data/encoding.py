@@ -12,17 +12,21 @@ from config.errors import StopError, UserError, first_line
 from config.schema import MODEL, DataConfig
 from config.system.machine import usable_cores
 from reward.tools.pool import Schemas
+from rollout.agents.tool_calls import selected_tools
 from rollout.batch import ImageInput
 from rollout.tokenizer import Messages, Tokenizer
 from trainer.data.examples import Example
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import PLACEHOLDER, StoredImage
 
-Item = TypeVar("Item")
+Items = TypeVar("Items", list[int], str)
 # TinyZero's prompts for base models are dialogues that break off inside the assistant's turn.
 OPEN_DIALOGUE = re.compile(r"(^|\n)User:.*\nAssistant:([^\n]*\n?<think>)?\s*\Z", re.DOTALL)
 CHATML_TURN = "<|im_start|>assistant"
 PREFORMATTED = "hold finished prompt text, so the chat template is not applied to them (data.apply_chat_template=auto)"
+CONTINUED = "end in an assistant message, which the model continues"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+REPLY_MARK = "THE-REPLY-STANDS-HERE"
 NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 
@@ -36,8 +40,8 @@ class PromptEncoder:
     tools: Schemas | None = None
 
     def __post_init__(self) -> None:
-        self.untemplated: Counter[str] = Counter()
-        """The number of prompts for which `data.apply_chat_template=auto` skipped the template, by reason."""
+        self.notes: Counter[str] = Counter()
+        """The number of prompts that did not simply go through the chat template, by reason."""
         self._has_template = bool(self.tokenizer.backend.chat_template)
         if self.config.apply_chat_template and not self._has_template:
             raise UserError(
@@ -93,7 +97,7 @@ class PromptEncoder:
 
     def with_system_prompt(self, messages: Messages) -> Messages:
         """Return the messages with `data.system_prompt` in front, unless they start with a system message."""
-        if self.config.system_prompt and messages[0]["role"] != "system":
+        if self.config.system_prompt and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
@@ -110,18 +114,18 @@ class PromptEncoder:
         """Return whether the chat template is applied to these messages."""
         if self.config.apply_chat_template is not None:
             return self.config.apply_chat_template
-        return self._has_template and not self._is_preformatted(messages)
+        return self._has_template and not self.is_preformatted(messages)
 
     def _text(self, example: Example) -> tuple[str, bool]:
         """Return an example's prompt as text, and whether the chat template wrote it."""
         config, messages = self.config, example.messages
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
-            self.untemplated[PREFORMATTED if self._is_preformatted(messages) else NO_TEMPLATE] += 1
+            self.notes[PREFORMATTED if self.is_preformatted(messages) else NO_TEMPLATE] += 1
         messages, location = self.with_system_prompt(messages), f"{example.location}, column {config.prompt_key}"
         if templated:
-            tools = {"tools": self.tools} if example.uses_tools else {}
-            return self.render(messages, location, **tools), True
+            tools = {"tools": selected_tools(self.tools or [], example.extra_info)} if example.uses_tools else {}
+            return self._prompt_text(messages, location, tools), True
         if sum(message["role"] != "system" for message in messages) > 1:
             raise UserError(
                 f"{location}: a multi-turn conversation needs a chat template. Leave data.apply_chat_template on, "
@@ -129,7 +133,19 @@ class PromptEncoder:
             )
         return "\n\n".join(message["content"] for message in messages), False
 
-    def _is_preformatted(self, messages: Messages) -> bool:
+    def _prompt_text(self, messages: Messages, location: str, variables: dict[str, Any]) -> str:
+        """Return the template's prompt. If the last message is the assistant's, the model continues it."""
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            return self.render(messages, location, **variables)
+        self.notes[CONTINUED] += 1
+        if THINK_OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
+            return without_thinking(self.render(earlier, location, **variables)) + last["content"]
+        marked = [*earlier, last | {"content": REPLY_MARK}]
+        opening = self.render(marked, location, add_generation_prompt=False, **variables).rpartition(REPLY_MARK)[0]
+        return opening + last["content"]
+
+    def is_preformatted(self, messages: Messages) -> bool:
         """Return whether the messages are one text that already ends inside the assistant's turn."""
         if len(messages) > 1:
             return False
@@ -152,6 +168,11 @@ class PromptEncoder:
         return []
 
 
+def without_thinking(prompt: str) -> str:
+    """Return a prompt without the thinking that its template has opened, or has opened and closed, at its end."""
+    return re.sub(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z", "", prompt)
+
+
 def _content_parts(content: str) -> list[dict[str, str]]:
     """Split text at its image placeholders into the typed parts that multimodal chat templates expect."""
     pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
@@ -159,7 +180,7 @@ def _content_parts(content: str) -> list[dict[str, str]]:
     return parts or [{"type": "text", "text": ""}]
 
 
-def truncate(ids: list[Item], limit: int, side: str) -> list[Item]:
+def truncate(ids: Items, limit: int, side: str) -> Items:
     """Return at most `limit` items. `side` says where the rest is dropped: left, middle, or else right."""
     if len(ids) <= limit:
         return ids

@@ -1,38 +1,18 @@
 """Parse and validate one row of a data file."""
 
-import ast
-import json
-import re
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from config.errors import UserError, first_line, suggestion
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.models.families import FAMILIES
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
+from trainer.data.messages import is_image, read_messages
+from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 
-Row = dict[str, Any]
-# pandas stores messages in a text column as JSON or as a Python literal.
-STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-SURROGATE = re.compile("[\ud800-\udfff]")
-ROLES = ("system", "user", "assistant", "tool")
-LONGEST_LITERAL = 2**20
 TURNS = 2
 """The turns of a single-turn episode as verl counts them: the prompt and the response."""
-
-
-class BadRowError(ValueError):
-    """A problem in one column of a row. The caller adds the file and the row number."""
-
-    def __init__(self, column: str, problem: str) -> None:
-        super().__init__(f"column {column}: {problem}")
 
 
 class Example(NamedTuple):
@@ -57,6 +37,8 @@ class Example(NamedTuple):
             "data_source": self.data_source,
             "solution_str": response,
             "ground_truth": self.ground_truth,
+            "prompt": self.messages,
+            "messages": [*self.messages, {"role": "assistant", "content": response}],
             "extra_info": {
                 "num_turns": TURNS,
                 "response_length": 0,
@@ -83,7 +65,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`."""
     data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
-    messages = read_messages(prompt, data.prompt_key, data.format_prompt)
+    messages = read_messages(prompt, data.prompt_key, row, data.format_prompt)
     images = read_images(location, row, prompt, messages, config, accepts_images)
     for column in (data.prompt_key, data.image_key, data.video_key):
         other_columns.pop(column, None)
@@ -103,9 +85,12 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     source = other_columns.pop(data.reward_fn_key, None)
     source = DEFAULT_SOURCE if source is None else str(source)
     extra_info = _as_dict(other_columns.pop("extra_info", None), "extra_info")
-    return Example(
-        location, messages, source, truth, other_columns | extra_info, style, images, _uses_tools(row, config)
-    )
+    extra_info = other_columns | extra_info
+    if not isinstance(extra_info.get("tool_selection") or [], list) and config.rollout.has_tools:
+        raise BadRowError("extra_info", "tool_selection must be a list of the tools' names.")
+    if messages[-1]["role"] == "assistant" and not messages[-1]["content"] and "tool_calls" not in messages[-1]:
+        messages.pop()  # The template opens an empty reply by itself.
+    return Example(location, messages, source, truth, extra_info, style, images, _uses_tools(row, config))
 
 
 def _uses_tools(row: Row, config: Config) -> bool:
@@ -126,7 +111,7 @@ def read_images(
         raise BadRowError(config.data.video_key, "Tandem does not train on video. Use text or images.")
     if not values or values != values:  # pandas fills gaps with NaN.
         contents = [message.get("content") for message in raw] if isinstance(raw, list) else []
-        values = [part for content in contents if isinstance(content, list) for part in content if _is_image(part)]
+        values = [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
     values = values if isinstance(values, list) else [values]
     if values and not accepts_images:
         problem = f"this model takes no images. Use text rows, or a model of the type {', '.join(FAMILIES)}."
@@ -147,94 +132,6 @@ def read_images(
     return tuple(images)
 
 
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
-
-
-def depth_exceeds(value: Any, limit: int) -> bool:
-    """Return whether dicts and lists are nested more than `limit` levels deep in `value`."""
-    level = [value]
-    for _ in range(limit):
-        level = [
-            item
-            for container in level
-            for item in (container.values() if isinstance(container, dict) else container)
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return False
-    return True
-
-
-def column_with_bad_text(row: dict[str, Any]) -> str | None:
-    """Return the first column whose name or value is not valid Unicode, if there is one."""
-    for name, value in row.items():
-        if SURROGATE.search(json.dumps([name, value], ensure_ascii=False, default=lambda _: "")):
-            return name
-    return None
-
-
-def column_of(row: Row, column: str, key: str) -> Any:
-    """Return the value of a column. If it is missing, the error points to the config `key` that names it."""
-    if column not in row:
-        names = [str(name) for name in row]
-        hint = f"{suggestion(column, names)} The row has {', '.join(names):.200}; see {key}."
-        raise BadRowError(column, f"it is missing.{hint}")
-    return row[column]
-
-
-def _render(file: str, prompt: str) -> str:
-    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in EasyR1."""
-    try:
-        return _template(file).render(content=prompt)
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        problem = f"{file} must be a Jinja file that uses content: {first_line(error)}"
-        raise UserError(f"data.format_prompt: {problem}") from None
-
-
-@cache
-def _template(file: str) -> jinja2.Template:
-    text = Path(file).expanduser().read_text(encoding="utf-8-sig").strip()
-    if "content" not in text:
-        raise ValueError("it never mentions content")
-    return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text)
-
-
-def read_messages(prompt: Any, column: str, template: str | None = None) -> Messages:
-    """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
-    if isinstance(prompt, str):
-        if template and prompt.strip():
-            prompt = _render(template, prompt)
-        stored = STORED_MESSAGES.match(prompt)
-        prompt = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, list) or not prompt:
-        hint = ' If pandas wrote the file by column, use orient="records".' if isinstance(prompt, dict) else ""
-        raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}")
-    messages = [_message(message, column) for message in prompt]
-    if not any(message["content"].strip() for message in messages):
-        raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
-    return messages
-
-
-def _message(message: Any, column: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
-    # Many templates silently drop such a turn, and SFT would not train it.
-    if message["role"] not in ROLES and (known_role := message["role"].strip().lower()) in ROLES:
-        raise BadRowError(column, f"chat templates do not know the role {message['role']!r}. Write it as {known_role}.")
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [PLACEHOLDER if _is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "".join(map(str, texts))
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise BadRowError(column, f"a message's content must be text, not {content!r:.60}.")
-    # Parquet gives every message the fields of all others, as nulls.
-    return {name: value for name, value in message.items() if value is not None} | {"content": content}
-
-
 def _as_dict(value: Any, column: str) -> dict[str, Any]:
     if isinstance(value, str) and value.strip():
         value = parse_stored(value, column)
@@ -243,13 +140,3 @@ def _as_dict(value: Any, column: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRowError(column, f"it must be a struct or null, not {value!r:.60}.")
     return value
-
-
-def parse_stored(text: str, column: str) -> Any:
-    """Parse text that holds JSON or a Python literal."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    if len(text) <= LONGEST_LITERAL:
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(text.strip())
-    raise BadRowError(column, f"it holds text that is not valid JSON: {text!r:.60}.")

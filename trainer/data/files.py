@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from config.errors import UserError, first_line
 from trainer.console.bars import Bar, no_bar
+from trainer.data.parquet import parquet_rows
+from trainer.data.rows import LocatedRow, too_deep, too_large
 
-LocatedRow = tuple[str, Any]
-"""A pair of a row's location for messages, such as "train.jsonl, row 3", and the row itself."""
 CHUNK = 2**20
 BATCH_ROWS = 256
 # Joined files have byte-order marks between rows, and some Windows tools end a file with Ctrl-Z.
@@ -36,7 +35,9 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
         if not matches and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)@(\w+)", pattern)):
             fix = f"Download it elsewhere, and name its files in {key}."
             matches = hub_files(on_hub[1], f"*/{on_hub[2]}-*.parquet", fix)
-        if path.is_dir():
+        if partitions := sorted(path.glob("*=*/**/*.parquet")):
+            matches = partitions
+        elif path.is_dir():
             problems.append(f"{key}: {path} is a folder. Name its files, as in '{path}/*.parquet'.")
         elif not matches:
             problems.append(f"{key}: there is no file {path.absolute()}. Check the path.")
@@ -60,16 +61,6 @@ def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
     return files
 
 
-def too_large(location: str, limit: int) -> UserError:
-    """Return the error for a row that exceeds `data.max_row_bytes`."""
-    return UserError(f"{location} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise that.")
-
-
-def too_deep(location: str) -> UserError:
-    """Return the error for a row that exceeds `data.max_row_depth`."""
-    return UserError(f"{location} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
-
-
 def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[LocatedRow]:
     """Yield each row of a file with its location, and report the fraction read to `show`."""
     try:
@@ -77,7 +68,7 @@ def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[Lo
             # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
             magic = raw.peek(4)[:4]
             if magic == b"PAR1":
-                yield from _parquet_rows(file, max_row_bytes, show)
+                yield from parquet_rows(file, max_row_bytes, show)
                 return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
@@ -100,20 +91,6 @@ def _keep_bad_bytes(error: Any) -> tuple[str, int]:
 
 
 codecs.register_error("tandem-keep", _keep_bad_bytes)
-
-
-def _parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[LocatedRow]:
-    number = 0
-    with pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False) as parquet:
-        for index in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(index)
-            if group.total_byte_size > max(max_row_bytes * group.num_rows, CHUNK):
-                raise too_large(f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes)
-            for batch in parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
-                show(number / parquet.metadata.num_rows)
-                for row in batch.to_pylist(maps_as_pydicts="lossy"):
-                    number += 1
-                    yield f"{file}, row {number}", row
 
 
 class _JsonRows:

@@ -5,7 +5,8 @@ import random
 
 from PIL import Image, ImageDraw
 
-from trainer.data.examples import Row, verl_row
+from trainer.data.examples import verl_row
+from trainer.data.rows import Row
 
 COUNTDOWN_ROWS = {"train": 327_680, "test": 1024}
 COUNTDOWN_PROMPT = (

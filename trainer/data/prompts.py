@@ -9,7 +9,7 @@ from config.errors import StopError, UserError
 from config.schema import DataConfig
 from rollout.batch import Array, Prompt
 from trainer.console.bars import bar
-from trainer.data.encoding import PromptEncoder
+from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
 
@@ -17,6 +17,8 @@ from trainer.data.store import ExampleStore
 # checked when a step uses them.
 MEASURED_AT_START = 20_000
 CHUNK_BYTES = 2**20
+# Tokenizing takes hundreds of bytes of memory per character, so longer rows are not tokenized if they cannot fit.
+HUGE_CHARACTERS = 2**18
 
 
 class PromptSet:
@@ -32,6 +34,8 @@ class PromptSet:
         self.encoder = replace(encoder)  # Each split counts its own prompts that skip the chat template.
         self._config = config = encoder.config
         self.limit: int = getattr(config, self.LIMIT)
+        self.all_rows = rows
+        """The split's rows in the store, before any is dropped."""
         self._rows = _subset(rows, getattr(config, f"{split}_max_samples"), config)
         chosen = len(self)
         self.lengths, self._notes = self._measure()
@@ -43,7 +47,11 @@ class PromptSet:
         return len(self._rows)
 
     def __getitem__(self, row: int) -> Example:
-        return self.store[self._rows[row]]
+        return self._clipped(self.store[self._rows[row]])
+
+    def identities(self, rows: list[int] | slice = slice(None)) -> Array:
+        """Return the identities of these rows, or of all."""
+        return self.store.identities[self._rows[rows]]
 
     @property
     def has_only_rules(self) -> bool:
@@ -92,8 +100,27 @@ class PromptSet:
         with bar("tokenizing data") as show:
             for done, chunk in enumerate(chunks):
                 show(done / len(chunks))
-                lengths += self._token_counts([self[row] for row in chunk])
+                examples = [self[row] for row in chunk]
+                bounds = list(map(self._length_if_huge, examples))
+                counts = iter(
+                    self._token_counts([one for one, bound in zip(examples, bounds, strict=True) if not bound])
+                )
+                lengths += [bound or next(counts) for bound in bounds]
         return np.array(lengths, int)
+
+    def _length_if_huge(self, example: Example) -> int:
+        """Return the fewest tokens that a huge row can have if those are too many, and otherwise 0."""
+        characters = sum(len(str(value)) for message in example.messages for value in message.values())
+        fewest = characters // self.tokenizer.longest_token if characters > HUGE_CHARACTERS else 0
+        return fewest if fewest > self.limit else 0
+
+    def _clipped(self, example: Example) -> Example:
+        """Cut the middle out of a huge message. Both ends keep more than truncation will."""
+        if self._config.truncation == "error" or example.images or not self._length_if_huge(example):
+            return example
+        kept = 2 * (self.limit + 1) * self.tokenizer.longest_token
+        clipped = [message | {"content": truncate(message["content"], kept, "middle")} for message in example.messages]
+        return example._replace(messages=clipped)
 
     def _token_counts(self, examples: list[Example]) -> list[int]:
         return [len(ids) for ids in self.encoder.encode(examples)]
@@ -110,7 +137,7 @@ class PromptSet:
         lengths = self._count_tokens(measured)
         limit, noun = self.limit, self.NOUN
         among = f"{count:,}" if count == chosen else f"the {count:,} longest"
-        notes = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.untemplated.items()]
+        notes = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.notes.items()]
         if len(overlong := measured[lengths > limit]):
             first = self[overlong[0]]
             over = f"{len(overlong):,} of {among} {noun}s are over data.{self.LIMIT}={limit}"

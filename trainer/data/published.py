@@ -7,9 +7,10 @@ from pathlib import Path
 from config.errors import UserError
 from config.log import log
 from config.schema import DataConfig
-from reward.scorers.equivalence import last_boxed
-from trainer.data.examples import BadRowError, Row, column_with_bad_text, verl_row
+from reward.scorers.boxes import last_boxed
+from trainer.data.examples import verl_row
 from trainer.data.files import hub_files, read_rows
+from trainer.data.rows import BadRowError, Row, column_with_bad_text
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
 SDPO_SOURCE_HINT = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."

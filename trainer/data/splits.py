@@ -13,11 +13,14 @@ from trainer.console.bars import Bar, bar
 from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
-from trainer.data.examples import read_example
-from trainer.data.files import LocatedRow, find_files, read_rows
+from trainer.data.examples import Example, read_example
+from trainer.data.files import find_files, read_rows
+from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.prompts import PromptSet
+from trainer.data.rows import LocatedRow, Row
 from trainer.data.store import ExampleStore
+from trainer.data.template_fit import TemplateFit
 
 
 def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
@@ -28,7 +31,11 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     if config.rollout.has_tools:
         tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s)
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
-    read_row = functools.partial(read, config=config, accepts_images=bool(encoder.images))
+    fit = TemplateFit(encoder, config)
+
+    def read_row(location: str, row: Row) -> Example:
+        return fit.fitted(read(location, row, config, accepts_images=bool(encoder.images)), row)
+
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
@@ -64,3 +71,19 @@ def _rows_of(
 
     for files_done, file in enumerate(files):
         yield from read_rows(file, config.max_row_bytes, functools.partial(show_within_file, files_done))
+
+
+def held_out_rows(validation: PromptSet) -> str:
+    """Return the identities of the rows that `data.val_fraction` has held out, as text for a checkpoint."""
+    return validation.store.identities[validation.all_rows].tobytes().hex()
+
+
+def split_as_before(training: PromptSet, held_out: str) -> tuple[PromptSet, PromptSet]:
+    """Split the training files again, and hold out those of `held_out_rows` that they still have."""
+    store, split_class = training.store, type(training)
+    found = locate(np.frombuffer(bytes.fromhex(held_out), IDENTITY), store.identities, distinct=True)
+    is_held_out = np.isin(np.arange(len(store)), [row for row in found if row is not None])
+    return (
+        split_class("train", store, np.flatnonzero(~is_held_out), training.encoder),
+        split_class("val", store, np.flatnonzero(is_held_out), training.encoder),
+    )

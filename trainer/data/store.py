@@ -6,10 +6,23 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from config.errors import UserError
 from config.schema import DataConfig
-from trainer.data.examples import SURROGATE, BadRowError, Example, Row, column_with_bad_text, depth_exceeds
-from trainer.data.files import LocatedRow, too_deep, too_large
+from rollout.batch import Array
+from trainer.data.examples import Example
+from trainer.data.identity import IDENTITY, identity_of
+from trainer.data.rows import (
+    SURROGATE,
+    BadRowError,
+    LocatedRow,
+    Row,
+    column_with_bad_text,
+    depth_exceeds,
+    too_deep,
+    too_large,
+)
 
 BAD_ROWS_SHOWN = 10
 
@@ -25,6 +38,7 @@ class ExampleStore:
         """The size of each row's text and images, which estimates its length without tokenizing it."""
         self.first_location_of_source: dict[str, str] = {}
         """The location of the first row of each data source, among the rows that a reward function scores."""
+        self._identities = bytearray()
         self.has_images = False
         self.styles: set[str] = set()
         """The values of `Example.style` that occur."""
@@ -52,6 +66,11 @@ class ExampleStore:
         start, end = self._offsets[row], self._offsets[row + 1]
         return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
 
+    @property
+    def identities(self) -> Array:
+        """The identity of each row."""
+        return np.frombuffer(self._identities, IDENTITY)
+
     def _add(self, location: str, row: object, config: DataConfig) -> None:
         if not isinstance(row, dict):
             raise UserError(f"{location} must be an object with named columns, not {row!r:.60}.")
@@ -65,6 +84,7 @@ class ExampleStore:
         if b"\xed" in stored and not SURROGATE.search(location) and (column := column_with_bad_text(row)):
             raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
         self._file.write(stored)
+        self._identities += identity_of(example)
         self._offsets.append(self._offsets[-1] + len(stored))
         image_bytes = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
         self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + image_bytes)

@@ -38,7 +38,7 @@ def build_agents(settings: EngineSettings, schemas: Schemas | None, timeout_s: f
     limits, variables = settings.rollout.multi_turn, settings.data.apply_chat_template_kwargs
     if schemas:
         variables = variables | {"tools": schemas}
-    tools = ToolPool(limits, timeout_s, schemas or [])
+    tools = ToolPool(limits, timeout_s)
     return Agents(AgentContext(tokenizer, limits, variables, tools), settings.rollout.agent, to_json_value)
 
 

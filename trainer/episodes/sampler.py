@@ -69,7 +69,8 @@ class Sampler:
     def score(self, batch: Batch, prompts: PromptSet, meter: Meter) -> Batch:
         examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
         with meter.time("reward"):
-            batch = self._scorer.add_scores(batch, examples, prompts.split == "train" and prompts.has_only_rules)
+            all_by_model = prompts.split == "train" and prompts.has_only_rules
+            batch = self._scorer.add_scores(batch, examples, prompts.tokenizer, all_by_model)
         meter.add("reward/failures", sum(score is None for score in batch.extras["score"]))
         return batch
 

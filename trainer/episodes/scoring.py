@@ -12,14 +12,18 @@ import numpy as np
 from config.errors import StopError
 from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
+from config.secrets import redacted
 from reward.function import Fields, Sample, read_result
-from reward.pool import RewardPool
+from reward.pool import GIVEN_UP, RewardPool
 from rollout.batch import Array, Batch, objects
+from rollout.tokenizer import Tokenizer
 from trainer.console.bars import bar
 from trainer.data.examples import Example
+from trainer.episodes.reward_arguments import RewardArguments
 
 CAUSES_SHOWN = 10
 BACK_OFF = 4
+SHORTEST_REDACTED = 12
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 
 
@@ -34,22 +38,26 @@ class Scorer:
     needs_scores: bool = True
     _shown: set[str] = field(default_factory=set, init=False)
 
-    def add_scores(self, batch: Batch, examples: Mapping[int, Example], all_by_model: bool = False) -> Batch:
+    def add_scores(
+        self, batch: Batch, examples: Mapping[int, Example], tokenizer: Tokenizer, all_by_model: bool = False
+    ) -> Batch:
         """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token."""
         config = self.config
-        fields = self._fields(batch, [examples[group_id] for group_id in batch.groups.tolist()], all_by_model)
+        fields = self._fields(
+            batch, [examples[group_id] for group_id in batch.groups.tolist()], tokenizer, all_by_model
+        )
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
-        extras = {name: objects([row.get(name) for row in fields]) for name in names}
+        extras = {name: objects([_without_secrets(row.get(name)) for row in fields]) for name in names}
         if config.reward_manager.name == "dapo" and config.reward_kwargs.overlong_buffer_cfg.enable:
-            penalty = overlong_penalty(batch.lengths, config.reward_kwargs)
+            penalty = overlong_penalty(batch.response_lengths, config.reward_kwargs)
             scores += penalty
             if config.reward_kwargs.overlong_buffer_cfg.log:
                 extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
         return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
 
-    def _fields(self, batch: Batch, examples: list[Example], all_by_model: bool) -> list[Fields]:
+    def _fields(self, batch: Batch, examples: list[Example], tokenizer: Tokenizer, all_by_model: bool) -> list[Fields]:
         """Return each row's reward fields, which are empty if its call has failed."""
         fields = self._from_agents(batch, examples)
         styles = {row: example.style for row, example in enumerate(examples) if row not in fields}
@@ -57,7 +65,9 @@ class Scorer:
             styles = dict.fromkeys(styles, "model")
         by_rule = [row for row, style in styles.items() if style == "rule"]
         by_model = [row for row, style in styles.items() if style == "model"]
-        samples = [examples[row].reward_arguments(batch.texts[row], **_episode_info(batch, row)) for row in by_rule]
+        self.pool.wait_until_ready()
+        arguments = RewardArguments(batch, tokenizer, self.config, with_messages="messages" in self.pool.arguments)
+        samples = [arguments.of(row, examples[row]) for row in by_rule]
         fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
         if self.model and by_model:
             scores = self.model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
@@ -86,7 +96,7 @@ class Scorer:
 
     def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
         config, fields = self.config, [Fields() for _ in samples]
-        failed = dict.fromkeys(range(len(samples)), "")
+        failed, tolerated = dict.fromkeys(range(len(samples)), ""), config.max_failure_ratio * len(samples)
         for attempt in range(config.max_retries + 1):
             if attempt:
                 seconds = config.retry_wait_s * BACK_OFF ** (attempt - 1)
@@ -94,29 +104,29 @@ class Scorer:
                     "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
                 )
                 self._wait(seconds)
-            results = self._call([samples[row] for row in failed])
+            results = self._call([samples[row] for row in failed], tolerated)
             for row, result in zip(list(failed), results, strict=True):
                 if isinstance(result, str):
                     failed[row] = result
-                    self._show_once(result)
                 else:
                     fields[row] = result
                     del failed[row]
-            if len(failed) <= config.max_failure_ratio * len(samples):
+            if len(failed) <= tolerated and GIVEN_UP not in results:
                 return fields
+        cause = next(cause for cause in failed.values() if cause != GIVEN_UP)
         raise StopError(
             f"The reward function failed on {len(failed)} of {len(samples)} responses, also after {config.max_retries} "
             f"retries. Fix it, or raise reward.max_failure_ratio. "
-            f"The first cause: {failed[min(failed)].splitlines()[-1]:.500}"
+            f"The first cause: {cause.splitlines()[-1]:.500}"
         )
 
-    def _call(self, samples: list[Sample]) -> list[Fields | str]:
+    def _call(self, samples: list[Sample], tolerated: float) -> list[Fields | str]:
         def meanwhile(fraction: float) -> None:
             show(fraction)
             self.check_workers()
 
         with bar("scoring", recurs=True) as show:
-            return self.pool.score(samples, meanwhile)
+            return self.pool.score(samples, meanwhile, self._show_once, tolerated)
 
     def _wait(self, seconds: float) -> None:
         pauses = math.ceil(seconds)
@@ -132,12 +142,9 @@ class Scorer:
             log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
 
 
-def _episode_info(batch: Batch, row: int) -> dict[str, Any]:
-    """Return the entries that an episode adds to its row's `extra_info`."""
-    entries: dict[str, Any] = {"response_length": int(batch.lengths[row])}
-    if batch.traces is not None:
-        entries |= {"num_turns": batch.traces[row].turns, "tool_rewards": batch.traces[row].tool_rewards}
-    return entries
+def _without_secrets(value: Any) -> Any:
+    """Hide the secrets in a field, which may quote a judge's error with its URL or key."""
+    return redacted(value) if isinstance(value, str) and len(value) > SHORTEST_REDACTED else value
 
 
 def overlong_penalty(lengths: Array, config: RewardKwargsConfig) -> Array:

@@ -9,6 +9,7 @@ from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
+from trainer.episodes.backlog import responses_of
 from trainer.episodes.sampler import Sampler
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, episode_metrics
@@ -53,7 +54,14 @@ class RolloutSource(EpisodeSource):
         return self._sample(self.sampler.settings.data.train_batch_size, meter)
 
     def _sample(self, prompts: int, meter: Meter) -> Batch:
-        return self.sampler.sample(self.prompts, self.order.take(prompts), self.sampler.settings.rollout, meter)
+        """Sample this many prompts. A run that was resumed without partial rollouts first finishes its backlog."""
+        backlog, self.backlog = self.backlog, Backlog()
+        rows = dict(zip(backlog.draws, backlog.rows, strict=True))
+        rows |= self.order.take(max(0, prompts - len(rows)))
+        config, started = self.sampler.settings.rollout, responses_of(backlog)
+        return self.sampler.score(
+            self.sampler.generate(self.prompts, rows, config, meter, started=started), self.prompts, meter
+        )
 
 
 class DemonstrationSource(EpisodeSource):

@@ -97,6 +97,7 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Ite
     examples = {group_id: prompts[group_id] for group_id in batch.prompts}
     scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in ("score", "acc"))
     are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from
+    lengths = batch.response_lengths
     for row, (group_id, record) in enumerate(zip(batch.groups.tolist(), records(batch, prompts), strict=True)):
         yield record | {
             "score": batch.extras["score"][row],
@@ -104,7 +105,7 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Ite
             "data_source": examples[group_id].data_source,
             "place": examples[group_id].location,
             "sample": row % n,
-            "tokens": batch.lengths[row],
+            "tokens": lengths[row],
             "was_cut": bool(batch.finish[row] == Finish.LENGTH),
         }
 

@@ -1,10 +1,12 @@
-"""Warn about problems that spoil a run without stopping it."""
+"""Warn about problems that spoil a run, and stop one that can no longer learn."""
 
+import math
 import statistics
 from collections import Counter
 
 import numpy as np
 
+from config.errors import StopError
 from config.log import log
 from config.schema import DISTILLATION, ROLLOUT, Config
 from rollout.batch import Batch
@@ -24,6 +26,7 @@ class HealthMonitor:
         self._config = config
         self._streaks: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self._have_learned: set[str] = set()
         self._first_gaps: list[float] = []
 
     def observe(self, episodes: Batch, meter: Meter) -> None:
@@ -31,6 +34,9 @@ class HealthMonitor:
         if self._config.needs_engine:
             self._observe_sampling(episodes, meter)
         for role in ("actor", "critic"):
+            if (norm := meter.get(f"{role}/grad_norm")) is not None:
+                self._streaks[f"{role} stuck"] = 0 if math.isfinite(norm) else self._streaks[f"{role} stuck"] + 1
+                self._have_learned |= {role} if math.isfinite(norm) else set()
             self._track(
                 role,
                 bool(meter.get(f"{role}/skipped_updates")),
@@ -38,6 +44,16 @@ class HealthMonitor:
                 "If it recurs, lower the learning rate, or look for huge rewards.",
                 steps=1,
             )
+
+    def require_learning(self, is_last_step: bool) -> None:
+        """Raise `StopError` if a role's gradient has not been finite for several steps, or never was."""
+        for role in ("actor", "critic"):
+            steps = self._streaks[f"{role} stuck"]
+            if steps >= STEPS_IN_A_ROW or (is_last_step and steps and role not in self._have_learned):
+                raise StopError(
+                    f"The {role}'s gradient was NaN or infinite in every update of the last {steps} step(s), so it "
+                    "learns nothing. Look for huge rewards or a fault in the loss, or lower the learning rate."
+                )
 
     def _observe_sampling(self, episodes: Batch, meter: Meter) -> None:
         config = self._config

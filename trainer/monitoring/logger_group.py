@@ -20,6 +20,7 @@ from trainer.monitoring.meter import Meter
 from trainer.storage.run_folder import RunFolder
 
 Message = Callable[[Logger], None]
+RUN_NAMES = ("project_name", "experiment_name", "group_name")
 
 
 class _FailureGuard:
@@ -73,7 +74,7 @@ class LoggerGroup:
         self._file, self._file_guard = folder.metrics, _FailureGuard(str(folder.metrics))
         self._timeout_s = config.trainer.logger_timeout_s
         self._threads = [
-            _LoggerThread(name, without_secrets(config) | {"run_id": run_id}, folder.path)
+            _LoggerThread(name, _settings(config, run_id), folder.path)
             for name in dict.fromkeys(config.trainer.logger)
             if name in LOGGERS
         ]
@@ -81,8 +82,10 @@ class LoggerGroup:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         for thread in self._threads:
+            if error:
+                thread.send(methodcaller("mark_failed"))
             thread.send(None)
         deadline = time.monotonic() + self._timeout_s
         for thread in self._threads:
@@ -106,3 +109,10 @@ class LoggerGroup:
         """Queue validation samples for every logger."""
         for thread in self._threads:
             thread.send(methodcaller("log_samples", step, samples))
+
+
+def _settings(config: Config, run_id: str) -> dict[str, Any]:
+    """Return what a logger is told. It needs the run's real names, also if they came from the environment."""
+    settings = without_secrets(config)
+    settings["trainer"] |= {name: config.value(f"trainer.{name}") for name in RUN_NAMES}
+    return settings | {"run_id": run_id}

@@ -1,5 +1,6 @@
 """The logger backends of `trainer.logger`. Each imports its library only when it is used."""
 
+import functools
 import json
 import math
 import netrc
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 from config.errors import printable
 from config.log import log
 from config.system.machine import is_reachable
-from trainer.console.bars import is_terminal
+from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
 
 VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
@@ -33,6 +34,9 @@ class Logger:
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         """Record the samples of `trainer.log_val_generations`. They arrive before the metrics of their step."""
+
+    def mark_failed(self) -> None:
+        """Note that the run has ended with an error or a signal. `close` follows."""
 
     def close(self) -> None:
         """Flush and release whatever the logger holds, at the end of the run."""
@@ -58,12 +62,12 @@ class ConsoleLogger(Logger):
     def log(self, step: int, metrics: dict[str, float]) -> None:
         fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
         line = compact_line(step, metrics) if is_terminal() else " - ".join([f"step:{step}", *fields])
-        print(printable(line).replace("\n", "\\n"), flush=True)
+        print_line(printable(line).replace("\n", "\\n"))
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:
             fields = " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS)
-            print(f"sample at step {step}: {fields}", flush=True)
+            print_line(f"sample at step {step}: {fields}")
 
 
 @register_logger("wandb")
@@ -73,7 +77,7 @@ class WandbLogger(Logger):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import wandb
 
-        trainer, self._table = settings["trainer"], wandb.Table
+        trainer, self._table, self._exit_code = settings["trainer"], wandb.Table, 0
         if offline := why_wandb_is_offline():
             log.warning("%s, so it logs offline, under %s. `wandb sync` uploads that later.", offline, folder)
         self._run = wandb.init(
@@ -95,8 +99,11 @@ class WandbLogger(Logger):
         table = self._table(list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples])
         self._run.log({"val/generations": table}, step=step, commit=False)
 
+    def mark_failed(self) -> None:
+        self._exit_code = 1
+
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(self._exit_code)
 
 
 def why_wandb_is_offline() -> str | None:
@@ -128,22 +135,33 @@ class TensorboardLogger(Logger):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard")
+        self._open = functools.partial(SummaryWriter, os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard")
+        self._writer: Any = None
+        self._next_step = 0
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        now = time.time()
+        now, writer = time.time(), self._writer_at(step)
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step, now)
-        self._writer.flush()
+            writer.add_scalar(name, value, step, now)
+        writer.flush()
+        self._next_step = step + 1
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         # TensorBoard reads Markdown, in which indented lines are shown as they are.
         fields = [f"{name}: {sample[name]}" for sample in samples for name in SAMPLE_COLUMNS]
         text = "\n".join(f"    {line}" for field in fields for line in field.splitlines())
-        self._writer.add_text("val/generations", text, step)
+        self._writer_at(step).add_text("val/generations", text, step)
 
     def close(self) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()
+
+    def _writer_at(self, step: int) -> Any:
+        """Return the writer. After a start or a rewind it is new, and has TensorBoard drop the steps from here on."""
+        if not self._writer or step < self._next_step:
+            self.close()
+            self._writer, self._next_step = self._open(purge_step=step), step
+        return self._writer
 
 
 @register_logger("file")

@@ -17,14 +17,15 @@ def mean_max_min(name: str, values: Array) -> Metrics:
 
 def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
     """Return the statistics of scores, lengths and the reward function's numeric fields."""
-    answered, truncated = episodes.lengths > 0, episodes.finish == Finish.LENGTH
+    lengths = episodes.response_lengths
+    answered, truncated = lengths > 0, episodes.finish == Finish.LENGTH
     metrics = {
         **mean_max_min("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
         **mean_max_min("prompt_length", episodes.prompt_lengths),
         "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= max_prompt_length),
-        **mean_max_min("response_length", episodes.lengths),
+        **mean_max_min("response_length", lengths),
         "response_length/clip_ratio": truncated.mean(),
-        **mean_max_min("response_length_non_aborted", episodes.lengths[answered]),
+        **mean_max_min("response_length_non_aborted", lengths[answered]),
         "response_length_non_aborted/clip_ratio": truncated.sum() / max(answered.sum(), 1),
         "response/aborted_ratio": 1 - answered.mean(),
         **mean_max_min("num_turns", np.full(len(episodes), TURNS)),

@@ -82,7 +82,7 @@ def _response(group: Batch, row: int, advantage: float | None) -> dict[str, Any]
         "text": _shortened(group.texts[row], LONGEST_TEXT),
         "score": group.scores[row],
         "advantage": advantage,
-        "tokens": group.lengths[row],
+        "tokens": group.response_lengths[row],
         "was_cut": group.finish[row] == Finish.LENGTH,
         "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
     }

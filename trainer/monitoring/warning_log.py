@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from config.errors import RunError, UserError
 from config.log import log
-from config.show import LOGIN_IN_URL
+from config.secrets import redacted
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.run_folder import FORMAT, WARNINGS, RunFolder
 
@@ -59,7 +59,7 @@ class WarningLog(logging.Handler):
         self._add(record.getMessage())
 
     def _add(self, text: str) -> None:
-        text = LOGIN_IN_URL.sub("<hidden>", text)[:LONGEST_TEXT]
+        text = redacted(text)[:LONGEST_TEXT]
         if all(entry["text"] != text for entry in self._entries):
             self._entries.append({"after_step": self._folder.logged_step if self._folder else 0, "text": text})
             del self._entries[FIRST_KEPT:-LAST_KEPT]

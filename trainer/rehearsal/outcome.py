@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
-from config.show import LOGIN_IN_URL
+from config.secrets import redacted
 from trainer.rehearsal.journal import STAGES, Entry
 from workers.runtime.device import GIB
 from workers.runtime.node import installed_versions
@@ -103,6 +103,6 @@ def table(rows: list[Row]) -> Iterator[str]:
     yield f"| {'Stage':12} | {'Result':7} | Seconds | Detail |"
     yield f"|{'-' * 14}|{'-' * 9}|{'-' * 9}|--------|"
     for row in rows:
-        detail = LOGIN_IN_URL.sub("<hidden>", row.detail).replace("|", "\\|")
+        detail = redacted(row.detail).replace("|", "\\|")
         seconds = "" if row.seconds is None else f"{row.seconds:.1f}"
         yield f"| {row.stage:12} | {row.result:7} | {seconds:>7} | {detail:.400} |"

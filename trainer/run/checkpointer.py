@@ -14,6 +14,7 @@ from config.schema import Config, Content
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.training_client import TrainingClient
+from trainer.run.changes import RunInputs
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
 
@@ -29,6 +30,7 @@ class Checkpointer:
     folder: RunFolder
     run_id: str
     fingerprints: dict[str, str]
+    inputs: RunInputs
     resumed_step: int
     """The step that the run starts after."""
 
@@ -51,8 +53,8 @@ class Checkpointer:
     def start(self, progress: Progress) -> None:
         """Return once the state is in host memory. If writing it fails, the workers warn and training goes on."""
         if self._contents and progress.step != self._started_step:
-            self._started_step, self._started_at = progress.step, time.monotonic()
             self._write(progress, self._contents)
+            self._started_step, self._started_at = progress.step, time.monotonic()
 
     def save(self, progress: Progress) -> bool:
         """Save and wait. Return whether this step now has a checkpoint."""
@@ -72,6 +74,15 @@ class Checkpointer:
         if not is_written:
             raise RunError(f"The model of step {progress.step} could not be written. Make room, and start again.")
         return target
+
+    def last_sound(self) -> str:
+        """Return a sentence on where a run that has diverged can go on from."""
+        self._finish()
+        if not self._complete_step:
+            return "Nothing is saved: the run had written no checkpoint before that."
+        return (
+            f"The last sound checkpoint is {self.folder.folder_at(self._complete_step)}. Start again to go on from it."
+        )
 
     def keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
         """Export the model if this is the best value of `trainer.best_metric` so far, and remove the former best."""
@@ -120,6 +131,7 @@ class Checkpointer:
     def _write(self, progress: Progress, contents: dict[str, list[Content]]) -> None:
         trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
+        self.client.require_sound()  # This checkpoint may push out the last sound one.
         self._has_model = "hf_model" in contents["actor"]
         if self._has_model and not self.client.export_actor(temporary_path(folder) / MODEL_FOLDER):
             return
@@ -129,7 +141,15 @@ class Checkpointer:
         # A lone model, written because the checkpoint failed, must not push a checkpoint out.
         limits = trainer.checkpoints_kept, trainer.max_critic_ckpt_to_keep
         keep = limits if contents is self._contents else (None, None)
-        record = CheckpointRecord(self.run_id, progress, self.fingerprints, shards, without_secrets(self.config))
+        record = CheckpointRecord(
+            self.run_id,
+            progress,
+            self.fingerprints,
+            shards,
+            without_secrets(self.config),
+            self.inputs.digests,
+            self.inputs.held_out,
+        )
         finish = functools.partial(commit, folder, record, *keep)
         self.client.group.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = progress.step

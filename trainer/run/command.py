@@ -13,6 +13,7 @@ from config.schema import SETTINGS
 from config.show import help_text, without_secrets
 from config.system.caches import use_writable_caches
 from trainer.checks.settings import setting_notes, setting_problems
+from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.console.debugger import install_breakpoint_hook
 from trainer.console.findings import report_findings
@@ -45,8 +46,10 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
     report_findings(use_writable_caches())
     install_breakpoint_hook()
     # The import comes only now, so that a mistake in the overrides is reported before torch has loaded.
-    with bar("loading libraries"):
+    stop = StopSignals()
+    with stop.handled(), stop.deferred(), bar("loading libraries"):
         from trainer.run.launch import launch
 
+    stop.check()
     for config in jobs:
         launch(config)

@@ -12,13 +12,13 @@ from single_controller.base.errors import MissingDevicesError, WorkerError
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.choice import algorithm_class, roles_of
 from trainer.algorithms.policy_gradient import PolicyGradient
-from trainer.cluster.launcher import connected
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.start import Workers, start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
+from trainer.episodes.backlog import after_resume
 from trainer.episodes.dynamic_sampling import DynamicSamplingSource
 from trainer.episodes.partial import PartialRolloutSource
 from trainer.episodes.sampler import Sampler, start_sampler
@@ -31,11 +31,12 @@ from trainer.monitoring.history import History, summary
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.recorder import Recorder
 from trainer.monitoring.warning_log import WarningLog
+from trainer.run.changes import RunInputs, announce_resume, changes_since, require_same_run, with_earlier_split
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer
 from trainer.run.recovery import Recovery
 from trainer.storage.checkpoint import Checkpoint, Progress
-from trainer.storage.resume import announce_resume, fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
+from trainer.storage.resume import fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
 from trainer.storage.run_folder import RunFolder
 from workers.colocated import ColocatedWorker
 from workers.roles import trained_roles
@@ -60,6 +61,10 @@ class Job:
         self.start = starting_checkpoint(
             self.config, self.folder.checkpoints, list(self.fingerprints), self._is_finished
         )
+        if self.start:
+            splits = with_earlier_split(self.start, self.config, self.training_rows, self.validation_rows)
+            self.training_rows, self.validation_rows = splits
+        self.inputs = RunInputs.of(self.config, self.training_rows, self.validation_rows)
         self.is_continued = bool(self.start and self.start.folder.parent.samefile(self.folder.path))
         earlier_id = self.start.record.run_id if self.start and self.is_continued else None
         self.run_id = earlier_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
@@ -67,16 +72,18 @@ class Job:
 
     def run(self, warnings: WarningLog) -> None:
         if self.start:
+            changes = changes_since(self.start, self.config, self.inputs)
             if self._is_finished(self.start):
+                require_same_run(self.start, changes)
                 step = self.finished_step
                 log.info("This run has finished, at step %d. Its model is in %s", step, self.folder.model_at(step))
                 return
             raise_problems(resume_problems(self.start, self.config, self.fingerprints))
-            announce_resume(self.start, self.config)
+            announce_resume(self.start, self.config, changes)
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
         self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
         warnings.write_to(self.folder, self.is_continued)
-        with connected(self.config), LoggerGroup(self.config, self.folder, self.run_id) as loggers:
+        with LoggerGroup(self.config, self.folder, self.run_id) as loggers:
             self._train_and_recover(loggers)
         if not self.config.trainer.val_only:
             log.info("%s", "\n".join(summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))))
@@ -114,7 +121,7 @@ class Job:
             tools = self.training_rows.encoder.tools
             sampler = start_sampler(workers, self.pool, tools) if workers.generation else None
             if checkpoint:
-                client.load_checkpoint(checkpoint.folder, checkpoint.record.contents, config.trainer.val_only)
+                client.load_checkpoint(checkpoint, config.trainer.val_only)
             validator = self._validator(workers, sampler, loggers)
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
@@ -125,7 +132,7 @@ class Job:
                 self._source(algorithm, sampler, order, progress),
                 algorithm,
                 validator,
-                Checkpointer(config, client, folder, self.run_id, self.fingerprints, progress.step),
+                Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
                 Recorder(config.trainer, folder, self.training_rows, order.total_steps),
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config),
@@ -152,13 +159,12 @@ class Job:
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
         assert sampler and isinstance(algorithm, PolicyGradient)
-        if config.rollout.partial.enable or progress.backlog.draws:
-            source = PartialRolloutSource(sampler, rows, order, algorithm.prepare)
-            source.backlog = progress.backlog
-            return source
+        source_class = PartialRolloutSource if config.rollout.partial.enable else RolloutSource
+        source = source_class(sampler, rows, order, algorithm.prepare)
         if config.algorithm.filter_groups.enable:
-            return DynamicSamplingSource(sampler, rows, order, algorithm.prepare, config.algorithm.filter_groups)
-        return RolloutSource(sampler, rows, order, algorithm.prepare)
+            source = DynamicSamplingSource(sampler, rows, order, algorithm.prepare, config.algorithm.filter_groups)
+        source.backlog = after_resume(progress.backlog, rows, order)
+        return source
 
     def _workload(self) -> Workload:
         if self.config.trainer.val_only:

@@ -1,12 +1,15 @@
 """The training loop, which is the same for every algorithm."""
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from config.errors import RunError, StopError
+from config.errors import DivergedError, RunError, StopError
+from config.log import log
 from config.schema import TrainerConfig
+from single_controller.base.errors import WorkerError
 from trainer.algorithms.base import Algorithm
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.stop_signals import StoppedError
@@ -39,7 +42,8 @@ class Trainer:
     """The loop's only state, as of the last finished step."""
 
     def fit(self, has_logged_start: bool) -> None:
-        """Train to the end. If a signal or a `StopError` ends the run early, save the last finished step first."""
+        """Train to the end. If anything ends the run early, save the last finished step first, if that is possible."""
+        self._updates_at_progress = self.algorithm.client.updates
         try:
             self._run_steps(has_logged_start)
         except StoppedError as error:
@@ -56,8 +60,24 @@ class Trainer:
                 raise
             model = self.checkpointer.save_with_model(self.progress)
             raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
+        except DivergedError as error:
+            raise DivergedError(f"{error}\n{self.checkpointer.last_sound()}") from None
+        except Exception as error:
+            if not isinstance(error, WorkerError):
+                self._save_after_crash()
+            raise
         with bar("saving the model"):
             self.checkpointer.save_with_model(self.progress)
+
+    def _save_after_crash(self) -> None:
+        step = self.progress.step
+        is_saved = False
+        # The weights must still be those of that step, and a second failure must not hide the first.
+        if step and self.algorithm.client.updates == self._updates_at_progress:
+            with suppress(Exception):
+                is_saved = self.checkpointer.save(self.progress)
+        if is_saved:
+            log.info("Step %d is saved. Once the error below is mended, start again to go on.", step)
 
     def _run_steps(self, has_logged_start: bool) -> None:
         if not has_logged_start:
@@ -69,6 +89,7 @@ class Trainer:
                     with meter.time("save_checkpoint"):
                         self.checkpointer.start(self.progress)
                 self._validate_and_log(meter)
+                self.health.require_learning(self._is_finished)
                 show(self.source.order.fraction_done(self.progress))
 
     def _step(self) -> Meter:
@@ -82,14 +103,25 @@ class Trainer:
             self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
             trainable = episodes.where(episodes.trainable)
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
+            self._finish_step(step, meter)  # An error in the bookkeeping below must not cost the update.
             self.recorder.keep_samples(episodes, with_advantages, step)
             meter |= source.metrics(episodes) | client.status()
         meter |= speed_metrics(episodes, meter, client.group.world_size) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self.progress = Progress(
-            step, source.order.prompts_taken, algorithm.kl_coefficient, meter.plain(), source.backlog
-        )
+        self._finish_step(step, meter)
         return meter
+
+    def _finish_step(self, step: int, meter: Meter) -> None:
+        source, client = self.source, self.algorithm.client
+        self.progress = Progress(
+            step,
+            source.order.prompts_taken,
+            self.algorithm.kl_coefficient,
+            meter.plain(),
+            source.backlog,
+            client.weight_version,
+        )
+        self._updates_at_progress = client.updates
 
     def _validate_and_log(self, meter: Meter) -> None:
         """Validate if that is due, and log the step. If the run stops in here, the next start does both again."""
@@ -114,7 +146,7 @@ class Trainer:
         if not step:
             return self.config.val_before_train
         if self._is_finished:
-            return frequency > 0 or self.validator.always_runs_at_end
+            return frequency > 0 or self.config.val_before_train or self.validator.always_runs_at_end
         return frequency > 0 and step % frequency == 0
 
 

@@ -55,7 +55,7 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
             client, profiler = workers.training, Profiler(config, workers.group, folder.traces)
             assert client
             if checkpoint:
-                client.load_checkpoint(checkpoint.folder, checkpoint.record.contents)
+                client.load_checkpoint(checkpoint)
             algorithm = algorithm_class(config)(config, client, first.total_steps, first.kl_coefficient)
             for step, (_, saved) in enumerate(files, first.step):
                 seed_plugins(config.trainer.seed, step)

@@ -1,6 +1,8 @@
 """Checkpoints on disk. Each is written under a temporary name, and renamed only once it is complete."""
 
+import base64
 import dataclasses
+import io
 import json
 import os
 import shutil
@@ -8,10 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from config.errors import UserError, first_line
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
 
@@ -26,6 +30,10 @@ class Backlog:
     """For each group, how many steps ago it was started."""
     responses: str = ""
     """The tokens generated so far, as a NumPy archive in base64."""
+    rows: list[int] = field(default_factory=list)
+    """For each group, its index in the training split. Format 1 has neither this nor `prompts`."""
+    prompts: list[str] = field(default_factory=list)
+    """For each group, the identity of its row and a digest of its tokens, by which a resume recognises it."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Progress:
     metrics: dict[str, float] = field(default_factory=dict)
     """The metrics of that step, in case the run stopped before it logged them."""
     backlog: Backlog = field(default_factory=Backlog)
+    weight_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,10 @@ class CheckpointRecord:
     contents: dict[str, list[str]]
     """For each role, which of "model" and "optimizer" were saved."""
     config: dict[str, Any]
+    inputs: dict[str, str] = field(default_factory=dict)
+    """A digest of each input that the config only points to, such as the data. Format 1 has none."""
+    held_out: str = ""
+    """The identities of the rows that `data.val_fraction` has held out."""
     files: dict[str, int] = field(default_factory=dict)
     """The size in bytes of each file, by its path within the checkpoint."""
     format: int = FORMAT
@@ -76,6 +89,7 @@ class Checkpoint:
             if stored["format"] > FORMAT:
                 raise UserError(f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open it.")
             progress = stored["progress"] | {"backlog": Backlog(**stored["progress"].get("backlog", {}))}
+            progress.setdefault("weight_version", _newest_version(progress))
             record = CheckpointRecord(**stored | {"progress": Progress(**progress)})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
@@ -90,6 +104,13 @@ class Checkpoint:
 
     def holds_weights_of(self, role: str) -> bool:
         return "model" in self.record.contents.get(role, ())
+
+
+def _newest_version(progress: dict[str, Any]) -> int:
+    """Return a weight version for format 1, which stored none: the step, or the newest of a paused token."""
+    archive = progress["backlog"].responses
+    versions = np.load(io.BytesIO(base64.b64decode(archive)))["weight_versions"] if archive else np.zeros(0, int)
+    return max(progress["step"], int(versions.max(initial=0)) + 1)
 
 
 def reject_verl_checkpoint(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Choose the checkpoint that a run resumes from, and check that it fits the run's settings."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from config.errors import UserError
 from config.log import log
 from config.schema import MODEL, Config
-from config.show import flattened, stored_settings, without_secrets
+from config.show import stored_settings
 from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models.files import weight_files
 from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
@@ -119,16 +118,3 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
         changed = [key for key in (rank, *details) if earlier[key] != config.value(key)]
     for key in changed:
         yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. {START_OVER}"
-
-
-def announce_resume(checkpoint: Checkpoint, config: Config) -> None:
-    """Log the step that the run resumes after, the settings that changed, and any optimizer that was not saved."""
-    record = checkpoint.record
-    log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
-    before, now = stored_settings(record.config), dict(flattened(json.loads(json.dumps(without_secrets(config)))))
-    for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key):
-            log.info("  changed: %s: %r -> %r", key, before.get(key), now.get(key))
-    for role, parts in record.contents.items():
-        if "optimizer" not in parts and not config.trainer.val_only:
-            log.warning("warning: The %s's optimizer was not saved, and starts fresh.", role)

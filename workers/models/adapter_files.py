@@ -16,6 +16,7 @@ PREFIX = "base_model.model."
 SHAPE_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # Each of these peft settings makes an adapter more than a product of two matrices beside a linear layer.
 UNSUPPORTED = ("use_dora", "modules_to_save", "target_parameters", "alora_invocation_tokens", "layer_replication")
+CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class StoredAdapter:
@@ -39,6 +40,12 @@ class StoredAdapter:
         self.shape_settings = {name: self.settings[name] for name in SHAPE_SETTINGS if self.settings.get(name)}
         unsupported = [name for name in UNSUPPORTED if self.settings.get(name)]
         unsupported += [name for name in self.weights if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
+        if str(self.settings.get("init_lora_weights")).lower().startswith(CHANGES_BASE):
+            raise UserError(
+                f"lora_adapter_path: {folder} was initialised with {self.settings['init_lora_weights']}, which also "
+                "changes the base weights. Merge it with peft, or convert it to plain LoRA with peft's "
+                "save_pretrained(path_initial_model_for_weight_conversion=...)."
+            )
         if unsupported or not self.weights:
             reason = unsupported[0] if unsupported else "no weights"
             raise UserError(

@@ -1,9 +1,11 @@
 """One of a rank's models under FSDP2: actor, reference, teacher, critic or reward model."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -52,6 +54,15 @@ class ShardedModel:
         self._unchanging = {
             id(weight) for weight in module.parameters() if role.frozen or (adapter and not weight.requires_grad)
         }
+        if name := self.non_finite_weight():
+            raise UserError(
+                f"{role.path_key}: {name} of {role.model.lora_adapter_path if '.lora_' in name else role.model.path} "
+                "holds NaN, infinity or a huge value. The file is damaged, or its run diverged. Use another copy or "
+                "an earlier checkpoint."
+            )
+        self._starting_adapter = (
+            [shard.to("cpu", copy=True) for shard in self._adapter_shards()] if role.keeps_starting_adapter else []
+        )
         module.train()
         self._probe(role.fsdp)
         if self.sequence_ranks > 1 and self.unpackable_because:
@@ -77,6 +88,44 @@ class ShardedModel:
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
         return packed if self._sequence_group is None else local_slice(packed, self._sequence_group)
+
+    @torch.no_grad()
+    def non_finite_weight(self, trainable_only: bool = False) -> str | None:
+        """Return the name of the first weight whose norm is not finite on some rank, if there is one."""
+        weights = {
+            name: weight
+            for name, weight in self.module.network.named_parameters()
+            if weight.requires_grad or not trainable_only
+        }
+        shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights.values()]
+        is_bad = torch.stack(torch._foreach_norm(shards, 2, torch.float32)).isfinite().logical_not()
+        counts = is_bad.to(self.device.torch_device, torch.int32)
+        dist.all_reduce(counts)
+        return next((name for name, count in zip(weights, counts.tolist(), strict=True) if count), None)
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Make an adapted model compute as the reference does: with its starting adapter, or with none."""
+        assert self.adapter
+        if not self._starting_adapter:
+            with self.adapter.disabled():
+                yield
+            return
+        trained = [shard.clone() for shard in self._adapter_shards()]
+        self._set_adapter(self._starting_adapter)
+        try:
+            yield
+        finally:
+            self._set_adapter(trained)
+
+    def _adapter_shards(self) -> list[Tensor]:
+        self.reshard()
+        weights = self.adapter.weights().values() if self.adapter else ()
+        return [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights]
+
+    def _set_adapter(self, values: list[Tensor]) -> None:
+        for shard, value in zip(self._adapter_shards(), values, strict=True):
+            shard.copy_(value)
 
     def changing_tensors(self) -> dict[str, Tensor]:
         """Return the tensors that training can change. Under LoRA, the base weights are not among them."""

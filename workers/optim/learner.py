@@ -51,6 +51,9 @@ class UpdateReport:
     grad_norms: list[float] = field(default_factory=list)
     measured: list[Batch] = field(default_factory=list)
     """These are the rows of `Schedule.measured`, with their `POLICY_COLUMNS`."""
+    non_finite_weight: str | None = None
+    """The name of a weight that the update has made NaN, infinite or too large to square."""
+    version: int = 0
 
 
 @dataclass
@@ -88,6 +91,7 @@ class Learner:
             report.measured += [
                 rows.only(*POLICY_COLUMNS).without_images() for rows in mini_batches[index].micro_batches
             ]
+        report.non_finite_weight, report.version = self.model.non_finite_weight(trainable_only=True), self.version
         # Reading a number waits for the device, so it is done once.
         report.loss_terms = {name: float(value) for name, value in report.loss_terms.items()}
         report.token_sums = {name: float(value) for name, value in report.token_sums.items()}

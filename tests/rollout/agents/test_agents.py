@@ -11,6 +11,7 @@ from reward.tools.pool import read_schemas
 from rollout.agents.tool_calls import hermes
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Completion, Sampling
+from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.scheduler import Replica, Scheduler, StopPolicy, run_episodes
 from rollout.tokenizer import Tokenizer
@@ -58,12 +59,24 @@ class Lookup(BaseTool):
 
     async def execute(self, instance_id, parameters, **kwargs):
         return ToolResponse(text=f"{self.config['word']} {self.held[instance_id]}"), 0.5, {}
+
+from verl.utils.rollout_trace import rollout_trace_op
+
+class Count(BaseTool):
+    @rollout_trace_op
+    async def execute(self, instance_id, parameters, agent_data):
+        agent_data.extra_fields.setdefault("seen", set()).add(len(agent_data.messages))
+        agent_data.extra_fields["calls"] = len(agent_data.extra_fields["seen"])
+        text = f"{sorted(agent_data.extra_fields['seen'])} {agent_data.messages[0]['content']}"
+        return ToolResponse(text=text), 0, {}
 """
 TOOL_YAML = """
 tools:
   - class_name: mine.Lookup
     config: {type: native, word: found}
     tool_schema: {type: function, function: {name: lookup, description: Look., parameters: {type: object}}}
+  - class_name: mine.Count
+    tool_schema: {type: function, function: {name: count}}
   - class_name: verl.tools.gsm8k_tool.Gsm8kTool
     config: {type: native}
     tool_schema: {type: function, function: {name: check}}
@@ -117,9 +130,10 @@ def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     overrides = [f"{ROLLOUT}.{option}" for option in options]
     config = config_with(f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1}}", *overrides)
     tokenizer = Tokenizer(folder, config.model)
-    names = ("add", "echo", "fail", "crash", "spin", "wait_for", "touch", "lookup", "check")
-    agents = build_agents(config, [{"function": {"name": name}} for name in names], tokenizer)
-    agents.context.template_variables.clear()
+    names = ("add", "echo", "fail", "crash", "spin", "wait_for", "touch", "lookup", "check", "count", "rated")
+    agents = build_agents(
+        EngineSettings.of(config, "hf"), [{"function": {"name": name}} for name in names], 60, tokenizer
+    )
     [question] = tokenizer.encode_rendered([tokenizer.render(QUESTION)])
     row = {"messages": QUESTION, "extra_info": extra_info or {}, "uses_tools": True}
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n in range(len(scripts))]
@@ -310,3 +324,31 @@ def test_tools_that_do_not_load(tmp_path, key, text, cause):
 )
 def test_hermes(text, calls):
     assert [(parsed.name, parsed.arguments) for parsed in hermes(text)] == calls
+
+
+def test_a_tool_keeps_state_for_its_episode_and_a_row_selects_tools(folder):
+    script = [call("count"), call("add", a=1), call("count"), "Done."]
+    selection = {"tool_selection": ["count", "echo"]}
+    batch, tokenizer, _ = run_agents(folder, [script] * 3, "multi_turn.tool_processes=2", extra_info=selection)
+    outputs = ["[2] Sum?", "Error: There is no tool named add. There are: count, echo.", "[2, 6] Sum?"]
+    assert tool_outputs(batch, tokenizer) == [outputs] * 3
+    assert [trace.extra_fields["calls"] for trace in batch.traces] == [2] * 3
+
+
+def test_only_the_functions_under_verls_decorator_are_tools(folder, tmp_path):
+    (tmp_path / "tools.py").write_text(
+        "from verl.tools.function_tool import function_tool\n"
+        "def helper(x): pass\n"
+        "@function_tool('rated')\n"
+        "def rate(text: str):\n"
+        "    'Rate it.\\n\\nArgs:\\n    text: What to rate.'\n"
+        "    return {'length': len(text)}, 0.25\n"
+    )
+    option = f"multi_turn.function_tool_path={tmp_path}/tools.py"
+    [schema] = read_schemas(config_with(f"{ROLLOUT}.{option}").rollout.multi_turn, 60)
+    assert (schema["function"]["name"], schema["function"]["description"]) == ("rated", "Rate it.")
+    assert schema["function"]["parameters"]["properties"] == {
+        "text": {"type": "string", "description": "What to rate."}
+    }
+    batch, tokenizer, _ = run_agents(folder, [[call("rated", text="abc"), "Done."]], option)
+    assert (tool_outputs(batch, tokenizer), batch.traces[0].tool_rewards) == ([['{"length": 3}']], [0.25])

@@ -108,14 +108,12 @@ def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected)
     ("row", "cause"),
     [
         ({"messages": chat("q")}, "row 2, column messages: there is no assistant turn, only user"),
-        ({"messages": [{"role": "human", "content": "q"}, {"role": "gpt", "content": "r"}]}, "only human, gpt"),
-        ({"messages": [*chat("q", "r", "q"), {"role": "Assistant", "content": "r"}]}, "Write it as assistant"),
         ({"messages": chat("q", "r")[::-1]}, "starts with an assistant turn"),
         ({"question": "q", "answer": " "}, "column answer: the response is empty"),
         ({"question": "q", "answer": float("nan")}, "column answer: it must be text"),
         ({"question": "q", "answers": "r"}, "Did you mean answers.*data.response_key"),
         ({"question": "q", "answer": {"text": "r"}}, "Name one of text in data.response_dict_keys"),
-        ({"question": "q", "answer": "r" * 99}, r"row 2: 1 train example.*over the 64 tokens of data.max_length"),
+        ({"question": "q", "answer": "r" * 99}, r"row 2: 1 train example.*exceed the 64 tokens of data.max_length"),
         ({"messages": chat("q", "r"), "tools": "[{"}, "column tools: .*not valid JSON"),
     ],
 )
@@ -141,3 +139,12 @@ def test_a_batch_holds_each_reply_once_and_a_shared_start_once(tmp_path, model):
         assert len(batch.prompts) <= 1 + sum(len(turns) > 1 for turns in chats)
 
     check()
+
+
+@pytest.mark.parametrize("form", ["json", "text", "parquet"])
+def test_a_null_argument_is_kept(tmp_path, model, form):
+    arguments = '{"a": 1, "b": null}'
+    function = {"name": "f", "arguments": arguments if form == "text" else json.loads(arguments)}
+    rows = [{"messages": [*chat("q"), {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}]}]
+    rows = write_parquet(tmp_path / "rows.parquet", rows) if form == "parquet" else rows
+    assert arguments in examples_of(tmp_path, model, rows).first_as_text()[0]

@@ -3,6 +3,7 @@ import json
 
 import pyarrow as pa
 import pyarrow.json
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -153,7 +154,7 @@ def test_over_long_prompts(load, override, expected):
 @pytest.mark.parametrize(
     ("second_line", "cause"),
     [
-        (json.dumps(verl_row("x" * 600)), "row 2, column prompt: 1 train prompt.* over the 512 tokens"),
+        (json.dumps(verl_row("x" * 600)), "row 2, column prompt: 1 train prompt.* exceed the 512 tokens"),
         (json.dumps(verl_row(" ")), "row 2, column prompt: it is empty"),
         (json.dumps(verl_row("Q", None)), "row 2, column reward_model.ground_truth"),
         (json.dumps(verl_row("Q") | {"extra_info": 3}), "row 2, column extra_info"),
@@ -188,3 +189,55 @@ def test_a_users_data_set_class(load, tmp_path):
     )
     prompts = load("", f"data.custom_cls.path={tmp_path}/mine.py", "data.custom_cls.name=Mine", "+data.word=hi")
     assert texts(prompts) == ["<s>u:hi\na:", "<s>u:hihi\na:"]
+
+
+def load_table(tmp_path, model, path, *overrides):
+    config = config_with(f"data.train_files='{path}'", f"{MODEL}.path={model}", "data.answer_key=answer", *overrides)
+    return load_splits(config, Tokenizer(model, config.model))[0]
+
+
+def test_parquet_keeps_partitions_and_reads_float32_and_nanoseconds(tmp_path, tiny_model):
+    stamps = pa.array([1_700_000_000_123_456_789] * 2, pa.timestamp("ns", "UTC"))
+    info = pa.StructArray.from_arrays([stamps, pa.array([[0.1], None], pa.list_(pa.float32()))], ["at", "list"])
+    table = pa.table({"prompt": ["a", "b"], "answer": pa.array([2.7, 1e-5], pa.float32()), "extra_info": info})
+    pq.write_to_dataset(
+        table.append_column("data_source", [["math", "openai/gsm8k"]]), tmp_path / "set", ["data_source"]
+    )
+    for path in (tmp_path / "set", tmp_path / "set/*/*.parquet"):
+        first, second = (load_table(tmp_path, tiny_model(), path)[row] for row in range(2))
+        assert [(row.data_source, row.ground_truth) for row in (first, second)] == [
+            ("math", 2.7),
+            ("openai/gsm8k", 1e-5),
+        ]
+        assert (first.extra_info["list"], first.extra_info["at"].microsecond) == ([0.1], 123456)
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_named(tmp_path, tiny_model):
+    for bad in (pa.array([2**62], pa.timestamp("ms")), pa.array([b"\xff"]).view(pa.string())):
+        pq.write_table(pa.table({"prompt": ["a"], "answer": ["1"], "odd": bad}), tmp_path / "rows.parquet")
+        with pytest.raises(UserError, match="rows 1 to 1, column odd: it cannot be read"):
+            load_table(tmp_path, tiny_model(), tmp_path / "rows.parquet")
+
+
+@pytest.mark.parametrize("depth", [800, 8000])
+def test_deep_json_text_is_refused(load, depth):
+    with pytest.raises(UserError, match="row 1, column extra_info: it holds JSON that is nested more than"):
+        load([verl_row("a") | {"extra_info": '{"a":' * depth + "1" + "}" * depth}])
+
+
+def test_a_huge_row_is_never_tokenized_whole(load, monkeypatch):
+    longest, encode = [], Tokenizer.encode_rendered
+    monkeypatch.setattr(
+        Tokenizer, "encode_rendered", lambda self, all: longest.extend(map(len, all)) or encode(self, all)
+    )
+    rows = [verl_row("a"), verl_row("x " * 15_000_000 + "end")]
+    assert len(load(rows, "data.filter_overlong_prompts=true")) == 1
+    assert "x x end" in texts(load(rows, "data.truncation=left"))[1]
+    assert max(longest) < 10_000
+
+
+def test_a_system_column_is_used_or_named(load):
+    assert "RULES" in texts(load([verl_row("a") | {"system": "RULES"}]))[0]
+    assert "RULES" not in texts(load([verl_row("a") | {"system": "RULES"}], "data.system_key=null"))[0]
+    with pytest.raises(UserError, match="column system: the prompt has another system message"):
+        load([verl_row("a") | {"system": "RULES", "prompt": [{"role": "system", "content": "b"}]}])

@@ -103,6 +103,12 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, over_sampling
     class Prompts(list):
         split, tokenizer, has_only_rules = "train", SimpleNamespace(stop_ids=()), True
 
+        def encode(self, examples):
+            return examples
+
+        def identities(self, rows):
+            return np.array(rows)
+
         def prompts(self, rows, examples):
             return [Prompt(group_id, np.array([self[row]]), row) for group_id, row in rows.items()]
 

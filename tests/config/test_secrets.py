@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from config.errors import UserError, printable
+from config.show import stored_settings, without_secrets
+from tests.support.launches import config_with
+
+KWARGS = "custom_reward_function.reward_kwargs"
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"{KWARGS}.{name}=open-sesame" for name in ("auth", "accessToken", "api_keys.judge", "APIKEY", "db_passwd")),
+        f"{KWARGS}.headers={{X-Auth-Id:open-sesame,Cookie:open-sesame}}",
+        f"{KWARGS}.judges=[{{clientSecret:open-sesame}}]",
+        f"{KWARGS}.url='https://judge/v1?x=1&key=open-sesame'",
+        f"{KWARGS}.url='https://me:open@sesame@judge/v1'",
+        f"{KWARGS}.header='Bearer open-sesame'",
+        f"{KWARGS}.plain=sk-0sesame0123456789abcdef",
+        f"{KWARGS}.plain=sesame-of-the-shell",
+        f"{KWARGS}.plain=${{oc.env:ANYTHING}}",
+        f"{KWARGS}.plain='x/${{oc.env:ANYTHING}}/y'",
+        f"{KWARGS}.plain=${{vars.indirect}}",
+        f"{KWARGS}.plain=${{oc.decode:${{oc.env:SEVERAL}}}}",
+        "trainer.experiment_name=${oc.env:ANYTHING}",
+        "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN=open-sesame",
+    ],
+)
+def test_no_form_of_a_secret_is_kept(override, monkeypatch):
+    monkeypatch.setenv("ANYTHING", "any sesame")
+    monkeypatch.setenv("SEVERAL", '["one-sesame", "two-sesame"]')
+    monkeypatch.setenv("SOME_API_KEY", "sesame-of-the-shell")
+    assert "sesame" not in json.dumps(without_secrets(config_with("vars.indirect=${oc.env:ANYTHING}", override)))
+
+
+def test_ordinary_values_stay(monkeypatch):
+    monkeypatch.setenv("LR", "0.5")
+    kept = {"max_tokens": 5, "eos_token_id": 2, "monkey": "x", "url": "http://judge/v1?model=a", "use_auth": True}
+    config = config_with("actor_rollout_ref.actor.optim.lr=${oc.env:LR}", "data.prompt_key=question")
+    stored = without_secrets(config.with_values({f"reward.{KWARGS}": kept}))
+    assert stored["reward"]["custom_reward_function"]["reward_kwargs"] == kept
+    assert (stored["data"]["prompt_key"], stored["actor_rollout_ref"]["actor"]["optim"]["lr"]) == ("question", 0.5)
+
+
+def test_messages_and_older_runs_show_no_secret():
+    config_with(f"{KWARGS}.auth=sesame42")
+    assert printable("401 for sesame42") == "401 for <hidden>"
+    with pytest.raises(UserError) as refusal:
+        config_with(f"{KWARGS}.password=se(same")
+    assert "same" not in str(refusal.value)
+    older = {"reward": {"custom_reward_function": {"reward_kwargs": {"auth": "sesame"}}}}
+    assert stored_settings(older)[f"reward.{KWARGS}.auth"] == "<hidden>"

@@ -1,0 +1,11 @@
+"""The files of other projects that `make env` installs beside the tests' environment."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+PEERS = Path(sys.prefix, "peers")
+TEMPLATES = PEERS / "trl" / "chat_templates"
+VERL = PEERS / "verl"
+needs_peers = pytest.mark.skipif(not PEERS.is_dir(), reason="`make env` has not installed trl's and verl's files")

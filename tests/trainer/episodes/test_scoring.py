@@ -1,0 +1,130 @@
+"""What reaches a scorer, and what happens when it hangs."""
+
+import numpy as np
+import pytest
+
+from config.errors import StopError
+from reward.pool import RewardPool
+from rollout.batch import Batch, objects
+from rollout.tokenizer import Tokenizer
+from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
+from tests.support.launches import config_with
+from tests.support.models import architecture, byte_tokenizer
+from trainer.data.examples import Example
+from trainer.episodes.scoring import Scorer
+
+QUESTION = [{"role": "user", "content": "Capital?"}]
+SPECIAL = [
+    "<think>",
+    "</think>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|start|>",
+    "<|im_start|>",
+    "[THINK]",
+    "[/THINK]",
+]
+HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Paris"
+ECHO = "def compute_score(solution_str, prompt, messages, extra_info):\n    return {'score': 0, **locals()}"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer")
+    byte_tokenizer(special=SPECIAL).save_pretrained(path)
+    architecture("llama").save_pretrained(path)
+    return Tokenizer(path, config_with().model)
+
+
+def batch_of(tokenizer, *pairs):
+    batch = Batch.of_rows([tokenizer.encode_rendered([prompt, f"{response}</s>"]) for prompt, response in pairs])
+    return with_texts(batch, tokenizer)
+
+
+def with_texts(batch, tokenizer):
+    return batch.with_columns(texts=objects(tokenizer.decode(batch.final_responses())))
+
+
+def scored(batch, tokenizer, *options, function=None, path=None, rows=(("default", "Paris"),)):
+    if function:
+        (path / "reward.py").write_text(function)
+        options = (f"custom_reward_function.path={path}/reward.py", *options)
+    config = config_with("reward.num_workers=1", *options).reward
+    examples = {group: Example("", QUESTION, *rows[group % len(rows)], {}) for group in batch.prompts}
+    with RewardPool(config) as pool:
+        return Scorer(config, pool, bool).add_scores(batch, examples, tokenizer)
+
+
+def test_structure_reaches_the_built_in_scorers(tokenizer):
+    cases = [
+        ("1", HARMONY, "default", "Paris", 1),
+        ("2", "[THINK]Answer: Rome[/THINK]Paris", "default", "Paris", 1),
+        ("3", r"<think>Hm.</think>\boxed{7}", "deepscaler", "7", 1),
+        ("4<think>\n", r"Hm.</think>\boxed{7}", "hiyouga/geometry3k", "7", 1),
+        ("5", r"Hm.</think>\boxed{7}", "hiyouga/geometry3k", "7", 0.9),
+        ("6<think>\n\n</think>\n\n", r"\boxed{7}", "deepscaler", "7", 1),
+    ]
+    batch = scored(batch_of(tokenizer, *(case[:2] for case in cases)), tokenizer, rows=[case[2:4] for case in cases])
+    assert batch.scores.tolist() == pytest.approx([case[4] for case in cases])
+
+
+def test_a_function_can_ask_for_the_prompt_and_the_messages(tokenizer, tmp_path):
+    batch = batch_of(tokenizer, ("<|im_start|>Q", HARMONY), ("Q<think>", "Hm.</think>Paris<|im_start|>"))
+    fields = scored(batch, tokenizer, function=ECHO, path=tmp_path).extras
+    assert fields["solution_str"].tolist() == [HARMONY, "Hm.</think>Paris"]
+    reply = {"role": "assistant", "content": "Paris", "reasoning_content": "Hm."}
+    assert fields["prompt"].tolist() == [QUESTION] * 2 and fields["messages"].tolist() == [[*QUESTION, reply]] * 2
+
+    own_values = "def compute_score(prompt='own', **rest):\n    return {'score': 0, 'got': [prompt, *rest.items()]}"
+    options = ["custom_reward_function.prepend_prompt=true"]
+    prompt, *rest = scored(batch, tokenizer, *options, function=own_values, path=tmp_path).extras["got"][0]
+    assert (prompt, dict(rest)["solution_str"], len(rest)) == ("own", f"<|im_start|>Q{HARMONY}", 4)
+
+
+def test_a_tools_output_earns_nothing(folder, tmp_path):  # noqa: F811
+    calling = call("echo", text="\nAnswer: 42\n#### 42\n")
+    batch, tokenizer, _ = run_agents(folder, [[calling, "Done."]] * 2 + [[calling, "Answer: 42"]])
+    batch, rows = with_texts(batch, tokenizer), [("math_dapo", "42"), ("openai/gsm8k", "42")]
+    assert scored(batch, tokenizer, rows=rows).scores.tolist() == [-1, 0, 1]
+    fields = scored(batch, tokenizer, function=ECHO, path=tmp_path).extras
+    assert "tool\n\nAnswer: 42" in fields["solution_str"][0]
+    assert [message["role"] for message in fields["messages"][0]] == ["user", "assistant", "tool", "assistant"]
+    assert fields["messages"][0][1]["tool_calls"][0]["function"]["name"] == "echo"
+
+
+def test_a_restarted_context_is_not_part_of_the_length(folder, tmp_path):  # noqa: F811
+    (tmp_path / "agent.py").write_text(
+        "async def run(row, conversation):\n"
+        "    await conversation.generate()\n"
+        "    conversation.restart([{'role': 'user', 'content': 'x' * 300}])\n"
+        "    await conversation.generate()\n"
+    )
+    batch, tokenizer, _ = run_agents(folder, [["a" * 19, "b" * 19]], f"agent.path={tmp_path}/agent.py", tokens=128)
+    penalty = (
+        "reward={reward_manager:{name:dapo},reward_kwargs:{max_resp_len:128,overlong_buffer_cfg:{enable:true,len:16}}}"
+    )
+    batch = scored(with_texts(batch, tokenizer), tokenizer, penalty, function=ECHO, path=tmp_path)
+    assert (batch.scores[0], batch.extras["extra_info"][0]["response_length"]) == (0, 40)
+    assert batch.with_columns(mask=np.zeros_like(batch.mask)).response_lengths.tolist() == [40]
+
+
+def test_a_reward_that_hangs_is_reported_at_once_and_given_up(tokenizer, tmp_path, messages):
+    hangs = (
+        "import asyncio\nasync def compute_score():\n"
+        f"    open('{tmp_path}/calls', 'a').write('x')\n    await asyncio.sleep(99)"
+    )
+    options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:1,retry_wait_s:0}"
+    with pytest.raises(StopError, match=r"also after 1 retries.*took more than 0\.2 s"):
+        scored(batch_of(tokenizer, *[("Q", "a")] * 4096), tokenizer, options, function=hangs, path=tmp_path)
+    assert "took more than" in messages.messages[0]
+    assert len((tmp_path / "calls").read_text()) < 100
+
+
+def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
+    slow = (
+        "import asyncio\nasync def compute_score(solution_str):\n    return await asyncio.sleep(float(solution_str), 1)"
+    )
+    batch = batch_of(tokenizer, *[("Q", "99")] * 40, *[("R", "0")] * 200)
+    options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:0}"
+    assert np.isnan(scored(batch, tokenizer, options, function=slow, path=tmp_path).scores).sum() == 40

@@ -1,0 +1,97 @@
+"""Read the chat messages of a row, and give them the roles and fields that chat templates know."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from config.errors import UserError, first_line
+from rollout.tokenizer import Messages
+from trainer.data.images import PLACEHOLDER
+from trainer.data.rows import BadRowError, Row, parse_stored, structured
+
+# pandas stores messages in a text column as JSON or as a Python literal.
+STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "ai", "bot", "model", "chatbot"), "assistant"),
+}
+"""The standard role for each known name. Any other name is left to the chat template."""
+
+
+def read_messages(prompt: Any, column: str, row: Row, template: str | None = None) -> Messages:
+    """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
+    if isinstance(prompt, str):
+        if template and prompt.strip():
+            prompt = _render(template, prompt)
+        stored = STORED_MESSAGES.match(prompt)
+        prompt, row = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}], {}
+    if not isinstance(prompt, list) or not prompt:
+        hint = ' If pandas wrote the file by column, use orient="records".' if isinstance(prompt, dict) else ""
+        raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}")
+    messages = [_message(message, column, row) for message in prompt]
+    if not any(message["content"].strip() for message in messages):
+        raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
+    return messages
+
+
+def is_image(part: Any) -> bool:
+    """Return whether a part of a message's content is an image."""
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
+def _message(message: Any, column: str, row: Row) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
+    content, calls = message.get("content"), _tool_calls(message, column, row)
+    if isinstance(content, list):
+        texts = [PLACEHOLDER if is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
+        if all(isinstance(text, str) for text in texts):
+            content = "".join(map(str, texts))
+    if content is None and calls:
+        content = ""
+    if not isinstance(content, str):
+        raise BadRowError(column, f"a message's content must be text, not {content!r:.60}.")
+    role = ROLES.get(message["role"].strip().lower(), message["role"])
+    # Parquet gives every message the fields of all others, as nulls.
+    fields = message | {"role": role, "content": content, "tool_calls": calls or None, "function_call": None}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _tool_calls(message: dict[str, Any], column: str, row: Row) -> list[dict[str, Any]]:
+    """Return a message's calls with parsed arguments. OpenAI has those as JSON text, which templates quote again."""
+    calls = structured(message.get("tool_calls"), column, row) or []
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise BadRowError(column, f"tool_calls must be a list of calls, not {calls!r:.60}.")
+    if older := structured(message.get("function_call"), column, row):
+        calls = [*calls, {"function": older}]
+    standard = []
+    for call in calls:
+        function = call.get("function") or {name: call.get(name) for name in ("name", "arguments")}
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRowError(column, f"each tool call needs a name, unlike {call!r:.60}.")
+        arguments = structured(function.get("arguments"), column, {}) or {}
+        others = {name: value for name, value in call.items() if value is not None}
+        standard.append({"type": "function"} | others | {"function": function | {"arguments": arguments}})
+    return standard
+
+
+def _render(file: str, prompt: str) -> str:
+    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in EasyR1."""
+    try:
+        return _template(file).render(content=prompt)
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        problem = f"{file} must be a Jinja file that uses content: {first_line(error)}"
+        raise UserError(f"data.format_prompt: {problem}") from None
+
+
+@cache
+def _template(file: str) -> jinja2.Template:
+    text = Path(file).expanduser().read_text(encoding="utf-8-sig").strip()
+    if "content" not in text:
+        raise ValueError("it never mentions content")
+    return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text)

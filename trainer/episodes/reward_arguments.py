@@ -1,0 +1,52 @@
+"""Build the arguments with which a reward function scores each episode of a batch."""
+
+from typing import Any
+
+from config.schema import RewardConfig
+from reward.function import Sample
+from reward.replies import as_message, opened_tags, written_text
+from rollout.agents.conversation import Trace
+from rollout.batch import Batch
+from rollout.tokenizer import Tokenizer
+from trainer.data.examples import Example
+
+# A template's generation prompt opens its tags within this many tokens of the end.
+PROMPT_END_TOKENS = 32
+
+
+class RewardArguments:
+    """The arguments for a batch. A user's function gets the whole response, and a built-in scorer the model's part."""
+
+    def __init__(self, batch: Batch, tokenizer: Tokenizer, config: RewardConfig, with_messages: bool) -> None:
+        self._batch, self._lengths, self._with_messages = batch, batch.response_lengths, with_messages
+        self._groups = batch.groups.tolist()
+        self._is_built_in = not config.custom_reward_function.path
+        self._openings: dict[int, str] = {}
+        self._prefixes = dict.fromkeys(batch.prompts, "")
+        for group_id, prompt in batch.prompts.items():
+            self._openings[group_id] = opened_tags(tokenizer.backend.decode(prompt.token_ids[-PROMPT_END_TOKENS:]))
+            if config.custom_reward_function.prepend_prompt:
+                self._prefixes[group_id] = tokenizer.backend.decode(prompt.token_ids)
+
+    def of(self, row: int, example: Example) -> Sample:
+        """Return the arguments for one row of the batch."""
+        batch, group_id = self._batch, self._groups[row]
+        info: dict[str, Any] = {"response_length": int(self._lengths[row])}
+        if batch.traces is None:
+            trace = Trace(messages=[{"role": "assistant", "content": batch.texts[row]}], sampled=[0])
+        else:
+            trace = batch.traces[row]
+            info = trace.extra_fields | info | {"num_turns": trace.turns, "tool_rewards": trace.tool_rewards}
+        opening = self._openings[group_id]
+        if self._is_built_in:
+            text = written_text([trace.messages[index]["content"] for index in trace.sampled], opening)
+        else:
+            text = self._prefixes[group_id] + batch.texts[row]
+        sample = example.reward_arguments(text, **info)
+        if self._with_messages:
+            parsed = [
+                as_message(message, opening) if index in trace.sampled else message
+                for index, message in enumerate(trace.messages)
+            ]
+            sample["messages"] = parsed if trace.is_restarted else [*example.messages, *parsed]
+        return sample

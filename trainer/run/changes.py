@@ -1,0 +1,133 @@
+"""Find what differs between a launch and the checkpoint that it resumes from."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from config.errors import UserError
+from config.key_patterns import matches
+from config.log import log
+from config.schema import MODEL, ROLLOUT, Config
+from config.secrets import PLACEHOLDER
+from config.show import all_settings, flattened, stored_settings, without_secrets
+from trainer.data.prompts import PromptSet
+from trainer.data.splits import held_out_rows, split_as_before
+from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.resume import START_OVER
+
+SPLIT_KEYS = ("data.val_fraction", "data.seed")
+CODE_KEYS = (
+    "reward.custom_reward_function.path",
+    f"{ROLLOUT}.agent.path",
+    f"{ROLLOUT}.multi_turn.function_tool_path",
+    f"{ROLLOUT}.multi_turn.tool_config_path",
+)
+# These say where and how a run computes, and not what it learns.
+OPERATIONAL = [
+    "trainer.{resume_*,default_local_dir,launcher,device,nnodes,n_gpus_per_node,max_*,save_*,logger*,*_name,*_s}",
+    "{ray_kwargs,global_profiler}.*",
+    "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
+    f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
+    "{*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
+    f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
+]
+# The content behind these paths has a digest of its own, except in format 1.
+PATHS_WITH_DIGEST = ["data.{train,val}_files", *CODE_KEYS]
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    """What a checkpoint records of the data, the user's code and the environment."""
+
+    digests: dict[str, str]
+    held_out: str
+
+    @staticmethod
+    def of(config: Config, training: PromptSet, validation: PromptSet) -> "RunInputs":
+        digests = {"the validation data": _data_digest(validation)}
+        if not config.trainer.val_only:
+            digests["the training data"] = _data_digest(training)
+        for key in CODE_KEYS:
+            if config.value(key) and (file := Path(config.value(key)).expanduser()).is_file():
+                digests[f"the file of {key}"] = _digest(file.read_bytes())
+        values = dict(flattened(all_settings(config)))
+        for key, shown in flattened(without_secrets(config)):
+            if PLACEHOLDER.search(str(shown)):  # A slow hash tells a change without giving the value away.
+                digests[key] = _digest(hashlib.scrypt(str(values[key]).encode(), salt=key.encode(), n=2**14, r=8, p=1))
+        return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
+
+
+def _digest(content: bytes) -> str:
+    return f"digest {hashlib.blake2b(content, digest_size=6).hexdigest()}"
+
+
+def _data_digest(rows: PromptSet) -> str:
+    return f"{len(rows):,} rows, {_digest(rows.identities().tobytes())}"
+
+
+def with_earlier_split(
+    checkpoint: Checkpoint, config: Config, training: PromptSet, validation: PromptSet
+) -> tuple[PromptSet, PromptSet]:
+    """Return the splits with each row on the side that it was on, even if the files have changed."""
+    held_out, earlier = checkpoint.record.held_out, stored_settings(checkpoint.record.config)
+    if not config.data.val_fraction or held_out == held_out_rows(validation):
+        return training, validation
+    if any(earlier[key] != config.value(key) for key in SPLIT_KEYS):
+        log.warning(
+            "warning: With another %s, the validation rows include former training rows.", " or ".join(SPLIT_KEYS)
+        )
+        return training, validation
+    return split_as_before(training, held_out) if held_out else (training, validation)
+
+
+def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> dict[str, str]:
+    """Return "before -> now" for each setting and input that differs."""
+    record = checkpoint.record
+    before = stored_settings(record.config, config.environment)
+    now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.environment)
+    changes = {
+        key: f"{before.get(key)!r} -> {now.get(key)!r}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    }
+    for name, digest in inputs.digests.items():
+        if record.inputs.get(name, digest) != digest:
+            changes.setdefault(
+                name, "its environment variable" if name in now else f"{record.inputs[name]} -> {digest}"
+            )
+    return changes
+
+
+def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, str]) -> None:
+    """Log the step that the run resumes after, what has changed, and any optimizer that was not saved."""
+    record = checkpoint.record
+    log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
+    _log(changes)
+    if change := changes.get("the training data"):
+        log.warning(
+            "warning: The training data has changed since the checkpoint (%s). The run keeps its place in the epoch, "
+            "but the order of rows is new, so this epoch may repeat some rows and skip others.",
+            change,
+        )
+    for role, parts in record.contents.items():
+        if "optimizer" not in parts and not config.trainer.val_only:
+            log.warning("warning: The %s's optimizer was not saved, and starts fresh.", role)
+
+
+def require_same_run(checkpoint: Checkpoint, changes: dict[str, str]) -> None:
+    """Raise if a finished run is launched with changes that ask for another run. Log the other changes."""
+    harmless = [*OPERATIONAL, *(PATHS_WITH_DIGEST if checkpoint.record.inputs else ())]
+    if all(matches(name, harmless) for name in changes):
+        return _log(changes)
+    raise UserError(
+        f"{checkpoint.folder.parent} holds a run that finished at step {checkpoint.record.progress.step}, so nothing "
+        f"was trained. This launch differs from it. {START_OVER} To train it further, raise "
+        "trainer.total_training_steps or trainer.total_epochs.",
+        *(f"changed: {name}: {change}" for name, change in changes.items()),
+    )
+
+
+def _log(changes: dict[str, str]) -> None:
+    for name, change in changes.items():
+        log.info("  changed: %s: %s", name, change)
