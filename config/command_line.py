@@ -93,9 +93,9 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
             parsed += parser.parse_overrides([text])
         except HydraException as error:
             key, _, value = text.partition("=")
-            text = f"{key}={HIDDEN}" if value and is_secret_name(key) else text
+            text, cause = (f"{key}={HIDDEN}", "") if value and is_secret_name(key) else (text, f": {first_line(error)}")
             problems.append(
-                f"Hydra cannot read {text!r}: {first_line(error)}. Write key=value, and put a value with "
+                f"Hydra cannot read {text!r}{cause}. Write key=value, and put a value with "
                 "brackets, commas or = in two pairs of quotes: key=\"'value'\"."
             )
     if problems:

@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 
@@ -38,3 +39,10 @@ def tiny_model(tmp_path_factory):
 def messages(caplog):
     caplog.set_level(logging.INFO, logger="tandem")
     return caplog
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Workers collect garbage when they stop. That takes a second each time unless the libraries are frozen."""
+    gc.collect()
+    gc.freeze()

@@ -6,9 +6,10 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from config.compat.older_names import is_placeholder
 from config.errors import UserError
 from config.load import interpret
 from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS, Config, CriticConfig
@@ -73,6 +74,7 @@ def test_with_values_lists_all_problems_in_the_users_spelling():
 
 @given(st.sampled_from(sorted(SETTINGS)), SCALARS | st.lists(SCALARS, max_size=2))
 def test_with_values_agrees_with_the_loader_and_changes_no_other_setting(key, value):
+    assume(not is_placeholder(key, value))
     loaded, problems = interpret({key: value})
     if problems:
         with pytest.raises(UserError) as error:

@@ -23,7 +23,7 @@ KWARGS = "custom_reward_function.reward_kwargs"
         f"{KWARGS}.plain=${{oc.env:ANYTHING}}",
         f"{KWARGS}.plain='x/${{oc.env:ANYTHING}}/y'",
         f"{KWARGS}.plain=${{vars.indirect}}",
-        f"{KWARGS}.plain=${{oc.decode:${{oc.env:SEVERAL}}}}",
+        f"{KWARGS}.plain='${{oc.decode:${{oc.env:SEVERAL}}}}'",
         "trainer.experiment_name=${oc.env:ANYTHING}",
         "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN=open-sesame",
     ],

@@ -79,7 +79,7 @@ def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, m
     keep_samples = Recorder.keep_samples
     monkeypatch.setattr(Recorder, "keep_samples", lambda *call: keep_samples(*call) if call[-1] != 2 else 1 / 0)
     options = [
-        f"trainer={{save_episodes:true,rollout_data_dir:{tmp_path}/dumps,logger:[tensorboard]}}",
+        f"trainer={{save_episodes:[3],rollout_data_dir:{tmp_path}/dumps,logger:[tensorboard]}}",
         f"{ROLLOUT}.val_kwargs.n=2",
     ]
     with pytest.raises(ZeroDivisionError):
@@ -103,7 +103,7 @@ def test_rows_keep_their_side_and_paused_responses_their_prompt(run, tmp_path, t
         f"{MODEL}.path={stopping_often(tmp_path, tiny_model())}",
         "data={val_files:[],val_fraction:0.25,max_response_length:24}",
         f"{ROLLOUT}.partial={{enable:true,over_sampling:2}}",
-        f"trainer={{validation_data_dir:{tmp_path}/val,rollout_data_dir:{tmp_path}/dumps,save_episodes:true}}",
+        f"trainer={{validation_data_dir:{tmp_path}/val,rollout_data_dir:{tmp_path}/dumps}}",
         EACH_STEP,
     ]
 
@@ -155,7 +155,7 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_p
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, **options):\n"
         "    text = str([options[name] for name in ('a', 'accessToken', 'url')])\n"
-        "    if solution_str[:1] < '0': raise ValueError(text)\n"
+        "    if len(solution_str) % 2: raise ValueError(text)\n"
         "    return {'score': len(solution_str), 'feedback': text}"
     )
     options = "{a:${oc.env:JUDGE},accessToken:hunter2,url:'http://j/v1?key=hunter3'}"
@@ -195,7 +195,7 @@ def test_an_adapter_that_changed_its_base_model_is_refused(run, tmp_path, tiny_m
 
 
 def test_truncated_responses_can_leave_the_loss_and_its_divisor(run, tmp_path, tiny_model):
-    options = [f"{MODEL}.path={stopping_often(tmp_path, tiny_model())}", f"{ROLLOUT}.n=8", "trainer.save_episodes=true"]
+    options = [f"{MODEL}.path={stopping_often(tmp_path, tiny_model())}", f"{ROLLOUT}.n=8", "trainer.save_episodes=[1]"]
     loss = run(1, *options, f"{ACTOR}.mask_truncated_responses=true")[1]["actor/pg_loss"]
     episodes = SavedStep.read(tmp_path / "run/episodes/step_1.npz").episodes
     scores, is_whole = episodes.scores.reshape(2, 8), episodes.finish == 0

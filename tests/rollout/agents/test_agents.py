@@ -140,6 +140,7 @@ def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     engine = ScriptedEngine(tokenizer, scripts)
     with agents.request_source(Sampling(tokens), "test") as request_source:
         batch = run_episodes(engine, Scheduler(request_source, episodes, StopPolicy(), None), Replica())
+    agents.close()
     return batch, tokenizer, engine.requests
 
 
@@ -255,10 +256,8 @@ def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path
     )
     batch, tokenizer, requests = run_agents(folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py")
     user, reply, end = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
-    assert (
-        tokenizer.backend.decode(requests[2].prompt_ids)
-        == f"{user}Sum?n{end}\n{reply}7{end}\n{user}Sure?{end}\n{reply}"
-    )
+    after_tools = tokenizer.backend.decode(requests[2].prompt_ids).partition(f"{end}\n")[2]
+    assert after_tools == f"{user}Sum?n{end}\n{reply}7{end}\n{user}Sure?{end}\n{reply}"
     assert tokenizer.backend.decode(batch.token_ids[batch.mask]) == f"n{end}7{end}Yes{end}"
     assert (np.flatnonzero(batch.restarts).tolist(), batch.traces[0].reward) == ([2], {"score": 3.0})
     assert tokenizer.decode(batch.final_responses()) == ["7\nuser\nSure?\nassistant\nYes"]
@@ -283,7 +282,7 @@ def test_schemas_come_from_hints_and_yaml(folder):
     ]
     multi_turn = config_with(*paths).rollout.multi_turn
     schemas = {schema["function"]["name"]: schema for schema in read_schemas(multi_turn, 60)}
-    assert list(schemas) == ["lookup", "check", "add", "echo", "fail", "crash", "spin", "wait_for", "touch"]
+    assert list(schemas) == ["lookup", "count", "check", "add", "echo", "fail", "crash", "spin", "wait_for", "touch"]
     properties = {"a": {"type": "integer"}, "b": {"type": "integer", "default": 0}}
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
     assert schemas["add"] == {

@@ -38,7 +38,7 @@ def findings(*overrides):
             {"model": "context holds 512", "data": "only 23"},
         ),
         (
-            [f"{ROLLOUT}.tensor_model_parallel_size=3"],
+            [f"{ROLLOUT}.tensor_model_parallel_size=3", "trainer.launcher=ray"],
             {"engine": "no tensor parallelism", "model": "4 attention heads"},
         ),
         (["trainer.default_local_dir=/proc/run"], {"folder": "cannot write to /proc/run"}),

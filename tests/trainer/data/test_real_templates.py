@@ -18,6 +18,10 @@ pytestmark = needs_peers
 NAMES = sorted(
     file.stem for file in TEMPLATES.glob("*.jinja") if not re.search(r"_training|_v\d|idefics|llava|smolvlm", file.stem)
 )
+COMMON = (
+    r"deepseek_r1_distill|deepseekv3|gemma[34]|glm4moe|gptoss|llama3_1|phi4|qwen(2_5|3|3_5_nothink|3_5_think)|smollm2"
+)
+NAMES = [pytest.param(name, marks=() if re.fullmatch(COMMON, name) else pytest.mark.slow) for name in NAMES]
 SPECIAL = re.compile(r"<\|[\w\u2581]+\|>|<\uff5c[\w\u2581]+\uff5c>|<\|\w+>|<\w+\|>|<\w+_of_turn>|</?think>")
 TURN_ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"}
 GLM_TURN_ENDS = {"<|user|>", "<|observation|>"}
