@@ -1,6 +1,7 @@
 """The worker of one device, composed of a training worker and a generation worker."""
 
 import functools
+import gc
 
 import transformers
 
@@ -42,6 +43,10 @@ class ColocatedWorker(DeviceWorker):
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, roles: Roles) -> dict[str, ModelInfo]:
         """Load the models, and let the engine take its weights from the actor."""
+        if self.device.is_gpu:  # Offloading collects garbage in every step, and would walk all libraries each time.
+            gc.collect()
+            gc.freeze()
+            self.has_frozen_objects = True
         self.training = TrainingWorker(self, roles, self.offload)
         if self.generation:
             self.generation.weight_sync = ActorWeightSync(self.training.learners["actor"])

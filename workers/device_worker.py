@@ -41,6 +41,7 @@ class DeviceWorker(Worker):
 
     def __init__(self, has_own_process: bool = True) -> None:
         self.cleanup = ExitStack()
+        self.has_frozen_objects = False
         self._warnings: SimpleQueue[logging.LogRecord] = SimpleQueue()
         self._trace: torch.profiler.profile | None = None
         if has_own_process:  # In the driver's process, a warning shows at once.
@@ -118,6 +119,8 @@ class DeviceWorker(Worker):
 
     def close(self) -> None:
         """Release what the worker holds. The models go first, since vLLM needs their memory to shut down."""
+        if self.has_frozen_objects:
+            gc.unfreeze()
         with self.cleanup:
             vars(self).clear()
             gc.collect()

@@ -113,7 +113,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
 
 
 def wandb_series(run_folder, name):
-    from wandb.proto.wandb_internal_pb2 import CheckpointRecord
+    from wandb.proto.wandb_internal_pb2 import Record
 
     # A .wandb file is a LevelDB log: a 7-byte header, then records in 32 KiB blocks.
     data = next(run_folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
@@ -125,7 +125,7 @@ def wandb_series(run_folder, name):
         length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
         payload, place = payload + data[place + 7 : place + 7 + length], place + 7 + length
         if kind in (1, 4):
-            items, payload = CheckpointRecord.FromString(payload).history.item, b""
+            items, payload = Record.FromString(payload).history.item, b""
             values += [json.loads(item.value_json) for item in items if name in (item.key, *item.nested_key)]
     return values
 
@@ -176,6 +176,33 @@ def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_mo
     assert "rank 1 " in report
     assert " died in " in report
     assert "SIGKILL" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+def test_the_death_of_tandems_own_ray_is_survived_or_named(tmp_path, tiny_model, name):
+    with running_job(tmp_path, tiny_model(), "trainer.save_freq=1") as (driver, processes):
+        next(process for process in processes if process.name() == name).kill()
+        if name == "raylet":
+            assert any("training/restarts:1" in line for line in driver.stdout), (tmp_path / "stderr").read_text()
+            processes += processes[0].children(recursive=True)
+            driver.terminate()
+        driver.communicate(timeout=30)
+        assert (driver.returncode, survivors(processes)) == (75, []), (tmp_path / "stderr").read_text()
+    assert name == "raylet" or "gcs_server process of Tandem's own Ray has died" in (tmp_path / "stderr").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay_s", [0, 1, 2, 3, 5, 8, 12])
+def test_sigterm_while_the_workers_start_exits_with_75(tmp_path, tiny_model, delay_s):
+    arguments = command("main_ppo", *letter_task(tmp_path, tiny_model()), RAY, "trainer.total_training_steps=null")
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as driver:
+        assert any("Starting the workers" in line for line in driver.stderr)
+        time.sleep(delay_s)
+        processes = psutil.Process(driver.pid).children(recursive=True)
+        driver.terminate()
+        stderr = driver.communicate(timeout=60)[1]
+    assert (driver.returncode, "Traceback" in stderr, survivors(processes)) == (75, False, []), stderr
 
 
 SLOW_ENGINE = """

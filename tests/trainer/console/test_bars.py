@@ -9,19 +9,22 @@ from trainer.console.headlines import compact_line
 
 BUSY = """
 import threading
-from trainer.console.bars import bar
+from trainer.console.bars import bar, print_line
 
-printer = threading.Thread(target=lambda: [print(f"<[/bold] :smile: {n}>", flush=True) for n in range(3000)])
+printer = threading.Thread(target=lambda: [print_line(f"<[/bold] :smile: {n}>") for n in range(3000)])
 printer.start()
 while printer.is_alive():
-    with bar("work"):
-        pass
+    with bar("work") as show, bar("more"):
+        show(0.5)
 """
 
 
 def test_another_thread_prints_whole_lines_while_bars_come_and_go():
     shown = on_a_terminal([sys.executable, "-c", BUSY])
     assert re.findall(r"<\[/bold] :smile: (\d+)>", shown) == [str(number) for number in range(3000)]
+    # What is left of a line is what follows its last erasure.
+    left = [re.sub(r"\x1b\[[?\d;]*\w|\r", "", line.rpartition("\x1b[2K")[2]) for line in shown.split("\n")]
+    assert [line for line in left if ":smile:" in line and not re.fullmatch(r"<[^>]*>", line)] == []
 
 
 @pytest.mark.parametrize(

@@ -70,3 +70,15 @@ def test_a_logger_that_fails_or_hangs_costs_nothing(log_to, monkeypatch, message
     log_to(f"trainer.logger=[{','.join(faults)}]", "trainer.logger_timeout_s=0.5")
     released.set()
     assert [sum(name in line.split() for line in messages.messages) for name in faults] == [1, 1, 1]
+
+
+def test_wandb_learns_that_a_run_has_crashed(tmp_path, monkeypatch):
+    import wandb
+
+    codes, finish = [], wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda run, code=None: (codes.append(code), finish(run, code)))
+    config = config_with(f"trainer.default_local_dir={tmp_path}/run", "trainer.logger=wandb")
+    with pytest.raises(KeyError), RunFolder(config) as folder, LoggerGroup(config, folder, "run0"):
+        raise KeyError
+    wandb.teardown()
+    assert codes == [1]
