@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.errors import UserError, first_line, suggestion
 from config.key_patterns import is_under
-from config.secrets import HIDDEN, is_secret_name
+from config.secrets import HIDDEN, is_secret_name, without_assigned_secrets
 from config.show import flattened
 
 PRESETS_FOLDER = Path(__file__).resolve().parent
@@ -93,7 +93,8 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
             parsed += parser.parse_overrides([text])
         except HydraException as error:
             key, _, value = text.partition("=")
-            text, cause = (f"{key}={HIDDEN}", "") if value and is_secret_name(key) else (text, f": {first_line(error)}")
+            is_secret = value and (is_secret_name(key) or without_assigned_secrets(value) != value)
+            text, cause = (f"{key}={HIDDEN}", "") if is_secret else (text, f": {first_line(error)}")
             problems.append(
                 f"Hydra cannot read {text!r}{cause}. Write key=value, and put a value with "
                 "brackets, commas or = in two pairs of quotes: key=\"'value'\"."

@@ -75,7 +75,7 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
 
     values: dict[str, Any] = {"supervised": supervised, "given": given}
     values["accepted"] = {given[key]: reason for key, reason in accepted.items()}
-    values["environment"] = sorted({*re.findall(r"oc\.env:\W*(\w+)", str(list(written.values())))})
+    values["environment"] = _variables_read(written, tree)
     for key, declared in SETTINGS.items():
         try:
             values[key] = declared.validate(resolved(key), given.get(key, key))
@@ -94,6 +94,12 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     config = Config(values, base=None)
     without_secrets(config)  # From now on, messages hide the secrets that this finds.
     return config, problems
+
+
+def _variables_read(written: dict[str, Any], tree: DictConfig) -> list[str]:
+    """Return the environment variables that the user's values name, directly or through another key."""
+    found = re.findall(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})", str(list(written.values())))
+    return sorted({name or str(OmegaConf.select(tree, key, throw_on_resolution_failure=False)) for name, key in found})
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,23 @@
 
 import os
 import re
+from itertools import pairwise
 from typing import Any
 
 HIDDEN = "<hidden>"
+SHORTEST_SECRET = 6
 SECRET_WORD = re.compile(
-    r"(api|access|auth|secret|private|license)?keys?|\w*token|\w*secrets?|\w*passw(or)?ds?|pass|passphrase|pwd|pat"
-    r"|credentials?|creds|auth|authori[sz]ation|bearer|cookies?|jwt|signature|sig|dsn|webhook"
+    r"(\w*(api|access|auth|secret|private|license|app|ai))?keys?|\w*token|(api|access|auth)tokens|\w*secrets?"
+    r"|\w*passw(or)?ds?|pass|passphrase|passcode|pwd?|pat|credentials?|creds|o?auth|authori[sz]ation|authentication"
+    r"|bearer|cookies?|jwt|signature|sig|dsn|webhook"
 )
 LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 URL_PARAMETER = re.compile(r"(?<=[?&#;])([\w.-]+)=([^&#\s\"']+)")
+ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))""")
+# A key has a long run of letters and digits, unlike a name such as hf_Qwen2.5-7B-Instruct.
 KNOWN_FORMATS = re.compile(
-    r"\b(sk-|hf_|gh[pousr]_|xox[abp]-|AIza|AKIA|eyJ)(?=[\w-]*[A-Z\d])[\w.-]{16,}|(?<=Bearer )\S{8,}"
+    r"\b(sk[-_]|hf_|gh[pousr]_|github_pat_|gsk_|xai-|xox[abp]-)[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
+    r"|\b(AIza|AKIA|eyJ)[\w.-]{16,}|(?<=Bearer )(?![a-z]+\s)\S{8,}"
 )
 PLACEHOLDER = re.compile(r"\$\{oc\.env:(\w+)\}")
 _remembered: set[str] = set()
@@ -20,14 +26,23 @@ _remembered: set[str] = set()
 
 def is_secret_name(name: str) -> bool:
     """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a credential."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)
-    return any(SECRET_WORD.fullmatch(word.lower()) for word in words)
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
+    return any(map(SECRET_WORD.fullmatch, [*words, *map("".join, pairwise(words))]))
 
 
 def remember(value: Any) -> None:
     """Hide this value wherever it appears from now on, unless it could as well be an ordinary word."""
-    if _is_distinctive(str(value)):
-        _remembered.add(str(value))
+    text = re.sub(r"^(Bearer|Basic|Token) ", "", str(value))  # A server quotes a key without its scheme.
+    if _is_distinctive(text):
+        _remembered.add(text)
+
+
+def without_assigned_secrets(text: str) -> str:
+    """Return a value without the secrets that it names itself, as in `X-Api-Key: abc` or `host=db password=abc`."""
+    for found in reversed([found for found in ASSIGNMENT.finditer(text) if is_secret_name(found[1])]):
+        remember(found[2])
+        text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
+    return text
 
 
 def redacted(text: str) -> str:
@@ -55,6 +70,8 @@ def unresolved(value: Any, variables: list[str]) -> Any:
 
 def resolved(value: Any) -> Any:
     """Undo `unresolved` with the variables that are set now."""
+    if isinstance(value, list):
+        return list(map(resolved, value))
     return PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value) if isinstance(value, str) else value
 
 
@@ -65,5 +82,5 @@ def _is_secret_variable(name: str, value: str) -> bool:
 def _is_distinctive(value: str) -> bool:
     is_path = value.startswith(("/", "~", "./"))
     return not is_path and (
-        len(value) >= 16 or (len(value) >= 6 and bool(re.search(r"\d", value)) and not value.isdigit())
+        len(value) >= 16 or (len(value) >= SHORTEST_SECRET and bool(re.search(r"\d", value)) and not value.isdigit())
     )

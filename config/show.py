@@ -8,7 +8,7 @@ from typing import Any
 
 from config.schema import SETTINGS, Config
 from config.schema.fields import Setting
-from config.secrets import HIDDEN, is_secret_name, redacted, remember, resolved, unresolved
+from config.secrets import HIDDEN, is_secret_name, redacted, remember, resolved, unresolved, without_assigned_secrets
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
@@ -38,7 +38,9 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
     shown = unresolved(resolved(tree), variables) if variables else tree
     if own_name and shown != tree:
         remember(tree)
-    return redacted(shown) if isinstance(shown, str) else shown
+    if not isinstance(shown, str):
+        return shown
+    return redacted(without_assigned_secrets(shown) if own_name else shown)
 
 
 def _name_within_mapping(key: str) -> str:

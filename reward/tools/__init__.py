@@ -43,6 +43,12 @@ class ToolResponse(BaseModel):
     image: list[Any] | None = None
     video: list[Any] | None = None
 
+    def is_empty(self) -> bool:
+        return not (self.text or self.image or self.video)
+
+    def is_text_only(self) -> bool:
+        return bool(self.text) and not (self.image or self.video)
+
 
 class BaseTool:
     """The base class of tools. A subclass implements `execute`, and the other methods if it keeps state."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from config.schema import MultiTurnConfig
+from config.secrets import redacted
 from rollout.agents.tool_calls import TOOL_PARSERS, ToolCall, selected_tools
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
@@ -187,7 +188,7 @@ class Conversation:
         self.trace.tool_rewards.append(reward)
         if fault:
             self.trace.faults[fault] += 1
-            text = f"Error: {text}"
+            text = f"Error: {redacted(text)}"  # An error may quote a URL with its key.
         return _truncated(text, self._agent_context.limits)
 
     def close(self) -> None:

@@ -13,6 +13,12 @@ KWARGS = "custom_reward_function.reward_kwargs"
     "override",
     [
         *(f"{KWARGS}.{name}=open-sesame" for name in ("auth", "accessToken", "api_keys.judge", "APIKEY", "db_passwd")),
+        *(f"{KWARGS}.{name}=[open-sesame]" for name in ("api_tokens", "OPENAIKEY", "db_pw", "oauth")),
+        f"{KWARGS}.headers=['X-Api-Key: open-sesame','Authorization: Basic open-sesame']",
+        f"{KWARGS}.database='host=db password=open-sesame'",
+        f"""{KWARGS}.json='{{"model": "a", "api_key": "open-sesame"}}'""",
+        f"{KWARGS}.plain=gsk_0sesame0123456789abcdef",
+        f"{KWARGS}.plain=${{oc.env:${{vars.name}}}}",
         f"{KWARGS}.headers={{X-Auth-Id:open-sesame,Cookie:open-sesame}}",
         f"{KWARGS}.judges=[{{clientSecret:open-sesame}}]",
         f"{KWARGS}.url='https://judge/v1?x=1&key=open-sesame'",
@@ -32,12 +38,15 @@ def test_no_form_of_a_secret_is_kept(override, monkeypatch):
     monkeypatch.setenv("ANYTHING", "any sesame")
     monkeypatch.setenv("SEVERAL", '["one-sesame", "two-sesame"]')
     monkeypatch.setenv("SOME_API_KEY", "sesame-of-the-shell")
-    assert "sesame" not in json.dumps(without_secrets(config_with("vars.indirect=${oc.env:ANYTHING}", override)))
+    monkeypatch.setenv("NAMED", "named sesame")
+    config = config_with("vars={indirect:${oc.env:ANYTHING},name:NAMED}", override)
+    assert "sesame" not in json.dumps(without_secrets(config))
 
 
 def test_ordinary_values_stay(monkeypatch):
     monkeypatch.setenv("LR", "0.5")
     kept = {"max_tokens": 5, "eos_token_id": 2, "monkey": "x", "url": "http://judge/v1?model=a", "use_auth": True}
+    kept |= {"judge": "/models/hf_Qwen2.5-7B-Instruct", "rule": "Bearer authentication is off: see port=80"}
     config = config_with("actor_rollout_ref.actor.optim.lr=${oc.env:LR}", "data.prompt_key=question")
     stored = without_secrets(config.with_values({f"reward.{KWARGS}": kept}))
     assert stored["reward"]["custom_reward_function"]["reward_kwargs"] == kept
@@ -47,8 +56,11 @@ def test_ordinary_values_stay(monkeypatch):
 def test_messages_and_older_runs_show_no_secret():
     config_with(f"{KWARGS}.auth=sesame42")
     assert printable("401 for sesame42") == "401 for <hidden>"
-    with pytest.raises(UserError) as refusal:
-        config_with(f"{KWARGS}.password=se(same")
-    assert "same" not in str(refusal.value)
+    config_with(f"{KWARGS}.headers.Authorization='Bearer sesame43'")
+    assert printable("401 for sesame43") == "401 for <hidden>"
+    for unreadable in (f"{KWARGS}.password=se(same", f"{KWARGS}={{password:se(same}}"):
+        with pytest.raises(UserError) as refusal:
+            config_with(unreadable)
+        assert "same" not in str(refusal.value)
     older = {"reward": {"custom_reward_function": {"reward_kwargs": {"auth": "sesame"}}}}
     assert stored_settings(older)[f"reward.{KWARGS}.auth"] == "<hidden>"

@@ -149,14 +149,37 @@ def test_a_finished_run_does_not_ignore_a_changed_line(run, tmp_path, messages, 
     }
 
 
+def test_values_that_are_not_stored_are_compared_all_the_same(run, tmp_path, monkeypatch):
+    (tmp_path / "reward.py").write_text("def compute_score(solution_str, **options): return len(solution_str)")
+    (tmp_path / "plugin.py").touch()
+    monkeypatch.setenv("LAYERS", "all-linear")
+    monkeypatch.setenv("JUDGE", "first-credential")
+    kwargs = "reward.custom_reward_function.reward_kwargs"
+    line = [f"{MODEL}.lora_rank=2", f"{kwargs}.auth=${{oc.env:JUDGE}}", f"trainer.plugins={tmp_path}/plugin.py"]
+    for steps in (1, 2):
+        run(steps, *line, f"{MODEL}.target_modules=${{oc.env:LAYERS}}", f"{kwargs}.answer_key=a")
+    monkeypatch.setenv("JUDGE", "renewed-credential")
+    run(2, *line, f"{kwargs}.answer_key=a", f"trainer.rollout_data_dir={tmp_path}/dumps")
+    (tmp_path / "plugin.py").write_text("CHANGED = True")
+    with pytest.raises(UserError) as refusal:
+        run(2, *line, f"{kwargs}.answer_key=b")
+    changed = {problem.split(": ")[1] for problem in refusal.value.problems[1:]}
+    assert changed == {f"{kwargs}.answer_key", "the file of trainer.plugins"}
+
+
 def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_path, tiny_model, monkeypatch):
+    import wandb
+
+    wandb.teardown()  # It reads the environment and the command line once.
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr("sys.argv", ["tandem", "accessToken=hunter2"])
     monkeypatch.setenv("JUDGE", "from-the-environment")
     monkeypatch.setenv("BASE", str(tiny_model()))
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, **options):\n"
         "    text = str([options[name] for name in ('a', 'accessToken', 'url')])\n"
         "    if len(solution_str) % 2: raise ValueError(text)\n"
-        "    return {'score': len(solution_str), 'feedback': text}"
+        "    return {'score': len(solution_str), 'feedback': text, 'nested': [{'key': options['accessToken']}]}"
     )
     options = "{a:${oc.env:JUDGE},accessToken:hunter2,url:'http://j/v1?key=hunter3'}"
     run(
@@ -164,7 +187,10 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_p
         f"custom_reward_function.reward_kwargs={options}",
         f"{MODEL}={{path:${{oc.env:BASE}},lora_rank:2}}",
         "reward.max_failure_ratio=1",
+        f"trainer={{logger:[wandb],rollout_data_dir:{tmp_path}/run/dumps}}",
     )
+    wandb.teardown()
+    assert list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     report.main([str(tmp_path / "run"), "--out", str(tmp_path / "run/report.html")])
     assert "ValueError" in (tmp_path / "run/warnings.json").read_text()
     for file in (tmp_path / "run").rglob("*.*"):

@@ -12,7 +12,7 @@ import numpy as np
 from config.errors import StopError
 from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
-from config.secrets import redacted
+from config.secrets import SHORTEST_SECRET, redacted
 from reward.function import Fields, Sample, read_result
 from reward.pool import GIVEN_UP, RewardPool
 from rollout.batch import Array, Batch, objects
@@ -23,7 +23,6 @@ from trainer.episodes.reward_arguments import RewardArguments
 
 CAUSES_SHOWN = 10
 BACK_OFF = 4
-SHORTEST_REDACTED = 12
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 
 
@@ -104,14 +103,16 @@ class Scorer:
                     "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
                 )
                 self._wait(seconds)
-            results = self._call([samples[row] for row in failed], tolerated)
+            # Until the last attempt, a retry may still mend any number of failures.
+            is_last = attempt == config.max_retries
+            results = self._call([samples[row] for row in failed], tolerated if is_last else len(samples))
             for row, result in zip(list(failed), results, strict=True):
                 if isinstance(result, str):
                     failed[row] = result
                 else:
                     fields[row] = result
                     del failed[row]
-            if len(failed) <= tolerated and GIVEN_UP not in results:
+            if len(failed) <= tolerated:
                 return fields
         cause = next(cause for cause in failed.values() if cause != GIVEN_UP)
         raise StopError(
@@ -144,7 +145,11 @@ class Scorer:
 
 def _without_secrets(value: Any) -> Any:
     """Hide the secrets in a field, which may quote a judge's error with its URL or key."""
-    return redacted(value) if isinstance(value, str) and len(value) > SHORTEST_REDACTED else value
+    if isinstance(value, dict):
+        return {name: _without_secrets(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return redacted(value) if isinstance(value, str) and len(value) >= SHORTEST_SECRET else value
 
 
 def overlong_penalty(lengths: Array, config: RewardKwargsConfig) -> Array:

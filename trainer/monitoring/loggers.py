@@ -89,7 +89,8 @@ class WandbLogger(Logger):
             resume=None if offline or wandb.setup().settings.mode != "online" else "allow",
             dir=folder,
             mode="offline" if offline else None,
-            settings=wandb.Settings(console="off", quiet=True),
+            # The metadata would hold the command line, with any secret in it.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:

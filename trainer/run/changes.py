@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from config.errors import UserError
 from config.key_patterns import matches
 from config.log import log
 from config.schema import MODEL, ROLLOUT, Config
-from config.secrets import PLACEHOLDER
+from config.secrets import HIDDEN, PLACEHOLDER, is_secret_name, unresolved
 from config.show import all_settings, flattened, stored_settings, without_secrets
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import held_out_rows, split_as_before
@@ -25,8 +26,9 @@ CODE_KEYS = (
 )
 # These say where and how a run computes, and not what it learns.
 OPERATIONAL = [
-    "trainer.{resume_*,default_local_dir,launcher,device,nnodes,n_gpus_per_node,max_*,save_*,logger*,*_name,*_s}",
-    "{ray_kwargs,global_profiler}.*",
+    "trainer.{resume_*,*_dir,launcher,device,nnodes,n_gpus_per_node,gpu_memory_gb,max_*,save_*,*_name,*_s,*_timeout}",
+    "trainer.{logger,log_val_generations,sampled_groups}",
+    "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
     "{*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
@@ -48,14 +50,28 @@ class RunInputs:
         digests = {"the validation data": _data_digest(validation)}
         if not config.trainer.val_only:
             digests["the training data"] = _data_digest(training)
-        for key in CODE_KEYS:
-            if config.value(key) and (file := Path(config.value(key)).expanduser()).is_file():
-                digests[f"the file of {key}"] = _digest(file.read_bytes())
-        values = dict(flattened(all_settings(config)))
-        for key, shown in flattened(without_secrets(config)):
-            if PLACEHOLDER.search(str(shown)):  # A slow hash tells a change without giving the value away.
-                digests[key] = _digest(hashlib.scrypt(str(values[key]).encode(), salt=key.encode(), n=2**14, r=8, p=1))
+        for key in (*CODE_KEYS, "trainer.plugins"):
+            names = config.value(key) if isinstance(config.value(key), list) else [config.value(key) or ""]
+            if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
+                digests[f"the file of {key}"] = _digest(b"".join(file.read_bytes() for file in files))
+        digests |= _hidden_digests(config)
         return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
+
+
+def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]:
+    """Return a digest of each value that is not stored. It is slow and short, so that it gives no value away."""
+    digests, values = {}, dict(flattened(all_settings(config)))
+    for key, shown in flattened(without_secrets(config)):
+        is_hidden = HIDDEN in str(shown)
+        if is_hidden or key in also or PLACEHOLDER.search(str(shown)):
+            # A credential in the environment may be renewed without changing the run.
+            text = unresolved(
+                str(values[key]), [name for name in config.environment if is_hidden or is_secret_name(name)]
+            )
+            digests[key] = hashlib.scrypt(
+                text.encode(errors="replace"), salt=key.encode(), n=2**14, r=8, p=1, dklen=2
+            ).hex()
+    return digests
 
 
 def _digest(content: bytes) -> str:
@@ -91,11 +107,12 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
     }
-    for name, digest in inputs.digests.items():
-        if record.inputs.get(name, digest) != digest:
-            changes.setdefault(
-                name, "its environment variable" if name in now else f"{record.inputs[name]} -> {digest}"
-            )
+    digests = inputs.digests | _hidden_digests(config, also=record.inputs)
+    for name in sorted(digests.keys() & record.inputs.keys()):
+        if digests[name] == record.inputs[name]:
+            changes.pop(name, None)  # The same value is only written in another way.
+        else:
+            changes.setdefault(name, "its value" if name in now else f"{record.inputs[name]} -> {digests[name]}")
     return changes
 
 

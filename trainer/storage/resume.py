@@ -8,6 +8,7 @@ from pathlib import Path
 from config.errors import UserError
 from config.log import log
 from config.schema import MODEL, Config
+from config.secrets import resolved
 from config.show import stored_settings
 from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models.files import weight_files
@@ -115,6 +116,6 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
         changed = [] if earlier[path] and config.value(path) else [path]
     else:
         details = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
-        changed = [key for key in (rank, *details) if earlier[key] != config.value(key)]
+        changed = [key for key in (rank, *details) if resolved(earlier[key]) != config.value(key)]
     for key in changed:
         yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. {START_OVER}"

@@ -128,3 +128,13 @@ def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
     batch = batch_of(tokenizer, *[("Q", "99")] * 40, *[("R", "0")] * 200)
     options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:0}"
     assert np.isnan(scored(batch, tokenizer, options, function=slow, path=tmp_path).scores).sum() == 40
+
+
+def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
+    flaky = (
+        "import asyncio, itertools\ncalls = itertools.count()\n"
+        "async def compute_score():\n    return await asyncio.sleep(0 if next(calls) % 4 else 99, 1)"
+    )
+    options = "reward={timeout_s:0.2,max_concurrent:32,max_failure_ratio:0.02,retry_wait_s:0}"
+    batch = scored(batch_of(tokenizer, *[("Q", "a")] * 800), tokenizer, options, function=flaky, path=tmp_path)
+    assert np.isnan(batch.scores).mean() <= 0.02
