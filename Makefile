@@ -15,7 +15,7 @@ env: .venv/.tests
 test: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-slow: env
 	scripts/install_system_packages.sh ip iproute2
