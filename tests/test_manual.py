@@ -132,9 +132,9 @@ def entry_and_arguments(command, folder):
 
 
 def without_own_flags(entry, arguments):
-    """Return the arguments without the flags that only the doctor or the evaluation takes."""
+    """Return the arguments without the flags that the doctor's check of the config does not take."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(entry, []):
+    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(entry, ["--cfg"]):
         parser.add_argument(flag)
     for flag in ["--json", "--fetch", "--rehearse"] if entry == "doctor" else []:
         parser.add_argument(flag, action="store_true")

@@ -18,7 +18,7 @@ KWARGS = "custom_reward_function.reward_kwargs"
         f"{KWARGS}.database='host=db password=open-sesame'",
         f"""{KWARGS}.json='{{"model": "a", "api_key": "open-sesame"}}'""",
         f"{KWARGS}.plain=gsk_0sesame0123456789abcdef",
-        f"{KWARGS}.plain=${{oc.env:${{vars.name}}}}",
+        f"{KWARGS}.plain='${{oc.env:${{vars.name}}}}'",
         f"{KWARGS}.headers={{X-Auth-Id:open-sesame,Cookie:open-sesame}}",
         f"{KWARGS}.judges=[{{clientSecret:open-sesame}}]",
         f"{KWARGS}.url='https://judge/v1?x=1&key=open-sesame'",

@@ -55,7 +55,7 @@ def variable(values):
 
 
 def outputs_of(objective, batch, name, tensor):
-    means = {metric: total / batch.mask.sum() for metric, total in objective.sums.items()}
+    means = {metric: total / batch.mask.sum() for metric, total in objective.token_sums.items()}
     return {
         "pg_clipfrac_lower": 0,
         **means,
@@ -74,7 +74,7 @@ def policy_loss(params, inputs, name):
     config = schema.ActorConfig(policy_loss=PolicyLossConfig(name), **params)
     # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
     totals = MiniBatchTotals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
-    objective = actor_objective((log_probs, None), batch, totals, config, schema.RolloutCorrectionConfig())
+    objective = actor_objective({"log_probs": log_probs}, batch, totals, config, schema.RolloutCorrectionConfig())
     return outputs_of(objective, batch, "grad_log_prob", log_probs)
 
 
@@ -92,7 +92,8 @@ def sdpo_loss(params, inputs):
     }[params["variant"]]
     student, teacher = (variable(inputs[f"{who}_{kind}log_probs"]) for who in ("student", "teacher"))
     per_token = loss(student.view(len(batch.mask), -1), teacher.detach().view(len(batch.mask), -1))
-    outputs = (variable(inputs.get("student_log_probs", np.zeros(len(batch.mask)))), None, per_token)
+    log_probs = variable(inputs.get("student_log_probs", np.zeros(len(batch.mask))))
+    outputs = {"log_probs": log_probs, "divergence": per_token}
     config = schema.ActorConfig(
         policy_loss=PolicyLossConfig("sdpo"), self_distillation=own, loss_agg_mode=params["loss_agg_mode"]
     )
@@ -102,7 +103,7 @@ def sdpo_loss(params, inputs):
 
 def value_loss(params, inputs):
     batch, values = batch_of(inputs), variable(inputs["vpreds"])
-    objective = critic_objective((values,), batch, totals_of(batch), schema.CriticConfig(**params))
+    objective = critic_objective({"values": values}, batch, totals_of(batch), schema.CriticConfig(**params))
     return outputs_of(objective, batch, "grad_vpreds", values)
 
 
@@ -150,10 +151,13 @@ def importance_weights(params, inputs):
 def overlong_penalty(params, inputs):
     buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
     reward = schema.RewardConfig(RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer))
-    pool = mock.Mock(score=lambda *_: [{"score": score} for score in inputs["score"]])
+    pool = mock.Mock(score=lambda *_, **__: [{"score": score} for score in inputs["score"]], arguments=set())
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
     scorer = Scorer(reward, pool, lambda: None)
-    scored = scorer.add_scores(batch.with_columns(texts=objects([""] * len(batch))), {0: mock.Mock(style="rule")})
+    batch = batch.with_columns(texts=objects([""] * len(batch)))
+    scored = scorer.add_scores(
+        batch, {0: mock.MagicMock(style="rule")}, mock.MagicMock(**{"backend.decode.return_value": ""})
+    )
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 
 
