@@ -73,7 +73,7 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             problems.append(f"{given.get(key, key)} cannot be resolved: {first_line(error)}")
             return SETTINGS[key].default if key in SETTINGS else None
 
-    values: dict[str, Any] = {"supervised": supervised, "given": given}
+    values: dict[str, Any] = {"supervised": supervised, "has_images": True, "given": given}
     values["accepted"] = {given[key]: reason for key, reason in accepted.items()}
     values["environment"] = _variables_read(written, tree)
     for key, declared in SETTINGS.items():

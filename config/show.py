@@ -19,7 +19,8 @@ def without_secrets(config: Config) -> dict[str, Any]:
 def all_settings(config: Config) -> dict[str, Any]:
     """Return the settings as nested dicts, for the driver's own use."""
     sections = dataclasses.asdict(config)
-    return {name: tree for name, tree in sections.items() if tree and name not in ("given", "accepted", "environment")}
+    left_out = ("has_images", "given", "accepted", "environment")
+    return {name: tree for name, tree in sections.items() if tree and name not in left_out}
 
 
 def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from config.errors import UserError, first_line
 from config.schema import PolicyModelConfig
@@ -34,7 +34,7 @@ class Tokenizer:
         self.folder = folder
         self._learns_turn_end = learns_turn_end
         try:
-            self.backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+            self.backend = _load(folder, model.trust_remote_code)
         except Exception as error:  # Each kind of tokenizer file fails in its own way.
             raise UserError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
         if not self.backend.encode("1 a", add_special_tokens=False):
@@ -51,10 +51,16 @@ class Tokenizer:
         ids = [self.backend.eos_token_id]
         if self._learns_turn_end:
             ids += self.turn_end_ids[:1] or [opening[-1] for opening in self.next_turn_ids.values() if opening]
-        files = [self.folder / name for name in ("generation_config.json", "config.json")]
-        listed = json.loads(next(file for file in files if file.is_file()).read_bytes()).get("eos_token_id")
-        ids += listed if isinstance(listed, list) else [listed]
-        return tuple(sorted({token for token in ids if token is not None}))
+        return tuple(sorted({token for token in (*ids, *self.listed_stop_ids) if token is not None}))
+
+    @cached_property
+    def listed_stop_ids(self) -> list[int]:
+        """The end-of-sequence ids in the model's generation settings or, failing that, in its config."""
+        generation, config = (_settings(self.folder / name) for name in ("generation_config.json", "config.json"))
+        for settings in (generation, config, config.get("text_config") or {}):
+            if (listed := settings.get("eos_token_id")) is not None:
+                return listed if isinstance(listed, list) else [listed]
+        return []
 
     @cached_property
     def turn_end_ids(self) -> list[int]:
@@ -149,3 +155,18 @@ class Tokenizer:
         special = [token for token in added if token.special]
         alternatives = ["|".join(re.escape(token.content) for token in tokens) for tokens in (special, added)]
         return [re.compile(pattern or "(?!)") for pattern in alternatives]  # "(?!)" never matches.
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    """Load tokenizer.json as it is written, unless the tokenizer needs its class for its code or its special tokens.
+
+    The class that a model names rebuilds the pipeline in its own way, which loses R1-Distill-Llama's spaces.
+    """
+    settings = _settings(folder / "tokenizer_config.json")
+    if (folder / "tokenizer.json").is_file() and settings.get("eos_token") and "auto_map" not in settings:
+        return TokenizersBackend.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}

@@ -46,6 +46,10 @@ class Role:
     """Whether it keeps a copy of the adapter that it was loaded with, to serve as the reference."""
     learns_turn_end: bool = False
     """Whether training teaches it the chat template's end of turn, which then becomes a stop token."""
+    has_images: bool = True
+    """Whether its rows may have images. Otherwise a multimodal model's encoders neither run nor train."""
+    generation_length: int | None = None
+    """The context length of the engine whose samples it scores, on which rotary scaling may depend."""
 
     @property
     def auto_class(self) -> Any:
@@ -63,7 +67,7 @@ class Role:
 
     def architecture(self) -> Any:
         """Read the model's transformers config, with the user's overrides."""
-        return read_architecture(self.folder(weights=False), self.model)
+        return read_architecture(self.folder(weights=False), self.model, self.generation_length)
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model on the meta device, where it has shapes but no weights."""

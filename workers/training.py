@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from config.log import log
-from config.schema import FSDP_SECTIONS, FsdpConfig
+from config.schema import FSDP_SECTIONS, FsdpConfig, PolicyModelConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
-from workers.checkpoint.export import write_config_and_tokenizer, write_model
+from workers.checkpoint.export import write_model
 from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
+from workers.checkpoint.source import in_layout_of, write_description
 from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.sharded_model import ShardedModel
@@ -77,10 +78,11 @@ class TrainingWorker:
     @register(Dispatch.ONE_TO_ALL)
     def export_actor(self, target: Path) -> bool:
         """Write the actor as a Hugging Face folder, and return whether that succeeded."""
-        weights = self.models["actor"].full_weights(checkpoint_names=True)
+        role, weights = self.roles["actor"], self.models["actor"].full_weights(checkpoint_names=False)
         try:
             if self._host.rank == 0:
-                write_model(weights, self._describe_actor, target)
+                meta_model = role.meta_model(self._host.device.dtype)
+                write_model(in_layout_of(role.folder(), meta_model, weights), self._describe_actor, target)
         except OSError as error:
             log.warning("warning: %s could not be written: %s", target, error)
             return False
@@ -142,6 +144,6 @@ class TrainingWorker:
         return self.roles["actor"].tokenizer()
 
     def _describe_actor(self, target: Path) -> None:
-        architecture = self.roles["actor"].architecture()
-        architecture.dtype = self._host.device.dtype
-        write_config_and_tokenizer(architecture, self._tokenizer, self.roles["actor"].folder(), target)
+        model = self.roles["actor"].model
+        assert isinstance(model, PolicyModelConfig)
+        write_description(model, self._tokenizer, self._host.device.dtype, target)

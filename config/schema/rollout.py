@@ -40,8 +40,8 @@ class MultiTurnConfig:
     """YAML file that lists tool classes."""
     function_tool_path: str | None = setting(None)
     """Python file whose functions become tools."""
-    format: str = setting("hermes")
-    """Format in which the model writes tool calls, which selects the tool parser."""
+    format: str | None = setting(None)
+    """Format in which the model writes tool calls; null is the one that its chat template writes."""
     max_assistant_turns: int | None = setting(None, at_least=1)
     """Maximum number of assistant turns in an episode."""
     max_user_turns: int | None = setting(None, at_least=0)

@@ -25,7 +25,7 @@ _CRITIC_FOLLOWS = (
     "shuffle",
 )
 """The critic's settings that default to the actor's values."""
-_METADATA = ("supervised", "given", "accepted", "environment")
+_METADATA = ("supervised", "has_images", "given", "accepted", "environment")
 """The fields of `Config` that are not settings."""
 
 
@@ -59,6 +59,8 @@ class Config:
     ray_kwargs: RayConfig = section(RayConfig)
     supervised: bool = field(init=False)
     """Whether this is an SFT run."""
+    has_images: bool = field(init=False)
+    """Whether a row may have images. It is true until the data has been read."""
     given: dict[str, str] = field(init=False)
     """The keys that the user set, from the current name of each to the user's spelling."""
     accepted: dict[str, str] = field(init=False)

@@ -85,6 +85,8 @@ class TrainerConfig:
     """Timeout in seconds for devices to become available and workers to start."""
     probe_timeout_s: float = setting(120.0, above=0)
     """Timeout in seconds for each check of a node, a device or the collectives."""
+    model_check: Literal["stop", "warn", "skip"] = setting("stop")
+    """What happens if, before step 1, the engine's log-probs are not the trainer's or the tokenizer changes text."""
     load_timeout_s: float = setting(3600.0, above=0)
     """Timeout in seconds for each of: importing libraries, starting the engine and loading the models."""
     stall_timeout_s: float = setting(1200.0, above=0)

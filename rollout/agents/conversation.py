@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from config.schema import MultiTurnConfig
 from config.secrets import redacted
-from rollout.agents.tool_calls import TOOL_PARSERS, ToolCall, selected_tools
+from rollout.agents.chat_template import continuation
+from rollout.agents.tool_calls import Parser, ToolCall, selected_tools, with_schema_types
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, Transcript, request_seed
@@ -42,6 +43,7 @@ class AgentContext:
     limits: MultiTurnConfig
     template_variables: dict[str, Any]
     tools: Tools
+    parser: Parser
 
 
 @dataclass
@@ -110,6 +112,8 @@ class Conversation:
         if schemas := context.template_variables.get("tools"):
             self._template_variables["tools"] = selected_tools(schemas, self._row["extra_info"])
         self._used_tokens = 0
+        self._called: list[str] = []
+        """The names of the tools that the last reply called."""
         self._is_generating = False
         self._restart_messages: Messages | None = None
         self._added_messages: Messages = []
@@ -167,6 +171,7 @@ class Conversation:
         self._context_ids, self._image_inputs = [*request.prompt_ids, *completion.token_ids], request.image_inputs
         self._used_tokens = request.used_tokens + len(completion.token_ids)
         reply = self._reply(completion)
+        self._called = [call.name for call in reply.tool_calls]
         self.trace.messages += [*self._added_messages, _as_message(reply)]
         self.trace.sampled.append(len(self.trace.messages) - 1)
         self._restart_messages, self._added_messages = None, []
@@ -213,7 +218,7 @@ class Conversation:
     def _reply(self, completion: Completion) -> Reply:
         tokenizer, was_cut = self._agent_context.tokenizer, completion.finish == Finish.LENGTH
         raw_text = tokenizer.backend.decode(completion.token_ids if was_cut else completion.token_ids[:-1])
-        calls = TOOL_PARSERS[self._agent_context.limits.format](raw_text)
+        calls = with_schema_types(self._agent_context.parser(raw_text), self._template_variables.get("tools", []))
         return Reply(tokenizer.decode([completion.token_ids])[0], calls, was_cut)
 
     def _encode_pending_messages(self) -> list[int]:
@@ -230,9 +235,17 @@ class Conversation:
             return []
         if not self.trace.replies:
             raise RuntimeError("The prompt already asks for a reply. To change it, use restart.")
-        ids = continuation(tokenizer, messages, variables)
-        # The previous reply may already have sampled its end-of-turn token.
-        return ids[1:] if ids[0] == self._context_ids[-1] else ids
+        ids = continuation(tokenizer, messages, variables, self._called)
+        return ids[1:] if _has_ended_turn(tokenizer, self._context_ids[-1], ids[0]) else ids
+
+
+def _has_ended_turn(tokenizer: Tokenizer, sampled: int, written: int) -> bool:
+    """Return whether a reply's last token does the job of the one that the template writes there.
+
+    A family may have several, such as Llama's <|eom_id|> and <|eot_id|>. GLM's open the next turn instead.
+    """
+    endings = {*tokenizer.stop_ids} if tokenizer.turn_end_ids else set()
+    return sampled == written or (sampled in endings and (written in endings or sampled in tokenizer.turn_end_ids))
 
 
 def _as_message(reply: Reply) -> dict[str, Any]:
@@ -242,13 +255,6 @@ def _as_message(reply: Reply) -> dict[str, Any]:
         if not call.error
     ]
     return {"role": "assistant", "content": reply.text} | ({"tool_calls": calls} if calls else {})
-
-
-def continuation(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
-    """Return the tokens that follow a reply's text: its end of turn, these messages, and the generation prompt."""
-    mark = "THE-REPLY-ENDS-HERE"
-    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
-    return tokenizer.encode_rendered([tokenizer.render([*exchange, *messages], **variables).partition(mark)[2]])[0]
 
 
 def _truncated(text: str, limits: MultiTurnConfig) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers.utils.chat_parsing import parse_response
+
 MALFORMED_CALL = 'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
 
 
@@ -49,6 +51,23 @@ def _hermes_call(piece: str) -> ToolCall:
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
     return ToolCall(error=MALFORMED_CALL)
+
+
+def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> list[ToolCall]:
+    """Convert the arguments that were read as text to the types that their tool's schema declares."""
+
+    def typed(call: ToolCall) -> ToolCall:
+        texts = {name: value for name, value in call.arguments.items() if isinstance(value, str)}
+        written = json.dumps({"function": {"name": call.name, "arguments": texts}})
+        parsed = parse_response(written, one_field({"content": "json"}), prefix="", tools=list(schemas))
+        return ToolCall(call.name, call.arguments | parsed["call"]["function"]["arguments"])
+
+    return [call if call.error else typed(call) for call in calls]
+
+
+def one_field(field: dict[str, Any]) -> dict[str, Any]:
+    """Return a response template of transformers that reads one field, named "call"."""
+    return {"start_anchor": "\n", "fields": {"call": field}}
 
 
 def selected_tools(schemas: list[dict[str, Any]], extra_info: dict[str, Any]) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.models.meta_model import head_size
+from rollout.models.meta_model import first_layer_config, head_size, key_heads, recurrent_state_size
 
 FP32_BYTES = 4
 # Sampling holds the logits, several fp32 copies, a cumulative sum in fp64 and, for top-p, a sort's indices.
@@ -13,8 +13,7 @@ SAMPLING_BYTES_PER_LOGIT = 40
 def cached_numbers_per_token(architecture: Any) -> int:
     """Return how many numbers the KV cache holds for one token, over all layers."""
     text = architecture.get_text_config()
-    key_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
-    return 2 * text.num_hidden_layers * key_heads * head_size(text)
+    return 2 * text.num_hidden_layers * key_heads(text) * head_size(text)
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class GenerationMemory:
         text = architecture.get_text_config()
 
         def size(name: str) -> int:
-            value = getattr(text, name, None)
+            value = getattr(first_layer_config(text), name, None)
             return value if isinstance(value, int) else 0
 
         heads, cached = size("num_attention_heads"), cached_numbers_per_token(text)
@@ -40,7 +39,7 @@ class GenerationMemory:
         dense_width = size("intermediate_size") or 4 * text.hidden_size
         mlp_width = dense_width + experts * (size("moe_intermediate_size") or dense_width)
         hidden_width = max(text.hidden_size, heads * head_size(text))
-        recurrent_state = size("linear_num_value_heads") * size("linear_key_head_dim") * size("linear_value_head_dim")
+        recurrent_state = recurrent_state_size(text)
         # One layer at a time is copied as its cache grows, and repeated for each query head during prefill.
         copied = cached / text.num_hidden_layers + 2 * heads * head_size(text)
         return GenerationMemory(

@@ -20,12 +20,16 @@ class EngineSettings:
     on_gpu: bool
     seed: int
     timeout_s: float
+    has_images: bool
 
     @staticmethod
     def of(config: Config, name: str) -> "EngineSettings":
         trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
         sections = config.model, config.rollout, config.data
-        return EngineSettings(name, *sections, config.context_length, trainer.device == "cuda", trainer.seed, timeout_s)
+        on_gpu = trainer.device == "cuda"
+        return EngineSettings(
+            name, *sections, config.context_length, on_gpu, trainer.seed, timeout_s, config.has_images
+        )
 
     @property
     def gpu_memory_utilization(self) -> float:

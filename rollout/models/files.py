@@ -1,7 +1,9 @@
 """Find a model's files, on disk or on the hub."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from config.errors import UserError, first_line
 from config.log import log
@@ -9,7 +11,10 @@ from config.system.machine import is_reachable
 from config.system.paths import MODEL_FOLDER, by_step
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+# These are the small files that belong to the model. Its folder may also hold a user's logs or data.
+DESCRIPTION_NAMES = re.compile(r"config|token|vocab|merges|chat_template|tekken|\.(py|model)$")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+DEQUANTIZED = ("mxfp4", "fp8", "fbgemm_fp8")
 
 
 def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
@@ -50,11 +55,34 @@ def _exported_model(folder: Path, key: str) -> Path:
 def weight_files(folder: Path) -> list[Path]:
     """Return all of a model's weight files, or an empty list if a shard is missing."""
     for name in WEIGHT_FILES:
-        index = folder / f"{name}.index.json"
-        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.is_file() else [name]
+        index, names = folder / f"{name}.index.json", [name]
+        if index.is_file() and not (folder / name).is_file():  # As in transformers, a single file comes first.
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if all((folder / shard).is_file() for shard in names):
             return [folder / shard for shard in names]
     return []
+
+
+def description_files(folder: Path) -> list[Path]:
+    """Return the files of a model's config, tokenizer, processor and remote code."""
+    small = {file for pattern in SMALL_FILES for file in folder.glob(pattern)}
+    return sorted(file for file in small if DESCRIPTION_NAMES.search(file.name))
+
+
+def has_image_processor(folder: Path) -> bool:
+    return any(folder.glob("*processor_config.json"))
+
+
+def quantization_of(folder: Path) -> dict[str, Any]:
+    """Return the `quantization_config` of a model's files, if any. Raise unless loading can undo it."""
+    config = json.loads((folder / "config.json").read_bytes())
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    if found and found.get("quant_method") not in DEQUANTIZED and found.get("format") != "float-quantized":
+        raise UserError(
+            f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4 and FP8 can be "
+            "dequantized for training. Name its full-precision release."
+        )
+    return found
 
 
 def is_available_offline(path: str) -> bool:
@@ -75,6 +103,11 @@ def _is_complete(folder: Path, weights: bool) -> bool:
     return any(folder.glob("tokenizer*")) and (not weights or bool(weight_files(folder)))
 
 
+def _lacks_image_processor(folder: Path) -> bool:
+    """Return whether the model sees images but has no processor, as after caching only its weights and tokenizer."""
+    return "vision_config" in json.loads((folder / "config.json").read_bytes()) and not has_image_processor(folder)
+
+
 def require_hub() -> None:
     """Raise within seconds if the hub is out of reach, where its own client would retry for minutes."""
     from huggingface_hub import constants
@@ -89,8 +122,10 @@ def require_hub() -> None:
 def _from_hub(repository: str, key: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
+    cached = None
     try:
-        if cached := _cached(repository, weights):
+        cached = _cached(repository, weights)
+        if cached and not _lacks_image_processor(cached):
             return cached
         require_hub()
         if weights:
@@ -101,6 +136,8 @@ def _from_hub(repository: str, key: str, weights: bool) -> Path:
             if _is_complete(folder, weights):
                 break
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+        if cached:  # It is enough for text.
+            return cached
         raise UserError(
             f"{key}: {repository} is not a local folder, and the hub did not supply it ({first_line(error)}). "
             "Check the name and, for a gated model, HF_TOKEN. For a node without internet, cache the model "

@@ -1,36 +1,88 @@
 """Build a transformers model whose weights take no memory yet."""
 
 import copy
+import functools
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
-from rollout.models.families import FAMILIES
+from rollout.models.files import quantization_of
+from rollout.models.specs import spec_of
 
 
-def read_architecture(folder: Path, model: ModelConfig) -> Any:
-    """Return the model's config.json as a transformers config, with the user's overrides applied."""
+def read_architecture(folder: Path, model: ModelConfig, context_length: int | None = None) -> Any:
+    """Return the model's config.json as a transformers config, with the user's overrides and without quantization.
+
+    A model that generates gets the run's `context_length`, so that it computes as vLLM does at that length.
+    """
     try:
         architecture = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # Config classes validate in their own ways.
         fix = " Set trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
         raise UserError(f"The config in {folder} cannot be loaded: {first_line(error)}{fix}") from None
-    if getattr(architecture, "quantization_config", None):
-        raise UserError(f"The model in {folder} is quantized, and cannot be trained. Name its full-precision release.")
-    _override(architecture, model.override_config)
+    quantization_of(folder)
+    with_overrides(architecture, model.override_config)
+    if context_length:
+        _choose_longrope_factors(architecture.get_text_config(), context_length)
     return architecture
+
+
+def with_overrides(architecture: Any, values: dict[str, Any]) -> Any:
+    """Change a config in place: set these values, and drop its quantization, which loading undoes."""
+    for config in (architecture, architecture.get_text_config()):
+        vars(config).pop("quantization_config", None)
+    for name, value in values.items():
+        if isinstance(value, dict) and name in architecture.sub_configs:
+            with_overrides(getattr(architecture, name), value)
+        else:
+            setattr(architecture, name, value)
+    return architecture
+
+
+def _choose_longrope_factors(text: Any, context_length: int) -> None:
+    """Use one set of LongRoPE's factors for all rows, as vLLM does. transformers would choose by a row's length."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        is_long = context_length > rope["original_max_position_embeddings"]
+        rope["short_factor"] = rope["long_factor"] = rope["long_factor" if is_long else "short_factor"]
 
 
 def head_size(architecture: Any) -> int:
     """Return the dimension of one attention head."""
-    text = architecture.get_text_config()
+    text = first_layer_config(architecture)
     return getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+
+
+def key_heads(architecture: Any) -> int:
+    """Return the number of key and value heads in a layer."""
+    text = first_layer_config(architecture)
+    return getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+
+
+def first_layer_config(architecture: Any) -> Any:
+    """Return the language model's config. Where its layers differ in their sizes, return that of the first."""
+    text = architecture.get_text_config()
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+
+
+def linear_attention_layers(architecture: Any) -> int:
+    """Return how many layers have a recurrent state instead of a KV cache."""
+    return list(getattr(architecture.get_text_config(), "layer_types", None) or ()).count("linear_attention")
+
+
+def recurrent_state_size(architecture: Any) -> int:
+    """Return how many numbers one gated delta net keeps for a sequence, or 0 for a model that has none."""
+    names = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    return math.prod(getattr(architecture.get_text_config(), name, None) or 0 for name in names)
 
 
 def context_window(architecture: Any) -> int | None:
@@ -41,14 +93,6 @@ def context_window(architecture: Any) -> int | None:
     if window and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
         return max(window, int(rope.get("original_max_position_embeddings", window) * rope.get("factor", 1)))
     return window
-
-
-def _override(architecture: Any, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        if isinstance(value, dict) and name in architecture.sub_configs:
-            _override(getattr(architecture, name), value)
-        else:
-            setattr(architecture, name, value)
 
 
 def build_meta_model(
@@ -67,18 +111,20 @@ def build_meta_model(
     # SDPA has no soft-capping, and transformers would drop it silently.
     has_soft_cap = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        return auto_class_for(architecture, auto_class).from_config(
+        return model_builder(architecture, auto_class, trust_remote_code)(
             architecture,
             dtype=dtype,
-            trust_remote_code=trust_remote_code,
             attn_implementation="eager" if has_soft_cap else None,
         )
 
 
-def auto_class_for(architecture: Any, auto_class: Any) -> Any:
-    """Return `auto_class`, or the image-text class where a vision-language model is loaded as a causal LM."""
-    is_vision_language = architecture.model_type in FAMILIES and auto_class is AutoModelForCausalLM
-    return AutoModelForImageTextToText if is_vision_language else auto_class
+def model_builder(architecture: Any, auto_class: Any, trust_remote_code: bool) -> Callable[..., Any]:
+    """Return the function that builds a model from its config. A language model gets the class that its spec names."""
+    if auto_class is AutoModelForCausalLM:
+        auto_class = getattr(transformers, spec_of(architecture).model_class)
+    if issubclass(auto_class, transformers.PreTrainedModel):
+        return auto_class._from_config
+    return functools.partial(auto_class.from_config, trust_remote_code=trust_remote_code)
 
 
 def _switch_off_dropout(architecture: Any) -> None:
@@ -94,3 +140,8 @@ def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the tensors that a checkpoint holds: the parameters, tied ones once, and the persistent buffers."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in unique}
+
+
+def text_only_name(name: str) -> str:
+    """Return the name that a multimodal model's tensor has where only its language model was built."""
+    return name.replace("model.language_model.", "model.", 1)

@@ -1,6 +1,5 @@
 """Write a tiny random model that has a real model's architecture and tokenizer, without reading its weights."""
 
-import functools
 import math
 import shutil
 from pathlib import Path
@@ -11,8 +10,9 @@ import transformers
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
-from rollout.models.files import SMALL_FILES
-from rollout.models.meta_model import auto_class_for, head_size, read_architecture
+from rollout.models.files import description_files
+from rollout.models.meta_model import head_size, model_builder, read_architecture
+from rollout.models.specs import spec_of
 
 HEADS = 2
 # Where a config states the size of a head, the width need not follow from it. The embeddings are most of the model.
@@ -33,6 +33,7 @@ CAPS = {
     "num_local_experts": 4,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
+    "top_k_experts": 2,
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
@@ -47,12 +48,13 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
     is one of transformers' auto classes.
     """
     architecture, heads = read_architecture(source, model), math.lcm(HEADS, ranks)
-    build = functools.partial(auto_class_for(architecture, kind).from_config, trust_remote_code=model.trust_remote_code)
+    build = model_builder(architecture, kind, model.trust_remote_code)
     if named_class := getattr(transformers, (architecture.architectures or [""])[0], None):
         build = named_class._from_config
     try:
         text = architecture.get_text_config()
         _shrink_language_model(text, heads)
+        text.update(spec_of(architecture).tiny_config)
         for name in architecture.sub_configs:
             _shrink_tower(getattr(architecture, name, None), text)
         with torch.device("meta"):
@@ -63,8 +65,8 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
         build(architecture, dtype=torch.float32).save_pretrained(target)
     except Exception as error:  # Each family ties its sizes together in its own way.
         raise UserError(f"{model.path} cannot be shrunk for a rehearsal: {first_line(error)}") from None
-    for file in {file for pattern in SMALL_FILES for file in source.glob(pattern)}:
-        if file.name != "config.json" and not file.name.endswith(".index.json"):
+    for file in description_files(source):
+        if file.name != "config.json":
             shutil.copyfile(file, target / file.name)
     return parameters
 
@@ -86,6 +88,8 @@ def _shrink_language_model(text: Any, heads: int) -> None:
     layer_types = getattr(text, "layer_types", None) or [None] * layers
     # Keep the first two layers, and the first layer of each further type.
     kept = sorted({*range(min(layers, 2)), *map(layer_types.index, layer_types)})
+    if getattr(text, "is_heterogeneous", False):  # The layers get one size, since most of them are dropped.
+        text.per_layer_config = None
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and "layer" in name:
             setattr(text, name, [value[index] for index in kept])

@@ -8,14 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from rollout.batch import Array, ImageInput
-from rollout.models.families import FAMILIES
+from rollout.models.specs import spec_of
 from rollout.transfer import to_device
 
 
 def vision_tower(network: Any) -> nn.Module | None:
-    """Return the model's vision encoder, or None if it is not of a supported vision-language family."""
-    family = FAMILIES.get(network.config.model_type)
-    return getattr(network.base_model, family.tower) if family else None
+    """Return the model's vision encoder, if it has one that its spec names."""
+    return getattr(network.base_model, spec_of(network.config).vision_tower or "", None)
+
+
+def towers(network: Any) -> nn.ModuleList:
+    """Return the parts of a multimodal model that text does not pass through: its encoders and their projectors."""
+    language_model = spec_of(network.config).language_model
+    parts = network.base_model.named_children() if language_model else ()
+    return nn.ModuleList(part for name, part in parts if name != language_model)
+
+
+def tower_prefixes(network: Any) -> tuple[str, ...]:
+    """Return how the names of the towers' tensors begin."""
+    parts = set(towers(network))
+    return tuple(f"{name}." for name, module in network.named_modules() if module in parts)
 
 
 def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
@@ -34,14 +46,14 @@ def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
     return position_ids[:, :length]
 
 
-def pixel_inputs(image_inputs: Sequence[ImageInput], device: torch.device) -> dict[str, Tensor]:
-    """Return the normalised pixel tensors that the model's own processor would give."""
+def pixel_inputs(image_inputs: Sequence[ImageInput], layout: str | None, device: torch.device) -> dict[str, Tensor]:
+    """Return the normalised pixels that the model's own processor would give. `layout` is its spec's `images`."""
     first = image_inputs[0]
     pixels = to_device(np.concatenate([image_input.pixels for image_input in image_inputs]), device)
     mean, std = (to_device(values, device)[:, None, None] for values in (first.mean, first.std))
     pixels = (pixels / 255 - mean) / std
     if not first.grid:
-        return {"pixel_values": pixels[None]}
+        return {"pixel_values": pixels[None] if layout == "tiles" else pixels}
     grids = to_device([(1, *image_input.grid[1:]) for image_input in image_inputs if image_input.grid], device)
     frames = pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1)
     return {"pixel_values": frames.flatten(1), "image_grid_thw": grids}
@@ -53,12 +65,15 @@ def run_backbone(network: Any, image_inputs: Sequence[ImageInput], input_ids: Te
     The images' `places` index the flattened `input_ids`, so an image token that the model itself writes is an ordinary
     token.
     """
-    base = network.base_model
-    if not (family := FAMILIES.get(network.config.model_type)):
-        return base(input_ids=input_ids, **inputs)
+    base, spec = network.base_model, spec_of(network.config)
+    language_model = getattr(base, spec.language_model) if spec.language_model else base
+    if not spec.images:
+        return language_model(input_ids=input_ids, **inputs)
     embeddings = base.get_input_embeddings()(input_ids)
     if image_inputs:
-        features = base.get_image_features(**pixel_inputs(image_inputs, input_ids.device), return_dict=True)
+        features = base.get_image_features(
+            **pixel_inputs(image_inputs, spec.images, input_ids.device), return_dict=True
+        )
         mask = torch.zeros_like(input_ids, dtype=torch.bool)
         places = torch.from_numpy(np.concatenate([image_input.places for image_input in image_inputs]))
         is_local = (places >= 0) & (places < input_ids.numel())  # A rank may hold a slice of the packed sequence.
@@ -74,4 +89,9 @@ def run_backbone(network: Any, image_inputs: Sequence[ImageInput], input_ids: Te
     # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has an image.
     if torch.is_grad_enabled() and not embeddings.requires_grad:
         embeddings.requires_grad_()
-    return getattr(base, family.text)(inputs_embeds=embeddings, **inputs)
+    if spec.images == "square":  # The tokens of one image attend to each other in both directions.
+        if "segments" in inputs:
+            inputs["bidirectional_images"] = True
+        elif image_inputs:
+            return base(inputs_embeds=embeddings, token_type_ids=mask.long(), **inputs)
+    return language_model(inputs_embeds=embeddings, **inputs)

@@ -55,7 +55,7 @@ CHAT_TEMPLATE = (
     "<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-UNPACKABLE = ("gemma2", "qwen3_5")
+UNPACKABLE = ("gemma2",)
 
 
 def architecture(family, **changes):

@@ -8,13 +8,13 @@ from rollout.batch import Batch
 from tests.support.models import VOCABULARY
 
 
-def random_batch(seed=0, group_sizes=(4, 1, 3, 2, 3)):
+def random_batch(seed=0, group_sizes=(4, 1, 3, 2, 3), vocabulary=VOCABULARY):
     """Uneven groups and lengths, a response of one token, and holes in the mask."""
     random = np.random.default_rng(seed)
     rows = []
     for size in group_sizes:
-        prompt = random.integers(2, VOCABULARY, random.integers(1, 12)).tolist()
-        rows += [(prompt, random.integers(2, VOCABULARY, random.integers(2, 15)).tolist()) for _ in range(size)]
+        prompt = random.integers(2, vocabulary, random.integers(1, 12)).tolist()
+        rows += [(prompt, random.integers(2, vocabulary, random.integers(2, 15)).tolist()) for _ in range(size)]
     rows[1] = (rows[1][0], rows[1][1][:1])
     batch = Batch.of_rows(rows)
     mask = random.random(len(batch.mask)) > 0.15

@@ -24,30 +24,14 @@ from workers.colocated import ColocatedWorker
 from workers.runtime.device import Device
 
 
-class OpenWorker(ColocatedWorker):
-    engines = []
-
+class RecordingWorker(ColocatedWorker):
     @register(Dispatch.ONE_TO_ALL)
-    def start_over(self, precision, engine, roles):
-        self.__init__()
-        self.device, self.generation = Device.of_this_rank("cpu", precision), None
-        vars(self).pop("offload", None)
-        if engine:
-            self._restart_engine(engine)
-        models = self.load_models(roles)
+    def load_models(self, roles):
+        models = super().load_models(roles)
         self.recorded = {role: [] for role in self.training.learners}
         for role, learner in self.training.learners.items():
             learner.optimizer.step = self._recording(role, learner.optimizer.step)
         return models
-
-    def _restart_engine(self, settings):
-        if self.engines:
-            from vllm.distributed import destroy_model_parallel
-
-            destroy_model_parallel()
-        self.start_engine(settings)
-        if settings.name == "vllm":  # Once collected, it would destroy the process groups.
-            self.engines.append(self.generation.engine)
 
     def _recording(self, role, step):
         def record_and_step(lr):
@@ -70,6 +54,28 @@ class OpenWorker(ColocatedWorker):
         return function(self)
 
 
+class OpenWorker(RecordingWorker):
+    engines = []
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_over(self, precision, engine, roles):
+        self.__init__()
+        self.device, self.generation = Device.of_this_rank("cpu", precision), None
+        vars(self).pop("offload", None)
+        if engine:
+            self._restart_engine(engine)
+        return self.load_models(roles)
+
+    def _restart_engine(self, settings):
+        if self.engines:
+            from vllm.distributed import destroy_model_parallel
+
+            destroy_model_parallel()
+        self.start_engine(settings)
+        if settings.name == "vllm":  # Once collected, it would destroy the process groups.
+            self.engines.append(self.generation.engine)
+
+
 def config_for(folder, *overrides, critic=None):
     basics = [f"{MODEL}.path={folder}", f"{ROLLOUT}.name=hf", "trainer.device=cpu", "trainer.precision=fp32"]
     lengths = ["data.max_prompt_length=64", "data.max_response_length=32"]
@@ -78,11 +84,11 @@ def config_for(folder, *overrides, critic=None):
 
 
 @contextmanager
-def local_workers(folder, *overrides, worker_class=ColocatedWorker):
+def local_workers(folder, *overrides, worker_class=ColocatedWorker, has_images=True):
     """Start one worker in this process, as a launch would."""
     with tempfile.TemporaryDirectory() as run:
         config = config_for(folder, "trainer.launcher=local", f"trainer.default_local_dir={run}", *overrides)
-        with started(config, Path(run), worker_class) as workers:
+        with started(config.with_values({"has_images": has_images}), Path(run), worker_class) as workers:
             yield workers
 
 
@@ -99,8 +105,9 @@ def open_workers(count, first_on_path=None):
     with RayWorkerGroup(pool, worker, worker_env=vllm_environment("cpu"), prepare=prepare) as group:
         group.connect("cpu", "auto", 1800)
 
-        def load(folder, *overrides, critic=None, supervised=False):
-            config = config_for(folder, *overrides, critic=critic).with_values({"supervised": supervised})
+        def load(folder, *overrides, critic=None, supervised=False, has_images=True):
+            config = config_for(folder, *overrides, critic=critic)
+            config = config.with_values({"supervised": supervised, "has_images": has_images})
             roles, stop = roles_of(config), StopSignals()
             engine = EngineSettings.of(config, config.rollout.name) if config.needs_engine else None
             models = group.start_over(config.trainer.precision, engine, roles)[0]

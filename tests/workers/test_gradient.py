@@ -21,9 +21,9 @@ def load(request, ray_cluster):
         yield load
 
 
-def training_batch():
+def training_batch(**options):
     """One whole group and one further row have no advantage."""
-    batch, random = naive.random_batch(), np.random.default_rng(1)
+    batch, random = naive.random_batch(**options), np.random.default_rng(1)
 
     def noise(scale=1.0):
         return (scale * random.normal(size=len(batch.mask))).astype(np.float32)

@@ -1,5 +1,7 @@
 """Find the algorithm that a config asks for."""
 
+from dataclasses import replace
+
 from config.schema import Config
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.policy_gradient import PolicyGradient
@@ -16,4 +18,5 @@ def algorithm_class(config: Config) -> type[Algorithm]:
 
 def roles_of(config: Config) -> Roles:
     """Return the models that the config's algorithm declares."""
-    return algorithm_class(config).roles(config)
+    roles = algorithm_class(config).roles(config)
+    return {name: replace(role, has_images=config.has_images) for name, role in roles.items()}

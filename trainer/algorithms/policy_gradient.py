@@ -42,7 +42,7 @@ class PolicyGradient(Algorithm):
         seed, critic, reward = config.trainer.seed, config.critic, config.reward.reward_model
         objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
         fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
-        actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training)
+        actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training, generation_length=config.context_length)
         keeps_adapter = config.needs_reference and config.ref.keep_adapter
         actor = replace(actor, temperature=config.rollout.temperature, seed=seed, keeps_starting_adapter=keeps_adapter)
         roles = {"actor": actor}

@@ -7,9 +7,9 @@ from typing import Any
 from config.errors import UserError, first_line
 from config.findings import Finding
 from config.schema import REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
-from rollout.models.families import FAMILIES
 from rollout.models.files import is_available_offline, model_folder
-from rollout.models.meta_model import context_window
+from rollout.models.meta_model import context_window, key_heads
+from rollout.models.specs import spec_of
 from rollout.tokenizer import Tokenizer
 from trainer.checks.output import ParameterCounts
 from trainer.storage.resume import fingerprint
@@ -24,11 +24,16 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
     actor = roles["actor"].architecture()
     text = actor.get_text_config()
     parallel, heads = config.rollout.tensor_model_parallel_size, getattr(text, "num_attention_heads", 1)
-    key_heads = getattr(text, "num_key_value_heads", None) or heads
-    if heads % parallel or (key_heads % parallel and parallel % key_heads):
+    kv_heads = key_heads(text)
+    if heads % parallel or (kv_heads % parallel and parallel % kv_heads):
         yield (
             f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
-            f"and {key_heads} key-value heads. Choose a divisor of both."
+            f"and {kv_heads} key-value heads. Choose a divisor of both."
+        )
+    elif (linear_heads := getattr(text, "linear_num_key_heads", None) or 0) % parallel:
+        yield (
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split the {linear_heads} key heads of this "
+            "model's linear attention. Choose a divisor."
         )
     for name, role in roles.items():
         yield from _sequence_parallel_problems(name, role)
@@ -40,7 +45,7 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             "actor_rollout_ref.model.override_config.max_position_embeddings."
         )
     if "critic" in roles:
-        yield from _critic_problems(roles["critic"].architecture(), actor, tokenizer)
+        yield from _critic_problems(roles["critic"].architecture(), actor, tokenizer, config.has_images)
     if "teacher" in roles and not roles["teacher"].is_copy:
         yield from _teacher_problems(roles["teacher"], tokenizer)
     if "reward" in roles:
@@ -51,22 +56,23 @@ def _sequence_parallel_problems(name: str, role: Role) -> Iterator[str]:
     ranks = role.fsdp.ulysses_sequence_parallel_size
     if ranks == 1:
         return
-    heads = getattr(role.architecture().get_text_config(), "num_attention_heads", 1)
-    name = "actor" if role.is_copy else name
-    if heads % ranks:
-        yield f"{ULYSSES}={ranks} cannot split the {heads} attention heads of the {name}. Choose a divisor."
+    text, name = role.architecture().get_text_config(), "actor" if role.is_copy else name
+    for key in ("num_attention_heads", "linear_num_key_heads"):
+        if (heads := getattr(text, key, None) or 0) % ranks:
+            yield f"{ULYSSES}={ranks} cannot split the {heads} attention heads of the {name}. Choose a divisor."
+            break
     if reason := next(obstacles_to_packing(_meta_model(name, role)), None):
         yield f"{ULYSSES}={ranks} needs packing, and the {name} cannot be packed, since {reason}. Set it to 1."
 
 
-def _critic_problems(critic: Any, actor: Any, tokenizer: Tokenizer) -> Iterator[str]:
+def _critic_problems(critic: Any, actor: Any, tokenizer: Tokenizer, has_images: bool) -> Iterator[str]:
     vocabulary = critic.get_text_config().vocab_size
     if vocabulary < min(len(tokenizer.backend), actor.get_text_config().vocab_size):
         yield (
             f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "
             f"{len(tokenizer.backend)}. Choose a critic with the same tokenizer."
         )
-    if actor.model_type in FAMILIES and critic.model_type != actor.model_type:
+    if has_images and spec_of(actor).images and critic.model_type != actor.model_type:
         yield f"critic.model.path must see images as the actor does. Choose a critic of the type {actor.model_type}."
 
 

@@ -8,34 +8,38 @@ from config.findings import Finding, findings_for
 from config.schema import Config, RewardConfig
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding
-from rollout.models.files import is_available_offline, require_hub
+from rollout.models.files import is_available_offline, quantization_of, require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
 from trainer.checks.inputs import Inputs, load_inputs, scorer_problems
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems
 from trainer.checks.output import ParameterCounts, folder_finding
-from trainer.cluster.engine_choice import engine_problems
+from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.console.findings import report_findings, run_check
 from trainer.data.order import PromptOrder
-from trainer.data.prompts import PromptSet
+from trainer.data.prompts import PromptSet, has_images
 from trainer.episodes.agents import agent_findings
-from workers.roles import Roles, distinct_roles, trained_roles
+from workers.roles import Role, Roles, distinct_roles, trained_roles
 from workers.runtime.node import has_vllm_for
+
+ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
 
 
 def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptSet]:
     """Load the training and validation rows, and raise unless every check passes."""
     inputs = load_inputs(config)
-    report_findings(preflight(config, inputs, pool), shown=("data",))
+    report_findings(preflight(config, inputs, pool, is_launch=True), shown=("data",))
     assert inputs.splits
     return inputs.splits
 
 
-def preflight(config: Config, inputs: Inputs, pool: RewardPool) -> Iterator[Finding]:
+def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool = False) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
-    roles, tokenizer, splits = roles_of(config), inputs.tokenizer, inputs.splits
+    tokenizer, splits = inputs.tokenizer, inputs.splits
+    config = config.with_values({"has_images": bool(splits and has_images(*splits))})
+    roles = roles_of(config)
     sizes: dict[str, ParameterCounts] = {}
     yield from package_findings()
     # A cluster's nodes may have vLLM where the driver does not. They are asked later.
@@ -44,10 +48,12 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool) -> Iterator[Find
     yield from inputs.model_failures
     if tokenizer:
         yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
+        if config.needs_engine and engine_name(config.rollout, has_vllm) == "vllm":
+            yield from run_check("engine", _vllm_findings(config, roles["actor"]))
         yield from run_check("weights", _weight_findings(roles))
     yield from inputs.data_failures
     if splits:
-        yield from run_check("data", _data_findings(config, *splits))
+        yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
         yield from run_check("reward", _reward_findings(config.reward, pool, splits))
     saved = {} if config.trainer.val_only else trained_roles(roles)
@@ -65,7 +71,27 @@ def _model_findings(
     for role in distinct_roles(roles).values():
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
+        if quantization := quantization_of(role.folder(weights=False)):
+            text = f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is dequantized"
+            yield Finding("model", "warn", f"{text} on loading, so it takes more memory and its export is larger.")
+    yield from _round_trip_findings(tokenizer, config.trainer.model_check)
     yield _stop_finding(tokenizer)
+
+
+def _vllm_findings(config: Config, actor: Role) -> Iterator[Finding]:
+    problems = vllm_problems(config, actor.architecture(), runs_here=not joins_a_cluster(config))
+    yield from (Finding("engine", "fail", problem) for problem in problems)
+
+
+def _round_trip_findings(tokenizer: Tokenizer, on_failure: str) -> Iterator[Finding]:
+    [decoded] = tokenizer.decode(tokenizer.encode_rendered([ROUND_TRIP_TEXT]))
+    if decoded.strip() != ROUND_TRIP_TEXT and on_failure != "skip":
+        text = (
+            f"The tokenizer in {tokenizer.folder} turns {ROUND_TRIP_TEXT!r} into {decoded!r:.100}, so the model and "
+            "the reward would see other text than yours. Copy the model's own tokenizer.json and tokenizer_config.json "
+            "there. To go on regardless, set trainer.model_check=warn."
+        )
+        yield Finding("tokenizer", "fail" if on_failure == "stop" else "warn", text)
 
 
 def _weight_findings(roles: Roles) -> Iterator[Finding]:
@@ -79,10 +105,10 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
         yield Finding("weights", "pass", f"They are in {role.folder()}")
 
 
-def _data_findings(config: Config, training: PromptSet, validation: PromptSet) -> Iterator[Finding]:
+def _data_findings(config: Config, training: PromptSet, validation: PromptSet, is_launch: bool) -> Iterator[Finding]:
     yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
-    agent, tools = config.rollout.agent, training.encoder.tools
-    yield from run_check("agents", agent_findings(agent, config.data, tools, training.tokenizer))
+    tools, tokenizer = training.encoder.tools, training.tokenizer
+    yield from run_check("agents", agent_findings(config.rollout, config.data, tools, tokenizer, is_launch))
     if not config.trainer.val_only:
         PromptOrder(len(training), config.data, config.trainer)  # It raises if the rows fill no batch.
 

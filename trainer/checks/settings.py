@@ -7,7 +7,7 @@ from config.checks.no_effect import Rule, without_effect
 from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
 from config.schema import ACTOR, REF, ROLLOUT, Config
-from rollout.agents.tool_calls import TOOL_PARSERS
+from rollout.agents.tool_formats import tool_parsers
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
 from trainer.plugins import load_plugins
@@ -27,8 +27,8 @@ def setting_problems(config: Config) -> Iterator[str]:
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
         *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
     ]
-    if config.rollout.has_agents:
-        named.append((f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(TOOL_PARSERS)))
+    if config.rollout.has_agents and config.rollout.multi_turn.format:
+        named.append((f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers())))
     for key, name, known in named:
         if name not in known:
             yield (

@@ -1,9 +1,12 @@
 """Choose the inference engine, and check that it can do what the config asks."""
 
+import importlib.util
 from collections.abc import Iterator
+from typing import Any
 
 from config.schema import ROLLOUT, Config, RolloutConfig
 from rollout.engines.vllm.arguments import TEMPERATURES
+from rollout.models.specs import spec_of
 
 
 def engine_name(rollout: RolloutConfig, has_vllm: bool) -> str:
@@ -27,3 +30,11 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
             yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
+
+
+def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterator[str]:
+    """Yield the reasons why vLLM could not run this model. A cluster's nodes have packages of their own."""
+    spec, instead = spec_of(architecture), f"use the built-in engine with {ROLLOUT}.name=hf"
+    for package in spec.vllm_packages:
+        if runs_here and not importlib.util.find_spec(package):
+            yield f"vLLM imports {package} for a model of the type {architecture.model_type}. Install it, or {instead}."

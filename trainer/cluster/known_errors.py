@@ -35,6 +35,9 @@ FIXES = {
         f"vLLM has too little GPU memory for its KV cache. Remove or raise {ROLLOUT}.gpu_memory_utilization, "
         f"raise {ROLLOUT}.tensor_model_parallel_size, or lower {ROLLOUT}.max_num_batched_tokens or the length limits."
     ),
+    r"exceeds available Mamba cache blocks": (
+        f"Each running sequence needs a recurrent state in vLLM's cache. Lower {ROLLOUT}.max_num_seqs as it says."
+    ),
     r"(?s)flashinfer.*(nvcc|[Nn]inja|cubin)": (
         "vLLM chose a FlashInfer kernel that is not installed. Run `vllm download-kernels` where there is internet, "
         f"or set +{ROLLOUT}.engine_kwargs.vllm.attention_backend=TRITON_ATTN."

@@ -103,12 +103,15 @@ class PromptEncoder:
 
     def render(self, messages: Messages, location: str, **options: Any) -> str:
         """Return the chat template's text for the messages. `location` names the row if the template fails."""
-        if self.images:
+        images = self.images
+        has_parts = images and (images.NEEDS_CONTENT_PARTS or any(PLACEHOLDER in one["content"] for one in messages))
+        if has_parts:
             messages = [message | {"content": _content_parts(message["content"])} for message in messages]
         try:
-            return self.tokenizer.render(messages, **self.config.apply_chat_template_kwargs | options)
+            text = self.tokenizer.render(messages, **self.config.apply_chat_template_kwargs | options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{location}: the chat template fails: {first_line(error)}") from None
+        return images.with_markers(text) if images and has_parts else text
 
     def uses_template(self, messages: Messages) -> bool:
         """Return whether the chat template is applied to these messages."""

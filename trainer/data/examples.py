@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
-from rollout.models.families import FAMILIES
+from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
 from trainer.data.messages import is_image, read_messages
@@ -114,7 +114,10 @@ def read_images(
         values = [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
     values = values if isinstance(values, list) else [values]
     if values and not accepts_images:
-        problem = f"this model takes no images. Use text rows, or a model of the type {', '.join(FAMILIES)}."
+        problem = (
+            "this model takes no images. Use text rows, or a model that has its preprocessor_config.json and is of "
+            f"the type {', '.join(image_model_types())}."
+        )
         raise BadRowError(column, problem)
     if values and config.distillation:
         raise BadRowError(column, "distillation does not take images. Use text rows, or another loss.")

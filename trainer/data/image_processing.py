@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from config.errors import StopError, UserError, first_line
 from config.schema import DataConfig
 from rollout.batch import Array, ImageInput
-from rollout.models.families import FAMILIES
+from rollout.models.files import has_image_processor
+from rollout.models.specs import MODEL_SPECS, ModelSpec
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example
 from trainer.data.images import BadImageError, StoredImage
@@ -24,25 +26,37 @@ class ImageProcessing:
 
     MARKER_TOKENS = (1, 1)
     """How many marker tokens before and after an image's tokens belong to the image."""
+    NEEDS_CONTENT_PARTS = False
+    """Whether the chat template takes even a message without images as a list of parts."""
 
     def __init__(self, tokenizer: Tokenizer, architecture: dict[str, Any], data: DataConfig) -> None:
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-        try:
-            self._processor = AutoImageProcessor.from_pretrained(tokenizer.folder, backend="pil")
-        except Exception as error:  # Each processor validates its file in its own way.
-            cause = first_line(error)
-            raise UserError(f"The image processor in {tokenizer.folder} cannot be loaded: {cause}") from None
         self._tokenizer, self._architecture, self._data = tokenizer, architecture, data
-        self.token_id: int = architecture["image_token_id"]
+        self.token_id: int = architecture.get("image_token_id") or architecture["image_token_index"]
 
     @staticmethod
     def of(tokenizer: Tokenizer, data: DataConfig) -> "ImageProcessing | None":
         """Return the preprocessing for the tokenizer's model, or None if the model takes no images."""
         architecture = json.loads((tokenizer.folder / "config.json").read_bytes())
-        if (family := architecture.get("model_type")) not in FAMILIES:
+        layout = MODEL_SPECS.get(architecture.get("model_type"), ModelSpec()).images
+        if not (layout and has_image_processor(tokenizer.folder)):
             return None
-        return (TileProcessing if family == "idefics3" else ImageProcessing)(tokenizer, architecture, data)
+        kinds = {"patches": ImageProcessing, "tiles": TileProcessing, "square": SquareProcessing}
+        return kinds[layout](tokenizer, architecture, data)
+
+    @cached_property
+    def _processor(self) -> Any:
+        """The model's own image processor, which a run on text never loads."""
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        try:
+            return AutoImageProcessor.from_pretrained(self._tokenizer.folder, backend="pil")
+        except Exception as error:  # Each processor validates its file in its own way.
+            cause = first_line(error)
+            raise UserError(f"The image processor in {self._tokenizer.folder} cannot be loaded: {cause}") from None
+
+    def with_markers(self, text: str) -> str:
+        """Return the chat template's text with the token of each image in it. Most templates write that themselves."""
+        return text
 
     def expand(self, ids: list[int], images: Sequence[StoredImage], location: str) -> list[int]:
         """Replace the one token that the chat template wrote for each image with all of that image's tokens."""
@@ -102,6 +116,7 @@ class TileProcessing(ImageProcessing):
     """The image preprocessing of SmolVLM, which cuts an image into square tiles and adds a tile of the full image."""
 
     MARKER_TOKENS = (2, 1)
+    NEEDS_CONTENT_PARTS = True
 
     @property
     def _size(self) -> dict[str, int]:
@@ -123,3 +138,21 @@ class TileProcessing(ImageProcessing):
 
     def _pixels_and_shape(self, processed: Any) -> tuple[Array, dict[str, Any]]:
         return processed["pixel_values"][0], {}
+
+
+class SquareProcessing(ImageProcessing):
+    """The image preprocessing of Gemma 3, which resizes every image to one square of a fixed number of tokens."""
+
+    def with_markers(self, text: str) -> str:
+        # This is done in the text, since the line breaks may join their neighbours in one token.
+        return text.replace("<start_of_image>", "\n\n<start_of_image><image_soft_token><end_of_image>\n\n")
+
+    @property
+    def _size(self) -> dict[str, int]:
+        return dict(self._processor.size)
+
+    def _tokens(self, image: StoredImage) -> list[int]:
+        return [self.token_id] * self._architecture.get("mm_tokens_per_image", 256)
+
+    def _pixels_and_shape(self, processed: Any) -> tuple[Array, dict[str, Any]]:
+        return processed["pixel_values"], {}

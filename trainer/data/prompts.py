@@ -183,3 +183,7 @@ def _subset(rows: Array, limit: int, config: DataConfig) -> Array:
     if not config.shuffle:
         return rows[:limit]
     return np.sort(np.random.default_rng(config.seed or 0).choice(rows, limit, replace=False))
+
+
+def has_images(*prompt_sets: PromptSet) -> bool:
+    return any(prompts.store.has_images for prompts in prompt_sets)

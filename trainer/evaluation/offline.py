@@ -54,6 +54,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
     with StopSignals().handled(), RewardPool(config.reward) as pool:
         _, prompts = checked_inputs(config, pool)
+        config = config.with_values({"has_images": prompts.store.has_images})
         if "model" in prompts.store.styles:
             raise UserError(
                 f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give the same overrides "

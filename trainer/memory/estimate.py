@@ -22,6 +22,8 @@ HEADROOM = 0.1
 # vLLM takes this out of its allowance before it sizes the KV cache, for its activations and CUDA graphs.
 ENGINE_WORKSPACE = 3 * GIB
 FP32 = 4
+# A gated delta net saves this much for the backward pass, for each token and each number of its values.
+DELTA_NET_BYTES = 100
 ENGINE_PHASES = ("generation", "sync")
 
 
@@ -125,7 +127,11 @@ class ModelMemory:
         norms = (FP32 + 2 * itemsize) * 2 * shape.hidden_size
         qk_norms = (FP32 + itemsize) * (shape.query_size + shape.key_size) if shape.has_qk_norm else 0
         mlp = 4 * shape.mlp_size + 2 * shape.active_experts * shape.hidden_size
-        return norms + qk_norms + itemsize * (2 * shape.query_size + 3 * shape.key_size + mlp)
+        attention = qk_norms + itemsize * (2 * shape.query_size + 3 * shape.key_size)
+        # The plan may be made where the workers' kernel is not known, so it counts with the one in plain torch.
+        delta_net = DELTA_NET_BYTES * shape.delta_size
+        cached = shape.cached_layers / shape.layers
+        return norms + cached * attention + (1 - cached) * (delta_net or attention) + itemsize * mlp
 
     def _tokens(self, prefix: str) -> int:
         """Return the tokens of the largest micro-batch. A sequence that exceeds the budget runs alone."""
@@ -163,7 +169,13 @@ class Estimate:
         """The bytes of a full-length sequence in the KV cache. Ranks beyond the number of KV heads hold copies."""
         actor, ranks = self._actor, min(self._config.rollout.tensor_model_parallel_size, self._actor.kv_heads)
         per_token = 2 * max(actor.cached_layers, 1) * actor.key_size * self._hardware.itemsize
-        return per_token * self._config.context_length / ranks
+        return per_token * self._config.context_length / ranks + self.state_bytes
+
+    @property
+    def state_bytes(self) -> float:
+        """The bytes of a sequence's recurrent state on one rank. It takes them whatever its length."""
+        layers = self._actor.layers - self._actor.cached_layers
+        return FP32 * layers * self._actor.state_size / self._config.rollout.tensor_model_parallel_size
 
     def engine_bytes(self, sequences: float) -> float:
         """Return the memory of an engine whose KV cache holds this many full-length sequences."""

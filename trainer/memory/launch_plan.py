@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from config.errors import first_line
 from config.log import log
-from config.schema import COMPILE, FSDP_SECTIONS, Config
+from config.schema import COMPILE, FSDP_SECTIONS, ROLLOUT, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
@@ -38,6 +38,9 @@ class LaunchPlan:
         if config.trainer.device == "cpu" and _compiling_pays(planner, config):
             self._given = with_defaults(config, {f"{section}.{COMPILE}": True for section in FSDP_SECTIONS.values()})
         self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
+        if self._plans_a_gpu and config.needs_engine:
+            most = {f"{ROLLOUT}.max_num_seqs": planner.most_sequences(self.config)}
+            self.config, self._given = self.config.with_values(most), self._given.with_values(most)
 
     def revise(self) -> None:
         """Plan again, now that the engine has started and gone to sleep, and its graphs and buffers can be measured."""

@@ -71,6 +71,13 @@ class Planner:
         replicas = self.hardware.devices / config.rollout.tensor_model_parallel_size
         return max(1, min(config.rollout.max_num_seqs, config.data.train_batch_size * config.rollout.n / replicas))
 
+    def most_sequences(self, plan: Config) -> int:
+        """Return `max_num_seqs`, lowered to the recurrent states that fit. vLLM refuses to start with more."""
+        estimate = self.estimate(plan)
+        cache_bytes = estimate.cached_sequences * estimate.sequence_bytes
+        states = cache_bytes // estimate.state_bytes if estimate.state_bytes else math.inf
+        return int(max(1, min(plan.rollout.max_num_seqs, states)))
+
     def with_devices(self, devices: int) -> "Planner":
         return replace(self, hardware=replace(self.hardware, devices=devices))
 

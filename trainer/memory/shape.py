@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rollout.models.meta_model import head_size
-from rollout.models.vision import vision_tower
+from rollout.models.meta_model import head_size, key_heads, linear_attention_layers, recurrent_state_size
+from rollout.models.vision import towers
 from workers.models.adapter import Adapter
 from workers.models.probe import obstacles_to_packing
 from workers.roles import Roles, distinct_roles
@@ -41,17 +41,21 @@ class Shape:
     """The layers that have a KV cache, which those with linear attention lack."""
     is_packable: bool
     """Whether its rows can be packed into one sequence. Otherwise a micro-batch holds one row."""
+    state_size: int = 0
+    """The numbers in the recurrent state of one sequence in one layer with linear attention."""
+    delta_size: int = 0
+    """The width of such a layer's values, over all heads."""
 
     @staticmethod
     def of(network: Any, adapter_parameters: int | None = None) -> "Shape":
         """Read the sizes from a transformers model, which may be on the meta device."""
-        text, tower = network.config.get_text_config(), set((vision_tower(network) or torch.nn.Module()).modules())
+        text, tower = network.config.get_text_config(), set(towers(network).modules())
         block_classes = network._no_split_modules or ()
         blocks = [part for part in network.modules() if type(part).__name__ in block_classes and part not in tower]
         block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         parameters = sum(parameter.numel() for parameter in network.parameters())
         heads, experts = getattr(text, "num_attention_heads", 1), getattr(text, "num_experts_per_tok", None) or 0
-        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        kv_heads = key_heads(text)
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         routed = experts * (getattr(text, "moe_intermediate_size", None) or dense)
         linears = [layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
@@ -70,7 +74,9 @@ class Shape:
             active_experts=experts,
             has_qk_norm=any(name.endswith("q_norm") for name, _ in network.named_modules()),
             vocab_size=text.vocab_size,
-            cached_layers=text.num_hidden_layers - (getattr(text, "layer_types", None) or ()).count("linear_attention"),
+            cached_layers=text.num_hidden_layers - linear_attention_layers(text),
+            state_size=recurrent_state_size(text),
+            delta_size=(getattr(text, "linear_num_value_heads", None) or 0) * getattr(text, "linear_value_head_dim", 0),
             is_packable=next(obstacles_to_packing(network), None) is None,
         )
 

@@ -22,8 +22,11 @@ GAP_GROWTH, GAP_FLOOR = 3, 0.02
 class HealthMonitor:
     """A monitor that watches each step for signs of a failing run, and warns once about each."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, explained_gap: float = math.inf) -> None:
         self._config = config
+        # Top-p and top-k raise the sampler's log-probs, so then a large gap shows nothing.
+        is_truncated = config.rollout.top_p < 1 or config.rollout.top_k > 0
+        self._large_gap = math.inf if is_truncated else explained_gap / 2
         self._streaks: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._have_learned: set[str] = set()
@@ -81,6 +84,14 @@ class HealthMonitor:
         if (gap := meter.get(GAP)) is not None:
             self._first_gaps = [*self._first_gaps, gap][:STEPS_IN_A_ROW]
             initial_gap = statistics.median(self._first_gaps)
+            self._track(
+                "first gap",
+                self._first_gaps[0] > self._large_gap,
+                f"The log-prob gap between sampler and trainer is large from the start: {gap:.3g}. The engine may "
+                "compute long sequences in another way, or route tokens to other experts. Set "
+                "algorithm.rollout_correction.rollout_is=token.",
+                steps=1,
+            )
             self._track(
                 "gap",
                 gap > max(GAP_GROWTH * initial_gap, GAP_FLOOR),

@@ -24,10 +24,11 @@ CODE_KEYS = (
     f"{ROLLOUT}.multi_turn.function_tool_path",
     f"{ROLLOUT}.multi_turn.tool_config_path",
 )
+TOOL_FORMAT = f"{ROLLOUT}.multi_turn.format"
 # These say where and how a run computes, and not what it learns.
 OPERATIONAL = [
     "trainer.{resume_*,*_dir,launcher,device,nnodes,n_gpus_per_node,gpu_memory_gb,max_*,save_*,*_name,*_s,*_timeout}",
-    "trainer.{logger,log_val_generations,sampled_groups}",
+    "trainer.{logger,log_val_generations,sampled_groups,model_check}",
     "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
@@ -102,6 +103,8 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
     record = checkpoint.record
     before = stored_settings(record.config, config.environment)
     now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.environment)
+    if not now[TOOL_FORMAT] and before[TOOL_FORMAT] == "hermes":  # Format 1 stored that for a key left unset.
+        before[TOOL_FORMAT] = None
     changes = {
         key: f"{before.get(key)!r} -> {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())

@@ -34,6 +34,7 @@ from trainer.monitoring.warning_log import WarningLog
 from trainer.run.changes import RunInputs, announce_resume, changes_since, require_same_run, with_earlier_split
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer
+from trainer.run.model_check import check_engine, explained_gap
 from trainer.run.recovery import Recovery
 from trainer.storage.checkpoint import Checkpoint, Progress
 from trainer.storage.resume import fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
@@ -118,10 +119,11 @@ class Job:
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = workers.group.world_size // config.trainer.nnodes
             self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
-            tools = self.training_rows.encoder.tools
-            sampler = start_sampler(workers, self.pool, tools) if workers.generation else None
             if checkpoint:
                 client.load_checkpoint(checkpoint, config.trainer.val_only)
+            check_engine(workers, self.training_rows or self.validation_rows)
+            tools = self.training_rows.encoder.tools
+            sampler = start_sampler(workers, self.pool, tools) if workers.generation else None
             validator = self._validator(workers, sampler, loggers)
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
@@ -135,7 +137,7 @@ class Job:
                 Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
                 Recorder(config.trainer, folder, self.training_rows, order.total_steps),
                 Profiler(config, workers.group, folder.traces),
-                HealthMonitor(config),
+                HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
                 loggers,
                 progress,
             )

@@ -10,6 +10,7 @@ from trainer.checks.settings import setting_notes
 from trainer.cluster.node_checks import cluster_findings
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.findings import report_findings
+from trainer.data.prompts import has_images
 from trainer.monitoring.warning_log import WarningLog
 from trainer.run.job import Job
 from trainer.run.replay import replay
@@ -26,6 +27,7 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             return replay(config, worker_class)
         with WarningLog(setting_notes(config)) as warnings, RewardPool(config.reward, idle=config.supervised) as pool:
             training, validation = checked_inputs(config, pool)
+            config = config.with_values({"has_images": has_images(training, validation)})
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config))

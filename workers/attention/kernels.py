@@ -1,32 +1,40 @@
 """Attention over a packed sequence: one attention function for transformers, with three kernels behind it."""
 
 import functools
-import importlib.util
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from config.errors import first_line
-from config.log import log
-from workers.attention import short
-from workers.attention.ulysses import ulysses_attention
+from rollout.transfer import to_device
+from workers.attention import short, sinks
+from workers.attention.ulysses import local_heads, ulysses_attention
 from workers.batching.packing import Segments
 
 # transformers gives special treatment to names that contain "flash", "sdpa" or "flex_attention".
 PACKED_ATTENTION = "tandem_packed"
 VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 """Whether `varlen_attn` has grouped-query attention. torch 2.11, on which `benchmarks.gpu_check` may run, lacks it."""
-# The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about 1%.
-PROBE_TOLERANCE = 0.05
-Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float | None, int | None], Tensor]
-"""A kernel takes (query, key, value, segments, softmax scale, sliding window) and returns the attention output.
+# FlashAttention has no kernel for larger heads, such as those of Gemma 4's global layers.
+LARGEST_FLASH_HEAD = 256
+
+
+class Scores(NamedTuple):
+    """What a layer does to its attention scores, apart from the causal mask."""
+
+    scale: float | None = None
+    window: int | None = None
+    sinks: Tensor | None = None
+    """A logit for each head, which joins the softmax but has no value."""
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Scores], Tensor]
+"""A kernel takes (query, key, value, segments, scores) and returns the attention output.
 
 Tensors are [tokens, heads, head size], and keys and values are already gathered by `segments.key_index`. The causal
 mask is aligned to the bottom right, as in FlashAttention.
@@ -37,50 +45,79 @@ class CannotPackError(Exception):
     """The model's attention needs a feature that packed attention lacks."""
 
 
-def flash_attn_kernel(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
-) -> Tensor:
+def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
     """Attend with the variable-length kernel of the flash-attn package."""
     from flash_attn import flash_attn_varlen_func
 
-    window_size = (window - 1, 0) if window else (-1, -1)
-    return flash_attn_varlen_func(
-        query, key, value, *_offsets(segments), softmax_scale=scale, causal=True, window_size=window_size
-    )
+    window_size = (scores.window - 1, 0) if scores.window else (-1, -1)
+    options = {"softmax_scale": scores.scale, "causal": True, "window_size": window_size}
+
+    def attend(*heads: Tensor, **more: Any) -> Any:
+        return flash_attn_varlen_func(*heads, *_offsets(segments), **options, **more)
+
+    if scores.sinks is None:
+        return attend(query, key, value)
+    output, log_sum_exp, _ = attend(query, key, value, return_attn_probs=True)
+    return sinks.rescaled(output, log_sum_exp, attend, query, key, scores.sinks, scores.scale)
 
 
-def varlen_kernel(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
-) -> Tensor:
+def varlen_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
     """Attend with torch's own variable-length kernel, which runs only on a GPU."""
-    window_size = (window - 1 if window else -1, 0)
     if not VARLEN_SUPPORTS_GQA:
         key, value = _repeat_kv(query, key, value)
-    options: dict[str, Any] = {"enable_gqa": True} if VARLEN_SUPPORTS_GQA else {}
-    output: Any = varlen_attn(query, key, value, *_offsets(segments), scale=scale, window_size=window_size, **options)
-    return output
+    options: dict[str, Any] = {"scale": scores.scale, "window_size": (scores.window - 1 if scores.window else -1, 0)}
+    options |= {"enable_gqa": True} if VARLEN_SUPPORTS_GQA else {}
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, **more: Any) -> Any:
+        return varlen_attn(query, key, value, *_offsets(segments), **options, **more)
+
+    if scores.sinks is None:
+        return attend(query, key, value)
+    output, log_sum_exp = attend(query, key, value, return_aux=AuxRequest(lse=True))
+    return sinks.rescaled(output, log_sum_exp, attend, query, key, scores.sinks, scores.scale)
 
 
-def sdpa_kernel(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
-) -> Tensor:
+def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
     """Attend to one segment at a time with SDPA. This works everywhere, and is the other kernels' reference."""
-    if query.is_cuda:  # With grouped heads and a mask, CUDA would fall back to a kernel of quadratic memory.
-        key, value = _repeat_kv(query, key, value)
-    outputs = []
+    outputs, window = [], scores.window
+    may_be_short = query.is_cpu and query.dtype == torch.bfloat16 and scores.sinks is None
     # `split` has one cheap backward pass, whereas each slice would allocate a gradient of the full size.
     parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
     for q, k, v in zip(*parts, strict=True):
-        if query.is_cpu and query.dtype == torch.bfloat16 and len(q) * len(k) <= short.MAX_SCORES:
-            outputs.append(short.short_attention(q, k, v, _causal_bias(len(q), len(k), window), scale))
+        if may_be_short and len(q) * len(k) <= short.MAX_SCORES:
+            outputs.append(short.short_attention(q, k, v, _causal_bias(len(q), len(k), window), scores.scale))
             continue
         # SDPA aligns its built-in causal mask to the top left, which is right only for a square without a window.
-        is_plain_causal = len(q) == len(k) and (not window or len(k) <= window)
+        is_plain_causal = len(q) == len(k) and (not window or len(k) <= window) and scores.sinks is None
         mask = None if is_plain_causal else _causal_mask(len(q), len(k), window, query.device)
-        q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
+        if mask is not None and scores.sinks is not None:
+            k, v, mask = sinks.as_extra_key(k, v, mask, scores.sinks)
+        outputs.append(_sdpa(q, k, v, mask, scores.scale))
     return torch.cat(outputs)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attend within one segment. Without a mask, attention is causal."""
+    if query.is_cuda:  # With grouped heads and a mask, CUDA would fall back to a kernel of quadratic memory.
+        key, value = _repeat_kv(query, key, value)
+    q, k, v = (part.transpose(0, 1)[None] for part in (query, key, value))
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def _with_bidirectional_images(
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
+    """Replace the causal output at each image by one in which its tokens also see the rest of that image."""
+    for span in segments.image_spans:
+        seen = next(keys for keys in segments.keys if keys[-1] >= span.start)
+        index = to_device(seen[seen < span.stop], query.device)
+        mask = torch.ones(len(span), len(index), dtype=torch.bool, device=query.device)
+        if scores.window:
+            mask.triu_(len(index) - len(span) - scores.window + 1)
+        image = _sdpa(query[span.start : span.stop], key[index], value[index], mask, scores.scale)
+        output = output.slice_scatter(image, 0, span.start, span.stop)
+    return output
 
 
 def _repeat_kv(query: Tensor, *kv: Tensor) -> list[Tensor]:
@@ -103,46 +140,6 @@ def _causal_bias(queries: int, keys: int, window: int | None) -> Tensor:
     return torch.where(_causal_mask(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    """Return the fastest kernel that gives correct results for this device, dtype and head size."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return sdpa_kernel
-    kernels = [flash_attn_kernel, varlen_kernel] if importlib.util.find_spec("flash_attn") else [varlen_kernel]
-    return first_working_kernel(kernels, device, dtype, head_size)
-
-
-def first_working_kernel(kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    """Return the first kernel whose output and gradients match SDPA in fp32 on the CPU, or else the SDPA kernel."""
-    for kernel in kernels:
-        try:
-            for window in (None, 3):
-                actual = _output_and_gradients(kernel, device, dtype, head_size, window)
-                expected = _output_and_gradients(sdpa_kernel, torch.device("cpu"), torch.float32, head_size, window)
-                for name, tensor in expected.items():
-                    error = float((actual[name] - tensor).norm() / tensor.norm())
-                    if not error < PROBE_TOLERANCE:  # Written this way, NaN fails too.
-                        raise ValueError(f"its {name} is off by {error:.0%}")
-            return kernel
-        except Exception as failure:  # A broken wheel, an old GPU and an odd head size each raise something else.
-            log.warning("%s is not used, as it failed its probe: %s", kernel.__name__, first_line(failure))
-    return sdpa_kernel
-
-
-def _output_and_gradients(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, window: int | None
-) -> dict[str, Tensor]:
-    """Run a kernel forward and backward on a small fixed example, and return the results by name."""
-    segments = Segments([5, 4], [np.arange(5), np.arange(9)], device)
-    rng = torch.Generator().manual_seed(0)
-    shapes = [(9, 4, head_size), (14, 2, head_size), (14, 2, head_size)]
-    query, key, value = (torch.randn(shape, generator=rng).to(device, dtype).requires_grad_() for shape in shapes)
-    output = kernel(query, key, value, segments, None, window)
-    grad_output = torch.randn(output.shape, generator=rng).to(device, dtype)
-    results = output.detach(), *torch.autograd.grad(output, [query, key, value], grad_output)
-    names = "output", "gradient of the queries", "gradient of the keys", "gradient of the values"
-    return {name: result.to("cpu", torch.float32) for name, result in zip(names, results, strict=True)}
-
-
 def packed_attention(
     module: Any,
     query: Tensor,
@@ -152,6 +149,7 @@ def packed_attention(
     scaling: float | None = None,
     segments: Segments | None = None,
     kernel: Kernel = sdpa_kernel,
+    bidirectional_images: bool = False,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend over a packed sequence, with the signature of an attention function of transformers.
@@ -162,15 +160,21 @@ def packed_attention(
         raise CannotPackError("its layers do not hand arguments on to their attention")
     if attention_mask is not None or options.get("dropout") or options.get("is_causal") is False:
         raise CannotPackError("its attention has a mask or dropout of its own")
-    for name in ("softcap", "s_aux", "position_bias", "alibi"):
+    for name in ("softcap", "position_bias", "alibi"):
         if options.get(name) is not None:
             raise CannotPackError(f"its attention takes {name}")
     window = options["sliding_window"] if "sliding_window" in options else _window_in_config(module)
+    scores = Scores(scaling, window, local_heads(options.get("s_aux"), segments))
     query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    if query.shape[-1] > LARGEST_FLASH_HEAD:
+        kernel = sdpa_kernel
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-        return kernel(query, key, value, segments, scaling, window)
+        gathered = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+        output = kernel(query, *gathered, segments, scores)
+        return (
+            _with_bidirectional_images(output, query, key, value, segments, scores) if bidirectional_images else output
+        )
 
     if segments.group is None:
         return attend(query, key, value)[None], None

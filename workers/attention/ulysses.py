@@ -69,18 +69,37 @@ def ulysses_attention(
 
     Tensors are [local tokens, heads, head size].
     """
-    group, length = segments.group, sum(segments.query_lengths)
-    ranks, (tokens, heads, _) = dist.get_world_size(group), query.shape
+    ranks = dist.get_world_size(segments.group)
     # Key and value heads are repeated until they divide evenly among the ranks.
     if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
         key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
+    return on_full_sequence(attend, segments, query, key, value)
+
+
+def on_full_sequence(function: Callable[..., Tensor], segments: Segments, *inputs: Tensor) -> Tensor:
+    """Run a function that mixes tokens, but not heads, on tensors of [local tokens, heads, ...].
+
+    Without sequence parallelism, it is just called.
+    """
+    group, length = segments.group, sum(segments.query_lengths)
+    if group is None:
+        return function(*inputs)
+    ranks, tokens = dist.get_world_size(group), len(inputs[0])
 
     def full_sequence(local: Tensor) -> Tensor:
         by_rank = local.unflatten(1, (ranks, -1)).transpose(0, 1)
         return _AllToAll.apply(by_rank, group).flatten(0, 1)[:length]
 
-    output = pad(attend(*map(full_sequence, (query, key, value))), (0, 0, 0, 0, 0, tokens * ranks - length))
-    return _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).reshape(tokens, heads, -1)
+    output = function(*map(full_sequence, inputs))
+    output = pad(output, (0, 0) * (output.ndim - 1) + (0, tokens * ranks - length))
+    return _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).flatten(1, 2)
+
+
+def local_heads(per_head: Tensor | None, segments: Segments) -> Any:
+    """Return the part of a weight that belongs to the heads which `on_full_sequence` gives this rank."""
+    if per_head is None or segments.group is None:
+        return per_head
+    return per_head.chunk(dist.get_world_size(segments.group))[dist.get_rank(segments.group)]
 
 
 class _AllToAll(torch.autograd.Function):

@@ -21,7 +21,12 @@ class Segments:
     A prompt attends to itself. A response attends to its prompt and to itself, so it has more keys than queries.
     """
 
-    def __init__(self, query_lengths: list[int], keys: list[Array], device: torch.device) -> None:
+    def __init__(
+        self, query_lengths: list[int], keys: list[Array], device: torch.device, image_spans: Sequence[range] = ()
+    ) -> None:
+        self.device, self.keys = device, keys
+        self.image_spans = image_spans
+        """The indices in the packed sequence of each image's tokens."""
         self.group: Any = None
         """The process group over which the sequence is split, or None without sequence parallelism."""
         self.query_lengths = query_lengths
@@ -109,11 +114,12 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         return to_device(values, device, torch.int64)
 
     axes = np.concatenate(sequence.positions, axis=1)
+    spans = [range(image.places[0], image.places[-1] + 1) for image in image_inputs]
     uses_mrope = any(image.grid for image in image_inputs)
     return PackedSequence(
         input_ids=tensor(np.concatenate(sequence.token_ids))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
-        segments=Segments([len(segment) for segment in sequence.token_ids], sequence.keys, device),
+        segments=Segments([len(segment) for segment in sequence.token_ids], sequence.keys, device, spans),
         predictors=np.concatenate(predictors)[batch.mask],
         targets=tensor(batch.token_ids[batch.mask]),
         trained=tensor(np.flatnonzero(batch.mask)),

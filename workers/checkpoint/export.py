@@ -4,30 +4,14 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from config.system.paths import temporary_path
-from rollout.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**31
-
-
-def write_config_and_tokenizer(architecture: Any, tokenizer: Tokenizer, source: Path, target: Path) -> None:
-    """Write all of a model's folder but the weights: config, tokenizer, processor, remote code and generation config.
-
-    `source` is the folder of the model that training started from.
-    """
-    architecture.save_pretrained(target)
-    tokenizer.backend.save_pretrained(target)
-    for file in (*source.glob("*.py"), *source.glob("*processor_config.json")):
-        shutil.copyfile(file, target / file.name)
-    generation = source / "generation_config.json"
-    settings = json.loads(generation.read_bytes()) if generation.is_file() else {}
-    (target / generation.name).write_text(json.dumps(settings | {"eos_token_id": tokenizer.stop_ids or None}, indent=2))
 
 
 def write_model(weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path) -> None:

@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from config.errors import UserError, first_line
 from config.log import log
+from rollout.models.meta_model import text_only_name
+from rollout.models.vision import tower_prefixes
 from workers.optim.learner import Learner
 from workers.optim.optimizer import KAHAN_COMPENSATION
 
@@ -40,22 +42,30 @@ def state_of(learner: Learner, parts: list[str]) -> State:
     return state
 
 
+def stored_key(key: str, stored: Container[str]) -> str:
+    """Return the key under which a checkpoint holds a tensor. Format 1 has only the language model of Qwen3.5."""
+    return text_only_name(key) if key not in stored and text_only_name(key) in stored else key
+
+
 def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
     """Load the parts, "model" or "optimizer", from a role's folder into the learner."""
     try:
         reader = dcp.FileSystemReader(folder / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
         for name, parameter in learner.model.module.network.named_parameters():
-            if "optimizer" in parts and f"optimizer/{name}/step" in stored:
+            has_state = stored_key(f"optimizer/{name}/step", stored) in stored
+            if "optimizer" in parts and has_state and parameter.requires_grad:
                 learner.optimizer.allocate_state(parameter)
         has_teacher = any(key.startswith(TEACHER) for key in stored)
-        # An earlier part of the run may have had no teacher, or fp32 weights.
-        state = {
-            key: tensor
-            for key, tensor in state_of(learner, parts).items()
-            if key in stored or not (key.endswith(KAHAN_COMPENSATION) or (key.startswith(TEACHER) and not has_teacher))
-        }
-        dcp.load(state, storage_reader=reader)
+        in_towers = tower_prefixes(learner.model.module.network)
+
+        def is_optional(key: str) -> bool:
+            """An earlier part of the run may have had no teacher, fp32 weights, or only the language model."""
+            is_new_teacher = key.startswith(TEACHER) and not has_teacher
+            return is_new_teacher or key.endswith(KAHAN_COMPENSATION) or key.partition("/")[2].startswith(in_towers)
+
+        state = {stored_key(key, stored): tensor for key, tensor in state_of(learner, parts).items()}
+        dcp.load({key: state[key] for key in state if key in stored or not is_optional(key)}, storage_reader=reader)
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(
             f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "

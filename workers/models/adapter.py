@@ -18,7 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
-from rollout.models.vision import vision_tower
+from rollout.models.specs import spec_of
+from rollout.models.vision import towers, vision_tower
 from workers.models.adapter_files import PREFIX, SETTINGS_FILE, WEIGHTS_FILE, StoredAdapter
 
 ADAPTER_NAME = "default"
@@ -38,6 +39,8 @@ class Adapter:
         excluded = {network.get_output_embeddings()}
         if config.freeze_vision_tower and not self._stored and (tower := vision_tower(network)):
             excluded.update(tower.modules())
+        if not (spec_of(network.config).images or self._stored):
+            excluded.update(towers(network).modules())
         candidates = {name: layer for name, layer in network.named_modules() if layer not in excluded}
         linears = [name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)]
         if self._stored:

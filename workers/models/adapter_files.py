@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import UserError, first_line
+from rollout.models.meta_model import text_only_name
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FOLDER = "lora_adapter"
@@ -55,6 +56,12 @@ class StoredAdapter:
 
     def target_layers(self, linears: Collection[str]) -> list[str]:
         """Return the names of the layers that it adapts, and raise a UserError if one is not in `linears`."""
+        # peft names the layers otherwise if it was given only the language model of a multimodal checkpoint.
+        renamed = {text_only_name(name): name for name in linears} | {name: name for name in linears}
+        parts = {name: name.rsplit(".", 2) for name in self.weights}
+        self.weights = {
+            ".".join([renamed.get(layer, layer), *rest]): self.weights[name] for name, (layer, *rest) in parts.items()
+        }
         layers = list(dict.fromkeys(name.rsplit(".", 2)[0] for name in self.weights))
         if unknown := [name for name in layers if name not in linears]:
             raise self._wrong_model_error(f"it adapts {unknown[0]}, which is not an inner linear layer of this model")

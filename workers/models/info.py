@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from rollout.batch import Batch
 from rollout.models.meta_model import context_window, head_size
-from rollout.models.vision import vision_tower
+from rollout.models.vision import towers
 from workers.models.sharded_model import ShardedModel
 from workers.models.token_model import PolicyModel
 
@@ -27,12 +28,14 @@ class ModelInfo:
     """The model's context window in tokens."""
     has_adapter: bool = False
     sequence_ranks: int = 1
+    is_fp32: bool = False
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelInfo":
         network, kernel = model.module.network, model.module.kernel
         text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
-        left_out = {embedding, *(tower.parameters() if (tower := vision_tower(network)) else ())}
+        tables = [layer.weight for layer in network.modules() if isinstance(layer, torch.nn.Embedding)]
+        left_out = {*tables, *towers(network).parameters()}
         # A matrix of three dimensions holds experts, of which a token meets only a few.
         active = getattr(text, "num_experts_per_tok", None) or 1
         weights = sum(
@@ -50,6 +53,7 @@ class ModelInfo:
             context=context_window(text),
             has_adapter=model.adapter is not None,
             sequence_ranks=model.sequence_ranks,
+            is_fp32=model.device.dtype == torch.float32,
         )
 
     def forward_flops(self, batch: Batch) -> float:

@@ -2,27 +2,25 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig
 
-from config.errors import UserError, first_line
-from config.schema import FrozenFsdpConfig
-from rollout.models.files import weight_files
+from config.errors import UserError
 from rollout.models.meta_model import stored_tensors
-from rollout.models.vision import vision_tower
+from rollout.models.specs import spec_of
+from rollout.models.vision import towers, vision_tower
 from workers.models.adapter import Adapter
 from workers.models.token_model import TokenModel
+from workers.models.weight_files import WeightFiles
+from workers.roles import Role
 from workers.runtime.device import Device
 
 
@@ -41,28 +39,24 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
         yield dict(block)
 
 
-def load_sharded(
-    model: TokenModel,
-    folder: Path,
-    device: Device,
-    fsdp: FrozenFsdpConfig,
-    adapter: Adapter | None,
-    freezes_tower: bool,
-) -> FSDPModule:
-    """Load the weights in `folder` into a meta model, shard it with FSDP2, and return the root module."""
-    network = model.network
-    tower = vision_tower(network) or nn.Module()
+def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter | None) -> FSDPModule:
+    """Load a role's weights into its meta model, shard it with FSDP2, and return the root module."""
+    network, fsdp = model.network, role.fsdp
     options: dict[str, Any] = {
         "mesh": device.mesh(fsdp.fsdp_size),
         "mp_policy": MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
     }
-    for part in loaded_parts(network, folder, adapter):
-        # A vision tower is sharded with the root, so that a rank without images need not run it to keep in step.
-        if part is not network and part not in tower.modules():
+    in_towers = set(towers(network).modules())
+    for part in loaded_parts(network, role.folder(), adapter):
+        if part is not network and part not in in_towers:
             fully_shard(part, **options)
-    if freezes_tower:
-        tower.requires_grad_(False)
+    # Towers that run are sharded with the root, so that a rank without images need not run them to keep in step.
+    if not (role.has_images and spec_of(network.config).images):
+        for tower in towers(network):  # As units of their own that are never called, they are never gathered.
+            fully_shard(tower.requires_grad_(False), **options)
+    elif role.model.freeze_vision_tower and (encoder := vision_tower(network)):
+        encoder.requires_grad_(False)
     if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
         network.score.float().requires_grad_()
     root = fully_shard(model, **options)
@@ -100,8 +94,8 @@ def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
     missing = {name for name, tensor in network.state_dict().items() if tensor.is_meta}
-    with ExitStack() as files:
-        for tensors in _tensors_by_block(folder, files):
+    with WeightFiles(folder) as files:
+        for tensors in _tensors_by_block(files):
             report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
             _refuse_mismatch(report, folder)
             missing &= report.missing_keys
@@ -117,21 +111,10 @@ def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
     yield network
 
 
-def _tensors_by_block(folder: Path, files: ExitStack) -> list[dict[str, Any]]:
-    """Return lazy views of the files by block. Embeddings and heads come last, once the blocks have been sharded."""
-    groups: dict[int, dict[str, Any]] = defaultdict(dict)
-    for path in weight_files(folder):
-        try:
-            if path.suffix == ".safetensors":
-                file = files.enter_context(safe_open(path, framework="pt"))
-                tensors = {name: file.get_slice(name) for name in file.offset_keys()}
-            else:
-                tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        except (SafetensorError, RuntimeError) as error:
-            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
-        for name, tensor in tensors.items():
-            groups[block_number(name)][name] = tensor
-    return [groups[number] for number in sorted(groups, reverse=True)]
+def _tensors_by_block(files: WeightFiles) -> Iterator[dict[str, Any]]:
+    """Yield lazy views of the files by block. Embeddings and heads come last, once the blocks have been sharded."""
+    for _, names in itertools.groupby(sorted(files.names, key=block_number, reverse=True), block_number):
+        yield {name: files.lazy(name) for name in names}
 
 
 def _refuse_mismatch(report: Any, folder: Path) -> None:

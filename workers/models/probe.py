@@ -10,6 +10,9 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from config.errors import UserError
 from rollout.batch import Batch
+from rollout.models.specs import spec_of
+from rollout.models.vision import towers
+from workers.attention.delta_net import delta_nets
 from workers.attention.kernels import CannotPackError, Kernel
 from workers.batching.packing import pack
 from workers.models.token_model import PolicyModel, TokenModel
@@ -57,11 +60,14 @@ def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> 
 
 @torch.no_grad()
 def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
-    """Return whether every layer runs on any text. A vision tower does not, nor an expert that no token chose."""
+    """Return whether every layer runs on any text, frozen towers aside. An expert that no token chose does not."""
     network = model.network
-    # The head's weights are used without calling its layer.
-    heads = {network.get_output_embeddings(), getattr(network, "score", None)}
-    idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - heads
+    # The weights of the head and of the convolutions are used without calling their layers.
+    exempt = {network.get_output_embeddings(), getattr(network, "score", None)}
+    exempt.update(layer.conv1d for layer in delta_nets(network))
+    if not any(parameter.requires_grad for parameter in towers(network).parameters()):
+        exempt.update(towers(network).modules())
+    idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - exempt
     with ExitStack() as hooks:
         for layer in idle:
             hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: idle.discard(called)))
@@ -80,17 +86,20 @@ def obstacles_to_packing(network: Any) -> Iterator[str]:
     is_classifier = type(network).__name__.endswith("ForSequenceClassification")
     if is_classifier and not isinstance(network, GenericForSequenceClassification):
         yield "it pools its tokens in a way of its own"
-    for kind in set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if reason := spec_of(network.config).unpackable_because:
+        yield reason
+    packable = {"full_attention", "sliding_attention", *(["linear_attention"] if delta_nets(network) else [])}
+    for kind in set(getattr(text, "layer_types", None) or ()) - packable:
         yield f"it has {kind} layers"
     if getattr(text, "attn_logit_softcapping", None):
         yield "it soft-caps its attention"
-    if any(name.endswith(".sinks") for name, _ in network.named_parameters()):
-        yield "it has attention sinks"
     if getattr(text, "attn_temperature_tuning", None):
         yield "its attention depends on a token's index in the packed sequence"
     rope = getattr(text, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
+        if not isinstance(parameters, dict):
+            continue
+        if parameters.get("rope_type") == "dynamic" or parameters.get("short_factor") != parameters.get("long_factor"):
             yield "its rotary positions depend on the longest row"
-    if not network._supports_attention_backend:
+    if not (network._supports_attention_backend or delta_nets(network)):  # These can, but do not declare it.
         yield "its attention cannot be replaced"

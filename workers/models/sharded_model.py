@@ -15,7 +15,8 @@ from config.errors import UserError
 from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig
 from rollout.batch import Batch
 from rollout.models.meta_model import head_size, stored_tensors
-from workers.attention.kernels import choose_kernel
+from workers.attention.choice import choose_delta_kernel, choose_kernel
+from workers.attention.delta_net import accept_packed_sequences, delta_nets
 from workers.attention.ulysses import local_slice
 from workers.batching.packing import PackedSequence, pack
 from workers.models.adapter import Adapter
@@ -48,7 +49,7 @@ class ShardedModel:
         self._host = HostBuffers()
         self._stays_in_host_memory = role.fsdp.offload_policy
         self.module, self.adapter = module, adapter = self._build_on_meta(role)
-        self._root = load_sharded(module, role.folder(), device, role.fsdp, adapter, role.model.freeze_vision_tower)
+        self._root = load_sharded(module, role, device, adapter)
         for method in module.FORWARD_METHODS:
             register_fsdp_forward_method(module, method)
         self._unchanging = {
@@ -130,7 +131,12 @@ class ShardedModel:
     def changing_tensors(self) -> dict[str, Tensor]:
         """Return the tensors that training can change. Under LoRA, the base weights are not among them."""
         tensors = stored_tensors(self.module.network)
-        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or not self.adapter}
+        # An adapter's part in a tower is frozen in a run on text, but an earlier run may have trained it.
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.requires_grad or ".lora_" in name or not self.adapter
+        }
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
         """Yield a mini-batch's micro-batches. If memory allows, FSDP gathers and reduces only once for them all."""
@@ -209,7 +215,12 @@ class ShardedModel:
         self._keeps_weights = keeps_weights(spare_bytes, fsdp)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
-        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config))
+        has_sinks = any(name.endswith(".sinks") for name, _ in module.named_parameters())
+        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config), has_sinks)
+        if layers := delta_nets(module.network):
+            accept_packed_sequences(module.network)
+            sizes = layers[0].head_k_dim, layers[0].head_v_dim
+            module.delta_kernel = choose_delta_kernel(device.torch_device, device.dtype, *sizes)
         self.unpackable_because = enable_packing(module, kernel, device.torch_device)
         if isinstance(module, PolicyModel):
             check_head(module, device.torch_device, device.dtype)

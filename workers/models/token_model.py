@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rollout.models.vision import run_backbone
+from workers.attention.delta_net import DeltaKernel
 from workers.attention.kernels import PACKED_ATTENTION, Kernel
 from workers.attention.ulysses import gather_targets
 from workers.batching.packing import PackedSequence
@@ -25,6 +26,7 @@ class TokenModel(nn.Module):
         super().__init__()
         self.network = network
         self.kernel: Kernel | None = None
+        self.delta_kernel: DeltaKernel | None = None
         self.compiler: Compiler | None = None
         self._stock_attention = network.config._attn_implementation
 
@@ -54,6 +56,7 @@ class TokenModel(nn.Module):
             inputs["position_ids"] = packed.position_ids
         if self.kernel:
             inputs |= {"segments": packed.segments, "kernel": self.kernel}
+            inputs |= {"delta_kernel": self.delta_kernel} if self.delta_kernel else {}
         return inputs
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from config.errors import first_line
 from config.log import log
-from rollout.models.vision import vision_tower
+from rollout.models.vision import towers
 
 # Fewer tokens gain nothing, and torch would recompile for a length of one.
 MIN_TOKENS = 16
@@ -49,7 +49,7 @@ class Compiler:
 
     def attach(self, network: Any) -> None:
         """Route the text model's norms, MLPs and rotary embedding through this compiler."""
-        tower = set((vision_tower(network) or nn.Module()).modules())
+        tower = set(towers(network).modules())
         for module in network.modules():
             forward: Any = type(module).forward
             if module in tower or not isinstance(forward, types.FunctionType):

@@ -14,7 +14,8 @@ from transformers.cache_utils import DynamicLayer
 from rollout.batch import Array, Finish
 from rollout.engines.base import Request
 from rollout.engines.builtin.sampling import sample_tokens
-from rollout.models.vision import positions, run_backbone, vision_tower
+from rollout.models.specs import spec_of
+from rollout.models.vision import positions, run_backbone
 
 
 @dataclass
@@ -106,9 +107,11 @@ class DecodeBatch:
             "past_key_values": self._cache,
             "use_cache": True,
         }
-        if vision_tower(self._model):
+        if spec_of(self._model.config).language_model:
             output = run_backbone(self._model, self._image_inputs, **inputs)
             logits = self._model.get_output_embeddings()(output.last_hidden_state[:, -1])
+            if cap := getattr(self._model.config.get_text_config(), "final_logit_softcapping", None):
+                logits = cap * (logits.float() / cap).tanh()
         else:
             output = self._model(**inputs, **self._options)
             logits = output.logits[:, -1]

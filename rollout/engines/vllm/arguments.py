@@ -1,5 +1,6 @@
 """The arguments and environment with which vLLM runs inside a worker."""
 
+import functools
 import importlib.util
 import math
 import tempfile
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 
 from config.schema import DataConfig
-from rollout.engines.memory import cached_numbers_per_token
+from rollout.engines.memory import FP32_BYTES, cached_numbers_per_token
 from rollout.engines.settings import EngineSettings
-from rollout.models.families import FAMILIES
+from rollout.models.files import quantization_of
+from rollout.models.meta_model import linear_attention_layers, recurrent_state_size, with_overrides
+from rollout.models.specs import spec_of
 
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
@@ -61,7 +64,10 @@ def vllm_arguments(
         "enable_prefix_caching": rollout.enable_prefix_caching,
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
-    if architecture.model_type in FAMILIES:
+    if quantization_of(folder):  # It gets dequantized weights, and only a function can remove a key.
+        arguments["hf_overrides"] = functools.partial(with_overrides, values=settings.model.override_config)
+    spec = spec_of(architecture)
+    if spec.images and settings.has_images:
         arguments |= {
             "skip_tokenizer_init": False,  # It sizes its encoder's cache by its own processor.
             "limit_mm_per_prompt": {"video": 0},
@@ -72,6 +78,8 @@ def vllm_arguments(
             "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], settings.data.max_prompt_length),
             **_largest_image(settings.data, architecture),
         }
+    elif architecture.get_text_config() is not architecture:  # vLLM's multimodal classes always need the tokenizer.
+        arguments |= {"skip_tokenizer_init": False, "language_model_only": True}
     if on_gpu:
         arguments |= {
             "enable_sleep_mode": rollout.free_cache_engine,
@@ -82,10 +90,14 @@ def vllm_arguments(
             arguments["attention_backend"] = "FLASH_ATTN"
     else:
         one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
+        if recurrent_layers := linear_attention_layers(architecture):
+            arguments["enable_prefix_caching"] = False  # For a recurrent state, it needs chunked prefill.
+            # vLLM grows a block of the KV cache to the size of a state, and a row takes at least one in each layer.
+            one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
         rows = min(rollout.max_num_seqs, math.ceil(settings.data.train_batch_size * rollout.n / ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
-    return _merged(arguments, rollout.engine_kwargs.vllm)
+    return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)
 
 
 def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +112,7 @@ def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
 def _largest_image(data: DataConfig, architecture: Any) -> dict[str, Any]:
     """Limit images to what fits a prompt, or vLLM would reserve memory for the largest that the model accepts."""
     vision = architecture.vision_config
-    if not hasattr(vision, "spatial_merge_size"):  # Its images are cut into tiles of one size.
+    if not hasattr(vision, "spatial_merge_size"):  # Its images or tiles have one size.
         return {}
     in_a_prompt = data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
     most = min(data.max_pixels or in_a_prompt, in_a_prompt)

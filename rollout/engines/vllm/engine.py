@@ -1,6 +1,6 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from rollout.batch import Finish
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.vllm import cpu as vllm_cpu
 from rollout.engines.vllm.images import VllmImageInputs
+from rollout.models.specs import ModelSpec
 
 FINISH_REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH}
 
@@ -31,7 +32,8 @@ class VllmEngine:
     uses_checkpoint_names = True
     working_bytes = 0.0
 
-    def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device) -> None:
+        self._spec = spec
         self.version: int | None = None
         self._may_pause: set[int] = set()
         self._on_cpu = device.type == "cpu"
@@ -44,7 +46,7 @@ class VllmEngine:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
         _unlink_shared_memory()
-        self._image_inputs = VllmImageInputs(arguments["dtype"])
+        self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
 
     def add(self, request: Request) -> None:
         require_weights(self)
@@ -126,11 +128,21 @@ class VllmEngine:
     @torch.no_grad()
     def _reload(self, worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that was left out."""
-        model = worker.get_model()
+        model, spec, held_back = worker.get_model(), self._spec, []
+
+        def layerwise() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in spec.vllm_weights(weights) if spec.vllm_weights else weights:
+                if name.endswith(spec.vllm_loads_last):
+                    held_back.append((name, tensor))
+                else:
+                    yield name, tensor
+
         with set_current_vllm_config(worker.vllm_config):
             initialize_layerwise_reload(model)
-            loaded = model.load_weights(weights)
+            loaded = model.load_weights(layerwise())
             finalize_layerwise_reload(model, worker.vllm_config.model_config)
+            if held_back:
+                loaded |= model.load_weights(held_back)
             if self._on_cpu:
                 vllm_cpu.repack(model)
         # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.

@@ -15,8 +15,8 @@ from rollout.models.vision import pixel_inputs
 class VllmImageInputs:
     """A builder of vLLM's multimodal prompts. It keeps the last request's tensors, as its group usually comes next."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, layout: str | None, dtype: torch.dtype) -> None:
+        self._layout, self._dtype = layout, dtype
         self._items: dict[str, Any] = {}
 
     def prompt(self, request: Request) -> Any:
@@ -29,10 +29,12 @@ class VllmImageInputs:
         return mm_input(list(request.prompt_ids), items, {"image": digests}, {"image": placeholders})
 
     def _item(self, image_input: ImageInput) -> Any:
-        inputs = pixel_inputs([image_input], torch.device("cpu"))
+        inputs = pixel_inputs([image_input], self._layout, torch.device("cpu"))
         pieces = torch.tensor([len(image_input.pixels)])
         pixels = inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
-        if not image_input.grid:
+        if self._layout == "square":
+            inputs["num_patches"] = pieces
+        elif self._layout == "tiles":
             mask = torch.ones(len(image_input.pixels), *pixels.shape[-2:], dtype=torch.bool)
             inputs = {"pixel_values": pixels[0], "pixel_attention_mask": mask, "num_patches": pieces}
         fields = {

@@ -11,6 +11,7 @@ import transformers as tf
 from config.errors import UserError
 from tests.support.models import SIZES, architecture
 from workers.attention import kernels
+from workers.attention.choice import first_working_kernel
 from workers.batching.packing import Segments
 from workers.models import head
 from workers.models.probe import check_head, enable_packing
@@ -48,7 +49,7 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch):
     install_flash_attn(monkeypatch, flash)
     monkeypatch.setattr(kernels, "varlen_attn", varlen)
     for kernel in (kernels.flash_attn_kernel, kernels.varlen_kernel):
-        assert kernels.first_working_kernel([kernel], CPU, torch.float32, 8) is kernel
+        assert first_working_kernel([kernel], CPU, torch.float32, 8) is kernel
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -62,7 +63,7 @@ def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
     query[..., 0] = key[..., 0] = 128
     low = [heads.bfloat16().requires_grad_() for heads in (query, key, value)]
     exact = [heads.detach().float().requires_grad_() for heads in low]
-    found = kernels.sdpa_kernel(*low, segments, None, window)
+    found = kernels.sdpa_kernel(*low, segments, kernels.Scores(None, window))
     expected = by_the_book(*exact, segments.query_offsets, segments.key_offsets, None, (window or 0) - 1)
     pairs = [
         (output, *torch.autograd.grad((output * weights).sum(), x)) for output, x in ((found, low), (expected, exact))
@@ -74,7 +75,7 @@ def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
 def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
     install_flash_attn(monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1))
     candidates = [kernels.flash_attn_kernel, kernels.varlen_kernel]  # torch's has no CPU implementation.
-    assert kernels.first_working_kernel(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
+    assert first_working_kernel(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
     assert [line.split()[0] for line in messages.messages] == ["flash_attn_kernel", "varlen_kernel"]
 
 
@@ -86,7 +87,7 @@ def test_a_kernel_with_a_right_output_and_a_wrong_gradient_is_passed_over(which,
         wrong = right.detach() + factor * (right - right.detach())
         return kernels.sdpa_kernel(*inputs[:which], wrong, *inputs[which + 1 :])
 
-    assert kernels.first_working_kernel([kernel], CPU, torch.bfloat16, 128) is kernels.sdpa_kernel
+    assert first_working_kernel([kernel], CPU, torch.bfloat16, 128) is kernels.sdpa_kernel
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -95,7 +96,7 @@ def test_torchs_own_varlen_accepts_the_call(window):
     segments = Segments([5, 4], [np.arange(5), np.arange(9)], meta)
     shapes = [(9, 4, 64), (14, 2, 64), (14, 2, 64)]
     inputs = [torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    output = kernels.varlen_kernel(*inputs, segments, 0.1, window)
+    output = kernels.varlen_kernel(*inputs, segments, kernels.Scores(0.1, window))
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == shapes
 
 

@@ -1,0 +1,107 @@
+"""Each family trains as stock transformers computes it, and comes out as it went in."""
+
+import json
+
+import peft
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+from config.schema import ModelConfig
+from rollout.models.tiny_model import write_tiny_model
+from tests.support import naive
+from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics
+from tests.support.workers import RecordingWorker, local_workers
+from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
+from tests.zoo.checkpoints import REFERENCE, stock_model
+from tests.zoo.families import BYTES, FAMILIES
+from trainer import export
+from trainer.run.launch import launch
+
+
+def test_gradient(zoo, family, record_property):
+    folder, batch = zoo(family), training_batch(vocabulary=BYTES)
+    options = [f"{ACTOR}.ppo_max_token_len_per_gpu=60", f"{MODEL}.enable_gradient_checkpointing=true"]
+    with local_workers(folder, *options, worker_class=RecordingWorker, has_images=False) as workers:
+        assert workers.training.models["actor"].unpackable_because is None
+        workers.update_actor(batch, lr=0)
+        [found] = workers.group.gradients("actor")[0]
+    expected = expected_actor_gradient(stock_model(folder / REFERENCE), batch)
+    assert not any(expected[name].any() for name in expected.keys() - found.keys())
+    error = naive.relative_error(found, {name: expected[name] for name in found})
+    record_property("figure", error)
+    assert error < TOLERANCE
+
+
+def short_run(folder, model, *overrides):
+    """Train for a step with the start-up check, and return the folder of the checkpoint."""
+    options = ["data.max_prompt_length=448", "data.train_batch_size=2", "trainer.total_training_steps=1"]
+    launch(job_of(*letter_task(folder, model), *options, "trainer.val_before_train=false", *overrides))
+    assert read_metrics(folder)[1]["rollout_corr/log_prob_abs_diff"] < 1e-3
+    return folder / "run/global_step_1"
+
+
+def log_probs(model):
+    batch = naive.random_batch(vocabulary=BYTES)
+    with torch.no_grad():
+        return naive.log_probs_and_entropy(model, batch)[0] * naive.padded(batch, batch.mask)
+
+
+def test_export(zoo, family, tmp_path):
+    source = zoo(family)
+    checkpoint = short_run(tmp_path, source)
+    export.main([str(checkpoint), str(tmp_path / "again"), "--dtype=fp32"])
+    out = checkpoint / "actor/huggingface"
+    before, after, again = (load_file(folder / "model.safetensors") for folder in (source, out, tmp_path / "again"))
+    torch.testing.assert_close(again, after, rtol=0, atol=0)
+
+    scales = [name for name in before if name.endswith(("_scales", "_scale_inv"))]
+    assert after.keys() == {name.removesuffix("_blocks") for name in before if name not in scales}
+    plain = [name for name in after if name in before and before[name].itemsize > 1]
+    assert all(after[name].shape == before[name].shape for name in plain)
+    for name in plain:
+        is_untrained = any(part in name for part in ("vis", "projector", "mtp.", "correction_bias", "layer_scalar"))
+        is_untrained |= family == "glm4_5" and "layers.2." in name
+        if is_untrained or name.endswith(("o_proj.weight", "head.weight")):
+            assert torch.equal(after[name].float(), before[name].float()) == is_untrained, name
+
+    for file in source.glob("*.json"):
+        expected = json.loads(file.read_text())
+        if file.name == "config.json":
+            expected = {key: value for key, value in expected.items() if key != "quantization_config"}
+            expected["torch_dtype"] = "float32"
+        assert json.loads((out / file.name).read_text()) == expected, file.name
+    with local_workers(source) as workers:
+        workers.group.load_checkpoint(checkpoint, {"actor": ["model"]}, 1)
+        batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
+    torch.testing.assert_close(log_probs(stock_model(out)), naive.padded(batch, batch.old_log_probs), atol=1e-4, rtol=0)
+
+
+def test_lora(zoo, family, tmp_path):
+    source = zoo(family)
+    torch.manual_seed(3)
+    base = stock_model(source / REFERENCE)
+    linears = [name for name, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)]
+    settings = peft.LoraConfig(r=4, target_modules=[name for name in linears if name != "lm_head"])
+    settings.init_lora_weights, settings.lora_alpha = False, 2
+    theirs = peft.get_peft_model(base, settings).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    (tmp_path / "theirs/adapter_config.json").write_text(
+        (tmp_path / "theirs/adapter_config.json").read_text().replace(f"/{REFERENCE}", "")
+    )
+    with local_workers(source, f"{MODEL}.lora_adapter_path={tmp_path}/theirs") as workers:
+        batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
+    torch.testing.assert_close(naive.padded(batch, batch.old_log_probs), log_probs(theirs), atol=1e-4, rtol=0)
+
+    checkpoint = short_run(tmp_path, source, f"{MODEL}.lora_rank=4")
+    ours = peft.PeftModel.from_pretrained(stock_model(source / REFERENCE), checkpoint / "actor/lora_adapter").eval()
+    merged = log_probs(stock_model(checkpoint / "actor/huggingface"))
+    torch.testing.assert_close(log_probs(ours), merged, atol=1e-4, rtol=0)
+    assert (merged - log_probs(stock_model(source / REFERENCE))).abs().max() > 1e-2
+
+
+def test_rehearsal(zoo, family, tmp_path):
+    write_tiny_model(zoo(family), ModelConfig(), tmp_path, tf.AutoModelForCausalLM)
+    assert type(stock_model(tmp_path)).__name__ == FAMILIES[family].architecture
+    with local_workers(tmp_path) as workers:
+        assert workers.update_actor(training_batch(vocabulary=BYTES), lr=0)["actor/grad_norm"] > 0

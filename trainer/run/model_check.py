@@ -1,0 +1,83 @@
+"""Prove before step 1 that the engine samples from the model that the trainer holds."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from config.errors import RunError, StopError
+from config.log import log
+from config.schema import MODEL, ROLLOUT, Config
+from rollout.batch import Batch, Prompt
+from rollout.engines.base import Sampling
+from rollout.episodes import Episode
+from trainer.cluster.start import Workers
+from trainer.data.encoding import truncate
+from trainer.data.prompts import PromptSet
+
+QUESTION = "Tell me a story about a number."
+PROMPT_TOKENS, NEW_TOKENS, SAMPLES = 96, 16, 4
+ROWS_SEARCHED_FOR_AN_IMAGE = 16
+# These are the mean gaps in log-probs that the precision explains. Wrong weights give 0.5 and more.
+FP32_GAP, BF16_GAP, QUANTIZED_GAP = 0.01, 0.15, 0.4
+# The mean of one response varies more than that of all. It shows a fault that only one replica has.
+ONE_RESPONSE = 4
+
+
+def explained_gap(config: Config, is_fp32: bool) -> float:
+    """Return the largest mean gap between the engine's and the trainer's log-probs that rounding explains."""
+    options = config.rollout.engine_kwargs.vllm
+    gap = FP32_GAP if is_fp32 and "dtype" not in options else BF16_GAP
+    if options.get("quantization") or options.get("kv_cache_dtype", "auto") != "auto":
+        gap = QUANTIZED_GAP
+    return gap / min(config.rollout.temperature, 1)
+
+
+def check_engine(workers: Workers, rows: PromptSet) -> None:
+    """Let every replica sample a few tokens, and the trainer score them. This must come before agents are started."""
+    config, generation, training = workers.config, workers.generation, workers.training
+    if not (generation and training and len(rows)) or config.trainer.model_check == "skip":
+        return
+    replicas = workers.group.world_size // config.rollout.tensor_model_parallel_size
+    text, *with_image = _prompts(rows, config.context_length)
+    episodes = [Episode(text, sample) for sample in range(max(SAMPLES, replicas))]
+    episodes += [Episode(prompt, 0) for prompt in with_image]
+    tokens = min(NEW_TOKENS, config.data.max_response_length)
+    sampling = Sampling(tokens, temperature=config.rollout.temperature, context_length=config.context_length)
+    batch = training.add_old_log_probs(generation.generate(episodes, sampling, "check", name="checking the engine"))
+    gaps = np.abs(batch.old_log_probs - batch.sampler_log_probs)
+    limit, by_row = explained_gap(config, training.models["actor"].is_fp32), batch.row_sums(gaps) / batch.lengths
+    if gaps.mean() <= limit and by_row.max() <= ONE_RESPONSE * limit:
+        log.info("The engine's log-probs are the trainer's, to within %.2g on average.", gaps.mean())
+        return
+    report = (
+        f"The engine does not sample from the trainer's model: their log-probs of the same tokens differ by "
+        f"{gaps.mean():.2g} on average and by {by_row.max():.2g} in one response, and rounding explains {limit:.2g}. "
+        f"{_likely_cause(config, generation.settings.name, batch, by_row > limit)}"
+    )
+    if config.trainer.model_check == "stop":
+        raise RunError(f"{report} To train regardless, set trainer.model_check=warn.")
+    log.warning("warning: %s", report)
+
+
+def _prompts(rows: PromptSet, context_length: int) -> list[Prompt]:
+    """Return a short prompt of text and, if the data has images, one of its own prompts with an image."""
+    question = rows[0]._replace(messages=[{"role": "user", "content": QUESTION}], images=(), uses_tools=False)
+    ids = truncate(rows.encoder.encode([question])[0], min(PROMPT_TOKENS, context_length // 2), "middle")
+    prompts = [Prompt(0, np.array(ids, dtype=np.int32))]
+    for row in range(min(len(rows), ROWS_SEARCHED_FOR_AN_IMAGE) if rows.store.has_images else 0):
+        with suppress(StopError):  # A bad row is reported when its turn comes.
+            if rows[row].images:
+                return [*prompts, *rows.prompts({1: row}, [rows[row]])]
+    return prompts
+
+
+def _likely_cause(config: Config, engine: str, batch: Batch, is_off: np.ndarray) -> str:
+    other_engine = f"Try {ROLLOUT}.name={'hf' if engine == 'vllm' else 'vllm'}, and report the model."
+    has_image = np.array([bool(batch.prompts[group].image_inputs) for group in batch.groups.tolist()])
+    if not is_off[~has_image].any():
+        return f"They agree on text, so the engine probably reads this model's images in another way. {other_engine}"
+    given = {f"{ROLLOUT}.engine_kwargs.vllm": config.rollout.engine_kwargs.vllm if engine == "vllm" else None}
+    given[f"{MODEL}.override_config"] = config.model.override_config
+    if keys := [key for key, value in given.items() if value]:
+        return f"The likely cause is {' or '.join(keys)}, which may act on one side only. Try without."
+    return f"Probably the weight sync loses a tensor, or the engine computes this model in another way. {other_engine}"

@@ -1,0 +1,108 @@
+"""Choose the fastest kernels that give correct results on this device."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config.errors import first_line
+from config.log import log
+from workers.attention.delta_net import DeltaKernel, fla_delta_kernel, torch_delta_kernel
+from workers.attention.kernels import Kernel, Scores, flash_attn_kernel, sdpa_kernel, varlen_kernel
+from workers.batching.packing import Segments
+
+# The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about 1%.
+PROBE_TOLERANCE = 0.05
+AnyKernel = TypeVar("AnyKernel", Kernel, DeltaKernel)
+Results = dict[str, Tensor]
+
+
+def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False) -> Kernel:
+    """Return the kernel for attention."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return sdpa_kernel
+    kernels: list[Kernel] = [flash_attn_kernel] if importlib.util.find_spec("flash_attn") else []
+    return first_working_kernel([*kernels, varlen_kernel], device, dtype, head_size, has_sinks)
+
+
+def first_working_kernel(
+    kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False
+) -> Kernel:
+    """Return the first attention kernel that passes its probe, or else the SDPA kernel."""
+    probe = functools.partial(_attention_results, head_size=head_size, has_sinks=has_sinks)
+    return _first_that_matches(kernels, sdpa_kernel, probe, device, dtype)
+
+
+def choose_delta_kernel(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> DeltaKernel:
+    """Return the kernel for a gated delta net with heads of these sizes."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return torch_delta_kernel
+    if not importlib.util.find_spec("fla"):
+        log.warning("warning: This model's linear attention is slow without the package flash-linear-attention.")
+        return torch_delta_kernel
+    probe = functools.partial(_delta_results, key_size=key_size, value_size=value_size)
+    return _first_that_matches([fla_delta_kernel], torch_delta_kernel, probe, device, dtype)
+
+
+def _first_that_matches(
+    kernels: Sequence[AnyKernel],
+    reference: AnyKernel,
+    probe: Callable[[AnyKernel, torch.device, torch.dtype], Results],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> AnyKernel:
+    """Return the first kernel whose outputs and gradients match the reference's in fp32 on the CPU, or else that."""
+    expected = probe(reference, torch.device("cpu"), torch.float32)
+    for kernel in kernels:
+        try:
+            for name, tensor in probe(kernel, device, dtype).items():
+                error = float((tensor - expected[name]).norm() / expected[name].norm())
+                if not error < PROBE_TOLERANCE:  # Written this way, NaN fails too.
+                    raise ValueError(f"its {name} is off by {error:.0%}")
+            return kernel
+        except Exception as failure:  # A broken wheel, an old GPU and an odd head size each raise something else.
+            log.warning("%s is not used, as it failed its probe: %s", kernel.__name__, first_line(failure))
+    return reference
+
+
+def _attention_results(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool
+) -> Results:
+    segments = Segments([5, 4], [np.arange(5), np.arange(9)], device)
+    shapes = {"queries": (9, 4, head_size), "keys": (14, 2, head_size), "values": (14, 2, head_size)}
+
+    def run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return torch.cat([kernel(query, key, value, segments, Scores(None, window, sinks)) for window in (None, 3)])
+
+    return _output_and_gradients(run, shapes | ({"sinks": (4,)} if has_sinks else {}), device, dtype)
+
+
+def _delta_results(
+    kernel: DeltaKernel, device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
+) -> Results:
+    """Run two segments, one longer than a chunk, and then run them again from the states that they have left."""
+    shapes = {"queries": (80, 2, key_size), "keys": (80, 2, key_size), "values": (80, 2, value_size)}
+
+    def run(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        inputs = query, key, value, -0.1 * decay.float().sigmoid(), beta.sigmoid()
+        first, states = kernel(inputs, [70, 10], None)
+        return torch.cat([first, kernel(inputs, [10, 70], states)[0]])
+
+    return _output_and_gradients(run, shapes | {"decay": (80, 2), "beta": (80, 2)}, device, dtype)
+
+
+def _output_and_gradients(
+    function: Callable[..., Tensor], shapes: dict[str, tuple[int, ...]], device: torch.device, dtype: torch.dtype
+) -> Results:
+    """Run a function forward and backward on fixed random inputs, and return the results by name."""
+    rng = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=rng).to(device, dtype).requires_grad_() for shape in shapes.values()]
+    output = function(*inputs)
+    grad_output = torch.randn(output.shape, generator=rng).to(device, dtype)
+    results = output.detach(), *torch.autograd.grad(output, inputs, grad_output)
+    names = "output", *(f"gradient of the {name}" for name in shapes)
+    return {name: result.to("cpu", torch.float32) for name, result in zip(names, results, strict=True)}

@@ -1,0 +1,171 @@
+"""Gated delta nets, the linear attention of Qwen3.5 and Qwen3-Next, over a packed sequence.
+
+A response continues from its prompt's recurrent state, and its convolution reads the prompt's last tokens. Autograd
+then adds up what the responses contribute to the prompt's gradient. transformers' own functions would let one packed
+row's state run on into the next.
+"""
+
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, pad
+from torch.nn.utils.rnn import pad_sequence
+from transformers.activations import ACT2FN
+
+from rollout.transfer import to_device
+from workers.attention.ulysses import local_heads, on_full_sequence
+from workers.batching.packing import Segments
+
+# A gated delta net in transformers mixes tokens only through these two functions of its module.
+CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+CHUNK_TOKENS = 64
+DeltaKernel = Callable[[Sequence[Tensor], list[int], Tensor | None], tuple[Tensor, Tensor]]
+"""A kernel takes (inputs, the segments' lengths, their initial states), and returns the output and the final states.
+
+The inputs are query, key, value, log decay and beta, each [tokens, heads, ...], with one segment after the other.
+"""
+
+
+def fla_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Run the delta rule with the variable-length kernel of flash-linear-attention."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)])
+    output, final_states = chunk_gated_delta_rule(
+        *(tensor[None] for tensor in inputs),
+        initial_state=states,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=to_device(offsets.numpy(), inputs[0].device),
+        cu_seqlens_cpu=offsets,  # Otherwise the host would wait for the device, to read them.
+    )
+    return output[0], final_states
+
+
+def torch_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Run the delta rule with transformers' reference, on padded batches of segments that are of similar length.
+
+    Padding has no decay and a beta of zero, so it leaves the state as it is.
+    """
+    from transformers.models.qwen3_next import modeling_qwen3_next
+
+    reference = inspect.unwrap(getattr(modeling_qwen3_next, DELTA_RULE))  # The wrapper would use fla, unprobed.
+    pieces = [tensor.split(lengths) for tensor in inputs]
+    initial = None if states is None else states.unbind()
+    size_classes = [((length - 1) // CHUNK_TOKENS).bit_length() for length in lengths]
+    outputs, finals = {}, {}
+    for size_class in set(size_classes):
+        batch = [number for number, own in enumerate(size_classes) if own == size_class]
+        output, final = reference(
+            *(pad_sequence([parts[number] for number in batch], batch_first=True) for parts in pieces),
+            initial_state=initial and torch.stack([initial[number] for number in batch]),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        outputs |= {number: row[: lengths[number]] for number, row in zip(batch, output.unbind(), strict=True)}
+        finals |= zip(batch, final.unbind(), strict=True)
+    numbers = range(len(lengths))
+    return torch.cat([outputs[number] for number in numbers]), torch.stack([finals[number] for number in numbers])
+
+
+def delta_nets(network: nn.Module) -> list[Any]:
+    """Return the model's gated delta nets that can be packed."""
+    return [
+        layer
+        for layer in network.modules()
+        if type(layer).__name__.endswith("GatedDeltaNet")
+        and all(hasattr(sys.modules[type(layer).__module__], name) for name in (CONVOLUTION, DELTA_RULE))
+    ]
+
+
+def accept_packed_sequences(network: nn.Module) -> None:
+    """Make the model's gated delta nets follow the `segments` of a forward pass. A pass without any runs as before."""
+    for module in {sys.modules[type(layer).__module__] for layer in delta_nets(network)}:
+        for name, packed in ((CONVOLUTION, _packed_convolution), (DELTA_RULE, _packed_delta_rule)):
+            if not isinstance(stock := getattr(module, name), _Switch):
+                setattr(module, name, _Switch(stock, packed))
+
+
+class _Switch:
+    """One of transformers' functions, together with the one that replaces it on a packed sequence."""
+
+    def __init__(self, stock: Callable[..., Any], packed: Callable[..., Any]) -> None:
+        self.__wrapped__, self._packed = stock, packed
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return (self._packed if "segments" in options else self.__wrapped__)(*inputs, **options)
+
+
+def _packed_convolution(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, activation: str, segments: Segments, **_: Any
+) -> Tensor:
+    """Convolve [1, channels, tokens] causally, each segment with the end of its own context before it."""
+    inputs, outputs = _convolution_indices(segments, weight.shape[-1] - 1)
+    weight, bias = local_heads(weight, segments), local_heads(bias, segments)
+
+    def convolve(tokens: Tensor) -> Tensor:
+        with_contexts = pad(tokens, (0, 0, 1, 0)).index_select(0, inputs)
+        convolved = conv1d(with_contexts.T[None], weight[:, None], bias, groups=len(weight))
+        return ACT2FN[activation](convolved[0].T.index_select(0, outputs))
+
+    return on_full_sequence(convolve, segments, hidden[0].T).T[None]
+
+
+@functools.lru_cache(maxsize=1)  # Every layer asks for the same.
+def _convolution_indices(segments: Segments, tail: int) -> tuple[Tensor, Tensor]:
+    """Return the convolution's input, as indices into the sequence behind one zero, and which outputs are wanted."""
+    lengths = segments.query_lengths
+    inputs = [np.pad(keys + 1, (tail, 0))[-tail - size :] for keys, size in zip(segments.keys, lengths, strict=True)]
+    outputs = np.arange(sum(lengths)) + tail * np.repeat(np.arange(len(lengths)), lengths)
+    return to_device(np.concatenate(inputs), segments.device), to_device(outputs, segments.device)
+
+
+class _Level(NamedTuple):
+    """Segments that can run at once: either those that start a context, or those that continue one."""
+
+    lengths: list[int]
+    tokens: Tensor
+    parents: Tensor | None
+    """The index in the level before of the segment that each one continues."""
+
+
+def _packed_delta_rule(
+    *heads: Tensor, g: Tensor, beta: Tensor, segments: Segments, delta_kernel: DeltaKernel, **_: Any
+) -> tuple[Tensor, None]:
+    """Run the delta rule on tensors of [1, tokens, heads, ...]: first on the prompts, and then on their responses."""
+    levels, order = _levels(segments)
+
+    def run(*inputs: Tensor) -> Tensor:
+        outputs, states = [], None
+        for level in levels:
+            initial = None if states is None else states.index_select(0, level.parents)
+            output, states = delta_kernel(
+                [part.index_select(0, level.tokens) for part in inputs], level.lengths, initial
+            )
+            outputs.append(output)
+        return torch.cat(outputs).index_select(0, order)
+
+    return on_full_sequence(run, segments, *(tensor[0] for tensor in (*heads, g, beta)))[None], None
+
+
+@functools.lru_cache(maxsize=1)
+def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
+    """Return the levels, and the indices that put their concatenated tokens back into the sequence's order."""
+    pairs = list(zip(segments.keys, segments.query_lengths, strict=True))
+    prompts = [keys for keys, length in pairs if len(keys) == length]
+    responses = [keys[-length:] for keys, length in pairs if len(keys) > length]
+    prompt_starts = [keys[0] for keys in prompts]
+    parents = np.searchsorted(prompt_starts, [keys[0] for keys, length in pairs if len(keys) > length])
+
+    def level(own: list[Any], parents: Tensor | None) -> _Level:
+        return _Level(list(map(len, own)), to_device(np.concatenate(own), segments.device), parents)
+
+    levels = [level(prompts, None), *([level(responses, to_device(parents, segments.device))] if responses else [])]
+    return levels, to_device(np.argsort(np.concatenate(prompts + responses)), segments.device)

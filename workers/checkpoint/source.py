@@ -1,0 +1,112 @@
+"""Make an export look like the model that training started from, so that whatever loaded that one loads it."""
+
+import itertools
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+
+from config.schema import PolicyModelConfig
+from rollout.models.files import description_files
+from rollout.models.meta_model import read_architecture, stored_tensors
+from rollout.tokenizer import Tokenizer
+from workers.models.loading import block_number
+from workers.models.weight_files import WeightFiles
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+def write_description(model: PolicyModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, target: Path) -> None:
+    """Copy all but the weights from the tokenizer's folder, and change only what the run has changed.
+
+    transformers would rewrite these files in a form that its earlier versions misread.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    for file in description_files(tokenizer.folder):
+        shutil.copyfile(file, target / file.name)
+    _write_config(model, tokenizer.folder, dtype, target)
+    if {*tokenizer.stop_ids} != {*tokenizer.listed_stop_ids}:
+        _update(target / "generation_config.json", eos_token_id=tokenizer.stop_ids)
+    if template := model.custom_chat_template:
+        (target / "chat_template.jinja").write_text(template, encoding="utf-8")
+        for file in (target / "tokenizer_config.json", target / "chat_template.json"):
+            if file.is_file():
+                _update(file, chat_template=template)
+
+
+def _write_config(model: PolicyModelConfig, source: Path, dtype: torch.dtype, target: Path) -> None:
+    stored = json.loads((source / "config.json").read_bytes())
+    config = _overridden(stored, model.override_config, str(dtype).removeprefix("torch."))
+    if config != stored:
+        (target / "config.json").write_text(json.dumps(config, indent=2))
+    if not model.override_config:
+        return
+    trained, written = read_architecture(source, model), read_architecture(target, replace(model, override_config={}))
+    trained.dtype = dtype
+    # An override may use a newer name for something that the file holds under an older one, which would win.
+    if any(getattr(written, name, None) != getattr(trained, name) for name in model.override_config):
+        trained.save_pretrained(target)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Return the content of a config.json with the overrides, the new dtype and no quantization."""
+    changed = config | overrides | {name: dtype for name in ("torch_dtype", "dtype") if config.get(name)}
+    changed.pop("quantization_config", None)
+    parts = [name for name, part in changed.items() if name.endswith("_config") and isinstance(part, dict)]
+    return changed | {name: _overridden(config.get(name) or {}, overrides.get(name, {}), dtype) for name in parts}
+
+
+def _update(file: Path, **values: Any) -> None:
+    file.write_text(json.dumps((json.loads(file.read_bytes()) if file.is_file() else {}) | values, indent=2))
+
+
+def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Yield a live model's weights as the files in `source` name and arrange them, and then those files' other tensors.
+
+    The others are those that training never held, such as the layers for multi-token prediction.
+    """
+    with WeightFiles(source) as files:
+        renamed, converted = _source_names(files.names, meta_model)
+        remaining = dict.fromkeys(files.names)
+        for _, block in itertools.groupby(weights, lambda item: block_number(item[0])):
+            tensors = dict(block)
+            stored = revert_weight_conversion(meta_model, {n: t for n, t in tensors.items() if n not in renamed})
+            stored |= {key: tensor for name, tensor in tensors.items() for key in renamed.get(name, ())}
+            for key in [*stored, *(key for name in tensors for key in converted.get(name, ()))]:
+                remaining.pop(key, None)
+            for key, tensor in stored.items():
+                # transformers transposes some experts when it loads them, but does not transpose them back.
+                is_transposed = key in files.names and files.shape(key) not in (None, list(tensor.shape))
+                yield key, tensor.mT if is_transposed else tensor
+        for key in remaining:
+            tensor = files.lazy(key)[...]
+            yield key, tensor if files.shape(key) is not None else tensor.to(meta_model.dtype)
+
+
+def _source_names(keys: Iterable[str], meta_model: Any) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Return the keys in the files that each live tensor is a copy of, and those that it is put together from.
+
+    The meta model also learns which of transformers' conversions these files need, so that it reverts only those.
+    """
+    mapping, state = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    first_names = {id(tensor): name for name, tensor in stored_tensors(meta_model).items()}
+    renamed: dict[str, list[str]] = defaultdict(list)
+    converted: dict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        name, converter = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, state)
+        if name not in state:
+            name, converter = key, None
+        if name in state:  # The files may hold a tied tensor under both of its names.
+            (converted if converter else renamed)[first_names[id(state[name])]].append(key)
+    meta_model._weight_conversions = [entry for entry in mapping if entry.was_used()]
+    return dict(renamed), dict(converted)

@@ -1,0 +1,80 @@
+"""Read the tensors of a model's files one at a time, and dequantize those that are stored in MXFP4 or FP8."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from config.errors import UserError, first_line
+from rollout.models.files import quantization_of, weight_files
+
+MXFP4_VALUES, MXFP4_SCALES = "_blocks", "_scales"
+FP8_SCALES = ("_scale_inv", "_scale")
+ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale")
+
+
+class WeightFiles(ExitStack):
+    """The open weight files of a model, which appear as if they had never been quantized."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self._quantization = folder, quantization_of(folder)
+        self._stored: dict[str, Any] = {}
+        for path in weight_files(folder):
+            self._stored |= self._open(path)
+        self._scales: dict[str, Any] = {}
+        if self._quantization:
+            self._set_scales_aside()
+        self.names = self._stored.keys()
+
+    def lazy(self, name: str) -> Any:
+        """Return a view that reads a tensor when it is indexed with `[...]`. A quantized one is read at once."""
+        if name not in self._scales:
+            return self._stored[name]
+        values, scales = self._stored[name][...], self._scales[name][...]
+        if values.dtype == torch.uint8:
+            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+            return convert_moe_packed_tensors(values, scales)
+        if not values.is_floating_point():
+            raise UserError(f"{self._folder} holds {name} as {values.dtype}. Name the model's full-precision release.")
+        return values.float() * self._per_weight(scales, values.shape)
+
+    def shape(self, name: str) -> list[int] | None:
+        """Return a tensor's shape, or None if it is quantized."""
+        stored = self._stored[name]
+        return None if name in self._scales else list(stored.shape if torch.is_tensor(stored) else stored.get_shape())
+
+    def _open(self, path: Path) -> dict[str, Any]:
+        try:
+            if path.suffix != ".safetensors":
+                return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            file = self.enter_context(safe_open(path, framework="pt"))
+            return {name: file.get_slice(name) for name in file.offset_keys()}
+        except (SafetensorError, RuntimeError) as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
+
+    def _set_scales_aside(self) -> None:
+        stored = self._stored
+        for name in list(stored):
+            if name.endswith(MXFP4_SCALES):
+                weight = name.removesuffix(MXFP4_SCALES)
+                stored[weight], self._scales[weight] = stored.pop(weight + MXFP4_VALUES), stored.pop(name)
+            elif name.endswith(ACTIVATION_SCALES):
+                del stored[name]
+            for suffix in FP8_SCALES:
+                if name.endswith(suffix) and name.removesuffix(suffix) in stored:
+                    self._scales[name.removesuffix(suffix)] = stored.pop(name)
+
+    def _per_weight(self, scales: Tensor, shape: torch.Size) -> Tensor:
+        """Expand FP8's scales, of which there is one for the tensor, for each row, or for each block."""
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        if scales.ndim < len(shape):
+            return scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
+        for axis, block in zip((-2, -1), self._quantization.get("weight_block_size") or (None, None), strict=True):
+            size = shape[axis]  # The last block may be partial, so its size cannot always be derived.
+            scales = scales.repeat_interleave(block or -(-size // scales.shape[axis]), axis).narrow(axis, 0, size)
+        return scales
