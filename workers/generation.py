@@ -17,7 +17,7 @@ from rollout.engines.vllm.arguments import vllm_arguments
 from rollout.episodes import Episode, RequestSource, SingleTurnRequests
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
-from rollout.models.specs import spec_of
+from rollout.models.specs import vllm_spec_of
 from rollout.scheduler import NewRequests, Replica, Scheduler, StopPolicy, run_episodes
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
@@ -108,6 +108,6 @@ def build_engine(host: DeviceWorker, settings: EngineSettings, folder: Path) -> 
 
     arguments = vllm_arguments(settings, folder, architecture, device.dtype, host.rank, host.world_size)
     host.cleanup.callback(leave_process_groups)
-    engine = VllmEngine(arguments, spec_of(architecture), device.torch_device)
+    engine = VllmEngine(arguments, vllm_spec_of(architecture, settings.has_images), device.torch_device)
     host.cleanup.callback(engine.close)
     return engine

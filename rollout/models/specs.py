@@ -30,10 +30,21 @@ class ModelSpec:
     """The suffixes of tensors that vLLM copies directly. Its layerwise reload would lose them."""
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
     """Engine arguments for vLLM, which the user's `engine_kwargs` override."""
+    vllm_has_text_class: bool = False
+    """Whether vLLM can run the language model as a model of its own. A run on text then uses that class."""
     vllm_packages: tuple[str, ...] = ()
-    """The packages that vLLM's code for this family imports, even for text."""
+    """The packages that vLLM's class for the whole model imports."""
     tiny_config: Mapping[str, Any] = field(default_factory=dict)
     """Values for the language model's config in a rehearsal, where the general rules do not shrink it."""
+
+
+def language_model_weights(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
+    """Keep the language model of a multimodal checkpoint, under the names that it has as a model of its own."""
+    for name, tensor in weights:
+        if name.endswith("lm_head.weight"):
+            yield "lm_head.weight", tensor
+        elif "language_model." in name:
+            yield f"model.{name.partition('language_model.')[2].removeprefix('model.')}", tensor
 
 
 def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
@@ -52,16 +63,15 @@ def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
             yield name, tensor
 
 
-_MULTIMODAL = ModelSpec(
-    model_class="AutoModelForImageTextToText", language_model="language_model", vision_tower="vision_tower"
-)
+_MULTIMODAL = ModelSpec(model_class="AutoModelForImageTextToText", language_model="language_model")
 _QWEN_VL = replace(_MULTIMODAL, vision_tower="visual", images="patches", vllm_packages=("torchvision",))
+_WITH_TOWER = replace(_MULTIMODAL, vision_tower="vision_tower", vllm_has_text_class=True)
 MODEL_SPECS = {
-    "gemma3": replace(_MULTIMODAL, images="square"),
-    "gemma4": replace(_MULTIMODAL, tiny_config={"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}),
+    "gemma3": replace(_WITH_TOWER, images="square", vllm_packages=("torchvision",)),
+    "gemma4": replace(_WITH_TOWER, tiny_config={"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}),
     "gpt_oss": ModelSpec(vllm_weights=_one_expert_at_a_time, vllm_loads_last=(".sinks",)),
     "idefics3": replace(_MULTIMODAL, language_model="text_model", vision_tower="vision_model", images="tiles"),
-    "mistral3": _MULTIMODAL,
+    "mistral3": _WITH_TOWER,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_5": _QWEN_VL,
     "qwen3_5_moe": _QWEN_VL,
@@ -78,6 +88,14 @@ def register_model_spec(model_type: str, spec: ModelSpec) -> None:
 def spec_of(architecture: Any) -> ModelSpec:
     """Return the spec for a transformers config."""
     return MODEL_SPECS.get(architecture.model_type, ModelSpec())
+
+
+def vllm_spec_of(architecture: Any, has_images: bool) -> ModelSpec:
+    """Return the spec for what vLLM runs, which for text may be the language model alone."""
+    spec = spec_of(architecture)
+    if not spec.vllm_has_text_class or (spec.images and has_images):
+        return replace(spec, vllm_has_text_class=False)
+    return replace(spec, vllm_weights=language_model_weights, vllm_packages=())
 
 
 def image_model_types() -> list[str]:

@@ -57,6 +57,7 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
         text.update(spec_of(architecture).tiny_config)
         for name in architecture.sub_configs:
             _shrink_tower(getattr(architecture, name, None), text)
+        architecture = type(architecture).from_dict(architecture.to_dict())  # It derives some sizes when it is read.
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in build(architecture).parameters())
         if parameters > MAX_PARAMETERS_PER_HEAD * heads:
@@ -88,7 +89,7 @@ def _shrink_language_model(text: Any, heads: int) -> None:
     layer_types = getattr(text, "layer_types", None) or [None] * layers
     # Keep the first two layers, and the first layer of each further type.
     kept = sorted({*range(min(layers, 2)), *map(layer_types.index, layer_types)})
-    if getattr(text, "is_heterogeneous", False):  # The layers get one size, since most of them are dropped.
+    if getattr(text, "is_heterogeneous", False):  # The sizes by layer would no longer match the layers.
         text.per_layer_config = None
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and "layer" in name:

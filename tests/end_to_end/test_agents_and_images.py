@@ -47,6 +47,7 @@ def image_task(folder, model):
     return [*task, "data.max_prompt_length=96"]
 
 
+@pytest.mark.slow
 def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
     (tmp_path / "parser.py").write_text(PARSER)

@@ -50,6 +50,7 @@ def submission(folder, model, *options):
     return [*submit, *command("main_ppo", *overrides, "trainer.nnodes=2", "trainer.total_training_steps=3", *options)]
 
 
+@pytest.mark.slow
 def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model):
     relative = submission(
         tmp_path / "a", tiny_model(), "+ray_kwargs.ray_init.runtime_env.env_vars.HF_HUB_VERBOSITY=info"

@@ -224,8 +224,9 @@ ON_VLLM = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2"]
 
 @pytest.mark.parametrize(
     ("number", "engine"),
-    [(signal.SIGTERM, []), pytest.param(signal.SIGUSR1, ON_VLLM, marks=[pytest.mark.slow, needs_vllm])],
+    [(signal.SIGTERM, []), pytest.param(signal.SIGUSR1, ON_VLLM, marks=needs_vllm)],
 )
+@pytest.mark.slow
 def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny_model, number, engine):
     """Once slowed, the rollout would take over a minute."""
     (tmp_path / "plugin.py").write_text(SLOW_ENGINE.format(folder=tmp_path))

@@ -196,7 +196,7 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_p
     for file in (tmp_path / "run").rglob("*.*"):
         assert file.is_dir() or not any(secret in file.read_bytes() for secret in (b"from-the-env", b"hunter")), file
     assert "${oc.env:BASE}" in (tmp_path / "run/run.json").read_text()
-    export.main([str(tmp_path / "run"), "--out", str(tmp_path / "merged")])
+    export.main([str(tmp_path / "run"), str(tmp_path / "merged")])
     assert stock_model(tmp_path / "merged").config.model_type == "llama"
 
 

@@ -97,7 +97,7 @@ def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(ray_c
     torch.testing.assert_close(*runs.values(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("engine", [pytest.param("hf", marks=pytest.mark.slow), pytest.param("vllm", marks=needs_vllm)])
+@pytest.mark.parametrize("engine", ["hf", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])])
 def test_no_command_imports_ray_and_the_engine_starts_again_in_one_process(tmp_path, tiny_model, engine):
     (tmp_path / "sft").mkdir()
     line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.name={engine}"]

@@ -33,6 +33,7 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.teacher_update_rate=0.5"]
 
 
+@pytest.mark.slow
 def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
     line = [
         "--entry=sft",

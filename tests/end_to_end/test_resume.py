@@ -165,6 +165,7 @@ def test_recovery_from_dead_and_frozen_workers(job, undisturbed, tmp_path, messa
     assert read_metrics(tmp_path)[5]["training/restarts"] == sum(step <= 5 for _, step in faults)
 
 
+@pytest.mark.slow
 def test_an_exception_is_not_retried_and_a_save_under_way_is_finished(job, tmp_path, messages):
     (tmp_path / "slow_saves.py").write_text(SLOW_SAVES)
     config = job(
@@ -183,6 +184,7 @@ def test_restarts_are_bounded(job, tmp_path):
         launch(job(tmp_path, "trainer.n_gpus_per_node=1", "trainer.max_restarts=1"), worker)
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(job, undisturbed, tmp_path, messages):
     (run := tmp_path / "run").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", run], capture_output=True).returncode:

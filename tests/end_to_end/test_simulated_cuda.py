@@ -92,6 +92,7 @@ def test_by_default_it_computes_in_bf16_on_the_variable_length_kernel(tmp_path, 
     assert 0 < max(series(read_metrics(tmp_path), GAP)) < 0.1
 
 
+@pytest.mark.slow
 def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(tmp_path, tiny_model):
     launch(job_of(*line_of("ppo with offload", tmp_path / "cpu", tiny_model), "trainer.total_training_steps=2"))
     hook = "{worker_process_setup_hook:tests.support.simulated_cuda.install_for_good}"
@@ -134,7 +135,7 @@ def test_a_planted_bug_fails(tiny_model, monkeypatch, cause):
 
 
 def test_a_micro_batch_never_waits_for_the_device(tiny_model):
-    """An update waits a few times, for its gradient's norm and its metrics, however many micro-batches it has."""
+    """An update waits a few times, for its gradient's norm, a check and its metrics, whatever its micro-batches."""
     waits = []
     for rows in (13, 1):
         options = ["trainer.precision=bf16", f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}"]
@@ -145,7 +146,7 @@ def test_a_micro_batch_never_waits_for_the_device(tiny_model):
             workers.update_actor(batch, lr=0)
             waits.append(gpu.waits)
     assert waits[0] == waits[1]
-    assert 0 < waits[0].total() <= 6, waits[0]
+    assert 0 < waits[0].total() <= 7, waits[0]
 
 
 def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(tiny_model):

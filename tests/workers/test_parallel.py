@@ -35,6 +35,7 @@ def everywhere(**settings):
         ("llama", {ULYSSES: 2}),
         ("qwen3", {ULYSSES: 4, "reshard_after_forward": True}),
         ("qwen3_moe", {ULYSSES: 2, "fsdp_size": 2}),
+        ("qwen3_5", {ULYSSES: 2}),
         ("qwen2", {"fsdp_size": 2, "reshard_after_forward": False}),
         ("mistral", {"fsdp_size": 1, "offload_policy": True}),
     ],
@@ -107,7 +108,7 @@ def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
 def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     workers, prompts = vision.start(load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}")
     batch, model = (
-        vision.responses_to(vision.prompts_taken(prompts), (1, 2, 2)),
+        vision.responses_to(vision.drawn(prompts), (1, 2, 2)),
         vision.stock_vision_model(tiny_model(family)),
     )
     workers.update_actor(batch, lr=0)
@@ -174,12 +175,6 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     assert np.isfinite(workers.training.add_old_log_probs(batch).old_log_probs).all()
 
 
-def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):
-    """Last, since it ends the workers."""
-    with pytest.raises(UserError, match=f"soft-caps its attention. Set {ULYSSES}=1"):
-        load(tiny_model("gemma2"), f"{ACTOR}.{ULYSSES}=2")
-
-
 def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_model):
     def count_all_reduces(worker):
         from unittest import mock
@@ -206,3 +201,9 @@ def test_compiled_parts_under_sequence_parallelism(load, tiny_model):
     expected = expected_actor_gradient(stock_model(tiny_model("qwen3")), training_batch())
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
     assert all(workers.group.run(lambda worker: worker.device.compiler.variants and not worker.device.compiler.failure))
+
+
+def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):
+    """Last, since it ends the workers."""
+    with pytest.raises(UserError, match=f"soft-caps its attention. Set {ULYSSES}=1"):
+        load(tiny_model("gemma2"), f"{ACTOR}.{ULYSSES}=2")

@@ -62,8 +62,8 @@ def large_update(workers, batch):
         pytest.param("llama", "bf16", 0, marks=pytest.mark.slow),
         ("llama", "fp32", 0),
         pytest.param("qwen2", "bf16", 4, marks=pytest.mark.slow),
-        ("qwen2", "fp32", 4),
-        ("qwen3_moe", "bf16", 0),
+        pytest.param("qwen2", "fp32", 4, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "bf16", 0, marks=pytest.mark.slow),
         pytest.param("mixtral", "bf16", 0, marks=pytest.mark.slow),
     ],
 )

@@ -35,7 +35,7 @@ def test_gradient(zoo, family, record_property):
 
 def short_run(folder, model, *overrides):
     """Train for a step with the start-up check, and return the folder of the checkpoint."""
-    options = ["data.max_prompt_length=448", "data.train_batch_size=2", "trainer.total_training_steps=1"]
+    options = ["data.max_prompt_length=1536", "data.train_batch_size=2", "trainer.total_training_steps=1"]
     launch(job_of(*letter_task(folder, model), *options, "trainer.val_before_train=false", *overrides))
     assert read_metrics(folder)[1]["rollout_corr/log_prob_abs_diff"] < 1e-3
     return folder / "run/global_step_1"

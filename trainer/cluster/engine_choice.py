@@ -6,7 +6,9 @@ from typing import Any
 
 from config.schema import ROLLOUT, Config, RolloutConfig
 from rollout.engines.vllm.arguments import TEMPERATURES
-from rollout.models.specs import spec_of
+from rollout.models.meta_model import linear_attention_layers
+from rollout.models.specs import vllm_spec_of
+from workers.runtime.device import has_native_bf16
 
 
 def engine_name(rollout: RolloutConfig, has_vllm: bool) -> str:
@@ -34,7 +36,16 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
 
 def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterator[str]:
     """Yield the reasons why vLLM could not run this model. A cluster's nodes have packages of their own."""
-    spec, instead = spec_of(architecture), f"use the built-in engine with {ROLLOUT}.name=hf"
+    spec, instead = vllm_spec_of(architecture, config.has_images), f"use the built-in engine with {ROLLOUT}.name=hf"
     for package in spec.vllm_packages:
         if runs_here and not importlib.util.find_spec(package):
             yield f"vLLM imports {package} for a model of the type {architecture.model_type}. Install it, or {instead}."
+    if config.trainer.device != "cpu":
+        return
+    precision = config.trainer.precision
+    is_fp32 = precision == "fp32" or (precision == "auto" and runs_here and not has_native_bf16("cpu"))
+    has_experts = getattr(architecture.get_text_config(), "num_experts_per_tok", None)
+    if is_fp32 and (has_experts or linear_attention_layers(architecture)):
+        yield f"On a CPU, vLLM has experts and linear attention only in bf16. Set trainer.precision=bf16, or {instead}."
+    if config.has_images and spec.images == "square":
+        yield f"On a CPU, vLLM cannot let the tokens of an image attend to each other. To train on images, {instead}."

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from config.schema import DataConfig
 from rollout.engines.memory import FP32_BYTES, cached_numbers_per_token
 from rollout.engines.settings import EngineSettings
 from rollout.models.files import quantization_of
 from rollout.models.meta_model import linear_attention_layers, recurrent_state_size, with_overrides
-from rollout.models.specs import spec_of
+from rollout.models.specs import vllm_spec_of
 
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
@@ -45,6 +46,9 @@ def vllm_arguments(
         "dtype": dtype,
         "trust_remote_code": settings.model.trust_remote_code,
         "hf_overrides": settings.model.override_config,
+        # For a folder that also has Mistral's own files, vLLM would expect other tensor names.
+        "config_format": "hf",
+        "tokenizer_mode": "hf",
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
@@ -64,9 +68,10 @@ def vllm_arguments(
         "enable_prefix_caching": rollout.enable_prefix_caching,
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
-    if quantization_of(folder):  # It gets dequantized weights, and only a function can remove a key.
-        arguments["hf_overrides"] = functools.partial(with_overrides, values=settings.model.override_config)
-    spec = spec_of(architecture)
+    spec = vllm_spec_of(architecture, settings.has_images)
+    if spec.vllm_has_text_class or quantization_of(folder):  # Only a function can remove parts of the config.
+        overrides = settings.model.override_config
+        arguments["hf_overrides"] = functools.partial(_config_to_run, overrides, spec.vllm_has_text_class)
     if spec.images and settings.has_images:
         arguments |= {
             "skip_tokenizer_init": False,  # It sizes its encoder's cache by its own processor.
@@ -78,7 +83,8 @@ def vllm_arguments(
             "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], settings.data.max_prompt_length),
             **_largest_image(settings.data, architecture),
         }
-    elif architecture.get_text_config() is not architecture:  # vLLM's multimodal classes always need the tokenizer.
+    elif architecture.get_text_config() is not architecture and not spec.vllm_has_text_class:
+        # vLLM's multimodal classes always need the tokenizer.
         arguments |= {"skip_tokenizer_init": False, "language_model_only": True}
     if on_gpu:
         arguments |= {
@@ -98,6 +104,18 @@ def vllm_arguments(
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
     return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)
+
+
+def _config_to_run(overrides: dict[str, Any], is_text_only: bool, config: Any) -> Any:
+    """Return a model's config without its quantization, since vLLM gets dequantized weights, and perhaps its towers."""
+    if config.model_type.startswith("dummy_"):  # vLLM first asks whether the function changes the model's type.
+        return config
+    text = with_overrides(config, overrides).get_text_config()
+    if not is_text_only:
+        return config
+    text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
+    text.tie_word_embeddings = config.tie_word_embeddings
+    return text
 
 
 def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:

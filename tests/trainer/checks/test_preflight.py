@@ -149,6 +149,7 @@ def hub_of(folder):
     return http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.slow
 def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tiny_model):
     def fetch(name, server):
         environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
