@@ -71,7 +71,10 @@ MISSING_FEATURES = [
         options=(f"{ROLLOUT}.trace.{{token2text,project_name,experiment_name,max_samples_per_step_per_worker}}",),
     ),
     Feature(
-        "float16", [f"{{{ROLLOUT},{FSDP}}}.dtype"], "Use trainer.precision.", _other_than("bfloat16", "bf16", "auto")
+        "float16",
+        [f"{{{ROLLOUT},{FSDP}}}.dtype", f"{FSDP}.mixed_precision.param_dtype"],
+        "Use trainer.precision.",
+        _other_than("bfloat16", "bf16", "auto"),
     ),
     Feature("the optimal-token-baseline estimator", [f"{ACTOR}.calculate_sum_pi_squared"]),
     Feature(
@@ -81,7 +84,6 @@ MISSING_FEATURES = [
     ),
     Feature("the GDPO estimator", ["algorithm.gdpo_reward_keys"]),
     Feature("preference-feedback PPO", ["algorithm.use_pf_ppo"], options=("algorithm.pf_ppo.*",)),
-    Feature("activation offloading", [f"{MODELS}.enable_activation_offload"], "Use enable_gradient_checkpointing."),
     Feature("importing an external model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
     Feature(
         "a reward model on dedicated GPUs",

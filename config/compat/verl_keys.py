@@ -21,6 +21,9 @@ CANNOT_MATTER = {
         f"{ACTOR}.{{use_fused_kernels,calculate_entropy}}",
     ],
     "the load is always balanced across ranks, which does not change the gradient": ["trainer.balance_batch"],
+    "gradients are always reduced in fp32, and buffers keep their type": [
+        f"{FSDP}.mixed_precision.{{reduce_dtype,buffer_dtype}}"
+    ],
     "gradients are freed after each update": [f"{FSDP}.grad_offload"],
     "gradients are reduced once per mini-batch whenever memory allows": [
         f"{FSDP}.use_no_sync_for_gradient_accumulation"

@@ -21,6 +21,8 @@ class ModelConfig:
     """Values that override those in the model's config.json."""
     enable_gradient_checkpointing: bool | None = setting(None)
     """Use gradient checkpointing; null turns it on where GPU memory requires it."""
+    enable_activation_offload: bool = setting(False)
+    """Keep each block's input in CPU memory until the backward pass. It turns gradient checkpointing on."""
     freeze_vision_tower: bool = setting(False)
     """Freeze the weights of the vision encoder."""
     lora_rank: int = setting(0, at_least=0)

@@ -1,9 +1,12 @@
 """Find the tool calls in what a model wrote."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
@@ -56,13 +59,27 @@ def _hermes_call(piece: str) -> ToolCall:
 def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> list[ToolCall]:
     """Convert the arguments that were read as text to the types that their tool's schema declares."""
 
-    def typed(call: ToolCall) -> ToolCall:
-        texts = {name: value for name, value in call.arguments.items() if isinstance(value, str)}
-        written = json.dumps({"function": {"name": call.name, "arguments": texts}})
-        parsed = parse_response(written, one_field({"content": "json"}), prefix="", tools=list(schemas))
-        return ToolCall(call.name, call.arguments | parsed["call"]["function"]["arguments"])
+    def typed(tool: str, name: str, value: Any) -> Any:
+        for text in _spellings(value) if isinstance(value, str) else ():
+            written = json.dumps({"function": {"name": tool, "arguments": {name: text}}})
+            with suppress(RecursionError):
+                parsed = parse_response(written, one_field({"content": "json"}), prefix="", tools=list(schemas))
+                if not isinstance(converted := parsed["call"]["function"]["arguments"][name], str):
+                    return converted
+        return value
 
-    return [call if call.error else typed(call) for call in calls]
+    return [
+        replace(call, arguments={name: typed(call.name, name, value) for name, value in call.arguments.items()})
+        for call in calls
+    ]
+
+
+def _spellings(text: str) -> list[str]:
+    """Return the text and, if it is a list or a mapping as Python writes it, the same in JSON. Qwen3-Coder has both."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # Parsing any text fails in many ways.
+        if text.startswith(("[", "{")):
+            return [text, json.dumps(ast.literal_eval(text))]
+    return [text]
 
 
 def one_field(field: dict[str, Any]) -> dict[str, Any]:

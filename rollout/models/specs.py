@@ -63,6 +63,11 @@ def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
             yield name, tensor
 
 
+def _transposed_experts(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
+    """Turn Qwen3-VL's experts as they are published. transformers turns them on loading, but not back."""
+    return ((name, tensor.mT if ".experts." in name else tensor) for name, tensor in weights)
+
+
 _MULTIMODAL = ModelSpec(model_class="AutoModelForImageTextToText", language_model="language_model")
 _QWEN_VL = replace(_MULTIMODAL, vision_tower="visual", images="patches", vllm_packages=("torchvision",))
 _WITH_TOWER = replace(_MULTIMODAL, vision_tower="vision_tower", vllm_has_text_class=True)
@@ -76,7 +81,7 @@ MODEL_SPECS = {
     "qwen3_5": _QWEN_VL,
     "qwen3_5_moe": _QWEN_VL,
     "qwen3_vl": _QWEN_VL,
-    "qwen3_vl_moe": _QWEN_VL,
+    "qwen3_vl_moe": replace(_QWEN_VL, vllm_weights=_transposed_experts),
 }
 
 

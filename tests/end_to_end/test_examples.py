@@ -23,6 +23,7 @@ from tests.support.launches import (
 )
 from tests.support.models import write_chat_model, write_classifier
 from tests.support.vision import noise, saved
+from tests.zoo.checkpoints import write_checkpoint
 from trainer import prepare
 from trainer.checks.settings import setting_notes
 from trainer.data import generated
@@ -88,6 +89,7 @@ SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_c
     "chain",
     [
         *(f"gsm8k/{name}.sh" for name in ("ppo", "grpo", "lora", "one_24gb_card", "tools", "reward_model")),
+        "gsm8k/qwen3_5.sh",
         *("countdown/ppo.sh", "dapo/run.sh", "sdpo/tooluse.sh", "geometry3k/run.sh"),
         "gsm8k/sft.sh gsm8k/ppo_after_sft.sh",
         "deepscaler/8k.sh deepscaler/16k.sh deepscaler/24k.sh",
@@ -98,6 +100,8 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
     make_data(tmp_path)
     (tmp_path / "letters.py").write_text(LETTER_REWARD)
     model = tiny_model("qwen2_5_vl") if "geometry" in chain else write_chat_model(tmp_path / "model")
+    if "qwen3_5" in chain:
+        model = write_checkpoint("qwen3_5", tmp_path / "source")
     own = {
         "gsm8k/reward_model.sh": [f"reward.reward_model.model_path={write_classifier(tmp_path / 'classifier')}"],
         "dapo/run.sh": [*SHRUNK_DAPO, "custom_reward_function.path=letters.py"],

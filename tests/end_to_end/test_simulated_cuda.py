@@ -48,6 +48,7 @@ RECIPES = {
     ),
     "sft": ("llama", ["model.enable_gradient_checkpointing=true", "engine.offload_policy=true"]),
     "images": ("qwen3_vl", []),
+    "hybrid": ("qwen3_5", [f"{MODEL}.enable_activation_offload=true"]),
     "experts": ("qwen3_moe", [f"{MODEL}.enable_gradient_checkpointing=true"]),
 }
 
@@ -90,6 +91,13 @@ def test_by_default_it_computes_in_bf16_on_the_variable_length_kernel(tmp_path, 
         launch(job_of(*line, CUDA, "trainer={precision:auto,total_training_steps:2}"))
     assert "computing in bfloat16" in messages.text and "packed, on the varlen kernel" in messages.text
     assert 0 < max(series(read_metrics(tmp_path), GAP)) < 0.1
+
+
+def test_attention_sinks_run_on_the_variable_length_kernel(tiny_model):
+    batch = batch_with_advantages()
+    with simulated_cuda(), local_workers(tiny_model("gpt_oss"), CUDA, "trainer.precision=bf16") as workers:
+        assert workers.training.models["actor"].kernel == "varlen"
+        assert workers.update_actor(batch, lr=0)["actor/grad_norm"] > 0
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ FAMILIES = {
     "mixtral": (tf.MixtralConfig, {"num_local_experts": 4, "intermediate_size": 64, **EXPERTS}),
     "granite": (tf.GraniteConfig, {"logits_scaling": 3.0}),
     "gemma2": (tf.Gemma2Config, {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4}),
+    "gpt_oss": (tf.GptOssConfig, {"num_local_experts": 4, "sliding_window": 4, **EXPERTS}),
     "qwen3_5": (
         tf.Qwen3_5TextConfig,
         {
@@ -70,6 +71,9 @@ def write_model(folder, family, critic=False):
         model.score = torch.nn.Linear(SIZES["hidden_size"], 1)
     else:
         model = tf.AutoModelForCausalLM.from_config(architecture(family))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # The recurrent state must last long enough for a leak to show.
+            parameter.data.uniform_(-4, 0)
     model.save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return folder

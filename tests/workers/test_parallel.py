@@ -36,6 +36,7 @@ def everywhere(**settings):
         ("qwen3", {ULYSSES: 4, "reshard_after_forward": True}),
         ("qwen3_moe", {ULYSSES: 2, "fsdp_size": 2}),
         ("qwen3_5", {ULYSSES: 2}),
+        ("gpt_oss", {ULYSSES: 4}),
         ("qwen2", {"fsdp_size": 2, "reshard_after_forward": False}),
         ("mistral", {"fsdp_size": 1, "offload_policy": True}),
     ],

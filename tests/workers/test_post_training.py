@@ -269,13 +269,14 @@ def test_distillation_in_bf16_has_an_fp32_teacher_and_no_matrix_of_all_logits(lo
     assert max(workers.group.run(lambda worker: worker.rows)[0] - {hidden_size}) <= 24 < taught_batch().mask.sum() / 3
 
 
-def test_a_restarted_context_trains_as_a_sequence_of_its_own(load, tiny_model):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_restarted_context_trains_as_a_sequence_of_its_own(load, tiny_model, family):
     contexts = [([3, 4], [5, 6, 7]), ([8, 9, 10], [11, 12]), ([13], [14]), ([3, 4], [15, 16]), ([17, 18], [19, 20])]
     apart = Batch.of_rows(contexts).with_columns(advantages=np.repeat(np.float32([1, -2, 3]), [6, 2, 2]))
     joined = Batch.of_rows([([3, 4], [*range(5, 15)]), ([3, 4], [15, 16]), ([3, 4], [17, 18, 19, 20])])
     mask = ~np.isin(joined.token_ids, [8, 9, 10, 13, 17, 18])
     restarts, advantages = np.isin(joined.token_ids, [8, 13, 17]), joined.spread(np.float32([1, -2, 3]))
-    workers = load(tiny_model())
+    workers = load(tiny_model(family))
     workers.update_actor(joined.with_columns(mask=mask, restarts=restarts, advantages=advantages), lr=0)
-    expected = expected_actor_gradient(stock_model(tiny_model()), apart)
+    expected = expected_actor_gradient(stock_model(tiny_model(family)), apart)
     assert naive.relative_error(gradient_of(workers), expected) < TOLERANCE

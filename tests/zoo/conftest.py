@@ -21,3 +21,9 @@ def zoo(tmp_path_factory):
 @pytest.fixture(params=[pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in FAMILIES])
 def family(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def title_for_the_table(request, record_property):
+    if "family" in request.fixturenames:
+        record_property("family", FAMILIES[request.getfixturevalue("family")].title)

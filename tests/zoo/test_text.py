@@ -38,7 +38,7 @@ def test_sft_masks(zoo, family, tmp_path):
 
 def test_tool_calls(zoo, family, tmp_path, record_property):
     tokenizer, expected = Tokenizer(zoo(family), PolicyModelConfig()), FAMILIES[family].tool_format
-    record_property("figure", expected or "none in its template")
+    record_property("figure", f"`{expected}`" if expected else "none")
     verdict = tool_findings(tokenizer)[-1]
     if expected:
         assert (verdict.status, verdict.text) == ("pass", f"Calls are read as {expected}.")

@@ -91,5 +91,4 @@ def test_vllm(zoo, family, monkeypatch, tmp_path, record_property):
     else:
         moved, synced, loaded = both(zoo(family), export)
     record_property("figure", f"{synced:.4f} / {loaded:.4f}")
-    print("GAPS", family, moved, synced, loaded)
     assert synced < 1.5 * loaded + 1e-3 and loaded < moved / 10

@@ -23,7 +23,7 @@ HEADROOM = 0.1
 ENGINE_WORKSPACE = 3 * GIB
 FP32 = 4
 # A gated delta net saves this much for the backward pass, for each token and each number of its values.
-DELTA_NET_BYTES = 100
+DELTA_NET_BYTES = 90
 ENGINE_PHASES = ("generation", "sync")
 
 
@@ -92,8 +92,9 @@ class ModelMemory:
     def update(self) -> Parts:
         """Return the peak of an update, which is the largest of three moments in the backward pass."""
         shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(UPDATE_KEYS[self.role])
-        layer, checkpoints = tokens * self._layer_bytes, self._settings.enable_gradient_checkpointing
-        saved_per_layer = tokens * shape.hidden_size * itemsize if checkpoints else layer
+        offloads = self._settings.enable_activation_offload
+        layer, checkpoints = tokens * self._layer_bytes, offloads or self._settings.enable_gradient_checkpointing
+        saved_per_layer = 0 if offloads else tokens * shape.hidden_size * itemsize if checkpoints else layer
         saved = shape.layers * saved_per_layer + 8 * tokens * shape.hidden_size
         is_full, has_lm_head = self._trained == shape.parameters, self.role == "actor"
         head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0

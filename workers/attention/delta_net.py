@@ -60,7 +60,8 @@ def torch_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Ten
     pieces = [tensor.split(lengths) for tensor in inputs]
     initial = None if states is None else states.unbind()
     size_classes = [((length - 1) // CHUNK_TOKENS).bit_length() for length in lengths]
-    outputs, finals = {}, {}
+    outputs: dict[int, Tensor] = {}
+    finals: dict[int, Tensor] = {}
     for size_class in set(size_classes):
         batch = [number for number, own in enumerate(size_classes) if own == size_class]
         output, final = reference(
@@ -143,9 +144,10 @@ def _packed_delta_rule(
     levels, order = _levels(segments)
 
     def run(*inputs: Tensor) -> Tensor:
-        outputs, states = [], None
+        outputs: list[Tensor] = []
+        states: Any = None
         for level in levels:
-            initial = None if states is None else states.index_select(0, level.parents)
+            initial = None if level.parents is None else states.index_select(0, level.parents)
             output, states = delta_kernel(
                 [part.index_select(0, level.tokens) for part in inputs], level.lengths, initial
             )

@@ -68,8 +68,8 @@ def varlen_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments,
     options: dict[str, Any] = {"scale": scores.scale, "window_size": (scores.window - 1 if scores.window else -1, 0)}
     options |= {"enable_gqa": True} if VARLEN_SUPPORTS_GQA else {}
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, **more: Any) -> Any:
-        return varlen_attn(query, key, value, *_offsets(segments), **options, **more)
+    def attend(query: Tensor, key: Tensor, value: Tensor, return_aux: AuxRequest | None = None) -> Any:
+        return varlen_attn(query, key, value, *_offsets(segments), return_aux=return_aux, **options)
 
     if scores.sinks is None:
         return attend(query, key, value)

@@ -69,8 +69,11 @@ class ShardedModel:
         if self.sequence_ranks > 1 and self.unpackable_because:
             raise UserError(f"{role.model.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
         self._sequence_group = device.subgroup(self.sequence_ranks)
-        if self._is_on(role.model.enable_gradient_checkpointing) and module.network.supports_gradient_checkpointing:
-            module.network.gradient_checkpointing_enable({"use_reentrant": False})
+        offloads = role.model.enable_activation_offload
+        checkpoints = offloads or self._is_on(role.model.enable_gradient_checkpointing)
+        if checkpoints and module.network.supports_gradient_checkpointing:
+            options = {"offload": True} if offloads and device.is_gpu else {}
+            module.network.gradient_checkpointing_enable({"use_reentrant": False}, **options)
             module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
         if self._is_on(role.fsdp.use_torch_compile):
             module.use_compiler(device.compiler)

@@ -160,7 +160,7 @@ class Calls(TorchFunctionMode):
         assert query_offsets.dtype == key_offsets.dtype == torch.int32, "the offsets must be int32"
         assert all(map(on_gpu, (query, key, value, query_offsets, key_offsets))), "an argument is on the host"
         spans = [itertools.pairwise(offsets.tolist()) for offsets in (query_offsets, key_offsets)]
-        outputs = []
+        outputs, log_sums = [], []
         with self.operators.wanting(Request(gpu=True)):
             for queries, keys in zip(*spans, strict=True):
                 q = query[slice(*queries)].transpose(0, 1).float()
@@ -171,4 +171,6 @@ class Calls(TorchFunctionMode):
                 mask = (-right <= back) & (back <= left)
                 output = scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=True)
                 outputs.append(output[0].transpose(0, 1))
-            return torch.cat(outputs).to(query.dtype), None, None
+                scores = q @ k.repeat_interleave(len(q) // len(k), 0).mT * (scale or q.shape[-1] ** -0.5)
+                log_sums.append(scores.detach().masked_fill(~mask, -torch.inf).logsumexp(-1))
+            return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1), None

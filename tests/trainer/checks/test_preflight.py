@@ -174,5 +174,5 @@ def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tin
 
 def test_sequence_parallelism_on_a_model_that_cannot_be_packed(tmp_path, tiny_model):
     options = ["trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"]
-    [finding] = findings(*letter_task(tmp_path, tiny_model("qwen3_5")), *options)
-    assert (finding.status, "cannot be packed, since it has linear_attention" in finding.text) == ("fail", True)
+    [finding] = findings(*letter_task(tmp_path, tiny_model("gemma2")), *options)
+    assert (finding.status, "cannot be packed, since it soft-caps" in finding.text) == ("fail", True)

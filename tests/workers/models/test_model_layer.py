@@ -1,5 +1,6 @@
 """Attention kernels, the chunked head and the start-up probes, in one process."""
 
+import itertools
 import sys
 import types
 
@@ -33,23 +34,53 @@ def by_the_book(query, key, value, query_offsets, key_offsets, scale, left):
     return torch.cat(outputs)
 
 
+def log_sum_exp(query, key, query_offsets, key_offsets, scale, left):
+    """Return it as the kernels do: as [heads, tokens], and without a gradient."""
+    sums = []
+    for queries, keys in zip(*(itertools.pairwise(offsets) for offsets in (query_offsets, key_offsets)), strict=True):
+        q, k = query[slice(*queries)], key[slice(*keys)].repeat_interleave(2, 1)
+        back = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+        sums.append(scores.masked_fill((back < 0) | ((back > left) & (left >= 0)), -torch.inf).logsumexp(-1))
+    return torch.cat(sums, 1).detach()
+
+
 def install_flash_attn(monkeypatch, function):
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=function))
 
 
-def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch):
-    def flash(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, *, softmax_scale, causal, window_size):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch, has_sinks):
+    def flash(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_q,
+        max_k,
+        *,
+        softmax_scale,
+        causal,
+        window_size,
+        return_attn_probs=False,
+    ):
         assert (causal, max_q, max_k, cu_seqlens_q.dtype) == (True, 5, 9, torch.int32)
-        return by_the_book(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0])
+        options = cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0]
+        output = by_the_book(q, k, v, *options)
+        return (output, log_sum_exp(q, k, *options), None) if return_attn_probs else output
 
-    def varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    def varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa, return_aux=None):
         assert (window_size[1], type(window_size), enable_gqa) == (0, tuple, True)
-        return by_the_book(q, k, v, cu_seq_q, cu_seq_k, scale, window_size[0])
+        options = cu_seq_q, cu_seq_k, scale, window_size[0]
+        output = by_the_book(q, k, v, *options)
+        return (output, log_sum_exp(q, k, *options)) if return_aux else output
 
     install_flash_attn(monkeypatch, flash)
     monkeypatch.setattr(kernels, "varlen_attn", varlen)
+    monkeypatch.setattr("workers.attention.choice.PROBE_TOLERANCE", 1e-5)
     for kernel in (kernels.flash_attn_kernel, kernels.varlen_kernel):
-        assert first_working_kernel([kernel], CPU, torch.float32, 8) is kernel
+        assert first_working_kernel([kernel], CPU, torch.float32, 8, has_sinks) is kernel
 
 
 @pytest.mark.parametrize("window", [None, 3])

@@ -1,0 +1,66 @@
+"""Time a small Qwen3.5's update on `long-prompt` lengths: packed, and one row at a time on transformers' own layers."""
+
+import argparse
+import functools
+import statistics
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import transformers as tf
+
+from benchmarks.machine_limit import DEVICE
+from benchmarks.random_model import write_random_model
+from benchmarks.techniques import BUILTIN, seconds_of, workers_with
+from benchmarks.workloads import SAMPLES_PER_PROMPT, WORKLOADS
+from config.schema import MODEL
+from rollout.batch import Batch
+from single_controller.ray import connect
+
+PROMPT_TOKENS = 670
+# This is Qwen3.5-0.8B at half its width and a third of its depth, with a small vocabulary.
+ARCHITECTURE = tf.Qwen3_5TextConfig(
+    vocab_size=16384,
+    hidden_size=512,
+    intermediate_size=1792,
+    num_hidden_layers=8,
+    num_attention_heads=4,
+    num_key_value_heads=1,
+    linear_num_key_heads=8,
+    linear_num_value_heads=8,
+    tie_word_embeddings=True,
+)
+
+
+def long_prompt_batch(prompts: int) -> Batch:
+    """Return random tokens in that workload's lengths."""
+    random, longest = np.random.default_rng(0), WORKLOADS["long-prompt"].new_tokens
+    rows = [
+        (prompt, random.integers(ARCHITECTURE.vocab_size, size=random.integers(3 * longest // 4, longest + 1)).tolist())
+        for prompt in random.integers(ARCHITECTURE.vocab_size, size=(prompts, PROMPT_TOKENS)).tolist()
+        for _ in range(SAMPLES_PER_PROMPT)
+    ]
+    batch = Batch.of_rows(rows)
+    return batch.with_columns(advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", type=int, default=1, help="a step of the workload has 8")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    batch = long_prompt_batch(options.prompts)
+    unpacked: dict[str, object] = {"workers.models.sharded_model.enable_packing": lambda *_: "it is turned off"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_random_model(ARCHITECTURE, Path(folder, "model"), DEVICE)
+        overrides = [BUILTIN, f"{MODEL}.path={model}", "data.max_prompt_length=1024"]
+        with connect(), workers_with(overrides, unpacked) as by_row, workers_with(overrides, {}) as packed:
+            updates = [functools.partial(workers.update_actor, batch, lr=0) for workers in (by_row, packed)]
+            _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 1)]  # The first warms up.
+    before, after = map(statistics.median, zip(*rounds, strict=True))
+    print("One row at a time and packed, by round:", ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds))
+    print(f"The medians are {before:.1f} and {after:.1f} s: {before / after:.2f} times as fast.")
+
+
+if __name__ == "__main__":
+    main()
