@@ -24,6 +24,7 @@ from rollout.models.meta_model import build_meta_model, read_architecture, store
 from rollout.models.vision import tower_prefixes
 from rollout.tokenizer import Tokenizer
 from trainer.cli import run
+from trainer.plugins import load_plugins
 from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.storage.resume import fingerprint, newest_checkpoint
 from workers.checkpoint.export import write_model
@@ -72,6 +73,7 @@ def main(arguments: list[str]) -> None:
 
 def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, out: Path) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
+    _load_plugins_of(checkpoint)
     actor, settings = checkpoint.folder / "actor", checkpoint.record.config["actor_rollout_ref"]["model"]
     model = PolicyModelConfig(base or resolved(settings["path"]), settings["trust_remote_code"])
     architecture, tokenizer = read_architecture(actor / DESCRIPTION, model), Tokenizer(actor / DESCRIPTION, model)
@@ -94,6 +96,15 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
     weights = itertools.chain.from_iterable(blocks)
     describe = functools.partial(write_description, model, tokenizer, dtype)
     write_model(in_layout_of(source, build(), weights) if source else weights, describe, out)
+
+
+def _load_plugins_of(checkpoint: Checkpoint) -> None:
+    """Load the run's plugins, since one may hold the model's spec. Most do not, so one that fails is left out."""
+    for file in checkpoint.record.config["trainer"].get("plugins", ()):
+        try:
+            load_plugins([resolved(file)])
+        except UserError as error:
+            log.warning("warning: %s\nThe export needs this plugin only if it registers the model's spec.", error)
 
 
 def _source(checkpoint: Checkpoint, path: str) -> Path:

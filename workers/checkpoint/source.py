@@ -88,7 +88,7 @@ def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tu
                 yield key, tensor.mT if is_transposed else tensor
         for key in remaining:
             tensor = files.lazy(key)[...]
-            yield key, tensor if files.shape(key) is not None else tensor.to(meta_model.dtype)
+            yield key, tensor.to(meta_model.dtype) if files.is_quantized(key) else tensor
 
 
 def _source_names(keys: Iterable[str], meta_model: Any) -> tuple[dict[str, list[str]], dict[str, list[str]]]:

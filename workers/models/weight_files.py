@@ -12,6 +12,7 @@ from config.errors import UserError, first_line
 from rollout.models.files import quantization_of, weight_files
 
 MXFP4_VALUES, MXFP4_SCALES = "_blocks", "_scales"
+MXFP4_AXES = 4  # They count experts, outputs, blocks and the bytes of a block.
 FP8_SCALES = ("_scale_inv", "_scale")
 ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale")
 
@@ -44,9 +45,13 @@ class WeightFiles(ExitStack):
         return values.float() * self._per_weight(scales, values.shape)
 
     def shape(self, name: str) -> list[int] | None:
-        """Return a tensor's shape, or None if it is quantized."""
+        """Return a tensor's shape, or None if it is packed in MXFP4's blocks."""
         stored = self._stored[name]
-        return None if name in self._scales else list(stored.shape if torch.is_tensor(stored) else stored.get_shape())
+        shape = list(stored.shape if torch.is_tensor(stored) else stored.get_shape())
+        return None if self.is_quantized(name) and len(shape) == MXFP4_AXES else shape
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._scales
 
     def _open(self, path: Path) -> dict[str, Any]:
         try:
