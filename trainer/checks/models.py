@@ -40,9 +40,10 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
     length, window = config.context_length, context_window(text)
     if window and length > window:
         limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"
+        part = "" if text is actor else "text_config."  # A multimodal model ignores the key at the top of its config.
         yield (
             f"{limit} is {length} tokens, but the model's context holds {window}. Lower that, or set "
-            "actor_rollout_ref.model.override_config.max_position_embeddings."
+            f"actor_rollout_ref.model.override_config.{part}max_position_embeddings."
         )
     if "critic" in roles:
         yield from _critic_problems(roles["critic"].architecture(), actor, tokenizer, config.has_images)
