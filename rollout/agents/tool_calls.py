@@ -4,12 +4,10 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from transformers.utils.chat_parsing import parse_response
 
 MALFORMED_CALL = 'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
 
@@ -63,8 +61,8 @@ def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> l
         for text in _spellings(value) if isinstance(value, str) else ():
             written = json.dumps({"function": {"name": tool, "arguments": {name: text}}})
             with suppress(RecursionError):
-                parsed = parse_response(written, one_field({"content": "json"}), prefix="", tools=list(schemas))
-                if not isinstance(converted := parsed["call"]["function"]["arguments"][name], str):
+                parsed = parse_field(written, {"content": "json"}, schemas)
+                if not isinstance(converted := parsed["function"]["arguments"][name], str):
                     return converted
         return value
 
@@ -82,9 +80,12 @@ def _spellings(text: str) -> list[str]:
     return [text]
 
 
-def one_field(field: dict[str, Any]) -> dict[str, Any]:
-    """Return a response template of transformers that reads one field, named "call"."""
-    return {"start_anchor": "\n", "fields": {"call": field}}
+def parse_field(text: str, settings: dict[str, Any], schemas: Sequence[dict[str, Any]] = ()) -> Any:
+    """Read one field with transformers' response parser, or raise `ValueError` or `KeyError`."""
+    from transformers.utils.chat_parsing import parse_response  # Checking a config must not import transformers.
+
+    template = {"start_anchor": "\n", "fields": {"field": settings}}
+    return parse_response(text, template, prefix="", tools=list(schemas))["field"]
 
 
 def selected_tools(schemas: list[dict[str, Any]], extra_info: dict[str, Any]) -> list[dict[str, Any]]:

@@ -4,9 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers.utils.chat_parsing import parse_response
-
-from rollout.agents.tool_calls import TOOL_PARSERS, Parser, ToolCall, one_field
+from rollout.agents.tool_calls import TOOL_PARSERS, Parser, ToolCall, parse_field
 
 END_OF_THINKING = re.compile(r"</think>|</seed:think>|\[/THINK\]|<channel\|>")
 NAME = r"(?P<name>[\w.:-]+)"
@@ -34,7 +32,7 @@ class CallFormat:
     def _parse(self, attempt: str) -> list[ToolCall]:
         settings = {"open_pattern": self.start + self.header, "close_pattern": self.end, "transform": FROM_HEADER}
         try:
-            parsed = parse_response(attempt, one_field(settings | self.arguments), prefix="")["call"]
+            parsed = parse_field(attempt, settings | self.arguments)
             calls = [ToolCall(**call) for call in (parsed if isinstance(parsed, list) else [parsed])]
             is_closed = re.search(self.end, attempt)  # The parser would take the end of the text for it.
             if is_closed and all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls):

@@ -36,6 +36,7 @@ def test_it_names_the_packages_that_it_lacks():
     assert (done.returncode, done.stderr.splitlines()[0]) == (1, "Install what is missing: pip install hydra-core")
 
 
+@pytest.mark.slow
 def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monkeypatch):
     def checks(*skipped):
         gpu_check.main(["--shapes=tiny", "--prompts=1", f"--out={tmp_path}/out.json", "--skip", "learning", *skipped])

@@ -39,7 +39,8 @@ def cramped(pass_tokens=10**9, requests=10**9):
         @register(Dispatch.ONE_TO_ALL)
         def load_models(self, roles):
             def allocate(_, arguments):
-                if self.rank == self.world_size - 1 and arguments[0].input_ids.numel() > pass_tokens:
+                is_too_large = torch.is_grad_enabled() and arguments[0].input_ids.numel() > pass_tokens
+                if self.rank == self.world_size - 1 and is_too_large:
                     fail_to_allocate()
 
             models = super().load_models(roles)

@@ -74,6 +74,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         assert record["score"] == pytest.approx(by_model if int(question[4:]) % 3 else by_rule, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_model, capsys):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     reward = f"{LETTER_REWARD}\nletters = compute_score\ndef compute_score(solution_str):\n"

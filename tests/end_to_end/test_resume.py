@@ -71,6 +71,7 @@ def assert_same_result(folder, undisturbed):
     torch.testing.assert_close(weights(folder), weights(undisturbed), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, tmp_path, messages):
     driver = os.getpid()
 
@@ -117,7 +118,7 @@ def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, 
     export.main([str(run), str(tmp_path / "last")])
     expected = {name: tensor.bfloat16() for name, tensor in weights(undisturbed).items()}
     torch.testing.assert_close(load_file(tmp_path / "last" / "model.safetensors"), expected, rtol=0, atol=0)
-    assert stock_model(tmp_path / "last").generation_config.eos_token_id == [EOS]
+    assert stock_model(tmp_path / "last").generation_config.eos_token_id == EOS
     assert (tmp_path / "last" / "chat_template.jinja").is_file()
     with pytest.raises(UserError, match="exists already"):
         export.main([str(run), str(tmp_path / "last")])

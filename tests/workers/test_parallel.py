@@ -117,6 +117,7 @@ def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_activations_fall_in_proportion(load, tiny_model):
     def saved_bytes(worker, tokens):
         storages = {}
@@ -140,6 +141,7 @@ def test_activations_fall_in_proportion(load, tiny_model):
     assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.15)
 
 
+@pytest.mark.slow
 def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     def small_steps(worker):
         from workers.checkpoint.shards import restore, state_of
@@ -192,7 +194,7 @@ def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_
         counts += workers.group.run(lambda worker: (worker.spy.stop(), worker.all_reduce.call_count)[1])
         expected = expected_actor_gradient(stock_model(tiny_model()), training_batch())
         assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
-    assert set(counts) == {3}, "one for each of the two blocks, and one for the rest"
+    assert set(counts) == {4}, "one for each of the two blocks, one for the rest, and one to check the weights"
 
 
 @pytest.mark.slow

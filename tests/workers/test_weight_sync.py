@@ -29,7 +29,7 @@ EPISODES = [
     params=[
         ("hf", 1),
         pytest.param(("vllm", 1), marks=[needs_vllm, pytest.mark.slow]),
-        pytest.param(("vllm", 2), marks=needs_vllm),
+        pytest.param(("vllm", 2), marks=[needs_vllm, pytest.mark.slow]),
     ],
     ids=lambda pair: "{}-tp{}".format(*pair),
 )

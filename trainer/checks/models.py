@@ -116,6 +116,15 @@ def _meta_model(name: str, role: Role) -> Any:
         raise UserError(f"{role.model.path} cannot be built as the {name}'s language model: {cause}") from None
 
 
+def override_findings(role: Role) -> Iterator[Finding]:
+    """Warn of overrides at the top of a multimodal model's config, where its language model ignores them."""
+    text = getattr(role.architecture(), "text_config", None) if role.model.override_config else None
+    for name, value in role.model.override_config.items():
+        if getattr(text, name, value) != value:
+            problem = f"override_config.{name} does not reach the language model of {role.model.path}."
+            yield Finding("model", "warn", f"{problem} Set override_config.text_config.{name} instead.")
+
+
 def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
     """Check an adapter's base model by its record, since two models of one family can have the same shapes."""
     adapter = StoredAdapter(model.lora_adapter_path or "")

@@ -13,7 +13,7 @@ from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
 from trainer.checks.inputs import Inputs, load_inputs, scorer_problems
 from trainer.checks.installation import package_findings
-from trainer.checks.models import adapter_findings, measure, model_problems
+from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
@@ -71,6 +71,7 @@ def _model_findings(
     for role in distinct_roles(roles).values():
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
+        yield from override_findings(role)
         if quantization := quantization_of(role.folder(weights=False)):
             text = f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is dequantized"
             yield Finding("model", "warn", f"{text} on loading, so it takes more memory and its export is larger.")

@@ -6,18 +6,20 @@ import transformers as tf
 
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
-from tests.support.launches import ROLLOUT, ROOT, config_with, needs_vllm
+from tests.support.launches import ROLLOUT, config_with, needs_vllm
 
 OWN = f"+{ROLLOUT}.engine_kwargs.vllm"
 
 
 @pytest.fixture
-def arguments(monkeypatch):
+def arguments(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+
     def build(*overrides, architecture=None, capability=(9, 0)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         return vllm_arguments(
             EngineSettings.of(config_with(*overrides), "vllm"),
-            ROOT,
+            tmp_path,
             architecture or tf.Qwen2Config(),
             torch.bfloat16,
             0,

@@ -64,7 +64,7 @@ class Operators(TorchDispatchMode):
         sides = [on_gpu(tensor) for tensor in inputs]
         if any(sides):
             self._check(operator, args, kwargs, [one for one, gpu in zip(inputs, sides, strict=True) if not gpu])
-        elif not operator.is_view:
+        elif not (operator.is_view or request.gpu):  # A copy back to the GPU comes later in the same stream.
             for tensor in inputs:
                 self.gpu.require_finished(tensor)
         result = operator(*args, **kwargs)
