@@ -134,7 +134,8 @@ class ShardWriter:
         try:
             sizes: dict[Path, int] = {}
             for role, save in saves.items():
-                sizes |= _file_sizes(folder / role / SHARDS, save.result())
+                save.result()
+                sizes |= _file_sizes(folder / role / SHARDS)
             describe(folder / "actor")
             commit(sizes)
             self._has_committed = True
@@ -146,10 +147,10 @@ class ShardWriter:
             log.warning("warning: %s", text)
 
 
-def _file_sizes(shards: Path, metadata: dcp.Metadata) -> dict[Path, int]:
-    """Return the size that each shard file must have."""
+def _file_sizes(shards: Path) -> dict[Path, int]:
+    """Return the size that each shard file must have. In torch 2.11, only the index on disk says that."""
     sizes: dict[Path, int] = {}
-    for item in metadata.storage_data.values():
+    for item in dcp.FileSystemReader(shards).read_metadata().storage_data.values():
         file = shards / item.relative_path
         sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
     return sizes
