@@ -14,15 +14,16 @@ from config.schema import ACTOR
 from rollout.batch import Batch
 from single_controller.ray import connect
 
-PROMPT_TOKENS, VOCABULARY = 90, 49152
+PROMPT_TOKENS = {"dense": 90, "long-prompt": 670}
+VOCABULARY = 49152
 
 
-def dense_batch(prompts: int) -> Batch:
-    """Random tokens in that workload's lengths. An update's time does not depend on what they say."""
-    random, longest = np.random.default_rng(0), WORKLOADS["dense"].new_tokens
+def random_batch(workload: str, prompts: int, vocabulary: int = VOCABULARY) -> Batch:
+    """Return random tokens in a workload's lengths. An update's time does not depend on what they say."""
+    random, longest = np.random.default_rng(0), WORKLOADS[workload].new_tokens
     rows = [
-        (prompt, random.integers(VOCABULARY, size=random.integers(3 * longest // 4, longest + 1)).tolist())
-        for prompt in random.integers(VOCABULARY, size=(prompts, PROMPT_TOKENS)).tolist()
+        (prompt, random.integers(vocabulary, size=random.integers(3 * longest // 4, longest + 1)).tolist())
+        for prompt in random.integers(vocabulary, size=(prompts, PROMPT_TOKENS[workload])).tolist()
         for _ in range(SAMPLES_PER_PROMPT)
     ]
     batch = Batch.of_rows(rows)
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=2, help="a step of the workload has 8")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    batch = dense_batch(options.prompts)
+    batch = random_batch("dense", options.prompts)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         with (

@@ -6,18 +6,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import transformers as tf
 
+from benchmarks.compile_speed import random_batch
 from benchmarks.machine_limit import DEVICE
 from benchmarks.random_model import write_random_model
 from benchmarks.techniques import BUILTIN, seconds_of, workers_with
-from benchmarks.workloads import SAMPLES_PER_PROMPT, WORKLOADS
 from config.schema import MODEL
-from rollout.batch import Batch
 from single_controller.ray import connect
 
-PROMPT_TOKENS = 670
 # This is Qwen3.5-0.8B at half its width and a third of its depth, with a small vocabulary.
 ARCHITECTURE = tf.Qwen3_5TextConfig(
     vocab_size=16384,
@@ -32,24 +29,12 @@ ARCHITECTURE = tf.Qwen3_5TextConfig(
 )
 
 
-def long_prompt_batch(prompts: int) -> Batch:
-    """Return random tokens in that workload's lengths."""
-    random, longest = np.random.default_rng(0), WORKLOADS["long-prompt"].new_tokens
-    rows = [
-        (prompt, random.integers(ARCHITECTURE.vocab_size, size=random.integers(3 * longest // 4, longest + 1)).tolist())
-        for prompt in random.integers(ARCHITECTURE.vocab_size, size=(prompts, PROMPT_TOKENS)).tolist()
-        for _ in range(SAMPLES_PER_PROMPT)
-    ]
-    batch = Batch.of_rows(rows)
-    return batch.with_columns(advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, default=1, help="a step of the workload has 8")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    batch = long_prompt_batch(options.prompts)
+    batch = random_batch("long-prompt", options.prompts, ARCHITECTURE.vocab_size)
     unpacked: dict[str, object] = {"workers.models.sharded_model.enable_packing": lambda *_: "it is turned off"}
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(ARCHITECTURE, Path(folder, "model"), DEVICE)

@@ -91,6 +91,7 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
         stack.enter_context(mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path)))
         stack.enter_context(mock.patch.object(loading, "_fill", _without_weights))
         # The probes read values, which fake tensors lack.
+        stack.enter_context(mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None))
         probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
         stack.enter_context(
             mock.patch.multiple(

@@ -46,7 +46,7 @@ def main() -> None:
 
         def seconds(delays: np.ndarray, group_ids: Any) -> float:
             episodes = [
-                Episode(prompts[group_id], 0, {"delays": delays[group_id].tolist(), "extra_info": {}})
+                Episode(prompts[group_id], 0, {"delays": delays[group_id].tolist(), "messages": [], "extra_info": {}})
                 for group_id in group_ids
             ]
             workers.training.add_old_log_probs(

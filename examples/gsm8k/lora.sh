@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # GRPO with LoRA on GSM8K with Qwen2.5-7B-Instruct.
-# Hardware: one GPU of 24 GB or more; verl's example used 8. The memory estimate is 23.0 GiB, so a GPU with less, such
-#   as an L4 or an A10, needs actor_rollout_ref.actor.fsdp_config.offload_policy=true.
+# Hardware: one GPU of 24 GB or more; verl's example used 8. It fills such a card, so one with less usable memory,
+#   such as an L4 or an A10, needs actor_rollout_ref.actor.fsdp_config.offload_policy=true.
 # Data: python -m trainer.prepare gsm8k --out data/gsm8k
 # Published, not reproduced here: 93.4% (verl, docs/algo/baseline.md).
 # Extra arguments are passed on as overrides.

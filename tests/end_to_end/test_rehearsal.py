@@ -117,7 +117,7 @@ def test_it_takes_the_launchs_devices_as_far_as_they_are_free(monkeypatch, overr
 @needs_vllm
 def test_without_gpus_it_keeps_vllm_and_tensor_parallelism(ray_cluster, tmp_path, tiny_model, capsys):
     options = [RAY, "trainer={device:cuda,n_gpus_per_node:8}", f"{ROLLOUT}={{name:vllm,tensor_model_parallel_size:2}}"]
-    doctor.main(["--rehearse", *letter_task(tmp_path, tiny_model("qwen3")), *options])
+    doctor.main(["--rehearse", *letter_task(tmp_path, tiny_model("qwen2")), *options])
     table = table_of(printed := capsys.readouterr().out)
     assert table["engine start"] == ("pass", "vLLM, tensor parallel 2") and "GPUs, since none was free" in printed
     assert (table["weight sync"][0], len(re.findall(r"\de-", table["weight sync"][1]))) == ("pass", 3)
