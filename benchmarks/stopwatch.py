@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rollout.replica import ReplicaRollout
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
-from workers import generation, training
+from workers import training
 from workers.models import sharded_model
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
@@ -43,7 +44,7 @@ def log_whole_step(loggers: LoggerGroup, step: int, metrics: dict[str, float], l
     last_log[0] = now
 
 
-timed(generation, "run_episodes", "engine_and_models")
+timed(ReplicaRollout, "run", "engine_and_models")
 timed(training.TrainingWorker, "_infer", "engine_and_models")
 timed(Learner, "update", "engine_and_models")
 timed(sharded_model, "pack", "packing")

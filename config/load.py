@@ -12,17 +12,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.checks.conflicts import conflicts
 from config.command_line import ROOT_CONFIG, sweep, written_keys
+from config.compat.async_names import ASYNC_KEYS, BATCH, is_fully_async, translate_async
 from config.compat.easyr1 import is_easyr1
 from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, is_placeholder, translate_values
 from config.compat.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
 from config.compat.verl_keys import is_switch, listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, ROLLOUT, SETTINGS, Config
+from config.schema import ACTOR, MODE, ROLLOUT, SETTINGS, Config
 from config.show import without_secrets
 
 Check = Callable[[Config], Iterable[str]]
 DATASET_OPTIONS = "data.custom_cls.options"
+_TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS]
 _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
 
@@ -58,6 +60,8 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     """
     rl_names = {key: from_sft_name(key) if supervised else key for key in written}
     written = {key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)}
+    if is_fully_async(written) and str(written.get(BATCH)) == "0":  # There, other keys give the batch size.
+        del written[BATCH]
     given = {_canonical_key(rl_names[key], written): key for key in written}
     accepted = {key: reason for key in given if key not in SETTINGS and (reason := why_it_cannot_matter(key))}
     problems = []
@@ -84,7 +88,9 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             # An invalid value that a setting only inherits is reported once, for the key that it follows.
             if key in given or not declared.follows:
                 problems += error.problems
+    values |= {key: value for key, value in _mode_defaults(values).items() if key not in given}
     problems += translate_values({key: resolved(key) for key in TRANSLATED_KEYS if key in given}, values, given)
+    problems += translate_async({key: resolved(key) for key in ASYNC_KEYS if key in given}, values, given)
     interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
         if key in accepted:
@@ -103,17 +109,27 @@ def _variables_read(written: dict[str, Any], tree: DictConfig) -> list[str]:
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that change because the user turned on SDPO or partial rollouts."""
+    """Return the defaults that change because the user turned on SDPO, or wrote keys of verl's older trainers."""
     defaults = {}
     if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":  # SDPO uses no advantages, so it needs no critic.
         defaults["algorithm.adv_estimator"] = "grpo"
-    if str(written.get(f"{ROLLOUT}.partial.enable")).lower() in ("true", "1"):  # Some tokens come from older weights.
+    if is_fully_async(written) or "rollout.nnodes" in written:
+        defaults[MODE] = "separate_async"
+    return defaults
+
+
+def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults that depend on the mode, which may itself come from an interpolation."""
+    defaults: dict[str, Any] = {}
+    if values[MODE] == "separate_async":
+        defaults[f"{ROLLOUT}.nnodes"] = 1
+    if values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"]:  # Some tokens come from older weights.
         defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 
 
 def _is_setting(key: str) -> bool:
-    return key in SETTINGS or key in TRANSLATED_KEYS or any(is_under(key, mapping) for mapping in _MAPPINGS)
+    return key in SETTINGS or key in _TRANSLATED or any(is_under(key, mapping) for mapping in _MAPPINGS)
 
 
 def _canonical_key(spelling: str, written: dict[str, Any]) -> str:
@@ -159,7 +175,7 @@ def _unknown_key_problem(key: str, value: Any, supervised: bool) -> str:
 
 
 def _nearest_key(key: str, cutoff: float, supervised: bool = False) -> str | None:
-    known = [*SETTINGS, *TRANSLATED_KEYS, *listed_keys()]
+    known = [*SETTINGS, *_TRANSLATED, *listed_keys()]
     known += [
         older + name.removeprefix(new) for older, new in OLDER_NAMES.items() for name in known if is_under(name, new)
     ]

@@ -15,18 +15,19 @@ from multiprocessing.connection import Connection, wait
 from config.errors import UserError
 from config.schema import RewardConfig
 from config.system.machine import usable_cores
-from reward.function import KEY, Fields, Sample
+from reward.background import BackgroundScoring, Result
+from reward.function import KEY, Sample
 from reward.process import timed_out
 from reward.spawn import kill, spawn
 
-POLL_S = 2.0
+POLL_S = 0.5
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
 CHANCE_OF_FALSE_ALARM = 1e-5
 GIVEN_UP = "The batch was given up before this call had ended, since others kept timing out."
 
 
-def _ignore(_: object) -> None:
+def _ignore(*_: object) -> None:
     """Do nothing, for a caller that wants no report."""
 
 
@@ -67,15 +68,20 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         self._config = config
         count = config.num_workers or min(usable_cores(), 8)
         self._processes = [] if idle else [_Process(config) for _ in range(count)]
-        self._is_async = self._is_batch = False
+        self.background = BackgroundScoring(self.score)
+        """Once this has been given samples, no other thread may call `score`."""
+        self.is_loaded = self._is_async = False
+        self.takes_batches = False
+        """Whether the function scores many samples in one call, once it is loaded."""
         self.arguments: set[str] = set()
         """The arguments that the reward function takes, once it is loaded."""
         self._queue: deque[_Call] = deque()
         self._failures = self._timeouts = self._timeouts_in_a_row = 0
-        self._on_failure: Callable[[str], None] = _ignore
-        self._results: dict[int, Fields | str] = {}
+        self._on_result: Callable[[int, Result], None] = _ignore
+        self._results: dict[int, Result] = {}
 
     def __exit__(self, *error: object) -> None:
+        self.background.close()
         for process in self._processes:
             process.kill()
 
@@ -83,35 +89,36 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         """Wait until every process has loaded the reward function, and raise a UserError if one cannot."""
         while not all(process.ready for process in self._processes):
             self._poll()
+        self.is_loaded = True
 
     def score(
         self,
         samples: list[Sample],
-        progress: Callable[[float], None] = _ignore,
-        on_failure: Callable[[str], None] = _ignore,
+        check: Callable[[], None] = _ignore,
+        on_result: Callable[[int, Result], None] = _ignore,
         tolerated: float = math.inf,
-    ) -> list[Fields | str]:
+    ) -> list[Result]:
         """Return the fields of each sample, or a message that says why it failed.
 
-        `progress` is called every few seconds with the fraction that is done, and `on_failure` with each message at
-        once. If calls time out and more than `tolerated` samples are going to fail, the rest get `GIVEN_UP`.
+        `check` is called now and then, and can end the wait by raising. `on_result` gets each row's result at once. If
+        calls time out and more than `tolerated` samples are going to fail, the rest get `GIVEN_UP`.
         """
         for index, process in enumerate(self._processes):
             if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
                 process.kill()
                 self._processes[index] = _Process(self._config)
         self.wait_until_ready()
-        size = max(1, len(samples)) if self._is_batch else 1
+        size = max(1, len(samples)) if self.takes_batches else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
-        self._results, self._on_failure = {}, on_failure
+        self._results, self._on_result = {}, on_result
         self._failures = self._timeouts = self._timeouts_in_a_row = 0
-        last_report = time.monotonic()
         while len(self._results) < len(samples) and not self._is_hopeless(tolerated):
+            check()
             self._dispatch(samples)
             self._poll()
-            if time.monotonic() > last_report + POLL_S:
-                progress(len(self._results) / len(samples))
-                last_report = time.monotonic()
+        for row in range(len(samples)):
+            if row not in self._results:
+                on_result(row, GIVEN_UP)
         return [self._results.get(row, GIVEN_UP) for row in range(len(samples))]
 
     @property
@@ -127,16 +134,15 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         streak = self._concurrency + (math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0)
         return self._failures > tolerated or self._timeouts_in_a_row > streak
 
-    def _record(self, row: int, result: Fields | str) -> None:
+    def _record(self, row: int, result: Result) -> None:
         self._results[row] = result
         is_timeout = result == timed_out(self._config.timeout_s)
         if is_timeout and not self._timeouts:  # Neighbouring rows share a prompt, and may be slow together.
             self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
         self._timeouts += is_timeout
         self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
-        if isinstance(result, str):
-            self._failures += 1
-            self._on_failure(result)
+        self._failures += isinstance(result, str)
+        self._on_result(row, result)
 
     def _dispatch(self, samples: list[Sample]) -> None:
         """Send queued calls to the least busy processes, up to the limit on concurrent calls."""
@@ -184,7 +190,7 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         elif isinstance(message, str):
             raise UserError(message)
         else:
-            self._is_async, self._is_batch, self.arguments = message
+            self._is_async, self.takes_batches, self.arguments = message
             process.ready = True
         self._extend_deadline(process)
 

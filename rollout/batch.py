@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, Self
@@ -23,7 +23,7 @@ class Finish(IntEnum):
     STOP = 0
     LENGTH = 1
     PAUSED = 2
-    """The response is unfinished, and a later rollout continues it."""
+    """The response is unfinished, and goes on under later weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +105,8 @@ class Batch:
     advantages: Array = _per("token")
     returns: Array = _per("token")
     importance_weights: Array = _per("token")
+    selected: Array = _per("token")
+    """True for the tokens that the policy loss has chosen from their mini-batch."""
     extras: dict[str, Array] = field(default_factory=dict)
     """Further columns by name, with one value per row."""
 
@@ -232,6 +234,18 @@ class Batch:
         prompts = {group_id: self.prompts[group_id] for group_id in self.groups[index].tolist()}
         extras = {name: column[index] for name, column in self.extras.items()}
         return self.with_columns(prompts=prompts, extras=extras, **columns)
+
+    def cut(self, bounds: Sequence[int] | Array) -> Iterator[Self]:
+        """Yield the rows between each two consecutive `bounds`, as views of this batch's columns."""
+        offsets, groups = self.offsets.tolist(), self.groups.tolist()
+        columns = {name: column for name in COLUMNS if (column := getattr(self, name)) is not None}
+        for start, end in itertools.pairwise(bounds):
+            spans = {"row": slice(start, end), "token": slice(offsets[start], offsets[end])}
+            yield type(self)(
+                {group_id: self.prompts[group_id] for group_id in groups[start:end]},
+                extras={name: column[start:end] for name, column in self.extras.items()},
+                **{name: column[spans[COLUMNS[name]]] for name, column in columns.items()},
+            )
 
     def where(self, wanted: Array) -> Self:
         """Return the rows where `wanted` is true. Unlike `take`, it makes no copy if that is all of them."""

@@ -1,15 +1,14 @@
 """Episodes and their transcripts, and how single-turn episodes become engine requests and rows of a batch."""
 
-import copy
-import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from rollout.batch import Batch, Finish, Prompt, row_id
-from rollout.engines.base import Completion, Request, Sampling
+from rollout.engines.base import Completion, Request, Sampling, seed_of
+from rollout.engines.resumable import Orders
 
 
 @dataclass
@@ -19,21 +18,17 @@ class Transcript:
     token_ids: list[int] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     finish: Finish = Finish.STOP
-    earlier_versions: list[int] = field(default_factory=list)
-    """The weight version of each token that an earlier rollout sampled."""
 
-    def add_given(self, token_ids: list[int]) -> None:
-        """Append tokens that the model did not sample, such as a tool's output. They are not trained on."""
-        self.token_ids += token_ids
-        self.mask += [False] * len(token_ids)
-        self.log_probs += [0.0] * len(token_ids)
-
-    def add_sampled(self, completion: Completion) -> None:
-        self.token_ids += completion.token_ids
-        self.mask += [True] * len(completion.token_ids)
-        self.log_probs += completion.log_probs
+    def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
+        """Append tokens that the model did not sample, such as a tool's output, and then the model's reply to them."""
+        self.token_ids += [*given_ids, *completion.token_ids]
+        self.mask += [False] * len(given_ids) + [True] * len(completion.token_ids)
+        self.log_probs += [0.0] * len(given_ids) + completion.log_probs
+        self.versions += completion.versions[:1] * len(given_ids) + completion.versions
         self.finish = completion.finish
+        return self
 
 
 @dataclass(frozen=True)
@@ -44,8 +39,8 @@ class Episode:
     sample: int
     row: dict[str, Any] | None = None
     """The data row that an agent loop receives."""
-    partial_transcript: Transcript | None = None
-    """What an earlier rollout has already generated."""
+    earlier: Completion | None = None
+    """The beginning of a single-turn response, from a checkpoint."""
 
     @property
     def id(self) -> int:
@@ -53,96 +48,99 @@ class Episode:
 
 
 class RequestSource(Protocol):
-    """An object that turns episodes into engine requests, and their completions into a batch."""
+    """An object that turns episodes into engine requests, and their completions into rows of a batch."""
 
     def start(self, episodes: Sequence[Episode]) -> None:
         """Begin these episodes."""
 
-    def requests(self, may_wait: bool) -> list[Request]:
-        """Return the requests that are new. If there are none and `may_wait` is set, it may wait a moment."""
+    def cancel(self, episode_ids: Collection[int]) -> None:
+        """Abandon these episodes."""
+
+    def orders(self, wait_s: float) -> Orders:
+        """Return the changes to the requests. If nothing has happened, it may wait that long for something to."""
 
     def deliver(self, completion: Completion) -> None:
         """Hand a completion to the episode that requested it."""
 
-    def take_ended(self) -> list[Episode]:
-        """Return the episodes that have ended since the last call."""
+    def take_ended(self) -> list[int]:
+        """Return the ids of the episodes that have ended since the last call."""
 
-    def batch(self, version: int) -> Batch:
-        """Return one row for each episode that was started, in order. `version` is that of the engine's weights."""
+    def take_rows(self, episode_ids: Sequence[int]) -> Batch:
+        """Return episodes that have ended, without their prompts, and forget them."""
+
+    def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
+        """Return the unfinished episodes that another process could go on with, given their requests' tokens."""
 
 
 def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
-    """Return a request's seed, which is the same on whichever rank runs the episode.
-
-    It is hashed, so that episodes with adjacent ids get unrelated seeds.
-    """
-    digest = hashlib.blake2b(f"{stream}/{episode_id}/{turn}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1
+    """Return a request's seed, which is the same on whichever rank runs the episode."""
+    return seed_of(f"{stream}/{episode_id}/{turn}")
 
 
 class SingleTurnRequests:
-    """A `RequestSource` that makes one request for each episode.
+    """A `RequestSource` that makes one request for each episode, with the episode's id.
 
     `stream` names the source of randomness: the run's seed, and what the rollout is for.
     """
 
     def __init__(self, sampling: Sampling, stream: str) -> None:
         self._sampling, self._stream = sampling, stream
-        self._started: dict[int, tuple[Episode, Transcript]] = {}
-        self._waiting: list[Request] = []
-        self._ended: list[Episode] = []
+        self._orders = Orders([], [])
+        self._completions: dict[int, Completion] = {}
+        self._ended: list[int] = []
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            transcript = copy.deepcopy(episode.partial_transcript) or Transcript(finish=Finish.PAUSED)
-            self._started[episode.id] = episode, transcript
-            if transcript.finish != Finish.PAUSED:
-                self._ended.append(episode)
-                continue
-            prompt, generated = episode.prompt, len(transcript.token_ids)
-            token_ids = (*prompt.token_ids.tolist(), *transcript.token_ids)
-            seed = request_seed(self._stream, episode.id, generated)
-            self._waiting.append(Request(episode.id, token_ids, self._sampling, seed, prompt.image_inputs, generated))
+            prompt, seed = episode.prompt, request_seed(self._stream, episode.id)
+            token_ids, stream = tuple(prompt.token_ids.tolist()), f"{self._stream}/{episode.id}"
+            request = Request(episode.id, token_ids, self._sampling, seed, prompt.image_inputs, seed_stream=stream)
+            self._orders.added.append((request, episode.earlier))
 
-    def requests(self, may_wait: bool) -> list[Request]:
-        requests, self._waiting = self._waiting, []
-        return requests
+    def cancel(self, episode_ids: Collection[int]) -> None:
+        self._orders.cancelled.extend(episode_ids)
+
+    def orders(self, wait_s: float) -> Orders:
+        orders, self._orders = self._orders, Orders([], [])
+        return orders
 
     def deliver(self, completion: Completion) -> None:
-        episode, transcript = self._started[completion.id]
-        transcript.add_sampled(completion)
-        self._ended.append(episode)
+        self._completions[completion.id] = completion
+        self._ended.append(completion.id)
 
-    def take_ended(self) -> list[Episode]:
+    def take_ended(self) -> list[int]:
         ended, self._ended = self._ended, []
         return ended
 
-    def batch(self, version: int) -> Batch:
-        started = self._started.values()
-        return batch_of([episode for episode, _ in started], [transcript for _, transcript in started], version)
+    def take_rows(self, episode_ids: Sequence[int]) -> Batch:
+        return self.paused_rows({episode_id: self._completions.pop(episode_id) for episode_id in episode_ids})
+
+    def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
+        return batch_of({episode_id: Transcript().add_turn((), tokens) for episode_id, tokens in so_far.items()})
 
 
-def columns_of(transcripts: Collection[Transcript]) -> dict[str, Any]:
-    """Return the transcripts as columns of a `Batch`, without the weight versions."""
-    return {
-        "lengths": np.array([len(row.token_ids) for row in transcripts], dtype=np.int64),
-        "finish": np.array([row.finish for row in transcripts], dtype=np.int8),
-        "token_ids": np.array([token for row in transcripts for token in row.token_ids], dtype=np.int32),
-        "mask": np.array([is_sampled for row in transcripts for is_sampled in row.mask], dtype=bool),
-        "sampler_log_probs": np.array([value for row in transcripts for value in row.log_probs], dtype=np.float32),
-    }
+def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
+    """Return a row for each transcript, by its episode's id. The batch has no prompts."""
+    rows = transcripts.values()
 
+    def per_token(name: str, dtype: type) -> Any:
+        return np.concatenate([np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)])
 
-def batch_of(episodes: Sequence[Episode], transcripts: Sequence[Transcript], version: int) -> Batch:
-    """Return one row per episode. The tokens that this rollout added get `version` as their weight version."""
-    columns = columns_of(transcripts)
-    versions, start = np.full(len(columns["token_ids"]), version, dtype=np.int32), 0
-    for transcript in transcripts:
-        versions[start : start + len(transcript.earlier_versions)] = transcript.earlier_versions
-        start += len(transcript.token_ids)
     return Batch(
-        prompts={episode.prompt.group_id: episode.prompt for episode in episodes},
-        ids=np.array([episode.id for episode in episodes], dtype=np.int64),
-        weight_versions=versions,
-        **columns,
+        prompts={},
+        ids=np.array(list(transcripts), dtype=np.int64),
+        lengths=np.array([len(row.token_ids) for row in rows], dtype=np.int64),
+        finish=np.array([row.finish for row in rows], dtype=np.int8),
+        token_ids=per_token("token_ids", np.int32),
+        mask=per_token("mask", bool),
+        sampler_log_probs=per_token("log_probs", np.float32),
+        weight_versions=per_token("versions", np.int32),
     )
+
+
+def completions_of(paused: Batch) -> dict[int, Completion]:
+    """Return the tokens of single-turn rows by their ids, so that they can be given to `Episode.earlier`."""
+    columns = map(paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions))
+    return {
+        row: Completion(row, token_ids.tolist(), log_probs.tolist(), Finish.PAUSED, versions.tolist())
+        for row, token_ids, log_probs, versions in zip(paused.ids.tolist(), *columns, strict=True)
+    }

@@ -8,8 +8,9 @@ import socket
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from config.system.machine import environment_with, usable_cores
 from single_controller.base.decorator import Execute, Registration, arguments_by_rank, registered_methods
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
-from single_controller.base.group import Location, Timeout, WorkerGroup
+from single_controller.base.group import Call, Location, Timeout, WorkerGroup
 from single_controller.base.worker import Worker
 
 LOOPBACK = "127.0.0.1"
@@ -51,6 +52,13 @@ class LocalWorkerGroup(WorkerGroup):
     def set_timeout(self, timeout: Timeout) -> None:
         """Do nothing: no peer can hold this worker up, and it may be waiting in a debugger."""
 
+    def start_call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Call:
+        """Run the method at once. The random state is not restored, or agent loops would repeat their numbers."""
+        return _FinishedCall([self._run(method, arguments[0], {})])
+
+    def wait_for_any(self, calls: Sequence[Call], timeout_s: float) -> list[Call]:
+        return list(calls)
+
     def check_alive(self, phase: str) -> None:
         """Do nothing: the worker lives as long as the driver does."""
 
@@ -64,34 +72,35 @@ class LocalWorkerGroup(WorkerGroup):
         gc.collect()
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
+        [(args, kwargs)] = arguments_by_rank(registration, 1, args, kwargs)
+        with self._showing_progress(), _keeping_random_state():
+            result = self._run(method, args, kwargs)
+        return result if registration.execute is Execute.RANK_ZERO else [result]
+
+    def _run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.worker is None:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
-        [(args, kwargs)] = arguments_by_rank(registration, 1, args, kwargs)
+        self.worker.units_done = 0
         try:
-            with self._monitoring(self.worker), _keeping_random_state():
-                result = getattr(self.worker, method)(*args, **kwargs)
+            return getattr(self.worker, method)(*args, **kwargs)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             report = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
-        else:
-            return result if registration.execute is Execute.RANK_ZERO else [result]
         # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
         self.shutdown()
         raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)
 
     @contextmanager
-    def _monitoring(self, worker: Worker) -> Iterator[None]:
-        """Relay progress and interrupts on another thread, while the main thread is busy with the call."""
+    def _showing_progress(self) -> Iterator[None]:
+        """Relay progress on another thread, while the main thread is busy with the call."""
         has_ended = threading.Event()
 
         def watch() -> None:
             while not has_ended.wait(POLL_S):
-                worker.interrupted = self.should_interrupt()
-                if on_progress := self.on_progress:
+                if (on_progress := self.on_progress) and (worker := self.worker):
                     on_progress(worker.units_done)
 
-        worker.units_done = 0
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:
@@ -99,6 +108,14 @@ class LocalWorkerGroup(WorkerGroup):
         finally:
             has_ended.set()
             watcher.join()
+
+
+@dataclass(frozen=True, eq=False)
+class _FinishedCall:
+    results: list[Any]
+
+    def get(self) -> list[Any]:
+        return self.results
 
 
 def _single_rank_environment(folder: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ from config.command_line import Parser
 from config.errors import RunError, TemporaryError, UserError
 from config.load import load_jobs
 from config.log import log
-from config.schema import Config
+from config.schema import ROLLOUT, Config
 from config.system.machine import STOP_SIGNALS
 from config.system.paths import short_temp_folder
 from trainer.checks.settings import setting_problems
@@ -71,9 +71,10 @@ def main(arguments: list[str]) -> None:
 
 def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
     """Return the settings that the Slurm job dictates, and log each that replaces one of the user's."""
-    values: dict[str, object] = {"trainer.nnodes": nodes}
-    if config.trainer.device == "cuda" and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
-        values["trainer.n_gpus_per_node"] = int(gpus)
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if config.trainer.device == "cuda" else 0
+    values: dict[str, object] = {"trainer.nnodes": nodes} | ({"trainer.n_gpus_per_node": gpus} if gpus else {})
+    if config.has_separate_engines:
+        values = _two_pools(config, nodes, gpus)
     with suppress(OSError, ValueError, KeyError):
         record = json.loads((config.trainer.run_folder / RECORD).read_bytes())
         # A requeued job resumes the run that it began, whatever resume_mode it began with.
@@ -83,6 +84,22 @@ def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
         if key in config.given and config.value(key) != value:
             log.warning("note: %s=%s gives way to %s, as this Slurm job needs.", key, config.value(key), value)
     return values
+
+
+def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
+    """Divide the job between trainer and engines: within each node if their GPUs fit one, or else by nodes."""
+    trainer, rollout = config.trainer, config.rollout
+    per_node = (trainer.n_gpus_per_node or gpus) + (rollout.n_gpus_per_node or gpus)
+    if per_node <= gpus or (not gpus and nodes <= rollout.nnodes):
+        return {"trainer.nnodes": nodes, f"{ROLLOUT}.nnodes": nodes}
+    if nodes <= rollout.nnodes:
+        raise UserError(
+            f"This Slurm job has {nodes} node(s) of {gpus} GPU(s), and {ROLLOUT}.nnodes={rollout.nnodes} leaves none "
+            f"to train on. Ask for more nodes, or let trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node add up to "
+            f"{gpus}."
+        )
+    whole_nodes = dict.fromkeys(("trainer.n_gpus_per_node", f"{ROLLOUT}.n_gpus_per_node"), gpus) if gpus else {}
+    return {"trainer.nnodes": nodes - rollout.nnodes, **whole_nodes}
 
 
 def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> list[Nodes]:

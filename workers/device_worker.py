@@ -18,7 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from config.findings import Finding
 from config.log import log
-from single_controller.base import Dispatch, Worker, register
+from single_controller.base import Dispatch, Execute, Worker, register
+from single_controller.base.worker import Rendezvous
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
 # On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is small enough for
@@ -57,6 +58,11 @@ class DeviceWorker(Worker):
         self.init_process_group(device, timeout_s)
         self.device = Device.of_this_rank(device, precision, timeout_s)
         return str(self.device.dtype).removeprefix("torch.")
+
+    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
+    def offer_rendezvous(self, is_on_one_node: bool) -> Rendezvous:
+        """Return a place at which this group and one more process can meet. This rank serves it."""
+        return Rendezvous.here(1 + self.world_size, is_on_one_node)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_plugins(self, load: Callable[[], None]) -> None:

@@ -1,29 +1,32 @@
 """The generation half of a device's worker: an inference engine, and the agent loops that drive it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from config.schema import MODEL
-from rollout.agents.runner import Agents
-from rollout.batch import Batch, objects
+from rollout.agents.runner import AgentRequests, Agents
+from rollout.batch import objects
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
+from rollout.engines.resumable import Orders
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
-from rollout.episodes import Episode, RequestSource, SingleTurnRequests
+from rollout.episodes import RequestSource, SingleTurnRequests
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.models.specs import vllm_spec_of
-from rollout.scheduler import NewRequests, Replica, Scheduler, StopPolicy, run_episodes
+from rollout.replica import ReplicaRollout, Slice, SliceResult
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
+from single_controller.base.worker import Rendezvous
 from workers.device_worker import DeviceWorker
 from workers.runtime.offload import OffloadManager
-from workers.weight_sync import FileWeightSync, WeightSync
+from workers.weight_link import WeightLink
+from workers.weight_sync import FileWeightSync, RemoteWeightSync, WeightSync
 
 # The built-in engine may use this fraction of a CPU worker's memory. The models stay in that memory while it runs.
 CPU_MEMORY_FRACTION = 0.25
@@ -41,53 +44,63 @@ class GenerationWorker:
         self._replica_group = host.device.subgroup(replica_size, "gloo")
         self._leads_replica = host.rank % replica_size == 0
         self._agents: Agents | None = None
-        self._rollouts = 0
+        self._rollouts: dict[tuple[Sampling, str], ReplicaRollout] = {}
         self.weight_sync: WeightSync = FileWeightSync(folder, settings.model, host.device)
         self.engine = build_engine(host, settings, folder)
-        offload.add_engine(self.engine, sleeps=settings.rollout.free_cache_engine)
+        offload.add_engine(self.engine, settings.sleeps, before_sleep=self._pause)
 
     @register(Dispatch.ONE_TO_ALL)
     def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
         if self._leads_replica:
             self._agents = build(self._tokenizer)
+            self._rollouts.clear()
             self._host.cleanup.callback(self._agents.close)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def connect_to_trainer(self, rendezvous: Rendezvous, timeout_s: float) -> None:
+        """Take the weights from a trainer on other devices from now on. Its `connect_to_replicas` must run too."""
+        link = WeightLink(rendezvous, 1 + self._host.rank, self._host.device.torch_device, timeout_s)
+        self.weight_sync = RemoteWeightSync(link)
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_weights(self) -> None:
         """Wake the engine and give it the newest weights. It stays awake until a model next computes."""
         with self._offload.waking_engine():
-            self.weight_sync.update_weights(self.engine)
+            if not self.weight_sync.is_current(self.engine):
+                self._pause()
+                self.weight_sync.update_weights(self.engine)
 
     @register(Dispatch.DP_COMPUTE)
-    def generate(self, episodes: list[Episode], sampling: Sampling, stream: str, policy: StopPolicy) -> Batch | None:
-        """Run the episodes. Only the first rank of a replica has any, and it returns them unless it is interrupted."""
-        self.sync_weights()
-        self._rollouts += 1
-        replica = Replica(self._broadcast, lambda: self._host.interrupted, self._host.note_progress)
-        with self._request_source(sampling, stream) as requests:
-            scheduler = Scheduler(requests, episodes, policy, self._add_to_counter) if self._leads_replica else None
-            batch = run_episodes(self.engine, scheduler, replica)
-        if batch is None:
+    def generate(self, order: Slice) -> SliceResult | None:
+        """Run a slice of one rollout, and keep all others paused. Only the first rank of a replica has a result."""
+        key = order.sampling, order.stream
+        if key not in self._rollouts:
+            self._rollouts[key] = ReplicaRollout(self.engine, self._request_source(*key), self._broadcast)
+        self._pause(but=self._rollouts[key])
+        if not (result := self._rollouts[key].run(order, self._host.note_progress)):
             return None
-        return batch.without_images().with_columns(texts=objects(self._tokenizer.decode(batch.final_responses())))
+        texts = objects(self._tokenizer.decode(result.ended.final_responses()))
+        return replace(result, ended=result.ended.with_columns(texts=texts))
 
-    def _request_source(self, sampling: Sampling, stream: str) -> AbstractContextManager[RequestSource]:
-        if self._agents:
-            return self._agents.request_source(sampling, stream)
-        return nullcontext(SingleTurnRequests(sampling, stream))
+    def _pause(self, but: ReplicaRollout | None = None) -> None:
+        for rollout in self._rollouts.values():
+            if rollout is not but:
+                rollout.requests.pause()
 
-    def _add_to_counter(self, name: str, amount: int) -> int:
-        return self._host.store.add(f"rollout/{self._rollouts}/{name}", int(amount))
+    def _request_source(self, sampling: Sampling, stream: str) -> RequestSource | None:
+        if not self._leads_replica:
+            return None
+        return AgentRequests(self._agents, sampling, stream) if self._agents else SingleTurnRequests(sampling, stream)
 
-    def _broadcast(self, requests: NewRequests) -> NewRequests:
-        """Give every rank of the replica the first rank's new requests. Most steps have none, and send one integer."""
+    def _broadcast(self, orders: Orders | None) -> Orders | None:
+        """Give every rank of the replica the first rank's orders. Most steps have none, and send one integer."""
         if self._replica_group is None:
-            return requests
-        count = torch.tensor(-1 if requests is None else len(requests))
-        dist.broadcast(count, group=self._replica_group, group_src=0)
-        if count <= 0:
-            return None if count < 0 else []
-        message = [requests]
+            return orders
+        flag = torch.tensor(-1 if orders is None else int(bool(orders)))
+        dist.broadcast(flag, group=self._replica_group, group_src=0)
+        if flag <= 0:
+            return None if flag < 0 else Orders([], [])
+        message = [orders]
         dist.broadcast_object_list(message, group=self._replica_group, group_src=0)
         return message[0]
 

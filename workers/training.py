@@ -5,11 +5,13 @@ from collections import deque
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from config.errors import first_line
 from config.log import log
 from config.schema import FSDP_SECTIONS, FsdpConfig, PolicyModelConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
+from single_controller.base.worker import Rendezvous
 from workers.checkpoint.export import write_model
 from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
 from workers.checkpoint.source import in_layout_of, write_description
@@ -22,6 +24,7 @@ from workers.optim.teacher import Teacher
 from workers.roles import Role, Roles, trained_roles
 from workers.runtime.allocator import reusing_freed_memory
 from workers.runtime.offload import Offloadable, OffloadManager
+from workers.weight_link import WeightLink, send
 
 
 class TrainingWorker:
@@ -35,6 +38,7 @@ class TrainingWorker:
         self._offload = offload
         self._weights: dict[str, Offloadable] = {}
         self._optimizers: dict[str, Offloadable] = {}
+        self._links: dict[int, WeightLink] = {}
         self._writer = ShardWriter(list(trained_roles(roles)), host.device.timeout_s)
         for name, role in roles.items():
             self._load(name, role)
@@ -74,6 +78,28 @@ class TrainingWorker:
     def update_critic(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         with self._on_device("critic"):
             return self.learners["critic"].update(mini_batches, schedule)
+
+    @register(Dispatch.DP_COMPUTE)
+    def connect_to_replicas(self, replicas: dict[int, Rendezvous], timeout_s: float) -> dict[int, str]:
+        """Open a link to each replica that this rank serves, in place of any earlier one. Return why any failed."""
+        failures = {}
+        for index, rendezvous in replicas.items():
+            if earlier := self._links.pop(index, None):
+                earlier.close()
+            try:
+                self._links[index] = WeightLink(rendezvous, 0, self._host.device.torch_device, timeout_s)
+            except RuntimeError as error:
+                failures[index] = first_line(error)
+            self._host.note_progress()
+        return failures
+
+    @register(Dispatch.ONE_TO_ALL)
+    def send_weights(self, replicas: list[int], checkpoint_names: bool, bucket_bytes: int) -> dict[int, str]:
+        """Gather the actor's weights on all ranks, and send them to these replicas. Return why any did not get them."""
+        actor, host = self.learners["actor"], self._host
+        links = {index: link for index, link in self._links.items() if index in replicas}
+        weights = actor.model.full_weights(checkpoint_names)
+        return send(links, weights, actor.version, bucket_bytes, host.device.torch_device, host.note_progress)
 
     @register(Dispatch.ONE_TO_ALL)
     def export_actor(self, target: Path) -> bool:

@@ -1,5 +1,6 @@
 """The ways in which an engine gets its weights."""
 
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,13 +12,17 @@ from workers.models.adapter import Adapter
 from workers.models.loading import file_weights
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
+from workers.weight_link import WeightLink
 
 
 class WeightSync(Protocol):
     """A source of the policy's weights for an engine."""
 
+    def is_current(self, engine: Engine) -> bool:
+        """Return whether the engine is known to hold the newest weights."""
+
     def update_weights(self, engine: Engine) -> None:
-        """Load the newest weights into the engine, unless it holds them already."""
+        """Load the newest weights into the engine, which must have no requests."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,28 @@ class ActorWeightSync:
 
     actor: Learner
 
+    def is_current(self, engine: Engine) -> bool:
+        return engine.version == self.actor.version
+
     def update_weights(self, engine: Engine) -> None:
-        if engine.version != self.actor.version:
-            engine.load(self.actor.model.full_weights(engine.uses_checkpoint_names), self.actor.version)
+        engine.load(self.actor.model.full_weights(engine.uses_checkpoint_names), self.actor.version)
+
+
+@dataclass(frozen=True)
+class RemoteWeightSync:
+    """A weight sync from a trainer on other devices, which must be in `send_weights` at the same time."""
+
+    link: WeightLink
+
+    def is_current(self, engine: Engine) -> bool:
+        return False
+
+    def update_weights(self, engine: Engine) -> None:
+        version, weights = self.link.receive()
+        try:
+            engine.load(weights, version)
+        finally:
+            deque(weights, maxlen=0)  # If the engine has raised, the trainer must not be left waiting.
 
 
 @dataclass(frozen=True)
@@ -39,9 +63,10 @@ class FileWeightSync:
     model: ModelConfig
     device: Device
 
+    def is_current(self, engine: Engine) -> bool:
+        return engine.version is not None
+
     def update_weights(self, engine: Engine) -> None:
-        if engine.version is not None:
-            return
         architecture = read_architecture(self.folder, self.model)
         meta_model = build_meta_model(architecture, self.device.dtype, self.model.trust_remote_code)
         adapter = Adapter(meta_model, self.model) if self.model.lora_adapter_path else None

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 
 from config.errors import UserError
-from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, REWARD_MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODE, MODEL, REWARD_MODEL, ROLLOUT, ULYSSES, Config
 from config.schema.rejection import rejection_rules
 
 TEMPLATE_FIELDS = {
@@ -47,8 +47,7 @@ def conflicts(config: Config) -> Iterator[str]:
         yield from _local_conflicts(config)
     elif devices := trainer.n_gpus_per_node:
         yield from layout_problems(config, devices * trainer.nnodes)
-    if config.rollout.partial.enable and (config.rollout.has_agents or config.algorithm.filter_groups.enable):
-        yield f"{ROLLOUT}.partial does not work with tools, agent loops or algorithm.filter_groups. Turn one off."
+    yield from _mode_conflicts(config)
     if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
             f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no tokens for a response after "
@@ -81,7 +80,7 @@ def conflicts(config: Config) -> Iterator[str]:
 
 def layout_problems(config: Config, devices: int) -> Iterator[str]:
     """Yield a problem for each parallel size that the user set and that does not divide the number of devices."""
-    keys = [f"{ROLLOUT}.tensor_model_parallel_size"]
+    keys = [] if config.has_separate_engines else [f"{ROLLOUT}.tensor_model_parallel_size"]
     for section in dict.fromkeys(FSDP_SECTIONS.values()):
         keys += [f"{section}.{ULYSSES}", f"{section}.fsdp_size"]
     for key in keys:
@@ -92,6 +91,32 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
                 f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
                 "trainer.nnodes. Choose a divisor."
             )
+
+
+def _mode_conflicts(config: Config) -> Iterator[str]:
+    rollout, size = config.rollout, config.rollout.tensor_model_parallel_size
+    if config.trainer.v1.trainer_mode != "separate_async":
+        if rollout.nnodes:
+            key = config.given[f"{ROLLOUT}.nnodes"]
+            yield f"{key} asks for devices that only generate. Set {MODE}=separate_async, or remove it."
+    elif config.trainer.launcher == "local":
+        yield (
+            f"{MODE}=separate_async needs a process for each side, and trainer.launcher=local has only the driver's. "
+            "Use colocate_async, or trainer.launcher=ray."
+        )
+    elif not rollout.nnodes:
+        yield f"{MODE}=separate_async needs devices that only generate. Set {ROLLOUT}.nnodes to 1 or more."
+    elif config.trainer.device == "cuda" and not config.trainer.n_gpus_per_node:
+        yield (
+            f"{MODE}=separate_async divides the GPUs, so the trainer cannot take all that it finds. Set "
+            f"trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node."
+        )
+    elif rollout.devices % size or max(size, per_node := rollout.n_gpus_per_node or 1) % min(size, per_node):
+        yield (
+            f"{ROLLOUT}.tensor_model_parallel_size={size} does not divide the {rollout.devices} device(s) of "
+            f"{ROLLOUT}.n_gpus_per_node x {ROLLOUT}.nnodes into replicas within a node or of whole nodes. Choose a "
+            "divisor."
+        )
 
 
 def _local_conflicts(config: Config) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.key_patterns import matches
-from config.schema import ACTOR, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, Config, SftDataConfig
+from config.schema import ACTOR, DISTILLATION, MODE, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, Config, SftDataConfig
 from config.schema.fields import settings_of
 
 CORRECTION = "algorithm.rollout_correction"
@@ -22,13 +22,25 @@ def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
         for key, spelling in config.given.items()
         if spelling not in config.accepted and key not in disabled
     }
-    rules = [*further_rules, *_model_rules(config), *_distillation_rules(config), *_rules(config)]
+    rules = [*further_rules, *_mode_rules(config), *_model_rules(config), *_distillation_rules(config), *_rules(config)]
     for pattern, has_effect, switch in rules:
         if has_effect:
             continue
         keys = [remaining.pop(key) for key in list(remaining) if matches(key, [pattern])]
         if keys:
             yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
+
+
+def _mode_rules(config: Config) -> Iterator[Rule]:
+    mode = config.trainer.v1.trainer_mode
+    separate = f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}"
+    yield separate, mode == "separate_async", f"{MODE}=separate_async"
+    for name in ("colocate_async", "separate_async"):
+        yield f"trainer.v1.{name}.*", mode == name, f"{MODE}={name}"
+    yield "trainer.v1.sampler.*", config.is_async, f"{MODE}=colocate_async or separate_async"
+    yield f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}", not config.is_async, f"{MODE}=sync"
+    yield "data.gen_batch_size", not config.rollout.partial.enable, f"{ROLLOUT}.partial.enable=false"
+    yield f"{ROLLOUT}.free_cache_engine", mode != "separate_async", "engines that share the trainer's devices"
 
 
 def _model_rules(config: Config) -> Iterator[Rule]:

@@ -59,7 +59,7 @@ RL_ONLY = [
     f"{ACTOR}.{{ppo_mini_batch_size,ppo_epochs,shuffle,clip_ratio*,tau_*,mask_*,entropy_coeff,*kl_loss*}}",
     f"{ACTOR}.{{policy_loss,self_distillation}}.*",
     "trainer.{critic_warmup,max_critic_ckpt_to_keep,log_val_generations,rollout_data_dir,validation_data_dir}",
-    "trainer.{sampled_groups,save_episodes,replay_episodes}",
+    "trainer.{sampled_groups,save_episodes,replay_episodes,v1.*}",
 ]
 
 

@@ -37,8 +37,11 @@ CANNOT_MATTER = {
     "a run saves on SIGTERM and SIGUSR1, and old checkpoints go by trainer.max_actor_ckpt_to_keep": [
         "trainer.{esi_redundant_time,del_local_ckpt_after_load}"
     ],
-    "only the clip_cov, kl_cov and dro losses read it, which Tandem does not offer": [
-        f"{ACTOR}.policy_loss.{{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}"
+    "only the dro loss reads it, which Tandem does not offer": [f"{ACTOR}.policy_loss.dro_beta"],
+    "validation always runs on the devices that generate": ["async_training.use_trainer_do_validate"],
+    f"{ROLLOUT}.max_num_seqs bounds what a replica runs at a time": ["async_training.concurrent_samples_per_replica"],
+    "algorithm.rollout_correction.bypass_mode decides where the old log-probs come from": [
+        f"{ACTOR}.use_rollout_log_probs"
     ],
     "only verl's FSDP-Turbo backend reads it": [f"{FSDP}.turbo_config.*"],
     "batches go straight from the driver to the workers": ["transfer_queue.*", "trainer.use_v1"],
@@ -64,9 +67,8 @@ CANNOT_MATTER = {
     ],
     "it is only a variable for interpolations": ["vars.*"],
     "the critic uses the actor's token ids": ["critic.model.{tokenizer_path,custom_chat_template}"],
-    "weight sync always copies one transformer block at a time, inside the worker's process": [
-        f"{ROLLOUT}.{{load_format,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}}",
-        f"{ROLLOUT}.checkpoint_engine.{{update_weights_bucket_megabytes,backend}}",
+    "weights always go block by block, within a process or by NCCL between devices": [
+        f"{ROLLOUT}.{{load_format,layered_summon,multi_stage_wake_up,checkpoint_engine.backend}}",
     ],
     "the engine always runs inside the worker and schedules requests individually": [
         f"{ROLLOUT}.{{mode,async_engine,disable_log_stats,agent.num_workers,skip_tokenizer_init}}",

@@ -3,7 +3,18 @@
 from config.schema.algorithm import AlgorithmConfig, FilterGroupsConfig, KlControlConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
-from config.schema.keys import ACTOR, COMPILE, DISTILLATION, FSDP_SECTIONS, MODEL, REF, REWARD_MODEL, ROLLOUT, ULYSSES
+from config.schema.keys import (
+    ACTOR,
+    COMPILE,
+    DISTILLATION,
+    FSDP_SECTIONS,
+    MODE,
+    MODEL,
+    REF,
+    REWARD_MODEL,
+    ROLLOUT,
+    ULYSSES,
+)
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
 from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
 from config.schema.rollout import AgentConfig, MultiTurnConfig, RolloutConfig, SamplingConfig

@@ -71,6 +71,10 @@ class AlgorithmConfig:
     """Lambda of generalized advantage estimation (GAE)."""
     norm_adv_by_std_in_grpo: bool = setting(True)
     """Divide GRPO's advantages by the standard deviation of the group's rewards."""
+    gdpo_reward_keys: list[str] = setting([])
+    """Keys of the reward function's result that GDPO normalises separately."""
+    gdpo_reward_weights: list[float] = setting([])
+    """Weight of each of gdpo_reward_keys; an empty list gives each the weight 1."""
     use_kl_in_reward: bool = setting(False)
     """Subtract a KL penalty against the reference model from each token's reward."""
     kl_penalty: KlEstimator = setting("kl")

@@ -6,6 +6,7 @@ ROLLOUT = "actor_rollout_ref.rollout"
 REF = "actor_rollout_ref.ref"
 DISTILLATION = f"{ACTOR}.self_distillation"
 REWARD_MODEL = "reward.reward_model"
+MODE = "trainer.v1.trainer_mode"
 ULYSSES = "ulysses_sequence_parallel_size"
 COMPILE = "use_torch_compile"
 FSDP_SECTIONS = {

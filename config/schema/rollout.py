@@ -85,6 +85,14 @@ class PartialConfig:
 
 
 @dataclass(frozen=True)
+class WeightTransferConfig:
+    """The transfer of weights to devices that only generate."""
+
+    update_weights_bucket_megabytes: int = setting(512, at_least=1)
+    """Size in MiB of the buckets in which weights are sent. A larger tensor is sent by itself."""
+
+
+@dataclass(frozen=True)
 class RolloutConfig(SamplingConfig, LogProbPassConfig):
     """The `actor_rollout_ref.rollout` section: sampling, the engine, tools and agent loops."""
 
@@ -99,6 +107,11 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     ignore_eos: bool = setting(False)
     """Ignore end-of-sequence tokens and generate up to the length limit."""
     val_kwargs: SamplingConfig = section(SamplingConfig, temperature={"default": 0.0})
+    nnodes: int = setting(0, at_least=0)
+    """Number of nodes with devices that only generate. In separate_async mode, the default is 1."""
+    n_gpus_per_node: int | None = setting(None, at_least=1, follows="trainer.n_gpus_per_node")
+    """Number of devices that only generate on each of those nodes, in addition to the trainer's."""
+    checkpoint_engine: WeightTransferConfig = section(WeightTransferConfig)
     tensor_model_parallel_size: int = setting(1, at_least=1)
     """Tensor parallel size: the number of devices per vLLM replica."""
     gpu_memory_utilization: float | None = setting(None, above=0, at_most=1)
@@ -121,6 +134,11 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     partial: PartialConfig = section(PartialConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
+
+    @property
+    def devices(self) -> int:
+        """The number of devices that only generate."""
+        return self.nnodes * (self.n_gpus_per_node or 1)
 
     @property
     def has_agents(self) -> bool:

@@ -1,5 +1,6 @@
 """`Config`, the root of all sections, with the values that are derived from more than one section."""
 
+import math
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -156,6 +157,37 @@ class Config:
     def needs_engine(self) -> bool:
         """Whether the run generates responses, which SFT and the replay of saved episodes do not."""
         return not (self.supervised or self.trainer.replay_episodes)
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the run trains in one of the two asynchronous modes."""
+        return self.trainer.v1.trainer_mode != "sync"
+
+    @property
+    def has_separate_engines(self) -> bool:
+        """Whether the engines have devices of their own."""
+        return self.needs_engine and self.trainer.v1.trainer_mode == "separate_async"
+
+    @property
+    def has_colocated_engines(self) -> bool:
+        """Whether the engines share the devices of the models."""
+        return self.needs_engine and not self.has_separate_engines
+
+    @property
+    def max_staleness(self) -> float:
+        """The most steps that may lie between the one that starts a group and the one that trains it."""
+        if self.is_async:
+            return (self.trainer.v1.sampler.max_off_policy_threshold or math.inf) - 1
+        return self.rollout.partial.max_staleness if self.rollout.partial.enable else 0
+
+    @property
+    def groups_in_flight(self) -> int:
+        """The most groups that are started and not yet trained on. More could not all be trained in time."""
+        modes, partial = self.trainer.v1, self.rollout.partial
+        batches = partial.over_sampling if partial.enable else 1
+        if self.is_async:
+            batches = 1 + getattr(modes, modes.trainer_mode).num_warmup_batches
+        return math.ceil(self.data.train_batch_size * min(batches, 1 + self.max_staleness))
 
     @property
     def needs_reference(self) -> bool:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from config.schema.fields import setting
+from config.schema.fields import section, setting
+from config.schema.modes import ModeConfig
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class TrainerConfig:
     """Number of nodes."""
     n_gpus_per_node: int | None = setting(None, at_least=1)
     """Number of workers per node; null is one per GPU, or a single worker on a CPU."""
+    v1: ModeConfig = section(ModeConfig)
     precision: Literal["auto", "bf16", "fp32"] = setting("auto")
     """Compute precision; auto chooses bf16 if the hardware supports it."""
     gpu_memory_gb: float | None = setting(None, above=0)
@@ -84,7 +86,7 @@ class TrainerConfig:
     ray_wait_register_center_timeout: float = setting(300.0, above=0)
     """Timeout in seconds for devices to become available and workers to start."""
     probe_timeout_s: float = setting(120.0, above=0)
-    """Timeout in seconds for each check of a node, a device or the collectives."""
+    """Timeout in seconds for each check of a node, a device or the collectives, and for a bucket of weights."""
     model_check: Literal["stop", "warn", "skip"] = setting("stop")
     """What happens if, before step 1, the engine's log-probs are not the trainer's or the tokenizer changes text."""
     load_timeout_s: float = setting(3600.0, above=0)

@@ -74,7 +74,17 @@ class PolicyLossConfig:
     """The choice of policy loss."""
 
     loss_mode: str = setting("vanilla")
-    """Policy loss, such as vanilla (PPO's clipped loss), gspo, cispo, sapo or sdpo."""
+    """Policy loss, such as vanilla (PPO's clipped loss), gspo, cispo, sapo, dppo_tv or sdpo."""
+    clip_cov_ratio: float = setting(0.0002, above=0, at_most=1)
+    """Fraction of a mini-batch's tokens that clip_cov leaves out of the loss."""
+    clip_cov_lb: float = setting(1.0)
+    """Lower bound on the covariance of the tokens that clip_cov may leave out."""
+    clip_cov_ub: float = setting(5.0)
+    """Upper bound on the covariance of the tokens that clip_cov may leave out."""
+    kl_cov_ratio: float = setting(0.0002, above=0, at_most=1)
+    """Fraction of a mini-batch's tokens, those with the highest covariance, that kl_cov penalises."""
+    ppo_kl_coef: float = setting(0.1, at_least=0)
+    """Coefficient of kl_cov's penalty."""
 
 
 @dataclass(frozen=True)

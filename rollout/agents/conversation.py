@@ -3,7 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from config.schema import MultiTurnConfig
@@ -69,6 +69,8 @@ class Trace:
     """What the tools have stored in `agent_data.extra_fields`."""
     failure: str | None = None
     """Why the agent loop failed, if it did."""
+    waited_s: float = 0
+    """The time that the episode spent outside the engine: in its tools, and in the loop's own code."""
 
     @property
     def turns(self) -> int:
@@ -156,15 +158,14 @@ class Conversation:
             raise LimitReachedError
         self._is_generating = True
         try:
-            completion = await self._submit(request)
+            completion = await self._submit(replace(request, seed_stream=str(seed)))
         finally:
             self._is_generating = False
         if is_restart:
             self.restarts.append(len(self.transcript.token_ids))
             self.trace.messages, self.trace.sampled = list(self._restart_messages or ()), []
             self.trace.is_restarted = True
-        self.transcript.add_given(new_ids)
-        self.transcript.add_sampled(completion)
+        self.transcript.add_turn(new_ids, completion)
         if new_ids and self.trace.replies:
             self.trace.inputs += 1
         self.trace.replies += 1

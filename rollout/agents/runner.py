@@ -6,10 +6,11 @@ import inspect
 import itertools
 import queue
 import threading
+import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,11 @@ from config.system.user_code import callable_in, import_file, user_imports_first
 from rollout.agents.conversation import AgentContext, Conversation, LimitReachedError
 from rollout.batch import Batch, objects
 from rollout.engines.base import Completion, Request, Sampling
+from rollout.engines.resumable import Orders
 from rollout.episodes import Episode, batch_of
 
 AgentLoop = Callable[[dict[str, Any], Conversation], Awaitable[Any]]
-IDLE_WAIT_S, CLOSE_WAIT_S = 0.5, 5.0
+CLOSE_WAIT_S = 5.0
 
 
 def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
@@ -85,78 +87,89 @@ class Agents:
         await conversation.generate()
         return None
 
-    def request_source(self, sampling: Sampling, stream: str) -> "closing[AgentRequests]":
-        """Return the request source of one rollout, as a context that cancels unfinished episodes when it ends."""
-        return closing(AgentRequests(self, sampling, stream))
-
 
 class AgentRequests:
     """A `RequestSource` that runs an agent loop for each episode, and makes one request for each turn."""
 
     def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
-        self._futures: list[Future[None]] = []
         self._agents, self._sampling, self._stream = agents, sampling, stream
-        self._episodes: list[Episode] = []
-        self._ended: list[Episode] = []
+        self._running: dict[int, Future[None]] = {}
         self._conversations: dict[int, Conversation] = {}
-        self._inbox: queue.SimpleQueue[Request | Episode] = queue.SimpleQueue()
-        """The agents' thread puts new requests here, and episodes that have ended."""
+        """The conversations that have ended, until their rows are taken."""
+        self._ended: list[int] = []
+        self._inbox: queue.SimpleQueue[Request | int | tuple[int, Conversation]] = queue.SimpleQueue()
+        """The agents' thread puts here new requests, the ids of abandoned ones, and episodes that have ended."""
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._request_ids = itertools.count()
 
     def start(self, episodes: Sequence[Episode]) -> None:
-        self._episodes += episodes
         for episode in episodes:
-            self._futures.append(asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop))
+            self._running[episode.id] = asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop)
 
-    def requests(self, may_wait: bool) -> list[Request]:
-        messages: list[Request | Episode] = []
+    def cancel(self, episode_ids: Collection[int]) -> None:
+        for episode_id in episode_ids:
+            self._running.pop(episode_id).cancel()
+
+    def orders(self, wait_s: float) -> Orders:
+        orders = Orders([], [])
         with suppress(queue.Empty):
             while True:
-                messages.append(self._inbox.get(block=may_wait and not messages, timeout=IDLE_WAIT_S))
-        self._ended += [message for message in messages if isinstance(message, Episode)]
-        return [message for message in messages if isinstance(message, Request)]
+                match self._inbox.get(timeout=wait_s):
+                    case Request() as request:
+                        orders.added.append((request, None))
+                    case int(request_id):
+                        orders.cancelled.append(request_id)
+                    case (episode_id, conversation) if self._running.pop(episode_id, None):
+                        self._conversations[episode_id] = conversation
+                        self._ended.append(episode_id)
+                wait_s = 0
+        return orders
 
-    def take_ended(self) -> list[Episode]:
+    def deliver(self, completion: Completion) -> None:
+        def resolve() -> None:
+            if (future := self._pending.get(completion.id)) and not future.done():
+                future.set_result(completion)
+
+        self._agents.event_loop.call_soon_threadsafe(resolve)
+
+    def take_ended(self) -> list[int]:
         ended, self._ended = self._ended, []
         return ended
 
-    def deliver(self, completion: Completion) -> None:
-        def resolve(future: asyncio.Future[Completion]) -> None:
-            if not future.cancelled():
-                future.set_result(completion)
-
-        self._agents.event_loop.call_soon_threadsafe(resolve, self._pending.pop(completion.id))
-
-    def batch(self, version: int) -> Batch:
-        conversations = [self._conversations[episode.id] for episode in self._episodes]
-        batch = batch_of(self._episodes, [conversation.transcript for conversation in conversations], version)
+    def take_rows(self, episode_ids: Sequence[int]) -> Batch:
+        conversations = {episode_id: self._conversations.pop(episode_id) for episode_id in episode_ids}
+        batch = batch_of({episode_id: conversation.transcript for episode_id, conversation in conversations.items()})
         restarts = np.zeros(len(batch.mask), dtype=bool)
-        for row_restarts, conversation in zip(batch.split(restarts), conversations, strict=True):
+        for row_restarts, conversation in zip(batch.split(restarts), conversations.values(), strict=True):
             row_restarts[conversation.restarts] = True
-        traces = objects([conversation.trace for conversation in conversations])
+        traces = objects([conversation.trace for conversation in conversations.values()])
         return batch.with_columns(restarts=restarts, traces=traces)
 
-    def close(self) -> None:
-        """Cancel the episodes that have not ended."""
-        for future in self._futures:
-            future.cancel()
+    def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
+        """Return no rows, since the state of an agent loop and of its tools cannot be stored."""
+        return batch_of({})
 
     async def _run(self, episode: Episode) -> None:
         agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)
+        started_at, times_in_engine = time.monotonic(), list[float]()
 
         async def submit(request: Request) -> Completion:
             request_id = next(self._request_ids)
             self._pending[request_id] = future = agents.event_loop.create_future()
             self._inbox.put(replace(request, id=request_id))
-            deadline.reschedule(None)  # Time in the engine does not count against the agent loop.
+            submitted_at = time.monotonic()
+            deadline.reschedule(None)  # Time in the engine, or paused, does not count against the agent loop.
             try:
                 return await future
+            except asyncio.CancelledError:
+                self._inbox.put(request_id)
+                raise
             finally:
+                del self._pending[request_id]
+                times_in_engine.append(time.monotonic() - submitted_at)
                 deadline.reschedule(agents.event_loop.time() + agents.timeout_s)
 
         conversation = Conversation(episode, agents.context, self._sampling, self._stream, submit)
-        self._conversations[episode.id] = conversation
         try:
             async with deadline:
                 conversation.trace.reward = await agents.run(episode.row or {}, conversation)
@@ -166,5 +179,6 @@ class AgentRequests:
             timeout = f"The agent loop ran for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
             conversation.trace.failure = timeout if deadline.expired() else traceback.format_exc().rstrip()
         finally:
-            self._inbox.put(episode)
+            conversation.trace.waited_s = time.monotonic() - started_at - sum(times_in_engine)
+            self._inbox.put((episode.id, conversation))
             conversation.close()

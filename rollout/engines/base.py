@@ -1,7 +1,8 @@
 """The protocol that every inference engine implements, with its requests and completions."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from rollout.batch import Finish, ImageInput
@@ -24,8 +25,6 @@ class Sampling:
     top_k: int = 0
     context_length: int | None = None
     """The limit on the tokens of prompt and response together."""
-    may_pause: bool = False
-    """Whether an aborted request returns the tokens that it has generated so far."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,20 @@ class Request:
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
     used_tokens: int = 0
-    """How much of `sampling.max_tokens` the episode has used up in earlier turns or rollouts."""
+    """How much of `sampling.max_tokens` the episode has used up in earlier turns."""
+    seed_stream: str = ""
+    """The name from which its seeds after a pause derive."""
 
     @property
     def max_tokens(self) -> int:
         """The most tokens that this request may still generate."""
         limit, context = self.sampling.max_tokens - self.used_tokens, self.sampling.context_length
         return min(limit, context - len(self.prompt_ids)) if context else limit
+
+
+def seed_of(name: str) -> int:
+    """Return the seed that a name stands for. It is a hash, so that similar names get unrelated seeds."""
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Completion:
     log_probs: list[float]
     """The log-probs after temperature, top-k and top-p. With greedy sampling, they are the model's own."""
     finish: Finish
+    versions: list[int] = field(default_factory=list)
+    """The version of the weights that sampled each token. `ResumableRequests` adds them, and an engine does not."""
 
 
 class Engine(Protocol):
@@ -76,7 +84,7 @@ class Engine(Protocol):
         """Advance the requests, and return those that have just ended."""
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        """Drop these requests, and return the tokens so far of those that have `may_pause` set."""
+        """Drop these requests, and return the tokens so far of those that have any."""
 
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
         """Replace every weight and clear the caches. A missing weight is an error."""

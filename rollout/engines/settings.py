@@ -21,15 +21,30 @@ class EngineSettings:
     seed: int
     timeout_s: float
     has_images: bool
+    groups_in_flight: int
+    has_own_devices: bool
 
     @staticmethod
     def of(config: Config, name: str) -> "EngineSettings":
         trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
-        sections = config.model, config.rollout, config.data
-        on_gpu = trainer.device == "cuda"
         return EngineSettings(
-            name, *sections, config.context_length, on_gpu, trainer.seed, timeout_s, config.has_images
+            name,
+            config.model,
+            config.rollout,
+            config.data,
+            config.context_length,
+            on_gpu=trainer.device == "cuda",
+            seed=trainer.seed,
+            timeout_s=timeout_s,
+            has_images=config.has_images,
+            groups_in_flight=config.groups_in_flight,
+            has_own_devices=config.has_separate_engines,
         )
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether the engine gives up its memory while the models compute."""
+        return self.rollout.free_cache_engine and not self.has_own_devices
 
     @property
     def gpu_memory_utilization(self) -> float:

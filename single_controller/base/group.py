@@ -1,7 +1,7 @@
 """The protocol through which the driver calls a group of workers, wherever they run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -29,6 +29,13 @@ class Timeout:
     """Whether the driver logs now and then which ranks it is waiting for."""
 
 
+class Call(Protocol):
+    """A call that some of a group's workers have been given."""
+
+    def get(self) -> Any:
+        """Wait for the results. A failure or a stall stops the group, and raises."""
+
+
 class WorkerGroup(Protocol):
     """A group of workers that is called as one.
 
@@ -39,8 +46,6 @@ class WorkerGroup(Protocol):
     locations: list[Location]
     prepared: list[Any]
     """What the `prepare` function returned in each process, before that process built its worker."""
-    should_interrupt: Callable[[], bool] = staticmethod(lambda: False)
-    """This is polled during a call. Once it returns true, the workers' `interrupted` is set."""
     on_progress: Callable[[int], None] | None = None
     """This is called during a long call, with the units of work that all workers together have done."""
     before_shutdown: Callable[[], Any] = staticmethod(lambda: None)
@@ -48,6 +53,12 @@ class WorkerGroup(Protocol):
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Set the deadline of the calls that follow."""
+
+    def start_call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Call:
+        """Start a method on some ranks, each with its own arguments. A worker runs its calls in their order."""
+
+    def wait_for_any(self, calls: Sequence[Call], timeout_s: float) -> list[Call]:
+        """Return the calls that are ending, failing or stalled, once there is one. They may be other groups' too."""
 
     def check_alive(self, phase: str) -> None:
         """Raise if a worker has died while the group was idle."""

@@ -1,10 +1,48 @@
-"""The base class of workers."""
+"""The base class of workers, and the place at which they meet."""
 
 import os
 import socket
 import sys
+import uuid
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """The place at which `size` processes meet to form a process group: a file if they share a node, or a port."""
+
+    size: int
+    address: str
+    port: int
+    file: str | None
+
+    @staticmethod
+    def here(size: int, is_on_one_node: bool) -> "Rendezvous":
+        """Return a new rendezvous for this process to serve. It must be the first rank of its group."""
+        address = os.environ["MASTER_ADDR"]
+        file = f"{os.environ['TANDEM_STORE_FILE']}_{uuid.uuid4().hex}" if is_on_one_node else None
+        with _listener(address, 0) as probe:
+            return Rendezvous(size, address, probe.getsockname()[1], file)
+
+    def open_store(self, serves: bool, timeout: timedelta) -> Any:
+        """Return torch's store at this place. Exactly one of the processes `serves` it."""
+        import torch.distributed as dist
+
+        # A TCP store asks the name server about every client, even on loopback.
+        if self.file:
+            store = dist.FileStore(self.file, self.size)
+            store.set_timeout(timeout)
+            return store
+        # Left to itself the store would listen on every interface.
+        listener = _listener(self.address, self.port).detach() if serves else None
+        return dist.TCPStore(self.address, self.port, self.size, serves, timeout, master_listen_fd=listener)
+
+
+def _listener(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=4096)
 
 
 class Worker:
@@ -17,8 +55,6 @@ class Worker:
     """A count that rises for as long as the worker is not hung."""
     units_done = 0
     """The units of work that the current call has done, for the driver's progress bar."""
-    interrupted = False
-    """Another thread sets this once the driver wants long calls to end early."""
 
     def note_progress(self, units: int = 0) -> None:
         """Report progress. A long call must do so now and then, or it is taken for a hang."""
@@ -39,7 +75,10 @@ class Worker:
         import torch.distributed as dist
 
         timeout = timedelta(seconds=timeout_s)
-        self.store = self._open_store(timeout)
+        is_on_one_node = int(os.environ["LOCAL_WORLD_SIZE"]) == self.world_size
+        file = os.environ["TANDEM_STORE_FILE"] if is_on_one_node else None
+        rendezvous = Rendezvous(self.world_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), file)
+        self.store = rendezvous.open_store(serves=self.rank == 0, timeout=timeout)
         backend, gpu = "gloo", None
         if device == "cuda":
             backend, gpu = "cpu:gloo,cuda:nccl", torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -53,19 +92,3 @@ class Worker:
         if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
         vars(self).clear()
-
-    def _open_store(self, timeout: timedelta) -> Any:
-        import torch.distributed as dist
-
-        # A TCP store asks the name server about every client, even on loopback.
-        if int(os.environ["LOCAL_WORLD_SIZE"]) == self.world_size:
-            store = dist.FileStore(os.environ["TANDEM_STORE_FILE"], self.world_size)
-            store.set_timeout(timeout)
-            return store
-        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        listener = None
-        if self.rank == 0:
-            # Left to itself the store would listen on every interface.
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, port), family=family, backlog=4096).detach()
-        return dist.TCPStore(address, port, self.world_size, self.rank == 0, timeout, master_listen_fd=listener)

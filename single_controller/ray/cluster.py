@@ -19,7 +19,14 @@ from ray._private.node import Node
 
 from config.errors import RunError, TemporaryError, UserError, first_line
 from config.log import log
-from config.system.machine import environment_with, patched, stop_signals_blocked, usable_cores, usable_memory
+from config.system.machine import (
+    STOP_SIGNALS,
+    environment_with,
+    patched,
+    stop_signals_blocked,
+    usable_cores,
+    usable_memory,
+)
 from config.system.paths import short_temp_folder
 
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
@@ -51,15 +58,30 @@ def connect(**ray_init: Any) -> Iterator[None]:
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
-        sigterm_handler = signal.getsignal(signal.SIGTERM)
-        if address == "local":
-            _start_private(options, cleanup)
-        else:
-            cleanup.callback(ray.shutdown)
-            _join(address, options)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, sigterm_handler)  # Ray has replaced it with a handler that exits.
+        # Ray would replace the handler of SIGTERM with one that exits at once.
+        with patched(ray._private.utils, "set_sigterm_handler", lambda handler: None):
+            if address == "local":
+                with _deferring_stop_signals():
+                    _start_private(options, cleanup)
+            else:
+                cleanup.callback(ray.shutdown)
+                _join(address, options)
         yield
+
+
+@contextmanager
+def _deferring_stop_signals() -> Iterator[None]:
+    """Deliver a stop signal only after the block, since a Ray that is half started cannot be stopped cleanly."""
+    received: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,8 +13,15 @@ from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from config.errors import UserError, first_line
-from single_controller.base.decorator import Dispatch, Execute, Registration, arguments_by_rank, registered_methods
-from single_controller.base.errors import WAIT_KEY
+from single_controller.base.decorator import (
+    Arguments,
+    Dispatch,
+    Execute,
+    Registration,
+    arguments_by_rank,
+    registered_methods,
+)
+from single_controller.base.errors import WAIT_KEY, WorkerError
 from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.ray.actor import RemoteException, WorkerActor
 from single_controller.ray.cluster import has_lost_own_gcs, require_own_gcs
@@ -35,11 +43,30 @@ class RayClassWithInitArgs:
         self.factory = functools.partial(self.cls, *args, **kwargs)
 
 
+@dataclass(eq=False)
 class PendingCall:
-    """The result of a method registered with `blocking=False`."""
+    """A call that is under way, such as that of a method registered with `blocking=False`."""
 
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self.get = get
+    group: "RayWorkerGroup"
+    method: str
+    references: dict[int, Any]
+    """Ray's reference to the result of each rank that runs the call."""
+    has_one_result: bool = False
+    stall: WorkerError | None = None
+
+    def get(self) -> Any:
+        if self.stall:
+            raise self.stall
+        results = self.group._collect(self.method, self.references)
+        return results[0] if self.has_one_result else results
+
+    def has_stalled(self) -> bool:
+        """Check for a stall without waiting. A stall stops the group, and `get` then raises it."""
+        try:
+            self.group._require_progress(self.method, sorted(self.references))
+        except WorkerError as error:
+            self.stall = error
+        return bool(self.stall)
 
 
 class RayWorkerGroup(WorkerGroup):
@@ -49,6 +76,8 @@ class RayWorkerGroup(WorkerGroup):
     raises `WorkerError`.
 
     `prepare` runs in each process before the worker's class is imported, and its results become `prepared`.
+    `neighbours` is the number of other groups' workers that share a node's cores. `check` is called about once a second
+    during any wait, which it can end by raising.
     """
 
     def __init__(
@@ -61,19 +90,22 @@ class RayWorkerGroup(WorkerGroup):
         log_dir: Path | None = None,
         prepare: Callable[[], Any] = dict,
         import_timeout: Timeout | None = None,
+        neighbours: int = 0,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
         if not ray.is_initialized():
             raise RuntimeError("Ray is not running. Build the group within `with single_controller.ray.connect():`.")
         self.world_size = resource_pool.world_size
         self._log_dir = log_dir
+        self._check = check
         self._actors: list[Any] = []
         self._monitor = HeartbeatMonitor(self.world_size)
-        self._placement_group = resource_pool.reserve(ray_wait_register_center_timeout)
+        self._placement_group = resource_pool.reserve(ray_wait_register_center_timeout, check)
         try:
             self._start_actors(resource_pool, ray_wait_register_center_timeout)
             default_timeout = Timeout(ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True)
             self._monitor.timeout = import_timeout or default_timeout
-            self._set_up_actors(worker_env or {})
+            self._set_up_actors(worker_env or {}, neighbours)
             self.prepared = self._run_on_actors("prepare", prepare)
             self._run_on_actors("start-up", ray_cls_with_init.factory, is_factory=True)
             self._monitor.timeout = Timeout()
@@ -93,6 +125,18 @@ class RayWorkerGroup(WorkerGroup):
 
     def set_timeout(self, timeout: Timeout) -> None:
         self._monitor.timeout = timeout
+
+    def start_call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> PendingCall:
+        return self._start_call(method, {rank: (args, {}) for rank, args in arguments.items()})
+
+    def wait_for_any(self, calls: Sequence[Any], timeout_s: float) -> list[Any]:
+        require_own_gcs()
+        references = [reference for call in calls for reference in call.references.values()]
+        if ray.wait(references, timeout=timeout_s)[0]:
+            ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
+        else:
+            ready = set()
+        return [call for call in calls if not ready.isdisjoint(call.references.values()) or call.has_stalled()]
 
     def check_alive(self, phase: str) -> None:
         """Raise if a worker has died while the group was idle."""
@@ -119,7 +163,10 @@ class RayWorkerGroup(WorkerGroup):
             strategy = PlacementGroupSchedulingStrategy(self._placement_group, placement_group_bundle_index=bundle)
             self._actors += [actor_class.options(scheduling_strategy=strategy).remote() for _ in range(count)]
         calls = [actor.locate.remote() for actor in self._actors]
-        _, late = ray.wait(calls, num_returns=len(calls), timeout=timeout_s)
+        late, deadline = calls, time.monotonic() + timeout_s
+        while late and time.monotonic() < deadline:
+            self._check()
+            _, late = ray.wait(late, num_returns=len(late), timeout=POLL_S)
         if late:
             raise UserError(
                 f"Worker(s) {sorted(map(calls.index, late))} did not start within {timeout_s:g} s. Check that Tandem "
@@ -134,13 +181,13 @@ class RayWorkerGroup(WorkerGroup):
         self._actors = [self._actors[index] for index in order]
         self.locations = [locations[index] for index in order]
 
-    def _set_up_actors(self, environment: Mapping[str, str]) -> None:
+    def _set_up_actors(self, environment: Mapping[str, str], neighbours: int) -> None:
         [rendezvous] = self._collect("start-up", {0: self._actors[0].rendezvous.remote()})
         workers_per_node = Counter(location.node_id for location in self.locations)
         calls = {}
         for rank, (actor, location) in enumerate(zip(self._actors, self.locations, strict=True)):
             local_size = workers_per_node[location.node_id]
-            threads = str(max(1, location.cores // local_size))
+            threads = str(max(1, location.cores // (local_size + neighbours)))
             defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
             identity = {"RANK": str(rank), "WORLD_SIZE": str(self.world_size), "LOCAL_WORLD_SIZE": str(local_size)}
             variables = {**defaults, **environment, **identity, **rendezvous}
@@ -153,16 +200,21 @@ class RayWorkerGroup(WorkerGroup):
         return self._collect(phase, calls)
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._start_call(method, dict(enumerate(arguments_by_rank(registration, self.world_size, args, kwargs))))
+        call.has_one_result = registration.execute is Execute.RANK_ZERO
+        return call.get() if registration.blocking else call
+
+    def _start_call(self, method: str, by_rank: Mapping[int, Arguments]) -> PendingCall:
         if not self._actors:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
-        per_rank = arguments_by_rank(registration, self.world_size, args, kwargs)
-        calls = {rank: self._actors[rank].call.remote(method, *arguments) for rank, arguments in enumerate(per_rank)}
+        self._monitor.start_call()
+        references = {rank: self._actors[rank].call.remote(method, *arguments) for rank, arguments in by_rank.items()}
+        return PendingCall(self, method, references)
 
-        def get() -> Any:
-            results = self._collect(method, calls)
-            return results[0] if registration.execute is Execute.RANK_ZERO else results
-
-        return get() if registration.blocking else PendingCall(get)
+    def _require_progress(self, phase: str, waiting: list[int]) -> None:
+        if stalled := self._monitor.stalled_ranks(phase, waiting):
+            self._kill()
+            raise stall_error(stalled, phase, self._monitor, self.locations)
 
     def _collect(self, phase: str, calls: dict[int, Any]) -> list[Any]:
         """Wait for one call per rank, and return their results. A failure or a stall stops the group."""
@@ -171,11 +223,8 @@ class RayWorkerGroup(WorkerGroup):
         results: dict[int, Any] = {}
         while len(results) < len(calls):
             require_own_gcs()
-            if self.should_interrupt():
-                self._monitor.interrupt()
-            if stalled := self._monitor.stalled_ranks(phase, sorted(calls.keys() - results.keys())):
-                self._kill()
-                raise stall_error(stalled, phase, self._monitor, self.locations)
+            self._check()
+            self._require_progress(phase, sorted(calls.keys() - results.keys()))
             ready, _ = ray.wait(list(pending), timeout=POLL_S)
             for call in ready:
                 rank, outcome = pending.pop(call), _outcome(call)

@@ -1,4 +1,4 @@
-"""A side channel to workers that are busy: they report their progress, and can be interrupted.
+"""A side channel to workers that are busy: they report their progress.
 
 It goes through Ray's key-value store, since a worker's own thread must stay the main one.
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, _internal_kv_get, _internal_kv_put
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
 from config.log import log
 from single_controller.base.group import Timeout
@@ -35,7 +35,7 @@ class Heartbeat(NamedTuple):
 
 
 def send_heartbeats(channel: str, rank: int, get_worker: Callable[[], Any]) -> None:
-    """Publish the worker's heartbeat and pass interrupts on to it. This runs for ever, on a thread of its own."""
+    """Publish the worker's heartbeat. This runs for ever, on a thread of its own."""
     for beat in range(1, sys.maxsize):
         with suppress(Exception):  # The head may be out of reach for a while.
             frames = list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
@@ -47,8 +47,6 @@ def send_heartbeats(channel: str, rank: int, get_worker: Callable[[], Any]) -> N
             progress, units = (getattr(get_worker(), name, 0) for name in ("progress", "units_done"))
             heartbeat = Heartbeat(beat, progress, _count_collectives(), stack, units)
             _internal_kv_put(f"{channel}/{rank}", json.dumps(heartbeat))
-            if _internal_kv_exists(f"{channel}/interrupt"):
-                get_worker().interrupted = True
         time.sleep(HEARTBEAT_INTERVAL_S)
 
 
@@ -102,10 +100,6 @@ class HeartbeatMonitor:
         """Return the latest heartbeat of each rank."""
         stored = (_internal_kv_get(f"{self.channel}/{rank}") for rank in range(len(self.heartbeats)))
         return [Heartbeat(*json.loads(heartbeat or "[]")) for heartbeat in stored]
-
-    def interrupt(self) -> None:
-        """Ask every worker to end its long calls early."""
-        _internal_kv_put(f"{self.channel}/interrupt", "")
 
     def close(self) -> None:
         _internal_kv_del(f"{self.channel}/", del_by_prefix=True)

@@ -2,6 +2,9 @@
 
 import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
 
 import psutil
 import ray
@@ -12,43 +15,66 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from config.log import log
 from single_controller.base.errors import WAIT_KEY, MissingDevicesError
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
+from single_controller.ray.cluster import has_lost_own_gcs
 
 LOG_INTERVAL_S = 15
+TRAINER_KEYS = "trainer.nnodes or trainer.n_gpus_per_node"
 
 
 class RayResourcePool:
     """A request for `process_on_nodes[i]` workers on each of several nodes, with one GPU each if `use_gpu`."""
 
-    def __init__(self, process_on_nodes: list[int], use_gpu: bool = True) -> None:
+    def __init__(
+        self, process_on_nodes: list[int], use_gpu: bool = True, *, cpus: float = 1, keys: str = TRAINER_KEYS
+    ) -> None:
+        """Without GPUs, the pool takes `cpus` of each node. `keys` are the settings that an error advises changing."""
         if not process_on_nodes or min(process_on_nodes) < 1:
             raise ValueError(f"process_on_nodes needs at least one worker on each node, not {process_on_nodes}.")
         self.process_on_nodes = list(process_on_nodes)
         self.use_gpu = use_gpu
+        self._cpus, self.keys = cpus, keys
+        self._held: PlacementGroup | None = None
 
     @property
     def world_size(self) -> int:
         return sum(self.process_on_nodes)
 
-    def reserve(self, timeout_s: float) -> PlacementGroup:
+    @contextmanager
+    def held(self, timeout_s: float) -> Iterator[Self]:
+        """Reserve the devices now, for a group that is built within the block."""
+        self._held = self.reserve(timeout_s)
+        try:
+            yield self
+        finally:
+            if self._held and not has_lost_own_gcs():
+                remove_placement_group(self._held)
+            self._held = None
+
+    def reserve(self, timeout_s: float, check: Callable[[], None] = lambda: None) -> PlacementGroup:
         """Return a placement group with one bundle per node, or raise `MissingDevicesError` with the causes.
 
         The bundles are granted all at once, so that two jobs cannot each hold half a cluster.
         """
-        bundles = [{"GPU": count} if self.use_gpu else {"CPU": 1} for count in self.process_on_nodes]
+        if reservation := self._held:
+            self._held = None
+            return reservation
+        bundles = [{"GPU": count} if self.use_gpu else {"CPU": self._cpus} for count in self.process_on_nodes]
         reservation = placement_group(bundles, strategy="STRICT_SPREAD")
         # Nodes may still join a cluster, but none will join one on loopback.
         is_impossible = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
-        deadline, last_status = time.monotonic() + timeout_s, ""
+        start = logged_at = time.monotonic()
+        last_status = ""
         try:
-            while not is_impossible and (remaining_s := deadline - time.monotonic()) > 0:
-                if reservation.wait(min(remaining_s, LOG_INTERVAL_S)):
+            while not is_impossible and (remaining_s := start + timeout_s - time.monotonic()) > 0:
+                if reservation.wait(min(remaining_s, 1)):
                     return reservation
-                if remaining_s > LOG_INTERVAL_S:
-                    status = self._status()
+                check()
+                if remaining_s > 1 and time.monotonic() > logged_at + LOG_INTERVAL_S:
+                    status, logged_at = self._status(), time.monotonic()
                     details = status if status == last_status else f"{status} {self._causes()}"
                     log.info("Waiting for devices. %s", details)
                     last_status = status
-            fix = "Change trainer.nnodes or trainer.n_gpus_per_node"
+            fix = f"Change {self.keys}"
             fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
             waited = "" if is_impossible else f" after {timeout_s:g} s ({WAIT_KEY})"
             raise MissingDevicesError(f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}")
@@ -63,14 +89,14 @@ class RayResourcePool:
         found = [
             f"{node['NodeManagerAddress']} with {node['Resources'].get(kind, 0):g} {kind}(s), "
             f"{free.get(node['NodeID'], {}).get(kind, 0):g} of them free"
-            for node in _live_nodes()
+            for node in live_nodes()
         ]
         wanted = f"{self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on {len(self.process_on_nodes)} node(s)"
         return f"Wanted {wanted}; found {'; '.join(found)}."
 
     def _causes(self) -> str:
         """Explain why the cluster cannot grant the pool."""
-        nodes, causes = _live_nodes(), []
+        nodes, causes = live_nodes(), []
         per_node = max(self.process_on_nodes)
         lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < per_node]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
@@ -79,7 +105,7 @@ class RayResourcePool:
                 fix = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
             causes.append(f"{absent} node(s) have not joined. {fix}")
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
-            return "Another job holds the rest: see `ray status`."
+            return "Another job, or another part of this one, holds the rest: see `ray status`."
         for node in lacking:
             if gpu_info := _gpu_info_of(node["NodeID"]):
                 reasons = missing_gpu_causes(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))
@@ -93,8 +119,18 @@ def pool_with_all_gpus(nodes: int, timeout_s: float) -> RayResourcePool:
     return RayResourcePool([gpus_per_node()] * nodes)
 
 
+def require_possible(pools: list[RayResourcePool]) -> None:
+    """Raise at once if a Ray that no node can join has too few GPUs for all of these pools together."""
+    wanted = sum(pool.world_size for pool in pools if pool.use_gpu)
+    if _is_private() and pools[0].world_size <= (found := gpus_per_node()) < wanted:
+        raise MissingDevicesError(
+            f"Devices are missing. Wanted {wanted} GPU(s); found {found}. Change {pools[-1].keys}."
+        )
+
+
 def _is_private() -> bool:
-    return ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(_live_nodes()) == 1
+    """Return whether this Ray is on loopback, so that no node can ever join it."""
+    return ray.util.get_node_ip_address() in ("127.0.0.1", "::1") and len(live_nodes()) == 1
 
 
 def _gpu_info_of(node_id: str) -> GpuInfo | None:
@@ -111,15 +147,15 @@ def _gpu_info_of(node_id: str) -> GpuInfo | None:
 
 def gpus_per_node() -> int:
     """Return the number of GPUs of the smallest node that has any."""
-    counts = [int(node["Resources"].get("GPU", 0)) for node in _live_nodes()]
+    counts = [int(node["Resources"].get("GPU", 0)) for node in live_nodes()]
     return min((count for count in counts if count), default=0)
 
 
 def free_gpus_by_node() -> list[int]:
     """Return the number of free GPUs on each node that is alive."""
     free = available_resources_per_node()
-    return [int(free.get(node["NodeID"], {}).get("GPU", 0)) for node in _live_nodes()]
+    return [int(free.get(node["NodeID"], {}).get("GPU", 0)) for node in live_nodes()]
 
 
-def _live_nodes() -> list[dict]:
+def live_nodes() -> list[dict]:
     return [node for node in ray.nodes() if node["Alive"]]

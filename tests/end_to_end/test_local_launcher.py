@@ -80,7 +80,10 @@ def plugin(tmp_path_factory):
     return f"trainer.plugins={file}"
 
 
-def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(ray_cluster, tmp_path, tiny_model, plugin):
+def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(
+    ray_cluster, tmp_path, tiny_model, plugin, monkeypatch
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # Only the local worker would follow it.
     local, runs = "trainer.launcher=local", {}
     for name, launchers in {"local": [local] * 3, "in turns": [local, RAY, local]}.items():
         (folder := tmp_path / name.replace(" ", "_")).mkdir()
@@ -170,11 +173,11 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
             super().start_engine(settings)
             self.generation._broadcast = self.signal_and_wait
 
-        def signal_and_wait(self, requests):
-            if self.training.learners["actor"].version:  # From step 2 on, a rollout ends only if it is broken off.
+        def signal_and_wait(self, orders):
+            if self.training.learners["actor"].version:  # From step 2 on, no request reaches the engine.
                 os.kill(os.getpid(), signal.SIGUSR1)
-                return requests if self.interrupted else requests or []
-            return requests
+                return None
+            return orders
 
     line = [*letter_task(tmp_path, tiny_model()), "trainer.val_before_train=false"]
     try:

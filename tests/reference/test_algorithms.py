@@ -11,11 +11,12 @@ import torch
 from config import schema
 from config.schema.reward import OverlongConfig, RewardManagerConfig
 from config.schema.training import PolicyLossConfig
+from rollout.agents.conversation import Trace
 from rollout.batch import Batch, objects
 from trainer.algorithms.advantages import add_advantages
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import KlController, TokenRewards
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.scoring import Scorer, Scoring
 from trainer.monitoring.meter import Meter
 from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
 from workers.losses.kl import kl_estimate
@@ -151,13 +152,9 @@ def importance_weights(params, inputs):
 def overlong_penalty(params, inputs):
     buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
     reward = schema.RewardConfig(RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer))
-    pool = mock.Mock(score=lambda *_, **__: [{"score": score} for score in inputs["score"]], arguments=set())
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
-    scorer = Scorer(reward, pool, lambda: None)
-    batch = batch.with_columns(texts=objects([""] * len(batch)))
-    scored = scorer.add_scores(
-        batch, {0: mock.MagicMock(style="rule")}, mock.MagicMock(**{"backend.decode.return_value": ""})
-    )
+    batch = batch.with_columns(traces=objects([Trace(reward=score) for score in inputs["score"]]))
+    scored = Scorer(reward, mock.MagicMock(), lambda: None).add_scores(batch, Scoring({}, None))
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 
 

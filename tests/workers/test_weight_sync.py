@@ -1,19 +1,16 @@
 """The engine samples from the trainer's weights."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from rollout.batch import Finish, Prompt
+from rollout.batch import Prompt
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from rollout.scheduler import StopPolicy
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
+from tests.support.versions import assert_each_version_has_its_log_probs
 from tests.support.workers import open_workers
 from trainer.algorithms.metrics import policy_metrics
 from trainer.episodes.agents import start_agents
-from trainer.episodes.partial import transcripts_of
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
 # Longer than a block of the prefix cache, so that a stale entry would be used.
@@ -96,26 +93,10 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
 
 
-def test_paused_episodes_go_on_under_new_weights(load, tiny_model):
-    workers, sampling = load(tiny_model()), Sampling(32, tuple(range(16)), 0.8, may_pause=True)
-    first = workers.generation.generate(EPISODES, sampling, "test", StopPolicy(min_complete_groups=1))
-    whole = workers.generation.generate(EPISODES, sampling, "test")
-    assert (first.finish == Finish.PAUSED).any()
-    for begun, finished in zip(first.split(first.token_ids), whole.split(whole.token_ids), strict=True):
-        assert begun.tolist() == finished[: len(begun)].tolist()
-    large_update(workers, first)
-    partial_transcript = transcripts_of(first)
-    later = [replace(episode, partial_transcript=partial_transcript[episode.id]) for episode in EPISODES]
-    batch = workers.training.add_old_log_probs(
-        workers.generation.generate(
-            later, sampling, "test", StopPolicy(min_complete_groups=1, required_groups=frozenset(range(3)))
-        )
-    )
-    is_new = batch.weight_versions == 1
-    assert Finish.PAUSED not in batch.finish and batch.lengths.max() <= 32 and is_new.any()
-    assert batch.token_ids[~is_new].tolist() == first.token_ids.tolist()
-    assert batch.sampler_log_probs[~is_new].tolist() == first.sampler_log_probs.tolist()
-    assert abs(batch.old_log_probs - batch.sampler_log_probs)[is_new].max() < LIMIT["fp32"]
+@pytest.mark.parametrize("sleeps", [True, False])
+def test_paused_episodes_go_on_under_new_weights(load, tiny_model, sleeps):
+    workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine={sleeps}")
+    assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16)), 0.8))
 
 
 def test_dynamic_dispatch_gives_the_same_samples(load, tiny_model):

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from config.errors import StopError
 from config.schema import AlgorithmConfig
 from rollout.batch import Array, Batch, Finish
 from rollout.groups import Groups
+from trainer.monitoring.metrics import as_numbers
 
 EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
 
@@ -107,6 +109,24 @@ def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
     """Compute GRPO: the score minus its group's mean, by default divided by the group's standard deviation."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
     return per_response(batch, groups.centred(scores) / _std_divisor(groups, scores, config))
+
+
+@register_estimator(
+    "gdpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo", "gdpo_reward_keys", "gdpo_reward_weights")
+)
+def gdpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
+    """Compute GDPO: a weighted sum of the GRPO advantages of several rewards, whitened over the batch."""
+    groups, keys, total = Groups(batch), config.gdpo_reward_keys, np.zeros(len(batch))
+    for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
+        rewards = as_numbers(batch.extras.get(key, np.full(len(batch), None)))
+        if missing := np.count_nonzero(~np.isfinite(rewards)):
+            raise StopError(
+                f"algorithm.gdpo_reward_keys: {missing} of {len(batch)} responses have no number for {key}. The reward "
+                f"function must return it for each. It has returned: {', '.join(batch.extras)}."
+            )
+        total += weight * groups.centred(rewards) / _std_divisor(groups, rewards, config)
+    advantages = whiten(batch.spread(total), batch.mask)
+    return advantages, advantages
 
 
 @register_estimator("grpo_passk", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))

@@ -17,6 +17,8 @@ from trainer.cluster.training_client import TrainingClient, rows_in
 from trainer.data.prompts import PromptSet
 from trainer.episodes.sampler import Sampler
 from trainer.monitoring.meter import Meter
+from workers.batching.planning import cut_mini_batches
+from workers.losses.covariance import Selector
 from workers.losses.objectives import actor_objective, critic_objective
 from workers.losses.policy import chosen_loss
 from workers.optim.learner import POLICY_COLUMNS
@@ -76,7 +78,7 @@ class PolicyGradient(Algorithm):
     def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
         config, client = self.config, self.client
         has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
-        if config.needs_old_log_prob_pass:
+        if config.needs_old_log_prob_pass or chosen_loss(config.actor, config.correction).select:
             batch = self._add_old_log_probs(batch, meter)
         if config.algorithm.use_kl_in_reward or (config.actor.use_kl_loss and updates_actor):
             with meter.time("ref"):
@@ -140,11 +142,25 @@ class PolicyGradient(Algorithm):
         if correction.uses_importance_weights or correction.bypass_mode:
             columns.append("sampler_log_probs")
         prompts = actor.ppo_mini_batch_size or MINI_BATCH_PROMPTS
+        if select := chosen_loss(actor, correction).select:
+            batch = batch.with_columns(selected=self._selected_tokens(batch, select, prompts))
+            columns.append("selected")
         update = Update(batch.only(*columns), lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
         if batch.old_log_probs is not None:
             return update
         # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
         return replace(update, finds_old_log_probs="first mini-batch" if correction.bypass_mode else "all")
+
+    def _selected_tokens(self, batch: Batch, select: Selector, prompts_per_mini_batch: int) -> Array:
+        """Let the loss choose its tokens from each mini-batch, by their old log-probs."""
+        random = np.random.default_rng([self.config.trainer.seed, batch.groups[0]])
+        selected = np.zeros(len(batch.mask), dtype=bool)
+        for rows in cut_mini_batches(batch, prompts_per_mini_batch):
+            tokens = np.flatnonzero(batch.mask & batch.spread(np.isin(np.arange(len(batch)), rows)))
+            if len(tokens):
+                chosen = select(batch.advantages[tokens], batch.old_log_probs[tokens], self.config.actor, random)
+                selected[tokens[chosen]] = True
+        return selected
 
     def _update_finds_old_log_probs(self, batch: Batch) -> bool:
         has_gradient = self.rows_with_gradient(batch)

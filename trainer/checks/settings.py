@@ -43,6 +43,18 @@ def setting_problems(config: Config) -> Iterator[str]:
             yield f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is wasted. Use grpo."
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
+    if estimator == "gdpo":
+        yield from _gdpo_problems(config)
+
+
+def _gdpo_problems(config: Config) -> Iterator[str]:
+    keys, weights = config.algorithm.gdpo_reward_keys, config.algorithm.gdpo_reward_weights
+    if not keys:
+        yield "gdpo needs algorithm.gdpo_reward_keys: the keys of the reward function's result, such as [format,acc]."
+    elif weights and len(weights) != len(keys):
+        yield f"algorithm.gdpo_reward_weights has {len(weights)} weight(s) for {len(keys)} key(s). Give one for each."
+    if config.algorithm.use_kl_in_reward:
+        yield f"gdpo reads only its keys, so algorithm.use_kl_in_reward would be lost. Use {ACTOR}.use_kl_loss=true."
 
 
 def setting_notes(config: Config) -> Iterator[str]:

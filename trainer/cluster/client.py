@@ -1,6 +1,6 @@
 """What the driver's clients of a worker group have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -28,8 +28,7 @@ class Client:
     def status(self) -> dict[str, float]:
         """Show the workers' new warnings, and return the highest of each memory metric."""
         answers = self.group.status()
-        for message in dict.fromkeys(message for _, messages in answers for message in messages):
-            log.warning("%s", message)
+        show_warnings(answers)
         return {name: max(metrics[name] for metrics, _ in answers) for name in answers[0][0]}
 
     @contextmanager
@@ -39,6 +38,12 @@ class Client:
                 self.group.on_progress = lambda done: show(done / max(units, 1))
             yield
             self.group.on_progress = None
+
+
+def show_warnings(statuses: Iterable[tuple[dict[str, float], list[str]]]) -> None:
+    """Log each distinct warning in the workers' answers to `status`."""
+    for message in dict.fromkeys(message for _, messages in statuses for message in messages):
+        log.warning("%s", message)
 
 
 def require_finite(batch: Batch, column: str, model: str) -> None:

@@ -5,16 +5,19 @@ Ray is imported only inside the functions that use it, so that a local run works
 
 import functools
 import logging
+import math
 import os
 import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from config.log import log
-from config.schema import Config, TrainerConfig
+from config.schema import ROLLOUT, Config, TrainerConfig
 from config.system.paths import nearest_existing
 from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base.gpus import GpuInfo
@@ -23,12 +26,18 @@ from single_controller.local import LocalWorkerGroup
 from workers.device_worker import DeviceWorker
 from workers.runtime.node import NodeReport, prepare_node
 
+if TYPE_CHECKING:
+    from single_controller.ray import RayResourcePool
+
 # These variables reach the workers as a call's argument, since Ray's logs and dashboard show its runtime environment.
 FORWARDED = re.compile(
     r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
 # Ray sets the variable for itself, so the user's own value is read before Ray starts.
 NO_BREAKPOINTS = {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT") == "0" else {}
+# On CPUs, a replica reserves next to nothing, so that a small machine can hold several.
+REPLICA_CPUS = 0.01
+POOL_KEYS = f"nnodes or n_gpus_per_node under trainer or {ROLLOUT}, whose devices add up"
 Prepare = Callable[[], NodeReport]
 
 
@@ -51,48 +60,92 @@ def load_timeout(trainer: TrainerConfig) -> Timeout:
     return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", logs_waiting=True)
 
 
+@dataclass(frozen=True)
+class Placement:
+    """The devices of one group of Ray workers."""
+
+    pool: "RayResourcePool"
+    neighbours: int = 0
+    """The workers of the run's other groups that share a node with this one's."""
+
+
 @contextmanager
-def open_group(config: Config, worker_class: type[DeviceWorker], log_dir: Path) -> Iterator[WorkerGroup]:
-    """Keep a worker running on each of the launch's devices for the duration of the block."""
-    trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
-    environment = vllm_environment(trainer.device) if may_use_vllm else {}
-    marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
-    prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
+def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Placement]]]:
+    """Reserve the devices of the trainer, unless the run is local, and those of each separate replica."""
+    if config.trainer.launcher == "local":
+        yield None, []
+        return
+    from single_controller.ray.pool import RayResourcePool, live_nodes, pool_with_all_gpus, require_possible
+
+    trainer, rollout = config.trainer, config.rollout
+    on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
+    if on_gpu and not trainer.n_gpus_per_node:
+        pools = [pool_with_all_gpus(trainer.nnodes, wait_s)]
+    else:
+        pools = [RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)]
+    size, per_node = rollout.tensor_model_parallel_size, rollout.n_gpus_per_node or 1
+    shape = [min(size, per_node)] * math.ceil(size / per_node)
+    if config.has_separate_engines:
+        pools += [
+            RayResourcePool(shape, on_gpu, cpus=REPLICA_CPUS, keys=POOL_KEYS) for _ in range(rollout.devices // size)
+        ]
+        require_possible(pools)
+    with ExitStack() as holding:
+        own, *replicas = [holding.enter_context(pool.held(wait_s)) for pool in pools]
+        shares_nodes = bool(replicas) and len(live_nodes()) < trainer.nnodes + rollout.nnodes
+        beside_replica = per_node - shape[0] + (own.process_on_nodes[0] if shares_nodes else 0)
+        yield Placement(own, per_node if shares_nodes else 0), [Placement(pool, beside_replica) for pool in replicas]
+
+
+@contextmanager
+def open_group(
+    config: Config, worker_class: type[DeviceWorker], log_dir: Path, placement: Placement | None
+) -> Iterator[WorkerGroup]:
+    """Keep a worker running on each of the devices for the duration of the block, or in this process without any."""
+    if placement:
+        with start_ray_group(config, worker_class, log_dir, placement) as group:
+            yield group
+        return
     with ExitStack() as running:
-        marker.touch()
-        try:
-            if trainer.launcher == "local":
-                running.enter_context(_hiding_ray())
-                running.enter_context(_logging_vllm_to(log_dir / "rank_0.log"))
-                group = running.enter_context(_local_group(trainer.device, worker_class, environment, prepare))
-            else:
-                group = running.enter_context(_ray_group(trainer, worker_class, environment, prepare, log_dir))
-        finally:
-            marker.unlink()
+        running.enter_context(_hiding_ray())
+        running.enter_context(_logging_vllm_to(log_dir / "rank_0.log"))
+        with _node_preparation(config) as (environment, prepare):
+            group = running.enter_context(_local_group(config.trainer.device, worker_class, environment, prepare))
         yield group
 
 
-def _ray_group(
-    trainer: TrainerConfig, worker_class: type, environment: dict[str, str], prepare: Prepare, log_dir: Path
+def start_ray_group(
+    config: Config, worker_class: type, log_dir: Path, placement: Placement, check: Callable[[], None] = lambda: None
 ) -> WorkerGroup:
-    from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-    from single_controller.ray.pool import pool_with_all_gpus
+    """Start a worker on each of the devices. `check` is called while they are waited for, and may raise."""
+    from single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 
-    on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
-    if on_gpu and not trainer.n_gpus_per_node:
-        pool = pool_with_all_gpus(trainer.nnodes, wait_s)
-    else:
-        pool = RayResourcePool([trainer.n_gpus_per_node or 1] * trainer.nnodes, on_gpu)
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
-    return RayWorkerGroup(
-        pool,
-        RayClassWithInitArgs(worker_class),
-        ray_wait_register_center_timeout=wait_s,
-        worker_env=forwarded | NO_BREAKPOINTS | environment,
-        log_dir=log_dir,
-        prepare=prepare,
-        import_timeout=load_timeout(trainer),
-    )
+    with _node_preparation(config) as (environment, prepare):
+        return RayWorkerGroup(
+            placement.pool,
+            RayClassWithInitArgs(worker_class),
+            ray_wait_register_center_timeout=config.trainer.ray_wait_register_center_timeout,
+            worker_env=forwarded | NO_BREAKPOINTS | environment,
+            log_dir=log_dir,
+            prepare=prepare,
+            import_timeout=load_timeout(config.trainer),
+            neighbours=placement.neighbours,
+            check=check,
+        )
+
+
+@contextmanager
+def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]]:
+    """Yield the workers' environment, and the function that checks a node. It must run within the block."""
+    trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
+    marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
+    prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
+    marker.touch()
+    try:
+        yield vllm_environment(trainer.device) if may_use_vllm else {}, prepare
+    finally:
+        marker.unlink()
 
 
 def _local_group(device: str, worker_class: type, environment: dict[str, str], prepare: Prepare) -> WorkerGroup:

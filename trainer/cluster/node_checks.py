@@ -1,8 +1,10 @@
 """Test a group of workers on their nodes, before any model loads."""
 
+import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from config.checks.conflicts import layout_problems
@@ -12,7 +14,7 @@ from config.system.paths import is_writable
 from single_controller.base.group import Timeout, WorkerGroup
 from trainer.cluster.engine_choice import engine_problems
 from trainer.cluster.known_errors import suggesting_fixes
-from trainer.cluster.launcher import connected, open_group
+from trainer.cluster.launcher import Placement, connected, open_group, reserved_devices
 from workers.device_worker import DeviceWorker
 from workers.runtime.node import NodeReport, installed_versions
 
@@ -26,12 +28,33 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as logs, connected(config), suggesting_fixes():
         if not is_writable(config.trainer.run_folder):  # Another check reports that.
             config = config.with_values({"trainer.default_local_dir": logs})
-        with open_group(config, DeviceWorker, Path(logs)) as group:
-            yield from node_findings(config, group)
-            yield from device_findings(group, config.trainer.device, connect_workers(config, group))
+        with reserved_devices(config) as (placement, replicas):
+            with open_group(config, DeviceWorker, Path(logs), placement) as group:
+                yield from node_findings(config, group)
+                yield from device_findings(group, config.trainer.device, connect_workers(config, group))
+
+            def test(index: int, placement: Placement) -> list[Finding]:
+                with open_group(config, DeviceWorker, Path(logs, str(index)), placement) as group:
+                    return replica_findings(config, group)
+
+            with ThreadPoolExecutor(len(replicas) + 1) as threads:
+                tests = threads.map(test, itertools.count(), replicas)
+                yield from dict.fromkeys(itertools.chain.from_iterable(tests))
+            if replicas:
+                yield Finding(
+                    "devices", "pass", f"{config.rollout.devices} more generate, as {len(replicas)} replica(s)."
+                )
 
 
-def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
+def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
+    """Connect and test the workers of a separate replica, and return what is wrong. It needs no run folder."""
+    findings = [finding for finding in node_findings(config, group, trains=False) if finding.status == "fail"]
+    if not findings:
+        findings += device_findings(group, config.trainer.device, connect_workers(config, group))
+    return [finding for finding in findings if finding.status != "pass"]
+
+
+def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> Iterator[Finding]:
     """Judge what the nodes reported when their workers started."""
     names = [f"{place.hostname} ({place.address})" for place in group.locations]
     reports: list[NodeReport] = group.prepared
@@ -45,20 +68,25 @@ def node_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
         yield Finding(finding.check, finding.status, where + finding.text)
     disagreements = _disagreements(dict(zip(names, reports, strict=True)))
     yield from findings_for("versions", disagreements, "Every node has the same.")
-    if blind := dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker):
-        text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
-        is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
-        fix = "Put trainer.default_local_dir on storage that all nodes share."
-        yield Finding("shared folder", "fail" if is_needed else "warn", f"{text} {fix}")
-    else:
-        yield Finding("shared folder", "pass", "Every node sees the run folder.")
     yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
-    yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
+    if trains:
+        yield _shared_folder_finding(config, names, reports)
+        yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
     parallel = config.rollout.tensor_model_parallel_size
     nodes_per_replica = [len(set(names[start : start + parallel])) for start in range(0, len(names), parallel)]
-    if config.trainer.device == "cuda" and max(nodes_per_replica) > 1:
+    if config.trainer.device == "cuda" and config.has_colocated_engines and max(nodes_per_replica) > 1:
         text = f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several nodes, which is slow."
         yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
+
+
+def _shared_folder_finding(config: Config, names: list[str], reports: list[NodeReport]) -> Finding:
+    blind = dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker)
+    if not blind:
+        return Finding("shared folder", "pass", "Every node sees the run folder.")
+    text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
+    is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
+    fix = "Put trainer.default_local_dir on storage that all nodes share."
+    return Finding("shared folder", "fail" if is_needed else "warn", f"{text} {fix}")
 
 
 def connect_workers(config: Config, group: WorkerGroup) -> str:

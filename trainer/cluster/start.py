@@ -2,20 +2,27 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from config.log import log
-from config.schema import Config
+from config.schema import ROLLOUT, Config
 from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, WorkerError
 from single_controller.base.group import Timeout, WorkerGroup
 from trainer.cluster.engine_choice import engine_name
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.known_errors import suggesting_fixes
-from trainer.cluster.launcher import connected, load_timeout, open_group
-from trainer.cluster.node_checks import connect_workers, device_findings, node_findings, nodes_have_vllm
+from trainer.cluster.launcher import Placement, connected, load_timeout, open_group, reserved_devices, start_ray_group
+from trainer.cluster.node_checks import (
+    connect_workers,
+    device_findings,
+    node_findings,
+    nodes_have_vllm,
+    replica_findings,
+)
+from trainer.cluster.separate_replicas import SeparateReplicas
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
@@ -39,6 +46,11 @@ class Workers:
     training: TrainingClient | None = None
     generation: GenerationClient | None = None
 
+    @property
+    def devices(self) -> int:
+        """The number of devices that train or generate."""
+        return self.group.world_size + (self.generation.replicas.devices if self.generation else 0)
+
 
 @contextmanager
 def start_workers(
@@ -51,14 +63,15 @@ def start_workers(
 ) -> Iterator[Workers]:
     """Run workers within the block. They hold the declared models, if any, and an engine if the run generates."""
     log.info("Starting the workers. Their logs are in %s", log_dir)
-    stop, workers = stop or StopSignals(), None
+    stop, workers, separate = stop or StopSignals(), None, None
     try:
         with ExitStack() as running:
             # The fractions are those of the time on a CPU. How long a stage takes is not known until it has ended.
             with bar("start-up") as show:
                 running.enter_context(connected(config))
                 running.enter_context(suggesting_fixes())
-                group = running.enter_context(open_group(config, worker_class, log_dir))
+                placement, others = running.enter_context(reserved_devices(config))
+                group = running.enter_context(open_group(config, worker_class, log_dir, placement))
                 workers = Workers(config, group)
                 show(0.35)
                 _check_and_prepare(config, group)
@@ -67,16 +80,24 @@ def start_workers(
                     workers.config = plan.config
                 show(0.4)
                 if config.needs_engine:
-                    workers.generation = _start_engine(workers.config, group, stop)
+                    settings = _engine_settings(workers.config, group)
+                    if config.has_separate_engines:  # They start on threads, while the models load.
+                        start = functools.partial(_start_replica, config, settings, worker_class, log_dir, others)
+                        separate = running.enter_context(closing(SeparateReplicas(config, settings, start)))
+                    else:
+                        group.start_engine(settings)
+                    workers.generation = GenerationClient(group, stop, settings, separate)
+                    running.callback(workers.generation.background.close)
                 show(0.85)
                 if declare_roles:
                     plan.revise()
                     workers.config, budgets = plan.config, Budgets.of(plan.config, plan.largest_cpu_budget)
                     workers.training = _load_models(declare_roles(plan.config), budgets, group, stop)
+                    if separate:
+                        separate.wait_until_started(workers.training)
                 else:
                     group.sync_weights()
-            group.set_timeout(Timeout(config.trainer.stall_timeout_s, "trainer.stall_timeout_s"))
-            group.should_interrupt = stop.were_received
+            group.set_timeout(_stall_timeout(config))
             yield workers
     except WorkerError as error:
         if error.fault is not Fault.MEMORY or not workers:
@@ -90,16 +111,46 @@ def _check_and_prepare(config: Config, group: WorkerGroup) -> None:
     report_findings(node_findings(config, group))
     precision = connect_workers(config, group)
     report_findings(device_findings(group, config.trainer.device, precision), shown=("devices",))
+    _load_plugins(config, group)
+
+
+def _load_plugins(config: Config, group: WorkerGroup) -> None:
     group.set_timeout(load_timeout(config.trainer))
     if config.trainer.plugins:
         group.load_plugins(functools.partial(load_plugins, config.trainer.plugins))
 
 
-def _start_engine(config: Config, group: WorkerGroup, stop: StopSignals) -> GenerationClient:
+def _stall_timeout(config: Config) -> Timeout:
+    return Timeout(config.trainer.stall_timeout_s, "trainer.stall_timeout_s")
+
+
+def _engine_settings(config: Config, group: WorkerGroup) -> EngineSettings:
     settings = EngineSettings.of(config, engine_name(config.rollout, nodes_have_vllm(group)))
-    log.info("Starting %s.", "vLLM" if settings.name == "vllm" else "the built-in engine")
-    group.start_engine(settings)
-    return GenerationClient(group, stop, settings)
+    where = f" on {config.rollout.devices} more device(s)" if config.has_separate_engines else ""
+    log.info("Starting %s%s.", "vLLM" if settings.name == "vllm" else "the built-in engine", where)
+    return settings
+
+
+def _start_replica(
+    config: Config,
+    settings: EngineSettings,
+    worker_class: type[ColocatedWorker],
+    log_dir: Path,
+    placements: list[Placement],
+    index: int,
+    check: Callable[[], None],
+) -> WorkerGroup:
+    """Start the workers of one separate replica, with an engine that has no weights yet."""
+    config = config.with_values({f"{ROLLOUT}.name": settings.name})
+    with ExitStack() as running:
+        group = start_ray_group(config, worker_class, log_dir / f"replica_{index}", placements[index], check)
+        running.enter_context(group)
+        report_findings(replica_findings(config, group))
+        _load_plugins(config, group)
+        group.start_engine(settings)
+        group.set_timeout(_stall_timeout(config))
+        running.pop_all()
+    return group
 
 
 def _load_models(roles: Roles, budgets: Budgets, group: WorkerGroup, stop: StopSignals) -> TrainingClient:

@@ -45,9 +45,6 @@ class StopSignals:
         finally:
             self._is_deferred = False
 
-    def were_received(self) -> bool:
-        return self._received is not None
-
     def check(self) -> None:
         """Raise `StoppedError` if a stop signal has been received."""
         if self._received:

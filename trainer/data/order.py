@@ -35,8 +35,8 @@ class PromptOrder:
 
     @property
     def prompts_left(self) -> int:
-        """The number of prompts that the remaining steps will take."""
-        return max(0, self.total_steps * self._data.train_batch_size - self.prompts_taken)
+        """The number of prompts until the last epoch is over."""
+        return max(0, self._total_prompts - self.prompts_taken)
 
     def fraction_done(self, progress: Progress) -> float:
         """Return the fraction of the run that is done. Dynamic sampling can run out of prompts before steps."""
@@ -44,8 +44,8 @@ class PromptOrder:
         return max(progress.step / self.total_steps, used / self._total_prompts)
 
     def ends_at(self, progress: Progress) -> bool:
-        """Return whether a run that has made this progress is finished."""
-        return self.fraction_done(progress) >= 1
+        """Return whether a run that has made this progress is finished. A last epoch's slow groups are waited for."""
+        return progress.step >= self.total_steps or (self.fraction_done(progress) >= 1 and not progress.backlog.draws)
 
     def take(self, count: int) -> dict[int, int]:
         """Take the next `count` prompts, and return the row of each by its group id."""

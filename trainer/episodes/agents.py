@@ -36,7 +36,7 @@ def agent_row(example: Example) -> dict[str, Any]:
 def start_agents(client: GenerationClient, schemas: Schemas | None, startup_timeout_s: float) -> None:
     """Let the workers start the tools and the agent loop, if the run has any."""
     if client.settings.rollout.has_agents:
-        client.group.start_agents(functools.partial(build_agents, client.settings, schemas, startup_timeout_s))
+        client.replicas.start_agents(functools.partial(build_agents, client.settings, schemas, startup_timeout_s))
 
 
 def build_agents(settings: EngineSettings, schemas: Schemas | None, timeout_s: float, tokenizer: Tokenizer) -> Agents:
@@ -98,4 +98,6 @@ def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
     """Return the statistics of turns, tool calls and tool errors."""
     metrics = mean_max_min(f"{prefix}num_turns", np.array([trace.turns for trace in traces]))
     metrics |= mean_max_min(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
+    if not prefix:
+        metrics |= mean_max_min("timing_s/agent_loop/tool_calls", np.array([trace.waited_s for trace in traces]))
     return metrics | {f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces) for fault in FAULTS}

@@ -1,87 +1,72 @@
-"""Store the groups that a step has put off, and recognise their prompts after a resume."""
+"""Describe the buffer's groups for a checkpoint, and recognise their prompts after a resume."""
 
-import base64
-import io
-from collections.abc import Container
 from hashlib import blake2b
 
 import numpy as np
 
 from config.log import log
-from rollout.batch import SAMPLE_BITS, Batch, Finish
-from rollout.episodes import Transcript, columns_of
+from config.schema import Config
+from rollout.batch import SAMPLE_BITS, Array, Batch
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
-from trainer.storage.checkpoint import Backlog
-
-Transcripts = dict[int, Transcript]
-"""The responses so far, by the id of their episode."""
-
-
-def backlog_of(rows: dict[int, int], ages: dict[int, int], responses: Transcripts, prompts: PromptSet) -> Backlog:
-    """Return the backlog of these groups. `rows` maps each group's id to its row."""
-    kept = _encode(of_groups(responses, rows))
-    keys = _prompt_keys(prompts, list(rows.values()))
-    return Backlog(list(rows), [ages.get(group_id, 0) for group_id in rows], kept, list(rows.values()), keys)
+from trainer.episodes.buffer import Group
+from trainer.episodes.source import Snapshot
+from trainer.storage.buffer_file import read_buffer
+from trainer.storage.checkpoint import Backlog, Checkpoint
 
 
-def after_resume(backlog: Backlog, prompts: PromptSet, order: PromptOrder) -> Backlog:
-    """Return a checkpoint's backlog for today's data. No response goes on under another prompt than its own."""
-    ages, responses = dict(zip(backlog.draws, backlog.ages, strict=True)), responses_of(backlog)
+def backlog_of(groups: list[Group], step: int, versions: list[int], prompts: PromptSet) -> Backlog:
+    """Return the record of the groups that are in the buffer after a step."""
+    rows = [group.prompt.row for group in groups]
+    keys = map(_prompt_key, prompts.identities(rows), (group.prompt.token_ids.tolist() for group in groups))
+    ages = [step - group.started for group in groups]
+    return Backlog([group.id for group in groups], ages, "", rows, list(keys), list(versions))
+
+
+def after_resume(checkpoint: Checkpoint, config: Config, prompts: PromptSet, order: PromptOrder) -> Snapshot:
+    """Return a checkpoint's buffer for today's data. No response goes on under another prompt than its own."""
+    progress = checkpoint.record.progress
+    backlog = progress.backlog
+    if not backlog.draws:
+        return Snapshot(progress.prompts_drawn)
+    rows = _rows_today(backlog, prompts, order)
+    encoded = prompts.encode([prompts[row] for row in rows.values()])
+    keys = dict(zip(rows, map(_prompt_key, prompts.identities(list(rows.values())), encoded), strict=True))
+    before = dict(zip(backlog.draws, backlog.prompts, strict=True)) if backlog.prompts else keys
+    unchanged = [group_id for group_id, key in keys.items() if key == before[group_id]]
+    if len(unchanged) < len(before):
+        gone, changed = len(before) - len(rows), len(rows) - len(unchanged)
+        text = f"{gone} are dropped since their rows are gone, and {changed} start again under a changed prompt"
+        log.warning("warning: Of %d paused groups, %s.", len(before), text)
+    if rows and not config.max_staleness and not (config.correction.rollout_is or config.correction.bypass_mode):
+        log.warning(
+            "note: The checkpoint holds %d groups from older weights, which are trained on first. To correct for that, "
+            "set algorithm.rollout_correction.rollout_is=token.",
+            len(rows),
+        )
+    ages = [age for group_id, age in zip(backlog.draws, backlog.ages, strict=True) if group_id in rows]
+    fitted = Backlog(list(rows), ages, "", list(rows.values()), list(keys.values()), backlog.versions)
+    return Snapshot(progress.prompts_drawn, fitted, _usable(read_buffer(checkpoint), unchanged, config))
+
+
+def _rows_today(backlog: Backlog, prompts: PromptSet, order: PromptOrder) -> dict[int, int]:
+    """Return the row of each group that still has one. Format 1 did not store them."""
     if not backlog.prompts:
-        return (
-            backlog_of({group_id: order.row(group_id) for group_id in ages}, ages, responses, prompts)
-            if ages
-            else backlog
-        )
-    keys = dict(zip(backlog.draws, (key.split(":") for key in backlog.prompts), strict=True))
-    wanted = np.frombuffer(bytes.fromhex("".join(identity for identity, _ in keys.values())), IDENTITY)
-    found = zip(keys, locate(wanted, prompts.identities(), distinct=False), strict=True)
-    rows = {group_id: row for group_id, row in found if row is not None}
-    now = zip(rows, _prompt_keys(prompts, list(rows.values())), strict=True)
-    unchanged = [group_id for group_id, key in now if key.endswith(keys[group_id][1])]
-    if len(unchanged) < len(keys):
-        text = (
-            "Of %d paused groups, %d are dropped since their rows are gone, and %d start again under a changed prompt."
-        )
-        log.warning(f"warning: {text}", len(keys), len(keys) - len(rows), len(rows) - len(unchanged))
-    return backlog_of(rows, ages, of_groups(responses, unchanged), prompts)
+        return {group_id: order.row(group_id) for group_id in backlog.draws}
+    wanted = np.frombuffer(bytes.fromhex("".join(key.partition(":")[0] for key in backlog.prompts)), IDENTITY)
+    found = zip(backlog.draws, locate(wanted, prompts.identities(), distinct=False), strict=True)
+    return {group_id: row for group_id, row in found if row is not None}
 
 
-def _prompt_keys(prompts: PromptSet, rows: list[int]) -> list[str]:
-    encoded = prompts.encode([prompts[row] for row in rows])
-    return [
-        f"{identity.tobytes().hex()}:{blake2b(str(ids).encode(), digest_size=8).hexdigest()}"
-        for identity, ids in zip(prompts.identities(rows), encoded, strict=True)
-    ]
+def _usable(episodes: Batch | None, group_ids: list[int], config: Config) -> list[Batch]:
+    """Return the stored episodes of these groups that this run could have sampled itself."""
+    if not episodes or (episodes.traces is not None) != config.rollout.has_agents:
+        return []
+    samples = episodes.ids - (episodes.groups << SAMPLE_BITS)
+    fits = (samples < config.rollout.n) & (episodes.response_lengths <= config.data.max_response_length)
+    return [episodes.take(np.isin(episodes.groups, group_ids) & fits)]
 
 
-def transcripts_of(batch: Batch) -> Transcripts:
-    """Return the responses of a batch."""
-    columns = map(batch.split, (batch.token_ids, batch.mask, batch.sampler_log_probs, batch.weight_versions))
-    return {
-        row: Transcript(ids.tolist(), mask.tolist(), log_probs.tolist(), Finish(finish), versions.tolist())
-        for row, finish, ids, mask, log_probs, versions in zip(batch.ids.tolist(), batch.finish, *columns, strict=True)
-    }
-
-
-def of_groups(transcripts: Transcripts, group_ids: Container[int]) -> Transcripts:
-    """Return the responses that belong to these groups."""
-    return {row: response for row, response in transcripts.items() if row >> SAMPLE_BITS in group_ids}
-
-
-def _encode(transcripts: Transcripts) -> str:
-    """Return a NumPy archive in base64, which a checkpoint's JSON record can hold."""
-    responses, file = transcripts.values(), io.BytesIO()
-    ids = np.array(list(transcripts), dtype=np.int64)
-    versions = np.array([version for response in responses for version in response.earlier_versions], dtype=np.int32)
-    np.savez(file, ids=ids, weight_versions=versions, **columns_of(responses))
-    return base64.b64encode(file.getvalue()).decode()
-
-
-def responses_of(backlog: Backlog) -> Transcripts:
-    """Return what the backlog's groups have generated so far."""
-    if not backlog.responses:
-        return {}
-    return transcripts_of(Batch({}, **np.load(io.BytesIO(base64.b64decode(backlog.responses)))))
+def _prompt_key(identity: Array, token_ids: list[int]) -> str:
+    return f"{identity.tobytes().hex()}:{blake2b(str(token_ids).encode(), digest_size=8).hexdigest()}"

@@ -1,61 +1,70 @@
 """DAPO's dynamic sampling: groups whose responses all score the same are replaced by new ones."""
 
-import itertools
-from dataclasses import dataclass
+import math
 
 import numpy as np
 
 from config.errors import StopError, UserError
 from config.log import log
 from config.schema import FilterGroupsConfig
-from rollout.batch import Array, Batch
+from rollout.batch import Batch
 from rollout.groups import Groups
-from trainer.episodes.source import RolloutSource
-from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import as_numbers
+from trainer.monitoring.metrics import Metrics, as_numbers
 
 FILTER = "algorithm.filter_groups"
 # Sampling gives up once this many prompts in a row, or all that there are, have had no signal.
 MAX_PROMPTS_WITHOUT_SIGNAL = 1000
 
 
-@dataclass
-class DynamicSamplingSource(RolloutSource):
-    """A source that samples in rounds, until it has a batch of groups whose scores differ."""
+class SignalFilter:
+    """The filter of one step. It says which groups have signal, and when the step should stop looking for more."""
 
-    config: FilterGroupsConfig
+    def __init__(self, config: FilterGroupsConfig, round_size: int, rows: int) -> None:
+        self.judged = 0
+        self._config, self._round_size, self._rows = config, round_size, rows
+        self._kept = self._without_signal = 0
+        self._last_scores = np.zeros(0)
 
-    def _episodes(self, meter: Meter) -> Batch:
-        data, give_up_after = self.sampler.settings.data, min(MAX_PROMPTS_WITHOUT_SIGNAL, len(self.prompts))
-        wanted, size = data.train_batch_size, data.gen_batch_size or data.train_batch_size
-        kept: list[Batch] = []
-        groups = without_signal = 0
-        for rounds in itertools.count(1):
-            batch = self._sample(size, meter)
-            kept.append(batch.take(self._has_signal(batch)))
-            groups += len(kept[-1].prompts)
-            without_signal = 0 if len(kept[-1]) else without_signal + size
-            if groups >= wanted or rounds == self.config.max_num_gen_batches or without_signal >= give_up_after:
-                break
-        if not groups:
-            raise StopError(
-                f"{FILTER}: no group has any signal. In each of {rounds * size} prompts all responses scored the same, "
-                f"lately {np.nanmean(batch.scores):g} on average. Check the reward function and the responses' length, "
-                "or use data that the model sometimes solves."
-            )
-        if groups < wanted:
-            text = f"{rounds} round(s) gave only {groups} of {wanted} prompts with signal; this step trains on those."
-            log.warning("%s: %s", FILTER, text)
-        meter |= {"train/num_gen_batches": rounds, "train/filtered_groups_ratio": 1 - groups / (rounds * size)}
-        batch = Batch.concat(kept)
-        return batch.take(np.isin(batch.groups, sorted(batch.prompts)[:wanted]))
-
-    def _has_signal(self, batch: Batch) -> Array:
-        metric = self.config.metric
+    def without_signal(self, batch: Batch) -> list[int]:
+        """Return the ids of the batch's groups that have no signal."""
+        metric = self._config.metric
         if metric in (None, "seq_reward", "seq_final_reward"):
-            return Groups(batch).differ(batch.scores)
-        if metric not in batch.extras:
-            raise UserError(
-                f"{FILTER}.metric: the reward function returns no {metric}. It has: {', '.join(batch.extras)}."
+            values = batch.scores
+        elif metric in batch.extras:
+            values = as_numbers(batch.extras[metric])
+        elif all(score is None for score in batch.extras["score"]):  # A failed call has no fields.
+            values = np.full(len(batch), np.nan)
+        else:
+            known = ", ".join(batch.extras)
+            raise UserError(f"{FILTER}.metric: the reward function returns no {metric}. It has: {known}.")
+        kept = set(batch.groups[Groups(batch).differ(values)].tolist())
+        self.judged, self._kept = self.judged + len(batch.prompts), self._kept + len(kept)
+        self._without_signal = 0 if kept else self._without_signal + len(batch.prompts)
+        self._last_scores = batch.scores[~np.isnan(batch.scores)]
+        return [group_id for group_id in batch.prompts if group_id not in kept]
+
+    @property
+    def has_given_up(self) -> bool:
+        if 0 < self._config.max_num_gen_batches <= self.judged // self._round_size:
+            return True
+        return self._without_signal >= min(MAX_PROMPTS_WITHOUT_SIGNAL, self._rows)
+
+    def conclude(self, found: int, wanted: int) -> Metrics:
+        """Return the step's metrics. Raise if it has found no group with signal, and warn if too few."""
+        rounds = math.ceil(self.judged / self._round_size)
+        if not found:
+            lately = f", lately {self._last_scores.mean():g} on average" if len(self._last_scores) else ""
+            raise StopError(
+                f"{FILTER}: no group has any signal. In each of {self.judged} prompts all responses scored the same"
+                f"{lately}. Check the reward function and the responses' length, or use data that the model sometimes "
+                "solves."
             )
-        return Groups(batch).differ(as_numbers(batch.extras[metric]))
+        if found < wanted:
+            text = f"{rounds} round(s) gave only {found} of {wanted} prompts with signal; this step trains on those."
+            log.warning("%s: %s", FILTER, text)
+        filtered = self.judged - self._kept
+        return {
+            "train/num_gen_batches": rounds,
+            "train/filtered_groups_ratio": filtered / max(self.judged, 1),
+            "training/filter_groups/evicted_samples": filtered,
+        }

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from config.schema import SamplingConfig
 from reward.pool import RewardPool
 from reward.tools.pool import Schemas
-from rollout.batch import Batch, row_id
+from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
-from rollout.episodes import Episode, Transcript
-from rollout.scheduler import StopPolicy
+from rollout.episodes import Episode
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.start import Workers
+from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import agent_row, start_agents
 from trainer.episodes.reward_model import RewardModelScorer
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.scoring import Calls, Scorer, Scoring
 from trainer.monitoring.meter import Meter
 
 
@@ -23,56 +23,60 @@ class Sampler:
 
     def __init__(self, client: GenerationClient, scorer: Scorer) -> None:
         self.settings = client.settings
-        self._client = client
-        self._scorer = scorer
+        self.client = client
+        self.scorer = scorer
 
     def sample(
         self, prompts: PromptSet, rows: Mapping[int, int], config: SamplingConfig, meter: Meter, phase: str = "gen"
     ) -> Batch:
-        """Generate responses and score them."""
-        return self.score(self.generate(prompts, rows, config, meter, phase), prompts, meter)
-
-    def generate(
-        self,
-        prompts: PromptSet,
-        rows: Mapping[int, int],
-        config: SamplingConfig,
-        meter: Meter,
-        phase: str = "gen",
-        policy: StopPolicy | None = None,
-        started: Mapping[int, Transcript] | None = None,
-    ) -> Batch:
-        """Generate responses. `started` holds, by id, the episodes that an earlier rollout has begun."""
-        settings, started = self.settings, started or {}
-        examples = [prompts[row] for row in rows.values()]
+        """Generate responses, score each as it ends, and return them all."""
+        examples = {group_id: prompts[row] for group_id, row in rows.items()}
         with meter.time("prompts"):
-            encoded = prompts.prompts(rows, examples)
-        episodes = []
-        for prompt, example in zip(encoded, examples, strict=True):
-            row = agent_row(example) if settings.rollout.has_agents else None
-            episodes += [Episode(prompt, n, row, started.get(row_id(prompt.group_id, n))) for n in range(config.n)]
-        sampling = Sampling(
+            encoded = zip(prompts.prompts(rows, list(examples.values())), examples.values(), strict=True)
+        episodes = [episode for pair in encoded for episode in self.episodes(*pair, config.n)]
+        with meter.time("update_weights"):
+            self.client.sync_weights()
+        name = "validation" if prompts.split == "val" else "generation"
+        scoring, calls = scoring_of(prompts, examples), Calls()
+
+        def begin_scoring(ended: Batch) -> None:
+            calls.update(self.scorer.begin(ended, scoring))
+
+        with meter.time(phase):
+            sampling, stream = self.sampling(prompts, config), self.stream(prompts)
+            batch = self.client.generate(episodes, sampling, stream, name, begin_scoring)
+        return self.score(batch, scoring, calls, meter)
+
+    def episodes(self, prompt: Prompt, example: Example, count: int) -> list[Episode]:
+        """Return the episodes of one group."""
+        row = agent_row(example) if self.settings.rollout.has_agents else None
+        return [Episode(prompt, sample, row) for sample in range(count)]
+
+    def sampling(self, prompts: PromptSet, config: SamplingConfig) -> Sampling:
+        settings = self.settings
+        return Sampling(
             settings.data.max_response_length,
             () if settings.rollout.ignore_eos else prompts.tokenizer.stop_ids,
             config.temperature,
             config.top_p,
             max(config.top_k, 0),
             settings.context_length,
-            may_pause=policy is not None,
         )
-        with meter.time("update_weights"):
-            self._client.sync_weights()
-        name = "validation" if prompts.split == "val" else "generation"
-        with meter.time(phase):
-            return self._client.generate(episodes, sampling, f"{settings.seed}/{prompts.split}", policy, name)
 
-    def score(self, batch: Batch, prompts: PromptSet, meter: Meter) -> Batch:
-        examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
+    def stream(self, prompts: PromptSet) -> str:
+        """Return the name of the random numbers with which responses to these prompts are sampled."""
+        return f"{self.settings.seed}/{prompts.split}"
+
+    def score(self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, among: int = 0) -> Batch:
         with meter.time("reward"):
-            all_by_model = prompts.split == "train" and prompts.has_only_rules
-            batch = self._scorer.add_scores(batch, examples, prompts.tokenizer, all_by_model)
+            batch = self.scorer.add_scores(batch, scoring, calls, among)
         meter.add("reward/failures", sum(score is None for score in batch.extras["score"]))
         return batch
+
+
+def scoring_of(prompts: PromptSet, examples: Mapping[int, Example]) -> Scoring:
+    """Return what responses to these rows of the set are scored against."""
+    return Scoring(examples, prompts.tokenizer, all_by_model=prompts.split == "train" and prompts.has_only_rules)
 
 
 def start_sampler(workers: Workers, pool: RewardPool, tools: Schemas | None) -> Sampler:

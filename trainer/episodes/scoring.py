@@ -1,9 +1,12 @@
 """Score a batch of episodes, and decide what a failed call means."""
 
+import functools
 import math
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +16,7 @@ from config.errors import StopError
 from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
 from config.secrets import SHORTEST_SECRET, redacted
+from reward.background import Result
 from reward.function import Fields, Sample, read_result
 from reward.pool import GIVEN_UP, RewardPool
 from rollout.batch import Array, Batch, objects
@@ -23,7 +27,21 @@ from trainer.episodes.reward_arguments import RewardArguments
 
 CAUSES_SHOWN = 10
 BACK_OFF = 4
+CHECK_INTERVAL_S = 1.0
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
+Calls = dict[int, Future[Result]]
+"""The reward function's first call for some episodes, by their ids."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What episodes are scored against."""
+
+    examples: Mapping[int, Example]
+    """The rows of the data, by group id."""
+    tokenizer: Tokenizer
+    all_by_model: bool = False
+    """Whether a reward model, if there is one, also scores the rows that name a rule."""
 
 
 @dataclass
@@ -37,14 +55,35 @@ class Scorer:
     needs_scores: bool = True
     _shown: set[str] = field(default_factory=set, init=False)
 
-    def add_scores(
-        self, batch: Batch, examples: Mapping[int, Example], tokenizer: Tokenizer, all_by_model: bool = False
-    ) -> Batch:
-        """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token."""
+    def __post_init__(self) -> None:
+        if not self.pool.is_loaded:
+            self.pool.wait_until_ready()
+
+    def begin(self, batch: Batch, scoring: Scoring) -> Calls:
+        """Start the reward function on episodes that have just ended. One that takes batches waits for `add_scores`."""
+        if self.pool.takes_batches:
+            return {}
+        samples = self._samples(batch, scoring, self._rows_by_style(batch, scoring)["rule"])
+        futures = self._showing_failures(self.pool.background.submit(list(samples.values())))
+        return dict(zip(batch.ids[list(samples)].tolist(), futures, strict=True))
+
+    def is_settled(self, batch: Batch, scoring: Scoring, calls: Calls) -> bool:
+        """Return whether `add_scores` would need no further call, and would find no failure."""
+        rows = self._rows_by_style(batch, scoring)
+        futures = [calls.get(episode_id) for episode_id in batch.ids[rows["rule"]].tolist()]
+        if rows["model"] or not all(future and future.done() for future in futures):
+            return False
+        results = [*(future.result() for future in futures if future), *self._from_agents(batch, scoring).values()]
+        return not any(isinstance(result, str) for result in results)
+
+    def add_scores(self, batch: Batch, scoring: Scoring, calls: Calls | None = None, among: int = 0) -> Batch:
+        """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token.
+
+        `calls` are those that `begin` has made. If the batch is one part of a step, its failures count as a share of
+        the step's episodes, of which there are `among`.
+        """
         config = self.config
-        fields = self._fields(
-            batch, [examples[group_id] for group_id in batch.groups.tolist()], tokenizer, all_by_model
-        )
+        fields = self._fields(batch, scoring, calls or {}, others=max(0, among - len(batch)))
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
@@ -56,57 +95,73 @@ class Scorer:
                 extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
         return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
 
-    def _fields(self, batch: Batch, examples: list[Example], tokenizer: Tokenizer, all_by_model: bool) -> list[Fields]:
+    def _fields(self, batch: Batch, scoring: Scoring, calls: Calls, others: int) -> list[Fields]:
         """Return each row's reward fields, which are empty if its call has failed."""
-        fields = self._from_agents(batch, examples)
-        styles = {row: example.style for row, example in enumerate(examples) if row not in fields}
-        if all_by_model and self.model:
-            styles = dict.fromkeys(styles, "model")
-        by_rule = [row for row, style in styles.items() if style == "rule"]
-        by_model = [row for row, style in styles.items() if style == "model"]
-        self.pool.wait_until_ready()
-        arguments = RewardArguments(batch, tokenizer, self.config, with_messages="messages" in self.pool.arguments)
-        samples = [arguments.of(row, examples[row]) for row in by_rule]
-        fields |= zip(by_rule, self._score_with_retries(samples), strict=True)
-        if self.model and by_model:
-            scores = self.model([examples[row] for row in by_model], batch.texts[by_model].tolist()).tolist()
-            for row, score in zip(by_model, scores, strict=True):
+        fields = self._tolerating_failures(self._from_agents(batch, scoring), len(batch) + others)
+        rows = self._rows_by_style(batch, scoring)
+        begun = {row: future for row in rows["rule"] if (future := calls.get(int(batch.ids[row])))}
+        fields |= self._with_retries(rows["rule"], begun, functools.partial(self._samples, batch, scoring), others)
+        if self.model and (by_model := rows["model"]):
+            examples = [scoring.examples[group_id] for group_id in batch.groups[by_model].tolist()]
+            for row, score in zip(by_model, self.model(examples, batch.texts[by_model].tolist()).tolist(), strict=True):
                 fields[row] = {"score": score, "reward_model": score} if math.isfinite(score) else {}
-        return [fields.get(row, {"score": 0.0}) for row in range(len(examples))]
+        return [fields.get(row, {"score": 0.0}) for row in range(len(batch))]
 
-    def _from_agents(self, batch: Batch, examples: list[Example]) -> dict[int, Fields]:
-        """Return the fields of the rows whose agent loop has returned a reward, or has failed."""
+    def _rows_by_style(self, batch: Batch, scoring: Scoring) -> dict[str, list[int]]:
+        """Return the rows that the reward function scores, under "rule", and those of the reward model."""
+        rows: dict[str, list[int]] = defaultdict(list)
+        by_agent = self._from_agents(batch, scoring)
+        for row, group_id in enumerate(batch.groups.tolist()):
+            if row not in by_agent:
+                rows["model" if scoring.all_by_model and self.model else scoring.examples[group_id].style].append(row)
+        return rows
+
+    def _samples(self, batch: Batch, scoring: Scoring, rows: list[int]) -> dict[int, Sample]:
+        if not rows:
+            return {}
+        with_messages, groups = "messages" in self.pool.arguments, batch.groups.tolist()
+        arguments = RewardArguments(batch, scoring.tokenizer, self.config, with_messages)
+        return {row: arguments.of(row, scoring.examples[groups[row]]) for row in rows}
+
+    def _from_agents(self, batch: Batch, scoring: Scoring) -> dict[int, Result]:
+        """Return the results of the rows whose agent loop has returned a reward, or has failed."""
         names = ("score", "acc") if self.config.use_reward_loop else ("score",)
-        results: dict[int, Fields | str] = {}
+        results: dict[int, Result] = {}
+        groups = batch.groups.tolist()
         for row, trace in enumerate([] if batch.traces is None else batch.traces):
             if trace.failure or trace.reward is not None:
                 results[row] = trace.failure or read_result(trace.reward, names)
-            elif examples[row].style == "none" and self.needs_scores:
+            elif scoring.examples[groups[row]].style == "none" and self.needs_scores:
                 results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
-        causes = [result for result in results.values() if isinstance(result, str)]
+        return results
+
+    def _tolerating_failures(self, from_agents: dict[int, Result], episodes: int) -> dict[int, Fields]:
+        causes = [result for result in from_agents.values() if isinstance(result, str)]
         for cause in causes:
             self._show_once(cause)
-        if len(causes) > self.config.max_failure_ratio * len(batch):
+        if len(causes) > self.config.max_failure_ratio * episodes:
             raise StopError(
-                f"The agent loop failed on {len(causes)} of {len(batch)} episodes. Fix it, or raise "
+                f"The agent loop failed on {len(causes)} of {episodes} episodes. Fix it, or raise "
                 f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
             )
-        return {row: {} if isinstance(result, str) else result for row, result in results.items()}
+        return {row: {} if isinstance(result, str) else result for row, result in from_agents.items()}
 
-    def _score_with_retries(self, samples: list[Sample]) -> list[Fields]:
-        config, fields = self.config, [Fields() for _ in samples]
-        failed, tolerated = dict.fromkeys(range(len(samples)), ""), config.max_failure_ratio * len(samples)
+    def _with_retries(
+        self, rows: list[int], begun: Calls, samples_of: Callable[[list[int]], dict[int, Sample]], others: int
+    ) -> dict[int, Fields]:
+        """Call the reward function for these rows. `begun` holds the first call of some of them."""
+        config, total, fields = self.config, len(rows) + others, {row: Fields() for row in rows}
+        failed, tolerated = dict.fromkeys(rows, ""), config.max_failure_ratio * total
         for attempt in range(config.max_retries + 1):
             if attempt:
-                seconds = config.retry_wait_s * BACK_OFF ** (attempt - 1)
-                log.warning(
-                    "%d of %d reward calls failed. Trying them again in %g s.", len(failed), len(samples), seconds
-                )
+                seconds, begun = config.retry_wait_s * BACK_OFF ** (attempt - 1), {}
+                log.warning("%d of %d reward calls failed. Trying them again in %g s.", len(failed), total, seconds)
                 self._wait(seconds)
+            samples = samples_of([row for row in failed if row not in begun])
             # Until the last attempt, a retry may still mend any number of failures.
-            is_last = attempt == config.max_retries
-            results = self._call([samples[row] for row in failed], tolerated if is_last else len(samples))
-            for row, result in zip(list(failed), results, strict=True):
+            limit = tolerated if attempt == config.max_retries else total
+            futures = self._showing_failures(self.pool.background.submit_batch(list(samples.values()), limit))
+            for row, result in self._results(begun | dict(zip(samples, futures, strict=True))).items():
                 if isinstance(result, str):
                     failed[row] = result
                 else:
@@ -114,20 +169,31 @@ class Scorer:
                     del failed[row]
             if len(failed) <= tolerated:
                 return fields
-        cause = next(cause for cause in failed.values() if cause != GIVEN_UP)
+        cause = next((cause for cause in failed.values() if cause != GIVEN_UP), GIVEN_UP)
         raise StopError(
-            f"The reward function failed on {len(failed)} of {len(samples)} responses, also after {config.max_retries} "
+            f"The reward function failed on {len(failed)} of {total} responses, also after {config.max_retries} "
             f"retries. Fix it, or raise reward.max_failure_ratio. "
             f"The first cause: {cause.splitlines()[-1]:.500}"
         )
 
-    def _call(self, samples: list[Sample], tolerated: float) -> list[Fields | str]:
-        def meanwhile(fraction: float) -> None:
-            show(fraction)
-            self.check_workers()
+    def _results(self, calls: Calls) -> dict[int, Result]:
+        if pending := {future for future in calls.values() if not future.done()}:
+            with bar("scoring", recurs=True) as show:
+                while pending := wait(pending, CHECK_INTERVAL_S).not_done:
+                    show(1 - len(pending) / len(calls))
+                    self.check_workers()
+        return {row: future.result() for row, future in calls.items()}
 
-        with bar("scoring", recurs=True) as show:
-            return self.pool.score(samples, meanwhile, self._show_once, tolerated)
+    def _showing_failures(self, futures: list[Future[Result]]) -> list[Future[Result]]:
+        """Have each new kind of failure shown as soon as it happens."""
+
+        def show(future: Future[Result]) -> None:
+            if not future.exception() and isinstance(result := future.result(), str) and result != GIVEN_UP:
+                self._show_once(result)
+
+        for future in futures:
+            future.add_done_callback(show)
+        return futures
 
     def _wait(self, seconds: float) -> None:
         pauses = math.ceil(seconds)

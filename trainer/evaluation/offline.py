@@ -10,7 +10,7 @@ import numpy as np
 
 from config.errors import RunError, UserError, printable
 from config.log import log
-from config.schema import DISTILLATION, REWARD_MODEL, ROLLOUT, Config
+from config.schema import DISTILLATION, MODE, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
 from rollout.batch import Array, Batch, Finish
@@ -45,6 +45,8 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     engine_only = {
         "trainer.default_local_dir": str(out),
         f"{DISTILLATION}.teacher_path": None,  # With a teacher, rows without a ground truth would pass, and score 0.
+        MODE: "sync",  # Nothing trains, so the engines take the trainer's devices.
+        f"{ROLLOUT}.nnodes": 0,
         f"{ROLLOUT}.free_cache_engine": False,
         GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
     }

@@ -25,7 +25,8 @@ def report(planner: Planner, config: Config) -> Iterator[str]:
     """Yield the lines of the doctor's memory report: the estimate by phase, the chosen settings, and advice."""
     plan, hardware = planner.fastest(config), planner.hardware
     estimate = planner.estimate(plan)
-    yield f"An estimate for {hardware.devices} device(s) of {hardware.memory / GIB:g} GiB, in GiB:"
+    others = f" that train and {config.rollout.devices} that generate, each" if config.has_separate_engines else ""
+    yield f"An estimate for {hardware.devices} device(s){others} of {hardware.memory / GIB:g} GiB, in GiB:"
     per_node = hardware.devices // config.trainer.nnodes
     host = {name: size * per_node for name, size in estimate.host_bytes().items()}
     for phase, parts in (estimate.phases() | {"host, per node": host}).items():
@@ -98,14 +99,15 @@ def _is_faster(planner: Planner, plan: Config, other: Config) -> bool:
     return ratio < 1 - NOTABLE_SAVING or (ratio <= 1 and offloads(plan) < offloads(other))
 
 
-def _parallel_sizes(planner: Planner) -> list[int]:
+def _parallel_sizes(planner: Planner, devices: int) -> list[int]:
     """Return the tensor- or sequence-parallel sizes that divide both the devices and the attention heads."""
-    return [size for size in (2, 4, 8) if planner.hardware.devices % size == planner.shapes["actor"].heads % size == 0]
+    return [size for size in (2, 4, 8) if devices % size == planner.shapes["actor"].heads % size == 0]
 
 
 def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> Iterator[str]:
     """Suggest more tensor parallelism if it frees much memory for the KV cache. It costs communication per layer."""
-    kv_heads, per_node = planner.shapes["actor"].kv_heads, planner.hardware.devices // config.trainer.nnodes
+    nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
+    kv_heads, per_node = planner.shapes["actor"].kv_heads, planner.engine_devices(config) // nodes
 
     def cached_fraction(candidate: Config) -> float:
         """Return the cached fraction of the sequences in flight. Half is enough, as most end far below the limit."""
@@ -113,7 +115,7 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
 
     plans = [
         planner.fastest(config.with_values({TENSOR_PARALLEL: size}))
-        for size in _parallel_sizes(planner)
+        for size in _parallel_sizes(planner, planner.engine_devices(config))
         if config.value(TENSOR_PARALLEL) < size <= per_node and (kv_heads % size == 0 or size % kv_heads == 0)
     ]
     best_fraction = max(map(cached_fraction, plans), default=0)
@@ -131,11 +133,11 @@ def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iter
     shapes, devices = planner.shapes, planner.hardware.devices
     length_key = "data.max_length" if config.supervised else "data.max_response_length"
     trained = {"actor": MODEL, "critic": "critic.model"} if "critic" in shapes else {"actor": MODEL}
-    ulysses_sizes = _parallel_sizes(planner) if all(shape.is_packable for shape in shapes.values()) else []
+    ulysses_sizes = _parallel_sizes(planner, devices) if all(shape.is_packable for shape in shapes.values()) else []
     sharded = [FSDP_SECTIONS[role] for role in shapes if role != "teacher"]
     kinds: list[list[dict[str, Any]]] = [
         [{f"{section}.{ULYSSES}": size for section in sharded} for size in ulysses_sizes],
-        [{TENSOR_PARALLEL: size} for size in _parallel_sizes(planner)],
+        [{TENSOR_PARALLEL: size} for size in _parallel_sizes(planner, planner.engine_devices(config))],
         [{length_key: max(config.value(length_key) // factor, 2)} for factor in (2, 4, 8)],
         [{f"{FSDP_SECTIONS[role]}.model_dtype": "bf16" for role in trained}],
         [{f"{section}.lora_rank": 32 for section in trained.values()}],

@@ -178,6 +178,12 @@ class Estimate:
         layers = self._actor.layers - self._actor.cached_layers
         return FP32 * layers * self._actor.state_size / self._config.rollout.tensor_model_parallel_size
 
+    @property
+    def bucket_bytes(self) -> float:
+        """The bytes that a transfer to separate engines takes on either side: one bucket in use, and one in flight."""
+        bucket = 2**20 * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
+        return 2 * max(bucket, self._hardware.itemsize * self._largest_fsdp_unit)
+
     def engine_bytes(self, sequences: float) -> float:
         """Return the memory of an engine whose KV cache holds this many full-length sequences."""
         workspace = min(ENGINE_WORKSPACE, HEADROOM * self._hardware.memory)
@@ -192,11 +198,16 @@ class Estimate:
         """Return the peak of each phase. Where several models have a phase, it is that of the largest."""
         config, engine = self._config, max(self._engine_allowance, self.engine_bytes(1))
         phases: dict[str, Parts] = {}
-        if config.needs_engine:
+        gathered = {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
+        if config.has_separate_engines:
+            weights, buckets = {"engine weights": self.engine_weights}, {"buckets": self.bucket_bytes}
+            phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights} | buckets
+            phases["sync"] = {"idle models": self.resident} | gathered | buckets
+        elif config.needs_engine:
             weights = {"idle models": self.resident, "engine weights": self.engine_weights}
             phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights}
-            phases["sync"] = weights | {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
-        awake = {"engine": engine} if config.needs_engine and not config.rollout.free_cache_engine else {}
+            phases["sync"] = weights | gathered
+        awake = {"engine": engine} if config.has_colocated_engines and not config.rollout.free_cache_engine else {}
         teacher = next((model for model in self._models if model.role == "teacher"), None)
         teacher_pass = {"teacher": total_bytes(teacher.inference()) - teacher.resident} if teacher else {}
         forward_passes, updates = [], []

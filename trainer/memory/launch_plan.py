@@ -47,7 +47,7 @@ class LaunchPlan:
         if not (self._planner and self._plans_a_gpu):
             return
         before, hardware = self._planner.hardware, self._measure()
-        if self.config.needs_engine and not self.config.rollout.free_cache_engine:
+        if self.config.has_colocated_engines and not self.config.rollout.free_cache_engine:
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
         settled = with_defaults(

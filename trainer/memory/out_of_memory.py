@@ -52,7 +52,10 @@ def _leaner_settings(phase: str, config: Config, roles: list[str], sizes: MicroB
         in_use = [f"{FSDP_SECTIONS[model]}.param_offload"]
         return _smaller_budget(FORWARD_KEYS[role], config, sizes) | _offloads(config, roles, in_use, engine=True)
     if phase in ENGINE_PHASES and config.needs_engine:
-        return _smaller_engine(phase, config) | ({} if phase == "start_engine" else _offloads(config, roles, []))
+        meets_models = config.has_colocated_engines and phase != "start_engine"
+        return _smaller_engine(phase, config) | (_offloads(config, roles, []) if meets_models else {})
+    if phase == "send_weights":
+        return _offloads(config, roles, [])
     return _offloads(config, roles, [], engine=True) if phase in ("load_models", "load_checkpoint") else {}
 
 
@@ -70,7 +73,7 @@ def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool 
     on_device = [role for role in roles if not config.fsdp_of(role).offload_policy]
     keys = [f"{FSDP_SECTIONS[role]}.param_offload" for role in on_device]
     keys += [f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in on_device if role in UPDATE_KEYS]
-    if engine and config.needs_engine:
+    if engine and config.has_colocated_engines:
         keys.append(f"{ROLLOUT}.free_cache_engine")
     return {key: True for key in keys if key not in in_use and not config.value(key)}
 
@@ -82,7 +85,7 @@ def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
         changes[GPU_MEMORY_UTILIZATION] = utilization
     if phase == "sync_weights":
         return changes
-    if (in_flight := min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n)) > 1:
+    if (in_flight := min(rollout.max_num_seqs, config.groups_in_flight * rollout.n)) > 1:
         changes[f"{ROLLOUT}.max_num_seqs"] = in_flight // 2
     if changes and rollout.max_num_batched_tokens >= 2 * FEWEST_BATCHED_TOKENS:
         changes[f"{ROLLOUT}.max_num_batched_tokens"] = rollout.max_num_batched_tokens // 2

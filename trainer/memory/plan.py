@@ -68,8 +68,11 @@ class Planner:
 
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
-        replicas = self.hardware.devices / config.rollout.tensor_model_parallel_size
-        return max(1, min(config.rollout.max_num_seqs, config.data.train_batch_size * config.rollout.n / replicas))
+        replicas = self.engine_devices(config) / config.rollout.tensor_model_parallel_size
+        return max(1, min(config.rollout.max_num_seqs, config.groups_in_flight * config.rollout.n / replicas))
+
+    def engine_devices(self, config: Config) -> int:
+        return config.rollout.devices if config.has_separate_engines else self.hardware.devices
 
     def most_sequences(self, plan: Config) -> int:
         """Return `max_num_seqs`, lowered to the recurrent states that fit. vLLM refuses to start with more."""
@@ -112,14 +115,15 @@ class Planner:
                 continue
             estimate = self.estimate(candidate)
             free, wanted = self._free_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
-            if free >= min(wanted, 0.9 * (free + estimate.resident)) or level == len(OFFLOADS):
+            has_enough = config.has_separate_engines or free >= min(wanted, 0.9 * (free + estimate.resident))
+            if has_enough or level == len(OFFLOADS):
                 yield candidate.with_values(
                     {GPU_MEMORY_UTILIZATION: max(math.floor(100 * free / self.hardware.total) / 100, 0.05)}
                 )
 
     def _engine_has_enough(self, config: Config, plan: Config) -> bool:
         """Return whether there is enough for an engine that never sleeps, which gets only what training leaves."""
-        if config.rollout.free_cache_engine or config.value(GPU_MEMORY_UTILIZATION) or not config.needs_engine:
+        if config.rollout.free_cache_engine or config.value(GPU_MEMORY_UTILIZATION) or not config.has_colocated_engines:
             return True
         wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
         return self._free_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
@@ -128,6 +132,8 @@ class Planner:
         """Return the bytes that the idle models leave or, if the engine never sleeps, those that training leaves."""
         hardware, estimate = self.hardware, self.estimate(config)
         margin = min(ENGINE_MARGIN, HEADROOM * hardware.memory)
+        if config.has_separate_engines:
+            return hardware.memory - hardware.taken - max(margin, estimate.bucket_bytes + margin / 2)
         free = hardware.memory - hardware.taken - margin - estimate.resident
         if config.rollout.free_cache_engine:
             return free

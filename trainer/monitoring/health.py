@@ -14,6 +14,7 @@ from rollout.groups import Groups
 from trainer.monitoring.meter import Meter
 
 GAP = "rollout_corr/log_prob_abs_diff"
+STALENESS = "training/off_policy/trajectory_staleness_worst/max"
 STEPS_IN_A_ROW = 5
 # The log-prob gap counts as grown at this multiple of its initial value, if it is also above rounding error.
 GAP_GROWTH, GAP_FLOOR = 3, 0.02
@@ -81,7 +82,8 @@ class HealthMonitor:
             f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise data.max_response_length "
             f"from {config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
         )
-        if (gap := meter.get(GAP)) is not None:
+        # The tokens of older weights differ from the trainer's for that reason alone.
+        if (gap := meter.get(GAP)) is not None and not meter.get(STALENESS):
             self._first_gaps = [*self._first_gaps, gap][:STEPS_IN_A_ROW]
             initial_gap = statistics.median(self._first_gaps)
             self._track(

@@ -12,6 +12,7 @@ from typing import Any
 from config.errors import UserError, first_line
 from config.show import stored_settings
 from trainer.console.headlines import format_duration, format_number, validation_headlines
+from trainer.monitoring.mode_advice import mode_advice
 from trainer.storage.run_folder import FORMAT, METRICS, RECORD, step_files
 
 # Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
@@ -103,5 +104,6 @@ def summary(history: History, model: Path) -> Iterator[str]:
         fractions = {phase: seconds[phase] / total for phase in sorted(seconds, key=lambda phase: -seconds[phase])}
         parts = (f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005)
         yield f"{history.last_step} step(s) took {format_duration(total)}: {', '.join(parts)}."
+    yield from mode_advice(history.settings, history.metrics)
     yield f"The trained model is in {model}"
     yield f"To see the run: tandem report {shlex.quote(str(history.folder))}"

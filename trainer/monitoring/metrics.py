@@ -62,6 +62,11 @@ def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:
         "perf/time_per_step": seconds,
         "perf/throughput": tokens / seconds / devices,
     }
+    if "perf/engine/busy_s" in timings:
+        waited = sum(timings.get(f"timing_s/{phase}", 0) for phase in ("prompts", "gen", "gen_max", "reward"))
+        metrics["perf/devices"] = devices
+        metrics["perf/idle_share/trainer"] = waited / seconds
+        metrics["perf/idle_share/generation"] = max(0, 1 - timings["perf/engine/busy_s"] / seconds)
     for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
         if f"timing_s/{phase}" in timings:
             count = generated if phase == "gen" else tokens

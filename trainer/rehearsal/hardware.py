@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from config.errors import UserError
 from config.log import log
-from config.schema import Config
+from config.schema import MODE, ROLLOUT, Config
 from config.system.machine import usable_cores
 from trainer.cluster.launcher import connected, joins_a_cluster
 from workers.runtime.node import has_vllm_for
@@ -28,6 +28,8 @@ class RehearsalHardware:
     engine: str
     is_cluster: bool = False
     """Whether the rehearsal runs on an existing Ray cluster, and not on a local instance."""
+    generating: int = 0
+    """The number of further devices, on one node, that only generate."""
 
     @property
     def workers(self) -> int:
@@ -57,6 +59,8 @@ def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
 def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> RehearsalHardware:
     """Return the hardware that is closest to the launch's. `free_gpus` has the number of free GPUs on each node."""
     trainer, engine = config.trainer, config.rollout.name
+    if config.has_separate_engines:
+        return _with_separate_engines(config, free_gpus, is_cluster)
     usable = sorted((count for count in free_gpus if count), reverse=True)[: trainer.nnodes]
     if trainer.device == "cuda" and usable:
         per_node = 1 if trainer.launcher == "local" else min(trainer.n_gpus_per_node or usable[-1], usable[-1])
@@ -71,3 +75,17 @@ def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> R
     replica_size = max(size for size in range(1, max_workers + 1) if tp_size % size == 0) if engine != "hf" else 1
     workers = max(math.lcm(replica_size, nodes), 2)  # A single worker would not exercise the collectives.
     return RehearsalHardware("cpu", nodes, workers // nodes, engine, is_cluster)
+
+
+def _with_separate_engines(config: Config, free_gpus: list[int], is_cluster: bool) -> RehearsalHardware:
+    """Set one replica's devices aside, and give the trainer as much of the rest as it asks for."""
+    size, colocated = config.rollout.tensor_model_parallel_size, config.with_values({MODE: "sync"})
+    if config.trainer.device == "cuda" and sum(free_gpus) > 1:
+        most, *others = sorted(free_gpus, reverse=True)
+        limit = most if any(others) else most - 1
+        generating = max(count for count in range(1, limit + 1) if size % count == 0)
+        return replace(choose_hardware(colocated, [most - generating, *others], is_cluster), generating=generating)
+    hardware = choose_hardware(
+        colocated.with_values({f"{ROLLOUT}.tensor_model_parallel_size": 1}), [0] * len(free_gpus), is_cluster
+    )
+    return replace(hardware, generating=1 if hardware.engine == "hf" else math.gcd(size, 2))

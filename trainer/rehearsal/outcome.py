@@ -1,11 +1,13 @@
 """What a rehearsal proved, as a Markdown table that can go into a bug report."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
 from config.secrets import redacted
+from trainer.monitoring.health import STALENESS
 from trainer.rehearsal.journal import STAGES, Entry
 from workers.runtime.device import GIB
 from workers.runtime.node import installed_versions
@@ -38,8 +40,11 @@ class Outcome:
         """Yield a row for each stage, which says whether it passed, failed or never ran."""
         versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
         yield Row("versions", "", None, versions)
-        last = self.journal[-1] if self.journal else Entry("")
-        failed_in = last.method if self.error and last.seconds is None else ""
+        # The trainer and a separate replica write to one journal, so the unfinished call need not be the last entry.
+        open_calls = Counter(entry.method for entry in self.journal if entry.seconds is None)
+        open_calls -= Counter(entry.method for entry in self.journal if entry.seconds is not None)
+        unfinished = [entry.method for entry in self.journal if entry.method in open_calls]
+        failed_in = unfinished[-1] if self.error and unfinished else ""
         for method, stage in STAGES.items():
             if method in ENGINE_METHODS and not self.config.needs_engine:
                 continue
@@ -65,6 +70,7 @@ class Outcome:
         trainer, details = self.config.trainer, calls[-1].details
         if method == "connect":
             layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {details['device']}"
+            layout += f" and {self.config.rollout.devices} to generate" if self.config.has_separate_engines else ""
             return True, f"{layout}, {details['precision']}, launcher {trainer.launcher}"
         if method == "start_engine":
             name = "vLLM" if details["engine"] == "vllm" else "the built-in engine"
@@ -83,8 +89,8 @@ class Outcome:
         return True, ""
 
     def _judge_sync(self) -> tuple[bool, str]:
-        # A paused response holds tokens of older weights, so with partial rollouts only the first step counts.
-        gaps = self.series(GAP_METRIC)[:1] if self.config.rollout.partial.enable else self.series(GAP_METRIC)
+        # A step that has tokens of older weights shows nothing.
+        gaps = [step[GAP_METRIC] for step in self.metrics if GAP_METRIC in step and not step.get(STALENESS)]
         if not gaps:
             return True, "not compared with the trainer"
         limit, shown = MAX_GAP / min(self.config.rollout.temperature, 1), ", ".join(f"{gap:.2g}" for gap in gaps)
@@ -93,6 +99,8 @@ class Outcome:
         return False, f"the engine does not sample from the trainer's weights: log-probs differ by {shown}"
 
     def _sleep_row(self, freed: float) -> Row:
+        if self.config.has_separate_engines:
+            return Row("engine sleep", "not run", None, "an engine with its own devices never sleeps")
         if self.config.trainer.device != "cuda" or not self.config.rollout.free_cache_engine:
             return Row("engine sleep", "not run", None, "it frees memory only on a GPU, with free_cache_engine")
         return Row("engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB")

@@ -116,6 +116,8 @@ def _unchecked(config: Config, small: Config, hardware: RehearsalHardware) -> It
         yield f"more than {hardware.workers_per_node} GPU(s) of a node"
     if hardware.nodes < trainer.nnodes:
         yield f"more than {hardware.nodes} node(s)"
+    if config.has_separate_engines and hardware.generating < config.rollout.devices:
+        yield f"more than {hardware.generating} device(s) that only generate"
     if config.needs_engine and hardware.engine != config.rollout.name:
         yield "vLLM, since no build of it for CPUs is installed"
     for key in PARALLEL_KEYS:

@@ -54,7 +54,10 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
     for section in FSDP_SECTIONS.values():
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
             changes[key] = math.gcd(config.value(key), hardware.workers) if config.value(key) > 0 else config.value(key)
-    parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, hardware.workers)
+    engine_devices = hardware.generating or hardware.workers
+    parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
+    if hardware.generating:
+        changes |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": hardware.generating}
     if config.distillation:  # A random model's responses must reach the teacher too.
         changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
     return changes | {

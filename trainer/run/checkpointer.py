@@ -13,8 +13,10 @@ from config.log import log
 from config.schema import Config, Content
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
+from rollout.batch import Batch
 from trainer.cluster.training_client import TrainingClient
 from trainer.run.changes import RunInputs
+from trainer.storage.buffer_file import write_buffer
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
 
@@ -50,25 +52,25 @@ class Checkpointer:
             return time.monotonic() > self._started_at + trainer.save_interval_s
         return trainer.save_freq > 0 and step % trainer.save_freq == 0
 
-    def start(self, progress: Progress) -> None:
+    def start(self, progress: Progress, buffered: list[Batch]) -> None:
         """Return once the state is in host memory. If writing it fails, the workers warn and training goes on."""
         if self._contents and progress.step != self._started_step:
-            self._write(progress, self._contents)
+            self._write(progress, self._contents, buffered)
             self._started_step, self._started_at = progress.step, time.monotonic()
 
-    def save(self, progress: Progress) -> bool:
+    def save(self, progress: Progress, buffered: list[Batch]) -> bool:
         """Save and wait. Return whether this step now has a checkpoint."""
-        self.start(progress)
+        self.start(progress, buffered)
         self._finish()
         return progress.step == self._complete_step
 
-    def save_with_model(self, progress: Progress) -> Path:
+    def save_with_model(self, progress: Progress, buffered: list[Batch]) -> Path:
         """Save and export. The checkpoint comes first, so that a model that finds no space can be exported later."""
         target = self.folder.model_at(progress.step)
-        if self.save(progress):
+        if self.save(progress, buffered):
             is_written = target.exists() or self._has_model or self.client.export_actor(target)
         else:
-            self._write(progress, {"actor": ["hf_model"]})
+            self._write(progress, {"actor": ["hf_model"]}, [])
             self._finish()
             is_written = progress.step == self._complete_step
         if not is_written:
@@ -128,13 +130,14 @@ class Checkpointer:
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
-    def _write(self, progress: Progress, contents: dict[str, list[Content]]) -> None:
+    def _write(self, progress: Progress, contents: dict[str, list[Content]], buffered: list[Batch]) -> None:
         trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
         self.client.require_sound()  # This checkpoint may push out the last sound one.
         self._has_model = "hf_model" in contents["actor"]
         if self._has_model and not self.client.export_actor(temporary_path(folder) / MODEL_FOLDER):
             return
+        write_buffer(buffered, temporary_path(folder))
         shards: dict[str, list[str]] = {
             role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()
         }

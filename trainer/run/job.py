@@ -19,10 +19,9 @@ from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.backlog import after_resume
-from trainer.episodes.dynamic_sampling import DynamicSamplingSource
-from trainer.episodes.partial import PartialRolloutSource
 from trainer.episodes.sampler import Sampler, start_sampler
-from trainer.episodes.source import DemonstrationSource, EpisodeSource, RolloutSource
+from trainer.episodes.scheduler import Scheduler
+from trainer.episodes.source import DemonstrationSource, EpisodeSource
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
@@ -131,7 +130,7 @@ class Job:
             algorithm = algorithm_class(config)(config, client, order.total_steps, progress.kl_coefficient)
             trainer = Trainer(
                 config.trainer,
-                self._source(algorithm, sampler, order, progress),
+                self._source(algorithm, sampler, order, checkpoint),
                 algorithm,
                 validator,
                 Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
@@ -139,6 +138,7 @@ class Job:
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
                 loggers,
+                workers.devices,
                 progress,
             )
             try:
@@ -154,19 +154,17 @@ class Job:
         return LossValidator(workers.training, self.validation_rows, self.config.data.train_batch_size)
 
     def _source(
-        self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, progress: Progress
+        self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, checkpoint: Checkpoint | None
     ) -> EpisodeSource:
-        config, rows = self.config, self.training_rows
+        config, rows, progress = self.config, self.training_rows, _progress_of(checkpoint)
         order.prompts_taken = progress.prompts_drawn
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
         assert sampler and isinstance(algorithm, PolicyGradient)
-        source_class = PartialRolloutSource if config.rollout.partial.enable else RolloutSource
-        source = source_class(sampler, rows, order, algorithm.prepare)
-        if config.algorithm.filter_groups.enable:
-            source = DynamicSamplingSource(sampler, rows, order, algorithm.prepare, config.algorithm.filter_groups)
-        source.backlog = after_resume(progress.backlog, rows, order)
-        return source
+        scheduler = Scheduler(config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version)
+        if checkpoint:
+            scheduler.resume(progress.step, after_resume(checkpoint, config, rows, order))
+        return scheduler
 
     def _workload(self) -> Workload:
         if self.config.trainer.val_only:

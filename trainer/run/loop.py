@@ -38,19 +38,22 @@ class Trainer:
     profiler: Profiler
     health: HealthMonitor
     loggers: LoggerGroup
+    devices: int
     progress: Progress
     """The loop's only state, as of the last finished step."""
 
     def fit(self, has_logged_start: bool) -> None:
         """Train to the end. If anything ends the run early, save the last finished step first, if that is possible."""
-        self._updates_at_progress = self.algorithm.client.updates
+        self._updates_at_progress, self._buffered = self.algorithm.client.updates, self.source.snapshot.episodes
         try:
             self._run_steps(has_logged_start)
         except StoppedError as error:
             step = self.progress.step
             if not step:
                 raise
-            if not self.checkpointer.save(self.progress):  # Then another start would only do the same again.
+            if not self.checkpointer.save(
+                self.progress, self._buffered
+            ):  # Then another start would only do the same again.
                 raise RunError(
                     f"{error} Step {step} is not saved: see trainer.save_freq, or a warning above."
                 ) from None
@@ -58,26 +61,24 @@ class Trainer:
         except StopError as error:
             if not self.progress.step:
                 raise
-            model = self.checkpointer.save_with_model(self.progress)
+            model = self.checkpointer.save_with_model(self.progress, self._buffered)
             raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
         except DivergedError as error:
             raise DivergedError(f"{error}\n{self.checkpointer.last_sound()}") from None
         except Exception as error:
-            if not isinstance(error, WorkerError):
-                self._save_after_crash()
+            # After a worker's failure, this works only if that worker was a separate replica's.
+            if self._save_after_crash() and not isinstance(error, WorkerError):
+                log.info("Step %d is saved. Once the error below is mended, start again to go on.", self.progress.step)
             raise
         with bar("saving the model"):
-            self.checkpointer.save_with_model(self.progress)
+            self.checkpointer.save_with_model(self.progress, self._buffered)
 
-    def _save_after_crash(self) -> None:
-        step = self.progress.step
-        is_saved = False
+    def _save_after_crash(self) -> bool:
         # The weights must still be those of that step, and a second failure must not hide the first.
-        if step and self.algorithm.client.updates == self._updates_at_progress:
+        if self.progress.step and self.algorithm.client.updates == self._updates_at_progress:
             with suppress(Exception):
-                is_saved = self.checkpointer.save(self.progress)
-        if is_saved:
-            log.info("Step %d is saved. Once the error below is mended, start again to go on.", step)
+                return self.checkpointer.save(self.progress, self._buffered)
+        return False
 
     def _run_steps(self, has_logged_start: bool) -> None:
         if not has_logged_start:
@@ -87,7 +88,7 @@ class Trainer:
                 meter = self._step()
                 if self._is_finished or self.checkpointer.is_due(self.progress.step):
                     with meter.time("save_checkpoint"):
-                        self.checkpointer.start(self.progress)
+                        self.checkpointer.start(self.progress, self._buffered)
                 self._validate_and_log(meter)
                 self.health.require_learning(self._is_finished)
                 show(self.source.order.fraction_done(self.progress))
@@ -101,27 +102,28 @@ class Trainer:
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
             self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
+            seed_plugins(self.config.seed, step)  # A local worker's agent loops may have drawn numbers meanwhile.
             trainable = episodes.where(episodes.trainable)
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
             self._finish_step(step, meter)  # An error in the bookkeeping below must not cost the update.
             self.recorder.keep_samples(episodes, with_advantages, step)
             meter |= source.metrics(episodes) | client.status()
-        meter |= speed_metrics(episodes, meter, client.group.world_size) | {"training/global_step": step}
+        meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
         self.health.observe(episodes, meter)
         self._finish_step(step, meter)
         return meter
 
     def _finish_step(self, step: int, meter: Meter) -> None:
-        source, client = self.source, self.algorithm.client
+        snapshot, client = self.source.snapshot, self.algorithm.client
         self.progress = Progress(
             step,
-            source.order.prompts_taken,
+            snapshot.prompts_taken,
             self.algorithm.kl_coefficient,
             meter.plain(),
-            source.backlog,
+            snapshot.backlog,
             client.weight_version,
         )
-        self._updates_at_progress = client.updates
+        self._updates_at_progress, self._buffered = client.updates, snapshot.episodes
 
     def _validate_and_log(self, meter: Meter) -> None:
         """Validate if that is due, and log the step. If the run stops in here, the next start does both again."""

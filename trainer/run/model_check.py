@@ -37,9 +37,8 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
     config, generation, training = workers.config, workers.generation, workers.training
     if not (generation and training and len(rows)) or config.trainer.model_check == "skip":
         return
-    replicas = workers.group.world_size // config.rollout.tensor_model_parallel_size
     text, *with_image = _prompts(rows, config.context_length)
-    episodes = [Episode(text, sample) for sample in range(max(SAMPLES, replicas))]
+    episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generation.replica_count))]
     episodes += [Episode(prompt, 0) for prompt in with_image]
     tokens = min(NEW_TOKENS, config.data.max_response_length)
     sampling = Sampling(tokens, temperature=config.rollout.temperature, context_length=config.context_length)

@@ -15,25 +15,27 @@ import numpy as np
 from config.errors import UserError, first_line
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
 
-FORMAT = 2
+FORMAT = 3
 RECORD = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """The groups that partial rollouts have started and that no step has trained on yet."""
+    """The groups that have been started and that no step has trained on yet."""
 
     draws: list[int] = field(default_factory=list)
     """The group ids. Like every field here, its name is a key in checkpoint.json."""
     ages: list[int] = field(default_factory=list)
     """For each group, how many steps ago it was started."""
     responses: str = ""
-    """The tokens generated so far, as a NumPy archive in base64."""
+    """In formats 1 and 2, the tokens generated so far, as a NumPy archive in base64. They now have their own file."""
     rows: list[int] = field(default_factory=list)
     """For each group, its index in the training split. Format 1 has neither this nor `prompts`."""
     prompts: list[str] = field(default_factory=list)
     """For each group, the identity of its row and a digest of its tokens, by which a resume recognises it."""
+    versions: list[int] = field(default_factory=list)
+    """The version of the weights in each step since the oldest group was started. Formats 1 and 2 have none."""
 
 
 @dataclass(frozen=True)

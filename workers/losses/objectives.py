@@ -45,7 +45,9 @@ def actor_objective(
         return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
 
     old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
-    inputs = PolicyInputs(log_probs, old_log_probs, _like(log_probs, batch.advantages), rows, outputs.get("divergence"))
+    advantages = _like(log_probs, batch.advantages)
+    selected = None if batch.selected is None else to_device(batch.selected, log_probs.device)
+    inputs = PolicyInputs(log_probs, old_log_probs, advantages, rows, outputs.get("divergence"), selected)
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
         if policy_loss.per_response:  # Each token takes the geometric mean of its row's weights.

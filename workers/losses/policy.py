@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from config.schema import ActorConfig, Aggregation, RolloutCorrectionConfig
+from workers.losses.covariance import Selector, highest_covariance, random_within_bounds
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,8 @@ class PolicyInputs:
     rows: Rows
     divergence: Tensor | None = None
     """Each token's divergence from the teacher, or None without distillation."""
+    selected: Tensor | None = None
+    """Whether the loss's `select` has chosen each token, or None if it has no such function."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -53,6 +56,8 @@ class PolicyLoss:
     """Whether the loss is one number per row, which is weighted by the geometric mean of its importance weights."""
     reads: tuple[str, ...] | None = None
     """The actor's settings that the loss reads, or None if it may read any."""
+    select: Selector | None = None
+    """A function that chooses tokens from a whole mini-batch, so that the choice does not depend on its split."""
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {}
@@ -138,6 +143,56 @@ def sapo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     advantages = inputs.advantages
     tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(advantages > 0, config.tau_pos)
     return -advantages * 4 / tau * (tau * inputs.log_ratio.expm1()).sigmoid(), {}
+
+
+def _dppo_loss(inputs: PolicyInputs, config: ActorConfig, divergence: Tensor) -> LossOutput:
+    """Compute DPPO: REINFORCE with a truncated ratio, except on tokens that have moved too far the advantage's way."""
+    advantages, ratio = inputs.advantages, inputs.log_ratio.detach().exp()
+    has_risen_too_far = (ratio > 1) & (divergence > config.clip_ratio_high)
+    has_fallen_too_far = (ratio < 1) & (divergence > config.clip_ratio_low)
+    is_masked = has_risen_too_far.where(advantages > 0, has_fallen_too_far)
+    loss = -advantages * ratio.clamp(max=config.clip_ratio_c) * inputs.log_probs
+    metrics = {"pg_clipfrac": is_masked, "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~is_masked}
+    return loss.masked_fill(is_masked, 0), metrics
+
+
+@register_policy_loss("dppo_tv", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
+def dppo_tv(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute DPPO with a bound on the change in the sampled token's probability."""
+    return _dppo_loss(inputs, config, (inputs.log_probs.detach().exp() - inputs.old_log_probs.exp()).abs())
+
+
+@register_policy_loss("dppo_kl", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
+def dppo_kl(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute DPPO with a bound on the KL between two outcomes: the sampled token, and any other."""
+    log_probs, old_log_probs = inputs.log_probs.detach(), inputs.old_log_probs
+    others, old_others = 1e-8 - log_probs.expm1(), 1e-8 - old_log_probs.expm1()
+    kl = old_log_probs.exp() * (old_log_probs - log_probs) + old_others * (old_others / others).log()
+    return _dppo_loss(inputs, config, kl)
+
+
+@register_policy_loss(
+    "clip_cov",
+    zero_without_advantage=True,
+    reads=(*CLIP_KEYS, "policy_loss.clip_cov_ratio", "policy_loss.clip_cov_lb", "policy_loss.clip_cov_ub"),
+    select=random_within_bounds,
+)
+def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute Clip-Cov: PPO's clipped loss without a few of the tokens that lower the entropy most."""
+    assert inputs.selected is not None
+    loss, _ = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
+    return loss.masked_fill(inputs.selected, 0), {"pg_clipfrac": inputs.selected}
+
+
+@register_policy_loss(
+    "kl_cov", reads=("policy_loss.kl_cov_ratio", "policy_loss.ppo_kl_coef"), select=highest_covariance
+)
+def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """Compute KL-Cov: the unclipped loss, with a penalty on the log-ratio of the tokens that lower the entropy most."""
+    assert inputs.selected is not None
+    distance = inputs.log_ratio.abs()
+    penalty = config.policy_loss.ppo_kl_coef * distance * inputs.selected
+    return penalty - inputs.advantages * inputs.log_ratio.exp(), {"ppo_kl": distance}
 
 
 @register_policy_loss("sdpo", reads=())

@@ -1,6 +1,6 @@
 """Decide who holds the device's memory, the engine or the models. The order of offload, wake and sleep is all here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -44,8 +44,9 @@ class OffloadManager:
         self._engine: Engine | None = None
         self._engine_is_asleep = False
 
-    def add_engine(self, engine: Engine, sleeps: bool) -> None:
+    def add_engine(self, engine: Engine, sleeps: bool, before_sleep: Callable[[], None] = lambda: None) -> None:
         """Add the engine before the models, which then load into the memory that it gives up."""
+        self._before_sleep = before_sleep
         if sleeps:
             self._engine, free_while_awake = engine, self._device.free_bytes()
             self._sleep()
@@ -83,6 +84,7 @@ class OffloadManager:
 
     def _sleep(self) -> None:
         if self._engine and not self._engine_is_asleep:
+            self._before_sleep()
             self._engine.sleep()
             self._engine_is_asleep = True
 

@@ -76,7 +76,7 @@ class BuiltinEngine:
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         aborted = set(ids)
         running = [row for batch in self._batches for row in batch.rows]
-        paused = [row for row in running if row.request.id in aborted and row.request.sampling.may_pause]
+        paused = [row for row in running if row.request.id in aborted]
         for request_id in ids:
             self._waiting.pop(request_id, None)
         for batch in self._batches:

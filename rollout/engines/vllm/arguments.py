@@ -88,7 +88,7 @@ def vllm_arguments(
         arguments |= {"skip_tokenizer_init": False, "language_model_only": True}
     if on_gpu:
         arguments |= {
-            "enable_sleep_mode": rollout.free_cache_engine,
+            "enable_sleep_mode": settings.sleeps,
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
@@ -100,7 +100,7 @@ def vllm_arguments(
             arguments["enable_prefix_caching"] = False  # For a recurrent state, it needs chunked prefill.
             # vLLM grows a block of the KV cache to the size of a state, and a row takes at least one in each layer.
             one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
-        rows = min(rollout.max_num_seqs, math.ceil(settings.data.train_batch_size * rollout.n / ranks))
+        rows = min(rollout.max_num_seqs, math.ceil(settings.groups_in_flight * rollout.n / ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
     return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)

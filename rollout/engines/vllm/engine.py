@@ -35,7 +35,6 @@ class VllmEngine:
     def __init__(self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device) -> None:
         self._spec = spec
         self.version: int | None = None
-        self._may_pause: set[int] = set()
         self._on_cpu = device.type == "cpu"
         precision = torch.get_float32_matmul_precision()
         with (
@@ -68,25 +67,19 @@ class VllmEngine:
         else:
             prompt = {"prompt_token_ids": list(request.prompt_ids)}
         self._engine.add_request(_vllm_request_id(request.id), prompt, parameters)
-        if sampling.may_pause:
-            self._may_pause.add(request.id)
 
     def step(self) -> list[Completion]:
         if not self._engine.has_unfinished_requests():
             return []
         with self._eager_on_cpu():
-            ended = list(map(_completion, self._engine.step()))
-        self._may_pause.difference_update(completion.id for completion in ended)
-        return ended
+            return list(map(_completion, self._engine.step()))
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         """Abort the requests. vLLM gives no output for them, so their tokens are read from its request states."""
-        to_pause = self._may_pause.intersection(ids)
-        self._may_pause -= to_pause
-        paused = []
+        aborted, paused = set(ids), []
         for state in self._engine.output_processor.request_states.values():
             request_id = int(state.external_req_id)
-            if request_id in to_pause and (token_ids := state.detokenizer.output_token_ids):
+            if request_id in aborted and (token_ids := state.detokenizer.output_token_ids):
                 paused.append(_with_log_probs(request_id, token_ids, state.logprobs_processor.logprobs, Finish.PAUSED))
         self._engine.abort_request(list(map(_vllm_request_id, ids)))
         return paused

@@ -8,12 +8,13 @@ import pytest
 
 from config.errors import UserError
 from reward.tools.pool import read_schemas
+from rollout.agents.runner import AgentRequests
 from rollout.agents.tool_calls import hermes
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Completion, Sampling
 from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
-from rollout.scheduler import Replica, Scheduler, StopPolicy, run_episodes
+from rollout.replica import ReplicaRollout, Slice
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import ROLLOUT, config_with
 from tests.support.models import write_chat_model
@@ -138,8 +139,10 @@ def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     row = {"messages": QUESTION, "extra_info": extra_info or {}, "uses_tools": True}
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n in range(len(scripts))]
     engine = ScriptedEngine(tokenizer, scripts)
-    with agents.request_source(Sampling(tokens), "test") as request_source:
-        batch = run_episodes(engine, Scheduler(request_source, episodes, StopPolicy(), None), Replica())
+    source = AgentRequests(agents, Sampling(tokens), "test")
+    batch = ReplicaRollout(engine, source).run(Slice(Sampling(tokens), "test", episodes)).ended
+    batch = batch.with_columns(prompts={episode.prompt.group_id: episode.prompt for episode in episodes})
+    batch = batch.take(np.argsort(batch.ids))
     agents.close()
     return batch, tokenizer, engine.requests
 

@@ -11,7 +11,7 @@ from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F
 from tests.support.launches import config_with
 from tests.support.models import architecture, byte_tokenizer
 from trainer.data.examples import Example
-from trainer.episodes.scoring import Scorer
+from trainer.episodes.scoring import Scorer, Scoring
 
 QUESTION = [{"role": "user", "content": "Capital?"}]
 SPECIAL = [
@@ -53,7 +53,7 @@ def scored(batch, tokenizer, *options, function=None, path=None, rows=(("default
     config = config_with("reward.num_workers=1", *options).reward
     examples = {group: Example("", QUESTION, *rows[group % len(rows)], {}) for group in batch.prompts}
     with RewardPool(config) as pool:
-        return Scorer(config, pool, bool).add_scores(batch, examples, tokenizer)
+        return Scorer(config, pool, bool).add_scores(batch, Scoring(examples, tokenizer))
 
 
 def test_structure_reaches_the_built_in_scorers(tokenizer):

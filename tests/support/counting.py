@@ -1,0 +1,132 @@
+"""The real scheduler and replica loop in one process, on engines whose responses have set lengths and scores."""
+
+from concurrent.futures import Future
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from rollout.batch import Finish, Prompt, objects
+from rollout.engines.base import Completion
+from rollout.engines.settings import EngineSettings
+from rollout.episodes import SingleTurnRequests
+from rollout.replica import ReplicaRollout, SliceResult
+from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.stop_signals import StopSignals
+from trainer.data.examples import Example
+from trainer.data.identity import IDENTITY
+from trainer.data.order import PromptOrder
+from trainer.episodes.backlog import after_resume
+from trainer.episodes.sampler import Sampler
+from trainer.episodes.scheduler import Scheduler
+from trainer.episodes.scoring import Scorer
+
+
+class CountingEngine:
+    """Its response to a prompt [n] counts from 0 to below n, one token a step. A log-prob is minus the version."""
+
+    def __init__(self):
+        self.version, self.running, self.steps = None, {}, 0
+
+    def add(self, request):
+        assert request.prompt_ids[1:] == tuple(range(request.used_tokens))
+        self.running[request.id] = (request.prompt_ids[0], request.used_tokens, [])
+
+    def step(self):
+        self.steps += 1
+        for _, used, tokens in self.running.values():
+            tokens.append(used + len(tokens))
+        ended = [key for key, (length, _, tokens) in self.running.items() if tokens[-1] + 1 == length]
+        return self.abort(ended, Finish.STOP)
+
+    def abort(self, ids, finish=Finish.PAUSED):
+        return [
+            Completion(key, tokens := self.running.pop(key)[2], [-self.version] * len(tokens), finish) for key in ids
+        ]
+
+
+class CountingGroup:
+    """A replica on each rank. A slice is as many steps as the rank's speed, and `version` is the trainer's."""
+
+    def __init__(self, speeds):
+        self.world_size, self.speeds, self.version = len(speeds), speeds, 0
+        self.engines = [CountingEngine() for _ in speeds]
+        self.rollouts = {}
+
+    def sync_weights(self):
+        for rollout in self.rollouts.values():
+            rollout.requests.pause()
+        for engine in self.engines:
+            engine.version = self.version
+
+    def start_call(self, method, arguments):
+        [(rank, (order,))] = arguments.items()
+        engine = self.engines[rank]
+        if rank not in self.rollouts:
+            self.rollouts[rank] = ReplicaRollout(engine, SingleTurnRequests(order.sampling, order.stream))
+        clock = SimpleNamespace(monotonic=lambda: engine.steps * 1.001 * order.seconds / self.speeds[rank])
+        with mock.patch("rollout.replica.time", clock):
+            result = self.rollouts[rank].run(order)
+        texts = objects([str(episode_id % 2) for episode_id in result.ended.ids.tolist()])
+        call = Future()
+        call.set_result([SliceResult(result.ended.with_columns(texts=texts), result.work, result.paused)])
+        call.get = call.result
+        return call
+
+    def wait_for_any(self, calls, timeout_s):
+        return calls[:1]
+
+
+class Rows(list):
+    """A prompt set of pairs: the length of the responses, and whether their scores differ."""
+
+    split, has_only_rules = "train", True
+    tokenizer = SimpleNamespace(
+        stop_ids=(),
+        backend=SimpleNamespace(decode=lambda ids: ""),
+        decode=lambda rows: ["01"[n % 2] for n in range(len(rows))],
+    )
+
+    def __getitem__(self, row):
+        length, has_signal = super().__getitem__(row)
+        return Example("", [], "counting", has_signal, {"length": length})
+
+    def encode(self, examples):
+        return [[example.extra_info["length"]] for example in examples]
+
+    def identities(self, rows=slice(None)):
+        return np.arange(len(self)).astype(IDENTITY)[rows]
+
+    def prompts(self, rows, examples):
+        return [
+            Prompt(key, np.array(ids), row) for (key, row), ids in zip(rows.items(), self.encode(examples), strict=True)
+        ]
+
+
+class InstantRewards:
+    """A reward pool that answers at once. A row with signal scores its responses by their text."""
+
+    is_loaded, takes_batches, arguments = True, False, frozenset()
+
+    def __init__(self):
+        self.background, self.calls = self, 0
+
+    def submit(self, samples, tolerated=None):
+        self.calls += len(samples)
+        futures = [Future() for _ in samples]
+        for sample, future in zip(samples, futures, strict=True):
+            future.set_result({"score": float(sample["ground_truth"] and sample["solution_str"] == "1")})
+        return futures
+
+    submit_batch = submit
+
+
+def counting_scheduler(config, rows, group, checkpoint=None):
+    order = PromptOrder(len(rows), config.data, config.trainer)
+    client = GenerationClient(group, StopSignals(), EngineSettings.of(config, "hf"))
+    sampler = Sampler(client, Scorer(config.reward, InstantRewards(), bool))
+    order.prompts_taken = checkpoint.record.progress.prompts_drawn if checkpoint else 0
+    scheduler = Scheduler(config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version)
+    if checkpoint:
+        scheduler.resume(checkpoint.record.progress.step, after_resume(checkpoint, config, rows, order))
+    return scheduler

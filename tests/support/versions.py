@@ -1,0 +1,51 @@
+"""Compare the engine's log-probs with the trainer's own, version by version."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+from rollout.batch import Batch
+from tests.support import naive
+from tests.support.models import stock_model
+from trainer.cluster.replicas import Replica
+
+
+def stock_weights(worker):
+    return {name: tensor.clone() for name, tensor in worker.training.models["actor"].full_weights(False)}
+
+
+def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance=1e-3):
+    """Update the weights between slices. Stock transformers then scores each token with the weights of its version."""
+    generation, training, ended = workers.generation, workers.training, []
+    lesson = Batch.of_rows([([5, 6], [7, 8, 9]), ([5, 6], [9, 8])])
+    lesson = lesson.with_columns(advantages=np.array([1, 1, 1, -1, -1], dtype=np.float32))
+    rollout, weights = generation.open(sampling, "test"), {}
+    waiting, start_slice = list(episodes), Replica.start_slice
+    with mock.patch.object(Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))):
+        while waiting or rollout.is_running:
+            weights[training.weight_version] = workers.group.run(stock_weights)[0]
+            generation.sync_weights()
+            # The same prompts come again under newer weights, and must not find their prefixes cached.
+            rollout.submit(waiting[::2] if len(waiting) == len(episodes) else waiting)
+            waiting = waiting[1::2] if len(waiting) == len(episodes) else []
+            ended += rollout.poll(groups=1)
+            if len(weights) < 5:
+                workers.update_actor(lesson, lr=0.02)
+    batch = Batch.concat(ended)
+    assert sorted(batch.ids.tolist()) == [episode.id for episode in episodes]
+    assert any(len(set(row)) > 1 for row in batch.split(batch.weight_versions)), "no response spans two versions"
+    model = stock_model(training.roles["actor"].folder())
+    for version in np.unique(batch.weight_versions):
+        model.load_state_dict(weights[version], strict=False)
+        padded = naive.log_probs_and_entropy(model, batch, sampling.temperature)[0].detach()
+        gaps = np.abs(
+            np.concatenate([row[:n] for row, n in zip(padded, batch.lengths, strict=True)]) - batch.sampler_log_probs
+        )
+        is_own = batch.weight_versions == version
+        assert gaps[is_own & batch.mask].max() < tolerance < 0.05 < gaps[~is_own & batch.mask].mean()
+    return batch
+
+
+def short(order):
+    return replace(order, seconds=min(order.seconds, 0.02))

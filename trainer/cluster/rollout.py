@@ -1,0 +1,171 @@
+"""The driver's side of a rollout: it hands episodes to the replicas, and collects them as they end."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from config.schema import RolloutConfig
+from rollout.batch import Batch
+from rollout.engines.base import Sampling
+from rollout.episodes import Episode
+from rollout.replica import EngineWork, Slice, SliceResult
+from single_controller.base.errors import WorkerError
+from single_controller.base.group import Call
+from trainer.cluster.client import require_finite
+from trainer.cluster.replicas import Replica, Replicas
+
+Dispatch = Literal["in advance", "half held back", "to the least busy"]
+# Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of a step's time.
+SLICES_PER_STEP, LONGEST_SLICE_S, POLLS_PER_SLICE = 100, 2.0, 4
+SHORTEST_SLICE_S = {"in advance": 0.5, "half held back": 0.05, "to the least busy": 0.05}
+
+
+@dataclass
+class _Share:
+    """The unfinished episodes of one replica, with what its next slice must tell it."""
+
+    episodes: dict[int, Episode] = field(default_factory=dict)
+    started: list[Episode] = field(default_factory=list)
+    cancelled: list[int] = field(default_factory=list)
+    call: Call | None = None
+
+    def add(self, episodes: list[Episode]) -> None:
+        self.episodes |= {episode.id: episode for episode in episodes}
+        self.started += episodes
+
+
+class Rollout:
+    """Episodes in flight with one way of sampling. Those of a lost replica start again on the others."""
+
+    def __init__(
+        self, replicas: Replicas, config: RolloutConfig, sampling: Sampling, stream: str, dispatch: Dispatch
+    ) -> None:
+        self._replicas, self._config, self._dispatch = replicas, config, dispatch
+        self._sampling, self._stream = sampling, stream
+        self._queue: deque[list[Episode]] = deque()
+        """The groups that no replica has yet, the oldest first."""
+        self._shares: dict[Replica, _Share] = {}
+        self._most_per_replica = math.inf
+        self._is_paused = True
+        self._work = EngineWork()
+        self._step_began_at, self._last_step_s = time.monotonic(), 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._queue) or any(share.episodes for share in self._shares.values())
+
+    def submit(self, episodes: list[Episode]) -> None:
+        """Queue episodes. Those of one group must be consecutive."""
+        live = self._replicas.live
+        if self._dispatch == "in advance" and live:
+            # Consecutive episodes go to one replica, so that a prompt is cached in one place.
+            bounds = np.linspace(0, len(episodes), len(live) + 1).round().astype(int)
+            for replica, (start, end) in zip(live, itertools.pairwise(bounds), strict=True):
+                self._share_of(replica).add(episodes[start:end])
+            return
+        self._queue += _by_group(episodes)
+        if len(live) > 1 and self._dispatch == "half held back":
+            self._most_per_replica = min(self._config.max_num_seqs, math.ceil(len(episodes) / len(live) / 2))
+        elif len(live) > 1 and not self._config.has_agents:  # An agent that waits for a tool takes no room.
+            self._most_per_replica = self._config.max_num_seqs
+
+    def cancel(self, group_ids: Collection[int]) -> None:
+        self._queue = deque(group for group in self._queue if group[0].prompt.group_id not in group_ids)
+        for share in self._shares.values():
+            for episode in [episode for episode in share.episodes.values() if episode.prompt.group_id in group_ids]:
+                share.cancelled.append(share.episodes.pop(episode.id).id)
+
+    def poll(self, groups: float = math.inf) -> list[Batch]:
+        """Keep the replicas generating, and return the episodes that end within a moment.
+
+        `groups` is the number of further groups after which the caller wants to hear at once.
+        """
+        self._distribute()
+        self._is_paused = False
+        step_s = max(self._last_step_s, time.monotonic() - self._step_began_at)
+        seconds = min(max(step_s / SLICES_PER_STEP, SHORTEST_SLICE_S[self._dispatch]), LONGEST_SLICE_S)
+        for replica, share in self._shares.items():
+            if not share.call and (share.episodes or share.cancelled):
+                order = Slice(self._sampling, self._stream, share.started, share.cancelled, seconds, groups)
+                share.started, share.cancelled, share.call = [], [], replica.start_slice(order)
+        calls = {share.call: replica for replica, share in self._shares.items() if share.call}
+        if not calls:
+            time.sleep(seconds / POLLS_PER_SLICE)
+            return []
+        any_group = next(iter(calls.values())).group
+        ending = any_group.wait_for_any(list(calls), seconds / POLLS_PER_SLICE)
+        return self._collect([calls[call] for call in ending])[0]
+
+    def pause(self) -> tuple[list[Batch], list[Batch]]:
+        """Stop generating. Return the episodes that have ended, and the single-turn ones with their tokens so far."""
+        if self._is_paused:
+            return [], []
+        self._is_paused, order = True, Slice(self._sampling, self._stream, seconds=0, pauses=True)
+        ended, _ = self._collect([replica for replica, share in self._shares.items() if share.call])
+        busy = [replica for replica, share in self._shares.items() if share.episodes]
+        for replica in busy:
+            self._shares[replica].call = replica.start_slice(order)
+        last, paused = self._collect(busy)
+        return ended + last, paused
+
+    def end_step(self) -> EngineWork:
+        """Return what the engines have done since the last call."""
+        now = time.monotonic()
+        self._step_began_at, self._last_step_s = now, now - self._step_began_at
+        work, self._work = self._work, EngineWork()
+        return work
+
+    def _share_of(self, replica: Replica) -> _Share:
+        return self._shares.setdefault(replica, _Share())
+
+    def _distribute(self) -> None:
+        live = self._replicas.live
+        for replica in self._shares.keys() - live:
+            self._queue.extendleft(reversed(_by_group(list(self._shares.pop(replica).episodes.values()))))
+        shares = list(map(self._share_of, live)) if self._queue else []
+        while self._queue and shares:
+            share = min(shares, key=lambda share: len(share.episodes))
+            if len(share.episodes) >= self._most_per_replica:
+                return
+            share.add(self._queue.popleft())
+
+    def _collect(self, replicas: list[Replica]) -> tuple[list[Batch], list[Batch]]:
+        """Wait for the slices of these replicas, and return their episodes that have ended and that are paused."""
+        ended, paused = [], []
+        for replica in replicas:
+            share = self._shares[replica]
+            call, share.call = share.call, None
+            assert call
+            try:
+                result: SliceResult = call.get()[0]
+            except WorkerError as error:
+                self._replicas.lose(replica, error)
+                continue
+            self._work += result.work
+            ended.append(_with_prompts(result.ended, share))
+            for episode_id in ended[-1].ids.tolist():
+                del share.episodes[episode_id]
+            if result.paused:
+                paused.append(_with_prompts(result.paused, share))
+        return [batch for batch in ended if len(batch)], paused
+
+
+def _with_prompts(rows: Batch, share: _Share) -> Batch:
+    """Return a copy of the rows that are still wanted, with the driver's prompts. The original holds Ray's memory."""
+    if not len(rows):
+        return rows
+    episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
+    prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
+    wanted = rows.with_columns(prompts=prompts).take([row for row, episode in enumerate(episodes) if episode])
+    require_finite(wanted, "sampler_log_probs", "engine")
+    return wanted
+
+
+def _by_group(episodes: list[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.prompt.group_id)]

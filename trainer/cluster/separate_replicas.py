@@ -1,0 +1,172 @@
+"""Replicas on devices of their own. Each is a worker group by itself, so one that dies is replaced alone.
+
+A replica starts on a thread, then gets a link to one of the trainer's ranks, and takes episodes once it has weights.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from config.errors import TemporaryError
+from config.log import log
+from config.schema import Config
+from rollout.engines.settings import EngineSettings
+from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
+from single_controller.base.group import Call, WorkerGroup
+from trainer.cluster.client import show_warnings
+from trainer.cluster.replicas import BuildAgents, Replica
+from trainer.cluster.training_client import TrainingClient
+
+StartReplica = Callable[[int, Callable[[], None]], WorkerGroup]
+"""A function that starts the replica with an index. It calls its second argument while it waits, which may raise."""
+# After a link has failed, its replica gets this long to report the cause.
+GRACE_S = 3.0
+MIB = 2**20
+
+
+class SeparateReplicas:
+    """The `Replicas` of `separate_async`. They begin to start when this is built."""
+
+    def __init__(self, config: Config, engine: EngineSettings, start: StartReplica) -> None:
+        self.live: list[Replica] = []
+        self.devices = config.rollout.devices
+        self._config, self._start = config, start
+        self._uses_checkpoint_names = engine.name == "vllm"
+        # The trainer must give a link up before the driver takes its wait for a hang.
+        self._link_timeout_s = min(config.trainer.probe_timeout_s, config.trainer.stall_timeout_s / 2)
+        self._build_agents: BuildAgents | None = None
+        self._versions: dict[Replica, int] = {}
+        self._losses: Counter[int] = Counter()
+        """How often each replica was lost since the weights last changed."""
+        self._replaced: set[int] = set()
+        self._version: int | None = None
+        self._is_closed = False
+        count = self.devices // config.rollout.tensor_model_parallel_size
+        self._threads = ThreadPoolExecutor(count, "replica")
+        self._starting = {index: self._start_on_thread(index) for index in range(count)}
+
+    def wait_until_started(self, trainer: TrainingClient) -> None:
+        """Wait for the first start of all replicas. A failure in it would come again, so it is raised."""
+        self._trainer = trainer
+        while wait(self._starting.values(), 1).not_done:
+            self._raise_first_failure()
+        self._raise_first_failure()
+
+    def start_agents(self, build: BuildAgents) -> None:
+        self._build_agents = build
+        self._finish(self._call_all(self.live, "start_agents", build))
+
+    def sync_weights(self) -> None:
+        if self._version != self._trainer.weight_version:
+            self._version, self._losses = self._trainer.weight_version, Counter()
+        self._connect(self._take_started())
+        if behind := [replica for replica in self.live if self._versions.get(replica) != self._version]:
+            self._transfer(behind)
+            show_warnings(self._finish(self._call_all(self.live, "status")).values())
+
+    def admit_replacements(self) -> None:
+        if any(future.done() for future in self._starting.values()):
+            self.sync_weights()
+
+    def lose(self, replica: Replica, error: WorkerError) -> None:
+        self.live.remove(replica)
+        self._versions.pop(replica, None)
+        replica.group.shutdown()
+        self._replace(replica.index, error)
+
+    def close(self) -> None:
+        """Stop all replicas. No thread may be left, since one that calls Ray after its shutdown would start it anew."""
+        self._is_closed = True
+        self._threads.shutdown()
+        started = [future.result() for future in self._starting.values() if not future.exception()]
+        for group in (*started, *(replica.group for replica in self.live)):
+            group.shutdown()
+
+    def _start_on_thread(self, index: int) -> Future[WorkerGroup]:
+        def require_open() -> None:
+            if self._is_closed:
+                raise CancelledError
+
+        return self._threads.submit(self._start, index, require_open)
+
+    def _raise_first_failure(self) -> None:
+        for future in self._starting.values():
+            if future.done():
+                future.result()
+
+    def _replace(self, index: int, error: WorkerError) -> None:
+        self._losses[index] += 1
+        self._replaced.add(index)
+        if error.fault not in (Fault.PROCESS, Fault.NODE) or self._losses[index] > self._config.trainer.max_restarts:
+            error.args = (f"Generation replica {index}: {error}",)
+            raise error
+        text = "A new one is starting while training goes on, and its episodes start again."
+        log.warning("warning: Generation replica %d is lost. %s\n%s", index, text, error)
+        self._starting[index] = self._start_on_thread(index)
+
+    def _take_started(self) -> list[Replica]:
+        started = []
+        for index in [index for index, future in self._starting.items() if future.done()]:
+            try:
+                group = self._starting.pop(index).result()
+            except WorkerError as error:
+                self._replace(index, error)
+            except MissingDevicesError as error:
+                if not self.live:
+                    raise TemporaryError(f"No generation replica is left, and none can be replaced. {error}") from None
+                log.warning("warning: Generation replica %d has no devices yet, and goes on waiting. %s", index, error)
+                self._starting[index] = self._start_on_thread(index)
+            else:
+                started.append(Replica(index, group, range(group.world_size)))
+                self.live.append(started[-1])
+                if index in self._replaced:
+                    log.info("Generation replica %d is back, on %s.", index, group.locations[0].address)
+        return started
+
+    def _connect(self, replicas: list[Replica]) -> None:
+        """Link each new replica to one of the trainer's ranks. All ranks gather all weights, so any can send them."""
+        if self._build_agents:
+            replicas = list(self._finish(self._call_all(replicas, "start_agents", self._build_agents)))
+        if not replicas:
+            return
+        trainer, offers = self._trainer.group, {}
+        for replica in replicas:
+            ends = [trainer.locations[replica.index % trainer.world_size], *replica.group.locations]
+            is_on_one_node = len({location.node_id for location in ends}) == 1
+            offers[replica] = replica.group.start_call("offer_rendezvous", {0: (is_on_one_node,)})
+        by_rank: list[dict[int, Any]] = [{} for _ in range(trainer.world_size)]
+        calls: dict[Replica, Call] = {}
+        timeout_s = self._config.actor_rollout_ref.nccl_timeout
+        for replica, rendezvous in self._finish(offers).items():
+            by_rank[replica.index % trainer.world_size][replica.index] = rendezvous
+            calls |= self._call_all([replica], "connect_to_trainer", rendezvous, timeout_s)
+        self._finish(calls, trainer.connect_to_replicas(by_rank, [self._link_timeout_s] * trainer.world_size))
+
+    def _transfer(self, replicas: list[Replica]) -> None:
+        bucket_bytes = MIB * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
+        calls, indices = self._call_all(replicas, "sync_weights"), [replica.index for replica in replicas]
+        failures = self._trainer.group.send_weights(indices, self._uses_checkpoint_names, bucket_bytes)
+        self._versions |= dict.fromkeys(self._finish(calls, failures), self._trainer.weight_version)
+
+    def _call_all(self, replicas: list[Replica], method: str, *arguments: Any) -> dict[Replica, Call]:
+        return {
+            replica: replica.group.start_call(method, dict.fromkeys(replica.ranks, arguments)) for replica in replicas
+        }
+
+    def _finish(self, calls: dict[Replica, Call], link_failures: Sequence[dict[int, str]] = ()) -> dict[Replica, Any]:
+        """Return the first rank's result of each replica that has survived its call, and replace the others.
+
+        `link_failures` holds, for each of the trainer's ranks, why its links to some replicas have failed.
+        """
+        causes, results = {index: cause for by_index in link_failures for index, cause in by_index.items()}, {}
+        for replica, call in calls.items():
+            try:
+                if replica.index not in causes or replica.group.wait_for_any([call], GRACE_S):
+                    result = call.get()[0]
+                if cause := causes.get(replica.index):
+                    raise WorkerError(f"The trainer cannot reach it: {cause}", 0, "sync_weights", Fault.PROCESS)
+                results[replica] = result
+            except WorkerError as error:
+                self.lose(replica, error)
+        return results

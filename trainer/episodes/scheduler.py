@@ -1,0 +1,245 @@
+"""The one loop that turns prompts into a step's batch, in every mode.
+
+It admits prompts as the buffer allows, keeps the replicas generating, and has each episode scored as it arrives. With
+colocated engines, it runs while the step waits for its batch. With separate ones, it also runs during the update.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from config.schema import Config
+from rollout.batch import Batch, Finish, objects, row_id
+from rollout.episodes import completions_of
+from trainer.cluster.rollout import Dispatch
+from trainer.console.bars import bar
+from trainer.data.examples import Example
+from trainer.data.order import PromptOrder
+from trainer.data.prompts import PromptSet
+from trainer.episodes.agents import trace_metrics
+from trainer.episodes.backlog import backlog_of
+from trainer.episodes.buffer import Buffer, BufferPolicy, Group, episodes_of
+from trainer.episodes.dynamic_sampling import SignalFilter
+from trainer.episodes.sampler import Sampler, scoring_of
+from trainer.episodes.source import EpisodeSource, Snapshot
+from trainer.episodes.statistics import dropped_metrics, off_policy_metrics, work_metrics
+from trainer.monitoring.meter import Meter
+from trainer.monitoring.metrics import Metrics, episode_metrics
+
+Prepare = Callable[[Batch, PromptSet, Sampler, Meter], Batch]
+
+
+class Scheduler(EpisodeSource):
+    """The source of an RL run's episodes. The algorithm's `prepare` adds its columns to each batch."""
+
+    def __init__(
+        self,
+        config: Config,
+        sampler: Sampler,
+        prompts: PromptSet,
+        order: PromptOrder,
+        prepare: Prepare,
+        weight_version: Callable[[], int],
+    ) -> None:
+        self.order, self.snapshot = order, Snapshot(order.prompts_taken)
+        self._config, self._sampler, self._prompts, self._prepare = config, sampler, prompts, prepare
+        self._client, self._weight_version = sampler.client, weight_version
+        self._buffer = Buffer(BufferPolicy.of(config), order, step=0)
+        self._runs_ahead = config.is_async or config.rollout.partial.enable
+        is_dynamic = config.rollout.dynamic_dispatch and not config.is_async
+        dispatch: Dispatch | None = "to the least busy" if self._runs_ahead and not is_dynamic else None
+        self._rollout = self._client.open(sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch)
+        self._examples: dict[int, Example] = {}
+        self._scoring = scoring_of(prompts, self._examples)
+        self._filter = self._new_filter()
+        self._unsettled: set[Group] = set()
+        """The finished groups that the filter is to see as soon as their reward calls are over."""
+        self._paused: dict[int, Batch] = {}
+        """The row of each unfinished episode as of its last pause, by its id."""
+        self._versions: list[int] = []
+        """The version of the weights in each of the last steps."""
+
+    def resume(self, step: int, snapshot: Snapshot) -> None:
+        """Go on after a step, with a snapshot that `after_resume` has fitted to today's data and settings."""
+        backlog, self.snapshot = snapshot.backlog, snapshot
+        self._buffer.step, self._versions = step, list(backlog.versions)
+        rows = dict(zip(backlog.draws, backlog.rows, strict=True))
+        self._start(rows, [step - age for age in backlog.ages], snapshot.episodes)
+
+    def next(self, meter: Meter) -> Batch:
+        self._client.background.stop()
+        dropped = self._forget(self._buffer.begin_step())
+        self._rollout.cancel({group.id for group in dropped})
+        self._versions.append(self._weight_version())
+        with bar("generation", recurs=True) as show:
+            self._fill(meter, show)
+        batch = self._take(meter)
+        if self._buffer.policy.drops_stale:
+            meter |= dropped_metrics(dropped, self._buffer.step)
+        self._run_in_background()
+        return self._prepare(batch, self._prompts, self._sampler, meter)
+
+    def metrics(self, episodes: Batch) -> Metrics:
+        metrics = episode_metrics(episodes, self._config.data.max_prompt_length)
+        return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
+
+    def _fill(self, meter: Meter, show: Callable[[float], None]) -> None:
+        """Generate and score until the buffer holds the step's batch."""
+        buffer, has_weights = self._buffer, False
+        while True:
+            self._client.stop.check()
+            self._admit(meter)
+            awaited = buffer.awaited()
+            if not has_weights and (awaited or self._config.has_separate_engines):
+                with meter.time("update_weights"):
+                    self._client.sync_weights()
+                has_weights = True
+            unscored = [] if awaited else self._unscored()
+            if awaited or (has_weights and self._can_generate_while_scoring(unscored)):
+                with meter.time("gen"):
+                    self._client.replicas.admit_replacements()
+                    self._poll(awaited or math.inf)
+                show(1 - awaited / buffer.policy.batch_size)
+            elif unscored:
+                self._score(meter)
+                has_weights = has_weights and not self._sampler.scorer.model  # It puts a colocated engine to sleep.
+            else:
+                return
+
+    def _admit(self, meter: Meter) -> None:
+        count = 0 if self._filter and self._filter.has_given_up else self._buffer.room()
+        if count:
+            with meter.time("prompts"):
+                self._start(self.order.take(count), [self._buffer.step] * count)
+
+    def _start(self, rows: dict[int, int], steps: list[int], stored: Iterable[Batch] = ()) -> None:
+        """Put groups into the buffer and start their episodes, except for what is `stored` of them."""
+        examples, size, episodes = [self._prompts[row] for row in rows.values()], self._config.rollout.n, []
+        for prompt, example, step in zip(self._prompts.prompts(rows, examples), examples, steps, strict=True):
+            self._examples[prompt.group_id] = example
+            self._buffer.add(Group(prompt, size, step))
+            episodes += self._sampler.episodes(prompt, example, size)
+        for batch in stored:
+            batch = batch.with_columns(prompts={group.id: group.prompt for group in self._buffer.groups.values()})
+            paused, ended = batch.take(batch.finish == Finish.PAUSED), batch.take(batch.finish != Finish.PAUSED)
+            self._note_paused([paused])
+            self._receive([ended.with_columns(texts=objects(self._prompts.tokenizer.decode(ended.final_responses())))])
+            earlier, is_over = completions_of(paused), set(ended.ids.tolist())
+            episodes = [replace(one, earlier=earlier.get(one.id)) for one in episodes if one.id not in is_over]
+        self._rollout.submit(episodes)
+
+    def _poll(self, awaited: float = math.inf) -> None:
+        self._receive(self._rollout.poll(awaited))
+        for group in [group for group in self._unsettled if all(call.done() for call in group.calls.values())]:
+            self._unsettled.remove(group)
+            episodes = episodes_of([group])
+            if self._sampler.scorer.is_settled(episodes, self._scoring, group.calls):
+                self._judge(self._sampler.scorer.add_scores(episodes, self._scoring, group.calls))
+
+    def _receive(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            calls = self._sampler.scorer.begin(batch, self._scoring)
+            rows = batch.cut(range(len(batch) + 1))
+            for episode_id, group_id, row in zip(batch.ids.tolist(), batch.groups.tolist(), rows, strict=True):
+                group = self._buffer.groups[group_id]
+                group.ended[episode_id] = row
+                self._paused.pop(episode_id, None)
+                if episode_id in calls:
+                    group.calls[episode_id] = calls[episode_id]
+                if group.is_finished and self._filter and self._runs_ahead:
+                    self._unsettled.add(group)
+
+    def _unscored(self) -> list[Group]:
+        """Return the groups that must be scored before a batch can be formed."""
+        finished, policy = self._buffer.finished(), self._buffer.policy
+        # A round is judged whole, and a reward model does best with all that there is.
+        needed = finished if policy.round_size or self._sampler.scorer.model else finished[: policy.batch_size]
+        unscored = [group for group in needed if not group.scored]
+        return unscored if policy.round_size or any(not group.scored for group in finished[: policy.batch_size]) else []
+
+    def _can_generate_while_scoring(self, groups: list[Group]) -> bool:
+        is_scoring = any(not call.done() for group in groups for call in group.calls.values())
+        return is_scoring and self._config.is_async and self._rollout.is_running
+
+    def _score(self, meter: Meter) -> None:
+        """Finish the scoring of the batch's groups, which may need retries or the trainer's devices."""
+        self._pause(meter)
+        groups = self._unscored()
+        self._unsettled.difference_update(groups)
+        episodes, calls = episodes_of(groups), {key: call for group in groups for key, call in group.calls.items()}
+        judged = len(groups) + (self._filter.judged if self._filter else 0)
+        among = self._config.rollout.n * max(judged, self._buffer.policy.batch_size) if self._runs_ahead else 0
+        if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
+            self._run_in_background()
+        scored = self._sampler.score(episodes, self._scoring, calls, meter, among)
+        self._client.background.stop()
+        self._judge(scored)
+        self._buffer.end_round()
+
+    def _judge(self, batch: Batch) -> None:
+        """Give groups their scores, and remove those that the filter refuses."""
+        for scored in batch.cut(np.arange(len(batch.prompts) + 1) * self._config.rollout.n):
+            self._buffer.groups[int(scored.groups[0])].scored = scored
+        if self._filter:
+            self._forget(self._buffer.remove(self._filter.without_signal(batch)))
+
+    def _take(self, meter: Meter) -> Batch:
+        """Take the step's batch out of the buffer, and note what a resumed run would go on from."""
+        buffer = self._buffer
+        groups, surplus = map(self._forget, buffer.take())
+        self._pause(meter)
+        if self._filter:
+            meter |= self._filter.conclude(len(groups), buffer.policy.batch_size)
+            meter["training/filter_groups/surplus_samples"], self._filter = len(surplus), self._new_filter()
+        batch, work = Batch.concat(group.scored for group in groups if group.scored), self._rollout.end_step()
+        meter |= {"reward/failures": meter.get("reward/failures", 0)} | work_metrics(work, self._client.replica_count)
+        if self._runs_ahead:
+            meter |= off_policy_metrics(batch, self._versions)
+            meter |= {"training/trained_groups": len(groups), "training/buffered_groups": len(buffer.groups)}
+        if self._config.rollout.partial.enable:
+            meter["partial/generated_tokens"], meter["partial/groups_put_off"] = work.tokens, len(buffer.groups)
+            meter["partial/max_staleness"] = buffer.step - groups[0].started
+        oldest = min((group.started for group in buffer.groups.values()), default=buffer.step)
+        self._versions = self._versions[oldest - buffer.step - 1 :]
+        backlog = backlog_of(list(buffer.groups.values()), buffer.step, self._versions, self._prompts)
+        ended = [row for group in buffer.groups.values() for row in group.ended.values()]
+        self.snapshot = Snapshot(self.order.prompts_taken, backlog, [*ended, *self._paused.values()])
+        return batch
+
+    def _pause(self, meter: Meter) -> None:
+        """Stop colocated engines, whose devices the models are about to need."""
+        if self._config.has_colocated_engines:
+            with meter.time("gen"):
+                ended, paused = self._rollout.pause()
+            self._receive(ended)
+            self._note_paused(paused)
+
+    def _note_paused(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            self._paused |= zip(batch.ids.tolist(), batch.cut(range(len(batch) + 1)), strict=True)
+
+    def _run_in_background(self) -> None:
+        def advance() -> None:
+            self._admit(Meter())
+            self._poll()
+
+        if self._config.has_separate_engines:
+            self._client.background.start(advance)
+
+    def _forget(self, groups: list[Group]) -> list[Group]:
+        """Free what is kept for groups that have left the buffer, except for their scored episodes."""
+        for group in groups:
+            del self._examples[group.id]
+            self._unsettled.discard(group)
+            group.ended = {}
+            for sample in range(group.size):
+                self._paused.pop(row_id(group.id, sample), None)
+        return groups
+
+    def _new_filter(self) -> SignalFilter | None:
+        config, policy = self._config.algorithm.filter_groups, self._buffer.policy
+        if not config.enable:
+            return None
+        return SignalFilter(config, policy.round_size or policy.batch_size, len(self._prompts))

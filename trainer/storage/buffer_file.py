@@ -1,0 +1,73 @@
+"""Store the episodes of the buffer in a checkpoint, as a NumPy archive that holds no pickle."""
+
+import base64
+import io
+import json
+import zipfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config.errors import first_line
+from config.log import log
+from rollout.agents.conversation import Trace
+from rollout.batch import Batch, Prompt, objects
+from trainer.storage.checkpoint import Checkpoint
+
+BUFFER = "buffer.npz"
+COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions", "restarts")
+
+
+def write_buffer(episodes: list[Batch], folder: Path) -> None:
+    """Write the episodes into a checkpoint's folder. If that fails, they start again after a resume."""
+    file = folder / BUFFER
+    try:
+        file.unlink(missing_ok=True)  # An attempt that was rewound may have left one.
+        if episodes:
+            folder.mkdir(parents=True, exist_ok=True)
+            np.savez(file, **_arrays(Batch.concat(rows.with_columns(texts=None) for rows in episodes)))
+    except OSError as error:
+        log.warning("warning: %s could not be written: %s", file, error)
+        with suppress(OSError):
+            file.unlink()
+
+
+def read_buffer(checkpoint: Checkpoint) -> Batch | None:
+    """Return the episodes that a checkpoint holds, with empty prompts. Formats 1 and 2 have them in the record."""
+    inline, file = checkpoint.record.progress.backlog.responses, checkpoint.folder / BUFFER
+    if not (inline or file.exists()):
+        return None
+    try:
+        with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
+            batch = Batch({}, **{name: archive[name] for name in COLUMNS if name in archive})
+            if "traces" in archive:
+                traces = [
+                    Trace(**fields | {"faults": Counter(fields["faults"])})
+                    for fields in json.loads(archive["traces"].item())
+                ]
+                batch = batch.with_columns(traces=objects(traces))
+    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        log.warning("warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error))
+        return None
+    return batch.with_columns(prompts={group_id: Prompt(group_id, np.zeros(0)) for group_id in batch.groups.tolist()})
+
+
+def _arrays(batch: Batch) -> dict[str, Any]:
+    arrays = {}
+    if batch.traces is not None:
+        stored = list(map(_as_json, batch.traces))
+        batch = batch.take([row for row, text in enumerate(stored) if text])
+        arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
+    return arrays | {name: column for name in COLUMNS if (column := getattr(batch, name)) is not None}
+
+
+def _as_json(trace: Trace) -> str | None:
+    """Return None for an episode that had better start again: one that failed, or whose fields JSON would change."""
+    try:
+        text = json.dumps(vars(trace))
+    except (TypeError, ValueError):
+        return None
+    return text if not trace.failure and json.loads(text) == vars(trace) else None
