@@ -26,7 +26,7 @@ class RewardFunctionConfig:
 class RewardManagerConfig:
     """The choice among verl's reward managers."""
 
-    name: Literal["naive", "prime", "batch", "dapo"] = setting("naive")
+    name: Literal["naive", "prime", "batch", "dapo", "gdpo"] = setting("naive")
     """Reward manager: batch calls the reward function once with lists, and dapo allows the overlong penalty."""
 
 

@@ -142,3 +142,20 @@ def test_a_lost_node_is_replaced(cluster, tmp_path, tiny_model):
         runs.append(read_metrics(tmp_path / name))
     assert runs[1][40]["training/restarts"] == 1
     assert series(runs[0], "actor/grad_norm") == series(runs[1], "actor/grad_norm")
+
+
+@pytest.mark.slow
+def test_a_lost_host_of_separate_engines_is_replaced_without_a_restart(cluster, tmp_path, tiny_model):
+    options = ["trainer={nnodes:1,total_training_steps:60,v1:{trainer_mode:separate_async}}"]
+    line = submission(tmp_path / "job", tiny_model(), *options, f"trainer.default_local_dir={tmp_path}/run")
+    job = cluster.head.start(*line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    wait_until((tmp_path / "run" / "samples" / "step_3.json").exists, 200)
+    hosts = {host.address: [process.name() for process in host.processes()] for host in (cluster.head, cluster.other)}
+    assert [sum(name.startswith("ray::Worker") for name in names) for names in hosts.values()] == [1, 1], hosts
+    cluster.other.kill_processes()
+    cluster.join()
+    output = job.communicate(timeout=400)[0]
+    assert job.returncode == 0 and "replica 0 is lost" in output and "replica 0 is back" in output, output
+    metrics = read_metrics(tmp_path)
+    assert not metrics[60].get("training/restarts") and series(metrics, "rollout_corr/log_prob_abs_diff")[0] < 1e-3
+    assert sum(series(metrics, "training/trained_groups")) == 60 * 7

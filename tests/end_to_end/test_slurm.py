@@ -122,6 +122,12 @@ def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_mod
     wait_until(lambda: not ray_processes(host), 20)
 
 
+def test_a_job_gives_one_node_to_separate_engines(host, tmp_path, tiny_model):
+    job = Job(host, tmp_path, tiny_model(), "trainer={total_training_steps:3,v1:{trainer_mode:separate_async}}")
+    assert job.ending() == ("COMPLETED", "0:0", "0"), job.output
+    assert "1 worker(s) on cpu" in job.output and "on 1 more device(s)" in job.output
+
+
 def test_a_node_that_cannot_start_fails_the_job(host, tmp_path, tiny_model):
     (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('SLURMD_NODENAME') == 'n2': os._exit(1)")
     with mock.patch.dict(host.environment, PYTHONPATH=str(tmp_path)):

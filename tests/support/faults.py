@@ -1,8 +1,10 @@
 """A worker that meets real faults at chosen places."""
 
 import functools
+import itertools
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from workers.colocated import ColocatedWorker
@@ -41,3 +43,27 @@ def die():
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def dying_replica(folder, transfer, fault=die):
+    """One replica meets the fault in the middle of a transfer of weights: the first to get that many."""
+
+    class DyingReplica(ColocatedWorker):
+        @functools.wraps(ColocatedWorker.start_engine)
+        def start_engine(self, settings):
+            super().start_engine(settings)
+            Path(folder, f"engine_{os.getpid()}").touch()
+            engine, load, transfers = self.generation.engine, self.generation.engine.load, itertools.count(1)
+
+            def interrupted(weights):
+                yield from itertools.islice(weights, 3)
+                with suppress(FileExistsError):
+                    Path(folder, "met").touch(exist_ok=False)
+                    fault()
+                yield from weights
+
+            engine.load = lambda weights, version: load(
+                interrupted(weights) if next(transfers) == transfer else weights, version
+            )
+
+    return DyingReplica

@@ -18,13 +18,14 @@ LAUNCHES, KEYS = [], []
 if COMPAT.is_dir():
     LAUNCHES = [json.loads(line) for line in (COMPAT / "launches.jsonl").read_text().splitlines()]
     NEWER = [json.loads(line) for line in (COMPAT / "launches-2608.jsonl").read_text().splitlines()]
-    LAUNCHES += [launch for launch in NEWER if re.fullmatch(r"verl2608-grpo-qwen3.*_fsdp", launch["id"])]
+    WANTED = r"verl2608-(grpo-qwen3.*_fsdp|(async|one_step_off|fully_async)-.*)"
+    LAUNCHES += [launch for launch in NEWER if re.fullmatch(WANTED, launch["id"])]
     KEYS = list(csv.DictReader((COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
-BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\.|must be one of .*, not 'gdpo'"
+BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\."
 SWITCHED_ON = "|".join(
     [
         r"distillation.enabled=true|expert_parallel_size=(?!1$)",
-        r"adv_estimator=(gdpo|.*token_baseline)|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
+        r"adv_estimator=.*token_baseline|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
     ]
 )
 

@@ -38,9 +38,6 @@ def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(nam
 @pytest.mark.parametrize(
     ("override", "feature"),
     [
-        ("actor_rollout_ref.hybrid_engine=false", "generation on separate GPUs"),
-        (f"{ROLLOUT}.nnodes=1", "generation on separate GPUs"),
-        ("trainer.v1.trainer_mode=separate_async", "asynchronous training"),
         (f"{ROLLOUT}.quantization=fp8", "a quantised engine"),
         (f"{ACTOR}.optim.optimizer=SGD", "an optimizer other than AdamW"),
         (f"{ACTOR}.optim.override_optimizer_config.eps=1e-15", "further optimizer arguments"),

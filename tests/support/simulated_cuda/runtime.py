@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -110,9 +111,24 @@ def _replacements(gpu, operators):
         (torch.UntypedStorage, {"resize_": resize_and_count}),
         (torch.autograd, {"_engine_run_backward": run_backward_in_the_modes}),
         (torch, {"Generator": _Generator}),
-        (dist, {"init_process_group": join_over_gloo}),
+        (dist, {"init_process_group": join_over_gloo, "ProcessGroupNCCL": _NcclOverGloo}),
         (compilation, {"_compiled": lambda function: function}),
     ]
+
+
+class _NcclOverGloo:
+    """A group that is built by hand, as a link for weights is."""
+
+    Options = SimpleNamespace
+
+    def __init__(self, store, rank, size, options):
+        assert os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1", "a lost peer would end this process"
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        self.abort = self._gloo.abort
+
+    def broadcast(self, tensor, root):
+        assert on_gpu(tensor) and tensor.is_contiguous(), "NCCL sends only dense tensors on a GPU"
+        return self._gloo.broadcast(tensor, root)
 
 
 class _Generator(torch.Generator):
