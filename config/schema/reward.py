@@ -27,7 +27,7 @@ class RewardManagerConfig:
     """The choice among verl's reward managers."""
 
     name: Literal["naive", "prime", "batch", "dapo", "gdpo"] = setting("naive")
-    """Reward manager: batch calls the reward function once with lists, and dapo allows the overlong penalty."""
+    """Reward manager: batch calls the reward function once with lists, and only dapo allows the overlong penalty."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class EngineSettings:
     on_gpu: bool
     seed: int
     timeout_s: float
+    stall_timeout_s: float
     has_images: bool
     groups_in_flight: int
     has_own_devices: bool
@@ -36,6 +37,7 @@ class EngineSettings:
             on_gpu=trainer.device == "cuda",
             seed=trainer.seed,
             timeout_s=timeout_s,
+            stall_timeout_s=trainer.stall_timeout_s,
             has_images=config.has_images,
             groups_in_flight=config.groups_in_flight,
             has_own_devices=config.has_separate_engines,

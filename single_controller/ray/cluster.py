@@ -72,7 +72,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
 @contextmanager
 def _deferring_stop_signals() -> Iterator[None]:
     """Deliver a stop signal only after the block, since a Ray that is half started cannot be stopped cleanly."""
-    received: list[int] = []
+    received: list[Any] = []
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:

@@ -155,6 +155,14 @@ def test_weights_in_flight_are_the_trainers(ray_cluster, tmp_path, tiny_model, e
         assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16))))
 
 
+def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_model):
+    (tmp_path / "agent.py").write_text("import time\nasync def run(row, talk):\n    time.sleep(3)")
+    line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}"]
+    line += ["trainer={stall_timeout_s:1,val_before_train:false}", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
+    with pytest.raises(RunError, match="for 1 s .*an agent loop on rank 0 blocks its thread"):
+        launch(job_of(*line))
+
+
 COMBINATIONS = {
     "ppo and lora": ["algorithm.adv_estimator=gae", f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true"],
     "sdpo": [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.success_reward_threshold=0.1"],

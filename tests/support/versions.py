@@ -19,7 +19,9 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
     """Update the weights between slices. Stock transformers then scores each token with the weights of its version."""
     generation, training, ended = workers.generation, workers.training, []
     lesson = Batch.of_rows([([5, 6], [7, 8, 9]), ([5, 6], [9, 8])])
-    lesson = lesson.with_columns(advantages=np.array([1, 1, 1, -1, -1], dtype=np.float32))
+    lesson = lesson.with_columns(
+        advantages=np.array([1, 1, 1, -1, -1], dtype=np.float32), sampler_log_probs=np.full(5, -6.0)
+    )
     rollout, weights = generation.open(sampling, "test"), {}
     waiting, start_slice = list(episodes), Replica.start_slice
     with mock.patch.object(Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))):

@@ -41,9 +41,8 @@ class GenerationClient(Client):
 
     def open(self, sampling: Sampling, stream: str, dispatch: Dispatch | None = None) -> Rollout:
         """Return a new rollout. `stream` seeds its sampling."""
-        rollout = self.settings.rollout
-        default: Dispatch = "half held back" if rollout.dynamic_dispatch else "in advance"
-        return Rollout(self.replicas, rollout, sampling, stream, dispatch or default)
+        default: Dispatch = "half held back" if self.settings.rollout.dynamic_dispatch else "in advance"
+        return Rollout(self.replicas, self.settings, sampling, stream, dispatch or default)
 
     def generate(
         self,

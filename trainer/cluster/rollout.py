@@ -10,12 +10,12 @@ from typing import Literal
 
 import numpy as np
 
-from config.schema import RolloutConfig
 from rollout.batch import Batch
 from rollout.engines.base import Sampling
+from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.replica import EngineWork, Slice, SliceResult
-from single_controller.base.errors import WorkerError
+from single_controller.base.errors import Fault, WorkerError
 from single_controller.base.group import Call
 from trainer.cluster.client import require_finite
 from trainer.cluster.replicas import Replica, Replicas
@@ -34,6 +34,8 @@ class _Share:
     started: list[Episode] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)
     call: Call | None = None
+    stalled_s: float = 0
+    """The length of the slices since the last one in which anything happened."""
 
     def add(self, episodes: list[Episode]) -> None:
         self.episodes |= {episode.id: episode for episode in episodes}
@@ -44,9 +46,11 @@ class Rollout:
     """Episodes in flight with one way of sampling. Those of a lost replica start again on the others."""
 
     def __init__(
-        self, replicas: Replicas, config: RolloutConfig, sampling: Sampling, stream: str, dispatch: Dispatch
+        self, replicas: Replicas, settings: EngineSettings, sampling: Sampling, stream: str, dispatch: Dispatch
     ) -> None:
-        self._replicas, self._config, self._dispatch = replicas, config, dispatch
+        self._replicas, self._config, self._dispatch = replicas, settings.rollout, dispatch
+        # Up to the agents' own timeout, a replica may just be waiting for tools.
+        self._stall_timeout_s = max(settings.stall_timeout_s, 1.1 * settings.rollout.agent.timeout_s)
         self._sampling, self._stream = sampling, stream
         self._queue: deque[list[Episode]] = deque()
         """The groups that no replica has yet, the oldest first."""
@@ -94,6 +98,7 @@ class Rollout:
             if not share.call and (share.episodes or share.cancelled):
                 order = Slice(self._sampling, self._stream, share.started, share.cancelled, seconds, groups)
                 share.started, share.cancelled, share.call = [], [], replica.start_slice(order)
+                share.stalled_s += seconds
         calls = {share.call: replica for replica, share in self._shares.items() if share.call}
         if not calls:
             time.sleep(seconds / POLLS_PER_SLICE)
@@ -144,6 +149,7 @@ class Rollout:
             assert call
             try:
                 result: SliceResult = call.get()[0]
+                self._require_progress(replica, result)
             except WorkerError as error:
                 self._replicas.lose(replica, error)
                 continue
@@ -154,6 +160,20 @@ class Rollout:
             if result.paused:
                 paused.append(_with_prompts(result.paused, share))
         return [batch for batch in ended if len(batch)], paused
+
+    def _require_progress(self, replica: Replica, result: SliceResult) -> None:
+        """Raise if a replica answers, but its episodes do nothing. Their own timeout needs their thread to run."""
+        share = self._shares[replica]
+        if result.work.steps or len(result.ended) or not share.episodes:
+            share.stalled_s = 0
+        elif share.stalled_s > self._stall_timeout_s:
+            raise WorkerError(
+                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): an agent loop on "
+                f"rank {replica.ranks[0]} blocks its thread. It must await whatever takes long.",
+                replica.ranks[0],
+                "generate",
+                Fault.PROCESS,
+            )
 
 
 def _with_prompts(rows: Batch, share: _Share) -> Batch:

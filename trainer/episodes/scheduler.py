@@ -101,7 +101,7 @@ class Scheduler(EpisodeSource):
                 with meter.time("gen"):
                     self._client.replicas.admit_replacements()
                     self._poll(awaited or math.inf)
-                show(1 - awaited / buffer.policy.batch_size)
+                show(max(0, 1 - awaited / buffer.policy.batch_size))
             elif unscored:
                 self._score(meter)
                 has_weights = has_weights and not self._sampler.scorer.model  # It puts a colocated engine to sleep.

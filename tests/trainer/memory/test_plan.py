@@ -187,3 +187,16 @@ def test_the_estimate_is_within_15_percent_of_torchs_tracker(case):
 
     estimated, tracked = compare(CASES[case])
     assert estimated == pytest.approx(tracked, rel=0.15)
+
+
+def test_separate_engines_get_their_devices_whole_and_cost_the_trainer_no_offload(launch_of, capsys):
+    line = [*launch_of("7B"), "data.max_response_length=16384", "trainer.n_gpus_per_node=4"]
+    separate = [*line, "trainer.v1.trainer_mode=separate_async", f"{ROLLOUT}.n_gpus_per_node=2"]
+    (planner, shared), (_, own) = planner_of(line, 4, 80), planner_of(separate, 4, 80)
+    shared, own = planner.fastest(shared), planner.fastest(own)
+    assert shared.actor.fsdp_config.optimizer_offload and not own.actor.fsdp_config.optimizer_offload
+    phases = planner.estimate(own).phases()
+    assert "idle models" not in phases["generation"] and "engine weights" not in phases["sync"]
+    assert 0.95 * 80 < total_bytes(phases["generation"]) / GIB < 80 and phases["sync"]["buckets"] >= GIB
+    doctor.main(["--gpu-memory=80", *separate])
+    assert "4 device(s) that train and 2 that generate" in capsys.readouterr().out
