@@ -69,7 +69,7 @@ def report(history: History, layout: Layout, call_s: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"steps": 8, "prompts": 512, "samples": 16, "generating": 48}.items():
+    for name, default in {"steps": 7, "prompts": 512, "samples": 16, "generating": 48}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--modes", nargs="+", choices=[*MODES, *OPTIONS_OF_SYNC], default=MODES)
     options = parser.parse_args()

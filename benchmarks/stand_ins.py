@@ -12,6 +12,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ import numpy as np
 from benchmarks.sides import tandem_overrides
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT, Config
+from config.system.machine import collect_garbage_less_often
+from reward.background import BackgroundScoring
 from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, objects
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
@@ -188,6 +191,7 @@ class StandIns:
 
     def __init__(self, config: Config, ranks: int, speeds: Speeds, lengths: Lengths, clock: Clock) -> None:
         self.world_size, self.calls, self.version = ranks, 0, 0
+        self._object_store = memoryview(bytearray(2**26))
         self.engines = [TimedEngine(speeds, config.rollout.max_num_seqs, lengths) for _ in range(ranks)]
         self._is_separate, self._speeds, self._clock = config.has_separate_engines, speeds, clock
 
@@ -230,8 +234,11 @@ class StandIns:
         tokens = sum(len(rows.mask) for rows in computed)
         return UpdateReport({}, {}, tokens, [1.0] * len(schedule.order), computed, version=self.version)
 
+    def _copy_to_store(self, buffer: pickle.PickleBuffer) -> None:
+        self._object_store[: len(buffer.raw())] = buffer.raw()
+
     def _remotely(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        pickle.dumps(arguments, protocol=5)
+        pickle.dumps(arguments, protocol=5, buffer_callback=self._copy_to_store)
         with self._clock.standing_in():
             # Ray hands arrays back as views of its shared memory, without a copy.
             buffers: list[pickle.PickleBuffer] = []
@@ -244,8 +251,16 @@ def _measured(rows: Batch) -> Batch:
     return rows.only().with_columns(old_log_probs=-old, entropy=entropy)
 
 
+def _score_at_once(scoring: BackgroundScoring, samples: list[Any], submit: Any = BackgroundScoring.submit) -> Any:
+    """Wait for the rewards, which take real time, so that the clock does not skip past them."""
+    futures = submit(scoring, samples)
+    wait(futures)
+    return futures
+
+
 def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Lengths) -> History:
     """Train on stand-ins. Each step also logs, under `driver/`, its CPU time and its calls to the engines."""
+    collect_garbage_less_often()  # Every command does so.
     with tempfile.TemporaryDirectory() as name:
         folder, clock = Path(name), Clock()
         options = [f"data.train_files={folder}/train.json", f"{ACTOR}.ppo_max_token_len_per_gpu=32768"]
@@ -258,6 +273,7 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
         )
         with (
             mock.patch("trainer.run.job.start_workers", return_value=_workers(config, devices, speeds, lengths, clock)),
+            mock.patch.object(BackgroundScoring, "submit", _score_at_once),
             mock.patch("trainer.cluster.rollout.time", clock),
             mock.patch("trainer.monitoring.meter.time", clock),
         ):

@@ -31,5 +31,5 @@ class ModeConfig:
     trainer_mode: Literal["sync", "colocate_async", "separate_async"] = setting("sync")
     """Whether a step waits for all its responses, pauses the slow ones, or trains while other devices generate."""
     colocate_async: AsyncModeConfig = section(AsyncModeConfig)
-    separate_async: AsyncModeConfig = section(AsyncModeConfig)
+    separate_async: AsyncModeConfig = section(AsyncModeConfig, num_warmup_batches={"default": 2.0})
     sampler: StalenessConfig = section(StalenessConfig)

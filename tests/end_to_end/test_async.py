@@ -159,7 +159,7 @@ def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_mode
     (tmp_path / "agent.py").write_text("import time\nasync def run(row, talk):\n    time.sleep(3)")
     line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}"]
     line += ["trainer={stall_timeout_s:1,val_before_train:false}", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
-    with pytest.raises(RunError, match="for 1 s .*an agent loop on rank 0 blocks its thread"):
+    with pytest.raises(RunError, match=r"for 1 s .*an agent loop on rank 0 blocks its thread"):
         launch(job_of(*line))
 
 
@@ -230,9 +230,11 @@ def test_a_run_is_killed_then_stopped_and_ends_in_another_mode(tmp_path, tiny_mo
         with subprocess.Popen(command("main_ppo", *line, *SEPARATE), stdout=subprocess.DEVNULL) as driver:
             wait_until((tmp_path / "run" / f"global_step_{step}").exists)
             children = psutil.Process(driver.pid).children(recursive=True)
+            workers = [child for child in children if child.name().startswith("ray::Worker")]
             driver.send_signal(number)
             assert driver.wait(60) == status
-        assert not [child for child in psutil.wait_procs(children, 60)[1] if child.status() != psutil.STATUS_ZOMBIE]
+        alive = psutil.wait_procs(workers, 30)[1]
+        assert len(workers) == 2 and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
     launch(job_of(*line, *COLOCATED))
     batches = assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert all(

@@ -22,7 +22,9 @@ from trainer.cluster.replicas import Replica, Replicas
 
 Dispatch = Literal["in advance", "half held back", "to the least busy"]
 # Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of a step's time.
-SLICES_PER_STEP, LONGEST_SLICE_S, POLLS_PER_SLICE = 100, 2.0, 4
+SLICES_PER_STEP, LONGEST_SLICE_S, POLLS_PER_SLICE = 60, 6.0, 4
+# A replica holds more episodes than it runs, so that it stays full until its next slice.
+WITH_RESERVE = 1.1
 SHORTEST_SLICE_S = {"in advance": 0.5, "half held back": 0.05, "to the least busy": 0.05}
 
 
@@ -77,7 +79,7 @@ class Rollout:
         if len(live) > 1 and self._dispatch == "half held back":
             self._most_per_replica = min(self._config.max_num_seqs, math.ceil(len(episodes) / len(live) / 2))
         elif len(live) > 1 and not self._config.has_agents:  # An agent that waits for a tool takes no room.
-            self._most_per_replica = self._config.max_num_seqs
+            self._most_per_replica = WITH_RESERVE * self._config.max_num_seqs
 
     def cancel(self, group_ids: Collection[int]) -> None:
         self._queue = deque(group for group in self._queue if group[0].prompt.group_id not in group_ids)

@@ -8,10 +8,12 @@ Synchronous training is the policy with room for one batch and a staleness of 0.
 """
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from config.schema import Config
-from rollout.batch import Batch, Prompt
+from reward.background import Result
+from rollout.batch import SAMPLE_BITS, Batch, Prompt
 from trainer.data.order import PromptOrder
 from trainer.episodes.scoring import Calls
 
@@ -49,6 +51,7 @@ class Group:
     ended: dict[int, Batch] = field(default_factory=dict)
     """The row of each episode that has ended, by its id."""
     calls: Calls = field(default_factory=dict)
+    open_calls: list[Future[Result]] = field(default_factory=list)
     scored: Batch | None = None
 
     @property
@@ -58,6 +61,12 @@ class Group:
     @property
     def is_finished(self) -> bool:
         return len(self.ended) == self.size
+
+    def awaits_rewards(self) -> bool:
+        """Return whether any of its reward calls is under way."""
+        while self.open_calls and self.open_calls[-1].done():
+            self.open_calls.pop()
+        return bool(self.open_calls)
 
 
 def episodes_of(groups: Iterable[Group]) -> Batch:
@@ -72,7 +81,7 @@ class Buffer:
         self.policy, self.step = policy, step
         self.groups: dict[int, Group] = {}
         self._order = order
-        self._in_training = 0
+        self._in_training = self._finished = 0
         self._round_is_open = False
 
     def begin_step(self) -> list[Group]:
@@ -98,7 +107,19 @@ class Buffer:
         self._round_is_open |= group.started == self.step
 
     def remove(self, group_ids: Iterable[int]) -> list[Group]:
-        return [self.groups.pop(group_id) for group_id in list(group_ids)]
+        groups = [self.groups.pop(group_id) for group_id in list(group_ids)]
+        self._finished -= sum(group.is_finished for group in groups)
+        return groups
+
+    def receive(self, episode_id: int, row: Batch, call: Future[Result] | None) -> Group:
+        """Keep an episode that has ended, with its reward call if one has begun, and return its group."""
+        group = self.groups[episode_id >> SAMPLE_BITS]
+        group.ended[episode_id] = row
+        self._finished += group.is_finished
+        if call:
+            group.calls[episode_id] = call
+            group.open_calls.append(call)
+        return group
 
     def end_round(self) -> None:
         self._round_is_open = False
@@ -108,13 +129,12 @@ class Buffer:
 
     def awaited(self) -> int:
         """Return how many more groups must finish, at least, before the step's batch can be formed."""
-        size, finished = self.policy.batch_size, self.finished()
-        running = len(self.groups) - len(finished)
+        size, running = self.policy.batch_size, len(self.groups) - self._finished
         if self.policy.round_size or not running:
             return running
-        if len(finished) < size:
-            return min(running, size - len(finished))
-        return int(not self._leaves_time_for_the_rest(finished[:size]))
+        if self._finished < size:
+            return min(running, size - self._finished)
+        return int(not self._leaves_time_for_the_rest(self.finished()[:size]))
 
     def take(self) -> tuple[list[Group], list[Group]]:
         """Remove the step's batch, and any surplus of its last round, and return the two."""

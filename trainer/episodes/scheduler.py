@@ -132,7 +132,7 @@ class Scheduler(EpisodeSource):
 
     def _poll(self, awaited: float = math.inf) -> None:
         self._receive(self._rollout.poll(awaited))
-        for group in [group for group in self._unsettled if all(call.done() for call in group.calls.values())]:
+        for group in [group for group in self._unsettled if not group.awaits_rewards()]:
             self._unsettled.remove(group)
             episodes = episodes_of([group])
             if self._sampler.scorer.is_settled(episodes, self._scoring, group.calls):
@@ -142,12 +142,9 @@ class Scheduler(EpisodeSource):
         for batch in batches:
             calls = self._sampler.scorer.begin(batch, self._scoring)
             rows = batch.cut(range(len(batch) + 1))
-            for episode_id, group_id, row in zip(batch.ids.tolist(), batch.groups.tolist(), rows, strict=True):
-                group = self._buffer.groups[group_id]
-                group.ended[episode_id] = row
+            for episode_id, row in zip(batch.ids.tolist(), rows, strict=True):
+                group = self._buffer.receive(episode_id, row, calls.get(episode_id))
                 self._paused.pop(episode_id, None)
-                if episode_id in calls:
-                    group.calls[episode_id] = calls[episode_id]
                 if group.is_finished and self._filter and self._runs_ahead:
                     self._unsettled.add(group)
 
@@ -160,8 +157,7 @@ class Scheduler(EpisodeSource):
         return unscored if policy.round_size or any(not group.scored for group in finished[: policy.batch_size]) else []
 
     def _can_generate_while_scoring(self, groups: list[Group]) -> bool:
-        is_scoring = any(not call.done() for group in groups for call in group.calls.values())
-        return is_scoring and self._config.is_async and self._rollout.is_running
+        return self._config.is_async and self._rollout.is_running and any(map(Group.awaits_rewards, groups))
 
     def _score(self, meter: Meter) -> None:
         """Finish the scoring of the batch's groups, which may need retries or the trainer's devices."""

@@ -16,6 +16,11 @@ Series = dict[int, float]
 # A smaller gain is within the error of the estimate.
 NOTABLE_GAIN = 1.1
 FEWEST_STEPS = 3
+# A group's responses are taken to share this much of the excess length of its longest.
+GROUP_LIKENESS = 0.7
+# This share of an unfinished group's episodes is taken to be running. The others wait for the longest.
+RUNNING_SHARE = 0.6
+ASYNC_MODES = ("colocate_async", "separate_async")
 TRAINING_PHASES = ("old_log_prob", "ref", "values", "adv", "update_actor", "update_critic")
 
 
@@ -33,9 +38,12 @@ class StepModel:
 
     devices: int
     replica_size: int
+    group_size: int
+    batch_size: int
     episodes: float
-    episodes_in_flight: float
-    """How many an asynchronous mode keeps running, on average."""
+    """The episodes that a step samples, which dynamic sampling makes more than the `batch_size`."""
+    batches_in_flight: dict[str, float]
+    """How many batches each asynchronous mode has unfinished, on average."""
     most_sequences: int
     tokens: float
     longest_response: float
@@ -56,9 +64,9 @@ class StepModel:
         if layout.mode == "sync":
             return self._sync_generation_s(replicas) + training_s + self.sync_s
         if layout.mode == "colocate_async":  # Tools go on during the update.
-            generation_s = self._async_generation_s(replicas, pause_s=training_s)
+            generation_s = self._async_generation_s(layout, replicas, pause_s=training_s)
             return min(generation_s, self._sync_generation_s(replicas)) + training_s + self.sync_s
-        return max(self._async_generation_s(replicas), training_s) + self.sync_s
+        return max(self._async_generation_s(layout, replicas), training_s) + self.sync_s
 
     def layouts(self) -> list[Layout]:
         splits = range(self.replica_size, self.devices, self.replica_size)
@@ -66,17 +74,22 @@ class StepModel:
         return [*map(Layout, colocated), *(Layout("separate_async", generating) for generating in splits)]
 
     def _sync_generation_s(self, replicas: float) -> float:
-        engine_steps = max(self.longest_response, self.tokens / replicas / self.most_sequences)
-        busy_s = engine_steps * self.latency_s + self.tokens / replicas * self.token_s
+        # The slowest replica has the longest response, and with it a group whose others are mostly long too.
+        excess = GROUP_LIKENESS * self.group_size * (self.longest_response - self.tokens / self.episodes)
+        tokens = self.tokens / replicas + excess * (1 - 1 / replicas)
+        queued_share = max(0, 1 - self.most_sequences * replicas / self.episodes)
+        engine_steps = self.longest_response + queued_share * tokens / self.most_sequences
+        busy_s = engine_steps * self.latency_s + tokens * self.token_s
         return max(busy_s + self.mean_wait_s, self._longest_episode_s(sequences=1))
 
-    def _async_generation_s(self, replicas: float, pause_s: float = 0) -> float:
-        length, in_flight = self.tokens / self.episodes, self.episodes_in_flight / replicas
+    def _async_generation_s(self, layout: Layout, replicas: float, pause_s: float = 0) -> float:
+        length, running_share = self.tokens / self.episodes, RUNNING_SHARE if self.group_size > 1 else 1
+        in_flight = self.batches_in_flight[layout.mode] * self.batch_size * running_share / replicas
         sequences, seconds = in_flight, 0.0
         for _ in range(20):  # The number of sequences in the engine and the time of a step depend on each other.
             in_engine_s = length * (self.latency_s + self.token_s * sequences)
-            running_share = seconds / (seconds + pause_s) if seconds else 1
-            episode_s = in_engine_s + self.mean_wait_s * running_share
+            unpaused_share = seconds / (seconds + pause_s) if seconds else 1
+            episode_s = in_engine_s + self.mean_wait_s * unpaused_share
             sequences = min(in_flight * in_engine_s / episode_s, self.most_sequences)
             seconds = self.episodes / replicas * in_engine_s / sequences
         return max(seconds, self._longest_episode_s(sequences) / self.steps_allowed - pause_s)
@@ -104,15 +117,17 @@ def step_model(settings: dict[str, Any], metrics: dict[str, Series]) -> tuple[St
     tokens, busy_s = mean("perf/engine/tokens"), mean("perf/engine/busy_s")
     latency_s = min(*latencies.values(), busy_s / max(mean("perf/engine/steps"), 1))
     batch = settings["data.train_batch_size"] * settings[f"{ROLLOUT}.n"]
-    ahead = settings[f"trainer.v1.{'separate_async' if layout.generating else 'colocate_async'}.num_warmup_batches"]
+    shared, separate = (settings[f"trainer.v1.{name}.num_warmup_batches"] for name in ASYNC_MODES)
     if not tokens:
         return None
     model = StepModel(
         devices=int(devices),
         replica_size=size,
+        group_size=settings[f"{ROLLOUT}.n"],
         episodes=batch / max(1 - mean("train/filtered_groups_ratio"), 0.01),
-        # Of the step's own batch, half has ended on average. In a group, most episodes then wait for the longest.
-        episodes_in_flight=batch * (ahead + 0.5) * (1 if settings[f"{ROLLOUT}.n"] == 1 else 0.6),
+        batch_size=batch,
+        # On shared devices, half of the step's own batch has ended. Separate ones also run while it is trained.
+        batches_in_flight=dict(zip(ASYNC_MODES, (shared + 0.5, max(separate - 0.5, 0.25)), strict=True)),
         most_sequences=settings[f"{ROLLOUT}.max_num_seqs"],
         tokens=tokens * replicas,
         longest_response=mean("response_length/max"),

@@ -21,7 +21,7 @@ def test_the_defaults_of_each_mode(monkeypatch):
     monkeypatch.setenv("MODE", "sync")
     modes = [job(f"{MODE}=${{oc.env:MODE}}"), job(f"{MODE}=colocate_async"), job(*SEPARATE)]
     found = [(one.correction.rollout_is, one.groups_in_flight, one.max_staleness, one.rollout.devices) for one in modes]
-    assert found == [(None, 1024, 0, 0), ("token", 2048, 7, 0), ("token", 2048, 7, 4)]
+    assert found == [(None, 1024, 0, 0), ("token", 2048, 7, 0), ("token", 3072, 7, 4)]
     assert job(*SEPARATE, "algorithm.rollout_correction.rollout_is=null").correction.rollout_is is None
     assert not [note for config in modes for note in setting_notes(config)]
 

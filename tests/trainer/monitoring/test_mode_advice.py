@@ -28,10 +28,12 @@ def sync_run(longest, steps=4):
     return {name: dict.fromkeys(range(1, steps + 1), value) for name, value in step.items()}, busy_s + 11
 
 
-def test_the_model_gives_back_the_runs_own_time():
+def test_the_model_gives_back_the_time_of_a_run_on_one_replica():
     metrics, seconds = sync_run(longest=16_000)
     model, layout = step_model(SETTINGS, metrics)
-    assert (layout, model.step_seconds(layout)) == (Layout("sync"), pytest.approx(seconds))
+    alone = replace(model, devices=1, episodes=64, tokens=64_000, training_device_s=10)
+    assert (layout, alone.step_seconds(layout)) == (Layout("sync"), pytest.approx(seconds))
+    assert model.step_seconds(layout) > seconds, "the slowest of eight replicas has more than its share"
 
 
 def test_a_long_tail_asks_for_an_asynchronous_mode_and_equal_lengths_do_not():
