@@ -1,5 +1,6 @@
 """Score on a thread, so that rewards are computed while the engines go on generating."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -8,7 +9,10 @@ from reward.function import Fields, Sample
 
 Result = Fields | str
 """The fields of a reward call, or a message that says why it failed."""
-Score = Callable[[list[Sample], Callable[[], None], Callable[[int, Result], None], float], list[Result]]
+Call = tuple[Sample, Future[Result]]
+Score = Callable[[list[Sample], Callable[[], list[Sample]], Callable[[int, Result], None], float], list[Result]]
+# A call of `score` keeps its samples until it returns, so one that is always given more must end some time.
+MOST_SAMPLES_IN_ONE_CALL = 4096
 
 
 class BackgroundScoring:
@@ -21,11 +25,12 @@ class BackgroundScoring:
         self._score = score
         self._thread = ThreadPoolExecutor(1, "scoring")
         self._lock = threading.Lock()
-        self._waiting: list[tuple[Sample, Future[Result]]] = []
+        self._waiting: list[Call] = []
+        self._batches_waiting = 0
         self._is_closed = False
 
     def submit(self, samples: list[Sample]) -> list[Future[Result]]:
-        """Score the samples soon, together with any others that are waiting by then."""
+        """Score the samples as soon as a process is free, beside any that are being scored."""
         calls = [(sample, Future[Result]()) for sample in samples]
         with self._lock:
             self._waiting += calls
@@ -35,7 +40,9 @@ class BackgroundScoring:
     def submit_batch(self, samples: list[Sample], tolerated: float) -> list[Future[Result]]:
         """Score the samples as one batch, which is given up once more than `tolerated` are sure to time out."""
         calls = [(sample, Future[Result]()) for sample in samples]
-        self._thread.submit(self._run, calls, tolerated)
+        with self._lock:
+            self._batches_waiting += 1
+        self._thread.submit(self._run_batch, calls, tolerated)
         return [future for _, future in calls]
 
     def close(self) -> None:
@@ -43,22 +50,40 @@ class BackgroundScoring:
         self._is_closed = True
         self._thread.shutdown(cancel_futures=True)
 
+    def _run_batch(self, calls: list[Call], tolerated: float) -> None:
+        with self._lock:
+            self._batches_waiting -= 1
+        self._run(calls, list, tolerated)
+
     def _run_waiting(self) -> None:
+        calls = self._take_waiting()
+
+        def more() -> list[Call]:
+            return [] if self._batches_waiting or len(calls) >= MOST_SAMPLES_IN_ONE_CALL else self._take_waiting()
+
+        self._run(calls, more, tolerated=sys.maxsize)  # Only a long streak of time-outs gives these up.
+
+    def _take_waiting(self) -> list[Call]:
         with self._lock:
             calls, self._waiting = self._waiting, []
-        self._run(calls, tolerated=len(calls))
+        return calls
 
-    def _run(self, calls: list[tuple[Sample, Future[Result]]], tolerated: float) -> None:
-        if not calls:
-            return
-        samples, futures = [sample for sample, _ in calls], [future for _, future in calls]
+    def _run(self, calls: list[Call], more: Callable[[], list[Call]], tolerated: float) -> None:
+        """Score the calls' samples. Those that `more` gives meanwhile are added to `calls`."""
+
+        def more_samples() -> list[Sample]:
+            if self._is_closed:
+                raise CancelledError
+            calls.extend(added := more())
+            return [sample for sample, _ in added]
+
+        def resolve(row: int, result: Result) -> None:
+            calls[row][1].set_result(result)
+
         try:
-            self._score(samples, self._require_open, lambda row, result: futures[row].set_result(result), tolerated)
+            if calls:
+                self._score([sample for sample, _ in calls], more_samples, resolve, tolerated)
         except Exception as error:
-            for future in futures:
+            for _, future in calls:
                 if not future.done():
                     future.set_exception(error)
-
-    def _require_open(self) -> None:
-        if self._is_closed:
-            raise CancelledError

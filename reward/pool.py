@@ -20,7 +20,7 @@ from reward.function import KEY, Sample
 from reward.process import timed_out
 from reward.spawn import kill, spawn
 
-POLL_S = 0.5
+POLL_S = 0.1
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
 CHANCE_OF_FALSE_ALARM = 1e-5
@@ -94,26 +94,31 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     def score(
         self,
         samples: list[Sample],
-        check: Callable[[], None] = _ignore,
+        more: Callable[[], list[Sample]] = list,
         on_result: Callable[[int, Result], None] = _ignore,
         tolerated: float = math.inf,
     ) -> list[Result]:
         """Return the fields of each sample, or a message that says why it failed.
 
-        `check` is called now and then, and can end the wait by raising. `on_result` gets each row's result at once. If
-        calls time out and more than `tolerated` samples are going to fail, the rest get `GIVEN_UP`.
+        `more` is called now and then. It returns further samples, or ends the wait by raising. `on_result` gets each
+        row's result at once. If calls time out and more than `tolerated` samples are going to fail, the rest get
+        `GIVEN_UP`.
         """
         for index, process in enumerate(self._processes):
             if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
                 process.kill()
                 self._processes[index] = _Process(self._config)
-        self.wait_until_ready()
+        if not self.is_loaded:
+            self.wait_until_ready()
+        samples = list(samples)
         size = max(1, len(samples)) if self.takes_batches else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
         self._results, self._on_result = {}, on_result
         self._failures = self._timeouts = self._timeouts_in_a_row = 0
         while len(self._results) < len(samples) and not self._is_hopeless(tolerated):
-            check()
+            for sample in more():
+                self._queue.append(_Call(range(len(samples), len(samples) + 1)))
+                samples.append(sample)
             self._dispatch(samples)
             self._poll()
         for row in range(len(samples)):

@@ -285,6 +285,11 @@ def objects(values: Sequence[Any]) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
+def as_numbers(column: Array) -> Array:
+    """Return a column of objects as floats, with NaN for each value that is not a number."""
+    return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
+
+
 COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
 """The unit of each column of `Batch`, which is "row" or "token"."""
 OPTIONAL_COLUMNS = [column.name for column in fields(Batch) if column.default is None and column.name != "restarts"]

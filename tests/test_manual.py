@@ -55,6 +55,7 @@ KEYS = [*SETTINGS, *TRANSLATED_KEYS, *ASYNC_KEYS]
 SECTIONS = {key.partition(".")[0] for key in KEYS} | {"custom_reward_function", "reward_model"}
 KEY_PARTS = {part for key in KEYS for part in key.split(".")}
 DATA_COLUMNS = {"reward_model.ground_truth", "reward_model.style"}
+MODES = {"colocate_async", "separate_async"}
 MODULES = {f"trainer.{module}" for module, _ in COMMANDS.values()}
 FILE_NAME = re.compile(r".*\.(py|sh|yaml|json|jsonl|md)")
 
@@ -69,7 +70,7 @@ def key_exists(name):
 
 def looks_like_a_key(name):
     """Whether the name starts as a key does, or is a piece of one. Plain words such as `path` are too common."""
-    if name in DATA_COLUMNS | MODULES or FILE_NAME.fullmatch(name):
+    if name in DATA_COLUMNS | MODULES | MODES or FILE_NAME.fullmatch(name):
         return False
     first, *others = name.removeprefix(".").split(".")
     if others:

@@ -7,6 +7,7 @@ from config.schema import ACTOR, MODE
 
 BATCH, MINI_BATCH = "data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"
 SYNC_STEP = "trainer.v1.separate_async.parameter_sync_step"
+AHEAD = "trainer.v1.separate_async.num_warmup_batches"
 STALENESS = "async_training.staleness_threshold"
 TRIGGER, REQUIRED_BATCHES = "async_training.trigger_parameter_sync_step", "async_training.require_batches"
 TOTAL_PROMPTS = "rollout.total_rollout_steps"
@@ -55,9 +56,11 @@ def _size_step(numbers: dict[str, Any], values: dict[str, Any], given: dict[str,
             "prompts. Set it to 0."
         )
     values[BATCH] = prompts
-    if (ahead := "trainer.v1.separate_async.num_warmup_batches") not in given:
-        # A step trains only once its whole batch is there, so with less than one more batch the engines would idle.
-        values[ahead] = max(1.0, numbers.get(STALENESS) or 0)
+    # A step trains only once its whole batch is there, so with less than one more batch the engines would idle.
+    translated: dict[str, float] = {AHEAD: max(1.0, numbers.get(STALENESS) or 0)}
+    if numbers.get(STALENESS) == 0:  # This asks for no stale sample at all.
+        translated = {AHEAD: 0.0, "trainer.v1.sampler.max_off_policy_threshold": 1}
+    values |= {key: value for key, value in translated.items() if key not in given}
 
 
 def _size_mini_batch(mini_batches: int, values: dict[str, Any]) -> Iterator[str]:

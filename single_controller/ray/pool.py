@@ -105,7 +105,7 @@ class RayResourcePool:
                 fix = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
             causes.append(f"{absent} node(s) have not joined. {fix}")
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
-            return "Another job, or another part of this one, holds the rest: see `ray status`."
+            return "Another job holds the rest, or this one does: see `ray status`."
         for node in lacking:
             if gpu_info := _gpu_info_of(node["NodeID"]):
                 reasons = missing_gpu_causes(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))

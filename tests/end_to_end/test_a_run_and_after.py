@@ -55,7 +55,7 @@ def run(tmp_path_factory, tiny_model):
 
 def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", run.shown)
-    for name in ("reading data", "tokenizing data", "start-up", "validation", "generation", "scoring", "training"):
+    for name in ("reading data", "tokenizing data", "start-up", "validation", "generation", "training"):
         assert re.search(rf"{name} +[\u2501\u2578\u257a]{{30}} +\d+%", text), name
     for name in ("start-up", "actor update", "critic update", "training"):
         assert re.search(rf"{name} +\S+ +[1-9]\d% \S+ \d:\d\d:\d\d left", text), name
@@ -65,7 +65,7 @@ def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     assert run.shown.rfind("\x1b[?25h") > run.shown.rfind("\x1b[?25l"), "the cursor is back"
 
     before, after = series(run.metrics, "val-core/letters/acc/mean@1")
-    *_, validation, time, model, report = text.splitlines()
+    *_, validation, time, model, report = (line for line in text.splitlines() if "these timings" not in line)
     assert validation.endswith(f"Validation, letters/acc/mean@1: {before:.3g} at step 0 -> {after:.3g} at step 4")
     assert re.fullmatch(r"4 step\(s\) took [\d.]+ s: (actor|critic) update \d+%, .*", time)
     assert model == f"The trained model is in {run.folder}/run/global_step_4/actor/huggingface"
@@ -93,7 +93,8 @@ class WithoutEngine(ColocatedWorker):
         raise AssertionError("a replay needs no engine")
 
 
-def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run):
+def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # The run's Ray worker did not follow it.
     absent = ["data.train_files=absent", "custom_reward_function.path=absent.py"]
     launch(job_of(*run.line, *absent, f"trainer.replay_episodes={run.folder}/run/episodes/*.npz"), WithoutEngine)
     replayed = {line["step"]: line["data"] for line in read_lines(run.folder / "run" / "replay" / "metrics.jsonl")}

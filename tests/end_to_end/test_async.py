@@ -210,9 +210,9 @@ def test_an_agent_on_tensor_parallel_vllm(ray_cluster, tmp_path, tiny_model, mod
 @SLOW
 def test_the_only_replica_freezes_during_a_transfer_and_is_waited_for(ray_cluster, tmp_path, tiny_model, messages):
     line = [*uneven_task(tmp_path, tiny_model()), *SEPARATE, "trainer={total_training_steps:6,stall_timeout_s:20}"]
-    launch(job_of(*line), dying_replica(tmp_path, transfer=3, fault=freeze))
+    launch(job_of(*line), dying_replica(tmp_path, 3, freeze, first_replacement_fails=True))
     assert_each_prompt_is_trained_or_filtered_once(tmp_path)
-    assert "replica 0 is lost" in messages.text and "replica 0 is back" in messages.text
+    assert all(part in messages.text for part in ("replica 0 is lost", "device is faulty", "replica 0 is back"))
 
 
 @SLOW

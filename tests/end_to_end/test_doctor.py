@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 import pytest
 import transformers as tf
@@ -14,7 +15,7 @@ from single_controller.ray import WorkerError
 from tests.support.launches import RAY, config_with, job_of, letter_task
 from trainer import doctor
 from trainer.cluster.known_errors import suggesting_fixes
-from trainer.cluster.launcher import open_group
+from trainer.cluster.launcher import open_group, reserved_devices
 from trainer.cluster.node_checks import connect_workers, device_findings, node_findings
 from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
@@ -39,6 +40,12 @@ def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_mo
 
 
 HANGS = 999
+
+
+@contextmanager
+def reserved_group(config, worker_class, folder):
+    with reserved_devices(config) as (placement, _), open_group(config, worker_class, folder, placement) as group:
+        yield group
 
 
 class Faulty(DeviceWorker):
@@ -72,7 +79,7 @@ def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
     with (
         pytest.raises(WorkerError, match=f"(?s){report}"),
         suggesting_fixes(),
-        open_group(config, Faulty, tmp_path) as group,
+        reserved_group(config, Faulty, tmp_path) as group,
     ):
         list(device_findings(group, "cpu", connect_workers(config, group)))
 
@@ -86,7 +93,7 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
     for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED"):
         monkeypatch.setenv(name, "set")
     config = config_with("trainer.device=cpu", f"trainer.default_local_dir={tmp_path}")
-    with open_group(config, Telling, tmp_path) as group:
+    with reserved_group(config, Telling, tmp_path) as group:
         assert group.variables() == [["set", "set", "set", None]]
         group.prepared[0].versions["transformers"] = "4.57.1"
         [failure] = [finding.text for finding in node_findings(config, group) if finding.status == "fail"]
@@ -95,7 +102,7 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
 
 def test_more_nodes_than_a_private_ray_has(tmp_path):
     config = config_with("trainer.device=cpu", "trainer.nnodes=2", f"trainer.default_local_dir={tmp_path}")
-    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"), open_group(config, DeviceWorker, tmp_path):
+    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"), reserved_group(config, DeviceWorker, tmp_path):
         pass
     assert not list(tmp_path.iterdir())
 

@@ -10,6 +10,7 @@ from benchmarks import gpu_check
 from tests.support.launches import ROOT
 from tests.support.simulated_cuda import simulated_cuda
 from workers.attention import kernels
+from workers.runtime.device import has_native_bf16
 
 ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
 
@@ -28,7 +29,8 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
     checks = record["checks"]
     assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 6 if skipped else 8)
     assert all(checks[f"learning, {recipe}"]["last_reward"] > 0.5 for recipe in ("grpo", "ppo with offload", "lora"))
-    assert checks["tiny, gradient"]["error"] < 1e-4 and checks["tiny, stock eager"]["tokens_per_second"] > 0
+    assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
+    assert checks["tiny, stock eager"]["tokens_per_second"] > 0
 
 
 def test_it_names_the_packages_that_it_lacks():

@@ -102,3 +102,18 @@ def test_async_calls_overlap_up_to_the_limit(score):
             return count
     """
     assert max(score(source, "abcdefghijkl", "reward.num_workers=1", "reward.max_concurrent=5")) == 5
+
+
+def test_a_call_that_hangs_does_not_hold_up_those_that_arrive_after_it(tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import time\ndef compute_score(solution_str):\n    return time.sleep(solution_str) or 1"
+    )
+    config = config_with(f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2").reward
+    with RewardPool(config) as pool:
+        [slow] = pool.background.submit([{"solution_str": 99}])
+        for _ in range(3):
+            assert [future.result(30)["score"] for future in pool.background.submit([{"solution_str": 0}] * 2)] == [
+                1,
+                1,
+            ]
+        assert not slow.done()

@@ -109,13 +109,14 @@ class InstantRewards:
     is_loaded, takes_batches, arguments = True, False, frozenset()
 
     def __init__(self):
-        self.background, self.calls = self, 0
+        self.background, self.calls, self.fails_after = self, 0, float("inf")
 
     def submit(self, samples, tolerated=None):
         self.calls += len(samples)
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
-            future.set_result({"score": float(sample["ground_truth"] and sample["solution_str"] == "1")})
+            score = float(sample["ground_truth"] and sample["solution_str"] == "1")
+            future.set_result("The judge is down." if self.calls > self.fails_after else {"score": score})
         return futures
 
     submit_batch = submit

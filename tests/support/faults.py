@@ -45,12 +45,15 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def dying_replica(folder, transfer, fault=die):
+def dying_replica(folder, transfer, fault=die, first_replacement_fails=False):
     """One replica meets the fault in the middle of a transfer of weights: the first to get that many."""
 
     class DyingReplica(ColocatedWorker):
         @functools.wraps(ColocatedWorker.start_engine)
         def start_engine(self, settings):
+            if first_replacement_fails and Path(folder, "met").exists() and not Path(folder, "failed").exists():
+                Path(folder, "failed").touch()
+                raise RuntimeError("This device is faulty.")
             super().start_engine(settings)
             Path(folder, f"engine_{os.getpid()}").touch()
             engine, load, transfers = self.generation.engine, self.generation.engine.load, itertools.count(1)

@@ -8,9 +8,8 @@ import numpy as np
 
 from config.errors import StopError
 from config.schema import AlgorithmConfig
-from rollout.batch import Array, Batch, Finish
+from rollout.batch import Array, Batch, Finish, as_numbers
 from rollout.groups import Groups
-from trainer.monitoring.metrics import as_numbers
 
 EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
 

@@ -56,6 +56,10 @@ def joins_a_cluster(config: Config) -> bool:
     return config.trainer.launcher == "ray" and address not in (None, "", "local")
 
 
+def stall_timeout(trainer: TrainerConfig) -> Timeout:
+    return Timeout(trainer.stall_timeout_s, "trainer.stall_timeout_s")
+
+
 def load_timeout(trainer: TrainerConfig) -> Timeout:
     return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", logs_waiting=True)
 

@@ -77,7 +77,8 @@ class Rollout:
             return
         self._queue += _by_group(episodes)
         if len(live) > 1 and self._dispatch == "half held back":
-            self._most_per_replica = min(self._config.max_num_seqs, math.ceil(len(episodes) / len(live) / 2))
+            total = sum(map(len, self._queue)) + sum(len(share.episodes) for share in self._shares.values())
+            self._most_per_replica = min(self._config.max_num_seqs, math.ceil(total / len(live) / 2))
         elif len(live) > 1 and not self._config.has_agents:  # An agent that waits for a tool takes no room.
             self._most_per_replica = WITH_RESERVE * self._config.max_num_seqs
 

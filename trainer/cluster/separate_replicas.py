@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from config.errors import TemporaryError
+from config.errors import TemporaryError, UserError
 from config.log import log
 from config.schema import Config
 from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
-from single_controller.base.group import Call, WorkerGroup
+from single_controller.base.group import Call, Timeout, WorkerGroup
 from trainer.cluster.client import show_warnings
+from trainer.cluster.launcher import stall_timeout
 from trainer.cluster.replicas import BuildAgents, Replica
 from trainer.cluster.training_client import TrainingClient
 
@@ -40,11 +41,12 @@ class SeparateReplicas:
         self._losses: Counter[int] = Counter()
         """How often each replica was lost since the weights last changed."""
         self._replaced: set[int] = set()
+        self._without_devices: set[int] = set()
         self._version: int | None = None
         self._is_closed = False
-        count = self.devices // config.rollout.tensor_model_parallel_size
-        self._threads = ThreadPoolExecutor(count, "replica")
-        self._starting = {index: self._start_on_thread(index) for index in range(count)}
+        self._count = self.devices // config.rollout.tensor_model_parallel_size
+        self._threads = ThreadPoolExecutor(self._count, "replica")
+        self._starting = {index: self._start_on_thread(index) for index in range(self._count)}
 
     def wait_until_started(self, trainer: TrainingClient) -> None:
         """Wait for the first start of all replicas. A failure in it would come again, so it is raised."""
@@ -63,7 +65,6 @@ class SeparateReplicas:
         self._connect(self._take_started())
         if behind := [replica for replica in self.live if self._versions.get(replica) != self._version]:
             self._transfer(behind)
-            show_warnings(self._finish(self._call_all(self.live, "status")).values())
 
     def admit_replacements(self) -> None:
         if any(future.done() for future in self._starting.values()):
@@ -106,23 +107,35 @@ class SeparateReplicas:
         self._starting[index] = self._start_on_thread(index)
 
     def _take_started(self) -> list[Replica]:
+        """Return the replicas that have started since the last call, and start again those that have failed to."""
+        ended = {index: future for index, future in self._starting.items() if future.done()}
         started = []
-        for index in [index for index, future in self._starting.items() if future.done()]:
-            try:
-                group = self._starting.pop(index).result()
-            except WorkerError as error:
-                self._replace(index, error)
-            except MissingDevicesError as error:
-                if not self.live:
-                    raise TemporaryError(f"No generation replica is left, and none can be replaced. {error}") from None
-                log.warning("warning: Generation replica %d has no devices yet, and goes on waiting. %s", index, error)
-                self._starting[index] = self._start_on_thread(index)
-            else:
-                started.append(Replica(index, group, range(group.world_size)))
-                self.live.append(started[-1])
+        for index, future in ended.items():
+            del self._starting[index]
+            self._without_devices.discard(index)
+            if not future.exception():
+                started.append(Replica(index, future.result(), range(future.result().world_size)))
                 if index in self._replaced:
-                    log.info("Generation replica %d is back, on %s.", index, group.locations[0].address)
+                    log.info("Generation replica %d is back, on %s.", index, future.result().locations[0].address)
+        self.live += started
+        for index, future in ended.items():
+            if error := future.exception():
+                self._try_again(index, error)
         return started
+
+    def _try_again(self, index: int, error: BaseException) -> None:
+        """Start a replacement again. Its device may be faulty, which ends the run only if no other replica is left."""
+        if isinstance(error, MissingDevicesError):
+            self._without_devices.add(index)
+            if len(self._without_devices) == self._count:
+                raise TemporaryError(f"No generation replica is left, and none can be replaced. {error}")
+        elif not isinstance(error, WorkerError | UserError):
+            raise error
+        elif not self.live:
+            self._replace(index, WorkerError(str(error), 0, "start-up", Fault.PROCESS))
+            return
+        log.warning("warning: Generation replica %d could not be replaced yet, and is tried again. %s", index, error)
+        self._starting[index] = self._start_on_thread(index)
 
     def _connect(self, replicas: list[Replica]) -> None:
         """Link each new replica to one of the trainer's ranks. All ranks gather all weights, so any can send them."""
@@ -145,9 +158,16 @@ class SeparateReplicas:
 
     def _transfer(self, replicas: list[Replica]) -> None:
         bucket_bytes = MIB * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
+        # The trainer and all other replicas wait meanwhile, so one that hangs is given up sooner than usual.
+        for replica in replicas:
+            replica.group.set_timeout(Timeout(self._link_timeout_s, "trainer.probe_timeout_s"))
         calls, indices = self._call_all(replicas, "sync_weights"), [replica.index for replica in replicas]
         failures = self._trainer.group.send_weights(indices, self._uses_checkpoint_names, bucket_bytes)
-        self._versions |= dict.fromkeys(self._finish(calls, failures), self._trainer.weight_version)
+        statuses = self._finish(self._call_all(list(self._finish(calls, failures)), "status"))
+        show_warnings(statuses.values())
+        for replica in statuses:
+            self._versions[replica] = self._trainer.weight_version
+            replica.group.set_timeout(stall_timeout(self._config.trainer))
 
     def _call_all(self, replicas: list[Replica], method: str, *arguments: Any) -> dict[Replica, Call]:
         return {

@@ -10,11 +10,19 @@ from config.log import log
 from config.schema import ROLLOUT, Config
 from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, WorkerError
-from single_controller.base.group import Timeout, WorkerGroup
+from single_controller.base.group import WorkerGroup
 from trainer.cluster.engine_choice import engine_name
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.known_errors import suggesting_fixes
-from trainer.cluster.launcher import Placement, connected, load_timeout, open_group, reserved_devices, start_ray_group
+from trainer.cluster.launcher import (
+    Placement,
+    connected,
+    load_timeout,
+    open_group,
+    reserved_devices,
+    stall_timeout,
+    start_ray_group,
+)
 from trainer.cluster.node_checks import (
     connect_workers,
     device_findings,
@@ -97,7 +105,7 @@ def start_workers(
                         separate.wait_until_started(workers.training)
                 else:
                     group.sync_weights()
-            group.set_timeout(_stall_timeout(config))
+            group.set_timeout(stall_timeout(config.trainer))
             yield workers
     except WorkerError as error:
         if error.fault is not Fault.MEMORY or not workers:
@@ -118,10 +126,6 @@ def _load_plugins(config: Config, group: WorkerGroup) -> None:
     group.set_timeout(load_timeout(config.trainer))
     if config.trainer.plugins:
         group.load_plugins(functools.partial(load_plugins, config.trainer.plugins))
-
-
-def _stall_timeout(config: Config) -> Timeout:
-    return Timeout(config.trainer.stall_timeout_s, "trainer.stall_timeout_s")
 
 
 def _engine_settings(config: Config, group: WorkerGroup) -> EngineSettings:
@@ -148,7 +152,7 @@ def _start_replica(
         report_findings(replica_findings(config, group))
         _load_plugins(config, group)
         group.start_engine(settings)
-        group.set_timeout(_stall_timeout(config))
+        group.set_timeout(stall_timeout(config.trainer))
         running.pop_all()
     return group
 

@@ -7,9 +7,9 @@ import numpy as np
 from config.errors import StopError, UserError
 from config.log import log
 from config.schema import FilterGroupsConfig
-from rollout.batch import Batch
+from rollout.batch import Batch, as_numbers
 from rollout.groups import Groups
-from trainer.monitoring.metrics import Metrics, as_numbers
+from trainer.monitoring.metrics import Metrics
 
 FILTER = "algorithm.filter_groups"
 # Sampling gives up once this many prompts in a row, or all that there are, have had no signal.

@@ -14,7 +14,7 @@ from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import agent_row, start_agents
 from trainer.episodes.reward_model import RewardModelScorer
-from trainer.episodes.scoring import Calls, Scorer, Scoring
+from trainer.episodes.scoring import Calls, RestOfStep, Scorer, Scoring
 from trainer.monitoring.meter import Meter
 
 
@@ -67,9 +67,11 @@ class Sampler:
         """Return the name of the random numbers with which responses to these prompts are sampled."""
         return f"{self.settings.seed}/{prompts.split}"
 
-    def score(self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, among: int = 0) -> Batch:
+    def score(self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, others: int = 0) -> Batch:
+        """Finish the scoring of a batch. `others` counts the step's episodes that are scored apart from it."""
+        rest = RestOfStep(others, int(meter.get("reward/failures", 0)) if others else 0)
         with meter.time("reward"):
-            batch = self.scorer.add_scores(batch, scoring, calls, among)
+            batch = self.scorer.add_scores(batch, scoring, calls, rest)
         meter.add("reward/failures", sum(score is None for score in batch.extras["score"]))
         return batch
 

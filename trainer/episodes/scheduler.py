@@ -29,6 +29,7 @@ from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, episode_metrics
 
 Prepare = Callable[[Batch, PromptSet, Sampler, Meter], Batch]
+FEWEST_PROMPTS_AT_ONCE = 8
 
 
 class Scheduler(EpisodeSource):
@@ -110,6 +111,8 @@ class Scheduler(EpisodeSource):
 
     def _admit(self, meter: Meter) -> None:
         count = 0 if self._filter and self._filter.has_given_up else self._buffer.room()
+        if self._config.has_separate_engines:  # They would idle while a whole batch is tokenized.
+            count = min(count, max(FEWEST_PROMPTS_AT_ONCE, self._buffer.policy.batch_size // 8))
         if count:
             with meter.time("prompts"):
                 self._start(self.order.take(count), [self._buffer.step] * count)
@@ -165,11 +168,11 @@ class Scheduler(EpisodeSource):
         groups = self._unscored()
         self._unsettled.difference_update(groups)
         episodes, calls = episodes_of(groups), {key: call for group in groups for key, call in group.calls.items()}
-        judged = len(groups) + (self._filter.judged if self._filter else 0)
-        among = self._config.rollout.n * max(judged, self._buffer.policy.batch_size) if self._runs_ahead else 0
+        others = max(self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups))
+        others *= self._config.rollout.n if self._runs_ahead else 0
         if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
             self._run_in_background()
-        scored = self._sampler.score(episodes, self._scoring, calls, meter, among)
+        scored = self._sampler.score(episodes, self._scoring, calls, meter, others)
         self._client.background.stop()
         self._judge(scored)
         self._buffer.end_round()

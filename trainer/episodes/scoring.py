@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,13 @@ class Scoring:
     """Whether a reward model, if there is one, also scores the rows that name a rule."""
 
 
+class RestOfStep(NamedTuple):
+    """The other episodes of a step that is scored in parts, and how many of them have failed."""
+
+    episodes: int = 0
+    failures: int = 0
+
+
 @dataclass
 class Scorer:
     """A scorer that routes each episode to its agent's reward, the reward function or the reward model."""
@@ -76,14 +83,16 @@ class Scorer:
         results = [*(future.result() for future in futures if future), *self._from_agents(batch, scoring).values()]
         return not any(isinstance(result, str) for result in results)
 
-    def add_scores(self, batch: Batch, scoring: Scoring, calls: Calls | None = None, among: int = 0) -> Batch:
+    def add_scores(
+        self, batch: Batch, scoring: Scoring, calls: Calls | None = None, rest: RestOfStep | None = None
+    ) -> Batch:
         """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token.
 
-        `calls` are those that `begin` has made. If the batch is one part of a step, its failures count as a share of
-        the step's episodes, of which there are `among`.
+        `calls` are those that `begin` has made. If the batch is one part of a step, the limit on failures applies to it
+        together with the `rest`.
         """
         config = self.config
-        fields = self._fields(batch, scoring, calls or {}, others=max(0, among - len(batch)))
+        fields = self._fields(batch, scoring, calls or {}, rest or RestOfStep())
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
@@ -95,12 +104,12 @@ class Scorer:
                 extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
         return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
 
-    def _fields(self, batch: Batch, scoring: Scoring, calls: Calls, others: int) -> list[Fields]:
+    def _fields(self, batch: Batch, scoring: Scoring, calls: Calls, rest: RestOfStep) -> list[Fields]:
         """Return each row's reward fields, which are empty if its call has failed."""
-        fields = self._tolerating_failures(self._from_agents(batch, scoring), len(batch) + others)
+        fields = self._tolerating_failures(self._from_agents(batch, scoring), len(batch), rest)
         rows = self._rows_by_style(batch, scoring)
         begun = {row: future for row in rows["rule"] if (future := calls.get(int(batch.ids[row])))}
-        fields |= self._with_retries(rows["rule"], begun, functools.partial(self._samples, batch, scoring), others)
+        fields |= self._with_retries(rows["rule"], begun, functools.partial(self._samples, batch, scoring), rest)
         if self.model and (by_model := rows["model"]):
             examples = [scoring.examples[group_id] for group_id in batch.groups[by_model].tolist()]
             for row, score in zip(by_model, self.model(examples, batch.texts[by_model].tolist()).tolist(), strict=True):
@@ -135,23 +144,26 @@ class Scorer:
                 results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
         return results
 
-    def _tolerating_failures(self, from_agents: dict[int, Result], episodes: int) -> dict[int, Fields]:
+    def _tolerating_failures(
+        self, from_agents: dict[int, Result], episodes: int, rest: RestOfStep
+    ) -> dict[int, Fields]:
         causes = [result for result in from_agents.values() if isinstance(result, str)]
         for cause in causes:
             self._show_once(cause)
-        if len(causes) > self.config.max_failure_ratio * episodes:
+        if len(causes) > self._tolerated(episodes, rest):
+            failures, episodes = len(causes) + rest.failures, episodes + rest.episodes
             raise StopError(
-                f"The agent loop failed on {len(causes)} of {episodes} episodes. Fix it, or raise "
+                f"The agent loop failed on {failures} of {episodes} episodes. Fix it, or raise "
                 f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
             )
         return {row: {} if isinstance(result, str) else result for row, result in from_agents.items()}
 
     def _with_retries(
-        self, rows: list[int], begun: Calls, samples_of: Callable[[list[int]], dict[int, Sample]], others: int
+        self, rows: list[int], begun: Calls, samples_of: Callable[[list[int]], dict[int, Sample]], rest: RestOfStep
     ) -> dict[int, Fields]:
         """Call the reward function for these rows. `begun` holds the first call of some of them."""
-        config, total, fields = self.config, len(rows) + others, {row: Fields() for row in rows}
-        failed, tolerated = dict.fromkeys(rows, ""), config.max_failure_ratio * total
+        config, total, fields = self.config, len(rows) + rest.episodes, {row: Fields() for row in rows}
+        failed, tolerated = dict.fromkeys(rows, ""), self._tolerated(len(rows), rest)
         for attempt in range(config.max_retries + 1):
             if attempt:
                 seconds, begun = config.retry_wait_s * BACK_OFF ** (attempt - 1), {}
@@ -171,10 +183,13 @@ class Scorer:
                 return fields
         cause = next((cause for cause in failed.values() if cause != GIVEN_UP), GIVEN_UP)
         raise StopError(
-            f"The reward function failed on {len(failed)} of {total} responses, also after {config.max_retries} "
-            f"retries. Fix it, or raise reward.max_failure_ratio. "
+            f"The reward function failed on {len(failed) + rest.failures} of {total} responses, also after "
+            f"{config.max_retries} retries. Fix it, or raise reward.max_failure_ratio. "
             f"The first cause: {cause.splitlines()[-1]:.500}"
         )
+
+    def _tolerated(self, episodes: int, rest: RestOfStep) -> float:
+        return max(0, self.config.max_failure_ratio * (episodes + rest.episodes) - rest.failures)
 
     def _results(self, calls: Calls) -> dict[int, Result]:
         if pending := {future for future in calls.values() if not future.done()}:

@@ -13,7 +13,7 @@ from config.log import log
 from config.schema import DISTILLATION, MODE, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
-from rollout.batch import Array, Batch, Finish
+from rollout.batch import Array, Batch, Finish, as_numbers
 from trainer.algorithms.choice import roles_of
 from trainer.checks.preflight import checked_inputs
 from trainer.cluster.start import start_workers
@@ -26,7 +26,6 @@ from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import as_numbers
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
 

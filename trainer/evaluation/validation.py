@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from config.schema import TrainerConfig
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, as_numbers
 from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
 from trainer.data.demonstrations import DemonstrationSet
@@ -20,7 +20,7 @@ from trainer.evaluation.pass_at_k import sizes_of_k
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import Metrics, as_numbers, mean_max_min
+from trainer.monitoring.metrics import Metrics, mean_max_min
 
 BOOTSTRAP_SAMPLES = 1000
 IMAGE_PROMPTS_AT_ONCE = 1024

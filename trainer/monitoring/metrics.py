@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollout.batch import Array, Batch, Finish
+from rollout.batch import Array, Batch, Finish, as_numbers
 from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
@@ -36,11 +36,6 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         if np.isfinite(numbers).any():
             metrics[f"reward/{name}/mean"] = numbers[np.isfinite(numbers)].mean()
     return metrics
-
-
-def as_numbers(column: Array) -> Array:
-    """Return a column of objects as floats, with NaN for each value that is not a number."""
-    return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
 
 
 def _solve_counts(episodes: Batch) -> Metrics:

@@ -45,6 +45,7 @@ def test_fully_async():
     assert (config.data.train_batch_size, config.trainer.total_training_steps, config.rollout.devices) == (512, 100, 8)
     assert (config.groups_in_flight, config.correction.bypass_mode) == (1024, True)
     assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").groups_in_flight == 3 * 512
+    assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=0").max_staleness == 0
 
 
 @pytest.mark.parametrize(

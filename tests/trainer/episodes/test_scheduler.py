@@ -167,3 +167,14 @@ def test_the_metrics_count_versions_in_steps():
     metrics = off_policy_metrics(batch.with_columns(weight_versions=np.array([4, 4, 8, 12])), [4, 8, 12])
     names = ("spans/max", "staleness/mean", "staleness_worst/max")
     assert [metrics[f"training/off_policy/trajectory_{name}"] for name in names] == [2, 0.5, 2]
+
+
+def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages):
+    settings = {"data.train_batch_size": 8, "algorithm.filter_groups.enable": True, "reward.retry_wait_s": 0}
+    scheduler = counting_scheduler(
+        BASE.with_values(ASYNC | settings), Rows((n, True) for n in range(1, 400)), CountingGroup([1])
+    )
+    scheduler._sampler.scorer.pool.fails_after = 14
+    with pytest.raises(StopError, match="also after 3 retries"):
+        scheduler.next(Meter())
+    assert scheduler.order.prompts_taken < 30

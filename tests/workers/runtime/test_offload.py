@@ -60,7 +60,8 @@ def set_up(gib, offload):
 
     def sync():
         with manager.waking_engine():
-            ActorWeightSync(actor).update_weights(engine)
+            if not ActorWeightSync(actor).is_current(engine):
+                ActorWeightSync(actor).update_weights(engine)
         return engine
 
     return gpu, manager, actor, sync, [add("param_offload", 15), add("optimizer_offload", 30)]
