@@ -90,7 +90,8 @@ def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
     """Divide the job between trainer and engines: within each node if their GPUs fit one, or else by nodes."""
     trainer, rollout = config.trainer, config.rollout
     per_node = (trainer.n_gpus_per_node or gpus) + (rollout.n_gpus_per_node or gpus)
-    if per_node <= gpus or (not gpus and nodes <= rollout.nnodes):
+    shares_nodes = per_node <= gpus if gpus else nodes <= rollout.nnodes
+    if shares_nodes:
         return {"trainer.nnodes": nodes, f"{ROLLOUT}.nnodes": nodes}
     if nodes <= rollout.nnodes:
         raise UserError(

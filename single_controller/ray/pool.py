@@ -33,6 +33,8 @@ class RayResourcePool:
         self.process_on_nodes = list(process_on_nodes)
         self.use_gpu = use_gpu
         self._cpus, self.keys = cpus, keys
+        self.prefers_drivers_node = False
+        """Whether a pool on one node takes the driver's, if that has room."""
         self._held: PlacementGroup | None = None
 
     @property
@@ -59,7 +61,11 @@ class RayResourcePool:
             self._held = None
             return reservation
         bundles = [{"GPU": count} if self.use_gpu else {"CPU": self._cpus} for count in self.process_on_nodes]
-        reservation = placement_group(bundles, strategy="STRICT_SPREAD")
+        if self.prefers_drivers_node and len(bundles) == 1:
+            here = ray.get_runtime_context().get_node_id()
+            reservation = placement_group(bundles, strategy="STRICT_PACK", _soft_target_node_id=here)
+        else:
+            reservation = placement_group(bundles, strategy="STRICT_SPREAD")
         # Nodes may still join a cluster, but none will join one on loopback.
         is_impossible = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
         start = logged_at = time.monotonic()

@@ -94,6 +94,7 @@ def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Pl
             RayResourcePool(shape, on_gpu, cpus=REPLICA_CPUS, keys=POOL_KEYS) for _ in range(rollout.devices // size)
         ]
         require_possible(pools)
+        pools[0].prefers_drivers_node = True  # Then the loss of another node costs only replicas.
     with ExitStack() as holding:
         own, *replicas = [holding.enter_context(pool.held(wait_s)) for pool in pools]
         shares_nodes = bool(replicas) and len(live_nodes()) < trainer.nnodes + rollout.nnodes

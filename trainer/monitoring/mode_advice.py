@@ -105,7 +105,7 @@ def step_model(settings: dict[str, Any], metrics: dict[str, Series]) -> tuple[St
     """Return a run's model and its layout, or None if it has too few steps. The first is left out, as it warms up."""
     steps = sorted(metrics.get("perf/engine/busy_s", {}))[1:]
     latencies = metrics.get("perf/engine/token_latency_s", {})
-    if len(steps) < FEWEST_STEPS - 1 or not latencies:
+    if len(steps) < FEWEST_STEPS - 1:
         return None
 
     def mean(name: str) -> float:
@@ -115,7 +115,7 @@ def step_model(settings: dict[str, Any], metrics: dict[str, Series]) -> tuple[St
     replicas, devices = (metrics[name][steps[-1]] for name in ("perf/engine/replicas", "perf/devices"))
     layout = Layout(mode, int(replicas * size) if mode == "separate_async" else 0)
     tokens, busy_s = mean("perf/engine/tokens"), mean("perf/engine/busy_s")
-    latency_s = min(*latencies.values(), busy_s / max(mean("perf/engine/steps"), 1))
+    latency_s = min([*latencies.values(), busy_s / max(mean("perf/engine/steps"), 1)])
     batch = settings["data.train_batch_size"] * settings[f"{ROLLOUT}.n"]
     shared, separate = (settings[f"trainer.v1.{name}.num_warmup_batches"] for name in ASYNC_MODES)
     if not tokens:

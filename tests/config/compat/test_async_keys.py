@@ -97,3 +97,10 @@ def test_a_slurm_job_is_divided_between_the_pools(monkeypatch, nodes, line, expe
     config = config.with_values(_slurm_overrides(config, nodes))
     trainer, rollout = config.trainer, config.rollout
     assert (trainer.nnodes, trainer.n_gpus_per_node, rollout.nnodes, rollout.n_gpus_per_node) == expected
+
+
+@pytest.mark.parametrize(("nodes", "expected"), [(1, (1, 1)), (3, (2, 1))])
+def test_a_slurm_job_on_cpus_gives_generation_its_own_node_if_it_can(nodes, expected):
+    config = job(f"{MODE}=separate_async", "trainer.device=cpu")
+    config = config.with_values(_slurm_overrides(config, nodes))
+    assert (config.trainer.nnodes, config.rollout.nnodes) == expected

@@ -1,4 +1,4 @@
-"""Run folders, checkpoints and saved episodes of format 1 open in this release. README.md describes the fixture."""
+"""Stored runs of every format open in this release. README.md describes the fixtures."""
 
 import json
 import re
@@ -11,24 +11,29 @@ import transformers as tf
 from tests.support.launches import read_lines
 from trainer import export, main_ppo, report
 
-FIXTURE = Path(__file__).with_name("format_1")
-EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
-each_run = pytest.mark.parametrize("run", EXPECTED)
+FIXTURES = sorted(Path(__file__).parent.glob("format_*"))
+each_run = pytest.mark.parametrize("run", ["ppo", "lora_partial"])
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy_of_the_fixture(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+@pytest.fixture(autouse=True, params=FIXTURES, ids=lambda folder: folder.name)
+def original(request, tmp_path, monkeypatch):
+    """Work in a copy of the fixture, and give the original's folder."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return request.param
+
+
+def recorded(run):
+    return json.loads(Path("expected.json").read_text())[run]
 
 
 def train(run, *overrides):
-    main_ppo.main([*EXPECTED[run]["overrides"], "trainer.launcher=local", *overrides])
+    main_ppo.main([*recorded(run)["overrides"], "trainer.launcher=local", *overrides])
 
 
 def assert_metrics_as_recorded(run, logged_lines):
     assert [line["step"] for line in logged_lines] == [3, 4]
     for line in logged_lines:
-        expected = EXPECTED[run]["metrics"][str(line["step"])]
+        expected = recorded(run)["metrics"][str(line["step"])]
         assert {name: line["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
@@ -37,13 +42,13 @@ def stored_warnings(folder):
 
 
 @each_run
-def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(run):
+def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(original, run):
     train(run)
-    earlier, lines = read_lines(FIXTURE / run / "metrics.jsonl"), read_lines(Path(run, "metrics.jsonl"))
+    earlier, lines = read_lines(original / run / "metrics.jsonl"), read_lines(Path(run, "metrics.jsonl"))
     assert lines[: len(earlier)] == earlier
     assert_metrics_as_recorded(run, lines[len(earlier) :])
-    assert stored_warnings(Path(run))[:2] == stored_warnings(FIXTURE / run)
-    run_ids = {json.loads((folder / run / "run.json").read_text())["run_id"] for folder in (FIXTURE, Path())}
+    assert stored_warnings(Path(run))[:2] == stored_warnings(original / run)
+    run_ids = {json.loads((folder / run / "run.json").read_text())["run_id"] for folder in (original, Path())}
     assert len(run_ids) == 1
 
 
@@ -57,7 +62,7 @@ def test_a_checkpoint_exports_the_same_weights(run):
     export.main([run, "exported", "--dtype=fp32"])
     weights = tf.AutoModelForCausalLM.from_pretrained("exported").named_parameters()
     sums = {name: tensor.sum().item() for name, tensor in weights}
-    assert sums == pytest.approx(EXPECTED[run]["weight_sums"], abs=1e-4)
+    assert sums == pytest.approx(recorded(run)["weight_sums"], abs=1e-4)
 
 
 @each_run
