@@ -25,6 +25,8 @@ class BufferPolicy:
     batch_size: int
     capacity: int
     """The most groups that are in the buffer or in the current step's batch."""
+    runs_ahead: bool
+    """Whether a batch may be formed while other groups are running: in an asynchronous mode, or a partial rollout."""
     max_staleness: float = 0
     drops_stale: bool = False
     """Whether a group that has become too old is dropped. Otherwise a step waits for it before then."""
@@ -33,11 +35,12 @@ class BufferPolicy:
 
     @staticmethod
     def of(config: Config) -> "BufferPolicy":
-        data, is_sync = config.data, not (config.is_async or config.rollout.partial.enable)
+        data, runs_ahead = config.data, config.is_async or config.rollout.partial.enable
         drops = config.is_async and config.trainer.v1.sampler.max_off_policy_strategy == "drop"
-        has_rounds = is_sync and config.algorithm.filter_groups.enable
+        has_rounds = config.algorithm.filter_groups.enable and not runs_ahead
         round_size = (data.gen_batch_size or data.train_batch_size) if has_rounds else None
-        return BufferPolicy(data.train_batch_size, config.groups_in_flight, config.max_staleness, drops, round_size)
+        size, capacity = data.train_batch_size, config.groups_in_flight
+        return BufferPolicy(size, capacity, runs_ahead, config.max_staleness, drops, round_size)
 
 
 @dataclass(eq=False)
@@ -77,8 +80,8 @@ def episodes_of(groups: Iterable[Group]) -> Batch:
 class Buffer:
     """The groups of a run, the oldest first. It only decides, and its caller generates and scores."""
 
-    def __init__(self, policy: BufferPolicy, order: PromptOrder, step: int) -> None:
-        self.policy, self.step = policy, step
+    def __init__(self, policy: BufferPolicy, order: PromptOrder) -> None:
+        self.policy, self.step = policy, 0
         self.groups: dict[int, Group] = {}
         self._order = order
         self._in_training = self._finished = 0

@@ -47,8 +47,8 @@ class Scheduler(EpisodeSource):
         self.order, self.snapshot = order, Snapshot(order.prompts_taken)
         self._config, self._sampler, self._prompts, self._prepare = config, sampler, prompts, prepare
         self._client, self._weight_version = sampler.client, weight_version
-        self._buffer = Buffer(BufferPolicy.of(config), order, step=0)
-        self._runs_ahead = config.is_async or config.rollout.partial.enable
+        self._buffer = Buffer(BufferPolicy.of(config), order)
+        self._runs_ahead = self._buffer.policy.runs_ahead
         is_dynamic = config.rollout.dynamic_dispatch and not config.is_async
         dispatch: Dispatch | None = "to the least busy" if self._runs_ahead and not is_dynamic else None
         self._rollout = self._client.open(sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch)
