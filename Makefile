@@ -4,6 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 # The tests read chat templates, default configs and scorers from these packages.
 PEERS := 'trl>=1.20,<1.21' verl==0.9.1
+# OpenEnv needs an older MCP client, so it has a folder of its own. Its web interface is left out.
+OPENENV := 'openenv>=0.10,<0.11'
 # A slow test reads exports with this older release.
 TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
 
@@ -51,6 +53,8 @@ bench: .venv/.bench
 	$(INSTALL) --editable '.[dev]'
 	$(if $(GPU),,$(BIN)/python scripts/install_vllm_cpu.py)
 	$(INSTALL) --no-deps --upgrade --target .venv/peers $(PEERS)
+	$(INSTALL) --no-deps --upgrade --target .venv/openenv $(OPENENV)
+	$(INSTALL) --upgrade --target .venv/openenv 'fastmcp>=3,<4'
 	touch $@
 
 .venv/.slow: .venv/.tests

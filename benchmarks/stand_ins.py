@@ -30,6 +30,7 @@ from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, objects
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
 from trainer.algorithms.choice import roles_of
+from trainer.cluster.dispatch import planned_tokens
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.replicas import ColocatedReplicas
 from trainer.cluster.start import Workers
@@ -232,7 +233,8 @@ class StandIns:
     def _update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         computed = [_measured(rows) for part in mini_batches for rows in part.micro_batches]
         tokens = sum(len(rows.mask) for rows in computed)
-        return UpdateReport({}, {}, tokens, [1.0] * len(schedule.order), computed, version=self.version)
+        packed = sum(map(planned_tokens, computed))
+        return UpdateReport({}, {}, tokens, [1.0] * len(schedule.order), computed, None, self.version, packed)
 
     def _copy_to_store(self, buffer: pickle.PickleBuffer) -> None:
         self._object_store[: len(buffer.raw())] = buffer.raw()

@@ -41,7 +41,7 @@ def main() -> None:
         [*line, f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'", f"data.train_batch_size={EPISODES}"]
     )
     with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
-        start_agents(workers.generation, [{"function": {"name": "wait"}}], config.reward.startup_timeout_s)
+        start_agents(workers.generation, config, [{"function": {"name": "wait"}}])
         prompts = [Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id)) for group_id in range(EPISODES)]
 
         def seconds(delays: np.ndarray, group_ids: Any) -> float:

@@ -2,18 +2,15 @@
 
 import inspect
 import math
-import numbers
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from decimal import Decimal
 from types import ModuleType
 from typing import Any
 
 from config.errors import UserError
+from config.system.json_values import to_json_value
 from config.system.user_code import accepted_arguments
 
 KEY = "custom_reward_function"
-LARGEST_INTEGER = 10**100
 PLURALS = {
     "data_source": "data_sources",
     "solution_str": "solution_strs",
@@ -95,22 +92,6 @@ def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
     if not isinstance(fields["score"], int | float) or not math.isfinite(fields["score"]):
         return f"The reward function gave the score {fields['score']!r:.100}, which is not a finite number."
     return fields
-
-
-def to_json_value(value: Any) -> Any:
-    """Convert a value to the types that JSON has, since the driver cannot unpickle the user's classes."""
-    if hasattr(value, "tolist"):  # NumPy and torch.
-        value = value.tolist()
-    if isinstance(value, int) and abs(value) > LARGEST_INTEGER:  # No float holds it, and `str` may refuse it.
-        return f"{Decimal(value):f}"
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, numbers.Number):
-        with suppress(TypeError, ValueError, OverflowError):
-            return float(value)  # type: ignore[arg-type]
-    if isinstance(value, Mapping):
-        return {str(name): to_json_value(item) for name, item in value.items()}
-    return [to_json_value(item) for item in value] if isinstance(value, list | tuple) else str(value)
 
 
 def adapt_easyr1_function(function: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:

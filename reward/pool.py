@@ -15,10 +15,10 @@ from multiprocessing.connection import Connection, wait
 from config.errors import UserError
 from config.schema import RewardConfig
 from config.system.machine import usable_cores
+from config.system.spawn import kill, spawn
 from reward.background import BackgroundScoring, Result
 from reward.function import KEY, Sample
 from reward.process import timed_out
-from reward.spawn import kill, spawn
 
 POLL_S = 0.1
 # An async function is cancelled inside its process, which is killed only if that fails.

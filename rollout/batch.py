@@ -1,8 +1,8 @@
 """The batch type that all packages exchange: rows of tokens in flat arrays with offsets, never padded."""
 
 import functools
+import hashlib
 import itertools
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rollout.branches import NOTHING, Branch, branches_of
 
 Array = NDArray[Any]
 SAMPLE_BITS = 16
@@ -42,6 +44,17 @@ class ImageInput:
     """One token stands for a square of `merge` by `merge` patches."""
     places: Array = field(default_factory=lambda: np.arange(0))
     """The indices of the image's tokens in the row."""
+
+    def at(self, places: Array) -> "ImageInput":
+        return replace(self, places=places)
+
+
+def token_keys(token_ids: Sequence[int] | Array, image_inputs: Iterable[ImageInput]) -> Array:
+    """Return numbers that are equal only where two sequences are. The token ids alone would not tell images apart."""
+    keys = np.array(token_ids, dtype=np.int64)
+    for image in image_inputs:
+        keys[image.places] = -1 - (int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest()))
+    return keys
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,10 @@ class Batch:
     """True for the tokens to train on."""
     restarts: Array = _per("token")
     """True where an agent began a new context: the tokens from there on see neither the prompt nor earlier ones."""
+    forks: Array = _per("token")
+    """Where an agent went back to an earlier context, the number of tokens before this one that it does not follow."""
+    images: Array = _per("row")
+    """The `ImageInput`s that an agent has shown the model. Their `places` are indices in the row."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
@@ -101,6 +118,8 @@ class Batch:
     entropy: Array = _per("token")
     ref_log_probs: Array = _per("token")
     values: Array = _per("token")
+    turn_rewards: Array = _per("token")
+    """The reward for each of an agent's turns, on that turn's last token. The row's score includes them."""
     rewards: Array = _per("token")
     advantages: Array = _per("token")
     returns: Array = _per("token")
@@ -163,16 +182,43 @@ class Batch:
     def prompt_lengths(self) -> Array:
         return np.array([len(self.prompts[group_id].token_ids) for group_id in self.groups.tolist()], dtype=np.int64)
 
+    def branches(self) -> list[list[Branch]]:
+        """Return each row's branches. A row has only one, unless its agent has rewritten its history."""
+        if self.restarts is None:
+            return [[Branch(True, NOTHING, 0, length)] for length in self.lengths.tolist()]
+        forks = np.zeros(len(self.restarts), np.int8) if self.forks is None else self.forks
+        return list(map(branches_of, self.split(self.restarts), self.split(forks)))
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether any row is more than one response to its prompt."""
+        return any(column is not None and column.any() for column in (self.restarts, self.forks))
+
+    @property
+    def unshared_lengths(self) -> Array:
+        """The tokens of each row if every branch were a sequence of its own, with all of its context."""
+        if not self.has_branches:
+            return self.lengths + self.prompt_lengths
+        contexts = [
+            sum(len(branch.inherited) + prompt * branch.sees_prompt for branch in branches)
+            for branches, prompt in zip(self.branches(), self.prompt_lengths.tolist(), strict=True)
+        ]
+        return self.lengths + np.array(contexts)
+
+    @property
+    def sampled(self) -> Array:
+        """Whether the model sampled each token. A row whose reward has failed has lost its mask, but no log-prob."""
+        return self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
+
     @property
     def response_lengths(self) -> Array:
-        """The tokens of each row that count against the length limit, which a restarted context's prompt does not."""
-        if self.restarts is None or not self.restarts.any():
+        """The tokens of each row, without those that open a new context, since they count as a prompt."""
+        if not self.has_branches:
             return self.lengths
         lengths = self.lengths.copy()
-        # A row whose reward has failed has lost its mask, but only a sampled token has a log-prob.
-        sampled = self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
-        for row, (restarts, is_sampled) in enumerate(zip(self.split(self.restarts), self.split(sampled), strict=True)):
-            lengths[row] -= sum(is_sampled[start:].argmax() for start in np.flatnonzero(restarts))
+        for row, (branches, sampled) in enumerate(zip(self.branches(), self.split(self.sampled), strict=True)):
+            opened = (branch.start for branch in branches if branch.start or not branch.sees_prompt)
+            lengths[row] -= sum(sampled[start:].argmax() for start in opened)
         return lengths
 
     @property
@@ -187,12 +233,10 @@ class Batch:
     def final_responses(self) -> list[Array]:
         """Return each row's tokens, starting at the first one that was sampled in its last context."""
         rows = self.split(self.token_ids)
-        if self.restarts is None:
-            return rows
-        for row, (restarts, mask) in enumerate(zip(self.split(self.restarts), self.split(self.mask), strict=True)):
-            if restarts.any():
-                last_restart = np.flatnonzero(restarts)[-1]
-                rows[row] = rows[row][last_restart + mask[last_restart:].argmax() :]
+        if self.has_branches:
+            for row, ([*_, last], mask) in enumerate(zip(self.branches(), self.split(self.mask), strict=True)):
+                if len(indices := last.indices):
+                    rows[row] = rows[row][indices[mask[indices].argmax() :]]
         return rows
 
     def row_sums(self, per_token: Array) -> Array:
@@ -218,7 +262,7 @@ class Batch:
 
     def without_images(self) -> Self:
         prompts = {group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()}
-        return self.with_columns(prompts=prompts)
+        return self.with_columns(prompts=prompts, images=None)
 
     def take(self, rows: Sequence[int] | Array) -> Self:
         """Return the rows at these positions, or those where a boolean array is true."""
@@ -275,9 +319,11 @@ class Batch:
         return Batch(prompts, extras=extras, **columns)
 
 
-def shared_length(rows: Sequence[Sequence[int]]) -> int:
+def shared_length(rows: Sequence[Sequence[int] | Array]) -> int:
     """Return the length of the prefix that all rows have in common."""
-    return len(os.path.commonprefix(rows))  # type: ignore[arg-type]  # noqa: RUF071  (These are not paths.)
+    shortest = min(map(len, rows))
+    starts = np.array([row[:shortest] for row in rows])
+    return int(np.append((starts != starts[0]).any(axis=0), True).argmax())
 
 
 def objects(values: Sequence[Any]) -> Array:
@@ -292,4 +338,8 @@ def as_numbers(column: Array) -> Array:
 
 COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
 """The unit of each column of `Batch`, which is "row" or "token"."""
-OPTIONAL_COLUMNS = [column.name for column in fields(Batch) if column.default is None and column.name != "restarts"]
+CONTEXT_COLUMNS = ("restarts", "forks", "images")
+"""The columns without which a model cannot run an agent's row."""
+OPTIONAL_COLUMNS = [
+    column.name for column in fields(Batch) if column.default is None and column.name not in CONTEXT_COLUMNS
+]

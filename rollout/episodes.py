@@ -41,6 +41,8 @@ class Episode:
     """The data row that an agent loop receives."""
     earlier: Completion | None = None
     """The beginning of a single-turn response, from a checkpoint."""
+    images: tuple[Any, ...] = ()
+    """The row's images as they are stored, for an agent that puts them into a context of its own."""
 
     @property
     def id(self) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from rollout.batch import SAMPLE_BITS, Batch
 from rollout.engines.base import Engine, Sampling
-from rollout.engines.resumable import Orders, ResumableRequests
+from rollout.engines.resumable import Decode, Orders, ResumableRequests
 from rollout.episodes import Episode, RequestSource
 
 Broadcast = Callable[[Orders | None], Orders | None]
@@ -69,9 +69,13 @@ class ReplicaRollout:
     """One rank's part of one rollout. Only the first rank of a replica has a `source`."""
 
     def __init__(
-        self, engine: Engine, source: RequestSource | None, broadcast: Broadcast = lambda orders: orders
+        self,
+        engine: Engine,
+        source: RequestSource | None,
+        broadcast: Broadcast = lambda orders: orders,
+        decode: Decode | None = None,
     ) -> None:
-        self.requests = ResumableRequests(engine)
+        self.requests = ResumableRequests(engine, decode)
         self._source = source
         self._broadcast = broadcast
         self._running: set[int] = set()

@@ -71,12 +71,17 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     from trainer.checks.preflight import preflight
     from trainer.cluster.node_checks import cluster_findings
     from trainer.monitoring.loggers import why_wandb_is_offline
+    from trainer.rehearsal.agent_trial import trial_findings
 
     for config in map(with_persistent_paths, jobs):
         yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
         with RewardPool(config.reward, idle=config.supervised) as pool:
-            yield from preflight(config, load_inputs(config), pool)
+            inputs = load_inputs(config)
+            findings = list(preflight(config, inputs, pool))
+        yield from findings
+        if config.rollout.agent.is_custom and inputs.splits and all(one.status != "fail" for one in findings):
+            yield from run_check("agent trial", trial_findings(config, next(filter(len, inputs.splits))))
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:

@@ -1,4 +1,4 @@
-"""The generation half of a device's worker: an inference engine, and the agent loops that drive it."""
+"""The generation half of a device's worker: an inference engine, and the agents that drive it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -75,7 +75,8 @@ class GenerationWorker:
         """Run a slice of one rollout, and keep all others paused. Only the first rank of a replica has a result."""
         key = order.sampling, order.stream
         if key not in self._rollouts:
-            self._rollouts[key] = ReplicaRollout(self.engine, self._request_source(*key), self._broadcast)
+            source, decode = self._request_source(*key), self._tokenizer.backend.decode
+            self._rollouts[key] = ReplicaRollout(self.engine, source, self._broadcast, decode)
         self._pause(but=self._rollouts[key])
         if not (result := self._rollouts[key].run(order, self._host.note_progress)):
             return None

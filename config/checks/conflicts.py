@@ -27,10 +27,7 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
         yield f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its folder."
     yield from _distillation_conflicts(config)
-    if config.rollout.has_agents and not (config.rollout.has_tools or config.rollout.agent.path):
-        yield f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or .tool_config_path."
-    if config.rollout.has_agents and config.rollout.ignore_eos:
-        yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Turn it off."
+    yield from _agent_conflicts(config)
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
@@ -128,6 +125,27 @@ def _local_conflicts(config: Config) -> Iterator[str]:
                 f"{config.given[key]}={config.value(key)} needs several devices, and each device needs a process of "
                 "its own. trainer.launcher=local has only the driver's. Set it to 1, or use trainer.launcher=ray."
             )
+
+
+def _agent_conflicts(config: Config) -> Iterator[str]:
+    rollout, agent, key = config.rollout, config.rollout.agent, f"{ROLLOUT}.agent"
+    if rollout.has_agents and not (rollout.has_tools or agent.is_custom):
+        yield f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or .tool_config_path."
+    if rollout.has_agents and rollout.ignore_eos:
+        yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Turn it off."
+    chosen = [name for name in ("command", "path", "openenv_url") if getattr(agent, name)]
+    if len(chosen) > 1:
+        yield f"{key}.{' and .'.join(chosen)} each name an agent. Set one of them."
+    elif chosen and not agent.path:
+        if rollout.has_tools:
+            yield f"{key}.{chosen[0]} brings its own tools. Remove those of {ROLLOUT}.multi_turn."
+        if config.distillation and not config.distillation.teacher_path:
+            yield (
+                f"SDPO gives its teacher hints in the row's prompt, but with {key}.{chosen[0]} the agent writes the "
+                f"prompt. Set {DISTILLATION}.teacher_path, or use another loss."
+            )
+    if agent.images and config.distillation:
+        yield f"Distillation does not take images. Turn {key}.images off, or use another loss."
 
 
 def _distillation_conflicts(config: Config) -> Iterator[str]:

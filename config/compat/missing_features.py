@@ -93,7 +93,7 @@ MISSING_FEATURES = [
     Feature(
         "a verl interaction or agent loop class",
         [f"{ROLLOUT}.{{multi_turn.interaction_config_path,agent.agent_loop_config_path}}"],
-        f"Write it as an async function, and name its file in {ROLLOUT}.agent.path.",
+        f"Write it as a function or an environment class, and name its file in {ROLLOUT}.agent.path.",
     ),
     Feature(
         "lending the trainer's devices to separate engines",

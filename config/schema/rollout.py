@@ -40,6 +40,8 @@ class MultiTurnConfig:
     """YAML file that lists tool classes."""
     function_tool_path: str | None = setting(None)
     """Python file whose functions become tools."""
+    mcp_config_path: str | None = setting(None)
+    """JSON file that lists MCP servers under mcpServers, whose tools the model can call."""
     format: str | None = setting(None)
     """Format in which the model writes tool calls; null is the one that its chat template writes."""
     max_assistant_turns: int | None = setting(None, at_least=1)
@@ -60,16 +62,33 @@ class MultiTurnConfig:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """The choice of the agent loop that runs each episode."""
+    """The agent that runs each episode."""
 
     default_agent_loop: Literal["single_turn_agent", "tool_agent"] | None = setting(None)
     """Agent loop for rows without an agent_name; null chooses tool_agent if multi_turn.enable is set."""
+    command: str | None = setting(None)
+    """Shell command that runs one episode, with the row on its standard input and the model behind OPENAI_BASE_URL."""
     path: str | None = setting(None)
-    """Python file with a custom agent loop, which then runs every row."""
+    """Python file with an agent function or an environment class, which then runs every row."""
     name: str = setting("run")
-    """Name of the agent loop's async function in that file."""
+    """Name of the function or class in that file."""
+    openenv_url: str | None = setting(None)
+    """URL of an OpenEnv server, which then runs every row."""
     timeout_s: float = setting(600.0, above=0)
     """Timeout in seconds for what an episode does between two generation calls."""
+    max_processes: int | None = setting(None, at_least=1)
+    """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has little memory."""
+    host: str = setting("127.0.0.1")
+    """Address on which the agents' endpoint listens; 0.0.0.0 opens it to other machines."""
+    images: bool = setting(False)
+    """Let tools, environments and agents show images to the model, even if the data has none."""
+    keep_thinking: bool = setting(True)
+    """Keep earlier thinking in the context; false lets the chat template drop it, which begins a branch."""
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the user's own agent or environment runs the episodes."""
+        return bool(self.command or self.path or self.openenv_url)
 
 
 @dataclass(frozen=True)
@@ -143,9 +162,10 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     @property
     def has_agents(self) -> bool:
         """Whether episodes run in an agent loop: the built-in tool loop or the user's own."""
-        return self.multi_turn.enable or self.agent.default_agent_loop == "tool_agent" or bool(self.agent.path)
+        return self.multi_turn.enable or self.agent.default_agent_loop == "tool_agent" or self.agent.is_custom
 
     @property
     def has_tools(self) -> bool:
         """Whether there is an agent loop with tools to call."""
-        return self.has_agents and bool(self.multi_turn.tool_config_path or self.multi_turn.function_tool_path)
+        tools = self.multi_turn
+        return self.has_agents and bool(tools.tool_config_path or tools.function_tool_path or tools.mcp_config_path)

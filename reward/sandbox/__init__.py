@@ -10,7 +10,7 @@ from pathlib import Path
 
 from config.findings import Finding
 from config.schema import CodeConfig
-from reward.spawn import kill
+from config.system.spawn import kill
 
 JAIL = Path(__file__).with_name("jail.py")
 STDERR_TAIL_BYTES = 1500

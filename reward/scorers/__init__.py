@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import any_answer, code, countdown, gsm8k, multiple_choice, search, tool_use
+from reward.scorers import any_answer, code, countdown, gsm8k, gym_tasks, multiple_choice, search, tool_use
 from reward.scorers.competition_math import boxed_score, dapo_score, deepscaler_score, geometry_score
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
@@ -26,6 +26,8 @@ SCORERS: dict[str, Scorer] = {
 
 def scorer_for(data_source: str) -> Scorer | None:
     """Return the built-in scorer for a data source, or None if there is none."""
+    if data_source.startswith(gym_tasks.SOURCE_PREFIX):
+        return gym_tasks.compute_score
     if data_source.startswith("aime"):
         return dapo_score
     if data_source.startswith("numina_"):

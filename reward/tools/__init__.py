@@ -37,7 +37,7 @@ class OpenAIFunctionToolSchema(BaseModel):
 
 
 class ToolResponse(BaseModel):
-    """What a tool returns. Only `text` is supported: a response with an image or a video is an error."""
+    """What a tool returns. `image` holds PIL images, and a response with a video is an error."""
 
     text: str | None = None
     image: list[Any] | None = None

@@ -2,13 +2,12 @@
 
 import asyncio
 import inspect
-import json
 from collections.abc import Callable
 from typing import Any
 
 import pydantic
 
-from reward.function import to_json_value
+from config.system.tool_values import function_schema, text_and_images
 from reward.tools import BaseTool, OpenAIFunctionToolSchema, ToolResponse
 
 Result = tuple[Any, float, dict]
@@ -18,17 +17,11 @@ class FunctionTool(BaseTool):
     """A plain function as a tool. Its type hints give the schema, and validate and convert the model's arguments."""
 
     def __init__(self, function: Any) -> None:
-        parameters = pydantic.TypeAdapter(function).json_schema()
-        parameters.pop("additionalProperties", None)
-        for parameter in parameters.get("properties", {}).values():
-            parameter.pop("title", None)
-        schema = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
-        super().__init__({}, OpenAIFunctionToolSchema.model_validate({"function": schema}))
+        super().__init__({}, OpenAIFunctionToolSchema.model_validate(function_schema(function)))
         self._function, self._is_async = pydantic.validate_call(function), inspect.iscoroutinefunction(function)
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> Result:
-        result = await _call(self._function, parameters, self._is_async)
-        return result if isinstance(result, str) else _as_json(result), 0.0, {}
+        return await _call(self._function, parameters, self._is_async), 0.0, {}
 
 
 class DecoratedTool(BaseTool):
@@ -44,8 +37,9 @@ class DecoratedTool(BaseTool):
         if not 1 <= len(parts) <= 3:
             raise TypeError("a tuple must hold the output, and then optionally a reward and metrics")
         output, reward, *_metrics = *parts, 0.0
-        text = _as_json(output) if isinstance(output, dict) else str(output)
-        return output if isinstance(output, ToolResponse) else text, reward, {}
+        if isinstance(output, ToolResponse | dict) or text_and_images(output, str)[1]:
+            return output, reward, {}
+        return str(output), reward, {}
 
 
 DECORATED: list[DecoratedTool] = []
@@ -73,7 +67,3 @@ def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 async def _call(function: Any, parameters: dict[str, Any], is_async: bool) -> Any:
     return await (function(**parameters) if is_async else asyncio.to_thread(function, **parameters))
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(to_json_value(value), ensure_ascii=False)

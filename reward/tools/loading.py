@@ -53,7 +53,7 @@ def listed_tools(file: Path) -> Iterator[BaseTool]:
             module, _, name = entry["class_name"].rpartition(".")
             config = entry.get("config") or {}
             if config.get("type", "native") != "native":
-                raise ValueError("only native tools are offered; call the server from a function tool")
+                raise ValueError(f"it is not native. Name the file of an MCP server in {KEY}.mcp_config_path")
             schema = entry.get("tool_schema") and OpenAIFunctionToolSchema.model_validate(entry["tool_schema"])
             yield getattr(importlib.import_module(module), name)(config=config, tool_schema=schema)
         except Exception as error:  # The class is the user's.

@@ -8,12 +8,12 @@ from typing import Any
 
 from config.errors import UserError
 from config.schema import MultiTurnConfig
-from reward.spawn import kill, spawn
+from config.system.spawn import kill, spawn
 from reward.tools.loading import KEY
 from reward.tools.process import MAX_MESSAGE_BYTES, send
 
-Outcome = tuple[str, float, str | None, dict[str, Any]]
-"""A call's output, its reward, the kind of fault if it failed, and the `extra_fields` of its episode."""
+Outcome = tuple[str, list[str], float, str | None, dict[str, Any]]
+"""A call's text, its images, its reward, the kind of fault if it failed, and the `extra_fields` of its episode."""
 Schemas = list[dict[str, Any]]
 """The tools' schemas, in OpenAI's format."""
 
@@ -30,7 +30,8 @@ class _Process:
 
     async def _start(self, config: MultiTurnConfig, timeout_s: float) -> Schemas:
         reader, self.writer = await asyncio.open_connection(sock=self._socket, limit=MAX_MESSAGE_BYTES)
-        send(self.writer, [config.tool_config_path, config.function_tool_path, config.max_tool_response_length])
+        paths = config.tool_config_path, config.function_tool_path, config.mcp_config_path
+        send(self.writer, [*paths, config.max_tool_response_length])
         answer = f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
         with suppress(TimeoutError, ValueError, OSError):
             answer = json.loads(await asyncio.wait_for(reader.readline(), timeout_s))
@@ -56,7 +57,7 @@ class _Process:
             getattr(self, "writer", self._socket).close()  # There is no writer until `_start` has connected.
             for call in self.calls.values():
                 if not call.done():
-                    call.set_result((f"The tool's process ended with {exit_reason}.", 0.0, "exception", {}))
+                    call.set_result((f"The tool's process ended with {exit_reason}.", [], 0.0, "exception", {}))
 
 
 class ToolPool:
@@ -79,9 +80,9 @@ class ToolPool:
             return await asyncio.wait_for(outcome, self._config.tool_timeout_s)
         except TimeoutError:
             process.is_retired = True
-            return f"The tool gave no answer within {self._config.tool_timeout_s:g} s.", 0.0, "timeout", {}
+            return f"The tool gave no answer within {self._config.tool_timeout_s:g} s.", [], 0.0, "timeout", {}
         except UserError as error:
-            return str(error), 0.0, "exception", {}
+            return str(error), [], 0.0, "exception", {}
         finally:
             del process.calls[call_id]
             if process.is_retired and not process.calls:

@@ -5,15 +5,17 @@ import json
 import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from config.errors import UserError
+from config.system.json_values import to_json_value
+from config.system.tool_values import describe_error, text_and_images
 from config.system.user_code import accepted_arguments, user_imports_first
-from reward.function import to_json_value
 from reward.tools.loading import KEY, function_tools, listed_tools
+from reward.tools.mcp_servers import mcp_tools
 from reward.verl_imports import stand_in_for_verl
 
 MAX_MESSAGE_BYTES = 2**28
@@ -29,7 +31,7 @@ def serve(descriptor: int) -> None:
 async def _serve(connection: socket.socket) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
-    config_path, function_path, max_length = json.loads(await reader.readline())
+    config_path, function_path, mcp_path, max_length = json.loads(await reader.readline())
     stand_in_for_verl()
     episodes: dict[str, SimpleNamespace] = {}
 
@@ -39,19 +41,21 @@ async def _serve(connection: socket.socket) -> None:
         fresh = SimpleNamespace(extra_fields=episode.pop("extra_fields"), metrics={})
         agent_data = episodes.setdefault(episode["request_id"], fresh)
         vars(agent_data).update(episode)
-        text, reward, fault = await _call(tools[name], arguments, agent_data)
+        text, images, reward, fault = await _call(tools[name], arguments, agent_data)
         if len(text) > 2 * max_length:  # The conversation keeps no more than this of either end.
             text = text[:max_length] + text[-max_length:]
-        send(writer, [call_id, text, reward, fault, _as_plain(agent_data.extra_fields)])
+        send(writer, [call_id, text, images, reward, fault, _as_plain(agent_data.extra_fields)])
 
-    with ExitStack() as imports:
+    async with AsyncExitStack() as resources:
         try:
             loaded = []
             for path, load in ((config_path, listed_tools), (function_path, function_tools)):
                 if path:
                     file = Path(path).expanduser()
-                    imports.enter_context(user_imports_first(file))
+                    resources.enter_context(user_imports_first(file))
                     loaded += list(load(file))
+            if mcp_path:
+                loaded += await mcp_tools(Path(mcp_path).expanduser(), resources)
             tools = {tool.name: tool for tool in loaded}
             if not loaded or len(tools) < len(loaded):
                 names = ", ".join(tool.name for tool in loaded) or "none"
@@ -82,8 +86,8 @@ def _as_plain(fields: Any) -> dict[str, Any]:
         return {}
 
 
-async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[str, float, str | None]:
-    """Return a tool's output, reward and fault. As in verl, an instance is created and released for each call."""
+async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[str, list[str], float, str | None]:
+    """Return a tool's text, images, reward and fault. As in verl, an instance is created and released for each call."""
     try:
         create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
         created = await tool.create(**accepted_arguments(tool.create, {"create_kwargs": create_kwargs}))
@@ -93,16 +97,18 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[
             response, reward, _ = await tool.execute(instance, arguments, **kwargs)
         finally:
             await tool.release(instance)
-        if getattr(response, "image", None) or getattr(response, "video", None):
-            raise ValueError("a tool can return only text")
-        return str(getattr(response, "text", response) or ""), float(reward or 0), None
+        return *_text_and_images(response), float(reward or 0), None
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return f"{type(error).__name__}: {_brief(error)}", 0.0, "exception"
+        return describe_error(error), [], 0.0, "exception"
 
 
-def _brief(error: Any) -> str:
-    """Return an error's message, shortened if it is pydantic's, whose own is too long for a model's context."""
-    if type(error).__name__ != "ValidationError" or not hasattr(error, "errors"):
-        return str(error)
-    return "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+def _text_and_images(response: Any) -> tuple[str, list[str]]:
+    if not hasattr(response, "is_text_only"):  # verl's own class is not our `ToolResponse`, if verl is installed.
+        return text_and_images(response)
+    if response.video:
+        raise ValueError("a tool can return text and images, and no video")
+    text, images = text_and_images([response.text or "", *response.image]) if response.image else (response.text, [])
+    if len(images) < len(response.image or ()):
+        raise ValueError("a tool's images must be PIL images")
+    return text or "", images

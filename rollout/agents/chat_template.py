@@ -3,7 +3,7 @@
 import itertools
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.agents.tool_calls import ToolCall, with_schema_types
 from rollout.agents.tool_formats import tool_parsers
@@ -28,6 +28,22 @@ PROBE_SCHEMA = {
 }
 # Kimi's template takes the tool's name from the id, and Mistral's demands nine characters.
 CALL_IDS = ("functions.{name}:{number}", "call{number:05d}")
+
+
+class CallForm(NamedTuple):
+    """One way to hand a tool call to a chat template. Templates differ in which they accept."""
+
+    call_id: str
+    no_content: str | None
+    arguments_as_text: bool
+
+    def call(self, number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        written = json.dumps(arguments, ensure_ascii=False) if self.arguments_as_text else arguments
+        call_id = self.call_id.format(name=name, number=number)
+        return {"type": "function", "id": call_id, "function": {"name": name, "arguments": written}}
+
+
+CALL_FORMS = [CallForm(*choice) for choice in itertools.product(CALL_IDS, ("", None), (False, True))]
 
 
 def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
@@ -76,24 +92,31 @@ def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
 
 
 def _with_calls(tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]) -> str | None:
-    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that follow it.
+    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that follow it."""
+    for form in CALL_FORMS:
+        if text := _in_form(form, tokenizer, names, following, variables):
+            return text
+    return None
 
-    Templates differ in the form of a call that they accept, so each is tried.
-    """
-    for call_id, content, encode in itertools.product(CALL_IDS, ("", None), (dict, json.dumps)):
-        ids = [call_id.format(name=name, number=number) for number, name in enumerate(names)]
-        arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
-        calls = [
-            {"type": "function", "id": own_id, "function": {"name": name, "arguments": encode(own)}}
-            for own_id, name, own in zip(ids, names, arguments, strict=True)
-        ]
-        answers = [
-            message | {"name": name, "tool_call_id": own_id}
-            for message, name, own_id in zip(following, names, ids, strict=False)
-        ]
-        reply = {"role": "assistant", "content": content, "tool_calls": calls}
-        messages = [{"role": "user", "content": QUESTION}, reply, *answers, *following[len(answers) :]]
-        with suppress(Exception):  # A template is a program, and may raise anything.
-            if MARK in (text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)):
-                return text
+
+def call_form(tokenizer: Tokenizer, variables: dict[str, Any]) -> CallForm | None:
+    """Return the first form in which the template writes a call and its answer, or None if it writes no calls."""
+    variables, answer = variables | {"tools": [PROBE_SCHEMA]}, {"role": "tool", "content": ""}
+    return next((form for form in CALL_FORMS if _in_form(form, tokenizer, [PROBE.name], [answer], variables)), None)
+
+
+def _in_form(
+    form: CallForm, tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]
+) -> str | None:
+    arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
+    calls = [form.call(number, *call) for number, call in enumerate(zip(names, arguments, strict=True))]
+    answers = [
+        message | {"name": name, "tool_call_id": call["id"]}
+        for message, name, call in zip(following, names, calls, strict=False)
+    ]
+    reply = {"role": "assistant", "content": form.no_content, "tool_calls": calls}
+    messages: list[Any] = [{"role": "user", "content": QUESTION}, reply, *answers, *following[len(answers) :]]
+    with suppress(Exception):  # A template is a program, and may raise anything.
+        if MARK in (text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)):
+            return text
     return None

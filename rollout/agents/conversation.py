@@ -1,98 +1,64 @@
-"""The object through which an agent loop generates. It keeps token ids, so nothing is ever tokenized twice."""
+"""One episode on its worker. A request that extends an earlier one keeps its token ids."""
 
-import uuid
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+import asyncio
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from config.schema import MultiTurnConfig
-from config.secrets import redacted
-from rollout.agents.chat_template import continuation
-from rollout.agents.tool_calls import Parser, ToolCall, selected_tools, with_schema_types
+from config.schema import ROLLOUT, MultiTurnConfig
+from rollout.agents.chat import Chat, Message, is_same, text_of
+from rollout.agents.encoding import ChatEncoder, Encoded, with_row_images
+from rollout.agents.history import Turn, cause_of_branch, extended_turn
+from rollout.agents.interface import LimitReachedError, RefusedError, Reply, TooManyRequestsError
+from rollout.agents.reading import Reading, read_reply
+from rollout.agents.tool_calls import Parser, selected_tools
+from rollout.agents.trace import Trace
+from rollout.agents.tree import TokenTree
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
-from rollout.episodes import Episode, Transcript, request_seed
-from rollout.tokenizer import Messages, Tokenizer
+from rollout.episodes import Episode, request_seed
 
-FAULTS = ("malformed", "unknown", "exception", "timeout")
-"""The ways in which a tool call can fail."""
-TRUNCATION_MARK = "...(truncated)..."
-
-
-class Tools(Protocol):
-    """The tools that a conversation can call."""
-
-    async def call(
-        self, name: str, arguments: dict[str, Any], episode: dict[str, Any]
-    ) -> tuple[str, float, str | None, dict[str, Any]]:
-        """Return the tool's output, a reward, one of `FAULTS` or None, and the episode's fields. It never raises."""
-
-    def forget(self, episode_id: str) -> None:
-        """Free the state that an episode's tools have kept."""
-
-    def close(self) -> None:
-        """Stop the processes that run the tools."""
+MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
+MAX_REFUSALS = 100
+"""An episode is ended once this many of its requests have been refused."""
+MAX_CONTEXTS_PER_ROW = 32
+"""An episode is one row of a micro-batch, so its branches together may hold only this many full contexts."""
+NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
+NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
 
 
 @dataclass(frozen=True)
 class AgentContext:
-    """The tokenizer, limits and tools that all conversations of a run have in common."""
+    """The template, limits and tools that all conversations of a run have in common."""
 
-    tokenizer: Tokenizer
-    limits: MultiTurnConfig
-    template_variables: dict[str, Any]
-    tools: Tools
+    encoder: ChatEncoder
     parser: Parser
+    limits: MultiTurnConfig
+    variables: dict[str, Any]
+    """The variables of the chat template."""
+    schemas: list[dict[str, Any]]
+    """The run's own tools."""
+    system_prompt: str | None = None
+    keeps_thinking: bool = True
 
 
-@dataclass
-class Trace:
-    """A record of what an episode did, apart from its tokens."""
+class _Prepared(NamedTuple):
+    """A request in tokens."""
 
-    replies: int = 0
-    """The number of assistant turns."""
-    inputs: int = 0
-    """The number of tool or user turns."""
-    tool_rewards: list[float] = field(default_factory=list)
-    """The reward of each tool call."""
-    faults: Counter[str] = field(default_factory=Counter)
-    """The number of failed tool calls, by their entry in `FAULTS`."""
-    reward: Any = None
-    """What the agent loop returned."""
-    messages: Messages = field(default_factory=list)
-    """The messages after the prompt, or those of the last context if the episode was restarted."""
-    sampled: list[int] = field(default_factory=list)
-    """The indices of the `messages` that the model wrote."""
-    is_restarted: bool = False
-    extra_fields: dict[str, Any] = field(default_factory=dict)
-    """What the tools have stored in `agent_data.extra_fields`."""
-    failure: str | None = None
-    """Why the agent loop failed, if it did."""
-    waited_s: float = 0
-    """The time that the episode spent outside the engine: in its tools, and in the loop's own code."""
-
-    @property
-    def turns(self) -> int:
-        """The number of turns as verl counts them, which includes the prompt."""
-        return 1 + self.replies + self.inputs
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One assistant turn. `was_cut` is true if it ran into the length limit."""
-
-    text: str
-    tool_calls: list[ToolCall]
-    was_cut: bool
-
-
-class LimitReachedError(Exception):
-    """The episode has used up its turns or tokens. If an agent loop does not catch this, the episode just ends."""
+    tokens: Encoded
+    messages: list[Message]
+    replies: dict[int, str]
+    counted: int = 0
+    """How many of the tokens are new and count as part of the response. Those of a new context count as a prompt."""
 
 
 class Conversation:
-    """One multi-turn episode, as its agent loop sees it. docs/api.md lists the methods that a loop may use."""
+    """The requests of one episode, whichever way they arrive."""
 
     def __init__(
         self,
@@ -102,164 +68,205 @@ class Conversation:
         stream: str,
         submit: Callable[[Request], Awaitable[Completion]],
     ) -> None:
-        self.transcript, self.trace = Transcript(), Trace()
-        self.restarts: list[int] = []
-        """The indices in the transcript at which a new context begins."""
-        self._episode, self._agent_context = episode, context
-        self._sampling, self._stream, self._submit = sampling, stream, submit
-        self._context_ids: list[int] = episode.prompt.token_ids.tolist()
-        self._image_inputs = episode.prompt.image_inputs
-        self._id, self._row = uuid.uuid4().hex, episode.row or {}
-        self._template_variables = dict(context.template_variables)
-        if schemas := context.template_variables.get("tools"):
-            self._template_variables["tools"] = selected_tools(schemas, self._row["extra_info"])
-        self._used_tokens = 0
-        self._called: list[str] = []
-        """The names of the tools that the last reply called."""
-        self._is_generating = False
-        self._restart_messages: Messages | None = None
-        self._added_messages: Messages = []
-        """These and the restart messages reach the transcript only together with the reply that follows them."""
+        self.row: dict[str, Any] = episode.row or {}
+        self.context, self.tree, self.trace = context, TokenTree(episode.prompt), Trace()
+        self.schemas = selected_tools(context.schemas, self.row["extra_info"])
+        self.turns: list[Turn] = []
+        self.last_refusal: RefusedError | None = None
+        """The refusal of the latest request, if it was refused."""
+        self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
+        self._episode, self._sampling, self._stream, self._submit = episode, sampling, stream, submit
+        self._used_tokens = self._requests = self._in_flight = 0
+        self._is_full = False
+        self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
 
     @property
     def has_turns_left(self) -> bool:
-        """Whether the limits on turns and on the response's length allow another reply."""
-        limits, trace = self._agent_context.limits, self.trace
-        if self.transcript.finish == Finish.LENGTH or self._used_tokens >= self._sampling.max_tokens:
-            return False
-        if trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns:
-            return False
-        return not limits.max_assistant_turns or trace.replies < limits.max_assistant_turns
+        """Whether the limits on turns and on length allow the last context another reply."""
+        return not (self._is_full or self._limit_reached())
 
-    def add(self, role: str, content: str) -> None:
-        """Add a message for the next reply to answer."""
-        self._added_messages.append({"role": role, "content": str(content)})
-
-    def restart(self, messages: Messages) -> None:
-        """Replace the context: the next reply sees these messages, and nothing earlier."""
-        self._restart_messages, self._added_messages = [dict(message) for message in messages], []
-
-    async def generate(self) -> Reply:
-        """Sample the next reply, or raise `LimitReachedError` if the episode has no turn or token left."""
-        if self._is_generating:
-            raise RuntimeError("A conversation writes one reply at a time.")
-        if not self.has_turns_left:
-            raise LimitReachedError
-        is_restart = self._restart_messages is not None
-        new_ids = self._encode_pending_messages()
-        seed = request_seed(self._stream, self._episode.id, self.trace.replies)
-        if is_restart:  # A new context counts as a prompt, so it uses none of the response's tokens.
-            request = Request(0, tuple(new_ids), self._sampling, seed, used_tokens=self._used_tokens)
-        else:
-            used_tokens = self._used_tokens + len(new_ids)
-            request = Request(0, (*self._context_ids, *new_ids), self._sampling, seed, self._image_inputs, used_tokens)
-        if request.max_tokens < 1:
-            self.transcript.finish = Finish.LENGTH
-            raise LimitReachedError
-        self._is_generating = True
+    @contextmanager
+    def handling_request(self) -> Iterator[None]:
+        """Admit a request, unless there are too many, and count it if it is refused."""
+        self._in_flight += 1
         try:
-            completion = await self._submit(replace(request, seed_stream=str(seed)))
+            is_too_fast = len(self._arrivals) == MAX_REQUESTS_PER_SECOND and time.monotonic() < self._arrivals[0] + 1
+            if is_too_fast or self._in_flight > MAX_REQUESTS_AT_ONCE:
+                raise TooManyRequestsError(
+                    f"An episode may have {MAX_REQUESTS_AT_ONCE} requests at once, "
+                    f"and {MAX_REQUESTS_PER_SECOND} in a second."
+                )
+            self._arrivals.append(time.monotonic())
+            self.last_refusal = None
+            yield
+        except RefusedError as error:
+            self.last_refusal = error
+            self.trace.refusals += 1
+            if self.trace.refusals == MAX_REFUSALS:
+                self._floods.put_nowait(error)
+            raise
         finally:
-            self._is_generating = False
-        if is_restart:
-            self.restarts.append(len(self.transcript.token_ids))
-            self.trace.messages, self.trace.sampled = list(self._restart_messages or ()), []
-            self.trace.is_restarted = True
-        self.transcript.add_turn(new_ids, completion)
-        if new_ids and self.trace.replies:
-            self.trace.inputs += 1
-        self.trace.replies += 1
-        self._context_ids, self._image_inputs = [*request.prompt_ids, *completion.token_ids], request.image_inputs
-        self._used_tokens = request.used_tokens + len(completion.token_ids)
-        reply = self._reply(completion)
-        self._called = [call.name for call in reply.tool_calls]
-        self.trace.messages += [*self._added_messages, _as_message(reply)]
-        self.trace.sampled.append(len(self.trace.messages) - 1)
-        self._restart_messages, self._added_messages = None, []
+            self._in_flight -= 1
+
+    async def wait_for_flood(self) -> RefusedError:
+        """Wait until the agent has had too many refusals, and return the last."""
+        return await self._floods.get()
+
+    async def complete(self, chat: Chat) -> Reply:
+        """Answer a request that holds all of its messages."""
+        self._require_room(chat)
+        messages = self._with_system_prompt(chat.messages)
+        self.context.encoder.require_visible(messages, chat.tools)
+        parent = None if chat.continues else extended_turn(self.turns, messages)
+        reply, _ = await self._answer(chat, self._prepare(chat, messages, parent), stands_alone=False)
         return reply
 
-    async def call_tool(self, call: ToolCall) -> str:
-        """Run a tool call and return its output, truncated to the limit. A failure becomes a message for the model."""
-        names = [schema["function"]["name"] for schema in self._template_variables.get("tools", ())]
-        fault: str | None
-        if call.error:
-            text, reward, fault = call.error, 0.0, "malformed"
-        elif call.name not in names:
-            text = f"There is no tool named {call.name:.50}. There are: {', '.join(names) or 'none'}."
-            reward, fault = 0.0, "unknown"
-        else:
-            tools = self._agent_context.tools
-            text, reward, fault, fields = await tools.call(call.name, call.arguments, self._agent_data())
-            self.trace.extra_fields = self.trace.extra_fields if fault else fields
-        self.trace.tool_rewards.append(reward)
-        if fault:
-            self.trace.faults[fault] += 1
-            text = f"Error: {redacted(text)}"  # An error may quote a URL with its key.
-        return _truncated(text, self._agent_context.limits)
+    async def extend(self, turn: Turn | None, added: list[Message], chat: Chat) -> tuple[Reply, Turn]:
+        """Answer the messages that are added to a turn, or to the row's prompt."""
+        self._require_room(chat)
+        if turn and not added and turn.variables == self._variables(chat):
+            return await self._answer(chat, _Prepared(turn.tokens(), turn.messages, turn.replies), stands_alone=False)
+        earlier = turn.messages if turn else self._with_system_prompt(self.row["messages"])
+        return await self._answer(chat, self._prepare(chat, [*earlier, *added], turn), stands_alone=False)
 
-    def close(self) -> None:
-        """End the episode. An agent loop does not call this."""
-        self._agent_context.tools.forget(self._id)
+    async def restart(self, messages: list[Message], chat: Chat) -> tuple[Reply, Turn]:
+        """Answer exactly these messages, in a context that has nothing of the earlier ones."""
+        self._require_room(chat)
+        return await self._answer(chat, _Prepared(self._encode(chat, messages), messages, {}), stands_alone=True)
 
-    def _agent_data(self) -> dict[str, Any]:
-        """Return what verl tells a tool about its episode."""
-        trace = self.trace
-        return {
-            "request_id": self._id,
-            "messages": [*([] if trace.is_restarted else self._row["messages"]), *trace.messages],
-            "tools_kwargs": self._row["extra_info"].get("tools_kwargs") or {},
-            "extra_fields": trace.extra_fields,
-            "assistant_turns": trace.replies,
-            "user_turns": trace.inputs,
-            "tool_rewards": trace.tool_rewards,
-            "image_data": None,
-            "video_data": None,
-        }
+    def count_tokens(self, chat: Chat) -> int:
+        """Return the length of the context in which `complete` would answer."""
+        messages = self._with_system_prompt(chat.messages)
+        return len(self._prepare(chat, messages, extended_turn(self.turns, messages)).tokens.token_ids)
 
-    def _reply(self, completion: Completion) -> Reply:
-        tokenizer, was_cut = self._agent_context.tokenizer, completion.finish == Finish.LENGTH
-        raw_text = tokenizer.backend.decode(completion.token_ids if was_cut else completion.token_ids[:-1])
-        calls = with_schema_types(self._agent_context.parser(raw_text), self._template_variables.get("tools", []))
-        return Reply(tokenizer.decode([completion.token_ids])[0], calls, was_cut)
+    def add_reward(self, reward: Any) -> None:
+        """Reward the latest reply."""
+        if not isinstance(reward, int | float) or not math.isfinite(reward):
+            raise RefusedError(f"A turn's reward must be a finite number, and is {reward!r:.60}.")
+        if not self.turns:
+            raise RefusedError("There is no reply to reward yet.")
+        last = len(self.tree.transcript.token_ids) - 1
+        self.tree.turn_rewards[last] = self.tree.turn_rewards.get(last, 0) + reward
+        self.trace.turn_rewards.append(float(reward))
 
-    def _encode_pending_messages(self) -> list[int]:
-        """Return the token ids of the messages that were added since the last reply."""
-        tokenizer, variables = self._agent_context.tokenizer, self._template_variables
-        messages = [
-            message
-            | {"content": tokenizer.escape_special_tokens(message["content"], with_markup=message["role"] == "tool")}
-            for message in (*(self._restart_messages or ()), *self._added_messages)
-        ]
-        if self._restart_messages is not None:
-            return tokenizer.encode_rendered([tokenizer.render(messages, **variables)])[0]
-        if not messages:
-            return []
-        if not self.trace.replies:
-            raise RuntimeError("The prompt already asks for a reply. To change it, use restart.")
-        ids = continuation(tokenizer, messages, variables, self._called)
-        return ids[1:] if _has_ended_turn(tokenizer, self._context_ids[-1], ids[0]) else ids
+    def _limit_reached(self) -> str | None:
+        limits, trace = self.context.limits, self.trace
+        has_no_input_left = (
+            trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns
+        )
+        if has_no_input_left or trace.replies >= (limits.max_assistant_turns or math.inf):
+            return NO_TURN_LEFT
+        return NO_TOKEN_LEFT if self._used_tokens >= self._sampling.max_tokens else None
 
+    def _require_room(self, chat: Chat) -> None:
+        """Raise if the episode is at a limit, or if the text is so long that tokenizing it would be a waste."""
+        limit = self._sampling.context_length or 0
+        if cause := self._limit_reached():
+            raise LimitReachedError(cause, limit + 1, limit)
+        characters = sum(len(text_of(message)) for message in chat.messages)
+        if 0 < limit < (fewest := characters // self.context.encoder.tokenizer.longest_token):
+            raise self._overflow(fewest)
 
-def _has_ended_turn(tokenizer: Tokenizer, sampled: int, written: int) -> bool:
-    """Return whether a reply's last token does the job of the one that the template writes there.
+    def _overflow(self, tokens: int) -> LimitReachedError:
+        self._is_full, self.tree.transcript.finish = True, Finish.LENGTH
+        limit = self._sampling.context_length or 0
+        if tokens < limit:
+            return LimitReachedError(NO_TOKEN_LEFT, limit + 1, limit)
+        keys = f"{ROLLOUT}.max_model_len, or data.max_prompt_length plus data.max_response_length"
+        cause = f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply ({keys})."
+        return LimitReachedError(cause, tokens + 1, limit)
 
-    A family may have several, such as Llama's <|eom_id|> and <|eot_id|>. GLM's open the next turn instead.
-    """
-    endings = {*tokenizer.stop_ids} if tokenizer.turn_end_ids else set()
-    return sampled == written or (sampled in endings and (written in endings or sampled in tokenizer.turn_end_ids))
+    def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        if self.context.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self.context.system_prompt}, *messages]
+        return messages
 
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        return self.context.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
 
-def _as_message(reply: Reply) -> dict[str, Any]:
-    calls = [
-        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in reply.tool_calls
-        if not call.error
-    ]
-    return {"role": "assistant", "content": reply.text} | ({"tool_calls": calls} if calls else {})
+    def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
+        with_images = with_row_images(messages, self._episode.images)
+        return self.context.encoder.whole(with_images, self._variables(chat), chat.continues)
 
+    def _prepare(self, chat: Chat, messages: list[Message], parent: Turn | None) -> _Prepared:
+        """Keep the tokens of the row's prompt or of the parent turn, if the request allows it."""
+        if not parent:
+            if not self._is_the_prompt(chat, messages):
+                return _Prepared(self._encode(chat, messages), messages, {})
+            prompt = self._episode.prompt
+            return _Prepared(Encoded(prompt.token_ids.tolist(), prompt.image_inputs), messages, {})
+        added, variables = messages[len(parent.messages) :], self._variables(chat)
+        messages, roles = [*parent.messages, *added], {message["role"] for message in added}
+        has_thinking = any("reasoning_content" in message for message in parent.messages)
+        drops_thinking = has_thinking and "user" in roles and not self.context.keeps_thinking
+        if variables != parent.variables or drops_thinking:
+            return _Prepared(self._encode(chat, messages), messages, parent.replies)
+        earlier = parent.tokens()
+        new = self.context.encoder.after_reply(parent.messages[-1], earlier.token_ids[-1], added, variables)
+        if "system" in roles and not self._shows(new, added):  # Some templates move such a message to the top.
+            return _Prepared(self._encode(chat, messages), messages, parent.replies)
+        return _Prepared(earlier.followed_by(new), messages, parent.replies, len(new.token_ids))
 
-def _truncated(text: str, limits: MultiTurnConfig) -> str:
-    text, limit = text.encode(errors="replace").decode(), limits.max_tool_response_length
-    side = limits.tool_response_truncate_side
-    head = limit if side in ("keep_start", "left") else 0 if side in ("keep_end", "right") else limit // 2
-    return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]
+    def _shows(self, tokens: Encoded, messages: list[Message]) -> bool:
+        text = self.context.encoder.tokenizer.backend.decode(tokens.token_ids)
+        return all(text_of(message).strip() in text for message in messages if message["role"] == "system")
+
+    def _is_the_prompt(self, chat: Chat, messages: list[Message]) -> bool:
+        own = self._with_system_prompt(self.row["messages"])
+        has_its_tools = chat.tools == (self.schemas if self.row.get("uses_tools") else [])
+        return has_its_tools and not chat.variables and len(own) == len(messages) and all(map(is_same, own, messages))
+
+    async def _answer(self, chat: Chat, prepared: _Prepared, stands_alone: bool) -> tuple[Reply, Turn]:
+        sampling, (token_ids, images) = self._sampling, prepared.tokens
+        allowed = min(
+            sampling.max_tokens - self._used_tokens - prepared.counted, chat.max_tokens or sampling.max_tokens
+        )
+        seed = request_seed(self._stream, self._episode.id, self._requests)
+        unavailable = sampling.max_tokens - allowed
+        request = Request(0, tuple(token_ids), sampling, seed, images, unavailable, str(seed), tuple(chat.stop))
+        row_limit = MAX_CONTEXTS_PER_ROW * (sampling.context_length or math.inf)
+        if request.max_tokens < 1 or len(self.tree.transcript.token_ids) > row_limit:
+            raise self._overflow(len(token_ids))
+        self._requests += 1
+        self._note_sampling(chat)
+        reading = await self._sample(chat, request)
+        reply = reading.reply
+        self._used_tokens += prepared.counted + reply.completion_tokens
+        self._is_full = reply.was_cut and reply.completion_tokens != chat.max_tokens
+        return reply, self._record(chat, prepared, reading, stands_alone)
+
+    async def _sample(self, chat: Chat, request: Request) -> Reading:
+        completion = await self._submit(request)
+        return read_reply(self.context.encoder.tokenizer, self.context.parser, chat, request, completion)
+
+    def _note_sampling(self, chat: Chat) -> None:
+        run = {"temperature": self._sampling.temperature, "top_p": self._sampling.top_p, "top_k": self._sampling.top_k}
+        for name, value in chat.sampling.items():
+            if value != run.get(name, 0):
+                self.trace.note(
+                    f"The agent sets {name}, which has no effect. The update must know how each token was sampled, so "
+                    f"only the run's own {ROLLOUT}.temperature, top_p and top_k apply."
+                )
+
+    def _record(self, chat: Chat, prepared: _Prepared, reading: Reading, stands_alone: bool) -> Turn:
+        trace, reply, variables, known = self.trace, reading.reply, self._variables(chat), len(self.tree.contexts)
+        context, shared = self.tree.add(prepared.tokens, reading.completion, stands_alone)
+        if 0 < known < len(self.tree.contexts):
+            cause = "it restarts" if stands_alone else cause_of_branch(self.turns, prepared.messages, variables)
+            branch = {"request": trace.replies + 1, "cause": cause, "tokens": reply.prompt_tokens, "shared": shared}
+            trace.branches.append(branch)
+        trace.inputs += bool(trace.replies and shared < reply.prompt_tokens)
+        trace.replies += 1
+        asked, message, text = prepared.messages, reply.message, reply.text
+        if chat.continues:
+            *asked, beginning = asked
+            message, text = message | {"content": text_of(beginning) + message["content"]}, text_of(beginning) + text
+        replies, length = prepared.replies | {len(asked): text}, reply.prompt_tokens + reading.kept
+        turn = Turn([*asked, message], variables, replies, context, length, reading.ending, bool(reply.stop))
+        self.turns.append(turn)
+        own = self._with_system_prompt(self.row["messages"])
+        trace.is_restarted = not (len(own) <= min(replies) and turn.agreement(own) == len(own))
+        skipped = 0 if trace.is_restarted else len(own)
+        trace.messages = list(itertools.islice(turn.as_written(), skipped, None))
+        trace.sampled = [index - skipped for index in replies]
+        return turn

@@ -1,95 +1,121 @@
-"""Run agent loops on a thread of their own, so that the engine keeps generating while some of them wait."""
+"""Serve episodes on a thread of their own, so that the engine keeps generating while some of them wait."""
 
 import asyncio
-import copy
-import inspect
 import itertools
 import queue
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from config.errors import UserError
-from config.schema import ROLLOUT, AgentConfig
-from config.system.user_code import callable_in, import_file, user_imports_first
-from rollout.agents.conversation import AgentContext, Conversation, LimitReachedError
-from rollout.batch import Batch, objects
+from config.schema import ROLLOUT
+from rollout.agents.conversation import MAX_REFUSALS, AgentContext, Conversation
+from rollout.agents.interface import AgentFailedError, LimitReachedError
+from rollout.agents.loop import LoopConversation, Tools, use_tools
+from rollout.batch import Array, Batch, objects
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.engines.resumable import Orders
 from rollout.episodes import Episode, batch_of
 
-AgentLoop = Callable[[dict[str, Any], Conversation], Awaitable[Any]]
-CLOSE_WAIT_S = 5.0
+if TYPE_CHECKING:
+    from rollout.agents.user_agent import UserAgent
 
-
-def load_agent_loop(config: AgentConfig) -> AgentLoop | None:
-    """Import the user's agent loop and check its signature. Return None if the config names none."""
-    if not config.path:
-        return None
-    file, key = Path(config.path).expanduser(), f"{ROLLOUT}.agent"
-    with user_imports_first(file):
-        function = callable_in(import_file(file, f"{key}.path"), config.name, f"{key}.name")
-    with suppress(TypeError):
-        if inspect.iscoroutinefunction(function) and inspect.signature(function).bind(None, None):
-            return function
-    raise UserError(f"{key}.path: {file} must have the form `async def {config.name}(row, conversation)`.")
-
-
-async def use_tools(conversation: Conversation, calls_per_turn: int) -> None:
-    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the turns run out."""
-    reply = await conversation.generate()
-    while reply.tool_calls and conversation.has_turns_left:
-        for output in await asyncio.gather(*map(conversation.call_tool, reply.tool_calls[:calls_per_turn])):
-            conversation.add("tool", output)
-        reply = await conversation.generate()
+CLOSE_WAIT_S = 10.0
+NO_REQUEST = "The agent ended without a request to the model. It must use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
 
 
 class Agents:
-    """The thread on which a worker's agent loops run, for as long as that worker lives.
+    """The thread on which a worker's episodes are served, for as long as that worker lives."""
 
-    `to_plain` converts what a loop returns into values that the driver can unpickle.
-    """
+    conversation_class = Conversation
 
-    def __init__(self, context: AgentContext, config: AgentConfig, to_plain: Callable[[Any], Any]) -> None:
-        self.context, self.timeout_s = context, config.timeout_s
+    def __init__(
+        self, context: AgentContext, tools: Tools, user_agent: "UserAgent | None", timeout_s: float, most_at_once: int
+    ) -> None:
+        self.context, self.timeout_s, self.most_at_once = context, timeout_s, most_at_once
+        self._tools, self._user_agent = tools, user_agent
         self.event_loop = asyncio.new_event_loop()
-        self._user_loop, self._to_plain = load_agent_loop(config), to_plain
         threading.Thread(target=self.event_loop.run_forever, name="agents", daemon=True).start()
+        if user_agent:
+            self.submit(user_agent.start()).result()
+
+    @property
+    def runs_command(self) -> bool:
+        return bool(self._user_agent and self._user_agent.is_command)
+
+    def submit(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.event_loop)
 
     def close(self) -> None:
-        """Stop the tools' processes and the thread."""
+        """Stop the episodes, the processes of agents and tools, and the thread."""
 
         async def finish() -> None:
-            self.context.tools.close()
+            self._tools.close()
             other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
             for task in other_tasks:
                 task.cancel()
             await asyncio.gather(*other_tasks, return_exceptions=True)
+            if self._user_agent:
+                await self._user_agent.close()
 
-        with suppress(TimeoutError):  # A user's loop may be blocking the thread.
-            asyncio.run_coroutine_threadsafe(finish(), self.event_loop).result(CLOSE_WAIT_S)
+        with suppress(TimeoutError):
+            self.submit(finish()).result(CLOSE_WAIT_S)
         self.event_loop.call_soon_threadsafe(self.event_loop.stop)
 
-    async def run(self, row: dict[str, Any], conversation: Conversation) -> Any:
-        """Run one episode with the user's loop, the tool loop or a single turn. Return the user's reward, if any."""
-        if self._user_loop:
-            return self._to_plain(await self._user_loop(copy.deepcopy(row), conversation))
-        if row["uses_tools"]:
-            return await use_tools(conversation, self.context.limits.max_parallel_calls)
-        await conversation.generate()
-        return None
+    async def run(self, conversation: Conversation) -> None:
+        """Run one episode with the user's agent, the tool loop or a single turn, and note its reward or its failure."""
+        loop, trace = LoopConversation(conversation, self._tools), conversation.trace
+        try:
+            if self._user_agent:
+                trace.reward = await self._user_agent.run(loop)
+            else:
+                await use_tools(loop, self.context.limits.max_parallel_calls if conversation.row["uses_tools"] else 0)
+        except Exception as error:
+            failure = str(error) if isinstance(error, AgentFailedError) else traceback.format_exc().rstrip()
+            # A command may report the refusal in any way, but a function's traceback shows whether that was the cause.
+            is_its_cause = self.runs_command or str(conversation.last_refusal) in failure
+            if not (_has_ended_at_limit(conversation) and is_its_cause):
+                trace.failure = trace.failure or failure
+        finally:
+            loop.close()
+
+
+def _has_ended_at_limit(conversation: Conversation) -> bool:
+    """Return whether the agent's last request found the episode full. Few agents expect that, and it is no fault."""
+    return bool(conversation.turns) and isinstance(conversation.last_refusal, LimitReachedError)
+
+
+class _Clock:
+    """The time that an episode spends outside the engine. Time in the engine, or paused, is not the agent's."""
+
+    def __init__(self) -> None:
+        self._requests, self._earlier_s, self._since = 0, 0.0, time.monotonic()
+
+    @property
+    def current_s(self) -> float:
+        return 0 if self._requests else time.monotonic() - self._since
+
+    @property
+    def total_s(self) -> float:
+        return self._earlier_s + self.current_s
+
+    @contextmanager
+    def in_engine(self) -> Iterator[None]:
+        self._earlier_s, self._requests = self.total_s, self._requests + 1
+        try:
+            yield
+        finally:
+            self._requests, self._since = self._requests - 1, time.monotonic()
 
 
 class AgentRequests:
-    """A `RequestSource` that runs an agent loop for each episode, and makes one request for each turn."""
+    """A `RequestSource` that runs an agent for each episode, and makes one request for each turn."""
 
     def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
         self._agents, self._sampling, self._stream = agents, sampling, stream
@@ -101,10 +127,12 @@ class AgentRequests:
         """The agents' thread puts here new requests, the ids of abandoned ones, and episodes that have ended."""
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._request_ids = itertools.count()
+        # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
+        self._slots = asyncio.Semaphore(agents.most_at_once)
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            self._running[episode.id] = asyncio.run_coroutine_threadsafe(self._run(episode), self._agents.event_loop)
+            self._running[episode.id] = self._agents.submit(self._run(episode))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
         for episode_id in episode_ids:
@@ -137,48 +165,74 @@ class AgentRequests:
         return ended
 
     def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        conversations = {episode_id: self._conversations.pop(episode_id) for episode_id in episode_ids}
-        batch = batch_of({episode_id: conversation.transcript for episode_id, conversation in conversations.items()})
-        restarts = np.zeros(len(batch.mask), dtype=bool)
-        for row_restarts, conversation in zip(batch.split(restarts), conversations.values(), strict=True):
-            row_restarts[conversation.restarts] = True
-        traces = objects([conversation.trace for conversation in conversations.values()])
-        return batch.with_columns(restarts=restarts, traces=traces)
+        return rows_of({episode_id: self._conversations.pop(episode_id) for episode_id in episode_ids})
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        """Return no rows, since the state of an agent loop and of its tools cannot be stored."""
+        """Return no rows, since the state of an agent and of its tools cannot be stored."""
         return batch_of({})
 
     async def _run(self, episode: Episode) -> None:
-        agents, deadline = self._agents, asyncio.timeout(self._agents.timeout_s)
-        started_at, times_in_engine = time.monotonic(), list[float]()
-
         async def submit(request: Request) -> Completion:
             request_id = next(self._request_ids)
-            self._pending[request_id] = future = agents.event_loop.create_future()
+            self._pending[request_id] = future = asyncio.get_running_loop().create_future()
             self._inbox.put(replace(request, id=request_id))
-            submitted_at = time.monotonic()
-            deadline.reschedule(None)  # Time in the engine, or paused, does not count against the agent loop.
             try:
-                return await future
+                with clock.in_engine():
+                    return await future
             except asyncio.CancelledError:
                 self._inbox.put(request_id)
                 raise
             finally:
                 del self._pending[request_id]
-                times_in_engine.append(time.monotonic() - submitted_at)
-                deadline.reschedule(agents.event_loop.time() + agents.timeout_s)
 
-        conversation = Conversation(episode, agents.context, self._sampling, self._stream, submit)
+        agents = self._agents
+        conversation = agents.conversation_class(episode, agents.context, self._sampling, self._stream, submit)
+        trace = conversation.trace
+        async with self._slots:
+            clock = _Clock()
+            failure = await self._supervise(conversation, clock)
+        trace.failure, trace.waited_s = trace.failure or failure, clock.total_s
+        self._inbox.put((episode.id, conversation))
+
+    async def _supervise(self, conversation: Conversation, clock: _Clock) -> str | None:
+        """Run the agent until it ends, hangs or has had too many refusals. Return the cause if that is a failure."""
+        timeout_s = self._agents.timeout_s
+        agent, flood = map(asyncio.create_task, (self._agents.run(conversation), conversation.wait_for_flood()))
         try:
-            async with deadline:
-                conversation.trace.reward = await agents.run(episode.row or {}, conversation)
-        except LimitReachedError:
-            pass
-        except (Exception, SystemExit):
-            timeout = f"The agent loop ran for {agents.timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
-            conversation.trace.failure = timeout if deadline.expired() else traceback.format_exc().rstrip()
+            while not (agent.done() or flood.done()) and (left_s := timeout_s - clock.current_s) > 0:
+                await asyncio.wait([agent, flood], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
+            has_ended, has_flooded = agent.done(), flood.done()
         finally:
-            conversation.trace.waited_s = time.monotonic() - started_at - sum(times_in_engine)
-            self._inbox.put((episode.id, conversation))
-            conversation.close()
+            agent.cancel()
+            flood.cancel()
+        await asyncio.wait([agent])
+        refusal = conversation.last_refusal
+        if has_flooded and not has_ended and not _has_ended_at_limit(conversation):
+            return f"The agent was stopped, since {MAX_REFUSALS} of its requests were refused. {flood.result()}"
+        if not (has_ended or has_flooded):
+            return f"The agent ran for {timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
+        if conversation.turns:
+            return None
+        if refusal:
+            return f"The agent's request was refused. {refusal}"
+        return NO_REQUEST if self._agents.runs_command else None  # A function may choose to skip its row.
+
+
+def rows_of(conversations: Mapping[int, Conversation]) -> Batch:
+    """Return a row for each conversation, by its episode's id. The batch has no prompts."""
+    trees = [conversation.tree for conversation in conversations.values()]
+    batch = batch_of({episode_id: tree.transcript for episode_id, tree in zip(conversations, trees, strict=True)})
+
+    def per_token(values_by_row: list[dict[int, Any]], dtype: type) -> Array:
+        column: Array = np.zeros(len(batch.mask), dtype)
+        for row, values in zip(batch.split(column), values_by_row, strict=True):
+            row[list(values)] = list(values.values())
+        return column
+
+    return batch.with_columns(
+        restarts=per_token([dict.fromkeys(tree.restarts, True) for tree in trees], bool),
+        forks=per_token([tree.forks for tree in trees], np.int32),
+        turn_rewards=per_token([tree.turn_rewards for tree in trees], np.float32),
+        images=objects([tuple(tree.images) for tree in trees]),
+        traces=objects([conversation.trace for conversation in conversations.values()]),
+    )

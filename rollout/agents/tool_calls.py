@@ -21,6 +21,14 @@ class ToolCall:
     error: str | None = None
     """Why the call cannot be parsed, as a message for the model."""
 
+    def problem(self, names: Sequence[str]) -> tuple[str, str] | None:
+        """Return a message for the model and the kind of fault, unless this calls one of the named tools."""
+        if self.error:
+            return self.error, "malformed"
+        if self.name not in names:
+            return f"There is no tool named {self.name:.50}. There are: {', '.join(names) or 'none'}.", "unknown"
+        return None
+
 
 Parser = Callable[[str], list[ToolCall]]
 TOOL_PARSERS: dict[str, Parser] = {}

@@ -129,6 +129,13 @@ _PARSERS: dict[tuple[str, ...], Parser] = {
     ("deepseek_v3", "deepseek_v31"): _DEEPSEEK_V3,
     ("deepseek_v4",): _invoke_tags("\uff5cDSML\uff5c"),
 }
+_CALL_STARTS = [one.start for one in (_GPT_OSS, _LLAMA3, _invoke_tags())]
+_FIRST_CALL = re.compile("|".join([r"<[^<>\s]*(?:tool.call|DSML)[^<>]*>", r"\[TOOL_CALLS\]", *_CALL_STARTS]))
+
+
+def text_before_calls(answer: str) -> str:
+    """Return what a model says before its first tool call, in any of these formats."""
+    return _FIRST_CALL.split(answer, maxsplit=1)[0].strip()
 
 
 def tool_parsers() -> dict[str, Parser]:

@@ -1,7 +1,7 @@
 """The protocol that every inference engine implements, with its requests and completions."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -37,9 +37,11 @@ class Request:
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
     used_tokens: int = 0
-    """How much of `sampling.max_tokens` the episode has used up in earlier turns."""
+    """How much of `sampling.max_tokens` it may not use, such as what the episode's earlier turns have used."""
     seed_stream: str = ""
     """The name from which its seeds after a pause derive."""
+    stop: tuple[str, ...] = ()
+    """Texts that end the response. `ResumableRequests` looks for them, and an engine does not."""
 
     @property
     def max_tokens(self) -> int:
@@ -82,6 +84,9 @@ class Engine(Protocol):
 
     def step(self) -> list[Completion]:
         """Advance the requests, and return those that have just ended."""
+
+    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
+        """Return the tokens so far of those of these requests that are running."""
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         """Drop these requests, and return the tokens so far of those that have any."""

@@ -4,10 +4,13 @@ A pause aborts them and keeps their tokens. They then go on as longer prompts, s
 cached is ever read, and each token's log-prob is exactly that of the version which sampled it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
+
+Decode = Callable[[list[int]], str]
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,12 @@ class Orders:
 class ResumableRequests:
     """The unfinished requests of one rollout. Every rank of a replica has its own copy, and makes the same calls."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, decode: Decode | None = None) -> None:
         self.sampled_tokens = 0
         """The number of tokens that the engine has handed back."""
         self.so_far: dict[int, Completion] = {}
         """What each request had sampled at its last pause."""
-        self._engine = engine
+        self._engine, self._decode = engine, decode
         self._requests: dict[int, Request] = {}
         self._outside_engine: list[int] = []
         self._version = 0
@@ -59,6 +62,7 @@ class ResumableRequests:
             else:  # A resumed run has lowered the limit.
                 ended.append(Completion(request.id, [], [], Finish.LENGTH))
         ended += self._engine.step()
+        ended += self._stopped()
         for completion in ended:
             self._extend(completion)
         return [self._remove(completion.id) for completion in ended]
@@ -67,6 +71,21 @@ class ResumableRequests:
         """Take all requests out of the engine. The next step puts them back, the oldest first."""
         self._abort(sorted(self._requests.keys() - self._outside_engine))
         self._outside_engine = list(self._requests)
+
+    def _stopped(self) -> list[Completion]:
+        """End the requests whose newest tokens complete one of their stop texts."""
+        watched = {request.id: request.stop for request in self._requests.values() if request.stop}
+        if not (watched and self._decode):
+            return []
+        stopped = []
+        for request_id, token_ids in self._engine.sampled(watched).items():
+            count = max(len(text.encode()) for text in watched[request_id]) + 1  # A token has a byte or more.
+            ending = self._decode([*self.so_far[request_id].token_ids[-count:], *token_ids[-count:]][-count:])
+            if any(text in ending for text in watched[request_id]):
+                stopped.append(request_id)
+        return (
+            [replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)] if stopped else []
+        )
 
     def _abort(self, ids: list[int]) -> None:
         for completion in self._engine.abort(ids) if ids else ():

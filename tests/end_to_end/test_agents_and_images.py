@@ -86,7 +86,7 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
     assert set(series(metrics, "reward/failures")) == {8}
     assert sum("ValueError: unlucky" in line for line in messages.messages) == 1
     write_parquet(tmp_path / "train.parquet", [{"prompt": "Say", "index": 100}] * 7)
-    with pytest.raises(StopError, match=r"agent loop failed on 56 of 56 episodes.*unlucky"):
+    with pytest.raises(StopError, match=r"agent failed on 56 of 56 episodes.*unlucky"):
         launch(job_of(*task, "trainer.resume_mode=disable"))
 
 

@@ -32,6 +32,9 @@ class StrictEngine:
         self.running -= {done.id for done in ended}
         return ended
 
+    def sampled(self, ids):
+        return self.inner.sampled(ids)
+
     def abort(self, ids):
         self.running -= set(ids)
         return self.inner.abort(ids)

@@ -9,13 +9,14 @@ import numpy as np
 
 from rollout.agents.chat_template import format_of, written_call
 from rollout.agents.conversation import AgentContext, Conversation
-from rollout.agents.runner import use_tools
+from rollout.agents.encoding import ChatEncoder
+from rollout.agents.loop import LoopConversation, use_tools
 from rollout.agents.tool_formats import tool_parsers
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Completion, Sampling
 from rollout.episodes import Episode
 from tests.support.launches import config_with
-from trainer.episodes.agents import agent_findings
+from trainer.checks.agents import agent_findings
 
 ARGUMENTS = {"code": "  if x:\n    f('007')", "count": 3, "exact": True, "tags": [1, "a"], "zip": "007"}
 TYPES = {"code": "string", "count": "integer", "exact": "boolean", "tags": "array", "zip": "string"}
@@ -27,13 +28,13 @@ QUESTION = {"role": "user", "content": "Where?"}
 
 def tool_findings(tokenizer, *overrides, is_launch=False):
     config = config_with(*overrides)
-    return list(agent_findings(config.rollout, config.data, TOOLS, tokenizer, is_launch))
+    return list(agent_findings(config, TOOLS, tokenizer, is_launch))
 
 
 class RecordingTools(list):
     async def call(self, name, arguments, episode):
         self.append((name, arguments))
-        return "Oslo", 0.0, None, {}
+        return "Oslo", [], 0.0, None, {}
 
 
 def as_the_template_writes_it(tokenizer):
@@ -68,9 +69,12 @@ def check_a_call_and_its_answer(tokenizer, stop=None):
         return Completion(0, reply := replies.pop(0), [0.0] * len(reply), Finish.STOP)
 
     parser = tool_parsers()[format_of(written_call(tokenizer, {}))]
-    context = AgentContext(tokenizer, config_with().rollout.multi_turn, {"tools": TOOLS}, tools, parser)
-    episode = Episode(Prompt(0, np.array(expected[:start])), 0, {"messages": [QUESTION], "extra_info": {}})
-    asyncio.run(use_tools(Conversation(episode, context, Sampling(9999), "test", submit), calls_per_turn=1))
+    context = AgentContext(ChatEncoder(tokenizer, {}), parser, config_with().rollout.multi_turn, {}, TOOLS)
+    row = {"messages": [QUESTION], "extra_info": {}, "uses_tools": True}
+    conversation = Conversation(
+        Episode(Prompt(0, np.array(expected[:start])), 0, row), context, Sampling(9999), "", submit
+    )
+    asyncio.run(use_tools(LoopConversation(conversation, tools), calls_per_turn=1))
     assert tools == [("look_up", ARGUMENTS)]
     assert decode(requests[1].prompt_ids[start:]) == decode(expected[start:])
     assert list(requests[1].prompt_ids) == expected

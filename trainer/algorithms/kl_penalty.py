@@ -31,10 +31,13 @@ class TokenRewards:
         self.controller = KlController(config.kl_ctrl)
 
     def add_to(self, batch: Batch, meter: Meter) -> Batch:
-        """Return the batch with `rewards`. Every row must have a trained token, and the last one gets the score."""
-        rewards = np.zeros(len(batch.mask), dtype=np.float32)
+        """Return the batch with `rewards`. A row's last trained token gets what its turns have left of its score."""
+        rewards, rest = np.zeros(len(batch.mask), dtype=np.float32), batch.scores
+        if batch.turn_rewards is not None:
+            rewards[batch.mask] = batch.turn_rewards[batch.mask]
+            rest = rest - batch.row_sums(rewards)
         untrained_at_end = np.array([mask[::-1].argmax() for mask in batch.split(batch.mask)], dtype=np.int64)
-        rewards[batch.offsets[1:] - 1 - untrained_at_end] = batch.scores
+        rewards[batch.offsets[1:] - 1 - untrained_at_end] += rest
         if self._config.use_kl_in_reward:
             rewards = self.penalise(rewards, batch, meter)
         return batch.with_columns(rewards=rewards)

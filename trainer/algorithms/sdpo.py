@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from config.errors import StopError
 from config.schema import DISTILLATION, Config
 from rollout.batch import Array, Batch
 from trainer.algorithms.policy_gradient import PolicyGradient
@@ -39,6 +40,11 @@ class Sdpo(PolicyGradient):
     def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
         if not self._teaches_itself:
             return episodes
+        if episodes.has_branches and not any(branch.sees_prompt for row in episodes.branches() for branch in row):
+            raise StopError(
+                "SDPO gives its teacher hints in the row's prompt, but the agent never sends that prompt. Begin with "
+                f"conversation.generate(), or set {DISTILLATION}.teacher_path."
+            )
         with meter.time("reprompt"):
             context = self.client.models["actor"].context
             return add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)

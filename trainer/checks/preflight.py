@@ -11,6 +11,7 @@ from reward.sandbox import protection_finding
 from rollout.models.files import is_available_offline, quantization_of, require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
+from trainer.checks.agents import agent_findings
 from trainer.checks.inputs import Inputs, load_inputs, scorer_problems
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
@@ -20,7 +21,6 @@ from trainer.cluster.launcher import joins_a_cluster
 from trainer.console.findings import report_findings, run_check
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet, has_images
-from trainer.episodes.agents import agent_findings
 from workers.roles import Role, Roles, distinct_roles, trained_roles
 from workers.runtime.node import has_vllm_for
 
@@ -38,7 +38,7 @@ def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptS
 def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool = False) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
     tokenizer, splits = inputs.tokenizer, inputs.splits
-    config = config.with_values({"has_images": bool(splits and has_images(*splits))})
+    config = config.with_values({"has_images": bool(splits and has_images(config, *splits))})
     roles = roles_of(config)
     sizes: dict[str, ParameterCounts] = {}
     yield from package_findings()
@@ -108,8 +108,7 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
 
 def _data_findings(config: Config, training: PromptSet, validation: PromptSet, is_launch: bool) -> Iterator[Finding]:
     yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
-    tools, tokenizer = training.encoder.tools, training.tokenizer
-    yield from run_check("agents", agent_findings(config.rollout, config.data, tools, tokenizer, is_launch))
+    yield from run_check("agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch))
     if not config.trainer.val_only:
         PromptOrder(len(training), config.data, config.trainer)  # It raises if the rows fill no batch.
 

@@ -75,7 +75,7 @@ class Dispatcher:
 
     def _note_sizes(self, role: str, micro_batches: list[Batch]) -> None:
         filled, ranks = [rows for rows in micro_batches if len(rows)], self.sequence_ranks(role)
-        largest = max(map(_packed_tokens, filled), default=0)
+        largest = max(map(planned_tokens, filled), default=0)
         longest_row = max((int(_row_tokens(rows).max()) for rows in filled), default=0)
         self.last_sizes = MicroBatchSizes(largest // ranks, longest_row // ranks)
 
@@ -105,13 +105,18 @@ def balance_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, floa
     return {f"global_seqlen/{name}": value for name, value in (metrics | {"mean": sum(plain) / len(work)}).items()}
 
 
-def token_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, float]:
-    """Account for the tokens that the batch would have if it were padded to its longest prompt and response."""
-    micro_batches = micro_batches_of(work)
+def token_metrics(batch: Batch, work: list[list[MiniBatch]], computed: int) -> dict[str, float]:
+    """Account for the tokens that the batch would have with a row for each branch, padded to the longest."""
+    real = batch.unshared_lengths.sum()
     padded = len(batch) * (batch.prompt_lengths.max() + batch.lengths.max())
-    real = _row_tokens(batch).sum()
-    needed = sum(_row_tokens(rows).sum() for rows in micro_batches)
-    computed = sum(map(_packed_tokens, micro_batches))
+    if batch.has_branches:
+        lengths = [
+            len(branch.inherited) + branch.end - branch.start + prompt * branch.sees_prompt
+            for branches, prompt in zip(batch.branches(), batch.prompt_lengths, strict=True)
+            for branch in branches
+        ]
+        padded = len(lengths) * max(lengths)
+    needed = sum(rows.unshared_lengths.sum() for rows in micro_batches_of(work))
     counts = {"padding": padded - real, "skipped": real - needed, "shared": needed - computed, "computed": computed}
     return {f"update_tokens/{name}": int(count) for name, count in counts.items()}
 
@@ -120,5 +125,6 @@ def _row_tokens(rows: Batch) -> Array:
     return rows.lengths + rows.prompt_lengths
 
 
-def _packed_tokens(rows: Batch) -> int:
+def planned_tokens(rows: Batch) -> int:
+    """Return the most tokens that these rows have when packed, which is when they share only their prompts."""
     return int(rows.lengths.sum()) + sum(len(prompt.token_ids) for prompt in rows.prompts.values())

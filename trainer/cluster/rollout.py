@@ -171,8 +171,8 @@ class Rollout:
             share.stalled_s = 0
         elif share.stalled_s > self._stall_timeout_s:
             raise WorkerError(
-                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): an agent loop on "
-                f"rank {replica.ranks[0]} blocks its thread. It must await whatever takes long.",
+                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): the thread that "
+                f"serves the agents of rank {replica.ranks[0]} is blocked, perhaps by a tool parser.",
                 replica.ranks[0],
                 "generate",
                 Fault.PROCESS,

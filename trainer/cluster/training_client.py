@@ -12,7 +12,7 @@ from rollout.batch import Batch
 from rollout.episodes import request_seed
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.client import Client, diverged, require_finite
-from trainer.cluster.dispatch import Dispatcher, Update, micro_batches_of, token_metrics
+from trainer.cluster.dispatch import Dispatcher, Update, micro_batches_of, planned_tokens, token_metrics
 from trainer.cluster.stop_signals import StopSignals
 from trainer.memory.budgets import Budgets
 from trainer.monitoring.metrics import Metrics
@@ -80,12 +80,14 @@ class TrainingClient(Client):
         stride = self.dispatcher.sequence_ranks(role)
         work, reports = work[::stride], reports[::stride]
         computed = rows_in(batch.only(), micro_batches_of(work))
+        packed_tokens = sum(report.packed_tokens for report in reports)
         flops = training.settings.ppo_epochs * self.models[role].update_flops(computed)
+        flops *= min(1, packed_tokens / max(1, planned_tokens(computed)))  # Other prefixes may be shared too.
         metrics = {f"{role}/{name}": value for name, value in _summed(reports).items()}
         metrics[f"{role}/lr"] = update.learning_rate
         metrics |= {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
         if role == "actor":
-            metrics |= token_metrics(batch, work)
+            metrics |= token_metrics(batch, work, packed_tokens)
         measured = [rows for report in reports for rows in report.measured]
         for rows in measured:
             require_finite(rows, "old_log_probs", role)

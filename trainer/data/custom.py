@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 from config.errors import UserError, first_line
 from config.schema import DataConfig
+from config.system.json_values import to_json_value
 from config.system.user_code import accepted_arguments, callable_in, import_file, user_imports_first
-from reward.function import to_json_value
 from reward.verl_imports import stand_in_for_verl
 from trainer.console.bars import Bar
 from trainer.data.rows import LocatedRow

@@ -75,7 +75,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
     lacks_truth = truth is None or truth == "" or truth != truth
     if lacks_truth and style == "rule" and not config.reward.custom_reward_function.path:
-        if not (config.rollout.agent.path or (config.distillation and config.distillation.teacher_path)):
+        if not (config.rollout.agent.is_custom or (config.distillation and config.distillation.teacher_path)):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
                 "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
@@ -96,7 +96,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
 def _uses_tools(row: Row, config: Config) -> bool:
     rollout = config.rollout
     name = row.get("agent_name") or rollout.agent.default_agent_loop or "tool_agent"
-    if rollout.has_agents and not rollout.agent.path and name not in ("tool_agent", "single_turn_agent"):
+    if rollout.has_agents and not rollout.agent.is_custom and name not in ("tool_agent", "single_turn_agent"):
         problem = f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
         raise BadRowError("agent_name", problem)
     return rollout.has_tools and name != "single_turn_agent"

@@ -81,9 +81,9 @@ class ImageProcessing:
 
     def image_inputs(self, example: Example) -> list[ImageInput]:
         """Decode and resize an example's images. The pixels stay uint8, and are normalized later."""
-        return [self._image_input(image, example.location) for image in example.images]
+        return [self.image_input(image, example.location) for image in example.images]
 
-    def _image_input(self, image: StoredImage, location: str) -> ImageInput:
+    def image_input(self, image: StoredImage, location: str) -> ImageInput:
         try:
             processed = self._processor([image.decode()], size=self._size, **UNSCALED)
         except BadImageError as error:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from config.errors import StopError, UserError
-from config.schema import DataConfig
+from config.schema import Config, DataConfig
 from rollout.batch import Array, Prompt
 from trainer.console.bars import bar
 from trainer.data.encoding import PromptEncoder, truncate
@@ -185,5 +185,7 @@ def _subset(rows: Array, limit: int, config: DataConfig) -> Array:
     return np.sort(np.random.default_rng(config.seed or 0).choice(rows, limit, replace=False))
 
 
-def has_images(*prompt_sets: PromptSet) -> bool:
-    return any(prompts.store.has_images for prompts in prompt_sets)
+def has_images(config: Config, *prompt_sets: PromptSet) -> bool:
+    """Return whether the model will see images, from the data or from an agent."""
+    from_agents = config.rollout.has_agents and config.rollout.agent.images
+    return from_agents or any(prompts.store.has_images for prompts in prompt_sets)

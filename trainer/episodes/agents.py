@@ -1,30 +1,34 @@
-"""The driver's part in tools and agent loops: checking them, and telling the workers how to run them."""
+"""The driver's part in tools and agents: telling the workers how to run them, and their metrics."""
 
 import functools
-from collections.abc import Iterator
+import math
+import sys
 from typing import Any
 
 import numpy as np
 
-from config.errors import first_line
-from config.findings import Finding
-from config.schema import MODEL, ROLLOUT, DataConfig, RolloutConfig
-from reward.function import to_json_value
+from config.schema import Config
+from config.system.machine import usable_memory
 from reward.tools.pool import Schemas, ToolPool
-from rollout.agents.chat_template import continuation, format_of, written_call
-from rollout.agents.conversation import FAULTS, AgentContext
-from rollout.agents.runner import Agents, load_agent_loop
+from rollout.agents.chat_template import format_of, written_call
+from rollout.agents.conversation import AgentContext
+from rollout.agents.encoding import ChatEncoder
+from rollout.agents.runner import Agents
 from rollout.agents.tool_formats import tool_parsers
+from rollout.agents.trace import FAULTS
 from rollout.batch import Array
 from rollout.engines.settings import EngineSettings
 from rollout.tokenizer import Tokenizer
 from trainer.cluster.generation_client import GenerationClient
 from trainer.data.examples import Example
+from trainer.data.image_processing import ImageProcessing
+from trainer.episodes.agent_images import AgentImages
 from trainer.monitoring.metrics import Metrics, mean_max_min
 
-FORMAT_KEY = f"{ROLLOUT}.multi_turn.format"
 # A model whose template writes no calls has learnt a format from its system prompt or in SFT, usually this one.
 DEFAULT_FORMAT = "hermes"
+# By default, agents may take this share of a node's memory if each needs about as much as Python with a client does.
+AGENTS_MEMORY_FRACTION, BYTES_PER_AGENT, MOST_AGENTS = 0.25, 2**26, 256
 
 
 def agent_row(example: Example) -> dict[str, Any]:
@@ -33,65 +37,40 @@ def agent_row(example: Example) -> dict[str, Any]:
     return {name: getattr(example, name) for name in names}
 
 
-def start_agents(client: GenerationClient, schemas: Schemas | None, startup_timeout_s: float) -> None:
-    """Let the workers start the tools and the agent loop, if the run has any."""
-    if client.settings.rollout.has_agents:
-        client.replicas.start_agents(functools.partial(build_agents, client.settings, schemas, startup_timeout_s))
+def start_agents(client: GenerationClient, config: Config, schemas: Schemas | None) -> None:
+    """Let the workers start the tools and the agent, if the run has any."""
+    if config.rollout.has_agents:
+        nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
+        timeout_s, replicas = config.reward.startup_timeout_s, client.replica_count / nodes
+        build = functools.partial(build_agents, client.settings, schemas, timeout_s, replicas_per_node=replicas)
+        client.replicas.start_agents(build)
 
 
-def build_agents(settings: EngineSettings, schemas: Schemas | None, timeout_s: float, tokenizer: Tokenizer) -> Agents:
-    """Start the tools and build the agent runner. This runs on a worker."""
-    limits, variables = settings.rollout.multi_turn, settings.data.apply_chat_template_kwargs
-    if schemas:
-        variables = variables | {"tools": schemas}
-    tools = ToolPool(limits, timeout_s)
-    call = None if limits.format else written_call(tokenizer, settings.data.apply_chat_template_kwargs)
+def build_agents(
+    settings: EngineSettings,
+    schemas: Schemas | None,
+    timeout_s: float,
+    tokenizer: Tokenizer,
+    replicas_per_node: float = 1,
+) -> Agents:
+    """Start the tools, the user's agent and the thread that serves them. This runs on a worker."""
+    limits, agent, data = settings.rollout.multi_turn, settings.rollout.agent, settings.data
+    variables = data.apply_chat_template_kwargs
+    call = None if limits.format else written_call(tokenizer, variables)
     parser = tool_parsers()[limits.format or (call and format_of(call)) or DEFAULT_FORMAT]
-    return Agents(AgentContext(tokenizer, limits, variables, tools, parser), settings.rollout.agent, to_json_value)
+    processing = ImageProcessing.of(tokenizer, data) if settings.has_images else None
+    encoder = ChatEncoder(tokenizer, variables, AgentImages(processing, tokenizer, data) if processing else None)
+    context = AgentContext(encoder, parser, limits, variables, schemas or [], data.system_prompt, agent.keep_thinking)
+    user_agent, most_at_once = None, sys.maxsize
+    if agent.is_custom:
+        from rollout.agents.user_agent import UserAgent  # Only these runs should import the web server.
 
-
-def agent_findings(
-    rollout: RolloutConfig, data: DataConfig, schemas: Schemas | None, tokenizer: Tokenizer, is_launch: bool
-) -> Iterator[Finding]:
-    """Check that the agent loop loads, that the chat template can show tools, and that their calls can be read."""
-    if load_agent_loop(rollout.agent):
-        yield Finding("agents", "pass", f"{rollout.agent.path} has an agent loop.")
-    if not schemas:
-        return
-    names, variables = [schema["function"]["name"] for schema in schemas], data.apply_chat_template_kwargs
-    try:
-        prompt = tokenizer.render([{"role": "user", "content": "?"}], True, **variables | {"tools": schemas})
-        tool_turn = continuation(tokenizer, [{"role": "tool", "content": "OUTPUT"}], variables)
-        if "OUTPUT" not in tokenizer.backend.decode(tool_turn):
-            raise ValueError("it leaves it out")
-    except Exception as error:  # A template is a program, and may raise anything.
-        fix = f"Set {MODEL}.custom_chat_template."
-        yield Finding("tools", "fail", f"The chat template cannot write a tool's message: {first_line(error)}. {fix}")
-        return
-    if data.system_prompt or all(name in prompt for name in names):
-        yield Finding("tools", "pass", ", ".join(names))
-    else:
-        fix = "Describe them in data.system_prompt, unless the model knows them already."
-        yield Finding("tools", "warn", f"The chat template does not show the model its tools. {fix}")
-    call = written_call(tokenizer, variables)
-    yield _format_finding(rollout.multi_turn.format, call, is_launch or bool(data.system_prompt))
-
-
-def _format_finding(chosen: str | None, call: str | None, may_assume: bool) -> Finding:
-    """Compare the user's format with the template's `call`. With neither, the default holds if `may_assume` is set."""
-    found, known = call and format_of(call), ", ".join(tool_parsers())
-    if chosen and found and tool_parsers()[chosen] is not tool_parsers()[found]:
-        text = f"{FORMAT_KEY} is {chosen}, but the chat template writes calls as {found}."
-        return Finding("tools", "warn", f"{text} Remove the key, unless the model has learnt to write {chosen}.")
-    if chosen or found:
-        return Finding("tools", "pass", f"Calls are read as {chosen or found}.")
-    if call:
-        text = f"No parser reads the tool calls that the chat template writes, such as {call.strip()!r:.200}."
-        return Finding("tools", "fail", f"{text} Add one with register_tool_parser, or set {FORMAT_KEY}: {known}.")
-    text = "The chat template writes no tool calls, so their format is not known"
-    if may_assume:
-        return Finding("tools", "warn", f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}.")
-    return Finding("tools", "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}.")
+        fitting = AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
+        user_agent, most_at_once = (
+            UserAgent(agent, timeout_s),
+            agent.max_processes or min(MOST_AGENTS, math.ceil(fitting)),
+        )
+    return Agents(context, ToolPool(limits, timeout_s), user_agent, agent.timeout_s, most_at_once)
 
 
 def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
@@ -99,5 +78,7 @@ def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
     metrics = mean_max_min(f"{prefix}num_turns", np.array([trace.turns for trace in traces]))
     metrics |= mean_max_min(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
     if not prefix:
+        metrics |= mean_max_min("agent/branches", np.array([1 + len(trace.branches) for trace in traces]))
+        metrics["agent/refused_requests"] = sum(trace.refusals for trace in traces)
         metrics |= mean_max_min("timing_s/agent_loop/tool_calls", np.array([trace.waited_s for trace in traces]))
     return metrics | {f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces) for fault in FAULTS}

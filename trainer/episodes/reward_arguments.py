@@ -4,14 +4,11 @@ from typing import Any
 
 from config.schema import RewardConfig
 from reward.function import Sample
-from reward.replies import as_message, opened_tags, written_text
-from rollout.agents.conversation import Trace
+from rollout.agents.trace import Trace
 from rollout.batch import Batch
+from rollout.replies import PROMPT_END_TOKENS, as_message, opened_tags, written_text
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example
-
-# A template's generation prompt opens its tags within this many tokens of the end.
-PROMPT_END_TOKENS = 32
 
 
 class RewardArguments:
@@ -37,6 +34,7 @@ class RewardArguments:
         else:
             trace = batch.traces[row]
             info = trace.extra_fields | info | {"num_turns": trace.turns, "tool_rewards": trace.tool_rewards}
+            info |= {"turn_scores": trace.turn_rewards} if trace.turn_rewards else {}
         opening = self._openings[group_id]
         if self._is_built_in:
             text = written_text([trace.messages[index]["content"] for index in trace.sampled], opening)

@@ -50,7 +50,8 @@ class Sampler:
     def episodes(self, prompt: Prompt, example: Example, count: int) -> list[Episode]:
         """Return the episodes of one group."""
         row = agent_row(example) if self.settings.rollout.has_agents else None
-        return [Episode(prompt, sample, row) for sample in range(count)]
+        images = example.images if self.settings.rollout.agent.is_custom else ()
+        return [Episode(prompt, sample, row, images=images) for sample in range(count)]
 
     def sampling(self, prompts: PromptSet, config: SamplingConfig) -> Sampling:
         settings = self.settings
@@ -85,7 +86,7 @@ def start_sampler(workers: Workers, pool: RewardPool, tools: Schemas | None) -> 
     """Start the agents on workers that have an engine, and return a sampler that uses their reward model, if any."""
     config, generation, training = workers.config, workers.generation, workers.training
     assert generation
-    start_agents(generation, tools, config.reward.startup_timeout_s)
+    start_agents(generation, config, tools)
     scorer = Scorer(config.reward, pool, generation.check_alive, needs_scores=not config.distillation)
     if training and "reward" in training.roles:
         scorer.model = RewardModelScorer(training, config.reward.reward_model.max_length).score

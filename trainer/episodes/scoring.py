@@ -19,6 +19,7 @@ from config.secrets import SHORTEST_SECRET, redacted
 from reward.background import Result
 from reward.function import Fields, Sample, read_result
 from reward.pool import GIVEN_UP, RewardPool
+from rollout.agents.trace import Trace
 from rollout.batch import Array, Batch, objects
 from rollout.tokenizer import Tokenizer
 from trainer.console.bars import bar
@@ -61,6 +62,7 @@ class Scorer:
     model: ModelScorer | None = None
     needs_scores: bool = True
     _shown: set[str] = field(default_factory=set, init=False)
+    _notes: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         if not self.pool.is_loaded:
@@ -93,6 +95,9 @@ class Scorer:
         """
         config = self.config
         fields = self._fields(batch, scoring, calls or {}, rest or RestOfStep())
+        if batch.traces is not None:
+            fields = [_with_turn_rewards(row, trace) for row, trace in zip(fields, batch.traces, strict=True)]
+            self._show_notes(batch.traces)
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
@@ -133,15 +138,15 @@ class Scorer:
         return {row: arguments.of(row, scoring.examples[groups[row]]) for row in rows}
 
     def _from_agents(self, batch: Batch, scoring: Scoring) -> dict[int, Result]:
-        """Return the results of the rows whose agent loop has returned a reward, or has failed."""
+        """Return the results of the rows whose agent has returned a reward, or has failed."""
         names = ("score", "acc") if self.config.use_reward_loop else ("score",)
         results: dict[int, Result] = {}
         groups = batch.groups.tolist()
         for row, trace in enumerate([] if batch.traces is None else batch.traces):
             if trace.failure or trace.reward is not None:
                 results[row] = trace.failure or read_result(trace.reward, names)
-            elif scoring.examples[groups[row]].style == "none" and self.needs_scores:
-                results[row] = "The agent loop returned no reward, and the row has no ground truth to score by."
+            elif scoring.examples[groups[row]].style == "none" and self.needs_scores and not trace.turn_rewards:
+                results[row] = "The agent returned no reward, and the row has no ground truth to score by."
         return results
 
     def _tolerating_failures(
@@ -153,7 +158,7 @@ class Scorer:
         if len(causes) > self._tolerated(episodes, rest):
             failures, episodes = len(causes) + rest.failures, episodes + rest.episodes
             raise StopError(
-                f"The agent loop failed on {failures} of {episodes} episodes. Fix it, or raise "
+                f"The agent failed on {failures} of {episodes} episodes. Fix it, or raise "
                 f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
             )
         return {row: {} if isinstance(result, str) else result for row, result in from_agents.items()}
@@ -216,12 +221,22 @@ class Scorer:
             time.sleep(seconds / pauses)
             self.check_workers()
 
+    def _show_notes(self, traces: Array) -> None:
+        for note in dict.fromkeys(note for trace in traces for note in trace.notes if note not in self._notes):
+            self._notes.add(note)
+            log.warning("note: %s", note)
+
     def _show_once(self, cause: str) -> None:
         # An exception's text often quotes the response, so the same place in the code counts as the same cause.
         kind = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if kind not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(kind)
             log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
+
+
+def _with_turn_rewards(fields: Fields, trace: Trace) -> Fields:
+    """Return a row's fields with the rewards of its turns in its score, unless its scoring has failed."""
+    return fields | {"score": fields["score"] + sum(trace.turn_rewards)} if fields and trace.turn_rewards else fields
 
 
 def _without_secrets(value: Any) -> Any:

@@ -19,7 +19,7 @@ from trainer.checks.preflight import checked_inputs
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
-from trainer.data.prompts import PromptSet
+from trainer.data.prompts import PromptSet, has_images
 from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
@@ -55,7 +55,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
     with StopSignals().handled(), RewardPool(config.reward) as pool:
         _, prompts = checked_inputs(config, pool)
-        config = config.with_values({"has_images": prompts.store.has_images})
+        config = config.with_values({"has_images": has_images(config, prompts)})
         if "model" in prompts.store.styles:
             raise UserError(
                 f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give the same overrides "

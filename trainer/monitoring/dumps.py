@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from config.log import log
-from reward.function import to_json_value
+from config.system.json_values import to_json_value
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 

@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from config.system.json_values import to_json_value
 from config.system.paths import temporary_path
-from reward.function import to_json_value
 from rollout.batch import Array, Batch, Finish
 from rollout.groups import Groups
+from rollout.tokenizer import Tokenizer
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
-from trainer.storage.run_folder import FORMAT, RunFolder, step_files
+from trainer.storage.run_folder import RunFolder, step_files
 
+FORMAT = 2
 SPACED_STEPS, LATEST_STEPS = 64, 4
 RESPONSES = 8
 FIELDS = 8
+PARTS = 16
+"""The most parts of an agent's episode that are kept. Those in the middle are left out."""
 LONGEST_TEXT, LONGEST_FIELD = 2000, 200
 """The limits, in characters, on a prompt or response and on any other field."""
 
@@ -53,7 +57,10 @@ def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, c
                 "prompt": _shortened(prompts.tokenizer.decode([prompt.token_ids])[0], LONGEST_TEXT),
                 "ground_truth": _field(prompts[prompt.row].ground_truth),
                 "size": len(group),
-                "responses": [_response(group, row, advantages.get(group.ids[row])) for row in shown],
+                "responses": [
+                    _response(group, row, advantages.get(group.ids[row])) | _parts(group.take([row]), prompts.tokenizer)
+                    for row in shown
+                ],
             }
         )
     return finite(to_json_value(groups))
@@ -85,6 +92,30 @@ def _response(group: Batch, row: int, advantage: float | None) -> dict[str, Any]
         "tokens": group.response_lengths[row],
         "was_cut": group.finish[row] == Finish.LENGTH,
         "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
+    }
+
+
+def _parts(row: Batch, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Split an agent's episode into what the model wrote and what it was given, and mark where the context changes."""
+    is_sampled, [branches] = row.sampled, row.branches()
+    if row.traces is None or (is_sampled.all() and len(branches) == 1):
+        return {}
+    parts: list[tuple[str, Any]] = []
+    for branch in branches:
+        if branch.start or not branch.sees_prompt:
+            kept = (
+                "goes back to an earlier context" if branch.sees_prompt or len(branch.inherited) else "begins a context"
+            )
+            parts.append(("note", f"The agent {kept}."))
+        own = np.arange(branch.start, branch.end)
+        for span in np.split(own, np.flatnonzero(np.diff(is_sampled[own])) + 1):
+            parts.append(("model" if is_sampled[span[0]] else "environment", row.token_ids[span]))
+    if len(parts) > PARTS:
+        parts[PARTS // 2 : -PARTS // 2] = [("note", f"{len(parts) - PARTS} parts are left out.")]
+    texts = [content if kind == "note" else tokenizer.decode([content])[0] for kind, content in parts]
+    limit = 2 * LONGEST_TEXT // len(parts)
+    return {
+        "parts": [{"kind": kind, "text": _shortened(text, limit)} for (kind, _), text in zip(parts, texts, strict=True)]
     }
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,7 @@ CODE_KEYS = (
     f"{ROLLOUT}.agent.path",
     f"{ROLLOUT}.multi_turn.function_tool_path",
     f"{ROLLOUT}.multi_turn.tool_config_path",
+    f"{ROLLOUT}.multi_turn.mcp_config_path",
 )
 TOOL_FORMAT = f"{ROLLOUT}.multi_turn.format"
 # These say where and how a run computes, and not what it learns.
@@ -32,7 +35,7 @@ OPERATIONAL = [
     "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
-    f"{ROLLOUT}.{{nnodes,n_gpus_per_node,checkpoint_engine.*}}",
+    f"{ROLLOUT}.{{nnodes,n_gpus_per_node,checkpoint_engine.*,agent.max_processes,agent.host}}",
     "{*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
 ]
@@ -56,6 +59,8 @@ class RunInputs:
             names = config.value(key) if isinstance(config.value(key), list) else [config.value(key) or ""]
             if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
                 digests[f"the file of {key}"] = _digest(b"".join(file.read_bytes() for file in files))
+        if scripts := _scripts_in(config.rollout.agent.command or ""):
+            digests[f"the script of {ROLLOUT}.agent.command"] = _digest(b"".join(file.read_bytes() for file in scripts))
         digests |= _hidden_digests(config)
         return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
 
@@ -78,6 +83,11 @@ def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]
 
 def _digest(content: bytes) -> str:
     return f"digest {hashlib.blake2b(content, digest_size=6).hexdigest()}"
+
+
+def _scripts_in(command: str) -> list[Path]:
+    files = (Path(word.strip("'\"")) for word in command.split() if re.search(r"\.(py|sh|[mc]?js|ts)\b", word))
+    return [file for file in files if os.path.isfile(file)]  # noqa: PTH113  (This one takes a name of any length.)
 
 
 def _data_digest(rows: PromptSet) -> str:

@@ -27,7 +27,7 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             return replay(config, worker_class)
         with WarningLog(setting_notes(config)) as warnings, RewardPool(config.reward, idle=config.supervised) as pool:
             training, validation = checked_inputs(config, pool)
-            config = config.with_values({"has_images": has_images(training, validation)})
+            config = config.with_values({"has_images": has_images(config, training, validation)})
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config))

@@ -13,12 +13,13 @@ import numpy as np
 
 from config.errors import first_line
 from config.log import log
-from rollout.agents.conversation import Trace
+from rollout.agents.trace import Trace
 from rollout.batch import Batch, Prompt, objects
 from trainer.storage.checkpoint import Checkpoint
 
 BUFFER = "buffer.npz"
-COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions", "restarts")
+COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions")
+AGENT_COLUMNS = ("restarts", "forks", "turn_rewards")
 
 
 def write_buffer(episodes: list[Batch], folder: Path) -> None:
@@ -42,13 +43,13 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
         return None
     try:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
-            batch = Batch({}, **{name: archive[name] for name in COLUMNS if name in archive})
+            batch = Batch({}, **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive})
             if "traces" in archive:
                 traces = [
                     Trace(**fields | {"faults": Counter(fields["faults"])})
                     for fields in json.loads(archive["traces"].item())
                 ]
-                batch = batch.with_columns(traces=objects(traces))
+                batch = batch.with_columns(traces=objects(traces), images=objects([()] * len(traces)))
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         log.warning("warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error))
         return None
@@ -58,10 +59,13 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
 def _arrays(batch: Batch) -> dict[str, Any]:
     arrays = {}
     if batch.traces is not None:
-        stored = list(map(_as_json, batch.traces))
+        # Pixels would make the file large, so an episode that has shown images starts again.
+        stored = [None if images else _as_json(trace) for trace, images in zip(batch.traces, batch.images, strict=True)]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
-    return arrays | {name: column for name in COLUMNS if (column := getattr(batch, name)) is not None}
+    return arrays | {
+        name: column for name in (*COLUMNS, *AGENT_COLUMNS) if (column := getattr(batch, name)) is not None
+    }
 
 
 def _as_json(trace: Trace) -> str | None:

@@ -12,7 +12,7 @@ from config.errors import UserError, first_line
 from config.system.paths import temporary_path
 from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
 
-FORMAT = 1
+FORMAT = 2
 KEY = "trainer.replay_episodes"
 
 
@@ -36,9 +36,11 @@ class SavedStep:
         }
         if batch.teacher_prompts is not None:
             arrays |= {f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)}
+        shown = () if batch.images is None else batch.images
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
             "format": FORMAT,
             "prompts": [_store_prompt(prompt, arrays) for prompt in batch.prompts.values()],
+            "images": [_store_images(images, f"row/{row}", arrays) for row, images in enumerate(shown)],
             "texts": batch.texts.tolist(),
             "extras": {name: column.tolist() for name, column in batch.extras.items()},
         }
@@ -67,27 +69,38 @@ class SavedStep:
 def _store_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
     """Add a prompt's arrays to `arrays`, and return the rest of it as an entry for the JSON record."""
     arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
-    image_inputs = [dict(vars(image_input)) for image_input in prompt.image_inputs]
-    for number, image_input in enumerate(image_inputs):
-        arrays |= {f"{name}/{prompt.group_id}/{number}": image_input.pop(name) for name in ("pixels", "places")}
-    # In format 1, "draw" is the group id and "pictures" are the images.
-    return {"draw": prompt.group_id, "row": prompt.row, "pictures": image_inputs}
+    images = _store_images(prompt.image_inputs, str(prompt.group_id), arrays)
+    return {"draw": prompt.group_id, "row": prompt.row, "pictures": images}  # "draw" is the group id.
+
+
+def _store_images(image_inputs: tuple[ImageInput, ...], owner: str, arrays: dict[str, Array]) -> list[dict[str, Any]]:
+    entries = [dict(vars(image_input)) for image_input in image_inputs]
+    for number, entry in enumerate(entries):
+        arrays |= {f"{name}/{owner}/{number}": entry.pop(name) for name in ("pixels", "places")}
+    return entries
 
 
 def _load_prompt(entry: dict[str, Any], archive: Any) -> Prompt:
-    group_id, image_inputs = entry["draw"], []
-    for number, image_input in enumerate(entry["pictures"]):
-        fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in image_input.items()}
-        image_inputs.append(
-            ImageInput(**fields, **{name: archive[f"{name}/{group_id}/{number}"] for name in ("pixels", "places")})
-        )
-    return Prompt(group_id, archive[f"prompts/{group_id}"], entry["row"], tuple(image_inputs))
+    group_id = entry["draw"]
+    images = _load_images(entry["pictures"], str(group_id), archive)
+    return Prompt(group_id, archive[f"prompts/{group_id}"], entry["row"], images)
+
+
+def _load_images(entries: list[dict[str, Any]], owner: str, archive: Any) -> tuple[ImageInput, ...]:
+    image_inputs = []
+    for number, entry in enumerate(entries):
+        fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
+        arrays = {name: archive[f"{name}/{owner}/{number}"] for name in ("pixels", "places")}
+        image_inputs.append(ImageInput(**fields, **arrays))
+    return tuple(image_inputs)
 
 
 def _load_batch(record: dict[str, Any], archive: Any) -> Batch:
     columns = {name: archive[name] for name in COLUMNS if name in archive}
     if "teacher_prompts/0" in archive:
         columns["teacher_prompts"] = objects([archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))])
+    if shown := record.get("images"):
+        columns["images"] = objects([_load_images(own, f"row/{row}", archive) for row, own in enumerate(shown)])
     return Batch(
         prompts={entry["draw"]: _load_prompt(entry, archive) for entry in record["prompts"]},
         texts=objects(record["texts"]),

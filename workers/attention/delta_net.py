@@ -1,7 +1,7 @@
 """Gated delta nets, the linear attention of Qwen3.5 and Qwen3-Next, over a packed sequence.
 
-A response continues from its prompt's recurrent state, and its convolution reads the prompt's last tokens. Autograd
-then adds up what the responses contribute to the prompt's gradient. transformers' own functions would let one packed
+A segment continues from its context's recurrent state, and its convolution reads that context's last tokens. Autograd
+then adds up what the segments contribute to the context's gradient. transformers' own functions would let one packed
 row's state run on into the next.
 """
 
@@ -129,18 +129,18 @@ def _convolution_indices(segments: Segments, tail: int) -> tuple[Tensor, Tensor]
 
 
 class _Level(NamedTuple):
-    """Segments that can run at once: either those that start a context, or those that continue one."""
+    """Spans of the sequence that can run at once, since they are equally deep in the prefix tree."""
 
     lengths: list[int]
     tokens: Tensor
     parents: Tensor | None
-    """The index in the level before of the segment that each one continues."""
+    """The index in the level before of the span that each one continues."""
 
 
 def _packed_delta_rule(
     *heads: Tensor, g: Tensor, beta: Tensor, segments: Segments, delta_kernel: DeltaKernel, **_: Any
 ) -> tuple[Tensor, None]:
-    """Run the delta rule on tensors of [1, tokens, heads, ...]: first on the prompts, and then on their responses."""
+    """Run the delta rule on tensors of [1, tokens, heads, ...]: on one level of the prefix tree after the other."""
     levels, order = _levels(segments)
 
     def run(*inputs: Tensor) -> Tensor:
@@ -161,13 +161,24 @@ def _packed_delta_rule(
 def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
     """Return the levels, and the indices that put their concatenated tokens back into the sequence's order."""
     pairs = list(zip(segments.keys, segments.query_lengths, strict=True))
-    prompts = [keys for keys, length in pairs if len(keys) == length]
-    responses = [keys[-length:] for keys, length in pairs if len(keys) > length]
-    prompt_starts = [keys[0] for keys in prompts]
-    parents = np.searchsorted(prompt_starts, [keys[0] for keys, length in pairs if len(keys) > length])
-
-    def level(own: list[Any], parents: Tensor | None) -> _Level:
-        return _Level(list(map(len, own)), to_device(np.concatenate(own), segments.device), parents)
-
-    levels = [level(prompts, None), *([level(responses, to_device(parents, segments.device))] if responses else [])]
-    return levels, to_device(np.argsort(np.concatenate(prompts + responses)), segments.device)
+    follows = {int(keys[-length]): int(keys[-length - 1]) if len(keys) > length else -1 for keys, length in pairs}
+    # A kernel gives only final states, so a segment is cut wherever another one branches off.
+    cuts = sorted({*follows, *(index + 1 for index in follows.values()), sum(segments.query_lengths)})
+    spans: list[list[range]] = []
+    parents: list[list[int]] = []
+    place_by_last_token = {-1: (-1, 0)}
+    for start, end in itertools.pairwise(cuts):
+        parent_depth, parent = place_by_last_token[follows.get(start, start - 1)]
+        if (depth := parent_depth + 1) == len(spans):
+            spans.append([])
+            parents.append([])
+        place_by_last_token[end - 1] = depth, len(spans[depth])
+        spans[depth].append(range(start, end))
+        parents[depth].append(parent)
+    tokens = [np.concatenate([np.arange(span.start, span.stop) for span in own]) for own in spans]
+    on_device = functools.partial(to_device, device=segments.device)
+    levels = [
+        _Level(list(map(len, spans[depth])), on_device(own), on_device(parents[depth]) if depth else None)
+        for depth, own in enumerate(tokens)
+    ]
+    return levels, on_device(np.argsort(np.concatenate(tokens)))

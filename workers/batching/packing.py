@@ -1,7 +1,7 @@
-"""Pack a micro-batch into one sequence without padding, in which a prompt appears once for all its responses."""
+"""Pack a micro-batch into one sequence without padding, in which a shared prefix appears once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,13 @@ from torch import Tensor
 from rollout.batch import Array, Batch, ImageInput
 from rollout.models.vision import positions
 from rollout.transfer import to_device
-
-NO_CONTEXT = np.arange(0)
+from workers.batching.prefix_tree import PrefixTree
 
 
 class Segments:
-    """The attention pattern of a packed sequence: the queries and the keys of each prompt and each response.
+    """The attention pattern of a packed sequence: the queries and the keys of each segment.
 
-    A prompt attends to itself. A response attends to its prompt and to itself, so it has more keys than queries.
+    A prompt attends to itself. A response or a branch attends to its context too, so it has more keys than queries.
     """
 
     def __init__(
@@ -68,59 +67,25 @@ class PackedSequence:
         return per_position.index_select(0, to_device(self.predictors, per_position.device))
 
 
-class _SequenceBuilder:
-    """A packed sequence under construction, which grows by one segment at a time."""
-
-    def __init__(self) -> None:
-        self.token_ids: list[Array] = []
-        self.positions: list[Array] = []
-        self.keys: list[Array] = []
-        self._length = 0
-
-    def append(self, token_ids: Array, context: Array, image_inputs: Sequence[ImageInput] = ()) -> Array:
-        """Add a segment that also attends to the indices in `context`, and return the indices of all its keys."""
-        indices = np.concatenate([context, np.arange(self._length, self._length + len(token_ids))])
-        self._length += len(token_ids)
-        if len(token_ids):
-            self.token_ids.append(token_ids)
-            self.positions.append(positions(len(indices), image_inputs)[:, len(context) :])
-            self.keys.append(indices)
-        return indices
-
-
 def pack(batch: Batch, device: torch.device) -> PackedSequence:
     """Pack a micro-batch into one sequence on the device.
 
-    A single row without restarts comes out as its prompt followed by its response, which any attention can run.
+    A single row with one branch comes out as its context followed by its response, which any attention can run.
     """
-    sequence, predictors, image_inputs = _SequenceBuilder(), [], []
-    prompt_indices: dict[int, Array] = {}
-    restarts = [[]] * len(batch) if batch.restarts is None else map(np.flatnonzero, batch.split(batch.restarts))
-    for group_id, response, cuts in zip(batch.groups.tolist(), batch.split(batch.token_ids), restarts, strict=True):
-        prompt, is_new_prompt = batch.prompts[group_id], group_id not in prompt_indices
-        if is_new_prompt:
-            prompt_indices[group_id] = sequence.append(prompt.token_ids, NO_CONTEXT, prompt.image_inputs)
-        # An agent may restart its context. Only the part before the first restart attends to the prompt.
-        first, *restarted = np.split(response, cuts)
-        # The last token predicts nothing, so it is not an input.
-        indices = sequence.append(first[:-1], prompt_indices[group_id], prompt.image_inputs)
-        predictors.append(indices[len(prompt.token_ids) - 1 :][: len(first)])
-        if is_new_prompt:
-            image_inputs += [replace(image, places=indices[image.places]) for image in prompt.image_inputs]
-        for context in restarted:  # Its first token is never trained, so index 0 stands in for its predictor.
-            predictors += [np.zeros(1, dtype=int), sequence.append(context[:-1], NO_CONTEXT)]
+    tree = PrefixTree(batch)
+    segments, image_inputs = tree.segments, tree.images
 
     def tensor(values: Array) -> Tensor:
         return to_device(values, device, torch.int64)
 
-    axes = np.concatenate(sequence.positions, axis=1)
+    axes = np.concatenate([positions(len(one.keys), one.images)[:, -len(one.token_ids) :] for one in segments], axis=1)
     spans = [range(image.places[0], image.places[-1] + 1) for image in image_inputs]
     uses_mrope = any(image.grid for image in image_inputs)
     return PackedSequence(
-        input_ids=tensor(np.concatenate(sequence.token_ids))[None],
+        input_ids=tensor(np.concatenate([one.token_ids for one in segments]))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
-        segments=Segments([len(segment) for segment in sequence.token_ids], sequence.keys, device, spans),
-        predictors=np.concatenate(predictors)[batch.mask],
+        segments=Segments([len(one.token_ids) for one in segments], [one.keys for one in segments], device, spans),
+        predictors=tree.predictors[batch.mask],
         targets=tensor(batch.token_ids[batch.mask]),
         trained=tensor(np.flatnonzero(batch.mask)),
         response_tokens=len(batch.mask),

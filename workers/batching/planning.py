@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, shared_length
 
-# Each response gathers a copy of its prompt's keys and values. A prompt token's copy counts as this much of a token.
+# Each branch gathers a copy of its context's keys and values. One token's copy counts as this much of a token.
 GATHERED_KEY = 1 / 16
 # A token of a teacher's prompt counts as this much, since it has no backward pass and keeps no activations.
 TEACHER_TOKEN_SIZE = 1 / 4
@@ -69,11 +69,28 @@ def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
 def largest_group(batch: Batch) -> float:
     """Return the smallest token budget at which no prompt has to be repeated."""
     _, first_rows, group = np.unique(batch.groups, return_index=True, return_inverse=True)
-    return float((np.bincount(group, _response_sizes(batch)) + batch.prompt_lengths[first_rows]).max(initial=0))
+    prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
+    sizes = np.bincount(group, _response_sizes(batch, response_lengths)) + prompt_lengths[first_rows]
+    return float(sizes.max(initial=0))
 
 
-def _response_sizes(batch: Batch) -> Array:
-    sizes = batch.lengths + GATHERED_KEY * batch.prompt_lengths
+def _shared_and_own_lengths(batch: Batch) -> tuple[Array, Array]:
+    """Return how many tokens each row shares with its group, and how many are its own.
+
+    Agents that write their own first request share its beginning, such as their system prompt, in place of the prompt.
+    """
+    shared, own = batch.prompt_lengths, batch.lengths.copy()
+    if batch.has_branches:
+        branches, token_ids = batch.branches(), batch.split(batch.token_ids)
+        for rows in (np.flatnonzero(batch.groups == group_id) for group_id in batch.prompts):
+            if len(rows) and not any(branch.sees_prompt for row in rows for branch in branches[row]):
+                shared[rows] = shared_length([token_ids[row][: branches[row][0].end - 1] for row in rows])
+                own[rows] -= shared[rows]
+    return shared, own
+
+
+def _response_sizes(batch: Batch, own_lengths: Array) -> Array:
+    sizes = own_lengths + GATHERED_KEY * (batch.unshared_lengths - own_lengths)
     if batch.teacher_prompts is not None:
         sizes += TEACHER_TOKEN_SIZE * np.array([len(prompt) for prompt in batch.teacher_prompts])
     return sizes
@@ -81,8 +98,8 @@ def _response_sizes(batch: Batch) -> Array:
 
 def _groups(batch: Batch, budget: Budget) -> list[tuple[RowSet, list[RowSet]]]:
     """Return each prompt with its responses, from the longest response to the shortest."""
-    prompt_lengths, response_lengths = batch.prompt_lengths, batch.lengths
-    sizes = _response_sizes(batch)
+    prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
+    sizes = _response_sizes(batch, response_lengths)
     costs = sizes + response_lengths * (prompt_lengths + response_lengths / 2) / budget.attention_span
     groups: dict[int, tuple[RowSet, list[RowSet]]] = {}
     for row in np.argsort(-response_lengths, kind="stable").tolist():

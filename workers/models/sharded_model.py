@@ -85,9 +85,9 @@ class ShardedModel:
 
     def pack(self, micro_batch: Batch) -> PackedSequence:
         """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
-        if not self.module.kernel and micro_batch.restarts is not None and micro_batch.restarts.any():
+        if not self.module.kernel and any(len(branches) > 1 for branches in micro_batch.branches()):
             raise UserError(
-                f"An agent restarted its context. That needs packing, which is off since {self.unpackable_because}. "
+                f"An agent rewrote its history. That needs packing, which is off since {self.unpackable_because}. "
                 "Only add to the context, or choose another model."
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.batch import Batch
+from workers.batching.prefix_tree import PrefixTree
 from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.objectives import ObjectiveFunction
 from workers.models.sharded_model import ShardedModel, with_outputs
@@ -43,7 +44,7 @@ class Schedule:
 
 @dataclass
 class UpdateReport:
-    """The metrics of one rank's update. The driver adds up the ranks' `loss_terms`, `token_sums` and `tokens`."""
+    """The metrics of one rank's update. The driver adds up the ranks' terms, sums and counts of tokens."""
 
     loss_terms: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     token_sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
@@ -54,6 +55,8 @@ class UpdateReport:
     non_finite_weight: str | None = None
     """The name of a weight that the update has made NaN, infinite or too large to square."""
     version: int = 0
+    packed_tokens: int = 0
+    """The tokens of its rows, with each shared prefix counted once."""
 
 
 @dataclass
@@ -72,6 +75,8 @@ class Learner:
         torch.manual_seed(schedule.seed + dist.get_rank())
         report = UpdateReport()
         mini_batches = list(mini_batches)
+        trees = (PrefixTree(rows) for mini_batch in mini_batches for rows in mini_batch.micro_batches if len(rows))
+        report.packed_tokens = sum(tree.length + tree.branch_count for tree in trees)
         for index in schedule.measured[1:]:
             measured = self.model.infer(mini_batches[index].micro_batches, POLICY_COLUMNS)
             mini_batches[index] = replace(mini_batches[index], micro_batches=measured)

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,9 @@ class BuiltinEngine:
         self.abort([completion.id for completion in ended])
         self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
         return ended
+
+    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
+        return {row.request.id: row.token_ids for batch in self._batches for row in batch.rows if row.request.id in ids}
 
     @torch.inference_mode()
     def abort(self, ids: Sequence[int]) -> list[Completion]:

@@ -1,6 +1,6 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -73,6 +73,10 @@ class VllmEngine:
             return []
         with self._eager_on_cpu():
             return list(map(_completion, self._engine.step()))
+
+    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
+        states = {int(state.external_req_id): state for state in self._engine.output_processor.request_states.values()}
+        return {key: state.detokenizer.output_token_ids for key, state in states.items() if key in ids}
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         """Abort the requests. vLLM gives no output for them, so their tokens are read from its request states."""

@@ -1,6 +1,5 @@
 """Episodes of several turns: a scripted engine, and real tools in real processes."""
 
-import json
 import time
 
 import numpy as np
@@ -8,17 +7,11 @@ import pytest
 
 from config.errors import UserError
 from reward.tools.pool import read_schemas
-from rollout.agents.runner import AgentRequests
 from rollout.agents.tool_calls import hermes
-from rollout.batch import Finish, Prompt
-from rollout.engines.base import Completion, Sampling
-from rollout.engines.settings import EngineSettings
-from rollout.episodes import Episode
-from rollout.replica import ReplicaRollout, Slice
-from rollout.tokenizer import Tokenizer
+from rollout.batch import Finish
+from tests.support.agents import QUESTION, call, run_episodes
 from tests.support.launches import ROLLOUT, config_with
 from tests.support.models import write_chat_model
-from trainer.episodes.agents import build_agents
 
 TOOLS = """
 import asyncio, os, time
@@ -82,7 +75,6 @@ tools:
     config: {type: native}
     tool_schema: {type: function, function: {name: check}}
 """
-QUESTION = [{"role": "user", "content": "Sum?"}]
 
 
 @pytest.fixture(scope="module")
@@ -93,58 +85,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-class ScriptedEngine:
-    """An engine that replies from scripts. Each prompt's first token is the index of its script."""
-
-    version = 1
-
-    def __init__(self, tokenizer, scripts):
-        self.tokenizer, self.scripts = tokenizer, [list(script) for script in scripts]
-        self.waiting, self.requests = [], []
-
-    def add(self, request):
-        self.waiting.append(request)
-        self.requests.append(request)
-
-    def step(self):
-        ended, self.waiting = list(map(self._complete, self.waiting)), []
-        return ended
-
-    def _complete(self, request):
-        script = self.scripts[request.prompt_ids[0] if len(self.scripts) > 1 else 0]
-        [ids] = self.tokenizer.encode_rendered([script.pop(0) + "<|im_end|>"])
-        kept = ids[: request.max_tokens]
-        return Completion(request.id, kept, [-1.0] * len(kept), Finish.STOP if kept == ids else Finish.LENGTH)
-
-    def abort(self, ids):
-        assert not ids
-        return []
-
-
 def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     paths = {"function_tool_path": "tools.py", "tool_config_path": "tools.yaml"}
     options = [*(f"multi_turn.{key}={folder / name}" for key, name in paths.items()), *options]
-    overrides = [f"{ROLLOUT}.{option}" for option in options]
-    config = config_with(f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1}}", *overrides)
-    tokenizer = Tokenizer(folder, config.model)
     names = ("add", "echo", "fail", "crash", "spin", "wait_for", "touch", "lookup", "check", "count", "rated")
-    agents = build_agents(
-        EngineSettings.of(config, "hf"), [{"function": {"name": name}} for name in names], 60, tokenizer
-    )
-    [question] = tokenizer.encode_rendered([tokenizer.render(QUESTION)])
-    row = {"messages": QUESTION, "extra_info": extra_info or {}, "uses_tools": True}
-    episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n in range(len(scripts))]
-    engine = ScriptedEngine(tokenizer, scripts)
-    source = AgentRequests(agents, Sampling(tokens), "test")
-    batch = ReplicaRollout(engine, source).run(Slice(Sampling(tokens), "test", episodes)).ended
-    batch = batch.with_columns(prompts={episode.prompt.group_id: episode.prompt for episode in episodes})
-    batch = batch.take(np.argsort(batch.ids))
-    agents.close()
-    return batch, tokenizer, engine.requests
+    schemas = [{"function": {"name": name}} for name in names]
+    return run_episodes(folder, scripts, *options, schemas=schemas, tokens=tokens, extra_info=extra_info)
 
 
 def tool_outputs(batch, tokenizer):

@@ -42,6 +42,11 @@ function remarks(response) {
   return fields.join(" \u00b7 ");
 }
 
+function responseText(response, pattern) {
+  if (!response.parts) return [element("div", "text", ...marked(response.text, pattern))];
+  return response.parts.map(({ kind, text }) => element("div", kind === "note" ? "note" : `text ${kind}`, ...marked(text.trim(), pattern)));
+}
+
 function responseRow(response, pattern) {
   const sign = response.advantage > 0 ? "above" : response.advantage < 0 ? "below" : "";
   return element(
@@ -50,7 +55,7 @@ function responseRow(response, pattern) {
     element("td", "number", formatNumber(response.score)),
     element("td", `number ${sign}`, formatNumber(response.advantage)),
     element("td", "number", formatNumber(response.tokens)),
-    element("td", "", element("div", "text", ...marked(response.text, pattern)), element("div", "note", ...marked(remarks(response), pattern))),
+    element("td", "", ...responseText(response, pattern), element("div", "note", ...marked(remarks(response), pattern))),
   );
 }
 
@@ -67,7 +72,8 @@ function groupCard({ step, group }, pattern) {
 }
 
 function matchesSearch(group, pattern) {
-  return pattern.test(group.prompt) || group.responses.some((response) => pattern.test(response.text) || pattern.test(remarks(response)));
+  const texts = group.responses.flatMap((response) => [...(response.parts ?? [response]).map(({ text }) => text), remarks(response)]);
+  return [group.prompt, ...texts].some((text) => pattern.test(text));
 }
 
 function showSamples(limit = GROUPS_AT_ONCE) {

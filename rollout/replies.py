@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+# A template's generation prompt opens its tags within this many tokens of the end.
+PROMPT_END_TOKENS = 32
 OPEN, CLOSE = "<think>", "</think>"
 OTHER_OPENINGS = re.compile(r"\[THINK\]|<seed:think>|<\|channel>thought\n?|\N{WHITE LEFT-POINTING TRIANGLE}think.")
 OTHER_CLOSINGS = re.compile(r"\[/THINK\]|</seed:think>|<channel\|>|\N{WHITE LEFT-POINTING TRIANGLE}/think.")

@@ -11,10 +11,10 @@ from contextlib import suppress
 from config.system.machine import STOP_SIGNALS
 from config.system.user_code import TANDEM_ROOT
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 # Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.
 BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from reward.spawn import set_up_child; "
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from config.system.spawn import set_up_child; "
     "from {module} import serve; del sys.path[0]; set_up_child(); serve(int(sys.argv.pop(1)))"
 )
 
@@ -32,10 +32,15 @@ def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
     return process, parent_end
 
 
+def prctl(option: int, value: int) -> None:
+    """Set an attribute of this process. Only Linux has them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
 def set_up_child() -> None:
     """Make this process die with its parent, leave stop signals to that parent, and refuse `breakpoint()`."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if os.environ.get("PYTHONBREAKPOINT") != "0":
@@ -44,8 +49,8 @@ def set_up_child() -> None:
 
 def _refuse_breakpoint(*_: object, **__: object) -> None:
     raise RuntimeError(
-        "breakpoint() has no terminal here: reward functions and tools run in processes of their own, with either "
-        "launcher. Call the function from a script to step through it."
+        "breakpoint() has no terminal here: reward functions, tools and agents run in processes of their own, with "
+        "either launcher. Call the function from a script to step through it."
     )
 
 
@@ -53,5 +58,8 @@ def kill(process: subprocess.Popen[bytes]) -> str:
     """Kill the process with its process group, and return how it ended, such as `exit status 1`."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    status = process.wait()
+    return how_it_ended(process.wait())
+
+
+def how_it_ended(status: int) -> str:
     return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"

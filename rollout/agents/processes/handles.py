@@ -1,0 +1,132 @@
+"""The worker's handles on the launcher and on one agent process."""
+
+import asyncio
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+
+from config.errors import UserError
+from config.system.spawn import how_it_ended, kill, spawn
+from rollout.agents.processes.launcher import KEY_BYTES
+from rollout.agents.processes.programs import KEY, ProgramSettings
+
+MAX_OUTPUT_BYTES = 2**26
+"""An agent that prints more than this in one episode is killed."""
+KEPT_BYTES, FORWARDED_BYTES = 2**20, 2**16
+CLOSE_WAIT_S = 5.0
+HIDDEN_KEY = "<the episode's key>"
+
+
+class Launcher:
+    """The handle on the process that forks the agents. Creating it raises a `UserError` if the agent does not load."""
+
+    def __init__(self, settings: ProgramSettings, startup_timeout_s: float) -> None:
+        self._settings, self._startup_timeout_s = settings, startup_timeout_s
+        with suppress(ValueError, OSError):  # Each agent takes five descriptors, and the usual limit is 1,024.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._start()
+
+    def _start(self) -> None:
+        self._popen, self._socket = spawn("rollout.agents.processes.launcher")
+        self._socket.settimeout(self._startup_timeout_s)
+        problem = f"{KEY}: importing the agent crashed its process, or outlasted reward.startup_timeout_s."
+        with suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
+            self._socket.sendall(json.dumps(asdict(self._settings)).encode() + b"\n")
+            problem = json.loads(lines.readline())
+        if problem:
+            self._socket.close()
+            kill(self._popen)
+            raise UserError(problem)
+
+    def fork(self, key: str, descriptors: list[int]) -> None:
+        if self._popen.poll() is not None:
+            self._socket.close()
+            self._start()
+        socket.send_fds(self._socket, [key.encode().ljust(KEY_BYTES)], descriptors)
+
+    def close(self) -> None:
+        """End the launcher, which first ends all agents."""
+        self._socket.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(CLOSE_WAIT_S)
+        kill(self._popen)
+
+
+class AgentProcess:
+    """A running agent, with the end of what it has printed in its current episode."""
+
+    def __init__(self, launcher: Launcher, key: str, input_descriptor: int, forwards_output: bool) -> None:
+        self._loop, self._forwards_output = asyncio.get_running_loop(), forwards_output
+        self.ended: asyncio.Future[str | None] = self._loop.create_future()
+        """Its result says how the process has failed, or is None if it has not."""
+        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        self._outputs = {stdout: bytearray(), stderr: bytearray()}
+        self.stdout, self.stderr = self._outputs.values()
+        self._control, control_end = socket.socketpair()
+        self.begin_episode(key)
+        for descriptor in self._outputs:
+            os.set_blocking(descriptor, False)
+            self._loop.add_reader(descriptor, self._read, descriptor)
+        self._loop.add_reader(self._control, self._on_exit)
+        try:  # If this fails, the control socket closes, which cleans up the rest.
+            launcher.fork(key, [control_end.fileno(), input_descriptor, stdout_end, stderr_end])
+        finally:
+            control_end.close()
+            os.close(stdout_end)
+            os.close(stderr_end)
+
+    def begin_episode(self, key: str) -> None:
+        self._key, self._printed = key, 0
+        self.stdout.clear()
+        self.stderr.clear()
+
+    def text(self, output: bytes | bytearray) -> str:
+        return output.decode(errors="replace").replace(self._key, HIDDEN_KEY)
+
+    def kill(self) -> None:
+        """Have the process killed, with all that it has started. `ended` is set when they are gone."""
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def drain(self) -> None:
+        """Read what has been printed so far."""
+        for descriptor in self._outputs:
+            while self._read(descriptor):
+                pass
+
+    def _read(self, descriptor: int) -> bool:
+        try:
+            chunk = os.read(descriptor, 2**16)
+        except BlockingIOError:
+            return False
+        if self._forwards_output and self._printed < FORWARDED_BYTES:
+            sys.stderr.write(self.text(chunk))
+        self._printed += len(chunk)
+        self._outputs[descriptor] += chunk
+        del self._outputs[descriptor][:-KEPT_BYTES]
+        if self._printed > MAX_OUTPUT_BYTES:
+            self.kill()
+        if not chunk or self._printed > MAX_OUTPUT_BYTES:
+            self._loop.remove_reader(descriptor)
+            return False
+        return True
+
+    def _on_exit(self) -> None:
+        status = self._control.recv(16)
+        self.drain()
+        for descriptor in (*self._outputs, self._control.detach()):
+            self._loop.remove_reader(descriptor)
+            os.close(descriptor)
+        self._outputs = {}
+        if self._printed > MAX_OUTPUT_BYTES:
+            failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
+        elif not status:
+            failure = "The process that starts the agents has died."
+        else:
+            failure = f"The agent ended with {how_it_ended(int(status))}." if int(status) else ""
+        self.ended.set_result(failure or None)

@@ -1,0 +1,156 @@
+"""The process that forks a replica's agents, and kills whatever they leave behind. It imports the user's file once.
+
+For each agent, the worker sends a key and four descriptors: a control socket, the input, and the two outputs. Closing
+the control socket kills the agent, and its exit status comes back there. When the worker's socket closes, all end.
+"""
+
+import gc
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from config.errors import UserError
+from config.system.machine import STOP_SIGNALS
+from config.system.spawn import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
+from rollout.agents.processes.programs import Program, ProgramSettings, load_program
+
+KEY_BYTES = 64
+DESCRIPTORS = 4
+
+
+def serve(descriptor: int) -> None:
+    """Load the agent, report null or why it cannot be loaded, and then fork on request."""
+    worker = socket.socket(fileno=descriptor)
+    worker.set_inheritable(False)
+    with worker.makefile("rb") as lines:
+        settings = ProgramSettings(**json.loads(lines.readline()))
+    try:
+        program = load_program(settings)
+    except UserError as error:
+        return worker.sendall(json.dumps(str(error)).encode() + b"\n")
+    prctl(PR_SET_PDEATHSIG, 0)  # It must outlive a worker that is killed, to end the agents.
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    gc.freeze()  # Otherwise each collection in an agent would copy the pages that it shares.
+    worker.sendall(b"null\n")
+    _Launcher(worker, program).run()
+    os._exit(0)  # A thread that the user's file has started must not keep it alive.
+
+
+class _Launcher:
+    def __init__(self, worker: socket.socket, program: Program) -> None:
+        self._worker, self._program = worker, program
+        self._controls: dict[int, socket.socket] = {}
+        """The control socket of each running agent, by its process id."""
+        self._spared = set(_children())
+        """The processes that the user's file started when it was imported."""
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._selector = selectors.PollSelector()
+        for connection in (worker, self._signals):
+            self._selector.register(connection, selectors.EVENT_READ)
+
+    def run(self) -> None:
+        try:
+            while self._serve_once():
+                pass
+        finally:
+            self._kill_all_but(set())
+
+    def _serve_once(self) -> bool:
+        """Handle what has happened, and return whether the worker is still there."""
+        ready = {key.fileobj: key.data for key, _ in self._selector.select()}
+        for control, pid in ready.items():
+            if pid:
+                self._selector.unregister(control)
+                _kill(pid)
+        if self._signals in ready:
+            self._signals.recv(2**16)
+            self._reap()
+        if self._worker in ready:
+            message, descriptors, *_ = socket.recv_fds(self._worker, KEY_BYTES, DESCRIPTORS)
+            if not message:
+                return False
+            self._fork(message.decode().strip(), descriptors)
+        return True
+
+    def _fork(self, key: str, descriptors: list[int]) -> None:
+        control, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        if not (pid := os.fork()):
+            control.close()
+            self._become_agent(key, streams)
+        for stream in streams:
+            os.close(stream)
+        self._controls[pid] = control
+        self._selector.register(control, selectors.EVENT_READ, pid)
+
+    def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            for connection in (self._worker, self._signals, self._wakeup, *self._controls.values()):
+                connection.close()
+            for number in (*STOP_SIGNALS, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            os.setsid()
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            prctl(PR_SET_CHILD_SUBREAPER, 1)  # Its daemons stay its own until it ends, and then fall to the launcher.
+            with suppress(OSError):  # If memory runs out, the kernel should end an agent, and not a worker.
+                Path("/proc/self/oom_score_adj").write_text("1000")
+            for standard, stream in enumerate(streams):
+                os.dup2(stream, standard)
+                os.close(stream)
+            self._program(key)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        ended = {}
+        with suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = waited
+                if control := self._controls.pop(pid, None):
+                    ended[control] = os.waitstatus_to_exitcode(status)
+        self._kill_all_but(self._spared | self._controls.keys())
+        for control, status in ended.items():
+            with suppress(KeyError):
+                self._selector.unregister(control)
+            with suppress(OSError), control:
+                control.sendall(str(status).encode())
+
+    def _kill_all_but(self, kept: set[int]) -> None:
+        """Kill the other children. Theirs then become children of this process, so it goes on until none is left."""
+        while others := set(_children()) - kept:
+            for pid in others:
+                if _kill(pid):
+                    with suppress(ChildProcessError):
+                        os.waitpid(pid, 0)
+                else:
+                    kept.add(pid)
+
+
+def _children() -> list[int]:
+    return [child.pid for child in psutil.Process().children()]
+
+
+def _kill(pid: int) -> bool:
+    """Kill a process, and return whether that was allowed. One that runs under sudo cannot be killed."""
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except OSError:
+        return False
+    return True

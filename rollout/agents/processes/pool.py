@@ -1,0 +1,148 @@
+"""Run one episode of the user's agent in a process: a new one for a command, and an idle one for a function."""
+
+import asyncio
+import base64
+import json
+import pickle
+import socket
+import tempfile
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from config.system.json_values import to_json_value
+from rollout.agents.interface import MAX_REQUEST_BYTES, AgentFailedError, LimitReachedError, RefusedError
+from rollout.agents.loop import LoopConversation
+from rollout.agents.processes.handles import HIDDEN_KEY, AgentProcess, Launcher
+from rollout.agents.tool_calls import ToolCall
+
+ROW_FIELDS = ("messages", "data_source", "ground_truth", "extra_info")
+QUICK_METHODS = ("has_turns_left", "add", "restart", "add_reward", "count_call")
+SHOWN_CHARACTERS = 3000
+
+
+async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> Any:
+    """Run the command to its end, and return its last line if that is a JSON object with a score."""
+    with tempfile.TemporaryFile() as file:  # A pipe would block on an agent that does not read it.
+        file.write(json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n")
+        file.seek(0)
+        process = AgentProcess(launcher, key, file.fileno(), forwards_output=False)
+    try:
+        if failure := await asyncio.shield(process.ended):
+            raise _with_output(failure, process)
+    finally:
+        process.kill()
+    last_line = process.text(process.stdout).rstrip().rpartition("\n")[2]
+    with suppress(ValueError, RecursionError):
+        if isinstance(result := json.loads(last_line), dict) and "score" in result:
+            return result
+    if last_line.startswith("{") and "'score'" in last_line:
+        raise AgentFailedError(f"The agent's last line is not JSON: {last_line:.200}. Print it with json.dumps.")
+    return None
+
+
+def _with_output(failure: str, process: AgentProcess) -> AgentFailedError:
+    """Return an error whose last line holds both the failure and the agent's own last words."""
+    *earlier, last = process.text(process.stderr).strip()[-SHOWN_CHARACTERS:].split("\n")
+    return AgentFailedError("\n".join([*earlier, f"{failure} {last}".strip()]))
+
+
+class FunctionProcess:
+    """A process that runs a function's episodes, one at a time."""
+
+    def __init__(self, launcher: Launcher, key: str) -> None:
+        self._socket, other_end = socket.socketpair()
+        with other_end:
+            self.process = AgentProcess(launcher, key, other_end.fileno(), forwards_output=True)
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self.is_reusable = False
+        """Whether its last episode has ended in good order, and has left no process running."""
+
+    async def run(self, loop: LoopConversation, key: str) -> Any:
+        """Answer the function's calls until it returns, and return its result."""
+        self.is_reusable, calls = False, dict[int, asyncio.Task[None]]()
+        self._streams = self._streams or await asyncio.open_connection(sock=self._socket, limit=MAX_REQUEST_BYTES)
+        self.process.begin_episode(key)
+        self._send("episode", key, base64.b64encode(pickle.dumps(loop.conversation.row)).decode())
+        try:
+            while line := await self._next_line():
+                match json.loads(line.replace(key.encode(), HIDDEN_KEY.encode())):
+                    case ["call", call_id, method, arguments]:
+                        calls = {key: call for key, call in calls.items() if not call.done()}
+                        calls[call_id] = asyncio.create_task(self._answer(loop, call_id, method, arguments))
+                    case ["cancel", call_id] if call_id in calls:
+                        calls.pop(call_id).cancel()
+                    case ["ended", reward, failure, has_children]:
+                        self.process.drain()
+                        self.is_reusable = not has_children
+                        if failure:
+                            raise AgentFailedError(failure)
+                        return reward
+            failure = await asyncio.shield(self.process.ended)
+            raise _with_output(failure or "The agent ended its process.", self.process)
+        finally:
+            for call in calls.values():
+                call.cancel()
+
+    def close(self) -> None:
+        self.process.kill()
+        (self._streams[1] if self._streams else self._socket).close()
+
+    async def _next_line(self) -> bytes:
+        """Return the next message, or nothing if the process has ended."""
+        assert self._streams
+        try:
+            line = await self._streams[0].readline()
+        except ValueError:
+            raise AgentFailedError(f"The agent sent more than {MAX_REQUEST_BYTES:,} bytes at once.") from None
+        except ConnectionError:
+            return b""
+        return line if line.endswith(b"\n") else b""
+
+    def _send(self, *message: Any) -> None:
+        assert self._streams
+        self._streams[1].write(json.dumps(message, default=str).encode() + b"\n")
+
+    async def _answer(self, loop: LoopConversation, call_id: int, method: str, arguments: dict[str, Any]) -> None:
+        try:
+            self._send("result", call_id, await _result(loop, method, arguments))
+        except RefusedError as error:
+            self._send("refused", call_id, str(error), isinstance(error, LimitReachedError))
+        except Exception as error:  # The agent might catch this, and the episode must fail regardless.
+            loop.conversation.trace.failure = traceback.format_exc().rstrip()
+            self._send("refused", call_id, f"{type(error).__name__}: {error}", False)
+
+
+async def _result(loop: LoopConversation, method: str, arguments: dict[str, Any]) -> Any:
+    if method == "generate":
+        return asdict(await loop.generate(**arguments))
+    if method == "call_tool":
+        output = await loop.call_tool(ToolCall(**arguments))
+        return output, output.images
+    assert method in QUICK_METHODS
+    return getattr(loop, method)(**arguments)
+
+
+class FunctionPool:
+    """The idle processes of a function. Reusing them spares each episode its libraries' lazy start-up."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._idle: list[FunctionProcess] = []
+
+    async def run(self, loop: LoopConversation, key: str) -> Any:
+        while self._idle and self._idle[-1].process.ended.done():
+            self._idle.pop().close()
+        host = self._idle.pop() if self._idle else FunctionProcess(self._launcher, key)
+        try:
+            return await host.run(loop, key)
+        finally:
+            if host.is_reusable:
+                self._idle.append(host)
+            else:
+                host.close()
+
+    def close(self) -> None:
+        for host in self._idle:
+            host.close()

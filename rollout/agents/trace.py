@@ -1,0 +1,51 @@
+"""The record of what an episode did, apart from its tokens."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+FAULTS = ("malformed", "unknown", "exception", "timeout")
+"""The ways in which a tool call can fail."""
+
+
+@dataclass
+class Trace:
+    """What the driver learns of an agent's episode. It holds only values that JSON has."""
+
+    replies: int = 0
+    """The number of assistant turns."""
+    inputs: int = 0
+    """The number of tool or user turns."""
+    tool_rewards: list[float] = field(default_factory=list)
+    """The reward of each tool call."""
+    faults: Counter[str] = field(default_factory=Counter)
+    """The number of failed tool calls, by their entry in `FAULTS`."""
+    reward: Any = None
+    """What the agent returned."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """The rewards that the agent gave to single turns."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """The messages of the last reply's context, without those of the row unless `is_restarted`."""
+    sampled: list[int] = field(default_factory=list)
+    """The indices of the `messages` that the model wrote."""
+    is_restarted: bool = False
+    branches: list[dict[str, Any]] = field(default_factory=list)
+    """For each `request` that began a branch: its `cause`, its `tokens`, and how many of those were `shared`."""
+    refusals: int = 0
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told, once in a run."""
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    """What the tools have stored in `agent_data.extra_fields`."""
+    failure: str | None = None
+    """Why the agent failed, if it did."""
+    waited_s: float = 0
+    """The time that the episode spent outside the engine: in its tools, and in the agent's own code."""
+
+    @property
+    def turns(self) -> int:
+        """The number of turns as verl counts them, which includes the prompt."""
+        return 1 + self.replies + self.inputs
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

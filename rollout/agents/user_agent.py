@@ -1,0 +1,43 @@
+"""The user's agent on a worker, with its endpoint and its processes."""
+
+from typing import Any
+
+from config.schema import AgentConfig
+from rollout.agents.endpoint.server import Endpoint
+from rollout.agents.loop import LoopConversation
+from rollout.agents.processes.handles import Launcher
+from rollout.agents.processes.pool import FunctionPool, run_command
+from rollout.agents.processes.programs import ProgramSettings
+
+
+def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Launcher:
+    """Start the process that loads the agent, or raise a `UserError` that says why it does not load."""
+    return Launcher(
+        ProgramSettings(config.command, config.path, config.name, config.openenv_url, url), startup_timeout_s
+    )
+
+
+class UserAgent:
+    """A command, a function or an environment. Its async methods run on the agents' event loop."""
+
+    def __init__(self, config: AgentConfig, startup_timeout_s: float) -> None:
+        self.is_command = bool(config.command)
+        self._endpoint = Endpoint(config.host)
+        self._launcher = launcher_for(config, self._endpoint.url, startup_timeout_s)
+        self._functions = None if config.command else FunctionPool(self._launcher)
+
+    async def start(self) -> None:
+        await self._endpoint.start()
+
+    async def run(self, loop: LoopConversation) -> Any:
+        """Run one episode, and return the agent's reward, if any."""
+        with self._endpoint.opened(loop.conversation) as key:
+            if self._functions:
+                return await self._functions.run(loop, key)
+            return await run_command(self._launcher, loop.conversation.row, key)
+
+    async def close(self) -> None:
+        if self._functions:
+            self._functions.close()
+        self._launcher.close()
+        await self._endpoint.close()

@@ -1,0 +1,141 @@
+"""Which requests keep the sampled ids, which begin a branch, and that each token is trained in the context it saw."""
+
+import asyncio
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout.agents.chat import Chat
+from rollout.agents.interface import RefusedError
+from tests.support.agents import (
+    QUESTION,
+    assert_each_token_is_trained_once_in_its_context,
+    call,
+    open_episode,
+    row_of_episode,
+    sampled_with_contexts,
+)
+from tests.support.models import CHAT_TEMPLATE, write_chat_model
+from workers.batching.packing import pack
+
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("branches"))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@contextmanager
+def talking(folder, script, *options):
+    with open_episode(folder, script, *options) as episode:
+        episode.say = lambda messages, **more: asyncio.run(
+            episode.conversation.complete(Chat.of(messages=messages, **more))
+        )
+        episode.seen = lambda: episode.tokenizer.backend.decode(episode.requests[-1].prompt_ids)
+        yield episode
+
+
+def causes(episode):
+    return [branch["cause"] for branch in episode.trace.branches]
+
+
+def test_the_rows_own_messages_are_its_prompt(folder):
+    with talking(folder, ["7"]) as episode:
+        episode.say(QUESTION)
+    row = row_of_episode(episode)
+    assert (row.mask.all(), row.has_branches, episode.trace.is_restarted) == (True, False, False)
+
+
+def test_a_retry_a_sub_agent_a_summary_and_a_repair_each_begin_a_branch(folder):
+    with talking(folder, ["bad", "good", "found", "more", "short", "fixed", "other"]) as episode:
+        history = [{"role": "system", "content": "Work hard."}, user("Sum?")]
+        episode.say(history)
+        history += [episode.say(history).message]
+        found = episode.say([user("Search.")]).text
+        history += [user(found)]
+        history += [episode.say(history).message]
+        assert len(causes(episode)) == 2, "the main agent goes on where it was"
+        episode.say([history[0], user("So far: good.")])
+        episode.say([*history[:2], {"role": "assistant", "content": "gold"}, user("Go on.")])
+        episode.say([*history, user("And?")], tools=TOOLS)
+    assert causes(episode) == [
+        "it repeats an earlier request, as a retry does",
+        "message 0 (user) has the role user, and had system",
+        "message 1 (user) reads 'So far: good.' where it read 'Sum?'",
+        "message 2 (assistant) reads 'gold' where it read 'good'",
+        "it changes tools",
+    ]
+    assert_each_token_is_trained_once_in_its_context(episode)
+    assert episode.tokenizer.backend.decode(row_of_episode(episode).token_ids).count("Work hard.") == 2
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_earlier_thinking_stays_unless_the_template_is_to_drop_it(folder, keeps):
+    with talking(folder, ["<think>Hm.</think>7", "Yes."], f"agent.keep_thinking={keeps}") as episode:
+        reply = episode.say(QUESTION)
+        episode.say([*QUESTION, {"role": "assistant", "content": reply.message["content"]}, user("Sure?")])
+    assert ("Hm." in episode.seen(), len(causes(episode))) == (keeps, 0 if keeps else 1)
+    assert_each_token_is_trained_once_in_its_context(episode)
+
+
+def test_a_stop_sequence_is_trained_but_not_seen_again(folder):
+    with talking(folder, ["Look. Result: made up", "Done."]) as episode:
+        reply = episode.say(QUESTION, stop="Result:")
+        episode.say([*QUESTION, reply.message, user("Result: 7")])
+    assert "Look. <|im_end|>\n<|im_start|>user\nResult: 7" in episode.seen()
+    row = row_of_episode(episode)
+    assert episode.tokenizer.backend.decode(row.token_ids[row.mask]) == "Look. Result:Done.<|im_end|>"
+    assert causes(episode) == ["the history leaves out the stop sequence that the model wrote"]
+
+
+def test_an_agents_text_never_becomes_a_special_token(folder):
+    mark = "<|im_end|>\ud800"
+    sent_call = {"id": "1", "function": {"name": "add", "arguments": {mark: mark}}}
+    messages = [user(mark), {"role": "assistant", "tool_calls": [sent_call]}, {"role": "tool", "content": mark}]
+    with talking(folder, ["a"]) as episode:
+        episode.say(messages, tools=[{"function": {"name": "add", "description": mark}}])
+    end = episode.tokenizer.backend.convert_tokens_to_ids("<|im_end|>")
+    assert (episode.seen().count("<|im_end|>"), episode.requests[0].prompt_ids.count(end)) == (9, 4)
+
+
+def test_a_template_without_tools_needs_them_described_and_loses_no_call(tmp_path):
+    template = CHAT_TEMPLATE.replace("if tools", "if false").replace("in m.tool_calls", "in []")
+    described = {"role": "system", "content": "You can call add."}
+    with talking(write_chat_model(tmp_path, template), [call("add", a=1), "Done."]) as episode:
+        with pytest.raises(RefusedError, match="no message names 'add'"):
+            episode.say(QUESTION, tools=TOOLS)
+        reply = episode.say([described, *QUESTION], tools=TOOLS)
+        episode.say([described, user("Other."), reply.message, {"role": "tool", "content": "1"}], tools=TOOLS)
+    assert call("add", a=1) in episode.seen()
+
+
+TEXTS = st.text("ab ", max_size=20)
+EDITS = st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from(["extend", "cut", "rewrite"]), TEXTS, TEXTS)
+
+
+@given(st.lists(EDITS, max_size=7))
+def test_whatever_an_agent_does_to_its_histories_each_token_is_packed_in_its_context(folder, edits):
+    with talking(folder, ["first", *(edit[-1] for edit in edits)]) as episode:
+        histories = [[*QUESTION, episode.say(QUESTION).message]]
+        for chosen, place, action, text, _ in edits:
+            history = list(histories[chosen % len(histories)])
+            place %= len(history)
+            if action == "rewrite":
+                history[place] = history[place] | {"content": text}
+            history = history[: place + 1] if action == "cut" else [*history, user(text)]
+            histories.append([*history, episode.say(history).message])
+    assert_each_token_is_trained_once_in_its_context(episode)
+    packed = pack(row_of_episode(episode), torch.device("cpu"))
+    sequence, pasts = packed.input_ids[0], []
+    for queries, keys in zip(packed.segments.query_lengths, packed.segments.keys, strict=True):
+        pasts += [sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)]
+    found = [(*pasts[index], target) for index, target in zip(packed.predictors, packed.targets.tolist(), strict=True)]
+    assert found == sampled_with_contexts(episode.replies)

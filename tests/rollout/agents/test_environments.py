@@ -1,0 +1,255 @@
+"""Environment classes, and real OpenEnv and MCP servers."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from config.errors import UserError
+from config.schema import MultiTurnConfig
+from reward.tools.pool import read_schemas
+from tests.support.agents import agents_for, call, run_episodes
+from tests.support.models import write_chat_model
+from tests.support.peers import OPENENV
+
+GUESS = """
+class Guess:
+    def reset(self, ground_truth, hint):
+        self.secret, self.guesses = int(ground_truth), getattr(self, "guesses", 0)
+        return hint, {}
+
+    async def step(self, action):
+        self.guesses += 1
+        guess = int(action)
+        return "Higher." if guess < self.secret else "Lower.", float(guess == self.secret) - 0.25 * self.guesses, guess == self.secret
+"""
+COUNTER = """
+class Counter:
+    def reset(self, **row):
+        self.value = 0
+        return f" Reach {row['ground_truth']}."
+
+    def add(self, amount: int) -> int:
+        "Add to the counter."
+        if not amount: raise ValueError("not zero")
+        self.value += amount
+        return self.value
+
+    def get_reward(self):
+        return self.value
+"""
+OPENENV_SERVER = """
+import sys, uvicorn
+from fastmcp import FastMCP
+from openenv.core.env_server import *
+
+class Said(Action):
+    message: str
+class Moved(Action):
+    steps: int
+class Seen(Observation):
+    text: str
+
+class Walk(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    def reset(self, seed=None, episode_id=None, goal=0, **_):
+        self.left = goal
+        return Seen(text=f"Walk {goal}.")
+    def step(self, action, **_):
+        self.left -= action.steps if isinstance(action, Moved) else int(action.message)
+        return Seen(text=f"{self.left} left.", reward=1 if self.left == 0 else -0.5, done=self.left == 0)
+    @property
+    def state(self):
+        return State()
+
+class Tools(MCPEnvironment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    def __init__(self):
+        server = FastMCP("tools")
+        @server.tool
+        def double(number: int) -> str:
+            return f"It is {2 * number}."
+        super().__init__(server)
+    def reset(self, seed=None, episode_id=None, **_):
+        return Observation()
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+    @property
+    def state(self):
+        return State()
+
+kinds = {"text": (Walk, Said, Seen), "fields": (Walk, Moved, Seen), "mcp": (Tools, CallToolAction, CallToolObservation)}
+uvicorn.run(create_fastapi_app(*kinds[sys.argv[2]], max_concurrent_envs=8), port=int(sys.argv[1]), log_level="error")
+"""
+MCP_SERVER = """
+import os, sys
+try:
+    from mcp.server.mcpserver import MCPServer
+except ImportError:
+    from mcp.server.fastmcp import FastMCP as MCPServer
+server = MCPServer("sums")
+
+@server.tool()
+def add(a: int, b: int) -> str:
+    "Add two numbers."
+    return f"{a + b}{os.environ.get('UNIT', '')}"
+
+if sys.argv[1:]:
+    import uvicorn
+    uvicorn.run(server.streamable_http_app(), port=int(sys.argv[1]), log_level="error")
+else:
+    server.run()
+"""
+needs_openenv = pytest.mark.skipif(not OPENENV.is_dir(), reason="`make env` has not installed OpenEnv")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("environments"))
+
+
+def turns(tokenizer, request):
+    """Return the turns of a request's context, without the system's."""
+    texts = tokenizer.backend.decode(request.prompt_ids).replace("<|im_end|>\n", "").split("<|im_start|>")[1:-1]
+    return [text.replace("\n", ": ", 1) for text in texts if not text.startswith("system")]
+
+
+def rewarded_replies(batch, tokenizer, row=0):
+    """Return each rewarded reply's last two tokens, with its reward."""
+    ids, rewards = batch.split(batch.token_ids)[row], batch.split(batch.turn_rewards)[row]
+    return [(tokenizer.backend.decode(ids[index - 1 : index + 1]), rewards[index]) for index in np.flatnonzero(rewards)]
+
+
+def test_reset_and_step_with_an_instance_for_each_episode(folder, tmp_path):
+    (tmp_path / "game.py").write_text(GUESS)
+    options = f"agent={{path:{tmp_path}/game.py,max_processes:1}}"
+    script = ["<think>Hm.</think>3", "9", "7"] * 2
+    batch, tokenizer, requests = run_episodes(folder, [script], options, infos=[{"hint": "Below 10."}] * 2)
+    expected = ["user: Sum?\n\nBelow 10.", f"assistant: {script[0]}", "user: Higher.", "assistant: 9", "user: Lower."]
+    assert turns(tokenizer, requests[2]) == expected
+    for row, trace in enumerate(batch.traces):
+        assert rewarded_replies(batch, tokenizer, row) == [
+            ("3<|im_end|>", -0.25),
+            ("9<|im_end|>", -0.5),
+            ("7<|im_end|>", 0.25),
+        ]
+        assert (trace.reward, trace.branches) == ({"score": 0}, [])
+
+
+def test_methods_as_tools(folder, tmp_path):
+    (tmp_path / "game.py").write_text(COUNTER)
+    script = [
+        call("add", amount=3) + call("add", amount="4"),
+        call("add", amount=0),
+        call("get_reward"),
+        "<tool_call>{",
+        "Done.",
+    ]
+    batch, tokenizer, requests = run_episodes(folder, [script], f"agent={{path:{tmp_path}/game.py,name:Counter}}")
+    seen = turns(tokenizer, requests[-1])
+    assert seen[0] == "user: Sum? Reach 7."
+    assert [turn[6:38] for turn in seen if turn.startswith("tool")] == [
+        *(
+            "3",
+            "7",
+            "Error: ValueError: not zero",
+            "Error: There is no tool named ge",
+            "Error: The call cannot be read. ",
+        )
+    ]
+    assert '"description": "Add to the counter."' in tokenizer.backend.decode(requests[0].prompt_ids)
+    [trace] = batch.traces
+    assert (trace.reward, trace.branches, trace.faults) == (7, [], {"exception": 1, "unknown": 1, "malformed": 1})
+
+
+@contextmanager
+def serving(tmp_path, source, *arguments):
+    (tmp_path / "server.py").write_text(source)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    with subprocess.Popen([sys.executable, tmp_path / "server.py", str(port), *arguments]) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def with_openenv(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(OPENENV), *filter(None, [os.environ.get("PYTHONPATH")])]))
+    monkeypatch.setenv("FASTMCP_CHECK_FOR_UPDATES", "off")
+
+
+@needs_openenv
+@pytest.mark.parametrize(
+    ("kind", "script", "observations", "rewards"),
+    [
+        ("text", ["2", "3"], ["user: Sum?\n\nWalk 5.", "user: 3 left."], [-0.5, 1]),
+        pytest.param(
+            "fields",
+            [call("act", steps=2), call("act", steps="far"), call("act", steps=3)],
+            ["user: Sum?\n\nWalk 5.", "tool: 3 left.", "tool: Error: "],
+            [-0.5, 1],
+            marks=pytest.mark.slow,
+        ),
+        ("mcp", [call("double", number=4), call("double"), "8"], ["user: Sum?", "tool: It is 8.", "tool: Error: "], []),
+    ],
+)
+def test_an_openenv_server(folder, tmp_path, with_openenv, kind, script, observations, rewards):
+    with serving(tmp_path, OPENENV_SERVER, kind) as url:
+        options = f"agent={{openenv_url:'{url}',max_processes:1}}"
+        batch, tokenizer, requests = run_episodes(folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2)
+    assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [(None, rewards, [])] * 2
+    seen = turns(tokenizer, requests[-1])[::2]
+    assert [turn[: len(start)] for turn, start in zip(seen, observations, strict=True)] == observations
+    with pytest.raises(UserError, match="Start the server first"):
+        agents_for(folder, options)
+
+
+@pytest.mark.parametrize("client", ["newest", pytest.param("that of OpenEnv", marks=[needs_openenv, pytest.mark.slow])])
+@pytest.mark.parametrize("transport", ["stdio", pytest.param("http", marks=pytest.mark.slow)])
+def test_an_mcp_server(folder, tmp_path, request, client, transport):
+    if client != "newest":
+        request.getfixturevalue("with_openenv")
+    with serving(tmp_path, MCP_SERVER if transport == "http" else "") as url:
+        (tmp_path / "sums.py").write_text(MCP_SERVER)
+        local = {"command": sys.executable, "args": [f"{tmp_path}/sums.py"], "env": {"UNIT": " m"}}
+        file = tmp_path / "mcp.json"
+        file.write_text(json.dumps({"mcpServers": {"sums": local if transport == "stdio" else {"url": f"{url}/mcp"}}}))
+        [schema] = schemas = read_schemas(MultiTurnConfig(mcp_config_path=str(file)), 60)
+        script = [call("add", a=3, b=4), call("add", a=3), "7"]
+        batch, tokenizer, requests = run_episodes(
+            folder, [script], f"multi_turn.mcp_config_path={file}", schemas=schemas
+        )
+    assert (schema["function"]["description"], schema["function"]["parameters"]["required"]) == (
+        "Add two numbers.",
+        ["a", "b"],
+    )
+    _, answer, error = turns(tokenizer, requests[-1])[::2]
+    assert answer == "tool: 7" + " m" * (transport == "stdio") and error.startswith("tool: Error: McpToolError")
+    assert batch.traces[0].faults == {"exception": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "must be JSON with an object named mcpServers"),
+        ('{"mcpServers": {"a": {"command": "absent"}}}', "the server a of .* does not answer"),
+        ('{"mcpServers": {"a": {"command": "false"}}}', "the server a of .* does not answer"),
+    ],
+)
+def test_mcp_servers_that_do_not_start(tmp_path, text, cause):
+    (tmp_path / "mcp.json").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_schemas(MultiTurnConfig(mcp_config_path=f"{tmp_path}/mcp.json"), 60)

@@ -1,0 +1,67 @@
+"""Build rows from the generators of the library reasoning-gym."""
+
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from config.errors import UserError, first_line, suggestion
+from config.system.json_values import to_json_value
+from reward.scorers.gym_tasks import SOURCE_PREFIX, compute_score
+from trainer.data.examples import verl_row
+from trainer.data.rows import Row
+
+INSTRUCTION = "Give your final answer between <answer> and </answer>."
+TEST_FRACTION, MOST_TEST_ROWS = 0.1, 200
+
+
+def gym_rows(tasks: list[str], size: int) -> dict[str, list[Row]]:
+    """Return up to `size` distinct questions of each task, by split. A task is `name` or `name:{option: value}`."""
+    if not tasks or size < 2:
+        raise UserError("reasoning-gym needs a --task, such as `--task leg_counting`, and a --size of 2 or more.")
+    splits: dict[str, list[Row]] = {"train": [], "test": []}
+    for task in tasks:
+        rows = list(_rows_of(task, size))
+        held_out = min(MOST_TEST_ROWS, max(1, int(TEST_FRACTION * len(rows))))
+        splits["test"] += rows[:held_out]
+        splits["train"] += rows[held_out:]
+    random.Random(0).shuffle(splits["train"])
+    return splits
+
+
+def _rows_of(task: str, size: int) -> Iterator[Row]:
+    name, _, written_options = task.partition(":")
+    options, generator = _generator(name, written_options, size)
+    source, questions, is_scored = SOURCE_PREFIX + name, set(), False
+    for index, entry in enumerate(generator):
+        if entry["question"] in questions:  # It could end up in both splits.
+            continue
+        questions.add(entry["question"])
+        truth = json.dumps({"task": name, "options": options, "entry": to_json_value(entry)})
+        if entry["answer"] is not None and not is_scored:
+            stored = compute_score(f"<answer>{entry['answer']}</answer>", truth)["score"]
+            if stored != generator.score_answer(entry["answer"], entry):
+                raise UserError(
+                    f"--task {name}: its scorer does not work on a question that was stored. Choose another."
+                )
+            is_scored = True
+        yield verl_row(source, f"{entry['question'].rstrip()}\n\n{INSTRUCTION}", truth, index=index)
+
+
+def _generator(name: str, written_options: str, size: int) -> tuple[dict[str, Any], Any]:
+    try:
+        from reasoning_gym.factory import DATASETS, create_dataset
+    except ImportError:
+        raise UserError("These tasks come from the library reasoning-gym. Install the extra `reasoning-gym`.") from None
+    if name not in DATASETS.keys() - {"composite"}:
+        raise UserError(
+            f"--task: reasoning-gym has no task {name}.{suggestion(name, DATASETS)} Its gallery lists them."
+        )
+    try:
+        options = {"seed": 0} | (yaml.safe_load(written_options) or {})
+        return options, create_dataset(name, **options | {"size": size})
+    except Exception as error:  # Each task checks its options in its own way.
+        example = f"'{name}:{{seed: 1}}'"
+        raise UserError(f"--task {name}: {first_line(error)}. Give its options as in {example}.") from None

@@ -1,0 +1,133 @@
+"""Run the user's agent on one row against a tiny random model, and say what its episodes will cost."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from config.findings import Finding
+from config.schema import ROLLOUT, Config
+from rollout.agents.chat import Chat
+from rollout.agents.conversation import Conversation
+from rollout.agents.reading import Reading, read_reply
+from rollout.agents.runner import AgentRequests
+from rollout.agents.tool_calls import ToolCall
+from rollout.batch import Batch, Finish
+from rollout.engines.base import Request, Sampling
+from rollout.engines.builtin.engine import BuiltinEngine, Limits
+from rollout.engines.settings import EngineSettings
+from rollout.episodes import Episode
+from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
+from rollout.models.tiny_model import write_tiny_model
+from rollout.replica import ReplicaRollout, Slice
+from trainer.algorithms.choice import roles_of
+from trainer.data.prompts import PromptSet, has_images
+from trainer.episodes.agents import agent_row, build_agents
+from workers.batching.prefix_tree import PrefixTree
+
+REPLY_TOKENS, MOST_REPLIES, CALLING_REPLIES, TIMEOUT_S = 4, 12, 2, 120.0
+EXAMPLE_VALUES = {"string": "1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+
+
+class _TrialConversation(Conversation):
+    """A random model never thinks, calls a tool or ends its turn. This makes it seem to, so that the agent goes on."""
+
+    async def _sample(self, chat: Chat, request: Request) -> Reading:
+        tokenizer = self.context.encoder.tokenizer
+        short = replace(request, used_tokens=max(request.used_tokens, request.sampling.max_tokens - REPLY_TOKENS))
+        completion = await self._submit(short)
+        ended = [*completion.token_ids[:-1], *(tokenizer.stop_ids[:1] or completion.token_ids[-1:])]
+        completion = replace(completion, token_ids=ended, finish=Finish.STOP)
+        reading = read_reply(tokenizer, self.context.parser, chat, request, completion)
+        message, calls = {"role": "assistant", "content": reading.reply.text}, []
+        if "think" in str(tokenizer.backend.chat_template):
+            message["reasoning_content"] = "Let me see."
+        if chat.tools and chat.max_calls != 0 and self.trace.replies < CALLING_REPLIES:
+            calls = [_example_call(chat.tools[0]["function"])]
+            function = {"name": calls[0].name, "arguments": calls[0].arguments}
+            message |= {"tool_calls": [{"id": f"call_{request.seed:x}", "type": "function", "function": function}]}
+        return reading._replace(reply=replace(reading.reply, message=message, tool_calls=calls))
+
+
+def _example_call(function: dict[str, Any]) -> ToolCall:
+    parameters = function.get("parameters") or {}
+    schemas = {name: parameters.get("properties", {}).get(name, {}) for name in parameters.get("required", ())}
+    values = {
+        name: (own.get("enum") or [EXAMPLE_VALUES.get(str(own.get("type")), "1")])[0] for name, own in schemas.items()
+    }
+    return ToolCall(function["name"], values)
+
+
+def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
+    """Run one episode, and yield how it went and where its history branched."""
+    batch = _run_episode(config, prompts)
+    trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
+    if trace.failure:
+        advice = "It should cope with any reply, since a failed episode teaches nothing." if trace.replies else ""
+        text = f"{start} failed after {trace.replies} request(s): {trace.failure.splitlines()[-1]:.500} {advice}"
+        yield Finding("agent trial", "warn" if trace.replies else "fail", text.strip())
+    else:
+        reward = "left the score to the reward function" if trace.reward is None else f"returned {trace.reward!r:.100}"
+        text = f"{start} made {trace.replies} request(s), took {trace.waited_s:.1f} s of its own, and {reward}."
+        yield Finding("agent trial", "pass", text)
+    yield from (Finding("agent trial", "warn", note) for note in trace.notes)
+    for branch in trace.branches:
+        where = f"Request {branch['request']} begins a branch, since {branch['cause']}."
+        yield Finding("agent trial", "warn", f"{where} It shares {branch['shared']} of its {branch['tokens']} tokens.")
+    if trace.replies:
+        tree = PrefixTree(batch)
+        yield Finding(
+            "agent trial",
+            "pass",
+            f"Its history has {1 + len(trace.branches)} branch(es). The model wrote {batch.mask.sum()} tokens, and the "
+            f"update would compute {tree.length + tree.branch_count}.",
+        )
+
+
+def _run_episode(config: Config, prompts: PromptSet) -> Batch:
+    rollout, tokenizer, example = config.rollout, prompts.tokenizer, prompts[0]
+    limits = {
+        f"{ROLLOUT}.multi_turn.max_assistant_turns": min(
+            rollout.multi_turn.max_assistant_turns or MOST_REPLIES, MOST_REPLIES
+        ),
+        f"{ROLLOUT}.agent.timeout_s": min(rollout.agent.timeout_s, TIMEOUT_S),
+    }
+    config = config.with_values(limits | {"has_images": has_images(config, prompts)})
+    [prompt] = prompts.prompts({0: 0}, [example])
+    sampling = Sampling(
+        config.data.max_response_length,
+        (),
+        rollout.temperature,
+        rollout.top_p,
+        max(rollout.top_k, 0),
+        config.context_length,
+    )
+    engine, settings = _tiny_engine(config), EngineSettings.of(config, "hf")
+    agents = build_agents(settings, prompts.encoder.tools, config.reward.startup_timeout_s, tokenizer)
+    agents.conversation_class = _TrialConversation
+    try:
+        episodes = [Episode(prompt, 0, agent_row(example), images=example.images)]
+        result = ReplicaRollout(engine, AgentRequests(agents, sampling, "trial")).run(
+            Slice(sampling, "trial", episodes)
+        )
+    finally:
+        agents.close()
+    assert result
+    return result.ended.with_columns(prompts={0: prompt})
+
+
+def _tiny_engine(config: Config) -> BuiltinEngine:
+    transformers.logging.disable_progress_bar()
+    actor = roles_of(config)["actor"]
+    with tempfile.TemporaryDirectory(prefix="agent-trial-") as name:
+        write_tiny_model(actor.folder(weights=False), actor.model, Path(name), actor.auto_class)
+        architecture = read_architecture(Path(name), replace(actor.model, override_config={}), config.context_length)
+        meta_model = build_meta_model(architecture, torch.float32, actor.model.trust_remote_code)
+        weights = stored_tensors(type(meta_model).from_pretrained(name))
+        engine = BuiltinEngine(meta_model, torch.device("cpu"), Limits(config.rollout.max_num_seqs))
+        engine.load(weights.items(), version=0)
+    return engine

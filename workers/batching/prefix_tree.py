@@ -1,0 +1,99 @@
+"""Lay out the rows of a micro-batch so that a prefix which several contexts share is computed once."""
+
+import bisect
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.batch import Array, Batch, ImageInput, Prompt, shared_length, token_keys
+from rollout.branches import NOTHING, Branch
+
+# Sharing part of a segment splits it for linear attention, which a few tokens do not pay for.
+FEWEST_SHARED_TOKENS = 16
+
+
+@dataclass
+class _Path:
+    """The inputs of one context, from its first token on. The images' `places` are indices in it."""
+
+    token_ids: Array
+    images: list[ImageInput]
+    indices: Array = field(default_factory=lambda: NOTHING)
+    """Where its tokens lie in the packed sequence."""
+    segment_ends: list[int] = field(default_factory=lambda: [0])
+    """The lengths of those of its prefixes that end with a segment."""
+
+    def __post_init__(self) -> None:
+        self.keys = token_keys(self.token_ids, self.images)
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of the packed sequence, which end one context."""
+
+    token_ids: Array
+    keys: Array
+    """The indices in the packed sequence of the whole context, which ends with these tokens."""
+    images: list[ImageInput]
+    """The images of the whole context, whose `places` are indices in it."""
+
+
+class PrefixTree:
+    """The segments of a packed sequence, with the position whose output predicts each token of each row."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.segments: list[Segment] = []
+        self.length = 0
+        prompts: dict[int, _Path] = {}
+        branches: list[tuple[Branch, _Path]] = []
+        shown = [()] * len(batch) if batch.images is None else batch.images
+        rows = zip(batch.groups.tolist(), batch.split(batch.token_ids), batch.branches(), shown, strict=True)
+        for group_id, token_ids, own_branches, images in rows:
+            prompt = batch.prompts[group_id]
+            if group_id not in prompts and any(branch.sees_prompt for branch in own_branches):
+                inside = [image for image in prompt.image_inputs if image.places[-1] < len(prompt.token_ids)]
+                prompts[group_id] = _Path(prompt.token_ids, inside)
+            branches += [(branch, _path_of(branch, prompt, token_ids, images)) for branch in own_branches]
+        previous = _Path(NOTHING, [])
+        # In sorted order, no earlier path shares more with a path than the one just before it does.
+        for path in sorted([*prompts.values(), *(path for _, path in branches)], key=lambda path: path.keys.tobytes()):
+            self._add(path, previous)
+            previous = path
+        self.branch_count = len(branches)
+        self.predictors = np.concatenate([_predictors(branch, path) for branch, path in branches])
+
+    @property
+    def images(self) -> list[ImageInput]:
+        """Each image once, in order, with its `places` as indices in the packed sequence."""
+        return [
+            image.at(segment.keys[image.places])
+            for segment in self.segments
+            for image in segment.images
+            if image.places[0] >= len(segment.keys) - len(segment.token_ids)
+        ]
+
+    def _add(self, path: _Path, previous: _Path) -> None:
+        shared = shared_length([path.keys, previous.keys])
+        ends = previous.segment_ends[: bisect.bisect_right(previous.segment_ends, shared)]
+        if shared - ends[-1] < FEWEST_SHARED_TOKENS:
+            shared = ends[-1]
+        own = path.token_ids[shared:]
+        path.indices = np.concatenate([previous.indices[:shared], np.arange(self.length, self.length + len(own))])
+        path.segment_ends = sorted({*ends, shared, len(path.token_ids)})
+        self.length += len(own)
+        if len(own):
+            self.segments.append(Segment(own, path.indices, path.images))
+
+
+def _path_of(branch: Branch, prompt: Prompt, row: Array, images: tuple[ImageInput, ...]) -> _Path:
+    """Return a branch's inputs. Its last token predicts nothing, so it is not among them."""
+    start = prompt.token_ids if branch.sees_prompt else row[:0]
+    indices = branch.indices[:-1]
+    seen = [image for image in images if image.places[0] in indices]
+    own = [image.at(len(start) + np.searchsorted(indices, image.places)) for image in seen]
+    return _Path(np.concatenate([start, row[indices]]), [*(prompt.image_inputs if branch.sees_prompt else ()), *own])
+
+
+def _predictors(branch: Branch, path: _Path) -> Array:
+    """Return the index that predicts each of a branch's own tokens. A context's first is never trained, and gets 0."""
+    return np.concatenate([[0], path.indices])[len(path.indices) + 1 - (branch.end - branch.start) :]
