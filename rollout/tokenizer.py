@@ -19,7 +19,7 @@ Messages = list[dict[str, Any]]
 # This Unicode noncharacter occurs in no real text. Text is split at it before encoding, so no token spans it.
 TOKEN_BREAK = "\ufdd0"
 # Special tokens with such names divide a response into its parts, so decoding keeps them.
-STRUCTURE = re.compile(r"think|thought|reason|channel|answer|solution|tool_?call", re.IGNORECASE)
+STRUCTURE = re.compile(r"think|thought|reason|channel|answer|solution|tool.?call", re.IGNORECASE)
 CHANNEL_TOKENS = ("<|start|>", "<|message|>", "<|end|>", "<|constrain|>")
 
 

@@ -203,13 +203,9 @@ class Conversation:
             return _Prepared(self._encode(chat, messages), messages, parent.replies)
         earlier = parent.tokens()
         new = self.context.encoder.after_reply(parent.messages[-1], earlier.token_ids[-1], added, variables)
-        if "system" in roles and not self._shows(new, added):  # Some templates move such a message to the top.
+        if new is None:
             return _Prepared(self._encode(chat, messages), messages, parent.replies)
         return _Prepared(earlier.followed_by(new), messages, parent.replies, len(new.token_ids))
-
-    def _shows(self, tokens: Encoded, messages: list[Message]) -> bool:
-        text = self.context.encoder.tokenizer.backend.decode(tokens.token_ids)
-        return all(text_of(message).strip() in text for message in messages if message["role"] == "system")
 
     def _is_the_prompt(self, chat: Chat, messages: list[Message]) -> bool:
         own = self._with_system_prompt(self.row["messages"])

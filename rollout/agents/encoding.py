@@ -57,8 +57,13 @@ class ChatEncoder:
             text = text.rpartition(MARK)[0] + beginning
         return self._with_images(self.tokenizer.encode_rendered([text])[0], messages)
 
-    def after_reply(self, reply: Message, last_id: int, messages: list[Message], variables: dict[str, Any]) -> Encoded:
-        """Encode what leads from a reply, which ended in `last_id`, through these messages to the next reply."""
+    def after_reply(
+        self, reply: Message, last_id: int, messages: list[Message], variables: dict[str, Any]
+    ) -> Encoded | None:
+        """Encode what leads from a reply, which ended in `last_id`, through these messages to the next reply.
+
+        Return None if only the whole context would be right, as when the template moves a system message to the top.
+        """
         calls = reply.get("tool_calls", [])
         names = {call["id"]: call["function"]["name"] for call in calls}
         answered = [names[key] for message in messages if (key := message.get("tool_call_id")) in names]
@@ -67,8 +72,9 @@ class ChatEncoder:
             ids = continuation(self.tokenizer, prepared, variables, answered or list(names.values()))
         except Exception as error:
             raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
-        if not ids:
-            raise RefusedError(f"The chat template cannot continue a conversation. Set {MODEL}.custom_chat_template.")
+        instructions = [text_of(message).strip() for message in messages if message["role"] == "system"]
+        if not ids or any(text not in self.tokenizer.backend.decode(ids) for text in instructions):
+            return None
         return self._with_images(ids[1:] if self._has_ended_turn(last_id, ids[0]) else ids, messages)
 
     def require_visible(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:

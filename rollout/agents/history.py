@@ -48,7 +48,7 @@ class Turn:
 
 def extended_turn(turns: list[Turn], messages: list[Message]) -> Turn | None:
     """Return the longest turn that the messages begin with, and the newest of equals."""
-    for turn in sorted(turns[::-1], key=lambda turn: (-len(turn.messages), not _has_ids_of(turn, messages))):
+    for turn in reversed(sorted(turns, key=lambda turn: (len(turn.messages), _has_ids_of(turn, messages)))):  # noqa: C413
         if len(turn.messages) <= len(messages) and turn.agreement(messages) == len(turn.messages):
             return turn
     return None

@@ -79,7 +79,7 @@ class Agents:
         except Exception as error:
             failure = str(error) if isinstance(error, AgentFailedError) else traceback.format_exc().rstrip()
             # A command may report the refusal in any way, but a function's traceback shows whether that was the cause.
-            is_its_cause = self.runs_command or str(conversation.last_refusal) in failure
+            is_its_cause = self.runs_command or str(conversation.last_refusal) in failure.rpartition("Traceback (")[2]
             if not (_has_ended_at_limit(conversation) and is_its_cause):
                 trace.failure = trace.failure or failure
         finally:

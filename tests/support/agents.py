@@ -66,7 +66,7 @@ class ScriptedEngine:
 def agents_for(folder, *options, schemas=None):
     overrides = [option if option.startswith("data.") else f"{ROLLOUT}.{option}" for option in options]
     config = config_with(
-        f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1}}", "data.max_prompt_length=512", *overrides
+        f"{ROLLOUT}.multi_turn={{enable:{bool(schemas)},tool_processes:1}}", "data.max_prompt_length=512", *overrides
     )
     tokenizer = Tokenizer(folder, config.model)
     return build_agents(EngineSettings.of(config, "hf"), schemas, 60, tokenizer), tokenizer
@@ -98,7 +98,7 @@ def run_episodes(folder, scripts, *options, schemas=None, tokens=900, extra_info
 def open_episode(folder, script, *options, tokens=2000, context=4000):
     """Give one episode's URL and key, for the test itself to be the agent. Replies wait while `may_reply` is clear."""
     agents, tokenizer = agents_for(folder, *options)
-    script, endpoint = list(script), Endpoint("127.0.0.1")
+    script, endpoint = script if isinstance(script, list) else list(script), Endpoint("127.0.0.1")
     episode = SimpleNamespace(
         url=f"{endpoint.url}/v1", requests=[], replies=[], may_reply=threading.Event(), tokenizer=tokenizer
     )
@@ -108,7 +108,7 @@ def open_episode(folder, script, *options, tokens=2000, context=4000):
         episode.requests.append(request)
         while not episode.may_reply.is_set():
             await asyncio.sleep(0.01)
-        episode.replies.append((request, scripted(tokenizer, script.pop(0), request)))
+        episode.replies.append((request, scripted(tokenizer, script[len(episode.replies)], request)))
         return episode.replies[-1][1]
 
     prompt = Prompt(0, np.array(tokenizer.encode_rendered([tokenizer.render(QUESTION)])[0]))

@@ -19,6 +19,8 @@ class _Path:
 
     token_ids: Array
     images: list[ImageInput]
+    is_one_of_several: bool = False
+    """Whether its row has other branches. The plan counts what those share once, however little it is."""
     indices: Array = field(default_factory=lambda: NOTHING)
     """Where its tokens lie in the packed sequence."""
     segment_ends: list[int] = field(default_factory=lambda: [0])
@@ -53,7 +55,8 @@ class PrefixTree:
             if group_id not in prompts and any(branch.sees_prompt for branch in own_branches):
                 inside = [image for image in prompt.image_inputs if image.places[-1] < len(prompt.token_ids)]
                 prompts[group_id] = _Path(prompt.token_ids, inside)
-            branches += [(branch, _path_of(branch, prompt, token_ids, images)) for branch in own_branches]
+            for branch in own_branches:
+                branches.append((branch, _Path(*_inputs_of(branch, prompt, token_ids, images), len(own_branches) > 1)))
         previous = _Path(NOTHING, [])
         # In sorted order, no earlier path shares more with a path than the one just before it does.
         for path in sorted([*prompts.values(), *(path for _, path in branches)], key=lambda path: path.keys.tobytes()):
@@ -75,7 +78,7 @@ class PrefixTree:
     def _add(self, path: _Path, previous: _Path) -> None:
         shared = shared_length([path.keys, previous.keys])
         ends = previous.segment_ends[: bisect.bisect_right(previous.segment_ends, shared)]
-        if shared - ends[-1] < FEWEST_SHARED_TOKENS:
+        if shared - ends[-1] < FEWEST_SHARED_TOKENS and not path.is_one_of_several:
             shared = ends[-1]
         own = path.token_ids[shared:]
         path.indices = np.concatenate([previous.indices[:shared], np.arange(self.length, self.length + len(own))])
@@ -85,13 +88,15 @@ class PrefixTree:
             self.segments.append(Segment(own, path.indices, path.images))
 
 
-def _path_of(branch: Branch, prompt: Prompt, row: Array, images: tuple[ImageInput, ...]) -> _Path:
+def _inputs_of(
+    branch: Branch, prompt: Prompt, row: Array, images: tuple[ImageInput, ...]
+) -> tuple[Array, list[ImageInput]]:
     """Return a branch's inputs. Its last token predicts nothing, so it is not among them."""
     start = prompt.token_ids if branch.sees_prompt else row[:0]
     indices = branch.indices[:-1]
     seen = [image for image in images if image.places[0] in indices]
     own = [image.at(len(start) + np.searchsorted(indices, image.places)) for image in seen]
-    return _Path(np.concatenate([start, row[indices]]), [*(prompt.image_inputs if branch.sees_prompt else ()), *own])
+    return np.concatenate([start, row[indices]]), [*(prompt.image_inputs if branch.sees_prompt else ()), *own]
 
 
 def _predictors(branch: Branch, path: _Path) -> Array:

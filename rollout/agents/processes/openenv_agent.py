@@ -22,7 +22,8 @@ def openenv_agent(url: str) -> Agent:
     try:
         from openenv.core import GenericEnvClient
     except ImportError as error:
-        raise UserError(f"{KEY} needs OpenEnv's client ({error}). Install the extra `openenv`.") from None
+        fix = "Install the extra `openenv` or, beside vLLM, run `pip install fastmcp && pip install --no-deps openenv`."
+        raise UserError(f"{KEY} needs OpenEnv's client ({error}). {fix}") from None
     try:
         with urllib.request.urlopen(f"{url.rstrip('/')}/schema", timeout=SCHEMA_TIMEOUT_S) as response:
             schema = json.load(response)["action"]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rollout.agents.chat import Chat
@@ -121,6 +121,7 @@ TEXTS = st.text("ab ", max_size=20)
 EDITS = st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from(["extend", "cut", "rewrite"]), TEXTS, TEXTS)
 
 
+@settings(max_examples=40, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(st.lists(EDITS, max_size=7))
 def test_whatever_an_agent_does_to_its_histories_each_token_is_packed_in_its_context(folder, edits):
     with talking(folder, ["first", *(edit[-1] for edit in edits)]) as episode:

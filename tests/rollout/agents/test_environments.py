@@ -16,7 +16,7 @@ from config.schema import MultiTurnConfig
 from reward.tools.pool import read_schemas
 from tests.support.agents import agents_for, call, run_episodes
 from tests.support.models import write_chat_model
-from tests.support.peers import OPENENV
+from tests.support.peers import FASTMCP_3, OPENENV
 
 GUESS = """
 class Guess:
@@ -27,7 +27,8 @@ class Guess:
     async def step(self, action):
         self.guesses += 1
         guess = int(action)
-        return "Higher." if guess < self.secret else "Lower.", float(guess == self.secret) - 0.25 * self.guesses, guess == self.secret
+        is_right = guess == self.secret
+        return "Higher." if guess < self.secret else "Lower.", is_right - 0.25 * self.guesses, is_right
 """
 COUNTER = """
 class Counter:
@@ -185,10 +186,8 @@ def serving(tmp_path, source, *arguments):
             process.kill()
 
 
-@pytest.fixture
-def with_openenv(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(OPENENV), *filter(None, [os.environ.get("PYTHONPATH")])]))
-    monkeypatch.setenv("FASTMCP_CHECK_FOR_UPDATES", "off")
+def put_on_path(monkeypatch, folder):
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @needs_openenv
@@ -206,8 +205,10 @@ def with_openenv(monkeypatch):
         ("mcp", [call("double", number=4), call("double"), "8"], ["user: Sum?", "tool: It is 8.", "tool: Error: "], []),
     ],
 )
-def test_an_openenv_server(folder, tmp_path, with_openenv, kind, script, observations, rewards):
-    with serving(tmp_path, OPENENV_SERVER, kind) as url:
+def test_an_openenv_server(folder, tmp_path, monkeypatch, kind, script, observations, rewards):
+    """The client runs as docs/agents.md installs it beside vLLM. In the slow tests, the server has its own fastmcp."""
+    put_on_path(monkeypatch, OPENENV)
+    with serving(tmp_path, f"import sys; sys.path.insert(0, '{FASTMCP_3}'){OPENENV_SERVER}", kind) as url:
         options = f"agent={{openenv_url:'{url}',max_processes:1}}"
         batch, tokenizer, requests = run_episodes(folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2)
     assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [(None, rewards, [])] * 2
@@ -217,11 +218,11 @@ def test_an_openenv_server(folder, tmp_path, with_openenv, kind, script, observa
         agents_for(folder, options)
 
 
-@pytest.mark.parametrize("client", ["newest", pytest.param("that of OpenEnv", marks=[needs_openenv, pytest.mark.slow])])
+@pytest.mark.parametrize("client", ["newest", pytest.param("that of OpenEnv", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("transport", ["stdio", pytest.param("http", marks=pytest.mark.slow)])
-def test_an_mcp_server(folder, tmp_path, request, client, transport):
+def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
     if client != "newest":
-        request.getfixturevalue("with_openenv")
+        put_on_path(monkeypatch, FASTMCP_3)
     with serving(tmp_path, MCP_SERVER if transport == "http" else "") as url:
         (tmp_path / "sums.py").write_text(MCP_SERVER)
         local = {"command": sys.executable, "args": [f"{tmp_path}/sums.py"], "env": {"UNIT": " m"}}

@@ -1,0 +1,152 @@
+"""Whole runs of agents that speak an API, or play an environment, on real engines."""
+
+import json
+
+import numpy as np
+import pytest
+
+from config.errors import UserError
+from tests.support.launches import MODEL, ROLLOUT, job_of, letter_task, read_metrics, series, verl_row, write_parquet
+from tests.support.models import stopping_often, write_chat_model
+from tests.support.vision import VISION_FAMILIES, noise, saved
+from trainer import doctor
+from trainer.run.launch import launch
+from trainer.storage.episode_files import SavedStep
+
+# Each sort of branch: a retry, a stop sequence, concurrent sub-agents in another API, and a summary.
+BRANCHING = """
+import asyncio, anthropic, openai
+
+async def run(row, conversation):
+    access = {"base_url": conversation.base_url, "api_key": conversation.api_key}
+    client, other = openai.AsyncOpenAI(**access), anthropic.AsyncAnthropic(**access)
+    async def ask(messages, **options):
+        response = await client.chat.completions.create(model="any", messages=messages, max_tokens=6, **options)
+        return response.choices[0].message
+    messages = [{"role": "system", "content": "Write only letters, please."}, *row["messages"]]
+    await ask(messages, temperature=0)
+    messages += [await ask(messages, stop=list("abcdefghijklmnop")), {"role": "user", "content": "More."}]
+    await asyncio.gather(*(other.messages.create(model="any", messages=row["messages"], max_tokens=n) for n in (2, 3)))
+    messages += [await ask(messages), {"role": "user", "content": "Again."}]
+    conversation.add_reward(0.25)
+    await ask(messages)
+    last = await ask([messages[0], {"role": "user", "content": "In short."}])
+    return sum(map(str.isalpha, last.content + getattr(last, "reasoning_content", "")))
+"""
+LENGTHS = ["data.max_prompt_length=256", "data.max_response_length=256", "data.train_batch_size=2", f"{ROLLOUT}.n=3"]
+
+
+def branching_task(folder, model):
+    (folder / "agent.py").write_text(BRANCHING)
+    agent = f"{ROLLOUT}.agent={{path:{folder}/agent.py,max_processes:4}}"
+    return [*letter_task(folder, model), agent, *LENGTHS, "data.val_files=null", "trainer.total_training_steps=2"]
+
+
+def assert_exact(metrics):
+    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    assert set(series(metrics, "reward/failures")) == {0}
+
+
+@pytest.mark.parametrize(
+    ("engine", "mode"),
+    [
+        ("hf", "sync"),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("vllm", "sync"), ("hf", "colocate_async")]),
+    ],
+)
+def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(tmp_path, messages, engine, mode):
+    task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
+    task += [f"{ROLLOUT}.name={engine}", "algorithm.adv_estimator=gae", f"trainer.v1.trainer_mode={mode}"]
+    launch(job_of(*task, "trainer.save_episodes=[1]", "actor_rollout_ref.actor.optim.lr=1e-7"))
+    metrics = read_metrics(tmp_path)
+    assert_exact(metrics)
+    assert (
+        metrics[1]["agent/branches/min"] >= 5
+        and metrics[1]["update_tokens/shared"] > metrics[1]["update_tokens/computed"]
+    )
+    assert metrics[1]["critic/rewards/mean"] == pytest.approx(metrics[1]["critic/score/mean"])
+    assert metrics[1]["critic/score/min"] % 1 == 0.25
+    assert sum("The agent sets temperature" in line for line in messages.messages) == 1
+
+    file = sorted((tmp_path / "run/episodes").iterdir())[0]
+    episodes = SavedStep.read(file).episodes
+    assert episodes.forks.any() and episodes.turn_rewards.sum() == 0.25 * len(episodes)
+    assert episodes.row_sums(episodes.mask).min() < 5 * 6 + 2 + 3, "the engine ends a reply at a stop sequence"
+    assert sum(series(metrics, "perf/engine/tokens")) == pytest.approx(
+        2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1
+    )
+    samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
+    assert {part["kind"] for part in samples["groups"][0]["responses"][0]["parts"]} == {"model", "environment", "note"}
+    if mode == "sync":
+        replay = [f"trainer.replay_episodes={file}", f"trainer.default_local_dir={tmp_path}/again/run"]
+        launch(job_of(*task, *replay, "actor_rollout_ref.actor.optim.lr=1e-7"))
+        assert read_metrics(tmp_path / "again")[1]["actor/grad_norm"] == pytest.approx(metrics[1]["actor/grad_norm"])
+
+
+def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
+    (tmp_path / "command.py").write_text("""
+import json, sys, openai
+client, messages = openai.OpenAI(), json.load(sys.stdin)["messages"]
+tools = [{"type": "function", "function": {"name": "look", "parameters": {"required": ["x"]}}}]
+while (reply := client.chat.completions.create(model="", messages=messages, tools=tools).choices[0].message).tool_calls:
+    for message in messages[2:]:
+        message["content"] = "(elided)"
+    messages += [reply, {"role": "tool", "content": "Long output."}]
+print(json.dumps({"score": len(messages)}))
+""")
+    task = [*letter_task(tmp_path, write_chat_model(tmp_path / "model")), *LENGTHS]
+    doctor.main([*task, f"{ROLLOUT}.agent.command=python {tmp_path}/command.py"])
+    out = capsys.readouterr().out
+    assert "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
+    assert "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long output.'" in out
+    with pytest.raises(UserError, match="1 check"):
+        doctor.main([*task, f"{ROLLOUT}.agent.command=python -c \\'import absent\\'"])
+    assert "No module named 'absent'" in capsys.readouterr().out
+
+
+CAMERA = """
+import numpy, PIL.Image
+
+def photo(seed):
+    return PIL.Image.fromarray(numpy.random.default_rng(seed).integers(256, size=(40, 60, 3), dtype="uint8"))
+
+async def run(row, conversation):
+    from rollout.agents.tool_calls import ToolCall  # `trainer.plugins` has it too, but imports torch.
+    await conversation.generate(max_tokens=3)
+    conversation.add("user", await conversation.call_tool(ToolCall("look", {})))
+    await conversation.generate(max_tokens=3)
+    conversation.add("user", ["And this?", photo(len(row["messages"][0]["content"]))])
+    await conversation.generate(max_tokens=3)
+    await conversation.generate([{"role": "system", "content": "Look."}, *row["messages"]], max_tokens=3)
+    return numpy.random.random()
+
+def look():
+    return [photo(0), "Here."]
+
+__all__ = ["look"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "in_rows"),
+    [
+        ("qwen3_vl", "hf", True),
+        pytest.param("qwen3_vl", "vllm", False, marks=pytest.mark.slow),
+        *(pytest.param(family, "hf", False, marks=pytest.mark.slow) for family in VISION_FAMILIES),
+    ],
+)
+def test_tools_and_agents_show_images(tmp_path, tiny_model, family, engine, in_rows):
+    (tmp_path / "agent.py").write_text(CAMERA)
+    task = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model(family))), *LENGTHS, "data.val_files=null"]
+    rows = [verl_row("<image>" * in_rows + "Say" * n) | {"images": [saved(noise(60, 40, n))] * in_rows} for n in (1, 2)]
+    write_parquet(tmp_path / "train.parquet", rows)
+    task += [f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,images:true}}", f"{ROLLOUT}.name={engine}"]
+    task += [f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/agent.py", "trainer.total_training_steps=1"]
+    launch(job_of(*task, "trainer.save_episodes=[1]", "data.system_prompt=Use look."))
+    assert_exact(read_metrics(tmp_path))
+    episodes = SavedStep.read(next((tmp_path / "run/episodes").iterdir())).episodes
+    assert {len(images) for images in episodes.images} == {2 + in_rows}
+    for tokens, images in zip(episodes.split(episodes.token_ids), episodes.images, strict=True):
+        assert len({*tokens[np.concatenate([image.places for image in images])]}) == 1
+    with pytest.raises(UserError, match="takes no images"):
+        launch(job_of(*task, f"{MODEL}.path={tiny_model()}", "trainer.resume_mode=disable"))
