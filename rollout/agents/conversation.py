@@ -116,7 +116,7 @@ class Conversation:
         """Answer a request that holds all of its messages."""
         self._require_room(chat)
         messages = self._with_system_prompt(chat.messages)
-        self.context.encoder.require_visible(messages, chat.tools)
+        self.context.encoder.require_visible(messages, [tool for tool in chat.tools if tool not in self.schemas])
         parent = None if chat.continues else extended_turn(self.turns, messages)
         reply, _ = await self._answer(chat, self._prepare(chat, messages, parent), stands_alone=False)
         return reply

@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 
 from config.errors import UserError
-from tests.support.launches import MODEL, ROLLOUT, job_of, letter_task, read_metrics, series, verl_row, write_parquet
+from tests.support.launches import (
+    MODEL,
+    ROLLOUT,
+    job_of,
+    letter_task,
+    read_lines,
+    read_metrics,
+    series,
+    verl_row,
+    write_parquet,
+)
 from tests.support.models import stopping_often, write_chat_model
 from tests.support.vision import VISION_FAMILIES, noise, saved
+from tests.zoo.test_vllm import in_a_new_process, provide_torchvision
 from trainer import doctor
 from trainer.run.launch import launch
 from trainer.storage.episode_files import SavedStep
@@ -25,7 +36,7 @@ async def run(row, conversation):
         return response.choices[0].message
     messages = [{"role": "system", "content": "Write only letters, please."}, *row["messages"]]
     await ask(messages, temperature=0)
-    messages += [await ask(messages, stop=list("abcdefghijklmnop")), {"role": "user", "content": "More."}]
+    messages += [await ask(messages, stop=["\\ufffd", *"abcdefghijklmno"]), {"role": "user", "content": "More."}]
     await asyncio.gather(*(other.messages.create(model="any", messages=row["messages"], max_tokens=n) for n in (2, 3)))
     messages += [await ask(messages), {"role": "user", "content": "Again."}]
     conversation.add_reward(0.25)
@@ -78,9 +89,10 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(tmp_pat
     samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
     assert {part["kind"] for part in samples["groups"][0]["responses"][0]["parts"]} == {"model", "environment", "note"}
     if mode == "sync":
-        replay = [f"trainer.replay_episodes={file}", f"trainer.default_local_dir={tmp_path}/again/run"]
-        launch(job_of(*task, *replay, "actor_rollout_ref.actor.optim.lr=1e-7"))
-        assert read_metrics(tmp_path / "again")[1]["actor/grad_norm"] == pytest.approx(metrics[1]["actor/grad_norm"])
+        launch(job_of(*task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7"))
+        assert read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"]["actor/grad_norm"] == pytest.approx(
+            metrics[1]["actor/grad_norm"]
+        )
 
 
 def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
@@ -100,8 +112,8 @@ print(json.dumps({"score": len(messages)}))
     assert "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
     assert "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long output.'" in out
     with pytest.raises(UserError, match="1 check"):
-        doctor.main([*task, f"{ROLLOUT}.agent.command=python -c \\'import absent\\'"])
-    assert "No module named 'absent'" in capsys.readouterr().out
+        doctor.main([*task, f"{ROLLOUT}.agent.command=python -m absent"])
+    assert "No module named absent" in capsys.readouterr().out
 
 
 CAMERA = """
@@ -135,14 +147,19 @@ __all__ = ["look"]
         *(pytest.param(family, "hf", False, marks=pytest.mark.slow) for family in VISION_FAMILIES),
     ],
 )
-def test_tools_and_agents_show_images(tmp_path, tiny_model, family, engine, in_rows):
+def test_tools_and_agents_show_images(tmp_path, tiny_model, monkeypatch, family, engine, in_rows):
     (tmp_path / "agent.py").write_text(CAMERA)
     task = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model(family))), *LENGTHS, "data.val_files=null"]
     rows = [verl_row("<image>" * in_rows + "Say" * n) | {"images": [saved(noise(60, 40, n))] * in_rows} for n in (1, 2)]
     write_parquet(tmp_path / "train.parquet", rows)
     task += [f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,images:true}}", f"{ROLLOUT}.name={engine}"]
     task += [f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/agent.py", "trainer.total_training_steps=1"]
-    launch(job_of(*task, "trainer.save_episodes=[1]", "data.system_prompt=Use look."))
+    config = job_of(*task, "trainer.save_episodes=[1]", "data.system_prompt=Use look.")
+    if engine == "vllm":
+        provide_torchvision(monkeypatch)
+        in_a_new_process(launch, config)
+    else:
+        launch(config)
     assert_exact(read_metrics(tmp_path))
     episodes = SavedStep.read(next((tmp_path / "run/episodes").iterdir())).episodes
     assert {len(images) for images in episodes.images} == {2 + in_rows}

@@ -135,3 +135,12 @@ def test_a_cpu_recipe_teaches_the_real_model(tmp_path, name, steps, metric, gain
     first, *_, last = series(read_metrics(tmp_path), metric)
     assert last > first + gain
     assert run_command("report", tmp_path / "run").returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("mode", ["sync", "colocate_async"])
+def test_an_agent_that_imports_only_openai_teaches_the_real_model(tmp_path, mode):
+    run_recipe("agent/run.sh", tmp_path, f"trainer={{default_local_dir:run,v1:{{trainer_mode:{mode}}}}}")
+    first, *_, last = series(read_metrics(tmp_path), "val-core/products/acc/mean@1")
+    assert last > first + 0.3

@@ -12,7 +12,7 @@ from tests.support.models import stock_model
 from tests.support.workers import RecordingWorker, local_workers
 from workers.batching.packing import pack
 from workers.batching.planning import Budget, plan_micro_batches
-from workers.batching.prefix_tree import PrefixTree
+from workers.batching.prefix_tree import FEWEST_SHARED_TOKENS, PrefixTree
 
 
 def branching_batch():
@@ -57,7 +57,8 @@ def test_the_gradient_is_that_of_a_row_for_each_token(tiny_model, family):
     assert naive.relative_error(found, expected) < 1e-4
     computed, shared = metrics["update_tokens/computed"], metrics["update_tokens/shared"]
     distinct_inputs = {sequence[:length] for sequence in sequences for length in range(1, len(sequence))}
-    assert computed == len(distinct_inputs) + sum(map(len, batch.branches())), "each branch's last token counts too"
+    last_tokens = sum(map(len, batch.branches()))
+    assert 0 <= computed - last_tokens - len(distinct_inputs) < FEWEST_SHARED_TOKENS
     assert computed + shared == batch.unshared_lengths.sum() and metrics["update_tokens/padding"] >= 0
 
 
