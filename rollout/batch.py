@@ -301,11 +301,17 @@ class Batch:
         matched = other.only(*names).take([position_by_id[row] for row in self.ids.tolist()])
         return self.with_columns(**{name: getattr(matched, name) for name in names})
 
+    def _with_default(self, name: str, dtype: type) -> Self:
+        return self.with_columns(**{name: np.zeros(len(self.mask), dtype)}) if getattr(self, name) is None else self
+
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
         """Concatenate the rows of batches. An extra column that one batch lacks is None in that batch's rows."""
         parts = list(batches)
         parts = [part for part in parts if len(part)] or parts[:1]
+        for name, dtype in ZERO_IF_ABSENT.items():
+            if any(getattr(part, name) is not None for part in parts):
+                parts = [part._with_default(name, dtype) for part in parts]
         columns = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in COLUMNS
@@ -338,6 +344,8 @@ def as_numbers(column: Array) -> Array:
 
 COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
 """The unit of each column of `Batch`, which is "row" or "token"."""
+ZERO_IF_ABSENT = {"restarts": bool, "forks": np.int32, "turn_rewards": np.float32}
+"""The per-token columns that a batch may lack if they would hold only zeros."""
 CONTEXT_COLUMNS = ("restarts", "forks", "images")
 """The columns without which a model cannot run an agent's row."""
 OPTIONAL_COLUMNS = [

@@ -56,7 +56,7 @@ def _model_rules(config: Config) -> Iterator[Rule]:
     yield f"{ROLLOUT}.multi_turn.*", config.rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"
     yield f"{ROLLOUT}.partial.*", config.rollout.partial.enable, f"{ROLLOUT}.partial.enable=true"
     yield f"{ROLLOUT}.agent.name", bool(config.rollout.agent.path), f"{ROLLOUT}.agent.path"
-    yield f"{ROLLOUT}.agent.{{max_processes,host}}", config.rollout.agent.is_custom, f"{ROLLOUT}.agent.command or .path"
+    yield f"{ROLLOUT}.agent.{{max_*,host}}", config.rollout.agent.is_custom, f"{ROLLOUT}.agent.command or .path"
     yield f"{ROLLOUT}.agent.{{images,keep_thinking}}", config.rollout.has_agents, "an agent or tools"
     yield "reward.code_execution.*", config.reward.code_execution.enable, "reward.code_execution.enable=true"
 

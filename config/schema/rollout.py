@@ -78,6 +78,8 @@ class AgentConfig:
     """Timeout in seconds for what an episode does between two generation calls."""
     max_processes: int | None = setting(None, at_least=1)
     """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has little memory."""
+    max_contexts: float = setting(8.0, at_least=1)
+    """Maximum tokens in all branches of an episode, as a multiple of the context length; the update holds them at once."""
     host: str = setting("127.0.0.1")
     """Address on which the agents' endpoint listens; 0.0.0.0 opens it to other machines."""
     images: bool = setting(False)

@@ -26,9 +26,8 @@ from rollout.episodes import Episode, request_seed
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
 MAX_REFUSALS = 100
 """An episode is ended once this many of its requests have been refused."""
-MAX_CONTEXTS_PER_ROW = 32
-"""An episode is one row of a micro-batch, so its branches together may hold only this many full contexts."""
 NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
+TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
 NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
 
 
@@ -45,6 +44,7 @@ class AgentContext:
     """The run's own tools."""
     system_prompt: str | None = None
     keeps_thinking: bool = True
+    max_contexts: float = math.inf
 
 
 class _Prepared(NamedTuple):
@@ -76,14 +76,21 @@ class Conversation:
         """The refusal of the latest request, if it was refused."""
         self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
         self._episode, self._sampling, self._stream, self._submit = episode, sampling, stream, submit
-        self._used_tokens = self._requests = self._in_flight = 0
-        self._is_full = False
+        self._used_tokens = self._requests = self._in_flight = self._being_sampled = 0
+        self._is_full = self._has_restarted = False
         self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
 
     @property
     def has_turns_left(self) -> bool:
         """Whether the limits on turns and on length allow the last context another reply."""
         return not (self._is_full or self._limit_reached())
+
+    @property
+    def ends_with_side_call(self) -> bool:
+        """Whether the last reply is the only one in a conversation other than the first."""
+        if len(self.turns) < 2 or self._has_restarted or self.turns[-1].agreement(self.turns[0].messages) > 1:
+            return False
+        return len(self.turns[-1].replies) == 1 and self.turns[-1].messages[:-1] != self.turns[0].messages[:-1]
 
     @contextmanager
     def handling_request(self) -> Iterator[None]:
@@ -115,6 +122,11 @@ class Conversation:
     async def complete(self, chat: Chat) -> Reply:
         """Answer a request that holds all of its messages."""
         self._require_room(chat)
+        # An episode is one row of a micro-batch, so without this bound it could make the update run out of memory.
+        if len(self.tree.transcript.token_ids) > self.context.max_contexts * (
+            self._sampling.context_length or math.inf
+        ):
+            raise self._overflow(0, TOO_MANY_BRANCHES)
         messages = self._with_system_prompt(chat.messages)
         self.context.encoder.require_visible(messages, [tool for tool in chat.tools if tool not in self.schemas])
         parent = None if chat.continues else extended_turn(self.turns, messages)
@@ -132,6 +144,7 @@ class Conversation:
     async def restart(self, messages: list[Message], chat: Chat) -> tuple[Reply, Turn]:
         """Answer exactly these messages, in a context that has nothing of the earlier ones."""
         self._require_room(chat)
+        self._has_restarted = True
         return await self._answer(chat, _Prepared(self._encode(chat, messages), messages, {}), stands_alone=True)
 
     def count_tokens(self, chat: Chat) -> int:
@@ -148,13 +161,14 @@ class Conversation:
         last = len(self.tree.transcript.token_ids) - 1
         self.tree.turn_rewards[last] = self.tree.turn_rewards.get(last, 0) + reward
         self.trace.turn_rewards.append(float(reward))
+        self.trace.rewards_turns = True
 
     def _limit_reached(self) -> str | None:
         limits, trace = self.context.limits, self.trace
         has_no_input_left = (
             trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns
         )
-        if has_no_input_left or trace.replies >= (limits.max_assistant_turns or math.inf):
+        if has_no_input_left or trace.replies + self._being_sampled >= (limits.max_assistant_turns or math.inf):
             return NO_TURN_LEFT
         return NO_TOKEN_LEFT if self._used_tokens >= self._sampling.max_tokens else None
 
@@ -167,11 +181,11 @@ class Conversation:
         if 0 < limit < (fewest := characters // self.context.encoder.tokenizer.longest_token):
             raise self._overflow(fewest)
 
-    def _overflow(self, tokens: int) -> LimitReachedError:
+    def _overflow(self, tokens: int, other_cause: str = NO_TOKEN_LEFT) -> LimitReachedError:
         self._is_full, self.tree.transcript.finish = True, Finish.LENGTH
         limit = self._sampling.context_length or 0
         if tokens < limit:
-            return LimitReachedError(NO_TOKEN_LEFT, limit + 1, limit)
+            return LimitReachedError(other_cause, limit + 1, limit)
         keys = f"{ROLLOUT}.max_model_len, or data.max_prompt_length plus data.max_response_length"
         cause = f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply ({keys})."
         return LimitReachedError(cause, tokens + 1, limit)
@@ -220,12 +234,15 @@ class Conversation:
         seed = request_seed(self._stream, self._episode.id, self._requests)
         unavailable = sampling.max_tokens - allowed
         request = Request(0, tuple(token_ids), sampling, seed, images, unavailable, str(seed), tuple(chat.stop))
-        row_limit = MAX_CONTEXTS_PER_ROW * (sampling.context_length or math.inf)
-        if request.max_tokens < 1 or len(self.tree.transcript.token_ids) > row_limit:
+        if request.max_tokens < 1:
             raise self._overflow(len(token_ids))
         self._requests += 1
         self._note_sampling(chat)
-        reading = await self._sample(chat, request)
+        self._being_sampled += 1
+        try:
+            reading = await self._sample(chat, request)
+        finally:
+            self._being_sampled -= 1
         reply = reading.reply
         self._used_tokens += prepared.counted + reply.completion_tokens
         self._is_full = reply.was_cut and reply.completion_tokens != chat.max_tokens
@@ -264,5 +281,6 @@ class Conversation:
         trace.is_restarted = not (len(own) <= min(replies) and turn.agreement(own) == len(own))
         skipped = 0 if trace.is_restarted else len(own)
         trace.messages = list(itertools.islice(turn.as_written(), skipped, None))
-        trace.sampled = [index - skipped for index in replies]
+        trace.messages[-1]["content"] += reply.stop or ""  # It may be the closing tag that a scorer looks for.
+        trace.sampled, trace.opening = [index - skipped for index in replies], reading.opening
         return turn

@@ -66,6 +66,9 @@ class LoopConversation:
     def add_reward(self, reward: Any) -> None:
         self.conversation.add_reward(reward)
 
+    def expect_rewards(self) -> None:
+        self.conversation.trace.rewards_turns = True
+
     async def generate(self, messages: Any = None, tools: Any = None, **options: Any) -> Reply:
         """Sample the next reply of the current context or, without changing that, the reply to `messages`."""
         conversation = self.conversation

@@ -23,6 +23,8 @@ class Reading(NamedTuple):
     """How many of those lie wholly before the stop sequence."""
     ending: list[int]
     """The tokens of the text between those and the stop sequence."""
+    opening: str
+    """The tags with which the request has begun the reply."""
 
 
 def read_reply(tokenizer: Tokenizer, parser: Parser, chat: Chat, request: Request, completion: Completion) -> Reading:
@@ -54,4 +56,4 @@ def read_reply(tokenizer: Tokenizer, parser: Parser, chat: Chat, request: Reques
             for number, call in enumerate(valid)
         ]
     reply = Reply(text, calls, was_cut, message, stop, len(request.prompt_ids), len(completion.token_ids))
-    return Reading(reply, completion, kept, ending)
+    return Reading(reply, completion, kept, ending, opening)

@@ -84,11 +84,16 @@ class Agents:
                 trace.failure = trace.failure or failure
         finally:
             loop.close()
+        if trace.reward is None and conversation.ends_with_side_call:
+            trace.note(
+                "The reward function sees the context of the agent's last reply, which began a new conversation. "
+                "If that was a side call, such as a check or a title, let the agent give the score itself."
+            )
 
 
 def _has_ended_at_limit(conversation: Conversation) -> bool:
     """Return whether the agent's last request found the episode full. Few agents expect that, and it is no fault."""
-    return bool(conversation.turns) and isinstance(conversation.last_refusal, LimitReachedError)
+    return isinstance(conversation.last_refusal, LimitReachedError)
 
 
 class _Clock:
@@ -211,11 +216,11 @@ class AgentRequests:
             return f"The agent was stopped, since {MAX_REFUSALS} of its requests were refused. {flood.result()}"
         if not (has_ended or has_flooded):
             return f"The agent ran for {timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
-        if conversation.turns:
+        if conversation.turns or not self._agents.runs_command:  # A function may choose to skip its row.
             return None
         if refusal:
             return f"The agent's request was refused. {refusal}"
-        return NO_REQUEST if self._agents.runs_command else None  # A function may choose to skip its row.
+        return NO_REQUEST
 
 
 def rows_of(conversations: Mapping[int, Conversation]) -> Batch:

@@ -24,10 +24,14 @@ class Trace:
     """What the agent returned."""
     turn_rewards: list[float] = field(default_factory=list)
     """The rewards that the agent gave to single turns."""
+    rewards_turns: bool = False
+    """Whether those can stand in for a final reward, even if there are none."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     """The messages of the last reply's context, without those of the row unless `is_restarted`."""
     sampled: list[int] = field(default_factory=list)
     """The indices of the `messages` that the model wrote."""
+    opening: str | None = None
+    """The tags with which the chat template began the last reply, such as an opening <think>."""
     is_restarted: bool = False
     branches: list[dict[str, Any]] = field(default_factory=list)
     """For each `request` that began a branch: its `cause`, its `tokens`, and how many of those were `shared`."""

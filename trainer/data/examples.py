@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
-from reward.scorers import DEFAULT_SOURCE
+from reward.scorers import DEFAULT_SOURCE, scorer_for
 from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
@@ -84,6 +84,8 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         style = "none"
     source = other_columns.pop(data.reward_fn_key, None)
     source = DEFAULT_SOURCE if source is None else str(source)
+    if style == "rule" and config.rollout.agent.is_custom and not config.reward.custom_reward_function.path:
+        style = style if scorer_for(source) else "none"  # The agent may give the reward itself.
     extra_info = _as_dict(other_columns.pop("extra_info", None), "extra_info")
     extra_info = other_columns | extra_info
     if not isinstance(extra_info.get("tool_selection") or [], list) and config.rollout.has_tools:

@@ -60,7 +60,9 @@ def build_agents(
     parser = tool_parsers()[limits.format or (call and format_of(call)) or DEFAULT_FORMAT]
     processing = ImageProcessing.of(tokenizer, data) if settings.has_images else None
     encoder = ChatEncoder(tokenizer, variables, AgentImages(processing, tokenizer, data) if processing else None)
-    context = AgentContext(encoder, parser, limits, variables, schemas or [], data.system_prompt, agent.keep_thinking)
+    context = AgentContext(
+        encoder, parser, limits, variables, schemas or [], data.system_prompt, agent.keep_thinking, agent.max_contexts
+    )
     user_agent, most_at_once = None, sys.maxsize
     if agent.is_custom:
         from rollout.agents.user_agent import UserAgent  # Only these runs should import the web server.

@@ -35,7 +35,7 @@ class RewardArguments:
             trace = batch.traces[row]
             info = trace.extra_fields | info | {"num_turns": trace.turns, "tool_rewards": trace.tool_rewards}
             info |= {"turn_scores": trace.turn_rewards} if trace.turn_rewards else {}
-        opening = self._openings[group_id]
+        opening = self._openings[group_id] if trace.opening is None else trace.opening
         if self._is_built_in:
             text = written_text([trace.messages[index]["content"] for index in trace.sampled], opening)
         else:

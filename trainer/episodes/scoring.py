@@ -26,6 +26,10 @@ from trainer.console.bars import bar
 from trainer.data.examples import Example
 from trainer.episodes.reward_arguments import RewardArguments
 
+NO_REWARD = (
+    "The agent gave no reward, perhaps since it ran into a limit, and no built-in scorer can score its row. Set "
+    "custom_reward_function.path, or reward.failure_score."
+)
 CAUSES_SHOWN = 10
 BACK_OFF = 4
 CHECK_INTERVAL_S = 1.0
@@ -145,8 +149,8 @@ class Scorer:
         for row, trace in enumerate([] if batch.traces is None else batch.traces):
             if trace.failure or trace.reward is not None:
                 results[row] = trace.failure or read_result(trace.reward, names)
-            elif scoring.examples[groups[row]].style == "none" and self.needs_scores and not trace.turn_rewards:
-                results[row] = "The agent returned no reward, and the row has no ground truth to score by."
+            elif scoring.examples[groups[row]].style == "none" and self.needs_scores and not trace.rewards_turns:
+                results[row] = NO_REWARD
         return results
 
     def _tolerating_failures(

@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pydantic
@@ -34,26 +34,33 @@ class Actions(NamedTuple):
     schemas: list[dict[str, Any]]
     take: Callable[[Any], Step]
     """It takes a `ToolCall`, or the text."""
+    gives_rewards: bool = True
 
 
 def play(row: dict[str, Any], conversation: RemoteConversation, opening: Any, actions: Actions) -> float | None:
     """Alternate replies and steps until either side is done. Return 0 if the steps gave rewards, which then count."""
     messages, rewarded = _with_opening(row["messages"], opening), None
-    with suppress(LimitReachedError):
-        while True:
+    if actions.gives_rewards:  # An episode in which no step gives one has earned 0, unless its row can be scored.
+        conversation.expect_rewards()
+    for turn in itertools.count():
+        try:
             reply: Reply = conversation.generate(messages, tools=actions.schemas)
-            if actions.schemas and not reply.tool_calls:
-                break
-            messages.append(reply.message)
-            for action in reply.tool_calls if actions.schemas else [reply.message["content"]]:
-                step = _call_tool(conversation, actions, action) if actions.schemas else actions.take(action)
-                if step.reward is not None:
-                    conversation.add_reward(step.reward)
-                    rewarded = 0.0
-                if step.done:
-                    return rewarded
-                content = with_images(*text_and_images("" if step.observation is None else step.observation))
-                messages.append({"role": "tool" if actions.schemas else "user", "content": content})
+        except LimitReachedError as error:
+            if not turn:
+                raise ValueError("The environment's opening and its tools leave no room for a reply.") from error
+            break
+        if actions.schemas and not reply.tool_calls:
+            break
+        messages.append(reply.message)
+        for action in reply.tool_calls if actions.schemas else [reply.message["content"]]:
+            step = _call_tool(conversation, actions, action) if actions.schemas else actions.take(action)
+            if step.reward is not None:
+                conversation.add_reward(step.reward)
+                rewarded = 0.0
+            if step.done:
+                return rewarded
+            content = with_images(*text_and_images("" if step.observation is None else step.observation))
+            messages.append({"role": "tool" if actions.schemas else "user", "content": content})
     return rewarded
 
 
@@ -134,7 +141,7 @@ def _play_instance(kind: type, schemas: list[Any], row: dict[str, Any], conversa
             )
             is_gym_pair = isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict)
             opening = opening[0] if is_gym_pair else getattr(opening, "observation", opening)
-            reward = play(row, conversation, opening, Actions(schemas, take))
+            reward = play(row, conversation, opening, Actions(schemas, take, gives_rewards=not schemas))
             return (
                 resolved(environment.get_reward()) if hasattr(environment, "get_reward") else without_accuracy(reward)
             )

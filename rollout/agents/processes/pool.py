@@ -18,7 +18,7 @@ from rollout.agents.processes.handles import HIDDEN_KEY, AgentProcess, Launcher
 from rollout.agents.tool_calls import ToolCall
 
 ROW_FIELDS = ("messages", "data_source", "ground_truth", "extra_info")
-QUICK_METHODS = ("has_turns_left", "add", "restart", "add_reward", "count_call")
+QUICK_METHODS = ("has_turns_left", "add", "restart", "add_reward", "count_call", "expect_rewards")
 SHOWN_CHARACTERS = 3000
 
 

@@ -108,6 +108,10 @@ class RemoteConversation:
         """Count a tool call that was run in this process. This is internal."""
         self._call("count_call", fault=fault).result()
 
+    def expect_rewards(self) -> None:
+        """Say that turns get rewards, so that an episode without any has not failed. This is internal."""
+        self._call("expect_rewards").result()
+
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
         self._channel = None
@@ -131,8 +135,7 @@ def serve_episodes(agent: Agent, base_url: str) -> None:
     """Run the episodes that arrive on standard input, one at a time, and report how each has ended."""
     channel = _Channel(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()  # Every fork would draw the same numbers.
+    _reseed(getattr(agent, "__globals__", {}))
     with asyncio.Runner() as runner:  # One event loop serves all episodes, since a client may be bound to it.
         while True:
             key, row = channel.episodes.get()
@@ -144,6 +147,18 @@ def serve_episodes(agent: Agent, base_url: str) -> None:
                 reward, failure = None, traceback.format_exc().rstrip()
             conversation.close()
             channel.send("ended", reward, failure, _has_children())
+
+
+def _reseed(variables: dict[str, Any]) -> None:
+    """Reseed the libraries' random generators and those among these variables, or every fork would draw the same."""
+    numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    for value in [numpy_random, getattr(torch, "default_generator", None), *variables.values()]:
+        if numpy_random and isinstance(value, numpy_random.Generator):
+            value.bit_generator.state = type(value.bit_generator)().state
+        elif value is not None and (
+            value is numpy_random or type(value).__name__ in ("Random", "RandomState", "Generator")
+        ):
+            getattr(value, "seed", bool)()
 
 
 def _has_children() -> bool:

@@ -140,3 +140,22 @@ def test_whatever_an_agent_does_to_its_histories_each_token_is_packed_in_its_con
         pasts += [sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)]
     found = [(*pasts[index], target) for index, target in zip(packed.predictors, packed.targets.tolist(), strict=True)]
     assert found == sampled_with_contexts(episode.replies)
+
+
+def test_what_the_reward_function_is_told(folder):
+    with talking(folder, ["<answer>7</answer> and so on", "Safe."]) as episode:
+        reply = episode.say(QUESTION, stop="</answer>")
+        assert (reply.text, episode.trace.messages[-1]["content"]) == ("<answer>7", "<answer>7</answer>")
+        assert not episode.conversation.ends_with_side_call
+        episode.say([user("Is this safe?")])
+    assert episode.conversation.ends_with_side_call
+
+
+def test_an_episode_cannot_grow_without_bound_by_rewriting_its_history(folder):
+    with (
+        talking(folder, ["a"] * 9, "agent.max_contexts=1") as episode,
+        pytest.raises(RefusedError, match="max_contexts"),
+    ):
+        for number in range(9):
+            episode.say([user(str(number) * 1500)])
+    assert episode.trace.replies == 3

@@ -124,19 +124,21 @@ print({"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}}.get(
 
 def test_functions_may_block_and_no_more_run_at_once_than_allowed(folder, tmp_path):
     source = """
-import os, time, numpy.random
+import os, random, time, numpy.random
+OWN = random.Random(0), numpy.random.default_rng(0)
 async def run(row, conversation):
     start = time.time()
     time.sleep(0.3)
     await conversation.generate()
-    return {"score": 0, "span": [start, time.time()], "pid": os.getpid(), "number": numpy.random.random()}
+    numbers = [generator.random() for generator in (numpy.random, *OWN)]
+    return {"score": 0, "span": [start, time.time()], "pid": os.getpid(), "numbers": numbers}
 """
     batch, _, _ = run_episodes(folder, [["a"] * 9], function(tmp_path, source), "agent.max_processes=3", infos=[{}] * 9)
     results = [trace.reward for trace in batch.traces]
     spans = [result["span"] for result in results]
     assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) == 3
     assert len({result["pid"] for result in results} - {os.getpid()}) == 3
-    assert len({result["number"] for result in results}) == 9
+    assert len({number for result in results for number in result["numbers"]}) == 27
 
 
 def test_the_arguments_of_generate(folder, tmp_path):

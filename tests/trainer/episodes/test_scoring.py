@@ -5,6 +5,7 @@ import pytest
 
 from config.errors import StopError
 from reward.pool import RewardPool
+from rollout.agents.trace import Trace
 from rollout.batch import Batch, objects
 from rollout.tokenizer import Tokenizer
 from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
@@ -138,3 +139,12 @@ def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
     options = "reward={timeout_s:0.2,max_concurrent:32,max_failure_ratio:0.02,retry_wait_s:0}"
     batch = scored(batch_of(tokenizer, *[("Q", "a")] * 800), tokenizer, options, function=flaky, path=tmp_path)
     assert np.isnan(batch.scores).mean() <= 0.02
+
+
+def test_an_episode_that_earns_nothing_scores_zero_only_if_its_turns_could_have(tmp_path):
+    config, tokenizer = config_with(), Tokenizer(write_chat_model(tmp_path), config_with().model)
+    traces = [Trace(rewards_turns=True), Trace(), Trace(rewards_turns=True, turn_rewards=[0.5, 1], reward=2)]
+    batch = Batch.of_rows([([1], [2])] * 3).with_columns(traces=objects(traces))
+    scoring = Scoring({0: Example("row 1", [], "default", None, {}, "none")}, tokenizer)
+    with RewardPool(config.reward) as pool:
+        np.testing.assert_equal(Scorer(config.reward, pool, bool).add_scores(batch, scoring).scores, [0, np.nan, 3.5])
