@@ -79,7 +79,7 @@ class AgentConfig:
     max_processes: int | None = setting(None, at_least=1)
     """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has little memory."""
     max_contexts: float = setting(8.0, at_least=1)
-    """Maximum tokens in all branches of an episode, as a multiple of the context length; the update holds them at once."""
+    """Maximum tokens in all branches of an episode, as a multiple of the context length."""
     host: str = setting("127.0.0.1")
     """Address on which the agents' endpoint listens; 0.0.0.0 opens it to other machines."""
     images: bool = setting(False)

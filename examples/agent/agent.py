@@ -19,7 +19,8 @@ def calculate(arguments: str) -> str:
 
 
 def answer(question: list[Any]) -> str:
-    client, messages = OpenAI(), [{"role": "system", "content": "You may use the tool calculate."}, *question]
+    client = OpenAI()
+    messages: list[Any] = [{"role": "system", "content": "You may use the tool calculate."}, *question]
     for _ in range(2):
         reply: Any = client.chat.completions.create(model="any", messages=messages, tools=TOOLS).choices[0].message
         if not reply.tool_calls:

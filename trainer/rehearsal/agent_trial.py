@@ -43,7 +43,8 @@ class _TrialConversation(Conversation):
         ended = [*completion.token_ids[:-1], *(tokenizer.stop_ids[:1] or completion.token_ids[-1:])]
         completion = replace(completion, token_ids=ended, finish=Finish.STOP)
         reading = read_reply(tokenizer, self.context.parser, chat, request, completion)
-        message, calls = {"role": "assistant", "content": reading.reply.text}, []
+        message: dict[str, Any] = {"role": "assistant", "content": reading.reply.text}
+        calls = []
         if "think" in str(tokenizer.backend.chat_template):
             message["reasoning_content"] = "Let me see."
         if chat.tools and chat.max_calls != 0 and self.trace.replies < CALLING_REPLIES:

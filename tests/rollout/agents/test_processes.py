@@ -125,12 +125,12 @@ print({"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}}.get(
 def test_functions_may_block_and_no_more_run_at_once_than_allowed(folder, tmp_path):
     source = """
 import os, random, time, numpy.random
-OWN = random.Random(0), numpy.random.default_rng(0)
+OWN, OTHER = random.Random(0), numpy.random.default_rng(0)
 async def run(row, conversation):
     start = time.time()
     time.sleep(0.3)
     await conversation.generate()
-    numbers = [generator.random() for generator in (numpy.random, *OWN)]
+    numbers = [generator.random() for generator in (numpy.random, OWN, OTHER)]
     return {"score": 0, "span": [start, time.time()], "pid": os.getpid(), "numbers": numbers}
 """
     batch, _, _ = run_episodes(folder, [["a"] * 9], function(tmp_path, source), "agent.max_processes=3", infos=[{}] * 9)

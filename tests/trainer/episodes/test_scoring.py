@@ -10,7 +10,7 @@ from rollout.batch import Batch, objects
 from rollout.tokenizer import Tokenizer
 from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
 from tests.support.launches import config_with
-from tests.support.models import architecture, byte_tokenizer
+from tests.support.models import architecture, byte_tokenizer, write_chat_model
 from trainer.data.examples import Example
 from trainer.episodes.scoring import Scorer, Scoring
 
