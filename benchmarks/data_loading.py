@@ -1,5 +1,6 @@
 """Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading`."""
 
+import csv
 import json
 import resource
 import subprocess
@@ -32,6 +33,13 @@ def write(file: Path, count: int) -> None:
     )
     if file.suffix == ".parquet":
         pq.write_table(pa.concat_tables(map(pa.Table.from_pylist, blocks)), file)
+    elif file.suffix == ".csv":
+        with file.open("w", newline="") as table:
+            writer = csv.writer(table)
+            writer.writerow(["data_source", "prompt", "truth", "index", "answer"])
+            for row in (row for rows in blocks for row in rows):
+                cells = row["prompt"][0]["content"], row["reward_model"]["ground_truth"], *row["extra_info"].values()
+                writer.writerow([row["data_source"], *cells])
     else:
         with file.open("w") as lines:
             lines.writelines(json.dumps(row) + "\n" for rows in blocks for row in rows)
@@ -39,7 +47,8 @@ def write(file: Path, count: int) -> None:
 
 def measure(file: str) -> None:
     start = time.perf_counter()
-    config = load_config([f"data.train_files={file}", f"actor_rollout_ref.model.path={MODEL}"])
+    answer_key = ["data.answer_key=truth"] if file.endswith(".csv") else []
+    config = load_config([f"data.train_files={file}", *answer_key, f"actor_rollout_ref.model.path={MODEL}"])
     training, _ = load_splits(config, Tokenizer(model_folder(MODEL, "model", weights=False), config.model))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
@@ -49,7 +58,7 @@ def measure(file: str) -> None:
 
 def main() -> None:
     """Each stage has a process of its own, since a child inherits its parent's peak."""
-    for suffix in (".parquet", ".jsonl"):
+    for suffix in (".parquet", ".jsonl", ".csv"):
         for count in SIZES:
             with tempfile.TemporaryDirectory() as folder:
                 for stage in ([str(count)], []):

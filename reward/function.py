@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -18,14 +18,23 @@ PLURALS = {
     "extra_info": "extra_infos",
 }
 """The standard arguments of a reward function, with their names in a batch function."""
-OPTIONAL = {"prompt": "prompts", "messages": "messages"}
+OPTIONAL = {"prompt": "prompts", "messages": "messages", "response_ids": "response_ids"}
 """The arguments that a function gets only if it names them and has no value of its own for them."""
 EASYR1_REWARD_TYPES = {"reward_inputs": "batch", "reward_input": "sequential"}
 """The form of an EasyR1 reward function, by the name of its first parameter."""
+TOKEN_REWARDS = "\0token_rewards"
+"""The field in which a reward for each token travels to the driver. No user's field has this name."""
 Sample = dict[str, Any]
 """One response to score: the arguments of a reward function, by their singular names."""
 Fields = dict[str, Any]
 """The result for one response: JSON values by name, which always include `score`."""
+
+
+NOT_APPLICABLE = "No reward function gave this response a score: each returned None."
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 class RewardFunction:
@@ -37,7 +46,7 @@ class RewardFunction:
 
     def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], batch: bool, bare_is_acc: bool) -> None:
         signature = inspect.signature(function)
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self.is_async = is_async(function)
         self.is_batch = batch or any(name in signature.parameters for name in PLURALS.values())
         offered = {plural if self.is_batch else name: name for name, plural in PLURALS.items()}
         self._parameters = accepted_arguments(function, offered)
@@ -71,16 +80,26 @@ class RewardFunction:
         }
         return self._function(**arguments | self._kwargs)
 
-    def read(self, returned: Any, count: int) -> list[Fields | str]:
+    def read(self, returned: Any, samples: list[Sample]) -> list[Fields | str]:
         """Convert a raw result into the fields of each sample, or a message that says what is wrong with them."""
-        results = list(returned) if self.is_batch else [returned]
-        if len(results) != count:
-            raise ValueError(f"The reward function returned {len(results)} results for {count} responses.")
-        return [read_result(result, self._bare_names) for result in results]
+        return read_results(returned if self.is_batch else [returned], samples, self._bare_names)
 
 
-def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
-    """Return the fields of one result, or a message if it has no finite score. A bare number gets `bare_names`."""
+def read_results(returned: Any, samples: list[Sample], bare_names: tuple[str, ...]) -> list[Fields | str]:
+    if not isinstance(returned, Iterable) or len(results := list(returned)) != len(samples):
+        count = len(results) if isinstance(returned, Iterable) else f"{returned!r:.60}, and no list of"
+        raise ValueError(f"The reward function returned {count} results for {len(samples)} responses.")
+    return [
+        read_result(result, bare_names, sample.get("response_ids"))
+        for result, sample in zip(results, samples, strict=True)
+    ]
+
+
+def read_result(result: Any, bare_names: tuple[str, ...], token_ids: list[int] | None = None) -> Fields | str:
+    """Return the fields of one result, or a message if it has no finite score. A bare number gets `bare_names`.
+
+    If the function has seen `token_ids`, its score may be a list with a reward for each.
+    """
     if isinstance(result, Mapping):
         fields = {str(name): to_json_value(value) for name, value in result.items()}
         if "score" not in fields:
@@ -89,6 +108,19 @@ def read_result(result: Any, bare_names: tuple[str, ...]) -> Fields | str:
         fields = dict.fromkeys(bare_names, to_json_value(result))
     while isinstance(fields["score"], list) and len(fields["score"]) == 1:  # A tensor with one element.
         fields = {name: value[0] if value == fields["score"] else value for name, value in fields.items()}
+    if (
+        isinstance(per_token := fields["score"], list)
+        and per_token
+        and all(isinstance(one, int | float) for one in per_token)
+    ):
+        if len(per_token) != len(token_ids or ()):
+            counted = (
+                "a list, without taking response_ids"
+                if token_ids is None
+                else f"{len(per_token)} rewards for {len(token_ids)} tokens"
+            )
+            return f"The reward function gave {counted}. A list must have one reward for each of response_ids."
+        fields = (fields if isinstance(result, Mapping) else {}) | {"score": sum(per_token), TOKEN_REWARDS: per_token}
     if not isinstance(fields["score"], int | float) or not math.isfinite(fields["score"]):
         return f"The reward function gave the score {fields['score']!r:.100}, which is not a finite number."
     return fields

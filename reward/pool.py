@@ -205,7 +205,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         exit_reason = process.kill()
         if not process.ready:
             problem = "outlasted reward.startup_timeout_s" if is_late else f"ended its process with {exit_reason}"
-            raise UserError(f"{KEY}.path: importing {self._config.custom_reward_function.path} {problem}.")
+            path = self._config.custom_reward_function.path
+            raise UserError(f"{KEY}.path: importing {path} {problem}." if path else f"Loading the rewards {problem}.")
         self._processes.append(_Process(self._config))
         crash = f"The reward function crashed its process: {exit_reason}."
         cause = timed_out(self._config.timeout_s) if is_late else crash

@@ -16,6 +16,13 @@ from reward.tools import functions
 SCORES = "verl.utils.reward_score"
 
 
+class _Sampler:
+    """The base class of verl's samplers."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+
 def _from(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
@@ -25,7 +32,7 @@ MATH = {"compute_score": boxed_score, "is_equiv": verl_scorers.is_equiv, **BOXES
 DAPO = _from(verl_scorers, "normalize_final_answer verify is_correct_minerva is_correct_strict_box")
 SCHEMAS = _from(tools, "OpenAIFunctionSchema OpenAIFunctionToolSchema ToolResponse")
 MODULES: dict[str, dict[str, Any]] = {
-    "verl": {},
+    "verl": {"DataProto": Any},
     "verl.utils": {},
     "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},  # Tracing is always off.
     SCORES: dict.fromkeys(("default_compute_score", "_default_compute_score"), default_compute_score),
@@ -45,6 +52,10 @@ MODULES: dict[str, dict[str, Any]] = {
     f"{SCORES}.search_r1_like_qa_em": _from(
         search, "compute_score compute_score_subem extract_solution normalize_answer em_check subem_check"
     ),
+    "verl.experimental": {},
+    "verl.experimental.dataset": {},
+    "verl.experimental.dataset.sampler": dict.fromkeys(("AbstractSampler", "AbstractCurriculumSampler"), _Sampler),
+    "verl.protocol": {"DataProto": Any},  # A sampler's `update` is annotated with it.
     "verl.tools": {},
     "verl.tools.base_tool": {"BaseTool": tools.BaseTool, **SCHEMAS},
     "verl.tools.function_tool": _from(functions, "function_tool"),

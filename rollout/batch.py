@@ -119,7 +119,7 @@ class Batch:
     ref_log_probs: Array = _per("token")
     values: Array = _per("token")
     turn_rewards: Array = _per("token")
-    """The reward for each of an agent's turns, on that turn's last token. The row's score includes them."""
+    """The rewards for an agent's turns, on their last tokens, or for single tokens. The row's score includes them."""
     rewards: Array = _per("token")
     advantages: Array = _per("token")
     returns: Array = _per("token")
@@ -252,6 +252,11 @@ class Batch:
     def spread(self, per_row: Array) -> Array:
         """Repeat each row's value for all of that row's tokens."""
         return np.repeat(per_row, self.lengths)
+
+    def per_token(self, extra: str) -> Array:
+        """Return one of the `extras` by token. For each row, it holds a number or an array with one for each token."""
+        rows = zip(self.extras[extra], self.lengths.tolist(), strict=True)
+        return np.concatenate([np.zeros(0), *(np.broadcast_to(value, length) for value, length in rows)])
 
     def with_columns(self, **columns: Any) -> Self:
         return replace(self, **columns)

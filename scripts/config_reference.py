@@ -37,7 +37,7 @@ def page() -> Iterator[str]:
         description = re.sub(r"[<>|*]", r"\\\g<0>", declared.description)  # Markdown would interpret these.
         sections[section].append([f"`{name}`", f"`{default_of(declared)}`", _values(declared), description])
     for section, rows in sections.items():
-        yield from _table(f"`{section}`", ["Key", "Default", "Values", "Description"], rows)
+        yield from _table(f"`{section}`" if section else "Top level", ["Key", "Default", "Values", "Description"], rows)
     for title, names in (("Older names", OLDER_NAMES), ("SFT's names", SFT_NAMES)):
         rows = [[f"`{alias}`", f"`{key}`"] for alias, key in names.items()]
         yield from _table(title, ["Key or section", "Is read as"], rows)

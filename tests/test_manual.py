@@ -213,3 +213,24 @@ def test_the_tutorial_as_it_is_written(tmp_path):
     assert (tmp_path / "runs" / "tutorial" / "report.html").is_file()
     answer = printed.splitlines()[-1]
     assert "Lisbon" in answer and len(answer.split()) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_the_tutorial_from_python_as_it_is_written(tmp_path):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tutorial_python.md").read_text())
+    printed = subprocess.check_output([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, text=True)
+    before, after = map(float, re.search(r"(?m)^([\d.]+) -> ([\d.]+)$", printed).groups())
+    assert after > before and f"'accuracy': {after:.2f}"[:-1] in printed.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_the_tutorial_of_an_idea_as_it_is_written(tmp_path):
+    script = "\n".join(SHELL_BLOCK.findall((ROOT / "docs" / "tutorial_idea.md").read_text()))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-euc", script], cwd=tmp_path, env=environment, check=True)
+    last_lines = [(tmp_path / f"runs/hesitant/{job}/metrics.jsonl").read_text().splitlines()[-1] for job in (0, 1)]
+    baseline, idea = (json.loads(line)["data"]["actor/trained_share"] for line in last_lines)
+    assert 0 < idea < baseline == 1
+    assert "plugins.hesitant.min_entropy" in (tmp_path / "runs/hesitant/report.html").read_text()

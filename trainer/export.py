@@ -24,7 +24,7 @@ from rollout.models.meta_model import build_meta_model, read_architecture, store
 from rollout.models.vision import tower_prefixes
 from rollout.tokenizer import Tokenizer
 from trainer.cli import run
-from trainer.plugins import load_plugins
+from trainer.plugins import import_plugin
 from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.storage.resume import fingerprint, newest_checkpoint
 from workers.checkpoint.export import write_model
@@ -102,7 +102,7 @@ def _load_plugins_of(checkpoint: Checkpoint) -> None:
     """Load the run's plugins, since one may hold the model's spec. Most do not, so one that fails is left out."""
     for file in checkpoint.record.config["trainer"].get("plugins", ()):
         try:
-            load_plugins([resolved(file)])
+            import_plugin(Path(resolved(file)).expanduser().absolute())
         except UserError as error:
             log.warning("warning: %s\nThe export needs this plugin only if it registers the model's spec.", error)
 

@@ -1,12 +1,19 @@
-"""What a file named in `trainer.plugins` imports, to add an estimator, a loss, a logger, a tool parser or a model."""
+"""What a file named in `trainer.plugins` imports to extend Tandem, and how such files are loaded."""
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from config.plugin_settings import activate, claim_new_settings, register_settings
+from config.schema import Config
+from config.schema.fields import setting
 from config.system.user_code import import_file, user_imports_first
 from rollout.agents.tool_calls import ToolCall, register_tool_parser
 from rollout.models.specs import ModelSpec, register_model_spec
 from trainer.algorithms.advantages import register_estimator
+from trainer.algorithms.columns import register_column
+from trainer.monitoring import optional_loggers  # noqa: F401  (They are registered first, so a plugin can replace one.)
+from trainer.monitoring.callbacks import register_callback
 from trainer.monitoring.loggers import Logger, register_logger
 from workers.losses.policy import register_policy_loss
 
@@ -14,20 +21,33 @@ __all__ = [
     "Logger",
     "ModelSpec",
     "ToolCall",
+    "register_callback",
+    "register_column",
     "register_estimator",
     "register_logger",
     "register_model_spec",
     "register_policy_loss",
+    "register_settings",
     "register_tool_parser",
+    "setting",
 ]
 
 
-def load_plugins(files: list[str]) -> None:
-    for file in files:
-        _load(Path(file).expanduser().absolute())
+def load_plugins(files: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+    """Import the plugins and give them their settings. Return those, with the defaults."""
+    paths = [Path(file).expanduser().absolute() for file in files]
+    for path in paths:
+        import_plugin(path)
+    return activate(settings, paths)
+
+
+def with_plugins(config: Config) -> Config:
+    """Make the plugins ready for a job, and return its config with all of their settings, so that they are stored."""
+    return config.with_values({"plugins": load_plugins(config.trainer.plugins, config.plugins)})
 
 
 @cache
-def _load(file: Path) -> None:
+def import_plugin(file: Path) -> None:
     with user_imports_first(file):
         import_file(file, "trainer.plugins")
+    claim_new_settings(file)

@@ -65,7 +65,7 @@ class DeviceWorker(Worker):
         return Rendezvous.here(1 + self.world_size, is_on_one_node)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_plugins(self, load: Callable[[], None]) -> None:
+    def load_plugins(self, load: Callable[[], object]) -> None:
         load()
 
     @register(Dispatch.ONE_TO_ALL)

@@ -28,6 +28,7 @@ def conflicts(config: Config) -> Iterator[str]:
         yield f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its folder."
     yield from _distillation_conflicts(config)
     yield from _agent_conflicts(config)
+    yield from _weight_conflicts(config)
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
@@ -125,6 +126,26 @@ def _local_conflicts(config: Config) -> Iterator[str]:
                 f"{config.given[key]}={config.value(key)} needs several devices, and each device needs a process of "
                 "its own. trainer.launcher=local has only the driver's. Set it to 1, or use trainer.launcher=ray."
             )
+
+
+def _weight_conflicts(config: Config) -> Iterator[str]:
+    """Check the weights of data sets and of rewards, and what excludes them."""
+    data, reward = config.data, config.reward
+    for key, listed in (("data.train_weights", "data.train_files"), ("reward.weights", "reward.functions")):
+        weights, count = config.value(key), len(config.value(listed))
+        if weights and len(weights) != count:
+            yield f"{key} has {len(weights)} weight(s) for the {count} entries of {listed}. Give one for each."
+        if not all(map(math.isfinite, weights)):
+            yield f"{key} must be finite."
+    if data.train_weights and (data.sampler.class_path or data.custom_cls.path):
+        yield "data.train_weights cannot apply beside data.sampler or data.custom_cls. Let your class mix the rows."
+    if data.sampler.class_path and not data.sampler.class_name:
+        yield "data.sampler.class_name is not set. Name the class in data.sampler.class_path."
+    if reward.functions and reward.custom_reward_function.path:
+        yield "custom_reward_function.path and reward.functions both name rewards. List them all in reward.functions."
+    for entry in reward.functions:
+        if not entry.rpartition(":")[0]:
+            yield f"reward.functions: {entry} names no function. Write it as {entry}:name."
 
 
 def _agent_conflicts(config: Config) -> Iterator[str]:

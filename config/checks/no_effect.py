@@ -13,7 +13,7 @@ Rule = tuple[str, bool, str]
 """A rule holds a key pattern, whether those keys have an effect, and the change that would give them one."""
 
 
-def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
+def without_effect(config: Config, further_rules: list[Rule], needs_reference: bool) -> Iterator[str]:
     """Yield a note for each rule that some of the user's keys break. A key is named only for the first such rule."""
     # A user who sets a key to false gets what they asked for, so that needs no note.
     disabled = {key for key in config.given if key in SETTINGS and config.value(key) is False}
@@ -22,7 +22,13 @@ def without_effect(config: Config, further_rules: list[Rule]) -> Iterator[str]:
         for key, spelling in config.given.items()
         if spelling not in config.accepted and key not in disabled
     }
-    rules = [*further_rules, *_mode_rules(config), *_model_rules(config), *_distillation_rules(config), *_rules(config)]
+    rules = [
+        *further_rules,
+        *_mode_rules(config),
+        *_model_rules(config, needs_reference),
+        *_distillation_rules(config),
+        *_rules(config, needs_reference),
+    ]
     for pattern, has_effect, switch in rules:
         if has_effect:
             continue
@@ -43,7 +49,7 @@ def _mode_rules(config: Config) -> Iterator[Rule]:
     yield f"{ROLLOUT}.free_cache_engine", mode != "separate_async", "engines that share the trainer's devices"
 
 
-def _model_rules(config: Config) -> Iterator[Rule]:
+def _model_rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
     for name, _ in settings_of(SftDataConfig):
         yield f"data.{name}", config.supervised or bool(config.data.custom_cls.path), "`python -m trainer.main_sft`"
     for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
@@ -51,7 +57,7 @@ def _model_rules(config: Config) -> Iterator[Rule]:
         yield lora_keys, model.uses_lora, f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0"
         for keys in (lora_keys, f"{section}.lora_rank"):
             yield keys, not model.lora_adapter_path, "removing lora_adapter_path: the adapter has its own"
-    yield f"{REF}.fsdp_config.*", not (config.needs_reference and config.model.uses_lora), "full fine-tuning"
+    yield f"{REF}.fsdp_config.*", not (needs_reference and config.model.uses_lora), "full fine-tuning"
     yield f"{REWARD_MODEL}.*", config.reward.reward_model.enable, f"{REWARD_MODEL}.enable=true"
     yield f"{ROLLOUT}.multi_turn.*", config.rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"
     yield f"{ROLLOUT}.partial.*", config.rollout.partial.enable, f"{ROLLOUT}.partial.enable=true"
@@ -70,13 +76,13 @@ def _distillation_rules(config: Config) -> Iterator[Rule]:
     yield f"{DISTILLATION}.{self_only}", not distillation.teacher_path, f"removing {DISTILLATION}.teacher_path"
 
 
-def _rules(config: Config) -> Iterator[Rule]:
+def _rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
     actor, algorithm, correction, reward = config.actor, config.algorithm, config.correction, config.reward
     yield "algorithm.{kl_ctrl.*,kl_penalty}", algorithm.use_kl_in_reward, "algorithm.use_kl_in_reward=true"
     is_adaptive = algorithm.kl_ctrl.type == "adaptive"
     yield "algorithm.kl_ctrl.{target_kl,horizon}", is_adaptive, "algorithm.kl_ctrl.type=adaptive"
     yield f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", actor.use_kl_loss, f"{ACTOR}.use_kl_loss=true"
-    uses_ref_section = config.needs_reference or bool(config.distillation)
+    uses_ref_section = needs_reference or bool(config.distillation)
     yield f"{REF}.*", uses_ref_section, f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true"
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
     yield f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"
@@ -102,6 +108,7 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}", penalised, f"{OVERLONG}.enable=true"
     custom = bool(reward.custom_reward_function.path)
     yield "reward.custom_reward_function.{name,reward_kwargs*}", custom, "custom_reward_function.path"
+    yield "data.sampler.class_name", bool(config.data.sampler.class_path), "data.sampler.class_path"
     yield "data.custom_cls.{name,options*}", bool(config.data.custom_cls.path), "data.custom_cls.path"
     if config.data.truncation != "error":
         yield "data.truncation", not config.data.filter_overlong_prompts, "data.filter_overlong_prompts=false"

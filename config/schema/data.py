@@ -19,6 +19,28 @@ class CustomDatasetConfig:
 
 
 @dataclass(frozen=True)
+class CsvConfig:
+    """How CSV and TSV files are read."""
+
+    delimiter: str | None = setting(None)
+    """Character between the columns; null is a comma in .csv files and a tab in .tsv files."""
+    encoding: str = setting("utf8")
+    """Encoding of the files, such as cp1252 or utf-16."""
+    skip_rows: int = setting(0, at_least=0)
+    """Number of lines above the header."""
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """A user's class that chooses the next prompts."""
+
+    class_path: str | None = setting(None)
+    """Python file with a class that chooses the next prompts, in place of shuffled epochs."""
+    class_name: str | None = setting(None)
+    """Name of the sampler class in that file."""
+
+
+@dataclass(frozen=True)
 class SftDataConfig:
     """The keys of the `data` section that only SFT reads."""
 
@@ -45,9 +67,11 @@ class DataConfig(SftDataConfig):
     """The `data` section: dataset files, their columns, length limits and shuffling."""
 
     train_files: list[str] = setting([])
-    """Training files or glob patterns, in Parquet, JSON or JSON Lines."""
+    """Training data: files in Parquet, JSON, CSV or Arrow, globs, saved data sets, or owner/name@split on the hub."""
+    train_weights: list[float] = setting([], above=0)
+    """Share of the batches for each entry of train_files; empty uses every row equally often."""
     val_files: list[str] = setting([])
-    """Validation files or glob patterns."""
+    """Validation data, in the same forms."""
     val_fraction: float = setting(0.0, at_least=0, at_most=0.99)
     """Fraction of the training rows that is held out for validation."""
     train_max_samples: int = setting(-1, at_least=-1)
@@ -101,3 +125,5 @@ class DataConfig(SftDataConfig):
     max_row_depth: int = setting(32, at_least=1, at_most=400)
     """Maximum nesting depth of one row."""
     custom_cls: CustomDatasetConfig = section(CustomDatasetConfig)
+    csv: CsvConfig = section(CsvConfig)
+    sampler: SamplerConfig = section(SamplerConfig)

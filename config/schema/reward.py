@@ -108,6 +108,10 @@ class RewardConfig:
     use_reward_loop: bool = setting(True)
     """When the reward function returns a plain number, also report it as acc, the main validation metric."""
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
+    functions: list[str] = setting([])
+    """Several reward functions, each as file.py:name. The score is their weighted sum, and each gets a metric."""
+    weights: list[float] = setting([])
+    """Weight of each of those functions; empty gives each the weight 1."""
     reward_model: RewardModelConfig = section(RewardModelConfig)
     code_execution: CodeConfig = section(CodeConfig)
     num_workers: int | None = setting(None, at_least=1)
@@ -126,3 +130,8 @@ class RewardConfig:
     """Maximum retries of such a batch, after which the run saves a checkpoint and stops."""
     retry_wait_s: float = setting(5.0, at_least=0)
     """Seconds to wait before the first retry; each later retry waits 4 times as long as the one before."""
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the user's functions take the place of the built-in scorers."""
+        return bool(self.custom_reward_function.path or self.functions)

@@ -58,6 +58,8 @@ class Config:
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
+    plugins: dict[str, Any] = setting({})
+    """The settings that plugins have registered, as plugins.<name>.<setting>."""
     supervised: bool = field(init=False)
     """Whether this is an SFT run."""
     has_images: bool = field(init=False)

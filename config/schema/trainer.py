@@ -70,7 +70,9 @@ class TrainerConfig:
     replay_episodes: list[str] = setting([])
     """Files from save_episodes to train on, one after the other, without a rollout engine."""
     plugins: list[str] = setting([])
-    """Python files that register advantage estimators, policy losses or loggers."""
+    """Python files that register estimators, losses, settings, callbacks or loggers."""
+    callbacks: list[str] = setting([])
+    """Names of registered callbacks, which are called after each step."""
     group_name: str | None = setting(None)
     """Name of the run's group in Weights & Biases."""
     project_name: str = setting("tandem")

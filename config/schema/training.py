@@ -11,6 +11,7 @@ from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, FsdpCon
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 Content = Literal["model", "optimizer", "extra", "hf_model"]
+DEFAULT_MINI_BATCH_PROMPTS = 256
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,9 @@ class Rows(list):
     def identities(self, rows=slice(None)):
         return np.arange(len(self)).astype(IDENTITY)[rows]
 
+    def source_names(self, rows):
+        return None
+
     def prompts(self, rows, examples):
         return [
             Prompt(key, np.array(ids), row) for (key, row), ids in zip(rows.items(), self.encode(examples), strict=True)

@@ -1,6 +1,6 @@
 """The advantage estimators. Each reads a batch with `rewards`, and returns advantages and returns per token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,11 @@ class Estimator:
     """Whether its baseline comes from the other responses to the prompt."""
     reads: tuple[str, ...] | None = None
     """The settings under `algorithm` that it reads, or None if it may read any."""
+    needs_entropy: bool = False
+    needs_old_log_probs: bool = False
+    needs_ref_log_probs: bool = False
+    columns: Sequence[str] = ()
+    """The further columns that it reads from `batch.extras`."""
 
 
 ESTIMATORS: dict[str, Estimator] = {}

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from config.schema import MODEL, REWARD_MODEL, Config, SamplingConfig
+from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
 from trainer.algorithms.base import Algorithm
+from trainer.algorithms.columns import needs_reference, with_data_columns, with_declared_columns
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
@@ -25,7 +27,6 @@ from workers.optim.learner import POLICY_COLUMNS
 from workers.optim.optimizer import learning_rate
 from workers.roles import Role, Roles, Training
 
-MINI_BATCH_PROMPTS = 256
 # A loss that has no such term, and an update that computed no row, report these as zero.
 ACTOR_METRICS = dict.fromkeys(("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0)
 
@@ -36,6 +37,8 @@ class PolicyGradient(Algorithm):
     def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
         super().__init__(config, client, total_steps, kl_coefficient)
         self._rewards = TokenRewards(config.algorithm)
+        self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
+        self._loss = chosen_loss(config.actor, config.correction)
         if kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
             self._rewards.controller.coefficient = kl_coefficient
 
@@ -45,11 +48,11 @@ class PolicyGradient(Algorithm):
         objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
         fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
         actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training, generation_length=config.context_length)
-        keeps_adapter = config.needs_reference and config.ref.keep_adapter
+        keeps_adapter = needs_reference(config) and config.ref.keep_adapter
         actor = replace(actor, temperature=config.rollout.temperature, seed=seed, keeps_starting_adapter=keeps_adapter)
         roles = {"actor": actor}
         if not config.trainer.val_only:
-            if config.needs_reference and not config.model.uses_lora:
+            if needs_reference(config) and not config.model.uses_lora:
                 fsdp = config.fsdp_of("ref")
                 roles["ref"] = replace(roles["actor"], fsdp=fsdp, training=None, frozen=True, is_copy=True)
             if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
@@ -67,7 +70,9 @@ class PolicyGradient(Algorithm):
 
     def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
         """Add the columns that need the prompts or the engine. They are saved with the episodes, for a replay."""
-        if not ESTIMATORS[self.config.algorithm.adv_estimator].needs_greedy_baseline:
+        declared = [*self._estimator.columns, *self._loss.columns]
+        episodes = with_data_columns(episodes, declared, lambda row: prompts[row].extra_info)
+        if not self._estimator.needs_greedy_baseline:
             return episodes
         rows = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
         greedy = sampler.sample(prompts, rows, SamplingConfig(temperature=0), meter, phase="gen_max")
@@ -78,17 +83,14 @@ class PolicyGradient(Algorithm):
     def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
         config, client = self.config, self.client
         has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
-        if config.needs_old_log_prob_pass or chosen_loss(config.actor, config.correction).select:
-            batch = self._add_old_log_probs(batch, meter)
-        if config.algorithm.use_kl_in_reward or (config.actor.use_kl_loss and updates_actor):
-            with meter.time("ref"):
-                batch = client.add_ref_log_probs(batch)
-        if has_critic:
-            with meter.time("values"):
-                batch = client.add_values(batch)
+        batch = self._with_model_outputs(batch, updates_actor, meter)
         client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
-            batch = add_advantages(self._rewards.add_to(batch, meter), config.algorithm, config.rollout.n)
+            batch = with_declared_columns(self._rewards.add_to(batch, meter), self._estimator.columns)
+            batch = add_advantages(batch, config.algorithm, config.rollout.n)
+            batch = with_declared_columns(
+                batch, [name for name in self._loss.columns if name not in self._estimator.columns]
+            )
             weighted = apply_rollout_correction(batch, config.correction, meter)
         if has_critic:
             self.update_critic(weighted, learning_rate(config.critic.optim, step, self.total_steps), meter)
@@ -106,8 +108,27 @@ class PolicyGradient(Algorithm):
         meter |= batch_metrics(batch) | policy_metrics(measured, config.correction)
         return batch
 
+    def _with_model_outputs(self, batch: Batch, updates_actor: bool, meter: Meter) -> Batch:
+        """Run those forward passes whose outputs are read before the actor's update."""
+        config, estimator = self.config, self._estimator
+        if (
+            config.needs_old_log_prob_pass
+            or self._loss.select
+            or estimator.needs_entropy
+            or estimator.needs_old_log_probs
+        ):
+            batch = self._add_old_log_probs(batch, meter)
+        is_in_loss = updates_actor and (config.actor.use_kl_loss or self._loss.needs_ref_log_probs)
+        if config.algorithm.use_kl_in_reward or estimator.needs_ref_log_probs or is_in_loss:
+            with meter.time("ref"):
+                batch = self.client.add_ref_log_probs(batch)
+        if "critic" in self.client.roles:
+            with meter.time("values"):
+                batch = self.client.add_values(batch)
+        return batch
+
     def update_critic(self, batch: Batch, lr: float, meter: Meter) -> None:
-        prompts = self.config.critic.ppo_mini_batch_size or MINI_BATCH_PROMPTS
+        prompts = self.config.critic.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
         update = Update(batch.only("values", "returns"), lr, prompts, computed=batch.trainable, counted=batch.trainable)
         with meter.time("update_critic"):
             meter |= self.client.update("critic", update).metrics
@@ -130,22 +151,23 @@ class PolicyGradient(Algorithm):
         """Return which rows the actor's update must compute."""
         actor = self.config.actor
         has_other_terms = actor.use_kl_loss or actor.entropy_coeff
-        if chosen_loss(actor, self.config.correction).zero_without_advantage and not has_other_terms:
+        if self._loss.zero_without_advantage and not has_other_terms:
             return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
         return batch.trainable
 
     def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
         actor, correction = self.config.actor, self.config.correction
         columns = ["advantages", "old_log_probs", "importance_weights", *more_columns]
-        if actor.use_kl_loss:
+        if actor.use_kl_loss or self._loss.needs_ref_log_probs:
             columns.append("ref_log_probs")
         if correction.uses_importance_weights or correction.bypass_mode:
             columns.append("sampler_log_probs")
-        prompts = actor.ppo_mini_batch_size or MINI_BATCH_PROMPTS
-        if select := chosen_loss(actor, correction).select:
+        prompts = actor.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
+        if select := self._loss.select:
             batch = batch.with_columns(selected=self._selected_tokens(batch, select, prompts))
             columns.append("selected")
-        update = Update(batch.only(*columns), lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
+        sent = batch.only(*columns).with_columns(extras={name: batch.extras[name] for name in self._loss.columns})
+        update = Update(sent, lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
         if batch.old_log_probs is not None:
             return update
         # In bypass mode only the metrics read them, and the first mini-batch gives them for free.

@@ -38,6 +38,7 @@ class Sdpo(PolicyGradient):
         return roles
 
     def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
+        episodes = super().prepare(episodes, prompts, sampler, meter)
         if not self._teaches_itself:
             return episodes
         if episodes.has_branches and not any(branch.sees_prompt for row in episodes.branches() for branch in row):

@@ -10,7 +10,7 @@ from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
 from trainer.console.findings import failures_of
-from trainer.data.files import find_files
+from trainer.data.locations import find_files
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
 
@@ -52,7 +52,7 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
     """Yield a problem for each data source that nothing can score."""
-    if config.custom_reward_function.path:
+    if config.is_custom:
         return
     for prompts in prompt_sets:
         for data_source, location in prompts.store.first_location_of_source.items():

@@ -6,6 +6,7 @@ from contextlib import suppress
 from config.errors import raise_problems
 from config.findings import Finding, findings_for
 from config.schema import Config, RewardConfig
+from reward.function import Sample
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding
 from rollout.models.files import is_available_offline, quantization_of, require_hub
@@ -19,8 +20,10 @@ from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.console.findings import report_findings, run_check
+from trainer.data.examples import Example
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet, has_images
+from trainer.data.user_sampler import UserSampler
 from workers.roles import Role, Roles, distinct_roles, trained_roles
 from workers.runtime.node import has_vllm_for
 
@@ -110,7 +113,10 @@ def _data_findings(config: Config, training: PromptSet, validation: PromptSet, i
     yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
     yield from run_check("agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch))
     if not config.trainer.val_only:
-        PromptOrder(len(training), config.data, config.trainer)  # It raises if the rows fill no batch.
+        PromptOrder.of(training, config)
+        if config.data.sampler.class_path and not is_launch:
+            UserSampler(training, config.data).choose(config.data.train_batch_size)
+            yield Finding("data", "pass", f"{config.data.sampler.class_name} has chosen a batch.")
 
 
 def _reward_findings(
@@ -132,8 +138,7 @@ def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptS
     """Call the reward function on the first and last row of each split, with a made-up response."""
     ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
     examples = [example for example in ends if example.style == "rule"]
-    response = "A trial. The answer is \\boxed{{{0}}}.\n#### {0}"
-    results = pool.score([example.reward_arguments(response.format(example.ground_truth)) for example in examples])
+    results = pool.score(list(map(_made_up_sample, examples)))
     failed = [(example, cause) for example, cause in zip(examples, results, strict=True) if isinstance(cause, str)]
     if not failed:
         sources = {source for rows in splits for source in rows.store.first_location_of_source}
@@ -148,6 +153,12 @@ def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptS
         "reward.failure_score."
     )
     return Finding("reward", "warn" if is_tolerated else "fail", text)
+
+
+def _made_up_sample(example: Example) -> Sample:
+    text = f"A trial. The answer is \\boxed{{{example.ground_truth}}}.\n#### {example.ground_truth}"
+    trl_arguments = example.trl_arguments([{"role": "assistant", "content": text}], text)
+    return example.reward_arguments(text, response_length=3) | {"trl": trl_arguments, "response_ids": [11, 12, 13]}
 
 
 def _stop_finding(tokenizer: Tokenizer) -> Finding:

@@ -1,5 +1,6 @@
 """Check the config alone. No file but the plugins is read, and torch is not imported."""
 
+import importlib.util
 from collections.abc import Iterator
 
 from config.checks.conflicts import conflicts
@@ -9,7 +10,10 @@ from config.errors import UserError, suggestion
 from config.schema import ACTOR, REF, ROLLOUT, Config
 from rollout.agents.tool_formats import tool_parsers
 from trainer.algorithms.advantages import ESTIMATORS
+from trainer.algorithms.columns import needs_reference
+from trainer.monitoring.callbacks import CALLBACKS
 from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
+from trainer.monitoring.optional_loggers import OPTIONAL_LOGGERS
 from trainer.plugins import load_plugins
 from workers.losses.policy import POLICY_LOSSES, chosen_loss
 
@@ -18,7 +22,7 @@ def setting_problems(config: Config) -> Iterator[str]:
     """Yield each reason why the config cannot run."""
     yield from conflicts(config)
     try:
-        load_plugins(config.trainer.plugins)
+        load_plugins(config.trainer.plugins, config.plugins)
     except UserError as error:
         yield from error.problems
         return
@@ -26,13 +30,14 @@ def setting_problems(config: Config) -> Iterator[str]:
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
         *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
+        *(("trainer.callbacks", name, list(CALLBACKS)) for name in config.trainer.callbacks),
     ]
     if config.rollout.has_agents and config.rollout.multi_turn.format:
         named.append((f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers())))
     for key, name, known in named:
         if name not in known:
             yield (
-                f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has {', '.join(known)}, "
+                f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has {', '.join(known) or 'none'}, "
                 "and trainer.plugins adds your own."
             )
     estimator = config.algorithm.adv_estimator
@@ -59,7 +64,7 @@ def _gdpo_problems(config: Config) -> Iterator[str]:
 
 def setting_notes(config: Config) -> Iterator[str]:
     """Yield what the user should know about a config that can run."""
-    yield from without_effect(config, list(_algorithm_rules(config)))
+    yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
     rollout, correction = config.rollout, config.correction
     corrects = correction.rollout_is or correction.rollout_rs or correction.bypass_mode
@@ -79,7 +84,7 @@ def setting_notes(config: Config) -> Iterator[str]:
             f"tool_response_truncate_side={side} keeps the {kept} of a tool's output. "
             f"Since 0.8, verl keeps the {lost}. Write keep_start or keep_end."
         )
-    if config.needs_reference and config.model.lora_adapter_path and not config.ref.keep_adapter:
+    if needs_reference(config) and config.model.lora_adapter_path and not config.ref.keep_adapter:
         yield (
             "The KL term's reference is the base model without the starting adapter, so KL starts above 0. Set "
             f"{REF}.keep_adapter=true to make the starting policy the reference."
@@ -94,6 +99,8 @@ def setting_notes(config: Config) -> Iterator[str]:
     for name in config.trainer.logger:
         if name not in LOGGERS:
             yield f"trainer.logger: {name} has no effect without a file in trainer.plugins that registers it."
+        elif LOGGERS[name] in OPTIONAL_LOGGERS and not importlib.util.find_spec(name):
+            yield f"trainer.logger: {name} is not installed, so it logs nothing. Install the extra `{name}`."
 
 
 def _algorithm_rules(config: Config) -> Iterator[Rule]:

@@ -125,7 +125,7 @@ def _check_and_prepare(config: Config, group: WorkerGroup) -> None:
 def _load_plugins(config: Config, group: WorkerGroup) -> None:
     group.set_timeout(load_timeout(config.trainer))
     if config.trainer.plugins:
-        group.load_plugins(functools.partial(load_plugins, config.trainer.plugins))
+        group.load_plugins(functools.partial(load_plugins, config.trainer.plugins, config.plugins))
 
 
 def _engine_settings(config: Config, group: WorkerGroup) -> EngineSettings:

@@ -13,6 +13,7 @@ from trainer.data.examples import Example, read_images
 from trainer.data.messages import read_messages
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored, structured
+from trainer.data.sft_layouts import messages_in_known_layout
 from trainer.data.turns import TrainedSpan, TurnEncoder, is_trained
 
 
@@ -23,6 +24,9 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     if data.use_messages or (data.use_messages is None and has_messages):
         column = data.messages_key
         prompt = column_of(row, column, "data.messages_key")
+        messages = read_messages(prompt, column, row)
+    elif _may_have_known_layout(row, config) and (known := messages_in_known_layout(row, data.format_prompt)):
+        column, prompt = known
         messages = read_messages(prompt, column, row)
     else:
         column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
@@ -50,6 +54,12 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         variables["enable_thinking"] = bool(enable_thinking)
     images = read_images(location, row, prompt, messages, config, accepts_images)
     return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
+
+
+def _may_have_known_layout(row: Row, config: Config) -> bool:
+    """Return whether the user has named no columns, and the row lacks the default ones."""
+    has_named = any(f"data.{name}_key" in config.given for name in ("prompt", "response"))
+    return not has_named and not (config.data.prompt_key in row and config.data.response_key in row)
 
 
 def _field(row: Row, column: str, path: list[str], name: str) -> Any:

@@ -8,7 +8,7 @@ from reward.scorers import DEFAULT_SOURCE, scorer_for
 from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
-from trainer.data.messages import is_image, read_messages
+from trainer.data.messages import STORED_MESSAGES, is_image, read_messages
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 
 TURNS = 2
@@ -30,6 +30,19 @@ class Example(NamedTuple):
     images: tuple[StoredImage, ...] = ()
     """The images, one for each placeholder in the messages."""
     uses_tools: bool = False
+    is_text: bool = False
+    """Whether the row's prompt was plain text, and not a list of messages."""
+    answer_column: str | None = None
+
+    def trl_arguments(self, replies: Messages, text: str, steps: tuple[int, int] = (0, 1)) -> dict[str, Any]:
+        """Return what a function in TRL's form is told of one response. `steps` are those done, and all."""
+        columns = {"data_source": self.data_source, self.answer_column or "ground_truth": self.ground_truth}
+        return {
+            "prompt": self.messages[-1]["content"] if self.is_text else self.messages,
+            "completion": text if self.is_text else replies,
+            "columns": {"extra_info": self.extra_info, "ground_truth": self.ground_truth} | self.extra_info | columns,
+            "steps": steps,
+        }
 
     def reward_arguments(self, response: str, **episode_info: Any) -> dict[str, Any]:
         """Return the keyword arguments with which a reward function scores `response`."""
@@ -74,7 +87,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     truth = column_of(row, data.answer_key, "data.answer_key") if data.answer_key else scoring.get("ground_truth")
     style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
     lacks_truth = truth is None or truth == "" or truth != truth
-    if lacks_truth and style == "rule" and not config.reward.custom_reward_function.path:
+    if lacks_truth and style == "rule" and not config.reward.is_custom:
         if not (config.rollout.agent.is_custom or (config.distillation and config.distillation.teacher_path)):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
@@ -84,7 +97,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         style = "none"
     source = other_columns.pop(data.reward_fn_key, None)
     source = DEFAULT_SOURCE if source is None else str(source)
-    if style == "rule" and config.rollout.agent.is_custom and not config.reward.custom_reward_function.path:
+    if style == "rule" and config.rollout.agent.is_custom and not config.reward.is_custom:
         style = style if scorer_for(source) else "none"  # The agent may give the reward itself.
     extra_info = _as_dict(other_columns.pop("extra_info", None), "extra_info")
     extra_info = other_columns | extra_info
@@ -92,7 +105,9 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         raise BadRowError("extra_info", "tool_selection must be a list of the tools' names.")
     if messages[-1]["role"] == "assistant" and not messages[-1]["content"] and "tool_calls" not in messages[-1]:
         messages.pop()  # The template opens an empty reply by itself.
-    return Example(location, messages, source, truth, extra_info, style, images, _uses_tools(row, config))
+    is_text = isinstance(prompt, str) and not STORED_MESSAGES.match(prompt)
+    uses_tools = _uses_tools(row, config)
+    return Example(location, messages, source, truth, extra_info, style, images, uses_tools, is_text, data.answer_key)
 
 
 def _uses_tools(row: Row, config: Config) -> bool:

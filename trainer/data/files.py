@@ -1,7 +1,6 @@
-"""Find data files, and stream the rows of Parquet, JSON and JSON Lines files."""
+"""Stream the rows of a data file in any format, and read JSON and JSON Lines."""
 
 import codecs
-import glob
 import gzip
 import io
 import json
@@ -14,9 +13,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from config.errors import UserError, first_line
+from config.schema import DataConfig
 from trainer.console.bars import Bar, no_bar
 from trainer.data.parquet import parquet_rows
 from trainer.data.rows import LocatedRow, too_deep, too_large
+from trainer.data.tables import ARROW_FILE, ARROW_STREAM, arrow_rows, csv_rows, default_delimiter
 
 CHUNK = 2**20
 BATCH_ROWS = 256
@@ -26,43 +27,9 @@ WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
 LONGEST_TOKEN = 12
 
 
-def find_files(patterns: list[str], key: str) -> list[Path]:
-    """Return the files that paths, globs and hub names (`owner/name@split`) match. Errors cite the config `key`."""
-    files, problems = [], []
-    for pattern in patterns:
-        path = Path(pattern).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)@(\w+)", pattern)):
-            fix = f"Download it elsewhere, and name its files in {key}."
-            matches = hub_files(on_hub[1], f"*/{on_hub[2]}-*.parquet", fix)
-        if partitions := sorted(path.glob("*=*/**/*.parquet")):
-            matches = partitions
-        elif path.is_dir():
-            problems.append(f"{key}: {path} is a folder. Name its files, as in '{path}/*.parquet'.")
-        elif not matches:
-            problems.append(f"{key}: there is no file {path.absolute()}. Check the path.")
-        files += [file for file in matches if not file.is_dir()]
-    if problems:
-        raise UserError(*problems)
-    return files
-
-
-def hub_files(repository: str, pattern: str, fix: str) -> list[Path]:
-    """Download the files of a hub data set that match `pattern`. If that fails, the error ends with `fix`."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        files = sorted(Path(snapshot_download(repository, repo_type="dataset", allow_patterns=pattern)).glob(pattern))
-        cause = f"it has no {pattern}"
-    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
-        files, cause = [], first_line(error)
-    if not files:
-        raise UserError(f"The hub did not supply {repository} ({cause}). {fix}")
-    return files
-
-
-def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[LocatedRow]:
+def read_rows(file: Path, config: DataConfig, show: Bar = no_bar) -> Iterator[LocatedRow]:
     """Yield each row of a file with its location, and report the fraction read to `show`."""
+    max_row_bytes = config.max_row_bytes
     try:
         with file.open("rb") as raw:
             # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
@@ -70,10 +37,17 @@ def read_rows(file: Path, max_row_bytes: int, show: Bar = no_bar) -> Iterator[Lo
             if magic == b"PAR1":
                 yield from parquet_rows(file, max_row_bytes, show)
                 return
+            if magic in (ARROW_FILE, ARROW_STREAM):
+                yield from arrow_rows(file, magic, show)
+                return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
             size = file.stat().st_size  # A pipe has size 0.
-            for number, row in enumerate(_JsonRows(file, text, max_row_bytes)):
+            json_rows = _JsonRows(file, text, max_row_bytes)
+            if default_delimiter(file) and not json_rows.is_json:
+                yield from csv_rows(file, config, show)
+                return
+            for number, row in enumerate(json_rows):
                 if size and number % BATCH_ROWS == 0:
                     show(raw.tell() / size)
                 yield row
@@ -107,10 +81,16 @@ class _JsonRows:
         self._line, self._row_number = 1, 0
         self._decode = json.JSONDecoder().raw_decode
 
+    @property
+    def is_json(self) -> bool:
+        """Whether the text begins as JSON rows do."""
+        return self._peek() in ("[", "{", "")
+
     def __iter__(self) -> Iterator[LocatedRow]:
-        if self._peek() not in ("[", "{", ""):
+        if not self.is_json:
             cause = f"It starts with {self._window[:40]!r}"
-            raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. Convert it to one of those.")
+            fix = "Convert it to one of those or, if it is a table, name it .csv or .tsv."
+            raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. {fix}")
         if self._peek() != "[":
             while self._peek():
                 yield self._read_row()

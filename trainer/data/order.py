@@ -3,7 +3,11 @@
 import numpy as np
 
 from config.errors import UserError
-from config.schema import DataConfig, TrainerConfig
+from config.schema import Config, DataConfig, TrainerConfig
+from rollout.batch import Array
+from trainer.data.mixture import Mixture
+from trainer.data.prompts import PromptSet
+from trainer.data.user_sampler import UserSampler
 from trainer.storage.checkpoint import Progress
 
 
@@ -13,7 +17,7 @@ class PromptOrder:
     Each epoch consists of full batches. The few rows left over get their turn in the shuffles of other epochs.
     """
 
-    def __init__(self, rows: int, data: DataConfig, trainer: TrainerConfig) -> None:
+    def __init__(self, rows: int, data: DataConfig, trainer: TrainerConfig, mixture: Mixture | None = None) -> None:
         if rows < data.train_batch_size:
             raise UserError(
                 f"data.train_batch_size is {data.train_batch_size} prompts (global), but there are only {rows} "
@@ -21,13 +25,21 @@ class PromptOrder:
             )
         self.prompts_taken = 0
         """The number of prompts taken so far, which is also the next group id."""
-        self._rows = rows
+        self.sampler: UserSampler | None = None
+        """If there is one, it chooses the rows, and an epoch is only a number of prompts."""
+        self._rows, self._mixture = rows, mixture
         self._data = data
         self._per_epoch = rows - rows % data.train_batch_size
         self._total_prompts = self._per_epoch * trainer.total_epochs
         max_steps = self._total_prompts // data.train_batch_size
         self.total_steps = min(max_steps, trainer.total_training_steps or max_steps)
         self._shuffled_epoch, self._permutation = -1, np.arange(0)
+
+    @staticmethod
+    def of(prompts: PromptSet, config: Config) -> "PromptOrder":
+        """Return the order without the user's sampler, or raise a `UserError` if the rows cannot fill a batch."""
+        mixture = Mixture(prompts.data_sets(), config.data) if config.data.train_weights else None
+        return PromptOrder(len(prompts), config.data, config.trainer, mixture)
 
     @property
     def epoch(self) -> int:
@@ -49,16 +61,21 @@ class PromptOrder:
 
     def take(self, count: int) -> dict[int, int]:
         """Take the next `count` prompts, and return the row of each by its group id."""
-        rows = {group_id: self.row(group_id) for group_id in range(self.prompts_taken, self.prompts_taken + count)}
-        self.prompts_taken += len(rows)
-        return rows
+        group_ids = range(self.prompts_taken, self.prompts_taken + count)
+        rows = self.sampler.choose(count) if self.sampler else list(map(self.row, group_ids))
+        self.prompts_taken += count
+        return dict(zip(group_ids, rows, strict=True))
 
     def row(self, group_id: int) -> int:
         """Return the row that a group id stands for."""
         epoch, position = divmod(group_id, self._per_epoch)
-        if not self._data.shuffle:
-            return position
         if self._shuffled_epoch != epoch:
-            self._shuffled_epoch = epoch
-            self._permutation = np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows)
+            self._shuffled_epoch, self._permutation = epoch, self._rows_of(epoch)
         return int(self._permutation[position])
+
+    def _rows_of(self, epoch: int) -> Array:
+        if self._mixture:
+            return self._mixture.rows(epoch * self._per_epoch, self._per_epoch)
+        if not self._data.shuffle:
+            return np.arange(self._rows)
+        return np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows)

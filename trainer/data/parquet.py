@@ -1,6 +1,6 @@
 """Stream the rows of a Parquet file as plain Python values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -29,16 +29,32 @@ def parquet_rows(file: Path, max_row_bytes: int, show: Bar) -> Iterator[LocatedR
                 raise too_large(f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes)
             for batch in parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
                 show(number / parquet.metadata.num_rows)
-                rows = f"{file}, one of rows {number + 1} to {number + len(batch)}"
-                columns = [
-                    _values(column, f"{rows}, column {name}")
-                    for name, column in zip(batch.schema.names, batch.columns, strict=True)
-                ]
-                for values in zip(*columns, strict=True):
-                    number += 1
-                    row = ParquetRow(partition | dict(zip(batch.schema.names, values, strict=True)))
-                    row.null_fields = null_fields
-                    yield f"{file}, row {number}", row
+                yield from batch_rows(batch, file, number, partition, null_fields)
+                number += len(batch)
+
+
+def batch_rows(
+    batch: pa.RecordBatch, file: Path, rows_before: int, constants: dict[str, Any], null_fields: frozenset[str]
+) -> Iterator[LocatedRow]:
+    """Yield each row of a record batch with its location. Every row also gets the columns in `constants`."""
+    rows, names = f"{file}, one of rows {rows_before + 1} to {rows_before + len(batch)}", batch.schema.names
+    columns = [_values(column, f"{rows}, column {name}") for name, column in zip(names, batch.columns, strict=True)]
+    for number, values in enumerate(zip(*columns, strict=True), start=rows_before + 1):
+        row = ParquetRow(constants | dict(zip(names, values, strict=True)))
+        row.null_fields = null_fields
+        yield f"{file}, row {number}", row
+
+
+def null_fields_of(fields: Iterable[pa.Field]) -> frozenset[str]:
+    """Return the names of the fields, at any depth, that hold nothing but nulls."""
+    names: set[str] = set()
+    for field in fields:
+        names |= (
+            {field.name}
+            if pa.types.is_null(field.type)
+            else null_fields_of(map(field.type.field, range(field.type.num_fields)))
+        )
+    return frozenset(names)
 
 
 def _partition_columns(file: Path) -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -52,6 +53,20 @@ class PromptSet:
     def identities(self, rows: list[int] | slice = slice(None)) -> Array:
         """Return the identities of these rows, or of all."""
         return self.store.identities[self._rows[rows]]
+
+    def data_sets(self, rows: list[int] | slice = slice(None)) -> Array:
+        """Return for these rows, or for all, which entry of the config's list of files each has come from."""
+        return np.searchsorted(self.store.data_set_ends, self._rows[rows], side="right")
+
+    def source_names(self, rows: list[int]) -> list[str] | None:
+        """Return the names under which these rows' metrics are logged, or None if all rows would have the same."""
+        if len(self.store.sources) > 1:
+            return [self[row].data_source for row in rows]
+        if not self._config.train_weights:
+            return None
+        names = [Path(pattern).name for pattern in self._config.train_files]
+        names = names if len(set(names)) == len(names) else self._config.train_files
+        return [names[number] for number in self.data_sets(rows)]
 
     @property
     def has_only_rules(self) -> bool:

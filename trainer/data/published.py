@@ -9,7 +9,8 @@ from config.log import log
 from config.schema import DataConfig
 from reward.scorers.boxes import last_boxed
 from trainer.data.examples import verl_row
-from trainer.data.files import hub_files, read_rows
+from trainer.data.files import read_rows
+from trainer.data.locations import hub_files
 from trainer.data.rows import BadRowError, Row, column_with_bad_text
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
@@ -39,7 +40,7 @@ class DataSet:
             raise UserError(f"{self.data_source} is not on the hub. {SDPO_SOURCE_HINT}")
         if source is None:
             fix = "Download it elsewhere, and name it with --source."
-            files = {split: hub_files(*location, fix) for split, location in self.on_hub.items()}
+            files = {split: hub_files(name, [pattern], fix) for split, (name, pattern) in self.on_hub.items()}
         else:
             locations = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
             files = {split: _in_folder(source.expanduser(), split, glob) for split, (_, glob) in locations.items()}
@@ -49,7 +50,7 @@ class DataSet:
 
     def _rows(self, split: str, files: list[Path]) -> list[Row]:
         rows: list[Row] = []
-        for location, item in (placed for file in files for placed in read_rows(file, DataConfig().max_row_bytes)):
+        for location, item in (placed for file in files for placed in read_rows(file, DataConfig())):
             try:
                 question, solution = (_text(item, column) for column in (self.question, self.solution))
             except BadRowError as error:

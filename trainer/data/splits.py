@@ -1,7 +1,9 @@
 """Load the training and validation splits from the files that the config names."""
 
 import functools
+import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +16,10 @@ from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example, read_example
-from trainer.data.files import find_files, read_rows
+from trainer.data.files import read_rows
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
+from trainer.data.locations import find_files
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import LocatedRow, Row
 from trainer.data.store import ExampleStore
@@ -41,7 +44,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
-                stores.append(ExampleStore(_rows_of(patterns, key, data, tokenizer, show), data, read_row))
+                stores.append(ExampleStore(_data_sets(patterns, key, data, tokenizer, show), data, read_row))
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
@@ -58,19 +61,23 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     return training_split, split_class("val", validation, validation_rows, encoder)
 
 
-def _rows_of(
+def _data_sets(
     patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar
-) -> Iterator[LocatedRow]:
+) -> list[Iterator[LocatedRow]]:
+    """Return the rows of each pattern. A user's class reads them all as one data set."""
     if config.custom_cls.path and patterns:
-        yield from custom_rows(patterns, config, tokenizer.backend, show)
-        return
-    files = find_files(patterns, key)
+        return [custom_rows(patterns, config, tokenizer.backend, show)]
+    files_by_pattern = [find_files([pattern], key) for pattern in patterns]
+    files_done = itertools.count()
 
-    def show_within_file(files_done: int, fraction: float) -> None:
-        show((files_done + fraction) / len(files))
+    def rows_of(files: list[Path]) -> Iterator[LocatedRow]:
+        for file in files:
+            yield from read_rows(file, config, functools.partial(show_within_file, next(files_done)))
 
-    for files_done, file in enumerate(files):
-        yield from read_rows(file, config.max_row_bytes, functools.partial(show_within_file, files_done))
+    def show_within_file(done: int, fraction: float) -> None:
+        show((done + fraction) / sum(map(len, files_by_pattern)))
+
+    return list(map(rows_of, files_by_pattern))
 
 
 def held_out_rows(validation: PromptSet) -> str:

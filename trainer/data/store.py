@@ -30,7 +30,9 @@ BAD_ROWS_SHOWN = 10
 class ExampleStore:
     """A sequence of examples on disk. Building it parses each row with `read`, and raises the bad rows together."""
 
-    def __init__(self, rows: Iterable[LocatedRow], config: DataConfig, read: Callable[[str, Row], Example]) -> None:
+    def __init__(
+        self, data_sets: Iterable[Iterable[LocatedRow]], config: DataConfig, read: Callable[[str, Row], Example]
+    ) -> None:
         self._read = read
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, so garbage collection deletes it.)
         self._offsets = array("q", [0])
@@ -42,15 +44,14 @@ class ExampleStore:
         self.has_images = False
         self.styles: set[str] = set()
         """The values of `Example.style` that occur."""
-        problems = []
+        self.sources: set[str] = set()
+        self.data_set_ends: list[int] = []
+        """For each data set, the number of rows in it and in those before it."""
+        problems: list[str] = []
         try:
-            for location, row in rows:
-                try:
-                    self._add(location, row, config)
-                except BadRowError as error:
-                    problems.append(f"{location}, {error}")
-                if len(problems) == BAD_ROWS_SHOWN:
-                    raise UserError(f"Reading stopped after {BAD_ROWS_SHOWN} bad rows.")
+            for rows in data_sets:
+                self._add_all(rows, config, problems)
+                self.data_set_ends.append(len(self))
             self._file.flush()
         except UserError as error:
             problems += error.problems
@@ -71,6 +72,15 @@ class ExampleStore:
         """The identity of each row."""
         return np.frombuffer(self._identities, IDENTITY)
 
+    def _add_all(self, rows: Iterable[LocatedRow], config: DataConfig, problems: list[str]) -> None:
+        for location, row in rows:
+            try:
+                self._add(location, row, config)
+            except BadRowError as error:
+                problems.append(f"{location}, {error}")
+            if len(problems) == BAD_ROWS_SHOWN:
+                raise UserError(f"Reading stopped after {BAD_ROWS_SHOWN} bad rows.")
+
     def _add(self, location: str, row: object, config: DataConfig) -> None:
         if not isinstance(row, dict):
             raise UserError(f"{location} must be an object with named columns, not {row!r:.60}.")
@@ -90,5 +100,6 @@ class ExampleStore:
         self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + image_bytes)
         self.has_images |= bool(example.images)
         self.styles.add(example.style)
+        self.sources.add(example.data_source)
         if example.style == "rule":
             self.first_location_of_source.setdefault(example.data_source, location)

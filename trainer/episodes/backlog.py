@@ -29,7 +29,7 @@ def after_resume(checkpoint: Checkpoint, config: Config, prompts: PromptSet, ord
     progress = checkpoint.record.progress
     backlog = progress.backlog
     if not backlog.draws:
-        return Snapshot(progress.prompts_drawn)
+        return Snapshot(progress.prompts_drawn, sampler_state=progress.sampler_state)
     rows = _rows_today(backlog, prompts, order)
     encoded = prompts.encode([prompts[row] for row in rows.values()])
     keys = dict(zip(rows, map(_prompt_key, prompts.identities(list(rows.values())), encoded), strict=True))
@@ -47,7 +47,9 @@ def after_resume(checkpoint: Checkpoint, config: Config, prompts: PromptSet, ord
         )
     ages = [age for group_id, age in zip(backlog.draws, backlog.ages, strict=True) if group_id in rows]
     fitted = Backlog(list(rows), ages, "", list(rows.values()), list(keys.values()), backlog.versions)
-    return Snapshot(progress.prompts_drawn, fitted, _usable(read_buffer(checkpoint), unchanged, config))
+    return Snapshot(
+        progress.prompts_drawn, fitted, _usable(read_buffer(checkpoint), unchanged, config), progress.sampler_state
+    )
 
 
 def _rows_today(backlog: Backlog, prompts: PromptSet, order: PromptOrder) -> dict[int, int]:

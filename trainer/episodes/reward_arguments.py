@@ -1,5 +1,6 @@
 """Build the arguments with which a reward function scores each episode of a batch."""
 
+from collections.abc import Collection
 from typing import Any
 
 from config.schema import RewardConfig
@@ -14,10 +15,14 @@ from trainer.data.examples import Example
 class RewardArguments:
     """The arguments for a batch. A user's function gets the whole response, and a built-in scorer the model's part."""
 
-    def __init__(self, batch: Batch, tokenizer: Tokenizer, config: RewardConfig, with_messages: bool) -> None:
-        self._batch, self._lengths, self._with_messages = batch, batch.response_lengths, with_messages
+    def __init__(
+        self, batch: Batch, tokenizer: Tokenizer, config: RewardConfig, wanted: Collection[str], steps: tuple[int, int]
+    ) -> None:
+        """`wanted` names the arguments that the function takes, and `steps` are those done, and all."""
+        self._batch, self._lengths, self._wanted, self._steps = batch, batch.response_lengths, wanted, steps
+        self._offsets = batch.offsets
         self._groups = batch.groups.tolist()
-        self._is_built_in = not config.custom_reward_function.path
+        self._is_built_in = not config.is_custom
         self._openings: dict[int, str] = {}
         self._prefixes = dict.fromkeys(batch.prompts, "")
         for group_id, prompt in batch.prompts.items():
@@ -41,7 +46,12 @@ class RewardArguments:
         else:
             text = self._prefixes[group_id] + batch.texts[row]
         sample = example.reward_arguments(text, **info)
-        if self._with_messages:
+        if "response_ids" in self._wanted:
+            own = slice(*self._offsets[row : row + 2])
+            sample["response_ids"] = batch.token_ids[own][batch.mask[own]].tolist()
+        if "trl" in self._wanted:
+            sample["trl"] = example.trl_arguments(trace.messages[min(trace.sampled, default=0) :], text, self._steps)
+        if "messages" in self._wanted:
             parsed = [
                 as_message(message, opening) if index in trace.sampled else message
                 for index, message in enumerate(trace.messages)

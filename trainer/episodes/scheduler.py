@@ -26,7 +26,7 @@ from trainer.episodes.sampler import Sampler, scoring_of
 from trainer.episodes.source import EpisodeSource, Snapshot
 from trainer.episodes.statistics import dropped_metrics, off_policy_metrics, work_metrics
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import Metrics, episode_metrics
+from trainer.monitoring.metrics import Metrics, episode_metrics, source_metrics
 
 Prepare = Callable[[Batch, PromptSet, Sampler, Meter], Batch]
 FEWEST_PROMPTS_AT_ONCE = 8
@@ -72,6 +72,7 @@ class Scheduler(EpisodeSource):
     def next(self, meter: Meter) -> Batch:
         self._client.background.stop()
         dropped = self._forget(self._buffer.begin_step())
+        self._sampler.scorer.steps = self._buffer.step - 1, self.order.total_steps
         self._rollout.cancel({group.id for group in dropped})
         self._versions.append(self._weight_version())
         with bar("generation", recurs=True) as show:
@@ -84,6 +85,8 @@ class Scheduler(EpisodeSource):
 
     def metrics(self, episodes: Batch) -> Metrics:
         metrics = episode_metrics(episodes, self._config.data.max_prompt_length)
+        if names := self._prompts.source_names([prompt.row for prompt in episodes.prompts.values()]):
+            metrics |= source_metrics(episodes, dict(zip(episodes.prompts, names, strict=True)))
         return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
 
     def _fill(self, meter: Meter, show: Callable[[float], None]) -> None:
@@ -204,7 +207,10 @@ class Scheduler(EpisodeSource):
         self._versions = self._versions[oldest - buffer.step - 1 :]
         backlog = backlog_of(list(buffer.groups.values()), buffer.step, self._versions, self._prompts)
         ended = [row for group in buffer.groups.values() for row in group.ended.values()]
-        self.snapshot = Snapshot(self.order.prompts_taken, backlog, [*ended, *self._paused.values()])
+        if user_sampler := self.order.sampler:
+            user_sampler.end_step()
+        sampler_state = user_sampler.state() if user_sampler else ""
+        self.snapshot = Snapshot(self.order.prompts_taken, backlog, [*ended, *self._paused.values()], sampler_state)
         return batch
 
     def _pause(self, meter: Meter) -> None:
@@ -230,6 +236,8 @@ class Scheduler(EpisodeSource):
     def _forget(self, groups: list[Group]) -> list[Group]:
         """Free what is kept for groups that have left the buffer, except for their scored episodes."""
         for group in groups:
+            if self.order.sampler and group.scored:
+                self.order.sampler.observe(group.scored)
             del self._examples[group.id]
             self._unsettled.discard(group)
             group.ended = {}

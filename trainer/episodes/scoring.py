@@ -17,7 +17,7 @@ from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
 from config.secrets import SHORTEST_SECRET, redacted
 from reward.background import Result
-from reward.function import Fields, Sample, read_result
+from reward.function import TOKEN_REWARDS, Fields, Sample, read_result
 from reward.pool import GIVEN_UP, RewardPool
 from rollout.agents.trace import Trace
 from rollout.batch import Array, Batch, objects
@@ -65,6 +65,8 @@ class Scorer:
     check_workers: Callable[[], None]
     model: ModelScorer | None = None
     needs_scores: bool = True
+    steps: tuple[int, int] = (0, 1)
+    """The steps that are done, and all steps of the run."""
     _shown: set[str] = field(default_factory=set, init=False)
     _notes: set[str] = field(default_factory=set, init=False)
 
@@ -102,6 +104,7 @@ class Scorer:
         if batch.traces is not None:
             fields = [_with_turn_rewards(row, trace) for row, trace in zip(fields, batch.traces, strict=True)]
             self._show_notes(batch.traces)
+        batch, fields = _with_token_rewards(batch, fields)
         fallback = np.nan if config.failure_score is None else config.failure_score
         scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
@@ -137,8 +140,8 @@ class Scorer:
     def _samples(self, batch: Batch, scoring: Scoring, rows: list[int]) -> dict[int, Sample]:
         if not rows:
             return {}
-        with_messages, groups = "messages" in self.pool.arguments, batch.groups.tolist()
-        arguments = RewardArguments(batch, scoring.tokenizer, self.config, with_messages)
+        groups = batch.groups.tolist()
+        arguments = RewardArguments(batch, scoring.tokenizer, self.config, self.pool.arguments, self.steps)
         return {row: arguments.of(row, scoring.examples[groups[row]]) for row in rows}
 
     def _from_agents(self, batch: Batch, scoring: Scoring) -> dict[int, Result]:
@@ -236,6 +239,17 @@ class Scorer:
         if kind not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(kind)
             log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
+
+
+def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:
+    """Move the rewards that a function has given to single tokens from the rows' fields into the batch."""
+    if not any(TOKEN_REWARDS in row for row in fields):
+        return batch, fields
+    rewards = np.zeros(len(batch.mask), np.float32) if batch.turn_rewards is None else batch.turn_rewards.copy()
+    for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
+        own[mask] += row.get(TOKEN_REWARDS, 0)
+    rest = [{name: value for name, value in row.items() if name != TOKEN_REWARDS} for row in fields]
+    return batch.with_columns(turn_rewards=rewards), rest
 
 
 def _with_turn_rewards(fields: Fields, trace: Trace) -> Fields:

@@ -7,7 +7,7 @@ from rollout.batch import Batch
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics import Metrics
+from trainer.monitoring.metrics import Metrics, source_shares
 from trainer.storage.checkpoint import Backlog
 
 TOTAL_TOKENS = "train/total_tokens(B)"
@@ -21,6 +21,7 @@ class Snapshot:
     backlog: Backlog = field(default_factory=Backlog)
     episodes: list[Batch] = field(default_factory=list)
     """What the groups of the backlog have generated so far."""
+    sampler_state: str = ""
 
 
 class EpisodeSource(ABC):
@@ -47,12 +48,13 @@ class DemonstrationSource(EpisodeSource):
         self.snapshot = Snapshot(order.prompts_taken)
         self._rows = rows
         self._batch_size = batch_size
+        self._taken: list[int] = []
         self._billions = last_metrics.get(TOTAL_TOKENS, 0.0)
 
     def next(self, meter: Meter) -> Batch:
-        rows = self.order.take(self._batch_size)
+        self._taken = list(self.order.take(self._batch_size).values())
         self.snapshot = Snapshot(self.order.prompts_taken)
-        return self._rows.batch(list(rows.values()))
+        return self._rows.batch(self._taken)
 
     def metrics(self, episodes: Batch) -> Metrics:
         tokens = int(episodes.lengths.sum() + episodes.prompt_lengths.sum())
@@ -61,4 +63,4 @@ class DemonstrationSource(EpisodeSource):
             "train/global_tokens": tokens,
             "train/trained_tokens": episodes.mask.sum(),
             TOTAL_TOKENS: self._billions,
-        }
+        } | source_shares(self._rows.source_names(self._taken))

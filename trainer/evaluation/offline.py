@@ -26,6 +26,7 @@ from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
+from trainer.plugins import with_plugins
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
 
@@ -49,7 +50,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         f"{ROLLOUT}.free_cache_engine": False,
         GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
     }
-    config = with_persistent_paths(config.with_values(engine_only))
+    config = with_plugins(with_persistent_paths(config.with_values(engine_only)))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
@@ -104,7 +105,6 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Ite
         yield record | {
             "score": batch.extras["score"][row],
             "right": bool(are_right[row]),
-            "data_source": examples[group_id].data_source,
             "place": examples[group_id].location,
             "sample": row % n,
             "tokens": lengths[row],

@@ -18,7 +18,7 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
     """Yield each episode's prompt, response, score and reward fields under verl's names, with `common` added."""
     texts = prompts.tokenizer.decode([prompt.token_ids for prompt in batch.prompts.values()])
     inputs = dict(zip(batch.prompts, texts, strict=True))
-    ground_truths = {group_id: prompts[prompt.row].ground_truth for group_id, prompt in batch.prompts.items()}
+    examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
     for row, group_id in enumerate(batch.groups.tolist()):
         fields = {name: column[row] for name, column in batch.extras.items() if column[row] is not None}
         yield {
@@ -26,7 +26,8 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
             **fields,
             "input": inputs[group_id],
             "output": batch.texts[row],
-            "gts": ground_truths[group_id],
+            "gts": examples[group_id].ground_truth,
+            "data_source": examples[group_id].data_source,
             **common,
         }
 

@@ -17,7 +17,7 @@ from config.system.machine import is_reachable
 from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
 
-VERL_ONLY_LOGGERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+VERL_ONLY_LOGGERS = ("clearml", "vemlp_wandb")
 WANDB_TIMEOUT_S = 10
 SAMPLE_COLUMNS = ("input", "output", "score")
 
@@ -59,9 +59,14 @@ def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
 class ConsoleLogger(Logger):
     """A logger that prints a line per step: the headline metrics on a terminal, and all metrics otherwise."""
 
+    is_compact = False
+    """Whether a person reads the lines even without a terminal, as in a notebook."""
+
     def log(self, step: int, metrics: dict[str, float]) -> None:
         fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
-        line = compact_line(step, metrics) if is_terminal() else " - ".join([f"step:{step}", *fields])
+        line = (
+            compact_line(step, metrics) if self.is_compact or is_terminal() else " - ".join([f"step:{step}", *fields])
+        )
         print_line(printable(line).replace("\n", "\\n"))
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:

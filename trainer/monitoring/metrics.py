@@ -1,11 +1,15 @@
 """Compute the statistics of a step, under verl's metric names."""
 
+from collections import Counter
+
 import numpy as np
 
 from rollout.batch import Array, Batch, Finish, as_numbers
 from trainer.data.examples import TURNS
 
 Metrics = dict[str, float]
+MOST_SOURCES = 64
+"""Only this many sources of a batch, the commonest, get metrics of their own."""
 
 
 def mean_max_min(name: str, values: Array) -> Metrics:
@@ -31,11 +35,30 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         **mean_max_min("num_turns", np.full(len(episodes), TURNS)),
         **_solve_counts(episodes),
     }
-    for name, column in episodes.extras.items():
-        numbers = as_numbers(column)
-        if np.isfinite(numbers).any():
-            metrics[f"reward/{name}/mean"] = numbers[np.isfinite(numbers)].mean()
+    return metrics | _means("reward", {name: as_numbers(column) for name, column in episodes.extras.items()})
+
+
+def source_metrics(episodes: Batch, names: dict[int, str]) -> Metrics:
+    """Return the share, the rewards and the length of each source's episodes. `names` has each group's source."""
+    columns = {name: as_numbers(column) for name, column in episodes.extras.items()}
+    columns |= {"score": episodes.scores, "response_length": episodes.response_lengths}
+    sources = [names[group_id] for group_id in episodes.groups.tolist()]
+    metrics = source_shares(sources)
+    for name, _ in Counter(sources).most_common(MOST_SOURCES):
+        is_own = np.array(sources) == name
+        metrics |= _means(f"source/{name}", {field: column[is_own] for field, column in columns.items()})
     return metrics
+
+
+def source_shares(sources: list[str] | None) -> Metrics:
+    return {
+        f"source/{name}/share": count / len(sources or ()) for name, count in Counter(sources).most_common(MOST_SOURCES)
+    }
+
+
+def _means(prefix: str, columns: dict[str, Array]) -> Metrics:
+    known = {name: column[np.isfinite(column)] for name, column in columns.items()}
+    return {f"{prefix}/{name}/mean": values.mean() for name, values in known.items() if len(values)}
 
 
 def _solve_counts(episodes: Batch) -> Metrics:

@@ -22,6 +22,8 @@ from trainer.storage.resume import START_OVER
 SPLIT_KEYS = ("data.val_fraction", "data.seed")
 CODE_KEYS = (
     "reward.custom_reward_function.path",
+    "reward.functions",
+    "data.sampler.class_path",
     f"{ROLLOUT}.agent.path",
     f"{ROLLOUT}.multi_turn.function_tool_path",
     f"{ROLLOUT}.multi_turn.tool_config_path",
@@ -31,7 +33,7 @@ TOOL_FORMAT = f"{ROLLOUT}.multi_turn.format"
 # These say where and how a run computes, and not what it learns.
 OPERATIONAL = [
     "trainer.{resume_*,*_dir,launcher,device,nnodes,n_gpus_per_node,gpu_memory_gb,max_*,save_*,*_name,*_s,*_timeout}",
-    "trainer.{logger,log_val_generations,sampled_groups,model_check}",
+    "trainer.{logger,callbacks,log_val_generations,sampled_groups,model_check}",
     "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
@@ -57,10 +59,13 @@ class RunInputs:
             digests["the training data"] = _data_digest(training)
         for key in (*CODE_KEYS, "trainer.plugins"):
             names = config.value(key) if isinstance(config.value(key), list) else [config.value(key) or ""]
+            names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
             if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
                 digests[f"the file of {key}"] = _digest(b"".join(file.read_bytes() for file in files))
         if scripts := _scripts_in(config.rollout.agent.command or ""):
             digests[f"the script of {ROLLOUT}.agent.command"] = _digest(b"".join(file.read_bytes() for file in scripts))
+        if functions := config.reward.functions:  # The key's value is not compared, since its paths may move.
+            digests["the names in reward.functions"] = ", ".join(entry.rpartition(":")[2] for entry in functions)
         digests |= _hidden_digests(config)
         return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
 

@@ -58,6 +58,13 @@ class Checkpointer:
             self._write(progress, self._contents, buffered)
             self._started_step, self._started_at = progress.step, time.monotonic()
 
+    def start_on_request(self, progress: Progress, buffered: list[Batch]) -> None:
+        """Start a checkpoint that the user's code has asked for, even if the run keeps none of its own accord."""
+        self._contents = self._contents or {
+            role: self.config.update_of(role).checkpoint.save_contents for role in self.fingerprints
+        }
+        self.start(progress, buffered)
+
     def save(self, progress: Progress, buffered: list[Batch]) -> bool:
         """Save and wait. Return whether this step now has a checkpoint."""
         self.start(progress, buffered)

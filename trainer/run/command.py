@@ -1,6 +1,7 @@
 """What the training commands share: from a command line to its runs."""
 
 import os
+from collections.abc import Callable
 
 import yaml
 
@@ -9,7 +10,7 @@ from config.compat.sft_names import sft_settings, without_rl
 from config.errors import UserError
 from config.load import load_jobs
 from config.log import log
-from config.schema import SETTINGS
+from config.schema import SETTINGS, Config
 from config.show import help_text, without_secrets
 from config.system.caches import use_writable_caches
 from trainer.checks.settings import setting_notes, setting_problems
@@ -19,25 +20,27 @@ from trainer.console.debugger import install_breakpoint_hook
 from trainer.console.findings import report_findings
 
 
-def train(entry: str, description: str, arguments: list[str]) -> None:
-    """Run the command `entry`, which is "ppo" or "sft"."""
+def train(
+    entry: str, description: str, arguments: list[str], adjusted: Callable[[Config], Config] = lambda config: config
+) -> list[Config]:
+    """Run the command `entry`, which is "ppo" or "sft", and return the configs of the jobs that it has run."""
     parser = Parser(f"python -m trainer.main_{entry}", description, entry)
     parser.add_argument("-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train")
     parser.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help(), help_text(sft_settings() if entry == "sft" else SETTINGS), sep="\n")
-        return
+        return []
     if options.cfg:
         trees = map(without_secrets, load_jobs(options, lambda _: ()))
         print(yaml.safe_dump_all(map(without_rl, trees) if entry == "sft" else trees, sort_keys=False), end="")
-        return
+        return []
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError(
             f"Tandem starts its own workers, so it cannot run under torchrun. Run `{parser.prog}` once, with "
             "trainer.n_gpus_per_node and trainer.nnodes."
         )
-    jobs = load_jobs(options, setting_problems)
+    jobs = list(map(adjusted, load_jobs(options, setting_problems)))
     for note in dict.fromkeys(note for config in jobs for note in setting_notes(config)):
         log.warning("note: %s", note)
     if accepted := jobs[0].accepted:
@@ -53,3 +56,4 @@ def train(entry: str, description: str, arguments: list[str]) -> None:
     stop.check()
     for config in jobs:
         launch(config)
+    return jobs

@@ -18,6 +18,7 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
+from trainer.data.user_sampler import UserSampler
 from trainer.episodes.backlog import after_resume
 from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.episodes.scheduler import Scheduler
@@ -25,6 +26,7 @@ from trainer.episodes.source import DemonstrationSource, EpisodeSource
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
+from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
 from trainer.monitoring.history import History, summary
 from trainer.monitoring.logger_group import LoggerGroup
@@ -32,7 +34,7 @@ from trainer.monitoring.recorder import Recorder
 from trainer.monitoring.warning_log import WarningLog
 from trainer.run.changes import RunInputs, announce_resume, changes_since, require_same_run, with_earlier_split
 from trainer.run.checkpointer import Checkpointer
-from trainer.run.loop import Trainer
+from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine, explained_gap
 from trainer.run.recovery import Recovery
 from trainer.storage.checkpoint import Checkpoint, Progress
@@ -112,6 +114,7 @@ class Job:
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
         config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
+        user_sampler = self._user_sampler(progress)  # A mistake in it should not wait for the workers to start.
         with start_workers(config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class) as workers:
             client = workers.training
             assert client
@@ -127,6 +130,7 @@ class Job:
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
             order = self._order()
+            order.sampler = user_sampler
             algorithm = algorithm_class(config)(config, client, order.total_steps, progress.kl_coefficient)
             trainer = Trainer(
                 config.trainer,
@@ -138,6 +142,7 @@ class Job:
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
                 loggers,
+                Callbacks(config.trainer.callbacks, self.training_rows),
                 workers.devices,
                 progress,
             )
@@ -166,13 +171,22 @@ class Job:
             scheduler.resume(progress.step, after_resume(checkpoint, config, rows, order))
         return scheduler
 
+    def _user_sampler(self, progress: Progress) -> UserSampler | None:
+        if not self.config.data.sampler.class_path or self.config.trainer.val_only:
+            return None
+        seed_plugins(self.config.trainer.seed, 0)
+        sampler = UserSampler(self.training_rows, self.config.data)
+        if progress.sampler_state:
+            sampler.restore(progress.sampler_state)
+        return sampler
+
     def _workload(self) -> Workload:
         if self.config.trainer.val_only:
             return Workload()
         return Workload(self.training_rows.mean_length, self._order().total_steps)
 
     def _order(self) -> PromptOrder:
-        return PromptOrder(len(self.training_rows), self.config.data, self.config.trainer)
+        return PromptOrder.of(self.training_rows, self.config)
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do. A run can also be stopped between its last step and its export."""

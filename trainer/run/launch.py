@@ -12,6 +12,7 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.console.findings import report_findings
 from trainer.data.prompts import has_images
 from trainer.monitoring.warning_log import WarningLog
+from trainer.plugins import with_plugins
 from trainer.run.job import Job
 from trainer.run.replay import replay
 from trainer.storage.job_paths import with_persistent_paths
@@ -21,7 +22,7 @@ from workers.colocated import ColocatedWorker
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
     """Run one job to its end: train, resume, validate or replay, as the config says."""
-    config, stop = with_persistent_paths(config), StopSignals()
+    config, stop = with_plugins(with_persistent_paths(config)), StopSignals()
     with stop.handled():
         if config.trainer.replay_episodes:
             return replay(config, worker_class)

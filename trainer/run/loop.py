@@ -9,6 +9,7 @@ import numpy as np
 from config.errors import DivergedError, RunError, StopError
 from config.log import log
 from config.schema import TrainerConfig
+from rollout.batch import Batch
 from single_controller.base.errors import WorkerError
 from trainer.algorithms.base import Algorithm
 from trainer.cluster.profiler import Profiler
@@ -16,6 +17,7 @@ from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
 from trainer.episodes.source import EpisodeSource
 from trainer.evaluation.validation import Validator
+from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -38,6 +40,7 @@ class Trainer:
     profiler: Profiler
     health: HealthMonitor
     loggers: LoggerGroup
+    callbacks: Callbacks
     devices: int
     progress: Progress
     """The loop's only state, as of the last finished step."""
@@ -82,18 +85,30 @@ class Trainer:
 
     def _run_steps(self, has_logged_start: bool) -> None:
         if not has_logged_start:
-            self._validate_and_log(Meter(self.progress.metrics))
+            if meter := self._with_validation(Meter(self.progress.metrics)):
+                self.loggers.log(self.progress.step, meter)
         with bar("training", self.source.order.fraction_done(self.progress)) as show:
             while not self._is_finished:
-                meter = self._step()
-                if self._is_finished or self.checkpointer.is_due(self.progress.step):
-                    with meter.time("save_checkpoint"):
-                        self.checkpointer.start(self.progress, self._buffered)
-                self._validate_and_log(meter)
+                if self._conclude(*self._step()):
+                    return log.info("A callback has ended the run after step %d.", self.progress.step)
                 self.health.require_learning(self._is_finished)
                 show(self.source.order.fraction_done(self.progress))
 
-    def _step(self) -> Meter:
+    def _conclude(self, episodes: Batch, meter: Meter) -> bool:
+        """Save and validate if that is due, call the callbacks, and log. Return whether one has asked to stop.
+
+        If the run stops before the step is logged, the next start validates and logs it.
+        """
+        if self._is_finished or self.checkpointer.is_due(self.progress.step):
+            with meter.time("save_checkpoint"):
+                self.checkpointer.start(self.progress, self._buffered)
+        step = self.callbacks.after_step(self.progress.step, episodes, self._with_validation(meter))
+        if step.wants_save:
+            self.checkpointer.start_on_request(self.progress, self._buffered)
+        self.loggers.log(step.number, meter)
+        return step.wants_stop
+
+    def _step(self) -> tuple[Batch, Meter]:
         source, algorithm, client = self.source, self.algorithm, self.algorithm.client
         meter, step = Meter(), self.progress.step + 1
         client.stop.check()
@@ -102,7 +117,7 @@ class Trainer:
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
             self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
-            seed_plugins(self.config.seed, step)  # A local worker's agent loops may have drawn numbers meanwhile.
+            seed_plugins(self.config.seed, step)  # A sampler may have drawn any count of numbers meanwhile.
             trainable = episodes.where(episodes.trainable)
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
             self._finish_step(step, meter)  # An error in the bookkeeping below must not cost the update.
@@ -111,7 +126,7 @@ class Trainer:
         meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
         self.health.observe(episodes, meter)
         self._finish_step(step, meter)
-        return meter
+        return episodes, meter
 
     def _finish_step(self, step: int, meter: Meter) -> None:
         snapshot, client = self.source.snapshot, self.algorithm.client
@@ -122,21 +137,21 @@ class Trainer:
             meter.plain(),
             snapshot.backlog,
             client.weight_version,
+            snapshot.sampler_state,
         )
         self._updates_at_progress, self._buffered = client.updates, snapshot.episodes
 
-    def _validate_and_log(self, meter: Meter) -> None:
-        """Validate if that is due, and log the step. If the run stops in here, the next start does both again."""
+    def _with_validation(self, meter: Meter) -> Meter:
+        """Validate if that is due, and add the metrics to the meter."""
         step = self.progress.step
         if self._validation_is_due:
             with meter.time("testing"):
                 metrics = self.validator.run(step)
             self.checkpointer.keep_if_best(step, metrics)
             if not step and not metrics:  # There are no validation rows, so there is nothing to log before step 1.
-                return
+                return Meter()
             meter |= metrics
-        if meter:
-            self.loggers.log(step, meter)
+        return meter
 
     @property
     def _is_finished(self) -> bool:

@@ -17,7 +17,7 @@ from trainer.checks.output import folder_finding
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.start import start_workers
 from trainer.console.findings import report_findings
-from trainer.data.files import find_files
+from trainer.data.locations import find_files
 from trainer.memory.workload import Workload
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter

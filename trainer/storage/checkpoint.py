@@ -49,6 +49,8 @@ class Progress:
     """The metrics of that step, in case the run stopped before it logged them."""
     backlog: Backlog = field(default_factory=Backlog)
     weight_version: int = 0
+    sampler_state: str = ""
+    """The state of the user's sampler, as a pickle in base64."""
 
 
 @dataclass(frozen=True)

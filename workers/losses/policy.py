@@ -5,8 +5,8 @@ They use only methods of tensors, so that a launch's `loss_mode` can be checked 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from config.schema import ActorConfig, Aggregation, RolloutCorrectionConfig
@@ -36,6 +36,10 @@ class PolicyInputs:
     """Each token's divergence from the teacher, or None without distillation."""
     selected: Tensor | None = None
     """Whether the loss's `select` has chosen each token, or None if it has no such function."""
+    entropy: Tensor | None = None
+    """This and the rest are there only if the loss has declared that it needs them."""
+    ref_log_probs: Tensor | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def log_ratio(self) -> Tensor:
@@ -58,6 +62,10 @@ class PolicyLoss:
     """The actor's settings that the loss reads, or None if it may read any."""
     select: Selector | None = None
     """A function that chooses tokens from a whole mini-batch, so that the choice does not depend on its split."""
+    needs_entropy: bool = False
+    needs_ref_log_probs: bool = False
+    columns: Sequence[str] = ()
+    """The further columns that it reads from `PolicyInputs.columns`."""
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {}

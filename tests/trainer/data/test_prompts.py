@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from config.errors import UserError
+from config.schema import DataConfig
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import MODEL, config_with, verl_row, write_parquet
 from tests.support.models import BOS
@@ -69,13 +70,13 @@ def test_json_is_read_as_the_standard_library_reads_it_whatever_the_window(tmp_p
     file.write_text(json.dumps(rows) if as_array else "\n".join(map(json.dumps, rows)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "CHUNK", chunk)
-        assert [row for _, row in files.read_rows(file, 10**6)] == rows
+        assert [row for _, row in files.read_rows(file, DataConfig())] == rows
 
 
 def test_json_values_stay_as_they_were_written_which_pyarrow_does_not_promise(tmp_path):
     rows = [{"answer": 1, "day": "2024-01-01"}, {"answer": "one"}, {"answer": [1.5], "id": 2**70}]
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert [row for _, row in files.read_rows(file, 10**6)] == rows
+    assert [row for _, row in files.read_rows(file, DataConfig())] == rows
     with pytest.raises(pa.ArrowInvalid):
         pyarrow.json.read_json(file)
 

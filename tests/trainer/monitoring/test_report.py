@@ -131,7 +131,7 @@ def test_what_is_no_run_folder_is_refused_and_no_file_is_overwritten(tmp_path):
     folder = write_run(tmp_path / "runs" / "first", {1: {"a": 1}})
     for arguments, problem in (
         ([tmp_path / "absent"], "holds no run.json. Name the trainer.default_local_dir"),
-        ([tmp_path / "runs"], f"Did you mean {folder.path}"),
+        ([tmp_path], f"Did you mean {folder.path}"),
         ([folder.metrics], f"Did you mean {folder.path}"),
         ([folder.path, "--out", folder.metrics], "neither a folder nor named .html"),
         ([folder.path, "--out", "/proc/page.html"], "cannot be written"),
@@ -142,3 +142,28 @@ def test_what_is_no_run_folder_is_refused_and_no_file_is_overwritten(tmp_path):
         (folder.path / "run.json").write_text(content)
         with pytest.raises(UserError, match=problem):
             report.main([str(folder.path)])
+
+
+def test_a_sweep_with_reward_parts_sources_any_metric_and_an_agents_turns(browser, tmp_path):
+    parts = {
+        f"reward/{name}/mean": value for name, value in {"score": 0.5, "acc": 0.5, "brief": -1, "right": 1}.items()
+    }
+    metrics = step_metrics(0.5, **parts, **{"source/a/score/mean": 0.25, "source/b/score/mean": 1, f"mine/{MARKUP}": 7})
+    folders = [write_run(tmp_path / str(job), {1: metrics}, "data.train_batch_size=8") for job in (10, 2)]
+    turns = [{"kind": "model", "text": "Call."}, {"kind": "environment", "text": MARKUP}]
+    response = {"text": "", "score": 1, "advantage": 0, "tokens": 2, "fields": {}, "parts": turns}
+    keep_samples(folders[1], 1, [{"prompt": "Q", "ground_truth": 1, "size": 1, "responses": [response]}])
+    report.main([str(tmp_path)])
+    page, events = open_report(browser, tmp_path / "report.html")
+    curves = page.evaluate(CURVES)
+    assert "KL" not in curves, "one update in a step has no KL to the policy before it"
+    assert [line[0] for line in curves["reward parts"]] == ["2: brief", "2: right", "10: brief", "10: right"]
+    assert [line[2] for line in curves["reward by source"]] == [[0.25], [1]] * 2
+    page.fill("#metric", f"mine/{MARKUP}")
+    page.press("#metric", "Enter")
+    assert (page.text_content("#chosen figcaption"), page.locator("#chosen .trace").count()) == (f"mine/{MARKUP}", 2)
+    colours = [
+        page.locator(f".response .{kind}").evaluate("(node) => getComputedStyle(node).color")
+        for kind in ("model", "environment")
+    ]
+    assert colours[0] != colours[1] and (page.text_content(".environment"), events) == (MARKUP, [])

@@ -2,11 +2,14 @@
 
 import html
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from plotly.colors import qualitative
 
+from config.schema import ACTOR
+from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
 from trainer.console.headlines import ENTROPY, GAP, GRADIENT, KL, LENGTH, LOSS, REWARD, Headline
 from trainer.monitoring.history import History, Series
 
@@ -16,10 +19,10 @@ Chart = dict[str, Any]
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 MARKED_POINTS = 40
 # A long run has more steps than a screen has pixels, so a curve is reduced to about this many buckets.
-BUCKETS = 500
+BUCKETS, BUCKETS_OF_ANY_METRIC = 500, 100
 TOKEN_LABELS = {
     "computed": "computed",
-    "shared": "saved: a prompt computed once",
+    "shared": "saved: a prefix computed once",
     "skipped": "saved: rows without gradient",
     "padding": "saved: no padding",
 }
@@ -33,8 +36,25 @@ def colours(runs: Runs) -> dict[str, str]:
 def curves(runs: Runs) -> list[Chart]:
     """Return a line chart for validation and for each headline metric that any run has logged."""
     charts = [_headline(headline, runs) for headline in (REWARD, LOSS)]
-    charts += [_validation(runs), *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT))]
+    charts += [
+        _several("validation", runs, History.validation),
+        *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
+    ]
+    charts += [_several("reward parts", runs, _reward_parts), _several("reward by source", runs, _source_scores)]
     return [chart for chart in charts if chart["data"]]
+
+
+def all_metrics(runs: Runs) -> dict[str, list[dict[str, Any]]]:
+    """Return the lines of every metric, by name, for the reader to choose from. They have fewer points than a curve."""
+    names = sorted({metric for run in runs.values() for metric in run.metrics})
+    return {
+        metric: [
+            _line(run.metrics[metric], name, colours(runs)[name], buckets=BUCKETS_OF_ANY_METRIC)
+            for name, run in runs.items()
+            if metric in run.metrics
+        ]
+        for metric in names
+    }
 
 
 def breakdowns(runs: Runs) -> list[Chart]:
@@ -54,18 +74,49 @@ def breakdowns(runs: Runs) -> list[Chart]:
 
 def _headline(headline: Headline, runs: Runs) -> Chart:
     chosen = {name: metric for name, run in runs.items() if (metric := headline.metric_among(run.metrics))}
+    chosen = {name: metric for name, metric in chosen.items() if not _is_zero_by_construction(metric, runs[name])}
     data = [_line(runs[name].metrics[metric], name, colours(runs)[name]) for name, metric in chosen.items()]
     return _curve(headline.label, ", ".join(dict.fromkeys(chosen.values())), data, has_legend=False)
 
 
-def _validation(runs: Runs) -> Chart:
-    lines = [(name, label, series) for name, run in runs.items() for label, series in run.validation().items()]
-    dashes = dict(zip(dict.fromkeys(label for _, label, _ in lines), itertools.cycle(DASHES)))
-    data = [
-        _line(series, f"{name}: {label}" if len(runs) > 1 else label, colours(runs)[name], dashes[label])
-        for name, label, series in lines
-    ]
-    return _curve("validation", ", ".join(dashes), data, has_legend=len(dashes) > 1)
+def _is_zero_by_construction(metric: str, run: History) -> bool:
+    """Return whether the metric is the KL to the policy before the step, in a run that updates once in a step."""
+    if metric != "actor/ppo_kl":
+        return False
+    settings = run.settings
+    prompts = settings[f"{ACTOR}.ppo_mini_batch_size"] or DEFAULT_MINI_BATCH_PROMPTS
+    updates_once = settings[f"{ACTOR}.ppo_epochs"] == 1 and settings["data.train_batch_size"] <= prompts
+    return (updates_once and not settings["algorithm.rollout_correction.bypass_mode"]) or not any(
+        run.metrics[metric].values()
+    )
+
+
+def _reward_parts(run: History) -> dict[str, Series]:
+    """Return the reward's numeric fields that say more than the score does."""
+    parts = _matching(run, r"reward/(.+)/mean")
+    return {name: series for name, series in parts.items() if name != "score" and series != parts.get("score")}
+
+
+def _source_scores(run: History) -> dict[str, Series]:
+    return _matching(run, r"source/(.+)/score/mean")
+
+
+def _matching(run: History, pattern: str) -> dict[str, Series]:
+    return {match[1]: series for name, series in run.metrics.items() if (match := re.fullmatch(pattern, name))}
+
+
+def _several(title: str, runs: Runs, series_of: Callable[[History], dict[str, Series]]) -> Chart:
+    """Draw several series of each run. They differ in their dashes or, if there is only one run, in colour."""
+    lines = [(name, label, series) for name, run in runs.items() for label, series in series_of(run).items()]
+    labels = list(dict.fromkeys(label for _, label, _ in lines))
+    data = []
+    for name, label, series in lines:
+        number = labels.index(label)
+        if len(runs) > 1:
+            data.append(_line(series, f"{name}: {label}", colours(runs)[name], DASHES[number % len(DASHES)]))
+        else:
+            data.append(_line(series, label, qualitative.D3[number % len(qualitative.D3)]))
+    return _curve(title, ", ".join(labels), data, has_legend=len(labels) > 1)
 
 
 def _curve(title: str, note: str, data: list[dict[str, Any]], has_legend: bool) -> Chart:
@@ -73,8 +124,8 @@ def _curve(title: str, note: str, data: list[dict[str, Any]], has_legend: bool) 
     return {"title": title, "note": note, "data": data, "layout": layout | {"legend": {"orientation": "h", "y": -0.3}}}
 
 
-def _line(series: Series, name: str, colour: str, dash: str = "solid") -> dict[str, Any]:
-    steps = list(_extremes(series))
+def _line(series: Series, name: str, colour: str, dash: str = "solid", buckets: int = BUCKETS) -> dict[str, Any]:
+    steps = list(_extremes(series, buckets))
     return {
         "type": "scatter",
         "name": _as_text(name),
@@ -86,10 +137,10 @@ def _line(series: Series, name: str, colour: str, dash: str = "solid") -> dict[s
     }
 
 
-def _extremes(series: Series) -> Iterator[int]:
+def _extremes(series: Series, buckets: int) -> Iterator[int]:
     """Yield the first, lowest, highest and last step of each bucket of steps, so that no spike is lost."""
     steps = sorted(series)
-    size = max(1, len(steps) // BUCKETS)
+    size = max(1, len(steps) // buckets)
     for start in range(0, len(steps), size):
         bucket = steps[start : start + size]
         lowest, highest = min(bucket, key=series.__getitem__), max(bucket, key=series.__getitem__)

@@ -98,6 +98,16 @@ function chooseRun() {
   showSamples();
 }
 
+function plotChosenMetric() {
+  const name = byId("metric").value;
+  if (!Object.hasOwn(data.metrics, name)) return;
+  byId("metric").value = "";
+  const layout = { xaxis: { title: { text: "step", standoff: 4 } }, showlegend: false, hovermode: "x unified" };
+  drawCharts(byId("chosen"), [{ title: "", note: name, data: data.metrics[name], layout }]);
+}
+
+byId("metric-names").append(...Object.keys(data.metrics).map((name) => new Option(name)));
+byId("metric").onchange = plotChosenMetric;
 byId("run").append(...data.runs.map((run) => new Option(run.name)));
 byId("run").onchange = chooseRun;
 byId("step").oninput = byId("search").oninput = () => showSamples();

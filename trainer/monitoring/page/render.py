@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from config.show import default_settings
 from trainer.console.headlines import format_duration, format_number
 from trainer.monitoring.history import History
-from trainer.monitoring.page.charts import Runs, breakdowns, colours, curves
+from trainer.monitoring.page.charts import Runs, all_metrics, breakdowns, colours, curves
 from trainer.monitoring.warning_log import read_warnings
 
 FOLDER = Path(__file__).parent
@@ -39,6 +39,7 @@ def render_page(histories: list[History]) -> str:
         warnings={name: entries for name, run in runs.items() if (entries := read_warnings(run.folder))},
         data={
             "curves": curves(runs),
+            "metrics": all_metrics(runs),
             "breakdowns": breakdowns(runs),
             "runs": [{"name": name, "steps": run.samples()} for name, run in runs.items()],
         },

@@ -1,0 +1,108 @@
+"""Settings that a plugin declares. They are checked, swept, stored and compared under `plugins.<name>`."""
+
+import dataclasses
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from config.errors import UserError, raise_problems, suggestion
+
+Declared = TypeVar("Declared")
+
+
+@dataclass
+class _Group:
+    """The settings of one class."""
+
+    kinds: dict[str, Any]
+    rules: dict[str, dict[str, Any]]
+    """Each setting's bounds, and its default if it has one."""
+    file: Path | None = None
+    """The plugin whose import declared them."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Their values in the current run."""
+
+
+GROUPS: dict[str, _Group] = {}
+
+
+class _Values:
+    """The object through which a plugin reads its settings."""
+
+    def __init__(self, name: str, group: _Group) -> None:
+        self._name, self._group = name, group
+
+    def __getattr__(self, setting: str) -> Any:
+        if setting.startswith("_") or setting not in self._group.kinds:
+            raise AttributeError(setting)
+        if setting not in self._group.values:
+            raise RuntimeError(
+                f"plugins.{self._name}.{setting} has no value until the run starts. Read it inside a function"
+            )
+        return self._group.values[setting]
+
+
+def register_settings(name: str) -> Callable[[type[Declared]], Declared]:
+    """Return a class decorator. Its result has the run's value for each annotated attribute of that class."""
+
+    def register(declared: type[Declared]) -> Any:
+        kind: Any = declared if dataclasses.is_dataclass(declared) else dataclass(kw_only=True)(declared)
+        rules = {own.name: own.metadata.get("rules") or _default_of(own) for own in dataclasses.fields(kind)}
+        GROUPS[name] = _Group(typing.get_type_hints(kind), rules)
+        return _Values(name, GROUPS[name])
+
+    return register
+
+
+def _default_of(declared: dataclasses.Field[Any]) -> dict[str, Any]:
+    if declared.default_factory is not dataclasses.MISSING:
+        return {"default": declared.default_factory()}
+    return {} if declared.default is dataclasses.MISSING else {"default": declared.default}
+
+
+def claim_new_settings(file: Path) -> None:
+    """Note that the settings which have just been registered belong to this plugin."""
+    for group in GROUPS.values():
+        group.file = group.file or file
+
+
+def activate(written: dict[str, Any], files: list[Path]) -> dict[str, Any]:
+    """Check the `plugins` section against these plugins' declarations, and make its values current. Return them all."""
+    groups = {name: group for name, group in GROUPS.items() if group.file in files}
+    problems = list(_unknown_keys(written, groups))
+    raise_problems(problems)
+    for name, group in groups.items():
+        group.values = {}
+        for setting, rules in group.rules.items():
+            try:
+                group.values[setting] = _value(
+                    f"plugins.{name}.{setting}", group.kinds[setting], rules, written.get(name, {})
+                )
+            except UserError as error:
+                problems += error.problems
+    raise_problems(problems)
+    return {name: dict(group.values) for name, group in groups.items()}
+
+
+def _unknown_keys(written: dict[str, Any], groups: dict[str, _Group]) -> Iterator[str]:
+    known = [f"plugins.{name}.{setting}" for name, group in groups.items() for setting in group.kinds]
+    for name, values in written.items():
+        for key in (
+            [f"plugins.{name}.{setting}" for setting in values] if isinstance(values, dict) else [f"plugins.{name}"]
+        ):
+            if key not in known:
+                yield f"Unknown key {key}.{suggestion(key, known) or ' No file in trainer.plugins registers it.'}"
+
+
+def _value(key: str, kind: Any, rules: dict[str, Any], written: dict[str, Any]) -> Any:
+    from config.schema.validation import convert  # As for Tandem's own settings, pydantic is imported late.
+
+    value = written.get(key.rpartition(".")[2], rules.get("default", dataclasses.MISSING))
+    if value is dataclasses.MISSING:
+        raise UserError(f"{key} has no default. Set it.")
+    try:
+        return convert(value, kind, rules.get("at_least"), rules.get("above"), rules.get("at_most"))
+    except ValueError as expected:
+        raise UserError(f"{key} must be {str(expected) or kind}, not {value!r}.") from None

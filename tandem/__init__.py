@@ -1,0 +1,11 @@
+"""Tandem from Python. Each call runs the command of the same name in a process of its own.
+
+This package imports none of Tandem's others, so a caller's own `config` or `reward` stays theirs.
+"""
+
+from tandem.calls import evaluate, sft, train
+from tandem.errors import RunError, TemporaryError, UserError
+from tandem.results import Evaluation, Result
+from tandem.step import Step
+
+__all__ = ["Evaluation", "Result", "RunError", "Step", "TemporaryError", "UserError", "evaluate", "sft", "train"]

@@ -1,0 +1,70 @@
+"""Train, fine-tune and evaluate."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tandem.inputs import Data, Inputs, Settings
+from tandem.process import Callback, run_command
+from tandem.results import Evaluation, Result
+
+Reward = Callable[..., Any]
+
+
+def train(
+    settings: Settings = (),
+    *,
+    train_data: Data | None = None,
+    val_data: Data | None = None,
+    rewards: Reward | Sequence[Reward] = (),
+    reward_weights: Sequence[float] | None = None,
+    agent: Callable[..., Any] | str | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Train with RL, as `tandem ppo` does. `agent` is a function, an environment class or a shell command."""
+    with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
+        inputs = Inputs(Path(folder), settings)
+        inputs.add_data(train_data, val_data)
+        inputs.add_code(rewards, reward_weights, agent)
+        return _result(run_command("ppo", inputs.arguments, callbacks))
+
+
+def sft(
+    settings: Settings = (),
+    *,
+    train_data: Data | None = None,
+    val_data: Data | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Fine-tune on demonstrations, as `tandem sft` does."""
+    with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
+        inputs = Inputs(Path(folder), settings)
+        inputs.add_data(train_data, val_data)
+        return _result(run_command("sft", inputs.arguments, callbacks))
+
+
+def evaluate(
+    settings: Settings = (),
+    *,
+    model: str | Path | None = None,
+    val_data: Data | None = None,
+    rewards: Reward | Sequence[Reward] = (),
+    reward_weights: Sequence[float] | None = None,
+    agent: Callable[..., Any] | str | None = None,
+    out: str | Path | None = None,
+) -> Evaluation:
+    """Measure a model's accuracy, as `tandem evaluate` does. `model` replaces the one that the settings name."""
+    with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
+        inputs = Inputs(Path(folder), settings)
+        inputs.add_data(None, val_data)
+        inputs.add_code(rewards, reward_weights, agent)
+        if model:
+            inputs.set("actor_rollout_ref.model.path", str(model))
+        return Evaluation.read(
+            Path(run_command("evaluate", [*inputs.arguments, *([f"--out={out}"] if out else [])])["folder"])
+        )
+
+
+def _result(outcome: dict[str, Any]) -> Result:
+    return Result.read(Path(outcome["folder"]), outcome["model_path"])

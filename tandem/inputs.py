@@ -1,0 +1,167 @@
+"""Turn a call's Python objects into what a command takes: files, and overrides that name them."""
+
+import base64
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tandem.errors import UserError
+
+Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
+"""A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
+Data = Any
+"""A path or a hub name, a list of dicts, a data frame or a `datasets.Dataset`, or a list of any of those."""
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_NAMES = ("config", "reward", "rollout", "trainer", "workers")
+"""Tandem's processes have packages of these names, so a caller's own modules of these names travel with the code."""
+LOADER = """import base64, pickle, sys
+sys.path += [folder for folder in {path!r} if folder not in sys.path]
+globals().update(pickle.loads(base64.b64decode({code!r})))
+"""
+
+
+class Inputs:
+    """The arguments of one command. Its files are written to `folder`."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder = folder
+        if isinstance(settings, Mapping):
+            file = folder / "settings.yaml"  # JSON is YAML.
+            file.write_text(json.dumps(settings, ensure_ascii=False, default=_setting_value), encoding="utf-8")
+            settings = file
+        if not isinstance(settings, str | os.PathLike):
+            self.arguments = list(map(str, settings))
+        elif (file := Path(settings).expanduser()).is_file():
+            self.arguments = [f"--config-path={file.absolute().parent}", f"--config-name={file.name}"]
+        else:
+            raise UserError(f"settings: there is no file {settings}. Give a YAML file, a dict, or a list of overrides.")
+
+    def set(self, key: str, value: str | Sequence[str | float]) -> None:
+        written = _quoted(value) if isinstance(value, str) else f"[{','.join(map(_quoted, value))}]"
+        self.arguments.append(f"{key}={written}")
+
+    def add_data(self, training: Data | None, validation: Data | None) -> None:
+        for split, data in (("train", training), ("val", validation)):
+            if data is not None:
+                is_several = isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping)
+                named = (
+                    {f"{split}_data_{number}": one for number, one in enumerate(data)}
+                    if is_several
+                    else {f"{split}_data": data}
+                )
+                self.set(f"data.{split}_files", [self._data_file(name, one) for name, one in named.items()])
+
+    def add_code(self, rewards: Any, weights: Sequence[float] | None, agent: Any) -> None:
+        functions: dict[str, Callable[..., Any]] = {}
+        for number, function in enumerate([rewards] if callable(rewards) else rewards, start=1):
+            if not callable(function):
+                raise UserError(f"rewards: {function!r:.60} is not a function.")
+            name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+            name = name if re.fullmatch(r"[A-Za-z_]\w*", name) else "reward"
+            functions[f"{name}_{number}" if name in (*functions, "reward") else name] = function
+        if functions:
+            file = self._code_file("rewards", functions)
+            self.set("reward.functions", [f"{file}:{name}" for name in functions])
+        if weights is not None:
+            self.set("reward.weights", list(map(float, weights)))
+        if isinstance(agent, str):
+            self.set("actor_rollout_ref.rollout.agent.command", agent)
+        elif agent is not None:
+            self.set("actor_rollout_ref.rollout.agent.path", str(self._code_file("agent", {"run": agent})))
+
+    def _data_file(self, name: str, data: Data) -> str:
+        if isinstance(data, str | os.PathLike):
+            return os.fspath(data)
+        if isinstance(data, Mapping):
+            fix = f"Choose one of {', '.join(map(str, data)):.100}, or turn a dict of columns into a list of rows."
+            raise UserError(f"{name} is a dict, and must be rows. {fix}")
+        if hasattr(data, "with_format") and hasattr(data, "to_parquet"):  # This keeps a Dataset's images encoded.
+            data.with_format(None).to_parquet(file := self._folder / f"{name}.parquet")
+            return str(file)
+        with (file := self._folder / f"{name}.jsonl").open("w") as lines:
+            for number, row in enumerate(_rows_of(name, data), start=1):
+                try:
+                    lines.write(json.dumps(row, default=_cell_value) + "\n")
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise UserError(
+                        f"{name}, row {number}: {error}. Turn it into text, numbers, lists and dicts."
+                    ) from None
+        return str(file)
+
+    def _code_file(self, name: str, objects: Mapping[str, Any]) -> Path:
+        """Write a Python file that defines these objects when it is imported."""
+        own_modules = [module for shared in SHARED_NAMES if _is_callers(module := sys.modules.get(shared))]
+        registered = cloudpickle.list_registry_pickle_by_value()
+        own_modules = [module for module in own_modules if module and module.__name__ not in registered]
+        try:
+            for module in own_modules:
+                cloudpickle.register_pickle_by_value(module)
+            code = base64.b64encode(cloudpickle.dumps(objects)).decode()
+        except Exception as error:  # Whatever the functions refer to decides how this fails.
+            raise UserError(
+                f"{name} cannot be sent to another process: {error}. Create what cannot be pickled, such as a client "
+                "or a lock, inside the function."
+            ) from None
+        finally:
+            for module in own_modules:
+                cloudpickle.unregister_pickle_by_value(module)
+        path = [str(Path(folder).absolute()) for folder in sys.path]
+        (file := self._folder / f"{name}.py").write_text(LOADER.format(path=path, code=code), encoding="utf-8")
+        return file
+
+
+def _is_callers(module: Any) -> bool:
+    file = getattr(module, "__file__", None)
+    return bool(file) and Path(file or "").resolve() != ROOT / module.__name__ / "__init__.py"
+
+
+def _rows_of(name: str, data: Data) -> Iterable[Any]:
+    if hasattr(data, "itertuples"):  # This is pandas, which has several kinds of missing value.
+        return data.astype(object).where(data.notna(), None).to_dict("records")
+    for method in ("to_dicts", "to_pylist"):  # These are Polars' and pyarrow's.
+        if hasattr(data, method):
+            return getattr(data, method)()
+    if not isinstance(data, Iterable):
+        raise UserError(f"{name} must be a path, a list of dicts, a data frame or a Dataset, not {data!r:.60}.")
+    return data
+
+
+def _cell_value(value: Any) -> Any:
+    if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
+        value.convert("RGBA").save(file := io.BytesIO(), "PNG")
+        value = file.getvalue()
+    if isinstance(value, bytes):  # The reader of images takes this form.
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike | Decimal) or hasattr(value, "isoformat"):
+        return str(value)
+    raise TypeError(f"a value of the type {type(value).__name__} cannot be stored")
+
+
+def _setting_value(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping | Sequence):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise UserError(f"settings: {value!r:.60} cannot be a setting. Give text, numbers, lists and dicts.")
+
+
+def _quoted(value: str | float) -> str:
+    """Write a value in Hydra's grammar, so that no part of it is read as an interpolation or as syntax."""
+    if not isinstance(value, str):
+        return repr(value)
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda match: 2 * match[1] + (match[2] and "\\'"), literal) + "'"

@@ -1,0 +1,136 @@
+"""Run a command in a process of its own. Show what it prints, call the callbacks for it, and raise its errors."""
+
+import codecs
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import RunError, TemporaryError, UserError
+from tandem.step import Step
+
+Callback = Callable[[Step], object]
+# Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.
+BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop()); from trainer.python_call import serve; del sys.path[0]; "
+    "serve(int(sys.argv.pop()))"
+)
+ERRORS: dict[str, type[Exception]] = {"user": UserError, "temporary": TemporaryError, "run": RunError}
+POLL_S = 0.2
+
+
+def run_command(command: str, arguments: list[str], callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Return what the command reports at its end. If anything interrupts the wait, the run first saves and stops."""
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError("callbacks must be a list of functions, each of which takes a step.")
+    child = _Child(callbacks)
+    try:
+        child.connection.send((command, arguments, bool(callbacks)))
+        child.serve()
+    except BaseException:
+        child.stop()
+        raise
+    finally:
+        child.close()
+    if child.callback_error:
+        raise child.callback_error
+    match child.outcome:
+        case ("done", result):
+            return result
+        case (kind, message):
+            raise ERRORS[kind](message)
+    raise RunError(f"Tandem's process ended with the status {child.process.returncode}. It may have run out of memory.")
+
+
+class _Child:
+    """The command's process. It has a session of its own, so that Ctrl-C reaches only the caller."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self.outcome: tuple[str, Any] | None = None
+        self.callback_error: BaseException | None = None
+        self._callbacks, self._decode = callbacks, codecs.getincrementaldecoder("utf-8")("replace").decode
+        own_end, other_end = socket.socketpair()
+        # On a terminal the command draws its bars itself. A notebook shows only what is written to `sys.stdout`.
+        is_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and os.isatty(2)
+        with other_end:
+            root = Path(__file__).resolve().parents[1]
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", BOOTSTRAP, str(other_end.fileno()), str(root)],
+                stdin=None if is_terminal else subprocess.DEVNULL,
+                stdout=None if is_terminal else subprocess.PIPE,
+                stderr=None if is_terminal else subprocess.STDOUT,
+                pass_fds=[other_end.fileno()],
+                start_new_session=True,
+            )
+        self.connection = Connection(own_end.detach())
+        self._sources: list[Any] = [self.connection, *filter(None, [self.process.stdout])]
+
+    def serve(self) -> None:
+        """Go on until the process has ended. A process that it has left behind may keep its output open."""
+        while True:
+            has_ended = self.process.poll() is not None
+            ready = wait(self._sources, 0 if has_ended else POLL_S)
+            if has_ended and not ready:
+                return
+            for source in ready:
+                if not (self._receive() if source is self.connection else self._forward_output()):
+                    self._sources.remove(source)
+
+    def stop(self) -> None:
+        """Have the run save and stop. A second interruption ends it without saving."""
+        self._callbacks = ()
+        self.process.send_signal(signal.SIGTERM)
+        print("Stopping after this step, with a checkpoint. Interrupt again to stop at once.", flush=True)
+        try:
+            self.serve()
+        except KeyboardInterrupt:
+            self.process.send_signal(signal.SIGINT)
+            self.serve()
+
+    def close(self) -> None:
+        self.connection.close()
+        if self.process.stdout:
+            self.process.stdout.close()
+
+    def _forward_output(self) -> bool:
+        assert self.process.stdout
+        chunk = os.read(self.process.stdout.fileno(), 2**16)
+        with suppress(UnicodeEncodeError):  # The caller's output may be ASCII, which is no reason to end a run.
+            print(self._decode(chunk), end="", flush=True)
+        return bool(chunk)
+
+    def _receive(self) -> bool:
+        try:
+            kind, content = self.connection.recv()
+        except (EOFError, OSError):
+            return False
+        if kind == "step":
+            self._call_back(*content)
+        else:
+            self.outcome = kind, content
+        return True
+
+    def _call_back(self, number: int, metrics: dict[str, float]) -> None:
+        is_open = True
+
+        def episodes() -> list[dict[str, Any]]:
+            if not is_open:
+                raise UserError("A step's episodes can be fetched only while its callbacks run. Read them there.")
+            self.connection.send("episodes")
+            return self.connection.recv()
+
+        step = Step(number, dict(metrics), episodes)
+        try:
+            for callback in self._callbacks:
+                callback(step)
+            metrics = {str(name): value if type(value) is int else float(value) for name, value in step.metrics.items()}
+        except BaseException as error:  # It is raised once the run has saved what it has learnt.
+            self.callback_error, step.wants_stop = error, True
+        is_open = False
+        self.connection.send((metrics, step.wants_save, step.wants_stop))

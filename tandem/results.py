@@ -1,0 +1,52 @@
+"""What the calls return."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tandem.process import run_command
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that has ended."""
+
+    folder: Path
+    model_path: Path | None
+    """The Hugging Face folder of the trained model. A run that only validates has none."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The metrics of each step, with its number as `step`. Validation before training is step 0."""
+
+    @staticmethod
+    def read(folder: Path, model_path: str | None) -> "Result":
+        file = folder / "metrics.jsonl"
+        lines = map(json.loads, file.read_text().splitlines() if file.exists() else ())
+        metrics = [{"step": line["step"], **line["data"]} for line in lines]
+        return Result(folder, Path(model_path) if model_path else None, metrics)
+
+    def report(self) -> Path:
+        """Write the run's report, and return the path of that HTML file."""
+        run_command("report", [str(self.folder)])
+        return self.folder / "report.html"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The outcome of `evaluate`."""
+
+    folder: Path
+    metrics: dict[str, dict[str, float]]
+    """For each data source, its `accuracy` and, with several samples for each prompt, its `pass@k`."""
+
+    @staticmethod
+    def read(folder: Path) -> "Evaluation":
+        sources = json.loads((folder / "results.json").read_bytes())["sources"]
+        values = {
+            source: {name: one["value"] for name, one in own["metrics"].items()} for source, own in sources.items()
+        }
+        return Evaluation(folder, values)
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Return every response, with its prompt and its score."""
+        return list(map(json.loads, (self.folder / "samples.jsonl").read_bytes().splitlines()))

@@ -1,0 +1,58 @@
+"""Call the user's functions after each step."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from config.errors import StopError
+from config.system.json_values import to_json_value
+from tandem.step import Step
+
+if TYPE_CHECKING:  # Checking a config must not import transformers.
+    from rollout.batch import Batch
+    from trainer.data.prompts import PromptSet
+    from trainer.monitoring.meter import Meter
+
+Callback = Callable[[Step], object]
+CALLBACKS: dict[str, Callback] = {}
+
+
+def register_callback(name: str) -> Callable[[Callback], Callback]:
+    """Return a decorator that makes a function available as `trainer.callbacks=[name]`."""
+
+    def register(callback: Callback) -> Callback:
+        CALLBACKS[name] = callback
+        return callback
+
+    return register
+
+
+class Callbacks:
+    """The callbacks of a run."""
+
+    def __init__(self, names: list[str], prompts: PromptSet) -> None:
+        self._names, self._prompts = names, prompts
+
+    def after_step(self, number: int, episodes: Batch, meter: Meter) -> Step:
+        """Call each one, add their metrics to the meter, and return the step with what they have asked for."""
+        step = Step(number, meter.plain(), lambda: self._records(episodes))
+        for name in self._names:
+            CALLBACKS[name](step)
+            for metric, value in step.metrics.items():
+                step.metrics[metric] = value = to_json_value(value)
+                if not (isinstance(metric, str) and isinstance(value, numbers.Real)):
+                    raise StopError(
+                        f"The callback {name} set the metric {metric!r:.60} to {value!r:.60}. Give it a number."
+                    )
+        meter |= step.metrics
+        return step
+
+    def _records(self, episodes: Batch) -> list[dict[str, Any]]:
+        from trainer.monitoring.dumps import records
+
+        if episodes.scores is None:
+            return []
+        pairs = zip(records(episodes, self._prompts), episodes.groups.tolist(), strict=True)
+        return [to_json_value(record | {"group": group_id}) for record, group_id in pairs]

@@ -1,0 +1,134 @@
+"""The loggers whose libraries are extras: MLflow, SwanLab and Trackio."""
+
+import json
+import math
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from config.log import log
+from config.show import flattened
+from trainer.monitoring.loggers import SAMPLE_COLUMNS, Logger, register_logger
+
+RUN_ID_TAG = "tandem.run_id"
+
+
+@register_logger("mlflow")
+class MlflowLogger(Logger):
+    """A logger for the store that MLFLOW_TRACKING_URI names. A resumed run goes on in the same MLflow run."""
+
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric, Param
+
+        trainer, self._metric, self._status = settings["trainer"], Metric, "FINISHED"
+        self._client = client = MlflowClient()
+        found = client.get_experiment_by_name(trainer["project_name"])
+        experiment = found.experiment_id if found else client.create_experiment(trainer["project_name"])
+        if earlier := client.search_runs([experiment], f"tags.`{RUN_ID_TAG}` = '{settings['run_id']}'"):
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, status="RUNNING")
+            return  # MLflow does not let a parameter change.
+        tags = {RUN_ID_TAG: settings["run_id"]}
+        self._id = client.create_run(experiment, tags=tags, run_name=trainer["experiment_name"]).info.run_id
+        client.log_batch(self._id, params=[Param(_mlflow_name(key), str(value)) for key, value in flattened(settings)])
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        now_ms = int(1000 * time.time())
+        values = [self._metric(_mlflow_name(name), value, now_ms, step) for name, value in _finite(metrics).items()]
+        self._client.log_batch(self._id, values)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        rows = [{name: sample[name] for name in SAMPLE_COLUMNS} for sample in samples]
+        self._client.log_text(self._id, json.dumps(rows, indent=1), f"val_generations/step_{step}.json")
+
+    def mark_failed(self) -> None:
+        self._status = "FAILED"
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id, self._status)
+
+
+def _mlflow_name(name: str) -> str:
+    """Return a name without the characters that MLflow refuses. `@` is written as verl writes it."""
+    parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]
+
+
+def _finite(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+@register_logger("swanlab")
+class SwanlabLogger(Logger):
+    """A logger for SwanLab, which logs offline into the run folder if it cannot log online."""
+
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        import swanlab
+
+        trainer, self._text, self._state = settings["trainer"], swanlab.Text, "success"
+        mode = os.environ.get("SWANLAB_MODE") or ("online" if swanlab.Settings().api_key else "offline")
+        if mode == "offline" and "SWANLAB_MODE" not in os.environ:
+            log.warning("swanlab has no API key, so it logs offline, under %s. `swanlab sync` uploads that.", folder)
+        self._run = swanlab.init(
+            project=trainer["project_name"],
+            name=trainer["experiment_name"],
+            group=trainer["group_name"],
+            config=settings,
+            id=settings["run_id"],
+            resume="allow" if mode in ("online", "cloud") else None,
+            log_dir=os.environ.get("SWANLAB_LOG_DIR") or str(folder / "swanlog"),
+            mode=mode,
+            on_online_error="offline",
+            # Its record of the runtime would hold the command line, with any secret in it.
+            settings=swanlab.Settings(interactive=False, terminal={"proxy_type": "none"}, probe={"runtime": False}),
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(_finite(metrics), step=step)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        texts = ["\n".join(f"{name}: {sample[name]}" for name in SAMPLE_COLUMNS) for sample in samples]
+        self._run.log({"val/generations": list(map(self._text, texts))}, step=step)
+
+    def mark_failed(self) -> None:
+        self._state = "crashed"
+
+    def close(self) -> None:
+        self._run.finish(self._state)
+
+
+@register_logger("trackio")
+class TrackioLogger(Logger):
+    """A logger for Trackio's local database, which `trackio show` displays."""
+
+    def __init__(self, settings: dict[str, Any], folder: Path) -> None:
+        import trackio
+
+        trainer, self._table = settings["trainer"], trackio.Table
+        self._run = trackio.init(
+            project=trainer["project_name"],
+            name=f"{trainer['experiment_name']}-{settings['run_id']}",  # A run is resumed by its name.
+            group=trainer["group_name"],
+            config=settings,
+            resume="allow",
+            embed=False,
+            capture_console=False,
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(_finite(metrics), step=step)
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        rows = [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples]
+        self._run.log({"val/generations": self._table(list(SAMPLE_COLUMNS), rows)}, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+OPTIONAL_LOGGERS = (MlflowLogger, SwanlabLogger, TrackioLogger)
+"""Each is registered under the name of its library, which is also that of its extra."""

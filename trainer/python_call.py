@@ -1,0 +1,91 @@
+"""The process behind a call of the package `tandem`. It runs a command, and tells the caller how that went."""
+
+import functools
+import importlib
+import os
+import signal
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from config.errors import RunError, TemporaryError, UserError, printable
+from config.schema import Config
+from config.system.paths import by_step
+from config.system.spawn import PR_SET_PDEATHSIG, prctl
+from tandem.step import Step
+from trainer.cli import COMMANDS, run
+from trainer.monitoring.callbacks import register_callback
+from trainer.monitoring.loggers import ConsoleLogger
+from trainer.run.command import train
+from trainer.storage.job_paths import with_persistent_paths
+from trainer.storage.run_folder import RunFolder
+
+CALLBACK = "python"
+FOLDER_KEYS = ("trainer.default_local_dir", "trainer.experiment_name", "trainer.project_name")
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    caller = Connection(descriptor)
+    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # If the caller dies, the run saves and stops.
+    ConsoleLogger.is_compact = True
+    run(functools.partial(_answer, caller), [])
+
+
+def _answer(caller: Connection, _: list[str]) -> None:
+    command, arguments, has_callbacks = caller.recv()
+    outcome: tuple[str, Any]
+    try:
+        outcome = "done", _run(caller, command, arguments, has_callbacks)
+    except UserError as error:
+        outcome = "user", printable(str(error))
+    except RunError as error:
+        outcome = "temporary" if isinstance(error, TemporaryError) else "run", printable(str(error))
+    except Exception:
+        outcome = "run", printable(traceback.format_exc())
+    with suppress(OSError):
+        caller.send(outcome)
+
+
+def _run(caller: Connection, command: str, arguments: list[str], has_callbacks: bool) -> dict[str, Any]:
+    if {"-m", "--multirun", "-h", "--help", "-c", "--cfg"} & {argument.partition("=")[0] for argument in arguments}:
+        raise UserError("A call makes one run, so its settings take no flag but --config-name and --config-path.")
+    if command == "evaluate" and not any(argument.startswith("--out") for argument in arguments):
+        arguments = [*arguments, f"--out={_new_folder('evaluation')}"]
+    if command not in ("ppo", "sft"):
+        importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
+        out = next((one.removeprefix("--out=") for one in reversed(arguments) if one.startswith("--out=")), "")
+        return {"folder": str(Path(out).expanduser().absolute())}
+    register_callback(CALLBACK)(functools.partial(_ask_caller, caller))
+
+    def adjusted(config: Config) -> Config:
+        values: dict[str, Any] = {"trainer.callbacks": [*config.trainer.callbacks, CALLBACK]} if has_callbacks else {}
+        if not config.given.keys() & FOLDER_KEYS:  # Otherwise a second experiment would find the first one finished.
+            values["trainer.default_local_dir"] = _new_folder(command)
+        return config.with_values(values)
+
+    [config] = train(command, "", arguments, adjusted)
+    folder = RunFolder(with_persistent_paths(config))
+    models = [model for step in sorted(by_step(folder.path)) if (model := folder.model_at(step)).exists()]
+    return {"folder": str(folder.path), "model_path": str(models[-1]) if models else None}
+
+
+def _new_folder(name: str) -> str:
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def _ask_caller(caller: Connection, step: Step) -> None:
+    """Let the caller's process run its callbacks on this step. The episodes are sent only if it asks for them."""
+    try:
+        caller.send(("step", (step.number, step.metrics)))
+        while (answer := caller.recv()) == "episodes":
+            caller.send(step.episodes)
+    except (EOFError, OSError):  # The caller has died.
+        return step.stop()
+    metrics, wants_save, wants_stop = answer
+    step.metrics |= metrics
+    step.wants_save |= wants_save
+    step.wants_stop |= wants_stop
