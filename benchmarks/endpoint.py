@@ -59,11 +59,11 @@ def main() -> None:
             return time.perf_counter() - start
 
         print(f"The first rollout, which starts the agents' processes, takes {seconds(True):.1f} s.", flush=True)
-        rounds = [(seconds(False), seconds(True)) for _ in range(options.rounds)]
+        rounds = []
+        for _ in range(options.rounds):
+            rounds.append((seconds(False), seconds(True)))
+            print("Without and with the endpoint: {:.1f} and {:.1f} s.".format(*rounds[-1]), flush=True)
     direct, served = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        "Without and with the endpoint, by round:", ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds)
-    )
     print(f"The medians are {direct:.1f} and {served:.1f} s: the endpoint adds {served / direct - 1:.1%}.")
 
 

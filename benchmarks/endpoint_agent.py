@@ -4,7 +4,7 @@ from typing import Any
 
 import openai
 
-TURNS, REPLY_TOKENS = 3, 32
+TURNS, REPLY_TOKENS = 2, 16
 # Creating a client takes longer than many requests, and most of that goes into loading certificates.
 CLIENT = openai.OpenAI(api_key="none")
 CLIENT.chat.completions  # noqa: B018  (The client imports this at its first use, which would be in every process.)

@@ -10,7 +10,7 @@ from benchmarks.techniques import BUILTIN, seconds_of, workers_with
 from rollout.batch import Batch
 from single_controller.ray import connect
 
-TURNS, SIBLINGS = 8, 4
+TURNS, SIBLINGS = 8, 2
 # Each turn's thinking is dropped from the next context, so every turn begins a branch.
 SYSTEM, THINKING, ANSWER, OBSERVATION = 512, 48, 16, 64
 

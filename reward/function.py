@@ -30,7 +30,7 @@ Fields = dict[str, Any]
 """The result for one response: JSON values by name, which always include `score`."""
 
 
-NOT_APPLICABLE = "No reward function gave this response a score: each returned None."
+NOT_APPLICABLE = "No reward function gave this response a score: each returned None. To score such responses, return 0."
 
 
 def is_async(function: Any) -> bool:

@@ -1,6 +1,8 @@
 """Turn a call's Python objects into what a command takes: files, and overrides that name them."""
 
 import base64
+import hashlib
+import inspect
 import io
 import json
 import os
@@ -9,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -22,7 +25,9 @@ Data = Any
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_NAMES = ("config", "reward", "rollout", "trainer", "workers")
 """Tandem's processes have packages of these names, so a caller's own modules of these names travel with the code."""
-LOADER = """import base64, pickle, sys
+# A resume compares only the first line, since a pickle differs from one process to the next.
+LOADER = """# tandem source digest: {digest}
+import base64, pickle, sys
 sys.path += [folder for folder in {path!r} if folder not in sys.path]
 globals().update(pickle.loads(base64.b64decode({code!r})))
 """
@@ -114,8 +119,36 @@ class Inputs:
             for module in own_modules:
                 cloudpickle.unregister_pickle_by_value(module)
         path = [str(Path(folder).absolute()) for folder in sys.path]
-        (file := self._folder / f"{name}.py").write_text(LOADER.format(path=path, code=code), encoding="utf-8")
+        (file := self._folder / f"{name}.py").write_text(
+            LOADER.format(digest=_source_digest(objects.values()), path=path, code=code), encoding="utf-8"
+        )
         return file
+
+
+def _source_digest(objects: Iterable[Any]) -> str:
+    """Return a digest of the functions' code, and of the plain values that they refer to."""
+    parts = []
+    for value in objects:
+        function = getattr(value, "func", value)
+        owner = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+        for method in filter(
+            inspect.isfunction, vars(owner).values() if inspect.isclass(owner) else [getattr(owner, "__func__", owner)]
+        ):
+            referred = inspect.getclosurevars(method)
+            values = [*referred.nonlocals.values(), *referred.globals.values(), *(method.__defaults__ or ())]
+            parts += [_code_text(method.__code__), *(repr(one) for one in values if isinstance(one, int | float | str))]
+    return hashlib.blake2b("\0".join(parts).encode(errors="replace"), digest_size=16).hexdigest()
+
+
+def _code_text(code: CodeType) -> str:
+    """Return what code does, without its file and its line numbers, which change whenever a cell is run again."""
+    constants = (
+        _code_text(one)
+        if isinstance(one, CodeType)
+        else repr(sorted(map(repr, one)) if isinstance(one, frozenset) else one)
+        for one in code.co_consts
+    )
+    return f"{code.co_code.hex()} {code.co_names} {' '.join(constants)}"
 
 
 def _is_callers(module: Any) -> bool:
@@ -125,6 +158,9 @@ def _is_callers(module: Any) -> bool:
 
 def _rows_of(name: str, data: Data) -> Iterable[Any]:
     if hasattr(data, "itertuples"):  # This is pandas, which has several kinds of missing value.
+        data = data.reset_index(drop=not any(data.index.names))
+        short_floats = [name for name, kind in data.dtypes.items() if str(kind) == "float32"]
+        data[short_floats] = data[short_floats].astype(str).astype(float)  # Otherwise 0.1 would become 0.10000000149.
         return data.astype(object).where(data.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):  # These are Polars' and pyarrow's.
         if hasattr(data, method):

@@ -24,7 +24,7 @@ from trainer.storage.job_paths import with_persistent_paths
 from trainer.storage.run_folder import RunFolder
 
 CALLBACK = "python"
-FOLDER_KEYS = ("trainer.default_local_dir", "trainer.experiment_name", "trainer.project_name")
+FOLDER_KEYS = ("trainer.default_local_dir", "trainer.experiment_name")
 
 
 def serve(descriptor: int) -> None:
@@ -84,7 +84,8 @@ def _ask_caller(caller: Connection, step: Step) -> None:
         while (answer := caller.recv()) == "episodes":
             caller.send(step.episodes)
     except (EOFError, OSError):  # The caller has died.
-        return step.stop()
+        step.stop()
+        return
     metrics, wants_save, wants_stop = answer
     step.metrics |= metrics
     step.wants_save |= wants_save

@@ -26,6 +26,8 @@ class CsvConfig:
     """Character between the columns; null is a comma in .csv files and a tab in .tsv files."""
     encoding: str = setting("utf8")
     """Encoding of the files, such as cp1252 or utf-16."""
+    quoted: bool = setting(True)
+    """Whether a cell may stand in double quotes, as spreadsheets write it; false reads quotes as plain text."""
     skip_rows: int = setting(0, at_least=0)
     """Number of lines above the header."""
 

@@ -13,6 +13,7 @@ from tests.support.launches import ACTOR, ROLLOUT, ROOT, job_of, letter_task, re
 from tests.support.models import stock_model
 from tests.support.workers import RecordingWorker, local_workers
 from trainer import main_ppo, report
+from trainer.algorithms.columns import with_declared_columns
 from trainer.plugins import load_plugins
 from trainer.run.launch import launch
 
@@ -36,15 +37,16 @@ from verl.experimental.dataset.sampler import AbstractCurriculumSampler
 
 class Reversed(AbstractCurriculumSampler):
     def __init__(self, data_source, data_config):
-        self.data_source, self.seen = data_source, 0
+        self.data_source, self.seen, self.epochs = data_source, 0, 0
         assert data_config.train_batch_size == 3
 
     def __iter__(self):
-        return reversed(range(len(self.data_source)))
+        self.epochs += 1
+        return reversed(range(self.epochs, len(self.data_source)))
 
     def update(self, batch: DataProto):
         indices = batch.non_tensor_batch["index"].tolist()
-        assert indices[::4] == [22 - self.seen - n for n in range(3)], indices
+        assert self.epochs == 1 and indices[::4] == [22 - self.seen - n for n in range(3)], indices
         assert batch.batch["token_level_scores"].sum(-1).shape == (12,)
         self.seen += 3
 """
@@ -105,13 +107,12 @@ def place(batch):
 
 @register_policy_loss("declaring", needs_entropy=True, needs_ref_log_probs=True, columns=["place", "level"])
 def declaring(inputs, config):
-    return inputs.entropy * inputs.columns["place"] + inputs.log_probs * inputs.ref_log_probs * inputs.columns["level"], {}
+    weights = inputs.ref_log_probs * inputs.columns["level"]
+    return inputs.entropy * inputs.columns["place"] + inputs.log_probs * weights, {}
 """
 
 
 def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp_path, tiny_model):
-    from trainer.algorithms.columns import with_declared_columns
-
     (tmp_path / "plugin.py").write_text(DECLARING)
     load_plugins([f"{tmp_path}/plugin.py"], {})
     batch = naive.random_batch()
@@ -129,7 +130,7 @@ def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp
         naive.relative_error(found, naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask))))
         < 1e-4
     )
-    with pytest.raises(StopError, match="needs the column levle.*Did you mean level"):
+    with pytest.raises(StopError, match=r"needs the column levle.*Did you mean level"):
         with_declared_columns(batch, ["levle"])
 
 
@@ -146,8 +147,9 @@ def test_a_sampler_goes_on_from_its_checkpoint(task, tmp_path, file, name):
 @pytest.mark.slow
 def test_a_sampler_hears_of_filtered_groups_in_an_asynchronous_run(task, tmp_path):
     (tmp_path / "counting.py").write_text(
-        "import itertools\nclass Counting:\n    def __init__(self, rows): self.given = 0\n"
-        "    def choose(self, count):\n        self.given += count\n        return [n % 23 for n in range(self.given - count, self.given)]\n"
+        "class Counting:\n    def __init__(self, rows): self.given = 0\n"
+        "    def choose(self, count):\n        self.given += count\n"
+        "        return [n % 23 for n in range(self.given - count, self.given)]\n"
         "    def update(self, results): print(*(one.row for one in results), file=open(__file__ + '.log', 'a'))"
     )
     task += [f"data.sampler={{class_path:{tmp_path}/counting.py,class_name:Counting}}", f"{ROLLOUT}.n=2"]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import nbclient
 import nbformat
@@ -141,7 +142,7 @@ assert 1 < len(steps) < 400 and steps == list(range(1, len(steps) + 1)), steps
         ({"settings": "absent.yaml"}, "there is no file absent.yaml"),
         ({"train_data": {"prompt": ["Q"]}}, "train_data is a dict"),
         ({"train_data": [{"prompt": "Q"}, {"prompt": object()}]}, "train_data, row 2: a value of the type object"),
-        ({"rewards": [lambda lock=__import__("threading").Lock(): 0]}, "rewards cannot be sent"),
+        ({"rewards": [threading.Lock().acquire]}, "rewards cannot be sent"),
         ({"rewards": [len], "reward_weights": [1, 2]}, "2 weight"),
     ],
 )
@@ -162,3 +163,14 @@ def test_settings_from_a_yaml_file(tmp_path):
     (tmp_path / "mine.yaml").write_text(json.dumps({"defaults": ["demo"], "trainer": {"seed": "none"}}))
     with pytest.raises(tandem.UserError, match=r"^trainer\.seed must be a whole number[^\n]*$"):
         tandem.train(tmp_path / "mine.yaml")
+
+
+def test_a_resume_can_tell_whether_a_function_has_changed(tmp_path):
+    def digest(source):
+        exec(source, variables := {"__name__": "__main__"})
+        Inputs(tmp_path, []).add_code([variables["f"]], None, None)
+        return (tmp_path / "rewards.py").read_text().partition("\n")[0]
+
+    same = [f"{gap}N = 1\ndef f(x): return [N for _ in x]" for gap in ("", "\n\n")]
+    others = ["N = 1\ndef f(x): return N + 1", "N = 2\ndef f(x): return N + 1", "N = 1\ndef f(x): return N + 2"]
+    assert len(set(map(digest, same))) == 1 and len(set(map(digest, others))) == 3

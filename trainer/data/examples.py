@@ -36,7 +36,9 @@ class Example(NamedTuple):
 
     def trl_arguments(self, replies: Messages, text: str, steps: tuple[int, int] = (0, 1)) -> dict[str, Any]:
         """Return what a function in TRL's form is told of one response. `steps` are those done, and all."""
-        columns = {"data_source": self.data_source, self.answer_column or "ground_truth": self.ground_truth}
+        columns = {"data_source": self.data_source} | (
+            {self.answer_column: self.ground_truth} if self.answer_column else {}
+        )
         return {
             "prompt": self.messages[-1]["content"] if self.is_text else self.messages,
             "completion": text if self.is_text else replies,

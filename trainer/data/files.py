@@ -23,6 +23,7 @@ CHUNK = 2**20
 BATCH_ROWS = 256
 # Joined files have byte-order marks between rows, and some Windows tools end a file with Ctrl-Z.
 WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
+JSON_ROWS = re.compile(r'(\[\s*)?\{\s*["}]|\[\s*\]')
 # A syntax error this close to the window's end may be a token cut in two, such as -Infinity.
 LONGEST_TOKEN = 12
 
@@ -33,18 +34,18 @@ def read_rows(file: Path, config: DataConfig, show: Bar = no_bar) -> Iterator[Lo
     try:
         with file.open("rb") as raw:
             # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
-            magic = raw.peek(4)[:4]
-            if magic == b"PAR1":
+            magic = raw.peek(6)[:6]
+            if magic.startswith(b"PAR1"):
                 yield from parquet_rows(file, max_row_bytes, show)
                 return
-            if magic in (ARROW_FILE, ARROW_STREAM):
-                yield from arrow_rows(file, magic, show)
+            if magic.startswith((ARROW_FILE, ARROW_STREAM)):
+                yield from arrow_rows(file, magic == ARROW_FILE, show)
                 return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
             size = file.stat().st_size  # A pipe has size 0.
             json_rows = _JsonRows(file, text, max_row_bytes)
-            if default_delimiter(file) and not json_rows.is_json:
+            if default_delimiter(file) and not json_rows.holds_objects:
                 yield from csv_rows(file, config, show)
                 return
             for number, row in enumerate(json_rows):
@@ -82,12 +83,12 @@ class _JsonRows:
         self._decode = json.JSONDecoder().raw_decode
 
     @property
-    def is_json(self) -> bool:
-        """Whether the text begins as JSON rows do."""
-        return self._peek() in ("[", "{", "")
+    def holds_objects(self) -> bool:
+        """Whether the text begins as JSON rows do, or is empty."""
+        return not self._peek() or bool(JSON_ROWS.match(self._window, self._offset))
 
     def __iter__(self) -> Iterator[LocatedRow]:
-        if not self.is_json:
+        if self._peek() not in ("[", "{", ""):
             cause = f"It starts with {self._window[:40]!r}"
             fix = "Convert it to one of those or, if it is a table, name it .csv or .tsv."
             raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. {fix}")

@@ -52,9 +52,8 @@ def _files_in(folder: Path, split: str | None, key: str) -> list[Path]:
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             wanted = [split] if split else DEFAULT_SPLITS.get(key, ("train",))
             if not (found := next((name for name in wanted if name in splits), None)):
-                raise UserError(
-                    f"{key}: {folder} has no split {' or '.join(wanted)}. Name one of {', '.join(splits)}, as in {folder}@{splits[0]}."
-                )
+                fix = f"Name one of {', '.join(splits)}, as in {folder}@{splits[0]}."
+                raise UserError(f"{key}: {folder} has no split {' or '.join(wanted)}. {fix}")
             folder /= found
         if (folder / "state.json").is_file():
             return [
@@ -73,7 +72,10 @@ def _files_on_hub(key: str, repository: str, subset: str | None, split: str) -> 
     names = (f"{split}-*", split, f"{split}/*")
     layouts = [f"{folder}{name}.{suffix}" for suffix in HUB_SUFFIXES for name in names for folder in folders]
     files = hub_files(repository, layouts, f"Download it elsewhere, and name its files in {key}.")
-    if len(subsets := sorted({file.parent.name for file in files})) > 1:
+    if (
+        len(subsets := sorted({(file.parents[1] if file.parent.name == split else file.parent).name for file in files}))
+        > 1
+    ):
         text = f"{repository}@{split} stands for the subsets {', '.join(subsets):.200} together"
         log.warning("warning: %s. To choose one, write %s:%s@%s.", text, repository, subsets[0], split)
     return files

@@ -10,18 +10,23 @@ import pyarrow as pa
 import pyarrow.csv
 
 from config.errors import UserError, first_line
+from config.log import log
 from config.schema import DataConfig
 from trainer.console.bars import Bar
 from trainer.data.parquet import BATCH_ROWS, batch_rows, null_fields_of
 from trainer.data.rows import LocatedRow
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-ARROW_FILE, ARROW_STREAM = b"ARRO", b"\xff\xff\xff\xff"
+ARROW_FILE, ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 """The bytes with which Arrow's two formats begin."""
 # A row of a CSV file must fit one block, and pyarrow reads some dozens of blocks ahead.
 BLOCK_BYTES = 2**22
 OTHER_DELIMITER = "If its columns are separated by something else, set data.csv.delimiter=\"';'\", for example."
 TITLE = "If lines stand above its header, set data.csv.skip_rows to their number."
+STRAY_QUOTE = (
+    "a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or set "
+    "data.csv.quoted=false for a file in which quotes are plain text."
+)
 OTHER_ENCODING = "Save it as CSV UTF-8, or name its encoding in data.csv.encoding, such as cp1252 or utf-16."
 
 
@@ -32,19 +37,51 @@ def default_delimiter(file: Path) -> str | None:
 
 def csv_rows(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow]:
     """Yield each row that is not empty. Every cell is text, so that `007` stays as it is, and an empty one is None."""
+    delimiter, may_warn = _delimiter(file, config), True
     try:
         names = _checked_header(file, _open_csv(file, file, config, []).schema.names)
         with pa.OSFile(str(file)) as raw:
             # Rows are counted as a spreadsheet counts them, with the header.
-            number = config.csv.skip_rows + 1
+            number, cells = config.csv.skip_rows + 1, tuple[Any, ...]()
             for batch in _open_csv(raw, file, config, names):
                 show(raw.tell() / raw.size())
                 for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                     number += 1
+                    if may_warn and _looks_like_several_rows(cells, delimiter):
+                        log.warning("warning: %s, row %d: %s", file, number, STRAY_QUOTE)
+                        may_warn = False
                     if any(cells):
                         yield f"{file}, row {number}", dict(zip(names, cells, strict=True))
+        if cells and _is_unclosed(file, cells[-1]):
+            raise UserError(
+                f"{file}, row {number}: a quote is never closed, so the rest of the file is in one cell. Close it."
+            )
     except (pa.ArrowInvalid, UnicodeError) as error:
         raise UserError(f"{file} cannot be read as a table: {_explained(error)}") from None
+
+
+def _delimiter(file: Path, config: DataConfig) -> str:
+    delimiter = (config.csv.delimiter or default_delimiter(file) or ",").replace("\\t", "\t")
+    if len(delimiter.encode()) != 1:
+        raise UserError(f"data.csv.delimiter must be one ASCII character, or \\t, and is {delimiter!r}.")
+    return delimiter
+
+
+def _looks_like_several_rows(cells: tuple[Any, ...], delimiter: str) -> bool:
+    """Return whether a cell holds a line that has exactly the delimiters of a whole row, between two other lines."""
+    middles = (cell.split("\n")[1:-1] for cell in cells if cell and "\n" in cell)
+    return len(cells) > 1 and any(
+        lines and all(line.count(delimiter) == len(cells) - 1 for line in lines) for lines in middles
+    )
+
+
+def _is_unclosed(file: Path, last_cell: str | None) -> bool:
+    """Return whether the file ends inside a quoted cell, which pyarrow does not take for an error."""
+    if "\n" not in (last_cell or "") or file.suffix.lower() == ".gz":
+        return False
+    with file.open("rb") as raw:
+        raw.seek(max(0, file.stat().st_size - 256))
+        return not raw.read().rstrip(b"\r\n\0").endswith(b'"')
 
 
 def _open_csv(source: Any, file: Path, config: DataConfig, text_columns: list[str]) -> Any:
@@ -53,15 +90,14 @@ def _open_csv(source: Any, file: Path, config: DataConfig, text_columns: list[st
         codecs.lookup(csv.encoding)
     except LookupError:
         raise UserError(f"data.csv.encoding: Python knows no {csv.encoding}. Name one such as cp1252.") from None
-    delimiter = (csv.delimiter or default_delimiter(file) or ",").replace("\\t", "\t")
-    if len(delimiter.encode()) != 1:
-        raise UserError(f"data.csv.delimiter must be one ASCII character, or \\t, and is {delimiter!r}.")
     return pyarrow.csv.open_csv(
         pa.input_stream(source, compression="gzip" if file.suffix.lower() == ".gz" else None),
         pyarrow.csv.ReadOptions(
             use_threads=False, block_size=BLOCK_BYTES, skip_rows=csv.skip_rows, encoding=csv.encoding
         ),
-        pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=_delimiter(file, config), quote_char=csv.quoted and '"', newlines_in_values=True
+        ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(text_columns, pa.string()), null_values=[""], strings_can_be_null=True
         ),
@@ -92,11 +128,11 @@ def _explained(error: Exception) -> str:
     return f"{cause}."
 
 
-def arrow_rows(file: Path, magic: bytes, show: Bar) -> Iterator[LocatedRow]:
+def arrow_rows(file: Path, is_file: bool, show: Bar) -> Iterator[LocatedRow]:
     """Yield the rows of a file in either of Arrow's formats. The library `datasets` writes the stream format."""
     with pa.OSFile(str(file)) as raw:
-        reader = pa.ipc.open_file(raw) if magic == ARROW_FILE else pa.ipc.open_stream(raw)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if magic == ARROW_FILE else reader
+        reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         number, null_fields = 0, null_fields_of(reader.schema)
         for batch in batches:
             show(raw.tell() / raw.size())

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import operator
 import pickle
+import random
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,8 @@ class UserSampler:
         self._iterator: Iterator[Any] = iter(())
         self._yielded = 0
         """How many rows the current iterator has given."""
+        self._origin = b""
+        """The sampler's attributes and the global random generators as they were when that iterator was created."""
         self._results: list[Batch] = []
         with _blaming_the_sampler("could not be created", UserError):
             self._sampler = (
@@ -94,17 +97,22 @@ class UserSampler:
         """Return what a checkpoint keeps: the sampler's `state_dict()`, or else its attributes."""
         with _blaming_the_sampler("needs `state_dict` and `load_state_dict`, as it cannot be saved", UserError):
             state = self._sampler.state_dict() if hasattr(self._sampler, "state_dict") else self._attributes()
-            return base64.b64encode(pickle.dumps((state, self._yielded))).decode()
+            return base64.b64encode(pickle.dumps((state, self._origin, self._yielded))).decode()
 
     def restore(self, stored: str) -> None:
         with _blaming_the_sampler("cannot take the checkpoint's state", UserError):
-            state, yielded = pickle.loads(base64.b64decode(stored))
+            state, origin, yielded = pickle.loads(base64.b64decode(stored))
             if hasattr(self._sampler, "state_dict"):
                 self._sampler.load_state_dict(state)
                 return
+            if origin:  # An iterator cannot be saved, so it is created again as it was, and skips what it had given.
+                attributes, python_state, numpy_state = pickle.loads(origin)
+                vars(self._sampler).update(attributes)
+                random.setstate(python_state)
+                np.random.set_state(numpy_state)
+                for _ in range(yielded):
+                    self._next()
             vars(self._sampler).update(state)
-            for _ in range(yielded):  # An iterator cannot be saved, so a new one skips what the old one had given.
-                self._next()
 
     def _attributes(self) -> dict[str, Any]:
         return {
@@ -115,6 +123,8 @@ class UserSampler:
 
     def _next(self) -> Any:
         if (row := next(self._iterator, None)) is None:
+            if not hasattr(self._sampler, "state_dict"):
+                self._origin = pickle.dumps((self._attributes(), random.getstate(), np.random.get_state()))
             self._iterator, self._yielded = iter(self._sampler), 0
             row = next(self._iterator, None)
         self._yielded += 1

@@ -81,10 +81,14 @@ def _sample(
     """Write every sample to the file, and return the outcomes by data source, with each prompt's together."""
     sampling = sampler.settings.rollout.val_kwargs
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    # The sum of several rewards says little about whether an answer is right, so the first function decides.
+    main_field = next((entry.rpartition(":")[2] for entry in sampler.scorer.config.functions), "score")
     parts = in_parts(prompts, max(1, at_once // sampling.n))
     with bar("evaluation") as show:
         for done, part in enumerate(parts, start=1):
-            rows = list(_records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from))
+            rows = list(
+                _records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from, main_field)
+            )
             try:
                 write_lines(rows, file, "a")
             except OSError as error:
@@ -95,10 +99,11 @@ def _sample(
     return outcomes
 
 
-def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float) -> Iterator[Record]:
+def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float, main_field: str) -> Iterator[Record]:
     """Yield the record of each sample. One whose reward call failed counts as wrong."""
     examples = {group_id: prompts[group_id] for group_id in batch.prompts}
-    scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in ("score", "acc"))
+    scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in (main_field, "acc"))
+    accuracies = accuracies if "acc" in batch.extras else scores
     are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from
     lengths = batch.response_lengths
     for row, (group_id, record) in enumerate(zip(batch.groups.tolist(), records(batch, prompts), strict=True)):

@@ -61,7 +61,7 @@ class RunInputs:
             names = config.value(key) if isinstance(config.value(key), list) else [config.value(key) or ""]
             names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
             if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
-                digests[f"the file of {key}"] = _digest(b"".join(file.read_bytes() for file in files))
+                digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
         if scripts := _scripts_in(config.rollout.agent.command or ""):
             digests[f"the script of {ROLLOUT}.agent.command"] = _digest(b"".join(file.read_bytes() for file in scripts))
         if functions := config.reward.functions:  # The key's value is not compared, since its paths may move.
@@ -88,6 +88,12 @@ def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]
 
 def _digest(content: bytes) -> str:
     return f"digest {hashlib.blake2b(content, digest_size=6).hexdigest()}"
+
+
+def _code_in(file: Path) -> bytes:
+    """Return a file's content or, if the package `tandem` wrote it for a caller's functions, their digest."""
+    content = file.read_bytes()
+    return content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
 
 
 def _scripts_in(command: str) -> list[Path]:

@@ -114,7 +114,7 @@ class Job:
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
         config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
-        user_sampler = self._user_sampler(progress)  # A mistake in it should not wait for the workers to start.
+        user_sampler = self._user_sampler(checkpoint)  # A mistake in it should not wait for the workers to start.
         with start_workers(config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class) as workers:
             client = workers.training
             assert client
@@ -171,13 +171,19 @@ class Job:
             scheduler.resume(progress.step, after_resume(checkpoint, config, rows, order))
         return scheduler
 
-    def _user_sampler(self, progress: Progress) -> UserSampler | None:
+    def _user_sampler(self, checkpoint: Checkpoint | None) -> UserSampler | None:
         if not self.config.data.sampler.class_path or self.config.trainer.val_only:
             return None
         seed_plugins(self.config.trainer.seed, 0)
         sampler = UserSampler(self.training_rows, self.config.data)
-        if progress.sampler_state:
-            sampler.restore(progress.sampler_state)
+        if checkpoint and (state := checkpoint.record.progress.sampler_state):
+            changes = changes_since(checkpoint, self.config, self.inputs)
+            if changes.keys() & {"the training data", "data.sampler.class_name"}:
+                log.warning(
+                    "warning: The sampler starts afresh, since its state belongs to other rows or another class."
+                )
+            else:
+                sampler.restore(state)
         return sampler
 
     def _workload(self) -> Workload:

@@ -84,13 +84,13 @@ class Trainer:
         return False
 
     def _run_steps(self, has_logged_start: bool) -> None:
-        if not has_logged_start:
-            if meter := self._with_validation(Meter(self.progress.metrics)):
-                self.loggers.log(self.progress.step, meter)
+        if not has_logged_start and (meter := self._with_validation(Meter(self.progress.metrics))):
+            self.loggers.log(self.progress.step, meter)
         with bar("training", self.source.order.fraction_done(self.progress)) as show:
             while not self._is_finished:
                 if self._conclude(*self._step()):
-                    return log.info("A callback has ended the run after step %d.", self.progress.step)
+                    log.info("A callback has ended the run after step %d.", self.progress.step)
+                    return
                 self.health.require_learning(self._is_finished)
                 show(self.source.order.fraction_done(self.progress))
 

@@ -125,7 +125,7 @@ def test_saved_data_sets_arrow_files_and_parts(load, tmp_path):
     for name in ("both", "both@train", "both/train", "one", "a.feather", "nested.csv", "parts"):
         assert contents(load(f"data.train_files={tmp_path}/{name}")[0]) == expected, name
     assert contents(load(f"data.train_files={tmp_path}/both", f"data.val_files={tmp_path}/both")[1])[0][0] == "Test 0"
-    with pytest.raises(UserError, match="has no split dev. Name one of train, test"):
+    with pytest.raises(UserError, match=r"has no split dev. Name one of train, test"):
         load(f"data.train_files={tmp_path}/both@dev")
 
 
@@ -234,5 +234,12 @@ def test_weights_follow_the_files_and_name_the_metrics(load, tmp_path):
     taken = list(PromptOrder.of(rows, config_with(*line, "data.train_weights=[1,3]")).take(200).values())
     assert Counter(rows.source_names(taken)) == {"big.csv": 50, "small.csv": 150}
     assert [f"{rows[row].messages[0]['content']}.csv" for row in taken] == rows.source_names(taken)
-    with pytest.raises(UserError, match="1 weight.* for the 2 entries"):
+    with pytest.raises(UserError, match=r"1 weight.* for the 2 entries"):
         load(*line, "data.train_weights=[1]")
+
+
+def test_stray_quotes_are_noticed_and_can_be_read_as_text(load, tmp_path, messages):
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\n"Open\t1\nNext\t2\nSay "hi"\t3\n')
+    line = [f"data.train_files={tmp_path}/a.tsv", "data.answer_key=answer"]
+    assert len(load(*line)[0]) == 1 and "data.csv.quoted=false" in messages.text
+    assert [row[0] for row in contents(load(*line, "data.csv.quoted=false")[0])] == ['"Open', "Next", 'Say "hi"']

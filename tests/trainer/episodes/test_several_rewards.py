@@ -42,6 +42,9 @@ def by_token_in_trls_form(completion_ids):
 def too_few(response_ids):
     return [1, 2]
 
+def by_name(completions, ground_truth):
+    return [float(text == truth) for text, truth in zip(completions, ground_truth)]
+
 def one_number(completions):
     return 1
 """
@@ -111,3 +114,8 @@ def test_rewards_for_tokens_stay_on_their_tokens_and_the_rest_lies_on_the_last(s
         [11.5, 3.75],
         ["score", "by_token", "by_token_in_trls_form", "exact"],
     )
+
+
+def test_a_column_named_ground_truth_is_passed_as_it_is(score):
+    rows = [{"prompt": "Q", "ground_truth": truth} for truth in ("ab", "c")]
+    assert score(["by_name"], ("ab", "xyz"), "data.answer_key=null", rows=rows).scores.tolist() == [1, 0]
