@@ -49,7 +49,8 @@ assert all(one["level"] == 2 * int(one["input"].split("Say ")[1][0]) for one in 
 assert "reward parts" in result.report().read_text()
 """,
     """
-judged = tandem.evaluate(settings, model=result.model_path, val_data=rows[:3], rewards=lambda completions: [1, 0, 0])
+is_first = lambda completions, level: [n == 0 for n in level]
+judged = tandem.evaluate(settings, model=result.model_path, val_data=rows[:3], rewards=is_first)
 assert (judged.metrics, len(judged.samples())) == ({"a": {"accuracy": 0.5}, "b": {"accuracy": 0}}, 3)
 """,
 ]
@@ -72,7 +73,7 @@ with ThreadPoolExecutor(1) as thread:
     first = thread.submit(tandem.train, settings, train_data=data, rewards=reward.constant, agent=agent).result()
 assert [one["critic/score/mean"] for one in first.metrics] == [4.5] * 3, first.metrics
 pairs = [{"prompt": "Q", "completion": "A"}] * 4
-line = ["model.path=" + str(first.model_path), "data.train_batch_size=2", "trainer.default_local_dir=sft"]
+line = ["model.path=" + str(first.model_path), "data={train_batch_size:2,max_length:64}", "trainer.default_local_dir=sft"]
 line += ["trainer={device:cpu,launcher:local,total_training_steps:2}"]
 try:
     tandem.sft(line, train_data=pairs, callbacks=[failing])

@@ -15,7 +15,7 @@ DEFAULT_SPLITS = {"data.val_files": ("validation", "test")}
 
 def find_files(patterns: list[str], key: str) -> list[Path]:
     """Return the files of all patterns. Errors cite the config `key`."""
-    files, problems = [], []
+    files, problems = list[Path](), list[str]()
     for pattern in patterns:
         try:
             files += _files_of(pattern, key)

@@ -118,6 +118,7 @@ class TrackioLogger(Logger):
             embed=False,
             capture_console=False,
         )
+        self._run.config.pop("_Command", None)  # It may hold a secret. The config is stored with the first metrics.
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(_finite(metrics), step=step)
