@@ -15,6 +15,7 @@ SECRET_WORD = re.compile(
 LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 URL_PARAMETER = re.compile(r"(?<=[?&#;])([\w.-]+)=([^&#\s\"']+)")
 ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))""")
+OPTION = re.compile(r"""(?<!\S)--([\w.-]+)\s+["']?(?=([^\s"'-][^\s"']*))""")
 # A key has a long run of letters and digits, unlike a name such as hf_Qwen2.5-7B-Instruct.
 KNOWN_FORMATS = re.compile(
     r"\b(sk[-_]|hf_|gh[pousr]_|github_pat_|gsk_|xai-|xox[abp]-)[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
@@ -38,10 +39,11 @@ def remember(value: Any) -> None:
 
 
 def without_assigned_secrets(text: str) -> str:
-    """Return a value without the secrets that it names itself, as in `X-Api-Key: abc` or `host=db password=abc`."""
-    for found in reversed([found for found in ASSIGNMENT.finditer(text) if is_secret_name(found[1])]):
-        remember(found[2])
-        text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
+    """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or `--token abc`."""
+    for pattern in (ASSIGNMENT, OPTION):
+        for found in reversed([found for found in pattern.finditer(text) if is_secret_name(found[1])]):
+            remember(found[2])
+            text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
     return text
 
 

@@ -41,7 +41,7 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
         remember(tree)
     if not isinstance(shown, str):
         return shown
-    return redacted(without_assigned_secrets(shown) if own_name else shown)
+    return redacted(without_assigned_secrets(shown) if own_name or key.endswith(".command") else shown)
 
 
 def _name_within_mapping(key: str) -> str:

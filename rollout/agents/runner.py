@@ -196,6 +196,7 @@ class AgentRequests:
         async with self._slots:
             clock = _Clock()
             failure = await self._supervise(conversation, clock)
+        trace.ended_at_limit = bool(conversation.turns) and _has_ended_at_limit(conversation)
         trace.failure, trace.waited_s = trace.failure or failure, clock.total_s
         self._inbox.put((episode.id, conversation))
 

@@ -36,6 +36,8 @@ class Trace:
     branches: list[dict[str, Any]] = field(default_factory=list)
     """For each `request` that began a branch: its `cause`, its `tokens`, and how many of those were `shared`."""
     refusals: int = 0
+    ended_at_limit: bool = False
+    """Whether the agent's last request found the episode or its context full."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told, once in a run."""
     extra_fields: dict[str, Any] = field(default_factory=dict)

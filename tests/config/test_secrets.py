@@ -32,6 +32,8 @@ KWARGS = "custom_reward_function.reward_kwargs"
         f"{KWARGS}.plain='${{oc.decode:${{oc.env:SEVERAL}}}}'",
         "trainer.experiment_name=${oc.env:ANYTHING}",
         "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN=open-sesame",
+        "actor_rollout_ref.rollout.agent.command='env SEARCH_KEY=open-sesame python agent.py'",
+        "actor_rollout_ref.rollout.agent.command='python agent.py --api-key open-sesame --token=open-sesame'",
     ],
 )
 def test_no_form_of_a_secret_is_kept(override, monkeypatch):

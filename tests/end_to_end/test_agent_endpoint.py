@@ -116,6 +116,13 @@ print(json.dumps({"score": len(messages)}))
     assert "No module named absent" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_an_agent_that_scores_itself_is_rehearsed(tmp_path, capsys):
+    task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
+    doctor.main(["--rehearse", *task, "custom_reward_function.path=null", "data.max_prompt_length=40"])
+    assert "went through training, save, resume. 0 reward call(s) failed" in capsys.readouterr().out
+
+
 CAMERA = """
 import numpy, PIL.Image
 

@@ -73,8 +73,8 @@ with ThreadPoolExecutor(1) as thread:
     first = thread.submit(tandem.train, settings, train_data=data, rewards=reward.constant, agent=agent).result()
 assert [one["critic/score/mean"] for one in first.metrics] == [4.5] * 3, first.metrics
 pairs = [{"prompt": "Q", "completion": "A"}] * 4
-line = ["model.path=" + str(first.model_path), "data={train_batch_size:2,max_length:64}", "trainer.default_local_dir=sft"]
-line += ["trainer={device:cpu,launcher:local,total_training_steps:2}"]
+line = ["model.path=" + str(first.model_path), "data={train_batch_size:2,max_length:64}"]
+line += ["trainer={device:cpu,launcher:local,total_training_steps:2,default_local_dir:sft}"]
 try:
     tandem.sft(line, train_data=pairs, callbacks=[failing])
     raise SystemExit("the callback's error was lost")

@@ -26,9 +26,10 @@ from trainer.console.bars import bar
 from trainer.data.examples import Example
 from trainer.episodes.reward_arguments import RewardArguments
 
-NO_REWARD = (
-    "The agent gave no reward, perhaps since it ran into a limit, and no built-in scorer can score its row. Set "
-    "custom_reward_function.path, or reward.failure_score."
+NO_REWARD = "The agent gave no reward, and no built-in scorer can score its row. Set custom_reward_function.path."
+ENDED_AT_LIMIT = (
+    "An agent ran into a limit on turns or tokens before it gave a reward. Such an episode scores "
+    "reward.failure_score, or 0 if that is not set."
 )
 CAUSES_SHOWN = 10
 BACK_OFF = 4
@@ -153,7 +154,9 @@ class Scorer:
             if trace.failure or trace.reward is not None:
                 results[row] = trace.failure or read_result(trace.reward, names)
             elif scoring.examples[groups[row]].style == "none" and self.needs_scores and not trace.rewards_turns:
-                results[row] = NO_REWARD
+                results[row] = {"score": self.config.failure_score or 0.0} if trace.ended_at_limit else NO_REWARD
+                if trace.ended_at_limit:
+                    trace.note(ENDED_AT_LIMIT)
         return results
 
     def _tolerating_failures(

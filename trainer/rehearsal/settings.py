@@ -43,6 +43,10 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
     changes: dict[str, Any] = {
         key: config.value(key) if 0 < (config.value(key) or 0) < cap else cap for key, cap in caps.items()
     }
+    if config.data.train_weights:  # A small data set might lose all of its rows.
+        del changes["data.train_max_samples"]
+    if config.rollout.agent.is_custom:  # An agent's own prompt may need all of the context.
+        changes["data.max_prompt_length"] = max(config.data.max_prompt_length, config.context_length - RESPONSE_TOKENS)
     changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
     for role in (ACTOR, "critic"):
         changes[f"{role}.ppo_mini_batch_size"] = PROMPTS // 2

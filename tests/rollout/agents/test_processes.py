@@ -119,6 +119,7 @@ print({"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}}.get(
     assert scored.reward == {"score": 1, "row": row | {"extra_info": infos[0]}}
     assert [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)] == [(None, None)] * 3
     assert (batch.finish[2], batch.split(batch.turn_rewards)[3].tolist()) == (Finish.LENGTH, [0, 0, 0.5])
+    assert [trace.ended_at_limit for trace in (unscored, overflowed)] == [False, True]
     assert "json.dumps" in as_dict.failure and "must use OPENAI_BASE_URL" in silent.failure
 
 

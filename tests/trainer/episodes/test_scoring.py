@@ -141,10 +141,13 @@ def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
     assert np.isnan(batch.scores).mean() <= 0.02
 
 
-def test_an_episode_that_earns_nothing_scores_zero_only_if_its_turns_could_have(tmp_path):
+def test_an_episode_that_earns_nothing_scores_zero_if_its_turns_could_have_or_it_was_cut(tmp_path):
     config, tokenizer = config_with(), Tokenizer(write_chat_model(tmp_path), config_with().model)
     traces = [Trace(rewards_turns=True), Trace(), Trace(rewards_turns=True, turn_rewards=[0.5, 1], reward=2)]
-    batch = Batch.of_rows([([1], [2])] * 3).with_columns(traces=objects(traces))
+    traces.append(Trace(ended_at_limit=True))
+    batch = Batch.of_rows([([1], [2])] * 4).with_columns(traces=objects(traces))
     scoring = Scoring({0: Example("row 1", [], "default", None, {}, "none")}, tokenizer)
     with RewardPool(config.reward) as pool:
-        np.testing.assert_equal(Scorer(config.reward, pool, bool).add_scores(batch, scoring).scores, [0, np.nan, 3.5])
+        np.testing.assert_equal(
+            Scorer(config.reward, pool, bool).add_scores(batch, scoring).scores, [0, np.nan, 3.5, 0]
+        )
