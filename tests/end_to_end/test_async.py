@@ -158,8 +158,8 @@ def test_weights_in_flight_are_the_trainers(ray_cluster, tmp_path, tiny_model, e
 def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_model):
     (tmp_path / "agent.py").write_text("import time\nasync def run(row, talk):\n    time.sleep(3)")
     line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}"]
-    line += ["trainer={stall_timeout_s:1,val_before_train:false}", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
-    with pytest.raises(RunError, match=r"for 1 s .*an agent loop on rank 0 blocks its thread"):
+    line += ["trainer.val_before_train=false", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
+    with pytest.raises(RunError, match=r"The agent ran for 0.5 s without generating"):
         launch(job_of(*line))
 
 

@@ -13,5 +13,6 @@ CASES = [json.loads(line) for line in Path(__file__).with_name("rewards.jsonl").
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['data_source']}: {case['note'][:40]}")
 def test_the_score_is_the_right_one(case):
     function = RewardFunction(default_compute_score, {}, batch=False, bare_is_acc=True)
-    [fields] = function.read(function.call([case | {"extra_info": {}}]), 1)
+    samples = [case | {"extra_info": {}}]
+    [fields] = function.read(function.call(samples), samples)
     assert fields["score"] == pytest.approx(case["right_score"])

@@ -77,7 +77,7 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
     ("source", "cause"),
     [
         ("\nimport absent_module", "line 2 fails on import: ModuleNotFoundError"),
-        ("from verl import DataProto", "DataProto belongs to verl.*Copy what you need"),
+        ("from verl import register", "register belongs to verl.*Copy what you need"),
         ("import verl.workers.reward_manager", "verl.workers belongs to verl"),
         ("def compute_score(:", "SyntaxError"),
         ("def compute_scores(): pass", "Did you mean compute_scores?"),

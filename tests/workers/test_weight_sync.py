@@ -85,7 +85,7 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
         "        talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', 'More')\n"
     )
     workers = load(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
-    start_agents(workers.generation, None, 60)
+    start_agents(workers.generation, workers.config, None)
     batch = workers.training.add_old_log_probs(
         workers.generation.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test")
     )

@@ -36,7 +36,7 @@ def test_an_export_finds_the_spec_in_the_runs_plugin(zoo, tmp_path, monkeypatch,
     monkeypatch.delitem(MODEL_SPECS, "mistral3")
     checkpoint = short_run(tmp_path, zoo("mistral3"), f"trainer.plugins=[{gone},{plugin}]")
     del MODEL_SPECS["mistral3"]  # The export is a process of its own.
-    plugins._load.cache_clear()
+    plugins.import_plugin.cache_clear()
     gone.unlink()
     export.main([str(checkpoint), str(tmp_path / "out")])
     assert (tmp_path / "out/model.safetensors").is_file()

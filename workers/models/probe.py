@@ -19,7 +19,8 @@ from workers.models.token_model import PolicyModel, TokenModel
 
 # The tolerance is relative to the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-ROW = ([11, 12, 13], [14, 15, 16, 17])
+# Packing sorts contexts by their tokens, and this row must come after its neighbours to see a leak from them.
+ROW = ([41, 42, 43], [44, 45, 46, 47])
 NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
 
 
