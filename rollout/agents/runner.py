@@ -128,8 +128,8 @@ class AgentRequests:
         self._conversations: dict[int, Conversation] = {}
         """The conversations that have ended, until their rows are taken."""
         self._ended: list[int] = []
-        self._inbox: queue.SimpleQueue[Request | int | tuple[int, Conversation]] = queue.SimpleQueue()
-        """The agents' thread puts here new requests, the ids of abandoned ones, and episodes that have ended."""
+        self._inbox: queue.SimpleQueue[Request | int | tuple[int, Conversation] | BaseException] = queue.SimpleQueue()
+        """The agents' thread puts here new requests, the ids of abandoned ones, ended episodes and its own errors."""
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._request_ids = itertools.count()
         # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
@@ -138,6 +138,7 @@ class AgentRequests:
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
             self._running[episode.id] = self._agents.submit(self._run(episode))
+            self._running[episode.id].add_done_callback(self._forward_error)
 
     def cancel(self, episode_ids: Collection[int]) -> None:
         for episode_id in episode_ids:
@@ -155,6 +156,8 @@ class AgentRequests:
                     case (episode_id, conversation) if self._running.pop(episode_id, None):
                         self._conversations[episode_id] = conversation
                         self._ended.append(episode_id)
+                    case BaseException() as error:
+                        raise error
                 wait_s = 0
         return orders
 
@@ -175,6 +178,11 @@ class AgentRequests:
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
         """Return no rows, since the state of an agent and of its tools cannot be stored."""
         return batch_of({})
+
+    def _forward_error(self, episode: Future[None]) -> None:
+        """Raise an error of Tandem's own on the worker's thread, which would otherwise wait for the episode."""
+        if not episode.cancelled() and (error := episode.exception()):
+            self._inbox.put(error)
 
     async def _run(self, episode: Episode) -> None:
         async def submit(request: Request) -> Completion:

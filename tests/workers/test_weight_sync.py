@@ -1,11 +1,14 @@
 """The engine samples from the trainer's weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from rollout.batch import Prompt
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
+from single_controller.base.errors import WorkerError
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.versions import assert_each_version_has_its_log_probs
 from tests.support.workers import open_workers
@@ -86,11 +89,15 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     )
     workers = load(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
     start_agents(workers.generation, workers.config, None)
+    row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
+    episodes = [replace(episode, row=row) for episode in EPISODES]
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(EPISODES, Sampling(160, tuple(range(50)), 0.8), "test")
+        workers.generation.generate(episodes, Sampling(160, tuple(range(50)), 0.8), "test")
     )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
+    with pytest.raises(WorkerError, match="extra_info"):  # An error outside the agent must not become a wait.
+        workers.generation.generate(EPISODES, Sampling(160), "without rows")
 
 
 @pytest.mark.parametrize("sleeps", [True, False])
