@@ -16,7 +16,7 @@ from workers.models.adapter import round_without_bias
 
 ROUNDINGS = {
     "to the nearest": lambda exact, seed: exact.bfloat16(),
-    "without bias": lambda exact, seed: round_without_bias(exact, torch.bfloat16, seed),
+    "without bias": lambda exact, seed: round_without_bias(exact, torch.bfloat16, str(seed)),
 }
 
 

@@ -1,6 +1,7 @@
 """The planner's estimate of an update, against torch's memory tracker on Tandem's own update.
 
 Nothing is computed: tensors and the process group are fake. The attention kernel and the head's chunks are a GPU's.
+It also counts the bytes that a rank hands to the collectives for others, if tokens choose their experts at random.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.shapes import SHAPES
 from config.load import load_config
@@ -25,8 +27,9 @@ from config.schema import ACTOR, MODEL, ULYSSES, Config
 from rollout.batch import Batch
 from trainer.algorithms.choice import roles_of
 from trainer.memory.estimate import Hardware, ModelMemory
-from trainer.memory.shape import shapes_of
+from trainer.memory.shape import Shape, shapes_of
 from workers.attention.kernels import varlen_kernel
+from workers.experts import parallel
 from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.objectives import actor_objective
 from workers.models import head, loading, sharded_model
@@ -35,6 +38,9 @@ from workers.optim.optimizer import Optimizer
 from workers.runtime.device import GIB, Device
 
 PROMPT = 256
+EIGHT_EXPERT_RANKS = f"{ACTOR}.fsdp_config.expert_parallel_size=8"
+ADAPTED_EXPERTS = f"{MODEL}.target_parameters=[gate_up_proj,down_proj]"
+MICRO_BATCHES = 2
 
 
 class Case(NamedTuple):
@@ -56,11 +62,25 @@ CASES = [
     Case("7B", 1, 4096, True, (f"{MODEL}.lora_rank=32",), 24),
     Case("30B-A3B", 64, 4096, False),
     Case("30B-A3B", 64, 16384, True),
+    Case("30B-A3B", 8, 8192, True),
+    Case("30B-A3B", 8, 8192, True, (EIGHT_EXPERT_RANKS,)),
+    Case("30B-A3B", 8, 8192, False, (EIGHT_EXPERT_RANKS,)),
+    Case("30B-A3B", 32, 4096, False, (EIGHT_EXPERT_RANKS,)),
+    Case("30B-A3B", 32, 16384, True, (EIGHT_EXPERT_RANKS,)),
+    Case("gpt-oss-120b", 64, 8192, True, (EIGHT_EXPERT_RANKS,)),
+    Case("30B-A3B", 8, 8192, True, (EIGHT_EXPERT_RANKS, f"{MODEL}.lora_rank=32", ADAPTED_EXPERTS)),
 ]
 
 
-def compare(case: Case) -> tuple[float, float]:
-    """Estimated and tracked, in bytes."""
+class Bytes(NamedTuple):
+    """A rank's peak memory, and what it sends for a micro-batch."""
+
+    memory: float
+    sent: float
+
+
+def compare(case: Case) -> tuple[Bytes, Bytes]:
+    """Return the estimate, and what was tracked."""
     with tempfile.TemporaryDirectory() as folder:
         SHAPES[case.model].save_pretrained(folder)
         line = [
@@ -74,8 +94,33 @@ def compare(case: Case) -> tuple[float, float]:
             "algorithm.adv_estimator=grpo",
         ]
         config, hardware = load_config(line), Hardware(case.ranks, case.gib * GIB)
-        estimate = ModelMemory("actor", shapes_of(roles_of(config))["actor"], config, hardware).update()
-        return sum(estimate.values()), _tracked(config, hardware, case.tokens)
+        shape = shapes_of(roles_of(config))["actor"]
+        estimate = ModelMemory("actor", shape, config, hardware)
+        tracked = _tracked(config, hardware, shape, case.tokens)
+        return Bytes(sum(estimate.update().values()), estimate.sent_bytes()), tracked
+
+
+class _SentBytes(TorchDispatchMode):
+    """A counter of the bytes that this rank's collectives send to other ranks."""
+
+    total = 0.0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.c10d._allgather_base_.default:
+            self.total += args[0].nbytes - args[1].nbytes
+        elif function is torch.ops.c10d._reduce_scatter_base_.default:
+            self.total += args[1].nbytes - args[0].nbytes
+        elif function is torch.ops.c10d.alltoall_base_.default:
+            self.total += args[1].nbytes * (1 - 1 / dist.ProcessGroup.unbox(args[2]).size())
+        return function(*args, **kwargs or {})
+
+
+def _random_traffic(shape: Shape, choices_by_rank: torch.Tensor, group: Any) -> parallel.Traffic:
+    """Stand in for the sizes of an exchange, which fake tensors lack, with those of a random router."""
+    ranks, tokens = choices_by_rank.shape
+    chosen = np.random.default_rng(0).random((tokens, shape.experts)).argsort()[:, : shape.active_experts]
+    sent = [int((chosen // (shape.experts // ranks) == rank).any(axis=1).sum()) for rank in range(ranks)]
+    return parallel.Traffic(sent, sent, chosen.size)
 
 
 def _without_weights(network: Any, folder: Path) -> Iterator[torch.nn.Module]:
@@ -83,13 +128,14 @@ def _without_weights(network: Any, folder: Path) -> Iterator[torch.nn.Module]:
     yield network
 
 
-def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
+def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> Bytes:
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=hardware.devices)
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.dict(head.SIZES, cpu=head.SIZES["cuda"]))
         stack.enter_context(mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path)))
         stack.enter_context(mock.patch.object(loading, "_fill", _without_weights))
+        stack.enter_context(mock.patch.object(parallel, "agree_on_traffic", functools.partial(_random_traffic, shape)))
         # The probes read values, which fake tensors lack.
         stack.enter_context(mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None))
         probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
@@ -126,8 +172,10 @@ def _tracked(config: Config, hardware: Hardware, tokens: int) -> float:
         step(1, bool)  # The tracker miscounts an optimizer that has not stepped.
         tracker = FSDPMemTracker(model.module, optimizer.adamw)
         with tracker:
-            step(2, tracker.reset_mod_stats)
-        return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+            step(MICRO_BATCHES, tracker.reset_mod_stats)
+        with _SentBytes() as sent:
+            step(MICRO_BATCHES, bool)
+        return Bytes(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"], sent.total / MICRO_BATCHES)
 
 
 def main() -> None:
@@ -135,10 +183,9 @@ def main() -> None:
     parser.add_argument("cases", type=int, nargs="*", default=range(len(CASES)), help="by number; all by default")
     for case in (CASES[number] for number in parser.parse_args().cases):
         estimated, tracked = compare(case)
-        print(
-            f"{case}: {estimated / GIB:.1f} GiB estimated, {tracked / GIB:.1f} tracked: {estimated / tracked - 1:+.1%}",
-            flush=True,
-        )
+        memory = f"{estimated.memory / GIB:.1f} GiB estimated, {tracked.memory / GIB:.1f} tracked"
+        sent = f"sends {estimated.sent / GIB:.1f} GiB estimated, {tracked.sent / GIB:.1f} counted"
+        print(f"{case}: {memory}: {estimated.memory / tracked.memory - 1:+.1%}; {sent}", flush=True)
 
 
 if __name__ == "__main__":

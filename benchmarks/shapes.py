@@ -51,4 +51,5 @@ SHAPES = {
         moe_intermediate_size=768,
         vocab_size=151936,
     ),
+    "gpt-oss-120b": tf.GptOssConfig(num_hidden_layers=36, num_local_experts=128),
 }

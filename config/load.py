@@ -123,7 +123,8 @@ def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
-    if values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"]:  # Some tokens come from older weights.
+    # In these cases the engine's weights are older than the trainer's, or rounded.
+    if values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"] or values[f"{ROLLOUT}.quantization"]:
         defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 

@@ -70,6 +70,22 @@ class Prompt:
     """The images. Their tokens may reach into the response only if the prompt has a single response."""
 
 
+@dataclass(frozen=True, eq=False)
+class RoutedExperts:
+    """The experts that were chosen for one row, as [positions, blocks, choices]. Only zeros mean that it is unknown.
+
+    They are far larger than a row's other columns, so a batch refers to them and never copies them.
+    """
+
+    response: Array
+    """For each of the row's tokens, the choices at the position that predicts it."""
+    prompt: Array | None = None
+    """The choices at all positions of the prompt but the last. The rows of a group share one array."""
+
+    def copy(self) -> "RoutedExperts":
+        return RoutedExperts(self.response.copy(), None if self.prompt is None else self.prompt.copy())
+
+
 def row_id(group_id: int, sample: int) -> int:
     """Return the id of a row, which packs its group id and its sample number into one integer."""
     return group_id << SAMPLE_BITS | sample
@@ -111,6 +127,8 @@ class Batch:
     """The score of the greedy response to the row's prompt."""
     teacher_prompts: Array = _per("row")
     """The token ids that a teacher sees in place of the prompt. They are empty where the row is not distilled."""
+    routed_experts: Array = _per("row")
+    """Each row's `RoutedExperts`, or None where they are not known."""
     sampler_log_probs: Array = _per("token")
     weight_versions: Array = _per("token")
     """The version of the weights that sampled each token."""
@@ -269,6 +287,15 @@ class Batch:
         prompts = {group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()}
         return self.with_columns(prompts=prompts, images=None)
 
+    def sharing_prompt_experts(self) -> Self:
+        """Give all rows of a group the choices of experts for its prompt, which an engine hands over only once."""
+        if self.routed_experts is None:
+            return self
+        rows = list(zip(self.groups.tolist(), self.routed_experts, strict=True))
+        known = {group_id: row.prompt for group_id, row in reversed(rows) if row and row.prompt is not None}
+        shared = [row and RoutedExperts(row.response, known.get(group_id)) for group_id, row in rows]
+        return self.with_columns(routed_experts=objects(shared))
+
     def take(self, rows: Sequence[int] | Array) -> Self:
         """Return the rows at these positions, or those where a boolean array is true."""
         index = np.asarray(rows)
@@ -309,6 +336,9 @@ class Batch:
     def _with_default(self, name: str, dtype: type) -> Self:
         return self.with_columns(**{name: np.zeros(len(self.mask), dtype)}) if getattr(self, name) is None else self
 
+    def _with_unknown_experts(self) -> Self:
+        return self.with_columns(routed_experts=np.full(len(self), None))
+
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
         """Concatenate the rows of batches. An extra column that one batch lacks is None in that batch's rows."""
@@ -317,6 +347,8 @@ class Batch:
         for name, dtype in ZERO_IF_ABSENT.items():
             if any(getattr(part, name) is not None for part in parts):
                 parts = [part._with_default(name, dtype) for part in parts]
+        if any(part.routed_experts is not None for part in parts):
+            parts = [part._with_unknown_experts() if part.routed_experts is None else part for part in parts]
         columns = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in COLUMNS

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollout.batch import Batch, Finish, Prompt, row_id
+from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, Prompt, RoutedExperts, objects, row_id
 from rollout.engines.base import Completion, Request, Sampling, seed_of
 from rollout.engines.resumable import Orders
 
@@ -20,6 +20,9 @@ class Transcript:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Finish = Finish.STOP
+    routed_experts: list[Array] = field(default_factory=list)
+    """The parts of `RoutedExperts.response`, one for each turn."""
+    prompt_experts: Array | None = None
 
     def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
         """Append tokens that the model did not sample, such as a tool's output, and then the model's reply to them."""
@@ -28,6 +31,10 @@ class Transcript:
         self.log_probs += [0.0] * len(given_ids) + completion.log_probs
         self.versions += completion.versions[:1] * len(given_ids) + completion.versions
         self.finish = completion.finish
+        if (choices := completion.routed_experts) is not None:
+            count = len(given_ids) + len(completion.token_ids)
+            # No position predicts the first token of a new context.
+            self.routed_experts.append(np.pad(choices[-count:], ((max(0, count - len(choices)), 0), (0, 0), (0, 0))))
         return self
 
 
@@ -117,7 +124,19 @@ class SingleTurnRequests:
         return self.paused_rows({episode_id: self._completions.pop(episode_id) for episode_id in episode_ids})
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        return batch_of({episode_id: Transcript().add_turn((), tokens) for episode_id, tokens in so_far.items()})
+        return batch_of({episode_id: _single_turn(completion) for episode_id, completion in so_far.items()})
+
+
+def _single_turn(completion: Completion) -> Transcript:
+    """Return a response's transcript. Only the first of a group has the choices of experts for the prompt."""
+    transcript, choices, count = (
+        Transcript().add_turn((), completion),
+        completion.routed_experts,
+        len(completion.token_ids),
+    )
+    if choices is not None and len(choices) > count and not completion.id % 2**SAMPLE_BITS:
+        transcript.prompt_experts = choices[:-count].copy()
+    return transcript
 
 
 def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
@@ -127,6 +146,10 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
     def per_token(name: str, dtype: type) -> Any:
         return np.concatenate([np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)])
 
+    routed_experts: Any = [
+        RoutedExperts(np.concatenate(row.routed_experts), row.prompt_experts) if row.routed_experts else None
+        for row in rows
+    ]
     return Batch(
         prompts={},
         ids=np.array(list(transcripts), dtype=np.int64),
@@ -136,13 +159,21 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
         mask=per_token("mask", bool),
         sampler_log_probs=per_token("log_probs", np.float32),
         weight_versions=per_token("versions", np.int32),
+        routed_experts=objects(routed_experts) if any(routed_experts) else None,  # type: ignore[arg-type]
     )
 
 
 def completions_of(paused: Batch) -> dict[int, Completion]:
     """Return the tokens of single-turn rows by their ids, so that they can be given to `Episode.earlier`."""
     columns = map(paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions))
+    choices = [None] * len(paused) if paused.routed_experts is None else map(_all_choices, paused.routed_experts)
     return {
-        row: Completion(row, token_ids.tolist(), log_probs.tolist(), Finish.PAUSED, versions.tolist())
-        for row, token_ids, log_probs, versions in zip(paused.ids.tolist(), *columns, strict=True)
+        row: Completion(row, token_ids.tolist(), log_probs.tolist(), Finish.PAUSED, versions.tolist(), chosen)
+        for row, token_ids, log_probs, versions, chosen in zip(paused.ids.tolist(), *columns, choices, strict=True)
     }
+
+
+def _all_choices(row: RoutedExperts | None) -> Array | None:
+    if row is None:
+        return None
+    return row.response if row.prompt is None else np.concatenate([row.prompt, row.response])

@@ -117,7 +117,7 @@ def build_engine(host: DeviceWorker, settings: EngineSettings, folder: Path) -> 
             weights = sum(parameter.nbytes for parameter in meta_model.parameters())
             budget = settings.gpu_memory_utilization * device.capacity - weights
         limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget)
-        return BuiltinEngine(meta_model, device.torch_device, limits)
+        return BuiltinEngine(meta_model, device.torch_device, limits, settings.records_experts)
     from rollout.engines.vllm.engine import VllmEngine, leave_process_groups
 
     arguments = vllm_arguments(settings, folder, architecture, device.dtype, host.rank, host.world_size)

@@ -50,6 +50,8 @@ class Role:
     """Whether its rows may have images. Otherwise a multimodal model's encoders neither run nor train."""
     generation_length: int | None = None
     """The context length of the engine whose samples it scores, on which rotary scaling may depend."""
+    router_replay: str = "disabled"
+    """Whose choices of experts its update repeats: its own earlier ones with "R2", and the engine's with "R3"."""
 
     @property
     def auto_class(self) -> Any:

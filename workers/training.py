@@ -50,7 +50,8 @@ class TrainingWorker:
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        return self._infer("actor", micro_batches, POLICY_COLUMNS)
+        answers = self._infer("actor", micro_batches, POLICY_COLUMNS)
+        return answers if self.models["actor"].records_choices else [rows.only(*POLICY_COLUMNS) for rows in answers]
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:

@@ -5,7 +5,18 @@ import string
 from collections.abc import Iterator
 
 from config.errors import UserError
-from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODE, MODEL, REWARD_MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import (
+    ACTOR,
+    DISTILLATION,
+    EXPERT_PARALLEL,
+    FSDP_SECTIONS,
+    MODE,
+    MODEL,
+    REWARD_MODEL,
+    ROLLOUT,
+    ULYSSES,
+    Config,
+)
 from config.schema.rejection import rejection_rules
 
 TEMPLATE_FIELDS = {
@@ -29,6 +40,7 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _distillation_conflicts(config)
     yield from _agent_conflicts(config)
     yield from _weight_conflicts(config)
+    yield from _expert_conflicts(config)
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
@@ -89,6 +101,27 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
                 f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
                 "trainer.nnodes. Choose a divisor."
             )
+    for role, section in FSDP_SECTIONS.items():
+        fsdp, key = config.fsdp_of(role), f"{section}.{EXPERT_PARALLEL}"
+        if role != "teacher" and (shards := fsdp.shard_ranks(devices)) % fsdp.expert_ranks:
+            is_reported = key not in config.given and shards == config.actor.fsdp_config.shard_ranks(devices)
+            if not is_reported:
+                yield (
+                    f"{config.given.get(key, key)}={fsdp.expert_ranks} does not divide the {shards} device(s) that "
+                    "share one copy of the model. Choose a divisor."
+                )
+
+
+def _expert_conflicts(config: Config) -> Iterator[str]:
+    """Check the settings for mixtures of experts, as far as that needs no model."""
+    rollout, mode = config.rollout, config.actor.router_replay.mode
+    if rollout.expert_parallel_size not in (1, rollout.tensor_model_parallel_size):
+        yield (
+            f"{ROLLOUT}.expert_parallel_size={rollout.expert_parallel_size} must be 1 or the size of a replica, among "
+            f"whose devices vLLM divides the experts. Set {ROLLOUT}.tensor_model_parallel_size to the same."
+        )
+    if mode == "R2" and config.correction.bypass_mode:
+        yield "router_replay.mode=R2 takes the experts from the old log-probs, which bypass mode skips. Use R3."
 
 
 def _mode_conflicts(config: Config) -> Iterator[str]:
@@ -119,7 +152,7 @@ def _mode_conflicts(config: Config) -> Iterator[str]:
 
 def _local_conflicts(config: Config) -> Iterator[str]:
     counts = ["trainer.nnodes", "trainer.n_gpus_per_node", f"{ROLLOUT}.tensor_model_parallel_size"]
-    counts += [f"{section}.{ULYSSES}" for section in FSDP_SECTIONS.values()]
+    counts += [f"{section}.{name}" for section in FSDP_SECTIONS.values() for name in (ULYSSES, EXPERT_PARALLEL)]
     for key in counts:
         if key in config.given and (config.value(key) or 1) > 1:
             yield (

@@ -53,7 +53,7 @@ def _model_rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
     for name, _ in settings_of(SftDataConfig):
         yield f"data.{name}", config.supervised or bool(config.data.custom_cls.path), "`python -m trainer.main_sft`"
     for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
-        lora_keys = f"{section}.{{lora_alpha,target_modules,exclude_modules}}"
+        lora_keys = f"{section}.{{lora_alpha,target_modules,target_parameters,exclude_modules}}"
         yield lora_keys, model.uses_lora, f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0"
         for keys in (lora_keys, f"{section}.lora_rank"):
             yield keys, not model.lora_adapter_path, "removing lora_adapter_path: the adapter has its own"

@@ -48,7 +48,6 @@ MISSING_FEATURES = [
         "Call the service from a custom_reward_function.",
         options=("reward.sandbox_fusion.{max_concurrent,memory_limit_mb}",),
     ),
-    Feature("expert parallelism", [f"{ROLLOUT}.expert_parallel_size"], is_on=_other_than(1)),
     Feature(
         "data or pipeline parallelism inside an engine",
         [f"{ROLLOUT}.{{data_parallel_size,pipeline_model_parallel_size}}"],
@@ -119,9 +118,12 @@ MISSING_FEATURES = [
     ),
     Feature("over-sampling with aborts", [f"{ROLLOUT}.over_sample_rate"], f"Use {ROLLOUT}.partial.enable=true."),
     Feature("repeated multi-turn rollouts", [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"], f"Use {ROLLOUT}.n."),
-    Feature("routing replay", [f"{ROLLOUT}.enable_rollout_routing_replay"]),
-    Feature("metrics of the experts' load", [f"{ROLLOUT}.moe_load_balance_metrics_interval"]),
-    Feature("a quantised engine", [f"{ROLLOUT}.{{quantization,quantization_config_file}}"]),
+    Feature(
+        "files of routing choices",
+        [f"{ACTOR}.router_replay.{{record_file,replay_file}}"],
+        "Use trainer.save_episodes, which stores the choices of R3.",
+    ),
+    Feature("a file of quantisation settings", [f"{ROLLOUT}.quantization_config_file"], f"Use {ROLLOUT}.quantization."),
     Feature("quantisation-aware training", [f"{QAT}.enable"], options=(QAT, f"{QAT}.*")),
     Feature(
         "multi-token prediction",

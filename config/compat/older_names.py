@@ -5,7 +5,19 @@ from types import NoneType
 from typing import Any, get_args
 
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, COMPILE, DISTILLATION, MODEL, REF, REWARD_MODEL, ROLLOUT, SETTINGS, ULYSSES, Config
+from config.schema import (
+    ACTOR,
+    COMPILE,
+    DISTILLATION,
+    EXPERT_PARALLEL,
+    MODEL,
+    REF,
+    REWARD_MODEL,
+    ROLLOUT,
+    SETTINGS,
+    ULYSSES,
+    Config,
+)
 
 # Each name also covers every key inside it. The first match wins.
 OLDER_NAMES = {
@@ -27,6 +39,12 @@ OLDER_NAMES = {
     **{f"{role}.{COMPILE}": f"{role}.fsdp_config.{COMPILE}" for role in (ACTOR, REF, REWARD_MODEL)},
     f"critic.{COMPILE}": f"critic.fsdp.{COMPILE}",
     f"reward_model.{COMPILE}": f"{REWARD_MODEL}.fsdp_config.{COMPILE}",
+    **{f"{ACTOR}.{backend}.router_replay": f"{ACTOR}.router_replay" for backend in ("megatron", "veomni")},
+    **{
+        f"{role}.{spelling}": f"{section}.{EXPERT_PARALLEL}"
+        for role, section in ((ACTOR, f"{ACTOR}.fsdp_config"), (REF, f"{REF}.fsdp_config"), ("critic", "critic.fsdp"))
+        for spelling in ("megatron.expert_model_parallel_size", "veomni.expert_parallel_size")
+    },
     "reward_model": REWARD_MODEL,
     f"{DISTILLATION}.ema_update_rate": f"{DISTILLATION}.teacher_update_rate",
     "max_model_len": f"{ROLLOUT}.max_model_len",

@@ -43,6 +43,11 @@ CANNOT_MATTER = {
     "algorithm.rollout_correction.bypass_mode decides where the old log-probs come from": [
         f"{ACTOR}.use_rollout_log_probs"
     ],
+    f"{ACTOR}.router_replay.mode alone decides whether the engine returns its choices of experts": [
+        f"{ROLLOUT}.enable_rollout_routing_replay"
+    ],
+    "only the actor replays choices of experts": [f"{{{REF},critic}}{{,.megatron,.veomni}}.router_replay.*"],
+    "the experts' load is logged in every step": [f"{ROLLOUT}.moe_load_balance_metrics_interval"],
     "only verl's FSDP-Turbo backend reads it": [f"{FSDP}.turbo_config.*"],
     "batches go straight from the driver to the workers": ["transfer_queue.*", "trainer.use_v1"],
     "the tools are read from multi_turn.tool_config_path and .function_tool_path": [

@@ -7,6 +7,7 @@ from config.schema.keys import (
     ACTOR,
     COMPILE,
     DISTILLATION,
+    EXPERT_PARALLEL,
     FSDP_SECTIONS,
     MODE,
     MODEL,

@@ -8,6 +8,7 @@ DISTILLATION = f"{ACTOR}.self_distillation"
 REWARD_MODEL = "reward.reward_model"
 MODE = "trainer.v1.trainer_mode"
 ULYSSES = "ulysses_sequence_parallel_size"
+EXPERT_PARALLEL = "expert_parallel_size"
 COMPILE = "use_torch_compile"
 FSDP_SECTIONS = {
     "actor": f"{ACTOR}.fsdp_config",

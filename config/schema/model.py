@@ -33,6 +33,8 @@ class ModelConfig:
     """Linear layers that get LoRA: all-linear, a list of names, or a regular expression."""
     exclude_modules: str | list[str] = setting([])
     """Layers that get no LoRA: a list of names, or a regular expression."""
+    target_parameters: list[str] | None = setting(None)
+    """Matrices of fused experts that get LoRA, such as [gate_up_proj,down_proj]."""
     lora_adapter_path: str | None = setting(None)
     """Folder of a PEFT adapter to start from, which brings its own rank and target modules."""
 
@@ -64,9 +66,19 @@ class FrozenFsdpConfig:
     """Number of devices over which one copy of the model is sharded; -1 is all devices."""
     ulysses_sequence_parallel_size: int = setting(1, at_least=1)
     """Number of devices over which each sequence is split (Ulysses sequence parallelism)."""
+    expert_parallel_size: int | None = setting(None, at_least=1)
+    """Number of devices among which a layer's experts are divided; null is planned on GPUs, and 1 on CPUs."""
     use_torch_compile: bool | None = setting(None)
     """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does so on a GPU, and on a
     CPU for a long run."""
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.expert_parallel_size or 1
+
+    def shard_ranks(self, devices: int) -> int:
+        """Return the number of devices over which one copy of the model is sharded."""
+        return self.fsdp_size if 0 < self.fsdp_size < devices else devices
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,10 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     checkpoint_engine: WeightTransferConfig = section(WeightTransferConfig)
     tensor_model_parallel_size: int = setting(1, at_least=1)
     """Tensor parallel size: the number of devices per vLLM replica."""
+    expert_parallel_size: int = setting(1, at_least=1)
+    """Let a vLLM replica divide its experts among its devices, not split each; 1 or tensor_model_parallel_size."""
+    quantization: Literal["fp8"] | None = setting(None)
+    """Let vLLM sample from weights in fp8, with importance weights on. It needs a GPU, and has never run on one."""
     gpu_memory_utilization: float | None = setting(None, above=0, at_most=1)
     """Fraction of each GPU's memory that the engine uses while it generates; null lets the memory planner choose."""
     max_num_seqs: int = setting(256, at_least=1)

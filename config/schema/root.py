@@ -10,7 +10,7 @@ from config.schema.algorithm import AlgorithmConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.fields import field_values, section, setting, settings_of
-from config.schema.keys import ACTOR, FSDP_SECTIONS
+from config.schema.keys import ACTOR, EXPERT_PARALLEL, FSDP_SECTIONS, ULYSSES
 from config.schema.model import FrozenFsdpConfig, PolicyModelConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
@@ -135,9 +135,7 @@ class Config:
         fsdp, student = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
         if role != "teacher":
             return fsdp
-        return replace(
-            fsdp, fsdp_size=student.fsdp_size, ulysses_sequence_parallel_size=student.ulysses_sequence_parallel_size
-        )
+        return replace(fsdp, **{name: getattr(student, name) for name in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)})
 
     def update_of(self, role: str) -> UpdateConfig:
         """Return the training settings of the actor or the critic."""

@@ -6,7 +6,7 @@ from typing import Literal
 from config.schema.algorithm import KlEstimator
 from config.schema.distillation import DistillationConfig
 from config.schema.fields import section, setting
-from config.schema.keys import ACTOR, MODEL, ULYSSES
+from config.schema.keys import ACTOR, EXPERT_PARALLEL, MODEL, ULYSSES
 from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, FsdpConfig, ModelConfig
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
@@ -99,6 +99,14 @@ class ProfiledRanksConfig:
 
 
 @dataclass(frozen=True)
+class RouterReplayConfig:
+    """Routing replay, which makes the update of a mixture of experts use the experts that were chosen earlier."""
+
+    mode: Literal["disabled", "R2", "R3"] = setting("disabled")
+    """Whose choices of experts the update repeats: R2 those of the old log-probs, and R3 the engine's."""
+
+
+@dataclass(frozen=True)
 class ActorConfig(UpdateConfig):
     """The `actor_rollout_ref.actor` section: the policy's loss, optimizer and sharding."""
 
@@ -126,6 +134,7 @@ class ActorConfig(UpdateConfig):
     """Coefficient of the KL loss."""
     kl_loss_type: KlEstimator = setting("low_var_kl")
     """Estimator of the KL loss."""
+    router_replay: RouterReplayConfig = section(RouterReplayConfig)
     fsdp_config: FsdpConfig = section(FsdpConfig)
     profiler: ProfiledRanksConfig = section(ProfiledRanksConfig)
 
@@ -151,6 +160,7 @@ class RefConfig(LogProbPassConfig):
     fsdp_config: FrozenFsdpConfig = section(
         FrozenFsdpConfig,
         ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"},
+        expert_parallel_size={"follows": f"{ACTOR}.fsdp_config.{EXPERT_PARALLEL}"},
         **COMPILED_AS_THE_ACTOR,
     )
 

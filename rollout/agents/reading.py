@@ -39,6 +39,8 @@ def read_reply(tokenizer: Tokenizer, parser: Parser, chat: Chat, request: Reques
             kept -= 1
         [ending] = tokenizer.encode_rendered([written[len(before) : start]])
         per_token = {name: getattr(completion, name)[:count] for name in ("token_ids", "log_probs", "versions")}
+        if (choices := completion.routed_experts) is not None:
+            per_token["routed_experts"] = choices[: len(request.prompt_ids) + count - 1]
         completion = replace(completion, finish=Finish.STOP, **per_token)
     visible, was_cut = [*ids[:kept], *ending], completion.finish == Finish.LENGTH
     calls = with_schema_types(parser(decode(visible if was_cut or stop else visible[:-1])), chat.tools)

@@ -52,6 +52,9 @@ class TokenTree:
             image.at(image.places + start - shared) for image in request.images if image.places[0] >= shared
         ]
         self.transcript.add_turn(request.token_ids[shared:], completion)
+        sees_prompt = base is not None and base.row_indices[0] < 0
+        if sees_prompt and completion.routed_experts is not None and self.transcript.prompt_experts is None:
+            self.transcript.prompt_experts = completion.routed_experts[: len(self.prompt.token_ids) - 1].copy()
         inherited = base.row_indices[:shared] if base else np.arange(0)
         row_indices = np.concatenate([inherited, np.arange(start, len(self.transcript.token_ids))])
         token_ids = np.array([*request.token_ids, *completion.token_ids], np.int32)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from rollout.batch import Finish, ImageInput
+from rollout.batch import Array, Finish, ImageInput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,6 +67,8 @@ class Completion:
     finish: Finish
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled each token. `ResumableRequests` adds them, and an engine does not."""
+    routed_experts: Array | None = None
+    """The choices, if recorded, at all positions but the last token's, as [positions, blocks, choices]."""
 
 
 class Engine(Protocol):

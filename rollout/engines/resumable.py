@@ -7,7 +7,7 @@ cached is ever read, and each token's log-prob is exactly that of the version wh
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rollout.batch import Finish
+from rollout.batch import Array, Finish
 from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
 
 Decode = Callable[[list[int]], str]
@@ -103,9 +103,19 @@ class ResumableRequests:
         old, count = self.so_far[new.id], len(new.token_ids)
         versions = old.versions + [self._version] * count
         token_ids, log_probs = old.token_ids + new.token_ids, old.log_probs + new.log_probs
-        self.so_far[new.id] = Completion(new.id, token_ids, log_probs, new.finish, versions)
+        self.so_far[new.id] = Completion(new.id, token_ids, log_probs, new.finish, versions, _routed_experts(old, new))
         self.sampled_tokens += count
 
     def _remove(self, request_id: int) -> Completion:
         del self._requests[request_id]
         return self.so_far.pop(request_id)
+
+
+def _routed_experts(old: Completion, new: Completion) -> Array | None:
+    """Return the choices of a request that has gone on. An earlier position keeps those that sampled from it."""
+    if new.routed_experts is None:
+        return None if new.token_ids else old.routed_experts
+    if old.routed_experts is not None:
+        end = len(new.routed_experts) - len(new.token_ids)
+        new.routed_experts[end - len(old.routed_experts) : end] = old.routed_experts
+    return new.routed_experts

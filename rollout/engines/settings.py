@@ -24,6 +24,8 @@ class EngineSettings:
     has_images: bool
     groups_in_flight: int
     has_own_devices: bool
+    records_experts: bool
+    """Whether the engine returns the experts that it chooses."""
 
     @staticmethod
     def of(config: Config, name: str) -> "EngineSettings":
@@ -41,6 +43,7 @@ class EngineSettings:
             has_images=config.has_images,
             groups_in_flight=config.groups_in_flight,
             has_own_devices=config.has_separate_engines,
+            records_experts=config.actor.router_replay.mode == "R3" and not trainer.val_only,
         )
 
     @property

@@ -14,7 +14,7 @@ from rollout.models.files import description_files
 from rollout.models.meta_model import head_size, model_builder, read_architecture
 from rollout.models.specs import spec_of
 
-HEADS = 2
+HEADS, TINY_EXPERTS = 2, 4
 # Where a config states the size of a head, the width need not follow from it. The embeddings are most of the model.
 WIDTH = 64
 # These grow with the number of heads, so that tensor parallelism can split them. A head keeps its size, on which the
@@ -29,9 +29,9 @@ CAPS_PER_HEAD = {
     "linear_num_value_heads": 1,
 }
 CAPS = {
-    "num_experts": 4,
-    "num_local_experts": 4,
-    "n_routed_experts": 4,
+    "num_experts": TINY_EXPERTS,
+    "num_local_experts": TINY_EXPERTS,
+    "n_routed_experts": TINY_EXPERTS,
     "num_experts_per_tok": 2,
     "top_k_experts": 2,
     "n_group": 1,

@@ -24,6 +24,13 @@ SIZES = {
     "pad_token_id": None,
 }
 EXPERTS = {"num_experts_per_tok": 2}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 FAMILIES = {
     "llama": (tf.LlamaConfig, {"tie_word_embeddings": True, "attention_dropout": 0.3}),
     "qwen2": (tf.Qwen2Config, {"tie_word_embeddings": False}),
@@ -34,15 +41,14 @@ FAMILIES = {
     "granite": (tf.GraniteConfig, {"logits_scaling": 3.0}),
     "gemma2": (tf.Gemma2Config, {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4}),
     "gpt_oss": (tf.GptOssConfig, {"num_local_experts": 4, "sliding_window": 4, **EXPERTS}),
-    "qwen3_5": (
-        tf.Qwen3_5TextConfig,
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-        },
+    "qwen3_5": (tf.Qwen3_5TextConfig, HYBRID),
+    "qwen3_5_moe": (
+        tf.Qwen3_5MoeTextConfig,
+        {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, **HYBRID, **EXPERTS},
+    ),
+    "glm4_moe": (
+        tf.Glm4MoeConfig,
+        {"n_routed_experts": 8, "n_group": 2, "moe_intermediate_size": 32, "num_hidden_layers": 3, **EXPERTS},
     ),
 }
 CHAT_MARKS = ("<|im_start|>", "<|im_end|>")
@@ -74,6 +80,8 @@ def write_model(folder, family, critic=False):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # The recurrent state must last long enough for a leak to show.
             parameter.data.uniform_(-4, 0)
+        elif name.endswith("_proj_bias"):  # transformers starts the experts' biases at zero.
+            parameter.data.normal_(std=0.05)
     model.save_pretrained(folder, max_shard_size="200KB")
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -14,7 +14,7 @@ from tests.workers import test_post_training as post_training
 from tests.workers.models import test_vision as vision
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
 
-ULYSSES = "ulysses_sequence_parallel_size"
+ULYSSES, EXPERTS = "ulysses_sequence_parallel_size", "expert_parallel_size"
 
 
 @pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{}-workers".format)
@@ -38,20 +38,24 @@ def everywhere(**settings):
         ("qwen3_5", {ULYSSES: 2}),
         ("gpt_oss", {ULYSSES: 4}),
         ("qwen2", {"fsdp_size": 2, "reshard_after_forward": False}),
+        ("qwen3_moe", {EXPERTS: 4}),
+        ("qwen3_5_moe", {EXPERTS: 2, ULYSSES: 2, "reshard_after_forward": True}),
+        ("gpt_oss", {EXPERTS: 2, "fsdp_size": 2}),
+        ("glm4_moe", {EXPERTS: 2, "offload_policy": True}),
         ("mistral", {"fsdp_size": 1, "offload_policy": True}),
     ],
     ids=str,
 )
 def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings):
     """The models have two key heads, so four ranks outnumber them."""
-    settings = settings | {ULYSSES: min(settings.get(ULYSSES, 1), load.count)}
+    settings = settings | {name: min(settings.get(name, 1), load.count) for name in (ULYSSES, EXPERTS)}
     actor, critic, batch = tiny_model(family), tiny_model(family, critic=True), training_batch()
     options = [f"{ACTOR}.ppo_max_token_len_per_gpu=19", "algorithm.use_kl_in_reward=true", "critic.cliprange_value=99"]
     workers = load(
         actor,
         *everywhere(**settings),
         *options,
-        f"{MODEL}.enable_gradient_checkpointing={family == 'qwen3'}",
+        f"{MODEL}.enable_gradient_checkpointing={family.startswith('qwen3')}",
         critic=critic,
     )
     mask, stock = naive.padded(batch, batch.mask), stock_model(actor)

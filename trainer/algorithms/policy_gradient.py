@@ -50,11 +50,11 @@ class PolicyGradient(Algorithm):
         actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training, generation_length=config.context_length)
         keeps_adapter = needs_reference(config) and config.ref.keep_adapter
         actor = replace(actor, temperature=config.rollout.temperature, seed=seed, keeps_starting_adapter=keeps_adapter)
-        roles = {"actor": actor}
+        roles = {"actor": replace(actor, router_replay=config.actor.router_replay.mode)}
         if not config.trainer.val_only:
             if needs_reference(config) and not config.model.uses_lora:
                 fsdp = config.fsdp_of("ref")
-                roles["ref"] = replace(roles["actor"], fsdp=fsdp, training=None, frozen=True, is_copy=True)
+                roles["ref"] = replace(actor, fsdp=fsdp, training=None, frozen=True, is_copy=True)
             if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
                 fsdp = config.fsdp_of("critic")
                 training = Training(functools.partial(critic_objective, config=critic), critic)
@@ -83,6 +83,8 @@ class PolicyGradient(Algorithm):
     def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
         config, client = self.config, self.client
         has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
+        if config.actor.router_replay.mode != "R3":  # Stored episodes may come from a run that had it.
+            batch = batch.with_columns(routed_experts=None)
         batch = self._with_model_outputs(batch, updates_actor, meter)
         client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
@@ -157,7 +159,7 @@ class PolicyGradient(Algorithm):
 
     def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
         actor, correction = self.config.actor, self.config.correction
-        columns = ["advantages", "old_log_probs", "importance_weights", *more_columns]
+        columns = ["advantages", "old_log_probs", "importance_weights", "routed_experts", *more_columns]
         if actor.use_kl_loss or self._loss.needs_ref_log_probs:
             columns.append("ref_log_probs")
         if correction.uses_importance_weights or correction.bypass_mode:

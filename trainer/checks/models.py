@@ -11,6 +11,7 @@ from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import context_window, key_heads
 from rollout.models.specs import spec_of
 from rollout.tokenizer import Tokenizer
+from trainer.checks.experts import asks_for_experts, expert_problems
 from trainer.checks.output import ParameterCounts
 from trainer.storage.resume import fingerprint
 from workers.models.adapter import Adapter
@@ -37,6 +38,8 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
         )
     for name, role in roles.items():
         yield from _sequence_parallel_problems(name, role)
+        if asks_for_experts(config, role):
+            yield from expert_problems(config, name, role, _meta_model(name, role))
     length, window = config.context_length, context_window(text)
     if window and length > window:
         limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"

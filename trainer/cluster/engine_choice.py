@@ -6,6 +6,7 @@ from typing import Any
 
 from config.schema import ROLLOUT, Config, RolloutConfig
 from rollout.engines.vllm.arguments import TEMPERATURES
+from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import linear_attention_layers
 from rollout.models.specs import vllm_spec_of
 from workers.runtime.device import has_native_bf16
@@ -32,6 +33,10 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
             yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
+    if rollout.quantization and (engine == "hf" or config.trainer.device == "cpu"):
+        yield f"{ROLLOUT}.quantization={rollout.quantization} needs vLLM on a GPU. Remove the key."
+    if engine == "vllm" and config.actor.router_replay.mode == "R3" and not rollout.enable_prefix_caching:
+        yield f"For R3, vLLM keeps the chosen experts in its prefix cache. Set {ROLLOUT}.enable_prefix_caching=true."
 
 
 def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterator[str]:
@@ -44,8 +49,10 @@ def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterato
         return
     precision = config.trainer.precision
     is_fp32 = precision == "fp32" or (precision == "auto" and runs_here and not has_native_bf16("cpu"))
-    has_experts = getattr(architecture.get_text_config(), "num_experts_per_tok", None)
+    has_experts = choices_per_token(architecture)
     if is_fp32 and (has_experts or linear_attention_layers(architecture)):
         yield f"On a CPU, vLLM has experts and linear attention only in bf16. Set trainer.precision=bf16, or {instead}."
+    if config.actor.router_replay.mode == "R3" and linear_attention_layers(architecture):
+        yield f"On a CPU, vLLM has no prefix cache for linear attention, and R3 needs one. Use R2, or {instead}."
     if config.has_images and spec.images == "square":
         yield f"On a CPU, vLLM cannot let the tokens of an image attend to each other. To train on images, {instead}."

@@ -69,4 +69,4 @@ class GenerationClient(Client):
                 show(count / len(episodes))
                 self.stop.check()
         batch = Batch.concat(parts)
-        return batch.take(np.argsort(batch.ids))
+        return batch.take(np.argsort(batch.ids)).sharing_prompt_experts()

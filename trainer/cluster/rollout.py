@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from rollout.batch import Batch
+from rollout.batch import Batch, objects
 from rollout.engines.base import Sampling
 from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
@@ -186,6 +186,8 @@ def _with_prompts(rows: Batch, share: _Share) -> Batch:
     episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
     prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
     wanted = rows.with_columns(prompts=prompts).take([row for row, episode in enumerate(episodes) if episode])
+    if wanted.routed_experts is not None:
+        wanted = wanted.with_columns(routed_experts=objects([row and row.copy() for row in wanted.routed_experts]))
     require_finite(wanted, "sampler_log_probs", "engine")
     return wanted
 

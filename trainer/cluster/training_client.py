@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.memory.budgets import Budgets
 from trainer.monitoring.metrics import Metrics
 from trainer.storage.checkpoint import Checkpoint
+from workers.experts.routing import RoutingCounts
 from workers.models.info import ModelInfo
 from workers.optim.learner import POLICY_COLUMNS, MiniBatch, Schedule, UpdateReport
 from workers.roles import Roles
@@ -48,7 +50,10 @@ class TrainingClient(Client):
         """For each role that has changed since `require_sound`, a row that it has trained on."""
 
     def add_old_log_probs(self, batch: Batch) -> Batch:
-        return self._forward("actor", "compute_log_probs", batch, *POLICY_COLUMNS)
+        mode = self.roles["actor"].router_replay
+        found = [*POLICY_COLUMNS, "routed_experts"] if mode == "R2" else POLICY_COLUMNS
+        sent = ["routed_experts"] if mode == "R3" else []
+        return self._forward("actor", "compute_log_probs", batch, *found, sent=sent)
 
     def add_ref_log_probs(self, batch: Batch) -> Batch:
         return self._forward("ref", "compute_ref_log_probs", batch, "ref_log_probs")
@@ -77,13 +82,14 @@ class TrainingClient(Client):
         self._trial_rows[role] = batch.only().take([int(np.where(update.counted, batch.lengths, np.inf).argmin())])
         if role == "actor":
             self.weight_version = reports[0].version
+        routing = _routing_metrics(sum((report.routing for report in reports), RoutingCounts()))
         stride = self.dispatcher.sequence_ranks(role)
         work, reports = work[::stride], reports[::stride]
         computed = rows_in(batch.only(), micro_batches_of(work))
         packed_tokens = sum(report.packed_tokens for report in reports)
         flops = training.settings.ppo_epochs * self.models[role].update_flops(computed)
         flops *= min(1, packed_tokens / max(1, planned_tokens(computed)))  # Other prefixes may be shared too.
-        metrics = {f"{role}/{name}": value for name, value in _summed(reports).items()}
+        metrics = {f"{role}/{name}": value for name, value in (_summed(reports) | routing).items()}
         metrics[f"{role}/lr"] = update.learning_rate
         metrics |= {f"perf/mfu/{role}": self.utilisation(role, flops, seconds), f"perf/tflop/{role}": flops / 1e12}
         if role == "actor":
@@ -128,8 +134,8 @@ class TrainingClient(Client):
         contents = {name: parts for name, parts in contents.items() if parts}
         self.group.load_checkpoint(checkpoint.folder, contents, self.weight_version)
 
-    def _forward(self, role: str, method: str, batch: Batch, *columns: str) -> Batch:
-        work = self.dispatcher.for_forward(role, batch.only())
+    def _forward(self, role: str, method: str, batch: Batch, *columns: str, sent: Sequence[str] = ()) -> Batch:
+        work = self.dispatcher.for_forward(role, batch.only(*sent))
         with self._showing_progress(f"{role} forward", sum(map(len, work))):
             answers = getattr(self.group, method)(work)[:: self.dispatcher.sequence_ranks(role)]
         batch = batch.join(Batch.concat(rows for answer in answers for rows in answer), *columns)
@@ -161,4 +167,20 @@ def _summed(reports: list[UpdateReport]) -> Metrics:
         for terms, divisor in ((report.loss_terms, len(norms)), (report.token_sums, tokens)):
             for name, value in terms.items():
                 metrics[name] = metrics.get(name, 0) + value / divisor
+    return metrics
+
+
+def _routing_metrics(counts: RoutingCounts) -> Metrics:
+    """Describe the experts' load over all ranks, and what replay has changed. A dense model has no such metrics."""
+    if not (choices := np.sum(counts.load)):
+        return {}
+    imbalance = counts.load.max(axis=1) / counts.load.mean(axis=1)
+    metrics = {
+        "experts/load_imbalance/mean": imbalance.mean(),
+        "experts/load_imbalance/max": imbalance.max(),
+        "experts/idle_ratio": (counts.load == 0).mean(),
+    }
+    if counts.replayed:
+        metrics["router_replay/replayed_ratio"] = counts.replayed / choices
+        metrics["router_replay/differing_ratio"] = counts.differing / counts.replayed
     return metrics

@@ -74,7 +74,8 @@ class Group:
 
 def episodes_of(groups: Iterable[Group]) -> Batch:
     """Return the episodes of finished groups, in the order of their ids."""
-    return Batch.concat(group.ended[episode_id] for group in groups for episode_id in sorted(group.ended))
+    episodes = Batch.concat(group.ended[episode_id] for group in groups for episode_id in sorted(group.ended))
+    return episodes.sharing_prompt_experts()
 
 
 class Buffer:

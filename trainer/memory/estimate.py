@@ -59,7 +59,8 @@ class ModelMemory:
         self._head = SIZES[hardware.kind]
         self._fsdp = fsdp = config.fsdp_of(role)
         self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
-        self._ranks = fsdp.fsdp_size if 0 < fsdp.fsdp_size < hardware.devices else hardware.devices
+        self._ranks = fsdp.shard_ranks(hardware.devices)
+        self._gathers = shape.on_expert_rank(fsdp.expert_ranks)
         is_ema = role == "teacher" and config.actor.self_distillation.has_ema_teacher
         is_lora, changes = self._settings.uses_lora, role in UPDATE_KEYS or is_ema
         in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
@@ -70,9 +71,10 @@ class ModelMemory:
         self.weights = (frozen * hardware.itemsize + self._trained * self._master_itemsize) / self._ranks
         state_bytes = 6 if in_bf16 else 8  # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         self.optimizer = self._trained * state_bytes / self._ranks if role in UPDATE_KEYS else 0
-        spare = UNSHARDED_FRACTION * hardware.total - shape.parameters * hardware.itemsize
+        spare = UNSHARDED_FRACTION * hardware.total - self._gathers.parameters * hardware.itemsize
         self._keeps_weights = keeps_weights(spare, fsdp)
-        self._keeps_gradients = self._keeps_weights and spare >= FP32 * self._trained
+        self._unsharded_gradients = FP32 * min(self._trained, self._gathers.parameters)
+        self._keeps_gradients = self._keeps_weights and spare >= self._unsharded_gradients
 
     @property
     def resident(self) -> float:
@@ -99,7 +101,7 @@ class ModelMemory:
         is_full, has_lm_head = self._trained == shape.parameters, self.role == "actor"
         head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0
         kept_logits = min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
-        block, root = (shape.block_parameters, shape.root_parameters) if is_full else (0, 0)
+        block, root = (self._gathers.block_parameters, shape.root_parameters) if is_full else (0, 0)
         in_head = {
             "gathered weights": self._gathered(blocks=2),
             "activations": saved,
@@ -112,10 +114,27 @@ class ModelMemory:
         }
         root_gradients = root * (itemsize + FP32 + FP32 / self._ranks)
         reducing_root = {"gathered weights": self._gathered(blocks=0), "gradient buffers": root_gradients}
-        gradient_bytes = FP32 if self._keeps_gradients else self._on_device(self._master_itemsize) / self._ranks
+        sharded_gradients = self._trained * self._on_device(self._master_itemsize) / self._ranks
         state = {"weights": self._on_device(self.weights), "optimizer": self._on_device(self.optimizer)}
-        state["gradients"] = self._trained * gradient_bytes
+        state["gradients"] = self._unsharded_gradients if self._keeps_gradients else sharded_gradients
         return state | max(in_head, in_last_block, reducing_root, key=total_bytes)
+
+    def sent_bytes(self) -> float:
+        """Return the bytes that a rank sends for one of many micro-batches, if the routers spread the tokens evenly."""
+        shape, expert_ranks, is_trained = self._shape, self._fsdp.expert_ranks, self.role in UPDATE_KEYS
+        tokens = self._tokens(UPDATE_KEYS[self.role] if is_trained else FORWARD_KEYS[self.role])
+        per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
+        if is_trained and not self._keeps_gradients:
+            per_weight += FP32 * self._trained / shape.parameters
+        in_experts = shape.expert_layers * shape.expert_parameters
+        dense_share, expert_share = 1 - 1 / self._ranks, 1 / expert_ranks - 1 / self._ranks
+        weights = per_weight * ((shape.parameters - in_experts) * dense_share + in_experts * expert_share)
+        experts_elsewhere, choices = shape.experts - shape.experts // expert_ranks, shape.active_experts
+        skips_a_rank = math.comb(experts_elsewhere, choices) / (math.comb(shape.experts, choices) or 1)
+        # A token goes there and back in each direction. Recomputing a block sends it there once more.
+        trips = 4 + bool(self._settings.enable_gradient_checkpointing) if is_trained else 2
+        rows = trips * shape.expert_layers * tokens * (expert_ranks - 1) * (1 - skips_a_rank)
+        return weights + rows * shape.hidden_size * self._itemsize
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
@@ -143,8 +162,8 @@ class ModelMemory:
 
     def _gathered(self, blocks: int) -> float:
         """Return the bytes of unsharded weights while FSDP holds the root and this many blocks."""
-        parameters = self._shape.root_parameters + blocks * self._shape.block_parameters
-        return self._itemsize * (self._shape.parameters if self._keeps_weights else parameters)
+        parameters = self._shape.root_parameters + blocks * self._gathers.block_parameters
+        return self._itemsize * (self._gathers.parameters if self._keeps_weights else parameters)
 
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""
@@ -161,7 +180,9 @@ class Estimate:
         self._models = [ModelMemory(role, shapes[role], config, hardware) for role in roles]
         self.resident = sum(model.resident for model in self._models)
         """The bytes that the models keep on the device while all of them are idle."""
-        self.engine_weights = self._actor.parameters * hardware.itemsize / config.rollout.tensor_model_parallel_size
+        in_fp8 = self._actor.parameters - self._actor.root_parameters if config.rollout.quantization else 0
+        replica_bytes = in_fp8 + (self._actor.parameters - in_fp8) * hardware.itemsize
+        self.engine_weights = replica_bytes / config.rollout.tensor_model_parallel_size
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
         self._largest_fsdp_unit = max(self._actor.root_parameters, self._actor.block_parameters)
 

@@ -1,7 +1,7 @@
 """Choose the fastest values that fit in memory for the settings that the user left unset.
 
-These are the token budgets, gradient checkpointing, offload and `gpu_memory_utilization`. A plan is a `Config` with
-them filled in.
+These are expert parallelism, the token budgets, gradient checkpointing, offload and `gpu_memory_utilization`. A plan
+is a `Config` with them filled in.
 """
 
 import bisect
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from config.schema import FSDP_SECTIONS, MODEL, ROLLOUT, Config
+from config.schema import EXPERT_PARALLEL, FSDP_SECTIONS, MODEL, ROLLOUT, Config
 from trainer.memory.budgets import BUDGET_KEYS, FORWARD_KEYS, UPDATE_KEYS, budget_key
-from trainer.memory.estimate import HEADROOM, Estimate, Hardware, total_bytes
+from trainer.memory.estimate import HEADROOM, Estimate, Hardware, ModelMemory, total_bytes
 from trainer.memory.shape import Shape
 from trainer.memory.workload import Workload
 from workers.runtime.device import GIB
@@ -31,7 +31,16 @@ OFFLOADS = [
     [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("actor", "critic")],
 ]
 OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
-PLANNED_KEYS = [*CHECKPOINTING.values(), *BUDGET_KEYS, *OFFLOAD_KEYS, GPU_MEMORY_UTILIZATION]
+EXPERT_PARALLEL_KEYS = {
+    role: f"{section}.{EXPERT_PARALLEL}" for role, section in FSDP_SECTIONS.items() if role != "teacher"
+}
+PLANNED_KEYS = [
+    *EXPERT_PARALLEL_KEYS.values(),
+    *CHECKPOINTING.values(),
+    *BUDGET_KEYS,
+    *OFFLOAD_KEYS,
+    GPU_MEMORY_UTILIZATION,
+]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
 # Budgets above the ample one balance worse. They pay only if repeating prompts would multiply the work by this much.
 AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
@@ -52,6 +61,7 @@ class Planner:
 
     def fastest(self, config: Config) -> Config:
         """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one that needs least."""
+        config = self._with_expert_parallel_sizes(config)
         for checkpointing, budget in self._updates_by_speed(config):
             for candidate in self._with_offloads(config, checkpointing, budget):
                 if self.estimate(candidate).fits() and self._engine_has_enough(config, candidate):
@@ -83,6 +93,23 @@ class Planner:
 
     def with_devices(self, devices: int) -> "Planner":
         return replace(self, hardware=replace(self.hardware, devices=devices))
+
+    def _with_expert_parallel_sizes(self, config: Config) -> Config:
+        """Give each mixture of experts the size at which a rank sends least. Its tokens stay within a node."""
+        per_node = max(1, self.hardware.devices // config.trainer.nnodes)
+        for role, key in EXPERT_PARALLEL_KEYS.items():
+            if not (role in self.shapes and self.shapes[role].experts) or config.value(key):
+                continue
+            teacher = self.shapes.get("teacher") if role == "actor" else None  # It is divided as its student is.
+            shards = config.fsdp_of(role).shard_ranks(self.hardware.devices)
+            largest = math.gcd(self.shapes[role].experts, teacher.experts if teacher else 0, shards, per_node)
+            sent = {
+                size: ModelMemory(role, self.shapes[role], config.with_values({key: size}), self.hardware).sent_bytes()
+                for size in range(1, largest + 1)
+                if largest % size == 0
+            }
+            config = config.with_values({key: min(sent, key=sent.__getitem__)})
+        return config
 
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
         """Return the choices of (gradient checkpointing, token budget) for the update, with the fastest first."""

@@ -1,10 +1,11 @@
 """The sizes of a model that determine its memory, read from its meta model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from rollout.models.experts import choices_per_token, expert_count, fused_experts
 from rollout.models.meta_model import head_size, key_heads, linear_attention_layers, recurrent_state_size
 from rollout.models.vision import towers
 from workers.models.adapter import Adapter
@@ -45,6 +46,17 @@ class Shape:
     """The numbers in the recurrent state of one sequence in one layer with linear attention."""
     delta_size: int = 0
     """The width of such a layer's values, over all heads."""
+    experts: int = 0
+    """The fused experts of a layer, which expert parallelism can divide."""
+    expert_layers: int = 0
+    expert_parameters: int = 0
+    """The parameters of one layer's fused experts."""
+
+    def on_expert_rank(self, expert_ranks: int) -> "Shape":
+        """Return the shape without the experts that other ranks of its group hold."""
+        elsewhere = self.expert_parameters - self.expert_parameters // expert_ranks
+        parameters = self.parameters - self.expert_layers * elsewhere
+        return replace(self, parameters=parameters, block_parameters=self.block_parameters - elsewhere)
 
     @staticmethod
     def of(network: Any, adapter_parameters: int | None = None) -> "Shape":
@@ -54,11 +66,12 @@ class Shape:
         blocks = [part for part in network.modules() if type(part).__name__ in block_classes and part not in tower]
         block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         parameters = sum(parameter.numel() for parameter in network.parameters())
-        heads, experts = getattr(text, "num_attention_heads", 1), getattr(text, "num_experts_per_tok", None) or 0
+        heads, experts = getattr(text, "num_attention_heads", 1), choices_per_token(text)
         kv_heads = key_heads(text)
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         routed = experts * (getattr(text, "moe_intermediate_size", None) or dense)
         linears = [layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
+        fused = fused_experts(network)
         return Shape(
             parameters=parameters,
             adapter_parameters=adapter_parameters or 32 * sum(sum(layer.weight.shape) for layer in linears),
@@ -78,6 +91,9 @@ class Shape:
             state_size=recurrent_state_size(text),
             delta_size=(getattr(text, "linear_num_value_heads", None) or 0) * getattr(text, "linear_value_head_dim", 0),
             is_packable=next(obstacles_to_packing(network), None) is None,
+            experts=expert_count(network),
+            expert_layers=len(fused),
+            expert_parameters=sum(parameter.numel() for layer in fused[:1] for parameter in layer.parameters()),
         )
 
 

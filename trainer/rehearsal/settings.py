@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from config.schema import ACTOR, DISTILLATION, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR, DISTILLATION, EXPERT_PARALLEL, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from rollout.models.tiny_model import TINY_EXPERTS
 from trainer.memory.budgets import BUDGET_KEYS
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
@@ -24,6 +25,8 @@ def stand_in(name: str, role: Role, folder: Path) -> dict[str, Any]:
     values: dict[str, Any] = {"path": str(folder), "override_config": {}}
     if role.model.uses_lora:  # Its layers and shapes were checked against the real model.
         values |= {"lora_adapter_path": None, "lora_rank": 4, "target_modules": "all-linear", "exclude_modules": []}
+        if names := role.model.target_parameters:  # The tiny model lacks most blocks.
+            values["target_parameters"] = sorted({name.rpartition(".")[2] for name in names})
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
@@ -58,6 +61,9 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
     for section in FSDP_SECTIONS.values():
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
             changes[key] = math.gcd(config.value(key), hardware.workers) if config.value(key) > 0 else config.value(key)
+        if size := config.value(f"{section}.{EXPERT_PARALLEL}"):
+            shards = max(changes[f"{section}.fsdp_size"], 0) or hardware.workers
+            changes[f"{section}.{EXPERT_PARALLEL}"] = math.gcd(size, shards, TINY_EXPERTS)
     engine_devices = hardware.generating or hardware.workers
     parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
     if hardware.generating:
@@ -72,6 +78,10 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         "trainer.total_training_steps": STEPS,
         f"{ROLLOUT}.name": hardware.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": parallel,
+        f"{ROLLOUT}.{EXPERT_PARALLEL}": 1
+        if TINY_EXPERTS % parallel
+        else min(parallel, config.rollout.expert_parallel_size),
+        f"{ROLLOUT}.quantization": None,  # A tiny model's matrices are smaller than a block of fp8.
         # With top-p or top-k, the engine's log-probs could not be compared with the trainer's.
         f"{ROLLOUT}.top_p": 1.0,
         f"{ROLLOUT}.top_k": -1,

@@ -38,7 +38,7 @@ OPERATIONAL = [
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
     f"{ROLLOUT}.{{nnodes,n_gpus_per_node,checkpoint_engine.*,agent.max_processes,agent.host}}",
-    "{*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
+    "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
 ]
 # The content behind these paths has a digest of its own, except in format 1.

@@ -27,7 +27,7 @@ def explained_gap(config: Config, is_fp32: bool) -> float:
     """Return the largest mean gap between the engine's and the trainer's log-probs that rounding explains."""
     options = config.rollout.engine_kwargs.vllm
     gap = FP32_GAP if is_fp32 and "dtype" not in options else BF16_GAP
-    if options.get("quantization") or options.get("kv_cache_dtype", "auto") != "auto":
+    if config.rollout.quantization or options.get("quantization") or options.get("kv_cache_dtype", "auto") != "auto":
         gap = QUANTIZED_GAP
     return gap / min(config.rollout.temperature, 1)
 

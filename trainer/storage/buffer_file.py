@@ -16,6 +16,7 @@ from config.log import log
 from rollout.agents.trace import Trace
 from rollout.batch import Batch, Prompt, objects
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
 
 BUFFER = "buffer.npz"
 COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions")
@@ -44,6 +45,7 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
     try:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
             batch = Batch({}, **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive})
+            batch = with_stored_experts(batch, archive)
             if "traces" in archive:
                 traces = [
                     Trace(**fields | {"faults": Counter(fields["faults"])})
@@ -63,9 +65,11 @@ def _arrays(batch: Batch) -> dict[str, Any]:
         stored = [None if images else _as_json(trace) for trace, images in zip(batch.traces, batch.images, strict=True)]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
-    return arrays | {
-        name: column for name in (*COLUMNS, *AGENT_COLUMNS) if (column := getattr(batch, name)) is not None
-    }
+    return (
+        arrays
+        | routed_expert_arrays(batch)
+        | {name: column for name in (*COLUMNS, *AGENT_COLUMNS) if (column := getattr(batch, name)) is not None}
+    )
 
 
 def _as_json(trace: Trace) -> str | None:

@@ -35,6 +35,7 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
     local_targets = to_device(is_local.nonzero()[0], packed.targets.device)
     segments = copy.copy(packed.segments)
     segments.group = group
+    choices = packed.routed_experts
     return replace(
         packed,
         input_ids=local_part(packed.input_ids),
@@ -47,6 +48,7 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
             for image_input in packed.image_inputs
             if image_input.places[0] < start + size and image_input.places[-1] >= start
         ],
+        routed_experts=None if choices is None else local_part(choices.movedim(0, -1)).movedim(-1, 0),
         local_targets=local_targets,
         total_targets=len(is_local),
     )
@@ -60,6 +62,16 @@ def gather_targets(local: Tensor, packed: PackedSequence) -> Tensor:
     # Autograd need not see the sum: every rank computes the same loss, and backpropagates only into its own summand.
     dist.all_reduce(scattered.detach(), group=packed.segments.group)
     return scattered
+
+
+def gather_positions(local: Tensor, packed: PackedSequence) -> Tensor:
+    """Turn a row for each of this rank's positions into one for each of the padded sequence. It has no gradient."""
+    if (group := packed.segments.group) is None:
+        return local
+    as_bytes = local.contiguous().view(torch.uint8)  # NCCL has no type of two bytes for integers.
+    parts = [torch.empty_like(as_bytes) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, as_bytes, group=group)
+    return torch.cat(parts).view(local.dtype)
 
 
 def ulysses_attention(

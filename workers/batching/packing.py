@@ -12,6 +12,7 @@ from rollout.batch import Array, Batch, ImageInput
 from rollout.models.vision import positions
 from rollout.transfer import to_device
 from workers.batching.prefix_tree import PrefixTree
+from workers.batching.routed_experts import choices_by_position
 
 
 class Segments:
@@ -53,6 +54,8 @@ class PackedSequence:
     """The number of response tokens in the micro-batch, trained or not."""
     image_inputs: list[ImageInput]
     """The images, whose `places` are indices in the packed sequence."""
+    routed_experts: Tensor | None = None
+    """The choices of experts to replay, as [positions, blocks, choices]."""
     local_targets: Tensor | None = None
     """Under sequence parallelism, the indices of this rank's `targets` among those of the full sequence."""
     total_targets: int = 0
@@ -81,6 +84,7 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
     axes = np.concatenate([positions(len(one.keys), one.images)[:, -len(one.token_ids) :] for one in segments], axis=1)
     spans = [range(image.places[0], image.places[-1] + 1) for image in image_inputs]
     uses_mrope = any(image.grid for image in image_inputs)
+    choices = choices_by_position(batch, tree)
     return PackedSequence(
         input_ids=tensor(np.concatenate([one.token_ids for one in segments]))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
@@ -90,4 +94,5 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         trained=tensor(np.flatnonzero(batch.mask)),
         response_tokens=len(batch.mask),
         image_inputs=image_inputs,
+        routed_experts=None if choices is None else to_device(choices, device),
     )

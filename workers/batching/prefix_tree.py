@@ -62,6 +62,7 @@ class PrefixTree:
         for path in sorted([*prompts.values(), *(path for _, path in branches)], key=lambda path: path.keys.tobytes()):
             self._add(path, previous)
             previous = path
+        self.prompt_indices = {group_id: path.indices for group_id, path in prompts.items()}
         self.branch_count = len(branches)
         self.predictors = np.concatenate([_predictors(branch, path) for branch, path in branches])
 

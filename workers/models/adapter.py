@@ -18,8 +18,11 @@ from transformers.pytorch_utils import Conv1D
 
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
+from rollout.models.experts import fused_experts
+from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
+from workers.experts.adapter import SIDES, ExpertAdapter
 from workers.models.adapter_files import PREFIX, SETTINGS_FILE, WEIGHTS_FILE, StoredAdapter
 
 ADAPTER_NAME = "default"
@@ -33,6 +36,7 @@ class Adapter:
 
     def __init__(self, network: Any, config: ModelConfig, seed: int = 0) -> None:
         from peft import LoraConfig, inject_adapter_in_model  # It is slow to import, and most runs do not need it.
+        from peft.tuners.lora.layer import ParamWrapper
 
         self._network, self._seed = network, seed
         self._stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
@@ -43,11 +47,13 @@ class Adapter:
             excluded.update(towers(network).modules())
         candidates = {name: layer for name, layer in network.named_modules() if layer not in excluded}
         linears = [name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)]
+        stacks = _expert_stacks(network)
         if self._stored:
-            shape_settings, targets = self._stored.shape_settings, self._stored.target_layers(linears)
+            shape_settings, targets = self._stored.shape_settings, self._stored.target_layers(linears, stacks)
+            parameters = self._stored.settings.get("target_parameters")
         else:
             shape_settings = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}
-            targets = _target_layers(linears, config)
+            targets, parameters = _target_layers(linears, config), config.target_parameters
         self._settings = {
             **shape_settings,
             "peft_type": "LORA",
@@ -55,14 +61,23 @@ class Adapter:
             "base_model_name_or_path": config.path,
             "target_modules": targets,
         }
+        if parameters:
+            self._settings["target_parameters"] = _target_parameters(stacks, parameters, config.path)
         with warnings.catch_warnings(action="ignore"):  # peft warns that it transposes a Conv1D, which is right.
             inject_adapter_in_model(LoraConfig(**copy.deepcopy(self._settings)), network, low_cpu_mem_usage=True)
         self._layers: dict[str, Any] = {name: network.get_submodule(name) for name in targets}
-        self.parameter_count = sum(matrix.weight.numel() for _, matrix in self._matrices())
+        wrappers = {name: layer for name, layer in network.named_modules() if isinstance(layer, ParamWrapper)}
+        self._on_experts = {
+            name: ExpertAdapter(name, wrapper, wrapper.scaling[ADAPTER_NAME]) for name, wrapper in wrappers.items()
+        }
+        shapes = {name: matrix.weight.shape for name, matrix in _matrices(self._layers | wrappers)}
+        self.parameter_count = sum(shape.numel() for shape in shapes.values())
         if self._stored:
-            self._stored.require_shapes({name: matrix.weight.shape for name, matrix in self._matrices()})
+            self._stored.require_shapes(shapes)
         for name, layer in self._layers.items():
             network.set_submodule(name, layer.base_layer)
+        for adapter in self._on_experts.values():
+            network.set_submodule(adapter.experts_name, adapter.experts)
 
     def attach(self, part: nn.Module) -> None:
         """Freeze a part of the model that has just been loaded, and insert its LoRA layers."""
@@ -74,18 +89,20 @@ class Adapter:
             if layer.base_layer in modules and layer not in modules:
                 self._fill(name, layer)
                 self._network.set_submodule(name, layer)
+        for name, adapter in self._on_experts.items():
+            if adapter.experts in modules and not adapter.is_attached:
+                self._fill(name, adapter.wrapper)
+                adapter.attach(*(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES))
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
         """Disable the adapter within the block, so that the model computes what the base model does."""
-        trainable = {matrix: matrix.weight.requires_grad for _, matrix in self._matrices()}
-        for layer in self._layers.values():
-            layer.enable_adapters(False)
+        trainable = {matrix: matrix.weight.requires_grad for _, matrix in _matrices(self._layers)}
+        self._enable(False)
         try:
             yield
         finally:
-            for layer in self._layers.values():
-                layer.enable_adapters(True)
+            self._enable(True)
             for matrix, was_trainable in trainable.items():  # peft also unfreezes a frozen vision tower's.
                 matrix.requires_grad_(was_trainable)
 
@@ -97,23 +114,31 @@ class Adapter:
                 down, up = (merged.pop(f"{name}.lora_{side}.{ADAPTER_NAME}.weight").float() for side in "AB")
                 factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
                 exact = torch.addmm(base.float(), *factors, alpha=layer.scaling[ADAPTER_NAME])
-                merged[f"{name}.weight"] = round_without_bias(exact, base.dtype, zlib.crc32(name.encode()))
+                merged[f"{name}.weight"] = round_without_bias(exact, base.dtype, name)
+        for adapter in self._on_experts.values():
+            adapter.merge_into(merged, round_without_bias)
         return merged
 
     def weights(self) -> dict[str, Tensor]:
         """Return the adapter's matrices, which may be shards, under their names in peft's file."""
-        return {PREFIX + name: matrix.weight.detach() for name, matrix in self._matrices()}
+        weights = {name: matrix.weight for name, matrix in _matrices(self._layers)}
+        for name, adapter in self._on_experts.items():
+            weights |= {f"{name}.{side}.weight": adapter.matrix(side) for side in SIDES}
+        return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
         """Save the unsharded `weights` and the adapter's config in a new folder, in peft's format."""
         target.mkdir(parents=True)
+        stacked = {f"{PREFIX}{name}.{side}.weight": side for name in self._on_experts for side in SIDES}
+        weights = weights | {name: ExpertAdapter.in_peft_layout(side, weights[name]) for name, side in stacked.items()}
         save_file(weights, target / WEIGHTS_FILE, metadata={"format": "pt"})
         (target / SETTINGS_FILE).write_text(json.dumps(self._settings, indent=2))
 
-    def _matrices(self) -> Iterator[tuple[str, nn.Linear]]:
-        for name, layer in self._layers.items():
-            yield f"{name}.lora_A.weight", layer.lora_A[ADAPTER_NAME]
-            yield f"{name}.lora_B.weight", layer.lora_B[ADAPTER_NAME]
+    def _enable(self, is_enabled: bool) -> None:
+        for layer in self._layers.values():
+            layer.enable_adapters(is_enabled)
+        for adapter in self._on_experts.values():
+            adapter.enable(is_enabled)
 
     @torch.no_grad()
     def _fill(self, name: str, layer: Any) -> None:
@@ -129,14 +154,19 @@ class Adapter:
                 matrix.weight.copy_(self._stored.weights[f"{name}.{side}.weight"])
 
 
-def round_without_bias(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:
+    for name, layer in layers.items():
+        yield from ((f"{name}.{side}.weight", getattr(layer, side)[ADAPTER_NAME]) for side in SIDES)
+
+
+def round_without_bias(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """Convert fp32 weights to `dtype`. For bf16 it rounds stochastically, by adding noise to the bits that it drops.
 
     The base weights are exact bf16 values, so rounding to the nearest would lose every small update entirely.
     """
     if dtype != torch.bfloat16:
         return exact.to(dtype)
-    rng = torch.Generator(exact.device).manual_seed(seed)
+    rng = torch.Generator(exact.device).manual_seed(zlib.crc32(name.encode()))
     bits = torch.randint(2**16, exact.shape, generator=rng, dtype=torch.int32, device=exact.device)
     return bits.add_(exact.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).to(dtype)
 
@@ -152,12 +182,29 @@ def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
         if not _matching(linears, pattern if isinstance(wanted, str) else [pattern], "target_modules"):
             raise UserError(
                 f"target_modules: {pattern} matches no linear layer of {config.path}.{suggestion(pattern, kinds)} "
-                f"It has {', '.join(kinds)}. Embeddings, the head and fused experts take no adapter."
+                f"It has {', '.join(kinds)}. Fused experts go in target_parameters. Embeddings and the head take none."
             )
     excluded = set(_matching(linears, config.exclude_modules, "exclude_modules"))
-    if not (targets := [name for name in _matching(linears, wanted, "target_modules") if name not in excluded]):
+    targets = [name for name in _matching(linears, wanted, "target_modules") if name not in excluded]
+    if not (targets or config.target_parameters):
         raise UserError(f"target_modules and exclude_modules leave no layer of {config.path} to train. Widen them.")
     return targets
+
+
+def _expert_stacks(network: nn.Module) -> list[str]:
+    """Return the names of the matrices in which experts are stacked."""
+    stacks = {weight for experts in fused_experts(network) for weight in experts.parameters() if weight.ndim == 3}
+    return [name for name, weight in network.named_parameters() if weight in stacks]
+
+
+def _target_parameters(stacks: list[str], wanted: list[str], path: str) -> list[str]:
+    """Return the whole names of the stacks that match. An adapter of the language model alone has shorter ones."""
+    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in stacks)) or "none"
+    names = {text_only_name(name): name for name in stacks} | {name: name for name in stacks}
+    for suffix in wanted:
+        if not _matching(list(names), [suffix], "target_parameters"):
+            raise UserError(f"target_parameters: {suffix} matches no matrix of fused experts. {path} has {kinds}.")
+    return sorted({names[name] for name in _matching(list(names), wanted, "target_parameters")})
 
 
 def _matching(names: list[str], pattern: str | list[str], key: str) -> list[str]:

@@ -16,12 +16,12 @@ ADAPTER_FOLDER = "lora_adapter"
 PREFIX = "base_model.model."
 SHAPE_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # Each of these peft settings makes an adapter more than a product of two matrices beside a linear layer.
-UNSUPPORTED = ("use_dora", "modules_to_save", "target_parameters", "alora_invocation_tokens", "layer_replication")
+UNSUPPORTED = ("use_dora", "modules_to_save", "alora_invocation_tokens", "layer_replication")
 CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class StoredAdapter:
-    """The config and the weights of a peft adapter on disk. Anything but plain LoRA on linear layers is refused."""
+    """The config and the weights of a peft adapter on disk. Anything but plain LoRA is refused."""
 
     def __init__(self, path: str) -> None:
         self.folder = folder = Path(path).expanduser()
@@ -50,22 +50,25 @@ class StoredAdapter:
         if unsupported or not self.weights:
             reason = unsupported[0] if unsupported else "no weights"
             raise UserError(
-                f"lora_adapter_path: {folder} is not plain LoRA on linear layers: it has {reason}. "
+                f"lora_adapter_path: {folder} is not plain LoRA on linear layers or experts: it has {reason}. "
                 "Merge it with peft, and name the result as the model's path."
             )
 
-    def target_layers(self, linears: Collection[str]) -> list[str]:
-        """Return the names of the layers that it adapts, and raise a UserError if one is not in `linears`."""
+    def target_layers(self, linears: Collection[str], expert_stacks: Collection[str]) -> list[str]:
+        """Return the names of the linear layers that it adapts. Raise a UserError if the model lacks a layer."""
+        # peft wraps the experts once for each of their matrices.
+        experts = {name.rpartition(".")[0] + inner for name in expert_stacks for inner in ("", ".base_layer")}
+        known = {*linears, *(experts if self.settings.get("target_parameters") else ())}
         # peft names the layers otherwise if it was given only the language model of a multimodal checkpoint.
-        renamed = {text_only_name(name): name for name in linears} | {name: name for name in linears}
+        renamed = {text_only_name(name): name for name in known} | {name: name for name in known}
         parts = {name: name.rsplit(".", 2) for name in self.weights}
         self.weights = {
             ".".join([renamed.get(layer, layer), *rest]): self.weights[name] for name, (layer, *rest) in parts.items()
         }
         layers = list(dict.fromkeys(name.rsplit(".", 2)[0] for name in self.weights))
-        if unknown := [name for name in layers if name not in linears]:
+        if unknown := [name for name in layers if name not in known]:
             raise self._wrong_model_error(f"it adapts {unknown[0]}, which is not an inner linear layer of this model")
-        return layers
+        return [name for name in layers if name in linears]
 
     def require_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
         """Raise a UserError unless the adapter has a matrix of each of these names and shapes."""

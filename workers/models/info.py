@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rollout.batch import Batch
+from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import context_window, head_size
 from rollout.models.vision import towers
 from workers.models.sharded_model import ShardedModel
@@ -37,7 +38,7 @@ class ModelInfo:
         tables = [layer.weight for layer in network.modules() if isinstance(layer, torch.nn.Embedding)]
         left_out = {*tables, *towers(network).parameters()}
         # A matrix of three dimensions holds experts, of which a token meets only a few.
-        active = getattr(text, "num_experts_per_tok", None) or 1
+        active = choices_per_token(text) or 1
         weights = sum(
             parameter.numel() * (active / len(parameter) if parameter.ndim == 3 else 1)
             for parameter in network.base_model.parameters()

@@ -14,9 +14,11 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from config.errors import UserError
+from rollout.models.experts import fused_experts
 from rollout.models.meta_model import stored_tensors
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
+from workers.experts.parallel import shard_experts
 from workers.models.adapter import Adapter
 from workers.models.token_model import TokenModel
 from workers.models.weight_files import WeightFiles
@@ -50,6 +52,8 @@ def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter
     in_towers = set(towers(network).modules())
     for part in loaded_parts(network, role.folder(), adapter):
         if part is not network and part not in in_towers:
+            for experts in fused_experts(part) if fsdp.expert_ranks > 1 else ():
+                shard_experts(experts, device.expert_mesh(fsdp.fsdp_size, fsdp.expert_ranks), options)
             fully_shard(part, **options)
     # Towers that run are sharded with the root, so that a rank without images need not run them to keep in step.
     if not (role.has_images and spec_of(network.config).images):

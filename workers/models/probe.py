@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from config.errors import UserError
+from config.schema import ACTOR
 from rollout.batch import Batch
+from rollout.models.experts import fused_experts
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers
 from workers.attention.delta_net import delta_nets
@@ -60,12 +63,28 @@ def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> 
 
 
 @torch.no_grad()
+def check_replay(model: TokenModel, device: torch.device) -> None:
+    """Raise unless every router takes the choices that it is given."""
+    assert model.routing, "the doctor refuses replay on a dense model"
+    packed = pack(Batch.of_rows([ROW]), device)
+    model.hidden_states(packed)
+    others = (model.routing.stacked().long() + 1) % model.routing.expert_count
+    model.hidden_states(replace(packed, routed_experts=others))
+    if not all(torch.equal(chosen.long(), others[:, number]) for number, chosen in model.routing.chosen.items()):
+        raise UserError(
+            f"The routers of {type(model.network).__name__} choose their experts in a way that Tandem cannot replay. "
+            f"Set {ACTOR}.router_replay.mode=disabled."
+        )
+
+
+@torch.no_grad()
 def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
     """Return whether every layer runs on any text, frozen towers aside. An expert that no token chose does not."""
     network = model.network
     # The weights of the head and of the convolutions are used without calling their layers.
     exempt = {network.get_output_embeddings(), getattr(network, "score", None)}
     exempt.update(layer.conv1d for layer in delta_nets(network))
+    exempt.update(part for experts in fused_experts(network) for part in experts.children())  # So are their adapters.
     if not any(parameter.requires_grad for parameter in towers(network).parameters()):
         exempt.update(towers(network).modules())
     idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - exempt

@@ -14,20 +14,24 @@ from transformers.core_model_loading import revert_weight_conversion
 from config.errors import UserError
 from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig
 from rollout.batch import Batch
+from rollout.models.experts import fused_experts
 from rollout.models.meta_model import head_size, stored_tensors
 from workers.attention.choice import choose_delta_kernel, choose_kernel
 from workers.attention.delta_net import accept_packed_sequences, delta_nets
-from workers.attention.ulysses import local_slice
+from workers.attention.ulysses import gather_positions, local_slice
 from workers.batching.packing import PackedSequence, pack
+from workers.batching.routed_experts import with_choices
+from workers.experts.routing import Routing
 from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
-from workers.models.probe import check_head, enable_packing, uses_every_layer
+from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.roles import Role
 from workers.runtime.device import Device
 from workers.runtime.pinned_memory import HostBuffers
 
+CHOICES = "routed_experts"
 FILLER = Batch.of_rows([([0], [0, 0])])
 # An unsharded copy of the weights, or of weights and gradients, may take this fraction of a device's memory.
 UNSHARDED_FRACTION = 0.1
@@ -64,8 +68,17 @@ class ShardedModel:
         self._starting_adapter = (
             [shard.to("cpu", copy=True) for shard in self._adapter_shards()] if role.keeps_starting_adapter else []
         )
+        self._experts = fused_experts(module)
+        self._expert_ranks = role.fsdp.expert_ranks if self._experts else 1
+        self.records_choices = role.router_replay == "R2"
+        """Whether the pass that finds the old log-probs also finds the experts that the update is to use."""
+        if self._experts and role.training:
+            module.routing = Routing(module.network, replays=role.router_replay != "disabled")
         module.train()
         self._probe(role.fsdp)
+        if role.router_replay != "disabled":
+            check_replay(module, device.torch_device)
+            self.reshard()
         if self.sequence_ranks > 1 and self.unpackable_because:
             raise UserError(f"{role.model.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
         self._sequence_group = device.subgroup(self.sequence_ranks)
@@ -78,10 +91,14 @@ class ShardedModel:
         if self._is_on(role.fsdp.use_torch_compile):
             module.use_compiler(device.compiler)
 
-    def forward(self, micro_batch: Batch, teacher: TeacherOutputs | None = None) -> Outputs:
+    def forward(self, micro_batch: Batch, teacher: TeacherOutputs | None = None, records: bool = False) -> Outputs:
+        """Run the model. With `records`, the outputs also hold the experts that were chosen at each position."""
         packed = self.pack(micro_batch)
         outputs = self.module(packed, teacher) if teacher else self.module(packed)
-        return {name: output[: len(micro_batch.token_ids)] for name, output in outputs.items()}
+        outputs = {name: output[: len(micro_batch.token_ids)] for name, output in outputs.items()}
+        if records and self.module.routing:
+            outputs[CHOICES] = gather_positions(self.module.routing.stacked(), packed)
+        return outputs
 
     def pack(self, micro_batch: Batch) -> PackedSequence:
         """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
@@ -149,11 +166,17 @@ class ShardedModel:
             # Under hybrid sharding, the replicas exchange their sums once. That traffic crosses the nodes.
             self._root.set_requires_all_reduce(not left)
             yield micro_batch
+        # FSDP has averaged over the ranks that hold the same experts, but the tokens of all ranks have come to them.
+        for experts in self._experts if self._expert_ranks > 1 else ():
+            for parameter in experts.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= self._expert_ranks
 
     @torch.no_grad()
     def infer(self, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
         """Return the micro-batches with new columns. `columns` maps each to the name of the output that it holds."""
-        outputs = [self.forward(micro_batch) for micro_batch in micro_batches]
+        records = self.records_choices and "old_log_probs" in columns
+        outputs = [self.forward(micro_batch, records=records) for micro_batch in micro_batches]
         self.reshard()
         return [with_outputs(*pair, columns) for pair in zip(micro_batches, outputs, strict=True)]
 
@@ -214,6 +237,8 @@ class ShardedModel:
         """Find out whether the model can be packed, and whether it can keep weights and gradients gathered."""
         module, device = self.module, self.device
         weights = sum(parameter.numel() for parameter in module.parameters())
+        in_experts = sum(parameter.numel() for experts in self._experts for parameter in experts.parameters())
+        weights -= in_experts - in_experts // self._expert_ranks
         spare_bytes = UNSHARDED_FRACTION * device.capacity - weights * device.dtype.itemsize
         self._keeps_weights = keeps_weights(spare_bytes, fsdp)
         if self._keeps_weights:
@@ -240,4 +265,6 @@ class ShardedModel:
 
 def with_outputs(batch: Batch, outputs: Outputs, columns: dict[str, str]) -> Batch:
     """Return the batch with new columns. `columns` maps each to the name of the output that it holds."""
+    if CHOICES in outputs:
+        batch = with_choices(batch, outputs[CHOICES].cpu().numpy())
     return batch.with_columns(**{column: outputs[name].detach().cpu().numpy() for column, name in columns.items()})

@@ -9,6 +9,7 @@ from workers.attention.delta_net import DeltaKernel
 from workers.attention.kernels import PACKED_ATTENTION, Kernel
 from workers.attention.ulysses import gather_targets
 from workers.batching.packing import PackedSequence
+from workers.experts.routing import Routing
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.head import LogitTransform, token_log_probs
 from workers.runtime.compilation import Compiler
@@ -28,6 +29,7 @@ class TokenModel(nn.Module):
         self.kernel: Kernel | None = None
         self.delta_kernel: DeltaKernel | None = None
         self.compiler: Compiler | None = None
+        self.routing: Routing | None = None
         self._stock_attention = network.config._attn_implementation
 
     def use_kernel(self, kernel: Kernel | None) -> None:
@@ -47,6 +49,8 @@ class TokenModel(nn.Module):
     def _run_backbone(self, packed: PackedSequence) -> Tensor:
         if self.compiler:
             self.compiler.begin_micro_batch(packed.input_ids.shape[1])
+        if self.routing:
+            self.routing.begin_micro_batch(packed.routed_experts)
         output = run_backbone(self.network, packed.image_inputs, **self._inputs(packed))
         return packed.at_predictors(output.last_hidden_state.squeeze(0))
 

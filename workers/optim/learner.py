@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from rollout.batch import Batch
 from workers.batching.prefix_tree import PrefixTree
+from workers.experts.routing import RoutingCounts
 from workers.losses.aggregation import MiniBatchTotals
 from workers.losses.objectives import ObjectiveFunction
 from workers.models.sharded_model import ShardedModel, with_outputs
@@ -57,6 +58,7 @@ class UpdateReport:
     version: int = 0
     packed_tokens: int = 0
     """The tokens of its rows, with each shared prefix counted once."""
+    routing: RoutingCounts = field(default_factory=RoutingCounts)
 
 
 @dataclass
@@ -82,8 +84,10 @@ class Learner:
             mini_batches[index] = replace(mini_batches[index], micro_batches=measured)
         for number, index in enumerate(schedule.order):
             micro_batches, totals = mini_batches[index].micro_batches, mini_batches[index].totals
-            outputs = [self._backward(rows, totals, report) for rows in self.model.accumulating(micro_batches)]
-            if schedule.measured and number == 0:
+            measures = bool(schedule.measured) and number == 0
+            records = measures and self.model.records_choices
+            outputs = [self._backward(rows, totals, report, records) for rows in self.model.accumulating(micro_batches)]
+            if measures:
                 measured = [with_outputs(*pair, POLICY_COLUMNS) for pair in zip(micro_batches, outputs, strict=True)]
                 mini_batches[index] = MiniBatch(measured, totals)
             grad_norm = self.optimizer.step(schedule.learning_rate)
@@ -100,11 +104,16 @@ class Learner:
         # Reading a number waits for the device, so it is done once.
         report.loss_terms = {name: float(value) for name, value in report.loss_terms.items()}
         report.token_sums = {name: float(value) for name, value in report.token_sums.items()}
+        report.routing = report.routing.on_host()
         return report
 
-    def _backward(self, micro_batch: Batch, totals: MiniBatchTotals, report: UpdateReport) -> Outputs:
-        outputs = self.model.forward(micro_batch, self.teacher.forward(micro_batch) if self.teacher else None)
+    def _backward(
+        self, micro_batch: Batch, totals: MiniBatchTotals, report: UpdateReport, records: bool = False
+    ) -> Outputs:
+        outputs = self.model.forward(micro_batch, self.teacher.forward(micro_batch) if self.teacher else None, records)
         if len(micro_batch):
+            if routing := self.model.module.routing:
+                report.routing += routing.counts()
             objective = self.objective(outputs, micro_batch, totals)
             # FSDP averages over ranks, but the ranks' parts of the loss add up.
             (objective.loss * dist.get_world_size()).backward()

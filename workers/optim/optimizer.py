@@ -65,8 +65,15 @@ class Optimizer:
         for parameter in self._parameters:
             if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
                 parameter.grad = torch.zeros_like(parameter)
-        total = nn.utils.clip_grad_norm_(self._parameters, self._max_norm)
-        return total.full_tensor() if isinstance(total, DTensor) else total
+        # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix two meshes.
+        by_mesh: dict[Any, list[Any]] = {}
+        for parameter in self._parameters:
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        norms = [nn.utils.get_total_norm([parameter.grad for parameter in group]) for group in by_mesh.values()]
+        total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+        for group in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(group, self._max_norm, total)
+        return total
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """Return the live tensors of a parameter's optimizer state. There are none before the first step."""

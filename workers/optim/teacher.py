@@ -21,7 +21,7 @@ class Teacher:
     @torch.no_grad()
     def forward(self, micro_batch: Batch) -> TeacherOutputs:
         """Run the teacher on the student's responses, under its own prompts if the rows have any."""
-        config = self._config
+        config, micro_batch = self._config, micro_batch.with_columns(routed_experts=None)
         if micro_batch.teacher_prompts is not None:
             micro_batch = micro_batch.with_prompts(micro_batch.teacher_prompts)
         mixes = not config.teacher_path and config.teacher_regularization == "trust-region"

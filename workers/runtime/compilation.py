@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from config.errors import first_line
 from config.log import log
+from rollout.models.experts import expert_layers
 from rollout.models.vision import towers
 
 # Fewer tokens gain nothing, and torch would recompile for a length of one.
@@ -49,10 +50,12 @@ class Compiler:
 
     def attach(self, network: Any) -> None:
         """Route the text model's norms, MLPs and rotary embedding through this compiler."""
-        tower = set(towers(network).modules())
+        eager = set(towers(network).modules())
+        # Routers and experts have hooks and collectives. gpt-oss calls the module around them an MLP.
+        eager.update(part for layer in expert_layers(network) if layer.router for part in layer.router.modules())
         for module in network.modules():
             forward: Any = type(module).forward
-            if module in tower or not isinstance(forward, types.FunctionType):
+            if module in eager or hasattr(module, "experts") or not isinstance(forward, types.FunctionType):
                 continue
             if type(module).__name__.endswith(("RMSNorm", "MLP")):
                 module.forward = functools.partial(self._run_on_all_tokens, forward, module)

@@ -62,6 +62,19 @@ class Device:
             self._groups["mesh", size] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
         return self._groups["mesh", size]
 
+    def expert_mesh(self, shard_ranks: int, expert_ranks: int) -> DeviceMesh:
+        """Return `mesh(shard_ranks)` with its shards divided further. It is a collective.
+
+        Consecutive ranks, which share a node, hold different experts. Along "shard", ranks split the same experts.
+        """
+        dense = self.mesh(shard_ranks)
+        size = dense.size(dense.ndim - 1)
+        key = (f"mesh of {expert_ranks} expert ranks", size)
+        if key not in self._groups:
+            shape, names = (dense.size() // size, size // expert_ranks, expert_ranks), ("replicate", "shard", "expert")
+            self._groups[key] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
+        return self._groups[key]
+
     def subgroup(self, count: int, backend: str | None = None) -> Any:
         """Return this rank's process subgroup of `count` consecutive ranks, or None for one. It is a collective."""
         key = (backend or "", count)

@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
 from rollout.batch import Array, Finish
-from rollout.engines.base import Request
+from rollout.engines.base import Completion, Request
 from rollout.engines.builtin.sampling import sample_tokens
+from rollout.models.experts import ChoiceRecorder
 from rollout.models.specs import spec_of
 from rollout.models.vision import positions, run_backbone
 
@@ -26,6 +27,11 @@ class _Row:
     random: random.Random
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    routed_experts: list[Array] = field(default_factory=list)
+
+    def completion(self, finish: Finish) -> Completion:
+        choices = np.concatenate(self.routed_experts) if self.routed_experts else None
+        return Completion(self.request.id, self.token_ids, self.log_probs, finish, routed_experts=choices)
 
     @property
     def finish(self) -> Finish | None:
@@ -79,11 +85,17 @@ class DecodeBatch:
         self._cache: Any = None
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
-    def advance(self) -> None:
+    def advance(self, recorder: ChoiceRecorder | None) -> None:
         """Sample the next token of each row. The first call runs the prefill."""
-        width = self._inputs.shape[1]
+        width, choices = self._inputs.shape[1], []
         for start in range(0, width, self._chunk_width):
             logits = self._forward(slice(start, min(start + self._chunk_width, width)))
+            if recorder:
+                choices.append(recorder.stacked().unflatten(0, (len(logits), -1)))
+        if choices:
+            by_slot = torch.cat(choices, dim=1).cpu().numpy()
+            for row, slot in zip(self.rows, self._slots, strict=True):
+                row.routed_experts.append(by_slot[slot, -len(row.request.prompt_ids) :])
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]

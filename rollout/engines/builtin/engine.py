@@ -14,6 +14,7 @@ from rollout.engines.base import Completion, Part, Request, require_all_loaded, 
 from rollout.engines.builtin.attention import use_decode_attention
 from rollout.engines.builtin.decode_batch import DecodeBatch, prompt_key
 from rollout.engines.memory import GenerationMemory
+from rollout.models.experts import ChoiceRecorder
 from rollout.models.meta_model import stored_tensors
 
 # A vision tower works on several patches for each token that it gives the language model.
@@ -37,11 +38,12 @@ class BuiltinEngine:
 
     uses_checkpoint_names = False
 
-    def __init__(self, meta_model: Any, device: torch.device, limits: Limits) -> None:
+    def __init__(self, meta_model: Any, device: torch.device, limits: Limits, records_experts: bool = False) -> None:
         self.version: int | None = None
         self._model = meta_model.eval().requires_grad_(False)
         use_decode_attention(meta_model)
         self._device = device
+        self._recorder = ChoiceRecorder(meta_model) if records_experts else None
         self._max_rows = limits.rows
         self.working_bytes = limits.memory_bytes
         self._memory = GenerationMemory.of(meta_model.config, meta_model.dtype.itemsize)
@@ -62,12 +64,8 @@ class BuiltinEngine:
         self._admit()
         ended = []
         for batch in self._batches:
-            batch.advance()
-            ended += [
-                Completion(row.request.id, row.token_ids, row.log_probs, finish)
-                for row in batch.rows
-                if (finish := row.finish) is not None
-            ]
+            batch.advance(self._recorder)
+            ended += [row.completion(finish) for row in batch.rows if (finish := row.finish) is not None]
         self.abort([completion.id for completion in ended])
         self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
         return ended
@@ -85,7 +83,7 @@ class BuiltinEngine:
         for batch in self._batches:
             batch.drop(aborted)
         self._batches = [batch for batch in self._batches if batch.rows]
-        return [Completion(row.request.id, row.token_ids, row.log_probs, Finish.PAUSED) for row in paused]
+        return [row.completion(Finish.PAUSED) for row in paused]
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

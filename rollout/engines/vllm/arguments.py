@@ -68,6 +68,12 @@ def vllm_arguments(
         "enable_prefix_caching": rollout.enable_prefix_caching,
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
+    if rollout.expert_parallel_size > 1:
+        arguments["enable_expert_parallel"] = True
+    if rollout.quantization:  # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
+        arguments["quantization"] = "fp8_per_block"
+    if settings.records_experts:
+        arguments["enable_return_routed_experts"] = True
     spec = vllm_spec_of(architecture, settings.has_images)
     if spec.vllm_has_text_class or quantization_of(folder):  # Only a function can remove parts of the config.
         overrides = settings.model.override_config

@@ -1,8 +1,10 @@
 """Workarounds for vLLM's CPU backend."""
 
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -24,4 +26,14 @@ def repack(model: Any) -> None:
         if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)
         elif isinstance(module, RoutedExperts):
-            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
+            kernel = module.quant_method.moe_kernel.fused_experts
+            kernel.process_weights_after_loading(module)
+            kernel.apply = functools.partial(_apply_local_experts, kernel)
+
+
+def _apply_local_experts(kernel: Any, *, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> None:
+    """Give the experts of other ranks no weight. The CPU kernel ignores the map of expert parallelism."""
+    if (expert_map := options["expert_map"]) is not None:
+        local_ids = expert_map[topk_ids]
+        topk_ids, topk_weights = local_ids.clamp(min=0).to(topk_ids.dtype), topk_weights * (local_ids >= 0)
+    type(kernel).apply(kernel, topk_ids=topk_ids, topk_weights=topk_weights, **options)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
@@ -14,7 +15,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from config.errors import first_line
 from config.log import log
-from rollout.batch import Finish
+from rollout.batch import Array, Finish
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.vllm import cpu as vllm_cpu
 from rollout.engines.vllm.images import VllmImageInputs
@@ -45,6 +46,9 @@ class VllmEngine:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
         _unlink_shared_memory()
+        # Only a replica's first rank returns the chosen experts, but each has a scheduler, which would insist on them.
+        if not get_tp_group().is_first_rank:
+            self._engine.engine_core.engine_core.scheduler.aux_output_connector = None
         self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
 
     def add(self, request: Request) -> None:
@@ -84,7 +88,9 @@ class VllmEngine:
         for state in self._engine.output_processor.request_states.values():
             request_id = int(state.external_req_id)
             if request_id in aborted and (token_ids := state.detokenizer.output_token_ids):
-                paused.append(_with_log_probs(request_id, token_ids, state.logprobs_processor.logprobs, Finish.PAUSED))
+                choices = np.concatenate(state.routed_experts_chunks) if state.routed_experts_chunks else None
+                entries = state.logprobs_processor.logprobs
+                paused.append(_completion_of(request_id, token_ids, entries, Finish.PAUSED, choices))
         self._engine.abort_request(list(map(_vllm_request_id, ids)))
         return paused
 
@@ -145,7 +151,7 @@ class VllmEngine:
         # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.
         for buffer in getattr(model, "deepstack_input_embeds", ()):
             buffer.zero_()
-        if loaded is not None and worker.vllm_config.model_config.quantization is None:
+        if loaded is not None and worker.vllm_config.model_config.quantization is None:  # Scales are never sent.
             require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
 
 
@@ -171,9 +177,13 @@ def _completion(output: Any) -> Completion:
     if sample.finish_reason not in FINISH_REASONS:
         raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
     finish = FINISH_REASONS[sample.finish_reason]
-    return _with_log_probs(int(output.request_id), sample.token_ids, sample.logprobs, finish)
+    return _completion_of(int(output.request_id), sample.token_ids, sample.logprobs, finish, sample.routed_experts)
 
 
-def _with_log_probs(request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish) -> Completion:
+def _completion_of(
+    request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish, choices: Array | None
+) -> Completion:
     log_probs = [entry[token].logprob for token, entry in zip(token_ids, entries, strict=True)]
-    return Completion(request_id, list(token_ids), log_probs, finish)
+    if choices is not None and choices.dtype == np.uint16:  # torch has few operations for that type.
+        choices = choices.view(np.int16)
+    return Completion(request_id, list(token_ids), log_probs, finish, routed_experts=choices)
