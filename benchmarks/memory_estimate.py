@@ -151,7 +151,7 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         ):
             model = sharded_model.ShardedModel(roles_of(config)["actor"], device)
         length = (tokens * model.sequence_ranks - PROMPT) // 8
-        batch = Batch.of_rows([([1] * PROMPT, [2] * length)] * 8)
+        batch = Batch.of_rows([([1] * PROMPT, [token] * length) for token in range(8)])
         batch = batch.with_columns(advantages=np.ones(len(batch.mask), np.float32))
         stack.enter_context(mock.patch.object(model, "pack", mock.Mock(return_value=model.pack(batch))))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
@@ -171,10 +171,8 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
 
         step(1, bool)  # The tracker miscounts an optimizer that has not stepped.
         tracker = FSDPMemTracker(model.module, optimizer.adamw)
-        with tracker:
+        with _SentBytes() as sent, tracker:
             step(MICRO_BATCHES, tracker.reset_mod_stats)
-        with _SentBytes() as sent:
-            step(MICRO_BATCHES, bool)
         return Bytes(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"], sent.total / MICRO_BATCHES)
 
 

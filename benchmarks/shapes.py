@@ -27,6 +27,19 @@ SHAPES = {
         vocab_size=320,
         initializer_range=0.05,  # With smaller weights, an adapter could not move the frozen head's logits far.
     ),
+    "tiny experts": tf.Qwen3MoeConfig(
+        hidden_size=256,
+        num_hidden_layers=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        num_experts=64,
+        num_experts_per_tok=4,
+        norm_topk_prob=True,
+        moe_intermediate_size=64,
+        vocab_size=320,
+        initializer_range=0.05,
+    ),
     "0.5B": _qwen2(896, 4864, 24, 14, 2, 151936, True),
     "0.6B": tf.Qwen3Config(
         hidden_size=1024,

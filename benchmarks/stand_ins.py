@@ -26,7 +26,7 @@ from config.load import load_config
 from config.schema import ACTOR, ROLLOUT, Config
 from config.system.machine import collect_garbage_less_often
 from reward.background import BackgroundScoring
-from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, objects
+from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, RoutedExperts, objects
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
 from trainer.algorithms.choice import roles_of
@@ -43,6 +43,8 @@ from workers.models.info import ModelInfo
 from workers.optim.learner import MiniBatch, Schedule, UpdateReport
 
 SEVEN_BILLION = ModelInfo("flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14)
+CHOICES = (48, 8)
+"""The blocks of Qwen3-30B-A3B, and the experts that each chooses for a token."""
 Lengths = Callable[[int], int]
 """A function from an episode's id to the length of its response."""
 
@@ -112,14 +114,14 @@ class TimedCall:
 class TimedEngine:
     """A replica that decodes its oldest `most_sequences` requests together, and prefills them again after a pause."""
 
-    def __init__(self, speeds: Speeds, most_sequences: int, lengths: Lengths) -> None:
+    def __init__(self, speeds: Speeds, most_sequences: int, lengths: Lengths, records_experts: bool) -> None:
         self.free_at, self.version, self.tokens = 0.0, 0, 0
         self._speeds, self._most, self._lengths = speeds, most_sequences, lengths
         self._versions: dict[int, Counter[int]] = {}
         """For each request, the number of tokens that each version has sampled."""
         self._ids, self._sampled, self._wanted = np.zeros((3, 0), dtype=np.int64)
         self._counted = self._sampled.copy()
-        self._prefill_s = 0.0
+        self._prefill_s, self._records_experts = 0.0, records_experts
 
     def load(self, version: int) -> None:
         self._count_versions(np.arange(len(self._ids)))
@@ -171,6 +173,9 @@ class TimedEngine:
             f"{key:8d}" * (length // 2) if finish == Finish.STOP else ""
             for key, length in zip(ids, lengths, strict=True)
         ]
+        choices: Any = None
+        if self._records_experts:
+            choices = objects([RoutedExperts(np.ones((length, *CHOICES), np.uint8)) for length in lengths])
         return Batch(
             {},
             ids,
@@ -181,6 +186,7 @@ class TimedEngine:
             texts=objects(texts),
             sampler_log_probs=-np.random.default_rng(0).random(lengths.sum(), dtype=np.float32),
             weight_versions=np.repeat(*spans.T),
+            routed_experts=choices,
         )
 
 
@@ -193,7 +199,8 @@ class StandIns:
     def __init__(self, config: Config, ranks: int, speeds: Speeds, lengths: Lengths, clock: Clock) -> None:
         self.world_size, self.calls, self.version = ranks, 0, 0
         self._object_store = memoryview(bytearray(2**26))
-        self.engines = [TimedEngine(speeds, config.rollout.max_num_seqs, lengths) for _ in range(ranks)]
+        records = config.actor.router_replay.mode == "R3"
+        self.engines = [TimedEngine(speeds, config.rollout.max_num_seqs, lengths, records) for _ in range(ranks)]
         self._is_separate, self._speeds, self._clock = config.has_separate_engines, speeds, clock
 
     def __getattr__(self, method: str) -> Callable[..., list[Any]]:
@@ -275,6 +282,7 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
         )
         with (
             mock.patch("trainer.run.job.start_workers", return_value=_workers(config, devices, speeds, lengths, clock)),
+            mock.patch("trainer.checks.models.expert_problems", return_value=()),  # No model is run.
             mock.patch.object(BackgroundScoring, "submit", _score_at_once),
             mock.patch("trainer.cluster.rollout.time", clock),
             mock.patch("trainer.monitoring.meter.time", clock),

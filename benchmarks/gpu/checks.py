@@ -18,6 +18,7 @@ from typing import Any
 import transformers
 
 from benchmarks.gpu import machine
+from benchmarks.gpu.experts import check_experts
 from benchmarks.gpu.learning import RECIPES, check_learning
 from benchmarks.gpu.update import Case, check_gradient, check_stock, check_update
 from benchmarks.random_model import write_random_model
@@ -85,6 +86,9 @@ def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterato
 
     if "learning" not in skipped:
         yield from ((f"learning, {recipe}", functools.partial(learning, recipe)) for recipe in RECIPES)
+    if "experts" not in skipped:
+        size = ("tiny experts", 64) if list(cases) == ["tiny"] else ("30B-A3B", 8192)
+        yield "a layer of experts", functools.partial(check_experts, *size)
     for shape, case in cases.items():
         shares_prompts = case.samples > 1 and not case.lora_rank
         if shares_prompts and "gradient" not in skipped:

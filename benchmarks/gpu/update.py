@@ -78,8 +78,8 @@ def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
         workers.update_actor(batch, lr=0)
         failures = list(_fallbacks(workers, compiled))
     exact = StockUpdate(folder, batch, in_bf16=False).gradient()
-    error = _distance(found, exact)
-    stock_error = _distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact) if in_bf16 else 0.0
+    error = relative_distance(found, exact)
+    stock_error = relative_distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact) if in_bf16 else 0.0
     if not error < max(2 * stock_error, SMALLEST_TOLERANCE):
         failures.append("the gradients differ by more than rounding explains")
     return {"error": error, "error_of_stock_in_bf16": stock_error, "failures": failures}
@@ -183,7 +183,7 @@ def _keep_gradient(worker: Any, found: dict[str, Tensor]) -> None:
     worker.training.learners["actor"].optimizer.step = keep
 
 
-def _distance(found: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
+def relative_distance(found: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
     """As a share of the whole gradient's norm."""
     squares = [
         torch.stack([(found[name] - tensor).square().sum(), tensor.square().sum()]) for name, tensor in exact.items()

@@ -65,7 +65,7 @@ def test_older_names_plus_signs_and_repeats():
         ("trainer.train_batch_size=3", "Did you mean data.train_batch_size?"),
         (f"{ACTOR}.ppo_mini_batch_size=2000", "2000 prompts (global)"),
         (f"{ROLLOUT}.max_model_len=100", "100 tokens"),
-        (f"{ROLLOUT}.expert_parallel_size=2", "asks for expert parallelism"),
+        (f"{ROLLOUT}.expert_parallel_size=2", "must be 1 or the size of a replica"),
         ("algorithm.rollout_correction.rollout_rs=token_k2", "rollout_rs_threshold needs one value"),
     ],
 )

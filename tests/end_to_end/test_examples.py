@@ -89,7 +89,7 @@ SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_c
     "chain",
     [
         *(f"gsm8k/{name}.sh" for name in ("ppo", "grpo", "lora", "one_24gb_card", "tools", "reward_model")),
-        "gsm8k/qwen3_5.sh",
+        *("gsm8k/qwen3_5.sh", "dapo/qwen3_30b_a3b.sh"),
         *("countdown/ppo.sh", "dapo/run.sh", "sdpo/tooluse.sh", "geometry3k/run.sh"),
         "gsm8k/sft.sh gsm8k/ppo_after_sft.sh",
         "deepscaler/8k.sh deepscaler/16k.sh deepscaler/24k.sh",
@@ -102,7 +102,10 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
     model = tiny_model("qwen2_5_vl") if "geometry" in chain else write_chat_model(tmp_path / "model")
     if "qwen3_5" in chain:
         model = write_checkpoint("qwen3_5", tmp_path / "source")
+    if "a3b" in chain:
+        model = write_checkpoint("qwen3_moe", tmp_path / "source")
     own = {
+        "dapo/qwen3_30b_a3b.sh": [f"{ACTOR}.fsdp_config.expert_parallel_size=1", SHRUNK_DAPO[1]],
         "gsm8k/reward_model.sh": [f"reward.reward_model.model_path={write_classifier(tmp_path / 'classifier')}"],
         "dapo/run.sh": [*SHRUNK_DAPO, "custom_reward_function.path=letters.py"],
         "gsm8k/sft.sh": ["data.max_length=500"],

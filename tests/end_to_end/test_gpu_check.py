@@ -27,9 +27,10 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
-    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 6 if skipped else 8)
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 7 if skipped else 9)
     assert all(checks[f"learning, {recipe}"]["last_reward"] > 0.5 for recipe in ("grpo", "ppo with offload", "lora"))
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
+    assert checks["a layer of experts"]["error"] < 1e-4
     assert checks["tiny, stock eager"]["tokens_per_second"] > 0
 
 
@@ -41,7 +42,8 @@ def test_it_names_the_packages_that_it_lacks():
 @pytest.mark.slow
 def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monkeypatch):
     def checks(*skipped):
-        gpu_check.main(["--shapes=tiny", "--prompts=1", f"--out={tmp_path}/out.json", "--skip", "learning", *skipped])
+        skipped = ["--skip", "learning", "experts", *skipped]
+        gpu_check.main(["--shapes=tiny", "--prompts=1", f"--out={tmp_path}/out.json", *skipped])
         return json.loads((tmp_path / "out.json").read_text())["checks"]
 
     with simulated_cuda():

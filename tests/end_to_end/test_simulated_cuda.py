@@ -49,7 +49,11 @@ RECIPES = {
     "sft": ("llama", ["model.enable_gradient_checkpointing=true", "engine.offload_policy=true"]),
     "images": ("qwen3_vl", []),
     "hybrid": ("qwen3_5", [f"{MODEL}.enable_activation_offload=true"]),
-    "experts": ("qwen3_moe", [f"{MODEL}.enable_gradient_checkpointing=true"]),
+    "experts": ("qwen3_moe", [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.router_replay.mode=R3"]),
+    "adapted experts": (
+        "gpt_oss",
+        [f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}", f"{ACTOR}.router_replay.mode=R2"],
+    ),
 }
 
 
@@ -101,8 +105,11 @@ def test_attention_sinks_run_on_the_variable_length_kernel(tiny_model):
 
 
 @pytest.mark.slow
-def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(tmp_path, tiny_model):
-    launch(job_of(*line_of("ppo with offload", tmp_path / "cpu", tiny_model), "trainer.total_training_steps=2"))
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(tmp_path, tiny_model, family):
+    """Left to itself, the plan divides the experts of a model that does not stay gathered."""
+    model = f"{MODEL}.path={tiny_model(family)}"
+    launch(job_of(*line_of("ppo with offload", tmp_path / "cpu", tiny_model), model, "trainer.total_training_steps=2"))
     hook = "{worker_process_setup_hook:tests.support.simulated_cuda.install_for_good}"
     options = [
         *(CUDA, "trainer={launcher:ray,total_training_steps:2}", f"{ACTOR}.ppo_max_token_len_per_gpu=16"),
@@ -113,8 +120,9 @@ def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(tmp_p
     ]
     line = line_of("ppo with offload", tmp_path / "cuda", tiny_model)
     environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "PYTHONPATH": str(ROOT)}
-    done = run_command("main_ppo", *line, *options, env=environment)
+    done = run_command("main_ppo", *line, model, *options, env=environment)
     assert done.returncode == 0 and "4 worker(s) on cuda" in done.stderr, done.stderr
+    assert (f"{ACTOR}.fsdp_config.expert_parallel_size=2" in done.stderr) == (family == "qwen3_moe")
     assert_same_training(tmp_path / "cuda", tmp_path / "cpu", steps=2)
 
 

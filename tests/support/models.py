@@ -48,7 +48,7 @@ FAMILIES = {
     ),
     "glm4_moe": (
         tf.Glm4MoeConfig,
-        {"n_routed_experts": 8, "n_group": 2, "moe_intermediate_size": 32, "num_hidden_layers": 3, **EXPERTS},
+        {"n_routed_experts": 8, "n_group": 2, "moe_intermediate_size": 64, "num_hidden_layers": 3, **EXPERTS},
     ),
 }
 CHAT_MARKS = ("<|im_start|>", "<|im_end|>")

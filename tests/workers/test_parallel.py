@@ -132,7 +132,9 @@ def test_activations_fall_in_proportion(load, tiny_model):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             # Short rows, since the CPU's kernel alone keeps a square mask for each, on every rank.
-            output = worker.training.models["actor"].forward(Batch.of_rows([([1], range(16))] * (tokens // 16)))
+            output = worker.training.models["actor"].forward(
+                Batch.of_rows([([1], [n] * 16) for n in range(tokens // 16)])
+            )
         output["log_probs"].sum().backward()
         return sum(storages.values())
 

@@ -33,9 +33,10 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
             yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
-    if rollout.quantization and (engine == "hf" or config.trainer.device == "cpu"):
+    is_vllm_on_gpu = engine == "vllm" and config.trainer.device == "cuda"
+    if rollout.quantization and not is_vllm_on_gpu:
         yield f"{ROLLOUT}.quantization={rollout.quantization} needs vLLM on a GPU. Remove the key."
-    if engine == "vllm" and config.actor.router_replay.mode == "R3" and not rollout.enable_prefix_caching:
+    if is_vllm_on_gpu and config.actor.router_replay.mode == "R3" and not rollout.enable_prefix_caching:
         yield f"For R3, vLLM keeps the chosen experts in its prefix cache. Set {ROLLOUT}.enable_prefix_caching=true."
 
 
@@ -52,7 +53,5 @@ def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterato
     has_experts = choices_per_token(architecture)
     if is_fp32 and (has_experts or linear_attention_layers(architecture)):
         yield f"On a CPU, vLLM has experts and linear attention only in bf16. Set trainer.precision=bf16, or {instead}."
-    if config.actor.router_replay.mode == "R3" and linear_attention_layers(architecture):
-        yield f"On a CPU, vLLM has no prefix cache for linear attention, and R3 needs one. Use R2, or {instead}."
     if config.has_images and spec.images == "square":
         yield f"On a CPU, vLLM cannot let the tokens of an image attend to each other. To train on images, {instead}."

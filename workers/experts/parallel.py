@@ -44,12 +44,13 @@ def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
     fsdp_mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
     options = options | {"mesh": fsdp_mesh, "shard_placement_fn": placement}
     fully_shard(experts, **options)
-    experts.forward = functools.partial(_run_on_their_ranks, experts, group_mesh.get_group())
+    experts.forward = functools.partial(run_on_their_ranks, experts, group_mesh.get_group())
 
 
-def _run_on_their_ranks(
+def run_on_their_ranks(
     experts: Any, group: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    """Do what the experts' own forward pass does, when each rank of the group holds a part of them."""
     ranks, tokens = dist.get_world_size(group), len(hidden_states)
     held = len(experts.down_proj) // ranks
     owners = (top_k_index // held).T

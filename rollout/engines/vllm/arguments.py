@@ -73,7 +73,8 @@ def vllm_arguments(
     if rollout.quantization:  # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
         arguments["quantization"] = "fp8_per_block"
     if settings.records_experts:
-        arguments["enable_return_routed_experts"] = True
+        # On a GPU, vLLM keeps the choices beside its prefix cache. On a CPU, it would have none for a cached prefix.
+        arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": on_gpu}
     spec = vllm_spec_of(architecture, settings.has_images)
     if spec.vllm_has_text_class or quantization_of(folder):  # Only a function can remove parts of the config.
         overrides = settings.model.override_config

@@ -7,6 +7,10 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
+    RoutedExpertsCapturer,
+    bind_routed_experts_capturer,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from config.system.machine import patched
@@ -37,3 +41,26 @@ def _apply_local_experts(kernel: Any, *, topk_ids: Tensor, topk_weights: Tensor,
         local_ids = expert_map[topk_ids]
         topk_ids, topk_weights = local_ids.clamp(min=0).to(topk_ids.dtype), topk_weights * (local_ids >= 0)
     type(kernel).apply(kernel, topk_ids=topk_ids, topk_weights=topk_weights, **options)
+
+
+def record_experts(engine: Any, worker: Any) -> None:
+    """Put the chosen experts where `enable_return_routed_experts` would, which needs a model runner that CPUs lack.
+
+    Without a prefix cache, every position of a request goes through the model, so no other store is needed.
+    """
+    runner, execute = worker.model_runner, worker.model_runner.execute_model
+    capturer = RoutedExpertsCapturer(worker.vllm_config.scheduler_config.max_num_batched_tokens, worker.vllm_config)
+    bind_routed_experts_capturer(worker.get_model(), capturer)
+
+    def execute_and_record(scheduled: Any, *args: Any, **options: Any) -> Any:
+        output = execute(scheduled, *args, **options)
+        choices, end = capturer.snapshot_routing_data(scheduled.total_num_scheduled_tokens).numpy(), 0
+        for row, request_id in enumerate(runner.input_batch.req_ids if len(choices) else ()):
+            chunks = engine.output_processor.request_states[request_id].routed_experts_chunks
+            # A request that was preempted computes its earlier positions again.
+            repeated = sum(map(len, chunks)) - runner.input_batch.num_computed_tokens_cpu[row]
+            start, end = end, end + scheduled.num_scheduled_tokens[request_id]
+            chunks.append(choices[start + repeated : end])
+        return output
+
+    runner.execute_model = execute_and_record

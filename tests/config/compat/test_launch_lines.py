@@ -24,7 +24,7 @@ if COMPAT.is_dir():
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\."
 SWITCHED_ON = "|".join(
     [
-        r"distillation.enabled=true|expert_parallel_size=(?!1$)",
+        r"distillation.enabled=true",
         r"adv_estimator=.*token_baseline|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
     ]
 )

@@ -38,7 +38,7 @@ def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(nam
 @pytest.mark.parametrize(
     ("override", "feature"),
     [
-        (f"{ROLLOUT}.quantization=fp8", "a quantised engine"),
+        (f"{ROLLOUT}.quantization_config_file=a.json", "a file of quantisation settings"),
         (f"{ACTOR}.optim.optimizer=SGD", "an optimizer other than AdamW"),
         (f"{ACTOR}.optim.override_optimizer_config.eps=1e-15", "further optimizer arguments"),
         ("actor_rollout_ref.model.lora.rank=8", "Megatron's LoRA settings"),

@@ -55,3 +55,16 @@ def test_vllm_knows_every_argument(arguments):
     engine = EngineArgs(**arguments(architecture=tf.Qwen2_5_VLConfig(), capability=(10, 0)))
     assert AttentionConfig.validate_backend_before(engine.attention_backend).name == "FLASH_ATTN"
     assert engine.compilation_config.pass_config.fuse_allreduce_rms is False
+
+
+@needs_vllm
+def test_vllm_knows_the_arguments_for_experts_and_fp8(arguments):
+    from vllm import EngineArgs
+    from vllm.config.quantization import _ONLINE_SHORTHANDS
+
+    sizes = [f"{ROLLOUT}.{name}_parallel_size=2" for name in ("tensor_model", "expert")]
+    line = [*sizes, f"{ROLLOUT}.quantization=fp8", "actor_rollout_ref.actor.megatron.router_replay.mode=R3"]
+    parsed = EngineArgs(**arguments(*line))
+    assert parsed.enable_expert_parallel and parsed.aux_output_config.enabled and parsed.enable_prefix_caching
+    assert parsed.quantization in _ONLINE_SHORTHANDS
+    assert config_with(*line).correction.rollout_is == "token"

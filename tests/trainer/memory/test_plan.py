@@ -181,12 +181,41 @@ def test_the_doctors_table_and_that_it_never_blocks(launch_of, capsys, messages)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [0, 4, 8])
+@pytest.mark.parametrize("case", [0, 4, 8, 14])
 def test_the_estimate_is_within_15_percent_of_torchs_tracker(case):
     from benchmarks.memory_estimate import CASES, compare
 
     estimated, tracked = compare(CASES[case])
-    assert estimated == pytest.approx(tracked, rel=0.15)
+    assert estimated.memory == pytest.approx(tracked.memory, rel=0.15)
+
+
+@pytest.mark.slow
+def test_expert_parallelism_sends_a_quarter_of_what_plain_fsdp_does():
+    from benchmarks.memory_estimate import CASES, compare
+
+    (plain_estimate, plain), (estimate, divided) = compare(CASES[9]), compare(CASES[10])
+    assert plain.sent > 4 * divided.sent
+    assert (*plain_estimate, *estimate) == pytest.approx((*plain, *divided), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("model", "nodes", "options", "size"),
+    [
+        ("30B-A3B", 1, [], 8),
+        ("30B-A3B", 4, [], 8),
+        ("30B-A3B", 4, [f"{ACTOR}.fsdp_config.fsdp_size=4"], 4),
+        ("30B-A3B", 1, [f"{ACTOR}.fsdp_config.expert_parallel_size=2"], 2),
+        ("gpt-oss-120b", 8, [], 8),
+        ("tiny experts", 1, [], 1),
+        ("7B", 1, [], None),
+    ],
+)
+def test_the_plan_divides_the_experts_of_a_large_model_within_a_node(launch_of, model, nodes, options, size):
+    line = [*launch_of(model), f"trainer.nnodes={nodes}", f"{ACTOR}.use_kl_loss=true", *options]
+    planner, config = planner_of(line, 8 * nodes, 80)
+    plan = planner.fastest(config)
+    assert plan.actor.fsdp_config.expert_parallel_size == size
+    assert (plan.ref.fsdp_config.expert_parallel_size is None) == (size is None)
 
 
 def test_separate_engines_get_their_devices_whole_and_cost_the_trainer_no_offload(launch_of, capsys):
