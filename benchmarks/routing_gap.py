@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or write_random_model(SHAPES["tiny experts"], Path(folder, "model"), "cpu")
+        model = options.model or write_random_model(SHAPES["tiny experts"], Path(folder, "model"), options.device)
         line = [f"{MODEL}.path={model}", f"{ROLLOUT}.name={options.engine}", f"{ACTOR}.router_replay.mode=R3"]
         line += ["data.train_files=none", f"data.max_prompt_length={TOKENS}", f"data.max_response_length={TOKENS}"]
         line += ["trainer.launcher=local", f"trainer.device={options.device}", "trainer.precision=bf16"]

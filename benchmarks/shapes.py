@@ -28,6 +28,7 @@ SHAPES = {
         initializer_range=0.05,  # With smaller weights, an adapter could not move the frozen head's logits far.
     ),
     "tiny experts": tf.Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"],
         hidden_size=256,
         num_hidden_layers=8,
         num_attention_heads=4,

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,9 @@ def tandem_overrides(name: str, folder: Path) -> list[str]:
     ]
 
 
-def run_tandem(name: str, splits: Splits, size: int | None, steps: int, seed: int = 1, test_freq: int = 0) -> Run:
+def run_tandem(
+    name: str, splits: Splits, size: int | None, steps: int, seed: int = 1, test_freq: int = 0, more: Sequence[str] = ()
+) -> Run:
     """`size` is the token budget of a micro-batch, or None for the default."""
     with tempfile.TemporaryDirectory() as folder:
         options = [f"{ACTOR}.ppo_max_token_len_per_gpu={size or 'null'}", f"trainer.total_training_steps={steps}"]
@@ -81,7 +84,7 @@ def run_tandem(name: str, splits: Splits, size: int | None, steps: int, seed: in
         if "test" in splits:
             options += [f"data.val_files={folder}/test.parquet", f"trainer.test_freq={test_freq}"]
         return run_command(
-            ["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options], Path(folder), splits, {}
+            ["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options, *more], Path(folder), splits, {}
         )
 
 

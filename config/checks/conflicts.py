@@ -67,8 +67,8 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
     if trainer.val_only and not (config.data.val_files or config.data.val_fraction):
         yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
-    if config.algorithm.filter_groups.enable and config.rollout.n < 2:
-        yield f"algorithm.filter_groups compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
+    if (section := config.algorithm.filter_key) and config.rollout.n < 2:
+        yield f"{section} compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     limits = config.reward.reward_kwargs
     if limits.overlong_buffer_cfg.enable and not 0 < limits.overlong_buffer_cfg.len <= limits.max_resp_len:
         yield (

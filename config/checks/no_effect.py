@@ -94,7 +94,9 @@ def _rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
     for cap, switch in GLOBAL_MICRO_BATCH_KEYS.items():
         yield f"{cap}{{,_per_gpu}}", not config.value(switch), f"{switch}=false"
         yield cap, f"{cap}_per_gpu" not in config.given, f"removing {cap}_per_gpu"
-    filtered = algorithm.filter_groups.enable
+    filtered, has_budget = bool(algorithm.filter_key), algorithm.rollout_budget.enable
+    yield "algorithm.rollout_budget.*", has_budget, "algorithm.rollout_budget.enable=true"
+    yield "data.gen_batch_size", not has_budget, "algorithm.rollout_budget.enable=false"
     yield "{data.gen_batch_size,algorithm.filter_groups.m*}", filtered, "algorithm.filter_groups.enable=true"
     yield f"{CORRECTION}.loss_type", correction.bypass_mode, f"{CORRECTION}.bypass_mode=true"
     yield f"{ACTOR}.policy_loss.loss_mode", not correction.bypass_mode, f"{CORRECTION}.bypass_mode=false"

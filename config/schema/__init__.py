@@ -1,6 +1,12 @@
 """The schema: every setting with its type, default and description. Key names are verl's."""
 
-from config.schema.algorithm import AlgorithmConfig, FilterGroupsConfig, KlControlConfig, RolloutCorrectionConfig
+from config.schema.algorithm import (
+    AlgorithmConfig,
+    FilterGroupsConfig,
+    KlControlConfig,
+    RolloutBudgetConfig,
+    RolloutCorrectionConfig,
+)
 from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import (

@@ -35,6 +35,20 @@ class FilterGroupsConfig:
 
 
 @dataclass(frozen=True)
+class RolloutBudgetConfig:
+    """The rollout budget, which is dynamic sampling that avoids generating the groups without a signal."""
+
+    enable: bool = setting(False)
+    """Fill each batch with groups that have signal, by starting groups small and rarely drawing predictable prompts."""
+    first_samples: int | None = setting(None, at_least=2)
+    """Number of responses with which a group starts; null is a quarter of rollout.n, and at least 2."""
+    min_draw_probability: float = setting(0.05, above=0, at_most=1)
+    """Lowest probability with which a prompt gets a group when its turn comes; 1 never skips one."""
+    half_life_steps: float = setting(100.0, above=0)
+    """Number of steps after which a prompt's earlier results count half."""
+
+
+@dataclass(frozen=True)
 class RolloutCorrectionConfig:
     """The correction for the mismatch between the rollout engine's policy and the trainer's."""
 
@@ -83,4 +97,12 @@ class AlgorithmConfig:
     mask_truncated_samples: bool = setting(False)
     """Give zero advantage to a response that hit the length limit and scored 0."""
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
+    rollout_budget: RolloutBudgetConfig = section(RolloutBudgetConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
+
+    @property
+    def filter_key(self) -> str | None:
+        """The section that keeps groups without signal out of the batches, or None if none does."""
+        if self.rollout_budget.enable:
+            return "algorithm.rollout_budget"
+        return "algorithm.filter_groups" if self.filter_groups.enable else None

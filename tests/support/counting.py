@@ -1,6 +1,7 @@
 """The real scheduler and replica loop in one process, on engines whose responses have set lengths and scores."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,6 +21,7 @@ from trainer.episodes.backlog import after_resume
 from trainer.episodes.sampler import Sampler
 from trainer.episodes.scheduler import Scheduler
 from trainer.episodes.scoring import Scorer
+from trainer.storage.budget_file import read_budget
 
 
 class CountingEngine:
@@ -132,5 +134,6 @@ def counting_scheduler(config, rows, group, checkpoint=None):
     order.prompts_taken = checkpoint.record.progress.prompts_drawn if checkpoint else 0
     scheduler = Scheduler(config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version)
     if checkpoint:
-        scheduler.resume(checkpoint.record.progress.step, after_resume(checkpoint, config, rows, order))
+        snapshot = replace(after_resume(checkpoint, config, rows, order), budget=read_budget(checkpoint.folder))
+        scheduler.resume(checkpoint.record.progress.step, snapshot)
     return scheduler

@@ -1,5 +1,6 @@
 """Describe the buffer's groups for a checkpoint, and recognise their prompts after a resume."""
 
+import itertools
 from hashlib import blake2b
 
 import numpy as np
@@ -21,7 +22,8 @@ def backlog_of(groups: list[Group], step: int, versions: list[int], prompts: Pro
     rows = [group.prompt.row for group in groups]
     keys = map(_prompt_key, prompts.identities(rows), (group.prompt.token_ids.tolist() for group in groups))
     ages = [step - group.started for group in groups]
-    return Backlog([group.id for group in groups], ages, "", rows, list(keys), list(versions))
+    sizes = [group.size for group in groups]
+    return Backlog([group.id for group in groups], ages, "", rows, list(keys), list(versions), sizes)
 
 
 def after_resume(checkpoint: Checkpoint, config: Config, prompts: PromptSet, order: PromptOrder) -> Snapshot:
@@ -45,8 +47,9 @@ def after_resume(checkpoint: Checkpoint, config: Config, prompts: PromptSet, ord
             "set algorithm.rollout_correction.rollout_is=token.",
             len(rows),
         )
-    ages = [age for group_id, age in zip(backlog.draws, backlog.ages, strict=True) if group_id in rows]
-    fitted = Backlog(list(rows), ages, "", list(rows.values()), list(keys.values()), backlog.versions)
+    remains = [group_id in rows for group_id in backlog.draws]
+    ages, sizes = (list(itertools.compress(values, remains)) for values in (backlog.ages, backlog.sizes))
+    fitted = Backlog(list(rows), ages, "", list(rows.values()), list(keys.values()), backlog.versions, sizes)
     return Snapshot(
         progress.prompts_drawn, fitted, _usable(read_buffer(checkpoint), unchanged, config), progress.sampler_state
     )

@@ -7,6 +7,7 @@
 Synchronous training is the policy with room for one batch and a staleness of 0.
 """
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class BufferPolicy:
     def of(config: Config) -> "BufferPolicy":
         data, runs_ahead = config.data, config.is_async or config.rollout.partial.enable
         drops = config.is_async and config.trainer.v1.sampler.max_off_policy_strategy == "drop"
-        has_rounds = config.algorithm.filter_groups.enable and not runs_ahead
+        has_rounds = config.algorithm.filter_key and not runs_ahead
         round_size = (data.gen_batch_size or data.train_batch_size) if has_rounds else None
         size, capacity = data.train_batch_size, config.groups_in_flight
         return BufferPolicy(size, capacity, runs_ahead, config.max_staleness, drops, round_size)
@@ -56,6 +57,8 @@ class Group:
     calls: Calls = field(default_factory=dict)
     open_calls: list[Future[Result]] = field(default_factory=list)
     scored: Batch | None = None
+    chance: float = 1
+    """How likely it is to have signal, as far as the rollout budget has said."""
 
     @property
     def id(self) -> int:
@@ -106,6 +109,19 @@ class Buffer:
         # Once the last epoch is over, prompts are taken only to fill this step's batch.
         return max(0, min(capacity - held, max(order.prompts_left, policy.batch_size - held)))
 
+    def room_for_signal(self, signal_share: float) -> int:
+        """Return how many prompts should give the groups that this step still lacks, if that share has signal."""
+        missing = self.policy.batch_size - sum(group.chance for group in self.groups.values())
+        if self._round_is_open or missing <= 0:
+            return 0
+        # A few more than expected cost less than another round.
+        return round((missing + (1 - signal_share) * math.sqrt(missing) / 2) / signal_share)
+
+    def grow(self, group: Group, size: int, chance: float) -> None:
+        """Let a finished group have further responses. It is then scored again."""
+        group.size, group.chance, group.scored = size, chance, None
+        self._finished -= 1
+
     def add(self, group: Group) -> None:
         self.groups[group.id] = group
         self._round_is_open |= group.started == self.step
@@ -142,7 +158,8 @@ class Buffer:
 
     def take(self) -> tuple[list[Group], list[Group]]:
         """Remove the step's batch, and any surplus of its last round, and return the two."""
-        batch = self.remove(group.id for group in self.finished()[: self.policy.batch_size])
+        finished = sorted(self.finished(), key=lambda group: -group.size)  # A surplus group may have stayed small.
+        batch = self.remove(group.id for group in finished[: self.policy.batch_size])
         self._in_training = self.policy.batch_size
         has_rounds = bool(self.policy.round_size)
         return batch, self.remove(

@@ -6,8 +6,8 @@ import numpy as np
 
 from config.errors import StopError, UserError
 from config.log import log
-from config.schema import FilterGroupsConfig
-from rollout.batch import Batch, as_numbers
+from config.schema import AlgorithmConfig
+from rollout.batch import Array, Batch, as_numbers
 from rollout.groups import Groups
 from trainer.monitoring.metrics import Metrics
 
@@ -19,27 +19,36 @@ MAX_PROMPTS_WITHOUT_SIGNAL = 1000
 class SignalFilter:
     """The filter of one step. It says which groups have signal, and when the step should stop looking for more."""
 
-    def __init__(self, config: FilterGroupsConfig, round_size: int, rows: int) -> None:
+    def __init__(self, config: AlgorithmConfig, group_size: int, round_size: int, rows: int) -> None:
         self.judged = 0
-        self._config, self._round_size, self._rows = config, round_size, rows
-        self._kept = self._without_signal = 0
+        self._config, self._key = config.filter_groups, config.filter_key
+        self._group_size, self._round_size, self._rows = group_size, round_size, rows
+        self._kept = 0
+        self._without_signal = 0.0
+        """The responses since the last signal, counted in full groups."""
         self._last_scores = np.zeros(0)
 
-    def without_signal(self, batch: Batch) -> list[int]:
-        """Return the ids of the batch's groups that have no signal."""
+    def compared(self, batch: Batch) -> Array:
+        """Return the value of each row that is compared within its group. It is NaN where the reward has failed."""
         metric = self._config.metric
         if metric in (None, "seq_reward", "seq_final_reward"):
-            values = batch.scores
-        elif metric in batch.extras:
-            values = as_numbers(batch.extras[metric])
-        elif all(score is None for score in batch.extras["score"]):  # A failed call has no fields.
-            values = np.full(len(batch), np.nan)
-        else:
-            known = ", ".join(batch.extras)
-            raise UserError(f"{FILTER}.metric: the reward function returns no {metric}. It has: {known}.")
-        kept = set(batch.groups[Groups(batch).differ(values)].tolist())
+            return batch.scores
+        if metric in batch.extras:
+            return as_numbers(batch.extras[metric])
+        if all(score is None for score in batch.extras["score"]):  # A failed call has no fields.
+            return np.full(len(batch), np.nan)
+        known = ", ".join(batch.extras)
+        raise UserError(f"{FILTER}.metric: the reward function returns no {metric}. It has: {known}.")
+
+    def with_signal(self, batch: Batch) -> set[int]:
+        """Return the ids of the batch's groups that have signal."""
+        return set(batch.groups[Groups(batch).differ(self.compared(batch))].tolist())
+
+    def judge(self, batch: Batch) -> list[int]:
+        """Count groups that will get no further response, and return the ids of those without signal."""
+        kept = self.with_signal(batch)
         self.judged, self._kept = self.judged + len(batch.prompts), self._kept + len(kept)
-        self._without_signal = 0 if kept else self._without_signal + len(batch.prompts)
+        self._without_signal = 0 if kept else self._without_signal + len(batch) / self._group_size
         self._last_scores = batch.scores[~np.isnan(batch.scores)]
         return [group_id for group_id in batch.prompts if group_id not in kept]
 
@@ -55,13 +64,13 @@ class SignalFilter:
         if not found:
             lately = f", lately {self._last_scores.mean():g} on average" if len(self._last_scores) else ""
             raise StopError(
-                f"{FILTER}: no group has any signal. In each of {self.judged} prompts all responses scored the same"
+                f"{self._key}: no group has any signal. In each of {self.judged} prompts all responses scored the same"
                 f"{lately}. Check the reward function and the responses' length, or use data that the model sometimes "
                 "solves."
             )
         if found < wanted:
             text = f"{rounds} round(s) gave only {found} of {wanted} prompts with signal; this step trains on those."
-            log.warning("%s: %s", FILTER, text)
+            log.warning("%s: %s", self._key, text)
         filtered = self.judged - self._kept
         return {
             "train/num_gen_batches": rounds,

@@ -20,6 +20,7 @@ from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
 from trainer.episodes.backlog import backlog_of
+from trainer.episodes.budget import RolloutBudget
 from trainer.episodes.buffer import Buffer, BufferPolicy, Group, episodes_of
 from trainer.episodes.dynamic_sampling import SignalFilter
 from trainer.episodes.sampler import Sampler, scoring_of
@@ -55,6 +56,11 @@ class Scheduler(EpisodeSource):
         self._examples: dict[int, Example] = {}
         self._scoring = scoring_of(prompts, self._examples)
         self._filter = self._new_filter()
+        self._budget: RolloutBudget | None = None
+        if (budget := config.algorithm.rollout_budget).enable:
+            sizes = config.rollout.n, config.data.train_batch_size, len(prompts)
+            self._budget = RolloutBudget(budget, *sizes, config.trainer.seed)
+        self._budget_metrics: Metrics = {}
         self._unsettled: set[Group] = set()
         """The finished groups that the filter is to see as soon as their reward calls are over."""
         self._paused: dict[int, Batch] = {}
@@ -67,7 +73,12 @@ class Scheduler(EpisodeSource):
         backlog, self.snapshot = snapshot.backlog, snapshot
         self._buffer.step, self._versions = step, list(backlog.versions)
         rows = dict(zip(backlog.draws, backlog.rows, strict=True))
-        self._start(rows, [step - age for age in backlog.ages], snapshot.episodes)
+        sizes = [self._config.rollout.n] * len(rows)
+        if self._budget:
+            sizes = list(map(min, sizes, backlog.sizes or sizes))
+        if self._budget and snapshot.budget:
+            self._budget.restore(snapshot.budget)
+        self._start(rows, [step - age for age in backlog.ages], sizes, snapshot.episodes)
 
     def next(self, meter: Meter) -> Batch:
         self._client.background.stop()
@@ -85,6 +96,8 @@ class Scheduler(EpisodeSource):
 
     def metrics(self, episodes: Batch) -> Metrics:
         metrics = episode_metrics(episodes, self._config.data.max_prompt_length)
+        if self._budget:  # The batch's own score would hardly move, since every group in it has signal.
+            metrics |= {"rollout_budget/trained_score": metrics["critic/score/mean"]} | self._budget_metrics
         if names := self._prompts.source_names([prompt.row for prompt in episodes.prompts.values()]):
             metrics |= source_metrics(episodes, dict(zip(episodes.prompts, names, strict=True)))
         return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
@@ -113,17 +126,21 @@ class Scheduler(EpisodeSource):
                 return
 
     def _admit(self, meter: Meter) -> None:
-        count = 0 if self._filter and self._filter.has_given_up else self._buffer.room()
+        buffer, budget = self._buffer, self._budget
+        count = buffer.room_for_signal(budget.signal_share) if budget and buffer.policy.round_size else buffer.room()
         if self._config.has_separate_engines:  # They would idle while a whole batch is tokenized.
-            count = min(count, max(FEWEST_PROMPTS_AT_ONCE, self._buffer.policy.batch_size // 8))
-        if count:
+            count = min(count, max(FEWEST_PROMPTS_AT_ONCE, buffer.policy.batch_size // 8))
+        if count and not (self._filter and self._filter.has_given_up):
             with meter.time("prompts"):
-                self._start(self.order.take(count), [self._buffer.step] * count)
+                rows = budget.draw(self.order, count, buffer.step) if budget else self.order.take(count)
+                size = budget.first_size if budget else self._config.rollout.n
+                self._start(rows, [buffer.step] * count, [size] * count)
 
-    def _start(self, rows: dict[int, int], steps: list[int], stored: Iterable[Batch] = ()) -> None:
+    def _start(self, rows: dict[int, int], steps: list[int], sizes: list[int], stored: Iterable[Batch] = ()) -> None:
         """Put groups into the buffer and start their episodes, except for what is `stored` of them."""
-        examples, size, episodes = [self._prompts[row] for row in rows.values()], self._config.rollout.n, []
-        for prompt, example, step in zip(self._prompts.prompts(rows, examples), examples, steps, strict=True):
+        examples, episodes = [self._prompts[row] for row in rows.values()], []
+        prompts = self._prompts.prompts(rows, examples)
+        for prompt, example, step, size in zip(prompts, examples, steps, sizes, strict=True):
             self._examples[prompt.group_id] = example
             self._buffer.add(Group(prompt, size, step))
             episodes += self._sampler.episodes(prompt, example, size)
@@ -172,7 +189,7 @@ class Scheduler(EpisodeSource):
         self._unsettled.difference_update(groups)
         episodes, calls = episodes_of(groups), {key: call for group in groups for key, call in group.calls.items()}
         others = max(self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups))
-        others *= self._config.rollout.n if self._runs_ahead else 0
+        others *= self._config.rollout.n if self._runs_ahead or self._budget else 0
         if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
             self._run_in_background()
         scored = self._sampler.score(episodes, self._scoring, calls, meter, others)
@@ -182,10 +199,32 @@ class Scheduler(EpisodeSource):
 
     def _judge(self, batch: Batch) -> None:
         """Give groups their scores, and remove those that the filter refuses."""
-        for scored in batch.cut(np.arange(len(batch.prompts) + 1) * self._config.rollout.n):
-            self._buffer.groups[int(scored.groups[0])].scored = scored
-        if self._filter:
-            self._forget(self._buffer.remove(self._filter.without_signal(batch)))
+        groups = [self._buffer.groups[group_id] for group_id in batch.prompts]
+        for group, scored in zip(groups, batch.cut(np.cumsum([0, *(group.size for group in groups)])), strict=True):
+            group.scored, group.chance = scored, 1
+        if self._budget and self._filter:
+            self._grow(groups, self._budget, self._filter)
+            batch = batch.where(np.isin(batch.groups, [group.id for group in groups if group.scored]))
+        if self._filter and len(batch):
+            self._forget(self._buffer.remove(self._filter.judge(batch)))
+
+    def _grow(self, groups: list[Group], budget: RolloutBudget, signal: SignalFilter) -> None:
+        """Give further responses to the small groups that have signal, or may get it, while the step needs them."""
+        buffer, full_size, episodes = self._buffer, self._config.rollout.n, []
+        scored = {group: group.scored for group in groups if group.scored}
+        with_signal = {group for group, rows in scored.items() if signal.with_signal(rows)}
+        small = [group for group in groups if group.size < full_size]
+        undecided = {*small, *(scored.keys() - with_signal)}
+        wanted = buffer.policy.batch_size - len(buffer.groups.keys() - {group.id for group in undecided})
+        for group in sorted(small, key=lambda group: group not in with_signal):
+            size, chance = full_size, 1.0
+            if group not in with_signal:
+                size, chance = budget.growth(scored[group], signal.compared(scored[group]), buffer.step)
+            if size > group.size and (wanted > 0 or self._runs_ahead):
+                episodes += self._sampler.episodes(group.prompt, self._examples[group.id], size)[group.size :]
+                buffer.grow(group, size, chance)
+                wanted -= group in with_signal
+        self._rollout.submit(episodes)
 
     def _take(self, meter: Meter) -> Batch:
         """Take the step's batch out of the buffer, and note what a resumed run would go on from."""
@@ -210,7 +249,10 @@ class Scheduler(EpisodeSource):
         if user_sampler := self.order.sampler:
             user_sampler.end_step()
         sampler_state = user_sampler.state() if user_sampler else ""
-        self.snapshot = Snapshot(self.order.prompts_taken, backlog, [*ended, *self._paused.values()], sampler_state)
+        episodes, budget_state = [*ended, *self._paused.values()], None
+        if self._budget:
+            self._budget_metrics, budget_state = self._budget.end_step(), self._budget.state()
+        self.snapshot = Snapshot(self.order.prompts_taken, backlog, episodes, sampler_state, budget_state)
         return batch
 
     def _pause(self, meter: Meter) -> None:
@@ -238,6 +280,10 @@ class Scheduler(EpisodeSource):
         for group in groups:
             if self.order.sampler and group.scored:
                 self.order.sampler.observe(group.scored)
+            if self._budget and self._filter and group.scored:
+                self._budget.conclude(group.scored, self._filter.compared(group.scored), self._buffer.step)
+            elif self._budget:
+                self._budget.discard(group.id)
             del self._examples[group.id]
             self._unsettled.discard(group)
             group.ended = {}
@@ -246,7 +292,8 @@ class Scheduler(EpisodeSource):
         return groups
 
     def _new_filter(self) -> SignalFilter | None:
-        config, policy = self._config.algorithm.filter_groups, self._buffer.policy
-        if not config.enable:
+        config, policy = self._config, self._buffer.policy
+        if not config.algorithm.filter_key:
             return None
-        return SignalFilter(config, policy.round_size or policy.batch_size, len(self._prompts))
+        round_size = policy.round_size or policy.batch_size
+        return SignalFilter(config.algorithm, config.rollout.n, round_size, len(self._prompts))

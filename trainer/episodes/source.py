@@ -8,6 +8,7 @@ from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.order import PromptOrder
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, source_shares
+from trainer.storage.budget_file import BudgetState
 from trainer.storage.checkpoint import Backlog
 
 TOTAL_TOKENS = "train/total_tokens(B)"
@@ -22,6 +23,7 @@ class Snapshot:
     episodes: list[Batch] = field(default_factory=list)
     """What the groups of the backlog have generated so far."""
     sampler_state: str = ""
+    budget: BudgetState | None = None
 
 
 class EpisodeSource(ABC):

@@ -13,7 +13,7 @@ from config.errors import UserError, first_line
 from config.show import stored_settings
 from trainer.console.headlines import format_duration, format_number, validation_headlines
 from trainer.monitoring.mode_advice import mode_advice
-from trainer.storage.run_folder import FORMAT, METRICS, RECORD, step_files
+from trainer.storage.run_folder import FORMAT, METRICS, NEVER_SOLVED, RECORD, step_files
 
 # Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
 PHASES = {
@@ -81,6 +81,25 @@ class History:
                 samples.append(json.loads(file.read_bytes()))
         return samples
 
+    def never_solved(self) -> list[dict[str, Any]]:
+        """Return the rows that the rollout budget has listed as never solved."""
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"]
+        return []
+
+    def budget_summary(self) -> str | None:
+        """Return what the rollout budget has saved and found, if the run has one."""
+        if not (generated := self.total("rollout_budget/generated_tokens")):
+            return None
+        saved, unsolved = self.total("rollout_budget/saved_tokens"), self.metrics["rollout_budget/never_solved"]
+        text = (
+            f"The rollout budget generated {generated:,.0f} tokens, and saved about {saved:,.0f}: "
+            f"{saved / (saved + generated):.0%} of what full groups for the same prompts would have taken."
+        )
+        if count := unsolved[max(unsolved)]:
+            text += f" {count:,.0f} prompt(s) were never solved, and may have wrong labels: see {NEVER_SOLVED}."
+        return text
+
 
 def _read_metrics(file: Path) -> dict[str, Series]:
     metrics: dict[str, Series] = defaultdict(dict)
@@ -104,6 +123,8 @@ def summary(history: History, model: Path) -> Iterator[str]:
         fractions = {phase: seconds[phase] / total for phase in sorted(seconds, key=lambda phase: -seconds[phase])}
         parts = (f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005)
         yield f"{history.last_step} step(s) took {format_duration(total)}: {', '.join(parts)}."
+    if budget := history.budget_summary():
+        yield budget
     yield from mode_advice(history.settings, history.metrics)
     yield f"The trained model is in {model}"
     yield f"To see the run: tandem report {shlex.quote(str(history.folder))}"

@@ -1,23 +1,32 @@
 """Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from config.log import log
 from config.schema import TrainerConfig
+from rollout.agents.chat import text_of
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
+from trainer.storage.budget_file import BudgetState, never_solved
+from trainer.storage.checkpoint import write_atomically
 from trainer.storage.episode_files import SavedStep
-from trainer.storage.run_folder import RunFolder
+from trainer.storage.run_folder import NEVER_SOLVED, RunFolder
+
+MOST_LISTED, LISTED_CHARACTERS = 100, 1000
 
 
 class Recorder:
     """A writer of all that a run keeps of its episodes. A failure to write logs a warning, and training goes on."""
 
-    def __init__(self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, total_steps: int) -> None:
+    def __init__(
+        self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, total_steps: int, group_size: int = 1
+    ) -> None:
+        self._group_size = group_size
         self._config = config
         self._folder = folder
         self._prompts = prompts
@@ -42,6 +51,19 @@ class Recorder:
             groups = sampled_groups(episodes, trained, self._prompts, self._config.sampled_groups)
             with self._writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
+
+    def keep_never_solved(self, budget: BudgetState | None) -> None:
+        """List the rows that have had the most responses without a score above 0, for the report."""
+        if not budget:
+            return
+        entries = []
+        for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():
+            example = self._prompts[row]
+            question, answer = text_of(example.messages[-1])[-LISTED_CHARACTERS:], str(example.ground_truth)
+            entry = {"row": row, "responses": int(budget.rows["unsolved"][row]), "data_source": example.data_source}
+            entries.append(entry | {"prompt": question, "ground_truth": answer[:LISTED_CHARACTERS]})
+        with self._writing("The prompts that were never solved"):
+            write_atomically(self._folder.path / NEVER_SOLVED, json.dumps({"format": 1, "rows": entries}, indent=1))
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:

@@ -126,7 +126,7 @@ def _unchecked(config: Config, small: Config, hardware: RehearsalHardware) -> It
     if not config.supervised:
         yield "rewards of right answers, which a random model does not give"
     yield "the lengths of all prompts (use --only data)"
-    if config.algorithm.filter_groups.enable:
+    if config.algorithm.filter_key:
         yield "dynamic sampling"
     if others := [name for name in trainer.logger if name not in (*OFFLINE_LOGGERS, "console")]:
         yield f"the logger(s) {', '.join(others)}, which may not work offline"

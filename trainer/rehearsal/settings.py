@@ -90,6 +90,7 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0,
         # A random model's rewards are all equal. It would fill no batch, and no row would get a backward pass.
         "algorithm.filter_groups.enable": False,
+        "algorithm.rollout_budget.enable": False,
         f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or (0.0 if config.supervised else 0.001),
     }
 

@@ -13,9 +13,10 @@ from config.log import log
 from config.schema import Config, Content
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
-from rollout.batch import Batch
 from trainer.cluster.training_client import TrainingClient
+from trainer.episodes.source import Snapshot
 from trainer.run.changes import RunInputs
+from trainer.storage.budget_file import write_budget
 from trainer.storage.buffer_file import write_buffer
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
@@ -52,32 +53,32 @@ class Checkpointer:
             return time.monotonic() > self._started_at + trainer.save_interval_s
         return trainer.save_freq > 0 and step % trainer.save_freq == 0
 
-    def start(self, progress: Progress, buffered: list[Batch]) -> None:
+    def start(self, progress: Progress, snapshot: Snapshot) -> None:
         """Return once the state is in host memory. If writing it fails, the workers warn and training goes on."""
         if self._contents and progress.step != self._started_step:
-            self._write(progress, self._contents, buffered)
+            self._write(progress, self._contents, snapshot)
             self._started_step, self._started_at = progress.step, time.monotonic()
 
-    def start_on_request(self, progress: Progress, buffered: list[Batch]) -> None:
+    def start_on_request(self, progress: Progress, snapshot: Snapshot) -> None:
         """Start a checkpoint that the user's code has asked for, even if the run keeps none of its own accord."""
         self._contents = self._contents or {
             role: self.config.update_of(role).checkpoint.save_contents for role in self.fingerprints
         }
-        self.start(progress, buffered)
+        self.start(progress, snapshot)
 
-    def save(self, progress: Progress, buffered: list[Batch]) -> bool:
+    def save(self, progress: Progress, snapshot: Snapshot) -> bool:
         """Save and wait. Return whether this step now has a checkpoint."""
-        self.start(progress, buffered)
+        self.start(progress, snapshot)
         self._finish()
         return progress.step == self._complete_step
 
-    def save_with_model(self, progress: Progress, buffered: list[Batch]) -> Path:
+    def save_with_model(self, progress: Progress, snapshot: Snapshot) -> Path:
         """Save and export. The checkpoint comes first, so that a model that finds no space can be exported later."""
         target = self.folder.model_at(progress.step)
-        if self.save(progress, buffered):
+        if self.save(progress, snapshot):
             is_written = target.exists() or self._has_model or self.client.export_actor(target)
         else:
-            self._write(progress, {"actor": ["hf_model"]}, [])
+            self._write(progress, {"actor": ["hf_model"]}, Snapshot(progress.prompts_drawn))
             self._finish()
             is_written = progress.step == self._complete_step
         if not is_written:
@@ -137,14 +138,15 @@ class Checkpointer:
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
-    def _write(self, progress: Progress, contents: dict[str, list[Content]], buffered: list[Batch]) -> None:
+    def _write(self, progress: Progress, contents: dict[str, list[Content]], snapshot: Snapshot) -> None:
         trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
         self.client.require_sound()  # This checkpoint may push out the last sound one.
         self._has_model = "hf_model" in contents["actor"]
         if self._has_model and not self.client.export_actor(temporary_path(folder) / MODEL_FOLDER):
             return
-        write_buffer(buffered, temporary_path(folder))
+        write_buffer(snapshot.episodes, temporary_path(folder))
+        write_budget(snapshot.budget, temporary_path(folder))
         shards: dict[str, list[str]] = {
             role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()
         }

@@ -1,5 +1,6 @@
 """A training job: where it starts, how its parts are connected, and how it goes on after a worker has failed."""
 
+import dataclasses
 import os
 import uuid
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine, explained_gap
 from trainer.run.recovery import Recovery
+from trainer.storage.budget_file import BudgetState, read_budget
 from trainer.storage.checkpoint import Checkpoint, Progress
 from trainer.storage.resume import fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
 from trainer.storage.run_folder import RunFolder
@@ -138,7 +140,7 @@ class Job:
                 algorithm,
                 validator,
                 Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
-                Recorder(config.trainer, folder, self.training_rows, order.total_steps),
+                Recorder(config.trainer, folder, self.training_rows, order.total_steps, config.rollout.n),
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
                 loggers,
@@ -168,8 +170,17 @@ class Job:
         assert sampler and isinstance(algorithm, PolicyGradient)
         scheduler = Scheduler(config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version)
         if checkpoint:
-            scheduler.resume(progress.step, after_resume(checkpoint, config, rows, order))
+            snapshot = after_resume(checkpoint, config, rows, order)
+            scheduler.resume(progress.step, dataclasses.replace(snapshot, budget=self._budget_state(checkpoint)))
         return scheduler
+
+    def _budget_state(self, checkpoint: Checkpoint) -> BudgetState | None:
+        state = read_budget(checkpoint.folder) if self.config.algorithm.rollout_budget.enable else None
+        has_other_rows = state and "the training data" in changes_since(checkpoint, self.config, self.inputs)
+        if state and (has_other_rows or len(state.rows) != len(self.training_rows)):
+            log.warning("warning: The rollout budget starts afresh, since its memory belongs to other rows.")
+            return None
+        return state
 
     def _user_sampler(self, checkpoint: Checkpoint | None) -> UserSampler | None:
         if not self.config.data.sampler.class_path or self.config.trainer.val_only:

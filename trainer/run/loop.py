@@ -47,7 +47,7 @@ class Trainer:
 
     def fit(self, has_logged_start: bool) -> None:
         """Train to the end. If anything ends the run early, save the last finished step first, if that is possible."""
-        self._updates_at_progress, self._buffered = self.algorithm.client.updates, self.source.snapshot.episodes
+        self._updates_at_progress, self._snapshot = self.algorithm.client.updates, self.source.snapshot
         try:
             self._run_steps(has_logged_start)
         except StoppedError as error:
@@ -55,7 +55,7 @@ class Trainer:
             if not step:
                 raise
             if not self.checkpointer.save(
-                self.progress, self._buffered
+                self.progress, self._snapshot
             ):  # Then another start would only do the same again.
                 raise RunError(
                     f"{error} Step {step} is not saved: see trainer.save_freq, or a warning above."
@@ -64,7 +64,7 @@ class Trainer:
         except StopError as error:
             if not self.progress.step:
                 raise
-            model = self.checkpointer.save_with_model(self.progress, self._buffered)
+            model = self.checkpointer.save_with_model(self.progress, self._snapshot)
             raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
         except DivergedError as error:
             raise DivergedError(f"{error}\n{self.checkpointer.last_sound()}") from None
@@ -74,13 +74,13 @@ class Trainer:
                 log.info("Step %d is saved. Once the error below is mended, start again to go on.", self.progress.step)
             raise
         with bar("saving the model"):
-            self.checkpointer.save_with_model(self.progress, self._buffered)
+            self.checkpointer.save_with_model(self.progress, self._snapshot)
 
     def _save_after_crash(self) -> bool:
         # The weights must still be those of that step, and a second failure must not hide the first.
         if self.progress.step and self.algorithm.client.updates == self._updates_at_progress:
             with suppress(Exception):
-                return self.checkpointer.save(self.progress, self._buffered)
+                return self.checkpointer.save(self.progress, self._snapshot)
         return False
 
     def _run_steps(self, has_logged_start: bool) -> None:
@@ -101,10 +101,10 @@ class Trainer:
         """
         if self._is_finished or self.checkpointer.is_due(self.progress.step):
             with meter.time("save_checkpoint"):
-                self.checkpointer.start(self.progress, self._buffered)
+                self.checkpointer.start(self.progress, self._snapshot)
         step = self.callbacks.after_step(self.progress.step, episodes, self._with_validation(meter))
         if step.wants_save:
-            self.checkpointer.start_on_request(self.progress, self._buffered)
+            self.checkpointer.start_on_request(self.progress, self._snapshot)
         self.loggers.log(step.number, meter)
         return step.wants_stop
 
@@ -122,6 +122,7 @@ class Trainer:
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
             self._finish_step(step, meter)  # An error in the bookkeeping below must not cost the update.
             self.recorder.keep_samples(episodes, with_advantages, step)
+            self.recorder.keep_never_solved(self._snapshot.budget)
             meter |= source.metrics(episodes) | client.status()
         meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
         self.health.observe(episodes, meter)
@@ -139,7 +140,7 @@ class Trainer:
             client.weight_version,
             snapshot.sampler_state,
         )
-        self._updates_at_progress, self._buffered = client.updates, snapshot.episodes
+        self._updates_at_progress, self._snapshot = client.updates, snapshot
 
     def _with_validation(self, meter: Meter) -> Meter:
         """Validate if that is due, and add the metrics to the meter."""

@@ -36,6 +36,8 @@ class Backlog:
     """For each group, the identity of its row and a digest of its tokens, by which a resume recognises it."""
     versions: list[int] = field(default_factory=list)
     """The version of the weights in each step since the oldest group was started. Formats 1 and 2 have none."""
+    sizes: list[int] = field(default_factory=list)
+    """For each group, how many responses it is to have so far. The rollout budget starts a group with fewer."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from trainer.storage.checkpoint import LATEST, write_atomically
 FORMAT = 1
 BEST = "best_step_"
 RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"
+NEVER_SOLVED = "never_solved.json"
 STEP_FILES = {"samples": ".json", "episodes": ".npz"}
 """The subfolders that hold files named step_<N>, each with the suffix of its files."""
 
@@ -115,7 +116,7 @@ class RunFolder:
         attempt = next(path for path in candidates if not path.exists())
         attempt.mkdir()
         (attempt / self.metrics.name).write_text("".join(later_lines))
-        for path in (*later, *self.path.glob(RECORD)):
+        for path in (*later, *self.path.glob(RECORD), *self.path.glob(NEVER_SOLVED)):
             target = attempt / path.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)
             path.rename(target)

@@ -13,6 +13,7 @@ from config.errors import StopError
 from tests.support.counting import CountingGroup, Rows, counting_scheduler
 from tests.support.launches import ROLLOUT, config_with
 from trainer.monitoring.meter import Meter
+from trainer.storage.budget_file import write_budget
 from trainer.storage.buffer_file import write_buffer
 from trainer.storage.checkpoint import Progress
 
@@ -53,6 +54,7 @@ def steps_of(configs, rows, speeds, resumes=()):
     scheduler = counting_scheduler(configs[0], rows, group)
     while not scheduler.order.ends_at(progress):
         batch = scheduler.next(meter := Meter())
+        meter |= scheduler.metrics(batch)
         yield batch, meter
         snapshot, group.version = scheduler.snapshot, group.version + 1
         progress = Progress(progress.step + 1, snapshot.prompts_taken, backlog=snapshot.backlog)
@@ -62,6 +64,7 @@ def steps_of(configs, rows, speeds, resumes=()):
                 write_buffer(snapshot.episodes, Path(folder))
                 checkpoint = SimpleNamespace(folder=Path(folder), record=SimpleNamespace(progress=progress))
                 (group := CountingGroup(speeds)).version = progress.step
+                write_budget(snapshot.budget, Path(folder))
                 scheduler = counting_scheduler(configs[-1], rows, group, checkpoint)
 
 
