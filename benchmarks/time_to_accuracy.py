@@ -19,7 +19,7 @@ from trainer.data.generated import arithmetic
 
 TARGET = 0.5
 ROWS_PER_KIND, HELD_OUT = 40, 100
-TRL_MICRO_BATCH = 16
+TRL_MICRO_BATCH, LOCAL = 16, "trainer.launcher=local"
 # A step of the last two holds only groups with signal, so they need fewer.
 SIDES = {
     "plain": (20, []),
@@ -80,9 +80,7 @@ def main() -> None:
         if side == "trl":
             run = run_trl("demo", task(seed), TRL_MICRO_BATCH, steps, seed, options.every)
         else:
-            run = run_tandem(
-                "demo", task(seed), None, steps, seed, options.every, [*overrides, "trainer.launcher=local"]
-            )
+            run = run_tandem("demo", task(seed), None, steps, seed, options.every, [*overrides, LOCAL])
         results[side].append(result_of(run))
         curve = " ".join(f"{step[ACCURACY]:.0%}" for step in run.steps if ACCURACY in step)
         print(f"{side}, seed {seed}: {curve}; {results[side][-1]}", flush=True)

@@ -82,9 +82,6 @@ class RoutedExperts:
     prompt: Array | None = None
     """The choices at all positions of the prompt but the last. The rows of a group share one array."""
 
-    def copy(self) -> "RoutedExperts":
-        return RoutedExperts(self.response.copy(), None if self.prompt is None else self.prompt.copy())
-
 
 def row_id(group_id: int, sample: int) -> int:
     """Return the id of a row, which packs its group id and its sample number into one integer."""

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # GRPO on DAPO's data with Qwen3-30B-A3B, a mixture of experts, with expert parallelism and routing replay.
-# Hardware: 8 GPUs of 80 GB, and 1 TB of host memory.
+# Hardware: 8 GPUs of 80 GB, and 512 GB of host memory.
 # Data: for name in DAPO-Math-17k AIME-2024; do hf download "BytedTsinghua-SIA/$name" --repo-type dataset --local-dir data/dapo; done
 # Published, not reproduced here: 80.4% on AIME 2024 for the model as released (Qwen's announcement). No result is published for these settings.
 # Extra arguments are passed on as overrides.

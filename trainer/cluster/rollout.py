@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from rollout.batch import Batch, objects
+from rollout.batch import Batch
 from rollout.engines.base import Sampling
 from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
@@ -180,14 +180,15 @@ class Rollout:
 
 
 def _with_prompts(rows: Batch, share: _Share) -> Batch:
-    """Return a copy of the rows that are still wanted, with the driver's prompts. The original holds Ray's memory."""
+    """Return a copy of the rows that are still wanted, with the driver's prompts. The original holds Ray's memory.
+
+    The choices of experts stay there, since they are many times as large as the rest and are only passed on.
+    """
     if not len(rows):
         return rows
     episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
     prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
     wanted = rows.with_columns(prompts=prompts).take([row for row, episode in enumerate(episodes) if episode])
-    if wanted.routed_experts is not None:
-        wanted = wanted.with_columns(routed_experts=objects([row and row.copy() for row in wanted.routed_experts]))
     require_finite(wanted, "sampler_log_probs", "engine")
     return wanted
 

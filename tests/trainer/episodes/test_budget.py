@@ -18,7 +18,7 @@ from trainer.episodes.prompt_memory import ROW, PromptMemory
 from trainer.run.launch import launch
 
 BUDGET, DYNAMIC = {"algorithm.rollout_budget.enable": True}, {"algorithm.filter_groups.enable": True}
-SIZES = {f"{ROLLOUT}.n": 8, "data.train_batch_size": 8, "trainer.total_epochs": 1000}
+SIZES = {f"{ROLLOUT}.n": 8, "data.train_batch_size": 8, "data.gen_batch_size": 8, "trainer.total_epochs": 1000}
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def mixed(rows):
     return np.resize([0, 0, 0, 1, 0.4], rows)
 
 
-@pytest.mark.parametrize(("rows", "most"), [(4000, 0.8), (120, 0.5)], ids=["first epoch", "many epochs"])
+@pytest.mark.parametrize(("rows", "most"), [(4000, 0.75), (120, 0.5)], ids=["first epoch", "many epochs"])
 def test_full_batches_with_signal_for_fewer_responses_than_dynamic_sampling(run, rows, most):
     (steps, responses), (_, dynamic) = (run(mixed(rows), 40, values) for values in (BUDGET, DYNAMIC))
     for batch, _ in steps:
