@@ -67,6 +67,7 @@ def test_ranks_and_experts_without_tokens_and_the_clipped_norm(load, tiny_model,
     assert naive.relative_error(workers.group.run(first_moments)[0], clipped) < TOLERANCE
 
 
+@SLOW
 def test_a_checkpoint_resumes_at_any_other_size(load, tiny_model, tmp_path):
     def save(worker):
         from workers.checkpoint.shards import ShardFiles, state_of

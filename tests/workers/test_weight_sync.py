@@ -8,10 +8,9 @@ import pytest
 from rollout.batch import Prompt
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from single_controller.base.errors import WorkerError
 from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.versions import assert_each_version_has_its_log_probs
-from tests.support.workers import open_workers
+from tests.support.workers import local_workers, open_workers
 from trainer.algorithms.metrics import policy_metrics
 from trainer.episodes.agents import start_agents
 
@@ -96,8 +95,6 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
-    with pytest.raises(WorkerError, match="extra_info"):  # An error outside the agent must not become a wait.
-        workers.generation.generate(EPISODES, Sampling(160), "without rows")
 
 
 @pytest.mark.parametrize("sleeps", [True, False])
@@ -138,3 +135,11 @@ def test_engine_contract(load, tiny_model):
     from tests.support.engine_contract import check_contract
 
     assert load(tiny_model()).group.run(check_contract) == [True, True]
+
+
+def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp_path):
+    (tmp_path / "agent.py").write_text("def run(row, talk): ...")
+    with local_workers(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py") as workers:
+        start_agents(workers.generation, workers.config, None)
+        with pytest.raises(KeyError, match="extra_info"):  # These episodes have no row.
+            workers.generation.generate(EPISODES, Sampling(8), "test")

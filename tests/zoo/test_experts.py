@@ -15,7 +15,7 @@ from tests.support.launches import (
     resumed_copy,
     series,
 )
-from tests.zoo.checkpoints import stock_model
+from tests.zoo.checkpoints import REFERENCE, stock_model
 from tests.zoo.test_training import SHORT, log_probs
 from trainer import export
 from trainer.algorithms.choice import roles_of
@@ -47,13 +47,15 @@ def test_r3_with_an_adapter_and_partial_rollouts_resumes_replays_and_exports(zoo
     assert replayed["data"][REPLAYED] == 1
 
     export.main([str(tmp_path / "run"), str(tmp_path / "merged"), "--dtype=fp32"])
-    adapted = peft.PeftModel.from_pretrained(stock_model(zoo(name)), tmp_path / "run/global_step_2/actor/lora_adapter")
+    adapted = peft.PeftModel.from_pretrained(
+        stock_model(zoo(name) / REFERENCE), tmp_path / "run/global_step_2/actor/lora_adapter"
+    )
     merged = log_probs(stock_model(tmp_path / "merged"))
     assert (
         (merged - log_probs(adapted)).abs().max()
         < 1e-4
         < 0.01
-        < (merged - log_probs(stock_model(zoo(name)))).abs().max()
+        < (merged - log_probs(stock_model(zoo(name) / REFERENCE))).abs().max()
     )
 
 
