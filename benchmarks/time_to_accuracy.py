@@ -20,12 +20,12 @@ from trainer.data.generated import arithmetic
 TARGET = 0.5
 ROWS_PER_KIND, HELD_OUT = 40, 100
 TRL_MICRO_BATCH, LOCAL = 16, "trainer.launcher=local"
-# A step of the last two holds only groups with signal, so they need fewer.
+# The steps of a run, the steps between validations, and the overrides. A step that holds only signal teaches more.
 SIDES = {
-    "plain": (20, []),
-    "trl": (20, []),
-    "dynamic": (8, ["algorithm.filter_groups.enable=true"]),
-    "budget": (8, ["algorithm.rollout_budget.enable=true"]),
+    "plain": (8, 2, []),
+    "trl": (8, 2, []),
+    "dynamic": (3, 1, ["algorithm.filter_groups.enable=true"]),
+    "budget": (3, 1, ["algorithm.rollout_budget.enable=true"]),
 }
 
 
@@ -72,15 +72,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--every", type=int, default=2, help="steps between validations")
     options = parser.parse_args()
     results: dict[str, list[Result]] = {side: [] for side in options.sides}
     for seed, side in itertools.product(options.seeds, options.sides):
-        steps, overrides = SIDES[side]
+        steps, every, overrides = SIDES[side]
         if side == "trl":
-            run = run_trl("demo", task(seed), TRL_MICRO_BATCH, steps, seed, options.every)
+            run = run_trl("demo", task(seed), TRL_MICRO_BATCH, steps, seed, every)
         else:
-            run = run_tandem("demo", task(seed), None, steps, seed, options.every, [*overrides, LOCAL])
+            run = run_tandem("demo", task(seed), None, steps, seed, every, [*overrides, LOCAL])
         results[side].append(result_of(run))
         curve = " ".join(f"{step[ACCURACY]:.0%}" for step in run.steps if ACCURACY in step)
         print(f"{side}, seed {seed}: {curve}; {results[side][-1]}", flush=True)

@@ -47,16 +47,10 @@ def test_r3_with_an_adapter_and_partial_rollouts_resumes_replays_and_exports(zoo
     assert replayed["data"][REPLAYED] == 1
 
     export.main([str(tmp_path / "run"), str(tmp_path / "merged"), "--dtype=fp32"])
-    adapted = peft.PeftModel.from_pretrained(
-        stock_model(zoo(name) / REFERENCE), tmp_path / "run/global_step_2/actor/lora_adapter"
-    )
-    merged = log_probs(stock_model(tmp_path / "merged"))
-    assert (
-        (merged - log_probs(adapted)).abs().max()
-        < 1e-4
-        < 0.01
-        < (merged - log_probs(stock_model(zoo(name) / REFERENCE))).abs().max()
-    )
+    source, merged = zoo(name) / REFERENCE, log_probs(stock_model(tmp_path / "merged"))
+    adapted = peft.PeftModel.from_pretrained(stock_model(source), tmp_path / "run/global_step_2/actor/lora_adapter")
+    assert (merged - log_probs(adapted)).abs().max() < 1e-4
+    assert (merged - log_probs(stock_model(source))).abs().max() > 0.01
 
 
 @SLOW
