@@ -129,11 +129,8 @@ class SingleTurnRequests:
 
 def _single_turn(completion: Completion) -> Transcript:
     """Return a response's transcript. Only the first of a group has the choices of experts for the prompt."""
-    transcript, choices, count = (
-        Transcript().add_turn((), completion),
-        completion.routed_experts,
-        len(completion.token_ids),
-    )
+    transcript = Transcript().add_turn((), completion)
+    choices, count = completion.routed_experts, len(completion.token_ids)
     if choices is not None and len(choices) > count and not completion.id % 2**SAMPLE_BITS:
         transcript.prompt_experts = choices[:-count].copy()
     return transcript

@@ -203,23 +203,23 @@ class Scheduler(EpisodeSource):
         for group, scored in zip(groups, batch.cut(np.cumsum([0, *(group.size for group in groups)])), strict=True):
             group.scored, group.chance = scored, 1
         if self._budget and self._filter:
-            self._grow(groups, self._budget, self._filter)
+            self._grow(batch, self._budget, self._filter)
             batch = batch.where(np.isin(batch.groups, [group.id for group in groups if group.scored]))
         if self._filter and len(batch):
             self._forget(self._buffer.remove(self._filter.judge(batch)))
 
-    def _grow(self, groups: list[Group], budget: RolloutBudget, signal: SignalFilter) -> None:
+    def _grow(self, batch: Batch, budget: RolloutBudget, signal: SignalFilter) -> None:
         """Give further responses to the small groups that have signal, or may get it, while the step needs them."""
         buffer, full_size, episodes = self._buffer, self._config.rollout.n, []
-        scored = {group: group.scored for group in groups if group.scored}
-        with_signal = {group for group, rows in scored.items() if signal.with_signal(rows)}
+        groups = [buffer.groups[group_id] for group_id in batch.prompts]
+        with_signal = {buffer.groups[group_id] for group_id in signal.with_signal(batch)}
         small = [group for group in groups if group.size < full_size]
-        undecided = {*small, *(scored.keys() - with_signal)}
+        undecided = {*small, *(set(groups) - with_signal)}
         wanted = buffer.policy.batch_size - len(buffer.groups.keys() - {group.id for group in undecided})
         for group in sorted(small, key=lambda group: group not in with_signal):
             size, chance = full_size, 1.0
-            if group not in with_signal:
-                size, chance = budget.growth(scored[group], signal.compared(scored[group]), buffer.step)
+            if group.scored and group not in with_signal:
+                size, chance = budget.growth(group.scored, signal.compared(group.scored), buffer.step)
             if size > group.size and (wanted > 0 or self._runs_ahead):
                 episodes += self._sampler.episodes(group.prompt, self._examples[group.id], size)[group.size :]
                 buffer.grow(group, size, chance)

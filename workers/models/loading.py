@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -44,8 +45,9 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter | None) -> FSDPModule:
     """Load a role's weights into its meta model, shard it with FSDP2, and return the root module."""
     network, fsdp = model.network, role.fsdp
+    shard_ranks = fsdp.shard_ranks(dist.get_world_size())
     options: dict[str, Any] = {
-        "mesh": device.mesh(fsdp.fsdp_size),
+        "mesh": device.mesh(shard_ranks),
         "mp_policy": MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
     }
@@ -53,7 +55,7 @@ def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter
     for part in loaded_parts(network, role.folder(), adapter):
         if part is not network and part not in in_towers:
             for experts in fused_experts(part) if fsdp.expert_ranks > 1 else ():
-                shard_experts(experts, device.expert_mesh(fsdp.fsdp_size, fsdp.expert_ranks), options)
+                shard_experts(experts, device.expert_mesh(shard_ranks, fsdp.expert_ranks), options)
             fully_shard(part, **options)
     # Towers that run are sharded with the root, so that a rank without images need not run them to keep in step.
     if not (role.has_images and spec_of(network.config).images):

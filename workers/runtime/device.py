@@ -54,24 +54,21 @@ class Device:
 
         With more ranks than that, each subgroup of `shard_ranks` consecutive ranks holds a full replica (HSDP).
         """
-        ranks = dist.get_world_size()
-        size = shard_ranks if 0 < shard_ranks < ranks else ranks
-        if ("mesh", size) not in self._groups:
-            shape = (ranks // size, size) if size < ranks else (ranks,)
-            names = ("replicate", "shard") if size < ranks else None
-            self._groups["mesh", size] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
-        return self._groups["mesh", size]
+        if (key := ("mesh", shard_ranks)) not in self._groups:
+            replicas = dist.get_world_size() // shard_ranks
+            shape = (replicas, shard_ranks) if replicas > 1 else (shard_ranks,)
+            names = ("replicate", "shard") if replicas > 1 else None
+            self._groups[key] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
+        return self._groups[key]
 
     def expert_mesh(self, shard_ranks: int, expert_ranks: int) -> DeviceMesh:
         """Return `mesh(shard_ranks)` with its shards divided further. It is a collective.
 
         Consecutive ranks, which share a node, hold different experts. Along "shard", ranks split the same experts.
         """
-        dense = self.mesh(shard_ranks)
-        size = dense.size(dense.ndim - 1)
-        key = (f"mesh of {expert_ranks} expert ranks", size)
-        if key not in self._groups:
-            shape, names = (dense.size() // size, size // expert_ranks, expert_ranks), ("replicate", "shard", "expert")
+        if (key := (f"mesh of {expert_ranks} expert ranks", shard_ranks)) not in self._groups:
+            shape = (dist.get_world_size() // shard_ranks, shard_ranks // expert_ranks, expert_ranks)
+            names = ("replicate", "shard", "expert")
             self._groups[key] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
         return self._groups[key]
 
