@@ -11,8 +11,12 @@ TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==
 
 .PHONY: demo env test test-slow lint bench docs model-table
 
+# The demo's task is learnt within ten steps, and one device needs no Ray.
+demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: .venv/.tandem
-	PYTHON=$(BIN)/python examples/demo/run.sh
+	PYTHON=$(BIN)/python examples/demo/run.sh trainer.default_local_dir=$(RUN) trainer.launcher=local \
+		trainer.total_training_steps=10 trainer.test_freq=5 data.val_max_samples=100
+	$(BIN)/tandem report $(RUN)
 
 env: .venv/.tests
 
