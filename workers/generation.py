@@ -11,7 +11,7 @@ from config.schema import MODEL
 from rollout.agents.runner import AgentRequests, Agents
 from rollout.batch import objects
 from rollout.engines.base import Engine, Sampling
-from rollout.engines.builtin.engine import BuiltinEngine, Limits
+from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.resumable import Orders
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
@@ -66,7 +66,10 @@ class GenerationWorker:
     def sync_weights(self) -> None:
         """Wake the engine and give it the newest weights. It stays awake until a model next computes."""
         with self._offload.waking_engine():
-            if not self.weight_sync.is_current(self.engine):
+            if self.weight_sync.is_current(self.engine):
+                # A cached prefix rounds differently, and a resumed run would not have it.
+                self.engine.clear_prefix_cache()
+            else:
                 self._pause()
                 self.weight_sync.update_weights(self.engine)
 
@@ -116,7 +119,8 @@ def build_engine(host: DeviceWorker, settings: EngineSettings, folder: Path) -> 
         if device.is_gpu:
             weights = sum(parameter.nbytes for parameter in meta_model.parameters())
             budget = settings.gpu_memory_utilization * device.capacity - weights
-        limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget)
+        cache_bytes = PREFIX_CACHE_BYTES if rollout.enable_prefix_caching else 0
+        limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget, cache_bytes)
         return BuiltinEngine(meta_model, device.torch_device, limits, settings.records_experts)
     from rollout.engines.vllm.engine import VllmEngine, leave_process_groups
 

@@ -150,7 +150,7 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     enable_chunked_prefill: bool = setting(True)
     """Let vLLM prefill long prompts in chunks. On a CPU it never does."""
     enable_prefix_caching: bool = setting(True)
-    """Let vLLM reuse the KV cache of a shared prefix."""
+    """Let the engine reuse the KV cache of a shared prefix."""
     free_cache_engine: bool = setting(True)
     """Put the engine to sleep during training, which frees its memory."""
     engine_kwargs: EngineKwargsConfig = section(EngineKwargsConfig)

@@ -96,6 +96,9 @@ class Engine(Protocol):
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
         """Replace every weight and clear the caches. A missing weight is an error."""
 
+    def clear_prefix_cache(self) -> None:
+        """Forget the prefixes of earlier requests."""
+
     def sleep(self) -> None:
         """Release the device's memory, and with it the weights. No request may be running."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import first_layer_config, head_size, key_heads, recurrent_state_size
 
 FP32_BYTES = 4
@@ -35,7 +36,7 @@ class GenerationMemory:
             return value if isinstance(value, int) else 0
 
         heads, cached = size("num_attention_heads"), cached_numbers_per_token(text)
-        experts = size("num_experts_per_tok")
+        experts = choices_per_token(text)
         dense_width = size("intermediate_size") or 4 * text.hidden_size
         mlp_width = dense_width + experts * (size("moe_intermediate_size") or dense_width)
         hidden_width = max(text.hidden_size, heads * head_size(text))

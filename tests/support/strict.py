@@ -44,6 +44,9 @@ class StrictEngine:
         assert not self.running, "the prefix cache cannot be reset while requests run"
         self.inner.load(weights, version)
 
+    def clear_prefix_cache(self):
+        self.inner.clear_prefix_cache()
+
     def sleep(self):
         assert self.awake == PARTS, "a sleeping engine was put to sleep"
         assert not self.running, "sleep would strand running requests"

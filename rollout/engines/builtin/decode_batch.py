@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 
 from rollout.batch import Array, Finish
 from rollout.engines.base import Completion, Request
+from rollout.engines.builtin.prefix_cache import PrefixCache
 from rollout.engines.builtin.sampling import sample_tokens
 from rollout.models.experts import ChoiceRecorder
 from rollout.models.specs import spec_of
@@ -44,6 +45,11 @@ class _Row:
 def prompt_key(request: Request) -> tuple[Any, ...]:
     """Return a key that is equal for requests with the same prompt tokens and images."""
     return request.prompt_ids, *(image_input.digest for image_input in request.image_inputs)
+
+
+def is_plain(cache: Any) -> bool:
+    """Return whether a KV cache holds every token in every layer, with neither a window nor a recurrent state."""
+    return all(type(layer) is DynamicLayer for layer in cache.layers)
 
 
 def _stack_left_padded(rows: list[Array], device: torch.device) -> Tensor:
@@ -83,19 +89,25 @@ class DecodeBatch:
         ]
         self._chunk_width = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
         self._cache: Any = None
+        self._is_prefilled = False
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
-    def advance(self, recorder: ChoiceRecorder | None) -> None:
+    def prefill(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> Tensor:
+        """Run the model on the prompts, apart from what `prefixes` holds, and return the logits of each slot."""
+        self._is_prefilled = True
+        if not prefixes or self._image_inputs:  # Equal tokens can stand for different images.
+            return self._run_inputs(recorder)
+        self._restore(prefixes)
+        logits = self._run_inputs(recorder)
+        if self._has_plain_cache():
+            for slot, row in dict(zip(self._slots, self.rows, strict=True)).items():
+                choices = np.concatenate(row.routed_experts) if recorder else None
+                prefixes.store(row.request.prompt_ids, self._cache, slot, choices)
+        return logits
+
+    def advance(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> None:
         """Sample the next token of each row. The first call runs the prefill."""
-        width, choices = self._inputs.shape[1], []
-        for start in range(0, width, self._chunk_width):
-            logits = self._forward(slice(start, min(start + self._chunk_width, width)))
-            if recorder:
-                choices.append(recorder.stacked().unflatten(0, (len(logits), -1)))
-        if choices:
-            by_slot = torch.cat(choices, dim=1).cpu().numpy()
-            for row, slot in zip(self.rows, self._slots, strict=True):
-                row.routed_experts.append(by_slot[slot, -len(row.request.prompt_ids) :])
+        logits = self._run_inputs(recorder) if self._is_prefilled else self.prefill(recorder, prefixes)
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]
@@ -106,6 +118,30 @@ class DecodeBatch:
             row.log_probs.append(log_prob)
         self._inputs = tokens[:, None]
         self._mask = pad(self._mask, (0, 1), value=1)
+
+    def _restore(self, prefixes: PrefixCache) -> None:
+        """Move the columns that every prompt has cached from the inputs to the cache. The last gives the logits."""
+        prompts = [row.request.prompt_ids for row in dict(zip(self._slots, self.rows, strict=True)).values()]
+        uncached = max(len(prompt) - prefixes.cached_tokens(prompt[:-1]) for prompt in prompts)
+        if uncached < self._inputs.shape[1]:
+            lengths = [max(len(prompt) - uncached, 0) for prompt in prompts]
+            self._cache = prefixes.restore(prompts, lengths, self._mask.device)
+            self._inputs, self._positions = self._inputs[:, -uncached:], self._positions[..., -uncached:]
+            for row, slot in zip(self.rows, self._slots, strict=True):
+                row.routed_experts += prefixes.choices(prompts[slot], lengths[slot])
+
+    def _run_inputs(self, recorder: ChoiceRecorder | None) -> Tensor:
+        """Add the inputs to the cache, a chunk at a time, and return the logits of the last column."""
+        width, choices = self._inputs.shape[1], []
+        for start in range(0, width, self._chunk_width):
+            logits = self._forward(slice(start, min(start + self._chunk_width, width)))
+            if recorder:
+                choices.append(recorder.stacked().unflatten(0, (len(logits), -1)))
+        if choices:
+            by_slot = torch.cat(choices, dim=1).cpu().numpy()
+            for row, slot in zip(self.rows, self._slots, strict=True):
+                row.routed_experts.append(by_slot[slot, -len(row.request.prompt_ids) :])
+        return logits
 
     def _forward(self, columns: slice) -> Tensor:
         """Add these columns of the inputs to the cache, and return the logits of the last one."""
@@ -160,7 +196,7 @@ class DecodeBatch:
         return True
 
     def _has_plain_cache(self) -> bool:
-        return self._cache is not None and all(type(layer) is DynamicLayer for layer in self._cache.layers)
+        return self._cache is not None and is_plain(self._cache)
 
     def _trim_padding(self) -> None:
         """Cut off the columns that are now padding in every row."""

@@ -1,18 +1,21 @@
 """A batched, KV-cached engine on transformers, for machines without vLLM."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.builtin.attention import use_decode_attention
-from rollout.engines.builtin.decode_batch import DecodeBatch, prompt_key
+from rollout.engines.builtin.decode_batch import DecodeBatch, is_plain, prompt_key
+from rollout.engines.builtin.prefix_cache import BLOCK_TOKENS, PrefixCache
 from rollout.engines.memory import GenerationMemory
 from rollout.models.experts import ChoiceRecorder
 from rollout.models.meta_model import stored_tensors
@@ -22,6 +25,7 @@ PATCHES_PER_TOKEN = 4
 # The activations of prefill may take this fraction of the engine's memory from the KV cache.
 PREFILL_MEMORY_FRACTION = 0.125
 MIN_PREFILL_TOKENS = 64
+PREFIX_CACHE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Limits:
     rows: int
     prefill_tokens: int = 8192
     memory_bytes: float = math.inf
+    prefix_cache_bytes: int = PREFIX_CACHE_BYTES
+    """The host memory for the prefix cache. With 0, there is none."""
 
 
 class BuiltinEngine:
@@ -49,6 +55,8 @@ class BuiltinEngine:
         self._memory = GenerationMemory.of(meta_model.config, meta_model.dtype.itemsize)
         affordable = PREFILL_MEMORY_FRACTION * limits.memory_bytes / self._memory.per_prefill_token
         self._prefill_tokens = int(min(limits.prefill_tokens, max(affordable, MIN_PREFILL_TOKENS)))
+        can_cache = not meta_model._is_stateful and is_plain(DynamicCache(config=meta_model.config))
+        self._prefixes = PrefixCache(limits.prefix_cache_bytes) if limits.prefix_cache_bytes and can_cache else None
         self._waiting: dict[int, Request] = {}
         self._batches: list[DecodeBatch] = []
         for buffer in meta_model.buffers():
@@ -64,7 +72,7 @@ class BuiltinEngine:
         self._admit()
         ended = []
         for batch in self._batches:
-            batch.advance(self._recorder)
+            batch.advance(self._recorder, self._prefixes)
             ended += [row.completion(finish) for row in batch.rows if (finish := row.finish) is not None]
         self.abort([completion.id for completion in ended])
         self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
@@ -88,14 +96,20 @@ class BuiltinEngine:
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         self.version = None
+        self.clear_prefix_cache()
         targets = stored_tensors(self._model)
         for name, tensor in weights:
             targets.pop(name).copy_(tensor)
         require_all_loaded(set(targets))
         self.version = version
 
+    def clear_prefix_cache(self) -> None:
+        if self._prefixes:
+            self._prefixes.clear()
+
     def sleep(self) -> None:
         self.version = None
+        self.clear_prefix_cache()
         self._move_weights(torch.device("meta"))
 
     def wake(self, part: Part) -> None:
@@ -124,7 +138,21 @@ class BuiltinEngine:
         requests = candidates[: max(fitting, 1)]
         for request in requests:
             del self._waiting[request.id]
+        self._cache_shared_prefix(requests)
         self._batches.append(DecodeBatch(self._model, self._device, requests, self._prefill_chunk(requests)))
+
+    def _cache_shared_prefix(self, requests: list[Request]) -> None:
+        """Prefill once what different prompts begin with, such as a system prompt, so that their batch can reuse it."""
+        prompts = {request.prompt_ids for request in requests}
+        if not self._prefixes or len(prompts) == 1 or any(request.image_inputs for request in requests):
+            return
+        # What the first and the last in sorted order share, all share.
+        pairs = zip(min(prompts), max(prompts), strict=False)
+        shared = tuple(token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if len(shared) - self._prefixes.cached_tokens(shared) >= BLOCK_TOKENS:
+            request = replace(requests[0], prompt_ids=shared)
+            batch = DecodeBatch(self._model, self._device, [request], self._prefill_tokens)
+            batch.prefill(self._recorder, self._prefixes)
 
     def _prefill_chunk(self, requests: list[Request]) -> int | None:
         """Return the tokens per prefill forward pass, or None where images or recurrent states rule out chunks."""

@@ -105,6 +105,10 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache after a weight sync, because requests are still running.")
         self.version = version
 
+    def clear_prefix_cache(self) -> None:
+        if not self._engine.has_unfinished_requests():  # vLLM would refuse.
+            self._engine.reset_prefix_cache()
+
     def sleep(self) -> None:
         self.version = None
         self._engine.sleep(level=2)
