@@ -12,14 +12,16 @@ from tests.support.launches import read_lines
 from trainer import export, main_ppo, report
 
 FIXTURES = sorted(Path(__file__).parent.glob("format_*"))
-each_run = pytest.mark.parametrize("run", ["ppo", "lora_partial"])
+RUNS = [(folder.name, run) for folder in FIXTURES for run in json.loads((folder / "expected.json").read_text())]
+each_run = pytest.mark.parametrize(("version", "run"), RUNS)
 
 
-@pytest.fixture(autouse=True, params=FIXTURES, ids=lambda folder: folder.name)
-def original(request, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def original(version, tmp_path, monkeypatch):
     """Work in a copy of the fixture, and give the original's folder."""
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
-    return request.param
+    folder = Path(__file__).with_name(version)
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    return folder
 
 
 def recorded(run):
@@ -52,6 +54,7 @@ def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(origi
     assert len(run_ids) == 1
 
 
+@pytest.mark.parametrize("version", [folder.name for folder in FIXTURES])
 def test_saved_episodes_replay_with_the_same_metrics():
     train("ppo", "trainer.replay_episodes=later_episodes/*.npz", "trainer.resume_from_path=ppo/global_step_2")
     assert_metrics_as_recorded("ppo", read_lines(Path("ppo/replay/metrics.jsonl")))

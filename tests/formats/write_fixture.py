@@ -19,7 +19,7 @@ STOP_STEP = 2
 RECORDED_METRICS = re.compile(
     r"(actor|critic)/(lr|grad_norm|pg_loss|vf_loss|ppo_kl|entropy|reward_kl_penalty.*)"
     r"|(critic/(score|values|returns)|prompt_length|response_length|reward/letters)/mean"
-    r"|partial/.*|rollout_corr/log_prob_abs_diff"
+    r"|partial/.*|rollout_budget/.*|rollout_corr/log_prob_abs_diff"
 )
 REWARD = """def compute_score(solution_str):
     letters = sum(character.isascii() and character.isalpha() for character in solution_str)
@@ -45,6 +45,11 @@ RUNS = {
         "algorithm.adv_estimator=grpo",
         "actor_rollout_ref.model={lora_rank:2,target_modules:[v_proj]}",
         "actor_rollout_ref.rollout.partial.enable=true",
+    ],
+    "budget": [
+        "algorithm={adv_estimator:grpo,rollout_budget:{enable:true}}",
+        "actor_rollout_ref.model={lora_rank:2,target_modules:[v_proj]}",
+        "data.max_response_length=1",  # Many groups then have no signal.
     ],
 }
 
