@@ -8,7 +8,7 @@ import numpy as np
 
 from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, Prompt, RoutedExperts, objects, row_id
 from rollout.engines.base import Completion, Request, Sampling, seed_of
-from rollout.engines.resumable import Orders
+from rollout.engines.resumable import RequestChanges
 
 
 @dataclass
@@ -65,7 +65,7 @@ class RequestSource(Protocol):
     def cancel(self, episode_ids: Collection[int]) -> None:
         """Abandon these episodes."""
 
-    def orders(self, wait_s: float) -> Orders:
+    def take_changes(self, wait_s: float) -> RequestChanges:
         """Return the changes to the requests. If nothing has happened, it may wait that long for something to."""
 
     def deliver(self, completion: Completion) -> None:
@@ -94,7 +94,7 @@ class SingleTurnRequests:
 
     def __init__(self, sampling: Sampling, stream: str) -> None:
         self._sampling, self._stream = sampling, stream
-        self._orders = Orders([], [])
+        self._changes = RequestChanges([], [])
         self._completions: dict[int, Completion] = {}
         self._ended: list[int] = []
 
@@ -103,14 +103,14 @@ class SingleTurnRequests:
             prompt, seed = episode.prompt, request_seed(self._stream, episode.id)
             token_ids, stream = tuple(prompt.token_ids.tolist()), f"{self._stream}/{episode.id}"
             request = Request(episode.id, token_ids, self._sampling, seed, prompt.image_inputs, seed_stream=stream)
-            self._orders.added.append((request, episode.earlier))
+            self._changes.added.append((request, episode.earlier))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
-        self._orders.cancelled.extend(episode_ids)
+        self._changes.cancelled.extend(episode_ids)
 
-    def orders(self, wait_s: float) -> Orders:
-        orders, self._orders = self._orders, Orders([], [])
-        return orders
+    def take_changes(self, wait_s: float) -> RequestChanges:
+        changes, self._changes = self._changes, RequestChanges([], [])
+        return changes
 
     def deliver(self, completion: Completion) -> None:
         self._completions[completion.id] = completion

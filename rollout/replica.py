@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 from rollout.batch import SAMPLE_BITS, Batch
 from rollout.engines.base import Engine, Sampling
-from rollout.engines.resumable import Decode, Orders, ResumableRequests
+from rollout.engines.resumable import Decode, RequestChanges, ResumableRequests
 from rollout.episodes import Episode, RequestSource
 
-Broadcast = Callable[[Orders | None], Orders | None]
-"""It gives every rank of a replica the first rank's orders for the next step. None ends the slice."""
+Broadcast = Callable[[RequestChanges | None], RequestChanges | None]
+"""It gives every rank of a replica the first rank's changes to the requests for the next step. None ends the slice."""
 # The first steps after a pause are prefill, and say nothing about the time of decoding.
 FEWEST_TIMED_STEPS = 5
 
@@ -72,7 +72,7 @@ class ReplicaRollout:
         self,
         engine: Engine,
         source: RequestSource | None,
-        broadcast: Broadcast = lambda orders: orders,
+        broadcast: Broadcast = lambda changes: changes,
         decode: Decode | None = None,
     ) -> None:
         self.requests = ResumableRequests(engine, decode)
@@ -89,10 +89,10 @@ class ReplicaRollout:
         if source:
             self._begin(source, order)
         while True:
-            orders = self._broadcast(self._next_orders(source, order, deadline) if source else None)
-            if orders is None:
+            changes = self._broadcast(self._next_changes(source, order, deadline) if source else None)
+            if changes is None:
                 break
-            self.requests.apply(orders)
+            self.requests.apply(changes)
             if len(self.requests):
                 start, completions = time.monotonic(), self.requests.step()
                 step_times.append(time.monotonic() - start)
@@ -114,12 +114,12 @@ class ReplicaRollout:
         self._running -= cancelled
         self._running_by_group -= Counter(episode_id >> SAMPLE_BITS for episode_id in cancelled)
 
-    def _next_orders(self, source: RequestSource, order: Slice, deadline: float) -> Orders | None:
+    def _next_changes(self, source: RequestSource, order: Slice, deadline: float) -> RequestChanges | None:
         self._count_ended(source)
         remaining_s = deadline - time.monotonic()
         if remaining_s <= 0 or self._ended_groups >= order.groups or not (self._running or len(self.requests)):
             return None
-        return source.orders(wait_s=0 if len(self.requests) else min(remaining_s, 1))
+        return source.take_changes(wait_s=0 if len(self.requests) else min(remaining_s, 1))
 
     def _count_ended(self, source: RequestSource) -> None:
         for episode_id in source.take_ended():

@@ -12,7 +12,7 @@ from rollout.agents.runner import AgentRequests, Agents
 from rollout.batch import objects
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
-from rollout.engines.resumable import Orders
+from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
 from rollout.episodes import RequestSource, SingleTurnRequests
@@ -96,15 +96,15 @@ class GenerationWorker:
             return None
         return AgentRequests(self._agents, sampling, stream) if self._agents else SingleTurnRequests(sampling, stream)
 
-    def _broadcast(self, orders: Orders | None) -> Orders | None:
-        """Give every rank of the replica the first rank's orders. Most steps have none, and send one integer."""
+    def _broadcast(self, changes: RequestChanges | None) -> RequestChanges | None:
+        """Give every rank of the replica the first rank's changes. Most steps have none, and send one integer."""
         if self._replica_group is None:
-            return orders
-        flag = torch.tensor(-1 if orders is None else int(bool(orders)))
+            return changes
+        flag = torch.tensor(-1 if changes is None else int(bool(changes)))
         dist.broadcast(flag, group=self._replica_group, group_src=0)
         if flag <= 0:
-            return None if flag < 0 else Orders([], [])
-        message = [orders]
+            return None if flag < 0 else RequestChanges([], [])
+        message = [changes]
         dist.broadcast_object_list(message, group=self._replica_group, group_src=0)
         return message[0]
 

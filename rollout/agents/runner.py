@@ -20,7 +20,7 @@ from rollout.agents.interface import AgentFailedError, LimitReachedError
 from rollout.agents.loop import LoopConversation, Tools, use_tools
 from rollout.batch import Array, Batch, objects
 from rollout.engines.base import Completion, Request, Sampling
-from rollout.engines.resumable import Orders
+from rollout.engines.resumable import RequestChanges
 from rollout.episodes import Episode, batch_of
 
 if TYPE_CHECKING:
@@ -144,22 +144,22 @@ class AgentRequests:
         for episode_id in episode_ids:
             self._running.pop(episode_id).cancel()
 
-    def orders(self, wait_s: float) -> Orders:
-        orders = Orders([], [])
+    def take_changes(self, wait_s: float) -> RequestChanges:
+        changes = RequestChanges([], [])
         with suppress(queue.Empty):
             while True:
                 match self._inbox.get(timeout=wait_s):
                     case Request() as request:
-                        orders.added.append((request, None))
+                        changes.added.append((request, None))
                     case int(request_id):
-                        orders.cancelled.append(request_id)
+                        changes.cancelled.append(request_id)
                     case (episode_id, conversation) if self._running.pop(episode_id, None):
                         self._conversations[episode_id] = conversation
                         self._ended.append(episode_id)
                     case BaseException() as error:
                         raise error
                 wait_s = 0
-        return orders
+        return changes
 
     def deliver(self, completion: Completion) -> None:
         def resolve() -> None:

@@ -14,7 +14,7 @@ Decode = Callable[[list[int]], str]
 
 
 @dataclass(frozen=True)
-class Orders:
+class RequestChanges:
     """The changes to a replica's requests before its next step."""
 
     added: list[tuple[Request, Completion | None]]
@@ -41,12 +41,12 @@ class ResumableRequests:
     def __len__(self) -> int:
         return len(self._requests)
 
-    def apply(self, orders: Orders) -> None:
-        for request, earlier in orders.added:
+    def apply(self, changes: RequestChanges) -> None:
+        for request, earlier in changes.added:
             self._requests[request.id] = request
             self.so_far[request.id] = earlier or Completion(request.id, [], [], Finish.PAUSED)
             self._outside_engine.append(request.id)
-        if cancelled := self._requests.keys() & orders.cancelled:
+        if cancelled := self._requests.keys() & changes.cancelled:
             self._abort(sorted(cancelled.difference(self._outside_engine)))
             self._outside_engine = [waiting for waiting in self._outside_engine if waiting not in cancelled]
             for request_id in cancelled:

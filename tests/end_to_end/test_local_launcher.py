@@ -173,11 +173,11 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
             super().start_engine(settings)
             self.generation._broadcast = self.signal_and_wait
 
-        def signal_and_wait(self, orders):
+        def signal_and_wait(self, changes):
             if self.training.learners["actor"].version:  # From step 2 on, no request reaches the engine.
                 os.kill(os.getpid(), signal.SIGUSR1)
                 return None
-            return orders
+            return changes
 
     line = [*letter_task(tmp_path, tiny_model()), "trainer.val_before_train=false"]
     try:

@@ -28,10 +28,10 @@ def cramped(pass_tokens=10**9, requests=10**9):
     class Cramped(ColocatedWorker):
         @register(Dispatch.ONE_TO_ALL)
         def start_engine(self, settings):
-            def broadcast(orders):
-                if min(len(orders.added if orders else ()), settings.rollout.max_num_seqs) > requests:
+            def broadcast(changes):
+                if min(len(changes.added if changes else ()), settings.rollout.max_num_seqs) > requests:
                     fail_to_allocate()
-                return orders
+                return changes
 
             super().start_engine(settings)
             self.generation._broadcast = broadcast

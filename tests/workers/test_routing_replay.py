@@ -137,7 +137,7 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
         worker.sync_weights()
         rollout = ReplicaRollout(worker.generation.engine, SingleTurnRequests(Sampling(32), "paused"))
         rollout.run(Slice(sampling, "paused", EPISODES, seconds=0))
-        rollout.requests.apply(rollout._source.orders(0))
+        rollout.requests.apply(rollout._source.take_changes(0))
         for _ in range(2):
             for _ in range(8):
                 rollout.requests.step()

@@ -29,14 +29,20 @@ Handler = Callable[[web.Request, Conversation, Dialect], Awaitable[web.StreamRes
 
 
 class UnknownKeyError(RefusedError):
+    """The request's key opens no running episode."""
+
     status = 401
 
 
 class UnknownPathError(RefusedError):
+    """The endpoint has no API at the request's path."""
+
     status = 404
 
 
 class TooLargeError(RefusedError):
+    """The request's body is over the limit."""
+
     status = 413
 
 
