@@ -172,6 +172,7 @@ COMBINATIONS = {
     ],
     "reward model": ["reward_model.enable=true", "algorithm.filter_groups.enable=true"],
     "images": [f"{ACTOR}.policy_loss.loss_mode=dppo_tv"],
+    "rollout budget": ["algorithm.rollout_budget.enable=true"],
 }
 
 
