@@ -143,3 +143,16 @@ def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp
         start_agents(workers.generation, workers.config, None)
         with pytest.raises(KeyError, match="extra_info"):  # These episodes have no row.
             workers.generation.generate(EPISODES, Sampling(8), "test")
+
+
+@pytest.mark.parametrize(("caches", "prefilled"), [(True, 32 + 2 * 5), (False, 2 * 37)])
+def test_a_rollout_reuses_nothing_from_the_one_before(tiny_model, caches, prefilled):
+    """A resumed run must repeat a step bit for bit, also if the step before has not changed the weights."""
+    episodes = [Episode(Prompt(group_id, np.array([*range(36), 40 + group_id])), 0) for group_id in range(2)]
+    with local_workers(tiny_model(), f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching={caches}") as workers:
+        embeddings, tokens = workers.group.worker.generation.engine._model.get_input_embeddings(), []
+        embeddings.register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+        for _ in range(2):
+            tokens.clear()
+            workers.generation.generate(episodes, Sampling(1), "test")
+            assert sum(tokens) == prefilled

@@ -149,7 +149,8 @@ class BuiltinEngine:
         # What the first and the last in sorted order share, all share.
         pairs = zip(min(prompts), max(prompts), strict=False)
         shared = tuple(token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if len(shared) - self._prefixes.cached_tokens(shared) >= BLOCK_TOKENS:
+        shared = shared[: len(shared) // BLOCK_TOKENS * BLOCK_TOKENS]
+        if len(shared) > self._prefixes.cached_tokens(shared):
             request = replace(requests[0], prompt_ids=shared)
             batch = DecodeBatch(self._model, self._device, [request], self._prefill_tokens)
             batch.prefill(self._recorder, self._prefixes)
