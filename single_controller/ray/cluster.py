@@ -66,6 +66,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
             else:
                 cleanup.callback(ray.shutdown)
                 _join(address, options)
+                _reinstall_stop_handlers()
         yield
 
 
@@ -73,8 +74,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
 def _deferring_stop_signals() -> Iterator[None]:
     """Deliver a stop signal only after the block, since a Ray that is half started cannot be stopped cleanly."""
     received: list[Any] = []
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _own_signals()}
     try:
         yield
     finally:
@@ -82,6 +82,17 @@ def _deferring_stop_signals() -> Iterator[None]:
             signal.signal(number, handler)
         for number in received:
             signal.raise_signal(number)
+
+
+def _reinstall_stop_handlers() -> None:
+    """Replace the crash handler that Ray's core has put before Python's. A second SIGTERM in it can be fatal."""
+    for number in _own_signals():
+        signal.signal(number, signal.getsignal(number))
+
+
+def _own_signals() -> tuple[signal.Signals, ...]:
+    """Return the stop signals whose handlers this thread may set."""
+    return STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:

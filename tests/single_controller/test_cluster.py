@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 import pytest
 import ray
@@ -41,3 +42,21 @@ def test_the_private_ray_is_patched_only_while_it_needs_to_be(monkeypatch):
     assert seen == {"has_api_server": False, "leaves_loopback": False, "kills": True}
     assert (Node.start_api_server, subprocess.Popen.terminate) == (start_api_server, terminate)
     assert ray_constants.ENABLE_RAY_CLUSTER
+
+
+JOINING_DRIVER = """
+import signal, sys
+from single_controller.ray import connect
+
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+with connect(address=sys.argv[1]):
+    signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_driver_that_joins_a_cluster_handles_sigterm_without_rays_crash_handler(ray_cluster):
+    """Slurm signals a driver several times at once, and a signal that arrives within that handler can end it."""
+    line = [sys.executable, "-c", JOINING_DRIVER, ray.get_runtime_context().gcs_address]
+    driver = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    assert (driver.returncode, driver.stdout) == (0, "handled\n"), driver.stderr
+    assert "SIGTERM received" not in driver.stderr
