@@ -82,7 +82,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     segments = set(Path("/dev/shm").glob("psm_*"))
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
-    assert len(result.stderr.splitlines()) <= 20, result.stderr
+    # How often the driver says that it is waiting depends on the machine's load.
+    assert sum(not line.startswith("Waiting for") for line in result.stderr.splitlines()) <= 20, result.stderr
     assert all(map(str.isprintable, (result.stdout + result.stderr).split("\n"))), "no terminal, no control codes"
     assert "Cannot write to /proc/cache" in result.stderr
     assert "it was built for another torch" in result.stderr
