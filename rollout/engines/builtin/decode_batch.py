@@ -89,12 +89,10 @@ class DecodeBatch:
         ]
         self._chunk_width = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
         self._cache: Any = None
-        self._is_prefilled = False
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
     def prefill(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> Tensor:
         """Run the model on the prompts, apart from what `prefixes` holds, and return the logits of each slot."""
-        self._is_prefilled = True
         if not prefixes or self._image_inputs:  # Equal tokens can stand for different images.
             return self._run_inputs(recorder)
         self._restore(prefixes)
@@ -107,7 +105,7 @@ class DecodeBatch:
 
     def advance(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> None:
         """Sample the next token of each row. The first call runs the prefill."""
-        logits = self._run_inputs(recorder) if self._is_prefilled else self.prefill(recorder, prefixes)
+        logits = self.prefill(recorder, prefixes) if self._cache is None else self._run_inputs(recorder)
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]
