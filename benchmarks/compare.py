@@ -18,13 +18,16 @@ TRL_MICRO_BATCHES = {"cpu": [4], "cuda": [8, 16, 32]}
 TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
 
-def in_turns(sides: dict[str, Callable[[], Run]], rounds: int) -> dict[str, Run]:
-    """Of each side, the run with the median step. They take turns, since a shared machine's speed drifts."""
+def in_turns(sides: dict[str, Callable[[int], Run]], rounds: int) -> dict[str, Run]:
+    """Of each side, the run with the median step. They take turns, since a shared machine's speed drifts.
+
+    Each round has its own seed, because the samples decide how many groups have signal.
+    """
     runs: dict[str, list[Run]] = {name: [] for name in sides}
-    for _ in range(rounds):
+    for seed in range(1, rounds + 1):
         for name, side in sides.items():
-            runs[name].append(found := side())
-            print(f"{name}: {found.step_seconds:.1f} s a step", flush=True)
+            runs[name].append(found := side(seed))
+            print(f"{name}: {found.step_seconds:.1f} s a step, and {found.peak_gib:.1f} GiB", flush=True)
     return {name: sorted(own, key=lambda one: one.step_seconds)[len(own) // 2] for name, own in runs.items()}
 
 
@@ -81,7 +84,7 @@ def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: f
         sizes = (
             options.trl_micro_batches or (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
         )
-        ours: dict[str, Callable[[], Run]] = {
+        ours: dict[str, Callable[[int], Run]] = {
             f"{name}: Tandem, token budget {budget or 'by default'}": partial(
                 run_tandem, name, splits, budget, options.steps
             )

@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,18 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from vllm import SamplingParams
+from trl.generation import vllm_generation
+from vllm import LLM, SamplingParams
 
 from benchmarks.machine_limit import DEVICE, PRECISION
 from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
+from config.system.machine import patched
+from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
 from trainer.monitoring.meter import Meter
+
+# TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that must emulate it.
+ENGINE_ARGUMENTS: dict[str, Any] = {"dtype": "bfloat16" if PRECISION == "bf16" else "float32"}
+ENGINE_ARGUMENTS |= {"block_size": CPU_BLOCK_TOKENS} if DEVICE == "cpu" else {}
 
 
 def reward(completions: list[Any], data_source: list[str], reward_model: list[Any], **_: Any) -> list[float]:
@@ -118,7 +126,8 @@ def main() -> None:
         vllm_importance_sampling_correction=False,
     )
     rows = pq.read_table(options.folder / "train.parquet").to_pylist()
-    trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows))
+    with patched(vllm_generation, "LLM", partial(LLM, **ENGINE_ARGUMENTS)):
+        trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows))
     if DEVICE == "cpu":
         mend_sync_on_cpu(trainer)
     trainer.add_callback(Recorder(trainer, options))
