@@ -12,6 +12,7 @@ import random
 import statistics
 from typing import NamedTuple
 
+from benchmarks.machine_limit import PRECISION
 from benchmarks.sides import Run, Splits, run_tandem, run_trl
 from benchmarks.workloads import ACCURACY, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT
 from trainer.data.examples import verl_row
@@ -27,6 +28,8 @@ SIDES = {
     "dynamic": (3, 1, ["algorithm.filter_groups.enable=true"]),
     "budget": (3, 1, ["algorithm.rollout_budget.enable=true"]),
 }
+# In bf16, computation sees the first small updates late, so the target takes more steps.
+STEPS_FACTOR = 2 if PRECISION == "bf16" else 1
 
 
 class Result(NamedTuple):
@@ -76,6 +79,7 @@ def main() -> None:
     results: dict[str, list[Result]] = {side: [] for side in options.sides}
     for seed, side in itertools.product(options.seeds, options.sides):
         steps, every, overrides = SIDES[side]
+        steps *= STEPS_FACTOR
         if side == "trl":
             run = run_trl("demo", task(seed), TRL_MICRO_BATCH, steps, seed, every)
         else:
