@@ -17,6 +17,7 @@ from trl.generation import vllm_generation
 from vllm import LLM, SamplingParams
 
 from benchmarks.machine_limit import DEVICE, PRECISION
+from benchmarks.trl_head import scoring_only_trained_tokens
 from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
 from config.system.machine import patched
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
@@ -131,7 +132,8 @@ def main() -> None:
     if DEVICE == "cpu":
         mend_sync_on_cpu(trainer)
     trainer.add_callback(Recorder(trainer, options))
-    trainer.train()
+    with scoring_only_trained_tokens():
+        trainer.train()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.machine_limit import DEVICE, PRECISION
+from benchmarks.trl_head import scoring_only_trained_tokens
 from benchmarks.workloads import MODEL, SFT_EXAMPLES_PER_STEP, SFT_RATE
 
 
@@ -61,9 +62,9 @@ def main() -> None:
         }
         for row in pq.read_table(options.folder / "train.parquet").to_pylist()
     ]
-    SFTTrainer(
-        MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[Recorder(options.folder / "metrics.jsonl")]
-    ).train()
+    recorder = Recorder(options.folder / "metrics.jsonl")
+    with scoring_only_trained_tokens():
+        SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[recorder]).train()
 
 
 if __name__ == "__main__":

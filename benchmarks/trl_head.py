@@ -1,0 +1,12 @@
+"""Let TRL's LM head skip on a CPU what it skips on a GPU, so that the comparison does not flatter Tandem."""
+
+from contextlib import AbstractContextManager
+
+from trl.trainer import utils
+
+from config.system.machine import patched
+
+
+def scoring_only_trained_tokens() -> AbstractContextManager[None]:
+    """Without Triton, TRL also scores prompts and padding. In this module, the name decides nothing else."""
+    return patched(utils, "_use_triton", lambda _: True)
