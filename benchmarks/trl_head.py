@@ -8,5 +8,6 @@ from config.system.machine import patched
 
 
 def scoring_only_trained_tokens() -> AbstractContextManager[None]:
-    """Without Triton, TRL also scores prompts and padding. In this module, the name decides nothing else."""
+    """Without Triton, TRL also scores prompts and padding."""
+    # In `utils`, this only selects the positions to score. TRL's kernels have their own reference to it.
     return patched(utils, "_use_triton", lambda _: True)
