@@ -14,13 +14,15 @@ from config.schema import DataConfig
 from rollout.engines.memory import FP32_BYTES, cached_numbers_per_token
 from rollout.engines.settings import EngineSettings
 from rollout.models.files import quantization_of
-from rollout.models.meta_model import linear_attention_layers, recurrent_state_size, with_overrides
+from rollout.models.meta_model import head_size, linear_attention_layers, recurrent_state_size, with_overrides
 from rollout.models.specs import vllm_spec_of
 
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
 LONGEST_SOCKET_FOLDER = 64
 TEMPERATURES = (0.01, 2.0)
+# Rounding a router's weights to fp8 would change which experts a token gets.
+ROUTERS = ("*.gate", "*router")
 
 
 def vllm_environment(device: str) -> dict[str, str]:
@@ -71,7 +73,7 @@ def vllm_arguments(
     if rollout.expert_parallel_size > 1:
         arguments["enable_expert_parallel"] = True
     if rollout.quantization:  # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
-        arguments["quantization"] = "fp8_per_block"
+        arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(ROUTERS)}}
     if settings.records_experts:
         # On a GPU, vLLM keeps the choices beside its prefix cache. On a CPU, it would have none for a cached prefix.
         arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": on_gpu}
@@ -100,7 +102,8 @@ def vllm_arguments(
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
         if _needs_other_attention(architecture, rollout.engine_kwargs.vllm):
-            arguments["attention_backend"] = "FLASH_ATTN"
+            sees_ahead = spec.images == "square" and settings.has_images
+            arguments["attention_backend"] = _attention_on_a_b200(architecture, dtype, sees_ahead)
     else:
         one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
         if recurrent_layers := linear_attention_layers(architecture):
@@ -151,3 +154,14 @@ def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
     if has_chosen or has_latent_attention or importlib.util.find_spec("flashinfer_cubin"):
         return False
     return torch.cuda.get_device_capability()[0] == 10
+
+
+def _attention_on_a_b200(architecture: Any, dtype: Any, sees_ahead: bool) -> str:
+    """Return FlashAttention where it can run the model. `sees_ahead` says whether an image's tokens see later ones.
+
+    For heads above 128 vLLM may fall back to FlashAttention 2, which ends at 256 and has no mask for images.
+    """
+    text = architecture.get_text_config()
+    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    fits = all(size % 8 == 0 and size <= (128 if sees_ahead else 256) for size in map(head_size, layers))
+    return "FLASH_ATTN" if fits and dtype != torch.float32 else "TRITON_ATTN"

@@ -19,6 +19,7 @@ from rollout.batch import Array, Finish
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.vllm import cpu as vllm_cpu
 from rollout.engines.vllm.images import VllmImageInputs
+from rollout.engines.vllm.toolkit import avoid_kernels_that_need_nvcc
 from rollout.models.specs import ModelSpec
 
 FINISH_REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH}
@@ -38,6 +39,8 @@ class VllmEngine:
         self.version: int | None = None
         self._on_cpu, arguments = device.type == "cpu", dict(arguments)
         records_by_hand = self._on_cpu and arguments.pop("enable_return_routed_experts", False)
+        if not self._on_cpu:
+            avoid_kernels_that_need_nvcc()
         precision = torch.get_float32_matmul_precision()
         with (
             torch.random.fork_rng(devices=[] if self._on_cpu else [device]),

@@ -15,13 +15,13 @@ OWN = f"+{ROLLOUT}.engine_kwargs.vllm"
 def arguments(monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
 
-    def build(*overrides, architecture=None, capability=(9, 0)):
+    def build(*overrides, architecture=None, capability=(9, 0), dtype=torch.bfloat16):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         return vllm_arguments(
             EngineSettings.of(config_with(*overrides), "vllm"),
             tmp_path,
             architecture or tf.Qwen2Config(),
-            torch.bfloat16,
+            dtype,
             0,
             1,
         )
@@ -39,6 +39,21 @@ def test_a_b200_gets_an_attention_kernel_that_needs_no_toolkit(arguments):
     assert arguments(capability=(10, 0))["attention_backend"] == "FLASH_ATTN"
     assert "attention_backend" not in arguments()
     assert "attention_backend" not in arguments(f"{OWN}.attention_config.backend=TRITON_ATTN", capability=(10, 0))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "backend"),
+    [
+        (tf.Gemma4TextConfig(), torch.bfloat16, "TRITON_ATTN"),  # Only its global layers have heads of 512.
+        (tf.Gemma3Config(), torch.bfloat16, "TRITON_ATTN"),
+        (tf.Gemma3Config(text_config={"head_dim": 128}), torch.bfloat16, "FLASH_ATTN"),
+        (tf.Gemma3TextConfig(), torch.bfloat16, "FLASH_ATTN"),
+        (tf.Qwen2Config(), torch.float32, "TRITON_ATTN"),
+    ],
+    ids=["gemma4", "gemma3-images", "gemma3-27b-images", "gemma3-text", "fp32"],
+)
+def test_a_b200_gets_triton_for_what_flash_attention_cannot_run(arguments, architecture, dtype, backend):
+    assert arguments(architecture=architecture, capability=(10, 0), dtype=dtype)["attention_backend"] == backend
 
 
 @pytest.mark.parametrize(("overrides", "pixels"), [([], 512 * 28**2), (["data.max_pixels=200000"], 200000)])
@@ -68,3 +83,18 @@ def test_vllm_knows_the_arguments_for_experts_and_fp8(arguments):
     assert parsed.enable_expert_parallel and parsed.aux_output_config.enabled and parsed.enable_prefix_caching
     assert parsed.quantization in _ONLINE_SHORTHANDS
     assert config_with(*line).correction.rollout_is == "token"
+
+
+@needs_vllm
+def test_fp8_leaves_the_routers_alone(arguments):
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
+    from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+    from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+
+    fp8 = OnlineQuantizationConfig(EngineArgs(**arguments(f"{ROLLOUT}.quantization=fp8")).quantization_config)
+    fp8.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
+    for router in ("mlp.gate", "feed_forward.gate", "mlp.router"):
+        assert not fp8.resolve_quant_method_cls(GateLinear, f"model.layers.0.{router}")
+    assert fp8.resolve_quant_method_cls(MergedColumnParallelLinear, "model.layers.0.mlp.gate_up_proj")
+    assert fp8.resolve_quant_method_cls(RoutedExperts, "model.layers.0.mlp.experts")
