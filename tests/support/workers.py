@@ -12,7 +12,6 @@ from benchmarks.driver import Driver, started
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base import Dispatch, register
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from tests.support.launches import MODEL, ROLLOUT, config_with
 from trainer.algorithms.choice import roles_of
 from trainer.cluster.generation_client import GenerationClient
@@ -95,6 +94,8 @@ def local_workers(folder, *overrides, worker_class=ColocatedWorker, has_images=T
 @contextmanager
 def open_workers(count, first_on_path=None):
     """Give a function that loads a model into one long-lived group."""
+    # The tests for one GPU use this file where Ray is not installed.
+    from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
     def prepare():
         if first_on_path:  # vLLM inspects a model in a subprocess.
