@@ -91,7 +91,8 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def fetch(config: Config) -> Iterator[str]:
-    """Download the models, and yield where each is."""
+    """Download the models and adapters, and yield where each is."""
+    from rollout.models.files import adapter_folder
     from trainer.algorithms.choice import roles_of
 
     if not config.model.path:
@@ -99,6 +100,8 @@ def fetch(config: Config) -> Iterator[str]:
     roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))  # The plugins have not been loaded.
     for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
         yield f"{path} is in {role.folder()}"
+    for adapter in dict.fromkeys(filter(None, (role.model.lora_adapter_path for role in roles.values()))):
+        yield f"{adapter} is in {adapter_folder(adapter)}"
 
 
 def memory_report(config: Config) -> Iterator[str]:

@@ -36,7 +36,7 @@ class ModelConfig:
     target_parameters: list[str] | None = setting(None)
     """Matrices of fused experts that get LoRA, such as [gate_up_proj,down_proj]."""
     lora_adapter_path: str | None = setting(None)
-    """Folder of a PEFT adapter to start from, which brings its own rank and target modules."""
+    """A PEFT adapter to start from, as a Hub id or a local folder. It brings its own rank and target modules."""
 
     @property
     def uses_lora(self) -> bool:

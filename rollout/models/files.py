@@ -2,18 +2,22 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from config.errors import UserError, first_line
 from config.log import log
-from config.system.machine import is_reachable
 from config.system.paths import MODEL_FOLDER, by_step
+from rollout.models import hub
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 # These are the small files that belong to the model. Its folder may also hold a user's logs or data.
 DESCRIPTION_NAMES = re.compile(r"config|token|vocab|merges|chat_template|tekken|\.(py|model)$")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_SETTINGS = "adapter_config.json"
+ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 DEQUANTIZED = ("mxfp4", "fp8", "fbgemm_fp8")
 
 
@@ -27,16 +31,43 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
     if not folder.is_dir():
         if folder.is_file():
             raise UserError(f"{key}: {path} is a file. Name the model's folder, the one that holds config.json.")
-        if path.startswith(("/", ".", "~")) or path.count("/") > 1:
+        if not _may_be_on_hub(path):
             raise UserError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
         folder = _from_hub(path, key, weights)
     if not (folder / "config.json").is_file():
         folder = _exported_model(folder, key)
     if not (folder / "config.json").is_file():
+        _refuse_adapter(folder / ADAPTER_SETTINGS, path, key)
         raise UserError(f"{key}: {folder} holds no config.json. Name a folder in Hugging Face's format.")
     if weights and not weight_files(folder):
         raise UserError(f"{key}: {folder} lacks model.safetensors or some of its shards. Copy or download it again.")
     return folder.absolute()
+
+
+def adapter_folder(path: str) -> Path:
+    """Return the folder of the peft adapter that `path` names, after downloading it if necessary."""
+    folder = Path(path).expanduser()
+    if folder.exists() or not _may_be_on_hub(path):
+        return folder
+    cached = hub.cached_folder(path, ADAPTER_SETTINGS)
+    if cached and any((cached / name).is_file() for name in ADAPTER_WEIGHT_FILES):
+        return cached
+    with _explaining_failure(path, "lora_adapter_path"):
+        hub.require_hub()
+        if not (settings := hub.download(path, ADAPTER_SETTINGS)):
+            raise FileNotFoundError(f"it has no {ADAPTER_SETTINGS}")
+        hub.download_weights(path, settings.parent, ADAPTER_WEIGHT_FILES)
+    return settings.parent
+
+
+def _may_be_on_hub(path: str) -> bool:
+    return not path.startswith(("/", ".", "~")) and path.count("/") <= 1
+
+
+def _refuse_adapter(settings: Path | None, path: str, key: str) -> None:
+    if settings and settings.is_file():
+        base = json.loads(settings.read_bytes()).get("base_model_name_or_path") or "its base model"
+        raise UserError(f"{key}: {path} is a LoRA adapter. Name {base} here, and the adapter in lora_adapter_path.")
 
 
 def _exported_model(folder: Path, key: str) -> Path:
@@ -57,7 +88,7 @@ def weight_files(folder: Path) -> list[Path]:
     for name in WEIGHT_FILES:
         index, names = folder / f"{name}.index.json", [name]
         if index.is_file() and not (folder / name).is_file():  # As in transformers, a single file comes first.
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            names = hub.shard_names(index)
         if all((folder / shard).is_file() for shard in names):
             return [folder / shard for shard in names]
     return []
@@ -86,61 +117,54 @@ def quantization_of(folder: Path) -> dict[str, Any]:
 
 
 def is_available_offline(path: str) -> bool:
-    """Return whether `model_folder` would download nothing."""
-    return Path(path).expanduser().is_dir() or bool(_cached(path, weights=True))
+    """Return whether `model_folder` would download no weights."""
+    cached = hub.cached_folder(path, "config.json")
+    return Path(path).expanduser().is_dir() or bool(cached and weight_files(cached))
 
 
-def _cached(repository: str, weights: bool) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _is_complete(folder: Path) -> bool:
+    """Return whether a cached folder needs no request. The weights are downloaded last, so they vouch for the rest.
 
-    config_file = try_to_load_from_cache(repository, "config.json")
-    if isinstance(config_file, str) and _is_complete(Path(config_file).parent, weights):
-        return Path(config_file).parent
-    return None
-
-
-def _is_complete(folder: Path, weights: bool) -> bool:
-    return any(folder.glob("tokenizer*")) and (not weights or bool(weight_files(folder)))
-
-
-def _lacks_image_processor(folder: Path) -> bool:
-    """Return whether the model sees images but has no processor, as after caching only its weights and tokenizer."""
-    return "vision_config" in json.loads((folder / "config.json").read_bytes()) and not has_image_processor(folder)
-
-
-def require_hub() -> None:
-    """Raise within seconds if the hub is out of reach, where its own client would retry for minutes."""
-    from huggingface_hub import constants
-
-    if constants.HF_HUB_OFFLINE:
-        raise ConnectionError("HF_HUB_OFFLINE is set")
-    timeout_s = constants.HF_HUB_ETAG_TIMEOUT
-    if not is_reachable(constants.ENDPOINT, timeout_s):
-        raise ConnectionError(f"it cannot be reached within the {timeout_s} s of HF_HUB_ETAG_TIMEOUT")
+    transformers, on the other hand, may have cached the weights without the tokenizer or the image processor.
+    """
+    sees_images = "vision_config" in json.loads((folder / "config.json").read_bytes())
+    has_processor = has_image_processor(folder) or not sees_images
+    return bool(weight_files(folder)) and any(folder.glob("tokenizer*")) and has_processor
 
 
 def _from_hub(repository: str, key: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    cached = None
+    cached = hub.cached_folder(repository, "config.json")
+    if cached and _is_complete(cached):
+        return cached
     try:
-        cached = _cached(repository, weights)
-        if cached and not _lacks_image_processor(cached):
+        with _explaining_failure(repository, key):
+            return _download(repository, key, weights)
+    except UserError:
+        # Without the hub, what is cached may do: a critic needs no tokenizer, and text needs no image processor.
+        if cached and (weight_files(cached) or (not weights and any(cached.glob("tokenizer*")))):
             return cached
-        require_hub()
-        if weights:
-            log.info("Downloading %s.", repository)
-        weight_formats = [["model*.safetensors"], ["pytorch_model*.bin"]] if weights else [[]]
-        for patterns in weight_formats:
-            folder = Path(snapshot_download(repository, allow_patterns=SMALL_FILES + patterns, ignore_patterns="*/*"))
-            if _is_complete(folder, weights):
-                break
+        raise
+
+
+def _download(repository: str, key: str, weights: bool) -> Path:
+    if not (folder := hub.download_description(repository)):
+        _refuse_adapter(hub.download(repository, ADAPTER_SETTINGS), repository, key)
+        raise FileNotFoundError("it has no config.json")
+    if weights and not weight_files(folder):
+        log.info("Downloading %s.", repository)
+        hub.download_weights(repository, folder, WEIGHT_FILES)
+    return folder
+
+
+@contextmanager
+def _explaining_failure(repository: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
-        if cached:  # It is enough for text.
-            return cached
         raise UserError(
             f"{key}: {repository} is not a local folder, and the hub did not supply it ({first_line(error)}). "
             "Check the name and, for a gated model, HF_TOKEN. For a node without internet, cache the model "
             "beforehand with `python -m trainer.doctor --fetch` and the same overrides."
         ) from None
-    return folder

@@ -146,5 +146,5 @@ def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
 def _has_weights_here(path: str) -> bool:
     try:
         return is_available_offline(path) and bool(model_folder(path, "lora_adapter_path"))
-    except (UserError, ValueError):  # The hub raises the second for a path that is no id.
+    except UserError:
         return False

@@ -9,7 +9,8 @@ from config.schema import Config, RewardConfig
 from reward.function import Sample
 from reward.pool import RewardPool
 from reward.sandbox import protection_finding
-from rollout.models.files import is_available_offline, quantization_of, require_hub
+from rollout.models.files import is_available_offline, quantization_of
+from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
 from trainer.checks.agents import agent_findings

@@ -83,9 +83,11 @@ def _files_on_hub(key: str, repository: str, subset: str | None, split: str) -> 
 
 def hub_files(repository: str, patterns: list[str], fix: str) -> list[Path]:
     """Download a hub data set's files, and return those of the first pattern that has any. An error ends with `fix`."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
+        if len(patterns) == 1 and not glob.has_magic(patterns[0]):  # This also works on a mirror that cannot list.
+            return [Path(hf_hub_download(repository, patterns[0], repo_type="dataset"))]
         folder = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
         files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
         cause = f"it has no file such as {patterns[0]}"

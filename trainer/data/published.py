@@ -96,7 +96,7 @@ def _splits(repository: str, folder: str) -> dict[str, tuple[str, str]]:
 DATA_SETS = {
     "gsm8k": DataSet(
         "openai/gsm8k",
-        _splits("openai/gsm8k", "main"),
+        {split: ("openai/gsm8k", f"main/{split}-00000-of-00001.parquet") for split in ("train", "test")},
         "question",
         "answer",
         'Reason step by step, then write "####" and the final number.',

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
 from config.errors import UserError, first_line
+from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, adapter_folder
 from rollout.models.meta_model import text_only_name
 
-SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS_FILE = ADAPTER_SETTINGS
+WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = ADAPTER_WEIGHT_FILES
 ADAPTER_FOLDER = "lora_adapter"
 PREFIX = "base_model.model."
 SHAPE_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -21,17 +22,17 @@ CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class StoredAdapter:
-    """The config and the weights of a peft adapter on disk. Anything but plain LoRA is refused."""
+    """The config and the weights of a peft adapter, on disk or on the hub. Anything but plain LoRA is refused."""
 
     def __init__(self, path: str) -> None:
-        self.folder = folder = Path(path).expanduser()
+        self.folder = folder = adapter_folder(path)
         if not (folder / SETTINGS_FILE).is_file():
             nested = [file.parent for file in sorted(folder.glob(f"**/{SETTINGS_FILE}"))]
             fix = f"Did you mean {nested[-1]}?" if nested else "Name the folder of a peft adapter."
             raise UserError(f"lora_adapter_path: there is no {(folder / SETTINGS_FILE).absolute()}. {fix}")
         try:
             self.settings: dict[str, Any] = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
-            if (pickled := folder / "adapter_model.bin").is_file() and not (folder / WEIGHTS_FILE).is_file():
+            if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file():
                 weights = torch.load(pickled, map_location="cpu", weights_only=True)
             else:
                 weights = load_file(folder / WEIGHTS_FILE)

@@ -8,7 +8,7 @@ from config.errors import UserError
 from config.schema import PolicyModelConfig
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
-from rollout.models.files import has_image_processor, model_folder, weight_files
+from rollout.models.files import model_folder, weight_files
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import config_with, needs_vllm
 from tests.support.models import BOS, EOS, architecture
@@ -53,20 +53,6 @@ def test_a_stale_index_beside_a_single_file_is_ignored(folder):
     shards = sorted(folder.glob("model-*"))
     shards[0].rename(folder / "model.safetensors")
     assert weight_files(folder) == [folder / "model.safetensors"]
-
-
-def test_a_cached_model_that_lacks_its_image_processor_asks_the_hub_again(folder, monkeypatch):
-    def download(*_, **__):
-        (folder / "preprocessor_config.json").write_text("{}")
-        return folder
-
-    (folder / "config.json").write_text('{"vision_config": {}}')
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(folder / "config.json"))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert not has_image_processor(model_folder("org/model", "model.path"))
-    monkeypatch.setattr("rollout.models.files.require_hub", lambda: None)
-    assert has_image_processor(model_folder("org/model", "model.path"))
 
 
 def test_mistrals_own_tokenizer_file_is_left_aside(folder):

@@ -1,12 +1,9 @@
 """The checks that need no device."""
 
-import hashlib
-import http.server
 import json
 import re
 import shutil
 import socket
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +11,7 @@ import pytest
 from config.errors import UserError
 from reward.pool import RewardPool
 from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of, letter_task, run_command, verl_row, write_parquet
+from tests.support.mirror import open_mirror
 from tests.support.models import write_adapter, write_chat_model, write_classifier
 from trainer import doctor
 from trainer.checks.inputs import load_inputs
@@ -123,32 +121,6 @@ def test_the_report_on_the_installation_shows_no_secret(monkeypatch, capsys):
     }
 
 
-def hub_of(folder):
-    """Speaks as much of the hub's protocol as a download needs."""
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            files = {file.name: file.read_bytes() for file in folder.iterdir()}
-            path = self.path.partition("?")[0]
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
-            info = {"id": "org/tiny", "sha": "1" * 40, "siblings": [{"rfilename": name} for name in files]}
-            body = files.get(path.rpartition("/")[2]) or json.dumps(listing if "/tree/" in path else info).encode()
-            self.send_response(200)
-            for header in (
-                ("X-Repo-Commit", "1" * 40),
-                ("ETag", hashlib.sha1(body).hexdigest()),
-                ("Content-Length", len(body)),
-            ):
-                self.send_header(*header)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    return http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-
-
 @pytest.mark.slow
 def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tiny_model):
     def fetch(name, server):
@@ -156,10 +128,9 @@ def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tin
         environment |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "2"}
         return run_command("doctor", "--fetch", f"{MODEL}.path={name}", env=environment)
 
-    with hub_of(tiny_model()) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        fetched = fetch("org/tiny", hub.socket)
-        hub.shutdown()
+    with open_mirror() as mirror:
+        mirror.repositories["org/tiny"] = tiny_model()
+        fetched = fetch("org/tiny", mirror.socket)
     assert fetched.returncode == 0, fetched.stderr
     assert len(list(tmp_path.glob("*/snapshots/*/*.safetensors"))) == len(list(tiny_model().glob("*.safetensors")))
 
