@@ -1,10 +1,14 @@
-"""Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading`."""
+"""Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading [KEY=VALUE ...]`.
 
+It times all that a launch does with its data before the workers start, as the median of three runs.
+"""
+
+import argparse
 import csv
 import json
+import multiprocessing
 import resource
-import subprocess
-import sys
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -13,13 +17,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.load import load_config
-from rollout.models.files import model_folder
-from rollout.tokenizer import Tokenizer
+from trainer.checks.inputs import load_inputs
 from trainer.data.examples import verl_row
-from trainer.data.splits import load_splits
+from trainer.data.order import PromptOrder
+from trainer.memory.workload import Workload
+from trainer.run.changes import RunInputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES = (250_000, 1_000_000)
+FORMATS = ("parquet", "jsonl", "csv")
+RUNS = 3
 BLOCK = 50_000
 
 
@@ -27,7 +33,7 @@ def write(file: Path, count: int) -> None:
     blocks = (
         [
             verl_row("openai/gsm8k", f"A shop sells {n} apples a day. " * 9, str(n), index=n, answer=f"So {n}. " * 25)
-            for n in range(start, start + BLOCK)
+            for n in range(start, min(start + BLOCK, count))
         ]
         for start in range(0, count, BLOCK)
     )
@@ -45,31 +51,40 @@ def write(file: Path, count: int) -> None:
             lines.writelines(json.dumps(row) + "\n" for rows in blocks for row in rows)
 
 
-def measure(file: str) -> None:
-    start = time.perf_counter()
-    answer_key = ["data.answer_key=truth"] if file.endswith(".csv") else []
-    config = load_config([f"data.train_files={file}", *answer_key, f"actor_rollout_ref.model.path={MODEL}"])
-    training, _ = load_splits(config, Tokenizer(model_folder(MODEL, "model", weights=False), config.model))
+def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
+    """Return the seconds, the CPU seconds and the process's peak GiB, from the settings to the first batch."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    answer_key = ["data.answer_key=truth"] if file.suffix == ".csv" else []
+    config = load_config([f"data.train_files={file}", *answer_key, f"actor_rollout_ref.model.path={MODEL}", *overrides])
+    inputs = load_inputs(config)
+    assert inputs.splits, [*inputs.model_failures, *inputs.data_failures]
+    training, validation = inputs.splits
+    RunInputs.of(config, training, validation)
+    order = PromptOrder.of(training, config)
+    Workload(training.mean_length, order.total_steps)
+    training.encode([training[row] for row in order.take(config.data.train_batch_size).values()])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"{Path(file).suffix}, {len(training):,} rows: {time.perf_counter() - start:.1f} s, {peak:.2f} GiB", flush=True
-    )
+    return time.perf_counter() - start, time.process_time() - cpu_start, peak
 
 
 def main() -> None:
-    """Each stage has a process of its own, since a child inherits its parent's peak."""
-    for suffix in (".parquet", ".jsonl", ".csv"):
-        for count in SIZES:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--format", choices=FORMATS, help="only this one")
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    # Each stage has a process of its own, so that it has its own peak of memory.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+        for suffix in [options.format] if options.format else FORMATS:
             with tempfile.TemporaryDirectory() as folder:
-                for stage in ([str(count)], []):
-                    subprocess.run([sys.executable, "-m", __spec__.name, f"{folder}/rows{suffix}", *stage], check=True)
+                processes.apply(write, (file := Path(folder, f"rows.{suffix}"), options.rows))
+                runs = [processes.apply(measure, (file, options.overrides)) for _ in range(RUNS)]
+            seconds, cpu_seconds, peak = map(statistics.median, zip(*runs, strict=True))
+            print(
+                f"{suffix}, {options.rows:,} rows: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, {peak:.2f} GiB",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case [file, count]:
-            write(Path(file), int(count))
-        case [file]:
-            measure(file)
-        case _:
-            main()
+    main()

@@ -122,7 +122,7 @@ class DemonstrationSet(PromptSet):
     def _check_truncation(self, example: Example) -> None:
         self._spans(example)
 
-    def _token_counts(self, examples: list[Example]) -> list[int]:
+    def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
         return [max(len(span.mask) for span in self._turn_encoder.spans(example)) for example in examples]
 
 

@@ -53,7 +53,25 @@ class PromptEncoder:
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
         """Return each example's token ids, without truncation."""
+        return self._encoded(examples, [self._text(example) for example in examples])
+
+    def token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
+        """Return each example's number of tokens, or an upper bound if that is at most `exact_above`."""
         texts = [self._text(example) for example in examples]
+        # No character of ASCII takes more than one token, and a tokenizer may put a space in front of the text.
+        added = len(self.tokenizer.start_ids) + 1
+        counts = [len(text) + added for text, _ in texts]
+        unknown = [
+            row
+            for row, (text, _) in enumerate(texts)
+            if counts[row] > exact_above or not text.isascii() or examples[row].images
+        ]
+        encoded = self._encoded([examples[row] for row in unknown], [texts[row] for row in unknown])
+        for row, ids in zip(unknown, encoded, strict=True):
+            counts[row] = len(ids)
+        return counts
+
+    def _encoded(self, examples: list[Example], texts: list[tuple[str, bool]]) -> list[list[int]]:
         encoded = self.tokenizer.encode_rendered([text for text, _ in texts]) if texts else []
         start = self.tokenizer.start_ids
         for ids, (_, templated) in zip(encoded, texts, strict=True):

@@ -13,6 +13,7 @@ from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 
 TURNS = 2
 """The turns of a single-turn episode as verl counts them: the prompt and the response."""
+AGENT_NAMES = ("tool_agent", "single_turn_agent")
 
 
 class Example(NamedTuple):
@@ -77,7 +78,10 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
 
 
 def read_example(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
-    """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`."""
+    """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`.
+
+    `PlainRowCheck` lets rows skip this at the start, so it must know of every reason to refuse one.
+    """
     data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
     messages = read_messages(prompt, data.prompt_key, row, data.format_prompt)
@@ -90,7 +94,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
     lacks_truth = truth is None or truth == "" or truth != truth
     if lacks_truth and style == "rule" and not config.reward.is_custom:
-        if not (config.rollout.agent.is_custom or (config.distillation and config.distillation.teacher_path)):
+        if needs_truth(config):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
                 "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
@@ -112,10 +116,16 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     return Example(location, messages, source, truth, extra_info, style, images, uses_tools, is_text, data.answer_key)
 
 
+def needs_truth(config: Config) -> bool:
+    """Return whether only a built-in scorer could judge a response to a row of the style `rule`."""
+    has_teacher = config.distillation and config.distillation.teacher_path
+    return not (config.reward.is_custom or config.rollout.agent.is_custom or has_teacher)
+
+
 def _uses_tools(row: Row, config: Config) -> bool:
     rollout = config.rollout
     name = row.get("agent_name") or rollout.agent.default_agent_loop or "tool_agent"
-    if rollout.has_agents and not rollout.agent.is_custom and name not in ("tool_agent", "single_turn_agent"):
+    if rollout.has_agents and not rollout.agent.is_custom and name not in AGENT_NAMES:
         problem = f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
         raise BadRowError("agent_name", problem)
     return rollout.has_tools and name != "single_turn_agent"

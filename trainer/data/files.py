@@ -15,9 +15,10 @@ import pyarrow as pa
 from config.errors import UserError, first_line
 from config.schema import DataConfig
 from trainer.console.bars import Bar, no_bar
-from trainer.data.parquet import parquet_rows
+from trainer.data.blocks import Block
+from trainer.data.parquet import parquet_blocks
 from trainer.data.rows import LocatedRow, too_deep, too_large
-from trainer.data.tables import ARROW_FILE, ARROW_STREAM, arrow_rows, csv_rows, default_delimiter
+from trainer.data.tables import ARROW_FILE, ARROW_STREAM, arrow_blocks, csv_rows, default_delimiter
 
 CHUNK = 2**20
 BATCH_ROWS = 256
@@ -28,18 +29,24 @@ JSON_ROWS = re.compile(r'(\[\s*)?\{\s*["}]|\[\s*\]')
 LONGEST_TOKEN = 12
 
 
-def read_rows(file: Path, config: DataConfig, show: Bar = no_bar) -> Iterator[LocatedRow]:
-    """Yield each row of a file with its location, and report the fraction read to `show`."""
+def read_rows(file: Path, config: DataConfig) -> Iterator[LocatedRow]:
+    """Yield each row of a file with its location."""
+    for part in read_parts(file, config, no_bar):
+        yield from part.rows() if isinstance(part, Block) else [part]
+
+
+def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow | Block]:
+    """Yield a file's rows, in blocks if it stores columns, and report the fraction read to `show`."""
     max_row_bytes = config.max_row_bytes
     try:
         with file.open("rb") as raw:
             # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
             magic = raw.peek(6)[:6]
             if magic.startswith(b"PAR1"):
-                yield from parquet_rows(file, max_row_bytes, show)
+                yield from parquet_blocks(file, max_row_bytes, show)
                 return
             if magic.startswith((ARROW_FILE, ARROW_STREAM)):
-                yield from arrow_rows(file, magic == ARROW_FILE, show)
+                yield from arrow_blocks(file, magic == ARROW_FILE, show)
                 return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")

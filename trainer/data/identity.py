@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from hashlib import blake2b
 
 import numpy as np
@@ -15,17 +16,29 @@ IDENTITY = np.dtype([("prompt", "<u8"), ("row", "<u8")])
 
 def identity_of(example: Example) -> bytes:
     """Return an example's `IDENTITY`."""
-    digest = blake2b(digest_size=8)
-    asked = [message["content"] for message in example.messages if message["role"] != "assistant"]
-    digest.update("\0".join(asked).encode(errors="replace"))
+    texts = [message["content"] for message in example.messages if message["role"] != "assistant"]
+    asked = "\0".join(texts).encode(errors="replace")
     for image in example.images:
-        digest.update(
-            image.source if isinstance(image.source, bytes) else str(image.source).rpartition("/")[2].encode()
-        )
-    prompt = digest.digest()
+        asked += image.source if isinstance(image.source, bytes) else str(image.source).rpartition("/")[2].encode()
     rest = [example.messages, example.data_source, example.ground_truth, example.extra_info]
-    digest.update(json.dumps(rest, skipkeys=True, default=_without_address).encode())
-    return prompt + digest.digest()
+    return identities_of([asked], [as_json(rest).encode()])
+
+
+def identities_of(prompts: Iterable[bytes], contents: Iterable[bytes]) -> bytes:
+    """Return the `IDENTITY` of each row, from what it asks and from the JSON of all of it."""
+    empty, digests = blake2b(digest_size=8), []
+    for prompt, content in zip(prompts, contents, strict=True):
+        digest = empty.copy()
+        digest.update(prompt)
+        digests.append(digest.digest())
+        digest.update(content)
+        digests.append(digest.digest())
+    return b"".join(digests)
+
+
+def as_json(value: object) -> str:
+    """Return the text of a value that is hashed. Checkpoints hold the hashes, so it must never change."""
+    return json.dumps(value, skipkeys=True, default=_without_address)
 
 
 def _without_address(value: object) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,10 @@ from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
 
-# Without data.filter_overlong_prompts, only this many of the longest rows are tokenized at the start. The others are
+# Without data.filter_overlong_prompts, only this many of the longest rows are measured at the start. The others are
 # checked when a step uses them.
 MEASURED_AT_START = 20_000
+SAMPLED_FOR_MEAN = 500
 CHUNK_BYTES = 2**20
 # Tokenizing takes hundreds of bytes of memory per character, so longer rows are not tokenized if they cannot fit.
 HUGE_CHARACTERS = 2**18
@@ -37,9 +39,9 @@ class PromptSet:
         self.limit: int = getattr(config, self.LIMIT)
         self.all_rows = rows
         """The split's rows in the store, before any is dropped."""
-        self._rows = _subset(rows, getattr(config, f"{split}_max_samples"), config)
+        self._rows = self._chosen = _subset(rows, getattr(config, f"{split}_max_samples"), config)
         chosen = len(self)
-        self.lengths, self._notes = self._measure()
+        self._lengths, self._notes = self._measure()
         if len(rows):
             subset = f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
             self._notes.insert(0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped.")
@@ -99,27 +101,39 @@ class PromptSet:
 
     def sampled_lengths(self) -> Array:
         """Return token counts before dropping or truncation: of all rows if all were measured, else of a sample."""
-        if self._config.filter_overlong_prompts or len(self) <= MEASURED_AT_START:
-            return self.lengths
-        return self._count_tokens(np.random.default_rng(0).choice(len(self), MEASURED_AT_START, replace=False))
+        if not self._is_large:
+            return self._lengths
+        if self._config.filter_overlong_prompts:
+            return self._count_tokens(self._chosen)
+        return self._lengths_of_sample(MEASURED_AT_START)
+
+    @cached_property
+    def mean_length(self) -> float:
+        """The mean length in tokens, which for a large split is that of a sample."""
+        lengths = self._lengths_of_sample(SAMPLED_FOR_MEAN) if self._is_large else self._lengths
+        return float(np.minimum(lengths, self.limit).mean())
 
     @property
-    def mean_length(self) -> float:
-        """The mean length in tokens. It is too high for a large split, of which only the longest rows were measured."""
-        return float(np.minimum(self.lengths, self.limit).mean())
+    def _is_large(self) -> bool:
+        """Whether tokenizing is slow enough to be left out for the rows that are certain to fit."""
+        return len(self._chosen) > MEASURED_AT_START
 
-    def _count_tokens(self, rows: Array) -> Array:
-        sizes = np.asarray(self.store.prompt_bytes)[self._rows[rows]]
+    def _lengths_of_sample(self, size: int) -> Array:
+        sample = np.random.default_rng(0).choice(len(self), min(size, len(self)), replace=False)
+        return self._count_tokens(self._rows[np.sort(sample)])
+
+    def _count_tokens(self, rows: Array, exact_above: int = 0) -> Array:
+        """Return the lengths of these rows of the store. One that is at most `exact_above` may be too high."""
+        sizes = np.asarray(self.store.prompt_bytes)[rows]
         chunks = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes + 100) // CHUNK_BYTES)) + 1)
         lengths: list[int] = []
         with bar("tokenizing data") as show:
             for done, chunk in enumerate(chunks):
                 show(done / len(chunks))
-                examples = [self[row] for row in chunk]
+                examples = list(map(self._clipped, self.store.take(chunk.tolist())))
                 bounds = list(map(self._length_if_huge, examples))
-                counts = iter(
-                    self._token_counts([one for one, bound in zip(examples, bounds, strict=True) if not bound])
-                )
+                others = [one for one, bound in zip(examples, bounds, strict=True) if not bound]
+                counts = iter(self._token_counts(others, exact_above))
                 lengths += [bound or next(counts) for bound in bounds]
         return np.array(lengths, int)
 
@@ -137,11 +151,11 @@ class PromptSet:
         clipped = [message | {"content": truncate(message["content"], kept, "middle")} for message in example.messages]
         return example._replace(messages=clipped)
 
-    def _token_counts(self, examples: list[Example]) -> list[int]:
-        return [len(ids) for ids in self.encoder.encode(examples)]
+    def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
+        return self.encoder.token_counts(examples, exact_above)
 
     def _measure(self) -> tuple[Array, list[str]]:
-        """Tokenize the rows, or the longest of them, and drop, truncate or reject those over the limit.
+        """Measure the rows, or the longest of them, and drop, truncate or reject those over the limit.
 
         Return the token counts from before any row was dropped or truncated, and the notes for the user.
         """
@@ -149,8 +163,8 @@ class PromptSet:
         sizes = np.asarray(self.store.prompt_bytes)[self._rows]
         count = chosen if config.filter_overlong_prompts else min(chosen, MEASURED_AT_START)
         measured = np.sort(np.argsort(-sizes, kind="stable")[:count])
-        lengths = self._count_tokens(measured)
         limit, noun = self.limit, self.NOUN
+        lengths = self._count_tokens(self._rows[measured], exact_above=limit if self._is_large else 0)
         among = f"{count:,}" if count == chosen else f"the {count:,} longest"
         notes = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.notes.items()]
         if len(overlong := measured[lengths > limit]):

@@ -12,14 +12,16 @@ from config.schema import Config, DataConfig
 from reward.tools.pool import read_schemas
 from rollout.tokenizer import Tokenizer
 from trainer.console.bars import Bar, bar
+from trainer.data.blocks import Block
 from trainer.data.custom import custom_rows
 from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example, read_example
-from trainer.data.files import read_rows
+from trainer.data.files import read_parts
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.locations import find_files
+from trainer.data.plain_rows import PlainRowCheck
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import LocatedRow, Row
 from trainer.data.store import ExampleStore
@@ -39,12 +41,13 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     def read_row(location: str, row: Row) -> Example:
         return fit.fitted(read(location, row, config, accepts_images=bool(encoder.images)), row)
 
+    check = None if config.supervised else PlainRowCheck(config, fit, accepts_images=bool(encoder.images))
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
-                stores.append(ExampleStore(_data_sets(patterns, key, data, tokenizer, show), data, read_row))
+                stores.append(ExampleStore(_data_sets(patterns, key, data, tokenizer, show), data, read_row, check))
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
@@ -63,16 +66,16 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
 
 def _data_sets(
     patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar
-) -> list[Iterator[LocatedRow]]:
+) -> list[Iterator[LocatedRow | Block]]:
     """Return the rows of each pattern. A user's class reads them all as one data set."""
     if config.custom_cls.path and patterns:
         return [custom_rows(patterns, config, tokenizer.backend, show)]
     files_by_pattern = [find_files([pattern], key) for pattern in patterns]
     files_done = itertools.count()
 
-    def rows_of(files: list[Path]) -> Iterator[LocatedRow]:
+    def rows_of(files: list[Path]) -> Iterator[LocatedRow | Block]:
         for file in files:
-            yield from read_rows(file, config, functools.partial(show_within_file, next(files_done)))
+            yield from read_parts(file, config, functools.partial(show_within_file, next(files_done)))
 
     def show_within_file(done: int, fraction: float) -> None:
         show((done + fraction) / sum(map(len, files_by_pattern)))

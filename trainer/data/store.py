@@ -1,6 +1,5 @@
 """Validate every row once and keep it in a temporary file, so that memory holds only a few numbers per row."""
 
-import os
 import pickle
 import tempfile
 from array import array
@@ -11,8 +10,11 @@ import numpy as np
 from config.errors import UserError
 from config.schema import DataConfig
 from rollout.batch import Array
+from trainer.data.blocks import Block
 from trainer.data.examples import Example
 from trainer.data.identity import IDENTITY, identity_of
+from trainer.data.plain_rows import PlainRowCheck, PlainRows
+from trainer.data.row_file import RowFile
 from trainer.data.rows import (
     SURROGATE,
     BadRowError,
@@ -28,14 +30,22 @@ BAD_ROWS_SHOWN = 10
 
 
 class ExampleStore:
-    """A sequence of examples on disk. Building it parses each row with `read`, and raises the bad rows together."""
+    """A sequence of examples on disk. Building it checks every row, and raises the bad rows together.
+
+    The rows that `check` vouches for are parsed with `read` when they are drawn, and all others at once.
+    """
 
     def __init__(
-        self, data_sets: Iterable[Iterable[LocatedRow]], config: DataConfig, read: Callable[[str, Row], Example]
+        self,
+        data_sets: Iterable[Iterable[LocatedRow | Block]],
+        config: DataConfig,
+        read: Callable[[str, Row], Example],
+        check: PlainRowCheck | None,
     ) -> None:
-        self._read = read
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, so garbage collection deletes it.)
-        self._offsets = array("q", [0])
+        self._read, self._config = read, config
+        self._file = RowFile()
+        self._entries = array("q")
+        """The index of each row in the file."""
         self.prompt_bytes = array("q")
         """The size of each row's text and images, which estimates its length without tokenizing it."""
         self.first_location_of_source: dict[str, str] = {}
@@ -49,8 +59,14 @@ class ExampleStore:
         """For each data set, the number of rows in it and in those before it."""
         problems: list[str] = []
         try:
-            for rows in data_sets:
-                self._add_all(rows, config, problems)
+            for parts in data_sets:
+                for part in parts:
+                    if not isinstance(part, Block):
+                        self._add_all([part], problems)
+                    elif check and (plain := check.plain_rows(part)):
+                        self._add_block(plain, problems)
+                    else:
+                        self._add_all(part.rows(), problems)
                 self.data_set_ends.append(len(self))
             self._file.flush()
         except UserError as error:
@@ -61,21 +77,41 @@ class ExampleStore:
             raise UserError(*problems)
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._entries)
 
     def __getitem__(self, row: int) -> Example:
-        start, end = self._offsets[row], self._offsets[row + 1]
-        return Example(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+        return self.take([row])[0]
+
+    def take(self, rows: Iterable[int]) -> list[Example]:
+        """Return these rows. In ascending order, that is faster than drawing one at a time."""
+        stored = self._file.take(self._entries[row] for row in rows)
+        return [Example(*pickle.loads(one)) if isinstance(one, bytes) else self._read(*one) for one in stored]
 
     @property
     def identities(self) -> Array:
         """The identity of each row."""
         return np.frombuffer(self._identities, IDENTITY)
 
-    def _add_all(self, rows: Iterable[LocatedRow], config: DataConfig, problems: list[str]) -> None:
+    def _add_block(self, plain: PlainRows, problems: list[str]) -> None:
+        """Add a block's plain rows and the others, in the order of their file."""
+        entries = self._file.add_columns(plain.origin, plain.columns, plain.numbers)
+
+        def add_plain(start: int, end: int) -> None:
+            self._entries.frombytes(entries[start:end].tobytes())
+            self._identities += plain.identities[start:end].tobytes()
+            self.prompt_bytes.frombytes(plain.prompt_bytes[start:end].tobytes())
+
+        added = 0
+        for plain_before, row in plain.others:
+            add_plain(added, plain_before)
+            self._add_all([row], problems)
+            added = plain_before
+        add_plain(added, len(entries))
+
+    def _add_all(self, rows: Iterable[LocatedRow], problems: list[str]) -> None:
         for location, row in rows:
             try:
-                self._add(location, row, config)
+                self._add(location, row, self._config)
             except BadRowError as error:
                 problems.append(f"{location}, {error}")
             if len(problems) == BAD_ROWS_SHOWN:
@@ -93,9 +129,8 @@ class ExampleStore:
         # In a pickle every surrogate starts with this byte, so most rows need no closer look.
         if b"\xed" in stored and not SURROGATE.search(location) and (column := column_with_bad_text(row)):
             raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
-        self._file.write(stored)
+        self._entries.append(self._file.add_pickle(stored))
         self._identities += identity_of(example)
-        self._offsets.append(self._offsets[-1] + len(stored))
         image_bytes = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
         self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + image_bytes)
         self.has_images |= bool(example.images)

@@ -13,7 +13,7 @@ from config.errors import UserError, first_line
 from config.log import log
 from config.schema import DataConfig
 from trainer.console.bars import Bar
-from trainer.data.parquet import BATCH_ROWS, batch_rows, null_fields_of
+from trainer.data.blocks import BATCH_ROWS, Block, Origin, in_blocks, null_fields_of
 from trainer.data.rows import LocatedRow
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -128,14 +128,12 @@ def _explained(error: Exception) -> str:
     return f"{cause}."
 
 
-def arrow_rows(file: Path, is_file: bool, show: Bar) -> Iterator[LocatedRow]:
+def arrow_blocks(file: Path, is_file: bool, show: Bar) -> Iterator[Block]:
     """Yield the rows of a file in either of Arrow's formats. The library `datasets` writes the stream format."""
     with pa.OSFile(str(file)) as raw:
         reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        number, null_fields = 0, null_fields_of(reader.schema)
-        for batch in batches:
+        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
+        for block in in_blocks(Origin(file, {}, null_fields_of(reader.schema)), slices):
             show(raw.tell() / raw.size())
-            for start in range(0, len(batch), BATCH_ROWS):
-                yield from batch_rows(batch.slice(start, BATCH_ROWS), file, number + start, {}, null_fields)
-            number += len(batch)
+            yield block

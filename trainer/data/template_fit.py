@@ -56,6 +56,13 @@ class TemplateFit:
             raise BadRowError(self._data.messages_key if has_messages else self._data.prompt_key, problem)
         return example
 
+    def keeps(self, roles: list[str]) -> bool:
+        """Return whether messages that have these roles, and text alone, reach the model as they are."""
+        example = Example("", [{"role": role, "content": "?"} for role in roles], "", None, {})
+        with suppress(BadRowError):
+            return self.fitted(example, {}) == example
+        return False
+
     def _renamed(self, message: dict[str, Any]) -> dict[str, Any]:
         renamed = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
         if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):

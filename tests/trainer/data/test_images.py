@@ -63,7 +63,7 @@ def test_any_size_gives_the_tokens_that_were_counted(tmp_path, tiny_model, famil
     assert len(image_input.places) == (
         len(image_input.pixels) // 4 if image_input.grid else 4 * len(image_input.pixels)
     )
-    assert prompts.lengths.tolist() == [len(prompt.token_ids)]
+    assert prompts.sampled_lengths().tolist() == [len(prompt.token_ids)]
 
 
 def test_bytes_paths_structs_and_parts_are_the_same_image(tmp_path, tiny_model):

@@ -1,0 +1,270 @@
+"""Find, column by column, the rows of a block that are certain to be good examples for RL.
+
+This never refuses a row. A row that it cannot vouch for is parsed at once, so every error comes from the one parser.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from config.schema import Config
+from reward.scorers import DEFAULT_SOURCE
+from rollout.batch import Array
+from trainer.data.blocks import CONVERSION_ERRORS, Block, Origin, python_values, readable
+from trainer.data.column_json import (
+    fields_of,
+    is_list,
+    is_text,
+    joined,
+    joined_lists,
+    json_lists,
+    json_object,
+    json_of,
+    offsets_of,
+)
+from trainer.data.examples import AGENT_NAMES, needs_truth
+from trainer.data.identity import IDENTITY, identities_of
+from trainer.data.images import PLACEHOLDER
+from trainer.data.rows import LocatedRow
+from trainer.data.template_fit import TemplateFit
+
+Columns = dict[str, pa.Array]
+PLAIN_ROLES = ("system", "user", "assistant", "tool")
+# These patterns are in Arrow's syntax. They err on the side of parsing a row at once.
+NOT_BLANK = r"[^\x00-\x20\x85\p{Z}]"
+MAY_HOLD_MESSAGES = r"^[^!-~]*\[[^!-~]*\{"
+MISSING_TRUTHS = ("null", '""', "NaN")
+# The limit on a row's size is one on its pickle, which stays below this multiple of its JSON and its file's name.
+PICKLE_GROWTH, PICKLE_OVERHEAD = 16, 4096
+
+
+class _UnusualError(Exception):
+    """The types of a block's columns leave no row that could be vouched for."""
+
+
+@dataclass(frozen=True)
+class PlainRows:
+    """The rows of a block that need not be parsed yet, and what the store must know of each."""
+
+    origin: Origin
+    columns: pa.RecordBatch
+    numbers: Array
+    identities: Array
+    prompt_bytes: Array
+    others: Iterator[tuple[int, LocatedRow]]
+    """The block's other rows, each after the number of plain rows that stand before it."""
+
+
+class _Chats(NamedTuple):
+    """The messages of all rows, one after the other."""
+
+    fields: Columns
+    """The roles and the contents, in the order that the file has them."""
+    offsets: Array
+
+    def sums(self, per_message: Array) -> Array:
+        return np.diff(np.concatenate([[0], np.cumsum(per_message, dtype=np.int64)])[self.offsets])
+
+
+class _Scoring(NamedTuple):
+    """What `read_example` makes of the columns beside the prompt."""
+
+    sources: pa.Array
+    truths: pa.Array
+    """The JSON of each ground truth."""
+    extra_info: Columns
+    is_good: Array
+    kinds: Array
+    """A number that two rows share only if they have the same data source and style."""
+
+
+class PlainRowCheck:
+    """A check that does with Arrow what `read_example`, `TemplateFit` and `identity_of` do with a text-only row."""
+
+    def __init__(self, config: Config, fit: TemplateFit, accepts_images: bool) -> None:
+        self._config, self._data, self._fit, self._accepts_images = config, config.data, fit, accepts_images
+
+    def plain_rows(self, block: Block) -> PlainRows | None:
+        """Return the block divided into plain rows and others, or None if all must be parsed at once."""
+        with suppress(_UnusualError, *CONVERSION_ERRORS):
+            return self._divided(block, self._convertible(pa.concat_batches(block.batches)))
+        return None
+
+    def _divided(self, block: Block, batch: pa.RecordBatch) -> PlainRows:
+        origin, count = block.origin, len(batch)
+        columns = {name: pa.repeat(pa.scalar(value, pa.string()), count) for name, value in origin.constants.items()}
+        columns |= dict(zip(batch.schema.names, batch.columns, strict=True))
+        chats, is_plain = self._chats(columns)
+        is_plain &= self._has_only_text(columns, count)
+        _require(is_plain.any())
+        scoring = self._scoring(columns, count)
+        messages, extra_info = json_lists(json_object(chats.fields), chats.offsets), json_object(scoring.extra_info)
+        contents = joined(
+            ["[", *messages, ", ", *json_of(scoring.sources), ", ", scoring.truths, ", ", *extra_info, "]"]
+        )
+        sizes = _lengths(contents) + len(os.fsencode(origin.file)) + len(self._data.answer_key or "")
+        is_plain &= scoring.is_good & (PICKLE_GROWTH * sizes + PICKLE_OVERHEAD <= self._data.max_row_bytes)
+        # The store learns of the data sources and styles from parsed rows, so the first of each kind is parsed.
+        candidates = np.flatnonzero(is_plain)
+        is_plain[candidates[np.unique(scoring.kinds[candidates], return_index=True)[1]]] = False
+        identities = np.frombuffer(identities_of(_bytes(_asked(chats)), _bytes(contents)), IDENTITY)
+        numbers = block.rows_before + 1 + np.arange(count)
+        other_columns = list(map(python_values, batch.filter(~is_plain).columns))
+        others = origin.rows(batch.schema.names, other_columns, numbers[~is_plain].tolist())
+        return PlainRows(
+            origin,
+            batch.filter(is_plain),
+            numbers[is_plain],
+            identities[is_plain],
+            chats.sums(_lengths(chats.fields["content"]))[is_plain],
+            zip(np.cumsum(is_plain)[~is_plain].tolist(), others, strict=True),
+        )
+
+    def _convertible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Return the batch in types that Python has, or raise unless every value can be converted."""
+        columns = [readable(column) for column in batch.columns]
+        columns = [column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in columns]
+        batch = pa.RecordBatch.from_arrays(columns, batch.schema.names)
+        _require(_depth(pa.struct(batch.schema)) <= self._data.max_row_depth)
+        batch.validate(full=True)  # This finds text that is not UTF-8.
+        for column in columns:
+            _convert_times(column)
+        return batch
+
+    def _chats(self, columns: Columns) -> tuple[_Chats, Array]:
+        """Return the messages, and for each row whether they need no change and pass the chat template."""
+        _require(self._data.prompt_key in columns)
+        prompts = columns[self._data.prompt_key]
+        if is_text(prompts.type):
+            _require(not self._data.format_prompt)
+            fields, offsets = {"role": pa.repeat("user", len(prompts)), "content": prompts}, np.arange(len(prompts) + 1)
+            is_good = ~_mask(pc.match_substring_regex(prompts, MAY_HOLD_MESSAGES))
+        else:
+            _require(is_list(prompts.type) and pa.types.is_struct(prompts.type.value_type))
+            fields, offsets = fields_of(prompts.flatten()), offsets_of(prompts)
+            is_good = np.ones(offsets[-1], bool)
+        texts = {name: column for name, column in fields.items() if name in ("role", "content")}
+        _require(len(texts) == 2 and all(is_text(column.type) for column in texts.values()))
+        chats = _Chats({name: column.cast(pa.string()).fill_null("") for name, column in texts.items()}, offsets)
+        roles, contents = chats.fields["role"], chats.fields["content"]
+        is_good &= _is_in(roles, PLAIN_ROLES) & _mask(pc.match_substring_regex(contents, NOT_BLANK))
+        for name in fields.keys() - texts.keys():
+            is_good &= _mask(fields[name].is_null())
+        if self._accepts_images:
+            is_good &= ~_mask(pc.match_substring(contents, PLACEHOLDER))
+        is_plain = (chats.sums(~is_good) == 0) & (np.diff(offsets) > 0)
+        shapes = joined_lists(roles, offsets, " ")
+        kept = [shape for shape in shapes.filter(is_plain).unique().to_pylist() if self._fit.keeps(shape.split())]
+        return chats, is_plain & _is_in(shapes, tuple(kept))
+
+    def _has_only_text(self, columns: Columns, count: int) -> Array:
+        """Return for each row whether it has no image, no video, no system column and no unknown agent."""
+        data, rollout, is_plain = self._data, self._config.rollout, np.ones(count, bool)
+        for name in columns.keys() & {data.image_key, data.video_key, data.system_key or ""}:
+            is_plain &= _is_empty(columns[name])
+        if rollout.has_agents and not rollout.agent.is_custom:
+            names = columns.get("agent_name", pa.nulls(count))
+            has_known_default = (rollout.agent.default_agent_loop or AGENT_NAMES[0]) in AGENT_NAMES
+            is_known = is_text(names.type) and _is_in(names, AGENT_NAMES)
+            is_plain &= is_known | (_is_empty(names) & has_known_default)
+        return is_plain
+
+    def _scoring(self, columns: Columns, count: int) -> _Scoring:
+        config, data, nulls = self._config, self._data, pa.nulls(count)
+        read_already = (data.prompt_key, data.image_key, data.video_key)
+        others = {name: column for name, column in columns.items() if name not in read_already}
+        reward_model = _fields(others.get("reward_model", nulls))
+        others.pop(data.answer_key or "reward_model", None)
+        _require(not data.answer_key or data.answer_key in columns)
+        truths = joined(
+            json_of(columns[data.answer_key] if data.answer_key else reward_model.get("ground_truth", nulls))
+        )
+        styles = joined(json_of(reward_model.get("style", nulls)))
+        by_model = ~_is_in(styles, ('"rule"',)) & config.reward.reward_model.enable
+        lacks_truth = _is_in(truths, MISSING_TRUTHS)
+        is_good = ~lacks_truth | by_model | (not needs_truth(config))
+
+        sources = others.pop(data.reward_fn_key, nulls)
+        _require(is_text(sources.type) or pa.types.is_integer(sources.type) or pa.types.is_null(sources.type))
+        sources = sources.cast(pa.string()).fill_null(DEFAULT_SOURCE)
+        kinds = 4 * sources.dictionary_encode().indices.to_numpy() + 2 * by_model + lacks_truth
+
+        stored_info = others.pop("extra_info", nulls)
+        if fields := _fields(stored_info):
+            is_good &= _mask(stored_info.is_valid())  # A null has none of the fields, so its JSON differs.
+        extra_info = others | fields
+        selections = extra_info.get("tool_selection", nulls)
+        if config.rollout.has_tools and not is_list(selections.type):
+            is_good &= _is_empty(selections)
+        return _Scoring(sources, truths, extra_info, is_good, kinds)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnusualError
+
+
+def _depth(kind: pa.DataType) -> int:
+    """Return how deeply a value of this type can be nested. Raise for a type that the checks are not made for."""
+    types = pa.types
+    if types.is_struct(kind):
+        _require(0 < len(set(kind.names)) == kind.num_fields)
+        return 1 + max(_depth(field.type) for field in kind)
+    if is_list(kind):
+        return 1 + _depth(kind.value_type)
+    is_bytes = types.is_binary(kind) or types.is_large_binary(kind)
+    _require(is_text(kind) or is_bytes or types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind))
+    return 0
+
+
+def _convert_times(column: pa.Array) -> None:
+    """Raise if a column holds a date or a time that Python cannot."""
+    if pa.types.is_struct(column.type):
+        for field in column.flatten():
+            _convert_times(field)
+    elif is_list(column.type):
+        _convert_times(column.flatten())
+    elif pa.types.is_temporal(column.type):
+        python_values(column)
+
+
+def _asked(chats: _Chats) -> pa.Array:
+    """Return the text of each row from which the first half of its identity is made."""
+    is_asked = ~_is_in(chats.fields["role"], ("assistant",))
+    contents = chats.fields["content"] if is_asked.all() else chats.fields["content"].filter(is_asked)
+    return joined_lists(contents, np.concatenate([[0], np.cumsum(chats.sums(is_asked))]), "\0")
+
+
+def _fields(column: pa.Array) -> Columns:
+    if column.null_count == len(column):
+        return {}
+    _require(pa.types.is_struct(column.type))
+    return fields_of(column)
+
+
+def _is_empty(column: pa.Array) -> Array:
+    if is_list(column.type):
+        return np.diff(offsets_of(column)) == 0
+    return _lengths(column) == 0 if is_text(column.type) else _mask(column.is_null())
+
+
+def _is_in(texts: pa.Array, values: tuple[str, ...]) -> Array:
+    return _mask(pc.is_in(texts, pa.array(values, texts.type)))
+
+
+def _lengths(texts: pa.Array) -> Array:
+    return pc.binary_length(texts).fill_null(0).to_numpy().astype(np.int64)
+
+
+def _mask(flags: pa.Array) -> Array:
+    return flags.fill_null(False).to_numpy(zero_copy_only=False, writable=True)
+
+
+def _bytes(texts: pa.Array) -> Array:
+    return texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
