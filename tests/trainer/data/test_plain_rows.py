@@ -27,19 +27,8 @@ from trainer.data.template_fit import TemplateFit
 
 NO_SYSTEM = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 TEXT = st.text('ab "\\\n\t\0\x7fé😀', max_size=4)
-ODD_TEXT = st.sampled_from(
-    [
-        "",
-        " \n",
-        "\u3000\x85\x1c",
-        "<image>",
-        '[{"role": "user", "content": "x"}]',
-        ' [ {"role": ',
-        "x" * 9000,
-        "User: a\nAssistant:",
-        None,
-    ]
-)
+STORED = '[{"role": "user", "content": "x"}]', ' [ {"role": '
+ODD_TEXTS = ["", " \n", "\u3000\x85\x1c", "<image>", *STORED, "x" * 9000, "User: a\nAssistant:", None]
 LEAVES = [
     (pa.string(), TEXT),
     (pa.large_string(), TEXT),
@@ -75,7 +64,7 @@ ANY_COLUMN = st.recursive(
     lambda inner: inner.map(list_of) | st.builds(struct, a=inner, **{'é"': inner}),
     max_leaves=3,
 )
-CONTENT = pa.string(), mostly(TEXT.map("q{}".format), ODD_TEXT)
+CONTENT = pa.string(), mostly(TEXT.map("q{}".format), st.sampled_from(ODD_TEXTS))
 ROLE = pa.string(), mostly(st.sampled_from(["user", "user", "system", "assistant"]), st.sampled_from(["Human", "x"]))
 RARE_TEXT = pa.string(), mostly(st.sampled_from([None, ""]), st.just("x"))
 TRUTH = st.just((pa.string(), mostly(st.just("1"), st.just("")))) | ANY_COLUMN
@@ -113,6 +102,23 @@ LAUNCHES = {
     "tight limits": ["data.max_row_depth=3", "data.max_row_bytes=9000"],
     "images, and no system role": [f"{MODEL}.custom_chat_template={NO_SYSTEM!r}"],
 }
+
+
+def odd_tables():
+    """Yield, for each reason to look closer at a row, a table in which only the third row has it."""
+    user = {"role": "user", "content": "q"}
+    usual = verl_row("q", index=1) | {"answer": "1"}
+    cells = [
+        *(("prompt", "q", text) for text in ODD_TEXTS),
+        *(("prompt", [user], [user | {"content": text}]) for text in ODD_TEXTS),
+        *(("prompt", [user], [user | odd]) for odd in ({"name": "Ann"}, {"tool_calls": "?"}, {"role": "Human"})),
+        ("agent_name", "tool_agent", "other"),
+        ("deep", None, [[{"a": 1}]]),
+    ]
+    for name, plain, odd in cells:
+        yield pa.Table.from_pylist([usual | {name: value} for value in (plain, plain, odd, plain)])
+    days = pa.StructArray.from_arrays([pa.array([0, 0, 2**30, 0], pa.date32())], ["day"])
+    yield pa.Table.from_pylist([usual] * 4).drop_columns("reward_model").append_column("reward_model", days)
 
 
 @st.composite
@@ -172,8 +178,6 @@ def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launc
         known = store.sources, store.styles, list(store.first_location_of_source.items()), store.has_images
         return repr(examples), store.identities.tolist(), store.prompt_bytes, known
 
-    @settings(max_examples=30)
-    @given(tables())
     def agree(table):
         # One bad row hides all that the good ones give, so those are compared again without the bad ones.
         for _ in range(2):
@@ -184,8 +188,10 @@ def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launc
                 [f", row {row + 1}," not in str(expected) for row in range(len(table))] or pa.array([], "bool")
             )
 
-    agree()
+    settings(max_examples=30)(given(tables())(agree))()
     assert sum(skipped) >= 10, "hardly any row was left to Arrow"
+    for table in odd_tables():
+        agree(table)
 
 
 def test_rows_are_parsed_when_drawn_from_a_copy_and_keep_their_identities(tmp_path, model, monkeypatch):
