@@ -30,6 +30,10 @@ class DivergedError(RunError):
     """A model's weights or outputs are no longer finite, so they must not be saved."""
 
 
+class LostProcessError(RunError):
+    """A process that a worker depends on has died or frozen, which counts as the loss of that worker."""
+
+
 class TemporaryError(RunError):
     """An interruption by a signal or a lost node, after which the run resumes if it is started again."""
 

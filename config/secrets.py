@@ -38,6 +38,11 @@ def remember(value: Any) -> None:
         _remembered.add(text)
 
 
+def remembered() -> list[str]:
+    """Return the values that this process hides, for another one to `remember`."""
+    return sorted(_remembered)
+
+
 def without_assigned_secrets(text: str) -> str:
     """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or `--token abc`."""
     for pattern in (ASSIGNMENT, OPTION):

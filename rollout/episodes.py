@@ -68,8 +68,8 @@ class RequestSource(Protocol):
     def take_changes(self, wait_s: float) -> RequestChanges:
         """Return the changes to the requests. If nothing has happened, it may wait that long for something to."""
 
-    def deliver(self, completion: Completion) -> None:
-        """Hand a completion to the episode that requested it."""
+    def deliver(self, completions: Sequence[Completion]) -> None:
+        """Hand the completions of a step to the episodes that requested them."""
 
     def take_ended(self) -> list[int]:
         """Return the ids of the episodes that have ended since the last call."""
@@ -112,9 +112,10 @@ class SingleTurnRequests:
         changes, self._changes = self._changes, RequestChanges([], [])
         return changes
 
-    def deliver(self, completion: Completion) -> None:
-        self._completions[completion.id] = completion
-        self._ended.append(completion.id)
+    def deliver(self, completions: Sequence[Completion]) -> None:
+        for completion in completions:
+            self._completions[completion.id] = completion
+            self._ended.append(completion.id)
 
     def take_ended(self) -> list[int]:
         ended, self._ended = self._ended, []

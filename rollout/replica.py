@@ -97,8 +97,8 @@ class ReplicaRollout:
                 start, completions = time.monotonic(), self.requests.step()
                 step_times.append(time.monotonic() - start)
                 note_progress()
-                for completion in completions if source else ():
-                    source.deliver(completion)  # type: ignore[union-attr]
+                if source and completions:
+                    source.deliver(completions)
         if order.pauses:
             self.requests.pause()
         return self._result(source, order, step_times) if source else None

@@ -157,13 +157,18 @@ class Tokenizer:
         return [re.compile(pattern or "(?!)") for pattern in alternatives]  # "(?!)" never matches.
 
 
+def is_self_contained(folder: Path) -> bool:
+    """Return whether the tokenizer in a folder loads from its files alone, without the code of its model."""
+    settings = _settings(folder / "tokenizer_config.json")
+    return (folder / "tokenizer.json").is_file() and bool(settings.get("eos_token")) and "auto_map" not in settings
+
+
 def _load(folder: Path, trust_remote_code: bool) -> Any:
     """Load tokenizer.json as it is written, unless the tokenizer needs its class for its code or its special tokens.
 
     The class that a model names rebuilds the pipeline in its own way, which loses R1-Distill-Llama's spaces.
     """
-    settings = _settings(folder / "tokenizer_config.json")
-    if (folder / "tokenizer.json").is_file() and settings.get("eos_token") and "auto_map" not in settings:
+    if is_self_contained(folder):
         return TokenizersBackend.from_pretrained(folder)
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
 

@@ -1,6 +1,5 @@
-"""The generation half of a device's worker: an inference engine, and the agents that drive it."""
+"""The generation half of a device's worker: an inference engine, and the handle on the agents that drive it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from config.schema import MODEL
-from rollout.agents.runner import AgentRequests, Agents
+from rollout.agents.service.client import AgentService, ServiceSettings
 from rollout.batch import objects
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
@@ -39,20 +38,21 @@ class GenerationWorker:
         folder = model_folder(settings.model.path, f"{MODEL}.path")
         replica_size = settings.rollout.tensor_model_parallel_size
         self._host = host
+        self._folder = folder
         self._offload = offload
         self._tokenizer = Tokenizer(folder, settings.model)
         self._replica_group = host.device.subgroup(replica_size, "gloo")
         self._leads_replica = host.rank % replica_size == 0
-        self._agents: Agents | None = None
+        self._agents: AgentService | None = None
         self._rollouts: dict[tuple[Sampling, str], ReplicaRollout] = {}
         self.weight_sync: WeightSync = FileWeightSync(folder, settings.model, host.device)
         self.engine = build_engine(host, settings, folder)
         offload.add_engine(self.engine, settings.sleeps, before_sleep=self._pause)
 
     @register(Dispatch.ONE_TO_ALL)
-    def start_agents(self, build: Callable[[Tokenizer], Agents]) -> None:
+    def start_agents(self, settings: ServiceSettings) -> None:
         if self._leads_replica:
-            self._agents = build(self._tokenizer)
+            self._agents = AgentService.start(settings, self._folder)
             self._rollouts.clear()
             self._host.cleanup.callback(self._agents.close)
 
@@ -81,8 +81,9 @@ class GenerationWorker:
             source, decode = self._request_source(*key), self._tokenizer.backend.decode
             self._rollouts[key] = ReplicaRollout(self.engine, source, self._broadcast, decode)
         self._pause(but=self._rollouts[key])
-        if not (result := self._rollouts[key].run(order, self._host.note_progress)):
-            return None
+        result = self._rollouts[key].run(order, self._host.note_progress)
+        if not result or result.ended.texts is not None:  # The agent service decodes its own rows.
+            return result
         texts = objects(self._tokenizer.decode(result.ended.final_responses()))
         return replace(result, ended=result.ended.with_columns(texts=texts))
 
@@ -94,7 +95,7 @@ class GenerationWorker:
     def _request_source(self, sampling: Sampling, stream: str) -> RequestSource | None:
         if not self._leads_replica:
             return None
-        return AgentRequests(self._agents, sampling, stream) if self._agents else SingleTurnRequests(sampling, stream)
+        return self._agents.open(sampling, stream) if self._agents else SingleTurnRequests(sampling, stream)
 
     def _broadcast(self, changes: RequestChanges | None) -> RequestChanges | None:
         """Give every rank of the replica the first rank's changes. Most steps have none, and send one integer."""

@@ -1,4 +1,4 @@
-"""One episode on its worker. A request that extends an earlier one keeps its token ids."""
+"""One episode in the agent service. A request that extends an earlier one keeps its token ids."""
 
 import asyncio
 import itertools

@@ -34,7 +34,7 @@ class Tools(Protocol):
 
 
 class LoopConversation:
-    """The worker's side of the methods that docs/api.md lists for `conversation`."""
+    """The agent service's side of the methods that docs/api.md lists for `conversation`."""
 
     def __init__(self, conversation: Conversation, tools: Tools) -> None:
         self.conversation, self._tools, self._id = conversation, tools, uuid.uuid4().hex

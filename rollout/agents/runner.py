@@ -1,12 +1,11 @@
-"""Serve episodes on a thread of their own, so that the engine keeps generating while some of them wait."""
+"""Run episodes on an event loop, in the agent service. Each turn becomes a request for the engine."""
 
 import asyncio
 import itertools
-import queue
 import threading
 import time
 import traceback
-from collections.abc import Collection, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,9 +17,9 @@ from config.schema import ROLLOUT
 from rollout.agents.conversation import MAX_REFUSALS, AgentContext, Conversation
 from rollout.agents.interface import AgentFailedError, LimitReachedError
 from rollout.agents.loop import LoopConversation, Tools, use_tools
+from rollout.agents.service.messages import Abandoned, Ended, Event
 from rollout.batch import Array, Batch, objects
 from rollout.engines.base import Completion, Request, Sampling
-from rollout.engines.resumable import RequestChanges
 from rollout.episodes import Episode, batch_of
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ NO_REQUEST = "The agent ended without a request to the model. It must use OPENAI
 
 
 class Agents:
-    """The thread on which a worker's episodes are served, for as long as that worker lives."""
+    """The thread on which a worker's episodes are served, with their tools and the user's agent."""
 
     conversation_class = Conversation
 
@@ -119,17 +118,14 @@ class _Clock:
             self._requests, self._since = self._requests - 1, time.monotonic()
 
 
-class AgentRequests:
-    """A `RequestSource` that runs an agent for each episode, and makes one request for each turn."""
+class AgentRollout:
+    """The episodes of one rollout, each with its agent. All methods run on the agents' event loop."""
 
-    def __init__(self, agents: Agents, sampling: Sampling, stream: str) -> None:
-        self._agents, self._sampling, self._stream = agents, sampling, stream
-        self._running: dict[int, Future[None]] = {}
-        self._conversations: dict[int, Conversation] = {}
-        """The conversations that have ended, until their rows are taken."""
-        self._ended: list[int] = []
-        self._inbox: queue.SimpleQueue[Request | int | tuple[int, Conversation] | BaseException] = queue.SimpleQueue()
-        """The agents' thread puts here new requests, the ids of abandoned ones, ended episodes and its own errors."""
+    def __init__(
+        self, agents: Agents, sampling: Sampling, stream: str, report: Callable[[Event | Exception], None]
+    ) -> None:
+        self._agents, self._sampling, self._stream, self._report = agents, sampling, stream, report
+        self._running: dict[int, asyncio.Task[None]] = {}
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._request_ids = itertools.count()
         # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
@@ -137,63 +133,36 @@ class AgentRequests:
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            self._running[episode.id] = self._agents.submit(self._run(episode))
-            self._running[episode.id].add_done_callback(self._forward_error)
+            self._running[episode.id] = asyncio.create_task(self._run_and_report(episode))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
-        for episode_id in episode_ids:
+        for episode_id in self._running.keys() & episode_ids:  # The worker may not know yet that one has ended.
             self._running.pop(episode_id).cancel()
 
-    def take_changes(self, wait_s: float) -> RequestChanges:
-        changes = RequestChanges([], [])
-        with suppress(queue.Empty):
-            while True:
-                match self._inbox.get(timeout=wait_s):
-                    case Request() as request:
-                        changes.added.append((request, None))
-                    case int(request_id):
-                        changes.cancelled.append(request_id)
-                    case (episode_id, conversation) if self._running.pop(episode_id, None):
-                        self._conversations[episode_id] = conversation
-                        self._ended.append(episode_id)
-                    case BaseException() as error:
-                        raise error
-                wait_s = 0
-        return changes
-
-    def deliver(self, completion: Completion) -> None:
-        def resolve() -> None:
+    def deliver(self, completions: Sequence[Completion]) -> None:
+        for completion in completions:
             if (future := self._pending.get(completion.id)) and not future.done():
                 future.set_result(completion)
 
-        self._agents.event_loop.call_soon_threadsafe(resolve)
+    async def _run_and_report(self, episode: Episode) -> None:
+        try:
+            row = rows_of({episode.id: await self._run(episode)})
+            texts = objects(self._agents.context.encoder.tokenizer.decode(row.final_responses()))
+            self._report(Ended(episode.id, row.with_columns(texts=texts)))
+        except Exception as error:  # This is Tandem's own, and the worker would otherwise wait for the episode.
+            self._report(error)
+        self._running.pop(episode.id, None)
 
-    def take_ended(self) -> list[int]:
-        ended, self._ended = self._ended, []
-        return ended
-
-    def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        return rows_of({episode_id: self._conversations.pop(episode_id) for episode_id in episode_ids})
-
-    def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        """Return no rows, since the state of an agent and of its tools cannot be stored."""
-        return batch_of({})
-
-    def _forward_error(self, episode: Future[None]) -> None:
-        """Raise an error of Tandem's own on the worker's thread, which would otherwise wait for the episode."""
-        if not episode.cancelled() and (error := episode.exception()):
-            self._inbox.put(error)
-
-    async def _run(self, episode: Episode) -> None:
+    async def _run(self, episode: Episode) -> Conversation:
         async def submit(request: Request) -> Completion:
             request_id = next(self._request_ids)
             self._pending[request_id] = future = asyncio.get_running_loop().create_future()
-            self._inbox.put(replace(request, id=request_id))
+            self._report(replace(request, id=request_id))
             try:
                 with clock.in_engine():
                     return await future
             except asyncio.CancelledError:
-                self._inbox.put(request_id)
+                self._report(Abandoned(request_id))
                 raise
             finally:
                 del self._pending[request_id]
@@ -206,7 +175,7 @@ class AgentRequests:
             failure = await self._supervise(conversation, clock)
         trace.ended_at_limit = bool(conversation.turns) and _has_ended_at_limit(conversation)
         trace.failure, trace.waited_s = trace.failure or failure, clock.total_s
-        self._inbox.put((episode.id, conversation))
+        return conversation
 
     async def _supervise(self, conversation: Conversation, clock: _Clock) -> str | None:
         """Run the agent until it ends, hangs or has had too many refusals. Return the cause if that is a failure."""

@@ -1,4 +1,4 @@
-"""The user's agent on a worker, with its endpoint and its processes."""
+"""The user's agent in the agent service, with its endpoint and its processes."""
 
 from typing import Any
 

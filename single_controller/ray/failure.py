@@ -17,10 +17,10 @@ from single_controller.ray.heartbeat import HeartbeatMonitor
 # faulthandler describes a signal as the C library does, except that some versions hyphenate "Floating point".
 SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 STACK_LINES = 12
-# gloo, NCCL and CUDA raise these when a peer, the network or the device fails.
+# gloo, NCCL and CUDA raise these when a peer, the network or the device fails. The last is Tandem's own.
 INFRASTRUCTURE_ERRORS = re.compile(
     r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"
-    r"|uncorrectable (ECC|NVLink)|unspecified launch failure"
+    r"|uncorrectable (ECC|NVLink)|unspecified launch failure|^LostProcessError"
 )
 Failure: TypeAlias = RemoteException | ray.exceptions.RayError
 """An exception of the worker's code, or Ray's report that the worker has died."""

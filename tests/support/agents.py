@@ -2,23 +2,27 @@
 
 import asyncio
 import json
+import socket
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 
 from rollout.agents.conversation import Conversation
 from rollout.agents.endpoint.server import Endpoint
-from rollout.agents.runner import AgentRequests, rows_of
+from rollout.agents.runner import rows_of
+from rollout.agents.service.channel import Channel
+from rollout.agents.service.client import AgentService
+from rollout.agents.service.server import Server
 from rollout.batch import Finish, Prompt
 from rollout.engines.base import Completion, Sampling
-from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
+from rollout.models.files import has_image_processor
 from rollout.replica import ReplicaRollout, Slice
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import ROLLOUT, config_with
-from trainer.episodes.agents import build_agents
+from trainer.episodes.agent_setup import service_settings
 
 QUESTION = [{"role": "user", "content": "Sum?"}]
 
@@ -63,13 +67,35 @@ class ScriptedEngine:
         return []
 
 
-def agents_for(folder, *options, schemas=None):
-    overrides = [option if option.startswith("data.") else f"{ROLLOUT}.{option}" for option in options]
+def settings_for(folder, *options, schemas=None):
+    overrides = [
+        option if option.startswith(("data.", "trainer.", "reward.", "plugins.")) else f"{ROLLOUT}.{option}"
+        for option in options
+    ]
     config = config_with(
         f"{ROLLOUT}.multi_turn={{enable:{bool(schemas)},tool_processes:1}}", "data.max_prompt_length=512", *overrides
     )
-    tokenizer = Tokenizer(folder, config.model)
-    return build_agents(EngineSettings.of(config, "hf"), schemas, 60, tokenizer), tokenizer
+    config = config.with_values({"has_images": has_image_processor(folder)})
+    return service_settings(config, schemas), Tokenizer(folder, config.model)
+
+
+def agents_for(folder, *options, schemas=None):
+    settings, tokenizer = settings_for(folder, *options, schemas=schemas)
+    return settings.build(folder), tokenizer
+
+
+def service_on_thread(settings, folder):
+    """Do what `AgentService.start` does, but spare the seconds in which a new process imports its libraries."""
+    agents, (ours, theirs) = settings.build(folder), socket.socketpair()
+    thread = threading.Thread(target=Server(Channel(theirs), agents).run, daemon=True)
+    thread.start()
+
+    def stop(wait_s):
+        thread.join(wait_s)
+        agents.close()
+        theirs.close()
+
+    return AgentService(Channel(ours), stop)
 
 
 def row_of(extra_info=None, uses_tools=False):
@@ -77,19 +103,17 @@ def row_of(extra_info=None, uses_tools=False):
     return {"messages": QUESTION, "uses_tools": uses_tools} | scoring
 
 
-def run_episodes(folder, scripts, *options, schemas=None, tokens=900, extra_info=None, infos=None):
+def run_episodes(
+    folder, scripts, *options, schemas=None, tokens=900, extra_info=None, infos=None, start=service_on_thread
+):
     """Run an episode for each script. With `infos`, there is one for each of those, and all share one script."""
-    agents, tokenizer = agents_for(folder, *options, schemas=schemas)
+    settings, tokenizer = settings_for(folder, *options, schemas=schemas)
     [question] = tokenizer.encode_rendered([tokenizer.render(QUESTION)])
     rows = [row_of(info, bool(schemas)) for info in infos or [extra_info] * len(scripts)]
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n, row in enumerate(rows)]
     engine, sampling = ScriptedEngine(tokenizer, scripts), Sampling(tokens, context_length=tokens + 2000)
-    try:
-        batch = (
-            ReplicaRollout(engine, AgentRequests(agents, sampling, "test")).run(Slice(sampling, "test", episodes)).ended
-        )
-    finally:
-        agents.close()
+    with closing(start(settings, folder)) as service:
+        batch = ReplicaRollout(engine, service.open(sampling, "test")).run(Slice(sampling, "test", episodes)).ended
     batch = batch.with_columns(prompts={episode.prompt.group_id: episode.prompt for episode in episodes})
     return batch.take(np.argsort(batch.ids)), tokenizer, engine.requests
 

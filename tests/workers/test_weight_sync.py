@@ -141,7 +141,7 @@ def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp
     (tmp_path / "agent.py").write_text("def run(row, talk): ...")
     with local_workers(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py") as workers:
         start_agents(workers.generation, workers.config, None)
-        with pytest.raises(KeyError, match="extra_info"):  # These episodes have no row.
+        with pytest.raises(RuntimeError, match="KeyError: 'extra_info"):  # These episodes have no row.
             workers.generation.generate(EPISODES, Sampling(8), "test")
 
 

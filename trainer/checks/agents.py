@@ -10,7 +10,7 @@ from rollout.agents.chat_template import continuation, format_of, written_call
 from rollout.agents.tool_formats import tool_parsers
 from rollout.tokenizer import Tokenizer
 from trainer.data.image_processing import ImageProcessing
-from trainer.episodes.agents import DEFAULT_FORMAT
+from trainer.episodes.agent_setup import DEFAULT_FORMAT
 
 FORMAT_KEY = f"{ROLLOUT}.multi_turn.format"
 

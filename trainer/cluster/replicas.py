@@ -1,16 +1,12 @@
 """The engine's replicas as the driver sees them, and those that share the trainer's devices."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollout.agents.runner import Agents
+from rollout.agents.service.client import ServiceSettings
 from rollout.replica import Slice
-from rollout.tokenizer import Tokenizer
 from single_controller.base.errors import WorkerError
 from single_controller.base.group import Call, WorkerGroup
-
-BuildAgents = Callable[[Tokenizer], Agents]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +32,7 @@ class Replicas(Protocol):
     devices: int
     """The number of devices that they have beside the trainer's."""
 
-    def start_agents(self, build: BuildAgents) -> None:
+    def start_agents(self, settings: ServiceSettings) -> None:
         """Have every replica run its episodes in an agent loop from now on."""
 
     def sync_weights(self) -> None:
@@ -59,8 +55,8 @@ class ColocatedReplicas:
         starts = range(0, group.world_size, size)
         self.live = [Replica(index, group, range(start, start + size)) for index, start in enumerate(starts)]
 
-    def start_agents(self, build: BuildAgents) -> None:
-        self._group.start_agents(build)
+    def start_agents(self, settings: ServiceSettings) -> None:
+        self._group.start_agents(settings)
 
     def sync_weights(self) -> None:
         self._group.sync_weights()

@@ -165,13 +165,13 @@ class Rollout:
         return [batch for batch in ended if len(batch)], paused
 
     def _require_progress(self, replica: Replica, result: SliceResult) -> None:
-        """Raise if a replica answers, but its episodes do nothing. Their own timeout needs their thread to run."""
+        """Raise if a replica answers, but its episodes do nothing. Their own timeout needs their event loop."""
         share = self._shares[replica]
         if result.work.steps or len(result.ended) or not share.episodes:
             share.stalled_s = 0
         elif share.stalled_s > self._stall_timeout_s:
             raise WorkerError(
-                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): the thread that "
+                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): the process that "
                 f"serves the agents of rank {replica.ranks[0]} is blocked, perhaps by a tool parser.",
                 replica.ranks[0],
                 "generate",

@@ -11,12 +11,13 @@ from typing import Any
 from config.errors import TemporaryError, UserError
 from config.log import log
 from config.schema import Config
+from rollout.agents.service.client import ServiceSettings
 from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
 from single_controller.base.group import Call, Timeout, WorkerGroup
 from trainer.cluster.client import show_warnings
 from trainer.cluster.launcher import stall_timeout
-from trainer.cluster.replicas import BuildAgents, Replica
+from trainer.cluster.replicas import Replica
 from trainer.cluster.training_client import TrainingClient
 
 StartReplica = Callable[[int, Callable[[], None]], WorkerGroup]
@@ -36,7 +37,7 @@ class SeparateReplicas:
         self._uses_checkpoint_names = engine.name == "vllm"
         # The trainer must give a link up before the driver takes its wait for a hang.
         self._link_timeout_s = min(config.trainer.probe_timeout_s, config.trainer.stall_timeout_s / 2)
-        self._build_agents: BuildAgents | None = None
+        self._agent_service: ServiceSettings | None = None
         self._versions: dict[Replica, int] = {}
         self._losses: Counter[int] = Counter()
         """How often each replica was lost since the weights last changed."""
@@ -55,9 +56,9 @@ class SeparateReplicas:
             self._raise_first_failure()
         self._raise_first_failure()
 
-    def start_agents(self, build: BuildAgents) -> None:
-        self._build_agents = build
-        self._finish(self._call_all(self.live, "start_agents", build))
+    def start_agents(self, settings: ServiceSettings) -> None:
+        self._agent_service = settings
+        self._finish(self._call_all(self.live, "start_agents", settings))
 
     def sync_weights(self) -> None:
         if self._version != self._trainer.weight_version:
@@ -139,8 +140,8 @@ class SeparateReplicas:
 
     def _connect(self, replicas: list[Replica]) -> None:
         """Link each new replica to one of the trainer's ranks. All ranks gather all weights, so any can send them."""
-        if self._build_agents:
-            replicas = list(self._finish(self._call_all(replicas, "start_agents", self._build_agents)))
+        if self._agent_service:
+            replicas = list(self._finish(self._call_all(replicas, "start_agents", self._agent_service)))
         if not replicas:
             return
         trainer, offers = self._trainer.group, {}

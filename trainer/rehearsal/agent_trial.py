@@ -2,65 +2,32 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 from config.findings import Finding
 from config.schema import ROLLOUT, Config
-from rollout.agents.chat import Chat
-from rollout.agents.conversation import Conversation
-from rollout.agents.reading import Reading, read_reply
-from rollout.agents.runner import AgentRequests
-from rollout.agents.tool_calls import ToolCall
-from rollout.batch import Batch, Finish
-from rollout.engines.base import Request, Sampling
+from rollout.agents.service.client import AgentService
+from rollout.batch import Batch
+from rollout.engines.base import Sampling
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
-from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.tiny_model import write_tiny_model
 from rollout.replica import ReplicaRollout, Slice
 from trainer.algorithms.choice import roles_of
 from trainer.data.prompts import PromptSet, has_images
-from trainer.episodes.agents import agent_row, build_agents
+from trainer.episodes.agent_setup import service_settings
+from trainer.episodes.agents import agent_row
+from trainer.rehearsal.trial_conversation import build_trial_agents
 from workers.batching.prefix_tree import PrefixTree
 
-REPLY_TOKENS, MOST_REPLIES, CALLING_REPLIES, TIMEOUT_S = 4, 12, 2, 120.0
-EXAMPLE_VALUES = {"string": "1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
-
-
-class _TrialConversation(Conversation):
-    """A random model never thinks, calls a tool or ends its turn. This makes it seem to, so that the agent goes on."""
-
-    async def _sample(self, chat: Chat, request: Request) -> Reading:
-        tokenizer = self.context.encoder.tokenizer
-        short = replace(request, used_tokens=max(request.used_tokens, request.sampling.max_tokens - REPLY_TOKENS))
-        completion = await self._submit(short)
-        ended = [*completion.token_ids[:-1], *(tokenizer.stop_ids[:1] or completion.token_ids[-1:])]
-        completion = replace(completion, token_ids=ended, finish=Finish.STOP)
-        reading = read_reply(tokenizer, self.context.parser, chat, request, completion)
-        message: dict[str, Any] = {"role": "assistant", "content": reading.reply.text}
-        calls = []
-        if "think" in str(tokenizer.backend.chat_template):
-            message["reasoning_content"] = "Let me see."
-        if chat.tools and chat.max_calls != 0 and self.trace.replies < CALLING_REPLIES:
-            calls = [_example_call(chat.tools[0]["function"])]
-            function = {"name": calls[0].name, "arguments": calls[0].arguments}
-            message |= {"tool_calls": [{"id": f"call_{request.seed:x}", "type": "function", "function": function}]}
-        return reading._replace(reply=replace(reading.reply, message=message, tool_calls=calls))
-
-
-def _example_call(function: dict[str, Any]) -> ToolCall:
-    parameters = function.get("parameters") or {}
-    schemas = {name: parameters.get("properties", {}).get(name, {}) for name in parameters.get("required", ())}
-    values = {
-        name: (own.get("enum") or [EXAMPLE_VALUES.get(str(own.get("type")), "1")])[0] for name, own in schemas.items()
-    }
-    return ToolCall(function["name"], values)
+MOST_REPLIES, TIMEOUT_S = 12, 120.0
 
 
 def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
@@ -107,16 +74,11 @@ def _run_episode(config: Config, prompts: PromptSet) -> Batch:
         max(rollout.top_k, 0),
         config.context_length,
     )
-    engine, settings = _tiny_engine(config), EngineSettings.of(config, "hf")
-    agents = build_agents(settings, prompts.encoder.tools, config.reward.startup_timeout_s, tokenizer)
-    agents.conversation_class = _TrialConversation
-    try:
-        episodes = [Episode(prompt, 0, agent_row(example), images=example.images)]
-        result = ReplicaRollout(engine, AgentRequests(agents, sampling, "trial")).run(
-            Slice(sampling, "trial", episodes)
-        )
-    finally:
-        agents.close()
+    engine, settings = _tiny_engine(config), service_settings(config, prompts.encoder.tools)
+    settings = replace(settings, build=partial(build_trial_agents, settings.build))
+    episodes = [Episode(prompt, 0, agent_row(example), images=example.images)]
+    with closing(AgentService.start(settings, tokenizer.folder)) as service:
+        result = ReplicaRollout(engine, service.open(sampling, "trial")).run(Slice(sampling, "trial", episodes))
     assert result
     return result.ended.with_columns(prompts={0: prompt})
 

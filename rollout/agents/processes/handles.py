@@ -1,4 +1,4 @@
-"""The worker's handles on the launcher and on one agent process."""
+"""The service's handles on the launcher and on one agent process."""
 
 import asyncio
 import json

@@ -1,7 +1,7 @@
 """The process that forks a replica's agents, and kills whatever they leave behind. It imports the user's file once.
 
-For each agent, the worker sends a key and four descriptors: a control socket, the input, and the two outputs. Closing
-the control socket kills the agent, and its exit status comes back there. When the worker's socket closes, all end.
+For each agent, the service sends a key and four descriptors: a control socket, the input, and the two outputs. Closing
+the control socket kills the agent, and its exit status comes back there. When the service's socket closes, all end.
 """
 
 import gc
@@ -29,25 +29,25 @@ DESCRIPTORS = 4
 
 def serve(descriptor: int) -> None:
     """Load the agent, report null or why it cannot be loaded, and then fork on request."""
-    worker = socket.socket(fileno=descriptor)
-    worker.set_inheritable(False)
-    with worker.makefile("rb") as lines:
+    service = socket.socket(fileno=descriptor)
+    service.set_inheritable(False)
+    with service.makefile("rb") as lines:
         settings = ProgramSettings(**json.loads(lines.readline()))
     try:
         program = load_program(settings)
     except UserError as error:
-        return worker.sendall(json.dumps(str(error)).encode() + b"\n")
-    prctl(PR_SET_PDEATHSIG, 0)  # It must outlive a worker that is killed, to end the agents.
+        return service.sendall(json.dumps(str(error)).encode() + b"\n")
+    prctl(PR_SET_PDEATHSIG, 0)  # It must outlive a service that is killed, to end the agents.
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Otherwise each collection in an agent would copy the pages that it shares.
-    worker.sendall(b"null\n")
-    _Launcher(worker, program).run()
+    service.sendall(b"null\n")
+    _Launcher(service, program).run()
     os._exit(0)  # A thread that the user's file has started must not keep it alive.
 
 
 class _Launcher:
-    def __init__(self, worker: socket.socket, program: Program) -> None:
-        self._worker, self._program = worker, program
+    def __init__(self, service: socket.socket, program: Program) -> None:
+        self._service, self._program = service, program
         self._controls: dict[int, socket.socket] = {}
         """The control socket of each running agent, by its process id."""
         self._spared = set(_children())
@@ -57,7 +57,7 @@ class _Launcher:
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._selector = selectors.PollSelector()
-        for connection in (worker, self._signals):
+        for connection in (service, self._signals):
             self._selector.register(connection, selectors.EVENT_READ)
 
     def run(self) -> None:
@@ -68,7 +68,7 @@ class _Launcher:
             self._kill_all_but(set())
 
     def _serve_once(self) -> bool:
-        """Handle what has happened, and return whether the worker is still there."""
+        """Handle what has happened, and return whether the service is still there."""
         ready = {key.fileobj: key.data for key, _ in self._selector.select()}
         for control, pid in ready.items():
             if pid:
@@ -77,8 +77,8 @@ class _Launcher:
         if self._signals in ready:
             self._signals.recv(2**16)
             self._reap()
-        if self._worker in ready:
-            message, descriptors, *_ = socket.recv_fds(self._worker, KEY_BYTES, DESCRIPTORS)
+        if self._service in ready:
+            message, descriptors, *_ = socket.recv_fds(self._service, KEY_BYTES, DESCRIPTORS)
             if not message:
                 return False
             self._fork(message.decode().strip(), descriptors)
@@ -97,7 +97,7 @@ class _Launcher:
     def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
-            for connection in (self._worker, self._signals, self._wakeup, *self._controls.values()):
+            for connection in (self._service, self._signals, self._wakeup, *self._controls.values()):
                 connection.close()
             for number in (*STOP_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to the worker."""
+"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to the service."""
 
 import asyncio
 import base64
@@ -27,7 +27,7 @@ Agent = Callable[[dict[str, Any], "RemoteConversation"], Any]
 
 
 class _Channel:
-    """The connection to the worker, in lines of JSON. Any thread may call."""
+    """The connection to the service, in lines of JSON. Any thread may call."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.episodes: SimpleQueue[tuple[str, str]] = SimpleQueue()

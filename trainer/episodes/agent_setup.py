@@ -1,0 +1,69 @@
+"""Build a run's agents and tools in a worker's agent service. Nothing that this imports may need torch."""
+
+import functools
+import math
+import sys
+from pathlib import Path
+
+from config.schema import Config, DataConfig
+from config.secrets import remember, remembered
+from config.system.machine import usable_memory
+from reward.tools.pool import Schemas, ToolPool
+from rollout.agents.chat_template import format_of, written_call
+from rollout.agents.conversation import AgentContext
+from rollout.agents.encoding import ChatEncoder, ImageEncoder
+from rollout.agents.runner import Agents
+from rollout.agents.service.client import ServiceSettings
+from rollout.agents.tool_formats import tool_parsers
+from rollout.tokenizer import Tokenizer
+from trainer.plugins import load_plugins
+
+# A model whose template writes no calls has learnt a format from its system prompt or in SFT, usually this one.
+DEFAULT_FORMAT = "hermes"
+# By default, agents may take this share of a node's memory if each needs about as much as Python with a client does.
+AGENTS_MEMORY_FRACTION, BYTES_PER_AGENT, MOST_AGENTS = 0.25, 2**26, 256
+
+
+def service_settings(config: Config, schemas: Schemas | None, replicas_per_node: float = 1) -> ServiceSettings:
+    """Return what a worker needs to start the agent service of this run."""
+    build = functools.partial(build_agents, config, schemas, replicas_per_node, remembered())
+    needs_torch = config.has_images or bool(config.trainer.plugins)
+    return ServiceSettings(build, needs_torch, config.trainer.stall_timeout_s + config.reward.startup_timeout_s)
+
+
+def build_agents(
+    config: Config, schemas: Schemas | None, replicas_per_node: float, secrets: list[str], folder: Path
+) -> Agents:
+    """Start the tools, the user's agent and the thread that serves them. `folder` holds the model's tokenizer."""
+    for secret in secrets:  # A tool's error is shown to the model, and may quote one.
+        remember(secret)
+    if config.trainer.plugins:  # They may register a tool parser, or how a model takes images.
+        load_plugins(config.trainer.plugins, config.plugins)
+    limits, agent, data = config.rollout.multi_turn, config.rollout.agent, config.data
+    tokenizer, timeout_s = Tokenizer(folder, config.model), config.reward.startup_timeout_s
+    variables = data.apply_chat_template_kwargs
+    call = None if limits.format else written_call(tokenizer, variables)
+    parser = tool_parsers()[limits.format or (call and format_of(call)) or DEFAULT_FORMAT]
+    encoder = ChatEncoder(tokenizer, variables, _image_encoder(tokenizer, data) if config.has_images else None)
+    context = AgentContext(
+        encoder, parser, limits, variables, schemas or [], data.system_prompt, agent.keep_thinking, agent.max_contexts
+    )
+    user_agent, most_at_once = None, sys.maxsize
+    if agent.is_custom:
+        from rollout.agents.user_agent import UserAgent  # Only these runs should import the web server.
+
+        fitting = AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
+        user_agent, most_at_once = (
+            UserAgent(agent, timeout_s),
+            agent.max_processes or min(MOST_AGENTS, math.ceil(fitting)),
+        )
+    return Agents(context, ToolPool(limits, timeout_s), user_agent, agent.timeout_s, most_at_once)
+
+
+def _image_encoder(tokenizer: Tokenizer, data: DataConfig) -> ImageEncoder | None:
+    # Only a service that processes images is sure to have torch, which the modules for data may import.
+    from trainer.data.image_processing import ImageProcessing
+    from trainer.episodes.agent_images import AgentImages
+
+    processing = ImageProcessing.of(tokenizer, data)
+    return AgentImages(processing, tokenizer, data) if processing else None
