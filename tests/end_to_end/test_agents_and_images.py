@@ -97,3 +97,21 @@ def test_grpo_learns_with_images_and_is_rehearsed(tmp_path, tiny_model, capsys, 
     assert_reward_rises(read_metrics(tmp_path))
     doctor.main(["--rehearse", *task])
     assert "went through training, validation, save, resume" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_after_the_process_that_serves_its_agents_is_killed(tmp_path, tiny_model, messages):
+    (tmp_path / "agent.py").write_text(f"""
+import pathlib, psutil
+def run(row, talk):
+    folder = pathlib.Path("{tmp_path}")
+    if list(folder.glob("run/global_step_1")) and not (folder / "killed").exists():
+        (folder / "killed").touch()
+        psutil.Process().parent().parent().kill()
+    return len(talk.generate().text)
+""")
+    task = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,max_processes:1}}"]
+    trainer = "trainer={launcher:ray,total_training_steps:3,save_freq:1}"
+    launch(job_of(*task, trainer, "data.val_files=null", f"{ROLLOUT}.n=2"))
+    assert max(read_metrics(tmp_path)) == 3
+    assert sum("serves the agents ended with signal SIGKILL" in line for line in messages.messages) == 1
