@@ -139,6 +139,7 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         # The probes read values, which fake tensors lack.
         stack.enter_context(mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None))
         probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
+        stack.enter_context(mock.patch.object(sharded_model, "use_eager_layers"))  # A GPU does not have them.
         stack.enter_context(
             mock.patch.multiple(
                 sharded_model, enable_packing=lambda model, *_: model.use_kernel(varlen_kernel), **probes

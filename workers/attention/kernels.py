@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from rollout.transfer import to_device
 from workers.attention import short, sinks
+from workers.attention.shared_context import shared_context_attention
 from workers.attention.ulysses import local_heads, ulysses_attention
 from workers.batching.packing import Segments
 
@@ -170,8 +171,11 @@ def packed_attention(
         kernel = sdpa_kernel
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        gathered = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
-        output = kernel(query, *gathered, segments, scores)
+        if kernel is sdpa_kernel and _can_share_contexts(query, value, segments, scores):
+            output = shared_context_attention(query, key, value, segments, scores.scale)
+        else:
+            gathered = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+            output = kernel(query, *gathered, segments, scores)
         return (
             _with_bidirectional_images(output, query, key, value, segments, scores) if bidirectional_images else output
         )
@@ -179,6 +183,11 @@ def packed_attention(
     if segments.group is None:
         return attend(query, key, value)[None], None
     return ulysses_attention(attend, query, key, value, segments)[None], None
+
+
+def _can_share_contexts(query: Tensor, value: Tensor, segments: Segments, scores: Scores) -> bool:
+    is_plain = scores.sinks is None and (not scores.window or max(segments.key_lengths) <= scores.window)
+    return is_plain and query.is_cpu and query.dtype == torch.float32 and query.shape[-1] == value.shape[-1]
 
 
 def _window_in_config(module: Any) -> int | None:

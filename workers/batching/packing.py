@@ -1,5 +1,7 @@
 """Pack a micro-batch into one sequence without padding, in which a shared prefix appears once."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +37,17 @@ class Segments:
         """The indices in the packed sequence of each segment's keys, one segment after the other."""
         self.query_offsets = to_device(np.cumsum([0, *query_lengths]), device, torch.int32)
         self.key_offsets = to_device(np.cumsum([0, *self.key_lengths]), device, torch.int32)
+
+    @functools.cached_property
+    def shared_contexts(self) -> list[tuple[slice, Tensor]]:
+        """For each run of segments that follow one context, their tokens and the indices of that context."""
+        found, end = [], 0
+        segments = zip(self.query_lengths, self.keys, strict=True)
+        for context, run in itertools.groupby(segments, lambda segment: segment[1][: -segment[0]].tolist()):
+            start, end = end, end + sum(length for length, _ in run)
+            if context:
+                found.append((slice(start, end), torch.tensor(context, device=self.device)))
+        return found
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.models.gradients import running_gradient
 from workers.runtime.compilation import Compiler, Function
 
 
@@ -118,7 +119,9 @@ class _ChunkedHead(torch.autograd.Function):
             # From here on `raw` holds its own gradient, so that the logits are freed at once.
             raw = _run(ctx.compiler, _gradient, _gradient_in_pieces, raw, ctx.transform, *_rows_of(per_token, chunk))
             grad_hidden[chunk] = raw @ weight
-            if ctx.needs_input_grad[1]:
+            if ctx.needs_input_grad[1] and (total := running_gradient(weight)) is not None:
+                total.addmm_(raw.T, hidden[chunk])
+            elif ctx.needs_input_grad[1]:
                 grad_weight = _accumulate(grad_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 grad_bias = _accumulate(grad_bias, raw.sum(0, dtype=torch.float32))

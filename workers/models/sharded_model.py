@@ -24,6 +24,7 @@ from workers.batching.routed_experts import with_choices
 from workers.experts.routing import Routing
 from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
+from workers.models.eager_layers import use_eager_layers
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
 from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
@@ -90,6 +91,8 @@ class ShardedModel:
             module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
         if self._is_on(role.fsdp.use_torch_compile):
             module.use_compiler(device.compiler)
+        elif not device.is_gpu:
+            use_eager_layers(module.network)
 
     def forward(self, micro_batch: Batch, teacher: TeacherOutputs | None = None, records: bool = False) -> Outputs:
         """Run the model. With `records`, the outputs also hold the experts that were chosen at each position."""

@@ -61,7 +61,7 @@ class Compiler:
                 module.forward = functools.partial(self._run_on_all_tokens, forward, module)
             elif ROTARY in forward.__code__.co_names and ROTARY in forward.__globals__:
                 rotate = functools.partial(self._run_on_all_tokens, forward.__globals__[ROTARY])
-                module.forward = types.MethodType(_with_global(forward, ROTARY, rotate), module)
+                module.forward = types.MethodType(with_global(forward, ROTARY, rotate), module)
 
     def begin_micro_batch(self, tokens: int) -> None:
         """Note the length of the next micro-batch, and fall back to eager execution if a probe has failed.
@@ -179,7 +179,7 @@ def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool(error <= tolerance * norm) or not norm.isfinite()
 
 
-def _with_global(function: types.FunctionType, name: str, value: Any) -> types.FunctionType:
+def with_global(function: types.FunctionType, name: str, value: Any) -> types.FunctionType:
     """Return a copy of a function with one global replaced. Patching its module would affect every other model."""
     names = function.__globals__ | {name: value}
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
