@@ -19,6 +19,7 @@ from rollout.models.specs import vllm_spec_of
 
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
+CPU_WORKER = "rollout.engines.vllm.cpu_worker.CpuWorker"
 LONGEST_SOCKET_FOLDER = 64
 TEMPERATURES = (0.01, 2.0)
 # Rounding a router's weights to fp8 would change which experts a token gets.
@@ -112,7 +113,7 @@ def vllm_arguments(
             one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
         rows = min(rollout.max_num_seqs, math.ceil(settings.groups_in_flight * rollout.n / ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
-        arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS}
+        arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS, "worker_cls": CPU_WORKER}
     return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)
 
 

@@ -1,0 +1,44 @@
+"""Sampling for vLLM on a CPU, with two random numbers for each token where vLLM draws one for each logit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+# A cumulative sum is serial, so the draw picks a block of the vocabulary first, and then a token in that block.
+BLOCK_TOKENS = 256
+
+
+def use_inverse_cdf(sampler: Any) -> None:
+    sampler.topk_topp_sampler.forward = sample
+    sampler.gather_logprobs = _sampled_log_probs
+
+
+def sample(
+    logits: Tensor, generators: dict[int, torch.Generator], top_k: Tensor | None, top_p: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return a token for each row, and the log-probs that it was drawn from. `generators` has the seeded rows'."""
+    log_probs = apply_top_k_top_p(logits, top_k, top_p).log_softmax(-1, dtype=torch.float32)
+    rows, vocabulary = log_probs.shape
+    uniform = torch.stack([torch.rand(2, dtype=torch.float64, generator=generators.get(row)) for row in range(rows)])
+    blocks = pad(log_probs, (0, -vocabulary % BLOCK_TOKENS), value=-torch.inf).exp_().view(rows, -1, BLOCK_TOKENS)
+    block = _draw(blocks.sum(-1), uniform[:, 0])
+    tokens = block * BLOCK_TOKENS + _draw(blocks[torch.arange(rows), block], uniform[:, 1])
+    # Logits of NaN lead past the last token. The trainer reports their log-probs, so vLLM must not fail first.
+    return tokens.clamp_(max=vocabulary - 1), log_probs
+
+
+def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Return an index for each row, with a probability in proportion to its weight."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return index[:, 0].clamp_(max=weights.shape[1] - 1)
+
+
+def _sampled_log_probs(log_probs: Tensor, _top_count: int, token_ids: Tensor) -> LogprobsTensors:
+    """Gather each sampled token's log-prob. vLLM would also count the likelier tokens, a rank that nothing reads."""
+    column = token_ids[:, None]
+    return LogprobsTensors(column.int(), log_probs.gather(-1, column), torch.ones_like(token_ids))

@@ -1,0 +1,40 @@
+"""vLLM's CPU worker, with sleep, a cheaper sampler, and one prefill for the samples of a prompt."""
+
+import ctypes
+import mmap
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from rollout.engines.vllm.cpu_prefill import share_prefills
+from rollout.engines.vllm.cpu_sampler import use_inverse_cdf
+
+
+class CpuWorker(CPUWorker):
+    """vLLM builds this class by the name in its `worker_cls` argument."""
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        use_inverse_cdf(self.model_runner.sampler)
+        share_prefills(self.model_runner)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give up the KV cache and the packed weights. The weight sync that follows every sleep packs them anew."""
+        for cache in self.model_runner.kv_caches:
+            _release_pages(cache)
+        for layer in self.get_model().modules():
+            if hasattr(layer, "cpu_linear"):
+                layer.cpu_linear = None
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Do nothing, since a page of the cache comes back when it is next written."""
+
+
+def _release_pages(tensor: Tensor) -> None:
+    """Return a tensor's memory to the system. It keeps its address, and its contents are lost."""
+    storage = tensor.untyped_storage()
+    first_page = -(-storage.data_ptr() // mmap.PAGESIZE)
+    pages = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE - first_page
+    start, size = ctypes.c_void_p(first_page * mmap.PAGESIZE), ctypes.c_size_t(max(pages, 0) * mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
