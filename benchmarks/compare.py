@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import sft
-from benchmarks.machine_limit import DEVICE, PRECISION, matmul_flops
+from benchmarks.machine_limit import DEVICE, PRECISION, matmul_flops, memory_bandwidth
+from benchmarks.phase_table import phase_table
 from benchmarks.sides import Run, run_tandem, run_trl
 from benchmarks.workloads import MODEL, WORKLOADS, gsm8k_rows
 from rollout.models.files import model_folder
@@ -27,7 +28,8 @@ def in_turns(sides: dict[str, Callable[[int], Run]], rounds: int) -> dict[str, R
     for seed in range(1, rounds + 1):
         for name, side in sides.items():
             runs[name].append(found := side(seed))
-            print(f"{name}: {found.step_seconds:.1f} s a step, and {found.peak_gib:.1f} GiB", flush=True)
+            each = ", ".join(f"{step['timing_s/step']:.1f}" for step in found.steady_steps)
+            print(f"{name}: {found.step_seconds:.1f} s a step ({each}), and {found.peak_gib:.1f} GiB", flush=True)
     return {name: sorted(own, key=lambda one: one.step_seconds)[len(own) // 2] for name, own in runs.items()}
 
 
@@ -52,9 +54,9 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
         f"{', '.join(f'{phase} {seconds:.1f} s' for phase, seconds in phases.items())}, and "
         f"{1 - inside / step:.1%} outside the engine and the models. "
         f"Its update does {useful / 1e9:.0f} useful GFLOP/s, "
-        f"{useful / machine_flops:.0%} of the machine's {machine_flops / 1e9:.0f}.\n",
-        flush=True,
+        f"{useful / machine_flops:.0%} of the machine's {machine_flops / 1e9:.0f}."
     )
+    print(phase_table(tandem, trl, machine_flops, memory_bandwidth()), end="\n\n", flush=True)
 
 
 def main(arguments: list[str]) -> None:

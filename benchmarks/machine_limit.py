@@ -1,4 +1,4 @@
-"""This machine's matrix-multiply rate: the ceiling for any trainer."""
+"""This machine's rates of matrix products and of memory traffic: the ceilings for any trainer."""
 
 import timeit
 
@@ -21,5 +21,11 @@ def matmul_flops() -> float:
     return 2 * rows * inner * columns / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=2000))
 
 
+def memory_bandwidth() -> float:
+    """The bytes per second that a copy reads and writes, with tensors too large for any cache."""
+    source, target = (torch.ones(2**26, device=DEVICE) for _ in range(2))
+    return 2 * source.nbytes / min(timeit.repeat(lambda: target.copy_(source)[0].item(), number=1, repeat=20))
+
+
 if __name__ == "__main__":
-    print(f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}")
+    print(f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}, and {memory_bandwidth() / 1e9:.0f} GB/s")

@@ -45,10 +45,18 @@ class Run:
     def step_seconds(self) -> float:
         return self.typical("timing_s/step")
 
-    def typical(self, metric: str) -> float:
-        """The median over the steps after the first, or the first if there is no other."""
+    @property
+    def steady_steps(self) -> list[dict[str, float]]:
+        """The steps after the first, or the first if there is no other."""
         trained = [step for step in self.steps if "timing_s/step" in step]
-        return statistics.median(step.get(metric, 0) for step in trained[1:] or trained)
+        return trained[1:] or trained
+
+    @property
+    def median_step(self) -> dict[str, float]:
+        return sorted(self.steady_steps, key=lambda step: step["timing_s/step"])[len(self.steady_steps) // 2]
+
+    def typical(self, metric: str) -> float:
+        return statistics.median(step.get(metric, 0) for step in self.steady_steps)
 
 
 def tandem_overrides(name: str, folder: Path) -> list[str]:

@@ -1,35 +1,33 @@
 """A plugin that times Tandem from the inside, so that dispatch, packing and logging do not pass for model time."""
 
-import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
+from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from rollout.replica import ReplicaRollout
 from trainer.monitoring.logger_group import LoggerGroup
-from trainer.monitoring.meter import Meter
-from workers import training
+from workers import generation, training
 from workers.models import sharded_model
 from workers.optim.learner import Learner
+from workers.optim.optimizer import Optimizer
 from workers.runtime.device import Device
 
-inside, last_log = Meter(), [time.perf_counter()]
+last_log = [time.perf_counter()]
 
 
-def timed(owner: Any, name: str, phase: str) -> None:
-    function: Callable[..., Any] = getattr(owner, name)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with inside.time(phase):
-            return function(*args, **kwargs)
-
-    setattr(owner, name, call)
+def build_timed_engine(host: Any, settings: Any, folder: Any, build: Any = generation.build_engine) -> Any:
+    """Only the worker imports vLLM, and not before it has set vLLM's environment."""
+    engine = build(host, settings, folder)
+    if settings.name == "vllm":
+        time_prefill_and_decode()
+    return engine
 
 
 def with_timings(device: Device, memory_metrics: Any = Device.memory_metrics) -> dict[str, float]:
-    metrics = memory_metrics(device) | inside
-    inside.clear()
+    metrics = memory_metrics(device) | phases
+    phases.clear()
     return metrics
 
 
@@ -48,5 +46,9 @@ timed(ReplicaRollout, "run", "engine_and_models")
 timed(training.TrainingWorker, "_infer", "engine_and_models")
 timed(Learner, "update", "engine_and_models")
 timed(sharded_model, "pack", "packing")
+timed(sharded_model.ShardedModel, "forward", "forward")
+timed(Tensor, "backward", "backward")
+timed(Optimizer, "step", "optimizer")
+generation.build_engine = build_timed_engine
 Device.memory_metrics = with_timings  # type: ignore[method-assign,assignment]
 LoggerGroup.log = log_whole_step  # type: ignore[method-assign,assignment]

@@ -3,7 +3,6 @@
 import argparse
 import json
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,11 @@ from trl.generation import vllm_generation
 from vllm import LLM, SamplingParams
 
 from benchmarks.machine_limit import DEVICE, PRECISION
+from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from benchmarks.trl_head import scoring_only_trained_tokens
 from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
 from config.system.machine import patched
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
-from trainer.monitoring.meter import Meter
 
 # TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that must emulate it.
 ENGINE_ARGUMENTS: dict[str, Any] = {"dtype": "bfloat16" if PRECISION == "bf16" else "float32"}
@@ -51,37 +50,36 @@ def mend_sync_on_cpu(trainer: Any) -> None:
 
 class Recorder(TrainerCallback):
     def __init__(self, trainer: Any, options: argparse.Namespace) -> None:
-        self._trainer, self._options, self._meter = trainer, options, Meter()
+        self._trainer, self._options = trainer, options
         generation = trainer.vllm_generation
         self._sync = generation.sync_weights
-        generation.sync_weights = self._timed("update_weights", generation.sync_weights)
-        generation.generate = self._timed("gen", generation.generate)
+        timed(generation, "sync_weights", "update_weights")
+        timed(generation, "generate", "gen")
+        time_prefill_and_decode()
+        timed(trainer, "compute_loss", "forward")
+        timed(torch.Tensor, "backward", "backward")
+        timed(trainer.accelerator, "clip_grad_norm_", "optimizer")
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        timed(self._trainer.optimizer, "step", "optimizer")
         self._write(0)
 
     def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, float], **___: Any) -> None:
         if "reward" in logs:
             if DEVICE == "cuda":
                 torch.cuda.synchronize()
-                self._meter["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
-            self._meter["timing_s/step"] = time.perf_counter() - self._start
-            self._meter["response_length/mean"] = logs["completions/mean_length"]
+                phases["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
+            phases["timing_s/step"] = time.perf_counter() - self._start
+            phases["response_length/mean"] = logs["completions/mean_length"]
             self._write(state.global_step)
-
-    def _timed(self, phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            with self._meter.time(phase):
-                return function(*args, **kwargs)
-
-        return timed
 
     def _write(self, step: int) -> None:
         if self._options.test_freq and step % self._options.test_freq == 0:
-            self._meter[ACCURACY] = self._accuracy()
+            phases[ACCURACY] = self._accuracy()
         with (self._options.folder / "metrics.jsonl").open("a") as lines:
-            print(json.dumps({"step": step, "data": self._meter}), file=lines)
-        self._meter, self._start = Meter(), time.perf_counter()
+            print(json.dumps({"step": step, "data": phases}), file=lines)
+        phases.clear()
+        self._start = time.perf_counter()
 
     def _accuracy(self) -> float:
         rows = pq.read_table(self._options.folder / "test.parquet").to_pylist()
