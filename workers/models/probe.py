@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
@@ -96,8 +97,11 @@ def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    distance = (actual.float() - expected.float()).norm() / expected.float().norm()
-    return float(distance.nan_to_num(torch.inf))
+    """Return the largest relative distance on any rank. Ranks that decided differently would wait for each other."""
+    distance = ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(torch.inf)
+    if dist.is_initialized():
+        dist.all_reduce(distance, dist.ReduceOp.MAX)
+    return float(distance)
 
 
 def obstacles_to_packing(network: Any) -> Iterator[str]:
