@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 
 from rollout.batch import SAMPLE_BITS, Batch
 from rollout.engines.base import Engine, Sampling
-from rollout.engines.resumable import Decode, RequestChanges, ResumableRequests
+from rollout.engines.resumable import RequestChanges, ResumableRequests
+from rollout.engines.stop_texts import Decode
 from rollout.episodes import Episode, RequestSource
 
 Broadcast = Callable[[RequestChanges | None], RequestChanges | None]
@@ -74,8 +75,9 @@ class ReplicaRollout:
         source: RequestSource | None,
         broadcast: Broadcast = lambda changes: changes,
         decode: Decode | None = None,
+        keeps_kv_cache: bool = False,
     ) -> None:
-        self.requests = ResumableRequests(engine, decode)
+        self.requests = ResumableRequests(engine, decode, keeps_kv_cache)
         self._source = source
         self._broadcast = broadcast
         self._running: set[int] = set()
@@ -100,7 +102,7 @@ class ReplicaRollout:
                 if source and completions:
                     source.deliver(completions)
         if order.pauses:
-            self.requests.pause()
+            self.requests.hold()
         return self._result(source, order, step_times) if source else None
 
     def _begin(self, source: RequestSource, order: Slice) -> None:

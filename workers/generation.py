@@ -40,6 +40,7 @@ class GenerationWorker:
         self._host = host
         self._folder = folder
         self._offload = offload
+        self._keeps_kv_cache = settings.keeps_kv_cache
         self._tokenizer = Tokenizer(folder, settings.model)
         self._replica_group = host.device.subgroup(replica_size, "gloo")
         self._leads_replica = host.rank % replica_size == 0
@@ -70,7 +71,8 @@ class GenerationWorker:
                 # A cached prefix rounds differently, and a resumed run would not have it.
                 self.engine.clear_prefix_cache()
             else:
-                self._pause()
+                for rollout in self._rollouts.values():
+                    rollout.requests.hold()
                 self.weight_sync.update_weights(self.engine)
 
     @register(Dispatch.DP_COMPUTE)
@@ -79,7 +81,7 @@ class GenerationWorker:
         key = order.sampling, order.stream
         if key not in self._rollouts:
             source, decode = self._request_source(*key), self._tokenizer.backend.decode
-            self._rollouts[key] = ReplicaRollout(self.engine, source, self._broadcast, decode)
+            self._rollouts[key] = ReplicaRollout(self.engine, source, self._broadcast, decode, self._keeps_kv_cache)
         self._pause(but=self._rollouts[key])
         result = self._rollouts[key].run(order, self._host.note_progress)
         if not result or result.ended.texts is not None:  # The agent service decodes its own rows.

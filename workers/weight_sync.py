@@ -22,7 +22,7 @@ class WeightSync(Protocol):
         """Return whether the engine is known to hold the newest weights."""
 
     def update_weights(self, engine: Engine) -> None:
-        """Load the newest weights into the engine, which must have no requests."""
+        """Load the newest weights into the engine."""
 
 
 @dataclass(frozen=True)

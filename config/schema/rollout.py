@@ -153,6 +153,8 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     """Let the engine reuse the KV cache of a shared prefix."""
     free_cache_engine: bool = setting(True)
     """Put the engine to sleep during training, which frees its memory."""
+    keep_kv_cache: bool = setting(True)
+    """Let running requests keep their KV cache when the weights change, unless the engine sleeps."""
     engine_kwargs: EngineKwargsConfig = section(EngineKwargsConfig)
     dynamic_dispatch: bool = setting(False)
     """Send groups to engine replicas as they have capacity, instead of splitting the batch in advance."""

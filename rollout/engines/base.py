@@ -66,7 +66,7 @@ class Completion:
     """The log-probs after temperature, top-k and top-p. With greedy sampling, they are the model's own."""
     finish: Finish
     versions: list[int] = field(default_factory=list)
-    """The version of the weights that sampled each token. `ResumableRequests` adds them, and an engine does not."""
+    """The version of the weights that sampled each token."""
     routed_experts: Array | None = None
     """The choices, if recorded, at all positions but the last token's, as [positions, blocks, choices]."""
 
@@ -90,11 +90,17 @@ class Engine(Protocol):
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
         """Return the tokens so far of those of these requests that are running."""
 
+    def progress(self, ids: Sequence[int]) -> list[Completion]:
+        """Return a copy of the tokens so far of those of these requests that have any. They go on running."""
+
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         """Drop these requests, and return the tokens so far of those that have any."""
 
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
-        """Replace every weight and clear the caches. A missing weight is an error."""
+        """Replace every weight. A missing weight is an error.
+
+        Running requests go on with their KV cache. Later requests reuse nothing that older weights have computed.
+        """
 
     def clear_prefix_cache(self) -> None:
         """Forget the prefixes of earlier requests."""

@@ -1,16 +1,15 @@
 """Requests that outlast an engine's sleep and its changes of weights.
 
-A pause aborts them and keeps their tokens. They then go on as longer prompts, so nothing that older weights have
-cached is ever read, and each token's log-prob is exactly that of the version which sampled it.
+A pause aborts them and keeps their tokens. They then go on as longer prompts, which are prefilled again. An engine
+that stays awake can instead hold them, with their KV cache, while its weights change. Either way, each token has the
+version of the weights, and the log-prob, with which it was sampled.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rollout.batch import Array, Finish
 from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
-
-Decode = Callable[[list[int]], str]
+from rollout.engines.stop_texts import Decode, StopTexts
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,17 @@ class RequestChanges:
 class ResumableRequests:
     """The unfinished requests of one rollout. Every rank of a replica has its own copy, and makes the same calls."""
 
-    def __init__(self, engine: Engine, decode: Decode | None = None) -> None:
+    def __init__(self, engine: Engine, decode: Decode | None = None, keeps_kv_cache: bool = False) -> None:
         self.sampled_tokens = 0
         """The number of tokens that the engine has handed back."""
         self.so_far: dict[int, Completion] = {}
-        """What each request had sampled at its last pause."""
-        self._engine, self._decode = engine, decode
+        """What each request had sampled when it was last paused or held."""
+        self._engine, self._keeps_kv_cache = engine, keeps_kv_cache
+        self._stop_texts = StopTexts(decode) if decode else None
         self._requests: dict[int, Request] = {}
+        self._before_engine: dict[int, Completion] = {}
+        """What each request had sampled when it last entered the engine."""
         self._outside_engine: list[int] = []
-        self._version = 0
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -54,13 +55,16 @@ class ResumableRequests:
 
     def step(self) -> list[Completion]:
         """Advance all requests, and return those that have just ended, with all their tokens."""
-        self._version, ended = require_weights(self._engine), []
-        waiting, self._outside_engine = self._outside_engine, []
+        require_weights(self._engine)
+        waiting, self._outside_engine, ended = self._outside_engine, [], []
         for request in map(self._continuation, waiting):
-            if request.max_tokens > 0:
-                self._engine.add(request)
-            else:  # A resumed run has lowered the limit.
+            earlier = self._before_engine[request.id] = self.so_far[request.id]
+            if request.max_tokens <= 0:  # A resumed run has lowered the limit.
                 ended.append(Completion(request.id, [], [], Finish.LENGTH))
+                continue
+            self._engine.add(request)
+            if request.stop and self._stop_texts:
+                self._stop_texts.watch(request.id, request.stop, earlier.token_ids)
         ended += self._engine.step()
         ended += self._stopped()
         for completion in ended:
@@ -72,20 +76,27 @@ class ResumableRequests:
         self._abort(sorted(self._requests.keys() - self._outside_engine))
         self._outside_engine = list(self._requests)
 
+    def hold(self) -> None:
+        """Bring `so_far` up to date, and get ready for new weights. This is a pause, unless the KV cache is kept."""
+        if not self._keeps_kv_cache:
+            self.pause()
+            return
+        inside = self._requests.keys() - self._outside_engine
+        for completion in self._engine.progress(sorted(inside)):
+            self._extend(completion)
+            inside.remove(completion.id)
+        # Those without a token yet start again, or they could take their prompts from the old weights' prefix cache.
+        self._abort(sorted(inside))
+        outside = inside.union(self._outside_engine)
+        self._outside_engine = [request_id for request_id in self._requests if request_id in outside]
+
     def _stopped(self) -> list[Completion]:
         """End the requests whose newest tokens complete one of their stop texts."""
-        watched = {request.id: request.stop for request in self._requests.values() if request.stop}
-        if not (watched and self._decode):
+        if not (self._stop_texts and self._stop_texts.watched):
             return []
-        stopped = []
-        for request_id, token_ids in self._engine.sampled(watched).items():
-            count = max(len(text.encode()) for text in watched[request_id]) + 1  # A token has a byte or more.
-            ending = self._decode([*self.so_far[request_id].token_ids[-count:], *token_ids[-count:]][-count:])
-            if any(text in ending for text in watched[request_id]):
-                stopped.append(request_id)
-        return (
-            [replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)] if stopped else []
-        )
+        if not (stopped := self._stop_texts.completed(self._engine.sampled(self._stop_texts.watched))):
+            return []
+        return [replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)]
 
     def _abort(self, ids: list[int]) -> None:
         for completion in self._engine.abort(ids) if ids else ():
@@ -100,14 +111,18 @@ class ResumableRequests:
         return replace(request, prompt_ids=(*request.prompt_ids, *sampled), seed=seed, used_tokens=used_tokens)
 
     def _extend(self, new: Completion) -> None:
-        old, count = self.so_far[new.id], len(new.token_ids)
-        versions = old.versions + [self._version] * count
+        """Note all that a request has sampled since it entered the engine."""
+        old = self._before_engine[new.id]
         token_ids, log_probs = old.token_ids + new.token_ids, old.log_probs + new.log_probs
-        self.so_far[new.id] = Completion(new.id, token_ids, log_probs, new.finish, versions, _routed_experts(old, new))
-        self.sampled_tokens += count
+        versions, choices = old.versions + new.versions, _routed_experts(old, new)
+        self.sampled_tokens += len(token_ids) - len(self.so_far[new.id].token_ids)
+        self.so_far[new.id] = Completion(new.id, token_ids, log_probs, new.finish, versions, choices)
 
     def _remove(self, request_id: int) -> Completion:
         del self._requests[request_id]
+        self._before_engine.pop(request_id, None)
+        if self._stop_texts:
+            self._stop_texts.forget(request_id)
         return self.so_far.pop(request_id)
 
 

@@ -52,5 +52,10 @@ class EngineSettings:
         return self.rollout.free_cache_engine and not self.has_own_devices
 
     @property
+    def keeps_kv_cache(self) -> bool:
+        """Whether running requests stay in the engine while its weights change."""
+        return self.rollout.keep_kv_cache and not self.sleeps
+
+    @property
     def gpu_memory_utilization(self) -> float:
         return self.rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION

@@ -42,8 +42,10 @@ class CountingEngine:
         return self.abort(ended, Finish.STOP)
 
     def abort(self, ids, finish=Finish.PAUSED):
+        sampled = {key: self.running.pop(key)[2] for key in ids}
         return [
-            Completion(key, tokens := self.running.pop(key)[2], [-self.version] * len(tokens), finish) for key in ids
+            Completion(key, tokens, [-self.version] * len(tokens), finish, [self.version] * len(tokens))
+            for key, tokens in sampled.items()
         ]
 
 

@@ -8,8 +8,10 @@ import torch
 from rollout.batch import Finish
 from rollout.engines.base import Request, Sampling
 from tests.support.models import EOS, stock_model
+from tests.support.versions import log_probs_on_a_kept_cache
 
 PROMPT = tuple(range(20, 31))
+LONG_PROMPT = tuple(range(10, 50))  # It is longer than a block of the prefix cache.
 
 
 def complete(engine, *requests):
@@ -75,4 +77,27 @@ def check_contract(worker):
         engine.add(request)
     engine.load(worker.training.models["actor"].full_weights(engine.uses_checkpoint_names), 3)
     assert (engine.version, complete(engine, request)[0].token_ids) == (3, alone.token_ids)
+    check_new_weights_under_running_requests(worker)
     return True
+
+
+def check_new_weights_under_running_requests(worker):
+    engine, actor = worker.generation.engine, worker.training.models["actor"]
+    model = stock_model(worker.training.roles["actor"].folder())
+    factors = {3: 1.0, 4: 1.5}
+    weights = {key: {name: factor * w for name, w in model.state_dict().items()} for key, factor in factors.items()}
+    engine.load(actor.full_weights(engine.uses_checkpoint_names), 3)
+    request = Request(0, LONG_PROMPT, Sampling(12), 0)
+    engine.add(request)
+    for _ in range(4):
+        engine.step()
+    [before] = engine.progress([0, 1])
+    engine.load(((name, 1.5 * tensor) for name, tensor in actor.full_weights(engine.uses_checkpoint_names)), 4)
+    engine.add(replace(request, id=1))
+    kept, later = sorted((done for _ in range(20) for done in engine.step()), key=lambda done: done.id)
+    assert before.token_ids == kept.token_ids[: len(before.token_ids)]
+    # A step that was in flight has run on the old weights, although its token came later.
+    assert (kept.versions, later.versions) == ([3] * 4 + [4] * 8, [4] * 12)
+    for done in (kept, later):
+        expected = log_probs_on_a_kept_cache(model, weights, LONG_PROMPT, done.token_ids, done.versions)
+        assert done.log_probs == pytest.approx(expected.tolist(), abs=1e-3)

@@ -1,9 +1,11 @@
 """Compare the engine's log-probs with the trainer's own, version by version."""
 
+import itertools
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import torch
 
 from rollout.batch import Batch
 from tests.support import naive
@@ -13,6 +15,21 @@ from trainer.cluster.replicas import Replica
 
 def stock_weights(worker):
     return {name: tensor.clone() for name, tensor in worker.training.models["actor"].full_weights(False)}
+
+
+@torch.no_grad()
+def log_probs_on_a_kept_cache(model, weights, prompt, tokens, versions, temperature=1.0):
+    """Run stock transformers along a response with one KV cache, and change its weights where the version does."""
+    ids, cache, log_probs, start = torch.tensor([[*prompt, *tokens]]), None, [], 0
+    for version, run in itertools.groupby(versions):
+        count = len(list(run))
+        end = len(prompt) - 1 + len(log_probs) + count
+        model.load_state_dict(weights[version], strict=False)
+        output = model(ids[:, start:end], past_key_values=cache, use_cache=True)
+        every = (output.logits[0, -count:] / temperature).log_softmax(-1)
+        log_probs += every[range(count), ids[0, end + 1 - count : end + 1]].tolist()
+        cache, start = output.past_key_values, end
+    return np.array(log_probs)
 
 
 def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance=1e-3):
@@ -38,6 +55,15 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
     assert sorted(batch.ids.tolist()) == [episode.id for episode in episodes]
     assert any(len(set(row)) > 1 for row in batch.split(batch.weight_versions)), "no response spans two versions"
     model = stock_model(training.roles["actor"].folder())
+    if generation.settings.keeps_kv_cache:
+        prompts = {episode.id: episode.prompt.token_ids for episode in episodes}
+        rows = zip(batch.ids.tolist(), batch.split(batch.token_ids), batch.split(batch.weight_versions), strict=True)
+        expected = [
+            log_probs_on_a_kept_cache(model, weights, prompts[key], tokens, versions, sampling.temperature)
+            for key, tokens, versions in rows
+        ]
+        assert np.abs(np.concatenate(expected) - batch.sampler_log_probs).max() < tolerance
+        return batch
     for version in np.unique(batch.weight_versions):
         model.load_state_dict(weights[version], strict=False)
         padded = naive.log_probs_and_entropy(model, batch, sampling.temperature)[0].detach()

@@ -97,9 +97,9 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
 
 
-@pytest.mark.parametrize("sleeps", [True, False])
-def test_paused_episodes_go_on_under_new_weights(load, tiny_model, sleeps):
-    workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine={sleeps}")
+@pytest.mark.parametrize(("sleeps", "keeps"), [(True, True), (False, True), (False, False)])
+def test_paused_episodes_go_on_under_new_weights(load, tiny_model, sleeps, keeps):
+    workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine={sleeps}", f"{ROLLOUT}.keep_kv_cache={keeps}")
     assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16)), 0.8))
 
 

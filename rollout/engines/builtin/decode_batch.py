@@ -28,11 +28,12 @@ class _Row:
     random: random.Random
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     routed_experts: list[Array] = field(default_factory=list)
 
     def completion(self, finish: Finish) -> Completion:
         choices = np.concatenate(self.routed_experts) if self.routed_experts else None
-        return Completion(self.request.id, self.token_ids, self.log_probs, finish, routed_experts=choices)
+        return Completion(self.request.id, self.token_ids[:], self.log_probs[:], finish, self.versions[:], choices)
 
     @property
     def finish(self) -> Finish | None:
@@ -103,8 +104,8 @@ class DecodeBatch:
                 prefixes.store(row.request.prompt_ids, self._cache, slot, choices)
         return logits
 
-    def advance(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> None:
-        """Sample the next token of each row. The first call runs the prefill."""
+    def advance(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None, version: int) -> None:
+        """Sample the next token of each row, from weights of this version. The first call runs the prefill."""
         logits = self.prefill(recorder, prefixes) if self._cache is None else self._run_inputs(recorder)
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
@@ -114,6 +115,7 @@ class DecodeBatch:
         for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=True):
             row.token_ids.append(token)
             row.log_probs.append(log_prob)
+            row.versions.append(version)
         self._inputs = tokens[:, None]
         self._mask = pad(self._mask, (0, 1), value=1)
 

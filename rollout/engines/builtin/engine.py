@@ -72,7 +72,7 @@ class BuiltinEngine:
         self._admit()
         ended = []
         for batch in self._batches:
-            batch.advance(self._recorder, self._prefixes)
+            batch.advance(self._recorder, self._prefixes, require_weights(self))
             ended += [row.completion(finish) for row in batch.rows if (finish := row.finish) is not None]
         self.abort([completion.id for completion in ended])
         self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
@@ -81,17 +81,19 @@ class BuiltinEngine:
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
         return {row.request.id: row.token_ids for batch in self._batches for row in batch.rows if row.request.id in ids}
 
+    def progress(self, ids: Sequence[int]) -> list[Completion]:
+        wanted, rows = set(ids), (row for batch in self._batches for row in batch.rows)
+        return [row.completion(Finish.PAUSED) for row in rows if row.request.id in wanted]
+
     @torch.inference_mode()
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        aborted = set(ids)
-        running = [row for batch in self._batches for row in batch.rows]
-        paused = [row for row in running if row.request.id in aborted]
+        aborted, paused = set(ids), self.progress(ids)
         for request_id in ids:
             self._waiting.pop(request_id, None)
         for batch in self._batches:
             batch.drop(aborted)
         self._batches = [batch for batch in self._batches if batch.rows]
-        return [row.completion(Finish.PAUSED) for row in paused]
+        return paused
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

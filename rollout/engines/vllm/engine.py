@@ -1,32 +1,32 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, get_tp_group
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-from vllm.sampling_params import RequestOutputKind
+from vllm.inputs import tokens_input
+from vllm.v1.core.sched.interface import PauseState
 
 from config.errors import first_line
 from config.log import log
-from rollout.batch import Array, Finish
-from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
+from rollout.batch import Finish
+from rollout.engines.base import Completion, Part, Request, require_weights
 from rollout.engines.vllm import cpu as vllm_cpu
+from rollout.engines.vllm.block_hashes import quick_hasher
 from rollout.engines.vllm.images import VllmImageInputs
+from rollout.engines.vllm.outputs import Outputs
+from rollout.engines.vllm.reload import reload_weights
 from rollout.engines.vllm.toolkit import avoid_kernels_that_need_nvcc
 from rollout.models.specs import ModelSpec
 
-FINISH_REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH}
-
 
 class VllmEngine:
-    """An `Engine` on vLLM's `LLMEngine`.
+    """An `Engine` on the core of vLLM's `LLMEngine`: its scheduler and its model runner.
 
     Building one is a collective of all ranks. The ranks of a replica must then make the same calls.
     """
@@ -50,11 +50,18 @@ class VllmEngine:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         torch.set_float32_matmul_precision(precision)
         _unlink_shared_memory()
+        self._client, self._core = self._engine.engine_core, self._engine.engine_core.engine_core
+        self._outputs = self._engine.output_processor = Outputs()
+        self._unread: deque[tuple[list[Any], int]] = deque()
+        """The outputs of steps that `_finish_steps_in_flight` has waited for, each with the version of its weights."""
+        self._loads = 0
+        if hasher := self._core.request_block_hasher:
+            self._core.request_block_hasher = quick_hasher(hasher, self._core.scheduler.hash_block_size)
         if records_by_hand:
             self._engine.collective_rpc(lambda worker: vllm_cpu.record_experts(self._engine, worker))
         # Only a replica's first rank returns the chosen experts, but each has a scheduler, which would insist on them.
         if not get_tp_group().is_first_rank:
-            self._engine.engine_core.engine_core.scheduler.aux_output_connector = None
+            self._core.scheduler.aux_output_connector = None
         self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
 
     def add(self, request: Request) -> None:
@@ -70,49 +77,52 @@ class VllmEngine:
             ignore_eos=True,  # Otherwise vLLM would add stop ids of its own.
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
         )
-        if request.image_inputs:
-            prompt = self._image_inputs.prompt(request)
-        else:
-            prompt = {"prompt_token_ids": list(request.prompt_ids)}
-        self._engine.add_request(_vllm_request_id(request.id), prompt, parameters)
+        prompt = self._image_inputs.prompt(request) if request.image_inputs else tokens_input(list(request.prompt_ids))
+        # Requests that run through a load keep their blocks, and the salt hides those from all later requests.
+        prompt["cache_salt"] = str(self._loads)
+        processed = self._engine.input_processor.process_inputs("", prompt, parameters, supported_tasks=("generate",))
+        processed.request_id = self._outputs.open(request.id)
+        self._client.add_request(processed)
 
     def step(self) -> list[Completion]:
-        if not self._engine.has_unfinished_requests():
+        if not self._outputs.request_states:
+            self._unread.clear()
             return []
-        with self._eager_on_cpu():
-            return list(map(_completion, self._engine.step()))
+        return self._outputs.take(*(self._unread.popleft() if self._unread else self._step_core()))
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        states = {int(state.external_req_id): state for state in self._engine.output_processor.request_states.values()}
-        return {key: state.detokenizer.output_token_ids for key, state in states.items() if key in ids}
+        return {state.id: state.token_ids for state in self._outputs.states(ids)}
+
+    def progress(self, ids: Sequence[int]) -> list[Completion]:
+        return [state.completion(Finish.PAUSED) for state in self._outputs.states(ids) if state.token_ids]
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        """Abort the requests. vLLM gives no output for them, so their tokens are read from its request states."""
-        aborted, paused = set(ids), []
-        for state in self._engine.output_processor.request_states.values():
-            request_id = int(state.external_req_id)
-            if request_id in aborted and (token_ids := state.detokenizer.output_token_ids):
-                choices = np.concatenate(state.routed_experts_chunks) if state.routed_experts_chunks else None
-                entries = state.logprobs_processor.logprobs
-                paused.append(_completion_of(request_id, token_ids, entries, Finish.PAUSED, choices))
-        self._engine.abort_request(list(map(_vllm_request_id, ids)))
+        paused = self.progress(ids)
+        # Given several, vLLM frees their blocks in the order of a set, which differs between the ranks of a replica.
+        for name in self._outputs.close(ids):
+            self._client.abort_requests([name])
         return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        self._finish_steps_in_flight()
         self.version = None
-        self._engine.collective_rpc(self._reload, args=(weights,))
-        self._engine.reset_encoder_cache()
-        if not self._engine.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache after a weight sync, because requests are still running.")
+        self._engine.collective_rpc(reload_weights, args=(weights, self._spec, self._on_cpu))
+        self._loads += 1
+        # The core's own method would warn of running requests. One that still needs an image encodes it again.
+        self._core.scheduler.reset_encoder_cache()
+        self._core.model_executor.reset_encoder_cache()
+        self.clear_prefix_cache()
         self.version = version
 
     def clear_prefix_cache(self) -> None:
-        if not self._engine.has_unfinished_requests():  # vLLM would refuse.
+        if not self._outputs.request_states:  # vLLM would refuse.
+            self._finish_steps_in_flight()
             self._engine.reset_prefix_cache()
 
     def sleep(self) -> None:
+        self._finish_steps_in_flight()
         self.version = None
         self._engine.sleep(level=2)
 
@@ -129,40 +139,32 @@ class VllmEngine:
         try:
             if self._engine.is_sleeping():
                 self._engine.wake_up()
-            self._engine.engine_core.shutdown()
+            self._client.shutdown()
         except Exception as error:  # The run's own result or error matters more.
             log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
-        del self._engine
+        del self._engine, self._client, self._core
+
+    def _step_core(self) -> tuple[list[Any], int]:
+        with self._eager_on_cpu():
+            return self._client.get_output().outputs, require_weights(self)
+
+    def _finish_steps_in_flight(self) -> None:
+        """Wait for the step that vLLM has begun ahead of time, as it does on a GPU, and begin no other.
+
+        It must neither run into new weights nor outlive a reset of the cache. The next `step` returns its tokens.
+        """
+        if not self._core.batch_queue:
+            return
+        self._core.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while self._core.batch_queue:
+            outputs, version = self._step_core()
+            if outputs:
+                self._unread.append((outputs, version))
+        self._core.scheduler.set_pause_state(PauseState.UNPAUSED)
 
     def _eager_on_cpu(self) -> AbstractContextManager[Any]:
         """Turn compilation off on a CPU. Even an eager engine would compile its sampler, which never pays off there."""
         return torch.compiler.set_stance("force_eager") if self._on_cpu else nullcontext()
-
-    @torch.no_grad()
-    def _reload(self, worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that was left out."""
-        model, spec, held_back = worker.get_model(), self._spec, []
-
-        def layerwise() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in spec.vllm_weights(weights) if spec.vllm_weights else weights:
-                if name.endswith(spec.vllm_loads_last):
-                    held_back.append((name, tensor))
-                else:
-                    yield name, tensor
-
-        with set_current_vllm_config(worker.vllm_config):
-            initialize_layerwise_reload(model)
-            loaded = model.load_weights(layerwise())
-            finalize_layerwise_reload(model, worker.vllm_config.model_config)
-            if held_back:
-                loaded |= model.load_weights(held_back)
-            if self._on_cpu:
-                vllm_cpu.repack(model)
-        # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.
-        for buffer in getattr(model, "deepstack_input_embeds", ()):
-            buffer.zero_()
-        if loaded is not None and worker.vllm_config.model_config.quantization is None:  # Scales are never sent.
-            require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
 
 
 def leave_process_groups() -> None:
@@ -176,24 +178,3 @@ def _unlink_shared_memory() -> None:
     if ring is not None and ring.is_creator:
         ring.shared_memory.unlink()
         ring.is_creator = False
-
-
-def _vllm_request_id(request_id: int) -> str:
-    return f"{request_id:020d}"
-
-
-def _completion(output: Any) -> Completion:
-    [sample] = output.outputs
-    if sample.finish_reason not in FINISH_REASONS:
-        raise RuntimeError(f"vLLM ended request {output.request_id} with the reason {sample.finish_reason!r}.")
-    finish = FINISH_REASONS[sample.finish_reason]
-    return _completion_of(int(output.request_id), sample.token_ids, sample.logprobs, finish, sample.routed_experts)
-
-
-def _completion_of(
-    request_id: int, token_ids: Sequence[int], entries: Any, finish: Finish, choices: Array | None
-) -> Completion:
-    log_probs = [entry[token].logprob for token, entry in zip(token_ids, entries, strict=True)]
-    if choices is not None and choices.dtype == np.uint16:  # torch has few operations for that type.
-        choices = choices.view(np.int16)
-    return Completion(request_id, list(token_ids), log_probs, finish, routed_experts=choices)

@@ -1,0 +1,55 @@
+"""Find the requests whose newest tokens complete one of their stop texts."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Decode = Callable[[list[int]], str]
+PART_OF_A_CHARACTER = "\ufffd"
+
+
+@dataclass(slots=True)
+class _Watch:
+    texts: tuple[str, ...]
+    last_characters: set[str]
+    window: int
+    """How many tokens are enough to hold any of the texts."""
+    earlier: list[int]
+    """The last tokens from before the request entered the engine."""
+    seen: int = 0
+
+
+class StopTexts:
+    """The stop texts of the requests in an engine. Only a token that could end one leads to any decoding."""
+
+    def __init__(self, decode: Decode) -> None:
+        self.watched: dict[int, _Watch] = {}
+        self._decode = decode
+        # A tokenizer may strip the space from the start of a text, so the token is decoded twice in a row.
+        self._characters = functools.cache(lambda token: decode([token, token]))
+
+    def watch(self, request_id: int, texts: tuple[str, ...], earlier: list[int]) -> None:
+        """Begin to watch a request that enters the engine, with the tokens that it has sampled before."""
+        window = max(len(text.encode()) for text in texts) + 1  # A token has a byte or more.
+        last_characters = {text[-1:] for text in texts}
+        if not all(map(str.isascii, last_characters)):
+            last_characters.add(PART_OF_A_CHARACTER)
+        self.watched[request_id] = _Watch(texts, last_characters, window, earlier[-window:])
+
+    def forget(self, request_id: int) -> None:
+        self.watched.pop(request_id, None)
+
+    def completed(self, sampled: dict[int, list[int]]) -> list[int]:
+        """Return the ids of the requests that must stop, given all tokens that the engine has for each."""
+        stopped = []
+        for request_id, token_ids in sampled.items():
+            watch = self.watched[request_id]
+            new, watch.seen = token_ids[watch.seen :], len(token_ids)
+            for token in new:
+                if not watch.last_characters.isdisjoint(self._characters(token)):
+                    count = watch.window + len(new) - 1
+                    ending = self._decode([*watch.earlier, *token_ids[-count:]][-count:])
+                    if any(text in ending for text in watch.texts):
+                        stopped.append(request_id)
+                    break
+        return stopped
