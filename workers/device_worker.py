@@ -20,6 +20,7 @@ from config.findings import Finding
 from config.log import log
 from single_controller.base import Dispatch, Execute, Worker, register
 from single_controller.base.worker import Rendezvous
+from workers.runtime.bandwidth import measure_bandwidth
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
 # On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is small enough for
@@ -35,6 +36,13 @@ class DeviceMemory(NamedTuple):
     total: float
     free: float
     itemsize: int
+
+
+class DeviceSpeed(NamedTuple):
+    """A device's FLOP/s in a matrix product, and the bytes per second that it sends while weights are gathered."""
+
+    flops: float
+    bandwidth: float
 
 
 class DeviceWorker(Worker):
@@ -72,6 +80,10 @@ class DeviceWorker(Worker):
     def measure_memory(self) -> DeviceMemory:
         device = self.device
         return DeviceMemory(device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def measure_speed(self, shard_ranks: int) -> DeviceSpeed:
+        return DeviceSpeed(self.device.flops, measure_bandwidth(self.device, shard_ranks))
 
     @register(Dispatch.ONE_TO_ALL)
     def status(self) -> tuple[dict[str, float], list[str]]:

@@ -18,6 +18,8 @@ from workers.runtime.device import GIB
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 # Settings that save less of an update's work than this are not worth a remark.
 NOTABLE_SAVING = 0.05
+# The time that traffic takes is a rough estimate, so a smaller factor than this is not reported.
+NOTABLE_SLOWDOWN = 1.5
 LAST_RESORT = "a smaller model, or several of these at once: more GPUs, LoRA, sequence parallelism, shorter responses"
 
 
@@ -67,6 +69,8 @@ def advice(planner: Planner, config: Config) -> Iterator[str]:
         yield f"The launch {verdict}, whatever the budget and offload. What should fit: {changes or LAST_RESORT}."
     if (fits or is_tight) and config.needs_engine:
         yield from _tensor_parallel_advice(planner, config, plan)
+    if fits or is_tight:
+        yield from _traffic_advice(planner, config, plan)
 
 
 def differences(planner: Planner, before: Config, after: Config, only: list[str] = PLANNED_KEYS) -> str:
@@ -126,6 +130,21 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
             f"{TENSOR_PARALLEL}={best.value(TENSOR_PARALLEL)} it holds {planner.estimate(best).cached_sequences:,.0f} "
             f"of {planner.sequences_in_flight(best):,.0f} sequences."
         )
+
+
+def _traffic_advice(planner: Planner, config: Config, plan: Config) -> Iterator[str]:
+    """Say so if the update will mostly wait for weights and gradients, and what would send less."""
+    if (slowdown := planner.slowdown_by_traffic(plan)) < NOTABLE_SLOWDOWN:
+        return
+    devices = planner.hardware.devices
+    per_node = devices // config.trainer.nnodes
+    within_a_node = {f"{FSDP_SECTIONS['actor']}.fsdp_size": per_node}
+    spans_nodes = config.fsdp_of("actor").shard_ranks(devices) > per_node
+    if spans_nodes and planner.estimate(planner.fastest(config.with_values(within_a_node))).fits():
+        fix = f"This keeps the traffic within a node, and should fit: {as_overrides(within_a_node)}"
+    else:
+        fix = "Larger micro-batches and mini-batches send less for each token, and so does LoRA."
+    yield f"Sending weights and gradients makes the update about {slowdown:.1f} times as long. {fix}"
 
 
 def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iterator[str]:

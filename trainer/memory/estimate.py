@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
 from trainer.memory.budgets import FORWARD_KEYS, TOKEN_BUDGET, UPDATE_KEYS, budget_key, row_cap
 from trainer.memory.shape import Shape
+from workers.device_worker import DeviceSpeed
 from workers.models.head import SIZES
 from workers.models.sharded_model import UNSHARDED_FRACTION, keeps_weights
 from workers.runtime.device import GIB
@@ -21,6 +22,8 @@ ASSUMED_TAKEN = 1.5 * GIB
 HEADROOM = 0.1
 # vLLM takes this out of its allowance before it sizes the KV cache, for its activations and CUDA graphs.
 ENGINE_WORKSPACE = 3 * GIB
+# An update is assumed to compute at this fraction of the speed of a plain matrix product.
+UPDATE_EFFICIENCY = 0.5
 FP32 = 4
 # A gated delta net saves this much for the backward pass, for each token and each number of its values.
 DELTA_NET_BYTES = 90
@@ -40,6 +43,8 @@ class Hardware:
     real_memory: float | None = None
     """The GPU's actual memory, which is more than `memory` if `trainer.gpu_memory_gb` plans for a smaller GPU."""
     kind: str = "cuda"
+    speed: DeviceSpeed | None = None
+    """What a launch has measured. Without it, sending weights is taken to cost no time."""
 
     @property
     def total(self) -> float:
@@ -123,18 +128,32 @@ class ModelMemory:
         """Return the bytes that a rank sends for one of many micro-batches, if the routers spread the tokens evenly."""
         shape, expert_ranks, is_trained = self._shape, self._fsdp.expert_ranks, self.role in UPDATE_KEYS
         tokens = self._tokens(UPDATE_KEYS[self.role] if is_trained else FORWARD_KEYS[self.role])
-        per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
-        if is_trained and not self._keeps_gradients:
-            per_weight += FP32 * self._trained / shape.parameters
-        in_experts = shape.expert_layers * shape.expert_parameters
-        dense_share, expert_share = 1 - 1 / self._ranks, 1 / expert_ranks - 1 / self._ranks
-        weights = per_weight * ((shape.parameters - in_experts) * dense_share + in_experts * expert_share)
         experts_elsewhere, choices = shape.experts - shape.experts // expert_ranks, shape.active_experts
         skips_a_rank = math.comb(experts_elsewhere, choices) / (math.comb(shape.experts, choices) or 1)
         # A token goes there and back in each direction. Recomputing a block sends it there once more.
         trips = 4 + bool(self._settings.enable_gradient_checkpointing) if is_trained else 2
         rows = trips * shape.expert_layers * tokens * (expert_ranks - 1) * (1 - skips_a_rank)
-        return weights + rows * shape.hidden_size * self._itemsize
+        return self._sent_for_weights() + rows * shape.hidden_size * self._itemsize
+
+    def traffic_tokens(self, row_tokens: float, speed: DeviceSpeed) -> float:
+        """Return the tokens that an update computes while one micro-batch's weights and gradients travel."""
+        shape = self._shape
+        idle_fraction = 1 - shape.active_experts / shape.experts if shape.experts else 0
+        active = shape.parameters - idle_fraction * shape.expert_layers * shape.expert_parameters
+        # A frozen weight needs no gradient, which saves one of its three matrix products.
+        products = 2 + self._trained / shape.parameters
+        token_flops = 2 * products * active + 6 * shape.cached_layers * shape.query_size * row_tokens
+        return self._sent_for_weights() / speed.bandwidth * UPDATE_EFFICIENCY * speed.flops / token_flops
+
+    def _sent_for_weights(self) -> float:
+        """Return the bytes that a rank sends to gather weights and reduce gradients, whatever a micro-batch's size."""
+        shape, is_trained = self._shape, self.role in UPDATE_KEYS
+        per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
+        if is_trained and not self._keeps_gradients:
+            per_weight += FP32 * self._trained / shape.parameters
+        in_experts = shape.expert_layers * shape.expert_parameters
+        dense_share, expert_share = 1 - 1 / self._ranks, 1 / self._fsdp.expert_ranks - 1 / self._ranks
+        return per_weight * ((shape.parameters - in_experts) * dense_share + in_experts * expert_share)
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""

@@ -12,6 +12,7 @@ from trainer.memory.estimate import Hardware
 from trainer.memory.plan import BUDGETS, GPU_MEMORY_UTILIZATION, OFFLOAD_KEYS, Planner, with_defaults
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
+from workers.device_worker import DeviceSpeed
 from workers.roles import Roles
 from workers.runtime.device import GIB
 
@@ -29,6 +30,8 @@ class LaunchPlan:
         self._group = group
         self._planner: Planner | None = None
         self._plans_a_gpu = config.trainer.device == "cuda" or bool(config.trainer.gpu_memory_gb)
+        # Measuring the speed opens connections, whose buffers the measured memory must include.
+        self._speed = measure_speed(config, group) if config.trainer.device == "cuda" else None
         hardware = self._measure()
         try:
             self._planner = planner = Planner(shapes_of(roles), hardware, workload)
@@ -80,10 +83,21 @@ class LaunchPlan:
         devices, wanted = self._group.world_size, GIB * (trainer.gpu_memory_gb or 0)
         if trainer.device == "cuda":
             taken = memory.total - memory.free
-            return Hardware(devices, min(wanted or memory.total, memory.total), memory.itemsize, taken, memory.total)
+            planned = min(wanted or memory.total, memory.total)
+            return Hardware(devices, planned, memory.itemsize, taken, memory.total, speed=self._speed)
         if wanted:
             return Hardware(devices, wanted, memory.itemsize)
         return Hardware(devices, memory.total, memory.itemsize, taken=0, kind="cpu")
+
+
+def measure_speed(config: Config, group: WorkerGroup) -> DeviceSpeed | None:
+    """Measure the slowest device and link, for which all others wait. A model that is not sharded needs neither."""
+    shard_ranks = config.fsdp_of("actor").shard_ranks(group.world_size)
+    if shard_ranks == 1 or config.trainer.val_only:
+        return None
+    speed = DeviceSpeed(*map(min, zip(*group.measure_speed(shard_ranks), strict=True)))
+    log.info("Weights are gathered at %.3g GB/s among %d devices.", speed.bandwidth / 1e9, shard_ranks)
+    return speed
 
 
 def _compiling_pays(planner: Planner, config: Config) -> bool:

@@ -14,7 +14,7 @@ from config.schema import EXPERT_PARALLEL, FSDP_SECTIONS, MODEL, ROLLOUT, Config
 from trainer.memory.budgets import BUDGET_KEYS, FORWARD_KEYS, UPDATE_KEYS, budget_key
 from trainer.memory.estimate import HEADROOM, Estimate, Hardware, ModelMemory, total_bytes
 from trainer.memory.shape import Shape
-from trainer.memory.workload import Workload
+from trainer.memory.workload import Traffic, Workload
 from workers.runtime.device import GIB
 
 GPU_MEMORY_UTILIZATION = f"{ROLLOUT}.gpu_memory_utilization"
@@ -42,7 +42,7 @@ PLANNED_KEYS = [
     GPU_MEMORY_UTILIZATION,
 ]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
-# Budgets above the ample one balance worse. They pay only if repeating prompts would multiply the work by this much.
+# Budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost this factor.
 AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
 # Generation needs this outside `gpu_memory_utilization`, for incoming weights and communication buffers.
 ENGINE_MARGIN = 3 * GIB
@@ -74,7 +74,13 @@ class Planner:
     def relative_work(self, plan: Config) -> float:
         """Return the work of the actor's update under a plan, relative to computing each token once."""
         budget, checkpointing = plan.value(UPDATE_BUDGETS[0]), plan.value(CHECKPOINTING["actor"])
-        return self.workload.relative_work(plan, budget, checkpointing, self.shapes["actor"].is_packable)
+        is_packable = self.shapes["actor"].is_packable
+        return self.workload.relative_work(plan, budget, checkpointing, is_packable, self._traffic(plan))
+
+    def slowdown_by_traffic(self, plan: Config) -> float:
+        """Return how many times as long the actor's update takes as it would if sending took no time."""
+        unhindered = replace(self, hardware=replace(self.hardware, speed=None))
+        return self.relative_work(plan) / unhindered.relative_work(plan)
 
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
@@ -93,6 +99,14 @@ class Planner:
 
     def with_devices(self, devices: int) -> "Planner":
         return replace(self, hardware=replace(self.hardware, devices=devices))
+
+    def _traffic(self, config: Config) -> Traffic:
+        if not (speed := self.hardware.speed):
+            return Traffic()
+        prompt, response, _ = self.workload.group(config)
+        actor = ModelMemory("actor", self.shapes["actor"], config, self.hardware)
+        mini_batch_tokens = self.workload.mini_batch_tokens(config) / self.hardware.devices
+        return Traffic(actor.traffic_tokens(prompt + response, speed), mini_batch_tokens)
 
     def _with_expert_parallel_sizes(self, config: Config) -> Config:
         """Give each mixture of experts the size at which a rank sends least. Its tokens stay within a node."""
@@ -114,17 +128,20 @@ class Planner:
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
         """Return the choices of (gradient checkpointing, token budget) for the update, with the fastest first."""
         user_budget, user_checkpointing = config.value(UPDATE_BUDGETS[0]), config.value(CHECKPOINTING["actor"])
-        useful = max(AMPLE_BUDGET, math.ceil(self.workload.group_tokens(config)))
-        ample_work, least_work = (self.workload.relative_work(config, size, False) for size in (AMPLE_BUDGET, useful))
+        is_packable, traffic = self.shapes["actor"].is_packable, self._traffic(config)
+        hides_traffic = min(traffic.tokens, traffic.mini_batch_tokens)
+        useful = math.ceil(max(AMPLE_BUDGET, self.workload.group_tokens(config), hides_traffic))
+        ample_work, least_work = (
+            self.workload.relative_work(config, size, False, True, traffic) for size in (AMPLE_BUDGET, useful)
+        )
         if ample_work < WORTH_MORE_THAN_AMPLE * least_work:
             useful = AMPLE_BUDGET
         budgets = BUDGETS[: bisect.bisect_left(BUDGETS, useful) + 1]  # The last is the first to reach `useful`.
-        is_packable = self.shapes["actor"].is_packable
 
         def work(choice: tuple[bool, int]) -> tuple[float, bool]:
             flag, budget = choice
             checkpointing = flag if user_checkpointing is None else user_checkpointing
-            return self.workload.relative_work(config, user_budget or budget, checkpointing, is_packable), flag
+            return self.workload.relative_work(config, user_budget or budget, checkpointing, is_packable, traffic), flag
 
         return sorted(((flag, budget) for flag in (False, True) for budget in reversed(budgets)), key=work)
 

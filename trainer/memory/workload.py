@@ -2,15 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from config.schema import Config
+from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
 from trainer.memory.budgets import UPDATE_KEYS, row_cap
 from workers.batching.planning import GATHERED_KEY
 
 # Gradient checkpointing runs the forward pass twice, and the backward pass costs as much as two.
 CHECKPOINTING_WORK = 4 / 3
-# Launching kernels and gathering weights cost each micro-batch this many tokens on a GPU. It is not measured.
+# Launching kernels and the first gather cost each micro-batch this many tokens on a GPU. It is not measured.
 MICRO_BATCH_OVERHEAD = 1024
+
+
+class Traffic(NamedTuple):
+    """What it costs a micro-batch to gather the weights and reduce the gradients. Both sizes are per device."""
+
+    tokens: float = 0
+    """The tokens that could be computed in that time."""
+    mini_batch_tokens: float = math.inf
+    """The most tokens over which the cost can be spread, whatever the budget."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +46,19 @@ class Workload:
         tokens = prompt + samples * (response + GATHERED_KEY * prompt)
         return tokens / config.actor.fsdp_config.ulysses_sequence_parallel_size
 
-    def relative_work(self, config: Config, budget: int, checkpointing: bool, is_packable: bool = True) -> float:
-        """Return the work of an update, relative to one that computes each token once.
+    def mini_batch_tokens(self, config: Config) -> float:
+        """Return the tokens of one optimizer step over all devices, if each prompt is computed once."""
+        prompt, response, samples = self.group(config)
+        most = math.inf if config.supervised else config.actor.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
+        return min(config.data.train_batch_size, most) * (prompt + samples * response)
 
-        A group that is split over several micro-batches repeats its prompt in each.
+    def relative_work(
+        self, config: Config, budget: int, checkpointing: bool, is_packable: bool, traffic: Traffic
+    ) -> float:
+        """Return the time of an update, relative to one that computes each token once and never waits.
+
+        A group that is split over several micro-batches repeats its prompt in each. FSDP sends while it computes, so
+        the slower of the two sets the pace.
         """
         prompt, response, samples = self.group(config)
         max_rows = (row_cap(config, UPDATE_KEYS["actor"]) if is_packable else 1) or math.inf
@@ -48,4 +68,6 @@ class Workload:
         prompt_copies = math.ceil(samples / max(1, min(rows_in_budget, max_rows)))
         repetition = (prompt_copies * prompt + samples * response) / (prompt + samples * response)
         overhead = 1 + MICRO_BATCH_OVERHEAD * ranks / micro_batch_tokens
-        return repetition * overhead * (CHECKPOINTING_WORK if checkpointing else 1)
+        computing = repetition * overhead * (CHECKPOINTING_WORK if checkpointing else 1)
+        micro_batches_per_token = max(repetition * ranks / micro_batch_tokens, 1 / traffic.mini_batch_tokens)
+        return max(computing, traffic.tokens * micro_batches_per_token)

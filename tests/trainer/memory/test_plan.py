@@ -17,17 +17,18 @@ from tests.support.workers import local_workers
 from trainer import doctor
 from trainer.algorithms.choice import roles_of
 from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
-from trainer.memory.estimate import Hardware, total_bytes
+from trainer.memory.estimate import Hardware, ModelMemory, total_bytes
 from trainer.memory.launch_plan import LaunchPlan
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
 from workers.colocated import ColocatedWorker
-from workers.device_worker import DeviceMemory
+from workers.device_worker import DeviceMemory, DeviceSpeed
 from workers.runtime.device import GIB
 
 BUDGET, CHECKPOINTING = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{MODEL}.enable_gradient_checkpointing"
 PPO = "algorithm.adv_estimator=gae"
+NVLINK, PCIE, ETHERNET = (DeviceSpeed(7e14, bandwidth) for bandwidth in (3.5e11, 1.5e10, 2e9))
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +43,13 @@ def launch_of(tmp_path_factory):
     return overrides
 
 
-def planner_of(overrides, devices, gib):
+def planner_of(overrides, devices, gib, speed=None):
     config = job_of(*overrides)
-    return Planner(shapes_of(roles_of(config)), Hardware(devices, gib * GIB)), config
+    return Planner(shapes_of(roles_of(config)), Hardware(devices, gib * GIB, speed=speed)), config
 
 
-def plan_of(overrides, devices, gib):
-    planner, config = planner_of(overrides, devices, gib)
+def plan_of(overrides, devices, gib, speed=None):
+    planner, config = planner_of(overrides, devices, gib, speed)
     plan = planner.fastest(config)
     return plan, planner.estimate(plan).fits(), list(advice(planner, config))
 
@@ -82,6 +83,46 @@ def test_checkpointing_is_preferred_to_repeating_a_long_prompt(launch_of, prompt
     plan = planner.fastest(config)
     assert plan.value(CHECKPOINTING) and plan.value(BUDGET) >= prompt + samples * response
     assert not replace(planner, workload=Workload(prompt_tokens=50)).fastest(config).value(CHECKPOINTING)
+
+
+def test_traffic_is_counted_in_the_tokens_that_could_be_computed_meanwhile(launch_of):
+    planner, config = planner_of(launch_of("7B"), 8, 80)
+    actor = ModelMemory("actor", planner.shapes["actor"], config, planner.hardware)
+    # For each weight, a rank sends 7/8 of two bf16 copies and an fp32 gradient, and a token takes six FLOPs.
+    assert actor.traffic_tokens(0, PCIE) == pytest.approx(7 / 8 * (2 + 2 + 4) / 1.5e10 * 3.5e14 / 6)
+
+
+def test_slow_links_get_larger_micro_batches_and_fast_ones_change_nothing(launch_of):
+    unmeasured, fast, slow = (plan_of(launch_of("7B"), 8, 80, speed) for speed in (None, NVLINK, PCIE))
+    assert fast == unmeasured and not fast[0].value(CHECKPOINTING) and fast[0].value(BUDGET) <= 16384
+    assert slow[0].value(CHECKPOINTING) and slow[0].value(BUDGET) > 16384 and slow[1:] == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "options"), [("0.5B", []), ("7B", [f"{ACTOR}.ppo_mini_batch_size=8", "data.max_response_length=256"])]
+)
+def test_slow_links_change_nothing_if_the_model_is_sent_once_per_mini_batch_anyway(launch_of, model, options):
+    unmeasured, slow = (plan_of([*launch_of(model), *options], 8, 80, speed)[0] for speed in (None, PCIE))
+    assert (slow.value(BUDGET), slow.value(CHECKPOINTING)) == (unmeasured.value(BUDGET), False)
+
+
+def test_the_advice_for_slow_links(launch_of):
+    remarks = plan_of([*launch_of("7B"), f"{BUDGET}=4096"], 8, 80, PCIE)[2]
+    assert "run faster" in remarks[0] and "Larger micro-batches" in remarks[1]
+    [remark] = plan_of([*launch_of("7B"), "trainer.nnodes=2"], 16, 80, ETHERNET)[2]
+    assert remark.endswith(f"should fit: {ACTOR}.fsdp_config.fsdp_size=8")
+
+
+def test_a_launch_plans_for_its_slowest_link(launch_of, messages):
+    config = job_of(*launch_of("7B"), "trainer.device=cuda")
+    group = SimpleNamespace(
+        world_size=8,
+        measure_memory=lambda: [DeviceMemory(80 * GIB, 78 * GIB, 2)],
+        measure_speed=lambda shard_ranks: [NVLINK] * (shard_ranks - 1) + [PCIE],
+    )
+    plan = LaunchPlan(config, roles_of(config), Workload(), group)
+    plan.revise()
+    assert plan.config.value(BUDGET) > 16384 and "gathered at 15 GB/s among 8 devices" in messages.text
 
 
 def test_a_small_kv_cache_is_reported_with_the_tensor_parallel_size_that_helps(launch_of):
