@@ -23,6 +23,7 @@ PACKAGES = {
     "rich": "rich",
 }
 SHAPES = ("0.5B", "1.5B", "7B", "0.6B", "tiny")
+PARTS = ("cache", "learning", "attention", "experts", "gradient", "stock", "compiled")
 
 
 def main(arguments: list[str]) -> None:
@@ -30,9 +31,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("--out", type=Path, help="a JSON file for the results, written again after each check")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1.5B", "7B", "0.6B"])
-    parser.add_argument(
-        "--skip", nargs="+", choices=["learning", "experts", "gradient", "stock", "compiled"], default=[]
-    )
+    parser.add_argument("--skip", nargs="+", choices=PARTS, default=[])
     parser.add_argument("--minutes", type=float, default=7, help="no check is begun after this long")
     for name in ("prompts", "prompt-length", "longest-response", "tokens"):
         meaning = "the token budget, instead of the plan's" if name == "tokens" else "instead of the shape's own"

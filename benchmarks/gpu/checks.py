@@ -18,7 +18,9 @@ from typing import Any
 import transformers
 
 from benchmarks.gpu import machine
+from benchmarks.gpu.attention import check_attention
 from benchmarks.gpu.experts import check_experts
+from benchmarks.gpu.kept_cache import check_kept_cache
 from benchmarks.gpu.learning import RECIPES, check_learning
 from benchmarks.gpu.update import Case, check_gradient, check_stock, check_update
 from benchmarks.random_model import write_random_model
@@ -84,8 +86,12 @@ def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterato
         compiled = f"{ACTOR}.use_torch_compile={compiles and recipe == 'grpo'}"
         return check_learning(recipe, _model("tiny", folder), folder / recipe.replace(" ", "_"), compiled)
 
+    if "cache" not in skipped:
+        yield "a KV cache kept under new weights", lambda: check_kept_cache(_model("tiny", folder))
     if "learning" not in skipped:
         yield from ((f"learning, {recipe}", functools.partial(learning, recipe)) for recipe in RECIPES)
+    if "attention" not in skipped:
+        yield "attention kernels", functools.partial(check_attention, 32 if list(cases) == ["tiny"] else 4096)
     if "experts" not in skipped:
         size = ("tiny experts", 64) if list(cases) == ["tiny"] else ("30B-A3B", 8192)
         yield "a layer of experts", functools.partial(check_experts, *size)

@@ -27,9 +27,10 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
-    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 7 if skipped else 9)
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 9 if skipped else 11)
     assert all(checks[f"learning, {recipe}"]["last_reward"] > 0.5 for recipe in ("grpo", "ppo with offload", "lora"))
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
+    assert checks["a KV cache kept under new weights"]["log_prob_gap"] < 1e-4
     assert checks["a layer of experts"]["error"] < 1e-4
     assert checks["tiny, stock eager"]["tokens_per_second"] > 0
 
@@ -42,7 +43,7 @@ def test_it_names_the_packages_that_it_lacks():
 @pytest.mark.slow
 def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monkeypatch):
     def checks(*skipped):
-        skipped = ["--skip", "learning", "experts", *skipped]
+        skipped = ["--skip", "learning", "attention", "experts", *skipped]
         gpu_check.main(["--shapes=tiny", "--prompts=1", f"--out={tmp_path}/out.json", *skipped])
         return json.loads((tmp_path / "out.json").read_text())["checks"]
 

@@ -1,6 +1,7 @@
 """Choose the fastest kernels that give correct results on this device."""
 
 import functools
+import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from config.errors import first_line
 from config.log import log
 from workers.attention.delta_net import DeltaKernel, fla_delta_kernel, torch_delta_kernel
+from workers.attention.flash import flash_attn_3_kernel, flash_attn_4_kernel
 from workers.attention.kernels import Kernel, Scores, flash_attn_kernel, sdpa_kernel, varlen_kernel
 from workers.batching.packing import Segments
 
@@ -25,8 +27,27 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, has_
     """Return the kernel for attention."""
     if device.type != "cuda" or dtype == torch.float32:
         return sdpa_kernel
-    kernels: list[Kernel] = [flash_attn_kernel] if importlib.util.find_spec("flash_attn") else []
-    return first_working_kernel([*kernels, varlen_kernel], device, dtype, head_size, has_sinks)
+    return first_working_kernel(installed_kernels(device), device, dtype, head_size, has_sinks)
+
+
+def installed_kernels(device: torch.device) -> list[Kernel]:
+    """Return the fused attention kernels that are installed and made for this device, the fastest first."""
+    if device.type != "cuda":
+        return []
+    # On another GPU, FlashAttention 3 can end the process where the probe needs it to raise.
+    major = torch.cuda.get_device_capability(device)[0]
+    candidates: list[tuple[Kernel, bool]] = [
+        (flash_attn_3_kernel, major == 9 and _is_installed("flash-attn-3", "flash_attn_interface")),
+        (flash_attn_4_kernel, major in (9, 10, 11) and _is_installed("flash-attn-4", "flash_attn")),
+        (flash_attn_kernel, _is_installed("flash-attn", "flash_attn")),
+        (varlen_kernel, True),
+    ]
+    return [kernel for kernel, is_there in candidates if is_there]
+
+
+def _is_installed(distribution: str, module: str) -> bool:
+    """Look for both, since FlashAttention 2 and 4 share one module, and the node's check hides a broken one."""
+    return bool(list(importlib.metadata.distributions(name=distribution)) and importlib.util.find_spec(module))
 
 
 def first_working_kernel(
