@@ -1,14 +1,20 @@
-"""vLLM's CPU worker, with sleep, a cheaper sampler, and one prefill for the samples of a prompt."""
+"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for the samples of a prompt."""
 
 import ctypes
+import functools
 import mmap
 from typing import Any
 
+import torch
 from torch import Tensor
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rollout.engines.vllm.cpu_prefill import share_prefills
 from rollout.engines.vllm.cpu_sampler import use_inverse_cdf
+
+# The fused norm takes only rows that fill whole vectors.
+VECTOR_ELEMENTS = 32
 
 
 class CpuWorker(CPUWorker):
@@ -18,6 +24,9 @@ class CpuWorker(CPUWorker):
         super().load_model(**options)
         use_inverse_cdf(self.model_runner.sampler)
         share_prefills(self.model_runner)
+        for layer in self.get_model().modules():
+            if type(layer) is RMSNorm and layer.has_weight and not layer.variance_size_override:
+                layer.forward = functools.partial(_add_and_normalize, layer)
 
     def sleep(self, level: int = 1) -> None:
         """Give up the KV cache and the packed weights. The weight sync that follows every sleep packs them anew."""
@@ -29,6 +38,15 @@ class CpuWorker(CPUWorker):
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Do nothing, since a page of the cache comes back when it is next written."""
+
+
+def _add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    """Call vLLM's fused kernel where it applies. On a CPU, vLLM leaves that fusion to torch.compile."""
+    if residual is None or x.shape[-1] % VECTOR_ELEMENTS or not x.dtype == residual.dtype == norm.weight.dtype:
+        return norm.forward_native(x, residual)
+    x, residual = x.contiguous(), residual.contiguous()
+    torch.ops._C.fused_add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
+    return x, residual
 
 
 def _release_pages(tensor: Tensor) -> None:
