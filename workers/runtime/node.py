@@ -92,6 +92,8 @@ def check_flash_attn(timeout_s: float) -> Finding:
     """
     if not importlib.util.find_spec("flash_attn"):
         return Finding("flash-attn", "pass", "flash-attn is not installed, so torch's kernel is used.")
+    if _version("flash-attn-4") and not _version("flash-attn"):  # It brings only the module's `cute` folder.
+        return Finding("flash-attn", "pass", "flash-attn-4 is installed, and is probed when the model loads.")
     name = f"flash-attn {_version('flash-attn') or 'of unknown version'}"
     if not (error := _failure_of([sys.executable, "-P", "-c", FLASH_ATTN_PROBE], timeout_s)):
         return Finding("flash-attn", "pass", f"{name} works.")

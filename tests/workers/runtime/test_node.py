@@ -10,7 +10,7 @@ import torch
 
 from config.system.caches import use_writable_caches
 from tests.support.libraries import install_broken_flash_attn
-from workers.runtime.node import check_compiler, has_vllm_for
+from workers.runtime.node import check_compiler, check_flash_attn, has_vllm_for
 
 PROBE = """
 import importlib, workers.runtime.node
@@ -37,6 +37,15 @@ def test_a_broken_flash_attn_is_named_and_hidden(tmp_path, fault, cause):
     for part in (cause, "2.7.4+cu11torch2.4", torch.__version__, "pip uninstall flash-attn"):
         assert part in report
     assert after == "absent"
+
+
+def test_flash_attn_4_alone_is_not_taken_for_a_broken_flash_attn(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (record := tmp_path / "flash_attn_4-4.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: flash-attn-4\nVersion: 4.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "flash-attn-4 is installed" in check_flash_attn(60).text
+    assert "flash_attn" not in sys.modules
 
 
 def test_triton_needs_a_compiler_and_pythons_headers(tmp_path, monkeypatch):
