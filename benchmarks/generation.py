@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options, context, random = parser.parse_args(), multiprocessing.get_context("spawn"), np.random.default_rng(0)
     os.environ.update(ENVIRONMENT | TRL_CACHE)
-    pipes = {}
+    pipes: dict[str, Connection] = {}
 
     def seconds(side: str, prompts: Array, tokens: int) -> float:
         pipes[side].send((prompts, tokens))

@@ -36,7 +36,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
         own = zip(*(tensor.split(segments.query_lengths) for tensor in (query, key, value)), strict=True)
-        output, log_sum_exp = map(torch.cat, zip(*(_attend(*heads, True, scale) for heads in own), strict=True))
+        output, log_sum_exp = map(torch.cat, zip(*(_attend(q, k, v, True, scale) for q, k, v in own), strict=True))
         for rows, context in segments.shared_contexts:
             more, its_log_sum_exp = _attend(query[rows], key[context], value[context], False, scale)
             output[rows].lerp_(more, (its_log_sum_exp - log_sum_exp[rows]).sigmoid_()[..., None])

@@ -20,13 +20,13 @@ from workers.runtime.compilation import ROTARY, with_global
 aten: Any = torch.ops.aten
 
 
-def use_eager_layers(network: nn.Module) -> None:
+def use_eager_layers(network: Any) -> None:
     """Replace the forward method of each layer that has a counterpart here."""
     for module in network.modules():
-        forward: Any = type(module).forward
-        if type(module) is nn.Linear and module.weight.requires_grad:
+        kind, forward = type(module), type(module).forward
+        if kind is nn.Linear and module.weight.requires_grad:
             module.forward = functools.partial(_linear, module)
-        elif type(module) is nn.Embedding and module.weight.requires_grad:
+        elif kind is nn.Embedding and module.weight.requires_grad:
             module.forward = functools.partial(_embedding, module)
         elif _same_code(forward, llama.LlamaRMSNorm.forward):
             module.forward = functools.partial(_rms_norm, module)

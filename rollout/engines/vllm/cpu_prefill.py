@@ -33,13 +33,15 @@ def _first_occurrences(runner: Any) -> Array:
     batch = runner.input_batch
     offsets, cached = runner.query_start_loc.np[: batch.num_reqs + 1], batch.num_computed_tokens_cpu[: batch.num_reqs]
     sources = np.arange(offsets[-1])
-    ends: dict[bytes, int] = {}
+    ends: dict[tuple[Any, ...], int] = {}
     prefilling = np.flatnonzero(cached < batch.num_prompt_tokens[: batch.num_reqs])
     # The request with the least in the cache comes first, as it computes every position that the others do.
     for row in sorted(prefilling, key=lambda row: cached[row]):
-        if not runner.requests[batch.req_ids[row]].mm_features:  # Equal tokens may stand for different images.
-            start, end = offsets[row], offsets[row + 1]
-            context = batch.token_ids_cpu[row, : cached[row] + end - start].tobytes()
+        request, start, end = runner.requests[batch.req_ids[row]], offsets[row], offsets[row + 1]
+        if not request.mm_features:  # Equal tokens may stand for different images.
+            # Equal tokens in other blocks of the cache may have been computed with older weights.
+            first_full_block = request.block_ids[0][:-1][:1]
+            context = batch.token_ids_cpu[row, : cached[row] + end - start].tobytes(), *first_full_block
             sources[start:end] += ends.setdefault(context, end) - end
     return sources
 
