@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.compile_speed import PROMPT_TOKENS, VOCABULARY
 from benchmarks.driver import started
 from benchmarks.machine_limit import DEVICE, PRECISION
-from benchmarks.sides import ENVIRONMENT, TRL_CACHE, tandem_overrides
+from benchmarks.sides import ENVIRONMENT, PEER_ENVIRONMENT, tandem_overrides
 from benchmarks.workloads import MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT
 from config.load import load_config
 from rollout.batch import Array, Prompt
@@ -74,7 +75,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="of every response")
     parser.add_argument("--rounds", type=int, default=3)
     options, context, random = parser.parse_args(), multiprocessing.get_context("spawn"), np.random.default_rng(0)
-    os.environ.update(ENVIRONMENT | TRL_CACHE)
     pipes: dict[str, Connection] = {}
 
     def seconds(side: str, prompts: Array, tokens: int) -> float:
@@ -86,7 +86,8 @@ def main() -> None:
 
     for side in SIDES:
         start, (pipes[side], theirs) = time.perf_counter(), context.Pipe()
-        context.Process(target=serve, args=(side, theirs)).start()
+        with mock.patch.dict(os.environ, ENVIRONMENT | ({} if side == "Tandem" else PEER_ENVIRONMENT)):
+            context.Process(target=serve, args=(side, theirs)).start()
         theirs.close()  # Now a side that fails raises here.
         seconds(side, new_prompts("dense"), 4)
         print(f"{side} took {time.perf_counter() - start:.0f} s to start and warm up.", flush=True)

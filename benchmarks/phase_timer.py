@@ -30,10 +30,10 @@ def timed(owner: Any, name: str, phase: str) -> None:
 
 def time_prefill_and_decode() -> None:
     """Time vLLM's steps. One that both prefills and decodes is divided by the tokens of each kind."""
-    from vllm import LLMEngine
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core_client import InprocClient
 
-    step, schedule, prefill_share = LLMEngine.step, Scheduler.schedule, 0.0
+    step, schedule, prefill_share = InprocClient.get_output, Scheduler.schedule, 0.0
 
     def counting_schedule(*args: Any, **kwargs: Any) -> Any:
         nonlocal prefill_share
@@ -42,12 +42,12 @@ def time_prefill_and_decode() -> None:
         prefill_share = sum(count for count in tokens if count > 1) / max(1, sum(tokens))
         return scheduled
 
-    def timed_step(engine: Any) -> Any:
+    def timed_step(client: Any) -> Any:
         start = time.perf_counter()
-        outputs = step(engine)
+        outputs = step(client)
         seconds = time.perf_counter() - start
         phases.add("timing_s/prefill", seconds * prefill_share)
         phases.add("timing_s/decode", seconds * (1 - prefill_share))
         return outputs
 
-    Scheduler.schedule, LLMEngine.step = counting_schedule, timed_step
+    Scheduler.schedule, InprocClient.get_output = counting_schedule, timed_step

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.machine_limit import DEVICE, PRECISION
-from benchmarks.sides import Run, Splits, run_command
+from benchmarks.sides import PEER_ENVIRONMENT, Run, Splits, run_command
 from benchmarks.workloads import MODEL, SFT_EXAMPLES_PER_STEP, SFT_RATE
 from trainer.data.published import DATA_SETS
 
@@ -31,7 +31,7 @@ def run_tandem(splits: Splits, budget: int) -> Run:
 
 def run_trl(splits: Splits, settings: str) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        return run_command(["benchmarks.trl_sft", folder, *settings.split()], Path(folder), splits, {})
+        return run_command(["benchmarks.trl_sft", folder, *settings.split()], Path(folder), splits, PEER_ENVIRONMENT)
 
 
 def fastest(sides: dict[str, Callable[[], Run]]) -> float:

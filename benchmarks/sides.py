@@ -20,11 +20,7 @@ from benchmarks.peak_memory import watch_memory
 from config.schema import ACTOR, MODEL, ROLLOUT
 
 Splits = dict[str, list[dict[str, Any]]]
-# The allocator keeps freed memory, as Tandem's CPU workers arrange for themselves.
 ENVIRONMENT = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**32),
-    "MALLOC_TRIM_THRESHOLD_": str(2**34),
-    "MALLOC_TOP_PAD_": str(2**28),
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
@@ -32,7 +28,13 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
 }
-TRL_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB, as much as Tandem gives vLLM.
+# The peer's allocator keeps freed memory, as Tandem's CPU workers arrange for themselves.
+PEER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_TOP_PAD_": str(2**28),
+    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB, as much as Tandem gives vLLM.
+}
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def run_trl(name: str, splits: Splits, size: int, steps: int, seed: int = 1, tes
     """`size` is the sequences of a micro-batch."""
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--micro-batch={size}", f"--steps={steps}", f"--seed={seed}", f"--test-freq={test_freq}"]
-        return run_command(["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, TRL_CACHE)
+        return run_command(["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, PEER_ENVIRONMENT)
 
 
 def run_command(arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]) -> Run:
