@@ -15,7 +15,7 @@ TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: .venv/.tandem
 	PYTHON=$(BIN)/python examples/demo/run.sh trainer.default_local_dir=$(RUN) trainer.launcher=local \
-		trainer.total_training_steps=10 trainer.test_freq=5 data.val_max_samples=100
+		trainer.total_training_steps=10 trainer.test_freq=10 data.val_max_samples=100
 	$(BIN)/tandem report $(RUN)
 
 env: .venv/.tests

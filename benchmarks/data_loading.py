@@ -61,7 +61,7 @@ def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
     training, validation = inputs.splits
     RunInputs.of(config, training, validation)
     order = PromptOrder.of(training, config)
-    Workload(training.mean_length, order.total_steps)
+    Workload(training.mean_length)
     training.encode([training[row] for row in order.take(config.data.train_batch_size).values()])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return time.perf_counter() - start, time.process_time() - cpu_start, peak

@@ -69,8 +69,7 @@ class FrozenFsdpConfig:
     expert_parallel_size: int | None = setting(None, at_least=1)
     """Number of devices among which a layer's experts are divided; null is planned on GPUs, and 1 on CPUs."""
     use_torch_compile: bool | None = setting(None)
-    """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does so on a GPU, and on a
-    CPU for a long run."""
+    """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does so on a GPU."""
 
     @property
     def expert_ranks(self) -> int:

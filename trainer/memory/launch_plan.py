@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from config.errors import first_line
 from config.log import log
-from config.schema import COMPILE, FSDP_SECTIONS, ROLLOUT, Config
+from config.schema import ROLLOUT, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
@@ -18,8 +18,6 @@ from workers.runtime.device import GIB
 
 # An update may take this fraction of a CPU worker's memory. The engine and other programs need the rest.
 CPU_UPDATE_FRACTION = 0.4
-# On a CPU, compiling pays once a rank's updates take this much work in all. See docs/performance.md.
-COMPILE_PAYS_FROM_FLOPS = 2e14
 
 
 class LaunchPlan:
@@ -38,8 +36,6 @@ class LaunchPlan:
         except Exception as error:  # An architecture may lack what the estimate reads.
             log.warning("warning: Memory cannot be planned for this model (%s), so defaults apply.", first_line(error))
             return
-        if config.trainer.device == "cpu" and _compiling_pays(planner, config):
-            self._given = with_defaults(config, {f"{section}.{COMPILE}": True for section in FSDP_SECTIONS.values()})
         self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
         if self._plans_a_gpu and config.needs_engine:
             most = {f"{ROLLOUT}.max_num_seqs": planner.most_sequences(self.config)}
@@ -98,12 +94,3 @@ def measure_speed(config: Config, group: WorkerGroup) -> DeviceSpeed | None:
     speed = DeviceSpeed(*map(min, zip(*group.measure_speed(shard_ranks), strict=True)))
     log.info("Weights are gathered at %.3g GB/s among %d devices.", speed.bandwidth / 1e9, shard_ranks)
     return speed
-
-
-def _compiling_pays(planner: Planner, config: Config) -> bool:
-    """Judge by FLOPs and not by time, so that a config always gives the same numbers. Responses count as half full."""
-    _, response, samples = planner.workload.group(config)
-    row_tokens = response if config.supervised else config.data.max_response_length / 2
-    tokens = planner.workload.steps * config.actor.ppo_epochs * config.data.train_batch_size * samples * row_tokens
-    flops = 6 * planner.shapes["actor"].parameters * tokens / planner.hardware.devices
-    return flops >= COMPILE_PAYS_FROM_FLOPS and not config.trainer.val_only

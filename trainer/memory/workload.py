@@ -30,8 +30,6 @@ class Workload:
 
     prompt_tokens: float | None = None
     """The mean length of a prompt, or None to assume the limit. In SFT it is the mean length of a row."""
-    steps: int = 1
-    """The number of steps in the run."""
 
     def group(self, config: Config) -> tuple[float, float, int]:
         """Return the tokens of a prompt, those of a response at its limit, and the number of responses per prompt."""

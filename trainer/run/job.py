@@ -200,7 +200,7 @@ class Job:
     def _workload(self) -> Workload:
         if self.config.trainer.val_only:
             return Workload()
-        return Workload(self.training_rows.mean_length, self._order().total_steps)
+        return Workload(self.training_rows.mean_length)
 
     def _order(self) -> PromptOrder:
         return PromptOrder.of(self.training_rows, self.config)

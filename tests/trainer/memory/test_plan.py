@@ -165,13 +165,6 @@ def test_on_a_cpu_the_default_budget_keeps_a_group_together_if_memory_allows(tin
         assert workers.training.dispatcher.last_sizes.largest < 1024
 
 
-@pytest.mark.parametrize(("steps", "flag", "expected"), [(1, "auto", None), (1000, "auto", True), (1000, False, False)])
-def test_a_cpu_compiles_where_the_run_is_long(launch_of, steps, flag, expected):
-    overrides = ["trainer.device=cpu", "data.train_batch_size=8", f"{ACTOR}.use_torch_compile={flag}"]
-    config = launch_plan([*launch_of("0.5B"), *overrides], Workload(steps=steps), 80).config
-    assert [config.fsdp_of(role).use_torch_compile for role in ("actor", "ref", "critic")] == [expected] * 3
-
-
 def test_with_ample_memory_there_is_no_checkpointing_or_offload(launch_of):
     plan, fits, remarks = plan_of([*launch_of("1.5B"), "data.train_batch_size=128"], 8, 80)
     assert fits and not remarks
