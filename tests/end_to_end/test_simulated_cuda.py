@@ -76,7 +76,9 @@ def assert_same_training(folder, expected_folder, steps):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(tmp_path, tiny_model, messages, monkeypatch, recipe):
+def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
+    tmp_path, tiny_model, messages, monkeypatch, recipe
+):
     # A CPU's own layers round differently, which can change a sampled token.
     monkeypatch.setattr("workers.models.sharded_model.use_eager_layers", lambda _: None)
     monkeypatch.setattr("workers.attention.kernels._can_share_contexts", lambda *_: False)
