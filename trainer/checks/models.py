@@ -7,7 +7,7 @@ from typing import Any
 from config.errors import UserError, first_line
 from config.findings import Finding
 from config.schema import REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
-from rollout.models.files import is_available_offline, model_folder
+from rollout.models.files import ADAPTER_SETTINGS, is_available_offline, model_folder
 from rollout.models.meta_model import context_window, key_heads
 from rollout.models.specs import spec_of
 from rollout.tokenizer import Tokenizer
@@ -15,7 +15,7 @@ from trainer.checks.experts import asks_for_experts, expert_problems
 from trainer.checks.output import ParameterCounts
 from trainer.storage.resume import fingerprint
 from workers.models.adapter import Adapter
-from workers.models.adapter_files import SETTINGS_FILE, StoredAdapter
+from workers.models.adapter_files import StoredAdapter
 from workers.models.probe import obstacles_to_packing
 from workers.roles import Role, Roles
 
@@ -137,7 +137,7 @@ def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
     text = f"lora_adapter_path: {adapter.folder} was trained on {base}"
     if all(map(_has_weights_here, (base, model.path))):
         if len({fingerprint(model_folder(path, "lora_adapter_path")) for path in (base, model.path)}) > 1:
-            fix = f"Start from that model or, if you mean it, change base_model_name_or_path in {SETTINGS_FILE}."
+            fix = f"Start from that model or, if you mean it, change base_model_name_or_path in {ADAPTER_SETTINGS}."
             yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
     elif Path(base).name != Path(model.path).name:
         yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")

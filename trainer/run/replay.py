@@ -43,7 +43,6 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
         fingerprints = {name: fingerprint(role.folder()) for name, role in trained.items()}
         raise_problems(resume_problems(checkpoint, config, fingerprints))
     _announce(checkpoint, first.step)
-    # The steps are the saved run's, so that the replay compiles if the run did, and gives the same numbers.
     workload = Workload(float(first.episodes.prompt_lengths.mean()))
     with RunFolder(config) as folder:
         run_id = uuid.uuid4().hex[:12]

@@ -19,11 +19,12 @@ from transformers.pytorch_utils import Conv1D
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
 from rollout.models.experts import fused_experts
+from rollout.models.files import ADAPTER_SETTINGS
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.adapter import SIDES, ExpertAdapter
-from workers.models.adapter_files import PREFIX, SETTINGS_FILE, WEIGHTS_FILE, StoredAdapter
+from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
 
 ADAPTER_NAME = "default"
 
@@ -132,7 +133,7 @@ class Adapter:
         stacked = {f"{PREFIX}{name}.{side}.weight": side for name in self._on_experts for side in SIDES}
         weights = weights | {name: ExpertAdapter.in_peft_layout(side, weights[name]) for name, side in stacked.items()}
         save_file(weights, target / WEIGHTS_FILE, metadata={"format": "pt"})
-        (target / SETTINGS_FILE).write_text(json.dumps(self._settings, indent=2))
+        (target / ADAPTER_SETTINGS).write_text(json.dumps(self._settings, indent=2))
 
     def _enable(self, is_enabled: bool) -> None:
         for layer in self._layers.values():

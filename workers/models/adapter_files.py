@@ -11,7 +11,6 @@ from config.errors import UserError, first_line
 from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, adapter_folder
 from rollout.models.meta_model import text_only_name
 
-SETTINGS_FILE = ADAPTER_SETTINGS
 WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = ADAPTER_WEIGHT_FILES
 ADAPTER_FOLDER = "lora_adapter"
 PREFIX = "base_model.model."
@@ -26,12 +25,12 @@ class StoredAdapter:
 
     def __init__(self, path: str) -> None:
         self.folder = folder = adapter_folder(path)
-        if not (folder / SETTINGS_FILE).is_file():
-            nested = [file.parent for file in sorted(folder.glob(f"**/{SETTINGS_FILE}"))]
+        if not (folder / ADAPTER_SETTINGS).is_file():
+            nested = [file.parent for file in sorted(folder.glob(f"**/{ADAPTER_SETTINGS}"))]
             fix = f"Did you mean {nested[-1]}?" if nested else "Name the folder of a peft adapter."
-            raise UserError(f"lora_adapter_path: there is no {(folder / SETTINGS_FILE).absolute()}. {fix}")
+            raise UserError(f"lora_adapter_path: there is no {(folder / ADAPTER_SETTINGS).absolute()}. {fix}")
         try:
-            self.settings: dict[str, Any] = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
+            self.settings: dict[str, Any] = dict(json.loads((folder / ADAPTER_SETTINGS).read_bytes()))
             if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file():
                 weights = torch.load(pickled, map_location="cpu", weights_only=True)
             else:
