@@ -4,8 +4,20 @@ This package imports none of Tandem's others, so a caller's own `config` or `rew
 """
 
 from tandem.calls import evaluate, sft, train
-from tandem.errors import RunError, TemporaryError, UserError
+from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
 from tandem.step import Step
 
-__all__ = ["Evaluation", "Result", "RunError", "Step", "TemporaryError", "UserError", "evaluate", "sft", "train"]
+__all__ = [
+    "Evaluation",
+    "InfrastructureError",
+    "PolicyError",
+    "Result",
+    "RunError",
+    "Step",
+    "TemporaryError",
+    "UserError",
+    "evaluate",
+    "sft",
+    "train",
+]

@@ -1,4 +1,4 @@
-"""The errors of a call. They stand for the commands' exit statuses."""
+"""The errors of a call, which stand for the commands' exit statuses, and those that a user's code can raise."""
 
 
 class UserError(Exception):
@@ -11,3 +11,15 @@ class RunError(RuntimeError):
 
 class TemporaryError(RunError):
     """The run was stopped by a signal or has lost a node. The same call resumes it, given the same run folder."""
+
+
+class PolicyError(Exception):
+    """Raised by a reward function, a tool or an agent: the policy has caused this failure, so it counts as a loss."""
+
+    failure_kind = "policy"
+
+
+class InfrastructureError(Exception):
+    """Raised by a reward function, a tool or an agent: the policy cannot have caused this, so it is tried again."""
+
+    failure_kind = "infrastructure"

@@ -1,5 +1,6 @@
 """The schema: every setting with its type, default and description. Key names are verl's."""
 
+from config.schema.agent import AgentConfig
 from config.schema.algorithm import (
     AlgorithmConfig,
     FilterGroupsConfig,
@@ -23,8 +24,9 @@ from config.schema.keys import (
     ULYSSES,
 )
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
+from config.schema.multi_turn import MultiTurnConfig
 from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
-from config.schema.rollout import AgentConfig, MultiTurnConfig, RolloutConfig, SamplingConfig
+from config.schema.rollout import RolloutConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
 from config.schema.trainer import TrainerConfig
 from config.schema.training import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from config.schema.agent import AgentConfig
 from config.schema.fields import section, setting
 from config.schema.keys import ACTOR
+from config.schema.multi_turn import MultiTurnConfig
 from config.schema.training import LogProbPassConfig
 
 
@@ -28,69 +30,6 @@ class EngineKwargsConfig:
 
     vllm: dict[str, Any] = setting({})
     """Extra engine arguments for vLLM."""
-
-
-@dataclass(frozen=True)
-class MultiTurnConfig:
-    """The tools and limits of multi-turn rollouts."""
-
-    enable: bool = setting(False)
-    """Run multi-turn rollouts, in which the model can call tools."""
-    tool_config_path: str | None = setting(None)
-    """YAML file that lists tool classes."""
-    function_tool_path: str | None = setting(None)
-    """Python file whose functions become tools."""
-    mcp_config_path: str | None = setting(None)
-    """JSON file that lists MCP servers under mcpServers, whose tools the model can call."""
-    format: str | None = setting(None)
-    """Format in which the model writes tool calls; null is the one that its chat template writes."""
-    max_assistant_turns: int | None = setting(None, at_least=1)
-    """Maximum number of assistant turns in an episode."""
-    max_user_turns: int | None = setting(None, at_least=0)
-    """Maximum number of tool and user turns between the assistant's turns."""
-    max_parallel_calls: int = setting(1, at_least=1)
-    """Maximum tool calls that are executed in one turn; further calls are dropped."""
-    max_tool_response_length: int = setting(256, at_least=1)
-    """Maximum length of a tool response in characters."""
-    tool_response_truncate_side: Literal["keep_start", "keep_end", "middle", "left", "right"] = setting("middle")
-    """Which part of an overlong tool response is kept; middle keeps both ends, left the start and right the end."""
-    tool_timeout_s: float = setting(60.0, above=0)
-    """Timeout in seconds for one tool call."""
-    tool_processes: int = setting(2, at_least=1)
-    """Number of processes that run tools, per engine replica."""
-
-
-@dataclass(frozen=True)
-class AgentConfig:
-    """The agent that runs each episode."""
-
-    default_agent_loop: Literal["single_turn_agent", "tool_agent"] | None = setting(None)
-    """Agent loop for rows without an agent_name; null chooses tool_agent if multi_turn.enable is set."""
-    command: str | None = setting(None)
-    """Shell command that runs one episode, with the row on its standard input and the model behind OPENAI_BASE_URL."""
-    path: str | None = setting(None)
-    """Python file with an agent function or an environment class, which then runs every row."""
-    name: str = setting("run")
-    """Name of the function or class in that file."""
-    openenv_url: str | None = setting(None)
-    """URL of an OpenEnv server, which then runs every row."""
-    timeout_s: float = setting(600.0, above=0)
-    """Timeout in seconds for what an episode does between two generation calls."""
-    max_processes: int | None = setting(None, at_least=1)
-    """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has little memory."""
-    max_contexts: float = setting(8.0, at_least=1)
-    """Maximum tokens in all branches of an episode, as a multiple of the context length."""
-    host: str = setting("127.0.0.1")
-    """Address on which the agents' endpoint listens; 0.0.0.0 opens it to other machines."""
-    images: bool = setting(False)
-    """Let tools, environments and agents show images to the model, even if the data has none."""
-    keep_thinking: bool = setting(True)
-    """Keep earlier thinking in the context; false lets the chat template drop it, which begins a branch."""
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether the user's own agent or environment runs the episodes."""
-        return bool(self.command or self.path or self.openenv_url)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from config.schema import ROLLOUT, MultiTurnConfig
 from rollout.agents.chat import Chat, Message, is_same, text_of
@@ -47,6 +47,14 @@ class AgentContext:
     max_contexts: float = math.inf
 
 
+class Submit(Protocol):
+    """The way to the engine. `on_tokens` gets each new part of a request that `streams`."""
+
+    def __call__(
+        self, request: Request, on_tokens: Callable[[Completion], None] | None = None
+    ) -> Awaitable[Completion]: ...
+
+
 class _Prepared(NamedTuple):
     """A request in tokens."""
 
@@ -66,7 +74,7 @@ class Conversation:
         context: AgentContext,
         sampling: Sampling,
         stream: str,
-        submit: Callable[[Request], Awaitable[Completion]],
+        submit: Submit,
     ) -> None:
         self.row: dict[str, Any] = episode.row or {}
         self.context, self.tree, self.trace = context, TokenTree(episode.prompt), Trace()

@@ -18,7 +18,7 @@ from rollout.agents.conversation import MAX_REFUSALS, AgentContext, Conversation
 from rollout.agents.interface import AgentFailedError, LimitReachedError
 from rollout.agents.loop import LoopConversation, Tools, use_tools
 from rollout.agents.service.messages import Abandoned, Ended, Event
-from rollout.batch import Array, Batch, objects
+from rollout.batch import Array, Batch, Finish, objects
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, batch_of
 
@@ -127,6 +127,7 @@ class AgentRollout:
         self._agents, self._sampling, self._stream, self._report = agents, sampling, stream, report
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pending: dict[int, asyncio.Future[Completion]] = {}
+        self._listeners: dict[int, Callable[[Completion], None] | None] = {}
         self._request_ids = itertools.count()
         # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
         self._slots = asyncio.Semaphore(agents.most_at_once)
@@ -141,8 +142,12 @@ class AgentRollout:
 
     def deliver(self, completions: Sequence[Completion]) -> None:
         for completion in completions:
-            if (future := self._pending.get(completion.id)) and not future.done():
+            if not (future := self._pending.get(completion.id)) or future.done():
+                continue
+            if completion.finish != Finish.PAUSED:
                 future.set_result(completion)
+            elif listener := self._listeners[completion.id]:
+                listener(completion)
 
     async def _run_and_report(self, episode: Episode) -> None:
         try:
@@ -154,9 +159,10 @@ class AgentRollout:
         self._running.pop(episode.id, None)
 
     async def _run(self, episode: Episode) -> Conversation:
-        async def submit(request: Request) -> Completion:
+        async def submit(request: Request, on_tokens: Callable[[Completion], None] | None = None) -> Completion:
             request_id = next(self._request_ids)
             self._pending[request_id] = future = asyncio.get_running_loop().create_future()
+            self._listeners[request_id] = on_tokens
             self._report(replace(request, id=request_id))
             try:
                 with clock.in_engine():
@@ -165,7 +171,7 @@ class AgentRollout:
                 self._report(Abandoned(request_id))
                 raise
             finally:
-                del self._pending[request_id]
+                del self._pending[request_id], self._listeners[request_id]
 
         agents = self._agents
         conversation = agents.conversation_class(episode, agents.context, self._sampling, self._stream, submit)

@@ -35,6 +35,10 @@ class Trace:
     is_restarted: bool = False
     branches: list[dict[str, Any]] = field(default_factory=list)
     """For each `request` that began a branch: its `cause`, its `tokens`, and how many of those were `shared`."""
+    exchanges: list[dict[str, Any]] = field(default_factory=list)
+    """Each request with its reply, in the order in which the replies ended."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often something has happened, by the name of the metric that sums it over a step."""
     refusals: int = 0
     ended_at_limit: bool = False
     """Whether the agent's last request found the episode or its context full."""
@@ -44,6 +48,8 @@ class Trace:
     """What the tools have stored in `agent_data.extra_fields`."""
     failure: str | None = None
     """Why the agent failed, if it did."""
+    is_outage: bool = False
+    """Whether that failure is one that the policy cannot have caused."""
     waited_s: float = 0
     """The time that the episode spent outside the engine: in its tools, and in the agent's own code."""
 
@@ -51,6 +57,11 @@ class Trace:
     def turns(self) -> int:
         """The number of turns as verl counts them, which includes the prompt."""
         return 1 + self.replies + self.inputs
+
+    def note_outage(self, cause: str) -> None:
+        """Fail the episode for a reason that the policy cannot have caused, whatever the agent does afterwards."""
+        if not self.is_outage:
+            self.failure, self.is_outage = cause, True
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -42,6 +42,8 @@ class Request:
     """The name from which its seeds after a pause derive."""
     stop: tuple[str, ...] = ()
     """Texts that end the response. `ResumableRequests` looks for them, and an engine does not."""
+    streams: bool = False
+    """Whether its new tokens are delivered after each step, as a completion whose `finish` is `PAUSED`."""
 
     @property
     def max_tokens(self) -> int:

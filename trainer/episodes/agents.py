@@ -1,5 +1,6 @@
 """The driver's part in tools and agents: telling the workers how to run them, and their metrics."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
     metrics |= mean_max_min(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
     if not prefix:
         metrics |= mean_max_min("agent/branches", np.array([1 + len(trace.branches) for trace in traces]))
+        metrics |= sum((trace.counts for trace in traces), Counter[str]())
         metrics["agent/refused_requests"] = sum(trace.refusals for trace in traces)
         metrics |= mean_max_min("timing_s/agent_loop/tool_calls", np.array([trace.waited_s for trace in traces]))
     return metrics | {f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces) for fault in FAULTS}

@@ -1,0 +1,45 @@
+"""Tell a failure that the policy may have caused, which is a loss, from an outage, which says nothing about it."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+Kind = Literal["policy", "infrastructure"]
+# Clients define their own errors, and importing each library to name them would be slow. These are the names that
+# the standard library, requests, httpx, aiohttp, openai, anthropic and litellm give to a server that is not serving.
+OUTAGE_CLASSES = frozenset(
+    {"ConnectionRefusedError", "gaierror", "NewConnectionError", "ConnectError", "ConnectTimeout"}
+    | {"ClientConnectorError", "RateLimitError", "AuthenticationError", "ServiceUnavailableError", "OverloadedError"}
+)
+OUTAGE_STATUSES = frozenset({401, 429, 502, 503, 529})
+
+
+def stated_kind(error: BaseException) -> Kind | None:
+    """Return the kind of failure that an error or one of its causes names. `tandem.PolicyError` names one."""
+    kinds = (getattr(cause, "failure_kind", None) for cause in _causes(error))
+    return next((kind for kind in kinds if kind in ("policy", "infrastructure")), None)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Return whether an error is stated to be an outage or, unless it states a kind, says that a server is down."""
+    if kind := stated_kind(error):
+        return kind == "infrastructure"
+    return any(map(_is_from_dead_server, _causes(error)))
+
+
+def _is_from_dead_server(error: BaseException) -> bool:
+    holders = error, getattr(error, "response", None)
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    if any(isinstance(status, int) and status in OUTAGE_STATUSES for status in statuses):
+        return True
+    return any(base.__name__ in OUTAGE_CLASSES for base in type(error).__mro__)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and those that led to it, the outermost first."""
+    waiting, seen = [error], set()
+    while waiting:
+        if id(current := waiting.pop(0)) not in seen:
+            seen.add(id(current))
+            yield current
+            waiting += current.exceptions if isinstance(current, BaseExceptionGroup) else []
+            waiting += [cause] if (cause := current.__cause__ or current.__context__) else []
