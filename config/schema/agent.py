@@ -14,6 +14,10 @@ class AgentConfig:
     """Agent loop for rows without an agent_name; null chooses tool_agent if multi_turn.enable is set."""
     command: str | None = setting(None)
     """Shell command that runs one episode, with the row on its standard input and the model behind OPENAI_BASE_URL."""
+    printed_score: bool | None = setting(None)
+    """Count the score that a command prints; null counts it only if no reward function is named."""
+    pass_env: list[str] = setting([])
+    """Names of the job's secret environment variables that agents and tools may have."""
     path: str | None = setting(None)
     """Python file with an agent function or an environment class, which then runs every row."""
     name: str = setting("run")

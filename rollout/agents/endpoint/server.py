@@ -25,6 +25,11 @@ from rollout.agents.interface import MAX_REQUEST_BYTES, RefusedError, Reply
 
 # A request may be paused for a whole update. Whitespace at this interval keeps its client from timing out.
 KEEP_ALIVE_S = 2.0
+NO_POSTED_REWARDS = (
+    "The endpoint takes no rewards, since the model's shell inherits its key. A command gives "
+    'rewards for turns in its last printed line, as "turn_rewards": [...], with one number for '
+    "each reply."
+)
 Handler = Callable[[web.Request, Conversation, Dialect], Awaitable[web.StreamResponse]]
 
 
@@ -74,7 +79,7 @@ class Endpoint:
             ("POST", "responses", RESPONSES, _complete),
             ("POST", "messages", ANTHROPIC_MESSAGES, _complete),
             ("POST", "messages/count_tokens", ANTHROPIC_MESSAGES, _count_tokens),
-            ("POST", "rewards", CHAT_COMPLETIONS, _add_reward),
+            ("*", "rewards", CHAT_COMPLETIONS, _refuse_reward),
             ("GET", "models", CHAT_COMPLETIONS, _list_models),
             ("*", "{path:.*}", CHAT_COMPLETIONS, _refuse_path),
         ]
@@ -187,9 +192,9 @@ async def _count_tokens(request: web.Request, conversation: Conversation, dialec
     return web.json_response({"input_tokens": conversation.count_tokens(_chat(dialect, await _body(request)))})
 
 
-async def _add_reward(request: web.Request, conversation: Conversation, _: Dialect) -> web.Response:
-    conversation.add_reward((await _body(request)).get("reward"))
-    return web.json_response({})
+async def _refuse_reward(_: web.Request, conversation: Conversation, __: Dialect) -> web.Response:
+    conversation.trace.note(NO_POSTED_REWARDS)
+    raise UnknownPathError(NO_POSTED_REWARDS)
 
 
 async def _list_models(*_: object) -> web.Response:
