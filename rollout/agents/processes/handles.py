@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -10,9 +11,9 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 
-from config.errors import UserError
+from config.errors import UserError, printable
 from config.system.spawn import how_it_ended, kill, spawn
-from rollout.agents.processes.launcher import KEY_BYTES
+from rollout.agents.processes.launcher import FORK_FAILED, KEY_BYTES
 from rollout.agents.processes.programs import KEY, ProgramSettings
 
 MAX_OUTPUT_BYTES = 2**26
@@ -20,6 +21,7 @@ MAX_OUTPUT_BYTES = 2**26
 KEPT_BYTES, FORWARDED_BYTES = 2**20, 2**16
 CLOSE_WAIT_S = 5.0
 HIDDEN_KEY = "<the episode's key>"
+ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)")
 
 
 class Launcher:
@@ -44,10 +46,15 @@ class Launcher:
             raise UserError(problem)
 
     def fork(self, key: str, descriptors: list[int]) -> None:
-        if self._popen.poll() is not None:
-            self._socket.close()
-            self._start()
-        socket.send_fds(self._socket, [key.encode().ljust(KEY_BYTES)], descriptors)
+        """Have an agent forked, by a new launcher if this one has died."""
+        message = [key.encode().ljust(KEY_BYTES)]
+        with suppress(OSError):
+            socket.send_fds(self._socket, message, descriptors)
+            return
+        self._socket.close()
+        kill(self._popen)
+        self._start()
+        socket.send_fds(self._socket, message, descriptors)
 
     def close(self) -> None:
         """End the launcher, which first ends all agents."""
@@ -64,6 +71,9 @@ class AgentProcess:
         self._loop, self._forwards_output = asyncio.get_running_loop(), forwards_output
         self.ended: asyncio.Future[str | None] = self._loop.create_future()
         """Its result says how the process has failed, or is None if it has not."""
+        self.is_outage = False
+        """Whether that failure is not the agent's own: its launcher has died, or could not fork it."""
+        self._outage = "The process that starts the agents has died."
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._outputs = {stdout: bytearray(), stderr: bytearray()}
         self.stdout, self.stderr = self._outputs.values()
@@ -73,8 +83,10 @@ class AgentProcess:
             os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, self._read, descriptor)
         self._loop.add_reader(self._control, self._on_exit)
-        try:  # If this fails, the control socket closes, which cleans up the rest.
+        try:
             launcher.fork(key, [control_end.fileno(), input_descriptor, stdout_end, stderr_end])
+        except (OSError, UserError) as error:  # The control socket now closes, which reports this.
+            self._outage = f"The agent's process cannot be started: {error}"
         finally:
             control_end.close()
             os.close(stdout_end)
@@ -84,9 +96,15 @@ class AgentProcess:
         self._key, self._printed = key, 0
         self.stdout.clear()
         self.stderr.clear()
+        self._unforwarded = dict.fromkeys(self._outputs, b"")
+        """The beginning of each output's current line."""
 
     def text(self, output: bytes | bytearray) -> str:
         return output.decode(errors="replace").replace(self._key, HIDDEN_KEY)
+
+    def shown(self, output: bytes | bytearray) -> str:
+        """Return output for a terminal or a log: without secrets, colours and other control codes."""
+        return printable(ESCAPE_CODE.sub("", self.text(output)).replace("\r\n", "\n"))
 
     def kill(self) -> None:
         """Have the process killed, with all that it has started. `ended` is set when they are gone."""
@@ -98,6 +116,15 @@ class AgentProcess:
         for descriptor in self._outputs:
             while self._read(descriptor):
                 pass
+            self._forward(descriptor, b"", is_last=True)
+
+    def _forward(self, descriptor: int, chunk: bytes, is_last: bool) -> None:
+        """Show whole lines, since a chunk may end in the middle of a key or of an escape code."""
+        waiting = self._unforwarded[descriptor] + chunk
+        end = len(waiting) if is_last else waiting.rfind(b"\n") + 1
+        self._unforwarded[descriptor] = waiting[end:]
+        if end:
+            sys.stderr.write(self.shown(waiting[:end]))
 
     def _read(self, descriptor: int) -> bool:
         try:
@@ -105,10 +132,9 @@ class AgentProcess:
         except BlockingIOError:
             return False
         if self._forwards_output and self._printed < FORWARDED_BYTES:
-            sys.stderr.write(self.text(chunk))
+            self._forward(descriptor, chunk, is_last=False)
         self._printed += len(chunk)
-        self._outputs[descriptor] += chunk
-        del self._outputs[descriptor][:-KEPT_BYTES]
+        _append(self._outputs[descriptor], chunk)
         if self._printed > MAX_OUTPUT_BYTES:
             self.kill()
         if not chunk or self._printed > MAX_OUTPUT_BYTES:
@@ -126,7 +152,18 @@ class AgentProcess:
         if self._printed > MAX_OUTPUT_BYTES:
             failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
         elif not status:
-            failure = "The process that starts the agents has died."
+            failure, self.is_outage = self._outage, True
+        elif status == FORK_FAILED:
+            failure = "The agent's process cannot be started: the node is out of memory or processes."
+            self.is_outage = True
         else:
             failure = f"The agent ended with {how_it_ended(int(status))}." if int(status) else ""
         self.ended.set_result(failure or None)
+
+
+def _append(output: bytearray, chunk: bytes) -> None:
+    """Add a chunk, and drop the lines that end before the last `KEPT_BYTES`. No line is cut."""
+    output += chunk
+    end = max(len(output) - KEPT_BYTES, 0)
+    # Earlier calls have searched what lies before this window.
+    del output[: output.rfind(b"\n", max(end - len(chunk), 0), end) + 1]

@@ -25,6 +25,8 @@ from rollout.agents.processes.programs import Program, ProgramSettings, load_pro
 
 KEY_BYTES = 64
 DESCRIPTORS = 4
+FORK_FAILED = b"unforked"
+"""What the control socket gets in place of an exit status."""
 
 
 def serve(descriptor: int) -> None:
@@ -86,11 +88,17 @@ class _Launcher:
 
     def _fork(self, key: str, descriptors: list[int]) -> None:
         control, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
-        if not (pid := os.fork()):
-            control.close()
-            self._become_agent(key, streams)
-        for stream in streams:
-            os.close(stream)
+        try:
+            if not (pid := os.fork()):
+                control.close()
+                self._become_agent(key, streams)
+        except OSError:  # The agents that are running need not suffer for it.
+            with suppress(OSError), control:
+                control.sendall(FORK_FAILED)
+            return
+        finally:
+            for stream in streams:
+                os.close(stream)
         self._controls[pid] = control
         self._selector.register(control, selectors.EVENT_READ, pid)
 
