@@ -99,7 +99,7 @@ class ReplicaRollout:
                 start, completions = time.monotonic(), self.requests.step()
                 step_times.append(time.monotonic() - start)
                 note_progress()
-                if source and completions:
+                if source and (completions := self.requests.take_streamed() + completions):
                     source.deliver(completions)
         if order.pauses:
             self.requests.hold()

@@ -1,17 +1,19 @@
 """The protocol that every inference engine implements, with its requests and completions."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from rollout.batch import Array, Finish, ImageInput
+from rollout.engines.constraints import Constraint
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Part = Literal["weights", "kv_cache"]
 """A part of an engine's device memory that can be woken by itself."""
+MAX_TOP_LOG_PROBS = 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Request:
     """Texts that end the response. `ResumableRequests` looks for them, and an engine does not."""
     streams: bool = False
     """Whether its new tokens are delivered after each step, as a completion whose `finish` is `PAUSED`."""
+    constraint: Constraint | None = None
+    """The form that the response must have."""
+    top_log_probs: int = 0
+    """How many of the likeliest tokens to report at each position, up to `MAX_TOP_LOG_PROBS`."""
 
     @property
     def max_tokens(self) -> int:
@@ -71,6 +77,22 @@ class Completion:
     """The version of the weights that sampled each token."""
     routed_experts: Array | None = None
     """The choices, if recorded, at all positions but the last token's, as [positions, blocks, choices]."""
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)
+    """For each token, if requested, the log-probs of the likeliest tokens by id, the best first.
+
+    They come from the same distribution as `log_probs`, and leave out what could not be sampled.
+    """
+    error: str | None = None
+    """Why the request's constraint could not be followed. Such a completion is no reply."""
+
+    def part(self, start: int, end: int | None = None) -> "Completion":
+        """Return a copy with only these tokens, and without the choices of experts."""
+        columns = {name: getattr(self, name)[start:end] for name in PER_TOKEN}
+        return replace(self, routed_experts=None, **columns)
+
+
+PER_TOKEN = ("token_ids", "log_probs", "versions", "top_log_probs")
+"""The lists of a `Completion` that have a value for each token, or none at all."""
 
 
 class Engine(Protocol):
@@ -91,6 +113,9 @@ class Engine(Protocol):
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
         """Return the tokens so far of those of these requests that are running."""
+
+    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
+        """Return what running requests have sampled after their first tokens, given by id."""
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
         """Return a copy of the tokens so far of those of these requests that have any. They go on running."""

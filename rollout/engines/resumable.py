@@ -8,7 +8,7 @@ version of the weights, and the log-prob, with which it was sampled.
 from dataclasses import dataclass, replace
 
 from rollout.batch import Array, Finish
-from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
+from rollout.engines.base import PER_TOKEN, Completion, Engine, Request, require_weights, seed_of
 from rollout.engines.stop_texts import Decode, StopTexts
 
 
@@ -38,6 +38,8 @@ class ResumableRequests:
         self._before_engine: dict[int, Completion] = {}
         """What each request had sampled when it last entered the engine."""
         self._outside_engine: list[int] = []
+        self._streamed: dict[int, int] = {}
+        """For the requests that stream, how many tokens have been handed out since they entered."""
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -63,6 +65,8 @@ class ResumableRequests:
                 ended.append(Completion(request.id, [], [], Finish.LENGTH))
                 continue
             self._engine.add(request)
+            if request.streams:
+                self._streamed[request.id] = 0
             if request.stop and self._stop_texts:
                 self._stop_texts.watch(request.id, request.stop, earlier.token_ids)
         ended += self._engine.step()
@@ -70,6 +74,15 @@ class ResumableRequests:
         for completion in ended:
             self._extend(completion)
         return [self._remove(completion.id) for completion in ended]
+
+    def take_streamed(self) -> list[Completion]:
+        """Return the new tokens of the unfinished requests that stream. Call it after each step."""
+        if not self._streamed:
+            return []
+        parts = [part for part in self._engine.tokens_after(self._streamed) if part.token_ids]
+        for part in parts:
+            self._streamed[part.id] += len(part.token_ids)
+        return parts
 
     def pause(self) -> None:
         """Take all requests out of the engine. The next step puts them back, the oldest first."""
@@ -113,14 +126,14 @@ class ResumableRequests:
     def _extend(self, new: Completion) -> None:
         """Note all that a request has sampled since it entered the engine."""
         old = self._before_engine[new.id]
-        token_ids, log_probs = old.token_ids + new.token_ids, old.log_probs + new.log_probs
-        versions, choices = old.versions + new.versions, _routed_experts(old, new)
-        self.sampled_tokens += len(token_ids) - len(self.so_far[new.id].token_ids)
-        self.so_far[new.id] = Completion(new.id, token_ids, log_probs, new.finish, versions, choices)
+        columns = {name: getattr(old, name) + getattr(new, name) for name in PER_TOKEN}
+        self.sampled_tokens += len(columns["token_ids"]) - len(self.so_far[new.id].token_ids)
+        self.so_far[new.id] = replace(new, routed_experts=_routed_experts(old, new), **columns)
 
     def _remove(self, request_id: int) -> Completion:
         del self._requests[request_id]
         self._before_engine.pop(request_id, None)
+        self._streamed.pop(request_id, None)
         if self._stop_texts:
             self._stop_texts.forget(request_id)
         return self.so_far.pop(request_id)

@@ -35,6 +35,9 @@ class StrictEngine:
     def sampled(self, ids):
         return self.inner.sampled(ids)
 
+    def tokens_after(self, counts):
+        return self.inner.tokens_after(counts)
+
     def progress(self, ids):
         return self.inner.progress(ids)
 

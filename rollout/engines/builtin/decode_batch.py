@@ -31,6 +31,10 @@ class _Row:
     versions: list[int] = field(default_factory=list)
     routed_experts: list[Array] = field(default_factory=list)
 
+    @property
+    def tokens(self) -> Completion:
+        return Completion(self.request.id, self.token_ids, self.log_probs, Finish.PAUSED, self.versions)
+
     def completion(self, finish: Finish) -> Completion:
         choices = np.concatenate(self.routed_experts) if self.routed_experts else None
         return Completion(self.request.id, self.token_ids[:], self.log_probs[:], finish, self.versions[:], choices)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +80,10 @@ class BuiltinEngine:
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
         return {row.request.id: row.token_ids for batch in self._batches for row in batch.rows if row.request.id in ids}
+
+    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
+        rows = (row for batch in self._batches for row in batch.rows if row.request.id in counts)
+        return [row.tokens.part(counts[row.request.id]) for row in rows]
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
         wanted, rows = set(ids), (row for batch in self._batches for row in batch.rows)

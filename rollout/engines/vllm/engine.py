@@ -1,7 +1,7 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -94,6 +94,9 @@ class VllmEngine:
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
         return {state.id: state.token_ids for state in self._outputs.states(ids)}
+
+    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
+        return [state.tokens.part(counts[state.id]) for state in self._outputs.states(counts)]
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
         return [state.completion(Finish.PAUSED) for state in self._outputs.states(ids) if state.token_ids]

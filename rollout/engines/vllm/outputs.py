@@ -27,6 +27,10 @@ class RequestState:
     versions: list[int] = field(default_factory=list)
     routed_experts_chunks: list[Array] = field(default_factory=list)
 
+    @property
+    def tokens(self) -> Completion:
+        return Completion(self.id, self.token_ids, self.log_probs, Finish.PAUSED, self.versions)
+
     def completion(self, finish: Finish) -> Completion:
         choices = np.concatenate(self.routed_experts_chunks) if self.routed_experts_chunks else None
         if choices is not None and choices.dtype == np.uint16:  # torch has few operations for that type.

@@ -59,3 +59,24 @@ def test_a_held_request_is_not_prefilled_again(tiny_model, keeps, prompts):
     assert [(done.versions, done.finish) for done in ended] == [([0, 0, 1, 1], Finish.LENGTH), ([1] * 4, Finish.LENGTH)]
     # The second had only waited, and is added again in either case.
     assert (added, requests.sampled_tokens) == (prompts, 8)
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_stream_has_each_token_once_across_pauses(tiny_model, keeps):
+    model = stock_model(tiny_model())
+    meta_model = build_meta_model(model.config, torch.float32, False)
+    engine = BuiltinEngine(meta_model, torch.device("cpu"), Limits(rows=2))
+    engine.load(stored_tensors(model).items(), 0)
+    requests = ResumableRequests(engine, keeps_kv_cache=keeps)
+    added = [Request(key, (5, 6, 7), Sampling(7), key, streams=not key) for key in range(2)]
+    requests.apply(RequestChanges([(request, None) for request in added], []))
+    parts, ended = [], []
+    for step in range(7):
+        ended += requests.step()
+        parts += requests.take_streamed()
+        if step in (1, 2):
+            requests.hold()
+    whole = ended[0]
+    assert {(part.id, part.finish) for part in parts} == {(whole.id, Finish.PAUSED)}
+    assert [part.token_ids for part in parts] == [[token] for token in whole.token_ids[:6]]
+    assert [part.log_probs for part in parts] == [[value] for value in whole.log_probs[:6]]
