@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 from config.secrets import redacted
 
+# These include Unicode's line separators, and the marks that reverse the direction of the text after them.
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class UserError(Exception):
     """A mistake in the user's input, with one or more problems, each a single line that gives cause and fix."""
@@ -58,4 +61,14 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """Hide secrets, and escape control characters, so that text from a model or a file cannot control the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], redacted(text))
+    return CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], redacted(text))
+
+
+def one_line(text: str) -> str:
+    """Return `printable` text with its line breaks escaped, so that a name in it cannot pass for another line."""
+    return printable(text).replace("\n", "\\n")
+
+
+def indented(text: str) -> str:
+    """Return `printable` text whose further lines are indented, so that none can pass for a message of its own."""
+    return printable(text).replace("\n", "\n  ")

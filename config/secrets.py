@@ -1,9 +1,13 @@
 """Recognise credentials, and keep them out of all that Tandem stores or shows."""
 
+import json
 import os
 import re
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
+from urllib.parse import quote
 
 HIDDEN = "<hidden>"
 SHORTEST_SECRET = 6
@@ -12,19 +16,29 @@ SECRET_WORD = re.compile(
     r"|\w*passw(or)?ds?|pass|passphrase|passcode|pwd?|pat|credentials?|creds|o?auth|authori[sz]ation|authentication"
     r"|bearer|cookies?|jwt|signature|sig|dsn|webhook"
 )
-LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
-URL_PARAMETER = re.compile(r"(?<=[?&#;])([\w.-]+)=([^&#\s\"']+)")
+# The patterns that search large texts begin with fixed characters, which `re` finds many times sooner.
+LOGIN_IN_URL = re.compile(r"://([^/\s]+)@")
+URL_PARAMETER = re.compile(r"([?&#;]([\w.-]+)=)([^&#\s\"']+)")
+BEARER = re.compile(r"""Bearer (?![a-z]+\s)[^\s"']{8,}""")
 ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))""")
 OPTION = re.compile(r"""(?<!\S)--([\w.-]+)\s+["']?(?=([^\s"'-][^\s"']*))""")
 # A key has a long run of letters and digits, unlike a name such as hf_Qwen2.5-7B-Instruct.
-KNOWN_FORMATS = re.compile(
-    r"\b(sk[-_]|hf_|gh[pousr]_|github_pat_|gsk_|xai-|xox[abp]-)[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
-    r"|\b(AIza|AKIA|eyJ)[\w.-]{16,}|(?<=Bearer )(?![a-z]+\s)\S{8,}"
-)
+PREFIXED_KEY = r"[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
+KNOWN_FORMATS = [
+    re.compile(rf"{start}(?<!\w{start}){rest}")
+    for start, rest in {
+        "sk": f"[-_]{PREFIXED_KEY}",
+        "gh": f"[pousr]_{PREFIXED_KEY}",
+        "xox": f"[abp]-{PREFIXED_KEY}",
+        **dict.fromkeys(("hf_", "github_pat_", "gsk_", "xai-"), PREFIXED_KEY),
+        **dict.fromkeys(("AIza", "AKIA", "eyJ"), r"[\w.-]{16,}"),
+    }.items()
+]
 PLACEHOLDER = re.compile(r"\$\{oc\.env:(\w+)\}")
 _remembered: set[str] = set()
 
 
+@lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a credential."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
@@ -45,6 +59,8 @@ def remembered() -> list[str]:
 
 def without_assigned_secrets(text: str) -> str:
     """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or `--token abc`."""
+    for secret in _in_urls(text):
+        remember(secret)
     for pattern in (ASSIGNMENT, OPTION):
         for found in reversed([found for found in pattern.finditer(text) if is_secret_name(found[1])]):
             remember(found[2])
@@ -52,13 +68,41 @@ def without_assigned_secrets(text: str) -> str:
     return text
 
 
+class KnownSecrets:
+    """The secrets that this process knows of now: those of its config and environment, and keys by their format.
+
+    Unlike `redacted`, it leaves alone what only looks like a credential, so it suits text that may be trained on.
+    """
+
+    def __init__(self) -> None:
+        self._values = _spellings(frozenset(_remembered), tuple(os.environ.items()))
+
+    def found_in(self, text: str) -> list[str]:
+        """Return the secrets that a text holds."""
+        keys = [key for pattern in KNOWN_FORMATS for key in pattern.findall(text)]
+        return [value for value in self._values if value in text] + keys
+
+    def hide(self, value: Any) -> Any:
+        """Return a text without the secrets, or nested lists and dicts without them in any of their texts."""
+        if isinstance(value, dict):
+            return {self.hide(name): self.hide(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.hide, value))
+        if not isinstance(value, str) or len(value) < SHORTEST_SECRET:
+            return value
+        for secret in self._values:
+            value = value.replace(secret, HIDDEN)
+        for pattern in KNOWN_FORMATS:
+            value = pattern.sub(HIDDEN, value)
+        return value
+
+
 def redacted(text: str) -> str:
-    """Return text without credentials in URLs, without keys of known formats, and without the values of secrets."""
-    in_environment = (value for name, value in os.environ.items() if value in text and _is_secret_variable(name, value))
-    for secret in sorted({*_remembered, *in_environment}, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    text = URL_PARAMETER.sub(lambda found: f"{found[1]}={HIDDEN}" if is_secret_name(found[1]) else found[0], text)
-    return KNOWN_FORMATS.sub(HIDDEN, LOGIN_IN_URL.sub(HIDDEN, text))
+    """Return a message without the known secrets, and without what looks like a credential in a URL or header."""
+    text = KnownSecrets().hide(text)
+    text = URL_PARAMETER.sub(lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text)
+    text = LOGIN_IN_URL.sub(f"://{HIDDEN}@", text)
+    return BEARER.sub(f"Bearer {HIDDEN}", text)
 
 
 def unresolved(value: Any, variables: list[str]) -> Any:
@@ -82,8 +126,27 @@ def resolved(value: Any) -> Any:
     return PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value) if isinstance(value, str) else value
 
 
-def _is_secret_variable(name: str, value: str) -> bool:
-    return is_secret_name(name) and _is_distinctive(value)
+def secrets_in_variable(name: str, value: str) -> list[str]:
+    """Return an environment variable's value if its name suggests a credential, and the credentials in its URLs."""
+    candidates = [value] if is_secret_name(name) else []
+    return list(filter(_is_distinctive, [*candidates, *_in_urls(value)]))
+
+
+def _in_urls(text: str) -> Iterator[str]:
+    if "://" in text:
+        yield from (login.partition(":")[2] for login in LOGIN_IN_URL.findall(text))
+        yield from (value for _, name, value in URL_PARAMETER.findall(text) if is_secret_name(name))
+
+
+@lru_cache(maxsize=1)
+def _spellings(given: frozenset[str], environment: tuple[tuple[str, str], ...]) -> list[str]:
+    """Return each secret as it is, as JSON and a URL would quote it, and by line. The longest come first."""
+    secrets = given.union(*(secrets_in_variable(*variable) for variable in environment))
+    spellings = set(secrets)
+    for secret in secrets:
+        spellings |= {json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")}
+        spellings |= set(filter(_is_distinctive, secret.splitlines()))
+    return sorted(spellings, key=len, reverse=True)
 
 
 def _is_distinctive(value: str) -> bool:

@@ -1,8 +1,10 @@
 import json
+from urllib.parse import quote
 
 import pytest
 
 from config.errors import UserError, printable
+from config.secrets import KnownSecrets, redacted
 from config.show import stored_settings, without_secrets
 from tests.support.launches import config_with
 
@@ -66,3 +68,23 @@ def test_messages_and_older_runs_show_no_secret():
         assert "same" not in str(refusal.value)
     older = {"reward": {"custom_reward_function": {"reward_kwargs": {"auth": "sesame"}}}}
     assert stored_settings(older)[f"reward.{KWARGS}.auth"] == "<hidden>"
+
+
+def test_a_known_secret_is_hidden_however_it_is_quoted(monkeypatch):
+    quoted, lines = 'a"b/c+4sesame', "first0sesame0line\nsecond0sesame0line"
+    monkeypatch.setenv("ODD_PASSWORD", quoted)
+    monkeypatch.setenv("SIGNING_KEY", lines)
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:5sesame5@db/main?sslpassword=6sesame6")
+    config_with(f"{KWARGS}.url='https://me:7sesame7@judge/v1'")
+    texts = [quoted, json.dumps(quoted), quote(quoted, safe=""), *lines.split(), repr(lines)]
+    texts += ["5sesame5", "6sesame6", "7sesame7", "(ghp_0sesame0123456789abcdef)"]
+    assert "sesame" not in str(KnownSecrets().hide({"5sesame5": [{"texts": texts}]}))
+    assert all(map(KnownSecrets().found_in, texts))
+
+
+def test_code_that_only_mentions_credentials_stays_as_it_is_in_data_but_not_in_messages():
+    code = 'get(f"ssh://git@host/a?key={key}", auth="Bearer {token_here}")  # task-0123456789abcdef'
+    assert KnownSecrets().hide([code, 1.5, None]) == [code, 1.5, None]
+    assert redacted(code) == (
+        'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")  # task-0123456789abcdef'
+    )
