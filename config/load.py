@@ -15,11 +15,11 @@ from config.command_line import ROOT_CONFIG, sweep, written_keys
 from config.compat.async_names import ASYNC_KEYS, BATCH, is_fully_async, translate_async
 from config.compat.easyr1 import is_easyr1
 from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, is_placeholder, translate_values
-from config.compat.sft_names import RL_ONLY, from_sft_name, sft_defaults, sft_name
+from config.compat.sft_names import LORA_DEFAULTS, RL_ONLY, from_sft_name, sft_defaults, sft_name
 from config.compat.verl_keys import is_switch, listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, MODE, ROLLOUT, SETTINGS, Config
+from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, Config
 from config.show import without_secrets
 
 Check = Callable[[Config], Iterable[str]]
@@ -119,8 +119,10 @@ def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that depend on the mode, which may itself come from an interpolation."""
+    """Return the defaults that depend on the mode or on LoRA, which may come from an interpolation."""
     defaults: dict[str, Any] = {}
+    if values["supervised"] and (values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]):
+        defaults |= LORA_DEFAULTS
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
     # In these cases the engine's weights are older than the trainer's, or rounded.

@@ -41,18 +41,19 @@ DEFAULTS: dict[str, Any] = {
     "data.train_batch_size": 256,
     "data.prompt_key": "question",
     "trainer.total_epochs": 4,
-    f"{ACTOR}.optim.lr": 1e-3,
+    f"{ACTOR}.optim.lr": 1e-5,
     f"{ACTOR}.use_dynamic_bsz": True,
     f"{ROLLOUT}.name": "hf",
     "algorithm.adv_estimator": "grpo",
 }
 OLD_TRAINERS_DEFAULTS: dict[str, Any] = {
-    f"{ACTOR}.optim.lr": 1e-5,
     f"{ACTOR}.optim.betas": [0.9, 0.95],
     f"{ACTOR}.optim.lr_scheduler_type": "cosine",
     f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.1,
     f"{ACTOR}.use_dynamic_bsz": False,
 }
+LORA_DEFAULTS: dict[str, Any] = {f"{ACTOR}.optim.lr": 1e-4}
+"""An adapter needs about ten times the rate of full fine-tuning."""
 RL_ONLY = [
     "{algorithm,critic,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
     "data.{gen_batch_size,max_prompt_length,max_response_length,answer_key,reward_fn_key,sampler.*}",

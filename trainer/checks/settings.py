@@ -73,8 +73,6 @@ def setting_notes(config: Config) -> Iterator[str]:
             "With top_p or top_k, the sampler's log-probs come from a truncated distribution, above the trainer's. "
             f"That skews rollout correction. Set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
         )
-    if config.supervised and f"{ACTOR}.optim.lr" not in config.given and config.actor.optim.lr > 1e-4:
-        yield f"optim.lr is {config.actor.optim.lr:g}, as in verl. Full fine-tuning mostly takes about 1e-5."
     reads_advantages = not (config.supervised or config.distillation)
     if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."

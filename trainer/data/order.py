@@ -1,5 +1,7 @@
 """Choose the rows that each step trains on, as a function of the seed and the number of prompts taken so far."""
 
+import math
+
 import numpy as np
 
 from config.errors import UserError
@@ -33,6 +35,8 @@ class PromptOrder:
         self._total_prompts = self._per_epoch * trainer.total_epochs
         max_steps = self._total_prompts // data.train_batch_size
         self.total_steps = min(max_steps, trainer.total_training_steps or max_steps)
+        self.expected_steps = self.total_steps
+        """How many steps the run will have, as of the last call of `update_expected_steps`. Schedules span these."""
         self._shuffled_epoch, self._permutation = -1, np.arange(0)
 
     @staticmethod
@@ -52,8 +56,16 @@ class PromptOrder:
 
     def fraction_done(self, progress: Progress) -> float:
         """Return the fraction of the run that is done. Dynamic sampling can run out of prompts before steps."""
-        used = progress.prompts_drawn - len(progress.backlog.draws)
-        return max(progress.step / self.total_steps, used / self._total_prompts)
+        return max(progress.step / self.total_steps, _prompts_used(progress) / self._total_prompts)
+
+    def update_expected_steps(self, progress: Progress) -> None:
+        """Estimate the run's last step from the prompts that a step has used on average.
+
+        Prompts that are filtered, skipped or dropped as stale end the data before `total_steps`.
+        """
+        if used := _prompts_used(progress):
+            until_data_ends = math.ceil(progress.step * self._total_prompts / used)
+            self.expected_steps = min(self.total_steps, max(until_data_ends, progress.step + 1))
 
     def ends_at(self, progress: Progress) -> bool:
         """Return whether a run that has made this progress is finished. A last epoch's slow groups are waited for."""
@@ -79,3 +91,7 @@ class PromptOrder:
         if not self._data.shuffle:
             return np.arange(self._rows)
         return np.random.default_rng([self._data.seed or 0, epoch]).permutation(self._rows)
+
+
+def _prompts_used(progress: Progress) -> int:
+    return progress.prompts_drawn - len(progress.backlog.draws)

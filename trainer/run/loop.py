@@ -112,7 +112,10 @@ class Trainer:
         source, algorithm, client = self.source, self.algorithm, self.algorithm.client
         meter, step = Meter(), self.progress.step + 1
         client.stop.check()
-        seed_plugins(self.config.seed, step)
+        source.order.update_expected_steps(self.progress)
+        algorithm.total_steps = source.order.expected_steps
+        # With separate engines a sampler also draws during the update, so the two seeds must differ.
+        seed_plugins(self.config.seed, step, "/prompts")
         with self.profiler.tracing(step), meter.time("step"):
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
@@ -168,7 +171,7 @@ class Trainer:
         return frequency > 0 and step % frequency == 0
 
 
-def seed_plugins(seed: int, step: int) -> None:
-    """Seed the global random generators. Tandem uses none of them, but a user's estimator may."""
-    random.seed(f"{seed}/{step}")
+def seed_plugins(seed: int, step: int, phase: str = "") -> None:
+    """Seed the global random generators. Tandem uses none of them, but a user's sampler or estimator may."""
+    random.seed(f"{seed}/{step}{phase}")
     np.random.seed(random.getrandbits(32))

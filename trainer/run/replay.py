@@ -58,6 +58,7 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
             algorithm = algorithm_class(config)(config, client, first.total_steps, first.kl_coefficient)
             for step, (_, saved) in enumerate(files, first.step):
                 seed_plugins(config.trainer.seed, step)
+                algorithm.total_steps = saved.total_steps
                 episodes, meter = saved.episodes, Meter()
                 with profiler.tracing(step), meter.time("step"):
                     if episodes.trainable.any():

@@ -19,9 +19,8 @@ def test_each_sft_trainer_keeps_its_defaults():
     assert (old.actor.ppo_micro_batch_size_per_gpu, old.actor.use_dynamic_bsz) == (2, False)
     assert list(setting_notes(old)) == []
     new = job_of(*SFT, "model.path=m", "engine=fsdp", "optim=fsdp", "optim.warmup_style=cosine", "optim.clip_grad=2")
-    assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (1e-3, "cosine", 2)
+    assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (1e-5, "cosine", 2)
     assert (new.data.train_batch_size, new.trainer.total_epochs, new.model.path) == (256, 4, "m")
-    assert ["about 1e-5" in note for note in setting_notes(new)] == [True]
 
 
 def test_sft_help_lists_keys_that_work(capsys):
@@ -98,3 +97,17 @@ def test_refusals(overrides, cause):
 def test_keys_without_effect(override, switch):
     [note] = setting_notes(job_of(*REQUIRED, override))
     assert note.startswith(f"{override.partition('=')[0]} has no effect") and switch in note
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        (["model.path=m"], 1e-5),
+        (["model.path=m", "model.lora_rank=8"], 1e-4),
+        (["model.path=m", "model.lora_adapter_path=adapter"], 1e-4),
+        (["model.partial_pretrain=m", "model.lora_rank=8"], 1e-4),
+        (["model.path=m", "model.lora_rank=8", "optim.lr=1e-5"], 1e-5),
+    ],
+)
+def test_sft_has_a_default_rate_for_full_training_and_one_for_lora(overrides, rate):
+    assert job_of(*SFT, *overrides).actor.optim.lr == rate
