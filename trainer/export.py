@@ -14,25 +14,27 @@ import torch
 import torch.distributed.checkpoint as dcp
 from transformers.core_model_loading import revert_weight_conversion
 
-from config.errors import UserError, first_line
+from config.errors import UserError
 from config.log import log
 from config.schema import PolicyModelConfig
 from config.secrets import resolved
 from config.system.paths import MODEL_FOLDER, temporary_path
-from rollout.models.files import model_folder
+from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.vision import tower_prefixes
 from rollout.tokenizer import Tokenizer
 from trainer.cli import run
 from trainer.plugins import import_plugin
-from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from trainer.storage.checkpoint import RECORD, Checkpoint, DamagedCheckpointError
 from trainer.storage.resume import fingerprint, newest_checkpoint
 from workers.checkpoint.export import write_model
-from workers.checkpoint.shards import DESCRIPTION, SHARDS, stored_key
+from workers.checkpoint.reader import ShardReader
+from workers.checkpoint.shards import DESCRIPTION, DITHERED, MODEL, SHARDS, cause_of, stored_key
 from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.loading import file_weights, stored_blocks
+from workers.models.rounding import round_without_bias
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WITHOUT_SOURCE = (
@@ -50,6 +52,10 @@ def main(arguments: list[str]) -> None:
     lora = parser.add_mutually_exclusive_group()
     lora.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
     lora.add_argument("--base", help="the model that the run started from, if it has moved since")
+    parser.add_argument(
+        "--plugin", type=Path, action="append", default=[], help="a plugin that registers the model's spec"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's code in the checkpoint")
     options = parser.parse_args(arguments)
     out, checkpoint = options.out.expanduser().absolute(), _find_checkpoint(options.checkpoint.expanduser().absolute())
     if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -59,23 +65,27 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{checkpoint.folder} holds no adapter, since all weights were trained. Leave that flag out.")
     if not (checkpoint.holds_weights_of("actor") or adapter.is_dir()):
         raise UserError(f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in {MODEL_FOLDER}.")
+    _refuse_links_out_of(checkpoint.folder)
+    for plugin in options.plugin:
+        import_plugin(plugin.expanduser().absolute())
     try:
         if options.adapter:
             shutil.copytree(adapter, temporary_path(out), dirs_exist_ok=True)
             temporary_path(out).rename(out)
         else:
-            _export_model(checkpoint, options.base, DTYPES[options.dtype], out)
-    except (OSError, dcp.CheckpointException) as error:
-        raise UserError(f"{checkpoint.folder} cannot be exported to {out}: {first_line(error)}") from None
+            _export_model(checkpoint, options.base, options.trust_remote_code, DTYPES[options.dtype], out)
+    except (OSError, ValueError, UserError, dcp.CheckpointException) as error:
+        cause = str(error) if isinstance(error, UserError) else cause_of(error)
+        advice = _code_left_out(checkpoint, options)
+        raise UserError(f"{checkpoint.folder} cannot be exported to {out}: {cause}", *advice) from None
     what = "adapter, without its base model," if options.adapter else "model"
     print(f"The {what} of step {checkpoint.record.progress.step} is in {out}")
 
 
-def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, out: Path) -> None:
+def _export_model(checkpoint: Checkpoint, base: str | None, trusts_code: bool, dtype: torch.dtype, out: Path) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
-    _load_plugins_of(checkpoint)
-    actor, settings = checkpoint.folder / "actor", checkpoint.record.config["actor_rollout_ref"]["model"]
-    model = PolicyModelConfig(base or resolved(settings["path"]), settings["trust_remote_code"])
+    actor = checkpoint.folder / "actor"
+    model = PolicyModelConfig(base or _model_settings(checkpoint)["path"], trusts_code)
     architecture, tokenizer = read_architecture(actor / DESCRIPTION, model), Tokenizer(actor / DESCRIPTION, model)
     build = functools.partial(build_meta_model, architecture, dtype, model.trust_remote_code)
     meta_model, source = build(), None
@@ -84,8 +94,9 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
         adapter = Adapter(meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
         blocks: Iterable[Block] = [file_weights(meta_model, source, adapter, checkpoint_names=False)]
     else:
-        stored = dcp.FileSystemReader(actor / SHARDS).read_metadata().state_dict_metadata
-        blocks = _checkpoint_blocks(meta_model, actor / SHARDS, stored)
+        reader = ShardReader(actor / SHARDS)
+        stored = reader.read_metadata().state_dict_metadata
+        blocks = _checkpoint_blocks(meta_model, reader, stored)
         try:
             source = _source(checkpoint, model.path)
         except UserError as error:
@@ -98,18 +109,35 @@ def _export_model(checkpoint: Checkpoint, base: str | None, dtype: torch.dtype, 
     write_model(in_layout_of(source, build(), weights) if source else weights, describe, out)
 
 
-def _load_plugins_of(checkpoint: Checkpoint) -> None:
-    """Load the run's plugins, since one may hold the model's spec. Most do not, so one that fails is left out."""
-    for file in checkpoint.record.config["trainer"].get("plugins", ()):
-        try:
-            import_plugin(Path(resolved(file)).expanduser().absolute())
-        except UserError as error:
-            log.warning("warning: %s\nThe export needs this plugin only if it registers the model's spec.", error)
+def _model_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.record.config["actor_rollout_ref"]["model"]
+
+
+def _code_left_out(checkpoint: Checkpoint, options: argparse.Namespace) -> Iterator[str]:
+    """Yield advice on code that the run used. A checkpoint may be anyone's, so only flags run it."""
+    if _model_settings(checkpoint)["trust_remote_code"] and not options.trust_remote_code:
+        yield "The run used its model's own code. If you trust that, add --trust-remote-code."
+    if (plugins := checkpoint.record.config["trainer"].get("plugins")) and not options.plugin:
+        yield f"The run had the plugins {plugins}. If one registers the model's spec, name it with --plugin."
+
+
+def _refuse_links_out_of(folder: Path) -> None:
+    """Raise if a link would make the export copy a file from elsewhere, such as a private key."""
+    # In the hub's cache, every file is a link into one folder of blobs.
+    beside_record = (folder / RECORD).resolve().parent
+    home = beside_record if beside_record.name == "blobs" else folder.resolve()
+    for copied in (folder / "actor" / DESCRIPTION, folder / "actor" / ADAPTER_FOLDER):
+        for path in copied.rglob("*"):
+            if not path.resolve().is_relative_to(home):
+                raise UserError(f"{path} leads out of the checkpoint, to {path.resolve()}. Replace it with a copy.")
 
 
 def _source(checkpoint: Checkpoint, path: str) -> Path:
     """Return the folder of the model that the run started from."""
-    folder = model_folder(path, "--base")
+    # A stored name must not send the values of this environment's variables to the hub.
+    if resolved(path) != path and not is_available_offline(resolved(path)):
+        raise UserError(f"The run started from {path}, which is not on this machine. Name it with --base.")
+    folder = model_folder(resolved(path), "--base")
     if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
         raise UserError(f"{path} has other weights than the run started from. Name those with --base.")
     return folder
@@ -123,15 +151,21 @@ def _find_checkpoint(path: Path) -> Checkpoint:
         raise UserError(f"{error}. Name a complete global_step_<N> folder, or a run folder.") from None
 
 
-def _checkpoint_blocks(meta_model: Any, shards: Path, stored: Container[str]) -> Iterator[Block]:
+def _checkpoint_blocks(meta_model: Any, reader: ShardReader, stored: Container[str]) -> Iterator[Block]:
     """Yield the checkpoint's tensors one block at a time. It may lack the towers of a multimodal model."""
     in_towers = tower_prefixes(meta_model)
     for block in stored_blocks(meta_model):
         keys = {name: stored_key(f"model/{name}", stored) for name in block}
         keys = {name: key for name, key in keys.items() if key in stored or not name.startswith(in_towers)}
-        tensors = {name: torch.empty_like(block[name], device="cpu") for name in keys}
+        # Rounding to the nearest would lose the small updates of weights that are not dithered.
+        is_dithered = DITHERED + MODEL in stored
+        inexact = [name for name in keys if block[name].dtype == torch.bfloat16 and not is_dithered]
+        dtypes = {name: block[name].dtype for name in keys} | dict.fromkeys(inexact, torch.float32)
+        tensors = {name: torch.empty_like(block[name], dtype=dtypes[name], device="cpu") for name in keys}
         with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
-            dcp.load({keys[name]: tensor for name, tensor in tensors.items()}, checkpoint_id=shards, no_dist=True)
+            dcp.load({keys[name]: tensor for name, tensor in tensors.items()}, storage_reader=reader, no_dist=True)
+        for name in inexact:
+            tensors[name] = round_without_bias(tensors[name], torch.bfloat16, name)
         yield tensors.items()
 
 

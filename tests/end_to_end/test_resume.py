@@ -116,8 +116,9 @@ def test_another_number_of_workers_a_new_rate_and_a_truncated_shard(job, undistu
 def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, tmp_path):
     run, metrics = undisturbed / "run", read_metrics(undisturbed)
     export.main([str(run), str(tmp_path / "last")])
-    expected = {name: tensor.bfloat16() for name, tensor in weights(undisturbed).items()}
-    torch.testing.assert_close(load_file(tmp_path / "last" / "model.safetensors"), expected, rtol=0, atol=0)
+    exported = load_file(tmp_path / "last" / "model.safetensors")
+    assert {tensor.dtype for tensor in exported.values()} == {torch.bfloat16}
+    torch.testing.assert_close(exported, weights(undisturbed), rtol=2**-7, atol=0, check_dtype=False)
     assert stock_model(tmp_path / "last").generation_config.eos_token_id == EOS
     assert (tmp_path / "last" / "chat_template.jinja").is_file()
     with pytest.raises(UserError, match="exists already"):

@@ -1,8 +1,10 @@
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from config.errors import UserError
 from config.schema import ModelConfig
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.models.specs import MODEL_SPECS
@@ -28,16 +30,15 @@ def test_fp8_experts_are_exported_the_way_round_that_the_source_has_them(tmp_pat
     assert all(torch.equal(exported[name], tensor.float()) for name, tensor in experts.items())
 
 
-def test_an_export_finds_the_spec_in_the_runs_plugin(zoo, tmp_path, monkeypatch, messages):
-    plugin, gone = tmp_path / "spec.py", tmp_path / "gone.py"
+def test_an_export_takes_the_spec_from_a_plugin_that_it_is_given(zoo, tmp_path, monkeypatch):
+    plugin = tmp_path / "spec.py"
     spec = 'ModelSpec(model_class="AutoModelForImageTextToText", language_model="language_model")'
     plugin.write_text(f'from trainer.plugins import *\nregister_model_spec("mistral3", {spec})')
-    gone.touch()
     monkeypatch.delitem(MODEL_SPECS, "mistral3")
-    checkpoint = short_run(tmp_path, zoo("mistral3"), f"trainer.plugins=[{gone},{plugin}]")
+    checkpoint = short_run(tmp_path, zoo("mistral3"), f"trainer.plugins=[{plugin}]")
     del MODEL_SPECS["mistral3"]  # The export is a process of its own.
     plugins.import_plugin.cache_clear()
-    gone.unlink()
-    export.main([str(checkpoint), str(tmp_path / "out")])
+    with pytest.raises(UserError, match="name it with --plugin"):
+        export.main([str(checkpoint), str(tmp_path / "out")])
+    export.main([str(checkpoint), str(tmp_path / "out"), f"--plugin={plugin}"])
     assert (tmp_path / "out/model.safetensors").is_file()
-    assert "needs this plugin only if" in messages.text

@@ -22,6 +22,7 @@ from config.system.user_code import callable_in, import_file, user_imports_first
 from reward.verl_imports import stand_in_for_verl
 from rollout.batch import Batch, objects
 from trainer.data.prompts import PromptSet
+from trainer.data.sampler_state import load_state
 
 KEY = "data.sampler"
 
@@ -95,18 +96,21 @@ class UserSampler:
 
     def state(self) -> str:
         """Return what a checkpoint keeps: the sampler's `state_dict()`, or else its attributes."""
-        with _blaming_the_sampler("needs `state_dict` and `load_state_dict`, as it cannot be saved", UserError):
+        need = "needs `state_dict` and `load_state_dict` with plain data, as it cannot be saved"
+        with _blaming_the_sampler(need, UserError):
             state = self._sampler.state_dict() if hasattr(self._sampler, "state_dict") else self._attributes()
-            return base64.b64encode(pickle.dumps((state, self._origin, self._yielded))).decode()
+            pickled = pickle.dumps((state, self._origin, self._yielded))
+            load_state(pickled, type(self._sampler))  # A resume must not be the first to refuse it.
+            return base64.b64encode(pickled).decode()
 
     def restore(self, stored: str) -> None:
         with _blaming_the_sampler("cannot take the checkpoint's state", UserError):
-            state, origin, yielded = pickle.loads(base64.b64decode(stored))
+            state, origin, yielded = load_state(base64.b64decode(stored), type(self._sampler))
             if hasattr(self._sampler, "state_dict"):
                 self._sampler.load_state_dict(state)
                 return
             if origin:  # An iterator cannot be saved, so it is created again as it was, and skips what it had given.
-                attributes, python_state, numpy_state = pickle.loads(origin)
+                attributes, python_state, numpy_state = load_state(origin, type(self._sampler))
                 vars(self._sampler).update(attributes)
                 random.setstate(python_state)
                 np.random.set_state(numpy_state)

@@ -15,7 +15,7 @@ import numpy as np
 from config.errors import UserError, first_line
 from config.system.paths import MODEL_FOLDER, by_step, temporary_path
 
-FORMAT = 3
+FORMAT = 4
 RECORD = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
 
@@ -52,7 +52,9 @@ class Progress:
     backlog: Backlog = field(default_factory=Backlog)
     weight_version: int = 0
     sampler_state: str = ""
-    """The state of the user's sampler, as a pickle in base64."""
+    """The state of the user's sampler, as a pickle of plain data in base64."""
+    mixture_draws: list[int] = field(default_factory=list)
+    """How many rows each data set of a mixture has given. Formats 1 to 3 have none."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Checkpoint:
             progress = stored["progress"] | {"backlog": Backlog(**stored["progress"].get("backlog", {}))}
             progress.setdefault("weight_version", _newest_version(progress))
             record = CheckpointRecord(**stored | {"progress": Progress(**progress)})
+            _require_paths_inside(record)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
         for name, size in record.files.items():
@@ -110,6 +113,13 @@ class Checkpoint:
 
     def holds_weights_of(self, role: str) -> bool:
         return "model" in self.record.contents.get(role, ())
+
+
+def _require_paths_inside(record: CheckpointRecord) -> None:
+    """Raise ValueError if a value that becomes part of a path could lead out of the run folder."""
+    for name in (record.run_id, *record.files, *record.contents):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{name} is outside its folder")
 
 
 def _newest_version(progress: dict[str, Any]) -> int:
@@ -157,6 +167,7 @@ def commit(
 
 def write_atomically(file: Path, text: str) -> None:
     """Replace a file's text so that a crash leaves either the old content or the new."""
+    temporary_path(file).unlink(missing_ok=True)  # In someone else's folder, it may be a link.
     temporary_path(file).write_text(text, encoding="utf-8", errors="backslashreplace")
     _sync(temporary_path(file))
     temporary_path(file).replace(file)

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -17,12 +18,17 @@ from config.errors import UserError, first_line
 from config.log import log
 from rollout.models.meta_model import text_only_name
 from rollout.models.vision import tower_prefixes
+from workers.checkpoint.reader import ShardReader
+from workers.models.rounding import dither
+from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import Learner
 from workers.optim.optimizer import KAHAN_COMPENSATION
 
 # These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"
-TEACHER = "teacher/"
+MODEL, TEACHER = "model/", "teacher/"
+DITHERED = "dithered/"
+"""With "model/" or "teacher/" after it, this key marks weights that bf16 rounds without bias."""
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
@@ -30,16 +36,20 @@ Commit = Callable[[dict[Path, int]], None]
 def state_of(learner: Learner, parts: list[str]) -> State:
     """Return the live tensors by name. An optimizer that has not stepped yet has none."""
     state: State = {}
-    if "model" in parts and learner.teacher and learner.teacher.follows:
-        state |= {
-            f"{TEACHER}{name}": tensor.detach() for name, tensor in learner.teacher.model.changing_tensors().items()
-        }
-    for name, tensor in learner.model.changing_tensors().items():
-        if "model" in parts:
-            state[f"model/{name}"] = tensor.detach()
-        if "optimizer" in parts:
-            state |= {f"optimizer/{name}/{kind}": value for kind, value in learner.optimizer.state_of(tensor).items()}
+    for prefix, model in _changing_models(learner).items() if "model" in parts else ():
+        state |= {prefix + name: tensor.detach() for name, tensor in model.changing_tensors().items()}
+        if model.rounded_masters():
+            state[DITHERED + prefix] = torch.tensor(True)
+    for name, tensor in learner.model.changing_tensors().items() if "optimizer" in parts else ():
+        state |= {f"optimizer/{name}/{kind}": value for kind, value in learner.optimizer.state_of(tensor).items()}
     return state
+
+
+def _changing_models(learner: Learner) -> dict[str, ShardedModel]:
+    """Return the models whose weights a checkpoint holds, by the prefix of their keys."""
+    if learner.teacher and learner.teacher.follows:
+        return {MODEL: learner.model, TEACHER: learner.teacher.model}
+    return {MODEL: learner.model}
 
 
 def stored_key(key: str, stored: Container[str]) -> str:
@@ -50,7 +60,7 @@ def stored_key(key: str, stored: Container[str]) -> str:
 def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
     """Load the parts, "model" or "optimizer", from a role's folder into the learner."""
     try:
-        reader = dcp.FileSystemReader(folder / SHARDS)
+        reader = ShardReader(folder / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
         for name, parameter in learner.model.module.network.named_parameters():
             has_state = stored_key(f"optimizer/{name}/step", stored) in stored
@@ -61,16 +71,20 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
 
         def is_optional(key: str) -> bool:
             """An earlier part of the run may have had no teacher, fp32 weights, or only the language model."""
-            is_new_teacher = key.startswith(TEACHER) and not has_teacher
-            return is_new_teacher or key.endswith(KAHAN_COMPENSATION) or key.partition("/")[2].startswith(in_towers)
+            is_new = key.startswith(DITHERED) or (key.startswith(TEACHER) and not has_teacher)
+            return is_new or key.endswith(KAHAN_COMPENSATION) or key.partition("/")[2].startswith(in_towers)
 
         state = {stored_key(key, stored): tensor for key, tensor in state_of(learner, parts).items()}
         dcp.load({key: state[key] for key in state if key in stored or not is_optional(key)}, storage_reader=reader)
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(
-            f"{folder} cannot be loaded: {_cause(error)} Check override_config against the earlier run's, or name an "
+            f"{folder} cannot be loaded: {cause_of(error)} Check override_config against the earlier run's, or name an "
             "earlier checkpoint with trainer.resume_mode=resume_path and trainer.resume_from_path."
         ) from None
+    for prefix, model in _changing_models(learner).items() if "model" in parts else ():
+        if DITHERED + prefix not in stored:  # The run computed in fp32, or its format is below 4.
+            for name, weight in model.rounded_masters().items():
+                dither(weight, name)
     if learner.teacher and learner.teacher.follows and not has_teacher:  # The run had no teacher so far.
         learner.teacher.move_towards_student(1.0)
     learner.version += 1
@@ -141,7 +155,7 @@ class ShardWriter:
             self._has_committed = True
         except (dcp.CheckpointException, Exception) as error:  # CheckpointException is only a BaseException.
             # torch reports a full disk as an "unexpected pos" in its archive.
-            cause = "No space left on device." if _is_full(folder.parent) else _cause(error)
+            cause = "No space left on device." if _is_full(folder.parent) else cause_of(error)
             shutil.rmtree(folder, ignore_errors=True)
             text = f"A checkpoint could not be written in {folder.parent}: {cause} The earlier ones are untouched."
             log.warning("warning: %s", text)
@@ -150,7 +164,7 @@ class ShardWriter:
 def _file_sizes(shards: Path) -> dict[Path, int]:
     """Return the size that each shard file must have. In torch 2.11, only the index on disk says that."""
     sizes: dict[Path, int] = {}
-    for item in dcp.FileSystemReader(shards).read_metadata().storage_data.values():
+    for item in ShardReader(shards).read_metadata().storage_data.values():
         file = shards / item.relative_path
         sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
     return sizes
@@ -162,7 +176,8 @@ def _is_full(folder: Path) -> bool:
     return False
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
+    """Return a sentence on an error, which torch may have gathered from the ranks."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return f"{first_line(error).rstrip('.')}."

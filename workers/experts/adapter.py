@@ -53,7 +53,7 @@ class ExpertAdapter:
         name = f"{self.experts_name}.{self._name}"
         if (base := tensors.get(name)) is None:
             return
-        down, up = (tensors.pop(f"{self.experts_name}.{side}.{self._name}") for side in SIDES)
+        down, up = (tensors.pop(f"{self.experts_name}.{side}.{self._name}").to(base.dtype) for side in SIDES)
         left, right = (down.mT, up.mT) if self.experts.is_transposed else (up, down)
         tensors[name] = merged = torch.empty_like(base)
         for number, weight in enumerate(base):  # All experts of a layer together would take gigabytes in fp32.

@@ -25,6 +25,7 @@ from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.adapter import SIDES, ExpertAdapter
 from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
+from workers.models.rounding import round_without_bias
 
 ADAPTER_NAME = "default"
 
@@ -112,7 +113,9 @@ class Adapter:
         merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
         for name, layer in self._layers.items():
             if (base := tensors.get(f"{name}.base_layer.weight")) is not None:
-                down, up = (merged.pop(f"{name}.lora_{side}.{ADAPTER_NAME}.weight").float() for side in "AB")
+                matrices = (merged.pop(f"{name}.{side}.{ADAPTER_NAME}.weight") for side in SIDES)
+                # An export reads them in fp32, and must merge the rounded ones that the engine got.
+                down, up = (matrix.to(base.dtype).float() for matrix in matrices)
                 factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
                 exact = torch.addmm(base.float(), *factors, alpha=layer.scaling[ADAPTER_NAME])
                 merged[f"{name}.weight"] = round_without_bias(exact, base.dtype, name)
@@ -158,18 +161,6 @@ class Adapter:
 def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:
     for name, layer in layers.items():
         yield from ((f"{name}.{side}.weight", getattr(layer, side)[ADAPTER_NAME]) for side in SIDES)
-
-
-def round_without_bias(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Convert fp32 weights to `dtype`. For bf16 it rounds stochastically, by adding noise to the bits that it drops.
-
-    The base weights are exact bf16 values, so rounding to the nearest would lose every small update entirely.
-    """
-    if dtype != torch.bfloat16:
-        return exact.to(dtype)
-    rng = torch.Generator(exact.device).manual_seed(zlib.crc32(name.encode()))
-    bits = torch.randint(2**16, exact.shape, generator=rng, dtype=torch.int32, device=exact.device)
-    return bits.add_(exact.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).to(dtype)
 
 
 def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:

@@ -27,6 +27,7 @@ from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
 from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
+from workers.models.rounding import dither
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.roles import Role
 from workers.runtime.device import Device
@@ -66,6 +67,7 @@ class ShardedModel:
                 "holds NaN, infinity or a huge value. The file is damaged, or its run diverged. Use another copy or "
                 "an earlier checkpoint."
             )
+        self._dither_starting_weights()
         self._starting_adapter = (
             [shard.to("cpu", copy=True) for shard in self._adapter_shards()] if role.keeps_starting_adapter else []
         )
@@ -160,6 +162,23 @@ class ShardedModel:
             for name, tensor in tensors.items()
             if tensor.requires_grad or ".lora_" in name or not self.adapter
         }
+
+    def rounded_masters(self) -> dict[str, Tensor]:
+        """Return the fp32 weights that change, if computation sees them rounded to bf16."""
+        if self.device.dtype != torch.bfloat16:
+            return {}
+        self.reshard()
+        return {
+            name: weight
+            for name, weight in self.module.network.named_parameters()
+            if weight.requires_grad and weight.dtype == torch.float32
+        }
+
+    @torch.no_grad()
+    def _dither_starting_weights(self) -> None:
+        """Let the smallest update show in bf16. Until the first one, the model computes as before."""
+        for name, weight in self.rounded_masters().items():
+            dither(weight.copy_(weight.bfloat16()), name)
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
         """Yield a mini-batch's micro-batches. If memory allows, FSDP gathers and reduces only once for them all."""

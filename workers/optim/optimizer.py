@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
+from workers.models.rounding import starting_compensation
 from workers.runtime.pinned_memory import HostBuffers
 
 KAHAN_COMPENSATION = "kahan_comp"
@@ -34,6 +35,7 @@ class Optimizer:
     ) -> None:
         self._stays_in_host_memory = stays_in_host_memory
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._max_norm = max_norm
         self._host_buffers = HostBuffers()
         self._uses_kahan = self._parameters[0].dtype == torch.bfloat16
@@ -55,6 +57,9 @@ class Optimizer:
         """
         norm = float(self.clip())
         if math.isfinite(norm):
+            for parameter in self._parameters:
+                if self._uses_kahan and not self.adamw.state.get(parameter):
+                    self.allocate_state(parameter)  # optimi would not dither the compensation.
             self.adamw.param_groups[0]["lr"] = lr
             self.adamw.step()
         self.adamw.zero_grad()
@@ -83,10 +88,10 @@ class Optimizer:
         return state
 
     def allocate_state(self, parameter: nn.Parameter) -> None:
-        """Create a parameter's state as AdamW's first step would, so that a checkpoint can be loaded into it."""
+        """Create a parameter's state, for the first step or for a checkpoint to be loaded into."""
         state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
         if self._uses_kahan:
-            state[KAHAN_COMPENSATION] = torch.zeros_like(parameter)
+            state[KAHAN_COMPENSATION] = starting_compensation(parameter, self._names[parameter])
         else:
             state["step"] = torch.zeros((), device=parameter.device)
         self.adamw.state[parameter] = state

@@ -123,7 +123,7 @@ def test_a_truncated_line_costs_no_other(run):
 
 
 def test_a_newer_format_and_verls_checkpoints_are_explained(run, tmp_path_factory):
-    (run / "global_step_10" / "checkpoint.json").write_text('{"format": 4}')
+    (run / "global_step_10" / "checkpoint.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="newer Tandem"):
         start(run)
     (run / "global_step_10" / "actor" / "model_world_size_8_rank_0.pt").touch()
