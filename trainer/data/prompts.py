@@ -52,6 +52,10 @@ class PromptSet:
     def __getitem__(self, row: int) -> Example:
         return self._clipped(self.store[self._rows[row]])
 
+    def row_in_data(self, row: int) -> int:
+        """Return a row's index among all rows of its files, from 0, whichever rows were dropped or shuffled."""
+        return int(self._rows[row])
+
     def identities(self, rows: list[int] | slice = slice(None)) -> Array:
         """Return the identities of these rows, or of all."""
         return self.store.identities[self._rows[rows]]
