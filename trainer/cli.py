@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from config.errors import RunError, TemporaryError, UserError, printable
+from config.errors import RunError, TemporaryError, UserError, indented, printable
 from config.log import log
 from config.system.machine import collect_garbage_less_often
 
@@ -34,7 +34,9 @@ class _PlainTextHandler(logging.StreamHandler):
     """A logging handler that writes to the current stderr, with control characters made harmless."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        # A warning may quote what a model or a data file has written.
+        harmless = indented if record.levelno >= logging.WARNING else printable
+        return harmless(super().format(record))
 
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr  # Progress bars replace it, to keep lines above them.
@@ -62,10 +64,10 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
         entry(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         for problem in error.problems:
-            print(printable(f"error: {problem}"), file=sys.stderr)
+            print(indented(f"error: {problem}"), file=sys.stderr)
         sys.exit(2)
     except RunError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        print(indented(f"error: {error}"), file=sys.stderr)
         sys.exit(os.EX_TEMPFAIL if isinstance(error, TemporaryError) else 1)
     except (KeyboardInterrupt, bdb.BdbQuit):
         print("Interrupted.", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Check a launch without starting it: give it the launch's own overrides. With none, report on the installation."""
 
 import argparse
+import itertools
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from config.findings import Finding
 from config.load import load_jobs
 from config.schema import MODEL, Config
 from config.system.caches import use_writable_caches
+from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
 from trainer.console.findings import print_findings, report_findings, run_check
@@ -51,8 +53,9 @@ def main(arguments: list[str]) -> None:
         action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
         if options.only != "config":
             report_findings(use_writable_caches())
-        for config in load_jobs(options, (lambda _: ()) if options.fetch else setting_problems):
-            for line in action(config):
+        jobs = load_jobs(options, (lambda _: ()) if options.fetch else setting_problems)
+        with filtered_output():
+            for line in itertools.chain.from_iterable(map(action, jobs)):
                 print(printable(line), flush=True)
     elif options.overrides or options.config_name != ROOT_CONFIG or options.config_path:
         print_findings(run_check("config", launch_findings(options)), options.json)
@@ -65,6 +68,11 @@ def main(arguments: list[str]) -> None:
 def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     jobs = load_jobs(options, setting_problems)
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
+    with filtered_output():
+        yield from _job_findings(jobs)
+
+
+def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
     from reward.pool import RewardPool
     from single_controller.base.errors import WAIT_KEY
     from trainer.checks.inputs import load_inputs

@@ -12,6 +12,7 @@ from config.command_line import Parser
 from config.load import load_jobs
 from config.schema import ROLLOUT, Config
 from config.system.caches import use_writable_caches
+from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.console.bars import bar
@@ -35,8 +36,9 @@ def main(arguments: list[str]) -> None:
         from trainer.evaluation.offline import evaluate
 
     out = options.out or Path("runs", time.strftime("evaluation-%Y%m%d-%H%M%S"))
-    for number, config in enumerate(jobs):
-        evaluate(config, out / str(number) if len(jobs) > 1 else out, options.right_from)
+    with filtered_output():
+        for number, config in enumerate(jobs):
+            evaluate(config, out / str(number) if len(jobs) > 1 else out, options.right_from)
 
 
 def _problems(config: Config) -> Iterator[str]:

@@ -18,7 +18,9 @@ import psutil
 import ray
 
 from config.errors import UserError
+from config.secrets import remember
 from config.system.machine import STOP_SIGNALS, collect_garbage_less_often, usable_cores
+from config.system.output_filter import STDERR, STDOUT, filter_into
 from single_controller.base.errors import is_out_of_memory
 from single_controller.base.group import Location
 from single_controller.ray.heartbeat import send_heartbeats
@@ -59,10 +61,13 @@ class WorkerActor:
                 "TANDEM_STORE_FILE": str(session / f"store_{ray.get_runtime_context().get_actor_id()}"),
             }
 
-    def set_up(self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str) -> None:
+    def set_up(
+        self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str, secrets: list[str]
+    ) -> None:
         """Set the process's environment, log file and signal handlers, and start its heartbeat.
 
-        `folder` is the driver's working directory, so that relative paths mean the same here.
+        `folder` is the driver's working directory, so that relative paths mean the same here. `secrets` are
+        those of the run's config, which are hidden in the log.
         """
         # Network devices have different names from node to node, so a node's own choice takes precedence.
         node_interfaces = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
@@ -74,10 +79,12 @@ class WorkerActor:
         with suppress(OSError):
             os.chdir(folder)
         _use_interface_of(ray.util.get_node_ip_address())
-        if log_file:
-            with suppress(OSError):  # Then the output goes to Ray's own logs.
-                _redirect_output(log_file)
-        faulthandler.enable(sys.__stderr__ or sys.stderr)
+        for secret in secrets:
+            remember(secret)
+        log = _open_log(log_file)
+        filter_into(log, [STDOUT, STDERR]).close()
+        # A stack holds no values, and must be in the log by the time that the driver learns of the crash.
+        faulthandler.enable(log)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         arguments = channel, int(environment["RANK"]), lambda: self._worker
@@ -143,12 +150,15 @@ def _use_interface_of(address: str) -> None:
     os.environ.setdefault("VLLM_HOST_IP", address)
 
 
-def _redirect_output(log_file: Path) -> None:
-    log_file.parent.mkdir(parents=True, exist_ok=True)
-    with log_file.open("a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-        log.write(f"{log_start_marker(os.getpid())}\n")
+def _open_log(log_file: Path | None) -> int:
+    """Return a descriptor of the rank's log, or of Ray's own log for this process if that cannot be written."""
+    if log_file:
+        with suppress(OSError):
+            log_file.parent.mkdir(parents=True, exist_ok=True)
+            with log_file.open("a") as log:
+                print(log_start_marker(os.getpid()), file=log, flush=True)
+                return os.dup(log.fileno())
+    return os.dup(STDERR)
 
 
 def log_start_marker(pid: int) -> str:

@@ -28,6 +28,7 @@ from config.system.machine import (
     usable_memory,
 )
 from config.system.paths import short_temp_folder
+from single_controller.ray.private_variables import withholding_secrets
 
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
 STARTUP_TIMEOUT = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)
@@ -58,6 +59,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
+        options = cleanup.enter_context(withholding_secrets(options))
         # Ray would replace the handler of SIGTERM with one that exits at once.
         with patched(ray._private.utils, "set_sigterm_handler", lambda handler: None):
             if address == "local":

@@ -13,6 +13,7 @@ from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from config.errors import UserError, first_line
+from config.secrets import remembered
 from single_controller.base.decorator import (
     Arguments,
     Dispatch,
@@ -28,6 +29,7 @@ from single_controller.ray.cluster import has_lost_own_gcs, require_own_gcs
 from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error
 from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.pool import RayResourcePool
+from single_controller.ray.private_variables import withheld
 
 POLL_S = 1.0
 # After one rank fails, the others get this long to report a failure that came before it.
@@ -190,8 +192,9 @@ class RayWorkerGroup(WorkerGroup):
             threads = str(max(1, location.cores // (local_size + neighbours)))
             defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
             identity = {"RANK": str(rank), "WORLD_SIZE": str(self.world_size), "LOCAL_WORLD_SIZE": str(local_size)}
-            variables = {**defaults, **environment, **identity, **rendezvous}
-            calls[rank] = actor.set_up.remote(variables, Path.cwd(), self._log_file(rank), self._monitor.channel)
+            variables = {**defaults, **withheld, **environment, **identity, **rendezvous}
+            log_file, channel = self._log_file(rank), self._monitor.channel
+            calls[rank] = actor.set_up.remote(variables, Path.cwd(), log_file, channel, remembered())
         self._collect("start-up", calls)
 
     def _run_on_actors(self, phase: str, function: Callable[[], Any], is_factory: bool = False) -> list[Any]:

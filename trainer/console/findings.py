@@ -7,9 +7,10 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from config.errors import RunError, UserError, printable, raise_problems
+from config.errors import RunError, UserError, indented, printable, raise_problems
 from config.findings import Finding
 from config.log import log
+from config.secrets import redacted
 
 
 def run_check(check: str, findings: Iterator[Finding]) -> Iterator[Finding]:
@@ -35,7 +36,7 @@ def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) ->
         elif finding.status == "warn":
             log.warning("warning: %s", finding.text)
         elif finding.check in shown:
-            log.info("%s", finding.text)
+            log.info("%s", indented(finding.text))
     raise_problems(failures)
 
 
@@ -48,7 +49,8 @@ def print_findings(findings: Iterable[Finding], as_json: bool) -> None:
             print(_format_row(finding), flush=True)
     failed = sum(finding.status == "fail" for finding in rows)
     if as_json:
-        print(json.dumps({"ok": not failed, "findings": list(map(dataclasses.asdict, rows))}, indent=2))
+        findings_as_json = [dataclasses.asdict(row) | {"text": redacted(row.text)} for row in rows]
+        print(json.dumps({"ok": not failed, "findings": findings_as_json}, indent=2))
     if failed:
         raise UserError(f"{failed} check(s) failed.")
 

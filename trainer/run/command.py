@@ -13,6 +13,7 @@ from config.log import log
 from config.schema import SETTINGS, Config
 from config.show import help_text, without_secrets
 from config.system.caches import use_writable_caches
+from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
@@ -54,6 +55,7 @@ def train(
         from trainer.run.launch import launch
 
     stop.check()
-    for config in jobs:
-        launch(config)
+    with filtered_output():
+        for config in jobs:
+            launch(config)
     return jobs
