@@ -13,8 +13,8 @@ from typing import Any
 
 from config.errors import RunError, TemporaryError, UserError, printable
 from config.schema import Config
+from config.system.keeper import PR_SET_PDEATHSIG, prctl
 from config.system.paths import by_step
-from config.system.spawn import PR_SET_PDEATHSIG, prctl
 from tandem.step import Step
 from trainer.cli import COMMANDS, run
 from trainer.monitoring.callbacks import register_callback

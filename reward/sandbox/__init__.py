@@ -10,7 +10,7 @@ from pathlib import Path
 
 from config.findings import Finding
 from config.schema import CodeConfig
-from config.system.spawn import kill
+from config.system.spawn import kill_group
 
 JAIL = Path(__file__).with_name("jail.py")
 STDERR_TAIL_BYTES = 1500
@@ -59,7 +59,7 @@ def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            kill(process)
+            kill_group(process)
         printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
         start = max(0, os.fstat(errors.fileno()).st_size - STDERR_TAIL_BYTES)
         stderr = os.pread(errors.fileno(), STDERR_TAIL_BYTES, start).decode(errors="replace").replace(f"{folder}/", "")

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from config.schema import MultiTurnConfig
@@ -36,7 +37,10 @@ class Tools(Protocol):
 class LoopConversation:
     """The agent service's side of the methods that docs/api.md lists for `conversation`."""
 
-    def __init__(self, conversation: Conversation, tools: Tools) -> None:
+    def __init__(
+        self, conversation: Conversation, tools: Tools, restart_clock: Callable[[], None] = lambda: None
+    ) -> None:
+        self._restart_clock = restart_clock
         self.conversation, self._tools, self._id = conversation, tools, uuid.uuid4().hex
         self._turn: Turn | None = None
         self._is_generating = False
@@ -114,6 +118,14 @@ class LoopConversation:
         self.conversation.trace.tool_rewards.append(reward)
         if fault:
             self.conversation.trace.faults[fault] += 1
+
+    def keep_environment(self, attributes: dict[str, Any]) -> None:
+        self.conversation.trace.extra_fields["environment"] = attributes
+
+    def wait_in_line(self, note: str) -> None:
+        """Say why the agent is waiting for its turn, and keep that time from counting towards its timeout."""
+        self.conversation.trace.note(note)
+        self._restart_clock()
 
     def close(self) -> None:
         self._tools.forget(self._id)

@@ -8,12 +8,14 @@ import resource
 import socket
 import subprocess
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
 
 from config.errors import UserError, printable
 from config.system.spawn import how_it_ended, kill, spawn
-from rollout.agents.processes.launcher import FORK_FAILED, KEY_BYTES
+from config.system.withheld import environment_without_secrets, withheld_advice
+from rollout.agents.processes.launcher import FORK_FAILED, KEY_BYTES, STOPPED
 from rollout.agents.processes.programs import KEY, ProgramSettings
 
 MAX_OUTPUT_BYTES = 2**26
@@ -21,20 +23,25 @@ MAX_OUTPUT_BYTES = 2**26
 KEPT_BYTES, FORWARDED_BYTES = 2**20, 2**16
 CLOSE_WAIT_S = 5.0
 HIDDEN_KEY = "<the episode's key>"
+OUTAGES = {
+    FORK_FAILED: "The agent's process cannot be started: the node is out of memory or processes.",
+    STOPPED: "The agent was ended by the signal that stops the job.",
+}
 ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)")
 
 
 class Launcher:
     """The handle on the process that forks the agents. Creating it raises a `UserError` if the agent does not load."""
 
-    def __init__(self, settings: ProgramSettings, startup_timeout_s: float) -> None:
+    def __init__(self, settings: ProgramSettings, startup_timeout_s: float, pass_env: Collection[str] = ()) -> None:
+        self._pass_env, self._environment = pass_env, environment_without_secrets(pass_env)
         self._settings, self._startup_timeout_s = settings, startup_timeout_s
         with suppress(ValueError, OSError):  # Each agent takes five descriptors, and the usual limit is 1,024.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._start()
 
     def _start(self) -> None:
-        self._popen, self._socket = spawn("rollout.agents.processes.launcher")
+        self._popen, self._socket = spawn("rollout.agents.processes.launcher", self._environment)
         self._socket.settimeout(self._startup_timeout_s)
         problem = f"{KEY}: importing the agent crashed its process, or outlasted reward.startup_timeout_s."
         with suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
@@ -43,7 +50,14 @@ class Launcher:
         if problem:
             self._socket.close()
             kill(self._popen)
-            raise UserError(problem)
+            raise UserError(self.explained(problem))
+
+    def explained(self, failure: str) -> str:
+        """Return an agent's failure with its cure, if it is for lack of a secret that was withheld."""
+        mentions = failure
+        if self._settings.command:  # It has these variables, with the episode's key in them.
+            mentions = re.sub("(OPENAI|ANTHROPIC)_API_KEY", "", failure)
+        return f"{failure} {withheld_advice(mentions, self._pass_env)}".rstrip()
 
     def fork(self, key: str, descriptors: list[int]) -> None:
         """Have an agent forked, by a new launcher if this one has died."""
@@ -72,7 +86,7 @@ class AgentProcess:
         self.ended: asyncio.Future[str | None] = self._loop.create_future()
         """Its result says how the process has failed, or is None if it has not."""
         self.is_outage = False
-        """Whether that failure is not the agent's own: its launcher has died, or could not fork it."""
+        """Whether that failure is not the agent's own, such as the death of its launcher."""
         self._outage = "The process that starts the agents has died."
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._outputs = {stdout: bytearray(), stderr: bytearray()}
@@ -153,9 +167,8 @@ class AgentProcess:
             failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
         elif not status:
             failure, self.is_outage = self._outage, True
-        elif status == FORK_FAILED:
-            failure = "The agent's process cannot be started: the node is out of memory or processes."
-            self.is_outage = True
+        elif status in OUTAGES:
+            failure, self.is_outage = OUTAGES[status], True
         else:
             failure = f"The agent ended with {how_it_ended(int(status))}." if int(status) else ""
         self.ended.set_result(failure or None)

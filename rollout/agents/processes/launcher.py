@@ -16,30 +16,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from config.errors import UserError
+from config.system.keeper import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, children, kill_children_but, kill_one, prctl
 from config.system.machine import STOP_SIGNALS
-from config.system.spawn import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
 from rollout.agents.processes.programs import Program, ProgramSettings, load_program
 
 KEY_BYTES = 64
 DESCRIPTORS = 4
-FORK_FAILED = b"unforked"
-"""What the control socket gets in place of an exit status."""
+FORK_FAILED, STOPPED = b"unforked", b"stopped"
+"""What the control socket gets in place of an exit status, if the agent is not at fault."""
 
 
 def serve(descriptor: int) -> None:
     """Load the agent, report null or why it cannot be loaded, and then fork on request."""
     service = socket.socket(fileno=descriptor)
-    service.set_inheritable(False)
     with service.makefile("rb") as lines:
         settings = ProgramSettings(**json.loads(lines.readline()))
     try:
         program = load_program(settings)
     except UserError as error:
         return service.sendall(json.dumps(str(error)).encode() + b"\n")
-    prctl(PR_SET_PDEATHSIG, 0)  # It must outlive a service that is killed, to end the agents.
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Otherwise each collection in an agent would copy the pages that it shares.
     service.sendall(b"null\n")
@@ -52,12 +48,16 @@ class _Launcher:
         self._service, self._program = service, program
         self._controls: dict[int, socket.socket] = {}
         """The control socket of each running agent, by its process id."""
-        self._spared = set(_children())
+        self._spared = children()
         """The processes that the user's file started when it was imported."""
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._stopped: set[int] = set()
+        """The agents that were running when a scheduler told all of the job's processes to stop."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._stopped.update(self._controls))
         self._selector = selectors.PollSelector()
         for connection in (service, self._signals):
             self._selector.register(connection, selectors.EVENT_READ)
@@ -67,7 +67,7 @@ class _Launcher:
             while self._serve_once():
                 pass
         finally:
-            self._kill_all_but(set())
+            kill_children_but(set())
 
     def _serve_once(self) -> bool:
         """Handle what has happened, and return whether the service is still there."""
@@ -75,7 +75,7 @@ class _Launcher:
         for control, pid in ready.items():
             if pid:
                 self._selector.unregister(control)
-                _kill(pid)
+                kill_one(pid)
         if self._signals in ready:
             self._signals.recv(2**16)
             self._reap()
@@ -132,33 +132,12 @@ class _Launcher:
             while (waited := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = waited
                 if control := self._controls.pop(pid, None):
-                    ended[control] = os.waitstatus_to_exitcode(status)
-        self._kill_all_but(self._spared | self._controls.keys())
-        for control, status in ended.items():
+                    code = os.waitstatus_to_exitcode(status)
+                    ended[control] = STOPPED if code and pid in self._stopped else str(code).encode()
+                self._stopped.discard(pid)
+        kill_children_but(self._spared | self._controls.keys())
+        for control, ending in ended.items():
             with suppress(KeyError):
                 self._selector.unregister(control)
             with suppress(OSError), control:
-                control.sendall(str(status).encode())
-
-    def _kill_all_but(self, kept: set[int]) -> None:
-        """Kill the other children. Theirs then become children of this process, so it goes on until none is left."""
-        while others := set(_children()) - kept:
-            for pid in others:
-                if _kill(pid):
-                    with suppress(ChildProcessError):
-                        os.waitpid(pid, 0)
-                else:
-                    kept.add(pid)
-
-
-def _children() -> list[int]:
-    return [child.pid for child in psutil.Process().children()]
-
-
-def _kill(pid: int) -> bool:
-    """Kill a process, and return whether that was allowed. One that runs under sudo cannot be killed."""
-    try:
-        os.kill(pid, signal.SIGKILL)
-    except OSError:
-        return False
-    return True
+                control.sendall(ending)

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -34,6 +34,7 @@ class ProgramSettings:
     name: str
     openenv_url: str | None
     url: str
+    openenv_headers: dict[str, str] = field(default_factory=dict)
 
 
 def load_program(settings: ProgramSettings) -> Program:

@@ -5,13 +5,16 @@ import json
 import os
 from contextlib import closing
 
+import pytest
+
+from config.errors import UserError
 from rollout.agents.processes.handles import AgentProcess, Launcher
 from rollout.agents.processes.programs import ProgramSettings
 
 KEY = "0123456789abcdef"
 
 
-def run_in_turn(settings, inputs, tmp_path, forwards_output=False):
+def run_in_turn(settings, inputs, tmp_path, forwards_output=False, pass_env=()):
     """Run an agent for each input, from one launcher, and return the ended processes."""
 
     async def run(launcher, text):
@@ -21,7 +24,7 @@ def run_in_turn(settings, inputs, tmp_path, forwards_output=False):
         await process.ended
         return process
 
-    with closing(Launcher(settings, 60)) as launcher:
+    with closing(Launcher(settings, 60, pass_env)) as launcher:
         return [asyncio.run(run(launcher, text)) for text in inputs]
 
 
@@ -58,3 +61,31 @@ def test_forwarded_output_has_no_escape_codes_and_no_key_even_in_pieces(tmp_path
     )
     run_scripts([script], tmp_path, forwards_output=True)
     assert capsys.readouterr().err == "red\n\\x1bc<the episode's key>"
+
+
+def test_an_agent_that_dies_of_the_signal_for_the_whole_job_is_an_outage(tmp_path):
+    stopped, alone = run_scripts(["kill $PPID $$", "kill $$"], tmp_path)
+    assert (stopped.is_outage, alone.is_outage) == (True, False)
+
+
+def test_an_agent_has_only_the_secrets_that_are_passed(tmp_path, monkeypatch):
+    withheld = {
+        "HF_TOKEN": "abcdefgh",
+        "DB_PASSWORD": "hunter",
+        "JUDGE": "sk-" + "a1" * 12,
+        "DATABASE_URL": "postgres://me:pw@db/x",
+    }
+    kept = {"SEARCH_API_KEY": "s3arch-key", "MAX_TOKEN": "512", "TASK": "sums", "PWD": os.fspath(tmp_path)}
+    for name, value in (withheld | kept).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    script = "cat /proc/$$/environ /proc/$PPID/environ"
+    [process] = run_scripts([script], tmp_path, pass_env=["SEARCH_API_KEY"])
+    variables = set(process.stdout.decode().split("\0"))
+    seen = {name for name, value in (withheld | kept).items() if f"{name}={value}" in variables}
+    assert seen == set(kept)
+    with pytest.raises(UserError, match="pass_env names ABSENT_KEY, which is not set"):
+        run_scripts([], tmp_path, pass_env=["ABSENT_KEY"])
+    (tmp_path / "agent.py").write_text("import os; os.environ['HF_TOKEN']")
+    with pytest.raises(UserError, match=r"KeyError: 'HF_TOKEN'.*agent.pass_env=\[HF_TOKEN\]"):
+        Launcher(ProgramSettings(None, "agent.py", "run", None, ""), 60)

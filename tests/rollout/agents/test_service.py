@@ -33,7 +33,7 @@ LINGERING = """
 import os, psutil, subprocess, time
 def run(row, conversation):
     daemon, file = subprocess.Popen(["setsid", "sleep", "999"]), row["extra_info"]["pids"]
-    pids = psutil.Process().parent().ppid(), os.getppid(), os.getpid(), daemon.pid
+    pids = psutil.Process().parents()[1].ppid(), os.getppid(), os.getpid(), daemon.pid
     open(file + ".new", "w").write(" ".join(map(str, pids)))
     os.rename(file + ".new", file)
     conversation.generate()
