@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.workloads import MODEL
 from rollout.models.files import model_folder
 from trainer.data.published import DATA_SETS
-from workers.models.rounding import round_without_bias
+from workers.runtime.rounding import round_without_bias
 
 ROUNDINGS = {
     "to the nearest": lambda exact, seed: exact.bfloat16(),

@@ -34,7 +34,7 @@ from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.loading import file_weights, stored_blocks
-from workers.models.rounding import round_without_bias
+from workers.runtime.rounding import round_without_bias
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WITHOUT_SOURCE = (

@@ -167,10 +167,14 @@ def commit(
 
 def write_atomically(file: Path, text: str) -> None:
     """Replace a file's text so that a crash leaves either the old content or the new."""
-    temporary_path(file).unlink(missing_ok=True)  # In someone else's folder, it may be a link.
-    temporary_path(file).write_text(text, encoding="utf-8", errors="backslashreplace")
-    _sync(temporary_path(file))
-    temporary_path(file).replace(file)
+    partial = temporary_path(file)
+    partial.unlink(missing_ok=True)  # In someone else's folder, it may be a link.
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        _sync(partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
     _sync(file.parent)
 
 

@@ -19,10 +19,10 @@ from config.log import log
 from rollout.models.meta_model import text_only_name
 from rollout.models.vision import tower_prefixes
 from workers.checkpoint.reader import ShardReader
-from workers.models.rounding import dither
 from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import Learner
 from workers.optim.optimizer import KAHAN_COMPENSATION
+from workers.runtime.rounding import dither
 
 # These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"

@@ -5,13 +5,13 @@ So peft gives the shapes, the scaling, the initial values and the file, and `run
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from workers.experts.grouped import run_experts
+from workers.runtime.rounding import round_without_bias
 
 SIDES = ("lora_A", "lora_B")
 
@@ -20,17 +20,18 @@ class ExpertAdapter:
     """The adapter of peft's `ParamWrapper`. In the model, its matrices are stacked by expert, as the weights are."""
 
     def __init__(self, wrapper_name: str, wrapper: Any, scaling: float) -> None:
-        self.experts, self.wrapper = wrapper.get_base_layer(), wrapper
-        self.experts_name = wrapper_name.replace(".base_layer", "")
+        self.module, self.wrapper = wrapper.get_base_layer(), wrapper
+        self.module_name = wrapper_name.replace(".base_layer", "")
         self._name, self._scaling = wrapper.parameter_name, scaling
+        self.target = f"{self.module_name}.{self._name}"
 
     @property
     def is_attached(self) -> bool:
-        return self._name in getattr(self.experts, "lora_A", ())
+        return self._name in getattr(self.module, "lora_A", ())
 
     def attach(self, down: Tensor, up: Tensor) -> None:
         """Give the experts these matrices, which are in peft's layout."""
-        experts, count = self.experts, self.wrapper.num_experts
+        experts, count = self.module, self.wrapper.num_experts
         if not hasattr(experts, "lora_scaling"):
             experts.lora_A, experts.lora_B, experts.lora_scaling = nn.ParameterDict(), nn.ParameterDict(), {}
             experts.forward = functools.partial(run_experts, experts)
@@ -39,23 +40,23 @@ class ExpertAdapter:
         self.enable(True)
 
     def enable(self, is_enabled: bool) -> None:
-        self.experts.lora_scaling[self._name] = self._scaling if is_enabled else 0
+        self.module.lora_scaling[self._name] = self._scaling if is_enabled else 0
 
     def matrix(self, side: str) -> Tensor:
-        return getattr(self.experts, side)[self._name]
+        return getattr(self.module, side)[self._name]
 
     @staticmethod
     def in_peft_layout(side: str, matrix: Tensor) -> Tensor:
         return matrix.flatten(0, 1) if side == "lora_A" else matrix.permute(1, 2, 0).flatten(1).contiguous()
 
-    def merge_into(self, tensors: dict[str, Tensor], rounded: Callable[[Tensor, torch.dtype, str], Tensor]) -> None:
+    def merge_into(self, tensors: dict[str, Tensor]) -> None:
         """Replace the experts' weight and the two matrices by their sum, if `tensors` has them."""
-        name = f"{self.experts_name}.{self._name}"
+        name = self.target
         if (base := tensors.get(name)) is None:
             return
-        down, up = (tensors.pop(f"{self.experts_name}.{side}.{self._name}").to(base.dtype) for side in SIDES)
-        left, right = (down.mT, up.mT) if self.experts.is_transposed else (up, down)
+        down, up = (tensors.pop(f"{self.module_name}.{side}.{self._name}").to(base.dtype) for side in SIDES)
+        left, right = (down.mT, up.mT) if self.module.is_transposed else (up, down)
         tensors[name] = merged = torch.empty_like(base)
         for number, weight in enumerate(base):  # All experts of a layer together would take gigabytes in fp32.
             exact = torch.addmm(weight.float(), left[number].float(), right[number].float(), alpha=self._scaling)
-            merged[number] = rounded(exact, base.dtype, f"{name}.{number}")
+            merged[number] = round_without_bias(exact, base.dtype, f"{name}.{number}")

@@ -1,6 +1,7 @@
 """A LoRA adapter made of peft's layers, which are inserted while a model loads and merged when it is exported."""
 
 import copy
+import itertools
 import json
 import re
 import warnings
@@ -18,14 +19,16 @@ from transformers.pytorch_utils import Conv1D
 
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
-from rollout.models.experts import fused_experts
+from rollout.models.experts import expert_layers, fused_experts
 from rollout.models.files import ADAPTER_SETTINGS
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.adapter import SIDES, ExpertAdapter
+from workers.experts.router_adapter import RouterAdapter
 from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
-from workers.models.rounding import round_without_bias
+from workers.models.adapter_fit import fitted
+from workers.runtime.rounding import round_without_bias
 
 ADAPTER_NAME = "default"
 
@@ -41,21 +44,24 @@ class Adapter:
         from peft.tuners.lora.layer import ParamWrapper
 
         self._network, self._seed = network, seed
-        self._stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
+        stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
         excluded = {network.get_output_embeddings()}
-        if config.freeze_vision_tower and not self._stored and (tower := vision_tower(network)):
+        if config.freeze_vision_tower and not stored and (tower := vision_tower(network)):
             excluded.update(tower.modules())
-        if not (spec_of(network.config).images or self._stored):
+        if not (spec_of(network.config).images or stored):
             excluded.update(towers(network).modules())
         candidates = {name: layer for name, layer in network.named_modules() if layer not in excluded}
         linears = [name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)]
-        stacks = _expert_stacks(network)
-        if self._stored:
-            shape_settings, targets = self._stored.shape_settings, self._stored.target_layers(linears, stacks)
-            parameters = self._stored.settings.get("target_parameters")
+        matrices = _adaptable_matrices(network)
+        self._factors = fitted(stored, network, set(linears), matrices) if stored else {}
+        if stored:
+            shape_settings = stored.shape_settings(self._factors)
+            targets = [name for name in linears if name in self._factors]
+            parameters = [name for name in matrices if name in self._factors]
         else:
             shape_settings = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}
-            targets, parameters = _target_layers(linears, config), config.target_parameters
+            targets = _target_layers(linears, config)
+            parameters = _target_parameters(matrices, config.target_parameters or [], config.path)
         self._settings = {
             **shape_settings,
             "peft_type": "LORA",
@@ -64,22 +70,19 @@ class Adapter:
             "target_modules": targets,
         }
         if parameters:
-            self._settings["target_parameters"] = _target_parameters(stacks, parameters, config.path)
+            self._settings["target_parameters"] = parameters
         with warnings.catch_warnings(action="ignore"):  # peft warns that it transposes a Conv1D, which is right.
             inject_adapter_in_model(LoraConfig(**copy.deepcopy(self._settings)), network, low_cpu_mem_usage=True)
         self._layers: dict[str, Any] = {name: network.get_submodule(name) for name in targets}
         wrappers = {name: layer for name, layer in network.named_modules() if isinstance(layer, ParamWrapper)}
-        self._on_experts = {
-            name: ExpertAdapter(name, wrapper, wrapper.scaling[ADAPTER_NAME]) for name, wrapper in wrappers.items()
-        }
-        shapes = {name: matrix.weight.shape for name, matrix in _matrices(self._layers | wrappers)}
-        self.parameter_count = sum(shape.numel() for shape in shapes.values())
-        if self._stored:
-            self._stored.require_shapes(shapes)
+        self._on_matrices = {name: _matrix_adapter(name, wrapper) for name, wrapper in wrappers.items()}
+        self.parameter_count = sum(matrix.weight.numel() for _, matrix in _matrices(self._layers | wrappers))
+        if stored:
+            self._require_shapes(stored)
         for name, layer in self._layers.items():
             network.set_submodule(name, layer.base_layer)
-        for adapter in self._on_experts.values():
-            network.set_submodule(adapter.experts_name, adapter.experts)
+        for adapter in self._on_matrices.values():
+            network.set_submodule(adapter.module_name, adapter.module)
 
     def attach(self, part: nn.Module) -> None:
         """Freeze a part of the model that has just been loaded, and insert its LoRA layers."""
@@ -91,8 +94,8 @@ class Adapter:
             if layer.base_layer in modules and layer not in modules:
                 self._fill(name, layer)
                 self._network.set_submodule(name, layer)
-        for name, adapter in self._on_experts.items():
-            if adapter.experts in modules and not adapter.is_attached:
+        for name, adapter in self._on_matrices.items():
+            if adapter.module in modules and not adapter.is_attached:
                 self._fill(name, adapter.wrapper)
                 adapter.attach(*(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES))
 
@@ -119,29 +122,31 @@ class Adapter:
                 factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
                 exact = torch.addmm(base.float(), *factors, alpha=layer.scaling[ADAPTER_NAME])
                 merged[f"{name}.weight"] = round_without_bias(exact, base.dtype, name)
-        for adapter in self._on_experts.values():
-            adapter.merge_into(merged, round_without_bias)
+        for adapter in self._on_matrices.values():
+            adapter.merge_into(merged)
         return merged
 
     def weights(self) -> dict[str, Tensor]:
         """Return the adapter's matrices, which may be shards, under their names in peft's file."""
         weights = {name: matrix.weight for name, matrix in _matrices(self._layers)}
-        for name, adapter in self._on_experts.items():
+        for name, adapter in self._on_matrices.items():
             weights |= {f"{name}.{side}.weight": adapter.matrix(side) for side in SIDES}
         return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
         """Save the unsharded `weights` and the adapter's config in a new folder, in peft's format."""
         target.mkdir(parents=True)
-        stacked = {f"{PREFIX}{name}.{side}.weight": side for name in self._on_experts for side in SIDES}
-        weights = weights | {name: ExpertAdapter.in_peft_layout(side, weights[name]) for name, side in stacked.items()}
+        weights = dict(weights)
+        for (name, adapter), side in itertools.product(self._on_matrices.items(), SIDES):
+            key = f"{PREFIX}{name}.{side}.weight"
+            weights[key] = adapter.in_peft_layout(side, weights[key])
         save_file(weights, target / WEIGHTS_FILE, metadata={"format": "pt"})
         (target / ADAPTER_SETTINGS).write_text(json.dumps(self._settings, indent=2))
 
     def _enable(self, is_enabled: bool) -> None:
         for layer in self._layers.values():
             layer.enable_adapters(is_enabled)
-        for adapter in self._on_experts.values():
+        for adapter in self._on_matrices.values():
             adapter.enable(is_enabled)
 
     @torch.no_grad()
@@ -153,9 +158,28 @@ class Adapter:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
             layer.reset_lora_parameters(ADAPTER_NAME, True)
-        if self._stored:
-            for side, matrix in matrices.items():
-                matrix.weight.copy_(self._stored.weights[f"{name}.{side}.weight"])
+        if self._factors:
+            for side, stored in self._stored_matrices(name).items():
+                matrices[side].weight.copy_(stored)
+
+    def _stored_matrices(self, name: str) -> dict[str, Tensor]:
+        factors = self._factors[self._on_matrices[name].target if name in self._on_matrices else name]
+        return {"lora_A": factors.down, "lora_B": factors.up}
+
+    def _require_shapes(self, stored: StoredAdapter) -> None:
+        wrappers = {name: adapter.wrapper for name, adapter in self._on_matrices.items()}
+        for name, layer in (self._layers | wrappers).items():
+            for side, matrix in self._stored_matrices(name).items():
+                found, needed = list(matrix.shape), list(getattr(layer, side)[ADAPTER_NAME].weight.shape)
+                if found != needed:
+                    raise stored.wrong_model_error(
+                        f"its {name}.{side} has the shape {found}, and this model needs {needed}"
+                    )
+
+
+def _matrix_adapter(name: str, wrapper: Any) -> ExpertAdapter | RouterAdapter:
+    kind = RouterAdapter if wrapper.parameter_name == "weight" else ExpertAdapter
+    return kind(name, wrapper, wrapper.scaling[ADAPTER_NAME])
 
 
 def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:
@@ -183,19 +207,23 @@ def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
     return targets
 
 
-def _expert_stacks(network: nn.Module) -> list[str]:
-    """Return the names of the matrices in which experts are stacked."""
+def _adaptable_matrices(network: nn.Module) -> list[str]:
+    """Return the names of the matrices in which experts are stacked, and of their routers' weights."""
     stacks = {weight for experts in fused_experts(network) for weight in experts.parameters() if weight.ndim == 3}
-    return [name for name, weight in network.named_parameters() if weight in stacks]
+    routers = [layer.router for layer in expert_layers(network) if not isinstance(layer.router, nn.Linear)]
+    matrices = stacks | {router.weight for router in routers if router is not None and hasattr(router, "weight")}
+    return [name for name, weight in network.named_parameters() if weight in matrices]
 
 
 def _target_parameters(stacks: list[str], wanted: list[str], path: str) -> list[str]:
-    """Return the whole names of the stacks that match. An adapter of the language model alone has shorter ones."""
-    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in stacks)) or "none"
+    """Return the whole names of the matrices that match. An adapter of the language model alone has shorter ones."""
+    kinds = ", ".join(dict.fromkeys(re.findall(r"\w+(?:\.weight)?$", name)[0] for name in stacks)) or "none"
     names = {text_only_name(name): name for name in stacks} | {name: name for name in stacks}
     for suffix in wanted:
         if not _matching(list(names), [suffix], "target_parameters"):
-            raise UserError(f"target_parameters: {suffix} matches no matrix of fused experts. {path} has {kinds}.")
+            raise UserError(
+                f"target_parameters: {suffix} matches no matrix of fused experts or routers. {path} has {kinds}."
+            )
     return sorted({names[name] for name in _matching(list(names), wanted, "target_parameters")})
 
 

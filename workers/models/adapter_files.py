@@ -1,23 +1,39 @@
-"""Read a LoRA adapter in peft's format, and check that it fits a model."""
+"""Read a LoRA adapter in peft's format."""
 
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from config.errors import UserError, first_line
 from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, adapter_folder
-from rollout.models.meta_model import text_only_name
 
 WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = ADAPTER_WEIGHT_FILES
 ADAPTER_FOLDER = "lora_adapter"
 PREFIX = "base_model.model."
-SHAPE_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+SUFFIXES = (".lora_A.weight", ".lora_B.weight")
+DEFAULT_SETTINGS = {"r": 8, "lora_alpha": 8}
 # Each of these peft settings makes an adapter more than a product of two matrices beside a linear layer.
-UNSUPPORTED = ("use_dora", "modules_to_save", "alora_invocation_tokens", "layer_replication")
-CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+UNSUPPORTED = (
+    *("use_dora", "modules_to_save", "alora_invocation_tokens", "layer_replication"),
+    *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+)
+# peft's other initialisations change the base weights, and so may any that it adds later.
+KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class Factors(NamedTuple):
+    """The two matrices of one layer, whose product times `scaling` is added to its weight."""
+
+    down: Tensor
+    up: Tensor
+    rank: int
+    alpha: float
+    scaling: float
 
 
 class StoredAdapter:
@@ -30,53 +46,67 @@ class StoredAdapter:
             fix = f"Did you mean {nested[-1]}?" if nested else "Name the folder of a peft adapter."
             raise UserError(f"lora_adapter_path: there is no {(folder / ADAPTER_SETTINGS).absolute()}. {fix}")
         try:
-            self.settings: dict[str, Any] = dict(json.loads((folder / ADAPTER_SETTINGS).read_bytes()))
+            self.settings: dict[str, Any] = DEFAULT_SETTINGS | json.loads((folder / ADAPTER_SETTINGS).read_bytes())
             if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file():
                 weights = torch.load(pickled, map_location="cpu", weights_only=True)
             else:
                 weights = load_file(folder / WEIGHTS_FILE)
         except Exception as error:  # JSON, safetensors and pickle each fail in their own ways.
             raise UserError(f"lora_adapter_path: {folder} is damaged ({first_line(error)}). Copy it again.") from None
-        self.weights = {name.removeprefix(PREFIX): tensor for name, tensor in weights.items()}
-        self.shape_settings = {name: self.settings[name] for name in SHAPE_SETTINGS if self.settings.get(name)}
-        unsupported = [name for name in UNSUPPORTED if self.settings.get(name)]
-        unsupported += [name for name in self.weights if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
-        if str(self.settings.get("init_lora_weights")).lower().startswith(CHANGES_BASE):
-            raise UserError(
-                f"lora_adapter_path: {folder} was initialised with {self.settings['init_lora_weights']}, which also "
-                "changes the base weights. Merge it with peft, or convert it to plain LoRA with peft's "
-                "save_pretrained(path_initial_model_for_weight_conversion=...)."
-            )
-        if unsupported or not self.weights:
-            reason = unsupported[0] if unsupported else "no weights"
-            raise UserError(
-                f"lora_adapter_path: {folder} is not plain LoRA on linear layers or experts: it has {reason}. "
-                "Merge it with peft, and name the result as the model's path."
-            )
+        self._weights = {name.removeprefix(PREFIX): tensor for name, tensor in weights.items()}
+        self._require_plain_lora()
 
-    def target_layers(self, linears: Collection[str], expert_stacks: Collection[str]) -> list[str]:
-        """Return the names of the linear layers that it adapts. Raise a UserError if the model lacks a layer."""
-        # peft wraps the experts once for each of their matrices.
-        experts = {name.rpartition(".")[0] + inner for name in expert_stacks for inner in ("", ".base_layer")}
-        known = {*linears, *(experts if self.settings.get("target_parameters") else ())}
-        # peft names the layers otherwise if it was given only the language model of a multimodal checkpoint.
-        renamed = {text_only_name(name): name for name in known} | {name: name for name in known}
-        parts = {name: name.rsplit(".", 2) for name in self.weights}
-        self.weights = {
-            ".".join([renamed.get(layer, layer), *rest]): self.weights[name] for name, (layer, *rest) in parts.items()
+    def layers(self) -> list[str]:
+        """Return the names of the adapted layers, as they are stored."""
+        return list(dict.fromkeys(name.rsplit(".", 2)[0] for name in self._weights))
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{suffix}") for suffix in self.settings.get("target_parameters") or ())
+
+    def factors(self, layer: str, target: str) -> Factors:
+        """Return a layer's matrices. `target` is the name by which peft has looked up its rank and alpha."""
+        from peft.utils.other import get_pattern_key  # It is slow to import, and most runs do not need it.
+
+        ranks, alphas = (self.settings.get(name) or {} for name in ("rank_pattern", "alpha_pattern"))
+        rank = ranks.get(get_pattern_key(ranks, target), self.settings["r"])
+        alpha = alphas.get(get_pattern_key(alphas, target), self.settings["lora_alpha"])
+        down, up = (self._weights[layer + suffix] for suffix in SUFFIXES)
+        return Factors(down, up, rank, alpha, alpha / self.divisor(rank))
+
+    def divisor(self, rank: int) -> float:
+        """Return what alpha is divided by to give the scaling."""
+        return math.sqrt(rank) if self.settings.get("use_rslora") else rank
+
+    def shape_settings(self, layers: Mapping[str, Factors]) -> dict[str, Any]:
+        """Return the settings with which peft gives each of these live layers its rank and alpha."""
+        rank, alpha = self.settings["r"], self.settings["lora_alpha"]
+        optional = {
+            "use_rslora": self.settings.get("use_rslora"),
+            "rank_pattern": {name: layer.rank for name, layer in layers.items() if layer.rank != rank},
+            "alpha_pattern": {name: layer.alpha for name, layer in layers.items() if layer.alpha != alpha},
         }
-        layers = list(dict.fromkeys(name.rsplit(".", 2)[0] for name in self.weights))
-        if unknown := [name for name in layers if name not in known]:
-            raise self._wrong_model_error(f"it adapts {unknown[0]}, which is not an inner linear layer of this model")
-        return [name for name in layers if name in linears]
+        return {"r": rank, "lora_alpha": alpha} | {name: value for name, value in optional.items() if value}
 
-    def require_shapes(self, shapes: Mapping[str, torch.Size]) -> None:
-        """Raise a UserError unless the adapter has a matrix of each of these names and shapes."""
-        for name, shape in shapes.items():
-            stored = list(self.weights[name].shape) if name in self.weights else None
-            if stored != list(shape):
-                raise self._wrong_model_error(f"its {name} has the shape {stored}, and this model needs {list(shape)}")
-
-    def _wrong_model_error(self, reason: str) -> UserError:
+    def wrong_model_error(self, reason: str) -> UserError:
         base = self.settings.get("base_model_name_or_path") or "the model that it was trained on"
         return UserError(f"lora_adapter_path: {self.folder} is for another model: {reason}. Start from {base}.")
+
+    def unsupported_error(self, reason: str) -> UserError:
+        return UserError(
+            f"lora_adapter_path: {self.folder} is not plain LoRA on inner linear layers, experts or routers: {reason}. "
+            "Merge it with peft, and name the result as the model's path."
+        )
+
+    def _require_plain_lora(self) -> None:
+        if str(start := self.settings.get("init_lora_weights", True)).lower() not in KEEPS_BASE:
+            raise UserError(
+                f"lora_adapter_path: {self.folder} was initialised with {start}, so it may need other base weights "
+                "than the published ones. Merge it with peft, or convert it to plain LoRA with peft's "
+                "save_pretrained(path_initial_model_for_weight_conversion=...)."
+            )
+        unsupported = [name for name in UNSUPPORTED if self.settings.get(name)]
+        unsupported += [name for name in self._weights if not name.endswith(SUFFIXES)]
+        if unsupported or not self._weights:
+            raise self.unsupported_error(f"it has {unsupported[0] if unsupported else 'no weights'}")
+        if missing := {layer + suffix for layer in self.layers() for suffix in SUFFIXES} - self._weights.keys():
+            raise UserError(f"lora_adapter_path: {self.folder} is damaged (it lacks {min(missing)}). Copy it again.")

@@ -27,11 +27,11 @@ from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
 from workers.models.loading import add_value_head, load_sharded, stored_blocks
 from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
-from workers.models.rounding import dither
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.roles import Role
 from workers.runtime.device import Device
 from workers.runtime.pinned_memory import HostBuffers
+from workers.runtime.rounding import dither
 
 CHOICES = "routed_experts"
 FILLER = Batch.of_rows([([0], [0, 0])])

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
-from workers.models.rounding import starting_compensation
 from workers.runtime.pinned_memory import HostBuffers
+from workers.runtime.rounding import starting_compensation
 
 KAHAN_COMPENSATION = "kahan_comp"
 """The key in the optimizer state of the Kahan compensation, which only bf16 weights have."""

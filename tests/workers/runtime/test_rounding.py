@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from workers.models.rounding import dither, round_without_bias, starting_compensation
+from workers.runtime.rounding import dither, round_without_bias, starting_compensation
 
 BASE = torch.randn(1000, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
 

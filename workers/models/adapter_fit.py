@@ -1,0 +1,112 @@
+"""Find the layers of a live model that a stored adapter belongs to.
+
+peft names an adapter's matrices after the model as it was built. That may have been the language
+model alone, or transformers 4, which has other names and a linear layer for each expert's matrix.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from rollout.models.meta_model import text_only_name
+from workers.experts.adapter import ExpertAdapter
+from workers.models.adapter_files import Factors, StoredAdapter
+
+WRAPPED = ".base_layer"
+EXPERT_NUMBER = re.compile(r"\.(\d+)\.\w+$")
+
+
+class _Part(NamedTuple):
+    """Which rows of an expert's fused matrix a layer of transformers 4 has become."""
+
+    number: int
+    count: int
+
+
+def fitted(stored: StoredAdapter, network: Any, linears: Collection[str], matrices: list[str]) -> dict[str, Factors]:
+    """Return the adapter's factors by the name of their linear layer, or of their entry in `matrices`.
+
+    Raise a UserError if it adapts anything else.
+    """
+    names, found = _LiveNames(network), {}
+    by_expert: dict[str, dict[tuple[int, _Part], Factors]] = defaultdict(dict)
+    for layer in stored.layers():
+        weight = _wrapped_parameter(stored, layer, names) or f"{layer}.weight"
+        live, part = names.of(weight)
+        if live.removesuffix(".weight") in linears:
+            found[live.removesuffix(".weight")] = stored.factors(layer, layer)
+        elif live in matrices and part and (expert := EXPERT_NUMBER.search(layer)):
+            by_expert[live][int(expert[1]), part] = stored.factors(layer, layer)
+        elif live in matrices:
+            is_wrapped = stored.targets_parameter(weight)
+            found[live] = stored.factors(layer, weight if is_wrapped else layer)
+        elif live in names.state:
+            raise stored.unsupported_error(f"it adapts {layer}")
+        else:
+            raise stored.wrong_model_error(f"it adapts {layer}, which this model does not have")
+    for name, factors in by_expert.items():
+        found[name] = _stacked(stored, name, names.state[name].shape, factors)
+    return found
+
+
+class _LiveNames:
+    """A translation of stored parameter names, by the rules with which transformers loads weights."""
+
+    def __init__(self, network: Any) -> None:
+        self.state = network.state_dict(keep_vars=True)
+        self._prefix = network.base_model_prefix
+        self._known = {text_only_name(name): name for name in self.state} | {name: name for name in self.state}
+        mapping = get_model_conversion_mapping(network)
+        self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+
+    def of(self, name: str) -> tuple[str, _Part | None]:
+        """Return a parameter's live name, and its place if the live one fuses several."""
+        if name in self._known:
+            return self._known[name], None
+        live, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self.state)
+        for sources in (converter.source_patterns for converter in self._converters):
+            if pattern in sources:
+                return self._known.get(live, live), _Part(sources.index(pattern), len(sources))
+        return self._known.get(live, live), None
+
+
+def _wrapped_parameter(stored: StoredAdapter, layer: str, names: _LiveNames) -> str | None:
+    """Return the parameter that a layer adapts through peft's `target_parameters`, if it does.
+
+    peft wraps a module once for each such parameter, so the last one has the outermost layer.
+    """
+    module = layer.replace(WRAPPED, "")
+    candidates = [f"{module}.{name}" for name in ("gate_up_proj", "up_proj", "down_proj", "weight")]
+    wrapped = [name for name in candidates if stored.targets_parameter(name) and names.of(name)[0] in names.state]
+    depth = layer.count(WRAPPED)
+    return wrapped[-1 - depth] if depth < len(wrapped) else None
+
+
+def _stacked(stored: StoredAdapter, name: str, shape: torch.Size, parts: dict[tuple[int, _Part], Factors]) -> Factors:
+    """Join the factors of single experts into those of their fused matrix, which add the same to it."""
+    experts, outputs, inputs = shape
+    downs: list[Tensor] = [torch.zeros(0, inputs)] * experts
+    ups: list[Tensor] = [torch.zeros(outputs, 0)] * experts
+    scaling = next(iter(parts.values())).scaling
+    for (expert, part), factors in parts.items():
+        rows, rank = outputs // part.count, factors.rank
+        if expert >= experts or (factors.down.shape, factors.up.shape) != ((rank, inputs), (rows, rank)):
+            raise stored.wrong_model_error(f"its expert {expert} does not fit {name}, of the shape {list(shape)}")
+        # A part adds ranks of its own, which reach only its own rows.
+        above = part.number * rows
+        up = pad(factors.up.float() * (factors.scaling / scaling), (0, 0, above, outputs - above - rows))
+        downs[expert] = torch.cat([downs[expert], factors.down.float()])
+        ups[expert] = torch.cat([ups[expert], up], dim=1)
+    rank = max(map(len, downs))
+    down = torch.stack([pad(matrix, (0, 0, 0, rank - len(matrix))) for matrix in downs])
+    up = torch.stack([pad(matrix, (0, rank - matrix.shape[1])) for matrix in ups])
+    down, up = ExpertAdapter.in_peft_layout("lora_A", down), ExpertAdapter.in_peft_layout("lora_B", up)
+    return Factors(down, up, rank, scaling * stored.divisor(rank), scaling)
