@@ -16,6 +16,7 @@ from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointErro
 
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
 SAMPLES, SAMPLE_BYTES = 16, 2**12
+ADAPTER_DETAILS = ("lora_alpha", "target_modules", "target_parameters", "exclude_modules")
 IsFinished = Callable[[Checkpoint], bool]
 
 
@@ -115,7 +116,7 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
     if earlier[path] or config.value(path):
         changed = [] if earlier[path] and config.value(path) else [path]
     else:
-        details = [f"{section}.{name}" for name in ("lora_alpha", "target_modules", "exclude_modules") if earlier[rank]]
+        details = [f"{section}.{name}" for name in ADAPTER_DETAILS if earlier[rank]]
         changed = [key for key in (rank, *details) if resolved(earlier[key]) != config.value(key)]
     for key in changed:
         yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. {START_OVER}"

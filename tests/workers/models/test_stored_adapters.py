@@ -15,10 +15,11 @@ from config.errors import UserError
 from config.schema import ModelConfig
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from tests.support import naive
-from tests.support.launches import ACTOR, MODEL
+from tests.support.launches import ACTOR, MODEL, job_of, letter_task
 from tests.support.models import stock_adapted, stock_model, write_adapter
 from tests.support.workers import local_workers
 from tests.workers.test_gradient import training_batch
+from trainer.run.launch import launch
 from workers.models.adapter import Adapter
 from workers.models.loading import file_weights
 
@@ -155,3 +156,10 @@ def test_a_refusal_names_the_true_cause(tiny_model, tmp_path):
         (adapter / "adapter_config.json").write_text(json.dumps(settings | {"init_lora_weights": start}))
         with pytest.raises(UserError, match=f"initialised with {start}"):
             merged_by_tandem(tiny_model("qwen2"), adapter)
+
+
+def test_a_resume_that_would_drop_trained_matrices_is_refused(tiny_model, tmp_path):
+    line = [*letter_task(tmp_path, tiny_model("qwen3_moe")), "data.train_batch_size=1", f"{MODEL}.lora_rank=2"]
+    launch(job_of(*line, f"{MODEL}.target_parameters=[down_proj]", "trainer.total_training_steps=1"))
+    with pytest.raises(UserError, match=r"was trained with .*target_parameters"):
+        launch(job_of(*line))
