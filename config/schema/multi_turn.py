@@ -24,12 +24,12 @@ class MultiTurnConfig:
     """Maximum number of assistant turns in an episode."""
     max_user_turns: int | None = setting(None, at_least=0)
     """Maximum number of tool and user turns between the assistant's turns."""
-    max_parallel_calls: int = setting(1, at_least=1)
-    """Maximum tool calls that are executed in one turn; further calls are dropped."""
-    max_tool_response_length: int = setting(256, at_least=1)
+    max_parallel_calls: int | None = setting(None, at_least=1)
+    """Calls of a reply that run, all at once, while the rest get an error; null runs all, in order."""
+    max_tool_response_length: int = setting(10_000, at_least=1)
     """Maximum length of a tool response in characters."""
     tool_response_truncate_side: Literal["keep_start", "keep_end", "middle", "left", "right"] = setting("middle")
-    """Which part of an overlong tool response is kept; middle keeps both ends, left the start and right the end."""
+    """Part of an overlong tool response that is kept; middle keeps both ends, left the end and right the start."""
     tool_timeout_s: float = setting(60.0, above=0)
     """Timeout in seconds for one tool call."""
     tool_processes: int = setting(2, at_least=1)

@@ -4,12 +4,29 @@ import base64
 import inspect
 import io
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import pydantic
 
 from config.system.json_values import to_json_value
+
+OUTAGE = "outage"
+"""The fault of a call that has failed for a reason that the model cannot have caused."""
+
+
+class Outcome(NamedTuple):
+    """What has come of a tool call."""
+
+    text: str
+    images: Sequence[str] = ()
+    reward: float = 0.0
+    fault: str | None = None
+    """How the call has failed, if it has."""
+    fields: dict[str, Any] | None = None
+    """The `extra_fields` of its episode."""
+    note: str = ""
+    """What the user should be told."""
 
 
 def function_schema(function: Any) -> dict[str, Any]:
@@ -32,7 +49,7 @@ def as_text(value: Any) -> str:
 
 def text_and_images(value: Any, write: Callable[[Any], str] = as_text) -> tuple[str, list[str]]:
     """Return a value's text, and its images as data URLs. A list may mix text, PIL images and content parts."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items = list(map(_from_mcp, value)) if isinstance(value, list | tuple) else [value]
     urls = list(map(_image_url, items))
     if not (any(urls) or (items and all(map(_is_text_part, items)))):
         return write(value), []
@@ -48,6 +65,26 @@ def describe_error(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
     return f"ValidationError: {'; '.join(problems)}"
+
+
+def _from_mcp(item: Any) -> Any:
+    """Return a resource or a sound in MCP's content as a part with text or an image. Base64 is no use to a model."""
+    match item:
+        case {"type": "resource", "resource": {"text": str(text)}}:
+            pass
+        case {"type": "resource", "resource": {"blob": str(data), "uri": uri} as resource}:
+            kind = resource.get("mimeType") or resource.get("mime_type") or "binary data"
+            if kind.startswith("image/"):
+                return {"type": "image", "data": data}
+            is_text = kind.startswith("text/") or kind.endswith("json")
+            text = base64.b64decode(data).decode(errors="replace") if is_text else f"[{uri}: {kind}]"
+        case {"type": "resource_link", "uri": uri, "name": name}:
+            text = f"[{name}]({uri}) {item.get('description') or ''}".rstrip()
+        case {"type": "audio", "data": str()}:
+            text = "[audio]"
+        case _:
+            return item
+    return {"type": "text", "text": text}
 
 
 def _is_text_part(item: Any) -> bool:

@@ -4,16 +4,13 @@ import importlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-
-import yaml
+from typing import Any
 
 from config.errors import UserError, first_line
-from config.schema import ROLLOUT
 from config.system.user_code import import_file
 from reward.tools import BaseTool, OpenAIFunctionToolSchema
+from reward.tools.files import KEY
 from reward.tools.functions import DECORATED, FunctionTool
-
-KEY = f"{ROLLOUT}.multi_turn"
 
 
 def function_tools(file: Path) -> Iterator[BaseTool]:
@@ -38,16 +35,9 @@ def function_tools(file: Path) -> Iterator[BaseTool]:
             ) from None
 
 
-def listed_tools(file: Path) -> Iterator[BaseTool]:
+def listed_tools(file: Path, entries: list[Any]) -> Iterator[BaseTool]:
     """Yield an instance of each tool class that a YAML file in verl's format lists."""
     prefix = f"{KEY}.tool_config_path: {file}"
-    try:
-        entries = list(yaml.safe_load(file.read_bytes())["tools"])
-    except OSError as error:
-        raise UserError(f"{prefix} cannot be read ({error.strerror}). Check the path.") from None
-    except (yaml.YAMLError, KeyError, TypeError) as error:
-        cause = " ".join(str(error).split())
-        raise UserError(f"{prefix} must be YAML with a list named tools ({cause:.200}).") from None
     for number, entry in enumerate(entries, start=1):
         try:
             module, _, name = entry["class_name"].rpartition(".")

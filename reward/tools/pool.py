@@ -1,122 +1,127 @@
-"""Run tools outside the caller's process. A call that hangs, raises or crashes becomes a message for the model."""
+"""Run tools outside the caller's process, and find out whether a failure is the call's own or an outage."""
 
 import asyncio
-import itertools
-import json
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any
 
 from config.errors import UserError
 from config.schema import MultiTurnConfig
-from config.system.spawn import kill, spawn
-from reward.tools.loading import KEY
-from reward.tools.process import MAX_MESSAGE_BYTES, send
+from config.system.tool_values import OUTAGE, Outcome
+from config.system.withheld import environment_without_secrets, withheld_advice
+from reward.tools.files import ToolSources
+from reward.tools.handle import Call, Schemas, ToolProcess
+from reward.tools.process import LOST
 
-Outcome = tuple[str, list[str], float, str | None, dict[str, Any]]
-"""A call's text, its images, its reward, the kind of fault if it failed, and the `extra_fields` of its episode."""
-Schemas = list[dict[str, Any]]
-"""The tools' schemas, in OpenAI's format."""
-
-
-class _Process:
-    """The caller's handle on one tool process, with the calls that are in flight there."""
-
-    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float) -> None:
-        self._popen, self._socket = spawn("reward.tools.process")
-        self.calls: dict[int, asyncio.Future[Outcome]] = {}
-        self.is_retired = False
-        """Whether the process may be stuck. It then gets no new call, and is stopped after its last one."""
-        self.started: asyncio.Future[Schemas] = asyncio.ensure_future(self._start(config, startup_timeout_s))
-
-    async def _start(self, config: MultiTurnConfig, timeout_s: float) -> Schemas:
-        reader, self.writer = await asyncio.open_connection(sock=self._socket, limit=MAX_MESSAGE_BYTES)
-        paths = config.tool_config_path, config.function_tool_path, config.mcp_config_path
-        send(self.writer, [*paths, config.max_tool_response_length])
-        answer = f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
-        with suppress(TimeoutError, ValueError, OSError):
-            answer = json.loads(await asyncio.wait_for(reader.readline(), timeout_s))
-        if isinstance(answer, str):
-            self.stop()
-            raise UserError(answer)
-        self._listener = asyncio.ensure_future(self._listen(reader))
-        return answer
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        with suppress(OSError, ValueError):
-            async for line in reader:
-                call_id, *outcome = json.loads(line)
-                if (call := self.calls.get(call_id)) and not call.done():
-                    call.set_result(tuple(outcome))
-        self.stop()
-
-    def stop(self) -> None:
-        """Kill the process, and fail the calls that are still waiting for it."""
-        if self._popen.returncode is None:
-            self.is_retired = True
-            exit_reason = kill(self._popen)
-            getattr(self, "writer", self._socket).close()  # There is no writer until `_start` has connected.
-            for call in self.calls.values():
-                if not call.done():
-                    call.set_result((f"The tool's process ended with {exit_reason}.", [], 0.0, "exception", {}))
+RETRY_DELAYS_S = (1.0, 4.0)
+"""The waits before a call that has met an outage is made again."""
 
 
 class ToolPool:
     """The processes that run tools. They start with the first call, and end with the thread that made that call."""
 
-    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float) -> None:
-        self._config, self._startup_timeout_s = config, startup_timeout_s
-        self._homes: dict[str, _Process] = {}
+    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()) -> None:
+        self._config, self._startup_timeout_s, self._pass_env = config, startup_timeout_s, pass_env
+        self._environment = environment_without_secrets(pass_env)
+        self._sources: ToolSources | None = None
+        self._homes: dict[str, ToolProcess] = {}
         """The process that holds each episode's state."""
-        self._processes: list[_Process] = []
-        self._call_ids = itertools.count()
+        self._processes: list[ToolProcess] = []
+        self._unrepeatable: set[str] = set()
+        self._spare: ToolProcess | None = None
+        """The process in which the suspects of a crash run one at a time."""
+        self._spare_lock, self._suspects = asyncio.Lock(), 0
 
     async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
         """Run a tool. `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised."""
-        process, call_id = self._process_of(episode["request_id"]), next(self._call_ids)
-        process.calls[call_id] = outcome = asyncio.get_running_loop().create_future()
+        call = Call(name, arguments, episode)
+        outcome = await self._attempt(call)
+        for delay_s in RETRY_DELAYS_S:
+            if outcome.fault == OUTAGE and name not in self._unrepeatable:
+                await asyncio.sleep(delay_s)
+                outcome = await self._attempt(call)
+        if not outcome.fault:
+            return outcome
+        fault = "exception" if outcome.fault == LOST else outcome.fault
+        return outcome._replace(fault=fault, note=withheld_advice(outcome.text, self._pass_env) or outcome.note)
+
+    async def read_schemas(self) -> Schemas:
+        """Load the tools in a temporary process and return their schemas, or raise a UserError."""
+        process = self._new_process()
         try:
-            await asyncio.shield(process.started)
-            send(process.writer, [call_id, name, arguments, episode])
-            return await asyncio.wait_for(outcome, self._config.tool_timeout_s)
-        except TimeoutError:
-            process.is_retired = True
-            return f"The tool gave no answer within {self._config.tool_timeout_s:g} s.", [], 0.0, "timeout", {}
+            return await process.started
         except UserError as error:
-            return str(error), [], 0.0, "exception", {}
+            raise UserError(f"{error} {withheld_advice(str(error), self._pass_env)}".rstrip()) from None
         finally:
-            del process.calls[call_id]
-            if process.is_retired and not process.calls:
-                process.stop()
+            process.stop()
 
     def forget(self, episode_id: str) -> None:
         """Free the state that an episode's tools have kept."""
-        process = self._homes.pop(episode_id, None)
-        if process and not process.is_retired and process.started.done():
-            send(process.writer, episode_id)
+        if process := self._homes.pop(episode_id, None):
+            process.forget(episode_id)
 
     def close(self) -> None:
-        for process in self._processes:
+        for process in filter(None, [*self._processes, *self._homes.values(), self._spare]):
             process.stop()
 
-    def _process_of(self, episode_id: str) -> _Process:
+    async def _attempt(self, call: Call) -> Outcome:
+        try:
+            process = self._process_of(call.episode["request_id"])
+            outcome = await process.call(call)
+            self._unrepeatable.update(process.unrepeatable)
+            # Another call may have crashed the process, and a session may have been lost before this call.
+            if outcome.fault == LOST and (process.calls_at_end > 1 or self._config.mcp_config_path):
+                if call.name in self._unrepeatable:
+                    return outcome._replace(fault=OUTAGE)
+                await self._require_servers()
+                return await self._call_alone(call)
+            if outcome.fault == "timeout":
+                await self._require_servers()
+            return outcome
+        except (UserError, OSError) as error:  # A new process cannot be started, or cannot load the tools.
+            return Outcome(str(error), fault=OUTAGE)
+
+    async def _require_servers(self) -> None:
+        """Raise a UserError unless a new process can reach the MCP servers."""
+        if self._config.mcp_config_path:
+            self._replace_retired()
+            await asyncio.shield(self._processes[-1].started)
+
+    async def _call_alone(self, call: Call) -> Outcome:
+        """Make a call again where no other one runs, so that a second crash is its own."""
+        self._suspects += 1
+        try:
+            async with self._spare_lock:
+                if not self._spare or self._spare.is_retired:
+                    self._spare = self._new_process()
+                outcome = await self._spare.call(call)
+                self._spare.forget(call.episode["request_id"])
+                if outcome.fault in (LOST, "timeout") and self._config.mcp_config_path:
+                    # The pool's processes may have connected before this loss, so they prove nothing.
+                    self._spare = self._new_process()
+                    await asyncio.shield(self._spare.started)
+                return outcome
+        finally:
+            self._suspects -= 1
+            if self._spare and not self._suspects:
+                self._spare.stop()
+
+    def _process_of(self, episode_id: str) -> ToolProcess:
         if episode_id not in self._homes or self._homes[episode_id].is_retired:
-            self._homes[episode_id] = self._least_busy()
+            self._replace_retired()
+            self._homes[episode_id] = min(self._processes, key=lambda process: len(process.calls))
         return self._homes[episode_id]
 
-    def _least_busy(self) -> _Process:
+    def _replace_retired(self) -> None:
         self._processes = [process for process in self._processes if not process.is_retired]
         while len(self._processes) < self._config.tool_processes:
-            self._processes.append(_Process(self._config, self._startup_timeout_s))
-        return min(self._processes, key=lambda process: len(process.calls))
+            self._processes.append(self._new_process())
+
+    def _new_process(self) -> ToolProcess:
+        passed = {name: self._environment[name] for name in self._pass_env}
+        self._sources = self._sources or ToolSources.read(self._config, passed)
+        return ToolProcess(self._sources, self._environment, self._startup_timeout_s)
 
 
-def read_schemas(config: MultiTurnConfig, startup_timeout_s: float) -> Schemas:
-    """Load the tools in a temporary process and return their schemas, or raise a UserError if they do not load."""
-
-    async def ask() -> Schemas:
-        process = _Process(config, startup_timeout_s)
-        schemas = await process.started
-        process.stop()
-        return schemas
-
-    return asyncio.run(ask())
+def read_schemas(config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()) -> Schemas:
+    """Return the schemas of a run's tools, or raise a UserError if they do not load."""
+    return asyncio.run(ToolPool(config, startup_timeout_s, pass_env).read_schemas())

@@ -1,7 +1,10 @@
 """The main loop of a tool process, which runs many calls at a time. Its messages are lines of JSON."""
 
 import asyncio
+import base64
 import json
+import os
+import pickle
 import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +14,22 @@ from types import SimpleNamespace
 from typing import Any
 
 from config.errors import UserError
+from config.failures import is_outage
 from config.system.json_values import to_json_value
-from config.system.tool_values import describe_error, text_and_images
+from config.system.tool_errors import DOUBT, is_tool_outage
+from config.system.tool_values import OUTAGE, Outcome, describe_error, text_and_images
 from config.system.user_code import accepted_arguments, user_imports_first
-from reward.tools.loading import KEY, function_tools, listed_tools
-from reward.tools.mcp_servers import mcp_tools
+from reward.tools import BaseTool
+from reward.tools.files import KEY, ToolSources
+from reward.tools.loading import function_tools, listed_tools
+from reward.tools.mcp_servers import LostSessionError, mcp_tools
 from reward.verl_imports import stand_in_for_verl
 
 MAX_MESSAGE_BYTES = 2**28
+LONGEST_SECRET = 2**13
+"""This much more of a text is sent than is shown, since a secret that is cut in two could not be hidden."""
+LOST = "lost"
+"""The fault of a call whose process or MCP session has ended. It is not known yet whose fault that is."""
 THREADS = 256
 """The threads for tools that are not async. They mostly wait, so there are many."""
 
@@ -31,7 +42,8 @@ def serve(descriptor: int) -> None:
 async def _serve(connection: socket.socket) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
-    config_path, function_path, mcp_path, max_length = json.loads(await reader.readline())
+    sources: ToolSources = pickle.loads(base64.b64decode(json.loads(await reader.readline())))
+    kept = sources.config.max_tool_response_length + LONGEST_SECRET
     stand_in_for_verl()
     episodes: dict[str, SimpleNamespace] = {}
 
@@ -41,36 +53,51 @@ async def _serve(connection: socket.socket) -> None:
         fresh = SimpleNamespace(extra_fields=episode.pop("extra_fields"), metrics={})
         agent_data = episodes.setdefault(episode["request_id"], fresh)
         vars(agent_data).update(episode)
-        text, images, reward, fault = await _call(tools[name], arguments, agent_data)
-        if len(text) > 2 * max_length:  # The conversation keeps no more than this of either end.
-            text = text[:max_length] + text[-max_length:]
-        send(writer, [call_id, text, images, reward, fault, _as_plain(agent_data.extra_fields)])
+        outcome = await _call(tools[name], arguments, agent_data)
+        text = outcome.text
+        if len(text) > 2 * kept:  # The conversation reads no more than this of either end.
+            text = text[:kept] + text[-kept:]
+        send(writer, [call_id, *outcome._replace(text=text, fields=_as_plain(agent_data.extra_fields))])
 
     async with AsyncExitStack() as resources:
         try:
-            loaded = []
-            for path, load in ((config_path, listed_tools), (function_path, function_tools)):
-                if path:
-                    file = Path(path).expanduser()
-                    resources.enter_context(user_imports_first(file))
-                    loaded += list(load(file))
-            if mcp_path:
-                loaded += await mcp_tools(Path(mcp_path).expanduser(), resources)
-            tools = {tool.name: tool for tool in loaded}
-            if not loaded or len(tools) < len(loaded):
-                names = ", ".join(tool.name for tool in loaded) or "none"
-                raise UserError(f"{KEY} needs at least one tool, each with a distinct name, and has: {names}.")
-            send(writer, [tool.tool_schema.model_dump(exclude_none=True) for tool in loaded])
+            tools = await _load(sources, resources)
+            schemas = [tool.tool_schema.model_dump(exclude_none=True) for tool in tools.values()]
+            unrepeatable = [name for name, tool in tools.items() if not getattr(tool, "is_repeatable", True)]
+            send(writer, [schemas, unrepeatable])
         except UserError as error:
             send(writer, str(error))
         running: set[asyncio.Task[None]] = set()
-        async for line in reader:
-            if isinstance(message := json.loads(line), str):  # This episode has ended.
-                episodes.pop(message, None)
-                continue
-            task = asyncio.create_task(answer(*message))
-            running.add(task)  # The event loop holds only a weak reference to a task.
-            task.add_done_callback(running.discard)
+        try:
+            async for line in reader:
+                if isinstance(message := json.loads(line), str):  # This episode has ended.
+                    episodes.pop(message, None)
+                    continue
+                task = asyncio.create_task(answer(*message))
+                running.add(task)  # The event loop holds only a weak reference to a task.
+                task.add_done_callback(running.discard)
+        except asyncio.CancelledError:
+            # MCP's client does this when it loses a server. Ending in good order would wait for the tools' threads.
+            os._exit(1)
+
+
+async def _load(sources: ToolSources, resources: AsyncExitStack) -> dict[str, BaseTool]:
+    config, loaded = sources.config, list[BaseTool]()
+    if config.tool_config_path:
+        file = Path(config.tool_config_path).expanduser()
+        resources.enter_context(user_imports_first(file))
+        loaded += listed_tools(file, sources.classes)
+    if config.function_tool_path:
+        file = Path(config.function_tool_path).expanduser()
+        resources.enter_context(user_imports_first(file))
+        loaded += function_tools(file)
+    if config.mcp_config_path:
+        loaded += await mcp_tools(sources.servers, config.mcp_config_path, resources)
+    tools = {tool.name: tool for tool in loaded}
+    if not loaded or len(tools) < len(loaded):
+        names = ", ".join(tool.name for tool in loaded) or "none"
+        raise UserError(f"{KEY} needs at least one tool, each with a distinct name, and has: {names}.")
+    return tools
 
 
 def send(writer: asyncio.StreamWriter, message: Any) -> None:
@@ -86,8 +113,8 @@ def _as_plain(fields: Any) -> dict[str, Any]:
         return {}
 
 
-async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[str, list[str], float, str | None]:
-    """Return a tool's text, images, reward and fault. As in verl, an instance is created and released for each call."""
+async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcome:
+    """Run a tool. As in verl, an instance is created and released for each call."""
     try:
         create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
         created = await tool.create(**accepted_arguments(tool.create, {"create_kwargs": create_kwargs}))
@@ -97,10 +124,14 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> tuple[
             response, reward, _ = await tool.execute(instance, arguments, **kwargs)
         finally:
             await tool.release(instance)
-        return *_text_and_images(response), float(reward or 0), None
+        return Outcome(*_text_and_images(response), float(reward or 0))
+    except LostSessionError as error:
+        return Outcome(str(error), fault=LOST)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return describe_error(error), [], 0.0, "exception"
+        if is_tool_outage(error, arguments):
+            return Outcome(describe_error(error), fault=OUTAGE)
+        return Outcome(describe_error(error), fault="exception", note=DOUBT if is_outage(error) else "")
 
 
 def _text_and_images(response: Any) -> tuple[str, list[str]]:

@@ -1,31 +1,38 @@
 """The conversation as an agent loop sees it: a current context to add to, and the run's tools."""
 
 import asyncio
+import itertools
 import uuid
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from config.schema import MultiTurnConfig
+from config.schema import ROLLOUT, MultiTurnConfig
 from config.secrets import redacted
-from rollout.agents.chat import Chat, Message, read_messages
+from config.system.tool_values import OUTAGE, Outcome
+from config.system.withheld import secrets_in, without_secrets
+from rollout.agents.chat import Chat, Message, read_messages, text_of
 from rollout.agents.conversation import Conversation
 from rollout.agents.history import Turn
 from rollout.agents.interface import MAX_REQUEST_BYTES, LimitReachedError, RefusedError, Reply, ToolOutput, with_images
 from rollout.agents.tool_calls import ToolCall
+from rollout.agents.trace import Trace
 
 TRUNCATION_MARK = "...(truncated)..."
+WARNINGS = {
+    "dropped": f"A tool call was not run, since its reply had more than {ROLLOUT}.multi_turn.max_parallel_calls.",
+    "truncated": f"A tool's output was cut to {ROLLOUT}.multi_turn.max_tool_response_length.",
+    "overflowed": (
+        "An episode has ended because a tool's output did not fit. Raise data.max_response_length, "
+        f"or lower {ROLLOUT}.multi_turn.max_tool_response_length."
+    ),
+}
 
 
 class Tools(Protocol):
     """The tools that a conversation can call."""
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], episode: dict[str, Any]
-    ) -> tuple[str, list[str], float, str | None, dict[str, Any]]:
-        """Return the tool's text, its images, a reward, one of `FAULTS` or None, and the episode's fields.
-
-        It never raises.
-        """
+    async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
+        """Run a tool. It never raises: the outcome's fault is then one of `FAULTS`, or `OUTAGE`."""
 
     def forget(self, episode_id: str) -> None:
         """Free the state that an episode's tools have kept."""
@@ -76,8 +83,10 @@ class LoopConversation:
     async def generate(self, messages: Any = None, tools: Any = None, **options: Any) -> Reply:
         """Sample the next reply of the current context or, without changing that, the reply to `messages`."""
         conversation = self.conversation
+        self._refuse_after_outage()
         with conversation.handling_request():
             chat = Chat.of(messages=[{"role": "user"}] if messages is None else messages, tools=tools, **options)
+            _hide_secrets(chat.messages)
             if tools is None and conversation.row.get("uses_tools"):
                 chat.tools = conversation.schemas
             return await (self._next_reply(chat) if messages is None else conversation.complete(chat))
@@ -101,18 +110,29 @@ class LoopConversation:
         return reply
 
     async def call_tool(self, call: ToolCall) -> ToolOutput:
-        """Run a tool call and return its output, truncated to the limit. A failure becomes a message for the model."""
-        trace, names = self.conversation.trace, [schema["function"]["name"] for schema in self.conversation.schemas]
-        images, reward = list[str](), 0.0
-        fault: str | None
-        if problem := call.problem(names):
-            text, fault = problem
+        """Run a tool call and return its output, truncated to the limit.
+
+        A failure becomes a message for the model, unless it is an outage, which ends the episode.
+        """
+        trace, limits = self.conversation.trace, self.conversation.context.limits
+        self._refuse_after_outage()
+        if problem := call.problem([schema["function"]["name"] for schema in self.conversation.schemas]):
+            outcome = Outcome(problem[0], fault=problem[1])
         else:
-            text, images, reward, fault, fields = await self._tools.call(call.name, call.arguments, self._agent_data())
-            trace.extra_fields = trace.extra_fields if fault else fields
-        self.count_call(fault, reward)
-        text = f"Error: {redacted(text)}" if fault else text  # An error may quote a URL with its key.
-        return ToolOutput(_truncated(text, self.conversation.context.limits), images)
+            outcome = await self._tools.call(call.name, call.arguments, self._agent_data())
+        if outcome.note:
+            trace.note(outcome.note)
+        if outcome.fault == OUTAGE:
+            trace.note_outage(f"The tool {call.name} is out of service. {redacted(outcome.text)}")
+        self._refuse_after_outage()
+        if not outcome.fault:
+            trace.extra_fields = outcome.fields or {}
+        self.count_call(outcome.fault, outcome.reward)
+        # An error may quote a URL with a key that is not known.
+        text = f"Error: {redacted(outcome.text)}" if outcome.fault else without_secrets(outcome.text)
+        text = text.encode(errors="replace").decode()
+        _count(trace, "truncated", len(text) > limits.max_tool_response_length)
+        return ToolOutput(_truncated(text, limits), list(outcome.images))
 
     def count_call(self, fault: str | None, reward: float = 0.0) -> None:
         self.conversation.trace.tool_rewards.append(reward)
@@ -130,6 +150,10 @@ class LoopConversation:
     def close(self) -> None:
         self._tools.forget(self._id)
 
+    def _refuse_after_outage(self) -> None:
+        if self.conversation.trace.is_outage:
+            raise RefusedError(f"The episode has ended. {self.conversation.trace.failure}")
+
     def _agent_data(self) -> dict[str, Any]:
         """Return what verl tells a tool about its episode."""
         trace, row = self.conversation.trace, self.conversation.row
@@ -146,17 +170,54 @@ class LoopConversation:
         }
 
 
-async def use_tools(loop: LoopConversation, calls_per_turn: int) -> None:
-    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the turns run out."""
+async def use_tools(loop: LoopConversation, calls_per_turn: int | None) -> None:
+    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the turns run out.
+
+    `calls_per_turn` is 0 for a row without tools, and None for no limit.
+    """
     reply = await loop.generate()
-    while reply.tool_calls and calls_per_turn and loop.has_turns_left():
-        for output in await asyncio.gather(*map(loop.call_tool, reply.tool_calls[:calls_per_turn])):
+    while reply.tool_calls and calls_per_turn != 0 and loop.has_turns_left():
+        for output in await _outputs(loop, reply.tool_calls, calls_per_turn):
             loop.add("tool", with_images(output, output.images))
-        reply = await loop.generate()
+        try:
+            reply = await loop.generate()
+        except LimitReachedError:
+            _count(loop.conversation.trace, "overflowed", 1)
+            raise
+
+
+async def _outputs(loop: LoopConversation, calls: list[ToolCall], most: int | None) -> list[ToolOutput]:
+    """Return an answer for each call."""
+    if most is None:  # A call may need what the one before it has done.
+        return [await loop.call_tool(call) for call in calls]
+    dropped = len(calls[most:])
+    _count(loop.conversation.trace, "dropped", dropped)
+    refusal = ToolOutput(f"Error: This call was not run. A reply may have at most {most}.")
+    return [*await asyncio.gather(*map(loop.call_tool, calls[:most])), *[refusal] * dropped]
+
+
+def _count(trace: Trace, event: str, times: int) -> None:
+    trace.counts[f"tool_calls/{event}"] += times
+    if times:
+        trace.note(f"{WARNINGS[event]} The metric tool_calls/{event} counts this.")
 
 
 def _truncated(text: str, limits: MultiTurnConfig) -> str:
-    text, limit = text.encode(errors="replace").decode(), limits.max_tool_response_length
-    side = limits.tool_response_truncate_side
-    head = limit if side in ("keep_start", "left") else 0 if side in ("keep_end", "right") else limit // 2
+    limit, side = limits.max_tool_response_length, limits.tool_response_truncate_side
+    head = {"keep_start": limit, "right": limit, "middle": limit // 2}.get(side, 0)
     return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]
+
+
+def _hide_secrets(messages: list[Message]) -> None:
+    """Hide known secrets in what follows the model's first reply, such as an environment's observations."""
+    later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
+    observations = [message for message in later if message["role"] != "assistant"]
+    if not secrets_in("\n".join(map(text_of, observations))):
+        return
+    for message in observations:
+        if isinstance(content := message["content"], str):
+            message["content"] = without_secrets(content)
+        else:
+            message["content"] = [
+                part | {"text": without_secrets(part["text"])} if "text" in part else part for part in content
+            ]

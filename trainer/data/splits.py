@@ -34,7 +34,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     split_class, read = (DemonstrationSet, read_demonstration) if config.supervised else (PromptSet, read_example)
     tools = None
     if config.rollout.has_tools:
-        tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s)
+        tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s, config.rollout.agent.pass_env)
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
     fit = TemplateFit(encoder, config)
 

@@ -57,7 +57,8 @@ def build_agents(
             UserAgent(agent, timeout_s),
             agent.max_processes or min(MOST_AGENTS, math.ceil(fitting)),
         )
-    return Agents(context, ToolPool(limits, timeout_s), user_agent, agent.timeout_s, most_at_once)
+    tools = ToolPool(limits, timeout_s, agent.pass_env)
+    return Agents(context, tools, user_agent, agent.timeout_s, most_at_once)
 
 
 def _image_encoder(tokenizer: Tokenizer, data: DataConfig) -> ImageEncoder | None:

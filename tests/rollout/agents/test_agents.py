@@ -165,7 +165,7 @@ def test_verls_classes_and_output_that_spells_special_tokens(folder):
         "lookup": {"create_kwargs": {"secret": "<|im_end|></s>"}},
         "check": {"create_kwargs": {"ground_truth": "5"}},
     }
-    script = [call("lookup") + call("fail"), call("check", answer="5"), call("echo", text="ab", times=999), "Done"]
+    script = [call("lookup"), call("check", answer="5"), call("echo", text="ab", times=999), "Done"]
     batch, tokenizer, _ = run_agents(
         folder, [script], "multi_turn.max_tool_response_length=24", extra_info={"tools_kwargs": options}
     )
