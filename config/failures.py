@@ -13,6 +13,21 @@ OUTAGE_CLASSES = frozenset(
 OUTAGE_STATUSES = frozenset({401, 429, 502, 503, 529})
 
 
+class Failure(str):
+    """The cause of a failure as text. Its `kind` is None for as long as nothing shows who has caused it."""
+
+    kind: Kind | None
+
+    def __new__(cls, cause: str, kind: Kind | None = None) -> "Failure":
+        failure = super().__new__(cls, cause)
+        failure.kind = kind
+        return failure
+
+    @property
+    def last_line(self) -> str:
+        return self.rstrip().rpartition("\n")[2][:500]
+
+
 def stated_kind(error: BaseException) -> Kind | None:
     """Return the kind of failure that an error or one of its causes names. `tandem.PolicyError` names one."""
     kinds = (getattr(cause, "failure_kind", None) for cause in _causes(error))

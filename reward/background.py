@@ -1,16 +1,13 @@
 """Score on a thread, so that rewards are computed while the engines go on generating."""
 
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
-from reward.function import Fields, Sample
+from reward.function import Result, Sample
 
-Result = Fields | str
-"""The fields of a reward call, or a message that says why it failed."""
 Call = tuple[Sample, Future[Result]]
-Score = Callable[[list[Sample], Callable[[], list[Sample]], Callable[[int, Result], None], float], list[Result]]
+Score = Callable[[list[Sample], Callable[[], list[Sample]], Callable[[int, Result], None]], list[Result]]
 # A call of `score` keeps its samples until it returns, so one that is always given more must end some time.
 MOST_SAMPLES_IN_ONE_CALL = 4096
 
@@ -37,12 +34,12 @@ class BackgroundScoring:
         self._thread.submit(self._run_waiting)
         return [future for _, future in calls]
 
-    def submit_batch(self, samples: list[Sample], tolerated: float) -> list[Future[Result]]:
-        """Score the samples as one batch, which is given up once more than `tolerated` are sure to time out."""
+    def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
+        """Score the samples apart from any others, so that a batch function gets them in one call."""
         calls = [(sample, Future[Result]()) for sample in samples]
         with self._lock:
             self._batches_waiting += 1
-        self._thread.submit(self._run_batch, calls, tolerated)
+        self._thread.submit(self._run_batch, calls)
         return [future for _, future in calls]
 
     def close(self) -> None:
@@ -50,10 +47,10 @@ class BackgroundScoring:
         self._is_closed = True
         self._thread.shutdown(cancel_futures=True)
 
-    def _run_batch(self, calls: list[Call], tolerated: float) -> None:
+    def _run_batch(self, calls: list[Call]) -> None:
         with self._lock:
             self._batches_waiting -= 1
-        self._run(calls, list, tolerated)
+        self._run(calls, list)
 
     def _run_waiting(self) -> None:
         calls = self._take_waiting()
@@ -61,14 +58,14 @@ class BackgroundScoring:
         def more() -> list[Call]:
             return [] if self._batches_waiting or len(calls) >= MOST_SAMPLES_IN_ONE_CALL else self._take_waiting()
 
-        self._run(calls, more, tolerated=sys.maxsize)  # Only a long streak of time-outs gives these up.
+        self._run(calls, more)
 
     def _take_waiting(self) -> list[Call]:
         with self._lock:
             calls, self._waiting = self._waiting, []
         return calls
 
-    def _run(self, calls: list[Call], more: Callable[[], list[Call]], tolerated: float) -> None:
+    def _run(self, calls: list[Call], more: Callable[[], list[Call]]) -> None:
         """Score the calls' samples. Those that `more` gives meanwhile are added to `calls`."""
 
         def more_samples() -> list[Sample]:
@@ -82,7 +79,7 @@ class BackgroundScoring:
 
         try:
             if calls:
-                self._score([sample for sample, _ in calls], more_samples, resolve, tolerated)
+                self._score([sample for sample, _ in calls], more_samples, resolve)
         except Exception as error:
             for _, future in calls:
                 if not future.done():

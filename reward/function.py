@@ -1,12 +1,14 @@
 """Call a reward function in whichever form it was written, and read what it returns."""
 
 import inspect
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from config.errors import UserError
+from config.failures import Failure
 from config.system.json_values import to_json_value
 from config.system.user_code import accepted_arguments
 
@@ -24,13 +26,18 @@ EASYR1_REWARD_TYPES = {"reward_inputs": "batch", "reward_input": "sequential"}
 """The form of an EasyR1 reward function, by the name of its first parameter."""
 TOKEN_REWARDS = "\0token_rewards"
 """The field in which a reward for each token travels to the driver. No user's field has this name."""
+IS_BARE = "\0is_bare"
+"""The field that marks a result whose `acc` is only a copy of a bare number."""
+LONGEST_TEXT, LARGEST_FIELD = 100_000, 2**20
+"""The characters that a field may have: as text, and as any other value written in JSON."""
 Sample = dict[str, Any]
 """One response to score: the arguments of a reward function, by their singular names."""
 Fields = dict[str, Any]
 """The result for one response: JSON values by name, which always include `score`."""
-
-
-NOT_APPLICABLE = "No reward function gave this response a score: each returned None. To score such responses, return 0."
+Result = Fields | Failure
+NOT_APPLICABLE = Failure(
+    "No reward function gave this response a score: each returned None. To score such responses, return 0.", "policy"
+)
 
 
 def is_async(function: Any) -> bool:
@@ -80,12 +87,12 @@ class RewardFunction:
         }
         return self._function(**arguments | self._kwargs)
 
-    def read(self, returned: Any, samples: list[Sample]) -> list[Fields | str]:
+    def read(self, returned: Any, samples: list[Sample]) -> list[Result]:
         """Convert a raw result into the fields of each sample, or a message that says what is wrong with them."""
         return read_results(returned if self.is_batch else [returned], samples, self._bare_names)
 
 
-def read_results(returned: Any, samples: list[Sample], bare_names: tuple[str, ...]) -> list[Fields | str]:
+def read_results(returned: Any, samples: list[Sample], bare_names: tuple[str, ...]) -> list[Result]:
     if not isinstance(returned, Iterable) or len(results := list(returned)) != len(samples):
         count = len(results) if isinstance(returned, Iterable) else f"{returned!r:.60}, and no list of"
         raise ValueError(f"The reward function returned {count} results for {len(samples)} responses.")
@@ -95,7 +102,7 @@ def read_results(returned: Any, samples: list[Sample], bare_names: tuple[str, ..
     ]
 
 
-def read_result(result: Any, bare_names: tuple[str, ...], token_ids: list[int] | None = None) -> Fields | str:
+def read_result(result: Any, bare_names: tuple[str, ...], token_ids: list[int] | None = None) -> Result:
     """Return the fields of one result, or a message if it has no finite score. A bare number gets `bare_names`.
 
     If the function has seen `token_ids`, its score may be a list with a reward for each.
@@ -103,7 +110,7 @@ def read_result(result: Any, bare_names: tuple[str, ...], token_ids: list[int] |
     if isinstance(result, Mapping):
         fields = {str(name): to_json_value(value) for name, value in result.items()}
         if "score" not in fields:
-            return f"The reward function returned a dict without 'score'. It has: {', '.join(fields)}."
+            return Failure(f"The reward function returned a dict without 'score'. It has: {', '.join(fields):.300}.")
     else:
         fields = dict.fromkeys(bare_names, to_json_value(result))
     while isinstance(fields["score"], list) and len(fields["score"]) == 1:  # A tensor with one element.
@@ -119,11 +126,22 @@ def read_result(result: Any, bare_names: tuple[str, ...], token_ids: list[int] |
                 if token_ids is None
                 else f"{len(per_token)} rewards for {len(token_ids)} tokens"
             )
-            return f"The reward function gave {counted}. A list must have one reward for each of response_ids."
+            return Failure(f"The reward function gave {counted}. A list must have one reward for each of response_ids.")
         fields = (fields if isinstance(result, Mapping) else {}) | {"score": sum(per_token), TOKEN_REWARDS: per_token}
     if not isinstance(fields["score"], int | float) or not math.isfinite(fields["score"]):
-        return f"The reward function gave the score {fields['score']!r:.100}, which is not a finite number."
-    return fields
+        return Failure(f"The reward function gave the score {fields['score']!r:.100}, which is not a finite number.")
+    if "acc" in fields and not isinstance(result, Mapping):
+        return fields | {IS_BARE: True}
+    return {name: value if name == TOKEN_REWARDS else _within_limit(value) for name, value in fields.items()}
+
+
+def _within_limit(value: Any) -> Any:
+    """Shorten a huge field, which each step would otherwise copy, search for secrets and store."""
+    if isinstance(value, str) and len(value) > LONGEST_TEXT:
+        return f"{value[:LONGEST_TEXT]}... ({len(value) - LONGEST_TEXT:,} more characters were cut)"
+    if isinstance(value, list | dict) and (size := len(json.dumps(value))) > LARGEST_FIELD:
+        return f"(This field was dropped, since it has {size:,} characters. The limit is {LARGEST_FIELD:,}.)"
+    return value
 
 
 def adapt_easyr1_function(function: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:

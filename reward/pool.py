@@ -13,22 +13,27 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
 from config.errors import UserError
+from config.failures import Failure
 from config.schema import RewardConfig
 from config.system.machine import usable_cores
 from config.system.spawn import kill, spawn
-from reward.background import BackgroundScoring, Result
-from reward.function import KEY, Sample
+from reward.background import BackgroundScoring
+from reward.function import KEY, NOT_APPLICABLE, Result, Sample
 from reward.process import timed_out
 
 POLL_S = 0.1
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
 CHANCE_OF_FALSE_ALARM = 1e-5
-GIVEN_UP = "The batch was given up before this call had ended, since others kept timing out."
+GIVEN_UP = Failure("The batch was given up before this call had ended, since others kept timing out.", "infrastructure")
 
 
 def _ignore(*_: object) -> None:
     """Do nothing, for a caller that wants no report."""
+
+
+def _may_be_caused_by_one_response(result: Result) -> bool:
+    return isinstance(result, Failure) and result.kind != "infrastructure" and result != NOT_APPLICABLE
 
 
 @dataclass
@@ -73,10 +78,12 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         self.is_loaded = self._is_async = False
         self.takes_batches = False
         """Whether the function scores many samples in one call, once it is loaded."""
+        self.splits = 0
+        """How many calls on several samples have failed, and were repeated for each sample by itself."""
         self.arguments: set[str] = set()
         """The arguments that the reward function takes, once it is loaded."""
         self._queue: deque[_Call] = deque()
-        self._failures = self._timeouts = self._timeouts_in_a_row = 0
+        self._timeouts = self._timeouts_in_a_row = 0
         self._on_result: Callable[[int, Result], None] = _ignore
         self._results: dict[int, Result] = {}
 
@@ -96,13 +103,11 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         samples: list[Sample],
         more: Callable[[], list[Sample]] = list,
         on_result: Callable[[int, Result], None] = _ignore,
-        tolerated: float = math.inf,
     ) -> list[Result]:
         """Return the fields of each sample, or a message that says why it failed.
 
         `more` is called now and then. It returns further samples, or ends the wait by raising. `on_result` gets each
-        row's result at once. If calls time out and more than `tolerated` samples are going to fail, the rest get
-        `GIVEN_UP`.
+        row's result at once. After a long streak of time-outs, the rest get `GIVEN_UP`.
         """
         for index, process in enumerate(self._processes):
             if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
@@ -114,8 +119,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         size = max(1, len(samples)) if self.takes_batches else 1
         self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
         self._results, self._on_result = {}, on_result
-        self._failures = self._timeouts = self._timeouts_in_a_row = 0
-        while len(self._results) < len(samples) and not self._is_hopeless(tolerated):
+        self._timeouts = self._timeouts_in_a_row = 0
+        while len(self._results) < len(samples) and not self._is_hopeless():
             for sample in more():
                 self._queue.append(_Call(range(len(samples), len(samples) + 1)))
                 samples.append(sample)
@@ -130,14 +135,27 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     def _concurrency(self) -> int:
         return self._config.max_concurrent if self._is_async else len(self._processes)
 
-    def _is_hopeless(self, tolerated: float) -> bool:
+    def _is_hopeless(self) -> bool:
         """Return whether waiting for further time-outs is of no use."""
         ratio = self._config.max_failure_ratio
-        if not self._timeouts or ratio == 1 or tolerated == math.inf:
+        if not self._timeouts or ratio == 1:
             return False
         # The calls in flight may all be slow ones. After them, so long a streak is no chance at a tolerated ratio.
         streak = self._concurrency + (math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0)
-        return self._failures > tolerated or self._timeouts_in_a_row > streak
+        return self._timeouts_in_a_row > streak
+
+    def _record_call(self, rows: range, results: list[Result]) -> None:
+        # One response can make a batch function raise, and must not take the others with it.
+        is_shared_failure = len(rows) > 1 and all(map(_may_be_caused_by_one_response, results))
+        if is_shared_failure:
+            self._split(rows, is_isolated=False)
+            return
+        for row, result in zip(rows, results, strict=True):
+            self._record(row, result)
+
+    def _split(self, rows: range, is_isolated: bool) -> None:
+        self.splits += 1
+        self._queue.extend(_Call(range(row, row + 1), is_isolated) for row in rows)
 
     def _record(self, row: int, result: Result) -> None:
         self._results[row] = result
@@ -146,7 +164,6 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
         self._timeouts += is_timeout
         self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
-        self._failures += isinstance(result, str)
         self._on_result(row, result)
 
     def _dispatch(self, samples: list[Sample]) -> None:
@@ -190,8 +207,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             return
         if process.ready:
             call_id, results = message
-            for row, result in zip(process.calls.pop(call_id).rows, results, strict=True):
-                self._record(row, result)
+            rows = process.calls.pop(call_id).rows
+            self._record_call(rows, [Failure(*one) if isinstance(one, tuple) else one for one in results])
         elif isinstance(message, str):
             raise UserError(message)
         else:
@@ -208,11 +225,11 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             path = self._config.custom_reward_function.path
             raise UserError(f"{KEY}.path: importing {path} {problem}." if path else f"Loading the rewards {problem}.")
         self._processes.append(_Process(self._config))
-        crash = f"The reward function crashed its process: {exit_reason}."
+        crash = Failure(f"The reward function crashed its process: {exit_reason}.")
         cause = timed_out(self._config.timeout_s) if is_late else crash
         for call in process.calls.values():
             if len(call.rows) > 1:
-                self._queue.extend(_Call(range(row, row + 1), is_isolated=True) for row in call.rows)
+                self._split(call.rows, is_isolated=True)
             elif len(process.calls) > 1:
                 self._queue.append(_Call(call.rows, is_isolated=True))
             else:

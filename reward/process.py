@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from config.errors import UserError
+from config.failures import Failure
 from config.schema import RewardConfig
-from reward.function import Sample
+from reward.function import Result, Sample
 from reward.loading import Reward, load_reward
 from reward.scorers import code
 from reward.weighted import call_now, failed
@@ -40,7 +41,7 @@ def _serve_sequentially(connection: Connection, reward: Reward) -> None:
     """Answer one call at a time on the main thread, where the function may use `signal.alarm`."""
     while True:
         call_id, samples = connection.recv()
-        connection.send((call_id, call_now(reward, samples)))
+        _answer(connection, call_id, call_now(reward, samples))
 
 
 async def _serve_concurrently(connection: Connection, reward: Reward, timeout_s: float) -> None:
@@ -49,9 +50,9 @@ async def _serve_concurrently(connection: Connection, reward: Reward, timeout_s:
         try:
             async with deadline:
                 results = reward.read(await reward.call(samples), samples)
-        except (Exception, SystemExit):
-            results = [timed_out(timeout_s)] * len(samples) if deadline.expired() else failed(samples)
-        connection.send((call_id, results))
+        except (Exception, SystemExit) as error:
+            results = [timed_out(timeout_s)] * len(samples) if deadline.expired() else failed(error, samples)
+        _answer(connection, call_id, results)
 
     running: set[asyncio.Task[Any]] = set()
     while True:
@@ -60,6 +61,11 @@ async def _serve_concurrently(connection: Connection, reward: Reward, timeout_s:
         task.add_done_callback(running.discard)
 
 
-def timed_out(timeout_s: float) -> str:
+def _answer(connection: Connection, call_id: int, results: list[Result]) -> None:
+    """Send the results, with each failure as a pair of its cause and its kind."""
+    connection.send((call_id, [(str(one), one.kind) if isinstance(one, Failure) else one for one in results]))
+
+
+def timed_out(timeout_s: float) -> Failure:
     """Return the message for a sample whose call took too long."""
-    return f"The reward function took more than {timeout_s:g} s (reward.timeout_s)."
+    return Failure(f"The reward function took more than {timeout_s:g} s (reward.timeout_s).")

@@ -8,7 +8,7 @@ from typing import Any
 
 from config.system.json_values import to_json_value
 from config.system.user_code import accepted_arguments
-from reward.function import NOT_APPLICABLE, Fields, Sample, is_async, read_results
+from reward.function import NOT_APPLICABLE, Result, Sample, is_async, read_results
 
 
 def has_trl_signature(function: Callable[..., Any]) -> bool:
@@ -42,9 +42,12 @@ class TrlFunction:
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * len(rows)),
         }
+        environments = [row.get("environment") for row in rows]
+        if any(one is not None for one in environments):
+            offered["environments"] = [None if one is None else SimpleNamespace(**one) for one in environments]
         return self._function(**accepted_arguments(self._function, offered) | self._kwargs)
 
-    def read(self, returned: Any, samples: list[Sample]) -> list[Fields | str]:
+    def read(self, returned: Any, samples: list[Sample]) -> list[Result]:
         """As in TRL, None and NaN mean that the function does not apply to a response."""
         returned = to_json_value(list(returned) if inspect.isgenerator(returned) else returned)
         results = read_results(returned, samples, self._bare_names)

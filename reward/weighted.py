@@ -5,10 +5,9 @@ import inspect
 import traceback
 from typing import Any, NamedTuple
 
-from reward.function import NOT_APPLICABLE, TOKEN_REWARDS, Fields, RewardFunction, Sample
+from config.failures import Failure, is_outage, stated_kind
+from reward.function import NOT_APPLICABLE, TOKEN_REWARDS, Fields, Result, RewardFunction, Sample
 from reward.trl_function import TrlFunction
-
-Result = Fields | str
 
 
 class Part(NamedTuple):
@@ -41,8 +40,8 @@ class WeightedRewards:
             try:
                 returned = function.call(own)
                 return function.read(await returned if inspect.isawaitable(returned) else returned, own)
-            except (Exception, SystemExit):
-                return failed(own)
+            except (Exception, SystemExit) as error:
+                return failed(error, own)
 
         async def call_part(part: Part) -> list[Result]:
             calls = await asyncio.gather(*(call_one(part.function, own) for own in _calls(part, samples)))
@@ -54,8 +53,9 @@ class WeightedRewards:
         return list(map(self._combined, zip(*returned, strict=True)))
 
     def _combined(self, results: tuple[Result, ...]) -> Result:
-        if failure := next((one for one in results if isinstance(one, str) and one != NOT_APPLICABLE), None):
-            return failure
+        if failures := [one for one in results if isinstance(one, Failure) and one != NOT_APPLICABLE]:
+            # A response that has made one function fail is a loss, whether or not another is down.
+            return min(failures, key=lambda failure: ("policy", None, "infrastructure").index(failure.kind))
         scored = [(part, dict(own)) for part, own in zip(self._parts, results, strict=True) if isinstance(own, dict)]
         if not scored:
             return NOT_APPLICABLE
@@ -78,10 +78,11 @@ def call_now(reward: RewardFunction | TrlFunction | WeightedRewards, samples: li
     try:
         returned = reward.call(samples)
         return reward.read(asyncio.run(returned) if inspect.iscoroutine(returned) else returned, samples)
-    except (Exception, SystemExit):
-        return failed(samples)
+    except (Exception, SystemExit) as error:
+        return failed(error, samples)
 
 
-def failed(samples: list[Sample]) -> list[Result]:
-    """Return the current exception's traceback as the result of each sample."""
-    return [traceback.format_exc().rstrip()] * len(samples)
+def failed(error: BaseException, samples: list[Sample]) -> list[Result]:
+    """Return an error's traceback as the result of each sample."""
+    cause = "".join(traceback.format_exception(error)).rstrip()
+    return [Failure(cause, "infrastructure" if is_outage(error) else stated_kind(error))] * len(samples)

@@ -123,13 +123,17 @@ class RewardConfig:
     startup_timeout_s: float = setting(300.0, above=0)
     """Timeout in seconds for importing the reward function's file."""
     failure_score: float | None = setting(None)
-    """Score of a response whose reward call failed; null leaves the response out."""
+    """Score of an episode whose failure the policy may have caused; null is the run's lowest score, and at most 0."""
     max_failure_ratio: float = setting(0.5, at_least=0, at_most=1)
-    """Fraction of failed reward calls above which a batch is retried."""
+    """Fraction of a step's episodes that outages may cost. Above it, retries wait, and then the run saves and stops."""
     max_retries: int = setting(3, at_least=0)
-    """Maximum retries of such a batch, after which the run saves a checkpoint and stops."""
+    """Maximum retries of a failed reward call, and of an episode that has met an outage."""
     retry_wait_s: float = setting(5.0, at_least=0)
     """Seconds to wait before the first retry; each later retry waits 4 times as long as the one before."""
+
+    def wait_before(self, retry: int) -> float:
+        """Return the seconds to wait before a retry, of which the first is 0."""
+        return self.retry_wait_s * 4.0**retry
 
     @property
     def is_custom(self) -> bool:

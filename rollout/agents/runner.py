@@ -9,14 +9,16 @@ from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, 
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from config.schema import ROLLOUT
+from config.schema import ROLLOUT, RewardConfig
 from rollout.agents.conversation import MAX_REFUSALS, AgentContext, Conversation
 from rollout.agents.interface import AgentFailedError, LimitReachedError
 from rollout.agents.loop import LoopConversation, Tools, use_tools
+from rollout.agents.outages import AgentOutageError, OutageRetries
 from rollout.agents.service.messages import Abandoned, Ended, Event
 from rollout.batch import Array, Batch, Finish, objects
 from rollout.engines.base import Completion, Request, Sampling
@@ -26,7 +28,10 @@ if TYPE_CHECKING:
     from rollout.agents.user_agent import UserAgent
 
 CLOSE_WAIT_S = 10.0
-NO_REQUEST = "The agent ended without a request to the model. It must use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
+NO_REQUEST = (
+    "The agent ended without a request to the model. If its client caches responses, as dspy does by default, turn "
+    "that off. Otherwise make it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
+)
 
 
 class Agents:
@@ -35,8 +40,15 @@ class Agents:
     conversation_class = Conversation
 
     def __init__(
-        self, context: AgentContext, tools: Tools, user_agent: "UserAgent | None", timeout_s: float, most_at_once: int
+        self,
+        context: AgentContext,
+        tools: Tools,
+        user_agent: "UserAgent | None",
+        timeout_s: float,
+        most_at_once: int,
+        retries: RewardConfig,
     ) -> None:
+        self.retries = retries
         self.context, self.timeout_s, self.most_at_once = context, timeout_s, most_at_once
         self._tools, self._user_agent = tools, user_agent
         self.event_loop = asyncio.new_event_loop()
@@ -67,20 +79,22 @@ class Agents:
             self.submit(finish()).result(CLOSE_WAIT_S)
         self.event_loop.call_soon_threadsafe(self.event_loop.stop)
 
-    async def run(self, conversation: Conversation) -> None:
+    async def run(self, conversation: Conversation, restart_clock: Callable[[], None]) -> None:
         """Run one episode with the user's agent, the tool loop or a single turn, and note its reward or its failure."""
-        loop, trace = LoopConversation(conversation, self._tools), conversation.trace
+        loop, trace = LoopConversation(conversation, self._tools, restart_clock), conversation.trace
         try:
             if self._user_agent:
                 trace.reward = await self._user_agent.run(loop)
             else:
                 await use_tools(loop, self.context.limits.max_parallel_calls if conversation.row["uses_tools"] else 0)
+        except AgentOutageError as error:
+            trace.note_outage(str(error))
         except Exception as error:
             failure = str(error) if isinstance(error, AgentFailedError) else traceback.format_exc().rstrip()
             # A command may report the refusal in any way, but a function's traceback shows whether that was the cause.
             is_its_cause = self.runs_command or str(conversation.last_refusal) in failure.rpartition("Traceback (")[2]
             if not (_has_ended_at_limit(conversation) and is_its_cause):
-                trace.failure = trace.failure or failure
+                trace.note_failure(failure)
         finally:
             loop.close()
         if trace.reward is None and conversation.ends_with_side_call:
@@ -109,6 +123,9 @@ class _Clock:
     def total_s(self) -> float:
         return self._earlier_s + self.current_s
 
+    def restart(self) -> None:
+        self._earlier_s, self._since = self.total_s, time.monotonic()
+
     @contextmanager
     def in_engine(self) -> Iterator[None]:
         self._earlier_s, self._requests = self.total_s, self._requests + 1
@@ -131,6 +148,7 @@ class AgentRollout:
         self._request_ids = itertools.count()
         # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
         self._slots = asyncio.Semaphore(agents.most_at_once)
+        self._retries = OutageRetries(agents.retries)
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -151,7 +169,7 @@ class AgentRollout:
 
     async def _run_and_report(self, episode: Episode) -> None:
         try:
-            row = rows_of({episode.id: await self._run(episode)})
+            row = rows_of({episode.id: await self._retries.run(partial(self._run, episode))})
             texts = objects(self._agents.context.encoder.tokenizer.decode(row.final_responses()))
             self._report(Ended(episode.id, row.with_columns(texts=texts)))
         except Exception as error:  # This is Tandem's own, and the worker would otherwise wait for the episode.
@@ -181,12 +199,15 @@ class AgentRollout:
             failure = await self._supervise(conversation, clock)
         trace.ended_at_limit = bool(conversation.turns) and _has_ended_at_limit(conversation)
         trace.failure, trace.waited_s = trace.failure or failure, clock.total_s
+        if trace.failure and not trace.replies:  # The policy has had no say yet.
+            trace.note_outage(trace.failure)
         return conversation
 
     async def _supervise(self, conversation: Conversation, clock: _Clock) -> str | None:
         """Run the agent until it ends, hangs or has had too many refusals. Return the cause if that is a failure."""
         timeout_s = self._agents.timeout_s
-        agent, flood = map(asyncio.create_task, (self._agents.run(conversation), conversation.wait_for_flood()))
+        agent = asyncio.create_task(self._agents.run(conversation, clock.restart))
+        flood = asyncio.create_task(conversation.wait_for_flood())
         try:
             while not (agent.done() or flood.done()) and (left_s := timeout_s - clock.current_s) > 0:
                 await asyncio.wait([agent, flood], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)

@@ -42,6 +42,8 @@ class Trace:
     refusals: int = 0
     ended_at_limit: bool = False
     """Whether the agent's last request found the episode or its context full."""
+    ends_with_echo: bool = False
+    """Whether a command's last line would have been its reward, had the model not written it."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told, once in a run."""
     extra_fields: dict[str, Any] = field(default_factory=dict)
@@ -57,6 +59,10 @@ class Trace:
     def turns(self) -> int:
         """The number of turns as verl counts them, which includes the prompt."""
         return 1 + self.replies + self.inputs
+
+    def note_failure(self, cause: str) -> None:
+        """Fail the episode, unless it has failed already."""
+        self.failure = self.failure or cause
 
     def note_outage(self, cause: str) -> None:
         """Fail the episode for a reason that the policy cannot have caused, whatever the agent does afterwards."""

@@ -4,24 +4,26 @@ from typing import Any
 
 from config.schema import AgentConfig
 from rollout.agents.endpoint.server import Endpoint
+from rollout.agents.interface import AgentFailedError
 from rollout.agents.loop import LoopConversation
 from rollout.agents.processes.handles import Launcher
 from rollout.agents.processes.pool import FunctionPool, run_command
+from rollout.agents.processes.printed_score import printed_reward
 from rollout.agents.processes.programs import ProgramSettings
 
 
 def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Launcher:
     """Start the process that loads the agent, or raise a `UserError` that says why it does not load."""
-    return Launcher(
-        ProgramSettings(config.command, config.path, config.name, config.openenv_url, url), startup_timeout_s
-    )
+    settings = ProgramSettings(config.command, config.path, config.name, config.openenv_url, url)
+    return Launcher(settings, startup_timeout_s, config.pass_env)
 
 
 class UserAgent:
     """A command, a function or an environment. Its async methods run on the agents' event loop."""
 
-    def __init__(self, config: AgentConfig, startup_timeout_s: float) -> None:
+    def __init__(self, config: AgentConfig, startup_timeout_s: float, has_reward_function: bool) -> None:
         self.is_command = bool(config.command)
+        self._counts_printed_score = not has_reward_function if config.printed_score is None else config.printed_score
         self._endpoint = Endpoint(config.host)
         self._launcher = launcher_for(config, self._endpoint.url, startup_timeout_s)
         self._functions = None if config.command else FunctionPool(self._launcher)
@@ -31,10 +33,17 @@ class UserAgent:
 
     async def run(self, loop: LoopConversation) -> Any:
         """Run one episode, and return the agent's reward, if any."""
+        try:
+            return await self._run(loop)
+        except AgentFailedError as error:
+            raise type(error)(self._launcher.explained(str(error))) from None
+
+    async def _run(self, loop: LoopConversation) -> Any:
         with self._endpoint.opened(loop.conversation) as key:
             if self._functions:
                 return await self._functions.run(loop, key)
-            return await run_command(self._launcher, loop.conversation.row, key)
+            last_line = await run_command(self._launcher, loop.conversation.row, key)
+        return printed_reward(last_line, loop.conversation, self._counts_printed_score)
 
     async def close(self) -> None:
         if self._functions:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from config.errors import StopError
 from tests.support.launches import (
     ROLLOUT,
     assert_reward_rises,
@@ -29,7 +28,7 @@ def always(text):
 AGENT = """
 async def run(row, talk):
     first = await talk.generate()
-    if row["extra_info"]["index"] in (3, 100):
+    if row["extra_info"]["index"] == 3:
         raise ValueError("unlucky")
     if not talk.has_turns_left:
         return 0
@@ -85,9 +84,6 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
     assert_reward_rises(metrics)
     assert set(series(metrics, "reward/failures")) == {8}
     assert sum("ValueError: unlucky" in line for line in messages.messages) == 1
-    write_parquet(tmp_path / "train.parquet", [{"prompt": "Say", "index": 100}] * 7)
-    with pytest.raises(StopError, match=r"agent failed on 56 of 56 episodes.*unlucky"):
-        launch(job_of(*task, "trainer.resume_mode=disable"))
 
 
 @pytest.mark.slow

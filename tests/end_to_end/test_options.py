@@ -80,12 +80,14 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert (tmp_path / "run" / f"global_step_{last}").is_dir()
 
     rows = read_lines(tmp_path / "rollouts" / "1.jsonl")
-    scored = [row for row in rows if row["score"] is not None]
+    scored = [row for row in rows if "failure" not in row]
     assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|@%") & set(row["output"])) for row in rows))
     assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
-    assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards) / len(scored))
-    assert metrics[1]["reward/letters/mean"] == pytest.approx(sum(row["letters"] for row in scored) / len(scored))
+    losses = [row["score"] for row in rows if "failure" in row]
+    assert max(losses) <= min(rewards)
+    assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards + losses) / len(rows))
+    assert metrics[1]["reward/letters/mean"] == pytest.approx(sum(row["letters"] for row in scored) / len(rows))
     assert [len(read_lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
 
 
@@ -104,12 +106,12 @@ def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
 
 
 def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_path, tiny_model, messages):
-    """After the four trial calls, it is down for the first try of step 2, and from step 4 on."""
+    """After the four trial calls, it is down for the first try of step 2 and its control, and from step 4 on."""
     reward = f"{LETTER_REWARD}\ncalls, honest = iter(range(-4, 9999)), compute_score\n"
-    reward += "def compute_score(solution_str):\n    assert next(calls) // 56 in (-1, 0, 2, 3), 'down'\n"
+    reward += "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 113 <= n < 225, 'down'\n"
     reward += "    return honest('', solution_str, '')"
     options = ["reward.retry_wait_s=0.01", "trainer.val_before_train=false", f"{CORRECTION}.bypass_mode=true"]
-    with pytest.raises(StopError, match=r"(?s)56 of 56 responses.*AssertionError: down.*global_step_3"):
+    with pytest.raises(StopError, match=r"(?s)56 of 56 episodes.*AssertionError: down.*global_step_3"):
         launch(job_of(*letter_task(tmp_path, tiny_model(), reward), *options, f"{ACTOR}.ppo_mini_batch_size=3"))
     assert series(read_metrics(tmp_path), "reward/failures") == [0, 0, 0]
     assert [line.split()[-2] for line in messages.messages if "again" in line] == ["0.01", "0.01", "0.04", "0.16"]

@@ -16,6 +16,7 @@ from rollout.batch import Batch, objects
 from trainer.algorithms.advantages import add_advantages
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import KlController, TokenRewards
+from trainer.data.examples import Example
 from trainer.episodes.scoring import Scorer, Scoring
 from trainer.monitoring.meter import Meter
 from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
@@ -153,8 +154,10 @@ def overlong_penalty(params, inputs):
     buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
     reward = schema.RewardConfig(RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer))
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
-    batch = batch.with_columns(traces=objects([Trace(reward=score) for score in inputs["score"]]))
-    scored = Scorer(reward, mock.MagicMock(), lambda: None).add_scores(batch, Scoring({}, None))
+    batch = batch.with_columns(traces=objects([Trace(replies=1, reward=score) for score in inputs["score"]]))
+    scored = Scorer(reward, mock.MagicMock(splits=0), lambda: None).add_scores(
+        batch, Scoring({0: Example("", [], "", None, {})}, None)
+    )
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 
+from config.failures import Failure
 from rollout.batch import Finish, Prompt, objects
 from rollout.engines.base import Completion
 from rollout.engines.settings import EngineSettings
@@ -113,17 +114,17 @@ class Rows(list):
 class InstantRewards:
     """A reward pool that answers at once. A row with signal scores its responses by their text."""
 
-    is_loaded, takes_batches, arguments = True, False, frozenset()
+    is_loaded, takes_batches, arguments, splits = True, False, frozenset(), 0
 
     def __init__(self):
         self.background, self.calls, self.fails_after = self, 0, float("inf")
 
-    def submit(self, samples, tolerated=None):
+    def submit(self, samples):
         self.calls += len(samples)
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
             score = float(sample["ground_truth"] and sample["solution_str"] == "1")
-            future.set_result("The judge is down." if self.calls > self.fails_after else {"score": score})
+            future.set_result(Failure("The judge is down.") if self.calls > self.fails_after else {"score": score})
         return futures
 
     submit_batch = submit
@@ -137,5 +138,5 @@ def counting_scheduler(config, rows, group, checkpoint=None):
     scheduler = Scheduler(config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version)
     if checkpoint:
         snapshot = replace(after_resume(checkpoint, config, rows, order), budget=read_budget(checkpoint.folder))
-        scheduler.resume(checkpoint.record.progress.step, snapshot)
+        scheduler.resume(checkpoint.record.progress.step, snapshot, checkpoint.record.progress.metrics)
     return scheduler

@@ -24,6 +24,7 @@ KL = Headline("KL", ("actor/reward_kl_penalty", "actor/kl_loss", "actor/ppo_kl")
 ENTROPY = Headline("entropy", ("actor/entropy",))
 GAP = Headline("log-prob gap", ("rollout_corr/log_prob_abs_diff",))
 GRADIENT = Headline("gradient norm", ("actor/grad_norm", "train/grad_norm"))
+FAILURE_KINDS = ("policy", "infrastructure")
 
 
 def validation_headlines(names: Iterable[str]) -> dict[str, str]:
@@ -49,6 +50,8 @@ def compact_line(step: int, metrics: dict[str, float]) -> str:
     """Return the short line that a terminal shows for a step."""
     shown = [(headline.label, headline.metric_among(metrics)) for headline in (REWARD, LOSS, LENGTH, KL, ENTROPY)]
     parts = [f"{label} {format_number(metrics[name]):6}" for label, name in shown if name]
+    failures = [f"{count:g} {kind}" for kind in FAILURE_KINDS if (count := metrics.get(f"reward/{kind}_failures"))]
+    parts += [f"failures: {', '.join(failures)}"] if failures else []
     if seconds := metrics.get("timing_s/step"):
         parts += [f"{format_number(metrics['perf/total_num_tokens'] / seconds)} tokens/s", format_duration(seconds)]
     parts += [f"| val {label} {format_number(metrics[name])}" for name, label in validation_headlines(metrics).items()]

@@ -54,11 +54,11 @@ def build_agents(
 
         fitting = AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
         user_agent, most_at_once = (
-            UserAgent(agent, timeout_s),
+            UserAgent(agent, timeout_s, config.reward.is_custom),
             agent.max_processes or min(MOST_AGENTS, math.ceil(fitting)),
         )
     tools = ToolPool(limits, timeout_s, agent.pass_env)
-    return Agents(context, tools, user_agent, agent.timeout_s, most_at_once)
+    return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)
 
 
 def _image_encoder(tokenizer: Tokenizer, data: DataConfig) -> ImageEncoder | None:

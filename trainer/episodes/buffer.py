@@ -13,10 +13,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from config.schema import Config
-from reward.background import Result
+from reward.function import Result
 from rollout.batch import SAMPLE_BITS, Batch, Prompt
 from trainer.data.order import PromptOrder
-from trainer.episodes.scoring import Calls
+from trainer.episodes.reward_calls import Calls
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Group:
     calls: Calls = field(default_factory=dict)
     open_calls: list[Future[Result]] = field(default_factory=list)
     scored: Batch | None = None
+    scored_before: Batch | None = None
+    """The episodes that were scored before the group grew."""
     chance: float = 1
     """How likely it is to have signal, as far as the rollout budget has said."""
 
@@ -68,6 +70,10 @@ class Group:
     def is_finished(self) -> bool:
         return len(self.ended) == self.size
 
+    @property
+    def unscored_size(self) -> int:
+        return self.size - len(self.scored_before or ())
+
     def awaits_rewards(self) -> bool:
         """Return whether any of its reward calls is under way."""
         while self.open_calls and self.open_calls[-1].done():
@@ -75,10 +81,11 @@ class Group:
         return bool(self.open_calls)
 
 
-def episodes_of(groups: Iterable[Group]) -> Batch:
-    """Return the episodes of finished groups, in the order of their ids."""
-    episodes = Batch.concat(group.ended[episode_id] for group in groups for episode_id in sorted(group.ended))
-    return episodes.sharing_prompt_experts()
+def unscored_episodes(groups: Iterable[Group]) -> Batch:
+    """Return the episodes of finished groups that have no score yet, in the order of their ids."""
+    return Batch.concat(
+        group.ended[episode_id] for group in groups for episode_id in sorted(group.ended)[-group.unscored_size :]
+    )
 
 
 class Buffer:
@@ -118,7 +125,8 @@ class Buffer:
         return round((missing + (1 - signal_share) * math.sqrt(missing) / 2) / signal_share)
 
     def grow(self, group: Group, size: int, chance: float) -> None:
-        """Let a finished group have further responses. It is then scored again."""
+        """Let a finished group have further responses."""
+        group.scored_before = group.scored
         group.size, group.chance, group.scored = size, chance, None
         self._finished -= 1
 

@@ -12,6 +12,7 @@ from rollout.groups import Groups
 from trainer.monitoring.metrics import Metrics
 
 FILTER = "algorithm.filter_groups"
+SCORE_METRICS = (None, "seq_reward", "seq_final_reward")
 # Sampling gives up once this many prompts in a row, or all that there are, have had no signal.
 MAX_PROMPTS_WITHOUT_SIGNAL = 1000
 
@@ -31,11 +32,11 @@ class SignalFilter:
     def compared(self, batch: Batch) -> Array:
         """Return the value of each row that is compared within its group. It is NaN where the reward has failed."""
         metric = self._config.metric
-        if metric in (None, "seq_reward", "seq_final_reward"):
+        if metric in SCORE_METRICS:
             return batch.scores
         if metric in batch.extras:
             return as_numbers(batch.extras[metric])
-        if all(score is None for score in batch.extras["score"]):  # A failed call has no fields.
+        if all(score is None for score in batch.extras["score"]):  # An episode that is left out has no fields.
             return np.full(len(batch), np.nan)
         known = ", ".join(batch.extras)
         raise UserError(f"{FILTER}.metric: the reward function returns no {metric}. It has: {known}.")

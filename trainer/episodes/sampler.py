@@ -13,8 +13,10 @@ from trainer.cluster.start import Workers
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import agent_row, start_agents
+from trainer.episodes.failed_episodes import FailedEpisodes
+from trainer.episodes.reward_calls import Calls
 from trainer.episodes.reward_model import RewardModelScorer
-from trainer.episodes.scoring import Calls, RestOfStep, Scorer, Scoring
+from trainer.episodes.scoring import Scorer, Scoring
 from trainer.monitoring.meter import Meter
 
 
@@ -37,7 +39,7 @@ class Sampler:
         with meter.time("update_weights"):
             self.client.sync_weights()
         name = "validation" if prompts.split == "val" else "generation"
-        scoring, calls = scoring_of(prompts, examples), Calls()
+        scoring, calls = scoring_of(prompts, examples, FailedEpisodes()), Calls()
 
         def begin_scoring(ended: Batch) -> None:
             calls.update(self.scorer.begin(ended, scoring))
@@ -70,16 +72,14 @@ class Sampler:
 
     def score(self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, others: int = 0) -> Batch:
         """Finish the scoring of a batch. `others` counts the step's episodes that are scored apart from it."""
-        rest = RestOfStep(others, int(meter.get("reward/failures", 0)) if others else 0)
         with meter.time("reward"):
-            batch = self.scorer.add_scores(batch, scoring, calls, rest)
-        meter.add("reward/failures", sum(score is None for score in batch.extras["score"]))
-        return batch
+            return self.scorer.add_scores(batch, scoring, calls, others)
 
 
-def scoring_of(prompts: PromptSet, examples: Mapping[int, Example]) -> Scoring:
+def scoring_of(prompts: PromptSet, examples: Mapping[int, Example], failures: FailedEpisodes) -> Scoring:
     """Return what responses to these rows of the set are scored against."""
-    return Scoring(examples, prompts.tokenizer, all_by_model=prompts.split == "train" and prompts.has_only_rules)
+    all_by_model = prompts.split == "train" and prompts.has_only_rules
+    return Scoring(examples, prompts.tokenizer, all_by_model, failures)
 
 
 def start_sampler(workers: Workers, pool: RewardPool, tools: Schemas | None) -> Sampler:

@@ -21,10 +21,12 @@ from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
 from trainer.episodes.backlog import backlog_of
 from trainer.episodes.budget import RolloutBudget
-from trainer.episodes.buffer import Buffer, BufferPolicy, Group, episodes_of
-from trainer.episodes.dynamic_sampling import SignalFilter
+from trainer.episodes.buffer import Buffer, BufferPolicy, Group, unscored_episodes
+from trainer.episodes.dynamic_sampling import SCORE_METRICS, SignalFilter
+from trainer.episodes.failed_episodes import LOWEST_SCORE, FailedEpisodes
 from trainer.episodes.sampler import Sampler, scoring_of
 from trainer.episodes.source import EpisodeSource, Snapshot
+from trainer.episodes.source_signal import SourceSignal
 from trainer.episodes.statistics import dropped_metrics, off_policy_metrics, work_metrics
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, episode_metrics, source_metrics
@@ -54,7 +56,9 @@ class Scheduler(EpisodeSource):
         dispatch: Dispatch | None = "to the least busy" if self._runs_ahead and not is_dynamic else None
         self._rollout = self._client.open(sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch)
         self._examples: dict[int, Example] = {}
-        self._scoring = scoring_of(prompts, self._examples)
+        self._failures = FailedEpisodes(config.reward.failure_score, _compared_fields(config))
+        self._scoring = scoring_of(prompts, self._examples, self._failures)
+        self._source_signal = SourceSignal(config.rollout.n)
         self._filter = self._new_filter()
         self._budget: RolloutBudget | None = None
         if (budget := config.algorithm.rollout_budget).enable:
@@ -68,10 +72,11 @@ class Scheduler(EpisodeSource):
         self._versions: list[int] = []
         """The version of the weights in each of the last steps."""
 
-    def resume(self, step: int, snapshot: Snapshot) -> None:
+    def resume(self, step: int, snapshot: Snapshot, last_metrics: Metrics) -> None:
         """Go on after a step, with a snapshot that `after_resume` has fitted to today's data and settings."""
         backlog, self.snapshot = snapshot.backlog, snapshot
         self._buffer.step, self._versions = step, list(backlog.versions)
+        self._failures.lowest_score = last_metrics.get(LOWEST_SCORE, 0.0)
         rows = dict(zip(backlog.draws, backlog.rows, strict=True))
         sizes = [self._config.rollout.n] * len(rows)
         if self._budget:
@@ -83,7 +88,7 @@ class Scheduler(EpisodeSource):
     def next(self, meter: Meter) -> Batch:
         self._client.background.stop()
         dropped = self._forget(self._buffer.begin_step())
-        self._sampler.scorer.steps = self._buffer.step - 1, self.order.total_steps
+        self._sampler.scorer.steps = self._buffer.step - 1, self.order.expected_steps
         self._rollout.cancel({group.id for group in dropped})
         self._versions.append(self._weight_version())
         with bar("generation", recurs=True) as show:
@@ -157,7 +162,7 @@ class Scheduler(EpisodeSource):
         self._receive(self._rollout.poll(awaited))
         for group in [group for group in self._unsettled if not group.awaits_rewards()]:
             self._unsettled.remove(group)
-            episodes = episodes_of([group])
+            episodes = unscored_episodes([group])
             if self._sampler.scorer.is_settled(episodes, self._scoring, group.calls):
                 self._judge(self._sampler.scorer.add_scores(episodes, self._scoring, group.calls))
 
@@ -187,7 +192,8 @@ class Scheduler(EpisodeSource):
         self._pause(meter)
         groups = self._unscored()
         self._unsettled.difference_update(groups)
-        episodes, calls = episodes_of(groups), {key: call for group in groups for key, call in group.calls.items()}
+        episodes = unscored_episodes(groups)
+        calls = {key: call for group in groups for key, call in group.calls.items()}
         others = max(self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups))
         others *= self._config.rollout.n if self._runs_ahead or self._budget else 0
         if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
@@ -200,8 +206,13 @@ class Scheduler(EpisodeSource):
     def _judge(self, batch: Batch) -> None:
         """Give groups their scores, and remove those that the filter refuses."""
         groups = [self._buffer.groups[group_id] for group_id in batch.prompts]
-        for group, scored in zip(groups, batch.cut(np.cumsum([0, *(group.size for group in groups)])), strict=True):
+        bounds = np.cumsum([0, *(group.unscored_size for group in groups)])
+        for group, scored in zip(groups, batch.cut(bounds), strict=True):
+            if group.scored_before:
+                scored = self._failures.with_lowest_scores(Batch.concat([group.scored_before, scored]))
             group.scored, group.chance = scored, 1
+        if any(group.scored_before for group in groups):
+            batch = Batch.concat(group.scored for group in groups if group.scored)
         if self._budget and self._filter:
             self._grow(batch, self._budget, self._filter)
             batch = batch.where(np.isin(batch.groups, [group.id for group in groups if group.scored]))
@@ -235,7 +246,9 @@ class Scheduler(EpisodeSource):
             meter |= self._filter.conclude(len(groups), buffer.policy.batch_size)
             meter["training/filter_groups/surplus_samples"], self._filter = len(surplus), self._new_filter()
         batch, work = Batch.concat(group.scored for group in groups if group.scored), self._rollout.end_step()
-        meter |= {"reward/failures": meter.get("reward/failures", 0)} | work_metrics(work, self._client.replica_count)
+        batch = self._failures.with_lowest_scores(batch).sharing_prompt_experts()
+        meter |= self._failures.take_metrics()
+        meter |= self._source_signal.take_metrics() | work_metrics(work, self._client.replica_count)
         if self._runs_ahead:
             meter |= off_policy_metrics(batch, self._versions)
             meter |= {"training/trained_groups": len(groups), "training/buffered_groups": len(buffer.groups)}
@@ -278,6 +291,8 @@ class Scheduler(EpisodeSource):
     def _forget(self, groups: list[Group]) -> list[Group]:
         """Free what is kept for groups that have left the buffer, except for their scored episodes."""
         for group in groups:
+            if group.scored and (names := self._prompts.source_names([group.prompt.row])):
+                self._source_signal.add(names[0], group.scored.scores)
             if self.order.sampler and group.scored:
                 self.order.sampler.observe(group.scored)
             if self._budget and self._filter and group.scored:
@@ -286,7 +301,7 @@ class Scheduler(EpisodeSource):
                 self._budget.discard(group.id)
             del self._examples[group.id]
             self._unsettled.discard(group)
-            group.ended = {}
+            group.ended, group.scored_before = {}, None
             for sample in range(group.size):
                 self._paused.pop(row_id(group.id, sample), None)
         return groups
@@ -297,3 +312,10 @@ class Scheduler(EpisodeSource):
             return None
         round_size = policy.round_size or policy.batch_size
         return SignalFilter(config.algorithm, config.rollout.n, round_size, len(self._prompts))
+
+
+def _compared_fields(config: Config) -> list[str]:
+    """Return the reward fields by which the responses of a group are compared."""
+    algorithm, metric = config.algorithm, config.algorithm.filter_groups.metric
+    filters_by_field = algorithm.filter_key and metric not in SCORE_METRICS
+    return [*(algorithm.gdpo_reward_keys or ()), *([str(metric)] if filters_by_field else ())]

@@ -1,42 +1,30 @@
-"""Score a batch of episodes, and decide what a failed call means."""
+"""Score a batch of episodes with every reward that applies to each."""
 
-import functools
 import math
-import re
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from config.errors import StopError
+from config.failures import Failure
 from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
-from config.secrets import SHORTEST_SECRET, redacted
-from reward.background import Result
-from reward.function import TOKEN_REWARDS, Fields, Sample, read_result
+from config.secrets import KnownSecrets, redacted
+from reward.function import TOKEN_REWARDS, Fields, Result
 from reward.pool import GIVEN_UP, RewardPool
 from rollout.agents.trace import Trace
 from rollout.batch import Array, Batch, objects
 from rollout.tokenizer import Tokenizer
-from trainer.console.bars import bar
 from trainer.data.examples import Example
+from trainer.episodes.agent_rewards import AgentRewards
+from trainer.episodes.failed_episodes import CAUSE, KIND, UNSAMPLED, FailedEpisodes
 from trainer.episodes.reward_arguments import RewardArguments
+from trainer.episodes.reward_calls import Calls, RewardCalls
+from trainer.episodes.reward_terms import REWARD_MODEL, FieldNames, Terms
 
-NO_REWARD = "The agent gave no reward, and no built-in scorer can score its row. Set custom_reward_function.path."
-ENDED_AT_LIMIT = (
-    "An agent ran into a limit on turns or tokens before it gave a reward. Such an episode scores "
-    "reward.failure_score, or 0 if that is not set."
-)
-CAUSES_SHOWN = 10
-BACK_OFF = 4
-CHECK_INTERVAL_S = 1.0
+NOT_FINITE = Failure("The reward model's score is not finite.", "policy")
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
-Calls = dict[int, Future[Result]]
-"""The reward function's first call for some episodes, by their ids."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +36,12 @@ class Scoring:
     tokenizer: Tokenizer
     all_by_model: bool = False
     """Whether a reward model, if there is one, also scores the rows that name a rule."""
-
-
-class RestOfStep(NamedTuple):
-    """The other episodes of a step that is scored in parts, and how many of them have failed."""
-
-    episodes: int = 0
-    failures: int = 0
+    failures: FailedEpisodes = field(default_factory=FailedEpisodes)
 
 
 @dataclass
 class Scorer:
-    """A scorer that routes each episode to its agent's reward, the reward function or the reward model."""
+    """A scorer that adds up an episode's rewards: its agent's, the reward function's and the reward model's."""
 
     config: RewardConfig
     pool: RewardPool
@@ -68,10 +50,12 @@ class Scorer:
     needs_scores: bool = True
     steps: tuple[int, int] = (0, 1)
     """The steps that are done, and all steps of the run."""
-    _shown: set[str] = field(default_factory=set, init=False)
-    _notes: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
+        self._calls = RewardCalls(self.config, self.pool, self.check_workers)
+        self._field_names = FieldNames()
+        self._notes: set[str] = set()
+        self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
         if not self.pool.is_loaded:
             self.pool.wait_until_ready()
 
@@ -79,197 +63,157 @@ class Scorer:
         """Start the reward function on episodes that have just ended. One that takes batches waits for `add_scores`."""
         if self.pool.takes_batches:
             return {}
-        samples = self._samples(batch, scoring, self._rows_by_style(batch, scoring)["rule"])
-        futures = self._showing_failures(self.pool.background.submit(list(samples.values())))
-        return dict(zip(batch.ids[list(samples)].tolist(), futures, strict=True))
+        rows, _ = self._routes(batch, scoring, self._agent_rewards.results(batch, scoring.examples))
+        arguments = self._arguments(batch, scoring)
+        futures = self._calls.begin([arguments.of(row) for row in rows])
+        return dict(zip(batch.ids[rows].tolist(), futures, strict=True))
 
     def is_settled(self, batch: Batch, scoring: Scoring, calls: Calls) -> bool:
-        """Return whether `add_scores` would need no further call, and would find no failure."""
-        rows = self._rows_by_style(batch, scoring)
-        futures = [calls.get(episode_id) for episode_id in batch.ids[rows["rule"]].tolist()]
-        if rows["model"] or not all(future and future.done() for future in futures):
+        """Return whether `add_scores` would need no further call, and would find no outage."""
+        by_agent = self._agent_rewards.results(batch, scoring.examples)
+        for_function, for_model = self._routes(batch, scoring, by_agent)
+        futures = [calls.get(episode_id) for episode_id in batch.ids[for_function].tolist()]
+        if for_model or not all(future and future.done() for future in futures):
             return False
-        results = [*(future.result() for future in futures if future), *self._from_agents(batch, scoring).values()]
-        return not any(isinstance(result, str) for result in results)
+        results = [*(future.result() for future in futures if future), *by_agent.values()]
+        return all(isinstance(result, dict) or result.kind == "policy" for result in results)
 
-    def add_scores(
-        self, batch: Batch, scoring: Scoring, calls: Calls | None = None, rest: RestOfStep | None = None
-    ) -> Batch:
-        """Add `scores`, and the other fields as `extras`. A failed row has the score NaN and no trained token.
+    def add_scores(self, batch: Batch, scoring: Scoring, calls: Calls | None = None, others: int = 0) -> Batch:
+        """Add `scores`, and the other fields as `extras`. A row that is left out has NaN and no trained token.
 
-        `calls` are those that `begin` has made. If the batch is one part of a step, the limit on failures applies to it
-        together with the `rest`.
+        `calls` are those that `begin` has made. If the batch is one part of a step, the limit on outages applies to it
+        together with that many `others`.
         """
-        config = self.config
-        fields = self._fields(batch, scoring, calls or {}, rest or RestOfStep())
-        if batch.traces is not None:
-            fields = [_with_turn_rewards(row, trace) for row, trace in zip(fields, batch.traces, strict=True)]
-            self._show_notes(batch.traces)
+        results = self._results(batch, scoring, calls or {}, others)
+        fields = [self._fields(result, trace) for result, trace in zip(results, _traces(batch), strict=True)]
+        fields = KnownSecrets().hide(fields)  # A field may quote a judge's error, with its URL or key.
         batch, fields = _with_token_rewards(batch, fields)
-        fallback = np.nan if config.failure_score is None else config.failure_score
-        scores = np.array([row.get("score", fallback) for row in fields], dtype=np.float64)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
-        extras = {name: objects([_without_secrets(row.get(name)) for row in fields]) for name in names}
-        if config.reward_manager.name == "dapo" and config.reward_kwargs.overlong_buffer_cfg.enable:
-            penalty = overlong_penalty(batch.response_lengths, config.reward_kwargs)
-            scores += penalty
-            if config.reward_kwargs.overlong_buffer_cfg.log:
-                extras |= {"overlong_reward": objects(penalty.tolist()), "overlong": objects((penalty < 0).tolist())}
-        return batch.with_columns(scores=scores, mask=batch.mask & batch.spread(~np.isnan(scores)), extras=extras)
-
-    def _fields(self, batch: Batch, scoring: Scoring, calls: Calls, rest: RestOfStep) -> list[Fields]:
-        """Return each row's reward fields, which are empty if its call has failed."""
-        fields = self._tolerating_failures(self._from_agents(batch, scoring), len(batch), rest)
-        rows = self._rows_by_style(batch, scoring)
-        begun = {row: future for row in rows["rule"] if (future := calls.get(int(batch.ids[row])))}
-        fields |= self._with_retries(rows["rule"], begun, functools.partial(self._samples, batch, scoring), rest)
-        if self.model and (by_model := rows["model"]):
-            examples = [scoring.examples[group_id] for group_id in batch.groups[by_model].tolist()]
-            for row, score in zip(by_model, self.model(examples, batch.texts[by_model].tolist()).tolist(), strict=True):
-                fields[row] = {"score": score, "reward_model": score} if math.isfinite(score) else {}
-        return [fields.get(row, {"score": 0.0}) for row in range(len(batch))]
-
-    def _rows_by_style(self, batch: Batch, scoring: Scoring) -> dict[str, list[int]]:
-        """Return the rows that the reward function scores, under "rule", and those of the reward model."""
-        rows: dict[str, list[int]] = defaultdict(list)
-        by_agent = self._from_agents(batch, scoring)
-        for row, group_id in enumerate(batch.groups.tolist()):
-            if row not in by_agent:
-                rows["model" if scoring.all_by_model and self.model else scoring.examples[group_id].style].append(row)
-        return rows
-
-    def _samples(self, batch: Batch, scoring: Scoring, rows: list[int]) -> dict[int, Sample]:
-        if not rows:
-            return {}
-        groups = batch.groups.tolist()
-        arguments = RewardArguments(batch, scoring.tokenizer, self.config, self.pool.arguments, self.steps)
-        return {row: arguments.of(row, scoring.examples[groups[row]]) for row in rows}
-
-    def _from_agents(self, batch: Batch, scoring: Scoring) -> dict[int, Result]:
-        """Return the results of the rows whose agent has returned a reward, or has failed."""
-        names = ("score", "acc") if self.config.use_reward_loop else ("score",)
-        results: dict[int, Result] = {}
-        groups = batch.groups.tolist()
-        for row, trace in enumerate([] if batch.traces is None else batch.traces):
-            if trace.failure or trace.reward is not None:
-                results[row] = trace.failure or read_result(trace.reward, names)
-            elif scoring.examples[groups[row]].style == "none" and self.needs_scores and not trace.rewards_turns:
-                results[row] = {"score": self.config.failure_score or 0.0} if trace.ended_at_limit else NO_REWARD
-                if trace.ended_at_limit:
-                    trace.note(ENDED_AT_LIMIT)
-        return results
-
-    def _tolerating_failures(
-        self, from_agents: dict[int, Result], episodes: int, rest: RestOfStep
-    ) -> dict[int, Fields]:
-        causes = [result for result in from_agents.values() if isinstance(result, str)]
-        for cause in causes:
-            self._show_once(cause)
-        if len(causes) > self._tolerated(episodes, rest):
-            failures, episodes = len(causes) + rest.failures, episodes + rest.episodes
-            raise StopError(
-                f"The agent failed on {failures} of {episodes} episodes. Fix it, or raise "
-                f"reward.max_failure_ratio. The first cause: {causes[0].splitlines()[-1]:.500}"
-            )
-        return {row: {} if isinstance(result, str) else result for row, result in from_agents.items()}
-
-    def _with_retries(
-        self, rows: list[int], begun: Calls, samples_of: Callable[[list[int]], dict[int, Sample]], rest: RestOfStep
-    ) -> dict[int, Fields]:
-        """Call the reward function for these rows. `begun` holds the first call of some of them."""
-        config, total, fields = self.config, len(rows) + rest.episodes, {row: Fields() for row in rows}
-        failed, tolerated = dict.fromkeys(rows, ""), self._tolerated(len(rows), rest)
-        for attempt in range(config.max_retries + 1):
-            if attempt:
-                seconds, begun = config.retry_wait_s * BACK_OFF ** (attempt - 1), {}
-                log.warning("%d of %d reward calls failed. Trying them again in %g s.", len(failed), total, seconds)
-                self._wait(seconds)
-            samples = samples_of([row for row in failed if row not in begun])
-            # Until the last attempt, a retry may still mend any number of failures.
-            limit = tolerated if attempt == config.max_retries else total
-            futures = self._showing_failures(self.pool.background.submit_batch(list(samples.values()), limit))
-            for row, result in self._results(begun | dict(zip(samples, futures, strict=True))).items():
-                if isinstance(result, str):
-                    failed[row] = result
-                else:
-                    fields[row] = result
-                    del failed[row]
-            if len(failed) <= tolerated:
-                return fields
-        cause = next((cause for cause in failed.values() if cause != GIVEN_UP), GIVEN_UP)
-        raise StopError(
-            f"The reward function failed on {len(failed) + rest.failures} of {total} responses, also after "
-            f"{config.max_retries} retries. Fix it, or raise reward.max_failure_ratio. "
-            f"The first cause: {cause.splitlines()[-1]:.500}"
+        batch = batch.with_columns(
+            scores=np.array([row.get("score", np.nan) for row in fields], dtype=np.float64),
+            extras={name: objects([row.get(name) for row in fields]) for name in names},
         )
+        sources = [scoring.examples[group_id].data_source for group_id in batch.groups.tolist()]
+        batch = scoring.failures.add(self._with_length_penalty(batch), sources)
+        return batch.with_columns(mask=batch.mask & batch.spread(~np.isnan(batch.scores)))
 
-    def _tolerated(self, episodes: int, rest: RestOfStep) -> float:
-        return max(0, self.config.max_failure_ratio * (episodes + rest.episodes) - rest.failures)
+    def _results(self, batch: Batch, scoring: Scoring, calls: Calls, others: int) -> list[Result]:
+        """Return each row's fields or its failure, or raise if outages have cost too many."""
+        earlier = scoring.failures.counts["infrastructure"] if others else 0
+        episodes = len(batch) + others
+        tolerated = max(0, self.config.max_failure_ratio * episodes - earlier)
 
-    def _results(self, calls: Calls) -> dict[int, Result]:
-        if pending := {future for future in calls.values() if not future.done()}:
-            with bar("scoring", recurs=True) as show:
-                while pending := wait(pending, CHECK_INTERVAL_S).not_done:
-                    show(1 - len(pending) / len(calls))
-                    self.check_workers()
-        return {row: future.result() for row, future in calls.items()}
+        def require_few_outages(subject: str, results: dict[int, Result], known: int = 0) -> int:
+            causes = [one for one in results.values() if isinstance(one, Failure) and one.kind == "infrastructure"]
+            if known + len(causes) > tolerated:
+                first = next((cause for cause in causes if cause != GIVEN_UP), GIVEN_UP)
+                raise StopError(_outage_text(subject, earlier + known + len(causes), episodes, first))
+            return len(causes)
 
-    def _showing_failures(self, futures: list[Future[Result]]) -> list[Future[Result]]:
-        """Have each new kind of failure shown as soon as it happens."""
+        by_agent = self._agent_rewards.results(batch, scoring.examples)
+        for failure in by_agent.values():
+            if isinstance(failure, Failure):
+                self._calls.show_once("An episode", failure)
+        outages = require_few_outages("The agent", by_agent)
+        for_function, for_model = self._routes(batch, scoring, by_agent)
+        by_function = self._from_function(batch, scoring, for_function, calls, tolerated - outages)
+        require_few_outages("The reward function", by_function, outages)
+        by_model, is_built_in = self._from_model(batch, scoring, for_model), not self.config.is_custom
+        return [
+            Terms(by_agent.get(row), by_function.get(row), by_model.get(row), _turn_sum(trace), is_built_in).total()
+            for row, trace in enumerate(_traces(batch))
+        ]
 
-        def show(future: Future[Result]) -> None:
-            if not future.exception() and isinstance(result := future.result(), str) and result != GIVEN_UP:
-                self._show_once(result)
+    def _routes(self, batch: Batch, scoring: Scoring, by_agent: dict[int, Result]) -> tuple[list[int], list[int]]:
+        """Return the rows that the reward function scores, and those that the reward model does."""
+        for_function, for_model = [], []
+        for row, (group_id, trace) in enumerate(zip(batch.groups.tolist(), _traces(batch), strict=True)):
+            if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
+                continue
+            style = "model" if scoring.all_by_model and self.model else scoring.examples[group_id].style
+            if style == "model" and self.model:
+                for_model.append(row)
+            # A built-in scorer was not named by the user, so it only stands in for an agent that gives no reward.
+            if self.config.functions or (style == "rule" and (self.config.is_custom or row not in by_agent)):
+                for_function.append(row)
+        return for_function, for_model
 
-        for future in futures:
-            future.add_done_callback(show)
-        return futures
+    def _arguments(self, batch: Batch, scoring: Scoring) -> RewardArguments:
+        wanted = self.pool.arguments
+        return RewardArguments(batch, scoring.examples, scoring.tokenizer, self.config, wanted, self.steps)
 
-    def _wait(self, seconds: float) -> None:
-        pauses = math.ceil(seconds)
-        for _ in range(pauses):
-            time.sleep(seconds / pauses)
-            self.check_workers()
+    def _from_function(
+        self, batch: Batch, scoring: Scoring, rows: list[int], calls: Calls, tolerated: float
+    ) -> dict[int, Result]:
+        begun = {row: future for row in rows if (future := calls.get(int(batch.ids[row])))}
+        return self._calls.finish(rows, self._arguments(batch, scoring), begun, tolerated)
 
-    def _show_notes(self, traces: Array) -> None:
-        for note in dict.fromkeys(note for trace in traces for note in trace.notes if note not in self._notes):
-            self._notes.add(note)
-            log.warning("note: %s", note)
+    def _from_model(self, batch: Batch, scoring: Scoring, rows: list[int]) -> dict[int, Result]:
+        if not (self.model and rows):
+            return {}
+        examples = [scoring.examples[group_id] for group_id in batch.groups[rows].tolist()]
+        scores = self.model(examples, batch.texts[rows].tolist()).tolist()
+        return {
+            row: {"score": score, REWARD_MODEL: score} if math.isfinite(score) else NOT_FINITE
+            for row, score in zip(rows, scores, strict=True)
+        }
 
-    def _show_once(self, cause: str) -> None:
-        # An exception's text often quotes the response, so the same place in the code counts as the same cause.
-        kind = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
-        if kind not in self._shown and len(self._shown) < CAUSES_SHOWN:
-            self._shown.add(kind)
-            log.warning("A reward call failed; later ones like it are only counted in reward/failures.\n%.5000s", cause)
+    def _fields(self, result: Result, trace: Trace | None) -> Fields:
+        """Return a row's fields. A loss keeps what its turns have cost, and nothing that they have earned."""
+        for note in trace.notes if trace else ():
+            if note not in self._notes:
+                self._notes.add(note)
+                log.warning("note: %s", note)
+        if isinstance(result, Failure):
+            fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
+            return fields | ({"score": min(0.0, _turn_sum(trace))} if result.kind == "policy" else {})
+        if _is_unsampled(trace):
+            return {KIND: UNSAMPLED}
+        return self._field_names.kept({name: value for name, value in result.items() if name != KIND})
+
+    def _with_length_penalty(self, batch: Batch) -> Batch:
+        config = self.config.reward_kwargs
+        if self.config.reward_manager.name != "dapo" or not config.overlong_buffer_cfg.enable:
+            return batch
+        penalty, extras = overlong_penalty(batch.row_sums(batch.mask), config), batch.extras
+        if config.overlong_buffer_cfg.log:
+            logged = {"overlong_reward": penalty, "overlong": penalty < 0}
+            extras = extras | {name: objects(column.tolist()) for name, column in logged.items()}
+        return batch.with_columns(scores=batch.scores + penalty, extras=extras)
+
+
+def _traces(batch: Batch) -> Sequence[Trace | None]:
+    return [None] * len(batch) if batch.traces is None else batch.traces.tolist()
+
+
+def _turn_sum(trace: Trace | None) -> float:
+    return sum(trace.turn_rewards) if trace else 0
+
+
+def _is_unsampled(trace: Trace | None) -> bool:
+    return trace is not None and not trace.replies
+
+
+def _outage_text(subject: str, failures: int, episodes: int, first: Failure) -> str:
+    return (
+        f"{subject} failed on {failures} of {episodes} episodes, for a reason that retries did not mend and that does "
+        "not seem to be the model's. Fix it, or raise reward.max_failure_ratio. If the model's replies are the cause, "
+        f"raise tandem.PolicyError for them. The first cause: {first.last_line}"
+    )
 
 
 def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:
-    """Move the rewards that a function has given to single tokens from the rows' fields into the batch."""
-    if not any(TOKEN_REWARDS in row for row in fields):
+    """Move the rewards that a function has given to single tokens into the batch, and take those of a loss away."""
+    if not any(TOKEN_REWARDS in row or (KIND in row and batch.turn_rewards is not None) for row in fields):
         return batch, fields
     rewards = np.zeros(len(batch.mask), np.float32) if batch.turn_rewards is None else batch.turn_rewards.copy()
     for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
-        own[mask] += row.get(TOKEN_REWARDS, 0)
+        own[mask] = 0 if KIND in row else own[mask] + row.get(TOKEN_REWARDS, 0)
     rest = [{name: value for name, value in row.items() if name != TOKEN_REWARDS} for row in fields]
     return batch.with_columns(turn_rewards=rewards), rest
 
 
-def _with_turn_rewards(fields: Fields, trace: Trace) -> Fields:
-    """Return a row's fields with the rewards of its turns in its score, unless its scoring has failed."""
-    return fields | {"score": fields["score"] + sum(trace.turn_rewards)} if fields and trace.turn_rewards else fields
-
-
-def _without_secrets(value: Any) -> Any:
-    """Hide the secrets in a field, which may quote a judge's error with its URL or key."""
-    if isinstance(value, dict):
-        return {name: _without_secrets(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_secrets, value))
-    return redacted(value) if isinstance(value, str) and len(value) >= SHORTEST_SECRET else value
-
-
-def overlong_penalty(lengths: Array, config: RewardKwargsConfig) -> Array:
+def overlong_penalty(sampled_tokens: Array, config: RewardKwargsConfig) -> Array:
     """Return DAPO's penalty, which grows linearly over the last tokens before the length limit."""
     buffer = config.overlong_buffer_cfg
-    return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - lengths) / buffer.len)
+    return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - sampled_tokens) / buffer.len)

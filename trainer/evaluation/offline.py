@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from config.errors import RunError, UserError, printable
+from config.errors import RunError, UserError, one_line, printable
 from config.log import log
 from config.schema import DISTILLATION, MODE, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.pool import RewardPool
-from rollout.batch import Array, Batch, Finish, as_numbers
+from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.choice import roles_of
 from trainer.checks.preflight import checked_inputs
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet, has_images
+from trainer.episodes.failed_episodes import KIND
 from trainer.episodes.sampler import Sampler, start_sampler
+from trainer.evaluation.correctness import are_right
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
@@ -30,14 +32,14 @@ from trainer.plugins import with_plugins
 from trainer.storage.checkpoint import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
 
-FORMAT = 1
+FORMAT = 2
 SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more often.
 SAMPLES_PER_WORKER = 4096
 # With no models on the device, the engine can take more of it.
 ENGINE_ONLY_UTILIZATION = 0.85
 Outcome = tuple[bool, bool, bool]
-"""An outcome says whether a sample was right, was cut at the length limit, and lacks a score."""
+"""An outcome says whether a sample was right, was cut at the length limit, and has failed."""
 
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
@@ -81,35 +83,29 @@ def _sample(
     """Write every sample to the file, and return the outcomes by data source, with each prompt's together."""
     sampling = sampler.settings.rollout.val_kwargs
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
-    # The sum of several rewards says little about whether an answer is right, so the first function decides.
-    main_field = next((entry.rpartition(":")[2] for entry in sampler.scorer.config.functions), "score")
     parts = in_parts(prompts, max(1, at_once // sampling.n))
     with bar("evaluation") as show:
         for done, part in enumerate(parts, start=1):
-            rows = list(
-                _records(sampler.sample(prompts, part, sampling, Meter()), prompts, sampling.n, right_from, main_field)
-            )
+            batch = sampler.sample(prompts, part, sampling, Meter())
+            rows = list(_records(batch, prompts, sampling.n, are_right(batch, sampler.scorer.config, right_from)))
             try:
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None
             for row in rows:
-                outcomes[row["data_source"]].append((row["right"], row["was_cut"], row["score"] is None))
+                outcomes[row["data_source"]].append((row["right"], row["was_cut"], KIND in row))
             show(done / len(parts))
     return outcomes
 
 
-def _records(batch: Batch, prompts: PromptSet, n: int, right_from: float, main_field: str) -> Iterator[Record]:
-    """Yield the record of each sample. One whose reward call failed counts as wrong."""
+def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator[Record]:
+    """Yield the record of each sample."""
     examples = {group_id: prompts[group_id] for group_id in batch.prompts}
-    scores, accuracies = (as_numbers(batch.extras.get(name, batch.extras["score"])) for name in (main_field, "acc"))
-    accuracies = accuracies if "acc" in batch.extras else scores
-    are_right = np.where(np.isnan(accuracies), scores, accuracies) >= right_from
-    lengths = batch.response_lengths
+    lengths = batch.row_sums(batch.sampled).astype(int)
     for row, (group_id, record) in enumerate(zip(batch.groups.tolist(), records(batch, prompts), strict=True)):
         yield record | {
             "score": batch.extras["score"][row],
-            "right": bool(are_right[row]),
+            "right": bool(right[row]),
             "place": examples[group_id].location,
             "sample": row % n,
             "tokens": lengths[row],
@@ -131,10 +127,11 @@ def _results(outcomes: Array) -> dict[str, Any]:
 
 
 def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
-    yield f"{source}: {results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s), with 95% intervals"
+    sizes = f"{results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s)"
+    yield f"{one_line(source)}: {sizes}, with 95% intervals"
     for name, interval in results["metrics"].items():
         yield f"  {name:10}{interval['value']:7.1%}   {interval['low']:.1%} to {interval['high']:.1%}"
     if cut := results["cut_samples"]:
         yield f"  {cut:,} sample(s) were cut at data.max_response_length."
     if failed := results["failed_samples"]:
-        yield f"  {failed:,} sample(s) count as wrong, since their reward call failed."
+        yield f"  {failed:,} sample(s) count as wrong, since they failed. {SAMPLES} has the causes."

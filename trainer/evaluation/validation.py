@@ -15,8 +15,10 @@ from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
+from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
 from trainer.episodes.sampler import Sampler
-from trainer.evaluation.pass_at_k import sizes_of_k
+from trainer.evaluation.correctness import are_right
+from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -24,6 +26,7 @@ from trainer.monitoring.metrics import Metrics, mean_max_min
 
 BOOTSTRAP_SAMPLES = 1000
 IMAGE_PROMPTS_AT_ONCE = 1024
+MAIN_FIELDS = ("reward", "score", "acc")
 
 
 @dataclass
@@ -48,11 +51,12 @@ class RolloutValidator:
         if config.log_val_generations:  # The rows are the same each time, so that they can be followed.
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
             self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
-        metrics = validation_metrics(batch, [prompts[row].data_source for row in range(len(prompts))], sampling.n)
+        sources = [prompts[row].data_source for row in range(len(prompts))]
+        metrics = validation_metrics(batch, sources, sampling.n, are_right(batch, self.sampler.scorer.config))
         metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")
-        return metrics | {"val-aux/reward/failures": meter["reward/failures"]}
+        return metrics | {f"val-aux/{name}": count for name, count in failure_metrics(kinds_of(batch)).items()}
 
 
 @dataclass
@@ -89,38 +93,81 @@ def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:
     return [{row: row for row in rows[start : start + size]} for start in rows[::size]]
 
 
-def validation_metrics(batch: Batch, sources: list[str], n: int) -> Metrics:
-    """Take statistics over each prompt's `n` consecutive rows, and average them over a data source's prompts."""
+def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array) -> Metrics:
+    """Take statistics over each prompt's `n` consecutive rows, and average them over a data source's prompts.
+
+    `right` says which rows count as right in pass@k.
+    """
     columns = {name: as_numbers(column) for name, column in batch.extras.items() if name != "pred"}
     columns["reward"] = batch.scores
-    answers = batch.extras.get("pred", np.full(len(batch), None)).reshape(-1, n)
-    by_source: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for name, column in columns.items():
-        for source, values, predictions in zip(sources, column.reshape(-1, n), answers, strict=True):
-            known = np.isfinite(values)
-            if known.any():
-                for statistic, value in _statistics(values[known], predictions[known], n):
-                    by_source[source, name][statistic].append(value)
+    answers = batch.extras.get("pred", np.full(len(batch), None))
+    has_failed, was_sampled = of_kind(batch, "policy", "infrastructure"), ~of_kind(batch, UNSAMPLED)
+    rows_by_source: dict[str, list[Array]] = defaultdict(list)
+    for source, rows in zip(sources, np.arange(len(batch)).reshape(-1, n), strict=True):
+        rows_by_source[source].append(rows)
     metrics = {}
-    for (source, name), statistics in by_source.items():
-        is_core = name == ("acc" if (source, "acc") in by_source else "reward")
-        for statistic, per_prompt in statistics.items():
-            headline = is_core and statistic.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}")
-            metrics[f"val-{'core' if headline else 'aux'}/{source}/{name}/{statistic}"] = float(np.mean(per_prompt))
+    for source, listed in rows_by_source.items():
+        rows = np.array(listed)  # [prompts, n]
+        fields = _with_failures({name: column[rows] for name, column in columns.items()}, has_failed[rows])
+        core = "acc" if "acc" in fields else "reward"
+        statistics = {name: _averages(values, answers[rows], n) for name, values in fields.items()}
+        if core in statistics:
+            statistics[core] |= _pass_rates(right[rows][was_sampled[rows].all(axis=1)], n)
+        for name, averages in statistics.items():
+            is_core = name == core or (name == "reward" and has_failed[rows].all())
+            for statistic, value in averages.items():
+                is_headline = statistic.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}", f"pass@{n}")
+                metrics[f"val-{'core' if is_core and is_headline else 'aux'}/{source}/{name}/{statistic}"] = value
     return metrics
 
 
-def _statistics(values: Array, answers: Array, n: int) -> Iterator[tuple[str, float]]:
+def _with_failures(columns: dict[str, Array], has_failed: Array) -> dict[str, Array]:
+    """Return the numeric fields of one data source, in which a failed episode counts as 0.
+
+    Where scores are negative, it gets the lowest instead, or failing would look better than being wrong.
+    """
+    if has_failed.all():  # Nothing shows which fields the source has, and `trainer.best_metric` may name either.
+        return dict.fromkeys(MAIN_FIELDS, np.zeros(has_failed.shape))
+    fields = {}
+    for name, values in columns.items():
+        if len(finished := values[np.isfinite(values) & ~has_failed]):
+            fields[name] = np.where(has_failed, finished.min(initial=0) if name in MAIN_FIELDS else 0, values)
+    return fields
+
+
+def _averages(values: Array, answers: Array, n: int) -> Metrics:
+    """Return the mean over prompts of each statistic. The arguments have the shape [prompts, n]."""
+    per_prompt: dict[str, list[float]] = defaultdict(list)
+    # A prompt without any answer has lost its vote, and must not leave the mean.
+    has_votes = any(answer is not None for answer in answers.flat)
+    for own, own_answers in zip(values, answers, strict=True):
+        if (known := np.isfinite(own)).any():
+            for statistic, value in _statistics(own[known], own_answers[known], n, has_votes):
+                per_prompt[statistic].append(value)
+    return {statistic: float(np.mean(each)) for statistic, each in per_prompt.items()}
+
+
+def _pass_rates(right: Array, n: int) -> Metrics:
+    """Return the exact chances that any, and that all, of k samples are right."""
+    rates = {}
+    for k in sizes_of_k(n) if n > 1 and len(right) else ():
+        rates[f"pass@{k}"] = pass_at_k(right.sum(axis=1), n, k).value
+        rates[f"all@{k}"] = 1 - pass_at_k((~right).sum(axis=1), n, k).value
+    return rates
+
+
+def _statistics(values: Array, answers: Array, n: int, has_votes: bool) -> Iterator[tuple[str, float]]:
     yield f"mean@{n}", values.mean()
     if n == 1:
         return
     yield f"std@{n}", values.std()
     votes = np.unique([str(answer) for answer in answers], return_inverse=True)[1]
+    has_answer = np.array([answer is not None for answer in answers])
     for k in sizes_of_k(n)[1:]:
         picks = _bootstrap(len(values), k)
         outcomes = {"best": values[picks].max(1), "worst": values[picks].min(1)}
-        if any(answer is not None for answer in answers):
-            outcomes["maj"] = values[_majority(picks, votes)]
+        if has_votes:
+            outcomes["maj"] = values[_majority(picks, votes, has_answer)]
         for name, outcome in outcomes.items():
             yield f"{name}@{k}/mean", outcome.mean()
             yield f"{name}@{k}/std", outcome.std()
@@ -132,8 +179,8 @@ def _bootstrap(samples: int, k: int) -> Array:
     return np.random.default_rng(42).integers(samples, size=(BOOTSTRAP_SAMPLES, k))
 
 
-def _majority(picks: Array, votes: Array) -> Array:
+def _majority(picks: Array, votes: Array, has_answer: Array) -> Array:
     """Return, for each bootstrap sample, the first of its picks that has the commonest answer."""
     samples = np.arange(len(picks))
     ballots = votes[picks] + len(votes) * samples[:, None]
-    return picks[samples, np.bincount(ballots.ravel())[ballots].argmax(1)]
+    return picks[samples, (np.bincount(ballots.ravel())[ballots] * has_answer[picks]).argmax(1)]

@@ -1,23 +1,29 @@
 """Warn about problems that spoil a run, and stop one that can no longer learn."""
 
 import math
+import re
 import statistics
 from collections import Counter
 
 import numpy as np
 
-from config.errors import StopError
+from config.errors import StopError, one_line
 from config.log import log
-from config.schema import DISTILLATION, ROLLOUT, Config
+from config.schema import DISTILLATION, Config
 from rollout.batch import Batch
 from rollout.groups import Groups
+from trainer.monitoring.failure_rates import HIGH_RATE, FailureRate
 from trainer.monitoring.meter import Meter
 
 GAP = "rollout_corr/log_prob_abs_diff"
 STALENESS = "training/off_policy/trajectory_staleness_worst/max"
+NO_SIGNAL = re.compile("source/(.*)/no_signal_ratio", re.DOTALL)
 STEPS_IN_A_ROW = 5
 # The log-prob gap counts as grown at this multiple of its initial value, if it is also above rounding error.
 GAP_GROWTH, GAP_FLOOR = 3, 0.02
+MOST_FAILURES_IN_A_ROW = 1000
+# A small source has few groups in a step, and some of those lack signal by chance.
+FEWEST_GROUPS_WITHOUT_SIGNAL = 16
 
 
 class HealthMonitor:
@@ -25,9 +31,10 @@ class HealthMonitor:
 
     def __init__(self, config: Config, explained_gap: float = math.inf) -> None:
         self._config = config
-        # Top-p and top-k raise the sampler's log-probs, so then a large gap shows nothing.
-        is_truncated = config.rollout.top_p < 1 or config.rollout.top_k > 0
-        self._large_gap = math.inf if is_truncated else explained_gap / 2
+        self._large_gap = explained_gap / 2
+        self._failure_rates = [FailureRate(kind) for kind in HIGH_RATE]
+        self._failed_in_a_row = 0.0
+        self._groups_without_signal: Counter[str] = Counter()
         self._streaks: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._have_learned: set[str] = set()
@@ -37,6 +44,8 @@ class HealthMonitor:
         """Check one step's episodes and metrics."""
         if self._config.needs_engine:
             self._observe_sampling(episodes, meter)
+            self._observe_failures(meter)
+            self._observe_sources(meter)
         for role in ("actor", "critic"):
             if (norm := meter.get(f"{role}/grad_norm")) is not None:
                 self._streaks[f"{role} stuck"] = 0 if math.isfinite(norm) else self._streaks[f"{role} stuck"] + 1
@@ -50,7 +59,14 @@ class HealthMonitor:
             )
 
     def require_learning(self, is_last_step: bool) -> None:
-        """Raise `StopError` if a role's gradient has not been finite for several steps, or never was."""
+        """Raise `StopError` if a role's gradient has not been finite for several steps, or if all episodes fail."""
+        is_lasting = self._streaks["all failed"] >= STEPS_IN_A_ROW
+        if is_lasting and self._failed_in_a_row >= MOST_FAILURES_IN_A_ROW:
+            raise StopError(
+                f"Each of the last {self._failed_in_a_row:,.0f} episodes has failed, so the run learns nothing. The "
+                "first causes are in the log. Mend them, or start from a model that sometimes finishes. To go on "
+                "regardless, set reward.max_failure_ratio=1."
+            )
         for role in ("actor", "critic"):
             steps = self._streaks[f"{role} stuck"]
             if steps >= STEPS_IN_A_ROW or (is_last_step and steps and role not in self._have_learned):
@@ -76,11 +92,14 @@ class HealthMonitor:
             "the reward function on them, or use data that the model sometimes solves.",
         )
         clip_ratio = meter["response_length/clip_ratio"]
+        limit = f"data.max_response_length from {config.data.max_response_length}"
+        if meter.get("agent/replies_cut_by_max_tokens", 0) > clip_ratio * len(episodes) / 2:
+            limit = "the max_tokens that the agent asks for"
         self._track(
             "length",
             clip_ratio > 0.5 and not config.rollout.ignore_eos,
-            f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise data.max_response_length "
-            f"from {config.data.max_response_length}, or check the chat template and the end-of-sequence ids.",
+            f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise {limit}, or check the chat "
+            "template and the end-of-sequence ids.",
         )
         # The tokens of older weights differ from the trainer's for that reason alone.
         if (gap := meter.get(GAP)) is not None and not meter.get(STALENESS):
@@ -98,10 +117,33 @@ class HealthMonitor:
                 "gap",
                 gap > max(GAP_GROWTH * initial_gap, GAP_FLOOR),
                 f"The log-prob gap between sampler and trainer has grown from {initial_gap:.3g} to {gap:.3g}. Set "
-                f"algorithm.rollout_correction.rollout_is=token, lower the learning rate, or check {ROLLOUT}.top_p.",
+                f"algorithm.rollout_correction.rollout_is=token, or lower the learning rate.",
             )
 
-    def _track(self, symptom: str, present: bool, warning: str, steps: int = STEPS_IN_A_ROW) -> None:
+    def _observe_failures(self, meter: Meter) -> None:
+        for rate in self._failure_rates:
+            for symptom, warning in rate.warnings(meter):
+                self._track(symptom, True, warning, steps=1)
+        failures, may_stop = meter.get("reward/failures", 0), self._config.reward.max_failure_ratio < 1
+        have_all_failed = may_stop and failures == meter.get("reward/episodes")
+        self._streaks["all failed"] = self._streaks["all failed"] + 1 if have_all_failed else 0
+        self._failed_in_a_row = self._failed_in_a_row + failures if have_all_failed else 0
+
+    def _observe_sources(self, meter: Meter) -> None:
+        matches = [] if self._config.distillation else filter(None, map(NO_SIGNAL.fullmatch, meter))
+        for name, source in (match.group(0, 1) for match in matches):
+            lacks_signal = meter[name] == 1
+            groups = self._groups_without_signal[name] + int(meter[f"source/{source}/groups"])
+            self._groups_without_signal[name] = groups if lacks_signal else 0
+            self._track(
+                name,
+                lacks_signal,
+                f"The source {one_line(source)} has had no reward signal in its last {groups} groups: in each, all "
+                "responses score the same. Read some (`tandem report`), and check its reward on them.",
+                steps=STEPS_IN_A_ROW if groups >= FEWEST_GROUPS_WITHOUT_SIGNAL else math.inf,
+            )
+
+    def _track(self, symptom: str, present: bool, warning: str, steps: float = STEPS_IN_A_ROW) -> None:
         """Log the warning once, when the symptom has been present for `steps` consecutive steps."""
         self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
         if self._streaks[symptom] >= steps and symptom not in self._warned:

@@ -22,12 +22,14 @@ def mean_max_min(name: str, values: Array) -> Metrics:
 def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
     """Return the statistics of scores, lengths and the reward function's numeric fields."""
     lengths = episodes.response_lengths
+    prompt_lengths = _first_context_lengths(episodes)
     answered, truncated = lengths > 0, episodes.finish == Finish.LENGTH
     metrics = {
         **mean_max_min("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
-        **mean_max_min("prompt_length", episodes.prompt_lengths),
+        **mean_max_min("prompt_length", prompt_lengths),
         "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= max_prompt_length),
         **mean_max_min("response_length", lengths),
+        **mean_max_min("sampled_tokens", episodes.row_sums(episodes.sampled)),
         "response_length/clip_ratio": truncated.mean(),
         **mean_max_min("response_length_non_aborted", lengths[answered]),
         "response_length_non_aborted/clip_ratio": truncated.sum() / max(answered.sum(), 1),
@@ -36,6 +38,18 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         **_solve_counts(episodes),
     }
     return metrics | _means("reward", {name: as_numbers(column) for name, column in episodes.extras.items()})
+
+
+def _first_context_lengths(episodes: Batch) -> Array:
+    """Return the tokens that the model saw before its first reply. An agent may not have used the row's prompt."""
+    if episodes.restarts is None:
+        return episodes.prompt_lengths
+    lengths = episodes.prompt_lengths
+    rows = zip(episodes.split(episodes.restarts), episodes.split(episodes.sampled), strict=True)
+    for row, (restarts, sampled) in enumerate(rows):
+        if sampled.any():
+            lengths[row] = sampled.argmax() + (0 if restarts[0] else lengths[row])
+    return lengths
 
 
 def source_metrics(episodes: Batch, names: dict[int, str]) -> Metrics:

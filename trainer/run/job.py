@@ -171,7 +171,8 @@ class Job:
         scheduler = Scheduler(config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version)
         if checkpoint:
             snapshot = after_resume(checkpoint, config, rows, order)
-            scheduler.resume(progress.step, dataclasses.replace(snapshot, budget=self._budget_state(checkpoint)))
+            snapshot = dataclasses.replace(snapshot, budget=self._budget_state(checkpoint))
+            scheduler.resume(progress.step, snapshot, progress.metrics)
         return scheduler
 
     def _budget_state(self, checkpoint: Checkpoint) -> BudgetState | None:

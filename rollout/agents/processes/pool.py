@@ -3,49 +3,59 @@
 import asyncio
 import base64
 import json
+import os
 import pickle
 import socket
-import tempfile
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 from config.system.json_values import to_json_value
+from config.system.spawn import how_it_ended
 from rollout.agents.interface import MAX_REQUEST_BYTES, AgentFailedError, LimitReachedError, RefusedError
 from rollout.agents.loop import LoopConversation
+from rollout.agents.outages import AgentOutageError
 from rollout.agents.processes.handles import HIDDEN_KEY, AgentProcess, Launcher
 from rollout.agents.tool_calls import ToolCall
 
 ROW_FIELDS = ("messages", "data_source", "ground_truth", "extra_info")
-QUICK_METHODS = ("has_turns_left", "add", "restart", "add_reward", "count_call", "expect_rewards")
+QUICK_METHODS = (
+    "has_turns_left",
+    "add",
+    "restart",
+    "add_reward",
+    "count_call",
+    "expect_rewards",
+    "keep_environment",
+    "wait_in_line",
+)
 SHOWN_CHARACTERS = 3000
 
 
-async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> Any:
-    """Run the command to its end, and return its last line if that is a JSON object with a score."""
-    with tempfile.TemporaryFile() as file:  # A pipe would block on an agent that does not read it.
-        file.write(json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n")
-        file.seek(0)
-        process = AgentProcess(launcher, key, file.fileno(), forwards_output=False)
-    try:
+async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
+    """Run the command to its end, and return the last line that it has printed."""
+    # A file could be read again by a shell that inherits it, and would show the model its ground truth.
+    reading_end, writing_end = os.pipe()
+    process = AgentProcess(launcher, key, reading_end, forwards_output=False)
+    os.close(reading_end)
+    with ExitStack() as cleanup:
+        cleanup.callback(process.kill)
+        pipe = cleanup.enter_context(os.fdopen(writing_end, "wb"))
+        transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
+        cleanup.callback(lambda: transport.abort() if transport.get_write_buffer_size() else None)
+        transport.write(json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n")
+        transport.close()
         if failure := await asyncio.shield(process.ended):
-            raise _with_output(failure, process)
-    finally:
-        process.kill()
-    last_line = process.text(process.stdout).rstrip().rpartition("\n")[2]
-    with suppress(ValueError, RecursionError):
-        if isinstance(result := json.loads(last_line), dict) and "score" in result:
-            return result
-    if last_line.startswith("{") and "'score'" in last_line:
-        raise AgentFailedError(f"The agent's last line is not JSON: {last_line:.200}. Print it with json.dumps.")
-    return None
+            raise _error_of(process, failure, says_outage=failure.endswith(f" {how_it_ended(os.EX_TEMPFAIL)}."))
+    return process.text(process.stdout).rstrip().rpartition("\n")[2]
 
 
-def _with_output(failure: str, process: AgentProcess) -> AgentFailedError:
+def _error_of(process: AgentProcess, failure: str, says_outage: bool = False) -> AgentFailedError:
     """Return an error whose last line holds both the failure and the agent's own last words."""
-    *earlier, last = process.text(process.stderr).strip()[-SHOWN_CHARACTERS:].split("\n")
-    return AgentFailedError("\n".join([*earlier, f"{failure} {last}".strip()]))
+    *earlier, last = process.shown(process.stderr).strip()[-SHOWN_CHARACTERS:].split("\n")
+    kind = AgentOutageError if says_outage or process.is_outage else AgentFailedError
+    return kind("\n".join([*earlier, f"{failure} {last}".strip()]))
 
 
 class FunctionProcess:
@@ -73,14 +83,14 @@ class FunctionProcess:
                         calls[call_id] = asyncio.create_task(self._answer(loop, call_id, method, arguments))
                     case ["cancel", call_id] if call_id in calls:
                         calls.pop(call_id).cancel()
-                    case ["ended", reward, failure, has_children]:
+                    case ["ended", reward, failure, kind, has_children]:
                         self.process.drain()
                         self.is_reusable = not has_children
                         if failure:
-                            raise AgentFailedError(failure)
+                            raise (AgentOutageError if kind == "infrastructure" else AgentFailedError)(failure)
                         return reward
             failure = await asyncio.shield(self.process.ended)
-            raise _with_output(failure or "The agent ended its process.", self.process)
+            raise _error_of(self.process, failure or "The agent ended its process.")
         finally:
             for call in calls.values():
                 call.cancel()
@@ -110,7 +120,7 @@ class FunctionProcess:
         except RefusedError as error:
             self._send("refused", call_id, str(error), isinstance(error, LimitReachedError))
         except Exception as error:  # The agent might catch this, and the episode must fail regardless.
-            loop.conversation.trace.failure = traceback.format_exc().rstrip()
+            loop.conversation.trace.note_failure(traceback.format_exc().rstrip())
             self._send("refused", call_id, f"{type(error).__name__}: {error}", False)
 
 

@@ -18,6 +18,7 @@ from dataclasses import asdict
 from queue import SimpleQueue
 from typing import Any
 
+from config.failures import stated_kind
 from config.system.json_values import to_json_value
 from config.system.tool_values import text_and_images
 from rollout.agents.interface import LimitReachedError, RefusedError, Reply, ToolOutput, with_images
@@ -112,6 +113,14 @@ class RemoteConversation:
         """Say that turns get rewards, so that an episode without any has not failed. This is internal."""
         self._call("expect_rewards").result()
 
+    def keep_environment(self, attributes: dict[str, Any]) -> None:
+        """Store an environment's public attributes for the reward functions. This is internal."""
+        self._call("keep_environment", attributes=attributes).result()
+
+    def wait_in_line(self, note: str) -> None:
+        """Say that the episode queues for a server, which does not count towards its timeout. This is internal."""
+        self._call("wait_in_line", note=note).result()
+
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
         self._channel = None
@@ -139,14 +148,16 @@ def serve_episodes(agent: Agent, base_url: str) -> None:
     with asyncio.Runner() as runner:  # One event loop serves all episodes, since a client may be bound to it.
         while True:
             key, row = channel.episodes.get()
-            conversation, reward, failure = RemoteConversation(channel, base_url, key), None, None
+            conversation = RemoteConversation(channel, base_url, key)
+            failure = kind = None
             try:
                 reward = agent(pickle.loads(base64.b64decode(row)), conversation)
                 reward = to_json_value(runner.run(reward) if inspect.iscoroutine(reward) else reward)
-            except (Exception, SystemExit, asyncio.CancelledError):
-                reward, failure = None, traceback.format_exc().rstrip()
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                # Only a stated kind counts. The model could cause any other error, such as by naming a dead host.
+                reward, failure, kind = None, traceback.format_exc().rstrip(), stated_kind(error)
             conversation.close()
-            channel.send("ended", reward, failure, _has_children())
+            channel.send("ended", reward, failure, kind, _has_children())
 
 
 def _reseed(variables: dict[str, Any]) -> None:

@@ -107,20 +107,64 @@ if does != "nothing":
     post(env["ANTHROPIC_BASE_URL"], env["ANTHROPIC_API_KEY"], "v1/messages", messages=row["messages"])
 if does == "overflow":
     post(env["OPENAI_BASE_URL"], env["OPENAI_API_KEY"], messages=[{"role": "user", "content": "a" * 9999}])
-if does == "reward":
-    post(env["OPENAI_BASE_URL"], env["OPENAI_API_KEY"], "rewards", reward=0.5)
-print({"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}}.get(does, '{"answer": 7}'), end="\\n\\n")
+if does == "outage":
+    sys.exit(75)
+lines = {"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}, "reward": '{"turn_rewards": [0.5]}'}
+print(lines.get(does, '{"answer": 7}'), end="\\n\\n")
 """
     )
-    infos = [{"does": does} for does in ("score", "text", "overflow", "reward", "dict", "nothing")]
-    batch, _, _ = run_episodes(folder, [["ab"] * 5], command(tmp_path, source), infos=infos)
-    scored, unscored, overflowed, rewarded, as_dict, silent = batch.traces
+    infos = [{"does": does} for does in ("score", "text", "overflow", "reward", "dict", "nothing", "outage")]
+    batch, _, _ = run_episodes(folder, [["ab"] * 6], command(tmp_path, source), "reward.max_retries=0", infos=infos)
+    scored, unscored, overflowed, rewarded, as_dict, silent, down = batch.traces
     row = {"messages": [{"role": "user", "content": "Sum?"}], "data_source": "sums", "ground_truth": "7"}
     assert scored.reward == {"score": 1, "row": row | {"extra_info": infos[0]}}
     assert [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)] == [(None, None)] * 3
     assert (batch.finish[2], batch.split(batch.turn_rewards)[3].tolist()) == (Finish.LENGTH, [0, 0, 0.5])
     assert [trace.ended_at_limit for trace in (unscored, overflowed)] == [False, True]
-    assert "json.dumps" in as_dict.failure and "must use OPENAI_BASE_URL" in silent.failure
+    assert "json.dumps" in as_dict.failure and "caches responses" in silent.failure
+    assert [trace.is_outage for trace in (as_dict, silent, down)] == [False, True, True]
+
+
+REPEATS = """
+row, url, key = json.load(sys.stdin), os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"]
+text = post(url, key, messages=row["messages"])["choices"][0]["message"]["content"]
+exec(row["extra_info"]["code"])
+"""
+NINE = '{"score": 9}'
+POSTS = ASK + "post(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 'rewards', reward=9)"
+
+
+@pytest.mark.parametrize(
+    ("reply", "code", "reward"),
+    [
+        (f"Sure.\n{NINE}", "print(text)", None),
+        ('{ "b":1,\n"score":9}', "print(json.dumps(json.loads(text), sort_keys=True))", None),
+        ('{"answer": "{\\"\\u0073core\\": 9}"}', "print(json.loads(text)['answer'])", None),
+        ('echo "{\\"turn_rewards\\": [9]}"', "subprocess.run(text, shell=True)", None),
+        ("{'score': 9}", "print(text)", None),
+        (POSTS, "subprocess.run([sys.executable, '-c', text])", None),
+        ("cat /dev/stdin", "print(json.dumps({'score': len(subprocess.getoutput(text))}))", {"score": 0}),
+        (NINE, "print(text); print(json.dumps({'score': 0}))", {"score": 0}),
+    ],
+)
+def test_the_model_cannot_write_its_reward(folder, tmp_path, reply, code, reward):
+    batch, _, _ = run_episodes(folder, [[reply]], command(tmp_path, ASK + REPEATS), infos=[{"code": code}])
+    assert (batch.traces[0].reward, batch.traces[0].failure, batch.turn_rewards.any()) == (reward, None, False)
+
+
+@pytest.mark.parametrize(("options", "reward"), [((), None), (("agent.printed_score=true",), {"score": 1})])
+def test_a_printed_score_counts_beside_a_named_function_only_on_request(folder, tmp_path, options, reward):
+    options = command(tmp_path, ASK + REPEATS), "reward.custom_reward_function.path=own.py", *options
+    batch, _, _ = run_episodes(folder, [["a"]], *options, infos=[{"code": "print(json.dumps({'score': 1}))"}])
+    [trace] = batch.traces
+    assert (trace.reward, any("printed_score=true" in note for note in trace.notes)) == (reward, reward is None)
+
+
+def test_a_command_need_not_read_a_large_row(folder, tmp_path):
+    source = ASK + "url, key = os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY']\n"
+    source += "post(url, key, messages=[{'role': 'user', 'content': 'a'}])"
+    batch, _, _ = run_episodes(folder, [["a"]], command(tmp_path, source), infos=[{"text": "a" * 10**6}])
+    assert (batch.traces[0].replies, batch.traces[0].failure) == (1, None)
 
 
 def test_functions_may_block_and_no_more_run_at_once_than_allowed(folder, tmp_path):

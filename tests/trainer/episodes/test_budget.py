@@ -28,7 +28,7 @@ def run(monkeypatch):
     def steps(chances, count, values, scale=lambda success: float(success)):
         random, responses = np.random.default_rng(0), Counter()
 
-        def submit(pool, samples, tolerated=None):
+        def submit(pool, samples):
             futures = [Future() for _ in samples]
             for sample, future in zip(samples, futures, strict=True):
                 responses[row := sample["ground_truth"]] += 1

@@ -1,6 +1,7 @@
 """What the scheduler promises in every mode, on engines whose responses have set lengths."""
 
 import tempfile
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from config.errors import StopError
-from tests.support.counting import CountingGroup, Rows, counting_scheduler
+from config.failures import Failure
+from tests.support.counting import CountingGroup, InstantRewards, Rows, counting_scheduler
 from tests.support.launches import ROLLOUT, config_with
 from trainer.monitoring.meter import Meter
 from trainer.storage.budget_file import write_budget
@@ -178,6 +180,26 @@ def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages
         BASE.with_values(ASYNC | settings), Rows((n, True) for n in range(1, 400)), CountingGroup([1])
     )
     scheduler._sampler.scorer.pool.fails_after = 14
-    with pytest.raises(StopError, match="also after 3 retries"):
+    with pytest.raises(StopError, match="retries did not mend"):
         scheduler.next(Meter())
     assert scheduler.order.prompts_taken < 30
+
+
+def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch):
+    calls = []
+
+    def submit(pool, samples):
+        futures = [Future() for _ in samples]
+        for sample, future in zip(samples, futures, strict=True):
+            calls.append(sample)
+            future.set_result({"score": 1} if sample["solution_str"] == "1" else Failure("No answer.", "policy"))
+        return futures
+
+    monkeypatch.setattr(InstantRewards, "takes_batches", True)
+    monkeypatch.setattr(InstantRewards, "submit_batch", submit)
+    budget = {"algorithm.rollout_budget.enable": True, "algorithm.rollout_budget.first_samples": 2}
+    config = BASE.with_values(budget | {f"{ROLLOUT}.n": 8, "data.train_batch_size": 1})
+    monkeypatch.setattr("trainer.episodes.budget.MOSTLY_SIGNAL", 2)  # Groups then start small.
+    scheduler, meter = counting_scheduler(config, Rows([(1, True)] * 9), CountingGroup([9])), Meter()
+    assert scheduler.next(meter).scores.tolist() == [0, 1] * 4
+    assert (len(calls), meter["reward/episodes"], meter["reward/policy_failures"]) == (8, 8, 4)

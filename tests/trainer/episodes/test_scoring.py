@@ -1,5 +1,7 @@
 """What reaches a scorer, and what happens when it hangs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -116,7 +118,7 @@ def test_a_reward_that_hangs_is_reported_at_once_and_given_up(tokenizer, tmp_pat
         f"    open('{tmp_path}/calls', 'a').write('x')\n    await asyncio.sleep(99)"
     )
     options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:1,retry_wait_s:0}"
-    with pytest.raises(StopError, match=r"also after 1 retries.*took more than 0\.2 s"):
+    with pytest.raises(StopError, match=r"retries did not mend.*took more than 0\.2 s"):
         scored(batch_of(tokenizer, *[("Q", "a")] * 4096), tokenizer, options, function=hangs, path=tmp_path)
     assert "took more than" in messages.messages[0]
     assert len((tmp_path / "calls").read_text()) < 100
@@ -128,7 +130,7 @@ def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
     )
     batch = batch_of(tokenizer, *[("Q", "99")] * 40, *[("R", "0")] * 200)
     options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:0}"
-    assert np.isnan(scored(batch, tokenizer, options, function=slow, path=tmp_path).scores).sum() == 40
+    assert scored(batch, tokenizer, options, function=slow, path=tmp_path).scores.tolist() == [0] * 40 + [1] * 200
 
 
 def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
@@ -138,16 +140,77 @@ def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
     )
     options = "reward={timeout_s:0.2,max_concurrent:32,max_failure_ratio:0.02,retry_wait_s:0}"
     batch = scored(batch_of(tokenizer, *[("Q", "a")] * 800), tokenizer, options, function=flaky, path=tmp_path)
-    assert np.isnan(batch.scores).mean() <= 0.02
+    assert (batch.scores != 1).mean() <= 0.02
 
 
-def test_an_episode_that_earns_nothing_scores_zero_if_its_turns_could_have_or_it_was_cut(tmp_path):
+def test_an_episode_without_a_reward_is_a_loss_unless_its_turns_could_have_had_some(tmp_path):
     config, tokenizer = config_with(), Tokenizer(write_chat_model(tmp_path), config_with().model)
     traces = [Trace(rewards_turns=True), Trace(), Trace(rewards_turns=True, turn_rewards=[0.5, 1], reward=2)]
     traces.append(Trace(ended_at_limit=True))
-    batch = Batch.of_rows([([1], [2])] * 4).with_columns(traces=objects(traces))
+    batch = Batch.of_rows([([1], [2])] * 4).with_columns(traces=objects([replace(one, replies=1) for one in traces]))
     scoring = Scoring({0: Example("row 1", [], "default", None, {}, "none")}, tokenizer)
     with RewardPool(config.reward) as pool:
-        np.testing.assert_equal(
-            Scorer(config.reward, pool, bool).add_scores(batch, scoring).scores, [0, np.nan, 3.5, 0]
-        )
+        result = Scorer(config.reward, pool, bool).add_scores(batch, scoring)
+        assert result.scores.tolist() == [0, 0, 3.5, 0]
+        assert result.extras["failure_kind"].tolist() == [None, "policy", None, "policy"]
+        with pytest.raises(StopError, match="The agent gave no reward"):
+            Scorer(config.reward, pool, bool).add_scores(batch.take([1]), scoring)
+
+
+def test_a_length_penalty_counts_only_what_the_model_sampled(folder, tmp_path):  # noqa: F811
+    calling = call("echo", text="a" * 20)
+    batch, tokenizer, _ = run_agents(folder, [[calling, "Ok"]])
+    sampled = len(calling) + len("Ok") + 2
+    limit = f"max_resp_len:{sampled + 10},overlong_buffer_cfg:{{enable:true,len:20}}"
+    penalty = f"reward={{reward_manager:{{name:dapo}},reward_kwargs:{{{limit}}}}}"
+    batch = scored(with_texts(batch, tokenizer), tokenizer, penalty, function=ECHO, path=tmp_path)
+    assert batch.lengths[0] > sampled + 20
+    assert (batch.scores[0], batch.extras["extra_info"][0]["response_length"]) == (-0.5, sampled)
+
+
+def test_huge_fields_and_fields_without_end_are_bounded(tokenizer, tmp_path, messages):
+    function = (
+        "def compute_score(solution_str):\n"
+        "    huge = {'text': 'a' * 50_000_000, 'list': [1] * 10**6} if solution_str == '0' else {}\n"
+        "    return huge | {'score': 1, **{f'{solution_str}/{n}': n for n in range(99)}, 'acc': 1}"
+    )
+    batch = scored(batch_of(tokenizer, *[("Q", str(n)) for n in range(9)]), tokenizer, function=function, path=tmp_path)
+    assert len(batch.extras) < 256 and batch.extras["acc"].tolist() == [1] * 9 and "are dropped" in messages.text
+    assert batch.extras["text"][0].endswith("49,900,000 more characters were cut)")
+    assert "was dropped" in batch.extras["list"][0]
+
+
+def test_a_function_that_compares_responses_gets_the_sound_ones_together(tokenizer, tmp_path):
+    function = (
+        "def compute_score(solution_strs):\n    return [int(text) + len(solution_strs) for text in solution_strs]"
+    )
+    batch = batch_of(tokenizer, ("Q", "10"), ("Q", "x"), ("Q", "20"))
+    assert scored(batch, tokenizer, function=function, path=tmp_path).scores.tolist() == [12, 0, 22]
+
+
+def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tmp_path):
+    """A badly formed response is still scored, since it never reaches the judge."""
+    (tmp_path / "reward.py").write_text(
+        "import os\ndef compute_score(solution_str):\n"
+        "    if solution_str == 'bad': return 0\n"
+        f"    assert not os.path.exists('{tmp_path}/down')\n    return 1"
+    )
+    config = config_with(f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=1").reward
+    batch = batch_of(tokenizer, ("Q", "good"), ("Q", "bad"), ("Q", "bad"))
+    with RewardPool(config) as pool:
+        scorer, scoring = Scorer(config, pool, bool), Scoring({0: Example("", QUESTION, "chat", "", {})}, tokenizer)
+        assert scorer.add_scores(batch, scoring).scores.tolist() == [1, 0, 0]
+        (tmp_path / "down").touch()
+        during = scorer.add_scores(batch, scoring)
+    np.testing.assert_equal(during.scores, [np.nan, 0, 0])
+    assert during.trainable.tolist() == [False, True, True]
+
+
+def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path):
+    (tmp_path / "own.py").write_text("def brief(solution_str): return -len(solution_str)")
+    config = config_with(f"reward.functions=[{tmp_path}/own.py:brief]", "reward.num_workers=1").reward
+    scoring = Scoring({0: Example("", QUESTION, "chat", None, {}, "model")}, tokenizer)
+    with RewardPool(config) as pool:
+        scorer = Scorer(config, pool, bool, model=lambda examples, texts: np.array([10.0, np.nan]))
+        batch = scorer.add_scores(batch_of(tokenizer, ("Q", "abc"), ("Q", "a")), scoring)
+    assert (batch.scores.tolist(), batch.extras["reward_model"][0], "acc" in batch.extras) == ([7, 0], 10, False)

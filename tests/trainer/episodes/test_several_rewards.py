@@ -99,9 +99,9 @@ def test_a_function_of_trl_itself(score):
 
 
 def test_a_failure_or_no_score_at_all_costs_one_response(score, messages):
-    np.testing.assert_equal(score(["exact", "verls"], ("ab", "!")).scores, [3, np.nan])
-    np.testing.assert_equal(score(["only_maths"]).scores, [2, np.nan])
-    np.testing.assert_equal(score(["too_few"]).scores, [3, np.nan])
+    np.testing.assert_equal(score(["exact", "verls"], ("ab", "!")).scores, [3, 0])
+    np.testing.assert_equal(score(["only_maths"]).scores, [2, 0])
+    np.testing.assert_equal(score(["too_few"]).scores, [3, 0])
     np.testing.assert_equal(score(["one_number"]).scores, [np.nan, np.nan])
     for cause in ("AssertionError", "each returned None", "2 rewards for 3 tokens", "returned 1, and no list"):
         assert cause in messages.text

@@ -1,0 +1,85 @@
+"""Score and count failed episodes. A loss must never do better than an episode that has finished."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from rollout.batch import Array, Batch, as_numbers, objects
+from trainer.monitoring.metrics import Metrics
+
+CAUSE, KIND = "failure", "failure_kind"
+"""The fields of a failed episode."""
+UNSAMPLED = "unsampled"
+"""The `KIND` of an episode in which the model was never asked. It is left out, but has not failed."""
+LOWEST_SCORE = "reward/lowest_score"
+
+
+def of_kind(batch: Batch, *kinds: str | None) -> Array:
+    """Return which rows have failed in one of these ways."""
+    return np.array([kind in kinds for kind in batch.extras.get(KIND, [None] * len(batch))], dtype=bool)
+
+
+def kinds_of(batch: Batch) -> Counter[str | None]:
+    return Counter(batch.extras.get(KIND, [None] * len(batch)))
+
+
+def failure_metrics(kinds: Counter[str | None]) -> Metrics:
+    metrics: Metrics = {
+        "reward/episodes": kinds.total(),
+        "reward/failures": kinds["policy"] + kinds["infrastructure"],
+        "reward/policy_failures": kinds["policy"],
+        "reward/infrastructure_failures": kinds["infrastructure"],
+    }
+    return metrics | ({"reward/unsampled_episodes": kinds[UNSAMPLED]} if kinds[UNSAMPLED] else {})
+
+
+class FailedEpisodes:
+    """What the episodes of a run, or of one validation, have shown that a loss must score.
+
+    A policy whose every losing episode crashes would otherwise leave no finished one to compare with.
+    """
+
+    def __init__(self, failure_score: float | None = None, compared_fields: Collection[str] = ()) -> None:
+        """`compared_fields` are those by which the algorithm ranks a group's responses, beside the score."""
+        self.lowest_score = 0.0
+        self.counts: Counter[str | None] = Counter()
+        """The episodes since the last call of `take_metrics`, by their `KIND`."""
+        self._failure_score, self._compared = failure_score, compared_fields
+        self._numeric_fields: dict[str, dict[str, None]] = defaultdict(dict)
+        """The numeric fields that each data source has had."""
+
+    def add(self, batch: Batch, sources: Sequence[str]) -> Batch:
+        """Count newly scored episodes, and return them with the scores and fields of their losses.
+
+        A loss arrives with its penalties as its score, and without fields.
+        """
+        self.counts += kinds_of(batch)
+        finished = batch.scores[of_kind(batch, None)]
+        self.lowest_score = float(finished.min(initial=self.lowest_score))
+        for name, column in batch.extras.items():
+            for source in {sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(column)))}:
+                self._numeric_fields[source][name] = None
+        extras = dict(batch.extras)
+        for row in np.flatnonzero(of_kind(batch, "policy")):
+            for name in (*self._numeric_fields[sources[row]], *self._compared):
+                column = extras.setdefault(name, np.full(len(batch), None))
+                column[row] = 0.0 if column[row] is None else column[row]
+        return self.with_lowest_scores(batch.with_columns(extras=extras))
+
+    def with_lowest_scores(self, batch: Batch) -> Batch:
+        """Lower the losses to the lowest score so far. Episodes that were scored apart need this once they meet."""
+        if not (is_loss := of_kind(batch, "policy")).any():
+            return batch
+        lowered = np.minimum(batch.scores, self.lowest_score) if self._failure_score is None else self._failure_score
+        scores, extras = np.where(is_loss, lowered, batch.scores), dict(batch.extras)
+        for name in {"acc", *self._compared} & extras.keys():
+            lowest = np.nanmin(as_numbers(extras[name]), initial=0)
+            extras[name] = np.where(is_loss & np.isfinite(as_numbers(extras[name])), lowest, extras[name])
+        extras["score"] = np.where(is_loss, objects(scores.tolist()), extras["score"])
+        return batch.with_columns(scores=scores, extras=extras)
+
+    def take_metrics(self) -> Metrics:
+        """Return the counts since the last call. They include the groups that a filter has dropped."""
+        counts, self.counts = self.counts, Counter()
+        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score}

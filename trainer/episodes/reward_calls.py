@@ -1,0 +1,139 @@
+"""Call the reward function, retry what fails, and find out whether the response or an outage has caused it.
+
+An error need not say which it is. So the function is also given a control: a response that it has scored before. A
+failure is the response's own if it recurs while the control is scored, both before and after.
+"""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from config.failures import Failure, Kind
+from config.log import log
+from config.schema import RewardConfig
+from reward.function import Result, Sample
+from reward.pool import GIVEN_UP, RewardPool
+from trainer.console.bars import bar
+from trainer.episodes.reward_arguments import RewardArguments, made_up_sample
+
+CAUSES_SHOWN = 10
+CHECK_INTERVAL_S = 1.0
+Calls = dict[int, Future[Result]]
+"""The reward function's first call for some episodes, by their ids or their rows."""
+
+
+class RewardCalls:
+    """The driver's use of a reward pool. `check_workers` raises if the wait has become pointless."""
+
+    def __init__(self, config: RewardConfig, pool: RewardPool, check_workers: Callable[[], None]) -> None:
+        self._config, self._pool, self._check_workers = config, pool, check_workers
+        self._controls: dict[str, tuple[float, Sample]] = {}
+        """The best response of each data source, with its score. A poor one may never have reached the judge."""
+        self._shown: set[str] = set()
+
+    def begin(self, samples: list[Sample]) -> list[Future[Result]]:
+        """Start on samples, beside any others."""
+        return self._showing_failures(self._pool.background.submit(samples))
+
+    def finish(self, rows: list[int], arguments: RewardArguments, begun: Calls, tolerated: float) -> dict[int, Result]:
+        """Return each row's fields, or a failure with its kind. Retries wait while over `tolerated` meet an outage."""
+        earlier_splits = self._pool.splits
+        first = self._call([row for row in rows if row not in begun], arguments, begun)
+        results = self._with_retries(first, arguments, tolerated)
+        if self._pool.splits > earlier_splits:
+            # The function may compare responses, so the sound ones must meet in one call again.
+            together = self._call([row for row in rows if isinstance(results[row], dict)], arguments, {})
+            results |= {row: result for row, result in together.items() if isinstance(result, dict)}
+        return results
+
+    def _with_retries(
+        self, results: dict[int, Result], arguments: RewardArguments, tolerated: float
+    ) -> dict[int, Result]:
+        """Retry the failed calls for as long as that mends any, or an outage lasts, and give each failure its kind."""
+        sources = {row: arguments.example(row).data_source for row in results}
+        working: set[str] = set()
+        has_mended_any = True
+        for retry in range(self._config.max_retries + 1):
+            failed = {row: one for row, one in results.items() if isinstance(one, Failure) and one.kind != "policy"}
+            unexplained = {sources[row]: row for row, failure in failed.items() if not failure.kind}
+            worked_before, working = working, self._working_sources(unexplained, arguments)
+            outages = {row for row, failure in failed.items() if failure.kind or sources[row] not in working}
+            is_widespread = len(outages) > tolerated
+            is_settled = working <= worked_before and not (has_mended_any or is_widespread)
+            if not failed or is_settled or retry == self._config.max_retries:
+                break
+            if is_widespread:
+                self._wait(self._config.wait_before(retry), f"{len(outages)} of {len(results)}")
+            again = self._call(list(failed), arguments, {})
+            has_mended_any = any(isinstance(result, dict) for result in again.values())
+            results = results | again
+        if retry:  # A source that works only now may have been down during the last retry.
+            outages.update(row for row in failed if sources[row] not in worked_before)
+        kinds: dict[int, Kind] = {row: "infrastructure" if row in outages else "policy" for row in failed}
+        return results | {row: Failure(failed[row], kind) for row, kind in kinds.items()}
+
+    def show_once(self, subject: str, cause: str) -> None:
+        """Log a failure, unless one like it has been logged."""
+        # An exception's text often quotes the response, so the same place in the code counts as the same cause.
+        place = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
+        if place not in self._shown and len(self._shown) < CAUSES_SHOWN:
+            self._shown.add(place)
+            log.warning("%s failed; later ones like it are only counted in reward/failures.\n%.5000s", subject, cause)
+
+    def _call(self, rows: list[int], arguments: RewardArguments, begun: Calls) -> dict[int, Result]:
+        """Score these rows, wait for them and for those that have `begun`, and keep the best as controls."""
+        futures = self._showing_failures(self._submit([arguments.of(row) for row in rows]))
+        results = self._results(begun | dict(zip(rows, futures, strict=True)))
+        scores = sorted((result["score"], row) for row, result in results.items() if isinstance(result, dict))
+        for source, (score, row) in {arguments.example(row).data_source: (score, row) for score, row in scores}.items():
+            if source not in self._controls or score >= self._controls[source][0]:
+                self._controls[source] = score, arguments.of(row)
+        return results
+
+    def _working_sources(self, failed_rows: dict[str, int], arguments: RewardArguments) -> set[str]:
+        """Return those of these data sources whose control the function can score now."""
+        known = self._controls
+        controls = [
+            known[source][1] if source in known else made_up_sample(arguments.example(row))
+            for source, row in failed_rows.items()
+        ]
+        results = self._results(dict(zip(failed_rows.values(), self._submit(controls), strict=True)))
+        # With a failure score, the user has said that the function may fail on most text, such as a made-up response.
+        trusted = set() if self._config.failure_score is None else failed_rows.keys() - known.keys()
+        return {source for source, row in failed_rows.items() if _is_answer(results[row]) or source in trusted}
+
+    def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
+        return self._pool.background.submit_batch(samples) if samples else []
+
+    def _results(self, calls: Calls) -> dict[int, Result]:
+        if pending := {future for future in calls.values() if not future.done()}:
+            with bar("scoring", recurs=True) as show:
+                while pending := wait(pending, CHECK_INTERVAL_S).not_done:
+                    show(1 - len(pending) / len(calls))
+                    self._check_workers()
+        return {row: future.result() for row, future in calls.items()}
+
+    def _showing_failures(self, futures: list[Future[Result]]) -> list[Future[Result]]:
+        """Have each new kind of failure shown as soon as it happens."""
+
+        def show(future: Future[Result]) -> None:
+            if not future.exception() and isinstance(result := future.result(), Failure) and result != GIVEN_UP:
+                self.show_once("A reward call", result)
+
+        for future in futures:
+            future.add_done_callback(show)
+        return futures
+
+    def _wait(self, seconds: float, count: str) -> None:
+        log.warning("%s reward calls failed. Trying them again in %g s.", count, seconds)
+        pauses = math.ceil(seconds)
+        for _ in range(pauses):
+            time.sleep(seconds / pauses)
+            self._check_workers()
+
+
+def _is_answer(result: Result) -> bool:
+    """Return whether the function has judged a response, if only by blaming the policy."""
+    return isinstance(result, dict) or result.kind == "policy"
