@@ -71,6 +71,16 @@ class PromptOrder:
         """Return whether a run that has made this progress is finished. A last epoch's slow groups are waited for."""
         return progress.step >= self.total_steps or (self.fraction_done(progress) >= 1 and not progress.backlog.draws)
 
+    def resume(self, progress: Progress) -> None:
+        """Go on from a checkpoint's place in the order."""
+        self.prompts_taken = progress.prompts_drawn
+        if self._mixture:
+            self._mixture.resume(progress.prompts_drawn, progress.mixture_draws)
+
+    def mixture_draws(self, prompts_taken: int) -> list[int]:
+        """Return how many of that many prompts each data set of a mixture has given."""
+        return self._mixture.draws(prompts_taken) if self._mixture else []
+
     def take(self, count: int) -> dict[int, int]:
         """Take the next `count` prompts, and return the row of each by its group id."""
         group_ids = range(self.prompts_taken, self.prompts_taken + count)

@@ -164,7 +164,7 @@ class Job:
         self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, checkpoint: Checkpoint | None
     ) -> EpisodeSource:
         config, rows, progress = self.config, self.training_rows, _progress_of(checkpoint)
-        order.prompts_taken = progress.prompts_drawn
+        order.resume(progress)
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
         assert sampler and isinstance(algorithm, PolicyGradient)

@@ -142,6 +142,7 @@ class Trainer:
             snapshot.backlog,
             client.weight_version,
             snapshot.sampler_state,
+            self.source.order.mixture_draws(snapshot.prompts_taken),
         )
         self._updates_at_progress, self._snapshot = client.updates, snapshot
 
