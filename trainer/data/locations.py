@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 from config.errors import UserError, first_line
-from config.log import log
+from trainer.data.hub import HubDataset
 
-HUB_NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?::(?P<subset>[\w.-]+))?@(?P<split>\w+)")
-HUB_SUFFIXES = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz")
+HUB_NAME = re.compile(
+    r"(?P<repository>[\w.-]+/[\w.-]+)(?::(?P<subset>[^:@]+))?@(?P<split>[\w.]+)(?:@(?P<revision>[\w./-]+))?"
+)
 DEFAULT_SPLITS = {"data.val_files": ("validation", "test")}
 
 
@@ -67,18 +68,9 @@ def _files_in(folder: Path, split: str | None, key: str) -> list[Path]:
     raise UserError(f"{key}: {folder} is a folder. Name its files, as in '{folder}/*.parquet'.")
 
 
-def _files_on_hub(key: str, repository: str, subset: str | None, split: str) -> list[Path]:
-    folders = [f"{subset}/", f"data/{subset}/"] if subset else ["*/", ""]
-    names = (f"{split}-*", split, f"{split}/*")
-    layouts = [f"{folder}{name}.{suffix}" for suffix in HUB_SUFFIXES for name in names for folder in folders]
-    files = hub_files(repository, layouts, f"Download it elsewhere, and name its files in {key}.")
-    if (
-        len(subsets := sorted({(file.parents[1] if file.parent.name == split else file.parent).name for file in files}))
-        > 1
-    ):
-        text = f"{repository}@{split} stands for the subsets {', '.join(subsets):.200} together"
-        log.warning("warning: %s. To choose one, write %s:%s@%s.", text, repository, subsets[0], split)
-    return files
+def _files_on_hub(key: str, repository: str, subset: str | None, split: str, revision: str | None) -> list[Path]:
+    fix = f"Download it elsewhere, and name its files in {key}."
+    return HubDataset(repository, revision, fix).files(subset, split)
 
 
 def hub_files(repository: str, patterns: list[str], fix: str) -> list[Path]:
