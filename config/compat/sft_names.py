@@ -57,6 +57,7 @@ LORA_DEFAULTS: dict[str, Any] = {f"{ACTOR}.optim.lr": 1e-4}
 RL_ONLY = [
     "{algorithm,critic,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
     "data.{gen_batch_size,max_prompt_length,max_response_length,answer_key,reward_fn_key,sampler.*}",
+    "data.{reward_style_key,agent_name_key,csv.parse_answers}",
     f"{ACTOR}.{{ppo_mini_batch_size,ppo_epochs,shuffle,clip_ratio*,tau_*,mask_*,entropy_coeff,*kl_loss*}}",
     f"{ACTOR}.{{policy_loss,self_distillation,router_replay}}.*",
     "trainer.{critic_warmup,max_critic_ckpt_to_keep,log_val_generations,rollout_data_dir,validation_data_dir}",

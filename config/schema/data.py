@@ -30,6 +30,8 @@ class CsvConfig:
     """Whether a cell may stand in double quotes, as spreadsheets write it; false reads quotes as plain text."""
     skip_rows: int = setting(0, at_least=0)
     """Number of lines above the header."""
+    parse_answers: bool | None = setting(None)
+    """Whether an answer such as ['a', 'b'] is a list, and not text; null refuses one that pandas may have saved."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ class DataConfig(SftDataConfig):
     """Column that holds the ground truth; null reads reward_model.ground_truth."""
     reward_fn_key: str = setting("data_source")
     """Column whose value selects the reward function."""
+    reward_style_key: str | None = setting("style")
+    """Field of the reward_model column that asks for a rule or a reward model; null ignores it."""
+    agent_name_key: str | None = setting("agent_name")
+    """Column that names a row's agent; null ignores such a column."""
     image_key: str = setting("images")
     """Column that holds the images, one for each <image> in the text."""
     image_dir: str | None = setting(None)

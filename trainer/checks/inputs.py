@@ -14,6 +14,8 @@ from trainer.data.locations import find_files
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
 
+SOURCES_SHOWN = 5
+
 
 @dataclass
 class Inputs:
@@ -51,15 +53,22 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
 
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
-    """Yield a problem for each data source that nothing can score."""
+    """Yield a problem for each of the first data sources that nothing can score, and count the rest."""
     if config.is_custom:
         return
+    locations: dict[str, str] = {}
     for prompts in prompt_sets:
-        for data_source, location in prompts.store.first_location_of_source.items():
-            if not (scorer := scorer_for(data_source)):
-                yield (
-                    f"{location}: no built-in scorer serves the data_source {data_source!r}."
-                    f"{suggestion(data_source, SCORERS)} Set custom_reward_function.path to score it yourself."
-                )
-            elif scorer is code.compute_score and not config.code_execution.enable:
-                yield f"{location}: the data_source {data_source!r} cannot be scored. {code.DISABLED_MESSAGE}"
+        for source, location in prompts.store.first_location_of_source.items():
+            locations.setdefault(source, location)
+    unusable = (None,) if config.code_execution.enable else (None, code.compute_score)
+    unscored = [source for source in locations if scorer_for(source) in unusable]
+    for source in unscored[:SOURCES_SHOWN]:
+        if scorer_for(source):
+            yield f"{locations[source]}: the data_source {source!r:.100} cannot be scored. {code.DISABLED_MESSAGE}"
+        else:
+            yield (
+                f"{locations[source]}: no built-in scorer serves the data_source {source!r:.100}."
+                f"{suggestion(source[:100], SCORERS)} Set custom_reward_function.path to score it yourself."
+            )
+    if (rest := len(unscored) - SOURCES_SHOWN) > 0:
+        yield f"{rest:,} more data source(s) cannot be scored. If data.reward_fn_key names the wrong column, change it."

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from config.errors import UserError, first_line
-from trainer.data.rows import LocatedRow, ParquetRow
+from trainer.data.column_types import ColumnType
+from trainer.data.rows import LocatedRow, TypedRow
 
 BATCH_ROWS = 256
 # A call of Arrow costs as much as its work on hundreds of rows, so batches are joined until they have this size.
@@ -23,14 +24,21 @@ class Origin:
     file: Path
     constants: dict[str, str | None]
     """The columns that every row gets in addition to its own."""
-    null_fields: frozenset[str]
+    types: dict[str, ColumnType]
 
     def rows(self, names: list[str], columns: list[list[Any]], numbers: Iterable[int]) -> Iterator[LocatedRow]:
         """Yield the rows that these columns hold, each with the location that its number gives it."""
+        with_json = [name for name in names if self.types[name].has_json]
         for number, values in zip(numbers, zip(*columns, strict=True), strict=False):
-            row = ParquetRow(self.constants | dict(zip(names, values, strict=True)))
-            row.null_fields = self.null_fields
-            yield f"{self.file}, row {number}", row
+            location = f"{self.file}, row {number}"
+            row = TypedRow(self.constants | dict(zip(names, values, strict=True)), self.types)
+            for name in with_json:
+                try:
+                    row[name] = self.types[name].decoded(row[name])
+                except (ValueError, RecursionError) as error:
+                    cause = f"its type is JSON, and it cannot be parsed ({first_line(error)})"
+                    raise UserError(f"{location}, column {name}: {cause}. Fix the value.") from None
+            yield location, row
 
 
 @dataclass(frozen=True)
@@ -68,18 +76,6 @@ def in_blocks(origin: Origin, batches: Iterable[pa.RecordBatch]) -> Iterator[Blo
         raise
     if block.batches:
         yield block
-
-
-def null_fields_of(fields: Iterable[pa.Field]) -> frozenset[str]:
-    """Return the names of the fields, at any depth, that hold nothing but nulls."""
-    names: set[str] = set()
-    for field in fields:
-        names |= (
-            {field.name}
-            if pa.types.is_null(field.type)
-            else null_fields_of(map(field.type.field, range(field.type.num_fields)))
-        )
-    return frozenset(names)
 
 
 def readable(column: pa.Array) -> pa.Array:

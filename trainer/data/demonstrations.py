@@ -10,11 +10,12 @@ from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
 from trainer.data.examples import Example, read_images
+from trainer.data.marks import check_marks, is_trained, with_marks_of_columns
 from trainer.data.messages import read_messages
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored, structured
-from trainer.data.sft_layouts import messages_in_known_layout
-from trainer.data.turns import TrainedSpan, TurnEncoder, is_trained
+from trainer.data.sft_layouts import as_reply, messages_in_known_layout
+from trainer.data.turns import TrainedSpan, TurnEncoder
 
 
 def read_demonstration(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
@@ -24,23 +25,23 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     if data.use_messages or (data.use_messages is None and has_messages):
         column = data.messages_key
         prompt = column_of(row, column, "data.messages_key")
-        messages = read_messages(prompt, column, row)
+        messages = read_messages(prompt, column)
     elif _may_have_known_layout(row, config) and (known := messages_in_known_layout(row, data.format_prompt)):
         column, prompt = known
-        messages = read_messages(prompt, column, row)
+        messages = read_messages(prompt, column)
     else:
         column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
             raise BadRowError(column, f"it is a struct. Name one of {', '.join(response)} in data.response_dict_keys.")
-        is_text = isinstance(response, str | int | float) and response == response  # pandas fills gaps with NaN.
-        reply = [{"role": "assistant", "content": str(response)}] if is_text else read_messages(response, column, row)
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
-        messages = [*read_messages(prompt, data.prompt_key, row, data.format_prompt), *reply]
+        asked = read_messages(prompt, data.prompt_key, data.format_prompt)
+        messages = read_messages([*asked, *as_reply(response, column, row)], column)
+    messages = with_marks_of_columns(messages, row)
+    check_marks(messages, prompt, column)
     turns = [message for message in messages if message["role"] == "assistant"]
-    if weights := [turn["weight"] for turn in turns if turn.get("weight", 1) not in (0, 1)]:
-        raise BadRowError(column, f"a turn's weight must be 0, to leave it untrained, or 1, not {weights[0]!r:.20}.")
     if turns and not any(map(is_trained, turns)):
-        raise BadRowError(column, "every assistant turn has weight 0, so there is nothing to learn. Remove the row.")
+        cause = "every assistant turn is marked as not to be trained"
+        raise BadRowError(column, f"{cause}, so there is nothing to learn. Remove the row.")
     if not any(turn["content"].strip() or turn.get("tool_calls") for turn in filter(is_trained, turns)):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         cause = "the response is empty" if turns else f"there is no assistant turn, only {roles:.100}"
@@ -48,7 +49,7 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     if messages[0]["role"] == "assistant":
         raise BadRowError(column, "it starts with an assistant turn. Put a system or user message first.")
     variables = {}
-    if tools := structured(row.get(data.tools_key), data.tools_key, row):
+    if tools := structured(row.get(data.tools_key), data.tools_key):
         variables["tools"] = tools
     if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
         variables["enable_thinking"] = bool(enable_thinking)
@@ -120,10 +121,11 @@ class DemonstrationSet(PromptSet):
         return spans
 
     def _check_truncation(self, example: Example) -> None:
-        self._spans(example)
+        if example.images:  # Text can always be truncated.
+            self._spans(example)
 
     def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
-        return [max(len(span.mask) for span in self._turn_encoder.spans(example)) for example in examples]
+        return [self._turn_encoder.longest_span(example, self.limit) for example in examples]
 
 
 def _shared_prefix_length(spans: list[TrainedSpan]) -> int:

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from config.errors import UserError
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE, scorer_for
 from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
-from trainer.data.messages import STORED_MESSAGES, is_image, read_messages
+from trainer.data.messages import holds_messages, is_image, read_messages
+from trainer.data.routing import agent_problem, is_given, style_problem, uses_reward_model, uses_tools
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 
 TURNS = 2
 """The turns of a single-turn episode as verl counts them: the prompt and the response."""
-AGENT_NAMES = ("tool_agent", "single_turn_agent")
 
 
 class Example(NamedTuple):
@@ -84,16 +85,18 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     """
     data, other_columns = config.data, dict(row)
     prompt = column_of(row, data.prompt_key, "data.prompt_key")
-    messages = read_messages(prompt, data.prompt_key, row, data.format_prompt)
+    messages = read_messages(prompt, data.prompt_key, data.format_prompt)
     images = read_images(location, row, prompt, messages, config, accepts_images)
     for column in (data.prompt_key, data.image_key, data.video_key):
         other_columns.pop(column, None)
     scoring = _as_dict(other_columns.get("reward_model"), "reward_model")
     other_columns.pop(data.answer_key or "reward_model", None)
     truth = column_of(row, data.answer_key, "data.answer_key") if data.answer_key else scoring.get("ground_truth")
-    style: Any = "model" if config.reward.reward_model.enable and scoring.get("style") != "rule" else "rule"
-    lacks_truth = truth is None or truth == "" or truth != truth
-    if lacks_truth and style == "rule" and not config.reward.is_custom:
+    agent_name = row.get(data.agent_name_key) if data.agent_name_key else None
+    asked_style = scoring.get(data.reward_style_key) if data.reward_style_key else None
+    _require_what_is_asked(location, agent_name, asked_style, config)
+    style: Any = "model" if uses_reward_model(asked_style, config) else "rule"
+    if not is_given(truth) and style == "rule" and not config.reward.is_custom:
         if needs_truth(config):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
@@ -111,9 +114,9 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         raise BadRowError("extra_info", "tool_selection must be a list of the tools' names.")
     if messages[-1]["role"] == "assistant" and not messages[-1]["content"] and "tool_calls" not in messages[-1]:
         messages.pop()  # The template opens an empty reply by itself.
-    is_text = isinstance(prompt, str) and not STORED_MESSAGES.match(prompt)
-    uses_tools = _uses_tools(row, config)
-    return Example(location, messages, source, truth, extra_info, style, images, uses_tools, is_text, data.answer_key)
+    is_text = isinstance(prompt, str) and not holds_messages(prompt)
+    has_tools = uses_tools(agent_name, config)
+    return Example(location, messages, source, truth, extra_info, style, images, has_tools, is_text, data.answer_key)
 
 
 def needs_truth(config: Config) -> bool:
@@ -122,13 +125,14 @@ def needs_truth(config: Config) -> bool:
     return not (config.reward.is_custom or config.rollout.agent.is_custom or has_teacher)
 
 
-def _uses_tools(row: Row, config: Config) -> bool:
-    rollout = config.rollout
-    name = row.get("agent_name") or rollout.agent.default_agent_loop or "tool_agent"
-    if rollout.has_agents and not rollout.agent.is_custom and name not in AGENT_NAMES:
-        problem = f"{name!r:.60} is unknown. Use tool_agent or single_turn_agent, or set agent.path."
-        raise BadRowError("agent_name", problem)
-    return rollout.has_tools and name != "single_turn_agent"
+def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: Config) -> None:
+    """Raise a `UserError`, which ends the reading, since the next rows mostly ask for the same."""
+    problems = {
+        config.data.agent_name_key: agent_problem(agent_name, config),
+        f"reward_model.{config.data.reward_style_key}": style_problem(style, config),
+    }
+    if any(problems.values()):
+        raise UserError(*(f"{location}, column {name}: {text}" for name, text in problems.items() if text))
 
 
 def read_images(

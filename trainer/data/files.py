@@ -15,10 +15,11 @@ import pyarrow as pa
 from config.errors import UserError, first_line
 from config.schema import DataConfig
 from trainer.console.bars import Bar, no_bar
+from trainer.data.arrow import ARROW_FILE, ARROW_STREAM, arrow_blocks
 from trainer.data.blocks import Block
 from trainer.data.parquet import parquet_blocks
-from trainer.data.rows import LocatedRow, too_deep, too_large
-from trainer.data.tables import ARROW_FILE, ARROW_STREAM, arrow_blocks, csv_rows, default_delimiter
+from trainer.data.rows import LocatedRow, WrittenFloat, too_deep, too_large
+from trainer.data.tables import csv_rows, default_delimiter
 
 CHUNK = 2**20
 BATCH_ROWS = 256
@@ -27,6 +28,18 @@ WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
 JSON_ROWS = re.compile(r'(\[\s*)?\{\s*["}]|\[\s*\]')
 # A syntax error this close to the window's end may be a token cut in two, such as -Infinity.
 LONGEST_TOKEN = 12
+UNPACK = "Unpack it, or compress it with gzip."
+OTHER_FORMATS = {
+    b"version https://git-lfs": "is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.",
+    b"PK\x03\x04": "is a spreadsheet or a ZIP archive. Save the sheet as CSV UTF-8, or unpack the archive.",
+    b"\xd0\xcf\x11\xe0": "is an Excel file. Save the sheet as CSV UTF-8.",
+    b"\x28\xb5\x2f\xfd": f"is compressed with zstd. {UNPACK}",
+    b"\xfd7zXZ": f"is compressed with xz. {UNPACK}",
+    b"BZh9": f"is compressed with bzip2. {UNPACK}",
+    b"<!doctype html": "is a web page. Download the raw file instead.",
+    b"<!DOCTYPE html": "is a web page. Download the raw file instead.",
+}
+"""What a file is that begins with these bytes."""
 
 
 def read_rows(file: Path, config: DataConfig) -> Iterator[LocatedRow]:
@@ -41,12 +54,15 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
     try:
         with file.open("rb") as raw:
             # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
-            magic = raw.peek(6)[:6]
+            magic = raw.peek(32)[:32]
+            for start, problem in OTHER_FORMATS.items():
+                if magic.startswith(start):
+                    raise UserError(f"{file} {problem}")
             if magic.startswith(b"PAR1"):
                 yield from parquet_blocks(file, max_row_bytes, show)
                 return
             if magic.startswith((ARROW_FILE, ARROW_STREAM)):
-                yield from arrow_blocks(file, magic == ARROW_FILE, show)
+                yield from arrow_blocks(file, magic.startswith(ARROW_FILE), show)
                 return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
@@ -87,7 +103,7 @@ class _JsonRows:
         self._file, self._text, self._limit = file, text, max_row_bytes
         self._window, self._offset = "", 0
         self._line, self._row_number = 1, 0
-        self._decode = json.JSONDecoder().raw_decode
+        self._decode = json.JSONDecoder(parse_float=WrittenFloat.parse).raw_decode
 
     @property
     def holds_objects(self) -> bool:

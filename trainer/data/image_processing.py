@@ -49,7 +49,7 @@ class ImageProcessing:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         try:
-            return AutoImageProcessor.from_pretrained(self._tokenizer.folder, backend="pil")
+            return AutoImageProcessor.from_pretrained(self._tokenizer.folder, backend="pil", trust_remote_code=False)
         except Exception as error:  # Each processor validates its file in its own way.
             cause = first_line(error)
             raise UserError(f"The image processor in {self._tokenizer.folder} cannot be loaded: {cause}") from None

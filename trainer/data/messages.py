@@ -11,10 +11,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from config.errors import UserError, first_line
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER
-from trainer.data.rows import BadRowError, Row, parse_stored, structured
+from trainer.data.rows import BadRowError, parse_stored, structured
 
 # pandas stores messages in a text column as JSON or as a Python literal.
-STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](?P<first_key>\w+)["']\s*:""")
+MESSAGE_KEYS = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -23,20 +24,42 @@ ROLES = {
 """The standard role for each known name. Any other name is left to the chat template."""
 
 
-def read_messages(prompt: Any, column: str, row: Row, template: str | None = None) -> Messages:
+def read_messages(prompt: Any, column: str, template: str | None = None) -> Messages:
     """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
     if isinstance(prompt, str):
-        if template and prompt.strip():
+        if template and prompt.strip() and not holds_messages(prompt):
             prompt = _render(template, prompt)
-        stored = STORED_MESSAGES.match(prompt)
-        prompt, row = parse_stored(prompt, column) if stored else [{"role": "user", "content": prompt}], {}
+        is_stored = holds_messages(prompt)
+        prompt = parse_stored(prompt, column) if is_stored else [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt:
         hint = ' If pandas wrote the file by column, use orient="records".' if isinstance(prompt, dict) else ""
         raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}")
-    messages = [_message(message, column, row) for message in prompt]
+    messages = [_message(message, column) for message in prompt]
     if not any(message["content"].strip() for message in messages):
         raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
     return messages
+
+
+def holds_messages(text: str) -> bool:
+    """Return whether a text is a list of messages, and not a prompt that begins with other JSON."""
+    if not (start := LIST_OF_OBJECTS.match(text)):
+        return False
+    if start["first_key"].lower() in ("role", "content"):
+        return True
+    try:
+        first = parse_stored(text, "")[0]
+    except BadRowError:
+        return False
+    return isinstance(first, dict) and any(first.keys() >= set(keys) for keys in MESSAGE_KEYS)
+
+
+def excerpt(messages: Messages, start: int, end: int) -> Messages:
+    """Return a short conversation: what precedes the first reply, and then the messages of a range.
+
+    The range must start at a reply, so that the roles still alternate.
+    """
+    first_reply = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    return messages[:first_reply] + messages[start:end]
 
 
 def is_image(part: Any) -> bool:
@@ -44,10 +67,10 @@ def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
-def _message(message: Any, column: str, row: Row) -> dict[str, Any]:
+def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
-    content, calls = message.get("content"), _tool_calls(message, column, row)
+    content, calls = message.get("content"), _tool_calls(message, column)
     if isinstance(content, list):
         texts = [PLACEHOLDER if is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
         if all(isinstance(text, str) for text in texts):
@@ -62,19 +85,19 @@ def _message(message: Any, column: str, row: Row) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _tool_calls(message: dict[str, Any], column: str, row: Row) -> list[dict[str, Any]]:
+def _tool_calls(message: dict[str, Any], column: str) -> list[dict[str, Any]]:
     """Return a message's calls with parsed arguments. OpenAI has those as JSON text, which templates quote again."""
-    calls = structured(message.get("tool_calls"), column, row) or []
+    calls = structured(message.get("tool_calls"), column) or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise BadRowError(column, f"tool_calls must be a list of calls, not {calls!r:.60}.")
-    if older := structured(message.get("function_call"), column, row):
+    if older := structured(message.get("function_call"), column):
         calls = [*calls, {"function": older}]
     standard = []
     for call in calls:
         function = call.get("function") or {name: call.get(name) for name in ("name", "arguments")}
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRowError(column, f"each tool call needs a name, unlike {call!r:.60}.")
-        arguments = structured(function.get("arguments"), column, {}) or {}
+        arguments = structured(function.get("arguments"), column) or {}
         others = {name: value for name, value in call.items() if value is not None}
         standard.append({"type": "function"} | others | {"function": function | {"arguments": arguments}})
     return standard

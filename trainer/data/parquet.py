@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from trainer.console.bars import Bar
 from trainer.data.blocks import BATCH_ROWS, Block, Origin, in_blocks
+from trainer.data.column_types import column_types
 from trainer.data.rows import too_large
 
 BUFFER_BYTES = 2**20
@@ -19,8 +20,7 @@ NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 def parquet_blocks(file: Path, max_row_bytes: int, show: Bar) -> Iterator[Block]:
     """Yield the rows in blocks, and report the fraction read to `show`."""
     with pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False) as parquet:
-        null_fields = frozenset(column.name for column in parquet.schema if column.logical_type.type == "UNKNOWN")
-        origin = Origin(file, _partition_columns(file), null_fields)
+        origin = Origin(file, _partition_columns(file), column_types(parquet.schema_arrow))
         for block in in_blocks(origin, _batches(parquet, file, max_row_bytes)):
             show(block.rows_before / parquet.metadata.num_rows)
             yield block

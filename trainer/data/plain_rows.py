@@ -4,10 +4,10 @@ This never refuses a row. A row that it cannot vouch for is parsed at once, so e
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,18 +28,20 @@ from trainer.data.column_json import (
     json_of,
     offsets_of,
 )
-from trainer.data.examples import AGENT_NAMES, needs_truth
+from trainer.data.examples import needs_truth
+from trainer.data.headers import Headers
 from trainer.data.identity import IDENTITY, identities_of
 from trainer.data.images import PLACEHOLDER
+from trainer.data.routing import agent_problem, style_problem, uses_reward_model
 from trainer.data.rows import LocatedRow
 from trainer.data.template_fit import TemplateFit
 
 Columns = dict[str, pa.Array]
 PLAIN_ROLES = ("system", "user", "assistant", "tool")
-# These patterns are in Arrow's syntax. They err on the side of parsing a row at once.
-NOT_BLANK = r"[^\x00-\x20\x85\p{Z}]"
+# These patterns are in Arrow's syntax. The first matches exactly what `str.strip` keeps.
+NOT_BLANK = r"[^\t-\r\x1c-\x20\x85\p{Z}]"
 MAY_HOLD_MESSAGES = r"^[^!-~]*\[[^!-~]*\{"
-MISSING_TRUTHS = ("null", '""', "NaN")
+MISSING_TRUTHS = ("null", "NaN")
 # The limit on a row's size is one on its pickle, which stays below this multiple of its JSON and its file's name.
 PICKLE_GROWTH, PICKLE_OVERHEAD = 16, 4096
 
@@ -89,6 +91,7 @@ class PlainRowCheck:
 
     def __init__(self, config: Config, fit: TemplateFit, accepts_images: bool) -> None:
         self._config, self._data, self._fit, self._accepts_images = config, config.data, fit, accepts_images
+        self._headers = Headers(config)
 
     def plain_rows(self, block: Block) -> PlainRows | None:
         """Return the block divided into plain rows and others, or None if all must be parsed at once."""
@@ -100,6 +103,7 @@ class PlainRowCheck:
         origin, count = block.origin, len(batch)
         columns = {name: pa.repeat(pa.scalar(value, pa.string()), count) for name, value in origin.constants.items()}
         columns |= dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns = self._headers.renamed(columns)
         chats, is_plain = self._chats(columns)
         is_plain &= self._has_only_text(columns, count)
         _require(is_plain.any())
@@ -164,15 +168,12 @@ class PlainRowCheck:
         return chats, is_plain & _is_in(shapes, tuple(kept))
 
     def _has_only_text(self, columns: Columns, count: int) -> Array:
-        """Return for each row whether it has no image, no video, no system column and no unknown agent."""
-        data, rollout, is_plain = self._data, self._config.rollout, np.ones(count, bool)
+        """Return for each row whether it has no image, no video, no system column and no wish for another agent."""
+        data, is_plain = self._data, np.ones(count, bool)
         for name in columns.keys() & {data.image_key, data.video_key, data.system_key or ""}:
             is_plain &= _is_empty(columns[name])
-        if rollout.has_agents and not rollout.agent.is_custom:
-            names = columns.get("agent_name", pa.nulls(count))
-            has_known_default = (rollout.agent.default_agent_loop or AGENT_NAMES[0]) in AGENT_NAMES
-            is_known = is_text(names.type) and _is_in(names, AGENT_NAMES)
-            is_plain &= is_known | (_is_empty(names) & has_known_default)
+        if data.agent_name_key and data.agent_name_key in columns:
+            is_plain &= ~_each(columns[data.agent_name_key], lambda name: agent_problem(name, self._config))
         return is_plain
 
     def _scoring(self, columns: Columns, count: int) -> _Scoring:
@@ -182,13 +183,15 @@ class PlainRowCheck:
         reward_model = _fields(others.get("reward_model", nulls))
         others.pop(data.answer_key or "reward_model", None)
         _require(not data.answer_key or data.answer_key in columns)
-        truths = joined(
-            json_of(columns[data.answer_key] if data.answer_key else reward_model.get("ground_truth", nulls))
-        )
-        styles = joined(json_of(reward_model.get("style", nulls)))
-        by_model = ~_is_in(styles, ('"rule"',)) & config.reward.reward_model.enable
+        answers = columns[data.answer_key] if data.answer_key else reward_model.get("ground_truth", nulls)
+        truths = joined(json_of(answers))
         lacks_truth = _is_in(truths, MISSING_TRUTHS)
+        if is_text(answers.type):
+            lacks_truth |= ~_mask(pc.match_substring_regex(answers, NOT_BLANK))
+        styles = reward_model.get(data.reward_style_key, nulls) if data.reward_style_key else nulls
+        by_model = _each(styles, lambda style: uses_reward_model(style, config))
         is_good = ~lacks_truth | by_model | (not needs_truth(config))
+        is_good &= ~_each(styles, lambda style: style_problem(style, config))
 
         sources = others.pop(data.reward_fn_key, nulls)
         _require(is_text(sources.type) or pa.types.is_integer(sources.type) or pa.types.is_null(sources.type))
@@ -203,6 +206,15 @@ class PlainRowCheck:
         if config.rollout.has_tools and not is_list(selections.type):
             is_good &= _is_empty(selections)
         return _Scoring(sources, truths, extra_info, is_good, kinds)
+
+
+def _each(column: pa.Array, test: Callable[[Any], object]) -> Array:
+    """Return the outcome of a test for each value of a column that has few distinct ones."""
+    if pa.types.is_null(column.type):
+        return np.full(len(column), bool(test(None)))
+    encoded = column.dictionary_encode(null_encoding="encode")
+    outcomes = [bool(test(value)) for value in python_values(encoded.dictionary)]
+    return np.array(outcomes, bool)[encoded.indices.to_numpy()]
 
 
 def _require(condition: object) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from config.errors import UserError, suggestion
+from trainer.data.column_types import ColumnType
 
 Row = dict[str, Any]
 LocatedRow = tuple[str, Any]
@@ -24,28 +25,36 @@ class BadRowError(ValueError):
         super().__init__(f"column {column}: {problem}")
 
 
-class ParquetRow(dict[str, Any]):
-    """A row of a Parquet file, where a struct has a null for each field that only other rows' structs have."""
+class TypedRow(dict[str, Any]):
+    """A row of a Parquet or Arrow file, with the types to which its values have been fitted."""
 
-    null_fields: frozenset[str] = frozenset()
-    """The fields that are null throughout the file. No other row accounts for them, so they were written as null."""
-
-
-def without_padding(value: Any, row: Row) -> Any:
-    """Return a value of this row without the nulls that Parquet has added. JSON's nulls are all meant."""
-    if not isinstance(row, ParquetRow):
-        return value
-    if isinstance(value, dict):
-        kept = (name for name in value if value[name] is not None or name in row.null_fields)
-        return {name: without_padding(value[name], row) for name in kept}
-    return [without_padding(item, row) for item in value] if isinstance(value, list) else value
+    def __init__(self, columns: Row, types: dict[str, ColumnType]) -> None:
+        super().__init__(columns)
+        self.types = types
 
 
-def structured(value: Any, column: str, row: Row) -> Any:
+class WrittenFloat(float):
+    """A number of a JSON file that Python would write in another way, such as 1.10."""
+
+    text: str
+
+    @staticmethod
+    def parse(text: str) -> float:
+        if repr(plain := float(text)) == text:
+            return plain
+        number = WrittenFloat(text)
+        number.text = text
+        return number
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)  # Stored rows, and so the user's functions, get a plain one.
+
+
+def structured(value: Any, column: str) -> Any:
     """Return a value that may be stored as a struct or as JSON text, or None if it is missing."""
     if isinstance(value, str):
         return parse_stored(value, column) if value.strip() else None
-    return without_padding(value, row) if value == value else None  # pandas fills gaps with NaN.
+    return value if value == value else None  # pandas fills gaps with NaN.
 
 
 def depth_exceeds(value: Any, limit: int) -> bool:

@@ -1,21 +1,28 @@
 """Translate the usual layouts of SFT rows into messages: ShareGPT, Alpaca, and TRL's prompt and completion."""
 
+import json
+import re
 from typing import Any
 
-from trainer.data.messages import STORED_MESSAGES, read_messages
-from trainer.data.rows import BadRowError, Row, parse_stored, structured
+from trainer.data.messages import ROLES, holds_messages, read_messages
+from trainer.data.rows import BadRowError, Row, TypedRow, WrittenFloat, parse_stored, structured
+
+CONVERSATION_COLUMNS = ("conversations", "prompt", "completion")
+LAYOUT_COLUMNS = (*CONVERSATION_COLUMNS, "instruction", "input", "output", "history")
+ASSISTANT = "|".join(name for name, role in ROLES.items() if role == "assistant")
+ASSISTANTS_ROLE = re.compile(rf"""["']role["']\s*:\s*["']({ASSISTANT})["']""", re.IGNORECASE)
 
 
 def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[Any]] | None:
     """Return the column to name in errors and the row's messages, or None if the row has none of these layouts."""
     if row.get("conversations") is not None:
-        turns = structured(row["conversations"], "conversations", row)
+        turns = structured(row["conversations"], "conversations")
         if not isinstance(turns, list):
             raise BadRowError("conversations", f"it must be a list of turns, not {turns!r:.60}.")
         return "conversations", list(map(_from_sharegpt, turns))
     if "instruction" in row and "output" in row:
-        question = "\n\n".join(filter(None, (_text(row.get(name)) for name in ("instruction", "input"))))
-        history = structured(row.get("history"), "history", row) or []
+        question = "\n\n".join(filter(None, (as_text(row.get(name), name, row) for name in ("instruction", "input"))))
+        history = structured(row.get("history"), "history") or []
         if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
             raise BadRowError("history", "it must be a list of pairs, each of an instruction and its output.")
         earlier = [
@@ -23,24 +30,36 @@ def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[
             for pair in history
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-        asked = read_messages(question, "instruction", row, template)
-        return "output", [*earlier, *asked, {"role": "assistant", "content": _text(row["output"])}]
+        asked = read_messages(question, "instruction", template)
+        return "output", [*earlier, *asked, *as_reply(row["output"], "output", row)]
     if "prompt" in row and "completion" in row:
         # Only the completion is trained, even if the prompt has replies of its own.
-        asked = read_messages(row["prompt"], "prompt", row, template)
+        asked = read_messages(row["prompt"], "prompt", template)
         untrained = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
-        completion = row["completion"]
-        if isinstance(completion, str) and STORED_MESSAGES.match(completion):
-            completion = parse_stored(completion, "completion")
-        reply = completion if isinstance(completion, list) else [{"role": "assistant", "content": _text(completion)}]
-        return "completion", [*untrained, *reply]
+        return "completion", [*untrained, *as_reply(row["completion"], "completion", row)]
     return None
 
 
-def _text(value: Any) -> Any:
+def as_reply(value: Any, column: str, row: Row) -> list[Any]:
+    """Return the messages of a response, which may be text, a number or messages."""
+    # A response may itself be JSON about roles, so stored messages must have the assistant's.
+    if isinstance(value, str) and ASSISTANTS_ROLE.search(value) and holds_messages(value):
+        return read_messages(value, column)
+    if isinstance(value, list):
+        return value
+    return [{"role": "assistant", "content": as_text(value, column, row)}]
+
+
+def as_text(value: Any, column: str, row: Row) -> Any:
+    """Return a number or a truth value as its file has it."""
     if value is None or value != value:  # pandas fills gaps with NaN.
         return ""
-    return str(value) if isinstance(value, int | float) else value
+    if isinstance(value, WrittenFloat):
+        return value.text
+    if isinstance(value, float) and value.is_integer() and isinstance(row, TypedRow):
+        doubt = f"its type is float, so {value} may have been written as {int(value)}"
+        raise BadRowError(column, f"{doubt}. Store the column as text.")
+    return json.dumps(value) if isinstance(value, int | float) else value
 
 
 def _from_sharegpt(turn: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,29 +18,30 @@ from trainer.data.demonstrations import DemonstrationSet, read_demonstration
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example, read_example
 from trainer.data.files import read_parts
+from trainer.data.headers import Headers
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.locations import find_files
 from trainer.data.plain_rows import PlainRowCheck
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import LocatedRow, Row
+from trainer.data.sft_layouts import CONVERSATION_COLUMNS
 from trainer.data.store import ExampleStore
 from trainer.data.template_fit import TemplateFit
+from trainer.data.tool_structs import ToolStructs
+from trainer.data.unread_fields import UnreadFields
 
 
 def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
     """Return the training and the validation split. The problems of all files are raised together."""
     data = config.data
-    split_class, read = (DemonstrationSet, read_demonstration) if config.supervised else (PromptSet, read_example)
+    split_class = DemonstrationSet if config.supervised else PromptSet
     tools = None
     if config.rollout.has_tools:
         tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s, config.rollout.agent.pass_env)
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
     fit = TemplateFit(encoder, config)
-
-    def read_row(location: str, row: Row) -> Example:
-        return fit.fitted(read(location, row, config, accepts_images=bool(encoder.images)), row)
-
+    read_row = _row_reader(config, encoder, fit)
     check = None if config.supervised else PlainRowCheck(config, fit, accepts_images=bool(encoder.images))
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
@@ -62,6 +63,25 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         validation, validation_rows, training_rows = training, np.sort(order[:held_out]), np.sort(order[held_out:])
     training_split = split_class("train", training, training_rows, encoder)
     return training_split, split_class("val", validation, validation_rows, encoder)
+
+
+def _row_reader(config: Config, encoder: PromptEncoder, fit: TemplateFit) -> Callable[[str, Row], Example]:
+    """Return the function that turns a row of any file, with its location, into an example."""
+    data, headers, unread = config.data, Headers(config), UnreadFields(encoder)
+    if config.supervised:
+        columns = [data.messages_key, data.prompt_key, data.response_key, *CONVERSATION_COLUMNS]
+        read, structs = read_demonstration, ToolStructs(columns, data.tools_key)
+    else:
+        read, structs = read_example, ToolStructs([data.prompt_key], None)
+
+    def read_row(location: str, row: Row) -> Example:
+        row = structs.as_written(location, headers.renamed(row))
+        example = fit.fitted(read(location, row, config, accepts_images=bool(encoder.images)), row)
+        if config.supervised:  # In RL, the reward function and the agent may read any field.
+            unread.observe(example)
+        return example
+
+    return read_row
 
 
 def _data_sets(

@@ -1,33 +1,40 @@
-"""Stream the rows of CSV, TSV and Arrow files. pyarrow reads them."""
+"""Stream the rows of CSV and TSV files.
 
+The standard library reads them, since pyarrow accepts text after a closing quote and then joins
+rows or drops the quotes.
+"""
+
+import ast
 import codecs
+import csv
+import gzip
+import io
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.csv
+from typing import IO, Any
 
 from config.errors import UserError, first_line
 from config.log import log
 from config.schema import DataConfig
 from trainer.console.bars import Bar
-from trainer.data.blocks import BATCH_ROWS, Block, Origin, in_blocks, null_fields_of
-from trainer.data.rows import LocatedRow
+from trainer.data.headers import folded
+from trainer.data.rows import LONGEST_LITERAL, LocatedRow, too_large
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-ARROW_FILE, ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
-"""The bytes with which Arrow's two formats begin."""
-# A row of a CSV file must fit one block, and pyarrow reads some dozens of blocks ahead.
-BLOCK_BYTES = 2**22
-OTHER_DELIMITER = "If its columns are separated by something else, set data.csv.delimiter=\"';'\", for example."
+ROWS_PER_REPORT = 256
 TITLE = "If lines stand above its header, set data.csv.skip_rows to their number."
+PLAIN_QUOTES = "set data.csv.quoted=false for a file in which quotes are plain text."
 STRAY_QUOTE = (
-    "a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or set "
-    "data.csv.quoted=false for a file in which quotes are plain text."
+    f"a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or {PLAIN_QUOTES}"
 )
 OTHER_ENCODING = "Save it as CSV UTF-8, or name its encoding in data.csv.encoding, such as cp1252 or utf-16."
+QUOTED_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# NumPy writes no commas, so Python would join the texts into one.
+ARRAY_OF_TEXTS = re.compile(rf"\[(?:{QUOTED_TEXT})(?:\s+(?:{QUOTED_TEXT}))+\]")
 
 
 def default_delimiter(file: Path) -> str | None:
@@ -36,71 +43,162 @@ def default_delimiter(file: Path) -> str | None:
 
 
 def csv_rows(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow]:
-    """Yield each row that is not empty. Every cell is text, so that `007` stays as it is, and an empty one is None."""
-    delimiter, may_warn = _delimiter(file, config), True
+    """Yield each row that is not blank. A cell is text, so `007` stays as it is, or None if empty."""
     try:
-        names = _checked_header(file, _open_csv(file, file, config, []).schema.names)
-        with pa.OSFile(str(file)) as raw:
-            # Rows are counted as a spreadsheet counts them, with the header.
-            number, cells = config.csv.skip_rows + 1, tuple[Any, ...]()
-            for batch in _open_csv(raw, file, config, names):
-                show(raw.tell() / raw.size())
-                for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                    number += 1
-                    if may_warn and _looks_like_several_rows(cells, delimiter):
-                        log.warning("warning: %s, row %d: %s", file, number, STRAY_QUOTE)
-                        may_warn = False
-                    if any(cells):
-                        yield f"{file}, row {number}", dict(zip(names, cells, strict=True))
-        if cells and _is_unclosed(file, cells[-1]):
+        codecs.lookup(encoding := config.csv.encoding)
+    except LookupError:
+        raise UserError(f"data.csv.encoding: Python knows no {encoding}. Name one such as cp1252.") from None
+    # The limit holds for the whole process, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), config.max_row_bytes))
+    try:
+        with file.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            text = io.TextIOWrapper(stream, encoding, newline="")
+            for number, row in enumerate(_Table(file, text, config)):
+                if number % ROWS_PER_REPORT == 0:
+                    show(raw.tell() / file.stat().st_size)
+                yield row
+    except UnicodeError as error:
+        cause = f"it is not in the expected encoding ({first_line(error)})"
+        raise UserError(f"{file} cannot be read as a table: {cause}. {OTHER_ENCODING}") from None
+
+
+class _Table:
+    """An iterator over a table's rows. They are numbered as a spreadsheet numbers them."""
+
+    def __init__(self, file: Path, text: IO[str], config: DataConfig) -> None:
+        self._file, self._text, self._config = file, text, config
+        self._delimiter = _delimiter(file, config)
+        self._row = self._first_line = self._lines_read = 0
+
+    def __iter__(self) -> Iterator[LocatedRow]:
+        lines = self._lines()
+        for _ in zip(range(self._config.csv.skip_rows), lines, strict=False):
+            self._row += 1
+        if not (header := next(self._records(lines, has_spaces=False), None)):
+            return
+        # A file that was typed with a space after each comma shows that in its header.
+        has_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        names = _checked_header(self._file, [_bare(name, has_spaces) for name in header])
+        known, may_warn = sorted(map(folded, names)), True
+        answers = self._answer_columns(names)
+        for cells in self._records(lines, has_spaces):
+            if len(cells) != len(names):
+                raise UserError(self._uneven(cells, names))
+            if folded(cells[0]) in known and sorted(map(folded, cells)) == known:
+                # Files have been joined, and the next may have its columns in another order.
+                spelling = {folded(name): name for name in names}
+                names = [spelling[folded(cell)] for cell in cells]
+                continue
+            if may_warn and _looks_like_several_rows(cells, self._delimiter):
+                log.warning("warning: %s: %s", self._place(), STRAY_QUOTE)
+                may_warn = False
+            row: dict[str, Any] = {name: cell or None for name, cell in zip(names, cells, strict=True)}
+            for name in answers:
+                row[name] = self._answer(name, row[name])
+            yield self._place(), row
+
+    def _lines(self) -> Iterator[str]:
+        limit = self._config.max_row_bytes
+        while line := self._text.readline(limit + 1):
+            self._lines_read += 1
+            if len(line) > limit:
+                raise too_large(f"{self._file}, line {self._lines_read},", limit)
+            yield line.removeprefix("\ufeff")  # Each of several joined files may have this mark.
+
+    def _records(self, lines: Iterator[str], has_spaces: bool) -> Iterator[list[str]]:
+        """Yield the cells of each row that is not blank."""
+        quoting: Any = csv.QUOTE_MINIMAL if self._config.csv.quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=self._delimiter, quoting=quoting, skipinitialspace=has_spaces, strict=True)
+        while True:
+            self._row, self._first_line = self._row + 1, self._lines_read + 1
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                raise UserError(f"{self._place()}: {self._explained(error)}") from None
+            # Some Windows tools end a file with Ctrl-Z.
+            if any(cell.strip() for cell in cells) and cells != ["\x1a"]:
+                yield cells
+
+    def _place(self) -> str:
+        location = f"{self._file}, row {self._row}"
+        return location if self._first_line == self._row else f"{location} (line {self._first_line})"
+
+    def _explained(self, error: csv.Error) -> str:
+        if "expected after" not in str(error):
+            return f"a quote is never closed, or a cell is over data.max_row_bytes. Mend it, or {PLAIN_QUOTES}"
+        return (
+            f"text follows a closing quote in line {self._lines_read}. Put the whole cell in quotes "
+            f"and double those inside it, or {PLAIN_QUOTES} {_delimiter_hint('')}"
+        )
+
+    def _uneven(self, cells: list[str], names: list[str]) -> str:
+        counts = f"has {len(cells)} cell(s), and the header {', '.join(names)!r:.60} has {len(names)}"
+        hints = f"{_delimiter_hint(''.join(names))} {TITLE}"
+        return f"{self._place()} {counts}. A cell that holds the delimiter needs quotes. {hints}"
+
+    def _answer_columns(self, names: list[str]) -> list[str]:
+        key = self._config.answer_key
+        if not key or self._config.csv.parse_answers is False:
+            return []
+        return [key] if key in names else [name for name in names if folded(name) == folded(key)]
+
+    def _answer(self, column: str, cell: str | None) -> Any:
+        """Return a ground truth. Whether `['a', 'b']` is a list or text, only the user knows."""
+        if not cell or cell.lstrip()[:1] not in ("[", "{"):
+            return cell
+        parses = self._config.csv.parse_answers
+        with suppress(ValueError, RecursionError):
+            value = json.loads(cell)
+            return value if parses else cell
+        if (value := _as_pandas_saves(cell.strip())) is None:
+            return cell
+        if not parses:
             raise UserError(
-                f"{file}, row {number}: a quote is never closed, so the rest of the file is in one cell. Close it."
+                f"{self._place()}, column {column}: {cell:.60} may be text, or a {type(value).__name__} "
+                "as pandas saves one. Set data.csv.parse_answers=true to parse such cells, or false for text."
             )
-    except (pa.ArrowInvalid, UnicodeError) as error:
-        raise UserError(f"{file} cannot be read as a table: {_explained(error)}") from None
+        return value
+
+
+def _as_pandas_saves(cell: str) -> Any:
+    """Return the list, array or dict of texts of which this is the `str`, or None."""
+    if len(cell) > LONGEST_LITERAL or "'" not in cell:
+        return None
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if ARRAY_OF_TEXTS.fullmatch(cell):
+            return list(map(ast.literal_eval, re.findall(QUOTED_TEXT, cell)))
+        value = ast.literal_eval(cell)
+        return value if isinstance(value, list | dict) else None
+    return None
+
+
+def _bare(name: str, has_spaces: bool) -> str:
+    # The header was read before its spaces were known, and a quote after a space is plain text.
+    return name.strip().strip('"') if has_spaces else name.strip()
 
 
 def _delimiter(file: Path, config: DataConfig) -> str:
     delimiter = (config.csv.delimiter or default_delimiter(file) or ",").replace("\\t", "\t")
-    if len(delimiter.encode()) != 1:
-        raise UserError(f"data.csv.delimiter must be one ASCII character, or \\t, and is {delimiter!r}.")
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UserError(f"data.csv.delimiter must be one character such as ; or \\t, and is {delimiter!r}.")
     return delimiter
 
 
-def _looks_like_several_rows(cells: tuple[Any, ...], delimiter: str) -> bool:
+def _delimiter_hint(header: str) -> str:
+    if marks := [mark for mark in ";\t|," if mark in header]:
+        likeliest = max(marks, key=header.count)
+        return f'If its columns are separated by {likeliest!r}, set data.csv.delimiter="{likeliest!r}".'
+    return "If its columns are separated by something else, set data.csv.delimiter."
+
+
+def _looks_like_several_rows(cells: list[str], delimiter: str) -> bool:
     """Return whether a cell holds a line that has exactly the delimiters of a whole row, between two other lines."""
-    middles = (cell.split("\n")[1:-1] for cell in cells if cell and "\n" in cell)
+    middles = (cell.split("\n")[1:-1] for cell in cells if "\n" in cell)
     return len(cells) > 1 and any(
         lines and all(line.count(delimiter) == len(cells) - 1 for line in lines) for lines in middles
-    )
-
-
-def _is_unclosed(file: Path, last_cell: str | None) -> bool:
-    """Return whether the file ends inside a quoted cell, which pyarrow does not take for an error."""
-    if "\n" not in (last_cell or "") or file.suffix.lower() == ".gz":
-        return False
-    with file.open("rb") as raw:
-        raw.seek(max(0, file.stat().st_size - 256))
-        return not raw.read().rstrip(b"\r\n\0").endswith(b'"')
-
-
-def _open_csv(source: Any, file: Path, config: DataConfig, text_columns: list[str]) -> Any:
-    csv = config.csv
-    try:
-        codecs.lookup(csv.encoding)
-    except LookupError:
-        raise UserError(f"data.csv.encoding: Python knows no {csv.encoding}. Name one such as cp1252.") from None
-    return pyarrow.csv.open_csv(
-        pa.input_stream(source, compression="gzip" if file.suffix.lower() == ".gz" else None),
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=BLOCK_BYTES, skip_rows=csv.skip_rows, encoding=csv.encoding
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=_delimiter(file, config), quote_char=csv.quoted and '"', newlines_in_values=True
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(text_columns, pa.string()), null_values=[""], strings_can_be_null=True
-        ),
     )
 
 
@@ -109,31 +207,9 @@ def _checked_header(file: Path, names: list[str]) -> list[str]:
     if any("\0" in name for name in names):
         raise UserError(f"{file} is not UTF-8. {OTHER_ENCODING}")
     if len(names) == 1 and any(mark in names[0] for mark in ";\t|,"):
-        raise UserError(f"{header}, which is only one column. {OTHER_DELIMITER}")
+        raise UserError(f"{header}, which is only one column. {_delimiter_hint(names[0])}")
     if len(names) > 1 and not any(names[1:]):
         raise UserError(f"{header}, which names one column at most. {TITLE}")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{header}, in which {repeated[0]!r:.60} occurs twice. Rename one.")
     return names
-
-
-def _explained(error: Exception) -> str:
-    cause = first_line(error).rstrip(".")[:200]
-    if isinstance(error, UnicodeError) or "UTF8" in cause or "\0" in cause:
-        return f"it is not in the expected encoding ({cause!r}). {OTHER_ENCODING}"
-    if "straddl" in cause:
-        return f"a row is larger than {BLOCK_BYTES >> 20} MiB, or a quote is never closed. Mend it, or use Parquet."
-    if "Expected" in cause:
-        return f"{cause}. A cell that holds the delimiter needs quotes. {OTHER_DELIMITER} {TITLE}"
-    return f"{cause}."
-
-
-def arrow_blocks(file: Path, is_file: bool, show: Bar) -> Iterator[Block]:
-    """Yield the rows of a file in either of Arrow's formats. The library `datasets` writes the stream format."""
-    with pa.OSFile(str(file)) as raw:
-        reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
-        for block in in_blocks(Origin(file, {}, null_fields_of(reader.schema)), slices):
-            show(raw.tell() / raw.size())
-            yield block

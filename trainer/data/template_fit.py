@@ -1,6 +1,7 @@
 """Make sure that all that a row holds reaches the model through its chat template, or refuse the row."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from config.schema import MODEL, Config
 from rollout.tokenizer import Messages
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example
+from trainer.data.messages import excerpt
 from trainer.data.rows import BadRowError, Row
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -23,6 +25,7 @@ FIXES = {
     "reasoning": "To keep it, put it at the start of the content, between <think> and </think>. Or remove it",
     "tool call": f"Write one call per message, write it into the content, or {OTHER_TEMPLATE}",
 }
+MARKER = re.compile(r"MARKER\d+X")
 Markers = dict[str, tuple[int, str]]
 """For each marker, the index of its message and the part of that message for which it stands."""
 
@@ -94,12 +97,17 @@ class TemplateFit:
         def text(end: int) -> str:
             return self._text(marked[: end + 1], variables, is_templated)
 
+        @functools.cache
+        def shown(end: int) -> set[str]:
+            return set(MARKER.findall(text(end)))
+
         try:
+            in_excerpts = self._shown_in_excerpts(marked[: last + 1], variables, is_templated)
             for marker, (index, part) in markers.items():
                 # A template may drop earlier thinking by design, so a reply counts as it is written when it is last.
                 is_reply = messages[index]["role"] == "assistant"
                 end = index + added if is_reply and (self._is_sft or part != "content") else last
-                if index + added <= last and marker not in text(end):
+                if index + added <= last and marker not in in_excerpts.get(end, ()) and marker not in shown(end):
                     what = f"the {part} of message {index + 1} (role {messages[index]['role']!r:.30})"
                     yield f"the chat template leaves out {what}. {FIXES[part]}."
             whole = marked[: last + 1]
@@ -108,6 +116,18 @@ class TemplateFit:
                 yield f"the chat template leaves out the tools. {fix}, or {OTHER_TEMPLATE}."
         except UserError as error:
             yield str(error).removeprefix(": ")
+
+    def _shown_in_excerpts(
+        self, messages: Messages, variables: dict[str, Any], is_templated: bool
+    ) -> dict[int, set[str]]:
+        """Return the markers that an excerpt up to each inner reply shows. Whole prefixes take quadratic time."""
+        replies = [index for index, message in enumerate(messages[:-1]) if message["role"] == "assistant"]
+        shown = {}
+        for start, end in itertools.pairwise(replies):
+            with suppress(UserError):
+                text = self._text(excerpt(messages, start, end + 1), variables, is_templated)
+                shown[end] = set(MARKER.findall(text))
+        return shown
 
     def _text(self, messages: Messages, variables: dict[str, Any], is_templated: bool) -> str:
         if not is_templated:

@@ -1,7 +1,13 @@
-"""Tokenize a conversation for SFT. Each assistant turn is trained in the context in which the model would write it."""
+"""Tokenize a conversation for SFT. Each assistant turn is trained in the context in which the model would write it.
+
+To render that context for every turn would take quadratic time. So what a turn adds is found in a
+short excerpt, and the sum of such additions is compared with one rendering of the whole.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from config.errors import UserError
@@ -11,8 +17,13 @@ from rollout.tokenizer import Messages
 from trainer.data.encoding import REPLY_MARK, THINK_CLOSE, THINK_OPEN, PromptEncoder, without_thinking
 from trainer.data.examples import Example
 from trainer.data.images import PLACEHOLDER, StoredImage
+from trainer.data.marks import is_trained
+from trainer.data.messages import excerpt
 
 Render = Callable[..., str]
+# Up to this many turns, excerpts save nothing.
+FEW_TURNS = 4
+CHARACTERS_OF_CONTEXT = 256
 
 
 class TrainedSpan(NamedTuple):
@@ -23,9 +34,18 @@ class TrainedSpan(NamedTuple):
     images: tuple[StoredImage, ...]
 
 
-def is_trained(message: dict[str, Any]) -> bool:
-    """Return whether SFT trains on a message. As in OpenAI's format, `"weight": 0` turns that off."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+class Tokens(NamedTuple):
+    """The token ids that a turn is given, and those on which it is trained."""
+
+    context: list[int]
+    reply: list[int]
+
+
+class _Turn(NamedTuple):
+    """The index of a trained message, and the images that come before it."""
+
+    number: int
+    images: tuple[StoredImage, ...]
 
 
 class TurnEncoder:
@@ -45,39 +65,87 @@ class TurnEncoder:
         There is just one, unless the template rewrites earlier turns. A turn then starts a new sequence wherever its
         context does not extend the previous one.
         """
-        spans: list[TrainedSpan] = []
-        for number, message in enumerate(example.messages):
-            if not is_trained(message):
-                continue
-            image_count = sum(earlier["content"].count(PLACEHOLDER) for earlier in example.messages[:number])
-            images = example.images[:image_count]
-            context, reply = self._turn(example._replace(images=images), number)
-            extends_last_span = spans and context[: len(spans[-1].token_ids)] == spans[-1].token_ids
-            mask = spans.pop().mask if extends_last_span else []
-            mask += [False] * (len(context) - len(mask)) + [True] * len(reply)
-            spans.append(TrainedSpan(context + reply, mask, images))
+        turns, spans = _trained_turns(example), list[TrainedSpan]()
+        additions: list[Tokens | None] = [None] * len(turns)
+        if len(turns) > FEW_TURNS:
+            additions[1:] = (self._addition(example, *pair) for pair in itertools.pairwise(turns))
+        for are_foreseen, run in itertools.groupby(zip(turns, additions, strict=True), lambda pair: bool(pair[1])):
+            if are_foreseen:
+                self._add_run(spans, example, [(turn, addition) for turn, addition in run if addition])
+            else:
+                for turn, _ in run:
+                    _add_turn(spans, turn, self._tokens(example, turn))
         return spans
 
-    def _turn(self, example: Example, number: int) -> tuple[list[int], list[int]]:
-        """Return the token ids of the context and of the reply for the assistant message at index `number`."""
-        earlier, message = example.messages[:number], example.messages[number]
+    def longest_span(self, example: Example, limit: int) -> int:
+        """Return the length of the longest sequence, or that of the last if it is over the limit."""
+        turns = _trained_turns(example)
+        if len(turns) > FEW_TURNS and (length := sum(map(len, self._tokens(example, turns[-1])))) > limit:
+            return length
+        return max(len(span.mask) for span in self.spans(example))
+
+    def _add_run(self, spans: list[TrainedSpan], example: Example, run: list[tuple[_Turn, Tokens]]) -> None:
+        """Add turns that seem to extend the last span. Only the last is rendered with all its context.
+
+        If that gives other tokens than the additions do, the halves of the run are tried apart.
+        """
+        last, (_, last_reply) = run[-1]
+        context, reply = self._tokens(example, last)
+        ids, mask = list(spans[-1].token_ids), list(spans[-1].mask)
+        for _, (between, own) in run:
+            ids += between + own
+            mask += [False] * len(between) + [True] * len(own)
+        if ids == context + reply and reply == last_reply:
+            spans[-1] = TrainedSpan(ids, mask, last.images)
+        elif len(run) == 1:
+            _add_turn(spans, last, Tokens(context, reply))
+        else:
+            self._add_run(spans, example, run[: len(run) // 2])
+            self._add_run(spans, example, run[len(run) // 2 :])
+
+    def _addition(self, example: Example, previous: _Turn, turn: _Turn) -> Tokens | None:
+        """Return what a turn adds to the previous one in an excerpt, or None if it changes that."""
+        earlier, later = (excerpt(example.messages, previous.number, one.number + 1) for one in (previous, turn))
+        if not self._encoder.uses_template(earlier[:-1]):
+            return None
+        with suppress(UserError):  # If the whole conversation fails too, that is reported.
+            before, after = self._texts(example, earlier), self._texts(example, later)
+            # The system message and the tools may be long, and are not tokenized for every turn.
+            cut = max(0, len(before[0]) - CHARACTERS_OF_CONTEXT)
+            known = list(itertools.chain(*self._tokenized(before[0][cut:], before[1], earlier[-1])))
+            context, reply = self._tokenized(after[0][cut:], after[1], later[-1])
+            if before[0][:cut] == after[0][:cut] and context[: len(known)] == known:
+                images = turn.images[len(previous.images) :]
+                return Tokens(self._encoder.with_image_tokens(context[len(known) :], images, example.location), reply)
+        return None
+
+    def _tokens(self, example: Example, turn: _Turn) -> Tokens:
+        """Return the token ids of a turn's whole context, and of its reply."""
+        *earlier, message = messages = example.messages[: turn.number + 1]
         if not self._encoder.uses_template(earlier):
-            [context] = self._encoder.encode([example._replace(messages=earlier)])
-            return context, [*self._tokenizer.encode_rendered([message["content"]])[0], self._default_end_token]
+            [context] = self._encoder.encode([example._replace(messages=earlier, images=turn.images)])
+            [reply] = self._tokenizer.encode_rendered([message["content"]])
+            return Tokens(context, [*reply, self._default_end_token])
+        context, reply = self._tokenized(*self._texts(example, messages), message)
+        return Tokens(self._encoder.with_image_tokens(context, turn.images, example.location), reply)
+
+    def _texts(self, example: Example, messages: Messages) -> tuple[str, str]:
+        """Return the text of the last message's context, and of its reply."""
         render = functools.partial(self._encoder.render, location=example.location, **example.extra_info)
-        messages = [*self._encoder.with_system_prompt(earlier), message]
-        if not (texts := self._context_and_reply(render, messages)):
+        if not (texts := self._context_and_reply(render, self._encoder.with_system_prompt(messages))):
             raise UserError(
-                f"{example.location}: the chat template does not write message {number + 1} as the continuation of its "
-                f"own prompt, so the turn cannot be found. Set {MODEL}.custom_chat_template."
+                f"{example.location}: the chat template does not write message {len(messages)} as the continuation of "
+                f"its own prompt, so the turn cannot be found. Set {MODEL}.custom_chat_template."
             )
-        context, full = self._tokenizer.encode_rendered([texts[0], "".join(texts)])
+        return texts
+
+    def _tokenized(self, context_text: str, reply_text: str, message: dict[str, Any]) -> Tokens:
+        context, full = self._tokenizer.encode_rendered([context_text, context_text + reply_text])
         if full[: len(context)] == context:
             reply = full[len(context) :]
         else:  # A token spans the boundary, but in generation the model would see the context's own last token.
-            [reply] = self._tokenizer.encode_rendered([texts[1]])
-        context = self._encoder.with_image_tokens(context, example.images, example.location)
-        return context, self._up_to_end_token(reply, "tool_calls" in message)
+            [reply] = self._tokenizer.encode_rendered([reply_text])
+        return Tokens(context, self._up_to_end_token(reply, "tool_calls" in message))
 
     def _context_and_reply(self, render: Render, messages: Messages) -> tuple[str, str] | None:
         """Split the template's text into the last message's context and its reply, or return None."""
@@ -128,3 +196,21 @@ class TurnEncoder:
         if following := tokenizer.next_turn_ids["tool" if calls_tool else "user"]:
             return [*reply, *following]
         return [*reply[:text_end], self._default_end_token]
+
+
+def _trained_turns(example: Example) -> list[_Turn]:
+    turns, image_count = [], 0
+    for number, message in enumerate(example.messages):
+        if is_trained(message):
+            turns.append(_Turn(number, example.images[:image_count]))
+        image_count += message["content"].count(PLACEHOLDER)
+    return turns
+
+
+def _add_turn(spans: list[TrainedSpan], turn: _Turn, tokens: Tokens) -> None:
+    """Extend the last span by a turn, or begin a new one if the turn's context does not hold it."""
+    context, reply = tokens
+    extends_last_span = spans and context[: len(spans[-1].token_ids)] == spans[-1].token_ids
+    mask = spans.pop().mask if extends_last_span else []
+    mask += [False] * (len(context) - len(mask)) + [True] * len(reply)
+    spans.append(TrainedSpan(context + reply, mask, turn.images))

@@ -110,7 +110,7 @@ def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected)
         ({"messages": chat("q")}, "row 2, column messages: there is no assistant turn, only user"),
         ({"messages": chat("q", "r")[::-1]}, "starts with an assistant turn"),
         ({"question": "q", "answer": " "}, "column answer: the response is empty"),
-        ({"question": "q", "answer": float("nan")}, "column answer: it must be text"),
+        ({"question": "q", "answer": float("nan")}, "column answer: the response is empty"),
         ({"question": "q", "answers": "r"}, "Did you mean answers.*data.response_key"),
         ({"question": "q", "answer": {"text": "r"}}, "Name one of text in data.response_dict_keys"),
         ({"question": "q", "answer": "r" * 99}, r"row 2: 1 train example.*exceed the 64 tokens of data.max_length"),

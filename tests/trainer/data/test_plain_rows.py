@@ -20,6 +20,7 @@ from trainer.data.column_json import joined, json_of
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import read_example
 from trainer.data.files import read_parts
+from trainer.data.headers import Headers
 from trainer.data.identity import as_json
 from trainer.data.plain_rows import PlainRowCheck
 from trainer.data.store import ExampleStore
@@ -27,7 +28,7 @@ from trainer.data.template_fit import TemplateFit
 
 NO_SYSTEM = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 TEXT = st.text('ab "\\\n\t\0\x7fé😀', max_size=4)
-STORED = '[{"role": "user", "content": "x"}]', ' [ {"role": '
+STORED = '[{"role": "user", "content": "x"}]', '[{"name": "A", "role": "user", "content": "x"}]', ' [ {"role": '
 ODD_TEXTS = ["", " \n", "\u3000\x85\x1c", "<image>", *STORED, "x" * 9000, "User: a\nAssistant:", None]
 LEAVES = [
     (pa.string(), TEXT),
@@ -69,7 +70,7 @@ ROLE = pa.string(), mostly(st.sampled_from(["user", "user", "system", "assistant
 RARE_TEXT = pa.string(), mostly(st.sampled_from([None, ""]), st.just("x"))
 TRUTH = st.just((pa.string(), mostly(st.just("1"), st.just("")))) | ANY_COLUMN
 SOURCES = st.sampled_from(["a", "b"])
-STYLE = st.just((pa.string(), st.sampled_from(["rule", "model"])))
+STYLE = st.just((pa.string(), mostly(st.sampled_from(["rule", "other"]), st.just("model"))))
 PROMPTS = [
     CONTENT,
     list_of(struct(role=ROLE, content=CONTENT), min_size=1),
@@ -90,7 +91,7 @@ COLUMNS = st.fixed_dictionaries(
         "images": st.just((pa.list_(pa.string()), mostly(st.just([]), st.just(["missing.png"])))),
         "videos": st.just(RARE_TEXT),
         "system": st.just(RARE_TEXT),
-        "agent_name": st.just((pa.string(), mostly(st.sampled_from(["tool_agent", "single_turn_agent"]), TEXT))),
+        "agent_name": st.just((pa.string(), mostly(st.just("single_turn_agent"), st.just("tool_agent") | TEXT))),
     },
 )
 LAUNCHES = {
@@ -113,6 +114,13 @@ def odd_tables():
         *(("prompt", [user], [user | {"content": text}]) for text in ODD_TEXTS),
         *(("prompt", [user], [user | odd]) for odd in ({"name": "Ann"}, {"tool_calls": "?"}, {"role": "Human"})),
         ("agent_name", "tool_agent", "other"),
+        ("agent_name", "single_turn_agent", "tool_agent"),
+        ("Agent_Name", None, "other"),
+        ("System ", None, "Be brief."),
+        ("Data_Source", "a", "b"),
+        *(("answer", "1", text) for text in (" ", "\u3000\x1c", "\0")),
+        *(("reward_model", usual["reward_model"], odd) for odd in ({"style": "model"}, {"ground_truth": " "})),
+        ("reward_model", usual["reward_model"], {"style": "rule-math", "ground_truth": "1"}),
         ("deep", None, [[{"a": 1}]]),
     ]
     for name, plain, odd in cells:
@@ -164,6 +172,7 @@ def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launc
 
     def read(location, row):
         parsed.append(location)
+        row = Headers(config).renamed(row)
         return fit.fitted(read_example(location, row, config, accepts_images), row)
 
     def outcome(check):

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 
@@ -11,6 +12,7 @@ from rollout.tokenizer import Tokenizer
 from tests.support.launches import MODEL, config_with, job_of, verl_row
 from tests.support.models import architecture, byte_tokenizer
 from tests.support.peers import TEMPLATES, needs_peers
+from trainer.data import turns
 from trainer.data.splits import load_splits
 
 pytestmark = needs_peers
@@ -157,3 +159,49 @@ def test_a_turn_of_weight_zero_is_only_context(load):
     assert "RESULT" in text and trained(text) == ["SECOND<|im_end|>"]
     with pytest.raises(UserError, match="weight must be 0"):
         load("qwen2_5", {"messages": [ASK, REPLY | {"weight": 0.5}]})
+
+
+THINKS, UNTRAINED = {"reasoning_content": "PONDER"}, {"weight": 0}
+LONG_ROWS = [
+    [ASK, REPLY] * 6,
+    [ASK, *[CALLING, OUTPUT] * 6, REPLY],
+    # gpt-oss drops the first call's thinking only once a reply follows, two turns later.
+    [ASK, CALLING | THINKS, OUTPUT, *[CALLING, OUTPUT] * 2, REPLY, ASK, CALLING | THINKS, OUTPUT, REPLY],
+    [message("system", "RULES " * 60), *[ASK, REPLY, ASK, REPLY | UNTRAINED] * 5],
+    [*[ASK, REPLY] * 3, ASK, message("assistant", "<think>\nPONDER\n</think>\n\nRESULT"), *[ASK, REPLY] * 2],
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_conversation_has_the_tokens_that_rendering_each_whole_context_gives(load, name, monkeypatch):
+    compared = 0
+    for messages in LONG_ROWS:
+        try:
+            rows = load(name, {"messages": messages})
+        except UserError as error:
+            assert "chat template" in str(error)
+            continue
+        found, compared = rows._spans(rows[0]), compared + 1
+        with monkeypatch.context() as patch:
+            patch.setattr(turns, "FEW_TURNS", len(messages))
+            assert found == rows._spans(rows[0])
+    assert compared >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "pair", "fits"),
+    [("smollm2", [REPLY, ASK], True), ("qwen3", [CALLING | THINKS, OUTPUT], True), ("qwen3", [REPLY, ASK], False)],
+)
+def test_the_work_on_a_conversation_is_linear_in_its_turns(load, monkeypatch, name, pair, fits):
+    """Qwen3 gives each reply to a user a sequence of its own, so that is quick only if it is refused."""
+    render, rendered = Tokenizer.render, []
+
+    def counting(self, messages, *arguments, **options):
+        rendered.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(Tokenizer, "render", counting)
+    messages = [ASK, *pair * (60 if fits else 600), REPLY]
+    with nullcontext() if fits else pytest.raises(UserError, match="exceed the 9999 tokens"):
+        load(name, {"messages": messages}).batch([0])
+    assert sum(rendered) < 30 * len(messages)

@@ -60,6 +60,11 @@ def contents(rows):
         ("a.csv", written(lineterminator="\r", quoting=csv.QUOTE_ALL).rstrip().encode(), []),
         ("a.csv", written([[*row, "", ""] for row in TABLE]).encode(), []),
         ("a.tsv", written(delimiter="\t").encode(), []),
+        ("case.csv", written([["Prompt", " ANSWER", "Data_Source "], *TABLE[1:]]).encode(), []),
+        ("spaces.csv", f"{written(TABLE[:2])}   \r\n{written(TABLE[2:])}".encode(), []),
+        ("typed.csv", b'prompt, answer, data_source\n"Caf\xc3\xa9, ""two""\nlines?", 007,\nNA, 1.50, arithmetic', []),
+        ("joined.csv", b"".join(written(TABLE[::step][:2]).encode("utf-8-sig") for step in (1, 2)), []),
+        ("turned.csv", (written(TABLE[:2]) + written([row[::-1] for row in TABLE[::2]])).encode(), []),
         ("a.csv.gz", gzip.compress(written().encode()), []),
         ("a.csv", written(delimiter=";").encode("cp1252"), ["delimiter=';'", "encoding=cp1252"]),
         ("a.csv", written(delimiter="\t").encode("utf-16"), ["delimiter='\\t'", "encoding=utf-16"]),
@@ -85,14 +90,23 @@ def test_a_table_as_a_spreadsheet_saves_it(load, tmp_path, name, content, option
     [
         (written(delimiter=";").encode(), "data.csv.delimiter"),
         (b"prompt;answer\nWhy?;1\n", "only one column.*data.csv.delimiter"),
-        (b"prompt\tanswer\nWhy?\t1\n", "only one column"),
+        (b"prompt\tanswer\nWhy?\t1\n", r"""only one column.*data.csv.delimiter="'\\t'"\."""),
+        (b'prompt,answer\n"q1,5\nsay "hi",7\n', "row 2: text follows a closing quote in line 3"),
+        (b'prompt,answer\n"Hello" is in which language?,English\n', "row 2: text follows.*quoted=false"),
+        (b"prompt,answer\n\nWhy?,1\n\n,2\n", "row 5, column prompt"),
+        (b'prompt,answer\n"Two\nlines",1\n,2\n', r"row 3 \(line 4\), column prompt"),
+        (b"prompt,answer\nWhy?, \n", "row 2, column answer: there is no ground truth"),
+        (b"Prompt,PROMPT,answer\nWhy?,How?,1\n", "both 'Prompt' and 'PROMPT'"),
+        (b"prompt,answer\nWhere?,\"['Paris', 'city']\"\n", "row 2, column answer: .*data.csv.parse_answers"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer.*git lfs pull"),
+        (b"PK\x03\x04\x14\x00", "is a spreadsheet.*Save the sheet as CSV"),
         (f"sep=,\n{written()}".encode(), "data.csv.skip_rows"),
         (f"Questions\n{written()}".encode(), "data.csv.skip_rows"),
         (f"Questions,,\n{written()}".encode(), "names one column at most.*data.csv.skip_rows"),
         (written().encode("cp1252"), "data.csv.encoding"),
         (written().encode("utf-16"), "data.csv.encoding"),
         (b"prompt,answer,answer\nWhy?,1,2\n", "'answer' occurs twice"),
-        (b"prompt,answer\nWhy?,1,000\n", "Row #2.*needs quotes"),
+        (b"prompt,answer\nWhy?,1,000\n", "row 2 has 3 cell.*needs quotes"),
         (b"prompt,answer\nWhy?,1\n,2\n", "row 3, column prompt"),
         (b'prompt,answer\nWhy?,"1\nHow?,2\n', "quote is never closed"),
         (b"prompt,answer\n", "there are no rows"),
@@ -108,7 +122,9 @@ def test_a_table_that_cannot_be_read_names_the_cause(load, tmp_path, content, ca
 @given(st.lists(st.tuples(*[st.text(st.sampled_from('a0,;"\n\t é'), min_size=1)] * 2), max_size=5))
 def test_any_text_survives_a_csv_file(tmp_path_factory, cells):
     (file := tmp_path_factory.getbasetemp() / "any.csv").write_bytes(written([("a", "b"), *cells]).encode())
-    assert [(row["a"], row["b"]) for _, row in read_rows(file, DataConfig())] == cells
+    assert [(row["a"], row["b"]) for _, row in read_rows(file, DataConfig())] == [
+        pair for pair in cells if "".join(pair).strip()
+    ]
 
 
 def test_saved_data_sets_arrow_files_and_parts(load, tmp_path):
@@ -216,7 +232,7 @@ def test_every_batch_of_a_mixture_has_its_shares_and_no_row_repeats_early(sets, 
     rows = mixture.rows(0, start + 64)
     assert mixture.rows(start, 64).tolist() == rows[start:].tolist()
     shares = np.bincount(data_sets[rows[start:]], minlength=len(sets))
-    assert np.abs(shares - 64 * np.array(weights) / sum(weights)).max() <= 3
+    assert np.abs(shares - 64 * np.array(weights) / sum(weights)).max() <= 2
     for number in range(len(sets)):
         uses = np.bincount(rows, minlength=len(data_sets))[data_sets == number]
         assert uses.max() - uses.min() <= 1
@@ -239,7 +255,7 @@ def test_weights_follow_the_files_and_name_the_metrics(load, tmp_path):
 
 
 def test_stray_quotes_are_noticed_and_can_be_read_as_text(load, tmp_path, messages):
-    (tmp_path / "a.tsv").write_text('prompt\tanswer\n"Open\t1\nNext\t2\nSay "hi"\t3\n')
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\n"Open\t1\nNext\t2\nIt is 5"\t3\n')
     line = [f"data.train_files={tmp_path}/a.tsv", "data.answer_key=answer"]
     assert len(load(*line)[0]) == 1 and "data.csv.quoted=false" in messages.text
-    assert [row[0] for row in contents(load(*line, "data.csv.quoted=false")[0])] == ['"Open', "Next", 'Say "hi"']
+    assert [row[0] for row in contents(load(*line, "data.csv.quoted=false")[0])] == ['"Open', "Next", 'It is 5"']
