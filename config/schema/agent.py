@@ -1,7 +1,7 @@
 """Settings for the agent that runs each episode."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from config.schema.fields import setting
 
@@ -24,6 +24,8 @@ class AgentConfig:
     """Name of the function or class in that file."""
     openenv_url: str | None = setting(None)
     """URL of an OpenEnv server, which then runs every row."""
+    openenv_headers: dict[str, Any] = setting({})
+    """HTTP headers for the OpenEnv server, such as Authorization."""
     timeout_s: float = setting(600.0, above=0)
     """Timeout in seconds for what an episode does between two generation calls."""
     max_processes: int | None = setting(None, at_least=1)
@@ -34,8 +36,8 @@ class AgentConfig:
     """Address on which the agents' endpoint listens; 0.0.0.0 opens it to other machines."""
     images: bool = setting(False)
     """Let tools, environments and agents show images to the model, even if the data has none."""
-    keep_thinking: bool = setting(True)
-    """Keep earlier thinking in the context; false lets the chat template drop it, which begins a branch."""
+    keep_thinking: bool = setting(False)
+    """Keep earlier turns as they were sampled, even where the chat template would drop their thinking."""
 
     @property
     def is_custom(self) -> bool:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from config.system.tool_values import describe_error
 from rollout.agents.interface import RefusedError
+from rollout.engines.base import MAX_TOP_LOG_PROBS
 
 Message = dict[str, Any]
 """It has a `role` and a `content`, and may have `reasoning_content`, `tool_calls` and `tool_call_id`.
@@ -16,6 +17,13 @@ The content is text or, if it has images, a list of parts with `text` or `image`
 """
 IMAGE_PLACEHOLDER = "<image>"
 EXCERPT_CHARACTERS = 40
+MAX_CHOICES = 32
+# Deeper values would exhaust the stack in a template, or when they are pickled.
+MAX_NESTING = 100
+WRITTEN_THINKING = "_written_thinking"
+"""In a reply of the model's own, the key of its thinking with the tags and spaces that it wrote."""
+COMPLETES_PREVIOUS = "_completes_previous"
+"""This key marks a reply that begins with the message before it, which the model has continued."""
 
 
 class _Function(BaseModel):
@@ -26,7 +34,9 @@ class _Function(BaseModel):
     @classmethod
     def _parse(cls, value: Any) -> Any:
         with suppress(TypeError, ValueError):
-            return json.loads(value or "{}")
+            value = json.loads(value or "{}")
+        if is_nested_deeper(value, MAX_NESTING):
+            raise ValueError(f"they are nested more than {MAX_NESTING} deep")
         return value
 
 
@@ -65,8 +75,17 @@ class Chat(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_calls: int | None = None
     """The most tool calls that the reply's message may have."""
-    continues: bool = False
-    """Whether the last message is the beginning of the reply."""
+    forced_tools: list[str] | None = None
+    """If set, the reply must call tools, and only these."""
+    json_schema: dict[str, Any] | None = None
+    """If set, the reply's answer must be JSON of this schema."""
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
+    """If set, the reply lists its tokens' log-probs, each with this many of the likeliest."""
+    continues: bool | None = None
+    """Whether the last message begins the reply. By default an unfinished assistant message does."""
+    is_streamable: bool = False
+    """Whether the reply is read from left to right, so that a stream can give the same result."""
     sampling: dict[str, Any] = {}
     """The sampling parameters that the agent asked for. Those of the run hold regardless."""
 
@@ -96,9 +115,8 @@ def read_messages(messages: list[Any]) -> list[Message]:
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     match tool:
-        case {"function": {"name": str()} as function} if tool.get("type", "function") == "function":
-            kept = {name: value for name, value in function.items() if name != "strict" and value is not None}
-            return {"type": "function", "function": kept}
+        case {"function": {"name": str()}} if tool.get("type", "function") == "function":
+            return tool  # SFT hands a row's tools to the template as they are, too.
     raise RefusedError(f"Only function tools, each with a name, are offered. This is none: {tool!r:.100}")
 
 
@@ -120,6 +138,17 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
     raise RefusedError(f"A message can hold text and images, and no part of the type {part.get('type')!r:.60}.")
 
 
+def is_nested_deeper(value: Any, limit: int) -> bool:
+    """Return whether lists and dicts lie more than `limit` deep in a value."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        children = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [item for items in children for item in items if isinstance(item, dict | list)]
+        if not level:
+            return False
+    return True
+
+
 def text_of(message: Message) -> str:
     """Return a message's content, with a placeholder for each image."""
     content = message["content"]
@@ -134,6 +163,8 @@ def is_same(held: Message, sent: Message) -> bool:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return message["role"], content.strip() if isinstance(content, str) else content, calls
 
+    if held is sent:
+        return True
     thinking = held.get("reasoning_content", "")
     return essence(held) == essence(sent) and str(sent.get("reasoning_content", thinking)).strip() == thinking.strip()
 

@@ -57,6 +57,23 @@ def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
     return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
 
 
+def written_calls(tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]) -> str | None:
+    """Return a reply that calls the probe's tool with each of these arguments, if the template can."""
+    if not (form := call_form(tokenizer, variables)):
+        return None
+    variables = variables | {"tools": [PROBE_SCHEMA]}
+    question = {"role": "user", "content": QUESTION}
+    written = [form.call(number, PROBE.name, arguments) for number, arguments in enumerate(calls)]
+    reply = {"role": "assistant", "content": form.no_content, "tool_calls": written}
+    with suppress(Exception):  # A template is a program, and may raise anything.
+        text = tokenizer.render([question, reply], add_generation_prompt=False, **variables)
+        text = text.removeprefix(tokenizer.render([question], **variables))
+        opening, name, ending = text.rpartition(QUESTION)[2].rpartition(PROBE.name)
+        [ids] = tokenizer.encode_rendered([name + ending])
+        return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
+    return None
+
+
 def format_of(call: str) -> str | None:
     """Return the name of the first parser that reads a `written_call` back."""
     for name, parser in tool_parsers().items():

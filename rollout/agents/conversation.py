@@ -1,4 +1,4 @@
-"""One episode in the agent service. A request that extends an earlier one keeps its token ids."""
+"""One episode in the agent service: its limits, its requests to the engine, and its record."""
 
 import asyncio
 import itertools
@@ -7,21 +7,28 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from config.schema import ROLLOUT, MultiTurnConfig
-from rollout.agents.chat import Chat, Message, is_same, text_of
-from rollout.agents.encoding import ChatEncoder, Encoded, with_row_images
-from rollout.agents.history import Turn, cause_of_branch, extended_turn
+from rollout.agents.chat import COMPLETES_PREVIOUS, Chat, Message, text_of
+from rollout.agents.contexts import ContextWriter, Prepared, is_unfinished
+from rollout.agents.draft import Budget, Draft
+from rollout.agents.encoding import ChatEncoder, TooLongError
+from rollout.agents.exchanges import exchange_of
+from rollout.agents.history import Base, Turn, Written, base_of, cause_of_branch, extended_turn
 from rollout.agents.interface import LimitReachedError, RefusedError, Reply, TooManyRequestsError
-from rollout.agents.reading import Reading, read_reply
+from rollout.agents.reading import Reading, ReplyReader
+from rollout.agents.reply_forms import ReplyForms, unenforced_part
+from rollout.agents.thinking import is_left_open
 from rollout.agents.tool_calls import Parser, selected_tools
 from rollout.agents.trace import Trace
 from rollout.agents.tree import TokenTree
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, request_seed
+from rollout.replies import OPEN, PROMPT_END_TOKENS, opened_tags
 
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
 MAX_REFUSALS = 100
@@ -29,6 +36,11 @@ MAX_REFUSALS = 100
 NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
 TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
 NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
+CUT_BY_MAX_TOKENS = "agent/replies_cut_by_max_tokens"
+# A note may quote a request, so a model with a shell could otherwise fill the log.
+MAX_NOTES = 16
+Listener = Callable[[Draft], None]
+"""It is told of each choice when its sampling begins, and whenever it has grown."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +55,12 @@ class AgentContext:
     schemas: list[dict[str, Any]]
     """The run's own tools."""
     system_prompt: str | None = None
-    keeps_thinking: bool = True
+    keeps_thinking: bool = False
     max_contexts: float = math.inf
+
+    @cached_property
+    def forms(self) -> ReplyForms:
+        return ReplyForms(self.encoder.tokenizer, self.parser, self.variables)
 
 
 class Submit(Protocol):
@@ -55,14 +71,16 @@ class Submit(Protocol):
     ) -> Awaitable[Completion]: ...
 
 
-class _Prepared(NamedTuple):
-    """A request in tokens."""
+class _Asked(NamedTuple):
+    """A request that has been admitted."""
 
-    tokens: Encoded
-    messages: list[Message]
-    replies: dict[int, str]
-    counted: int = 0
-    """How many of the tokens are new and count as part of the response. Those of a new context count as a prompt."""
+    chat: Chat
+    prepared: Prepared
+    stands_alone: bool
+    opening: str
+    """The tags with which its tokens have begun the reply."""
+    beginning: str
+    """The text of the reply that the model goes on with."""
 
 
 class Conversation:
@@ -84,9 +102,23 @@ class Conversation:
         """The refusal of the latest request, if it was refused."""
         self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
         self._episode, self._sampling, self._stream, self._submit = episode, sampling, stream, submit
-        self._used_tokens = self._requests = self._in_flight = self._being_sampled = 0
+        self._writer = ContextWriter(
+            episode,
+            context.encoder,
+            context.variables,
+            self._with_system_prompt(self.row["messages"]),
+            self.schemas if self.row.get("uses_tools") else [],
+            context.keeps_thinking,
+            sampling.context_length,
+        )
+        self._budget = Budget(sampling.max_tokens)
+        self._requests = self._in_flight = self._used_turns = 0
         self._is_full = self._has_restarted = False
         self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
+        self._reply_ends: list[int] = []
+        """The index in the row of each reply's last token."""
+        self._links: dict[Turn, tuple[Turn, list[int]]] = {}
+        """For a turn that extends another: that one, and the tokens that it has added."""
 
     @property
     def has_turns_left(self) -> bool:
@@ -129,73 +161,120 @@ class Conversation:
 
     async def complete(self, chat: Chat) -> Reply:
         """Answer a request that holds all of its messages."""
-        self._require_room(chat)
+        return (await self.choices(chat))[0]
+
+    async def choices(self, chat: Chat, listener: Listener | None = None) -> list[Reply]:
+        """Give the `n` replies to a request that holds all of its messages."""
+        self._require_room()
         # An episode is one row of a micro-batch, so without this bound it could make the update run out of memory.
-        if len(self.tree.transcript.token_ids) > self.context.max_contexts * (
-            self._sampling.context_length or math.inf
-        ):
+        most = self.context.max_contexts * (self._sampling.context_length or math.inf)
+        if len(self.tree.transcript.token_ids) > most:
             raise self._overflow(0, TOO_MANY_BRANCHES)
-        messages = self._with_system_prompt(chat.messages)
-        self.context.encoder.require_visible(messages, [tool for tool in chat.tools if tool not in self.schemas])
-        parent = None if chat.continues else extended_turn(self.turns, messages)
-        reply, _ = await self._answer(chat, self._prepare(chat, messages, parent), stands_alone=False)
-        return reply
+        with self._refusing_long_text():
+            prepared = self._prepare(chat)
+        own_tools = [tool for tool in chat.tools if tool not in self.schemas]
+        self.context.encoder.require_visible(prepared.messages, own_tools)
+        return await self._answer(chat, prepared, listener)
 
     async def extend(self, turn: Turn | None, added: list[Message], chat: Chat) -> tuple[Reply, Turn]:
         """Answer the messages that are added to a turn, or to the row's prompt."""
-        self._require_room(chat)
-        if turn and not added and turn.variables == self._variables(chat):
-            return await self._answer(chat, _Prepared(turn.tokens(), turn.messages, turn.replies), stands_alone=False)
-        earlier = turn.messages if turn else self._with_system_prompt(self.row["messages"])
-        return await self._answer(chat, self._prepare(chat, [*earlier, *added], turn), stands_alone=False)
+        self._require_room()
+        writer = self._writer
+        messages = [*(turn.messages if turn else writer.row_messages), *added]
+        chat.continues = bool(added) and is_unfinished(messages)
+        with self._refusing_long_text():
+            writer.require_plausible_size(added)
+            if not turn:
+                prepared = writer.first(chat, messages)
+            elif added or turn.has_ended or turn.variables != writer.variables_of(chat):
+                prepared = writer.after(chat, messages, turn)
+            else:
+                prepared = writer.rest_of(turn)
+        [reply] = await self._answer(chat, prepared)
+        return reply, self.turns[-1]
 
     async def restart(self, messages: list[Message], chat: Chat) -> tuple[Reply, Turn]:
         """Answer exactly these messages, in a context that has nothing of the earlier ones."""
-        self._require_room(chat)
-        self._has_restarted = True
-        return await self._answer(chat, _Prepared(self._encode(chat, messages), messages, {}), stands_alone=True)
+        self._require_room()
+        self._has_restarted, chat.continues = True, is_unfinished(messages)
+        with self._refusing_long_text():
+            self._writer.require_plausible_size(messages)
+            prepared = self._writer.anew(chat, messages)
+        [reply] = await self._answer(chat, prepared, stands_alone=True)
+        return reply, self.turns[-1]
 
     def count_tokens(self, chat: Chat) -> int:
-        """Return the length of the context in which `complete` would answer."""
-        messages = self._with_system_prompt(chat.messages)
-        return len(self._prepare(chat, messages, extended_turn(self.turns, messages)).tokens.token_ids)
+        """Return the length of a request's context. Far over the limit, it is an estimate."""
+        try:
+            return len(self._prepare(chat).tokens.token_ids)
+        except TooLongError as error:
+            return error.tokens
 
-    def add_reward(self, reward: Any) -> None:
-        """Reward the latest reply."""
+    def add_reward(self, reward: Any, reply: int = -1) -> None:
+        """Reward a reply, given its index in the order in which the replies ended."""
         if not isinstance(reward, int | float) or not math.isfinite(reward):
             raise RefusedError(f"A turn's reward must be a finite number, and is {reward!r:.60}.")
         if not self.turns:
             raise RefusedError("There is no reply to reward yet.")
-        last = len(self.tree.transcript.token_ids) - 1
+        last = self._reply_ends[reply]
         self.tree.turn_rewards[last] = self.tree.turn_rewards.get(last, 0) + reward
+        self.trace.exchanges[reply]["reward"] = float(self.tree.turn_rewards[last])
         self.trace.turn_rewards.append(float(reward))
         self.trace.rewards_turns = True
+
+    def note(self, text: str) -> None:
+        """Tell the user about a request, once."""
+        if len(self.trace.notes) < MAX_NOTES:
+            self.trace.note(text)
+
+    def written_response(self) -> list[int] | None:
+        """Return the last reply's history as it was sampled, if the template has rewritten it.
+
+        A reward function then still sees all that the model wrote, such as its earlier thinking.
+        """
+        if not self.turns:
+            return None
+        turn, parts = self.turns[-1], list[list[int]]()
+        while turn in self._links:
+            turn, added_ids = self._links[turn]
+            parts.insert(0, added_ids)
+        ids = [*turn.tokens().token_ids, *itertools.chain.from_iterable(parts)]
+        if ids == self.turns[-1].tokens().token_ids:
+            return None
+        mask, places = self.tree.transcript.mask, turn.context.row_indices
+        first = next(index for index, place in enumerate(places) if place >= 0 and mask[place])
+        return ids[first:]
 
     def _limit_reached(self) -> str | None:
         limits, trace = self.context.limits, self.trace
         has_no_input_left = (
             trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns
         )
-        if has_no_input_left or trace.replies + self._being_sampled >= (limits.max_assistant_turns or math.inf):
+        if has_no_input_left or self._used_turns >= (limits.max_assistant_turns or math.inf):
             return NO_TURN_LEFT
-        return NO_TOKEN_LEFT if self._used_tokens >= self._sampling.max_tokens else None
+        return NO_TOKEN_LEFT if self._budget.left < 1 else None
 
-    def _require_room(self, chat: Chat) -> None:
-        """Raise if the episode is at a limit, or if the text is so long that tokenizing it would be a waste."""
-        limit = self._sampling.context_length or 0
+    def _require_room(self) -> None:
         if cause := self._limit_reached():
+            limit = self._sampling.context_length or 0
             raise LimitReachedError(cause, limit + 1, limit)
-        characters = sum(len(text_of(message)) for message in chat.messages)
-        if 0 < limit < (fewest := characters // self.context.encoder.tokenizer.longest_token):
-            raise self._overflow(fewest)
+
+    @contextmanager
+    def _refusing_long_text(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLongError as error:
+            raise self._overflow(error.tokens) from None
 
     def _overflow(self, tokens: int, other_cause: str = NO_TOKEN_LEFT) -> LimitReachedError:
         self._is_full, self.tree.transcript.finish = True, Finish.LENGTH
         limit = self._sampling.context_length or 0
         if tokens < limit:
             return LimitReachedError(other_cause, limit + 1, limit)
-        keys = f"{ROLLOUT}.max_model_len, or data.max_prompt_length plus data.max_response_length"
-        cause = f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply ({keys})."
+        cause = (
+            f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply. "
+            f"Raise data.max_prompt_length, and {ROLLOUT}.max_model_len if you have set it."
+        )
         return LimitReachedError(cause, tokens + 1, limit)
 
     def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
@@ -203,92 +282,186 @@ class Conversation:
             return [{"role": "system", "content": self.context.system_prompt}, *messages]
         return messages
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
-        return self.context.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+    def _prepare(self, chat: Chat) -> Prepared:
+        """Find the turn that a whole request extends, and encode the request."""
+        writer, messages = self._writer, self._with_system_prompt(chat.messages)
+        writer.require_plausible_size(messages)
+        self._drop_unknown_effort(chat)
+        parent = extended_turn(self.turns, messages)
+        ends_with_reply = parent is not None and len(parent.messages) == len(messages)
+        if chat.continues is None:
+            is_finished = ends_with_reply and parent and parent.has_ended
+            is_the_prompt = writer.is_the_prompt(chat, messages)
+            chat.continues = is_unfinished(messages) and not (is_finished or is_the_prompt)
+        if chat.continues and ends_with_reply:
+            parent = extended_turn(self.turns, messages[:-1])
+        return writer.after(chat, messages, parent) if parent else writer.first(chat, messages)
 
-    def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
-        with_images = with_row_images(messages, self._episode.images)
-        return self.context.encoder.whole(with_images, self._variables(chat), chat.continues)
+    def _drop_unknown_effort(self, chat: Chat) -> None:
+        """Harnesses name an effort unasked, and some templates raise on a level that they lack."""
+        effort = chat.variables.get("reasoning_effort")
+        if effort is not None and not self.context.encoder.takes({"reasoning_effort": effort}):
+            del chat.variables["reasoning_effort"]
+            self.note(f"The chat template refuses the reasoning effort {effort!r:.30}, so its default holds.")
 
-    def _prepare(self, chat: Chat, messages: list[Message], parent: Turn | None) -> _Prepared:
-        """Keep the tokens of the row's prompt or of the parent turn, if the request allows it."""
-        if not parent:
-            if not self._is_the_prompt(chat, messages):
-                return _Prepared(self._encode(chat, messages), messages, {})
-            prompt = self._episode.prompt
-            return _Prepared(Encoded(prompt.token_ids.tolist(), prompt.image_inputs), messages, {})
-        added, variables = messages[len(parent.messages) :], self._variables(chat)
-        messages, roles = [*parent.messages, *added], {message["role"] for message in added}
-        has_thinking = any("reasoning_content" in message for message in parent.messages)
-        drops_thinking = has_thinking and "user" in roles and not self.context.keeps_thinking
-        if variables != parent.variables or drops_thinking:
-            return _Prepared(self._encode(chat, messages), messages, parent.replies)
-        earlier = parent.tokens()
-        new = self.context.encoder.after_reply(parent.messages[-1], earlier.token_ids[-1], added, variables)
-        if new is None:
-            return _Prepared(self._encode(chat, messages), messages, parent.replies)
-        return _Prepared(earlier.followed_by(new), messages, parent.replies, len(new.token_ids))
-
-    def _is_the_prompt(self, chat: Chat, messages: list[Message]) -> bool:
-        own = self._with_system_prompt(self.row["messages"])
-        has_its_tools = chat.tools == (self.schemas if self.row.get("uses_tools") else [])
-        return has_its_tools and not chat.variables and len(own) == len(messages) and all(map(is_same, own, messages))
-
-    async def _answer(self, chat: Chat, prepared: _Prepared, stands_alone: bool) -> tuple[Reply, Turn]:
-        sampling, (token_ids, images) = self._sampling, prepared.tokens
-        allowed = min(
-            sampling.max_tokens - self._used_tokens - prepared.counted, chat.max_tokens or sampling.max_tokens
-        )
-        seed = request_seed(self._stream, self._episode.id, self._requests)
-        unavailable = sampling.max_tokens - allowed
-        request = Request(0, tuple(token_ids), sampling, seed, images, unavailable, str(seed), tuple(chat.stop))
-        if request.max_tokens < 1:
-            raise self._overflow(len(token_ids))
-        self._requests += 1
-        self._note_sampling(chat)
-        self._being_sampled += 1
+    async def _answer(
+        self, chat: Chat, prepared: Prepared, listener: Listener | None = None, stands_alone: bool = False
+    ) -> list[Reply]:
+        asked = self._asked(chat, prepared, stands_alone)
+        drafts = self._admit(asked)
+        tasks = [asyncio.create_task(self._sample(draft, listener)) for draft in drafts]
         try:
-            reading = await self._sample(chat, request)
-        finally:
-            self._being_sampled -= 1
-        reply = reading.reply
-        self._used_tokens += prepared.counted + reply.completion_tokens
-        self._is_full = reply.was_cut and reply.completion_tokens != chat.max_tokens
-        return reply, self._record(chat, prepared, reading, stands_alone)
+            readings = await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            self._abandon(asked, drafts)
+            raise
+        for draft, reading in zip(drafts, readings, strict=True):
+            self._record(asked, draft, reading)
+        return [reading.reply for reading in readings]
 
-    async def _sample(self, chat: Chat, request: Request) -> Reading:
-        completion = await self._submit(request)
-        return read_reply(self.context.encoder.tokenizer, self.context.parser, chat, request, completion)
+    def _asked(self, chat: Chat, prepared: Prepared, stands_alone: bool) -> _Asked:
+        prompt_end = prepared.tokens.token_ids[-PROMPT_END_TOKENS:]
+        opening = opened_tags(self.context.encoder.tokenizer.backend.decode(prompt_end))
+        beginning = ""
+        if prepared.ends_in_reply:
+            index = len(prepared.messages) - 1
+            is_own = index in prepared.replies
+            beginning = prepared.replies[index].whole if is_own else text_of(prepared.messages[index])
+        return _Asked(chat, prepared, stands_alone, opening, beginning)
 
-    def _note_sampling(self, chat: Chat) -> None:
+    def _admit(self, asked: _Asked) -> list[Draft]:
+        """Charge a request's turn and its added tokens, and return a draft for each choice."""
+        chat, sampling, context = asked.chat, self._sampling, self.context
+        token_ids, images = asked.prepared.tokens
+        left = self._budget.left - len(asked.prepared.added_ids)
+        if left < chat.n or len(token_ids) >= (sampling.context_length or math.inf):
+            raise self._overflow(len(token_ids))
+        options: dict[str, Any] = {
+            "image_inputs": images,
+            "used_tokens": sampling.max_tokens - min(left, chat.max_tokens or left),
+            "stop": tuple(chat.stop),
+            "constraint": context.forms.constraint(chat, asked.opening),
+            "top_log_probs": chat.top_log_probs or 0,
+        }
+        self._note_options(chat)
+        self._budget.left, self._used_turns = left, self._used_turns + 1
+        is_open = asked.opening.rstrip().endswith(OPEN) or is_left_open(asked.beginning)
+        drafts = []
+        for index in range(chat.n):
+            seed = request_seed(self._stream, self._episode.id, self._requests)
+            self._requests += 1
+            request = Request(0, tuple(token_ids), sampling, seed, seed_stream=str(seed), **options)
+            reader = ReplyReader(context.encoder.tokenizer, context.parser, chat, request, is_open)
+            drafts.append(Draft(index, reader, self._budget))
+        return drafts
+
+    async def _sample(self, draft: Draft, listener: Listener | None) -> Reading:
+        def on_tokens(part: Completion) -> None:
+            draft.add(part)
+            if listener:
+                listener(draft)
+
+        if listener:
+            listener(draft)
+        request = draft.reader.request
+        # Choices pay as they grow, or else the first to end could take the whole budget.
+        if listener or draft.reader.chat.n > 1:
+            completion = await self._submit(replace(request, streams=True), on_tokens)
+        else:
+            completion = await self._submit(request)
+        if completion.error:
+            raise RefusedError(f"The reply cannot be held to the request's form: {completion.error}")
+        reading = draft.reader.read(draft.affordable(completion))
+        draft.settle(reading.reply.completion_tokens)
+        return reading
+
+    def _abandon(self, asked: _Asked, drafts: list[Draft]) -> None:
+        """Record what a client has read before it left, since it may act on that. Refund the rest."""
+        for draft in drafts:
+            draft.settle(draft.shown)
+            if draft.shown:
+                self._record(asked, draft, draft.reader.read(draft.part(0, draft.shown)))
+        if not any(draft.shown for draft in drafts):
+            self._budget.left += len(asked.prepared.added_ids)
+            self._used_turns -= 1
+
+    def _note_options(self, chat: Chat) -> None:
         run = {"temperature": self._sampling.temperature, "top_p": self._sampling.top_p, "top_k": self._sampling.top_k}
         for name, value in chat.sampling.items():
             if value != run.get(name, 0):
-                self.trace.note(
+                self.note(
                     f"The agent sets {name}, which has no effect. The update must know how each token was sampled, so "
                     f"only the run's own {ROLLOUT}.temperature, top_p and top_k apply."
                 )
+        if chat.json_schema and (cause := unenforced_part(chat.json_schema)):
+            self.note(f"A part of the agent's JSON schema is not enforced: {cause}")
 
-    def _record(self, chat: Chat, prepared: _Prepared, reading: Reading, stands_alone: bool) -> Turn:
-        trace, reply, variables, known = self.trace, reading.reply, self._variables(chat), len(self.tree.contexts)
-        context, shared = self.tree.add(prepared.tokens, reading.completion, stands_alone)
+    def _record(self, asked: _Asked, draft: Draft, reading: Reading) -> None:
+        trace, reply, prepared = self.trace, reading.reply, asked.prepared
+        known = len(self.tree.contexts)
+        context, shared = self.tree.add(prepared.tokens, reading.completion, asked.stands_alone)
+        messages, replies = _with_reply(asked, draft.reader, reply)
+        base = Base() if asked.stands_alone else base_of(self.turns, messages[:-1])
+        length = reply.prompt_tokens + reply.completion_tokens
+        variables = self._writer.variables_of(asked.chat)
+        turn = Turn(messages, variables, replies, context, length, base, prepared.without_thinking, reading.has_ended)
         if 0 < known < len(self.tree.contexts):
-            cause = "it restarts" if stands_alone else cause_of_branch(self.turns, prepared.messages, variables)
+            cause = "it restarts" if base.turn is None else cause_of_branch(self.turns[base.turn], turn)
+            cause = "it is another choice for the same request" if draft.index else cause
             branch = {"request": trace.replies + 1, "cause": cause, "tokens": reply.prompt_tokens, "shared": shared}
             trace.branches.append(branch)
-        trace.inputs += bool(trace.replies and shared < reply.prompt_tokens)
+        trace.inputs += bool(trace.replies and shared < reply.prompt_tokens and not draft.index)
         trace.replies += 1
-        asked, message, text = prepared.messages, reply.message, reply.text
-        if chat.continues:
-            *asked, beginning = asked
-            message, text = message | {"content": text_of(beginning) + message["content"]}, text_of(beginning) + text
-        replies, length = prepared.replies | {len(asked): text}, reply.prompt_tokens + reading.kept
-        turn = Turn([*asked, message], variables, replies, context, length, reading.ending, bool(reply.stop))
+        finish = self._finish_of(asked.chat, reading)
+        self._is_full = finish == "length"
+        if finish == "max_tokens":
+            trace.counts[CUT_BY_MAX_TOKENS] += 1
+        exchange = exchange_of(
+            turn,
+            self.turns,
+            text=reply.text + (reply.stop or ""),
+            finish=finish,
+            branch=self.tree.contexts.index(context),
+            prompt_tokens=reply.prompt_tokens,
+            sampled_tokens=reply.completion_tokens,
+        )
+        trace.exchanges.append(exchange)
         self.turns.append(turn)
-        own = self._with_system_prompt(self.row["messages"])
-        trace.is_restarted = not (len(own) <= min(replies) and turn.agreement(own) == len(own))
+        self._reply_ends.append(len(self.tree.transcript.token_ids) - 1)
+        if prepared.parent:
+            self._links[turn] = prepared.parent, [*prepared.added_ids, *reading.completion.token_ids]
+        self._show_to_rewards(turn, asked.opening)
+
+    def _finish_of(self, chat: Chat, reading: Reading) -> str:
+        reply = reading.reply
+        if not reply.was_cut:
+            return "stop" if reading.has_ended else "stop_sequence" if reply.stop else "disconnect"
+        length = reply.prompt_tokens + reply.completion_tokens
+        has_room = self._budget.left > 0 and length < (self._sampling.context_length or math.inf)
+        return "max_tokens" if reply.completion_tokens == chat.max_tokens and has_room else "length"
+
+    def _show_to_rewards(self, turn: Turn, opening: str) -> None:
+        trace, own = self.trace, self._writer.row_messages
+        trace.is_restarted = not (len(own) <= min(turn.replies) and turn.agreement(own) == len(own))
         skipped = 0 if trace.is_restarted else len(own)
-        trace.messages = list(itertools.islice(turn.as_written(), skipped, None))
-        trace.messages[-1]["content"] += reply.stop or ""  # It may be the closing tag that a scorer looks for.
-        trace.sampled, trace.opening = [index - skipped for index in replies], reading.opening
-        return turn
+        trace.messages = turn.as_written()[skipped:]
+        trace.sampled, trace.opening = [index - skipped for index in turn.replies], opening
+
+
+def _with_reply(asked: _Asked, reader: ReplyReader, reply: Reply) -> tuple[list[Message], dict[int, Written]]:
+    """Return a turn's messages and replies. A beginning that the agent gave is part of the reply."""
+    prepared, beginning = asked.prepared, asked.beginning
+    is_open = reader.is_open and not is_left_open(beginning)
+    held, earlier = reader.held_message(reply, beginning, is_open), prepared.messages
+    text, given = reply.text, reply.message
+    if asked.chat.continues:
+        earlier, text = earlier[:-1], beginning + text
+        given = given | {"content": beginning + given["content"]}
+    elif prepared.ends_in_reply:
+        held[COMPLETES_PREVIOUS] = True
+    stop = reply.stop or ""
+    as_text = [{"role": "assistant", "content": content} for content in (text, text + stop)]
+    written = Written(text + stop, (given, *as_text), beginning + reply.text + stop)
+    return [*earlier, held], prepared.replies | {len(earlier): written}

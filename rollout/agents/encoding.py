@@ -2,18 +2,32 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from config.errors import first_line
 from config.schema import MODEL, ROLLOUT
-from rollout.agents.chat import IMAGE_PLACEHOLDER, Message, text_of
+from rollout.agents.chat import COMPLETES_PREVIOUS, IMAGE_PLACEHOLDER, WRITTEN_THINKING, Message, text_of
 from rollout.agents.chat_template import MARK, CallForm, call_form, continuation
 from rollout.agents.interface import RefusedError
+from rollout.agents.roles import Roles
 from rollout.batch import ImageInput
+from rollout.replies import OPEN, OPENED_BY_PROMPT
 from rollout.tokenizer import Tokenizer
+
+READS_THINKING = re.compile(r"""reasoning_content|[.'"](thinking|reasoning)\b""")
+# Tokenizing takes hundreds of bytes for each character, so a long text is first counted in pieces.
+PIECE_CHARACTERS, CHARACTERS_PER_TOKEN = 2**16, 8
+
+
+class TooLongError(Exception):
+    """A text is so far over the limit that it was not tokenized to its end."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        """An estimate."""
 
 
 class Encoded(NamedTuple):
@@ -42,23 +56,57 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any], images: ImageEncoder | None = None) -> None:
         self.tokenizer, self._variables, self._images = tokenizer, variables, images
+        self._roles = Roles(self._shows_mark)
+        self._reads_thinking = bool(READS_THINKING.search(str(tokenizer.backend.chat_template)))
 
-    def whole(self, messages: list[Message], variables: dict[str, Any], continues: bool = False) -> Encoded:
+    def whole(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        continues: bool = False,
+        limit: int | None = None,
+    ) -> Encoded:
         """Encode a context up to where the reply begins. If `continues` is set, the last message begins the reply."""
-        prepared, beginning = self._for_template(messages), ""
-        if continues:
-            beginning = self.tokenizer.escape_special_tokens(text_of(messages[-1]))
-            prepared[-1:] = self._for_template([{"role": "assistant", "content": MARK}])
-        try:
-            text = self.tokenizer.render(prepared, not continues, **self._escaped(variables))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
-        if continues:
-            text = text.rpartition(MARK)[0] + beginning
+        *earlier, last = messages
+        if not continues:
+            text = self._rendered(messages, variables)
+        elif OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
+            text = OPENED_BY_PROMPT.sub("", self._rendered(earlier, variables), count=1)
+        else:
+            marked = [*earlier, last | {"content": MARK}]
+            text = self._rendered(marked, variables, opens_reply=False).rpartition(MARK)[0]
+        text += self._escaped(text_of(last)) if continues else ""
+        self._require_countable(text, limit)
         return self._with_images(self.tokenizer.encode_rendered([text])[0], messages)
 
+    def keeps_history(
+        self, before: list[Message], now: list[Message], has_thinking: bool, variables: dict[str, Any]
+    ) -> bool:
+        """Return whether the template still writes an earlier request and its reply as they were.
+
+        `now` has the reply where `before` ends. The spacing inside the reply makes no difference.
+        """
+        reply = now[len(before)]
+        marks = {"reasoning_content": MARK, WRITTEN_THINKING: f"{OPEN}{MARK}</think>"}
+        marked = reply | {name: mark for name, mark in marks.items() if name in reply}
+        try:
+            prompt = self._rendered(before, variables)
+            text = self._rendered([*now[: len(before)], marked, *now[len(before) + 1 :]], variables)
+        except RefusedError:  # The template has no other way to write them.
+            return True
+        return text.startswith(prompt) and (not has_thinking or MARK in text[len(prompt) :])
+
+    def takes(self, variables: dict[str, Any]) -> bool:
+        """Return whether the template runs with these variables."""
+        return self._shows_mark([{"role": "user", "content": MARK}], **variables)
+
     def after_reply(
-        self, reply: Message, last_id: int, messages: list[Message], variables: dict[str, Any]
+        self,
+        reply: Message,
+        last_id: int,
+        messages: list[Message],
+        variables: dict[str, Any],
+        limit: int | None = None,
     ) -> Encoded | None:
         """Encode what leads from a reply, which ended in `last_id`, through these messages to the next reply.
 
@@ -67,13 +115,16 @@ class ChatEncoder:
         calls = reply.get("tool_calls", [])
         names = {call["id"]: call["function"]["name"] for call in calls}
         answered = [names[key] for message in messages if (key := message.get("tool_call_id")) in names]
-        prepared, variables = self._for_template(messages), self._escaped(variables)
+        prepared = self._for_template(self._roles.fitted(messages, is_start=False))
+        variables = self._escaped(variables)
+        self._require_countable(str(prepared), limit)
         try:
             ids = continuation(self.tokenizer, prepared, variables, answered or list(names.values()))
         except Exception as error:
             raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
         instructions = [text_of(message).strip() for message in messages if message["role"] == "system"]
-        if not ids or any(text not in self.tokenizer.backend.decode(ids) for text in instructions):
+        written = self.tokenizer.backend.decode(ids) if instructions else ""
+        if not ids or any(text not in written for text in instructions):
             return None
         return self._with_images(ids[1:] if self._has_ended_turn(last_id, ids[0]) else ids, messages)
 
@@ -82,19 +133,41 @@ class ChatEncoder:
         if not self._shows_answers and any(message["role"] == "tool" for message in messages):
             raise RefusedError("The chat template writes no message of the role tool. Send it with the role user.")
         names = () if self._shows_tools else [tool["function"]["name"] for tool in tools]
-        if hidden := [name for name in names if not any(name in text_of(message) for message in messages)]:
+        text = "\n".join(map(text_of, messages)) if names else ""
+        if hidden := next((name for name in names if name not in text), None):
             raise RefusedError(
-                f"The chat template does not show the model its tools, and no message names {hidden[0]!r:.60}. "
+                f"The chat template does not show the model its tools, and no message names {hidden!r:.60}. "
                 f"Describe them in the system message, or set {MODEL}.custom_chat_template."
             )
+
+    def _rendered(self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True) -> str:
+        prepared = self._for_template(self._roles.fitted(messages, is_start=True))
+        try:
+            return self.tokenizer.render(prepared, opens_reply, **self._escaped(variables))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
+
+    def _require_countable(self, text: str, limit: int | None) -> None:
+        """Raise as soon as the beginning of a very long text has twice the limit's tokens."""
+        if not limit or len(text) <= PIECE_CHARACTERS + CHARACTERS_PER_TOKEN * limit:
+            return
+        tokens = 0
+        for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            tokens += len(self.tokenizer.encode_rendered([text[end - PIECE_CHARACTERS : end]])[0])
+            if tokens > 2 * limit:
+                raise TooLongError(tokens * len(text) // end)
+
+    def _shows_mark(self, messages: list[Message], /, **variables: Any) -> bool:
+        with suppress(Exception):
+            prepared = self._for_template(messages)
+            return MARK in self.tokenizer.render(prepared, True, **self._variables | variables)
+        return False
 
     @cached_property
     def _shows_tools(self) -> bool:
         tool = {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
-        with suppress(Exception):
-            variables = self._variables | {"tools": [{"type": "function", "function": tool}]}
-            return MARK in self.tokenizer.render([{"role": "user", "content": "?"}], True, **variables)
-        return False
+        tools = [{"type": "function", "function": tool}]
+        return self._shows_mark([{"role": "user", "content": "?"}], tools=tools)
 
     @cached_property
     def _shows_answers(self) -> bool:
@@ -111,8 +184,14 @@ class ChatEncoder:
         """Return the messages escaped, and with their thinking and their calls in the form that the template takes."""
         prepared: list[Message] = []
         calls: dict[str | None, dict[str, Any]] = {}
+        unanswered: Iterator[dict[str, Any]] = iter(())
         for message in messages:
             own = self._escaped(message, with_markup=message["role"] == "tool")
+            if own.pop(COMPLETES_PREVIOUS, False):
+                del prepared[-1:]
+            # A template that has no place for thinking is served with the thinking in the content.
+            if (written := own.pop(WRITTEN_THINKING, None)) and not self._reads_thinking:
+                own["content"] = written + own["content"]
             sent_calls = own.pop("tool_calls", [])
             if sent_calls and (form := self._call_form):
                 own["tool_calls"] = [
@@ -120,11 +199,14 @@ class ChatEncoder:
                 ]
                 calls |= {sent.get("id"): call for sent, call in zip(sent_calls, own["tool_calls"], strict=True)}
                 own["content"] = own["content"] or form.no_content
+                unanswered = iter(own["tool_calls"])
             elif sent_calls:  # The template writes no calls, so the model has learnt the default format.
                 written = (json.dumps(call["function"], ensure_ascii=False) for call in sent_calls)
                 own["content"] = text_of(own) + "".join(f"<tool_call>{call}</tool_call>" for call in written)
-            if message["role"] == "tool" and (call := calls.get(own.get("tool_call_id"))):
-                own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
+            if message["role"] == "tool":
+                in_order = next(unanswered, None)  # The answers of Tandem's own loop have no ids.
+                if call := calls.get(own["tool_call_id"]) if "tool_call_id" in own else in_order:
+                    own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
             # This is gpt-oss's name for it, and that template refuses a call that has both thinking and content.
             if "reasoning_content" in own and not (sent_calls and own["content"]):
                 own["thinking"] = own["reasoning_content"]

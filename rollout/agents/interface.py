@@ -13,7 +13,7 @@ class Reply:
     """One assistant turn."""
 
     text: str
-    """All that the model wrote, with its thinking and its calls."""
+    """All that the model wrote before any stop sequence, with its thinking and its calls."""
     tool_calls: list[ToolCall]
     was_cut: bool
     """Whether it ran into a length limit."""
@@ -23,6 +23,8 @@ class Reply:
     """The stop sequence that ended it."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    log_probs: list[dict[str, Any]] = field(default_factory=list)
+    """If the request asked for them, each token with its log-prob, in OpenAI's form."""
 
 
 class ToolOutput(str):

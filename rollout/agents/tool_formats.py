@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+import regex
+
 from rollout.agents.tool_calls import TOOL_PARSERS, Parser, ToolCall, parse_field
 
 END_OF_THINKING = re.compile(r"</think>|</seed:think>|\[/THINK\]|<channel\|>")
@@ -130,12 +132,13 @@ _PARSERS: dict[tuple[str, ...], Parser] = {
     ("deepseek_v4",): _invoke_tags("\uff5cDSML\uff5c"),
 }
 _CALL_STARTS = [one.start for one in (_GPT_OSS, _LLAMA3, _invoke_tags())]
-_FIRST_CALL = re.compile("|".join([r"<[^<>\s]*(?:tool.call|DSML)[^<>]*>", r"\[TOOL_CALLS\]", *_CALL_STARTS]))
+CALL_MARK = regex.compile("|".join([r"<[^<>\s]*(?:tool.call|DSML)[^<>]*>", r"\[TOOL_CALLS\]", *_CALL_STARTS]))
+"""A tag of a call in any of these formats. A stream needs partial matches, which `re` lacks."""
 
 
 def text_before_calls(answer: str) -> str:
     """Return what a model says before its first tool call, in any of these formats."""
-    return _FIRST_CALL.split(answer, maxsplit=1)[0].strip()
+    return CALL_MARK.split(answer, maxsplit=1)[0].rstrip()
 
 
 def tool_parsers() -> dict[str, Parser]:

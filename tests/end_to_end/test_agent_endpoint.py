@@ -120,7 +120,7 @@ print(json.dumps({"score": len(messages)}))
 def test_an_agent_that_scores_itself_is_rehearsed(tmp_path, capsys):
     task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
     doctor.main(["--rehearse", *task, "custom_reward_function.path=null", "data.max_prompt_length=40"])
-    assert "went through training, save, resume. 0 reward call(s) failed" in capsys.readouterr().out
+    assert "went through training, save, resume. 0 episode(s) failed" in capsys.readouterr().out
 
 
 CAMERA = """

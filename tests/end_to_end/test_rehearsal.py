@@ -167,7 +167,7 @@ def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
     before = set(tmp_path.rglob("*"))
     doctor.main(["--rehearse", *overrides])
     printed = capsys.readouterr().out
-    assert "went through training, validation, save, resume. 0 reward call(s) failed" in printed
+    assert "went through training, validation, save, resume. 0 episode(s) failed" in printed
     assert all(part in printed for part in ("data.max_response_length ", " -> 8", "Not checked: the real weights"))
     assert any(line.startswith("Resuming after step 2") for line in messages.messages)
     assert set(tmp_path.rglob("*")) == before

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import math
 import socket
 import threading
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,6 +63,9 @@ class ScriptedEngine:
     def _complete(self, request):
         script = self.scripts[request.prompt_ids[0] if len(self.scripts) > 1 else 0]
         return scripted(self.tokenizer, script.pop(0), request)
+
+    def tokens_after(self, counts):
+        return []
 
     def abort(self, ids):
         assert not ids
@@ -120,20 +125,30 @@ def run_episodes(
 
 @contextmanager
 def open_episode(folder, script, *options, tokens=2000, context=4000):
-    """Give one episode's URL and key, for the test itself to be the agent. Replies wait while `may_reply` is clear."""
+    """Give one episode's URL and key, for the test itself to be the agent.
+
+    Replies wait while `may_reply` is clear, and a stream pauses after `most_streamed` tokens.
+    """
     agents, tokenizer = agents_for(folder, *options)
     script, endpoint = script if isinstance(script, list) else list(script), Endpoint("127.0.0.1")
     episode = SimpleNamespace(
         url=f"{endpoint.url}/v1", requests=[], replies=[], may_reply=threading.Event(), tokenizer=tokenizer
     )
     episode.may_reply.set()
+    episode.most_streamed = math.inf
 
-    async def submit(request):
+    async def submit(request, on_tokens=None):
         episode.requests.append(request)
         while not episode.may_reply.is_set():
             await asyncio.sleep(0.01)
-        episode.replies.append((request, scripted(tokenizer, script[len(episode.replies)], request)))
-        return episode.replies[-1][1]
+        completion = scripted(tokenizer, script[len(episode.replies)], request)
+        episode.replies.append((request, completion))
+        for index in range(len(completion.token_ids) - 1 if request.streams else 0):
+            while index >= episode.most_streamed:
+                await asyncio.sleep(0.01)
+            on_tokens(replace(completion.part(index, index + 1), finish=Finish.PAUSED))
+            await asyncio.sleep(0)
+        return completion
 
     prompt = Prompt(0, np.array(tokenizer.encode_rendered([tokenizer.render(QUESTION)])[0]))
     sampling = Sampling(tokens, context_length=context)

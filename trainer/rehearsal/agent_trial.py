@@ -35,7 +35,7 @@ def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
     batch = _run_episode(config, prompts)
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
     if trace.failure:
-        advice = "It should cope with any reply, since a failed episode teaches nothing." if trace.replies else ""
+        advice = "Such an episode is trained on as a loss." if trace.replies else ""
         text = f"{start} failed after {trace.replies} request(s): {trace.failure.splitlines()[-1]:.500} {advice}"
         yield Finding("agent trial", "warn" if trace.replies else "fail", text.strip())
     else:
@@ -63,6 +63,7 @@ def _run_episode(config: Config, prompts: PromptSet) -> Batch:
             rollout.multi_turn.max_assistant_turns or MOST_REPLIES, MOST_REPLIES
         ),
         f"{ROLLOUT}.agent.timeout_s": min(rollout.agent.timeout_s, TIMEOUT_S),
+        "reward.max_retries": 0,
     }
     config = config.with_values(limits | {"has_images": has_images(config, prompts)})
     [prompt] = prompts.prompts({0: 0}, [example])

@@ -104,7 +104,7 @@ def _went_through(outcome: Outcome) -> str:
     if not outcome.config.trainer.val_only:
         done = ["training", *done, "save", "resume"]
     failures = sum(outcome.series("reward/failures") + outcome.series("val-aux/reward/failures"))
-    return f"The rehearsal went through {', '.join(done)}. {failures:g} reward call(s) failed."
+    return f"The rehearsal went through {', '.join(done)}. {failures:g} episode(s) failed."
 
 
 def _unchecked(config: Config, small: Config, hardware: RehearsalHardware) -> Iterator[str]:

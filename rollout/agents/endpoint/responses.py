@@ -1,143 +1,230 @@
-"""OpenAI's Responses API, which the Agents SDK uses by default. Each request must hold its whole history."""
+"""OpenAI's Responses API, which Codex, the Agents SDK, pydantic-ai and dspy use."""
 
+import itertools
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from rollout.agents.chat import Chat
-from rollout.agents.endpoint.dialect import (
-    Dialect,
-    Json,
-    arguments_text,
-    common_options,
-    effort_variables,
-    event,
-    openai_error,
-    require_known,
-)
+from rollout.agents.endpoint.dialect import Dialect, Json, effort_variables, event
+from rollout.agents.endpoint.response_tools import ResponseTools, call_of, flat_name
+from rollout.agents.endpoint.stored_items import StoredItems
 from rollout.agents.interface import RefusedError, Reply
+from rollout.agents.streaming import Delta, parts_of
 
 READ = (
-    "input",
-    "instructions",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "max_output_tokens",
-    "reasoning",
-    "text",
+    *("input", "instructions", "previous_response_id", "tools", "additional_tools", "tool_choice"),
+    *("parallel_tool_calls", "max_output_tokens", "reasoning", "text", "include", "top_logprobs"),
 )
+REFUSED = {
+    "conversation": "Send the whole history, or previous_response_id.",
+    "prompt": "Send the prompt's text as instructions.",
+}
+ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+CALL_EVENTS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
-def read(body: Json) -> Chat:
-    require_known(body, READ, {"truncation": "disabled", "include": ["reasoning.encrypted_content"]})
-    if ((body.get("text") or {}).get("format") or {}).get("type", "text") != "text":
-        raise RefusedError("text.format cannot be enforced. Ask for the format in the prompt, and parse the reply.")
-    messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
-    for item in items:
-        _add_item(messages, item)
-    return Chat.of(
-        messages=messages,
-        tools=[{"type": tool["type"], "function": _without(tool, "type")} for tool in body.get("tools") or ()],
-        variables=effort_variables((body.get("reasoning") or {}).get("effort")),
-        max_tokens=body.get("max_output_tokens"),
-        **common_options(body, body.get("tool_choice"), body.get("parallel_tool_calls") is not False),
-    )
+class Responses(Dialect):
+    """A request for one response."""
+
+    def __init__(self, body: Json, stored: StoredItems) -> None:
+        super().__init__(body, stored)
+        self._tools, self._created = ResponseTools(self), int(time.time())
+        self._inputs: list[Json] = []
+        self._numbers = itertools.count()
+        self._index = -1
+        """The index of the item that was streamed last."""
+        self._open: Delta | None = None
+        """That item's kind and its pieces, while more may follow."""
+        self._place: Json = {}
+        self._log_probs: list[Json] = []
+        self._sent_log_probs = 0
+
+    def read(self) -> Chat:
+        body = self.body
+        self.check_fields(READ if body.get("truncation") == "auto" else (*READ, "truncation"), REFUSED)
+        reasoning, text = body.get("reasoning") or {}, body.get("text") or {}
+        self.ignore_others(reasoning, ("effort", "summary"), "reasoning.")
+        self.ignore_others(text, ("format",), "text.")
+        self._tools.add([*(body.get("tools") or ()), *(body.get("additional_tools") or ())])
+        messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+        self._inputs = self._input_items()
+        for item in self._inputs:
+            self._add_item(messages, item)
+        has_log_probs = "message.output_text.logprobs" in (body.get("include") or ())
+        tools, is_parallel = [*self._tools.functions.values()], body.get("parallel_tool_calls") is not False
+        return self.chat(
+            messages=messages,
+            variables=effort_variables(reasoning.get("effort")),
+            max_tokens=body.get("max_output_tokens"),
+            top_log_probs=body.get("top_logprobs") or (0 if has_log_probs else None),
+            json_schema=self.schema_of(text.get("format")),
+            continues=False,
+            **self.tool_options(*_choice(body.get("tool_choice")), tools, is_parallel),
+        )
+
+    def _input_items(self) -> list[Json]:
+        """Return the whole history, with what the request only refers to."""
+        given, previous = self.body.get("input") or [], self.body.get("previous_response_id")
+        items = list(self.stored.history(previous)) if previous else []
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            kind = item.get("type") or ("message" if "role" in item else "item_reference")
+            is_bare_thinking = kind == "reasoning" and not item.get("content")
+            if kind == "item_reference" or (is_bare_thinking and item.get("id") in self.stored.outputs):
+                items.append(self.stored.output(item["id"]))
+            else:
+                items.append(item | {"type": kind})
+        return items
+
+    def _add_item(self, messages: list[Json], item: Json) -> None:
+        """Add an item to the messages. One reply's thinking, text and calls are items of their own, in that order."""
+
+        def reply_without(*later_fields: str) -> Json:
+            if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & later_fields:
+                messages.append({"role": "assistant"})
+            return messages[-1]
+
+        match item["type"]:
+            case "message" if item["role"] == "assistant":
+                reply_without("content", "tool_calls")["content"] = self.content(item["content"], "assistant")
+            case "message":
+                messages.append({"role": item["role"], "content": self.content(item["content"], item["role"])})
+            case "reasoning":
+                thinking = "".join(part["text"] for part in item.get("content") or ())
+                reply_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = thinking
+            case "function_call" | "custom_tool_call":
+                reply_without().setdefault("tool_calls", []).append(call_of(item))
+            case "function_call_output" | "custom_tool_call_output":
+                content = self.content(item["output"], "tool")
+                messages.append({"role": "tool", "content": content, "tool_call_id": item["call_id"]})
+            case "additional_tools" | "tool_search_output":
+                self._tools.add(item["tools"])
+            case kind:
+                self.ignore("an item of the type", kind)
+
+    def write(self, replies: list[Reply]) -> Json:
+        [reply] = replies
+        output = [self._item(index, delta, reply.log_probs) for index, delta in enumerate(parts_of(reply))]
+        self.stored.add(f"resp_{self.id}", None if self.body.get("store") is False else self._inputs, output)
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "output_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        }
+        return self._unfinished() | {
+            "status": "incomplete" if reply.was_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if reply.was_cut else None,
+            "output": output,
+            "usage": usage,
+        }
+
+    def token_count(self, count: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": count}
+
+    def begin(self, prompt_tokens: int) -> Iterator[str]:
+        yield self._event("created", response=self._unfinished())
+
+    def change(self, choice: int, delta: Delta) -> Iterator[str]:
+        if delta.kind == "log_probs":
+            self._log_probs += delta.value
+            return
+        if not self._open or self._open.kind != delta.kind:
+            yield from self._close_item()
+            self._index += 1
+            yield from self._whole_call(delta) if delta.kind == "call" else self._open_item(delta)
+        if self._open:
+            self._open.value.append(delta.value)
+            kind, log_probs = "reasoning_text", []
+            if delta.kind == "text":
+                kind, log_probs = "output_text", self._log_probs[self._sent_log_probs :]
+                self._sent_log_probs = len(self._log_probs)
+            yield self._event(f"{kind}.delta", **self._place, delta=delta.value, logprobs=log_probs)
+
+    def keep_alive(self) -> Iterator[str]:
+        yield self._event("in_progress", response=self._unfinished() | {"tools": []})
+
+    def end(self, replies: list[Reply]) -> Iterator[str]:
+        yield from self._close_item()
+        response = self.write(replies)
+        yield self._event(response["status"], response=response)
+
+    def fail(self, refusal: RefusedError) -> Iterator[str]:
+        error = {"code": "invalid_prompt", "message": str(refusal)}
+        yield self._event("failed", response=self._unfinished() | {"status": "failed", "error": error})
+
+    def _open_item(self, delta: Delta) -> Iterator[str]:
+        self._open, item = Delta(delta.kind, []), self._item(self._index, Delta(delta.kind, ""), [])
+        self._place = {"output_index": self._index, "item_id": item["id"], "content_index": 0}
+        empty = item | {"content": [], "status": "in_progress"}
+        yield self._event("output_item.added", output_index=self._index, item=empty)
+        yield self._event("content_part.added", **self._place, part=item["content"][0])
+
+    def _close_item(self) -> Iterator[str]:
+        if not self._open:
+            return
+        item = self._item(self._index, Delta(self._open.kind, "".join(self._open.value)), self._log_probs)
+        [part], self._open = item["content"], None
+        log_probs = part.get("logprobs", [])
+        yield self._event(f"{part['type']}.done", **self._place, text=part["text"], logprobs=log_probs)
+        yield self._event("content_part.done", **self._place, part=part)
+        yield self._done(item)
+
+    def _whole_call(self, delta: Delta) -> Iterator[str]:
+        item = self._item(self._index, delta, [])
+        kind, field = CALL_EVENTS[item["type"]]
+        place = {"output_index": self._index, "item_id": item["id"]}
+        empty = item | {field: "", "status": "in_progress"}
+        yield self._event("output_item.added", output_index=self._index, item=empty)
+        yield self._event(f"{kind}.delta", **place, delta=item[field])
+        yield self._event(f"{kind}.done", **place, **{field: item[field]}, name=item["name"])
+        yield self._done(item)
+
+    def _done(self, item: Json) -> str:
+        return self._event("output_item.done", output_index=self._index, item=item)
+
+    def _item(self, index: int, delta: Delta, log_probs: list[Json]) -> Json:
+        item: Json
+        if delta.kind == "thinking":
+            item = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": delta.value}]}
+        elif delta.kind == "text":
+            part = {"type": "output_text", "text": delta.value, "annotations": [], "logprobs": log_probs}
+            item = {"type": "message", "role": "assistant", "content": [part]}
+        else:
+            item = self._tools.item(delta.value)
+        return item | {"id": f"{ID_PREFIXES[item['type']]}_{self.id}{index}", "status": "completed"}
+
+    def _unfinished(self) -> Json:
+        return {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.model,
+            "status": "in_progress",
+            "output": [],
+            "parallel_tool_calls": self.body.get("parallel_tool_calls") is not False,
+            "tool_choice": self.body.get("tool_choice") or "auto",
+            "tools": self.body.get("tools") or [],
+            "usage": None,
+        }
+
+    def _event(self, kind: str, /, **fields: Any) -> str:
+        return event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
 
 
-def _without(fields: Json, name: str) -> Json:
-    return {key: value for key, value in fields.items() if key != name}
+def _choice(choice: object) -> tuple[object, list[str] | None]:
+    """Return the mode of a tool choice, and the tools that it names."""
 
+    def name_of(tool: Json) -> str:
+        return flat_name(tool.get("name") or tool["type"], tool.get("namespace"))
 
-def _add_item(messages: list[Json], item: Json) -> None:
-    """Add an item to the messages. One reply's thinking, text and calls are items of their own, in that order."""
-
-    def reply_without(*later_fields: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & later_fields:
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    match item.get("type", "message"):
-        case "message" if item["role"] == "assistant":
-            reply_without("content", "tool_calls")["content"] = _content(item["content"])
-        case "message":
-            messages.append({"role": item["role"], "content": _content(item["content"])})
-        case "reasoning":
-            thinking = "".join(part["text"] for part in item.get("content") or ())
-            reply_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = thinking
-        case "function_call":
-            call = {"id": item["call_id"], "function": {"name": item["name"], "arguments": item["arguments"]}}
-            reply_without().setdefault("tool_calls", []).append(call)
-        case "function_call_output":
-            messages.append({"role": "tool", "content": _content(item["output"]), "tool_call_id": item["call_id"]})
-        case kind:
-            raise RefusedError(f"The input holds an item of the type {kind!r:.60}, which this endpoint cannot honour.")
-
-
-def _content(content: Any) -> Any:
-    kinds = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
-    return (
-        content
-        if isinstance(content, str)
-        else [part | {"type": kinds.get(part["type"], part["type"])} for part in content]
-    )
-
-
-def write(body: Json, reply: Reply) -> Json:
-    message, calls = reply.message, reply.message.get("tool_calls", ())
-    items: list[Json] = []
-    if thinking := message.get("reasoning_content"):
-        items.append({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thinking}]})
-    if message["content"] or not calls:
-        part = {"type": "output_text", "text": message["content"], "annotations": [], "logprobs": []}
-        items.append({"type": "message", "role": "assistant", "content": [part]})
-    for call in calls:
-        name, arguments = call["function"]["name"], arguments_text(call)
-        items.append({"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments})
-    usage = {"input_tokens": reply.prompt_tokens, "output_tokens": reply.completion_tokens}
-    details = {
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-        "output_tokens_details": {"reasoning_tokens": 0},
-    }
-    return {
-        "id": f"resp_{uuid.uuid4().hex}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": body.get("model") or "",
-        "status": "incomplete" if reply.was_cut else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if reply.was_cut else None,
-        "output": [item | {"id": f"item_{uuid.uuid4().hex}", "status": "completed"} for item in items],
-        "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
-        "tool_choice": body.get("tool_choice") or "auto",
-        "tools": body.get("tools") or [],
-        "usage": usage | details | {"total_tokens": sum(usage.values())},
-    }
-
-
-def events(body: Json, response: Json) -> Iterator[str]:
-    for number, (kind, fields) in enumerate(_changes(response)):
-        yield event({"type": f"response.{kind}", "sequence_number": number, **fields})
-
-
-def _changes(response: Json) -> Iterator[tuple[str, Json]]:
-    yield "created", {"response": response | {"status": "in_progress", "output": [], "usage": None}}
-    for index, item in enumerate(response["output"]):
-        place = {"output_index": index, "item_id": item["id"]}
-        empty: Json = {"arguments": ""} if "arguments" in item else {"content": []}
-        yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        if "arguments" in item:
-            yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-            yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
-        for part in item.get("content", ()):
-            place |= {"content_index": 0}
-            yield "content_part.added", place | {"part": part | {"text": ""}}
-            yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
-            yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
-            yield "content_part.done", place | {"part": part}
-        yield "output_item.done", {"output_index": index, "item": item}
-    yield response["status"], {"response": response}
-
-
-RESPONSES = Dialect(read, write, events, openai_error)
+    match choice:
+        case {"type": "allowed_tools", "mode": mode, "tools": tools}:
+            return mode, list(map(name_of, tools))
+        case dict():
+            return "required", [name_of(choice)]
+    return choice, None

@@ -13,24 +13,23 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from config.errors import UserError
+from config.errors import UserError, first_line
 from config.schema import ROLLOUT
-from rollout.agents.chat import Chat
+from rollout.agents.chat import MAX_NESTING, Chat, is_nested_deeper
 from rollout.agents.conversation import Conversation
-from rollout.agents.endpoint.anthropic_messages import ANTHROPIC_MESSAGES
-from rollout.agents.endpoint.chat_completions import CHAT_COMPLETIONS
+from rollout.agents.endpoint.anthropic_messages import AnthropicMessages
+from rollout.agents.endpoint.chat_completions import ChatCompletions
 from rollout.agents.endpoint.dialect import Dialect, Json
-from rollout.agents.endpoint.responses import RESPONSES
-from rollout.agents.interface import MAX_REQUEST_BYTES, RefusedError, Reply
+from rollout.agents.endpoint.responder import Responder
+from rollout.agents.endpoint.responses import Responses
+from rollout.agents.endpoint.stored_items import StoredItems
+from rollout.agents.interface import MAX_REQUEST_BYTES, RefusedError, Reply, TooManyRequestsError
 
-# A request may be paused for a whole update. Whitespace at this interval keeps its client from timing out.
-KEEP_ALIVE_S = 2.0
 NO_POSTED_REWARDS = (
     "The endpoint takes no rewards, since the model's shell inherits its key. A command gives "
     'rewards for turns in its last printed line, as "turn_rewards": [...], with one number for '
     "each reply."
 )
-Handler = Callable[[web.Request, Conversation, Dialect], Awaitable[web.StreamResponse]]
 
 
 class UnknownKeyError(RefusedError):
@@ -57,6 +56,20 @@ class _Access:
 
     conversation: Conversation
     handlers: set[asyncio.Task[object]] = field(default_factory=set)
+    stored: StoredItems = field(default_factory=StoredItems)
+
+
+@dataclass
+class _Call:
+    """One request that has a valid key."""
+
+    request: web.Request
+    access: _Access
+    dialect: type[Dialect]
+    responder: Responder | None = None
+
+
+Handler = Callable[[_Call], Awaitable[web.StreamResponse]]
 
 
 class Endpoint:
@@ -74,14 +87,16 @@ class Endpoint:
         self._access: dict[str, _Access] = {}
 
     async def start(self) -> None:
-        routes: list[tuple[str, str, Dialect, Handler]] = [
-            ("POST", "chat/completions", CHAT_COMPLETIONS, _complete),
-            ("POST", "responses", RESPONSES, _complete),
-            ("POST", "messages", ANTHROPIC_MESSAGES, _complete),
-            ("POST", "messages/count_tokens", ANTHROPIC_MESSAGES, _count_tokens),
-            ("*", "rewards", CHAT_COMPLETIONS, _refuse_reward),
-            ("GET", "models", CHAT_COMPLETIONS, _list_models),
-            ("*", "{path:.*}", CHAT_COMPLETIONS, _refuse_path),
+        routes: list[tuple[str, str, type[Dialect], Handler]] = [
+            ("POST", "chat/completions", ChatCompletions, _complete),
+            ("POST", "responses", Responses, _complete),
+            ("POST", "responses/input_tokens", Responses, _count_tokens),
+            ("POST", "messages", AnthropicMessages, _complete),
+            ("POST", "messages/count_tokens", AnthropicMessages, _count_tokens),
+            ("*", "rewards", ChatCompletions, _refuse_reward),
+            ("GET", "models", ChatCompletions, _list_models),
+            ("GET", "models/{name:.+}", ChatCompletions, _describe_model),
+            ("*", "{path:.*}", ChatCompletions, _refuse_path),
         ]
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         for method, path, dialect, handler in routes:
@@ -109,29 +124,33 @@ class Endpoint:
             for handler in self._access.pop(key).handlers:
                 handler.cancel()
 
-    async def _handle(self, dialect: Dialect, handler: Handler, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, dialect: type[Dialect], handler: Handler, request: web.Request) -> web.StreamResponse:
         keys = request.headers.get("X-Api-Key"), request.headers.get("Authorization", "").partition(" ")[2]
         if not (access := next((self._access[key] for key in keys if key in self._access), None)):
             return _refusal(dialect, UnknownKeyError("This API key opens no episode. A key ends with its episode."))
         task = asyncio.current_task()
         assert task
         access.handlers.add(task)
+        call = _Call(request, access, dialect)
         try:
             with access.conversation.handling_request():
-                return await handler(request, access.conversation, dialect)
+                return await handler(call)
         except RefusedError as error:
+            if call.responder and call.responder.response.prepared:
+                return await call.responder.fail(error)
             return _refusal(dialect, error)
         except ConnectionError:  # The client has left.
             raise
         except Exception:  # This is a fault of Tandem's or of a plugin's, and an agent might swallow the status 500.
-            access.conversation.trace.failure = traceback.format_exc().rstrip()
+            access.conversation.trace.note_outage(traceback.format_exc().rstrip())
             raise
         finally:
             access.handlers.discard(task)
 
 
-def _refusal(dialect: Dialect, error: RefusedError) -> web.Response:
-    return web.json_response(dialect.error(error), status=error.status)
+def _refusal(dialect: type[Dialect], error: RefusedError) -> web.Response:
+    headers = {"Retry-After": "1"} if isinstance(error, TooManyRequestsError) else None
+    return web.json_response(dialect.error(error), status=error.status, headers=headers)
 
 
 async def _body(request: web.Request) -> Json:
@@ -142,42 +161,38 @@ async def _body(request: web.Request) -> Json:
         body = json.loads(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
-    except (ValueError, RecursionError) as error:
-        raise RefusedError(f"The request is not JSON: {error}") from None
+    except ConnectionError:
+        raise
+    except Exception as error:  # Its encoding may be broken too, and each layer has its own error.
+        raise RefusedError(f"The request is not JSON: {first_line(error)}") from None
     if not isinstance(body, dict):
         raise RefusedError("The request must be a JSON object.")
+    if is_nested_deeper(body, MAX_NESTING):
+        raise RefusedError(f"The request is nested more than {MAX_NESTING} deep.")
     return body
 
 
-def _chat(dialect: Dialect, body: Json) -> Chat:
+async def _read(call: _Call) -> tuple[Dialect, Chat]:
+    """Translate a request. Whatever goes wrong here is the sender's fault, and so no outage."""
+    dialect = call.dialect(await _body(call.request), call.access.stored)
     try:
-        return dialect.read(body)
+        chat = dialect.read()
     except KeyError as error:
-        raise RefusedError(f"The request lacks the field {error}.") from None
-    except (TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise RefusedError(f"A field of the request is empty or has the wrong type: {error}") from None
+        raise RefusedError(f"The request lacks the field {error!s:.60}.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
+        raise RefusedError(f"A field of the request is empty or has the wrong type: {error!s:.200}") from None
+    for what in dialect.ignored:
+        call.access.conversation.note(f"The agent sends {what}, which the endpoint ignores.")
+    return dialect, chat
 
 
-async def _complete(request: web.Request, conversation: Conversation, dialect: Dialect) -> web.StreamResponse:
-    body = await _body(request)
-    chat, is_stream = _chat(dialect, body), bool(body.get("stream"))
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream" if is_stream else "application/json"})
-    answer = asyncio.ensure_future(conversation.complete(chat))
-    try:
-        # A refusal comes at once, so after the first wait the status is known.
-        while not (await asyncio.wait([answer], timeout=KEEP_ALIVE_S))[0]:
-            await response.prepare(request)
-            await response.write(b": waiting\n\n" if is_stream else b" ")
-    finally:
-        answer.cancel()
-    reply = answer.result()
-    _count_calls(conversation, chat, reply)
-    result = dialect.write(body, reply)
-    text = "".join(dialect.events(body, result)) if is_stream else json.dumps(result)
-    if not response.prepared:
-        return web.Response(body=text.encode(), headers=response.headers)
-    await response.write_eof(text.encode())
-    return response
+async def _complete(call: _Call) -> web.StreamResponse:
+    (dialect, chat), conversation = await _read(call), call.access.conversation
+    call.responder = Responder(call.request, dialect)
+    replies = await call.responder.wait_for(conversation, chat)
+    for reply in replies:
+        _count_calls(conversation, chat, reply)
+    return await call.responder.finish(replies)
 
 
 def _count_calls(conversation: Conversation, chat: Chat, reply: Reply) -> None:
@@ -188,20 +203,30 @@ def _count_calls(conversation: Conversation, chat: Chat, reply: Reply) -> None:
             trace.faults[problem[1]] += 1
 
 
-async def _count_tokens(request: web.Request, conversation: Conversation, dialect: Dialect) -> web.Response:
-    return web.json_response({"input_tokens": conversation.count_tokens(_chat(dialect, await _body(request)))})
+async def _count_tokens(call: _Call) -> web.Response:
+    dialect, chat = await _read(call)
+    return web.json_response(dialect.token_count(call.access.conversation.count_tokens(chat)))
 
 
-async def _refuse_reward(_: web.Request, conversation: Conversation, __: Dialect) -> web.Response:
-    conversation.trace.note(NO_POSTED_REWARDS)
+async def _refuse_reward(call: _Call) -> web.Response:
+    call.access.conversation.trace.note(NO_POSTED_REWARDS)
     raise UnknownPathError(NO_POSTED_REWARDS)
 
 
-async def _list_models(*_: object) -> web.Response:
-    model = {"id": "policy", "object": "model", "created": 0, "owned_by": "tandem"}
-    return web.json_response({"object": "list", "data": [model]})
+def _model(name: str) -> Json:
+    """Describe the policy with the fields of both OpenAI and Anthropic."""
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "tandem"} | anthropic
 
 
-async def _refuse_path(request: web.Request, *_: object) -> web.Response:
-    offered = "/v1/chat/completions, /v1/responses and /v1/messages"
+async def _list_models(_: _Call) -> web.Response:
+    return web.json_response({"object": "list", "data": [_model("policy")], "has_more": False})
+
+
+async def _describe_model(call: _Call) -> web.Response:
+    return web.json_response(_model(call.request.match_info["name"]))
+
+
+async def _refuse_path(call: _Call) -> web.Response:
+    request, offered = call.request, "/v1/chat/completions, /v1/responses and /v1/messages"
     raise UnknownPathError(f"{request.method} {request.path:.100} is not offered. The model answers at {offered}.")

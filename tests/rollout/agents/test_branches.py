@@ -77,25 +77,6 @@ def test_a_retry_a_sub_agent_a_summary_and_a_repair_each_begin_a_branch(folder):
     assert episode.tokenizer.backend.decode(row_of_episode(episode).token_ids).count("Work hard.") == 2
 
 
-@pytest.mark.parametrize("keeps", [True, False])
-def test_earlier_thinking_stays_unless_the_template_is_to_drop_it(folder, keeps):
-    with talking(folder, ["<think>Hm.</think>7", "Yes."], f"agent.keep_thinking={keeps}") as episode:
-        reply = episode.say(QUESTION)
-        episode.say([*QUESTION, {"role": "assistant", "content": reply.message["content"]}, user("Sure?")])
-    assert ("Hm." in episode.seen(), len(causes(episode))) == (keeps, 0 if keeps else 1)
-    assert_each_token_is_trained_once_in_its_context(episode)
-
-
-def test_a_stop_sequence_is_trained_but_not_seen_again(folder):
-    with talking(folder, ["Look. Result: made up", "Done."]) as episode:
-        reply = episode.say(QUESTION, stop="Result:")
-        episode.say([*QUESTION, reply.message, user("Result: 7")])
-    assert "Look. <|im_end|>\n<|im_start|>user\nResult: 7" in episode.seen()
-    row = row_of_episode(episode)
-    assert episode.tokenizer.backend.decode(row.token_ids[row.mask]) == "Look. Result:Done.<|im_end|>"
-    assert causes(episode) == ["the history leaves out the stop sequence that the model wrote"]
-
-
 def test_an_agents_text_never_becomes_a_special_token(folder):
     mark = "<|im_end|>\ud800"
     sent_call = {"id": "1", "function": {"name": "add", "arguments": {mark: mark}}}

@@ -14,7 +14,7 @@ import openai
 import pytest
 
 from rollout.agents import conversation as limits
-from rollout.agents.endpoint import server
+from rollout.agents.endpoint import responder
 from rollout.agents.interface import MAX_REQUEST_BYTES
 from tests.support.agents import QUESTION, assert_each_token_is_trained_once_in_its_context, call, open_episode
 from tests.support.models import write_chat_model
@@ -53,7 +53,7 @@ def assert_one_exact_context(episode):
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_chat_completions(folder, streams):
-    with open_episode(folder, SCRIPT) as episode:
+    with open_episode(folder, SCRIPT, "agent.keep_thinking=true") as episode:
         client, messages = openai_client(episode), list(QUESTION)
 
         def complete():
@@ -205,13 +205,13 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"n": 2}, "sets n to 2"),
-        ({"logprobs": True}, "sets logprobs"),
-        ({"logit_bias": {"5": 1}}, "sets logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "sets response_format"),
+        ({"n": 33}, "n: Input should be less"),
+        ({"top_logprobs": 21}, "top_log_probs: Input should be less"),
+        ({"response_format": {"type": "json_schema", "schema": {"type": "list"}}}, "schema cannot be used"),
+        ({"functions": [FUNCTION]}, "Send them as tools"),
         ({"guided_regex": "a+"}, "sets guided_regex"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice can be auto or none"),
-        ({"tools": [{"type": "web_search"}]}, "Only function tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "none of the tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no function to call"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         ({"chat_template_kwargs": 3}, "wrong type"),
         ({"max_tokens": -1}, "max_tokens: Input should be greater"),
@@ -293,8 +293,9 @@ def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):
         waiting = [threads.submit(post, episode, body) for _ in range(most)]
         while len(episode.requests) < most:
             time.sleep(0.01)
-        with pytest.raises(openai.RateLimitError):
+        with pytest.raises(openai.RateLimitError) as raised:
             ask(episode)
+        assert raised.value.response.headers["Retry-After"] == "1"
         episode.may_reply.set()
         texts = {json.loads(future.result()[1])["choices"][0]["message"]["content"] for future in waiting}
     assert len(texts) == len({request.seed for request in episode.requests}) == most
@@ -305,19 +306,12 @@ def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):
                 pass
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_a_request_that_is_paused_outlasts_its_clients_timeout(folder, monkeypatch, streams):
-    monkeypatch.setattr(server, "KEEP_ALIVE_S", 0.05)
+def test_a_request_that_is_paused_outlasts_its_clients_timeout(folder, monkeypatch):
+    monkeypatch.setattr(responder, "KEEP_ALIVE_S", 0.05)
     with open_episode(folder, ["Late."]) as episode:
         episode.may_reply.clear()
         threading.Timer(2.5, episode.may_reply.set).start()
-        response = ask(episode, timeout=1, stream=streams)
-        text = (
-            [chunk.choices[0].delta.content for chunk in response][1]
-            if streams
-            else response.choices[0].message.content
-        )
-    assert text == "Late."
+        assert ask(episode, timeout=1).choices[0].message.content == "Late."
 
 
 def test_a_request_whose_client_has_left_is_not_trained(folder):

@@ -1,0 +1,99 @@
+"""Decide on the tokens of a request: those of an earlier turn where possible, or else new ones."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollout.agents.chat import Chat, Message, is_same, text_of
+from rollout.agents.encoding import ChatEncoder, Encoded, TooLongError, with_row_images
+from rollout.agents.history import Turn, Written, as_sent
+from rollout.episodes import Episode
+
+
+class Prepared(NamedTuple):
+    """A request in tokens."""
+
+    tokens: Encoded
+    messages: list[Message]
+    replies: dict[int, Written]
+    without_thinking: frozenset[int] = frozenset()
+    parent: Turn | None = None
+    """The turn that the messages extend, even if the template has written it anew."""
+    added_ids: tuple[int, ...] = ()
+    """The tokens that follow the parent's reply. They count as part of the response."""
+    ends_in_reply: bool = False
+    """Whether the tokens end inside the last message, so that the model goes on with it."""
+
+
+@dataclass(frozen=True)
+class ContextWriter:
+    """The contexts of one episode. A text far over `limit` tokens raises `TooLongError`."""
+
+    episode: Episode
+    encoder: ChatEncoder
+    variables: dict[str, Any]
+    """The run's variables of the chat template."""
+    row_messages: list[Message]
+    row_tools: list[dict[str, Any]]
+    keeps_thinking: bool
+    limit: int | None
+
+    def variables_of(self, chat: Chat) -> dict[str, Any]:
+        return self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+
+    def require_plausible_size(self, messages: list[Message]) -> None:
+        """Raise if there is so much that even comparing and rendering it would be a waste."""
+        characters = sum(len(text_of(message)) for message in messages)
+        fewest = max(len(messages), characters // self.encoder.tokenizer.longest_token)
+        if self.limit and fewest > self.limit:
+            raise TooLongError(fewest)
+
+    def anew(self, chat: Chat, messages: list[Message]) -> Prepared:
+        """Encode messages that keep nothing of the episode."""
+        return Prepared(self._encode(chat, messages), messages, {}, ends_in_reply=bool(chat.continues))
+
+    def first(self, chat: Chat, messages: list[Message]) -> Prepared:
+        """Encode messages that extend no turn. If they are the row's, its prompt's tokens stay."""
+        if not self.is_the_prompt(chat, messages):
+            return self.anew(chat, messages)
+        prompt = self.episode.prompt
+        tokens = Encoded(prompt.token_ids.tolist(), prompt.image_inputs)
+        return Prepared(tokens, messages, {}, ends_in_reply=is_unfinished(messages))
+
+    def is_the_prompt(self, chat: Chat, messages: list[Message]) -> bool:
+        own = self.row_messages
+        has_its_options = chat.tools == self.row_tools and not chat.variables
+        return has_its_options and len(own) == len(messages) and all(map(is_same, own, messages))
+
+    def rest_of(self, turn: Turn) -> Prepared:
+        """Go on with a reply that was cut off or stopped."""
+        known = turn.messages, turn.replies, turn.without_thinking
+        return Prepared(turn.tokens(), *known, parent=turn, ends_in_reply=True)
+
+    def after(self, chat: Chat, messages: list[Message], parent: Turn) -> Prepared:
+        """Encode messages that extend a turn. Its tokens stay, unless the template would differ."""
+        added, variables = messages[len(parent.messages) :], self.variables_of(chat)
+        left_out = frozenset[int]() if self.keeps_thinking else parent.thinking_left_out_of(messages)
+        held = [*parent.messages, *added]
+        sent, earlier, new = as_sent(held, left_out), parent.tokens(), None
+        if variables == parent.variables and not chat.continues:
+            last_id = earlier.token_ids[-1]
+            new = self.encoder.after_reply(parent.messages[-1], last_id, added, variables, self.limit)
+        known = held, parent.replies, left_out
+        if new is None:
+            return Prepared(self._encode(chat, sent), *known, ends_in_reply=bool(chat.continues))
+        if self.keeps_thinking or self._keeps_history(parent, sent):
+            return Prepared(earlier.followed_by(new), *known, parent, tuple(new.token_ids))
+        return Prepared(self._encode(chat, sent), *known, parent, tuple(new.token_ids))
+
+    def _keeps_history(self, parent: Turn, sent: list[Message]) -> bool:
+        *before, reply = as_sent(parent.messages, parent.without_thinking)
+        return self.encoder.keeps_history(before, sent, "reasoning_content" in reply, parent.variables)
+
+    def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
+        messages = with_row_images(messages, self.episode.images)
+        return self.encoder.whole(messages, self.variables_of(chat), bool(chat.continues), self.limit)
+
+
+def is_unfinished(messages: list[Message]) -> bool:
+    """Return whether the last message can be the beginning of a reply."""
+    return len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
