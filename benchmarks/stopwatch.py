@@ -17,9 +17,9 @@ from workers.runtime.device import Device
 last_log = [time.perf_counter()]
 
 
-def build_timed_engine(host: Any, settings: Any, folder: Any, build: Any = generation.build_engine) -> Any:
+def build_timed_engine(host: Any, settings: Any, tokenizer: Any, build: Any = generation.build_engine) -> Any:
     """Only the worker imports vLLM, and not before it has set vLLM's environment."""
-    engine = build(host, settings, folder)
+    engine = build(host, settings, tokenizer)
     if settings.name == "vllm":
         time_prefill_and_decode()
     return engine

@@ -115,6 +115,8 @@ class Batch:
     """Where an agent went back to an earlier context, the number of tokens before this one that it does not follow."""
     images: Array = _per("row")
     """The `ImageInput`s that an agent has shown the model. Their `places` are indices in the row."""
+    kept_sets: Array = _per("row")
+    """Each row's `KeptSets`, over which its log-probs are normalised. None is the whole vocabulary."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
@@ -223,7 +225,13 @@ class Batch:
     @property
     def sampled(self) -> Array:
         """Whether the model sampled each token. A row whose reward has failed has lost its mask, but no log-prob."""
-        return self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
+        sampled = self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
+        if self.kept_sets is not None:  # A token that was the only choice has a log-prob of 0.
+            sampled = sampled.copy()
+            for row, sets in zip(self.split(sampled), self.kept_sets, strict=True):
+                if sets:
+                    row |= sets.stored_words > 0
+        return sampled
 
     @property
     def response_lengths(self) -> Array:
@@ -280,6 +288,10 @@ class Batch:
         """Return the rows and their tokens with only the named computed columns, to send less to a worker."""
         return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
 
+    def without_kept_sets(self) -> Self:
+        """Return the rows without their largest column, for a reader that computes no log-probs."""
+        return self.with_columns(kept_sets=None)
+
     def without_images(self) -> Self:
         prompts = {group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()}
         return self.with_columns(prompts=prompts, images=None)
@@ -333,8 +345,8 @@ class Batch:
     def _with_default(self, name: str, dtype: type) -> Self:
         return self.with_columns(**{name: np.zeros(len(self.mask), dtype)}) if getattr(self, name) is None else self
 
-    def _with_unknown_experts(self) -> Self:
-        return self.with_columns(routed_experts=np.full(len(self), None))
+    def _with_none(self, name: str) -> Self:
+        return self.with_columns(**{name: np.full(len(self), None)}) if getattr(self, name) is None else self
 
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
@@ -344,8 +356,9 @@ class Batch:
         for name, dtype in ZERO_IF_ABSENT.items():
             if any(getattr(part, name) is not None for part in parts):
                 parts = [part._with_default(name, dtype) for part in parts]
-        if any(part.routed_experts is not None for part in parts):
-            parts = [part._with_unknown_experts() if part.routed_experts is None else part for part in parts]
+        for name in NONE_IF_ABSENT:
+            if any(getattr(part, name) is not None for part in parts):
+                parts = [part._with_none(name) for part in parts]
         columns = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in COLUMNS
@@ -380,8 +393,10 @@ COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if co
 """The unit of each column of `Batch`, which is "row" or "token"."""
 ZERO_IF_ABSENT = {"restarts": bool, "forks": np.int32, "turn_rewards": np.float32}
 """The per-token columns that a batch may lack if they would hold only zeros."""
-CONTEXT_COLUMNS = ("restarts", "forks", "images")
-"""The columns without which a model cannot run an agent's row."""
+NONE_IF_ABSENT = ("routed_experts", "kept_sets")
+"""The per-row columns that a batch may lack if they would hold only None."""
+CONTEXT_COLUMNS = ("restarts", "forks", "images", "kept_sets")
+"""The columns without which a model cannot run a row as it was sampled."""
 OPTIONAL_COLUMNS = [
     column.name for column in fields(Batch) if column.default is None and column.name not in CONTEXT_COLUMNS
 ]

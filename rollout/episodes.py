@@ -9,6 +9,7 @@ import numpy as np
 from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, Prompt, RoutedExperts, objects, row_id
 from rollout.engines.base import Completion, Request, Sampling, seed_of
 from rollout.engines.resumable import RequestChanges
+from rollout.kept_sets import UNRESTRICTED, KeptSets
 
 
 @dataclass
@@ -20,9 +21,11 @@ class Transcript:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Finish = Finish.STOP
-    routed_experts: list[Array] = field(default_factory=list)
-    """The parts of `RoutedExperts.response`, one for each turn."""
+    routed_experts: dict[int, Array] = field(default_factory=dict)
+    """The parts of `RoutedExperts.response` that are known, by the index at which each ends."""
     prompt_experts: Array | None = None
+    kept_sets: list[bytes] = field(default_factory=list)
+    """The kept sets, up to the last token that has one."""
 
     def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
         """Append tokens that the model did not sample, such as a tool's output, and then the model's reply to them."""
@@ -31,11 +34,30 @@ class Transcript:
         self.log_probs += [0.0] * len(given_ids) + completion.log_probs
         self.versions += completion.versions[:1] * len(given_ids) + completion.versions
         self.finish = completion.finish
-        if (choices := completion.routed_experts) is not None:
-            count = len(given_ids) + len(completion.token_ids)
-            # No position predicts the first token of a new context.
-            self.routed_experts.append(np.pad(choices[-count:], ((max(0, count - len(choices)), 0), (0, 0), (0, 0))))
+        end = len(self.token_ids)
+        if completion.kept_sets:
+            self.kept_sets = _filled(self.kept_sets, end - len(completion.token_ids)) + completion.kept_sets
+        count = len(given_ids) + len(completion.token_ids)
+        if count and (choices := completion.routed_experts) is not None:
+            self.routed_experts[end] = choices[-count:].copy()
         return self
+
+    def stored_sets(self) -> KeptSets | None:
+        return KeptSets.of(_filled(self.kept_sets, len(self.token_ids))) if self.kept_sets else None
+
+    def stored_experts(self) -> RoutedExperts | None:
+        """Return the choices, with zeros for a turn that has none and for the first token of a context."""
+        if not self.routed_experts:
+            return None
+        example = next(iter(self.routed_experts.values()))
+        response = np.zeros((len(self.token_ids), *example.shape[1:]), example.dtype)
+        for end, choices in self.routed_experts.items():
+            response[end - len(choices) : end] = choices
+        return RoutedExperts(response, self.prompt_experts)
+
+
+def _filled(sets: list[bytes], length: int) -> list[bytes]:
+    return sets + [UNRESTRICTED] * (length - len(sets))
 
 
 @dataclass(frozen=True)
@@ -144,10 +166,9 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
     def per_token(name: str, dtype: type) -> Any:
         return np.concatenate([np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)])
 
-    routed_experts: Any = [
-        RoutedExperts(np.concatenate(row.routed_experts), row.prompt_experts) if row.routed_experts else None
-        for row in rows
-    ]
+    def per_row(values: list[Any]) -> Any:
+        return objects(values) if any(values) else None
+
     return Batch(
         prompts={},
         ids=np.array(list(transcripts), dtype=np.int64),
@@ -157,18 +178,29 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
         mask=per_token("mask", bool),
         sampler_log_probs=per_token("log_probs", np.float32),
         weight_versions=per_token("versions", np.int32),
-        routed_experts=objects(routed_experts) if any(routed_experts) else None,  # type: ignore[arg-type]
+        routed_experts=per_row([row.stored_experts() for row in rows]),
+        kept_sets=per_row([row.stored_sets() for row in rows]),
     )
 
 
 def completions_of(paused: Batch) -> dict[int, Completion]:
     """Return the tokens of single-turn rows by their ids, so that they can be given to `Episode.earlier`."""
     columns = map(paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions))
-    choices = [None] * len(paused) if paused.routed_experts is None else map(_all_choices, paused.routed_experts)
-    return {
-        row: Completion(row, token_ids.tolist(), log_probs.tolist(), Finish.PAUSED, versions.tolist(), chosen)
-        for row, token_ids, log_probs, versions, chosen in zip(paused.ids.tolist(), *columns, choices, strict=True)
-    }
+    completions = {}
+    for index, (token_ids, log_probs, versions) in enumerate(zip(*columns, strict=True)):
+        key = int(paused.ids[index])
+        choices = None if paused.routed_experts is None else paused.routed_experts[index]
+        sets = None if paused.kept_sets is None else paused.kept_sets[index]
+        completions[key] = Completion(
+            key,
+            token_ids.tolist(),
+            log_probs.tolist(),
+            Finish.PAUSED,
+            versions.tolist(),
+            _all_choices(choices),
+            kept_sets=sets.encoded() if sets else [],
+        )
+    return completions
 
 
 def _all_choices(row: RoutedExperts | None) -> Array | None:

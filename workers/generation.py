@@ -1,7 +1,6 @@
 """The generation half of a device's worker: an inference engine, and the handle on the agents that drive it."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from rollout.agents.service.client import AgentService, ServiceSettings
 from rollout.batch import objects
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
+from rollout.engines.grammars import Grammars
 from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
@@ -47,7 +47,7 @@ class GenerationWorker:
         self._agents: AgentService | None = None
         self._rollouts: dict[tuple[Sampling, str], ReplicaRollout] = {}
         self.weight_sync: WeightSync = FileWeightSync(folder, settings.model, host.device)
-        self.engine = build_engine(host, settings, folder)
+        self.engine = build_engine(host, settings, self._tokenizer)
         offload.add_engine(self.engine, settings.sleeps, before_sleep=self._pause)
 
     @register(Dispatch.ONE_TO_ALL)
@@ -112,10 +112,11 @@ class GenerationWorker:
         return message[0]
 
 
-def build_engine(host: DeviceWorker, settings: EngineSettings, folder: Path) -> Engine:
+def build_engine(host: DeviceWorker, settings: EngineSettings, tokenizer: Tokenizer) -> Engine:
     """Start the engine that the settings name. It is awake, and has no weights yet."""
-    device, rollout = host.device, settings.rollout
+    device, rollout, folder = host.device, settings.rollout, tokenizer.folder
     architecture = read_architecture(folder, settings.model, settings.context_length)
+    grammars = Grammars(tokenizer, architecture.get_text_config().vocab_size)
     if settings.name == "hf":
         meta_model = build_meta_model(architecture, device.dtype, settings.model.trust_remote_code)
         budget = CPU_MEMORY_FRACTION * device.capacity
@@ -124,11 +125,12 @@ def build_engine(host: DeviceWorker, settings: EngineSettings, folder: Path) -> 
             budget = settings.gpu_memory_utilization * device.capacity - weights
         cache_bytes = PREFIX_CACHE_BYTES if rollout.enable_prefix_caching else 0
         limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget, cache_bytes)
-        return BuiltinEngine(meta_model, device.torch_device, limits, settings.records_experts)
+        return BuiltinEngine(meta_model, device.torch_device, limits, settings.records_experts, grammars)
     from rollout.engines.vllm.engine import VllmEngine, leave_process_groups
 
     arguments = vllm_arguments(settings, folder, architecture, device.dtype, host.rank, host.world_size)
     host.cleanup.callback(leave_process_groups)
-    engine = VllmEngine(arguments, vllm_spec_of(architecture, settings.has_images), device.torch_device)
+    spec = vllm_spec_of(architecture, settings.has_images)
+    engine = VllmEngine(arguments, spec, device.torch_device, grammars)
     host.cleanup.callback(engine.close)
     return engine

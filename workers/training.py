@@ -59,7 +59,7 @@ class TrainingWorker:
         columns = {"ref_log_probs": "log_probs"}
         if (actor := self.models["actor"]).adapter:
             with self._offload.computing(self._weights["actor"]), actor.as_reference():
-                return [rows.without_images() for rows in actor.infer(micro_batches, columns)]
+                return _answers(actor.infer(micro_batches, columns))
         return self._infer("ref", micro_batches, columns)
 
     @register(Dispatch.DP_COMPUTE)
@@ -164,7 +164,7 @@ class TrainingWorker:
 
     def _infer(self, name: str, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
         with self._offload.computing(self._weights[name]):
-            return [rows.without_images() for rows in self.models[name].infer(micro_batches, columns)]
+            return _answers(self.models[name].infer(micro_batches, columns))
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -174,3 +174,8 @@ class TrainingWorker:
         model = self.roles["actor"].model
         assert isinstance(model, PolicyModelConfig)
         write_description(model, self._tokenizer, self._host.device.dtype, target)
+
+
+def _answers(micro_batches: list[Batch]) -> list[Batch]:
+    """Return the rows without their large inputs, which the driver still has."""
+    return [rows.without_images().without_kept_sets() for rows in micro_batches]

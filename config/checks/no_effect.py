@@ -131,7 +131,7 @@ def _rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
         yield "trainer.resume_from_path", trainer.resume_mode != "disable", "trainer.resume_mode=resume_path"
     only_ray = "{ray_kwargs.*,trainer.{ray_wait_register_center_timeout,load_timeout_s,stall_timeout_s}}"
     yield only_ray, trainer.launcher == "ray", "trainer.launcher=ray"
-    only_vllm = "enforce_eager,enable_*,engine_kwargs.*"
+    only_vllm = "enforce_eager,enable_chunked_prefill,engine_kwargs.*"
     yield f"{ROLLOUT}.{{{only_vllm}}}", config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"
     only_gpu = f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"
     yield only_gpu, config.trainer.device == "cuda", "trainer.device=cuda"

@@ -23,6 +23,11 @@ class SamplingConfig:
     top_k: int = setting(-1, at_least=-1)
     """Top-k sampling cutoff; -1 and 0 turn it off."""
 
+    @property
+    def is_truncated(self) -> bool:
+        """Whether top-p or top-k keeps some tokens from being sampled."""
+        return self.top_p < 1 or self.top_k > 0
+
 
 @dataclass(frozen=True)
 class EngineKwargsConfig:

@@ -69,9 +69,14 @@ class TokenTree:
         keys, prompt = token_keys(*request), self.prompt
         root = Context(prompt.token_ids, prompt.image_inputs, np.arange(-len(prompt.token_ids), 0))
         best: tuple[Context | None, int] = None, 0
-        for context in (root, *self.contexts):
+        request_ids = request.token_ids
+        for context in (*reversed(self.contexts), root):
+            # Only a context that agrees just past the best match so far can beat it.
+            place = best[1]
+            if place >= min(len(keys), len(context.token_ids)) or context.token_ids[place] != request_ids[place]:
+                continue
             shared = shared_length([keys, token_keys(context.token_ids, context.images)])
             # The prompt is stored outside the row, and a teacher may get another, so no branch begins inside it.
-            if shared >= max(1, best[1]) and context.row_indices[shared - 1] >= -1:
+            if shared > best[1] and context.row_indices[shared - 1] >= -1:
                 best = context, shared
         return best

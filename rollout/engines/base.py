@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from rollout.batch import Array, Finish, ImageInput
 from rollout.engines.constraints import Constraint
+from rollout.kept_sets import UNRESTRICTED
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +28,8 @@ class Sampling:
     top_k: int = 0
     context_length: int | None = None
     """The limit on the tokens of prompt and response together."""
+    is_trained: bool = True
+    """Whether an update may read the responses. Otherwise no kept sets are recorded."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,15 @@ class Request:
     """The form that the response must have."""
     top_log_probs: int = 0
     """How many of the likeliest tokens to report at each position, up to `MAX_TOP_LOG_PROBS`."""
+    resumed_tokens: int = 0
+    """How many of the last `prompt_ids` it has sampled before a pause. Its constraint covers them."""
+
+    @property
+    def needs_kept_sets(self) -> bool:
+        """Whether the trainer must be told which tokens the sampler could choose from."""
+        sampling = self.sampling
+        is_restricted = sampling.top_p < 1 or sampling.top_k > 0 or self.constraint is not None
+        return is_restricted and sampling.is_trained and sampling.temperature > 0
 
     @property
     def max_tokens(self) -> int:
@@ -71,7 +83,7 @@ class Completion:
     token_ids: list[int]
     """The generated tokens, including the stop token if one was sampled."""
     log_probs: list[float]
-    """The log-probs after temperature, top-k and top-p. With greedy sampling, they are the model's own."""
+    """The log-probs after constraint, temperature, top-k and top-p. Greedy sampling has only the first."""
     finish: Finish
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled each token."""
@@ -82,16 +94,38 @@ class Completion:
 
     They come from the same distribution as `log_probs`, and leave out what could not be sampled.
     """
+    kept_sets: list[bytes] = field(default_factory=list)
+    """For each token, if its request `needs_kept_sets`, the set that it was drawn from."""
     error: str | None = None
     """Why the request's constraint could not be followed. Such a completion is no reply."""
 
     def part(self, start: int, end: int | None = None) -> "Completion":
         """Return a copy with only these tokens, and without the choices of experts."""
-        columns = {name: getattr(self, name)[start:end] for name in PER_TOKEN}
+        columns: dict[str, Any] = {name: getattr(self, name)[start:end] for name in PER_TOKEN}
         return replace(self, routed_experts=None, **columns)
 
+    def first(self, count: int, prompt_length: int) -> "Completion":
+        """Return what this would be if its request had ended after `count` tokens."""
+        choices = self.routed_experts
+        kept_choices = None if choices is None else choices[: prompt_length + count - 1]
+        return replace(self.part(0, count), routed_experts=kept_choices)
 
-PER_TOKEN = ("token_ids", "log_probs", "versions", "top_log_probs")
+    @staticmethod
+    def joined(parts: Sequence["Completion"]) -> "Completion":
+        """Return consecutive parts as one that ends like the last, without the choices of experts."""
+        last = parts[-1]
+        whole = Completion(last.id, [], [], last.finish, error=last.error)
+        # A run may have been resumed with another top-p, so that only some parts have kept sets.
+        has_sets = any(part.kept_sets for part in parts)
+        for part in parts:
+            for name in PER_TOKEN:
+                getattr(whole, name).extend(getattr(part, name))
+            if has_sets and not part.kept_sets:
+                whole.kept_sets.extend([UNRESTRICTED] * len(part.token_ids))
+        return whole
+
+
+PER_TOKEN = ("token_ids", "log_probs", "versions", "top_log_probs", "kept_sets")
 """The lists of a `Completion` that have a value for each token, or none at all."""
 
 

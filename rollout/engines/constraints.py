@@ -9,8 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# A model could otherwise fill its whole budget with whitespace between two values.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}", "coerce_one_of": True}
+JSON_OPTIONS = {
+    # Flexible whitespace has no limit, and a model can fill its whole budget with it.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+}
 LONGEST_CAUSE = 300
 ANY_TEXT = r"/(?s:.*)/"
 
@@ -35,7 +40,7 @@ class Regex:
 
 @dataclass(frozen=True)
 class Json:
-    """A JSON value that this JSON schema accepts."""
+    """A JSON value that this JSON schema accepts, on one line."""
 
     schema: dict[str, Any]
     is_strict: bool = True

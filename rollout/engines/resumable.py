@@ -8,7 +8,7 @@ version of the weights, and the log-prob, with which it was sampled.
 from dataclasses import dataclass, replace
 
 from rollout.batch import Array, Finish
-from rollout.engines.base import PER_TOKEN, Completion, Engine, Request, require_weights, seed_of
+from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
 from rollout.engines.stop_texts import Decode, StopTexts
 
 
@@ -120,15 +120,20 @@ class ResumableRequests:
         if not sampled:
             return request
         # With its first seed, the request would draw the same random numbers again.
-        seed, used_tokens = seed_of(f"{request.seed_stream}/{len(sampled)}"), request.used_tokens + len(sampled)
-        return replace(request, prompt_ids=(*request.prompt_ids, *sampled), seed=seed, used_tokens=used_tokens)
+        return replace(
+            request,
+            prompt_ids=(*request.prompt_ids, *sampled),
+            seed=seed_of(f"{request.seed_stream}/{len(sampled)}"),
+            used_tokens=request.used_tokens + len(sampled),
+            resumed_tokens=len(sampled),
+        )
 
     def _extend(self, new: Completion) -> None:
         """Note all that a request has sampled since it entered the engine."""
         old = self._before_engine[new.id]
-        columns = {name: getattr(old, name) + getattr(new, name) for name in PER_TOKEN}
-        self.sampled_tokens += len(columns["token_ids"]) - len(self.so_far[new.id].token_ids)
-        self.so_far[new.id] = replace(new, routed_experts=_routed_experts(old, new), **columns)
+        whole = Completion.joined([old, new])
+        self.sampled_tokens += len(whole.token_ids) - len(self.so_far[new.id].token_ids)
+        self.so_far[new.id] = replace(whole, routed_experts=_routed_experts(old, new))
 
     def _remove(self, request_id: int) -> Completion:
         del self._requests[request_id]

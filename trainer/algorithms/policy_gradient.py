@@ -12,6 +12,7 @@ from trainer.algorithms.advantages import ESTIMATORS, add_advantages
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.columns import needs_reference, with_data_columns, with_declared_columns
 from trainer.algorithms.correction import apply_rollout_correction
+from trainer.algorithms.kept_sets import KeptSetMonitor
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
 from trainer.cluster.dispatch import Update, balance_metrics
@@ -37,6 +38,7 @@ class PolicyGradient(Algorithm):
     def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
         super().__init__(config, client, total_steps, kl_coefficient)
         self._rewards = TokenRewards(config.algorithm)
+        self._kept_sets = KeptSetMonitor()
         self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
         self._loss = chosen_loss(config.actor, config.correction)
         if kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
@@ -85,6 +87,7 @@ class PolicyGradient(Algorithm):
         has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
         if config.actor.router_replay.mode != "R3":  # Stored episodes may come from a run that had it.
             batch = batch.with_columns(routed_experts=None)
+        meter |= self._kept_sets.observe(batch)
         batch = self._with_model_outputs(batch, updates_actor, meter)
         client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
@@ -131,7 +134,8 @@ class PolicyGradient(Algorithm):
 
     def update_critic(self, batch: Batch, lr: float, meter: Meter) -> None:
         prompts = self.config.critic.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
-        update = Update(batch.only("values", "returns"), lr, prompts, computed=batch.trainable, counted=batch.trainable)
+        sent = batch.only("values", "returns").without_kept_sets()
+        update = Update(sent, lr, prompts, computed=batch.trainable, counted=batch.trainable)
         with meter.time("update_critic"):
             meter |= self.client.update("critic", update).metrics
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import ROLLOUT, Config, RolloutConfig
-from rollout.engines.vllm.arguments import TEMPERATURES
+from rollout.engines.vllm.arguments import TEMPERATURES, obstacle_to_kept_sets
 from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import linear_attention_layers
 from rollout.models.specs import vllm_spec_of
@@ -31,6 +31,12 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
     for key, temperature in temperatures.items():
         if engine == "vllm" and temperature and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]:
             yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
+    obstacle = obstacle_to_kept_sets(rollout.engine_kwargs.vllm)
+    if engine == "vllm" and obstacle and rollout.is_truncated and not config.trainer.val_only:
+        yield (
+            f"With {obstacle}, vLLM cannot tell the update which tokens top_p or top_k has kept. "
+            f"Remove that key, or set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
+        )
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":
         yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
     is_vllm_on_gpu = engine == "vllm" and config.trainer.device == "cuda"

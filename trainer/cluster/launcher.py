@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from config.log import log
 from config.schema import ROLLOUT, Config, TrainerConfig
+from config.secrets import redacted
 from config.system.paths import nearest_existing
 from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base.gpus import GpuInfo
@@ -173,12 +174,17 @@ def _hiding_ray() -> Iterator[None]:
         del sys.modules["ray"]
 
 
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
+
 @contextmanager
 def _logging_vllm_to(file: Path) -> Iterator[None]:
     """Send vLLM's messages to the rank's log, as under Ray, and not to the terminal."""
     file.parent.mkdir(parents=True, exist_ok=True)
     logger, handler = logging.getLogger("vllm"), logging.FileHandler(file)
-    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(name)s: %(message)s"))
+    handler.setFormatter(_RedactingFormatter("%(levelname)s %(asctime)s %(name)s: %(message)s"))
     logger.setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper())
     logger.propagate = False
     logger.addHandler(handler)

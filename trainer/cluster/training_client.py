@@ -135,7 +135,9 @@ class TrainingClient(Client):
         self.group.load_checkpoint(checkpoint.folder, contents, self.weight_version)
 
     def _forward(self, role: str, method: str, batch: Batch, *columns: str, sent: Sequence[str] = ()) -> Batch:
-        work = self.dispatcher.for_forward(role, batch.only(*sent))
+        inputs = batch.only(*sent)
+        inputs = inputs if role in ("actor", "ref") else inputs.without_kept_sets()
+        work = self.dispatcher.for_forward(role, inputs)
         with self._showing_progress(f"{role} forward", sum(map(len, work))):
             answers = getattr(self.group, method)(work)[:: self.dispatcher.sequence_ranks(role)]
         batch = batch.join(Batch.concat(rows for answer in answers for rows in answer), *columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from config.schema import SamplingConfig
+from config.schema import RolloutConfig, SamplingConfig
 from reward.pool import RewardPool
 from reward.tools.pool import Schemas
 from rollout.batch import Batch, Prompt
@@ -64,6 +64,7 @@ class Sampler:
             config.top_p,
             max(config.top_k, 0),
             settings.context_length,
+            is_trained=isinstance(config, RolloutConfig),
         )
 
     def stream(self, prompts: PromptSet) -> str:

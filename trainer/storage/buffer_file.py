@@ -13,9 +13,11 @@ import numpy as np
 
 from config.errors import first_line
 from config.log import log
+from config.secrets import KnownSecrets
 from rollout.agents.trace import Trace
 from rollout.batch import Batch, Prompt, objects
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
 from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
 
 BUFFER = "buffer.npz"
@@ -45,12 +47,9 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
     try:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
             batch = Batch({}, **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive})
-            batch = with_stored_experts(batch, archive)
+            batch = with_stored_kept_sets(with_stored_experts(batch, archive), archive)
             if "traces" in archive:
-                traces = [
-                    Trace(**fields | {"faults": Counter(fields["faults"])})
-                    for fields in json.loads(archive["traces"].item())
-                ]
+                traces = list(map(_trace_of, json.loads(archive["traces"].item())))
                 batch = batch.with_columns(traces=objects(traces), images=objects([()] * len(traces)))
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         log.warning("warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error))
@@ -62,20 +61,32 @@ def _arrays(batch: Batch) -> dict[str, Any]:
     arrays = {}
     if batch.traces is not None:
         # Pixels would make the file large, so an episode that has shown images starts again.
-        stored = [None if images else _as_json(trace) for trace, images in zip(batch.traces, batch.images, strict=True)]
+        secrets, rows = KnownSecrets(), zip(batch.traces, batch.images, strict=True)
+        stored = [None if images else _as_json(trace, secrets) for trace, images in rows]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
     return (
         arrays
         | routed_expert_arrays(batch)
+        | kept_set_arrays(batch)
         | {name: column for name in (*COLUMNS, *AGENT_COLUMNS) if (column := getattr(batch, name)) is not None}
     )
 
 
-def _as_json(trace: Trace) -> str | None:
-    """Return None for an episode that had better start again: one that failed, or whose fields JSON would change."""
+def _trace_of(fields: dict[str, Any]) -> Trace:
+    counters: dict[str, Any] = {name: Counter(fields.get(name, {})) for name in ("faults", "counts")}
+    return Trace(**fields | counters)
+
+
+def _as_json(trace: Trace, secrets: KnownSecrets) -> str | None:
+    """Return None for an episode that had better start again.
+
+    That is one that met an outage, holds a secret, or has fields that JSON would change. Any other
+    failure is a loss, which a resume must not turn into a second try.
+    """
     try:
         text = json.dumps(vars(trace))
     except (TypeError, ValueError):
         return None
-    return text if not trace.failure and json.loads(text) == vars(trace) else None
+    is_unfit = trace.is_outage or secrets.found_in(text) or json.loads(text) != vars(trace)
+    return None if is_unfit else text

@@ -11,9 +11,10 @@ import numpy as np
 from config.errors import UserError, first_line
 from config.system.paths import temporary_path
 from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
+from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
 from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
 
-FORMAT = 2
+FORMAT = 3
 KEY = "trainer.replay_episodes"
 
 
@@ -37,7 +38,7 @@ class SavedStep:
         }
         if batch.teacher_prompts is not None:
             arrays |= {f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)}
-        arrays |= routed_expert_arrays(batch)
+        arrays |= routed_expert_arrays(batch) | kept_set_arrays(batch)
         shown = () if batch.images is None else batch.images
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
             "format": FORMAT,
@@ -62,7 +63,8 @@ class SavedStep:
                 if record["format"] > FORMAT:
                     raise UserError(f"{KEY}: {file} has format {record['format']}, from a newer Tandem. Upgrade.")
                 fields = (record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary"))
-                return SavedStep(with_stored_experts(_load_batch(record, archive), archive), *fields)
+                episodes = with_stored_experts(_load_batch(record, archive), archive)
+                return SavedStep(with_stored_kept_sets(episodes, archive), *fields)
         except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
             cause = first_line(error) if zipfile.is_zipfile(file) else "it is not a complete archive"
             raise UserError(f"{KEY}: {file} cannot be read: {cause}. Name a file from trainer.save_episodes.") from None

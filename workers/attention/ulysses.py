@@ -49,6 +49,7 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
             if image_input.places[0] < start + size and image_input.places[-1] >= start
         ],
         routed_experts=None if choices is None else local_part(choices.movedim(0, -1)).movedim(-1, 0),
+        kept_sets=packed.kept_sets and packed.kept_sets.take(is_local),
         local_targets=local_targets,
         total_targets=len(is_local),
     )

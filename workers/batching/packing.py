@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from rollout.batch import Array, Batch, ImageInput
+from rollout.kept_sets import KeptSets
 from rollout.models.vision import positions
 from rollout.transfer import to_device
+from workers.batching.kept_sets import trained_sets
 from workers.batching.prefix_tree import PrefixTree
 from workers.batching.routed_experts import choices_by_position
 
@@ -69,6 +71,8 @@ class PackedSequence:
     """The images, whose `places` are indices in the packed sequence."""
     routed_experts: Tensor | None = None
     """The choices of experts to replay, as [positions, blocks, choices]."""
+    kept_sets: KeptSets | None = None
+    """The tokens that each of the `targets` was sampled from, if any was restricted."""
     local_targets: Tensor | None = None
     """Under sequence parallelism, the indices of this rank's `targets` among those of the full sequence."""
     total_targets: int = 0
@@ -108,4 +112,5 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         response_tokens=len(batch.mask),
         image_inputs=image_inputs,
         routed_experts=None if choices is None else to_device(choices, device),
+        kept_sets=trained_sets(batch),
     )

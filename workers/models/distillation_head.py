@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from config.schema import DistillationConfig
 from workers.batching.packing import PackedSequence
-from workers.models.head import SIZES, LogitTransform, token_log_probs
+from workers.models.head import SIZES, LogitTransform, allowed_in, restricted, token_log_probs
 from workers.runtime.compilation import Compiler
 
 # Several fp32 copies of a chunk's logits exist at once here, so a chunk is this many times smaller than the head's.
@@ -81,8 +81,12 @@ class TeacherOutputs:
         transform: LogitTransform,
         compiler: Compiler | None = None,
     ) -> tuple[Tensor, ...]:
-        """Return the student's log-prob, entropy and distillation loss for each trained token."""
-        config, vocab_size = self._config, len(head.weight)
+        """Return the student's log-prob, entropy and distillation loss for each trained token.
+
+        The first two are over the token's kept set. A divergence between distributions is over the
+        whole vocabulary, since a teacher must be able to teach a token that top-p has left out.
+        """
+        config, vocab_size, sets = self._config, len(head.weight), packed.kept_sets
         chunk_rows = max(1, SIZES[hidden.device.type].chunk // LOGIT_COPIES // vocab_size)
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(packed.targets) or 1, chunk_rows)]
         teacher = self if packed.local_targets is None else self._select(packed.local_targets)
@@ -90,10 +94,19 @@ class TeacherOutputs:
         def teacher_at(ids: Tensor) -> Tensor:
             return torch.cat([teacher._log_probs(rows, vocab_size).gather(-1, ids[rows]) for rows in chunks])
 
+        def within_sets(log_probs: Tensor, rows: slice) -> Tensor:
+            allowed = allowed_in(sets, rows, vocab_size, hidden.device)
+            return log_probs if allowed is None else restricted(log_probs, allowed).log_softmax(-1)
+
+        def teacher_at_targets(rows: slice) -> Tensor:
+            log_probs = within_sets(teacher._log_probs(rows, vocab_size), rows)
+            return log_probs.gather(-1, packed.targets[rows, None])[:, 0]
+
         def full_vocabulary(chunk_hidden: Tensor, rows: slice) -> tuple[Tensor, ...]:
             student = transform.apply_with_gradient(head(chunk_hidden)).log_softmax(-1)
-            log_probs = student.gather(-1, packed.targets[rows, None])[:, 0]
-            entropy = -(student.exp() * student).sum(-1)
+            policy = within_sets(student, rows)
+            log_probs = policy.gather(-1, packed.targets[rows, None])[:, 0]
+            entropy = -(policy.exp() * policy).sum(-1)
             return log_probs, entropy, divergence(student, teacher._log_probs(rows, vocab_size), config.alpha)
 
         if config.full_logit_distillation and not config.distillation_topk:
@@ -101,11 +114,12 @@ class TeacherOutputs:
             results = [checkpoint(full_vocabulary, part, rows, use_reentrant=False) for part, rows in parts]
             return tuple(map(torch.cat, zip(*results, strict=True)))
         top_k = min(config.distillation_topk or 0, vocab_size) if config.full_logit_distillation else 0
-        log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, transform, top_k, compiler)
+        log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, transform, top_k, compiler, sets)
         if top:
             top_log_probs, top_ids = top
             return log_probs, entropy, top_k_divergence(top_log_probs, teacher_at(top_ids), config)
-        return log_probs, entropy, sampled_token_loss(log_probs, teacher_at(packed.targets[:, None])[:, 0])
+        teacher_log_probs = torch.cat([teacher_at_targets(rows) for rows in chunks])
+        return log_probs, entropy, sampled_token_loss(log_probs, teacher_log_probs)
 
     def _select(self, tokens: Tensor) -> "TeacherOutputs":
         selected = [(weight, replace(inputs, hidden=inputs.hidden[tokens])) for weight, inputs in self._mixture]

@@ -1,6 +1,7 @@
 """A chunked LM head: log-probs and entropy from hidden states, in memory that does not grow with the tokens.
 
 Throughout, `raw` is the output of the head's matrix product, before `LogitTransform` is applied.
+`allowed` has a bitmap of each row's kept set, or is None if no row has one.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.engines.bitmaps import is_left_out
+from rollout.kept_sets import KeptSets
+from workers.batching.kept_sets import bitmaps_of
 from workers.models.gradients import running_gradient
 from workers.runtime.compilation import Compiler, Function
 
@@ -27,6 +31,8 @@ class HeadSizes:
 
 
 SIZES = {"cuda": HeadSizes(2**28, 2**26, 2**29), "cpu": HeadSizes(2**26, 2**18, 2**27)}
+# This logit has a probability of exactly 0. With minus infinity, the entropy would be NaN.
+LEFT_OUT = -1e20
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,27 @@ def token_log_probs(
     transform: LogitTransform,
     top_k: int = 0,
     compiler: Compiler | None = None,
+    sets: KeptSets | None = None,
 ) -> tuple[Tensor, ...]:
     """Return each target's log-prob and the entropy at its position. `hidden` has a row for each target.
 
-    With `top_k`, also return the log-probs and the ids of that many of the likeliest tokens at each position.
+    With `sets`, both are those of the distribution over each target's kept set. With `top_k`, also
+    return the log-probs and the ids of that many of the likeliest tokens, over the whole vocabulary.
     """
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler)
+    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets)
+
+
+def allowed_in(sets: KeptSets | None, rows: slice, vocab_size: int, device: torch.device) -> Tensor | None:
+    """Return the bitmaps of some rows. They are made for one chunk at a time, as the logits are."""
+    return None if sets is None else bitmaps_of(sets.take(rows), vocab_size, device)
+
+
+def restricted(logits: Tensor, allowed: Tensor | None) -> Tensor:
+    """Return logits that give no probability to the tokens outside each row's kept set."""
+    if allowed is None:
+        return logits
+    return logits.masked_fill(is_left_out(allowed, logits.shape[1]), LEFT_OUT)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -90,13 +110,16 @@ class _ChunkedHead(torch.autograd.Function):
         top_k: int,
         kept_logits: int,
         compiler: Compiler | None,
+        sets: KeptSets | None,
     ) -> tuple[Tensor, ...]:
         ctx.chunks = _slices(len(hidden), SIZES[hidden.device.type].chunk // len(weight))
-        ctx.kept, ctx.transform, ctx.compiler = {}, transform, compiler
+        ctx.kept, ctx.transform, ctx.compiler, ctx.sets = {}, transform, compiler, sets
         parts = []
         for chunk in ctx.chunks:
+            allowed = allowed_in(sets, chunk, len(weight), hidden.device)
             raw = nn.functional.linear(hidden[chunk], weight, bias)
-            parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, targets[chunk], transform, top_k))
+            inputs = transform, top_k, allowed, targets[chunk]
+            parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, *inputs))
             if chunk.stop * len(weight) <= kept_logits:
                 ctx.kept[chunk.start] = raw
         target_log_probs, entropy, *top = map(torch.cat, zip(*parts, strict=True))
@@ -114,10 +137,12 @@ class _ChunkedHead(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_weight = grad_bias = None
         for chunk in ctx.chunks:
+            allowed = allowed_in(ctx.sets, chunk, len(weight), hidden.device)
             if (raw := ctx.kept.pop(chunk.start, None)) is None:
                 raw = nn.functional.linear(hidden[chunk], weight, bias)
             # From here on `raw` holds its own gradient, so that the logits are freed at once.
-            raw = _run(ctx.compiler, _gradient, _gradient_in_pieces, raw, ctx.transform, *_rows_of(per_token, chunk))
+            inputs = ctx.transform, allowed, *_rows_of(per_token, chunk)
+            raw = _run(ctx.compiler, _gradient, _gradient_in_pieces, raw, *inputs)
             grad_hidden[chunk] = raw @ weight
             if ctx.needs_input_grad[1] and (total := running_gradient(weight)) is not None:
                 total.addmm_(raw.T, hidden[chunk])
@@ -125,20 +150,29 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_weight = _accumulate(grad_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 grad_bias = _accumulate(grad_bias, raw.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None
 
 
-def _statistics(raw: Tensor, targets: Tensor, transform: LogitTransform, top_k: int) -> tuple[Tensor, ...]:
+def _statistics(
+    raw: Tensor, transform: LogitTransform, top_k: int, allowed: Tensor | None, targets: Tensor
+) -> tuple[Tensor, ...]:
     """Compute the outputs of `token_log_probs` for some rows of logits."""
-    log_probs = transform.apply(raw)[0].log_softmax(-1)
+    log_probs = transform.apply(raw)[0]
+    top = log_probs.log_softmax(-1).topk(top_k) if top_k and allowed is not None else None
+    # One name serves for each stage, so that the stage before it is freed.
+    log_probs = restricted(log_probs, allowed)
+    log_probs = log_probs.log_softmax(-1)
     target_log_probs = log_probs.gather(-1, targets[:, None])[:, 0]
     entropy = -log_probs.exp().mul_(log_probs).sum(-1)
-    return (target_log_probs, entropy, *log_probs.topk(top_k)) if top_k else (target_log_probs, entropy)
+    if not top_k:
+        return target_log_probs, entropy
+    return target_log_probs, entropy, *(log_probs.topk(top_k) if top is None else top)
 
 
 def _gradient(
     raw: Tensor,
     transform: LogitTransform,
+    allowed: Tensor | None,
     targets: Tensor,
     grad_log_probs: Tensor,
     entropy: Tensor,
@@ -152,11 +186,17 @@ def _gradient(
     """
     logits, slope = transform.apply(raw)
     factor = -grad_log_probs[:, None]
-    if grad_top is not None:
+    from_top = None
+    if grad_top is not None and allowed is None:
         factor = factor - grad_top.sum(-1, keepdim=True)
+    elif grad_top is not None:  # The top log-probs are normalised over another set than the rest.
+        from_top = logits.softmax(-1).mul_(-grad_top.sum(-1, keepdim=True))
+    logits = restricted(logits, allowed)
     if grad_entropy is not None:
         factor = factor - grad_entropy[:, None] * (logits.log_softmax(-1) + entropy[:, None])
     grad_logits = logits.softmax(-1).mul_(factor)
+    if from_top is not None:
+        grad_logits += from_top
     if torch.compiler.is_compiling():  # A comparison fuses with the softmax, where a scatter would store it in fp32.
         is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
         grad_logits += grad_log_probs[:, None].where(is_target, 0)
@@ -169,8 +209,10 @@ def _gradient(
     return grad_logits.to(raw.dtype)
 
 
-def _statistics_in_pieces(raw: Tensor, targets: Tensor, transform: LogitTransform, top_k: int) -> tuple[Tensor, ...]:
-    parts = [_statistics(raw[rows], targets[rows], transform, top_k) for rows in _pieces(raw)]
+def _statistics_in_pieces(
+    raw: Tensor, transform: LogitTransform, top_k: int, *per_token: Tensor | None
+) -> tuple[Tensor, ...]:
+    parts = [_statistics(raw[rows], transform, top_k, *_rows_of(per_token, rows)) for rows in _pieces(raw)]
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 

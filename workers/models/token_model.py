@@ -78,7 +78,9 @@ class PolicyModel(TokenModel):
         if teacher:
             log_probs, entropy, divergence = teacher.compare(hidden, head, packed, self.transform, self.compiler)
             return _by_row(packed, log_probs=log_probs, entropy=entropy, divergence=divergence)
-        log_probs, entropy = token_log_probs(hidden, head, packed.targets, self.transform, compiler=self.compiler)
+        log_probs, entropy = token_log_probs(
+            hidden, head, packed.targets, self.transform, compiler=self.compiler, sets=packed.kept_sets
+        )
         return _by_row(packed, log_probs=log_probs, entropy=entropy)
 
     def stock_log_probs(self, packed: PackedSequence) -> Tensor:

@@ -98,7 +98,8 @@ class Learner:
             self.teacher.end_step(student_has_changed=any(map(math.isfinite, report.grad_norms)))
         for index in schedule.measured:
             report.measured += [
-                rows.only(*POLICY_COLUMNS).without_images() for rows in mini_batches[index].micro_batches
+                rows.only(*POLICY_COLUMNS).without_images().without_kept_sets()
+                for rows in mini_batches[index].micro_batches
             ]
         report.non_finite_weight, report.version = self.model.non_finite_weight(trainable_only=True), self.version
         # Reading a number waits for the device, so it is done once.

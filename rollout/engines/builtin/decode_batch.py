@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,39 +12,29 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
 from rollout.batch import Array, Finish
-from rollout.engines.base import Completion, Request
+from rollout.engines.base import Request
 from rollout.engines.builtin.prefix_cache import PrefixCache
-from rollout.engines.builtin.sampling import sample_tokens
+from rollout.engines.builtin.sampling import sample_next
+from rollout.engines.grammars import Grammars
+from rollout.engines.running import RunningRequest
 from rollout.models.experts import ChoiceRecorder
 from rollout.models.specs import spec_of
 from rollout.models.vision import positions, run_backbone
 
 
-@dataclass
-class _Row:
-    """A running request, with its random generator and the tokens that it has so far."""
+class _Row(RunningRequest):
+    """A running request with its random generator."""
 
-    request: Request
-    random: random.Random
-    token_ids: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routed_experts: list[Array] = field(default_factory=list)
-
-    @property
-    def tokens(self) -> Completion:
-        return Completion(self.request.id, self.token_ids, self.log_probs, Finish.PAUSED, self.versions)
-
-    def completion(self, finish: Finish) -> Completion:
-        choices = np.concatenate(self.routed_experts) if self.routed_experts else None
-        return Completion(self.request.id, self.token_ids[:], self.log_probs[:], finish, self.versions[:], choices)
+    def __init__(self, request: Request, grammars: Grammars | None) -> None:
+        super().__init__(request, grammars.guide(request) if grammars else None)
+        self.random = random.Random(request.seed)
 
     @property
     def finish(self) -> Finish | None:
-        sampling = self.request.sampling
-        if self.token_ids[-1] in sampling.stop_ids:
+        token_ids = self.tokens.token_ids
+        if self.error or token_ids[-1] in self.request.sampling.stop_ids:
             return Finish.STOP
-        return Finish.LENGTH if len(self.token_ids) >= self.request.max_tokens else None
+        return Finish.LENGTH if len(token_ids) >= self.request.max_tokens else None
 
 
 def prompt_key(request: Request) -> tuple[Any, ...]:
@@ -72,10 +62,17 @@ def _concat_left_padded(parts: list[Tensor], dim: int) -> Tensor:
 class DecodeBatch:
     """A batch of requests that share one left-padded KV cache. Equal prompts are prefilled once."""
 
-    def __init__(self, model: Any, device: torch.device, requests: list[Request], prefill_tokens: int | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        requests: list[Request],
+        prefill_tokens: int | None,
+        grammars: Grammars | None = None,
+    ) -> None:
         """Prepare a prefill in chunks of `prefill_tokens` tokens, or in one forward pass if that is None."""
         self._model = model
-        self.rows = [_Row(request, random.Random(request.seed)) for request in requests]
+        self.rows = [_Row(request, grammars) for request in requests]
         keys = list(map(prompt_key, requests))
         distinct = dict(zip(keys, requests, strict=True))
         slots = {key: slot for slot, key in enumerate(distinct)}
@@ -115,12 +112,7 @@ class DecodeBatch:
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]
         uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64)
-        tokens, log_probs = sample_tokens(logits, self.rows[0].request.sampling, uniforms)
-        for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=True):
-            row.token_ids.append(token)
-            row.log_probs.append(log_prob)
-            row.versions.append(version)
-        self._inputs = tokens[:, None]
+        self._inputs = sample_next(logits, self.rows, uniforms, version)[:, None]
         self._mask = pad(self._mask, (0, 1), value=1)
 
     def _restore(self, prefixes: PrefixCache) -> None:
@@ -204,7 +196,7 @@ class DecodeBatch:
 
     def _trim_padding(self) -> None:
         """Cut off the columns that are now padding in every row."""
-        longest = max(len(row.request.prompt_ids) + len(row.token_ids) for row in self.rows)
+        longest = max(len(row.request.prompt_ids) + len(row.tokens.token_ids) for row in self.rows)
         unused = self._mask.shape[1] - longest
         if unused and self._has_plain_cache():
             self._mask = self._mask[:, unused:]

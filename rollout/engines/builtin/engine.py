@@ -16,7 +16,9 @@ from rollout.engines.base import Completion, Part, Request, require_all_loaded, 
 from rollout.engines.builtin.attention import use_decode_attention
 from rollout.engines.builtin.decode_batch import DecodeBatch, is_plain, prompt_key
 from rollout.engines.builtin.prefix_cache import BLOCK_TOKENS, PrefixCache
+from rollout.engines.grammars import Grammars
 from rollout.engines.memory import GenerationMemory
+from rollout.engines.running import RunningRequest
 from rollout.models.experts import ChoiceRecorder
 from rollout.models.meta_model import stored_tensors
 
@@ -44,11 +46,18 @@ class BuiltinEngine:
 
     uses_checkpoint_names = False
 
-    def __init__(self, meta_model: Any, device: torch.device, limits: Limits, records_experts: bool = False) -> None:
+    def __init__(
+        self,
+        meta_model: Any,
+        device: torch.device,
+        limits: Limits,
+        records_experts: bool = False,
+        grammars: Grammars | None = None,
+    ) -> None:
         self.version: int | None = None
         self._model = meta_model.eval().requires_grad_(False)
         use_decode_attention(meta_model)
-        self._device = device
+        self._device, self._grammars = device, grammars
         self._recorder = ChoiceRecorder(meta_model) if records_experts else None
         self._max_rows = limits.rows
         self.working_bytes = limits.memory_bytes
@@ -65,6 +74,8 @@ class BuiltinEngine:
 
     def add(self, request: Request) -> None:
         require_weights(self)
+        if request.constraint and not self._grammars:
+            raise RuntimeError("An engine that was built without grammars cannot follow a constraint.")
         self._waiting[request.id] = request
 
     @torch.inference_mode()
@@ -79,15 +90,13 @@ class BuiltinEngine:
         return ended
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        return {row.request.id: row.token_ids for batch in self._batches for row in batch.rows if row.request.id in ids}
+        return {row.request.id: row.tokens.token_ids for row in self._running(ids)}
 
     def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        rows = (row for batch in self._batches for row in batch.rows if row.request.id in counts)
-        return [row.tokens.part(counts[row.request.id]) for row in rows]
+        return [row.tokens.part(counts[row.request.id]) for row in self._running(counts)]
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
-        wanted, rows = set(ids), (row for batch in self._batches for row in batch.rows)
-        return [row.completion(Finish.PAUSED) for row in rows if row.request.id in wanted]
+        return [row.completion(Finish.PAUSED) for row in self._running(set(ids))]
 
     @torch.inference_mode()
     def abort(self, ids: Sequence[int]) -> list[Completion]:
@@ -122,6 +131,9 @@ class BuiltinEngine:
         if part == "weights":
             self._move_weights(self._device)
 
+    def _running(self, ids: Collection[int]) -> list[RunningRequest]:
+        return [row for batch in self._batches for row in batch.rows if row.request.id in ids]
+
     def _move_weights(self, device: torch.device) -> None:
         # Swapping contents keeps tied parameters tied.
         for parameter in self._model.parameters():
@@ -145,7 +157,8 @@ class BuiltinEngine:
         for request in requests:
             del self._waiting[request.id]
         self._cache_shared_prefix(requests)
-        self._batches.append(DecodeBatch(self._model, self._device, requests, self._prefill_chunk(requests)))
+        chunk = self._prefill_chunk(requests)
+        self._batches.append(DecodeBatch(self._model, self._device, requests, chunk, self._grammars))
 
     def _cache_shared_prefix(self, requests: list[Request]) -> None:
         """Prefill once what different prompts begin with, such as a system prompt, so that their batch can reuse it."""

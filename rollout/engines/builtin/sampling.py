@@ -1,13 +1,33 @@
 """Sample the next token of each row, for the built-in engine."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.engines.base import Sampling
+from rollout.engines.bitmaps import is_left_out, kept_bitmaps
+from rollout.engines.running import RunningRequest
+from rollout.kept_sets import encode_sets
+from rollout.transfer import to_device
+
+
+def sample_next(logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor, version: int) -> Tensor:
+    """Add a token to each of these requests, which have the same `Sampling`, and return the tokens."""
+    tokens, log_probs = sample_tokens(_constrained(logits, rows), rows[0].request.sampling, uniforms)
+    chosen = log_probs.gather(-1, tokens[:, None])[:, 0]
+    for row, token, log_prob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
+        row.add_token(token, log_prob, version)
+        if row.guide:
+            row.guide.accept([token])
+    _record_kept_sets(log_probs, rows)
+    _record_top_log_probs(log_probs, rows)
+    return tokens
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a token and its log-prob for each row, from that row's logits and uniform random number alone."""
+    """Return each row's token and the log-probs that it was drawn from, given a uniform random number."""
     logits = logits.float()
     if sampling.temperature == 0:
         log_probs = logits.log_softmax(-1)
@@ -17,7 +37,16 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple
         cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
         targets = uniforms.to(cumulative)[:, None] * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[-1] - 1)
-    return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
+    return tokens[:, 0], log_probs
+
+
+def _constrained(logits: Tensor, rows: Sequence[RunningRequest]) -> Tensor:
+    """Mask, in place, the tokens that the rows' constraints rule out."""
+    if bitmaps := {index: row.guide.next_bitmap() for index, row in enumerate(rows) if row.guide}:
+        allowed = to_device(np.stack(list(bitmaps.values())), logits.device).view(torch.uint8)
+        guided = list(bitmaps)
+        logits[guided] = logits[guided].masked_fill(is_left_out(allowed, logits.shape[1]), -torch.inf)
+    return logits
 
 
 def _apply_top_k_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -28,3 +57,18 @@ def _apply_top_k_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
         is_dropped = sorted_probs.cumsum(-1) - sorted_probs >= sampling.top_p
         logits = logits.masked_fill(is_dropped.scatter(-1, order, is_dropped), -torch.inf)
     return logits
+
+
+def _record_kept_sets(log_probs: Tensor, rows: Sequence[RunningRequest]) -> None:
+    if wanted := [index for index, row in enumerate(rows) if row.needs_kept_sets]:
+        bitmaps = kept_bitmaps(log_probs)[wanted].cpu().numpy().view(np.int32)
+        for index, kept in zip(wanted, encode_sets(bitmaps), strict=True):
+            rows[index].add_kept_set(kept)
+
+
+def _record_top_log_probs(log_probs: Tensor, rows: Sequence[RunningRequest]) -> None:
+    if most := max(row.request.top_log_probs for row in rows):
+        values, ids = log_probs.topk(min(most, log_probs.shape[1]))
+        for row, row_ids, row_values in zip(rows, ids.tolist(), values.tolist(), strict=True):
+            if row.request.top_log_probs:
+                row.add_top_log_probs(row_ids, row_values)

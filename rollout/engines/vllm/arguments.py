@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from config.schema import DataConfig
+from config.schema import ROLLOUT, DataConfig
 from rollout.engines.memory import FP32_BYTES, cached_numbers_per_token
 from rollout.engines.settings import EngineSettings
 from rollout.models.files import quantization_of
@@ -21,6 +21,7 @@ CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32
 CPU_WORKER = "rollout.engines.vllm.cpu_worker.CpuWorker"
 LONGEST_SOCKET_FOLDER = 64
+LOG_PROBS_MODE = "processed_logprobs"
 TEMPERATURES = (0.01, 2.0)
 # Rounding a router's weights to fp8 would change which experts a token gets.
 ROUTERS = ("*.gate", "*router")
@@ -55,7 +56,7 @@ def vllm_arguments(
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
+        "logprobs_mode": LOG_PROBS_MODE,
         "seed": settings.seed + rank // rollout.tensor_model_parallel_size,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
@@ -115,6 +116,15 @@ def vllm_arguments(
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS, "worker_cls": CPU_WORKER}
     return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)
+
+
+def obstacle_to_kept_sets(arguments: dict[str, Any]) -> str | None:
+    """Return an argument with which vLLM samples by another path, where no set can be read."""
+    other_paths = ("speculative_config", "spec_method", "spec_model", "enable_batch_sharded_sampling")
+    given = [name for name in other_paths if arguments.get(name)]
+    if arguments.get("logprobs_mode", LOG_PROBS_MODE) != LOG_PROBS_MODE:
+        given.append("logprobs_mode")
+    return f"{ROLLOUT}.engine_kwargs.vllm.{given[0]}" if given else None
 
 
 def _config_to_run(overrides: dict[str, Any], is_text_only: bool, config: Any) -> Any:

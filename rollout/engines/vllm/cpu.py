@@ -56,7 +56,7 @@ def record_experts(engine: Any, worker: Any) -> None:
         output = execute(scheduled, *args, **options)
         choices, end = capturer.snapshot_routing_data(scheduled.total_num_scheduled_tokens).numpy(), 0
         for row, request_id in enumerate(runner.input_batch.req_ids if len(choices) else ()):
-            chunks = engine.output_processor.request_states[request_id].routed_experts_chunks
+            chunks = engine.output_processor.request_states[request_id].routed_experts
             # A request that was preempted computes its earlier positions again.
             repeated = sum(map(len, chunks)) - runner.input_batch.num_computed_tokens_cpu[row]
             start, end = end, end + scheduled.num_scheduled_tokens[request_id]

@@ -38,7 +38,9 @@ def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     return index[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
-def _sampled_log_probs(log_probs: Tensor, _top_count: int, token_ids: Tensor) -> LogprobsTensors:
-    """Gather each sampled token's log-prob. vLLM would also count the likelier tokens, a rank that nothing reads."""
-    column = token_ids[:, None]
-    return LogprobsTensors(column.int(), log_probs.gather(-1, column), torch.ones_like(token_ids))
+def _sampled_log_probs(log_probs: Tensor, top_count: int, token_ids: Tensor) -> LogprobsTensors:
+    """Gather the log-probs of the sampled and the likeliest tokens, but no rank, which nothing reads."""
+    ids = token_ids[:, None]
+    if top_count:
+        ids = torch.cat([ids, log_probs.topk(top_count).indices], dim=1)
+    return LogprobsTensors(ids.int(), log_probs.gather(-1, ids), torch.ones_like(token_ids))

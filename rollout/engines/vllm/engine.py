@@ -16,9 +16,14 @@ from config.errors import first_line
 from config.log import log
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Part, Request, require_weights
+from rollout.engines.grammars import Grammars, Guide
+from rollout.engines.running import RunningRequest
 from rollout.engines.vllm import cpu as vllm_cpu
+from rollout.engines.vllm.arguments import obstacle_to_kept_sets
 from rollout.engines.vllm.block_hashes import quick_hasher
+from rollout.engines.vllm.guides import attach_guide
 from rollout.engines.vllm.images import VllmImageInputs
+from rollout.engines.vllm.kept_sets import returning_kept_sets
 from rollout.engines.vllm.outputs import Outputs
 from rollout.engines.vllm.reload import reload_weights
 from rollout.engines.vllm.toolkit import avoid_kernels_that_need_nvcc
@@ -34,8 +39,8 @@ class VllmEngine:
     uses_checkpoint_names = True
     working_bytes = 0.0
 
-    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device) -> None:
-        self._spec = spec
+    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device, grammars: Grammars) -> None:
+        self._spec, self._grammars = spec, grammars
         self.version: int | None = None
         self._on_cpu, arguments = device.type == "cpu", dict(arguments)
         records_by_hand = self._on_cpu and arguments.pop("enable_return_routed_experts", False)
@@ -62,6 +67,7 @@ class VllmEngine:
         # Only a replica's first rank returns the chosen experts, but each has a scheduler, which would insist on them.
         if not get_tp_group().is_first_rank:
             self._core.scheduler.aux_output_connector = None
+        self._obstacle = obstacle_to_kept_sets(arguments)
         self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
 
     def add(self, request: Request) -> None:
@@ -75,7 +81,7 @@ class VllmEngine:
             seed=request.seed,
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,  # Otherwise vLLM would add stop ids of its own.
-            logprobs=0,
+            logprobs=request.top_log_probs,
             detokenize=False,
             skip_clone=True,
         )
@@ -83,29 +89,36 @@ class VllmEngine:
         # Requests that run through a load keep their blocks, and the salt hides those from all later requests.
         prompt["cache_salt"] = str(self._loads)
         processed = self._engine.input_processor.process_inputs("", prompt, parameters, supported_tasks=("generate",))
-        processed.request_id = self._outputs.open(request.id)
+        state = RunningRequest(request, self._guide(request))
+        # A refused request runs one step without its constraint, and then ends with its error.
+        state.needs_kept_sets &= not state.error
+        processed.request_id = self._outputs.open(state)
         self._client.add_request(processed)
+        if state.guide and not state.error:
+            attach_guide(self._core.scheduler, processed.request_id, state.guide)
 
     def step(self) -> list[Completion]:
         if not self._outputs.request_states:
             self._unread.clear()
             return []
-        return self._outputs.take(*(self._unread.popleft() if self._unread else self._step_core()))
+        ended = self._outputs.take(*(self._unread.popleft() if self._unread else self._step_core()))
+        self._abort([completion.id for completion in ended if completion.error])
+        self._outputs.close(completion.id for completion in ended)
+        return ended
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        return {state.id: state.token_ids for state in self._outputs.states(ids)}
+        return {state.request.id: state.tokens.token_ids for state in self._outputs.states(ids)}
 
     def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        return [state.tokens.part(counts[state.id]) for state in self._outputs.states(counts)]
+        return [state.tokens.part(counts[state.request.id]) for state in self._outputs.states(counts)]
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
-        return [state.completion(Finish.PAUSED) for state in self._outputs.states(ids) if state.token_ids]
+        states = self._outputs.states(ids)
+        return [state.completion(Finish.PAUSED) for state in states if state.tokens.token_ids]
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         paused = self.progress(ids)
-        # Given several, vLLM frees their blocks in the order of a set, which differs between the ranks of a replica.
-        for name in self._outputs.close(ids):
-            self._client.abort_requests([name])
+        self._abort(ids)
         return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -147,8 +160,20 @@ class VllmEngine:
             log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
         del self._engine, self._client, self._core
 
+    def _guide(self, request: Request) -> Guide | None:
+        if request.constraint and self._obstacle:
+            return self._grammars.refusal(f"vLLM cannot follow a constraint with {self._obstacle}")
+        return self._grammars.guide(request)
+
+    def _abort(self, ids: Sequence[int]) -> None:
+        # Given several, vLLM frees their blocks in the order of a set, which differs between the ranks of a replica.
+        for name in self._outputs.close(ids):
+            self._client.abort_requests([name])
+
     def _step_core(self) -> tuple[list[Any], int]:
-        with self._eager_on_cpu():
+        runner = self._core.model_executor.driver_worker.model_runner
+        recording = returning_kept_sets(runner) if self._outputs.needing_kept_sets else nullcontext()
+        with self._eager_on_cpu(), recording:
             return self._client.get_output().outputs, require_weights(self)
 
     def _finish_steps_in_flight(self) -> None:

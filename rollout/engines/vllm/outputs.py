@@ -5,80 +5,89 @@ vLLM's own output processor builds a dict and an object for each token, which co
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from vllm.v1.engine import FinishReason
 
-from rollout.batch import Array, Finish
+from rollout.batch import Finish
 from rollout.engines.base import Completion
+from rollout.engines.running import RunningRequest
+from rollout.engines.vllm.kept_sets import bitmaps_in
+from rollout.kept_sets import encode_sets
 
 FINISH_REASONS = {FinishReason.STOP: Finish.STOP, FinishReason.LENGTH: Finish.LENGTH}
-
-
-@dataclass(slots=True)
-class RequestState:
-    """What a request has sampled so far."""
-
-    id: int
-    token_ids: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routed_experts_chunks: list[Array] = field(default_factory=list)
-
-    @property
-    def tokens(self) -> Completion:
-        return Completion(self.id, self.token_ids, self.log_probs, Finish.PAUSED, self.versions)
-
-    def completion(self, finish: Finish) -> Completion:
-        choices = np.concatenate(self.routed_experts_chunks) if self.routed_experts_chunks else None
-        if choices is not None and choices.dtype == np.uint16:  # torch has few operations for that type.
-            choices = choices.view(np.int16)
-        return Completion(self.id, self.token_ids[:], self.log_probs[:], finish, self.versions[:], choices)
 
 
 class Outputs:
     """The unfinished requests of an engine. This takes the place of vLLM's output processor."""
 
     def __init__(self) -> None:
-        self.request_states: dict[str, RequestState] = {}
+        self.request_states: dict[str, RunningRequest] = {}
         """The requests by the names under which vLLM knows them."""
+        self.needing_kept_sets = 0
+        """How many of them need kept sets."""
         self._names: dict[int, str] = {}
         self._numbers = itertools.count()
 
-    def open(self, request_id: int) -> str:
+    def open(self, state: RunningRequest) -> str:
         """Return a new name for a request. Its id may have been aborted with a step still in flight."""
-        name = self._names[request_id] = f"{next(self._numbers):012d}"
-        self.request_states[name] = RequestState(request_id)
+        name = self._names[state.request.id] = f"{next(self._numbers):012d}"
+        self.request_states[name] = state
+        self.needing_kept_sets += state.needs_kept_sets
         return name
 
     def close(self, ids: Iterable[int]) -> list[str]:
         """Forget those of these requests that are unfinished, and return their names, the oldest first."""
         names = sorted(self._names.pop(request_id) for request_id in ids if request_id in self._names)
         for name in names:
-            del self.request_states[name]
+            self.needing_kept_sets -= self.request_states.pop(name).needs_kept_sets
         return names
 
-    def states(self, ids: Iterable[int]) -> list[RequestState]:
+    def states(self, ids: Iterable[int]) -> list[RunningRequest]:
         """Return the states of those of these requests that are unfinished."""
         return [self.request_states[self._names[request_id]] for request_id in ids if request_id in self._names]
 
     def take(self, outputs: list[Any], version: int) -> list[Completion]:
-        """Add the outputs of a step that ran on this version of the weights, and return the requests that it ended."""
+        """Add the outputs of a step that ran on this version of the weights, and return the requests that ended.
+
+        They are still open. vLLM does not know yet that those with an error have ended.
+        """
+        known = [(state, output) for output in outputs if (state := self.request_states.get(output.request_id))]
+        if self.needing_kept_sets:
+            _add_kept_sets(known)
         ended = []
-        for output in outputs:
-            if not (state := self.request_states.get(output.request_id)):
-                continue
-            for position, token in enumerate(output.new_token_ids):
-                state.token_ids.append(token)
-                state.log_probs.append(output.new_logprobs.logprobs.item(position, 0))
-                state.versions.append(version)
-            if output.routed_experts is not None:
-                state.routed_experts_chunks.append(output.routed_experts)
-            if (reason := output.finish_reason) is not None:
+        for state, output in known:
+            _add_tokens(state, output, version)
+            if state.error:
+                ended.append(state.completion(Finish.STOP))
+            elif (reason := output.finish_reason) is not None:
                 if reason not in FINISH_REASONS:
-                    raise RuntimeError(f"vLLM ended request {state.id} with the reason {str(reason)!r}.")
+                    raise RuntimeError(f"vLLM ended request {state.request.id} with the reason {str(reason)!r}.")
                 ended.append(state.completion(FINISH_REASONS[reason]))
-        self.close(completion.id for completion in ended)
         return ended
+
+
+def _add_tokens(state: RunningRequest, output: Any, version: int) -> None:
+    """Read an output, whose log-probs have a column for the sampled token and then the likeliest."""
+    scored = output.new_logprobs
+    for position, token in enumerate(output.new_token_ids):
+        state.add_token(token, scored.logprobs.item(position, 0), version)
+        if state.request.top_log_probs:
+            log_probs = scored.logprobs[position, 1:].tolist()
+            token_ids = scored.logprob_token_ids[position, 1 : 1 + len(log_probs)].tolist()
+            state.add_top_log_probs(token_ids, log_probs)
+    if output.routed_experts is not None:
+        state.routed_experts.append(output.routed_experts)
+
+
+def _add_kept_sets(known: list[tuple[RunningRequest, Any]]) -> None:
+    """Encode the sets of a whole step at once, which is much quicker than one by one."""
+    states, bitmaps = [], []
+    for state, output in known:
+        if state.needs_kept_sets and output.new_token_ids:
+            states += [state] * len(output.new_token_ids)
+            bitmaps.append(bitmaps_in(output.new_logprobs))
+    if states:
+        for state, kept in zip(states, encode_sets(np.concatenate(bitmaps)), strict=True):
+            state.add_kept_set(kept)
