@@ -38,7 +38,7 @@ class _Tags:
         properties, required = schema.get("properties") or {}, schema.get("required") or ()
         names = [*dict.fromkeys([*(name for name in properties if name in required), *required])]
         needed = [self._argument(name, properties.get(name), schema) for name in names]
-        others = [self._argument(*item, schema) for item in properties.items() if item[0] not in names]
+        others = [self._argument(name, own, schema) for name, own in properties.items() if name not in names]
         if not (needed or others):
             return Text(self.without_arguments)
         parts = [opening, needed[0] if needed else OneOf(tuple(others))]

@@ -158,7 +158,7 @@ BODIES = {
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": "auto",
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
-        **{"stop": ["z"], "n": 1, "max_tokens": 99, "reasoning_effort": "low", "temperature": 1, "model": "a"},
+        "stop": ["z"], "n": 1, "max_tokens": 99, "reasoning_effort": "low", "temperature": 1, "model": "a",
     },
     "responses": {
         "input": [
@@ -169,7 +169,7 @@ BODIES = {
         ],
         "tools": [{"type": "namespace", "name": "b", "tools": [{"type": "custom", "name": "add"}]}],
         "tool_choice": {"type": "custom", "name": "b__add"},
-        **{"instructions": "a", "stream": True, "include": [], "previous_response_id": None},
+        "instructions": "a", "stream": True, "include": [], "previous_response_id": None,
     },
     "messages": {
         "messages": [
@@ -178,7 +178,7 @@ BODIES = {
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": PARTS}]},
         ],
         "tools": [{"name": "add", "input_schema": SCHEMA}],
-        **{"system": PARTS, "thinking": {"type": "adaptive"}, "stream": True},
+        "system": PARTS, "thinking": {"type": "adaptive"}, "stream": True,
     },
 }
 WRONG = [None, 7, "\ud800", [[]], {"a": {}}, json.loads("[" * 400 + "]" * 400)]
