@@ -7,6 +7,7 @@ from rollout.agents.chat import Chat, Message, is_same, text_of
 from rollout.agents.encoding import ChatEncoder, Encoded, TooLongError, with_row_images
 from rollout.agents.history import Turn, Written, as_sent
 from rollout.episodes import Episode
+from rollout.replies import PROMPT_END_TOKENS, opened_tags
 
 
 class Prepared(NamedTuple):
@@ -24,6 +25,20 @@ class Prepared(NamedTuple):
     """Whether the tokens end inside the last message, so that the model goes on with it."""
 
 
+class Asked(NamedTuple):
+    """A request that is ready for the engine."""
+
+    chat: Chat
+    prepared: Prepared
+    variables: dict[str, Any]
+    stands_alone: bool
+    """Whether it is stored whole, and shares nothing with earlier contexts."""
+    opening: str
+    """The tags with which its tokens have begun the reply."""
+    beginning: str
+    """The text of the reply that the model goes on with."""
+
+
 @dataclass(frozen=True)
 class ContextWriter:
     """The contexts of one episode. A text far over `limit` tokens raises `TooLongError`."""
@@ -39,6 +54,14 @@ class ContextWriter:
 
     def variables_of(self, chat: Chat) -> dict[str, Any]:
         return self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+
+    def asked(self, chat: Chat, prepared: Prepared, stands_alone: bool) -> Asked:
+        prompt_end = prepared.tokens.token_ids[-PROMPT_END_TOKENS:]
+        opening, beginning = opened_tags(self.encoder.tokenizer.backend.decode(prompt_end)), ""
+        if prepared.ends_in_reply:
+            own = prepared.replies.get(len(prepared.messages) - 1)
+            beginning = own.whole if own else text_of(prepared.messages[-1])
+        return Asked(chat, prepared, self.variables_of(chat), stands_alone, opening, beginning)
 
     def require_plausible_size(self, messages: list[Message]) -> None:
         """Raise if there is so much that even comparing and rendering it would be a waste."""
@@ -86,6 +109,8 @@ class ContextWriter:
         return Prepared(self._encode(chat, sent), *known, parent, tuple(new.token_ids))
 
     def _keeps_history(self, parent: Turn, sent: list[Message]) -> bool:
+        if parent.has_withheld_calls:
+            return False
         *before, reply = as_sent(parent.messages, parent.without_thinking)
         return self.encoder.keeps_history(before, sent, "reasoning_content" in reply, parent.variables)
 

@@ -1,7 +1,6 @@
 """One episode in the agent service: its limits, its requests to the engine, and its record."""
 
 import asyncio
-import itertools
 import math
 import time
 from collections import deque
@@ -9,17 +8,17 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from config.schema import ROLLOUT, MultiTurnConfig
-from rollout.agents.chat import COMPLETES_PREVIOUS, Chat, Message, text_of
-from rollout.agents.contexts import ContextWriter, Prepared, is_unfinished
+from rollout.agents.chat import Chat, Message
+from rollout.agents.contexts import Asked, ContextWriter, Prepared, is_unfinished
 from rollout.agents.draft import Budget, Draft
 from rollout.agents.encoding import ChatEncoder, TooLongError
-from rollout.agents.exchanges import exchange_of
-from rollout.agents.history import Base, Turn, Written, base_of, cause_of_branch, extended_turn
+from rollout.agents.history import Turn, extended_turn
 from rollout.agents.interface import LimitReachedError, RefusedError, Reply, TooManyRequestsError
 from rollout.agents.reading import Reading, ReplyReader
+from rollout.agents.recorder import Recorder
 from rollout.agents.reply_forms import ReplyForms, unenforced_part
 from rollout.agents.thinking import is_left_open
 from rollout.agents.tool_calls import Parser, selected_tools
@@ -28,7 +27,7 @@ from rollout.agents.tree import TokenTree
 from rollout.batch import Finish
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, request_seed
-from rollout.replies import OPEN, PROMPT_END_TOKENS, opened_tags
+from rollout.replies import OPEN
 
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
 MAX_REFUSALS = 100
@@ -36,7 +35,10 @@ MAX_REFUSALS = 100
 NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
 TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
 NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
-CUT_BY_MAX_TOKENS = "agent/replies_cut_by_max_tokens"
+NOT_CONTINUED = (
+    "A request ends with a message of the assistant's, so a new turn follows it, as in OpenAI's "
+    "APIs. To continue it, send continue_final_message=true to /v1/chat/completions."
+)
 # A note may quote a request, so a model with a shell could otherwise fill the log.
 MAX_NOTES = 16
 Listener = Callable[[Draft], None]
@@ -71,18 +73,6 @@ class Submit(Protocol):
     ) -> Awaitable[Completion]: ...
 
 
-class _Asked(NamedTuple):
-    """A request that has been admitted."""
-
-    chat: Chat
-    prepared: Prepared
-    stands_alone: bool
-    opening: str
-    """The tags with which its tokens have begun the reply."""
-    beginning: str
-    """The text of the reply that the model goes on with."""
-
-
 class Conversation:
     """The requests of one episode, whichever way they arrive."""
 
@@ -97,7 +87,6 @@ class Conversation:
         self.row: dict[str, Any] = episode.row or {}
         self.context, self.tree, self.trace = context, TokenTree(episode.prompt), Trace()
         self.schemas = selected_tools(context.schemas, self.row["extra_info"])
-        self.turns: list[Turn] = []
         self.last_refusal: RefusedError | None = None
         """The refusal of the latest request, if it was refused."""
         self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
@@ -115,10 +104,8 @@ class Conversation:
         self._requests = self._in_flight = self._used_turns = 0
         self._is_full = self._has_restarted = False
         self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
-        self._reply_ends: list[int] = []
-        """The index in the row of each reply's last token."""
-        self._links: dict[Turn, tuple[Turn, list[int]]] = {}
-        """For a turn that extends another: that one, and the tokens that it has added."""
+        self._recorder = Recorder(self.tree, self.trace, self._writer.row_messages)
+        self.turns = self._recorder.turns
 
     @property
     def has_turns_left(self) -> bool:
@@ -216,11 +203,7 @@ class Conversation:
             raise RefusedError(f"A turn's reward must be a finite number, and is {reward!r:.60}.")
         if not self.turns:
             raise RefusedError("There is no reply to reward yet.")
-        last = self._reply_ends[reply]
-        self.tree.turn_rewards[last] = self.tree.turn_rewards.get(last, 0) + reward
-        self.trace.exchanges[reply]["reward"] = float(self.tree.turn_rewards[last])
-        self.trace.turn_rewards.append(float(reward))
-        self.trace.rewards_turns = True
+        self._recorder.add_reward(float(reward), reply)
 
     def note(self, text: str) -> None:
         """Tell the user about a request, once."""
@@ -232,18 +215,7 @@ class Conversation:
 
         A reward function then still sees all that the model wrote, such as its earlier thinking.
         """
-        if not self.turns:
-            return None
-        turn, parts = self.turns[-1], list[list[int]]()
-        while turn in self._links:
-            turn, added_ids = self._links[turn]
-            parts.insert(0, added_ids)
-        ids = [*turn.tokens().token_ids, *itertools.chain.from_iterable(parts)]
-        if ids == self.turns[-1].tokens().token_ids:
-            return None
-        mask, places = self.tree.transcript.mask, turn.context.row_indices
-        first = next(index for index, place in enumerate(places) if place >= 0 and mask[place])
-        return ids[first:]
+        return self._recorder.written_response() if self.turns else None
 
     def _limit_reached(self) -> str | None:
         limits, trace = self.context.limits, self.trace
@@ -289,10 +261,12 @@ class Conversation:
         self._drop_unknown_effort(chat)
         parent = extended_turn(self.turns, messages)
         ends_with_reply = parent is not None and len(parent.messages) == len(messages)
+        is_finished = ends_with_reply and parent is not None and parent.has_ended
+        may_continue = is_unfinished(messages) and not (is_finished or writer.is_the_prompt(chat, messages))
         if chat.continues is None:
-            is_finished = ends_with_reply and parent and parent.has_ended
-            is_the_prompt = writer.is_the_prompt(chat, messages)
-            chat.continues = is_unfinished(messages) and not (is_finished or is_the_prompt)
+            chat.continues = may_continue
+        elif may_continue and not chat.continues:
+            self.note(NOT_CONTINUED)
         if chat.continues and ends_with_reply:
             parent = extended_turn(self.turns, messages[:-1])
         return writer.after(chat, messages, parent) if parent else writer.first(chat, messages)
@@ -307,7 +281,7 @@ class Conversation:
     async def _answer(
         self, chat: Chat, prepared: Prepared, listener: Listener | None = None, stands_alone: bool = False
     ) -> list[Reply]:
-        asked = self._asked(chat, prepared, stands_alone)
+        asked = self._writer.asked(chat, prepared, stands_alone)
         drafts = self._admit(asked)
         tasks = [asyncio.create_task(self._sample(draft, listener)) for draft in drafts]
         try:
@@ -321,17 +295,7 @@ class Conversation:
             self._record(asked, draft, reading)
         return [reading.reply for reading in readings]
 
-    def _asked(self, chat: Chat, prepared: Prepared, stands_alone: bool) -> _Asked:
-        prompt_end = prepared.tokens.token_ids[-PROMPT_END_TOKENS:]
-        opening = opened_tags(self.context.encoder.tokenizer.backend.decode(prompt_end))
-        beginning = ""
-        if prepared.ends_in_reply:
-            index = len(prepared.messages) - 1
-            is_own = index in prepared.replies
-            beginning = prepared.replies[index].whole if is_own else text_of(prepared.messages[index])
-        return _Asked(chat, prepared, stands_alone, opening, beginning)
-
-    def _admit(self, asked: _Asked) -> list[Draft]:
+    def _admit(self, asked: Asked) -> list[Draft]:
         """Charge a request's turn and its added tokens, and return a draft for each choice."""
         chat, sampling, context = asked.chat, self._sampling, self.context
         token_ids, images = asked.prepared.tokens
@@ -377,7 +341,7 @@ class Conversation:
         draft.settle(reading.reply.completion_tokens)
         return reading
 
-    def _abandon(self, asked: _Asked, drafts: list[Draft]) -> None:
+    def _abandon(self, asked: Asked, drafts: list[Draft]) -> None:
         """Record what a client has read before it left, since it may act on that. Refund the rest."""
         for draft in drafts:
             draft.settle(draft.shown)
@@ -398,41 +362,10 @@ class Conversation:
         if chat.json_schema and (cause := unenforced_part(chat.json_schema)):
             self.note(f"A part of the agent's JSON schema is not enforced: {cause}")
 
-    def _record(self, asked: _Asked, draft: Draft, reading: Reading) -> None:
-        trace, reply, prepared = self.trace, reading.reply, asked.prepared
-        known = len(self.tree.contexts)
-        context, shared = self.tree.add(prepared.tokens, reading.completion, asked.stands_alone)
-        messages, replies = _with_reply(asked, draft.reader, reply)
-        base = Base() if asked.stands_alone else base_of(self.turns, messages[:-1])
-        length = reply.prompt_tokens + reply.completion_tokens
-        variables = self._writer.variables_of(asked.chat)
-        turn = Turn(messages, variables, replies, context, length, base, prepared.without_thinking, reading.has_ended)
-        if 0 < known < len(self.tree.contexts):
-            cause = "it restarts" if base.turn is None else cause_of_branch(self.turns[base.turn], turn)
-            cause = "it is another choice for the same request" if draft.index else cause
-            branch = {"request": trace.replies + 1, "cause": cause, "tokens": reply.prompt_tokens, "shared": shared}
-            trace.branches.append(branch)
-        trace.inputs += bool(trace.replies and shared < reply.prompt_tokens and not draft.index)
-        trace.replies += 1
+    def _record(self, asked: Asked, draft: Draft, reading: Reading) -> None:
         finish = self._finish_of(asked.chat, reading)
         self._is_full = finish == "length"
-        if finish == "max_tokens":
-            trace.counts[CUT_BY_MAX_TOKENS] += 1
-        exchange = exchange_of(
-            turn,
-            self.turns,
-            text=reply.text + (reply.stop or ""),
-            finish=finish,
-            branch=self.tree.contexts.index(context),
-            prompt_tokens=reply.prompt_tokens,
-            sampled_tokens=reply.completion_tokens,
-        )
-        trace.exchanges.append(exchange)
-        self.turns.append(turn)
-        self._reply_ends.append(len(self.tree.transcript.token_ids) - 1)
-        if prepared.parent:
-            self._links[turn] = prepared.parent, [*prepared.added_ids, *reading.completion.token_ids]
-        self._show_to_rewards(turn, asked.opening)
+        self._recorder.add(asked, draft, reading, finish)
 
     def _finish_of(self, chat: Chat, reading: Reading) -> str:
         reply = reading.reply
@@ -441,27 +374,3 @@ class Conversation:
         length = reply.prompt_tokens + reply.completion_tokens
         has_room = self._budget.left > 0 and length < (self._sampling.context_length or math.inf)
         return "max_tokens" if reply.completion_tokens == chat.max_tokens and has_room else "length"
-
-    def _show_to_rewards(self, turn: Turn, opening: str) -> None:
-        trace, own = self.trace, self._writer.row_messages
-        trace.is_restarted = not (len(own) <= min(turn.replies) and turn.agreement(own) == len(own))
-        skipped = 0 if trace.is_restarted else len(own)
-        trace.messages = turn.as_written()[skipped:]
-        trace.sampled, trace.opening = [index - skipped for index in turn.replies], opening
-
-
-def _with_reply(asked: _Asked, reader: ReplyReader, reply: Reply) -> tuple[list[Message], dict[int, Written]]:
-    """Return a turn's messages and replies. A beginning that the agent gave is part of the reply."""
-    prepared, beginning = asked.prepared, asked.beginning
-    is_open = reader.is_open and not is_left_open(beginning)
-    held, earlier = reader.held_message(reply, beginning, is_open), prepared.messages
-    text, given = reply.text, reply.message
-    if asked.chat.continues:
-        earlier, text = earlier[:-1], beginning + text
-        given = given | {"content": beginning + given["content"]}
-    elif prepared.ends_in_reply:
-        held[COMPLETES_PREVIOUS] = True
-    stop = reply.stop or ""
-    as_text = [{"role": "assistant", "content": content} for content in (text, text + stop)]
-    written = Written(text + stop, (given, *as_text), beginning + reply.text + stop)
-    return [*earlier, held], prepared.replies | {len(earlier): written}

@@ -207,6 +207,8 @@ class ChatEncoder:
                 in_order = next(unanswered, None)  # The answers of Tandem's own loop have no ids.
                 if call := calls.get(own["tool_call_id"]) if "tool_call_id" in own else in_order:
                     own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
+            if "reasoning_content" in own:
+                own["reasoning"] = own["reasoning_content"]
             # This is gpt-oss's name for it, and that template refuses a call that has both thinking and content.
             if "reasoning_content" in own and not (sent_calls and own["content"]):
                 own["thinking"] = own["reasoning_content"]

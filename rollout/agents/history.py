@@ -50,6 +50,8 @@ class Turn:
     """The indices of the replies whose thinking the request has left out."""
     has_ended: bool
     """Whether the model ended the reply itself."""
+    has_withheld_calls: bool
+    """Whether the reply has more calls than the request allowed, so that its message lacks some."""
 
     def tokens(self) -> Encoded:
         return self.context.start(self.length)
@@ -135,6 +137,8 @@ def cause_of_branch(nearest: Turn, turn: Turn) -> str:
         return f"it changes {', '.join(sorted(changed))}"
     if index < len(held):
         return "it repeats an earlier request, as a retry does"
+    if nearest.has_withheld_calls:
+        return "the model wrote more calls than the request allowed"
     if turn.without_thinking != nearest.without_thinking and messages[-1]["role"] != "user":
         return "it leaves out the model's earlier thinking"
     return "the chat template writes the earlier turns anew"

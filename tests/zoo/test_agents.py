@@ -39,7 +39,8 @@ def test_a_history_with_a_call_is_written_as_the_template_writes_it_and_then_ext
         assert (reply["content"], reply["tool_calls"][0]["function"]["name"]) == ("", "probe_tool")
         messages += [reply, {"role": "tool", "content": "Bergen", "tool_call_id": reply["tool_calls"][0]["id"]}]
         say()
-    assert "Bergen" in tokenizer.backend.decode(episode.requests[1].prompt_ids) and not episode.trace.branches
+    assert "Bergen" in tokenizer.backend.decode(episode.requests[1].prompt_ids)
+    assert len(episode.trace.branches) == (family == "r1_distill"), "only it rewrites an earlier tool's turn"
     assert_each_token_is_trained_once_in_its_context(episode)
 
 

@@ -114,6 +114,16 @@ def test_a_response_and_its_items_can_be_referred_to(folder):
     assert not episode.trace.branches
 
 
+def test_chat_completions_continues_a_message_on_request_and_says_when_it_does_not(folder):
+    with open_episode(folder, ["a", "b"]) as episode:
+        messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+        create = functools.partial(openai_client(episode).chat.completions.create, model="any", messages=messages)
+        create(extra_body={"continue_final_message": True})
+        assert seen(episode).endswith("assistant\nIt is") and not episode.trace.notes
+        create()
+        assert seen(episode).endswith("assistant\n") and "continue_final_message" in episode.trace.notes[0]
+
+
 def test_langchain_knows_a_full_context(folder):
     from langchain_core.exceptions import ContextOverflowError
     from langchain_openai import ChatOpenAI
@@ -158,7 +168,12 @@ BODIES = {
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": "auto",
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
-        "stop": ["z"], "n": 1, "max_tokens": 99, "reasoning_effort": "low", "temperature": 1, "model": "a",
+        "stop": ["z"],
+        "n": 1,
+        "max_tokens": 99,
+        "reasoning_effort": "low",
+        "temperature": 1,
+        "model": "a",
     },
     "responses": {
         "input": [
@@ -169,7 +184,10 @@ BODIES = {
         ],
         "tools": [{"type": "namespace", "name": "b", "tools": [{"type": "custom", "name": "add"}]}],
         "tool_choice": {"type": "custom", "name": "b__add"},
-        "instructions": "a", "stream": True, "include": [], "previous_response_id": None,
+        "instructions": "a",
+        "stream": True,
+        "include": [],
+        "previous_response_id": None,
     },
     "messages": {
         "messages": [
@@ -178,7 +196,9 @@ BODIES = {
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": PARTS}]},
         ],
         "tools": [{"name": "add", "input_schema": SCHEMA}],
-        "system": PARTS, "thinking": {"type": "adaptive"}, "stream": True,
+        "system": PARTS,
+        "thinking": {"type": "adaptive"},
+        "stream": True,
     },
 }
 WRONG = [None, 7, "\ud800", [[]], {"a": {}}, json.loads("[" * 400 + "]" * 400)]

@@ -127,6 +127,14 @@ def test_added_messages_count_whether_or_not_the_thinking_stays(folder, keeps):
     assert reply.completion_tokens == 80 - len("<think>Hm.</think>7>") - len(added)
 
 
+def test_a_call_that_the_agent_does_not_get_leaves_the_context(folder):
+    with talking(folder, [call("add", a=1) + call("add", a=2), "Done."]) as episode:
+        message = episode.generate(QUESTION, tools=TOOLS, max_calls=1).message
+        messages = [*QUESTION, message, {"role": "tool", "content": "1"}]
+        episode.generate(messages, tools=TOOLS)
+        assert episode.seen() == served(episode, messages, tools=TOOLS)
+
+
 def test_a_last_message_of_the_assistants_is_continued(folder):
     with talking(folder, [" 7.", " sure.", "Hm.</think>8", "Again."]) as episode:
         episode.loop.add("assistant", "It is")
