@@ -1,20 +1,23 @@
-"""Recognise the columns that Tandem reads, whatever their letter case and outer spaces."""
+"""Recognise the columns that Tandem reads, whatever their letter case, spaces and hyphens."""
 
 import functools
+import re
 
 from config.schema import Config
 from trainer.data.marks import MARK_COLUMNS
 from trainer.data.rows import BadRowError, Row, TypedRow
 from trainer.data.sft_layouts import LAYOUT_COLUMNS
 
+SEPARATORS = re.compile(r"[\s_-]")
+
 
 def folded(name: object) -> str:
     """Return the form in which the names of two columns are compared."""
-    return str(name).strip().casefold()
+    return SEPARATORS.sub("", str(name)).casefold()
 
 
 class Headers:
-    """A renaming of columns such as `System` to the names that the run reads. Others keep theirs."""
+    """A renaming of columns such as `Data Source` to the names that the run reads. Others keep theirs."""
 
     def __init__(self, config: Config) -> None:
         data = config.data

@@ -6,8 +6,17 @@ from rollout.tokenizer import Messages
 from trainer.data.messages import ROLES
 from trainer.data.rows import BadRowError, Row, structured
 
-TRAINED = ("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight")
-TRAINED += ("train", "training", "trainable")
+TRAINED = (
+    "weight",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "loss_scale",
+    "loss_weight",
+    "train",
+    "training",
+    "trainable",
+)
 """The fields of a message in which 0 or false leaves it untrained."""
 UNTRAINED = ("masked",)
 """The fields in which 1 or true does."""

@@ -12,8 +12,7 @@ from trainer.data.column_types import OTHER, ColumnType
 from trainer.data.rows import Row, TypedRow, structured
 
 CALL_FIELDS = frozenset({"tool_calls", "function_call"})
-VALUE_KEYWORDS = ("default", "const", "minimum", "maximum", "multipleOf")
-VALUE_KEYWORDS += ("exclusiveMinimum", "exclusiveMaximum")
+VALUE_KEYWORDS = ("default", "const", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 VALUE_LIST_KEYWORDS = ("enum", "examples")
 UNCERTAIN = (
     "tool calls or schemas are stored as structs, which do not keep the order of their keys, 3 apart "
@@ -99,7 +98,7 @@ class ToolStructs:
             return node
         if isinstance(node, list):
             return [self._schema(item, kind.child()) for item in node]
-        fields = {}
+        fields: dict[str, Any] = {}
         for name, item in node.items():
             child = kind.child(name)
             if item is None:

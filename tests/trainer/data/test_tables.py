@@ -60,7 +60,7 @@ def contents(rows):
         ("a.csv", written(lineterminator="\r", quoting=csv.QUOTE_ALL).rstrip().encode(), []),
         ("a.csv", written([[*row, "", ""] for row in TABLE]).encode(), []),
         ("a.tsv", written(delimiter="\t").encode(), []),
-        ("case.csv", written([["Prompt", " ANSWER", "Data_Source "], *TABLE[1:]]).encode(), []),
+        ("case.csv", written([["Prompt", " ANSWER", "Data Source "], *TABLE[1:]]).encode(), []),
         ("spaces.csv", f"{written(TABLE[:2])}   \r\n{written(TABLE[2:])}".encode(), []),
         ("typed.csv", b'prompt, answer, data_source\n"Caf\xc3\xa9, ""two""\nlines?", 007,\nNA, 1.50, arithmetic', []),
         ("joined.csv", b"".join(written(TABLE[::step][:2]).encode("utf-8-sig") for step in (1, 2)), []),
