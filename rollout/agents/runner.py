@@ -20,6 +20,7 @@ from rollout.agents.interface import AgentFailedError, LimitReachedError
 from rollout.agents.loop import LoopConversation, Tools, use_tools
 from rollout.agents.outages import AgentOutageError, OutageRetries
 from rollout.agents.service.messages import Abandoned, Ended, Event
+from rollout.agents.trace import with_texts
 from rollout.batch import Array, Batch, Finish, objects
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.episodes import Episode, batch_of
@@ -169,9 +170,11 @@ class AgentRollout:
 
     async def _run_and_report(self, episode: Episode) -> None:
         try:
-            row = rows_of({episode.id: await self._retries.run(partial(self._run, episode))})
-            texts = objects(self._agents.context.encoder.tokenizer.decode(row.final_responses()))
-            self._report(Ended(episode.id, row.with_columns(texts=texts)))
+            conversation = await self._retries.run(partial(self._run, episode))
+            row, tokenizer = rows_of({episode.id: conversation}), self._agents.context.encoder.tokenizer
+            if written := conversation.written_response():
+                [conversation.trace.written_text] = tokenizer.decode([written])
+            self._report(Ended(episode.id, with_texts(row, tokenizer)))
         except Exception as error:  # This is Tandem's own, and the worker would otherwise wait for the episode.
             self._report(error)
         self._running.pop(episode.id, None)

@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout.batch import Batch, objects
+from rollout.tokenizer import Tokenizer
+
 FAULTS = ("malformed", "unknown", "exception", "timeout")
 """The ways in which a tool call can fail."""
 
@@ -28,6 +31,8 @@ class Trace:
     """Whether those can stand in for a final reward, even if there are none."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     """The messages of the last reply's context, without those of the row unless `is_restarted`."""
+    written_text: str | None = None
+    """The response as it was sampled, if the chat template has rewritten its earlier turns."""
     sampled: list[int] = field(default_factory=list)
     """The indices of the `messages` that the model wrote."""
     opening: str | None = None
@@ -72,3 +77,11 @@ class Trace:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def with_texts(batch: Batch, tokenizer: Tokenizer) -> Batch:
+    """Return the batch with the text of each response, which is what a reward function reads."""
+    texts = tokenizer.decode(batch.final_responses())
+    if batch.traces is not None:
+        texts = [trace.written_text or text for trace, text in zip(batch.traces, texts, strict=True)]
+    return batch.with_columns(texts=objects(texts))

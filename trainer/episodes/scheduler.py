@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from config.schema import Config
-from rollout.batch import Batch, Finish, objects, row_id
+from rollout.agents.trace import with_texts
+from rollout.batch import Batch, Finish, row_id
 from rollout.episodes import completions_of
 from trainer.cluster.rollout import Dispatch
 from trainer.console.bars import bar
@@ -153,7 +154,7 @@ class Scheduler(EpisodeSource):
             batch = batch.with_columns(prompts={group.id: group.prompt for group in self._buffer.groups.values()})
             paused, ended = batch.take(batch.finish == Finish.PAUSED), batch.take(batch.finish != Finish.PAUSED)
             self._note_paused([paused])
-            self._receive([ended.with_columns(texts=objects(self._prompts.tokenizer.decode(ended.final_responses())))])
+            self._receive([with_texts(ended, self._prompts.tokenizer)])
             earlier, is_over = completions_of(paused), set(ended.ids.tolist())
             episodes = [replace(one, earlier=earlier.get(one.id)) for one in episodes if one.id not in is_over]
         self._rollout.submit(episodes)

@@ -11,8 +11,11 @@ from rollout.agents.trace import Trace
 from rollout.batch import Batch, objects
 from rollout.tokenizer import Tokenizer
 from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
+from tests.rollout.agents.test_contexts import with_template
+from tests.support.agents import run_episodes
 from tests.support.launches import config_with
 from tests.support.models import architecture, byte_tokenizer, write_chat_model
+from tests.support.peers import needs_peers
 from trainer.data.examples import Example
 from trainer.episodes.scoring import Scorer, Scoring
 
@@ -214,3 +217,13 @@ def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path)
         scorer = Scorer(config, pool, bool, model=lambda examples, texts: np.array([10.0, np.nan]))
         batch = scorer.add_scores(batch_of(tokenizer, ("Q", "abc"), ("Q", "a")), scoring)
     assert (batch.scores.tolist(), batch.extras["reward_model"][0], "acc" in batch.extras) == ([7, 0], 10, False)
+
+
+@needs_peers
+def test_a_reward_reads_the_thinking_that_the_template_has_dropped(tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "def run(row, talk):\n    talk.generate()\n    talk.add('user', 'Sure?')\n    talk.generate()"
+    )
+    script = ["<think>\nHm.\n</think>\n\nIt is 7.", "Yes."]
+    batch, _, _ = run_episodes(with_template(tmp_path / "model", "qwen3"), [script], f"agent.path={tmp_path}/agent.py")
+    assert batch.traces[0].branches and all(text in batch.texts[0] for text in script)
