@@ -225,5 +225,5 @@ def test_a_reward_reads_the_thinking_that_the_template_has_dropped(tmp_path):
         "def run(row, talk):\n    talk.generate()\n    talk.add('user', 'Sure?')\n    talk.generate()"
     )
     script = ["<think>\nHm.\n</think>\n\nIt is 7.", "Yes."]
-    batch, _, _ = run_episodes(with_template(tmp_path / "model", "qwen3"), [script], f"agent.path={tmp_path}/agent.py")
+    batch, _, _ = run_episodes(with_template(tmp_path, "qwen3"), [script], f"agent.path={tmp_path}/agent.py")
     assert batch.traces[0].branches and all(text in batch.texts[0] for text in script)
