@@ -1,22 +1,44 @@
-"""Run a program that a model wrote. The limits contain accidents; docs/rewards.md says what they do not stop."""
+"""Run a program that a model wrote. docs/rewards.md says what the limits stop, and what they do not."""
 
+import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from config.findings import Finding
 from config.schema import CodeConfig
+from config.system.machine import STOP_SIGNALS
 from config.system.spawn import kill_group
 
-JAIL = Path(__file__).with_name("jail.py")
+HERE = Path(__file__).parent
+HARNESS_FILES = "assertions.py", "remote_objects.py", "plain_data.py"
+# The folder is on the path only until the harness is imported, since the answer may write there.
+HARNESS = """
+import sys
+sys.dont_write_bytecode = True
+sys.path.insert(0, ".")
+from harness.assertions import main
+del sys.path[0]
+main(sys.argv[1], int(sys.argv[2]))
+"""
 STDERR_TAIL_BYTES = 1500
 PROBE = """
 import os, socket
-print(socket.if_nameindex() == [(1, "lo")] and os.getpid() < 3, os.access("/", os.W_OK, effective_ids=True))
+def may_list(folder):
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return False
+is_isolated = socket.if_nameindex() == [(1, "lo")] and os.getpid() < 3
+print(is_isolated, may_list("/"), os.access("/", os.W_OK, effective_ids=True))
 """
 
 
@@ -27,43 +49,113 @@ class Outcome:
     output: str
     fault: str | None
     """Why the program failed, as a message for the model, or None if it succeeded."""
+    was_stopped: bool = False
+    """Whether it has died of a signal that a scheduler sends to a whole job."""
 
 
 def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
     """Run Python source in a temporary folder, within the limits, and with a minimal environment."""
-    with (
-        tempfile.TemporaryDirectory(prefix="tandem-code-", ignore_cleanup_errors=True) as folder,
-        tempfile.TemporaryFile() as input_file,
-        tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile() as errors,
-    ):
-        program = Path(folder, "program.py")
-        program.write_bytes(source.encode(errors="replace"))
-        program.chmod(0o644)
+    return _unless_stopped(functools.partial(_run_program, source, stdin, limits, _readable_paths()))
+
+
+def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeConfig) -> Outcome:
+    """Run an answer and its tests in a process each, and return the outcome of the tests. See assertions.py."""
+    files = {f"harness/{name}": (HERE / name).read_text("utf-8") for name in HARNESS_FILES}
+
+    def run() -> Outcome:
+        ends = socket.socketpair()
+        with ends[0], ends[1], _folder(files | {"program.py": HARNESS}) as folder:
+            start = functools.partial(_started, folder, limits=limits, readable=_readable_paths())
+            with (
+                start(json.dumps(answer), role="answer", connection=ends[0]),
+                start(json.dumps(tests), role="tests", connection=ends[1]) as wait,
+            ):
+                return wait()
+
+    return _unless_stopped(run)
+
+
+def _unless_stopped(run: Callable[[], Outcome]) -> Outcome:
+    outcome = run()
+    return run() if outcome.was_stopped else outcome
+
+
+def _run_program(source: str, stdin: str, limits: CodeConfig, readable: Sequence[str] | None) -> Outcome:
+    with _folder({"program.py": source}) as folder, _started(folder, stdin, limits, readable) as wait:
+        return wait()
+
+
+@functools.cache
+def _readable_paths() -> list[str] | None:
+    """Return what a program needs to read, or None if this Python does not run with so little."""
+    prefixes = "/", "/usr", "/usr/local", sys.prefix, sys.base_prefix
+    paths = [f"{prefix}/{name}" for prefix in prefixes for name in ("bin", "lib", "lib64", "share", "pyvenv.cfg")]
+    paths += ["/etc/ld.so.cache", "/etc/localtime", "/etc/passwd", "/sys/devices/system/cpu", "/nix/store"]
+    paths += ["/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/dev/urandom", "/dev/random"]
+    paths += filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    probe = functools.partial(_run_program, "import ctypes, decimal, hashlib, numpy", "", CodeConfig(timeout_s=60))
+    return None if probe(paths).fault and not probe(None).fault else paths
+
+
+@contextmanager
+def _folder(files: dict[str, str]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="tandem-code-", ignore_cleanup_errors=True) as folder:
+        for name, text in files.items():
+            file = Path(folder, name)
+            if not file.parent.exists():
+                file.parent.mkdir()
+                file.parent.chmod(0o755)
+            file.write_bytes(text.encode(errors="replace"))
+            file.chmod(0o644)
+        yield folder
+
+
+@contextmanager
+def _started(
+    folder: str,
+    stdin: str,
+    limits: CodeConfig,
+    readable: Sequence[str] | None,
+    role: str = "",
+    connection: socket.socket | None = None,
+) -> Iterator[Callable[[], Outcome]]:
+    """Start the folder's program, and give a function that waits for it. The program takes over the `connection`."""
+
+    def wait() -> Outcome:
+        try:
+            status = process.wait(limits.timeout_s)
+        except subprocess.TimeoutExpired:
+            status = None
+        printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
+        start = max(0, os.fstat(errors.fileno()).st_size - STDERR_TAIL_BYTES)
+        stderr = os.pread(errors.fileno(), STDERR_TAIL_BYTES, start).decode(errors="replace").replace(f"{folder}/", "")
+        fault = _fault(status, len(printed), stderr.strip(), limits)
+        was_stopped = any(status in (-number, 128 + number) for number in STOP_SIGNALS)
+        return Outcome(printed.decode(errors="replace"), fault, was_stopped)
+
+    with tempfile.TemporaryFile() as input_file, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         input_file.write(stdin.encode(errors="replace"))
         input_file.seek(0)
         environment = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
         if "LD_LIBRARY_PATH" in os.environ:
             environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+        jail = [sys.executable, "-I", "-S", str(HERE / "jail.py"), json.dumps(vars(limits)), json.dumps(readable)]
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", JAIL, json.dumps(vars(limits))],
+            [*jail, role, str(connection.fileno())] if connection else jail,
             stdin=input_file,
             stdout=output,
             stderr=errors,
+            pass_fds=[connection.fileno()] if connection else [],
             cwd=folder,
             env=environment,
             start_new_session=True,
         )
         try:
-            status = process.wait(limits.timeout_s)
-        except subprocess.TimeoutExpired:
-            status = None
+            if connection:
+                connection.close()
+            yield wait
         finally:
             kill_group(process)
-        printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
-        start = max(0, os.fstat(errors.fileno()).st_size - STDERR_TAIL_BYTES)
-        stderr = os.pread(errors.fileno(), STDERR_TAIL_BYTES, start).decode(errors="replace").replace(f"{folder}/", "")
-    return Outcome(printed.decode(errors="replace"), _fault(status, len(printed), stderr.strip(), limits))
 
 
 def _fault(status: int | None, output_bytes: int, stderr: str, limits: CodeConfig) -> str | None:
@@ -84,12 +176,14 @@ def protection_finding(limits: CodeConfig) -> Finding:
     if outcome.fault:
         fix = "Raise the limits under reward.code_execution."
         return Finding("sandbox", "fail", f"Even an empty program fails: {outcome.fault.splitlines()[-1]} {fix}")
-    is_isolated, is_root = (word == "True" for word in outcome.output.split())
+    is_isolated, sees_files, is_root = (word == "True" for word in outcome.output.split())
     gaps = []
     if not is_isolated:
         gaps.append("can reach the network and signal your processes, as this machine allows no user namespaces")
-    if is_root:
+    if sees_files:
+        gaps.append("can read your files, the data's answers among them, as Landlock cannot be used here")
+    if sees_files and is_root:
         gaps.append("can change root's files, as root alone can read this Python")
     if gaps:
         return Finding("sandbox", "warn", f"The model's code {', and '.join(gaps)}. Run in a disposable container.")
-    return Finding("sandbox", "pass", "The model's code runs without network, within its limits.")
+    return Finding("sandbox", "pass", "The model's code runs without network or your files, within its limits.")

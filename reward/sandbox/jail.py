@@ -6,20 +6,23 @@ import math
 import os
 import resource
 import signal
+import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET, CLONE_NEWIPC = 0x10000000, 0x20000000, 0x40000000, 0x08000000
 PR_SET_PDEATHSIG, PR_SET_NO_NEW_PRIVS = 1, 38
+LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
+EXECUTE, WRITE_FILE, READ_FILE, READ_FOLDER, TRUNCATE = 1, 2, 4, 8, 1 << 14
 NOBODY = 65534
 libc = ctypes.CDLL(None)
 
 
-def main(limits: dict) -> None:
+def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None:
     """Enter new namespaces where the machine allows it, apply the limits, and replace this process with the program.
 
-    `limits` holds the fields of `CodeConfig`.
+    `limits` holds the fields of `CodeConfig`. If there are `readable` paths, the program can open little else.
     """
     if os.getuid() == 0:
         with suppress(OSError):  # A container may know no other user.
@@ -45,7 +48,31 @@ def main(limits: dict) -> None:
         ceiling = resource.getrlimit(kind)[1]
         allowed = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(kind, (allowed, allowed))
-    os.execv(sys.executable, [sys.executable, "-I", "-X", "utf8", "program.py"])
+    if readable is not None and sys.platform == "linux":
+        _confine(readable)
+    os.execv(sys.executable, [sys.executable, "-I", "-X", "utf8", "program.py", *arguments])
+
+
+def _confine(readable: list[str]) -> None:
+    """Allow only the reading of these paths, and the use of the working directory, if the kernel has Landlock.
+
+    Landlock also keeps a program from the memory and the environment of other processes.
+    """
+    version = libc.syscall(LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), 1)
+    if version < 1:
+        return
+    everything = (1 << 12 + min(version, 3)) - 1  # The second and the third version have each added one right.
+    ruleset = libc.syscall(LANDLOCK_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0)
+    rights = dict.fromkeys(readable, EXECUTE | READ_FILE | READ_FOLDER)
+    streams = (f"/proc/self/fd/{number}" for number in range(3))  # A program may open /dev/stdin.
+    rights |= dict.fromkeys((".", "/dev/shm", "/dev/null", "/dev/zero", *streams), everything)
+    for path, allowed in rights.items():
+        with suppress(OSError):
+            if not Path(path).is_dir():
+                allowed &= EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE
+            rule = struct.pack("=Qi", allowed, os.open(path, os.O_PATH))
+            libc.syscall(LANDLOCK_ADD_RULE, ruleset, 1, rule, 0)
+    libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
 def _give_up_root() -> None:
@@ -74,4 +101,4 @@ def _count_user_threads() -> int:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(json.loads(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:])

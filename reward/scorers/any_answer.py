@@ -41,8 +41,8 @@ def _after_hashes(reply: str, is_number: bool) -> str | None:
     lines = [piece.lstrip(" \t*").partition("\n")[0].strip(" \t\r*") for piece in reply.split("####")[1:]]
     if not is_number:
         return lines[-1] if lines and marked_answer(reply.rpartition("####")[2]) is None else None
-    for line in map(cleaned, reversed(lines)):
-        numbers = list(NUMBER_IN_PROSE.finditer(line[:PROSE_SEARCHED]))
+    for line in (cleaned(whole[:PROSE_SEARCHED]) for whole in reversed(lines)):
+        numbers = list(NUMBER_IN_PROSE.finditer(line))
         if numbers and not numbers[0].start():
             return _last_number(line, unit_words=0) if len(numbers) == 1 and not quantity_in(line).unit else line
     return None
@@ -61,7 +61,7 @@ def _last_number(reply: str, unit_words: int) -> str:
     if words and (value := quantity_in(last[0] + "".join(words[:1]))).unit and not PIECE_BEFORE.search(before):
         if unit_words or value.unit == ("percent",):
             candidates = (last[0] + "".join(words[:count]) for count in range(min(len(words), 4), 0, -1))
-            return next(found for found in candidates if _has_whole_unit(found, unit_words))
+            return next((found for found in candidates if _has_whole_unit(found, unit_words)), last[0] + words[0])
         return last[0]
     changes_value = words and NOT_A_UNIT.fullmatch(words[0].strip()) and words[0].strip() not in ("and", "to", "may")
     return "" if changes_value or PIECE_BEFORE.search(before) or PIECE_AFTER.match(after) else last[0]

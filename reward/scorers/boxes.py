@@ -3,7 +3,7 @@
 import re
 
 BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-BARE_BOX = re.compile(r"\\boxed ([^$\n]+)\$")
+BARE_BOX = re.compile(r"\\boxed ([^$\n]{1,1000}+)\$")
 BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
@@ -17,6 +17,12 @@ def all_boxed(text: str) -> list[str]:
     """Return the different contents of the innermost boxes, in order."""
     contents = [_content(box) for box in BOX.finditer(text)] or BARE_BOX.findall(text)
     return list(dict.fromkeys(content.strip() for content in contents if content and not BOX.search(content)))
+
+
+def is_balanced(text: str) -> bool:
+    """Return whether a box would hold exactly this text."""
+    box = BOX.match(f"\\boxed{{{text}}}")
+    return box is not None and _content(box) == text
 
 
 def _content(box: re.Match[str]) -> str | None:

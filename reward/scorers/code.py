@@ -1,5 +1,6 @@
 """Score a Python answer by running its tests. All must pass, and the first that fails becomes the feedback."""
 
+import ast
 import json
 import math
 import re
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from config.schema import CodeConfig
-from reward.sandbox import run_program
+from reward.sandbox import Outcome, run_assertions, run_program
 
 SOURCES = (
     *("code", "apps", "taco", "codecontests", "code_contests", "codeforces", "livecodebench", "primeintellect"),
@@ -19,18 +20,13 @@ DISABLED_MESSAGE = (
     "That would run code which the model writes. Read what the limits do not protect against in docs/rewards.md, "
     "and set reward.code_execution.enable=true."
 )
-BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^[ \t]*```[ \t]*+(\w*+)[ \t]*+\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 # Solutions in LeetCode's style take these imports for granted.
 PRELUDE = "from typing import *; import math, collections, itertools, functools, heapq, bisect"
 CALL = """
 import json, sys
 function = getattr(Solution(), {name!r}) if "Solution" in globals() else globals()[{name!r}]
 print({marker!r}, json.dumps(function(*json.load(sys.stdin)), default=list))
-"""
-# The marker distinguishes a program that passed from one that exited early with status 0.
-CHECK = """
-[test() for name, test in list(globals().items()) if name.startswith("test_") and name in {defined!r}]
-print({marker!r})
 """
 FEEDBACK_CHARS = 500
 limits = CodeConfig()
@@ -49,47 +45,74 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 
 def _faults(code: str, tests: Any) -> Iterator[str]:
     """Yield a message for each test that fails. The tests run lazily, so a caller can stop at the first."""
-    marker = secrets.token_hex(8)
     tests = tests.get("functional", tests) if isinstance(tests, dict) else tests
     if not isinstance(tests, dict | list) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
-        yield from _failed_asserts(code, _lines(tests), marker)
+        yield from _failed_asserts(code, _lines(tests))
         return
-    for given, expected, function in _cases(tests):
+    cases = _cases(tests)
+    # APPS and TACO wrap each expected value of some problems in a list. One reading must hold for all of its tests.
+    may_be_wrapped = isinstance(tests, dict) and all(isinstance(case[1], list) and len(case[1]) == 1 for case in cases)
+    readings = {False, may_be_wrapped}
+    for given, expected, function in cases:
         if function:
             stdin, expected_text = json.dumps(given), json.dumps(expected)
-            outcome = run_program(_with_prelude(code) + CALL.format(name=function, marker=marker), stdin, limits)
-            printed = outcome.output.partition(marker)[2].strip()
-            returned = _parsed(printed)
-            is_right = expected in (returned, [returned])  # Some data sets wrap each expected value in a list.
+            outcome = _call(code, function, stdin)
+            returned = _parsed(outcome.output)
+            readings = {wrapped for wrapped in readings if _is_same([returned] if wrapped else returned, expected)}
+            is_right = bool(readings)
         else:
             stdin, expected_text = _lines(given), _lines(expected)
             outcome = run_program(code, stdin, limits)
-            printed = outcome.output
-            is_right = _outputs_match(printed, expected_text)
+            is_right = _outputs_match(outcome.output, expected_text)
         if outcome.fault or not is_right:
-            mismatch = f"It gave:\n{_excerpt(printed)}\nThe right result is:\n{_excerpt(expected_text)}"
+            mismatch = f"It gave:\n{_excerpt(outcome.output)}\nThe right result is:\n{_excerpt(expected_text)}"
             yield f"The program failed on the input:\n{_excerpt(stdin)}\n{outcome.fault or mismatch}"
+
+
+def _call(code: str, function: str, arguments: str) -> Outcome:
+    """Call the answer's function. The output is what it has returned, as JSON."""
+    marker = secrets.token_hex(8)
+    source = code if "from __future__" in code else f"{PRELUDE}\n{code}"
+    outcome = run_program(source + CALL.format(name=function, marker=marker), arguments, limits)
+    _, has_returned, rest = outcome.output.partition(marker)
+    fault = outcome.fault or (None if has_returned else f"It ended before {function} had returned.")
+    return Outcome(rest.partition("\n")[0].strip(), fault)
+
+
+def _is_same(value: Any, expected: Any) -> bool:
+    """Compare two values of JSON. Unlike in Python, true is not 1, and an expected decimal allows for rounding."""
+    if isinstance(value, list) and isinstance(expected, list):
+        return len(value) == len(expected) and all(map(_is_same, value, expected))
+    if isinstance(value, dict) and isinstance(expected, dict):
+        return value.keys() == expected.keys() and all(_is_same(value[key], expected[key]) for key in value)
+    if isinstance(value, bool) != isinstance(expected, bool):
+        return False
+    return _is_close(value, expected) if isinstance(value, float) and isinstance(expected, float) else value == expected
 
 
 def _excerpt(text: str) -> str:
     return text.strip()[:FEEDBACK_CHARS]
 
 
-def _failed_asserts(code: str, tests: str, marker: str) -> Iterator[str]:
+def _failed_asserts(code: str, tests: str) -> Iterator[str]:
     if not re.search(r"assert|raise", tests):
         raise ValueError("The ground truth is neither JSON with inputs and outputs, nor Python with assertions.")
-    tests = re.sub(r"(?m)^from solution import .*", "", tests)
-    if "def check(" in tests and not re.search(r"(?m)^check\(", tests):  # HumanEval leaves the call to its harness.
-        functions = re.findall(r"(?m)^def (.+?)[(]", code)
-        tests += f"\ncheck({functions[-1] if functions else None})"
-    closing = CHECK.format(defined=re.findall(r"(?m)^def (test_\w+)\(\)", tests), marker=marker)
-    outcome = run_program(f"{_with_prelude(code)}\n{tests}{closing}", "", limits)
-    if outcome.fault or marker not in outcome.output:
-        yield f"The program failed its tests.\n{outcome.fault or 'It ended before they had run.'}"
+    tree, entry = ast.parse(tests, "the ground truth"), None
+    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    if re.search(r"(?m)^def check\(", tests) and "check" not in called:  # HumanEval leaves the call to its harness.
+        entry = ["candidate", *re.findall(r"(?m)^def (\w+)", code)][-1]
+    task = {"source": tests, "prelude": PRELUDE, "entry": entry, "skipped": _helpers(tree, called)}
+    if fault := run_assertions({"source": code, "prelude": PRELUDE}, task, limits).fault:
+        yield f"The program failed its tests.\n{fault}"
 
 
-def _with_prelude(code: str) -> str:
-    return code if "from __future__" in code else f"{PRELUDE}\n{code}"
+def _helpers(tree: ast.Module, called: set[str]) -> list[str]:
+    """Return the test functions that the tests call themselves. Raise if another one cannot be called."""
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
+    needy = [own.name for own in functions if len(own.args.args) > len(own.args.defaults) and not own.decorator_list]
+    if uncalled := set(needy) - called:
+        raise ValueError(f"The ground truth's {min(uncalled)} needs pytest's fixtures, which the scorer does not have.")
+    return needy
 
 
 def _cases(tests: Any) -> list[tuple[Any, Any, str | None]]:
@@ -119,12 +142,16 @@ def _lines(value: Any) -> str:
     return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
+def _is_close(number: float, expected: float) -> bool:
+    return math.isclose(number, expected, rel_tol=1e-6, abs_tol=1e-6)
+
+
 def _outputs_match(printed: str, expected: str) -> bool:
     """Compare word by word, as online judges do. An expected decimal allows for rounding."""
 
     def is_close(word: str, wanted: str) -> bool:
         with suppress(ValueError):
-            return "." in wanted and math.isclose(float(word), float(wanted), rel_tol=1e-6, abs_tol=1e-6)
+            return "." in wanted and _is_close(float(word), float(wanted))
         return False
 
     words, wanted = printed.split(), expected.split()

@@ -6,6 +6,8 @@ import re
 import threading
 from typing import Any
 
+from reward.scorers.boxes import is_balanced
+
 TIMEOUT_S = 5
 # Math-Verify takes a difference for zero if it vanishes at this many digits.
 DIGITS = 500
@@ -14,6 +16,8 @@ FINITE_DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)(?![\d.]|\s*\\(?:overline|ba
 
 def are_equal(answer: str, truth: str) -> bool:
     """Return whether two expressions, equations, intervals or matrices have the same value."""
+    if not is_balanced(answer):  # It would close the box below, and the rest would not be read.
+        return False
     import math_verify  # It takes seconds to import, and numbers and text do not need it.
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # Its warnings quote the response.

@@ -23,12 +23,12 @@ def extract_solution(solution_str: str) -> str | None:
 
 def em_check(prediction: str, golden_answers: Any) -> int:
     """Return 1 if the prediction equals one of the accepted answers."""
-    return int(normalize_answer(prediction) in _normalized(golden_answers))
+    return int(_comparable(prediction) in _normalized(golden_answers))
 
 
 def subem_check(prediction: str, golden_answers: Any) -> int:
     """Return 1 if the prediction contains one of the accepted answers."""
-    return int(any(answer in normalize_answer(prediction) for answer in _normalized(golden_answers)))
+    return int(any(answer and answer in _comparable(prediction) for answer in _normalized(golden_answers)))
 
 
 def compute_score(
@@ -51,5 +51,10 @@ def compute_score_subem(
     return score if subem_check(answer, ground_truth["target"]) else format_score
 
 
+def _comparable(answer: str) -> str:
+    """Return the normal form, unless nothing is left of it: "The The" is not "?"."""
+    return normalize_answer(answer) or answer.strip().lower()
+
+
 def _normalized(answers: Any) -> list[str]:
-    return [normalize_answer(str(answer)) for answer in ([answers] if isinstance(answers, str) else answers)]
+    return [_comparable(str(answer)) for answer in ([answers] if isinstance(answers, str) else answers)]

@@ -3,11 +3,13 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 ACTION = re.compile(r"Action:[ \t]*([\w.-]+)")
 ACTION_INPUT = re.compile(r"Action Input:\s*(?:```(?:json)?\s*)?(?=\{)")
+MORE_INPUTS = "Each action should have exactly one input."
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
@@ -16,23 +18,46 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
     expected_names = [call["Action"] for call in calls]
     expected_inputs = {name: value for call in calls for name, value in _parsed(call["Action_Input"] or {}).items()}
     names = ACTION.findall(solution_str)
-    inputs_by_call = []
-    for match in ACTION_INPUT.finditer(solution_str):
-        with suppress(ValueError, RecursionError):
-            given = json.JSONDecoder().raw_decode(solution_str, match.end())[0]
-            inputs_by_call.append((next(reversed(ACTION.findall(solution_str, 0, match.start())), None), given))
+    inputs_by_call = list(_inputs_by_call(solution_str))
     inputs = {name: value for _, given in inputs_by_call for name, value in given.items()}
     faults = []
     if Counter(names) != Counter(expected_names):
         faults.append(f"The actions were {_as_json(names)}, and should be {_as_json(expected_names)}.")
-    if inputs != expected_inputs:
-        faults.append(f"The inputs were {_as_json(inputs)}, and should be {_as_json(expected_inputs)}.")
     expected_by_call = [(call["Action"], _parsed(call["Action_Input"] or {})) for call in calls]
-    misplaced = [call for call in expected_by_call if call[1] and call not in inputs_by_call]
-    if misplaced and not faults:
-        faults.append(f"The action {misplaced[0][0]} should have the input {_as_json(misplaced[0][1])}.")
+    is_exact = _counted(inputs_by_call) == _counted(expected_by_call)
+    if not is_exact and inputs != expected_inputs:
+        faults.append(f"The inputs were {_as_json(inputs)}, and should be {_as_json(expected_inputs)}.")
+    if not (is_exact or faults):
+        missing = (call for call in expected_by_call if _counted([call]) - _counted(inputs_by_call))
+        name, wanted = next(missing, (None, None))
+        faults.append(f"The action {name} should have the input {_as_json(wanted)}." if name else MORE_INPUTS)
     prediction = _as_json([sorted(names), inputs])
     return {"score": float(not faults), "acc": not faults, "pred": prediction, "feedback": " ".join(faults)}
+
+
+def _inputs_by_call(text: str) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """Yield each input with the name of the action before it."""
+    name = None
+    for match in re.finditer(f"{ACTION.pattern}|{ACTION_INPUT.pattern}", text):
+        name = match[1] or name
+        if not match[1]:
+            with suppress(ValueError, RecursionError):
+                given = json.JSONDecoder().raw_decode(text, match.end())[0]
+                _comparable(given)  # This raises if it is nested too deeply to be compared.
+                yield name, given
+
+
+def _counted(calls: list[tuple[Any, dict[str, Any]]]) -> Counter[Any]:
+    return Counter((name, _comparable(given)) for name, given in calls if given)
+
+
+def _comparable(value: Any) -> Any:
+    """Return a value of JSON in a form that has a hash, and in which true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((name, _comparable(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return "list", *(_comparable(item) for item in value)
+    return isinstance(value, bool), value
 
 
 def _parsed(value: Any) -> Any:

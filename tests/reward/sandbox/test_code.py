@@ -18,11 +18,15 @@ from tests.support.launches import ROOT, wait_until
 LIMITS = CodeConfig(True, timeout_s=5, memory_mb=256, max_processes=4, max_output_bytes=10_000)
 ADD, SUM = "def add(a, b):\n    return a + b\n", "print(sum(map(int, input().split())))"
 STDIN = {"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10"]}
-CALLS = {"fn_name": "add", "inputs": [[1, 2], [[1], [2]]], "outputs": [[3], [1, 2]]}
+CALLS = {"fn_name": "add", "inputs": [[1, 2], [[1], [2]]], "outputs": [3, [1, 2]]}
 needs_namespaces = pytest.mark.skipif(
     subprocess.run(["sh", "-c", "unshare -Upnf true"], capture_output=True).returncode != 0,
     reason="this machine allows no user namespaces",
 )
+
+
+def returns(*values):
+    return {"fn_name": "f", "inputs": [[]] * len(values), "outputs": list(values)}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,13 @@ needs_namespaces = pytest.mark.skipif(
         (ADD, "def check(candidate):\n    assert candidate(1, 1) == 2", ""),
         (ADD, "def check(candidate):\n    assert candidate(1, 1) == 3", "AssertionError"),
         ("import os; os._exit(0)", ["assert False"], "It ended before they had run"),
+        ("def f(): exit()", returns(""), "It ended before f had returned"),
+        ("def f(): return 5", returns([5], [5]), ""),
+        ("def f(): return 5", returns([5], [5, 6]), "It gave:\n5\nThe right result is:\n[5]"),
+        ("def f(): return []", [{"input": "", "output": "[[]]", "fn_name": "f"}], "It gave"),
+        ("def f(): return [1]", returns([True]), "It gave"),
+        ("def f(): return 0.1 + 0.2", returns(0.3), ""),
+        ("print(open(0).read(), open('/dev/null').read())", {"inputs": ["a"], "outputs": ["a"]}, ""),
     ],
 )
 def test_answers(monkeypatch, program, tests, feedback):
@@ -103,6 +114,14 @@ def test_it_has_a_folder_of_its_own_and_no_secret(monkeypatch):
     outcome = run_program("import os; open('f', 'w'); print(os.getcwd(), os.listdir(), os.environ)", "", LIMITS)
     assert outcome.fault is None and "hunter2" not in outcome.output and "'f'" in outcome.output
     assert not Path(outcome.output.split()[0]).exists()
+
+
+def test_it_cannot_read_the_data_or_the_keys_of_the_scoring_process(tmp_path):
+    if "Landlock" in protection_finding(LIMITS).text:
+        pytest.skip("this kernel has no Landlock")
+    (tmp_path / "answers").write_text("42")
+    for path in (tmp_path / "answers", f"/proc/{psutil.Process().pid}/cmdline"):
+        assert "PermissionError" in run_program(f"open('{path}').read()", "", LIMITS).fault
 
 
 @needs_namespaces

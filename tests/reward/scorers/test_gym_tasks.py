@@ -65,3 +65,12 @@ def test_every_scorer_that_runs_an_answer_is_known():
 def test_a_task_that_does_not_exist(task, cause):
     with pytest.raises(UserError, match=cause):
         gym_rows([task], 5)
+
+
+@pytest.mark.parametrize(
+    ("task", "answer"),
+    [("spiral_matrix", "[oracle_answer]"), ("puzzle24", "6 * 4 * 1 * 1"), ("countdown", "9**9**9**9")],
+)
+def test_an_answer_cannot_read_the_right_one_change_the_puzzle_or_hang(task, answer, monkeypatch):
+    monkeypatch.setattr("reward.scorers.gym_tasks.TIMEOUT_S", 0.2)
+    assert score(gym_rows([task], 6)["train"][0], f"<answer>{answer}</answer>")["score"] <= 0.01

@@ -103,3 +103,23 @@ def test_tool_use(response, feedback):
     calls = [{"Action": "get", "Action_Input": '{"a": "}"}'}, {"Action": "put", "Action_Input": '{"b": {"c": [1]}}'}]
     result = default_compute_score("tooluse", response, json.dumps(calls))
     assert (result["score"], result["feedback"]) == (float(not feedback), feedback)
+
+
+@pytest.mark.parametrize(
+    ("source", "response", "truth"),
+    [
+        ("math", "Answer: 17}+{5", "17"),
+        ("default", "So $5 apples", "17 km"),
+        ("searchR1_nq", "<answer>?</answer>", {"target": ["The The"]}),
+        ("tooluse", 'Action: f\nAction Input: {"a": 1}', [{"Action": "f", "Action_Input": '{"a": true}'}]),
+        (
+            "tooluse",
+            'Action: f\nAction Input: {"a": 1}\nAction Input: {"a": 2}',
+            [{"Action": "f", "Action_Input": '{"a": 2}'}],
+        ),
+        pytest.param("default", "#### 1" + "$" * 200_000 + "x", "17", id="a run of dollar signs"),
+    ],
+)
+def test_what_is_not_right_is_not_paid(source, response, truth):
+    result = default_compute_score(source, response, truth)
+    assert not (result["acc"] if isinstance(result, dict) else result)
