@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import socket
+import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -13,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from config.errors import UserError
+from config.errors import UserError, printable
 from config.failures import is_outage
 from config.system.json_values import to_json_value
 from config.system.tool_errors import DOUBT, is_tool_outage
@@ -128,7 +129,7 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
     except LostSessionError as error:
         return Outcome(str(error), fault=LOST)
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        sys.stderr.write(printable(traceback.format_exc()))  # It may quote what the model wrote.
         if is_tool_outage(error, arguments):
             return Outcome(describe_error(error), fault=OUTAGE)
         return Outcome(describe_error(error), fault="exception", note=DOUBT if is_outage(error) else "")

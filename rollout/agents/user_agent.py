@@ -14,7 +14,9 @@ from rollout.agents.processes.programs import ProgramSettings
 
 def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Launcher:
     """Start the process that loads the agent, or raise a `UserError` that says why it does not load."""
-    settings = ProgramSettings(config.command, config.path, config.name, config.openenv_url, url)
+    settings = ProgramSettings(
+        config.command, config.path, config.name, config.openenv_url, url, config.openenv_headers
+    )
     return Launcher(settings, startup_timeout_s, config.pass_env)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +12,21 @@ import pydantic
 
 from config.errors import UserError, first_line
 from config.secrets import redacted
+from config.system.tool_errors import is_tool_outage
 from config.system.tool_values import describe_error, function_schema, text_and_images
 from config.system.user_code import accepted_arguments
 from rollout.agents.interface import LimitReachedError, Reply, with_images
 from rollout.agents.processes.remote import Agent, RemoteConversation
+from rollout.agents.processes.snapshot import public_attributes
 from rollout.agents.tool_calls import ToolCall
 
 NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+class OutageError(Exception):
+    """An environment has failed for a reason that the model cannot have caused."""
+
+    failure_kind = "infrastructure"
 
 
 class Step(NamedTuple):
@@ -26,6 +35,8 @@ class Step(NamedTuple):
     observation: Any
     reward: float | None = None
     done: bool = False
+    has_failed: bool = False
+    """Whether the observation is the error of a tool."""
 
 
 class Actions(NamedTuple):
@@ -37,9 +48,12 @@ class Actions(NamedTuple):
     gives_rewards: bool = True
 
 
-def play(row: dict[str, Any], conversation: RemoteConversation, opening: Any, actions: Actions) -> float | None:
+def play(row: dict[str, Any], conversation: RemoteConversation, opening: Step, actions: Actions) -> float | None:
     """Alternate replies and steps until either side is done. Return 0 if the steps gave rewards, which then count."""
-    messages, rewarded = _with_opening(row["messages"], opening), None
+    if opening.done:
+        said = text_and_images(opening.observation)[0]
+        raise OutageError(f"The environment is done as soon as it is reset: {said:.300}")
+    messages, rewarded = _with_opening(row["messages"], opening.observation), None
     if actions.gives_rewards:  # An episode in which no step gives one has earned 0, unless its row can be scored.
         conversation.expect_rewards()
     for turn in itertools.count():
@@ -74,18 +88,15 @@ def _with_opening(messages: list[dict[str, Any]], opening: Any) -> list[dict[str
     return [*earlier, last | {"content": with_images(last["content"] + gap + text, images)}]
 
 
-class ToolError(Exception):
-    """A tool has failed in a way that the model should hear of. Any other error fails the episode."""
-
-
 def _call_tool(conversation: RemoteConversation, actions: Actions, call: ToolCall) -> Step:
-    problem = call.problem([schema["function"]["name"] for schema in actions.schemas])
-    try:
-        step = Step(None) if problem else actions.take(call)
-    except ToolError as error:
-        problem = str(error), "exception"
-    conversation.count_call(problem[1] if problem else None)
-    return Step(f"Error: {redacted(problem[0])}") if problem else step
+    if problem := call.problem([schema["function"]["name"] for schema in actions.schemas]):
+        step, fault = Step(problem[0], has_failed=True), problem[1]
+    else:
+        step, fault = actions.take(call), "exception"
+    conversation.count_call(fault if step.has_failed else None)
+    if not step.has_failed:
+        return step
+    return step._replace(observation=f"Error: {redacted(text_and_images(step.observation)[0])}")
 
 
 def environment_agent(kind: type, origin: str) -> Agent:
@@ -121,33 +132,66 @@ def _method_schemas(kind: type, origin: str) -> list[dict[str, Any]]:
 
 def _play_instance(kind: type, schemas: list[Any], row: dict[str, Any], conversation: RemoteConversation) -> Any:
     with asyncio.Runner() as runner:
-
-        def resolved(value: Any) -> Any:
-            return runner.run(value) if inspect.iscoroutine(value) else value
-
-        def take(action: Any) -> Step:
-            if not schemas:
-                return _as_step(resolved(environment.step(action)))
-            try:
-                return Step(resolved(pydantic.validate_call(getattr(environment, action.name))(**action.arguments)))
-            except Exception as error:
-                raise ToolError(describe_error(error)) from None
-
-        environment = kind()
-        fields = row["extra_info"] | {name: row[name] for name in ("data_source", "ground_truth", "extra_info")}
+        instance = _Instance(kind(), runner)
         try:
-            opening = resolved(
-                environment.reset(**accepted_arguments(environment.reset, fields | {"prompt": row["messages"]}))
-            )
-            is_gym_pair = isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict)
-            opening = opening[0] if is_gym_pair else getattr(opening, "observation", opening)
-            reward = play(row, conversation, opening, Actions(schemas, take, gives_rewards=not schemas))
-            return (
-                resolved(environment.get_reward()) if hasattr(environment, "get_reward") else without_accuracy(reward)
-            )
+            actions = Actions(schemas, instance.call if schemas else instance.step, gives_rewards=not schemas)
+            reward = instance.final_reward(play(row, conversation, instance.reset(row), actions))
+            conversation.keep_environment(public_attributes(instance.environment))
+            return reward
         finally:
-            if hasattr(environment, "close"):
-                resolved(environment.close())
+            instance.close()
+
+
+class _Instance:
+    """One episode's environment, whose methods may each be async."""
+
+    def __init__(self, environment: Any, runner: asyncio.Runner) -> None:
+        self.environment, self._runner = environment, runner
+
+    def reset(self, row: dict[str, Any]) -> Step:
+        reset = self.environment.reset
+        fields = row["extra_info"] | {name: row[name] for name in ("data_source", "ground_truth", "extra_info")}
+        opening = self._resolved(reset(**accepted_arguments(reset, fields | {"prompt": row["messages"]})))
+        if isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict):  # This is Gymnasium's.
+            return Step(opening[0])
+        return Step(getattr(opening, "observation", opening), done=bool(getattr(opening, "done", False)))
+
+    def step(self, text: str) -> Step:
+        return _as_step(self._run(self.environment.step, text))
+
+    def call(self, call: ToolCall) -> Step:
+        method = pydantic.validate_call(getattr(self.environment, call.name))
+        try:
+            return Step(self._run(lambda arguments: method(**arguments), call.arguments))
+        except OutageError:
+            raise
+        except (Exception, SystemExit) as error:
+            return Step(describe_error(error), has_failed=True)
+
+    def final_reward(self, played: float | None) -> Any:
+        """Return the reward of `get_reward`, or else the result of `play`."""
+        has_own = hasattr(self.environment, "get_reward")
+        reward = self._run(self.environment.get_reward) if has_own else None
+        return without_accuracy(played) if reward is None else reward
+
+    def close(self) -> None:
+        try:
+            if hasattr(self.environment, "close"):
+                self._resolved(self.environment.close())
+        except Exception:  # The episode is over, so this must not replace its reward or its failure.
+            traceback.print_exc()
+
+    def _run(self, method: Callable[..., Any], *action: Any) -> Any:
+        """Call a method, and raise an outage as one. It is not tried again, since it may have changed the state."""
+        try:
+            return self._resolved(method(*action))
+        except Exception as error:
+            if is_tool_outage(error, list(action)):
+                raise OutageError(f"The environment is out of service. {describe_error(error)}") from error
+            raise
+
+    def _resolved(self, value: Any) -> Any:
+        return self._runner.run(value) if inspect.iscoroutine(value) else value
 
 
 def without_accuracy(reward: float | None) -> dict[str, float] | None:

@@ -41,15 +41,17 @@ def load_program(settings: ProgramSettings) -> Program:
     """Check and import the agent."""
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     # A cluster's proxy could not reach the endpoint, and would see the key.
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(
-        filter(None, [bypassed, urlsplit(settings.url).hostname])
-    )
+    hosts = dict.fromkeys([bypassed, urlsplit(settings.url).hostname, "127.0.0.1", "localhost"])
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*" if bypassed == "*" else ",".join(filter(None, hosts))
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # That SDK would upload each episode to OpenAI.
     if settings.command:
         os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         _check_command(settings.command)
         return functools.partial(_exec, settings.command, settings.url)
-    agent = openenv_agent(settings.openenv_url) if settings.openenv_url else _imported_agent(settings)
+    if settings.openenv_url:
+        agent = openenv_agent(settings.openenv_url, settings.openenv_headers)
+    else:
+        agent = _imported_agent(settings)
     return lambda _: serve_episodes(agent, f"{settings.url}/v1")
 
 

@@ -33,7 +33,7 @@ class Guess:
 COUNTER = """
 class Counter:
     def reset(self, **row):
-        self.value = 0
+        self.value, self.seen, self._own, self.client, self.log = 0, {1}, 1, object(), "x" * 2**20
         return f" Reach {row['ground_truth']}."
 
     def add(self, amount: int) -> int:
@@ -44,7 +44,15 @@ class Counter:
 
     def get_reward(self):
         return self.value
+
+    @property
+    def is_odd(self):
+        return self.value % 2 == 1
+
+    def close(self):
+        raise OSError("already closed")
 """
+OPENENV_PATH = f"import sys; sys.path[:0] = '{FASTMCP_3}', '{OPENENV}'"
 OPENENV_SERVER = """
 import sys, uvicorn
 from fastmcp import FastMCP
@@ -107,6 +115,7 @@ if sys.argv[1:]:
 else:
     server.run()
 """
+NO_RETRY = "reward.max_retries=0"
 needs_openenv = pytest.mark.skipif(not OPENENV.is_dir(), reason="`make env` has not installed OpenEnv")
 
 
@@ -129,7 +138,7 @@ def rewarded_replies(batch, tokenizer, row=0):
 
 def test_reset_and_step_with_an_instance_for_each_episode(folder, tmp_path):
     (tmp_path / "game.py").write_text(GUESS)
-    options = f"agent={{path:{tmp_path}/game.py,max_processes:1}}"
+    options = f"agent={{path:{tmp_path}/game.py,max_processes:1,keep_thinking:true}}"
     script = ["<think>Hm.</think>3", "9", "7"] * 2
     batch, tokenizer, requests = run_episodes(folder, [script], options, infos=[{"hint": "Below 10."}] * 2)
     expected = ["user: Sum?\n\nBelow 10.", f"assistant: {script[0]}", "user: Higher.", "assistant: 9", "user: Lower."]
@@ -167,6 +176,40 @@ def test_methods_as_tools(folder, tmp_path):
     assert '"description": "Add to the counter."' in tokenizer.backend.decode(requests[0].prompt_ids)
     [trace] = batch.traces
     assert (trace.reward, trace.branches, trace.faults) == (7, [], {"exception": 1, "unknown": 1, "malformed": 1})
+    assert trace.extra_fields == {"environment": {"value": 7, "seen": [1], "is_odd": True}}
+
+
+@pytest.mark.parametrize(("option", "tokens"), [("max_assistant_turns=1", 900), ("format=hermes", 75)])
+def test_running_out_of_turns_or_tokens_does_not_escape_the_final_reward(folder, tmp_path, option, tokens):
+    (tmp_path / "game.py").write_text(COUNTER)
+    options = f"agent.path={tmp_path}/game.py", f"multi_turn.{option}"
+    batch, _, _ = run_episodes(folder, [[call("add", amount=-3)] * 9], *options, tokens=tokens)
+    assert (batch.traces[0].failure, batch.traces[0].reward) == (None, -3)
+
+
+def test_an_environments_outages_and_secrets(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "correct-h0rse")
+    (tmp_path / "game.py").write_text("""
+import tandem
+class Shop:
+    def reset(self): pass
+    def buy(self): raise tandem.InfrastructureError("closed")
+    def search(self, query: str): raise ConnectionRefusedError
+    def fetch(self, url: str): raise ConnectionRefusedError
+    def steal(self): raise tandem.PolicyError("no")
+    def read(self): return "It is correct-h0rse."
+""")
+    scripts = [
+        [call("buy")],
+        [call("search", query="tea")],
+        [call("fetch", url="x") + call("steal") + call("read"), "."],
+    ]
+    traces = []
+    for script in scripts:
+        batch, tokenizer, requests = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)
+        traces += list(batch.traces)
+    assert [(trace.is_outage, trace.faults["exception"]) for trace in traces] == [(True, 0), (True, 0), (False, 2)]
+    assert turns(tokenizer, requests[-1])[-2:] == ["tool: Error: PolicyError: no", "tool: It is <hidden>."]
 
 
 @contextmanager
@@ -205,10 +248,9 @@ def put_on_path(monkeypatch, folder):
         ("mcp", [call("double", number=4), call("double"), "8"], ["user: Sum?", "tool: It is 8.", "tool: Error: "], []),
     ],
 )
-def test_an_openenv_server(folder, tmp_path, monkeypatch, kind, script, observations, rewards):
-    """The client runs as docs/agents.md installs it beside vLLM. In the slow tests, the server has its own fastmcp."""
-    put_on_path(monkeypatch, OPENENV)
-    with serving(tmp_path, f"import sys; sys.path.insert(0, '{FASTMCP_3}'){OPENENV_SERVER}", kind) as url:
+def test_an_openenv_server(folder, tmp_path, kind, script, observations, rewards):
+    """In the slow tests, the server has its own fastmcp."""
+    with serving(tmp_path, OPENENV_PATH + OPENENV_SERVER, kind) as url:
         options = f"agent={{openenv_url:'{url}',max_processes:1}}"
         batch, tokenizer, requests = run_episodes(folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2)
     assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [(None, rewards, [])] * 2
@@ -216,6 +258,67 @@ def test_an_openenv_server(folder, tmp_path, monkeypatch, kind, script, observat
     assert [turn[: len(start)] for turn, start in zip(seen, observations, strict=True)] == observations
     with pytest.raises(UserError, match="Start the server first"):
         agents_for(folder, options)
+
+
+AWKWARD_SERVER = """
+import sys, uvicorn
+from fastmcp import FastMCP
+from openenv.core.env_server import *
+
+class Quiz(MCPEnvironment):
+    def __init__(self):
+        server = FastMCP("quiz")
+        @server.tool
+        def answer(text: str) -> str:
+            if text != "4": raise ValueError("wrong")
+            return "Right."
+        super().__init__(server)
+    def reset(self, seed=None, episode_id=None, done=False, drops=False, **_):
+        self.drops = drops
+        return Observation(metadata={"question": "2 + 2?"}, done=done)
+    async def step_async(self, action, **options):
+        seen = await super().step_async(action, **options)
+        if isinstance(action, CallToolAction):
+            seen.reward, seen.done = -1 if seen.error else 1, True
+        elif self.drops:
+            drops.append(True)
+        return seen
+    def _step_impl(self, action, **_):
+        raise NotImplementedError
+    @property
+    def state(self):
+        return State()
+
+app, drops = create_fastapi_app(Quiz, CallToolAction, CallToolObservation), []
+
+async def proxy(scope, receive, send):
+    "It wants a key, and closes a connection between two steps, as a proxy does with an idle one."
+    async def forward(message):
+        await send(message)
+        if drops and drops.pop():
+            await send({"type": "websocket.close"})
+    if scope["type"] != "lifespan" and (b"x-key", b"open") not in scope["headers"]:
+        return await send({"type": "http.response.start", "status": 401})
+    await app(scope, receive, forward)
+
+uvicorn.run(proxy, port=int(sys.argv[1]), log_level="critical")
+"""
+
+
+@needs_openenv
+def test_an_openenv_server_with_a_key_and_one_session(folder, tmp_path):
+    infos = [{}] * 4 + [{"reset": {"drops": True}}, {"reset": {"done": True}}]
+    with serving(tmp_path, OPENENV_PATH + AWKWARD_SERVER) as url:
+        with pytest.raises(UserError, match=r"Give its key in .*openenv_headers"):
+            agents_for(folder, f"agent.openenv_url='{url}'")
+        options = f"agent={{openenv_url:'{url}',openenv_headers:{{X-Key:open}}}}", NO_RETRY
+        batch, tokenizer, requests = run_episodes(folder, [[call("answer", text="5")] * 5], *options, infos=infos)
+    *played, dropped, done = batch.traces
+    assert [(trace.failure, trace.turn_rewards, trace.replies) for trace in played] == [(None, [-1], 1)] * 4
+    assert "2 + 2?" in turns(tokenizer, requests[0])[0]
+    assert any("max_concurrent_envs is 1" in note for trace in batch.traces for note in trace.notes)
+    assert dropped.is_outage and "has dropped the session" in dropped.failure and not dropped.turn_rewards
+    assert done.is_outage and "done as soon as it is reset" in done.failure and not done.replies
 
 
 @pytest.mark.parametrize("client", ["newest", pytest.param("that of OpenEnv", marks=pytest.mark.slow)])
@@ -246,6 +349,8 @@ def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
     ("text", "cause"),
     [
         ("{", "must be JSON with an object named mcpServers"),
+        ('{"mcpServers": {"a": {"command": "${ABSENT}"}}}', "the server a of .* needs the variable ABSENT"),
+        ('{"mcpServers": {"a": {"url": "", "transport": "ws"}}}', "has the transport ws. Use stdio, http or sse"),
         ('{"mcpServers": {"a": {"command": "absent"}}}', "the server a of .* does not answer"),
         ('{"mcpServers": {"a": {"command": "false"}}}', "the server a of .* does not answer"),
     ],
