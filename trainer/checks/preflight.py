@@ -3,28 +3,25 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from config.errors import raise_problems
-from config.failures import Failure
 from config.findings import Finding, findings_for
-from config.schema import Config, RewardConfig
+from config.schema import Config
 from reward.pool import RewardPool
-from reward.sandbox import protection_finding
 from rollout.models.files import is_available_offline, quantization_of
 from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
 from trainer.checks.agents import agent_findings
-from trainer.checks.inputs import Inputs, load_inputs, scorer_problems
+from trainer.checks.inputs import Inputs, load_inputs
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
+from trainer.checks.rewards import reward_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.console.findings import report_findings, run_check
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet, has_images
 from trainer.data.user_sampler import UserSampler
-from trainer.episodes.reward_arguments import made_up_sample
 from workers.roles import Role, Roles, distinct_roles, trained_roles
 from workers.runtime.node import has_vllm_for
 
@@ -59,7 +56,7 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool 
     if splits:
         yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
-        yield from run_check("reward", _reward_findings(config.reward, pool, splits))
+        yield from run_check("reward", reward_findings(config.reward, pool, splits))
     saved = {} if config.trainer.val_only else trained_roles(roles)
     yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
 
@@ -118,56 +115,6 @@ def _data_findings(config: Config, training: PromptSet, validation: PromptSet, i
         if config.data.sampler.class_path and not is_launch:
             UserSampler(training, config.data).choose(config.data.train_batch_size)
             yield Finding("data", "pass", f"{config.data.sampler.class_name} has chosen a batch.")
-
-
-def _reward_findings(
-    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet] | None
-) -> Iterator[Finding]:
-    pool.wait_until_ready()
-    if not splits:
-        return
-    raise_problems(scorer_problems(config, *splits))
-    if config.code_execution.enable:
-        yield protection_finding(config.code_execution)
-    if config.reward_model.enable and splits[0].has_only_rules:
-        text = "Every training row has reward_model.style=rule, so the reward model scores them all, as in verl."
-        yield Finding("reward", "warn", f"{text} To mix, give the rows that are meant for it the style model.")
-    if config.reward_model.enable and config.custom_reward_function.path:
-        yield _function_beside_model_finding(splits)
-    yield _trial_finding(config, pool, splits)
-
-
-def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Finding:
-    """Say which rows the custom function scores, since it leaves out those of the reward model."""
-    cure = "To add its score to the reward model's, name it in reward.functions instead."
-    training, validation = splits
-    if "rule" not in validation.store.styles and ("rule" not in training.store.styles or training.has_only_rules):
-        text = "custom_reward_function would never be called, since the reward model scores every row."
-        return Finding("reward", "fail", f"{text} {cure}")
-    text = "custom_reward_function scores only the rows that the reward model does not."
-    return Finding("reward", "warn", f"{text} {cure}")
-
-
-def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet]) -> Finding:
-    """Call the reward function on the first and last row of each split, with a made-up response."""
-    ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
-    examples = [example for example in ends if example.style == "rule" or config.functions]
-    results = zip(examples, pool.score(list(map(made_up_sample, examples))), strict=True)
-    failed = [(example, one) for example, one in results if isinstance(one, Failure) and one.kind != "policy"]
-    if not failed:
-        sources = {source for rows in splits for source in rows.store.first_location_of_source}
-        text = f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real rows."
-        return Finding("reward", "pass", text)
-    example, cause = failed[0]
-    is_tolerated = len(failed) < len(examples) or (config.failure_score is not None and not cause.kind)
-    frames = [f" ({line.strip()})" for line in cause.splitlines() if line.startswith('  File "')]
-    cure = "Make it score any text, or raise tandem.PolicyError for a response that it cannot read."
-    text = (
-        f"The reward function fails on {len(failed)} of {len(examples)} real rows with a made-up response, such as "
-        f"{example.location}: {cause.last_line:.300}{''.join(frames[-1:])}. "
-        f"{'Check the server that it calls.' if cause.kind else cure}"
-    )
-    return Finding("reward", "warn" if is_tolerated else "fail", text)
 
 
 def _stop_finding(tokenizer: Tokenizer) -> Finding:

@@ -147,3 +147,24 @@ def test_sequence_parallelism_on_a_model_that_cannot_be_packed(tmp_path, tiny_mo
     options = ["trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"]
     [finding] = findings(*letter_task(tmp_path, tiny_model("gemma2")), *options)
     assert (finding.status, "cannot be packed, since it soft-caps" in finding.text) == ("fail", True)
+
+
+def test_a_function_that_looks_for_the_prompt_is_told_how_to_get_it(tmp_path, tiny_model):
+    reward = (
+        "def compute_score(solution_str, ground_truth):\n    return NEEDS in solution_str and ANSWER in solution_str"
+    )
+    reward = reward.replace("ANSWER", "f'<answer>{ground_truth}</answer>'")
+    assert not findings(*letter_task(tmp_path, tiny_model(), reward.replace("NEEDS", "''")))
+    task = letter_task(tmp_path, tiny_model(), reward.replace("NEEDS", "'Say 0'"))
+    [finding] = findings(*task)
+    assert finding.status == "fail" and "prepend_prompt=true" in finding.text
+    assert not findings(*task, "custom_reward_function.prepend_prompt=true")
+
+
+def test_a_function_that_the_reward_model_leaves_no_row_for_is_refused(tmp_path, tiny_model):
+    task = [*letter_task(tmp_path, tiny_model()), "data.val_files=null"]
+    write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(7)])
+    task.append(f"reward.reward_model={{enable:true,model_path:{write_classifier(tmp_path / 'classifier')}}}")
+    assert ["would never be called" in one.text for one in findings(*task) if one.status == "fail"] == [True]
+    added = "custom_reward_function.path=null", f"reward.functions=[{tmp_path}/reward.py:compute_score]"
+    assert not [one for one in findings(*task, *added) if one.status == "fail"]

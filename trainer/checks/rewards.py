@@ -1,0 +1,101 @@
+"""Check that every row has a reward, and try the reward function on real rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from config.errors import raise_problems
+from config.failures import Failure
+from config.findings import Finding
+from config.schema import RewardConfig
+from reward.pool import RewardPool
+from reward.sandbox import protection_finding
+from trainer.checks.inputs import scorer_problems
+from trainer.data.prompts import PromptSet
+from trainer.episodes.reward_arguments import made_up_sample
+
+PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
+
+
+def reward_findings(
+    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet] | None
+) -> Iterator[Finding]:
+    pool.wait_until_ready()
+    if not splits:
+        return
+    raise_problems(scorer_problems(config, *splits))
+    if config.code_execution.enable:
+        yield protection_finding(config.code_execution)
+    if config.reward_model.enable and splits[0].has_only_rules:
+        text = "Every training row has reward_model.style=rule, so the reward model scores them all, as in verl."
+        yield Finding("reward", "warn", f"{text} To mix, give the rows that are meant for it the style model.")
+    if config.reward_model.enable and config.custom_reward_function.path:
+        yield _function_beside_model_finding(splits)
+    yield _trial_finding(config, pool, splits)
+    if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
+        text = (
+            "The reward function tells a right answer from a wrong one only if solution_str begins with the prompt, "
+            "as in Logic-RL and Search-R1. Set reward.custom_reward_function.prepend_prompt=true."
+        )
+        yield Finding("reward", "fail", text)
+
+
+def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Finding:
+    """Say which rows the custom function scores, since it leaves out those of the reward model."""
+    cure = "To add its score to the reward model's, name it in reward.functions instead."
+    training, validation = splits
+    if "rule" not in validation.store.styles and ("rule" not in training.store.styles or training.has_only_rules):
+        text = "custom_reward_function would never be called, since the reward model scores every row."
+        return Finding("reward", "fail", f"{text} {cure}")
+    text = "custom_reward_function scores only the rows that the reward model does not."
+    return Finding("reward", "warn", f"{text} {cure}")
+
+
+def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet]) -> Finding:
+    """Call the reward function on the first and last row of each split, with a made-up response."""
+    ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
+    examples = [example for example in ends if example.style == "rule" or config.functions]
+    results = zip(examples, pool.score(list(map(made_up_sample, examples))), strict=True)
+    failed = [(example, one) for example, one in results if isinstance(one, Failure) and one.kind != "policy"]
+    if not failed:
+        sources = {source for rows in splits for source in rows.store.first_location_of_source}
+        text = f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real rows."
+        return Finding("reward", "pass", text)
+    example, cause = failed[0]
+    is_tolerated = len(failed) < len(examples) or (config.failure_score is not None and not cause.kind)
+    frames = [f" ({line.strip()})" for line in cause.splitlines() if line.startswith('  File "')]
+    cure = "Make it score any text, or raise tandem.PolicyError for a response that it cannot read."
+    text = (
+        f"The reward function fails on {len(failed)} of {len(examples)} real rows with a made-up response, such as "
+        f"{example.location}: {cause.last_line:.300}{''.join(frames[-1:])}. "
+        f"{'Check the server that it calls.' if cause.kind else cure}"
+    )
+    return Finding("reward", "warn" if is_tolerated else "fail", text)
+
+
+def _looks_for_the_prompt(config: RewardConfig, pool: RewardPool, rows: PromptSet) -> bool:
+    """Return whether a function that reads <answer> tags would silently give every response the same score."""
+    custom = config.custom_reward_function
+    files = [custom.path] if custom.path else [entry.rpartition(":")[0] for entry in config.functions]
+    # Other functions are spared the calls, which may go to a paid judge.
+    reads_tags = any(b"<answer>" in Path(file).expanduser().read_bytes() for file in files)
+    if custom.prepend_prompt or not reads_tags or not len(rows):
+        return False
+    example, (prompt, _) = rows[0], rows.first_as_text()
+    answers = ["?", *_texts_in(example.ground_truth)[:PARTS_OF_TRUTH_TRIED]]
+
+    def scores(prefix: str) -> list[float]:
+        texts = [f"{prefix}<think>A trial.</think><answer>{answer}</answer>" for answer in answers]
+        results = pool.score([made_up_sample(example) | {"solution_str": text} for text in texts])
+        return [result["score"] if isinstance(result, dict) else 0 for result in results]
+
+    def is_blind_without_it() -> bool:
+        return len(set(scores(""))) == 1 and max(with_prompt := scores(prompt)) > with_prompt[0]
+
+    return all(is_blind_without_it() for _ in range(REPEATS))  # A noisy reward may look so once.
+
+
+def _texts_in(value: Any) -> list[str]:
+    if not isinstance(value, dict | list):
+        return [str(value)]
+    return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts_in(item)]
