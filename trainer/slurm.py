@@ -1,5 +1,6 @@
-"""Train on all nodes of a Slurm job. The batch script runs it once, with the overrides of a launch."""
+"""Train on all nodes of a Slurm job. Run it under sbatch or salloc, with the overrides of a launch."""
 
+import argparse
 import ipaddress
 import json
 import os
@@ -22,13 +23,15 @@ from config.errors import RunError, TemporaryError, UserError
 from config.load import load_jobs
 from config.log import log
 from config.schema import ROLLOUT, Config
-from config.system.machine import STOP_SIGNALS
+from config.system.machine import STOP_SIGNALS, environment_with
 from config.system.paths import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.storage.run_folder import RECORD
 
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
+SRUN = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
+TASK = "SLURM_ARRAY_TASK_ID"
 Process = subprocess.Popen[bytes]
 
 
@@ -59,6 +62,15 @@ def main(arguments: list[str]) -> None:
         raise UserError("This is not a Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     config, *_ = load_jobs(options, lambda _: ())
+    if "SLURMD_NODENAME" not in os.environ:
+        # The shell of salloc is on the login node. A step on all nodes asks for just what the job was given.
+        step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--wait=0", "--unbuffered"]
+        os.execvp("srun", [*SRUN, *step, sys.executable, "-m", "trainer.slurm", *arguments])
+    if int(os.environ.get("SLURM_PROCID", 0)):  # Under srun, the first task starts Ray on the other nodes.
+        return
+    if folder := _folder_of_array_task(options, config):
+        config = config.with_values({"trainer.default_local_dir": folder})
+        arguments = [*arguments, f"trainer.default_local_dir='{folder}'"]
     arguments = [*arguments, *(f"{key}={value}" for key, value in _slurm_overrides(config, nodes).items())]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
     arguments = [word for word in arguments if word not in ("--entry", options.entry, f"--entry={options.entry}")]
@@ -67,6 +79,21 @@ def main(arguments: list[str]) -> None:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
         command = [sys.executable, "-m", f"trainer.main_{options.entry}", *arguments]
         sys.exit(_supervise(_start_process(command, environment, cleanup), cluster))
+
+
+def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | None:
+    """Return a run folder for a task whose settings depend on its id, unless its folder does already.
+
+    Tasks with the same settings share a folder, so that each goes on where the one before it has stopped.
+    """
+    if TASK not in os.environ or TASK not in config.environment:
+        return None
+    task = os.environ[TASK]
+    with suppress(UserError), environment_with({TASK: str(int(task) + 1)}):
+        other, *_ = load_jobs(options, lambda _: ())
+        if other.trainer.run_folder == config.trainer.run_folder:
+            return str(config.trainer.run_folder / task)
+    return None
 
 
 def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
@@ -122,8 +149,7 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
         if time.monotonic() > deadline:
             raise RunError(f"Ray's head did not start on {host}:{port}. See trainer.ray_wait_register_center_timeout.")
         time.sleep(0.5)
-    srun = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
-    srun += [f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
+    srun = [*SRUN, f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
     # Under `sbatch --gpus`, the step would ask for the whole job's GPUs, though it has one node fewer.
     if total := environment.pop("SLURM_GPUS", None):
         kind, _, count = total.rpartition(":")

@@ -30,6 +30,8 @@ while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
 # Status 75 means that the run should be started again.
 # After SIGTERM, Slurm itself knows whether the job was cancelled or pre-empted.
 if [[ $status == 75 && $cancelled == false ]] && ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-100})); then
-  scontrol requeue "$SLURM_JOB_ID"
+  # One task of an array has the array's own id, which would requeue all of them.
+  own=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+  scontrol requeue "${own:-$SLURM_JOB_ID}"
 fi
 exit "$status"

@@ -1,5 +1,6 @@
 """examples/slurm/train.sbatch on real Slurm, with two nodes on one host."""
 
+import json
 import os
 import shutil
 import socket
@@ -156,4 +157,34 @@ def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(
     steps = list(read_metrics(tmp_path))
     assert steps == list(range(len(steps)))
     assert f"Stopped by SIGTERM. Step {steps[-1]} is saved" in job.output
+    wait_until(lambda: not ray_processes(host), 20)
+
+
+def test_a_task_of_an_array_requeues_only_itself(host, tmp_path):
+    """The last task has the array's own id. It asks for another start while the first is still running."""
+    (tmp_path / "recipe.sh").write_text(
+        "echo $SLURM_ARRAY_TASK_ID >> starts\n"
+        "if [[ $SLURM_ARRAY_TASK_ID == 2 && -z ${SLURM_RESTART_COUNT:-} ]]; then exit 75; fi\n"
+        "until [[ $(grep -c 2 starts) == 2 ]]; do sleep 0.2; done"
+    )
+    host.run("sbatch", "--array=1-2", ROOT / "examples/slurm/train.sbatch", "recipe.sh", cwd=tmp_path)
+    wait_until(lambda: not host.run("squeue", "-h").stdout)
+    assert sorted((tmp_path / "starts").read_text().split()) == ["1", "2", "2"]
+
+
+def test_the_tasks_of_an_array_with_settings_of_their_own_get_folders_of_their_own(host, tmp_path, tiny_model):
+    options = ["trainer={total_training_steps:1,launcher:local}", "trainer.seed=${oc.env:SLURM_ARRAY_TASK_ID}"]
+    job = Job(host, tmp_path, tiny_model(), *options, nodes=1, flags=["--array=3-4%1", "--open-mode=append"])
+    wait_until(lambda: not host.run("squeue", "-h").stdout, 300)
+    records = {file.parent.name: json.loads(file.read_text()) for file in tmp_path.glob("run/*/run.json")}
+    assert {name: one["config"]["trainer"]["seed"] for name, one in records.items()} == {"3": 3, "4": 4}, job.output
+
+
+def test_under_salloc_the_run_is_on_the_jobs_nodes(host, tmp_path, tiny_model):
+    reward = "import os\ndef compute_score(solution_str): return {'score': 1, os.environ['SLURMD_NODENAME']: 1}"
+    launch = [*letter_task(tmp_path, tiny_model(), reward), RAY, "trainer.total_training_steps=1"]
+    allocation = ["salloc", "--nodes=2", "--cpus-per-task=2", "--gpus=4"]
+    done = host.run(*allocation, sys.executable, "-m", "trainer.slurm", *launch, cwd=tmp_path)
+    assert "2 worker(s) on cpu" in done.stdout
+    assert "reward/n1/mean" in read_metrics(tmp_path)[1]
     wait_until(lambda: not ray_processes(host), 20)
