@@ -1,6 +1,7 @@
 """What the calls return."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,11 @@ class Result:
     @staticmethod
     def read(folder: Path, model_path: str | None) -> "Result":
         file = folder / "metrics.jsonl"
-        lines = map(json.loads, file.read_text().splitlines() if file.exists() else ())
-        metrics = [{"step": line["step"], **line["data"]} for line in lines]
+        metrics = []
+        for line in file.read_bytes().splitlines() if file.exists() else ():
+            with suppress(ValueError):  # A crash may have cut a line short.
+                logged = json.loads(line)
+                metrics.append({"step": logged["step"], **logged["data"]})
         return Result(folder, Path(model_path) if model_path else None, metrics)
 
     def report(self) -> Path:
@@ -48,5 +52,5 @@ class Evaluation:
         return Evaluation(folder, values)
 
     def samples(self) -> list[dict[str, Any]]:
-        """Return every response, with its prompt and its score."""
+        """Return every response, with its score, its `row` in the data, and `messages` that `sft` can train on."""
         return list(map(json.loads, (self.folder / "samples.jsonl").read_bytes().splitlines()))

@@ -1,5 +1,6 @@
 """Settings for the run itself: devices, length, checkpoints, logging, profiling and timeouts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -95,6 +96,17 @@ class TrainerConfig:
     """Timeout in seconds for each of: importing libraries, starting the engine and loading the models."""
     stall_timeout_s: float = setting(1200.0, above=0)
     """Seconds without progress after which a step is considered hung."""
+
+    def name_problems(self) -> Iterator[str]:
+        """Yield why the run's names cannot be parts of paths, as they are in the run folder's and the loggers'."""
+        for key, name in (("project_name", self.project_name), ("experiment_name", self.experiment_name)):
+            if ".." in name.split("/"):
+                yield (
+                    f"trainer.{key}={name!r} would lead out of the folder that it is put in. Leave out the `..`; "
+                    "trainer.default_local_dir chooses another folder."
+                )
+            elif not name.strip("./ ") or not name.isprintable():
+                yield f"trainer.{key}={name!r} cannot name a folder. Use printable text, such as first-try."
 
     @property
     def run_folder(self) -> Path:

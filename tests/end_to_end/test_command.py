@@ -95,7 +95,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
     assert [line.split(" - ")[0] for line in result.stdout.splitlines()] == [f"step:{step}" for step in range(17)]
     assert wandb_series(tmp_path / "run", "critic/score/mean") == series(metrics, "critic/score/mean")
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 2
 
     exported = tmp_path / "run" / "global_step_16" / "actor" / "huggingface"
     assert stock_model(exported).config.attention_dropout == 0.3

@@ -6,17 +6,24 @@ import numpy as np
 
 from rollout.batch import Batch, objects
 from tests.support.launches import config_with
-from trainer.monitoring.loggers import append_line
+from trainer.data.examples import Example
+from trainer.monitoring.metrics_file import append_line
 from trainer.storage.run_folder import RunFolder
 
 
 class Prompts:
     """The text of a prompt is its first token."""
 
-    tokenizer = SimpleNamespace(decode=lambda rows: [f"question {row[0]}" for row in rows])
+    tokenizer = SimpleNamespace(
+        decode=lambda rows: [f"question {row[0]}" for row in rows], backend=SimpleNamespace(decode=str)
+    )
+    encoder = SimpleNamespace(with_system_prompt=list)
 
     def __getitem__(self, row):
-        return SimpleNamespace(ground_truth={"target": 7})
+        return Example("a.jsonl, row 1", [{"role": "user", "content": "question"}], "sums", {"target": 7}, {})
+
+    def row_in_data(self, row):
+        return row
 
 
 def scored(groups):

@@ -21,6 +21,7 @@ from workers.losses.policy import POLICY_LOSSES, chosen_loss
 def setting_problems(config: Config) -> Iterator[str]:
     """Yield each reason why the config cannot run."""
     yield from conflicts(config)
+    yield from config.trainer.name_problems()
     try:
         load_plugins(config.trainer.plugins, config.plugins)
     except UserError as error:
@@ -76,12 +77,6 @@ def setting_notes(config: Config) -> Iterator[str]:
     reads_advantages = not (config.supervised or config.distillation)
     if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
-    if (side := rollout.multi_turn.tool_response_truncate_side) in ("left", "right"):
-        kept, lost = ("start", "end") if side == "left" else ("end", "start")
-        yield (
-            f"tool_response_truncate_side={side} keeps the {kept} of a tool's output. "
-            f"Since 0.8, verl keeps the {lost}. Write keep_start or keep_end."
-        )
     if needs_reference(config) and config.model.lora_adapter_path and not config.ref.keep_adapter:
         yield (
             "The KL term's reference is the base model without the starting adapter, so KL starts above 0. Set "

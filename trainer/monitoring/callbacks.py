@@ -52,7 +52,4 @@ class Callbacks:
     def _records(self, episodes: Batch) -> list[dict[str, Any]]:
         from trainer.monitoring.dumps import records
 
-        if episodes.scores is None:
-            return []
-        pairs = zip(records(episodes, self._prompts), episodes.groups.tolist(), strict=True)
-        return [to_json_value(record | {"group": group_id}) for record, group_id in pairs]
+        return [] if episodes.scores is None else list(records(episodes, self._prompts))

@@ -3,42 +3,75 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from config.log import log
+from config.secrets import KnownSecrets
 from config.system.json_values import to_json_value
+from config.system.paths import temporary_path
 from rollout.batch import Batch
+from rollout.replies import PROMPT_END_TOKENS, opened_tags
 from trainer.data.prompts import PromptSet
+from trainer.monitoring.transcripts import last_conversation, output_contexts, single_turn
 
 Record = dict[str, Any]
 
 
 def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
-    """Yield each episode's prompt, response, score and reward fields under verl's names, with `common` added."""
-    texts = prompts.tokenizer.decode([prompt.token_ids for prompt in batch.prompts.values()])
-    inputs = dict(zip(batch.prompts, texts, strict=True))
-    examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
-    for row, group_id in enumerate(batch.groups.tolist()):
-        fields = {name: column[row] for name, column in batch.extras.items() if column[row] is not None}
-        yield {
-            "score": batch.scores[row],
-            **fields,
-            "input": inputs[group_id],
-            "output": batch.texts[row],
-            "gts": examples[group_id].ground_truth,
-            "data_source": examples[group_id].data_source,
-            **common,
+    """Yield each episode without secrets, with `common` added. The fields that verl's dumps have keep their names."""
+    secrets = KnownSecrets()
+    for row, description in enumerate(_descriptions(batch, prompts)):
+        own = description | common
+        fields = {
+            f"reward/{name}" if name in own else name: column[row]
+            for name, column in batch.extras.items()
+            if column[row] is not None
         }
+        yield secrets.hide(to_json_value({"score": batch.scores[row], **fields, **own}))
+
+
+def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
+    """Yield where each episode has come from, what was said in it, and how much of that is trained on."""
+    tokenizer, trained_tokens = prompts.tokenizer, batch.row_sums(batch.mask)
+    examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
+    decoded: dict[bytes, tuple[str, str]] = {}  # The rows of a group mostly share their context.
+    for row, (group_id, context) in enumerate(zip(batch.groups.tolist(), output_contexts(batch), strict=True)):
+        if (key := context.tobytes()) not in decoded:
+            opening = opened_tags(tokenizer.backend.decode(context[-PROMPT_END_TOKENS:]))
+            decoded[key] = tokenizer.decode([context])[0], opening
+        example, (text, opening) = examples[group_id], decoded[key]
+        description = {
+            "input": text,
+            "output": batch.texts[row],
+            "gts": example.ground_truth,
+            "data_source": example.data_source,
+            "row": prompts.row_in_data(batch.prompts[group_id].row),
+            "place": example.location,
+            "group": group_id,
+            "trained_tokens": int(trained_tokens[row]),
+        }
+        trace = None if batch.traces is None else batch.traces[row]
+        if trace and trace.exchanges:
+            yield description | last_conversation(trace) | {"exchanges": trace.exchanges, "branches": trace.branches}
+        elif trace and not trace.replies:  # The model has seen nothing.
+            yield description | {"input": "", "messages": [], "exchanges": [], "branches": []}
+        else:
+            asked = prompts.encoder.with_system_prompt(example.messages)
+            yield description | single_turn(asked, batch.texts[row], opening)
 
 
 def dump(rows: Iterable[Record], folder: str, step: int) -> None:
-    """Write records to `<folder>/<step>.jsonl`. A failure only logs a warning."""
+    """Write records to `<folder>/<step>.jsonl`, whole or not at all. A failure only logs a warning."""
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
-        write_lines(rows, file, "w")
+        write_lines(rows, temporary_path(file), "w")
+        temporary_path(file).replace(file)
     except OSError as error:
         log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
+        with suppress(OSError):
+            temporary_path(file).unlink()
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:

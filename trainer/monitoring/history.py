@@ -1,6 +1,7 @@
 """Read the settings, metrics and samples in a run folder, even while the run is writing to it."""
 
 import json
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from config.errors import UserError, first_line
+from config.errors import UserError, first_line, one_line
+from config.secrets import KnownSecrets
 from config.show import stored_settings
 from trainer.console.headlines import format_duration, format_number, validation_headlines
+from trainer.monitoring.metrics_file import read_steps
 from trainer.monitoring.mode_advice import mode_advice
-from trainer.storage.run_folder import FORMAT, METRICS, NEVER_SOLVED, RECORD, step_files
+from trainer.storage.run_folder import FORMAT, METRICS, NEVER_SOLVED, RECORD, Course, step_files
 
 # Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
 PHASES = {
@@ -25,6 +28,7 @@ PHASES = {
     "critic update": ("update_critic",),
 }
 BETWEEN_STEPS = {"validation": ("testing",), "checkpoints": ("save_checkpoint",)}
+BARREN_STEPS = 5
 Series = dict[int, float]
 """The values of one metric, by step."""
 
@@ -37,6 +41,8 @@ class History:
     settings: dict[str, Any]
     """The run's config, by dotted key."""
     metrics: dict[str, Series]
+    forked_at: int = 0
+    """The step at which the run has left another. The metrics of that step are the other's."""
 
     @staticmethod
     def of(folder: Path) -> "History":
@@ -45,7 +51,8 @@ class History:
             record = json.loads((folder / RECORD).read_bytes())
             if record["format"] > FORMAT:
                 raise UserError(f"{folder} has format {record['format']}, from a newer Tandem. Upgrade to open it.")
-            return History(folder, stored_settings(record["config"]), _read_metrics(folder / METRICS))
+            settings, metrics = stored_settings(record["config"]), _read_metrics(folder / METRICS)
+            return History(folder, settings, metrics, Course.of(record).forked_at)
         except (FileNotFoundError, NotADirectoryError):
             nearby = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/*/{RECORD}"), *folder.parent.glob(RECORD)]
             fix = f"Did you mean {min(nearby).parent}?" if nearby else "Name the trainer.default_local_dir of a run."
@@ -57,9 +64,18 @@ class History:
     def last_step(self) -> int:
         return max((max(series) for series in self.metrics.values()), default=0)
 
+    @property
+    def own_steps(self) -> int:
+        return max(0, self.last_step - self.forked_at)
+
+    def own(self, name: str) -> Series:
+        """Return a metric at the steps that this run has taken itself."""
+        series = self.metrics.get(name, {})
+        return {step: series[step] for step in series if step > self.forked_at} if self.forked_at else series
+
     def total(self, name: str) -> float:
-        """Return the sum of a metric over all steps."""
-        return sum(self.metrics.get(name, {}).values())
+        """Return the sum of a metric over the run's own steps."""
+        return sum(self.own(name).values())
 
     def validation(self) -> dict[str, Series]:
         """Return the main validation curves by label."""
@@ -79,13 +95,26 @@ class History:
         for file in reversed(step_files(self.folder, "samples").values()):
             with suppress(OSError, ValueError):  # A running job may have deleted the file meanwhile.
                 samples.append(json.loads(file.read_bytes()))
-        return samples
+        return KnownSecrets().hide(samples)  # Earlier releases hid none.
 
     def never_solved(self) -> list[dict[str, Any]]:
         """Return the rows that the rollout budget has listed as never solved."""
         with suppress(OSError, ValueError, KeyError):
-            return json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"]
+            return KnownSecrets().hide(json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"])
         return []
+
+    def sources_without_signal(self) -> Iterator[str]:
+        """Yield a sentence for each data source from which the run has learnt nothing in its latest steps."""
+        for name in self.metrics:
+            if match := re.fullmatch(r"source/(.+)/no_signal_ratio", name, re.DOTALL):
+                series = self.own(name)
+                last_with_signal = max((step for step, share in series.items() if share < 1), default=-1)
+                barren = [step for step in series if step > last_with_signal]
+                if len(barren) >= BARREN_STEPS:
+                    yield (
+                        f"The source {one_line(match[1])} has given no signal since step {min(barren)}: the responses "
+                        "to each of its prompts scored the same, so nothing was learnt from them."
+                    )
 
     def budget_summary(self) -> str | None:
         """Return what the rollout budget has saved and found, if the run has one."""
@@ -103,28 +132,26 @@ class History:
 
 def _read_metrics(file: Path) -> dict[str, Series]:
     metrics: dict[str, Series] = defaultdict(dict)
-    lines = file.read_bytes().splitlines() if file.is_file() else []
-    for line in lines:
-        with suppress(ValueError, KeyError, TypeError, AttributeError):  # A line may be half written.
-            logged = json.loads(line)
-            for name, value in logged["data"].items():
-                if isinstance(value, int | float):
-                    metrics[name][int(logged["step"])] = value
+    for step, values in read_steps(file):
+        for name, value in values.items():
+            metrics[name][step] = value
     return dict(metrics)
 
 
 def summary(history: History, model: Path) -> Iterator[str]:
-    """Yield the lines that end a run's output. They cover all of its steps, including those before a resume."""
+    """Yield the lines that end a run's output. They cover all of its own steps, including those before a resume."""
     for label, series in history.validation().items():
         ends = (f"{format_number(series[step])} at step {step}" for step in sorted({min(series), max(series)}))
-        yield f"Validation, {label}: {' -> '.join(ends)}"
+        yield f"Validation, {one_line(label)}: {' -> '.join(ends)}"
     seconds = history.seconds_by_phase()
     if total := sum(seconds.values()):
         fractions = {phase: seconds[phase] / total for phase in sorted(seconds, key=lambda phase: -seconds[phase])}
         parts = (f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005)
-        yield f"{history.last_step} step(s) took {format_duration(total)}: {', '.join(parts)}."
+        since = f" since the fork at step {history.forked_at}" if history.forked_at else ""
+        yield f"{history.own_steps} step(s){since} took {format_duration(total)}: {', '.join(parts)}."
+    yield from history.sources_without_signal()
     if budget := history.budget_summary():
         yield budget
-    yield from mode_advice(history.settings, history.metrics)
+    yield from mode_advice(history.settings, {name: own for name in history.metrics if (own := history.own(name))})
     yield f"The trained model is in {model}"
     yield f"To see the run: tandem report {shlex.quote(str(history.folder))}"

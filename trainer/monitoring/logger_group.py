@@ -1,6 +1,7 @@
 """Send metrics to the loggers in such a way that no logger can stop or block training."""
 
 import functools
+import os
 import queue
 import threading
 import time
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from config.compat.older_names import with_older_metrics
-from config.errors import first_line
+from config.errors import first_line, one_line
 from config.log import log
 from config.schema import Config
+from config.secrets import KnownSecrets
 from config.show import without_secrets
-from trainer.monitoring.loggers import LOGGERS, Logger, append_line
+from trainer.monitoring.loggers import LOGGERS, Logger
 from trainer.monitoring.meter import Meter
+from trainer.monitoring.metrics_file import MetricsFile, read_steps
 from trainer.storage.run_folder import RunFolder
 
 Message = Callable[[Logger], None]
@@ -44,13 +47,16 @@ class _FailureGuard:
 class _LoggerThread(threading.Thread):
     """A thread that builds one logger, makes the queued calls on it, and closes it when it receives None."""
 
-    def __init__(self, name: str, settings: dict[str, Any], folder: Path) -> None:
+    def __init__(self, name: str, settings: dict[str, Any], folder: Path, after: threading.Thread | None) -> None:
         super().__init__(name=name, daemon=True)
+        self._after = after
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._build = functools.partial(LOGGERS[name], settings, folder)
         self.start()
 
     def run(self) -> None:
+        if self._after:  # Some libraries have one run at a time.
+            self._after.join()
         guard = _FailureGuard(self.name)
         with guard():
             logger = self._build()
@@ -70,19 +76,17 @@ class LoggerGroup:
 
     def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
         self.restarts = 0
-        self._folder = folder
-        self._file, self._file_guard = folder.metrics, _FailureGuard(str(folder.metrics))
+        self._config, self._folder, self._run_id = config, folder, run_id
+        self._file, self._file_guard = MetricsFile(folder.metrics), _FailureGuard(str(folder.metrics))
         self._timeout_s = config.trainer.logger_timeout_s
-        self._threads = [
-            _LoggerThread(name, _settings(config, run_id), folder.path)
-            for name in dict.fromkeys(config.trainer.logger)
-            if name in LOGGERS
-        ]
+        self._threads = [self._start(name) for name in dict.fromkeys(config.trainer.logger) if name in LOGGERS]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._file_guard():
+            self._file.flush()
         for thread in self._threads:
             if error:
                 thread.send(methodcaller("mark_failed"))
@@ -92,23 +96,85 @@ class LoggerGroup:
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
                 log.warning(
-                    "%s did not finish within trainer.logger_timeout_s. All metrics are in %s", thread.name, self._file
+                    "%s did not finish within trainer.logger_timeout_s. All metrics are in %s",
+                    thread.name,
+                    self._file.path,
                 )
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Append a step's metrics to metrics.jsonl, and queue them for every logger."""
-        plain = Meter(metrics).plain() | {"training/restarts": self.restarts}
+        plain = KnownSecrets().hide(Meter(metrics).plain()) | {"training/restarts": self.restarts}
         self._folder.logged_step = step
         with self._file_guard():
-            append_line(self._file, step, plain)
-        for thread in self._threads:
-            logged = plain if thread.name == "console" else with_older_metrics(plain)
-            thread.send(methodcaller("log", step, logged))
+            self._file.append(step, plain)
+        for thread in self._threads_without(step):
+            _send_metrics(thread, step, plain)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         """Queue validation samples for every logger."""
-        for thread in self._threads:
+        for thread in self._threads_without(step):
             thread.send(methodcaller("log_samples", step, samples))
+
+    def rewind(self) -> None:
+        """Take the loggers back to the step to which the run folder has just been rewound."""
+        with self._file_guard():
+            self._file.rewind(self._folder.kept_step)
+        for index, thread in enumerate(self._threads):
+            if self._folder.has_lost_steps and _starts_anew(thread.name):
+                thread.send(methodcaller("mark_failed"))
+                thread.send(None)
+                self._threads[index] = self._start(thread.name, after=thread)
+            else:
+                self._rewind_in_place(thread)
+
+    def _start(self, name: str, after: _LoggerThread | None = None) -> _LoggerThread:
+        folder, run_id = self._folder, self._run_id
+        if _starts_anew(name) and folder.course.rewinds:
+            run_id += f"_{folder.course.rewinds}"
+        thread = _LoggerThread(name, _settings(self._config, run_id), folder.path, after)
+        if _starts_anew(name) and folder.has_lost_steps:
+            log.info("%s cannot take steps back, so it goes on as the run %s, with the steps so far.", name, run_id)
+            for step, metrics in read_steps(folder.metrics):
+                _send_metrics(thread, step, metrics)
+        else:
+            self._rewind_in_place(thread)
+        return thread
+
+    def _rewind_in_place(self, thread: _LoggerThread) -> None:
+        thread.send(methodcaller("rewind", self._folder.kept_step))
+        if self._folder.has_lost_steps and _is_pinned(thread.name):
+            log.warning(
+                "warning: %s cannot take steps back, and %s names its run, so it keeps the earlier values up to step "
+                "%d. The new ones are in %s",
+                thread.name,
+                LOGGERS[thread.name].run_id_variable,
+                self._folder.course.furthest_step,
+                self._file.path,
+            )
+
+    def _threads_without(self, step: int) -> list[_LoggerThread]:
+        """Return the threads of the loggers that do not hold this step already."""
+        is_new = step > self._folder.course.furthest_step
+        return [thread for thread in self._threads if is_new or not _is_pinned(thread.name)]
+
+
+def _is_pinned(name: str) -> bool:
+    return bool(os.environ.get(LOGGERS[name].run_id_variable))
+
+
+def _starts_anew(name: str) -> bool:
+    return LOGGERS[name].keeps_every_step and not _is_pinned(name)
+
+
+def _send_metrics(thread: _LoggerThread, step: int, metrics: dict[str, float]) -> None:
+    harmless = {_harmless_name(name): value for name, value in metrics.items()}
+    thread.send(methodcaller("log", step, harmless if thread.name == "console" else with_older_metrics(harmless)))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _harmless_name(name: str) -> str:
+    """Escape the control characters that a data source or a reward field has brought into a metric's name."""
+    return one_line(name).replace("\t", "\\t")
 
 
 def _settings(config: Config, run_id: str) -> dict[str, Any]:

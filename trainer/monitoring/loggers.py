@@ -1,21 +1,22 @@
 """The logger backends of `trainer.logger`. Each imports its library only when it is used."""
 
 import functools
-import json
-import math
 import netrc
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from config.errors import printable
+from config.errors import one_line
 from config.log import log
 from config.system.machine import is_reachable
 from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
+from trainer.monitoring.metrics_file import MetricsFile
+from trainer.storage.shared_outputs import OWNER, Owner
 
 VERL_ONLY_LOGGERS = ("clearml", "vemlp_wandb")
 WANDB_TIMEOUT_S = 10
@@ -24,6 +25,11 @@ SAMPLE_COLUMNS = ("input", "output", "score")
 
 class Logger:
     """The base class of logger backends. A logger is built and called on a thread of its own."""
+
+    keeps_every_step = False
+    """Whether its service cannot take a step back. After a rewind, such a logger is built again for a new run."""
+    run_id_variable = ""
+    """The environment variable with which the user may name the service's run, which then never changes."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         """Start logging. `settings` is the config as nested dicts, plus `run_id`, and `folder` is the run folder."""
@@ -34,6 +40,9 @@ class Logger:
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         """Record the samples of `trainer.log_val_generations`. They arrive before the metrics of their step."""
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after this one, if that is possible. It is called at every start and recovery."""
 
     def mark_failed(self) -> None:
         """Note that the run has ended with an error or a signal. `close` follows."""
@@ -55,6 +64,13 @@ def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
     return register
 
 
+def project_named(service: str, project: str, accepted: str) -> str:
+    """Return the name that a service accepts for the project, and say so if that is not the user's."""
+    if accepted != project:
+        log.warning("note: %s does not accept the project %r, so it logs to %r.", service, project, accepted)
+    return accepted
+
+
 @register_logger("console")
 class ConsoleLogger(Logger):
     """A logger that prints a line per step: the headline metrics on a terminal, and all metrics otherwise."""
@@ -63,11 +79,15 @@ class ConsoleLogger(Logger):
     """Whether a person reads the lines even without a terminal, as in a notebook."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        fields = [f"{name}:{value if isinstance(value, int) else f'{value:.6g}'}" for name, value in metrics.items()]
+        # A data source's name is part of its metrics', and must not pass for the start of another field.
+        fields = [
+            f"{name.replace(' - ', ' _ ')}:{value if isinstance(value, int) else f'{value:.6g}'}"
+            for name, value in metrics.items()
+        ]
         line = (
             compact_line(step, metrics) if self.is_compact or is_terminal() else " - ".join([f"step:{step}", *fields])
         )
-        print_line(printable(line).replace("\n", "\\n"))
+        print_line(one_line(line))
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:
@@ -79,14 +99,17 @@ class ConsoleLogger(Logger):
 class WandbLogger(Logger):
     """A logger for Weights & Biases, which logs offline if it has no API key or cannot reach the server."""
 
+    keeps_every_step, run_id_variable = True, "WANDB_RUN_ID"
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import wandb
 
         trainer, self._table, self._exit_code = settings["trainer"], wandb.Table, 0
         if offline := why_wandb_is_offline():
             log.warning("%s, so it logs offline, under %s. `wandb sync` uploads that later.", offline, folder)
+        project = trainer["project_name"]
         self._run = wandb.init(
-            project=trainer["project_name"],
+            project=project_named("wandb", project, re.sub(r"[/\\#?%:]", "_", project)[:128]),
             name=trainer["experiment_name"],
             group=trainer["group_name"],
             config=settings,
@@ -172,23 +195,35 @@ class TensorboardLogger(Logger):
 
 @register_logger("file")
 class FileLogger(Logger):
-    """A logger that writes JSON Lines to the same path as verl's file logger."""
+    """A logger that writes JSON Lines to the same path as verl's file logger, unless another run has that."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         trainer = settings["trainer"]
-        root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", "."), trainer["project_name"]).expanduser()
-        self._file = Path(os.environ.get("VERL_FILE_LOGGER_PATH") or root / f"{trainer['experiment_name']}.jsonl")
-        self._file.parent.mkdir(parents=True, exist_ok=True)
+        root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
+        # A name may begin with a slash, as a model's path does, and must still stay under the root.
+        default = root / f"{trainer['project_name']}/{trainer['experiment_name']}.jsonl".lstrip("/")
+        named = Path(os.environ.get("VERL_FILE_LOGGER_PATH") or default)
+        self._file = MetricsFile(_own_file(named, Owner(settings["run_id"], folder)))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        append_line(self._file, step, metrics)
+        self._file.append(step, metrics)
+
+    def rewind(self, step: int) -> None:
+        self._file.rewind(step)
+
+    def close(self) -> None:
+        self._file.flush()
 
 
-def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
-    """Append a step's metrics to a JSON Lines file, with null for values that are not finite."""
-    data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    with file.open("ab+") as lines:
-        # A full disk may have cut the last line short.
-        if lines.tell() and os.pread(lines.fileno(), 1, lines.tell() - 1) != b"\n":
-            lines.write(b"\n")
-        lines.write(json.dumps({"step": step, "data": data}).encode() + b"\n")
+def _own_file(named: Path, run: Owner) -> Path:
+    """Return the file for a run. That of an earlier run in the same run folder is moved aside."""
+    if named.exists() and not named.is_file():  # A device cannot be owned.
+        return named
+    marker, own = named.with_name(f"{OWNER}.{named.stem}"), named.with_stem(f"{named.stem}-{run.name}")
+    earlier, is_empty = Owner.read(marker), not (named.exists() and named.stat().st_size)
+    if own.exists() or not run.claim(marker, is_empty):
+        log.warning("note: %s belongs to another run, so this one's metrics go to %s", named, own)
+        return own
+    if earlier and earlier.run_id != run.run_id and not is_empty:
+        named.rename(named.with_stem(f"{named.stem}-{earlier.name}"))
+    return named

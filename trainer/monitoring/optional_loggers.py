@@ -1,5 +1,6 @@
 """The loggers whose libraries are extras: MLflow, SwanLab and Trackio."""
 
+import itertools
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 from config.log import log
 from config.show import flattened
-from trainer.monitoring.loggers import SAMPLE_COLUMNS, Logger, register_logger
+from trainer.monitoring.loggers import SAMPLE_COLUMNS, Logger, project_named, register_logger
 
 RUN_ID_TAG = "tandem.run_id"
 
@@ -19,22 +20,45 @@ RUN_ID_TAG = "tandem.run_id"
 class MlflowLogger(Logger):
     """A logger for the store that MLFLOW_TRACKING_URI names. A resumed run goes on in the same MLflow run."""
 
+    keeps_every_step, run_id_variable = True, "MLFLOW_RUN_ID"
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Metric, Param
 
-        trainer, self._metric, self._status = settings["trainer"], Metric, "FINISHED"
-        self._client = client = MlflowClient()
-        found = client.get_experiment_by_name(trainer["project_name"])
-        experiment = found.experiment_id if found else client.create_experiment(trainer["project_name"])
-        if earlier := client.search_runs([experiment], f"tags.`{RUN_ID_TAG}` = '{settings['run_id']}'"):
-            self._id = earlier[0].info.run_id
-            client.update_run(self._id, status="RUNNING")
-            return  # MLflow does not let a parameter change.
-        tags = {RUN_ID_TAG: settings["run_id"]}
-        self._id = client.create_run(experiment, tags=tags, run_name=trainer["experiment_name"]).info.run_id
-        client.log_batch(self._id, params=[Param(_mlflow_name(key), str(value)) for key, value in flattened(settings)])
+        self._client, self._metric, self._status = MlflowClient(), Metric, "FINISHED"
+        self._id = os.environ.get(self.run_id_variable) or self._own_run(settings)
+        self._client.update_run(self._id, status="RUNNING")
+        known = self._client.get_run(self._id).data.params  # MLflow does not let a parameter change.
+        values = {_mlflow_name(key): str(value) for key, value in flattened(settings)}
+        self._client.log_batch(self._id, params=[Param(key, values[key]) for key in values if key not in known])
+
+    def _own_run(self, settings: dict[str, Any]) -> str:
+        """Return the id of the MLflow run that is tagged with this run's, which is created if there is none."""
+        trainer, run_id = settings["trainer"], settings["run_id"]
+        experiment = self._experiment(trainer["project_name"])
+        if earlier := self._client.search_runs([experiment], f"tags.`{RUN_ID_TAG}` = '{run_id}'"):
+            return earlier[0].info.run_id
+        name = trainer["experiment_name"][:250]
+        return self._client.create_run(experiment, tags={RUN_ID_TAG: run_id}, run_name=name).info.run_id
+
+    def _experiment(self, project: str) -> str:
+        """Return the id of the project's experiment. A deleted one keeps its name, and takes no more runs."""
+        from mlflow.exceptions import MlflowException
+
+        for number in itertools.count(1):
+            name = project[:480] + (f"-{number}" if number > 1 else "")
+            found = self._client.get_experiment_by_name(name)
+            if not found or found.lifecycle_stage == "active":
+                break
+        project_named("mlflow", project, name)
+        try:
+            return found.experiment_id if found else self._client.create_experiment(name)
+        except MlflowException:
+            if not (found := self._client.get_experiment_by_name(name)):
+                raise
+            return found.experiment_id  # Another job of a sweep has just created it.
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         now_ms = int(1000 * time.time())
@@ -66,6 +90,8 @@ def _finite(metrics: dict[str, float]) -> dict[str, float]:
 class SwanlabLogger(Logger):
     """A logger for SwanLab, which logs offline into the run folder if it cannot log online."""
 
+    keeps_every_step, run_id_variable = True, "SWANLAB_RUN_ID"
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import swanlab
 
@@ -73,12 +99,13 @@ class SwanlabLogger(Logger):
         mode = os.environ.get("SWANLAB_MODE") or ("online" if swanlab.Settings().api_key else "offline")
         if mode == "offline" and "SWANLAB_MODE" not in os.environ:
             log.warning("swanlab has no API key, so it logs offline, under %s. `swanlab sync` uploads that.", folder)
+        project = trainer["project_name"]
         self._run = swanlab.init(
-            project=trainer["project_name"],
-            name=trainer["experiment_name"],
-            group=trainer["group_name"],
+            project=project_named("swanlab", project, re.sub(r"[^0-9a-zA-Z_+.-]", "_", project)[:100]),
+            name=trainer["experiment_name"][:512],
+            group=(trainer["group_name"] or "")[:512] or None,
             config=settings,
-            id=settings["run_id"],
+            id=os.environ.get(self.run_id_variable) or settings["run_id"],
             resume="allow" if mode in ("online", "cloud") else None,
             log_dir=os.environ.get("SWANLAB_LOG_DIR") or str(folder / "swanlog"),
             mode=mode,
@@ -105,12 +132,14 @@ class SwanlabLogger(Logger):
 class TrackioLogger(Logger):
     """A logger for Trackio's local database, which `trackio show` displays."""
 
+    keeps_every_step = True
+
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import trackio
 
         trainer, self._table = settings["trainer"], trackio.Table
         self._run = trackio.init(
-            project=trainer["project_name"],
+            project=_trackio_project(trainer["project_name"]),
             name=f"{trainer['experiment_name']}-{settings['run_id']}",  # A run is resumed by its name.
             group=trainer["group_name"],
             config=settings,
@@ -129,6 +158,18 @@ class TrackioLogger(Logger):
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _trackio_project(name: str) -> str:
+    """Return a name that fits a file's, without the beginnings and endings that Trackio keeps for its own files."""
+    from trackio.sqlite_storage import SQLiteStorage
+
+    accepted = name.encode(errors="replace")[:200].decode(errors="ignore")
+    try:
+        SQLiteStorage.validate_project_name(accepted)
+    except ValueError:
+        accepted = f"tandem-{accepted}-runs"
+    return project_named("trackio", name, accepted)
 
 
 OPTIONAL_LOGGERS = (MlflowLogger, SwanlabLogger, TrackioLogger)

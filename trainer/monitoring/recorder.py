@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 from config.log import log
 from config.schema import TrainerConfig
+from config.secrets import KnownSecrets
 from rollout.agents.chat import text_of
 from rollout.batch import Batch
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import dump, records
+from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.storage.budget_file import BudgetState, never_solved
@@ -23,23 +25,23 @@ MOST_LISTED, LISTED_CHARACTERS = 100, 1000
 class Recorder:
     """A writer of all that a run keeps of its episodes. A failure to write logs a warning, and training goes on."""
 
-    def __init__(
-        self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, total_steps: int, group_size: int = 1
-    ) -> None:
+    def __init__(self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, group_size: int = 1) -> None:
         self._group_size = group_size
         self._config = config
         self._folder = folder
         self._prompts = prompts
-        self._total_steps = total_steps
         self._failed: set[str] = set()
 
-    def keep_episodes(self, episodes: Batch, step: int, kl_coefficient: float | None, meter: Meter) -> None:
+    def keep_episodes(
+        self, episodes: Batch, step: int, total_steps: int, kl_coefficient: float | None, meter: Meter
+    ) -> None:
         """Save and dump the episodes if the config asks for it. Call it before the update, which may fail."""
         trainer = self._config
         if step in trainer.save_episodes:
-            vocabulary = self._prompts.tokenizer.vocabulary_digest
-            saved = SavedStep(episodes, step, self._total_steps, kl_coefficient, vocabulary)
+            tokenizer = self._prompts.tokenizer
             with self._writing(f"The episodes of step {step}"), meter.time("dump_rollout_generations"):
+                harmless = without_secrets(episodes, tokenizer)
+                saved = SavedStep(harmless, step, total_steps, kl_coefficient, tokenizer.vocabulary_digest)
                 saved.write(self._folder.step_file("episodes", step))
         if trainer.rollout_data_dir:
             with meter.time("dump_rollout_generations"):
@@ -56,12 +58,18 @@ class Recorder:
         """List the rows that have had the most responses without a score above 0, for the report."""
         if not budget:
             return
-        entries = []
+        entries, secrets = [], KnownSecrets()
         for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():
             example = self._prompts[row]
-            question, answer = text_of(example.messages[-1])[-LISTED_CHARACTERS:], str(example.ground_truth)
-            entry = {"row": row, "responses": int(budget.rows["unsolved"][row]), "data_source": example.data_source}
-            entries.append(entry | {"prompt": question, "ground_truth": answer[:LISTED_CHARACTERS]})
+            question, answer = secrets.hide([text_of(example.messages[-1]), str(example.ground_truth)])
+            entry = {
+                "row": row,
+                "responses": int(budget.rows["unsolved"][row]),
+                "data_source": secrets.hide(example.data_source),
+            }
+            entries.append(
+                entry | {"prompt": question[-LISTED_CHARACTERS:], "ground_truth": answer[:LISTED_CHARACTERS]}
+            )
         with self._writing("The prompts that were never solved"):
             write_atomically(self._folder.path / NEVER_SOLVED, json.dumps({"format": 1, "rows": entries}, indent=1))
 

@@ -5,23 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from config.secrets import KnownSecrets
 from config.system.json_values import to_json_value
 from config.system.paths import temporary_path
 from rollout.batch import Array, Batch, Finish
 from rollout.groups import Groups
-from rollout.tokenizer import Tokenizer
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
+from trainer.monitoring.transcripts import Part, opens_with_prompt, parts_of
 from trainer.storage.run_folder import RunFolder, step_files
 
-FORMAT = 2
+FORMAT = 3
 SPACED_STEPS, LATEST_STEPS = 64, 4
 RESPONSES = 8
 FIELDS = 8
-PARTS = 16
+PARTS = 24
 """The most parts of an agent's episode that are kept. Those in the middle are left out."""
 LONGEST_TEXT, LONGEST_FIELD = 2000, 200
 """The limits, in characters, on a prompt or response and on any other field."""
+LONGEST_EPISODE, LONGEST_FAILURE = 6000, 600
+FAILURE_FIELDS = ("failure", "failure_kind")
 
 
 def is_kept(step: int, latest: int) -> bool:
@@ -37,8 +40,11 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
     """Write a step's sampled groups, and delete the files of the steps that are no longer kept."""
     file = folder.step_file("samples", step)
     file.parent.mkdir(exist_ok=True)
-    temporary_path(file).write_text(json.dumps({"format": FORMAT, "step": step, "groups": groups}))
-    temporary_path(file).replace(file)
+    try:
+        temporary_path(file).write_text(json.dumps({"format": FORMAT, "step": step, "groups": groups}))
+        temporary_path(file).replace(file)
+    finally:
+        temporary_path(file).unlink(missing_ok=True)
     for earlier, old in step_files(folder.path, "samples").items():
         if not is_kept(earlier, step):
             old.unlink()
@@ -46,21 +52,24 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
 
 def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, count: int) -> list[dict[str, Any]]:
     """Return `count` groups as JSON data for the report. `trained` holds the rows that have advantages."""
-    groups = []
+    groups, secrets = [], KnownSecrets()
     for group_id in _notable_groups(episodes, count):
         group, prompt = episodes.take(episodes.groups == group_id), episodes.prompts[group_id]
         advantages = _mean_advantages(trained.take(trained.groups == group_id)) if trained else {}
         best_first = np.argsort(-group.scores, kind="stable")
         shown = best_first[np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)]
+        # Secrets are hidden before a text is shortened, which could leave half of one.
+        example, [text] = prompts[prompt.row], prompts.tokenizer.decode([prompt.token_ids])
         groups.append(
             {
-                "prompt": _shortened(prompts.tokenizer.decode([prompt.token_ids])[0], LONGEST_TEXT),
-                "ground_truth": _field(prompts[prompt.row].ground_truth),
+                "group": group_id,
+                "row": prompts.row_in_data(prompt.row),
+                "data_source": _field(secrets.hide(example.data_source)),
+                "prompt": _shortened(secrets.hide(text), LONGEST_TEXT),
+                "is_prompt_seen": any(opens_with_prompt(group)),
+                "ground_truth": _field(secrets.hide(example.ground_truth)),
                 "size": len(group),
-                "responses": [
-                    _response(group, row, advantages.get(group.ids[row])) | _parts(group.take([row]), prompts.tokenizer)
-                    for row in shown
-                ],
+                "responses": [_response(group.take([row]), advantages.get(group.ids[row]), secrets) for row in shown],
             }
         )
     return finite(to_json_value(groups))
@@ -82,41 +91,42 @@ def _mean_advantages(rows: Batch) -> dict[int, float]:
     return dict(zip(rows.ids.tolist(), rows.row_sums(rows.advantages) / rows.row_sums(rows.mask), strict=True))
 
 
-def _response(group: Batch, row: int, advantage: float | None) -> dict[str, Any]:
-    fields = {name: column[row] for name, column in group.extras.items() if column[row] is not None}
-    names = [name for name in fields if name not in ("score", "acc") or fields[name] != group.scores[row]]
-    return {
-        "text": _shortened(group.texts[row], LONGEST_TEXT),
-        "score": group.scores[row],
+def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dict[str, Any]:
+    [score] = row.scores
+    fields = secrets.hide({name: column[0] for name, column in row.extras.items() if column[0] is not None})
+    cause, kind = (fields.pop(name, None) for name in FAILURE_FIELDS)
+    names = [name for name in fields if name not in ("score", "acc") or fields[name] != score]
+    response = {
+        "text": _shortened(secrets.hide(row.texts[0]), LONGEST_TEXT),
+        "score": score,
         "advantage": advantage,
-        "tokens": group.response_lengths[row],
-        "was_cut": group.finish[row] == Finish.LENGTH,
+        "tokens": row.response_lengths[0],
+        "trained_tokens": row.mask.sum(),
+        "was_cut": row.finish[0] == Finish.LENGTH,
         "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
     }
+    if cause or kind:
+        response["failure"] = {"kind": _field(kind), "cause": _shortened(str(cause or ""), LONGEST_FAILURE)}
+    if row.traces is not None:
+        parts = list(parts_of(row.traces[0], shows_first_request=not opens_with_prompt(row)[0]))
+        if len(parts) > 1:
+            response["parts"] = _within_limits(parts, secrets)
+    return response
 
 
-def _parts(row: Batch, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Split an agent's episode into what the model wrote and what it was given, and mark where the context changes."""
-    is_sampled, [branches] = row.sampled, row.branches()
-    if row.traces is None or (is_sampled.all() and len(branches) == 1):
-        return {}
-    parts: list[tuple[str, Any]] = []
-    for branch in branches:
-        if branch.start or not branch.sees_prompt:
-            kept = (
-                "goes back to an earlier context" if branch.sees_prompt or len(branch.inherited) else "begins a context"
-            )
-            parts.append(("note", f"The agent {kept}."))
-        own = np.arange(branch.start, branch.end)
-        for span in np.split(own, np.flatnonzero(np.diff(is_sampled[own])) + 1):
-            parts.append(("model" if is_sampled[span[0]] else "environment", row.token_ids[span]))
+def _within_limits(parts: list[Part], secrets: KnownSecrets) -> list[Part]:
+    """Leave out the middle of a long episode, and shorten its longest parts until all of them fit."""
     if len(parts) > PARTS:
-        parts[PARTS // 2 : -PARTS // 2] = [("note", f"{len(parts) - PARTS} parts are left out.")]
-    texts = [content if kind == "note" else tokenizer.decode([content])[0] for kind, content in parts]
-    limit = 2 * LONGEST_TEXT // len(parts)
-    return {
-        "parts": [{"kind": kind, "text": _shortened(text, limit)} for (kind, _), text in zip(parts, texts, strict=True)]
-    }
+        note = {"kind": "note", "label": "", "text": f"{len(parts) - PARTS} parts are left out."}
+        parts = [*parts[: PARTS // 2], note, *parts[-PARTS // 2 :]]
+    parts = secrets.hide(parts)
+    left, limit = LONGEST_EPISODE, 0
+    for done, length in enumerate(sorted(len(part["text"]) for part in parts)):
+        limit = left // (len(parts) - done)
+        if length > limit:
+            break
+        left -= length
+    return [part | {"label": _field(part["label"]), "text": _shortened(part["text"], limit)} for part in parts]
 
 
 def _field(value: Any) -> Any:

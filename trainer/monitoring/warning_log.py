@@ -11,8 +11,9 @@ from config.errors import RunError, UserError
 from config.log import log
 from config.secrets import redacted
 from trainer.storage.checkpoint import write_atomically
-from trainer.storage.run_folder import FORMAT, WARNINGS, RunFolder
+from trainer.storage.run_folder import WARNINGS, RunFolder
 
+FORMAT = 1
 FIRST_KEPT, LAST_KEPT = 100, 100
 LONGEST_TEXT = 5000
 
@@ -45,6 +46,7 @@ class WarningLog(logging.Handler):
         log.removeHandler(self)
         if isinstance(error, Exception):
             self._add(f"error: {error if isinstance(error, RunError | UserError) else repr(error)}")
+        self._write()  # The disk may have been full at the last warning.
 
     def write_to(self, folder: RunFolder, is_continued: bool) -> None:
         """Start writing to the run folder. A resumed run keeps the warnings that are there already."""

@@ -85,7 +85,10 @@ class Job:
             raise_problems(resume_problems(self.start, self.config, self.fingerprints))
             announce_resume(self.start, self.config, changes)
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
-        self.folder.rewind(self.finished_step if self.is_continued else None, self.run_id, is_deliberate)
+        if self.is_continued:
+            self.folder.rewind(self.finished_step, self.run_id, is_deliberate)
+        else:
+            self.folder.rewind(None, self.run_id, forked_at=self.finished_step)
         warnings.write_to(self.folder, self.is_continued)
         with LoggerGroup(self.config, self.folder, self.run_id) as loggers:
             self._train_and_recover(loggers)
@@ -113,6 +116,7 @@ class Job:
                     recovery.allow(error, self.finished_step, saved_step)
             loggers.restarts = recovery.restarts
             self.folder.rewind(saved_step if has_saved or self.is_continued else None, self.run_id)
+            loggers.rewind()
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
         config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
@@ -140,7 +144,7 @@ class Job:
                 algorithm,
                 validator,
                 Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
-                Recorder(config.trainer, folder, self.training_rows, order.total_steps, config.rollout.n),
+                Recorder(folder.trainer_config, folder, self.training_rows, config.rollout.n),
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
                 loggers,
@@ -156,7 +160,7 @@ class Job:
 
     def _validator(self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup) -> Validator:
         if sampler:
-            return RolloutValidator(self.config.trainer, sampler, self.validation_rows, loggers)
+            return RolloutValidator(self.folder.trainer_config, sampler, self.validation_rows, loggers)
         assert workers.training and isinstance(self.validation_rows, DemonstrationSet)
         return LossValidator(workers.training, self.validation_rows, self.config.data.train_batch_size)
 

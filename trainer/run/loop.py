@@ -119,7 +119,7 @@ class Trainer:
         with self.profiler.tracing(step), meter.time("step"):
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
-            self.recorder.keep_episodes(episodes, step, algorithm.kl_coefficient, meter)
+            self.recorder.keep_episodes(episodes, step, algorithm.total_steps, algorithm.kl_coefficient, meter)
             seed_plugins(self.config.seed, step)  # A sampler may have drawn any count of numbers meanwhile.
             trainable = episodes.where(episodes.trainable)
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None

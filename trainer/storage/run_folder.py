@@ -1,24 +1,26 @@
 """The layout of a run's folder. Whatever a new start would replace is moved aside, and never deleted."""
 
+import dataclasses
 import fcntl
-import itertools
 import json
 import math
 import os
 import shutil
 import socket
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from config.errors import UserError
 from config.log import log
-from config.schema import Config
+from config.schema import Config, TrainerConfig
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, write_atomically
+from trainer.storage.shared_outputs import LOCK, Owner, new_attempt_folder, own_dump_folder
 
-FORMAT = 1
+FORMAT = 2
 BEST = "best_step_"
 RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"
 NEVER_SOLVED = "never_solved.json"
@@ -29,6 +31,22 @@ STEP_FILES = {"samples": ".json", "episodes": ".npz"}
 def step_files(run_folder: Path, kind: str) -> dict[int, Path]:
     """Return the "samples" or "episodes" files of a run by step, the newest first."""
     return by_step(run_folder / kind, "step_", STEP_FILES[kind])
+
+
+@dataclass(frozen=True)
+class Course:
+    """What run.json says of how a run came to its steps. Format 1 has none of it."""
+
+    forked_at: int = 0
+    """The step of another run's checkpoint from which it has begun."""
+    rewinds: int = 0
+    """How often it has gone back behind a step that it had logged."""
+    furthest_step: int = -1
+    """The latest step that it had logged before any of those."""
+
+    @staticmethod
+    def of(record: dict[str, Any]) -> "Course":
+        return Course(**{name: int(value) for name, value in record.get("course", {}).items()})
 
 
 class RunFolder:
@@ -47,16 +65,23 @@ class RunFolder:
         self.traces = self.path / "profile"
         self.metrics = self.path / METRICS
         self.logged_step = 0
+        self.kept_step = -1
+        """The last step that the latest `rewind` has kept."""
+        self.course = Course()
+        self.has_lost_steps = False
+        """Whether that rewind has taken back steps of this very run, which its loggers therefore hold."""
+        self._dump_folders: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         self.logs.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / ".lock").open("a+")
+        self._refuse_links()
+        self._lock = (self.path / LOCK).open("a+")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
             raise UserError(
-                f"{self.path} is in use by {(self.path / '.lock').read_text() or 'another job'}. Wait for it, or give "
+                f"{self.path} is in use by {(self.path / LOCK).read_text() or 'another job'}. Wait for it, or give "
                 "this run a trainer.default_local_dir or trainer.experiment_name of its own."
             ) from None
         except OSError as error:
@@ -67,6 +92,11 @@ class RunFolder:
 
     def __exit__(self, *error: object) -> None:
         self._lock.close()
+
+    @property
+    def trainer_config(self) -> TrainerConfig:
+        """The `trainer` section, with the folders that `rewind` has chosen for the dumps."""
+        return dataclasses.replace(self._config.trainer, **self._dump_folders)
 
     def folder_at(self, step: int) -> Path:
         """Return the folder of a step's checkpoint."""
@@ -82,39 +112,80 @@ class RunFolder:
 
     def has_logged(self, step: int) -> bool:
         """Return whether metrics.jsonl has a complete line for this step."""
-        return step in map(_step_of, self._metric_lines())
+        return step in map(step_of, self._metric_lines())
 
-    def rewind(self, step: int | None, run_id: str, with_best: bool = False) -> None:
+    def rewind(self, step: int | None, run_id: str, with_best: bool = False, forked_at: int | None = None) -> None:
         """Move all that came after `step`, or everything if it is None, to `attempt_<K>/`, and write run.json.
 
         The best model of a later step stays unless `with_best` is set, since it is still the best after a crash.
         """
-        for leftover in self.path.glob(".*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        self.logged_step = step or 0
         last = -1 if step is None else step
         try:
+            self._remove_leftovers()
+            self._note_course(last, run_id, forked_at)
+            self.logged_step, self.kept_step = step or 0, last
             self._set_aside(last, ["global_step_", BEST] if with_best or step is None else ["global_step_"])
             if self.folder_at(last).exists():
                 write_atomically(self.path / LATEST, str(last))
             else:
                 (self.path / LATEST).unlink(missing_ok=True)
-            record = {"format": FORMAT, "run_id": run_id, "slurm_job": os.environ.get("SLURM_JOB_ID")}
-            text = json.dumps(record | {"config": without_secrets(self._config)}, indent=2)
+            record: dict[str, Any] = {"format": FORMAT, "run_id": run_id, "slurm_job": os.environ.get("SLURM_JOB_ID")}
+            record |= {"course": vars(self.course), "config": without_secrets(self._config)}
+            text = json.dumps(record, indent=2)
             write_atomically(self.path / RECORD, text)
         except OSError as error:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Free space, and try again.") from None
+        self._choose_dump_folders(Owner(run_id, self.path), last)
+
+    def _refuse_links(self) -> None:
+        """Raise if a file that is written in place is a link, as it could be in a folder from someone else."""
+        for file in (self.path / LOCK, self.metrics, *self.logs.iterdir()):
+            if file.is_symlink() and not file.is_dir():
+                raise UserError(
+                    f"{file} is a link, and the run would write to {file.resolve()}. Replace it with a copy."
+                )
+
+    def _remove_leftovers(self) -> None:
+        for folder in (self.path, *(self.path / kind for kind in STEP_FILES)):
+            for leftover in folder.glob(".*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+                with suppress(OSError):
+                    leftover.unlink()
+
+    def _note_course(self, last: int, run_id: str, forked_at: int | None) -> None:
+        course, lost = Course(), []
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            record = json.loads((self.path / RECORD).read_bytes())
+            if record["run_id"] == run_id:
+                # A full disk may have kept the latest steps out of the file, but not out of the loggers.
+                logged = [*map(step_of, self._metric_lines()), self.logged_step or -1]
+                course, lost = Course.of(record), [int(step) for step in logged if last < step < math.inf]
+        self.has_lost_steps = bool(lost)
+        self.course = Course(
+            course.forked_at if forked_at is None else forked_at,
+            course.rewinds + bool(lost),
+            max([course.furthest_step, *lost]),
+        )
+
+    def _choose_dump_folders(self, run: Owner, last: int) -> None:
+        trainer, chosen = self._config.trainer, list[Path]()
+        keys = ["validation_data_dir"] if trainer.val_only else ["rollout_data_dir", "validation_data_dir"]
+        for key in keys:
+            if (name := getattr(trainer, key)) and not trainer.replay_episodes:
+                named = Path(name).expanduser().resolve()
+                if named in chosen:  # Both kinds of dump are named after their step.
+                    named = Path(self._dump_folders["rollout_data_dir"], "validation")
+                chosen.append(named)
+                self._dump_folders[key] = str(own_dump_folder(named, run, last))
 
     def _set_aside(self, last: int, prefixes: list[str]) -> None:
         later = [folder for prefix in prefixes for step, folder in by_step(self.path, prefix).items() if step > last]
         later += [file for kind in STEP_FILES for step, file in step_files(self.path, kind).items() if step > last]
         lines = self._metric_lines()
-        later_lines = [line for line in lines if _step_of(line) > last]
+        later_lines = [line for line in lines if step_of(line) > last]
         if not (later or later_lines):
             return
-        candidates = (self.path / f"attempt_{number}" for number in itertools.count(1))
-        attempt = next(path for path in candidates if not path.exists())
-        attempt.mkdir()
+        attempt = new_attempt_folder(self.path)
         (attempt / self.metrics.name).write_text("".join(later_lines))
         for path in (*later, *self.path.glob(RECORD), *self.path.glob(NEVER_SOLVED)):
             target = attempt / path.relative_to(self.path)
@@ -122,14 +193,14 @@ class RunFolder:
             path.rename(target)
         for path in self.path.glob(WARNINGS):
             shutil.copy(path, attempt)
-        write_atomically(self.metrics, "".join(line for line in lines if _step_of(line) <= last))
+        write_atomically(self.metrics, "".join(line for line in lines if step_of(line) <= last))
         log.info("What the run folder held %s is now in %s", f"after step {last}" if last > 0 else "before", attempt)
 
     def _metric_lines(self) -> list[str]:
         return self.metrics.read_text(errors="replace").splitlines(keepends=True) if self.metrics.is_file() else []
 
 
-def _step_of(line: str) -> float:
+def step_of(line: str) -> float:
     """Return the step of a line of metrics.jsonl. A truncated line counts as later than any step."""
     with suppress(ValueError, KeyError, TypeError):
         if line.endswith("\n"):

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.browser import CHROMIUM, open_browser, open_report
 from config.errors import UserError
+from rollout.batch import objects
 from tests.support.launches import ACTOR
 from tests.support.runs import Prompts, scored, write_run
 from trainer import report
@@ -138,7 +139,7 @@ def test_what_is_no_run_folder_is_refused_and_no_file_is_overwritten(tmp_path):
     ):
         with pytest.raises(UserError, match=problem):
             report.main(list(map(str, arguments)))
-    for content, problem in (("{", "cannot be read"), ('{"format": 2}', "from a newer Tandem")):
+    for content, problem in (("{", "cannot be read"), ('{"format": 3}', "from a newer Tandem")):
         (folder.path / "run.json").write_text(content)
         with pytest.raises(UserError, match=problem):
             report.main([str(folder.path)])
@@ -167,3 +168,24 @@ def test_a_sweep_with_reward_parts_sources_any_metric_and_an_agents_turns(browse
         for kind in ("model", "environment")
     ]
     assert colours[0] != colours[1] and (page.text_content(".environment"), events) == (MARKUP, [])
+
+
+def test_a_source_without_signal_is_named_and_a_failure_shows_its_cause(browser, tmp_path):
+    shares = {step: {"source/dead/no_signal_ratio": 1 if step > 5 else 0.5} for step in range(1, 31)}
+    steps = {
+        step: step_metrics(0.5, **own, **{"source/live/no_signal_ratio": step % 2}) for step, own in shares.items()
+    }
+    folder, episodes = write_run(tmp_path, steps), scored([[("A reply.", float("nan"))]])
+    fields = {f"field{n}": n for n in range(20)} | {"failure": "The judge is down.", "failure_kind": "infrastructure"}
+    extras = {name: objects([value]) for name, value in fields.items()}
+    episodes = episodes.with_columns(extras=extras, mask=~episodes.mask)
+    keep_samples(folder, 1, sampled_groups(episodes, None, Prompts(), 1))
+    report.main([str(tmp_path)])
+    page, events = open_report(browser, tmp_path / "report.html")
+    curves = page.evaluate(CURVES)
+    assert {name: y[-2:] for name, _, y in curves["without signal"]} == {"dead": [1, 1], "live": [1, 0]}
+    assert sum(x[0] for name, x, _ in curves["work saved"] if name.startswith("saved")) == 0.5
+    [warning] = page.locator(".warning").all_inner_texts()
+    assert warning.startswith("The source dead has given no signal since step 6")
+    assert "infrastructure failure: The judge is down. \u00b7 not trained on" in page.inner_text(".response")
+    assert events == []

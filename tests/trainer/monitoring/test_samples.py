@@ -62,9 +62,9 @@ def test_a_resumed_run_sets_later_samples_aside(tmp_path):
 
 def test_samples_can_be_switched_off_and_a_failure_to_write_them_warns_once(tmp_path, messages):
     folder, episodes = write_run(tmp_path, {}), scored([[("a", 1)]])
-    Recorder(config_with("trainer.sampled_groups=0").trainer, folder, Prompts(), 9).keep_samples(episodes, None, 1)
+    Recorder(config_with("trainer.sampled_groups=0").trainer, folder, Prompts()).keep_samples(episodes, None, 1)
     (tmp_path / "samples").touch(exist_ok=False)
-    recorder = Recorder(config_with().trainer, folder, Prompts(), 9)
+    recorder = Recorder(config_with().trainer, folder, Prompts())
     for step in (1, 2):
         recorder.keep_samples(episodes, None, step)
     assert messages.text.count("Samples for the report cannot be written") == 1

@@ -9,7 +9,7 @@ import pytest
 from config.errors import UserError
 from config.system.paths import by_step, temporary_path
 from tests.support.launches import config_with
-from trainer.monitoring.loggers import append_line
+from trainer.monitoring.metrics_file import append_line
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
 from trainer.storage.resume import starting_checkpoint
 from trainer.storage.run_folder import RunFolder

@@ -23,8 +23,9 @@ BUCKETS, BUCKETS_OF_ANY_METRIC = 500, 100
 TOKEN_LABELS = {
     "computed": "computed",
     "shared": "saved: a prefix computed once",
-    "skipped": "saved: rows without gradient",
     "padding": "saved: no padding",
+    # These tokens were paid for in generation, and have taught nothing.
+    "skipped": "sampled in vain: rows without signal",
 }
 
 
@@ -41,6 +42,7 @@ def curves(runs: Runs) -> list[Chart]:
         *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
     ]
     charts += [_several("reward parts", runs, _reward_parts), _several("reward by source", runs, _source_scores)]
+    charts.append(_several("without signal", runs, _shares_without_signal))
     return [chart for chart in charts if chart["data"]]
 
 
@@ -101,8 +103,17 @@ def _source_scores(run: History) -> dict[str, Series]:
     return _matching(run, r"source/(.+)/score/mean")
 
 
+def _shares_without_signal(run: History) -> dict[str, Series]:
+    """Return the share of each source's groups whose responses all scored the same, or else that of all rows."""
+    by_source = _matching(run, r"source/(.+)/no_signal_ratio")
+    shares = by_source or {"all rows": run.metrics.get("actor/skipped_rows_ratio", {})}
+    return shares if any(any(series.values()) for series in shares.values()) else {}
+
+
 def _matching(run: History, pattern: str) -> dict[str, Series]:
-    return {match[1]: series for name, series in run.metrics.items() if (match := re.fullmatch(pattern, name))}
+    return {
+        match[1]: series for name, series in run.metrics.items() if (match := re.fullmatch(pattern, name, re.DOTALL))
+    }
 
 
 def _several(title: str, runs: Runs, series_of: Callable[[History], dict[str, Series]]) -> Chart:

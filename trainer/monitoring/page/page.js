@@ -38,13 +38,19 @@ function marked(text, pattern) {
 function remarks(response) {
   const fields = Object.entries(response.fields).map(([name, value]) => `${name}: ${formatNumber(value)}`);
   if (response.was_cut) fields.push("cut at the length limit");
-  if (response.score === null) fields.push("the reward call failed");
+  if (response.failure) fields.push(`${response.failure.kind ?? "a"} failure: ${response.failure.cause}`);
+  else if (response.score === null) fields.push("the reward call failed");
+  if (response.trained_tokens === 0) fields.push("not trained on");
+  else if (response.parts && response.trained_tokens) fields.push(`${response.trained_tokens} tokens trained on`);
   return fields.join(" \u00b7 ");
 }
 
 function responseText(response, pattern) {
   if (!response.parts) return [element("div", "text", ...marked(response.text, pattern))];
-  return response.parts.map(({ kind, text }) => element("div", kind === "note" ? "note" : `text ${kind}`, ...marked(text.trim(), pattern)));
+  return response.parts.flatMap(({ kind, label, text }) => [
+    ...(label ? [element("div", "note", label)] : []),
+    element("div", kind === "note" ? "note" : `text ${kind}`, ...marked(text.trim(), pattern)),
+  ]);
 }
 
 function responseRow(response, pattern) {
@@ -60,7 +66,13 @@ function responseRow(response, pattern) {
 }
 
 function groupCard({ step, group }, pattern) {
-  const heading = `step ${step} \u00b7 ${group.responses.length} of ${group.size} responses \u00b7 ground truth: ${formatNumber(group.ground_truth)}`;
+  const heading = [
+    `step ${step}`,
+    ...("row" in group ? [`group ${group.group}`, `row ${group.row}`, group.data_source] : []),
+    `${group.responses.length} of ${group.size} responses`,
+    `ground truth: ${formatNumber(group.ground_truth)}`,
+    ...(group.is_prompt_seen === false ? ["the agent got this prompt, and the model saw the requests below"] : []),
+  ].join(" \u00b7 ");
   const titles = ["Score", "Advantage", "Tokens", "Response"].map((title) => element("th", "", title));
   return element(
     "div",

@@ -1,0 +1,55 @@
+"""Hide secrets in episodes that are saved as tokens, from which anyone with the tokenizer could read them."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+
+from config.log import log
+from config.secrets import KnownSecrets
+from rollout.batch import Array, Batch, objects
+from rollout.tokenizer import Tokenizer
+
+Decode = Callable[[Array], str]
+
+
+def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
+    """Return the episodes with asterisks for the tokens of each secret. Every token keeps its place."""
+    secrets, decode = KnownSecrets(), tokenizer.backend.decode
+    asterisk = tokenizer.backend.encode("*", add_special_tokens=False)[-1]
+    found: set[str] = set()
+
+    def hide_in(token_ids: Array) -> Array:
+        for secret in secrets.found_in(decode(token_ids)):
+            found.add(secret)
+            _overwrite(token_ids, secret, decode, asterisk)
+        return token_ids
+
+    token_ids = batch.token_ids.copy()
+    for row in batch.split(token_ids):
+        hide_in(row)
+    prompts = {key: replace(one, token_ids=hide_in(one.token_ids.copy())) for key, one in batch.prompts.items()}
+    if batch.teacher_prompts is not None:
+        batch = batch.with_columns(teacher_prompts=objects([hide_in(row.copy()) for row in batch.teacher_prompts]))
+    if found:
+        log.warning("warning: Secrets are hidden in the saved episodes, so a replay of them differs from this step.")
+    return batch.with_columns(
+        prompts=prompts,
+        token_ids=token_ids,
+        mask=batch.mask & (token_ids == batch.token_ids),
+        texts=objects(secrets.hide(batch.texts.tolist())),
+        extras={secrets.hide(name): objects(secrets.hide(column.tolist())) for name, column in batch.extras.items()},
+    )
+
+
+def _overwrite(token_ids: Array, secret: str, decode: Decode, filler: int) -> None:
+    """Replace the shortest runs of tokens that spell the secret, in place."""
+    while secret in decode(token_ids):
+        start, end = _first_span(token_ids, secret, decode)
+        token_ids[start:end] = filler
+        token_ids = token_ids[end:]
+
+
+def _first_span(token_ids: Array, secret: str, decode: Decode) -> tuple[int, int]:
+    end = bisect_left(range(len(token_ids)), True, key=lambda end: secret in decode(token_ids[:end]))
+    too_late = bisect_left(range(end), True, key=lambda start: secret not in decode(token_ids[start:end]))
+    return too_late - 1, end
