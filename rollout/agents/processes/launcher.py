@@ -54,10 +54,12 @@ class _Launcher:
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._stopped: set[int] = set()
-        """The agents that were running when a scheduler told all of the job's processes to stop."""
+        self._stops: list[int] = []
+        """The signals with which a scheduler has told all of the job's processes to stop."""
+        self._earlier_stops: dict[int, int] = {}
+        """How many of those had come before each running agent was forked."""
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: self._stopped.update(self._controls))
+            signal.signal(number, lambda received, _: self._stops.append(received))
         self._selector = selectors.PollSelector()
         for connection in (service, self._signals):
             self._selector.register(connection, selectors.EVENT_READ)
@@ -88,6 +90,7 @@ class _Launcher:
 
     def _fork(self, key: str, descriptors: list[int]) -> None:
         control, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        earlier_stops = len(self._stops)
         try:
             if not (pid := os.fork()):
                 control.close()
@@ -99,7 +102,7 @@ class _Launcher:
         finally:
             for stream in streams:
                 os.close(stream)
-        self._controls[pid] = control
+        self._controls[pid], self._earlier_stops[pid] = control, earlier_stops
         self._selector.register(control, selectors.EVENT_READ, pid)
 
     def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
@@ -133,8 +136,8 @@ class _Launcher:
                 pid, status = waited
                 if control := self._controls.pop(pid, None):
                     code = os.waitstatus_to_exitcode(status)
-                    ended[control] = STOPPED if code and pid in self._stopped else str(code).encode()
-                self._stopped.discard(pid)
+                    was_stopped = self._earlier_stops.pop(pid) < len(self._stops)
+                    ended[control] = STOPPED if code and was_stopped else str(code).encode()
         kill_children_but(self._spared | self._controls.keys())
         for control, ending in ended.items():
             with suppress(KeyError):
