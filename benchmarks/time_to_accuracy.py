@@ -28,7 +28,7 @@ SIDES = {
     "dynamic": (3, 1, ["algorithm.filter_groups.enable=true"]),
     "budget": (3, 1, ["algorithm.rollout_budget.enable=true"]),
 }
-# In bf16, computation sees the first small updates late, so the target takes more steps.
+# In bf16, TRL sees its first small updates late, and needs more steps. All sides get as many.
 STEPS_FACTOR = 2 if PRECISION == "bf16" else 1
 
 

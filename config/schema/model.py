@@ -34,7 +34,7 @@ class ModelConfig:
     exclude_modules: str | list[str] = setting([])
     """Layers that get no LoRA: a list of names, or a regular expression."""
     target_parameters: list[str] | None = setting(None)
-    """Matrices of fused experts that get LoRA, such as [gate_up_proj,down_proj]."""
+    """Matrices of fused experts or routers that get LoRA, such as [gate_up_proj,down_proj]."""
     lora_adapter_path: str | None = setting(None)
     """A PEFT adapter to start from, as a Hub id or a local folder. It brings its own rank and target modules."""
 

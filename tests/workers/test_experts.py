@@ -127,8 +127,12 @@ def test_an_adapter_on_experts_is_pefts(load, tiny_model, tmp_path, family, size
     assert log_prob_gap(workers, stock_model(tmp_path / "merged"), batch) < 1e-4
 
 
-def test_a_new_adapter_on_experts_trains_in_bf16_and_reaches_the_engine(load, tiny_model):
-    adapter = [f"{MODEL}.lora_rank=4", f"{MODEL}.target_modules=[]", f"{MODEL}.target_parameters=[down_proj]"]
+def test_a_new_adapter_on_experts_and_routers_trains_in_bf16_and_reaches_the_engine(load, tiny_model):
+    adapter = [
+        f"{MODEL}.lora_rank=4",
+        f"{MODEL}.target_modules=[]",
+        f"{MODEL}.target_parameters=[down_proj,gate.weight]",
+    ]
     workers = load(
         tiny_model("qwen3_moe"), f"{SIZE}=2", *adapter, "trainer.precision=bf16", f"{ROLLOUT}.temperature=0.8"
     )

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
-from config.schema import ULYSSES, FrozenFsdpConfig, FsdpConfig
+from config.schema import ROLLOUT, ULYSSES, FrozenFsdpConfig, FsdpConfig
 from rollout.batch import Batch
 from rollout.models.experts import fused_experts
 from rollout.models.meta_model import head_size, stored_tensors
@@ -109,8 +109,9 @@ class ShardedModel:
         """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
         if not self.module.kernel and any(len(branches) > 1 for branches in micro_batch.branches()):
             raise UserError(
-                f"An agent rewrote its history. That needs packing, which is off since {self.unpackable_because}. "
-                "Only add to the context, or choose another model."
+                "An agent or the chat template rewrote the history. That needs packing, which is off since "
+                f"{self.unpackable_because}. Set {ROLLOUT}.agent.keep_thinking=true and only add to the context, "
+                "or choose another model."
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
         return packed if self._sequence_group is None else local_slice(packed, self._sequence_group)
