@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     """Which rows of an expert's fused matrix a layer of transformers 4 has become."""
 
     number: int
-    count: int
+    total: int
 
 
 def fitted(stored: StoredAdapter, network: Any, linears: Collection[str], matrices: list[str]) -> dict[str, Factors]:
@@ -97,7 +97,7 @@ def _stacked(stored: StoredAdapter, name: str, shape: torch.Size, parts: dict[tu
     ups: list[Tensor] = [torch.zeros(outputs, 0)] * experts
     scaling = next(iter(parts.values())).scaling
     for (expert, part), factors in parts.items():
-        rows, rank = outputs // part.count, factors.rank
+        rows, rank = outputs // part.total, factors.rank
         if expert >= experts or (factors.down.shape, factors.up.shape) != ((rank, inputs), (rows, rank)):
             raise stored.wrong_model_error(f"its expert {expert} does not fit {name}, of the shape {list(shape)}")
         # A part adds ranks of its own, which reach only its own rows.
