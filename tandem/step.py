@@ -15,7 +15,7 @@ class Step:
 
     @cached_property
     def episodes(self) -> list[dict[str, Any]]:
-        """Each response's `input`, `output`, `score`, `gts`, `data_source`, `group` and reward fields. SFT has none."""
+        """Each response as in a dump: its `input`, `output`, `messages`, `score`, `group` and more. SFT has none."""
         return self._episodes()
 
     def save(self) -> None:

@@ -67,15 +67,8 @@ def setting_notes(config: Config) -> Iterator[str]:
     """Yield what the user should know about a config that can run."""
     yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
-    rollout, correction = config.rollout, config.correction
-    corrects = correction.rollout_is or correction.rollout_rs or correction.bypass_mode
-    if corrects and (rollout.top_p < 1 or rollout.top_k > 0):
-        yield (
-            "With top_p or top_k, the sampler's log-probs come from a truncated distribution, above the trainer's. "
-            f"That skews rollout correction. Set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
-        )
     reads_advantages = not (config.supervised or config.distillation)
-    if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and rollout.n == 1:
+    if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and config.rollout.n == 1:
         yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
     if needs_reference(config) and config.model.lora_adapter_path and not config.ref.keep_adapter:
         yield (

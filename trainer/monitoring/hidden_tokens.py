@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from config.log import log
 from config.secrets import KnownSecrets
 from rollout.batch import Array, Batch, objects
@@ -30,12 +32,16 @@ def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
     prompts = {key: replace(one, token_ids=hide_in(one.token_ids.copy())) for key, one in batch.prompts.items()}
     if batch.teacher_prompts is not None:
         batch = batch.with_columns(teacher_prompts=objects([hide_in(row.copy()) for row in batch.teacher_prompts]))
+    is_hidden = token_ids != batch.token_ids
+    if batch.kept_sets is not None:  # The few tokens among which the sampler chose would give a secret away.
+        has_sampled_one = batch.row_sums(is_hidden & batch.sampled) > 0
+        batch = batch.with_columns(kept_sets=np.where(has_sampled_one, objects([None]), batch.kept_sets))
     if found:
         log.warning("warning: Secrets are hidden in the saved episodes, so a replay of them differs from this step.")
     return batch.with_columns(
         prompts=prompts,
         token_ids=token_ids,
-        mask=batch.mask & (token_ids == batch.token_ids),
+        mask=batch.mask & ~is_hidden,
         texts=objects(secrets.hide(batch.texts.tolist())),
         extras={secrets.hide(name): objects(secrets.hide(column.tolist())) for name, column in batch.extras.items()},
     )

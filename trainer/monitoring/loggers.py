@@ -16,7 +16,7 @@ from config.system.machine import is_reachable
 from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
 from trainer.monitoring.metrics_file import MetricsFile
-from trainer.storage.shared_outputs import OWNER, Owner
+from trainer.storage.shared_outputs import OWNER, Owner, own_folder
 
 VERL_ONLY_LOGGERS = ("clearml", "vemlp_wandb")
 WANDB_TIMEOUT_S = 10
@@ -164,7 +164,11 @@ class TensorboardLogger(Logger):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._open = functools.partial(SummaryWriter, os.environ.get("TENSORBOARD_DIR") or folder / "tensorboard")
+        named = os.environ.get("TENSORBOARD_DIR")
+        if named and "://" not in named:  # TensorBoard would take a second run for a rewind, and hide the first.
+            is_empty = not any(Path(named).glob("*tfevents*"))
+            named = str(own_folder(Path(named), Owner(settings["run_id"], folder), is_empty))
+        self._open = functools.partial(SummaryWriter, named or folder / "tensorboard")
         self._writer: Any = None
         self._next_step = 0
 

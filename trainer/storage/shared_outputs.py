@@ -64,14 +64,20 @@ class Owner:
         return False
 
 
+def own_folder(named: Path, run: Owner, is_empty: bool) -> Path:
+    """Return the folder that the user has named, or a subfolder for this run if that one is another's."""
+    subfolder = named / f"run_{run.name}"
+    if not subfolder.exists() and run.claim(named / OWNER, is_empty):
+        return named
+    log.warning("note: %s belongs to another run, so this one writes to %s", named, subfolder)
+    return subfolder
+
+
 def own_dump_folder(named: Path, run: Owner, last_step: int) -> Path:
     """Return the folder for a run's dumps, after moving those of the steps after `last_step` aside."""
-    folder = named / f"run_{run.name}"
+    folder = named / f"run_{run.name}"  # If the owner cannot be told, the subfolder is the safe place.
     try:
-        if not folder.exists() and run.claim(named / OWNER, not _dumps_in(named)):
-            folder = named
-        else:
-            log.warning("note: %s belongs to another run, so this one's responses go to %s", named, folder)
+        folder = own_folder(named, run, is_empty=not _dumps_in(named))
         if later := [file for step, file in _dumps_in(folder).items() if step > last_step]:
             attempt = new_attempt_folder(folder)
             for file in later:

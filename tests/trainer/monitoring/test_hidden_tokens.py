@@ -1,8 +1,10 @@
 from types import SimpleNamespace
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from rollout.batch import Batch, objects
+from rollout.kept_sets import KeptSets
 from trainer.monitoring.hidden_tokens import without_secrets
 
 
@@ -13,7 +15,10 @@ def test_each_token_of_a_secret_is_replaced_and_no_longer_trained_on(tiny_model,
     prompt, *responses = (backend.encode(text, add_special_tokens=False) for text in ["a 0sesame0 b", *texts])
     batch = Batch.of_rows([(prompt, response) for response in responses])
     batch = batch.with_columns(texts=objects(texts), extras={"said": objects([[texts[0]], None])})
+    kept = [KeptSets.of([np.int32(token).tobytes() for token in response]) for response in responses]
+    batch = batch.with_columns(kept_sets=objects(kept))
     hidden = without_secrets(batch, SimpleNamespace(backend=backend))
+    assert hidden.kept_sets.tolist() == [None, kept[1]]
     stars = "*" * 8
     assert backend.decode(hidden.prompts[0].token_ids) == f"a {stars} b"
     assert list(map(backend.decode, hidden.split(hidden.token_ids))) == [f"{stars} \N{SNOWMAN} {stars * 2}", "sesame"]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from config.errors import UserError
 from tests.support.launches import REQUIRED, config_with, job_of, read_lines, read_metrics, run_command
@@ -57,6 +58,15 @@ def test_no_run_overwrites_what_another_has_written(start, tmp_path):
     assert values_in(tmp_path / "dumps") == {"attempt_1/1.jsonl": [1], "run____b/1.jsonl": [2], "1.jsonl": [3]}
     logged = {"default-a.jsonl": [1], "default-___b.jsonl": [2], "default.jsonl": [3]}
     assert values_in(tmp_path / "logged/tandem") == logged
+
+
+def test_a_second_run_does_not_hide_the_first_in_tensorboard(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_DIR", str(tmp_path / "board"))
+    for value, name in enumerate("ab"):
+        with start(name, name, "trainer.logger=[tensorboard]") as (_, loggers):
+            loggers.log(1, {"value": value})
+    runs = (EventAccumulator(str(tmp_path / name)).Reload() for name in ("board", "board/run_b"))
+    assert [[event.value for event in run.Scalars("value")] for run in runs] == [[0], [1]]
 
 
 @pytest.mark.parametrize("key", ["project_name", "experiment_name"])
