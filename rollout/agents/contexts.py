@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rollout.agents.chat import Chat, Message, is_same, text_of
+from rollout.agents.chat import WRITTEN_THINKING, Chat, Message, is_same, text_of
+from rollout.agents.chat_template import MARK
 from rollout.agents.encoding import ChatEncoder, Encoded, TooLongError, with_row_images
-from rollout.agents.history import Turn, Written, as_sent
+from rollout.agents.history import Digest, Turn, Written, as_sent
+from rollout.agents.interface import RefusedError
 from rollout.episodes import Episode
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
 
@@ -23,6 +25,7 @@ class Prepared(NamedTuple):
     """The tokens that follow the parent's reply. They count as part of the response."""
     ends_in_reply: bool = False
     """Whether the tokens end inside the last message, so that the model goes on with it."""
+    digest: Digest | None = None
 
 
 class Asked(NamedTuple):
@@ -104,15 +107,30 @@ class ContextWriter:
         known = held, parent.replies, left_out
         if new is None:
             return Prepared(self._encode(chat, sent), *known, ends_in_reply=bool(chat.continues))
-        if self.keeps_thinking or self._keeps_history(parent, sent):
-            return Prepared(earlier.followed_by(new), *known, parent, tuple(new.token_ids))
-        return Prepared(self._encode(chat, sent), *known, parent, tuple(new.token_ids))
+        is_kept, digest = (True, None) if self.keeps_thinking else self._compare(parent, sent)
+        tokens = earlier.followed_by(new) if is_kept else self._encode(chat, sent)
+        return Prepared(tokens, *known, parent, tuple(new.token_ids), digest=digest)
 
-    def _keeps_history(self, parent: Turn, sent: list[Message]) -> bool:
-        if parent.has_withheld_calls:
-            return False
-        *before, reply = as_sent(parent.messages, parent.without_thinking)
-        return self.encoder.keeps_history(before, sent, "reasoning_content" in reply, parent.variables)
+    def _compare(self, parent: Turn, sent: list[Message]) -> tuple[bool, Digest | None]:
+        """Return whether the template still writes the parent as it was, and the new text's digest.
+
+        Within the reply only its thinking counts, since other spacing is no reason for a branch.
+        """
+        index = len(parent.messages) - 1
+        reply = sent[index]
+        marks = {name: MARK + reply[name] for name in ("reasoning_content", WRITTEN_THINKING) if name in reply}
+        try:
+            text = self.encoder.rendered([*sent[:index], reply | marks, *sent[index + 1 :]], parent.variables)
+            length, value = parent.digest or self._digest_of_request(parent)
+        except RefusedError:  # The template has no other way to write these messages.
+            return True, None
+        has_lost_thinking = "reasoning_content" in parent.messages[index] and MARK not in text[length:]
+        is_kept = hash(text[:length]) == value and not (has_lost_thinking or parent.has_withheld_calls)
+        return is_kept, Digest.of(text.replace(MARK, ""))
+
+    def _digest_of_request(self, turn: Turn) -> Digest:
+        request = as_sent(turn.messages[:-1], turn.without_thinking)
+        return Digest.of(self.encoder.rendered(request, turn.variables))
 
     def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
         messages = with_row_images(messages, self.episode.images)

@@ -69,32 +69,23 @@ class ChatEncoder:
         """Encode a context up to where the reply begins. If `continues` is set, the last message begins the reply."""
         *earlier, last = messages
         if not continues:
-            text = self._rendered(messages, variables)
+            text = self.rendered(messages, variables)
         elif OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
-            text = OPENED_BY_PROMPT.sub("", self._rendered(earlier, variables), count=1)
+            text = OPENED_BY_PROMPT.sub("", self.rendered(earlier, variables), count=1)
         else:
             marked = [*earlier, last | {"content": MARK}]
-            text = self._rendered(marked, variables, opens_reply=False).rpartition(MARK)[0]
+            text = self.rendered(marked, variables, opens_reply=False).rpartition(MARK)[0]
         text += self._escaped(text_of(last)) if continues else ""
         self._require_countable(text, limit)
         return self._with_images(self.tokenizer.encode_rendered([text])[0], messages)
 
-    def keeps_history(
-        self, before: list[Message], now: list[Message], has_thinking: bool, variables: dict[str, Any]
-    ) -> bool:
-        """Return whether the template still writes an earlier request and its reply as they were.
-
-        `now` has the reply where `before` ends. The spacing inside the reply makes no difference.
-        """
-        reply = now[len(before)]
-        marks = {"reasoning_content": MARK, WRITTEN_THINKING: f"{OPEN}{MARK}</think>"}
-        marked = reply | {name: mark for name, mark in marks.items() if name in reply}
+    def rendered(self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True) -> str:
+        """Return a context as text."""
+        prepared = self._for_template(self._roles.fitted(messages, is_start=True))
         try:
-            prompt = self._rendered(before, variables)
-            text = self._rendered([*now[: len(before)], marked, *now[len(before) + 1 :]], variables)
-        except RefusedError:  # The template has no other way to write them.
-            return True
-        return text.startswith(prompt) and (not has_thinking or MARK in text[len(prompt) :])
+            return self.tokenizer.render(prepared, opens_reply, **self._escaped(variables))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
 
     def takes(self, variables: dict[str, Any]) -> bool:
         """Return whether the template runs with these variables."""
@@ -139,13 +130,6 @@ class ChatEncoder:
                 f"The chat template does not show the model its tools, and no message names {hidden!r:.60}. "
                 f"Describe them in the system message, or set {MODEL}.custom_chat_template."
             )
-
-    def _rendered(self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True) -> str:
-        prepared = self._for_template(self._roles.fitted(messages, is_start=True))
-        try:
-            return self.tokenizer.render(prepared, opens_reply, **self._escaped(variables))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
 
     def _require_countable(self, text: str, limit: int | None) -> None:
         """Raise as soon as the beginning of a very long text has twice the limit's tokens."""

@@ -23,6 +23,17 @@ class Written(NamedTuple):
     """The text after that of any message that it continues."""
 
 
+class Digest(NamedTuple):
+    """Enough of a text to tell whether another begins with it."""
+
+    length: int
+    value: int
+
+    @staticmethod
+    def of(text: str) -> "Digest":
+        return Digest(len(text), hash(text))
+
+
 class Base(NamedTuple):
     """The earlier turn that a request begins most like."""
 
@@ -52,6 +63,8 @@ class Turn:
     """Whether the model ended the reply itself."""
     has_withheld_calls: bool
     """Whether the reply has more calls than the request allowed, so that its message lacks some."""
+    digest: Digest | None
+    """That of the request as the template writes it, if known. It saves rendering it again."""
 
     def tokens(self) -> Encoded:
         return self.context.start(self.length)

@@ -86,6 +86,7 @@ class Recorder:
             without_thinking=asked.prepared.without_thinking,
             has_ended=reading.has_ended,
             has_withheld_calls=0 < len(reply.message.get("tool_calls", ())) < valid_calls,
+            digest=asked.prepared.digest,
         )
 
     def _cause(self, turn: Turn, draft: Draft) -> str:
