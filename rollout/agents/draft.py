@@ -1,8 +1,8 @@
 """A reply that is being sampled, and the episode's budget of tokens, from which it is paid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rollout.agents.reading import ReplyReader, first_tokens
+from rollout.agents.reading import ReplyReader
 from rollout.batch import Finish
 from rollout.engines.base import PER_TOKEN, Completion
 
@@ -47,7 +47,8 @@ class Draft:
         self.paid += self._budget.take(len(completion.token_ids) - self.paid)
         if len(completion.token_ids) <= self.paid:
             return completion
-        return first_tokens(completion, self.paid, self.reader.request, Finish.LENGTH)
+        cut = completion.first(self.paid, len(self.reader.request.prompt_ids))
+        return replace(cut, finish=Finish.LENGTH)
 
     def settle(self, count: int) -> None:
         """Give back what was paid beyond this many tokens."""

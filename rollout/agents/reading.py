@@ -117,13 +117,5 @@ class ReplyReader:
             kept -= 1
         # The stop sequence may begin inside a token.
         [ending] = self.tokenizer.encode_rendered([written[len(before) : start]])
-        cut = first_tokens(completion, count, self.request, Finish.STOP)
+        cut = replace(completion.first(count, len(self.request.prompt_ids)), finish=Finish.STOP)
         return cut, stop, [*ids[:kept], *ending]
-
-
-def first_tokens(completion: Completion, count: int, request: Request, finish: Finish) -> Completion:
-    """Return a completion as it would be if the engine had ended it after `count` tokens."""
-    choices = completion.routed_experts
-    if choices is not None:
-        choices = choices[: len(request.prompt_ids) + count - 1]
-    return replace(completion.part(0, count), finish=finish, routed_experts=choices)

@@ -17,7 +17,7 @@ from tests.support.launches import (
     verl_row,
     write_parquet,
 )
-from tests.support.models import stopping_often, write_chat_model
+from tests.support.models import CHAT_TEMPLATE, stopping_often, write_chat_model
 from tests.support.vision import VISION_FAMILIES, noise, saved
 from tests.zoo.test_vllm import in_a_new_process, provide_torchvision
 from trainer import doctor
@@ -93,6 +93,51 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(tmp_pat
         assert read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"]["actor/grad_norm"] == pytest.approx(
             metrics[1]["actor/grad_norm"]
         )
+
+
+# A random model gives none of these forms by itself, and any failed assertion fails the episode.
+DEMANDING = """
+import json, typing, anthropic, openai, pydantic
+
+class Pick(pydantic.BaseModel, extra="forbid"):
+    x: typing.Literal["up", "down"]
+
+def run(row, conversation):
+    access = {"base_url": conversation.base_url, "api_key": conversation.api_key}
+    client, other = openai.OpenAI(**access), anthropic.Anthropic(**access)
+    chat = {"model": "any", "messages": row["messages"]}
+    choices = client.chat.completions.parse(**chat, response_format=Pick, n=2, logprobs=True, top_logprobs=3).choices
+    for choice in choices:
+        tokens = choice.logprobs.content
+        assert "".join(one.token for one in tokens) == choice.message.content
+        assert [(one.token, round(one.logprob, 4)) for one in tokens[0].top_logprobs] == [("{", 0)]
+    with client.responses.stream(model="any", input="Pick.", text_format=Pick) as stream:
+        assert stream.get_final_response().output_parsed.x
+    tools = [{"name": name, "input_schema": Pick.model_json_schema()} for name in "ab"]
+    forced = {"type": "tool", "name": "b", "disable_parallel_tool_use": True}
+    with other.messages.stream(**chat, max_tokens=99, tools=tools, tool_choice=forced) as stream:
+        [use] = stream.get_final_message().content
+    assert use.name == "b" and Pick(**use.input)
+    endless = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string", "minLength": 999}}}
+    with client.chat.completions.create(**chat, response_format=endless, stream=True) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    return sum(choice.message.parsed.x == "up" for choice in choices) + len(use.input["x"]) / 10
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["hf", "vllm"])
+def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampled(tmp_path, engine):
+    without_thinking = CHAT_TEMPLATE.replace("m.content.split('</think>')[-1]", "m.content")
+    task = branching_task(tmp_path, write_chat_model(tmp_path / "model", without_thinking))
+    (tmp_path / "agent.py").write_text(DEMANDING)
+    model = f"{MODEL}.override_config={{max_position_embeddings:1024}}"
+    options = ["data.max_prompt_length=700", "trainer.total_training_steps=1", "trainer.save_episodes=[1]"]
+    launch(job_of(*task, model, *options, f"{ROLLOUT}.name={engine}"))
+    assert_exact(metrics := read_metrics(tmp_path))
+    assert metrics[1]["agent/branches/min"] == 5, "each choice is trained, and so is the stream that was closed"
+    episodes = SavedStep.read(next((tmp_path / "run/episodes").iterdir())).episodes
+    assert episodes.row_sums(episodes.mask).min() < 256
 
 
 def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):

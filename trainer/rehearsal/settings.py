@@ -82,9 +82,6 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         if TINY_EXPERTS % parallel
         else min(parallel, config.rollout.expert_parallel_size),
         f"{ROLLOUT}.quantization": None,  # A tiny model's matrices are smaller than a block of fp8.
-        # With top-p or top-k, the engine's log-probs could not be compared with the trainer's.
-        f"{ROLLOUT}.top_p": 1.0,
-        f"{ROLLOUT}.top_k": -1,
         f"{ACTOR}.optim.lr": LEARNING_RATE,
         f"{ACTOR}.optim.lr_warmup_steps": 0 if config.actor.optim.lr_warmup_steps > 0 else -1,
         f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0,

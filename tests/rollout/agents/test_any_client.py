@@ -1,5 +1,6 @@
 """The endpoint takes what harnesses send, and no request can pass for a fault of Tandem's."""
 
+import asyncio
 import functools
 import http.client
 import json
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 
 import anthropic
 import openai
+import pydantic
 import pytest
 
 from rollout.agents import conversation as limits
@@ -122,6 +124,26 @@ def test_chat_completions_continues_a_message_on_request_and_says_when_it_does_n
         assert seen(episode).endswith("assistant\nIt is") and not episode.trace.notes
         create()
         assert seen(episode).endswith("assistant\n") and "continue_final_message" in episode.trace.notes[0]
+
+
+class Total(pydantic.BaseModel):
+    total: int
+
+
+def test_the_structured_outputs_of_langchain_and_the_agents_sdk(folder):
+    import agents
+    from langchain_openai import ChatOpenAI
+
+    agents.set_tracing_disabled(True)
+    with open_episode(folder, ['{"total": 7}', call("Total", total=7), '{"total": 7}']) as episode:
+        access = {"base_url": episode.url, "api_key": episode.key}
+        for method in ("json_schema", "function_calling"):
+            model = ChatOpenAI(model="any", **access).with_structured_output(Total, method=method)
+            assert model.invoke("Sum?").total == 7
+        model = agents.OpenAIResponsesModel("any", openai.AsyncOpenAI(**access))
+        result = asyncio.run(agents.Runner.run(agents.Agent("adder", model=model, output_type=Total), "Sum?"))
+    assert result.final_output.total == 7 and not episode.trace.notes
+    assert all("total" in repr(request.constraint) for request in episode.requests)
 
 
 def test_langchain_knows_a_full_context(folder):
