@@ -152,6 +152,7 @@ while (reply := client.chat.completions.create(model="", messages=messages, tool
 print(json.dumps({"score": len(messages)}))
 """)
     task = [*letter_task(tmp_path, write_chat_model(tmp_path / "model")), *LENGTHS]
+    task += [f"{ROLLOUT}.agent.printed_score=true"]
     doctor.main([*task, f"{ROLLOUT}.agent.command=python {tmp_path}/command.py"])
     out = capsys.readouterr().out
     assert "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
