@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from config.errors import RunError, UserError
+from rollout.engines.base import Request
 from rollout.models.specs import MODEL_SPECS
 from tests.support.launches import ROLLOUT, job_of, letter_task, needs_vllm, read_metrics
 from trainer.run.launch import launch
@@ -43,9 +44,15 @@ def test_a_tensor_that_the_sync_loses_stops_the_run(tmp_path, tiny_model, monkey
     assert not list(tmp_path.glob("run/global_step_*"))
 
 
+def test_kept_sets_that_the_engine_loses_stop_the_run(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(Request, "needs_kept_sets", False)
+    with pytest.raises(RunError, match=r"They agree without .*top_p"):
+        launch(job_of(*letter_task(tmp_path, tiny_model()), ONE_STEP, f"{ROLLOUT}.top_p=0.7"))
+
+
 def test_the_run_can_go_on_regardless_and_then_warns_of_its_gap(tmp_path, tiny_model, monkeypatch, messages):
     lose_a_tensor(monkeypatch, "layers.1.mlp.down_proj.weight")
-    launch(job_of(*letter_task(tmp_path, tiny_model()), ONE_STEP, "trainer.model_check=warn"))
+    launch(job_of(*letter_task(tmp_path, tiny_model()), ONE_STEP, "trainer.model_check=warn", f"{ROLLOUT}.top_p=0.95"))
     assert "does not sample from" in messages.text and "is large from the start" in messages.text
     assert 1 in read_metrics(tmp_path)
 

@@ -34,16 +34,19 @@ def add_teacher_prompts(
     distinct = list(dict.fromkeys(hint for hint in hints if hint[1:] != (None, None)))
     examples = [_reprompted(prompts, batch.prompts[hint[0]].row, *hint[1:], config) for hint in distinct]
     limit = min(config.max_reprompt_len, context - int(batch.lengths.max())) if context else config.max_reprompt_len
+    whole = dict(zip(distinct, prompts.encoder.encode(examples), strict=True))
     encoded = {
         hint: np.array(_fitted(ids, batch.prompts[hint[0]].token_ids.tolist(), limit, example, config), np.int32)
-        for hint, example, ids in zip(distinct, examples, prompts.encoder.encode(examples), strict=True)
+        for (hint, ids), example in zip(whole.items(), examples, strict=True)
     }
+    is_cut = [len(whole[hint]) > limit for hint in hints if hint in whole]
     fractions: dict[str, Any] = {
         "success_group_fraction": len(set(batch.groups[succeeded])) / len(batch.prompts),
         "success_sample_fraction": np.mean([solution is not None for solution in solutions]),
         "feedback_available_fraction": np.mean([text is not None for text in reported]),
         "feedback_used_fraction": np.mean([text is not None for text in feedback]),
         "reprompt_sample_fraction": float(np.mean([hint in encoded for hint in hints])),
+        "reprompt_truncated_fraction": sum(is_cut) / max(1, len(is_cut)),
         "empty_target_batch": float(not encoded),
     }
     meter |= {f"self_distillation/{name}": value for name, value in fractions.items()}

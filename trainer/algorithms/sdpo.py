@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from config.errors import StopError
+from config.log import log
 from config.schema import DISTILLATION, Config
 from rollout.batch import Array, Batch
 from trainer.algorithms.policy_gradient import PolicyGradient
@@ -18,6 +19,8 @@ from workers.roles import Roles
 
 class Sdpo(PolicyGradient):
     """The distillation step. The teacher is another model, or the actor's own copy with hints in its prompt."""
+
+    _has_warned_of_cuts = False
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
@@ -48,7 +51,17 @@ class Sdpo(PolicyGradient):
             )
         with meter.time("reprompt"):
             context = self.client.models["actor"].context
-            return add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)
+            episodes = add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)
+        cut = meter["self_distillation/reprompt_truncated_fraction"]
+        if cut and not self._has_warned_of_cuts:
+            self._has_warned_of_cuts = True
+            log.warning(
+                "warning: %.0f%% of the teacher's prompts were too long and were cut, which may lose "
+                "their hints. Raise %s.max_reprompt_len, or lower data.max_response_length.",
+                100 * cut,
+                DISTILLATION,
+            )
+        return episodes
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
         """Update the actor. The loss reads no advantages, so none are returned for the report to show."""

@@ -20,6 +20,7 @@ from config.log import log
 from config.schema import ROLLOUT, Config, TrainerConfig
 from config.secrets import redacted
 from config.system.paths import nearest_existing
+from reward.tools.files import named_variables
 from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base.gpus import GpuInfo
 from single_controller.base.group import Timeout, WorkerGroup
@@ -127,6 +128,7 @@ def start_ray_group(
     from single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
+    forwarded |= named_variables(config.rollout)
     with _node_preparation(config) as (environment, prepare):
         return RayWorkerGroup(
             placement.pool,

@@ -187,7 +187,8 @@ class ModelMemory:
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""
         logits = 0 if self.role in ("critic", "reward") else tokens * self._shape.vocab_size
-        return min(logits, self._head.chunk) * self._itemsize + 3 * min(logits, self._head.piece) * FP32
+        bitmap = 1 / 8 if self._config.rollout.is_truncated else 0  # Kept sets take a bit for each logit.
+        return min(logits, self._head.chunk) * (self._itemsize + bitmap) + 3 * min(logits, self._head.piece) * FP32
 
 
 class Estimate:

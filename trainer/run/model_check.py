@@ -1,6 +1,7 @@
 """Prove before step 1 that the engine samples from the model that the trainer holds."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,16 +43,29 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
     episodes += [Episode(prompt, 0) for prompt in with_image]
     tokens = min(NEW_TOKENS, config.data.max_response_length)
     sampling = Sampling(tokens, temperature=config.rollout.temperature, context_length=config.context_length)
-    batch = training.add_old_log_probs(generation.generate(episodes, sampling, "check", name="checking the engine"))
-    gaps = np.abs(batch.old_log_probs - batch.sampler_log_probs)
-    limit, by_row = explained_gap(config, training.models["actor"].is_fp32), batch.row_sums(gaps) / batch.lengths
-    if gaps.mean() <= limit and by_row.max() <= ONE_RESPONSE * limit:
-        log.info("The engine's log-probs are the trainer's, to within %.2g on average.", gaps.mean())
+    samplings = [sampling]
+    if config.rollout.is_truncated:
+        # This proves the kept sets. Alone it would miss wrong weights, as a set of one has no gap.
+        samplings.append(replace(sampling, top_p=config.rollout.top_p, top_k=max(config.rollout.top_k, 0)))
+    limit, means = explained_gap(config, training.models["actor"].is_fp32), []
+    for sampling in samplings:
+        batch = generation.generate(episodes, sampling, "check", name="checking the engine")
+        batch = training.add_old_log_probs(batch)
+        gaps = np.abs(batch.old_log_probs - batch.sampler_log_probs)
+        by_row = batch.row_sums(gaps) / batch.lengths
+        if not (gaps.mean() <= limit and by_row.max() <= ONE_RESPONSE * limit):
+            break
+        means.append(gaps.mean())
+    else:
+        log.info("The engine's log-probs are the trainer's, to within %.2g on average.", max(means))
         return
+    cause = _likely_cause(config, generation.settings.name, batch, by_row > limit)
+    if means:
+        cause = f"They agree without {ROLLOUT}.top_p and top_k. Turn those off, and report the fault."
     report = (
         f"The engine does not sample from the trainer's model: their log-probs of the same tokens differ by "
         f"{gaps.mean():.2g} on average and by {by_row.max():.2g} in one response, and rounding explains {limit:.2g}. "
-        f"{_likely_cause(config, generation.settings.name, batch, by_row > limit)}"
+        f"{cause}"
     )
     if config.trainer.model_check == "stop":
         raise RunError(f"{report} To train regardless, set trainer.model_check=warn.")

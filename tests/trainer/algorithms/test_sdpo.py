@@ -70,9 +70,12 @@ def test_metrics(tmp_path, tiny_model):
             "feedback_available_fraction": 2 / 6,
             "feedback_used_fraction": 1 / 6,
             "reprompt_sample_fraction": 4 / 6,
+            "reprompt_truncated_fraction": 0,
             "empty_target_batch": 0,
         }
     )
+    _, meter = taught(tmp_path, tiny_model(), "max_reprompt_len=18")
+    assert meter["self_distillation/reprompt_truncated_fraction"] == 3 / 4
     _, meter = taught(tmp_path, tiny_model(), "include_environment_feedback=false", scores=[0] * 6)
     assert meter["self_distillation/empty_target_batch"] == 1
 
