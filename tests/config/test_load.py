@@ -87,8 +87,9 @@ def test_a_missing_feature_that_stays_off_is_accepted():
         (["algorithm.kl_ctrl.kl_coef=0.1", "algorithm.use_kl_in_reward=true"], []),
         (["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=2", "algorithm.lam=0.9"], ["lam has no effect without"]),
         ([f"{ACTOR}.tau_pos=2"], ["loss_mode=sapo"]),
-        ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching=false"], []),
-        ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_chunked_prefill=false"], ["name=vllm"]),
+        ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching=true"], []),
+        ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_chunked_prefill=true"], ["name=vllm"]),
+        (["algorithm.rollout_correction.rollout_is=token", f"{ROLLOUT}.top_p=0.9"], []),
         (["critic.ppo_micro_batch_size=8"], ["(algorithm.use_kl_in_reward=true)"]),
     ],
 )
