@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -63,9 +63,7 @@ def main(arguments: list[str]) -> None:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     config, *_ = load_jobs(options, lambda _: ())
     if "SLURMD_NODENAME" not in os.environ:
-        # The shell of salloc is on the login node. A step on all nodes asks for just what the job was given.
-        step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--wait=0", "--unbuffered"]
-        os.execvp("srun", [*SRUN, *step, sys.executable, "-m", "trainer.slurm", *arguments])
+        _start_again_in_job(arguments, nodes)
     if int(os.environ.get("SLURM_PROCID", 0)):  # Under srun, the first task starts Ray on the other nodes.
         return
     if folder := _folder_of_array_task(options, config):
@@ -79,6 +77,16 @@ def main(arguments: list[str]) -> None:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
         command = [sys.executable, "-m", f"trainer.main_{options.entry}", *arguments]
         sys.exit(_supervise(_start_process(command, environment, cleanup), cluster))
+
+
+def _start_again_in_job(arguments: list[str], nodes: int) -> NoReturn:
+    """Become a step on all nodes of the job, since the shell of salloc is on the login node."""
+    # A step that asks for a total of GPUs may be shown only one on each node.
+    if total := os.environ.pop("SLURM_GPUS", None):
+        kind, colon, count = total.rpartition(":")
+        os.environ["SLURM_GPUS_PER_NODE"] = f"{kind}{colon}{max(1, int(count) // nodes)}"
+    step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--wait=0"]
+    os.execvp("srun", [*SRUN, *step, sys.executable, "-u", "-m", "trainer.slurm", *arguments])
 
 
 def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | None:

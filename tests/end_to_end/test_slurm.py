@@ -181,10 +181,14 @@ def test_the_tasks_of_an_array_with_settings_of_their_own_get_folders_of_their_o
 
 
 def test_under_salloc_the_run_is_on_the_jobs_nodes(host, tmp_path, tiny_model):
-    reward = "import os\ndef compute_score(solution_str): return {'score': 1, os.environ['SLURMD_NODENAME']: 1}"
+    reward = (
+        "from os import environ\n"
+        "def compute_score(solution_str):\n"
+        "    return {'score': 1, environ['SLURMD_NODENAME']: int(environ['SLURM_GPUS_ON_NODE'])}"
+    )
     launch = [*letter_task(tmp_path, tiny_model(), reward), RAY, "trainer.total_training_steps=1"]
     allocation = ["salloc", "--nodes=2", "--cpus-per-task=2", "--gpus=4"]
     done = host.run(*allocation, sys.executable, "-m", "trainer.slurm", *launch, cwd=tmp_path)
     assert "2 worker(s) on cpu" in done.stdout
-    assert "reward/n1/mean" in read_metrics(tmp_path)[1]
+    assert read_metrics(tmp_path)[1]["reward/n1/mean"] == 2
     wait_until(lambda: not ray_processes(host), 20)
