@@ -1,6 +1,8 @@
 """Decide on the tokens of a request: those of an earlier turn where possible, or else new ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rollout.agents.chat import WRITTEN_THINKING, Chat, Message, is_same, text_of
@@ -10,6 +12,11 @@ from rollout.agents.history import Digest, Turn, Written, as_sent
 from rollout.agents.interface import RefusedError
 from rollout.episodes import Episode
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
+
+KEPT_WITH_PROMPT = (
+    "A row's prompt is not what the chat template writes, as when it is formatted already or "
+    "truncated. So its episode keeps the earlier thinking that the template would drop."
+)
 
 
 class Prepared(NamedTuple):
@@ -54,6 +61,7 @@ class ContextWriter:
     row_tools: list[dict[str, Any]]
     keeps_thinking: bool
     limit: int | None
+    note: Callable[[str], None]
 
     def variables_of(self, chat: Chat) -> dict[str, Any]:
         return self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
@@ -108,6 +116,9 @@ class ContextWriter:
         if new is None:
             return Prepared(self._encode(chat, sent), *known, ends_in_reply=bool(chat.continues))
         is_kept, digest = (True, None) if self.keeps_thinking else self._compare(parent, sent)
+        if not is_kept and self._has_own_prompt(earlier):
+            self.note(KEPT_WITH_PROMPT)
+            is_kept = True
         tokens = earlier.followed_by(new) if is_kept else self._encode(chat, sent)
         return Prepared(tokens, *known, parent, tuple(new.token_ids), digest=digest)
 
@@ -127,6 +138,18 @@ class ContextWriter:
         has_lost_thinking = "reasoning_content" in parent.messages[index] and MARK not in text[length:]
         is_kept = hash(text[:length]) == value and not (has_lost_thinking or parent.has_withheld_calls)
         return is_kept, Digest.of(text.replace(MARK, ""))
+
+    def _has_own_prompt(self, tokens: Encoded) -> bool:
+        """Return whether the tokens begin with a prompt that writing them anew would change."""
+        prompt = self.episode.prompt.token_ids.tolist()
+        return tokens.token_ids[: len(prompt)] == prompt and not self._is_prompt_templated
+
+    @cached_property
+    def _is_prompt_templated(self) -> bool:
+        messages = self.row_messages
+        chat = Chat(messages=messages, tools=self.row_tools, continues=is_unfinished(messages))
+        ids = self._encode(chat, messages).token_ids
+        return self.episode.prompt.token_ids[-len(ids) :].tolist() == ids
 
     def _digest_of_request(self, turn: Turn) -> Digest:
         request = as_sent(turn.messages[:-1], turn.without_thinking)

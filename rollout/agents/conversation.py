@@ -99,6 +99,7 @@ class Conversation:
             self.schemas if self.row.get("uses_tools") else [],
             context.keeps_thinking,
             sampling.context_length,
+            self.note,
         )
         self._budget = Budget(sampling.max_tokens)
         self._requests = self._in_flight = self._used_turns = 0

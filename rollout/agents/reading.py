@@ -7,7 +7,7 @@ from config.errors import first_line
 from rollout.agents.chat import MAX_NESTING, WRITTEN_THINKING, Chat, Message, is_nested_deeper
 from rollout.agents.interface import Reply
 from rollout.agents.log_probs import log_prob_entries
-from rollout.agents.thinking import CLOSING, split_thinking
+from rollout.agents.thinking import CLOSING, begins_in_tags, split_thinking
 from rollout.agents.tool_calls import Parser, ToolCall, with_schema_types
 from rollout.agents.tool_formats import END_OF_THINKING, text_before_calls
 from rollout.batch import Finish
@@ -75,7 +75,7 @@ class ReplyReader:
         pieces = [text]
         if self.chat.is_streamable:  # A parser drops all calls before a closing tag, however late.
             pieces = END_OF_THINKING.split(text)
-            has_thought = len(pieces) > 1 and split_thinking(text, self.is_open)[0] is not None
+            has_thought = len(pieces) > 1 and begins_in_tags(text, self.is_open)
             pieces = pieces[1:] if has_thought else pieces
         return [call for piece in pieces for call in self._parsed(piece)]
 

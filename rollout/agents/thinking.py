@@ -20,6 +20,11 @@ def is_left_open(text: str) -> bool:
     return text.rfind(OPEN) > text.rfind(CLOSE)
 
 
+def begins_in_tags(text: str, is_open: bool) -> bool:
+    """Return whether a reply begins with thinking that a closing tag ends."""
+    return not FIRST_CHANNEL.match(text) and bool(is_open or OPENING.match(text))
+
+
 def split_thinking(text: str, is_open: bool, is_whole: bool = True) -> tuple[str | None, str]:
     """Return a reply's thinking, or None if it has none, and its answer.
 

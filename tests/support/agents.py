@@ -124,7 +124,7 @@ def run_episodes(
 
 
 @contextmanager
-def open_episode(folder, script, *options, tokens=2000, context=4000):
+def open_episode(folder, script, *options, tokens=2000, context=4000, prompt_text=None):
     """Give one episode's URL and key, for the test itself to be the agent.
 
     Replies wait while `may_reply` is clear, and a stream pauses after `most_streamed` tokens.
@@ -150,7 +150,7 @@ def open_episode(folder, script, *options, tokens=2000, context=4000):
             await asyncio.sleep(0)
         return completion
 
-    prompt = Prompt(0, np.array(tokenizer.encode_rendered([tokenizer.render(QUESTION)])[0]))
+    prompt = Prompt(0, np.array(tokenizer.encode_rendered([prompt_text or tokenizer.render(QUESTION)])[0]))
     sampling = Sampling(tokens, context_length=context)
     episode.conversation = Conversation(Episode(prompt, 0, row_of()), agents.context, sampling, "test", submit)
     episode.trace, episode.endpoint = episode.conversation.trace, endpoint

@@ -127,6 +127,14 @@ def test_added_messages_count_whether_or_not_the_thinking_stays(folder, keeps):
     assert reply.completion_tokens == 80 - len("<think>Hm.</think>7>") - len(added)
 
 
+def test_a_prompt_that_the_template_did_not_write_is_not_written_anew(folder):
+    with talking(folder, ["<think>Hm.</think>7", "Yes."], prompt_text="Sum?") as episode:
+        episode.generate()
+        episode.loop.add("user", "Sure?")
+        episode.generate()
+    assert episode.seen().startswith("Sum?<think>Hm.") and "formatted already" in episode.trace.notes[0]
+
+
 def test_a_call_that_the_agent_does_not_get_leaves_the_context(folder):
     with talking(folder, [call("add", a=1) + call("add", a=2), "Done."]) as episode:
         message = episode.generate(QUESTION, tools=TOOLS, max_calls=1).message
