@@ -219,7 +219,14 @@ class ChatEncoder:
     def _with_images(self, token_ids: list[int], messages: list[Message]) -> Encoded:
         contents = [message["content"] for message in messages if isinstance(message["content"], list)]
         images = [part["image"] for content in contents for part in content if "image" in part]
-        return self._images.encode(token_ids, images) if self._images and images else Encoded(token_ids)
+        if not (self._images and images):
+            return Encoded(token_ids)
+        try:
+            return self._images.encode(token_ids, images)
+        except RefusedError:
+            raise
+        except Exception as error:  # A model's shell can send any bytes, so this is no outage.
+            raise RefusedError(f"An image cannot be shown: {first_line(error)}") from None
 
     def _has_ended_turn(self, sampled: int, written: int) -> bool:
         """Return whether a reply's last token does the job of the one that the template writes there.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from config.system.tool_values import Outcome
 from rollout.agents.chat_template import format_of, written_call
 from rollout.agents.conversation import AgentContext, Conversation
 from rollout.agents.encoding import ChatEncoder
@@ -34,7 +35,7 @@ def tool_findings(tokenizer, *overrides, is_launch=False):
 class RecordingTools(list):
     async def call(self, name, arguments, episode):
         self.append((name, arguments))
-        return "Oslo", [], 0.0, None, {}
+        return Outcome("Oslo", fields={})
 
 
 def as_the_template_writes_it(tokenizer):

@@ -72,7 +72,7 @@ def run(row, conversation):
     conversation.generate()
     conversation.add("user", "More.")
     conversation.generate()
-    service = psutil.Process().parent().parent()
+    _launcher, _keeper, service, *_ = psutil.Process().parents()
     return {"score": service.pid, "torch": any("libtorch" in part.path for part in service.memory_maps())}
 """
     arguments = folder, [["ab", "cd"], ["ef", "gh"]], function(tmp_path, source)
