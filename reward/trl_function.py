@@ -12,7 +12,7 @@ from reward.function import NOT_APPLICABLE, Result, Sample, is_async, read_resul
 
 
 def has_trl_signature(function: Callable[..., Any]) -> bool:
-    return bool({"completions", "completion_ids"} & inspect.signature(function).parameters.keys())
+    return bool({"completions", "completion_ids", "environments"} & inspect.signature(function).parameters.keys())
 
 
 class TrlFunction:
@@ -22,6 +22,7 @@ class TrlFunction:
 
     def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], bare_is_acc: bool) -> None:
         self.is_async, self.arguments = is_async(function), {"trl", "response_ids"}
+        self._names_environments = "environments" in inspect.signature(function).parameters
         self._function, self._kwargs = function, kwargs
         self._bare_names = ("score", "acc") if bare_is_acc else ("score",)
 
@@ -43,7 +44,7 @@ class TrlFunction:
             "log_metric": lambda name, value: log_extra(name, [value] * len(rows)),
         }
         environments = [row.get("environment") for row in rows]
-        if any(one is not None for one in environments):
+        if self._names_environments or any(one is not None for one in environments):
             offered["environments"] = [None if one is None else SimpleNamespace(**one) for one in environments]
         return self._function(**accepted_arguments(self._function, offered) | self._kwargs)
 

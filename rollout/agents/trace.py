@@ -47,6 +47,8 @@ class Trace:
     refusals: int = 0
     ended_at_limit: bool = False
     """Whether the agent's last request found the episode or its context full."""
+    left_unfinished: bool = False
+    """Whether it ended before its environment said that it was done."""
     ends_with_echo: bool = False
     """Whether a command's last line would have been its reward, had the model not written it."""
     notes: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ import pytest
 from config.errors import StopError
 from tests.support import crashing_agent
 from tests.support.launches import ACTOR, ROLLOUT, job_of, letter_task, read_lines, read_metrics, series, write_parquet
+from tests.support.models import stopping_often
 from trainer import evaluate
 from trainer.run.launch import launch
 
@@ -101,7 +102,7 @@ def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
 
 
 def test_validation_and_evaluation_count_a_crash_as_wrong(tmp_path, tiny_model):
-    behaviours = ["wins", "raises", "wins", "is_down"]
+    behaviours = ["wins", "raises", "wins", "is_down", "never_asks"]
     line = task(tmp_path, tiny_model(), behaviours, with_agent(tmp_path), "custom_reward_function.path=null")
     launch(job_of(*line, "trainer.val_only=true", "reward.failure_score=9"))
     metrics = read_metrics(tmp_path)[0]
@@ -129,6 +130,29 @@ def test_a_named_function_is_added_to_the_agents_reward(tmp_path, tiny_model):
         "wins_a_turn": {(0.75, 1, 1, -0.25)},
         "loses": {(-1.25, -1, -1, -0.25)},
     }
+
+
+GAME = """
+class Game:
+    def reset(self, does):
+        self.does = does
+
+    def step(self, action):
+        return "", {"wins": 1, "loses": -1}.get(self.does, 0), self.does != "stalls"
+"""
+
+
+def test_an_environment_with_a_function_of_trls_that_reads_it(tmp_path, tiny_model):
+    options = with_agent(tmp_path, GAME), "data={val_files:null,max_response_length:64}"
+    model = stopping_often(tmp_path, tiny_model())
+    line = task(tmp_path, model, ["wins", "loses", "stalls"], *options, f"{ROLLOUT}.multi_turn.max_assistant_turns=1")
+    rows = [{"prompt": "Play", "does": does, "answer": "1"} for does in ("wins", "loses", "stalls")]
+    write_parquet(tmp_path / "train.parquet", rows)
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(environments, **rest): return [len(game.does) for game in environments]"
+    )
+    launch(job_of(*line))
+    assert dumped(tmp_path, 1, "row", "score")["default"] == {(0, 4 + 1), (1, 5 - 1), (2, 6 - 1)}
 
 
 REWARD = """

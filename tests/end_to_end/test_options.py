@@ -106,9 +106,9 @@ def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
 
 
 def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_path, tiny_model, messages):
-    """After the four trial calls, it is down for the first try of step 2 and its control, and from step 4 on."""
+    """After the four trial calls, it is down for the first try of step 2 and its 8 controls, and from step 4 on."""
     reward = f"{LETTER_REWARD}\ncalls, honest = iter(range(-4, 9999)), compute_score\n"
-    reward += "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 113 <= n < 225, 'down'\n"
+    reward += "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 120 <= n < 232, 'down'\n"
     reward += "    return honest('', solution_str, '')"
     options = ["reward.retry_wait_s=0.01", "trainer.val_before_train=false", f"{CORRECTION}.bypass_mode=true"]
     with pytest.raises(StopError, match=r"(?s)56 of 56 episodes.*AssertionError: down.*global_step_3"):

@@ -56,7 +56,7 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool 
     if splits:
         yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
-        yield from run_check("reward", reward_findings(config.reward, pool, splits))
+        yield from run_check("reward", reward_findings(config.reward, pool, splits, config.rollout.agent.is_custom))
     saved = {} if config.trainer.val_only else trained_roles(roles)
     yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
 

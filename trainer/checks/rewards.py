@@ -18,7 +18,7 @@ PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
 
 
 def reward_findings(
-    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet] | None
+    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet] | None, has_own_agent: bool
 ) -> Iterator[Finding]:
     pool.wait_until_ready()
     if not splits:
@@ -31,7 +31,10 @@ def reward_findings(
         yield Finding("reward", "warn", f"{text} To mix, give the rows that are meant for it the style model.")
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
-    yield _trial_finding(config, pool, splits)
+    trial = _trial_finding(config, pool, splits)
+    if trial.status == "fail" and has_own_agent:
+        trial = Finding("reward", "warn", f"{trial.text} That is expected if it reads what an episode leaves behind.")
+    yield trial
     if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
         text = (
             "The reward function tells a right answer from a wrong one only if solution_str begins with the prompt, "

@@ -9,6 +9,7 @@ from config.log import log
 from config.schema import AlgorithmConfig
 from rollout.batch import Array, Batch, as_numbers
 from rollout.groups import Groups
+from trainer.episodes.failed_episodes import of_kind
 from trainer.monitoring.metrics import Metrics
 
 FILTER = "algorithm.filter_groups"
@@ -27,7 +28,7 @@ class SignalFilter:
         self._kept = 0
         self._without_signal = 0.0
         """The responses since the last signal, counted in full groups."""
-        self._last_scores = np.zeros(0)
+        self._last_scores, self._last_failures = np.zeros(0), 0
 
     def compared(self, batch: Batch) -> Array:
         """Return the value of each row that is compared within its group. It is NaN where the reward has failed."""
@@ -51,6 +52,7 @@ class SignalFilter:
         self.judged, self._kept = self.judged + len(batch.prompts), self._kept + len(kept)
         self._without_signal = 0 if kept else self._without_signal + len(batch) / self._group_size
         self._last_scores = batch.scores[~np.isnan(batch.scores)]
+        self._last_failures = int(of_kind(batch, "policy").sum())
         return [group_id for group_id in batch.prompts if group_id not in kept]
 
     @property
@@ -64,6 +66,7 @@ class SignalFilter:
         rounds = math.ceil(self.judged / self._round_size)
         if not found:
             lately = f", lately {self._last_scores.mean():g} on average" if len(self._last_scores) else ""
+            lately += f", and {self._last_failures} of the latest have failed" if self._last_failures else ""
             raise StopError(
                 f"{self._key}: no group has any signal. In each of {self.judged} prompts all responses scored the same"
                 f"{lately}. Check the reward function and the responses' length, or use data that the model sometimes "

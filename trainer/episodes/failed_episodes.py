@@ -1,11 +1,12 @@
 """Score and count failed episodes. A loss must never do better than an episode that has finished."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from rollout.batch import Array, Batch, as_numbers, objects
+from trainer.episodes.missing_endings import MissingEndings
 from trainer.monitoring.metrics import Metrics
 
 CAUSE, KIND = "failure", "failure_kind"
@@ -40,14 +41,20 @@ class FailedEpisodes:
     A policy whose every losing episode crashes would otherwise leave no finished one to compare with.
     """
 
-    def __init__(self, failure_score: float | None = None, compared_fields: Collection[str] = ()) -> None:
-        """`compared_fields` are those by which the algorithm ranks a group's responses, beside the score."""
+    def __init__(self, failure_score: float | None = None, compared_fields: Metrics | None = None) -> None:
+        """`compared_fields` are those by which the algorithm ranks responses beside the score, with their weights."""
         self.lowest_score = 0.0
         self.counts: Counter[str | None] = Counter()
         """The episodes since the last call of `take_metrics`, by their `KIND`."""
-        self._failure_score, self._compared = failure_score, compared_fields
+        self._failure_score, self._compared = failure_score, compared_fields or {}
+        self._endings = MissingEndings()
         self._numeric_fields: dict[str, dict[str, None]] = defaultdict(dict)
         """The numeric fields that each data source has had."""
+
+    def resume(self, metrics: Metrics) -> None:
+        """Go on from the step that has logged these metrics."""
+        self.lowest_score = metrics.get(LOWEST_SCORE, 0.0)
+        self._endings.resume(metrics)
 
     def add(self, batch: Batch, sources: Sequence[str]) -> Batch:
         """Count newly scored episodes, and return them with the scores and fields of their losses.
@@ -55,10 +62,11 @@ class FailedEpisodes:
         A loss arrives with its penalties as its score, and without fields.
         """
         self.counts += kinds_of(batch)
+        batch = self._with_missing_endings(batch, sources)
         finished = batch.scores[of_kind(batch, None)]
         self.lowest_score = float(finished.min(initial=self.lowest_score))
-        for name, column in batch.extras.items():
-            for source in {sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(column)))}:
+        for name in (name for name in batch.extras if name != "pred"):  # A loss has no vote.
+            for source in {sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(batch.extras[name])))}:
                 self._numeric_fields[source][name] = None
         extras = dict(batch.extras)
         for row in np.flatnonzero(of_kind(batch, "policy")):
@@ -74,12 +82,21 @@ class FailedEpisodes:
         lowered = np.minimum(batch.scores, self.lowest_score) if self._failure_score is None else self._failure_score
         scores, extras = np.where(is_loss, lowered, batch.scores), dict(batch.extras)
         for name in {"acc", *self._compared} & extras.keys():
-            lowest = np.nanmin(as_numbers(extras[name]), initial=0)
-            extras[name] = np.where(is_loss & np.isfinite(as_numbers(extras[name])), lowest, extras[name])
+            numbers, is_cost = as_numbers(extras[name]), self._compared.get(name, 1) < 0
+            worst = np.nanmax(numbers, initial=0) if is_cost else np.nanmin(numbers, initial=0)
+            extras[name] = np.where(is_loss & np.isfinite(numbers), worst, extras[name])
         extras["score"] = np.where(is_loss, objects(scores.tolist()), extras["score"])
         return batch.with_columns(scores=scores, extras=extras)
 
     def take_metrics(self) -> Metrics:
         """Return the counts since the last call. They include the groups that a filter has dropped."""
         counts, self.counts = self.counts, Counter()
-        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score}
+        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings.lowest
+
+    def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
+        if batch.traces is None or not (charges := self._endings.charges(batch.traces.tolist(), sources)).any():
+            return batch
+        charged = objects((as_numbers(batch.extras["score"]) + charges).tolist())
+        scores = batch.scores + charges
+        field = np.where(scores < batch.scores, charged, batch.extras["score"])
+        return batch.with_columns(scores=scores, extras=batch.extras | {"score": field})

@@ -1,14 +1,18 @@
 """Call the reward function, retry what fails, and find out whether the response or an outage has caused it.
 
-An error need not say which it is. So the function is also given a control: a response that it has scored before. A
-failure is the response's own if it recurs while the control is scored, both before and after.
+An error need not say which it is. So the function is also given controls: responses that it has scored before. A
+failure is the response's own if it recurs while all controls are scored, both before and after.
 """
 
 import math
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import TypeVar
+
+import numpy as np
 
 from config.failures import Failure, Kind
 from config.log import log
@@ -20,6 +24,9 @@ from trainer.episodes.reward_arguments import RewardArguments, made_up_sample
 
 CAUSES_SHOWN = 10
 CHECK_INTERVAL_S = 1.0
+CONTROLS = 8
+"""A function may ask its judge about only some responses, so each data source keeps this many, of all scores."""
+T = TypeVar("T")
 Calls = dict[int, Future[Result]]
 """The reward function's first call for some episodes, by their ids or their rows."""
 
@@ -29,8 +36,8 @@ class RewardCalls:
 
     def __init__(self, config: RewardConfig, pool: RewardPool, check_workers: Callable[[], None]) -> None:
         self._config, self._pool, self._check_workers = config, pool, check_workers
-        self._controls: dict[str, tuple[float, Sample]] = {}
-        """The best response of each data source, with its score. A poor one may never have reached the judge."""
+        self._controls: dict[str, list[tuple[float, Sample]]] = {}
+        """The controls of each data source, with their scores."""
         self._shown: set[str] = set()
 
     def begin(self, samples: list[Sample]) -> list[Future[Result]]:
@@ -41,7 +48,12 @@ class RewardCalls:
         """Return each row's fields, or a failure with its kind. Retries wait while over `tolerated` meet an outage."""
         earlier_splits = self._pool.splits
         first = self._call([row for row in rows if row not in begun], arguments, begun)
+        sources = {row: arguments.example(row).data_source for row in rows}
+        self._keep_controls({row: first[row] for row in rows if sources[row] not in self._controls}, arguments)
         results = self._with_retries(first, arguments, tolerated)
+        # During an outage, only the responses that need no judge are scored, and those would be poor controls.
+        down = {sources[row] for row, one in results.items() if isinstance(one, Failure) and one.kind != "policy"}
+        self._keep_controls({row: results[row] for row in rows if sources[row] not in down}, arguments)
         if self._pool.splits > earlier_splits:
             # The function may compare responses, so the sound ones must meet in one call again.
             together = self._call([row for row in rows if isinstance(results[row], dict)], arguments, {})
@@ -68,7 +80,8 @@ class RewardCalls:
                 self._wait(self._config.wait_before(retry), f"{len(outages)} of {len(results)}")
             again = self._call(list(failed), arguments, {})
             has_mended_any = any(isinstance(result, dict) for result in again.values())
-            results = results | again
+            # A retry holds only the slow responses, so it is soon given up. Their own timeouts then stand.
+            results = results | {row: result for row, result in again.items() if result != GIVEN_UP}
         if retry:  # A source that works only now may have been down during the last retry.
             outages.update(row for row in failed if sources[row] not in worked_before)
         kinds: dict[int, Kind] = {row: "infrastructure" if row in outages else "policy" for row in failed}
@@ -83,26 +96,30 @@ class RewardCalls:
             log.warning("%s failed; later ones like it are only counted in reward/failures.\n%.5000s", subject, cause)
 
     def _call(self, rows: list[int], arguments: RewardArguments, begun: Calls) -> dict[int, Result]:
-        """Score these rows, wait for them and for those that have `begun`, and keep the best as controls."""
+        """Score these rows, and wait for them and for those that have `begun`."""
         futures = self._showing_failures(self._submit([arguments.of(row) for row in rows]))
-        results = self._results(begun | dict(zip(rows, futures, strict=True)))
-        scores = sorted((result["score"], row) for row, result in results.items() if isinstance(result, dict))
-        for source, (score, row) in {arguments.example(row).data_source: (score, row) for score, row in scores}.items():
-            if source not in self._controls or score >= self._controls[source][0]:
-                self._controls[source] = score, arguments.of(row)
-        return results
+        return self._results(begun | dict(zip(rows, futures, strict=True)))
+
+    def _keep_controls(self, results: dict[int, Result], arguments: RewardArguments) -> None:
+        scored: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        for row, result in results.items():
+            if isinstance(result, dict):
+                scored[arguments.example(row).data_source].append((result["score"], row))
+        for source, rows in scored.items():
+            new = [(score, arguments.of(row)) for score, row in _spread_over_scores(rows)]
+            self._controls[source] = _spread_over_scores([*new, *self._controls.get(source, ())])
 
     def _working_sources(self, failed_rows: dict[str, int], arguments: RewardArguments) -> set[str]:
-        """Return those of these data sources whose control the function can score now."""
-        known = self._controls
-        controls = [
-            known[source][1] if source in known else made_up_sample(arguments.example(row))
-            for source, row in failed_rows.items()
-        ]
-        results = self._results(dict(zip(failed_rows.values(), self._submit(controls), strict=True)))
-        # With a failure score, the user has said that the function may fail on most text, such as a made-up response.
-        trusted = set() if self._config.failure_score is None else failed_rows.keys() - known.keys()
-        return {source for source, row in failed_rows.items() if _is_answer(results[row]) or source in trusted}
+        """Return those of these data sources whose controls the function can score now."""
+        controls: list[Sample] = []
+        for source, row in failed_rows.items():
+            if source in self._controls:
+                controls += [sample for _, sample in self._controls[source]]
+            elif self._config.failure_score is None:  # With one, the user expects it to fail on most text.
+                controls.append(made_up_sample(arguments.example(row)))
+        results = self._results(dict(enumerate(self._submit(controls))))
+        down = {controls[index]["data_source"] for index, result in results.items() if not _is_answer(result)}
+        return failed_rows.keys() - down
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
         return self._pool.background.submit_batch(samples) if samples else []
@@ -132,6 +149,13 @@ class RewardCalls:
         for _ in range(pauses):
             time.sleep(seconds / pauses)
             self._check_workers()
+
+
+def _spread_over_scores(scored: list[tuple[float, T]]) -> list[tuple[float, T]]:
+    """Return a few of the items, evenly spaced from the lowest score to the highest."""
+    ordered = sorted(scored, key=lambda item: item[0])
+    places = np.linspace(0, len(ordered) - 1, min(CONTROLS, len(ordered))).round().astype(int)
+    return [ordered[place] for place in places]
 
 
 def _is_answer(result: Result) -> bool:

@@ -42,8 +42,10 @@ class Terms(NamedTuple):
         # Beside another reward, a function's bare number may well be a length penalty.
         if not terms or IS_BARE not in terms[0] or (len(terms) > 1 and terms[0] is not self.agent):
             return {}
-        is_verdict = terms[0] is self.function and self.function_is_built_in
-        return {"acc": terms[0]["acc"] if is_verdict or not self.turns else terms[0]["acc"] + self.turns}
+        number = terms[0]["acc"]
+        if not self.turns or (terms[0] is self.function and self.function_is_built_in):
+            return {"acc": number}
+        return {"acc": self.turns + (number if terms[0] is self.agent else max(0, number))}
 
 
 class FieldNames:

@@ -24,7 +24,7 @@ from trainer.episodes.backlog import backlog_of
 from trainer.episodes.budget import RolloutBudget
 from trainer.episodes.buffer import Buffer, BufferPolicy, Group, unscored_episodes
 from trainer.episodes.dynamic_sampling import SCORE_METRICS, SignalFilter
-from trainer.episodes.failed_episodes import LOWEST_SCORE, FailedEpisodes
+from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.sampler import Sampler, scoring_of
 from trainer.episodes.source import EpisodeSource, Snapshot
 from trainer.episodes.source_signal import SourceSignal
@@ -77,7 +77,7 @@ class Scheduler(EpisodeSource):
         """Go on after a step, with a snapshot that `after_resume` has fitted to today's data and settings."""
         backlog, self.snapshot = snapshot.backlog, snapshot
         self._buffer.step, self._versions = step, list(backlog.versions)
-        self._failures.lowest_score = last_metrics.get(LOWEST_SCORE, 0.0)
+        self._failures.resume(last_metrics)
         rows = dict(zip(backlog.draws, backlog.rows, strict=True))
         sizes = [self._config.rollout.n] * len(rows)
         if self._budget:
@@ -315,8 +315,10 @@ class Scheduler(EpisodeSource):
         return SignalFilter(config.algorithm, config.rollout.n, round_size, len(self._prompts))
 
 
-def _compared_fields(config: Config) -> list[str]:
-    """Return the reward fields by which the responses of a group are compared."""
+def _compared_fields(config: Config) -> Metrics:
+    """Return the reward fields by which the responses of a group are compared, with their weights."""
     algorithm, metric = config.algorithm, config.algorithm.filter_groups.metric
+    keys = algorithm.gdpo_reward_keys or []
+    weights = dict(zip(keys, algorithm.gdpo_reward_weights or [1.0] * len(keys), strict=False))
     filters_by_field = algorithm.filter_key and metric not in SCORE_METRICS
-    return [*(algorithm.gdpo_reward_keys or ()), *([str(metric)] if filters_by_field else ())]
+    return ({str(metric): 1.0} if filters_by_field else {}) | weights

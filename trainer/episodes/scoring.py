@@ -203,12 +203,12 @@ def _outage_text(subject: str, failures: int, episodes: int, first: Failure) -> 
 
 
 def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:
-    """Move the rewards that a function has given to single tokens into the batch, and take those of a loss away."""
-    if not any(TOKEN_REWARDS in row or (KIND in row and batch.turn_rewards is not None) for row in fields):
+    """Move the rewards that a function has given to single tokens from the rows' fields into the batch."""
+    if not any(TOKEN_REWARDS in row for row in fields):
         return batch, fields
     rewards = np.zeros(len(batch.mask), np.float32) if batch.turn_rewards is None else batch.turn_rewards.copy()
     for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
-        own[mask] = 0 if KIND in row else own[mask] + row.get(TOKEN_REWARDS, 0)
+        own[mask] += row.get(TOKEN_REWARDS, 0)
     rest = [{name: value for name, value in row.items() if name != TOKEN_REWARDS} for row in fields]
     return batch.with_columns(turn_rewards=rewards), rest
 

@@ -20,7 +20,7 @@ from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet, has_images
-from trainer.episodes.failed_episodes import KIND
+from trainer.episodes.failed_episodes import KIND, UNSAMPLED
 from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.evaluation.correctness import are_right
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
@@ -92,8 +92,10 @@ def _sample(
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None
+            unplayed = {row["row"] for row in rows if row.get(KIND) == UNSAMPLED}
             for row in rows:
-                outcomes[row["data_source"]].append((row["right"], row["was_cut"], KIND in row))
+                if row["row"] not in unplayed:
+                    outcomes[row["data_source"]].append((row["right"], row["was_cut"], KIND in row))
             show(done / len(parts))
     return outcomes
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -37,6 +37,7 @@ class RolloutValidator:
     sampler: Sampler
     prompts: PromptSet
     loggers: LoggerGroup
+    _lowest: dict[str, Metrics] = field(default_factory=dict, init=False)
     always_runs_at_end = False
 
     def run(self, step: int) -> Metrics:
@@ -52,7 +53,8 @@ class RolloutValidator:
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
             self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
         sources = [prompts[row].data_source for row in range(len(prompts))]
-        metrics = validation_metrics(batch, sources, sampling.n, are_right(batch, self.sampler.scorer.config))
+        right = are_right(batch, self.sampler.scorer.config)
+        metrics = validation_metrics(batch, sources, sampling.n, right, self._lowest)
         metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")
@@ -93,10 +95,11 @@ def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:
     return [{row: row for row in rows[start : start + size]} for start in rows[::size]]
 
 
-def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array) -> Metrics:
+def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array, lowest: dict[str, Metrics]) -> Metrics:
     """Take statistics over each prompt's `n` consecutive rows, and average them over a data source's prompts.
 
-    `right` says which rows count as right in pass@k.
+    `right` says which rows count as right in pass@k. `lowest` keeps each source's lowest values from one
+    validation to the next.
     """
     columns = {name: as_numbers(column) for name, column in batch.extras.items() if name != "pred"}
     columns["reward"] = batch.scores
@@ -108,7 +111,8 @@ def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array) -
     metrics = {}
     for source, listed in rows_by_source.items():
         rows = np.array(listed)  # [prompts, n]
-        fields = _with_failures({name: column[rows] for name, column in columns.items()}, has_failed[rows])
+        own_columns = {name: column[rows] for name, column in columns.items()}
+        fields = _with_failures(own_columns, has_failed[rows], lowest.setdefault(source, {}))
         core = "acc" if "acc" in fields else "reward"
         statistics = {name: _averages(values, answers[rows], n) for name, values in fields.items()}
         if core in statistics:
@@ -121,17 +125,19 @@ def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array) -
     return metrics
 
 
-def _with_failures(columns: dict[str, Array], has_failed: Array) -> dict[str, Array]:
+def _with_failures(columns: dict[str, Array], has_failed: Array, lowest: Metrics) -> dict[str, Array]:
     """Return the numeric fields of one data source, in which a failed episode counts as 0.
 
-    Where scores are negative, it gets the lowest instead, or failing would look better than being wrong.
+    Where scores are negative, it gets the `lowest` so far instead, or failing would look better than being wrong.
     """
     if has_failed.all():  # Nothing shows which fields the source has, and `trainer.best_metric` may name either.
-        return dict.fromkeys(MAIN_FIELDS, np.zeros(has_failed.shape))
+        return {name: np.full(has_failed.shape, lowest.get(name, 0.0)) for name in MAIN_FIELDS}
     fields = {}
     for name, values in columns.items():
         if len(finished := values[np.isfinite(values) & ~has_failed]):
-            fields[name] = np.where(has_failed, finished.min(initial=0) if name in MAIN_FIELDS else 0, values)
+            if name in MAIN_FIELDS:
+                lowest[name] = finished.min(initial=lowest.get(name, 0))
+            fields[name] = np.where(has_failed, lowest.get(name, 0), values)
     return fields
 
 

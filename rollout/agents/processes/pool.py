@@ -29,6 +29,7 @@ QUICK_METHODS = (
     "expect_rewards",
     "keep_environment",
     "wait_in_line",
+    "leave_unfinished",
 )
 SHOWN_CHARACTERS = 3000
 

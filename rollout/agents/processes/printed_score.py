@@ -33,7 +33,7 @@ def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[
         if is_python_dict and counts and not any(line in reply for reply in replies):
             raise AgentFailedError(f"The agent's last line is not JSON: {line:.200}. Print it with json.dumps.")
         return None
-    if any(_canonical(result) in map(_canonical, _objects_in(reply)) for reply in replies):
+    if any(_repeats(result, written) for reply in replies for written in _objects_in(reply)):
         trace.note(ECHOED)
         trace.ends_with_echo = counts
         return None
@@ -56,15 +56,23 @@ def _reward_turns(conversation: Conversation, rewards: Any) -> None:
         raise AgentFailedError(f"turn_rewards: {error}") from None
 
 
-def _canonical(value: Any) -> str:
-    """Return a form that ignores spacing and the order of keys, as a command that parses a reply would lose them."""
-    return json.dumps(value, sort_keys=True)
+def _repeats(printed: dict[str, Any], written: dict[str, Any]) -> bool:
+    """Return whether a command may have got all that it has printed by parsing what the model wrote."""
+    rewards = REWARD_FIELDS.intersection(printed)
+    return printed.keys() <= written.keys() and all(_value(printed[name]) == _value(written[name]) for name in rewards)
+
+
+def _value(reward: Any) -> Any:
+    """Return a reward as a parser with types would, for which 9, 9.0 and "9" are the same."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return list(map(float, reward)) if isinstance(reward, list) else float(reward)
+    return reward
 
 
 def _objects_in(text: str) -> Iterator[dict[str, Any]]:
     """Yield the JSON objects with a reward in a text, also those inside a call's arguments or a string in code."""
     decoder = json.JSONDecoder()
-    for spelling in {text, text.replace('\\"', '"')}:
+    for spelling in {text, text.replace('\\"', '"'), text.replace("'", '"')}:
         for start in OBJECT_START.finditer(spelling):
             with suppress(ValueError, RecursionError):
                 found, _ = decoder.raw_decode(spelling, start.start())

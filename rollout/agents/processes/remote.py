@@ -121,6 +121,10 @@ class RemoteConversation:
         """Say that the episode queues for a server, which does not count towards its timeout. This is internal."""
         self._call("wait_in_line", note=note).result()
 
+    def leave_unfinished(self) -> None:
+        """Say that the episode ends before its environment is done. This is internal."""
+        self._call("leave_unfinished").result()
+
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
         self._channel = None

@@ -139,7 +139,7 @@ def test_validation_statistics_follow_the_binomial():
     batch = batch.with_columns(
         scores=np.array([1, 0, 0, 2, np.nan, 2]), extras={k: objects(v) for k, v in extras.items()}
     )
-    metrics = validation_metrics(batch, ["a", "b"], 3, np.arange(6) == 0)
+    metrics = validation_metrics(batch, ["a", "b"], 3, np.arange(6) == 0, {})
     expected = {
         "val-core/a/acc/mean@3": 1 / 3,
         "val-core/a/acc/best@3/mean": 1 - 8 / 27,

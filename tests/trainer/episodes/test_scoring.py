@@ -17,6 +17,7 @@ from tests.support.launches import config_with
 from tests.support.models import architecture, byte_tokenizer, write_chat_model
 from tests.support.peers import needs_peers
 from trainer.data.examples import Example
+from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.scoring import Scorer, Scoring
 
 QUESTION = [{"role": "user", "content": "Capital?"}]
@@ -132,7 +133,7 @@ def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
         "import asyncio\nasync def compute_score(solution_str):\n    return await asyncio.sleep(float(solution_str), 1)"
     )
     batch = batch_of(tokenizer, *[("Q", "99")] * 40, *[("R", "0")] * 200)
-    options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:0}"
+    options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:1}"
     assert scored(batch, tokenizer, options, function=slow, path=tmp_path).scores.tolist() == [0] * 40 + [1] * 200
 
 
@@ -192,20 +193,20 @@ def test_a_function_that_compares_responses_gets_the_sound_ones_together(tokeniz
 
 
 def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tmp_path):
-    """A badly formed response is still scored, since it never reaches the judge."""
+    """The best and the worst response are still scored, since they never reach the judge."""
     (tmp_path / "reward.py").write_text(
         "import os\ndef compute_score(solution_str):\n"
-        "    if solution_str == 'bad': return 0\n"
+        "    if solution_str != 'good': return 2 * (solution_str == 'exact')\n"
         f"    assert not os.path.exists('{tmp_path}/down')\n    return 1"
     )
     config = config_with(f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=1").reward
-    batch = batch_of(tokenizer, ("Q", "good"), ("Q", "bad"), ("Q", "bad"))
+    batch = batch_of(tokenizer, ("Q", "good"), ("Q", "exact"), ("Q", "bad"))
     with RewardPool(config) as pool:
         scorer, scoring = Scorer(config, pool, bool), Scoring({0: Example("", QUESTION, "chat", "", {})}, tokenizer)
-        assert scorer.add_scores(batch, scoring).scores.tolist() == [1, 0, 0]
+        assert scorer.add_scores(batch, scoring).scores.tolist() == [1, 2, 0]
         (tmp_path / "down").touch()
         during = scorer.add_scores(batch, scoring)
-    np.testing.assert_equal(during.scores, [np.nan, 0, 0])
+    np.testing.assert_equal(during.scores, [np.nan, 2, 0])
     assert during.trainable.tolist() == [False, True, True]
 
 
@@ -227,3 +228,42 @@ def test_a_reward_reads_the_thinking_that_the_template_has_dropped(tmp_path):
     script = ["<think>\nHm.\n</think>\n\nIt is 7.", "Yes."]
     batch, _, _ = run_episodes(with_template(tmp_path, "qwen3"), [script], f"agent.path={tmp_path}/agent.py")
     assert batch.traces[0].branches and all(text in batch.texts[0] for text in script)
+
+
+def scored_traces(tokenizer, traces, failures=None, *options):
+    config = config_with("reward.num_workers=1", *options).reward
+    batch = Batch.of_rows([([1], [2])] * len(traces))
+    batch = batch.with_columns(
+        traces=objects([replace(one, replies=1) for one in traces]), texts=objects([""] * len(batch))
+    )
+    scoring = Scoring({0: Example("", [], "game", None, {}, "none")}, tokenizer, failures=failures or FailedEpisodes())
+    with RewardPool(config) as pool:
+        return Scorer(config, pool, bool).add_scores(batch, scoring)
+
+
+def test_stalling_costs_what_losing_does_and_keeps_the_points_also_after_a_resume(tokenizer):
+    def game(*rewards, **ending):
+        return Trace(rewards_turns=True, turn_rewards=list(rewards), **ending)
+
+    first, resumed = FailedEpisodes(), FailedEpisodes()
+    stalled = [game(3, 0, ended_at_limit=True), game(left_unfinished=True)]
+    assert scored_traces(tokenizer, [game(3, 1), game(3, -1), *stalled], first).scores.tolist() == [4, 2, 2, -1]
+    resumed.resume(first.take_metrics())
+    assert scored_traces(tokenizer, stalled, resumed).scores.tolist() == [2, -1]
+    assert scored_traces(tokenizer, [game(3, 1), *stalled]).scores.tolist() == [4, 3, 0]
+
+
+def test_no_reward_is_no_better_than_the_agents_worst_and_a_penalty_is_no_part_of_accuracy(tokenizer, tmp_path):
+    (tmp_path / "own.py").write_text("def brief(): return -0.5")
+    traces = [Trace(reward=-1), Trace(), Trace(reward=1)]
+    option = f"reward.functions=[{tmp_path}/own.py:brief]"
+    assert scored_traces(tokenizer, traces, None, option).scores.tolist() == [-1.5, -1.5, 0.5]
+    assert scored_traces(tokenizer, [Trace(rewards_turns=True, turn_rewards=[1])], None, option).extras[
+        "acc"
+    ].tolist() == [1]
+
+
+def test_a_loss_is_the_worst_in_each_field_that_is_compared_and_has_no_vote(tokenizer):
+    traces = [Trace(reward={"score": 1, "cost": 2, "gain": -3, "pred": 7}), Trace(failure="It has crashed.")]
+    extras = scored_traces(tokenizer, traces, FailedEpisodes(None, {"cost": -1, "gain": 1})).extras
+    assert [extras[name][1] for name in ("cost", "gain", "pred")] == [2, -3, None]

@@ -9,12 +9,14 @@ from trainer.evaluation.correctness import are_right
 from trainer.evaluation.validation import validation_metrics
 
 
-def metrics_of(sources, scores, **fields):
+def metrics_of(sources, scores, lowest=None, **fields):
     n = len(scores) // len(sources)
     batch = Batch.of_rows([([row // n], [0]) for row in range(len(scores))])
     extras = {name: objects(values) for name, values in ({"score": scores} | fields).items()}
     batch = batch.with_columns(scores=np.array(scores, float), extras=extras)
-    return validation_metrics(batch, list(sources), n, are_right(batch, RewardConfig()))
+    return validation_metrics(
+        batch, list(sources), n, are_right(batch, RewardConfig()), {} if lowest is None else lowest
+    )
 
 
 def test_pass_at_k_is_exact():
@@ -41,3 +43,10 @@ def test_a_failure_counts_in_every_figure_of_its_own_source():
     expected = {"core/a/acc": 0.5, "aux/a/words": 4, "core/b/reward": 1, "core/c/acc": 0, "core/c/reward": 0}
     assert {name: metrics[f"val-{name}/mean@1"] for name in expected} == expected
     assert not [name for name in metrics if "/b/acc" in name]
+
+
+def test_crashing_in_place_of_a_negative_score_does_not_improve_validation():
+    lowest, name = {}, "val-core/a/acc/mean@1"
+    assert metrics_of("aaaa", [1, -1, -1, -1], lowest, acc=[1, -1, -1, -1])[name] == -0.5
+    crashed = metrics_of("aaaa", [1, 0, 0, 0], lowest, acc=[1, 0, 0, 0], failure_kind=[None, *["policy"] * 3])
+    assert crashed[name] == -0.5
