@@ -115,9 +115,11 @@ class DemonstrationSet(PromptSet):
     def _spans(self, example: Example) -> list[TrainedSpan]:
         spans = []
         for ids, mask, images in self._turn_encoder.spans(example):
-            self._reject_overlong(example, len(ids))
-            kept = self.encoder.kept_positions(ids, images, self.limit, example.location)
-            spans.append(TrainedSpan([ids[index] for index in kept], [mask[index] for index in kept], images))
+            if len(ids) > self.limit:
+                self._reject_overlong(example, len(ids))
+                kept = self.encoder.kept_positions(ids, images, self.limit, example.location)
+                ids, mask = [ids[index] for index in kept], [mask[index] for index in kept]
+            spans.append(TrainedSpan(ids, mask, images))
         return spans
 
     def _check_truncation(self, example: Example) -> None:

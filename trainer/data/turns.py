@@ -1,7 +1,7 @@
 """Tokenize a conversation for SFT. Each assistant turn is trained in the context in which the model would write it.
 
-To render that context for every turn would take quadratic time. So what a turn adds is found in a
-short excerpt, and the sum of such additions is compared with one rendering of the whole.
+To render that context for every turn would take quadratic time. So what a turn changes is found in
+a short excerpt, and the sum of such changes is compared with one rendering of the whole.
 """
 
 import functools
@@ -41,6 +41,14 @@ class Tokens(NamedTuple):
     reply: list[int]
 
 
+class _Change(NamedTuple):
+    """The tokens that a turn takes off the end of the sequence before it, and those that it adds."""
+
+    removed: list[int]
+    context: list[int]
+    reply: list[int]
+
+
 class _Turn(NamedTuple):
     """The index of a trained message, and the images that come before it."""
 
@@ -66,12 +74,10 @@ class TurnEncoder:
         context does not extend the previous one.
         """
         turns, spans = _trained_turns(example), list[TrainedSpan]()
-        additions: list[Tokens | None] = [None] * len(turns)
-        if len(turns) > FEW_TURNS:
-            additions[1:] = (self._addition(example, *pair) for pair in itertools.pairwise(turns))
-        for are_foreseen, run in itertools.groupby(zip(turns, additions, strict=True), lambda pair: bool(pair[1])):
+        changes = zip(turns, self._changes(example, turns), strict=True)
+        for are_foreseen, run in itertools.groupby(changes, lambda pair: bool(pair[1])):
             if are_foreseen:
-                self._add_run(spans, example, [(turn, addition) for turn, addition in run if addition])
+                self._add_run(spans, example, [(turn, change) for turn, change in run if change])
             else:
                 for turn, _ in run:
                     _add_turn(spans, turn, self._tokens(example, turn))
@@ -84,27 +90,35 @@ class TurnEncoder:
             return length
         return max(len(span.mask) for span in self.spans(example))
 
-    def _add_run(self, spans: list[TrainedSpan], example: Example, run: list[tuple[_Turn, Tokens]]) -> None:
-        """Add turns that seem to extend the last span. Only the last is rendered with all its context.
+    def _changes(self, example: Example, turns: list[_Turn]) -> list[_Change | None]:
+        """Return what each turn changes, or None where an excerpt cannot tell."""
+        if len(turns) <= FEW_TURNS:
+            return [None] * len(turns)
+        found = [None, *(self._change(example, *pair) for pair in itertools.pairwise(turns))]
+        # After a chain of tool calls, a template rewrites more turns than an excerpt holds.
+        return [
+            None if change and change.removed and not (before and before.removed) else change
+            for before, change in itertools.pairwise([None, *found])
+        ]
 
-        If that gives other tokens than the additions do, the halves of the run are tried apart.
+    def _add_run(self, spans: list[TrainedSpan], example: Example, run: list[tuple[_Turn, _Change]]) -> None:
+        """Add turns whose changes are foreseen. Only the last is rendered with all its context.
+
+        If that gives other tokens than the changes do, the halves of the run are tried apart.
         """
-        last, (_, last_reply) = run[-1]
+        last, last_change = run[-1]
         context, reply = self._tokens(example, last)
-        ids, mask = list(spans[-1].token_ids), list(spans[-1].mask)
-        for _, (between, own) in run:
-            ids += between + own
-            mask += [False] * len(between) + [True] * len(own)
-        if ids == context + reply and reply == last_reply:
-            spans[-1] = TrainedSpan(ids, mask, last.images)
+        changed = _changed(spans[-1], run)
+        if changed and changed[-1].token_ids == context + reply and reply == last_change.reply:
+            spans[-1:] = changed
         elif len(run) == 1:
             _add_turn(spans, last, Tokens(context, reply))
         else:
             self._add_run(spans, example, run[: len(run) // 2])
             self._add_run(spans, example, run[len(run) // 2 :])
 
-    def _addition(self, example: Example, previous: _Turn, turn: _Turn) -> Tokens | None:
-        """Return what a turn adds to the previous one in an excerpt, or None if it changes that."""
+    def _change(self, example: Example, previous: _Turn, turn: _Turn) -> _Change | None:
+        """Return how a turn's sequence differs from the previous one's in an excerpt, if only its end does."""
         earlier, later = (excerpt(example.messages, previous.number, one.number + 1) for one in (previous, turn))
         if not self._encoder.uses_template(earlier[:-1]):
             return None
@@ -114,9 +128,10 @@ class TurnEncoder:
             cut = max(0, len(before[0]) - CHARACTERS_OF_CONTEXT)
             known = list(itertools.chain(*self._tokenized(before[0][cut:], before[1], earlier[-1])))
             context, reply = self._tokenized(after[0][cut:], after[1], later[-1])
-            if before[0][:cut] == after[0][:cut] and context[: len(known)] == known:
-                images = turn.images[len(previous.images) :]
-                return Tokens(self._encoder.with_image_tokens(context[len(known) :], images, example.location), reply)
+            if before[0][:cut] == after[0][:cut]:
+                kept, images = shared_length([known, context]), turn.images[len(previous.images) :]
+                added = self._encoder.with_image_tokens(context[kept:], images, example.location)
+                return _Change(known[kept:], added, reply)
         return None
 
     def _tokens(self, example: Example, turn: _Turn) -> Tokens:
@@ -205,6 +220,23 @@ def _trained_turns(example: Example) -> list[_Turn]:
             turns.append(_Turn(number, example.images[:image_count]))
         image_count += message["content"].count(PLACEHOLDER)
     return turns
+
+
+def _changed(span: TrainedSpan, run: list[tuple[_Turn, _Change]]) -> list[TrainedSpan] | None:
+    """Return the spans that the changes make of this one, or None if they do not fit it."""
+    spans = [TrainedSpan(list(span.token_ids), list(span.mask), span.images)]
+    for turn, (removed, context, reply) in run:
+        if not removed:
+            ids, mask, _ = spans.pop()
+        elif spans[-1].token_ids[-len(removed) :] == removed:
+            ids = spans[-1].token_ids[: -len(removed)]
+            mask = [False] * len(ids)
+        else:
+            return None
+        ids += context + reply
+        mask += [False] * len(context) + [True] * len(reply)
+        spans.append(TrainedSpan(ids, mask, turn.images))
+    return spans
 
 
 def _add_turn(spans: list[TrainedSpan], turn: _Turn, tokens: Tokens) -> None:

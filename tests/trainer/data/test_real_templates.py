@@ -168,6 +168,12 @@ LONG_ROWS = [
     # gpt-oss drops the first call's thinking only once a reply follows, two turns later.
     [ASK, CALLING | THINKS, OUTPUT, *[CALLING, OUTPUT] * 2, REPLY, ASK, CALLING | THINKS, OUTPUT, REPLY],
     [message("system", "RULES " * 60), *[ASK, REPLY, ASK, REPLY | UNTRAINED] * 5],
+    [
+        one
+        for turn in range(7)
+        for one in (message("user", f"QUESTION {turn}"), message("assistant", f"<think>\n{turn}\n</think>\n\n{turn}"))
+    ],
+    [*[ASK, REPLY] * 3, *[ASK, CALLING | THINKS | UNTRAINED, OUTPUT, REPLY | THINKS] * 3, ASK, REPLY],
     [*[ASK, REPLY] * 3, ASK, message("assistant", "<think>\nPONDER\n</think>\n\nRESULT"), *[ASK, REPLY] * 2],
 ]
 
@@ -190,10 +196,15 @@ def test_a_long_conversation_has_the_tokens_that_rendering_each_whole_context_gi
 
 @pytest.mark.parametrize(
     ("name", "pair", "fits"),
-    [("smollm2", [REPLY, ASK], True), ("qwen3", [CALLING | THINKS, OUTPUT], True), ("qwen3", [REPLY, ASK], False)],
+    [
+        ("smollm2", [REPLY, ASK], True),
+        ("qwen3", [CALLING | THINKS, OUTPUT], True),
+        ("qwen3", [REPLY, ASK], True),
+        ("qwen3", [REPLY | THINKS, ASK], True),
+        ("qwen3", [REPLY, ASK], False),
+    ],
 )
 def test_the_work_on_a_conversation_is_linear_in_its_turns(load, monkeypatch, name, pair, fits):
-    """Qwen3 gives each reply to a user a sequence of its own, so that is quick only if it is refused."""
     render, rendered = Tokenizer.render, []
 
     def counting(self, messages, *arguments, **options):
