@@ -12,11 +12,11 @@ from single_controller.base.group import WorkerGroup
 class Profiler:
     """A switch for the workers' profiler, which is on in the steps of `global_profiler.steps`."""
 
-    def __init__(self, config: Config, group: WorkerGroup, default_folder: Path) -> None:
+    def __init__(self, config: Config, group: WorkerGroup, folder: Path) -> None:
         self._group = group
         self._steps = config.global_profiler.steps
         self._ranks = [] if config.actor.profiler.all_ranks else config.actor.profiler.ranks
-        self._folder = Path(config.global_profiler.save_path or default_folder).expanduser().absolute()
+        self._folder = folder
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:

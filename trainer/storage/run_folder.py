@@ -18,7 +18,7 @@ from config.schema import Config, TrainerConfig
 from config.show import without_secrets
 from config.system.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, write_atomically
-from trainer.storage.shared_outputs import LOCK, Owner, new_attempt_folder, own_dump_folder
+from trainer.storage.shared_outputs import LOCK, Owner, new_attempt_folder, own_dump_folder, own_folder
 
 FORMAT = 2
 BEST = "best_step_"
@@ -136,6 +136,7 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"{self.path} cannot be written ({error.strerror}). Free space, and try again.") from None
         self._choose_dump_folders(Owner(run_id, self.path), last)
+        self._choose_trace_folder(Owner(run_id, self.path))
 
     def _refuse_links(self) -> None:
         """Raise if a file that is written in place is a link, as it could be in a folder from someone else."""
@@ -177,6 +178,16 @@ class RunFolder:
                     named = Path(self._dump_folders["rollout_data_dir"], "validation")
                 chosen.append(named)
                 self._dump_folders[key] = str(own_dump_folder(named, run, last))
+
+    def _choose_trace_folder(self, run: Owner) -> None:
+        profiler = self._config.global_profiler
+        if profiler.steps and profiler.save_path:
+            named = Path(profiler.save_path).expanduser().absolute()
+            try:
+                self.traces = own_folder(named, run, is_empty=not any(named.glob("step_*_rank_*")))
+            except OSError as error:
+                cause = f"{named} cannot be written ({error.strerror})"
+                raise UserError(f"global_profiler.save_path: {cause}. Name another folder.") from None
 
     def _set_aside(self, last: int, prefixes: list[str]) -> None:
         later = [folder for prefix in prefixes for step, folder in by_step(self.path, prefix).items() if step > last]

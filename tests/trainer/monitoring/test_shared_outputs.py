@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from config.errors import UserError
 from tests.support.launches import REQUIRED, config_with, job_of, read_lines, read_metrics, run_command
 from tests.support.runs import Prompts, scored
+from trainer.cluster.profiler import Profiler
 from trainer.monitoring.dumps import dump
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -58,6 +59,32 @@ def test_no_run_overwrites_what_another_has_written(start, tmp_path):
     assert values_in(tmp_path / "dumps") == {"attempt_1/1.jsonl": [1], "run____b/1.jsonl": [2], "1.jsonl": [3]}
     logged = {"default-a.jsonl": [1], "default-___b.jsonl": [2], "default.jsonl": [3]}
     assert values_in(tmp_path / "logged/tandem") == logged
+
+
+class Tracer:
+    """Workers that write a trace where the real ones do."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def start_trace(self, ranks):
+        pass
+
+    def save_trace(self, folder, step):
+        folder.mkdir(exist_ok=True)
+        (folder / f"step_{step}_rank_0.json.gz").write_text(self.text)
+
+
+def test_runs_that_name_one_folder_for_traces_keep_their_own(start, tmp_path):
+    traced = f"global_profiler={{steps:[1],save_path:{tmp_path}/traces}}"
+    for name in "aba":
+        with (
+            start(name, name, traced) as (folder, _),
+            Profiler(config_with(traced), Tracer(name), folder.traces).tracing(1),
+        ):
+            pass
+    written = {str(file.relative_to(tmp_path)): file.read_text() for file in tmp_path.rglob("*.gz")}
+    assert written == {"traces/step_1_rank_0.json.gz": "a", "traces/run_b/step_1_rank_0.json.gz": "b"}
 
 
 def test_a_second_run_does_not_hide_the_first_in_tensorboard(start, tmp_path, monkeypatch):
