@@ -18,12 +18,13 @@ SECRET_WORD = re.compile(
 )
 # The patterns that search large texts begin with fixed characters, which `re` finds many times sooner.
 LOGIN_IN_URL = re.compile(r"://([^/\s]+)@")
-URL_PARAMETER = re.compile(r"([?&#;]([\w.-]+)=)([^&#\s\"']+)")
+URL_PARAMETER = re.compile(r"([?&#;]([\w.-]+)=)([^&#\s\"'\\]+)")
 BEARER = re.compile(r"""Bearer (?![a-z]+\s)[^\s"']{8,}""")
 ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))""")
 OPTION = re.compile(r"""(?<!\S)--([\w.-]+)\s+["']?(?=([^\s"'-][^\s"']*))""")
 # A key has a long run of letters and digits, unlike a name such as hf_Qwen2.5-7B-Instruct.
-PREFIXED_KEY = r"[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
+# Without a digit it is longer than a name such as sk_GradientBoostingClassifier.
+PREFIXED_KEY = r"(?=[\w-]{0,200}\d|[A-Za-z]{32})[\w-]{0,80}[A-Za-z\d]{16}[\w-]*"
 KNOWN_FORMATS = [
     re.compile(rf"{start}(?<!\w{start}){rest}")
     for start, rest in {
@@ -31,9 +32,12 @@ KNOWN_FORMATS = [
         "gh": f"[pousr]_{PREFIXED_KEY}",
         "xox": f"[abp]-{PREFIXED_KEY}",
         **dict.fromkeys(("hf_", "github_pat_", "gsk_", "xai-"), PREFIXED_KEY),
-        **dict.fromkeys(("AIza", "AKIA", "eyJ"), r"[\w.-]{16,}"),
+        **dict.fromkeys(("AIza", "AKIA"), r"[\w.-]{16,}"),
     }.items()
 ]
+# A task may hand out such tokens, or any JSON in base64. So in data, only the job's own are secrets.
+WEB_TOKEN = re.compile(r"eyJ(?<!\weyJ)[\w.-]{16,}")
+MARKUP = re.compile(r"<.*>")
 PLACEHOLDER = re.compile(r"\$\{oc\.env:(\w+)\}")
 _remembered: set[str] = set()
 
@@ -43,6 +47,11 @@ def is_secret_name(name: str) -> bool:
     """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a credential."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
     return any(map(SECRET_WORD.fullmatch, [*words, *map("".join, pairwise(words))]))
+
+
+def looks_random(value: str) -> bool:
+    """Return whether a value has a long run of letters and digits, as a key has and a name has not."""
+    return any(len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value))
 
 
 def remember(value: Any) -> None:
@@ -59,7 +68,7 @@ def remembered() -> list[str]:
 
 def without_assigned_secrets(text: str) -> str:
     """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or `--token abc`."""
-    for secret in _in_urls(text):
+    for secret in (*_in_urls(text), *WEB_TOKEN.findall(text)):
         remember(secret)
     for pattern in (ASSIGNMENT, OPTION):
         for found in reversed([found for found in pattern.finditer(text) if is_secret_name(found[1])]):
@@ -99,7 +108,7 @@ class KnownSecrets:
 
 def redacted(text: str) -> str:
     """Return a message without the known secrets, and without what looks like a credential in a URL or header."""
-    text = KnownSecrets().hide(text)
+    text = WEB_TOKEN.sub(HIDDEN, KnownSecrets().hide(text))
     text = URL_PARAMETER.sub(lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text)
     text = LOGIN_IN_URL.sub(f"://{HIDDEN}@", text)
     return BEARER.sub(f"Bearer {HIDDEN}", text)
@@ -127,9 +136,9 @@ def resolved(value: Any) -> Any:
 
 
 def secrets_in_variable(name: str, value: str) -> list[str]:
-    """Return an environment variable's value if its name suggests a credential, and the credentials in its URLs."""
+    """Return an environment variable's value if its name suggests a credential, and the credentials in it."""
     candidates = [value] if is_secret_name(name) else []
-    return list(filter(_is_distinctive, [*candidates, *_in_urls(value)]))
+    return list(filter(_is_distinctive, [*candidates, *_in_urls(value), *WEB_TOKEN.findall(value)]))
 
 
 def _in_urls(text: str) -> Iterator[str]:
@@ -150,7 +159,8 @@ def _spellings(given: frozenset[str], environment: tuple[tuple[str, str], ...]) 
 
 
 def _is_distinctive(value: str) -> bool:
-    is_path = value.startswith(("/", "~", "./"))
-    return not is_path and (
-        len(value) >= 16 or (len(value) >= SHORTEST_SECRET and bool(re.search(r"\d", value)) and not value.isdigit())
-    )
+    """Return whether a value is neither a path, nor a model's token such as <|end_of_solution|>, nor a word."""
+    if value.startswith(("/", "~", "./")) or MARKUP.fullmatch(value):
+        return False
+    mixes_digits = bool(re.search(r"\d", value)) and not value.isdigit()
+    return len(value) >= 16 or (len(value) >= SHORTEST_SECRET and mixes_digits)

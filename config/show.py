@@ -8,7 +8,16 @@ from typing import Any
 
 from config.schema import SETTINGS, Config
 from config.schema.fields import Setting
-from config.secrets import HIDDEN, is_secret_name, redacted, remember, resolved, unresolved, without_assigned_secrets
+from config.secrets import (
+    HIDDEN,
+    is_secret_name,
+    looks_random,
+    redacted,
+    remember,
+    resolved,
+    unresolved,
+    without_assigned_secrets,
+)
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
@@ -37,7 +46,8 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
         remember(tree)
         return HIDDEN
     shown = unresolved(resolved(tree), variables) if variables else tree
-    if own_name and shown != tree:
+    # The variable may as well name a data set or a model, which must stay in what is trained.
+    if own_name and shown != tree and looks_random(str(tree)):
         remember(tree)
     if not isinstance(shown, str):
         return shown

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from config.errors import raise_problems
 from config.schema.keys import ROLLOUT
-from config.secrets import HIDDEN, KnownSecrets, is_secret_name, redacted, remember, remembered
+from config.secrets import is_secret_name, redacted, remember
 
 KEY = f"{ROLLOUT}.agent.pass_env"
 # These may look like secrets, but hold none, and programs break without them.
@@ -37,21 +37,6 @@ def withheld_advice(failure: str, passed: Collection[str]) -> str:
         f"Agents and tools do not get the job's secrets, such as {names[0]}. "
         f"To pass it, set '{KEY}=[{','.join([*passed, *names])}]'."
     )
-
-
-def secrets_in(output: str) -> list[str]:
-    """Return the known secrets in a tool's output. A web token that is not the job's is none: a task may need it."""
-    return [
-        secret
-        for secret in KnownSecrets().found_in(output)
-        if not secret.startswith("eyJ") or secret in remembered() or secret in os.environ.values()
-    ]
-
-
-def without_secrets(output: str) -> str:
-    for secret in secrets_in(output):
-        output = output.replace(secret, HIDDEN)
-    return output
 
 
 def _is_secret(name: str) -> bool:

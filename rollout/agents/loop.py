@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from config.schema import ROLLOUT, MultiTurnConfig
-from config.secrets import redacted
+from config.secrets import KnownSecrets, redacted
 from config.system.tool_values import OUTAGE, Outcome
-from config.system.withheld import secrets_in, without_secrets
 from rollout.agents.chat import Chat, Message, read_messages, text_of
 from rollout.agents.conversation import Conversation
 from rollout.agents.history import Turn
@@ -129,7 +128,7 @@ class LoopConversation:
             trace.extra_fields = outcome.fields or {}
         self.count_call(outcome.fault, outcome.reward)
         # An error may quote a URL with a key that is not known.
-        text = f"Error: {redacted(outcome.text)}" if outcome.fault else without_secrets(outcome.text)
+        text = f"Error: {redacted(outcome.text)}" if outcome.fault else KnownSecrets().hide(outcome.text)
         text = text.encode(errors="replace").decode()
         _count(trace, "truncated", len(text) > limits.max_tool_response_length)
         return ToolOutput(_truncated(text, limits), list(outcome.images))
@@ -211,13 +210,12 @@ def _truncated(text: str, limits: MultiTurnConfig) -> str:
 def _hide_secrets(messages: list[Message]) -> None:
     """Hide known secrets in what follows the model's first reply, such as an environment's observations."""
     later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
-    observations = [message for message in later if message["role"] != "assistant"]
-    if not secrets_in("\n".join(map(text_of, observations))):
-        return
-    for message in observations:
-        if isinstance(content := message["content"], str):
-            message["content"] = without_secrets(content)
-        else:
-            message["content"] = [
-                part | {"text": without_secrets(part["text"])} if "text" in part else part for part in content
-            ]
+    secrets = KnownSecrets()
+    for message in later:
+        if message["role"] != "assistant" and secrets.found_in(text_of(message)):
+            content = message["content"]
+            message["content"] = (
+                secrets.hide(content)
+                if isinstance(content, str)
+                else [part | {"text": secrets.hide(part["text"])} if "text" in part else part for part in content]
+            )

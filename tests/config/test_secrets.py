@@ -88,3 +88,21 @@ def test_code_that_only_mentions_credentials_stays_as_it_is_in_data_but_not_in_m
     assert redacted(code) == (
         'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")  # task-0123456789abcdef'
     )
+
+
+def test_what_a_model_may_have_to_write_stays_in_data(monkeypatch):
+    own_session, key = "eyJ0sesame0.of-the-job.signed", "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0"
+    variables = {"DATA": "openai/gsm8k", "EOS_TOKEN": "<|end_of_solution|>", "SESSION": own_session, "JUDGE": key}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    config_with(f"{KWARGS}={{data:${{oc.env:DATA}},judge:${{oc.env:JUDGE}},stop_token:'</final_answer_tag>'}}")
+    ordinary = ["val-core/openai/gsm8k/acc", "<|end_of_solution|>", "</final_answer_tag>"]
+    ordinary += ["sk_GradientBoostingClassifier", "hf_PreTrainedTokenizerFast", "eyJhbGciOiJIUzI1NiJ9.e30.of-a-task"]
+    assert KnownSecrets().hide(ordinary) == ordinary and not KnownSecrets().found_in(" ".join(ordinary))
+    assert KnownSecrets().hide([own_session, key, "hf_" + "aB" * 17]) == ["<hidden>"] * 3
+    assert redacted(ordinary[-1]) == "<hidden>"
+
+
+def test_printed_json_stays_valid():
+    printed = json.dumps('GET "https://judge/?key=abc"\nnext')
+    assert json.loads(redacted(printed)) == 'GET "https://judge/?key=<hidden>"\nnext'
