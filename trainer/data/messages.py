@@ -50,7 +50,9 @@ def holds_messages(text: str) -> bool:
         first = parse_stored(text, "")[0]
     except BadRowError:
         return False
-    return isinstance(first, dict) and any(first.keys() >= set(keys) for keys in MESSAGE_KEYS)
+    return isinstance(first, dict) and any(
+        str(first.get(speaker)).lower() in ROLES and said in first for speaker, said in MESSAGE_KEYS
+    )
 
 
 def excerpt(messages: Messages, start: int, end: int) -> Messages:

@@ -259,3 +259,9 @@ def test_thousands_of_unknown_data_sources_are_counted(line):
     with pytest.raises(UserError, match="1,995 more data source") as refusal:
         doctor.main(["--only=data", *line([verl_row("Q", data_source=f"s{n}") for n in range(2000)])])
     assert len(refusal.value.problems) == 6
+
+
+def test_a_prompt_of_json_records_is_no_conversation(load):
+    prompts = ['[{"from": "Oslo", "value": 3}]', '[{"id": 1, "role": "admin", "content": "Hi"}]']
+    rows = load([{"prompt": prompt, "answer": "1"} for prompt in prompts], "data.answer_key=answer")
+    assert [rows[row].messages for row in range(2)] == [[turn("user", prompt)] for prompt in prompts]
