@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # The demo's questions, scored by a reward model that rates only how relevant a reply is. Validation checks the answers.
 # The reward rises whether or not the answers are correct. The report's samples show how the policy exploits that.
-# The learning rate is high enough for this to show within ten steps, even in bf16.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: generated automatically.
 # Extra arguments are passed on as overrides.
@@ -13,6 +12,5 @@ exec "$here/run.sh" \
   reward.reward_model.enable=true \
   reward.reward_model.model_path=cross-encoder/ms-marco-MiniLM-L6-v2 \
   reward.reward_model.custom_chat_template="'$pair'" \
-  actor_rollout_ref.actor.optim.lr=5e-5 \
   trainer.total_training_steps=10 \
   "$@"
