@@ -9,7 +9,7 @@ OPENENV := 'openenv>=0.10,<0.11'
 # A slow test reads exports with this older release.
 TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
 
-.PHONY: demo env test test-slow lint bench docs model-table
+.PHONY: demo env harnesses test test-slow lint bench docs model-table
 
 # The demo's task is learnt within ten steps, and one device needs no Ray.
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -20,12 +20,16 @@ demo: .venv/.tandem
 
 env: .venv/.tests
 
+# Codex, Claude Code and the other agent harnesses of the slow tests. What is installed is kept.
+harnesses: .venv/.tandem
+	$(BIN)/python -m scripts.install_harnesses
+
 test: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-test-slow: .venv/.slow
+test-slow: .venv/.slow harnesses
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
 	scripts/install_system_packages.sh slurmctld slurmctld slurmd slurm-client munge
