@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ del sys.path[0]
 main(sys.argv[1], int(sys.argv[2]))
 """
 STDERR_TAIL_BYTES = 1500
+MOST_TIMEOUTS = 5
+"""Assertions keep their own time, without that of their messages. With it, they may take this many times as long."""
 PROBE = """
 import os, socket
 def may_list(folder):
@@ -61,6 +63,8 @@ def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
 def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeConfig) -> Outcome:
     """Run an answer and its tests in a process each, and return the outcome of the tests. See assertions.py."""
     files = {f"harness/{name}": (HERE / name).read_text("utf-8") for name in HARNESS_FILES}
+    tests = tests | {"timeout_s": limits.timeout_s}
+    limits = replace(limits, timeout_s=MOST_TIMEOUTS * limits.timeout_s)
 
     def run() -> Outcome:
         ends = socket.socketpair()

@@ -12,6 +12,8 @@ import json
 import linecache
 import os
 import sys
+import threading
+import time
 import traceback
 from types import ModuleType
 from typing import Any
@@ -19,17 +21,19 @@ from typing import Any
 from .remote_objects import ANSWER_FILE, TESTS_FILE, Peer, fail
 
 PR_SET_DUMPABLE = 4
+MESSAGE_S = 0.001
+"""The time that is allowed for each message between the two processes, on a busy machine."""
 
 
 def main(role: str, descriptor: int) -> None:
     """Read the task from standard input, and play the role of the `answer` or of the `tests`."""
     if role == "tests":  # Other processes of this user then cannot read its memory or its input.
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
-    sys.set_int_max_str_digits(0)
     task, peer = json.load(sys.stdin), Peer(descriptor, is_tests=role == "tests")
     if role == "answer":
         peer.send("result", _Answer(**task))
         peer.serve()
+    threading.Thread(target=_keep_time, args=(peer, task.pop("timeout_s")), daemon=True).start()
     try:
         _run_tests(peer.serve(), **task)
     except BaseException as error:
@@ -37,6 +41,14 @@ def main(role: str, descriptor: int) -> None:
         lines = [*traceback.format_list(frames[-3:]), str(vars(error).get("remote_trace", ""))]
         fail("".join([*lines, *traceback.format_exception_only(error)]))
     os._exit(0)
+
+
+def _keep_time(peer: Peer, timeout_s: float) -> None:
+    """End the tests at their limit. In one process a call would cost nothing, so the messages do not count."""
+    start = time.monotonic()
+    while (left_s := start + timeout_s + MESSAGE_S * peer.received - time.monotonic()) > 0:
+        time.sleep(left_s)
+    fail(f"It ran for more than {timeout_s:g} s.")
 
 
 def _module(name: str, prelude: str) -> ModuleType:

@@ -50,7 +50,8 @@ def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None
         resource.setrlimit(kind, (allowed, allowed))
     if readable is not None and sys.platform == "linux":
         _confine(readable)
-    os.execv(sys.executable, [sys.executable, "-I", "-X", "utf8", "program.py", *arguments])
+    options = "-I", "-X", "utf8", "-X", "int_max_str_digits=0"
+    os.execv(sys.executable, [sys.executable, *options, "program.py", *arguments])
 
 
 def _confine(readable: list[str]) -> None:

@@ -40,7 +40,7 @@ class Peer:
     """One end of the connection. Either end may make a request while it answers one."""
 
     def __init__(self, descriptor: int, is_tests: bool) -> None:
-        self.is_tests = is_tests
+        self.is_tests, self.received = is_tests, 0
         self._stream, self._lock = socket.socket(fileno=descriptor).makefile("rwb"), threading.RLock()
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
@@ -70,6 +70,7 @@ class Peer:
     def _receive(self) -> tuple[str, Any, str]:
         try:
             kind, content, printed = json.loads(self._stream.readline())
+            self.received += 1
             return kind, self._decoded(content), printed
         except Exception:  # A test that expects an error must not catch this one.
             fail("It ended before they had run.")

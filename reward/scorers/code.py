@@ -1,6 +1,5 @@
 """Score a Python answer by running its tests. All must pass, and the first that fails becomes the feedback."""
 
-import ast
 import json
 import math
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 from config.schema import CodeConfig
 from reward.sandbox import Outcome, run_assertions, run_program
+from reward.scorers.code_tests import task_of
 
 SOURCES = (
     *("code", "apps", "taco", "codecontests", "code_contests", "codeforces", "livecodebench", "primeintellect"),
@@ -23,6 +23,15 @@ DISABLED_MESSAGE = (
 BLOCK = re.compile(r"^[ \t]*```[ \t]*+(\w*+)[ \t]*+\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 # Solutions in LeetCode's style take these imports for granted.
 PRELUDE = "from typing import *; import math, collections, itertools, functools, heapq, bisect"
+# LiveCodeBench's grader, like LeetCode, also has their names, and allows a deep recursion.
+CALL_PRELUDE = "; ".join(
+    [
+        f"{PRELUDE}, operator, random, re, string, sys",
+        *(f"from {name} import *" for name in ("math", "collections", "itertools", "functools", "heapq", "bisect")),
+        "from string import *; from copy import *; from operator import *; from builtins import abs, pow",
+        "sys.setrecursionlimit(50_000)",
+    ]
+)
 CALL = """
 import json, sys
 function = getattr(Solution(), {name!r}) if "Solution" in globals() else globals()[{name!r}]
@@ -72,7 +81,7 @@ def _faults(code: str, tests: Any) -> Iterator[str]:
 def _call(code: str, function: str, arguments: str) -> Outcome:
     """Call the answer's function. The output is what it has returned, as JSON."""
     marker = secrets.token_hex(8)
-    source = code if "from __future__" in code else f"{PRELUDE}\n{code}"
+    source = code if "from __future__" in code else f"{CALL_PRELUDE}\n{code}"
     outcome = run_program(source + CALL.format(name=function, marker=marker), arguments, limits)
     _, has_returned, rest = outcome.output.partition(marker)
     fault = outcome.fault or (None if has_returned else f"It ended before {function} had returned.")
@@ -95,24 +104,10 @@ def _excerpt(text: str) -> str:
 
 
 def _failed_asserts(code: str, tests: str) -> Iterator[str]:
-    if not re.search(r"assert|raise", tests):
-        raise ValueError("The ground truth is neither JSON with inputs and outputs, nor Python with assertions.")
-    tree, entry = ast.parse(tests, "the ground truth"), None
-    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    if re.search(r"(?m)^def check\(", tests) and "check" not in called:  # HumanEval leaves the call to its harness.
-        entry = ["candidate", *re.findall(r"(?m)^def (\w+)", code)][-1]
-    task = {"source": tests, "prelude": PRELUDE, "entry": entry, "skipped": _helpers(tree, called)}
-    if fault := run_assertions({"source": code, "prelude": PRELUDE}, task, limits).fault:
+    task, shared = task_of(tests, code)
+    answer = {"source": code, "prelude": f"{PRELUDE}\n{shared}"}
+    if fault := run_assertions(answer, task | {"prelude": PRELUDE}, limits).fault:
         yield f"The program failed its tests.\n{fault}"
-
-
-def _helpers(tree: ast.Module, called: set[str]) -> list[str]:
-    """Return the test functions that the tests call themselves. Raise if another one cannot be called."""
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
-    needy = [own.name for own in functions if len(own.args.args) > len(own.args.defaults) and not own.decorator_list]
-    if uncalled := set(needy) - called:
-        raise ValueError(f"The ground truth's {min(uncalled)} needs pytest's fixtures, which the scorer does not have.")
-    return needy
 
 
 def _cases(tests: Any) -> list[tuple[Any, Any, str | None]]:

@@ -127,6 +127,40 @@ def test_a_right_answer_passes_what_it_passes_in_one_process(tmp_path):
     assert score("def sum(a, b): return a * b", "assert sum(2, 3) == 6")["score"] == 1
 
 
+NODES = """
+import re
+from dataclasses import dataclass
+@dataclass
+class ListNode:
+    val: str
+assert double(ListNode("a")).val == "aa"
+"""
+CHECK = "def check(candidate):\n    assert candidate(1) == 3"
+LIVE = [{"input": "[1, 1]\n5000", "output": "5001", "metadata": '{"func_name": "f"}'}]
+
+
+@pytest.mark.parametrize(
+    ("program", "tests"),
+    [
+        ("def f(x): return g(x) + 1\ndef g(x): return 2 * x\ndef main(): print(f(1))", CHECK),
+        ("def double(node: ListNode): return ListNode(re.sub('a', 'aa', node.val))", NODES),
+        ("class Solution:\n    def f(_, a, n): return 1 + _.f(a, n - 1) if n else len(defaultdict(int, [a]))", LIVE),
+        ("def f(a, n): return pow(n + 1, 1, 10**9) if inf else 0", LIVE),
+        ("print(len(str(10**5000)))", {"inputs": [""], "outputs": ["5001"]}),
+    ],
+    ids=range(5),
+)
+def test_a_right_answer_passes_in_the_usual_forms(program, tests):
+    assert score(program, tests)["feedback"] == ""
+
+
+def test_the_messages_between_the_processes_do_not_count_as_time(monkeypatch):
+    monkeypatch.setattr(code, "limits", CodeConfig(True, timeout_s=1.5))
+    calls = "import time\nend = time.time() + 2\nwhile time.time() < end: assert f(1) == 2"
+    assert score("def f(x): return x + 1", calls)["feedback"] == ""
+    assert "more than 1.5 s" in score("def f(x):\n    while x: pass", calls)["feedback"]
+
+
 def test_numpy_and_pytests_parameters():
     tests = """
 import numpy, pytest
