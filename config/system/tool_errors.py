@@ -6,6 +6,8 @@ fetch a dead address, and so have its episode left out.
 
 import re
 import traceback
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from config.failures import is_outage, stated_kind
@@ -16,7 +18,9 @@ CHOOSING_NAME = re.compile(
     r"|ref|selector|element|user(name)?)s?(?![a-z])"
 )
 """The parameters by which a model picks a server, a link to follow or an account."""
-ADDRESS = re.compile(r"://|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|^[\w-]+(\.[\w-]+)*\.[a-z]{2,}([:/]\S*)?$")
+ADDRESS = re.compile(r"://|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|^[\w-]+(\.[\w-]+)*\.[a-z]{2,}([:/]\S*)?$", re.I)
+USUAL_PORTS = {"80", "443"}
+OVERLOAD_STATUSES = 429, 503, 529
 SEARCHED_CHARACTERS = 100_000
 DOUBT = (
     "A tool's error looks like an outage, but the model's arguments may have caused it, so the model is shown it and "
@@ -24,11 +28,28 @@ DOUBT = (
 )
 
 
-def is_tool_outage(error: BaseException, arguments: Any) -> bool:
-    """Return whether an error is stated to be an outage, or says that a server of the tool's own choice is down."""
-    if stated_kind(error) or not is_outage(error):
-        return is_outage(error)
-    return not (_may_choose_server(arguments) or _is_from_evaluated_text(error))
+def is_tool_outage(error: BaseException, arguments: Any, written: Iterable[Any] = ()) -> bool:
+    """Return whether an error is stated to be an outage, or says that a server of the tool's own choice is down.
+
+    `written` is what the model has written in the episode, since a tool may keep an address from an earlier call.
+    """
+    if not is_outage(error):
+        return False
+    frames = [frame for cause in _chain(error)[::-1] for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    if stated_kind(error):
+        return not (frames and _is_evaluated(frames[-1]))
+    if _may_choose_server(arguments) or any(map(_is_evaluated, frames)):
+        return False
+    server = _server_of(frames)
+    # A host such as `search` is an ordinary word of a reply.
+    return not (_names(arguments, server) or _names(list(written), {part for part in server if not part.isalpha()}))
+
+
+def is_certain_outage(error: BaseException) -> bool:
+    """Return whether an outage is stated or is an overload. Only those may hit one call and spare the next."""
+    holders = [holder for cause in _chain(error) for holder in (cause, getattr(cause, "response", None))]
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return bool(stated_kind(error)) or any(status in OVERLOAD_STATUSES for status in statuses)
 
 
 def _may_choose_server(value: Any) -> bool:
@@ -42,13 +63,28 @@ def _may_choose_server(value: Any) -> bool:
     return isinstance(value, str) and (len(value) > SEARCHED_CHARACTERS or bool(ADDRESS.search(value.strip())))
 
 
-def _is_from_evaluated_text(error: BaseException | None) -> bool:
-    """Return whether an error has passed through `exec` or `eval`, whose code the model may have written."""
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-        if any(file.startswith("<") and not file.startswith("<frozen") for file in files):
-            return True
+def _server_of(frames: list[FrameType]) -> set[str]:
+    """Return the host and the port that a client was connecting to. Most errors do not say, but their frames do."""
+    values = [frame.f_locals.get(name) for frame in frames for name in ("host", "port")]
+    return {str(value) for value in values if value and isinstance(value, str | int)} - USUAL_PORTS
+
+
+def _names(value: Any, words: set[str]) -> bool:
+    if isinstance(value, dict | list):
+        return any(_names(item, words) for item in (value.values() if isinstance(value, dict) else value))
+    return any(re.search(rf"(?i)(?<![\w.]){re.escape(word)}(?!\w)", str(value)) for word in words)
+
+
+def _is_evaluated(frame: FrameType) -> bool:
+    """Return whether code is run by `exec` or `eval`, so that the model may have written it."""
+    file = frame.f_code.co_filename
+    return file.startswith("<") and not file.startswith("<frozen")
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """Return an error and those that have led to it."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
         error = error.__cause__ or error.__context__
-    return False
+    return chain

@@ -12,7 +12,7 @@ from config.errors import UserError
 from config.system.spawn import kill, spawn
 from config.system.tool_values import Outcome
 from reward.tools.files import KEY, ToolSources
-from reward.tools.process import LOST, MAX_MESSAGE_BYTES, send
+from reward.tools.process import LOST, MAX_MESSAGE_BYTES, UNSENT, send
 
 Schemas = list[dict[str, Any]]
 """The tools' schemas, in OpenAI's format."""
@@ -53,7 +53,7 @@ class ToolProcess:
             if not result.done():
                 send(self._writer, [call_id, *call])
             outcome = await asyncio.wait_for(result, self._timeout_s)
-            self.is_retired |= outcome.fault == LOST
+            self.is_retired |= outcome.fault in (LOST, UNSENT)
             return outcome
         except TimeoutError:
             self.is_retired = True

@@ -25,6 +25,10 @@ class McpToolError(Exception):
 class LostSessionError(Exception):
     """A server has ended, or has forgotten this process's session."""
 
+    def __init__(self, message: str, was_sent: bool = True) -> None:
+        super().__init__(message)
+        self.was_sent = was_sent
+
 
 class McpTool(BaseTool):
     """One tool of a server."""
@@ -41,6 +45,8 @@ class McpTool(BaseTool):
         self.is_repeatable = hints.get("readOnlyHint") or hints.get("idempotentHint", True)
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[Any, float, dict]:
+        if not (self.is_repeatable or await self._is_alive()):
+            raise LostSessionError(f"The MCP server {self._server} was lost.", was_sent=False)
         try:
             result = _as_json(await self._session.call_tool(self.name, parameters))
         except Exception as error:

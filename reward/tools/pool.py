@@ -1,16 +1,18 @@
 """Run tools outside the caller's process, and find out whether a failure is the call's own or an outage."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
 from config.errors import UserError
 from config.schema import MultiTurnConfig
+from config.system.tool_errors import DOUBT
 from config.system.tool_values import OUTAGE, Outcome
 from config.system.withheld import environment_without_secrets, withheld_advice
 from reward.tools.files import ToolSources
 from reward.tools.handle import Call, Schemas, ToolProcess
-from reward.tools.process import LOST
+from reward.tools.process import LOST, SUSPECTED, UNSENT
 
 RETRY_DELAYS_S = (1.0, 4.0)
 """The waits before a call that has met an outage is made again."""
@@ -27,6 +29,8 @@ class ToolPool:
         """The process that holds each episode's state."""
         self._processes: list[ToolProcess] = []
         self._unrepeatable: set[str] = set()
+        self._answered = Counter[str]()
+        """How many calls of each tool have succeeded."""
         self._spare: ToolProcess | None = None
         """The process in which the suspects of a crash run one at a time."""
         self._spare_lock, self._suspects = asyncio.Lock(), 0
@@ -35,13 +39,19 @@ class ToolPool:
         """Run a tool. `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised."""
         call = Call(name, arguments, episode)
         outcome = await self._attempt(call)
+        answered = self._answered[name]
         for delay_s in RETRY_DELAYS_S:
-            if outcome.fault == OUTAGE and name not in self._unrepeatable:
+            if outcome.fault in (OUTAGE, SUSPECTED) and name not in self._unrepeatable:
+                answered = self._answered[name]
                 await asyncio.sleep(delay_s)
                 outcome = await self._attempt(call)
         if not outcome.fault:
+            self._answered[name] += 1
             return outcome
-        fault = "exception" if outcome.fault == LOST else outcome.fault
+        fault = {LOST: "exception", UNSENT: OUTAGE, SUSPECTED: OUTAGE}.get(outcome.fault, outcome.fault)
+        # A tool that answers others while it fails this call each time is in service.
+        if outcome.fault == SUSPECTED and self._answered[name] > answered:
+            fault, outcome = "exception", outcome._replace(note=DOUBT)
         return outcome._replace(fault=fault, note=withheld_advice(outcome.text, self._pass_env) or outcome.note)
 
     async def read_schemas(self) -> Schemas:
@@ -69,13 +79,11 @@ class ToolPool:
             outcome = await process.call(call)
             self._unrepeatable.update(process.unrepeatable)
             # Another call may have crashed the process, and a session may have been lost before this call.
-            if outcome.fault == LOST and (process.calls_at_end > 1 or self._config.mcp_config_path):
-                if call.name in self._unrepeatable:
-                    return outcome._replace(fault=OUTAGE)
+            may_be_innocent = outcome.fault == LOST and (process.calls_at_end > 1 or self._config.mcp_config_path)
+            if outcome.fault in (LOST, UNSENT, "timeout"):
                 await self._require_servers()
+            if outcome.fault == UNSENT or (may_be_innocent and call.name not in self._unrepeatable):
                 return await self._call_alone(call)
-            if outcome.fault == "timeout":
-                await self._require_servers()
             return outcome
         except (UserError, OSError) as error:  # A new process cannot be started, or cannot load the tools.
             return Outcome(str(error), fault=OUTAGE)

@@ -17,7 +17,7 @@ from typing import Any
 from config.errors import UserError, printable
 from config.failures import is_outage
 from config.system.json_values import to_json_value
-from config.system.tool_errors import DOUBT, is_tool_outage
+from config.system.tool_errors import DOUBT, is_certain_outage, is_tool_outage
 from config.system.tool_values import OUTAGE, Outcome, describe_error, text_and_images
 from config.system.user_code import accepted_arguments, user_imports_first
 from reward.tools import BaseTool
@@ -31,6 +31,10 @@ LONGEST_SECRET = 2**13
 """This much more of a text is sent than is shown, since a secret that is cut in two could not be hidden."""
 LOST = "lost"
 """The fault of a call whose process or MCP session has ended. It is not known yet whose fault that is."""
+UNSENT = "unsent"
+"""The fault of a call that was not made, since its MCP session had been lost before."""
+SUSPECTED = "suspected"
+"""The fault of a call whose error looks like an outage, but may be due to its arguments."""
 THREADS = 256
 """The threads for tools that are not async. They mostly wait, so there are many."""
 
@@ -127,11 +131,12 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
             await tool.release(instance)
         return Outcome(*_text_and_images(response), float(reward or 0))
     except LostSessionError as error:
-        return Outcome(str(error), fault=LOST)
+        return Outcome(str(error), fault=LOST if error.was_sent else UNSENT)
     except (Exception, SystemExit) as error:
         sys.stderr.write(printable(traceback.format_exc()))  # It may quote what the model wrote.
-        if is_tool_outage(error, arguments):
-            return Outcome(describe_error(error), fault=OUTAGE)
+        replies = [message for message in getattr(agent_data, "messages", ()) if message["role"] == "assistant"]
+        if is_tool_outage(error, arguments, replies):
+            return Outcome(describe_error(error), fault=OUTAGE if is_certain_outage(error) else SUSPECTED)
         return Outcome(describe_error(error), fault="exception", note=DOUBT if is_outage(error) else "")
 
 

@@ -138,6 +138,9 @@ class LoopConversation:
         if fault:
             self.conversation.trace.faults[fault] += 1
 
+    def leave_unfinished(self) -> None:
+        self.conversation.trace.left_unfinished = True
+
     def keep_environment(self, attributes: dict[str, Any]) -> None:
         self.conversation.trace.extra_fields["environment"] = attributes
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -41,6 +42,10 @@ def crash() -> str:
 def pay(file: str) -> str:
     print("paid", file=open(file, "a"), flush=True)
     os._exit(1)
+
+@server.tool(annotations=ToolAnnotations.model_validate({"idempotentHint": False}))
+def order() -> str:
+    return str(os.getpid())
 
 if sys.argv[1:]:
     import uvicorn
@@ -84,8 +89,10 @@ def test_the_files_variables_and_a_servers_resources(tmp_path, script, monkeypat
 @pytest.mark.slow
 def test_a_call_that_crashes_its_server_is_the_models_fault(tmp_path, script):
     with tools_of(tmp_path, {"own": {"command": sys.executable, "args": [script]}}) as call:
+        os.kill(first := int(call("order").text), signal.SIGKILL)
+        assert int(call("order").text) != first, "a loss before the call is not the model's"
         assert (call("crash").fault, call("page").text) == ("exception", PAGE)
-        assert call("pay", file=f"{tmp_path}/paid").fault == "outage"
+        assert call("pay", file=f"{tmp_path}/paid").fault == "exception"
     assert (tmp_path / "paid").read_text() == "paid\n"
 
 

@@ -75,6 +75,8 @@ def play(row: dict[str, Any], conversation: RemoteConversation, opening: Step, a
                 return rewarded
             content = with_images(*text_and_images("" if step.observation is None else step.observation))
             messages.append({"role": "tool" if actions.schemas else "user", "content": content})
+    if actions.gives_rewards:
+        conversation.leave_unfinished()
     return rewarded
 
 
@@ -147,6 +149,7 @@ class _Instance:
 
     def __init__(self, environment: Any, runner: asyncio.Runner) -> None:
         self.environment, self._runner = environment, runner
+        self._actions: list[Any] = []
 
     def reset(self, row: dict[str, Any]) -> Step:
         reset = self.environment.reset
@@ -183,10 +186,11 @@ class _Instance:
 
     def _run(self, method: Callable[..., Any], *action: Any) -> Any:
         """Call a method, and raise an outage as one. It is not tried again, since it may have changed the state."""
+        self._actions += action
         try:
             return self._resolved(method(*action))
         except Exception as error:
-            if is_tool_outage(error, list(action)):
+            if is_tool_outage(error, list(action), self._actions):
                 raise OutageError(f"The environment is out of service. {describe_error(error)}") from error
             raise
 

@@ -140,9 +140,14 @@ def _refused(error: ServerError) -> Step:
 
 
 def _as_step(result: dict[str, Any]) -> Step:
-    """Return a result with an observation that is its only text, or else all of its fields."""
-    given = {"metadata": result.get("metadata")} | result["observation"]
-    fields = {name: value for name, value in given.items() if value not in (None, "", {})}
+    """Return a result with an observation that is its only text, or else all of its fields.
+
+    `metadata` is for the trainer where there are other fields: OpenEnv's chess has the engine's evaluation there.
+    """
+    fields = {name: value for name, value in result["observation"].items() if value not in (None, "", {})}
+    metadata = fields.pop("metadata", None) or result.get("metadata")
+    if metadata and not any(fields.values()):
+        fields["metadata"] = metadata
     values = list(fields.values())
     observation = values[0] if len(values) == 1 and isinstance(values[0], str) else fields or None
     return Step(observation, result.get("reward"), bool(result.get("done")))

@@ -69,7 +69,7 @@ class Walk(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     def reset(self, seed=None, episode_id=None, goal=0, **_):
         self.left = goal
-        return Seen(text=f"Walk {goal}.")
+        return Seen(text=f"Walk {goal}.", metadata={"best_move": goal})
     def step(self, action, **_):
         self.left -= action.steps if isinstance(action, Moved) else int(action.message)
         return Seen(text=f"{self.left} left.", reward=1 if self.left == 0 else -0.5, done=self.left == 0)
@@ -212,6 +212,21 @@ class Shop:
     assert turns(tokenizer, requests[-1])[-2:] == ["tool: Error: PolicyError: no", "tool: It is <hidden>."]
 
 
+def test_a_dead_server_that_the_model_has_named_earlier_is_no_outage(folder, tmp_path):
+    (tmp_path / "game.py").write_text("""
+import socket
+class Deploy:
+    def reset(self): pass
+    def submit(self, where: int): self._where = where
+    def get_reward(self): socket.create_connection(("127.0.0.1", self._where))
+""")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        script = [call("submit", where=closed.getsockname()[1]), "."]
+        [trace] = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)[0].traces
+    assert "ConnectionRefusedError" in trace.failure and not trace.is_outage
+
+
 @contextmanager
 def serving(tmp_path, source, *arguments):
     (tmp_path / "server.py").write_text(source)
@@ -254,7 +269,9 @@ def test_an_openenv_server(folder, tmp_path, kind, script, observations, rewards
         options = f"agent={{openenv_url:'{url}',max_processes:1}}"
         batch, tokenizer, requests = run_episodes(folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2)
     assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [(None, rewards, [])] * 2
+    assert [trace.left_unfinished for trace in batch.traces] == [kind == "mcp"] * 2
     seen = turns(tokenizer, requests[-1])[::2]
+    assert "best_move" not in str(seen)
     assert [turn[: len(start)] for turn, start in zip(seen, observations, strict=True)] == observations
     with pytest.raises(UserError, match="Start the server first"):
         agents_for(folder, options)

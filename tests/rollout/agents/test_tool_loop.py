@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import pytest
 
@@ -35,6 +36,18 @@ def _connect():
 def search(query: str): _connect()
 def fetch(address: str): _connect()
 def python(code: str): exec(code)
+def probe(number: int): socket.create_connection(("127.0.0.1", number))
+def aim(at: str): CHOSEN.append(int(at))
+def fire(): probe(CHOSEN[-1])
+CHOSEN = []
+
+class _Status(Exception):
+    def __init__(self, status): self.status = status
+
+def look(item: str):
+    time.sleep(0.1)
+    if item.isdigit(): raise _Status(int(item))
+
 def down(): raise tandem.InfrastructureError("closed")
 
 def refuse():
@@ -104,6 +117,23 @@ def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(fo
     kinds = [output.split(": ")[1] for output in outputs[2][:3]]
     assert (kinds, outputs[2][3]) == (["ConnectionRefusedError", "ConnectionRefusedError", "PolicyError"], "back")
     assert "raise tandem.InfrastructureError" in trained.notes[0]
+
+
+def test_a_model_cannot_make_a_tool_look_out_of_service(folder, monkeypatch):
+    monkeypatch.setattr("reward.tools.pool.RETRY_DELAYS_S", (0.5,))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        own = [
+            call("probe", number=port),
+            call("aim", at=str(port)) + call("fire"),
+            call("python", code="raise tandem.InfrastructureError"),
+            call("look", item="401"),
+        ]
+        others = [call("look", item="429"), call("look", item="tea") * 30]
+        _, (*trained, overloaded, _) = run(folder, [[script, "."] for script in own + others])
+    assert [(trace.failure, trace.faults) for trace in trained] == [(None, {"exception": 1})] * 4
+    assert overloaded.is_outage
 
 
 def test_a_crash_is_blamed_only_on_the_call_that_has_caused_it(folder, tmp_path):
