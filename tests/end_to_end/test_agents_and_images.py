@@ -103,7 +103,7 @@ def run(row, talk):
     folder = pathlib.Path("{tmp_path}")
     if list(folder.glob("run/global_step_1")) and not (folder / "killed").exists():
         (folder / "killed").touch()
-        psutil.Process().parent().parent().kill()
+        next(one for one in psutil.Process().parents() if "service.process" in " ".join(one.cmdline())).kill()
     return len(talk.generate().text)
 """)
     task = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,max_processes:1}}"]

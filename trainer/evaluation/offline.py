@@ -102,13 +102,11 @@ def _sample(
 
 def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator[Record]:
     """Yield the record of each sample."""
-    examples = {group_id: prompts[group_id] for group_id in batch.prompts}
     lengths = batch.row_sums(batch.sampled).astype(int)
-    for row, (group_id, record) in enumerate(zip(batch.groups.tolist(), records(batch, prompts), strict=True)):
+    for row, record in enumerate(records(batch, prompts)):
         yield record | {
             "score": batch.extras["score"][row],
             "right": bool(right[row]),
-            "place": examples[group_id].location,
             "sample": row % n,
             "tokens": lengths[row],
             "was_cut": bool(batch.finish[row] == Finish.LENGTH),
