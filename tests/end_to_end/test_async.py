@@ -83,6 +83,7 @@ def assert_each_prompt_is_trained_or_filtered_once(folder):
 
 def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_sync(tmp_path, tiny_model, messages):
     line = [*uneven_task(tmp_path, tiny_model()), *with_agent(tmp_path), "algorithm.filter_groups.enable=true"]
+    line.append("custom_reward_function.path=null")
     line += ["trainer.v1.sampler.max_off_policy_threshold=4", "trainer={save_freq:6,test_freq:5}"]
     launch(job_of(*line, *COLOCATED, "trainer.total_training_steps=12"))
     metrics, batches = read_metrics(tmp_path), assert_each_prompt_is_trained_or_filtered_once(tmp_path)

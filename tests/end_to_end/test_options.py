@@ -82,7 +82,8 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     rows = read_lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if "failure" not in row]
     assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|@%") & set(row["output"])) for row in rows))
-    assert all(int(row["input"].split()[1].rstrip("!")) % 3 != 1 and row["gts"] == "1" for row in rows)
+    hopeless = {row["group"] for row in rows if int(row["input"].split()[1].rstrip("!")) % 3 == 1}
+    assert hopeless <= {row["group"] for row in rows if "failure" in row} and {row["gts"] for row in rows} == {"1"}
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     losses = [row["score"] for row in rows if "failure" in row]
     assert max(losses) <= min(rewards)
