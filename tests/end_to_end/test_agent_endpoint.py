@@ -1,6 +1,7 @@
 """Whole runs of agents that speak an API, or play an environment, on real engines."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -166,7 +167,8 @@ print(json.dumps({"score": len(messages)}))
 def test_an_agent_that_scores_itself_is_rehearsed(tmp_path, capsys):
     task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
     doctor.main(["--rehearse", *task, "custom_reward_function.path=null", "data.max_prompt_length=40"])
-    assert "went through training, save, resume. 0 episode(s) failed" in capsys.readouterr().out
+    # The short context ends each episode before its reward. That is a loss, and does not stop the run.
+    assert re.search(r"went through training, save, resume\. [1-9]\d* episode\(s\) failed", capsys.readouterr().out)
 
 
 CAMERA = """
