@@ -49,9 +49,10 @@ def is_secret_name(name: str) -> bool:
     return any(map(SECRET_WORD.fullmatch, [*words, *map("".join, pairwise(words))]))
 
 
-def looks_random(value: str) -> bool:
-    """Return whether a value has a long run of letters and digits, as a key has and a name has not."""
-    return any(len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value))
+def is_hub_name(value: str) -> bool:
+    """Return whether a value has the form owner/name, without the long run of letters and digits that a key has."""
+    looks_random = any(len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value))
+    return bool(re.fullmatch(r"[\w.-]+/[\w.-]+", value)) and not looks_random
 
 
 def remember(value: Any) -> None:

@@ -10,8 +10,8 @@ from config.schema import SETTINGS, Config
 from config.schema.fields import Setting
 from config.secrets import (
     HIDDEN,
+    is_hub_name,
     is_secret_name,
-    looks_random,
     redacted,
     remember,
     resolved,
@@ -46,8 +46,8 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
         remember(tree)
         return HIDDEN
     shown = unresolved(resolved(tree), variables) if variables else tree
-    # The variable may as well name a data set or a model, which must stay in what is trained.
-    if own_name and shown != tree and looks_random(str(tree)):
+    # A passphrase looks like any text, so only the name of a data set or a model stays in what is trained.
+    if own_name and shown != tree and not is_hub_name(str(tree)):
         remember(tree)
     if not isinstance(shown, str):
         return shown
