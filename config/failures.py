@@ -41,10 +41,15 @@ def is_outage(error: BaseException) -> bool:
     return any(map(_is_from_dead_server, _causes(error)))
 
 
-def _is_from_dead_server(error: BaseException) -> bool:
+def http_statuses(error: BaseException) -> list[int]:
+    """Return the statuses that an error or its response carries. Each client keeps them in another place."""
     holders = error, getattr(error, "response", None)
-    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
-    if any(isinstance(status, int) and status in OUTAGE_STATUSES for status in statuses):
+    values = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return [value for value in values if isinstance(value, int)]
+
+
+def _is_from_dead_server(error: BaseException) -> bool:
+    if any(status in OUTAGE_STATUSES for status in http_statuses(error)):
         return True
     return any(base.__name__ in OUTAGE_CLASSES for base in type(error).__mro__)
 

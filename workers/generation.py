@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from config.schema import MODEL
 from rollout.agents.service.client import AgentService, ServiceSettings
-from rollout.batch import objects
+from rollout.agents.trace import with_texts
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.grammars import Grammars
@@ -86,8 +86,7 @@ class GenerationWorker:
         result = self._rollouts[key].run(order, self._host.note_progress)
         if not result or result.ended.texts is not None:  # The agent service decodes its own rows.
             return result
-        texts = objects(self._tokenizer.decode(result.ended.final_responses()))
-        return replace(result, ended=result.ended.with_columns(texts=texts))
+        return replace(result, ended=with_texts(result.ended, self._tokenizer))
 
     def _pause(self, but: ReplicaRollout | None = None) -> None:
         for rollout in self._rollouts.values():

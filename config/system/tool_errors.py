@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from config.failures import is_outage, stated_kind
+from config.failures import http_statuses, is_outage, stated_kind
 from config.secrets import is_secret_name
 
 CHOOSING_NAME = re.compile(
@@ -47,8 +47,7 @@ def is_tool_outage(error: BaseException, arguments: Any, written: Iterable[Any] 
 
 def is_certain_outage(error: BaseException) -> bool:
     """Return whether an outage is stated or is an overload. Only those may hit one call and spare the next."""
-    holders = [holder for cause in _chain(error) for holder in (cause, getattr(cause, "response", None))]
-    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    statuses = (status for cause in _chain(error) for status in http_statuses(cause))
     return bool(stated_kind(error)) or any(status in OVERLOAD_STATUSES for status in statuses)
 
 
