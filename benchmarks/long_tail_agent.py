@@ -15,7 +15,7 @@ async def wait(seconds: float) -> str:
 
 
 async def run(row: dict[str, Any], conversation: Any) -> None:
-    from rollout.agents.tool_calls import ToolCall  # The tool's process needs none of Tandem.
+    from rollout.chat.tool_calls import ToolCall  # The tool's process needs none of Tandem.
 
     numbers = random.Random(f"{row['extra_info']['index']}/{(await conversation.generate()).text}")
     for _ in range(min(MOST_CALLS, math.floor(MEDIAN_CALLS * numbers.lognormvariate(0, 1)))):

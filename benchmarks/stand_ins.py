@@ -24,11 +24,11 @@ import numpy as np
 from benchmarks.sides import tandem_overrides
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT, Config
-from config.system.machine import collect_garbage_less_often
 from reward.background import BackgroundScoring
 from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, RoutedExperts, objects
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
+from tandem_internal.machine import collect_garbage_less_often
 from trainer.algorithms.choice import roles_of
 from trainer.cluster.dispatch import planned_tokens
 from trainer.cluster.generation_client import GenerationClient

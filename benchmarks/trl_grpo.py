@@ -19,8 +19,8 @@ from benchmarks.machine_limit import DEVICE, PRECISION
 from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from benchmarks.trl_head import scoring_only_trained_tokens
 from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
-from config.system.machine import patched
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
+from tandem_internal.machine import patched
 
 # TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that must emulate it.
 ENGINE_ARGUMENTS: dict[str, Any] = {"dtype": "bfloat16" if PRECISION == "bf16" else "float32"}

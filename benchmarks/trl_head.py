@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from trl.trainer import utils
 
-from config.system.machine import patched
+from tandem_internal.machine import patched
 
 
 def scoring_only_trained_tokens() -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ async def wait(seconds: float) -> str:
 
 
 async def run(row: dict[str, Any], conversation: Any) -> None:
-    from rollout.agents.tool_calls import ToolCall  # The tool's process needs none of Tandem.
+    from rollout.chat.tool_calls import ToolCall  # The tool's process needs none of Tandem.
 
     for delay in row["delays"]:
         await conversation.generate()

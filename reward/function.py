@@ -9,8 +9,8 @@ from typing import Any
 
 from config.errors import UserError
 from config.failures import Failure
-from config.system.json_values import to_json_value
-from config.system.user_code import accepted_arguments
+from config.user_code import accepted_arguments
+from tandem_internal.json_values import to_json_value
 
 KEY = "custom_reward_function"
 PLURALS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from config.schema import RewardConfig
-from config.system.user_code import callable_in, import_file, user_imports_first
+from config.user_code import callable_in, import_file, user_imports_first
 from reward.function import KEY, RewardFunction, adapt_easyr1_function
 from reward.scorers import default_compute_score
 from reward.trl_function import TrlFunction, has_trl_signature

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection, wait
 from config.errors import UserError
 from config.failures import Failure
 from config.schema import RewardConfig
-from config.system.machine import usable_cores
-from config.system.spawn import kill, spawn
 from reward.background import BackgroundScoring
 from reward.function import KEY, NOT_APPLICABLE, Result, Sample
 from reward.process import timed_out
+from tandem_internal.machine import usable_cores
+from tandem_internal.spawn import kill, spawn
 
 POLL_S = 0.1
 # An async function is cancelled inside its process, which is killed only if that fails.

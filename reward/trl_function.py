@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from config.system.json_values import to_json_value
-from config.system.user_code import accepted_arguments
+from config.user_code import accepted_arguments
 from reward.function import NOT_APPLICABLE, Result, Sample, is_async, read_results
+from tandem_internal.json_values import to_json_value
 
 
 def has_trl_signature(function: Callable[..., Any]) -> bool:

@@ -7,11 +7,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from reward import tools, verl_scorers
+from reward import verl_scorers
 from reward.scorers import countdown, default_compute_score, gsm8k, search
 from reward.scorers.boxes import last_boxed
 from reward.scorers.competition_math import boxed_score, format_reward
-from reward.tools import functions
+from rollout.environments import tools
+from rollout.environments.tools import functions
 
 SCORES = "verl.utils.reward_score"
 

@@ -14,7 +14,7 @@ _ROOT = str(Path(__file__).resolve().parents[1])
 
 class _TandemPackageFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_tandem_package = name in ("config", "reward", "rollout", "tandem", "trainer", "workers")
+        is_tandem_package = name in ("config", "reward", "rollout", "tandem", "tandem_internal", "trainer", "workers")
         return PathFinder.find_spec(name, [_ROOT]) if is_tandem_package else None
 
 

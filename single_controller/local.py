@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from config.system.machine import environment_with, usable_cores
 from single_controller.base.decorator import Execute, Registration, arguments_by_rank, registered_methods
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
 from single_controller.base.group import Call, Location, Timeout, WorkerGroup
 from single_controller.base.worker import Worker
+from tandem_internal.machine import environment_with, usable_cores
 
 LOOPBACK = "127.0.0.1"
 POLL_S = 0.25

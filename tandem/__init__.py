@@ -6,7 +6,7 @@ This package imports none of Tandem's others, so a caller's own `config` or `rew
 from tandem.calls import evaluate, sft, train
 from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
-from tandem.step import Step
+from tandem_internal.step import Step
 
 __all__ = [
     "Evaluation",

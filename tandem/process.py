@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import RunError, TemporaryError, UserError
-from tandem.step import Step
+from tandem_internal.step import Step
 
 Callback = Callable[[Step], object]
 # Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.

@@ -17,7 +17,7 @@ from tests.support.launches import ROOT, read_metrics
 from tests.support.libraries import compile_library
 from trainer.cli import COMMANDS
 
-PACKAGES = ("config", "reward", "rollout", "single_controller", "tandem", "trainer", "workers")
+PACKAGES = ("config", "reward", "rollout", "single_controller", "tandem", "tandem_internal", "trainer", "workers")
 PINS = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
 
 

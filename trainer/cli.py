@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from config.errors import RunError, TemporaryError, UserError, indented, printable
 from config.log import log
-from config.system.machine import collect_garbage_less_often
+from tandem_internal.machine import collect_garbage_less_often
 
 COMMANDS = {
     "ppo": ("main_ppo", "train with PPO, GRPO or a relative"),

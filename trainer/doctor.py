@@ -13,13 +13,13 @@ from config.compat.easyr1 import is_easyr1, translate_easyr1
 from config.errors import UserError, printable, raise_problems
 from config.findings import Finding
 from config.load import load_jobs
+from config.output_filter import filtered_output
 from config.schema import MODEL, Config
-from config.system.caches import use_writable_caches
-from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
 from trainer.console.findings import print_findings, report_findings, run_check
 from trainer.storage.job_paths import with_persistent_paths
+from workers.runtime.caches import use_writable_caches
 
 # torch, transformers and Ray are imported where they are needed, since `--only config` must answer at once.
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from config.command_line import Parser
 from config.load import load_jobs
+from config.output_filter import filtered_output
 from config.schema import ROLLOUT, Config
-from config.system.caches import use_writable_caches
-from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.console.bars import bar
 from trainer.console.findings import report_findings
+from workers.runtime.caches import use_writable_caches
 
 
 def main(arguments: list[str]) -> None:

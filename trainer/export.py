@@ -18,11 +18,11 @@ from config.errors import UserError
 from config.log import log
 from config.schema import PolicyModelConfig
 from config.secrets import resolved
-from config.system.paths import MODEL_FOLDER, temporary_path
 from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.vision import tower_prefixes
 from rollout.tokenizer import Tokenizer
+from tandem_internal.paths import MODEL_FOLDER, temporary_path
 from trainer.cli import run
 from trainer.plugins import import_plugin
 from trainer.storage.checkpoint import RECORD, Checkpoint, DamagedCheckpointError

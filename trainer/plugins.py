@@ -7,8 +7,8 @@ from typing import Any
 from config.plugin_settings import activate, claim_new_settings, register_settings
 from config.schema import Config
 from config.schema.fields import setting
-from config.system.user_code import import_file, user_imports_first
-from rollout.agents.tool_calls import ToolCall, register_tool_parser
+from config.user_code import import_file, user_imports_first
+from rollout.chat.tool_calls import ToolCall, register_tool_parser
 from rollout.models.specs import ModelSpec, register_model_spec
 from trainer.algorithms.advantages import register_estimator
 from trainer.algorithms.columns import register_column

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError
-from config.system.paths import temporary_path
+from tandem_internal.paths import temporary_path
 from trainer.cli import run
 from trainer.data import generated, published
 from trainer.data.gym_tasks import gym_rows

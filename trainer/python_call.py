@@ -13,9 +13,9 @@ from typing import Any
 
 from config.errors import RunError, TemporaryError, UserError, printable
 from config.schema import Config
-from config.system.keeper import PR_SET_PDEATHSIG, prctl
-from config.system.paths import by_step
-from tandem.step import Step
+from tandem_internal.keeper import PR_SET_PDEATHSIG, prctl
+from tandem_internal.paths import by_step
+from tandem_internal.step import Step
 from trainer.cli import COMMANDS, run
 from trainer.monitoring.callbacks import register_callback
 from trainer.monitoring.loggers import ConsoleLogger

@@ -23,8 +23,8 @@ from config.errors import RunError, TemporaryError, UserError
 from config.load import load_jobs
 from config.log import log
 from config.schema import ROLLOUT, Config
-from config.system.machine import STOP_SIGNALS, environment_with
-from config.system.paths import short_temp_folder
+from tandem_internal.machine import STOP_SIGNALS, environment_with
+from tandem_internal.paths import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.storage.run_folder import RECORD

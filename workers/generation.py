@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 
 from config.schema import MODEL
-from rollout.agents.service.client import AgentService, ServiceSettings
-from rollout.agents.trace import with_texts
+from rollout.chat.trace import with_texts
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.grammars import Grammars
 from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
+from rollout.environments.service.client import AgentService, ServiceSettings
 from rollout.episodes import RequestSource, SingleTurnRequests
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from config.errors import first_line
-from config.system.machine import environment_with
 from single_controller.base.worker import Rendezvous
+from tandem_internal.machine import environment_with
 
 Weights = Iterable[tuple[str, Tensor]]
 # Each tensor starts at a multiple of this many bytes, so that it can be viewed as its own type.

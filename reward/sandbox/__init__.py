@@ -15,8 +15,8 @@ from typing import Any
 
 from config.findings import Finding
 from config.schema import CodeConfig
-from config.system.machine import STOP_SIGNALS
-from config.system.spawn import kill_group
+from tandem_internal.machine import STOP_SIGNALS
+from tandem_internal.spawn import kill_group
 
 HERE = Path(__file__).parent
 HARNESS_FILES = "assertions.py", "remote_objects.py", "plain_data.py"

@@ -9,8 +9,8 @@ from typing import Any
 
 from config.errors import UserError, first_line
 from config.log import log
-from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models import hub
+from tandem_internal.paths import MODEL_FOLDER, by_step
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 # These are the small files that belong to the model. Its folder may also hold a user's logs or data.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from config.system.machine import is_reachable
+from tandem_internal.machine import is_reachable
 
 # Beside config.json, transformers reads a language model's settings, tokenizer and processor from these files.
 DESCRIPTION_FILES = (

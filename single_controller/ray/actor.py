@@ -18,12 +18,12 @@ import psutil
 import ray
 
 from config.errors import UserError
+from config.output_filter import STDERR, STDOUT, filter_into
 from config.secrets import remember
-from config.system.machine import STOP_SIGNALS, collect_garbage_less_often, usable_cores
-from config.system.output_filter import STDERR, STDOUT, filter_into
 from single_controller.base.errors import is_out_of_memory
 from single_controller.base.group import Location
 from single_controller.ray.heartbeat import send_heartbeats
+from tandem_internal.machine import STOP_SIGNALS, collect_garbage_less_often, usable_cores
 
 
 @dataclass(frozen=True)

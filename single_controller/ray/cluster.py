@@ -19,7 +19,8 @@ from ray._private.node import Node
 
 from config.errors import RunError, TemporaryError, UserError, first_line
 from config.log import log
-from config.system.machine import (
+from single_controller.ray.private_variables import withholding_secrets
+from tandem_internal.machine import (
     STOP_SIGNALS,
     environment_with,
     patched,
@@ -27,8 +28,7 @@ from config.system.machine import (
     usable_cores,
     usable_memory,
 )
-from config.system.paths import short_temp_folder
-from single_controller.ray.private_variables import withholding_secrets
+from tandem_internal.paths import short_temp_folder
 
 NODE_SIZES = ("num_cpus", "num_gpus", "object_store_memory", "resources")
 STARTUP_TIMEOUT = re.compile(r"timed out|failed to (start|connect)", re.IGNORECASE)

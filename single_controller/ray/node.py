@@ -9,8 +9,8 @@ import sys
 
 from ray.scripts.scripts import start
 
-from config.system.machine import stop_signals_blocked
 from single_controller.ray.cluster import NODE_ENVIRONMENT, node_sizes, without_api_server
+from tandem_internal.machine import stop_signals_blocked
 
 
 def local_address(head: str, port: int) -> str:

@@ -178,7 +178,7 @@ def photo(seed):
     return PIL.Image.fromarray(numpy.random.default_rng(seed).integers(256, size=(40, 60, 3), dtype="uint8"))
 
 async def run(row, conversation):
-    from rollout.agents.tool_calls import ToolCall  # `trainer.plugins` has it too, but imports torch.
+    from rollout.chat.tool_calls import ToolCall  # `trainer.plugins` has it too, but imports torch.
     await conversation.generate(max_tokens=3)
     conversation.add("user", await conversation.call_tool(ToolCall("look", {})))
     await conversation.generate(max_tokens=3)

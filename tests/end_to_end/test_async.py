@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.driver import started
 from config.errors import RunError
-from config.system.paths import by_step
 from rollout.engines.base import Sampling
+from tandem_internal.paths import by_step
 from tests.end_to_end.test_agents_and_images import image_task
 from tests.support.faults import dying_replica, freeze
 from tests.support.launches import (

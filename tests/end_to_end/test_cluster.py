@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from config.system.paths import short_temp_folder
+from tandem_internal.paths import short_temp_folder
 from tests.support.hosts import two_hosts
 from tests.support.launches import RAY, ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
 

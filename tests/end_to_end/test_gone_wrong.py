@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from config.errors import DivergedError, StopError, UserError
-from config.system.paths import by_step
+from tandem_internal.paths import by_step
 from tests.support.launches import (
     ACTOR,
     MODEL,

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import TemporaryError, UserError
-from config.system.machine import STOP_SIGNALS
 from single_controller.base import Dispatch, register
+from tandem_internal.machine import STOP_SIGNALS
 from tests.support.launches import (
     ACTOR,
     RAY,

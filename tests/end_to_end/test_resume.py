@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from config.errors import RunError, TemporaryError, UserError
-from config.system.machine import STOP_SIGNALS
-from config.system.paths import by_step
 from single_controller.ray import WorkerError
+from tandem_internal.machine import STOP_SIGNALS
+from tandem_internal.paths import by_step
 from tests.support.faults import SLOW_SAVES, die, faulty_worker, freeze
 from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics, series
 from tests.support.models import EOS, stock_model

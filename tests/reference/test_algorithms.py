@@ -11,8 +11,8 @@ import torch
 from config import schema
 from config.schema.reward import OverlongConfig, RewardManagerConfig
 from config.schema.training import PolicyLossConfig
-from rollout.agents.conversation import Trace
 from rollout.batch import Batch, objects
+from rollout.chat.conversation import Trace
 from trainer.algorithms.advantages import add_advantages
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import KlController, TokenRewards

@@ -7,8 +7,8 @@ import psutil
 
 from config.schema import RewardConfig
 from config.schema.reward import RewardFunctionConfig
-from config.system.machine import stop_signals_blocked
 from reward.pool import RewardPool
+from tandem_internal.machine import stop_signals_blocked
 from tests.support.launches import ROOT, wait_until
 
 TERMINATES = """
@@ -43,9 +43,9 @@ import asyncio, os, sys
 from config.schema import MultiTurnConfig, RewardConfig
 from config.schema.reward import RewardFunctionConfig
 from reward.pool import RewardPool
-from reward.tools.pool import ToolPool
-from rollout.agents.processes.handles import AgentProcess, Launcher
-from rollout.agents.processes.programs import ProgramSettings
+from rollout.environments.tools.pool import ToolPool
+from rollout.environments.agents.handles import AgentProcess, Launcher
+from rollout.environments.agents.programs import ProgramSettings
 
 async def main(source, pids):
     command = f"cd {os.path.dirname(source)}; python -c 'import user; user.start(\\"{pids}\\")'"

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from config.schema import MultiTurnConfig
-from reward.tools.pool import ToolPool
+from rollout.environments.tools.pool import ToolPool
 from tests.support.launches import wait_until
 from tests.support.peers import FASTMCP_3
 
@@ -120,7 +120,7 @@ def test_a_lost_session_is_renewed_and_a_dead_server_is_an_outage(
         if not FASTMCP_3.is_dir():
             pytest.skip("`make test-slow` installs the older client")
         monkeypatch.setenv("PYTHONPATH", str(FASTMCP_3), prepend=os.pathsep)
-    monkeypatch.setattr("reward.tools.pool.RETRY_DELAYS_S", ())
+    monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", ())
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with tools_of(tmp_path, {"far": {"url": f"http://127.0.0.1:{port}/{path}", "transport": transport}}) as call:

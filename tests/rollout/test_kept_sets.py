@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.agents.trace import Trace
 from rollout.batch import Batch, Finish, objects
+from rollout.chat.trace import Trace
 from rollout.engines.base import Completion
 from rollout.engines.bitmaps import is_left_out, kept_bitmaps
 from rollout.episodes import Transcript, batch_of, completions_of

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rollout.agents.conversation import Conversation
-from rollout.agents.endpoint.server import Endpoint
-from rollout.agents.runner import rows_of
-from rollout.agents.service.channel import Channel
-from rollout.agents.service.client import AgentService
-from rollout.agents.service.server import Server
 from rollout.batch import Finish, Prompt
+from rollout.chat.conversation import Conversation
+from rollout.endpoint.server import Endpoint
 from rollout.engines.base import Completion, Sampling
+from rollout.environments.runner import rows_of
+from rollout.environments.service.channel import Channel
+from rollout.environments.service.client import AgentService
+from rollout.environments.service.server import Server
 from rollout.episodes import Episode
 from rollout.models.files import has_image_processor
 from rollout.replica import ReplicaRollout, Slice

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from config.system.tool_values import Outcome
-from rollout.agents.chat_template import format_of, written_call
-from rollout.agents.conversation import AgentContext, Conversation
-from rollout.agents.encoding import ChatEncoder
-from rollout.agents.loop import LoopConversation, use_tools
-from rollout.agents.tool_formats import tool_parsers
 from rollout.batch import Finish, Prompt
+from rollout.chat.conversation import AgentContext, Conversation
+from rollout.chat.encoding import ChatEncoder
+from rollout.chat.template import format_of, written_call
+from rollout.chat.tool_formats import tool_parsers
+from rollout.chat.tool_values import Outcome
 from rollout.engines.base import Completion, Sampling
+from rollout.environments.loop import LoopConversation, use_tools
 from rollout.episodes import Episode
 from tests.support.launches import config_with
 from trainer.checks.agents import agent_findings

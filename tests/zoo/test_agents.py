@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from rollout.agents.chat import Chat
-from rollout.agents.chat_template import written_call
-from rollout.agents.interface import RefusedError
+from rollout.chat.interface import RefusedError
+from rollout.chat.request import Chat
+from rollout.chat.template import written_call
 from tests.end_to_end.test_agent_endpoint import assert_exact, branching_task
 from tests.support.agents import assert_each_token_is_trained_once_in_its_context, open_episode
 from tests.support.launches import ROLLOUT, job_of, read_metrics

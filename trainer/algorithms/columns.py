@@ -7,8 +7,8 @@ import numpy as np
 
 from config.errors import StopError, suggestion
 from config.schema import Config
-from config.system.json_values import to_json_value
 from rollout.batch import Array, Batch, objects
+from tandem_internal.json_values import to_json_value
 from trainer.algorithms.advantages import ESTIMATORS
 from workers.losses.policy import chosen_loss
 

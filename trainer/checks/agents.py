@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from config.errors import first_line
 from config.findings import Finding
 from config.schema import MODEL, ROLLOUT, Config
-from reward.tools.pool import Schemas
-from rollout.agents.chat_template import continuation, format_of, written_call
-from rollout.agents.tool_formats import tool_parsers
+from rollout.chat.template import continuation, format_of, written_call
+from rollout.chat.tool_formats import tool_parsers
+from rollout.environments.tools.pool import Schemas
 from rollout.tokenizer import Tokenizer
 from trainer.data.image_processing import ImageProcessing
 from trainer.episodes.agent_setup import DEFAULT_FORMAT
@@ -19,7 +19,7 @@ def agent_findings(config: Config, schemas: Schemas | None, tokenizer: Tokenizer
     """Check that the agent loads, that the chat template can show tools, and that their calls can be read."""
     rollout, data, agent = config.rollout, config.data, config.rollout.agent
     if agent.is_custom:
-        from rollout.agents.user_agent import launcher_for  # Only these runs should import the web server.
+        from rollout.environments.agents.user_agent import launcher_for  # Only these runs should import the web server.
 
         launcher_for(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")

@@ -11,9 +11,9 @@ from packaging.requirements import Requirement
 
 from config.findings import Finding
 from config.schema import TrainerConfig
-from config.system.caches import use_writable_caches
-from config.system.machine import usable_cores, usable_memory
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
+from tandem_internal.machine import usable_cores, usable_memory
+from workers.runtime.caches import use_writable_caches
 from workers.runtime.node import check_compiler, check_flash_attn, installed_versions
 
 RELEVANT_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|RAY|VLLM|HF|WANDB|TORCH|PYTORCH|TRITON|OMP)_")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from config.findings import Finding
 from config.schema import Config
-from config.system.paths import by_step, is_writable, nearest_existing
+from tandem_internal.paths import by_step, is_writable, nearest_existing
 
 # A checkpoint holds fp32 weights, Adam's two fp32 moments, and the exported weights in bf16.
 BYTES_PER_PARAMETER = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}

@@ -8,7 +8,7 @@ from config.checks.no_effect import Rule, without_effect
 from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
 from config.schema import ACTOR, REF, ROLLOUT, Config
-from rollout.agents.tool_formats import tool_parsers
+from rollout.chat.tool_formats import tool_parsers
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.columns import needs_reference
 from trainer.monitoring.callbacks import CALLBACKS

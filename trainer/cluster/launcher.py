@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING
 from config.log import log
 from config.schema import ROLLOUT, Config, TrainerConfig
 from config.secrets import redacted
-from config.system.paths import nearest_existing
-from reward.tools.files import named_variables
 from rollout.engines.vllm.arguments import vllm_environment
+from rollout.environments.tools.files import named_variables
 from single_controller.base.gpus import GpuInfo
 from single_controller.base.group import Timeout, WorkerGroup
 from single_controller.local import LocalWorkerGroup
+from tandem_internal.paths import nearest_existing
 from workers.device_worker import DeviceWorker
 from workers.runtime.node import NodeReport, prepare_node
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from config.checks.conflicts import layout_problems
 from config.findings import Finding, findings_for
 from config.schema import ROLLOUT, Config
-from config.system.paths import is_writable
 from single_controller.base.group import Timeout, WorkerGroup
+from tandem_internal.paths import is_writable
 from trainer.cluster.engine_choice import engine_problems
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import Placement, connected, open_group, reserved_devices

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollout.agents.service.client import ServiceSettings
+from rollout.environments.service.client import ServiceSettings
 from rollout.replica import Slice
 from single_controller.base.errors import WorkerError
 from single_controller.base.group import Call, WorkerGroup

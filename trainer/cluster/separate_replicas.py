@@ -11,8 +11,8 @@ from typing import Any
 from config.errors import TemporaryError, UserError
 from config.log import log
 from config.schema import Config
-from rollout.agents.service.client import ServiceSettings
 from rollout.engines.settings import EngineSettings
+from rollout.environments.service.client import ServiceSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
 from single_controller.base.group import Call, Timeout, WorkerGroup
 from trainer.cluster.client import show_warnings

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from config.errors import TemporaryError
-from config.system.machine import STOP_SIGNALS
+from tandem_internal.machine import STOP_SIGNALS
 
 
 class StoppedError(TemporaryError):

@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 
 from config.errors import UserError, first_line
 from config.schema import DataConfig
-from config.system.json_values import to_json_value
-from config.system.user_code import accepted_arguments, callable_in, import_file, user_imports_first
+from config.user_code import accepted_arguments, callable_in, import_file, user_imports_first
 from reward.verl_imports import stand_in_for_verl
+from tandem_internal.json_values import to_json_value
 from trainer.console.bars import Bar
 from trainer.data.rows import LocatedRow
 

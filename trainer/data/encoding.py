@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from config.errors import StopError, UserError, first_line
 from config.schema import MODEL, DataConfig
-from config.system.machine import usable_cores
-from reward.tools.pool import Schemas
-from rollout.agents.tool_calls import selected_tools
 from rollout.batch import ImageInput
+from rollout.chat.tool_calls import selected_tools
+from rollout.environments.tools.pool import Schemas
 from rollout.tokenizer import Messages, Tokenizer
+from tandem_internal.machine import usable_cores
 from trainer.data.examples import Example
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import PLACEHOLDER, StoredImage

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from config.errors import UserError, first_line, suggestion
-from config.system.json_values import to_json_value
 from reward.scorers.gym_tasks import SOURCE_PREFIX, compute_score
+from tandem_internal.json_values import to_json_value
 from trainer.data.examples import verl_row
 from trainer.data.rows import Row
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from config.system.safe_pickle import load_pickle
+from tandem_internal.safe_pickle import load_pickle
 
 DATA_TYPES = {
     "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str tuple",

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 
 from config.errors import StopError, UserError, first_line
 from config.schema import DataConfig
-from config.system.user_code import callable_in, import_file, user_imports_first
+from config.user_code import callable_in, import_file, user_imports_first
 from reward.verl_imports import stand_in_for_verl
 from rollout.batch import Batch, objects
 from trainer.data.prompts import PromptSet

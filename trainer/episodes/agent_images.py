@@ -5,8 +5,8 @@ from typing import Any
 
 from config.errors import StopError, UserError
 from config.schema import DataConfig
-from rollout.agents.encoding import Encoded
-from rollout.agents.interface import RefusedError
+from rollout.chat.encoding import Encoded
+from rollout.chat.interface import RefusedError
 from rollout.tokenizer import Tokenizer
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import BadImageError, StoredImage, read_image

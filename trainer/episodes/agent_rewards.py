@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from config.failures import Failure
 from reward.function import Result, read_result
-from rollout.agents.trace import Trace
 from rollout.batch import Batch
+from rollout.chat.trace import Trace
 from trainer.data.examples import Example
 
 NO_REWARD = Failure(

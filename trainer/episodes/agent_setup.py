@@ -7,15 +7,15 @@ from pathlib import Path
 
 from config.schema import Config, DataConfig
 from config.secrets import remember, remembered
-from config.system.machine import usable_memory
-from reward.tools.pool import Schemas, ToolPool
-from rollout.agents.chat_template import format_of, written_call
-from rollout.agents.conversation import AgentContext
-from rollout.agents.encoding import ChatEncoder, ImageEncoder
-from rollout.agents.runner import Agents
-from rollout.agents.service.client import ServiceSettings
-from rollout.agents.tool_formats import tool_parsers
+from rollout.chat.conversation import AgentContext
+from rollout.chat.encoding import ChatEncoder, ImageEncoder
+from rollout.chat.template import format_of, written_call
+from rollout.chat.tool_formats import tool_parsers
+from rollout.environments.runner import Agents
+from rollout.environments.service.client import ServiceSettings
+from rollout.environments.tools.pool import Schemas, ToolPool
 from rollout.tokenizer import Tokenizer
+from tandem_internal.machine import usable_memory
 from trainer.plugins import load_plugins
 
 # A model whose template writes no calls has learnt a format from its system prompt or in SFT, usually this one.
@@ -50,7 +50,7 @@ def build_agents(
     )
     user_agent, most_at_once = None, sys.maxsize
     if agent.is_custom:
-        from rollout.agents.user_agent import UserAgent  # Only these runs should import the web server.
+        from rollout.environments.agents.user_agent import UserAgent  # Only these runs should import the web server.
 
         fitting = AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
         user_agent, most_at_once = (

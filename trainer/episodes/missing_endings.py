@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from reward.function import read_result
-from rollout.agents.trace import Trace
 from rollout.batch import Array
+from rollout.chat.trace import Trace
 from trainer.monitoring.metrics import MOST_SOURCES, Metrics
 
 PREFIX = "reward/lowest_ending"

@@ -5,8 +5,8 @@ from typing import Any
 
 from config.schema import RewardConfig
 from reward.function import Sample
-from rollout.agents.trace import Trace
 from rollout.batch import Batch
+from rollout.chat.trace import Trace
 from rollout.replies import PROMPT_END_TOKENS, as_message, opened_tags, written_text
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from config.schema import RolloutConfig, SamplingConfig
 from reward.pool import RewardPool
-from reward.tools.pool import Schemas
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
+from rollout.environments.tools.pool import Schemas
 from rollout.episodes import Episode
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.start import Workers

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from config.schema import Config
-from rollout.agents.trace import with_texts
 from rollout.batch import Batch, Finish, row_id
+from rollout.chat.trace import with_texts
 from rollout.episodes import completions_of
 from trainer.cluster.rollout import Dispatch
 from trainer.console.bars import bar

@@ -13,8 +13,8 @@ from config.schema import RewardConfig, RewardKwargsConfig
 from config.secrets import KnownSecrets, redacted
 from reward.function import TOKEN_REWARDS, Fields, Result
 from reward.pool import GIVEN_UP, RewardPool
-from rollout.agents.trace import Trace
 from rollout.batch import Array, Batch, objects
+from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
 from trainer.data.examples import Example
 from trainer.episodes.agent_rewards import AgentRewards

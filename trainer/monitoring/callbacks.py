@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from config.errors import StopError
-from config.system.json_values import to_json_value
-from tandem.step import Step
+from tandem_internal.json_values import to_json_value
+from tandem_internal.step import Step
 
 if TYPE_CHECKING:  # Checking a config must not import transformers.
     from rollout.batch import Batch

@@ -9,10 +9,10 @@ from typing import Any
 
 from config.log import log
 from config.secrets import KnownSecrets
-from config.system.json_values import to_json_value
-from config.system.paths import temporary_path
 from rollout.batch import Batch
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
+from tandem_internal.json_values import to_json_value
+from tandem_internal.paths import temporary_path
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.transcripts import last_conversation, output_contexts, single_turn
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from config.errors import one_line
 from config.log import log
-from config.system.machine import is_reachable
+from tandem_internal.machine import is_reachable
 from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
 from trainer.monitoring.metrics_file import MetricsFile

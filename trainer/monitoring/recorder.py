@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from config.log import log
 from config.schema import TrainerConfig
 from config.secrets import KnownSecrets
-from rollout.agents.chat import text_of
 from rollout.batch import Batch
+from rollout.chat.request import text_of
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.hidden_tokens import without_secrets

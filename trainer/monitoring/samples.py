@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from config.secrets import KnownSecrets
-from config.system.json_values import to_json_value
-from config.system.paths import temporary_path
 from rollout.batch import Array, Batch, Finish
 from rollout.groups import Groups
+from tandem_internal.json_values import to_json_value
+from tandem_internal.paths import temporary_path
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
 from trainer.monitoring.transcripts import Part, opens_with_prompt, parts_of

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollout.agents.chat import text_of
-from rollout.agents.exchanges import request_of
-from rollout.agents.trace import Trace
 from rollout.batch import Array, Batch
+from rollout.chat.exchanges import request_of
+from rollout.chat.request import text_of
+from rollout.chat.trace import Trace
 from rollout.replies import as_message
 
 Message = dict[str, Any]

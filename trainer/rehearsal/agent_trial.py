@@ -12,10 +12,10 @@ import transformers
 
 from config.findings import Finding
 from config.schema import ROLLOUT, Config
-from rollout.agents.service.client import AgentService
 from rollout.batch import Batch
 from rollout.engines.base import Sampling
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
+from rollout.environments.service.client import AgentService
 from rollout.episodes import Episode
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.tiny_model import write_tiny_model

@@ -10,7 +10,7 @@ import torch
 from config.errors import UserError
 from config.log import log
 from config.schema import MODE, ROLLOUT, Config
-from config.system.machine import usable_cores
+from tandem_internal.machine import usable_cores
 from trainer.cluster.launcher import connected, joins_a_cluster
 from workers.runtime.node import has_vllm_for
 

@@ -12,9 +12,9 @@ import transformers
 
 from config.errors import RunError, UserError, first_line, raise_problems
 from config.schema import FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
-from config.system.machine import environment_with
-from config.system.paths import by_step, nearest_existing
 from rollout.models.tiny_model import write_tiny_model
+from tandem_internal.machine import environment_with
+from tandem_internal.paths import by_step, nearest_existing
 from trainer.algorithms.choice import roles_of
 from trainer.checks.models import measure, model_problems
 from trainer.rehearsal.hardware import RehearsalHardware, available_hardware

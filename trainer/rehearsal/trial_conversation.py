@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout.agents.chat import WRITTEN_THINKING, Chat, Message
-from rollout.agents.conversation import Conversation, Listener
-from rollout.agents.draft import Draft
-from rollout.agents.interface import Reply
-from rollout.agents.reading import Reading, ReplyReader
-from rollout.agents.runner import Agents
-from rollout.agents.tool_calls import ToolCall
 from rollout.batch import Finish
+from rollout.chat.conversation import Conversation, Listener
+from rollout.chat.draft import Draft
+from rollout.chat.interface import Reply
+from rollout.chat.reading import Reading, ReplyReader
+from rollout.chat.request import WRITTEN_THINKING, Chat, Message
+from rollout.chat.tool_calls import ToolCall
 from rollout.engines.base import Completion
+from rollout.environments.runner import Agents
 from rollout.replies import CLOSE, OPEN
 
 REPLY_TOKENS, CALLING_REPLIES = 4, 2

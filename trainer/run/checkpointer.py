@@ -12,7 +12,7 @@ from config.errors import RunError, UserError, suggestion
 from config.log import log
 from config.schema import Config, Content
 from config.show import without_secrets
-from config.system.paths import MODEL_FOLDER, by_step, temporary_path
+from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.training_client import TrainingClient
 from trainer.episodes.source import Snapshot
 from trainer.run.changes import RunInputs

@@ -10,15 +10,15 @@ from config.compat.sft_names import sft_settings, without_rl
 from config.errors import UserError
 from config.load import load_jobs
 from config.log import log
+from config.output_filter import filtered_output
 from config.schema import SETTINGS, Config
 from config.show import help_text, without_secrets
-from config.system.caches import use_writable_caches
-from config.system.output_filter import filtered_output
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.console.debugger import install_breakpoint_hook
 from trainer.console.findings import report_findings
+from workers.runtime.caches import use_writable_caches
 
 
 def train(

@@ -8,8 +8,8 @@ from pathlib import Path
 from config.errors import UserError, raise_problems
 from config.log import log
 from config.schema import Config
-from config.system.paths import by_step
 from rollout.tokenizer import Tokenizer
+from tandem_internal.paths import by_step
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.choice import algorithm_class, roles_of
 from trainer.checks.models import model_problems

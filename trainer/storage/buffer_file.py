@@ -14,8 +14,8 @@ import numpy as np
 from config.errors import first_line
 from config.log import log
 from config.secrets import KnownSecrets
-from rollout.agents.trace import Trace
 from rollout.batch import Batch, Prompt, objects
+from rollout.chat.trace import Trace
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
 from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts

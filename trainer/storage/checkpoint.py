@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError, first_line
-from config.system.paths import MODEL_FOLDER, by_step, temporary_path
+from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
 
 FORMAT = 4
 RECORD = "checkpoint.json"

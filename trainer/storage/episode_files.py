@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError, first_line
-from config.system.paths import temporary_path
 from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
+from tandem_internal.paths import temporary_path
 from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
 from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
 

@@ -10,8 +10,8 @@ from config.log import log
 from config.schema import MODEL, Config
 from config.secrets import resolved
 from config.show import stored_settings
-from config.system.paths import MODEL_FOLDER, by_step
 from rollout.models.files import weight_files
+from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
 
 START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."

@@ -16,7 +16,7 @@ from config.errors import UserError
 from config.log import log
 from config.schema import Config, TrainerConfig
 from config.show import without_secrets
-from config.system.paths import MODEL_FOLDER, by_step
+from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, write_atomically
 from trainer.storage.shared_outputs import LOCK, Owner, new_attempt_folder, own_dump_folder, own_folder
 

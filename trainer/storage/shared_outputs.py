@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from config.log import log
-from config.system.paths import by_step
+from tandem_internal.paths import by_step
 
 FORMAT = 1
 LOCK, OWNER = ".lock", ".tandem_run"

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from config.system.paths import temporary_path
+from tandem_internal.paths import temporary_path
 
 SHARD_BYTES = 2**31
 

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, metadata
 
 from config.errors import first_line
-from config.system.safe_pickle import load_pickle
+from tandem_internal.safe_pickle import load_pickle
 
 INDEX = ".metadata"
 INDEX_CLASSES: tuple[Any, ...] = (

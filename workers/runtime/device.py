@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from config.errors import UserError
-from config.system.machine import usable_memory
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
+from tandem_internal.machine import usable_memory
 from workers.runtime.compilation import Compiler
 
 GIB = 2**30

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from config.system.machine import patched
+from tandem_internal.machine import patched
 
 
 def without_shared_memory() -> AbstractContextManager[None]:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config.system.machine import patched
 from rollout.batch import Array
 from rollout.engines.bitmaps import kept_bitmaps
+from tandem_internal.machine import patched
 
 
 def returning_kept_sets(runner: Any) -> AbstractContextManager[None]:

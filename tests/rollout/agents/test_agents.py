@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from config.errors import UserError
-from reward.tools.pool import read_schemas
-from rollout.agents.tool_calls import hermes
 from rollout.batch import Finish
+from rollout.chat.tool_calls import hermes
+from rollout.environments.tools.pool import read_schemas
 from tests.support.agents import QUESTION, call, run_episodes
 from tests.support.launches import ROLLOUT, config_with
 from tests.support.models import write_chat_model

@@ -12,7 +12,7 @@ import openai
 import pydantic
 import pytest
 
-from rollout.agents import conversation as limits
+from rollout.chat import conversation as limits
 from tests.support.agents import QUESTION, assert_each_token_is_trained_once_in_its_context, call, open_episode
 from tests.support.models import write_chat_model
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from rollout.agents.chat import Chat
-from rollout.agents.interface import RefusedError
+from rollout.chat.interface import RefusedError
+from rollout.chat.request import Chat
 from tests.support.agents import (
     QUESTION,
     assert_each_token_is_trained_once_in_its_context,

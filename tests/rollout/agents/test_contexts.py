@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from rollout.agents import history
-from rollout.agents.chat import Chat
-from rollout.agents.exchanges import request_of
-from rollout.agents.interface import LimitReachedError
-from rollout.agents.loop import LoopConversation
 from rollout.batch import Finish
+from rollout.chat import history
+from rollout.chat.exchanges import request_of
+from rollout.chat.interface import LimitReachedError
+from rollout.chat.request import Chat
+from rollout.environments.loop import LoopConversation
 from tests.support.agents import (
     QUESTION,
     assert_each_token_is_trained_once_in_its_context,

@@ -13,9 +13,9 @@ import anthropic
 import openai
 import pytest
 
-from rollout.agents import conversation as limits
-from rollout.agents.endpoint import responder
-from rollout.agents.interface import MAX_REQUEST_BYTES
+from rollout.chat import conversation as limits
+from rollout.chat.interface import MAX_REQUEST_BYTES
+from rollout.endpoint import responder
 from tests.support.agents import QUESTION, assert_each_token_is_trained_once_in_its_context, call, open_episode
 from tests.support.models import write_chat_model
 

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from config.errors import UserError
-from rollout.agents.processes.handles import AgentProcess, Launcher
-from rollout.agents.processes.programs import ProgramSettings
+from rollout.environments.agents.handles import AgentProcess, Launcher
+from rollout.environments.agents.programs import ProgramSettings
 
 KEY = "0123456789abcdef"
 

@@ -248,8 +248,8 @@ def test_agents_end_with_a_worker_that_is_killed(folder, tmp_path):
     pids = tmp_path / "pids"
     worker = f"""
 import asyncio, os
-from rollout.agents.processes.handles import AgentProcess, Launcher
-from rollout.agents.processes.programs import ProgramSettings
+from rollout.environments.agents.handles import AgentProcess, Launcher
+from rollout.environments.agents.programs import ProgramSettings
 async def main():
     command = "setsid sleep 999 & echo $! $$ $PPID > {pids}.new; mv {pids}.new {pids}; sleep 999"
     launcher = Launcher(ProgramSettings(command, None, "", None, ""), 60)

@@ -12,12 +12,12 @@ from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
 from config.schema import PolicyModelConfig
-from rollout.agents.chat import Chat
-from rollout.agents.chat_template import call_form, format_of, written_call
-from rollout.agents.reading import ReplyReader
-from rollout.agents.reply_forms import ReplyForms
-from rollout.agents.tool_formats import CALL_MARK, tool_parsers
 from rollout.batch import Finish
+from rollout.chat.reading import ReplyReader
+from rollout.chat.reply_forms import ReplyForms
+from rollout.chat.request import Chat
+from rollout.chat.template import call_form, format_of, written_call
+from rollout.chat.tool_formats import CALL_MARK, tool_parsers
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.engines.constraints import grammar_of
 from rollout.replies import opened_tags

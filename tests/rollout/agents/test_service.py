@@ -15,11 +15,11 @@ import pytest
 
 from config.errors import LostProcessError, UserError
 from config.secrets import remember
-from rollout.agents.service.channel import Channel
-from rollout.agents.service.client import AgentService
-from rollout.agents.service.messages import Ended
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
+from rollout.environments.service.channel import Channel
+from rollout.environments.service.client import AgentService
+from rollout.environments.service.messages import Ended
 from rollout.episodes import Episode
 from rollout.replica import ReplicaRollout, Slice
 from tests.rollout.agents.test_processes import alive, function
@@ -135,8 +135,8 @@ def test_it_ends_with_a_worker_that_is_killed(folder, tmp_path):
     worker = """
 import socket, sys, time
 sys.modules["torch"] = None
-from rollout.agents.service.channel import Channel
-from rollout.agents.service.client import AgentService
+from rollout.environments.service.channel import Channel
+from rollout.environments.service.client import AgentService
 settings, folder, sampling, episode = Channel(socket.socket(fileno=0)).receive()
 service = AgentService.start(settings, folder)
 service.open(sampling, "test").start([episode])

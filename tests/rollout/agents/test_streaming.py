@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.agents.chat import Chat
-from rollout.agents.draft import Budget, Draft
-from rollout.agents.endpoint import responder
-from rollout.agents.reading import ReplyReader
-from rollout.agents.streaming import ReplyStream, parts_of
-from rollout.agents.tool_formats import tool_parsers
 from rollout.batch import Finish
+from rollout.chat.draft import Budget, Draft
+from rollout.chat.reading import ReplyReader
+from rollout.chat.request import Chat
+from rollout.chat.streaming import ReplyStream, parts_of
+from rollout.chat.tool_formats import tool_parsers
+from rollout.endpoint import responder
 from rollout.engines.base import Completion, Request, Sampling
 from tests.support.agents import QUESTION, call, open_episode, row_of_episode, settings_for
 from tests.support.models import write_chat_model

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from config.schema import PolicyModelConfig
-from rollout.agents.tool_calls import ToolCall, with_schema_types
-from rollout.agents.tool_formats import tool_parsers
+from rollout.chat.tool_calls import ToolCall, with_schema_types
+from rollout.chat.tool_formats import tool_parsers
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import ROLLOUT
 from tests.support.peers import TEMPLATES, VERL, needs_peers

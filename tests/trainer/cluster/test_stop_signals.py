@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from config.system.machine import STOP_SIGNALS
+from tandem_internal.machine import STOP_SIGNALS
 from trainer.cluster.stop_signals import StoppedError, StopSignals
 
 

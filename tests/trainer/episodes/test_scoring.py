@@ -7,8 +7,8 @@ import pytest
 
 from config.errors import StopError
 from reward.pool import RewardPool
-from rollout.agents.trace import Trace
 from rollout.batch import Batch, objects
+from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
 from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
 from tests.rollout.agents.test_contexts import with_template

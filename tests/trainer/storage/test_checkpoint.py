@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from config.errors import UserError
-from config.system.paths import by_step, temporary_path
+from tandem_internal.paths import by_step, temporary_path
 from tests.support.launches import config_with
 from trainer.monitoring.metrics_file import append_line
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
@@ -18,7 +18,7 @@ from trainer.storage.run_folder import RunFolder
 KILLED_SAVES = """
 import functools, itertools, os, pathlib, signal, sys, warnings
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from config.system.paths import temporary_path
+from tandem_internal.paths import temporary_path
 from trainer.storage.checkpoint import Progress, CheckpointRecord, commit
 from trainer.storage.resume import newest_checkpoint
 from workers.checkpoint.shards import ShardWriter

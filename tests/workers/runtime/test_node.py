@@ -8,8 +8,8 @@ import sysconfig
 import pytest
 import torch
 
-from config.system.caches import use_writable_caches
 from tests.support.libraries import install_broken_flash_attn
+from workers.runtime.caches import use_writable_caches
 from workers.runtime.node import check_compiler, check_flash_attn, has_vllm_for
 
 PROBE = """

@@ -1,0 +1,123 @@
+"""Hide secrets in all that a process and its children print, by passing it through a process of its own.
+
+A thread would not do: it stops while native code holds the interpreter's lock, and dies in a crash, whose last lines
+matter most. The filter imports only the standard library, and ends when the last writer has.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from config.secrets import redacted, remember, remembered
+from tandem_internal.paths import TANDEM_ROOT
+
+STDOUT, STDERR = 1, 2
+BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from config.output_filter import serve; serve(int(sys.argv[2]))"
+# A secret may arrive in pieces, so an unfinished line is held back, up to these limits.
+HOLD_S, HELD_BYTES = 0.5, 2**20
+
+
+def filter_into(destination: int, descriptors: Sequence[int]) -> socket.socket:
+    """Send what is written to `descriptors` through a new filter, and return the socket that controls it."""
+    control, other_end = socket.socketpair()
+    command = [sys.executable, "-P", "-S", "-c", BOOTSTRAP, str(TANDEM_ROOT), str(other_end.fileno())]
+    with other_end:
+        starter = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=destination,
+            pass_fds=[other_end.fileno()],
+            start_new_session=True,
+        )
+    assert starter.stdin
+    with starter.stdin:
+        control.sendall(json.dumps(remembered()).encode() + b"\n")
+        if status := starter.wait():
+            raise OSError(f"The process that hides secrets in the output ended with the status {status}.")
+        for descriptor in descriptors:
+            os.dup2(starter.stdin.fileno(), descriptor)
+    return control
+
+
+@contextmanager
+def filtered_output() -> Iterator[None]:
+    """Filter standard output and error for a block, except on a terminal, which bars and debuggers need as it is."""
+    streams: dict[tuple[int, int], list[int]] = {}
+    for descriptor in (STDOUT, STDERR):
+        with suppress(OSError):  # It may be closed.
+            status = os.fstat(descriptor)
+            if not os.isatty(descriptor):
+                # Streams that lead to the same file share a filter, which keeps their lines in order.
+                streams.setdefault((status.st_dev, status.st_ino), []).append(descriptor)
+    with ExitStack() as filters:
+        for descriptors in streams.values():
+            filters.enter_context(_filtered(descriptors))
+        yield
+
+
+@contextmanager
+def _filtered(descriptors: list[int]) -> Iterator[None]:
+    original = os.dup(descriptors[0])
+    with filter_into(original, descriptors) as control:
+        try:
+            yield
+        finally:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            for descriptor in descriptors:
+                os.dup2(original, descriptor)
+            os.close(original)
+            # A child may hold the pipe for longer, so the filter is asked to catch up, and not waited for.
+            with suppress(OSError):
+                control.shutdown(socket.SHUT_WR)
+                control.recv(1)
+
+
+def serve(descriptor: int) -> None:
+    """Copy standard input to standard output, without secrets. It closes the socket once it has caught up."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # A run that is told to stop still has much to say.
+    control = socket.socket(fileno=descriptor)
+    with control.makefile("rb") as lines:
+        for secret in json.loads(lines.readline()):
+            remember(secret)
+    if os.fork():  # Ray kills the children of a worker that ends, before they have written its last lines.
+        os._exit(0)
+    os.dup2(STDOUT, STDERR)  # The inherited stream may be another filter's pipe, which must be able to end.
+    sources, held = [0, descriptor], b""
+    while True:
+        ready = select.select(sources, [], [], HOLD_S if held else None)[0]
+        chunk = os.read(0, HELD_BYTES) if 0 in ready else b""
+        held += chunk
+        end = _end_of_whole_lines(held) if chunk and descriptor not in ready else len(held)
+        _write(held[:end])
+        held = held[end:]
+        if 0 in ready and not chunk:
+            return
+        if descriptor in ready:
+            sources.remove(descriptor)
+            control.close()
+
+
+def _end_of_whole_lines(output: bytes) -> int:
+    """Return where the last line ends or, in a very long one, the last word."""
+    end = max(output.rfind(b"\n"), output.rfind(b"\r")) + 1
+    if len(output) - end < HELD_BYTES:
+        return end
+    return output.rfind(b" ", end) + 1 or len(output)
+
+
+def _write(output: bytes) -> None:
+    text = redacted(output.decode(errors="surrogateescape"))
+    rest = memoryview(text.encode(errors="surrogateescape"))
+    with suppress(OSError):  # The disk may be full, which must not stop those who print.
+        while rest:
+            select.select([], [STDOUT], [])  # Whoever opened it may have made it non-blocking.
+            rest = rest[os.write(STDOUT, rest) :]

@@ -1,1 +1,0 @@
-"""Multi-turn episodes: agent loops, their conversations and their tool calls."""

@@ -1,0 +1,377 @@
+"""One episode in the agent service: its limits, its requests to the engine, and its record."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+from config.schema import ROLLOUT, MultiTurnConfig
+from rollout.batch import Finish
+from rollout.chat.contexts import Asked, ContextWriter, Prepared, is_unfinished
+from rollout.chat.draft import Budget, Draft
+from rollout.chat.encoding import ChatEncoder, TooLongError
+from rollout.chat.history import Turn, extended_turn
+from rollout.chat.interface import LimitReachedError, RefusedError, Reply, TooManyRequestsError
+from rollout.chat.reading import Reading, ReplyReader
+from rollout.chat.recorder import Recorder
+from rollout.chat.reply_forms import ReplyForms, unenforced_part
+from rollout.chat.request import Chat, Message
+from rollout.chat.thinking import is_left_open
+from rollout.chat.tool_calls import Parser, selected_tools
+from rollout.chat.trace import Trace
+from rollout.chat.tree import TokenTree
+from rollout.engines.base import Completion, Request, Sampling
+from rollout.episodes import Episode, request_seed
+from rollout.replies import OPEN
+
+MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
+MAX_REFUSALS = 100
+"""An episode is ended once this many of its requests have been refused."""
+NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
+TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
+NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
+NOT_CONTINUED = (
+    "A request ends with a message of the assistant's, so a new turn follows it, as in OpenAI's "
+    "APIs. To continue it, send continue_final_message=true to /v1/chat/completions."
+)
+# A note may quote a request, so a model with a shell could otherwise fill the log.
+MAX_NOTES = 16
+Listener = Callable[[Draft], None]
+"""It is told of each choice when its sampling begins, and whenever it has grown."""
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    """The template, limits and tools that all conversations of a run have in common."""
+
+    encoder: ChatEncoder
+    parser: Parser
+    limits: MultiTurnConfig
+    variables: dict[str, Any]
+    """The variables of the chat template."""
+    schemas: list[dict[str, Any]]
+    """The run's own tools."""
+    system_prompt: str | None = None
+    keeps_thinking: bool = False
+    max_contexts: float = math.inf
+
+    @cached_property
+    def forms(self) -> ReplyForms:
+        return ReplyForms(self.encoder.tokenizer, self.parser, self.variables)
+
+
+class Submit(Protocol):
+    """The way to the engine. `on_tokens` gets each new part of a request that `streams`."""
+
+    def __call__(
+        self, request: Request, on_tokens: Callable[[Completion], None] | None = None
+    ) -> Awaitable[Completion]: ...
+
+
+class Conversation:
+    """The requests of one episode, whichever way they arrive."""
+
+    def __init__(
+        self,
+        episode: Episode,
+        context: AgentContext,
+        sampling: Sampling,
+        stream: str,
+        submit: Submit,
+    ) -> None:
+        self.row: dict[str, Any] = episode.row or {}
+        self.context, self.tree, self.trace = context, TokenTree(episode.prompt), Trace()
+        self.schemas = selected_tools(context.schemas, self.row["extra_info"])
+        self.last_refusal: RefusedError | None = None
+        """The refusal of the latest request, if it was refused."""
+        self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
+        self._episode, self._sampling, self._stream, self._submit = episode, sampling, stream, submit
+        self._writer = ContextWriter(
+            episode,
+            context.encoder,
+            context.variables,
+            self._with_system_prompt(self.row["messages"]),
+            self.schemas if self.row.get("uses_tools") else [],
+            context.keeps_thinking,
+            sampling.context_length,
+            self.note,
+        )
+        self._budget = Budget(sampling.max_tokens)
+        self._requests = self._in_flight = self._used_turns = 0
+        self._is_full = self._has_restarted = False
+        self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
+        self._recorder = Recorder(self.tree, self.trace, self._writer.row_messages)
+        self.turns = self._recorder.turns
+
+    @property
+    def has_turns_left(self) -> bool:
+        """Whether the limits on turns and on length allow the last context another reply."""
+        return not (self._is_full or self._limit_reached())
+
+    @property
+    def ends_with_side_call(self) -> bool:
+        """Whether the last reply is the only one in a conversation other than the first."""
+        if len(self.turns) < 2 or self._has_restarted or self.turns[-1].agreement(self.turns[0].messages) > 1:
+            return False
+        return len(self.turns[-1].replies) == 1 and self.turns[-1].messages[:-1] != self.turns[0].messages[:-1]
+
+    @contextmanager
+    def handling_request(self) -> Iterator[None]:
+        """Admit a request, unless there are too many, and count it if it is refused."""
+        self._in_flight += 1
+        try:
+            is_too_fast = len(self._arrivals) == MAX_REQUESTS_PER_SECOND and time.monotonic() < self._arrivals[0] + 1
+            if is_too_fast or self._in_flight > MAX_REQUESTS_AT_ONCE:
+                raise TooManyRequestsError(
+                    f"An episode may have {MAX_REQUESTS_AT_ONCE} requests at once, "
+                    f"and {MAX_REQUESTS_PER_SECOND} in a second."
+                )
+            self._arrivals.append(time.monotonic())
+            self.last_refusal = None
+            yield
+        except RefusedError as error:
+            self.last_refusal = error
+            self.trace.refusals += 1
+            if self.trace.refusals == MAX_REFUSALS:
+                self._floods.put_nowait(error)
+            raise
+        finally:
+            self._in_flight -= 1
+
+    async def wait_for_flood(self) -> RefusedError:
+        """Wait until the agent has had too many refusals, and return the last."""
+        return await self._floods.get()
+
+    async def complete(self, chat: Chat) -> Reply:
+        """Answer a request that holds all of its messages."""
+        return (await self.choices(chat))[0]
+
+    async def choices(self, chat: Chat, listener: Listener | None = None) -> list[Reply]:
+        """Give the `n` replies to a request that holds all of its messages."""
+        self._require_room()
+        # An episode is one row of a micro-batch, so without this bound it could make the update run out of memory.
+        most = self.context.max_contexts * (self._sampling.context_length or math.inf)
+        if len(self.tree.transcript.token_ids) > most:
+            raise self._overflow(0, TOO_MANY_BRANCHES)
+        with self._refusing_long_text():
+            prepared = self._prepare(chat)
+        own_tools = [tool for tool in chat.tools if tool not in self.schemas]
+        self.context.encoder.require_visible(prepared.messages, own_tools)
+        return await self._answer(chat, prepared, listener)
+
+    async def extend(self, turn: Turn | None, added: list[Message], chat: Chat) -> tuple[Reply, Turn]:
+        """Answer the messages that are added to a turn, or to the row's prompt."""
+        self._require_room()
+        writer = self._writer
+        messages = [*(turn.messages if turn else writer.row_messages), *added]
+        chat.continues = bool(added) and is_unfinished(messages)
+        with self._refusing_long_text():
+            writer.require_plausible_size(added)
+            if not turn:
+                prepared = writer.first(chat, messages)
+            elif added or turn.has_ended or turn.variables != writer.variables_of(chat):
+                prepared = writer.after(chat, messages, turn)
+            else:
+                prepared = writer.rest_of(turn)
+        [reply] = await self._answer(chat, prepared)
+        return reply, self.turns[-1]
+
+    async def restart(self, messages: list[Message], chat: Chat) -> tuple[Reply, Turn]:
+        """Answer exactly these messages, in a context that has nothing of the earlier ones."""
+        self._require_room()
+        self._has_restarted, chat.continues = True, is_unfinished(messages)
+        with self._refusing_long_text():
+            self._writer.require_plausible_size(messages)
+            prepared = self._writer.anew(chat, messages)
+        [reply] = await self._answer(chat, prepared, stands_alone=True)
+        return reply, self.turns[-1]
+
+    def count_tokens(self, chat: Chat) -> int:
+        """Return the length of a request's context. Far over the limit, it is an estimate."""
+        try:
+            return len(self._prepare(chat).tokens.token_ids)
+        except TooLongError as error:
+            return error.tokens
+
+    def add_reward(self, reward: Any, reply: int = -1) -> None:
+        """Reward a reply, given its index in the order in which the replies ended."""
+        if not isinstance(reward, int | float) or not math.isfinite(reward):
+            raise RefusedError(f"A turn's reward must be a finite number, and is {reward!r:.60}.")
+        if not self.turns:
+            raise RefusedError("There is no reply to reward yet.")
+        self._recorder.add_reward(float(reward), reply)
+
+    def note(self, text: str) -> None:
+        """Tell the user about a request, once."""
+        if len(self.trace.notes) < MAX_NOTES:
+            self.trace.note(text)
+
+    def written_response(self) -> list[int] | None:
+        """Return the last reply's history as it was sampled, if the template has rewritten it.
+
+        A reward function then still sees all that the model wrote, such as its earlier thinking.
+        """
+        return self._recorder.written_response() if self.turns else None
+
+    def _limit_reached(self) -> str | None:
+        limits, trace = self.context.limits, self.trace
+        has_no_input_left = (
+            trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns
+        )
+        if has_no_input_left or self._used_turns >= (limits.max_assistant_turns or math.inf):
+            return NO_TURN_LEFT
+        return NO_TOKEN_LEFT if self._budget.left < 1 else None
+
+    def _require_room(self) -> None:
+        if cause := self._limit_reached():
+            limit = self._sampling.context_length or 0
+            raise LimitReachedError(cause, limit + 1, limit)
+
+    @contextmanager
+    def _refusing_long_text(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLongError as error:
+            raise self._overflow(error.tokens) from None
+
+    def _overflow(self, tokens: int, other_cause: str = NO_TOKEN_LEFT) -> LimitReachedError:
+        self._is_full, self.tree.transcript.finish = True, Finish.LENGTH
+        limit = self._sampling.context_length or 0
+        if tokens < limit:
+            return LimitReachedError(other_cause, limit + 1, limit)
+        cause = (
+            f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply. "
+            f"Raise data.max_prompt_length, and {ROLLOUT}.max_model_len if you have set it."
+        )
+        return LimitReachedError(cause, tokens + 1, limit)
+
+    def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        if self.context.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self.context.system_prompt}, *messages]
+        return messages
+
+    def _prepare(self, chat: Chat) -> Prepared:
+        """Find the turn that a whole request extends, and encode the request."""
+        writer, messages = self._writer, self._with_system_prompt(chat.messages)
+        writer.require_plausible_size(messages)
+        self._drop_unknown_effort(chat)
+        parent = extended_turn(self.turns, messages)
+        ends_with_reply = parent is not None and len(parent.messages) == len(messages)
+        is_finished = ends_with_reply and parent is not None and parent.has_ended
+        may_continue = is_unfinished(messages) and not (is_finished or writer.is_the_prompt(chat, messages))
+        if chat.continues is None:
+            chat.continues = may_continue
+        elif may_continue and not chat.continues:
+            self.note(NOT_CONTINUED)
+        if chat.continues and ends_with_reply:
+            parent = extended_turn(self.turns, messages[:-1])
+        return writer.after(chat, messages, parent) if parent else writer.first(chat, messages)
+
+    def _drop_unknown_effort(self, chat: Chat) -> None:
+        """Harnesses name an effort unasked, and some templates raise on a level that they lack."""
+        effort = chat.variables.get("reasoning_effort")
+        if effort is not None and not self.context.encoder.takes({"reasoning_effort": effort}):
+            del chat.variables["reasoning_effort"]
+            self.note(f"The chat template refuses the reasoning effort {effort!r:.30}, so its default holds.")
+
+    async def _answer(
+        self, chat: Chat, prepared: Prepared, listener: Listener | None = None, stands_alone: bool = False
+    ) -> list[Reply]:
+        asked = self._writer.asked(chat, prepared, stands_alone)
+        drafts = self._admit(asked)
+        tasks = [asyncio.create_task(self._sample(draft, listener)) for draft in drafts]
+        try:
+            readings = await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            self._abandon(asked, drafts)
+            raise
+        for draft, reading in zip(drafts, readings, strict=True):
+            self._record(asked, draft, reading)
+        return [reading.reply for reading in readings]
+
+    def _admit(self, asked: Asked) -> list[Draft]:
+        """Charge a request's turn and its added tokens, and return a draft for each choice."""
+        chat, sampling, context = asked.chat, self._sampling, self.context
+        token_ids, images = asked.prepared.tokens
+        left = self._budget.left - len(asked.prepared.added_ids)
+        if left < chat.n or len(token_ids) >= (sampling.context_length or math.inf):
+            raise self._overflow(len(token_ids))
+        options: dict[str, Any] = {
+            "image_inputs": images,
+            "used_tokens": sampling.max_tokens - min(left, chat.max_tokens or left),
+            "stop": tuple(chat.stop),
+            "constraint": context.forms.constraint(chat, asked.opening),
+            "top_log_probs": chat.top_log_probs or 0,
+        }
+        self._note_options(chat)
+        self._budget.left, self._used_turns = left, self._used_turns + 1
+        is_open = asked.opening.rstrip().endswith(OPEN) or is_left_open(asked.beginning)
+        drafts = []
+        for index in range(chat.n):
+            seed = request_seed(self._stream, self._episode.id, self._requests)
+            self._requests += 1
+            request = Request(0, tuple(token_ids), sampling, seed, seed_stream=str(seed), **options)
+            reader = ReplyReader(context.encoder.tokenizer, context.parser, chat, request, is_open)
+            drafts.append(Draft(index, reader, self._budget))
+        return drafts
+
+    async def _sample(self, draft: Draft, listener: Listener | None) -> Reading:
+        def on_tokens(part: Completion) -> None:
+            draft.add(part)
+            if listener:
+                listener(draft)
+
+        if listener:
+            listener(draft)
+        request = draft.reader.request
+        # Choices pay as they grow, or else the first to end could take the whole budget.
+        if listener or draft.reader.chat.n > 1:
+            completion = await self._submit(replace(request, streams=True), on_tokens)
+        else:
+            completion = await self._submit(request)
+        if completion.error:
+            raise RefusedError(f"The reply cannot be held to the request's form: {completion.error}")
+        reading = draft.reader.read(draft.affordable(completion))
+        draft.settle(reading.reply.completion_tokens)
+        return reading
+
+    def _abandon(self, asked: Asked, drafts: list[Draft]) -> None:
+        """Record what a client has read before it left, since it may act on that. Refund the rest."""
+        for draft in drafts:
+            draft.settle(draft.shown)
+            if draft.shown:
+                self._record(asked, draft, draft.reader.read(draft.part(0, draft.shown)))
+        if not any(draft.shown for draft in drafts):
+            self._budget.left += len(asked.prepared.added_ids)
+            self._used_turns -= 1
+
+    def _note_options(self, chat: Chat) -> None:
+        run = {"temperature": self._sampling.temperature, "top_p": self._sampling.top_p, "top_k": self._sampling.top_k}
+        for name, value in chat.sampling.items():
+            if value != run.get(name, 0):
+                self.note(
+                    f"The agent sets {name}, which has no effect. The update must know how each token was sampled, so "
+                    f"only the run's own {ROLLOUT}.temperature, top_p and top_k apply."
+                )
+        if chat.json_schema and (cause := unenforced_part(chat.json_schema)):
+            self.note(f"A part of the agent's JSON schema is not enforced: {cause}")
+
+    def _record(self, asked: Asked, draft: Draft, reading: Reading) -> None:
+        finish = self._finish_of(asked.chat, reading)
+        self._is_full = finish == "length"
+        self._recorder.add(asked, draft, reading, finish)
+
+    def _finish_of(self, chat: Chat, reading: Reading) -> str:
+        reply = reading.reply
+        if not reply.was_cut:
+            return "stop" if reading.has_ended else "stop_sequence" if reply.stop else "disconnect"
+        length = reply.prompt_tokens + reply.completion_tokens
+        has_room = self._budget.left > 0 and length < (self._sampling.context_length or math.inf)
+        return "max_tokens" if reply.completion_tokens == chat.max_tokens and has_room else "length"

@@ -1,0 +1,139 @@
+"""Learn from a chat template how its model writes a tool call, and which tokens lead from a reply to the next."""
+
+import itertools
+import json
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rollout.chat.tool_calls import ToolCall, with_schema_types
+from rollout.chat.tool_formats import tool_parsers
+from rollout.tokenizer import Messages, Tokenizer
+
+QUESTION, MARK = "THE-QUESTION", "THE-REPLY-ENDS-HERE"
+PROBE = ToolCall("probe_tool", {"count": 3, "text": MARK})
+PROBE_SCHEMA = {
+    "type": "function",
+    "function": {
+        "name": PROBE.name,
+        "description": "",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "count": {"type": "integer", "description": ""},
+                "text": {"type": "string", "description": ""},
+            },
+            "required": list(PROBE.arguments),
+        },
+    },
+}
+# Kimi's template takes the tool's name from the id, and Mistral's demands nine characters.
+CALL_IDS = ("functions.{name}:{number}", "call{number:05d}")
+
+
+class CallForm(NamedTuple):
+    """One way to hand a tool call to a chat template. Templates differ in which they accept."""
+
+    call_id: str
+    no_content: str | None
+    arguments_as_text: bool
+
+    def call(self, number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        written = json.dumps(arguments, ensure_ascii=False) if self.arguments_as_text else arguments
+        call_id = self.call_id.format(name=name, number=number)
+        return {"type": "function", "id": call_id, "function": {"name": name, "arguments": written}}
+
+
+CALL_FORMS = [CallForm(*choice) for choice in itertools.product(CALL_IDS, ("", None), (False, True))]
+
+
+def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
+    """Return a reply that calls a tool, as the template writes it, or None if the template cannot write one."""
+    variables = variables | {"tools": [PROBE_SCHEMA]}
+    if not (text := _with_calls(tokenizer, [PROBE.name], [], variables)):
+        return None
+    prompt = tokenizer.render([{"role": "user", "content": QUESTION}], **variables)
+    opening, _, ending = (text.removeprefix(prompt).rpartition(QUESTION)[2]).partition(MARK)
+    [ids] = tokenizer.encode_rendered([MARK + ending])
+    return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
+
+
+def written_calls(tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]) -> str | None:
+    """Return a reply that calls the probe's tool with each of these arguments, if the template can."""
+    if not (form := call_form(tokenizer, variables)):
+        return None
+    variables = variables | {"tools": [PROBE_SCHEMA]}
+    question = {"role": "user", "content": QUESTION}
+    written = [form.call(number, PROBE.name, arguments) for number, arguments in enumerate(calls)]
+    reply = {"role": "assistant", "content": form.no_content, "tool_calls": written}
+    with suppress(Exception):  # A template is a program, and may raise anything.
+        text = tokenizer.render([question, reply], add_generation_prompt=False, **variables)
+        text = text.removeprefix(tokenizer.render([question], **variables))
+        opening, name, ending = text.rpartition(QUESTION)[2].rpartition(PROBE.name)
+        [ids] = tokenizer.encode_rendered([name + ending])
+        return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
+    return None
+
+
+def format_of(call: str) -> str | None:
+    """Return the name of the first parser that reads a `written_call` back."""
+    for name, parser in tool_parsers().items():
+        with suppress(Exception):  # A plugin's parser may not expect another format.
+            if with_schema_types(parser(call), [PROBE_SCHEMA]) == [PROBE]:
+                return name
+    return None
+
+
+def continuation(
+    tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any], called: list[str] | None = None
+) -> list[int]:
+    """Return the tokens that follow a reply's text: its end of turn, these messages, and the generation prompt.
+
+    `called` has the names of the tools that the reply called, which some templates repeat with their answers.
+    """
+    answers = sum(1 for _ in itertools.takewhile(lambda message: message["role"] == "tool", messages))
+    names = [name or "tool" for name, _ in itertools.zip_longest((called or [])[:answers], range(answers))]
+    for calls in (names, names[:1]) if names else ():  # Llama's template allows only one call in a reply.
+        texts = [_with_calls(tokenizer, calls, following, variables) for following in ([], messages)]
+        if texts[0] and texts[1]:
+            alone, answered = tokenizer.encode_rendered([text.partition(MARK)[2] for text in texts if text])
+            if (end := _turn_end(tokenizer, answered[: len(alone) + 1])) is not None:
+                return answered[end:]
+    exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": MARK}]
+    return tokenizer.encode_rendered([tokenizer.render([*exchange, *messages], **variables).partition(MARK)[2]])[0]
+
+
+def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
+    """Return the index of the first token at which a reply ends."""
+    ends = {*tokenizer.stop_ids, *tokenizer.turn_end_ids[:1], *tokenizer.next_turn_ids["tool"][-1:]}
+    return next((index for index, token in enumerate(ids) if token in ends), None)
+
+
+def _with_calls(tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]) -> str | None:
+    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that follow it."""
+    for form in CALL_FORMS:
+        if text := _in_form(form, tokenizer, names, following, variables):
+            return text
+    return None
+
+
+def call_form(tokenizer: Tokenizer, variables: dict[str, Any]) -> CallForm | None:
+    """Return the first form in which the template writes a call and its answer, or None if it writes no calls."""
+    variables, answer = variables | {"tools": [PROBE_SCHEMA]}, {"role": "tool", "content": ""}
+    return next((form for form in CALL_FORMS if _in_form(form, tokenizer, [PROBE.name], [answer], variables)), None)
+
+
+def _in_form(
+    form: CallForm, tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]
+) -> str | None:
+    arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
+    calls = [form.call(number, *call) for number, call in enumerate(zip(names, arguments, strict=True))]
+    answers = [
+        message | {"name": name, "tool_call_id": call["id"]}
+        for message, name, call in zip(following, names, calls, strict=False)
+    ]
+    reply = {"role": "assistant", "content": form.no_content, "tool_calls": calls}
+    messages: list[Any] = [{"role": "user", "content": QUESTION}, reply, *answers, *following[len(answers) :]]
+    with suppress(Exception):  # A template is a program, and may raise anything.
+        if MARK in (text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)):
+            return text
+    return None

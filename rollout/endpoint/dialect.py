@@ -1,0 +1,159 @@
+"""What each API that the endpoint speaks must provide, and the rules that they have in common.
+
+Clients add fields with every release. So what is unknown is left out and noted, and only what
+would make the model train on another task than the agent meant is refused.
+"""
+
+import json
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from rollout.chat.interface import LimitReachedError, RefusedError, Reply
+from rollout.chat.request import Chat
+from rollout.chat.streaming import Delta
+from rollout.endpoint.stored_items import StoredItems
+
+Json = dict[str, Any]
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+# These concern billing, caching and storage at a provider, so they cannot change a reply.
+WITHOUT_EFFECT = (
+    *("model", "user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
+)
+MEDIA = ("input_audio", "audio_url", "video_url", "input_video", "file", "input_file", "document")
+ANY_OBJECT = {"type": "object"}
+
+
+class Dialect(ABC):
+    """One request in one API. The methods for a stream yield server-sent events."""
+
+    def __init__(self, body: Json, stored: StoredItems) -> None:
+        self.body, self.stored, self.id = body, stored, uuid.uuid4().hex
+        self.model = body.get("model") or ""
+        self.ignored: dict[str, None] = {}
+        """What the request has that the model does not get, in its order."""
+
+    @abstractmethod
+    def read(self) -> Chat: ...
+
+    @abstractmethod
+    def write(self, replies: list[Reply]) -> Json:
+        """Return the body of a response that is not streamed."""
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int) -> Iterator[str]: ...
+
+    @abstractmethod
+    def change(self, choice: int, delta: Delta) -> Iterator[str]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Iterator[str]:
+        """Yield an event that changes nothing. A client's timer does not count comments or pings."""
+
+    @abstractmethod
+    def end(self, replies: list[Reply]) -> Iterator[str]: ...
+
+    @abstractmethod
+    def fail(self, refusal: RefusedError) -> Iterator[str]:
+        """End a stream that has begun."""
+
+    @staticmethod
+    def error(refusal: RefusedError) -> Json:
+        """Return an error in the words and with the codes by which OpenAI's clients recognise it."""
+        codes = {401: "invalid_api_key", 404: "unknown_url", 413: "request_too_large", 429: "rate_limit_exceeded"}
+        message, code = str(refusal), codes.get(refusal.status)
+        if isinstance(refusal, LimitReachedError):  # LiteLLM looks for the first words, LangChain for the next.
+            message = (
+                f"This model's maximum context length is {refusal.limit} tokens. Input tokens exceed "
+                f"the configured limit: the request exceeds the context window. {refusal}"
+            )
+            code = "context_length_exceeded"
+        kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    def token_count(self, count: int) -> Json:
+        return {"input_tokens": count}
+
+    def ignore(self, kind: str, name: Any) -> None:
+        self.ignored[f"{kind} {name!r:.60}"] = None
+
+    def ignore_others(self, fields: Json, known: Collection[str], prefix: str = "") -> None:
+        for name, value in fields.items():
+            if value and name not in known:
+                self.ignore("the field", prefix + name)
+
+    def check_fields(self, read: Collection[str], refused: dict[str, str]) -> None:
+        """Note the body's unknown fields. `refused` has the cure for each that cannot be ignored."""
+        for name, cure in refused.items():
+            if self.body.get(name):
+                raise RefusedError(f"The request sets {name}, which this endpoint cannot honour. {cure}")
+        self.ignore_others(self.body, (*read, "stream", "stream_options", *SAMPLING, *WITHOUT_EFFECT))
+
+    def chat(self, **fields: Any) -> Chat:
+        sampling = {name: self.body[name] for name in SAMPLING if self.body.get(name) not in (None, {})}
+        return Chat.of(sampling=sampling, is_streamable=True, **fields)
+
+    def tool_options(self, mode: Any, names: list[str] | None, tools: list[Json], is_parallel: bool) -> Json:
+        """Return a `Chat`'s tools, for a mode of OpenAI's and the tools that the choice names."""
+        options: Json = {"tools": tools, "max_calls": 0 if mode == "none" else None if is_parallel else 1}
+        if mode == "required":
+            options["forced_tools"] = [tool["function"]["name"] for tool in tools] if names is None else names
+        elif names is not None or mode not in (None, "auto", "none"):
+            self.ignore("a tool_choice of the type", "allowed_tools" if names is not None else mode)
+        return options
+
+    def schema_of(self, form: Json | None) -> Json | None:
+        """Return the JSON schema that a response format stands for, in any of the APIs."""
+        match form or {"type": "text"}:
+            case {"type": "json_schema", "json_schema": dict(holder)} | ({"type": "json_schema"} as holder):
+                return holder.get("schema") or ANY_OBJECT
+            case {"type": "json_object"}:
+                return ANY_OBJECT
+            case {"type": "text"}:
+                return None
+            case other:
+                self.ignore("a response format of the type", other["type"])
+                return None
+
+    def content(self, content: Any, role: str) -> Any:
+        """Return a message's content with only text and images, in the form of Chat Completions."""
+        if not isinstance(content, list):
+            return content
+        return [own for part in content if (own := self.part(part, role))]
+
+    def part(self, part: Json, role: str) -> Json | None:
+        match part:
+            case {"type": "image_url" | "input_image"}:
+                return {"type": "image_url", "image_url": part.get("image_url")}
+            case {"text": str(text)} | {"refusal": str(text)}:
+                return {"type": "text", "text": text}
+            case {"type": kind} if kind in MEDIA and role == "user":
+                # The model would be scored on a question that it has not seen.
+                raise RefusedError(f"The model takes text and images, and no part of the type {kind!r}.")
+        self.ignore("a block of the type", part["type"])
+        return None
+
+
+def function_tool(fields: Json) -> Json:
+    """Return a tool in the form that chat templates take."""
+    known = ("name", "description", "parameters", "strict")
+    function = {name: value for name, value in fields.items() if name in known and value is not None}
+    return {"type": "function", "function": function}
+
+
+def effort_variables(effort: str | None) -> Json:
+    """Return the chat template's variables for a level of reasoning effort."""
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
+
+
+def event(data: Json, is_named: bool = True) -> str:
+    return (f"event: {data['type']}\n" if is_named else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def arguments_text(call: Json) -> str:
+    return json.dumps(call["function"]["arguments"], ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""What runs an episode of several turns: agents, tools and adapters for other libraries."""

@@ -1,0 +1,185 @@
+"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to the service."""
+
+import asyncio
+import base64
+import inspect
+import itertools
+import json
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import asdict
+from queue import SimpleQueue
+from typing import Any
+
+from config.failures import stated_kind
+from rollout.chat.interface import LimitReachedError, RefusedError, Reply, ToolOutput, with_images
+from rollout.chat.tool_calls import ToolCall
+from rollout.chat.tool_values import text_and_images
+from tandem_internal.json_values import to_json_value
+
+Agent = Callable[[dict[str, Any], "RemoteConversation"], Any]
+
+
+class _Channel:
+    """The connection to the service, in lines of JSON. Any thread may call."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.episodes: SimpleQueue[tuple[str, str]] = SimpleQueue()
+        self._connection, self._lock = connection, threading.Lock()
+        self._calls: dict[int, Future[Any]] = {}
+        self._call_ids = itertools.count()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, *message: Any) -> None:
+        line = json.dumps(message, default=_plain).encode() + b"\n"
+        with self._lock:
+            self._connection.sendall(line)
+
+    def call(self, method: str, **arguments: Any) -> Future[Any]:
+        call_id = next(self._call_ids)
+        self._calls[call_id] = result = Future[Any]()
+        result.add_done_callback(lambda _: self.send("cancel", call_id) if result.cancelled() else None)
+        self.send("call", call_id, method, arguments)
+        return result
+
+    def _listen(self) -> None:
+        for line in self._connection.makefile("rb"):
+            with suppress(InvalidStateError):  # The caller has cancelled.
+                match json.loads(line):
+                    case ["episode", key, row]:
+                        self.episodes.put((key, row))
+                    case ["result", call_id, value]:
+                        self._calls.pop(call_id).set_result(value)
+                    case ["refused", call_id, message, is_limit]:
+                        self._calls.pop(call_id).set_exception(
+                            (LimitReachedError if is_limit else RefusedError)(message)
+                        )
+
+
+def _plain(value: Any) -> Any:
+    """Convert what JSON lacks, such as a message object of OpenAI's client."""
+    return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else to_json_value(value)
+
+
+class RemoteConversation:
+    """One episode, as docs/api.md describes it. `generate` and `call_tool` block, or are awaited in async code."""
+
+    def __init__(self, channel: _Channel, base_url: str, api_key: str) -> None:
+        self.base_url, self.api_key = base_url, api_key
+        self._channel: _Channel | None = channel
+
+    @property
+    def has_turns_left(self) -> bool:
+        return self._call("has_turns_left").result()
+
+    def add(self, role: str, content: Any) -> None:
+        parts = (content, content.images) if isinstance(content, ToolOutput) else text_and_images(content, str)
+        self._call("add", role=role, content=with_images(*parts)).result()
+
+    def restart(self, messages: list[dict[str, Any]]) -> None:
+        self._call("restart", messages=list(map(dict, messages))).result()
+
+    def add_reward(self, reward: float) -> None:
+        self._call("add_reward", reward=reward).result()
+
+    def generate(
+        self,
+        messages: Any = None,
+        *,
+        tools: Any = None,
+        stop: str | list[str] | None = None,
+        max_tokens: int | None = None,
+    ) -> Any:
+        def read(fields: dict[str, Any]) -> Reply:
+            return Reply(tool_calls=[ToolCall(**call) for call in fields.pop("tool_calls")], **fields)
+
+        return self._slow_call(read, "generate", messages=messages, tools=tools, stop=stop, max_tokens=max_tokens)
+
+    def call_tool(self, call: ToolCall) -> Any:
+        return self._slow_call(lambda parts: ToolOutput(*parts), "call_tool", **asdict(call))
+
+    def count_call(self, fault: str | None) -> None:
+        """Count a tool call that was run in this process. This is internal."""
+        self._call("count_call", fault=fault).result()
+
+    def expect_rewards(self) -> None:
+        """Say that turns get rewards, so that an episode without any has not failed. This is internal."""
+        self._call("expect_rewards").result()
+
+    def keep_environment(self, attributes: dict[str, Any]) -> None:
+        """Store an environment's public attributes for the reward functions. This is internal."""
+        self._call("keep_environment", attributes=attributes).result()
+
+    def wait_in_line(self, note: str) -> None:
+        """Say that the episode queues for a server, which does not count towards its timeout. This is internal."""
+        self._call("wait_in_line", note=note).result()
+
+    def leave_unfinished(self) -> None:
+        """Say that the episode ends before its environment is done. This is internal."""
+        self._call("leave_unfinished").result()
+
+    def close(self) -> None:
+        """Keep a thread that outlives its episode from reaching the next one. This is internal."""
+        self._channel = None
+
+    def _call(self, method: str, **arguments: Any) -> Future[Any]:
+        if not self._channel:
+            raise RefusedError("This conversation's episode has ended.")
+        return self._channel.call(method, **arguments)
+
+    def _slow_call(self, read: Callable[[Any], Any], method: str, **arguments: Any) -> Any:
+        async def awaited() -> Any:
+            return read(await asyncio.wrap_future(self._call(method, **arguments)))
+
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            return awaited()
+        return read(self._call(method, **arguments).result())
+
+
+def serve_episodes(agent: Agent, base_url: str) -> None:
+    """Run the episodes that arrive on standard input, one at a time, and report how each has ended."""
+    channel = _Channel(socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _reseed(getattr(agent, "__globals__", {}))
+    with asyncio.Runner() as runner:  # One event loop serves all episodes, since a client may be bound to it.
+        while True:
+            key, row = channel.episodes.get()
+            conversation = RemoteConversation(channel, base_url, key)
+            failure = kind = None
+            try:
+                reward = agent(pickle.loads(base64.b64decode(row)), conversation)
+                reward = to_json_value(runner.run(reward) if inspect.iscoroutine(reward) else reward)
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                # Only a stated kind counts. The model could cause any other error, such as by naming a dead host.
+                reward, failure, kind = None, traceback.format_exc().rstrip(), stated_kind(error)
+            conversation.close()
+            channel.send("ended", reward, failure, kind, _has_children())
+
+
+def _reseed(variables: dict[str, Any]) -> None:
+    """Reseed the libraries' random generators and those among these variables, or every fork would draw the same."""
+    numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    for value in [numpy_random, getattr(torch, "default_generator", None), *variables.values()]:
+        if numpy_random and isinstance(value, numpy_random.Generator):
+            value.bit_generator.state = type(value.bit_generator)().state
+        elif value is not None and (
+            value is numpy_random or type(value).__name__ in ("Random", "RandomState", "Generator")
+        ):
+            getattr(value, "seed", bool)()
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""Path conventions and file system checks that the driver and the workers share."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+TANDEM_ROOT = Path(__file__).resolve().parents[1]
+"""The folder that holds Tandem's packages."""
+MODEL_FOLDER = Path("actor", "huggingface")
+"""The folder of the Hugging Face model, relative to a checkpoint."""
+# A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
+LONGEST_TEMP_FOLDER = 20
+
+
+def is_writable(folder: Path) -> bool:
+    """Return whether a file can be created in `folder` or its nearest existing parent. Permission bits can mislead."""
+    try:
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    except OSError:
+        return False
+    return True
+
+
+def nearest_existing(folder: Path) -> Path:
+    """Return `folder` if it exists, or else its nearest parent that does."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def short_temp_folder() -> str:
+    """Create a temporary folder whose path is short enough for Ray's sockets."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
+
+
+def temporary_path(target: Path) -> Path:
+    """Return the path at which a file or folder is written until it is complete."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def by_step(folder: Path, prefix: str = "global_step_", suffix: str = "") -> dict[int, Path]:
+    """Return the entries of `folder` that are named after a step, by step number and newest first."""
+    matches = ((re.fullmatch(rf"{prefix}(\d+){suffix}", path.name), path) for path in folder.glob(f"{prefix}*"))
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
