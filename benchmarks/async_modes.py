@@ -1,4 +1,5 @@
-"""The three modes in turn, as real commands on the same cores: their speed on an agent, or what the demo learns."""
+"""The three modes in turn, as real commands on the same cores: their speed on an agent, or what the
+demo learns."""
 
 import argparse
 import json
@@ -39,40 +40,92 @@ def stopping_often(folder: Path) -> Path:
 
 
 def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
-    """Return the trained response tokens an hour over all steps, including those that fill and empty the buffer."""
+    """Return the trained response tokens an hour over all steps, including those that fill and
+    empty the buffer."""
     with tempfile.TemporaryDirectory() as name:
         folder, count = Path(name), steps * workloads.PROMPTS_PER_STEP
-        rows = [verl_row("hash", f"Tell me about the number {n}.", "0", index=n) for n in range(count)]
-        line = [*tandem_overrides("dense", folder), f"{MODEL}.path={stopping_often(folder)}", f"{MODE}={mode}"]
-        line += [f"{ROLLOUT}={{n:{SAMPLES},agent:{{path:'{AGENT}'}}}}", "data.max_response_length=1024"]
-        line += [f"{ROLLOUT}.multi_turn={{function_tool_path:'{AGENT}',format:hermes,tool_timeout_s:600}}"]
-        line += ["data.max_prompt_length=64", f"trainer={{seed:{seed},total_training_steps:{steps}}}"]
+        rows = [
+            verl_row("hash", f"Tell me about the number {n}.", "0", index=n) for n in range(count)
+        ]
+        line = [
+            *tandem_overrides("dense", folder),
+            f"{MODEL}.path={stopping_often(folder)}",
+            f"{MODE}={mode}",
+        ]
+        line += [
+            f"{ROLLOUT}={{n:{SAMPLES},agent:{{path:'{AGENT}'}}}}",
+            "data.max_response_length=1024",
+        ]
+        line += [
+            f"{ROLLOUT}.multi_turn={{function_tool_path:'{AGENT}',format:hermes,tool_timeout_s:600}}"
+        ]
+        line += [
+            "data.max_prompt_length=64",
+            f"trainer={{seed:{seed},total_training_steps:{steps}}}",
+        ]
         run = run_command(["trainer.main_ppo", *line], folder, {"train": rows}, {})
         history = History.of(folder)
-    tokens = sum(step["response_length/mean"] for step in run.steps) * workloads.PROMPTS_PER_STEP * SAMPLES
+    tokens = (
+        sum(step["response_length/mean"] for step in run.steps)
+        * workloads.PROMPTS_PER_STEP
+        * SAMPLES
+    )
     seconds = history.total("timing_s/step")
-    idle = [statistics.fmean(history.metrics[f"perf/idle_share/{side}"].values()) for side in ("trainer", "generation")]
-    print(f"{mode}, seed {seed}: {tokens:,.0f} tokens in {seconds:.0f} s. Idle: {idle[0]:.0%} and {idle[1]:.0%}.")
+    idle = [
+        statistics.fmean(history.metrics[f"perf/idle_share/{side}"].values())
+        for side in ("trainer", "generation")
+    ]
+    print(
+        f"{mode}, seed {seed}: {tokens:,.0f} tokens in {seconds:.0f} s. Idle: {idle[0]:.0%} and "
+        f"{idle[1]:.0%}."
+    )
     if found := step_model(history.settings, history.metrics):
         model, own = found
         layouts = [layout for layout in LAYOUTS.values() if layout in model.layouts()]
-        gains = (f"{layout.mode} {model.step_seconds(own) / model.step_seconds(layout):.2f}" for layout in layouts)
-        print(f"  From this run, the summary's advice estimates these gains: {', '.join(gains)}.", flush=True)
+        gains = (
+            f"{layout.mode} {model.step_seconds(own) / model.step_seconds(layout):.2f}"
+            for layout in layouts
+        )
+        print(
+            f"  From this run, the summary's advice estimates these gains: {', '.join(gains)}.",
+            flush=True,
+        )
     return 3600 * tokens / seconds
 
 
 def demo_accuracy(mode: str, seed: int, steps: int) -> float:
-    """Return the held-out accuracy at the end. Four batches are kept in flight, so most are four steps old."""
+    """Return the held-out accuracy at the end.
+
+    Four batches are kept in flight, so most are four steps old.
+    """
     with tempfile.TemporaryDirectory() as name:
-        line = ["--config-name=demo", f"data={{train_files:'{name}/train.parquet',val_files:'{name}/test.parquet'}}"]
-        line += [f"trainer={{device:{DEVICE},seed:{seed},total_training_steps:{steps},default_local_dir:'{name}'}}"]
-        line += [f"data.seed={seed}", "trainer={val_before_train:false,test_freq:999,save_freq:0}", f"{MODE}={mode}"]
+        line = [
+            "--config-name=demo",
+            f"data={{train_files:'{name}/train.parquet',val_files:'{name}/test.parquet'}}",
+        ]
+        line += [
+            f"trainer={{device:{DEVICE},seed:{seed},total_training_steps:{steps},default_local_dir:'{name}'}}"
+        ]
+        line += [
+            f"data.seed={seed}",
+            "trainer={val_before_train:false,test_freq:999,save_freq:0}",
+            f"{MODE}={mode}",
+        ]
         if mode != "sync":
-            line += [f"trainer.v1.{mode}.num_warmup_batches=4", "trainer.v1.sampler.max_off_policy_threshold=5"]
+            line += [
+                f"trainer.v1.{mode}.num_warmup_batches=4",
+                "trainer.v1.sampler.max_off_policy_threshold=5",
+            ]
         run = run_command(["trainer.main_ppo", *line], Path(name), arithmetic(), {})
-    staleness = [step.get("training/off_policy/trajectory_staleness_worst/mean", 0) for step in run.steps]
+    staleness = [
+        step.get("training/off_policy/trajectory_staleness_worst/mean", 0) for step in run.steps
+    ]
     accuracy = run.steps[-1][workloads.ACCURACY]
-    print(f"{mode}, seed {seed}: {accuracy:.1%}, at a mean staleness of {statistics.fmean(staleness):.1f}.", flush=True)
+    print(
+        f"{mode}, seed {seed}: {accuracy:.1%}, at a mean staleness of "
+        f"{statistics.fmean(staleness):.1f}.",
+        flush=True,
+    )
     return accuracy
 
 
@@ -80,7 +133,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["agent", "demo"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, help="by default 8 for the agent, and the demo's own 30")
+    parser.add_argument(
+        "--steps", type=int, help="by default 8 for the agent, and the demo's own 30"
+    )
     parser.add_argument("--modes", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
     measure, steps = (agent_tokens_per_hour, 8) if options.what == "agent" else (demo_accuracy, 30)
@@ -90,7 +145,10 @@ def main() -> None:
             results[mode].append(measure(mode, seed, options.steps or steps))
     for mode, values in results.items():
         median, first = statistics.median(values), statistics.median(results[options.modes[0]])
-        print(f"{mode}: a median of {median:.4g}, which is {median / first:.2f} times that of {options.modes[0]}.")
+        print(
+            f"{mode}: a median of {median:.4g}, which is {median / first:.2f} times that of "
+            f"{options.modes[0]}."
+        )
 
 
 if __name__ == "__main__":

@@ -10,13 +10,17 @@ ATTENTION_SPAN = 32500  # That of a 7B model.
 
 
 def long_tailed_batch(seed: int) -> Batch:
-    """Log-normal lengths with a median of 1,000 tokens. A prompt's responses are alike, as in real runs."""
+    """Log-normal lengths with a median of 1,000 tokens.
+
+    A prompt's responses are alike, as in real runs.
+    """
     random, groups = np.random.default_rng(seed), ROWS // SAMPLES
     spread = np.repeat(random.normal(0, 0.9, groups), SAMPLES) + random.normal(0, 0.6, ROWS)
     lengths = np.clip(1000 * np.exp(spread), 1, LONGEST).astype(np.int64)
     return Batch(
         prompts={
-            group_id: Prompt(group_id, np.zeros(random.integers(50, 1000), np.int32)) for group_id in range(groups)
+            group_id: Prompt(group_id, np.zeros(random.integers(50, 1000), np.int32))
+            for group_id in range(groups)
         },
         ids=np.array([row_id(*divmod(row, SAMPLES)) for row in range(ROWS)]),
         lengths=lengths,
@@ -29,7 +33,9 @@ def long_tailed_batch(seed: int) -> Batch:
 def imbalance(batch: Batch, ranks: int, budget: int) -> float:
     """The sum over micro-steps of the slowest rank's cost, over the mean rank's."""
     prompts, responses, groups = batch.prompt_lengths, batch.lengths, batch.groups
-    of_row = responses + GATHERED_KEY * prompts + responses * (prompts + responses / 2) / ATTENTION_SPAN
+    of_row = (
+        responses + GATHERED_KEY * prompts + responses * (prompts + responses / 2) / ATTENTION_SPAN
+    )
     of_prompt = prompts + prompts**2 / 2 / ATTENTION_SPAN
 
     def cost(rows: list[int]) -> float:
@@ -43,8 +49,14 @@ def imbalance(batch: Batch, ranks: int, budget: int) -> float:
 def main() -> None:
     batches = [long_tailed_batch(seed) for seed in range(3)]
     for budget in (16384, 32768):
-        worst = {ranks: max(imbalance(batch, ranks, budget) for batch in batches) for ranks in (8, 16, 32, 64)}
-        print(f"{budget} tokens a pass:", ", ".join(f"{ratio:.3f} on {ranks} ranks" for ranks, ratio in worst.items()))
+        worst = {
+            ranks: max(imbalance(batch, ranks, budget) for batch in batches)
+            for ranks in (8, 16, 32, 64)
+        }
+        print(
+            f"{budget} tokens a pass:",
+            ", ".join(f"{ratio:.3f} on {ranks} ranks" for ranks, ratio in worst.items()),
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ BATCH_ROWS, HELD_OUT_ROWS = 4, 32
 def sums(tokenizer: Any, numbers: random.Random, count: int) -> Tensor:
     """Return rows such as 12+34=46, which have equal lengths and end in two tokens of answer."""
     pairs = [(numbers.randrange(10, 50), numbers.randrange(10, 50)) for _ in range(count)]
-    return torch.tensor([tokenizer.encode(f"{left}+{right}={left + right}") for left, right in pairs])
+    return torch.tensor(
+        [tokenizer.encode(f"{left}+{right}={left + right}") for left, right in pairs]
+    )
 
 
 def loss(model: Any, rows: Tensor) -> Tensor:
@@ -33,7 +35,8 @@ def loss(model: Any, rows: Tensor) -> Tensor:
 def gain(side: str, seed: int, rate: float, steps: int) -> float:
     """Return how far the held-out loss falls."""
     folder, numbers = model_folder(MODEL, "The model"), random.Random(seed)
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder).float()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder).float()
     masters = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     for name, master in masters.items() if side == SIDES[2] else ():
         dither(master, f"{seed}/{name}")
@@ -62,7 +65,10 @@ def main() -> None:
     for rate in options.rates:
         for side in SIDES:
             gains = [f"{gain(side, seed, rate, options.steps):.4f}" for seed in options.seeds]
-            print(f"At {rate:g}, in {side}, the held-out loss falls by {', '.join(gains)}.", flush=True)
+            print(
+                f"At {rate:g}, in {side}, the held-out loss falls by {', '.join(gains)}.",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

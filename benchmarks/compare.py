@@ -20,7 +20,9 @@ TRL_MICRO_BATCHES_ON_LONG_PROMPTS = {"cpu": [1], "cuda": [8, 16]}
 
 
 def in_turns(sides: dict[str, Callable[[int], Run]], rounds: int) -> dict[str, Run]:
-    """Of each side, the run with the median step. They take turns, since a shared machine's speed drifts.
+    """Of each side, the run with the median step.
+
+    They take turns, since a shared machine's speed drifts.
 
     Each round has its own seed, because the samples decide how many groups have signal.
     """
@@ -29,24 +31,31 @@ def in_turns(sides: dict[str, Callable[[int], Run]], rounds: int) -> dict[str, R
         for name, side in sides.items():
             runs[name].append(found := side(seed))
             each = ", ".join(f"{step['timing_s/step']:.1f}" for step in found.steady_steps)
-            print(f"{name}: {found.step_seconds:.1f} s a step ({each}), and {found.peak_gib:.1f} GiB", flush=True)
-    return {name: sorted(own, key=lambda one: one.step_seconds)[len(own) // 2] for name, own in runs.items()}
+            print(
+                f"{name}: {found.step_seconds:.1f} s a step ({each}), and {found.peak_gib:.1f} GiB",
+                flush=True,
+            )
+    return {
+        name: sorted(own, key=lambda one: one.step_seconds)[len(own) // 2]
+        for name, own in runs.items()
+    }
 
 
 def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
     for side, found in (("Tandem", tandem), ("TRL", trl)):
-        step, generation, sync = (found.typical(f"timing_s/{phase}") for phase in ("step", "gen", "update_weights"))
+        step, generation, sync = (
+            found.typical(f"timing_s/{phase}") for phase in ("step", "gen", "update_weights")
+        )
         print(
-            f"{name}: {side} takes {step:.1f} s a step (generation {generation:.1f}, weight sync {sync:.1f}, "
-            f"passes and the rest {step - generation - sync:.1f}) for {found.typical('response_length/mean'):.0f} "
-            f"tokens a response, and peaks at {found.peak_gib:.1f} GiB of host memory"
+            f"{name}: {side} takes {step:.1f} s a step (generation {generation:.1f}, weight sync "
+            f"{sync:.1f}, passes and the rest {step - generation - sync:.1f}) for "
+            f"{found.typical('response_length/mean'):.0f} tokens a response, and peaks at "
+            f"{found.peak_gib:.1f} GiB of host memory"
             + f" and {found.typical('perf/max_memory_reserved_gb'):.1f} GiB on the GPU"
             * (DEVICE == "cuda")
         )
-    step, phases = (
-        tandem.typical("timing_s/step"),
-        {phase: tandem.typical(f"timing_s/{phase}") for phase in MODEL_PASSES},
-    )
+    step = tandem.typical("timing_s/step")
+    phases = {phase: tandem.typical(f"timing_s/{phase}") for phase in MODEL_PASSES}
     inside = tandem.typical("timing_s/engine_and_models") - tandem.typical("timing_s/packing")
     useful = 1e12 * tandem.typical("perf/tflop/actor") / phases["update_actor"]
     print(
@@ -61,14 +70,26 @@ def report(name: str, tandem: Run, trl: Run, machine_flops: float) -> None:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="*", choices=[*WORKLOADS, "sft"], default=[*WORKLOADS, "sft"])
-    parser.add_argument("--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub")
-    parser.add_argument("--steps", type=int, default=2, help="of a run; the first counts only if it is alone")
+    parser.add_argument(
+        "--workloads", nargs="*", choices=[*WORKLOADS, "sft"], default=[*WORKLOADS, "sft"]
+    )
+    parser.add_argument(
+        "--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub"
+    )
+    parser.add_argument(
+        "--steps", type=int, default=2, help="of a run; the first counts only if it is alone"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     parser.add_argument(
-        "--token-budgets", type=int, nargs="+", default=[None], help="to try instead of Tandem's default"
+        "--token-budgets",
+        type=int,
+        nargs="+",
+        default=[None],
+        help="to try instead of Tandem's default",
     )
-    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="TRL's micro-batch sizes to try")
+    parser.add_argument(
+        "--trl-micro-batches", type=int, nargs="+", help="TRL's micro-batch sizes to try"
+    )
     options = parser.parse_args(arguments)
     model_folder(MODEL, "The model")
     machine_flops = matmul_flops()
@@ -84,7 +105,8 @@ def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: f
         splits = {"train": gsm8k_rows(WORKLOADS[name], options.steps, options.gsm8k)}
         is_long = WORKLOADS[name].worked_examples > 0
         sizes = (
-            options.trl_micro_batches or (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
+            options.trl_micro_batches
+            or (TRL_MICRO_BATCHES_ON_LONG_PROMPTS if is_long else TRL_MICRO_BATCHES)[DEVICE]
         )
         ours: dict[str, Callable[[int], Run]] = {
             f"{name}: Tandem, token budget {budget or 'by default'}": partial(
@@ -93,11 +115,16 @@ def compare_grpo(names: list[str], options: argparse.Namespace, machine_flops: f
             for budget in options.token_budgets
         }
         theirs = {
-            f"{name}: TRL, micro-batches of {size}": partial(run_trl, name, splits, size, options.steps)
+            f"{name}: TRL, micro-batches of {size}": partial(
+                run_trl, name, splits, size, options.steps
+            )
             for size in sizes
         }
         medians = in_turns(ours | theirs, options.rounds)
-        tandem, trl = (min((medians[key] for key in side), key=lambda one: one.step_seconds) for side in (ours, theirs))
+        tandem, trl = (
+            min((medians[key] for key in side), key=lambda one: one.step_seconds)
+            for side in (ours, theirs)
+        )
         machine_flops = max(machine_flops, matmul_flops())
         report(name, tandem, trl, machine_flops)
 

@@ -19,15 +19,25 @@ VOCABULARY = 49152
 
 
 def random_batch(workload: str, prompts: int, vocabulary: int = VOCABULARY) -> Batch:
-    """Return random tokens in a workload's lengths. An update's time does not depend on what they say."""
+    """Return random tokens in a workload's lengths.
+
+    An update's time does not depend on what they say.
+    """
     random, longest = np.random.default_rng(0), WORKLOADS[workload].new_tokens
     rows = [
-        (prompt, random.integers(vocabulary, size=random.integers(3 * longest // 4, longest + 1)).tolist())
+        (
+            prompt,
+            random.integers(
+                vocabulary, size=random.integers(3 * longest // 4, longest + 1)
+            ).tolist(),
+        )
         for prompt in random.integers(vocabulary, size=(prompts, PROMPT_TOKENS[workload])).tolist()
         for _ in range(SAMPLES_PER_PROMPT)
     ]
     batch = Batch.of_rows(rows)
-    return batch.with_columns(advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32))
+    return batch.with_columns(
+        advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32)
+    )
 
 
 def main() -> None:
@@ -43,12 +53,18 @@ def main() -> None:
             workers_with([BUILTIN, f"{ACTOR}.use_torch_compile=false"], {}) as eager,
             workers_with([BUILTIN, f"{ACTOR}.use_torch_compile=true"], {}) as compiled,
         ):
-            updates = [functools.partial(workers.update_actor, batch, lr=0) for workers in (eager, compiled)]
+            updates = [
+                functools.partial(workers.update_actor, batch, lr=0)
+                for workers in (eager, compiled)
+            ]
             # The first round compiles, and in the second the heaps still grow.
             first, _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 2)]
             compiled.training.status()
     before, after = map(statistics.median, zip(*rounds, strict=True))
-    print("Eager and compiled, by round:", ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds))
+    print(
+        "Eager and compiled, by round:",
+        ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds),
+    )
     print(f"The medians are {before:.1f} and {after:.1f} s: {before / after:.2f} times as fast.")
     print(f"Compiling took {first[1] - first[0]:.0f} s with an empty cache.")
 

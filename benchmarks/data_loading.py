@@ -1,4 +1,5 @@
-"""Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading [KEY=VALUE ...]`.
+"""Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading [KEY=VALUE
+...]`.
 
 It times all that a launch does with its data before the workers start, as the median of three runs.
 """
@@ -32,7 +33,13 @@ BLOCK = 50_000
 def write(file: Path, count: int) -> None:
     blocks = (
         [
-            verl_row("openai/gsm8k", f"A shop sells {n} apples a day. " * 9, str(n), index=n, answer=f"So {n}. " * 25)
+            verl_row(
+                "openai/gsm8k",
+                f"A shop sells {n} apples a day. " * 9,
+                str(n),
+                index=n,
+                answer=f"So {n}. " * 25,
+            )
             for n in range(start, min(start + BLOCK, count))
         ]
         for start in range(0, count, BLOCK)
@@ -44,7 +51,11 @@ def write(file: Path, count: int) -> None:
             writer = csv.writer(table)
             writer.writerow(["data_source", "prompt", "truth", "index", "answer"])
             for row in (row for rows in blocks for row in rows):
-                cells = row["prompt"][0]["content"], row["reward_model"]["ground_truth"], *row["extra_info"].values()
+                cells = (
+                    row["prompt"][0]["content"],
+                    row["reward_model"]["ground_truth"],
+                    *row["extra_info"].values(),
+                )
                 writer.writerow([row["data_source"], *cells])
     else:
         with file.open("w") as lines:
@@ -52,10 +63,18 @@ def write(file: Path, count: int) -> None:
 
 
 def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
-    """Return the seconds, the CPU seconds and the process's peak GiB, from the settings to the first batch."""
+    """Return the seconds, the CPU seconds and the process's peak GiB, from the settings to the
+    first batch."""
     start, cpu_start = time.perf_counter(), time.process_time()
     answer_key = ["data.answer_key=truth"] if file.suffix == ".csv" else []
-    config = load_config([f"data.train_files={file}", *answer_key, f"actor_rollout_ref.model.path={MODEL}", *overrides])
+    config = load_config(
+        [
+            f"data.train_files={file}",
+            *answer_key,
+            f"actor_rollout_ref.model.path={MODEL}",
+            *overrides,
+        ]
+    )
     inputs = load_inputs(config)
     assert inputs.splits, [*inputs.model_failures, *inputs.data_failures]
     training, validation = inputs.splits
@@ -81,7 +100,8 @@ def main() -> None:
                 runs = [processes.apply(measure, (file, options.overrides)) for _ in range(RUNS)]
             seconds, cpu_seconds, peak = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"{suffix}, {options.rows:,} rows: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, {peak:.2f} GiB",
+                f"{suffix}, {options.rows:,} rows: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, "
+                f"{peak:.2f} GiB",
                 flush=True,
             )
 

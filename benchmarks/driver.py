@@ -33,7 +33,9 @@ class Driver:
 
 
 @contextmanager
-def started(config: Config, log_dir: Path, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[Driver]:
+def started(
+    config: Config, log_dir: Path, worker_class: type[ColocatedWorker] = ColocatedWorker
+) -> Iterator[Driver]:
     """Start workers as a launch would."""
     with start_workers(config, roles_of, log_dir, worker_class=worker_class) as workers:
         yield Driver(workers)

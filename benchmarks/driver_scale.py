@@ -1,4 +1,5 @@
-"""The driver's seconds and memory for a large second step, with stand-ins for workers that take no time."""
+"""The driver's seconds and memory for a large second step, with stand-ins for workers that take no
+time."""
 
 import argparse
 import resource
@@ -12,7 +13,11 @@ INSTANT = Speeds(1e-9, 0, 0, 0, 0)
 
 def driver_seconds(sequences: int, tokens: int, workers: int, replay: str) -> float:
     line = [f"data.train_batch_size={sequences // SAMPLES}", f"data.max_response_length={tokens}"]
-    line += [f"{ROLLOUT}.n={SAMPLES}", "trainer.total_training_steps=2", f"{ACTOR}.router_replay.mode={replay}"]
+    line += [
+        f"{ROLLOUT}.n={SAMPLES}",
+        "trainer.total_training_steps=2",
+        f"{ACTOR}.router_replay.mode={replay}",
+    ]
     return simulate(line, workers, INSTANT, lambda episode_id: tokens).metrics["timing_s/step"][2]
 
 
@@ -26,7 +31,10 @@ def main() -> None:
     for tokens in options.tokens:
         seconds = driver_seconds(options.sequences, tokens, options.workers, options.replay)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"{options.sequences} x {tokens} tokens: {seconds:.1f} s, and at most {peak:.1f} GiB so far")
+        print(
+            f"{options.sequences} x {tokens} tokens: {seconds:.1f} s, and at most {peak:.1f} GiB "
+            "so far"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""What a turn of an agent costs the engine's process, through OpenAI's client and through `conversation.generate`."""
+"""What a turn of an agent costs the engine's process, through OpenAI's client and through
+`conversation.generate`."""
 
 import argparse
 import statistics
@@ -41,13 +42,24 @@ class TimedWorker(ColocatedWorker):
         assert self.generation
         self._engine_s = {"add": 0.0, "step": 0.0}
         for name in self._engine_s:
-            setattr(self.generation.engine, name, self._timed(name, getattr(self.generation.engine, name)))
+            setattr(
+                self.generation.engine,
+                name,
+                self._timed(name, getattr(self.generation.engine, name)),
+            )
 
     @register(Dispatch.ONE_TO_ALL)
     def cpu_seconds(self) -> dict[str, float]:
         """Return the CPU time so far of the threads that share the GIL, by what they did."""
-        clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate() if thread.ident]
-        return {**self._engine_s, "rest": sum(map(time.clock_gettime, clocks)) - sum(self._engine_s.values())}
+        clocks = [
+            time.pthread_getcpuclockid(thread.ident)
+            for thread in threading.enumerate()
+            if thread.ident
+        ]
+        return {
+            **self._engine_s,
+            "rest": sum(map(time.clock_gettime, clocks)) - sum(self._engine_s.values()),
+        }
 
     def _timed(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
@@ -73,22 +85,39 @@ def config_of(options: argparse.Namespace, model: str) -> Config:
 
 
 def measure(workers: Driver, options: argparse.Namespace, uses_endpoint: bool) -> dict[str, float]:
-    """Run one rollout. Return its seconds, and the CPU milliseconds of the engine's process for each turn."""
+    """Run one rollout.
+
+    Return its seconds, and the CPU milliseconds of the engine's process for each turn.
+    """
     tokenizer, episodes = roles_of(workers.config)["actor"].tokenizer(), []
-    task = {"uses_endpoint": uses_endpoint, "turns": options.turns, "words": options.words, "tokens": REPLY_TOKENS}
+    task = {
+        "uses_endpoint": uses_endpoint,
+        "turns": options.turns,
+        "words": options.words,
+        "tokens": REPLY_TOKENS,
+    }
     for number in range(options.episodes):
         messages = [{"role": "user", "content": f"Tell me about the number {number}."}]
-        prompt = Prompt(number, np.array(tokenizer.encode_rendered([tokenizer.render(messages)])[0]))
+        prompt = Prompt(
+            number, np.array(tokenizer.encode_rendered([tokenizer.render(messages)])[0])
+        )
         episodes.append(Episode(prompt, 0, {"messages": messages, "extra_info": task}))
-    sampling = Sampling(workers.config.data.max_response_length)  # With no stop token, all replies are equally long.
-    workers.training.add_old_log_probs(Batch.of_rows([([1], [1])]))  # The engine sleeps, and forgets its cache.
+    # With no stop token, all replies are equally long.
+    sampling = Sampling(workers.config.data.max_response_length)
+    # The engine sleeps, and forgets its cache.
+    workers.training.add_old_log_probs(Batch.of_rows([([1], [1])]))
     workers.generation.sync_weights()
     [before], start = workers.group.cpu_seconds(), time.perf_counter()
     batch = workers.generation.generate(episodes, sampling, "benchmark")
     seconds, [after] = time.perf_counter() - start, workers.group.cpu_seconds()
-    assert all(trace.replies == options.turns and not (trace.failure or trace.branches) for trace in batch.traces)
+    assert all(
+        trace.replies == options.turns and not (trace.failure or trace.branches)
+        for trace in batch.traces
+    )
     turns = options.episodes * options.turns
-    return {"seconds": seconds} | {name: 1000 * (after[name] - before[name]) / turns for name in after}
+    return {"seconds": seconds} | {
+        name: 1000 * (after[name] - before[name]) / turns for name in after
+    }
 
 
 def described(figures: dict[str, float]) -> str:
@@ -103,8 +132,12 @@ def main() -> None:
     parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
     parser.add_argument("--episodes", type=int, default=256)
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--words", type=int, default=2, help="the length of the agent's answer to each reply")
-    parser.add_argument("--tiny", action="store_true", help="use a tiny random model with the same tokenizer")
+    parser.add_argument(
+        "--words", type=int, default=2, help="the length of the agent's answer to each reply"
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="use a tiny random model with the same tokenizer"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rounds: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
@@ -117,7 +150,10 @@ def main() -> None:
         with started(config, Path(logs), TimedWorker) as workers:
             start_agents(workers.generation, config, None)
             first = measure(workers, options, uses_endpoint=True)
-            print(f"The first rollout, which starts the agents' processes: {described(first)}", flush=True)
+            print(
+                f"The first rollout, which starts the agents' processes: {described(first)}",
+                flush=True,
+            )
             for _ in range(options.rounds):
                 for way, uses_endpoint in WAYS.items():
                     rounds[way].append(measure(workers, options, uses_endpoint))

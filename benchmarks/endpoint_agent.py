@@ -1,4 +1,7 @@
-"""The agent of `benchmarks.endpoint`. Its row says whether it calls `generate`, or the endpoint through `openai`."""
+"""The agent of `benchmarks.endpoint`.
+
+Its row says whether it calls `generate`, or the endpoint through `openai`.
+"""
 
 import itertools
 from typing import Any
@@ -7,7 +10,8 @@ import openai
 
 WORDS = ("go", "on", "and", "say", "more", "about", "it")
 """Each is one token."""
-# Creating a client takes longer than many requests, and most of that goes into loading certificates.
+# Creating a client takes longer than many requests, and most of that goes into loading
+# certificates.
 CLIENT = openai.OpenAI(api_key="none")
 CLIENT.chat.completions  # noqa: B018  (The client imports this at its first use, which would be in every process.)
 
@@ -18,7 +22,9 @@ def run(row: dict[str, Any], conversation: Any) -> None:
     answer = " ".join(itertools.islice(itertools.cycle(WORDS), task["words"]))
     for _ in range(task["turns"]):
         if task["uses_endpoint"]:
-            response = client.chat.completions.create(model="any", messages=messages, max_tokens=task["tokens"])
+            response = client.chat.completions.create(
+                model="any", messages=messages, max_tokens=task["tokens"]
+            )
             text = response.choices[0].message.content
         else:
             text = conversation.generate(messages, max_tokens=task["tokens"]).text

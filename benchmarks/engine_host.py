@@ -1,4 +1,5 @@
-"""The CPU time that vLLM's engine takes outside its model runner, which limits a small model's speed on a GPU."""
+"""The CPU time that vLLM's engine takes outside its model runner, which limits a small model's
+speed on a GPU."""
 
 import argparse
 import statistics
@@ -27,7 +28,9 @@ class RunnerClock:
     def __init__(self, engine: Any) -> None:
         self.seconds = 0.0
         [runner] = engine._engine.collective_rpc(lambda worker: worker.model_runner)
-        runner.execute_model, runner.sample_tokens = map(self._timed, (runner.execute_model, runner.sample_tokens))
+        runner.execute_model, runner.sample_tokens = map(
+            self._timed, (runner.execute_model, runner.sample_tokens)
+        )
 
     def outside(self) -> float:
         """Return this thread's CPU time so far, less the runner's."""
@@ -54,7 +57,8 @@ def add_ms(engine: Any, requests: list[Request]) -> float:
 
 
 def step_ms(running: ResumableRequests, clock: RunnerClock, requests: list[Request]) -> float:
-    """Return the mean milliseconds of a step, from the third to the last, in which the completions are built."""
+    """Return the mean milliseconds of a step, from the third to the last, in which the completions
+    are built."""
     running.apply(RequestChanges([(request, None) for request in requests], []))
     running.step()
     running.step()
@@ -74,7 +78,10 @@ def main() -> None:
 
     def requests(prompt_length: int, stop: tuple[str, ...] = ()) -> list[Request]:
         prompts = rng.integers(256, size=(options.requests, prompt_length)).tolist()
-        return [Request(n, tuple(ids), Sampling(options.tokens), n, stop=stop) for n, ids in enumerate(prompts)]
+        return [
+            Request(n, tuple(ids), Sampling(options.tokens), n, stop=stop)
+            for n, ids in enumerate(prompts)
+        ]
 
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(SHAPES["tiny"], Path(folder, "model"), "cpu")
@@ -96,7 +103,10 @@ def main() -> None:
                 "A step with stop texts": lambda: step_ms(running, clock, requests(16, STOP_TEXTS)),
             }
             for name, measure in measures.items():
-                print(f"{name}: {statistics.median(measure() for _ in range(options.rounds)):.2f} ms", flush=True)
+                print(
+                    f"{name}: {statistics.median(measure() for _ in range(options.rounds)):.2f} ms",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,11 @@ def tandem() -> Iterator[Generate]:
 
             def generate(prompts: Array, tokens: int) -> object:
                 groups = [Prompt(group_id, ids) for group_id, ids in enumerate(prompts)]
-                episodes = [Episode(prompt, sample) for prompt in groups for sample in range(SAMPLES_PER_PROMPT)]
+                episodes = [
+                    Episode(prompt, sample)
+                    for prompt in groups
+                    for sample in range(SAMPLES_PER_PROMPT)
+                ]
                 return workers.generation.generate(episodes, Sampling(tokens), "benchmark")
 
             yield generate
@@ -44,15 +48,26 @@ def tandem() -> Iterator[Generate]:
 
 @contextmanager
 def plain_vllm() -> Iterator[Generate]:
-    """With its own defaults, so compiled. It is given Tandem's precision and block size, and asked for no text."""
+    """With its own defaults, so compiled.
+
+    It is given Tandem's precision and block size, and asked for no text.
+    """
     from vllm import LLM, SamplingParams
 
-    options = {"block_size": CPU_BLOCK_TOKENS} if DEVICE == "cpu" else {"gpu_memory_utilization": 0.3}
-    engine = LLM(MODEL, dtype="bfloat16" if PRECISION == "bf16" else "float32", max_model_len=2048, **options)
+    options = (
+        {"block_size": CPU_BLOCK_TOKENS} if DEVICE == "cpu" else {"gpu_memory_utilization": 0.3}
+    )
+    engine = LLM(
+        MODEL, dtype="bfloat16" if PRECISION == "bf16" else "float32", max_model_len=2048, **options
+    )
 
     def generate(prompts: Array, tokens: int) -> object:
-        sampling = SamplingParams(SAMPLES_PER_PROMPT, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
-        return engine.generate([{"prompt_token_ids": ids} for ids in prompts.tolist()], sampling, use_tqdm=False)
+        sampling = SamplingParams(
+            SAMPLES_PER_PROMPT, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False
+        )
+        return engine.generate(
+            [{"prompt_token_ids": ids} for ids in prompts.tolist()], sampling, use_tqdm=False
+        )
 
     yield generate
 
@@ -71,10 +86,14 @@ def serve(side: str, orders: Connection) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=PROMPT_TOKENS, default=list(PROMPT_TOKENS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=PROMPT_TOKENS, default=list(PROMPT_TOKENS)
+    )
     parser.add_argument("--tokens", type=int, default=128, help="of every response")
     parser.add_argument("--rounds", type=int, default=3)
-    options, context, random = parser.parse_args(), multiprocessing.get_context("spawn"), np.random.default_rng(0)
+    options = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    random = np.random.default_rng(0)
     pipes: dict[str, Connection] = {}
 
     def seconds(side: str, prompts: Array, tokens: int) -> float:
@@ -82,11 +101,15 @@ def main() -> None:
         return pipes[side].recv()
 
     def new_prompts(workload: str) -> Array:
-        return random.integers(VOCABULARY, size=(PROMPTS_PER_STEP, PROMPT_TOKENS[workload]), dtype=np.int32)
+        return random.integers(
+            VOCABULARY, size=(PROMPTS_PER_STEP, PROMPT_TOKENS[workload]), dtype=np.int32
+        )
 
     for side in SIDES:
         start, (pipes[side], theirs) = time.perf_counter(), context.Pipe()
-        with mock.patch.dict(os.environ, ENVIRONMENT | ({} if side == "Tandem" else PEER_ENVIRONMENT)):
+        with mock.patch.dict(
+            os.environ, ENVIRONMENT | ({} if side == "Tandem" else PEER_ENVIRONMENT)
+        ):
             context.Process(target=serve, args=(side, theirs)).start()
         theirs.close()  # Now a side that fails raises here.
         seconds(side, new_prompts("dense"), 4)
@@ -95,7 +118,10 @@ def main() -> None:
         batches = [new_prompts(workload) for _ in range(options.rounds)]
         rounds = [[seconds(side, prompts, options.tokens) for side in SIDES] for prompts in batches]
         ours, plain = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{workload}: Tandem takes {ours:.1f} s and plain vLLM {plain:.1f} s, {plain / ours:.2f} times as long.")
+        print(
+            f"{workload}: Tandem takes {ours:.1f} s and plain vLLM {plain:.1f} s, "
+            f"{plain / ours:.2f} times as long."
+        )
     for pipe in pipes.values():
         pipe.send(None)
 

@@ -1,7 +1,8 @@
 """Check Tandem on one GPU: that it learns, that its gradient is right, and its memory and speed.
 
-Weights are random, and nothing is downloaded. It needs neither Ray nor vLLM, and torch 2.11 will do.
-With --shapes tiny it also runs on a CPU. The exit status is 1 if a check fails. A missed speed target is only reported.
+Weights are random, and nothing is downloaded. It needs neither Ray nor vLLM, and torch 2.11 will
+do. With --shapes tiny it also runs on a CPU. The exit status is 1 if a check fails. A missed speed
+target is only reported.
 """
 
 import argparse
@@ -29,19 +30,29 @@ PARTS = ("cache", "learning", "attention", "experts", "gradient", "stock", "comp
 def main(arguments: list[str]) -> None:
     epilog = f"It needs these packages: {', '.join(PACKAGES.values())}."
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
-    parser.add_argument("--out", type=Path, help="a JSON file for the results, written again after each check")
+    parser.add_argument(
+        "--out", type=Path, help="a JSON file for the results, written again after each check"
+    )
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1.5B", "7B", "0.6B"])
     parser.add_argument("--skip", nargs="+", choices=PARTS, default=[])
-    parser.add_argument("--minutes", type=float, default=7, help="no check is begun after this long")
+    parser.add_argument(
+        "--minutes", type=float, default=7, help="no check is begun after this long"
+    )
     for name in ("prompts", "prompt-length", "longest-response", "tokens"):
-        meaning = "the token budget, instead of the plan's" if name == "tokens" else "instead of the shape's own"
+        meaning = (
+            "the token budget, instead of the plan's"
+            if name == "tokens"
+            else "instead of the shape's own"
+        )
         parser.add_argument(f"--{name}", type=int, help=meaning)
     options = parser.parse_args(arguments)
-    if missing := [package for module, package in PACKAGES.items() if not importlib.util.find_spec(module)]:
+    if missing := [
+        package for module, package in PACKAGES.items() if not importlib.util.find_spec(module)
+    ]:
         names = " ".join(missing)
         sys.exit(
-            f"Install what is missing: pip install {names}\n"
-            f"For a machine without a network, `pip wheel -w wheels {names}` on another gathers the files."
+            f"Install what is missing: pip install {names}\nFor a machine without a network, `pip "
+            f"wheel -w wheels {names}` on another gathers the files."
         )
     from benchmarks.gpu.checks import run_checks
 

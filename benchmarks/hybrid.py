@@ -1,4 +1,5 @@
-"""Time a small Qwen3.5's update on `long-prompt` lengths: packed, and one row at a time on transformers' own layers."""
+"""Time a small Qwen3.5's update on `long-prompt` lengths: packed, and one row at a time on
+transformers' own layers."""
 
 import argparse
 import functools
@@ -35,15 +36,27 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     batch = random_batch("long-prompt", options.prompts, ARCHITECTURE.vocab_size)
-    unpacked: dict[str, object] = {"workers.models.sharded_model.enable_packing": lambda *_: "it is turned off"}
+    unpacked: dict[str, object] = {
+        "workers.models.sharded_model.enable_packing": lambda *_: "it is turned off"
+    }
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(ARCHITECTURE, Path(folder, "model"), DEVICE)
         overrides = [BUILTIN, f"{MODEL}.path={model}", "data.max_prompt_length=1024"]
-        with connect(), workers_with(overrides, unpacked) as by_row, workers_with(overrides, {}) as packed:
-            updates = [functools.partial(workers.update_actor, batch, lr=0) for workers in (by_row, packed)]
-            _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 1)]  # The first warms up.
+        with (
+            connect(),
+            workers_with(overrides, unpacked) as by_row,
+            workers_with(overrides, {}) as packed,
+        ):
+            updates = [
+                functools.partial(workers.update_actor, batch, lr=0) for workers in (by_row, packed)
+            ]
+            # The first warms up.
+            _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 1)]
     before, after = map(statistics.median, zip(*rounds, strict=True))
-    print("One row at a time and packed, by round:", ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds))
+    print(
+        "One row at a time and packed, by round:",
+        ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds),
+    )
     print(f"The medians are {before:.1f} and {after:.1f} s: {before / after:.2f} times as fast.")
 
 

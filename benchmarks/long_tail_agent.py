@@ -1,4 +1,7 @@
-"""The tool and the agent loop of `benchmarks.async_modes`. Its turns and its waits are both log-normal."""
+"""The tool and the agent loop of `benchmarks.async_modes`.
+
+Its turns and its waits are both log-normal.
+"""
 
 import asyncio
 import math

@@ -11,21 +11,35 @@ PRECISION = "bf16" if has_native_bf16(DEVICE) else "fp32"
 
 
 def matmul_flops() -> float:
-    """The best of enough runs to outlast a busy neighbour, since a low ceiling would flatter the trainer.
+    """The best of enough runs to outlast a busy neighbour, since a low ceiling would flatter the
+    trainer.
 
     On a CPU the shape is that of SmolLM2-135M's largest block matrix.
     """
     rows, inner, columns = (8192, 8192, 8192) if DEVICE == "cuda" else (2048, 576, 1536)
     dtype = torch.bfloat16 if PRECISION == "bf16" else torch.float32
     a, b = (torch.randn(size, inner, device=DEVICE, dtype=dtype) for size in (rows, columns))
-    return 2 * rows * inner * columns / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=2000))
+    return (
+        2
+        * rows
+        * inner
+        * columns
+        / min(timeit.repeat(lambda: (a @ b.T)[0, 0].item(), number=1, repeat=2000))
+    )
 
 
 def memory_bandwidth() -> float:
     """The bytes per second that a copy reads and writes, with tensors too large for any cache."""
     source, target = (torch.ones(2**26, device=DEVICE) for _ in range(2))
-    return 2 * source.nbytes / min(timeit.repeat(lambda: target.copy_(source)[0].item(), number=1, repeat=20))
+    return (
+        2
+        * source.nbytes
+        / min(timeit.repeat(lambda: target.copy_(source)[0].item(), number=1, repeat=20))
+    )
 
 
 if __name__ == "__main__":
-    print(f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}, and {memory_bandwidth() / 1e9:.0f} GB/s")
+    print(
+        f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}, and "
+        f"{memory_bandwidth() / 1e9:.0f} GB/s"
+    )

@@ -1,7 +1,8 @@
 """The planner's estimate of an update, against torch's memory tracker on Tandem's own update.
 
-Nothing is computed: tensors and the process group are fake. The attention kernel and the head's chunks are a GPU's.
-It also counts the bytes that a rank hands to the collectives for others, if tokens choose their experts at random.
+Nothing is computed: tensors and the process group are fake. The attention kernel and the head's
+chunks are a GPU's. It also counts the bytes that a rank hands to the collectives for others, if
+tokens choose their experts at random.
 """
 
 import argparse
@@ -105,7 +106,9 @@ class _SentBytes(TorchDispatchMode):
 
     total = 0.0
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function is torch.ops.c10d._allgather_base_.default:
             self.total += args[0].nbytes - args[1].nbytes
         elif function is torch.ops.c10d._reduce_scatter_base_.default:
@@ -116,15 +119,24 @@ class _SentBytes(TorchDispatchMode):
 
 
 def _random_traffic(shape: Shape, choices_by_rank: torch.Tensor, group: Any) -> parallel.Traffic:
-    """Stand in for the sizes of an exchange, which fake tensors lack, with those of a random router."""
+    """Stand in for the sizes of an exchange, which fake tensors lack, with those of a random
+    router."""
     ranks, tokens = choices_by_rank.shape
-    chosen = np.random.default_rng(0).random((tokens, shape.experts)).argsort()[:, : shape.active_experts]
-    sent = [int((chosen // (shape.experts // ranks) == rank).any(axis=1).sum()) for rank in range(ranks)]
+    chosen = (
+        np.random.default_rng(0)
+        .random((tokens, shape.experts))
+        .argsort()[:, : shape.active_experts]
+    )
+    sent = [
+        int((chosen // (shape.experts // ranks) == rank).any(axis=1).sum()) for rank in range(ranks)
+    ]
     return parallel.Traffic(sent, sent, chosen.size)
 
 
 def _without_weights(network: Any, folder: Path) -> Iterator[torch.nn.Module]:
-    yield from (part for part in list(network.modules()) if type(part).__name__ in network._no_split_modules)
+    yield from (
+        part for part in list(network.modules()) if type(part).__name__ in network._no_split_modules
+    )
     yield network
 
 
@@ -133,33 +145,50 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=hardware.devices)
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.dict(head.SIZES, cpu=head.SIZES["cuda"]))
-        stack.enter_context(mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path)))
+        stack.enter_context(
+            mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path))
+        )
         stack.enter_context(mock.patch.object(loading, "_fill", _without_weights))
-        stack.enter_context(mock.patch.object(parallel, "agree_on_traffic", functools.partial(_random_traffic, shape)))
+        stack.enter_context(
+            mock.patch.object(
+                parallel, "agree_on_traffic", functools.partial(_random_traffic, shape)
+            )
+        )
         # The probes read values, which fake tensors lack.
-        stack.enter_context(mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None))
+        stack.enter_context(
+            mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None)
+        )
         probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
-        stack.enter_context(mock.patch.object(sharded_model, "use_eager_layers"))  # A GPU does not have them.
+        # A GPU does not have them.
+        stack.enter_context(mock.patch.object(sharded_model, "use_eager_layers"))
         stack.enter_context(
             mock.patch.multiple(
-                sharded_model, enable_packing=lambda model, *_: model.use_kernel(varlen_kernel), **probes
+                sharded_model,
+                enable_packing=lambda model, *_: model.use_kernel(varlen_kernel),
+                **probes,
             )
         )
         device = Device(torch.device("cpu"), torch.bfloat16, hardware.memory)
         with mock.patch(
             "workers.models.adapter.Adapter._fill",
-            lambda _, __, layer: [side.float().requires_grad_() for side in (layer.lora_A, layer.lora_B)],
+            lambda _, __, layer: [
+                side.float().requires_grad_() for side in (layer.lora_A, layer.lora_B)
+            ],
         ):
             model = sharded_model.ShardedModel(roles_of(config)["actor"], device)
         length = (tokens * model.sequence_ranks - PROMPT) // 8
         batch = Batch.of_rows([([1] * PROMPT, [token] * length) for token in range(8)])
         batch = batch.with_columns(advantages=np.ones(len(batch.mask), np.float32))
-        stack.enter_context(mock.patch.object(model, "pack", mock.Mock(return_value=model.pack(batch))))
+        stack.enter_context(
+            mock.patch.object(model, "pack", mock.Mock(return_value=model.pack(batch)))
+        )
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model.module.to_empty(device="cpu")
         optimizer = Optimizer(model.module, config.actor.optim, 1)
         learner = Learner(
-            model, optimizer, functools.partial(actor_objective, config=config.actor, correction=config.correction)
+            model,
+            optimizer,
+            functools.partial(actor_objective, config=config.actor, correction=config.correction),
         )
 
         def step(micro_batches: int, after_each: Any) -> None:
@@ -174,12 +203,17 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         tracker = FSDPMemTracker(model.module, optimizer.adamw)
         with _SentBytes() as sent, tracker:
             step(MICRO_BATCHES, tracker.reset_mod_stats)
-        return Bytes(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"], sent.total / MICRO_BATCHES)
+        return Bytes(
+            tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"],
+            sent.total / MICRO_BATCHES,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", type=int, nargs="*", default=range(len(CASES)), help="by number; all by default")
+    parser.add_argument(
+        "cases", type=int, nargs="*", default=range(len(CASES)), help="by number; all by default"
+    )
     for case in (CASES[number] for number in parser.parse_args().cases):
         estimated, tracked = compare(case)
         memory = f"{estimated.memory / GIB:.1f} GiB estimated, {tracked.memory / GIB:.1f} tracked"

@@ -1,7 +1,8 @@
-"""Run a command and print the memory of all its processes: `python -m benchmarks.peak_memory COMMAND...`.
+"""Run a command and print the memory of all its processes: `python -m benchmarks.peak_memory
+COMMAND...`.
 
-Memory is the sum of proportional set sizes, so shared pages count once. The peak since the last report is printed
-whenever the command prints a `step:` line.
+Memory is the sum of proportional set sizes, so shared pages count once. The peak since the last
+report is printed whenever the command prints a `step:` line.
 """
 
 import subprocess
@@ -37,7 +38,9 @@ def main() -> int:
     for line in command.stdout or ():
         print(line, end="", flush=True)
         if line.startswith("step:"):
-            print(f"memory: {line.split()[0]} peaked at {max(samples[reported:]):.2f} GiB", flush=True)
+            print(
+                f"memory: {line.split()[0]} peaked at {max(samples[reported:]):.2f} GiB", flush=True
+            )
             reported = len(samples) - 1
     print(f"memory: the run peaked at {max(samples):.2f} GiB")
     return command.wait()

@@ -1,4 +1,5 @@
-"""Time the phases of a step from inside a trainer's process, in the same way for Tandem and for TRL."""
+"""Time the phases of a step from inside a trainer's process, in the same way for Tandem and for
+TRL."""
 
 import functools
 import time
@@ -29,7 +30,10 @@ def timed(owner: Any, name: str, phase: str) -> None:
 
 
 def time_prefill_and_decode() -> None:
-    """Time vLLM's steps. One that both prefills and decodes is divided by the tokens of each kind."""
+    """Time vLLM's steps.
+
+    One that both prefills and decodes is divided by the tokens of each kind.
+    """
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core_client import InprocClient
 

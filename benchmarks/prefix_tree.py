@@ -1,4 +1,5 @@
-"""Time an update on 8-turn episodes that branch at each turn: as prefix trees, and with a row for each call."""
+"""Time an update on 8-turn episodes that branch at each turn: as prefix trees, and with a row for
+each call."""
 
 import argparse
 import functools
@@ -34,9 +35,15 @@ def batches() -> tuple[Batch, Batch]:
             mask += [False] * len(given) + [True] * len(reply)
             given, skipped = reply[THINKING:] + tokens(OBSERVATION), len(reply)
         episodes.append((prompt, row))
-    columns = {"mask": np.array(mask), "forks": np.array(forks), "restarts": np.zeros(len(mask), bool)}
+    columns = {
+        "mask": np.array(mask),
+        "forks": np.array(forks),
+        "restarts": np.zeros(len(mask), bool),
+    }
     pair = Batch.of_rows(calls), Batch.of_rows(episodes).with_columns(**columns)
-    apart, joined = (batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)) for batch in pair)
+    apart, joined = (
+        batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)) for batch in pair
+    )
     return apart, joined
 
 
@@ -46,13 +53,19 @@ def main() -> None:
     options = parser.parse_args()
     overrides = [BUILTIN, "data.max_prompt_length=1280", "data.max_response_length=1280"]
     unshared: dict[str, object] = {"workers.batching.prefix_tree.FEWEST_SHARED_TOKENS": 10**9}
-    with connect(), workers_with(overrides, unshared) as by_call, workers_with(overrides, {}) as by_tree:
+    with (
+        connect(),
+        workers_with(overrides, unshared) as by_call,
+        workers_with(overrides, {}) as by_tree,
+    ):
         sides = zip((by_call, by_tree), batches(), strict=True)
         updates = [functools.partial(workers.update_actor, batch, lr=0) for workers, batch in sides]
-        for name, update in zip(("A row a call", "Prefix trees"), updates, strict=True):  # This also warms up.
+        # This also warms up.
+        for name, update in zip(("A row a call", "Prefix trees"), updates, strict=True):
             metrics = update()
             print(
-                f"{name}: {metrics['update_tokens/computed']:,} tokens, gradient norm {metrics['actor/grad_norm']:.4g}."
+                f"{name}: {metrics['update_tokens/computed']:,} tokens, gradient norm "
+                f"{metrics['actor/grad_norm']:.4g}."
             )
         rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds)]
     before, after = map(statistics.median, zip(*rounds, strict=True))

@@ -1,4 +1,5 @@
-"""Model folders with random weights and a tokenizer of one token per byte, made without a download."""
+"""Model folders with random weights and a tokenizer of one token per byte, made without a
+download."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,7 +24,9 @@ def byte_tokenizer(template: str | None = TEMPLATE, special: Sequence[str] = ())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     # Both encoding and the template write a start token, as Llama's do.
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token="<s>",
@@ -39,7 +42,9 @@ def write_random_model(architecture: Any, folder: Path, device: str) -> Path:
 
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in stored_tensors(build_meta_model(architecture, torch.bfloat16)).items():
-            noise = architecture.initializer_range * torch.randn(tensor.shape, generator=random, device=device)
+            noise = architecture.initializer_range * torch.randn(
+                tensor.shape, generator=random, device=device
+            )
             yield name, (noise + 1 if "norm" in name else noise).bfloat16()
 
     def describe(target: Path) -> None:

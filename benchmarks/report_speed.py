@@ -1,4 +1,7 @@
-"""How long the report of a long run takes to write and to open. It needs Chromium and the dev extra."""
+"""How long the report of a long run takes to write and to open.
+
+It needs Chromium and the dev extra.
+"""
 
 import argparse
 import json
@@ -27,7 +30,9 @@ def lengthened(run: Path, steps: int, folder: Path) -> None:
         response["text"] = "word " * (LONGEST_TEXT // 5)
     (folder / "samples").mkdir()
     for step in (step for step in range(1, steps + 1) if is_kept(step, steps)):
-        (folder / "samples" / f"step_{step}.json").write_text(json.dumps({"step": step, "groups": groups}))
+        (folder / "samples" / f"step_{step}.json").write_text(
+            json.dumps({"step": step, "groups": groups})
+        )
 
 
 def main() -> None:
@@ -39,7 +44,10 @@ def main() -> None:
         lengthened(options.run, options.steps, folder := Path(name))
         start = time.perf_counter()
         report.main([name])
-        print(f"{(folder / 'report.html').stat().st_size / 1e6:.1f} MB, written in {time.perf_counter() - start:.1f} s")
+        print(
+            f"{(folder / 'report.html').stat().st_size / 1e6:.1f} MB, written in "
+            f"{time.perf_counter() - start:.1f} s"
+        )
         for _ in range(3):
             with open_browser() as browser:
                 start = time.perf_counter()

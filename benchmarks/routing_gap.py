@@ -1,4 +1,5 @@
-"""The gap between the engine's log-probs and the trainer's in bf16, with and without routing replay."""
+"""The gap between the engine's log-probs and the trainer's in bf16, with and without routing
+replay."""
 
 import argparse
 import tempfile
@@ -25,20 +26,46 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or write_random_model(SHAPES["tiny experts"], Path(folder, "model"), options.device)
-        line = [f"{MODEL}.path={model}", f"{ROLLOUT}.name={options.engine}", f"{ACTOR}.router_replay.mode=R3"]
-        line += ["data.train_files=none", f"data.max_prompt_length={TOKENS}", f"data.max_response_length={TOKENS}"]
-        line += ["trainer.launcher=local", f"trainer.device={options.device}", "trainer.precision=bf16"]
+        model = options.model or write_random_model(
+            SHAPES["tiny experts"], Path(folder, "model"), options.device
+        )
+        line = [
+            f"{MODEL}.path={model}",
+            f"{ROLLOUT}.name={options.engine}",
+            f"{ACTOR}.router_replay.mode=R3",
+        ]
+        line += [
+            "data.train_files=none",
+            f"data.max_prompt_length={TOKENS}",
+            f"data.max_response_length={TOKENS}",
+        ]
+        line += [
+            "trainer.launcher=local",
+            f"trainer.device={options.device}",
+            "trainer.precision=bf16",
+        ]
         with started(load_config([*line, "algorithm.adv_estimator=grpo"]), Path(folder)) as workers:
-            prompts = map(Prompt, range(PROMPTS), np.random.default_rng(0).integers(2, 256, (PROMPTS, TOKENS)))
+            prompts = map(
+                Prompt, range(PROMPTS), np.random.default_rng(0).integers(2, 256, (PROMPTS, TOKENS))
+            )
             episodes = [Episode(prompt, sample) for prompt in prompts for sample in range(SAMPLES)]
             batch = workers.generation.generate(episodes, Sampling(TOKENS), "gap")
-            for name, rows in (("without replay", batch.with_columns(routed_experts=None)), ("with R3", batch)):
-                gaps = np.abs(workers.training.add_old_log_probs(rows).old_log_probs - batch.sampler_log_probs)
-                print(f"{name}: the gap is {gaps.mean():.4f} on average, and at most {gaps.max():.3f}")
-            metrics = workers.update_actor(batch.with_columns(advantages=np.ones_like(batch.sampler_log_probs)), lr=0)
+            for name, rows in (
+                ("without replay", batch.with_columns(routed_experts=None)),
+                ("with R3", batch),
+            ):
+                gaps = np.abs(
+                    workers.training.add_old_log_probs(rows).old_log_probs - batch.sampler_log_probs
+                )
+                print(
+                    f"{name}: the gap is {gaps.mean():.4f} on average, and at most {gaps.max():.3f}"
+                )
+            metrics = workers.update_actor(
+                batch.with_columns(advantages=np.ones_like(batch.sampler_log_probs)), lr=0
+            )
             print(
-                f"The trainer would make {metrics['actor/router_replay/differing_ratio']:.1%} of the choices otherwise."
+                f"The trainer would make {metrics['actor/router_replay/differing_ratio']:.1%} of "
+                "the choices otherwise."
             )
 
 

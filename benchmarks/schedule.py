@@ -1,7 +1,7 @@
 """A simulation: the real scheduler over timed stand-ins for 64 GPUs, against the ideal schedule.
 
-In the ideal schedule, every engine decodes a full batch whenever it has its device, nothing is prefilled twice, the
-update is balanced perfectly, and the driver takes no time.
+In the ideal schedule, every engine decodes a full batch whenever it has its device, nothing is
+prefilled twice, the update is balanced perfectly, and the driver takes no time.
 """
 
 import argparse
@@ -21,15 +21,27 @@ from trainer.monitoring.mode_advice import Layout, step_model
 DEVICES, MOST_SEQUENCES, MEDIAN, LONGEST = 64, 64, 4096, 32768
 SPEEDS = Speeds()
 MODES = ["sync", "colocate_async", "separate_async"]
-OPTIONS_OF_SYNC = {"partial": f"{ROLLOUT}.partial.enable=true", "dynamic_dispatch": f"{ROLLOUT}.dynamic_dispatch=true"}
+OPTIONS_OF_SYNC = {
+    "partial": f"{ROLLOUT}.partial.enable=true",
+    "dynamic_dispatch": f"{ROLLOUT}.dynamic_dispatch=true",
+}
 # The first steps fill the buffer, and the last ones empty it.
 WARM_UP, COOL_DOWN = 2, 2
 
 
 def length_of(episode_id: int) -> int:
-    """Return a log-normal length. Two thirds of the variance lie between the prompts, and one third within a group."""
-    between, within = (np.random.default_rng(key).normal() for key in ([0, episode_id >> SAMPLE_BITS], [1, episode_id]))
-    return min(LONGEST, math.ceil(MEDIAN * math.exp(between * math.sqrt(2 / 3) + within * math.sqrt(1 / 3))))
+    """Return a log-normal length.
+
+    Two thirds of the variance lie between the prompts, and one third within a group.
+    """
+    between, within = (
+        np.random.default_rng(key).normal()
+        for key in ([0, episode_id >> SAMPLE_BITS], [1, episode_id])
+    )
+    return min(
+        LONGEST,
+        math.ceil(MEDIAN * math.exp(between * math.sqrt(2 / 3) + within * math.sqrt(1 / 3))),
+    )
 
 
 class Idle(Worker):
@@ -39,8 +51,12 @@ class Idle(Worker):
 
 
 def ray_call_seconds(calls: int = 1000) -> float:
-    """Return the CPU time that one call through Ray costs the driver, which calls to stand-ins do not."""
-    with connect(), RayWorkerGroup(RayResourcePool([1], False), RayClassWithInitArgs(Idle)) as group:
+    """Return the CPU time that one call through Ray costs the driver, which calls to stand-ins do
+    not."""
+    with (
+        connect(),
+        RayWorkerGroup(RayResourcePool([1], False), RayClassWithInitArgs(Idle)) as group,
+    ):
         start = time.process_time()
         for _ in range(calls):
             call = group.start_call("nothing", {0: ()})
@@ -58,12 +74,19 @@ def report(history: History, layout: Layout, call_s: float) -> str:
     episodes = history.settings["data.train_batch_size"] * history.settings[f"{ROLLOUT}.n"]
     token_s = SPEEDS.latency_s / MOST_SEQUENCES + SPEEDS.sequence_s
     generation_s = mean("driver/tokens") * token_s / (layout.generating or DEVICES)
-    training_s = mean("response_length/mean") * episodes * SPEEDS.trained_token_s / (DEVICES - layout.generating)
-    ideal_s = SPEEDS.transfer_s + (max(generation_s, training_s) if layout.generating else generation_s + training_s)
+    training_s = (
+        mean("response_length/mean")
+        * episodes
+        * SPEEDS.trained_token_s
+        / (DEVICES - layout.generating)
+    )
+    ideal_s = SPEEDS.transfer_s + (
+        max(generation_s, training_s) if layout.generating else generation_s + training_s
+    )
     step_s, busy_s = mean("timing_s/step"), mean("driver/cpu_s") + mean("driver/calls") * call_s
     return (
-        f"{step_s:.0f} s a step, {step_s / ideal_s - 1:.1%} over the ideal {ideal_s:.0f} s. The driver "
-        f"is busy for {busy_s / step_s:.1%}, with {mean('driver/calls'):,.0f} calls."
+        f"{step_s:.0f} s a step, {step_s / ideal_s - 1:.1%} over the ideal {ideal_s:.0f} s. The "
+        f"driver is busy for {busy_s / step_s:.1%}, with {mean('driver/calls'):,.0f} calls."
     )
 
 
@@ -73,7 +96,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--modes", nargs="+", choices=[*MODES, *OPTIONS_OF_SYNC], default=MODES)
     options = parser.parse_args()
-    layouts = [Layout(mode, options.generating if mode == "separate_async" else 0) for mode in MODES]
+    layouts = [
+        Layout(mode, options.generating if mode == "separate_async" else 0) for mode in MODES
+    ]
     call_s = ray_call_seconds()
     print(f"A call through Ray costs the driver {1000 * call_s:.2f} ms.")
     line = [f"data={{train_batch_size:{options.prompts},max_response_length:{LONGEST}}}"]
@@ -84,10 +109,14 @@ def main() -> None:
     for name in options.modes:
         layout = layouts[MODES.index(name) if name in MODES else 0]
         pool = [f"{ROLLOUT}.n_gpus_per_node={layout.generating}"] if layout.generating else []
-        history = simulate([*line, OPTIONS_OF_SYNC.get(name, f"{MODE}={name}"), *pool], DEVICES, SPEEDS, length_of)
+        history = simulate(
+            [*line, OPTIONS_OF_SYNC.get(name, f"{MODE}={name}"), *pool], DEVICES, SPEEDS, length_of
+        )
         print(f"{name}: {report(history, layout, call_s)}", flush=True)
         if name in MODES and (found := step_model(history.settings, history.metrics)):
-            estimates = ", ".join(f"{other.mode} {found[0].step_seconds(other):.0f} s" for other in layouts)
+            estimates = ", ".join(
+                f"{other.mode} {found[0].step_seconds(other):.0f} s" for other in layouts
+            )
             print(f"  From this run, the summary's advice estimates: {estimates}.", flush=True)
 
 

@@ -25,7 +25,8 @@ SHAPES = {
         num_attention_heads=4,
         num_key_value_heads=2,
         vocab_size=320,
-        initializer_range=0.05,  # With smaller weights, an adapter could not move the frozen head's logits far.
+        # With smaller weights, an adapter could not move the frozen head's logits far.
+        initializer_range=0.05,
     ),
     "tiny experts": tf.Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],

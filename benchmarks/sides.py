@@ -55,7 +55,9 @@ class Run:
 
     @property
     def median_step(self) -> dict[str, float]:
-        return sorted(self.steady_steps, key=lambda step: step["timing_s/step"])[len(self.steady_steps) // 2]
+        return sorted(self.steady_steps, key=lambda step: step["timing_s/step"])[
+            len(self.steady_steps) // 2
+        ]
 
     def typical(self, metric: str) -> float:
         return statistics.median(step.get(metric, 0) for step in self.steady_steps)
@@ -73,7 +75,11 @@ def tandem_overrides(name: str, folder: Path) -> list[str]:
         f"custom_reward_function.path='{workloads.__file__}'",
         f"{MODEL}.path={workloads.MODEL}",
         f"{ACTOR}.optim.lr={workload.learning_rate}",
-        *([f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef={workload.kl_coef}"] if workload.kl_coef else []),
+        *(
+            [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef={workload.kl_coef}"]
+            if workload.kl_coef
+            else []
+        ),
         f"{ROLLOUT}.name=vllm",
         f"{ROLLOUT}.n={workloads.SAMPLES_PER_PROMPT}",
         f"trainer.device={DEVICE}",
@@ -85,27 +91,53 @@ def tandem_overrides(name: str, folder: Path) -> list[str]:
 
 
 def run_tandem(
-    name: str, splits: Splits, size: int | None, steps: int, seed: int = 1, test_freq: int = 0, more: Sequence[str] = ()
+    name: str,
+    splits: Splits,
+    size: int | None,
+    steps: int,
+    seed: int = 1,
+    test_freq: int = 0,
+    more: Sequence[str] = (),
 ) -> Run:
     """`size` is the token budget of a micro-batch, or None for the default."""
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"{ACTOR}.ppo_max_token_len_per_gpu={size or 'null'}", f"trainer.total_training_steps={steps}"]
-        options += [f"trainer.seed={seed}", f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'"]
+        options = [
+            f"{ACTOR}.ppo_max_token_len_per_gpu={size or 'null'}",
+            f"trainer.total_training_steps={steps}",
+        ]
+        options += [
+            f"trainer.seed={seed}",
+            f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'",
+        ]
         if "test" in splits:
             options += [f"data.val_files={folder}/test.parquet", f"trainer.test_freq={test_freq}"]
         return run_command(
-            ["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options, *more], Path(folder), splits, {}
+            ["trainer.main_ppo", *tandem_overrides(name, Path(folder)), *options, *more],
+            Path(folder),
+            splits,
+            {},
         )
 
 
-def run_trl(name: str, splits: Splits, size: int, steps: int, seed: int = 1, test_freq: int = 0) -> Run:
+def run_trl(
+    name: str, splits: Splits, size: int, steps: int, seed: int = 1, test_freq: int = 0
+) -> Run:
     """`size` is the sequences of a micro-batch."""
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--micro-batch={size}", f"--steps={steps}", f"--seed={seed}", f"--test-freq={test_freq}"]
-        return run_command(["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, PEER_ENVIRONMENT)
+        options = [
+            f"--micro-batch={size}",
+            f"--steps={steps}",
+            f"--seed={seed}",
+            f"--test-freq={test_freq}",
+        ]
+        return run_command(
+            ["benchmarks.trl_grpo", name, folder, *options], Path(folder), splits, PEER_ENVIRONMENT
+        )
 
 
-def run_command(arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]) -> Run:
+def run_command(
+    arguments: list[str], folder: Path, splits: Splits, environment: dict[str, str]
+) -> Run:
     for split, rows in splits.items():
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
     with (folder / "stderr").open("w") as stderr:

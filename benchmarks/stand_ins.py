@@ -1,7 +1,7 @@
 """Timed stand-ins for a cluster's workers, under the real loop, scheduler and reward pool.
 
-The driver's own time passes for real. Whenever it would wait for a stand-in, a virtual clock skips ahead instead. What
-goes to a stand-in is pickled, as Ray would.
+The driver's own time passes for real. Whenever it would wait for a stand-in, a virtual clock skips
+ahead instead. What goes to a stand-in is pickled, as Ray would.
 """
 
 import json
@@ -42,7 +42,9 @@ from trainer.run.launch import launch
 from workers.models.info import ModelInfo
 from workers.optim.learner import MiniBatch, Schedule, UpdateReport
 
-SEVEN_BILLION = ModelInfo("flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14)
+SEVEN_BILLION = ModelInfo(
+    "flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14
+)
 CHOICES = (48, 8)
 """The blocks of Qwen3-30B-A3B, and the experts that each chooses for a token."""
 Lengths = Callable[[int], int]
@@ -112,9 +114,12 @@ class TimedCall:
 
 
 class TimedEngine:
-    """A replica that decodes its oldest `most_sequences` requests together, and prefills them again after a pause."""
+    """A replica that decodes its oldest `most_sequences` requests together, and prefills them again
+    after a pause."""
 
-    def __init__(self, speeds: Speeds, most_sequences: int, lengths: Lengths, records_experts: bool) -> None:
+    def __init__(
+        self, speeds: Speeds, most_sequences: int, lengths: Lengths, records_experts: bool
+    ) -> None:
         self.free_at, self.version, self.tokens = 0.0, 0, 0
         self._speeds, self._most, self._lengths = speeds, most_sequences, lengths
         self._versions: dict[int, Counter[int]] = {}
@@ -137,7 +142,10 @@ class TimedEngine:
         while len(self._ids) and seconds < order.seconds and groups < order.groups:
             running = min(len(self._ids), self._most)
             step_s = self._speeds.latency_s + running * self._speeds.sequence_s
-            steps = min((self._wanted - self._sampled)[:running].min(), math.ceil((order.seconds - seconds) / step_s))
+            steps = min(
+                (self._wanted - self._sampled)[:running].min(),
+                math.ceil((order.seconds - seconds) / step_s),
+            )
             self._sampled[:running] += steps
             seconds += steps * step_s
             work += EngineWork(0, int(steps), int(steps) * running, step_s)
@@ -151,8 +159,11 @@ class TimedEngine:
 
     def _add(self, ids: list[int]) -> None:
         if ids:
-            self._ids, self._wanted = np.append(self._ids, ids), np.append(self._wanted, list(map(self._lengths, ids)))
-            self._sampled, self._counted = (np.append(old, [0] * len(ids)) for old in (self._sampled, self._counted))
+            self._ids = np.append(self._ids, ids)
+            self._wanted = np.append(self._wanted, list(map(self._lengths, ids)))
+            self._sampled, self._counted = (
+                np.append(old, [0] * len(ids)) for old in (self._sampled, self._counted)
+            )
 
     def _keep(self, kept: Array) -> None:
         columns = self._ids, self._sampled, self._wanted, self._counted
@@ -168,14 +179,18 @@ class TimedEngine:
     def _rows(self, rows: Array, finish: Finish) -> Batch:
         self._count_versions(rows)
         ids, lengths = self._ids[rows], self._sampled[rows]
-        spans = np.array([span for key in ids for span in self._versions[key].items()], dtype=np.int32).reshape(-1, 2)
+        spans = np.array(
+            [span for key in ids for span in self._versions[key].items()], dtype=np.int32
+        ).reshape(-1, 2)
         texts = [
             f"{key:8d}" * (length // 2) if finish == Finish.STOP else ""
             for key, length in zip(ids, lengths, strict=True)
         ]
         choices: Any = None
         if self._records_experts:
-            choices = objects([RoutedExperts(np.ones((length, *CHOICES), np.uint8)) for length in lengths])
+            choices = objects(
+                [RoutedExperts(np.ones((length, *CHOICES), np.uint8)) for length in lengths]
+            )
         return Batch(
             {},
             ids,
@@ -194,13 +209,20 @@ NO_ROWS = Batch.of_rows([])
 
 
 class StandIns:
-    """A worker group with a `TimedEngine` on each rank. It also trains, on as many ranks as the config says."""
+    """A worker group with a `TimedEngine` on each rank.
 
-    def __init__(self, config: Config, ranks: int, speeds: Speeds, lengths: Lengths, clock: Clock) -> None:
+    It also trains, on as many ranks as the config says.
+    """
+
+    def __init__(
+        self, config: Config, ranks: int, speeds: Speeds, lengths: Lengths, clock: Clock
+    ) -> None:
         self.world_size, self.calls, self.version = ranks, 0, 0
         self._object_store = memoryview(bytearray(2**26))
         records = config.actor.router_replay.mode == "R3"
-        self.engines = [TimedEngine(speeds, config.rollout.max_num_seqs, lengths, records) for _ in range(ranks)]
+        self.engines = [
+            TimedEngine(speeds, config.rollout.max_num_seqs, lengths, records) for _ in range(ranks)
+        ]
         self._is_separate, self._speeds, self._clock = config.has_separate_engines, speeds, clock
 
     def __getattr__(self, method: str) -> Callable[..., list[Any]]:
@@ -209,7 +231,9 @@ class StandIns:
 
     def sync_weights(self) -> None:
         if self.engines[0].version != self.version:
-            self._clock.sleep(max(engine.free_at for engine in self.engines) - self._clock.monotonic())
+            self._clock.sleep(
+                max(engine.free_at for engine in self.engines) - self._clock.monotonic()
+            )
             self._clock.sleep(self._speeds.transfer_s)
             with self._clock.standing_in():
                 for engine in self.engines:
@@ -223,13 +247,20 @@ class StandIns:
         return TimedCall(self._clock, engine.free_at, result)
 
     def wait_for_any(self, calls: Sequence[TimedCall], timeout_s: float) -> list[TimedCall]:
-        self._clock.sleep(min(min(call.ends_at for call in calls) - self._clock.monotonic(), timeout_s))
+        self._clock.sleep(
+            min(min(call.ends_at for call in calls) - self._clock.monotonic(), timeout_s)
+        )
         now = self._clock.monotonic()
         return [call for call in calls if call.ends_at <= now]
 
-    def update_actor(self, work: list[list[MiniBatch]], schedules: list[Schedule]) -> list[UpdateReport]:
+    def update_actor(
+        self, work: list[list[MiniBatch]], schedules: list[Schedule]
+    ) -> list[UpdateReport]:
         self.version += len(schedules[0].order)
-        reports = [self._remotely(self._update, *arguments) for arguments in zip(work, schedules, strict=True)]
+        reports = [
+            self._remotely(self._update, *arguments)
+            for arguments in zip(work, schedules, strict=True)
+        ]
         seconds = max(report.tokens for report in reports) * self._speeds.trained_token_s
         (self._clock.sleep_beside_background if self._is_separate else self._clock.sleep)(seconds)
         return reports
@@ -241,7 +272,9 @@ class StandIns:
         computed = [_measured(rows) for part in mini_batches for rows in part.micro_batches]
         tokens = sum(len(rows.mask) for rows in computed)
         packed = sum(map(planned_tokens, computed))
-        return UpdateReport({}, {}, tokens, [1.0] * len(schedule.order), computed, None, self.version, packed)
+        return UpdateReport(
+            {}, {}, tokens, [1.0] * len(schedule.order), computed, None, self.version, packed
+        )
 
     def _copy_to_store(self, buffer: pickle.PickleBuffer) -> None:
         self._object_store[: len(buffer.raw())] = buffer.raw()
@@ -260,7 +293,9 @@ def _measured(rows: Batch) -> Batch:
     return rows.only().with_columns(old_log_probs=-old, entropy=entropy)
 
 
-def _score_at_once(scoring: BackgroundScoring, samples: list[Any], submit: Any = BackgroundScoring.submit) -> Any:
+def _score_at_once(
+    scoring: BackgroundScoring, samples: list[Any], submit: Any = BackgroundScoring.submit
+) -> Any:
     """Wait for the rewards, which take real time, so that the clock does not skip past them."""
     futures = submit(scoring, samples)
     wait(futures)
@@ -268,11 +303,17 @@ def _score_at_once(scoring: BackgroundScoring, samples: list[Any], submit: Any =
 
 
 def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Lengths) -> History:
-    """Train on stand-ins. Each step also logs, under `driver/`, its CPU time and its calls to the engines."""
+    """Train on stand-ins.
+
+    Each step also logs, under `driver/`, its CPU time and its calls to the engines.
+    """
     collect_garbage_less_often()  # Every command does so.
     with tempfile.TemporaryDirectory() as name:
         folder, clock = Path(name), Clock()
-        options = [f"data.train_files={folder}/train.json", f"{ACTOR}.ppo_max_token_len_per_gpu=32768"]
+        options = [
+            f"data.train_files={folder}/train.json",
+            f"{ACTOR}.ppo_max_token_len_per_gpu=32768",
+        ]
         options += ["trainer.logger=[]", f"{ROLLOUT}.name=hf", "trainer.model_check=skip"]
         options += ["actor_rollout_ref.model.override_config.max_position_embeddings=1000000"]
         config = load_config([*tandem_overrides("dense", folder), *options, *overrides])
@@ -281,8 +322,12 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
             json.dumps([{"prompt": f"Question {n}. " * 20, "data_source": "hash"} for n in numbers])
         )
         with (
-            mock.patch("trainer.run.job.start_workers", return_value=_workers(config, devices, speeds, lengths, clock)),
-            mock.patch("trainer.checks.models.expert_problems", return_value=()),  # No model is run.
+            mock.patch(
+                "trainer.run.job.start_workers",
+                return_value=_workers(config, devices, speeds, lengths, clock),
+            ),
+            # No model is run.
+            mock.patch("trainer.checks.models.expert_problems", return_value=()),
             mock.patch.object(BackgroundScoring, "submit", _score_at_once),
             mock.patch("trainer.cluster.rollout.time", clock),
             mock.patch("trainer.monitoring.meter.time", clock),
@@ -292,11 +337,15 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
 
 
 @contextmanager
-def _workers(config: Config, devices: int, speeds: Speeds, lengths: Lengths, clock: Clock) -> Iterator[Workers]:
+def _workers(
+    config: Config, devices: int, speeds: Speeds, lengths: Lengths, clock: Clock
+) -> Iterator[Workers]:
     generating = config.rollout.devices
     trainer: Any = StandIns(config, devices - generating, speeds, lengths, clock)
     engines: Any = StandIns(config, generating, speeds, lengths, clock) if generating else trainer
-    training = TrainingClient(trainer, StopSignals(), roles_of(config), {"actor": SEVEN_BILLION}, Budgets.of(config))
+    training = TrainingClient(
+        trainer, StopSignals(), roles_of(config), {"actor": SEVEN_BILLION}, Budgets.of(config)
+    )
     replicas, last = ColocatedReplicas(engines, 1), [0.0, 0, 0]
     replicas.devices = generating
 

@@ -1,4 +1,5 @@
-"""A plugin that times Tandem from the inside, so that dispatch, packing and logging do not pass for model time."""
+"""A plugin that times Tandem from the inside, so that dispatch, packing and logging do not pass for
+model time."""
 
 import time
 from typing import Any
@@ -17,7 +18,9 @@ from workers.runtime.device import Device
 last_log = [time.perf_counter()]
 
 
-def build_timed_engine(host: Any, settings: Any, tokenizer: Any, build: Any = generation.build_engine) -> Any:
+def build_timed_engine(
+    host: Any, settings: Any, tokenizer: Any, build: Any = generation.build_engine
+) -> Any:
     """Only the worker imports vLLM, and not before it has set vLLM's environment."""
     engine = build(host, settings, tokenizer)
     if settings.name == "vllm":
@@ -31,13 +34,20 @@ def with_timings(device: Device, memory_metrics: Any = Device.memory_metrics) ->
     return metrics
 
 
-def log_whole_step(loggers: LoggerGroup, step: int, metrics: dict[str, float], log: Any = LoggerGroup.log) -> None:
+def log_whole_step(
+    loggers: LoggerGroup, step: int, metrics: dict[str, float], log: Any = LoggerGroup.log
+) -> None:
     """From one step's log line to the next."""
     now = time.perf_counter()
     log(
         loggers,
         step,
-        metrics | ({"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)} if step > 1 else {}),
+        metrics
+        | (
+            {"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)}
+            if step > 1
+            else {}
+        ),
     )
     last_log[0] = now
 

@@ -1,4 +1,5 @@
-"""What each technique saves: one generation of `dense`, or an update on half of it, with that technique turned off."""
+"""What each technique saves: one generation of `dense`, or an update on half of it, with that
+technique turned off."""
 
 import argparse
 import dataclasses
@@ -69,30 +70,44 @@ def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
             start = time.perf_counter()
             batch = workers.generation.generate(episodes, sampling, "benchmark")
             seconds = time.perf_counter() - start
-            print(f"generation, {name}: {seconds:.1f} s, {batch.lengths.sum() / seconds:.0f} tokens/s", flush=True)
+            print(
+                f"generation, {name}: {seconds:.1f} s, {batch.lengths.sum() / seconds:.0f} "
+                "tokens/s",
+                flush=True,
+            )
     return batch
 
 
 def compare(name: str, usual: Callable[[], object], changed: Callable[[], object]) -> None:
-    """The best of rounds that take turns, since a shared machine's speed drifts by more than some savings."""
+    """The best of rounds that take turns, since a shared machine's speed drifts by more than some
+    savings."""
     rounds = [(seconds_of(usual), seconds_of(changed)) for _ in range(ROUNDS)]
     before, after = np.min(rounds, axis=0)
-    print(f"update, {name}: {after:.1f} s against {before:.1f} s, {after / before:.2f} times as long", flush=True)
+    print(
+        f"update, {name}: {after:.1f} s against {before:.1f} s, {after / before:.2f} times as long",
+        flush=True,
+    )
 
 
 def time_updates(batch: Batch) -> None:
     batch = batch.take(range(len(batch) // 2))
-    batch = batch.with_columns(advantages=batch.spread(np.random.default_rng(0).normal(size=len(batch))).astype("f4"))
+    batch = batch.with_columns(
+        advantages=batch.spread(np.random.default_rng(0).normal(size=len(batch))).astype("f4")
+    )
     apart = batch.with_columns(
         prompts={
-            row: Prompt(row, batch.prompts[group_id].token_ids) for row, group_id in enumerate(batch.groups.tolist())
+            row: Prompt(row, batch.prompts[group_id].token_ids)
+            for row, group_id in enumerate(batch.groups.tolist())
         },
         ids=np.array([row_id(row, 0) for row in range(len(batch))]),
     )
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "nothing changed, to show the noise": ([], {}),
         "one row per micro-batch": ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"], {}),
-        "gathering and reducing for each micro-batch": ([f"{ACTOR}.fsdp_config.reshard_after_forward=true"], {}),
+        "gathering and reducing for each micro-batch": (
+            [f"{ACTOR}.fsdp_config.reshard_after_forward=true"],
+            {},
+        ),
         "the head computing its logits twice": ([], {"workers.models.head.SIZES": NOTHING_KEPT}),
         "SDPA on short segments": ([], {"workers.attention.short.MAX_SCORES": 0}),
         "glibc's default allocator": ([], {"workers.training.reusing_freed_memory": nullcontext}),
@@ -115,9 +130,13 @@ def time_updates(batch: Batch) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub")
+    parser.add_argument(
+        "--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub"
+    )
     rows = gsm8k_rows(WORKLOADS["dense"], 1, parser.parse_args().gsm8k)
-    tokenizer = Tokenizer(model_folder(MODEL, "The model"), load_config(tandem_overrides("dense", Path())).model)
+    tokenizer = Tokenizer(
+        model_folder(MODEL, "The model"), load_config(tandem_overrides("dense", Path())).model
+    )
     prompts = tokenizer.encode_rendered([tokenizer.render(row["prompt"]) for row in rows])
     episodes = [
         Episode(Prompt(group_id, np.array(ids, dtype=np.int32)), sample)
@@ -125,7 +144,9 @@ def main() -> None:
         for sample in range(SAMPLES_PER_PROMPT)
     ]
     with connect():
-        time_updates(time_generation(episodes, Sampling(WORKLOADS["dense"].new_tokens, tokenizer.stop_ids)))
+        time_updates(
+            time_generation(episodes, Sampling(WORKLOADS["dense"].new_tokens, tokenizer.stop_ids))
+        )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""The seconds and generated tokens until SmolLM2 reaches an accuracy, on data where most groups have no signal.
+"""The seconds and generated tokens until SmolLM2 reaches an accuracy, on data where most groups
+have no signal.
 
-A quarter of the rows are the demo's sums and differences below 50. The others are sums below 1,000 and products of
-two and of three digits, which the model rarely or never gets right. Accuracy is greedy, on held-out rows of the first
-kind.
+A quarter of the rows are the demo's sums and differences below 50. The others are sums below 1,000
+and products of two and of three digits, which the model rarely or never gets right. Accuracy is
+greedy, on held-out rows of the first kind.
 """
 
 import argparse
@@ -21,7 +22,8 @@ from trainer.data.generated import arithmetic
 TARGET = 0.5
 ROWS_PER_KIND, HELD_OUT = 40, 100
 TRL_MICRO_BATCH, LOCAL = 16, "trainer.launcher=local"
-# The steps of a run, the steps between validations, and the overrides. A step that holds only signal teaches more.
+# The steps of a run, the steps between validations, and the overrides. A step that holds only
+# signal teaches more.
 SIDES = {
     "plain": (8, 2, []),
     "trl": (8, 2, []),
@@ -33,7 +35,8 @@ STEPS_FACTOR = 2 if PRECISION == "bf16" else 1
 
 
 class Result(NamedTuple):
-    """What a run has taken to reach the target, which is infinite if it has not, and how it has ended."""
+    """What a run has taken to reach the target, which is infinite if it has not, and how it has
+    ended."""
 
     seconds: float
     tokens: float
@@ -50,25 +53,43 @@ def task(seed: int) -> Splits:
         for _ in range(ROWS_PER_KIND):
             a, b = numbers.randrange(low, high), numbers.randrange(low, high)
             question, answer = f"What is {a} {sign} {b}?", a + b if sign == "+" else a * b
-            rows.append(verl_row("arithmetic", question, str(answer), index=len(rows), question=question))
+            rows.append(
+                verl_row("arithmetic", question, str(answer), index=len(rows), question=question)
+            )
     random.Random(seed).shuffle(rows)
     return {"train": rows, "test": easy["test"][:HELD_OUT]}
 
 
 def result_of(run: Run) -> Result:
-    """Interpolate between the two validations that lie around the target. Their own time does not count."""
+    """Interpolate between the two validations that lie around the target.
+
+    Their own time does not count.
+    """
     rows = PROMPTS_PER_STEP * SAMPLES_PER_PROMPT
-    tokens = [step.get("perf/engine/tokens", rows * step.get("response_length/mean", 0)) for step in run.steps]
+    tokens = [
+        step.get("perf/engine/tokens", rows * step.get("response_length/mean", 0))
+        for step in run.steps
+    ]
     seconds = [step.get("timing_s/step", 0) for step in run.steps]
-    totals = zip(run.steps, itertools.accumulate(seconds), itertools.accumulate(tokens), strict=True)
+    totals = zip(
+        run.steps, itertools.accumulate(seconds), itertools.accumulate(tokens), strict=True
+    )
     points = [(step[ACCURACY], *spent) for step, *spent in totals if ACCURACY in step]
     needed = [math.inf, math.inf]
     for before, after in itertools.pairwise(points):
         if after[0] >= TARGET:
             share = (TARGET - before[0]) / (after[0] - before[0])
-            needed = [old + share * (new - old) for old, new in zip(before[1:], after[1:], strict=True)]
+            needed = [
+                old + share * (new - old) for old, new in zip(before[1:], after[1:], strict=True)
+            ]
             break
-    return Result(needed[0], needed[1], points[-1][0], statistics.mean(tokens[1:]), statistics.mean(seconds[1:]))
+    return Result(
+        needed[0],
+        needed[1],
+        points[-1][0],
+        statistics.mean(tokens[1:]),
+        statistics.mean(seconds[1:]),
+    )
 
 
 def main() -> None:

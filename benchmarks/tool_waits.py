@@ -1,4 +1,5 @@
-"""Whether generation goes on while tools wait: a rollout with long-tailed delays, against its two lower bounds."""
+"""Whether generation goes on while tools wait: a rollout with long-tailed delays, against its two
+lower bounds."""
 
 import argparse
 import tempfile
@@ -28,7 +29,9 @@ SAMPLING = Sampling(400, stop_ids=tuple(range(0, 49152, 12)))
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
-    parser.add_argument("--median-delays", type=float, nargs="+", default=[0.5, 2], help="in seconds")
+    parser.add_argument(
+        "--median-delays", type=float, nargs="+", default=[0.5, 2], help="in seconds"
+    )
     options = parser.parse_args()
     line = [
         f"{MODEL_KEYS}.path={MODEL}",
@@ -36,17 +39,32 @@ def main() -> None:
         "data.max_prompt_length=32",
         f"trainer.device={DEVICE}",
     ]
-    line += [f"{ROLLOUT}.name={options.engine}", f"{ROLLOUT}.agent.path='{AGENT}'", "trainer.n_gpus_per_node=1"]
+    line += [
+        f"{ROLLOUT}.name={options.engine}",
+        f"{ROLLOUT}.agent.path='{AGENT}'",
+        "trainer.n_gpus_per_node=1",
+    ]
     config = load_config(
-        [*line, f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'", f"data.train_batch_size={EPISODES}"]
+        [
+            *line,
+            f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'",
+            f"data.train_batch_size={EPISODES}",
+        ]
     )
     with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
         start_agents(workers.generation, config, [{"function": {"name": "wait"}}])
-        prompts = [Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id)) for group_id in range(EPISODES)]
+        prompts = [
+            Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id))
+            for group_id in range(EPISODES)
+        ]
 
         def seconds(delays: np.ndarray, group_ids: Any) -> float:
             episodes = [
-                Episode(prompts[group_id], 0, {"delays": delays[group_id].tolist(), "messages": [], "extra_info": {}})
+                Episode(
+                    prompts[group_id],
+                    0,
+                    {"delays": delays[group_id].tolist(), "messages": [], "extra_info": {}},
+                )
                 for group_id in group_ids
             ]
             workers.training.add_old_log_probs(
@@ -65,8 +83,9 @@ def main() -> None:
             slowest = seconds(median * tail, [int(tail.sum(1).argmax())])
             whole = seconds(median * tail, range(EPISODES))
             print(
-                f"Median delay {median:g} s: the rollout takes {whole:.1f} s, the slowest episode {slowest:.1f} s and "
-                f"generation without delays {pure:.1f} s. That is {whole / max(slowest, pure):.2f} times the longer.",
+                f"Median delay {median:g} s: the rollout takes {whole:.1f} s, the slowest episode "
+                f"{slowest:.1f} s and generation without delays {pure:.1f} s. That is "
+                f"{whole / max(slowest, pure):.2f} times the longer.",
                 flush=True,
             )
 

@@ -1,4 +1,7 @@
-"""The peer: TRL's GRPO trainer with colocated vLLM. `benchmarks.sides` runs it, and reads metrics in Tandem's form."""
+"""The peer: TRL's GRPO trainer with colocated vLLM.
+
+`benchmarks.sides` runs it, and reads metrics in Tandem's form.
+"""
 
 import argparse
 import json
@@ -18,16 +21,26 @@ from vllm import LLM, SamplingParams
 from benchmarks.machine_limit import DEVICE, PRECISION
 from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from benchmarks.trl_head import scoring_only_trained_tokens
-from benchmarks.workloads import ACCURACY, ALL_WORKLOADS, MODEL, PROMPTS_PER_STEP, SAMPLES_PER_PROMPT, compute_score
+from benchmarks.workloads import (
+    ACCURACY,
+    ALL_WORKLOADS,
+    MODEL,
+    PROMPTS_PER_STEP,
+    SAMPLES_PER_PROMPT,
+    compute_score,
+)
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
 from tandem_internal.machine import patched
 
-# TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that must emulate it.
+# TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that
+# must emulate it.
 ENGINE_ARGUMENTS: dict[str, Any] = {"dtype": "bfloat16" if PRECISION == "bf16" else "float32"}
 ENGINE_ARGUMENTS |= {"block_size": CPU_BLOCK_TOKENS} if DEVICE == "cpu" else {}
 
 
-def reward(completions: list[Any], data_source: list[str], reward_model: list[Any], **_: Any) -> list[float]:
+def reward(
+    completions: list[Any], data_source: list[str], reward_model: list[Any], **_: Any
+) -> list[float]:
     return [
         compute_score(source, completion[0]["content"], model["ground_truth"])
         for completion, source, model in zip(completions, data_source, reward_model, strict=True)
@@ -35,14 +48,20 @@ def reward(completions: list[Any], data_source: list[str], reward_model: list[An
 
 
 def mend_sync_on_cpu(trainer: Any) -> None:
-    """TRL's weight update fails on vLLM's CPU back end, which repacks weights, so use vLLM's own reload."""
+    """TRL's weight update fails on vLLM's CPU back end, which repacks weights, so use vLLM's own
+    reload."""
     engine = trainer.vllm_generation.llm
 
     def sync() -> None:
         dtype = engine.llm_engine.model_config.dtype
-        weights = ((name, parameter.detach().to(dtype)) for name, parameter in trainer.model.named_parameters())
+        weights = (
+            (name, parameter.detach().to(dtype))
+            for name, parameter in trainer.model.named_parameters()
+        )
         engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        engine.apply_model(lambda model: model.lm_head.quant_method.process_weights_after_loading(model.lm_head))
+        engine.apply_model(
+            lambda model: model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+        )
         engine.reset_prefix_cache()
 
     trainer.vllm_generation.sync_weights = sync
@@ -85,10 +104,14 @@ class Recorder(TrainerCallback):
         rows = pq.read_table(self._options.folder / "test.parquet").to_pylist()
         greedy = SamplingParams(temperature=0, max_tokens=self._trainer.args.max_completion_length)
         self._sync()
-        replies = self._trainer.vllm_generation.llm.chat([row["prompt"] for row in rows], greedy, use_tqdm=False)
+        replies = self._trainer.vllm_generation.llm.chat(
+            [row["prompt"] for row in rows], greedy, use_tqdm=False
+        )
         truths = [row["reward_model"]["ground_truth"] for row in rows]
         pairs = zip(replies, truths, strict=True)
-        return sum(compute_score("accuracy", reply.outputs[0].text, truth) for reply, truth in pairs) / len(rows)
+        return sum(
+            compute_score("accuracy", reply.outputs[0].text, truth) for reply, truth in pairs
+        ) / len(rows)
 
 
 def main() -> None:

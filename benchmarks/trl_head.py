@@ -1,4 +1,5 @@
-"""Let TRL's LM head skip on a CPU what it skips on a GPU, so that the comparison does not flatter Tandem."""
+"""Let TRL's LM head skip on a CPU what it skips on a GPU, so that the comparison does not flatter
+Tandem."""
 
 from contextlib import AbstractContextManager
 
@@ -9,5 +10,6 @@ from tandem_internal.machine import patched
 
 def scoring_only_trained_tokens() -> AbstractContextManager[None]:
     """Without Triton, TRL also scores prompts and padding."""
-    # In `utils`, this only selects the positions to score. TRL's kernels have their own reference to it.
+    # In `utils`, this only selects the positions to score. TRL's kernels have their own reference
+    # to it.
     return patched(utils, "_use_triton", lambda _: True)

@@ -23,7 +23,10 @@ class Recorder(TrainerCallback):
 
     def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, float], **___: Any) -> None:
         if "loss" in logs:  # Reading it has waited for the device.
-            data = {"timing_s/step": time.perf_counter() - self._start, "train/loss": float(logs["loss"])}
+            data = {
+                "timing_s/step": time.perf_counter() - self._start,
+                "train/loss": float(logs["loss"]),
+            }
             with self._file.open("a") as lines:
                 print(json.dumps({"step": state.global_step, "data": data}), file=lines)
             self._start = time.perf_counter()
@@ -64,7 +67,9 @@ def main() -> None:
     ]
     recorder = Recorder(options.folder / "metrics.jsonl")
     with scoring_only_trained_tokens():
-        SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[recorder]).train()
+        SFTTrainer(
+            MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[recorder]
+        ).train()
 
 
 if __name__ == "__main__":

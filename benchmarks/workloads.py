@@ -1,4 +1,5 @@
-"""The work that both sides of the comparison do: GRPO on GSM8K questions, and on the demo's arithmetic."""
+"""The work that both sides of the comparison do: GRPO on GSM8K questions, and on the demo's
+arithmetic."""
 
 import re
 import zlib
@@ -47,6 +48,10 @@ def gsm8k_rows(workload: Workload, steps: int, source: Path | None) -> list[dict
         # Each question has worked examples of its own, so that only its own samples share a prefix.
         examples = [problems[-1 - index * shots - shot]["extra_info"] for shot in range(shots)]
         text = "".join(f"{example['question']}\n{example['answer']}\n\n" for example in examples)
-        text += f"{problem['extra_info']['question']}\nWork it out and end with #### and the number."
-        rows.append(verl_row(workload.reward, text, problem["reward_model"]["ground_truth"], index=index))
+        text += (
+            f"{problem['extra_info']['question']}\nWork it out and end with #### and the number."
+        )
+        rows.append(
+            verl_row(workload.reward, text, problem["reward_model"]["ground_truth"], index=index)
+        )
     return rows

@@ -1,1 +1,2 @@
-"""The settings: their schema, how a command line becomes a `Config`, and the errors that users see."""
+"""The settings: their schema, how a command line becomes a `Config`, and the errors that users
+see."""

@@ -1,4 +1,5 @@
-"""Parse a command line, and compose it with YAML files through Hydra into the keys that the user wrote."""
+"""Parse a command line, and compose it with YAML files through Hydra into the keys that the user
+wrote."""
 
 import argparse
 import itertools
@@ -26,55 +27,95 @@ ROOT_CONFIG = "ppo_trainer"
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser for Hydra's flags and overrides, to which a command may add its own flags."""
+    """An argument parser for Hydra's flags and overrides, to which a command may add its own
+    flags."""
 
     def __init__(self, prog: str, description: str, entry: str | None = "ppo") -> None:
         """`entry` is the trainer, "ppo" or "sft". If it is None, the user chooses with --entry."""
         super().__init__(
-            prog, description=description, add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter
+            prog,
+            description=description,
+            add_help=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.add_argument("overrides", nargs="*", metavar="key=value")
-        self.add_argument("-h", "--help", action="store_true", help="show this help; a trainer also lists its settings")
-        self.add_argument("-cp", "--config-path", "-cd", "--config-dir", type=Path, help="a folder of your YAML files")
-        self.add_argument("-cn", "--config-name", default=ROOT_CONFIG, help="the YAML file to start from")
-        self.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
+        self.add_argument(
+            "-h",
+            "--help",
+            action="store_true",
+            help="show this help; a trainer also lists its settings",
+        )
+        self.add_argument(
+            "-cp",
+            "--config-path",
+            "-cd",
+            "--config-dir",
+            type=Path,
+            help="a folder of your YAML files",
+        )
+        self.add_argument(
+            "-cn", "--config-name", default=ROOT_CONFIG, help="the YAML file to start from"
+        )
+        self.add_argument(
+            "-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn"
+        )
         if entry:
             self.set_defaults(entry=entry)
         else:
-            self.add_argument("--entry", choices=["ppo", "sft"], default="ppo", help="the trainer to configure")
+            self.add_argument(
+                "--entry", choices=["ppo", "sft"], default="ppo", help="the trainer to configure"
+            )
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Return the overrides of each job of a multirun, one job per combination of the swept values."""
+    """Return the overrides of each job of a multirun, one job per combination of the swept
+    values."""
     choices = []
     for override in _parse(overrides):
         if override.is_discrete_sweep():
-            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+            choices.append(
+                [
+                    f"{override.get_key_element()}={value}"
+                    for value in override.sweep_string_iterator()
+                ]
+            )
         else:
             choices.append([str(override.input_line)])
     return [list(combination) for combination in itertools.product(*choices)]
 
 
-def written_keys(overrides: Sequence[str], folder: Path | None, name: str, job: int = 0) -> dict[str, Any]:
+def written_keys(
+    overrides: Sequence[str], folder: Path | None, name: str, job: int = 0
+) -> dict[str, Any]:
     """Return the user's values by dotted key, with interpolations unresolved.
 
-    The keys are in order of rising precedence: those of the YAML files, then the overrides in their order.
+    The keys are in order of rising precedence: those of the YAML files, then the overrides in their
+    order.
     """
     parsed = _parse(overrides)
     folder, name = _locate(folder, name)
-    hydra_overrides = [_for_hydra(override, folder) for override in parsed if not override.is_delete()]
+    hydra_overrides = [
+        _for_hydra(override, folder) for override in parsed if not override.is_delete()
+    ]
     try:
         with initialize_config_dir(str(folder), version_base="1.3"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            setup = [f"hydra.searchpath={_search_path(folder / name)}", f"hydra.job.num={job}", f"hydra.job.id={job}"]
+            setup = [
+                f"hydra.searchpath={_search_path(folder / name)}",
+                f"hydra.job.num={job}",
+                f"hydra.job.id={job}",
+            ]
             composed = compose(name, [*setup, *hydra_overrides], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, TypeError) as error:
-        cause = " ".join(str(error).split("\n\n")[0].split()) or first_line(error.__cause__ or error)
+        cause = " ".join(str(error).split("\n\n")[0].split()) or first_line(
+            error.__cause__ or error
+        )
         raise UserError(f"Hydra cannot compose {name} with these overrides: {cause}") from None
-    HydraConfig.instance().set_config(composed)  # This lets the user's values refer to ${hydra:...}.
+    # This lets the user's values refer to ${hydra:...}.
+    HydraConfig.instance().set_config(composed)
     tree: Any = OmegaConf.to_container(composed)
     del tree["hydra"]
     written = dict(flattened(tree))
@@ -83,7 +124,9 @@ def written_keys(overrides: Sequence[str], folder: Path | None, name: str, job: 
             value = written.pop(key)
             if not override.is_delete():
                 written[key] = value
-    return written | {override.key_or_group: None for override in parsed if override.is_hydra_override()}
+    return written | {
+        override.key_or_group: None for override in parsed if override.is_hydra_override()
+    }
 
 
 def _parse(overrides: Sequence[str]) -> list[Override]:
@@ -105,7 +148,10 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
 
 
 def _for_hydra(override: Override, folder: Path) -> str:
-    """Prefix an override with ++, which works whether or not the key exists. Users of older verl cannot know."""
+    """Prefix an override with ++, which works whether or not the key exists.
+
+    Users of older verl cannot know.
+    """
     text = str(override.input_line)
     is_group = folder != PRESETS_FOLDER and (folder / override.key_or_group).is_dir()
     return text if is_group or override.is_hydra_override() else "++" + text.lstrip("+")
@@ -124,10 +170,17 @@ def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
         if (candidate / f"{name}.yml").is_file():
             return _locate(folder, f"{name}.yml")
     names = [path.stem for candidate in folders for path in candidate.glob("*.yaml")]
-    raise UserError(f"--config-name: there is no {file}.{suggestion(name, names)} Name its folder with --config-path.")
+    raise UserError(
+        f"--config-name: there is no {file}.{suggestion(name, names)} Name its folder with "
+        "--config-path."
+    )
 
 
 def _search_path(primary: Path) -> list[str]:
-    """Return the user's Hydra search path without the entries that point into verl, followed by the presets."""
+    """Return the user's Hydra search path without the entries that point into verl, followed by the
+    presets."""
     listed = OmegaConf.select(OmegaConf.load(primary), "hydra.searchpath", default=[])
-    return [*(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")), f"file://{PRESETS_FOLDER}"]
+    return [
+        *(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")),
+        f"file://{PRESETS_FOLDER}",
+    ]

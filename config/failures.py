@@ -1,20 +1,31 @@
-"""Tell a failure that the policy may have caused, which is a loss, from an outage, which says nothing about it."""
+"""Tell a failure that the policy may have caused, which is a loss, from an outage, which says
+nothing about it."""
 
 from collections.abc import Iterator
 from typing import Literal
 
 Kind = Literal["policy", "infrastructure"]
-# Clients define their own errors, and importing each library to name them would be slow. These are the names that
-# the standard library, requests, httpx, aiohttp, openai, anthropic and litellm give to a server that is not serving.
+# Clients define their own errors, and importing each library to name them would be slow. These are
+# the names that the standard library, requests, httpx, aiohttp, openai, anthropic and litellm give
+# to a server that is not serving.
 OUTAGE_CLASSES = frozenset(
     {"ConnectionRefusedError", "gaierror", "NewConnectionError", "ConnectError", "ConnectTimeout"}
-    | {"ClientConnectorError", "RateLimitError", "AuthenticationError", "ServiceUnavailableError", "OverloadedError"}
+    | {
+        "ClientConnectorError",
+        "RateLimitError",
+        "AuthenticationError",
+        "ServiceUnavailableError",
+        "OverloadedError",
+    }
 )
 OUTAGE_STATUSES = frozenset({401, 429, 502, 503, 529})
 
 
 class Failure(str):
-    """The cause of a failure as text. Its `kind` is None for as long as nothing shows who has caused it."""
+    """The cause of a failure as text.
+
+    Its `kind` is None for as long as nothing shows who has caused it.
+    """
 
     kind: Kind | None
 
@@ -29,22 +40,31 @@ class Failure(str):
 
 
 def stated_kind(error: BaseException) -> Kind | None:
-    """Return the kind of failure that an error or one of its causes names. `tandem.PolicyError` names one."""
+    """Return the kind of failure that an error or one of its causes names.
+
+    `tandem.PolicyError` names one.
+    """
     kinds = (getattr(cause, "failure_kind", None) for cause in _causes(error))
     return next((kind for kind in kinds if kind in ("policy", "infrastructure")), None)
 
 
 def is_outage(error: BaseException) -> bool:
-    """Return whether an error is stated to be an outage or, unless it states a kind, says that a server is down."""
+    """Return whether an error is stated to be an outage or, unless it states a kind, says that a
+    server is down."""
     if kind := stated_kind(error):
         return kind == "infrastructure"
     return any(map(_is_from_dead_server, _causes(error)))
 
 
 def http_statuses(error: BaseException) -> list[int]:
-    """Return the statuses that an error or its response carries. Each client keeps them in another place."""
+    """Return the statuses that an error or its response carries.
+
+    Each client keeps them in another place.
+    """
     holders = error, getattr(error, "response", None)
-    values = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    values = (
+        getattr(holder, name, None) for holder in holders for name in ("status_code", "status")
+    )
     return [value for value in values if isinstance(value, int)]
 
 

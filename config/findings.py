@@ -17,5 +17,8 @@ class Finding:
 
 
 def findings_for(check: str, problems: Iterable[str], passed: str) -> list[Finding]:
-    """Return a failure for each problem or, if there are none, one passing finding with the text `passed`."""
-    return [Finding(check, "fail", problem) for problem in problems] or [Finding(check, "pass", passed)]
+    """Return a failure for each problem or, if there are none, one passing finding with the text
+    `passed`."""
+    return [Finding(check, "fail", problem) for problem in problems] or [
+        Finding(check, "pass", passed)
+    ]

@@ -1,4 +1,5 @@
-"""Match dotted keys against patterns, in which `{a,b}` lists alternatives and `*` stands for any text."""
+"""Match dotted keys against patterns, in which `{a,b}` lists alternatives and `*` stands for any
+text."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +13,11 @@ def expand(pattern: str) -> tuple[str, ...]:
     if not (braces := re.search(r"\{([^{}]*)\}", pattern)):
         return (pattern,)
     before, after = pattern[: braces.start()], pattern[braces.end() :]
-    return tuple(dict.fromkeys(key for choice in braces[1].split(",") for key in expand(before + choice + after)))
+    return tuple(
+        dict.fromkeys(
+            key for choice in braces[1].split(",") for key in expand(before + choice + after)
+        )
+    )
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

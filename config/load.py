@@ -14,7 +14,13 @@ from config.checks.conflicts import conflicts
 from config.command_line import ROOT_CONFIG, sweep, written_keys
 from config.compat.async_names import ASYNC_KEYS, BATCH, is_fully_async, translate_async
 from config.compat.easyr1 import is_easyr1
-from config.compat.older_names import OLDER_NAMES, TRANSLATED_KEYS, current_name, is_placeholder, translate_values
+from config.compat.older_names import (
+    OLDER_NAMES,
+    TRANSLATED_KEYS,
+    current_name,
+    is_placeholder,
+    translate_values,
+)
 from config.compat.sft_names import LORA_DEFAULTS, RL_ONLY, from_sft_name, sft_defaults, sft_name
 from config.compat.verl_keys import is_switch, listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
@@ -28,19 +34,29 @@ _TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS]
 _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
 
-def load_config(overrides: Sequence[str], folder: Path | None = None, name: str = ROOT_CONFIG) -> Config:
-    """Return the RL config for Hydra overrides and the YAML file `name` in `folder`, or raise all its problems."""
+def load_config(
+    overrides: Sequence[str], folder: Path | None = None, name: str = ROOT_CONFIG
+) -> Config:
+    """Return the RL config for Hydra overrides and the YAML file `name` in `folder`, or raise all
+    its problems."""
     config, problems = interpret(written_keys(overrides, folder, name))
     raise_problems([*problems, *conflicts(config)])
     return config
 
 
 def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
-    """Return a command line's config, or one per job of a multirun. All problems of all jobs are raised together."""
+    """Return a command line's config, or one per job of a multirun.
+
+    All problems of all jobs are raised together.
+    """
     if is_easyr1(options.overrides):
-        raise UserError("This is an EasyR1 command. Pass it to `python -m trainer.doctor`, which translates it.")
+        raise UserError(
+            "This is an EasyR1 command. Pass it to `python -m trainer.doctor`, which translates it."
+        )
     jobs, problems = [], []
-    for number, overrides in enumerate(sweep(options.overrides) if options.multirun else [options.overrides]):
+    for number, overrides in enumerate(
+        sweep(options.overrides) if options.multirun else [options.overrides]
+    ):
         written = written_keys(overrides, options.config_path, options.config_name, number)
         config, job_problems = interpret(written, supervised=options.entry == "sft")
         jobs.append(config)
@@ -50,29 +66,44 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
         return jobs
     # Jobs that would share a run folder each get a numbered subfolder.
     key = "trainer.default_local_dir"
-    return [job.with_values({key: str(Path(job.value(key), str(number)))}) for number, job in enumerate(jobs)]
+    return [
+        job.with_values({key: str(Path(job.value(key), str(number)))})
+        for number, job in enumerate(jobs)
+    ]
 
 
 def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config, list[str]]:
     """Return the config for the keys that the user wrote, and the problems with those keys.
 
-    A setting with an invalid value keeps its default, so that the remaining problems can still be found.
+    A setting with an invalid value keeps its default, so that the remaining problems can still be
+    found.
     """
     rl_names = {key: from_sft_name(key) if supervised else key for key in written}
-    written = {key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)}
-    if is_fully_async(written) and str(written.get(BATCH)) == "0":  # There, other keys give the batch size.
+    written = {
+        key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)
+    }
+    # There, other keys give the batch size.
+    if is_fully_async(written) and str(written.get(BATCH)) == "0":
         del written[BATCH]
     given = {_canonical_key(rl_names[key], written): key for key in written}
-    accepted = {key: reason for key in given if key not in SETTINGS and (reason := why_it_cannot_matter(key))}
+    accepted = {
+        key: reason
+        for key in given
+        if key not in SETTINGS and (reason := why_it_cannot_matter(key))
+    }
     problems = []
     for key in [key for key in given if supervised and key in SETTINGS and matches(key, RL_ONLY)]:
         problems.append(f"{given.pop(key)} is an RL setting, which SFT does not read. Remove it.")
-    tree = _interpolation_tree(sft_defaults(written) if supervised else _rl_defaults(written), written, given, accepted)
+    tree = _interpolation_tree(
+        sft_defaults(written) if supervised else _rl_defaults(written), written, given, accepted
+    )
 
     def resolved(key: str) -> Any:
         try:
             value = OmegaConf.select(tree, key, throw_on_missing=True)
-            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            return (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
         except (OmegaConfBaseException, RecursionError) as error:
             problems.append(f"{given.get(key, key)} cannot be resolved: {first_line(error)}")
             return SETTINGS[key].default if key in SETTINGS else None
@@ -85,17 +116,24 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             values[key] = declared.validate(resolved(key), given.get(key, key))
         except UserError as error:
             values[key] = declared.default
-            # An invalid value that a setting only inherits is reported once, for the key that it follows.
+            # An invalid value that a setting only inherits is reported once, for the key that it
+            # follows.
             if key in given or not declared.follows:
                 problems += error.problems
     values |= {key: value for key, value in _mode_defaults(values).items() if key not in given}
-    problems += translate_values({key: resolved(key) for key in TRANSLATED_KEYS if key in given}, values, given)
-    problems += translate_async({key: resolved(key) for key in ASYNC_KEYS if key in given}, values, given)
+    problems += translate_values(
+        {key: resolved(key) for key in TRANSLATED_KEYS if key in given}, values, given
+    )
+    problems += translate_async(
+        {key: resolved(key) for key in ASYNC_KEYS if key in given}, values, given
+    )
     interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
         if key in accepted:
             problems += refusals(key, spelling, resolved(key)) if is_switch(key) else []
-        elif not _is_setting(key) and not any(is_under(spelling, name) for name in interpolated_keys):
+        elif not _is_setting(key) and not any(
+            is_under(spelling, name) for name in interpolated_keys
+        ):
             problems.append(_unknown_key_problem(spelling, written[spelling], supervised))
     config = Config(values, base=None)
     without_secrets(config)  # From now on, messages hide the secrets that this finds.
@@ -103,15 +141,25 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
 
 
 def _variables_read(written: dict[str, Any], tree: DictConfig) -> list[str]:
-    """Return the environment variables that the user's values name, directly or through another key."""
-    found = re.findall(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})", str(list(written.values())))
-    return sorted({name or str(OmegaConf.select(tree, key, throw_on_resolution_failure=False)) for name, key in found})
+    """Return the environment variables that the user's values name, directly or through another
+    key."""
+    found = re.findall(
+        r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})", str(list(written.values()))
+    )
+    return sorted(
+        {
+            name or str(OmegaConf.select(tree, key, throw_on_resolution_failure=False))
+            for name, key in found
+        }
+    )
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that change because the user turned on SDPO, or wrote keys of verl's older trainers."""
+    """Return the defaults that change because the user turned on SDPO, or wrote keys of verl's
+    older trainers."""
     defaults = {}
-    if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":  # SDPO uses no advantages, so it needs no critic.
+    # SDPO uses no advantages, so it needs no critic.
+    if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":
         defaults["algorithm.adv_estimator"] = "grpo"
     if is_fully_async(written) or "rollout.nnodes" in written:
         defaults[MODE] = "separate_async"
@@ -119,40 +167,65 @@ def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that depend on the mode or on LoRA, which may come from an interpolation."""
+    """Return the defaults that depend on the mode or on LoRA, which may come from an
+    interpolation."""
     defaults: dict[str, Any] = {}
-    if values["supervised"] and (values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]):
+    if values["supervised"] and (
+        values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]
+    ):
         defaults |= LORA_DEFAULTS
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
     # In these cases the engine's weights are older than the trainer's, or rounded.
-    if values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"] or values[f"{ROLLOUT}.quantization"]:
+    if (
+        values[MODE] != "sync"
+        or values[f"{ROLLOUT}.partial.enable"]
+        or values[f"{ROLLOUT}.quantization"]
+    ):
         defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 
 
 def _is_setting(key: str) -> bool:
-    return key in SETTINGS or key in _TRANSLATED or any(is_under(key, mapping) for mapping in _MAPPINGS)
+    return (
+        key in SETTINGS
+        or key in _TRANSLATED
+        or any(is_under(key, mapping) for mapping in _MAPPINGS)
+    )
 
 
 def _canonical_key(spelling: str, written: dict[str, Any]) -> str:
     """Return the key under which the user's spelling of it is stored."""
     key = current_name(spelling)
-    # A custom dataset class may read its own keys from the data section, unless they look like typos of ours.
-    is_unknown_data_key = key.startswith("data.") and not _is_setting(key) and not why_it_cannot_matter(key)
-    if is_unknown_data_key and written.get("data.custom_cls.path") and not _nearest_key(key, cutoff=0.9):
+    # A custom dataset class may read its own keys from the data section, unless they look like
+    # typos of ours.
+    is_unknown_data_key = (
+        key.startswith("data.") and not _is_setting(key) and not why_it_cannot_matter(key)
+    )
+    if (
+        is_unknown_data_key
+        and written.get("data.custom_cls.path")
+        and not _nearest_key(key, cutoff=0.9)
+    ):
         return DATASET_OPTIONS + key.removeprefix("data")
     return key
 
 
 def _interpolation_tree(
-    defaults: dict[str, Any], written: dict[str, Any], given: dict[str, str], accepted: dict[str, str]
+    defaults: dict[str, Any],
+    written: dict[str, Any],
+    given: dict[str, str],
+    accepted: dict[str, str],
 ) -> DictConfig:
-    """Return all that an interpolation may refer to: the defaults, and the user's keys under both their names."""
+    """Return all that an interpolation may refer to: the defaults, and the user's keys under both
+    their names."""
     flat = {
-        key: f"${{{declared.follows}}}" if declared.follows else declared.default for key, declared in SETTINGS.items()
+        key: f"${{{declared.follows}}}" if declared.follows else declared.default
+        for key, declared in SETTINGS.items()
     }
-    flat |= defaults | {spelling: value for spelling, value in written.items() if not _is_setting(spelling)}
+    flat |= defaults | {
+        spelling: value for spelling, value in written.items() if not _is_setting(spelling)
+    }
     flat |= {key: written[spelling] for key, spelling in given.items()}
     tree: dict[str, Any] = {}
     for key, value in flat.items():
@@ -160,9 +233,14 @@ def _interpolation_tree(
         node: Any = tree
         for section in sections:
             node = node.setdefault(section, {}) if isinstance(node, dict) else None
-        # An accepted key inside a mapping, such as an argument that vLLM has dropped, must not be passed on.
+        # An accepted key inside a mapping, such as an argument that vLLM has dropped, must not be
+        # passed on.
         is_dropped = key in accepted and _is_setting(key)
-        if isinstance(node, dict) and not is_dropped and (key in SETTINGS or not isinstance(node.get(name), dict)):
+        if (
+            isinstance(node, dict)
+            and not is_dropped
+            and (key in SETTINGS or not isinstance(node.get(name), dict))
+        ):
             node[name] = dict(value) if isinstance(value, dict) else value
     try:
         return OmegaConf.create(tree)
@@ -174,13 +252,18 @@ def _unknown_key_problem(key: str, value: Any, supervised: bool) -> str:
     if child := next((name for name in SETTINGS if name.startswith(f"{current_name(key)}.")), None):
         return f"{key} is a section, and cannot be {value!r}. Set a key inside it, such as {child}."
     nearest = _nearest_key(key, cutoff=0.6, supervised=supervised)
-    return f"Unknown key {key}. " + (f"Did you mean {nearest}?" if nearest else "--help lists the keys.")
+    return f"Unknown key {key}. " + (
+        f"Did you mean {nearest}?" if nearest else "--help lists the keys."
+    )
 
 
 def _nearest_key(key: str, cutoff: float, supervised: bool = False) -> str | None:
     known = [*SETTINGS, *_TRANSLATED, *listed_keys()]
     known += [
-        older + name.removeprefix(new) for older, new in OLDER_NAMES.items() for name in known if is_under(name, new)
+        older + name.removeprefix(new)
+        for older, new in OLDER_NAMES.items()
+        for name in known
+        if is_under(name, new)
     ]
     if supervised:
         known = [sft_name(name) for name in known if not matches(name, RL_ONLY)]

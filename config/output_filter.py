@@ -1,7 +1,9 @@
-"""Hide secrets in all that a process and its children print, by passing it through a process of its own.
+"""Hide secrets in all that a process and its children print, by passing it through a process of its
+own.
 
-A thread would not do: it stops while native code holds the interpreter's lock, and dies in a crash, whose last lines
-matter most. The filter imports only the standard library, and ends when the last writer has.
+A thread would not do: it stops while native code holds the interpreter's lock, and dies in a crash,
+whose last lines matter most. The filter imports only the standard library, and ends when the last
+writer has.
 """
 
 import json
@@ -18,15 +20,27 @@ from config.secrets import redacted, remember, remembered
 from tandem_internal.paths import TANDEM_ROOT
 
 STDOUT, STDERR = 1, 2
-BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from config.output_filter import serve; serve(int(sys.argv[2]))"
+BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[1]); from config.output_filter import serve; "
+    "serve(int(sys.argv[2]))"
+)
 # A secret may arrive in pieces, so an unfinished line is held back, up to these limits.
 HOLD_S, HELD_BYTES = 0.5, 2**20
 
 
 def filter_into(destination: int, descriptors: Sequence[int]) -> socket.socket:
-    """Send what is written to `descriptors` through a new filter, and return the socket that controls it."""
+    """Send what is written to `descriptors` through a new filter, and return the socket that
+    controls it."""
     control, other_end = socket.socketpair()
-    command = [sys.executable, "-P", "-S", "-c", BOOTSTRAP, str(TANDEM_ROOT), str(other_end.fileno())]
+    command = [
+        sys.executable,
+        "-P",
+        "-S",
+        "-c",
+        BOOTSTRAP,
+        str(TANDEM_ROOT),
+        str(other_end.fileno()),
+    ]
     with other_end:
         starter = subprocess.Popen(
             command,
@@ -39,7 +53,9 @@ def filter_into(destination: int, descriptors: Sequence[int]) -> socket.socket:
     with starter.stdin:
         control.sendall(json.dumps(remembered()).encode() + b"\n")
         if status := starter.wait():
-            raise OSError(f"The process that hides secrets in the output ended with the status {status}.")
+            raise OSError(
+                f"The process that hides secrets in the output ended with the status {status}."
+            )
         for descriptor in descriptors:
             os.dup2(starter.stdin.fileno(), descriptor)
     return control
@@ -47,13 +63,15 @@ def filter_into(destination: int, descriptors: Sequence[int]) -> socket.socket:
 
 @contextmanager
 def filtered_output() -> Iterator[None]:
-    """Filter standard output and error for a block, except on a terminal, which bars and debuggers need as it is."""
+    """Filter standard output and error for a block, except on a terminal, which bars and debuggers
+    need as it is."""
     streams: dict[tuple[int, int], list[int]] = {}
     for descriptor in (STDOUT, STDERR):
         with suppress(OSError):  # It may be closed.
             status = os.fstat(descriptor)
             if not os.isatty(descriptor):
-                # Streams that lead to the same file share a filter, which keeps their lines in order.
+                # Streams that lead to the same file share a filter, which keeps their lines in
+                # order.
                 streams.setdefault((status.st_dev, status.st_ino), []).append(descriptor)
     with ExitStack() as filters:
         for descriptors in streams.values():
@@ -74,23 +92,29 @@ def _filtered(descriptors: list[int]) -> Iterator[None]:
             for descriptor in descriptors:
                 os.dup2(original, descriptor)
             os.close(original)
-            # A child may hold the pipe for longer, so the filter is asked to catch up, and not waited for.
+            # A child may hold the pipe for longer, so the filter is asked to catch up, and not
+            # waited for.
             with suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
                 control.recv(1)
 
 
 def serve(descriptor: int) -> None:
-    """Copy standard input to standard output, without secrets. It closes the socket once it has caught up."""
+    """Copy standard input to standard output, without secrets.
+
+    It closes the socket once it has caught up.
+    """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # A run that is told to stop still has much to say.
     control = socket.socket(fileno=descriptor)
     with control.makefile("rb") as lines:
         for secret in json.loads(lines.readline()):
             remember(secret)
-    if os.fork():  # Ray kills the children of a worker that ends, before they have written its last lines.
+    # Ray kills the children of a worker that ends, before they have written its last lines.
+    if os.fork():
         os._exit(0)
-    os.dup2(STDOUT, STDERR)  # The inherited stream may be another filter's pipe, which must be able to end.
+    # The inherited stream may be another filter's pipe, which must be able to end.
+    os.dup2(STDOUT, STDERR)
     sources, held = [0, descriptor], b""
     while True:
         ready = select.select(sources, [], [], HOLD_S if held else None)[0]

@@ -1,4 +1,7 @@
-"""Settings that a plugin declares. They are checked, swept, stored and compared under `plugins.<name>`."""
+"""Settings that a plugin declares.
+
+They are checked, swept, stored and compared under `plugins.<name>`.
+"""
 
 import dataclasses
 import typing
@@ -39,17 +42,26 @@ class _Values:
             raise AttributeError(setting)
         if setting not in self._group.values:
             raise RuntimeError(
-                f"plugins.{self._name}.{setting} has no value until the run starts. Read it inside a function"
+                f"plugins.{self._name}.{setting} has no value until the run starts. Read it inside "
+                "a function"
             )
         return self._group.values[setting]
 
 
 def register_settings(name: str) -> Callable[[type[Declared]], Declared]:
-    """Return a class decorator. Its result has the run's value for each annotated attribute of that class."""
+    """Return a class decorator.
+
+    Its result has the run's value for each annotated attribute of that class.
+    """
 
     def register(declared: type[Declared]) -> Any:
-        kind: Any = declared if dataclasses.is_dataclass(declared) else dataclass(kw_only=True)(declared)
-        rules = {own.name: own.metadata.get("rules") or _default_of(own) for own in dataclasses.fields(kind)}
+        kind: Any = (
+            declared if dataclasses.is_dataclass(declared) else dataclass(kw_only=True)(declared)
+        )
+        rules = {
+            own.name: own.metadata.get("rules") or _default_of(own)
+            for own in dataclasses.fields(kind)
+        }
         GROUPS[name] = _Group(typing.get_type_hints(kind), rules)
         return _Values(name, GROUPS[name])
 
@@ -69,7 +81,10 @@ def claim_new_settings(file: Path) -> None:
 
 
 def activate(written: dict[str, Any], files: list[Path]) -> dict[str, Any]:
-    """Check the `plugins` section against these plugins' declarations, and make its values current. Return them all."""
+    """Check the `plugins` section against these plugins' declarations, and make its values current.
+
+    Return them all.
+    """
     groups = {name: group for name, group in GROUPS.items() if group.file in files}
     problems = list(_unknown_keys(written, groups))
     raise_problems(problems)
@@ -87,17 +102,25 @@ def activate(written: dict[str, Any], files: list[Path]) -> dict[str, Any]:
 
 
 def _unknown_keys(written: dict[str, Any], groups: dict[str, _Group]) -> Iterator[str]:
-    known = [f"plugins.{name}.{setting}" for name, group in groups.items() for setting in group.kinds]
+    known = [
+        f"plugins.{name}.{setting}" for name, group in groups.items() for setting in group.kinds
+    ]
     for name, values in written.items():
         for key in (
-            [f"plugins.{name}.{setting}" for setting in values] if isinstance(values, dict) else [f"plugins.{name}"]
+            [f"plugins.{name}.{setting}" for setting in values]
+            if isinstance(values, dict)
+            else [f"plugins.{name}"]
         ):
             if key not in known:
-                yield f"Unknown key {key}.{suggestion(key, known) or ' No file in trainer.plugins registers it.'}"
+                yield (
+                    "Unknown key "
+                    f"{key}.{suggestion(key, known) or ' No file in trainer.plugins registers it.'}"
+                )
 
 
 def _value(key: str, kind: Any, rules: dict[str, Any], written: dict[str, Any]) -> Any:
-    from config.schema.validation import convert  # As for Tandem's own settings, pydantic is imported late.
+    # As for Tandem's own settings, pydantic is imported late.
+    from config.schema.validation import convert
 
     value = written.get(key.rpartition(".")[2], rules.get("default", dataclasses.MISSING))
     if value is dataclasses.MISSING:

@@ -16,11 +16,14 @@ SECRET_WORD = re.compile(
     r"|\w*passw(or)?ds?|pass|passphrase|passcode|pwd?|pat|credentials?|creds|o?auth|authori[sz]ation|authentication"
     r"|bearer|cookies?|jwt|signature|sig|dsn|webhook"
 )
-# The patterns that search large texts begin with fixed characters, which `re` finds many times sooner.
+# The patterns that search large texts begin with fixed characters, which `re` finds many times
+# sooner.
 LOGIN_IN_URL = re.compile(r"://([^/\s]+)@")
 URL_PARAMETER = re.compile(r"([?&#;]([\w.-]+)=)([^&#\s\"'\\]+)")
 BEARER = re.compile(r"""Bearer (?![a-z]+\s)[^\s"']{8,}""")
-ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))""")
+ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;,]+))"""
+)
 OPTION = re.compile(r"""(?<!\S)--([\w.-]+)\s+["']?(?=([^\s"'-][^\s"']*))""")
 # A key has a long run of letters and digits, unlike a name such as hf_Qwen2.5-7B-Instruct.
 # Without a digit it is longer than a name such as sk_GradientBoostingClassifier.
@@ -35,7 +38,8 @@ KNOWN_FORMATS = [
         **dict.fromkeys(("AIza", "AKIA"), r"[\w.-]{16,}"),
     }.items()
 ]
-# A task may hand out such tokens, or any JSON in base64. So in data, only the job's own are secrets.
+# A task may hand out such tokens, or any JSON in base64. So in data, only the job's own are
+# secrets.
 WEB_TOKEN = re.compile(r"eyJ(?<!\weyJ)[\w.-]{16,}")
 MARKUP = re.compile(r"<.*>")
 PLACEHOLDER = re.compile(r"\$\{oc\.env:(\w+)\}")
@@ -44,20 +48,26 @@ _remembered: set[str] = set()
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a credential."""
+    """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a
+    credential."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
     return any(map(SECRET_WORD.fullmatch, [*words, *map("".join, pairwise(words))]))
 
 
 def is_hub_name(value: str) -> bool:
-    """Return whether a value has the form owner/name, without the long run of letters and digits that a key has."""
-    looks_random = any(len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value))
+    """Return whether a value has the form owner/name, without the long run of letters and digits
+    that a key has."""
+    looks_random = any(
+        len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value)
+    )
     return bool(re.fullmatch(r"[\w.-]+/[\w.-]+", value)) and not looks_random
 
 
 def remember(value: Any) -> None:
-    """Hide this value wherever it appears from now on, unless it could as well be an ordinary word."""
-    text = re.sub(r"^(Bearer|Basic|Token) ", "", str(value))  # A server quotes a key without its scheme.
+    """Hide this value wherever it appears from now on, unless it could as well be an ordinary
+    word."""
+    # A server quotes a key without its scheme.
+    text = re.sub(r"^(Bearer|Basic|Token) ", "", str(value))
     if _is_distinctive(text):
         _remembered.add(text)
 
@@ -68,20 +78,25 @@ def remembered() -> list[str]:
 
 
 def without_assigned_secrets(text: str) -> str:
-    """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or `--token abc`."""
+    """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or
+    `--token abc`."""
     for secret in (*_in_urls(text), *WEB_TOKEN.findall(text)):
         remember(secret)
     for pattern in (ASSIGNMENT, OPTION):
-        for found in reversed([found for found in pattern.finditer(text) if is_secret_name(found[1])]):
+        for found in reversed(
+            [found for found in pattern.finditer(text) if is_secret_name(found[1])]
+        ):
             remember(found[2])
             text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
     return text
 
 
 class KnownSecrets:
-    """The secrets that this process knows of now: those of its config and environment, and keys by their format.
+    """The secrets that this process knows of now: those of its config and environment, and keys by
+    their format.
 
-    Unlike `redacted`, it leaves alone what only looks like a credential, so it suits text that may be trained on.
+    Unlike `redacted`, it leaves alone what only looks like a credential, so it suits text that may
+    be trained on.
     """
 
     def __init__(self) -> None:
@@ -93,7 +108,8 @@ class KnownSecrets:
         return [value for value in self._values if value in text] + keys
 
     def hide(self, value: Any) -> Any:
-        """Return a text without the secrets, or nested lists and dicts without them in any of their texts."""
+        """Return a text without the secrets, or nested lists and dicts without them in any of their
+        texts."""
         if isinstance(value, dict):
             return {self.hide(name): self.hide(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -108,15 +124,19 @@ class KnownSecrets:
 
 
 def redacted(text: str) -> str:
-    """Return a message without the known secrets, and without what looks like a credential in a URL or header."""
+    """Return a message without the known secrets, and without what looks like a credential in a URL
+    or header."""
     text = WEB_TOKEN.sub(HIDDEN, KnownSecrets().hide(text))
-    text = URL_PARAMETER.sub(lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text)
+    text = URL_PARAMETER.sub(
+        lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text
+    )
     text = LOGIN_IN_URL.sub(f"://{HIDDEN}@", text)
     return BEARER.sub(f"Bearer {HIDDEN}", text)
 
 
 def unresolved(value: Any, variables: list[str]) -> Any:
-    """Return a value with `${oc.env:NAME}` in place of what it has taken from these environment variables."""
+    """Return a value with `${oc.env:NAME}` in place of what it has taken from these environment
+    variables."""
     names = {os.environ[name]: name for name in variables if os.environ.get(name)}
     if value is None or str(value) in names:
         return value if value is None else f"${{oc.env:{names[str(value)]}}}"
@@ -125,19 +145,28 @@ def unresolved(value: Any, variables: list[str]) -> Any:
     # A variable that `oc.decode` has read as a list or a mapping has several values in it.
     if len(value) > 3 and any(text.startswith(("[", "{")) and value in text for text in names):
         return HIDDEN
-    pattern = "|".join(re.escape(text) for text in sorted(names, key=len, reverse=True) if len(text) > 3)
-    return re.sub(pattern, lambda found: f"${{oc.env:{names[found[0]]}}}", value) if pattern else value
+    pattern = "|".join(
+        re.escape(text) for text in sorted(names, key=len, reverse=True) if len(text) > 3
+    )
+    return (
+        re.sub(pattern, lambda found: f"${{oc.env:{names[found[0]]}}}", value) if pattern else value
+    )
 
 
 def resolved(value: Any) -> Any:
     """Undo `unresolved` with the variables that are set now."""
     if isinstance(value, list):
         return list(map(resolved, value))
-    return PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value) if isinstance(value, str) else value
+    return (
+        PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 def secrets_in_variable(name: str, value: str) -> list[str]:
-    """Return an environment variable's value if its name suggests a credential, and the credentials in it."""
+    """Return an environment variable's value if its name suggests a credential, and the credentials
+    in it."""
     candidates = [value] if is_secret_name(name) else []
     return list(filter(_is_distinctive, [*candidates, *_in_urls(value), *WEB_TOKEN.findall(value)]))
 
@@ -150,7 +179,10 @@ def _in_urls(text: str) -> Iterator[str]:
 
 @lru_cache(maxsize=1)
 def _spellings(given: frozenset[str], environment: tuple[tuple[str, str], ...]) -> list[str]:
-    """Return each secret as it is, as JSON and a URL would quote it, and by line. The longest come first."""
+    """Return each secret as it is, as JSON and a URL would quote it, and by line.
+
+    The longest come first.
+    """
     secrets = given.union(*(secrets_in_variable(*variable) for variable in environment))
     spellings = set(secrets)
     for secret in secrets:
@@ -160,7 +192,8 @@ def _spellings(given: frozenset[str], environment: tuple[tuple[str, str], ...]) 
 
 
 def _is_distinctive(value: str) -> bool:
-    """Return whether a value is neither a path, nor a model's token such as <|end_of_solution|>, nor a word."""
+    """Return whether a value is neither a path, nor a model's token such as <|end_of_solution|>,
+    nor a word."""
     if value.startswith(("/", "~", "./")) or MARKUP.fullmatch(value):
         return False
     mixes_digits = bool(re.search(r"\d", value)) and not value.isdigit()

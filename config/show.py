@@ -21,7 +21,8 @@ from config.secrets import (
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
-    """Return the settings as nested dicts, without credentials and without text from the environment."""
+    """Return the settings as nested dicts, without credentials and without text from the
+    environment."""
     return hiding_secrets(all_settings(config), config.environment)
 
 
@@ -33,9 +34,13 @@ def all_settings(config: Config) -> dict[str, Any]:
 
 
 def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
-    """Return nested settings with their secrets hidden, and with these environment variables unresolved."""
+    """Return nested settings with their secrets hidden, and with these environment variables
+    unresolved."""
     if isinstance(tree, dict):
-        return {name: hiding_secrets(value, variables, f"{key}.{name}".lstrip(".")) for name, value in tree.items()}
+        return {
+            name: hiding_secrets(value, variables, f"{key}.{name}".lstrip("."))
+            for name, value in tree.items()
+        }
     if isinstance(tree, list):
         return [hiding_secrets(item, variables, key) for item in tree]
     own_name = _name_within_mapping(key)
@@ -46,17 +51,24 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
         remember(tree)
         return HIDDEN
     shown = unresolved(resolved(tree), variables) if variables else tree
-    # A passphrase looks like any text, so only the name of a data set or a model stays in what is trained.
+    # A passphrase looks like any text, so only the name of a data set or a model stays in what is
+    # trained.
     if own_name and shown != tree and not is_hub_name(str(tree)):
         remember(tree)
     if not isinstance(shown, str):
         return shown
-    return redacted(without_assigned_secrets(shown) if own_name or key.endswith(".command") else shown)
+    return redacted(
+        without_assigned_secrets(shown) if own_name or key.endswith(".command") else shown
+    )
 
 
 def _name_within_mapping(key: str) -> str:
     """Return the part of a key that the user chose, which is nothing for a setting."""
-    owners = (name for name, declared in SETTINGS.items() if declared.is_mapping and key.startswith(f"{name}."))
+    owners = (
+        name
+        for name, declared in SETTINGS.items()
+        if declared.is_mapping and key.startswith(f"{name}.")
+    )
     return "" if key in SETTINGS else key.removeprefix(next(owners, key))
 
 
@@ -70,13 +82,19 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def stored_settings(tree: dict[str, Any], variables: list[str] | None = None) -> dict[str, Any]:
-    """Return a stored result of `without_secrets` by dotted key. Settings added since then get their defaults."""
+    """Return a stored result of `without_secrets` by dotted key.
+
+    Settings added since then get their defaults.
+    """
     stored = dict(flattened(hiding_secrets(tree, variables or [])))  # Earlier releases hid less.
     return default_settings(stored) | stored
 
 
 def default_settings(others: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults by dotted key. A setting that follows another takes that one's value from `others`."""
+    """Return the defaults by dotted key.
+
+    A setting that follows another takes that one's value from `others`.
+    """
     return {
         key: others.get(declared.follows or "", declared.default)
         for key, declared in SETTINGS.items()
@@ -91,5 +109,8 @@ def default_of(declared: Setting) -> str:
 
 def help_text(settings: dict[str, Setting]) -> str:
     """Return the list of settings that --help prints."""
-    lines = [f"  {key}={default_of(declared)}\n      {declared.description}" for key, declared in settings.items()]
+    lines = [
+        f"  {key}={default_of(declared)}\n      {declared.description}"
+        for key, declared in settings.items()
+    ]
     return "\n".join(["settings:", *lines])

@@ -1,4 +1,5 @@
-"""Import a user's Python file so that the modules beside it take precedence over Tandem's packages of the same name."""
+"""Import a user's Python file so that the modules beside it take precedence over Tandem's packages
+of the same name."""
 
 import importlib.util
 import inspect
@@ -28,19 +29,26 @@ class _UserPackageFinder:
         if spec is None or spec.origin:
             return spec
         # A folder named config that holds only YAML files is not one of the user's packages.
-        holds_code = any(any(Path(folder).glob("*.py")) for folder in spec.submodule_search_locations or ())
+        holds_code = any(
+            any(Path(folder).glob("*.py")) for folder in spec.submodule_search_locations or ()
+        )
         return spec if holds_code else None
 
 
 @contextmanager
 def user_imports_first(file: Path) -> Iterator[None]:
-    """Within the block, make imports look beside `file` and then in the working directory, as for a script."""
+    """Within the block, make imports look beside `file` and then in the working directory, as for a
+    script."""
     folders = [file.resolve().parent, Path.cwd()]
     finder = _UserPackageFinder(folders)
     clashes = {name for name in SHADOWABLE_PACKAGES if finder.find_spec(name)}
 
     def pop_clashing_modules() -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in clashes}
+        return {
+            name: sys.modules.pop(name)
+            for name in list(sys.modules)
+            if name.partition(".")[0] in clashes
+        }
 
     tandem_modules, search_path = pop_clashing_modules(), list(sys.path)
     sys.meta_path.insert(0, finder)
@@ -56,7 +64,10 @@ def user_imports_first(file: Path) -> Iterator[None]:
 
 
 def import_file(file: Path, key: str) -> ModuleType:
-    """Run `file` as a module. Call it within `user_imports_first`. `key` is the setting that named the file."""
+    """Run `file` as a module.
+
+    Call it within `user_imports_first`. `key` is the setting that named the file.
+    """
     if not file.is_file():
         raise UserError(f"{key}: there is no file {file.absolute()}. Check the path.")
     name = f"user_{file.stem}"
@@ -67,18 +78,30 @@ def import_file(file: Path, key: str) -> ModuleType:
     try:
         loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        lines = [
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(file)
+        ]
         place = f"{file}, line {lines[-1]}" if lines else file
-        raise UserError(f"{key}: {place} fails on import: {type(error).__name__}: {first_line(error)}") from None
+        raise UserError(
+            f"{key}: {place} fails on import: {type(error).__name__}: {first_line(error)}"
+        ) from None
     return module
 
 
 def callable_in(module: ModuleType, name: str, key: str) -> Any:
-    """Return the module's function or class `name`, or raise a `UserError` that cites the setting `key`."""
+    """Return the module's function or class `name`, or raise a `UserError` that cites the setting
+    `key`."""
     if not callable(function := getattr(module, name, None)):
-        names = [other for other, value in vars(module).items() if callable(value) and not other.startswith("_")]
+        names = [
+            other
+            for other, value in vars(module).items()
+            if callable(value) and not other.startswith("_")
+        ]
         raise UserError(
-            f"{key}: {module.__file__} defines no {name}.{suggestion(name, names)} It has: {', '.join(names)}."
+            f"{key}: {module.__file__} defines no {name}.{suggestion(name, names)} It has: "
+            f"{', '.join(names)}."
         )
     return function
 

@@ -1,1 +1,2 @@
-"""Scoring and tools: the built-in scorers, users' reward functions and tools, and the processes that run them."""
+"""Scoring and tools: the built-in scorers, users' reward functions and tools, and the processes
+that run them."""

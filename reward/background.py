@@ -7,15 +7,19 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from reward.function import Result, Sample
 
 Call = tuple[Sample, Future[Result]]
-Score = Callable[[list[Sample], Callable[[], list[Sample]], Callable[[int, Result], None]], list[Result]]
-# A call of `score` keeps its samples until it returns, so one that is always given more must end some time.
+Score = Callable[
+    [list[Sample], Callable[[], list[Sample]], Callable[[int, Result], None]], list[Result]
+]
+# A call of `score` keeps its samples until it returns, so one that is always given more must end
+# some time.
 MOST_SAMPLES_IN_ONE_CALL = 4096
 
 
 class BackgroundScoring:
     """A queue of samples in front of a pool's `score`.
 
-    Its one thread lives until `close`, since the processes that a thread has started die with that thread.
+    Its one thread lives until `close`, since the processes that a thread has started die with that
+    thread.
     """
 
     def __init__(self, score: Score) -> None:
@@ -35,7 +39,8 @@ class BackgroundScoring:
         return [future for _, future in calls]
 
     def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
-        """Score the samples apart from any others, so that a batch function gets them in one call."""
+        """Score the samples apart from any others, so that a batch function gets them in one
+        call."""
         calls = [(sample, Future[Result]()) for sample in samples]
         with self._lock:
             self._batches_waiting += 1
@@ -56,7 +61,11 @@ class BackgroundScoring:
         calls = self._take_waiting()
 
         def more() -> list[Call]:
-            return [] if self._batches_waiting or len(calls) >= MOST_SAMPLES_IN_ONE_CALL else self._take_waiting()
+            return (
+                []
+                if self._batches_waiting or len(calls) >= MOST_SAMPLES_IN_ONE_CALL
+                else self._take_waiting()
+            )
 
         self._run(calls, more)
 

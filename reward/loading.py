@@ -20,7 +20,9 @@ def load_reward(config: RewardConfig, imports: ExitStack) -> Reward:
     """Return the run's reward function. The user's modules come first until `imports` is closed."""
     custom = config.custom_reward_function
     if not config.is_custom:
-        return RewardFunction(default_compute_score, custom.reward_kwargs, False, config.use_reward_loop)
+        return RewardFunction(
+            default_compute_score, custom.reward_kwargs, False, config.use_reward_loop
+        )
     stand_in_for_verl()
     # With several functions, no one's number is the accuracy, unless it says so.
     bare_is_acc = config.use_reward_loop and len(config.functions) < 2
@@ -30,17 +32,25 @@ def load_reward(config: RewardConfig, imports: ExitStack) -> Reward:
         imports.enter_context(user_imports_first(file := Path(path).expanduser()))
         return import_file(file, key)
 
-    def load(module: ModuleType, name: str, key: str, kwargs: dict[str, object]) -> RewardFunction | TrlFunction:
+    def load(
+        module: ModuleType, name: str, key: str, kwargs: dict[str, object]
+    ) -> RewardFunction | TrlFunction:
         function = callable_in(module, name, key)
         if has_trl_signature(function):
             return TrlFunction(function, kwargs, bare_is_acc)
         is_batch = config.reward_manager.name == "batch"
-        return RewardFunction(adapt_easyr1_function(function, module), kwargs, is_batch, bare_is_acc)
+        return RewardFunction(
+            adapt_easyr1_function(function, module), kwargs, is_batch, bare_is_acc
+        )
 
     if custom.path:
-        return load(module_of(custom.path, f"{KEY}.path"), custom.name, f"{KEY}.name", custom.reward_kwargs)
+        return load(
+            module_of(custom.path, f"{KEY}.path"), custom.name, f"{KEY}.name", custom.reward_kwargs
+        )
     parts: list[Part] = []
-    for entry, weight in zip(config.functions, config.weights or [1.0] * len(config.functions), strict=True):
+    for entry, weight in zip(
+        config.functions, config.weights or [1.0] * len(config.functions), strict=True
+    ):
         path, _, name = entry.rpartition(":")
         function = load(module_of(path, "reward.functions"), name, "reward.functions", {})
         is_taken = name in ("score", "acc", *(part.name for part in parts))

@@ -1,4 +1,5 @@
-"""A pool of scoring processes, in which a call that hangs, raises or crashes fails only its own sample."""
+"""A pool of scoring processes, in which a call that hangs, raises or crashes fails only its own
+sample."""
 
 import math
 import random
@@ -25,7 +26,10 @@ POLL_S = 0.1
 # An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
 CHANCE_OF_FALSE_ALARM = 1e-5
-GIVEN_UP = Failure("The batch was given up before this call had ended, since others kept timing out.", "infrastructure")
+GIVEN_UP = Failure(
+    "The batch was given up before this call had ended, since others kept timing out.",
+    "infrastructure",
+)
 
 
 def _ignore(*_: object) -> None:
@@ -33,7 +37,9 @@ def _ignore(*_: object) -> None:
 
 
 def _may_be_caused_by_one_response(result: Result) -> bool:
-    return isinstance(result, Failure) and result.kind != "infrastructure" and result != NOT_APPLICABLE
+    return (
+        isinstance(result, Failure) and result.kind != "infrastructure" and result != NOT_APPLICABLE
+    )
 
 
 @dataclass
@@ -42,7 +48,8 @@ class _Call:
 
     rows: range
     is_isolated: bool = False
-    """Set once the call was in flight when a process died. It then runs alone, so another death identifies it."""
+    """Set once the call was in flight when a process died. It then runs alone, so another death
+    identifies it."""
 
 
 class _Process:
@@ -51,7 +58,9 @@ class _Process:
     def __init__(self, config: RewardConfig) -> None:
         self._popen, parent_end = spawn("reward.process")
         # A process that has stopped reading must not block the driver.
-        parent_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0))
+        parent_end.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0)
+        )
         self.connection = Connection(parent_end.detach())
         self.connection.send(config)
         self.ready = False
@@ -60,14 +69,18 @@ class _Process:
 
     def kill(self) -> str:
         """Kill the process with all that it started, and return how it ended."""
-        with suppress(subprocess.TimeoutExpired):  # A process that is already dying should report its own status.
+        # A process that is already dying should report its own status.
+        with suppress(subprocess.TimeoutExpired):
             self._popen.wait(0.2 if self.connection.poll() else 0)
         self.connection.close()
         return kill(self._popen)
 
 
 class RewardPool(AbstractContextManager["RewardPool"]):
-    """The processes that run the reward function. An `idle` pool, for a run without rewards, starts none."""
+    """The processes that run the reward function.
+
+    An `idle` pool, for a run without rewards, starts none.
+    """
 
     def __init__(self, config: RewardConfig, idle: bool = False) -> None:
         self._config = config
@@ -79,7 +92,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         self.takes_batches = False
         """Whether the function scores many samples in one call, once it is loaded."""
         self.splits = 0
-        """How many calls on several samples have failed, and were repeated for each sample by itself."""
+        """How many calls on several samples have failed, and were repeated for each sample by
+        itself."""
         self.arguments: set[str] = set()
         """The arguments that the reward function takes, once it is loaded."""
         self._queue: deque[_Call] = deque()
@@ -93,7 +107,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
             process.kill()
 
     def wait_until_ready(self) -> None:
-        """Wait until every process has loaded the reward function, and raise a UserError if one cannot."""
+        """Wait until every process has loaded the reward function, and raise a UserError if one
+        cannot."""
         while not all(process.ready for process in self._processes):
             self._poll()
         self.is_loaded = True
@@ -106,18 +121,22 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     ) -> list[Result]:
         """Return the fields of each sample, or a message that says why it failed.
 
-        `more` is called now and then. It returns further samples, or ends the wait by raising. `on_result` gets each
-        row's result at once. After a long streak of time-outs, the rest get `GIVEN_UP`.
+        `more` is called now and then. It returns further samples, or ends the wait by raising.
+        `on_result` gets each row's result at once. After a long streak of time-outs, the rest get
+        `GIVEN_UP`.
         """
         for index, process in enumerate(self._processes):
-            if process.calls:  # They belong to an abandoned batch, and their results must not count for this one.
+            # They belong to an abandoned batch, and their results must not count for this one.
+            if process.calls:
                 process.kill()
                 self._processes[index] = _Process(self._config)
         if not self.is_loaded:
             self.wait_until_ready()
         samples = list(samples)
         size = max(1, len(samples)) if self.takes_batches else 1
-        self._queue = deque(_Call(range(start, start + size)) for start in range(0, len(samples), size))
+        self._queue = deque(
+            _Call(range(start, start + size)) for start in range(0, len(samples), size)
+        )
         self._results, self._on_result = {}, on_result
         self._timeouts = self._timeouts_in_a_row = 0
         while len(self._results) < len(samples) and not self._is_hopeless():
@@ -140,7 +159,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         ratio = self._config.max_failure_ratio
         if not self._timeouts or ratio == 1:
             return False
-        # The calls in flight may all be slow ones. After them, so long a streak is no chance at a tolerated ratio.
+        # The calls in flight may all be slow ones. After them, so long a streak is no chance at a
+        # tolerated ratio.
         streak = self._concurrency + (math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0)
         return self._timeouts_in_a_row > streak
 
@@ -160,7 +180,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
     def _record(self, row: int, result: Result) -> None:
         self._results[row] = result
         is_timeout = result == timed_out(self._config.timeout_s)
-        if is_timeout and not self._timeouts:  # Neighbouring rows share a prompt, and may be slow together.
+        # Neighbouring rows share a prompt, and may be slow together.
+        if is_timeout and not self._timeouts:
             self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
         self._timeouts += is_timeout
         self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
@@ -168,13 +189,17 @@ class RewardPool(AbstractContextManager["RewardPool"]):
 
     def _dispatch(self, samples: list[Sample]) -> None:
         """Send queued calls to the least busy processes, up to the limit on concurrent calls."""
-        while self._queue and sum(len(process.calls) for process in self._processes) < self._concurrency:
+        while (
+            self._queue
+            and sum(len(process.calls) for process in self._processes) < self._concurrency
+        ):
             call = self._queue[0]
             may_overlap = self._is_async and not call.is_isolated
             free = [
                 process
                 for process in self._processes
-                if process.ready and all(may_overlap and not other.is_isolated for other in process.calls.values())
+                if process.ready
+                and all(may_overlap and not other.is_isolated for other in process.calls.values())
             ]
             if not free:
                 return
@@ -190,7 +215,8 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         process.deadline = time.monotonic() + allowed if process.calls else math.inf
 
     def _poll(self) -> None:
-        """Wait briefly for results, and replace the processes that have died or missed their deadline."""
+        """Wait briefly for results, and replace the processes that have died or missed their
+        deadline."""
         timeout = min(POLL_S, *(process.deadline - time.monotonic() for process in self._processes))
         readable = wait([process.connection for process in self._processes], max(timeout, 0))
         for process in list(self._processes):
@@ -208,7 +234,9 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         if process.ready:
             call_id, results = message
             rows = process.calls.pop(call_id).rows
-            self._record_call(rows, [Failure(*one) if isinstance(one, tuple) else one for one in results])
+            self._record_call(
+                rows, [Failure(*one) if isinstance(one, tuple) else one for one in results]
+            )
         elif isinstance(message, str):
             raise UserError(message)
         else:
@@ -217,13 +245,24 @@ class RewardPool(AbstractContextManager["RewardPool"]):
         self._extend_deadline(process)
 
     def _replace(self, process: _Process, is_late: bool) -> None:
-        """Restart a process. Its calls are retried in isolation, unless a single sample must be the cause."""
+        """Restart a process.
+
+        Its calls are retried in isolation, unless a single sample must be the cause.
+        """
         self._processes.remove(process)
         exit_reason = process.kill()
         if not process.ready:
-            problem = "outlasted reward.startup_timeout_s" if is_late else f"ended its process with {exit_reason}"
+            problem = (
+                "outlasted reward.startup_timeout_s"
+                if is_late
+                else f"ended its process with {exit_reason}"
+            )
             path = self._config.custom_reward_function.path
-            raise UserError(f"{KEY}.path: importing {path} {problem}." if path else f"Loading the rewards {problem}.")
+            raise UserError(
+                f"{KEY}.path: importing {path} {problem}."
+                if path
+                else f"Loading the rewards {problem}."
+            )
         self._processes.append(_Process(self._config))
         crash = Failure(f"The reward function crashed its process: {exit_reason}.")
         cause = timed_out(self._config.timeout_s) if is_late else crash

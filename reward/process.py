@@ -1,7 +1,7 @@
 """The main loop of a scoring process.
 
-Its first message is the config. The later ones hold only built-in types, since by then `reward` and `config` may name
-the user's own modules.
+Its first message is the config. The later ones hold only built-in types, since by then `reward` and
+`config` may name the user's own modules.
 """
 
 import asyncio
@@ -19,7 +19,8 @@ from reward.weighted import call_now, failed
 
 
 def serve(descriptor: int) -> None:
-    """Load the reward function, report its form or why it cannot be loaded, and then answer calls."""
+    """Load the reward function, report its form or why it cannot be loaded, and then answer
+    calls."""
     connection = Connection(descriptor)
     config: RewardConfig = connection.recv()
     code.limits = config.code_execution
@@ -51,7 +52,11 @@ async def _serve_concurrently(connection: Connection, reward: Reward, timeout_s:
             async with deadline:
                 results = reward.read(await reward.call(samples), samples)
         except (Exception, SystemExit) as error:
-            results = [timed_out(timeout_s)] * len(samples) if deadline.expired() else failed(error, samples)
+            results = (
+                [timed_out(timeout_s)] * len(samples)
+                if deadline.expired()
+                else failed(error, samples)
+            )
         _answer(connection, call_id, results)
 
     running: set[asyncio.Task[Any]] = set()
@@ -63,7 +68,9 @@ async def _serve_concurrently(connection: Connection, reward: Reward, timeout_s:
 
 def _answer(connection: Connection, call_id: int, results: list[Result]) -> None:
     """Send the results, with each failure as a pair of its cause and its kind."""
-    connection.send((call_id, [(str(one), one.kind) if isinstance(one, Failure) else one for one in results]))
+    connection.send(
+        (call_id, [(str(one), one.kind) if isinstance(one, Failure) else one for one in results])
+    )
 
 
 def timed_out(timeout_s: float) -> Failure:

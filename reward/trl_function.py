@@ -1,4 +1,5 @@
-"""Call a reward function that has TRL's signature: lists of `completions`, `prompts` and each of the rows' columns."""
+"""Call a reward function that has TRL's signature: lists of `completions`, `prompts` and each of
+the rows' columns."""
 
 import inspect
 import math
@@ -12,7 +13,10 @@ from tandem_internal.json_values import to_json_value
 
 
 def has_trl_signature(function: Callable[..., Any]) -> bool:
-    return bool({"completions", "completion_ids", "environments"} & inspect.signature(function).parameters.keys())
+    return bool(
+        {"completions", "completion_ids", "environments"}
+        & inspect.signature(function).parameters.keys()
+    )
 
 
 class TrlFunction:
@@ -20,7 +24,9 @@ class TrlFunction:
 
     is_batch = True
 
-    def __init__(self, function: Callable[..., Any], kwargs: dict[str, Any], bare_is_acc: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], kwargs: dict[str, Any], bare_is_acc: bool
+    ) -> None:
         self.is_async, self.arguments = is_async(function), {"trl", "response_ids"}
         self._names_environments = "environments" in inspect.signature(function).parameters
         self._function, self._kwargs = function, kwargs
@@ -33,7 +39,9 @@ class TrlFunction:
             for row, value in zip(rows, values, strict=True):
                 row.setdefault("logged", {})[str(column)] = to_json_value(value)
 
-        names = dict.fromkeys(name for row in rows for name in row["columns"] if isinstance(name, str))
+        names = dict.fromkeys(
+            name for row in rows for name in row["columns"] if isinstance(name, str)
+        )
         done, total = rows[0]["steps"]
         offered = {name: [row["columns"].get(name) for row in rows] for name in names} | {
             "prompts": [row["prompt"] for row in rows],
@@ -45,7 +53,9 @@ class TrlFunction:
         }
         environments = [row.get("environment") for row in rows]
         if self._names_environments or any(one is not None for one in environments):
-            offered["environments"] = [None if one is None else SimpleNamespace(**one) for one in environments]
+            offered["environments"] = [
+                None if one is None else SimpleNamespace(**one) for one in environments
+            ]
         return self._function(**accepted_arguments(self._function, offered) | self._kwargs)
 
     def read(self, returned: Any, samples: list[Sample]) -> list[Result]:

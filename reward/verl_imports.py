@@ -1,4 +1,5 @@
-"""Serve a user's imports of verl's scorers and tool classes with Tandem's own, where verl is not installed."""
+"""Serve a user's imports of verl's scorers and tool classes with Tandem's own, where verl is not
+installed."""
 
 import importlib.util
 import sys
@@ -35,15 +36,21 @@ SCHEMAS = _from(tools, "OpenAIFunctionSchema OpenAIFunctionToolSchema ToolRespon
 MODULES: dict[str, dict[str, Any]] = {
     "verl": {"DataProto": Any},
     "verl.utils": {},
-    "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},  # Tracing is always off.
-    SCORES: dict.fromkeys(("default_compute_score", "_default_compute_score"), default_compute_score),
+    # Tracing is always off.
+    "verl.utils.rollout_trace": {"rollout_trace_op": lambda function: function},
+    SCORES: dict.fromkeys(
+        ("default_compute_score", "_default_compute_score"), default_compute_score
+    ),
     f"{SCORES}.gsm8k": _from(gsm8k, "compute_score extract_solution"),
     f"{SCORES}.math": MATH,
     f"{SCORES}.math_reward": MATH,
     f"{SCORES}.math_batch": {"compute_score_batched": verl_scorers.batched_score},
     f"{SCORES}.math_verify": {"compute_score": verl_scorers.math_verify_score},
     f"{SCORES}.math_dapo": {"compute_score": verl_scorers.dapo_score, **DAPO, **BOXES},
-    f"{SCORES}.prime_math": {"compute_score": verl_scorers.prime_score, "grade_answer": verl_scorers.is_equiv},
+    f"{SCORES}.prime_math": {
+        "compute_score": verl_scorers.prime_score,
+        "grade_answer": verl_scorers.is_equiv,
+    },
     f"{SCORES}.geo3k": {
         "compute_score": verl_scorers.geometry_score,
         "format_reward": format_reward,
@@ -51,29 +58,35 @@ MODULES: dict[str, dict[str, Any]] = {
     },
     f"{SCORES}.countdown": _from(countdown, "compute_score"),
     f"{SCORES}.search_r1_like_qa_em": _from(
-        search, "compute_score compute_score_subem extract_solution normalize_answer em_check subem_check"
+        search,
+        "compute_score compute_score_subem extract_solution normalize_answer em_check subem_check",
     ),
     "verl.experimental": {},
     "verl.experimental.dataset": {},
-    "verl.experimental.dataset.sampler": dict.fromkeys(("AbstractSampler", "AbstractCurriculumSampler"), _Sampler),
+    "verl.experimental.dataset.sampler": dict.fromkeys(
+        ("AbstractSampler", "AbstractCurriculumSampler"), _Sampler
+    ),
     "verl.protocol": {"DataProto": Any},  # A sampler's `update` is annotated with it.
     "verl.tools": {},
     "verl.tools.base_tool": {"BaseTool": tools.BaseTool, **SCHEMAS},
     "verl.tools.function_tool": _from(functions, "function_tool"),
     "verl.tools.gsm8k_tool": _from(tools, "Gsm8kTool"),
-    "verl.tools.schemas": SCHEMAS | _from(tools, "OpenAIFunctionParametersSchema OpenAIFunctionPropertySchema"),
+    "verl.tools.schemas": SCHEMAS
+    | _from(tools, "OpenAIFunctionParametersSchema OpenAIFunctionPropertySchema"),
 }
 
 
 def _import_error(name: str) -> ImportError:
     return ImportError(
-        f"{name} belongs to verl, which is not installed. Tandem stands in only for its scorers ({SCORES}) and tool "
-        "helpers. Copy what you need into your own file, or install verl beside Tandem."
+        f"{name} belongs to verl, which is not installed. Tandem stands in only for its scorers "
+        f"({SCORES}) and tool helpers. Copy what you need into your own file, or install verl "
+        "beside Tandem."
     )
 
 
 class _VerlImporter(Loader):
-    """An import hook that builds the modules in `MODULES`, and explains that verl's other modules are missing."""
+    """An import hook that builds the modules in `MODULES`, and explains that verl's other modules
+    are missing."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "verl":
@@ -86,7 +99,11 @@ class _VerlImporter(Loader):
         def missing_attribute(name: str) -> Any:
             # The import system looks a submodule up as an attribute before it loads it.
             is_import_lookup = name.startswith("__") or f"{module.__name__}.{name}" in MODULES
-            raise AttributeError(name) if is_import_lookup else _import_error(f"{module.__name__}.{name}")
+            raise (
+                AttributeError(name)
+                if is_import_lookup
+                else _import_error(f"{module.__name__}.{name}")
+            )
 
         vars(module).update(MODULES[module.__name__], __getattr__=missing_attribute)
 

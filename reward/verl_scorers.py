@@ -11,9 +11,16 @@ from reward.scorers.equivalence import is_equivalent
 REPLACED = {"an ": "", "a ": "", ".$": "$", r"\$": "", r"\ ": "", " ": "", "mbox": "text"}
 REPLACED |= {r",\text{and}": ",", r"\text{and}": ",", r"\text{m}": r"\text{}"}
 REMOVED_WORDS = r"""square ways integers dollars mph inches hours km units \ldots sue points feet minutes digits cents
-    degrees cm gm pounds meters meals edges students childrentickets multiples \text{s} \text{.}"""
+    degrees cm gm pounds meters meals edges students childrentickets multiples \text{s} \text{.}"""  # noqa: E501
 REMOVED_MARKUP = r'\text{} \mathrm{th} ^\circ ^{\circ} \; ,\! {,} " \dots'
-REMOVED = [*REMOVED_WORDS.split(), "\\text{\ns}", r"\text{}^2", r"\text{}^3", "\\text{\n}", *REMOVED_MARKUP.split()]
+REMOVED = [
+    *REMOVED_WORDS.split(),
+    "\\text{\ns}",
+    r"\text{}^2",
+    r"\text{}^3",
+    "\\text{\n}",
+    *REMOVED_MARKUP.split(),
+]
 REWRITTEN = {
     r".*?\$(.*?)\$.*": r"$\1$",
     **{rf"\\{command}\{{(.*?)\}}": r"\1" for command in ("text", "textbf", "overline")},
@@ -26,7 +33,10 @@ STRICT_BOX_CHARACTERS = 100
 
 
 def normalize_final_answer(final_answer: str) -> str:
-    """Return Minerva's normal form of an answer. It drops units, so Tandem's own scorers do not use it."""
+    """Return Minerva's normal form of an answer.
+
+    It drops units, so Tandem's own scorers do not use it.
+    """
     answer = final_answer.rpartition("=")[2]
     for text, replacement in (REPLACED | dict.fromkeys(REMOVED, "")).items():
         answer = answer.replace(text, replacement)
@@ -48,9 +58,15 @@ def is_equiv(str1: str | None, str2: str | None, verbose: bool = False) -> bool:
 
 
 def dapo_score(
-    solution_str: str, ground_truth: Any, strict_box_verify: bool = False, pause_tokens_index: list[int] | None = None
+    solution_str: str,
+    ground_truth: Any,
+    strict_box_verify: bool = False,
+    pause_tokens_index: list[int] | None = None,
 ) -> dict[str, Any]:
-    """Score what follows `Answer:`, or else a box at the very end. With `strict_box_verify`, only that box counts."""
+    """Score what follows `Answer:`, or else a box at the very end.
+
+    With `strict_box_verify`, only that box counts.
+    """
     if not strict_box_verify and (answer := marked_answer(solution_str)) is not None:
         return signed_score(answer, ground_truth)
     result, box = is_correct_strict_box(solution_str[-300:], ground_truth, pause_tokens_index)
@@ -65,19 +81,31 @@ def verify(solution_str: str, answer: Any, *args: Any, **kwargs: Any) -> tuple[b
     return result["acc"], result["pred"]
 
 
-def is_correct_strict_box(pred: str, gt: Any, pause_tokens_index: list[int] | None = None) -> tuple[int, str | None]:
-    """Return 1 if a box at the end holds the ground truth character for character, else -1, and the box's content."""
-    box = last_boxed(pred[(pause_tokens_index[-1] if pause_tokens_index else 0) - STRICT_BOX_CHARACTERS :])
+def is_correct_strict_box(
+    pred: str, gt: Any, pause_tokens_index: list[int] | None = None
+) -> tuple[int, str | None]:
+    """Return 1 if a box at the end holds the ground truth character for character, else -1, and the
+    box's content."""
+    box = last_boxed(
+        pred[(pause_tokens_index[-1] if pause_tokens_index else 0) - STRICT_BOX_CHARACTERS :]
+    )
     return (1 if box == str(gt) else -1), box
 
 
-def is_correct_minerva(solution_str: str, gt: Any, gt_need_extract: bool = False) -> tuple[bool, str]:
-    """Return whether what follows `Answer:` is right, and that answer. A boxed ground truth is always understood."""
+def is_correct_minerva(
+    solution_str: str, gt: Any, gt_need_extract: bool = False
+) -> tuple[bool, str]:
+    """Return whether what follows `Answer:` is right, and that answer.
+
+    A boxed ground truth is always understood.
+    """
     result = signed_score(marked_answer(solution_str), gt)
     return result["acc"], result["pred"]
 
 
-def math_verify_score(model_output: str, ground_truth: Any, timeout_score: float = 0, timeout: float = 30.0) -> float:
+def math_verify_score(
+    model_output: str, ground_truth: Any, timeout_score: float = 0, timeout: float = 30.0
+) -> float:
     """Score the last box, or else what follows `Answer:`."""
     answer = last_boxed(model_output) or marked_answer(model_output)
     return float(signed_score(answer, ground_truth)["acc"])
@@ -89,17 +117,25 @@ def prime_score(model_output: str, ground_truth: Any) -> tuple[bool, bool, str]:
     return is_equiv(box, str(ground_truth)), box is not None, box or ""
 
 
-def batched_score(data_sources: Any, solution_strs: list[str], ground_truths: Any, extra_infos: Any) -> list[float]:
+def batched_score(
+    data_sources: Any, solution_strs: list[str], ground_truths: Any, extra_infos: Any
+) -> list[float]:
     """Score the last box of each response."""
     return list(map(boxed_score, solution_strs, ground_truths))
 
 
 def acc_reward(predict_str: str, ground_truth: Any, use_boxed: bool = True) -> float:
     """Score the last box, or the whole response."""
-    return boxed_score(predict_str, ground_truth) if use_boxed else float(is_equivalent(predict_str, ground_truth))
+    return (
+        boxed_score(predict_str, ground_truth)
+        if use_boxed
+        else float(is_equivalent(predict_str, ground_truth))
+    )
 
 
-def geometry_score(predict_str: str, ground_truth: Any, use_boxed: bool = True, format_score: float = 0.1) -> float:
+def geometry_score(
+    predict_str: str, ground_truth: Any, use_boxed: bool = True, format_score: float = 0.1
+) -> float:
     """Return the weighted sum of accuracy and format."""
     if isinstance(use_boxed, float):  # A third positional argument may also be the format's weight.
         use_boxed, format_score = True, use_boxed

@@ -19,7 +19,10 @@ class Part(NamedTuple):
 
 
 class WeightedRewards:
-    """Reward functions of any forms, with the interface of `RewardFunction`. A response fails if any of them fails."""
+    """Reward functions of any forms, with the interface of `RewardFunction`.
+
+    A response fails if any of them fails.
+    """
 
     def __init__(self, parts: list[Part]) -> None:
         self._parts = parts
@@ -32,19 +35,26 @@ class WeightedRewards:
         if self.is_async:
             return self._call_concurrently(samples)
         return [
-            [result for own in _calls(part, samples) for result in call_now(part.function, own)] for part in self._parts
+            [result for own in _calls(part, samples) for result in call_now(part.function, own)]
+            for part in self._parts
         ]
 
     async def _call_concurrently(self, samples: list[Sample]) -> list[list[Result]]:
-        async def call_one(function: RewardFunction | TrlFunction, own: list[Sample]) -> list[Result]:
+        async def call_one(
+            function: RewardFunction | TrlFunction, own: list[Sample]
+        ) -> list[Result]:
             try:
                 returned = function.call(own)
-                return function.read(await returned if inspect.isawaitable(returned) else returned, own)
+                return function.read(
+                    await returned if inspect.isawaitable(returned) else returned, own
+                )
             except (Exception, SystemExit) as error:
                 return failed(error, own)
 
         async def call_part(part: Part) -> list[Result]:
-            calls = await asyncio.gather(*(call_one(part.function, own) for own in _calls(part, samples)))
+            calls = await asyncio.gather(
+                *(call_one(part.function, own) for own in _calls(part, samples))
+            )
             return [result for results in calls for result in results]
 
         return await asyncio.gather(*map(call_part, self._parts))
@@ -53,31 +63,50 @@ class WeightedRewards:
         return list(map(self._combined, zip(*returned, strict=True)))
 
     def _combined(self, results: tuple[Result, ...]) -> Result:
-        if failures := [one for one in results if isinstance(one, Failure) and one != NOT_APPLICABLE]:
+        if failures := [
+            one for one in results if isinstance(one, Failure) and one != NOT_APPLICABLE
+        ]:
             # A response that has made one function fail is a loss, whether or not another is down.
-            return min(failures, key=lambda failure: ("policy", None, "infrastructure").index(failure.kind))
-        scored = [(part, dict(own)) for part, own in zip(self._parts, results, strict=True) if isinstance(own, dict)]
+            return min(
+                failures, key=lambda failure: ("policy", None, "infrastructure").index(failure.kind)
+            )
+        scored = [
+            (part, dict(own))
+            for part, own in zip(self._parts, results, strict=True)
+            if isinstance(own, dict)
+        ]
         if not scored:
             return NOT_APPLICABLE
         fields: Fields = {"score": sum(part.weight * own["score"] for part, own in scored)}
         fields |= {part.name: own.pop("score") for part, own in scored}
         per_token = [
-            [part.weight * one for one in own.pop(TOKEN_REWARDS)] for part, own in scored if TOKEN_REWARDS in own
+            [part.weight * one for one in own.pop(TOKEN_REWARDS)]
+            for part, own in scored
+            if TOKEN_REWARDS in own
         ]
         for part, own in scored:
-            fields |= {f"{part.name}/{name}" if name in fields else name: value for name, value in own.items()}
-        return fields | ({TOKEN_REWARDS: list(map(sum, zip(*per_token, strict=True)))} if per_token else {})
+            fields |= {
+                f"{part.name}/{name}" if name in fields else name: value
+                for name, value in own.items()
+            }
+        return fields | (
+            {TOKEN_REWARDS: list(map(sum, zip(*per_token, strict=True)))} if per_token else {}
+        )
 
 
 def _calls(part: Part, samples: list[Sample]) -> list[list[Sample]]:
     return [samples] if part.function.is_batch else [[sample] for sample in samples]
 
 
-def call_now(reward: RewardFunction | TrlFunction | WeightedRewards, samples: list[Sample]) -> list[Result]:
+def call_now(
+    reward: RewardFunction | TrlFunction | WeightedRewards, samples: list[Sample]
+) -> list[Result]:
     """Call a function that is not async, and return each sample's fields or the traceback."""
     try:
         returned = reward.call(samples)
-        return reward.read(asyncio.run(returned) if inspect.iscoroutine(returned) else returned, samples)
+        return reward.read(
+            asyncio.run(returned) if inspect.iscoroutine(returned) else returned, samples
+        )
     except (Exception, SystemExit) as error:
         return failed(error, samples)
 
@@ -85,4 +114,6 @@ def call_now(reward: RewardFunction | TrlFunction | WeightedRewards, samples: li
 def failed(error: BaseException, samples: list[Sample]) -> list[Result]:
     """Return an error's traceback as the result of each sample."""
     cause = "".join(traceback.format_exception(error)).rstrip()
-    return [Failure(cause, "infrastructure" if is_outage(error) else stated_kind(error))] * len(samples)
+    return [Failure(cause, "infrastructure" if is_outage(error) else stated_kind(error))] * len(
+        samples
+    )

@@ -1,1 +1,2 @@
-"""Generation, from token ids to episodes: the batch type, the tokenizer, the engines and their scheduler."""
+"""Generation, from token ids to episodes: the batch type, the tokenizer, the engines and their
+scheduler."""

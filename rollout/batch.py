@@ -1,4 +1,5 @@
-"""The batch type that all packages exchange: rows of tokens in flat arrays with offsets, never padded."""
+"""The batch type that all packages exchange: rows of tokens in flat arrays with offsets, never
+padded."""
 
 import functools
 import hashlib
@@ -30,11 +31,12 @@ class Finish(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """An image that is resized and cut into patches or tiles for its model, but not yet normalised."""
+    """An image that is resized and cut into patches or tiles for its model, but not yet
+    normalised."""
 
     pixels: Array
-    """The bytes, as [pieces, channels, ...]. The pieces are patches if there is a `grid`, and square tiles otherwise.
-    """
+    """The bytes, as [pieces, channels, ...]. The pieces are patches if there is a `grid`, and
+    square tiles otherwise."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     digest: str
@@ -50,10 +52,15 @@ class ImageInput:
 
 
 def token_keys(token_ids: Sequence[int] | Array, image_inputs: Iterable[ImageInput]) -> Array:
-    """Return numbers that are equal only where two sequences are. The token ids alone would not tell images apart."""
+    """Return numbers that are equal only where two sequences are.
+
+    The token ids alone would not tell images apart.
+    """
     keys = np.array(token_ids, dtype=np.int64)
     for image in image_inputs:
-        keys[image.places] = -1 - (int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest()))
+        keys[image.places] = -1 - (
+            int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest())
+        )
     return keys
 
 
@@ -62,17 +69,21 @@ class Prompt:
     """A tokenized prompt, which all responses of one group share."""
 
     group_id: int
-    """The number of prompts that the run sampled before this one. Row ids and seeds derive from it."""
+    """The number of prompts that the run sampled before this one. Row ids and seeds derive from
+    it."""
     token_ids: Array
     row: int = -1
     """The prompt's index in the data set."""
     image_inputs: tuple[ImageInput, ...] = ()
-    """The images. Their tokens may reach into the response only if the prompt has a single response."""
+    """The images. Their tokens may reach into the response only if the prompt has a single
+    response."""
 
 
 @dataclass(frozen=True, eq=False)
 class RoutedExperts:
-    """The experts that were chosen for one row, as [positions, blocks, choices]. Only zeros mean that it is unknown.
+    """The experts that were chosen for one row, as [positions, blocks, choices].
+
+    Only zeros mean that it is unknown.
 
     They are far larger than a row's other columns, so a batch refers to them and never copies them.
     """
@@ -80,7 +91,8 @@ class RoutedExperts:
     response: Array
     """For each of the row's tokens, the choices at the position that predicts it."""
     prompt: Array | None = None
-    """The choices at all positions of the prompt but the last. The rows of a group share one array."""
+    """The choices at all positions of the prompt but the last. The rows of a group share one
+    array."""
 
 
 def row_id(group_id: int, sample: int) -> int:
@@ -90,15 +102,17 @@ def row_id(group_id: int, sample: int) -> int:
 
 def _per(unit: str, required: bool = False) -> Any:
     """Declare a column of `Batch` that has one value per `unit`, which is "row" or "token"."""
-    return field(metadata={"per": unit}) if required else field(default=None, metadata={"per": unit})
+    return (
+        field(metadata={"per": unit}) if required else field(default=None, metadata={"per": unit})
+    )
 
 
 @dataclass(frozen=True)
 class Batch:
     """A table with one response in each row. A column that has not been computed is None.
 
-    A per-token column holds the response tokens of all rows, one row after the other. Prompts are stored once per
-    group.
+    A per-token column holds the response tokens of all rows, one row after the other. Prompts are
+    stored once per group.
     """
 
     prompts: dict[int, Prompt]
@@ -110,13 +124,17 @@ class Batch:
     mask: Array = _per("token", required=True)
     """True for the tokens to train on."""
     restarts: Array = _per("token")
-    """True where an agent began a new context: the tokens from there on see neither the prompt nor earlier ones."""
+    """True where an agent began a new context: the tokens from there on see neither the prompt nor
+    earlier ones."""
     forks: Array = _per("token")
-    """Where an agent went back to an earlier context, the number of tokens before this one that it does not follow."""
+    """Where an agent went back to an earlier context, the number of tokens before this one that it
+    does not follow."""
     images: Array = _per("row")
-    """The `ImageInput`s that an agent has shown the model. Their `places` are indices in the row."""
+    """The `ImageInput`s that an agent has shown the model. Their `places` are indices in the
+    row."""
     kept_sets: Array = _per("row")
-    """Each row's `KeptSets`, over which its log-probs are normalised. None is the whole vocabulary."""
+    """Each row's `KeptSets`, over which its log-probs are normalised. None is the whole
+    vocabulary."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
@@ -125,7 +143,8 @@ class Batch:
     baselines: Array = _per("row")
     """The score of the greedy response to the row's prompt."""
     teacher_prompts: Array = _per("row")
-    """The token ids that a teacher sees in place of the prompt. They are empty where the row is not distilled."""
+    """The token ids that a teacher sees in place of the prompt. They are empty where the row is not
+    distilled."""
     routed_experts: Array = _per("row")
     """Each row's `RoutedExperts`, or None where they are not known."""
     sampler_log_probs: Array = _per("token")
@@ -136,7 +155,8 @@ class Batch:
     ref_log_probs: Array = _per("token")
     values: Array = _per("token")
     turn_rewards: Array = _per("token")
-    """The rewards for an agent's turns, on their last tokens, or for single tokens. The row's score includes them."""
+    """The rewards for an agent's turns, on their last tokens, or for single tokens. The row's score
+    includes them."""
     rewards: Array = _per("token")
     advantages: Array = _per("token")
     returns: Array = _per("token")
@@ -150,14 +170,22 @@ class Batch:
         sizes = {"row": len(self.ids), "token": int(self.lengths.sum())}
         for name, unit in COLUMNS.items():
             if (column := getattr(self, name)) is not None and len(column) != sizes[unit]:
-                raise ValueError(f"Column {name} has {len(column)} values for {sizes[unit]} {unit}s.")
+                raise ValueError(
+                    f"Column {name} has {len(column)} values for {sizes[unit]} {unit}s."
+                )
 
     @staticmethod
     def of_rows(
-        rows: Sequence[tuple[Sequence[int], Sequence[int]]], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
+        rows: Sequence[tuple[Sequence[int], Sequence[int]]],
+        image_inputs: Iterable[tuple[ImageInput, ...]] = (),
     ) -> "Batch":
-        """Build a batch from pairs of prompt and response. Equal prompts form a group, and every token is trained."""
-        token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)])
+        """Build a batch from pairs of prompt and response.
+
+        Equal prompts form a group, and every token is trained.
+        """
+        token_ids = np.concatenate(
+            [np.zeros(0, np.int32), *(np.asarray(response, np.int32) for _, response in rows)]
+        )
         return Batch(
             prompts={},
             ids=np.zeros(len(rows), dtype=np.int64),
@@ -168,9 +196,14 @@ class Batch:
         ).with_prompts([prompt for prompt, _ in rows], image_inputs)
 
     def with_prompts(
-        self, per_row: Iterable[Sequence[int] | Array], image_inputs: Iterable[tuple[ImageInput, ...]] = ()
+        self,
+        per_row: Iterable[Sequence[int] | Array],
+        image_inputs: Iterable[tuple[ImageInput, ...]] = (),
     ) -> Self:
-        """Return the same responses after other prompts, with new ids. Equal prompts without images form a group."""
+        """Return the same responses after other prompts, with new ids.
+
+        Equal prompts without images form a group.
+        """
         prompts: dict[bytes | int, Prompt] = {}
         samples: Counter[int] = Counter()
         ids: list[int] = []
@@ -180,7 +213,9 @@ class Batch:
             group_id = prompts.setdefault(key, prompt).group_id
             ids.append(row_id(group_id, samples[group_id]))
             samples[group_id] += 1
-        return self.with_columns(prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64))
+        return self.with_columns(
+            prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64)
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -192,15 +227,22 @@ class Batch:
 
     @property
     def offsets(self) -> Array:
-        """The index at which each row starts in the per-token columns, followed by the total length."""
+        """The index at which each row starts in the per-token columns, followed by the total
+        length."""
         return np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
 
     @property
     def prompt_lengths(self) -> Array:
-        return np.array([len(self.prompts[group_id].token_ids) for group_id in self.groups.tolist()], dtype=np.int64)
+        return np.array(
+            [len(self.prompts[group_id].token_ids) for group_id in self.groups.tolist()],
+            dtype=np.int64,
+        )
 
     def branches(self) -> list[list[Branch]]:
-        """Return each row's branches. A row has only one, unless its agent has rewritten its history."""
+        """Return each row's branches.
+
+        A row has only one, unless its agent has rewritten its history.
+        """
         if self.restarts is None:
             return [[Branch(True, NOTHING, 0, length)] for length in self.lengths.tolist()]
         forks = np.zeros(len(self.restarts), np.int8) if self.forks is None else self.forks
@@ -213,7 +255,8 @@ class Batch:
 
     @property
     def unshared_lengths(self) -> Array:
-        """The tokens of each row if every branch were a sequence of its own, with all of its context."""
+        """The tokens of each row if every branch were a sequence of its own, with all of its
+        context."""
         if not self.has_branches:
             return self.lengths + self.prompt_lengths
         contexts = [
@@ -224,8 +267,15 @@ class Batch:
 
     @property
     def sampled(self) -> Array:
-        """Whether the model sampled each token. A row whose reward has failed has lost its mask, but no log-prob."""
-        sampled = self.mask if self.sampler_log_probs is None else self.mask | (self.sampler_log_probs != 0)
+        """Whether the model sampled each token.
+
+        A row whose reward has failed has lost its mask, but no log-prob.
+        """
+        sampled = (
+            self.mask
+            if self.sampler_log_probs is None
+            else self.mask | (self.sampler_log_probs != 0)
+        )
         if self.kept_sets is not None:  # A token that was the only choice has a log-prob of 0.
             sampled = sampled.copy()
             for row, sets in zip(self.split(sampled), self.kept_sets, strict=True):
@@ -235,11 +285,14 @@ class Batch:
 
     @property
     def response_lengths(self) -> Array:
-        """The tokens of each row, without those that open a new context, since they count as a prompt."""
+        """The tokens of each row, without those that open a new context, since they count as a
+        prompt."""
         if not self.has_branches:
             return self.lengths
         lengths = self.lengths.copy()
-        for row, (branches, sampled) in enumerate(zip(self.branches(), self.split(self.sampled), strict=True)):
+        for row, (branches, sampled) in enumerate(
+            zip(self.branches(), self.split(self.sampled), strict=True)
+        ):
             opened = (branch.start for branch in branches if branch.start or not branch.sees_prompt)
             lengths[row] -= sum(sampled[start:].argmax() for start in opened)
         return lengths
@@ -254,10 +307,13 @@ class Batch:
         return [per_token[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
     def final_responses(self) -> list[Array]:
-        """Return each row's tokens, starting at the first one that was sampled in its last context."""
+        """Return each row's tokens, starting at the first one that was sampled in its last
+        context."""
         rows = self.split(self.token_ids)
         if self.has_branches:
-            for row, ([*_, last], mask) in enumerate(zip(self.branches(), self.split(self.mask), strict=True)):
+            for row, ([*_, last], mask) in enumerate(
+                zip(self.branches(), self.split(self.mask), strict=True)
+            ):
                 if len(indices := last.indices):
                     rows[row] = rows[row][indices[mask[indices].argmax() :]]
         return rows
@@ -265,7 +321,11 @@ class Batch:
     def row_sums(self, per_token: Array) -> Array:
         """Sum a per-token column over each row, in float64."""
         # This goes row by row, since `reduceat` would first copy the full column to float64.
-        total: Any = np.count_nonzero if per_token.dtype == bool else functools.partial(np.add.reduce, dtype=np.float64)
+        total: Any = (
+            np.count_nonzero
+            if per_token.dtype == bool
+            else functools.partial(np.add.reduce, dtype=np.float64)
+        )
         return np.array([total(row) for row in self.split(per_token)], dtype=np.float64)
 
     def trained(self, per_token: Array) -> Array:
@@ -277,32 +337,49 @@ class Batch:
         return np.repeat(per_row, self.lengths)
 
     def per_token(self, extra: str) -> Array:
-        """Return one of the `extras` by token. For each row, it holds a number or an array with one for each token."""
+        """Return one of the `extras` by token.
+
+        For each row, it holds a number or an array with one for each token.
+        """
         rows = zip(self.extras[extra], self.lengths.tolist(), strict=True)
-        return np.concatenate([np.zeros(0), *(np.broadcast_to(value, length) for value, length in rows)])
+        return np.concatenate(
+            [np.zeros(0), *(np.broadcast_to(value, length) for value, length in rows)]
+        )
 
     def with_columns(self, **columns: Any) -> Self:
         return replace(self, **columns)
 
     def only(self, *names: str) -> Self:
-        """Return the rows and their tokens with only the named computed columns, to send less to a worker."""
-        return self.with_columns(extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names})
+        """Return the rows and their tokens with only the named computed columns, to send less to a
+        worker."""
+        return self.with_columns(
+            extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names}
+        )
 
     def without_kept_sets(self) -> Self:
         """Return the rows without their largest column, for a reader that computes no log-probs."""
         return self.with_columns(kept_sets=None)
 
     def without_images(self) -> Self:
-        prompts = {group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()}
+        prompts = {
+            group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()
+        }
         return self.with_columns(prompts=prompts, images=None)
 
     def sharing_prompt_experts(self) -> Self:
-        """Give all rows of a group the choices of experts for its prompt, which an engine hands over only once."""
+        """Give all rows of a group the choices of experts for its prompt, which an engine hands
+        over only once."""
         if self.routed_experts is None:
             return self
         rows = list(zip(self.groups.tolist(), self.routed_experts, strict=True))
-        known = {group_id: row.prompt for group_id, row in reversed(rows) if row and row.prompt is not None}
-        shared = [row and RoutedExperts(row.response, known.get(group_id)) for group_id, row in rows]
+        known = {
+            group_id: row.prompt
+            for group_id, row in reversed(rows)
+            if row and row.prompt is not None
+        }
+        shared = [
+            row and RoutedExperts(row.response, known.get(group_id)) for group_id, row in rows
+        ]
         return self.with_columns(routed_experts=objects(shared))
 
     def take(self, rows: Sequence[int] | Array) -> Self:
@@ -310,9 +387,14 @@ class Batch:
         index = np.asarray(rows)
         index = np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64)
         offsets = self.offsets
-        spans = [slice(*ends) for ends in zip(offsets[index].tolist(), offsets[index + 1].tolist(), strict=True)]
+        spans = [
+            slice(*ends)
+            for ends in zip(offsets[index].tolist(), offsets[index + 1].tolist(), strict=True)
+        ]
         columns = {
-            name: column[index] if unit == "row" else np.concatenate([column[:0], *(column[span] for span in spans)])
+            name: column[index]
+            if unit == "row"
+            else np.concatenate([column[:0], *(column[span] for span in spans)])
             for name, unit in COLUMNS.items()
             if (column := getattr(self, name)) is not None
         }
@@ -321,7 +403,8 @@ class Batch:
         return self.with_columns(prompts=prompts, extras=extras, **columns)
 
     def cut(self, bounds: Sequence[int] | Array) -> Iterator[Self]:
-        """Yield the rows between each two consecutive `bounds`, as views of this batch's columns."""
+        """Yield the rows between each two consecutive `bounds`, as views of this batch's
+        columns."""
         offsets, groups = self.offsets.tolist(), self.groups.tolist()
         columns = {name: column for name in COLUMNS if (column := getattr(self, name)) is not None}
         for start, end in itertools.pairwise(bounds):
@@ -333,7 +416,10 @@ class Batch:
             )
 
     def where(self, wanted: Array) -> Self:
-        """Return the rows where `wanted` is true. Unlike `take`, it makes no copy if that is all of them."""
+        """Return the rows where `wanted` is true.
+
+        Unlike `take`, it makes no copy if that is all of them.
+        """
         return self if wanted.all() else self.take(wanted)
 
     def join(self, other: "Batch", *names: str) -> Self:
@@ -343,14 +429,25 @@ class Batch:
         return self.with_columns(**{name: getattr(matched, name) for name in names})
 
     def _with_default(self, name: str, dtype: type) -> Self:
-        return self.with_columns(**{name: np.zeros(len(self.mask), dtype)}) if getattr(self, name) is None else self
+        return (
+            self.with_columns(**{name: np.zeros(len(self.mask), dtype)})
+            if getattr(self, name) is None
+            else self
+        )
 
     def _with_none(self, name: str) -> Self:
-        return self.with_columns(**{name: np.full(len(self), None)}) if getattr(self, name) is None else self
+        return (
+            self.with_columns(**{name: np.full(len(self), None)})
+            if getattr(self, name) is None
+            else self
+        )
 
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
-        """Concatenate the rows of batches. An extra column that one batch lacks is None in that batch's rows."""
+        """Concatenate the rows of batches.
+
+        An extra column that one batch lacks is None in that batch's rows.
+        """
         parts = list(batches)
         parts = [part for part in parts if len(part)] or parts[:1]
         for name, dtype in ZERO_IF_ABSENT.items():
@@ -365,7 +462,9 @@ class Batch:
             if getattr(parts[0], name) is not None
         }
         extras = {
-            name: np.concatenate([part.extras.get(name, np.full(len(part), None)) for part in parts])
+            name: np.concatenate(
+                [part.extras.get(name, np.full(len(part), None)) for part in parts]
+            )
             for name in dict.fromkeys(name for part in parts for name in part.extras)
         }
         prompts = {group_id: prompt for part in parts for group_id, prompt in part.prompts.items()}
@@ -386,7 +485,9 @@ def objects(values: Sequence[Any]) -> Array:
 
 def as_numbers(column: Array) -> Array:
     """Return a column of objects as floats, with NaN for each value that is not a number."""
-    return np.array([value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64)
+    return np.array(
+        [value if isinstance(value, int | float) else np.nan for value in column], dtype=np.float64
+    )
 
 
 COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
@@ -398,5 +499,7 @@ NONE_IF_ABSENT = ("routed_experts", "kept_sets")
 CONTEXT_COLUMNS = ("restarts", "forks", "images", "kept_sets")
 """The columns without which a model cannot run a row as it was sampled."""
 OPTIONAL_COLUMNS = [
-    column.name for column in fields(Batch) if column.default is None and column.name not in CONTEXT_COLUMNS
+    column.name
+    for column in fields(Batch)
+    if column.default is None and column.name not in CONTEXT_COLUMNS
 ]

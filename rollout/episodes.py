@@ -1,4 +1,5 @@
-"""Episodes and their transcripts, and how single-turn episodes become engine requests and rows of a batch."""
+"""Episodes and their transcripts, and how single-turn episodes become engine requests and rows of a
+batch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,8 @@ class Transcript:
     """The kept sets, up to the last token that has one."""
 
     def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
-        """Append tokens that the model did not sample, such as a tool's output, and then the model's reply to them."""
+        """Append tokens that the model did not sample, such as a tool's output, and then the
+        model's reply to them."""
         self.token_ids += [*given_ids, *completion.token_ids]
         self.mask += [False] * len(given_ids) + [True] * len(completion.token_ids)
         self.log_probs += [0.0] * len(given_ids) + completion.log_probs
@@ -36,7 +38,9 @@ class Transcript:
         self.finish = completion.finish
         end = len(self.token_ids)
         if completion.kept_sets:
-            self.kept_sets = _filled(self.kept_sets, end - len(completion.token_ids)) + completion.kept_sets
+            self.kept_sets = (
+                _filled(self.kept_sets, end - len(completion.token_ids)) + completion.kept_sets
+            )
         count = len(given_ids) + len(completion.token_ids)
         if count and (choices := completion.routed_experts) is not None:
             self.routed_experts[end] = choices[-count:].copy()
@@ -46,7 +50,8 @@ class Transcript:
         return KeptSets.of(_filled(self.kept_sets, len(self.token_ids))) if self.kept_sets else None
 
     def stored_experts(self) -> RoutedExperts | None:
-        """Return the choices, with zeros for a turn that has none and for the first token of a context."""
+        """Return the choices, with zeros for a turn that has none and for the first token of a
+        context."""
         if not self.routed_experts:
             return None
         example = next(iter(self.routed_experts.values()))
@@ -71,7 +76,8 @@ class Episode:
     earlier: Completion | None = None
     """The beginning of a single-turn response, from a checkpoint."""
     images: tuple[Any, ...] = ()
-    """The row's images as they are stored, for an agent that puts them into a context of its own."""
+    """The row's images as they are stored, for an agent that puts them into a context of its
+    own."""
 
     @property
     def id(self) -> int:
@@ -79,7 +85,8 @@ class Episode:
 
 
 class RequestSource(Protocol):
-    """An object that turns episodes into engine requests, and their completions into rows of a batch."""
+    """An object that turns episodes into engine requests, and their completions into rows of a
+    batch."""
 
     def start(self, episodes: Sequence[Episode]) -> None:
         """Begin these episodes."""
@@ -88,7 +95,10 @@ class RequestSource(Protocol):
         """Abandon these episodes."""
 
     def take_changes(self, wait_s: float) -> RequestChanges:
-        """Return the changes to the requests. If nothing has happened, it may wait that long for something to."""
+        """Return the changes to the requests.
+
+        If nothing has happened, it may wait that long for something to.
+        """
 
     def deliver(self, completions: Sequence[Completion]) -> None:
         """Hand the completions of a step to the episodes that requested them."""
@@ -100,7 +110,8 @@ class RequestSource(Protocol):
         """Return episodes that have ended, without their prompts, and forget them."""
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        """Return the unfinished episodes that another process could go on with, given their requests' tokens."""
+        """Return the unfinished episodes that another process could go on with, given their
+        requests' tokens."""
 
 
 def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
@@ -124,7 +135,9 @@ class SingleTurnRequests:
         for episode in episodes:
             prompt, seed = episode.prompt, request_seed(self._stream, episode.id)
             token_ids, stream = tuple(prompt.token_ids.tolist()), f"{self._stream}/{episode.id}"
-            request = Request(episode.id, token_ids, self._sampling, seed, prompt.image_inputs, seed_stream=stream)
+            request = Request(
+                episode.id, token_ids, self._sampling, seed, prompt.image_inputs, seed_stream=stream
+            )
             self._changes.added.append((request, episode.earlier))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
@@ -144,14 +157,21 @@ class SingleTurnRequests:
         return ended
 
     def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        return self.paused_rows({episode_id: self._completions.pop(episode_id) for episode_id in episode_ids})
+        return self.paused_rows(
+            {episode_id: self._completions.pop(episode_id) for episode_id in episode_ids}
+        )
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        return batch_of({episode_id: _single_turn(completion) for episode_id, completion in so_far.items()})
+        return batch_of(
+            {episode_id: _single_turn(completion) for episode_id, completion in so_far.items()}
+        )
 
 
 def _single_turn(completion: Completion) -> Transcript:
-    """Return a response's transcript. Only the first of a group has the choices of experts for the prompt."""
+    """Return a response's transcript.
+
+    Only the first of a group has the choices of experts for the prompt.
+    """
     transcript = Transcript().add_turn((), completion)
     choices, count = completion.routed_experts, len(completion.token_ids)
     if choices is not None and len(choices) > count and not completion.id % 2**SAMPLE_BITS:
@@ -164,7 +184,9 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
     rows = transcripts.values()
 
     def per_token(name: str, dtype: type) -> Any:
-        return np.concatenate([np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)])
+        return np.concatenate(
+            [np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)]
+        )
 
     def per_row(values: list[Any]) -> Any:
         return objects(values) if any(values) else None
@@ -184,8 +206,11 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
 
 
 def completions_of(paused: Batch) -> dict[int, Completion]:
-    """Return the tokens of single-turn rows by their ids, so that they can be given to `Episode.earlier`."""
-    columns = map(paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions))
+    """Return the tokens of single-turn rows by their ids, so that they can be given to
+    `Episode.earlier`."""
+    columns = map(
+        paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions)
+    )
     completions = {}
     for index, (token_ids, log_probs, versions) in enumerate(zip(*columns, strict=True)):
         key = int(paused.ids[index])

@@ -28,9 +28,12 @@ class Groups:
         return highest > lowest
 
     def centred(self, scores: Array, weights: Array | None = None) -> Array:
-        """Subtract the group's (weighted) mean from each score. A group of one has no baseline and keeps its score.
+        """Subtract the group's (weighted) mean from each score.
 
-        Shifting by the group's first score beforehand makes the result exactly zero where all scores are equal.
+        A group of one has no baseline and keeps its score.
+
+        Shifting by the group's first score beforehand makes the result exactly zero where all
+        scores are equal.
         """
         weights = np.ones(len(scores)) if weights is None else weights
         shifted = scores - scores[self._first]

@@ -34,7 +34,8 @@ def encode_sets(bitmaps: NDArray[np.int32]) -> list[bytes]:
     lists, tag = ids.astype(np.int32).tobytes(), np.int32(BITMAP).tobytes()
     bounds = itertools.pairwise([0, *(WORD_BYTES * np.cumsum(sizes * is_list)).tolist()])
     return [
-        lists[start:end] if is_list[row] else tag + bitmaps[row].tobytes() for row, (start, end) in enumerate(bounds)
+        lists[start:end] if is_list[row] else tag + bitmaps[row].tobytes()
+        for row, (start, end) in enumerate(bounds)
     ]
 
 
@@ -78,12 +79,15 @@ class KeptSets:
     def encoded(self) -> list[bytes]:
         """Return each token's set, as `of` takes it."""
         spans = list(map(tuple, self.spans.tolist()))
-        sets = {(start, size): self.words[start : start + size].tobytes() for start, size in set(spans)}
+        sets = {
+            (start, size): self.words[start : start + size].tobytes() for start, size in set(spans)
+        }
         return [sets[span] for span in spans]
 
     @property
     def stored_words(self) -> NDArray[Any]:
-        """The words of each token's set: 0 if it was unrestricted, and 1 if it was the only choice."""
+        """The words of each token's set: 0 if it was unrestricted, and 1 if it was the only
+        choice."""
         return self.spans[:, 1]
 
     @property

@@ -1,7 +1,8 @@
 """Drive an engine through the episodes of a rollout, one time slice at a time.
 
-A replica is one copy of the engine, on as many ranks as tensor parallelism spans. Its first rank holds the episodes.
-The end of a slice changes nothing in the engine, so the samples do not depend on where the slices end.
+A replica is one copy of the engine, on as many ranks as tensor parallelism spans. Its first rank
+holds the episodes. The end of a slice changes nothing in the engine, so the samples do not depend
+on where the slices end.
 """
 
 import math
@@ -18,14 +19,18 @@ from rollout.engines.stop_texts import Decode
 from rollout.episodes import Episode, RequestSource
 
 Broadcast = Callable[[RequestChanges | None], RequestChanges | None]
-"""It gives every rank of a replica the first rank's changes to the requests for the next step. None ends the slice."""
+"""It gives every rank of a replica the first rank's changes to the requests for the next step. None
+ends the slice."""
 # The first steps after a pause are prefill, and say nothing about the time of decoding.
 FEWEST_TIMED_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Slice:
-    """The driver's request that a replica generates for a while. `sampling` and `stream` name the rollout."""
+    """The driver's request that a replica generates for a while.
+
+    `sampling` and `stream` name the rollout.
+    """
 
     sampling: Sampling
     stream: str
@@ -47,7 +52,8 @@ class EngineWork:
     steps: int = 0
     tokens: int = 0
     quickest_step_s: float = math.inf
-    """The lowest of the slices' median times for a step, which is about the latency of one token."""
+    """The lowest of the slices' median times for a step, which is about the latency of one
+    token."""
 
     def __iadd__(self, other: "EngineWork") -> "EngineWork":
         self.seconds += other.seconds
@@ -85,13 +91,17 @@ class ReplicaRollout:
         self._ended: list[int] = []
         self._ended_groups = 0
 
-    def run(self, order: Slice, note_progress: Callable[[], None] = lambda: None) -> SliceResult | None:
+    def run(
+        self, order: Slice, note_progress: Callable[[], None] = lambda: None
+    ) -> SliceResult | None:
         """Step the engine until the slice ends. The other ranks of a replica return None."""
         source, deadline, step_times = self._source, time.monotonic() + order.seconds, []
         if source:
             self._begin(source, order)
         while True:
-            changes = self._broadcast(self._next_changes(source, order, deadline) if source else None)
+            changes = self._broadcast(
+                self._next_changes(source, order, deadline) if source else None
+            )
             if changes is None:
                 break
             self.requests.apply(changes)
@@ -116,10 +126,16 @@ class ReplicaRollout:
         self._running -= cancelled
         self._running_by_group -= Counter(episode_id >> SAMPLE_BITS for episode_id in cancelled)
 
-    def _next_changes(self, source: RequestSource, order: Slice, deadline: float) -> RequestChanges | None:
+    def _next_changes(
+        self, source: RequestSource, order: Slice, deadline: float
+    ) -> RequestChanges | None:
         self._count_ended(source)
         remaining_s = deadline - time.monotonic()
-        if remaining_s <= 0 or self._ended_groups >= order.groups or not (self._running or len(self.requests)):
+        if (
+            remaining_s <= 0
+            or self._ended_groups >= order.groups
+            or not (self._running or len(self.requests))
+        ):
             return None
         return source.take_changes(wait_s=0 if len(self.requests) else min(remaining_s, 1))
 
@@ -135,9 +151,13 @@ class ReplicaRollout:
     def _result(self, source: RequestSource, order: Slice, step_times: list[float]) -> SliceResult:
         ended, self._ended = source.take_rows(self._ended), []
         tokens, self.requests.sampled_tokens = self.requests.sampled_tokens, 0
-        typical_s = statistics.median(step_times) if len(step_times) >= FEWEST_TIMED_STEPS else math.inf
+        typical_s = (
+            statistics.median(step_times) if len(step_times) >= FEWEST_TIMED_STEPS else math.inf
+        )
         work = EngineWork(sum(step_times), len(step_times), tokens, typical_s)
         if not order.pauses:
             return SliceResult(ended, work)
-        so_far = {key: tokens for key, tokens in self.requests.so_far.items() if key in self._running}
+        so_far = {
+            key: tokens for key, tokens in self.requests.so_far.items() if key in self._running
+        }
         return SliceResult(ended, work, source.paused_rows(so_far))

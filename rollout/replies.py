@@ -6,9 +6,15 @@ from typing import Any
 # A template's generation prompt opens its tags within this many tokens of the end.
 PROMPT_END_TOKENS = 32
 OPEN, CLOSE = "<think>", "</think>"
-OTHER_OPENINGS = re.compile(r"\[THINK\]|<seed:think>|<\|channel>thought\n?|\N{WHITE LEFT-POINTING TRIANGLE}think.")
-OTHER_CLOSINGS = re.compile(r"\[/THINK\]|</seed:think>|<channel\|>|\N{WHITE LEFT-POINTING TRIANGLE}/think.")
-CHANNEL = re.compile(r"<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>\w+)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL)
+OTHER_OPENINGS = re.compile(
+    r"\[THINK\]|<seed:think>|<\|channel>thought\n?|\N{WHITE LEFT-POINTING TRIANGLE}think."
+)
+OTHER_CLOSINGS = re.compile(
+    r"\[/THINK\]|</seed:think>|<channel\|>|\N{WHITE LEFT-POINTING TRIANGLE}/think."
+)
+CHANNEL = re.compile(
+    r"<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>\w+)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL
+)
 OPENED_BY_PROMPT = re.compile(rf"(?:{OPEN}\s*(?:{CLOSE}\s*)?)?(?:<answer>\s*)?\Z")
 TOOL_CALL = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)", re.DOTALL)
 
@@ -23,13 +29,15 @@ def with_think_tags(reply: str) -> str:
 
 
 def opened_tags(prompt_end: str) -> str:
-    """Return the tags with which the end of a prompt has begun the reply, such as an opening <think>."""
+    """Return the tags with which the end of a prompt has begun the reply, such as an opening
+    <think>."""
     opening = OPENED_BY_PROMPT.search(with_think_tags(prompt_end))
     return opening[0] if opening else ""
 
 
 def written_text(replies: list[str], opening: str) -> str:
-    """Return what a built-in scorer reads: the model's replies without its tool calls, after the prompt's `opening`."""
+    """Return what a built-in scorer reads: the model's replies without its tool calls, after the
+    prompt's `opening`."""
     return opening + "\n".join(TOOL_CALL.sub("", with_think_tags(reply)) for reply in replies)
 
 
@@ -43,4 +51,7 @@ def as_message(message: dict[str, Any], opening: str) -> dict[str, Any]:
         if not is_thinking:
             return message | {"content": text}
         thinking, answer = text, ""
-    return message | {"content": answer.strip(), "reasoning_content": thinking.strip().removeprefix(OPEN).strip()}
+    return message | {
+        "content": answer.strip(),
+        "reasoning_content": thinking.strip().removeprefix(OPEN).strip(),
+    }

@@ -1,4 +1,7 @@
-"""Print docs/configuration.md from the schema. `make docs` writes the page, and a test checks that it is current."""
+"""Print docs/configuration.md from the schema.
+
+`make docs` writes the page, and a test checks that it is current.
+"""
 
 import re
 from collections import defaultdict
@@ -25,7 +28,7 @@ python -m trainer.main_ppo --config-name demo actor_rollout_ref.rollout.n=4 --cf
 
 `--cfg job` prints the resulting settings instead of training. A key's full name is its section's heading plus
 the name in the table. A default of the form `${key}` takes the value of that key.
-"""
+"""  # noqa: E501
 
 
 def page() -> Iterator[str]:
@@ -34,14 +37,23 @@ def page() -> Iterator[str]:
     sections: dict[str, list[list[str]]] = defaultdict(list)
     for key, declared in SETTINGS.items():
         section, _, name = key.rpartition(".")
-        description = re.sub(r"[<>|*]", r"\\\g<0>", declared.description)  # Markdown would interpret these.
-        sections[section].append([f"`{name}`", f"`{default_of(declared)}`", _values(declared), description])
+        # Markdown would interpret these.
+        description = re.sub(r"[<>|*]", r"\\\g<0>", declared.description)
+        sections[section].append(
+            [f"`{name}`", f"`{default_of(declared)}`", _values(declared), description]
+        )
     for section, rows in sections.items():
-        yield from _table(f"`{section}`" if section else "Top level", ["Key", "Default", "Values", "Description"], rows)
+        yield from _table(
+            f"`{section}`" if section else "Top level",
+            ["Key", "Default", "Values", "Description"],
+            rows,
+        )
     for title, names in (("Older names", OLDER_NAMES), ("SFT's names", SFT_NAMES)):
         rows = [[f"`{alias}`", f"`{key}`"] for alias, key in names.items()]
         yield from _table(title, ["Key or section", "Is read as"], rows)
-    sft_defaults = {sft_name(key): value for key, value in DEFAULTS.items() if not matches(key, RL_ONLY)}
+    sft_defaults = {
+        sft_name(key): value for key, value in DEFAULTS.items() if not matches(key, RL_ONLY)
+    }
     rows = [[f"`{key}`", f"`{str(value).lower()}`"] for key, value in sft_defaults.items()]
     yield from _table("SFT's defaults", ["Key", "Default"], rows)
 

@@ -1,6 +1,8 @@
-"""Install Tandem into this interpreter, with the builds of torch and vLLM that the NVIDIA driver serves.
+"""Install Tandem into this interpreter, with the builds of torch and vLLM that the NVIDIA driver
+serves.
 
-Run it in the repository, as `python -m scripts.install`. With --dry-run it only prints its commands.
+Run it in the repository, as `python -m scripts.install`. With --dry-run it only prints its
+commands.
 """
 
 import argparse
@@ -24,13 +26,17 @@ def commands(driver_cuda: tuple[int, int] | None) -> list[list[str]]:
         return [["pip", "install", *PINNED, "."]]
     if driver_cuda >= (13, 0):
         return [["pip", "install", *PINNED, ".[vllm]"]]
-    if driver_cuda >= (12, 0):  # Unlike pip, uv can take just torch's packages from torch's own index.
+    # Unlike pip, uv can take just torch's packages from torch's own index.
+    if driver_cuda >= (12, 0):
         return [
             ["pip", "install", "uv"],
             ["uv", "pip", "install", "--torch-backend=cu129", *PINNED, ".", VLLM_FOR_CUDA_12],
         ]
     major, minor = driver_cuda
-    sys.exit(f"The NVIDIA driver serves CUDA up to {major}.{minor}, and torch needs 12 or later. Update the driver.")
+    sys.exit(
+        f"The NVIDIA driver serves CUDA up to {major}.{minor}, and torch needs 12 or later. Update "
+        "the driver."
+    )
 
 
 def main() -> None:

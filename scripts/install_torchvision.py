@@ -1,7 +1,8 @@
 """Install torchvision into a folder of its own, for the tests of Qwen-VL on vLLM, which imports it.
 
-PyPI's build does not import beside every build of torch, since it registers stand-ins for operators that then fail
-to load. The tests need none of them, so they are taken out. Tandem itself does not use torchvision.
+PyPI's build does not import beside every build of torch, since it registers stand-ins for operators
+that then fail to load. The tests need none of them, so they are taken out. Tandem itself does not
+use torchvision.
 """
 
 import re
@@ -14,7 +15,15 @@ FOLDER = Path(sys.prefix, "torchvision")
 
 def main() -> None:
     if not FOLDER.exists():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={FOLDER}"]
+        install = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            f"--target={FOLDER}",
+        ]
         subprocess.run([*install, "torchvision==0.28.0"], check=True)
         file = FOLDER / "torchvision" / "_meta_registrations.py"
         file.write_text(re.sub(r"(?m)^@torch\.library\.register_fake.*\n", "", file.read_text()))

@@ -1,4 +1,7 @@
-"""Write the table in docs/models.md from the JUnit results of `tests/zoo`. `make model-table` runs both."""
+"""Write the table in docs/models.md from the JUnit results of `tests/zoo`.
+
+`make model-table` runs both.
+"""
 
 import re
 import sys
@@ -27,21 +30,26 @@ def results(file: Path) -> dict[str, dict[str, str]]:
         outcomes = {child.tag for child in case}
         if "family" in recorded and (name := re.match(r"test_(\w+)", case.attrib["name"])):
             cell = "no" if "skipped" in outcomes else recorded.get("figure", "yes")
-            cells[recorded["family"]][name[1]] = "**fails**" if outcomes & {"failure", "error"} else cell
+            cells[recorded["family"]][name[1]] = (
+                "**fails**" if outcomes & {"failure", "error"} else cell
+            )
     return cells
 
 
 def table(cells: dict[str, dict[str, str]]) -> str:
     rows = [["Family", *COLUMNS.values()], ["---"] * (len(COLUMNS) + 1)]
     rows += [
-        [family, *(cells[family].get(test, "not run") for test in COLUMNS)] for family in sorted(cells, key=str.lower)
+        [family, *(cells[family].get(test, "not run") for test in COLUMNS)]
+        for family in sorted(cells, key=str.lower)
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def main() -> None:
     written = table(results(Path(sys.argv[1])))
-    PAGE.write_text(re.sub(r"(?m)^\| Family \|.*\n(\|.*\n)*", lambda _: written, PAGE.read_text(), count=1))
+    PAGE.write_text(
+        re.sub(r"(?m)^\| Family \|.*\n(\|.*\n)*", lambda _: written, PAGE.read_text(), count=1)
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Start a group of workers, on Ray or in this process, and call them as one.
 
-Tandem's packages have common names, and a user's `config.py` or `reward.py` in the working directory comes first
-on the import path. This is the first of them that a driver or a Ray worker imports, so it pins them all.
+Tandem's packages have common names, and a user's `config.py` or `reward.py` in the working
+directory comes first on the import path. This is the first of them that a driver or a Ray worker
+imports, so it pins them all.
 """
 
 import sys
@@ -14,7 +15,15 @@ _ROOT = str(Path(__file__).resolve().parents[1])
 
 class _TandemPackageFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_tandem_package = name in ("config", "reward", "rollout", "tandem", "tandem_internal", "trainer", "workers")
+        is_tandem_package = name in (
+            "config",
+            "reward",
+            "rollout",
+            "tandem",
+            "tandem_internal",
+            "trainer",
+            "workers",
+        )
         return PathFinder.find_spec(name, [_ROOT]) if is_tandem_package else None
 
 

@@ -15,7 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from single_controller.base.decorator import Execute, Registration, arguments_by_rank, registered_methods
+from single_controller.base.decorator import (
+    Execute,
+    Registration,
+    arguments_by_rank,
+    registered_methods,
+)
 from single_controller.base.errors import Fault, WorkerError, is_out_of_memory
 from single_controller.base.group import Call, Location, Timeout, WorkerGroup
 from single_controller.base.worker import Worker
@@ -26,7 +31,8 @@ POLL_S = 0.25
 
 
 class LocalWorkerGroup(WorkerGroup):
-    """A `WorkerGroup` whose calls are plain function calls, so exceptions keep their traceback and a debugger works.
+    """A `WorkerGroup` whose calls are plain function calls, so exceptions keep their traceback and
+    a debugger works.
 
     Only a failed allocation becomes a `WorkerError`, since the driver can recover from that.
     """
@@ -39,10 +45,14 @@ class LocalWorkerGroup(WorkerGroup):
         worker_env: Mapping[str, str] | None = None,
         prepare: Callable[[], Any] = dict,
     ) -> None:
-        self.locations = [Location(socket.gethostname(), LOOPBACK, "local", 0, os.getpid(), usable_cores())]
+        self.locations = [
+            Location(socket.gethostname(), LOOPBACK, "local", 0, os.getpid(), usable_cores())
+        ]
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tandem-"))
-            cleanup.enter_context(environment_with({**(worker_env or {}), **_single_rank_environment(folder)}))
+            cleanup.enter_context(
+                environment_with({**(worker_env or {}), **_single_rank_environment(folder)})
+            )
             self.prepared = [prepare()]
             self.worker: Worker | None = build_worker()
             self._cleanup = cleanup.pop_all()
@@ -53,7 +63,10 @@ class LocalWorkerGroup(WorkerGroup):
         """Do nothing: no peer can hold this worker up, and it may be waiting in a debugger."""
 
     def start_call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Call:
-        """Run the method at once. The random state is not restored, or agent loops would repeat their numbers."""
+        """Run the method at once.
+
+        The random state is not restored, or agent loops would repeat their numbers.
+        """
         return _FinishedCall([self._run(method, arguments[0], {})])
 
     def wait_for_any(self, calls: Sequence[Call], timeout_s: float) -> list[Call]:
@@ -86,7 +99,10 @@ class LocalWorkerGroup(WorkerGroup):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            report = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
+            report = (
+                f"{type(error).__name__}: {error}\n"
+                f"{''.join(traceback.format_exception(error)).rstrip()}"
+            )
         # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
         self.shutdown()
         raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)
@@ -133,7 +149,8 @@ def _single_rank_environment(folder: str) -> dict[str, str]:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """Restore the driver's random state, so a user's estimator samples the same numbers with either launcher."""
+    """Restore the driver's random state, so a user's estimator samples the same numbers with either
+    launcher."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield

@@ -22,7 +22,10 @@ def train(
     agent: Callable[..., Any] | str | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """Train with RL, as `tandem ppo` does. `agent` is a function, an environment class or a shell command."""
+    """Train with RL, as `tandem ppo` does.
+
+    `agent` is a function, an environment class or a shell command.
+    """
     with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(train_data, val_data)
@@ -54,7 +57,10 @@ def evaluate(
     agent: Callable[..., Any] | str | None = None,
     out: str | Path | None = None,
 ) -> Evaluation:
-    """Measure a model's accuracy, as `tandem evaluate` does. `model` replaces the one that the settings name."""
+    """Measure a model's accuracy, as `tandem evaluate` does.
+
+    `model` replaces the one that the settings name.
+    """
     with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(None, val_data)
@@ -62,7 +68,11 @@ def evaluate(
         if model:
             inputs.set("actor_rollout_ref.model.path", str(model))
         return Evaluation.read(
-            Path(run_command("evaluate", [*inputs.arguments, *([f"--out={out}"] if out else [])])["folder"])
+            Path(
+                run_command("evaluate", [*inputs.arguments, *([f"--out={out}"] if out else [])])[
+                    "folder"
+                ]
+            )
         )
 
 

@@ -21,10 +21,12 @@ from tandem.errors import UserError
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
 Data = Any
-"""A path or a hub name, a list of dicts, a data frame or a `datasets.Dataset`, or a list of any of those."""
+"""A path or a hub name, a list of dicts, a data frame or a `datasets.Dataset`, or a list of any of
+those."""
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_NAMES = ("config", "reward", "rollout", "trainer", "workers")
-"""Tandem's processes have packages of these names, so a caller's own modules of these names travel with the code."""
+"""Tandem's processes have packages of these names, so a caller's own modules of these names travel
+with the code."""
 # A resume compares only the first line, since a pickle differs from one process to the next.
 LOADER = """# tandem source digest: {digest}
 import base64, pickle, sys
@@ -40,14 +42,22 @@ class Inputs:
         self._folder = folder
         if isinstance(settings, Mapping):
             file = folder / "settings.yaml"  # JSON is YAML.
-            file.write_text(json.dumps(settings, ensure_ascii=False, default=_setting_value), encoding="utf-8")
+            file.write_text(
+                json.dumps(settings, ensure_ascii=False, default=_setting_value), encoding="utf-8"
+            )
             settings = file
         if not isinstance(settings, str | os.PathLike):
             self.arguments = list(map(str, settings))
         elif (file := Path(settings).expanduser()).is_file():
-            self.arguments = [f"--config-path={file.absolute().parent}", f"--config-name={file.name}"]
+            self.arguments = [
+                f"--config-path={file.absolute().parent}",
+                f"--config-name={file.name}",
+            ]
         else:
-            raise UserError(f"settings: there is no file {settings}. Give a YAML file, a dict, or a list of overrides.")
+            raise UserError(
+                f"settings: there is no file {settings}. Give a YAML file, a dict, or a list of "
+                "overrides."
+            )
 
     def set(self, key: str, value: str | Sequence[str | float]) -> None:
         written = _quoted(value) if isinstance(value, str) else f"[{','.join(map(_quoted, value))}]"
@@ -56,13 +66,18 @@ class Inputs:
     def add_data(self, training: Data | None, validation: Data | None) -> None:
         for split, data in (("train", training), ("val", validation)):
             if data is not None:
-                is_several = isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping)
+                is_several = (
+                    isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping)
+                )
                 named = (
                     {f"{split}_data_{number}": one for number, one in enumerate(data)}
                     if is_several
                     else {f"{split}_data": data}
                 )
-                self.set(f"data.{split}_files", [self._data_file(name, one) for name, one in named.items()])
+                self.set(
+                    f"data.{split}_files",
+                    [self._data_file(name, one) for name, one in named.items()],
+                )
 
     def add_code(self, rewards: Any, weights: Sequence[float] | None, agent: Any) -> None:
         functions: dict[str, Callable[..., Any]] = {}
@@ -80,15 +95,22 @@ class Inputs:
         if isinstance(agent, str):
             self.set("actor_rollout_ref.rollout.agent.command", agent)
         elif agent is not None:
-            self.set("actor_rollout_ref.rollout.agent.path", str(self._code_file("agent", {"run": agent})))
+            self.set(
+                "actor_rollout_ref.rollout.agent.path",
+                str(self._code_file("agent", {"run": agent})),
+            )
 
     def _data_file(self, name: str, data: Data) -> str:
         if isinstance(data, str | os.PathLike):
             return os.fspath(data)
         if isinstance(data, Mapping):
-            fix = f"Choose one of {', '.join(map(str, data)):.100}, or turn a dict of columns into a list of rows."
+            fix = (
+                f"Choose one of {', '.join(map(str, data)):.100}, or turn a dict of columns into a "
+                "list of rows."
+            )
             raise UserError(f"{name} is a dict, and must be rows. {fix}")
-        if hasattr(data, "with_format") and hasattr(data, "to_parquet"):  # This keeps a Dataset's images encoded.
+        # This keeps a Dataset's images encoded.
+        if hasattr(data, "with_format") and hasattr(data, "to_parquet"):
             data.with_format(None).to_parquet(file := self._folder / f"{name}.parquet")
             return str(file)
         with (file := self._folder / f"{name}.jsonl").open("w") as lines:
@@ -97,30 +119,36 @@ class Inputs:
                     lines.write(json.dumps(row, default=_cell_value) + "\n")
                 except (TypeError, ValueError, RecursionError) as error:
                     raise UserError(
-                        f"{name}, row {number}: {error}. Turn it into text, numbers, lists and dicts."
+                        f"{name}, row {number}: {error}. Turn it into text, numbers, lists and "
+                        "dicts."
                     ) from None
         return str(file)
 
     def _code_file(self, name: str, objects: Mapping[str, Any]) -> Path:
         """Write a Python file that defines these objects when it is imported."""
-        own_modules = [module for shared in SHARED_NAMES if _is_callers(module := sys.modules.get(shared))]
+        own_modules = [
+            module for shared in SHARED_NAMES if _is_callers(module := sys.modules.get(shared))
+        ]
         registered = cloudpickle.list_registry_pickle_by_value()
-        own_modules = [module for module in own_modules if module and module.__name__ not in registered]
+        own_modules = [
+            module for module in own_modules if module and module.__name__ not in registered
+        ]
         try:
             for module in own_modules:
                 cloudpickle.register_pickle_by_value(module)
             code = base64.b64encode(cloudpickle.dumps(objects)).decode()
         except Exception as error:  # Whatever the functions refer to decides how this fails.
             raise UserError(
-                f"{name} cannot be sent to another process: {error}. Create what cannot be pickled, such as a client "
-                "or a lock, inside the function."
+                f"{name} cannot be sent to another process: {error}. Create what cannot be "
+                "pickled, such as a client or a lock, inside the function."
             ) from None
         finally:
             for module in own_modules:
                 cloudpickle.unregister_pickle_by_value(module)
         path = [str(Path(folder).absolute()) for folder in sys.path]
         (file := self._folder / f"{name}.py").write_text(
-            LOADER.format(digest=_source_digest(objects.values()), path=path, code=code), encoding="utf-8"
+            LOADER.format(digest=_source_digest(objects.values()), path=path, code=code),
+            encoding="utf-8",
         )
         return file
 
@@ -130,18 +158,29 @@ def _source_digest(objects: Iterable[Any]) -> str:
     parts = []
     for value in objects:
         function = getattr(value, "func", value)
-        owner = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+        owner = (
+            function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+        )
         for method in filter(
-            inspect.isfunction, vars(owner).values() if inspect.isclass(owner) else [getattr(owner, "__func__", owner)]
+            inspect.isfunction,
+            vars(owner).values() if inspect.isclass(owner) else [getattr(owner, "__func__", owner)],
         ):
             referred = inspect.getclosurevars(method)
-            values = [*referred.nonlocals.values(), *referred.globals.values(), *(method.__defaults__ or ())]
-            parts += [_code_text(method.__code__), *(repr(one) for one in values if isinstance(one, int | float | str))]
+            values = [
+                *referred.nonlocals.values(),
+                *referred.globals.values(),
+                *(method.__defaults__ or ()),
+            ]
+            parts += [
+                _code_text(method.__code__),
+                *(repr(one) for one in values if isinstance(one, int | float | str)),
+            ]
     return hashlib.blake2b("\0".join(parts).encode(errors="replace"), digest_size=16).hexdigest()
 
 
 def _code_text(code: CodeType) -> str:
-    """Return what code does, without its file and its line numbers, which change whenever a cell is run again."""
+    """Return what code does, without its file and its line numbers, which change whenever a cell is
+    run again."""
     constants = (
         _code_text(one)
         if isinstance(one, CodeType)
@@ -160,13 +199,16 @@ def _rows_of(name: str, data: Data) -> Iterable[Any]:
     if hasattr(data, "itertuples"):  # This is pandas, which has several kinds of missing value.
         data = data.reset_index(drop=not any(data.index.names))
         short_floats = [name for name, kind in data.dtypes.items() if str(kind) == "float32"]
-        data[short_floats] = data[short_floats].astype(str).astype(float)  # Otherwise 0.1 would become 0.10000000149.
+        # Otherwise 0.1 would become 0.10000000149.
+        data[short_floats] = data[short_floats].astype(str).astype(float)
         return data.astype(object).where(data.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):  # These are Polars' and pyarrow's.
         if hasattr(data, method):
             return getattr(data, method)()
     if not isinstance(data, Iterable):
-        raise UserError(f"{name} must be a path, a list of dicts, a data frame or a Dataset, not {data!r:.60}.")
+        raise UserError(
+            f"{name} must be a path, a list of dicts, a data frame or a Dataset, not {data!r:.60}."
+        )
     return data
 
 
@@ -192,12 +234,19 @@ def _setting_value(value: Any) -> Any:
         return dict(value) if isinstance(value, Mapping) else list(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise UserError(f"settings: {value!r:.60} cannot be a setting. Give text, numbers, lists and dicts.")
+    raise UserError(
+        f"settings: {value!r:.60} cannot be a setting. Give text, numbers, lists and dicts."
+    )
 
 
 def _quoted(value: str | float) -> str:
-    """Write a value in Hydra's grammar, so that no part of it is read as an interpolation or as syntax."""
+    """Write a value in Hydra's grammar, so that no part of it is read as an interpolation or as
+    syntax."""
     if not isinstance(value, str):
         return repr(value)
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda match: 2 * match[1] + (match[2] and "\\'"), literal) + "'"
+    return (
+        "'"
+        + re.sub(r"(\\*)('|\Z)", lambda match: 2 * match[1] + (match[2] and "\\'"), literal)
+        + "'"
+    )

@@ -1,4 +1,7 @@
-"""Run a command in a process of its own. Show what it prints, call the callbacks for it, and raise its errors."""
+"""Run a command in a process of its own.
+
+Show what it prints, call the callbacks for it, and raise its errors.
+"""
 
 import codecs
 import os
@@ -16,17 +19,27 @@ from tandem.errors import RunError, TemporaryError, UserError
 from tandem_internal.step import Step
 
 Callback = Callable[[Step], object]
-# Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.
+# Tandem's folder is first on the path only until its packages are imported; -P keeps the working
+# directory off it.
 BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop()); from trainer.python_call import serve; del sys.path[0]; "
-    "serve(int(sys.argv.pop()))"
+    "import sys; sys.path.insert(0, sys.argv.pop()); from trainer.python_call import serve; del "
+    "sys.path[0]; serve(int(sys.argv.pop()))"
 )
-ERRORS: dict[str, type[Exception]] = {"user": UserError, "temporary": TemporaryError, "run": RunError}
+ERRORS: dict[str, type[Exception]] = {
+    "user": UserError,
+    "temporary": TemporaryError,
+    "run": RunError,
+}
 POLL_S = 0.2
 
 
-def run_command(command: str, arguments: list[str], callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    """Return what the command reports at its end. If anything interrupts the wait, the run first saves and stops."""
+def run_command(
+    command: str, arguments: list[str], callbacks: Sequence[Callback] = ()
+) -> dict[str, Any]:
+    """Return what the command reports at its end.
+
+    If anything interrupts the wait, the run first saves and stops.
+    """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("callbacks must be a list of functions, each of which takes a step.")
     child = _Child(callbacks)
@@ -45,18 +58,26 @@ def run_command(command: str, arguments: list[str], callbacks: Sequence[Callback
             return result
         case (kind, message):
             raise ERRORS[kind](message)
-    raise RunError(f"Tandem's process ended with the status {child.process.returncode}. It may have run out of memory.")
+    raise RunError(
+        f"Tandem's process ended with the status {child.process.returncode}. It may have run out "
+        "of memory."
+    )
 
 
 class _Child:
-    """The command's process. It has a session of its own, so that Ctrl-C reaches only the caller."""
+    """The command's process.
+
+    It has a session of its own, so that Ctrl-C reaches only the caller.
+    """
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.outcome: tuple[str, Any] | None = None
         self.callback_error: BaseException | None = None
-        self._callbacks, self._decode = callbacks, codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._callbacks = callbacks
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         own_end, other_end = socket.socketpair()
-        # On a terminal the command draws its bars itself. A notebook shows only what is written to `sys.stdout`.
+        # On a terminal the command draws its bars itself. A notebook shows only what is written to
+        # `sys.stdout`.
         is_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and os.isatty(2)
         with other_end:
             root = Path(__file__).resolve().parents[1]
@@ -72,7 +93,10 @@ class _Child:
         self._sources: list[Any] = [self.connection, *filter(None, [self.process.stdout])]
 
     def serve(self) -> None:
-        """Go on until the process has ended. A process that it has left behind may keep its output open."""
+        """Go on until the process has ended.
+
+        A process that it has left behind may keep its output open.
+        """
         while True:
             has_ended = self.process.poll() is not None
             ready = wait(self._sources, 0 if has_ended else POLL_S)
@@ -86,7 +110,10 @@ class _Child:
         """Have the run save and stop. A second interruption ends it without saving."""
         self._callbacks = ()
         self.process.send_signal(signal.SIGTERM)
-        print("Stopping after this step, with a checkpoint. Interrupt again to stop at once.", flush=True)
+        print(
+            "Stopping after this step, with a checkpoint. Interrupt again to stop at once.",
+            flush=True,
+        )
         try:
             self.serve()
         except KeyboardInterrupt:
@@ -101,7 +128,8 @@ class _Child:
     def _forward_output(self) -> bool:
         assert self.process.stdout
         chunk = os.read(self.process.stdout.fileno(), 2**16)
-        with suppress(UnicodeEncodeError):  # The caller's output may be ASCII, which is no reason to end a run.
+        # The caller's output may be ASCII, which is no reason to end a run.
+        with suppress(UnicodeEncodeError):
             print(self._decode(chunk), end="", flush=True)
         return bool(chunk)
 
@@ -121,7 +149,10 @@ class _Child:
 
         def episodes() -> list[dict[str, Any]]:
             if not is_open:
-                raise UserError("A step's episodes can be fetched only while its callbacks run. Read them there.")
+                raise UserError(
+                    "A step's episodes can be fetched only while its callbacks run. Read them "
+                    "there."
+                )
             self.connection.send("episodes")
             return self.connection.recv()
 
@@ -129,7 +160,10 @@ class _Child:
         try:
             for callback in self._callbacks:
                 callback(step)
-            metrics = {str(name): value if type(value) is int else float(value) for name, value in step.metrics.items()}
+            metrics = {
+                str(name): value if type(value) is int else float(value)
+                for name, value in step.metrics.items()
+            }
         except BaseException as error:  # It is raised once the run has saved what it has learnt.
             self.callback_error, step.wants_stop = error, True
         is_open = False

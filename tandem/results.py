@@ -41,16 +41,19 @@ class Evaluation:
 
     folder: Path
     metrics: dict[str, dict[str, float]]
-    """For each data source, its `accuracy` and, with several samples for each prompt, its `pass@k`."""
+    """For each data source, its `accuracy` and, with several samples for each prompt, its
+    `pass@k`."""
 
     @staticmethod
     def read(folder: Path) -> "Evaluation":
         sources = json.loads((folder / "results.json").read_bytes())["sources"]
         values = {
-            source: {name: one["value"] for name, one in own["metrics"].items()} for source, own in sources.items()
+            source: {name: one["value"] for name, one in own["metrics"].items()}
+            for source, own in sources.items()
         }
         return Evaluation(folder, values)
 
     def samples(self) -> list[dict[str, Any]]:
-        """Return every response, with its score, its `row` in the data, and `messages` that `sft` can train on."""
+        """Return every response, with its score, its `row` in the data, and `messages` that `sft`
+        can train on."""
         return list(map(json.loads, (self.folder / "samples.jsonl").read_bytes().splitlines()))

@@ -10,10 +10,12 @@ LARGEST_INTEGER = 10**100
 
 
 def to_json_value(value: Any) -> Any:
-    """Convert a value to the types that JSON has, since the driver cannot unpickle the user's classes."""
+    """Convert a value to the types that JSON has, since the driver cannot unpickle the user's
+    classes."""
     if hasattr(value, "tolist"):  # NumPy and torch.
         value = value.tolist()
-    if isinstance(value, int) and abs(value) > LARGEST_INTEGER:  # No float holds it, and `str` may refuse it.
+    # No float holds it, and `str` may refuse it.
+    if isinstance(value, int) and abs(value) > LARGEST_INTEGER:
         return f"{Decimal(value):f}"
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -22,4 +24,6 @@ def to_json_value(value: Any) -> Any:
             return float(value)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {str(name): to_json_value(item) for name, item in value.items()}
-    return [to_json_value(item) for item in value] if isinstance(value, list | tuple) else str(value)
+    return (
+        [to_json_value(item) for item in value] if isinstance(value, list | tuple) else str(value)
+    )

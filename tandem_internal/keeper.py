@@ -1,7 +1,9 @@
-"""The keeper: a small parent of a process for a user's code, which leaves none of that process's descendants alive.
+"""The keeper: a small parent of a process for a user's code, which leaves none of that process's
+descendants alive.
 
-The kernel can kill a child when its parent dies, but not that child's own children, and a process group does not hold
-those that begin a session. Every orphan falls to the keeper instead, so it can find them all.
+The kernel can kill a child when its parent dies, but not that child's own children, and a process
+group does not hold those that begin a session. Every orphan falls to the keeper instead, so it can
+find them all.
 """
 
 import ctypes
@@ -29,7 +31,10 @@ def prctl(option: int, value: int) -> None:
 
 
 def fork_under_keeper(parent: int, descriptor: int) -> None:
-    """Fork, and return in the child, which alone has `descriptor`. This process keeps it, and ends as it does."""
+    """Fork, and return in the child, which alone has `descriptor`.
+
+    This process keeps it, and ends as it does.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [*AWAITED, *STOP_SIGNALS])
     prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -70,7 +75,10 @@ def children() -> set[int]:
 
 
 def kill_children_but(kept: set[int]) -> None:
-    """Kill the other children of a subreaper. Theirs then become its own, so it goes on until none is left."""
+    """Kill the other children of a subreaper.
+
+    Theirs then become its own, so it goes on until none is left.
+    """
     while others := children() - kept:
         killed = set(filter(kill_one, others))
         kept = kept | (others - killed)
@@ -80,7 +88,10 @@ def kill_children_but(kept: set[int]) -> None:
 
 
 def kill_one(pid: int) -> bool:
-    """Kill a process, and return whether that was allowed. One that runs under sudo cannot be killed."""
+    """Kill a process, and return whether that was allowed.
+
+    One that runs under sudo cannot be killed.
+    """
     try:
         os.kill(pid, signal.SIGKILL)
     except OSError:

@@ -1,4 +1,5 @@
-"""Read this process's CPU and memory limits, check the network, and change process-wide state for a block."""
+"""Read this process's CPU and memory limits, check the network, and change process-wide state for a
+block."""
 
 import gc
 import http.client
@@ -24,11 +25,15 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 def usable_cores() -> int:
     """Return the number of cores that CPU affinity, Slurm and cgroups leave to this process."""
-    limits: list[float] = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    limits: list[float] = [
+        len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    ]
     if (granted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdigit():
         limits.append(int(granted))
     for folder in _cgroup_folders("cpu"):
-        match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
+        match _numbers(folder / "cpu.max") or _numbers(
+            folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        ):
             case [quota, period]:
                 limits.append(quota / period)
     return max(1, math.floor(min(limits)))
@@ -43,13 +48,15 @@ def usable_memory() -> int:
 
 
 def collect_garbage_less_often() -> None:
-    """Raise the garbage collector's threshold, whose default adds seconds to importing torch and vLLM."""
+    """Raise the garbage collector's threshold, whose default adds seconds to importing torch and
+    vLLM."""
     gc.set_threshold(50_000)
 
 
 @contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for a block, then restore all of them, including any that a library changed."""
+    """Set environment variables for a block, then restore all of them, including any that a library
+    changed."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -62,7 +69,10 @@ def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Replace an attribute for a block. It must exist, so that a library which has renamed it fails loudly."""
+    """Replace an attribute for a block.
+
+    It must exist, so that a library which has renamed it fails loudly.
+    """
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     try:
@@ -72,7 +82,8 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup folders (v1 and v2) and their ancestors, since Slurm limits the job, not the task."""
+    """Yield this process's cgroup folders (v1 and v2) and their ancestors, since Slurm limits the
+    job, not the task."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -82,8 +93,15 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Return the integers in those of the files that exist, skipping `max` and -1, which mean no limit."""
-    return [int(word) for file in files if file.is_file() for word in file.read_text().split() if word.isdigit()]
+    """Return the integers in those of the files that exist, skipping `max` and -1, which mean no
+    limit."""
+    return [
+        int(word)
+        for file in files
+        if file.is_file()
+        for word in file.read_text().split()
+        if word.isdigit()
+    ]
 
 
 def is_reachable(url: str, timeout_s: float) -> bool:
@@ -92,14 +110,18 @@ def is_reachable(url: str, timeout_s: float) -> bool:
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=timeout_s).close()
+            urllib.request.urlopen(
+                urllib.request.Request(url, method="HEAD"), timeout=timeout_s
+            ).close()
             answers.put(True)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            # A certificate error also proves that the server answers, and the real client may trust the certificate.
+            # A certificate error also proves that the server answers, and the real client may trust
+            # the certificate.
             is_certificate_error = isinstance(getattr(error, "reason", None), ssl.SSLError)
             answers.put(isinstance(error, urllib.error.HTTPError) or is_certificate_error)
 
-    threading.Thread(target=ask, daemon=True).start()  # A DNS lookup ignores the timeout, hence the thread.
+    # A DNS lookup ignores the timeout, hence the thread.
+    threading.Thread(target=ask, daemon=True).start()
     try:
         return answers.get(timeout=timeout_s)
     except queue.Empty:
@@ -108,7 +130,8 @@ def is_reachable(url: str, timeout_s: float) -> bool:
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Block `STOP_SIGNALS`, so that processes started in the block never get them, whatever handlers they install."""
+    """Block `STOP_SIGNALS`, so that processes started in the block never get them, whatever
+    handlers they install."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

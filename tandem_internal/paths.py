@@ -14,7 +14,10 @@ LONGEST_TEMP_FOLDER = 20
 
 
 def is_writable(folder: Path) -> bool:
-    """Return whether a file can be created in `folder` or its nearest existing parent. Permission bits can mislead."""
+    """Return whether a file can be created in `folder` or its nearest existing parent.
+
+    Permission bits can mislead.
+    """
     try:
         tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError:
@@ -30,7 +33,9 @@ def nearest_existing(folder: Path) -> Path:
 def short_temp_folder() -> str:
     """Create a temporary folder whose path is short enough for Ray's sockets."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
+    return tempfile.mkdtemp(
+        prefix="ray-", dir=parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp"
+    )
 
 
 def temporary_path(target: Path) -> Path:
@@ -39,6 +44,10 @@ def temporary_path(target: Path) -> Path:
 
 
 def by_step(folder: Path, prefix: str = "global_step_", suffix: str = "") -> dict[int, Path]:
-    """Return the entries of `folder` that are named after a step, by step number and newest first."""
-    matches = ((re.fullmatch(rf"{prefix}(\d+){suffix}", path.name), path) for path in folder.glob(f"{prefix}*"))
+    """Return the entries of `folder` that are named after a step, by step number and newest
+    first."""
+    matches = (
+        (re.fullmatch(rf"{prefix}(\d+){suffix}", path.name), path)
+        for path in folder.glob(f"{prefix}*")
+    )
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))

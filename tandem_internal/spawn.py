@@ -1,4 +1,5 @@
-"""Start a process for a user's code that can be killed with all its descendants, none of which outlives its parent."""
+"""Start a process for a user's code that can be killed with all its descendants, none of which
+outlives its parent."""
 
 import os
 import signal
@@ -12,15 +13,19 @@ from tandem_internal.keeper import END_SIGNAL, fork_under_keeper
 from tandem_internal.machine import STOP_SIGNALS
 from tandem_internal.paths import TANDEM_ROOT
 
-# Tandem's folder is first on the path only until its packages are imported; -P keeps the working directory off it.
+# Tandem's folder is first on the path only until its packages are imported; -P keeps the working
+# directory off it.
 BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from tandem_internal.spawn import set_up_child; "
-    "set_up_child({parent}, {descriptor}); from {module} import serve; del sys.path[0]; serve({descriptor})"
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from tandem_internal.spawn import "
+    "set_up_child; set_up_child({parent}, {descriptor}); from {module} import serve; del "
+    "sys.path[0]; serve({descriptor})"
 )
 KEEPER_WAIT_S = 10.0
 
 
-def spawn(module: str, environment: Mapping[str, str] = os.environ) -> tuple[subprocess.Popen[bytes], socket.socket]:
+def spawn(
+    module: str, environment: Mapping[str, str] = os.environ
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Start a process that calls the module's `serve` with one end of a socket.
 
     Return its keeper, which ends when and as it does, and the other end.
@@ -49,10 +54,11 @@ def set_up_child(parent: int, descriptor: int) -> None:
 
 
 def _survive_stop_signals() -> None:
-    """Outlast the signal that a scheduler sends to all of a job, but let this process's children be terminated.
+    """Outlast the signal that a scheduler sends to all of a job, but let this process's children be
+    terminated.
 
-    A signal that is ignored or blocked stays so in a new program, whereas a handler is dropped. A fork keeps the
-    handler, so it is removed there, with the signals held back until then.
+    A signal that is ignored or blocked stays so in a new program, whereas a handler is dropped. A
+    fork keeps the handler, so it is removed there, with the signals held back until then.
     """
 
     def pass_over(*_: object) -> None:
@@ -78,13 +84,14 @@ def _survive_stop_signals() -> None:
 
 def _refuse_breakpoint(*_: object, **__: object) -> None:
     raise RuntimeError(
-        "breakpoint() has no terminal here: reward functions, tools and agents run in processes of their own, with "
-        "either launcher. Call the function from a script to step through it."
+        "breakpoint() has no terminal here: reward functions, tools and agents run in processes of "
+        "their own, with either launcher. Call the function from a script to step through it."
     )
 
 
 def kill(keeper: subprocess.Popen[bytes]) -> str:
-    """Kill what `spawn` has started, with all its descendants, and return how it ended, such as `exit status 1`."""
+    """Kill what `spawn` has started, with all its descendants, and return how it ended, such as
+    `exit status 1`."""
     keeper.send_signal(END_SIGNAL)
     keeper.send_signal(signal.SIGCONT)
     with suppress(subprocess.TimeoutExpired):

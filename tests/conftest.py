@@ -8,7 +8,8 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.pop("RAY_ADDRESS", None)
-if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that wait for each other on shared cores are far slower than one.
+# Threads that wait for each other on shared cores are far slower than one.
+if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -45,6 +46,9 @@ def messages(caplog):
 
 @pytest.fixture(autouse=True)
 def quick_garbage_collection():
-    """Workers collect garbage when they stop. That takes a second each time unless the libraries are frozen."""
+    """Workers collect garbage when they stop.
+
+    That takes a second each time unless the libraries are frozen.
+    """
     gc.collect()
     gc.freeze()

@@ -1,4 +1,7 @@
-"""Check the tables of docs/features.md against the checks that a launch runs. Nothing is trained."""
+"""Check the tables of docs/features.md against the checks that a launch runs.
+
+Nothing is trained.
+"""
 
 import itertools
 import re
@@ -17,7 +20,8 @@ BASE = ["data.train_files=train.parquet", "data.val_files=test.parquet", f"{MODE
 
 
 def table(heading):
-    """Return the header and the rows of the table under a heading, as lists of cells without their links."""
+    """Return the header and the rows of the table under a heading, as lists of cells without their
+    links."""
     section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     lines = re.findall(r"(?m)^\|(.*)\|$", re.sub(r"\[(.*?)\]\(.*?\)", r"\1", section))
     header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
@@ -30,7 +34,12 @@ def overrides_in(cell):
 
 def read_matrix():
     (_, *columns), rows = table("Compatibility matrix")
-    return {(column, row): mark for row, *marks in rows for column, mark in zip(columns, marks, strict=True) if mark}
+    return {
+        (column, row): mark
+        for row, *marks in rows
+        for column, mark in zip(columns, marks, strict=True)
+        if mark
+    }
 
 
 FEATURES = {name: overrides_in(settings) for name, settings in table("Turning a feature on")[1]}
@@ -43,7 +52,8 @@ def pairs_marked(mark):
 
 @pytest.fixture
 def problems_of(tmp_path, tiny_model, monkeypatch):
-    """Give a function that returns the problems that the checks find in a launch with some features."""
+    """Give a function that returns the problems that the checks find in a launch with some
+    features."""
     monkeypatch.chdir(ROOT)
 
     def problems(*features):
@@ -54,9 +64,23 @@ def problems_of(tmp_path, tiny_model, monkeypatch):
             raise_problems(engine_problems(job_of(*arguments), has_vllm=True))
             if "Images" in features:  # Images are turned on by the data, so the data check decides.
                 row = {"question": "<image>?", "answer": "7", "images": [saved(noise(60, 40, 0))]}
-                file = write_parquet(tmp_path / "images.parquet", [row | {"reward_model": {"ground_truth": "7"}}])
-                data = [f"data.train_files={file}", f"data.val_files={file}", "data.prompt_key=question"]
-                doctor.main(["--only", "data", *arguments, *data, f"{MODEL}.path={tiny_model('qwen2_5_vl')}"])
+                file = write_parquet(
+                    tmp_path / "images.parquet", [row | {"reward_model": {"ground_truth": "7"}}]
+                )
+                data = [
+                    f"data.train_files={file}",
+                    f"data.val_files={file}",
+                    "data.prompt_key=question",
+                ]
+                doctor.main(
+                    [
+                        "--only",
+                        "data",
+                        *arguments,
+                        *data,
+                        f"{MODEL}.path={tiny_model('qwen2_5_vl')}",
+                    ]
+                )
         except UserError as error:
             return list(error.problems)
         return []
@@ -96,11 +120,18 @@ def test_exactly_the_pairs_that_give_one_key_two_values_are_alternatives():
 
 def test_exactly_the_refused_pairs_have_a_reason():
     _, rows = table("Why pairs are refused")
-    explained = [sorted((feature, other)) for feature, others, reason in rows if reason for other in others.split(", ")]
+    explained = [
+        sorted((feature, other))
+        for feature, others, reason in rows
+        if reason
+        for other in others.split(", ")
+    ]
     assert sorted(explained) == sorted(map(sorted, pairs_marked(REFUSED)))
 
 
-@pytest.mark.parametrize("settings", [settings for settings, _ in table("Other refused settings")[1]])
+@pytest.mark.parametrize(
+    "settings", [settings for settings, _ in table("Other refused settings")[1]]
+)
 def test_other_settings_are_accepted_alone_and_refused_together(settings):
     base, (first, second) = [*BASE, "actor_rollout_ref.rollout.n=8"], overrides_in(settings)
     job_of(*base, first)

@@ -17,7 +17,16 @@ from tests.support.launches import ROOT, read_metrics
 from tests.support.libraries import compile_library
 from trainer.cli import COMMANDS
 
-PACKAGES = ("config", "reward", "rollout", "single_controller", "tandem", "tandem_internal", "trainer", "workers")
+PACKAGES = (
+    "config",
+    "reward",
+    "rollout",
+    "single_controller",
+    "tandem",
+    "tandem_internal",
+    "trainer",
+    "workers",
+)
 PINS = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
 
 
@@ -36,20 +45,30 @@ def source(tmp_path_factory):
 def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     copy = shutil.copytree(source, folder / "source")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, copy], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, copy], check=True
+    )
     return next(folder.glob("*.whl"))
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_its_licence(source, wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-        about = archive.read(next(name for name in archive.namelist() if name.endswith("/METADATA"))).decode()
-    assert names == {str(file.relative_to(source)) for name in PACKAGES for file in (source / name).rglob("*.*")}
+        about = archive.read(
+            next(name for name in archive.namelist() if name.endswith("/METADATA"))
+        ).decode()
+    assert names == {
+        str(file.relative_to(source)) for name in PACKAGES for file in (source / name).rglob("*.*")
+    }
     assert "License-Expression: Apache-2.0\n" in about and "License-File: LICENSE\n" in about
 
 
 def test_the_command_offers_every_entry_point():
-    modules = {file.stem for file in ROOT.glob("trainer/*.py") if '__name__ == "__main__"' in file.read_text()}
+    modules = {
+        file.stem
+        for file in ROOT.glob("trainer/*.py")
+        if '__name__ == "__main__"' in file.read_text()
+    }
     assert modules == {module for module, _ in COMMANDS.values()}
     tandem = Path(sys.executable).with_name("tandem")
     listed = subprocess.check_output([tandem, "--help"], text=True)
@@ -60,7 +79,9 @@ def test_the_command_offers_every_entry_point():
 
 def test_the_pins_are_within_the_ranges_and_are_what_is_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for wanted in map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["vllm"]]):
+    for wanted in map(
+        Requirement, [*project["dependencies"], *project["optional-dependencies"]["vllm"]]
+    ):
         assert wanted.name not in PINS or PINS[wanted.name] in wanted.specifier
     for name in ("torch", "transformers", "ray", "peft", "hydra-core"):
         assert metadata.version(name).partition("+")[0] == PINS[name]
@@ -69,10 +90,18 @@ def test_the_pins_are_within_the_ranges_and_are_what_is_tested():
 
 @pytest.mark.parametrize(
     ("driver", "part"),
-    [(0, "--editable .\n"), (13010, "'.[vllm]'"), (12040, f"vllm-{PINS['vllm']}+cu129"), (11080, None)],
+    [
+        (0, "--editable .\n"),
+        (13010, "'.[vllm]'"),
+        (12040, f"vllm-{PINS['vllm']}+cu129"),
+        (11080, None),
+    ],
 )
 def test_the_installer_picks_by_driver_and_runs_the_documented_lines(tmp_path, driver, part):
-    compile_library(tmp_path / "libcuda.so.1", f"int cuDriverGetVersion(int *found) {{ *found = {driver}; return 0; }}")
+    compile_library(
+        tmp_path / "libcuda.so.1",
+        f"int cuDriverGetVersion(int *found) {{ *found = {driver}; return 0; }}",
+    )
     line = [sys.executable, "-S", "-m", "scripts.install", "--dry-run"]  # Nothing is installed yet.
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     done = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -87,9 +116,25 @@ def test_the_installer_picks_by_driver_and_runs_the_documented_lines(tmp_path, d
 @pytest.mark.slow
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
 def test_the_gpu_stack_resolves(python):
-    line = [sys.executable, "-m", "uv", "pip", "compile", "--system-certs", "pyproject.toml", "--extra=vllm"]
-    line += ["-c", "constraints.txt", f"--python-version={python}", "--python-platform=x86_64-manylinux_2_28"]
-    resolved = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", subprocess.check_output(line, cwd=ROOT, text=True)))
+    line = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "compile",
+        "--system-certs",
+        "pyproject.toml",
+        "--extra=vllm",
+    ]
+    line += [
+        "-c",
+        "constraints.txt",
+        f"--python-version={python}",
+        "--python-platform=x86_64-manylinux_2_28",
+    ]
+    resolved = dict(
+        re.findall(r"(?m)^([\w-]+)==(\S+)$", subprocess.check_output(line, cwd=ROOT, text=True))
+    )
     assert PINS.items() <= resolved.items()
     assert resolved["cuda-toolkit"].startswith("13.")
 
@@ -99,9 +144,12 @@ def test_the_gpu_stack_resolves(python):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_fresh_environment_trains_the_demo_from_another_folder(source, wheel, tmp_path, origin):
     if origin == "git":
-        repository, identity = shutil.copytree(source, tmp_path / "clone"), ["-c", "user.name=a", "-c", "user.email=a"]
+        repository = shutil.copytree(source, tmp_path / "clone")
+        identity = ["-c", "user.name=a", "-c", "user.email=a"]
         for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
-            subprocess.run(["git", *identity, *arguments], cwd=repository, check=True, capture_output=True)
+            subprocess.run(
+                ["git", *identity, *arguments], cwd=repository, check=True, capture_output=True
+            )
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     (work := tmp_path / "work").mkdir()
 
@@ -117,7 +165,10 @@ def test_a_fresh_environment_trains_the_demo_from_another_folder(source, wheel, 
         wheel if origin == "wheel" else f"git+file://{repository}",
     )
     run(tandem := venv / "bin/tandem", "prepare", "arithmetic", "--out", "data/arithmetic")
-    options = ["trainer={device:cpu,total_training_steps:2,default_local_dir:run}", "data.val_max_samples=8"]
+    options = [
+        "trainer={device:cpu,total_training_steps:2,default_local_dir:run}",
+        "data.val_max_samples=8",
+    ]
     run(tandem, "ppo", "--config-name", "demo", *options)
     run(tandem, "report", "run")
     assert read_metrics(work)[2]["actor/grad_norm"] > 0

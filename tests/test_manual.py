@@ -1,4 +1,5 @@
-"""Check that the manual's links, config keys, launch examples and quoted messages match the product."""
+"""Check that the manual's links, config keys, launch examples and quoted messages match the
+product."""
 
 import argparse
 import ast
@@ -23,7 +24,12 @@ from tests.support.launches import ROOT, run_command
 from trainer import doctor
 from trainer.cli import COMMANDS
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "examples" / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 def name_of(page):
@@ -31,7 +37,9 @@ def name_of(page):
 
 
 def test_the_config_reference_is_that_of_the_schema():
-    assert (ROOT / "docs" / "configuration.md").read_text() == "\n".join(config_reference.page()), "run `make docs`"
+    assert (ROOT / "docs" / "configuration.md").read_text() == "\n".join(config_reference.page()), (
+        "run `make docs`"
+    )
 
 
 def anchors(page):
@@ -46,7 +54,8 @@ def test_a_pages_links_and_files_exist(page):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
     for file in re.findall(
-        r"(?<![\w/=])(?:examples|trainer|workers|rollout|config|tests)/[\w/]+\.(?:py|sh|yaml)\b", text
+        r"(?<![\w/=])(?:examples|trainer|workers|rollout|config|tests)/[\w/]+\.(?:py|sh|yaml)\b",
+        text,
     ):
         assert (ROOT / file).exists(), file
 
@@ -61,15 +70,21 @@ FILE_NAME = re.compile(r".*\.(py|sh|yaml|json|jsonl|md)")
 
 
 def key_exists(name):
-    """Whether the name is a setting, a section, an entry of a mapping, or a key of verl's that is accepted."""
+    """Whether the name is a setting, a section, an entry of a mapping, or a key of verl's that is
+    accepted."""
     key = current_name(name)
     is_setting_or_section = any(is_under(known, key) for known in KEYS)
-    is_in_mapping = any(is_under(key, known) for known, setting in SETTINGS.items() if setting.is_mapping)
+    is_in_mapping = any(
+        is_under(key, known) for known, setting in SETTINGS.items() if setting.is_mapping
+    )
     return is_setting_or_section or is_in_mapping or bool(why_it_cannot_matter(key))
 
 
 def looks_like_a_key(name):
-    """Whether the name starts as a key does, or is a piece of one. Plain words such as `path` are too common."""
+    """Whether the name starts as a key does, or is a piece of one.
+
+    Plain words such as `path` are too common.
+    """
     if name in DATA_COLUMNS | MODULES | MODES or FILE_NAME.fullmatch(name):
         return False
     first, *others = name.removeprefix(".").split(".")
@@ -79,7 +94,10 @@ def looks_like_a_key(name):
 
 
 def wrong_keys(text, is_about_sft=False):
-    """Return the keys in inline code that are abbreviated or do not exist. SFT's names count where SFT is the topic."""
+    """Return the keys in inline code that are abbreviated or do not exist.
+
+    SFT's names count where SFT is the topic.
+    """
     wrong = []
     for paragraph in re.split(r"\n\n|\n(?=\|)", re.sub(r"(?s)```.*?```", "", text)):
         code = " ".join(re.findall(r"`([^`]+)`", paragraph))
@@ -92,13 +110,22 @@ def wrong_keys(text, is_about_sft=False):
 
 def test_abbreviated_and_unknown_keys_are_noticed():
     wrong = ["rollout.n", ".n", "lora_alpha", "optim.lr", "data.no_such_key", "trainer.seed.value"]
-    right = ["actor_rollout_ref.rollout.n=8", "algorithm.kl_ctrl.*", "custom_reward_function.path", "reward.py", "path"]
+    right = [
+        "actor_rollout_ref.rollout.n=8",
+        "algorithm.kl_ctrl.*",
+        "custom_reward_function.path",
+        "reward.py",
+        "path",
+    ]
     assert wrong_keys(" ".join(f"`{name}`" for name in [*wrong, *right])) == wrong
     assert wrong_keys("SFT has `optim.lr`, but no `rollout.n=8`.") == ["rollout.n"]
 
 
-# The generated reference is left out, since it lists each key under a heading that names its section.
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "configuration"], ids=name_of)
+# The generated reference is left out, since it lists each key under a heading that names its
+# section.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem != "configuration"], ids=name_of
+)
 def test_a_page_names_only_whole_keys_that_exist(page):
     assert wrong_keys(page.read_text(), is_about_sft=page.stem == "sft") == []
 
@@ -107,7 +134,8 @@ SHELL_BLOCK = re.compile(r"(?s)```sh\n(.*?)```")
 HERE_DOCUMENT = re.compile(r"(?ms)^([^\n]*) <<'END'\n(.*?)^END$")
 LAUNCH = re.compile(r"(?:\btandem |-m trainer\.(?:main_)?)(ppo|sft|doctor|evaluate) +([^#\s].*)")
 RECIPE = re.compile(r"(?:TANDEM_ENTRY=(\w+) )?(examples/(?!ray/)\w+/\w+\.sh)(.*)")
-# This stands in for Python in a recipe. It answers the question about the device, and prints the launch's arguments.
+# This stands in for Python in a recipe. It answers the question about the device, and prints the
+# launch's arguments.
 ECHO_ARGUMENTS = """#!/bin/bash
 if [[ $1 == -c ]]; then echo cpu; elif [[ $2 == trainer.doctor ]]; then printf '%s\\0' "${@:3}"; fi
 """
@@ -121,7 +149,10 @@ def launch_examples(page):
 
 
 def entry_and_arguments(command, folder):
-    """Return the entry point that a command reaches, and its arguments. A recipe is run to find them."""
+    """Return the entry point that a command reaches, and its arguments.
+
+    A recipe is run to find them.
+    """
     if launch := LAUNCH.search(command):
         return launch[1], shlex.split(launch[2], comments=True)
     entry, recipe, overrides = RECIPE.search(command).groups()
@@ -129,14 +160,19 @@ def entry_and_arguments(command, folder):
     python.write_text(ECHO_ARGUMENTS)
     python.chmod(0o755)
     environment = os.environ | {"PYTHON": str(python), "TANDEM_ENTRY": "doctor"}
-    printed = subprocess.check_output([ROOT / recipe, *shlex.split(overrides, comments=True)], env=environment)
+    printed = subprocess.check_output(
+        [ROOT / recipe, *shlex.split(overrides, comments=True)], env=environment
+    )
     return entry, printed.decode().split("\0")[:-1]
 
 
 def without_own_flags(entry, arguments):
-    """Return the arguments without the flags that the doctor's check of the config does not take."""
+    """Return the arguments without the flags that the doctor's check of the config does not
+    take."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(entry, ["--cfg"]):
+    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(
+        entry, ["--cfg"]
+    ):
         parser.add_argument(flag)
     for flag in ["--json", "--fetch", "--rehearse"] if entry == "doctor" else []:
         parser.add_argument(flag, action="store_true")
@@ -178,18 +214,36 @@ def strings_in_source():
             docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
             for node in nodes:
                 if isinstance(node, ast.JoinedStr):
-                    strings.append("".join(p.value if isinstance(p, ast.Constant) else "{}" for p in node.values))
-                elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+                    strings.append(
+                        "".join(
+                            p.value if isinstance(p, ast.Constant) else "{}" for p in node.values
+                        )
+                    )
+                elif (
+                    isinstance(node, ast.Constant)
+                    and isinstance(node.value, str)
+                    and node not in docstrings
+                ):
                     strings.append(node.value)
     return strings
 
 
 def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
-    first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "troubleshooting.md").read_text())
+    first_cells = re.findall(
+        r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "troubleshooting.md").read_text()
+    )
     # A message of another program is followed by that program's name in parentheses.
-    quotes = [quote for quote, origin in re.findall(r"`([^`]+)`( \()?", "\n".join(first_cells)) if not origin]
+    quotes = [
+        quote
+        for quote, origin in re.findall(r"`([^`]+)`( \()?", "\n".join(first_cells))
+        if not origin
+    ]
     source = "\n".join(string.replace("\n", " ") for string in strings_in_source())
-    missing = [quote for quote in quotes if not re.search(".*".join(map(re.escape, quote.split(" ... "))), source)]
+    missing = [
+        quote
+        for quote in quotes
+        if not re.search(".*".join(map(re.escape, quote.split(" ... "))), source)
+    ]
     assert quotes and missing == []
 
 
@@ -204,9 +258,13 @@ def test_every_page_and_command_is_listed():
 def test_the_tutorial_as_it_is_written(tmp_path):
     script = "\n".join(SHELL_BLOCK.findall((ROOT / "docs" / "tutorial.md").read_text()))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    printed = subprocess.check_output(["bash", "-euc", script], cwd=tmp_path, env=environment, text=True)
+    printed = subprocess.check_output(
+        ["bash", "-euc", script], cwd=tmp_path, env=environment, text=True
+    )
     before, after = (
-        json.loads((tmp_path / "runs" / name / "results.json").read_text())["sources"]["default"]["metrics"]["accuracy"]
+        json.loads((tmp_path / "runs" / name / "results.json").read_text())["sources"]["default"][
+            "metrics"
+        ]["accuracy"]
         for name in ("before", "after")
     )
     assert after["low"] > before["high"]
@@ -218,8 +276,12 @@ def test_the_tutorial_as_it_is_written(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_tutorial_from_python_as_it_is_written(tmp_path):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tutorial_python.md").read_text())
-    printed = subprocess.check_output([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, text=True)
+    blocks = re.findall(
+        r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tutorial_python.md").read_text()
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, text=True
+    )
     before, after = map(float, re.search(r"(?m)^([\d.]+) -> ([\d.]+)$", printed).groups())
     assert after > before and f"'accuracy': {after:.2f}"[:-1] in printed.splitlines()[-1]
 
@@ -230,7 +292,10 @@ def test_the_tutorial_of_an_idea_as_it_is_written(tmp_path):
     script = "\n".join(SHELL_BLOCK.findall((ROOT / "docs" / "tutorial_idea.md").read_text()))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(["bash", "-euc", script], cwd=tmp_path, env=environment, check=True)
-    last_lines = [(tmp_path / f"runs/hesitant/{job}/metrics.jsonl").read_text().splitlines()[-1] for job in (0, 1)]
+    last_lines = [
+        (tmp_path / f"runs/hesitant/{job}/metrics.jsonl").read_text().splitlines()[-1]
+        for job in (0, 1)
+    ]
     baseline, idea = (json.loads(line)["data"]["actor/trained_share"] for line in last_lines)
     assert 0 < idea < baseline == 1
     assert "plugins.hesitant.min_entropy" in (tmp_path / "runs/hesitant/report.html").read_text()

@@ -31,7 +31,8 @@ NO_CONTROL_CODES = {"RAY_COLOR_PREFIX": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 
 
 class _PlainTextHandler(logging.StreamHandler):
-    """A logging handler that writes to the current stderr, with control characters made harmless."""
+    """A logging handler that writes to the current stderr, with control characters made
+    harmless."""
 
     def format(self, record: logging.LogRecord) -> str:
         # A warning may quote what a model or a data file has written.
@@ -46,12 +47,14 @@ class _PlainTextHandler(logging.StreamHandler):
 def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) -> NoReturn:
     """Run a command's `main`, print its errors without a traceback, and exit.
 
-    The status is 1 if the run failed, 2 for a user's mistake, 75 if starting again will resume, and 130 after Ctrl-C.
+    The status is 1 if the run failed, 2 for a user's mistake, 75 if starting again will resume, and
+    130 after Ctrl-C.
     """
     log.addHandler(_PlainTextHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
-    # `python -m` puts the working directory first, where a user's json.py or datasets.py would shadow a library.
+    # `python -m` puts the working directory first, where a user's json.py or datasets.py would
+    # shadow a library.
     sys.path[:] = sorted(sys.path, key=lambda folder: folder in ("", os.getcwd()))  # noqa: PTH109
     signal.signal(signal.SIGINT, _interrupt_once)
     collect_garbage_less_often()
@@ -79,7 +82,8 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
 
 
 def _interrupt_once(*_: object) -> None:
-    """Handle the first Ctrl-C and ignore later ones, which would cut the clean-up short and leave processes behind."""
+    """Handle the first Ctrl-C and ignore later ones, which would cut the clean-up short and leave
+    processes behind."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
@@ -90,6 +94,11 @@ def main() -> None:
     if command not in COMMANDS:
         wants_help = command in ("-h", "--help")
         usage = [f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()]
-        print("usage: tandem COMMAND [--help] ...", *usage, sep="\n", file=sys.stdout if wants_help else sys.stderr)
+        print(
+            "usage: tandem COMMAND [--help] ...",
+            *usage,
+            sep="\n",
+            file=sys.stdout if wants_help else sys.stderr,
+        )
         sys.exit(0 if wants_help else 2)
     run(importlib.import_module(f"trainer.{COMMANDS[command][0]}").main, arguments)

@@ -1,4 +1,7 @@
-"""Check a launch without starting it: give it the launch's own overrides. With none, report on the installation."""
+"""Check a launch without starting it: give it the launch's own overrides.
+
+With none, report on the installation.
+"""
 
 import argparse
 import itertools
@@ -21,7 +24,8 @@ from trainer.console.findings import print_findings, report_findings, run_check
 from trainer.storage.job_paths import with_persistent_paths
 from workers.runtime.caches import use_writable_caches
 
-# torch, transformers and Ray are imported where they are needed, since `--only config` must answer at once.
+# torch, transformers and Ray are imported where they are needed, since `--only config` must answer
+# at once.
 
 PERCENTILES = (50, 90, 99, 100)
 WAIT_FOR_DEVICES_S = 30.0
@@ -30,19 +34,29 @@ WAIT_FOR_DEVICES_S = 30.0
 def main(arguments: list[str]) -> None:
     parser = Parser("python -m trainer.doctor", __doc__, entry=None)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--only", choices=["config", "data"], help="check just the config, or just the data")
-    mode.add_argument("--json", action="store_true", help="print the table as JSON")
-    mode.add_argument("--fetch", action="store_true", help="cache the models, for nodes without internet")
     mode.add_argument(
-        "--rehearse", action="store_true", help="run the launch with a tiny random model, on the devices that are there"
+        "--only", choices=["config", "data"], help="check just the config, or just the data"
     )
-    mode.add_argument("--gpu-memory", type=float, metavar="GIB", help="estimate the memory on GPUs of this size")
+    mode.add_argument("--json", action="store_true", help="print the table as JSON")
+    mode.add_argument(
+        "--fetch", action="store_true", help="cache the models, for nodes without internet"
+    )
+    mode.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="run the launch with a tiny random model, on the devices that are there",
+    )
+    mode.add_argument(
+        "--gpu-memory", type=float, metavar="GIB", help="estimate the memory on GPUs of this size"
+    )
     options = parser.parse_intermixed_args(arguments)
     if options.help:
         print(parser.format_help())
     elif is_easyr1(options.overrides):
         options.overrides, notes = translate_easyr1(options.overrides)
-        command = " \\\n  ".join(["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)])
+        command = " \\\n  ".join(
+            ["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)]
+        )
         print(printable("\n".join([*(f"# {note}" for note in notes), command])), flush=True)
         load_jobs(options, setting_problems)
     elif options.gpu_memory is not None:
@@ -50,7 +64,9 @@ def main(arguments: list[str]) -> None:
         for config in load_jobs(options, setting_problems):
             print(printable("\n".join(memory_report(config))))
     elif options.only or options.fetch or options.rehearse:
-        action = {"config": config_report, "data": data_report}.get(options.only, fetch if options.fetch else rehearse)
+        action = {"config": config_report, "data": data_report}.get(
+            options.only, fetch if options.fetch else rehearse
+        )
         if options.only != "config":
             report_findings(use_writable_caches())
         jobs = load_jobs(options, (lambda _: ()) if options.fetch else setting_problems)
@@ -88,8 +104,14 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
             inputs = load_inputs(config)
             findings = list(preflight(config, inputs, pool))
         yield from findings
-        if config.rollout.agent.is_custom and inputs.splits and all(one.status != "fail" for one in findings):
-            yield from run_check("agent trial", trial_findings(config, next(filter(len, inputs.splits))))
+        if (
+            config.rollout.agent.is_custom
+            and inputs.splits
+            and all(one.status != "fail" for one in findings)
+        ):
+            yield from run_check(
+                "agent trial", trial_findings(config, next(filter(len, inputs.splits)))
+            )
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:
@@ -105,10 +127,13 @@ def fetch(config: Config) -> Iterator[str]:
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
-    roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))  # The plugins have not been loaded.
+    # The plugins have not been loaded.
+    roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))
     for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
         yield f"{path} is in {role.folder()}"
-    for adapter in dict.fromkeys(filter(None, (role.model.lora_adapter_path for role in roles.values()))):
+    for adapter in dict.fromkeys(
+        filter(None, (role.model.lora_adapter_path for role in roles.values()))
+    ):
         yield f"{adapter} is in {adapter_folder(adapter)}"
 
 
@@ -120,7 +145,8 @@ def memory_report(config: Config) -> Iterator[str]:
     from trainer.memory.shape import shapes_of
 
     trainer = config.trainer
-    devices, itemsize = (trainer.n_gpus_per_node or 1) * trainer.nnodes, 4 if trainer.precision == "fp32" else 2
+    devices = (trainer.n_gpus_per_node or 1) * trainer.nnodes
+    itemsize = 4 if trainer.precision == "fp32" else 2
     hardware = Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), itemsize)
     return report(Planner(shapes_of(roles_of(config)), hardware), config)
 
@@ -138,7 +164,10 @@ def config_report(config: Config) -> Iterator[str]:
     for key, spelling in config.given.items():
         if key != spelling and spelling not in config.accepted:
             yield f"translated: {spelling} is now {key}."
-    yield from (f"accepted: {', '.join(keys)} cannot matter, since {reason}." for reason, keys in by_reason.items())
+    yield from (
+        f"accepted: {', '.join(keys)} cannot matter, since {reason}."
+        for reason, keys in by_reason.items()
+    )
     yield from (f"note: {remark}" for remark in setting_notes(config))
     yield "The config has no problem."
 
@@ -153,7 +182,10 @@ def data_report(config: Config) -> Iterator[str]:
         yield from prompts.summary()
         lengths = prompts.sampled_lengths()
         figures = np.percentile(lengths, PERCENTILES, method="higher")
-        listed = ", ".join(f"{percent}% within {tokens}" for percent, tokens in zip(PERCENTILES, figures, strict=True))
+        listed = ", ".join(
+            f"{percent}% within {tokens}"
+            for percent, tokens in zip(PERCENTILES, figures, strict=True)
+        )
         yield f"{prompts.split}: {prompts.NOUN} tokens, of {len(lengths):,} rows: {listed}."
         text, tokens = prompts.first_as_text()
         first = f"the first {prompts.NOUN}, {prompts[0].location}"

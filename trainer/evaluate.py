@@ -1,7 +1,10 @@
-"""Score a model on validation rows, with only the engine loaded. It takes the overrides of a launch.
+"""Score a model on validation rows, with only the engine loaded.
 
-Name the model with actor_rollout_ref.model.path, which may be a run folder, and the rows with data.val_files.
-actor_rollout_ref.rollout.val_kwargs has the samples per prompt (n) and their temperature.
+It takes the overrides of a launch.
+
+Name the model with actor_rollout_ref.model.path, which may be a run folder, and the rows with
+data.val_files. actor_rollout_ref.rollout.val_kwargs has the samples per prompt (n) and their
+temperature.
 """
 
 import time
@@ -21,9 +24,15 @@ from workers.runtime.caches import use_writable_caches
 
 def main(arguments: list[str]) -> None:
     parser = Parser("python -m trainer.evaluate", __doc__)
-    parser.add_argument("--out", type=Path, help="the folder for the results; by default a new one under runs")
     parser.add_argument(
-        "--right-from", type=float, default=0.5, metavar="SCORE", help="the acc, or else score, that counts as right"
+        "--out", type=Path, help="the folder for the results; by default a new one under runs"
+    )
+    parser.add_argument(
+        "--right-from",
+        type=float,
+        default=0.5,
+        metavar="SCORE",
+        help="the acc, or else score, that counts as right",
     )
     options = parser.parse_intermixed_args(arguments)
     if options.help:
@@ -45,7 +54,10 @@ def _problems(config: Config) -> Iterator[str]:
     yield from setting_problems(config)
     sampling, key = config.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
     if sampling.n > 1 and not sampling.temperature:
-        yield f"The {sampling.n} samples of {key}.n are greedy, and would be the same. Set {key}.temperature above 0."
+        yield (
+            f"The {sampling.n} samples of {key}.n are greedy, and would be the same. Set "
+            f"{key}.temperature above 0."
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Write a checkpoint's actor as a Hugging Face folder. Needs one CPU, no Ray, and memory for one shard of 2 GiB."""
+"""Write a checkpoint's actor as a Hugging Face folder.
+
+Needs one CPU, no Ray, and memory for one shard of 2 GiB.
+"""
 
 import argparse
 import dataclasses
@@ -38,33 +41,51 @@ from workers.runtime.rounding import round_without_bias
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WITHOUT_SOURCE = (
-    "Without the model that the run started from, the export has transformers' default tensor names, and lacks any "
-    "layers that training does not hold, such as those for multi-token prediction."
+    "Without the model that the run started from, the export has transformers' default tensor "
+    "names, and lacks any layers that training does not hold, such as those for multi-token "
+    "prediction."
 )
 Block = Iterable[tuple[str, torch.Tensor]]
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.export", description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a global_step_<N> folder, or a run folder for its latest")
+    parser.add_argument(
+        "checkpoint", type=Path, help="a global_step_<N> folder, or a run folder for its latest"
+    )
     parser.add_argument("out", type=Path, help="a folder that does not exist yet, or is empty")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     lora = parser.add_mutually_exclusive_group()
-    lora.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model")
+    lora.add_argument(
+        "--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model"
+    )
     lora.add_argument("--base", help="the model that the run started from, if it has moved since")
     parser.add_argument(
-        "--plugin", type=Path, action="append", default=[], help="a plugin that registers the model's spec"
+        "--plugin",
+        type=Path,
+        action="append",
+        default=[],
+        help="a plugin that registers the model's spec",
     )
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's code in the checkpoint")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the model's code in the checkpoint"
+    )
     options = parser.parse_args(arguments)
-    out, checkpoint = options.out.expanduser().absolute(), _find_checkpoint(options.checkpoint.expanduser().absolute())
+    out = options.out.expanduser().absolute()
+    checkpoint = _find_checkpoint(options.checkpoint.expanduser().absolute())
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Name a new folder.")
     adapter = checkpoint.folder / "actor" / ADAPTER_FOLDER
     if options.adapter and not adapter.is_dir():
-        raise UserError(f"{checkpoint.folder} holds no adapter, since all weights were trained. Leave that flag out.")
+        raise UserError(
+            f"{checkpoint.folder} holds no adapter, since all weights were trained. Leave that "
+            "flag out."
+        )
     if not (checkpoint.holds_weights_of("actor") or adapter.is_dir()):
-        raise UserError(f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in {MODEL_FOLDER}.")
+        raise UserError(
+            f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in "
+            f"{MODEL_FOLDER}."
+        )
     _refuse_links_out_of(checkpoint.folder)
     for plugin in options.plugin:
         import_plugin(plugin.expanduser().absolute())
@@ -73,26 +94,37 @@ def main(arguments: list[str]) -> None:
             shutil.copytree(adapter, temporary_path(out), dirs_exist_ok=True)
             temporary_path(out).rename(out)
         else:
-            _export_model(checkpoint, options.base, options.trust_remote_code, DTYPES[options.dtype], out)
+            _export_model(
+                checkpoint, options.base, options.trust_remote_code, DTYPES[options.dtype], out
+            )
     except (OSError, ValueError, UserError, dcp.CheckpointException) as error:
         cause = str(error) if isinstance(error, UserError) else cause_of(error)
         advice = _code_left_out(checkpoint, options)
-        raise UserError(f"{checkpoint.folder} cannot be exported to {out}: {cause}", *advice) from None
+        raise UserError(
+            f"{checkpoint.folder} cannot be exported to {out}: {cause}", *advice
+        ) from None
     what = "adapter, without its base model," if options.adapter else "model"
     print(f"The {what} of step {checkpoint.record.progress.step} is in {out}")
 
 
-def _export_model(checkpoint: Checkpoint, base: str | None, trusts_code: bool, dtype: torch.dtype, out: Path) -> None:
+def _export_model(
+    checkpoint: Checkpoint, base: str | None, trusts_code: bool, dtype: torch.dtype, out: Path
+) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
     actor = checkpoint.folder / "actor"
     model = PolicyModelConfig(base or _model_settings(checkpoint)["path"], trusts_code)
-    architecture, tokenizer = read_architecture(actor / DESCRIPTION, model), Tokenizer(actor / DESCRIPTION, model)
+    architecture = read_architecture(actor / DESCRIPTION, model)
+    tokenizer = Tokenizer(actor / DESCRIPTION, model)
     build = functools.partial(build_meta_model, architecture, dtype, model.trust_remote_code)
     meta_model, source = build(), None
     if (actor / ADAPTER_FOLDER).is_dir():
         source = _source(checkpoint, model.path)
-        adapter = Adapter(meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER)))
-        blocks: Iterable[Block] = [file_weights(meta_model, source, adapter, checkpoint_names=False)]
+        adapter = Adapter(
+            meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER))
+        )
+        blocks: Iterable[Block] = [
+            file_weights(meta_model, source, adapter, checkpoint_names=False)
+        ]
     else:
         reader = ShardReader(actor / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
@@ -114,11 +146,17 @@ def _model_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _code_left_out(checkpoint: Checkpoint, options: argparse.Namespace) -> Iterator[str]:
-    """Yield advice on code that the run used. A checkpoint may be anyone's, so only flags run it."""
+    """Yield advice on code that the run used.
+
+    A checkpoint may be anyone's, so only flags run it.
+    """
     if _model_settings(checkpoint)["trust_remote_code"] and not options.trust_remote_code:
         yield "The run used its model's own code. If you trust that, add --trust-remote-code."
     if (plugins := checkpoint.record.config["trainer"].get("plugins")) and not options.plugin:
-        yield f"The run had the plugins {plugins}. If one registers the model's spec, name it with --plugin."
+        yield (
+            f"The run had the plugins {plugins}. If one registers the model's spec, name it with "
+            "--plugin."
+        )
 
 
 def _refuse_links_out_of(folder: Path) -> None:
@@ -129,17 +167,24 @@ def _refuse_links_out_of(folder: Path) -> None:
     for copied in (folder / "actor" / DESCRIPTION, folder / "actor" / ADAPTER_FOLDER):
         for path in copied.rglob("*"):
             if not path.resolve().is_relative_to(home):
-                raise UserError(f"{path} leads out of the checkpoint, to {path.resolve()}. Replace it with a copy.")
+                raise UserError(
+                    f"{path} leads out of the checkpoint, to {path.resolve()}. Replace it with a "
+                    "copy."
+                )
 
 
 def _source(checkpoint: Checkpoint, path: str) -> Path:
     """Return the folder of the model that the run started from."""
     # A stored name must not send the values of this environment's variables to the hub.
     if resolved(path) != path and not is_available_offline(resolved(path)):
-        raise UserError(f"The run started from {path}, which is not on this machine. Name it with --base.")
+        raise UserError(
+            f"The run started from {path}, which is not on this machine. Name it with --base."
+        )
     folder = model_folder(resolved(path), "--base")
     if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
-        raise UserError(f"{path} has other weights than the run started from. Name those with --base.")
+        raise UserError(
+            f"{path} has other weights than the run started from. Name those with --base."
+        )
     return folder
 
 
@@ -148,22 +193,40 @@ def _find_checkpoint(path: Path) -> Checkpoint:
     try:
         return newest_checkpoint(path, ["actor"]) or Checkpoint.open(path, ["actor"])
     except DamagedCheckpointError as error:
-        raise UserError(f"{error}. Name a complete global_step_<N> folder, or a run folder.") from None
+        raise UserError(
+            f"{error}. Name a complete global_step_<N> folder, or a run folder."
+        ) from None
 
 
-def _checkpoint_blocks(meta_model: Any, reader: ShardReader, stored: Container[str]) -> Iterator[Block]:
-    """Yield the checkpoint's tensors one block at a time. It may lack the towers of a multimodal model."""
+def _checkpoint_blocks(
+    meta_model: Any, reader: ShardReader, stored: Container[str]
+) -> Iterator[Block]:
+    """Yield the checkpoint's tensors one block at a time.
+
+    It may lack the towers of a multimodal model.
+    """
     in_towers = tower_prefixes(meta_model)
     for block in stored_blocks(meta_model):
         keys = {name: stored_key(f"model/{name}", stored) for name in block}
-        keys = {name: key for name, key in keys.items() if key in stored or not name.startswith(in_towers)}
+        keys = {
+            name: key
+            for name, key in keys.items()
+            if key in stored or not name.startswith(in_towers)
+        }
         # Rounding to the nearest would lose the small updates of weights that are not dithered.
         is_dithered = DITHERED + MODEL in stored
         inexact = [name for name in keys if block[name].dtype == torch.bfloat16 and not is_dithered]
         dtypes = {name: block[name].dtype for name in keys} | dict.fromkeys(inexact, torch.float32)
-        tensors = {name: torch.empty_like(block[name], dtype=dtypes[name], device="cpu") for name in keys}
-        with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
-            dcp.load({keys[name]: tensor for name, tensor in tensors.items()}, storage_reader=reader, no_dist=True)
+        tensors = {
+            name: torch.empty_like(block[name], dtype=dtypes[name], device="cpu") for name in keys
+        }
+        # torch warns that there is no process group.
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(
+                {keys[name]: tensor for name, tensor in tensors.items()},
+                storage_reader=reader,
+                no_dist=True,
+            )
         for name in inexact:
             tensors[name] = round_without_bias(tensors[name], torch.bfloat16, name)
         yield tensors.items()

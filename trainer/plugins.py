@@ -1,4 +1,5 @@
-"""What a file named in `trainer.plugins` imports to extend Tandem, and how such files are loaded."""
+"""What a file named in `trainer.plugins` imports to extend Tandem, and how such files are
+loaded."""
 
 from functools import cache
 from pathlib import Path
@@ -42,7 +43,8 @@ def load_plugins(files: list[str], settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_plugins(config: Config) -> Config:
-    """Make the plugins ready for a job, and return its config with all of their settings, so that they are stored."""
+    """Make the plugins ready for a job, and return its config with all of their settings, so that
+    they are stored."""
     return config.with_values({"plugins": load_plugins(config.trainer.plugins, config.plugins)})
 
 

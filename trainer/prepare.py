@@ -18,10 +18,20 @@ GYM, GYM_SIZE = "reasoning-gym", 10_000
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.prepare", description=__doc__)
     parser.add_argument("name", choices=[*published.DATA_SETS, *generated.DATA_SETS, GYM])
-    parser.add_argument("--source", type=Path, help="a folder with the published files, instead of the hub")
-    parser.add_argument("--out", type=Path, required=True, help="the folder for train.parquet and test.parquet")
-    parser.add_argument("--task", action="append", help=f"for {GYM}: a task, or 'task:{{option: value}}'; repeatable")
-    parser.add_argument("--size", type=int, help=f"for {GYM}: the questions of each task ({GYM_SIZE:,} by default)")
+    parser.add_argument(
+        "--source", type=Path, help="a folder with the published files, instead of the hub"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, help="the folder for train.parquet and test.parquet"
+    )
+    parser.add_argument(
+        "--task",
+        action="append",
+        help=f"for {GYM}: a task, or 'task:{{option: value}}'; repeatable",
+    )
+    parser.add_argument(
+        "--size", type=int, help=f"for {GYM}: the questions of each task ({GYM_SIZE:,} by default)"
+    )
     options = parser.parse_args(arguments)
     if options.name != GYM and (options.task or options.size):
         raise UserError(f"Only {GYM} takes --task and --size. Leave them out.")
@@ -44,7 +54,9 @@ def _write(table: pa.Table, file: Path) -> None:
         pq.write_table(table, partial)
         partial.replace(file)
     except OSError as error:
-        raise UserError(f"--out: cannot write {file} ({error.strerror}). Choose another folder.") from None
+        raise UserError(
+            f"--out: cannot write {file} ({error.strerror}). Choose another folder."
+        ) from None
     print(f"{file}: {len(table)} rows")
 
 

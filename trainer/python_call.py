@@ -1,4 +1,7 @@
-"""The process behind a call of the package `tandem`. It runs a command, and tells the caller how that went."""
+"""The process behind a call of the package `tandem`.
+
+It runs a command, and tells the caller how that went.
+"""
 
 import functools
 import importlib
@@ -50,26 +53,41 @@ def _answer(caller: Connection, _: list[str]) -> None:
         caller.send(outcome)
 
 
-def _run(caller: Connection, command: str, arguments: list[str], has_callbacks: bool) -> dict[str, Any]:
-    if {"-m", "--multirun", "-h", "--help", "-c", "--cfg"} & {argument.partition("=")[0] for argument in arguments}:
-        raise UserError("A call makes one run, so its settings take no flag but --config-name and --config-path.")
+def _run(
+    caller: Connection, command: str, arguments: list[str], has_callbacks: bool
+) -> dict[str, Any]:
+    if {"-m", "--multirun", "-h", "--help", "-c", "--cfg"} & {
+        argument.partition("=")[0] for argument in arguments
+    }:
+        raise UserError(
+            "A call makes one run, so its settings take no flag but --config-name and "
+            "--config-path."
+        )
     if command == "evaluate" and not any(argument.startswith("--out") for argument in arguments):
         arguments = [*arguments, f"--out={_new_folder('evaluation')}"]
     if command not in ("ppo", "sft"):
         importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
-        out = next((one.removeprefix("--out=") for one in reversed(arguments) if one.startswith("--out=")), "")
+        out = next(
+            (one.removeprefix("--out=") for one in reversed(arguments) if one.startswith("--out=")),
+            "",
+        )
         return {"folder": str(Path(out).expanduser().absolute())}
     register_callback(CALLBACK)(functools.partial(_ask_caller, caller))
 
     def adjusted(config: Config) -> Config:
-        values: dict[str, Any] = {"trainer.callbacks": [*config.trainer.callbacks, CALLBACK]} if has_callbacks else {}
-        if not config.given.keys() & FOLDER_KEYS:  # Otherwise a second experiment would find the first one finished.
+        values: dict[str, Any] = (
+            {"trainer.callbacks": [*config.trainer.callbacks, CALLBACK]} if has_callbacks else {}
+        )
+        # Otherwise a second experiment would find the first one finished.
+        if not config.given.keys() & FOLDER_KEYS:
             values["trainer.default_local_dir"] = _new_folder(command)
         return config.with_values(values)
 
     [config] = train(command, "", arguments, adjusted)
     folder = RunFolder(with_persistent_paths(config))
-    models = [model for step in sorted(by_step(folder.path)) if (model := folder.model_at(step)).exists()]
+    models = [
+        model for step in sorted(by_step(folder.path)) if (model := folder.model_at(step)).exists()
+    ]
     return {"folder": str(folder.path), "model_path": str(models[-1]) if models else None}
 
 
@@ -78,7 +96,10 @@ def _new_folder(name: str) -> str:
 
 
 def _ask_caller(caller: Connection, step: Step) -> None:
-    """Let the caller's process run its callbacks on this step. The episodes are sent only if it asks for them."""
+    """Let the caller's process run its callbacks on this step.
+
+    The episodes are sent only if it asks for them.
+    """
     try:
         caller.send(("step", (step.number, step.metrics)))
         while (answer := caller.recv()) == "episodes":

@@ -1,4 +1,7 @@
-"""Write one HTML file that shows runs: curves, time, warnings and sampled responses. It works offline."""
+"""Write one HTML file that shows runs: curves, time, warnings and sampled responses.
+
+It works offline.
+"""
 
 import argparse
 from pathlib import Path
@@ -13,11 +16,19 @@ from trainer.storage.run_folder import RECORD
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.report", description=__doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or that of a sweep")
-    parser.add_argument("--out", type=Path, help="the file to write; by default report.html in the first run's folder")
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or that of a sweep"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        help="the file to write; by default report.html in the first run's folder",
+    )
     options = parser.parse_args(arguments)
     folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in options.runs))
-    page = render_page(list(map(History.of, dict.fromkeys(run for folder in folders for run in _runs_in(folder)))))
+    page = render_page(
+        list(map(History.of, dict.fromkeys(run for folder in folders for run in _runs_in(folder))))
+    )
     out = (options.out or folders[0]).expanduser().absolute()
     if out.is_dir():
         out /= "report.html"
@@ -27,13 +38,19 @@ def main(arguments: list[str]) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, page)
     except OSError as error:
-        raise UserError(f"{out} cannot be written ({error.strerror}). Name another file with --out.") from None
+        raise UserError(
+            f"{out} cannot be written ({error.strerror}). Name another file with --out."
+        ) from None
     print(f"The report is in {out}")
 
 
 def _runs_in(folder: Path) -> list[Path]:
     """Return the runs of a sweep, which are its subfolders, or else the folder itself."""
-    jobs = [] if (folder / RECORD).exists() else [record.parent for record in folder.glob(f"*/{RECORD}")]
+    jobs = (
+        []
+        if (folder / RECORD).exists()
+        else [record.parent for record in folder.glob(f"*/{RECORD}")]
+    )
     return sorted(jobs, key=lambda job: job.name.zfill(9)) or [folder]
 
 

@@ -1,4 +1,7 @@
-"""Train on all nodes of a Slurm job. Run it under sbatch or salloc, with the overrides of a launch."""
+"""Train on all nodes of a Slurm job.
+
+Run it under sbatch or salloc, with the overrides of a launch.
+"""
 
 import argparse
 import ipaddress
@@ -30,14 +33,22 @@ from trainer.cli import run
 from trainer.storage.run_folder import RECORD
 
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
-SRUN = ["srun", "--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--ntasks-per-node=1"]
+SRUN = [
+    "srun",
+    "--overlap",
+    "--export=ALL",
+    "--cpu-bind=none",
+    "--kill-on-bad-exit=1",
+    "--ntasks-per-node=1",
+]
 TASK = "SLURM_ARRAY_TASK_ID"
 Process = subprocess.Popen[bytes]
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """A local process that runs Ray on `count` nodes: the head itself, or the `srun` of all other nodes."""
+    """A local process that runs Ray on `count` nodes: the head itself, or the `srun` of all other
+    nodes."""
 
     name: str
     count: int
@@ -45,12 +56,15 @@ class Nodes:
     output: Path
 
     def check(self) -> None:
-        """Raise if the process has ended: `RunError` if Ray never started, or else `TemporaryError`."""
+        """Raise if the process has ended: `RunError` if Ray never started, or else
+        `TemporaryError`."""
         if self.process.poll() is None:
             return
         if self.output.read_bytes().count(b"Ray runtime started") < self.count:
             raise RunError(f"{self.name} could not start. Its own message is above.")
-        raise TemporaryError(f"{self.name} was lost. Start again to resume from the last checkpoint.")
+        raise TemporaryError(
+            f"{self.name} was lost. Start again to resume from the last checkpoint."
+        )
 
 
 def main(arguments: list[str]) -> None:
@@ -59,19 +73,29 @@ def main(arguments: list[str]) -> None:
         print(parser.format_help())
         return
     if "SLURM_JOB_NUM_NODES" not in os.environ:
-        raise UserError("This is not a Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo.")
+        raise UserError(
+            "This is not a Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo."
+        )
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     config, *_ = load_jobs(options, lambda _: ())
     if "SLURMD_NODENAME" not in os.environ:
         _start_again_in_job(arguments, nodes)
-    if int(os.environ.get("SLURM_PROCID", 0)):  # Under srun, the first task starts Ray on the other nodes.
+    # Under srun, the first task starts Ray on the other nodes.
+    if int(os.environ.get("SLURM_PROCID", 0)):
         return
     if folder := _folder_of_array_task(options, config):
         config = config.with_values({"trainer.default_local_dir": folder})
         arguments = [*arguments, f"trainer.default_local_dir='{folder}'"]
-    arguments = [*arguments, *(f"{key}={value}" for key, value in _slurm_overrides(config, nodes).items())]
+    arguments = [
+        *arguments,
+        *(f"{key}={value}" for key, value in _slurm_overrides(config, nodes).items()),
+    ]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
-    arguments = [word for word in arguments if word not in ("--entry", options.entry, f"--entry={options.entry}")]
+    arguments = [
+        word
+        for word in arguments
+        if word not in ("--entry", options.entry, f"--entry={options.entry}")
+    ]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with ExitStack() as cleanup:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
@@ -90,9 +114,11 @@ def _start_again_in_job(arguments: list[str], nodes: int) -> NoReturn:
 
 
 def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | None:
-    """Return a run folder for a task whose settings depend on its id, unless its folder does already.
+    """Return a run folder for a task whose settings depend on its id, unless its folder does
+    already.
 
-    Tasks with the same settings share a folder, so that each goes on where the one before it has stopped.
+    Tasks with the same settings share a folder, so that each goes on where the one before it has
+    stopped.
     """
     if TASK not in os.environ or TASK not in config.environment:
         return None
@@ -105,24 +131,36 @@ def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | 
 
 
 def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
-    """Return the settings that the Slurm job dictates, and log each that replaces one of the user's."""
+    """Return the settings that the Slurm job dictates, and log each that replaces one of the
+    user's."""
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if config.trainer.device == "cuda" else 0
-    values: dict[str, object] = {"trainer.nnodes": nodes} | ({"trainer.n_gpus_per_node": gpus} if gpus else {})
+    values: dict[str, object] = {"trainer.nnodes": nodes} | (
+        {"trainer.n_gpus_per_node": gpus} if gpus else {}
+    )
     if config.has_separate_engines:
         values = _two_pools(config, nodes, gpus)
     with suppress(OSError, ValueError, KeyError):
         record = json.loads((config.trainer.run_folder / RECORD).read_bytes())
         # A requeued job resumes the run that it began, whatever resume_mode it began with.
-        if int(os.environ["SLURM_RESTART_COUNT"]) and record["slurm_job"] == os.environ["SLURM_JOB_ID"]:
+        if (
+            int(os.environ["SLURM_RESTART_COUNT"])
+            and record["slurm_job"] == os.environ["SLURM_JOB_ID"]
+        ):
             values["trainer.resume_mode"] = "auto"
     for key, value in values.items():
         if key in config.given and config.value(key) != value:
-            log.warning("note: %s=%s gives way to %s, as this Slurm job needs.", key, config.value(key), value)
+            log.warning(
+                "note: %s=%s gives way to %s, as this Slurm job needs.",
+                key,
+                config.value(key),
+                value,
+            )
     return values
 
 
 def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
-    """Divide the job between trainer and engines: within each node if their GPUs fit one, or else by nodes."""
+    """Divide the job between trainer and engines: within each node if their GPUs fit one, or else
+    by nodes."""
     trainer, rollout = config.trainer, config.rollout
     per_node = (trainer.n_gpus_per_node or gpus) + (rollout.n_gpus_per_node or gpus)
     shares_nodes = per_node <= gpus if gpus else nodes <= rollout.nnodes
@@ -130,16 +168,25 @@ def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
         return {"trainer.nnodes": nodes, f"{ROLLOUT}.nnodes": nodes}
     if nodes <= rollout.nnodes:
         raise UserError(
-            f"This Slurm job has {nodes} node(s) of {gpus} GPU(s), and {ROLLOUT}.nnodes={rollout.nnodes} leaves none "
-            f"to train on. Ask for more nodes, or let trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node add up to "
-            f"{gpus}."
+            f"This Slurm job has {nodes} node(s) of {gpus} GPU(s), and "
+            f"{ROLLOUT}.nnodes={rollout.nnodes} leaves none to train on. Ask for more nodes, or "
+            f"let trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node add up to {gpus}."
         )
-    whole_nodes = dict.fromkeys(("trainer.n_gpus_per_node", f"{ROLLOUT}.n_gpus_per_node"), gpus) if gpus else {}
+    whole_nodes = (
+        dict.fromkeys(("trainer.n_gpus_per_node", f"{ROLLOUT}.n_gpus_per_node"), gpus)
+        if gpus
+        else {}
+    )
     return {"trainer.nnodes": nodes - rollout.nnodes, **whole_nodes}
 
 
-def _start_cluster(nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack) -> list[Nodes]:
-    """Start Ray on all nodes, and add its address and token to `environment`. The driver waits for them to join."""
+def _start_cluster(
+    nodes: int, environment: dict[str, str], config: Config, cleanup: ExitStack
+) -> list[Nodes]:
+    """Start Ray on all nodes, and add its address and token to `environment`.
+
+    The driver waits for them to join.
+    """
     host, folder = _head_address(), short_temp_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     with socket.create_server((host, 0)) as probe:
@@ -155,10 +202,19 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
     while not _is_open(host, port):
         head.check()
         if time.monotonic() > deadline:
-            raise RunError(f"Ray's head did not start on {host}:{port}. See trainer.ray_wait_register_center_timeout.")
+            raise RunError(
+                f"Ray's head did not start on {host}:{port}. See "
+                "trainer.ray_wait_register_center_timeout."
+            )
         time.sleep(0.5)
-    srun = [*SRUN, f"--nodes={nodes - 1}", f"--ntasks={nodes - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
-    # Under `sbatch --gpus`, the step would ask for the whole job's GPUs, though it has one node fewer.
+    srun = [
+        *SRUN,
+        f"--nodes={nodes - 1}",
+        f"--ntasks={nodes - 1}",
+        f"--exclude={os.environ['SLURMD_NODENAME']}",
+    ]
+    # Under `sbatch --gpus`, the step would ask for the whole job's GPUs, though it has one node
+    # fewer.
     if total := environment.pop("SLURM_GPUS", None):
         kind, _, count = total.rpartition(":")
         others_gpus = int(count) - int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
@@ -170,7 +226,8 @@ def _start_cluster(nodes: int, environment: dict[str, str], config: Config, clea
 
 
 def _head_address() -> str:
-    """Return the address of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that is not loopback."""
+    """Return the address of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that
+    is not loopback."""
     by_interface = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -181,7 +238,11 @@ def _head_address() -> str:
     with suppress(OSError):
         candidates.append(candidates[0] or socket.gethostbyname(socket.gethostname()))
     for address in (*candidates, *by_interface.values()):
-        if address and address in by_interface.values() and not ipaddress.ip_address(address).is_loopback:
+        if (
+            address
+            and address in by_interface.values()
+            and not ipaddress.ip_address(address).is_loopback
+        ):
             return address
     raise UserError("This node has no IPv4 address that the others could reach. Use one node.")
 
@@ -191,7 +252,9 @@ def _is_open(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _start_process(command: list[str], environment: dict[str, str], cleanup: ExitStack, stdout: Any = None) -> Process:
+def _start_process(
+    command: list[str], environment: dict[str, str], cleanup: ExitStack, stdout: Any = None
+) -> Process:
     process = subprocess.Popen(command, env=environment, stdout=stdout)
     cleanup.callback(_kill_process_tree, process)
     return process
@@ -204,7 +267,9 @@ def _kill_process_tree(process: Process) -> None:
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
     with suppress(psutil.Error):
-        descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        descendants = (
+            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        )
         for descendant in descendants:
             with suppress(psutil.Error):
                 descendant.kill()
@@ -229,7 +294,8 @@ def _supervise(driver: Process, cluster: list[Nodes]) -> int:
         if (status := driver.returncode) is not None:
             if -status in STOP_SIGNALS:
                 return os.EX_TEMPFAIL
-            return status if status > 0 else 128 - status  # A negative status is the signal that killed it.
+            # A negative status is the signal that killed it.
+            return status if status > 0 else 128 - status
 
 
 if __name__ == "__main__":

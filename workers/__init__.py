@@ -1,1 +1,2 @@
-"""What happens on one device: sharded models, packing, losses, updates, and who holds the memory."""
+"""What happens on one device: sharded models, packing, losses, updates, and who holds the
+memory."""

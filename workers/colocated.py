@@ -21,7 +21,8 @@ from workers.weight_sync import ActorWeightSync
 class ColocatedWorker(DeviceWorker):
     """A worker whose models and engine take turns on one device.
 
-    It holds only the parts that the driver starts: SFT starts no engine, and an evaluation loads no models.
+    It holds only the parts that the driver starts: SFT starts no engine, and an evaluation loads no
+    models.
     """
 
     training: TrainingWorker | None = None
@@ -37,13 +38,17 @@ class ColocatedWorker(DeviceWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def start_engine(self, settings: EngineSettings) -> None:
-        """Start the engine. This comes before the models, since vLLM sizes its cache by the memory that is free."""
+        """Start the engine.
+
+        This comes before the models, since vLLM sizes its cache by the memory that is free.
+        """
         self.generation = GenerationWorker(self, settings, self.offload)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, roles: Roles) -> dict[str, ModelInfo]:
         """Load the models, and let the engine take its weights from the actor."""
-        if self.device.is_gpu:  # Offloading collects garbage in every step, and would walk all libraries each time.
+        # Offloading collects garbage in every step, and would walk all libraries each time.
+        if self.device.is_gpu:
             gc.collect()
             gc.freeze()
             self.has_frozen_objects = True

@@ -23,10 +23,12 @@ from single_controller.base.worker import Rendezvous
 from workers.runtime.bandwidth import measure_bandwidth
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
-# On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is small enough for
-# gloo to copy it without OpenMP: a second thread pool stops libgomp from spinning, and generation takes twice as long.
+# On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is
+# small enough for gloo to copy it without OpenMP: a second thread pool stops libgomp from spinning,
+# and generation takes twice as long.
 PROBE_NUMBERS = {"cuda": 2**18, "cpu": 2**10}
-# If this fraction of a GPU's memory is taken, another job is using it. The CUDA context and NCCL take far less.
+# If this fraction of a GPU's memory is taken, another job is using it. The CUDA context and NCCL
+# take far less.
 BUSY_FRACTION = 0.25
 
 
@@ -39,7 +41,8 @@ class DeviceMemory(NamedTuple):
 
 
 class DeviceSpeed(NamedTuple):
-    """A device's FLOP/s in a matrix product, and the bytes per second that it sends while weights are gathered."""
+    """A device's FLOP/s in a matrix product, and the bytes per second that it sends while weights
+    are gathered."""
 
     flops: float
     bandwidth: float
@@ -79,7 +82,9 @@ class DeviceWorker(Worker):
     @register(Dispatch.ONE_TO_ALL)
     def measure_memory(self) -> DeviceMemory:
         device = self.device
-        return DeviceMemory(device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize)
+        return DeviceMemory(
+            device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize
+        )
 
     @register(Dispatch.ONE_TO_ALL)
     def measure_speed(self, shard_ranks: int) -> DeviceSpeed:
@@ -123,20 +128,32 @@ class DeviceWorker(Worker):
     def probe_kernels(self) -> list[Finding]:
         """Compare a matrix product and attention, forward and backward, with fp64 on the CPU."""
         device = self.device
-        actual, expected = _trial(device.torch_device, device.dtype), _trial(torch.device("cpu"), torch.float64)
+        actual = _trial(device.torch_device, device.dtype)
+        expected = _trial(torch.device("cpu"), torch.float64)
         error = float((actual - expected).norm() / expected.norm())
         if not error < 0.05:  # A NaN fails too.
-            raise RuntimeError(f"This device computes a matrix product and attention {error:.0%} wrong. Use another.")
-        findings = [Finding("kernels", "pass", "A matrix product and attention give the right values.")]
+            raise RuntimeError(
+                f"This device computes a matrix product and attention {error:.0%} wrong. Use "
+                "another."
+            )
+        findings = [
+            Finding("kernels", "pass", "A matrix product and attention give the right values.")
+        ]
         if device.is_gpu:
             free, total = (size / GIB for size in torch.cuda.mem_get_info())
             if free < (1 - BUSY_FRACTION) * total:
-                text = f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job holds the rest."
+                text = (
+                    f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job holds "
+                    "the rest."
+                )
                 findings.append(Finding("devices", "warn", f"{text} See nvidia-smi."))
         return findings
 
     def close(self) -> None:
-        """Release what the worker holds. The models go first, since vLLM needs their memory to shut down."""
+        """Release what the worker holds.
+
+        The models go first, since vLLM needs their memory to shut down.
+        """
         if self.has_frozen_objects:
             gc.unfreeze()
         with self.cleanup:
@@ -147,7 +164,11 @@ class DeviceWorker(Worker):
 
 def _trial(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     random = torch.Generator().manual_seed(0)
-    inputs, weight = (torch.randn(rows, 256, generator=random).to(device, dtype) for rows in (96, 768))
-    query, key, value = (inputs.requires_grad_() @ weight.T / 16).view(96, 3, 1, 4, 64).permute(1, 2, 3, 0, 4)
+    inputs, weight = (
+        torch.randn(rows, 256, generator=random).to(device, dtype) for rows in (96, 768)
+    )
+    query, key, value = (
+        (inputs.requires_grad_() @ weight.T / 16).view(96, 3, 1, 4, 64).permute(1, 2, 3, 0, 4)
+    )
     output = scaled_dot_product_attention(query, key, value, is_causal=True)
     return torch.autograd.grad(output.square().sum(), inputs)[0].to("cpu", torch.float64)

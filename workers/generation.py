@@ -1,4 +1,5 @@
-"""The generation half of a device's worker: an inference engine, and the handle on the agents that drive it."""
+"""The generation half of a device's worker: an inference engine, and the handle on the agents that
+drive it."""
 
 from dataclasses import replace
 
@@ -27,14 +28,20 @@ from workers.runtime.offload import OffloadManager
 from workers.weight_link import WeightLink
 from workers.weight_sync import FileWeightSync, RemoteWeightSync, WeightSync
 
-# The built-in engine may use this fraction of a CPU worker's memory. The models stay in that memory while it runs.
+# The built-in engine may use this fraction of a CPU worker's memory. The models stay in that memory
+# while it runs.
 CPU_MEMORY_FRACTION = 0.25
 
 
 class GenerationWorker:
-    """The part of a worker that samples responses. The ranks of a tensor-parallel engine form one replica."""
+    """The part of a worker that samples responses.
 
-    def __init__(self, host: DeviceWorker, settings: EngineSettings, offload: OffloadManager) -> None:
+    The ranks of a tensor-parallel engine form one replica.
+    """
+
+    def __init__(
+        self, host: DeviceWorker, settings: EngineSettings, offload: OffloadManager
+    ) -> None:
         folder = model_folder(settings.model.path, f"{MODEL}.path")
         replica_size = settings.rollout.tensor_model_parallel_size
         self._host = host
@@ -59,13 +66,21 @@ class GenerationWorker:
 
     @register(Dispatch.ONE_TO_ALL)
     def connect_to_trainer(self, rendezvous: Rendezvous, timeout_s: float) -> None:
-        """Take the weights from a trainer on other devices from now on. Its `connect_to_replicas` must run too."""
-        link = WeightLink(rendezvous, 1 + self._host.rank, self._host.device.torch_device, timeout_s)
+        """Take the weights from a trainer on other devices from now on.
+
+        Its `connect_to_replicas` must run too.
+        """
+        link = WeightLink(
+            rendezvous, 1 + self._host.rank, self._host.device.torch_device, timeout_s
+        )
         self.weight_sync = RemoteWeightSync(link)
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_weights(self) -> None:
-        """Wake the engine and give it the newest weights. It stays awake until a model next computes."""
+        """Wake the engine and give it the newest weights.
+
+        It stays awake until a model next computes.
+        """
         with self._offload.waking_engine():
             if self.weight_sync.is_current(self.engine):
                 # A cached prefix rounds differently, and a resumed run would not have it.
@@ -77,11 +92,16 @@ class GenerationWorker:
 
     @register(Dispatch.DP_COMPUTE)
     def generate(self, order: Slice) -> SliceResult | None:
-        """Run a slice of one rollout, and keep all others paused. Only the first rank of a replica has a result."""
+        """Run a slice of one rollout, and keep all others paused.
+
+        Only the first rank of a replica has a result.
+        """
         key = order.sampling, order.stream
         if key not in self._rollouts:
             source, decode = self._request_source(*key), self._tokenizer.backend.decode
-            self._rollouts[key] = ReplicaRollout(self.engine, source, self._broadcast, decode, self._keeps_kv_cache)
+            self._rollouts[key] = ReplicaRollout(
+                self.engine, source, self._broadcast, decode, self._keeps_kv_cache
+            )
         self._pause(but=self._rollouts[key])
         result = self._rollouts[key].run(order, self._host.note_progress)
         if not result or result.ended.texts is not None:  # The agent service decodes its own rows.
@@ -96,10 +116,17 @@ class GenerationWorker:
     def _request_source(self, sampling: Sampling, stream: str) -> RequestSource | None:
         if not self._leads_replica:
             return None
-        return self._agents.open(sampling, stream) if self._agents else SingleTurnRequests(sampling, stream)
+        return (
+            self._agents.open(sampling, stream)
+            if self._agents
+            else SingleTurnRequests(sampling, stream)
+        )
 
     def _broadcast(self, changes: RequestChanges | None) -> RequestChanges | None:
-        """Give every rank of the replica the first rank's changes. Most steps have none, and send one integer."""
+        """Give every rank of the replica the first rank's changes.
+
+        Most steps have none, and send one integer.
+        """
         if self._replica_group is None:
             return changes
         flag = torch.tensor(-1 if changes is None else int(bool(changes)))
@@ -124,10 +151,14 @@ def build_engine(host: DeviceWorker, settings: EngineSettings, tokenizer: Tokeni
             budget = settings.gpu_memory_utilization * device.capacity - weights
         cache_bytes = PREFIX_CACHE_BYTES if rollout.enable_prefix_caching else 0
         limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget, cache_bytes)
-        return BuiltinEngine(meta_model, device.torch_device, limits, settings.records_experts, grammars)
+        return BuiltinEngine(
+            meta_model, device.torch_device, limits, settings.records_experts, grammars
+        )
     from rollout.engines.vllm.engine import VllmEngine, leave_process_groups
 
-    arguments = vllm_arguments(settings, folder, architecture, device.dtype, host.rank, host.world_size)
+    arguments = vllm_arguments(
+        settings, folder, architecture, device.dtype, host.rank, host.world_size
+    )
     host.cleanup.callback(leave_process_groups)
     spec = vllm_spec_of(architecture, settings.has_images)
     engine = VllmEngine(arguments, spec, device.torch_device, grammars)

@@ -1,4 +1,7 @@
-"""The models of a run. An algorithm declares them on the driver, and the workers load what it declares."""
+"""The models of a run.
+
+An algorithm declares them on the driver, and the workers load what it declares.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +10,23 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from config.schema import DistillationConfig, FrozenFsdpConfig, ModelConfig, PolicyModelConfig, UpdateConfig
+from config.schema import (
+    DistillationConfig,
+    FrozenFsdpConfig,
+    ModelConfig,
+    PolicyModelConfig,
+    UpdateConfig,
+)
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.tokenizer import Tokenizer
 from workers.losses.objectives import ObjectiveFunction
 
-AUTO_CLASSES = {"policy": AutoModelForCausalLM, "value": AutoModel, "reward": AutoModelForSequenceClassification}
+AUTO_CLASSES = {
+    "policy": AutoModelForCausalLM,
+    "value": AutoModel,
+    "reward": AutoModelForSequenceClassification,
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,8 @@ class Training:
 
 @dataclass(frozen=True)
 class Role:
-    """One model of a run, such as the actor or the critic, with all that a worker needs to load it."""
+    """One model of a run, such as the actor or the critic, with all that a worker needs to load
+    it."""
 
     kind: Literal["policy", "value", "reward"]
     model: ModelConfig
@@ -37,7 +51,8 @@ class Role:
     fsdp: FrozenFsdpConfig
     training: Training | None = None
     frozen: bool = False
-    """Whether its weights never change. A teacher may change without training, by following the actor."""
+    """Whether its weights never change. A teacher may change without training, by following the
+    actor."""
     is_copy: bool = False
     """Whether it starts from the actor's files."""
     temperature: float = 1.0
@@ -45,13 +60,17 @@ class Role:
     keeps_starting_adapter: bool = False
     """Whether it keeps a copy of the adapter that it was loaded with, to serve as the reference."""
     learns_turn_end: bool = False
-    """Whether training teaches it the chat template's end of turn, which then becomes a stop token."""
+    """Whether training teaches it the chat template's end of turn, which then becomes a stop
+    token."""
     has_images: bool = True
-    """Whether its rows may have images. Otherwise a multimodal model's encoders neither run nor train."""
+    """Whether its rows may have images. Otherwise a multimodal model's encoders neither run nor
+    train."""
     generation_length: int | None = None
-    """The context length of the engine whose samples it scores, on which rotary scaling may depend."""
+    """The context length of the engine whose samples it scores, on which rotary scaling may
+    depend."""
     router_replay: str = "disabled"
-    """Whose choices of experts its update repeats: its own earlier ones with "R2", and the engine's with "R3"."""
+    """Whose choices of experts its update repeats: its own earlier ones with "R2", and the engine's
+    with "R3"."""
 
     @property
     def auto_class(self) -> Any:
@@ -65,7 +84,9 @@ class Role:
     def tokenizer(self) -> Tokenizer:
         """Load the model's tokenizer, without downloading its weights."""
         assert isinstance(self.model, PolicyModelConfig), "a critic reads the actor's tokens"
-        return Tokenizer(self.folder(weights=False), self.model, learns_turn_end=self.learns_turn_end)
+        return Tokenizer(
+            self.folder(weights=False), self.model, learns_turn_end=self.learns_turn_end
+        )
 
     def architecture(self) -> Any:
         """Read the model's transformers config, with the user's overrides."""
@@ -73,7 +94,9 @@ class Role:
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model on the meta device, where it has shapes but no weights."""
-        return build_meta_model(self.architecture(), dtype, self.model.trust_remote_code, self.auto_class)
+        return build_meta_model(
+            self.architecture(), dtype, self.model.trust_remote_code, self.auto_class
+        )
 
 
 Roles = dict[str, Role]

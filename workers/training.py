@@ -45,17 +45,25 @@ class TrainingWorker:
         # The actor's optimizer is added last, so it is the first to be offloaded.
         for name, role in reversed(trained_roles(roles).items()):
             self._add_learner(name, role)
-        if not host.device.is_gpu:  # This comes last, so that what loading has freed goes back to the system.
+        # This comes last, so that what loading has freed goes back to the system.
+        if not host.device.is_gpu:
             host.cleanup.enter_context(reusing_freed_memory())
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
         answers = self._infer("actor", micro_batches, POLICY_COLUMNS)
-        return answers if self.models["actor"].records_choices else [rows.only(*POLICY_COLUMNS) for rows in answers]
+        return (
+            answers
+            if self.models["actor"].records_choices
+            else [rows.only(*POLICY_COLUMNS) for rows in answers]
+        )
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        """Return the rows with their `ref_log_probs`. Under LoRA, the reference shares the actor's base weights."""
+        """Return the rows with their `ref_log_probs`.
+
+        Under LoRA, the reference shares the actor's base weights.
+        """
         columns = {"ref_log_probs": "log_probs"}
         if (actor := self.models["actor"]).adapter:
             with self._offload.computing(self._weights["actor"]), actor.as_reference():
@@ -81,44 +89,69 @@ class TrainingWorker:
             return self.learners["critic"].update(mini_batches, schedule)
 
     @register(Dispatch.DP_COMPUTE)
-    def connect_to_replicas(self, replicas: dict[int, Rendezvous], timeout_s: float) -> dict[int, str]:
-        """Open a link to each replica that this rank serves, in place of any earlier one. Return why any failed."""
+    def connect_to_replicas(
+        self, replicas: dict[int, Rendezvous], timeout_s: float
+    ) -> dict[int, str]:
+        """Open a link to each replica that this rank serves, in place of any earlier one.
+
+        Return why any failed.
+        """
         failures = {}
         for index, rendezvous in replicas.items():
             if earlier := self._links.pop(index, None):
                 earlier.close()
             try:
-                self._links[index] = WeightLink(rendezvous, 0, self._host.device.torch_device, timeout_s)
+                self._links[index] = WeightLink(
+                    rendezvous, 0, self._host.device.torch_device, timeout_s
+                )
             except RuntimeError as error:
                 failures[index] = first_line(error)
             self._host.note_progress()
         return failures
 
     @register(Dispatch.ONE_TO_ALL)
-    def send_weights(self, replicas: list[int], checkpoint_names: bool, bucket_bytes: int) -> dict[int, str]:
-        """Gather the actor's weights on all ranks, and send them to these replicas. Return why any did not get them."""
+    def send_weights(
+        self, replicas: list[int], checkpoint_names: bool, bucket_bytes: int
+    ) -> dict[int, str]:
+        """Gather the actor's weights on all ranks, and send them to these replicas.
+
+        Return why any did not get them.
+        """
         actor, host = self.learners["actor"], self._host
         links = {index: link for index, link in self._links.items() if index in replicas}
         weights = actor.model.full_weights(checkpoint_names)
-        return send(links, weights, actor.version, bucket_bytes, host.device.torch_device, host.note_progress)
+        return send(
+            links,
+            weights,
+            actor.version,
+            bucket_bytes,
+            host.device.torch_device,
+            host.note_progress,
+        )
 
     @register(Dispatch.ONE_TO_ALL)
     def export_actor(self, target: Path) -> bool:
         """Write the actor as a Hugging Face folder, and return whether that succeeded."""
-        role, weights = self.roles["actor"], self.models["actor"].full_weights(checkpoint_names=False)
+        role = self.roles["actor"]
+        weights = self.models["actor"].full_weights(checkpoint_names=False)
         try:
             if self._host.rank == 0:
                 meta_model = role.meta_model(self._host.device.dtype)
-                write_model(in_layout_of(role.folder(), meta_model, weights), self._describe_actor, target)
+                write_model(
+                    in_layout_of(role.folder(), meta_model, weights), self._describe_actor, target
+                )
         except OSError as error:
             log.warning("warning: %s could not be written: %s", target, error)
             return False
         finally:
-            deque(weights, maxlen=0)  # All ranks must go through every tensor, since each is gathered by all.
+            # All ranks must go through every tensor, since each is gathered by all.
+            deque(weights, maxlen=0)
         return True
 
     @register(Dispatch.ONE_TO_ALL)
-    def start_checkpoint(self, folder: Path, contents: dict[str, list[str]], commit: Commit) -> None:
+    def start_checkpoint(
+        self, folder: Path, contents: dict[str, list[str]], commit: Commit
+    ) -> None:
         """Copy each role's `contents` to host memory, and write them in the background."""
         states = {name: state_of(self.learners[name], parts) for name, parts in contents.items()}
         adapter, adapter_weights = self.models["actor"].adapter, self.models["actor"].full_adapter()
@@ -135,7 +168,9 @@ class TrainingWorker:
         return self._writer.finish(self._host.note_progress)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_checkpoint(self, folder: Path, contents: dict[str, list[str]], weight_version: int) -> None:
+    def load_checkpoint(
+        self, folder: Path, contents: dict[str, list[str]], weight_version: int
+    ) -> None:
         for name, parts in contents.items():
             with self._on_device(name):
                 restore(self.learners[name], folder / name, parts)
@@ -146,12 +181,18 @@ class TrainingWorker:
         """Load one model, and offload it if it should be, before the next one needs the memory."""
         self.models[name] = model = ShardedModel(role, self._host.device)
         model.module.register_forward_hook(lambda *_: self._host.note_progress(1))
-        self._weights[name] = self._offload.add(model, f"{FSDP_SECTIONS[name]}.param_offload", role.fsdp.param_offload)
+        self._weights[name] = self._offload.add(
+            model, f"{FSDP_SECTIONS[name]}.param_offload", role.fsdp.param_offload
+        )
 
     def _add_learner(self, name: str, role: Role) -> None:
         assert role.training and isinstance(role.fsdp, FsdpConfig)
-        model, settings, distillation = self.models[name], role.training.settings, role.training.distillation
-        optimizer = Optimizer(model.module, settings.optim, settings.grad_clip, role.fsdp.offload_policy)
+        model = self.models[name]
+        settings = role.training.settings
+        distillation = role.training.distillation
+        optimizer = Optimizer(
+            model.module, settings.optim, settings.grad_clip, role.fsdp.offload_policy
+        )
         teacher = Teacher(self.models["teacher"], model, distillation) if distillation else None
         self.learners[name] = Learner(model, optimizer, role.training.objective, teacher)
         key = f"{FSDP_SECTIONS[name]}.optimizer_offload"

@@ -1,7 +1,8 @@
 """Send weights from a trainer's rank to the ranks of a replica on other devices.
 
-Each link is a process group of its own, so a replica that dies breaks no other. Weights go in buckets: many tensors in
-one buffer of bytes, after a header that lists them. An empty header ends a transfer.
+Each link is a process group of its own, so a replica that dies breaks no other. Weights go in
+buckets: many tensors in one buffer of bytes, after a header that lists them. An empty header ends a
+transfer.
 """
 
 import json
@@ -26,7 +27,9 @@ ALIGNMENT = 256
 class WeightLink:
     """One end of a link. Rank 0 is the trainer's, and building it waits for all other ranks."""
 
-    def __init__(self, rendezvous: Rendezvous, rank: int, device: torch.device, timeout_s: float) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, rank: int, device: torch.device, timeout_s: float
+    ) -> None:
         timeout, self._device = timedelta(seconds=timeout_s), device
         # The replica's first rank serves the store, which thus ends with the replica.
         store = rendezvous.open_store(serves=rank == 1, timeout=timeout)
@@ -37,7 +40,8 @@ class WeightLink:
         return self._group.broadcast(tensor, 0)
 
     def receive(self) -> tuple[int, Iterator[tuple[str, Tensor]]]:
-        """Return the version of the weights that the trainer is sending, and an iterator that receives them."""
+        """Return the version of the weights that the trainer is sending, and an iterator that
+        receives them."""
         return self._receive_header(), self._receive_buckets()
 
     def close(self) -> None:
@@ -52,7 +56,9 @@ class WeightLink:
                 yield name, buffer[start:end].view(getattr(torch, dtype)).view(shape)
 
     def _receive_header(self) -> Any:
-        return json.loads(bytes(self._receive(int(self._receive(1, torch.int64)), torch.uint8).tolist()))
+        return json.loads(
+            bytes(self._receive(int(self._receive(1, torch.int64)), torch.uint8).tolist())
+        )
 
     def _receive(self, size: int, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(size, dtype=dtype, device=self._device)
@@ -68,7 +74,10 @@ def send(
     device: torch.device,
     note_progress: Callable[[], None],
 ) -> dict[int, str]:
-    """Send the weights over each link, and return why any have failed. It reads all of `weights` in any case."""
+    """Send the weights over each link, and return why any have failed.
+
+    It reads all of `weights` in any case.
+    """
     failures: dict[int, str] = {}
 
     def send_tensor(tensor: Tensor) -> None:
@@ -115,7 +124,9 @@ def _buckets(weights: Weights, limit: int) -> Iterator[list[tuple[str, Tensor]]]
 
 def _packed(bucket: list[tuple[str, Tensor]], device: torch.device) -> tuple[list[Any], Tensor]:
     """Return a bucket's header and its buffer."""
-    buffer = torch.empty(sum(_aligned(tensor.nbytes) for _, tensor in bucket), dtype=torch.uint8, device=device)
+    buffer = torch.empty(
+        sum(_aligned(tensor.nbytes) for _, tensor in bucket), dtype=torch.uint8, device=device
+    )
     entries, start = [], 0
     for name, tensor in bucket:
         end = start + tensor.nbytes
@@ -129,11 +140,14 @@ def _aligned(size: int) -> int:
     return math.ceil(size / ALIGNMENT) * ALIGNMENT
 
 
-def _process_group(store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
+def _process_group(
+    store: Any, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> Any:
     if device.type == "cpu":
         return dist.ProcessGroupGloo(store, rank, size, timeout)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # With a blocking wait, a lost peer raises in the caller. Otherwise NCCL's watchdog would end this process.
+    # With a blocking wait, a lost peer raises in the caller. Otherwise NCCL's watchdog would end
+    # this process.
     with environment_with({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
         return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -27,7 +27,10 @@ class WeightSync(Protocol):
 
 @dataclass(frozen=True)
 class ActorWeightSync:
-    """A weight sync from the actor in the same process. All ranks gather its shards together, a block at a time."""
+    """A weight sync from the actor in the same process.
+
+    All ranks gather its shards together, a block at a time.
+    """
 
     actor: Learner
 
@@ -40,7 +43,8 @@ class ActorWeightSync:
 
 @dataclass(frozen=True)
 class RemoteWeightSync:
-    """A weight sync from a trainer on other devices, which must be in `send_weights` at the same time."""
+    """A weight sync from a trainer on other devices, which must be in `send_weights` at the same
+    time."""
 
     link: WeightLink
 
@@ -52,12 +56,14 @@ class RemoteWeightSync:
         try:
             engine.load(weights, version)
         finally:
-            deque(weights, maxlen=0)  # If the engine has raised, the trainer must not be left waiting.
+            # If the engine has raised, the trainer must not be left waiting.
+            deque(weights, maxlen=0)
 
 
 @dataclass(frozen=True)
 class FileWeightSync:
-    """A weight sync from the model's files, with any adapter merged in, for an engine that has no trainer."""
+    """A weight sync from the model's files, with any adapter merged in, for an engine that has no
+    trainer."""
 
     folder: Path
     model: ModelConfig
@@ -71,4 +77,6 @@ class FileWeightSync:
         meta_model = build_meta_model(architecture, self.device.dtype, self.model.trust_remote_code)
         adapter = Adapter(meta_model, self.model) if self.model.lora_adapter_path else None
         weights = file_weights(meta_model, self.folder, adapter, engine.uses_checkpoint_names)
-        engine.load(((name, tensor.to(self.device.torch_device)) for name, tensor in weights), version=0)
+        engine.load(
+            ((name, tensor.to(self.device.torch_device)) for name, tensor in weights), version=0
+        )

@@ -1,4 +1,5 @@
-"""Each attention kernel that is installed for this device, on long packed rows, beside SDPA in fp32."""
+"""Each attention kernel that is installed for this device, on long packed rows, beside SDPA in
+fp32."""
 
 import functools
 from typing import Any
@@ -17,18 +18,25 @@ QUERY_HEADS, KEY_HEADS, HEAD_SIZE = 16, 4, 128
 
 
 def check_attention(tokens: int) -> dict[str, Any]:
-    """The probe at start-up has a few tokens. This has a prompt and two responses of about `tokens` each."""
+    """The probe at start-up has a few tokens.
+
+    This has a prompt and two responses of about `tokens` each.
+    """
     device = torch.device(machine.device())
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     lengths = [tokens - 3, tokens, tokens + 3]
     prompt, *responses = np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1]))
-    segments = Segments(lengths, [prompt, *(np.concatenate([prompt, own]) for own in responses)], device)
+    segments = Segments(
+        lengths, [prompt, *(np.concatenate([prompt, own]) for own in responses)], device
+    )
     torch.manual_seed(0)
     query, grad_output = torch.randn(2, sum(lengths), QUERY_HEADS, HEAD_SIZE, device=device)
     key, value = torch.randn(2, sum(segments.key_lengths), KEY_HEADS, HEAD_SIZE, device=device)
 
     def results(kernel: Kernel, dtype: torch.dtype, window: int | None = None) -> dict[str, Tensor]:
-        query_, key_, value_ = leaves = [heads.to(dtype).detach().requires_grad_() for heads in (query, key, value)]
+        query_, key_, value_ = leaves = [
+            heads.to(dtype).detach().requires_grad_() for heads in (query, key, value)
+        ]
         output = kernel(query_, key_, value_, segments, Scores(None, window))
         gradients = torch.autograd.grad(output, leaves, grad_output.to(dtype))
         return {str(number): tensor for number, tensor in enumerate((output.detach(), *gradients))}
@@ -37,7 +45,11 @@ def check_attention(tokens: int) -> dict[str, Any]:
 
     def error(kernel: Kernel, window: int | None) -> float:
         found = results(kernel, dtype, window)
-        return float(np.max([relative_distance(found, {name: tensor}) for name, tensor in exact[window].items()]))
+        return float(
+            np.max(
+                [relative_distance(found, {name: tensor}) for name, tensor in exact[window].items()]
+            )
+        )
 
     figures: dict[str, Any] = {"chosen": _name(choose_kernel(device, dtype, HEAD_SIZE))}
     failures = []

@@ -36,9 +36,12 @@ CASES = {
     "1.5B": Case("1.5B"),
     "7B": Case("7B", prompts=8, lora_rank=32),
     # One sequence of 16,384 tokens in each micro-batch, as in prime-rl's benchmark.
-    "0.6B": Case("0.6B", 2, 1, prompt_length=1, shortest_response=16383, longest_response=16383, tokens=16384),
+    "0.6B": Case(
+        "0.6B", 2, 1, prompt_length=1, shortest_response=16383, longest_response=16383, tokens=16384
+    ),
 }
-# From prime-rl's BENCHMARKS.md of February 2026: Qwen3-0.6B on one H100, with gradient checkpointing.
+# From prime-rl's BENCHMARKS.md of February 2026: Qwen3-0.6B on one H100, with gradient
+# checkpointing.
 PRIME_RL_TOKENS_PER_SECOND = 11_900
 TIMES_STOCK, SHARE_OF_PEAK = 2.5, 0.45
 
@@ -51,13 +54,19 @@ def run_checks(options: argparse.Namespace) -> list[str]:
     logging.basicConfig(format="%(message)s")  # For Tandem's warnings.
     start, cases = time.monotonic(), {shape: _case(shape, options) for shape in options.shapes}
     results: dict[str, Result] = {}
-    record: Result = {"device": machine.device_name(), "versions": installed_versions(), "checks": results}
+    record: Result = {
+        "device": machine.device_name(),
+        "versions": installed_versions(),
+        "checks": results,
+    }
     record["cases"] = {shape: asdict(case) for shape, case in cases.items()}
     print(f"On {record['device']}, with {record['versions']}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for name, check in _checks(cases, options.skip, Path(folder)):
             is_late = time.monotonic() - start > 60 * options.minutes
-            results[name] = {"failures": ["it was not begun within --minutes"]} if is_late else _attempt(check)
+            results[name] = (
+                {"failures": ["it was not begun within --minutes"]} if is_late else _attempt(check)
+            )
             print(_line(name, results[name]), flush=True)
             record |= {"targets": list(_targets(results)), "seconds": time.monotonic() - start}
             if options.out:
@@ -71,7 +80,9 @@ def run_checks(options: argparse.Namespace) -> list[str]:
 
 def _case(shape: str, options: argparse.Namespace) -> Case:
     names = ("prompts", "prompt_length", "longest_response", "tokens")
-    return replace(CASES[shape], **{name: value for name in names if (value := getattr(options, name))})
+    return replace(
+        CASES[shape], **{name: value for name in names if (value := getattr(options, name))}
+    )
 
 
 def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterator[Check]:
@@ -84,14 +95,21 @@ def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterato
     def learning(recipe: str) -> Result:
         # The other recipes would only compile the same parts again, for a model of their own.
         compiled = f"{ACTOR}.use_torch_compile={compiles and recipe == 'grpo'}"
-        return check_learning(recipe, _model("tiny", folder), folder / recipe.replace(" ", "_"), compiled)
+        return check_learning(
+            recipe, _model("tiny", folder), folder / recipe.replace(" ", "_"), compiled
+        )
 
     if "cache" not in skipped:
         yield "a KV cache kept under new weights", lambda: check_kept_cache(_model("tiny", folder))
     if "learning" not in skipped:
-        yield from ((f"learning, {recipe}", functools.partial(learning, recipe)) for recipe in RECIPES)
+        yield from (
+            (f"learning, {recipe}", functools.partial(learning, recipe)) for recipe in RECIPES
+        )
     if "attention" not in skipped:
-        yield "attention kernels", functools.partial(check_attention, 32 if list(cases) == ["tiny"] else 4096)
+        yield (
+            "attention kernels",
+            functools.partial(check_attention, 32 if list(cases) == ["tiny"] else 4096),
+        )
     if "experts" not in skipped:
         size = ("tiny experts", 64) if list(cases) == ["tiny"] else ("30B-A3B", 8192)
         yield "a layer of experts", functools.partial(check_experts, *size)
@@ -109,7 +127,9 @@ def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterato
 
 def _model(shape: str, folder: Path) -> Path:
     target = folder / shape
-    return target if target.exists() else write_random_model(SHAPES[shape], target, machine.device())
+    return (
+        target if target.exists() else write_random_model(SHAPES[shape], target, machine.device())
+    )
 
 
 def _attempt(check: Callable[[], Result]) -> Result:
@@ -118,14 +138,19 @@ def _attempt(check: Callable[[], Result]) -> Result:
         result = check()
     except Exception as error:  # The later checks may still tell something.
         traceback.print_exc()
-        result = {"failures": [f"{type(error).__name__}: {error}"], "traceback": traceback.format_exc()}
+        result = {
+            "failures": [f"{type(error).__name__}: {error}"],
+            "traceback": traceback.format_exc(),
+        }
     gc.collect()
     return result | {"check_seconds": time.monotonic() - start}
 
 
 def _line(name: str, result: Result) -> str:
     figures = [
-        f"{key} {value:{',.0f' if value >= 1000 else '.3g'}}" if isinstance(value, float) else f"{key} {value}"
+        f"{key} {value:{',.0f' if value >= 1000 else '.3g'}}"
+        if isinstance(value, float)
+        else f"{key} {value}"
         for key, value in result.items()
         if key not in ("failures", "traceback") and value is not None
     ]
@@ -146,4 +171,6 @@ def _targets(results: dict[str, Result]) -> Iterator[Result]:
     if share := figure("1.5B, Tandem compiled", "share_of_peak"):
         yield target("1.5B, share of the card's bf16 peak", share, SHARE_OF_PEAK)
     if own := figure("0.6B, Tandem compiled"):
-        yield target("0.6B, tokens a second beside prime-rl's on an H100", own, PRIME_RL_TOKENS_PER_SECOND)
+        yield target(
+            "0.6B, tokens a second beside prime-rl's on an H100", own, PRIME_RL_TOKENS_PER_SECOND
+        )

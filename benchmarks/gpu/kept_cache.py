@@ -1,4 +1,5 @@
-"""A request that keeps its KV cache while the built-in engine gets new weights, beside stock transformers."""
+"""A request that keeps its KV cache while the built-in engine gets new weights, beside stock
+transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,19 @@ def check_kept_cache(folder: Path) -> dict[str, Any]:
     """It runs in fp32, since rounding to bf16 could hide a cache that was computed again."""
     device = torch.device(machine.device())
     stock = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
-    versions = [{name: factor * tensor for name, tensor in stored_tensors(stock).items()} for factor in (1, 2)]
+    versions = [
+        {name: factor * tensor for name, tensor in stored_tensors(stock).items()}
+        for factor in (1, 2)
+    ]
     engine = BuiltinEngine(
-        build_meta_model(tf.AutoConfig.from_pretrained(folder), torch.float32, False), device, Limits(1)
+        build_meta_model(tf.AutoConfig.from_pretrained(folder), torch.float32, False),
+        device,
+        Limits(1),
     )
     requests, ended = ResumableRequests(engine, keeps_kv_cache=True), []
-    requests.apply(RequestChanges([(Request(0, PROMPT, Sampling(2 * TOKENS_PER_VERSION), seed=0), None)], []))
+    requests.apply(
+        RequestChanges([(Request(0, PROMPT, Sampling(2 * TOKENS_PER_VERSION), seed=0), None)], [])
+    )
     for version, weights in enumerate(versions):
         requests.hold()
         engine.load(weights.items(), version)
@@ -35,6 +43,11 @@ def check_kept_cache(folder: Path) -> dict[str, Any]:
     for token, log_prob, version in zip(done.token_ids, done.log_probs, done.versions, strict=True):
         stock.load_state_dict(versions[version], strict=False)
         output = stock(torch.tensor([inputs], device=device), past_key_values=cache, use_cache=True)
-        gap += abs(output.logits[0, -1].log_softmax(-1)[token].item() - log_prob) / len(done.token_ids)
+        gap += abs(output.logits[0, -1].log_softmax(-1)[token].item() - log_prob) / len(
+            done.token_ids
+        )
         inputs, cache = [token], output.past_key_values
-    return {"log_prob_gap": gap, "failures": [] if gap < LARGEST_GAP else ["its log-probs are not those of that cache"]}
+    return {
+        "log_prob_gap": gap,
+        "failures": [] if gap < LARGEST_GAP else ["its log-probs are not those of that cache"],
+    }

@@ -9,8 +9,17 @@ import torch
 from workers.runtime.device import GIB
 
 TIMED_RUNS = 3
-# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name. The first that fits
+# counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+}
 
 
 def device() -> str:
@@ -26,7 +35,8 @@ def peak_flops() -> float | None:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """Call it once `work` has run before, so that nothing is compiled or allocated for the first time."""
+    """Call it once `work` has run before, so that nothing is compiled or allocated for the first
+    time."""
 
     def clock() -> float:
         if device() == "cuda":
@@ -50,5 +60,8 @@ def reset_peak_memory() -> None:
 def peak_memory() -> dict[str, float]:
     if device() != "cuda":
         return {}
-    peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
+    peaks = {
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+    }
     return {f"peak_{kind}_gib": size / GIB for kind, size in peaks.items()}

@@ -14,14 +14,19 @@ from rollout.batch import Batch
 
 
 class StockUpdate:
-    """Prompts have one length and the padding is on the right, so attention needs no mask and takes its fast kernel."""
+    """Prompts have one length and the padding is on the right, so attention needs no mask and takes
+    its fast kernel."""
 
     def __init__(self, folder: Path, batch: Batch, in_bf16: bool) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device()).train()
+        self.model = (
+            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device()).train()
+        )
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
         self._in_bf16 = in_bf16
         self._loss: Callable[..., Tensor] = _loss
-        prompts = torch.tensor(np.stack([batch.prompts[group_id].token_ids for group_id in batch.groups]))
+        prompts = torch.tensor(
+            np.stack([batch.prompts[group_id].token_ids for group_id in batch.groups])
+        )
         self._ids = torch.cat([prompts, _padded(batch, batch.token_ids)], dim=1).long().to(device())
         self._weights = _padded(batch, batch.advantages / len(batch.mask)).to(device())
 
@@ -34,13 +39,19 @@ class StockUpdate:
     def micro_batch_sizes(self, most_tokens: int) -> Iterator[int]:
         """In rows, from the largest down. Each divides the batch."""
         rows, width = self._ids.shape
-        return (size for size in range(rows, 0, -1) if rows % size == 0 and (size * width <= most_tokens or size == 1))
+        return (
+            size
+            for size in range(rows, 0, -1)
+            if rows % size == 0 and (size * width <= most_tokens or size == 1)
+        )
 
     def backward(self, rows: int) -> None:
         self.model.zero_grad()
         for ids, weights in zip(self._ids.split(rows), self._weights.split(rows), strict=True):
             with torch.autocast(device(), torch.bfloat16, enabled=self._in_bf16):
-                logits = self.model(ids[:, :-1], use_cache=False, logits_to_keep=weights.shape[1]).logits
+                logits = self.model(
+                    ids[:, :-1], use_cache=False, logits_to_keep=weights.shape[1]
+                ).logits
             self._loss(logits, ids[:, -weights.shape[1] :], weights).backward()
 
     def step(self, rows: int) -> None:
@@ -54,9 +65,13 @@ class StockUpdate:
 
 
 def _loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    losses = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="none"
+    )
     return (losses * weights.flatten()).sum()
 
 
 def _padded(batch: Batch, column: Any) -> Tensor:
-    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in batch.split(column)], batch_first=True)
+    return torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor(row) for row in batch.split(column)], batch_first=True
+    )

@@ -1,4 +1,5 @@
-"""Tandem's own update on a model of real size: its gradient, memory and speed, beside stock transformers'."""
+"""Tandem's own update on a model of real size: its gradient, memory and speed, beside stock
+transformers'."""
 
 import gc
 from collections.abc import Iterator
@@ -50,27 +51,53 @@ class Case:
         shortest, rows = min(self.shortest_response, self.longest_response), []
         for prompt in random.integers(vocabulary, size=(self.prompts, self.prompt_length)).tolist():
             lengths = random.integers(shortest, self.longest_response + 1, self.samples)
-            rows += [(prompt, random.integers(vocabulary, size=length).tolist()) for length in lengths]
+            rows += [
+                (prompt, random.integers(vocabulary, size=length).tolist()) for length in lengths
+            ]
         batch = Batch.of_rows(rows)
-        return batch.with_columns(advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32))
+        return batch.with_columns(
+            advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32)
+        )
 
 
 @contextmanager
 def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
     """Started as a launch would start them, with the plan's own settings."""
     line = [
-        *("data.train_files=none", f"data.train_batch_size={case.prompts}", "algorithm.adv_estimator=grpo"),
-        *(f"data.max_prompt_length={case.prompt_length}", f"data.max_response_length={case.longest_response}"),
-        *(f"{MODEL}.path={folder}", f"{MODEL}.lora_rank={case.lora_rank}", f"{ACTOR}.use_torch_compile={compiled}"),
-        *(f"{UPDATE_BUDGETS[0]}={case.tokens or 'null'}", f"{ROLLOUT}.n={case.samples}", f"{ROLLOUT}.name=hf"),
-        *("trainer.launcher=local", f"trainer.device={machine.device()}", f"trainer.default_local_dir={folder}"),
+        *(
+            "data.train_files=none",
+            f"data.train_batch_size={case.prompts}",
+            "algorithm.adv_estimator=grpo",
+        ),
+        *(
+            f"data.max_prompt_length={case.prompt_length}",
+            f"data.max_response_length={case.longest_response}",
+        ),
+        *(
+            f"{MODEL}.path={folder}",
+            f"{MODEL}.lora_rank={case.lora_rank}",
+            f"{ACTOR}.use_torch_compile={compiled}",
+        ),
+        *(
+            f"{UPDATE_BUDGETS[0]}={case.tokens or 'null'}",
+            f"{ROLLOUT}.n={case.samples}",
+            f"{ROLLOUT}.name=hf",
+        ),
+        *(
+            "trainer.launcher=local",
+            f"trainer.device={machine.device()}",
+            f"trainer.default_local_dir={folder}",
+        ),
     ]
     with started(load_config(line), folder / "logs") as workers:
         yield workers
 
 
 def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
-    """Against stock transformers in fp32. In bf16 it may be twice as far from that as stock transformers is."""
+    """Against stock transformers in fp32.
+
+    In bf16 it may be twice as far from that as stock transformers is.
+    """
     batch, found = case.batch(), dict[str, Tensor]()
     with workers_for(case, folder, compiled) as workers:
         in_bf16 = _worker(workers).device.dtype == torch.bfloat16
@@ -79,7 +106,11 @@ def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
         failures = list(_fallbacks(workers, compiled))
     exact = StockUpdate(folder, batch, in_bf16=False).gradient()
     error = relative_distance(found, exact)
-    stock_error = relative_distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact) if in_bf16 else 0.0
+    stock_error = (
+        relative_distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact)
+        if in_bf16
+        else 0.0
+    )
     if not error < max(2 * stock_error, SMALLEST_TOLERANCE):
         failures.append("the gradients differ by more than rounding explains")
     return {"error": error, "error_of_stock_in_bf16": stock_error, "failures": failures}
@@ -88,8 +119,13 @@ def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
 def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
     batch = case.batch()
     with workers_for(case, folder, compiled) as workers:
-        episodes = [Episode(prompt, sample) for prompt in batch.prompts.values() for sample in range(case.samples)]
-        # Two whole steps come first, since only the second holds Adam's state beside the engine and the activations.
+        episodes = [
+            Episode(prompt, sample)
+            for prompt in batch.prompts.values()
+            for sample in range(case.samples)
+        ]
+        # Two whole steps come first, since only the second holds Adam's state beside the engine and
+        # the activations.
         for seed in (1, 0):
             workers.generation.generate(episodes, Sampling(GENERATED_TOKENS), "check")
             graphs = _compiled_graphs()
@@ -129,7 +165,12 @@ def check_stock(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
             stock.step(rows)
             machine.reset_peak_memory()
             seconds = machine.median_seconds(lambda: stock.step(rows))  # noqa: B023
-            return {**_speed(batch, seconds), "rows_per_micro_batch": rows, **machine.peak_memory(), "failures": []}
+            return {
+                **_speed(batch, seconds),
+                "rows_per_micro_batch": rows,
+                **machine.peak_memory(),
+                "failures": [],
+            }
         except torch.OutOfMemoryError:
             stock.model.zero_grad()
         gc.collect()
@@ -138,19 +179,28 @@ def check_stock(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
 
 def _speed(batch: Batch, seconds: float) -> dict[str, float]:
     """Each row counts with its prompt, however a side computes it."""
-    return {"seconds": seconds, "tokens_per_second": float((batch.lengths + batch.prompt_lengths).sum()) / seconds}
+    return {
+        "seconds": seconds,
+        "tokens_per_second": float((batch.lengths + batch.prompt_lengths).sum()) / seconds,
+    }
 
 
 def _estimates(workers: Driver) -> dict[str, float]:
-    """Of the tensors of an update: for a micro-batch that fills the budget, and for the largest that there was."""
+    """Of the tensors of an update: for a micro-batch that fills the budget, and for the largest
+    that there was."""
     if machine.device() != "cuda" or not workers.training.dispatcher.last_sizes:
         return {}
     device, shapes = _worker(workers).device, shapes_of(roles_of(workers.config))
     hardware = Hardware(1, device.capacity, device.dtype.itemsize, taken=0)
-    as_run = workers.config.with_values({UPDATE_BUDGETS[0]: workers.training.dispatcher.last_sizes.largest})
+    as_run = workers.config.with_values(
+        {UPDATE_BUDGETS[0]: workers.training.dispatcher.last_sizes.largest}
+    )
     return {
         name: sum(Estimate(config, shapes, hardware).phases()["update"].values()) / GIB
-        for name, config in (("planned_gib", workers.config), ("estimated_for_this_batch_gib", as_run))
+        for name, config in (
+            ("planned_gib", workers.config),
+            ("estimated_for_this_batch_gib", as_run),
+        )
     }
 
 
@@ -177,7 +227,9 @@ def _keep_gradient(worker: Any, found: dict[str, Tensor]) -> None:
     network = worker.training.models["actor"].module.network
 
     def keep(lr: float) -> float:
-        found.update({name: parameter.grad.full_tensor() for name, parameter in network.named_parameters()})
+        found.update(
+            {name: parameter.grad.full_tensor() for name, parameter in network.named_parameters()}
+        )
         return 0.0
 
     worker.training.learners["actor"].optimizer.step = keep
@@ -186,7 +238,8 @@ def _keep_gradient(worker: Any, found: dict[str, Tensor]) -> None:
 def relative_distance(found: dict[str, Tensor], exact: dict[str, Tensor]) -> float:
     """As a share of the whole gradient's norm."""
     squares = [
-        torch.stack([(found[name] - tensor).square().sum(), tensor.square().sum()]) for name, tensor in exact.items()
+        torch.stack([(found[name] - tensor).square().sum(), tensor.square().sum()])
+        for name, tensor in exact.items()
     ]
     error, size = torch.stack(squares).sum(0).sqrt().tolist()
     return error / size

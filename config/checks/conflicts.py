@@ -27,16 +27,31 @@ TEMPLATE_FIELDS = {
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    """Yield a problem for each required setting that is missing and each combination that cannot work."""
+    """Yield a problem for each required setting that is missing and each combination that cannot
+    work."""
     trainer, replays = config.trainer, bool(config.trainer.replay_episodes)
     if replays and trainer.val_only:
-        yield "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set one of them."
-    if not (config.data.train_files or replays or (trainer.val_only and not config.data.val_fraction)):
-        yield "data.train_files is not set. Name a training file, or build one with `python -m trainer.prepare`."
+        yield (
+            "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set "
+            "one of them."
+        )
+    if not (
+        config.data.train_files or replays or (trainer.val_only and not config.data.val_fraction)
+    ):
+        yield (
+            "data.train_files is not set. Name a training file, or build one with `python -m "
+            "trainer.prepare`."
+        )
     if not config.model.path:
-        yield f"{'model' if config.supervised else MODEL}.path is not set. Name a model on the hub, or its folder."
+        yield (
+            f"{'model' if config.supervised else MODEL}.path is not set. Name a model on the hub, "
+            "or its folder."
+        )
     if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
-        yield f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its folder."
+        yield (
+            f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its "
+            "folder."
+        )
     yield from _distillation_conflicts(config)
     yield from _agent_conflicts(config)
     yield from _weight_conflicts(config)
@@ -48,8 +63,9 @@ def conflicts(config: Config) -> Iterator[str]:
         key = f"{role}.ppo_mini_batch_size"
         if key in config.given and (update.ppo_mini_batch_size or 0) > batch_size:
             yield (
-                f"{key} is {update.ppo_mini_batch_size} prompts (global), more than the {batch_size} prompts "
-                "(global) of data.train_batch_size. Lower the first or raise the second."
+                f"{key} is {update.ppo_mini_batch_size} prompts (global), more than the "
+                f"{batch_size} prompts (global) of data.train_batch_size. Lower the first or raise "
+                "the second."
             )
         if len(update.optim.betas) != 2:
             yield f"{role}.optim.betas must be two numbers, such as [0.9,0.999]."
@@ -60,8 +76,9 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _mode_conflicts(config)
     if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
-            f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no tokens for a response after "
-            f"the {config.data.max_prompt_length} tokens of data.max_prompt_length. Raise it."
+            f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no tokens "
+            f"for a response after the {config.data.max_prompt_length} tokens of "
+            "data.max_prompt_length. Raise it."
         )
     if config.data.val_fraction and config.data.val_files:
         yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
@@ -70,18 +87,32 @@ def conflicts(config: Config) -> Iterator[str]:
     if (section := config.algorithm.filter_key) and config.rollout.n < 2:
         yield f"{section} compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     limits = config.reward.reward_kwargs
-    if limits.overlong_buffer_cfg.enable and not 0 < limits.overlong_buffer_cfg.len <= limits.max_resp_len:
+    if (
+        limits.overlong_buffer_cfg.enable
+        and not 0 < limits.overlong_buffer_cfg.len <= limits.max_resp_len
+    ):
         yield (
-            f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from 1 to the "
-            f"{limits.max_resp_len} tokens of max_resp_len."
+            f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from "
+            f"1 to the {limits.max_resp_len} tokens of max_resp_len."
         )
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
-        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path, a folder named global_step_<N>."
-    if trainer.best_metric and (trainer.test_freq <= 0 or not (config.data.val_files or config.data.val_fraction)):
-        yield "trainer.best_metric needs validation. Set trainer.test_freq, and data.val_files or data.val_fraction."
+        yield (
+            "trainer.resume_mode=resume_path needs trainer.resume_from_path, a folder named "
+            "global_step_<N>."
+        )
+    if trainer.best_metric and (
+        trainer.test_freq <= 0 or not (config.data.val_files or config.data.val_fraction)
+    ):
+        yield (
+            "trainer.best_metric needs validation. Set trainer.test_freq, and data.val_files or "
+            "data.val_fraction."
+        )
     profiler = config.global_profiler
     if profiler.steps and profiler.tool not in (None, "torch"):
-        yield f"global_profiler.tool asks for {profiler.tool}, which Tandem does not offer. Use torch."
+        yield (
+            f"global_profiler.tool asks for {profiler.tool}, which Tandem does not offer. Use "
+            "torch."
+        )
     try:
         rejection_rules(config.correction)
     except UserError as error:
@@ -89,7 +120,8 @@ def conflicts(config: Config) -> Iterator[str]:
 
 
 def layout_problems(config: Config, devices: int) -> Iterator[str]:
-    """Yield a problem for each parallel size that the user set and that does not divide the number of devices."""
+    """Yield a problem for each parallel size that the user set and that does not divide the number
+    of devices."""
     keys = [] if config.has_separate_engines else [f"{ROLLOUT}.tensor_model_parallel_size"]
     for section in dict.fromkeys(FSDP_SECTIONS.values()):
         keys += [f"{section}.{ULYSSES}", f"{section}.fsdp_size"]
@@ -98,17 +130,19 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
         shards_over_all = key.endswith("fsdp_size") and not 0 < size < devices
         if key in config.given and not shards_over_all and devices % size:
             yield (
-                f"{config.given[key]}={size} does not divide the {devices} devices of trainer.n_gpus_per_node x "
-                "trainer.nnodes. Choose a divisor."
+                f"{config.given[key]}={size} does not divide the {devices} devices of "
+                "trainer.n_gpus_per_node x trainer.nnodes. Choose a divisor."
             )
     for role, section in FSDP_SECTIONS.items():
         fsdp, key = config.fsdp_of(role), f"{section}.{EXPERT_PARALLEL}"
         if role != "teacher" and (shards := fsdp.shard_ranks(devices)) % fsdp.expert_ranks:
-            is_reported = key not in config.given and shards == config.actor.fsdp_config.shard_ranks(devices)
+            is_reported = (
+                key not in config.given and shards == config.actor.fsdp_config.shard_ranks(devices)
+            )
             if not is_reported:
                 yield (
-                    f"{config.given.get(key, key)}={fsdp.expert_ranks} does not divide the {shards} device(s) that "
-                    "share one copy of the model. Choose a divisor."
+                    f"{config.given.get(key, key)}={fsdp.expert_ranks} does not divide the "
+                    f"{shards} device(s) that share one copy of the model. Choose a divisor."
                 )
 
 
@@ -117,11 +151,15 @@ def _expert_conflicts(config: Config) -> Iterator[str]:
     rollout, mode = config.rollout, config.actor.router_replay.mode
     if rollout.expert_parallel_size not in (1, rollout.tensor_model_parallel_size):
         yield (
-            f"{ROLLOUT}.expert_parallel_size={rollout.expert_parallel_size} must be 1 or the size of a replica, among "
-            f"whose devices vLLM divides the experts. Set {ROLLOUT}.tensor_model_parallel_size to the same."
+            f"{ROLLOUT}.expert_parallel_size={rollout.expert_parallel_size} must be 1 or the size "
+            "of a replica, among whose devices vLLM divides the experts. Set "
+            f"{ROLLOUT}.tensor_model_parallel_size to the same."
         )
     if mode == "R2" and config.correction.bypass_mode:
-        yield "router_replay.mode=R2 takes the experts from the old log-probs, which bypass mode skips. Use R3."
+        yield (
+            "router_replay.mode=R2 takes the experts from the old log-probs, which bypass mode "
+            "skips. Use R3."
+        )
 
 
 def _mode_conflicts(config: Config) -> Iterator[str]:
@@ -129,53 +167,78 @@ def _mode_conflicts(config: Config) -> Iterator[str]:
     if config.trainer.v1.trainer_mode != "separate_async":
         if rollout.nnodes:
             key = config.given[f"{ROLLOUT}.nnodes"]
-            yield f"{key} asks for devices that only generate. Set {MODE}=separate_async, or remove it."
+            yield (
+                f"{key} asks for devices that only generate. Set {MODE}=separate_async, or remove "
+                "it."
+            )
     elif config.trainer.launcher == "local":
         yield (
-            f"{MODE}=separate_async needs a process for each side, and trainer.launcher=local has only the driver's. "
-            "Use colocate_async, or trainer.launcher=ray."
+            f"{MODE}=separate_async needs a process for each side, and trainer.launcher=local has "
+            "only the driver's. Use colocate_async, or trainer.launcher=ray."
         )
     elif not rollout.nnodes:
-        yield f"{MODE}=separate_async needs devices that only generate. Set {ROLLOUT}.nnodes to 1 or more."
+        yield (
+            f"{MODE}=separate_async needs devices that only generate. Set {ROLLOUT}.nnodes to 1 or "
+            "more."
+        )
     elif config.trainer.device == "cuda" and not config.trainer.n_gpus_per_node:
         yield (
-            f"{MODE}=separate_async divides the GPUs, so the trainer cannot take all that it finds. Set "
-            f"trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node."
+            f"{MODE}=separate_async divides the GPUs, so the trainer cannot take all that it "
+            f"finds. Set trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node."
         )
-    elif rollout.devices % size or max(size, per_node := rollout.n_gpus_per_node or 1) % min(size, per_node):
+    elif rollout.devices % size or max(size, per_node := rollout.n_gpus_per_node or 1) % min(
+        size, per_node
+    ):
         yield (
-            f"{ROLLOUT}.tensor_model_parallel_size={size} does not divide the {rollout.devices} device(s) of "
-            f"{ROLLOUT}.n_gpus_per_node x {ROLLOUT}.nnodes into replicas within a node or of whole nodes. Choose a "
-            "divisor."
+            f"{ROLLOUT}.tensor_model_parallel_size={size} does not divide the {rollout.devices} "
+            f"device(s) of {ROLLOUT}.n_gpus_per_node x {ROLLOUT}.nnodes into replicas within a "
+            "node or of whole nodes. Choose a divisor."
         )
 
 
 def _local_conflicts(config: Config) -> Iterator[str]:
     counts = ["trainer.nnodes", "trainer.n_gpus_per_node", f"{ROLLOUT}.tensor_model_parallel_size"]
-    counts += [f"{section}.{name}" for section in FSDP_SECTIONS.values() for name in (ULYSSES, EXPERT_PARALLEL)]
+    counts += [
+        f"{section}.{name}"
+        for section in FSDP_SECTIONS.values()
+        for name in (ULYSSES, EXPERT_PARALLEL)
+    ]
     for key in counts:
         if key in config.given and (config.value(key) or 1) > 1:
             yield (
-                f"{config.given[key]}={config.value(key)} needs several devices, and each device needs a process of "
-                "its own. trainer.launcher=local has only the driver's. Set it to 1, or use trainer.launcher=ray."
+                f"{config.given[key]}={config.value(key)} needs several devices, and each device "
+                "needs a process of its own. trainer.launcher=local has only the driver's. Set it "
+                "to 1, or use trainer.launcher=ray."
             )
 
 
 def _weight_conflicts(config: Config) -> Iterator[str]:
     """Check the weights of data sets and of rewards, and what excludes them."""
     data, reward = config.data, config.reward
-    for key, listed in (("data.train_weights", "data.train_files"), ("reward.weights", "reward.functions")):
+    for key, listed in (
+        ("data.train_weights", "data.train_files"),
+        ("reward.weights", "reward.functions"),
+    ):
         weights, count = config.value(key), len(config.value(listed))
         if weights and len(weights) != count:
-            yield f"{key} has {len(weights)} weight(s) for the {count} entries of {listed}. Give one for each."
+            yield (
+                f"{key} has {len(weights)} weight(s) for the {count} entries of {listed}. Give one "
+                "for each."
+            )
         if not all(map(math.isfinite, weights)):
             yield f"{key} must be finite."
     if data.train_weights and (data.sampler.class_path or data.custom_cls.path):
-        yield "data.train_weights cannot apply beside data.sampler or data.custom_cls. Let your class mix the rows."
+        yield (
+            "data.train_weights cannot apply beside data.sampler or data.custom_cls. Let your "
+            "class mix the rows."
+        )
     if data.sampler.class_path and not data.sampler.class_name:
         yield "data.sampler.class_name is not set. Name the class in data.sampler.class_path."
     if reward.functions and reward.custom_reward_function.path:
-        yield "custom_reward_function.path and reward.functions both name rewards. List them all in reward.functions."
+        yield (
+            "custom_reward_function.path and reward.functions both name rewards. List them all in "
+            "reward.functions."
+        )
     for entry in reward.functions:
         if not entry.rpartition(":")[0]:
             yield f"reward.functions: {entry} names no function. Write it as {entry}:name."
@@ -184,7 +247,10 @@ def _weight_conflicts(config: Config) -> Iterator[str]:
 def _agent_conflicts(config: Config) -> Iterator[str]:
     rollout, agent, key = config.rollout, config.rollout.agent, f"{ROLLOUT}.agent"
     if rollout.has_agents and not (rollout.has_tools or agent.is_custom):
-        yield f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or .tool_config_path."
+        yield (
+            f"The tool loop has no tools. Set {ROLLOUT}.multi_turn.function_tool_path or "
+            ".tool_config_path."
+        )
     if rollout.has_agents and rollout.ignore_eos:
         yield f"With {ROLLOUT}.ignore_eos=true, the model's first turn never ends. Turn it off."
     chosen = [name for name in ("command", "path", "openenv_url") if getattr(agent, name)]
@@ -195,8 +261,8 @@ def _agent_conflicts(config: Config) -> Iterator[str]:
             yield f"{key}.{chosen[0]} brings its own tools. Remove those of {ROLLOUT}.multi_turn."
         if config.distillation and not config.distillation.teacher_path:
             yield (
-                f"SDPO gives its teacher hints in the row's prompt, but with {key}.{chosen[0]} the agent writes the "
-                f"prompt. Set {DISTILLATION}.teacher_path, or use another loss."
+                f"SDPO gives its teacher hints in the row's prompt, but with {key}.{chosen[0]} the "
+                f"agent writes the prompt. Set {DISTILLATION}.teacher_path, or use another loss."
             )
     if agent.images and config.distillation:
         yield f"Distillation does not take images. Turn {key}.images off, or use another loss."
@@ -207,24 +273,41 @@ def _distillation_conflicts(config: Config) -> Iterator[str]:
         return
     clashes = {
         f"{ACTOR}.use_kl_loss": "the teacher takes the reference model's place",
-        "algorithm.use_kl_in_reward": "it reads no token rewards, and the teacher takes the reference model's place",
+        "algorithm.use_kl_in_reward": (
+            "it reads no token rewards, and the teacher takes the reference model's place"
+        ),
         "algorithm.rollout_correction.bypass_mode": "bypass mode has its own loss",
     }
     for key, reason in clashes.items():
         if config.value(key):
             yield f"SDPO cannot run with {key}=true, since {reason}. Turn it off."
     if not distillation.full_logit_distillation and distillation.alpha != 1:
-        yield f"With full_logit_distillation=false, only reverse KL is possible. Set {DISTILLATION}.alpha=1."
+        yield (
+            "With full_logit_distillation=false, only reverse KL is possible. Set "
+            f"{DISTILLATION}.alpha=1."
+        )
     has_no_demonstration = config.rollout.n == 1 and distillation.dont_reprompt_on_self_success
-    if has_no_demonstration and not (distillation.teacher_path or distillation.include_environment_feedback):
-        yield f"SDPO's teacher would see neither a demonstration nor feedback. Set {ROLLOUT}.n to 2 or more."
+    if has_no_demonstration and not (
+        distillation.teacher_path or distillation.include_environment_feedback
+    ):
+        yield (
+            f"SDPO's teacher would see neither a demonstration nor feedback. Set {ROLLOUT}.n to 2 "
+            "or more."
+        )
     for name, fields in TEMPLATE_FIELDS.items():
         template = getattr(distillation, name)
         try:
-            placeholders = [part for part in string.Formatter().parse(template) if part[1] is not None]
-            is_valid = all(field in fields and not (spec or conversion) for _, field, spec, conversion in placeholders)
+            placeholders = [
+                part for part in string.Formatter().parse(template) if part[1] is not None
+            ]
+            is_valid = all(
+                field in fields and not (spec or conversion)
+                for _, field, spec, conversion in placeholders
+            )
         except ValueError:
             is_valid = False
         if not is_valid:
             listed = ", ".join(f"{{{field}}}" for field in fields)
-            yield f"{DISTILLATION}.{name} may hold only the fields {listed}. Double any other brace."
+            yield (
+                f"{DISTILLATION}.{name} may hold only the fields {listed}. Double any other brace."
+            )

@@ -25,8 +25,14 @@ def _same(easyr1_section: str, section: str, names: str) -> dict[str, str]:
 
 
 NAMES = {
-    **_same("data", "data", "train_files val_files prompt_key answer_key image_key video_key image_dir format_prompt"),
-    **_same("data", "data", "max_prompt_length max_response_length shuffle seed min_pixels max_pixels"),
+    **_same(
+        "data",
+        "data",
+        "train_files val_files prompt_key answer_key image_key video_key image_dir format_prompt",
+    ),
+    **_same(
+        "data", "data", "max_prompt_length max_response_length shuffle seed min_pixels max_pixels"
+    ),
     **_same("data", "data", "filter_overlong_prompts"),
     "data.rollout_batch_size": "data.train_batch_size",
     "data.mini_rollout_batch_size": "data.gen_batch_size",
@@ -38,12 +44,16 @@ NAMES = {
     **_same("worker.actor", ACTOR, "ppo_epochs clip_ratio_low clip_ratio_high"),
     "worker.actor.global_batch_size": f"{ACTOR}.ppo_mini_batch_size",
     "worker.actor.micro_batch_size_per_device_for_update": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
-    "worker.actor.micro_batch_size_per_device_for_experience": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
+    "worker.actor.micro_batch_size_per_device_for_experience": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",  # noqa: E501
     "worker.actor.max_grad_norm": f"{ACTOR}.grad_clip",
     "worker.actor.dynamic_batching": f"{ACTOR}.use_dynamic_bsz",
     "worker.actor.ulysses_size": f"{ACTOR}.ulysses_sequence_parallel_size",
     "worker.actor.model.model_path": f"{MODEL}.path",
-    **_same("worker.actor.model", MODEL, "enable_gradient_checkpointing trust_remote_code freeze_vision_tower"),
+    **_same(
+        "worker.actor.model",
+        MODEL,
+        "enable_gradient_checkpointing trust_remote_code freeze_vision_tower",
+    ),
     **_same("worker.actor.model.lora", MODEL, "target_modules exclude_modules"),
     "worker.actor.model.lora.rank": f"{MODEL}.lora_rank",
     "worker.actor.model.lora.alpha": f"{MODEL}.lora_alpha",
@@ -52,11 +62,19 @@ NAMES = {
     "worker.actor.offload.offload_params": f"{ACTOR}.fsdp_config.param_offload",
     "worker.actor.offload.offload_optimizer": f"{ACTOR}.fsdp_config.optimizer_offload",
     "worker.ref.offload.offload_params": f"{REF}.fsdp_config.param_offload",
-    **_same("worker.rollout", ROLLOUT, "n temperature top_p top_k gpu_memory_utilization enforce_eager"),
+    **_same(
+        "worker.rollout", ROLLOUT, "n temperature top_p top_k gpu_memory_utilization enforce_eager"
+    ),
     **_same("worker.rollout", ROLLOUT, "enable_chunked_prefill max_num_batched_tokens"),
     "worker.rollout.tensor_parallel_size": f"{ROLLOUT}.tensor_model_parallel_size",
-    **_same("worker.rollout.val_override_config", f"{ROLLOUT}.val_kwargs", "temperature top_p top_k n"),
-    **_same("trainer", "trainer", "total_epochs project_name experiment_name logger nnodes n_gpus_per_node"),
+    **_same(
+        "worker.rollout.val_override_config", f"{ROLLOUT}.val_kwargs", "temperature top_p top_k n"
+    ),
+    **_same(
+        "trainer",
+        "trainer",
+        "total_epochs project_name experiment_name logger nnodes n_gpus_per_node",
+    ),
     **_same("trainer", "trainer", "val_before_train val_only save_freq"),
     "trainer.max_steps": "trainer.total_training_steps",
     "trainer.val_freq": "trainer.test_freq",
@@ -82,13 +100,21 @@ EXAMPLE_CONFIG = {
     "worker.rollout.val_override_config.top_p": 0.95,
 }
 """The values of EasyR1's example config, which are used if the command's YAML file is missing."""
-FILTER_KEYS = ["algorithm.filter_{key,low,high}", "trainer.max_try_make_batch", "data.mini_rollout_batch_size"]
-REWARD_FUNCTION, REWARD_KWARGS = "worker.reward.reward_function", "worker.reward.reward_function_kwargs."
+FILTER_KEYS = [
+    "algorithm.filter_{key,low,high}",
+    "trainer.max_try_make_batch",
+    "data.mini_rollout_batch_size",
+]
+REWARD_FUNCTION = "worker.reward.reward_function"
+REWARD_KWARGS = "worker.reward.reward_function_kwargs."
 
 
 def is_easyr1(overrides: Sequence[str]) -> bool:
     """Return whether the overrides are written for EasyR1."""
-    return any(re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", text) for text in overrides)
+    return any(
+        re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", text)
+        for text in overrides
+    )
 
 
 def translate_easyr1(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -96,7 +122,10 @@ def translate_easyr1(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     notes: list[str] = []
     easyr1 = {key: value for key, value in _read(overrides, notes).items() if value is not None}
     if easyr1.get("algorithm.online_filtering"):
-        notes.append("Dynamic sampling here drops the groups whose scores are all equal, whatever their mean.")
+        notes.append(
+            "Dynamic sampling here drops the groups whose scores are all equal, whatever their "
+            "mean."
+        )
     else:
         easyr1 = {key: value for key, value in easyr1.items() if not matches(key, FILTER_KEYS)}
     if easyr1.get("trainer.save_limit", 1) < 1:
@@ -104,7 +133,11 @@ def translate_easyr1(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     translated = dict(_translate(easyr1))
     if easyr1:
         notes.append(f"These have no counterpart, and are left out: {', '.join(easyr1)}.")
-    changed = {key: value for key, value in translated.items() if key not in SETTINGS or value != SETTINGS[key].default}
+    changed = {
+        key: value
+        for key, value in translated.items()
+        if key not in SETTINGS or value != SETTINGS[key].default
+    }
     return [f"{key}={_hydra_literal(value)}" for key, value in changed.items()], notes
 
 
@@ -112,12 +145,15 @@ def _read(overrides: Sequence[str], notes: list[str]) -> dict[str, Any]:
     try:
         given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
         file = Path(given.pop("config", ""))
-        stored: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else EXAMPLE_CONFIG
+        stored: Any = (
+            OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else EXAMPLE_CONFIG
+        )
     except (OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"This EasyR1 command cannot be read: {first_line(error)}") from None
     if not file.is_file():
         notes.append(
-            "The YAML file is missing, so a few values of EasyR1's example are used. Run this beside the file."
+            "The YAML file is missing, so a few values of EasyR1's example are used. Run this "
+            "beside the file."
         )
     return dict(flattened(stored)) | dict(flattened(given))
 
@@ -128,8 +164,10 @@ def _translate(easyr1: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         value = easyr1.pop(key)
         is_list = key.endswith("_modules") and "," in str(value)
         yield NAMES[key], [name.strip() for name in value.split(",")] if is_list else value
-    estimator, coefficient = easyr1.pop("algorithm.kl_penalty", "kl"), easyr1.pop("algorithm.kl_coef", 0.001)
-    in_loss, is_off = easyr1.pop("algorithm.use_kl_loss", False), easyr1.pop("algorithm.disable_kl", False)
+    estimator = easyr1.pop("algorithm.kl_penalty", "kl")
+    coefficient = easyr1.pop("algorithm.kl_coef", 0.001)
+    in_loss = easyr1.pop("algorithm.use_kl_loss", False)
+    is_off = easyr1.pop("algorithm.disable_kl", False)
     if in_loss:
         kl_keys = expand(f"{ACTOR}.{{use_kl_loss,kl_loss_type,kl_loss_coef}}")
     else:
@@ -141,7 +179,10 @@ def _translate(easyr1: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "custom_reward_function.path", file
         yield "custom_reward_function.name", name or "main"
     for key in [key for key in easyr1 if key.startswith(REWARD_KWARGS)]:
-        yield f"custom_reward_function.reward_kwargs.{key.removeprefix(REWARD_KWARGS)}", easyr1.pop(key)
+        yield (
+            f"custom_reward_function.reward_kwargs.{key.removeprefix(REWARD_KWARGS)}",
+            easyr1.pop(key),
+        )
     if easyr1.pop("trainer.find_last_checkpoint", True) is False:
         yield "trainer.resume_mode", "disable"
 

@@ -15,7 +15,12 @@ QAT = f"{{{ACTOR},{ROLLOUT},{FSDP}}}.qat"
 
 
 def _is_set(value: Any) -> bool:
-    return value not in (None, False, 0, "", []) and str(value).lower() not in ("false", "none", "null", "0")
+    return value not in (None, False, 0, "", []) and str(value).lower() not in (
+        "false",
+        "none",
+        "null",
+        "0",
+    )
 
 
 def _other_than(*allowed: Any) -> Callable[[Any], bool]:
@@ -24,7 +29,10 @@ def _other_than(*allowed: Any) -> Callable[[Any], bool]:
 
 @dataclass(frozen=True)
 class Feature:
-    """A feature of verl that Tandem lacks. Its keys are accepted unless one of its switches turns it on."""
+    """A feature of verl that Tandem lacks.
+
+    Its keys are accepted unless one of its switches turns it on.
+    """
 
     name: str
     switches: list[str]
@@ -40,7 +48,9 @@ MISSING_FEATURES = [
     Feature(
         "distillation from teachers on dedicated GPUs",
         ["distillation.enabled"],
-        options=("distillation.{n_gpus_per_node,nnodes,teacher_key,distillation_loss.*,teacher_models.*}",),
+        options=(
+            "distillation.{n_gpus_per_node,nnodes,teacher_key,distillation_loss.*,teacher_models.*}",
+        ),
     ),
     Feature(
         "a sandbox service",
@@ -61,13 +71,17 @@ MISSING_FEATURES = [
         _other_than("fsdp", "fsdp2"),
     ),
     Feature(
-        "copying checkpoints to HDFS", ["trainer.default_hdfs_dir"], "Put trainer.default_local_dir on shared storage."
+        "copying checkpoints to HDFS",
+        ["trainer.default_hdfs_dir"],
+        "Put trainer.default_local_dir on shared storage.",
     ),
     Feature(
         "rollout tracing",
         [f"{ROLLOUT}.trace.backend"],
         "Use trainer.rollout_data_dir.",
-        options=(f"{ROLLOUT}.trace.{{token2text,project_name,experiment_name,max_samples_per_step_per_worker}}",),
+        options=(
+            f"{ROLLOUT}.trace.{{token2text,project_name,experiment_name,max_samples_per_step_per_worker}}",
+        ),
     ),
     Feature(
         "float16",
@@ -82,7 +96,11 @@ MISSING_FEATURES = [
         options=(f"{{global_profiler,{PROFILED}}}.finish_hook_{{all_ranks,ranks}}",),
     ),
     Feature("preference-feedback PPO", ["algorithm.use_pf_ppo"], options=("algorithm.pf_ppo.*",)),
-    Feature("importing an external model library", [f"{MODELS}.external_lib"], "Name its file in trainer.plugins."),
+    Feature(
+        "importing an external model library",
+        [f"{MODELS}.external_lib"],
+        "Name its file in trainer.plugins.",
+    ),
     Feature(
         "a reward model on dedicated GPUs",
         [f"{REWARD_MODEL}.enable_resource_pool"],
@@ -92,11 +110,15 @@ MISSING_FEATURES = [
     Feature(
         "a verl interaction or agent loop class",
         [f"{ROLLOUT}.{{multi_turn.interaction_config_path,agent.agent_loop_config_path}}"],
-        f"Write it as a function or an environment class, and name its file in {ROLLOUT}.agent.path.",
+        "Write it as a function or an environment class, and name its file in "
+        f"{ROLLOUT}.agent.path.",
     ),
     Feature(
         "lending the trainer's devices to separate engines",
-        ["trainer.v1.separate_async.hybrid_rollout.enable_switch", "async_training.use_dynamic_resource_scheduling"],
+        [
+            "trainer.v1.separate_async.hybrid_rollout.enable_switch",
+            "async_training.use_dynamic_resource_scheduling",
+        ],
         "Remove the key. The summary of a run says which split of the devices should be fastest.",
         options=("trainer.v1.separate_async.hybrid_rollout.*", "async_training.dynamic_schedule_*"),
     ),
@@ -116,14 +138,26 @@ MISSING_FEATURES = [
         ["trainer.v1.sampler.{custom_sampler.path,sync_refill_failed_groups}"],
         options=("trainer.v1.sampler.custom_sampler.name",),
     ),
-    Feature("over-sampling with aborts", [f"{ROLLOUT}.over_sample_rate"], f"Use {ROLLOUT}.partial.enable=true."),
-    Feature("repeated multi-turn rollouts", [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"], f"Use {ROLLOUT}.n."),
+    Feature(
+        "over-sampling with aborts",
+        [f"{ROLLOUT}.over_sample_rate"],
+        f"Use {ROLLOUT}.partial.enable=true.",
+    ),
+    Feature(
+        "repeated multi-turn rollouts",
+        [f"{ROLLOUT}.multi_turn.num_repeat_rollouts"],
+        f"Use {ROLLOUT}.n.",
+    ),
     Feature(
         "files of routing choices",
         [f"{ACTOR}.router_replay.{{record_file,replay_file}}"],
         "Use trainer.save_episodes, which stores the choices of R3.",
     ),
-    Feature("a file of quantisation settings", [f"{ROLLOUT}.quantization_config_file"], f"Use {ROLLOUT}.quantization."),
+    Feature(
+        "a file of quantisation settings",
+        [f"{ROLLOUT}.quantization_config_file"],
+        f"Use {ROLLOUT}.quantization.",
+    ),
     Feature("quantisation-aware training", [f"{QAT}.enable"], options=(QAT, f"{QAT}.*")),
     Feature(
         "multi-token prediction",
@@ -146,10 +180,18 @@ MISSING_FEATURES = [
         ),
     ),
     Feature("an optimizer other than AdamW", [f"{OPTIM}.optimizer"], is_on=_other_than("AdamW")),
-    Feature("an optimizer from another library", [f"{OPTIM}.optimizer_impl"], is_on=_other_than("torch.optim")),
+    Feature(
+        "an optimizer from another library",
+        [f"{OPTIM}.optimizer_impl"],
+        is_on=_other_than("torch.optim"),
+    ),
     Feature("further optimizer arguments", [f"{OPTIM}.override_optimizer_config{{,.*}}"]),
     Feature("a cosine schedule of several cycles", [f"{OPTIM}.num_cycles"], is_on=_other_than(0.5)),
-    Feature("a schedule that counts from 1", [f"{OPTIM}.zero_indexed_step"], is_on=_other_than(True, "true")),
+    Feature(
+        "a schedule that counts from 1",
+        [f"{OPTIM}.zero_indexed_step"],
+        is_on=_other_than(True, "true"),
+    ),
     Feature("deterministic GPU kernels", [f"{{{FSDP},{ROLLOUT}}}.full_determinism"]),
     Feature(
         "a config or tokenizer from another folder",
@@ -157,7 +199,11 @@ MISSING_FEATURES = [
         "Copy those files into the model's folder, or use model.override_config.",
     ),
     Feature("audio", ["data.audio_key"], is_on=_other_than("audios")),
-    Feature("log-probs before sampling", [f"{ROLLOUT}.logprobs_mode"], is_on=_other_than("processed_logprobs")),
+    Feature(
+        "log-probs before sampling",
+        [f"{ROLLOUT}.logprobs_mode"],
+        is_on=_other_than("processed_logprobs"),
+    ),
     Feature("scheduling by priority", [f"{ROLLOUT}.scheduling_policy"], is_on=_other_than("fcfs")),
     Feature(
         "this key for CUDA graph sizes",
@@ -166,13 +212,19 @@ MISSING_FEATURES = [
     ),
     Feature(
         "a custom router, server or weight transfer",
-        [f"{ROLLOUT}.{{router_config_path,agent.custom_async_server.path,checkpoint_engine.custom_backend_module}}"],
+        [
+            f"{ROLLOUT}.{{router_config_path,agent.custom_async_server.path,checkpoint_engine.custom_backend_module}}"
+        ],
         options=(f"{ROLLOUT}.agent.custom_async_server.name",),
     ),
     Feature(
-        "prefill on separate GPUs", [f"{ROLLOUT}.disaggregation.enabled"], options=(f"{ROLLOUT}.disaggregation.*",)
+        "prefill on separate GPUs",
+        [f"{ROLLOUT}.disaggregation.enabled"],
+        options=(f"{ROLLOUT}.disaggregation.*",),
     ),
-    Feature("Prometheus metrics", [f"{ROLLOUT}.prometheus.enable"], options=(f"{ROLLOUT}.prometheus.*",)),
+    Feature(
+        "Prometheus metrics", [f"{ROLLOUT}.prometheus.enable"], options=(f"{ROLLOUT}.prometheus.*",)
+    ),
     Feature(
         "a reward manager class",
         ["reward.reward_manager.module.path", f"{REWARD_MODEL}.reward_loop_module_path"],

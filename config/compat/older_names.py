@@ -1,4 +1,5 @@
-"""Translate the key names, defaults and metric names of older verl releases and of its 2025 forks."""
+"""Translate the key names, defaults and metric names of older verl releases and of its 2025
+forks."""
 
 from collections.abc import Iterator
 from types import NoneType
@@ -39,10 +40,17 @@ OLDER_NAMES = {
     **{f"{role}.{COMPILE}": f"{role}.fsdp_config.{COMPILE}" for role in (ACTOR, REF, REWARD_MODEL)},
     f"critic.{COMPILE}": f"critic.fsdp.{COMPILE}",
     f"reward_model.{COMPILE}": f"{REWARD_MODEL}.fsdp_config.{COMPILE}",
-    **{f"{ACTOR}.{backend}.router_replay": f"{ACTOR}.router_replay" for backend in ("megatron", "veomni")},
+    **{
+        f"{ACTOR}.{backend}.router_replay": f"{ACTOR}.router_replay"
+        for backend in ("megatron", "veomni")
+    },
     **{
         f"{role}.{spelling}": f"{section}.{EXPERT_PARALLEL}"
-        for role, section in ((ACTOR, f"{ACTOR}.fsdp_config"), (REF, f"{REF}.fsdp_config"), ("critic", "critic.fsdp"))
+        for role, section in (
+            (ACTOR, f"{ACTOR}.fsdp_config"),
+            (REF, f"{REF}.fsdp_config"),
+            ("critic", "critic.fsdp"),
+        )
         for spelling in ("megatron.expert_model_parallel_size", "veomni.expert_parallel_size")
     },
     "reward_model": REWARD_MODEL,
@@ -60,7 +68,9 @@ OLDER_NAMES = {
     f"{ACTOR}.policy_loss.tau_neg": f"{ACTOR}.tau_neg",
     "rollout.nnodes": f"{ROLLOUT}.nnodes",
     "rollout.n_gpus_per_node": f"{ROLLOUT}.n_gpus_per_node",
-    f"{ROLLOUT}.update_weights_bucket_megabytes": f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
+    f"{ROLLOUT}.update_weights_bucket_megabytes": (
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
+    ),
     f"{ROLLOUT}.n_val": f"{ROLLOUT}.val_kwargs.n",
     f"{ROLLOUT}.val_temperature": f"{ROLLOUT}.val_kwargs.temperature",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
@@ -72,7 +82,8 @@ OLDER_NAMES = {
     "trainer.profile_steps": "global_profiler.steps",
     "ray_init": "ray_kwargs.ray_init",
 }
-# The deprecated global micro-batch sizes, each with the switch that disables it and its `_per_gpu` form.
+# The deprecated global micro-batch sizes, each with the switch that disables it and its `_per_gpu`
+# form.
 GLOBAL_MICRO_BATCH_KEYS = {
     f"{ACTOR}.ppo_micro_batch_size": f"{ACTOR}.use_dynamic_bsz",
     f"{ROLLOUT}.log_prob_micro_batch_size": f"{ROLLOUT}.log_prob_use_dynamic_bsz",
@@ -129,9 +140,14 @@ def _has_any(given: dict[str, str], patterns: list[str]) -> bool:
     return any(matches(spelling, patterns) for spelling in given.values())
 
 
-def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[str, str]) -> Iterator[str]:
-    """Convert the values of `TRANSLATED_KEYS` in `older` and write them into `values`, yielding any problems."""
-    devices = values["trainer.nnodes"] * (values["trainer.n_gpus_per_node"] or VERL_DEVICES_PER_NODE)
+def translate_values(
+    older: dict[str, Any], values: dict[str, Any], given: dict[str, str]
+) -> Iterator[str]:
+    """Convert the values of `TRANSLATED_KEYS` in `older` and write them into `values`, yielding any
+    problems."""
+    devices = values["trainer.nnodes"] * (
+        values["trainer.n_gpus_per_node"] or VERL_DEVICES_PER_NODE
+    )
     for key, value in older.items():
         if value is None:
             continue
@@ -142,7 +158,10 @@ def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[
             if not value and f"{ACTOR}.loss_agg_mode" not in given:
                 values[f"{ACTOR}.loss_agg_mode"] = "seq-mean-token-mean"
         elif type(value) is not int or value < 1:
-            yield f"{given[key]} must be a whole number of sequences (global), at least 1, not {value!r}."
+            yield (
+                f"{given[key]} must be a whole number of sequences (global), at least 1, not "
+                f"{value!r}."
+            )
         elif values[f"{key}_per_gpu"] is None:
             # The 2025 forks counted prompts here, except for the critic and the reward model.
             counts_prompts = _has_any(given, KEYS_OF_2025) and key.startswith("actor_rollout_ref")
@@ -151,28 +170,52 @@ def translate_values(older: dict[str, Any], values: dict[str, Any], given: dict[
 
 
 def changed_defaults(config: Config) -> Iterator[str]:
-    """Yield a note on the defaults that differ from those of the 2025 forks, if the user's keys come from one."""
+    """Yield a note on the defaults that differ from those of the 2025 forks, if the user's keys
+    come from one."""
     if config.supervised or not _has_any(config.given, KEYS_OF_2025):
         return
     had_kl_in_reward = not _has_any(config.given, DEEPSCALER_KEYS) and not config.actor.use_kl_loss
     deepscaler = not config.given.keys() & {"critic.ppo_micro_batch_size", "critic.model.path"}
     old_defaults = [
         ("both forks had an entropy bonus", f"{ACTOR}.entropy_coeff", "0.001", True),
-        ("TinyZero put the KL in the reward", "algorithm.use_kl_in_reward", "true", had_kl_in_reward),
-        ("DeepScaleR dropped over-long prompts", "data.filter_overlong_prompts", "true", deepscaler),
+        (
+            "TinyZero put the KL in the reward",
+            "algorithm.use_kl_in_reward",
+            "true",
+            had_kl_in_reward,
+        ),
+        (
+            "DeepScaleR dropped over-long prompts",
+            "data.filter_overlong_prompts",
+            "true",
+            deepscaler,
+        ),
         ("DeepScaleR validated on 8 samples", f"{ROLLOUT}.val_kwargs.n", "8", deepscaler),
-        ("DeepScaleR validated at temperature 0.6", f"{ROLLOUT}.val_kwargs.temperature", "0.6", deepscaler),
+        (
+            "DeepScaleR validated at temperature 0.6",
+            f"{ROLLOUT}.val_kwargs.temperature",
+            "0.6",
+            deepscaler,
+        ),
     ]
     changed = [
-        f"{what} ({key}={value})" for what, key, value, holds in old_defaults if holds and key not in config.given
+        f"{what} ({key}={value})"
+        for what, key, value, holds in old_defaults
+        if holds and key not in config.given
     ]
     if changed:
-        yield f"These overrides use keys from 2025, when defaults differed. To restore them: {'; '.join(changed)}."
+        yield (
+            "These overrides use keys from 2025, when defaults differed. To restore them: "
+            f"{'; '.join(changed)}."
+        )
 
 
 def with_older_metrics(metrics: dict[str, float]) -> dict[str, float]:
-    """Return the metrics plus copies under their older names, for dashboards made for TinyZero and DeepScaleR."""
-    older = {name: metrics[current] for name, current in OLDER_METRICS.items() if current in metrics}
+    """Return the metrics plus copies under their older names, for dashboards made for TinyZero and
+    DeepScaleR."""
+    older = {
+        name: metrics[current] for name, current in OLDER_METRICS.items() if current in metrics
+    }
     for name, value in metrics.items():
         source, separator, _ = name.partition("/")[2].rpartition("/reward/mean@")
         if separator and name.startswith("val-"):

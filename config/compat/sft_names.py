@@ -7,7 +7,8 @@ from config.key_patterns import is_under, matches
 from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS
 from config.schema.fields import Setting
 
-# Each name also covers every key inside it. The first match wins, and users are shown the last name of a setting.
+# Each name also covers every key inside it. The first match wins, and users are shown the last name
+# of a setting.
 SFT_NAMES = {
     "model.partial_pretrain": f"{MODEL}.path",
     "model.strategy": f"{ACTOR}.fsdp_config.strategy",
@@ -69,19 +70,26 @@ def from_sft_name(key: str) -> str:
     """Return the RL trainer's name for a key of the SFT trainer."""
     if key in GROUPS:
         return f"{ACTOR}.strategy"
-    return next((name + key.removeprefix(sft) for sft, name in SFT_NAMES.items() if is_under(key, sft)), key)
+    return next(
+        (name + key.removeprefix(sft) for sft, name in SFT_NAMES.items() if is_under(key, sft)), key
+    )
 
 
 def sft_name(key: str) -> str:
     """Return the SFT trainer's name for a setting."""
     if key.startswith("data."):
         return key
-    names = (sft + key.removeprefix(name) for sft, name in reversed(SFT_NAMES.items()) if is_under(key, name))
+    names = (
+        sft + key.removeprefix(name)
+        for sft, name in reversed(SFT_NAMES.items())
+        if is_under(key, name)
+    )
     return next(names, key)
 
 
 def sft_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return SFT's defaults, which are those of verl's older trainer if the user set `model.partial_pretrain`."""
+    """Return SFT's defaults, which are those of verl's older trainer if the user set
+    `model.partial_pretrain`."""
     return DEFAULTS | (OLD_TRAINERS_DEFAULTS if "model.partial_pretrain" in written else {})
 
 
@@ -99,5 +107,6 @@ def without_rl(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return {
         name: without_rl(value, f"{prefix}{name}.") if isinstance(value, dict) else value
         for name, value in tree.items()
-        if not matches(prefix + name, [*RL_ONLY, "supervised"]) and not matches(f"{prefix}{name}.", RL_ONLY)
+        if not matches(prefix + name, [*RL_ONLY, "supervised"])
+        and not matches(f"{prefix}{name}.", RL_ONLY)
     }

@@ -1,4 +1,5 @@
-"""List verl's keys that are not settings in Tandem, and say why each cannot affect a run or is refused."""
+"""List verl's keys that are not settings in Tandem, and say why each cannot affect a run or is
+refused."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,9 @@ CANNOT_MATTER = {
         f"{{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing}}",
         f"{ACTOR}.{{use_fused_kernels,calculate_entropy}}",
     ],
-    "the load is always balanced across ranks, which does not change the gradient": ["trainer.balance_batch"],
+    "the load is always balanced across ranks, which does not change the gradient": [
+        "trainer.balance_batch"
+    ],
     "gradients are always reduced in fp32, and buffers keep their type": [
         f"{FSDP}.mixed_precision.{{reduce_dtype,buffer_dtype}}"
     ],
@@ -28,25 +31,37 @@ CANNOT_MATTER = {
     "gradients are reduced once per mini-batch whenever memory allows": [
         f"{FSDP}.use_no_sync_for_gradient_accumulation"
     ],
-    "the algorithm decides which models train": [f"{FSDP}.forward_only", f"{REF}.fsdp_config.optimizer_offload"],
-    "trainer.seed seeds every part of the run": [f"{{{FSDP},{ROLLOUT}}}.seed", f"{{{ACTOR},critic}}.data_loader_seed"],
+    "the algorithm decides which models train": [
+        f"{FSDP}.forward_only",
+        f"{REF}.fsdp_config.optimizer_offload",
+    ],
+    "trainer.seed seeds every part of the run": [
+        f"{{{FSDP},{ROLLOUT}}}.seed",
+        f"{{{ACTOR},critic}}.data_loader_seed",
+    ],
     f"{ROLLOUT}.n is the only group size": [f"{{{ACTOR},{REF},critic}}.rollout_n"],
     "checkpoints are always written in the background, and are loaded only if complete": [
         f"{{{ACTOR},critic}}.checkpoint.{{async_save,strict}}"
     ],
-    "a run saves on SIGTERM and SIGUSR1, and old checkpoints go by trainer.max_actor_ckpt_to_keep": [
+    "a run saves on SIGTERM and SIGUSR1, and old checkpoints go by trainer.max_actor_ckpt_to_keep": [  # noqa: E501
         "trainer.{esi_redundant_time,del_local_ckpt_after_load}"
     ],
     "only the dro loss reads it, which Tandem does not offer": [f"{ACTOR}.policy_loss.dro_beta"],
-    "validation always runs on the devices that generate": ["async_training.use_trainer_do_validate"],
-    f"{ROLLOUT}.max_num_seqs bounds what a replica runs at a time": ["async_training.concurrent_samples_per_replica"],
+    "validation always runs on the devices that generate": [
+        "async_training.use_trainer_do_validate"
+    ],
+    f"{ROLLOUT}.max_num_seqs bounds what a replica runs at a time": [
+        "async_training.concurrent_samples_per_replica"
+    ],
     "algorithm.rollout_correction.bypass_mode decides where the old log-probs come from": [
         f"{ACTOR}.use_rollout_log_probs"
     ],
     f"{ACTOR}.router_replay.mode alone decides whether the engine returns its choices of experts": [
         f"{ROLLOUT}.enable_rollout_routing_replay"
     ],
-    "only the actor replays choices of experts": [f"{{{REF},critic}}{{,.megatron,.veomni}}.router_replay.*"],
+    "only the actor replays choices of experts": [
+        f"{{{REF},critic}}{{,.megatron,.veomni}}.router_replay.*"
+    ],
     "the experts' load is logged in every step": [f"{ROLLOUT}.moe_load_balance_metrics_interval"],
     "only verl's FSDP-Turbo backend reads it": [f"{FSDP}.turbo_config.*"],
     "batches go straight from the driver to the workers": ["transfer_queue.*", "trainer.use_v1"],
@@ -60,10 +75,16 @@ CANNOT_MATTER = {
         f"{MODEL}.torch_dtype",
         f"{{{REF},{REWARD_MODEL}}}.fsdp_config.model_dtype",
     ],
-    "each rank memory-maps the model's files and loads only its own shards": [f"{{{MODELS},data}}.use_shm"],
-    "each turn is tokenized in the context in which the model would generate it": ["data.ignore_input_ids_mismatch"],
-    "the LoRA adapter is always merged into the weights that the engine gets": [f"{MODELS}.lora.merge"],
-    "the reward model is an FSDP classifier that reads the decoded response, so it needs no engine": [
+    "each rank memory-maps the model's files and loads only its own shards": [
+        f"{{{MODELS},data}}.use_shm"
+    ],
+    "each turn is tokenized in the context in which the model would generate it": [
+        "data.ignore_input_ids_mismatch"
+    ],
+    "the LoRA adapter is always merged into the weights that the engine gets": [
+        f"{MODELS}.lora.merge"
+    ],
+    "the reward model is an FSDP classifier that reads the decoded response, so it needs no engine": [  # noqa: E501
         f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"
     ],
     "the patch size comes from the model's image processor": ["data.image_patch_size"],
@@ -80,8 +101,12 @@ CANNOT_MATTER = {
         "trainer.use_legacy_worker_impl",
     ],
     "the rollout log-probs are always kept": [f"{ROLLOUT}.{{calculate_log_probs,enable_log_prob}}"],
-    "the temperature alone decides whether sampling is greedy, as in verl": [f"{ROLLOUT}{{,.val_kwargs}}.do_sample"],
-    "vLLM no longer has this argument": [f"{ROLLOUT}.engine_kwargs.vllm.{{disable_mm_preprocessor_cache,swap_space}}"],
+    "the temperature alone decides whether sampling is greedy, as in verl": [
+        f"{ROLLOUT}{{,.val_kwargs}}.do_sample"
+    ],
+    "vLLM no longer has this argument": [
+        f"{ROLLOUT}.engine_kwargs.vllm.{{disable_mm_preprocessor_cache,swap_space}}"
+    ],
     "reward functions always run in a process pool": [
         f"{ROLLOUT}.compute_reward",
         "reward.reward_model.launch_reward_fn_async",
@@ -97,7 +122,9 @@ CANNOT_MATTER = {
         "trainer.rejection_sample_multiplier",
         "algorithm.filter_groups.max_inflight_gen_batches",
     ],
-    "the learning rate schedule always spans all steps of the run": [f"{{{ACTOR},critic}}.optim.total_training_steps"],
+    "the learning rate schedule always spans all steps of the run": [
+        f"{{{ACTOR},critic}}.optim.total_training_steps"
+    ],
     "each rank writes one trace per profiled step, which covers all its roles and devices": [
         "global_profiler.{profile_continuous_steps,relocate_results,global_tool_config.*}",
         f"{PROFILED}.{{enable,tool,save_path,relocate_results,tool_config.*}}",
@@ -109,7 +136,10 @@ CANNOT_MATTER = {
 
 
 def why_it_cannot_matter(key: str) -> str | None:
-    """Return why a key cannot affect the run, or None. A missing feature's key must also pass `refusals`."""
+    """Return why a key cannot affect the run, or None.
+
+    A missing feature's key must also pass `refusals`.
+    """
     for reason, patterns in CANNOT_MATTER.items():
         if matches(key, patterns):
             return reason
@@ -128,10 +158,22 @@ def refusals(key: str, spelling: str, value: Any) -> Iterator[str]:
     """Yield a problem if this value of the key turns on a feature that Tandem lacks."""
     for feature in MISSING_FEATURES:
         if matches(key, feature.switches) and feature.is_on(value):
-            yield f"{spelling}={value} asks for {feature.name}, which Tandem does not offer. {feature.fix}"
+            yield (
+                f"{spelling}={value} asks for {feature.name}, which Tandem does not offer. "
+                f"{feature.fix}"
+            )
 
 
 def listed_keys() -> Iterator[str]:
     """Return the keys above that have no wildcard, as candidates for the correction of a typo."""
-    groups = [*CANNOT_MATTER.values(), *([*feature.switches, *feature.options] for feature in MISSING_FEATURES)]
-    return (key for patterns in groups for pattern in patterns for key in expand(pattern) if "*" not in key)
+    groups = [
+        *CANNOT_MATTER.values(),
+        *([*feature.switches, *feature.options] for feature in MISSING_FEATURES),
+    ]
+    return (
+        key
+        for patterns in groups
+        for pattern in patterns
+        for key in expand(pattern)
+        if "*" not in key
+    )

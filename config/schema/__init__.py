@@ -29,4 +29,11 @@ from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig,
 from config.schema.rollout import RolloutConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
 from config.schema.trainer import TrainerConfig
-from config.schema.training import ActorConfig, Aggregation, Content, CriticConfig, OptimConfig, UpdateConfig
+from config.schema.training import (
+    ActorConfig,
+    Aggregation,
+    Content,
+    CriticConfig,
+    OptimConfig,
+    UpdateConfig,
+)

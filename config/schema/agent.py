@@ -11,9 +11,11 @@ class AgentConfig:
     """The agent that runs each episode."""
 
     default_agent_loop: Literal["single_turn_agent", "tool_agent"] | None = setting(None)
-    """Agent loop for rows without an agent_name; null chooses tool_agent if multi_turn.enable is set."""
+    """Agent loop for rows without an agent_name; null chooses tool_agent if multi_turn.enable is
+    set."""
     command: str | None = setting(None)
-    """Shell command that runs one episode, with the row on its standard input and the model behind OPENAI_BASE_URL."""
+    """Shell command that runs one episode, with the row on its standard input and the model behind
+    OPENAI_BASE_URL."""
     printed_score: bool | None = setting(None)
     """Count the score that a command prints; null counts it only if no reward function is named."""
     pass_env: list[str] = setting([])
@@ -29,7 +31,8 @@ class AgentConfig:
     timeout_s: float = setting(600.0, above=0)
     """Timeout in seconds for what an episode does between two generation calls."""
     max_processes: int | None = setting(None, at_least=1)
-    """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has little memory."""
+    """Maximum agents that run at once per engine replica; null is 256, or fewer if the node has
+    little memory."""
     max_contexts: float = setting(8.0, at_least=1)
     """Maximum tokens in all branches of an episode, as a multiple of the context length."""
     host: str = setting("127.0.0.1")
@@ -37,7 +40,8 @@ class AgentConfig:
     images: bool = setting(False)
     """Let tools, environments and agents show images to the model, even if the data has none."""
     keep_thinking: bool = setting(False)
-    """Keep earlier turns as they were sampled, even where the chat template would drop their thinking."""
+    """Keep earlier turns as they were sampled, even where the chat template would drop their
+    thinking."""
 
     @property
     def is_custom(self) -> bool:

@@ -5,7 +5,9 @@ from typing import Literal
 
 from config.schema.fields import section, setting
 
-KlEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+", "k3+", "low_var_kl+"]
+KlEstimator = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+", "k3+", "low_var_kl+"
+]
 
 
 @dataclass(frozen=True)
@@ -29,21 +31,26 @@ class FilterGroupsConfig:
     enable: bool = setting(False)
     """Use dynamic sampling: replace each group whose responses all get the same score."""
     metric: str | None = setting(None)
-    """Key of the reward function's result that is compared within a group; null compares the reward."""
+    """Key of the reward function's result that is compared within a group; null compares the
+    reward."""
     max_num_gen_batches: int = setting(0)
     """Maximum number of generation batches for one step; 0 or less means no limit."""
 
 
 @dataclass(frozen=True)
 class RolloutBudgetConfig:
-    """The rollout budget, which is dynamic sampling that avoids generating the groups without a signal."""
+    """The rollout budget, which is dynamic sampling that avoids generating the groups without a
+    signal."""
 
     enable: bool = setting(False)
-    """Fill each batch with groups that have signal, by starting groups small and rarely drawing predictable prompts."""
+    """Fill each batch with groups that have signal, by starting groups small and rarely drawing
+    predictable prompts."""
     first_samples: int | None = setting(None, at_least=2)
-    """Number of responses with which a group starts; null is a quarter of rollout.n, and at least 2."""
+    """Number of responses with which a group starts; null is a quarter of rollout.n, and at least
+    2."""
     min_draw_probability: float = setting(0.05, above=0, at_most=1)
-    """Lowest probability with which a prompt gets a group when its turn comes; 1 never skips one."""
+    """Lowest probability with which a prompt gets a group when its turn comes; 1 never skips
+    one."""
     half_life_steps: float = setting(100.0, above=0)
     """Number of steps after which a prompt's earlier results count half."""
 
@@ -53,7 +60,8 @@ class RolloutCorrectionConfig:
     """The correction for the mismatch between the rollout engine's policy and the trainer's."""
 
     rollout_is: Literal["token", "sequence"] | None = setting(None)
-    """Importance-weight the loss by trainer over rollout probability, per token or per sequence; null is off."""
+    """Importance-weight the loss by trainer over rollout probability, per token or per sequence;
+    null is off."""
     rollout_is_threshold: float = setting(2.0, above=0)
     """Value at which the importance weights are truncated."""
     rollout_is_batch_normalize: bool = setting(False)
@@ -61,7 +69,8 @@ class RolloutCorrectionConfig:
     rollout_rs: list[str] = setting([])
     """Rejection sampling rules that mask tokens or sequences, such as token_k1 or seq_max_k2."""
     rollout_rs_threshold: list[str] = setting([])
-    """Thresholds of the rollout_rs rules, one for all or one per rule; a k1 rule also takes low_high."""
+    """Thresholds of the rollout_rs rules, one for all or one per rule; a k1 rule also takes
+    low_high."""
     bypass_mode: bool = setting(False)
     """Use the rollout engine's log-probs as the old log-probs instead of recomputing them."""
     loss_type: Literal["ppo_clip", "reinforce"] = setting("ppo_clip")
@@ -69,7 +78,10 @@ class RolloutCorrectionConfig:
 
     @property
     def uses_importance_weights(self) -> bool:
-        """Whether the loss is multiplied by importance weights. In bypass mode, PPO's ratio already is that weight."""
+        """Whether the loss is multiplied by importance weights.
+
+        In bypass mode, PPO's ratio already is that weight.
+        """
         return bool(self.rollout_is) and (not self.bypass_mode or self.loss_type == "reinforce")
 
 
@@ -78,7 +90,8 @@ class AlgorithmConfig:
     """The `algorithm` section, which says how rewards become advantages."""
 
     adv_estimator: str = setting("gae")
-    """Advantage estimator, such as gae, grpo, rloo, remax or reinforce_plus_plus; gae trains a critic."""
+    """Advantage estimator, such as gae, grpo, rloo, remax or reinforce_plus_plus; gae trains a
+    critic."""
     gamma: float = setting(1.0, at_least=0, at_most=1)
     """Discount factor per token."""
     lam: float = setting(1.0, at_least=0, at_most=1)

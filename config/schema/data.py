@@ -27,11 +27,13 @@ class CsvConfig:
     encoding: str = setting("utf8")
     """Encoding of the files, such as cp1252 or utf-16."""
     quoted: bool = setting(True)
-    """Whether a cell may stand in double quotes, as spreadsheets write it; false reads quotes as plain text."""
+    """Whether a cell may stand in double quotes, as spreadsheets write it; false reads quotes as
+    plain text."""
     skip_rows: int = setting(0, at_least=0)
     """Number of lines above the header."""
     parse_answers: bool | None = setting(None)
-    """Whether an answer such as ['a', 'b'] is a list, and not text; null refuses one that pandas may have saved."""
+    """Whether an answer such as ['a', 'b'] is a list, and not text; null refuses one that pandas
+    may have saved."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class SftDataConfig:
     enable_thinking_key: str = setting("enable_thinking")
     """SFT only: column that sets the chat template's enable_thinking variable."""
     use_messages: bool | None = setting(None)
-    """SFT only: read conversations instead of prompt-response pairs; null does so for each row that has one."""
+    """SFT only: read conversations instead of prompt-response pairs; null does so for each row that
+    has one."""
     response_key: str = setting("answer")
     """SFT only: column that holds the response to the prompt in data.prompt_key."""
     prompt_dict_keys: list[str] = setting([])
@@ -71,7 +74,8 @@ class DataConfig(SftDataConfig):
     """The `data` section: dataset files, their columns, length limits and shuffling."""
 
     train_files: list[str] = setting([])
-    """Training data: files in Parquet, JSON, CSV or Arrow, globs, saved data sets, or owner/name@split on the hub."""
+    """Training data: files in Parquet, JSON, CSV or Arrow, globs, saved data sets, or
+    owner/name@split on the hub."""
     train_weights: list[float] = setting([], above=0)
     """Share of the batches for each entry of train_files; empty uses every row equally often."""
     val_files: list[str] = setting([])
@@ -121,7 +125,8 @@ class DataConfig(SftDataConfig):
     system_prompt: str | None = setting(None)
     """System message for the rows that have none."""
     apply_chat_template: bool | None = setting(None)
-    """Whether to apply the chat template to prompts; null or auto skips those that are already formatted text."""
+    """Whether to apply the chat template to prompts; null or auto skips those that are already
+    formatted text."""
     apply_chat_template_kwargs: dict[str, Any] = setting({})
     """Extra variables for the chat template, such as enable_thinking."""
     shuffle: bool = setting(True)

@@ -11,20 +11,23 @@ class DistillationConfig:
     """The teacher and the loss of self-distillation (SDPO)."""
 
     full_logit_distillation: bool = setting(True)
-    """Distill the teacher's distribution over tokens; false uses only the sampled token's log-prob."""
+    """Distill the teacher's distribution over tokens; false uses only the sampled token's
+    log-prob."""
     distillation_topk: int | None = setting(100, at_least=1)
     """Distill only over the student's top-k tokens; null uses the full vocabulary."""
     distillation_add_tail: bool = setting(True)
     """Treat the probability outside the top k as one extra token instead of renormalizing."""
     alpha: float = setting(0.5, at_least=0, at_most=1)
-    """Divergence to minimize: 0 is forward KL, 1 is reverse KL, and values between are Jensen-Shannon."""
+    """Divergence to minimize: 0 is forward KL, 1 is reverse KL, and values between are
+    Jensen-Shannon."""
     is_clip: float | None = setting(2.0, above=0)
     """Upper clip of the importance ratio that weights the loss; null turns the weighting off."""
     teacher_path: str | None = setting(None)
-    """Frozen teacher model with the same vocabulary, which sees the original prompt; null is self-distillation."""
+    """Frozen teacher model with the same vocabulary, which sees the original prompt; null is
+    self-distillation."""
     teacher_regularization: Literal["ema", "trust-region"] = setting("ema")
-    """With ema, the teacher's weights are a moving average of the student's. With trust-region, its logits mix those of
-    the initial and the current model."""
+    """With ema, the teacher's weights are a moving average of the student's. With trust-region, its
+    logits mix those of the initial and the current model."""
     teacher_update_rate: float = setting(0.05, at_least=0, at_most=1)
     """Weight of the student in each step's EMA update, or in the trust-region mix."""
     success_reward_threshold: float = setting(0.5)
@@ -42,7 +45,8 @@ class DistillationConfig:
     reprompt_truncation: Literal["left", "right", "error"] = setting("right")
     """Which side of an overlong teacher prompt is cut off; error refuses the prompt instead."""
     reprompt_template: str = setting(
-        "{prompt}{solution}{feedback}\n\nWith that in mind, answer the question at the top correctly."
+        "{prompt}{solution}{feedback}\n\nWith that in mind, answer the question at the top "
+        "correctly."
     )
     """Template for the last message of the teacher's prompt."""
     solution_template: str = setting("\nThis answer was right:\n\n{successful_previous_attempt}")
@@ -53,4 +57,8 @@ class DistillationConfig:
     @property
     def has_ema_teacher(self) -> bool:
         """Whether the teacher's weights are updated, as a moving average of the student's."""
-        return not self.teacher_path and self.teacher_regularization == "ema" and self.teacher_update_rate > 0
+        return (
+            not self.teacher_path
+            and self.teacher_regularization == "ema"
+            and self.teacher_update_rate > 0
+        )

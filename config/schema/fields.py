@@ -1,4 +1,7 @@
-"""Declare settings and sections as dataclass fields. The docstring below a setting is its description for users."""
+"""Declare settings and sections as dataclass fields.
+
+The docstring below a setting is its description for users.
+"""
 
 import ast
 import copy
@@ -39,30 +42,46 @@ class Setting:
     @property
     def description(self) -> str:
         """The field's docstring on one line, for --help, error messages and the reference page."""
-        owner = next(base for base in self.section.__mro__ if self.name in inspect.get_annotations(base))
+        owner = next(
+            base for base in self.section.__mro__ if self.name in inspect.get_annotations(base)
+        )
         return _field_docstrings(owner.__module__)[owner.__name__, self.name]
 
     def validate(self, value: Any, key: str) -> Any:
-        """Return `value` as this setting's type, or raise a `UserError` that calls the setting `key`."""
-        # Importing pydantic takes 0.1 s, which --help and the processes that only unpickle settings are spared.
+        """Return `value` as this setting's type, or raise a `UserError` that calls the setting
+        `key`."""
+        # Importing pydantic takes 0.1 s, which --help and the processes that only unpickle settings
+        # are spared.
         from config.schema.validation import convert
 
         try:
             return convert(value, self.kind, self.at_least, self.above, self.at_most)
         except ValueError as expected:
-            raise UserError(f"{key} must be {expected}, not {value!r}. ({self.description})") from None
+            raise UserError(
+                f"{key} must be {expected}, not {value!r}. ({self.description})"
+            ) from None
 
 
 def setting(default: Any, **rules: Any) -> Any:
-    """Declare a setting. `rules` are the bounds and `follows` of `Setting`; the bounds of a list apply to its items."""
+    """Declare a setting.
+
+    `rules` are the bounds and `follows` of `Setting`; the bounds of a list apply to its items.
+    """
     rules["default"] = default
-    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata={"rules": rules})
+    return dataclasses.field(
+        default_factory=lambda: copy.deepcopy(default), metadata={"rules": rules}
+    )
 
 
 def section(kind: type, **changes: dict[str, Any]) -> Any:
-    """Declare a nested section. `changes` overrides the default or rules of its settings, by name, for this use."""
+    """Declare a nested section.
+
+    `changes` overrides the default or rules of its settings, by name, for this use.
+    """
     defaults = {name: rules["default"] for name, rules in changes.items() if "default" in rules}
-    return dataclasses.field(default_factory=lambda: kind(**defaults), metadata={"changes": changes})
+    return dataclasses.field(
+        default_factory=lambda: kind(**defaults), metadata={"changes": changes}
+    )
 
 
 def settings_of(kind: type, changes: dict[str, Any] | None = None) -> Iterator[tuple[str, Setting]]:
@@ -72,17 +91,22 @@ def settings_of(kind: type, changes: dict[str, Any] | None = None) -> Iterator[t
             rules = field.metadata["rules"] | (changes or {}).get(field.name, {})
             yield field.name, Setting(kind, field.name, field.type, **rules)
         elif "changes" in field.metadata:
-            for key, declared in settings_of(typing.cast(type, field.type), field.metadata["changes"]):
+            for key, declared in settings_of(
+                typing.cast(type, field.type), field.metadata["changes"]
+            ):
                 yield f"{field.name}.{key}", declared
 
 
 def field_values(kind: Any, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the value of each field of a section, with nested sections built, from values by dotted key."""
+    """Return the value of each field of a section, with nested sections built, from values by
+    dotted key."""
     fields = {}
     for field in dataclasses.fields(kind):
         key = prefix + field.name
         if "changes" in field.metadata:
-            fields[field.name] = typing.cast(type, field.type)(**field_values(field.type, values, f"{key}."))
+            fields[field.name] = typing.cast(type, field.type)(
+                **field_values(field.type, values, f"{key}.")
+            )
         else:
             fields[field.name] = values[key]
     return fields
@@ -90,7 +114,10 @@ def field_values(kind: Any, values: dict[str, Any], prefix: str = "") -> dict[st
 
 @cache
 def _field_docstrings(module: str) -> dict[tuple[str, str], str]:
-    """Return a module's field docstrings by class and field name. Python keeps them only in the source."""
+    """Return a module's field docstrings by class and field name.
+
+    Python keeps them only in the source.
+    """
     docstrings = {}
     for node in ast.parse(inspect.getsource(sys.modules[module])).body:
         if isinstance(node, ast.ClassDef):

@@ -22,7 +22,8 @@ class ModelConfig:
     enable_gradient_checkpointing: bool | None = setting(None)
     """Use gradient checkpointing; null turns it on where GPU memory requires it."""
     enable_activation_offload: bool = setting(False)
-    """Keep each block's input in CPU memory until the backward pass. It turns gradient checkpointing on."""
+    """Keep each block's input in CPU memory until the backward pass. It turns gradient
+    checkpointing on."""
     freeze_vision_tower: bool = setting(False)
     """Freeze the weights of the vision encoder."""
     lora_rank: int = setting(0, at_least=0)
@@ -36,7 +37,8 @@ class ModelConfig:
     target_parameters: list[str] | None = setting(None)
     """Matrices of fused experts or routers that get LoRA, such as [gate_up_proj,down_proj]."""
     lora_adapter_path: str | None = setting(None)
-    """A PEFT adapter to start from, as a Hub id or a local folder. It brings its own rank and target modules."""
+    """A PEFT adapter to start from, as a Hub id or a local folder. It brings its own rank and
+    target modules."""
 
     @property
     def uses_lora(self) -> bool:
@@ -56,20 +58,24 @@ class FrozenFsdpConfig:
     """The FSDP settings that apply to any model, including one that is not trained."""
 
     param_offload: bool | None = setting(None)
-    """Offload the parameters to CPU memory while the model is idle; null does so when memory requires it."""
+    """Offload the parameters to CPU memory while the model is idle; null does so when memory
+    requires it."""
     reshard_after_forward: bool | None = setting(None)
-    """Reshard each block's parameters after its forward pass; null does so only for a model that is too large to stay
-    unsharded."""
+    """Reshard each block's parameters after its forward pass; null does so only for a model that is
+    too large to stay unsharded."""
     offload_policy: bool = setting(False)
-    """Use FSDP2's CPU offload: the shards always stay in CPU memory, and the optimizer steps there."""
+    """Use FSDP2's CPU offload: the shards always stay in CPU memory, and the optimizer steps
+    there."""
     fsdp_size: int = setting(-1, at_least=-1)
     """Number of devices over which one copy of the model is sharded; -1 is all devices."""
     ulysses_sequence_parallel_size: int = setting(1, at_least=1)
     """Number of devices over which each sequence is split (Ulysses sequence parallelism)."""
     expert_parallel_size: int | None = setting(None, at_least=1)
-    """Number of devices among which a layer's experts are divided; null is planned on GPUs, and 1 on CPUs."""
+    """Number of devices among which a layer's experts are divided; null is planned on GPUs, and 1
+    on CPUs."""
     use_torch_compile: bool | None = setting(None)
-    """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does so on a GPU."""
+    """Apply torch.compile to the norms, MLPs, rotary embedding and output head; null or auto does
+    so on a GPU."""
 
     @property
     def expert_ranks(self) -> int:
@@ -85,7 +91,8 @@ class FsdpConfig(FrozenFsdpConfig):
     """The FSDP settings of a trained model."""
 
     optimizer_offload: bool | None = setting(None)
-    """Offload the optimizer state to CPU memory between updates; null does so when memory requires it."""
+    """Offload the optimizer state to CPU memory between updates; null does so when memory requires
+    it."""
     model_dtype: Literal["fp32", "float32", "bf16", "bfloat16"] = setting("fp32")
     """Data type of the trained weights and of AdamW's state."""
 

@@ -19,17 +19,22 @@ class MultiTurnConfig:
     mcp_config_path: str | None = setting(None)
     """JSON file that lists MCP servers under mcpServers, whose tools the model can call."""
     format: str | None = setting(None)
-    """Format in which the model writes tool calls; null is the one that its chat template writes."""
+    """Format in which the model writes tool calls; null is the one that its chat template
+    writes."""
     max_assistant_turns: int | None = setting(None, at_least=1)
     """Maximum number of assistant turns in an episode."""
     max_user_turns: int | None = setting(None, at_least=0)
     """Maximum number of tool and user turns between the assistant's turns."""
     max_parallel_calls: int | None = setting(None, at_least=1)
-    """Calls of a reply that run, all at once, while the rest get an error; null runs all, in order."""
+    """Calls of a reply that run, all at once, while the rest get an error; null runs all, in
+    order."""
     max_tool_response_length: int = setting(10_000, at_least=1)
     """Maximum length of a tool response in characters."""
-    tool_response_truncate_side: Literal["keep_start", "keep_end", "middle", "left", "right"] = setting("middle")
-    """Part of an overlong tool response that is kept; middle keeps both ends, left the end and right the start."""
+    tool_response_truncate_side: Literal["keep_start", "keep_end", "middle", "left", "right"] = (
+        setting("middle")
+    )
+    """Part of an overlong tool response that is kept; middle keeps both ends, left the end and
+    right the start."""
     tool_timeout_s: float = setting(60.0, above=0)
     """Timeout in seconds for one tool call."""
     tool_processes: int = setting(2, at_least=1)

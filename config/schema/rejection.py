@@ -13,7 +13,8 @@ NAMES = expand("{{token,seq_sum,seq_mean}_k{1,2,3},seq_max_k{2,3}}")
 
 @dataclass(frozen=True)
 class RejectionRule:
-    """A rule that masks out each token or sequence whose divergence statistic is outside `low` and `high`."""
+    """A rule that masks out each token or sequence whose divergence statistic is outside `low` and
+    `high`."""
 
     level: str
     statistic: str
@@ -27,7 +28,9 @@ def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
     if unknown := [name for name in names if name not in NAMES]:
         raise UserError(f"{KEY}: {unknown[0]} is unknown. Choose from: {', '.join(sorted(NAMES))}.")
     if names and len(bounds) not in (1, len(names)):
-        raise UserError(f"{KEY}_threshold needs one value for all {len(names)} rule(s), or one for each.")
+        raise UserError(
+            f"{KEY}_threshold needs one value for all {len(names)} rule(s), or one for each."
+        )
     return [_rule(name, bounds[index % len(bounds)]) for index, name in enumerate(names)]
 
 
@@ -41,7 +44,11 @@ def _rule(name: str, bound: str) -> RejectionRule:
         numbers = [float(part) for part in bound.split("_")]
     except ValueError:
         numbers = []
-    max_count, form = (2, "a positive ratio, or two as low_high") if statistic == "k1" else (1, "one positive number")
+    max_count, form = (
+        (2, "a positive ratio, or two as low_high")
+        if statistic == "k1"
+        else (1, "one positive number")
+    )
     if not 1 <= len(numbers) <= max_count or not all(number > 0 for number in numbers):
         raise UserError(f"{KEY}_threshold: {name} needs {form}, not {bound!r}.")
     if statistic != "k1":

@@ -19,7 +19,8 @@ class RewardFunctionConfig:
     reward_kwargs: dict[str, Any] = setting({})
     """Extra keyword arguments for the reward function."""
     prepend_prompt: bool = setting(False)
-    """Put the prompt, as the chat template wrote it, in front of solution_str, as Logic-RL and Search-R1 expect."""
+    """Put the prompt, as the chat template wrote it, in front of solution_str, as Logic-RL and
+    Search-R1 expect."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class RewardManagerConfig:
     """The choice among verl's reward managers."""
 
     name: Literal["naive", "prime", "batch", "dapo", "gdpo"] = setting("naive")
-    """Reward manager: batch calls the reward function once with lists, and only dapo allows the overlong penalty."""
+    """Reward manager: batch calls the reward function once with lists, and only dapo allows the
+    overlong penalty."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class OverlongConfig:
     enable: bool = setting(False)
     """Apply DAPO's penalty on overlong responses."""
     len: int = setting(0, at_least=0)
-    """Length of the buffer: the penalty grows linearly over this many tokens before max_resp_len."""
+    """Length of the buffer: the penalty grows linearly over this many tokens before
+    max_resp_len."""
     penalty_factor: float = setting(1.0, at_least=0)
     """Size of the penalty at max_resp_len."""
     log: bool = setting(False)
@@ -58,7 +61,8 @@ class RewardModelConfig:
     """A sequence classifier that scores responses."""
 
     enable: bool = setting(False)
-    """Use a reward model (a sequence classifier) for the rows whose reward_model.style is not rule."""
+    """Use a reward model (a sequence classifier) for the rows whose reward_model.style is not
+    rule."""
     model_path: str = setting("")
     """Reward model: a Hugging Face Hub id or a local folder."""
     trust_remote_code: bool = setting(False)
@@ -66,10 +70,13 @@ class RewardModelConfig:
     custom_chat_template: str | None = setting(None)
     """Jinja template text that replaces the chat template of the reward model's tokenizer."""
     max_length: int | None = setting(None, at_least=2)
-    """Maximum input length in tokens; a longer input loses its middle. null uses the model's context length."""
+    """Maximum input length in tokens; a longer input loses its middle. null uses the model's
+    context length."""
     forward_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
     """Maximum sequences per micro-batch of the reward model, per device."""
-    forward_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu")
+    forward_max_token_len_per_gpu: int | None = setting(
+        None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
+    )
     """Maximum tokens per micro-batch of the reward model, per device."""
     use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
     """Size the reward model's micro-batches by tokens alone, ignoring the limit on sequences."""
@@ -106,10 +113,12 @@ class RewardConfig:
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
     reward_kwargs: RewardKwargsConfig = section(RewardKwargsConfig)
     use_reward_loop: bool = setting(True)
-    """When the reward function returns a plain number, also report it as acc, the main validation metric."""
+    """When the reward function returns a plain number, also report it as acc, the main validation
+    metric."""
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     functions: list[str] = setting([])
-    """Several reward functions, each as file.py:name. The score is their weighted sum, and each gets a metric."""
+    """Several reward functions, each as file.py:name. The score is their weighted sum, and each
+    gets a metric."""
     weights: list[float] = setting([])
     """Weight of each of those functions; empty gives each the weight 1."""
     reward_model: RewardModelConfig = section(RewardModelConfig)
@@ -123,13 +132,16 @@ class RewardConfig:
     startup_timeout_s: float = setting(300.0, above=0)
     """Timeout in seconds for importing the reward function's file."""
     failure_score: float | None = setting(None)
-    """Score of an episode whose failure the policy may have caused; null is the run's lowest score, and at most 0."""
+    """Score of an episode whose failure the policy may have caused; null is the run's lowest score,
+    and at most 0."""
     max_failure_ratio: float = setting(0.5, at_least=0, at_most=1)
-    """Fraction of a step's episodes that outages may cost. Above it, retries wait, and then the run saves and stops."""
+    """Fraction of a step's episodes that outages may cost. Above it, retries wait, and then the run
+    saves and stops."""
     max_retries: int = setting(3, at_least=0)
     """Maximum retries of a failed reward call, and of an episode that has met an outage."""
     retry_wait_s: float = setting(5.0, at_least=0)
-    """Seconds to wait before the first retry; each later retry waits 4 times as long as the one before."""
+    """Seconds to wait before the first retry; each later retry waits 4 times as long as the one
+    before."""
 
     def wait_before(self, retry: int) -> float:
         """Return the seconds to wait before a retry, of which the first is 0."""

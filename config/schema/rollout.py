@@ -42,7 +42,8 @@ class PartialConfig:
     """Partial rollouts, which carry unfinished groups over to the next step."""
 
     enable: bool = setting(False)
-    """Use partial rollouts: stop generating once enough groups are complete, and resume the rest next step."""
+    """Use partial rollouts: stop generating once enough groups are complete, and resume the rest
+    next step."""
     over_sampling: float = setting(1.5, above=1, at_most=2)
     """Number of groups in flight, as a multiple of the number that a step needs."""
     max_staleness: int = setting(2, at_least=1)
@@ -64,11 +65,13 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     temperature: float = setting(1.0, above=0)
     """Sampling temperature, which also scales the logits when log-probs are computed."""
     name: Literal["auto", "vllm", "hf"] = setting("auto")
-    """Rollout engine: hf is the built-in engine, and auto chooses vLLM if it is installed for the device."""
+    """Rollout engine: hf is the built-in engine, and auto chooses vLLM if it is installed for the
+    device."""
     log_prob_use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
     """Size the micro-batches for old log-probs by tokens alone, ignoring the limit on sequences."""
     max_model_len: int | None = setting(None, at_least=2)
-    """Maximum tokens of prompt plus response; null is data.max_prompt_length + data.max_response_length."""
+    """Maximum tokens of prompt plus response; null is data.max_prompt_length +
+    data.max_response_length."""
     ignore_eos: bool = setting(False)
     """Ignore end-of-sequence tokens and generate up to the length limit."""
     val_kwargs: SamplingConfig = section(SamplingConfig, temperature={"default": 0.0})
@@ -80,11 +83,14 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     tensor_model_parallel_size: int = setting(1, at_least=1)
     """Tensor parallel size: the number of devices per vLLM replica."""
     expert_parallel_size: int = setting(1, at_least=1)
-    """Let a vLLM replica divide its experts among its devices, not split each; 1 or tensor_model_parallel_size."""
+    """Let a vLLM replica divide its experts among its devices, not split each; 1 or
+    tensor_model_parallel_size."""
     quantization: Literal["fp8"] | None = setting(None)
-    """Let vLLM sample from weights in fp8, with importance weights on. It needs a GPU, and has never run on one."""
+    """Let vLLM sample from weights in fp8, with importance weights on. It needs a GPU, and has
+    never run on one."""
     gpu_memory_utilization: float | None = setting(None, above=0, at_most=1)
-    """Fraction of each GPU's memory that the engine uses while it generates; null lets the memory planner choose."""
+    """Fraction of each GPU's memory that the engine uses while it generates; null lets the memory
+    planner choose."""
     max_num_seqs: int = setting(256, at_least=1)
     """Maximum concurrent sequences per engine replica."""
     max_num_batched_tokens: int = setting(8192, at_least=1)
@@ -98,10 +104,12 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     free_cache_engine: bool = setting(True)
     """Put the engine to sleep during training, which frees its memory."""
     keep_kv_cache: bool = setting(True)
-    """Let running requests keep their KV cache when the weights change, unless the engine sleeps."""
+    """Let running requests keep their KV cache when the weights change, unless the engine
+    sleeps."""
     engine_kwargs: EngineKwargsConfig = section(EngineKwargsConfig)
     dynamic_dispatch: bool = setting(False)
-    """Send groups to engine replicas as they have capacity, instead of splitting the batch in advance."""
+    """Send groups to engine replicas as they have capacity, instead of splitting the batch in
+    advance."""
     partial: PartialConfig = section(PartialConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
@@ -114,10 +122,16 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     @property
     def has_agents(self) -> bool:
         """Whether episodes run in an agent loop: the built-in tool loop or the user's own."""
-        return self.multi_turn.enable or self.agent.default_agent_loop == "tool_agent" or self.agent.is_custom
+        return (
+            self.multi_turn.enable
+            or self.agent.default_agent_loop == "tool_agent"
+            or self.agent.is_custom
+        )
 
     @property
     def has_tools(self) -> bool:
         """Whether there is an agent loop with tools to call."""
         tools = self.multi_turn
-        return self.has_agents and bool(tools.tool_config_path or tools.function_tool_path or tools.mcp_config_path)
+        return self.has_agents and bool(
+            tools.tool_config_path or tools.function_tool_path or tools.mcp_config_path
+        )

@@ -1,4 +1,5 @@
-"""`Config`, the root of all sections, with the values that are derived from more than one section."""
+"""`Config`, the root of all sections, with the values that are derived from more than one
+section."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -46,13 +47,15 @@ class ActorRolloutRefConfig:
 class Config:
     """All the settings of a run, each validated against its type and bounds.
 
-    `config.load` makes one from a command line, and `with_values` makes a changed copy. There is no `Config()`, because
-    only the loader resolves the defaults that depend on other settings.
+    `config.load` makes one from a command line, and `with_values` makes a changed copy. There is no
+    `Config()`, because only the loader resolves the defaults that depend on other settings.
     """
 
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
-    critic: CriticConfig = section(CriticConfig, **{name: {"follows": f"{ACTOR}.{name}"} for name in _CRITIC_FOLLOWS})
+    critic: CriticConfig = section(
+        CriticConfig, **{name: {"follows": f"{ACTOR}.{name}"} for name in _CRITIC_FOLLOWS}
+    )
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
@@ -72,9 +75,12 @@ class Config:
     """The environment variables from which the user's values were taken."""
 
     def __init__(self, values: dict[str, Any], base: "Config | None") -> None:
-        """Validate `values`, by dotted key, and take the rest from `base`. A `UserError` lists every problem.
+        """Validate `values`, by dotted key, and take the rest from `base`.
 
-        Without a `base`, `values` must hold every setting, and also the fields that are no settings.
+        A `UserError` lists every problem.
+
+        Without a `base`, `values` must hold every setting, and also the fields that are no
+        settings.
         """
         merged = {key: base.value(key) for key in (*SETTINGS, *_METADATA)} if base else {}
         merged |= values
@@ -96,7 +102,10 @@ class Config:
         return attrgetter(key)(self)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
-        """Return a validated copy with these values, by dotted key. Settings that follow them keep their values."""
+        """Return a validated copy with these values, by dotted key.
+
+        Settings that follow them keep their values.
+        """
         return Config(values, base=self)
 
     @property
@@ -126,24 +135,36 @@ class Config:
 
     @property
     def teacher_model(self) -> PolicyModelConfig:
-        """The model from which SDPO's teacher is loaded: the policy's, unless `teacher_path` is set."""
+        """The model from which SDPO's teacher is loaded: the policy's, unless `teacher_path` is
+        set."""
         path = self.actor.self_distillation.teacher_path
         return PolicyModelConfig(path, self.model.trust_remote_code) if path else self.model
 
     def fsdp_of(self, role: str) -> FrozenFsdpConfig:
-        """Return a role's FSDP settings. The teacher's shards and sequences must be split as the student's are."""
+        """Return a role's FSDP settings.
+
+        The teacher's shards and sequences must be split as the student's are.
+        """
         fsdp, student = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
         if role != "teacher":
             return fsdp
-        return replace(fsdp, **{name: getattr(student, name) for name in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)})
+        return replace(
+            fsdp,
+            **{name: getattr(student, name) for name in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)},
+        )
 
     def update_of(self, role: str) -> UpdateConfig:
         """Return the training settings of the actor or the critic."""
         return self.critic if role == "critic" else self.actor
 
     def saved_contents(self, roles: list[str]) -> dict[str, list[Content]]:
-        """Return the checkpoint parts that each role saves, or nothing if the run keeps no checkpoints."""
-        return {role: self.update_of(role).checkpoint.save_contents for role in roles if self.trainer.keeps_checkpoints}
+        """Return the checkpoint parts that each role saves, or nothing if the run keeps no
+        checkpoints."""
+        return {
+            role: self.update_of(role).checkpoint.save_contents
+            for role in roles
+            if self.trainer.keeps_checkpoints
+        }
 
     @property
     def context_length(self) -> int:
@@ -155,7 +176,8 @@ class Config:
 
     @property
     def needs_engine(self) -> bool:
-        """Whether the run generates responses, which SFT and the replay of saved episodes do not."""
+        """Whether the run generates responses, which SFT and the replay of saved episodes do
+        not."""
         return not (self.supervised or self.trainer.replay_episodes)
 
     @property
@@ -175,14 +197,18 @@ class Config:
 
     @property
     def max_staleness(self) -> float:
-        """The most steps that may lie between the one that starts a group and the one that trains it."""
+        """The most steps that may lie between the one that starts a group and the one that trains
+        it."""
         if self.is_async:
             return (self.trainer.v1.sampler.max_off_policy_threshold or math.inf) - 1
         return self.rollout.partial.max_staleness if self.rollout.partial.enable else 0
 
     @property
     def groups_in_flight(self) -> int:
-        """The most groups that are started and not yet trained on. More could not all be trained in time."""
+        """The most groups that are started and not yet trained on.
+
+        More could not all be trained in time.
+        """
         modes, partial = self.trainer.v1, self.rollout.partial
         batches = partial.over_sampling if partial.enable else 1
         if self.is_async:
@@ -196,7 +222,10 @@ class Config:
 
     @property
     def needs_old_log_prob_pass(self) -> bool:
-        """Whether the old log-probs are read before the loss. Otherwise the actor's update computes them itself."""
+        """Whether the old log-probs are read before the loss.
+
+        Otherwise the actor's update computes them itself.
+        """
         correction = self.correction
         in_reward = self.algorithm.use_kl_in_reward and not correction.bypass_mode
         return (

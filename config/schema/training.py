@@ -9,7 +9,9 @@ from config.schema.fields import section, setting
 from config.schema.keys import ACTOR, EXPERT_PARALLEL, MODEL, ULYSSES
 from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, FsdpConfig, ModelConfig
 
-Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+Aggregation = Literal[
+    "token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
 Content = Literal["model", "optimizer", "extra", "hf_model"]
 DEFAULT_MINI_BATCH_PROMPTS = 256
 
@@ -27,7 +29,8 @@ class OptimConfig:
     lr_scheduler_type: Literal["constant", "cosine"] = setting("constant")
     """Learning rate schedule after warmup."""
     lr_warmup_steps: int = setting(-1)
-    """Number of training steps of learning rate warmup; a negative value uses lr_warmup_steps_ratio."""
+    """Number of training steps of learning rate warmup; a negative value uses
+    lr_warmup_steps_ratio."""
     lr_warmup_steps_ratio: float = setting(0.0, at_least=0, at_most=1)
     """Learning rate warmup as a fraction of all training steps."""
     min_lr_ratio: float = setting(0.0, at_least=0, at_most=1)
@@ -49,11 +52,13 @@ class UpdateConfig:
     """The training settings that the actor and the critic have in common."""
 
     ppo_mini_batch_size: int | None = setting(None, at_least=1)
-    """Prompts per optimizer step, over all devices; null is 256, or the batch size if that is smaller."""
+    """Prompts per optimizer step, over all devices; null is 256, or the batch size if that is
+    smaller."""
     ppo_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
     """Maximum sequences per training micro-batch, per device."""
     ppo_max_token_len_per_gpu: int | None = setting(None, at_least=1)
-    """Maximum tokens per training micro-batch, per device; null is planned from sequence lengths and memory."""
+    """Maximum tokens per training micro-batch, per device; null is planned from sequence lengths
+    and memory."""
     use_dynamic_bsz: bool = setting(False)
     """Size micro-batches by tokens alone, ignoring the limit on sequences."""
     shuffle: bool = setting(False)
@@ -83,7 +88,8 @@ class PolicyLossConfig:
     clip_cov_ub: float = setting(5.0)
     """Upper bound on the covariance of the tokens that clip_cov may leave out."""
     kl_cov_ratio: float = setting(0.0002, above=0, at_most=1)
-    """Fraction of a mini-batch's tokens, those with the highest covariance, that kl_cov penalises."""
+    """Fraction of a mini-batch's tokens, those with the highest covariance, that kl_cov
+    penalises."""
     ppo_kl_coef: float = setting(0.1, at_least=0)
     """Coefficient of kl_cov's penalty."""
 
@@ -100,10 +106,12 @@ class ProfiledRanksConfig:
 
 @dataclass(frozen=True)
 class RouterReplayConfig:
-    """Routing replay, which makes the update of a mixture of experts use the experts that were chosen earlier."""
+    """Routing replay, which makes the update of a mixture of experts use the experts that were
+    chosen earlier."""
 
     mode: Literal["disabled", "R2", "R3"] = setting("disabled")
-    """Whose choices of experts the update repeats: R2 those of the old log-probs, and R3 the engine's."""
+    """Whose choices of experts the update repeats: R2 those of the old log-probs, and R3 the
+    engine's."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +153,9 @@ class LogProbPassConfig:
 
     log_prob_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
     """Maximum sequences per micro-batch when computing log-probs, per device."""
-    log_prob_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu")
+    log_prob_max_token_len_per_gpu: int | None = setting(
+        None, at_least=1, follows=f"{ACTOR}.ppo_max_token_len_per_gpu"
+    )
     """Maximum tokens per micro-batch when computing log-probs, per device."""
 
 
@@ -156,7 +166,8 @@ class RefConfig(LogProbPassConfig):
     log_prob_use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
     """Size the reference model's micro-batches by tokens alone, ignoring the limit on sequences."""
     keep_adapter: bool = setting(False)
-    """Make the starting policy the reference, with the adapter of model.lora_adapter_path, and not the base model."""
+    """Make the starting policy the reference, with the adapter of model.lora_adapter_path, and not
+    the base model."""
     fsdp_config: FrozenFsdpConfig = section(
         FrozenFsdpConfig,
         ulysses_sequence_parallel_size={"follows": f"{ACTOR}.fsdp_config.{ULYSSES}"},
@@ -170,11 +181,15 @@ class CriticConfig(UpdateConfig, LogProbPassConfig):
     """The `critic` section: the value model, its loss, optimizer and sharding."""
 
     log_prob_micro_batch_size_per_gpu: int | None = setting(None, at_least=1)
-    """Maximum sequences per micro-batch when computing values, per device; null uses the training limit."""
-    log_prob_max_token_len_per_gpu: int | None = setting(None, at_least=1, follows="critic.ppo_max_token_len_per_gpu")
+    """Maximum sequences per micro-batch when computing values, per device; null uses the training
+    limit."""
+    log_prob_max_token_len_per_gpu: int | None = setting(
+        None, at_least=1, follows="critic.ppo_max_token_len_per_gpu"
+    )
     """Maximum tokens per micro-batch when computing values, per device."""
     enable: bool | None = setting(None)
-    """The advantage estimator decides whether there is a critic; false is refused if it needs one."""
+    """The advantage estimator decides whether there is a critic; false is refused if it needs
+    one."""
     model: ModelConfig = section(
         ModelConfig,
         path={"follows": f"{MODEL}.path"},

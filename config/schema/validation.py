@@ -1,7 +1,7 @@
 """Check a value against its setting's type and bounds with pydantic.
 
-Values come from shell scripts and environment variables, so quoted numbers and lists, "None", "auto" and one value in
-place of a list are all accepted.
+Values come from shell scripts and environment variables, so quoted numbers and lists, "None",
+"auto" and one value in place of a list are all accepted.
 """
 
 import math
@@ -15,17 +15,28 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 _BOUND_WORDS = {"ge": "at least", "gt": "above", "le": "at most"}
-_TYPE_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+_TYPE_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: "a mapping",
+}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def convert(value: Any, kind: Any, at_least: float | None, above: float | None, at_most: float | None) -> Any:
-    """Return `value` as the type `kind`, or raise a `ValueError` whose text says what was expected instead."""
+def convert(
+    value: Any, kind: Any, at_least: float | None, above: float | None, at_most: float | None
+) -> Any:
+    """Return `value` as the type `kind`, or raise a `ValueError` whose text says what was expected
+    instead."""
     try:
         return _adapter(kind, at_least, above, at_most).validate_python(value)
     except ValidationError as error:
         context = error.errors()[0].get("ctx", {})
-        broken_bounds = [f"{words} {context[name]:g}" for name, words in _BOUND_WORDS.items() if name in context]
+        broken_bounds = [
+            f"{words} {context[name]:g}" for name, words in _BOUND_WORDS.items() if name in context
+        ]
         raise ValueError(broken_bounds[0] if broken_bounds else describe(kind)) from None
 
 
@@ -42,15 +53,19 @@ def describe(kind: Any) -> str:
 
 
 @cache
-def _adapter(kind: Any, at_least: float | None, above: float | None, at_most: float | None) -> TypeAdapter:
+def _adapter(
+    kind: Any, at_least: float | None, above: float | None, at_most: float | None
+) -> TypeAdapter:
     bounds = Field(ge=at_least, gt=above, le=at_most)
     return TypeAdapter(_lenient_type(kind, bounds), config=ConfigDict(strict=True))
 
 
 def _lenient_type(kind: Any, bounds: Any) -> Any:
-    """Return `kind` with the bounds on its numbers, and with a reader of lenient spellings before each check.
+    """Return `kind` with the bounds on its numbers, and with a reader of lenient spellings before
+    each check.
 
-    pydantic's lax mode does not fit: it takes true for 1 and NaN for a number, and refuses "1e3" as an integer.
+    pydantic's lax mode does not fit: it takes true for 1 and NaN for a number, and refuses "1e3" as
+    an integer.
     """
     origin, arguments = get_origin(kind), get_args(kind)
     if kind in (int, float):
@@ -63,7 +78,10 @@ def _lenient_type(kind: Any, bounds: Any) -> Any:
         return _read_by(_pattern_or_list, str | _lenient_type(list[str], bounds))
     if NoneType in arguments:
         nulls = ("None",) if arguments[0] is str else ("None", "auto")
-        return _read_by(lambda value: None if value in nulls else value, _lenient_type(arguments[0], bounds) | None)
+        return _read_by(
+            lambda value: None if value in nulls else value,
+            _lenient_type(arguments[0], bounds) | None,
+        )
     if origin is list:
         return _read_by(_list, origin[_lenient_type(arguments[0], bounds)])
     if origin is dict:

@@ -1,4 +1,7 @@
-"""An ordinary agent with one tool. It knows nothing of Tandem, and runs against any server with OpenAI's API."""
+"""An ordinary agent with one tool.
+
+It knows nothing of Tandem, and runs against any server with OpenAI's API.
+"""
 
 import json
 import math
@@ -7,7 +10,11 @@ from typing import Any
 
 from openai import OpenAI
 
-PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"expression": {"type": "string"}},
+    "required": ["expression"],
+}
 TOOLS: Any = [{"type": "function", "function": {"name": "calculate", "parameters": PARAMETERS}}]
 
 
@@ -20,14 +27,27 @@ def calculate(arguments: str) -> str:
 
 def answer(question: list[Any]) -> str:
     client = OpenAI()
-    messages: list[Any] = [{"role": "system", "content": "You may use the tool calculate."}, *question]
+    messages: list[Any] = [
+        {"role": "system", "content": "You may use the tool calculate."},
+        *question,
+    ]
     for _ in range(2):
-        reply: Any = client.chat.completions.create(model="any", messages=messages, tools=TOOLS).choices[0].message
+        reply: Any = (
+            client.chat.completions.create(model="any", messages=messages, tools=TOOLS)
+            .choices[0]
+            .message
+        )
         if not reply.tool_calls:
             break
         messages.append(reply)
         for call in reply.tool_calls:
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": calculate(call.function.arguments)})
+            messages.append(
+                {
+                    "role": "tool",
+                    "tool_call_id": call.id,
+                    "content": calculate(call.function.arguments),
+                }
+            )
     return reply.content or ""
 
 

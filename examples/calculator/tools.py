@@ -1,4 +1,7 @@
-"""Each public function here is a tool. Its type hints and docstring become the schema that the model sees."""
+"""Each public function here is a tool.
+
+Its type hints and docstring become the schema that the model sees.
+"""
 
 import ast
 import operator

@@ -1,4 +1,7 @@
-"""The demo's reward, with feedback. If `unit` is set, the answer must name it, although the prompt never does."""
+"""The demo's reward, with feedback.
+
+If `unit` is set, the answer must name it, although the prompt never does.
+"""
 
 import re
 from typing import Any

@@ -1,4 +1,5 @@
-"""Run a program that a model wrote. docs/rewards.md says what the limits stop, and what they do not."""
+"""Run a program that a model wrote. docs/rewards.md says what the limits stop, and what they do
+not."""
 
 import functools
 import json
@@ -31,7 +32,8 @@ main(sys.argv[1], int(sys.argv[2]))
 """
 STDERR_TAIL_BYTES = 1500
 MOST_TIMEOUTS = 5
-"""Assertions keep their own time, without that of their messages. With it, they may take this many times as long."""
+"""Assertions keep their own time, without that of their messages. With it, they may take this many
+times as long."""
 PROBE = """
 import os, socket
 def may_list(folder):
@@ -56,12 +58,18 @@ class Outcome:
 
 
 def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
-    """Run Python source in a temporary folder, within the limits, and with a minimal environment."""
-    return _unless_stopped(functools.partial(_run_program, source, stdin, limits, _readable_paths()))
+    """Run Python source in a temporary folder, within the limits, and with a minimal
+    environment."""
+    return _unless_stopped(
+        functools.partial(_run_program, source, stdin, limits, _readable_paths())
+    )
 
 
 def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeConfig) -> Outcome:
-    """Run an answer and its tests in a process each, and return the outcome of the tests. See assertions.py."""
+    """Run an answer and its tests in a process each, and return the outcome of the tests.
+
+    See assertions.py.
+    """
     files = {f"harness/{name}": (HERE / name).read_text("utf-8") for name in HARNESS_FILES}
     tests = tests | {"timeout_s": limits.timeout_s}
     limits = replace(limits, timeout_s=MOST_TIMEOUTS * limits.timeout_s)
@@ -84,8 +92,13 @@ def _unless_stopped(run: Callable[[], Outcome]) -> Outcome:
     return run() if outcome.was_stopped else outcome
 
 
-def _run_program(source: str, stdin: str, limits: CodeConfig, readable: Sequence[str] | None) -> Outcome:
-    with _folder({"program.py": source}) as folder, _started(folder, stdin, limits, readable) as wait:
+def _run_program(
+    source: str, stdin: str, limits: CodeConfig, readable: Sequence[str] | None
+) -> Outcome:
+    with (
+        _folder({"program.py": source}) as folder,
+        _started(folder, stdin, limits, readable) as wait,
+    ):
         return wait()
 
 
@@ -93,11 +106,30 @@ def _run_program(source: str, stdin: str, limits: CodeConfig, readable: Sequence
 def _readable_paths() -> list[str] | None:
     """Return what a program needs to read, or None if this Python does not run with so little."""
     prefixes = "/", "/usr", "/usr/local", sys.prefix, sys.base_prefix
-    paths = [f"{prefix}/{name}" for prefix in prefixes for name in ("bin", "lib", "lib64", "share", "pyvenv.cfg")]
-    paths += ["/etc/ld.so.cache", "/etc/localtime", "/etc/passwd", "/sys/devices/system/cpu", "/nix/store"]
-    paths += ["/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/dev/urandom", "/dev/random"]
+    paths = [
+        f"{prefix}/{name}"
+        for prefix in prefixes
+        for name in ("bin", "lib", "lib64", "share", "pyvenv.cfg")
+    ]
+    paths += [
+        "/etc/ld.so.cache",
+        "/etc/localtime",
+        "/etc/passwd",
+        "/sys/devices/system/cpu",
+        "/nix/store",
+    ]
+    paths += [
+        "/proc/self",
+        "/proc/cpuinfo",
+        "/proc/meminfo",
+        "/proc/stat",
+        "/dev/urandom",
+        "/dev/random",
+    ]
     paths += filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    probe = functools.partial(_run_program, "import ctypes, decimal, hashlib, numpy", "", CodeConfig(timeout_s=60))
+    probe = functools.partial(
+        _run_program, "import ctypes, decimal, hashlib, numpy", "", CodeConfig(timeout_s=60)
+    )
     return None if probe(paths).fault and not probe(None).fault else paths
 
 
@@ -123,7 +155,10 @@ def _started(
     role: str = "",
     connection: socket.socket | None = None,
 ) -> Iterator[Callable[[], Outcome]]:
-    """Start the folder's program, and give a function that waits for it. The program takes over the `connection`."""
+    """Start the folder's program, and give a function that waits for it.
+
+    The program takes over the `connection`.
+    """
 
     def wait() -> Outcome:
         try:
@@ -132,18 +167,33 @@ def _started(
             status = None
         printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
         start = max(0, os.fstat(errors.fileno()).st_size - STDERR_TAIL_BYTES)
-        stderr = os.pread(errors.fileno(), STDERR_TAIL_BYTES, start).decode(errors="replace").replace(f"{folder}/", "")
+        stderr = (
+            os.pread(errors.fileno(), STDERR_TAIL_BYTES, start)
+            .decode(errors="replace")
+            .replace(f"{folder}/", "")
+        )
         fault = _fault(status, len(printed), stderr.strip(), limits)
         was_stopped = any(status in (-number, 128 + number) for number in STOP_SIGNALS)
         return Outcome(printed.decode(errors="replace"), fault, was_stopped)
 
-    with tempfile.TemporaryFile() as input_file, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+    with (
+        tempfile.TemporaryFile() as input_file,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+    ):
         input_file.write(stdin.encode(errors="replace"))
         input_file.seek(0)
         environment = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
         if "LD_LIBRARY_PATH" in os.environ:
             environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
-        jail = [sys.executable, "-I", "-S", str(HERE / "jail.py"), json.dumps(vars(limits)), json.dumps(readable)]
+        jail = [
+            sys.executable,
+            "-I",
+            "-S",
+            str(HERE / "jail.py"),
+            json.dumps(vars(limits)),
+            json.dumps(readable),
+        ]
         process = subprocess.Popen(
             [*jail, role, str(connection.fileno())] if connection else jail,
             stdin=input_file,
@@ -179,15 +229,30 @@ def protection_finding(limits: CodeConfig) -> Finding:
     outcome = run_program(PROBE, "", limits)
     if outcome.fault:
         fix = "Raise the limits under reward.code_execution."
-        return Finding("sandbox", "fail", f"Even an empty program fails: {outcome.fault.splitlines()[-1]} {fix}")
+        return Finding(
+            "sandbox",
+            "fail",
+            f"Even an empty program fails: {outcome.fault.splitlines()[-1]} {fix}",
+        )
     is_isolated, sees_files, is_root = (word == "True" for word in outcome.output.split())
     gaps = []
     if not is_isolated:
-        gaps.append("can reach the network and signal your processes, as this machine allows no user namespaces")
+        gaps.append(
+            "can reach the network and signal your processes, as this machine allows no user "
+            "namespaces"
+        )
     if sees_files:
-        gaps.append("can read your files, the data's answers among them, as Landlock cannot be used here")
+        gaps.append(
+            "can read your files, the data's answers among them, as Landlock cannot be used here"
+        )
     if sees_files and is_root:
         gaps.append("can change root's files, as root alone can read this Python")
     if gaps:
-        return Finding("sandbox", "warn", f"The model's code {', and '.join(gaps)}. Run in a disposable container.")
-    return Finding("sandbox", "pass", "The model's code runs without network or your files, within its limits.")
+        return Finding(
+            "sandbox",
+            "warn",
+            f"The model's code {', and '.join(gaps)}. Run in a disposable container.",
+        )
+    return Finding(
+        "sandbox", "pass", "The model's code runs without network or your files, within its limits."
+    )

@@ -1,4 +1,6 @@
-"""Run an answer, or the assertions that test it. This file runs in the sandbox, once for each of the two.
+"""Run an answer, or the assertions that test it.
+
+This file runs in the sandbox, once for each of the two.
 
 Only the tests' process has the expected values, and its exit status is the verdict.
 """
@@ -37,14 +39,21 @@ def main(role: str, descriptor: int) -> None:
     try:
         _run_tests(peer.serve(), **task)
     except BaseException as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == TESTS_FILE]
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == TESTS_FILE
+        ]
         lines = [*traceback.format_list(frames[-3:]), str(vars(error).get("remote_trace", ""))]
         fail("".join([*lines, *traceback.format_exception_only(error)]))
     os._exit(0)
 
 
 def _keep_time(peer: Peer, timeout_s: float) -> None:
-    """End the tests at their limit. In one process a call would cost nothing, so the messages do not count."""
+    """End the tests at their limit.
+
+    In one process a call would cost nothing, so the messages do not count.
+    """
     start = time.monotonic()
     while (left_s := start + timeout_s + MESSAGE_S * peer.received - time.monotonic()) > 0:
         time.sleep(left_s)
@@ -72,14 +81,23 @@ class _Answer:
         """Run the code, and return the names that it has defined."""
         before = dict(vars(self._module))
         _execute(self._source, ast.parse(self._source, ANSWER_FILE), ANSWER_FILE, self._module)
-        return [name for name, value in vars(self._module).items() if before.get(name, before) is not value]
+        return [
+            name
+            for name, value in vars(self._module).items()
+            if before.get(name, before) is not value
+        ]
 
     def get(self, name: str) -> Any:
         return getattr(self._module, name)
 
 
-def _run_tests(answer: Any, source: str, prelude: str, entry: str | None, skipped: list[str]) -> None:
-    """Run the tests' statements, and then their test functions. `entry` is what to pass to HumanEval's `check`."""
+def _run_tests(
+    answer: Any, source: str, prelude: str, entry: str | None, skipped: list[str]
+) -> None:
+    """Run the tests' statements, and then their test functions.
+
+    `entry` is what to pass to HumanEval's `check`.
+    """
     tree, defined, used = ast.parse(source), answer.load(), set()
     # Such a call would end the process, and the tests that it would find are run below.
     tree.body = [statement for statement in tree.body if not _starts_runner(statement)]
@@ -100,7 +118,10 @@ def _run_tests(answer: Any, source: str, prelude: str, entry: str | None, skippe
     for statement in tree.body:
         if isinstance(statement, ast.ClassDef):
             _run_class(getattr(tests, statement.name))
-        elif isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef) and statement.name not in skipped:
+        elif (
+            isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef)
+            and statement.name not in skipped
+        ):
             _run_function(statement.name, getattr(tests, statement.name))
     if not used:
         raise NameError("The answer defines nothing that the tests use.")
@@ -108,21 +129,31 @@ def _run_tests(answer: Any, source: str, prelude: str, entry: str | None, skippe
 
 def _starts_runner(statement: ast.stmt) -> bool:
     calls = (ast.unparse(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call))
-    return isinstance(statement, ast.If | ast.Expr) and not {"unittest.main", "pytest.main"}.isdisjoint(calls)
+    return isinstance(statement, ast.If | ast.Expr) and not {
+        "unittest.main",
+        "pytest.main",
+    }.isdisjoint(calls)
 
 
 def _taken_names(tree: ast.Module, given: dict[str, Any], may_shadow: bool) -> set[str]:
     """Return the names that the tests may take from the answer.
 
-    An answer must not replace `abs` or `math` in them. But a task may ask for a function named `sum`.
+    An answer must not replace `abs` or `math` in them. But a task may ask for a function named
+    `sum`.
     """
     nodes = list(ast.walk(tree))
-    read = {node.id for node in nodes if isinstance(node, ast.Name) and not node.id.startswith("__")}
-    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    read = {
+        node.id for node in nodes if isinstance(node, ast.Name) and not node.id.startswith("__")
+    }
+    bound = {
+        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
     bound |= {getattr(node, field, None) for node in nodes for field in ("name", "asname", "arg")}  # type: ignore[misc]
     read -= {name for name, value in given.items() if isinstance(value, ModuleType)}
     own = read - vars(builtins).keys()
-    imports_answer = any(getattr(node, "module", None) == "solution" for node in nodes) or "solution" in bound
+    imports_answer = (
+        any(getattr(node, "module", None) == "solution" for node in nodes) or "solution" in bound
+    )
     return read if may_shadow and not imports_answer and not own - bound else own
 
 
@@ -141,13 +172,16 @@ def _run_class(kind: type) -> None:
 
 
 def _run_function(name: str, function: Any) -> None:
-    """Call a test function, with each combination of its parameters if pytest's `parametrize` gives it some."""
+    """Call a test function, with each combination of its parameters if pytest's `parametrize` gives
+    it some."""
     marks = getattr(function, "pytestmark", ())
     if not name.startswith("test") or any(mark.name in ("skip", "xfail") for mark in marks):
         return
     choices = [_parameters(*mark.args) for mark in marks if mark.name == "parametrize"]
     for combination in itertools.product(*choices):
-        result = function(**{name: value for choice in combination for name, value in choice.items()})
+        result = function(
+            **{name: value for choice in combination for name, value in choice.items()}
+        )
         if inspect.iscoroutine(result):
             import asyncio
 
@@ -156,5 +190,7 @@ def _run_function(name: str, function: Any) -> None:
 
 def _parameters(names: Any, rows: Any) -> list[dict[str, Any]]:
     names = names.replace(",", " ").split() if isinstance(names, str) else names
-    rows = [row.values if hasattr(row, "marks") else [row] if len(names) == 1 else row for row in rows]
+    rows = [
+        row.values if hasattr(row, "marks") else [row] if len(names) == 1 else row for row in rows
+    ]
     return [dict(zip(names, row, strict=True)) for row in rows]

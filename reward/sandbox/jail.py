@@ -1,4 +1,7 @@
-"""Run `program.py` within limits. This file is started as a script, and uses the standard library alone."""
+"""Run `program.py` within limits.
+
+This file is started as a script, and uses the standard library alone.
+"""
 
 import ctypes
 import json
@@ -11,7 +14,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-CLONE_NEWUSER, CLONE_NEWPID, CLONE_NEWNET, CLONE_NEWIPC = 0x10000000, 0x20000000, 0x40000000, 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+CLONE_NEWIPC = 0x08000000
 PR_SET_PDEATHSIG, PR_SET_NO_NEW_PRIVS = 1, 38
 LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
 EXECUTE, WRITE_FILE, READ_FILE, READ_FOLDER, TRUNCATE = 1, 2, 4, 8, 1 << 14
@@ -20,18 +26,22 @@ libc = ctypes.CDLL(None)
 
 
 def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None:
-    """Enter new namespaces where the machine allows it, apply the limits, and replace this process with the program.
+    """Enter new namespaces where the machine allows it, apply the limits, and replace this process
+    with the program.
 
-    `limits` holds the fields of `CodeConfig`. If there are `readable` paths, the program can open little else.
+    `limits` holds the fields of `CodeConfig`. If there are `readable` paths, the program can open
+    little else.
     """
     if os.getuid() == 0:
         with suppress(OSError):  # A container may know no other user.
             _give_up_root()
     is_isolated = libc.unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC) == 0
     libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    # The limit also counts the two waiting parents in a user namespace, and all of the user's threads outside one.
+    # The limit also counts the two waiting parents in a user namespace, and all of the user's
+    # threads outside one.
     processes = limits["max_processes"] + (2 if is_isolated else _count_user_threads())
-    # The first child is the namespace's init: when it ends, so does all that the program has started.
+    # The first child is the namespace's init: when it ends, so does all that the program has
+    # started.
     for _ in range(2 if is_isolated else 0):
         libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if child := os.fork():
@@ -55,15 +65,19 @@ def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None
 
 
 def _confine(readable: list[str]) -> None:
-    """Allow only the reading of these paths, and the use of the working directory, if the kernel has Landlock.
+    """Allow only the reading of these paths, and the use of the working directory, if the kernel
+    has Landlock.
 
     Landlock also keeps a program from the memory and the environment of other processes.
     """
     version = libc.syscall(LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), 1)
     if version < 1:
         return
-    everything = (1 << 12 + min(version, 3)) - 1  # The second and the third version have each added one right.
-    ruleset = libc.syscall(LANDLOCK_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0)
+    # The second and the third version have each added one right.
+    everything = (1 << 12 + min(version, 3)) - 1
+    ruleset = libc.syscall(
+        LANDLOCK_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0
+    )
     rights = dict.fromkeys(readable, EXECUTE | READ_FILE | READ_FOLDER)
     streams = (f"/proc/self/fd/{number}" for number in range(3))  # A program may open /dev/stdin.
     rights |= dict.fromkeys((".", "/dev/shm", "/dev/null", "/dev/zero", *streams), everything)
@@ -79,11 +93,14 @@ def _confine(readable: list[str]) -> None:
 def _give_up_root() -> None:
     """Become the user nobody, since no limit on processes binds root.
 
-    Where only root may read the interpreter, just the real user changes, so the program keeps access to root's files.
+    Where only root may read the interpreter, just the real user changes, so the program keeps
+    access to root's files.
     """
     python = Path(sys.executable)
     folders = [python.parent, python.resolve().parent, Path(os.__file__).parent, Path.cwd().parent]
-    if all(level.stat().st_mode & 0o001 for folder in folders for level in (folder, *folder.parents)):
+    if all(
+        level.stat().st_mode & 0o001 for folder in folders for level in (folder, *folder.parents)
+    ):
         os.chown(".", NOBODY, NOBODY)
         os.setgroups([])
         os.setgid(NOBODY)

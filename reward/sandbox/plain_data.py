@@ -1,4 +1,7 @@
-"""The types whose values are copied between an answer and its tests. This file runs in the sandbox."""
+"""The types whose values are copied between an answer and its tests.
+
+This file runs in the sandbox.
+"""
 
 import importlib
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -14,19 +17,25 @@ MAPPINGS = dict, Counter, OrderedDict, defaultdict
 NUMBERS = complex, Decimal, Fraction
 TIMES = date, datetime, time
 TYPES: dict[str, Any] = {
-    kind.__name__: kind for kind in (*SCALARS, *SEQUENCES, *MAPPINGS, *NUMBERS, *TIMES, timedelta, range, slice)
+    kind.__name__: kind
+    for kind in (*SCALARS, *SEQUENCES, *MAPPINGS, *NUMBERS, *TIMES, timedelta, range, slice)
 }
 
 
 def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """Return the name of a value's type and its parts, or None unless it is exactly of a plain type."""
+    """Return the name of a value's type and its parts, or None unless it is exactly of a plain
+    type."""
     kind = type(value)
     if kind.__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufcUO":
         return "numpy", [value.tolist(), value.dtype.str, value.shape]
     if kind in SEQUENCES:
         return kind.__name__, list(value)
     if kind in MAPPINGS:
-        return kind.__name__, [list(value), list(value.values()), getattr(value, "default_factory", None)]
+        return kind.__name__, [
+            list(value),
+            list(value.values()),
+            getattr(value, "default_factory", None),
+        ]
     if kind in NUMBERS or kind in TIMES:
         return kind.__name__, [str(value)]
     if kind is timedelta:
@@ -52,7 +61,8 @@ def put_together(name: str, parts: list[Any]) -> Any:
 
 
 def plain_base(value: Any) -> Any:
-    """Return the plain type of which a value is a kind, such as tuple for a named tuple, or None."""
+    """Return the plain type of which a value is a kind, such as tuple for a named tuple, or
+    None."""
     bases = (base for base in type(value).__mro__ if base in (*SEQUENCES, dict, int, float, str))
     return next(bases, set if isinstance(value, Set) else None)
 
@@ -63,7 +73,9 @@ def as_plain(value: Any) -> Any:
 
 
 def is_mutable(value: Any) -> bool:
-    return type(value) in (list, set, deque, bytearray, *MAPPINGS) or type(value).__name__ == "ndarray"
+    return (
+        type(value) in (list, set, deque, bytearray, *MAPPINGS) or type(value).__name__ == "ndarray"
+    )
 
 
 def overwrite(target: Any, source: Any) -> None:

@@ -1,7 +1,8 @@
 """Let tests use an answer's objects from another process. This file runs in the sandbox.
 
-Plain data is copied, and any other object stays where it is, behind a `Remote`. The answer is not trusted: it can make
-the tests build nothing but plain data, it cannot look inside their objects, and it never sees what it is compared with.
+Plain data is copied, and any other object stays where it is, behind a `Remote`. The answer is not
+trusted: it can make the tests build nothing but plain data, it cannot look inside their objects,
+and it never sees what it is compared with.
 """
 
 import builtins
@@ -19,10 +20,33 @@ from contextlib import redirect_stdout, suppress
 from types import CoroutineType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from .plain_data import SCALARS, TYPES, as_plain, is_mutable, overwrite, plain_base, put_together, taken_apart
+from .plain_data import (
+    SCALARS,
+    TYPES,
+    as_plain,
+    is_mutable,
+    overwrite,
+    plain_base,
+    put_together,
+    taken_apart,
+)
 
 ANSWER_FILE, TESTS_FILE = "solution.py", "tests.py"
-UNARY = "len", "bool", "str", "repr", "hash", "int", "float", "iter", "next", "reversed", "abs", "round", "format"
+UNARY = (
+    "len",
+    "bool",
+    "str",
+    "repr",
+    "hash",
+    "int",
+    "float",
+    "iter",
+    "next",
+    "reversed",
+    "abs",
+    "round",
+    "format",
+)
 ACCESS = "getitem", "setitem", "delitem", "index", "neg", "pos", "invert"
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 ARITHMETIC = "add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
@@ -41,7 +65,8 @@ class Peer:
 
     def __init__(self, descriptor: int, is_tests: bool) -> None:
         self.is_tests, self.received = is_tests, 0
-        self._stream, self._lock = socket.socket(fileno=descriptor).makefile("rwb"), threading.RLock()
+        self._stream = socket.socket(fileno=descriptor).makefile("rwb")
+        self._lock = threading.RLock()
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
 
@@ -86,7 +111,11 @@ class Peer:
 
     def _perform(self, operation: str, *arguments: Any) -> Any:
         # The answer could otherwise have the tests act on a module or a type that it has named.
-        if self.is_tests and id(arguments[0]) not in self._lent and operation not in (*COMPARISONS, *ARITHMETIC):
+        if (
+            self.is_tests
+            and id(arguments[0]) not in self._lent
+            and operation not in (*COMPARISONS, *ARITHMETIC)
+        ):
             raise TypeError("That object is not the tests'.")
         if operation == "call":
             function, positional, named = arguments
@@ -96,8 +125,13 @@ class Peer:
         if self.is_tests and operation in ("getattr", "setattr") and not _is_public(arguments[1]):
             raise AttributeError(arguments[1])
         result = OPERATIONS[operation](*arguments)
-        # The answer must be able to change a list in one of the tests' objects, such as a node's children.
-        return _Lent(result) if self.is_tests and operation == "getattr" and is_mutable(result) else result
+        # The answer must be able to change a list in one of the tests' objects, such as a node's
+        # children.
+        return (
+            _Lent(result)
+            if self.is_tests and operation == "getattr" and is_mutable(result)
+            else result
+        )
 
     def _encoded(self, value: Any) -> Any:
         kind = type(value)
@@ -117,7 +151,11 @@ class Peer:
         value = value.value if kind is _Lent else value
         self._lent[id(value)] = value
         if isinstance(value, type) and issubclass(value, BaseException):
-            base = next(base for base in value.__mro__[1:] if issubclass(base, BaseException) or base is object)
+            base = next(
+                base
+                for base in value.__mro__[1:]
+                if issubclass(base, BaseException) or base is object
+            )
             parent = None if value.__module__ == "builtins" else self._encoded(base)
             return ["error_class", id(value), value.__module__, value.__name__, parent]
         if kind is CoroutineType:
@@ -141,7 +179,9 @@ class Peer:
             case ["coroutine", number]:
                 return self._awaited(Remote(self, number, None))
             case ["error_class", number, module, name, parent]:
-                return self._borrowed.setdefault(number, _error_class(module, name, self._decoded(parent)))
+                return self._borrowed.setdefault(
+                    number, _error_class(module, name, self._decoded(parent))
+                )
             case ["error", *fields]:
                 return _error(*map(self._decoded, fields))
         raise ValueError(item)
@@ -197,7 +237,9 @@ class Remote:
 
     def __exit__(self, kind: Any, error: Any, _: Any) -> bool:
         # It must not swallow a failed assertion.
-        return self.__getattr__("__exit__")(kind, error, None) and not isinstance(error, AssertionError)
+        return self.__getattr__("__exit__")(kind, error, None) and not isinstance(
+            error, AssertionError
+        )
 
 
 def _forwarded(operation: str) -> Callable[..., Any]:
@@ -205,7 +247,10 @@ def _forwarded(operation: str) -> Callable[..., Any]:
 
 
 def _binary(operation: str, is_reflected: bool = False) -> Callable[[Remote, Any], Any]:
-    """Return an operator. An object that saw what a test compares it with, or subtracts from it, could fit itself."""
+    """Return an operator.
+
+    An object that saw what a test compares it with, or subtracts from it, could fit itself.
+    """
 
     def apply(self: Remote, other: Any) -> Any:
         peer, step = self._remote_peer, -1 if is_reflected else 1
@@ -242,8 +287,17 @@ def _is_public(name: Any) -> bool:
 
 
 def _error_class(module: str, name: str, parent: type | None) -> type:
-    """Return this process's own class of that name, or else one like it. None of them makes a test count as skipped."""
-    is_shared = module.partition(".")[0] not in ("__main__", "solution", "unittest", "pytest", "_pytest")
+    """Return this process's own class of that name, or else one like it.
+
+    None of them makes a test count as skipped.
+    """
+    is_shared = module.partition(".")[0] not in (
+        "__main__",
+        "solution",
+        "unittest",
+        "pytest",
+        "_pytest",
+    )
     known = getattr(sys.modules.get(module), name, None) if is_shared else None
     if isinstance(known, type) and issubclass(known, BaseException):
         return known
@@ -251,14 +305,18 @@ def _error_class(module: str, name: str, parent: type | None) -> type:
     return type(name, (base,), {"__str__": lambda error: vars(error).get("_text", "")})
 
 
-def _error(kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], text: str, trace: str) -> BaseException:
+def _error(
+    kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], text: str, trace: str
+) -> BaseException:
     if not issubclass(kind, BaseException):
         raise TypeError(kind)
     try:
         error = kind(*arguments)
     except Exception:
         error = kind.__new__(kind, *arguments)
-    vars(error).update({name: value for name, value in attributes.items() if _is_public(name)}, _text=text)
+    vars(error).update(
+        {name: value for name, value in attributes.items() if _is_public(name)}, _text=text
+    )
     error.remote_trace = trace
     return error
 

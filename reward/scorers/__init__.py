@@ -3,8 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from reward.scorers import any_answer, code, countdown, gsm8k, gym_tasks, multiple_choice, search, tool_use
-from reward.scorers.competition_math import boxed_score, dapo_score, deepscaler_score, geometry_score
+from reward.scorers import (
+    any_answer,
+    code,
+    countdown,
+    gsm8k,
+    gym_tasks,
+    multiple_choice,
+    search,
+    tool_use,
+)
+from reward.scorers.competition_math import (
+    boxed_score,
+    dapo_score,
+    deepscaler_score,
+    geometry_score,
+)
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 DEFAULT_SOURCE = "default"
@@ -13,7 +27,10 @@ SCORERS: dict[str, Scorer] = {
     DEFAULT_SOURCE: any_answer.compute_score,
     "arithmetic": any_answer.compute_score,
     "openai/gsm8k": gsm8k.compute_score,
-    **dict.fromkeys(("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"), boxed_score),
+    **dict.fromkeys(
+        ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"),
+        boxed_score,
+    ),
     **dict.fromkeys(("math", "math_dapo", "math_dapo_reasoning"), dapo_score),
     **dict.fromkeys(("", "deepscaler"), deepscaler_score),
     "hiyouga/geometry3k": geometry_score,
@@ -39,8 +56,11 @@ def scorer_for(data_source: str) -> Scorer | None:
     return SCORERS.get(data_source)
 
 
-def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any) -> Any:
-    """Score a response with the built-in scorer of its data source, as verl's function of this name does."""
+def default_compute_score(
+    data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any
+) -> Any:
+    """Score a response with the built-in scorer of its data source, as verl's function of this name
+    does."""
     if (scorer := scorer_for(data_source)) is None:
         raise LookupError(f"There is no built-in scorer for the data_source {data_source!r}.")
     return scorer(solution_str, ground_truth)

@@ -8,7 +8,8 @@ BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def last_boxed(text: str) -> str | None:
-    """Return the content of the last box, or None if there is no box or the last one was never closed."""
+    """Return the content of the last box, or None if there is no box or the last one was never
+    closed."""
     boxes = list(BOX.finditer(text))
     return _content(boxes[-1]) if boxes else next(reversed(BARE_BOX.findall(text)), None)
 
@@ -16,7 +17,11 @@ def last_boxed(text: str) -> str | None:
 def all_boxed(text: str) -> list[str]:
     """Return the different contents of the innermost boxes, in order."""
     contents = [_content(box) for box in BOX.finditer(text)] or BARE_BOX.findall(text)
-    return list(dict.fromkeys(content.strip() for content in contents if content and not BOX.search(content)))
+    return list(
+        dict.fromkeys(
+            content.strip() for content in contents if content and not BOX.search(content)
+        )
+    )
 
 
 def is_balanced(text: str) -> bool:

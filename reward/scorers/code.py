@@ -1,4 +1,7 @@
-"""Score a Python answer by running its tests. All must pass, and the first that fails becomes the feedback."""
+"""Score a Python answer by running its tests.
+
+All must pass, and the first that fails becomes the feedback.
+"""
 
 import json
 import math
@@ -13,22 +16,37 @@ from reward.sandbox import Outcome, run_assertions, run_program
 from reward.scorers.code_tests import task_of
 
 SOURCES = (
-    *("code", "apps", "taco", "codecontests", "code_contests", "codeforces", "livecodebench", "primeintellect"),
+    *(
+        "code",
+        "apps",
+        "taco",
+        "codecontests",
+        "code_contests",
+        "codeforces",
+        "livecodebench",
+        "primeintellect",
+    ),
     *("kodcode", "leetcode", "humanevalplus"),
 )
 DISABLED_MESSAGE = (
-    "That would run code which the model writes. Read what the limits do not protect against in docs/rewards.md, "
-    "and set reward.code_execution.enable=true."
+    "That would run code which the model writes. Read what the limits do not protect against in "
+    "docs/rewards.md, and set reward.code_execution.enable=true."
 )
-BLOCK = re.compile(r"^[ \t]*```[ \t]*+(\w*+)[ \t]*+\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(
+    r"^[ \t]*```[ \t]*+(\w*+)[ \t]*+\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE
+)
 # Solutions in LeetCode's style take these imports for granted.
 PRELUDE = "from typing import *; import math, collections, itertools, functools, heapq, bisect"
 # LiveCodeBench's grader, like LeetCode, also has their names, and allows a deep recursion.
 CALL_PRELUDE = "; ".join(
     [
         f"{PRELUDE}, operator, random, re, string, sys",
-        *(f"from {name} import *" for name in ("math", "collections", "itertools", "functools", "heapq", "bisect")),
-        "from string import *; from copy import *; from operator import *; from builtins import abs, pow",
+        *(
+            f"from {name} import *"
+            for name in ("math", "collections", "itertools", "functools", "heapq", "bisect")
+        ),
+        "from string import *; from copy import *; from operator import *; from builtins import "
+        "abs, pow",
         "sys.setrecursionlimit(50_000)",
     ]
 )
@@ -43,39 +61,65 @@ limits = CodeConfig()
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score 1 if the answer's last Python block passes all tests in the ground truth, and 0 otherwise."""
+    """Score 1 if the answer's last Python block passes all tests in the ground truth, and 0
+    otherwise."""
     if not limits.enable:
         raise PermissionError(DISABLED_MESSAGE)
     answer = solution_str.rpartition("</think>")[2]
-    blocks = [code for language, code in BLOCK.findall(answer) if language.lower() in ("", "py", "python", "python3")]
-    fault = next(_faults(blocks[-1], _parsed(ground_truth)), "") if blocks else "The answer has no ```python block."
+    blocks = [
+        code
+        for language, code in BLOCK.findall(answer)
+        if language.lower() in ("", "py", "python", "python3")
+    ]
+    fault = (
+        next(_faults(blocks[-1], _parsed(ground_truth)), "")
+        if blocks
+        else "The answer has no ```python block."
+    )
     return {"score": float(not fault), "acc": not fault, "feedback": fault}
 
 
 def _faults(code: str, tests: Any) -> Iterator[str]:
-    """Yield a message for each test that fails. The tests run lazily, so a caller can stop at the first."""
+    """Yield a message for each test that fails.
+
+    The tests run lazily, so a caller can stop at the first.
+    """
     tests = tests.get("functional", tests) if isinstance(tests, dict) else tests
-    if not isinstance(tests, dict | list) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
+    if not isinstance(tests, dict | list) or (
+        isinstance(tests, list) and all(isinstance(test, str) for test in tests)
+    ):
         yield from _failed_asserts(code, _lines(tests))
         return
     cases = _cases(tests)
-    # APPS and TACO wrap each expected value of some problems in a list. One reading must hold for all of its tests.
-    may_be_wrapped = isinstance(tests, dict) and all(isinstance(case[1], list) and len(case[1]) == 1 for case in cases)
+    # APPS and TACO wrap each expected value of some problems in a list. One reading must hold for
+    # all of its tests.
+    may_be_wrapped = isinstance(tests, dict) and all(
+        isinstance(case[1], list) and len(case[1]) == 1 for case in cases
+    )
     readings = {False, may_be_wrapped}
     for given, expected, function in cases:
         if function:
             stdin, expected_text = json.dumps(given), json.dumps(expected)
             outcome = _call(code, function, stdin)
             returned = _parsed(outcome.output)
-            readings = {wrapped for wrapped in readings if _is_same([returned] if wrapped else returned, expected)}
+            readings = {
+                wrapped
+                for wrapped in readings
+                if _is_same([returned] if wrapped else returned, expected)
+            }
             is_right = bool(readings)
         else:
             stdin, expected_text = _lines(given), _lines(expected)
             outcome = run_program(code, stdin, limits)
             is_right = _outputs_match(outcome.output, expected_text)
         if outcome.fault or not is_right:
-            mismatch = f"It gave:\n{_excerpt(outcome.output)}\nThe right result is:\n{_excerpt(expected_text)}"
-            yield f"The program failed on the input:\n{_excerpt(stdin)}\n{outcome.fault or mismatch}"
+            mismatch = (
+                f"It gave:\n{_excerpt(outcome.output)}\nThe right result is:\n"
+                f"{_excerpt(expected_text)}"
+            )
+            yield (
+                f"The program failed on the input:\n{_excerpt(stdin)}\n{outcome.fault or mismatch}"
+            )
 
 
 def _call(code: str, function: str, arguments: str) -> Outcome:
@@ -89,14 +133,23 @@ def _call(code: str, function: str, arguments: str) -> Outcome:
 
 
 def _is_same(value: Any, expected: Any) -> bool:
-    """Compare two values of JSON. Unlike in Python, true is not 1, and an expected decimal allows for rounding."""
+    """Compare two values of JSON.
+
+    Unlike in Python, true is not 1, and an expected decimal allows for rounding.
+    """
     if isinstance(value, list) and isinstance(expected, list):
         return len(value) == len(expected) and all(map(_is_same, value, expected))
     if isinstance(value, dict) and isinstance(expected, dict):
-        return value.keys() == expected.keys() and all(_is_same(value[key], expected[key]) for key in value)
+        return value.keys() == expected.keys() and all(
+            _is_same(value[key], expected[key]) for key in value
+        )
     if isinstance(value, bool) != isinstance(expected, bool):
         return False
-    return _is_close(value, expected) if isinstance(value, float) and isinstance(expected, float) else value == expected
+    return (
+        _is_close(value, expected)
+        if isinstance(value, float) and isinstance(expected, float)
+        else value == expected
+    )
 
 
 def _excerpt(text: str) -> str:
@@ -111,12 +164,21 @@ def _failed_asserts(code: str, tests: str) -> Iterator[str]:
 
 
 def _cases(tests: Any) -> list[tuple[Any, Any, str | None]]:
-    """Return each test's input, its expected output, and the function to call, or None if it reads stdin."""
+    """Return each test's input, its expected output, and the function to call, or None if it reads
+    stdin."""
     if isinstance(tests, dict):
-        cases = [(*pair, tests.get("fn_name")) for pair in zip(tests["inputs"], tests["outputs"], strict=True)]
+        cases = [
+            (*pair, tests.get("fn_name"))
+            for pair in zip(tests["inputs"], tests["outputs"], strict=True)
+        ]
     else:
-        names = [(_parsed(test.get("metadata")) or {}).get("func_name") or test.get("fn_name") for test in tests]
-        cases = [(test["input"], test["output"], name) for test, name in zip(tests, names, strict=True)]
+        names = [
+            (_parsed(test.get("metadata")) or {}).get("func_name") or test.get("fn_name")
+            for test in tests
+        ]
+        cases = [
+            (test["input"], test["output"], name) for test, name in zip(tests, names, strict=True)
+        ]
     if not cases:
         raise ValueError("The ground truth holds no test.")
     return [
@@ -150,4 +212,6 @@ def _outputs_match(printed: str, expected: str) -> bool:
         return False
 
     words, wanted = printed.split(), expected.split()
-    return len(words) == len(wanted) and all(a == b or is_close(a, b) for a, b in zip(words, wanted, strict=True))
+    return len(words) == len(wanted) and all(
+        a == b or is_close(a, b) for a, b in zip(words, wanted, strict=True)
+    )

@@ -1,4 +1,7 @@
-"""The scorers of the maths data sets. They differ in where the answer stands, and in what a right one earns."""
+"""The scorers of the maths data sets.
+
+They differ in where the answer stands, and in what a right one earns.
+"""
 
 import re
 from typing import Any
@@ -16,13 +19,17 @@ def boxed_score(solution_str: str, ground_truth: Any) -> float:
 
 
 def deepscaler_score(solution_str: str, ground_truth: Any) -> float:
-    """Score DeepScaleR: 1 if the last box after </think> is equivalent to the ground truth, and 0 otherwise."""
+    """Score DeepScaleR: 1 if the last box after </think> is equivalent to the ground truth, and 0
+    otherwise."""
     return boxed_score(solution_str.partition("</think>")[2], ground_truth)
 
 
 def geometry_score(predict_str: str, ground_truth: Any, format_score: float = 0.1) -> float:
-    """Score geometry3k: the weighted sum of accuracy and format, in which the format has the weight `format_score`."""
-    return (1 - format_score) * boxed_score(predict_str, ground_truth) + format_score * format_reward(predict_str)
+    """Score geometry3k: the weighted sum of accuracy and format, in which the format has the weight
+    `format_score`."""
+    return (1 - format_score) * boxed_score(
+        predict_str, ground_truth
+    ) + format_score * format_reward(predict_str)
 
 
 def format_reward(predict_str: str) -> float:
@@ -32,18 +39,24 @@ def format_reward(predict_str: str) -> float:
 
 
 def dapo_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score DAPO and AIME: +1 if the marked answer is equivalent to the ground truth, and -1 otherwise."""
+    """Score DAPO and AIME: +1 if the marked answer is equivalent to the ground truth, and -1
+    otherwise."""
     return signed_score(marked_answer(solution_str), ground_truth)
 
 
 def signed_score(answer: str | None, ground_truth: Any) -> dict[str, Any]:
     """Return DAPO's fields for an answer, which is None if the response has none."""
     correct = answer is not None and is_equivalent(answer, ground_truth)
-    return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": normalise(answer) if answer else "[INVALID]"}
+    return {
+        "score": 1.0 if correct else -1.0,
+        "acc": correct,
+        "pred": normalise(answer) if answer else "[INVALID]",
+    }
 
 
 def marked_answer(solution_str: str) -> str | None:
-    """Return what follows the last `Answer:`, without Markdown or a box, or None if there is no such marker."""
+    """Return what follows the last `Answer:`, without Markdown or a box, or None if there is no
+    such marker."""
     *before, rest = ANSWER_MARKER.split(solution_str)
     if not before:
         return None

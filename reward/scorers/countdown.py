@@ -1,4 +1,7 @@
-"""Score Countdown, whose answer must use each number once and reach the target. It is parsed, and never run."""
+"""Score Countdown, whose answer must use each number once and reach the target.
+
+It is parsed, and never run.
+"""
 
 import ast
 import json
@@ -17,8 +20,11 @@ OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
 EXPRESSION = re.compile(r"[0-9+\-*/() ]{1,300}")
 
 
-def compute_score(solution_str: str, ground_truth: Any, format_score: float = 0.1, score: float = 1.0) -> float:
-    """Return `score` for a right expression, `format_score` for any other tagged answer, and 0 without tags."""
+def compute_score(
+    solution_str: str, ground_truth: Any, format_score: float = 0.1, score: float = 1.0
+) -> float:
+    """Return `score` for a right expression, `format_score` for any other tagged answer, and 0
+    without tags."""
     before, closed, _ = solution_str.rpartition("</answer>")
     _, opened, answer = before.rpartition("<answer>")
     if not (opened and closed):
@@ -26,7 +32,10 @@ def compute_score(solution_str: str, ground_truth: Any, format_score: float = 0.
     task = json.loads(ground_truth) if isinstance(ground_truth, str) else ground_truth
     numbers, target = sorted(task["numbers"]), task["target"]
     expression = " ".join(answer.split())
-    if not EXPRESSION.fullmatch(expression) or sorted(map(int, re.findall(r"\d+", expression))) != numbers:
+    if (
+        not EXPRESSION.fullmatch(expression)
+        or sorted(map(int, re.findall(r"\d+", expression))) != numbers
+    ):
         return format_score
     try:
         return score if _value(ast.parse(expression, mode="eval").body) == target else format_score

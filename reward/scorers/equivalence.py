@@ -1,6 +1,7 @@
 """Decide whether an answer is the ground truth.
 
-The ground truth decides how they are compared: as several parts, as a number or quantity, as text, or as an expression.
+The ground truth decides how they are compared: as several parts, as a number or quantity, as text,
+or as an expression.
 """
 
 import re
@@ -33,10 +34,16 @@ SEPARATOR = re.compile(
 )
 BRACKETED = re.compile(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])")
 # Dates, times, versions, ranges and identifiers are not arithmetic.
-CODE = re.compile(r"\d+(-\d+)+|\d+([/.:])\d+(\2\d+)+|\d\d?:\d\d|[\w-]*[A-Za-z]\d[\w-]*|\d*[A-Z]{2,}|[A-Z]+-\d+")
+CODE = re.compile(
+    r"\d+(-\d+)+|\d+([/.:])\d+(\2\d+)+|\d\d?:\d\d|[\w-]*[A-Za-z]\d[\w-]*|\d*[A-Z]{2,}|[A-Z]+-\d+"
+)
 OPERATOR = re.compile(r"[\\^_=+*<>|]|\w\(")
-FUNCTION = re.compile(r"\\(?:begin|end|operatorname)\{\w+\}|\\[A-Za-z]+|(arc)?(sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt")
-SHORT_WORDS = re.compile(r"\b(a[mnst]|b[ey]|do|go|h[ei]|i[fnst]|m[ey]|no|o[fhknrx]|so|to|u[ps]|we)\b")
+FUNCTION = re.compile(
+    r"\\(?:begin|end|operatorname)\{\w+\}|\\[A-Za-z]+|(arc)?(sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt"
+)
+SHORT_WORDS = re.compile(
+    r"\b(a[mnst]|b[ey]|do|go|h[ei]|i[fnst]|m[ey]|no|o[fhknrx]|so|to|u[ps]|we)\b"
+)
 ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 
 
@@ -48,9 +55,11 @@ class Parts(NamedTuple):
 
 
 def is_equivalent(answer: str, ground_truth: Any, is_maths: bool = True) -> bool:
-    """Return whether the answer equals the ground truth, which may be boxed or may be a list of accepted forms.
+    """Return whether the answer equals the ground truth, which may be boxed or may be a list of
+    accepted forms.
 
-    In maths, "ab" is a product, "007" is a number and a plain list has no order. Elsewhere none of that is assumed.
+    In maths, "ab" is a product, "007" is a number and a plain list has no order. Elsewhere none of
+    that is assumed.
     """
     if isinstance(ground_truth, list | tuple):
         return any(is_equivalent(answer, form, is_maths) for form in ground_truth)
@@ -64,7 +73,11 @@ def is_equivalent(answer: str, ground_truth: Any, is_maths: bool = True) -> bool
 
 def as_text(ground_truth: Any) -> str:
     """Return a ground truth as text, with a float in plain digits."""
-    return format(Decimal(repr(ground_truth)), "f") if isinstance(ground_truth, float) else str(ground_truth)
+    return (
+        format(Decimal(repr(ground_truth)), "f")
+        if isinstance(ground_truth, float)
+        else str(ground_truth)
+    )
 
 
 def cleaned(answer: str) -> str:
@@ -75,7 +88,8 @@ def cleaned(answer: str) -> str:
 
 
 def normalise(answer: str) -> str:
-    """Return the form of an answer by which responses vote: its value, without decoration or unit."""
+    """Return the form of an answer by which responses vote: its value, without decoration or
+    unit."""
     return quantity_in(cleaned(answer[:200])).value
 
 
@@ -84,11 +98,17 @@ def _matches(answer: str, truth: str, is_maths: bool) -> bool:
         return bool(answer) and _plain(answer) == _plain(truth)
     answer_parts, true_parts = _parts(answer), _parts(truth)
     if len(true_parts.items) > 1:
-        return _parts_match(answer_parts, true_parts, is_maths) or _is_other_notation(answer, truth, is_maths)
+        return _parts_match(answer_parts, true_parts, is_maths) or _is_other_notation(
+            answer, truth, is_maths
+        )
     if len(answer_parts.items) > 1:
         return _is_other_notation(answer, truth, is_maths)
     if answer.count("=") > max(truth.count("="), 1):  # In a chain, every value must be the truth.
-        steps = [step.strip() for step in answer.split("=") if not ASSIGNMENT.fullmatch(f"{step.strip()}=")]
+        steps = [
+            step.strip()
+            for step in answer.split("=")
+            if not ASSIGNMENT.fullmatch(f"{step.strip()}=")
+        ]
         return bool(steps) and all(_matches(step, truth, is_maths) for step in steps)
     (answer_name, answer_value), (true_name, true_value) = _assigned(answer), _assigned(truth)
     if "=" in answer_value + true_value or (answer_name and true_name and answer_name != true_name):
@@ -111,9 +131,13 @@ def _quantities_match(answer: str, truth: str, is_maths: bool) -> bool:
         return False
     given_number, true_number = number_in(given.value), number_in(expected.value)
     if given_number is None or true_number is None:
-        return _plain(answer) == _plain(truth) or _values_match(given.value, expected.value, is_maths)
+        return _plain(answer) == _plain(truth) or _values_match(
+            given.value, expected.value, is_maths
+        )
     # Where only one has a percent sign, that sign may be a unit or may mean a hundredth.
-    given_scale, true_scale = (100 if quantity.unit == ("percent",) else 1 for quantity in (given, expected))
+    given_scale, true_scale = (
+        100 if quantity.unit == ("percent",) else 1 for quantity in (given, expected)
+    )
     return given_number == true_number or given_number / given_scale == true_number / true_scale
 
 
@@ -122,11 +146,14 @@ def _values_match(answer: str, truth: str, is_maths: bool) -> bool:
         return True
     if _is_text(truth, is_maths) or _is_text(answer, is_maths=True, is_answer=True):
         return False
-    return expressions.are_equal(*(re.sub(r"[$\N{DEGREE SIGN}]", "", text) for text in (answer, truth)))
+    return expressions.are_equal(
+        *(re.sub(r"[$\N{DEGREE SIGN}]", "", text) for text in (answer, truth))
+    )
 
 
 def _is_text(text: str, is_maths: bool, is_answer: bool = False) -> bool:
-    """Return whether this holds words, a date or a code, which algebra would reorder or evaluate."""
+    """Return whether this holds words, a date or a code, which algebra would reorder or
+    evaluate."""
     if number_in(text) is not None:
         return not is_maths and bool(re.fullmatch(r"0\d+", text))
     if CODE.fullmatch(text) or any(re.search(r"[^\W\d_]", words) for words in _text_commands(text)):
@@ -140,18 +167,25 @@ def _is_text(text: str, is_maths: bool, is_answer: bool = False) -> bool:
     if is_answer:
         return longest > 3
     if not re.search(r"[\d/-]", text):  # It has letters alone.
-        is_product = is_maths and text.islower() and (len(text.replace(" ", "")) <= 2 or text in ALPHABET)
+        is_product = (
+            is_maths and text.islower() and (len(text.replace(" ", "")) <= 2 or text in ALPHABET)
+        )
         return len(text) > 1 and not (is_product and not SHORT_WORDS.search(text))
-    return longest > (3 if is_maths else 2) or bool(SHORT_WORDS.search(text)) or (":" in text and not is_maths)
+    return (
+        longest > (3 if is_maths else 2)
+        or bool(SHORT_WORDS.search(text))
+        or (":" in text and not is_maths)
+    )
 
 
 def _text_commands(text: str) -> list[str]:
-    r"""Return the contents of the \text commands. A letter in \mathrm or \mathbf is a constant or a vector."""
+    r"""Return the contents of the \text commands. A letter in \mathrm or \mathbf is a constant or a vector."""  # noqa: E501
     return [found[1] for found in TEXT.finditer(text) if not found[0].startswith("\\math")]
 
 
 def _plain(text: str) -> str:
-    """Return text in the form in which it is compared, where case and most spacing do not matter."""
+    """Return text in the form in which it is compared, where case and most spacing do not
+    matter."""
     is_formula = OPERATOR.search(TEXT.sub("", text))
     text = " ".join(TEXT.sub(r" \1", text).split()).removesuffix(".")
     text = re.sub(r"^\(([A-Za-z])\)$", r"\1", re.sub(r"\b([A-Za-z])\.(?=[A-Za-z]\b)", r"\1", text))
@@ -161,9 +195,14 @@ def _plain(text: str) -> str:
 
 
 def _parts(text: str) -> Parts:
-    """Split at the commas, "and" and "or" that are outside brackets, or inside the one pair around it all."""
+    """Split at the commas, "and" and "or" that are outside brackets, or inside the one pair around
+    it all."""
     items = _split(text)
-    if len(items) == 1 and (bracketed := BRACKETED.fullmatch(text)) and (inner := _split(bracketed[2]))[1:]:
+    if (
+        len(items) == 1
+        and (bracketed := BRACKETED.fullmatch(text))
+        and (inner := _split(bracketed[2]))[1:]
+    ):
         return Parts(inner, (bracketed[1] + bracketed[3]).replace("\\", ""))
     return Parts(items, "")
 
@@ -186,13 +225,21 @@ def _parts_match(answer: Parts, truth: Parts, is_maths: bool) -> bool:
     is_set = {answer.brackets, truth.brackets} <= {"", "{}"}
     if len(given) != len(expected) or not (is_set or answer.brackets == truth.brackets):
         return False
-    true_names, given_names = ({_assigned(item)[0] for item in items} for items in (expected, given))
+    true_names, given_names = (
+        {_assigned(item)[0] for item in items} for items in (expected, given)
+    )
     is_named = len(true_names) > 1 and "" not in true_names | given_names
-    lists_values = is_maths and len(true_names) == 1 and not any(_is_text(item, is_maths) for item in expected)
+    lists_values = (
+        is_maths and len(true_names) == 1 and not any(_is_text(item, is_maths) for item in expected)
+    )
     if not (is_set and (truth.brackets or is_named or lists_values)):
-        return all(_matches(one, other, is_maths) for one, other in zip(given, expected, strict=True))
+        return all(
+            _matches(one, other, is_maths) for one, other in zip(given, expected, strict=True)
+        )
     for item in expected:
-        if (found := next((other for other in given if _matches(other, item, is_maths)), None)) is None:
+        if (
+            found := next((other for other in given if _matches(other, item, is_maths)), None)
+        ) is None:
             return False
         given.remove(found)
     return True
@@ -203,15 +250,22 @@ def _both_signs(item: str) -> list[str]:
 
 
 def _is_other_notation(answer: str, truth: str, is_maths: bool) -> bool:
-    r"""Return whether a list equals an answer of another form, as (1, 2) equals 1 < x < 2, and 1, -1 equals \pm 1."""
+    r"""Return whether a list equals an answer of another form, as (1, 2) equals 1 < x < 2, and 1, -1 equals \pm 1."""  # noqa: E501
     given, expected = _parts(answer), _parts(truth)
     if _plain(answer) == _plain(truth):
         return True
     if r"\pm" in truth and len(expected.items) == 1:
         return _parts_match(given, expected, is_maths=True)
     is_relation = re.search(r"[<>=]|\\(?:in|[lg]eq?|cup)\b", answer + truth)
-    has_other_form = given.brackets != expected.brackets and {given.brackets, expected.brackets} - {"", "{}"}
-    is_bare_pair = {given.brackets, expected.brackets} == {"", "()"} and len(given.items) == len(expected.items)
+    has_other_form = given.brackets != expected.brackets and {given.brackets, expected.brackets} - {
+        "",
+        "{}",
+    }
+    is_bare_pair = {given.brackets, expected.brackets} == {"", "()"} and len(given.items) == len(
+        expected.items
+    )
     if is_bare_pair and not is_relation:
-        return _parts_match(given._replace(brackets="()"), expected._replace(brackets="()"), is_maths)
+        return _parts_match(
+            given._replace(brackets="()"), expected._replace(brackets="()"), is_maths
+        )
     return bool(has_other_form and is_relation) and _values_match(answer, truth, is_maths)

@@ -24,12 +24,25 @@ def are_equal(answer: str, truth: str) -> bool:
     # Its time limit is an alarm signal, which only the main thread can set.
     timeout_s: Any = TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
     # It would strip letters such as s and t as units, and read 2t as 2.
-    normalisation = dataclasses.replace(math_verify.LatexExtractionConfig().normalization_config, units=False)
-    options = [math_verify.LatexExtractionConfig(normalization_config=normalisation)], "no_fallback", "first_match"
-    parsed = (math_verify.parse(f"$\\boxed{{{_exact(text)}}}$", *options, timeout_s) for text in (truth, answer))
-    return math_verify.verify(*parsed, float_rounding=15, numeric_precision=DIGITS, timeout_seconds=timeout_s)
+    normalisation = dataclasses.replace(
+        math_verify.LatexExtractionConfig().normalization_config, units=False
+    )
+    options = (
+        [math_verify.LatexExtractionConfig(normalization_config=normalisation)],
+        "no_fallback",
+        "first_match",
+    )
+    parsed = (
+        math_verify.parse(f"$\\boxed{{{_exact(text)}}}$", *options, timeout_s)
+        for text in (truth, answer)
+    )
+    return math_verify.verify(
+        *parsed, float_rounding=15, numeric_precision=DIGITS, timeout_seconds=timeout_s
+    )
 
 
 def _exact(latex: str) -> str:
     """Write each decimal as a fraction, since Math-Verify would round it."""
-    return FINITE_DECIMAL.sub(lambda found: rf"(\frac{{{int(found[1] + found[2])}}}{{{10 ** len(found[2])}}})", latex)
+    return FINITE_DECIMAL.sub(
+        lambda found: rf"(\frac{{{int(found[1] + found[2])}}}{{{10 ** len(found[2])}}})", latex
+    )

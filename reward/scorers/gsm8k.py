@@ -9,16 +9,20 @@ from reward.scorers.numbers import MAGNITUDES
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 NUMBER = rf"-?\$?(?:{_DIGITS}(?:\.\d+)?|\.\d+)(?:\s?/\s?\d+)?"
 MARKED = re.compile(rf"####[ \t*]*(?:\\?\$[ \t]?)?({NUMBER})(.*)")
-# A number is only part of the answer if a second candidate, more of an expression or a magnitude follows it.
+# A number is only part of the answer if a second candidate, more of an expression or a magnitude
+# follows it.
 CONTINUED = re.compile(
-    r"\s*(?:(?:or|to|and)\s+|[-+*/^,:x=\N{MULTIPLICATION SIGN}]\s*|e| )-?\$?\d|\.\d|[kKM]\b|\^|\s*\\(?:pi|sqrt|frac)"
-    rf"|[\N{{SUPERSCRIPT TWO}}\N{{SUPERSCRIPT THREE}}\u00bc-\u00be]|\s*(?i:{'|'.join(MAGNITUDES)}|squared|and a half)"
+    r"\s*(?:(?:or|to|and)\s+|[-+*/^,:x=\N{MULTIPLICATION SIGN}]\s*|e| )-?\$?\d|\.\d|[kKM]\b|\^|\s*\\(?:pi|sqrt|frac)"  # noqa: E501
+    rf"|[\N{{SUPERSCRIPT TWO}}\N{{SUPERSCRIPT THREE}}\u00bc-\u00be]|\s*(?i:{'|'.join(MAGNITUDES)}|squared|and a half)"  # noqa: E501
 )
 MAX_NUMBER_LENGTH = 200
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
-    """Return the answer's number, or None. `strict` needs the marker, and `flexible` takes the last number."""
+    """Return the answer's number, or None.
+
+    `strict` needs the marker, and `flexible` takes the last number.
+    """
     solution_str = solution_str.replace("\N{MINUS SIGN}", "-")
     if method == "flexible":
         numbers = re.findall(NUMBER, solution_str)
@@ -30,9 +34,14 @@ def extract_solution(solution_str: str, method: str = "strict") -> str | None:
 
 
 def compute_score(
-    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
+    solution_str: str,
+    ground_truth: Any,
+    method: str = "strict",
+    format_score: float = 0.0,
+    score: float = 1.0,
 ) -> float:
-    """Return `score` for the right number, `format_score` for a wrong one, and 0 if there is none."""
+    """Return `score` for the right number, `format_score` for a wrong one, and 0 if there is
+    none."""
     answer = extract_solution(solution_str, method)
     if answer is None:
         return 0.0

@@ -15,11 +15,16 @@ from reward.scorers import countdown
 SOURCE_PREFIX = "reasoning_gym/"
 TIMEOUT_S = 5
 _FUNCTIONS = "sqrt|exp|log|ln|pi|Abs|a?(?:sin|cos|tan|sec|csc|cot)h?"
-_MATHEMATICS = re.compile(rf"(?:\d*\.\d+|[\d\s()+*/^-]|(?:{_FUNCTIONS}|[A-Za-z])(?![A-Za-z]))*+", re.ASCII)
+_MATHEMATICS = re.compile(
+    rf"(?:\d*\.\d+|[\d\s()+*/^-]|(?:{_FUNCTIONS}|[A-Za-z])(?![A-Za-z]))*+", re.ASCII
+)
 
 
 def _is_data(answer: str) -> bool:
-    """Return whether Python would read no variable for this answer. The scorer's own hold the right one."""
+    """Return whether Python would read no variable for this answer.
+
+    The scorer's own hold the right one.
+    """
     try:
         tree = ast.parse(answer.strip(), mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -46,7 +51,10 @@ def _task(name: str, options: str) -> Any:
 
 
 def compute_score(response: str, ground_truth: str) -> dict[str, float]:
-    """Score the last answer in <answer> tags. The score may give partial credit, and `acc` does not."""
+    """Score the last answer in <answer> tags.
+
+    The score may give partial credit, and `acc` does not.
+    """
     truth = json.loads(ground_truth)
     task = _task(truth["task"], json.dumps(truth["options"]))
     _, is_opened, rest = response.rpartition("</think>")[2].rpartition("<answer>")
@@ -57,7 +65,9 @@ def compute_score(response: str, ground_truth: str) -> dict[str, float]:
     try:
         with _time_limit():
             score = float(task.score_answer(answer.strip(), truth["entry"]))
-    except Exception:  # Some scorers raise on an answer of the wrong form. `tandem prepare` has tried the right one.
+    except Exception:
+        # Some scorers raise on an answer of the wrong form. `tandem prepare` has tried the right
+        # one.
         score = 0.0
     if score == 1 and _breaks_rules(answer, truth):
         score = 0.0
@@ -65,10 +75,16 @@ def compute_score(response: str, ground_truth: str) -> dict[str, float]:
 
 
 def _breaks_rules(answer: str, truth: dict[str, Any]) -> bool:
-    """Return whether a puzzle's answer is wrong in a way that its scorer misses: puzzle24's takes any four numbers."""
+    """Return whether a puzzle's answer is wrong in a way that its scorer misses: puzzle24's takes
+    any four numbers."""
     if truth["task"] not in ("countdown", "puzzle24"):
         return False
-    return countdown.compute_score(f"<answer>{answer}</answer>", {"target": 24} | truth["entry"]["metadata"]) < 1
+    return (
+        countdown.compute_score(
+            f"<answer>{answer}</answer>", {"target": 24} | truth["entry"]["metadata"]
+        )
+        < 1
+    )
 
 
 @contextmanager
@@ -82,7 +98,8 @@ def _time_limit() -> Iterator[None]:
         raise TimeoutError
 
     before = signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, TIMEOUT_S, 0.1)  # It repeats, since a scorer may catch the error.
+    # It repeats, since a scorer may catch the error.
+    signal.setitimer(signal.ITIMER_VIRTUAL, TIMEOUT_S, 0.1)
     try:
         yield
     finally:

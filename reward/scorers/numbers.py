@@ -5,11 +5,20 @@ from fractions import Fraction
 from typing import NamedTuple
 
 DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
-FRACTION = rf"(?:{DECIMAL}\s*/\s*{DECIMAL}|\\[dt]?frac\s*\{{\s*-?{DECIMAL}\s*\}}\s*\{{\s*{DECIMAL}\s*\}})"
-MAGNITUDES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+FRACTION = (
+    rf"(?:{DECIMAL}\s*/\s*{DECIMAL}|\\[dt]?frac\s*\{{\s*-?{DECIMAL}\s*\}}\s*\{{\s*{DECIMAL}\s*\}})"
+)
+MAGNITUDES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
 NUMBER = re.compile(
     rf"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+(?:\s+|(?=\\)))?(?P<fraction>{FRACTION})|(?P<decimal>{DECIMAL})"
-    r"(?:(?:[eE]|\s*(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}])\s*10\^)\{?(?P<exponent>[-+]?\d{1,3})\}?)?)"
+    r"(?:(?:[eE]|\s*(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}])\s*10\^)\{?(?P<exponent>[-+]?\d{1,3})\}?)?)"  # noqa: E501
     rf"(?:\s*(?P<magnitude>(?i:{'|'.join(MAGNITUDES)}))s?)?"
 )
 TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
@@ -20,12 +29,36 @@ UNIT_SPELLINGS = """
     L l liter litre, ms millisecond, s sec second, min minute, h hr hour, yr year, dollar USD, euro EUR, cent,
     degree deg, rad radian, celsius, fahrenheit, percent, N newton, J joule, W watt, V volt, Hz hertz, Pa pascal,
     mW, MW, mV, kB KB, Mb, MB, Gb, GB, kW kilowatt, kJ kilojoule, per, square sq, cubic cu
-"""
-UNITS = {name: names[0] for line in UNIT_SPELLINGS.split(",") for names in [line.split()] for name in names}
-CURRENCIES = {"$": "dollar", "\N{EURO SIGN}": "euro", "\N{POUND SIGN}": "pound", "\N{YEN SIGN}": "yen"}
-SYMBOLS = CURRENCIES | {"%": "percent", "\N{CENT SIGN}": "cent", "\N{DEGREE SIGN}": "degree", "/": "per"}
-ABBREVIATIONS = {"mph": "mile per hour", "kph": "km per hour", "degree C": "celsius", "degree F": "fahrenheit"}
-ABBREVIATIONS |= {"degree celsius": "celsius", "degree fahrenheit": "fahrenheit", "per cent": "percent"}
+"""  # noqa: E501
+UNITS = {
+    name: names[0]
+    for line in UNIT_SPELLINGS.split(",")
+    for names in [line.split()]
+    for name in names
+}
+CURRENCIES = {
+    "$": "dollar",
+    "\N{EURO SIGN}": "euro",
+    "\N{POUND SIGN}": "pound",
+    "\N{YEN SIGN}": "yen",
+}
+SYMBOLS = CURRENCIES | {
+    "%": "percent",
+    "\N{CENT SIGN}": "cent",
+    "\N{DEGREE SIGN}": "degree",
+    "/": "per",
+}
+ABBREVIATIONS = {
+    "mph": "mile per hour",
+    "kph": "km per hour",
+    "degree C": "celsius",
+    "degree F": "fahrenheit",
+}
+ABBREVIATIONS |= {
+    "degree celsius": "celsius",
+    "degree fahrenheit": "fahrenheit",
+    "per cent": "percent",
+}
 FILLERS = {"each", "total", "altogether", "old", "long", "left", "of"}
 # After a number, these words change its value, make it a date or a time, or take it back.
 NOT_A_UNIT = re.compile(
@@ -35,47 +68,68 @@ NOT_A_UNIT = re.compile(
     r"|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)s?"
 )
 UNIT_WORD = re.compile(r"[^\W\d_]+(?:\^\{?-?\d\}?)?|\S")
-UNIT_START = re.compile(rf"(?<=[\d}})])\s*(?=[^\W\d_]|[{''.join(SYMBOLS)}]|\\(?:text|mbox|mathrm))|(?<=\\pi)\s+")
+UNIT_START = re.compile(
+    rf"(?<=[\d}})])\s*(?=[^\W\d_]|[{''.join(SYMBOLS)}]|\\(?:text|mbox|mathrm))|(?<=\\pi)\s+"
+)
 BASE = re.compile(r"(\d[\dA-F.]*)_\{?(\d+)\}?")
 MOST_UNIT_WORDS = 4
 
 
 class Quantity(NamedTuple):
-    """An answer's value as it is written, and the words of its unit, each in one standard spelling."""
+    """An answer's value as it is written, and the words of its unit, each in one standard
+    spelling."""
 
     value: str
     unit: tuple[str, ...] = ()
 
 
 def number_in(text: str) -> Fraction | None:
-    """Return the exact value of a text that is one number, such as 1,200.5, 3/4, 2e-3 or "5 million"."""
+    """Return the exact value of a text that is one number, such as 1,200.5, 3/4, 2e-3 or "5
+    million"."""
     if not (number := NUMBER.fullmatch(TEXT.sub(r" \1", text).strip())):
         return None
     if number["fraction"]:
-        top, bottom = (Fraction(part.replace(",", "")) for part in re.findall(rf"-?{DECIMAL}", number["fraction"]))
+        top, bottom = (
+            Fraction(part.replace(",", ""))
+            for part in re.findall(rf"-?{DECIMAL}", number["fraction"])
+        )
         if not bottom:
             return None
         value = int(number["whole"] or 0) + top / bottom
     else:
-        value = Fraction(number["decimal"].replace(",", "")) * Fraction(10) ** int(number["exponent"] or 0)
-    return (-value if number["sign"] == "-" else value) * MAGNITUDES.get((number["magnitude"] or "").lower(), 1)
+        value = Fraction(number["decimal"].replace(",", "")) * Fraction(10) ** int(
+            number["exponent"] or 0
+        )
+    return (-value if number["sign"] == "-" else value) * MAGNITUDES.get(
+        (number["magnitude"] or "").lower(), 1
+    )
 
 
 def quantity_in(text: str, letters_are_variables: bool = False) -> Quantity:
-    """Split off a currency sign and a trailing unit. The base of a number such as 101_2 counts as its unit."""
+    """Split off a currency sign and a trailing unit.
+
+    The base of a number such as 101_2 counts as its unit.
+    """
     if in_base := BASE.fullmatch(text):
         return Quantity(in_base[1], ("base", in_base[2]))
     currency: tuple[str, ...] = ()
     if priced := re.match(rf"(-?)([{''.join(CURRENCIES)}])\s*", text):
-        text, currency = priced[1] + text[priced.end() :], (UNITS.get(CURRENCIES[priced[2]], CURRENCIES[priced[2]]),)
+        text = priced[1] + text[priced.end() :]
+        currency = (UNITS.get(CURRENCIES[priced[2]], CURRENCIES[priced[2]]),)
     # A magnitude belongs to the value, even if it shares one \text with the unit.
-    text = re.sub(rf"(?i)\s*\\text\s*\{{\s*({'|'.join(MAGNITUDES)})\b", r" \1\\text{", text).removesuffix(r"\text{}")
-    starts = [*UNIT_START.finditer(text), *re.finditer(rf"(?i)(?:{'|'.join(MAGNITUDES)})s?\b\s*()", text)]
+    text = re.sub(
+        rf"(?i)\s*\\text\s*\{{\s*({'|'.join(MAGNITUDES)})\b", r" \1\\text{", text
+    ).removesuffix(r"\text{}")
+    starts = [
+        *UNIT_START.finditer(text),
+        *re.finditer(rf"(?i)(?:{'|'.join(MAGNITUDES)})s?\b\s*()", text),
+    ]
     for start in starts:
         value, rest = text[: start.end()], text[start.end() :]
         if unit := _unit(rest, value[-1:].isspace(), letters_are_variables):
             return Quantity(
-                value.strip(), tuple(dict.fromkeys(word for word in currency + unit if word not in FILLERS))
+                value.strip(),
+                tuple(dict.fromkeys(word for word in currency + unit if word not in FILLERS)),
             )
     return Quantity(text, currency)
 
@@ -98,9 +152,13 @@ def _unit(text: str, is_spaced: bool, letters_are_variables: bool) -> tuple[str,
         if NOT_A_UNIT.fullmatch(name) or not (name in UNITS or name in FILLERS or is_word):
             return ()
     # Capitalised words make a name, such as "12 Angry Men".
-    if not is_marked and any(word.istitle() and len(word) > 3 and _standard(word) not in UNITS for word in written):
+    if not is_marked and any(
+        word.istitle() and len(word) > 3 and _standard(word) not in UNITS for word in written
+    ):
         return ()
-    return tuple(re.sub(r"cubic (\w+)", r"\1^3", re.sub(r"square (\w+)", r"\1^2", " ".join(words))).split())
+    return tuple(
+        re.sub(r"cubic (\w+)", r"\1^3", re.sub(r"square (\w+)", r"\1^2", " ".join(words))).split()
+    )
 
 
 def _standard(word: str) -> str:
@@ -108,5 +166,9 @@ def _standard(word: str) -> str:
     name, caret, power = SYMBOLS.get(word, word).partition("^")
     if name not in UNITS and (len(name) > 3 or name.islower()) and len(name) > 2:
         name = name.lower()
-        name = name if name in UNITS else re.sub(r"(?<=[sxh])es$|(?<!s)s$", "", re.sub("ies$", "y", name))
+        name = (
+            name
+            if name in UNITS
+            else re.sub(r"(?<=[sxh])es$|(?<!s)s$", "", re.sub("ies$", "y", name))
+        )
     return UNITS.get(name, name) + caret + power.strip("{}")

@@ -28,22 +28,35 @@ def em_check(prediction: str, golden_answers: Any) -> int:
 
 def subem_check(prediction: str, golden_answers: Any) -> int:
     """Return 1 if the prediction contains one of the accepted answers."""
-    return int(any(answer and answer in _comparable(prediction) for answer in _normalized(golden_answers)))
+    return int(
+        any(answer and answer in _comparable(prediction) for answer in _normalized(golden_answers))
+    )
 
 
 def compute_score(
-    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
+    solution_str: str,
+    ground_truth: Any,
+    method: str = "strict",
+    format_score: float = 0.0,
+    score: float = 1.0,
 ) -> float:
-    """Return `score` for an answer in `ground_truth["target"]`, `format_score` for another, and 0 without tags."""
+    """Return `score` for an answer in `ground_truth["target"]`, `format_score` for another, and 0
+    without tags."""
     if (answer := extract_solution(solution_str)) is None:
         return 0.0
     if not (answer and em_check(answer, ground_truth["target"])):
         return format_score
-    return score / 4 if max(map(solution_str.count, ("<answer>", "</answer>"))) > MOST_TAGS else score
+    return (
+        score / 4 if max(map(solution_str.count, ("<answer>", "</answer>"))) > MOST_TAGS else score
+    )
 
 
 def compute_score_subem(
-    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
+    solution_str: str,
+    ground_truth: Any,
+    method: str = "strict",
+    format_score: float = 0.0,
+    score: float = 1.0,
 ) -> float:
     """Score as `compute_score` does, but accept an answer that merely contains a right one."""
     if (answer := extract_solution(solution_str)) is None:
@@ -57,4 +70,6 @@ def _comparable(answer: str) -> str:
 
 
 def _normalized(answers: Any) -> list[str]:
-    return [_comparable(str(answer)) for answer in ([answers] if isinstance(answers, str) else answers)]
+    return [
+        _comparable(str(answer)) for answer in ([answers] if isinstance(answers, str) else answers)
+    ]

@@ -13,26 +13,42 @@ MORE_INPUTS = "Each action should have exactly one input."
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score 1 if the actions and their inputs match the ground truth in any order. `feedback` says what differed."""
+    """Score 1 if the actions and their inputs match the ground truth in any order.
+
+    `feedback` says what differed.
+    """
     calls = _parsed(ground_truth)
     expected_names = [call["Action"] for call in calls]
-    expected_inputs = {name: value for call in calls for name, value in _parsed(call["Action_Input"] or {}).items()}
+    expected_inputs = {
+        name: value for call in calls for name, value in _parsed(call["Action_Input"] or {}).items()
+    }
     names = ACTION.findall(solution_str)
     inputs_by_call = list(_inputs_by_call(solution_str))
     inputs = {name: value for _, given in inputs_by_call for name, value in given.items()}
     faults = []
     if Counter(names) != Counter(expected_names):
-        faults.append(f"The actions were {_as_json(names)}, and should be {_as_json(expected_names)}.")
+        faults.append(
+            f"The actions were {_as_json(names)}, and should be {_as_json(expected_names)}."
+        )
     expected_by_call = [(call["Action"], _parsed(call["Action_Input"] or {})) for call in calls]
     is_exact = _counted(inputs_by_call) == _counted(expected_by_call)
     if not is_exact and inputs != expected_inputs:
-        faults.append(f"The inputs were {_as_json(inputs)}, and should be {_as_json(expected_inputs)}.")
+        faults.append(
+            f"The inputs were {_as_json(inputs)}, and should be {_as_json(expected_inputs)}."
+        )
     if not (is_exact or faults):
         missing = (call for call in expected_by_call if _counted([call]) - _counted(inputs_by_call))
         name, wanted = next(missing, (None, None))
-        faults.append(f"The action {name} should have the input {_as_json(wanted)}." if name else MORE_INPUTS)
+        faults.append(
+            f"The action {name} should have the input {_as_json(wanted)}." if name else MORE_INPUTS
+        )
     prediction = _as_json([sorted(names), inputs])
-    return {"score": float(not faults), "acc": not faults, "pred": prediction, "feedback": " ".join(faults)}
+    return {
+        "score": float(not faults),
+        "acc": not faults,
+        "pred": prediction,
+        "feedback": " ".join(faults),
+    }
 
 
 def _inputs_by_call(text: str) -> Iterator[tuple[str | None, dict[str, Any]]]:
@@ -65,4 +81,8 @@ def _parsed(value: Any) -> Any:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)[:2000].encode(errors="replace").decode()
+    return (
+        json.dumps(value, ensure_ascii=False, sort_keys=True)[:2000]
+        .encode(errors="replace")
+        .decode()
+    )

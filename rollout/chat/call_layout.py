@@ -38,14 +38,22 @@ class _Tags:
         properties, required = schema.get("properties") or {}, schema.get("required") or ()
         names = [*dict.fromkeys([*(name for name in properties if name in required), *required])]
         needed = [self._argument(name, properties.get(name), schema) for name in names]
-        others = [self._argument(name, own, schema) for name, own in properties.items() if name not in names]
+        others = [
+            self._argument(name, own, schema)
+            for name, own in properties.items()
+            if name not in names
+        ]
         if not (needed or others):
             return Text(self.without_arguments)
         parts = [opening, needed[0] if needed else OneOf(tuple(others))]
         parts += [Series((Text(self.joint), argument)) for argument in needed[1:]]
         if others:
             parts.append(Repeat(Series((Text(self.joint), OneOf(tuple(others)))), most=len(others)))
-        return Series(tuple(parts)) if needed else OneOf((Series(tuple(parts)), Text(self.without_arguments)))
+        return (
+            Series(tuple(parts))
+            if needed
+            else OneOf((Series(tuple(parts)), Text(self.without_arguments)))
+        )
 
     def _argument(self, name: str, schema: Any, root: dict[str, Any]) -> Constraint:
         schema = _resolved(schema if isinstance(schema, dict) else {}, root)
@@ -57,12 +65,17 @@ class _Tags:
             return Series((Text(name + before), TextUntil(close)))
         before, close = self.around_json
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return Series((Text(name + before), Json(schema | definitions, is_strict=False), Text(close)))
+        return Series(
+            (Text(name + before), Json(schema | definitions, is_strict=False), Text(close))
+        )
 
 
 @dataclass(frozen=True)
 class CallLayout:
-    """A reply is `head`, a name, `opening`, the arguments and `tail`. `between` leads to another."""
+    """A reply is `head`, a name, `opening`, the arguments and `tail`.
+
+    `between` leads to another.
+    """
 
     head: str
     opening: str
@@ -71,7 +84,8 @@ class CallLayout:
     tags: _Tags | None = None
 
     def calls(self, functions: list[dict[str, Any]], allows_several: bool) -> Constraint:
-        """Return the form of a reply that calls these functions, with arguments of their schemas."""
+        """Return the form of a reply that calls these functions, with arguments of their
+        schemas."""
         call = OneOf(tuple(map(self._call, functions)))
         parts: list[Constraint] = [Text(self.head), call]
         if allows_several and self.between is not None:
@@ -80,7 +94,9 @@ class CallLayout:
 
     def _call(self, function: dict[str, Any]) -> Constraint:
         name = function["name"]
-        schema = (function.get("parameters") or {"additionalProperties": False}) | {"type": "object"}
+        schema = (function.get("parameters") or {"additionalProperties": False}) | {
+            "type": "object"
+        }
         opening = self.opening.replace(PROBE.name, name)
         if self.tags:
             return Series((Text(name), self.tags.arguments(Text(opening), schema)))
@@ -135,4 +151,6 @@ def _resolved(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
 def _may_be_text(schema: dict[str, Any]) -> bool:
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return any(map(_may_be_text, options))
-    return "string" in schema.get("type", "" if {"$ref", "properties"} & schema.keys() else "string")
+    return "string" in schema.get(
+        "type", "" if {"$ref", "properties"} & schema.keys() else "string"
+    )

@@ -83,7 +83,9 @@ class ContextWriter:
 
     def anew(self, chat: Chat, messages: list[Message]) -> Prepared:
         """Encode messages that keep nothing of the episode."""
-        return Prepared(self._encode(chat, messages), messages, {}, ends_in_reply=bool(chat.continues))
+        return Prepared(
+            self._encode(chat, messages), messages, {}, ends_in_reply=bool(chat.continues)
+        )
 
     def first(self, chat: Chat, messages: list[Message]) -> Prepared:
         """Encode messages that extend no turn. If they are the row's, its prompt's tokens stay."""
@@ -106,12 +108,16 @@ class ContextWriter:
     def after(self, chat: Chat, messages: list[Message], parent: Turn) -> Prepared:
         """Encode messages that extend a turn. Its tokens stay, unless the template would differ."""
         added, variables = messages[len(parent.messages) :], self.variables_of(chat)
-        left_out = frozenset[int]() if self.keeps_thinking else parent.thinking_left_out_of(messages)
+        left_out = (
+            frozenset[int]() if self.keeps_thinking else parent.thinking_left_out_of(messages)
+        )
         held = [*parent.messages, *added]
         sent, earlier, new = as_sent(held, left_out), parent.tokens(), None
         if variables == parent.variables and not chat.continues:
             last_id = earlier.token_ids[-1]
-            new = self.encoder.after_reply(parent.messages[-1], last_id, added, variables, self.limit)
+            new = self.encoder.after_reply(
+                parent.messages[-1], last_id, added, variables, self.limit
+            )
         known = held, parent.replies, left_out
         if new is None:
             return Prepared(self._encode(chat, sent), *known, ends_in_reply=bool(chat.continues))
@@ -129,14 +135,24 @@ class ContextWriter:
         """
         index = len(parent.messages) - 1
         reply = sent[index]
-        marks = {name: MARK + reply[name] for name in ("reasoning_content", WRITTEN_THINKING) if name in reply}
+        marks = {
+            name: MARK + reply[name]
+            for name in ("reasoning_content", WRITTEN_THINKING)
+            if name in reply
+        }
         try:
-            text = self.encoder.rendered([*sent[:index], reply | marks, *sent[index + 1 :]], parent.variables)
+            text = self.encoder.rendered(
+                [*sent[:index], reply | marks, *sent[index + 1 :]], parent.variables
+            )
             length, value = parent.digest or self._digest_of_request(parent)
         except RefusedError:  # The template has no other way to write these messages.
             return True, None
-        has_lost_thinking = "reasoning_content" in parent.messages[index] and MARK not in text[length:]
-        is_kept = hash(text[:length]) == value and not (has_lost_thinking or parent.has_withheld_calls)
+        has_lost_thinking = (
+            "reasoning_content" in parent.messages[index] and MARK not in text[length:]
+        )
+        is_kept = hash(text[:length]) == value and not (
+            has_lost_thinking or parent.has_withheld_calls
+        )
         return is_kept, Digest.of(text.replace(MARK, ""))
 
     def _has_own_prompt(self, tokens: Encoded) -> bool:
@@ -157,9 +173,15 @@ class ContextWriter:
 
     def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
         messages = with_row_images(messages, self.episode.images)
-        return self.encoder.whole(messages, self.variables_of(chat), bool(chat.continues), self.limit)
+        return self.encoder.whole(
+            messages, self.variables_of(chat), bool(chat.continues), self.limit
+        )
 
 
 def is_unfinished(messages: list[Message]) -> bool:
     """Return whether the last message can be the beginning of a reply."""
-    return len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    return (
+        len(messages) > 1
+        and messages[-1]["role"] == "assistant"
+        and "tool_calls" not in messages[-1]
+    )

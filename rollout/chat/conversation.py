@@ -32,7 +32,10 @@ from rollout.replies import OPEN
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
 MAX_REFUSALS = 100
 """An episode is ended once this many of its requests have been refused."""
-NO_TURN_LEFT = f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and max_user_turns)."
+NO_TURN_LEFT = (
+    f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and "
+    "max_user_turns)."
+)
 TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
 NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
 NOT_CONTINUED = (
@@ -90,7 +93,10 @@ class Conversation:
         self.last_refusal: RefusedError | None = None
         """The refusal of the latest request, if it was refused."""
         self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
-        self._episode, self._sampling, self._stream, self._submit = episode, sampling, stream, submit
+        self._episode = episode
+        self._sampling = sampling
+        self._stream = stream
+        self._submit = submit
         self._writer = ContextWriter(
             episode,
             context.encoder,
@@ -116,16 +122,26 @@ class Conversation:
     @property
     def ends_with_side_call(self) -> bool:
         """Whether the last reply is the only one in a conversation other than the first."""
-        if len(self.turns) < 2 or self._has_restarted or self.turns[-1].agreement(self.turns[0].messages) > 1:
+        if (
+            len(self.turns) < 2
+            or self._has_restarted
+            or self.turns[-1].agreement(self.turns[0].messages) > 1
+        ):
             return False
-        return len(self.turns[-1].replies) == 1 and self.turns[-1].messages[:-1] != self.turns[0].messages[:-1]
+        return (
+            len(self.turns[-1].replies) == 1
+            and self.turns[-1].messages[:-1] != self.turns[0].messages[:-1]
+        )
 
     @contextmanager
     def handling_request(self) -> Iterator[None]:
         """Admit a request, unless there are too many, and count it if it is refused."""
         self._in_flight += 1
         try:
-            is_too_fast = len(self._arrivals) == MAX_REQUESTS_PER_SECOND and time.monotonic() < self._arrivals[0] + 1
+            is_too_fast = (
+                len(self._arrivals) == MAX_REQUESTS_PER_SECOND
+                and time.monotonic() < self._arrivals[0] + 1
+            )
             if is_too_fast or self._in_flight > MAX_REQUESTS_AT_ONCE:
                 raise TooManyRequestsError(
                     f"An episode may have {MAX_REQUESTS_AT_ONCE} requests at once, "
@@ -154,7 +170,8 @@ class Conversation:
     async def choices(self, chat: Chat, listener: Listener | None = None) -> list[Reply]:
         """Give the `n` replies to a request that holds all of its messages."""
         self._require_room()
-        # An episode is one row of a micro-batch, so without this bound it could make the update run out of memory.
+        # An episode is one row of a micro-batch, so without this bound it could make the update run
+        # out of memory.
         most = self.context.max_contexts * (self._sampling.context_length or math.inf)
         if len(self.tree.transcript.token_ids) > most:
             raise self._overflow(0, TOO_MANY_BRANCHES)
@@ -164,7 +181,9 @@ class Conversation:
         self.context.encoder.require_visible(prepared.messages, own_tools)
         return await self._answer(chat, prepared, listener)
 
-    async def extend(self, turn: Turn | None, added: list[Message], chat: Chat) -> tuple[Reply, Turn]:
+    async def extend(
+        self, turn: Turn | None, added: list[Message], chat: Chat
+    ) -> tuple[Reply, Turn]:
         """Answer the messages that are added to a turn, or to the row's prompt."""
         self._require_room()
         writer = self._writer
@@ -221,7 +240,9 @@ class Conversation:
     def _limit_reached(self) -> str | None:
         limits, trace = self.context.limits, self.trace
         has_no_input_left = (
-            trace.replies and limits.max_user_turns is not None and trace.inputs >= limits.max_user_turns
+            trace.replies
+            and limits.max_user_turns is not None
+            and trace.inputs >= limits.max_user_turns
         )
         if has_no_input_left or self._used_turns >= (limits.max_assistant_turns or math.inf):
             return NO_TURN_LEFT
@@ -263,7 +284,9 @@ class Conversation:
         parent = extended_turn(self.turns, messages)
         ends_with_reply = parent is not None and len(parent.messages) == len(messages)
         is_finished = ends_with_reply and parent is not None and parent.has_ended
-        may_continue = is_unfinished(messages) and not (is_finished or writer.is_the_prompt(chat, messages))
+        may_continue = is_unfinished(messages) and not (
+            is_finished or writer.is_the_prompt(chat, messages)
+        )
         if chat.continues is None:
             chat.continues = may_continue
         elif may_continue and not chat.continues:
@@ -277,10 +300,17 @@ class Conversation:
         effort = chat.variables.get("reasoning_effort")
         if effort is not None and not self.context.encoder.takes({"reasoning_effort": effort}):
             del chat.variables["reasoning_effort"]
-            self.note(f"The chat template refuses the reasoning effort {effort!r:.30}, so its default holds.")
+            self.note(
+                f"The chat template refuses the reasoning effort {effort!r:.30}, so its default "
+                "holds."
+            )
 
     async def _answer(
-        self, chat: Chat, prepared: Prepared, listener: Listener | None = None, stands_alone: bool = False
+        self,
+        chat: Chat,
+        prepared: Prepared,
+        listener: Listener | None = None,
+        stands_alone: bool = False,
     ) -> list[Reply]:
         asked = self._writer.asked(chat, prepared, stands_alone)
         drafts = self._admit(asked)
@@ -337,13 +367,18 @@ class Conversation:
         else:
             completion = await self._submit(request)
         if completion.error:
-            raise RefusedError(f"The reply cannot be held to the request's form: {completion.error}")
+            raise RefusedError(
+                f"The reply cannot be held to the request's form: {completion.error}"
+            )
         reading = draft.reader.read(draft.affordable(completion))
         draft.settle(reading.reply.completion_tokens)
         return reading
 
     def _abandon(self, asked: Asked, drafts: list[Draft]) -> None:
-        """Record what a client has read before it left, since it may act on that. Refund the rest."""
+        """Record what a client has read before it left, since it may act on that.
+
+        Refund the rest.
+        """
         for draft in drafts:
             draft.settle(draft.shown)
             if draft.shown:
@@ -353,12 +388,17 @@ class Conversation:
             self._used_turns -= 1
 
     def _note_options(self, chat: Chat) -> None:
-        run = {"temperature": self._sampling.temperature, "top_p": self._sampling.top_p, "top_k": self._sampling.top_k}
+        run = {
+            "temperature": self._sampling.temperature,
+            "top_p": self._sampling.top_p,
+            "top_k": self._sampling.top_k,
+        }
         for name, value in chat.sampling.items():
             if value != run.get(name, 0):
                 self.note(
-                    f"The agent sets {name}, which has no effect. The update must know how each token was sampled, so "
-                    f"only the run's own {ROLLOUT}.temperature, top_p and top_k apply."
+                    f"The agent sets {name}, which has no effect. The update must know how each "
+                    f"token was sampled, so only the run's own {ROLLOUT}.temperature, top_p and "
+                    "top_k apply."
                 )
         if chat.json_schema and (cause := unenforced_part(chat.json_schema)):
             self.note(f"A part of the agent's JSON schema is not enforced: {cause}")

@@ -12,7 +12,13 @@ from config.schema import MODEL, ROLLOUT
 from rollout.batch import ImageInput
 from rollout.chat.interface import RefusedError
 from rollout.chat.message_order import Roles
-from rollout.chat.request import COMPLETES_PREVIOUS, IMAGE_PLACEHOLDER, WRITTEN_THINKING, Message, text_of
+from rollout.chat.request import (
+    COMPLETES_PREVIOUS,
+    IMAGE_PLACEHOLDER,
+    WRITTEN_THINKING,
+    Message,
+    text_of,
+)
 from rollout.chat.template import MARK, CallForm, call_form, continuation
 from rollout.replies import OPEN, OPENED_BY_PROMPT
 from rollout.tokenizer import Tokenizer
@@ -44,17 +50,25 @@ class Encoded(NamedTuple):
 class ImageEncoder(Protocol):
     """A model's way of showing images."""
 
-    def content_for_template(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    def content_for_template(
+        self, content: str | list[dict[str, Any]]
+    ) -> str | list[dict[str, Any]]:
         """Return a message's content in the form that the chat template takes."""
 
     def encode(self, token_ids: list[int], images: Sequence[Any]) -> Encoded:
-        """Replace the token that the template wrote for each image by all of that image's tokens."""
+        """Replace the token that the template wrote for each image by all of that image's
+        tokens."""
 
 
 class ChatEncoder:
-    """The chat template of a run, applied to text that an agent wrote. That text never becomes a special token."""
+    """The chat template of a run, applied to text that an agent wrote.
 
-    def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any], images: ImageEncoder | None = None) -> None:
+    That text never becomes a special token.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, variables: dict[str, Any], images: ImageEncoder | None = None
+    ) -> None:
         self.tokenizer, self._variables, self._images = tokenizer, variables, images
         self._roles = Roles(self._shows_mark)
         self._reads_thinking = bool(READS_THINKING.search(str(tokenizer.backend.chat_template)))
@@ -66,7 +80,10 @@ class ChatEncoder:
         continues: bool = False,
         limit: int | None = None,
     ) -> Encoded:
-        """Encode a context up to where the reply begins. If `continues` is set, the last message begins the reply."""
+        """Encode a context up to where the reply begins.
+
+        If `continues` is set, the last message begins the reply.
+        """
         *earlier, last = messages
         if not continues:
             text = self.rendered(messages, variables)
@@ -79,13 +96,17 @@ class ChatEncoder:
         self._require_countable(text, limit)
         return self._with_images(self.tokenizer.encode_rendered([text])[0], messages)
 
-    def rendered(self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True) -> str:
+    def rendered(
+        self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True
+    ) -> str:
         """Return a context as text."""
         prepared = self._for_template(self._roles.fitted(messages, is_start=True))
         try:
             return self.tokenizer.render(prepared, opens_reply, **self._escaped(variables))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
+            raise RefusedError(
+                f"The chat template refuses these messages: {first_line(error)}"
+            ) from None
 
     def takes(self, variables: dict[str, Any]) -> bool:
         """Return whether the template runs with these variables."""
@@ -99,36 +120,51 @@ class ChatEncoder:
         variables: dict[str, Any],
         limit: int | None = None,
     ) -> Encoded | None:
-        """Encode what leads from a reply, which ended in `last_id`, through these messages to the next reply.
+        """Encode what leads from a reply, which ended in `last_id`, through these messages to the
+        next reply.
 
-        Return None if only the whole context would be right, as when the template moves a system message to the top.
+        Return None if only the whole context would be right, as when the template moves a system
+        message to the top.
         """
         calls = reply.get("tool_calls", [])
         names = {call["id"]: call["function"]["name"] for call in calls}
-        answered = [names[key] for message in messages if (key := message.get("tool_call_id")) in names]
+        answered = [
+            names[key] for message in messages if (key := message.get("tool_call_id")) in names
+        ]
         prepared = self._for_template(self._roles.fitted(messages, is_start=False))
         variables = self._escaped(variables)
         self._require_countable(str(prepared), limit)
         try:
-            ids = continuation(self.tokenizer, prepared, variables, answered or list(names.values()))
+            ids = continuation(
+                self.tokenizer, prepared, variables, answered or list(names.values())
+            )
         except Exception as error:
-            raise RefusedError(f"The chat template refuses these messages: {first_line(error)}") from None
-        instructions = [text_of(message).strip() for message in messages if message["role"] == "system"]
+            raise RefusedError(
+                f"The chat template refuses these messages: {first_line(error)}"
+            ) from None
+        instructions = [
+            text_of(message).strip() for message in messages if message["role"] == "system"
+        ]
         written = self.tokenizer.backend.decode(ids) if instructions else ""
         if not ids or any(text not in written for text in instructions):
             return None
-        return self._with_images(ids[1:] if self._has_ended_turn(last_id, ids[0]) else ids, messages)
+        return self._with_images(
+            ids[1:] if self._has_ended_turn(last_id, ids[0]) else ids, messages
+        )
 
     def require_visible(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
         """Raise if the template would leave out an agent's tools, or their answers."""
         if not self._shows_answers and any(message["role"] == "tool" for message in messages):
-            raise RefusedError("The chat template writes no message of the role tool. Send it with the role user.")
+            raise RefusedError(
+                "The chat template writes no message of the role tool. Send it with the role user."
+            )
         names = () if self._shows_tools else [tool["function"]["name"] for tool in tools]
         text = "\n".join(map(text_of, messages)) if names else ""
         if hidden := next((name for name in names if name not in text), None):
             raise RefusedError(
-                f"The chat template does not show the model its tools, and no message names {hidden!r:.60}. "
-                f"Describe them in the system message, or set {MODEL}.custom_chat_template."
+                "The chat template does not show the model its tools, and no message names "
+                f"{hidden!r:.60}. Describe them in the system message, or set "
+                f"{MODEL}.custom_chat_template."
             )
 
     def _require_countable(self, text: str, limit: int | None) -> None:
@@ -156,7 +192,9 @@ class ChatEncoder:
     @cached_property
     def _shows_answers(self) -> bool:
         with suppress(Exception):
-            ids = continuation(self.tokenizer, [{"role": "tool", "content": "OUTPUT"}], self._variables)
+            ids = continuation(
+                self.tokenizer, [{"role": "tool", "content": "OUTPUT"}], self._variables
+            )
             return "OUTPUT" in self.tokenizer.backend.decode(ids)
         return False
 
@@ -165,7 +203,8 @@ class ChatEncoder:
         return call_form(self.tokenizer, self._variables)
 
     def _for_template(self, messages: list[Message]) -> list[Message]:
-        """Return the messages escaped, and with their thinking and their calls in the form that the template takes."""
+        """Return the messages escaped, and with their thinking and their calls in the form that the
+        template takes."""
         prepared: list[Message] = []
         calls: dict[str | None, dict[str, Any]] = {}
         unanswered: Iterator[dict[str, Any]] = iter(())
@@ -179,45 +218,61 @@ class ChatEncoder:
             sent_calls = own.pop("tool_calls", [])
             if sent_calls and (form := self._call_form):
                 own["tool_calls"] = [
-                    form.call(len(calls) + number, **call["function"]) for number, call in enumerate(sent_calls)
+                    form.call(len(calls) + number, **call["function"])
+                    for number, call in enumerate(sent_calls)
                 ]
-                calls |= {sent.get("id"): call for sent, call in zip(sent_calls, own["tool_calls"], strict=True)}
+                calls |= {
+                    sent.get("id"): call
+                    for sent, call in zip(sent_calls, own["tool_calls"], strict=True)
+                }
                 own["content"] = own["content"] or form.no_content
                 unanswered = iter(own["tool_calls"])
-            elif sent_calls:  # The template writes no calls, so the model has learnt the default format.
+            elif sent_calls:
+                # The template writes no calls, so the model has learnt the default format.
                 written = (json.dumps(call["function"], ensure_ascii=False) for call in sent_calls)
-                own["content"] = text_of(own) + "".join(f"<tool_call>{call}</tool_call>" for call in written)
+                own["content"] = text_of(own) + "".join(
+                    f"<tool_call>{call}</tool_call>" for call in written
+                )
             if message["role"] == "tool":
                 in_order = next(unanswered, None)  # The answers of Tandem's own loop have no ids.
                 if call := calls.get(own["tool_call_id"]) if "tool_call_id" in own else in_order:
                     own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
             if "reasoning_content" in own:
                 own["reasoning"] = own["reasoning_content"]
-            # This is gpt-oss's name for it, and that template refuses a call that has both thinking and content.
+            # This is gpt-oss's name for it, and that template refuses a call that has both thinking
+            # and content.
             if "reasoning_content" in own and not (sent_calls and own["content"]):
                 own["thinking"] = own["reasoning_content"]
             if self._images and own["content"] is not None:
                 own["content"] = self._images.content_for_template(own["content"])
             elif isinstance(own["content"], list):
                 raise RefusedError(
-                    f"A message holds an image. Set {ROLLOUT}.agent.images=true, if the model takes any."
+                    f"A message holds an image. Set {ROLLOUT}.agent.images=true, if the model "
+                    "takes any."
                 )
             prepared.append(own)
         return prepared
 
     def _escaped(self, value: Any, with_markup: bool = False) -> Any:
         if isinstance(value, str):
-            return self.tokenizer.escape_special_tokens(value.encode(errors="replace").decode(), with_markup)
+            return self.tokenizer.escape_special_tokens(
+                value.encode(errors="replace").decode(), with_markup
+            )
         if isinstance(value, list):
             return [self._escaped(item, with_markup) for item in value]
         if isinstance(value, dict) and value.keys() == {"type", "image"}:
             return {"type": "image"}
         if isinstance(value, dict):
-            return {self._escaped(name): self._escaped(item, with_markup) for name, item in value.items()}
+            return {
+                self._escaped(name): self._escaped(item, with_markup)
+                for name, item in value.items()
+            }
         return value
 
     def _with_images(self, token_ids: list[int], messages: list[Message]) -> Encoded:
-        contents = [message["content"] for message in messages if isinstance(message["content"], list)]
+        contents = [
+            message["content"] for message in messages if isinstance(message["content"], list)
+        ]
         images = [part["image"] for content in contents for part in content if "image" in part]
         if not (self._images and images):
             return Encoded(token_ids)
@@ -229,24 +284,36 @@ class ChatEncoder:
             raise RefusedError(f"An image cannot be shown: {first_line(error)}") from None
 
     def _has_ended_turn(self, sampled: int, written: int) -> bool:
-        """Return whether a reply's last token does the job of the one that the template writes there.
+        """Return whether a reply's last token does the job of the one that the template writes
+        there.
 
-        A family may have several, such as Llama's <|eom_id|> and <|eot_id|>. GLM's open the next turn instead.
+        A family may have several, such as Llama's <|eom_id|> and <|eot_id|>. GLM's open the next
+        turn instead.
         """
         turn_ends = self.tokenizer.turn_end_ids
         endings = {*self.tokenizer.stop_ids} if turn_ends else set()
-        return sampled == written or (sampled in endings and (written in endings or sampled in turn_ends))
+        return sampled == written or (
+            sampled in endings and (written in endings or sampled in turn_ends)
+        )
 
 
 def with_row_images(messages: list[Message], images: Sequence[Any]) -> list[Message]:
-    """Put the row's images in place of the first placeholders in the user's messages, which an agent has passed on."""
+    """Put the row's images in place of the first placeholders in the user's messages, which an
+    agent has passed on."""
     left, replaced = list(images), []
     for message in messages:
         content = message["content"]
-        if left and message["role"] != "assistant" and isinstance(content, str) and IMAGE_PLACEHOLDER in content:
+        if (
+            left
+            and message["role"] != "assistant"
+            and isinstance(content, str)
+            and IMAGE_PLACEHOLDER in content
+        ):
             pieces = re.split(f"({IMAGE_PLACEHOLDER})", content, maxsplit=len(left))
             parts = [
-                {"type": "image", "image": left.pop(0)} if index % 2 else {"type": "text", "text": piece}
+                {"type": "image", "image": left.pop(0)}
+                if index % 2
+                else {"type": "text", "text": piece}
                 for index, piece in enumerate(pieces)
                 if piece
             ]

@@ -38,7 +38,9 @@ def request_of(exchanges: list[Exchange], index: int) -> tuple[list[Message], li
 
 
 def _plain(message: Message) -> Message:
-    return {name: message[name] for name in FIELDS if name in message} | {"content": text_of(message)}
+    return {name: message[name] for name in FIELDS if name in message} | {
+        "content": text_of(message)
+    }
 
 
 def _encodable(value: Any) -> Any:

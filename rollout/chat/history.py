@@ -1,4 +1,5 @@
-"""The turns of an episode as messages: which one a new request extends, or else why it extends none.
+"""The turns of an episode as messages: which one a new request extends, or else why it extends
+none.
 
 A turn knows how many messages it shares with an earlier one. So a request is compared with each
 message of the episode once, and not once for every turn that holds it.
@@ -89,24 +90,35 @@ class Turn:
         )
 
     def as_written(self) -> list[Message]:
-        """Return the messages as text, and the model's with their thinking and their calls in that text."""
+        """Return the messages as text, and the model's with their thinking and their calls in that
+        text."""
         written = []
         for index, message in enumerate(self.messages):
-            calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
+            calls = [
+                {"type": "function", "function": call["function"]}
+                for call in message.get("tool_calls", ())
+            ]
             content = self.replies[index].text if index in self.replies else text_of(message)
-            written.append({"role": message["role"], "content": content} | ({"tool_calls": calls} if calls else {}))
+            written.append(
+                {"role": message["role"], "content": content}
+                | ({"tool_calls": calls} if calls else {})
+            )
         return written
 
 
 def _has_thinking_in_content(sent: Message, held: Message, thinking: str) -> bool:
-    return len(sent["content"].strip()) > len(held["content"].strip()) and thinking in sent["content"]
+    return (
+        len(sent["content"].strip()) > len(held["content"].strip()) and thinking in sent["content"]
+    )
 
 
 def as_sent(messages: list[Message], without_thinking: frozenset[int]) -> list[Message]:
     """Return the messages without the thinking that the agent has left out."""
     sent = list(messages)
     for index in without_thinking:
-        sent[index] = {name: value for name, value in sent[index].items() if name != "reasoning_content"}
+        sent[index] = {
+            name: value for name, value in sent[index].items() if name != "reasoning_content"
+        }
     return sent
 
 
@@ -144,9 +156,14 @@ def cause_of_branch(nearest: Turn, turn: Turn) -> str:
     """Say why a turn's request does not continue the context of its base."""
     index, held, messages = turn.base.kept, nearest.messages, turn.messages[:-1]
     if index < min(len(held), len(messages)):
-        return f"message {index} ({messages[index]['role']}) {difference(held[index], messages[index])}"
+        return (
+            f"message {index} ({messages[index]['role']}) "
+            f"{difference(held[index], messages[index])}"
+        )
     names = {*turn.variables, *nearest.variables}
-    if changed := [name for name in names if turn.variables.get(name) != nearest.variables.get(name)]:
+    if changed := [
+        name for name in names if turn.variables.get(name) != nearest.variables.get(name)
+    ]:
         return f"it changes {', '.join(sorted(changed))}"
     if index < len(held):
         return "it repeats an earlier request, as a retry does"

@@ -1,4 +1,7 @@
-"""What an agent gets back from its conversation. Agents' processes import this, so it needs no large library."""
+"""What an agent gets back from its conversation.
+
+Agents' processes import this, so it needs no large library.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +21,8 @@ class Reply:
     was_cut: bool
     """Whether it ran into a length limit."""
     message: dict[str, Any] = field(default_factory=dict)
-    """The turn as a chat message, with `content`, and with `reasoning_content` and `tool_calls` if it has any."""
+    """The turn as a chat message, with `content`, and with `reasoning_content` and `tool_calls` if
+    it has any."""
     stop: str | None = None
     """The stop sequence that ended it."""
     prompt_tokens: int = 0
@@ -46,7 +50,10 @@ class RefusedError(Exception):
 
 
 class LimitReachedError(RefusedError):
-    """The episode has used up its turns or tokens. If an agent does not catch this, the episode just ends."""
+    """The episode has used up its turns or tokens.
+
+    If an agent does not catch this, the episode just ends.
+    """
 
     def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
         super().__init__(message)
@@ -67,4 +74,7 @@ def with_images(text: str, images: list[str]) -> str | list[dict[str, Any]]:
     """Return a message's content in OpenAI's form. `images` are data URLs."""
     if not images:
         return str(text)
-    return [*({"type": "image_url", "image_url": {"url": url}} for url in images), {"type": "text", "text": str(text)}]
+    return [
+        *({"type": "image_url", "image_url": {"url": url}} for url in images),
+        {"type": "text", "text": str(text)},
+    ]

@@ -29,7 +29,8 @@ def log_prob_entries(tokenizer: Tokenizer, completion: Completion) -> list[dict[
 @functools.lru_cache(maxsize=2**16)
 def _bytes_of(tokenizer: Tokenizer, token: int) -> bytes:
     decode = tokenizer.backend.decode
-    # A tokenizer may strip the space from the start of a text, so the token is decoded twice in a row.
+    # A tokenizer may strip the space from the start of a text, so the token is decoded twice in a
+    # row.
     text = decode([token, token])[len(decode([token])) :]
     if PART_OF_A_CHARACTER not in decode([token]):
         return text.encode()

@@ -1,4 +1,5 @@
-"""Read sampled tokens as a reply: its text up to any stop sequence, its thinking and its tool calls."""
+"""Read sampled tokens as a reply: its text up to any stop sequence, its thinking and its tool
+calls."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,7 +30,9 @@ class Reading(NamedTuple):
 class ReplyReader:
     """The reader of one request's reply. `is_open` says that the request ends inside thinking."""
 
-    def __init__(self, tokenizer: Tokenizer, parser: Parser, chat: Chat, request: Request, is_open: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, parser: Parser, chat: Chat, request: Request, is_open: bool
+    ) -> None:
         self.tokenizer, self.chat, self.request, self.is_open = tokenizer, chat, request, is_open
         self._parser = parser
 
@@ -40,7 +43,9 @@ class ReplyReader:
         was_cut = completion.finish == Finish.LENGTH
         spoken = completion.part(0, -1) if has_ended else completion
         [text] = self.tokenizer.decode([visible])
-        calls = self.calls(self.tokenizer.backend.decode(visible[:-1] if has_ended else visible) + stop)
+        calls = self.calls(
+            self.tokenizer.backend.decode(visible[:-1] if has_ended else visible) + stop
+        )
         message = self.message(text, self.call_messages(calls), self.is_open)
         has_log_probs = self.chat.top_log_probs is not None
         log_probs = log_prob_entries(self.tokenizer, spoken) if has_log_probs else []

@@ -104,8 +104,13 @@ class Recorder:
         trace.sampled, trace.opening = [index - skipped for index in turn.replies], opening
 
 
-def _with_reply(asked: Asked, reader: ReplyReader, reply: Reply) -> tuple[list[Message], dict[int, Written]]:
-    """Return a turn's messages and replies. A beginning that the agent gave is part of the reply."""
+def _with_reply(
+    asked: Asked, reader: ReplyReader, reply: Reply
+) -> tuple[list[Message], dict[int, Written]]:
+    """Return a turn's messages and replies.
+
+    A beginning that the agent gave is part of the reply.
+    """
     prepared, beginning = asked.prepared, asked.beginning
     is_open = reader.is_open and not is_left_open(beginning)
     held, earlier = reader.held_message(reply, beginning, is_open), prepared.messages

@@ -1,4 +1,5 @@
-"""Hold a reply to what its request demands: calls in the model's own format, or JSON of a schema."""
+"""Hold a reply to what its request demands: calls in the model's own format, or JSON of a
+schema."""
 
 import json
 from functools import cached_property, partial
@@ -34,8 +35,12 @@ THINKING_TAGS = (
 )
 SPACE = Regex(r"[ \n]{0,4}")
 # gpt-oss writes a call's header in another order than its template does.
-CHANNEL_CALLS = CallLayout("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
-CHANNEL_THINKING = Series((Text("<|channel|>analysis<|message|>"), TextUntil("<|end|>"), Text("<|start|>assistant")))
+CHANNEL_CALLS = CallLayout(
+    "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", ""
+)
+CHANNEL_THINKING = Series(
+    (Text("<|channel|>analysis<|message|>"), TextUntil("<|end|>"), Text("<|start|>assistant"))
+)
 CHANNEL_ANSWER = Text("<|channel|>final<|message|>")
 NO_LAYOUT = (
     "A call cannot be forced, since the chat template writes none in the format that "
@@ -61,7 +66,9 @@ class ReplyForms:
             constraint = Series((*self._thinking(opening), self._answer(chat)))
             check_constraint(constraint)
         except (ConstraintError, TypeError, AttributeError, KeyError) as error:
-            raise RefusedError(f"The request's schema cannot be used: {first_line(error)}") from None
+            raise RefusedError(
+                f"The request's schema cannot be used: {first_line(error)}"
+            ) from None
         return constraint
 
     def _answer(self, chat: Chat) -> Constraint:
@@ -77,7 +84,9 @@ class ReplyForms:
     def _calls(self, chat: Chat, names: list[str]) -> Constraint:
         functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools}
         if not names:
-            raise RefusedError("tool_choice demands a call, but the request has no function to call.")
+            raise RefusedError(
+                "tool_choice demands a call, but the request has no function to call."
+            )
         if unknown := [name for name in names if name not in functions]:
             raise RefusedError(f"tool_choice names {unknown[0]!r:.60}, which is none of the tools.")
         if not self._layout:

@@ -1,4 +1,5 @@
-"""A request for one reply, in the one form to which every API is translated, and how its messages compare."""
+"""A request for one reply, in the one form to which every API is translated, and how its messages
+compare."""
 
 import json
 from contextlib import suppress
@@ -11,9 +12,11 @@ from rollout.chat.tool_values import describe_error
 from rollout.engines.base import MAX_TOP_LOG_PROBS
 
 Message = dict[str, Any]
-"""It has a `role` and a `content`, and may have `reasoning_content`, `tool_calls` and `tool_call_id`.
+"""It has a `role` and a `content`, and may have `reasoning_content`, `tool_calls` and
+`tool_call_id`.
 
-The content is text or, if it has images, a list of parts with `text` or `image`. A call's arguments are a dict.
+The content is text or, if it has images, a list of parts with `text` or `image`. A call's arguments
+are a dict.
 """
 IMAGE_PLACEHOLDER = "<image>"
 EXCERPT_CHARACTERS = 40
@@ -60,7 +63,10 @@ class _Message(BaseModel):
             "tool_calls": [call.model_dump() for call in self.tool_calls or ()],
             "tool_call_id": self.tool_call_id,
         }
-        message = {"role": "system" if self.role == "developer" else self.role, "content": _content(self.content)}
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": _content(self.content),
+        }
         return message | {name: value for name, value in optional.items() if value}
 
 
@@ -71,7 +77,9 @@ class Chat(BaseModel):
     tools: list[dict[str, Any]] = []
     variables: dict[str, Any] = {}
     """Variables for the chat template, beyond the run's."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)
+    ] = []
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_calls: int | None = None
     """The most tool calls that the reply's message may have."""
@@ -83,7 +91,8 @@ class Chat(BaseModel):
     top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
     """If set, the reply lists its tokens' log-probs, each with this many of the likeliest."""
     continues: bool | None = None
-    """Whether the last message begins the reply. By default an unfinished assistant message does."""
+    """Whether the last message begins the reply. By default an unfinished assistant message
+    does."""
     is_streamable: bool = False
     """Whether the reply is read from left to right, so that a stream can give the same result."""
     sampling: dict[str, Any] = {}
@@ -91,7 +100,10 @@ class Chat(BaseModel):
 
     @staticmethod
     def of(**fields: Any) -> "Chat":
-        """Validate a request whose messages and tools are in OpenAI's form. A field that is None is left out."""
+        """Validate a request whose messages and tools are in OpenAI's form.
+
+        A field that is None is left out.
+        """
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
         try:
@@ -117,25 +129,37 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     match tool:
         case {"function": {"name": str()}} if tool.get("type", "function") == "function":
             return tool  # SFT hands a row's tools to the template as they are, too.
-    raise RefusedError(f"Only function tools, each with a name, are offered. This is none: {tool!r:.100}")
+    raise RefusedError(
+        f"Only function tools, each with a name, are offered. This is none: {tool!r:.100}"
+    )
 
 
 def _content(content: str | list[dict[str, Any]] | None) -> str | list[dict[str, Any]]:
     if not isinstance(content, list):
         return content or ""
     parts = list(map(_part, content))
-    return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
+    return (
+        parts
+        if any("image" in part for part in parts)
+        else "\n".join(part["text"] for part in parts)
+    )
 
 
 def _part(part: dict[str, Any]) -> dict[str, Any]:
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url.startswith(
+            "data:"
+        ):
             return {"type": "image", "image": url}
         case {"type": "image_url"}:
-            raise RefusedError("An image is not fetched from a URL or a file. Send its bytes in base64.")
-    raise RefusedError(f"A message can hold text and images, and no part of the type {part.get('type')!r:.60}.")
+            raise RefusedError(
+                "An image is not fetched from a URL or a file. Send its bytes in base64."
+            )
+    raise RefusedError(
+        f"A message can hold text and images, and no part of the type {part.get('type')!r:.60}."
+    )
 
 
 def is_nested_deeper(value: Any, limit: int) -> bool:
@@ -152,11 +176,18 @@ def is_nested_deeper(value: Any, limit: int) -> bool:
 def text_of(message: Message) -> str:
     """Return a message's content, with a placeholder for each image."""
     content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", IMAGE_PLACEHOLDER) for part in content)
+    return (
+        content
+        if isinstance(content, str)
+        else "".join(part.get("text", IMAGE_PLACEHOLDER) for part in content)
+    )
 
 
 def is_same(held: Message, sent: Message) -> bool:
-    """Return whether an agent has sent a message back unchanged. Clients drop thinking, trim text and renew ids."""
+    """Return whether an agent has sent a message back unchanged.
+
+    Clients drop thinking, trim text and renew ids.
+    """
 
     def essence(message: Message) -> tuple[Any, ...]:
         content = message["content"]
@@ -166,7 +197,10 @@ def is_same(held: Message, sent: Message) -> bool:
     if held is sent:
         return True
     thinking = held.get("reasoning_content", "")
-    return essence(held) == essence(sent) and str(sent.get("reasoning_content", thinking)).strip() == thinking.strip()
+    return (
+        essence(held) == essence(sent)
+        and str(sent.get("reasoning_content", thinking)).strip() == thinking.strip()
+    )
 
 
 def difference(held: Message, sent: Message) -> str:
@@ -176,6 +210,14 @@ def difference(held: Message, sent: Message) -> str:
     before, now = text_of(held).strip(), text_of(sent).strip()
     if before == now:
         return "has other tool calls, thinking or images"
-    first = next((index for index, pair in enumerate(zip(before, now, strict=False)) if len({*pair}) > 1), None)
-    start = max(0, (min(len(before), len(now)) if first is None else first) - EXCERPT_CHARACTERS // 4)
-    return f"reads {now[start:][:EXCERPT_CHARACTERS]!r} where it read {before[start:][:EXCERPT_CHARACTERS]!r}"
+    first = next(
+        (index for index, pair in enumerate(zip(before, now, strict=False)) if len({*pair}) > 1),
+        None,
+    )
+    start = max(
+        0, (min(len(before), len(now)) if first is None else first) - EXCERPT_CHARACTERS // 4
+    )
+    return (
+        f"reads {now[start:][:EXCERPT_CHARACTERS]!r} where it read "
+        f"{before[start:][:EXCERPT_CHARACTERS]!r}"
+    )

@@ -55,7 +55,9 @@ class ReplyStream:
         tokenizer = draft.reader.tokenizer
         self._raw = _GrowingText(tokenizer.backend.decode)
         self._visible = _GrowingText(lambda ids: tokenizer.decode([ids])[0])
-        self._stop_beginnings = tuple(stop[:end] for stop in self._chat.stop for end in range(1, len(stop)))
+        self._stop_beginnings = tuple(
+            stop[:end] for stop in self._chat.stop for end in range(1, len(stop))
+        )
         self._settled = self._thinking = self._text = self._calls = self._parsed = 0
         """How many tokens, characters and calls have been dealt with."""
 
@@ -67,7 +69,9 @@ class ReplyStream:
         thinking, answer = split_thinking(self._visible.text, self._reader.is_open, is_whole=False)
         mark = CALL_MARK.search(answer, partial=True) if self._chat.tools else None
         calls = self._closed_calls() if mark and not mark.partial else []
-        deltas = [*self._new(thinking or "", answer[: mark.start() if mark else None].rstrip(), calls)]
+        deltas = [
+            *self._new(thinking or "", answer[: mark.start() if mark else None].rstrip(), calls)
+        ]
         if self._chat.top_log_probs is not None:
             deltas.insert(0, Delta("log_probs", log_prob_entries(self._reader.tokenizer, part)))
         if deltas:

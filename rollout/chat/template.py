@@ -1,4 +1,5 @@
-"""Learn from a chat template how its model writes a tool call, and which tokens lead from a reply to the next."""
+"""Learn from a chat template how its model writes a tool call, and which tokens lead from a reply
+to the next."""
 
 import itertools
 import json
@@ -43,11 +44,14 @@ class CallForm(NamedTuple):
         return {"type": "function", "id": call_id, "function": {"name": name, "arguments": written}}
 
 
-CALL_FORMS = [CallForm(*choice) for choice in itertools.product(CALL_IDS, ("", None), (False, True))]
+CALL_FORMS = [
+    CallForm(*choice) for choice in itertools.product(CALL_IDS, ("", None), (False, True))
+]
 
 
 def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
-    """Return a reply that calls a tool, as the template writes it, or None if the template cannot write one."""
+    """Return a reply that calls a tool, as the template writes it, or None if the template cannot
+    write one."""
     variables = variables | {"tools": [PROBE_SCHEMA]}
     if not (text := _with_calls(tokenizer, [PROBE.name], [], variables)):
         return None
@@ -57,8 +61,11 @@ def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
     return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
 
 
-def written_calls(tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]) -> str | None:
-    """Return a reply that calls the probe's tool with each of these arguments, if the template can."""
+def written_calls(
+    tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]
+) -> str | None:
+    """Return a reply that calls the probe's tool with each of these arguments, if the template
+    can."""
     if not (form := call_form(tokenizer, variables)):
         return None
     variables = variables | {"tools": [PROBE_SCHEMA]}
@@ -84,22 +91,39 @@ def format_of(call: str) -> str | None:
 
 
 def continuation(
-    tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any], called: list[str] | None = None
+    tokenizer: Tokenizer,
+    messages: Messages,
+    variables: dict[str, Any],
+    called: list[str] | None = None,
 ) -> list[int]:
-    """Return the tokens that follow a reply's text: its end of turn, these messages, and the generation prompt.
+    """Return the tokens that follow a reply's text: its end of turn, these messages, and the
+    generation prompt.
 
-    `called` has the names of the tools that the reply called, which some templates repeat with their answers.
+    `called` has the names of the tools that the reply called, which some templates repeat with
+    their answers.
     """
-    answers = sum(1 for _ in itertools.takewhile(lambda message: message["role"] == "tool", messages))
-    names = [name or "tool" for name, _ in itertools.zip_longest((called or [])[:answers], range(answers))]
-    for calls in (names, names[:1]) if names else ():  # Llama's template allows only one call in a reply.
-        texts = [_with_calls(tokenizer, calls, following, variables) for following in ([], messages)]
+    answers = sum(
+        1 for _ in itertools.takewhile(lambda message: message["role"] == "tool", messages)
+    )
+    names = [
+        name or "tool"
+        for name, _ in itertools.zip_longest((called or [])[:answers], range(answers))
+    ]
+    # Llama's template allows only one call in a reply.
+    for calls in (names, names[:1]) if names else ():
+        texts = [
+            _with_calls(tokenizer, calls, following, variables) for following in ([], messages)
+        ]
         if texts[0] and texts[1]:
-            alone, answered = tokenizer.encode_rendered([text.partition(MARK)[2] for text in texts if text])
+            alone, answered = tokenizer.encode_rendered(
+                [text.partition(MARK)[2] for text in texts if text]
+            )
             if (end := _turn_end(tokenizer, answered[: len(alone) + 1])) is not None:
                 return answered[end:]
     exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": MARK}]
-    return tokenizer.encode_rendered([tokenizer.render([*exchange, *messages], **variables).partition(MARK)[2]])[0]
+    return tokenizer.encode_rendered(
+        [tokenizer.render([*exchange, *messages], **variables).partition(MARK)[2]]
+    )[0]
 
 
 def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
@@ -108,8 +132,11 @@ def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
     return next((index for index, token in enumerate(ids) if token in ends), None)
 
 
-def _with_calls(tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]) -> str | None:
-    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that follow it."""
+def _with_calls(
+    tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]
+) -> str | None:
+    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that
+    follow it."""
     for form in CALL_FORMS:
         if text := _in_form(form, tokenizer, names, following, variables):
             return text
@@ -117,23 +144,44 @@ def _with_calls(tokenizer: Tokenizer, names: list[str], following: Messages, var
 
 
 def call_form(tokenizer: Tokenizer, variables: dict[str, Any]) -> CallForm | None:
-    """Return the first form in which the template writes a call and its answer, or None if it writes no calls."""
+    """Return the first form in which the template writes a call and its answer, or None if it
+    writes no calls."""
     variables, answer = variables | {"tools": [PROBE_SCHEMA]}, {"role": "tool", "content": ""}
-    return next((form for form in CALL_FORMS if _in_form(form, tokenizer, [PROBE.name], [answer], variables)), None)
+    return next(
+        (
+            form
+            for form in CALL_FORMS
+            if _in_form(form, tokenizer, [PROBE.name], [answer], variables)
+        ),
+        None,
+    )
 
 
 def _in_form(
-    form: CallForm, tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]
+    form: CallForm,
+    tokenizer: Tokenizer,
+    names: list[str],
+    following: Messages,
+    variables: dict[str, Any],
 ) -> str | None:
     arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
-    calls = [form.call(number, *call) for number, call in enumerate(zip(names, arguments, strict=True))]
+    calls = [
+        form.call(number, *call) for number, call in enumerate(zip(names, arguments, strict=True))
+    ]
     answers = [
         message | {"name": name, "tool_call_id": call["id"]}
         for message, name, call in zip(following, names, calls, strict=False)
     ]
     reply = {"role": "assistant", "content": form.no_content, "tool_calls": calls}
-    messages: list[Any] = [{"role": "user", "content": QUESTION}, reply, *answers, *following[len(answers) :]]
+    messages: list[Any] = [
+        {"role": "user", "content": QUESTION},
+        reply,
+        *answers,
+        *following[len(answers) :],
+    ]
     with suppress(Exception):  # A template is a program, and may raise anything.
-        if MARK in (text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)):
+        if MARK in (
+            text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)
+        ):
             return text
     return None

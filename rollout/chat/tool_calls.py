@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-MALFORMED_CALL = 'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
+MALFORMED_CALL = (
+    'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,15 @@ class ToolCall:
     """Why the call cannot be parsed, as a message for the model."""
 
     def problem(self, names: Sequence[str]) -> tuple[str, str] | None:
-        """Return a message for the model and the kind of fault, unless this calls one of the named tools."""
+        """Return a message for the model and the kind of fault, unless this calls one of the named
+        tools."""
         if self.error:
             return self.error, "malformed"
         if self.name not in names:
-            return f"There is no tool named {self.name:.50}. There are: {', '.join(names) or 'none'}.", "unknown"
+            return (
+                f"There is no tool named {self.name:.50}. There are: {', '.join(names) or 'none'}.",
+                "unknown",
+            )
         return None
 
 
@@ -46,8 +52,14 @@ def register_tool_parser(name: str) -> Callable[[Parser], Parser]:
 
 @register_tool_parser("hermes")
 def hermes(text: str) -> list[ToolCall]:
-    """Parse the JSON in each <tool_call> tag. Calls before the end of the model's thinking are ignored."""
-    return [_hermes_call(piece.lstrip()) for piece in text.rpartition("</think>")[2].split("<tool_call>")[1:]]
+    """Parse the JSON in each <tool_call> tag.
+
+    Calls before the end of the model's thinking are ignored.
+    """
+    return [
+        _hermes_call(piece.lstrip())
+        for piece in text.rpartition("</think>")[2].split("<tool_call>")[1:]
+    ]
 
 
 def _hermes_call(piece: str) -> ToolCall:
@@ -55,7 +67,11 @@ def _hermes_call(piece: str) -> ToolCall:
         call, end = json.JSONDecoder(strict=False).raw_decode(piece)
         arguments = call.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(call["name"], str) and isinstance(arguments, dict) and re.match(r"\s*</tool_call>", piece[end:]):
+        if (
+            isinstance(call["name"], str)
+            and isinstance(arguments, dict)
+            and re.match(r"\s*</tool_call>", piece[end:])
+        ):
             return ToolCall(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
@@ -63,7 +79,8 @@ def _hermes_call(piece: str) -> ToolCall:
 
 
 def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> list[ToolCall]:
-    """Convert the arguments that were read as text to the types that their tool's schema declares."""
+    """Convert the arguments that were read as text to the types that their tool's schema
+    declares."""
 
     def typed(tool: str, name: str, value: Any) -> Any:
         for text in _spellings(value) if isinstance(value, str) else ():
@@ -75,14 +92,23 @@ def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> l
         return value
 
     return [
-        replace(call, arguments={name: typed(call.name, name, value) for name, value in call.arguments.items()})
+        replace(
+            call,
+            arguments={
+                name: typed(call.name, name, value) for name, value in call.arguments.items()
+            },
+        )
         for call in calls
     ]
 
 
 def _spellings(text: str) -> list[str]:
-    """Return the text and, if it is a list or a mapping as Python writes it, the same in JSON. Qwen3-Coder has both."""
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # Parsing any text fails in many ways.
+    """Return the text and, if it is a list or a mapping as Python writes it, the same in JSON.
+
+    Qwen3-Coder has both.
+    """
+    # Parsing any text fails in many ways.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
         if text.startswith(("[", "{")):
             return [text, json.dumps(ast.literal_eval(text))]
     return [text]
@@ -90,13 +116,19 @@ def _spellings(text: str) -> list[str]:
 
 def parse_field(text: str, settings: dict[str, Any], schemas: Sequence[dict[str, Any]] = ()) -> Any:
     """Read one field with transformers' response parser, or raise `ValueError` or `KeyError`."""
-    from transformers.utils.chat_parsing import parse_response  # Checking a config must not import transformers.
+    # Checking a config must not import transformers.
+    from transformers.utils.chat_parsing import parse_response
 
     template = {"start_anchor": "\n", "fields": {"field": settings}}
     return parse_response(text, template, prefix="", tools=list(schemas))["field"]
 
 
-def selected_tools(schemas: list[dict[str, Any]], extra_info: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the schemas of the tools that a row may use: those in its `tool_selection`, or else all."""
+def selected_tools(
+    schemas: list[dict[str, Any]], extra_info: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Return the schemas of the tools that a row may use: those in its `tool_selection`, or else
+    all."""
     by_name = {schema["function"]["name"]: schema for schema in schemas}
-    return [by_name[name] for name in extra_info.get("tool_selection") or by_name if name in by_name]
+    return [
+        by_name[name] for name in extra_info.get("tool_selection") or by_name if name in by_name
+    ]

@@ -1,4 +1,5 @@
-"""The formats in which model families write tool calls, as descriptions for transformers' response parser."""
+"""The formats in which model families write tool calls, as descriptions for transformers' response
+parser."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,7 +16,10 @@ FROM_HEADER = {"name": "{name}", "arguments": "{content}"}
 
 @dataclass(frozen=True)
 class CallFormat:
-    """One way to write a call. Each is parsed by itself, so that a malformed call costs no other."""
+    """One way to write a call.
+
+    Each is parsed by itself, so that a malformed call costs no other.
+    """
 
     start: str
     """A pattern that begins an attempt at a call."""
@@ -32,12 +36,21 @@ class CallFormat:
         return [call for attempt in attempts for call in self._parse(attempt)]
 
     def _parse(self, attempt: str) -> list[ToolCall]:
-        settings = {"open_pattern": self.start + self.header, "close_pattern": self.end, "transform": FROM_HEADER}
+        settings = {
+            "open_pattern": self.start + self.header,
+            "close_pattern": self.end,
+            "transform": FROM_HEADER,
+        }
         try:
             parsed = parse_field(attempt, settings | self.arguments)
-            calls = [ToolCall(**call) for call in (parsed if isinstance(parsed, list) else [parsed])]
-            is_closed = re.search(self.end, attempt)  # The parser would take the end of the text for it.
-            if is_closed and all(isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls):
+            calls = [
+                ToolCall(**call) for call in (parsed if isinstance(parsed, list) else [parsed])
+            ]
+            # The parser would take the end of the text for it.
+            is_closed = re.search(self.end, attempt)
+            if is_closed and all(
+                isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls
+            ):
                 return calls
         except (ValueError, KeyError, RecursionError):
             pass
@@ -45,7 +58,10 @@ class CallFormat:
 
 
 def _tags(pattern: str) -> dict[str, Any]:
-    """Describe arguments that each have a tag. They are read as text, and the tool's schema gives them types."""
+    """Describe arguments that each have a tag.
+
+    They are read as text, and the tool's schema gives them types.
+    """
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
 
 
@@ -53,13 +69,19 @@ def _function_tags(tag: str) -> CallFormat:
     # Only the template's own line breaks are dropped, since a value may be indented code.
     arguments = _tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>")
     example = f"<{tag}>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</{tag}>"
-    return CallFormat(f"<{tag}>", rf"\s*<function={NAME}>", rf"</function>\s*</{tag}>", example, arguments)
+    return CallFormat(
+        f"<{tag}>", rf"\s*<function={NAME}>", rf"</function>\s*</{tag}>", example, arguments
+    )
 
 
 def _invoke_tags(prefix: str = "") -> CallFormat:
-    arguments = _tags(rf'<{prefix} ?parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{prefix} ?parameter>')
-    example = f'<{prefix}invoke name="f"><{prefix}parameter name="x">1</{prefix}parameter></{prefix}invoke>'
-    return CallFormat(f"<{prefix} ?invoke ", f'name="{NAME}">', f"</{prefix} ?invoke>", example, arguments)
+    arguments = _tags(
+        rf'<{prefix} ?parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{prefix} ?parameter>'
+    )
+    example = f'<{prefix}invoke name="f"><{prefix}parameter name="x">1</{prefix}parameter></{prefix}invoke>'  # noqa: E501
+    return CallFormat(
+        f"<{prefix} ?invoke ", f'name="{NAME}">', f"</{prefix} ?invoke>", example, arguments
+    )
 
 
 def _deepseek(name: str) -> str:
@@ -86,24 +108,37 @@ _GEMMA4 = CallFormat(
     rf"call:{NAME}",
     r"<tool_call\|>",
     '<|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>',
-    {"content": "json", "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}},
+    {
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+    },
 )
 _LLAMA3 = CallFormat(
     r'\A\s*(?:<\|python_tag\|>\s*|(?=\{\s*"(?:name|type)"))',
     "",
     r"\Z",
     '{"name": "f", "parameters": {"x": 1}}',
-    {"content": "json", "transform": {"name": "{content.name}", "arguments": "{content.parameters}"}},
+    {
+        "content": "json",
+        "transform": {"name": "{content.name}", "arguments": "{content.parameters}"},
+    },
 )
 _MISTRAL = CallFormat(
-    r"\[TOOL_CALLS\](?!\s*\[)", rf"\s*{NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]", r"\Z", '[TOOL_CALLS]f[ARGS]{"x": 1}'
+    r"\[TOOL_CALLS\](?!\s*\[)",
+    rf"\s*{NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]",
+    r"\Z",
+    '[TOOL_CALLS]f[ARGS]{"x": 1}',
 )
 _MISTRAL_NEMO = CallFormat(
     r"\[TOOL_CALLS\](?=\s*\[)",
     "",
     r"\Z",
     '[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]',
-    {"content": "json", "transform_each": True, "transform": {"name": "{name}", "arguments": "{arguments}"}},
+    {
+        "content": "json",
+        "transform_each": True,
+        "transform": {"name": "{name}", "arguments": "{arguments}"},
+    },
 )
 _DEEPSEEK_V3 = CallFormat(
     _deepseek("call begin"),
@@ -132,7 +167,9 @@ _PARSERS: dict[tuple[str, ...], Parser] = {
     ("deepseek_v4",): _invoke_tags("\uff5cDSML\uff5c"),
 }
 _CALL_STARTS = [one.start for one in (_GPT_OSS, _LLAMA3, _invoke_tags())]
-CALL_MARK = regex.compile("|".join([r"<[^<>\s]*(?:tool.call|DSML)[^<>]*>", r"\[TOOL_CALLS\]", *_CALL_STARTS]))
+CALL_MARK = regex.compile(
+    "|".join([r"<[^<>\s]*(?:tool.call|DSML)[^<>]*>", r"\[TOOL_CALLS\]", *_CALL_STARTS])
+)
 """A tag of a call in any of these formats. A stream needs partial matches, which `re` lacks."""
 
 
@@ -142,5 +179,8 @@ def text_before_calls(answer: str) -> str:
 
 
 def tool_parsers() -> dict[str, Parser]:
-    """Return every parser by its name in `multi_turn.format`. A plugin's replaces a built-in one of that name."""
+    """Return every parser by its name in `multi_turn.format`.
+
+    A plugin's replaces a built-in one of that name.
+    """
     return {name: parser for names, parser in _PARSERS.items() for name in names} | TOOL_PARSERS

@@ -1,4 +1,5 @@
-"""Describe a user's function as a tool, and split what a tool or an environment returns into text and images."""
+"""Describe a user's function as a tool, and split what a tool or an environment returns into text
+and images."""
 
 import base64
 import inspect
@@ -38,7 +39,11 @@ def function_schema(function: Any) -> dict[str, Any]:
     description = inspect.getdoc(function) or ""
     return {
         "type": "function",
-        "function": {"name": function.__name__, "description": description, "parameters": parameters},
+        "function": {
+            "name": function.__name__,
+            "description": description,
+            "parameters": parameters,
+        },
     }
 
 
@@ -48,27 +53,38 @@ def as_text(value: Any) -> str:
 
 
 def text_and_images(value: Any, write: Callable[[Any], str] = as_text) -> tuple[str, list[str]]:
-    """Return a value's text, and its images as data URLs. A list may mix text, PIL images and content parts."""
+    """Return a value's text, and its images as data URLs.
+
+    A list may mix text, PIL images and content parts.
+    """
     items = list(map(_from_mcp, value)) if isinstance(value, list | tuple) else [value]
     urls = list(map(_image_url, items))
     if not (any(urls) or (items and all(map(_is_text_part, items)))):
         return write(value), []
     texts = [
-        item["text"] if _is_text_part(item) else write(item) for item, url in zip(items, urls, strict=True) if not url
+        item["text"] if _is_text_part(item) else write(item)
+        for item, url in zip(items, urls, strict=True)
+        if not url
     ]
     return "\n".join(texts), [url for url in urls if url]
 
 
 def describe_error(error: BaseException) -> str:
-    """Return an error as a message for the model. pydantic's own would be too long for its context."""
+    """Return an error as a message for the model. pydantic's own would be too long for its
+    context."""
     if not isinstance(error, pydantic.ValidationError):
         return f"{type(error).__name__}: {error}"
-    problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+    problems = (
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()
+    )
     return f"ValidationError: {'; '.join(problems)}"
 
 
 def _from_mcp(item: Any) -> Any:
-    """Return a resource or a sound in MCP's content as a part with text or an image. Base64 is no use to a model."""
+    """Return a resource or a sound in MCP's content as a part with text or an image.
+
+    Base64 is no use to a model.
+    """
     match item:
         case {"type": "resource", "resource": {"text": str(text)}}:
             pass
@@ -77,7 +93,9 @@ def _from_mcp(item: Any) -> Any:
             if kind.startswith("image/"):
                 return {"type": "image", "data": data}
             is_text = kind.startswith("text/") or kind.endswith("json")
-            text = base64.b64decode(data).decode(errors="replace") if is_text else f"[{uri}: {kind}]"
+            text = (
+                base64.b64decode(data).decode(errors="replace") if is_text else f"[{uri}: {kind}]"
+            )
         case {"type": "resource_link", "uri": uri, "name": name}:
             text = f"[{name}]({uri}) {item.get('description') or ''}".rstrip()
         case {"type": "audio", "data": str()}:
@@ -88,12 +106,15 @@ def _from_mcp(item: Any) -> Any:
 
 
 def _is_text_part(item: Any) -> bool:
-    return isinstance(item, dict) and item.get("type") == "text" and isinstance(item.get("text"), str)
+    return (
+        isinstance(item, dict) and item.get("type") == "text" and isinstance(item.get("text"), str)
+    )
 
 
 def _image_url(item: Any) -> str | None:
     match item:
-        case {"type": "image", "image": image}:  # This is TRL's form, the next is OpenAI's, and the third is MCP's.
+        case {"type": "image", "image": image}:
+            # This is TRL's form, the next is OpenAI's, and the third is MCP's.
             return _image_url(image)
         case {"type": "image_url", "image_url": {"url": str(url)}}:
             return url

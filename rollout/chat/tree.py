@@ -1,4 +1,5 @@
-"""Record an episode's contexts as one row, in which each sampled token stands once, after the tokens that it saw."""
+"""Record an episode's contexts as one row, in which each sampled token stands once, after the
+tokens that it saw."""
 
 from dataclasses import dataclass, field
 
@@ -37,8 +38,12 @@ class TokenTree:
     turn_rewards: dict[int, float] = field(default_factory=dict)
     images: list[ImageInput] = field(default_factory=list)
 
-    def add(self, request: Encoded, completion: Completion, stands_alone: bool) -> tuple[Context, int]:
-        """Append a reply, with the part of its request that the row lacks. Return its context and the shared length.
+    def add(
+        self, request: Encoded, completion: Completion, stands_alone: bool
+    ) -> tuple[Context, int]:
+        """Append a reply, with the part of its request that the row lacks.
+
+        Return its context and the shared length.
 
         A request that `stands_alone` is stored whole.
         """
@@ -49,12 +54,20 @@ class TokenTree:
         else:
             self.forks[start] = start - 1 - int(base.row_indices[shared - 1])
         self.images += [
-            image.at(image.places + start - shared) for image in request.images if image.places[0] >= shared
+            image.at(image.places + start - shared)
+            for image in request.images
+            if image.places[0] >= shared
         ]
         self.transcript.add_turn(request.token_ids[shared:], completion)
         sees_prompt = base is not None and base.row_indices[0] < 0
-        if sees_prompt and completion.routed_experts is not None and self.transcript.prompt_experts is None:
-            self.transcript.prompt_experts = completion.routed_experts[: len(self.prompt.token_ids) - 1].copy()
+        if (
+            sees_prompt
+            and completion.routed_experts is not None
+            and self.transcript.prompt_experts is None
+        ):
+            self.transcript.prompt_experts = completion.routed_experts[
+                : len(self.prompt.token_ids) - 1
+            ].copy()
         inherited = base.row_indices[:shared] if base else np.arange(0)
         row_indices = np.concatenate([inherited, np.arange(start, len(self.transcript.token_ids))])
         token_ids = np.array([*request.token_ids, *completion.token_ids], np.int32)
@@ -65,7 +78,8 @@ class TokenTree:
         return self.contexts[-1], shared
 
     def _longest_match(self, request: Encoded) -> tuple[Context | None, int]:
-        """Return the context that begins most like the request, the newest of equals, and the shared length."""
+        """Return the context that begins most like the request, the newest of equals, and the
+        shared length."""
         keys, prompt = token_keys(*request), self.prompt
         root = Context(prompt.token_ids, prompt.image_inputs, np.arange(-len(prompt.token_ids), 0))
         best: tuple[Context | None, int] = None, 0
@@ -73,10 +87,14 @@ class TokenTree:
         for context in (*reversed(self.contexts), root):
             # Only a context that agrees just past the best match so far can beat it.
             place = best[1]
-            if place >= min(len(keys), len(context.token_ids)) or context.token_ids[place] != request_ids[place]:
+            if (
+                place >= min(len(keys), len(context.token_ids))
+                or context.token_ids[place] != request_ids[place]
+            ):
                 continue
             shared = shared_length([keys, token_keys(context.token_ids, context.images)])
-            # The prompt is stored outside the row, and a teacher may get another, so no branch begins inside it.
+            # The prompt is stored outside the row, and a teacher may get another, so no branch
+            # begins inside it.
             if shared > best[1] and context.row_indices[shared - 1] >= -1:
                 best = context, shared
         return best

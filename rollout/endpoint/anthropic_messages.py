@@ -14,8 +14,14 @@ READ = (
     *("messages", "system", "tools", "tool_choice", "stop_sequences", "max_tokens", "thinking"),
     *("output_config", "output_format"),
 )
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
-# Claude Code begins its system prompt with such a block. It varies, so no two contexts would share a prefix.
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+# Claude Code begins its system prompt with such a block. It varies, so no two contexts would share
+# a prefix.
 BILLING_BLOCK = "x-anthropic-billing-header:"
 SIGNATURE = "unsigned"
 
@@ -49,7 +55,9 @@ class AnthropicMessages(Dialect):
             max_tokens=body.get("max_tokens"),
             json_schema=self.schema_of(output.get("format") or body.get("output_format")),
             continues=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
-            **self.tool_options(mode, names, self._tools(), not choice.get("disable_parallel_tool_use")),
+            **self.tool_options(
+                mode, names, self._tools(), not choice.get("disable_parallel_tool_use")
+            ),
         )
 
     def _tools(self) -> list[Json]:
@@ -57,7 +65,9 @@ class AnthropicMessages(Dialect):
         for tool in self.body.get("tools") or ():
             if "input_schema" in tool:
                 names = {"input_schema": "parameters"}
-                tools.append(function_tool({names.get(name, name): value for name, value in tool.items()}))
+                tools.append(
+                    function_tool({names.get(name, name): value for name, value in tool.items()})
+                )
             else:  # Such a tool runs on Anthropic's servers, or only their models know it.
                 self.ignore("a tool of the type", tool["type"])
         return tools
@@ -94,7 +104,8 @@ class AnthropicMessages(Dialect):
                 return {"type": "text", "text": text}
             case {"type": "search_result", "content": blocks}:
                 return {"type": "text", "text": "\n".join(block["text"] for block in blocks)}
-            case {"type": "tool_reference", "tool_name": name}:  # The request's tools have its definition.
+            case {"type": "tool_reference", "tool_name": name}:
+                # The request's tools have its definition.
                 return {"type": "text", "text": name}
         return super().part(part, role)
 
@@ -113,7 +124,13 @@ class AnthropicMessages(Dialect):
             yield from self._close_block()
             self._index, self._open = self._index + 1, kind
             empty: Json = {"input": {}} if kind == "tool_use" else {kind: ""}
-            yield event({"type": "content_block_start", "index": self._index, "content_block": block | empty})
+            yield event(
+                {
+                    "type": "content_block_start",
+                    "index": self._index,
+                    "content_block": block | empty,
+                }
+            )
         if kind == "tool_use":
             yield self._delta(type="input_json_delta", partial_json=json.dumps(block["input"]))
             yield from self._close_block()
@@ -124,11 +141,15 @@ class AnthropicMessages(Dialect):
         if self._open:
             yield self._delta(type=f"{self._open}_delta", **{self._open: ""})
         else:
-            yield event({"type": "message_delta", "delta": _ending(None), "usage": {"output_tokens": 0}})
+            yield event(
+                {"type": "message_delta", "delta": _ending(None), "usage": {"output_tokens": 0}}
+            )
 
     def end(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close_block()
-        yield event({"type": "message_delta", "delta": _ending(replies[0]), "usage": _usage(replies[0])})
+        yield event(
+            {"type": "message_delta", "delta": _ending(replies[0]), "usage": _usage(replies[0])}
+        )
         yield event({"type": "message_stop"})
 
     def fail(self, refusal: RefusedError) -> Iterator[str]:
@@ -137,13 +158,21 @@ class AnthropicMessages(Dialect):
     @staticmethod
     def error(refusal: RefusedError) -> Json:
         message = str(refusal)
-        if isinstance(refusal, LimitReachedError):  # Agents recognise a full context by these words.
-            message = f"prompt is too long: {refusal.tokens} tokens > {refusal.limit} maximum. {refusal}"
+        # Agents recognise a full context by these words.
+        if isinstance(refusal, LimitReachedError):
+            message = (
+                f"prompt is too long: {refusal.tokens} tokens > {refusal.limit} maximum. {refusal}"
+            )
         kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _message(self, blocks: list[Json], ending: Json, usage: Json) -> Json:
-        fields = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
+        fields = {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+        }
         return fields | {"content": blocks, **ending, "usage": usage}
 
     def _delta(self, **delta: str) -> str:
@@ -167,13 +196,24 @@ def _block(delta: Delta) -> Json:
     if delta.kind == "text":
         return {"type": "text", "text": delta.value}
     function = delta.value["function"]
-    return {"type": "tool_use", "id": delta.value["id"], "name": function["name"], "input": function["arguments"]}
+    return {
+        "type": "tool_use",
+        "id": delta.value["id"],
+        "name": function["name"],
+        "input": function["arguments"],
+    }
 
 
 def _ending(reply: Reply | None) -> Json:
     if not reply:
         return {"stop_reason": None, "stop_sequence": None}
-    reason = "tool_use" if "tool_calls" in reply.message else "stop_sequence" if reply.stop else "end_turn"
+    reason = (
+        "tool_use"
+        if "tool_calls" in reply.message
+        else "stop_sequence"
+        if reply.stop
+        else "end_turn"
+    )
     return {"stop_reason": "max_tokens" if reply.was_cut else reason, "stop_sequence": reply.stop}
 
 

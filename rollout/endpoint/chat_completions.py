@@ -17,12 +17,19 @@ READ = (
 )
 MESSAGE_FIELDS = ("role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
 # The first three are what clients add to a reply that they send back.
-MESSAGE_FIELDS_WITHOUT_EFFECT = ("parsed", "annotations", "provider_specific_fields", "name", "cache_control")
+MESSAGE_FIELDS_WITHOUT_EFFECT = (
+    "parsed",
+    "annotations",
+    "provider_specific_fields",
+    "name",
+    "cache_control",
+)
 REFUSED = {"functions": "Send them as tools."} | dict.fromkeys(
     ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
     "Send a JSON schema as response_format.",
 )
-# transformers would take these as its own arguments, and one of them runs a template that the request brings.
+# transformers would take these as its own arguments, and one of them runs a template that the
+# request brings.
 RESERVED_VARIABLES = {
     *("chat_template", "conversation", "messages", "tools", "documents", "add_generation_prompt"),
     *("continue_final_message", "tokenize", "return_assistant_tokens_mask"),
@@ -34,7 +41,11 @@ class ChatCompletions(Dialect):
 
     def __init__(self, body: Json, stored: StoredItems) -> None:
         super().__init__(body, stored)
-        self._common = {"id": f"chatcmpl-{self.id}", "created": int(time.time()), "model": self.model}
+        self._common = {
+            "id": f"chatcmpl-{self.id}",
+            "created": int(time.time()),
+            "model": self.model,
+        }
         self._choices = 1
         self._calls = Counter[int]()
         """How many calls each choice has streamed."""
@@ -42,7 +53,9 @@ class ChatCompletions(Dialect):
     def read(self) -> Chat:
         body = self.body
         self.check_fields(READ, REFUSED)
-        variables = effort_variables(body.get("reasoning_effort")) | (body.get("chat_template_kwargs") or {})
+        variables = effort_variables(body.get("reasoning_effort")) | (
+            body.get("chat_template_kwargs") or {}
+        )
         if reserved := RESERVED_VARIABLES & variables.keys():
             raise RefusedError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}.")
         limits = (body.get(name) for name in ("max_completion_tokens", "max_tokens"))
@@ -64,7 +77,9 @@ class ChatCompletions(Dialect):
         return chat
 
     def _message(self, message: Json) -> Json:
-        self.ignore_others(message, (*MESSAGE_FIELDS, *MESSAGE_FIELDS_WITHOUT_EFFECT), "messages[].")
+        self.ignore_others(
+            message, (*MESSAGE_FIELDS, *MESSAGE_FIELDS_WITHOUT_EFFECT), "messages[]."
+        )
         return message | {"content": self.content(message.get("content"), message["role"])}
 
     def _tools(self) -> list[Json]:
@@ -81,11 +96,25 @@ class ChatCompletions(Dialect):
         for index, reply in enumerate(replies):
             message = dict(reply.message)
             if calls := message.get("tool_calls"):
-                message |= {"content": message["content"] or None, "tool_calls": list(map(_call, calls))}
+                message |= {
+                    "content": message["content"] or None,
+                    "tool_calls": list(map(_call, calls)),
+                }
             has_log_probs = self.body.get("logprobs") or self.body.get("top_logprobs")
             log_probs = {"content": reply.log_probs} if has_log_probs else None
-            choices.append({"index": index, "message": message, "finish_reason": _finish(reply), "logprobs": log_probs})
-        return self._common | {"object": "chat.completion", "choices": choices, "usage": _usage(replies)}
+            choices.append(
+                {
+                    "index": index,
+                    "message": message,
+                    "finish_reason": _finish(reply),
+                    "logprobs": log_probs,
+                }
+            )
+        return self._common | {
+            "object": "chat.completion",
+            "choices": choices,
+            "usage": _usage(replies),
+        }
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
         for index in range(self._choices):
@@ -98,7 +127,9 @@ class ChatCompletions(Dialect):
             case "text":
                 yield self._chunk(choice, {"content": delta.value})
             case "call":
-                yield self._chunk(choice, {"tool_calls": [_call(delta.value) | {"index": self._calls[choice]}]})
+                yield self._chunk(
+                    choice, {"tool_calls": [_call(delta.value) | {"index": self._calls[choice]}]}
+                )
                 self._calls[choice] += 1
             case "log_probs":
                 yield self._chunk(choice, {}, logprobs={"content": delta.value})
@@ -109,7 +140,9 @@ class ChatCompletions(Dialect):
     def end(self, replies: list[Reply]) -> Iterator[str]:
         for index, reply in enumerate(replies):
             yield self._chunk(index, {}, finish_reason=_finish(reply))
-        if isinstance(options := self.body.get("stream_options"), dict) and options.get("include_usage"):
+        if isinstance(options := self.body.get("stream_options"), dict) and options.get(
+            "include_usage"
+        ):
             yield self._event(choices=[], usage=_usage(replies))
         yield "data: [DONE]\n\n"
 
@@ -117,7 +150,9 @@ class ChatCompletions(Dialect):
         yield event(self.error(refusal), is_named=False)
 
     def _chunk(self, index: int, delta: Json, **fields: object) -> str:
-        return self._event(choices=[{"index": index, "delta": delta, "finish_reason": None, **fields}])
+        return self._event(
+            choices=[{"index": index, "delta": delta, "finish_reason": None, **fields}]
+        )
 
     def _event(self, **fields: object) -> str:
         return event(self._common | {"object": "chat.completion.chunk", **fields}, is_named=False)

@@ -53,7 +53,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Iterator[str]:
-        """Yield an event that changes nothing. A client's timer does not count comments or pings."""
+        """Yield an event that changes nothing.
+
+        A client's timer does not count comments or pings.
+        """
 
     @abstractmethod
     def end(self, replies: list[Reply]) -> Iterator[str]: ...
@@ -64,13 +67,20 @@ class Dialect(ABC):
 
     @staticmethod
     def error(refusal: RefusedError) -> Json:
-        """Return an error in the words and with the codes by which OpenAI's clients recognise it."""
-        codes = {401: "invalid_api_key", 404: "unknown_url", 413: "request_too_large", 429: "rate_limit_exceeded"}
+        """Return an error in the words and with the codes by which OpenAI's clients recognise
+        it."""
+        codes = {
+            401: "invalid_api_key",
+            404: "unknown_url",
+            413: "request_too_large",
+            429: "rate_limit_exceeded",
+        }
         message, code = str(refusal), codes.get(refusal.status)
-        if isinstance(refusal, LimitReachedError):  # LiteLLM looks for the first words, LangChain for the next.
+        # LiteLLM looks for the first words, LangChain for the next.
+        if isinstance(refusal, LimitReachedError):
             message = (
-                f"This model's maximum context length is {refusal.limit} tokens. Input tokens exceed "
-                f"the configured limit: the request exceeds the context window. {refusal}"
+                f"This model's maximum context length is {refusal.limit} tokens. Input tokens "
+                f"exceed the configured limit: the request exceeds the context window. {refusal}"
             )
             code = "context_length_exceeded"
         kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
@@ -88,21 +98,37 @@ class Dialect(ABC):
                 self.ignore("the field", prefix + name)
 
     def check_fields(self, read: Collection[str], refused: dict[str, str]) -> None:
-        """Note the body's unknown fields. `refused` has the cure for each that cannot be ignored."""
+        """Note the body's unknown fields.
+
+        `refused` has the cure for each that cannot be ignored.
+        """
         for name, cure in refused.items():
             if self.body.get(name):
-                raise RefusedError(f"The request sets {name}, which this endpoint cannot honour. {cure}")
-        self.ignore_others(self.body, (*read, "stream", "stream_options", *SAMPLING, *WITHOUT_EFFECT))
+                raise RefusedError(
+                    f"The request sets {name}, which this endpoint cannot honour. {cure}"
+                )
+        self.ignore_others(
+            self.body, (*read, "stream", "stream_options", *SAMPLING, *WITHOUT_EFFECT)
+        )
 
     def chat(self, **fields: Any) -> Chat:
-        sampling = {name: self.body[name] for name in SAMPLING if self.body.get(name) not in (None, {})}
+        sampling = {
+            name: self.body[name] for name in SAMPLING if self.body.get(name) not in (None, {})
+        }
         return Chat.of(sampling=sampling, is_streamable=True, **fields)
 
-    def tool_options(self, mode: Any, names: list[str] | None, tools: list[Json], is_parallel: bool) -> Json:
+    def tool_options(
+        self, mode: Any, names: list[str] | None, tools: list[Json], is_parallel: bool
+    ) -> Json:
         """Return a `Chat`'s tools, for a mode of OpenAI's and the tools that the choice names."""
-        options: Json = {"tools": tools, "max_calls": 0 if mode == "none" else None if is_parallel else 1}
+        options: Json = {
+            "tools": tools,
+            "max_calls": 0 if mode == "none" else None if is_parallel else 1,
+        }
         if mode == "required":
-            options["forced_tools"] = [tool["function"]["name"] for tool in tools] if names is None else names
+            options["forced_tools"] = (
+                [tool["function"]["name"] for tool in tools] if names is None else names
+            )
         elif names is not None or mode not in (None, "auto", "none"):
             self.ignore("a tool_choice of the type", "allowed_tools" if names is not None else mode)
         return options
@@ -110,7 +136,9 @@ class Dialect(ABC):
     def schema_of(self, form: Json | None) -> Json | None:
         """Return the JSON schema that a response format stands for, in any of the APIs."""
         match form or {"type": "text"}:
-            case {"type": "json_schema", "json_schema": dict(holder)} | ({"type": "json_schema"} as holder):
+            case {"type": "json_schema", "json_schema": dict(holder)} | (
+                {"type": "json_schema"} as holder
+            ):
                 return holder.get("schema") or ANY_OBJECT
             case {"type": "json_object"}:
                 return ANY_OBJECT
@@ -134,7 +162,9 @@ class Dialect(ABC):
                 return {"type": "text", "text": text}
             case {"type": kind} if kind in MEDIA and role == "user":
                 # The model would be scored on a question that it has not seen.
-                raise RefusedError(f"The model takes text and images, and no part of the type {kind!r}.")
+                raise RefusedError(
+                    f"The model takes text and images, and no part of the type {kind!r}."
+                )
         self.ignore("a block of the type", part["type"])
         return None
 
@@ -142,13 +172,21 @@ class Dialect(ABC):
 def function_tool(fields: Json) -> Json:
     """Return a tool in the form that chat templates take."""
     known = ("name", "description", "parameters", "strict")
-    function = {name: value for name, value in fields.items() if name in known and value is not None}
+    function = {
+        name: value for name, value in fields.items() if name in known and value is not None
+    }
     return {"type": "function", "function": function}
 
 
 def effort_variables(effort: str | None) -> Json:
     """Return the chat template's variables for a level of reasoning effort."""
-    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
+    return (
+        {"enable_thinking": False}
+        if effort == "none"
+        else {"reasoning_effort": effort}
+        if effort
+        else {}
+    )
 
 
 def event(data: Json, is_named: bool = True) -> str:

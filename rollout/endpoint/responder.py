@@ -15,26 +15,36 @@ from rollout.chat.request import Chat
 from rollout.chat.streaming import ReplyStream
 from rollout.endpoint.dialect import Dialect
 
-# A request may be paused for a whole update. Something sent at this interval keeps its client waiting.
+# A request may be paused for a whole update. Something sent at this interval keeps its client
+# waiting.
 KEEP_ALIVE_S = 2.0
 # One process serves hundreds of streams. So each rests this many times as long as it has computed.
 REST_FACTOR, LONGEST_REST_S = 200, 0.5
 
 
 class Responder:
-    """One response. Its status is sent with its first content, so until then it can be a refusal."""
+    """One response.
+
+    Its status is sent with its first content, so until then it can be a refusal.
+    """
 
     def __init__(self, request: web.Request, dialect: Dialect) -> None:
-        self._request, self._dialect, self._is_stream = request, dialect, bool(dialect.body.get("stream"))
+        self._request = request
+        self._dialect = dialect
+        self._is_stream = bool(dialect.body.get("stream"))
         kind = "text/event-stream" if self._is_stream else "application/json"
-        self.response = web.StreamResponse(headers={"Content-Type": kind, "Cache-Control": "no-cache"})
+        self.response = web.StreamResponse(
+            headers={"Content-Type": kind, "Cache-Control": "no-cache"}
+        )
         self._streams: list[ReplyStream] = []
         self._prompt_tokens, self._written_at = 0, time.monotonic()
         self._has_news = asyncio.Event()
 
     async def wait_for(self, conversation: Conversation, chat: Chat) -> list[Reply]:
         """Have the replies sampled, and meanwhile send what there is of them."""
-        answer = asyncio.create_task(conversation.choices(chat, self._on_tokens if self._is_stream else None))
+        answer = asyncio.create_task(
+            conversation.choices(chat, self._on_tokens if self._is_stream else None)
+        )
         answer.add_done_callback(lambda _: self._has_news.set())
         try:
             while not answer.done():
@@ -57,7 +67,9 @@ class Responder:
     async def fail(self, refusal: RefusedError) -> web.StreamResponse:
         """End a response whose status has been sent."""
         dialect = self._dialect
-        return await self._end(dialect.fail(refusal) if self._is_stream else [json.dumps(dialect.error(refusal))])
+        return await self._end(
+            dialect.fail(refusal) if self._is_stream else [json.dumps(dialect.error(refusal))]
+        )
 
     def _on_tokens(self, draft: Draft) -> None:
         if draft.index == len(self._streams):
@@ -67,13 +79,23 @@ class Responder:
             self._has_news.set()
 
     async def _send_news(self) -> float:
-        """Send what has been sampled, or else a sign of life. Return the time of the computation."""
+        """Send what has been sampled, or else a sign of life.
+
+        Return the time of the computation.
+        """
         start = time.thread_time()
-        changes = [(index, delta) for index, stream in enumerate(self._streams) for delta in stream.changes()]
+        changes = [
+            (index, delta)
+            for index, stream in enumerate(self._streams)
+            for delta in stream.changes()
+        ]
         is_due = time.monotonic() >= self._written_at + KEEP_ALIVE_S
         if not (changes or is_due):
             return time.thread_time() - start
-        events = [*self._beginning(), *(one for change in changes for one in self._dialect.change(*change))]
+        events = [
+            *self._beginning(),
+            *(one for change in changes for one in self._dialect.change(*change)),
+        ]
         if is_due and not events:
             events = list(self._dialect.keep_alive()) if self._is_stream else [" "]
         cost_s = time.thread_time() - start

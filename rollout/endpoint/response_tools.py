@@ -17,7 +17,10 @@ class _Origin(NamedTuple):
 
 
 class ResponseTools:
-    """The tools of one request. One in a namespace is named `namespace__name`, as vLLM serves it."""
+    """The tools of one request.
+
+    One in a namespace is named `namespace__name`, as vLLM serves it.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
         self.functions: dict[str, Json] = {}
@@ -30,7 +33,11 @@ class ResponseTools:
                 self.add(tool["tools"], tool["name"])
             elif tool["type"] in ("function", "custom"):
                 name, is_custom = flat_name(tool["name"], namespace), tool["type"] == "custom"
-                fields = tool | {"name": name} | ({"parameters": _text_parameter(tool)} if is_custom else {})
+                fields = (
+                    tool
+                    | {"name": name}
+                    | ({"parameters": _text_parameter(tool)} if is_custom else {})
+                )
                 self.functions[name] = function_tool(fields)
                 self._origins[name] = _Origin(tool["name"], namespace, is_custom)
             else:  # Such a tool runs on OpenAI's servers, or only their models know it.
@@ -46,12 +53,18 @@ class ResponseTools:
         if not origin.is_custom:
             return {"type": "function_call", **item, "arguments": arguments_text(call)}
         text = arguments.get(TEXT_ARGUMENT, arguments)
-        return {"type": "custom_tool_call", **item, "input": text if isinstance(text, str) else json.dumps(text)}
+        return {
+            "type": "custom_tool_call",
+            **item,
+            "input": text if isinstance(text, str) else json.dumps(text),
+        }
 
 
 def call_of(item: Json) -> Json:
     """Return the call that an input item stands for."""
-    arguments = item["arguments"] if item["type"] == "function_call" else {TEXT_ARGUMENT: item["input"]}
+    arguments = (
+        item["arguments"] if item["type"] == "function_call" else {TEXT_ARGUMENT: item["input"]}
+    )
     name = flat_name(item["name"], item.get("namespace"))
     return {"id": item["call_id"], "function": {"name": name, "arguments": arguments}}
 

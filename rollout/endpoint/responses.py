@@ -20,7 +20,12 @@ REFUSED = {
     "conversation": "Send the whole history, or previous_response_id.",
     "prompt": "Send the prompt's text as instructions.",
 }
-ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+}
 CALL_EVENTS = {
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
@@ -45,17 +50,24 @@ class Responses(Dialect):
 
     def read(self) -> Chat:
         body = self.body
-        self.check_fields(READ if body.get("truncation") == "auto" else (*READ, "truncation"), REFUSED)
+        self.check_fields(
+            READ if body.get("truncation") == "auto" else (*READ, "truncation"), REFUSED
+        )
         reasoning, text = body.get("reasoning") or {}, body.get("text") or {}
         self.ignore_others(reasoning, ("effort", "summary"), "reasoning.")
         self.ignore_others(text, ("format",), "text.")
         self._tools.add([*(body.get("tools") or ()), *(body.get("additional_tools") or ())])
-        messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+        messages = (
+            [{"role": "system", "content": body["instructions"]}]
+            if body.get("instructions")
+            else []
+        )
         self._inputs = self._input_items()
         for item in self._inputs:
             self._add_item(messages, item)
         has_log_probs = "message.output_text.logprobs" in (body.get("include") or ())
-        tools, is_parallel = [*self._tools.functions.values()], body.get("parallel_tool_calls") is not False
+        tools = [*self._tools.functions.values()]
+        is_parallel = body.get("parallel_tool_calls") is not False
         return self.chat(
             messages=messages,
             variables=effort_variables(reasoning.get("effort")),
@@ -73,33 +85,50 @@ class Responses(Dialect):
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             kind = item.get("type") or ("message" if "role" in item else "item_reference")
             is_bare_thinking = kind == "reasoning" and not item.get("content")
-            if kind == "item_reference" or (is_bare_thinking and item.get("id") in self.stored.outputs):
+            if kind == "item_reference" or (
+                is_bare_thinking and item.get("id") in self.stored.outputs
+            ):
                 items.append(self.stored.output(item["id"]))
             else:
                 items.append(item | {"type": kind})
         return items
 
     def _add_item(self, messages: list[Json], item: Json) -> None:
-        """Add an item to the messages. One reply's thinking, text and calls are items of their own, in that order."""
+        """Add an item to the messages.
+
+        One reply's thinking, text and calls are items of their own, in that order.
+        """
 
         def reply_without(*later_fields: str) -> Json:
-            if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & later_fields:
+            if (
+                not messages
+                or messages[-1]["role"] != "assistant"
+                or messages[-1].keys() & later_fields
+            ):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
         match item["type"]:
             case "message" if item["role"] == "assistant":
-                reply_without("content", "tool_calls")["content"] = self.content(item["content"], "assistant")
+                reply_without("content", "tool_calls")["content"] = self.content(
+                    item["content"], "assistant"
+                )
             case "message":
-                messages.append({"role": item["role"], "content": self.content(item["content"], item["role"])})
+                messages.append(
+                    {"role": item["role"], "content": self.content(item["content"], item["role"])}
+                )
             case "reasoning":
                 thinking = "".join(part["text"] for part in item.get("content") or ())
-                reply_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = thinking
+                reply_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
+                    thinking
+                )
             case "function_call" | "custom_tool_call":
                 reply_without().setdefault("tool_calls", []).append(call_of(item))
             case "function_call_output" | "custom_tool_call_output":
                 content = self.content(item["output"], "tool")
-                messages.append({"role": "tool", "content": content, "tool_call_id": item["call_id"]})
+                messages.append(
+                    {"role": "tool", "content": content, "tool_call_id": item["call_id"]}
+                )
             case "additional_tools" | "tool_search_output":
                 self._tools.add(item["tools"])
             case kind:
@@ -107,8 +136,12 @@ class Responses(Dialect):
 
     def write(self, replies: list[Reply]) -> Json:
         [reply] = replies
-        output = [self._item(index, delta, reply.log_probs) for index, delta in enumerate(parts_of(reply))]
-        self.stored.add(f"resp_{self.id}", None if self.body.get("store") is False else self._inputs, output)
+        output = [
+            self._item(index, delta, reply.log_probs) for index, delta in enumerate(parts_of(reply))
+        ]
+        self.stored.add(
+            f"resp_{self.id}", None if self.body.get("store") is False else self._inputs, output
+        )
         usage = {
             "input_tokens": reply.prompt_tokens,
             "output_tokens": reply.completion_tokens,
@@ -155,7 +188,9 @@ class Responses(Dialect):
 
     def fail(self, refusal: RefusedError) -> Iterator[str]:
         error = {"code": "invalid_prompt", "message": str(refusal)}
-        yield self._event("failed", response=self._unfinished() | {"status": "failed", "error": error})
+        yield self._event(
+            "failed", response=self._unfinished() | {"status": "failed", "error": error}
+        )
 
     def _open_item(self, delta: Delta) -> Iterator[str]:
         self._open, item = Delta(delta.kind, []), self._item(self._index, Delta(delta.kind, ""), [])
@@ -167,10 +202,14 @@ class Responses(Dialect):
     def _close_item(self) -> Iterator[str]:
         if not self._open:
             return
-        item = self._item(self._index, Delta(self._open.kind, "".join(self._open.value)), self._log_probs)
+        item = self._item(
+            self._index, Delta(self._open.kind, "".join(self._open.value)), self._log_probs
+        )
         [part], self._open = item["content"], None
         log_probs = part.get("logprobs", [])
-        yield self._event(f"{part['type']}.done", **self._place, text=part["text"], logprobs=log_probs)
+        yield self._event(
+            f"{part['type']}.done", **self._place, text=part["text"], logprobs=log_probs
+        )
         yield self._event("content_part.done", **self._place, part=part)
         yield self._done(item)
 
@@ -190,9 +229,18 @@ class Responses(Dialect):
     def _item(self, index: int, delta: Delta, log_probs: list[Json]) -> Json:
         item: Json
         if delta.kind == "thinking":
-            item = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": delta.value}]}
+            item = {
+                "type": "reasoning",
+                "summary": [],
+                "content": [{"type": "reasoning_text", "text": delta.value}],
+            }
         elif delta.kind == "text":
-            part = {"type": "output_text", "text": delta.value, "annotations": [], "logprobs": log_probs}
+            part = {
+                "type": "output_text",
+                "text": delta.value,
+                "annotations": [],
+                "logprobs": log_probs,
+            }
             item = {"type": "message", "role": "assistant", "content": [part]}
         else:
             item = self._tools.item(delta.value)

@@ -77,12 +77,21 @@ class Endpoint:
 
     def __init__(self, host: str) -> None:
         try:
-            self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            self._socket = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
         except OSError as error:
             raise UserError(
-                f"{ROLLOUT}.agent.host: cannot listen on {host} ({error.strerror}). Name this node, or 0.0.0.0."
+                f"{ROLLOUT}.agent.host: cannot listen on {host} ({error.strerror}). Name this "
+                "node, or 0.0.0.0."
             ) from None
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        name = (
+            socket.gethostname()
+            if host in ("0.0.0.0", "::")
+            else f"[{host}]"
+            if ":" in host
+            else host
+        )
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
         self._access: dict[str, _Access] = {}
 
@@ -102,8 +111,11 @@ class Endpoint:
         for method, path, dialect, handler in routes:
             # Anthropic's client adds /v1 to a base URL, and OpenAI's does not. One URL serves both.
             for prefix in ("/v1/v1", "/v1", ""):
-                app.router.add_route(method, f"{prefix}/{path}", functools.partial(self._handle, dialect, handler))
-        silent = logging.Logger(__name__, logging.CRITICAL)  # The log of a malformed request would quote its key.
+                app.router.add_route(
+                    method, f"{prefix}/{path}", functools.partial(self._handle, dialect, handler)
+                )
+        # The log of a malformed request would quote its key.
+        silent = logging.Logger(__name__, logging.CRITICAL)
         self._runner = web.AppRunner(
             app, access_log=None, logger=silent, handler_cancellation=True, shutdown_timeout=0.1
         )
@@ -115,7 +127,10 @@ class Endpoint:
 
     @contextmanager
     def opened(self, conversation: Conversation) -> Iterator[str]:
-        """Give a key that opens this conversation until the block ends. Requests that still run are then dropped."""
+        """Give a key that opens this conversation until the block ends.
+
+        Requests that still run are then dropped.
+        """
         key = f"sk-{secrets.token_hex(24)}"
         self._access[key] = _Access(conversation)
         try:
@@ -124,10 +139,18 @@ class Endpoint:
             for handler in self._access.pop(key).handlers:
                 handler.cancel()
 
-    async def _handle(self, dialect: type[Dialect], handler: Handler, request: web.Request) -> web.StreamResponse:
-        keys = request.headers.get("X-Api-Key"), request.headers.get("Authorization", "").partition(" ")[2]
+    async def _handle(
+        self, dialect: type[Dialect], handler: Handler, request: web.Request
+    ) -> web.StreamResponse:
+        keys = (
+            request.headers.get("X-Api-Key"),
+            request.headers.get("Authorization", "").partition(" ")[2],
+        )
         if not (access := next((self._access[key] for key in keys if key in self._access), None)):
-            return _refusal(dialect, UnknownKeyError("This API key opens no episode. A key ends with its episode."))
+            return _refusal(
+                dialect,
+                UnknownKeyError("This API key opens no episode. A key ends with its episode."),
+            )
         task = asyncio.current_task()
         assert task
         access.handlers.add(task)
@@ -141,7 +164,9 @@ class Endpoint:
             return _refusal(dialect, error)
         except ConnectionError:  # The client has left.
             raise
-        except Exception:  # This is a fault of Tandem's or of a plugin's, and an agent might swallow the status 500.
+        except Exception:
+            # This is a fault of Tandem's or of a plugin's, and an agent might swallow the status
+            # 500.
             access.conversation.trace.note_outage(traceback.format_exc().rstrip())
             raise
         finally:
@@ -180,7 +205,9 @@ async def _read(call: _Call) -> tuple[Dialect, Chat]:
     except KeyError as error:
         raise RefusedError(f"The request lacks the field {error!s:.60}.") from None
     except (TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
-        raise RefusedError(f"A field of the request is empty or has the wrong type: {error!s:.200}") from None
+        raise RefusedError(
+            f"A field of the request is empty or has the wrong type: {error!s:.200}"
+        ) from None
     for what in dialect.ignored:
         call.access.conversation.note(f"The agent sends {what}, which the endpoint ignores.")
     return dialect, chat
@@ -229,4 +256,6 @@ async def _describe_model(call: _Call) -> web.Response:
 
 async def _refuse_path(call: _Call) -> web.Response:
     request, offered = call.request, "/v1/chat/completions, /v1/responses and /v1/messages"
-    raise UnknownPathError(f"{request.method} {request.path:.100} is not offered. The model answers at {offered}.")
+    raise UnknownPathError(
+        f"{request.method} {request.path:.100} is not offered. The model answers at {offered}."
+    )

@@ -25,12 +25,15 @@ class StoredItems:
 
     def output(self, item_id: str) -> Item:
         if item_id not in self.outputs:
-            raise RefusedError(f"This episode has no item with the id {item_id!r:.60}. Send the item itself.")
+            raise RefusedError(
+                f"This episode has no item with the id {item_id!r:.60}. Send the item itself."
+            )
         return self.outputs[item_id]
 
     def history(self, response_id: str) -> list[Item]:
         if response_id not in self._histories:
             raise RefusedError(
-                f"This episode has stored no response with the id {response_id!r:.60}. Send the whole history."
+                f"This episode has stored no response with the id {response_id!r:.60}. Send the "
+                "whole history."
             )
         return self._histories[response_id]

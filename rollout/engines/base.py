@@ -19,7 +19,10 @@ MAX_TOP_LOG_PROBS = 20
 
 @dataclass(frozen=True)
 class Sampling:
-    """The sampling parameters of a request. The model's own generation config adds nothing to them."""
+    """The sampling parameters of a request.
+
+    The model's own generation config adds nothing to them.
+    """
 
     max_tokens: int
     stop_ids: tuple[int, ...] = ()
@@ -42,19 +45,22 @@ class Request:
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
     used_tokens: int = 0
-    """How much of `sampling.max_tokens` it may not use, such as what the episode's earlier turns have used."""
+    """How much of `sampling.max_tokens` it may not use, such as what the episode's earlier turns
+    have used."""
     seed_stream: str = ""
     """The name from which its seeds after a pause derive."""
     stop: tuple[str, ...] = ()
     """Texts that end the response. `ResumableRequests` looks for them, and an engine does not."""
     streams: bool = False
-    """Whether its new tokens are delivered after each step, as a completion whose `finish` is `PAUSED`."""
+    """Whether its new tokens are delivered after each step, as a completion whose `finish` is
+    `PAUSED`."""
     constraint: Constraint | None = None
     """The form that the response must have."""
     top_log_probs: int = 0
     """How many of the likeliest tokens to report at each position, up to `MAX_TOP_LOG_PROBS`."""
     resumed_tokens: int = 0
-    """How many of the last `prompt_ids` it has sampled before a pause. Its constraint covers them."""
+    """How many of the last `prompt_ids` it has sampled before a pause. Its constraint covers
+    them."""
 
     @property
     def needs_kept_sets(self) -> bool:
@@ -71,7 +77,10 @@ class Request:
 
 
 def seed_of(name: str) -> int:
-    """Return the seed that a name stands for. It is a hash, so that similar names get unrelated seeds."""
+    """Return the seed that a name stands for.
+
+    It is a hash, so that similar names get unrelated seeds.
+    """
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1
 
 
@@ -83,12 +92,14 @@ class Completion:
     token_ids: list[int]
     """The generated tokens, including the stop token if one was sampled."""
     log_probs: list[float]
-    """The log-probs after constraint, temperature, top-k and top-p. Greedy sampling has only the first."""
+    """The log-probs after constraint, temperature, top-k and top-p. Greedy sampling has only the
+    first."""
     finish: Finish
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled each token."""
     routed_experts: Array | None = None
-    """The choices, if recorded, at all positions but the last token's, as [positions, blocks, choices]."""
+    """The choices, if recorded, at all positions but the last token's, as [positions, blocks,
+    choices]."""
     top_log_probs: list[dict[int, float]] = field(default_factory=list)
     """For each token, if requested, the log-probs of the likeliest tokens by id, the best first.
 
@@ -112,7 +123,8 @@ class Completion:
 
     @staticmethod
     def joined(parts: Sequence["Completion"]) -> "Completion":
-        """Return consecutive parts as one that ends like the last, without the choices of experts."""
+        """Return consecutive parts as one that ends like the last, without the choices of
+        experts."""
         last = parts[-1]
         whole = Completion(last.id, [], [], last.finish, error=last.error)
         # A run may have been resumed with another top-p, so that only some parts have kept sets.
@@ -133,11 +145,14 @@ class Engine(Protocol):
     """An inference engine that is stepped from outside. It starts awake and without weights."""
 
     version: int | None
-    """The version of the weights that it holds. It is None before the first load and after each sleep."""
+    """The version of the weights that it holds. It is None before the first load and after each
+    sleep."""
     uses_checkpoint_names: bool
-    """Whether `load` takes tensors as checkpoint files name them, rather than as transformers holds them."""
+    """Whether `load` takes tensors as checkpoint files name them, rather than as transformers holds
+    them."""
     working_bytes: float
-    """The most memory that it allocates while requests run, beyond what it holds whenever it is awake."""
+    """The most memory that it allocates while requests run, beyond what it holds whenever it is
+    awake."""
 
     def add(self, request: Request) -> None:
         """Queue a request."""
@@ -152,7 +167,10 @@ class Engine(Protocol):
         """Return what running requests have sampled after their first tokens, given by id."""
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
-        """Return a copy of the tokens so far of those of these requests that have any. They go on running."""
+        """Return a copy of the tokens so far of those of these requests that have any.
+
+        They go on running.
+        """
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
         """Drop these requests, and return the tokens so far of those that have any."""
@@ -160,7 +178,8 @@ class Engine(Protocol):
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
         """Replace every weight. A missing weight is an error.
 
-        Running requests go on with their KV cache. Later requests reuse nothing that older weights have computed.
+        Running requests go on with their KV cache. Later requests reuse nothing that older weights
+        have computed.
         """
 
     def clear_prefix_cache(self) -> None:
@@ -183,4 +202,6 @@ def require_weights(engine: Engine) -> int:
 def require_all_loaded(missing: set[str]) -> None:
     """Raise if a weight sync has left any parameter `missing`."""
     if missing:
-        raise RuntimeError(f"The weight sync left out {len(missing)} parameter(s), such as {sorted(missing)[:5]}.")
+        raise RuntimeError(
+            f"The weight sync left out {len(missing)} parameter(s), such as {sorted(missing)[:5]}."
+        )

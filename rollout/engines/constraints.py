@@ -44,7 +44,8 @@ class Json:
 
     schema: dict[str, Any]
     is_strict: bool = True
-    """Whether a keyword or a format that cannot be enforced is an error. Otherwise it is ignored."""
+    """Whether a keyword or a format that cannot be enforced is an error. Otherwise it is
+    ignored."""
 
 
 @dataclass(frozen=True)

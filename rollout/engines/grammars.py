@@ -59,7 +59,8 @@ class Grammars:
         self._vocabularies: dict[tuple[int, ...], tuple[Any, dict[str, int]]] = {}
 
     def guide(self, request: Request) -> Guide | None:
-        """Return the guide of a request that has a constraint, past what it sampled before a pause."""
+        """Return the guide of a request that has a constraint, past what it sampled before a
+        pause."""
         if request.constraint is None:
             return None
         try:
@@ -68,7 +69,8 @@ class Grammars:
             vocabulary, special_tokens = self._vocabulary(request.sampling.stop_ids)
             grammar = grammar_of(request.constraint, special_tokens)
             matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        except Exception as error:  # Each kind of tokenizer that llguidance cannot read fails in its own way.
+        except Exception as error:
+            # Each kind of tokenizer that llguidance cannot read fails in its own way.
             return self.refusal(first_line(error))
         if matcher.is_error():
             return self.refusal(cause_in(matcher.get_error()))
@@ -81,7 +83,8 @@ class Grammars:
         return Guide(None, self._vocab_size, cause)
 
     def _vocabulary(self, stop_ids: tuple[int, ...]) -> tuple[Any, dict[str, int]]:
-        """Return llguidance's tokenizer, with the ids of the tokens that it does not take for text."""
+        """Return llguidance's tokenizer, with the ids of the tokens that it does not take for
+        text."""
         if stop_ids not in self._vocabularies:
             from llguidance.hf import from_tokenizer
 
@@ -89,6 +92,8 @@ class Grammars:
             size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
             vocabulary = from_tokenizer(backend, size, list(stop_ids or self._tokenizer.stop_ids))
             added = backend.added_tokens_decoder.items()
-            special = {token.content: key for key, token in added if vocabulary.is_special_token(key)}
+            special = {
+                token.content: key for key, token in added if vocabulary.is_special_token(key)
+            }
             self._vocabularies[stop_ids] = vocabulary, special
         return self._vocabularies[stop_ids]

@@ -1,8 +1,9 @@
 """Requests that outlast an engine's sleep and its changes of weights.
 
-A pause aborts them and keeps their tokens. They then go on as longer prompts, which are prefilled again. An engine
-that stays awake can instead hold them, with their KV cache, while its weights change. Either way, each token has the
-version of the weights, and the log-prob, with which it was sampled.
+A pause aborts them and keeps their tokens. They then go on as longer prompts, which are prefilled
+again. An engine that stays awake can instead hold them, with their KV cache, while its weights
+change. Either way, each token has the version of the weights, and the log-prob, with which it was
+sampled.
 """
 
 from dataclasses import dataclass, replace
@@ -25,9 +26,14 @@ class RequestChanges:
 
 
 class ResumableRequests:
-    """The unfinished requests of one rollout. Every rank of a replica has its own copy, and makes the same calls."""
+    """The unfinished requests of one rollout.
 
-    def __init__(self, engine: Engine, decode: Decode | None = None, keeps_kv_cache: bool = False) -> None:
+    Every rank of a replica has its own copy, and makes the same calls.
+    """
+
+    def __init__(
+        self, engine: Engine, decode: Decode | None = None, keeps_kv_cache: bool = False
+    ) -> None:
         self.sampled_tokens = 0
         """The number of tokens that the engine has handed back."""
         self.so_far: dict[int, Completion] = {}
@@ -51,7 +57,9 @@ class ResumableRequests:
             self._outside_engine.append(request.id)
         if cancelled := self._requests.keys() & changes.cancelled:
             self._abort(sorted(cancelled.difference(self._outside_engine)))
-            self._outside_engine = [waiting for waiting in self._outside_engine if waiting not in cancelled]
+            self._outside_engine = [
+                waiting for waiting in self._outside_engine if waiting not in cancelled
+            ]
             for request_id in cancelled:
                 self._remove(request_id)
 
@@ -90,7 +98,10 @@ class ResumableRequests:
         self._outside_engine = list(self._requests)
 
     def hold(self) -> None:
-        """Bring `so_far` up to date, and get ready for new weights. This is a pause, unless the KV cache is kept."""
+        """Bring `so_far` up to date, and get ready for new weights.
+
+        This is a pause, unless the KV cache is kept.
+        """
         if not self._keeps_kv_cache:
             self.pause()
             return
@@ -98,18 +109,25 @@ class ResumableRequests:
         for completion in self._engine.progress(sorted(inside)):
             self._extend(completion)
             inside.remove(completion.id)
-        # Those without a token yet start again, or they could take their prompts from the old weights' prefix cache.
+        # Those without a token yet start again, or they could take their prompts from the old
+        # weights' prefix cache.
         self._abort(sorted(inside))
         outside = inside.union(self._outside_engine)
-        self._outside_engine = [request_id for request_id in self._requests if request_id in outside]
+        self._outside_engine = [
+            request_id for request_id in self._requests if request_id in outside
+        ]
 
     def _stopped(self) -> list[Completion]:
         """End the requests whose newest tokens complete one of their stop texts."""
         if not (self._stop_texts and self._stop_texts.watched):
             return []
-        if not (stopped := self._stop_texts.completed(self._engine.sampled(self._stop_texts.watched))):
+        if not (
+            stopped := self._stop_texts.completed(self._engine.sampled(self._stop_texts.watched))
+        ):
             return []
-        return [replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)]
+        return [
+            replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)
+        ]
 
     def _abort(self, ids: list[int]) -> None:
         for completion in self._engine.abort(ids) if ids else ():
@@ -145,7 +163,10 @@ class ResumableRequests:
 
 
 def _routed_experts(old: Completion, new: Completion) -> Array | None:
-    """Return the choices of a request that has gone on. An earlier position keeps those that sampled from it."""
+    """Return the choices of a request that has gone on.
+
+    An earlier position keeps those that sampled from it.
+    """
     if new.routed_experts is None:
         return None if new.token_ids else old.routed_experts
     if old.routed_experts is not None:

@@ -33,7 +33,8 @@ class RunningRequest:
         self.tokens.versions.append(version)
 
     def add_kept_set(self, kept: bytes) -> None:
-        # A grammar allows the same tokens at most places of a string, and one object serves for all.
+        # A grammar allows the same tokens at most places of a string, and one object serves for
+        # all.
         is_large = len(kept) > SHARED_SET_BYTES
         self.tokens.kept_sets.append(self._large_sets.setdefault(kept, kept) if is_large else kept)
 
@@ -45,6 +46,7 @@ class RunningRequest:
     def completion(self, finish: Finish) -> Completion:
         """Return a copy of all that it has so far."""
         choices = np.concatenate(self.routed_experts) if self.routed_experts else None
-        if choices is not None and choices.dtype == np.uint16:  # torch has few operations for that type.
+        # torch has few operations for that type.
+        if choices is not None and choices.dtype == np.uint16:
             choices = choices.view(np.int16)
         return replace(self.tokens.part(0), finish=finish, routed_experts=choices, error=self.error)

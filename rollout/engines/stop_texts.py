@@ -20,16 +20,21 @@ class _Watch:
 
 
 class StopTexts:
-    """The stop texts of the requests in an engine. Only a token that could end one leads to any decoding."""
+    """The stop texts of the requests in an engine.
+
+    Only a token that could end one leads to any decoding.
+    """
 
     def __init__(self, decode: Decode) -> None:
         self.watched: dict[int, _Watch] = {}
         self._decode = decode
-        # A tokenizer may strip the space from the start of a text, so the token is decoded twice in a row.
+        # A tokenizer may strip the space from the start of a text, so the token is decoded twice in
+        # a row.
         self._characters = functools.cache(lambda token: decode([token, token]))
 
     def watch(self, request_id: int, texts: tuple[str, ...], earlier: list[int]) -> None:
-        """Begin to watch a request that enters the engine, with the tokens that it has sampled before."""
+        """Begin to watch a request that enters the engine, with the tokens that it has sampled
+        before."""
         window = max(len(text.encode()) for text in texts) + 1  # A token has a byte or more.
         last_characters = {text[-1:] for text in texts}
         if not all(map(str.isascii, last_characters)):
@@ -40,7 +45,8 @@ class StopTexts:
         self.watched.pop(request_id, None)
 
     def completed(self, sampled: dict[int, list[int]]) -> list[int]:
-        """Return the ids of the requests that must stop, given all tokens that the engine has for each."""
+        """Return the ids of the requests that must stop, given all tokens that the engine has for
+        each."""
         stopped = []
         for request_id, token_ids in sampled.items():
             watch = self.watched[request_id]

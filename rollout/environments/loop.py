@@ -10,7 +10,14 @@ from config.schema import ROLLOUT, MultiTurnConfig
 from config.secrets import KnownSecrets, redacted
 from rollout.chat.conversation import Conversation
 from rollout.chat.history import Turn
-from rollout.chat.interface import MAX_REQUEST_BYTES, LimitReachedError, RefusedError, Reply, ToolOutput, with_images
+from rollout.chat.interface import (
+    MAX_REQUEST_BYTES,
+    LimitReachedError,
+    RefusedError,
+    Reply,
+    ToolOutput,
+    with_images,
+)
 from rollout.chat.request import Chat, Message, read_messages, text_of
 from rollout.chat.tool_calls import ToolCall
 from rollout.chat.tool_values import OUTAGE, Outcome
@@ -18,7 +25,10 @@ from rollout.chat.trace import Trace
 
 TRUNCATION_MARK = "...(truncated)..."
 WARNINGS = {
-    "dropped": f"A tool call was not run, since its reply had more than {ROLLOUT}.multi_turn.max_parallel_calls.",
+    "dropped": (
+        "A tool call was not run, since its reply had more than "
+        f"{ROLLOUT}.multi_turn.max_parallel_calls."
+    ),
     "truncated": f"A tool's output was cut to {ROLLOUT}.multi_turn.max_tool_response_length.",
     "overflowed": (
         "An episode has ended because a tool's output did not fit. Raise data.max_response_length, "
@@ -44,7 +54,10 @@ class LoopConversation:
     """The agent service's side of the methods that docs/api.md lists for `conversation`."""
 
     def __init__(
-        self, conversation: Conversation, tools: Tools, restart_clock: Callable[[], None] = lambda: None
+        self,
+        conversation: Conversation,
+        tools: Tools,
+        restart_clock: Callable[[], None] = lambda: None,
     ) -> None:
         self._restart_clock = restart_clock
         self.conversation, self._tools, self._id = conversation, tools, uuid.uuid4().hex
@@ -58,7 +71,10 @@ class LoopConversation:
         return self.conversation.has_turns_left
 
     def add(self, role: str, content: Any) -> None:
-        """Add a message for the next reply to answer. Any role that the chat template knows is allowed."""
+        """Add a message for the next reply to answer.
+
+        Any role that the chat template knows is allowed.
+        """
         [message] = read_messages([{"role": "user", "content": content}])
         self._added_bytes += len(str(message))
         if self._added_bytes > MAX_REQUEST_BYTES:
@@ -69,7 +85,8 @@ class LoopConversation:
         """Replace the context: the next reply sees these messages, and nothing earlier."""
         read = read_messages([message | {"role": "user"} for message in messages])
         self._restart_messages = [
-            message | own | {"role": message["role"]} for message, own in zip(messages, read, strict=True)
+            message | own | {"role": message["role"]}
+            for message, own in zip(messages, read, strict=True)
         ]
         self._added_messages, self._added_bytes = [], 0
 
@@ -80,20 +97,29 @@ class LoopConversation:
         self.conversation.trace.rewards_turns = True
 
     async def generate(self, messages: Any = None, tools: Any = None, **options: Any) -> Reply:
-        """Sample the next reply of the current context or, without changing that, the reply to `messages`."""
+        """Sample the next reply of the current context or, without changing that, the reply to
+        `messages`."""
         conversation = self.conversation
         self._refuse_after_outage()
         with conversation.handling_request():
-            chat = Chat.of(messages=[{"role": "user"}] if messages is None else messages, tools=tools, **options)
+            chat = Chat.of(
+                messages=[{"role": "user"}] if messages is None else messages,
+                tools=tools,
+                **options,
+            )
             _hide_secrets(chat.messages)
             if tools is None and conversation.row.get("uses_tools"):
                 chat.tools = conversation.schemas
-            return await (self._next_reply(chat) if messages is None else conversation.complete(chat))
+            return await (
+                self._next_reply(chat) if messages is None else conversation.complete(chat)
+            )
 
     async def _next_reply(self, chat: Chat) -> Reply:
         """Answer the current context. Only the options of `chat` are read."""
         if self._is_generating:
-            raise RefusedError("A context gets one reply at a time. For several at once, pass `messages`.")
+            raise RefusedError(
+                "A context gets one reply at a time. For several at once, pass `messages`."
+            )
         if not self.has_turns_left():
             raise LimitReachedError("The episode has no turn or token left.")
         self._is_generating, added = True, list(self._added_messages)
@@ -115,7 +141,9 @@ class LoopConversation:
         """
         trace, limits = self.conversation.trace, self.conversation.context.limits
         self._refuse_after_outage()
-        if problem := call.problem([schema["function"]["name"] for schema in self.conversation.schemas]):
+        if problem := call.problem(
+            [schema["function"]["name"] for schema in self.conversation.schemas]
+        ):
             outcome = Outcome(problem[0], fault=problem[1])
         else:
             outcome = await self._tools.call(call.name, call.arguments, self._agent_data())
@@ -128,7 +156,11 @@ class LoopConversation:
             trace.extra_fields = outcome.fields or {}
         self.count_call(outcome.fault, outcome.reward)
         # An error may quote a URL with a key that is not known.
-        text = f"Error: {redacted(outcome.text)}" if outcome.fault else KnownSecrets().hide(outcome.text)
+        text = (
+            f"Error: {redacted(outcome.text)}"
+            if outcome.fault
+            else KnownSecrets().hide(outcome.text)
+        )
         text = text.encode(errors="replace").decode()
         _count(trace, "truncated", len(text) > limits.max_tool_response_length)
         return ToolOutput(_truncated(text, limits), list(outcome.images))
@@ -145,7 +177,8 @@ class LoopConversation:
         self.conversation.trace.extra_fields["environment"] = attributes
 
     def wait_in_line(self, note: str) -> None:
-        """Say why the agent is waiting for its turn, and keep that time from counting towards its timeout."""
+        """Say why the agent is waiting for its turn, and keep that time from counting towards its
+        timeout."""
         self.conversation.trace.note(note)
         self._restart_clock()
 
@@ -173,7 +206,8 @@ class LoopConversation:
 
 
 async def use_tools(loop: LoopConversation, calls_per_turn: int | None) -> None:
-    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the turns run out.
+    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the
+    turns run out.
 
     `calls_per_turn` is 0 for a row without tools, and None for no limit.
     """
@@ -188,7 +222,9 @@ async def use_tools(loop: LoopConversation, calls_per_turn: int | None) -> None:
             raise
 
 
-async def _outputs(loop: LoopConversation, calls: list[ToolCall], most: int | None) -> list[ToolOutput]:
+async def _outputs(
+    loop: LoopConversation, calls: list[ToolCall], most: int | None
+) -> list[ToolOutput]:
     """Return an answer for each call."""
     if most is None:  # A call may need what the one before it has done.
         return [await loop.call_tool(call) for call in calls]
@@ -207,11 +243,16 @@ def _count(trace: Trace, event: str, times: int) -> None:
 def _truncated(text: str, limits: MultiTurnConfig) -> str:
     limit, side = limits.max_tool_response_length, limits.tool_response_truncate_side
     head = {"keep_start": limit, "right": limit, "middle": limit // 2}.get(side, 0)
-    return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]
+    return (
+        text
+        if len(text) <= limit
+        else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]
+    )
 
 
 def _hide_secrets(messages: list[Message]) -> None:
-    """Hide known secrets in what follows the model's first reply, such as an environment's observations."""
+    """Hide known secrets in what follows the model's first reply, such as an environment's
+    observations."""
     later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
     secrets = KnownSecrets()
     for message in later:
@@ -220,5 +261,8 @@ def _hide_secrets(messages: list[Message]) -> None:
             message["content"] = (
                 secrets.hide(content)
                 if isinstance(content, str)
-                else [part | {"text": secrets.hide(part["text"])} if "text" in part else part for part in content]
+                else [
+                    part | {"text": secrets.hide(part["text"])} if "text" in part else part
+                    for part in content
+                ]
             )

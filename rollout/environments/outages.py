@@ -15,17 +15,20 @@ class AgentOutageError(AgentFailedError):
 class OutageRetries:
     """The retries of one rollout's episodes.
 
-    A few rows that always fail must not hold up every step, so the long waits are only for an outage that hits many.
+    A few rows that always fail must not hold up every step, so the long waits are only for an
+    outage that hits many.
     """
 
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         self._running = self._failing = self._most_running = 0
         self._has_worked = False
-        """Until an episode has ended well, the cause is more likely a mistake, which should be reported soon."""
+        """Until an episode has ended well, the cause is more likely a mistake, which should be
+        reported soon."""
 
     async def run(self, attempt: Callable[[], Awaitable[Conversation]]) -> Conversation:
-        """Run an episode until it meets no outage or has no retry left, and return its last attempt."""
+        """Run an episode until it meets no outage or has no retry left, and return its last
+        attempt."""
         self._most_running = max(self._most_running, self._running + 1) if self._running else 1
         self._running += 1
         try:
@@ -37,7 +40,9 @@ class OutageRetries:
         self._has_worked |= not conversation.trace.is_outage
         return conversation
 
-    async def _retry(self, attempt: Callable[[], Awaitable[Conversation]], failed: Conversation) -> Conversation:
+    async def _retry(
+        self, attempt: Callable[[], Awaitable[Conversation]], failed: Conversation
+    ) -> Conversation:
         conversation = failed
         self._failing += 1
         try:

@@ -1,4 +1,7 @@
-"""Run episodes on an event loop, in the agent service. Each turn becomes a request for the engine."""
+"""Run episodes on an event loop, in the agent service.
+
+Each turn becomes a request for the engine.
+"""
 
 import asyncio
 import itertools
@@ -30,8 +33,8 @@ if TYPE_CHECKING:
 
 CLOSE_WAIT_S = 10.0
 NO_REQUEST = (
-    "The agent ended without a request to the model. If its client caches responses, as dspy does by default, turn "
-    "that off. Otherwise make it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
+    "The agent ended without a request to the model. If its client caches responses, as dspy does "
+    "by default, turn that off. Otherwise make it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
 )
 
 
@@ -81,37 +84,56 @@ class Agents:
         self.event_loop.call_soon_threadsafe(self.event_loop.stop)
 
     async def run(self, conversation: Conversation, restart_clock: Callable[[], None]) -> None:
-        """Run one episode with the user's agent, the tool loop or a single turn, and note its reward or its failure."""
+        """Run one episode with the user's agent, the tool loop or a single turn, and note its
+        reward or its failure."""
         loop, trace = LoopConversation(conversation, self._tools, restart_clock), conversation.trace
         try:
             if self._user_agent:
                 trace.reward = await self._user_agent.run(loop)
             else:
-                await use_tools(loop, self.context.limits.max_parallel_calls if conversation.row["uses_tools"] else 0)
+                await use_tools(
+                    loop,
+                    self.context.limits.max_parallel_calls if conversation.row["uses_tools"] else 0,
+                )
         except AgentOutageError as error:
             trace.note_outage(str(error))
         except Exception as error:
-            failure = str(error) if isinstance(error, AgentFailedError) else traceback.format_exc().rstrip()
-            # A command may report the refusal in any way, but a function's traceback shows whether that was the cause.
-            is_its_cause = self.runs_command or str(conversation.last_refusal) in failure.rpartition("Traceback (")[2]
+            failure = (
+                str(error)
+                if isinstance(error, AgentFailedError)
+                else traceback.format_exc().rstrip()
+            )
+            # A command may report the refusal in any way, but a function's traceback shows whether
+            # that was the cause.
+            is_its_cause = (
+                self.runs_command
+                or str(conversation.last_refusal) in failure.rpartition("Traceback (")[2]
+            )
             if not (_has_ended_at_limit(conversation) and is_its_cause):
                 trace.note_failure(failure)
         finally:
             loop.close()
         if trace.reward is None and conversation.ends_with_side_call:
             trace.note(
-                "The reward function sees the context of the agent's last reply, which began a new conversation. "
-                "If that was a side call, such as a check or a title, let the agent give the score itself."
+                "The reward function sees the context of the agent's last reply, which began a new "
+                "conversation. If that was a side call, such as a check or a title, let the agent "
+                "give the score itself."
             )
 
 
 def _has_ended_at_limit(conversation: Conversation) -> bool:
-    """Return whether the agent's last request found the episode full. Few agents expect that, and it is no fault."""
+    """Return whether the agent's last request found the episode full.
+
+    Few agents expect that, and it is no fault.
+    """
     return isinstance(conversation.last_refusal, LimitReachedError)
 
 
 class _Clock:
-    """The time that an episode spends outside the engine. Time in the engine, or paused, is not the agent's."""
+    """The time that an episode spends outside the engine.
+
+    Time in the engine, or paused, is not the agent's.
+    """
 
     def __init__(self) -> None:
         self._requests, self._earlier_s, self._since = 0, 0.0, time.monotonic()
@@ -137,17 +159,25 @@ class _Clock:
 
 
 class AgentRollout:
-    """The episodes of one rollout, each with its agent. All methods run on the agents' event loop."""
+    """The episodes of one rollout, each with its agent.
+
+    All methods run on the agents' event loop.
+    """
 
     def __init__(
-        self, agents: Agents, sampling: Sampling, stream: str, report: Callable[[Event | Exception], None]
+        self,
+        agents: Agents,
+        sampling: Sampling,
+        stream: str,
+        report: Callable[[Event | Exception], None],
     ) -> None:
         self._agents, self._sampling, self._stream, self._report = agents, sampling, stream, report
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._listeners: dict[int, Callable[[Completion], None] | None] = {}
         self._request_ids = itertools.count()
-        # Each rollout has its own, since paused training episodes would otherwise keep validation from starting.
+        # Each rollout has its own, since paused training episodes would otherwise keep validation
+        # from starting.
         self._slots = asyncio.Semaphore(agents.most_at_once)
         self._retries = OutageRetries(agents.retries)
 
@@ -156,7 +186,8 @@ class AgentRollout:
             self._running[episode.id] = asyncio.create_task(self._run_and_report(episode))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
-        for episode_id in self._running.keys() & episode_ids:  # The worker may not know yet that one has ended.
+        # The worker may not know yet that one has ended.
+        for episode_id in self._running.keys() & episode_ids:
             self._running.pop(episode_id).cancel()
 
     def deliver(self, completions: Sequence[Completion]) -> None:
@@ -171,16 +202,20 @@ class AgentRollout:
     async def _run_and_report(self, episode: Episode) -> None:
         try:
             conversation = await self._retries.run(partial(self._run, episode))
-            row, tokenizer = rows_of({episode.id: conversation}), self._agents.context.encoder.tokenizer
+            row = rows_of({episode.id: conversation})
+            tokenizer = self._agents.context.encoder.tokenizer
             if written := conversation.written_response():
                 [conversation.trace.written_text] = tokenizer.decode([written])
             self._report(Ended(episode.id, with_texts(row, tokenizer)))
-        except Exception as error:  # This is Tandem's own, and the worker would otherwise wait for the episode.
+        except Exception as error:
+            # This is Tandem's own, and the worker would otherwise wait for the episode.
             self._report(error)
         self._running.pop(episode.id, None)
 
     async def _run(self, episode: Episode) -> Conversation:
-        async def submit(request: Request, on_tokens: Callable[[Completion], None] | None = None) -> Completion:
+        async def submit(
+            request: Request, on_tokens: Callable[[Completion], None] | None = None
+        ) -> Completion:
             request_id = next(self._request_ids)
             self._pending[request_id] = future = asyncio.get_running_loop().create_future()
             self._listeners[request_id] = on_tokens
@@ -195,7 +230,9 @@ class AgentRollout:
                 del self._pending[request_id], self._listeners[request_id]
 
         agents = self._agents
-        conversation = agents.conversation_class(episode, agents.context, self._sampling, self._stream, submit)
+        conversation = agents.conversation_class(
+            episode, agents.context, self._sampling, self._stream, submit
+        )
         trace = conversation.trace
         async with self._slots:
             clock = _Clock()
@@ -207,13 +244,20 @@ class AgentRollout:
         return conversation
 
     async def _supervise(self, conversation: Conversation, clock: _Clock) -> str | None:
-        """Run the agent until it ends, hangs or has had too many refusals. Return the cause if that is a failure."""
+        """Run the agent until it ends, hangs or has had too many refusals.
+
+        Return the cause if that is a failure.
+        """
         timeout_s = self._agents.timeout_s
         agent = asyncio.create_task(self._agents.run(conversation, clock.restart))
         flood = asyncio.create_task(conversation.wait_for_flood())
         try:
-            while not (agent.done() or flood.done()) and (left_s := timeout_s - clock.current_s) > 0:
-                await asyncio.wait([agent, flood], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
+            while (
+                not (agent.done() or flood.done()) and (left_s := timeout_s - clock.current_s) > 0
+            ):
+                await asyncio.wait(
+                    [agent, flood], timeout=left_s, return_when=asyncio.FIRST_COMPLETED
+                )
             has_ended, has_flooded = agent.done(), flood.done()
         finally:
             agent.cancel()
@@ -221,10 +265,16 @@ class AgentRollout:
         await asyncio.wait([agent])
         refusal = conversation.last_refusal
         if has_flooded and not has_ended and not _has_ended_at_limit(conversation):
-            return f"The agent was stopped, since {MAX_REFUSALS} of its requests were refused. {flood.result()}"
+            return (
+                f"The agent was stopped, since {MAX_REFUSALS} of its requests were refused. "
+                f"{flood.result()}"
+            )
         if not (has_ended or has_flooded):
-            return f"The agent ran for {timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
-        if conversation.turns or not self._agents.runs_command:  # A function may choose to skip its row.
+            return (
+                f"The agent ran for {timeout_s:g} s without generating ({ROLLOUT}.agent.timeout_s)."
+            )
+        # A function may choose to skip its row.
+        if conversation.turns or not self._agents.runs_command:
             return None
         if refusal:
             return f"The agent's request was refused. {refusal}"
@@ -234,7 +284,9 @@ class AgentRollout:
 def rows_of(conversations: Mapping[int, Conversation]) -> Batch:
     """Return a row for each conversation, by its episode's id. The batch has no prompts."""
     trees = [conversation.tree for conversation in conversations.values()]
-    batch = batch_of({episode_id: tree.transcript for episode_id, tree in zip(conversations, trees, strict=True)})
+    batch = batch_of(
+        {episode_id: tree.transcript for episode_id, tree in zip(conversations, trees, strict=True)}
+    )
 
     def per_token(values_by_row: list[dict[int, Any]], dtype: type) -> Array:
         column: Array = np.zeros(len(batch.mask), dtype)

@@ -1,7 +1,7 @@
 """Decide whether the error of a tool or an environment is an outage.
 
-A refused connection is one only if the model cannot have chosen the server. Otherwise a policy that is losing could
-fetch a dead address, and so have its episode left out.
+A refused connection is one only if the model cannot have chosen the server. Otherwise a policy that
+is losing could fetch a dead address, and so have its episode left out.
 """
 
 import re
@@ -18,35 +18,50 @@ CHOOSING_NAME = re.compile(
     r"|ref|selector|element|user(name)?)s?(?![a-z])"
 )
 """The parameters by which a model picks a server, a link to follow or an account."""
-ADDRESS = re.compile(r"://|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|^[\w-]+(\.[\w-]+)*\.[a-z]{2,}([:/]\S*)?$", re.I)
+ADDRESS = re.compile(
+    r"://|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|^[\w-]+(\.[\w-]+)*\.[a-z]{2,}([:/]\S*)?$", re.I
+)
 USUAL_PORTS = {"80", "443"}
 OVERLOAD_STATUSES = 429, 503, 529
 SEARCHED_CHARACTERS = 100_000
 DOUBT = (
-    "A tool's error looks like an outage, but the model's arguments may have caused it, so the model is shown it and "
-    "is trained on. If the model cannot cause it, raise tandem.InfrastructureError in its place."
+    "A tool's error looks like an outage, but the model's arguments may have caused it, so the "
+    "model is shown it and is trained on. If the model cannot cause it, raise "
+    "tandem.InfrastructureError in its place."
 )
 
 
 def is_tool_outage(error: BaseException, arguments: Any, written: Iterable[Any] = ()) -> bool:
-    """Return whether an error is stated to be an outage, or says that a server of the tool's own choice is down.
+    """Return whether an error is stated to be an outage, or says that a server of the tool's own
+    choice is down.
 
-    `written` is what the model has written in the episode, since a tool may keep an address from an earlier call.
+    `written` is what the model has written in the episode, since a tool may keep an address from an
+    earlier call.
     """
     if not is_outage(error):
         return False
-    frames = [frame for cause in _chain(error)[::-1] for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    frames = [
+        frame
+        for cause in _chain(error)[::-1]
+        for frame, _ in traceback.walk_tb(cause.__traceback__)
+    ]
     if stated_kind(error):
         return not (frames and _is_evaluated(frames[-1]))
     if _may_choose_server(arguments) or any(map(_is_evaluated, frames)):
         return False
     server = _server_of(frames)
     # A host such as `search` is an ordinary word of a reply.
-    return not (_names(arguments, server) or _names(list(written), {part for part in server if not part.isalpha()}))
+    return not (
+        _names(arguments, server)
+        or _names(list(written), {part for part in server if not part.isalpha()})
+    )
 
 
 def is_certain_outage(error: BaseException) -> bool:
-    """Return whether an outage is stated or is an overload. Only those may hit one call and spare the next."""
+    """Return whether an outage is stated or is an overload.
+
+    Only those may hit one call and spare the next.
+    """
     statuses = (status for cause in _chain(error) for status in http_statuses(cause))
     return bool(stated_kind(error)) or any(status in OVERLOAD_STATUSES for status in statuses)
 
@@ -59,18 +74,25 @@ def _may_choose_server(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list):
         return any(map(_may_choose_server, value))
-    return isinstance(value, str) and (len(value) > SEARCHED_CHARACTERS or bool(ADDRESS.search(value.strip())))
+    return isinstance(value, str) and (
+        len(value) > SEARCHED_CHARACTERS or bool(ADDRESS.search(value.strip()))
+    )
 
 
 def _server_of(frames: list[FrameType]) -> set[str]:
-    """Return the host and the port that a client was connecting to. Most errors do not say, but their frames do."""
+    """Return the host and the port that a client was connecting to.
+
+    Most errors do not say, but their frames do.
+    """
     values = [frame.f_locals.get(name) for frame in frames for name in ("host", "port")]
     return {str(value) for value in values if value and isinstance(value, str | int)} - USUAL_PORTS
 
 
 def _names(value: Any, words: set[str]) -> bool:
     if isinstance(value, dict | list):
-        return any(_names(item, words) for item in (value.values() if isinstance(value, dict) else value))
+        return any(
+            _names(item, words) for item in (value.values() if isinstance(value, dict) else value)
+        )
     return any(re.search(rf"(?i)(?<![\w.]){re.escape(word)}(?!\w)", str(value)) for word in words)
 
 

@@ -1,4 +1,5 @@
-"""Keep the job's secrets from the processes that act for the model: agents, tools and environments."""
+"""Keep the job's secrets from the processes that act for the model: agents, tools and
+environments."""
 
 import os
 import re
@@ -16,7 +17,8 @@ SETTING = re.compile(r"\d{0,5}|true|false|yes|no|on|off", re.IGNORECASE)
 
 
 def environment_without_secrets(passed: Collection[str]) -> dict[str, str]:
-    """Return this process's environment with no secrets but the `passed` ones, which must be set."""
+    """Return this process's environment with no secrets but the `passed` ones, which must be
+    set."""
     raise_problems(
         f"{KEY} names {name}, which is not set. Export it, or remove it from the list."
         for name in passed
@@ -24,13 +26,18 @@ def environment_without_secrets(passed: Collection[str]) -> dict[str, str]:
     )
     for name in filter(_is_secret, passed):
         remember(os.environ[name])
-    return {name: value for name, value in os.environ.items() if name in passed or not _is_secret(name)}
+    return {
+        name: value for name, value in os.environ.items() if name in passed or not _is_secret(name)
+    }
 
 
 def withheld_advice(failure: str, passed: Collection[str]) -> str:
-    """Return the cure if a failure's last lines mention a withheld variable, and otherwise nothing."""
+    """Return the cure if a failure's last lines mention a withheld variable, and otherwise
+    nothing."""
     words = set(re.findall(r"\w+", "\n".join(failure.strip().splitlines()[-5:])))
-    names = sorted(name for name in words & os.environ.keys() if name not in passed and _is_secret(name))
+    names = sorted(
+        name for name in words & os.environ.keys() if name not in passed and _is_secret(name)
+    )
     if not names:
         return ""
     return (

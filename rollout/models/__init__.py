@@ -1,1 +1,2 @@
-"""What training and generation both need to know of a model: its files, architecture and vision tower."""
+"""What training and generation both need to know of a model: its files, architecture and vision
+tower."""

@@ -1,4 +1,5 @@
-"""Find the fused experts of a mixture-of-experts model, and see which of them its routers choose."""
+"""Find the fused experts of a mixture-of-experts model, and see which of them its routers
+choose."""
 
 import functools
 import re
@@ -18,8 +19,13 @@ class ExpertLayer(NamedTuple):
 
 
 def fused_experts(part: nn.Module) -> list[Any]:
-    """Return the modules whose weights stack all experts. transformers' `use_experts_implementation` marks them."""
-    return [module for module in part.modules() if hasattr(module, "has_gate") and hasattr(module, "is_transposed")]
+    """Return the modules whose weights stack all experts. transformers'
+    `use_experts_implementation` marks them."""
+    return [
+        module
+        for module in part.modules()
+        if hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+    ]
 
 
 def expert_layers(network: nn.Module) -> list[ExpertLayer]:
@@ -28,7 +34,11 @@ def expert_layers(network: nn.Module) -> list[ExpertLayer]:
     for name, module in network.named_modules():
         if module in fused and (number := re.search(r"\.(\d+)\.", name)):
             parent = network.get_submodule(name.rpartition(".")[0])
-            layers.append(ExpertLayer(int(number[1]), module, getattr(parent, "gate", getattr(parent, "router", None))))
+            layers.append(
+                ExpertLayer(
+                    int(number[1]), module, getattr(parent, "gate", getattr(parent, "router", None))
+                )
+            )
     return layers
 
 
@@ -57,13 +67,20 @@ class ChoiceRecorder:
         """The choices by the number of the block, as [tokens, choices]."""
         self._blocks = network.config.get_text_config().num_hidden_layers
         for layer in expert_layers(network):
-            layer.experts.register_forward_pre_hook(functools.partial(self._record, layer.number), with_kwargs=True)
+            layer.experts.register_forward_pre_hook(
+                functools.partial(self._record, layer.number), with_kwargs=True
+            )
 
     def stacked(self) -> Tensor:
-        """Return the choices as [tokens, blocks, choices]. As in vLLM, those of a dense block are zeros."""
+        """Return the choices as [tokens, blocks, choices].
+
+        As in vLLM, those of a dense block are zeros.
+        """
         zeros = torch.zeros_like(next(iter(self.chosen.values())))
         by_block = [self.chosen.get(number, zeros) for number in range(self._blocks)]
         return torch.stack(by_block, dim=1).to(choice_dtype(self.expert_count))
 
-    def _record(self, number: int, experts: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def _record(
+        self, number: int, experts: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
         self.chosen[number] = [*args, *options.values()][1].flatten(0, -2)

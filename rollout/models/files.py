@@ -13,7 +13,8 @@ from rollout.models import hub
 from tandem_internal.paths import MODEL_FOLDER, by_step
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
-# These are the small files that belong to the model. Its folder may also hold a user's logs or data.
+# These are the small files that belong to the model. Its folder may also hold a user's logs or
+# data.
 DESCRIPTION_NAMES = re.compile(r"config|token|vocab|merges|chat_template|tekken|\.(py|model)$")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_SETTINGS = "adapter_config.json"
@@ -22,15 +23,20 @@ DEQUANTIZED = ("mxfp4", "fp8", "fbgemm_fp8")
 
 
 def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
-    """Return the folder that `path` names, after downloading it if necessary. A cached model costs no call to the hub.
+    """Return the folder that `path` names, after downloading it if necessary.
 
-    A run folder stands for its newest checkpoint, and a checkpoint for the model that was exported into it. `key` is
-    the config key that errors name. With `weights=False`, the config and the tokenizer are enough.
+    A cached model costs no call to the hub.
+
+    A run folder stands for its newest checkpoint, and a checkpoint for the model that was exported
+    into it. `key` is the config key that errors name. With `weights=False`, the config and the
+    tokenizer are enough.
     """
     folder = Path(path).expanduser()
     if not folder.is_dir():
         if folder.is_file():
-            raise UserError(f"{key}: {path} is a file. Name the model's folder, the one that holds config.json.")
+            raise UserError(
+                f"{key}: {path} is a file. Name the model's folder, the one that holds config.json."
+            )
         if not _may_be_on_hub(path):
             raise UserError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
         folder = _from_hub(path, key, weights)
@@ -38,14 +44,20 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
         folder = _exported_model(folder, key)
     if not (folder / "config.json").is_file():
         _refuse_adapter(folder / ADAPTER_SETTINGS, path, key)
-        raise UserError(f"{key}: {folder} holds no config.json. Name a folder in Hugging Face's format.")
+        raise UserError(
+            f"{key}: {folder} holds no config.json. Name a folder in Hugging Face's format."
+        )
     if weights and not weight_files(folder):
-        raise UserError(f"{key}: {folder} lacks model.safetensors or some of its shards. Copy or download it again.")
+        raise UserError(
+            f"{key}: {folder} lacks model.safetensors or some of its shards. Copy or download it "
+            "again."
+        )
     return folder.absolute()
 
 
 def adapter_folder(path: str) -> Path:
-    """Return the folder of the peft adapter that `path` names, after downloading it if necessary."""
+    """Return the folder of the peft adapter that `path` names, after downloading it if
+    necessary."""
     folder = Path(path).expanduser()
     if folder.exists() or not _may_be_on_hub(path):
         return folder
@@ -67,11 +79,17 @@ def _may_be_on_hub(path: str) -> bool:
 def _refuse_adapter(settings: Path | None, path: str, key: str) -> None:
     if settings and settings.is_file():
         base = json.loads(settings.read_bytes()).get("base_model_name_or_path") or "its base model"
-        raise UserError(f"{key}: {path} is a LoRA adapter. Name {base} here, and the adapter in lora_adapter_path.")
+        raise UserError(
+            f"{key}: {path} is a LoRA adapter. Name {base} here, and the adapter in "
+            "lora_adapter_path."
+        )
 
 
 def _exported_model(folder: Path, key: str) -> Path:
-    """Return the model inside a run folder or a checkpoint. Any other folder is returned as it is."""
+    """Return the model inside a run folder or a checkpoint.
+
+    Any other folder is returned as it is.
+    """
     checkpoint = next(iter(by_step(folder).values()), folder)
     if not (checkpoint / MODEL_FOLDER.parent).is_dir():
         return folder
@@ -87,7 +105,8 @@ def weight_files(folder: Path) -> list[Path]:
     """Return all of a model's weight files, or an empty list if a shard is missing."""
     for name in WEIGHT_FILES:
         index, names = folder / f"{name}.index.json", [name]
-        if index.is_file() and not (folder / name).is_file():  # As in transformers, a single file comes first.
+        # As in transformers, a single file comes first.
+        if index.is_file() and not (folder / name).is_file():
             names = hub.shard_names(index)
         if all((folder / shard).is_file() for shard in names):
             return [folder / shard for shard in names]
@@ -105,13 +124,24 @@ def has_image_processor(folder: Path) -> bool:
 
 
 def quantization_of(folder: Path) -> dict[str, Any]:
-    """Return the `quantization_config` of a model's files, if any. Raise unless loading can undo it."""
+    """Return the `quantization_config` of a model's files, if any.
+
+    Raise unless loading can undo it.
+    """
     config = json.loads((folder / "config.json").read_bytes())
-    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
-    if found and found.get("quant_method") not in DEQUANTIZED and found.get("format") != "float-quantized":
+    found = (
+        config.get("quantization_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+        or {}
+    )
+    if (
+        found
+        and found.get("quant_method") not in DEQUANTIZED
+        and found.get("format") != "float-quantized"
+    ):
         raise UserError(
-            f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4 and FP8 can be "
-            "dequantized for training. Name its full-precision release."
+            f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4 "
+            "and FP8 can be dequantized for training. Name its full-precision release."
         )
     return found
 
@@ -123,9 +153,12 @@ def is_available_offline(path: str) -> bool:
 
 
 def _is_complete(folder: Path) -> bool:
-    """Return whether a cached folder needs no request. The weights are downloaded last, so they vouch for the rest.
+    """Return whether a cached folder needs no request.
 
-    transformers, on the other hand, may have cached the weights without the tokenizer or the image processor.
+    The weights are downloaded last, so they vouch for the rest.
+
+    transformers, on the other hand, may have cached the weights without the tokenizer or the image
+    processor.
     """
     sees_images = "vision_config" in json.loads((folder / "config.json").read_bytes())
     has_processor = has_image_processor(folder) or not sees_images
@@ -140,7 +173,8 @@ def _from_hub(repository: str, key: str, weights: bool) -> Path:
         with _explaining_failure(repository, key):
             return _download(repository, key, weights)
     except UserError:
-        # Without the hub, what is cached may do: a critic needs no tokenizer, and text needs no image processor.
+        # Without the hub, what is cached may do: a critic needs no tokenizer, and text needs no
+        # image processor.
         if cached and (weight_files(cached) or (not weights and any(cached.glob("tokenizer*")))):
             return cached
         raise
@@ -162,9 +196,11 @@ def _explaining_failure(repository: str, key: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+    except Exception as error:
+        # The hub's client raises its own errors, its HTTP library's and the system's.
         raise UserError(
-            f"{key}: {repository} is not a local folder, and the hub did not supply it ({first_line(error)}). "
-            "Check the name and, for a gated model, HF_TOKEN. For a node without internet, cache the model "
-            "beforehand with `python -m trainer.doctor --fetch` and the same overrides."
+            f"{key}: {repository} is not a local folder, and the hub did not supply it "
+            f"({first_line(error)}). Check the name and, for a gated model, HF_TOKEN. For a node "
+            "without internet, cache the model beforehand with `python -m trainer.doctor --fetch` "
+            "and the same overrides."
         ) from None

@@ -1,6 +1,7 @@
 """Download a model's files from the Hugging Face Hub, or from a mirror of it.
 
-Some mirrors serve files but cannot list them, so every file is asked for by name, as `from_pretrained` does.
+Some mirrors serve files but cannot list them, so every file is asked for by name, as
+`from_pretrained` does.
 """
 
 import functools
@@ -12,32 +13,43 @@ from pathlib import Path
 
 from tandem_internal.machine import is_reachable
 
-# Beside config.json, transformers reads a language model's settings, tokenizer and processor from these files.
+# Beside config.json, transformers reads a language model's settings, tokenizer and processor from
+# these files.
 DESCRIPTION_FILES = (
     *("generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tekken.json", "tiktoken.model"),
-    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+    *(
+        "tokenizer.model",
+        "spiece.model",
+        "spm.model",
+        "sentencepiece.model",
+        "sentencepiece.bpe.model",
+    ),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 PARALLEL_DOWNLOADS = 8
 # A mirror that is a bucket answers 403 for a file that it lacks.
 ABSENT_STATUSES = (403, 404)
-# The class of another repository is written "owner/name--module.Class", and transformers downloads its code itself.
+# The class of another repository is written "owner/name--module.Class", and transformers downloads
+# its code itself.
 OWN_CLASS = re.compile(r'"(\w+)\.\w+"')
 RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 QUOTED_FILE = re.compile(r"""["'](\w[\w.-]*\.(?:json|txt|model|jinja|tiktoken))["']""")
 
 
 def require_hub() -> None:
-    """Raise within seconds if the hub is out of reach, where its own client would retry for minutes."""
+    """Raise within seconds if the hub is out of reach, where its own client would retry for
+    minutes."""
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
         raise ConnectionError("HF_HUB_OFFLINE is set")
     timeout_s = constants.HF_HUB_ETAG_TIMEOUT
     if not is_reachable(constants.ENDPOINT, timeout_s):
-        raise ConnectionError(f"it cannot be reached within the {timeout_s} s of HF_HUB_ETAG_TIMEOUT")
+        raise ConnectionError(
+            f"it cannot be reached within the {timeout_s} s of HF_HUB_ETAG_TIMEOUT"
+        )
 
 
 def cached_folder(repository: str, name: str) -> Path | None:
@@ -60,7 +72,8 @@ def download(repository: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name))
     except EntryNotFoundError as error:
-        # Without the hub's own error headers, the client reports a missing file as it reports an outage.
+        # Without the hub's own error headers, the client reports a missing file as it reports an
+        # outage.
         answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
         if isinstance(answer, HfHubHTTPError) and answer.response.status_code in ABSENT_STATUSES:
             return None
@@ -69,7 +82,10 @@ def download(repository: str, name: str) -> Path | None:
 
 @functools.cache  # A launch reads the config many times before it needs the weights.
 def download_description(repository: str) -> Path | None:
-    """Download a model's config, tokenizer and remote code. Return their folder, or None without a config.json."""
+    """Download a model's config, tokenizer and remote code.
+
+    Return their folder, or None without a config.json.
+    """
     require_hub()
     if not (config := download(repository, "config.json")):
         return None
@@ -82,7 +98,8 @@ def download_description(repository: str) -> Path | None:
 
 
 def download_weights(repository: str, folder: Path, formats: Iterable[str]) -> None:
-    """Download the first of these files that the repository has, whole or in shards, beside its description."""
+    """Download the first of these files that the repository has, whole or in shards, beside its
+    description."""
     require_hub()
     for name in formats:
         if _download_into(folder, repository, [name]):
@@ -107,7 +124,10 @@ def _download_into(folder: Path, repository: str, names: Iterable[str]) -> list[
 
 
 def _files_of_remote_code(folder: Path) -> Iterator[str]:
-    """Yield the modules that the configs name, and the files that those import or mention. Nothing is run."""
+    """Yield the modules that the configs name, and the files that those import or mention.
+
+    Nothing is run.
+    """
     for settings in folder.glob("*config.json"):
         classes = json.dumps(json.loads(settings.read_bytes()).get("auto_map"))
         yield from (f"{name}.py" for name in OWN_CLASS.findall(classes))

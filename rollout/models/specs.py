@@ -12,7 +12,8 @@ Weights = Iterable[tuple[str, "Tensor"]]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The ways in which a model family differs from an ordinary decoder, which the defaults describe."""
+    """The ways in which a model family differs from an ordinary decoder, which the defaults
+    describe."""
 
     model_class: str = "AutoModelForCausalLM"
     """The name of the class in transformers that builds the model as it is published."""
@@ -21,25 +22,30 @@ class ModelSpec:
     vision_tower: str | None = None
     """The attribute of the base model that holds the vision encoder."""
     images: Literal["patches", "tiles", "square"] | None = None
-    """How it reads images: as Qwen-VL, SmolVLM or Gemma 3 does. With None, it trains on text alone."""
+    """How it reads images: as Qwen-VL, SmolVLM or Gemma 3 does. With None, it trains on text
+    alone."""
     unpackable_because: str | None = None
     """A reason to run it one row at a time, if the probe at start-up would miss that reason."""
     vllm_weights: Callable[[Weights], Weights] | None = None
-    """A function that turns tensors as the checkpoint names them into those that vLLM can reload."""
+    """A function that turns tensors as the checkpoint names them into those that vLLM can
+    reload."""
     vllm_loads_last: tuple[str, ...] = ()
     """The suffixes of tensors that vLLM copies directly. Its layerwise reload would lose them."""
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
     """Engine arguments for vLLM, which the user's `engine_kwargs` override."""
     vllm_has_text_class: bool = False
-    """Whether vLLM can run the language model as a model of its own. A run on text then uses that class."""
+    """Whether vLLM can run the language model as a model of its own. A run on text then uses that
+    class."""
     vllm_packages: tuple[str, ...] = ()
     """The packages that vLLM's class for the whole model imports."""
     tiny_config: Mapping[str, Any] = field(default_factory=dict)
-    """Values for the language model's config in a rehearsal, where the general rules do not shrink it."""
+    """Values for the language model's config in a rehearsal, where the general rules do not shrink
+    it."""
 
 
 def language_model_weights(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Keep the language model of a multimodal checkpoint, under the names that it has as a model of its own."""
+    """Keep the language model of a multimodal checkpoint, under the names that it has as a model of
+    its own."""
     for name, tensor in weights:
         if name.endswith("lm_head.weight"):
             yield "lm_head.weight", tensor
@@ -48,7 +54,8 @@ def language_model_weights(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
 
 
 def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Split gpt-oss's stacked experts. vLLM reloads single experts, but silently drops the stacks."""
+    """Split gpt-oss's stacked experts. vLLM reloads single experts, but silently drops the
+    stacks."""
     names = {
         "gate_up_proj": "w13_weight",
         "gate_up_proj_bias": "w13_bias",
@@ -58,24 +65,34 @@ def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
     for name, tensor in weights:
         experts, _, kind = name.rpartition(".")
         if kind in names:
-            yield from ((f"{experts}.{number}.{names[kind]}", expert) for number, expert in enumerate(tensor))
+            yield from (
+                (f"{experts}.{number}.{names[kind]}", expert)
+                for number, expert in enumerate(tensor)
+            )
         else:
             yield name, tensor
 
 
 def _transposed_experts(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Turn Qwen3-VL's experts as they are published. transformers turns them on loading, but not back."""
+    """Turn Qwen3-VL's experts as they are published. transformers turns them on loading, but not
+    back."""
     return ((name, tensor.mT if ".experts." in name else tensor) for name, tensor in weights)
 
 
 _MULTIMODAL = ModelSpec(model_class="AutoModelForImageTextToText", language_model="language_model")
-_QWEN_VL = replace(_MULTIMODAL, vision_tower="visual", images="patches", vllm_packages=("torchvision",))
+_QWEN_VL = replace(
+    _MULTIMODAL, vision_tower="visual", images="patches", vllm_packages=("torchvision",)
+)
 _WITH_TOWER = replace(_MULTIMODAL, vision_tower="vision_tower", vllm_has_text_class=True)
 MODEL_SPECS = {
     "gemma3": replace(_WITH_TOWER, images="square", vllm_packages=("torchvision",)),
-    "gemma4": replace(_WITH_TOWER, tiny_config={"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}),
+    "gemma4": replace(
+        _WITH_TOWER, tiny_config={"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
+    ),
     "gpt_oss": ModelSpec(vllm_weights=_one_expert_at_a_time, vllm_loads_last=(".sinks",)),
-    "idefics3": replace(_MULTIMODAL, language_model="text_model", vision_tower="vision_model", images="tiles"),
+    "idefics3": replace(
+        _MULTIMODAL, language_model="text_model", vision_tower="vision_model", images="tiles"
+    ),
     "mistral3": _WITH_TOWER,
     "qwen2_5_vl": _QWEN_VL,
     "qwen3_5": _QWEN_VL,

@@ -1,4 +1,5 @@
-"""Write a tiny random model that has a real model's architecture and tokenizer, without reading its weights."""
+"""Write a tiny random model that has a real model's architecture and tokenizer, without reading its
+weights."""
 
 import math
 import shutil
@@ -15,10 +16,11 @@ from rollout.models.meta_model import head_size, model_builder, read_architectur
 from rollout.models.specs import spec_of
 
 HEADS, TINY_EXPERTS = 2, 4
-# Where a config states the size of a head, the width need not follow from it. The embeddings are most of the model.
+# Where a config states the size of a head, the width need not follow from it. The embeddings are
+# most of the model.
 WIDTH = 64
-# These grow with the number of heads, so that tensor parallelism can split them. A head keeps its size, on which the
-# rotary settings depend.
+# These grow with the number of heads, so that tensor parallelism can split them. A head keeps its
+# size, on which the rotary settings depend.
 CAPS_PER_HEAD = {
     "intermediate_size": 32,
     "moe_intermediate_size": 32,
@@ -41,11 +43,14 @@ CAPS = {
 MAX_PARAMETERS_PER_HEAD = 150_000_000
 
 
-def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, ranks: int = 1) -> int:
-    """Write a tiny version of the model in `source` to `target`, and return its number of parameters.
+def write_tiny_model(
+    source: Path, model: ModelConfig, target: Path, kind: Any, ranks: int = 1
+) -> int:
+    """Write a tiny version of the model in `source` to `target`, and return its number of
+    parameters.
 
-    Its heads can be split over `ranks`. It has the class that the source's config names, or else that of `kind`, which
-    is one of transformers' auto classes.
+    Its heads can be split over `ranks`. It has the class that the source's config names, or else
+    that of `kind`, which is one of transformers' auto classes.
     """
     architecture, heads = read_architecture(source, model), math.lcm(HEADS, ranks)
     build = model_builder(architecture, kind, model.trust_remote_code)
@@ -57,7 +62,8 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
         text.update(spec_of(architecture).tiny_config)
         for name in architecture.sub_configs:
             _shrink_tower(getattr(architecture, name, None), text)
-        architecture = type(architecture).from_dict(architecture.to_dict())  # It derives some sizes when it is read.
+        # It derives some sizes when it is read.
+        architecture = type(architecture).from_dict(architecture.to_dict())
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in build(architecture).parameters())
         if parameters > MAX_PARAMETERS_PER_HEAD * heads:
@@ -65,7 +71,9 @@ def write_tiny_model(source: Path, model: ModelConfig, target: Path, kind: Any, 
         torch.manual_seed(0)
         build(architecture, dtype=torch.float32).save_pretrained(target)
     except Exception as error:  # Each family ties its sizes together in its own way.
-        raise UserError(f"{model.path} cannot be shrunk for a rehearsal: {first_line(error)}") from None
+        raise UserError(
+            f"{model.path} cannot be shrunk for a rehearsal: {first_line(error)}"
+        ) from None
     for file in description_files(source):
         if file.name != "config.json":
             shutil.copyfile(file, target / file.name)
@@ -89,7 +97,8 @@ def _shrink_language_model(text: Any, heads: int) -> None:
     layer_types = getattr(text, "layer_types", None) or [None] * layers
     # Keep the first two layers, and the first layer of each further type.
     kept = sorted({*range(min(layers, 2)), *map(layer_types.index, layer_types)})
-    if getattr(text, "is_heterogeneous", False):  # The sizes by layer would no longer match the layers.
+    # The sizes by layer would no longer match the layers.
+    if getattr(text, "is_heterogeneous", False):
         text.per_layer_config = None
     for name, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == layers and "layer" in name:

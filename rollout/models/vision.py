@@ -1,4 +1,5 @@
-"""Run a vision-language model on token ids and images, in the same way for training and in the built-in engine."""
+"""Run a vision-language model on token ids and images, in the same way for training and in the
+built-in engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,8 @@ def vision_tower(network: Any) -> nn.Module | None:
 
 
 def towers(network: Any) -> nn.ModuleList:
-    """Return the parts of a multimodal model that text does not pass through: its encoders and their projectors."""
+    """Return the parts of a multimodal model that text does not pass through: its encoders and
+    their projectors."""
     language_model = spec_of(network.config).language_model
     parts = network.base_model.named_children() if language_model else ()
     return nn.ModuleList(part for name, part in parts if name != language_model)
@@ -33,7 +35,8 @@ def tower_prefixes(network: Any) -> tuple[str, ...]:
 def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
     """Return the M-RoPE position ids of a sequence, as [3, length] for time, row and column.
 
-    The tokens of an image's grid share one time, and the text after it continues from the grid's longer side.
+    The tokens of an image's grid share one time, and the text after it continues from the grid's
+    longer side.
     """
     image_ends = [image_input.places[-1] + 1 for image_input in image_inputs]
     position_ids = np.tile(np.arange(max([length, *image_ends])), (3, 1))
@@ -41,29 +44,41 @@ def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
         if image_input.grid:
             rows, columns = (side // image_input.merge for side in image_input.grid[1:])
             first, end = image_input.places[0], image_input.places[-1] + 1
-            position_ids[:, first:end] = position_ids[0, first] + np.indices((1, rows, columns)).reshape(3, -1)
+            position_ids[:, first:end] = position_ids[0, first] + np.indices(
+                (1, rows, columns)
+            ).reshape(3, -1)
             position_ids[:, end:] -= rows * columns - max(rows, columns)
     return position_ids[:, :length]
 
 
-def pixel_inputs(image_inputs: Sequence[ImageInput], layout: str | None, device: torch.device) -> dict[str, Tensor]:
-    """Return the normalised pixels that the model's own processor would give. `layout` is its spec's `images`."""
+def pixel_inputs(
+    image_inputs: Sequence[ImageInput], layout: str | None, device: torch.device
+) -> dict[str, Tensor]:
+    """Return the normalised pixels that the model's own processor would give.
+
+    `layout` is its spec's `images`.
+    """
     first = image_inputs[0]
     pixels = to_device(np.concatenate([image_input.pixels for image_input in image_inputs]), device)
     mean, std = (to_device(values, device)[:, None, None] for values in (first.mean, first.std))
     pixels = (pixels / 255 - mean) / std
     if not first.grid:
         return {"pixel_values": pixels[None] if layout == "tiles" else pixels}
-    grids = to_device([(1, *image_input.grid[1:]) for image_input in image_inputs if image_input.grid], device)
+    grids = to_device(
+        [(1, *image_input.grid[1:]) for image_input in image_inputs if image_input.grid], device
+    )
     frames = pixels[:, :, None].expand(-1, -1, first.grid[0], -1, -1)
     return {"pixel_values": frames.flatten(1), "image_grid_thw": grids}
 
 
-def run_backbone(network: Any, image_inputs: Sequence[ImageInput], input_ids: Tensor, **inputs: Any) -> Any:
-    """Run the model without its head, with the images' features in place of their tokens' embeddings.
+def run_backbone(
+    network: Any, image_inputs: Sequence[ImageInput], input_ids: Tensor, **inputs: Any
+) -> Any:
+    """Run the model without its head, with the images' features in place of their tokens'
+    embeddings.
 
-    The images' `places` index the flattened `input_ids`, so an image token that the model itself writes is an ordinary
-    token.
+    The images' `places` index the flattened `input_ids`, so an image token that the model itself
+    writes is an ordinary token.
     """
     base, spec = network.base_model, spec_of(network.config)
     language_model = getattr(base, spec.language_model) if spec.language_model else base
@@ -75,18 +90,27 @@ def run_backbone(network: Any, image_inputs: Sequence[ImageInput], input_ids: Te
             **pixel_inputs(image_inputs, spec.images, input_ids.device), return_dict=True
         )
         mask = torch.zeros_like(input_ids, dtype=torch.bool)
-        places = torch.from_numpy(np.concatenate([image_input.places for image_input in image_inputs]))
-        is_local = (places >= 0) & (places < input_ids.numel())  # A rank may hold a slice of the packed sequence.
+        places = torch.from_numpy(
+            np.concatenate([image_input.places for image_input in image_inputs])
+        )
+        # A rank may hold a slice of the packed sequence.
+        is_local = (places >= 0) & (places < input_ids.numel())
         mask.view(-1)[places[is_local]] = True
 
         def local_rows(output: Any) -> Tensor:
             parts = output if isinstance(output, tuple | list) else [output]
             return torch.cat([part.flatten(0, -2) for part in parts])[is_local]
 
-        embeddings = embeddings.masked_scatter(mask[..., None], local_rows(features.pooler_output).to(embeddings.dtype))
+        embeddings = embeddings.masked_scatter(
+            mask[..., None], local_rows(features.pooler_output).to(embeddings.dtype)
+        )
         if deepstack := getattr(features, "deepstack_features", None):
-            inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": list(map(local_rows, deepstack))}
-    # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank has an image.
+            inputs |= {
+                "visual_pos_masks": mask,
+                "deepstack_visual_embeds": list(map(local_rows, deepstack)),
+            }
+    # FSDP orders its collectives by what needs a gradient, which must not depend on whether a rank
+    # has an image.
     if torch.is_grad_enabled() and not embeddings.requires_grad:
         embeddings.requires_grad_()
     if spec.images == "square":  # The tokens of one image attend to each other in both directions.

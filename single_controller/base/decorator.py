@@ -1,4 +1,5 @@
-"""Mark a worker's method as callable on the whole group, and say how its arguments reach the ranks."""
+"""Mark a worker's method as callable on the whole group, and say how its arguments reach the
+ranks."""
 
 import functools
 import inspect
@@ -40,9 +41,14 @@ class Registration:
 
 
 def register(
-    dispatch_mode: Dispatch = Dispatch.ALL_TO_ALL, execute_mode: Execute = Execute.ALL, blocking: bool = True
+    dispatch_mode: Dispatch = Dispatch.ALL_TO_ALL,
+    execute_mode: Execute = Execute.ALL,
+    blocking: bool = True,
 ) -> Callable[[Method], Method]:
-    """Make a worker's method callable on its group. If it is not `blocking`, the call's result has `get()`."""
+    """Make a worker's method callable on its group.
+
+    If it is not `blocking`, the call's result has `get()`.
+    """
 
     def mark(method: Method) -> Method:
         method.__dict__["registration"] = Registration(dispatch_mode, execute_mode, blocking)
@@ -57,7 +63,10 @@ def registered_methods(worker_class: type) -> list[tuple[str, Any]]:
 
 
 def delegates_to(**parts: type) -> Callable[[WorkerClass], WorkerClass]:
-    """Give a worker class the registered methods of its parts. Each keyword is the attribute that holds a part."""
+    """Give a worker class the registered methods of its parts.
+
+    Each keyword is the attribute that holds a part.
+    """
 
     def delegate(attribute: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -75,16 +84,25 @@ def delegates_to(**parts: type) -> Callable[[WorkerClass], WorkerClass]:
     return add_methods
 
 
-def arguments_by_rank(call: Registration, ranks: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+def arguments_by_rank(
+    call: Registration, ranks: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Arguments]:
     """Return the positional and keyword arguments of each rank that runs the call."""
     if call.execute is Execute.RANK_ZERO:
         return [(args, kwargs)]
-    one_each = all(isinstance(value, list) and len(value) == ranks for value in (*args, *kwargs.values()))
+    one_each = all(
+        isinstance(value, list) and len(value) == ranks for value in (*args, *kwargs.values())
+    )
     if call.dispatch is Dispatch.DP_COMPUTE and not one_each:
-        raise ValueError(f"With Dispatch.DP_COMPUTE each argument must be a list of {ranks} items, one per rank.")
+        raise ValueError(
+            f"With Dispatch.DP_COMPUTE each argument must be a list of {ranks} items, one per rank."
+        )
     if call.dispatch is Dispatch.ONE_TO_ALL or not one_each:
         return [(args, kwargs)] * ranks
     return [
-        (tuple(value[rank] for value in args), {name: value[rank] for name, value in kwargs.items()})
+        (
+            tuple(value[rank] for value in args),
+            {name: value[rank] for name, value in kwargs.items()},
+        )
         for rank in range(ranks)
     ]

@@ -7,9 +7,10 @@ from enum import Enum, auto
 from config.errors import RunError, UserError
 
 WAIT_KEY = "trainer.ray_wait_register_center_timeout"
-# Only torch's GPU allocator has an exception of its own. Its CPU allocator, CUDA, cuBLAS, NCCL and vLLM raise these.
+# Only torch's GPU allocator has an exception of its own. Its CPU allocator, CUDA, cuBLAS, NCCL and
+# vLLM raise these.
 FAILED_ALLOCATION = re.compile(
-    r"DefaultCPUAllocator: can't allocate memory|CUDA (driver )?error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    r"DefaultCPUAllocator: can't allocate memory|CUDA (driver )?error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"  # noqa: E501
     r"|Cuda failure \d* ?'out of memory'",
     re.IGNORECASE,
 )

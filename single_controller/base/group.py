@@ -39,15 +39,18 @@ class Call(Protocol):
 class WorkerGroup(Protocol):
     """A group of workers that is called as one.
 
-    Each registered method of the workers is a method of the group, and returns a list with one result per rank.
+    Each registered method of the workers is a method of the group, and returns a list with one
+    result per rank.
     """
 
     world_size: int
     locations: list[Location]
     prepared: list[Any]
-    """What the `prepare` function returned in each process, before that process built its worker."""
+    """What the `prepare` function returned in each process, before that process built its
+    worker."""
     on_progress: Callable[[int], None] | None = None
-    """This is called during a long call, with the units of work that all workers together have done."""
+    """This is called during a long call, with the units of work that all workers together have
+    done."""
     before_shutdown: Callable[[], Any] = staticmethod(lambda: None)
     """This is called before the workers are stopped, provided that all are still alive."""
 
@@ -55,10 +58,16 @@ class WorkerGroup(Protocol):
         """Set the deadline of the calls that follow."""
 
     def start_call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Call:
-        """Start a method on some ranks, each with its own arguments. A worker runs its calls in their order."""
+        """Start a method on some ranks, each with its own arguments.
+
+        A worker runs its calls in their order.
+        """
 
     def wait_for_any(self, calls: Sequence[Call], timeout_s: float) -> list[Call]:
-        """Return the calls that are ending, failing or stalled, once there is one. They may be other groups' too."""
+        """Return the calls that are ending, failing or stalled, once there is one.
+
+        They may be other groups' too.
+        """
 
     def check_alive(self, phase: str) -> None:
         """Raise if a worker has died while the group was idle."""

@@ -11,7 +11,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The place at which `size` processes meet to form a process group: a file if they share a node, or a port."""
+    """The place at which `size` processes meet to form a process group: a file if they share a
+    node, or a port."""
 
     size: int
     address: str
@@ -20,7 +21,10 @@ class Rendezvous:
 
     @staticmethod
     def here(size: int, is_on_one_node: bool) -> "Rendezvous":
-        """Return a new rendezvous for this process to serve. It must be the first rank of its group."""
+        """Return a new rendezvous for this process to serve.
+
+        It must be the first rank of its group.
+        """
         address = os.environ["MASTER_ADDR"]
         file = f"{os.environ['TANDEM_STORE_FILE']}_{uuid.uuid4().hex}" if is_on_one_node else None
         with _listener(address, 0) as probe:
@@ -37,7 +41,9 @@ class Rendezvous:
             return store
         # Left to itself the store would listen on every interface.
         listener = _listener(self.address, self.port).detach() if serves else None
-        return dist.TCPStore(self.address, self.port, self.size, serves, timeout, master_listen_fd=listener)
+        return dist.TCPStore(
+            self.address, self.port, self.size, serves, timeout, master_listen_fd=listener
+        )
 
 
 def _listener(address: str, port: int) -> socket.socket:
@@ -46,9 +52,11 @@ def _listener(address: str, port: int) -> socket.socket:
 
 
 class Worker:
-    """The base class of an object that runs on one device, and whose `@register` methods a group calls.
+    """The base class of an object that runs on one device, and whose `@register` methods a group
+    calls.
 
-    The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT in its environment.
+    The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT in
+    its environment.
     """
 
     progress = 0
@@ -70,25 +78,36 @@ class Worker:
         return int(os.environ["WORLD_SIZE"])
 
     def init_process_group(self, device: str, timeout_s: float = 1800) -> None:
-        """Join torch's default group: over NCCL if `device` is "cuda", and over gloo if it is "cpu"."""
+        """Join torch's default group: over NCCL if `device` is "cuda", and over gloo if it is
+        "cpu"."""
         import torch
         import torch.distributed as dist
 
         timeout = timedelta(seconds=timeout_s)
         is_on_one_node = int(os.environ["LOCAL_WORLD_SIZE"]) == self.world_size
         file = os.environ["TANDEM_STORE_FILE"] if is_on_one_node else None
-        rendezvous = Rendezvous(self.world_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), file)
+        rendezvous = Rendezvous(
+            self.world_size, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), file
+        )
         self.store = rendezvous.open_store(serves=self.rank == 0, timeout=timeout)
         backend, gpu = "gloo", None
         if device == "cuda":
             backend, gpu = "cpu:gloo,cuda:nccl", torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(gpu)
         dist.init_process_group(
-            backend, store=self.store, rank=self.rank, world_size=self.world_size, timeout=timeout, device_id=gpu
+            backend,
+            store=self.store,
+            rank=self.rank,
+            world_size=self.world_size,
+            timeout=timeout,
+            device_id=gpu,
         )
 
     def close(self) -> None:
-        """Release what the worker holds. This is called only where the process outlives the worker."""
+        """Release what the worker holds.
+
+        This is called only where the process outlives the worker.
+        """
         if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
         vars(self).clear()

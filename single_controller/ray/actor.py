@@ -1,4 +1,7 @@
-"""The Ray actor that holds one worker. It imports the worker's class only once the environment is set."""
+"""The Ray actor that holds one worker.
+
+It imports the worker's class only once the environment is set.
+"""
 
 import faulthandler
 import math
@@ -28,7 +31,8 @@ from tandem_internal.machine import STOP_SIGNALS, collect_garbage_less_often, us
 
 @dataclass(frozen=True)
 class RemoteException:
-    """A worker's exception as plain text, since the driver may be unable to unpickle the original."""
+    """A worker's exception as plain text, since the driver may be unable to unpickle the
+    original."""
 
     cause: str
     trace: str
@@ -38,7 +42,10 @@ class RemoteException:
 
 
 class WorkerActor:
-    """A Ray actor that builds one worker and forwards calls to it. Exceptions are returned as `RemoteException`."""
+    """A Ray actor that builds one worker and forwards calls to it.
+
+    Exceptions are returned as `RemoteException`.
+    """
 
     _worker: Any = None
 
@@ -46,31 +53,51 @@ class WorkerActor:
         """Return the node, GPU and process that Ray gave this actor."""
         context = ray.get_runtime_context()
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
-        gpu = next((int(gpu) for gpu in context.get_accelerator_ids().get("GPU", []) if gpu.isdigit()), 0)
+        gpu = next(
+            (int(gpu) for gpu in context.get_accelerator_ids().get("GPU", []) if gpu.isdigit()), 0
+        )
         cores = int(min(usable_cores(), node["Resources"].get("CPU", math.inf)))
-        return Location(socket.gethostname(), node["NodeManagerAddress"], node["NodeID"], gpu, os.getpid(), cores)
+        return Location(
+            socket.gethostname(),
+            node["NodeManagerAddress"],
+            node["NodeID"],
+            gpu,
+            os.getpid(),
+            cores,
+        )
 
     def rendezvous(self) -> dict[str, str]:
-        """Return the environment variables with which all ranks can meet at this one, which is rank 0."""
+        """Return the environment variables with which all ranks can meet at this one, which is rank
+        0."""
         session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         with socket.socket() as probe:
             probe.bind(("", 0))
             return {
                 "MASTER_ADDR": ray.util.get_node_ip_address(),
                 "MASTER_PORT": str(probe.getsockname()[1]),
-                "TANDEM_STORE_FILE": str(session / f"store_{ray.get_runtime_context().get_actor_id()}"),
+                "TANDEM_STORE_FILE": str(
+                    session / f"store_{ray.get_runtime_context().get_actor_id()}"
+                ),
             }
 
     def set_up(
-        self, environment: dict[str, str], folder: Path, log_file: Path | None, channel: str, secrets: list[str]
+        self,
+        environment: dict[str, str],
+        folder: Path,
+        log_file: Path | None,
+        channel: str,
+        secrets: list[str],
     ) -> None:
         """Set the process's environment, log file and signal handlers, and start its heartbeat.
 
-        `folder` is the driver's working directory, so that relative paths mean the same here. `secrets` are
-        those of the run's config, which are hidden in the log.
+        `folder` is the driver's working directory, so that relative paths mean the same here.
+        `secrets` are those of the run's config, which are hidden in the log.
         """
-        # Network devices have different names from node to node, so a node's own choice takes precedence.
-        node_interfaces = {name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))}
+        # Network devices have different names from node to node, so a node's own choice takes
+        # precedence.
+        node_interfaces = {
+            name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))
+        }
         os.environ.update(environment | node_interfaces | {"LOCAL_RANK": str(_local_gpu_index())})
         # RAY_DEBUG asks for Ray's own debugger.
         if environment.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ:
@@ -83,7 +110,8 @@ class WorkerActor:
             remember(secret)
         log = _open_log(log_file)
         filter_into(log, [STDOUT, STDERR]).close()
-        # A stack holds no values, and must be in the log by the time that the driver learns of the crash.
+        # A stack holds no values, and must be in the log by the time that the driver learns of the
+        # crash.
         faulthandler.enable(log)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -91,7 +119,10 @@ class WorkerActor:
         threading.Thread(target=send_heartbeats, args=arguments, daemon=True).start()
 
     def run(self, pickled_function: bytes, is_factory: bool) -> Any:
-        """Run a pickled function and return its result. With `is_factory`, the result becomes the worker instead."""
+        """Run a pickled function and return its result.
+
+        With `is_factory`, the result becomes the worker instead.
+        """
         try:
             result = ray.cloudpickle.loads(pickled_function)()
         except Exception as error:
@@ -116,30 +147,42 @@ def _report(error: Exception) -> RemoteException:
     trace = "".join(traceback.format_exception(error))
     print(trace, file=sys.stderr, flush=True)
     user_error = error if isinstance(error, UserError) else None
-    return RemoteException(f"{type(error).__name__}: {error}", trace, time.time(), user_error, is_out_of_memory(error))
+    return RemoteException(
+        f"{type(error).__name__}: {error}", trace, time.time(), user_error, is_out_of_memory(error)
+    )
 
 
 def _local_gpu_index() -> int:
-    """Return this actor's index among the visible GPUs. Ray shows it only its own, unless told to show all."""
+    """Return this actor's index among the visible GPUs.
+
+    Ray shows it only its own, unless told to show all.
+    """
     granted = ray.get_runtime_context().get_accelerator_ids().get("GPU")
     if not granted:
         return 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in visible.split(",")].index(granted[0]) if visible else int(granted[0])
+    return (
+        [name.strip() for name in visible.split(",")].index(granted[0])
+        if visible
+        else int(granted[0])
+    )
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> None:
     caller = sys._getframe(1)
     raise UserError(
-        f"breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, ran in a Ray worker, which has no "
-        "terminal. To stop there, run on one device with trainer.launcher=local. PYTHONBREAKPOINT=0 skips it."
+        f"breakpoint() in {caller.f_code.co_filename}, line {caller.f_lineno}, ran in a Ray "
+        "worker, which has no terminal. To stop there, run on one device with "
+        "trainer.launcher=local. PYTHONBREAKPOINT=0 skips it."
     )
 
 
 def _use_interface_of(address: str) -> None:
-    """Make gloo and vLLM use the interface that has this address, unless the user has chosen one that exists.
+    """Make gloo and vLLM use the interface that has this address, unless the user has chosen one
+    that exists.
 
-    gloo would advertise whatever the host name resolves to, which other nodes may be unable to reach.
+    gloo would advertise whatever the host name resolves to, which other nodes may be unable to
+    reach.
     """
     interfaces = psutil.net_if_addrs()
     if any(name not in interfaces for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")):
@@ -151,7 +194,8 @@ def _use_interface_of(address: str) -> None:
 
 
 def _open_log(log_file: Path | None) -> int:
-    """Return a descriptor of the rank's log, or of Ray's own log for this process if that cannot be written."""
+    """Return a descriptor of the rank's log, or of Ray's own log for this process if that cannot be
+    written."""
     if log_file:
         with suppress(OSError):
             log_file.parent.mkdir(parents=True, exist_ok=True)

@@ -35,7 +35,8 @@ STARTUP_TIMEOUT = re.compile(r"timed out|failed to (start|connect)", re.IGNORECA
 NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_prestart_worker_first_driver": "0",  # Otherwise an idle Python process would start for each core.
+    # Otherwise an idle Python process would start for each core.
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",
 }
 # On every system, this variable keeps a node on 127.0.0.1.
@@ -74,9 +75,13 @@ def connect(**ray_init: Any) -> Iterator[None]:
 
 @contextmanager
 def _deferring_stop_signals() -> Iterator[None]:
-    """Deliver a stop signal only after the block, since a Ray that is half started cannot be stopped cleanly."""
+    """Deliver a stop signal only after the block, since a Ray that is half started cannot be
+    stopped cleanly."""
     received: list[Any] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _own_signals()}
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in _own_signals()
+    }
     try:
         yield
     finally:
@@ -87,7 +92,10 @@ def _deferring_stop_signals() -> Iterator[None]:
 
 
 def _reinstall_stop_handlers() -> None:
-    """Replace the crash handler that Ray's core has put before Python's. A second SIGTERM in it can be fatal."""
+    """Replace the crash handler that Ray's core has put before Python's.
+
+    A second SIGTERM in it can be fatal.
+    """
     for number in _own_signals():
         signal.signal(number, signal.getsignal(number))
 
@@ -98,15 +106,27 @@ def _own_signals() -> tuple[signal.Signals, ...]:
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
-    """Drop the values that are None. Overrides write null for "not set", which Ray refuses in a runtime_env."""
-    return {k: _without_nulls(v) if isinstance(v, dict) else v for k, v in options.items() if v is not None}
+    """Drop the values that are None.
+
+    Overrides write null for "not set", which Ray refuses in a runtime_env.
+    """
+    return {
+        k: _without_nulls(v) if isinstance(v, dict) else v
+        for k, v in options.items()
+        if v is not None
+    }
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
     if sizes := [name for name in NODE_SIZES if name in options]:
-        log.warning("ray_kwargs.ray_init: %s cannot change a cluster that is already running.", ", ".join(sizes))
+        log.warning(
+            "ray_kwargs.ray_init: %s cannot change a cluster that is already running.",
+            ", ".join(sizes),
+        )
     try:
-        ray.init(address=address, **{name: value for name, value in options.items() if name not in sizes})
+        ray.init(
+            address=address, **{name: value for name, value in options.items() if name not in sizes}
+        )
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)} "
@@ -115,22 +135,33 @@ def _join(address: str, options: dict[str, Any]) -> None:
 
 
 def has_lost_own_gcs() -> bool:
-    """Return whether the GCS of a private Ray has died. Ray's calls would then block, until Ray ends the process."""
+    """Return whether the GCS of a private Ray has died.
+
+    Ray's calls would then block, until Ray ends the process.
+    """
     node = ray._private.worker._global_node
-    return bool(node and any(info.process.poll() is not None for info in node.all_processes.get(GCS, ())))
+    return bool(
+        node and any(info.process.poll() is not None for info in node.all_processes.get(GCS, ()))
+    )
 
 
 def require_own_gcs() -> None:
-    """Raise if the GCS of a private Ray has died. A process cannot connect to another Ray after that."""
+    """Raise if the GCS of a private Ray has died.
+
+    A process cannot connect to another Ray after that.
+    """
     if has_lost_own_gcs():
         raise TemporaryError(
-            f"The {GCS} process of Tandem's own Ray has died, as after `kill -9`, `ray stop` or the kernel's "
-            "out-of-memory killer. Start again to go on from the last checkpoint."
+            f"The {GCS} process of Tandem's own Ray has died, as after `kill -9`, `ray stop` or "
+            "the kernel's out-of-memory killer. Start again to go on from the last checkpoint."
         )
 
 
 def node_sizes() -> dict[str, int]:
-    """Return the CPUs and object store size for this node. Ray's own guesses miss a scheduler's limits."""
+    """Return the CPUs and object store size for this node.
+
+    Ray's own guesses miss a scheduler's limits.
+    """
     shared = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 2**31
     store = min(usable_memory() // 5, shared // 2, MAX_OBJECT_STORE_BYTES)
     return {"num_cpus": usable_cores(), "object_store_memory": max(store, MIN_OBJECT_STORE_BYTES)}
@@ -139,7 +170,8 @@ def node_sizes() -> dict[str, int]:
 def without_api_server() -> AbstractContextManager[Any]:
     """Keep a head node that starts within the context from starting its API server.
 
-    Even without a dashboard, that server queries cloud metadata addresses, and Ray has no switch for that.
+    Even without a dashboard, that server queries cloud metadata addresses, and Ray has no switch
+    for that.
     """
     return patched(Node, "start_api_server", lambda *args, **kwargs: None)
 
@@ -153,19 +185,27 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     cleanup.enter_context(patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
     with without_api_server(), stop_signals_blocked():
         try:
-            ray.init(address="local", **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options})
+            ray.init(
+                address="local",
+                **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options},
+            )
         except Exception as error:  # Ray raises a bare Exception when its own processes are late.
-            if isinstance(error, TypeError | ValueError | RuntimeError) and not STARTUP_TIMEOUT.search(str(error)):
-                raise UserError(f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init.") from None
+            if isinstance(
+                error, TypeError | ValueError | RuntimeError
+            ) and not STARTUP_TIMEOUT.search(str(error)):
+                raise UserError(
+                    f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init."
+                ) from None
             raise RunError(
-                f"Ray did not come up: {first_line(error).rstrip('.')}. The machine may be overloaded (its load is "
-                f"{os.getloadavg()[0]:.0f} on {usable_cores()} cores). Start again, or run one device without Ray: "
-                "trainer.launcher=local."
+                f"Ray did not come up: {first_line(error).rstrip('.')}. The machine may be "
+                f"overloaded (its load is {os.getloadavg()[0]:.0f} on {usable_cores()} cores). "
+                "Start again, or run one device without Ray: trainer.launcher=local."
             ) from None
 
 
 def _stop_private(earlier_children: set[psutil.Process], folder: str) -> None:
-    """Shut Ray down and kill its agents and workers, which would outlive `ray.shutdown` by some seconds."""
+    """Shut Ray down and kill its agents and workers, which would outlive `ray.shutdown` by some
+    seconds."""
     started = []
     for child in set(psutil.Process().children()) - earlier_children:
         with suppress(psutil.Error):

@@ -14,12 +14,14 @@ from single_controller.base.group import Location
 from single_controller.ray.actor import RemoteException, log_start_marker
 from single_controller.ray.heartbeat import HeartbeatMonitor
 
-# faulthandler describes a signal as the C library does, except that some versions hyphenate "Floating point".
+# faulthandler describes a signal as the C library does, except that some versions hyphenate
+# "Floating point".
 SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 STACK_LINES = 12
-# gloo, NCCL and CUDA raise these when a peer, the network or the device fails. The last is Tandem's own.
+# gloo, NCCL and CUDA raise these when a peer, the network or the device fails. The last is Tandem's
+# own.
 INFRASTRUCTURE_ERRORS = re.compile(
-    r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"
+    r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"  # noqa: E501
     r"|uncorrectable (ECC|NVLink)|unspecified launch failure|^LostProcessError"
 )
 Failure: TypeAlias = RemoteException | ray.exceptions.RayError
@@ -27,7 +29,10 @@ Failure: TypeAlias = RemoteException | ray.exceptions.RayError
 
 
 def first_failed_rank(failures: dict[int, Failure]) -> int:
-    """Return the rank that failed first. A death counts as earliest, since it makes its peers raise too."""
+    """Return the rank that failed first.
+
+    A death counts as earliest, since it makes its peers raise too.
+    """
 
     def failure_time(rank: int) -> float:
         failure = failures[rank]
@@ -39,7 +44,10 @@ def first_failed_rank(failures: dict[int, Failure]) -> int:
 def failure_error(
     failure: Failure, rank: int, phase: str, location: Location, log_file: Path | None, stack: str
 ) -> Exception:
-    """Return the error to raise for a rank that raised or died. `stack` is from its last heartbeat."""
+    """Return the error to raise for a rank that raised or died.
+
+    `stack` is from its last heartbeat.
+    """
     if isinstance(failure, RemoteException) and failure.user_error:
         return failure.user_error
     if isinstance(failure, RemoteException):
@@ -53,21 +61,37 @@ def failure_error(
         if stack and "Python stack" not in cause:
             message += f"\nIts Python stack shortly before:\n{stack}"
     log = f"\nIts log is {log_file}" if log_file else ""
-    return WorkerError(f"Worker {_describe_rank(rank, location)} {message}{log}", rank, phase, fault)
+    return WorkerError(
+        f"Worker {_describe_rank(rank, location)} {message}{log}", rank, phase, fault
+    )
 
 
-def stall_error(stalled: list[int], phase: str, monitor: HeartbeatMonitor, locations: list[Location]) -> WorkerError:
-    """Return the error to raise for a call that made no progress, with the Python stack of every rank."""
+def stall_error(
+    stalled: list[int], phase: str, monitor: HeartbeatMonitor, locations: list[Location]
+) -> WorkerError:
+    """Return the error to raise for a call that made no progress, with the Python stack of every
+    rank."""
     if len(stalled) == len(locations) > 1:
         who = "No rank is ahead of the others."
     else:
-        state = "gives no sign of life: it is frozen or cut off" if monitor.silent_ranks() else "lags"
-        who = f"Worker {', '.join(_describe_rank(rank, locations[rank]) for rank in stalled)} {state}."
+        state = (
+            "gives no sign of life: it is frozen or cut off" if monitor.silent_ranks() else "lags"
+        )
+        who = (
+            f"Worker {', '.join(_describe_rank(rank, locations[rank]) for rank in stalled)} "
+            f"{state}."
+        )
     ranks_by_stack = defaultdict(list)
     for rank, heartbeat in enumerate(monitor.heartbeats):
         ranks_by_stack[heartbeat.stack].append(rank)
-    stacks = "".join(f"\nThe Python stack of rank(s) {ranks}:\n{stack}" for stack, ranks in ranks_by_stack.items())
-    message = f"No progress in {phase} for {monitor.timeout.seconds:g} s ({monitor.timeout.key}). {who}{stacks}"
+    stacks = "".join(
+        f"\nThe Python stack of rank(s) {ranks}:\n{stack}"
+        for stack, ranks in ranks_by_stack.items()
+    )
+    message = (
+        f"No progress in {phase} for {monitor.timeout.seconds:g} s ({monitor.timeout.key}). "
+        f"{who}{stacks}"
+    )
     return WorkerError(message, stalled[0], phase, Fault.PROCESS)
 
 
@@ -89,14 +113,19 @@ def _process_output(log_file: Path | None, pid: int) -> str:
 def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -> str:
     if fatal := re.search(r"Fatal Python error: (.*)\n", output):
         stacks = output[fatal.end() :]
-        stack = stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
+        stack = (
+            stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
+        )
         name = SIGNALS.get(fatal[1].replace("-", " "), fatal[1])
         return f"signal {name}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
     if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return f"Ray killed it for lack of host memory. Use fewer workers per node or less offload. {first_line(error)}"
+        return (
+            "Ray killed it for lack of host memory. Use fewer workers per node or less offload. "
+            f"{first_line(error)}"
+        )
     if fault is Fault.NODE:
         return "its node left the cluster. Check that machine and its network."
     return (
-        "it ended without a word, as after SIGKILL. That comes from `kill -9`, a scheduler's memory limit "
-        "or the kernel's out-of-memory killer: see `dmesg` on that host."
+        "it ended without a word, as after SIGKILL. That comes from `kill -9`, a scheduler's "
+        "memory limit or the kernel's out-of-memory killer: see `dmesg` on that host."
     )

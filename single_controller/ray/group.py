@@ -41,7 +41,11 @@ class RayClassWithInitArgs:
 
     def __init__(self, cls: Any, *args: Any, **kwargs: Any) -> None:
         # verl's users put @ray.remote on their worker classes.
-        self.cls = cls.__ray_metadata__.modified_class.__bases__[0] if hasattr(cls, "__ray_metadata__") else cls
+        self.cls = (
+            cls.__ray_metadata__.modified_class.__bases__[0]
+            if hasattr(cls, "__ray_metadata__")
+            else cls
+        )
         self.factory = functools.partial(self.cls, *args, **kwargs)
 
 
@@ -74,12 +78,12 @@ class PendingCall:
 class RayWorkerGroup(WorkerGroup):
     """A `WorkerGroup` with one Ray actor for each slot of a resource pool.
 
-    The workers' registered methods become methods of the group. The first failure of any worker stops them all and
-    raises `WorkerError`.
+    The workers' registered methods become methods of the group. The first failure of any worker
+    stops them all and raises `WorkerError`.
 
-    `prepare` runs in each process before the worker's class is imported, and its results become `prepared`.
-    `neighbours` is the number of other groups' workers that share a node's cores. `check` is called about once a second
-    during any wait, which it can end by raising.
+    `prepare` runs in each process before the worker's class is imported, and its results become
+    `prepared`. `neighbours` is the number of other groups' workers that share a node's cores.
+    `check` is called about once a second during any wait, which it can end by raising.
     """
 
     def __init__(
@@ -96,7 +100,10 @@ class RayWorkerGroup(WorkerGroup):
         check: Callable[[], None] = lambda: None,
     ) -> None:
         if not ray.is_initialized():
-            raise RuntimeError("Ray is not running. Build the group within `with single_controller.ray.connect():`.")
+            raise RuntimeError(
+                "Ray is not running. Build the group within `with "
+                "single_controller.ray.connect():`."
+            )
         self.world_size = resource_pool.world_size
         self._log_dir = log_dir
         self._check = check
@@ -118,12 +125,17 @@ class RayWorkerGroup(WorkerGroup):
             setattr(self, name, functools.partial(self._call, name, method.registration))
 
     def execute_all_sync(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call any method on all workers, as with `Dispatch.ALL_TO_ALL`, and return one result per rank."""
-        return self._call(method_name, Registration(Dispatch.ALL_TO_ALL, Execute.ALL, True), *args, **kwargs)
+        """Call any method on all workers, as with `Dispatch.ALL_TO_ALL`, and return one result per
+        rank."""
+        return self._call(
+            method_name, Registration(Dispatch.ALL_TO_ALL, Execute.ALL, True), *args, **kwargs
+        )
 
     def execute_rank_zero_sync(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
         """Call any method on rank 0, and return its result."""
-        return self._call(method_name, Registration(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, True), *args, **kwargs)
+        return self._call(
+            method_name, Registration(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, True), *args, **kwargs
+        )
 
     def set_timeout(self, timeout: Timeout) -> None:
         self._monitor.timeout = timeout
@@ -138,7 +150,11 @@ class RayWorkerGroup(WorkerGroup):
             ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
         else:
             ready = set()
-        return [call for call in calls if not ready.isdisjoint(call.references.values()) or call.has_stalled()]
+        return [
+            call
+            for call in calls
+            if not ready.isdisjoint(call.references.values()) or call.has_stalled()
+        ]
 
     def check_alive(self, phase: str) -> None:
         """Raise if a worker has died while the group was idle."""
@@ -160,10 +176,16 @@ class RayWorkerGroup(WorkerGroup):
             self._monitor.close()
 
     def _start_actors(self, pool: RayResourcePool, timeout_s: float) -> None:
-        actor_class = ray.remote(num_cpus=0, num_gpus=int(pool.use_gpu), max_restarts=0)(WorkerActor)
+        actor_class = ray.remote(num_cpus=0, num_gpus=int(pool.use_gpu), max_restarts=0)(
+            WorkerActor
+        )
         for bundle, count in enumerate(pool.process_on_nodes):
-            strategy = PlacementGroupSchedulingStrategy(self._placement_group, placement_group_bundle_index=bundle)
-            self._actors += [actor_class.options(scheduling_strategy=strategy).remote() for _ in range(count)]
+            strategy = PlacementGroupSchedulingStrategy(
+                self._placement_group, placement_group_bundle_index=bundle
+            )
+            self._actors += [
+                actor_class.options(scheduling_strategy=strategy).remote() for _ in range(count)
+            ]
         calls = [actor.locate.remote() for actor in self._actors]
         late, deadline = calls, time.monotonic() + timeout_s
         while late and time.monotonic() < deadline:
@@ -171,14 +193,16 @@ class RayWorkerGroup(WorkerGroup):
             _, late = ray.wait(late, num_returns=len(late), timeout=POLL_S)
         if late:
             raise UserError(
-                f"Worker(s) {sorted(map(calls.index, late))} did not start within {timeout_s:g} s. Check that Tandem "
-                f"is installed on every node, or raise {WAIT_KEY}."
+                f"Worker(s) {sorted(map(calls.index, late))} did not start within {timeout_s:g} s. "
+                f"Check that Tandem is installed on every node, or raise {WAIT_KEY}."
             )
         try:
             locations: list[Location] = ray.get(calls)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1:] or [first_line(error)]
-            raise UserError(f"A worker could not start: {cause[0]} Install Tandem on every node.") from None
+            raise UserError(
+                f"A worker could not start: {cause[0]} Install Tandem on every node."
+            ) from None
         order = rank_order(locations, ray.get_runtime_context().get_node_id())
         self._actors = [self._actors[index] for index in order]
         self.locations = [locations[index] for index in order]
@@ -191,19 +215,31 @@ class RayWorkerGroup(WorkerGroup):
             local_size = workers_per_node[location.node_id]
             threads = str(max(1, location.cores // (local_size + neighbours)))
             defaults = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-            identity = {"RANK": str(rank), "WORLD_SIZE": str(self.world_size), "LOCAL_WORLD_SIZE": str(local_size)}
+            identity = {
+                "RANK": str(rank),
+                "WORLD_SIZE": str(self.world_size),
+                "LOCAL_WORLD_SIZE": str(local_size),
+            }
             variables = {**defaults, **withheld, **environment, **identity, **rendezvous}
             log_file, channel = self._log_file(rank), self._monitor.channel
-            calls[rank] = actor.set_up.remote(variables, Path.cwd(), log_file, channel, remembered())
+            calls[rank] = actor.set_up.remote(
+                variables, Path.cwd(), log_file, channel, remembered()
+            )
         self._collect("start-up", calls)
 
-    def _run_on_actors(self, phase: str, function: Callable[[], Any], is_factory: bool = False) -> list[Any]:
+    def _run_on_actors(
+        self, phase: str, function: Callable[[], Any], is_factory: bool = False
+    ) -> list[Any]:
         pickled = ray.cloudpickle.dumps(function)
-        calls = {rank: actor.run.remote(pickled, is_factory) for rank, actor in enumerate(self._actors)}
+        calls = {
+            rank: actor.run.remote(pickled, is_factory) for rank, actor in enumerate(self._actors)
+        }
         return self._collect(phase, calls)
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._start_call(method, dict(enumerate(arguments_by_rank(registration, self.world_size, args, kwargs))))
+        call = self._start_call(
+            method, dict(enumerate(arguments_by_rank(registration, self.world_size, args, kwargs)))
+        )
         call.has_one_result = registration.execute is Execute.RANK_ZERO
         return call.get() if registration.blocking else call
 
@@ -211,7 +247,10 @@ class RayWorkerGroup(WorkerGroup):
         if not self._actors:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
         self._monitor.start_call()
-        references = {rank: self._actors[rank].call.remote(method, *arguments) for rank, arguments in by_rank.items()}
+        references = {
+            rank: self._actors[rank].call.remote(method, *arguments)
+            for rank, arguments in by_rank.items()
+        }
         return PendingCall(self, method, references)
 
     def _require_progress(self, phase: str, waiting: list[int]) -> None:
@@ -220,7 +259,10 @@ class RayWorkerGroup(WorkerGroup):
             raise stall_error(stalled, phase, self._monitor, self.locations)
 
     def _collect(self, phase: str, calls: dict[int, Any]) -> list[Any]:
-        """Wait for one call per rank, and return their results. A failure or a stall stops the group."""
+        """Wait for one call per rank, and return their results.
+
+        A failure or a stall stops the group.
+        """
         self._monitor.start_call()
         pending = {call: rank for rank, call in calls.items()}
         results: dict[int, Any] = {}
@@ -237,7 +279,9 @@ class RayWorkerGroup(WorkerGroup):
                     results[rank] = outcome
             if not ready:
                 if self.on_progress:  # By now, every heartbeat is from this call.
-                    self.on_progress(sum(heartbeat.units_done for heartbeat in self._monitor.read()))
+                    self.on_progress(
+                        sum(heartbeat.units_done for heartbeat in self._monitor.read())
+                    )
                 # A rank that has already answered can still die while the others work.
                 idle = set(range(len(self._actors))) - set(pending.values())
                 pending |= {self._actors[rank].ping.remote(): rank for rank in idle}
@@ -245,7 +289,9 @@ class RayWorkerGroup(WorkerGroup):
 
     def _fail(self, phase: str, failures: dict[int, Failure], pending: dict[Any, int]) -> NoReturn:
         """Stop the group, and raise the error of the rank that failed first."""
-        ready = ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else []
+        ready = (
+            ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else []
+        )
         for call in ready:
             if isinstance(outcome := _outcome(call), Failure):
                 failures[pending[call]] = outcome
@@ -255,14 +301,17 @@ class RayWorkerGroup(WorkerGroup):
         if isinstance(failures[rank], RemoteException):
             self.before_shutdown()
         self._kill()
-        raise failure_error(failures[rank], rank, phase, self.locations[rank], self._log_file(rank), heartbeat.stack)
+        raise failure_error(
+            failures[rank], rank, phase, self.locations[rank], self._log_file(rank), heartbeat.stack
+        )
 
     def _log_file(self, rank: int) -> Path | None:
         return self._log_dir.absolute() / f"rank_{rank}.log" if self._log_dir else None
 
 
 def rank_order(locations: list[Location], driver_node: str) -> list[int]:
-    """Return the indices of `locations` in rank order: node by node, the driver's first, and by GPU within a node."""
+    """Return the indices of `locations` in rank order: node by node, the driver's first, and by GPU
+    within a node."""
 
     def sort_key(index: int) -> tuple[bool, str, str, int]:
         location = locations[index]
@@ -276,6 +325,8 @@ def _outcome(call: Any) -> Any | RemoteException:
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:  # An argument or a result that cannot be pickled.
-        return RemoteException(f"{type(error.cause).__name__}: {error.cause}", error.traceback_str, time.time(), None)
+        return RemoteException(
+            f"{type(error.cause).__name__}: {error.cause}", error.traceback_str, time.time(), None
+        )
     except ray.exceptions.RayError as error:
         return error

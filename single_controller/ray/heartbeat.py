@@ -25,7 +25,10 @@ STACK_FRAMES = 12
 
 
 class Heartbeat(NamedTuple):
-    """A worker's periodic report. `beat` shows that it is alive, and `progress` and `collectives` that it advances."""
+    """A worker's periodic report.
+
+    `beat` shows that it is alive, and `progress` and `collectives` that it advances.
+    """
 
     beat: int = 0
     progress: int = 0
@@ -38,20 +41,27 @@ def send_heartbeats(channel: str, rank: int, get_worker: Callable[[], Any]) -> N
     """Publish the worker's heartbeat. This runs for ever, on a thread of its own."""
     for beat in range(1, sys.maxsize):
         with suppress(Exception):  # The head may be out of reach for a while.
-            frames = list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
+            frames = list(
+                traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            )
             stack = "\n".join(
                 f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
                 for frame, line in frames[:STACK_FRAMES]
             )
             del frames  # They would keep their tensors alive.
-            progress, units = (getattr(get_worker(), name, 0) for name in ("progress", "units_done"))
+            progress, units = (
+                getattr(get_worker(), name, 0) for name in ("progress", "units_done")
+            )
             heartbeat = Heartbeat(beat, progress, _count_collectives(), stack, units)
             _internal_kv_put(f"{channel}/{rank}", json.dumps(heartbeat))
         time.sleep(HEARTBEAT_INTERVAL_S)
 
 
 def _count_collectives() -> int:
-    """Return how many collectives this rank has started. A rank that waits for another has started more."""
+    """Return how many collectives this rank has started.
+
+    A rank that waits for another has started more.
+    """
     with suppress(KeyError, AttributeError, RuntimeError):
         return sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group()
     return 0
@@ -68,15 +78,23 @@ class HeartbeatMonitor:
 
     def start_call(self) -> None:
         """Restart the clocks, at the start of a call."""
-        self._started_at = self._progressed_at = self._checked_at = self._logged_at = time.monotonic()
+        self._started_at = self._progressed_at = self._checked_at = self._logged_at = (
+            time.monotonic()
+        )
         self._heard_at = [self._started_at] * len(self.heartbeats)
 
     def stalled_ranks(self, phase: str, waiting: list[int]) -> list[int]:
-        """Return the ranks that hold the call up once the timeout has passed, and an empty list until then."""
+        """Return the ranks that hold the call up once the timeout has passed, and an empty list
+        until then."""
         now, timeout = time.monotonic(), self.timeout
         if timeout.logs_waiting and now > self._logged_at + LOG_INTERVAL_S:
             self._logged_at = now
-            log.info("Waiting for rank(s) %s to finish %s: %.0f s so far.", waiting, phase, now - self._started_at)
+            log.info(
+                "Waiting for rank(s) %s to finish %s: %.0f s so far.",
+                waiting,
+                phase,
+                now - self._started_at,
+            )
         if now < self._checked_at + min(CHECK_INTERVAL_S, timeout.seconds / 4):
             return []
         self._checked_at = now
@@ -89,16 +107,21 @@ class HeartbeatMonitor:
         if now - min(self._progressed_at, *self._heard_at) < timeout.seconds:
             return []
         fewest = min(self.heartbeats[rank].collectives for rank in waiting)
-        return self.silent_ranks() or [rank for rank in waiting if self.heartbeats[rank].collectives == fewest]
+        return self.silent_ranks() or [
+            rank for rank in waiting if self.heartbeats[rank].collectives == fewest
+        ]
 
     def silent_ranks(self) -> list[int]:
-        """Return the ranks whose heartbeat has stopped: they are frozen or cut off, rather than just slow."""
+        """Return the ranks whose heartbeat has stopped: they are frozen or cut off, rather than
+        just slow."""
         cutoff = self._checked_at - self.timeout.seconds / 2
         return [rank for rank, heard_at in enumerate(self._heard_at) if heard_at < cutoff]
 
     def read(self) -> list[Heartbeat]:
         """Return the latest heartbeat of each rank."""
-        stored = (_internal_kv_get(f"{self.channel}/{rank}") for rank in range(len(self.heartbeats)))
+        stored = (
+            _internal_kv_get(f"{self.channel}/{rank}") for rank in range(len(self.heartbeats))
+        )
         return [Heartbeat(*json.loads(heartbeat or "[]")) for heartbeat in stored]
 
     def close(self) -> None:

@@ -22,14 +22,25 @@ TRAINER_KEYS = "trainer.nnodes or trainer.n_gpus_per_node"
 
 
 class RayResourcePool:
-    """A request for `process_on_nodes[i]` workers on each of several nodes, with one GPU each if `use_gpu`."""
+    """A request for `process_on_nodes[i]` workers on each of several nodes, with one GPU each if
+    `use_gpu`."""
 
     def __init__(
-        self, process_on_nodes: list[int], use_gpu: bool = True, *, cpus: float = 1, keys: str = TRAINER_KEYS
+        self,
+        process_on_nodes: list[int],
+        use_gpu: bool = True,
+        *,
+        cpus: float = 1,
+        keys: str = TRAINER_KEYS,
     ) -> None:
-        """Without GPUs, the pool takes `cpus` of each node. `keys` are the settings that an error advises changing."""
+        """Without GPUs, the pool takes `cpus` of each node.
+
+        `keys` are the settings that an error advises changing.
+        """
         if not process_on_nodes or min(process_on_nodes) < 1:
-            raise ValueError(f"process_on_nodes needs at least one worker on each node, not {process_on_nodes}.")
+            raise ValueError(
+                f"process_on_nodes needs at least one worker on each node, not {process_on_nodes}."
+            )
         self.process_on_nodes = list(process_on_nodes)
         self.use_gpu = use_gpu
         self._cpus, self.keys = cpus, keys
@@ -53,21 +64,29 @@ class RayResourcePool:
             self._held = None
 
     def reserve(self, timeout_s: float, check: Callable[[], None] = lambda: None) -> PlacementGroup:
-        """Return a placement group with one bundle per node, or raise `MissingDevicesError` with the causes.
+        """Return a placement group with one bundle per node, or raise `MissingDevicesError` with
+        the causes.
 
         The bundles are granted all at once, so that two jobs cannot each hold half a cluster.
         """
         if reservation := self._held:
             self._held = None
             return reservation
-        bundles = [{"GPU": count} if self.use_gpu else {"CPU": self._cpus} for count in self.process_on_nodes]
+        bundles = [
+            {"GPU": count} if self.use_gpu else {"CPU": self._cpus}
+            for count in self.process_on_nodes
+        ]
         if self.prefers_drivers_node and len(bundles) == 1:
             here = ray.get_runtime_context().get_node_id()
-            reservation = placement_group(bundles, strategy="STRICT_PACK", _soft_target_node_id=here)
+            reservation = placement_group(
+                bundles, strategy="STRICT_PACK", _soft_target_node_id=here
+            )
         else:
             reservation = placement_group(bundles, strategy="STRICT_SPREAD")
         # Nodes may still join a cluster, but none will join one on loopback.
-        is_impossible = _is_private() and (len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size))
+        is_impossible = _is_private() and (
+            len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size)
+        )
         start = logged_at = time.monotonic()
         last_status = ""
         try:
@@ -83,7 +102,9 @@ class RayResourcePool:
             fix = f"Change {self.keys}"
             fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
             waited = "" if is_impossible else f" after {timeout_s:g} s ({WAIT_KEY})"
-            raise MissingDevicesError(f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}")
+            raise MissingDevicesError(
+                f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}"
+            )
         except BaseException:
             remove_placement_group(reservation)
             raise
@@ -97,36 +118,48 @@ class RayResourcePool:
             f"{free.get(node['NodeID'], {}).get(kind, 0):g} of them free"
             for node in live_nodes()
         ]
-        wanted = f"{self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on {len(self.process_on_nodes)} node(s)"
+        wanted = (
+            f"{self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on "
+            f"{len(self.process_on_nodes)} node(s)"
+        )
         return f"Wanted {wanted}; found {'; '.join(found)}."
 
     def _causes(self) -> str:
         """Explain why the cluster cannot grant the pool."""
         nodes, causes = live_nodes(), []
         per_node = max(self.process_on_nodes)
-        lacking = [node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < per_node]
+        lacking = [
+            node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < per_node
+        ]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
             fix = "Check `ray start` on each, its address and its token."
             if _is_private():
-                fix = "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray job submit`."
+                fix = (
+                    "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray "
+                    "job submit`."
+                )
             causes.append(f"{absent} node(s) have not joined. {fix}")
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
             return "Another job holds the rest, or this one does: see `ray status`."
         for node in lacking:
             if gpu_info := _gpu_info_of(node["NodeID"]):
-                reasons = missing_gpu_causes(gpu_info, per_node, int(node["Resources"].get("GPU", 0)))
+                reasons = missing_gpu_causes(
+                    gpu_info, per_node, int(node["Resources"].get("GPU", 0))
+                )
                 causes.append(f"On {node['NodeManagerAddress']}: {' '.join(reasons)}")
         return " ".join(causes)
 
 
 def pool_with_all_gpus(nodes: int, timeout_s: float) -> RayResourcePool:
-    """Wait until `nodes` nodes with GPUs have joined, and return a pool with `gpus_per_node()` workers on each."""
+    """Wait until `nodes` nodes with GPUs have joined, and return a pool with `gpus_per_node()`
+    workers on each."""
     remove_placement_group(RayResourcePool([1] * nodes).reserve(timeout_s))
     return RayResourcePool([gpus_per_node()] * nodes)
 
 
 def require_possible(pools: list[RayResourcePool]) -> None:
-    """Raise at once if a Ray that no node can join has too few GPUs for all of these pools together."""
+    """Raise at once if a Ray that no node can join has too few GPUs for all of these pools
+    together."""
     wanted = sum(pool.world_size for pool in pools if pool.use_gpu)
     if _is_private() and pools[0].world_size <= (found := gpus_per_node()) < wanted:
         raise MissingDevicesError(
@@ -144,7 +177,9 @@ def _gpu_info_of(node_id: str) -> GpuInfo | None:
         # Ray changes CUDA_VISIBLE_DEVICES for a task, so read what the node was started with.
         return GpuInfo.here(psutil.Process(os.getppid()).environ())
 
-    task = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))(here)
+    task = ray.remote(
+        num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)
+    )(here)
     try:
         return ray.get(task.remote(), timeout=LOG_INTERVAL_S)
     except ray.exceptions.RayError:

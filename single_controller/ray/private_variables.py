@@ -1,4 +1,5 @@
-"""Keep secrets out of Ray's runtime environment, which Ray writes to its own logs and shows in its dashboard."""
+"""Keep secrets out of Ray's runtime environment, which Ray writes to its own logs and shows in its
+dashboard."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ withheld: dict[str, str] = {}
 
 @contextmanager
 def withholding_secrets(ray_init: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the arguments of `ray.init` without secret variables, which are `withheld` within the block."""
+    """Yield the arguments of `ray.init` without secret variables, which are `withheld` within the
+    block."""
     runtime = ray_init.get("runtime_env")
     # An installer runs before any worker does, and may need a key for its index.
     if not isinstance(runtime, dict) or INSTALLERS & runtime.keys():
@@ -21,7 +23,9 @@ def withholding_secrets(ray_init: dict[str, Any]) -> Iterator[dict[str, Any]]:
         return
     variables = runtime.get("env_vars")
     if isinstance(variables, dict):
-        withheld.update({name: value for name, value in variables.items() if _is_private(name, value)})
+        withheld.update(
+            {name: value for name, value in variables.items() if _is_private(name, value)}
+        )
         public = {name: value for name, value in variables.items() if name not in withheld}
         runtime = runtime | {"env_vars": public}
     try:
@@ -31,7 +35,8 @@ def withholding_secrets(ray_init: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_private(name: str, value: Any) -> bool:
-    """Ray reads its own variables before a worker starts, and fills in each `${NAME}` on the worker's node."""
+    """Ray reads its own variables before a worker starts, and fills in each `${NAME}` on the
+    worker's node."""
     if not isinstance(value, str) or name.startswith("RAY_") or "${" in value:
         return False
     return is_secret_name(name) or bool(secrets_in_variable(name, value))

@@ -16,18 +16,35 @@ def problems(*overrides):
 
 
 def test_defaults_follow_other_settings_until_they_are_set():
-    config = config_with(f"{ACTOR}.clip_ratio=0.1", f"{ACTOR}.clip_ratio_high=0.3", "trainer.project_name=p")
+    config = config_with(
+        f"{ACTOR}.clip_ratio=0.1", f"{ACTOR}.clip_ratio_high=0.3", "trainer.project_name=p"
+    )
     assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high) == (0.1, 0.3)
-    assert (config.critic.model.path, config.trainer.default_local_dir) == ("model", "checkpoints/p/default")
-    assert (config.critic.optim.lr, config.actor.optim.lr, config.rollout.val_kwargs.temperature) == (1e-5, 1e-6, 0)
+    assert (config.critic.model.path, config.trainer.default_local_dir) == (
+        "model",
+        "checkpoints/p/default",
+    )
+    assert (
+        config.critic.optim.lr,
+        config.actor.optim.lr,
+        config.rollout.val_kwargs.temperature,
+    ) == (1e-5, 1e-6, 0)
 
 
 def test_all_mistakes_are_listed_together():
     messages = problems(
-        "data.shufle=true", f"{ROLLOUT}.n=0", f"{ACTOR}.optim.lr_scheduler_type=wavy", "data.train_files=null"
+        "data.shufle=true",
+        f"{ROLLOUT}.n=0",
+        f"{ACTOR}.optim.lr_scheduler_type=wavy",
+        "data.train_files=null",
     )
     assert len(messages) == 4
-    for part in ("Did you mean data.shuffle?", "n must be at least 1, not 0", "one of constant, cosine", "is not set"):
+    for part in (
+        "Did you mean data.shuffle?",
+        "n must be at least 1, not 0",
+        "one of constant, cosine",
+        "is not set",
+    ):
         assert any(part in problem for problem in messages)
 
 
@@ -53,9 +70,15 @@ def test_older_names_plus_signs_and_repeats():
         "trainer.n_gpus_per_node=2",
     )
     assert (config.trainer.val_before_train, config.trainer.logger) == (False, ["console", "wandb"])
-    assert (config.reward.reward_manager.name, config.reward.reward_kwargs.max_resp_len) == ("dapo", 9)
+    assert (config.reward.reward_manager.name, config.reward.reward_kwargs.max_resp_len) == (
+        "dapo",
+        9,
+    )
     assert config.rollout.val_kwargs.n == 4
-    assert (config.actor.ppo_micro_batch_size_per_gpu, config.critic.ppo_micro_batch_size_per_gpu) == (16, 4)
+    assert (
+        config.actor.ppo_micro_batch_size_per_gpu,
+        config.critic.ppo_micro_batch_size_per_gpu,
+    ) == (16, 4)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +89,10 @@ def test_older_names_plus_signs_and_repeats():
         (f"{ACTOR}.ppo_mini_batch_size=2000", "2000 prompts (global)"),
         (f"{ROLLOUT}.max_model_len=100", "100 tokens"),
         (f"{ROLLOUT}.expert_parallel_size=2", "must be 1 or the size of a replica"),
-        ("algorithm.rollout_correction.rollout_rs=token_k2", "rollout_rs_threshold needs one value"),
+        (
+            "algorithm.rollout_correction.rollout_rs=token_k2",
+            "rollout_rs_threshold needs one value",
+        ),
     ],
 )
 def test_a_refusal_names_its_cause(override, part):
@@ -75,7 +101,9 @@ def test_a_refusal_names_its_cause(override, part):
 
 
 def test_a_missing_feature_that_stays_off_is_accepted():
-    config = config_with(f"{ROLLOUT}.data_parallel_size=1", "distillation.enabled=false", "distillation.nnodes=2")
+    config = config_with(
+        f"{ROLLOUT}.data_parallel_size=1", "distillation.enabled=false", "distillation.nnodes=2"
+    )
     assert len(config.accepted) == 3
 
 
@@ -83,9 +111,15 @@ def test_a_missing_feature_that_stays_off_is_accepted():
     ("overrides", "parts"),
     [
         ([], []),
-        (["algorithm.kl_ctrl.kl_coef=0.1"], ["kl_coef has no effect without algorithm.use_kl_in_reward=true"]),
+        (
+            ["algorithm.kl_ctrl.kl_coef=0.1"],
+            ["kl_coef has no effect without algorithm.use_kl_in_reward=true"],
+        ),
         (["algorithm.kl_ctrl.kl_coef=0.1", "algorithm.use_kl_in_reward=true"], []),
-        (["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=2", "algorithm.lam=0.9"], ["lam has no effect without"]),
+        (
+            ["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=2", "algorithm.lam=0.9"],
+            ["lam has no effect without"],
+        ),
         ([f"{ACTOR}.tau_pos=2"], ["loss_mode=sapo"]),
         ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching=true"], []),
         ([f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_chunked_prefill=true"], ["name=vllm"]),

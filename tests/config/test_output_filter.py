@@ -19,7 +19,9 @@ with filtered_output():
 
 
 def start(body, **streams):
-    return subprocess.Popen([sys.executable, "-c", START + body], env=os.environ | {"JUDGE_KEY": KEY}, **streams)
+    return subprocess.Popen(
+        [sys.executable, "-c", START + body], env=os.environ | {"JUDGE_KEY": KEY}, **streams
+    )
 
 
 def test_no_writer_gets_a_secret_through_and_nothing_else_changes(tmp_path):
@@ -51,4 +53,6 @@ def test_the_streams_stay_apart_and_keep_the_last_words_of_a_crash(tmp_path):
 
 
 def test_a_terminal_stays_a_terminal():
-    assert on_a_terminal([sys.executable, "-c", START + "    print(os.isatty(1))"]).strip() == "True"
+    assert (
+        on_a_terminal([sys.executable, "-c", START + "    print(os.isatty(1))"]).strip() == "True"
+    )

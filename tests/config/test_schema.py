@@ -61,15 +61,26 @@ def test_lenient_spellings(key, written, value):
     ],
 )
 def test_a_problem_says_what_was_expected(key, written, expected):
-    assert interpret({key: written})[1] == [f"{key} must be {expected}, not {written!r}. ({SETTINGS[key].description})"]
+    assert interpret({key: written})[1] == [
+        f"{key} must be {expected}, not {written!r}. ({SETTINGS[key].description})"
+    ]
 
 
 def test_with_values_lists_all_problems_in_the_users_spelling():
     config = interpret({f"{ROLLOUT}.n_val": 2})[0]
     with pytest.raises(UserError) as error:
-        config.with_values({"data.shufle": True, f"{ROLLOUT}.val_kwargs.n": 0, "trainer.device": "tpu"})
-    starts = ["Unknown key data.shufle. Did you mean data.shuffle?", f"{ROLLOUT}.n_val must be", "trainer.device must"]
-    assert all(problem.startswith(start) for problem, start in zip(error.value.problems, starts, strict=True))
+        config.with_values(
+            {"data.shufle": True, f"{ROLLOUT}.val_kwargs.n": 0, "trainer.device": "tpu"}
+        )
+    starts = [
+        "Unknown key data.shufle. Did you mean data.shuffle?",
+        f"{ROLLOUT}.n_val must be",
+        "trainer.device must",
+    ]
+    assert all(
+        problem.startswith(start)
+        for problem, start in zip(error.value.problems, starts, strict=True)
+    )
 
 
 @given(st.sampled_from(sorted(SETTINGS)), SCALARS | st.lists(SCALARS, max_size=2))
@@ -105,4 +116,6 @@ def test_a_process_that_unpickles_a_config_does_not_import_pydantic():
 
 
 def test_every_setting_has_a_description():
-    assert [key for key, declared in SETTINGS.items() if not declared.description.endswith(".")] == []
+    assert [
+        key for key, declared in SETTINGS.items() if not declared.description.endswith(".")
+    ] == []

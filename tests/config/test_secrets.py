@@ -14,8 +14,14 @@ KWARGS = "custom_reward_function.reward_kwargs"
 @pytest.mark.parametrize(
     "override",
     [
-        *(f"{KWARGS}.{name}=open-sesame" for name in ("auth", "accessToken", "api_keys.judge", "APIKEY", "db_passwd")),
-        *(f"{KWARGS}.{name}=[open-sesame]" for name in ("api_tokens", "OPENAIKEY", "db_pw", "oauth")),
+        *(
+            f"{KWARGS}.{name}=open-sesame"
+            for name in ("auth", "accessToken", "api_keys.judge", "APIKEY", "db_passwd")
+        ),
+        *(
+            f"{KWARGS}.{name}=[open-sesame]"
+            for name in ("api_tokens", "OPENAIKEY", "db_pw", "oauth")
+        ),
         f"{KWARGS}.headers=['X-Api-Key: open-sesame','Authorization: Basic open-sesame']",
         f"{KWARGS}.database='host=db password=open-sesame'",
         f"""{KWARGS}.json='{{"model": "a", "api_key": "open-sesame"}}'""",
@@ -35,7 +41,8 @@ KWARGS = "custom_reward_function.reward_kwargs"
         "trainer.experiment_name=${oc.env:ANYTHING}",
         "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN=open-sesame",
         "actor_rollout_ref.rollout.agent.command='env SEARCH_KEY=open-sesame python agent.py'",
-        "actor_rollout_ref.rollout.agent.command='python agent.py --api-key open-sesame --token=open-sesame'",
+        "actor_rollout_ref.rollout.agent.command='python agent.py --api-key open-sesame "
+        "--token=open-sesame'",
     ],
 )
 def test_no_form_of_a_secret_is_kept(override, monkeypatch):
@@ -49,12 +56,26 @@ def test_no_form_of_a_secret_is_kept(override, monkeypatch):
 
 def test_ordinary_values_stay(monkeypatch):
     monkeypatch.setenv("LR", "0.5")
-    kept = {"max_tokens": 5, "eos_token_id": 2, "monkey": "x", "url": "http://judge/v1?model=a", "use_auth": True}
-    kept |= {"judge": "/models/hf_Qwen2.5-7B-Instruct", "rule": "Bearer authentication is off: see port=80"}
-    config = config_with("actor_rollout_ref.actor.optim.lr=${oc.env:LR}", "data.prompt_key=question")
+    kept = {
+        "max_tokens": 5,
+        "eos_token_id": 2,
+        "monkey": "x",
+        "url": "http://judge/v1?model=a",
+        "use_auth": True,
+    }
+    kept |= {
+        "judge": "/models/hf_Qwen2.5-7B-Instruct",
+        "rule": "Bearer authentication is off: see port=80",
+    }
+    config = config_with(
+        "actor_rollout_ref.actor.optim.lr=${oc.env:LR}", "data.prompt_key=question"
+    )
     stored = without_secrets(config.with_values({f"reward.{KWARGS}": kept}))
     assert stored["reward"]["custom_reward_function"]["reward_kwargs"] == kept
-    assert (stored["data"]["prompt_key"], stored["actor_rollout_ref"]["actor"]["optim"]["lr"]) == ("question", 0.5)
+    assert (stored["data"]["prompt_key"], stored["actor_rollout_ref"]["actor"]["optim"]["lr"]) == (
+        "question",
+        0.5,
+    )
 
 
 def test_messages_and_older_runs_show_no_secret():
@@ -86,19 +107,32 @@ def test_code_that_only_mentions_credentials_stays_as_it_is_in_data_but_not_in_m
     code = 'get(f"ssh://git@host/a?key={key}", auth="Bearer {token_here}")  # task-0123456789abcdef'
     assert KnownSecrets().hide([code, 1.5, None]) == [code, 1.5, None]
     assert redacted(code) == (
-        'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")  # task-0123456789abcdef'
+        'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")  # task-0123456789abcdef'  # noqa: E501
     )
 
 
 def test_what_a_model_may_have_to_write_stays_in_data(monkeypatch):
     own_session, key = "eyJ0sesame0.of-the-job.signed", "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0"
-    variables = {"DATA": "openai/gsm8k", "EOS_TOKEN": "<|end_of_solution|>", "SESSION": own_session, "JUDGE": key}
+    variables = {
+        "DATA": "openai/gsm8k",
+        "EOS_TOKEN": "<|end_of_solution|>",
+        "SESSION": own_session,
+        "JUDGE": key,
+    }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    config_with(f"{KWARGS}={{data:${{oc.env:DATA}},judge:${{oc.env:JUDGE}},stop_token:'</final_answer_tag>'}}")
+    config_with(
+        f"{KWARGS}={{data:${{oc.env:DATA}},judge:${{oc.env:JUDGE}},stop_token:'</final_answer_tag>'}}"
+    )
     ordinary = ["val-core/openai/gsm8k/acc", "<|end_of_solution|>", "</final_answer_tag>"]
-    ordinary += ["sk_GradientBoostingClassifier", "hf_PreTrainedTokenizerFast", "eyJhbGciOiJIUzI1NiJ9.e30.of-a-task"]
-    assert KnownSecrets().hide(ordinary) == ordinary and not KnownSecrets().found_in(" ".join(ordinary))
+    ordinary += [
+        "sk_GradientBoostingClassifier",
+        "hf_PreTrainedTokenizerFast",
+        "eyJhbGciOiJIUzI1NiJ9.e30.of-a-task",
+    ]
+    assert KnownSecrets().hide(ordinary) == ordinary and not KnownSecrets().found_in(
+        " ".join(ordinary)
+    )
     assert KnownSecrets().hide([own_session, key, "hf_" + "aB" * 17]) == ["<hidden>"] * 3
     assert redacted(ordinary[-1]) == "<hidden>"
 

@@ -38,9 +38,13 @@ from workers.optim.learner import Learner
 
 backward = Learner._backward
 Learner._backward = lambda learner, *rest: (time.sleep(0.5 * (not learner.version)), backward(learner, *rest))[1]
-"""
-PPO = ["algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:50,kl_coef:0.1}}"]
-PPO += [f"{ACTOR}={{ppo_mini_batch_size:4,ppo_max_token_len_per_gpu:64,optim:{{lr_scheduler_type:cosine}}}}"]
+"""  # noqa: E501
+PPO = [
+    "algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:50,kl_coef:0.1}}"
+]
+PPO += [
+    f"{ACTOR}={{ppo_mini_batch_size:4,ppo_max_token_len_per_gpu:64,optim:{{lr_scheduler_type:cosine}}}}"
+]
 
 
 @pytest.fixture(scope="module")
@@ -55,18 +59,33 @@ def run(tmp_path_factory, tiny_model):
 
 def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", run.shown)
-    for name in ("reading data", "tokenizing data", "start-up", "validation", "generation", "training"):
+    for name in (
+        "reading data",
+        "tokenizing data",
+        "start-up",
+        "validation",
+        "generation",
+        "training",
+    ):
         assert re.search(rf"{name} +[\u2501\u2578\u257a]{{30}} +\d+%", text), name
     for name in ("start-up", "actor update", "critic update", "training"):
         assert re.search(rf"{name} +\S+ +[1-9]\d% \S+ \d:\d\d:\d\d left", text), name
     assert re.search(r"generation +\S+ +\d+% \S+ \d:\d\d:\d\d left", text)
-    lines = re.findall(r"step (\d) +reward (\S+) +length \S+ +KL \S+ +entropy \S+ +[\d,.]+ tokens/s", text)
-    assert lines == [(str(step), f"{run.metrics[step]['critic/score/mean']:.3g}") for step in range(1, 5)]
+    lines = re.findall(
+        r"step (\d) +reward (\S+) +length \S+ +KL \S+ +entropy \S+ +[\d,.]+ tokens/s", text
+    )
+    assert lines == [
+        (str(step), f"{run.metrics[step]['critic/score/mean']:.3g}") for step in range(1, 5)
+    ]
     assert run.shown.rfind("\x1b[?25h") > run.shown.rfind("\x1b[?25l"), "the cursor is back"
 
     before, after = series(run.metrics, "val-core/letters/acc/mean@1")
-    *_, validation, time, model, report = (line for line in text.splitlines() if "these timings" not in line)
-    assert validation.endswith(f"Validation, letters/acc/mean@1: {before:.3g} at step 0 -> {after:.3g} at step 4")
+    *_, validation, time, model, report = (
+        line for line in text.splitlines() if "these timings" not in line
+    )
+    assert validation.endswith(
+        f"Validation, letters/acc/mean@1: {before:.3g} at step 0 -> {after:.3g} at step 4"
+    )
     assert re.fullmatch(r"4 step\(s\) took [\d.]+ s: (actor|critic) update \d+%, .*", time)
     assert model == f"The trained model is in {run.folder}/run/global_step_4/actor/huggingface"
     assert report.endswith(f"tandem report {run.folder}/run")
@@ -74,17 +93,32 @@ def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
 
 def test_the_folder_holds_what_the_report_shows(run):
     history = History.of(run.folder / "run")
-    assert [(one["step"], len(one["groups"])) for one in history.samples()] == [(step, 4) for step in range(1, 5)]
-    responses = [response for group in history.samples()[0]["groups"] for response in group["responses"]]
-    assert max(one["score"] for one in responses) == pytest.approx(run.metrics[1]["critic/score/max"])
+    assert [(one["step"], len(one["groups"])) for one in history.samples()] == [
+        (step, 4) for step in range(1, 5)
+    ]
+    responses = [
+        response for group in history.samples()[0]["groups"] for response in group["responses"]
+    ]
+    assert max(one["score"] for one in responses) == pytest.approx(
+        run.metrics[1]["critic/score/max"]
+    )
     for one in responses:
-        assert one["score"] == pytest.approx(sum(c.isascii() and c.isalpha() for c in one["text"]) / 6)
+        assert one["score"] == pytest.approx(
+            sum(c.isascii() and c.isalpha() for c in one["text"]) / 6
+        )
     ranked = sorted(responses, key=lambda one: one["score"])
     assert ranked[0]["advantage"] < 0 < ranked[-1]["advantage"]
     first = run.metrics[1]
-    tokens = {name.partition("/")[2]: value for name, value in first.items() if name.startswith("update_tokens/")}
+    tokens = {
+        name.partition("/")[2]: value
+        for name, value in first.items()
+        if name.startswith("update_tokens/")
+    }
     assert sum(tokens.values()) == 56 * (first["prompt_length/max"] + first["response_length/max"])
-    assert (tokens["computed"] + tokens["shared"], tokens["shared"] > 0) == (first["perf/total_num_tokens"], True)
+    assert (tokens["computed"] + tokens["shared"], tokens["shared"] > 0) == (
+        first["perf/total_num_tokens"],
+        True,
+    )
 
 
 class WithoutEngine(ColocatedWorker):
@@ -96,19 +130,48 @@ class WithoutEngine(ColocatedWorker):
 def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # The run's Ray worker did not follow it.
     absent = ["data.train_files=absent", "custom_reward_function.path=absent.py"]
-    launch(job_of(*run.line, *absent, f"trainer.replay_episodes={run.folder}/run/episodes/*.npz"), WithoutEngine)
-    replayed = {line["step"]: line["data"] for line in read_lines(run.folder / "run" / "replay" / "metrics.jsonl")}
-    for name in ("actor/grad_norm", "critic/grad_norm", "actor/pg_loss", "actor/lr", "actor/reward_kl_penalty_coeff"):
-        assert {step: data[name] for step, data in replayed.items()} == {n: run.metrics[n][name] for n in (3, 4)}
+    launch(
+        job_of(*run.line, *absent, f"trainer.replay_episodes={run.folder}/run/episodes/*.npz"),
+        WithoutEngine,
+    )
+    replayed = {
+        line["step"]: line["data"]
+        for line in read_lines(run.folder / "run" / "replay" / "metrics.jsonl")
+    }
+    for name in (
+        "actor/grad_norm",
+        "critic/grad_norm",
+        "actor/pg_loss",
+        "actor/lr",
+        "actor/reward_kl_penalty_coeff",
+    ):
+        assert {step: data[name] for step, data in replayed.items()} == {
+            n: run.metrics[n][name] for n in (3, 4)
+        }
     assert (read_metrics(run.folder), list(run.folder.glob("run/attempt_*"))) == (run.metrics, [])
 
 
 @pytest.mark.slow
-def test_another_loss_on_other_workers_lowers_its_value_on_one_file(run, ray_cluster, tmp_path, messages):
+def test_another_loss_on_other_workers_lowers_its_value_on_one_file(
+    run, ray_cluster, tmp_path, messages
+):
     file = shutil.copy(run.folder / "run" / "episodes" / "step_3.npz", tmp_path)
-    line = [*letter_task(tmp_path, job_of(*run.line).model.path), f"{ACTOR}.policy_loss.loss_mode=gpg"]
-    launch(job_of(*line, f"trainer.replay_episodes=[{file},{file},{file}]", RAY, "trainer.n_gpus_per_node=2"))
-    losses = [one["data"]["actor/pg_loss"] for one in read_lines(tmp_path / "run" / "replay" / "metrics.jsonl")]
+    line = [
+        *letter_task(tmp_path, job_of(*run.line).model.path),
+        f"{ACTOR}.policy_loss.loss_mode=gpg",
+    ]
+    launch(
+        job_of(
+            *line,
+            f"trainer.replay_episodes=[{file},{file},{file}]",
+            RAY,
+            "trainer.n_gpus_per_node=2",
+        )
+    )
+    losses = [
+        one["data"]["actor/pg_loss"]
+        for one in read_lines(tmp_path / "run" / "replay" / "metrics.jsonl")
+    ]
     assert losses[0] > losses[1] > losses[2]
     assert "sampled by the weights of step 2, and these are of step 0" in messages.text
 
@@ -131,35 +194,68 @@ def stock_replies(model, folder):
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     for number in range(3):
         ids = torch.tensor([tokenizer.encode(f"u:Write {number}\na:")])
-        yield tokenizer.decode(model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :], True)
+        yield tokenizer.decode(
+            model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :], True
+        )
 
 
 def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp_path, capsys):
-    evaluate.main([*run.line, f"{MODEL}.path={run.folder}/run", "--out", str(tmp_path), "--right-from=0.3"])
-    samples, model = read_lines(tmp_path / "samples.jsonl"), run.folder / "run/global_step_4/actor/huggingface"
-    assert [sample["output"] for sample in samples] == list(stock_replies(stock_model(model), model))
-    assert sum(one["score"] for one in samples) / 3 == pytest.approx(run.metrics[4]["val-core/letters/acc/mean@1"])
-    accuracy = json.loads((tmp_path / "results.json").read_text())["sources"]["letters"]["metrics"]["accuracy"]
+    evaluate.main(
+        [*run.line, f"{MODEL}.path={run.folder}/run", "--out", str(tmp_path), "--right-from=0.3"]
+    )
+    samples = read_lines(tmp_path / "samples.jsonl")
+    model = run.folder / "run/global_step_4/actor/huggingface"
+    assert [sample["output"] for sample in samples] == list(
+        stock_replies(stock_model(model), model)
+    )
+    assert sum(one["score"] for one in samples) / 3 == pytest.approx(
+        run.metrics[4]["val-core/letters/acc/mean@1"]
+    )
+    accuracy = json.loads((tmp_path / "results.json").read_text())["sources"]["letters"]["metrics"][
+        "accuracy"
+    ]
     assert accuracy["value"] == pytest.approx(sum(one["score"] >= 0.3 for one in samples) / 3)
-    assert f"{accuracy['value']:.1%}   {accuracy['low']:.1%} to {accuracy['high']:.1%}" in capsys.readouterr().out
+    assert (
+        f"{accuracy['value']:.1%}   {accuracy['low']:.1%} to {accuracy['high']:.1%}"
+        in capsys.readouterr().out
+    )
     for overrides, problem in (
         (["--out", str(tmp_path)], "holds an evaluation already"),
         ([f"{ROLLOUT}.val_kwargs.n=4"], "would be the same"),
         (["data.val_files=null"], "nothing to validate on"),
-        ([f"{MODEL}.path={run.folder}/run/global_step_2"], "holds no finished model.*trainer.export"),
+        (
+            [f"{MODEL}.path={run.folder}/run/global_step_2"],
+            "holds no finished model.*trainer.export",
+        ),
     ):
         with pytest.raises(UserError, match=problem):
             evaluate.main([*run.line, "--out", str(tmp_path / "other"), *overrides])
 
 
-def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(ray_cluster, tmp_path, tiny_model, monkeypatch):
+def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
+    ray_cluster, tmp_path, tiny_model, monkeypatch
+):
     monkeypatch.setattr("trainer.evaluation.offline.SAMPLES_PER_WORKER", 8)
     reward = "def compute_score(solution_str):\n    kind = sum(map(ord, solution_str)) % 7\n"
     reward += "    return {'score': -1, 'acc': 1 / kind > 0.4}"
-    line = [*letter_task(tmp_path, tiny_model(), reward), f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}"]
-    evaluate.main([*line, RAY, "trainer.n_gpus_per_node=2", "reward.failure_score=9", "--out", str(tmp_path / "out")])
+    line = [
+        *letter_task(tmp_path, tiny_model(), reward),
+        f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}",
+    ]
+    evaluate.main(
+        [
+            *line,
+            RAY,
+            "trainer.n_gpus_per_node=2",
+            "reward.failure_score=9",
+            "--out",
+            str(tmp_path / "out"),
+        ]
+    )
     samples = read_lines(tmp_path / "out" / "samples.jsonl")
-    assert [(one["place"][-1], one["sample"]) for one in samples] == [(row, n) for row in "123" for n in range(8)]
+    assert [(one["place"][-1], one["sample"]) for one in samples] == [
+        (row, n) for row in "123" for n in range(8)
+    ]
     kinds = [sum(map(ord, one["output"])) % 7 for one in samples]
     assert [one["right"] for one in samples] == [kind in (1, 2) for kind in kinds]
     results = json.loads((tmp_path / "out" / "results.json").read_text())["sources"]["letters"]
@@ -168,20 +264,41 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(ray_cluster, 
         kinds.count(0),
     )
     solved = [any(one["right"] for one in samples[start : start + 8]) for start in (0, 8, 16)]
-    assert (results["metrics"]["pass@8"]["value"], 0 in kinds) == (pytest.approx(sum(solved) / 3), True)
+    assert (results["metrics"]["pass@8"]["value"], 0 in kinds) == (
+        pytest.approx(sum(solved) / 3),
+        True,
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["hf", pytest.param("vllm", marks=needs_vllm)])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_an_evaluation_with_an_adapter_on_each_engine(ray_cluster, tmp_path, tiny_model, engine, family):
-    adapter = write_adapter(tmp_path / "adapter", model := tiny_model(family), target_modules=["q_proj", "v_proj"])
-    line = [*letter_task(tmp_path, model), f"{MODEL}.lora_adapter_path={adapter}", f"{ROLLOUT}.name={engine}"]
-    line += [RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"] * (engine == "vllm")
-    # On a CPU, vLLM has experts only in bf16, whose rounding can change a token and so all after it.
+def test_an_evaluation_with_an_adapter_on_each_engine(
+    ray_cluster, tmp_path, tiny_model, engine, family
+):
+    adapter = write_adapter(
+        tmp_path / "adapter", model := tiny_model(family), target_modules=["q_proj", "v_proj"]
+    )
+    line = [
+        *letter_task(tmp_path, model),
+        f"{MODEL}.lora_adapter_path={adapter}",
+        f"{ROLLOUT}.name={engine}",
+    ]
+    line += [RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"] * (
+        engine == "vllm"
+    )
+    # On a CPU, vLLM has experts only in bf16, whose rounding can change a token and so all after
+    # it.
     needs_bf16 = (family, engine) == ("qwen3_moe", "vllm")
-    evaluate.main([*line, *(["trainer.precision=bf16"] if needs_bf16 else []), "--out", str(tmp_path / "out")])
+    evaluate.main(
+        [*line, *(["trainer.precision=bf16"] if needs_bf16 else []), "--out", str(tmp_path / "out")]
+    )
     compared = slice(2 if needs_bf16 else None)
-    found = [sample["output"][compared] for sample in read_lines(tmp_path / "out" / "samples.jsonl")]
-    assert found == [reply[compared] for reply in stock_replies(stock_adapted(stock_model(model), adapter), model)]
+    found = [
+        sample["output"][compared] for sample in read_lines(tmp_path / "out" / "samples.jsonl")
+    ]
+    assert found == [
+        reply[compared]
+        for reply in stock_replies(stock_adapted(stock_model(model), adapter), model)
+    ]
     assert found != [reply[compared] for reply in stock_replies(stock_model(model), model)]

@@ -25,7 +25,8 @@ from trainer import doctor
 from trainer.run.launch import launch
 from trainer.storage.episode_files import SavedStep
 
-# Each sort of branch: a retry, a stop sequence, concurrent sub-agents in another API, and a summary.
+# Each sort of branch: a retry, a stop sequence, concurrent sub-agents in another API, and a
+# summary.
 BRANCHING = """
 import asyncio, anthropic, openai
 
@@ -44,14 +45,25 @@ async def run(row, conversation):
     await ask(messages)
     last = await ask([messages[0], {"role": "user", "content": "In short."}])
     return sum(map(str.isalpha, last.content + getattr(last, "reasoning_content", "")))
-"""
-LENGTHS = ["data.max_prompt_length=256", "data.max_response_length=256", "data.train_batch_size=2", f"{ROLLOUT}.n=3"]
+"""  # noqa: E501
+LENGTHS = [
+    "data.max_prompt_length=256",
+    "data.max_response_length=256",
+    "data.train_batch_size=2",
+    f"{ROLLOUT}.n=3",
+]
 
 
 def branching_task(folder, model):
     (folder / "agent.py").write_text(BRANCHING)
     agent = f"{ROLLOUT}.agent={{path:{folder}/agent.py,max_processes:4}}"
-    return [*letter_task(folder, model), agent, *LENGTHS, "data.val_files=null", "trainer.total_training_steps=2"]
+    return [
+        *letter_task(folder, model),
+        agent,
+        *LENGTHS,
+        "data.val_files=null",
+        "trainer.total_training_steps=2",
+    ]
 
 
 def assert_exact(metrics):
@@ -63,12 +75,21 @@ def assert_exact(metrics):
     ("engine", "mode"),
     [
         ("hf", "sync"),
-        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("vllm", "sync"), ("hf", "colocate_async")]),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in [("vllm", "sync"), ("hf", "colocate_async")]
+        ),
     ],
 )
-def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(tmp_path, messages, engine, mode):
+def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
+    tmp_path, messages, engine, mode
+):
     task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
-    task += [f"{ROLLOUT}.name={engine}", "algorithm.adv_estimator=gae", f"trainer.v1.trainer_mode={mode}"]
+    task += [
+        f"{ROLLOUT}.name={engine}",
+        "algorithm.adv_estimator=gae",
+        f"trainer.v1.trainer_mode={mode}",
+    ]
     launch(job_of(*task, "trainer.save_episodes=[1]", "actor_rollout_ref.actor.optim.lr=1e-7"))
     metrics = read_metrics(tmp_path)
     assert_exact(metrics)
@@ -83,17 +104,27 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(tmp_pat
     file = sorted((tmp_path / "run/episodes").iterdir())[0]
     episodes = SavedStep.read(file).episodes
     assert episodes.forks.any() and episodes.turn_rewards.sum() == 0.25 * len(episodes)
-    assert episodes.row_sums(episodes.mask).min() < 5 * 6 + 2 + 3, "the engine ends a reply at a stop sequence"
+    assert episodes.row_sums(episodes.mask).min() < 5 * 6 + 2 + 3, (
+        "the engine ends a reply at a stop sequence"
+    )
     assert sum(series(metrics, "perf/engine/tokens")) == pytest.approx(
         2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1
     )
     samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
-    assert {part["kind"] for part in samples["groups"][0]["responses"][0]["parts"]} == {"model", "environment", "note"}
+    assert {part["kind"] for part in samples["groups"][0]["responses"][0]["parts"]} == {
+        "model",
+        "environment",
+        "note",
+    }
     if mode == "sync":
-        launch(job_of(*task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7"))
-        assert read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"]["actor/grad_norm"] == pytest.approx(
-            metrics[1]["actor/grad_norm"]
+        launch(
+            job_of(
+                *task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7"
+            )
         )
+        assert read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"][
+            "actor/grad_norm"
+        ] == pytest.approx(metrics[1]["actor/grad_norm"])
 
 
 # A random model gives none of these forms by itself, and any failed assertion fails the episode.
@@ -123,20 +154,28 @@ def run(row, conversation):
     with client.chat.completions.create(**chat, response_format=endless, stream=True) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
     return sum(choice.message.parsed.x == "up" for choice in choices) + len(use.input["x"]) / 10
-"""
+"""  # noqa: E501
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
-def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampled(tmp_path, engine):
+def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampled(
+    tmp_path, engine
+):
     without_thinking = CHAT_TEMPLATE.replace("m.content.split('</think>')[-1]", "m.content")
     task = branching_task(tmp_path, write_chat_model(tmp_path / "model", without_thinking))
     (tmp_path / "agent.py").write_text(DEMANDING)
     model = f"{MODEL}.override_config={{max_position_embeddings:1024}}"
-    options = ["data.max_prompt_length=700", "trainer.total_training_steps=1", "trainer.save_episodes=[1]"]
+    options = [
+        "data.max_prompt_length=700",
+        "trainer.total_training_steps=1",
+        "trainer.save_episodes=[1]",
+    ]
     launch(job_of(*task, model, *options, f"{ROLLOUT}.name={engine}"))
     assert_exact(metrics := read_metrics(tmp_path))
-    assert metrics[1]["agent/branches/min"] == 5, "each choice is trained, and so is the stream that was closed"
+    assert metrics[1]["agent/branches/min"] == 5, (
+        "each choice is trained, and so is the stream that was closed"
+    )
     episodes = SavedStep.read(next((tmp_path / "run/episodes").iterdir())).episodes
     assert episodes.row_sums(episodes.mask).min() < 256
 
@@ -151,13 +190,18 @@ while (reply := client.chat.completions.create(model="", messages=messages, tool
         message["content"] = "(elided)"
     messages += [reply, {"role": "tool", "content": "Long output."}]
 print(json.dumps({"score": len(messages)}))
-""")
+""")  # noqa: E501
     task = [*letter_task(tmp_path, write_chat_model(tmp_path / "model")), *LENGTHS]
     task += [f"{ROLLOUT}.agent.printed_score=true"]
     doctor.main([*task, f"{ROLLOUT}.agent.command=python {tmp_path}/command.py"])
     out = capsys.readouterr().out
-    assert "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
-    assert "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long output.'" in out
+    assert (
+        "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
+    )
+    assert (
+        "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long "
+        "output.'" in out
+    )
     with pytest.raises(UserError, match="1 check"):
         doctor.main([*task, f"{ROLLOUT}.agent.command=python -m absent"])
     assert "No module named absent" in capsys.readouterr().out
@@ -166,9 +210,15 @@ print(json.dumps({"score": len(messages)}))
 @pytest.mark.slow
 def test_an_agent_that_scores_itself_is_rehearsed(tmp_path, capsys):
     task = branching_task(tmp_path, write_chat_model(tmp_path / "model"))
-    doctor.main(["--rehearse", *task, "custom_reward_function.path=null", "data.max_prompt_length=40"])
-    # The short context ends each episode before its reward. That is a loss, and does not stop the run.
-    assert re.search(r"went through training, save, resume\. [1-9]\d* episode\(s\) failed", capsys.readouterr().out)
+    doctor.main(
+        ["--rehearse", *task, "custom_reward_function.path=null", "data.max_prompt_length=40"]
+    )
+    # The short context ends each episode before its reward. That is a loss, and does not stop the
+    # run.
+    assert re.search(
+        r"went through training, save, resume\. [1-9]\d* episode\(s\) failed",
+        capsys.readouterr().out,
+    )
 
 
 CAMERA = """
@@ -191,7 +241,7 @@ def look():
     return [photo(0), "Here."]
 
 __all__ = ["look"]
-"""
+"""  # noqa: E501
 
 
 @pytest.mark.parametrize(
@@ -204,11 +254,24 @@ __all__ = ["look"]
 )
 def test_tools_and_agents_show_images(tmp_path, tiny_model, monkeypatch, family, engine, in_rows):
     (tmp_path / "agent.py").write_text(CAMERA)
-    task = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model(family))), *LENGTHS, "data.val_files=null"]
-    rows = [verl_row("<image>" * in_rows + "Say" * n) | {"images": [saved(noise(60, 40, n))] * in_rows} for n in (1, 2)]
+    task = [
+        *letter_task(tmp_path, stopping_often(tmp_path, tiny_model(family))),
+        *LENGTHS,
+        "data.val_files=null",
+    ]
+    rows = [
+        verl_row("<image>" * in_rows + "Say" * n) | {"images": [saved(noise(60, 40, n))] * in_rows}
+        for n in (1, 2)
+    ]
     write_parquet(tmp_path / "train.parquet", rows)
-    task += [f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,images:true}}", f"{ROLLOUT}.name={engine}"]
-    task += [f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/agent.py", "trainer.total_training_steps=1"]
+    task += [
+        f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,images:true}}",
+        f"{ROLLOUT}.name={engine}",
+    ]
+    task += [
+        f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/agent.py",
+        "trainer.total_training_steps=1",
+    ]
     config = job_of(*task, "trainer.save_episodes=[1]", "data.system_prompt=Use look.")
     if engine == "vllm":
         provide_torchvision(monkeypatch)

@@ -40,7 +40,10 @@ async def run(row, talk):
 
 def image_task(folder, model):
     task = letter_task(folder, model)
-    rows = [verl_row("<image>" * (n % 3) + "Say") | {"images": [saved(noise(60, 40, n))] * (n % 3)} for n in range(7)]
+    rows = [
+        verl_row("<image>" * (n % 3) + "Say") | {"images": [saved(noise(60, 40, n))] * (n % 3)}
+        for n in range(7)
+    ]
     write_parquet(folder / "train.parquet", rows)
     write_parquet(folder / "val.parquet", rows[:4])
     return [*task, "data.max_prompt_length=96"]
@@ -57,7 +60,11 @@ def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     )
     tools = f"{{enable:true,function_tool_path:'{tmp_path}/tools.py',format:always,"
     tools += "max_assistant_turns:3,max_tool_response_length:4}"
-    options = [f"{ROLLOUT}.multi_turn={tools}", f"trainer.plugins={tmp_path}/parser.py", "data.max_response_length=64"]
+    options = [
+        f"{ROLLOUT}.multi_turn={tools}",
+        f"trainer.plugins={tmp_path}/parser.py",
+        "data.max_response_length=64",
+    ]
     options += [
         "algorithm.adv_estimator=gae",
         "trainer={launcher:ray,n_gpus_per_node:2,total_training_steps:2}",
@@ -67,7 +74,10 @@ def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     metrics = read_metrics(tmp_path)
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
     step = metrics[1]
-    assert (step["num_turns/max"], step["critic/score/mean"]) == (6, pytest.approx(step["num_turns/mean"]))
+    assert (step["num_turns/max"], step["critic/score/mean"]) == (
+        6,
+        pytest.approx(step["num_turns/mean"]),
+    )
     assert step["reward/calls/mean"] == pytest.approx(step["tool_call_counts/mean"])
     assert 0 < step["tool_errors/unknown"] < 14 * step["tool_call_counts/mean"]
     assert "val-aux/tool_call_counts/mean" in metrics[0]
@@ -76,9 +86,18 @@ def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
 @pytest.mark.slow
 def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, messages):
     (tmp_path / "agent.py").write_text(AGENT)
-    task = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model())), f"{ROLLOUT}.agent.path={tmp_path}/agent.py"]
-    task += ["custom_reward_function.path=null", "data.val_files=null", "data.max_response_length=16"]
-    write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}", "index": n} for n in range(7)])
+    task = [
+        *letter_task(tmp_path, stopping_often(tmp_path, tiny_model())),
+        f"{ROLLOUT}.agent.path={tmp_path}/agent.py",
+    ]
+    task += [
+        "custom_reward_function.path=null",
+        "data.val_files=null",
+        "data.max_response_length=16",
+    ]
+    write_parquet(
+        tmp_path / "train.parquet", [{"prompt": f"Say {n}", "index": n} for n in range(7)]
+    )
     launch(job_of(*task))
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
@@ -96,7 +115,9 @@ def test_grpo_learns_with_images_and_is_rehearsed(tmp_path, tiny_model, capsys, 
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_after_the_process_that_serves_its_agents_is_killed(tmp_path, tiny_model, messages):
+def test_a_run_goes_on_after_the_process_that_serves_its_agents_is_killed(
+    tmp_path, tiny_model, messages
+):
     (tmp_path / "agent.py").write_text(f"""
 import pathlib, psutil
 def run(row, talk):
@@ -105,9 +126,15 @@ def run(row, talk):
         (folder / "killed").touch()
         next(one for one in psutil.Process().parents() if "service.process" in " ".join(one.cmdline())).kill()
     return len(talk.generate().text)
-""")
-    task = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,max_processes:1}}"]
+""")  # noqa: E501
+    task = [
+        *letter_task(tmp_path, tiny_model()),
+        f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,max_processes:1}}",
+    ]
     trainer = "trainer={launcher:ray,total_training_steps:3,save_freq:1}"
     launch(job_of(*task, trainer, "data.val_files=null", f"{ROLLOUT}.n=2"))
     assert max(read_metrics(tmp_path)) == 3
-    assert sum("serves the agents ended with signal SIGKILL" in line for line in messages.messages) == 1
+    assert (
+        sum("serves the agents ended with signal SIGKILL" in line for line in messages.messages)
+        == 1
+    )

@@ -42,8 +42,13 @@ from trainer.storage.episode_files import SavedStep
 SLOW = pytest.mark.slow
 COLOCATED = ["trainer.v1.trainer_mode=colocate_async"]
 SEPARATE = ["trainer.v1.trainer_mode=separate_async", RAY, "trainer.n_gpus_per_node=1"]
-UNEVEN = ["data.max_response_length=16", f"{ROLLOUT}.n=4", f"trainer.save_episodes={list(range(1, 400))}"]
-STALENESS, GAP = "training/off_policy/trajectory_staleness_worst/max", "rollout_corr/log_prob_abs_diff"
+UNEVEN = [
+    "data.max_response_length=16",
+    f"{ROLLOUT}.n=4",
+    f"trainer.save_episodes={list(range(1, 400))}",
+]
+STALENESS = "training/off_policy/trajectory_staleness_worst/max"
+GAP = "rollout_corr/log_prob_abs_diff"
 WAITING_AGENT = """
 import asyncio
 from trainer.plugins import ToolCall
@@ -56,7 +61,9 @@ async def run(row, talk):
         text += (await talk.generate()).text
     return min(1, sum(character.isascii() and character.isalpha() for character in text) // 2 / 4)
 """
-TOOL = "import asyncio\nasync def wait(seconds: float):\n    return await asyncio.sleep(seconds, '!')"
+TOOL = (
+    "import asyncio\nasync def wait(seconds: float):\n    return await asyncio.sleep(seconds, '!')"
+)
 
 
 def uneven_task(folder, model):
@@ -72,41 +79,67 @@ def with_agent(folder):
 
 def assert_each_prompt_is_trained_or_filtered_once(folder):
     metrics, run = read_metrics(folder), folder / "run"
-    batches = [SavedStep.read(run / "episodes" / f"step_{step}.npz").episodes for step in metrics if step]
+    batches = [
+        SavedStep.read(run / "episodes" / f"step_{step}.npz").episodes for step in metrics if step
+    ]
     trained = [group_id for batch in batches for group_id in batch.prompts]
-    left_out = sum(sum(series(metrics, f"training/filter_groups/{name}_samples")) for name in ("evicted", "surplus"))
+    left_out = sum(
+        sum(series(metrics, f"training/filter_groups/{name}_samples"))
+        for name in ("evicted", "surplus")
+    )
     progress = Checkpoint.open(by_step(run)[max(metrics)], []).record.progress
     assert len(set(trained)) == len(trained) == progress.prompts_drawn - left_out
     assert progress.backlog.draws == []
     return batches
 
 
-def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_sync(tmp_path, tiny_model, messages):
-    line = [*uneven_task(tmp_path, tiny_model()), *with_agent(tmp_path), "algorithm.filter_groups.enable=true"]
+def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_sync(
+    tmp_path, tiny_model, messages
+):
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *with_agent(tmp_path),
+        "algorithm.filter_groups.enable=true",
+    ]
     line.append("custom_reward_function.path=null")
     line += ["trainer.v1.sampler.max_off_policy_threshold=4", "trainer={save_freq:6,test_freq:5}"]
     launch(job_of(*line, *COLOCATED, "trainer.total_training_steps=12"))
-    metrics, batches = read_metrics(tmp_path), assert_each_prompt_is_trained_or_filtered_once(tmp_path)
+    metrics = read_metrics(tmp_path)
+    batches = assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert_reward_rises(metrics)
     assert 1 <= max(series(metrics, STALENESS)) <= 3 and series(metrics, GAP)[0] < 1e-3
     assert sum(series(metrics, "training/filter_groups/evicted_samples")) > 0
-    assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, "older tokens are weighted by default"
+    assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, (
+        "older tokens are weighted by default"
+    )
     assert max(series(metrics, "timing_s/agent_loop/tool_calls/max")) >= 1
-    # Some episode got its tool's answer only after an update: the tokens on either side of it differ in version.
+    # Some episode got its tool's answer only after an update: the tokens on either side of it
+    # differ in version.
     rows = [
-        pair for batch in batches for pair in zip(*map(batch.split, (batch.weight_versions, batch.mask)), strict=True)
+        pair
+        for batch in batches
+        for pair in zip(*map(batch.split, (batch.weight_versions, batch.mask)), strict=True)
     ]
     assert any((np.diff(versions)[mask[:-1] & ~mask[1:]] > 0).any() for versions, mask in rows)
     assert all(
-        0 <= share <= 1 for side in ("trainer", "generation") for share in series(metrics, f"perf/idle_share/{side}")
+        0 <= share <= 1
+        for side in ("trainer", "generation")
+        for share in series(metrics, f"perf/idle_share/{side}")
     )
     assert "By these timings" in messages.text and "gap between" not in messages.text
 
     checkpoint = Checkpoint.open(tmp_path / "run" / "global_step_6", [])
     stored = read_buffer(checkpoint)
     assert len(stored) and all(trace.replies for trace in stored.traces)
-    again = [f"trainer.resume_from_path={checkpoint.folder}", f"trainer.default_local_dir={tmp_path}/again/run"]
-    launch(job_of(*line, *again, "trainer.total_training_steps=8", "algorithm.filter_groups.enable=false"))
+    again = [
+        f"trainer.resume_from_path={checkpoint.folder}",
+        f"trainer.default_local_dir={tmp_path}/again/run",
+    ]
+    launch(
+        job_of(
+            *line, *again, "trainer.total_training_steps=8", "algorithm.filter_groups.enable=false"
+        )
+    )
     first = SavedStep.read(tmp_path / "again/run/episodes/step_7.npz").episodes
     assert list(first.prompts) == checkpoint.record.progress.backlog.draws
     for episode_id, tokens in zip(stored.ids, stored.split(stored.token_ids), strict=True):
@@ -116,14 +149,23 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
 def test_a_replica_that_is_killed_during_a_transfer_is_replaced_while_training_goes_on(
     ray_cluster, tmp_path, tiny_model, messages
 ):
-    line = [*uneven_task(tmp_path, tiny_model()), *SEPARATE, f"{ROLLOUT}.n_gpus_per_node=2", "trainer.test_freq=7"]
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *SEPARATE,
+        f"{ROLLOUT}.n_gpus_per_node=2",
+        "trainer.test_freq=7",
+    ]
     # The reward holds the run up from step 8, until the new replica has started its engine.
     (tmp_path / "reward.py").write_text(HOLDING_REWARD.format(folder=tmp_path))
     launch(job_of(*line, "trainer.total_training_steps=20"), dying_replica(tmp_path, transfer=4))
     metrics = read_metrics(tmp_path)
     assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert_reward_rises(metrics)
-    assert "is lost" in messages.text and "died in sync_weights" in messages.text and "is back" in messages.text
+    assert (
+        "is lost" in messages.text
+        and "died in sync_weights" in messages.text
+        and "is back" in messages.text
+    )
     assert not metrics[20].get("training/restarts")
     assert series(metrics, GAP)[0] < 1e-3 and 1 <= max(series(metrics, STALENESS)) <= 7
     assert metrics[20]["perf/devices"] == 3
@@ -149,24 +191,41 @@ def compute_score(solution_str):
         pytest.param("vllm", 2, [], marks=needs_vllm),
     ],
 )
-def test_weights_in_flight_are_the_trainers(ray_cluster, tmp_path, tiny_model, engine, parallel, options):
-    layout = ["trainer.n_gpus_per_node=2", f"{ROLLOUT}={{name:{engine},tensor_model_parallel_size:{parallel}}}"]
-    config = config_for(tiny_model(), *SEPARATE, *layout, *options, f"trainer.default_local_dir={tmp_path}")
+def test_weights_in_flight_are_the_trainers(
+    ray_cluster, tmp_path, tiny_model, engine, parallel, options
+):
+    layout = [
+        "trainer.n_gpus_per_node=2",
+        f"{ROLLOUT}={{name:{engine},tensor_model_parallel_size:{parallel}}}",
+    ]
+    config = config_for(
+        tiny_model(), *SEPARATE, *layout, *options, f"trainer.default_local_dir={tmp_path}"
+    )
     with started(config, tmp_path, RecordingWorker) as workers:
         assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16))))
 
 
 def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_model):
     (tmp_path / "agent.py").write_text("import time\nasync def run(row, talk):\n    time.sleep(3)")
-    line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}"]
+    line = [
+        *letter_task(tmp_path, tiny_model()),
+        f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}",
+    ]
     line += ["trainer.val_before_train=false", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
     with pytest.raises(RunError, match=r"The agent ran for 0.5 s without generating"):
         launch(job_of(*line))
 
 
 COMBINATIONS = {
-    "ppo and lora": ["algorithm.adv_estimator=gae", f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true"],
-    "sdpo": [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.success_reward_threshold=0.1"],
+    "ppo and lora": [
+        "algorithm.adv_estimator=gae",
+        f"{MODEL}.lora_rank=4",
+        f"{ACTOR}.use_kl_loss=true",
+    ],
+    "sdpo": [
+        f"{ACTOR}.policy_loss.loss_mode=sdpo",
+        f"{ACTOR}.self_distillation.success_reward_threshold=0.1",
+    ],
     "remax and drop": [
         "algorithm.adv_estimator=remax",
         "trainer.v1.sampler={max_off_policy_threshold:2,max_off_policy_strategy:drop}",
@@ -178,7 +237,9 @@ COMBINATIONS = {
 
 
 @pytest.mark.parametrize("name", COMBINATIONS)
-@pytest.mark.parametrize("mode", [COLOCATED, pytest.param(SEPARATE, marks=SLOW)], ids=["colocated", "separate"])
+@pytest.mark.parametrize(
+    "mode", [COLOCATED, pytest.param(SEPARATE, marks=SLOW)], ids=["colocated", "separate"]
+)
 def test_it_combines(request, tmp_path, tiny_model, mode, name):
     if name == "images":
         line = [*image_task(tmp_path, stopping_often(tmp_path, tiny_model("qwen3_vl"))), *UNEVEN]
@@ -188,7 +249,15 @@ def test_it_combines(request, tmp_path, tiny_model, mode, name):
         line.append(f"reward_model.model.path={write_classifier(tmp_path / 'classifier')}")
     if mode is SEPARATE:
         request.getfixturevalue("ray_cluster")
-    launch(job_of(*line, *mode, *COMBINATIONS[name], "data.train_batch_size=4", "trainer.total_training_steps=4"))
+    launch(
+        job_of(
+            *line,
+            *mode,
+            *COMBINATIONS[name],
+            "data.train_batch_size=4",
+            "trainer.total_training_steps=4",
+        )
+    )
     metrics = read_metrics(tmp_path)
     assert series(metrics, GAP)[0] < 1e-3 and min(series(metrics, "actor/grad_norm")) > 0
     assert max(series(metrics, STALENESS)) >= 1
@@ -199,44 +268,82 @@ def test_it_combines(request, tmp_path, tiny_model, mode, name):
 @SLOW
 @needs_vllm
 @pytest.mark.parametrize(
-    ("mode", "devices"), [(COLOCATED, "trainer"), (SEPARATE, ROLLOUT)], ids=["colocated", "separate"]
+    ("mode", "devices"),
+    [(COLOCATED, "trainer"), (SEPARATE, ROLLOUT)],
+    ids=["colocated", "separate"],
 )
 def test_an_agent_on_tensor_parallel_vllm(ray_cluster, tmp_path, tiny_model, mode, devices):
-    line = [*uneven_task(tmp_path, tiny_model()), *with_agent(tmp_path), *mode, RAY, f"{devices}.n_gpus_per_node=2"]
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *with_agent(tmp_path),
+        *mode,
+        RAY,
+        f"{devices}.n_gpus_per_node=2",
+    ]
     line += ["trainer.v1.sampler={max_off_policy_threshold:2,max_off_policy_strategy:drop}"]
-    launch(job_of(*line, f"{ROLLOUT}={{name:vllm,tensor_model_parallel_size:2}}", "trainer.total_training_steps=6"))
+    launch(
+        job_of(
+            *line,
+            f"{ROLLOUT}={{name:vllm,tensor_model_parallel_size:2}}",
+            "trainer.total_training_steps=6",
+        )
+    )
     metrics = read_metrics(tmp_path)
     assert series(metrics, GAP)[0] < 1e-3 and max(series(metrics, STALENESS)) == 1
 
 
 @SLOW
-def test_the_only_replica_freezes_during_a_transfer_and_is_waited_for(ray_cluster, tmp_path, tiny_model, messages):
-    line = [*uneven_task(tmp_path, tiny_model()), *SEPARATE, "trainer={total_training_steps:6,stall_timeout_s:20}"]
+def test_the_only_replica_freezes_during_a_transfer_and_is_waited_for(
+    ray_cluster, tmp_path, tiny_model, messages
+):
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *SEPARATE,
+        "trainer={total_training_steps:6,stall_timeout_s:20}",
+    ]
     launch(job_of(*line), dying_replica(tmp_path, 3, freeze, first_replacement_fails=True))
     assert_each_prompt_is_trained_or_filtered_once(tmp_path)
-    assert all(part in messages.text for part in ("replica 0 is lost", "device is faulty", "replica 0 is back"))
+    assert all(
+        part in messages.text
+        for part in ("replica 0 is lost", "device is faulty", "replica 0 is back")
+    )
 
 
 @SLOW
-def test_an_exception_in_a_replica_ends_the_run_with_the_last_step_saved(ray_cluster, tmp_path, tiny_model):
-    with pytest.raises(RunError, match=r"Generation replica 0: .*failed in sync_weights: ZeroDivisionError"):
-        launch(job_of(*uneven_task(tmp_path, tiny_model()), *SEPARATE), dying_replica(tmp_path, 3, lambda: 1 / 0))
+def test_an_exception_in_a_replica_ends_the_run_with_the_last_step_saved(
+    ray_cluster, tmp_path, tiny_model
+):
+    with pytest.raises(
+        RunError, match=r"Generation replica 0: .*failed in sync_weights: ZeroDivisionError"
+    ):
+        launch(
+            job_of(*uneven_task(tmp_path, tiny_model()), *SEPARATE),
+            dying_replica(tmp_path, 3, lambda: 1 / 0),
+        )
     assert list(by_step(tmp_path / "run")) == [2]
 
 
 @SLOW
 def test_a_run_is_killed_then_stopped_and_ends_in_another_mode(tmp_path, tiny_model):
-    line = [*uneven_task(tmp_path, tiny_model()), "algorithm.filter_groups.enable=true", "trainer.save_freq=3"]
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        "algorithm.filter_groups.enable=true",
+        "trainer.save_freq=3",
+    ]
     line += ["trainer={total_training_steps:60,total_epochs:999}", f"{ACTOR}.optim.lr=1e-4"]
     for step, number, status in ((6, signal.SIGKILL, -9), (15, signal.SIGTERM, 75)):
-        with subprocess.Popen(command("main_ppo", *line, *SEPARATE), stdout=subprocess.DEVNULL) as driver:
+        with subprocess.Popen(
+            command("main_ppo", *line, *SEPARATE), stdout=subprocess.DEVNULL
+        ) as driver:
             wait_until((tmp_path / "run" / f"global_step_{step}").exists)
             children = psutil.Process(driver.pid).children(recursive=True)
             workers = [child for child in children if child.name().startswith("ray::Worker")]
             driver.send_signal(number)
             assert driver.wait(60) == status
         alive = psutil.wait_procs(workers, 30)[1]
-        assert len(workers) == 2 and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+        assert len(workers) == 2 and all(
+            worker.status() == psutil.STATUS_ZOMBIE for worker in alive
+        )
     launch(job_of(*line, *COLOCATED))
     batches = assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert all(
@@ -248,9 +355,18 @@ def test_a_run_is_killed_then_stopped_and_ends_in_another_mode(tmp_path, tiny_mo
 @SLOW
 def test_on_simulated_gpus_with_offload(tmp_path, tiny_model):
     hook = "{worker_process_setup_hook:tests.support.simulated_cuda.install_for_good}"
-    line = [*uneven_task(tmp_path, tiny_model()), *SEPARATE, "trainer={device:cuda,total_training_steps:3}"]
-    line += [f"+ray_kwargs.ray_init={{num_gpus:3,runtime_env:{hook}}}", f"{ACTOR}.fsdp_config.param_offload=true"]
-    done = run_command("main_ppo", *line, "trainer.n_gpus_per_node=2", env={"PYTHONPATH": str(ROOT)})
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *SEPARATE,
+        "trainer={device:cuda,total_training_steps:3}",
+    ]
+    line += [
+        f"+ray_kwargs.ray_init={{num_gpus:3,runtime_env:{hook}}}",
+        f"{ACTOR}.fsdp_config.param_offload=true",
+    ]
+    done = run_command(
+        "main_ppo", *line, "trainer.n_gpus_per_node=2", env={"PYTHONPATH": str(ROOT)}
+    )
     assert done.returncode == 2 and "Wanted 4 GPU(s); found 3" in done.stderr, done.stderr
     line += ["trainer.n_gpus_per_node=2", f"{ROLLOUT}.n_gpus_per_node=1"]
     done = run_command("main_ppo", *line, env={"PYTHONPATH": str(ROOT)})

@@ -18,13 +18,18 @@ BF16, FP32 = "trainer.precision=bf16", "trainer.precision=fp32"
 # A typical weight of the tiny model is 1e-4 away from rounding to another value.
 RATE = 4e-6
 SHORT = ["data.train_batch_size=2", f"{ACTOR}.optim.lr={RATE}", "trainer.total_training_steps=2"]
-SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.success_reward_threshold=0.1"]
+SDPO = [
+    f"{ACTOR}.policy_loss.loss_mode=sdpo",
+    f"{ACTOR}.self_distillation.success_reward_threshold=0.1",
+]
 
 
 @pytest.fixture(scope="module")
 def published(tiny_model, tmp_path_factory):
     folder = shutil.copytree(
-        tiny_model(), tmp_path_factory.mktemp("bf16") / "model", ignore=shutil.ignore_patterns("*.safetensors*")
+        tiny_model(),
+        tmp_path_factory.mktemp("bf16") / "model",
+        ignore=shutil.ignore_patterns("*.safetensors*"),
     )
     stock_model(tiny_model()).bfloat16().save_pretrained(folder)
     return folder
@@ -37,13 +42,17 @@ def weights(folder):
 def share_seen(seen, exact, start):
     """Return how much of the exact weights' change shows in the others: their projection on it."""
     seen, exact = (
-        torch.cat([(part[name].double() - start[name].double()).flatten() for name in start]) for part in (seen, exact)
+        torch.cat([(part[name].double() - start[name].double()).flatten() for name in start])
+        for part in (seen, exact)
     )
     return float(seen @ exact / exact.square().sum())
 
 
 def computed_with(workers, role):
-    return {name: tensor.clone() for name, tensor in workers.group.worker.training.models[role].full_weights(False)}
+    return {
+        name: tensor.clone()
+        for name, tensor in workers.group.worker.training.models[role].full_weights(False)
+    }
 
 
 def test_a_few_small_steps_raise_the_objective_as_in_fp32(published):
@@ -73,7 +82,9 @@ def test_a_critic_and_a_moving_average_see_small_changes_too(published):
         torch.testing.assert_close(computed_with(workers, "teacher"), start, rtol=0, atol=0)
         learner.model.changing_tensors()[f"model.{name}"].detach().add_(1e-4)
         learner.teacher.move_towards_student(0.1)
-        change = computed_with(workers, "teacher")[f"model.{name}"].double() - start[f"model.{name}"]
+        change = (
+            computed_with(workers, "teacher")[f"model.{name}"].double() - start[f"model.{name}"]
+        )
         assert change.mean() == pytest.approx(1e-5, rel=0.15)
 
 
@@ -86,18 +97,25 @@ def test_a_critic_and_a_moving_average_see_small_changes_too(published):
     ],
     ids=["full", "lora", "bf16 weights and a teacher"],
 )
-def test_a_run_resumes_exactly_and_exports_what_the_engine_sampled_from(published, tmp_path, options):
+def test_a_run_resumes_exactly_and_exports_what_the_engine_sampled_from(
+    published, tmp_path, options
+):
     line = [*letter_task(tmp_path, published), BF16, *SHORT, *options, "trainer.save_freq=1"]
     launch(job_of(*line))
     assert read_metrics(tmp_path)[1].get("actor/kl_loss", 0) == 0
     final = weights(tmp_path / "run/global_step_2/actor/huggingface")
     assert any(not tensor.equal(final[name]) for name, tensor in weights(published).items())
 
-    resumed = [f"trainer.resume_from_path={tmp_path}/run/global_step_1", f"trainer.default_local_dir={tmp_path}/again"]
+    resumed = [
+        f"trainer.resume_from_path={tmp_path}/run/global_step_1",
+        f"trainer.default_local_dir={tmp_path}/again",
+    ]
     launch(job_of(*line, *resumed))
     for run in ("run", "again"):
         dcp_to_torch_save(tmp_path / run / "global_step_2/actor/shards", tmp_path / f"{run}.pt")
-    torch.testing.assert_close(torch.load(tmp_path / "again.pt"), torch.load(tmp_path / "run.pt"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "again.pt"), torch.load(tmp_path / "run.pt"), rtol=0, atol=0
+    )
 
     export.main([str(tmp_path / "run"), str(tmp_path / "out")])
     torch.testing.assert_close(weights(tmp_path / "out"), final, rtol=0, atol=0)
@@ -107,7 +125,9 @@ def test_what_an_fp32_run_has_learnt_survives_an_export_and_a_resume_in_bf16(pub
     line = [*letter_task(tmp_path, published), *SHORT]
     launch(job_of(*line))
     start, exact = weights(published), weights(tmp_path / "run/global_step_2/actor/huggingface")
-    assert share_seen({name: tensor.bfloat16() for name, tensor in exact.items()}, exact, start) < 0.2
+    assert (
+        share_seen({name: tensor.bfloat16() for name, tensor in exact.items()}, exact, start) < 0.2
+    )
 
     export.main([str(tmp_path / "run"), str(tmp_path / "out")])
     assert share_seen(weights(tmp_path / "out"), exact, start) == pytest.approx(1, abs=0.1)

@@ -9,7 +9,16 @@ import pytest
 
 from tandem_internal.paths import short_temp_folder
 from tests.support.hosts import two_hosts
-from tests.support.launches import RAY, ROOT, command, letter_task, read_metrics, series, sft_task, wait_until
+from tests.support.launches import (
+    RAY,
+    ROOT,
+    command,
+    letter_task,
+    read_metrics,
+    series,
+    sft_task,
+    wait_until,
+)
 
 SECRET = "hf_hunter2hunter2"
 SIZES = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=200000000"]
@@ -26,15 +35,27 @@ def cluster(tmp_path_factory):
                 "RAY_enable_worker_prestart": "0",
             }
         head.run(
-            "ray", "start", "--head", f"--node-ip-address={head.address}", f"--temp-dir={ray_folder}", *SIZES, cwd=home
+            "ray",
+            "start",
+            "--head",
+            f"--node-ip-address={head.address}",
+            f"--temp-dir={ray_folder}",
+            *SIZES,
+            cwd=home,
         )
 
-        other.run("mount", "-t", "tmpfs", "tmpfs", ray_folder)  # Each host unpacks the job on a disk of its own.
+        # Each host unpacks the job on a disk of its own.
+        other.run("mount", "-t", "tmpfs", "tmpfs", ray_folder)
         ray_folders = [Path(f"/proc/{host.holder.pid}/root{ray_folder}") for host in (head, other)]
 
         def join():
             other.run(
-                "ray", "start", f"--address={head.address}:6379", f"--node-ip-address={other.address}", *SIZES, cwd=home
+                "ray",
+                "start",
+                f"--address={head.address}:6379",
+                f"--node-ip-address={other.address}",
+                *SIZES,
+                cwd=home,
             )
 
         join()
@@ -45,26 +66,49 @@ def cluster(tmp_path_factory):
 def submission(folder, model, *options):
     """Data and reward file have relative paths, and travel with the job."""
     folder.mkdir(exist_ok=True)
-    overrides = [override.replace(f"{folder}/", "") for override in [*letter_task(folder, model), RAY]]
+    overrides = [
+        override.replace(f"{folder}/", "") for override in [*letter_task(folder, model), RAY]
+    ]
     submit = ["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir", ".", "--"]
-    return [*submit, *command("main_ppo", *overrides, "trainer.nnodes=2", "trainer.total_training_steps=3", *options)]
+    return [
+        *submit,
+        *command(
+            "main_ppo", *overrides, "trainer.nnodes=2", "trainer.total_training_steps=3", *options
+        ),
+    ]
 
 
 @pytest.mark.slow
 def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model):
     relative = submission(
-        tmp_path / "a", tiny_model(), "+ray_kwargs.ray_init.runtime_env.env_vars.HF_HUB_VERBOSITY=info"
+        tmp_path / "a",
+        tiny_model(),
+        "+ray_kwargs.ray_init.runtime_env.env_vars.HF_HUB_VERBOSITY=info",
     )
-    first = cluster.head.start(*relative, cwd=tmp_path / "a", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    direct = [*letter_task(tmp_path, tiny_model()), RAY, "trainer.nnodes=2", "trainer.total_training_steps=3"]
+    first = cluster.head.start(
+        *relative, cwd=tmp_path / "a", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    direct = [
+        *letter_task(tmp_path, tiny_model()),
+        RAY,
+        "trainer.nnodes=2",
+        "trainer.total_training_steps=3",
+    ]
     joined = {"RAY_ADDRESS": f"{cluster.head.address}:6379", "HF_TOKEN": SECRET}
     second = cluster.head.run(*command("main_ppo", *direct), cwd=tmp_path, env=joined)
     output = first.communicate(timeout=300)[0]
     assert first.returncode == 0, output
     assert f"trainer.default_local_dir={cluster.home}/run" in output
     assert (cluster.home / "run" / "global_step_3" / "actor" / "shards" / "__1_0.distcp").is_file()
-    assert series(read_metrics(cluster.home), "actor/grad_norm") == series(read_metrics(tmp_path), "actor/grad_norm")
-    files = [file for folder in (tmp_path, *cluster.ray_folders) for file in folder.rglob("*") if file.is_file()]
+    assert series(read_metrics(cluster.home), "actor/grad_norm") == series(
+        read_metrics(tmp_path), "actor/grad_norm"
+    )
+    files = [
+        file
+        for folder in (tmp_path, *cluster.ray_folders)
+        for file in folder.rglob("*")
+        if file.is_file()
+    ]
     assert [file for file in files if SECRET.encode() in file.read_bytes()] == []
     assert SECRET not in second.stdout
 
@@ -74,7 +118,10 @@ def test_a_folder_that_one_host_cannot_see_fails_the_job(cluster, tmp_path, tiny
     (local := tmp_path / "local").mkdir()
     cluster.other.run("mount", "-t", "tmpfs", "tmpfs", local)
     line = submission(
-        tmp_path / "job", tiny_model(), f"trainer.default_local_dir={local}/run", "trainer.probe_timeout_s=30"
+        tmp_path / "job",
+        tiny_model(),
+        f"trainer.default_local_dir={local}/run",
+        "trainer.probe_timeout_s=30",
     )
     done = cluster.head.run(*line, cwd=tmp_path / "job", check=False)
     assert done.returncode != 0
@@ -88,7 +135,11 @@ def test_a_recipe_through_the_examples_script(cluster, tmp_path, tiny_model):
     line = [*letter_task(tmp_path, tiny_model()), RAY, "trainer={nnodes:2,total_training_steps:2}"]
     done = cluster.head.run("examples/ray/submit.sh", "examples/gsm8k/grpo.sh", *line, cwd=tmp_path)
     steps = [line for line in done.stdout.split("\n") if line.startswith("step:")]
-    assert (len(steps), all(map(str.isprintable, steps)), "actor/kl_loss:" in steps[-1]) == (3, True, True)
+    assert (len(steps), all(map(str.isprintable, steps)), "actor/kl_loss:" in steps[-1]) == (
+        3,
+        True,
+        True,
+    )
 
 
 @pytest.mark.slow
@@ -103,8 +154,17 @@ def test_a_rehearsal_uses_both_hosts(cluster, tmp_path, tiny_model):
 
 @pytest.mark.slow
 def test_sft_across_both_hosts(cluster, tmp_path, tiny_model):
-    line = [*sft_task(tmp_path, tiny_model()), RAY, "trainer.nnodes=2", "trainer.total_training_steps=8"]
-    cluster.head.run(*command("main_sft", *line), cwd=tmp_path, env={"RAY_ADDRESS": f"{cluster.head.address}:6379"})
+    line = [
+        *sft_task(tmp_path, tiny_model()),
+        RAY,
+        "trainer.nnodes=2",
+        "trainer.total_training_steps=8",
+    ]
+    cluster.head.run(
+        *command("main_sft", *line),
+        cwd=tmp_path,
+        env={"RAY_ADDRESS": f"{cluster.head.address}:6379"},
+    )
     before, after = series(read_metrics(tmp_path), "val/loss")
     assert after < before / 2
     assert (tmp_path / "run" / "global_step_8" / "actor" / "shards" / "__1_0.distcp").is_file()
@@ -117,7 +177,9 @@ def test_a_node_that_has_not_joined_is_awaited_and_named(cluster, tmp_path, tiny
         "trainer.ray_wait_register_center_timeout=20",
         f"trainer.default_local_dir={tmp_path}/run",
     ]
-    done = cluster.head.run(*submission(tmp_path / "job", tiny_model(), *options), cwd=tmp_path / "job", check=False)
+    done = cluster.head.run(
+        *submission(tmp_path / "job", tiny_model(), *options), cwd=tmp_path / "job", check=False
+    )
     for part in ("Waiting for devices", "missing after 20 s", "1 node(s) have not joined"):
         assert part in done.stdout
 
@@ -132,7 +194,9 @@ def test_a_lost_node_is_replaced(cluster, tmp_path, tiny_model):
             "trainer.save_freq=2",
         ]
         line = submission(tmp_path / "job", tiny_model(), *options)
-        job = cluster.head.start(*line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        job = cluster.head.start(
+            *line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         if name == "disturbed":
             wait_until((tmp_path / name / "run" / "global_step_2").exists)
             cluster.other.kill_processes()
@@ -145,17 +209,34 @@ def test_a_lost_node_is_replaced(cluster, tmp_path, tiny_model):
 
 
 @pytest.mark.slow
-def test_a_lost_host_of_separate_engines_is_replaced_without_a_restart(cluster, tmp_path, tiny_model):
+def test_a_lost_host_of_separate_engines_is_replaced_without_a_restart(
+    cluster, tmp_path, tiny_model
+):
     options = ["trainer={nnodes:1,total_training_steps:60,v1:{trainer_mode:separate_async}}"]
-    line = submission(tmp_path / "job", tiny_model(), *options, f"trainer.default_local_dir={tmp_path}/run")
-    job = cluster.head.start(*line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    line = submission(
+        tmp_path / "job", tiny_model(), *options, f"trainer.default_local_dir={tmp_path}/run"
+    )
+    job = cluster.head.start(
+        *line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
     wait_until((tmp_path / "run" / "samples" / "step_3.json").exists, 200)
-    hosts = {host.address: [process.name() for process in host.processes()] for host in (cluster.head, cluster.other)}
-    assert [sum(name.startswith("ray::Worker") for name in names) for names in hosts.values()] == [1, 1], hosts
+    hosts = {
+        host.address: [process.name() for process in host.processes()]
+        for host in (cluster.head, cluster.other)
+    }
+    assert [sum(name.startswith("ray::Worker") for name in names) for names in hosts.values()] == [
+        1,
+        1,
+    ], hosts
     cluster.other.kill_processes()
     cluster.join()
     output = job.communicate(timeout=400)[0]
-    assert job.returncode == 0 and "replica 0 is lost" in output and "replica 0 is back" in output, output
+    assert (
+        job.returncode == 0 and "replica 0 is lost" in output and "replica 0 is back" in output
+    ), output
     metrics = read_metrics(tmp_path)
-    assert not metrics[60].get("training/restarts") and series(metrics, "rollout_corr/log_prob_abs_diff")[0] < 1e-3
+    assert (
+        not metrics[60].get("training/restarts")
+        and series(metrics, "rollout_corr/log_prob_abs_diff")[0] < 1e-3
+    )
     assert sum(series(metrics, "training/trained_groups")) == 60 * 7

@@ -31,7 +31,8 @@ from tests.support.launches import (
 from tests.support.libraries import install_broken_flash_attn
 from tests.support.models import stock_model
 
-# Loaded by every Python process of the run. It stops and records any attempt to reach another machine.
+# Loaded by every Python process of the run. It stops and records any attempt to reach another
+# machine.
 WATCHER = """
 import sys
 
@@ -45,32 +46,46 @@ def watch(event, arguments):
             raise OSError("no network in tests")
 
 sys.addaudithook(watch)
-"""
+"""  # noqa: E501
 LOAD_IN_VLLM = """
 import sys, vllm
 engine = vllm.LLM(sys.argv[1], enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=2**25)
 [reply] = engine.chat([{"role": "user", "content": "Say 1"}], vllm.SamplingParams(temperature=0, max_tokens=6))
 print("reply:", reply.outputs[0].text)
-"""
+"""  # noqa: E501
 
 
 @needs_vllm
 def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_model):
-    overrides = letter_task(tmp_path, tiny_model(), reward=f"import config\nassert config.MINE\n{LETTER_REWARD}")
+    overrides = letter_task(
+        tmp_path, tiny_model(), reward=f"import config\nassert config.MINE\n{LETTER_REWARD}"
+    )
     (tmp_path / "config.py").write_text("MINE = True")
     for name in ("workers", "rollout"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(WATCHER.format(record=str(tmp_path / "contacts")))
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        WATCHER.format(record=str(tmp_path / "contacts"))
+    )
     (long_temp := tmp_path / ("t" * 120)).mkdir()
-    overrides += [f"{ROLLOUT}.name=vllm", RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"]
+    overrides += [
+        f"{ROLLOUT}.name=vllm",
+        RAY,
+        "trainer.n_gpus_per_node=2",
+        f"{ROLLOUT}.tensor_model_parallel_size=2",
+    ]
     overrides += [
         "custom_reward_function.path=reward.py",
         "trainer.default_local_dir=run",
         "trainer.logger=[console,wandb]",
     ]
-    environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path), "TMPDIR": str(long_temp)}
-    # No compiler, a cache folder that cannot be written, and a flash-attn that was built for another torch.
+    environment = {
+        "PYTHONPATH": str(tmp_path / "site"),
+        "HOME": str(tmp_path),
+        "TMPDIR": str(long_temp),
+    }
+    # No compiler, a cache folder that cannot be written, and a flash-attn that was built for
+    # another torch.
     environment |= {
         "FORCE_COLOR": "1",
         "PATH": str(long_temp),
@@ -83,8 +98,12 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     # How often the driver says that it is waiting depends on the machine's load.
-    assert sum(not line.startswith("Waiting for") for line in result.stderr.splitlines()) <= 20, result.stderr
-    assert all(map(str.isprintable, (result.stdout + result.stderr).split("\n"))), "no terminal, no control codes"
+    assert sum(not line.startswith("Waiting for") for line in result.stderr.splitlines()) <= 20, (
+        result.stderr
+    )
+    assert all(map(str.isprintable, (result.stdout + result.stderr).split("\n"))), (
+        "no terminal, no control codes"
+    )
     assert "Cannot write to /proc/cache" in result.stderr
     assert "it was built for another torch" in result.stderr
     assert set(Path("/dev/shm").glob("psm_*")) <= segments
@@ -93,8 +112,12 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
-    assert [line.split(" - ")[0] for line in result.stdout.splitlines()] == [f"step:{step}" for step in range(17)]
-    assert wandb_series(tmp_path / "run", "critic/score/mean") == series(metrics, "critic/score/mean")
+    assert [line.split(" - ")[0] for line in result.stdout.splitlines()] == [
+        f"step:{step}" for step in range(17)
+    ]
+    assert wandb_series(tmp_path / "run", "critic/score/mean") == series(
+        metrics, "critic/score/mean"
+    )
     assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 2
 
     exported = tmp_path / "run" / "global_step_16" / "actor" / "huggingface"
@@ -104,7 +127,10 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     environment = os.environ | vllm_environment("cpu") | {"TORCH_COMPILE_DISABLE": "1"}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     loaded = subprocess.run(
-        [sys.executable, "-c", LOAD_IN_VLLM, exported], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", LOAD_IN_VLLM, exported],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert loaded.stdout.partition("reply: ")[2][:6].isalpha(), loaded.stderr
 
@@ -127,20 +153,33 @@ def wandb_series(run_folder, name):
         payload, place = payload + data[place + 7 : place + 7 + length], place + 7 + length
         if kind in (1, 4):
             items, payload = Record.FromString(payload).history.item, b""
-            values += [json.loads(item.value_json) for item in items if name in (item.key, *item.nested_key)]
+            values += [
+                json.loads(item.value_json)
+                for item in items
+                if name in (item.key, *item.nested_key)
+            ]
     return values
 
 
 @contextmanager
 def running_job(folder, model, *options):
     """Gives the driver, once it has logged a step, and all processes of the job."""
-    overrides = [*letter_task(folder, model), RAY, "trainer.n_gpus_per_node=2", "trainer.total_epochs=9999"]
+    overrides = [
+        *letter_task(folder, model),
+        RAY,
+        "trainer.n_gpus_per_node=2",
+        "trainer.total_epochs=9999",
+    ]
     arguments = command("main_ppo", *overrides, "trainer.total_training_steps=null", *options)
     with (folder / "stderr").open("w") as stderr:
-        driver = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True)
+        driver = subprocess.Popen(
+            arguments, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True
+        )
     processes = [psutil.Process(driver.pid)]
     try:
-        assert any(line.startswith("step:1 ") for line in driver.stdout), (folder / "stderr").read_text()
+        assert any(line.startswith("step:1 ") for line in driver.stdout), (
+            folder / "stderr"
+        ).read_text()
         processes += processes[0].children(recursive=True)
         yield driver, processes
     finally:
@@ -151,15 +190,26 @@ def running_job(folder, model, *options):
 
 def survivors(processes):
     time.sleep(1)
-    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+    return [
+        process
+        for process in processes
+        if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    ]
 
 
 def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, tiny_model):
     with running_job(tmp_path, tiny_model()) as (driver, processes):
-        listening = [(p.name(), c.laddr.ip) for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+        listening = [
+            (p.name(), c.laddr.ip)
+            for p in processes
+            for c in p.net_connections()
+            if c.status == "LISTEN"
+        ]
         assert listening
         assert [
-            pair for pair in listening if not ipaddress.ip_address(pair[1].removeprefix("::ffff:")).is_loopback
+            pair
+            for pair in listening
+            if not ipaddress.ip_address(pair[1].removeprefix("::ffff:")).is_loopback
         ] == []
         os.killpg(driver.pid, signal.SIGINT)
         driver.communicate(timeout=60)
@@ -170,10 +220,14 @@ def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path,
 @pytest.mark.slow
 def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_model):
     with running_job(tmp_path, tiny_model(), "trainer.max_restarts=0") as (driver, processes):
-        os.kill(int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL)
+        os.kill(
+            int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL
+        )
         driver.communicate(timeout=30)
         assert (driver.returncode, survivors(processes)) == (1, [])
-    [report] = [line for line in (tmp_path / "stderr").read_text().splitlines() if line.startswith("error:")]
+    [report] = [
+        line for line in (tmp_path / "stderr").read_text().splitlines() if line.startswith("error:")
+    ]
     assert "rank 1 " in report
     assert " died in " in report
     assert "SIGKILL" in report
@@ -185,25 +239,38 @@ def test_the_death_of_tandems_own_ray_is_survived_or_named(tmp_path, tiny_model,
     with running_job(tmp_path, tiny_model(), "trainer.save_freq=1") as (driver, processes):
         next(process for process in processes if process.name() == name).kill()
         if name == "raylet":
-            assert any("training/restarts:1" in line for line in driver.stdout), (tmp_path / "stderr").read_text()
+            assert any("training/restarts:1" in line for line in driver.stdout), (
+                tmp_path / "stderr"
+            ).read_text()
             processes += processes[0].children(recursive=True)
             driver.terminate()
         driver.communicate(timeout=30)
-        assert (driver.returncode, survivors(processes)) == (75, []), (tmp_path / "stderr").read_text()
-    assert name == "raylet" or "gcs_server process of Tandem's own Ray has died" in (tmp_path / "stderr").read_text()
+        assert (driver.returncode, survivors(processes)) == (75, []), (
+            tmp_path / "stderr"
+        ).read_text()
+    assert (
+        name == "raylet"
+        or "gcs_server process of Tandem's own Ray has died" in (tmp_path / "stderr").read_text()
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("delay_s", [0, 1, 2, 3, 5, 8, 12])
 def test_sigterm_while_the_workers_start_exits_with_75(tmp_path, tiny_model, delay_s):
-    arguments = command("main_ppo", *letter_task(tmp_path, tiny_model()), RAY, "trainer.total_training_steps=null")
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as driver:
+    arguments = command(
+        "main_ppo", *letter_task(tmp_path, tiny_model()), RAY, "trainer.total_training_steps=null"
+    )
+    with subprocess.Popen(
+        arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as driver:
         assert any("Starting the workers" in line for line in driver.stderr)
         time.sleep(delay_s)
         processes = psutil.Process(driver.pid).children(recursive=True)
         driver.terminate()
         stderr = driver.communicate(timeout=60)[1]
-    assert (driver.returncode, "Traceback" in stderr, survivors(processes)) == (75, False, []), stderr
+    assert (driver.returncode, "Traceback" in stderr, survivors(processes)) == (75, False, []), (
+        stderr
+    )
 
 
 SLOW_ENGINE = """
@@ -228,11 +295,23 @@ ON_VLLM = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2"]
     [(signal.SIGTERM, []), pytest.param(signal.SIGUSR1, ON_VLLM, marks=needs_vllm)],
 )
 @pytest.mark.slow
-def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny_model, number, engine):
+def test_a_signal_to_every_process_abandons_the_rollout_and_saves(
+    tmp_path, tiny_model, number, engine
+):
     """Once slowed, the rollout would take over a minute."""
     (tmp_path / "plugin.py").write_text(SLOW_ENGINE.format(folder=tmp_path))
-    long = ["data.max_response_length=400", f"{ROLLOUT}.ignore_eos=true", f"{ROLLOUT}.n=2", "data.train_batch_size=2"]
-    options = [*long, *engine, f"trainer.plugins={tmp_path}/plugin.py", "trainer.val_before_train=false"]
+    long = [
+        "data.max_response_length=400",
+        f"{ROLLOUT}.ignore_eos=true",
+        f"{ROLLOUT}.n=2",
+        "data.train_batch_size=2",
+    ]
+    options = [
+        *long,
+        *engine,
+        f"trainer.plugins={tmp_path}/plugin.py",
+        "trainer.val_before_train=false",
+    ]
     with running_job(tmp_path, tiny_model(), *options) as (driver, processes):
         (tmp_path / "slow").touch()
         wait_until((tmp_path / "in_rollout").exists)
@@ -240,7 +319,9 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         driver.communicate(timeout=30)
-        assert (driver.returncode, survivors(processes)) == (75, []), (tmp_path / "stderr").read_text()
+        assert (driver.returncode, survivors(processes)) == (75, []), (
+            tmp_path / "stderr"
+        ).read_text()
     last = max(read_metrics(tmp_path))
     assert f"Stopped by {number.name}. Step {last} is saved." in (tmp_path / "stderr").read_text()
     assert (tmp_path / "run" / "latest_checkpointed_iteration.txt").read_text() == str(last)
@@ -257,7 +338,9 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(tmp_path, tiny
     ],
 )
 def test_a_mistake_exits_with_status_2_and_one_line(tmp_path, tiny_model, mistake, cause):
-    result = run_command("main_ppo", *letter_task(tmp_path, tiny_model()), mistake, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = run_command(
+        "main_ppo", *letter_task(tmp_path, tiny_model()), mistake, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
     [report] = [line for line in result.stderr.splitlines() if line.startswith("error:")]

@@ -30,13 +30,27 @@ def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_mo
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], {row["status"] for row in report["findings"]}) == (True, {"pass"})
     assert {row["check"] for row in report["findings"]} >= {
-        *("config", "packages", "model", "tokenizer", "weights", "data", "reward", "folder", "loggers"),
+        *(
+            "config",
+            "packages",
+            "model",
+            "tokenizer",
+            "weights",
+            "data",
+            "reward",
+            "folder",
+            "loggers",
+        ),
         *("caches", "flash-attn", "versions", "shared folder", "devices", "collectives", "kernels"),
     }
     assert not (tmp_path / "run").exists()
     with pytest.raises(UserError, match="1 check"):
         doctor.main([*task, "trainer.device=cuda"])
-    assert capsys.readouterr().out.splitlines()[-1].startswith("fail  devices        Devices are missing. Wanted 2 GPU")
+    assert (
+        capsys.readouterr()
+        .out.splitlines()[-1]
+        .startswith("fail  devices        Devices are missing. Wanted 2 GPU")
+    )
 
 
 HANGS = 999
@@ -44,7 +58,10 @@ HANGS = 999
 
 @contextmanager
 def reserved_group(config, worker_class, folder):
-    with reserved_devices(config) as (placement, _), open_group(config, worker_class, folder, placement) as group:
+    with (
+        reserved_devices(config) as (placement, _),
+        open_group(config, worker_class, folder, placement) as group,
+    ):
         yield group
 
 
@@ -74,7 +91,11 @@ class Faulty(DeviceWorker):
 )
 def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
     config = config_with(
-        "trainer.device=cpu", RAY, "trainer.n_gpus_per_node=2", f"trainer.default_local_dir={tmp_path}", *options
+        "trainer.device=cpu",
+        RAY,
+        "trainer.n_gpus_per_node=2",
+        f"trainer.default_local_dir={tmp_path}",
+        *options,
     )
     with (
         pytest.raises(WorkerError, match=f"(?s){report}"),
@@ -88,7 +109,10 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
     class Telling(DeviceWorker):
         @register(Dispatch.ONE_TO_ALL)
         def variables(self):
-            return [os.environ.get(name) for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED")]
+            return [
+                os.environ.get(name)
+                for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED")
+            ]
 
     for name in ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG", "UNRELATED"):
         monkeypatch.setenv(name, "set")
@@ -96,13 +120,20 @@ def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monk
     with reserved_group(config, Telling, tmp_path) as group:
         assert group.variables() == [["set", "set", "set", None]]
         group.prepared[0].versions["transformers"] = "4.57.1"
-        [failure] = [finding.text for finding in node_findings(config, group) if finding.status == "fail"]
+        [failure] = [
+            finding.text for finding in node_findings(config, group) if finding.status == "fail"
+        ]
     assert f"transformers: {tf.__version__} on the driver, 4.57.1 on " in failure
 
 
 def test_more_nodes_than_a_private_ray_has(tmp_path):
-    config = config_with("trainer.device=cpu", "trainer.nnodes=2", f"trainer.default_local_dir={tmp_path}")
-    with pytest.raises(UserError, match="set RAY_ADDRESS=auto"), reserved_group(config, DeviceWorker, tmp_path):
+    config = config_with(
+        "trainer.device=cpu", "trainer.nnodes=2", f"trainer.default_local_dir={tmp_path}"
+    )
+    with (
+        pytest.raises(UserError, match="set RAY_ADDRESS=auto"),
+        reserved_group(config, DeviceWorker, tmp_path),
+    ):
         pass
     assert not list(tmp_path.iterdir())
 
@@ -117,6 +148,7 @@ def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, 
             capture_model()
 
     with pytest.raises(
-        Exception, match=r"(?s)died in start_engine: signal SIGABRT.*enforce_eager=true.*No step had been"
+        Exception,
+        match=r"(?s)died in start_engine: signal SIGABRT.*enforce_eager=true.*No step had been",
     ):
         launch(job_of(*letter_task(tmp_path, tiny_model()), RAY), Crashing)

@@ -1,4 +1,5 @@
-"""The recipes: each one's launch line, the GPU ones shrunk to a tiny model, and the CPU ones as they are."""
+"""The recipes: each one's launch line, the GPU ones shrunk to a tiny model, and the CPU ones as
+they are."""
 
 import json
 import os
@@ -29,15 +30,27 @@ from trainer.checks.settings import setting_notes
 from trainer.data import generated
 
 EXAMPLES = ROOT / "examples"
-RECIPES = sorted(str(file.relative_to(EXAMPLES)) for file in EXAMPLES.glob("*/*.sh") if file.parent.name != "ray")
+RECIPES = sorted(
+    str(file.relative_to(EXAMPLES)) for file in EXAMPLES.glob("*/*.sh") if file.parent.name != "ray"
+)
 RECORDER = """#!/bin/bash
 if [[ $1 == -c ]]; then echo cpu; else printf '%s\\0' "$@" > "$0.$2"; fi
 """
 
 
 def run_recipe(name, folder, *overrides, **variables):
-    environment = os.environ | {"PYTHON": sys.executable, "JUDGE_URL": "http://judge.invalid", "JUDGE_MODEL": "m"}
-    subprocess.run([EXAMPLES / name, *overrides], cwd=folder, env=environment | variables, check=True, timeout=1100)
+    environment = os.environ | {
+        "PYTHON": sys.executable,
+        "JUDGE_URL": "http://judge.invalid",
+        "JUDGE_MODEL": "m",
+    }
+    subprocess.run(
+        [EXAMPLES / name, *overrides],
+        cwd=folder,
+        env=environment | variables,
+        check=True,
+        timeout=1100,
+    )
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -49,7 +62,13 @@ def test_a_recipe_is_described_passes_overrides_on_and_sets_nothing_in_vain(tmp_
 
     (python := tmp_path / "python").write_text(RECORDER)
     python.chmod(0o755)
-    run_recipe(name, tmp_path, "trainer.default_local_dir='my run'", PYTHON=str(python), TANDEM_ENTRY="doctor")
+    run_recipe(
+        name,
+        tmp_path,
+        "trainer.default_local_dir='my run'",
+        PYTHON=str(python),
+        TANDEM_ENTRY="doctor",
+    )
     config = job_of(*(tmp_path / "python.trainer.doctor").read_text().split("\0")[2:-1])
     assert (config.trainer.default_local_dir, list(setting_notes(config))) == ("my run", [])
 
@@ -58,10 +77,18 @@ def make_data(folder):
     """Made-up rows in each data set's published layout."""
     sums = [(f"{a} + 2?", str(a + 2)) for a in range(8)]
     rows = {
-        "gsm8k": [{"question": question, "answer": f"So.\n#### {answer}"} for question, answer in sums],
+        "gsm8k": [
+            {"question": question, "answer": f"So.\n#### {answer}"} for question, answer in sums
+        ],
         "deepscaler": [{"problem": question, "answer": answer} for question, answer in sums],
-        "tooluse": [{"prompt": question, "answer": '[{"Action": "f", "Action_Input": "{}"}]'} for question, _ in sums],
-        "geo3k": [{"problem": "<image>?", "answer": "7", "images": [saved(noise(60, 40, n))]} for n in range(8)],
+        "tooluse": [
+            {"prompt": question, "answer": '[{"Action": "f", "Action_Input": "{}"}]'}
+            for question, _ in sums
+        ],
+        "geo3k": [
+            {"problem": "<image>?", "answer": "7", "images": [saved(noise(60, 40, n))]}
+            for n in range(8)
+        ],
     }
     for name, own in rows.items():
         (source := folder / "source" / name).mkdir(parents=True)
@@ -71,7 +98,10 @@ def make_data(folder):
     prepare.main(["countdown", "--out", str(folder / "data" / "countdown")])
     (folder / "data/dapo/data").mkdir(parents=True)
     for name in ("dapo-math-17k", "aime-2024"):
-        write_parquet(folder / f"data/dapo/data/{name}.parquet", [verl_row(*pair, "math_dapo") for pair in sums])
+        write_parquet(
+            folder / f"data/dapo/data/{name}.parquet",
+            [verl_row(*pair, "math_dapo") for pair in sums],
+        )
 
 
 SHRUNK = [
@@ -80,7 +110,10 @@ SHRUNK = [
 ]
 SHRUNK_RL = [*SHRUNK, "data={max_prompt_length:500,max_response_length:8,val_max_samples:2}"]
 SHRUNK_RL += [f"{ACTOR}.ppo_mini_batch_size=2", f"{ROLLOUT}.name=hf"]
-SHRUNK_DAPO = [f"{ACTOR}.ulysses_sequence_parallel_size=1", f"{ROLLOUT}.tensor_model_parallel_size=1"]
+SHRUNK_DAPO = [
+    f"{ACTOR}.ulysses_sequence_parallel_size=1",
+    f"{ROLLOUT}.tensor_model_parallel_size=1",
+]
 SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_cfg.len=2"]
 
 
@@ -88,7 +121,10 @@ SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_c
 @pytest.mark.parametrize(
     "chain",
     [
-        *(f"gsm8k/{name}.sh" for name in ("ppo", "grpo", "lora", "one_24gb_card", "tools", "reward_model")),
+        *(
+            f"gsm8k/{name}.sh"
+            for name in ("ppo", "grpo", "lora", "one_24gb_card", "tools", "reward_model")
+        ),
         *("gsm8k/qwen3_5.sh", "dapo/qwen3_30b_a3b.sh"),
         *("countdown/ppo.sh", "dapo/run.sh", "sdpo/tooluse.sh", "geometry3k/run.sh"),
         "gsm8k/sft.sh gsm8k/ppo_after_sft.sh",
@@ -99,25 +135,41 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
     monkeypatch.setattr(generated, "COUNTDOWN_ROWS", {"train": 8, "test": 2})
     make_data(tmp_path)
     (tmp_path / "letters.py").write_text(LETTER_REWARD)
-    model = tiny_model("qwen2_5_vl") if "geometry" in chain else write_chat_model(tmp_path / "model")
+    model = (
+        tiny_model("qwen2_5_vl") if "geometry" in chain else write_chat_model(tmp_path / "model")
+    )
     if "qwen3_5" in chain:
         model = write_checkpoint("qwen3_5", tmp_path / "source")
     if "a3b" in chain:
         model = write_checkpoint("qwen3_moe", tmp_path / "source")
     own = {
         "dapo/qwen3_30b_a3b.sh": [f"{ACTOR}.fsdp_config.expert_parallel_size=1", SHRUNK_DAPO[1]],
-        "gsm8k/reward_model.sh": [f"reward.reward_model.model_path={write_classifier(tmp_path / 'classifier')}"],
+        "gsm8k/reward_model.sh": [
+            f"reward.reward_model.model_path={write_classifier(tmp_path / 'classifier')}"
+        ],
         "dapo/run.sh": [*SHRUNK_DAPO, "custom_reward_function.path=letters.py"],
         "gsm8k/sft.sh": ["data.max_length=500"],
         "geometry3k/run.sh": ["data={min_pixels:3136,max_pixels:12544}"],
     }
     for stage, name in enumerate(chain.split()):
         shrunk = SHRUNK if name.endswith("/sft.sh") else SHRUNK_RL
-        run_recipe(name, tmp_path, *shrunk, *own.get(name, ()), *[f"{MODEL}.path={model}"] * (not stage))
+        run_recipe(
+            name, tmp_path, *shrunk, *own.get(name, ()), *[f"{MODEL}.path={model}"] * (not stage)
+        )
     records = sorted(tmp_path.glob("**/run.json"), key=os.path.getmtime)
-    assert len(list(tmp_path.glob("**/global_step_1/actor/huggingface/config.json"))) == len(records) == stage + 1
-    starts = [json.loads(file.read_text())["config"]["actor_rollout_ref"]["model"]["path"] for file in records]
-    assert [tmp_path / start for start in starts] == [model, *(file.parent for file in records[:-1])]
+    assert (
+        len(list(tmp_path.glob("**/global_step_1/actor/huggingface/config.json")))
+        == len(records)
+        == stage + 1
+    )
+    starts = [
+        json.loads(file.read_text())["config"]["actor_rollout_ref"]["model"]["path"]
+        for file in records
+    ]
+    assert [tmp_path / start for start in starts] == [
+        model,
+        *(file.parent for file in records[:-1]),
+    ]
 
 
 @pytest.mark.slow
@@ -134,7 +186,11 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
 )
 def test_a_cpu_recipe_teaches_the_real_model(tmp_path, name, steps, metric, gain):
     """The model is downloaded if it is not cached."""
-    run_recipe(name, tmp_path, f"trainer={{total_training_steps:{steps},test_freq:99,default_local_dir:run}}")
+    run_recipe(
+        name,
+        tmp_path,
+        f"trainer={{total_training_steps:{steps},test_freq:99,default_local_dir:run}}",
+    )
     first, *_, last = series(read_metrics(tmp_path), metric)
     assert last > first + gain
     assert run_command("report", tmp_path / "run").returncode == 0
@@ -144,6 +200,8 @@ def test_a_cpu_recipe_teaches_the_real_model(tmp_path, name, steps, metric, gain
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("mode", ["sync", "colocate_async"])
 def test_an_agent_that_imports_only_openai_teaches_the_real_model(tmp_path, mode):
-    run_recipe("agent/run.sh", tmp_path, f"trainer={{default_local_dir:run,v1:{{trainer_mode:{mode}}}}}")
+    run_recipe(
+        "agent/run.sh", tmp_path, f"trainer={{default_local_dir:run,v1:{{trainer_mode:{mode}}}}}"
+    )
     first, *_, last = series(read_metrics(tmp_path), "val-core/products/acc/mean@1")
     assert last > first + 0.3

@@ -1,4 +1,5 @@
-"""Whole runs with agents and rewards that fail, and policies that would like to set their own score."""
+"""Whole runs with agents and rewards that fail, and policies that would like to set their own
+score."""
 
 import inspect
 import json
@@ -10,7 +11,16 @@ import pytest
 
 from config.errors import StopError
 from tests.support import crashing_agent
-from tests.support.launches import ACTOR, ROLLOUT, job_of, letter_task, read_lines, read_metrics, series, write_parquet
+from tests.support.launches import (
+    ACTOR,
+    ROLLOUT,
+    job_of,
+    letter_task,
+    read_lines,
+    read_metrics,
+    series,
+    write_parquet,
+)
 from tests.support.models import stopping_often
 from trainer import evaluate
 from trainer.run.launch import launch
@@ -62,7 +72,8 @@ EXPECTED = {
 def task(folder, model, behaviours, *options):
     line = letter_task(folder, model)
     rows = [
-        {"prompt": f"Say {n}", "does": does, "data_source": does, "answer": "1"} for n, does in enumerate(behaviours)
+        {"prompt": f"Say {n}", "does": does, "data_source": does, "answer": "1"}
+        for n, does in enumerate(behaviours)
     ]
     write_parquet(folder / "train.parquet", rows)
     write_parquet(folder / "val.parquet", [row | {"data_source": "all"} for row in rows])
@@ -71,7 +82,13 @@ def task(folder, model, behaviours, *options):
         f"{ROLLOUT}.n=2",
         "trainer.total_training_steps=1",
     )
-    return [*line, *sizes, "reward.retry_wait_s=0.01", f"trainer.rollout_data_dir={folder}/dumps", *options]
+    return [
+        *line,
+        *sizes,
+        "reward.retry_wait_s=0.01",
+        f"trainer.rollout_data_dir={folder}/dumps",
+        *options,
+    ]
 
 
 def with_agent(folder, source=AGENT):
@@ -87,13 +104,26 @@ def dumped(folder, step, *names):
 
 
 def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
-    line = task(tmp_path, tiny_model(), EXPECTED, with_agent(tmp_path), "custom_reward_function.path=null")
-    launch(job_of(*line, "trainer={val_before_train:false,test_freq:1}", f"{ROLLOUT}.val_kwargs.n=2"))
-    assert dumped(tmp_path, 1, "score", "failure_kind") == {does: {outcome} for does, outcome in EXPECTED.items()}
+    line = task(
+        tmp_path, tiny_model(), EXPECTED, with_agent(tmp_path), "custom_reward_function.path=null"
+    )
+    launch(
+        job_of(*line, "trainer={val_before_train:false,test_freq:1}", f"{ROLLOUT}.val_kwargs.n=2")
+    )
+    assert dumped(tmp_path, 1, "score", "failure_kind") == {
+        does: {outcome} for does, outcome in EXPECTED.items()
+    }
     assert dumped(tmp_path, 1, "acc")["wins_a_turn"] == {(1,)}
     step = read_metrics(tmp_path)[1]
-    counts = [step[f"reward/{name}"] for name in ("policy_failures", "infrastructure_failures", "unsampled_episodes")]
-    assert (counts, step["agent/retries"], step["critic/score/mean"]) == ([6, 4, 2], 4 * 3 + 1, pytest.approx(-1 / 7))
+    counts = [
+        step[f"reward/{name}"]
+        for name in ("policy_failures", "infrastructure_failures", "unsampled_episodes")
+    ]
+    assert (counts, step["agent/retries"], step["critic/score/mean"]) == (
+        [6, 4, 2],
+        4 * 3 + 1,
+        pytest.approx(-1 / 7),
+    )
     # Of the nine rows that the model was to play, three are won.
     assert step["val-core/all/acc/pass@2"] == pytest.approx(3 / 9)
     assert step["val-core/all/acc/mean@2"] == pytest.approx((3 - 6) / 9)
@@ -103,10 +133,15 @@ def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
 
 def test_validation_and_evaluation_count_a_crash_as_wrong(tmp_path, tiny_model):
     behaviours = ["wins", "raises", "wins", "is_down", "never_asks"]
-    line = task(tmp_path, tiny_model(), behaviours, with_agent(tmp_path), "custom_reward_function.path=null")
+    line = task(
+        tmp_path, tiny_model(), behaviours, with_agent(tmp_path), "custom_reward_function.path=null"
+    )
     launch(job_of(*line, "trainer.val_only=true", "reward.failure_score=9"))
     metrics = read_metrics(tmp_path)[0]
-    assert [metrics[f"val-{name}/mean@1"] for name in ("core/all/acc", "aux/all/reward")] == [0.5, 0.5]
+    assert [metrics[f"val-{name}/mean@1"] for name in ("core/all/acc", "aux/all/reward")] == [
+        0.5,
+        0.5,
+    ]
     evaluate.main([*line, "--out", str(tmp_path / "out")])
     results = json.loads((tmp_path / "out/results.json").read_text())["sources"]["all"]
     assert (results["metrics"]["accuracy"]["value"], results["failed_samples"]) == (0.5, 2)
@@ -122,9 +157,23 @@ def test_losses_never_stop_a_run_and_outages_do(tmp_path, tiny_model):
 
 
 def test_a_named_function_is_added_to_the_agents_reward(tmp_path, tiny_model):
-    line = task(tmp_path, tiny_model(), ["wins", "wins_a_turn", "loses"], with_agent(tmp_path), "data.val_files=null")
-    (tmp_path / "reward.py").write_text("def brief(extra_info): return -extra_info['response_length'] / 8")
-    launch(job_of(*line, "custom_reward_function.path=null", f"reward.functions=[{tmp_path}/reward.py:brief]"))
+    line = task(
+        tmp_path,
+        tiny_model(),
+        ["wins", "wins_a_turn", "loses"],
+        with_agent(tmp_path),
+        "data.val_files=null",
+    )
+    (tmp_path / "reward.py").write_text(
+        "def brief(extra_info): return -extra_info['response_length'] / 8"
+    )
+    launch(
+        job_of(
+            *line,
+            "custom_reward_function.path=null",
+            f"reward.functions=[{tmp_path}/reward.py:brief]",
+        )
+    )
     assert dumped(tmp_path, 1, "score", "acc", "agent", "brief") == {
         "wins": {(0.75, 1, 1, -0.25)},
         "wins_a_turn": {(0.75, 1, 1, -0.25)},
@@ -145,7 +194,13 @@ class Game:
 def test_an_environment_with_a_function_of_trls_that_reads_it(tmp_path, tiny_model):
     options = with_agent(tmp_path, GAME), "data={val_files:null,max_response_length:64}"
     model = stopping_often(tmp_path, tiny_model())
-    line = task(tmp_path, model, ["wins", "loses", "stalls"], *options, f"{ROLLOUT}.multi_turn.max_assistant_turns=1")
+    line = task(
+        tmp_path,
+        model,
+        ["wins", "loses", "stalls"],
+        *options,
+        f"{ROLLOUT}.multi_turn.max_assistant_turns=1",
+    )
     rows = [{"prompt": "Play", "does": does, "answer": "1"} for does in ("wins", "loses", "stalls")]
     write_parquet(tmp_path / "train.parquet", rows)
     (tmp_path / "reward.py").write_text(
@@ -179,19 +234,33 @@ def in_trls_form(completions, does, **rest):
 """
 
 
-def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume(tmp_path, tiny_model):
+def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume(
+    tmp_path, tiny_model
+):
     losses = dict.fromkeys(("unreadable", "says_policy", "nothing"), (-2, "policy"))
-    expected = {"wins": (1, None), "loses": (-2, None), "judge_is_down": OUTAGE, "says_outage": OUTAGE} | losses
+    expected = {
+        "wins": (1, None),
+        "loses": (-2, None),
+        "judge_is_down": OUTAGE,
+        "says_outage": OUTAGE,
+    } | losses
     line = task(tmp_path, tiny_model(), expected, "data.val_files=null", "trainer.save_freq=1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         (tmp_path / "reward.py").write_text(f"PORT = {closed.getsockname()[1]}\n{REWARD}")
         launch(job_of(*line))
-    assert dumped(tmp_path, 1, "score", "failure_kind") == {does: {outcome} for does, outcome in expected.items()}
+    assert dumped(tmp_path, 1, "score", "failure_kind") == {
+        does: {outcome} for does, outcome in expected.items()
+    }
 
-    # No episode finishes with the lowest score now, and one response makes the whole call of a batch function raise.
+    # No episode finishes with the lowest score now, and one response makes the whole call of a
+    # batch function raise.
     line = task(
-        tmp_path, tiny_model(), ["unreadable", "wins"] * 7, "data.val_files=null", "trainer.total_training_steps=2"
+        tmp_path,
+        tiny_model(),
+        ["unreadable", "wins"] * 7,
+        "data.val_files=null",
+        "trainer.total_training_steps=2",
     )
     (tmp_path / "reward.py").write_text(REWARD)
     launch(job_of(*line, "custom_reward_function.name=in_trls_form"))
@@ -201,14 +270,29 @@ def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_policy_does_not_learn_to_crash_when_it_is_losing(tmp_path, tiny_model, seed):
-    line = [*letter_task(tmp_path, tiny_model()), "custom_reward_function.path=null", f"trainer.seed={seed}"]
+    line = [
+        *letter_task(tmp_path, tiny_model()),
+        "custom_reward_function.path=null",
+        f"trainer.seed={seed}",
+    ]
     write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(1000)])
     write_parquet(tmp_path / "val.parquet", [{"prompt": f"Write {n}"} for n in range(1000)])
-    line += ["data.train_batch_size=25", f"{ACTOR}.optim.lr=1e-3", f"{ROLLOUT}.val_kwargs.temperature=1"]
-    line += ["trainer.total_training_steps=40", with_agent(tmp_path, inspect.getsource(crashing_agent))]
+    line += [
+        "data.train_batch_size=25",
+        f"{ACTOR}.optim.lr=1e-3",
+        f"{ROLLOUT}.val_kwargs.temperature=1",
+    ]
+    line += [
+        "trainer.total_training_steps=40",
+        with_agent(tmp_path, inspect.getsource(crashing_agent)),
+    ]
     launch(job_of(*line))
     metrics = read_metrics(tmp_path)
-    crashes, accuracies = series(metrics, "reward/failures"), series(metrics, "val-core/default/acc/mean@1")
-    print(f"Crashes of 200: {np.mean(crashes[:5])}, then {np.mean(crashes[-5:])}. Accuracy: {accuracies}")
+    crashes = series(metrics, "reward/failures")
+    accuracies = series(metrics, "val-core/default/acc/mean@1")
+    print(
+        f"Crashes of 200: {np.mean(crashes[:5])}, then {np.mean(crashes[-5:])}. Accuracy: "
+        f"{accuracies}"
+    )
     assert np.mean(crashes[-5:]) < np.mean(crashes[:5]) + 5
     assert accuracies == pytest.approx([crashing_agent.WIN_RATE] * 2, abs=0.045)

@@ -42,10 +42,14 @@ def run(tmp_path, tiny_model):
     return run
 
 
-@pytest.mark.parametrize(("lr", "symptom"), [(1e30, "is NaN, infinite or huge"), (1e13, "log-probs are NaN")])
+@pytest.mark.parametrize(
+    ("lr", "symptom"), [(1e30, "is NaN, infinite or huge"), (1e13, "log-probs are NaN")]
+)
 def test_a_run_that_diverges_keeps_its_sound_checkpoints(run, tmp_path, lr, symptom):
     run(2, EACH_STEP)
-    with pytest.raises(DivergedError, match=rf"{symptom}.*\n.*last sound checkpoint is .*global_step_2"):
+    with pytest.raises(
+        DivergedError, match=rf"{symptom}.*\n.*last sound checkpoint is .*global_step_2"
+    ):
         run(3, EACH_STEP, f"{ACTOR}.optim.lr={lr}")
     assert list(by_step(tmp_path / "run")) == [2, 1]
 
@@ -55,13 +59,18 @@ def test_a_gradient_that_is_never_finite_fails_the_run(run, tmp_path):
         "from trainer.plugins import register_policy_loss\n"
         "register_policy_loss('nan')(lambda inputs, config: (inputs.log_probs * float('nan'), {}))"
     )
-    with pytest.raises(StopError, match="gradient was NaN or infinite in every update of the last 2 step"):
+    with pytest.raises(
+        StopError, match="gradient was NaN or infinite in every update of the last 2 step"
+    ):
         run(2, f"trainer.plugins={tmp_path}/plugin.py", f"{ACTOR}.policy_loss.loss_mode=nan")
 
 
 def test_a_starting_model_with_one_nan_is_named(run, tmp_path, tiny_model):
-    model, name = shutil.copytree(tiny_model(), tmp_path / "model"), "model.layers.1.mlp.up_proj.weight"
-    file = model / json.loads((model / "model.safetensors.index.json").read_text())["weight_map"][name]
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    name = "model.layers.1.mlp.up_proj.weight"
+    file = (
+        model / json.loads((model / "model.safetensors.index.json").read_text())["weight_map"][name]
+    )
     weights = {key: tensor.clone() for key, tensor in load_file(file).items()}
     weights[name][3, 5] = np.nan
     save_file(weights, file, {"format": "pt"})
@@ -71,13 +80,15 @@ def test_a_starting_model_with_one_nan_is_named(run, tmp_path, tiny_model):
 
 def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, monkeypatch):
     (tmp_path / "reward.py").write_text(
-        "import fractions\n"
-        "def compute_score(solution_str):\n"
-        "    odd = {'pred': int('1' * 400), 'vast': 10**5000, 'q': fractions.Fraction(10**400), 'text': '\\ud800'}\n"
-        "    return {'score': len(solution_str), 'nested': [{1: b'x'}, {2}], 'z': 1j, 'inf': float('inf'), **odd}"
+        "import fractions\ndef compute_score(solution_str):\n    odd = {'pred': int('1' * 400), "
+        "'vast': 10**5000, 'q': fractions.Fraction(10**400), 'text': '\\ud800'}\n    return "
+        "{'score': len(solution_str), 'nested': [{1: b'x'}, {2}], 'z': 1j, 'inf': float('inf'), "
+        "**odd}"
     )
     keep_samples = Recorder.keep_samples
-    monkeypatch.setattr(Recorder, "keep_samples", lambda *call: keep_samples(*call) if call[-1] != 2 else 1 / 0)
+    monkeypatch.setattr(
+        Recorder, "keep_samples", lambda *call: keep_samples(*call) if call[-1] != 2 else 1 / 0
+    )
     options = [
         f"trainer={{save_episodes:[3],rollout_data_dir:{tmp_path}/dumps,logger:[tensorboard]}}",
         f"{ROLLOUT}.val_kwargs.n=2",
@@ -91,12 +102,19 @@ def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, m
     assert [step for step in metrics if "val-aux/reward/failures" in metrics[step]] == [0, 3]
     # The weight versions go on counting, and TensorBoard shows each step once after a rewind.
     assert set(SavedStep.read(tmp_path / "run/episodes/step_3.npz").episodes.weight_versions) == {2}
-    run(4, *options, "trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path}/run/global_step_2")
+    run(
+        4,
+        *options,
+        "trainer.resume_mode=resume_path",
+        f"trainer.resume_from_path={tmp_path}/run/global_step_2",
+    )
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     assert [event.step for event in events.Scalars("training/global_step")] == [1, 3, 4]
 
 
-def test_rows_keep_their_side_and_paused_responses_their_prompt(run, tmp_path, tiny_model, messages):
+def test_rows_keep_their_side_and_paused_responses_their_prompt(
+    run, tmp_path, tiny_model, messages
+):
     rows = [verl_row(f"Say {n}", index=n) for n in range(40)]
     write_parquet(tmp_path / "train.parquet", rows)
     options = [
@@ -114,17 +132,35 @@ def test_rows_keep_their_side_and_paused_responses_their_prompt(run, tmp_path, t
     shutil.copytree(tmp_path / "run", tmp_path / "first")
     second, held_out = prompts("dumps/2.jsonl"), prompts("val/0.jsonl")
     gone = next(n for n in range(40) if not any(f"Say {n}\n" in text for text in held_out | second))
-    kept = [verl_row(f"Say {n}", index=index) for index, n in enumerate(n for n in range(40) if n != gone)]
+    kept = [
+        verl_row(f"Say {n}", index=index)
+        for index, n in enumerate(n for n in range(40) if n != gone)
+    ]
     write_parquet(tmp_path / "train.parquet", kept)
-    again = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path}/run/global_step_1"]
+    again = [
+        "trainer.resume_mode=resume_path",
+        f"trainer.resume_from_path={tmp_path}/run/global_step_1",
+    ]
     run(2, *options, *again)
-    assert any("training data has changed since the checkpoint (30 rows" in line for line in messages.messages)
+    assert any(
+        "training data has changed since the checkpoint (30 rows" in line
+        for line in messages.messages
+    )
     assert prompts("val/2.jsonl") == held_out and prompts("dumps/2.jsonl") == second
 
     run(2, *options, *again, "data.system_prompt=Hi")
-    assert any("0 are dropped since their rows are gone, and 2 start again" in line for line in messages.messages)
+    assert any(
+        "0 are dropped since their rows are gone, and 2 start again" in line
+        for line in messages.messages
+    )
 
-    metrics = run(3, *options, *again, f"{ROLLOUT}.partial.enable=false", "algorithm.filter_groups.enable=true")
+    metrics = run(
+        3,
+        *options,
+        *again,
+        f"{ROLLOUT}.partial.enable=false",
+        "algorithm.filter_groups.enable=true",
+    )
     assert len(series(metrics, "train/num_gen_batches")) == 2
 
 
@@ -150,12 +186,18 @@ def test_a_finished_run_does_not_ignore_a_changed_line(run, tmp_path, messages, 
 
 
 def test_values_that_are_not_stored_are_compared_all_the_same(run, tmp_path, monkeypatch):
-    (tmp_path / "reward.py").write_text("def compute_score(solution_str, **options): return len(solution_str)")
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(solution_str, **options): return len(solution_str)"
+    )
     (tmp_path / "plugin.py").touch()
     monkeypatch.setenv("LAYERS", "all-linear")
     monkeypatch.setenv("JUDGE", "first-credential")
     kwargs = "reward.custom_reward_function.reward_kwargs"
-    line = [f"{MODEL}.lora_rank=2", f"{kwargs}.auth=${{oc.env:JUDGE}}", f"trainer.plugins={tmp_path}/plugin.py"]
+    line = [
+        f"{MODEL}.lora_rank=2",
+        f"{kwargs}.auth=${{oc.env:JUDGE}}",
+        f"trainer.plugins={tmp_path}/plugin.py",
+    ]
     for steps in (1, 2):
         run(steps, *line, f"{MODEL}.target_modules=${{oc.env:LAYERS}}", f"{kwargs}.answer_key=a")
     monkeypatch.setenv("JUDGE", "renewed-credential")
@@ -167,7 +209,9 @@ def test_values_that_are_not_stored_are_compared_all_the_same(run, tmp_path, mon
     assert changed == {f"{kwargs}.answer_key", "the file of trainer.plugins"}
 
 
-def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_path, tiny_model, monkeypatch):
+def test_no_secret_is_stored_and_a_model_from_the_environment_exports(
+    run, tmp_path, tiny_model, monkeypatch
+):
     import wandb
 
     wandb.teardown()  # It reads the environment and the command line once.
@@ -176,10 +220,10 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_p
     monkeypatch.setenv("JUDGE", "from-the-environment")
     monkeypatch.setenv("BASE", str(tiny_model()))
     (tmp_path / "reward.py").write_text(
-        "def compute_score(solution_str, **options):\n"
-        "    text = str([options[name] for name in ('a', 'accessToken', 'url')])\n"
-        "    if len(solution_str) % 2: raise ValueError(text)\n"
-        "    return {'score': len(solution_str), 'feedback': text, 'nested': [{'key': options['accessToken']}]}"
+        "def compute_score(solution_str, **options):\n    text = str([options[name] for name in "
+        "('a', 'accessToken', 'url')])\n    if len(solution_str) % 2: raise ValueError(text)\n    "
+        "return {'score': len(solution_str), 'feedback': text, 'nested': [{'key': "
+        "options['accessToken']}]}"
     )
     options = "{a:${oc.env:JUDGE},accessToken:hunter2,url:'http://j/v1?key=hunter3'}"
     run(
@@ -194,7 +238,9 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(run, tmp_p
     report.main([str(tmp_path / "run"), "--out", str(tmp_path / "run/report.html")])
     assert "ValueError" in (tmp_path / "run/warnings.json").read_text()
     for file in (tmp_path / "run").rglob("*.*"):
-        assert file.is_dir() or not any(secret in file.read_bytes() for secret in (b"from-the-env", b"hunter")), file
+        assert file.is_dir() or not any(
+            secret in file.read_bytes() for secret in (b"from-the-env", b"hunter")
+        ), file
     assert "${oc.env:BASE}" in (tmp_path / "run/run.json").read_text()
     export.main([str(tmp_path / "run"), str(tmp_path / "merged")])
     assert stock_model(tmp_path / "merged").config.model_type == "llama"
@@ -217,14 +263,25 @@ def test_the_starting_adapter_can_be_the_reference(run, tmp_path, tiny_model):
 @pytest.mark.parametrize("start", ["pissa", "olora"])
 def test_an_adapter_that_changed_its_base_model_is_refused(run, tmp_path, tiny_model, start):
     with pytest.raises(UserError, match=f"initialised with {start}"):
-        run(1, f"{MODEL}.lora_adapter_path={write_adapter(tmp_path / 'a', tiny_model(), init_lora_weights=start)}")
+        run(
+            1,
+            f"{MODEL}.lora_adapter_path={write_adapter(tmp_path / 'a', tiny_model(), init_lora_weights=start)}",  # noqa: E501
+        )
 
 
 def test_truncated_responses_can_leave_the_loss_and_its_divisor(run, tmp_path, tiny_model):
-    options = [f"{MODEL}.path={stopping_often(tmp_path, tiny_model())}", f"{ROLLOUT}.n=8", "trainer.save_episodes=[1]"]
+    options = [
+        f"{MODEL}.path={stopping_often(tmp_path, tiny_model())}",
+        f"{ROLLOUT}.n=8",
+        "trainer.save_episodes=[1]",
+    ]
     loss = run(1, *options, f"{ACTOR}.mask_truncated_responses=true")[1]["actor/pg_loss"]
     episodes = SavedStep.read(tmp_path / "run/episodes/step_1.npz").episodes
     scores, is_whole = episodes.scores.reshape(2, 8), episodes.finish == 0
-    advantages = ((scores - scores.mean(1, keepdims=True)) / (scores.std(1, ddof=1, keepdims=True) + 1e-6)).ravel()
+    advantages = (
+        (scores - scores.mean(1, keepdims=True)) / (scores.std(1, ddof=1, keepdims=True) + 1e-6)
+    ).ravel()
     assert 0 < is_whole.sum() < 16
-    assert loss == pytest.approx(-np.average(advantages[is_whole], weights=episodes.lengths[is_whole]), abs=1e-5)
+    assert loss == pytest.approx(
+        -np.average(advantages[is_whole], weights=episodes.lengths[is_whole]), abs=1e-5
+    )

@@ -26,12 +26,20 @@ RECIPES = {
         f"{ACTOR}.use_kl_loss=true",
         f"{ACTOR}.fsdp_config={{param_offload:true,optimizer_offload:true}}",
     ],
-    "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2", f"{ACTOR}.fsdp_config.offload_policy=true"],
+    "lora": [
+        f"{MODEL}.lora_rank=16",
+        f"{ACTOR}.optim.lr=1e-2",
+        f"{ACTOR}.fsdp_config.offload_policy=true",
+    ],
     "one process": ["trainer.launcher=local"],
     "bf16 and partial": [f"{ACTOR}.fsdp_config.model_dtype=bf16", f"{ROLLOUT}.partial.enable=true"],
     "two GPUs": [*TWO_RANKS, f"{ACTOR}.ulysses_sequence_parallel_size=2"],
     "R3": [f"{ACTOR}.router_replay.mode=R3"],
-    "R3 on two GPUs": [*TWO_RANKS, f"{ACTOR}.router_replay.mode=R3", "trainer.v1.trainer_mode=colocate_async"],
+    "R3 on two GPUs": [
+        *TWO_RANKS,
+        f"{ACTOR}.router_replay.mode=R3",
+        "trainer.v1.trainer_mode=colocate_async",
+    ],
     "separate_async": SEPARATE,
     "R3 and separate_async": [*SEPARATE, f"{ACTOR}.router_replay.mode=R3"],
 }
@@ -52,6 +60,9 @@ def test_it_learns_and_resumes(tmp_path, tiny_model, recipe):
         assert done.returncode == 0, done.stderr
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
-    if not any("async" in override for override in RECIPES[recipe]):  # Those train on older weights' tokens.
-        assert metrics[13]["rollout_corr/log_prob_abs_diff"] < 0.1, "the engine has the resumed weights"
+    # Those train on older weights' tokens.
+    if not any("async" in override for override in RECIPES[recipe]):
+        assert metrics[13]["rollout_corr/log_prob_abs_diff"] < 0.1, (
+            "the engine has the resumed weights"
+        )
     assert len(series(metrics, "perf/max_memory_allocated_gb")) == 24

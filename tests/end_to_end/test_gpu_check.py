@@ -18,7 +18,9 @@ ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify
 def run_without(packages, *arguments):
     program = f"import sys, runpy; sys.modules.update(dict.fromkeys({packages})); "
     program += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
-    return subprocess.run([sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("skipped", [["--skip=compiled"], pytest.param([], marks=pytest.mark.slow)])
@@ -28,7 +30,10 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
     assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 9 if skipped else 11)
-    assert all(checks[f"learning, {recipe}"]["last_reward"] > 0.5 for recipe in ("grpo", "ppo with offload", "lora"))
+    assert all(
+        checks[f"learning, {recipe}"]["last_reward"] > 0.5
+        for recipe in ("grpo", "ppo with offload", "lora")
+    )
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
     assert checks["a KV cache kept under new weights"]["log_prob_gap"] < 1e-4
     assert checks["a layer of experts"]["error"] < 1e-4
@@ -37,7 +42,10 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
 
 def test_it_names_the_packages_that_it_lacks():
     done = run_without(["hydra"])
-    assert (done.returncode, done.stderr.splitlines()[0]) == (1, "Install what is missing: pip install hydra-core")
+    assert (done.returncode, done.stderr.splitlines()[0]) == (
+        1,
+        "Install what is missing: pip install hydra-core",
+    )
 
 
 @pytest.mark.slow
@@ -49,7 +57,10 @@ def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monk
 
     with simulated_cuda():
         update = checks("compiled", "gradient")["tiny, Tandem eager"]
-        assert (update["kernel"], update["planned_gib"] > update["peak_allocated_gib"] > 0) == ("varlen", True)
+        assert (update["kernel"], update["planned_gib"] > update["peak_allocated_gib"] > 0) == (
+            "varlen",
+            True,
+        )
         monkeypatch.setattr(kernels, "varlen_attn", None)
         with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
             checks("compiled", "stock")

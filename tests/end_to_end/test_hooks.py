@@ -9,7 +9,16 @@ import torch
 
 from config.errors import StopError, UserError
 from tests.support import naive
-from tests.support.launches import ACTOR, ROLLOUT, ROOT, job_of, letter_task, read_lines, read_metrics, series
+from tests.support.launches import (
+    ACTOR,
+    ROLLOUT,
+    ROOT,
+    job_of,
+    letter_task,
+    read_lines,
+    read_metrics,
+    series,
+)
 from tests.support.models import stock_model
 from tests.support.workers import RecordingWorker, local_workers
 from trainer import main_ppo, report
@@ -17,8 +26,15 @@ from trainer.algorithms.columns import with_declared_columns
 from trainer.plugins import load_plugins
 from trainer.run.launch import launch
 
-EXAMPLES = dict(re.findall(r"(?ms)^cat > (\S+) <<'END'\n(.*?)^END$", (ROOT / "docs/api.md").read_text()))
-SMALL = ["data.train_batch_size=3", f"{ROLLOUT}.n=4", "data.val_files=null", "trainer.total_training_steps=2"]
+EXAMPLES = dict(
+    re.findall(r"(?ms)^cat > (\S+) <<'END'\n(.*?)^END$", (ROOT / "docs/api.md").read_text())
+)
+SMALL = [
+    "data.train_batch_size=3",
+    f"{ROLLOUT}.n=4",
+    "data.val_files=null",
+    "trainer.total_training_steps=2",
+]
 RECORDING = """
 import json
 from trainer.plugins import register_callback
@@ -29,7 +45,7 @@ def record(step):
         print(json.dumps([int(one["input"].split()[1].strip("!</s>a:")) for one in step.episodes[::4]]), file=file)
     if step.number == 3:
         step.save()
-"""
+"""  # noqa: E501
 VERLS_SAMPLER = """
 import random
 from verl import DataProto
@@ -73,9 +89,14 @@ def test_a_plugins_setting_is_checked_swept_stored_and_compared(task, tmp_path):
         with pytest.raises(UserError, match=cause):
             job_of(*task, f"plugins.focal.{wrong}")
     main_ppo.main(["-m", *task, "plugins.focal.power=0,400"])
-    norms = [read_lines(tmp_path / f"run/{job}/metrics.jsonl")[-1]["data"]["actor/grad_norm"] for job in (0, 1)]
+    norms = [
+        read_lines(tmp_path / f"run/{job}/metrics.jsonl")[-1]["data"]["actor/grad_norm"]
+        for job in (0, 1)
+    ]
     assert norms[1] < norms[0] / 2
-    assert json.loads((tmp_path / "run/1/run.json").read_text())["config"]["plugins"] == {"focal": {"power": 400}}
+    assert json.loads((tmp_path / "run/1/run.json").read_text())["config"]["plugins"] == {
+        "focal": {"power": 400}
+    }
     report.main([str(tmp_path / "run")])
     assert "<td>plugins.focal.power</td>" in (tmp_path / "run/report.html").read_text()
     with pytest.raises(UserError, match=r"changed: plugins\.focal\.power: 400\.0 -> 2\.0"):
@@ -84,7 +105,10 @@ def test_a_plugins_setting_is_checked_swept_stored_and_compared(task, tmp_path):
 
 @pytest.mark.parametrize("launcher", ["local", pytest.param("ray", marks=pytest.mark.slow)])
 def test_what_is_declared_is_computed_and_nothing_else(task, tmp_path, launcher):
-    task += [f"trainer.plugins=[{tmp_path}/needs.py,{tmp_path}/focal.py]", f"trainer.launcher={launcher}"]
+    task += [
+        f"trainer.plugins=[{tmp_path}/needs.py,{tmp_path}/focal.py]",
+        f"trainer.launcher={launcher}",
+    ]
     for number, (options, phases) in enumerate(
         [
             ([f"{ACTOR}.policy_loss.loss_mode=focal", "plugins.focal.power=1"], set()),
@@ -109,15 +133,18 @@ def place(batch):
 def declaring(inputs, config):
     weights = inputs.ref_log_probs * inputs.columns["level"]
     return inputs.entropy * inputs.columns["place"] + inputs.log_probs * weights, {}
-"""
+"""  # noqa: E501
 
 
 def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp_path, tiny_model):
     (tmp_path / "plugin.py").write_text(DECLARING)
     load_plugins([f"{tmp_path}/plugin.py"], {})
     batch = naive.random_batch()
-    levels, reference = np.arange(len(batch)), -np.random.default_rng(0).random(len(batch.mask), np.float32)
-    batch = batch.with_columns(advantages=0 * reference, ref_log_probs=reference, extras={"level": levels.astype(str)})
+    levels = np.arange(len(batch))
+    reference = -np.random.default_rng(0).random(len(batch.mask), np.float32)
+    batch = batch.with_columns(
+        advantages=0 * reference, ref_log_probs=reference, extras={"level": levels.astype(str)}
+    )
     options = [f"{ACTOR}.policy_loss.loss_mode=declaring", f"{ACTOR}.ppo_max_token_len_per_gpu=40"]
     with local_workers(tiny_model(), *options, worker_class=RecordingWorker) as workers:
         workers.update_actor(with_declared_columns(batch, ["place", "level"]), lr=0)
@@ -127,19 +154,31 @@ def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp
     losses = entropy * naive.padded(batch, batch.token_ids) / 100
     losses = losses + log_probs * naive.padded(batch, reference) * torch.tensor(levels)[:, None]
     assert (
-        naive.relative_error(found, naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask))))
+        naive.relative_error(
+            found, naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask)))
+        )
         < 1e-4
     )
     with pytest.raises(StopError, match=r"needs the column levle.*Did you mean level"):
         with_declared_columns(batch, ["levle"])
 
 
-@pytest.mark.parametrize(("file", "name"), [("curriculum.py", "Unsolved"), ("verls.py", "Reversed")])
+@pytest.mark.parametrize(
+    ("file", "name"), [("curriculum.py", "Unsolved"), ("verls.py", "Reversed")]
+)
 def test_a_sampler_goes_on_from_its_checkpoint(task, tmp_path, file, name):
-    task += [f"data.sampler={{class_path:{tmp_path}/{file},class_name:{name}}}", "trainer.total_training_steps=5"]
+    task += [
+        f"data.sampler={{class_path:{tmp_path}/{file},class_name:{name}}}",
+        "trainer.total_training_steps=5",
+    ]
     task += [f"trainer={{plugins:[{tmp_path}/record.py],callbacks:[record],save_freq:-1}}"]
     launch(job_of(*task))
-    launch(job_of(*task, f"trainer={{resume_mode:resume_path,resume_from_path:{tmp_path}/run/global_step_3}}"))
+    launch(
+        job_of(
+            *task,
+            f"trainer={{resume_mode:resume_path,resume_from_path:{tmp_path}/run/global_step_3}}",
+        )
+    )
     steps = read_lines(tmp_path / "record.py.log")
     assert len(steps) == 7 and steps[5:] == steps[3:5] and steps[3] != steps[0]
 
@@ -147,23 +186,35 @@ def test_a_sampler_goes_on_from_its_checkpoint(task, tmp_path, file, name):
 @pytest.mark.slow
 def test_a_sampler_hears_of_filtered_groups_in_an_asynchronous_run(task, tmp_path):
     (tmp_path / "counting.py").write_text(
-        "class Counting:\n    def __init__(self, rows): self.given = 0\n"
-        "    def choose(self, count):\n        self.given += count\n"
-        "        return [n % 23 for n in range(self.given - count, self.given)]\n"
-        "    def update(self, results): print(*(one.row for one in results), file=open(__file__ + '.log', 'a'))"
+        "class Counting:\n    def __init__(self, rows): self.given = 0\n    def choose(self, "
+        "count):\n        self.given += count\n        return [n % 23 for n in range(self.given - "
+        "count, self.given)]\n    def update(self, results): print(*(one.row for one in results), "
+        "file=open(__file__ + '.log', 'a'))"
     )
-    task += [f"data.sampler={{class_path:{tmp_path}/counting.py,class_name:Counting}}", f"{ROLLOUT}.n=2"]
+    task += [
+        f"data.sampler={{class_path:{tmp_path}/counting.py,class_name:Counting}}",
+        f"{ROLLOUT}.n=2",
+    ]
     launch(
-        job_of(*task, "trainer.v1.trainer_mode=colocate_async", "algorithm.filter_groups={enable:true,metric:score}")
+        job_of(
+            *task,
+            "trainer.v1.trainer_mode=colocate_async",
+            "algorithm.filter_groups={enable:true,metric:score}",
+        )
     )
     evicted = sum(series(read_metrics(tmp_path), "training/filter_groups/evicted_samples"))
     assert evicted and len((tmp_path / "counting.py.log").read_text().split()) == 6 + evicted
 
 
 def test_a_callback_adds_a_metric_and_stops_the_run(task, tmp_path):
-    (tmp_path / "reward.py").write_text("def compute_score(solution_str): return 0.95 + len(solution_str) / 1000")
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(solution_str): return 0.95 + len(solution_str) / 1000"
+    )
     launch(
-        job_of(*task, f"trainer={{plugins:[{tmp_path}/watch.py],callbacks:[watch],rollout_data_dir:{tmp_path}/dumps}}")
+        job_of(
+            *task,
+            f"trainer={{plugins:[{tmp_path}/watch.py],callbacks:[watch],rollout_data_dir:{tmp_path}/dumps}}",
+        )
     )
     metrics, dumped = read_metrics(tmp_path), read_lines(tmp_path / "dumps/1.jsonl")
     assert list(metrics) == [1] and (tmp_path / "run/global_step_1/actor/huggingface").is_dir()

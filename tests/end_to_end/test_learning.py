@@ -21,7 +21,9 @@ PPO = ["algorithm.adv_estimator=gae", "critic.optim.lr=1e-3"]
 GAP = "rollout_corr/log_prob_abs_diff"
 
 
-def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_update(tmp_path, tiny_model):
+def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_update(
+    tmp_path, tiny_model
+):
     offload = [f"{ACTOR}.fsdp_config.param_offload=true", "critic.fsdp.optimizer_offload=true"]
     options = [
         "trainer.critic_warmup=3",
@@ -29,13 +31,18 @@ def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_
         "trainer.total_training_steps=19",
         f"{ACTOR}.use_kl_loss=true",
     ]
-    launch(load_config([*letter_task(tmp_path, tiny_model()), *PPO, *offload, *options]), StrictWorker)
+    launch(
+        load_config([*letter_task(tmp_path, tiny_model()), *PPO, *offload, *options]), StrictWorker
+    )
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
     assert len(series(metrics, GAP)) == len(series(metrics, "critic/vf_loss")) == 19
     assert max(series(metrics, GAP)) < 1e-3
     assert series(metrics, "actor/skipped_updates") == [0, 1] + [0] * 15
-    assert [step for step, data in metrics.items() if "val-core/letters/acc/mean@1" in data] == [*range(0, 19, 2), 19]
+    assert [step for step, data in metrics.items() if "val-core/letters/acc/mean@1" in data] == [
+        *range(0, 19, 2),
+        19,
+    ]
     assert metrics[3]["actor/kl_loss"] == pytest.approx(0, abs=1e-8)
     assert metrics[19]["actor/kl_loss"] > 0.1
 
@@ -53,7 +60,9 @@ def test_ppo_learns_on_vllm_with_the_kl_in_the_reward(tmp_path, tiny_model):
     assert "vllm" in (tmp_path / "run" / "logs" / "rank_0.log").read_text()
 
 
-def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers(tmp_path, tiny_model):
+def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers(
+    tmp_path, tiny_model
+):
     runs = []
     for workers, steps in ((1, 16), (3, 3)):
         (folder := tmp_path / str(workers)).mkdir()
@@ -66,9 +75,14 @@ def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers
         assert series(runs[1], name) == pytest.approx(series(runs[0], name)[:3], rel=1e-3)
 
 
-def test_a_step_without_signal_measures_the_gap_before_momentum_moves_the_weights(tmp_path, tiny_model):
-    reward = "calls = iter(range(999))\ndef compute_score(solution_str): return min(next(calls), 59)"
-    options = ["trainer.total_training_steps=2", "trainer.val_before_train=false"]  # 4 trial calls, then 56 a step.
+def test_a_step_without_signal_measures_the_gap_before_momentum_moves_the_weights(
+    tmp_path, tiny_model
+):
+    reward = (
+        "calls = iter(range(999))\ndef compute_score(solution_str): return min(next(calls), 59)"
+    )
+    # 4 trial calls, then 56 a step.
+    options = ["trainer.total_training_steps=2", "trainer.val_before_train=false"]
     launch(load_config([*letter_task(tmp_path, tiny_model(), reward), *options]))
     metrics = read_metrics(tmp_path)
     assert series(metrics, "actor/skipped_rows_ratio") == [0, 1]

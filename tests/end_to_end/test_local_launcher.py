@@ -59,7 +59,7 @@ def stopping_loss(inputs, config):
 @register_policy_loss("raising")
 def raising(inputs, config):
     return {}["out of memory"]
-"""
+"""  # noqa: E501
 WITHOUT_RAY = """
 import sys
 from trainer import evaluate, main_ppo, main_sft
@@ -100,36 +100,53 @@ def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(
     torch.testing.assert_close(*runs.values(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("engine", ["hf", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])])
-def test_no_command_imports_ray_and_the_engine_starts_again_in_one_process(tmp_path, tiny_model, engine):
+@pytest.mark.parametrize(
+    "engine", ["hf", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])]
+)
+def test_no_command_imports_ray_and_the_engine_starts_again_in_one_process(
+    tmp_path, tiny_model, engine
+):
     (tmp_path / "sft").mkdir()
     line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.name={engine}"]
     line += ["trainer={total_training_steps:2,save_episodes:[1]}"]
     sft_line = [*sft_task(tmp_path / "sft", tiny_model()), "trainer.total_training_steps=1"]
     program = WITHOUT_RAY.format(line=line, sft_line=sft_line, folder=str(tmp_path))
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == 0, done.stderr
     gaps = series(read_metrics(tmp_path), "rollout_corr/log_prob_abs_diff")
     assert len(gaps) == 3 and max(gaps) < 1e-3
-    assert (tmp_path / "evaluation" / "results.json").exists() and (tmp_path / "run/replay/metrics.jsonl").exists()
+    assert (tmp_path / "evaluation" / "results.json").exists() and (
+        tmp_path / "run/replay/metrics.jsonl"
+    ).exists()
     assert "INFO" not in done.stdout + done.stderr
     assert ("INFO" in (tmp_path / "run/logs/rank_0.log").read_text()) == (engine == "vllm")
 
 
-def test_an_exception_keeps_its_type_and_traceback_and_the_process_is_left_clean(tmp_path, tiny_model, plugin):
+def test_an_exception_keeps_its_type_and_traceback_and_the_process_is_left_clean(
+    tmp_path, tiny_model, plugin
+):
     environment = dict(os.environ)
     with pytest.raises(KeyError, match="out of memory") as error:
-        launch(job_of(*letter_task(tmp_path, tiny_model()), plugin, f"{ACTOR}.policy_loss.loss_mode=raising"))
-    assert {"fit", "update_actor", "raising"} < {frame.name for frame in traceback.extract_tb(error.tb)}
+        launch(
+            job_of(
+                *letter_task(tmp_path, tiny_model()),
+                plugin,
+                f"{ACTOR}.policy_loss.loss_mode=raising",
+            )
+        )
+    assert {"fit", "update_actor", "raising"} < {
+        frame.name for frame in traceback.extract_tb(error.tb)
+    }
     assert (dict(os.environ), torch.distributed.is_initialized()) == (environment, False)
 
 
 def test_tools_leave_no_process_behind(tmp_path, tiny_model):
     (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
     (tmp_path / "agent.py").write_text(
-        "from trainer.plugins import ToolCall\n"
-        "async def run(row, talk):\n"
-        "    return int(await talk.call_tool(ToolCall('count', {'text': (await talk.generate()).text})))"
+        "from trainer.plugins import ToolCall\nasync def run(row, talk):\n    return int(await "
+        "talk.call_tool(ToolCall('count', {'text': (await talk.generate()).text})))"
     )
     agent = [
         f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tools.py",
@@ -145,8 +162,12 @@ def test_a_breakpoint_stops_on_the_terminal_without_the_bars(tmp_path, tiny_mode
     stopping = ["algorithm.adv_estimator=stopping", f"{ACTOR}.policy_loss.loss_mode=stopping"]
     arguments = command("main_ppo", *letter_task(tmp_path, tiny_model()), plugin, *stopping)
     ours, theirs = pty.openpty()
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONBREAKPOINT"} | {"TERM": "xterm"}
-    process = subprocess.Popen(arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+    environment = {
+        name: value for name, value in os.environ.items() if name != "PYTHONBREAKPOINT"
+    } | {"TERM": "xterm"}
+    process = subprocess.Popen(
+        arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+    )
     os.close(theirs)
     answers, shown = ["p 'rows', rows_seen", "c", "p 'tokens', tokens_seen > 100", "q"], ""
     with suppress(OSError):
@@ -161,8 +182,15 @@ def test_a_breakpoint_stops_on_the_terminal_without_the_bars(tmp_path, tiny_mode
 
 
 def test_under_ray_a_breakpoint_says_how_to_get_one(ray_cluster, tmp_path, tiny_model, plugin):
-    line = [*letter_task(tmp_path, tiny_model()), plugin, RAY, f"{ACTOR}.policy_loss.loss_mode=stopping"]
-    with pytest.raises(UserError, match=r"plugin.py, line \d+, ran in a Ray worker.*trainer.launcher=local"):
+    line = [
+        *letter_task(tmp_path, tiny_model()),
+        plugin,
+        RAY,
+        f"{ACTOR}.policy_loss.loss_mode=stopping",
+    ]
+    with pytest.raises(
+        UserError, match=r"plugin.py, line \d+, ran in a Ray worker.*trainer.launcher=local"
+    ):
         launch(job_of(*line))
 
 
@@ -174,7 +202,8 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
             self.generation._broadcast = self.signal_and_wait
 
         def signal_and_wait(self, changes):
-            if self.training.learners["actor"].version:  # From step 2 on, no request reaches the engine.
+            # From step 2 on, no request reaches the engine.
+            if self.training.learners["actor"].version:
                 os.kill(os.getpid(), signal.SIGUSR1)
                 return None
             return changes
@@ -196,14 +225,21 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
     ],
 )
 def test_more_than_one_device_is_refused(key):
-    with pytest.raises(UserError, match=f"{re.escape(key)}=2 needs several devices.*trainer.launcher=ray"):
+    with pytest.raises(
+        UserError, match=f"{re.escape(key)}=2 needs several devices.*trainer.launcher=ray"
+    ):
         config_with("trainer.launcher=local", f"{key}=2")
 
 
 def test_rays_settings_are_said_to_have_no_effect():
     said = list(
-        setting_notes(config_with("trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2"))
+        setting_notes(
+            config_with(
+                "trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2"
+            )
+        )
     )
     assert said == [
-        "trainer.stall_timeout_s, ray_kwargs.ray_init.num_cpus have no effect without trainer.launcher=ray."
+        "trainer.stall_timeout_s, ray_kwargs.ray_init.num_cpus have no effect without "
+        "trainer.launcher=ray."
     ]

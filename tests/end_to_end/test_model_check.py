@@ -1,4 +1,5 @@
-"""Before step 1, a run proves that its engine holds the trainer's model, and that its tokenizer keeps text."""
+"""Before step 1, a run proves that its engine holds the trainer's model, and that its tokenizer
+keeps text."""
 
 import json
 import shutil
@@ -29,9 +30,15 @@ def lose_a_tensor(monkeypatch, suffix):
 
 @pytest.mark.parametrize(
     ("engine", "precision"),
-    [("hf", "fp32"), ("hf", "bf16"), pytest.param("vllm", "bf16", marks=[needs_vllm, pytest.mark.slow])],
+    [
+        ("hf", "fp32"),
+        ("hf", "bf16"),
+        pytest.param("vllm", "bf16", marks=[needs_vllm, pytest.mark.slow]),
+    ],
 )
-def test_a_tensor_that_the_sync_loses_stops_the_run(tmp_path, tiny_model, monkeypatch, engine, precision):
+def test_a_tensor_that_the_sync_loses_stops_the_run(
+    tmp_path, tiny_model, monkeypatch, engine, precision
+):
     lose_a_tensor(monkeypatch, "layers.0.self_attn.o_proj.weight")
     line = [
         *letter_task(tmp_path, tiny_model()),
@@ -39,7 +46,9 @@ def test_a_tensor_that_the_sync_loses_stops_the_run(tmp_path, tiny_model, monkey
         f"{ROLLOUT}.name={engine}",
         f"trainer.precision={precision}",
     ]
-    with pytest.raises(RunError, match=r"does not sample from the trainer's.*sync loses a tensor.*model_check=warn"):
+    with pytest.raises(
+        RunError, match=r"does not sample from the trainer's.*sync loses a tensor.*model_check=warn"
+    ):
         launch(job_of(*line))
     assert not list(tmp_path.glob("run/global_step_*"))
 
@@ -50,9 +59,18 @@ def test_kept_sets_that_the_engine_loses_stop_the_run(tmp_path, tiny_model, monk
         launch(job_of(*letter_task(tmp_path, tiny_model()), ONE_STEP, f"{ROLLOUT}.top_p=0.7"))
 
 
-def test_the_run_can_go_on_regardless_and_then_warns_of_its_gap(tmp_path, tiny_model, monkeypatch, messages):
+def test_the_run_can_go_on_regardless_and_then_warns_of_its_gap(
+    tmp_path, tiny_model, monkeypatch, messages
+):
     lose_a_tensor(monkeypatch, "layers.1.mlp.down_proj.weight")
-    launch(job_of(*letter_task(tmp_path, tiny_model()), ONE_STEP, "trainer.model_check=warn", f"{ROLLOUT}.top_p=0.95"))
+    launch(
+        job_of(
+            *letter_task(tmp_path, tiny_model()),
+            ONE_STEP,
+            "trainer.model_check=warn",
+            f"{ROLLOUT}.top_p=0.95",
+        )
+    )
     assert "does not sample from" in messages.text and "is large from the start" in messages.text
     assert 1 in read_metrics(tmp_path)
 
@@ -76,14 +94,26 @@ def test_a_tokenizer_that_loses_spaces_is_refused(tmp_path, tiny_model):
         launch(job_of(*letter_task(tmp_path, model), ONE_STEP))
 
 
-def test_a_plugins_spec_reaches_the_doctor_and_the_workers(tmp_path, tiny_model, monkeypatch, messages):
+def test_a_plugins_spec_reaches_the_doctor_and_the_workers(
+    tmp_path, tiny_model, monkeypatch, messages
+):
     monkeypatch.setitem(MODEL_SPECS, "qwen2", None)  # This undoes the registration afterwards.
     (tmp_path / "plugin.py").write_text(
-        "from trainer.plugins import ModelSpec, register_model_spec\n"
-        "register_model_spec('qwen2', ModelSpec(model_class='Qwen2ForCausalLM', unpackable_because='I say so'))"
+        "from trainer.plugins import ModelSpec, register_model_spec\nregister_model_spec('qwen2', "
+        "ModelSpec(model_class='Qwen2ForCausalLM', unpackable_because='I say so'))"
     )
-    line = [*letter_task(tmp_path, tiny_model("qwen2")), ONE_STEP, f"trainer.plugins={tmp_path}/plugin.py"]
+    line = [
+        *letter_task(tmp_path, tiny_model("qwen2")),
+        ONE_STEP,
+        f"trainer.plugins={tmp_path}/plugin.py",
+    ]
     launch(job_of(*line))
     assert "one row at a time, since I say so" in messages.text
     with pytest.raises(UserError, match="cannot be packed, since I say so"):
-        launch(job_of(*line, "trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"))
+        launch(
+            job_of(
+                *line,
+                "trainer.launcher=ray",
+                "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2",
+            )
+        )

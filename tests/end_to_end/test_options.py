@@ -29,7 +29,7 @@ def compute_score(solution_str, extra_info):
         raise ValueError("a sign")
     letters = sum(c.isascii() and c.isalpha() for c in solution_str) * (extra_info["index"] % 3 != 1)
     return {"score": letters / 6, "acc": letters > 2, "letters": numpy.int64(letters), "pred": str(letters)}
-"""
+"""  # noqa: E501
 PLUGIN = """
 import numpy as np
 from trainer.plugins import Logger, register_estimator, register_logger, register_policy_loss
@@ -75,53 +75,100 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert sum(series(metrics, "reward/failures")) > 0
     assert sum("ValueError: a sign" in line for line in messages.messages) == 1
     assert series(metrics, "rollout_corr/rollout_is_mean") == pytest.approx([1] * last, abs=1e-3)
-    assert {"val-core/letters/acc/maj@4/mean", "val-aux/letters/letters/best@2/mean"} < metrics[last].keys()
+    assert {"val-core/letters/acc/maj@4/mean", "val-aux/letters/letters/best@2/mean"} < metrics[
+        last
+    ].keys()
     assert len(list(tmp_path.glob("run/global_step_*"))) == 2
     assert (tmp_path / "run" / f"global_step_{last}").is_dir()
 
     rows = read_lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if "failure" not in row]
-    assert (len(rows), len(rows) - len(scored)) == (56, sum(bool(set("~^|@%") & set(row["output"])) for row in rows))
+    assert (len(rows), len(rows) - len(scored)) == (
+        56,
+        sum(bool(set("~^|@%") & set(row["output"])) for row in rows),
+    )
     hopeless = {row["group"] for row in rows if int(row["input"].split()[1].rstrip("!")) % 3 == 1}
-    assert hopeless <= {row["group"] for row in rows if "failure" in row} and {row["gts"] for row in rows} == {"1"}
+    assert hopeless <= {row["group"] for row in rows if "failure" in row} and {
+        row["gts"] for row in rows
+    } == {"1"}
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     losses = [row["score"] for row in rows if "failure" in row]
     assert max(losses) <= min(rewards)
     assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards + losses) / len(rows))
-    assert metrics[1]["reward/letters/mean"] == pytest.approx(sum(row["letters"] for row in scored) / len(rows))
-    assert [len(read_lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [12, 12]
+    assert metrics[1]["reward/letters/mean"] == pytest.approx(
+        sum(row["letters"] for row in scored) / len(rows)
+    )
+    assert [len(read_lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [
+        12,
+        12,
+    ]
 
 
 def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
     (tmp_path / "plugin.py").write_text(PLUGIN)
-    names = ["algorithm.adv_estimator=against_greedy", f"{ACTOR}.policy_loss.loss_mode=doubled", "trainer.logger=steps"]
-    options = [f"trainer.plugins={tmp_path}/plugin.py", "trainer.total_training_steps=2", "trainer.profile_steps=[2]"]
+    names = [
+        "algorithm.adv_estimator=against_greedy",
+        f"{ACTOR}.policy_loss.loss_mode=doubled",
+        "trainer.logger=steps",
+    ]
+    options = [
+        f"trainer.plugins={tmp_path}/plugin.py",
+        "trainer.total_training_steps=2",
+        "trainer.profile_steps=[2]",
+    ]
     launch(job_of(*letter_task(tmp_path, tiny_model()), *names, *options))
     metrics = read_metrics(tmp_path)[2]
     assert (metrics["actor/seven"], metrics["critic/advantages/max"]) == (pytest.approx(7), 1)
     assert metrics["timing_s/gen_max"] > 0
     assert (tmp_path / "run" / "steps").read_text() == "2"
     [trace] = (tmp_path / "run" / "profile").iterdir()
-    events = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    events = {
+        event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    }
     assert (trace.name, "_ChunkedHeadBackward" in events) == ("step_2_rank_0.json.gz", True)
 
 
-def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(tmp_path, tiny_model, messages):
-    """After the four trial calls, it is down for the first try of step 2 and its 8 controls, and from step 4 on."""
+def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(
+    tmp_path, tiny_model, messages
+):
+    """After the four trial calls, it is down for the first try of step 2 and its 8 controls, and
+    from step 4 on."""
     reward = f"{LETTER_REWARD}\ncalls, honest = iter(range(-4, 9999)), compute_score\n"
-    reward += "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 120 <= n < 232, 'down'\n"
+    reward += (
+        "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 120 <= n < 232, "
+        "'down'\n"
+    )
     reward += "    return honest('', solution_str, '')"
-    options = ["reward.retry_wait_s=0.01", "trainer.val_before_train=false", f"{CORRECTION}.bypass_mode=true"]
-    with pytest.raises(StopError, match=r"(?s)56 of 56 episodes.*AssertionError: down.*global_step_3"):
-        launch(job_of(*letter_task(tmp_path, tiny_model(), reward), *options, f"{ACTOR}.ppo_mini_batch_size=3"))
+    options = [
+        "reward.retry_wait_s=0.01",
+        "trainer.val_before_train=false",
+        f"{CORRECTION}.bypass_mode=true",
+    ]
+    with pytest.raises(
+        StopError, match=r"(?s)56 of 56 episodes.*AssertionError: down.*global_step_3"
+    ):
+        launch(
+            job_of(
+                *letter_task(tmp_path, tiny_model(), reward),
+                *options,
+                f"{ACTOR}.ppo_mini_batch_size=3",
+            )
+        )
     assert series(read_metrics(tmp_path), "reward/failures") == [0, 0, 0]
-    assert [line.split()[-2] for line in messages.messages if "again" in line] == ["0.01", "0.01", "0.04", "0.16"]
+    assert [line.split()[-2] for line in messages.messages if "again" in line] == [
+        "0.01",
+        "0.01",
+        "0.04",
+        "0.16",
+    ]
 
     trained = tmp_path / "run" / "global_step_3" / "actor" / "huggingface"
     assert not stock_model(trained).lm_head.weight.equal(stock_model(tiny_model()).lm_head.weight)
     (again := tmp_path / "again").mkdir()
     launch(job_of(*letter_task(again, trained), "trainer.val_only=true", "data.train_files=null"))
-    assert [(step, "val-core/letters/acc/mean@1" in data) for step, data in read_metrics(again).items()] == [(0, True)]
+    assert [
+        (step, "val-core/letters/acc/mean@1" in data) for step, data in read_metrics(again).items()
+    ] == [(0, True)]
 
 
 def test_dynamic_sampling_stops_when_no_group_has_signal(tmp_path, tiny_model):

@@ -53,25 +53,32 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         launch(job_of(*letter_task(tmp_path, tmp_path / "base"), "trainer.total_training_steps=40"))
 
     (rl := tmp_path / "rl").mkdir()
-    task, classifier = (
-        letter_task(rl, tmp_path / "run/global_step_36/actor/huggingface"),
-        write_classifier(tmp_path / "rm"),
-    )
-    rows = [verl_row(f"Say {n}") | ({"reward_model": {"style": "model"}} if n % 3 else {}) for n in range(11, 18)]
+    task = letter_task(rl, tmp_path / "run/global_step_36/actor/huggingface")
+    classifier = write_classifier(tmp_path / "rm")
+    rows = [
+        verl_row(f"Say {n}") | ({"reward_model": {"style": "model"}} if n % 3 else {})
+        for n in range(11, 18)
+    ]
     write_parquet(rl / "train.parquet", rows)
-    options = ["reward_model.enable=true", f"reward_model.model.path={classifier}", f"trainer.rollout_data_dir={rl}"]
+    options = [
+        "reward_model.enable=true",
+        f"reward_model.model.path={classifier}",
+        f"trainer.rollout_data_dir={rl}",
+    ]
     launch(job_of(*task, *options, "trainer.total_training_steps=1", "data.max_response_length=8"))
-    assert read_metrics(rl)[1]["response_length/clip_ratio"] < 0.2, "it stops at the end of its turn"
-    stock, tokenizer = (
-        tf.AutoModelForSequenceClassification.from_pretrained(classifier),
-        tf.AutoTokenizer.from_pretrained(classifier),
+    assert read_metrics(rl)[1]["response_length/clip_ratio"] < 0.2, (
+        "it stops at the end of its turn"
     )
+    stock = tf.AutoModelForSequenceClassification.from_pretrained(classifier)
+    tokenizer = tf.AutoTokenizer.from_pretrained(classifier)
     for record in map(json.loads, (rl / "1.jsonl").read_text().split("\n")[:-1]):
         question, output = record["input"].split("\n")[1], record["output"]
         chat = [{"role": "user", "content": question}, {"role": "assistant", "content": output}]
         by_model = stock(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
         by_rule = sum(character.isascii() and character.isalpha() for character in output) / 6
-        assert record["score"] == pytest.approx(by_model if int(question[4:]) % 3 else by_rule, abs=1e-4)
+        assert record["score"] == pytest.approx(
+            by_model if int(question[4:]) % 3 else by_rule, abs=1e-4
+        )
 
 
 @pytest.mark.slow
@@ -79,18 +86,33 @@ def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_mod
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     reward = f"{LETTER_REWARD}\nletters = compute_score\ndef compute_score(solution_str):\n"
     reward += "    return {'score': letters('', solution_str, ''), 'feedback': 'More letters!'}"
-    line = [*letter_task(tmp_path, base, reward), *SDPO, f"{MODEL}.lora_rank=4", f"{MODEL}.lora_alpha=12"]
-    line += ["trainer={total_training_steps:4,save_freq:2,launcher:ray,n_gpus_per_node:2}", f"{ACTOR}.optim.lr=1e-2"]
+    line = [
+        *letter_task(tmp_path, base, reward),
+        *SDPO,
+        f"{MODEL}.lora_rank=4",
+        f"{MODEL}.lora_alpha=12",
+    ]
+    line += [
+        "trainer={total_training_steps:4,save_freq:2,launcher:ray,n_gpus_per_node:2}",
+        f"{ACTOR}.optim.lr=1e-2",
+    ]
     launch(job_of(*line))
     metrics = read_metrics(tmp_path)
     assert series(metrics, "self_distillation/reprompt_sample_fraction") == [1] * 4
     assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
-    assert series(resumed_copy(line, tmp_path, 2), "actor/pg_loss") == series(metrics, "actor/pg_loss")[1:]
+    assert (
+        series(resumed_copy(line, tmp_path, 2), "actor/pg_loss")
+        == series(metrics, "actor/pg_loss")[1:]
+    )
     with pytest.raises(UserError, match=r"was trained with .*lora_alpha=12"):
         launch(job_of(*line, f"{MODEL}.lora_alpha=4", "trainer.total_training_steps=5"))
 
     actor = tmp_path / "run" / "global_step_4" / "actor"
-    stored = torch.distributed.checkpoint.FileSystemReader(actor / "shards").read_metadata().state_dict_metadata
+    stored = (
+        torch.distributed.checkpoint.FileSystemReader(actor / "shards")
+        .read_metadata()
+        .state_dict_metadata
+    )
     assert all("lora_" in key for key in stored) and {key.split("/")[0] for key in stored} == {
         "model",
         "optimizer",
@@ -98,12 +120,21 @@ def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_mod
     }
     export.main([f"{tmp_path}/run", f"{tmp_path}/adapter", "--adapter"])
     settings = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
-    assert (settings["r"], settings["lora_alpha"], "The adapter" in capsys.readouterr().out) == (4, 12, True)
+    assert (settings["r"], settings["lora_alpha"], "The adapter" in capsys.readouterr().out) == (
+        4,
+        12,
+        True,
+    )
     base.rename(tmp_path / "moved")
-    for flags, cause in (([], "--base: there is no folder"), ([f"--base={tiny_model('qwen2')}"], "has other weights")):
+    for flags, cause in (
+        ([], "--base: there is no folder"),
+        ([f"--base={tiny_model('qwen2')}"], "has other weights"),
+    ):
         with pytest.raises(UserError, match=cause):
             export.main([f"{tmp_path}/run", f"{tmp_path}/merged", *flags])
-    export.main([f"{tmp_path}/run", f"{tmp_path}/merged", "--dtype=fp32", f"--base={tmp_path}/moved"])
+    export.main(
+        [f"{tmp_path}/run", f"{tmp_path}/merged", "--dtype=fp32", f"--base={tmp_path}/moved"]
+    )
     start, adapted, *merged = (
         naive.logits(model, naive.random_batch())
         for model in (
@@ -128,7 +159,10 @@ def test_ppo_learns_with_both_models_under_lora(tmp_path, tiny_model):
     ]
     launch(
         job_of(
-            *letter_task(tmp_path, tiny_model()), *options, f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=24"
+            *letter_task(tmp_path, tiny_model()),
+            *options,
+            f"{ACTOR}.optim.lr=1e-2",
+            "trainer.total_training_steps=24",
         )
     )
     metrics = read_metrics(tmp_path)
@@ -140,7 +174,11 @@ def test_ppo_learns_with_both_models_under_lora(tmp_path, tiny_model):
 def test_a_student_comes_close_to_a_frozen_teacher_without_any_reward(tmp_path, tiny_model):
     task = letter_task(tmp_path, tiny_model())
     write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(7)])
-    teacher = [SDPO[0], f"{ACTOR}.self_distillation.teacher_path={tiny_model('mistral')}", f"{ACTOR}.optim.lr=1e-3"]
+    teacher = [
+        SDPO[0],
+        f"{ACTOR}.self_distillation.teacher_path={tiny_model('mistral')}",
+        f"{ACTOR}.optim.lr=1e-3",
+    ]
     launch(job_of(*task, *teacher, "custom_reward_function.path=null", "data.val_files=null"))
     losses = series(read_metrics(tmp_path), "actor/pg_loss")
     assert losses[-1] < 0.7 * losses[0]
@@ -152,7 +190,10 @@ def test_rehearsals(tmp_path, tiny_model, capsys, kind):
     if kind == "sft":
         line = ["--entry=sft", *sft_task(tmp_path, tiny_model()), "model.lora_rank=8"]
     else:
-        scored = ["reward_model.enable=true", f"reward_model.model.path={write_classifier(tmp_path / 'rm')}"]
+        scored = [
+            "reward_model.enable=true",
+            f"reward_model.model.path={write_classifier(tmp_path / 'rm')}",
+        ]
         line = [*letter_task(tmp_path, tiny_model()), *SDPO, *scored]
     doctor.main(["--rehearse", *line])
     assert "went through training, validation, save, resume" in capsys.readouterr().out

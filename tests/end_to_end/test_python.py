@@ -28,9 +28,10 @@ settings = {{
     "trainer": {{"device": "cpu", "launcher": "local", "total_training_steps": 3}},
 }}
 rows = [{{"prompt": f"Say {{n}}", "level": n, "data_source": "ab"[n % 2]}} for n in range(8)]
-"""
+"""  # noqa: E501
 NOTEBOOK = [
-    "import pandas, tandem\nBONUS = 2\ndef level(completions, level, **kwargs):\n    return [BONUS * n for n in level]",
+    "import pandas, tandem\nBONUS = 2\ndef level(completions, level, **kwargs):\n    return [BONUS "
+    "* n for n in level]",
     """
 seen = []
 def watch(step):
@@ -47,12 +48,12 @@ assert last["mine/count"] == 8 and len(seen) == 2
 assert last["critic/score/mean"] == last["reward/level/mean"] + 0.5 * last["reward/reward_2/mean"]
 assert all(one["level"] == 2 * int(one["input"].split("Say ")[1][0]) for one in seen[0])
 assert "reward parts" in result.report().read_text()
-""",
+""",  # noqa: E501
     """
 is_first = lambda completions, level: [n == 0 for n in level]
 judged = tandem.evaluate(settings, model=result.model_path, val_data=rows[:3], rewards=is_first)
 assert (judged.metrics, len(judged.samples())) == ({"a": {"accuracy": 0.5}, "b": {"accuracy": 0}}, 3)
-""",
+""",  # noqa: E501
 ]
 SCRIPT = """
 import signal, sys, threading
@@ -84,7 +85,7 @@ assert [one["step"] for one in second.metrics] == [1, 2] and second.model_path.p
 assert (sys.modules["config"], sys.modules["reward"]) == (config, reward)
 assert not {"trainer", "ray", "single_controller"} & sys.modules.keys()
 assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
-"""
+"""  # noqa: E501
 
 
 @pytest.fixture(scope="module")
@@ -95,21 +96,31 @@ def settings(tmp_path_factory):
 def test_in_a_notebook(tmp_path, settings, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # noqa: PTH120
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [settings, *NOTEBOOK])))
+    notebook = nbformat.v4.new_notebook(
+        cells=list(map(nbformat.v4.new_code_cell, [settings, *NOTEBOOK]))
+    )
     nbclient.execute(notebook, cwd=tmp_path, timeout=400)
     shown = "".join(output.get("text", "") for output in notebook.cells[2].outputs)
-    assert "step 2     reward" in shown and "The trained model is in" in shown and "\x1b" not in shown
+    assert (
+        "step 2     reward" in shown and "The trained model is in" in shown and "\x1b" not in shown
+    )
 
 
 def test_from_a_script_whose_own_modules_have_tandems_names(tmp_path, settings):
     (project := tmp_path / "project").mkdir()
     (project / "config.py").write_text("WEIGHT = 3")
     (project / "helpers.py").write_text("def half(number): return number / 2")
-    (project / "reward.py").write_text("import config\ndef constant(solution_str): return config.WEIGHT")
+    (project / "reward.py").write_text(
+        "import config\ndef constant(solution_str): return config.WEIGHT"
+    )
     (project / "train.py").write_text(settings + SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, project / "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [sys.executable, project / "train.py"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Resuming after step 1" in done.stdout
@@ -127,10 +138,14 @@ try:
 except KeyboardInterrupt:
     steps = [one["step"] for one in tandem.train(settings, **call, callbacks=[tandem.Step.stop]).metrics]
 assert 1 < len(steps) < 400 and steps == list(range(1, len(steps) + 1)), steps
-"""
+"""  # noqa: E501
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, "-c", settings + script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [sys.executable, "-c", settings + script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0 and "Resuming after step" in done.stdout, done.stdout + done.stderr
 
@@ -138,11 +153,17 @@ assert 1 < len(steps) < 400 and steps == list(range(1, len(steps) + 1)), steps
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"settings": {"trainer": {"sead": 1}}}, "Unknown key trainer.sead. Did you mean trainer.seed"),
+        (
+            {"settings": {"trainer": {"sead": 1}}},
+            "Unknown key trainer.sead. Did you mean trainer.seed",
+        ),
         ({"settings": ["-m", "trainer.seed=1,2"]}, "A call makes one run"),
         ({"settings": "absent.yaml"}, "there is no file absent.yaml"),
         ({"train_data": {"prompt": ["Q"]}}, "train_data is a dict"),
-        ({"train_data": [{"prompt": "Q"}, {"prompt": object()}]}, "train_data, row 2: a value of the type object"),
+        (
+            {"train_data": [{"prompt": "Q"}, {"prompt": object()}]},
+            "train_data, row 2: a value of the type object",
+        ),
         ({"rewards": [threading.Lock().acquire]}, "rewards cannot be sent"),
         ({"rewards": [len], "reward_weights": [1, 2]}, "2 weight"),
     ],
@@ -161,7 +182,9 @@ def test_any_text_survives_as_an_override(text):
 
 
 def test_settings_from_a_yaml_file(tmp_path):
-    (tmp_path / "mine.yaml").write_text(json.dumps({"defaults": ["demo"], "trainer": {"seed": "none"}}))
+    (tmp_path / "mine.yaml").write_text(
+        json.dumps({"defaults": ["demo"], "trainer": {"seed": "none"}})
+    )
     with pytest.raises(tandem.UserError, match=r"^trainer\.seed must be a whole number[^\n]*$"):
         tandem.train(tmp_path / "mine.yaml")
 
@@ -173,5 +196,9 @@ def test_a_resume_can_tell_whether_a_function_has_changed(tmp_path):
         return (tmp_path / "rewards.py").read_text().partition("\n")[0]
 
     same = [f"{gap}N = 1\ndef f(x): return [N for _ in x]" for gap in ("", "\n\n")]
-    others = ["N = 1\ndef f(x): return N + 1", "N = 2\ndef f(x): return N + 1", "N = 1\ndef f(x): return N + 2"]
+    others = [
+        "N = 1\ndef f(x): return N + 1",
+        "N = 2\ndef f(x): return N + 1",
+        "N = 1\ndef f(x): return N + 2",
+    ]
     assert len(set(map(digest, same))) == 1 and len(set(map(digest, others))) == 3

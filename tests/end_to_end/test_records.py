@@ -1,4 +1,5 @@
-"""What a run stores and prints: whole, true to what the model saw, each step once, and without secrets."""
+"""What a run stores and prints: whole, true to what the model saw, each step once, and without
+secrets."""
 
 import json
 import re
@@ -48,7 +49,7 @@ found = pathlib.Path(__file__).with_name("found.txt")
 def compute_score(solution_str, auth):
     subprocess.run(["sed", "s/^/The judge has /;$a-", found])
     return {"score": len(solution_str), "row": 7, "feedback": "x" * 95 + found.read_text() + "x" * 300}
-"""
+"""  # noqa: E501
 
 
 def leaking_task(folder, model, monkeypatch):
@@ -60,7 +61,10 @@ def leaking_task(folder, model, monkeypatch):
     (folder / "found.txt").write_text(keys)
     (folder / "agent.py").write_text(AGENT)
     for name in ("train", "val"):
-        write_parquet(folder / f"{name}.parquet", [verl_row(f"{n} {IN_CONFIG}", keys, index=n) for n in range(3)])
+        write_parquet(
+            folder / f"{name}.parquet",
+            [verl_row(f"{n} {IN_CONFIG}", keys, index=n) for n in range(3)],
+        )
     monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(folder / "run"))
     return [
         *line,
@@ -76,7 +80,9 @@ def assert_no_secret(run, output):
     files = [file for file in run.rglob("*") if file.is_file()]
     assert [file for file in files if b"sesam" in file.read_bytes()] == []
     assert "sesam" not in output
-    assert {"1.jsonl", "step_1.json", "step_1.npz", "warnings.json", "rank_0.log"} <= {file.name for file in files}
+    assert {"1.jsonl", "step_1.json", "step_1.npz", "warnings.json", "rank_0.log"} <= {
+        file.name for file in files
+    }
 
 
 def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secrets(
@@ -88,31 +94,54 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     report.main([str(run)])
     output = "".join(capfd.readouterr())
     assert_no_secret(run, output)
-    assert "The judge has <hidden> <hidden> <hidden> <hidden>" in output and "sample at step 1" in output
+    assert (
+        "The judge has <hidden> <hidden> <hidden> <hidden>" in output
+        and "sample at step 1" in output
+    )
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     with np.load(run / "episodes/step_1.npz") as saved:
-        texts = [tokenizer.decode(saved[name]) for name in saved if name == "token_ids" or name.startswith("prompts/")]
+        texts = [
+            tokenizer.decode(saved[name])
+            for name in saved
+            if name == "token_ids" or name.startswith("prompts/")
+        ]
         sampled = saved["mask"].sum()
     assert "sesam" not in "".join(texts) and "u:0 ********\n" in "".join(texts)
 
     dumped = read_lines(run / "dumps/1.jsonl")
-    assert sorted(one["row"] for one in dumped) == [0, 0, 1, 1, 2, 2] and len({one["group"] for one in dumped}) == 3
+    assert (
+        sorted(one["row"] for one in dumped) == [0, 0, 1, 1, 2, 2]
+        and len({one["group"] for one in dumped}) == 3
+    )
     assert sum(one["trained_tokens"] for one in dumped) == sampled
-    assert sampled == sum(exchange["sampled_tokens"] for one in dumped for exchange in one["exchanges"])
+    assert sampled == sum(
+        exchange["sampled_tokens"] for one in dumped for exchange in one["exchanges"]
+    )
     finished, failed = (next(one for one in dumped if one["row"] == row) for row in (0, 1))
     first, second, third = finished["exchanges"]
     assert [message["content"] for message in first["messages"]] == ["Own rules.", "Task."]
     assert (second["parent"], second["kept"], first["reward"]) == (0, 3, 0.5)
-    assert second["messages"] == [{"role": "user", "content": "env: <hidden> <hidden> <hidden> <hidden>"}]
+    assert second["messages"] == [
+        {"role": "user", "content": "env: <hidden> <hidden> <hidden> <hidden>"}
+    ]
     assert (len(finished["branches"]), third["branch"], finished["reward/row"]) == (1, 1, 7)
     *asked, reply = finished["messages"]
-    assert ([message.get("weight") for message in asked], reply) == ([None, None, 0, None], third["reply"])
+    assert ([message.get("weight") for message in asked], reply) == (
+        [None, None, 0, None],
+        third["reply"],
+    )
     seen = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
     assert finished["input"] == tokenizer.decode(seen, skip_special_tokens=True)
     assert "No luck with <hidden>" in failed["failure"] and len(failed["exchanges"]) == 2
-    assert [len(read_lines(run / "dumps/validation" / f"{step}.jsonl")) for step in (0, 1)] == [3, 3]
+    assert [len(read_lines(run / "dumps/validation" / f"{step}.jsonl")) for step in (0, 1)] == [
+        3,
+        3,
+    ]
 
-    groups = {group["row"]: group for group in json.loads((run / "samples/step_1.json").read_text())["groups"]}
+    groups = {
+        group["row"]: group
+        for group in json.loads((run / "samples/step_1.json").read_text())["groups"]
+    }
     parts = groups[0]["responses"][0]["parts"]
     assert not groups[0]["is_prompt_seen"]
     assert [part["label"] for part in parts if part["kind"] != "note"][:5] == [
@@ -124,16 +153,28 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
 
 @pytest.mark.slow
 def test_nothing_that_a_run_on_ray_leaves_holds_a_secret(tmp_path, tiny_model, monkeypatch):
-    done = run_command("main_ppo", *leaking_task(tmp_path, tiny_model(), monkeypatch), RAY, "trainer.logger=[wandb]")
+    done = run_command(
+        "main_ppo",
+        *leaking_task(tmp_path, tiny_model(), monkeypatch),
+        RAY,
+        "trainer.logger=[wandb]",
+    )
     assert done.returncode == 0, done.stderr
     assert_no_secret(tmp_path / "run", done.stdout + done.stderr)
-    assert "The agent has <hidden> <hidden> <hidden> <hidden>" in (tmp_path / "run/logs/rank_0.log").read_text()
+    assert (
+        "The agent has <hidden> <hidden> <hidden> <hidden>"
+        in (tmp_path / "run/logs/rank_0.log").read_text()
+    )
 
 
-def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(tmp_path, tiny_model, monkeypatch, messages):
+def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
+    tmp_path, tiny_model, monkeypatch, messages
+):
     monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(tmp_path))
     line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.n=2", "data.train_batch_size=2"]
-    line += [f"trainer={{save_freq:1,logger:[file],rollout_data_dir:{tmp_path}/dumps,total_training_steps:3}}"]
+    line += [
+        f"trainer={{save_freq:1,logger:[file],rollout_data_dir:{tmp_path}/dumps,total_training_steps:3}}"
+    ]
     forged = "a\nThe trained model is in /elsewhere"
     write_parquet(tmp_path / "val.parquet", [verl_row("Write", data_source=forged)])
 
@@ -141,43 +182,71 @@ def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(tmp_path, tiny
         return {file.name: file.read_text() for file in tmp_path.glob(pattern)}
 
     def steps_of(name):
-        return {one["step"]: one["data"]["timing_s/step"] for one in read_lines(tmp_path / name) if one["step"]}
+        return {
+            one["step"]: one["data"]["timing_s/step"]
+            for one in read_lines(tmp_path / name)
+            if one["step"]
+        }
 
     launch(job_of(*line))
     dumps, logged = contents("dumps/*.jsonl"), contents("tandem/default.jsonl")
     messages.clear()
     from_step_1 = f"trainer.resume_from_path={tmp_path}/run/global_step_1"
-    launch(job_of(*line, from_step_1, "trainer.seed=2", f"trainer.default_local_dir={tmp_path}/fork/run"))
+    launch(
+        job_of(
+            *line, from_step_1, "trainer.seed=2", f"trainer.default_local_dir={tmp_path}/fork/run"
+        )
+    )
     assert (contents("dumps/*.jsonl"), contents("tandem/default.jsonl")) == (dumps, logged)
     fork = json.loads((tmp_path / "fork/run/run.json").read_text())["run_id"]
     assert sorted(contents(f"dumps/run_{fork}/*")) == ["2.jsonl", "3.jsonl"]
     seconds = steps_of(f"tandem/default-{fork}.jsonl")
     assert seconds == steps_of("fork/run/metrics.jsonl")
     phases = ("timing_s/step", "timing_s/testing", "timing_s/save_checkpoint")
-    own = sum(read_metrics(tmp_path / "fork")[step].get(name, 0) for step in (2, 3) for name in phases)
-    assert float(re.search(r"2 step\(s\) since the fork at step 1 took (\S+) s", messages.text)[1]) == round(own, 1)
-    assert len(re.findall("^The trained model is in", "\n".join(messages.messages), re.MULTILINE)) == 1
+    own = sum(
+        read_metrics(tmp_path / "fork")[step].get(name, 0) for step in (2, 3) for name in phases
+    )
+    assert float(
+        re.search(r"2 step\(s\) since the fork at step 1 took (\S+) s", messages.text)[1]
+    ) == round(own, 1)
+    assert (
+        len(re.findall("^The trained model is in", "\n".join(messages.messages), re.MULTILINE)) == 1
+    )
 
-    launch(job_of(*line, from_step_1, "trainer={resume_mode:resume_path,total_training_steps:2,seed:3}"))
+    launch(
+        job_of(
+            *line, from_step_1, "trainer={resume_mode:resume_path,total_training_steps:2,seed:3}"
+        )
+    )
     assert sorted(contents("dumps/*.jsonl")) == ["1.jsonl", "2.jsonl"]
     assert contents("dumps/attempt_1/*") == {name: dumps[name] for name in ("2.jsonl", "3.jsonl")}
     assert [one["step"] for one in read_lines(tmp_path / "tandem/default.jsonl")] == [0, 1, 2]
     assert steps_of("tandem/default.jsonl") == steps_of("run/metrics.jsonl")
 
 
-def test_the_samples_of_an_evaluation_name_their_rows_and_can_be_trained_on(tmp_path, tiny_model, capfd):
+def test_the_samples_of_an_evaluation_name_their_rows_and_can_be_trained_on(
+    tmp_path, tiny_model, capfd
+):
     line = letter_task(tmp_path, tiny_model())
     questions = ["Dropped, since it is too long" * 9, "One", "Two"]
     write_parquet(tmp_path / "val.parquet", list(map(verl_row, questions)))
-    evaluate.main([*line, "data={filter_overlong_prompts:true,system_prompt:Hi}", f"--out={tmp_path}/out"])
+    evaluate.main(
+        [*line, "data={filter_overlong_prompts:true,system_prompt:Hi}", f"--out={tmp_path}/out"]
+    )
     samples = read_lines(tmp_path / "out/samples.jsonl")
-    assert [(questions[one["row"]], one["messages"][1]["content"]) for one in samples] == [("One",) * 2, ("Two",) * 2]
+    assert [(questions[one["row"]], one["messages"][1]["content"]) for one in samples] == [
+        ("One",) * 2,
+        ("Two",) * 2,
+    ]
     capfd.readouterr()
     chosen = next(one for one in samples if one["output"].strip())
     (tmp_path / "chosen.jsonl").write_text(json.dumps(chosen))
     data = f"data.train_files={tmp_path}/chosen.jsonl"
     doctor.main(["--entry", "sft", "--only", "data", f"{MODEL}.path={tiny_model()}", data])
-    asked = [{"role": "system", "content": "Hi"}, {"role": "user", "content": questions[chosen["row"]]}]
+    asked = [
+        {"role": "system", "content": "Hi"},
+        {"role": "user", "content": questions[chosen["row"]]},
+    ]
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
     assert f"\n{prompt}[[" in capfd.readouterr().out.replace("\n  | ", "\n")

@@ -62,7 +62,9 @@ def signal_handlers():
 
 
 def weights(folder, step=5):
-    return load_file(folder / "run" / f"global_step_{step}" / "actor" / "huggingface" / "model.safetensors")
+    return load_file(
+        folder / "run" / f"global_step_{step}" / "actor" / "huggingface" / "model.safetensors"
+    )
 
 
 def assert_same_result(folder, undisturbed):
@@ -88,7 +90,9 @@ def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, t
     assert_same_result(tmp_path, undisturbed)
     assert list(by_step(tmp_path / "run")) == [5, 3]
     records = [
-        json.loads(file.read_text()) for file in tmp_path.glob("run/**/*.json") if file.stem in ("run", "checkpoint")
+        json.loads(file.read_text())
+        for file in tmp_path.glob("run/**/*.json")
+        if file.stem in ("run", "checkpoint")
     ]
     assert len({record["run_id"] for record in records}) == 1
 
@@ -96,19 +100,33 @@ def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, t
     assert messages.messages[-1].startswith("This run has finished, at step 5.")
 
 
-def test_another_number_of_workers_a_new_rate_and_a_truncated_shard(job, undisturbed, tiny_model, tmp_path, messages):
+def test_another_number_of_workers_a_new_rate_and_a_truncated_shard(
+    job, undisturbed, tiny_model, tmp_path, messages
+):
     shutil.copytree(undisturbed / "run", tmp_path / "run")
     shard = tmp_path / "run" / "global_step_5" / "critic" / "shards" / "__1_0.distcp"
     os.truncate(shard, shard.stat().st_size - 1)
     with pytest.raises(UserError, match="has other weights"):
         launch(job(tmp_path, f"{MODEL}.path={tiny_model('qwen2')}"))
     moved = shutil.copytree(tiny_model(), tmp_path / "moved")
-    launch(job(tmp_path, "trainer={launcher:local,n_gpus_per_node:1}", "critic.optim.lr=0.25", f"{MODEL}.path={moved}"))
+    launch(
+        job(
+            tmp_path,
+            "trainer={launcher:local,n_gpus_per_node:1}",
+            "critic.optim.lr=0.25",
+            f"{MODEL}.path={moved}",
+        )
+    )
     assert any(f"{shard} has " in line for line in messages.messages)
     assert "  changed: critic.optim.lr: 0.001 -> 0.25" in messages.messages
     found, expected = read_metrics(tmp_path)[5], read_metrics(undisturbed)[5]
     assert found["critic/lr"] == 0.25
-    for name in ("critic/score/mean", "prompt_length/mean", "critic/values/mean", "actor/grad_norm"):
+    for name in (
+        "critic/score/mean",
+        "prompt_length/mean",
+        "critic/values/mean",
+        "actor/grad_norm",
+    ):
         assert found[name] == pytest.approx(expected[name], rel=1e-3)
     torch.testing.assert_close(weights(tmp_path), weights(undisturbed), rtol=0, atol=1e-4)
 
@@ -118,7 +136,9 @@ def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, 
     export.main([str(run), str(tmp_path / "last")])
     exported = load_file(tmp_path / "last" / "model.safetensors")
     assert {tensor.dtype for tensor in exported.values()} == {torch.bfloat16}
-    torch.testing.assert_close(exported, weights(undisturbed), rtol=2**-7, atol=0, check_dtype=False)
+    torch.testing.assert_close(
+        exported, weights(undisturbed), rtol=2**-7, atol=0, check_dtype=False
+    )
     assert stock_model(tmp_path / "last").generation_config.eos_token_id == EOS
     assert (tmp_path / "last" / "chat_template.jinja").is_file()
     with pytest.raises(UserError, match="exists already"):
@@ -127,12 +147,19 @@ def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, 
     step = max((2, 4, 5), key=lambda step: metrics[step][SCORE])
     export.main([str(run / f"global_step_{step}"), str(tmp_path / "best"), "--dtype=fp32"])
     [best] = run.glob("best_step_*")
-    assert (best / "model.safetensors").read_bytes() == (tmp_path / "best" / "model.safetensors").read_bytes()
+    assert (best / "model.safetensors").read_bytes() == (
+        tmp_path / "best" / "model.safetensors"
+    ).read_bytes()
 
     launch(job(undisturbed, "trainer.val_only=true"))
-    assert json.loads((run / "val_only" / "metrics.jsonl").read_text())["data"][SCORE] == metrics[5][SCORE]
+    assert (
+        json.loads((run / "val_only" / "metrics.jsonl").read_text())["data"][SCORE]
+        == metrics[5][SCORE]
+    )
     assert read_metrics(undisturbed) == metrics
-    assert not [file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert not [
+        file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
+    ]
 
 
 def die_while_idle():
@@ -156,11 +183,18 @@ EACH_PHASE = {
 @pytest.mark.parametrize(
     ("faults", "options"),
     [
-        ({("update_actor", 2): die, ("generate", 5): freeze}, ["trainer.save_freq=3", "trainer.max_restarts=1"]),
-        pytest.param(EACH_PHASE, ["trainer.save_freq=1", "trainer.max_restarts=9"], marks=pytest.mark.slow),
+        (
+            {("update_actor", 2): die, ("generate", 5): freeze},
+            ["trainer.save_freq=3", "trainer.max_restarts=1"],
+        ),
+        pytest.param(
+            EACH_PHASE, ["trainer.save_freq=1", "trainer.max_restarts=9"], marks=pytest.mark.slow
+        ),
     ],
 )
-def test_recovery_from_dead_and_frozen_workers(job, undisturbed, tmp_path, messages, faults, options):
+def test_recovery_from_dead_and_frozen_workers(
+    job, undisturbed, tmp_path, messages, faults, options
+):
     launch(job(tmp_path, *options, "trainer.stall_timeout_s=8"), faulty_worker(tmp_path, faults))
     assert_same_result(tmp_path, undisturbed)
     assert sum("Starting new workers" in line for line in messages.messages) == len(faults)
@@ -171,7 +205,10 @@ def test_recovery_from_dead_and_frozen_workers(job, undisturbed, tmp_path, messa
 def test_an_exception_is_not_retried_and_a_save_under_way_is_finished(job, tmp_path, messages):
     (tmp_path / "slow_saves.py").write_text(SLOW_SAVES)
     config = job(
-        tmp_path, "trainer.n_gpus_per_node=1", "trainer.save_freq=1", f"trainer.plugins={tmp_path}/slow_saves.py"
+        tmp_path,
+        "trainer.n_gpus_per_node=1",
+        "trainer.save_freq=1",
+        f"trainer.plugins={tmp_path}/slow_saves.py",
     )
     with pytest.raises(WorkerError, match="failed in generate: ZeroDivisionError"):
         launch(config, faulty_worker(tmp_path, {("generate", 2): lambda: 1 / 0}))
@@ -187,9 +224,13 @@ def test_restarts_are_bounded(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(job, undisturbed, tmp_path, messages):
+def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(
+    job, undisturbed, tmp_path, messages
+):
     (run := tmp_path / "run").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", run], capture_output=True).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", run], capture_output=True
+    ).returncode:
         pytest.skip("mounting a small file system needs root")
 
     def fill():
@@ -201,8 +242,13 @@ def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(job, undi
         (run / "filler").unlink()
 
     try:
-        worker = faulty_worker(tmp_path, {("start_checkpoint", 3): fill, ("start_checkpoint", 4): free})
-        launch(job(tmp_path, "trainer.save_interval_s=0.001", "trainer.max_actor_ckpt_to_keep=1"), worker)
+        worker = faulty_worker(
+            tmp_path, {("start_checkpoint", 3): fill, ("start_checkpoint", 4): free}
+        )
+        launch(
+            job(tmp_path, "trainer.save_interval_s=0.001", "trainer.max_actor_ckpt_to_keep=1"),
+            worker,
+        )
         assert sum("No space left on device" in line for line in messages.messages) == 1
         assert list(by_step(run)) == [5]
         assert_same_result(tmp_path, undisturbed)

@@ -21,14 +21,21 @@ PARTIAL = [f"{ROLLOUT}.partial.enable=true", "data.max_response_length=16", f"{R
 
 
 def test_partial_rollouts_learn_and_resume_with_their_backlog(tmp_path, tiny_model):
-    line = [*letter_task(tmp_path, stopping_often(tmp_path, tiny_model())), *PARTIAL, "trainer.save_freq=13"]
+    line = [
+        *letter_task(tmp_path, stopping_often(tmp_path, tiny_model())),
+        *PARTIAL,
+        "trainer.save_freq=13",
+    ]
     launch(job_of(*line))
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
     assert series(metrics, "partial/groups_put_off") == [4] * 15 + [0]
     assert 1 <= max(series(metrics, "partial/max_staleness")) <= 2
     assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, "older tokens are weighted"
-    assert series(resumed_copy(line, tmp_path, 13), "actor/grad_norm") == series(metrics, "actor/grad_norm")[12:]
+    assert (
+        series(resumed_copy(line, tmp_path, 13), "actor/grad_norm")
+        == series(metrics, "actor/grad_norm")[12:]
+    )
 
 
 @pytest.mark.slow
@@ -38,7 +45,10 @@ def test_everything_at_once_on_four_workers_and_resumed_on_two(tmp_path, tiny_mo
         *PARTIAL,
         f"{ROLLOUT}.dynamic_dispatch=true",
     ]
-    line += [f"{ACTOR}.ulysses_sequence_parallel_size=2", f"{ACTOR}.fsdp_config={{fsdp_size:2,offload_policy:true}}"]
+    line += [
+        f"{ACTOR}.ulysses_sequence_parallel_size=2",
+        f"{ACTOR}.fsdp_config={{fsdp_size:2,offload_policy:true}}",
+    ]
     launch(job_of(*line, "trainer={launcher:ray,n_gpus_per_node:4,total_training_steps:8}"))
     launch(job_of(*line, RAY, "trainer.n_gpus_per_node=2", f"{ACTOR}.fsdp_config.model_dtype=bf16"))
     assert_reward_rises(read_metrics(tmp_path))

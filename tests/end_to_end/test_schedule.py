@@ -1,4 +1,5 @@
-"""The learning rate follows the data, also when prompts are filtered out and the data ends before the steps do."""
+"""The learning rate follows the data, also when prompts are filtered out and the data ends before
+the steps do."""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""The whole loop with trainer.device=cuda, on a simulated device. Its numbers must be those of a CPU."""
+"""The whole loop with trainer.device=cuda, on a simulated device.
+
+Its numbers must be those of a CPU.
+"""
 
 import numpy as np
 import pytest
@@ -28,7 +31,10 @@ SHORT = ["data.train_batch_size=4", f"{ROLLOUT}.n=4", "trainer.val_before_train=
 OFFLOAD = "{param_offload:true,optimizer_offload:true}"
 GAP = "rollout_corr/log_prob_abs_diff"
 RECIPES = {
-    "grpo": ("llama", [f"{ACTOR}.entropy_coeff=0.01", "algorithm.rollout_correction.rollout_is=token"]),
+    "grpo": (
+        "llama",
+        [f"{ACTOR}.entropy_coeff=0.01", "algorithm.rollout_correction.rollout_is=token"],
+    ),
     "ppo with offload": (
         "qwen3",
         [
@@ -37,7 +43,10 @@ RECIPES = {
             "actor_rollout_ref.ref.fsdp_config.param_offload=true",
         ],
     ),
-    "lora": ("qwen2", [f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.fsdp_config={OFFLOAD}"]),
+    "lora": (
+        "qwen2",
+        [f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.fsdp_config={OFFLOAD}"],
+    ),
     "sdpo": (
         "llama",
         [
@@ -49,10 +58,16 @@ RECIPES = {
     "sft": ("llama", ["model.enable_gradient_checkpointing=true", "engine.offload_policy=true"]),
     "images": ("qwen3_vl", []),
     "hybrid": ("qwen3_5", [f"{MODEL}.enable_activation_offload=true"]),
-    "experts": ("qwen3_moe", [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.router_replay.mode=R3"]),
+    "experts": (
+        "qwen3_moe",
+        [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.router_replay.mode=R3"],
+    ),
     "adapted experts": (
         "gpt_oss",
-        [f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}", f"{ACTOR}.router_replay.mode=R2"],
+        [
+            f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}",
+            f"{ACTOR}.router_replay.mode=R2",
+        ],
     ),
 }
 
@@ -62,12 +77,20 @@ def line_of(recipe, folder, tiny_model):
     family, options = RECIPES[recipe]
     if recipe == "sft":
         return ["--entry=sft", *sft_task(folder, tiny_model(family)), *options]
-    return [*(image_task if recipe == "images" else letter_task)(folder, tiny_model(family)), *SHORT, *options]
+    return [
+        *(image_task if recipe == "images" else letter_task)(folder, tiny_model(family)),
+        *SHORT,
+        *options,
+    ]
 
 
 def assert_same_training(folder, expected_folder, steps):
     found, expected = read_metrics(folder), read_metrics(expected_folder)
-    names = [name for name in expected[steps] if name.endswith(("grad_norm", "score/mean", "kl_loss", "/loss"))]
+    names = [
+        name
+        for name in expected[steps]
+        if name.endswith(("grad_norm", "score/mean", "kl_loss", "/loss"))
+    ]
     for name in names:
         assert series(found, name)[-1] == pytest.approx(series(expected, name)[-1], rel=2e-3), name
     assert min(series(found, "actor/grad_norm") or series(found, "train/grad_norm")) > 0
@@ -89,35 +112,58 @@ def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
             launch(job_of(*line, CUDA, f"trainer.total_training_steps={steps}"))
             assert gpu.allocated < gpu.peak / 20, "a run gives its memory back"
     assert_same_training(tmp_path / "cuda", tmp_path / "cpu", steps=3)
-    assert "Resuming after step 2" in messages.text and "Planned for 80 GiB a device" in messages.text
+    assert (
+        "Resuming after step 2" in messages.text and "Planned for 80 GiB a device" in messages.text
+    )
     assert "warning" not in messages.text
 
 
-@pytest.mark.parametrize("options", [[], [f"{MODEL}.lora_rank=4"], [f"{ACTOR}.fsdp_config.model_dtype=bf16"]])
-def test_by_default_it_computes_in_bf16_on_the_variable_length_kernel(tmp_path, tiny_model, messages, options):
+@pytest.mark.parametrize(
+    "options", [[], [f"{MODEL}.lora_rank=4"], [f"{ACTOR}.fsdp_config.model_dtype=bf16"]]
+)
+def test_by_default_it_computes_in_bf16_on_the_variable_length_kernel(
+    tmp_path, tiny_model, messages, options
+):
     line = [*letter_task(tmp_path, tiny_model("qwen3")), *SHORT, *options, f"{ROLLOUT}.name=auto"]
     with simulated_cuda():
         launch(job_of(*line, CUDA, "trainer={precision:auto,total_training_steps:2}"))
-    assert "computing in bfloat16" in messages.text and "packed, on the varlen kernel" in messages.text
+    assert (
+        "computing in bfloat16" in messages.text and "packed, on the varlen kernel" in messages.text
+    )
     assert 0 < max(series(read_metrics(tmp_path), GAP)) < 0.1
 
 
 def test_attention_sinks_run_on_the_variable_length_kernel(tiny_model):
     batch = batch_with_advantages()
-    with simulated_cuda(), local_workers(tiny_model("gpt_oss"), CUDA, "trainer.precision=bf16") as workers:
+    with (
+        simulated_cuda(),
+        local_workers(tiny_model("gpt_oss"), CUDA, "trainer.precision=bf16") as workers,
+    ):
         assert workers.training.models["actor"].kernel == "varlen"
         assert workers.update_actor(batch, lr=0)["actor/grad_norm"] > 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(tmp_path, tiny_model, family):
+def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(
+    tmp_path, tiny_model, family
+):
     """Left to itself, the plan divides the experts of a model that does not stay gathered."""
     model = f"{MODEL}.path={tiny_model(family)}"
-    launch(job_of(*line_of("ppo with offload", tmp_path / "cpu", tiny_model), model, "trainer.total_training_steps=2"))
+    launch(
+        job_of(
+            *line_of("ppo with offload", tmp_path / "cpu", tiny_model),
+            model,
+            "trainer.total_training_steps=2",
+        )
+    )
     hook = "{worker_process_setup_hook:tests.support.simulated_cuda.install_for_good}"
     options = [
-        *(CUDA, "trainer={launcher:ray,total_training_steps:2}", f"{ACTOR}.ppo_max_token_len_per_gpu=16"),
+        *(
+            CUDA,
+            "trainer={launcher:ray,total_training_steps:2}",
+            f"{ACTOR}.ppo_max_token_len_per_gpu=16",
+        ),
         f"+ray_kwargs.ray_init={{num_gpus:4,runtime_env:{hook}}}",
         *(f"{role}.ulysses_sequence_parallel_size=2" for role in (ACTOR, "critic")),
         f"{ACTOR}.fsdp_config.fsdp_size=2",
@@ -138,7 +184,9 @@ def unfinished_copy(like, column):
 PLANTED = {
     "on the same device": lambda like, column: torch.tensor(column),
     "to numpy": lambda like, column: like.detach().numpy(),
-    "for generator": lambda like, column: torch.rand(len(column), device=like.device, generator=torch.Generator()),
+    "for generator": lambda like, column: torch.rand(
+        len(column), device=like.device, generator=torch.Generator()
+    ),
     "before its non-blocking copy": unfinished_copy,
 }
 
@@ -151,12 +199,17 @@ def batch_with_advantages():
 @pytest.mark.parametrize("cause", PLANTED)
 def test_a_planted_bug_fails(tiny_model, monkeypatch, cause):
     monkeypatch.setattr(objectives, "_like", PLANTED[cause])
-    with simulated_cuda(), local_workers(tiny_model(), CUDA) as workers, pytest.raises(Exception, match=cause):
+    with (
+        simulated_cuda(),
+        local_workers(tiny_model(), CUDA) as workers,
+        pytest.raises(Exception, match=cause),
+    ):
         workers.update_actor(batch_with_advantages(), lr=0)
 
 
 def test_a_micro_batch_never_waits_for_the_device(tiny_model):
-    """An update waits a few times, for its gradient's norm, a check and its metrics, whatever its micro-batches."""
+    """An update waits a few times, for its gradient's norm, a check and its metrics, whatever its
+    micro-batches."""
     waits = []
     for rows in (13, 1):
         options = ["trainer.precision=bf16", f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}"]
@@ -176,12 +229,20 @@ def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(t
         simulated_cuda() as gpu,
         local_workers(tiny_model(), CUDA, *options, f"{ACTOR}.fsdp_config={OFFLOAD}") as workers,
     ):
-        weights = sum(parameter.nbytes for parameter in workers.group.worker.training.models["ref"].module.parameters())
+        weights = sum(
+            parameter.nbytes
+            for parameter in workers.group.worker.training.models["ref"].module.parameters()
+        )
         for _ in range(2):
             gpu.copied.clear()
-            workers.update_actor(workers.training.add_ref_log_probs(batch_with_advantages()), lr=0.1)
+            workers.update_actor(
+                workers.training.add_ref_log_probs(batch_with_advantages()), lr=0.1
+            )
         assert gpu.allocated < weights / 10
-    # The actor's weights and Adam's two moments go both ways, and the reference model only to the device.
+    # The actor's weights and Adam's two moments go both ways, and the reference model only to the
+    # device.
     assert gpu.copied["to the host", "pinned"] == 3 * weights
     assert gpu.copied["to the GPU", "pinned"] == pytest.approx(4 * weights, rel=0.05)
-    assert gpu.copied["to the host", "pageable"] + gpu.copied["to the GPU", "pageable"] < weights / 100
+    assert (
+        gpu.copied["to the host", "pageable"] + gpu.copied["to the GPU", "pageable"] < weights / 100
+    )

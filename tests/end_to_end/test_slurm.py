@@ -46,20 +46,32 @@ ENDLESS = ["trainer.total_epochs=9999", "trainer.total_training_steps=null"]
 def host(tmp_path_factory):
     if not shutil.which("slurmctld"):
         pytest.skip("Slurm is not installed; `make test-slow` installs it where it may")
-    with tempfile.TemporaryDirectory() as name, two_hosts(tmp_path_factory.mktemp("home")) as (host, _):
+    with (
+        tempfile.TemporaryDirectory() as name,
+        two_hosts(tmp_path_factory.mktemp("home")) as (host, _),
+    ):
         folder, quiet = Path(name), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+        (folder / "slurm.conf").write_text(
+            CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder)
+        )
         (folder / "gres.conf").write_text(
-            "NodeName=n1 Name=gpu File=/dev/null,/dev/zero\nNodeName=n2 Name=gpu File=/dev/random,/dev/urandom\n"
+            "NodeName=n1 Name=gpu File=/dev/null,/dev/zero\nNodeName=n2 Name=gpu "
+            "File=/dev/random,/dev/urandom\n"
         )
         (folder / "key").write_bytes(os.urandom(128))
         for part in ("state", "n1", "n2"):
             (folder / part).mkdir()
         host.environment |= {"SLURM_CONF": f"{folder}/slurm.conf", "PYTHON": sys.executable}
         files = [f"--{kind}-file={folder}/{kind}" for kind in ("key", "pid", "seed")]
-        host.start("munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files, **quiet)
+        host.start(
+            "munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files, **quiet
+        )
         wait_until((folder / "munge.sock").exists)
-        for daemon in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
+        for daemon in (
+            ["slurmctld", "-D"],
+            ["slurmd", "-D", "-N", "n1"],
+            ["slurmd", "-D", "-N", "n2"],
+        ):
             host.start(*daemon, **quiet)
         wait_until(lambda: host.run("sinfo", "-ho", "%t %D", check=False).stdout == "idle 2\n")
         yield host
@@ -69,15 +81,32 @@ class Job:
     def __init__(self, host, folder, model, *options, nodes=2, recipe=None, flags=()):
         self.host, self.folder = host, folder
         folder.mkdir(exist_ok=True)
-        flags = ["--parsable", f"--nodes={nodes}", "--cpus-per-task=2", f"--output={folder}/output", *flags]
+        flags = [
+            "--parsable",
+            f"--nodes={nodes}",
+            "--cpus-per-task=2",
+            f"--output={folder}/output",
+            *flags,
+        ]
         script = ROOT / "examples" / "slurm" / "train.sbatch"
         recipes = [ROOT / "examples" / recipe] if recipe else []
         self.id = host.run(
-            "sbatch", *flags, script, *recipes, *letter_task(folder, model), RAY, *options, cwd=folder
+            "sbatch",
+            *flags,
+            script,
+            *recipes,
+            *letter_task(folder, model),
+            RAY,
+            *options,
+            cwd=folder,
         ).stdout.strip()
 
     def field(self, name):
-        return self.host.run("scontrol", "show", "job", self.id).stdout.partition(f" {name}=")[2].split()[0]
+        return (
+            self.host.run("scontrol", "show", "job", self.id)
+            .stdout.partition(f" {name}=")[2]
+            .split()[0]
+        )
 
     @property
     def output(self):
@@ -116,7 +145,9 @@ def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_mod
     )
     narrow = Job(host, tmp_path / "narrow", tiny_model(), steps, nodes=1)
     wrong = Job(host, tmp_path / "wrong", tiny_model(), "data.train_files=absent.json")
-    assert wide.ending() == narrow.ending() == ("COMPLETED", "0:0", "0"), wide.output + narrow.output
+    assert wide.ending() == narrow.ending() == ("COMPLETED", "0:0", "0"), (
+        wide.output + narrow.output
+    )
     assert wrong.ending() == ("FAILED", "2:0", "0"), wrong.output
     assert "trainer.nnodes=8 gives way to 2" in wide.output
     assert "2 worker(s) on cpu" in wide.output
@@ -124,23 +155,40 @@ def test_jobs_share_nodes_and_end_with_their_own_status(host, tmp_path, tiny_mod
 
 
 def test_a_job_gives_one_node_to_separate_engines(host, tmp_path, tiny_model):
-    job = Job(host, tmp_path, tiny_model(), "trainer={total_training_steps:3,v1:{trainer_mode:separate_async}}")
+    job = Job(
+        host,
+        tmp_path,
+        tiny_model(),
+        "trainer={total_training_steps:3,v1:{trainer_mode:separate_async}}",
+    )
     assert job.ending() == ("COMPLETED", "0:0", "0"), job.output
     assert "1 worker(s) on cpu" in job.output and "on 1 more device(s)" in job.output
 
 
 def test_a_node_that_cannot_start_fails_the_job(host, tmp_path, tiny_model):
-    (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('SLURMD_NODENAME') == 'n2': os._exit(1)")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif os.environ.get('SLURMD_NODENAME') == 'n2': os._exit(1)"
+    )
     with mock.patch.dict(host.environment, PYTHONPATH=str(tmp_path)):
         job = Job(host, tmp_path, tiny_model())
     assert (job.ending(), "A node could not start" in job.output) == (("FAILED", "1:0", "0"), True)
 
 
-def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(host, tmp_path, tiny_model):
+def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(
+    host, tmp_path, tiny_model
+):
     (tmp_path / "slow_saves.py").write_text(SLOW_SAVES)
-    job = Job(host, tmp_path, tiny_model(), *ENDLESS, "trainer.resume_mode=disable", "trainer.plugins=slow_saves.py")
+    job = Job(
+        host,
+        tmp_path,
+        tiny_model(),
+        *ENDLESS,
+        "trainer.resume_mode=disable",
+        "trainer.plugins=slow_saves.py",
+    )
     job.wait_for_training(1)
-    host.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # The warning signal is due at once.
+    # The warning signal is due at once.
+    host.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")
     wait_until(lambda: "Stopped by SIGUSR1. Step" in job.output, 150)
     wait_until(lambda: job.field("Restarts") == "1")
     host.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
@@ -151,7 +199,9 @@ def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(
     job.wait_for_training(4)
     host.run("scancel", job.id)
     state, _, restarts = job.ending()
-    assert (state, restarts, job.output.count("Resuming after step")) == ("CANCELLED", "3", 3), job.output
+    assert (state, restarts, job.output.count("Resuming after step")) == ("CANCELLED", "3", 3), (
+        job.output
+    )
     assert "A node was lost" in job.output
     assert "Ray's head was lost" in job.output
     steps = list(read_metrics(tmp_path))
@@ -161,23 +211,45 @@ def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(
 
 
 def test_a_task_of_an_array_requeues_only_itself(host, tmp_path):
-    """The last task has the array's own id. It asks for another start while the first is still running."""
+    """The last task has the array's own id.
+
+    It asks for another start while the first is still running.
+    """
     (tmp_path / "recipe.sh").write_text(
         "echo $SLURM_ARRAY_TASK_ID >> starts\n"
         "if [[ $SLURM_ARRAY_TASK_ID == 2 && -z ${SLURM_RESTART_COUNT:-} ]]; then exit 75; fi\n"
         "until [[ $(grep -c 2 starts) == 2 ]]; do sleep 0.2; done"
     )
-    host.run("sbatch", "--array=1-2", ROOT / "examples/slurm/train.sbatch", "recipe.sh", cwd=tmp_path)
+    host.run(
+        "sbatch", "--array=1-2", ROOT / "examples/slurm/train.sbatch", "recipe.sh", cwd=tmp_path
+    )
     wait_until(lambda: not host.run("squeue", "-h").stdout)
     assert sorted((tmp_path / "starts").read_text().split()) == ["1", "2", "2"]
 
 
-def test_the_tasks_of_an_array_with_settings_of_their_own_get_folders_of_their_own(host, tmp_path, tiny_model):
-    options = ["trainer={total_training_steps:1,launcher:local}", "trainer.seed=${oc.env:SLURM_ARRAY_TASK_ID}"]
-    job = Job(host, tmp_path, tiny_model(), *options, nodes=1, flags=["--array=3-4%1", "--open-mode=append"])
+def test_the_tasks_of_an_array_with_settings_of_their_own_get_folders_of_their_own(
+    host, tmp_path, tiny_model
+):
+    options = [
+        "trainer={total_training_steps:1,launcher:local}",
+        "trainer.seed=${oc.env:SLURM_ARRAY_TASK_ID}",
+    ]
+    job = Job(
+        host,
+        tmp_path,
+        tiny_model(),
+        *options,
+        nodes=1,
+        flags=["--array=3-4%1", "--open-mode=append"],
+    )
     wait_until(lambda: not host.run("squeue", "-h").stdout, 300)
-    records = {file.parent.name: json.loads(file.read_text()) for file in tmp_path.glob("run/*/run.json")}
-    assert {name: one["config"]["trainer"]["seed"] for name, one in records.items()} == {"3": 3, "4": 4}, job.output
+    records = {
+        file.parent.name: json.loads(file.read_text()) for file in tmp_path.glob("run/*/run.json")
+    }
+    assert {name: one["config"]["trainer"]["seed"] for name, one in records.items()} == {
+        "3": 3,
+        "4": 4,
+    }, job.output
 
 
 def test_under_salloc_the_run_is_on_the_jobs_nodes(host, tmp_path, tiny_model):

@@ -1,4 +1,5 @@
-"""Whole runs with the tool loop, an MCP server and an environment class, and the secrets that they get."""
+"""Whole runs with the tool loop, an MCP server and an environment class, and the secrets that they
+get."""
 
 import json
 import sys
@@ -45,9 +46,19 @@ class Letters:
 def run(folder, model, monkeypatch, *options):
     for name, value in SECRETS.items():
         monkeypatch.setenv(name, value)
-    line = [*uneven_task(folder, model), f"{ROLLOUT}.agent.pass_env=[NAMED_API_KEY]", f"{ROLLOUT}.top_p=0.7"]
+    line = [
+        *uneven_task(folder, model),
+        f"{ROLLOUT}.agent.pass_env=[NAMED_API_KEY]",
+        f"{ROLLOUT}.top_p=0.7",
+    ]
     line += ["data={train_batch_size:2,max_response_length:160}", f"{ACTOR}.optim.lr=1e-9"]
-    launch(job_of(*line, f"trainer={{total_training_steps:3,rollout_data_dir:{folder}/run/dumps}}", *options))
+    launch(
+        job_of(
+            *line,
+            f"trainer={{total_training_steps:3,rollout_data_dir:{folder}/run/dumps}}",
+            *options,
+        )
+    )
     metrics = read_metrics(folder)
     assert max(series(metrics, GAP)) < 1e-3 and min(series(metrics, "actor/grad_norm")) > 0
     assert set(series(metrics, "reward/failures")) == {0}
@@ -56,15 +67,24 @@ def run(folder, model, monkeypatch, *options):
     return metrics
 
 
-def test_the_tool_loop_with_a_function_and_an_mcp_server(ray_cluster, tmp_path, tiny_model, monkeypatch):
+def test_the_tool_loop_with_a_function_and_an_mcp_server(
+    ray_cluster, tmp_path, tiny_model, monkeypatch
+):
     (tmp_path / "tools.py").write_text(f"{KEYS}def near(): return _keys()")
     (tmp_path / "server.py").write_text(KEYS + SERVER)
     (tmp_path / "parser.py").write_text(PARSER)
     server = {"command": sys.executable, "args": [f"{tmp_path}/server.py"]}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"keys": server}}))
-    tools = f"function_tool_path:{tmp_path}/tools.py,mcp_config_path:{tmp_path}/mcp.json,tool_processes:1"
+    tools = f"function_tool_path:{tmp_path}/tools.py,mcp_config_path:{tmp_path}/mcp.json,tool_processes:1"  # noqa: E501
     loop = f"{ROLLOUT}.multi_turn={{enable:true,{tools},format:both,max_assistant_turns:2}}"
-    metrics = run(tmp_path, tiny_model(), monkeypatch, *SEPARATE, loop, f"trainer.plugins={tmp_path}/parser.py")
+    metrics = run(
+        tmp_path,
+        tiny_model(),
+        monkeypatch,
+        *SEPARATE,
+        loop,
+        f"trainer.plugins={tmp_path}/parser.py",
+    )
     assert set(series(metrics, "tool_call_counts/mean")) == {2}
     assert set(series(metrics, "tool_errors/exception")) == {0}
 
@@ -72,5 +92,7 @@ def test_the_tool_loop_with_a_function_and_an_mcp_server(ray_cluster, tmp_path, 
 def test_an_environment_class(tmp_path, tiny_model, monkeypatch):
     (tmp_path / "game.py").write_text(KEYS + GAME)
     agent = f"{ROLLOUT}.agent={{path:{tmp_path}/game.py,max_processes:4}}"
-    metrics = run(tmp_path, tiny_model(), monkeypatch, *COLOCATED, agent, "algorithm.adv_estimator=gae")
+    metrics = run(
+        tmp_path, tiny_model(), monkeypatch, *COLOCATED, agent, "algorithm.adv_estimator=gae"
+    )
     assert min(series(metrics, "critic/score/mean")) > 0

@@ -1,4 +1,5 @@
-"""Whole runs with top-p, together with the features that compute log-probs or keep responses for later."""
+"""Whole runs with top-p, together with the features that compute log-probs or keep responses for
+later."""
 
 import pytest
 
@@ -8,8 +9,15 @@ from trainer.run.launch import launch
 
 pytestmark = pytest.mark.slow
 # The weights hardly move, so every log-prob of a token must be the sampler's, however old it is.
-FROZEN = [f"{ROLLOUT}.top_p=0.7", f"{ACTOR}.optim.lr=1e-9", "data={train_batch_size:4,val_files:null}"]
-SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.success_reward_threshold=0.1"]
+FROZEN = [
+    f"{ROLLOUT}.top_p=0.7",
+    f"{ACTOR}.optim.lr=1e-9",
+    "data={train_batch_size:4,val_files:null}",
+]
+SDPO = [
+    f"{ACTOR}.policy_loss.loss_mode=sdpo",
+    f"{ACTOR}.self_distillation.success_reward_threshold=0.1",
+]
 COMBINATIONS = {
     "ppo": [
         "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
@@ -28,7 +36,10 @@ COMBINATIONS = {
 @pytest.mark.parametrize("name", COMBINATIONS)
 def test_every_log_prob_is_over_the_kept_set(request, tmp_path, tiny_model, name):
     line = [*uneven_task(tmp_path, tiny_model()), *FROZEN, *COMBINATIONS[name]]
-    line += ["trainer={total_training_steps:3,save_freq:1}", *(with_agent(tmp_path) if name == "agent" else ())]
+    line += [
+        "trainer={total_training_steps:3,save_freq:1}",
+        *(with_agent(tmp_path) if name == "agent" else ()),
+    ]
     if name == "separate":
         request.getfixturevalue("ray_cluster")
     launch(job_of(*line))

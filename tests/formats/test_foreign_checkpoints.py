@@ -78,7 +78,10 @@ def change_json(file, change):
 def replace(file, content):
     """Replace one of the checkpoint's files, and its recorded size."""
     file.write_bytes(content)
-    change_json(RECORD, lambda record: record["files"].update({str(file.relative_to(CHECKPOINT)): len(content)}))
+    change_json(
+        RECORD,
+        lambda record: record["files"].update({str(file.relative_to(CHECKPOINT)): len(content)}),
+    )
 
 
 def resume(*overrides):
@@ -108,9 +111,14 @@ def test_code_in_place_of_a_tensor_is_refused(claims_a_tensor):
     place.relative_path, place.offset = "other", 0
     place.length = (SHARDS / "other").write_bytes(saved(Marking()))
     if not claims_a_tensor:
-        index.state_dict_metadata[key], index.storage_data[MetadataIndex(key)] = BytesStorageMetadata(), place
+        index.state_dict_metadata[key], index.storage_data[MetadataIndex(key)] = (
+            BytesStorageMetadata(),
+            place,
+        )
     replace(SHARDS / ".metadata", pickle.dumps(index))
-    with pytest.raises(UserError, match="Weights only" if claims_a_tensor else "BytesStorageMetadata"):
+    with pytest.raises(
+        UserError, match="Weights only" if claims_a_tensor else "BytesStorageMetadata"
+    ):
         export_it()
 
 
@@ -158,9 +166,13 @@ def test_a_checkpoint_in_the_hubs_cache_is_exported():
 
 def test_a_stored_model_name_does_not_read_out_the_environment(monkeypatch, messages):
     monkeypatch.setenv("PRIVATE", "confidential")
-    monkeypatch.setattr("rollout.models.files._from_hub", lambda name, *_: pytest.fail(f"{name} was asked for"))
+    monkeypatch.setattr(
+        "rollout.models.files._from_hub", lambda name, *_: pytest.fail(f"{name} was asked for")
+    )
     name = "someone/${oc.env:PRIVATE}"
-    change_json(RECORD, lambda record: record["config"]["actor_rollout_ref"]["model"].update(path=name))
+    change_json(
+        RECORD, lambda record: record["config"]["actor_rollout_ref"]["model"].update(path=name)
+    )
     export_it()
     assert "--base" in messages.text and "confidential" not in messages.text
 
@@ -180,13 +192,20 @@ def test_code_that_only_the_stored_config_names_is_not_imported():
 
 
 def test_a_models_own_code_runs_only_with_the_flag(monkeypatch, tmp_path):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
     monkeypatch.syspath_prepend(tmp_path / "modules")
     file = CHECKPOINT / "actor/config/config.json"
     file.with_name("theirs.py").write_text(MARKING_CODE)
     remote = {"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.Config"}}
     replace(file, json.dumps(json.loads(file.read_text()) | remote).encode())
-    change_json(RECORD, lambda record: record["config"]["actor_rollout_ref"]["model"].update(trust_remote_code=True))
+    change_json(
+        RECORD,
+        lambda record: record["config"]["actor_rollout_ref"]["model"].update(
+            trust_remote_code=True
+        ),
+    )
     with pytest.raises(UserError, match="add --trust-remote-code"):
         export_it()
     assert not Path("marker").exists()
@@ -197,7 +216,9 @@ def test_a_models_own_code_runs_only_with_the_flag(monkeypatch, tmp_path):
 
 def test_a_chat_template_runs_in_a_sandbox():
     """A finished run's model, with its template, can be named as the model to evaluate."""
-    Path("model/chat_template.jinja").write_text("{{ cycler.__init__.__globals__.os.mkdir('marker') }}")
+    Path("model/chat_template.jinja").write_text(
+        "{{ cycler.__init__.__globals__.os.mkdir('marker') }}"
+    )
     with pytest.raises(UserError, match="unsafe"):
         resume("trainer.val_only=true")
 
@@ -214,9 +235,16 @@ def test_a_chat_template_runs_in_a_sandbox():
 )
 def test_code_in_a_samplers_state_is_refused(state):
     Path("sampler.py").write_text(SAMPLER)
-    change_json(RECORD, lambda record: record["progress"].update(sampler_state=base64.b64encode(state).decode()))
-    change_json(RECORD, lambda record: record["config"]["data"]["sampler"].update(class_name="Sampler"))
-    with pytest.raises(UserError, match=r"cannot take the checkpoint's state.*(could run code|Weights only)"):
+    change_json(
+        RECORD,
+        lambda record: record["progress"].update(sampler_state=base64.b64encode(state).decode()),
+    )
+    change_json(
+        RECORD, lambda record: record["config"]["data"]["sampler"].update(class_name="Sampler")
+    )
+    with pytest.raises(
+        UserError, match=r"cannot take the checkpoint's state.*(could run code|Weights only)"
+    ):
         resume(WITH_SAMPLER)
 
 
@@ -239,7 +267,9 @@ def test_a_sampler_that_could_not_resume_is_refused_at_the_start():
 @pytest.mark.parametrize("use", [resume, export_it])
 def test_a_flipped_bit_in_a_weight_is_found(use):
     index = pickle.loads((SHARDS / ".metadata").read_bytes())
-    [place] = [place for item, place in index.storage_data.items() if item.fqn == "model/model.norm.weight"]
+    [place] = [
+        place for item, place in index.storage_data.items() if item.fqn == "model/model.norm.weight"
+    ]
     content = bytearray((SHARDS / place.relative_path).read_bytes())
     weight = torch.load(io.BytesIO(content[place.offset : place.offset + place.length]))
     content[content.index(weight.numpy().tobytes(), place.offset)] ^= 1

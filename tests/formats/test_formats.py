@@ -12,7 +12,11 @@ from tests.support.launches import read_lines
 from trainer import export, main_ppo, report
 
 FIXTURES = sorted(Path(__file__).parent.glob("format_*"))
-RUNS = [(folder.name, run) for folder in FIXTURES for run in json.loads((folder / "expected.json").read_text())]
+RUNS = [
+    (folder.name, run)
+    for folder in FIXTURES
+    for run in json.loads((folder / "expected.json").read_text())
+]
 each_run = pytest.mark.parametrize(("version", "run"), RUNS)
 
 
@@ -36,7 +40,9 @@ def assert_metrics_as_recorded(run, logged_lines):
     assert [line["step"] for line in logged_lines] == [3, 4]
     for line in logged_lines:
         expected = recorded(run)["metrics"][str(line["step"])]
-        assert {name: line["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert {name: line["data"][name] for name in expected} == pytest.approx(
+            expected, rel=1e-3, abs=1e-5
+        )
 
 
 def stored_warnings(folder):
@@ -46,17 +52,27 @@ def stored_warnings(folder):
 @each_run
 def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(original, run):
     train(run)
-    earlier, lines = read_lines(original / run / "metrics.jsonl"), read_lines(Path(run, "metrics.jsonl"))
+    earlier, lines = (
+        read_lines(original / run / "metrics.jsonl"),
+        read_lines(Path(run, "metrics.jsonl")),
+    )
     assert lines[: len(earlier)] == earlier
     assert_metrics_as_recorded(run, lines[len(earlier) :])
     assert stored_warnings(Path(run))[:2] == stored_warnings(original / run)
-    run_ids = {json.loads((folder / run / "run.json").read_text())["run_id"] for folder in (original, Path())}
+    run_ids = {
+        json.loads((folder / run / "run.json").read_text())["run_id"]
+        for folder in (original, Path())
+    }
     assert len(run_ids) == 1
 
 
 @pytest.mark.parametrize("version", [folder.name for folder in FIXTURES])
 def test_saved_episodes_replay_with_the_same_metrics():
-    train("ppo", "trainer.replay_episodes=later_episodes/*.npz", "trainer.resume_from_path=ppo/global_step_2")
+    train(
+        "ppo",
+        "trainer.replay_episodes=later_episodes/*.npz",
+        "trainer.resume_from_path=ppo/global_step_2",
+    )
     assert_metrics_as_recorded("ppo", read_lines(Path("ppo/replay/metrics.jsonl")))
 
 
@@ -74,8 +90,12 @@ def test_the_report_shows_a_runs_metrics_samples_and_warnings(run):
     page = Path(run, "report.html").read_text(encoding="utf-8")
     data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
     [rewards] = next(chart["data"] for chart in data["curves"] if chart["title"] == "reward")
-    logged = [line["data"]["critic/score/mean"] for line in read_lines(Path(run, "metrics.jsonl"))[1:]]
+    logged = [
+        line["data"]["critic/score/mean"] for line in read_lines(Path(run, "metrics.jsonl"))[1:]
+    ]
     assert rewards["y"] == pytest.approx(logged, rel=1e-4)
-    assert data["runs"][0]["steps"] == [json.loads(Path(run, f"samples/step_{n}.json").read_text()) for n in (1, 2)]
+    assert data["runs"][0]["steps"] == [
+        json.loads(Path(run, f"samples/step_{n}.json").read_text()) for n in (1, 2)
+    ]
     assert "kl_loss_coef has no effect" in page
     assert "Stopped by SIGTERM" in page

@@ -1,4 +1,7 @@
-"""Have the Tandem on PYTHONPATH write a fixture into the current folder. README.md says how to run it."""
+"""Have the Tandem on PYTHONPATH write a fixture into the current folder.
+
+README.md says how to run it.
+"""
 
 import json
 import re
@@ -15,7 +18,8 @@ from safetensors.torch import load_file
 from tests.support.models import architecture, byte_tokenizer
 
 STOP_STEP = 2
-# These depend on the weights, the optimizer and the driver's state, and not on time or on how work is split.
+# These depend on the weights, the optimizer and the driver's state, and not on time or on how work
+# is split.
 RECORDED_METRICS = re.compile(
     r"(actor|critic)/(lr|grad_norm|pg_loss|vf_loss|ppo_kl|entropy|reward_kl_penalty.*)"
     r"|(critic/(score|values|returns)|prompt_length|response_length|reward/letters)/mean"
@@ -57,7 +61,9 @@ RUNS = {
 def write_inputs():
     torch.manual_seed(0)
     sizes = {"hidden_size": 4, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
-    config = architecture("llama", **sizes, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.3)
+    config = architecture(
+        "llama", **sizes, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.3
+    )
     model = tf.AutoModelForCausalLM.from_config(config)
     # With many stop tokens, responses differ in length, so partial rollouts leave some unfinished.
     model.generation_config.eos_token_id = list(range(258, 320))
@@ -66,7 +72,9 @@ def write_inputs():
     Path("reward.py").write_text(REWARD)
     prompts = {"train": [f"Say {number}" for number in range(24)], "val": ["Write"]}
     for split, texts in prompts.items():
-        Path(f"{split}.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+        Path(f"{split}.jsonl").write_text(
+            "".join(json.dumps({"prompt": text}) + "\n" for text in texts)
+        )
 
 
 def command(module, *arguments):
@@ -76,23 +84,30 @@ def command(module, *arguments):
 def train_until_stop_step(name, overrides):
     metrics = Path(name, "metrics.jsonl")
     with subprocess.Popen(command("main_ppo", *overrides)) as driver:
-        while driver.poll() is None and not (metrics.exists() and f'"step": {STOP_STEP},' in metrics.read_text()):
+        while driver.poll() is None and not (
+            metrics.exists() and f'"step": {STOP_STEP},' in metrics.read_text()
+        ):
             time.sleep(0.001)
         driver.terminate()
     assert driver.returncode == 75
-    assert Path(name, f"global_step_{STOP_STEP}").is_dir(), "The signal came a step late. Start again."
+    assert Path(name, f"global_step_{STOP_STEP}").is_dir(), (
+        "The signal came a step late. Start again."
+    )
     # These hold the host's name and process ids, and no later run reads them.
     shutil.rmtree(Path(name, "logs"))
     Path(name, ".lock").unlink()
 
 
 def record_run(name):
-    """Leave the stopped run in the folder `name`, and return what exporting and resuming it gave."""
+    """Leave the stopped run in the folder `name`, and return what exporting and resuming it
+    gave."""
     overrides = [*COMMON, *RUNS[name], f"trainer.default_local_dir={name}"]
     train_until_stop_step(name, overrides)
 
     subprocess.run(command("export", name, "exported", "--dtype=fp32"), check=True)
-    weight_sums = {key: tensor.sum().item() for key, tensor in load_file("exported/model.safetensors").items()}
+    weight_sums = {
+        key: tensor.sum().item() for key, tensor in load_file("exported/model.safetensors").items()
+    }
     shutil.rmtree("exported")
 
     shutil.copytree(name, "resumed")
@@ -100,7 +115,9 @@ def record_run(name):
     metrics = {}
     for line in map(json.loads, Path("resumed/metrics.jsonl").read_text().splitlines()):
         if (step := line["step"]) > STOP_STEP:
-            metrics[step] = {key: value for key, value in line["data"].items() if RECORDED_METRICS.fullmatch(key)}
+            metrics[step] = {
+                key: value for key, value in line["data"].items() if RECORDED_METRICS.fullmatch(key)
+            }
     for step in metrics:
         for file in Path("resumed/episodes").glob(f"step_{step}.npz"):
             Path("later_episodes").mkdir(exist_ok=True)
@@ -111,5 +128,7 @@ def record_run(name):
 
 if __name__ == "__main__":
     write_inputs()
-    Path("expected.json").write_text(json.dumps({name: record_run(name) for name in RUNS}, indent=1) + "\n")
+    Path("expected.json").write_text(
+        json.dumps({name: record_run(name) for name in RUNS}, indent=1) + "\n"
+    )
     shutil.rmtree("__pycache__", ignore_errors=True)

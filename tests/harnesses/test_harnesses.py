@@ -15,7 +15,16 @@ import pytest
 from scripts.install_harnesses import HARNESSES, PACKAGES, is_installed
 from tests.harnesses.policy import COMMANDS, QUESTION, RIGHT, WRONG, write_policy
 from tests.support.hosts import Host
-from tests.support.launches import MODEL, ROLLOUT, ROOT, needs_vllm, read_lines, read_metrics, verl_row, write_parquet
+from tests.support.launches import (
+    MODEL,
+    ROLLOUT,
+    ROOT,
+    needs_vllm,
+    read_lines,
+    read_metrics,
+    verl_row,
+    write_parquet,
+)
 from tests.support.peers import needs_peers
 
 EXAMPLES = ROOT / "examples" / "harnesses"

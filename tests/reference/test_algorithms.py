@@ -44,7 +44,11 @@ def batch_of(inputs):
     mask = np.array(inputs["response_mask"], dtype=bool)
     names = inputs.get("index", range(len(mask)))
     batch = Batch.of_rows([([list(names).index(name)], [0] * mask.shape[1]) for name in names])
-    columns = {COLUMNS[name]: np.array(inputs[name], dtype=float).ravel() for name in inputs if name in COLUMNS}
+    columns = {
+        COLUMNS[name]: np.array(inputs[name], dtype=float).ravel()
+        for name in inputs
+        if name in COLUMNS
+    }
     return batch.with_columns(mask=mask.ravel(), **columns)
 
 
@@ -75,8 +79,14 @@ def policy_loss(params, inputs, name):
     batch, log_probs = batch_of(inputs), variable(inputs["log_prob"])
     config = schema.ActorConfig(policy_loss=PolicyLossConfig(name), **params)
     # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
-    totals = MiniBatchTotals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
-    objective = actor_objective({"log_probs": log_probs}, batch, totals, config, schema.RolloutCorrectionConfig())
+    totals = (
+        MiniBatchTotals(int(batch.mask.sum()), len(batch))
+        if name == "geo_mean"
+        else totals_of(batch)
+    )
+    objective = actor_objective(
+        {"log_probs": log_probs}, batch, totals, config, schema.RolloutCorrectionConfig()
+    )
     return outputs_of(objective, batch, "grad_log_prob", log_probs)
 
 
@@ -85,35 +95,52 @@ def sdpo_loss(params, inputs):
     mask = np.array(inputs["response_mask"]) * np.array(rows)[:, None]
     batch = batch_of(inputs | {"response_mask": mask, "advantages": np.full(mask.shape, np.nan)})
     own = schema.DistillationConfig(
-        alpha=params["alpha"], is_clip=params["is_clip"], distillation_add_tail=params.get("add_tail")
+        alpha=params["alpha"],
+        is_clip=params["is_clip"],
+        distillation_add_tail=params.get("add_tail"),
     )
     kind, loss = {
-        "sampled_token": ("", lambda student, teacher: sampled_token_loss(student[:, 0], teacher[:, 0])),
+        "sampled_token": (
+            "",
+            lambda student, teacher: sampled_token_loss(student[:, 0], teacher[:, 0]),
+        ),
         "topk": ("topk_", lambda student, teacher: top_k_divergence(student, teacher, own)),
         "full": ("all_", lambda student, teacher: divergence(student, teacher, own.alpha)),
     }[params["variant"]]
-    student, teacher = (variable(inputs[f"{who}_{kind}log_probs"]) for who in ("student", "teacher"))
+    student, teacher = (
+        variable(inputs[f"{who}_{kind}log_probs"]) for who in ("student", "teacher")
+    )
     per_token = loss(student.view(len(batch.mask), -1), teacher.detach().view(len(batch.mask), -1))
     log_probs = variable(inputs.get("student_log_probs", np.zeros(len(batch.mask))))
     outputs = {"log_probs": log_probs, "divergence": per_token}
     config = schema.ActorConfig(
-        policy_loss=PolicyLossConfig("sdpo"), self_distillation=own, loss_agg_mode=params["loss_agg_mode"]
+        policy_loss=PolicyLossConfig("sdpo"),
+        self_distillation=own,
+        loss_agg_mode=params["loss_agg_mode"],
     )
-    objective = actor_objective(outputs, batch, totals_of(batch), config, schema.RolloutCorrectionConfig())
+    objective = actor_objective(
+        outputs, batch, totals_of(batch), config, schema.RolloutCorrectionConfig()
+    )
     return outputs_of(objective, batch, f"grad_student_{kind}log_probs", student)
 
 
 def value_loss(params, inputs):
     batch, values = batch_of(inputs), variable(inputs["vpreds"])
-    objective = critic_objective({"values": values}, batch, totals_of(batch), schema.CriticConfig(**params))
+    objective = critic_objective(
+        {"values": values}, batch, totals_of(batch), schema.CriticConfig(**params)
+    )
     return outputs_of(objective, batch, "grad_vpreds", values)
 
 
 def agg_loss(params, inputs):
     batch, losses = batch_of(inputs), variable(inputs["loss_mat"])
     own = totals_of(batch)
-    totals = MiniBatchTotals(params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows))
-    loss = params.get("dp_size", 1) * aggregate(losses, Rows(batch, losses.device), totals, params["loss_agg_mode"])
+    totals = MiniBatchTotals(
+        params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows)
+    )
+    loss = params.get("dp_size", 1) * aggregate(
+        losses, Rows(batch, losses.device), totals, params["loss_agg_mode"]
+    )
     return {"loss": loss, "grad_loss_mat": torch.autograd.grad(loss, losses)[0]}
 
 
@@ -134,9 +161,12 @@ def adaptive_kl_controller(params, inputs):
 def kl_in_reward(params, inputs):
     numbers = {name: params[name] for name in ("kl_coef", "target_kl", "horizon") if name in params}
     control = schema.KlControlConfig(type=params["kl_ctrl"], **numbers)
-    rewards, meter = TokenRewards(schema.AlgorithmConfig(kl_penalty=params["kl_penalty"], kl_ctrl=control)), Meter()
+    rewards = TokenRewards(schema.AlgorithmConfig(kl_penalty=params["kl_penalty"], kl_ctrl=control))
+    meter = Meter()
     return {
-        "token_level_rewards": rewards.penalise(np.ravel(inputs["token_level_scores"]), batch_of(inputs), meter),
+        "token_level_rewards": rewards.penalise(
+            np.ravel(inputs["token_level_scores"]), batch_of(inputs), meter
+        ),
         "current_kl": meter["actor/reward_kl_penalty"],
         "next_kl_coef": rewards.controller.coefficient,
     }
@@ -152,9 +182,13 @@ def importance_weights(params, inputs):
 
 def overlong_penalty(params, inputs):
     buffer = OverlongConfig(True, params["buffer_len"], params["penalty_factor"], log=True)
-    reward = schema.RewardConfig(RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer))
+    reward = schema.RewardConfig(
+        RewardManagerConfig("dapo"), schema.RewardKwargsConfig(params["max_resp_len"], buffer)
+    )
     batch = Batch.of_rows([([0], [0] * length) for length in inputs["response_length"]])
-    batch = batch.with_columns(traces=objects([Trace(replies=1, reward=score) for score in inputs["score"]]))
+    batch = batch.with_columns(
+        traces=objects([Trace(replies=1, reward=score) for score in inputs["score"]])
+    )
     scored = Scorer(reward, mock.MagicMock(splits=0), lambda: None).add_scores(
         batch, Scoring({0: Example("", [], "", None, {})}, None)
     )
@@ -168,7 +202,13 @@ def test_case(case):
     for output, values in case["outputs"].items():
         expected = np.ravel(values)
         got = np.ravel(found[output].detach() if torch.is_tensor(found[output]) else found[output])
-        compared = np.ravel(case["inputs"]["response_mask"]).astype(bool) if runner == "advantage" else slice(None)
+        compared = (
+            np.ravel(case["inputs"]["response_mask"]).astype(bool)
+            if runner == "advantage"
+            else slice(None)
+        )
         # The overlong penalty was measured in float32.
         tolerance = 1e-6 if runner == "overlong_penalty" else 1e-7
-        np.testing.assert_allclose(got[compared], expected[compared], rtol=tolerance, atol=1e-9, err_msg=output)
+        np.testing.assert_allclose(
+            got[compared], expected[compared], rtol=tolerance, atol=1e-9, err_msg=output
+        )

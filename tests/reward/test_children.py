@@ -58,7 +58,7 @@ async def main(source, pids):
     await asyncio.gather(tools.call("start", {"file": pids}, episode), scored)
 
 asyncio.run(main(*sys.argv[1:]))
-"""
+"""  # noqa: E501
 
 
 def test_a_reward_function_survives_a_stop_signal_but_can_terminate_its_children(tmp_path):

@@ -39,18 +39,34 @@ def test_grades_retries_and_deadlines(monkeypatch):
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After", "2" if step == 429 else "0.01")
             self.end_headers()
-            return self.wfile.write(json.dumps({"choices": [{"message": {"content": step}}]}).encode())
+            return self.wfile.write(
+                json.dumps({"choices": [{"message": {"content": step}}]}).encode()
+            )
 
     monkeypatch.setenv("JUDGE_API_KEY", "hunter2")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        options = {"url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "m", "deadline_s": 1.5, "wait_s": 0.01}
-        function = RewardFunctionConfig(str(ROOT / "examples" / "judge" / "score.py"), reward_kwargs=options)
+        options = {
+            "url": f"http://127.0.0.1:{server.server_port}/v1/",
+            "model": "m",
+            "deadline_s": 1.5,
+            "wait_s": 0.01,
+        }
+        function = RewardFunctionConfig(
+            str(ROOT / "examples" / "judge" / "score.py"), reward_kwargs=options
+        )
         samples = [
-            {"data_source": "", "solution_str": text, "ground_truth": 1, "prompt": [{"content": "Why?"}]}
+            {
+                "data_source": "",
+                "solution_str": text,
+                "ground_truth": 1,
+                "prompt": [{"content": "Why?"}],
+            }
             for text in SCRIPTS
         ]
-        with RewardPool(RewardConfig(custom_reward_function=function, num_workers=1, timeout_s=15)) as pool:
+        with RewardPool(
+            RewardConfig(custom_reward_function=function, num_workers=1, timeout_s=15)
+        ) as pool:
             *graded, down, forbidden = pool.score(samples)
         server.shutdown()
     assert [result["score"] for result in graded] == [0.7, 1, 0.5, 0]

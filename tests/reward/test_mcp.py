@@ -53,7 +53,7 @@ if sys.argv[1:]:
     uvicorn.run(app, port=int(sys.argv[1]), log_level="error")
 else:
     server.run()
-"""
+"""  # noqa: E501
 PAGE = 'Found:\nOne "line".\nTwo.'
 
 
@@ -123,7 +123,9 @@ def test_a_lost_session_is_renewed_and_a_dead_server_is_an_outage(
     monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", ())
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    with tools_of(tmp_path, {"far": {"url": f"http://127.0.0.1:{port}/{path}", "transport": transport}}) as call:
+    with tools_of(
+        tmp_path, {"far": {"url": f"http://127.0.0.1:{port}/{path}", "transport": transport}}
+    ) as call:
         for _ in range(2):
             with serving(script, port, transport):
                 assert call("page").text == PAGE

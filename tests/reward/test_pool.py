@@ -11,13 +11,18 @@ from tests.support.launches import config_with
 def score(tmp_path):
     def score(source, responses=("a",), *overrides):
         (tmp_path / "reward.py").write_text(textwrap.dedent(source))
-        config = config_with(f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2", *overrides)
+        config = config_with(
+            f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2", *overrides
+        )
         samples = [
             {"data_source": "s", "solution_str": text, "ground_truth": [1], "extra_info": {"k": 2}}
             for text in responses
         ]
         with RewardPool(config.reward) as pool:
-            return [result if isinstance(result, str) else result["score"] for result in pool.score(samples)]
+            return [
+                result if isinstance(result, str) else result["score"]
+                for result in pool.score(samples)
+            ]
 
     return score
 
@@ -25,24 +30,32 @@ def score(tmp_path):
 @pytest.mark.parametrize(
     "source",
     [
-        "def compute_score(data_source, solution_str, ground_truth, extra_info=None): return extra_info['k'] + 1",
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None): return "
+        "extra_info['k'] + 1",
         "def compute_score(data_source, solution_str, ground_truth): return ground_truth[0] + 2",
         "def compute_score(**given): return {'score': len(given) - 1}",
         "async def compute_score(solution_str): return 3.0",
-        "def compute_score(data_sources, solution_strs, ground_truths, extra_infos): return [3] * len(solution_strs)",
+        "def compute_score(data_sources, solution_strs, ground_truths, extra_infos): return [3] * "
+        "len(solution_strs)",
         "import torch\ndef compute_score(solution_str): return {'score': torch.tensor([3.0])}",
-        "from verl.utils.reward_score import gsm8k\ndef compute_score(): return 3 * gsm8k.compute_score('#### 1', '1')",
-        "from verl.tools.base_tool import BaseTool\nclass T(BaseTool): pass\ndef compute_score(): return 3",
+        "from verl.utils.reward_score import gsm8k\ndef compute_score(): return 3 * "
+        "gsm8k.compute_score('#### 1', '1')",
+        "from verl.tools.base_tool import BaseTool\nclass T(BaseTool): pass\ndef compute_score(): "
+        "return 3",
         "import numpy\ndef compute_score(solution_str): return numpy.float32(3)",
-        "from signal import *\ndef compute_score(solution_str): signal(SIGALRM, print); alarm(0); return 3",
-        "from dataclasses import *\n@dataclass\nclass A: x: 'int' = 3\ndef compute_score(solution_str): return A().x",
+        "from signal import *\ndef compute_score(solution_str): signal(SIGALRM, print); alarm(0); "
+        "return 3",
+        "from dataclasses import *\n@dataclass\nclass A: x: 'int' = 3\ndef "
+        "compute_score(solution_str): return A().x",
     ],
 )
 def test_forms_of_function(score, source):
     assert score(source, "abc") == [3, 3, 3]
 
 
-def test_modules_beside_the_users_file_win_over_tandems_packages_also_in_late_imports(score, tmp_path):
+def test_modules_beside_the_users_file_win_over_tandems_packages_also_in_late_imports(
+    score, tmp_path
+):
     (tmp_path / "config.py").write_text("WEIGHT = 4")
     (tmp_path / "helper.py").write_text("from config import WEIGHT")
     source = "def compute_score(solution_str, bonus): import helper; return helper.WEIGHT + bonus"
@@ -58,7 +71,7 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
             if solution_str == "crash": os.kill(os.getpid(), signal.SIGSEGV)
             if solution_str == "exit": sys.exit(0)
             return {{"none": None, "nan": float("nan"), "dict": {{"acc": 1}}, "ok": 1}}[solution_str]
-    """
+    """  # noqa: E501
     causes = {
         "hang": "more than 1 s",
         "crash": "SIGSEGV",
@@ -68,9 +81,13 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
         "nan": "score nan",
         "dict": "without 'score'",
     }
-    results = score(source, [text for fault in causes for text in (fault, "ok")], "reward.timeout_s=1")
+    results = score(
+        source, [text for fault in causes for text in (fault, "ok")], "reward.timeout_s=1"
+    )
     assert results[1::2] == [1] * len(causes)
-    assert all(cause in result for cause, result in zip(causes.values(), results[::2], strict=True)), results
+    assert all(
+        cause in result for cause, result in zip(causes.values(), results[::2], strict=True)
+    ), results
 
 
 @pytest.mark.parametrize(
@@ -101,18 +118,25 @@ def test_async_calls_overlap_up_to_the_limit(score):
             running.remove(solution_str)
             return count
     """
-    assert max(score(source, "abcdefghijkl", "reward.num_workers=1", "reward.max_concurrent=5")) == 5
+    assert (
+        max(score(source, "abcdefghijkl", "reward.num_workers=1", "reward.max_concurrent=5")) == 5
+    )
 
 
 def test_a_call_that_hangs_does_not_hold_up_those_that_arrive_after_it(tmp_path):
     (tmp_path / "reward.py").write_text(
         "import time\ndef compute_score(solution_str):\n    return time.sleep(solution_str) or 1"
     )
-    config = config_with(f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2").reward
+    config = config_with(
+        f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2"
+    ).reward
     with RewardPool(config) as pool:
         [slow] = pool.background.submit([{"solution_str": 99}])
         for _ in range(3):
-            assert [future.result(30)["score"] for future in pool.background.submit([{"solution_str": 0}] * 2)] == [
+            assert [
+                future.result(30)["score"]
+                for future in pool.background.submit([{"solution_str": 0}] * 2)
+            ] == [
                 1,
                 1,
             ]

@@ -39,15 +39,20 @@ def stored_and_read(batch, folder):
 def test_any_rows_in_any_order_are_packed_with_their_own_sets(seed):
     random = np.random.default_rng(seed)
     vocabulary = int(random.choice([31, 32, 33, 64, 321, 1000]))
-    batch, mask = with_random_sets(naive.random_batch(seed, vocabulary=vocabulary), seed, vocabulary)
+    batch, mask = with_random_sets(
+        naive.random_batch(seed, vocabulary=vocabulary), seed, vocabulary
+    )
     logits = torch.randn(mask.shape).masked_fill(torch.tensor(~mask), -torch.inf)
     sets = encode_sets(kept_bitmaps(logits).numpy().view(np.int32))
     assert np.array_equal(as_mask(sets, vocabulary), mask)
 
-    order, by_row = random.permutation(len(batch))[: random.integers(4, len(batch))], batch.split(mask)
+    order = random.permutation(len(batch))[: random.integers(4, len(batch))]
+    by_row = batch.split(mask)
     plain = batch.take(order[:1]).without_kept_sets()
     rows = Batch.concat([plain, batch.take(order[1:3]).only(), batch.take(order[3:])])
-    expected = np.concatenate([np.ones_like(by_row[order[0]]), *(by_row[row] for row in order[1:])])[rows.mask]
+    expected = np.concatenate(
+        [np.ones_like(by_row[order[0]]), *(by_row[row] for row in order[1:])]
+    )[rows.mask]
     packed = pack(rows, CPU).kept_sets
     assert np.array_equal(allowed(packed, vocabulary), expected)
     start, end = np.sort(random.integers(0, len(expected) + 1, 2))
@@ -75,24 +80,37 @@ def test_turns_and_parts_without_sets_are_unrestricted():
     def reply(*sets):
         return Completion(0, [5, 6], [0.0, -1.0], Finish.STOP, [0, 0], kept_sets=list(sets))
 
-    transcript = Transcript().add_turn((), reply()).add_turn((9,), reply(A, B)).add_turn((9,), reply())
+    transcript = (
+        Transcript().add_turn((), reply()).add_turn((9,), reply(A, B)).add_turn((9,), reply())
+    )
     batch = batch_of({0: transcript})
     assert batch.kept_sets[0].encoded() == [b"", b"", b"", A, B, b"", b"", b""]
-    assert Completion.joined([reply(), reply(A, B), reply()]).kept_sets == [b"", b"", A, B, b"", b""]
+    assert Completion.joined([reply(), reply(A, B), reply()]).kept_sets == [
+        b"",
+        b"",
+        A,
+        B,
+        b"",
+        b"",
+    ]
     failed = batch.with_columns(mask=np.zeros(8, bool))
     assert failed.sampled.tolist() == [False, True, False, True, True, False, False, True]
 
 
 def test_a_turn_without_choices_of_experts_gets_zeros():
     known = Completion(0, [5, 6], [-1.0] * 2, Finish.STOP, [0, 0], np.arange(1, 5).reshape(4, 1, 1))
-    transcript = Transcript().add_turn((), known.part(0)).add_turn((9,), known.first(1, prompt_length=3))
+    transcript = (
+        Transcript().add_turn((), known.part(0)).add_turn((9,), known.first(1, prompt_length=3))
+    )
     assert batch_of({0: transcript}).routed_experts[0].response.ravel().tolist() == [0, 0, 2, 3]
 
 
 def test_files_keep_the_sets(tmp_path):
     batch, mask = with_random_sets(naive.random_batch())
     zeros = np.zeros(len(mask), np.int32)
-    batch = batch.with_columns(texts=objects([""] * len(batch)), sampler_log_probs=zeros, weight_versions=zeros)
+    batch = batch.with_columns(
+        texts=objects([""] * len(batch)), sampler_log_probs=zeros, weight_versions=zeros
+    )
     SavedStep(batch, 1, 1, None, "").write(tmp_path / "step.npz")
     assert np.array_equal(recorded_mask(SavedStep.read(tmp_path / "step.npz").episodes), mask)
     resumed = completions_of(stored_and_read(batch, tmp_path))
@@ -107,17 +125,26 @@ def test_a_buffer_keeps_losses_but_neither_outages_nor_secrets(tmp_path, monkeyp
         Trace(failure="It is down.", is_outage=True),
         Trace(exchanges=[{"reply": secret}]),
     ]
-    batch = Batch.of_rows([([1], [2])] * 3).with_columns(traces=objects(traces), images=objects([()] * 3))
+    batch = Batch.of_rows([([1], [2])] * 3).with_columns(
+        traces=objects(traces), images=objects([()] * 3)
+    )
     [kept] = stored_and_read(batch, tmp_path).traces
     assert kept == traces[0]
     assert kept.counts["other"] == 0
 
 
 def test_large_sets_are_measured_and_warned_of_once(monkeypatch):
-    batch = Batch.of_rows([([1], [5, 6, 5, 5])]).with_columns(kept_sets=objects([KeptSets.of([A, B, A, b""])]))
+    batch = Batch.of_rows([([1], [5, 6, 5, 5])]).with_columns(
+        kept_sets=objects([KeptSets.of([A, B, A, b""])])
+    )
     watcher, warnings = monitor.KeptSetMonitor(), []
-    monkeypatch.setattr(monitor.log, "warning", lambda text, *values: warnings.append(text % values))
-    assert watcher.observe(batch) == {"kept_sets/bytes_per_token": 11, "kept_sets/forced_ratio": 0.5}
+    monkeypatch.setattr(
+        monitor.log, "warning", lambda text, *values: warnings.append(text % values)
+    )
+    assert watcher.observe(batch) == {
+        "kept_sets/bytes_per_token": 11,
+        "kept_sets/forced_ratio": 0.5,
+    }
     monkeypatch.setattr(monitor, "WARNING_BYTES", 40)
     watcher.observe(batch), watcher.observe(batch)
     assert len(warnings) == 1

@@ -12,12 +12,17 @@ from single_controller.ray import connect
 
 def test_a_ray_that_is_too_slow_to_start_is_explained(monkeypatch):
     def time_out(**_):
-        raise Exception("The current node timed out during startup. This could happen because of the raylet.")
+        raise Exception(
+            "The current node timed out during startup. This could happen because of the raylet."
+        )
 
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(ray, "init", time_out)
     monkeypatch.setattr(ray, "shutdown", lambda: None)
-    with pytest.raises(RunError, match=r"Ray did not come up: .*overloaded.*trainer.launcher=local"), connect():
+    with (
+        pytest.raises(RunError, match=r"Ray did not come up: .*overloaded.*trainer.launcher=local"),
+        connect(),
+    ):
         pass
 
 
@@ -55,7 +60,8 @@ with connect(address=sys.argv[1]):
 
 
 def test_a_driver_that_joins_a_cluster_handles_sigterm_without_rays_crash_handler(ray_cluster):
-    """Slurm signals a driver several times at once, and a signal that arrives within that handler can end it."""
+    """Slurm signals a driver several times at once, and a signal that arrives within that handler
+    can end it."""
     line = [sys.executable, "-c", JOINING_DRIVER, ray.get_runtime_context().gcs_address]
     driver = subprocess.run(line, capture_output=True, text=True, timeout=120)
     assert (driver.returncode, driver.stdout) == (0, "handled\n"), driver.stderr

@@ -32,7 +32,13 @@ def test_each_reason_for_missing_gpus_is_told_apart(changes, known_to_ray, cause
 
 
 def test_the_drivers_version_is_read_from_its_library(tmp_path):
-    compile_library(tmp_path / "libcuda.so.1", "int cuDriverGetVersion(int *version) { *version = 12040; return 0; }")
+    compile_library(
+        tmp_path / "libcuda.so.1",
+        "int cuDriverGetVersion(int *version) { *version = 12040; return 0; }",
+    )
     code = "from single_controller.base.gpus import GpuInfo; print(GpuInfo.here({}).driver_cuda)"
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "(12, 4)\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+        == "(12, 4)\n"
+    )

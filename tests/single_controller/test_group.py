@@ -38,11 +38,17 @@ class Adder(Worker):
 
 
 def start(count=2, worker=Adder, **options):
-    return RayWorkerGroup(RayResourcePool([count], use_gpu=False), RayClassWithInitArgs(worker, base=10), **options)
+    return RayWorkerGroup(
+        RayResourcePool([count], use_gpu=False), RayClassWithInitArgs(worker, base=10), **options
+    )
 
 
 def assert_all_end(group):
-    processes = [psutil.Process(location.pid) for location in group.locations if psutil.pid_exists(location.pid)]
+    processes = [
+        psutil.Process(location.pid)
+        for location in group.locations
+        if psutil.pid_exists(location.pid)
+    ]
     assert psutil.wait_procs(processes, timeout=20)[1] == []
 
 
@@ -51,7 +57,9 @@ def test_dispatch_with_more_workers_than_cores():
         assert group.run(lambda w: (w.rank, w.world_size, os.environ["OMP_NUM_THREADS"])) == [
             (r, 3, "1") for r in range(3)
         ]
-        assert group.add([1, 2, 3]) == group.execute_all_sync("add", number=[1, 2, 3]) == [11, 12, 13]
+        assert (
+            group.add([1, 2, 3]) == group.execute_all_sync("add", number=[1, 2, 3]) == [11, 12, 13]
+        )
         assert (group.first(), group.execute_rank_zero_sync("add", 5)) == (0, 15)
         assert group.later(2).get() == [0, 2, 4]
         with pytest.raises(ValueError, match="list of 3 items"):
@@ -82,7 +90,10 @@ def raise_error():
     [
         (raise_error, "failed in run: ZeroDivisionError: the cause"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "died in run: .*SIGKILL"),
-        (lambda: signal.raise_signal(signal.SIGFPE), r"died in run: signal SIGFPE(.|\n)*in fail_in_a_collective"),
+        (
+            lambda: signal.raise_signal(signal.SIGFPE),
+            r"died in run: signal SIGFPE(.|\n)*in fail_in_a_collective",
+        ),
     ],
 )
 def test_the_rank_that_failed_is_named_rather_than_the_one_that_noticed(tmp_path, fault, cause):
@@ -95,7 +106,10 @@ def test_the_rank_that_failed_is_named_rather_than_the_one_that_noticed(tmp_path
             fault()
         dist.barrier()
 
-    with start(log_dir=tmp_path) as group, pytest.raises(WorkerError, match=f"rank 1 on .* {cause}"):
+    with (
+        start(log_dir=tmp_path) as group,
+        pytest.raises(WorkerError, match=f"rank 1 on .* {cause}"),
+    ):
         group.run(fail_in_a_collective)
     assert_all_end(group)
     with pytest.raises(RuntimeError, match="has been stopped"):
@@ -114,7 +128,10 @@ def test_a_death_is_noticed_after_that_rank_has_answered():
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(lambda: time.sleep(10_000), "lags"), (lambda: os.kill(os.getpid(), signal.SIGSTOP), "gives no sign of life")],
+    [
+        (lambda: time.sleep(10_000), "lags"),
+        (lambda: os.kill(os.getpid(), signal.SIGSTOP), "gives no sign of life"),
+    ],
 )
 def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(fault, cause):
     def hang_before_a_collective(worker):
@@ -131,7 +148,8 @@ def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(f
         group.run(lambda worker: worker.init_process_group("cpu"))
         group.set_timeout(Timeout(4, "the.key"))
         with pytest.raises(
-            WorkerError, match=rf"in run for 4 s \(the.key\). Worker rank 1 on \S+ \(pid \d+\) {cause}"
+            WorkerError,
+            match=rf"in run for 4 s \(the.key\). Worker rank 1 on \S+ \(pid \d+\) {cause}",
         ) as error:
             group.run(hang_before_a_collective)
     first, second = str(error.value).split("The Python stack of rank(s) ")[1:]
@@ -141,7 +159,9 @@ def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(f
 
 
 def test_missing_gpus_are_an_error():
-    with pytest.raises(UserError, match=r"Wanted 2 GPU.*with 0 GPU.* On 127.0.0.1: .*trainer\.device=cpu"):
+    with pytest.raises(
+        UserError, match=r"Wanted 2 GPU.*with 0 GPU.* On 127.0.0.1: .*trainer\.device=cpu"
+    ):
         RayResourcePool([2]).reserve(timeout_s=10_000)
 
 

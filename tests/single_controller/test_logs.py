@@ -32,17 +32,23 @@ with connect(num_cpus=2, runtime_env={"env_vars": {"JUDGE_KEY": "2ses" + "ame2",
         except WorkerError as error:
             assert "1sesame1 2sesame2" in str(error), "the worker has both"
     shutil.copytree(ray._private.worker.global_worker.node.get_logs_dir_path(), folder / "ray")
-"""
+"""  # noqa: E501
 
 
 @pytest.mark.slow
 def test_no_log_holds_a_secret_that_a_worker_was_given(tmp_path):
     (tmp_path / "run.py").write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})" + RUN)
-    done = subprocess.run([sys.executable, tmp_path / "run.py", tmp_path], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, tmp_path / "run.py", tmp_path], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     (tmp_path / "run.py").unlink()
-    texts = {file: file.read_text(errors="replace") for file in tmp_path.rglob("*") if file.is_file()}
+    texts = {
+        file: file.read_text(errors="replace") for file in tmp_path.rglob("*") if file.is_file()
+    }
     assert [file for file, text in texts.items() if "sesame" in text] == []
     said = ["python <hidden>\nchild <hidden> plain\n", "ValueError: <hidden> <hidden>"]
-    logs = [file.parent.name for file, text in texts.items() if all(words in text for words in said)]
+    logs = [
+        file.parent.name for file, text in texts.items() if all(words in text for words in said)
+    ]
     assert sorted(logs) == ["logs", "ray"]

@@ -1,4 +1,7 @@
-"""Episodes against a model that replies from a script. All else is real: processes, the endpoint, the template."""
+"""Episodes against a model that replies from a script.
+
+All else is real: processes, the endpoint, the template.
+"""
 
 import asyncio
 import json
@@ -35,16 +38,27 @@ def call(name, **arguments):
 
 def scripted(tokenizer, text, request):
     """Return the completion for a script's entry, which is a text or a list of token ids."""
-    ending = "<|im_end|>" if "<|im_end|>" in tokenizer.backend.get_added_vocab() else tokenizer.backend.eos_token
+    ending = (
+        "<|im_end|>"
+        if "<|im_end|>" in tokenizer.backend.get_added_vocab()
+        else tokenizer.backend.eos_token
+    )
     [ids] = [text] if isinstance(text, list) else tokenizer.encode_rendered([text + ending])
     kept = ids[: request.max_tokens]
     return Completion(
-        request.id, kept, [-1.0] * len(kept), Finish.STOP if kept == ids else Finish.LENGTH, [1] * len(kept)
+        request.id,
+        kept,
+        [-1.0] * len(kept),
+        Finish.STOP if kept == ids else Finish.LENGTH,
+        [1] * len(kept),
     )
 
 
 class ScriptedEngine:
-    """An engine that replies from scripts. If there are several, each prompt's first token is its script's index."""
+    """An engine that replies from scripts.
+
+    If there are several, each prompt's first token is its script's index.
+    """
 
     version = 1
 
@@ -74,11 +88,15 @@ class ScriptedEngine:
 
 def settings_for(folder, *options, schemas=None):
     overrides = [
-        option if option.startswith(("data.", "trainer.", "reward.", "plugins.")) else f"{ROLLOUT}.{option}"
+        option
+        if option.startswith(("data.", "trainer.", "reward.", "plugins."))
+        else f"{ROLLOUT}.{option}"
         for option in options
     ]
     config = config_with(
-        f"{ROLLOUT}.multi_turn={{enable:{bool(schemas)},tool_processes:1}}", "data.max_prompt_length=512", *overrides
+        f"{ROLLOUT}.multi_turn={{enable:{bool(schemas)},tool_processes:1}}",
+        "data.max_prompt_length=512",
+        *overrides,
     )
     config = config.with_values({"has_images": has_image_processor(folder)})
     return service_settings(config, schemas), Tokenizer(folder, config.model)
@@ -90,7 +108,8 @@ def agents_for(folder, *options, schemas=None):
 
 
 def service_on_thread(settings, folder):
-    """Do what `AgentService.start` does, but spare the seconds in which a new process imports its libraries."""
+    """Do what `AgentService.start` does, but spare the seconds in which a new process imports its
+    libraries."""
     agents, (ours, theirs) = settings.build(folder), socket.socketpair()
     thread = threading.Thread(target=Server(Channel(theirs), agents).run, daemon=True)
     thread.start()
@@ -109,17 +128,34 @@ def row_of(extra_info=None, uses_tools=False):
 
 
 def run_episodes(
-    folder, scripts, *options, schemas=None, tokens=900, extra_info=None, infos=None, start=service_on_thread
+    folder,
+    scripts,
+    *options,
+    schemas=None,
+    tokens=900,
+    extra_info=None,
+    infos=None,
+    start=service_on_thread,
 ):
-    """Run an episode for each script. With `infos`, there is one for each of those, and all share one script."""
+    """Run an episode for each script.
+
+    With `infos`, there is one for each of those, and all share one script.
+    """
     settings, tokenizer = settings_for(folder, *options, schemas=schemas)
     [question] = tokenizer.encode_rendered([tokenizer.render(QUESTION)])
     rows = [row_of(info, bool(schemas)) for info in infos or [extra_info] * len(scripts)]
     episodes = [Episode(Prompt(n, np.array([n, *question])), 0, row) for n, row in enumerate(rows)]
-    engine, sampling = ScriptedEngine(tokenizer, scripts), Sampling(tokens, context_length=tokens + 2000)
+    engine = ScriptedEngine(tokenizer, scripts)
+    sampling = Sampling(tokens, context_length=tokens + 2000)
     with closing(start(settings, folder)) as service:
-        batch = ReplicaRollout(engine, service.open(sampling, "test")).run(Slice(sampling, "test", episodes)).ended
-    batch = batch.with_columns(prompts={episode.prompt.group_id: episode.prompt for episode in episodes})
+        batch = (
+            ReplicaRollout(engine, service.open(sampling, "test"))
+            .run(Slice(sampling, "test", episodes))
+            .ended
+        )
+    batch = batch.with_columns(
+        prompts={episode.prompt.group_id: episode.prompt for episode in episodes}
+    )
     return batch.take(np.argsort(batch.ids)), tokenizer, engine.requests
 
 
@@ -132,7 +168,11 @@ def open_episode(folder, script, *options, tokens=2000, context=4000, prompt_tex
     agents, tokenizer = agents_for(folder, *options)
     script, endpoint = script if isinstance(script, list) else list(script), Endpoint("127.0.0.1")
     episode = SimpleNamespace(
-        url=f"{endpoint.url}/v1", requests=[], replies=[], may_reply=threading.Event(), tokenizer=tokenizer
+        url=f"{endpoint.url}/v1",
+        requests=[],
+        replies=[],
+        may_reply=threading.Event(),
+        tokenizer=tokenizer,
     )
     episode.may_reply.set()
     episode.most_streamed = math.inf
@@ -150,9 +190,13 @@ def open_episode(folder, script, *options, tokens=2000, context=4000, prompt_tex
             await asyncio.sleep(0)
         return completion
 
-    prompt = Prompt(0, np.array(tokenizer.encode_rendered([prompt_text or tokenizer.render(QUESTION)])[0]))
+    prompt = Prompt(
+        0, np.array(tokenizer.encode_rendered([prompt_text or tokenizer.render(QUESTION)])[0])
+    )
     sampling = Sampling(tokens, context_length=context)
-    episode.conversation = Conversation(Episode(prompt, 0, row_of()), agents.context, sampling, "test", submit)
+    episode.conversation = Conversation(
+        Episode(prompt, 0, row_of()), agents.context, sampling, "test", submit
+    )
     episode.trace, episode.endpoint = episode.conversation.trace, endpoint
     agents.submit(endpoint.start()).result()
     try:
@@ -172,7 +216,9 @@ def trained_with_contexts(batch, row=0):
     sequences = []
     for index, token in enumerate(tokens.tolist()):
         previous = index - 1 - forks[index]
-        sequences.append((*(() if restarts[index] else sequences[previous] if previous >= 0 else prompt), token))
+        sequences.append(
+            (*(() if restarts[index] else sequences[previous] if previous >= 0 else prompt), token)
+        )
     return [sequence for sequence, is_trained in zip(sequences, mask, strict=True) if is_trained]
 
 
@@ -186,7 +232,9 @@ def sampled_with_contexts(replies):
 
 
 def row_of_episode(episode):
-    return rows_of({0: episode.conversation}).with_columns(prompts={0: episode.conversation.tree.prompt})
+    return rows_of({0: episode.conversation}).with_columns(
+        prompts={0: episode.conversation.tree.prompt}
+    )
 
 
 def assert_each_token_is_trained_once_in_its_context(episode):

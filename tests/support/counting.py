@@ -1,4 +1,5 @@
-"""The real scheduler and replica loop in one process, on engines whose responses have set lengths and scores."""
+"""The real scheduler and replica loop in one process, on engines whose responses have set lengths
+and scores."""
 
 from concurrent.futures import Future
 from dataclasses import replace
@@ -26,7 +27,10 @@ from trainer.storage.budget_file import read_budget
 
 
 class CountingEngine:
-    """Its response to a prompt [n] counts from 0 to below n, one token a step. A log-prob is minus the version."""
+    """Its response to a prompt [n] counts from 0 to below n, one token a step.
+
+    A log-prob is minus the version.
+    """
 
     def __init__(self):
         self.version, self.running, self.steps = None, {}, 0
@@ -39,19 +43,26 @@ class CountingEngine:
         self.steps += 1
         for _, used, tokens in self.running.values():
             tokens.append(used + len(tokens))
-        ended = [key for key, (length, _, tokens) in self.running.items() if tokens[-1] + 1 == length]
+        ended = [
+            key for key, (length, _, tokens) in self.running.items() if tokens[-1] + 1 == length
+        ]
         return self.abort(ended, Finish.STOP)
 
     def abort(self, ids, finish=Finish.PAUSED):
         sampled = {key: self.running.pop(key)[2] for key in ids}
         return [
-            Completion(key, tokens, [-self.version] * len(tokens), finish, [self.version] * len(tokens))
+            Completion(
+                key, tokens, [-self.version] * len(tokens), finish, [self.version] * len(tokens)
+            )
             for key, tokens in sampled.items()
         ]
 
 
 class CountingGroup:
-    """A replica on each rank. A slice is as many steps as the rank's speed, and `version` is the trainer's."""
+    """A replica on each rank.
+
+    A slice is as many steps as the rank's speed, and `version` is the trainer's.
+    """
 
     def __init__(self, speeds):
         self.world_size, self.speeds, self.version = len(speeds), speeds, 0
@@ -68,13 +79,19 @@ class CountingGroup:
         [(rank, (order,))] = arguments.items()
         engine = self.engines[rank]
         if rank not in self.rollouts:
-            self.rollouts[rank] = ReplicaRollout(engine, SingleTurnRequests(order.sampling, order.stream))
-        clock = SimpleNamespace(monotonic=lambda: engine.steps * 1.001 * order.seconds / self.speeds[rank])
+            self.rollouts[rank] = ReplicaRollout(
+                engine, SingleTurnRequests(order.sampling, order.stream)
+            )
+        clock = SimpleNamespace(
+            monotonic=lambda: engine.steps * 1.001 * order.seconds / self.speeds[rank]
+        )
         with mock.patch("rollout.replica.time", clock):
             result = self.rollouts[rank].run(order)
         texts = objects([str(episode_id % 2) for episode_id in result.ended.ids.tolist()])
         call = Future()
-        call.set_result([SliceResult(result.ended.with_columns(texts=texts), result.work, result.paused)])
+        call.set_result(
+            [SliceResult(result.ended.with_columns(texts=texts), result.work, result.paused)]
+        )
         call.get = call.result
         return call
 
@@ -107,7 +124,8 @@ class Rows(list):
 
     def prompts(self, rows, examples):
         return [
-            Prompt(key, np.array(ids), row) for (key, row), ids in zip(rows.items(), self.encode(examples), strict=True)
+            Prompt(key, np.array(ids), row)
+            for (key, row), ids in zip(rows.items(), self.encode(examples), strict=True)
         ]
 
 
@@ -124,7 +142,9 @@ class InstantRewards:
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
             score = float(sample["ground_truth"] and sample["solution_str"] == "1")
-            future.set_result(Failure("The judge is down.") if self.calls > self.fails_after else {"score": score})
+            future.set_result(
+                Failure("The judge is down.") if self.calls > self.fails_after else {"score": score}
+            )
         return futures
 
     submit_batch = submit
@@ -135,8 +155,14 @@ def counting_scheduler(config, rows, group, checkpoint=None):
     client = GenerationClient(group, StopSignals(), EngineSettings.of(config, "hf"))
     sampler = Sampler(client, Scorer(config.reward, InstantRewards(), bool))
     order.prompts_taken = checkpoint.record.progress.prompts_drawn if checkpoint else 0
-    scheduler = Scheduler(config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version)
+    scheduler = Scheduler(
+        config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version
+    )
     if checkpoint:
-        snapshot = replace(after_resume(checkpoint, config, rows, order), budget=read_budget(checkpoint.folder))
-        scheduler.resume(checkpoint.record.progress.step, snapshot, checkpoint.record.progress.metrics)
+        snapshot = replace(
+            after_resume(checkpoint, config, rows, order), budget=read_budget(checkpoint.folder)
+        )
+        scheduler.resume(
+            checkpoint.record.progress.step, snapshot, checkpoint.record.progress.metrics
+        )
     return scheduler

@@ -1,4 +1,5 @@
-"""An agent that wins 70% of its episodes whatever the model says, and lets the model crash when it loses."""
+"""An agent that wins 70% of its episodes whatever the model says, and lets the model crash when it
+loses."""
 
 import zlib
 from typing import Any
@@ -8,7 +9,8 @@ WIN_RATE = 0.7
 
 def run(row: dict[str, Any], conversation: Any) -> float:
     text = conversation.generate().text
-    # The outcome must not depend on anything that the model could learn, and must be the same in every run.
+    # The outcome must not depend on anything that the model could learn, and must be the same in
+    # every run.
     has_won = zlib.crc32(f"{row['messages']}{text}".encode()) / 2**32 < WIN_RATE
     if not has_won and any(map(str.isdigit, text)):
         raise ValueError("The reply cannot be parsed.")

@@ -50,27 +50,40 @@ def check_contract(worker):
     assert greedy.token_ids == stock_log_probs(greedy).argmax(-1).tolist()
     assert (len(greedy.token_ids), greedy.finish) == (8, Finish.LENGTH)
 
-    # A seed fixes the sample whatever else is in the batch, and log-probs are those at the temperature.
+    # A seed fixes the sample whatever else is in the batch, and log-probs are those at the
+    # temperature.
     request = Request(1, PROMPT, Sampling(8, temperature=0.7), seed=2**62)
     [alone] = complete(engine, request)
-    again, other, _ = complete(engine, request, replace(request, id=2, seed=6), Request(3, (5, 6), request.sampling, 1))
+    again, other, _ = complete(
+        engine, request, replace(request, id=2, seed=6), Request(3, (5, 6), request.sampling, 1)
+    )
     assert alone.token_ids == again.token_ids != other.token_ids
     assert again.log_probs == pytest.approx(picked(stock_log_probs(again, 0.7), again), abs=1e-3)
 
     # A stop token is kept, and counts as a stop even in the last place.
-    end = max(place for place, token in enumerate(alone.token_ids) if token not in alone.token_ids[:place])
+    end = max(
+        place for place, token in enumerate(alone.token_ids) if token not in alone.token_ids[:place]
+    )
     for limit in (8, end + 1):
-        [stopped] = complete(engine, replace(request, sampling=Sampling(limit, (alone.token_ids[end],), 0.7)))
+        [stopped] = complete(
+            engine, replace(request, sampling=Sampling(limit, (alone.token_ids[end],), 0.7))
+        )
         assert (stopped.token_ids, stopped.finish) == (alone.token_ids[: end + 1], Finish.STOP)
 
     # The model's own end-of-sequence id ends nothing unless it is asked for.
-    many = complete(engine, *(Request(10 + n, PROMPT, Sampling(30, temperature=2), n) for n in range(80)))
+    many = complete(
+        engine, *(Request(10 + n, PROMPT, Sampling(30, temperature=2), n) for n in range(80))
+    )
     assert any(EOS in done.token_ids[:-1] for done in many)
 
     [top] = complete(engine, Request(4, PROMPT, Sampling(8, top_k=3), 0))
     best = stock_log_probs(top).topk(3)
-    assert all(token in row for token, row in zip(top.token_ids, best.indices.tolist(), strict=True))
-    assert top.log_probs == pytest.approx(picked(stock_log_probs(top) - best.values.logsumexp(-1, True), top), abs=1e-3)
+    assert all(
+        token in row for token, row in zip(top.token_ids, best.indices.tolist(), strict=True)
+    )
+    assert top.log_probs == pytest.approx(
+        picked(stock_log_probs(top) - best.values.logsumexp(-1, True), top), abs=1e-3
+    )
     [nucleus] = complete(engine, Request(5, PROMPT, Sampling(8, top_p=1e-4), 0))
     assert nucleus.token_ids == greedy.token_ids
 
@@ -82,7 +95,9 @@ def check_contract(worker):
     assert engine.step() == []
     engine.clear_prefix_cache()  # It leaves running requests alone.
     assert all(paused.token_ids == alone.token_ids[:1] for paused in engine.abort([6]))
-    assert [(done.id, done.token_ids) for _ in range(20) for done in engine.step()] == [(7, alone.token_ids)]
+    assert [(done.id, done.token_ids) for _ in range(20) for done in engine.step()] == [
+        (7, alone.token_ids)
+    ]
 
     engine.sleep()
     engine.wake("weights")
@@ -96,13 +111,20 @@ def check_contract(worker):
 
 
 def assert_sampled_from_its_sets(done, log_probs):
-    """The reported log-probs are the model's, normalised over the reported sets. Return those sets."""
+    """The reported log-probs are the model's, normalised over the reported sets.
+
+    Return those sets.
+    """
     kept = as_mask(done.kept_sets)
     expected = log_probs.masked_fill(~kept, -torch.inf).log_softmax(-1)
-    assert done.log_probs == pytest.approx(expected[range(len(kept)), done.token_ids].tolist(), abs=1e-3)
+    assert done.log_probs == pytest.approx(
+        expected[range(len(kept)), done.token_ids].tolist(), abs=1e-3
+    )
     for reported, row in zip(done.top_log_probs, expected, strict=False):
         assert list(reported.values()) == pytest.approx(row[list(reported)].tolist(), abs=1e-3)
-        assert list(reported.values()) == pytest.approx(row.topk(len(reported)).values.tolist(), abs=1e-3)
+        assert list(reported.values()) == pytest.approx(
+            row.topk(len(reported)).values.tolist(), abs=1e-3
+        )
     return kept
 
 
@@ -111,7 +133,9 @@ def check_kept_sets_and_top_log_probs(engine, stock_log_probs):
     requests = [
         Request(20, PROMPT, Sampling(6, temperature=0.7, top_k=3), 0, top_log_probs=5),
         Request(21, PROMPT, Sampling(6, temperature=0.7, top_p=0.8), 1, top_log_probs=2),
-        Request(22, PROMPT, Sampling(6, temperature=0, top_k=3), 2, top_log_probs=MAX_TOP_LOG_PROBS),
+        Request(
+            22, PROMPT, Sampling(6, temperature=0, top_k=3), 2, top_log_probs=MAX_TOP_LOG_PROBS
+        ),
         Request(23, PROMPT, Sampling(6, top_p=0.8, is_trained=False), 3),
         Request(24, PROMPT, Sampling(6), 4),
     ]
@@ -134,9 +158,21 @@ def check_kept_sets_and_top_log_probs(engine, stock_log_probs):
 
 def check_constraints(engine, stock_log_probs, tokenizer):
     """A constraint holds beside free requests, with top-p and greedily, and across pauses."""
-    samplings = [Sampling(80, (EOS,), 0.7), Sampling(80, (EOS,), 0.7, top_p=0.8), Sampling(80, (EOS,), 0)]
+    samplings = [
+        Sampling(80, (EOS,), 0.7),
+        Sampling(80, (EOS,), 0.7, top_p=0.8),
+        Sampling(80, (EOS,), 0),
+    ]
     requests = [
-        Request(30 + number, PROMPT, sampling, number, constraint=Json(SCHEMA), top_log_probs=2, streams=True)
+        Request(
+            30 + number,
+            PROMPT,
+            sampling,
+            number,
+            constraint=Json(SCHEMA),
+            top_log_probs=2,
+            streams=True,
+        )
         for number, sampling in enumerate(samplings)
     ]
     free = Request(40, PROMPT, Sampling(20, (), 0.7), 0)
@@ -170,19 +206,29 @@ def check_new_weights_under_running_requests(worker):
     engine, actor = worker.generation.engine, worker.training.models["actor"]
     model = stock_model(worker.training.roles["actor"].folder())
     factors = {3: 1.0, 4: 1.5}
-    weights = {key: {name: factor * w for name, w in model.state_dict().items()} for key, factor in factors.items()}
+    weights = {
+        key: {name: factor * w for name, w in model.state_dict().items()}
+        for key, factor in factors.items()
+    }
     engine.load(actor.full_weights(engine.uses_checkpoint_names), 3)
     request = Request(0, LONG_PROMPT, Sampling(12), 0)
     engine.add(request)
     for _ in range(4):
         engine.step()
     [before] = engine.progress([0, 1])
-    engine.load(((name, 1.5 * tensor) for name, tensor in actor.full_weights(engine.uses_checkpoint_names)), 4)
+    engine.load(
+        ((name, 1.5 * tensor) for name, tensor in actor.full_weights(engine.uses_checkpoint_names)),
+        4,
+    )
     engine.add(replace(request, id=1))
-    kept, later = sorted((done for _ in range(20) for done in engine.step()), key=lambda done: done.id)
+    kept, later = sorted(
+        (done for _ in range(20) for done in engine.step()), key=lambda done: done.id
+    )
     assert before.token_ids == kept.token_ids[: len(before.token_ids)]
     # A step that was in flight has run on the old weights, although its token came later.
     assert (kept.versions, later.versions) == ([3] * 4 + [4] * 8, [4] * 12)
     for done in (kept, later):
-        expected = log_probs_on_a_kept_cache(model, weights, LONG_PROMPT, done.token_ids, done.versions)
+        expected = log_probs_on_a_kept_cache(
+            model, weights, LONG_PROMPT, done.token_ids, done.versions
+        )
         assert done.log_probs == pytest.approx(expected.tolist(), abs=1e-3)

@@ -19,7 +19,10 @@ ShardWriter._commit = lambda *arguments: (time.sleep(8), commit(*arguments))
 
 
 def faulty_worker(folder, faults):
-    """`faults` maps a method and a step to what the last rank then does, once. The step is read off the metrics."""
+    """`faults` maps a method and a step to what the last rank then does, once.
+
+    The step is read off the metrics.
+    """
 
     def hooked(name):
         @functools.wraps(getattr(ColocatedWorker, name))
@@ -46,17 +49,24 @@ def freeze():
 
 
 def dying_replica(folder, transfer, fault=die, first_replacement_fails=False):
-    """One replica meets the fault in the middle of a transfer of weights: the first to get that many."""
+    """One replica meets the fault in the middle of a transfer of weights: the first to get that
+    many."""
 
     class DyingReplica(ColocatedWorker):
         @functools.wraps(ColocatedWorker.start_engine)
         def start_engine(self, settings):
-            if first_replacement_fails and Path(folder, "met").exists() and not Path(folder, "failed").exists():
+            if (
+                first_replacement_fails
+                and Path(folder, "met").exists()
+                and not Path(folder, "failed").exists()
+            ):
                 Path(folder, "failed").touch()
                 raise RuntimeError("This device is faulty.")
             super().start_engine(settings)
             Path(folder, f"engine_{os.getpid()}").touch()
-            engine, load, transfers = self.generation.engine, self.generation.engine.load, itertools.count(1)
+            engine = self.generation.engine
+            load = self.generation.engine.load
+            transfers = itertools.count(1)
 
             def interrupted(weights):
                 yield from itertools.islice(weights, 3)

@@ -30,7 +30,8 @@ def bitmaps(mask):
 
 
 def with_random_sets(batch, seed=0, vocabulary=VOCABULARY):
-    """Return the batch and its mask by token, with sets of every size, repeats, and rows without any."""
+    """Return the batch and its mask by token, with sets of every size, repeats, and rows without
+    any."""
     random = np.random.default_rng(seed)
     shares = random.choice([0, 0.01, 0.03, 0.5, 0.97], size=(len(batch.mask), 1))
     mask = random.random((len(batch.mask), vocabulary)) < shares
@@ -38,20 +39,27 @@ def with_random_sets(batch, seed=0, vocabulary=VOCABULARY):
     mask[np.arange(len(mask)), batch.token_ids] = True
     is_free = (random.random(len(mask)) < 0.2) | batch.spread(np.arange(len(batch)) % 5 == 3)
     mask[is_free] = True
-    sets = [b"" if free else kept for kept, free in zip(encode_sets(bitmaps(mask)), is_free, strict=True)]
+    sets = [
+        b"" if free else kept
+        for kept, free in zip(encode_sets(bitmaps(mask)), is_free, strict=True)
+    ]
     rows = [KeptSets.of(row.tolist()) for row in batch.split(objects(sets))]
     return batch.with_columns(kept_sets=objects(rows)), mask
 
 
 def recorded_mask(batch):
     rows = zip(batch.kept_sets, batch.lengths, strict=True)
-    return torch.cat([as_mask(sets.encoded() if sets else [b""] * length) for sets, length in rows]).numpy()
+    return torch.cat(
+        [as_mask(sets.encoded() if sets else [b""] * length) for sets, length in rows]
+    ).numpy()
 
 
 def within(logits, batch, mask):
     """Return the log-probs over the sets, given `naive.logits` and a mask by token."""
     rows = [torch.tensor(row) for row in batch.split(mask)]
-    return logits.masked_fill(~pad_sequence(rows, True, padding_value=True), -torch.inf).log_softmax(-1)
+    return logits.masked_fill(
+        ~pad_sequence(rows, True, padding_value=True), -torch.inf
+    ).log_softmax(-1)
 
 
 def log_probs_and_entropy(logits, batch, mask):

@@ -25,7 +25,9 @@ ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "roll
 RAY = "trainer.launcher=ray"
 """The tasks below run in one process, unless a test adds this."""
 REQUIRED = ["data.train_files=train.parquet", f"{MODEL}.path=model"]
-needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+needs_vllm = pytest.mark.skipif(
+    not importlib.util.find_spec("vllm"), reason="vLLM is not installed"
+)
 LETTER_REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return sum(character.isascii() and character.isalpha() for character in solution_str) / 6
@@ -39,7 +41,8 @@ def config_with(*overrides):
 def job_of(*arguments):
     """The config of a command line, after all checks that need no file."""
     [config] = load_jobs(
-        Parser("test", "", entry=None).parse_intermixed_args(list(map(str, arguments))), setting_problems
+        Parser("test", "", entry=None).parse_intermixed_args(list(map(str, arguments))),
+        setting_problems,
     )
     return config
 
@@ -61,7 +64,9 @@ def write_parquet(path, rows):
 def letter_task(folder, model, reward=LETTER_REWARD):
     """Overrides for a task whose reward is the share of letters among six tokens."""
     (folder / "reward.py").write_text(reward)
-    write_parquet(folder / "train.parquet", [verl_row(f"Say {n}" + "!" * (n % 4), index=n) for n in range(23)])
+    write_parquet(
+        folder / "train.parquet", [verl_row(f"Say {n}" + "!" * (n % 4), index=n) for n in range(23)]
+    )
     write_parquet(folder / "val.parquet", [verl_row(f"Write {n}", index=n) for n in range(3)])
     return [
         f"data.train_files={folder}/train.parquet",
@@ -87,8 +92,16 @@ def letter_task(folder, model, reward=LETTER_REWARD):
 def sft_task(folder, model):
     rows = [{"question": f"Say {n}", "answer": "odd" if n % 2 else "even"} for n in range(10, 50)]
     return [
-        *(f"model.path={model}", f"data.train_files={write_parquet(folder / 'pairs.parquet', rows)}"),
-        *("data.val_fraction=0.2", "data.train_batch_size=8", "data.max_length=64", "optim.lr=3e-3"),
+        *(
+            f"model.path={model}",
+            f"data.train_files={write_parquet(folder / 'pairs.parquet', rows)}",
+        ),
+        *(
+            "data.val_fraction=0.2",
+            "data.train_batch_size=8",
+            "data.max_length=64",
+            "optim.lr=3e-3",
+        ),
         *(
             "trainer.device=cpu",
             "trainer.launcher=local",
@@ -128,7 +141,12 @@ def command(module, *arguments):
 def run_command(module, *arguments, cwd=None, env=None):
     environment = {**os.environ, **(env or {})}
     return subprocess.run(
-        command(module, *arguments), cwd=cwd, env=environment, capture_output=True, text=True, timeout=400
+        command(module, *arguments),
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
 
 

@@ -13,7 +13,9 @@ class Files(http.server.BaseHTTPRequestHandler):
         name, folder = rest.partition("/")[2], self.server.repositories.get(repository)
         self.server.asked.append(name)
         body = (folder / name).read_bytes() if folder and (folder / name).is_file() else b""
-        self.send_response(self.server.statuses.get(name, 200 if body else self.server.absent_status))
+        self.send_response(
+            self.server.statuses.get(name, 200 if body else self.server.absent_status)
+        )
         self.send_header("Content-Length", len(body))
         if body:
             self.send_header("X-Repo-Commit", "1" * 40)
@@ -30,7 +32,8 @@ class Files(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def open_mirror():
-    """The server's `repositories` maps names to folders, and its `statuses` replace the answers for some files."""
+    """The server's `repositories` maps names to folders, and its `statuses` replace the answers for
+    some files."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.repositories, server.statuses, server.asked, server.absent_status = {}, {}, [], 404
         server.url = f"http://127.0.0.1:{server.server_port}"

@@ -34,21 +34,39 @@ HYBRID = {
 FAMILIES = {
     "llama": (tf.LlamaConfig, {"tie_word_embeddings": True, "attention_dropout": 0.3}),
     "qwen2": (tf.Qwen2Config, {"tie_word_embeddings": False}),
-    "qwen3": (tf.Qwen3Config, {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": (
+        tf.Qwen3Config,
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
     "qwen3_moe": (tf.Qwen3MoeConfig, {"num_experts": 4, "moe_intermediate_size": 64, **EXPERTS}),
     "mistral": (tf.MistralConfig, {"sliding_window": 4}),
     "mixtral": (tf.MixtralConfig, {"num_local_experts": 4, "intermediate_size": 64, **EXPERTS}),
     "granite": (tf.GraniteConfig, {"logits_scaling": 3.0}),
-    "gemma2": (tf.Gemma2Config, {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4}),
+    "gemma2": (
+        tf.Gemma2Config,
+        {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4},
+    ),
     "gpt_oss": (tf.GptOssConfig, {"num_local_experts": 4, "sliding_window": 4, **EXPERTS}),
     "qwen3_5": (tf.Qwen3_5TextConfig, HYBRID),
     "qwen3_5_moe": (
         tf.Qwen3_5MoeTextConfig,
-        {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, **HYBRID, **EXPERTS},
+        {
+            "num_experts": 8,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 32,
+            **HYBRID,
+            **EXPERTS,
+        },
     ),
     "glm4_moe": (
         tf.Glm4MoeConfig,
-        {"n_routed_experts": 8, "n_group": 2, "moe_intermediate_size": 64, "num_hidden_layers": 3, **EXPERTS},
+        {
+            "n_routed_experts": 8,
+            "n_group": 2,
+            "moe_intermediate_size": 64,
+            "num_hidden_layers": 3,
+            **EXPERTS,
+        },
     ),
 }
 CHAT_MARKS = ("<|im_start|>", "<|im_end|>")
@@ -101,9 +119,9 @@ def write_classifier(folder, family="llama", **changes):
     else:
         config = architecture(family, **{"num_labels": 1} | changes)
     tf.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
-    byte_tokenizer(CHAT_TEMPLATE.replace("<|im_end|>\n{% endfor", "<|im_end|>{% endfor"), CHAT_MARKS).save_pretrained(
-        folder
-    )
+    byte_tokenizer(
+        CHAT_TEMPLATE.replace("<|im_end|>\n{% endfor", "<|im_end|>{% endfor"), CHAT_MARKS
+    ).save_pretrained(folder)
     return folder
 
 
@@ -113,7 +131,8 @@ def write_adapter(folder, model, **settings):
 
     torch.manual_seed(3)
     config = peft.LoraConfig(
-        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | settings
+        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+        | settings
     )
     peft.get_peft_model(stock_model(model), config).save_pretrained(folder)
     return folder
@@ -126,15 +145,23 @@ def stock_adapted(model, adapter):
 
 
 def stock_model(folder):
-    return tf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    return tf.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32
+    ).eval()
 
 
 def stock_critic(folder):
     from safetensors.torch import load_file
 
-    model = tf.AutoModel.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    model = tf.AutoModel.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32
+    ).eval()
     model.score = torch.nn.Linear(SIZES["hidden_size"], 1)
-    stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    stored = {
+        name: tensor
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
     model.score.load_state_dict({"weight": stored["score.weight"], "bias": stored["score.bias"]})
     return model
 
@@ -142,5 +169,7 @@ def stock_critic(folder):
 def stopping_often(folder, model):
     """A copy whose turns are short."""
     copy = shutil.copytree(model, folder / "model")
-    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(258, 320))}))
+    (copy / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": list(range(258, 320))})
+    )
     return copy

@@ -10,4 +10,6 @@ TEMPLATES = PEERS / "trl" / "chat_templates"
 VERL = PEERS / "verl"
 OPENENV, FASTMCP_3 = Path(sys.prefix, "openenv"), Path(sys.prefix, "fastmcp_3")
 TRANSFORMERS_4 = Path(sys.prefix, "transformers_4")
-needs_peers = pytest.mark.skipif(not PEERS.is_dir(), reason="`make env` has not installed trl's and verl's files")
+needs_peers = pytest.mark.skipif(
+    not PEERS.is_dir(), reason="`make env` has not installed trl's and verl's files"
+)

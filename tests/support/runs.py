@@ -15,12 +15,15 @@ class Prompts:
     """The text of a prompt is its first token."""
 
     tokenizer = SimpleNamespace(
-        decode=lambda rows: [f"question {row[0]}" for row in rows], backend=SimpleNamespace(decode=str)
+        decode=lambda rows: [f"question {row[0]}" for row in rows],
+        backend=SimpleNamespace(decode=str),
     )
     encoder = SimpleNamespace(with_system_prompt=list)
 
     def __getitem__(self, row):
-        return Example("a.jsonl, row 1", [{"role": "user", "content": "question"}], "sums", {"target": 7}, {})
+        return Example(
+            "a.jsonl, row 1", [{"role": "user", "content": "question"}], "sums", {"target": 7}, {}
+        )
 
     def row_in_data(self, row):
         return row
@@ -36,7 +39,9 @@ def scored(groups):
 
 def write_run(path, steps, *overrides):
     """`steps` maps each step to its metrics."""
-    with RunFolder(config_with(*overrides).with_values({"trainer.default_local_dir": str(path)})) as folder:
+    with RunFolder(
+        config_with(*overrides).with_values({"trainer.default_local_dir": str(path)})
+    ) as folder:
         folder.rewind(None, "run0")
     for step, metrics in steps.items():
         append_line(folder.metrics, step, metrics)

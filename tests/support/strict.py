@@ -74,13 +74,17 @@ class StrictWorker(ColocatedWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def start_engine(self, settings):
-        with mock.patch.object(generation, "build_engine", lambda *arguments: StrictEngine(build_engine(*arguments))):
+        with mock.patch.object(
+            generation, "build_engine", lambda *arguments: StrictEngine(build_engine(*arguments))
+        ):
             super().start_engine(settings)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_models(self, roles):
         def require_room(*_):
-            assert not self.generation.engine.awake, "a model computed while the engine held the memory"
+            assert not self.generation.engine.awake, (
+                "a model computed while the engine held the memory"
+            )
 
         def poisoned(*inputs):
             result = roles["actor"].training.objective(*inputs)

@@ -14,12 +14,15 @@ from trainer.cluster.replicas import Replica
 
 
 def stock_weights(worker):
-    return {name: tensor.clone() for name, tensor in worker.training.models["actor"].full_weights(False)}
+    return {
+        name: tensor.clone() for name, tensor in worker.training.models["actor"].full_weights(False)
+    }
 
 
 @torch.no_grad()
 def log_probs_on_a_kept_cache(model, weights, prompt, tokens, versions, temperature=1.0):
-    """Run stock transformers along a response with one KV cache, and change its weights where the version does."""
+    """Run stock transformers along a response with one KV cache, and change its weights where the
+    version does."""
     ids, cache, log_probs, start = torch.tensor([[*prompt, *tokens]]), None, [], 0
     for version, run in itertools.groupby(versions):
         count = len(list(run))
@@ -33,7 +36,10 @@ def log_probs_on_a_kept_cache(model, weights, prompt, tokens, versions, temperat
 
 
 def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance=1e-3):
-    """Update the weights between slices. Stock transformers then scores each token with the weights of its version."""
+    """Update the weights between slices.
+
+    Stock transformers then scores each token with the weights of its version.
+    """
     generation, training, ended = workers.generation, workers.training, []
     lesson = Batch.of_rows([([5, 6], [7, 8, 9]), ([5, 6], [9, 8])])
     lesson = lesson.with_columns(
@@ -41,11 +47,14 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
     )
     rollout, weights = generation.open(sampling, "test"), {}
     waiting, start_slice = list(episodes), Replica.start_slice
-    with mock.patch.object(Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))):
+    with mock.patch.object(
+        Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))
+    ):
         while waiting or rollout.is_running:
             weights[training.weight_version] = workers.group.run(stock_weights)[0]
             generation.sync_weights()
-            # The same prompts come again under newer weights, and must not find their prefixes cached.
+            # The same prompts come again under newer weights, and must not find their prefixes
+            # cached.
             rollout.submit(waiting[::2] if len(waiting) == len(episodes) else waiting)
             waiting = waiting[1::2] if len(waiting) == len(episodes) else []
             ended += rollout.poll(groups=1)
@@ -53,13 +62,22 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
                 workers.update_actor(lesson, lr=0.02)
     batch = Batch.concat(ended)
     assert sorted(batch.ids.tolist()) == [episode.id for episode in episodes]
-    assert any(len(set(row)) > 1 for row in batch.split(batch.weight_versions)), "no response spans two versions"
+    assert any(len(set(row)) > 1 for row in batch.split(batch.weight_versions)), (
+        "no response spans two versions"
+    )
     model = stock_model(training.roles["actor"].folder())
     if generation.settings.keeps_kv_cache:
         prompts = {episode.id: episode.prompt.token_ids for episode in episodes}
-        rows = zip(batch.ids.tolist(), batch.split(batch.token_ids), batch.split(batch.weight_versions), strict=True)
+        rows = zip(
+            batch.ids.tolist(),
+            batch.split(batch.token_ids),
+            batch.split(batch.weight_versions),
+            strict=True,
+        )
         expected = [
-            log_probs_on_a_kept_cache(model, weights, prompts[key], tokens, versions, sampling.temperature)
+            log_probs_on_a_kept_cache(
+                model, weights, prompts[key], tokens, versions, sampling.temperature
+            )
             for key, tokens, versions in rows
         ]
         assert np.abs(np.concatenate(expected) - batch.sampler_log_probs).max() < tolerance
@@ -68,10 +86,13 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
         model.load_state_dict(weights[version], strict=False)
         padded = naive.log_probs_and_entropy(model, batch, sampling.temperature)[0].detach()
         gaps = np.abs(
-            np.concatenate([row[:n] for row, n in zip(padded, batch.lengths, strict=True)]) - batch.sampler_log_probs
+            np.concatenate([row[:n] for row, n in zip(padded, batch.lengths, strict=True)])
+            - batch.sampler_log_probs
         )
         is_own = batch.weight_versions == version
-        assert gaps[is_own & batch.mask].max() < tolerance < 0.05 < gaps[~is_own & batch.mask].mean()
+        assert (
+            gaps[is_own & batch.mask].max() < tolerance < 0.05 < gaps[~is_own & batch.mask].mean()
+        )
     return batch
 
 

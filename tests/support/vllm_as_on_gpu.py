@@ -1,4 +1,7 @@
-"""Make vLLM's CPU build schedule, and return chosen experts, as it does on a GPU. These run inside a worker."""
+"""Make vLLM's CPU build schedule, and return chosen experts, as it does on a GPU.
+
+These run inside a worker.
+"""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -7,7 +10,8 @@ import numpy as np
 
 
 def schedule_asynchronously(_worker):
-    """From now on, an engine of this process starts each step before it has read the output of the last."""
+    """From now on, an engine of this process starts each step before it has read the output of the
+    last."""
     from vllm.platforms.cpu import CpuPlatform
 
     update = CpuPlatform.check_and_update_config
@@ -24,7 +28,10 @@ def core_of(engine):
 
 
 def record_tokens_as_experts(engine):
-    """Connect vLLM's own store of chosen experts, as a GPU's runner does. Each position "chooses" its token's id."""
+    """Connect vLLM's own store of chosen experts, as a GPU's runner does.
+
+    Each position "chooses" its token's id.
+    """
     from vllm.distributed import get_tp_group
     from vllm.distributed.aux_output_connector import connector, worker
 
@@ -38,9 +45,13 @@ def record_tokens_as_experts(engine):
         snapshot_routing_data=lambda rows: runner.input_ids.gpu[:rows, None, None].clone(),
     )
     with mock.patch.multiple(
-        worker, RoutedExpertsCapturer=lambda **_: capturer, bind_routed_experts_capturer=lambda *_: None
+        worker,
+        RoutedExpertsCapturer=lambda **_: capturer,
+        bind_routed_experts_capturer=lambda *_: None,
     ):
-        store = worker.get_aux_output_connector(runner.model, core.vllm_config, core.scheduler.kv_cache_config)
+        store = worker.get_aux_output_connector(
+            runner.model, core.vllm_config, core.scheduler.kv_cache_config
+        )
     core.scheduler.aux_output_connector = connector.AuxOutputSchedulerConnector()
     execute, sample = runner.execute_model, runner.sample_tokens
 

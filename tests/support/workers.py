@@ -37,7 +37,10 @@ class RecordingWorker(ColocatedWorker):
             network = self.training.models[role].module.network
             named = [(n, p) for n, p in network.named_parameters() if p.requires_grad]
             self.recorded[role].append(
-                {n: (torch.zeros_like(p) if p.grad is None else p.grad).full_tensor().clone() for n, p in named}
+                {
+                    n: (torch.zeros_like(p) if p.grad is None else p.grad).full_tensor().clone()
+                    for n, p in named
+                }
             )
             return step(lr)
 
@@ -76,7 +79,12 @@ class OpenWorker(RecordingWorker):
 
 
 def config_for(folder, *overrides, critic=None):
-    basics = [f"{MODEL}.path={folder}", f"{ROLLOUT}.name=hf", "trainer.device=cpu", "trainer.precision=fp32"]
+    basics = [
+        f"{MODEL}.path={folder}",
+        f"{ROLLOUT}.name=hf",
+        "trainer.device=cpu",
+        "trainer.precision=fp32",
+    ]
     lengths = ["data.max_prompt_length=64", "data.max_response_length=32"]
     algorithm = [f"critic.model.path={critic}"] if critic else ["algorithm.adv_estimator=grpo"]
     return config_with(*basics, *lengths, *algorithm, *overrides)
@@ -86,8 +94,12 @@ def config_for(folder, *overrides, critic=None):
 def local_workers(folder, *overrides, worker_class=ColocatedWorker, has_images=True):
     """Start one worker in this process, as a launch would."""
     with tempfile.TemporaryDirectory() as run:
-        config = config_for(folder, "trainer.launcher=local", f"trainer.default_local_dir={run}", *overrides)
-        with started(config.with_values({"has_images": has_images}), Path(run), worker_class) as workers:
+        config = config_for(
+            folder, "trainer.launcher=local", f"trainer.default_local_dir={run}", *overrides
+        )
+        with started(
+            config.with_values({"has_images": has_images}), Path(run), worker_class
+        ) as workers:
             yield workers
 
 
@@ -113,6 +125,8 @@ def open_workers(count, first_on_path=None):
             engine = EngineSettings.of(config, config.rollout.name) if config.needs_engine else None
             models = group.start_over(config.trainer.precision, engine, roles)[0]
             training = TrainingClient(group, stop, roles, models, Budgets.of(config))
-            return Driver(Workers(config, group, training, engine and GenerationClient(group, stop, engine)))
+            return Driver(
+                Workers(config, group, training, engine and GenerationClient(group, stop, engine))
+            )
 
         yield load

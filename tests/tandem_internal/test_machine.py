@@ -23,7 +23,8 @@ VERSION_1 = {
 
 
 @pytest.mark.parametrize(
-    ("membership", "files"), [("0::/job/task", VERSION_2), ("4:cpu,cpuacct:/job/task\n3:memory:/job/task", VERSION_1)]
+    ("membership", "files"),
+    [("0::/job/task", VERSION_2), ("4:cpu,cpuacct:/job/task\n3:memory:/job/task", VERSION_1)],
 )
 def test_the_limits_of_an_enclosing_cgroup_count(tmp_path, monkeypatch, membership, files):
     for name, content in (files | {"membership": membership}).items():

@@ -31,16 +31,27 @@ def load(request, ray_cluster):
 
 
 def log_prob_gap(workers, model, batch, column="old_log_probs"):
-    add = workers.training.add_old_log_probs if column == "old_log_probs" else workers.training.add_ref_log_probs
+    add = (
+        workers.training.add_old_log_probs
+        if column == "old_log_probs"
+        else workers.training.add_ref_log_probs
+    )
     expected = naive.log_probs_and_entropy(model, batch)[0] * naive.padded(batch, batch.mask)
     return (naive.padded(batch, getattr(add(batch), column)) - expected).abs().max()
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt_oss", *(pytest.param(name, marks=SLOW) for name in ("qwen3_moe", "qwen3_5_moe", "glm4_moe"))]
+    "family",
+    [
+        "gpt_oss",
+        *(pytest.param(name, marks=SLOW) for name in ("qwen3_moe", "qwen3_5_moe", "glm4_moe")),
+    ],
 )
 def test_ranks_and_experts_without_tokens_and_the_clipped_norm(load, tiny_model, tmp_path, family):
-    """Only one rank has a row. The others run filler, and a bias keeps every token from the last rank's experts."""
+    """Only one rank has a row.
+
+    The others run filler, and a bias keeps every token from the last rank's experts.
+    """
     stock, batch = stock_model(tiny_model(family)), Batch.of_rows([([5], [6, 7])])
     for name, tensor in stock.state_dict().items():
         if name.endswith(("router.bias", "e_score_correction_bias")):
@@ -48,7 +59,11 @@ def test_ranks_and_experts_without_tokens_and_the_clipped_norm(load, tiny_model,
     stock.save_pretrained(tmp_path)
     for file in tiny_model(family).glob("tokenizer*"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
-    options = [f"{SIZE}={load.count}", f"{ACTOR}.grad_clip=0.01", f"{MODEL}.enable_gradient_checkpointing=true"]
+    options = [
+        f"{SIZE}={load.count}",
+        f"{ACTOR}.grad_clip=0.01",
+        f"{MODEL}.enable_gradient_checkpointing=true",
+    ]
     workers = load(tmp_path, *options)
     batch = batch.with_columns(advantages=np.array([1, -2], np.float32))
     metrics, expected = workers.update_actor(batch, lr=0), expected_actor_gradient(stock, batch)
@@ -58,9 +73,11 @@ def test_ranks_and_experts_without_tokens_and_the_clipped_norm(load, tiny_model,
     assert metrics["actor/experts/idle_ratio"] >= (0.5 if family != "qwen3_moe" else 0.125)
 
     def first_moments(worker):
-        network, optimizer = worker.training.models["actor"].module.network, worker.training.learners["actor"].optimizer
+        network = worker.training.models["actor"].module.network
+        optimizer = worker.training.learners["actor"].optimizer
         return {
-            name: optimizer.state_of(weight)["exp_avg"].full_tensor() for name, weight in network.named_parameters()
+            name: optimizer.state_of(weight)["exp_avg"].full_tensor()
+            for name, weight in network.named_parameters()
         }
 
     clipped = {name: (1 - 0.9) * tensor * 0.01 / norm for name, tensor in expected.items()}
@@ -73,11 +90,15 @@ def test_a_checkpoint_resumes_at_any_other_size(load, tiny_model, tmp_path):
         from workers.checkpoint.shards import ShardFiles, state_of
 
         state = state_of(worker.training.learners["actor"], ["model", "optimizer"])
-        torch.distributed.checkpoint.async_save(state, storage_writer=ShardFiles(folder / "actor/shards")).result()
+        torch.distributed.checkpoint.async_save(
+            state, storage_writer=ShardFiles(folder / "actor/shards")
+        ).result()
 
     def step(workers):
         workers.update_actor(training_batch(), lr=0.01)
-        return workers.group.run(lambda worker: dict(worker.training.models["actor"].full_weights(False)))[0]
+        return workers.group.run(
+            lambda worker: dict(worker.training.models["actor"].full_weights(False))
+        )[0]
 
     expected, folder = None, None
     for number, size in enumerate((2, load.count, 1, 2)):
@@ -103,8 +124,15 @@ def test_a_checkpoint_resumes_at_any_other_size(load, tiny_model, tmp_path):
 )
 def test_an_adapter_on_experts_is_pefts(load, tiny_model, tmp_path, family, size, modules):
     model, batch = tiny_model(family), training_batch()
-    adapter = write_adapter(tmp_path / "peft", model, r=3, target_modules=modules, target_parameters=STACKS)
-    workers = load(model, f"{SIZE}={size}", f"{MODEL}.lora_adapter_path={adapter}", "algorithm.use_kl_in_reward=true")
+    adapter = write_adapter(
+        tmp_path / "peft", model, r=3, target_modules=modules, target_parameters=STACKS
+    )
+    workers = load(
+        model,
+        f"{SIZE}={size}",
+        f"{MODEL}.lora_adapter_path={adapter}",
+        "algorithm.use_kl_in_reward=true",
+    )
     assert log_prob_gap(workers, stock_model(model), batch, "ref_log_probs") < 1e-4
     workers.update_actor(batch, lr=0.01)
     found = {}
@@ -123,31 +151,47 @@ def test_an_adapter_on_experts_is_pefts(load, tiny_model, tmp_path, family, size
 
     workers.group.run(write)
     workers.training.export_actor(tmp_path / "merged")
-    assert log_prob_gap(workers, stock_adapted(stock_model(model), tmp_path / "adapter_0"), batch) < 1e-4
+    assert (
+        log_prob_gap(workers, stock_adapted(stock_model(model), tmp_path / "adapter_0"), batch)
+        < 1e-4
+    )
     assert log_prob_gap(workers, stock_model(tmp_path / "merged"), batch) < 1e-4
 
 
-def test_a_new_adapter_on_experts_and_routers_trains_in_bf16_and_reaches_the_engine(load, tiny_model):
+def test_a_new_adapter_on_experts_and_routers_trains_in_bf16_and_reaches_the_engine(
+    load, tiny_model
+):
     adapter = [
         f"{MODEL}.lora_rank=4",
         f"{MODEL}.target_modules=[]",
         f"{MODEL}.target_parameters=[down_proj,gate.weight]",
     ]
     workers = load(
-        tiny_model("qwen3_moe"), f"{SIZE}=2", *adapter, "trainer.precision=bf16", f"{ROLLOUT}.temperature=0.8"
+        tiny_model("qwen3_moe"),
+        f"{SIZE}=2",
+        *adapter,
+        "trainer.precision=bf16",
+        f"{ROLLOUT}.temperature=0.8",
     )
     batch, _ = sample(workers)
-    workers.update_actor(batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0.05)
-    moved = np.abs(workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs).mean()
+    workers.update_actor(
+        batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0.05
+    )
+    moved = np.abs(
+        workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs
+    ).mean()
     assert sample(workers)[1] < LIMIT["bf16"] < moved
 
 
 def test_sdpo_with_a_teacher_that_follows(load, tiny_model):
-    workers, batch = load(tiny_model("qwen3_moe"), *post_training.SDPO, f"{SIZE}=2"), post_training.taught_batch()
+    workers = load(tiny_model("qwen3_moe"), *post_training.SDPO, f"{SIZE}=2")
+    batch = post_training.taught_batch()
     workers.update_actor(batch, lr=0.01)
     stock, settings = stock_model(tiny_model("qwen3_moe")), workers.config.distillation
     teacher = post_training.on_teacher_prompts(stock, batch)
-    expected = post_training.expected_sdpo_gradient(stock, teacher, batch, settings.distillation_topk, 0.5)
+    expected = post_training.expected_sdpo_gradient(
+        stock, teacher, batch, settings.distillation_topk, 0.5
+    )
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
 
 
@@ -155,20 +199,33 @@ def test_sdpo_with_a_teacher_that_follows(load, tiny_model):
 @needs_vllm
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_weights_reach_the_expert_parallelism_of_vllm(load, tiny_model, family):
-    engine = [f"{ROLLOUT}.{key}" for key in ("name=vllm", "tensor_model_parallel_size=2", "expert_parallel_size=2")]
-    workers = load(tiny_model(family), f"{SIZE}=2", *engine, "trainer.precision=bf16", f"{ROLLOUT}.temperature=0.8")
+    engine = [
+        f"{ROLLOUT}.{key}"
+        for key in ("name=vllm", "tensor_model_parallel_size=2", "expert_parallel_size=2")
+    ]
+    workers = load(
+        tiny_model(family),
+        f"{SIZE}=2",
+        *engine,
+        "trainer.precision=bf16",
+        f"{ROLLOUT}.temperature=0.8",
+    )
     batch, before = sample(workers)
     large_update(workers, batch)
     assert max(before, sample(workers)[1]) < LIMIT["bf16"]
 
     def experts_held(worker):
         model = worker.generation.engine._engine.collective_rpc(lambda inner: inner.get_model())[0]
-        return {len(weight) for name, weight in model.named_parameters() if name.endswith("w2_weight")}
+        return {
+            len(weight) for name, weight in model.named_parameters() if name.endswith("w2_weight")
+        }
 
     assert workers.group.run(experts_held)[0] == {2}
 
 
-@pytest.mark.parametrize(("family", "message"), [("llama", "has none"), ("qwen3_moe", "has gate_up_proj, down_proj")])
+@pytest.mark.parametrize(
+    ("family", "message"), [("llama", "has none"), ("qwen3_moe", "has gate_up_proj, down_proj")]
+)
 def test_target_parameters_that_match_nothing(family, message):
     network = build_meta_model(architecture(family), torch.float32)
     with pytest.raises(UserError, match=f"up_proj matches no matrix of fused experts.*{message}"):

@@ -1,4 +1,5 @@
-"""However the work is split, the gradient is that of one padded batch through stock transformers."""
+"""However the work is split, the gradient is that of one padded batch through stock
+transformers."""
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ SLOW = pytest.mark.slow
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(1, marks=SLOW), pytest.param(2, marks=SLOW), 3], ids="{}-workers".format
+    scope="module",
+    params=[pytest.param(1, marks=SLOW), pytest.param(2, marks=SLOW), 3],
+    ids="{}-workers".format,
 )
 def load(request, ray_cluster):
     with open_workers(request.param) as load:
@@ -39,25 +42,38 @@ def expected_actor_gradient(model, batch, old=None, mode="token-mean"):
     losses = naive.ppo_losses(
         log_probs, log_probs.detach() if old is None else old, naive.padded(batch, batch.advantages)
     )
-    return naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask), mode, scale=32))
+    return naive.gradients(
+        model, naive.average(losses, naive.padded(batch, batch.mask), mode, scale=32)
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "budget"),
     [
-        pytest.param(family, budget, marks=() if budget == 37 or family in ("llama", "qwen3_moe") else SLOW)
+        pytest.param(
+            family, budget, marks=() if budget == 37 or family in ("llama", "qwen3_moe") else SLOW
+        )
         for family in FAMILIES
         for budget in (1, 37, 4096)
     ],
 )
 def test_actor_and_critic(load, tiny_model, family, budget):
     actor, critic = tiny_model(family), tiny_model(family, critic=True)
-    checkpointing = [f"{section}.enable_gradient_checkpointing={budget == 37}" for section in (MODEL, "critic.model")]
+    checkpointing = [
+        f"{section}.enable_gradient_checkpointing={budget == 37}"
+        for section in (MODEL, "critic.model")
+    ]
     # One model gathers its weights for each micro-batch and the other keeps them, in turns.
     reshard = f"{ACTOR}.fsdp_config" if budget == 1 else "critic.fsdp"
-    options = [f"{ACTOR}.ppo_max_token_len_per_gpu={budget}", f"{reshard}.reshard_after_forward=true", *checkpointing]
+    options = [
+        f"{ACTOR}.ppo_max_token_len_per_gpu={budget}",
+        f"{reshard}.reshard_after_forward=true",
+        *checkpointing,
+    ]
     workers = load(actor, *options, critic=critic)
-    assert [bool(model.unpackable_because) for model in workers.training.models.values()] == [family in UNPACKABLE] * 2
+    assert [bool(model.unpackable_because) for model in workers.training.models.values()] == [
+        family in UNPACKABLE
+    ] * 2
     batch = training_batch()
 
     metrics = workers.update_actor(batch, lr=0)
@@ -71,19 +87,22 @@ def test_actor_and_critic(load, tiny_model, family, budget):
 
     metrics = workers.update_critic(batch, lr=0)
     model = stock_critic(critic)
-    values, old, returns = (
-        naive.values(model, batch),
-        naive.padded(batch, batch.values),
-        naive.padded(batch, batch.returns),
+    values = naive.values(model, batch)
+    old = naive.padded(batch, batch.values)
+    returns = naive.padded(batch, batch.returns)
+    losses = (
+        torch.max((values - returns) ** 2, (old + (values - old).clamp(-0.5, 0.5) - returns) ** 2)
+        / 2
     )
-    losses = torch.max((values - returns) ** 2, (old + (values - old).clamp(-0.5, 0.5) - returns) ** 2) / 2
     loss = naive.average(losses, naive.padded(batch, batch.mask))
     [found] = workers.group.gradients("critic")[0]
     assert naive.relative_error(found, naive.gradients(model, loss)) < TOLERANCE
     assert metrics["critic/vf_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"])
+@pytest.mark.parametrize(
+    "mode", ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+)
 def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
     options = [
         "entropy_coeff=0.3",
@@ -92,7 +111,9 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
         f"loss_agg_mode={mode}",
         "ppo_micro_batch_size_per_gpu=2",
     ]
-    workers = load(tiny_model(), f"{ROLLOUT}.temperature=0.7", *(f"{ACTOR}.{option}" for option in options))
+    workers = load(
+        tiny_model(), f"{ROLLOUT}.temperature=0.7", *(f"{ACTOR}.{option}" for option in options)
+    )
     batch, model = training_batch(), stock_model(tiny_model())
     metrics = workers.update_actor(batch, lr=0)
 
@@ -100,7 +121,9 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
     gap = naive.padded(batch, batch.ref_log_probs) - log_probs
     losses = naive.ppo_losses(log_probs, log_probs.detach(), naive.padded(batch, batch.advantages))
     losses = losses - 0.3 * entropy + 0.2 * (gap.exp() - gap - 1).clamp(-10, 10)
-    expected = naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask), mode, scale=32))
+    expected = naive.gradients(
+        model, naive.average(losses, naive.padded(batch, batch.mask), mode, scale=32)
+    )
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
     assert metrics["actor/skipped_rows_ratio"] == 0
 
@@ -109,10 +132,15 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
 def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_pass):
     """The third mini-batch has no signal at all, and must still move the weights by momentum."""
     workers = load(
-        tiny_model("qwen3"), f"{ACTOR}.ppo_mini_batch_size=1", f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.grad_clip=0.5"
+        tiny_model("qwen3"),
+        f"{ACTOR}.ppo_mini_batch_size=1",
+        f"{ACTOR}.ppo_epochs=2",
+        f"{ACTOR}.grad_clip=0.5",
     )
     batch, model = training_batch(), stock_model(tiny_model("qwen3"))
-    metrics = workers.update_actor(workers.training.add_old_log_probs(batch) if separate_pass else batch, lr=1e-3)
+    metrics = workers.update_actor(
+        workers.training.add_old_log_probs(batch) if separate_pass else batch, lr=1e-3
+    )
     found = workers.group.gradients("actor")[0]
 
     parts = [batch.take(batch.groups == group) for group in range(5)]
@@ -132,7 +160,12 @@ def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_p
 
 def test_passes_without_gradient(load, tiny_model):
     critic = tiny_model(critic=True)
-    workers = load(tiny_model(), f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.ppo_max_token_len_per_gpu=30", critic=critic)
+    workers = load(
+        tiny_model(),
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=30",
+        critic=critic,
+    )
     batch = workers.training.add_values(
         workers.training.add_ref_log_probs(workers.training.add_old_log_probs(naive.random_batch()))
     )
@@ -140,7 +173,9 @@ def test_passes_without_gradient(load, tiny_model):
     expected = {"old_log_probs": log_probs, "ref_log_probs": log_probs, "entropy": entropy}
     mask = naive.padded(batch, batch.mask)
     for name, column in (expected | {"values": naive.values(stock_critic(critic), batch)}).items():
-        torch.testing.assert_close(naive.padded(batch, getattr(batch, name)), column * mask, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            naive.padded(batch, getattr(batch, name)), column * mask, atol=1e-4, rtol=0
+        )
 
 
 def test_bf16_is_close(load, tiny_model):
@@ -149,7 +184,11 @@ def test_bf16_is_close(load, tiny_model):
     [found] = workers.group.gradients("actor")[0]
     assert {tensor.dtype for tensor in found.values()} == {torch.float32}
     assert (
-        1e-4 < naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), training_batch())) < 0.1
+        1e-4
+        < naive.relative_error(
+            found, expected_actor_gradient(stock_model(tiny_model()), training_batch())
+        )
+        < 0.1
     )
 
 
@@ -186,14 +225,17 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(load, tiny_mo
 def test_the_export_is_the_trained_model(load, tiny_model, family, tmp_path):
     workers, batch = load(tiny_model(family)), training_batch()
     workers.group.run(
-        lambda _: setattr(__import__("workers.checkpoint.export").checkpoint.export, "SHARD_BYTES", 100_000)
+        lambda _: setattr(
+            __import__("workers.checkpoint.export").checkpoint.export, "SHARD_BYTES", 100_000
+        )
     )
     workers.update_actor(batch, lr=0.01)
     workers.training.export_actor(tmp_path / "model")
     trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
     mask = naive.padded(batch, batch.mask)
     exported, start = (
-        naive.log_probs_and_entropy(stock_model(f), batch)[0] * mask for f in (tmp_path / "model", tiny_model(family))
+        naive.log_probs_and_entropy(stock_model(f), batch)[0] * mask
+        for f in (tmp_path / "model", tiny_model(family))
     )
     torch.testing.assert_close(exported, trained, atol=1e-4, rtol=0)
     assert (exported - start).abs().max() > 0.5
@@ -211,7 +253,11 @@ def test_loading_never_holds_more_than_a_shard_and_a_block(load, tiny_model):
 
         def convert_and_count(network, *arguments):
             report = convert(network, *arguments)
-            whole = [name for name, p in network.named_parameters() if type(p) is torch.nn.Parameter and not p.is_meta]
+            whole = [
+                name
+                for name, p in network.named_parameters()
+                if type(p) is torch.nn.Parameter and not p.is_meta
+            ]
             held.append(len({loading.block_number(name) for name in whole}))
             return report
 

@@ -1,4 +1,5 @@
-"""A token is trained over the set that it was sampled from, as stock transformers would compute it."""
+"""A token is trained over the set that it was sampled from, as stock transformers would compute
+it."""
 
 from dataclasses import replace
 
@@ -32,7 +33,11 @@ from trainer.run.launch import launch
 from workers.models import head
 
 TEMPERATURE, GAP = 0.7, 1e-3
-EPISODES = [Episode(Prompt(group, np.arange(10 + group, 30)), sample) for group in range(2) for sample in range(3)]
+EPISODES = [
+    Episode(Prompt(group, np.arange(10 + group, 30)), sample)
+    for group in range(2)
+    for sample in range(3)
+]
 ALL_TERMS = [
     f"{ROLLOUT}.temperature={TEMPERATURE}",
     f"{ACTOR}.entropy_coeff=0.1",
@@ -46,22 +51,40 @@ SLOW = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _tiny_chunks(monkeypatch):
-    monkeypatch.setitem(head.SIZES, "cpu", head.HeadSizes(24 * VOCABULARY, 5 * VOCABULARY, 24 * VOCABULARY))
+    monkeypatch.setitem(
+        head.SIZES, "cpu", head.HeadSizes(24 * VOCABULARY, 5 * VOCABULARY, 24 * VOCABULARY)
+    )
 
 
 def assert_trained_over(workers, model, reference, batch, mask):
-    """Compare the old and reference log-probs, the entropy, and the gradient of all terms of the loss."""
+    """Compare the old and reference log-probs, the entropy, and the gradient of all terms of the
+    loss."""
     trained = naive.padded(batch, batch.mask)
-    log_probs, entropy = log_probs_and_entropy(naive.logits(model, batch) / TEMPERATURE, batch, mask)
-    ref_log_probs, _ = log_probs_and_entropy(naive.logits(reference, batch).detach() / TEMPERATURE, batch, mask)
+    log_probs, entropy = log_probs_and_entropy(
+        naive.logits(model, batch) / TEMPERATURE, batch, mask
+    )
+    ref_log_probs, _ = log_probs_and_entropy(
+        naive.logits(reference, batch).detach() / TEMPERATURE, batch, mask
+    )
     batch = workers.training.add_ref_log_probs(workers.training.add_old_log_probs(batch))
-    for name, expected in {"old_log_probs": log_probs, "entropy": entropy, "ref_log_probs": ref_log_probs}.items():
-        torch.testing.assert_close(naive.padded(batch, getattr(batch, name)), expected * trained, atol=1e-4, rtol=0)
+    for name, expected in {
+        "old_log_probs": log_probs,
+        "entropy": entropy,
+        "ref_log_probs": ref_log_probs,
+    }.items():
+        torch.testing.assert_close(
+            naive.padded(batch, getattr(batch, name)), expected * trained, atol=1e-4, rtol=0
+        )
 
     random = np.random.default_rng(0)
     advantages, shift = random.normal(size=(2, len(batch.mask))).astype(np.float32)
-    workers.update_actor(batch.with_columns(advantages=advantages, ref_log_probs=batch.ref_log_probs + shift), lr=0)
-    losses = naive.ppo_losses(log_probs, log_probs.detach(), naive.padded(batch, advantages)) - 0.1 * entropy
+    workers.update_actor(
+        batch.with_columns(advantages=advantages, ref_log_probs=batch.ref_log_probs + shift), lr=0
+    )
+    losses = (
+        naive.ppo_losses(log_probs, log_probs.detach(), naive.padded(batch, advantages))
+        - 0.1 * entropy
+    )
     losses = losses + 0.5 * (log_probs - ref_log_probs - naive.padded(batch, shift)).square() / 2
     expected = naive.gradients(model, naive.average(losses, trained))
     assert naive.relative_error(workers.group.gradients("actor")[0][-1], expected) < TOLERANCE
@@ -78,29 +101,52 @@ async def run(row, talk):
     for turn in range(4):
         await talk.generate(stop=list('abcdefgh'), max_tokens=8)
         talk.restart([{'role': 'user', 'content': 'Anew'}]) if turn == 1 else talk.add('user', 'More')
-"""
+"""  # noqa: E501
 
 
 def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
-    options = [*engine_options, f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"]
+    options = [
+        *engine_options,
+        f"{ROLLOUT}.agent.path={tmp_path}/agent.py",
+        "data.max_response_length=160",
+    ]
     model = stock_model(tiny_model())
-    with local_workers(tiny_model(), *options, worker_class=RecordingWorker, has_images=False) as workers:
+    with local_workers(
+        tiny_model(), *options, worker_class=RecordingWorker, has_images=False
+    ) as workers:
         for limits in ({"top_k": 3}, {"top_p": 0.7}, {"top_p": 0.5, "top_k": 9}):
-            batch = workers.generation.generate(EPISODES, Sampling(8, (), TEMPERATURE, **limits), "test")
+            batch = workers.generation.generate(
+                EPISODES, Sampling(8, (), TEMPERATURE, **limits), "test"
+            )
             batch = assert_trained_over(workers, model, model, batch, recorded_mask(batch))
             assert np.abs(batch.old_log_probs - batch.sampler_log_probs).max() < GAP
 
-        forced = objects([KeptSets.of([token.tobytes() for token in row]) for row in batch.split(batch.token_ids)])
+        forced = objects(
+            [
+                KeptSets.of([token.tobytes() for token in row])
+                for row in batch.split(batch.token_ids)
+            ]
+        )
         workers.update_actor(batch.with_columns(kept_sets=forced, advantages=batch.entropy), lr=0)
-        assert not any(gradient.any() for gradient in workers.group.gradients("actor")[0][-1].values())
+        assert not any(
+            gradient.any() for gradient in workers.group.gradients("actor")[0][-1].values()
+        )
 
         start_agents(workers.generation, workers.config, None)
-        row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
+        row = {
+            "messages": [{"role": "user", "content": "Go"}],
+            "extra_info": {},
+            "uses_tools": False,
+        }
         episodes = [replace(episode, row=row) for episode in EPISODES]
-        batch = workers.generation.generate(episodes, Sampling(160, (), TEMPERATURE, top_p=0.7), "agents")
+        batch = workers.generation.generate(
+            episodes, Sampling(160, (), TEMPERATURE, top_p=0.7), "agents"
+        )
         batch = workers.training.add_old_log_probs(batch)
-        assert [(trace.replies, trace.failure) for trace in batch.traces] == [(4, None)] * len(batch)
+        assert [(trace.replies, trace.failure) for trace in batch.traces] == [(4, None)] * len(
+            batch
+        )
         assert batch.has_branches
         assert np.abs(batch.old_log_probs - batch.sampler_log_probs).max() < GAP
 
@@ -108,26 +154,46 @@ def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):
 def test_an_adapter_on_a_model_that_caps_its_logits(tiny_model, tmp_path):
     folder, (batch, mask) = tiny_model("gemma2"), with_random_sets(training_batch())
     adapter = write_adapter(tmp_path / "adapter", folder)
-    options = [*ALL_TERMS, f"{MODEL}.lora_adapter_path={adapter}", "actor_rollout_ref.ref.keep_adapter=false"]
+    options = [
+        *ALL_TERMS,
+        f"{MODEL}.lora_adapter_path={adapter}",
+        "actor_rollout_ref.ref.keep_adapter=false",
+    ]
     with local_workers(folder, *options, worker_class=RecordingWorker, has_images=False) as workers:
-        assert_trained_over(workers, stock_adapted(stock_model(folder), adapter), stock_model(folder), batch, mask)
+        assert_trained_over(
+            workers, stock_adapted(stock_model(folder), adapter), stock_model(folder), batch, mask
+        )
 
 
 @pytest.mark.parametrize(
     ("option", "k"),
-    [("distillation_topk=7", 7), ("distillation_topk=null", None), ("full_logit_distillation=false", 0)],
+    [
+        ("distillation_topk=7", 7),
+        ("distillation_topk=null", None),
+        ("full_logit_distillation=false", 0),
+    ],
 )
 def test_a_teacher_teaches_all_tokens_unless_only_the_sampled_one_counts(tiny_model, option, k):
     batch, mask = with_random_sets(post_training.taught_batch())
-    options = [*post_training.SDPO, f"{post_training.DISTIL}.{option}", f"{post_training.DISTIL}.alpha=1"]
+    options = [
+        *post_training.SDPO,
+        f"{post_training.DISTIL}.{option}",
+        f"{post_training.DISTIL}.alpha=1",
+    ]
     options.append(f"{ACTOR}.entropy_coeff=0.1")
-    with local_workers(tiny_model(), *options, worker_class=RecordingWorker, has_images=False) as workers:
+    with local_workers(
+        tiny_model(), *options, worker_class=RecordingWorker, has_images=False
+    ) as workers:
         workers.update_actor(batch, lr=0)
         [found] = workers.group.gradients("actor")[0]
     model = stock_model(tiny_model())
-    taught = batch.mask & batch.spread(np.array([len(prompt) > 0 for prompt in batch.teacher_prompts]))
+    taught = batch.mask & batch.spread(
+        np.array([len(prompt) > 0 for prompt in batch.teacher_prompts])
+    )
     teacher = post_training.on_teacher_prompts(model, batch).detach()
-    log_probs, entropy = log_probs_and_entropy(naive.logits(model, batch) / TEMPERATURE, batch, mask)
+    log_probs, entropy = log_probs_and_entropy(
+        naive.logits(model, batch) / TEMPERATURE, batch, mask
+    )
     losses, divergence = -0.1 * entropy, {}
     if k == 0:
         teacher_log_probs, _ = log_probs_and_entropy(teacher / TEMPERATURE, batch, mask)
@@ -157,7 +223,9 @@ def test_the_compiled_head(tiny_model, monkeypatch):
     monkeypatch.setitem(head.SIZES, "cpu", head.HeadSizes(*[2**20] * 3))
     model, (batch, mask) = stock_model(tiny_model()), with_random_sets(training_batch())
     options = [*ALL_TERMS[:-1], f"{ACTOR}.use_torch_compile=true"]
-    with local_workers(tiny_model(), *options, worker_class=RecordingWorker, has_images=False) as workers:
+    with local_workers(
+        tiny_model(), *options, worker_class=RecordingWorker, has_images=False
+    ) as workers:
         assert_trained_over(workers, model, model, batch, mask)
         compiler = workers.group.worker.training.models["actor"].module.compiler
         assert compiler.failure is None

@@ -1,4 +1,5 @@
-"""Sequence parallelism, hybrid sharding, offload and bf16 weights leave the gradient that of stock transformers."""
+"""Sequence parallelism, hybrid sharding, offload and bf16 weights leave the gradient that of stock
+transformers."""
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, trai
 ULYSSES, EXPERTS = "ulysses_sequence_parallel_size", "expert_parallel_size"
 
 
-@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{}-workers".format)
+@pytest.fixture(
+    scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{}-workers".format
+)
 def load(request, ray_cluster):
     with open_workers(request.param) as load:
         load.count = request.param
@@ -48,9 +51,15 @@ def everywhere(**settings):
 )
 def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings):
     """The models have two key heads, so four ranks outnumber them."""
-    settings = settings | {name: min(settings.get(name, 1), load.count) for name in (ULYSSES, EXPERTS)}
+    settings = settings | {
+        name: min(settings.get(name, 1), load.count) for name in (ULYSSES, EXPERTS)
+    }
     actor, critic, batch = tiny_model(family), tiny_model(family, critic=True), training_batch()
-    options = [f"{ACTOR}.ppo_max_token_len_per_gpu=19", "algorithm.use_kl_in_reward=true", "critic.cliprange_value=99"]
+    options = [
+        f"{ACTOR}.ppo_max_token_len_per_gpu=19",
+        "algorithm.use_kl_in_reward=true",
+        "critic.cliprange_value=99",
+    ]
     workers = load(
         actor,
         *everywhere(**settings),
@@ -60,11 +69,16 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
     )
     mask, stock = naive.padded(batch, batch.mask), stock_model(actor)
     reference = naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs)
-    torch.testing.assert_close(reference, naive.log_probs_and_entropy(stock, batch)[0] * mask, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        reference, naive.log_probs_and_entropy(stock, batch)[0] * mask, atol=1e-4, rtol=0
+    )
 
     workers.update_actor(batch, lr=0.01)
     assert (
-        naive.relative_error(workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)) < TOLERANCE
+        naive.relative_error(
+            workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)
+        )
+        < TOLERANCE
     )
     workers.training.export_actor(tmp_path / "model")
     trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
@@ -72,9 +86,14 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
     torch.testing.assert_close(exported, trained, atol=1e-4, rtol=0)
 
     metrics, stock = workers.update_critic(batch, lr=0), stock_critic(critic)
-    loss = naive.average((naive.values(stock, batch) - naive.padded(batch, batch.returns)) ** 2 / 2, mask)
+    loss = naive.average(
+        (naive.values(stock, batch) - naive.padded(batch, batch.returns)) ** 2 / 2, mask
+    )
     assert metrics["critic/vf_loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert naive.relative_error(workers.group.gradients("critic")[0][0], naive.gradients(stock, loss)) < TOLERANCE
+    assert (
+        naive.relative_error(workers.group.gradients("critic")[0][0], naive.gradients(stock, loss))
+        < TOLERANCE
+    )
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", TOLERANCE), ("bf16", 0.1)])
@@ -85,11 +104,17 @@ def test_sft_where_only_the_last_rank_predicts(load, tiny_model, tmp_path, preci
         f"{ACTOR}.ppo_max_token_len_per_gpu=1",
         f"trainer.precision={precision}",
     ]
-    workers, stock = load(tiny_model("qwen2"), *options, supervised=True), stock_model(tiny_model("qwen2"))
+    workers = load(tiny_model("qwen2"), *options, supervised=True)
+    stock = stock_model(tiny_model("qwen2"))
     metrics = workers.update_actor(batch, lr=0)
-    loss = naive.average(-naive.log_probs_and_entropy(stock, batch)[0], naive.padded(batch, batch.mask))
+    loss = naive.average(
+        -naive.log_probs_and_entropy(stock, batch)[0], naive.padded(batch, batch.mask)
+    )
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=tolerance)
-    assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(stock, loss)) < tolerance
+    assert (
+        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(stock, loss))
+        < tolerance
+    )
 
 
 @pytest.mark.parametrize("k", [7, None])
@@ -111,14 +136,19 @@ def test_sdpo_under_lora(load, tiny_model, tmp_path, k):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
-    workers, prompts = vision.start(load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}")
-    batch, model = (
-        vision.responses_to(vision.drawn(prompts), (1, 2, 2)),
-        vision.stock_vision_model(tiny_model(family)),
+    workers, prompts = vision.start(
+        load, tiny_model(family), tmp_path, f"{ACTOR}.{ULYSSES}={load.count}"
     )
+    batch = vision.responses_to(vision.drawn(prompts), (1, 2, 2))
+    model = vision.stock_vision_model(tiny_model(family))
     workers.update_actor(batch, lr=0)
-    loss = -(vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)).mean()
-    assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
+    loss = -(
+        vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)
+    ).mean()
+    assert (
+        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss))
+        < TOLERANCE
+    )
 
 
 @pytest.mark.slow
@@ -152,10 +182,8 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     def small_steps(worker):
         from workers.checkpoint.shards import restore, state_of
 
-        learner, weight = (
-            worker.training.learners["actor"],
-            worker.training.models["actor"].module.network.model.norm.weight,
-        )
+        learner = worker.training.learners["actor"]
+        weight = worker.training.models["actor"].module.network.model.norm.weight
 
         def step(count):
             for _ in range(count):
@@ -165,7 +193,9 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
             return weight.full_tensor().float().mean().item()
 
         step(60)
-        torch.distributed.checkpoint.save(state_of(learner, ["model", "optimizer"]), checkpoint_id=tmp_path / "shards")
+        torch.distributed.checkpoint.save(
+            state_of(learner, ["model", "optimizer"]), checkpoint_id=tmp_path / "shards"
+        )
         undisturbed = step(60)
         learner.optimizer.adamw.state.clear()
         restore(learner, tmp_path, ["model", "optimizer"])
@@ -174,13 +204,24 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     workers = load(tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16")
     dtype, undisturbed, resumed = workers.group.run(small_steps)[0]
     # Each step is a twentieth of what bf16 can show beside 1.
-    assert (dtype, undisturbed, resumed) == (torch.bfloat16, pytest.approx(1 - 120e-4, abs=2e-3), undisturbed)
+    assert (dtype, undisturbed, resumed) == (
+        torch.bfloat16,
+        pytest.approx(1 - 120e-4, abs=2e-3),
+        undisturbed,
+    )
     workers = load(
-        tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16", post_training.BUDGET
+        tiny_model(),
+        f"{ACTOR}.fsdp_config.model_dtype=bf16",
+        "trainer.precision=bf16",
+        post_training.BUDGET,
     )
     workers.update_actor(batch := training_batch(), lr=0.01)
-    found = {name: tensor.float() for name, tensor in workers.group.gradients("actor")[0][0].items()}
-    assert naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
+    found = {
+        name: tensor.float() for name, tensor in workers.group.gradients("actor")[0][0].items()
+    }
+    assert (
+        naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
+    )
     assert np.isfinite(workers.training.add_old_log_probs(batch).old_log_probs).all()
 
 
@@ -197,10 +238,14 @@ def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_
         workers = load(tiny_model(), *settings, f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}")
         workers.group.run(count_all_reduces)
         workers.update_actor(training_batch(), lr=0)
-        counts += workers.group.run(lambda worker: (worker.spy.stop(), worker.all_reduce.call_count)[1])
+        counts += workers.group.run(
+            lambda worker: (worker.spy.stop(), worker.all_reduce.call_count)[1]
+        )
         expected = expected_actor_gradient(stock_model(tiny_model()), training_batch())
         assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
-    assert set(counts) == {4}, "one for each of the two blocks, one for the rest, and one to check the weights"
+    assert set(counts) == {4}, (
+        "one for each of the two blocks, one for the rest, and one to check the weights"
+    )
 
 
 @pytest.mark.slow
@@ -209,7 +254,11 @@ def test_compiled_parts_under_sequence_parallelism(load, tiny_model):
     workers.update_actor(training_batch(), lr=0)
     expected = expected_actor_gradient(stock_model(tiny_model("qwen3")), training_batch())
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
-    assert all(workers.group.run(lambda worker: worker.device.compiler.variants and not worker.device.compiler.failure))
+    assert all(
+        workers.group.run(
+            lambda worker: worker.device.compiler.variants and not worker.device.compiler.failure
+        )
+    )
 
 
 def test_a_model_that_cannot_be_packed_is_refused(load, tiny_model):

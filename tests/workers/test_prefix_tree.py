@@ -35,11 +35,15 @@ def branching_batch():
         columns["mask"] += mask
         columns["forks"] += forks
         columns["restarts"] += [opens_own_context, *[False] * (len(tokens) - 1)]
-    batch = Batch.of_rows(rows).with_columns(**{name: np.array(column) for name, column in columns.items()})
+    batch = Batch.of_rows(rows).with_columns(
+        **{name: np.array(column) for name, column in columns.items()}
+    )
     return batch.with_columns(advantages=random.normal(size=len(batch.mask)).astype(np.float32))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_5", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "qwen3_5", pytest.param("gpt_oss", marks=pytest.mark.slow)]
+)
 def test_the_gradient_is_that_of_a_row_for_each_token(tiny_model, family):
     batch = branching_batch()
     with local_workers(
@@ -47,19 +51,25 @@ def test_the_gradient_is_that_of_a_row_for_each_token(tiny_model, family):
     ) as workers:
         metrics = workers.update_actor(batch, lr=0)
         [found] = workers.group.gradients("actor")[0]
-    sequences = [sequence for row in range(len(batch)) for sequence in trained_with_contexts(batch, row)]
-    apart, model = (
-        Batch.of_rows([(sequence[:-1], sequence[-1:]) for sequence in sequences]),
-        stock_model(tiny_model(family)),
-    )
+    sequences = [
+        sequence for row in range(len(batch)) for sequence in trained_with_contexts(batch, row)
+    ]
+    apart = Batch.of_rows([(sequence[:-1], sequence[-1:]) for sequence in sequences])
+    model = stock_model(tiny_model(family))
     log_probs = naive.log_probs_and_entropy(model, apart)[0][:, 0]
-    expected = naive.gradients(model, -(log_probs * torch.tensor(batch.advantages[batch.mask])).mean())
+    expected = naive.gradients(
+        model, -(log_probs * torch.tensor(batch.advantages[batch.mask])).mean()
+    )
     assert naive.relative_error(found, expected) < 1e-4
     computed, shared = metrics["update_tokens/computed"], metrics["update_tokens/shared"]
-    distinct_inputs = {sequence[:length] for sequence in sequences for length in range(1, len(sequence))}
+    distinct_inputs = {
+        sequence[:length] for sequence in sequences for length in range(1, len(sequence))
+    }
     last_tokens = sum(map(len, batch.branches()))
     assert 0 <= computed - last_tokens - len(distinct_inputs) < FEWEST_SHARED_TOKENS
-    assert computed + shared == batch.unshared_lengths.sum() and metrics["update_tokens/padding"] >= 0
+    assert (
+        computed + shared == batch.unshared_lengths.sum() and metrics["update_tokens/padding"] >= 0
+    )
 
 
 def test_siblings_that_share_a_long_system_prompt_stay_in_one_micro_batch():
@@ -76,5 +86,10 @@ def test_equal_tokens_are_shared_only_if_their_images_are_equal_too():
         return Prompt(group_id, np.array([*[1] * 50, group_id]), image_inputs=(image,))
 
     batch = Batch.of_rows([([number], [5]) for number in range(3)])
-    tree = PrefixTree(batch.with_columns(prompts={n: prompt(n, digest) for n, digest in enumerate("aab")}))
-    assert (tree.length, sorted(image.digest for image in tree.images)) == (20 + 2 * 30 + 3, ["a", "b"])
+    tree = PrefixTree(
+        batch.with_columns(prompts={n: prompt(n, digest) for n, digest in enumerate("aab")})
+    )
+    assert (tree.length, sorted(image.digest for image in tree.images)) == (
+        20 + 2 * 30 + 3,
+        ["a", "b"],
+    )

@@ -1,4 +1,5 @@
-"""The update uses the experts that were chosen earlier, at the right positions, and the router still learns."""
+"""The update uses the experts that were chosen earlier, at the right positions, and the router
+still learns."""
 
 from dataclasses import replace
 
@@ -35,33 +36,53 @@ def with_random_choices(batch, family):
     random, blocks = np.random.default_rng(0), architecture(family).num_hidden_layers
 
     def choices(positions):
-        return random.random((positions, blocks, EXPERTS[family])).argsort()[..., :2].astype(np.uint8)
+        return (
+            random.random((positions, blocks, EXPERTS[family])).argsort()[..., :2].astype(np.uint8)
+        )
 
-    prompts = {group_id: choices(len(prompt.token_ids)) for group_id, prompt in batch.prompts.items()}
+    prompts = {
+        group_id: choices(len(prompt.token_ids)) for group_id, prompt in batch.prompts.items()
+    }
     rows = [
-        RoutedExperts(np.concatenate([prompts[group_id][-1:], choices(length - 1)]), prompts[group_id][:-1])
+        RoutedExperts(
+            np.concatenate([prompts[group_id][-1:], choices(length - 1)]), prompts[group_id][:-1]
+        )
         for group_id, length in zip(batch.groups, batch.lengths, strict=True)
     ]
     return batch.with_columns(routed_experts=objects(rows))
 
 
 def forced_log_probs(model, family, row):
-    """Run one row through stock transformers, with each family's formula for the weights written out."""
+    """Run one row through stock transformers, with each family's formula for the weights written
+    out."""
     [stored] = row.routed_experts
-    choices = torch.tensor(np.concatenate([stored.prompt, stored.response, stored.response[-1:]])).long()
+    choices = torch.tensor(
+        np.concatenate([stored.prompt, stored.response, stored.response[-1:]])
+    ).long()
 
     def force(number):
         def hook(router, inputs, outputs):
             logits, indices = outputs[0], choices[:, number]
             if family == "gpt_oss":
                 return logits, logits.gather(1, indices).softmax(1), indices
-            weights = (logits.sigmoid() if family == "glm4_moe" else logits.softmax(1)).gather(1, indices)
-            return logits, weights if family == "qwen3_moe" else weights / weights.sum(1, keepdim=True), indices
+            weights = (logits.sigmoid() if family == "glm4_moe" else logits.softmax(1)).gather(
+                1, indices
+            )
+            return (
+                logits,
+                weights if family == "qwen3_moe" else weights / weights.sum(1, keepdim=True),
+                indices,
+            )
 
         return hook
 
-    routers = {n: getattr(b.mlp, "gate", getattr(b.mlp, "router", None)) for n, b in enumerate(model.model.layers)}
-    hooks = [router.register_forward_hook(force(number)) for number, router in routers.items() if router]
+    routers = {
+        n: getattr(b.mlp, "gate", getattr(b.mlp, "router", None))
+        for n, b in enumerate(model.model.layers)
+    }
+    hooks = [
+        router.register_forward_hook(force(number)) for number, router in routers.items() if router
+    ]
     log_probs = naive.log_probs_and_entropy(model, row)[0][0]
     for hook in hooks:
         hook.remove()
@@ -82,23 +103,43 @@ def test_the_gradient_is_that_of_the_given_experts(load, tiny_model, family, opt
     workers, stock = load(tiny_model(family), f"{MODE}=R3", option), stock_model(tiny_model(family))
     batch = with_random_choices(training_batch(), family)
     metrics = workers.update_actor(batch, lr=0)
-    log_probs = torch.cat([forced_log_probs(stock, family, batch.take([row])) for row in range(len(batch))])
-    expected = naive.gradients(stock, -(log_probs * torch.tensor(batch.advantages))[batch.mask].mean())
+    log_probs = torch.cat(
+        [forced_log_probs(stock, family, batch.take([row])) for row in range(len(batch))]
+    )
+    expected = naive.gradients(
+        stock, -(log_probs * torch.tensor(batch.advantages))[batch.mask].mean()
+    )
     assert naive.relative_error(workers.group.gradients("actor")[0][0], expected) < TOLERANCE
-    assert all(tensor.any() for name, tensor in expected.items() if name.endswith((".gate.weight", ".router.weight")))
-    assert metrics[DIFFERING] == pytest.approx(1 - 2 / EXPERTS[family], abs=0.1), "random choices agree by chance"
+    assert all(
+        tensor.any()
+        for name, tensor in expected.items()
+        if name.endswith((".gate.weight", ".router.weight"))
+    )
+    assert metrics[DIFFERING] == pytest.approx(1 - 2 / EXPERTS[family], abs=0.1), (
+        "random choices agree by chance"
+    )
     scored = workers.training.add_old_log_probs(batch).old_log_probs
     np.testing.assert_allclose(scored[batch.mask], log_probs.detach()[batch.mask], atol=1e-4)
 
 
 @pytest.mark.parametrize("has_own_pass", [False, True])
-def test_r2_keeps_the_choices_of_the_old_log_probs_through_all_mini_batches(load, tiny_model, has_own_pass):
+def test_r2_keeps_the_choices_of_the_old_log_probs_through_all_mini_batches(
+    load, tiny_model, has_own_pass
+):
     options = [f"{MODE}=R2", f"{ACTOR}.ppo_mini_batch_size=2", f"{ACTOR}.ppo_epochs=2"]
-    workers = load(tiny_model("qwen3_moe"), *options, f"{ACTOR}.ulysses_sequence_parallel_size={1 + has_own_pass}")
-    batch = workers.training.add_old_log_probs(training_batch()) if has_own_pass else training_batch()
+    workers = load(
+        tiny_model("qwen3_moe"),
+        *options,
+        f"{ACTOR}.ulysses_sequence_parallel_size={1 + has_own_pass}",
+    )
+    batch = (
+        workers.training.add_old_log_probs(training_batch()) if has_own_pass else training_batch()
+    )
     unchanged, changed = workers.update_actor(batch, lr=0), workers.update_actor(batch, lr=0.02)
     assert unchanged[DIFFERING] == 0 < 0.1 < changed[DIFFERING]
-    assert unchanged[REPLAYED] > (0.95 if has_own_pass else 0.6), "the first mini-batch finds its own in the update"
+    assert unchanged[REPLAYED] > (0.95 if has_own_pass else 0.6), (
+        "the first mini-batch finds its own in the update"
+    )
 
 
 ENGINES = [
@@ -111,14 +152,24 @@ ENGINES = [
 @pytest.fixture(params=ENGINES)
 def load_engine(request, load, tiny_model):
     name, size = request.param
-    engine = [f"{ROLLOUT}.name={name}", f"{ROLLOUT}.tensor_model_parallel_size={size}", f"{MODE}=R3"]
-    engine += [f"{ROLLOUT}.max_num_batched_tokens=64", f"trainer.precision={'fp32' if name == 'hf' else 'bf16'}"]
+    engine = [
+        f"{ROLLOUT}.name={name}",
+        f"{ROLLOUT}.tensor_model_parallel_size={size}",
+        f"{MODE}=R3",
+    ]
+    engine += [
+        f"{ROLLOUT}.max_num_batched_tokens=64",
+        f"trainer.precision={'fp32' if name == 'hf' else 'bf16'}",
+    ]
     return lambda *options: load(tiny_model("glm4_moe"), *engine, *options)
 
 
 def assert_the_trainer_would_choose_the_same(workers, batch):
-    """A choice that is off by one position agrees only by chance, which is in a quarter of the cases."""
-    metrics = workers.update_actor(batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0)
+    """A choice that is off by one position agrees only by chance, which is in a quarter of the
+    cases."""
+    metrics = workers.update_actor(
+        batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0
+    )
     assert metrics[REPLAYED] == 1
     assert metrics[DIFFERING] < (1e-3 if workers.config.rollout.name == "hf" else 0.05)
 
@@ -135,7 +186,9 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
         from rollout.replica import ReplicaRollout
 
         worker.sync_weights()
-        rollout = ReplicaRollout(worker.generation.engine, SingleTurnRequests(Sampling(32), "paused"))
+        rollout = ReplicaRollout(
+            worker.generation.engine, SingleTurnRequests(Sampling(32), "paused")
+        )
         rollout.run(Slice(sampling, "paused", EPISODES, seconds=0))
         rollout.requests.apply(rollout._source.take_changes(0))
         for _ in range(2):
@@ -147,10 +200,14 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
     paused = workers.group.run(pause_after_some_steps)[0]
     assert set(paused.finish) == {Finish.PAUSED}
     assert paused.lengths.max() > 8
-    stored = with_stored_experts(paused.with_columns(routed_experts=None), routed_expert_arrays(paused))
+    stored = with_stored_experts(
+        paused.with_columns(routed_experts=None), routed_expert_arrays(paused)
+    )
     earlier = completions_of(stored)
     episodes = [replace(episode, earlier=earlier[episode.id]) for episode in EPISODES]
-    assert_the_trainer_would_choose_the_same(workers, workers.generation.generate(episodes, Sampling(32), "paused"))
+    assert_the_trainer_would_choose_the_same(
+        workers, workers.generation.generate(episodes, Sampling(32), "paused")
+    )
 
     workers.update_actor(training_batch(), lr=0.05)
     resumed = workers.generation.generate(episodes, Sampling(32), "paused")
@@ -160,15 +217,18 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
 
 def test_an_agent_that_restarts_and_stops_at_a_text(load_engine, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "async def run(row, talk):\n"
-        "    for turn in range(4):\n"
-        "        await talk.generate(stop=list('abcdefgh'), max_tokens=12)\n"
-        "        talk.restart([{'role': 'user', 'content': 'Anew'}]) if turn == 1 else talk.add('user', 'More')\n"
+        "async def run(row, talk):\n    for turn in range(4):\n        await "
+        "talk.generate(stop=list('abcdefgh'), max_tokens=12)\n        talk.restart([{'role': "
+        "'user', 'content': 'Anew'}]) if turn == 1 else talk.add('user', 'More')\n"
     )
-    workers = load_engine(f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
+    workers = load_engine(
+        f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"
+    )
     start_agents(workers.generation, workers.config, None)
     row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
-    batch = workers.generation.generate([replace(one, row=row) for one in EPISODES[:4]], Sampling(160), "test")
+    batch = workers.generation.generate(
+        [replace(one, row=row) for one in EPISODES[:4]], Sampling(160), "test"
+    )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(4, None)] * 4
     assert_the_trainer_would_choose_the_same(workers, batch)
 

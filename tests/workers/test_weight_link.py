@@ -20,7 +20,9 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("bucket_bytes", [1, 600, 2**20])
-def test_each_rank_gets_every_tensor_and_a_silent_replica_costs_only_its_own_link(tmp_path, monkeypatch, bucket_bytes):
+def test_each_rank_gets_every_tensor_and_a_silent_replica_costs_only_its_own_link(
+    tmp_path, monkeypatch, bucket_bytes
+):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     sound, silent = (Rendezvous(size, "", 0, str(tmp_path / str(size))) for size in (3, 2))
 
@@ -29,7 +31,8 @@ def test_each_rank_gets_every_tensor_and_a_silent_replica_costs_only_its_own_lin
         return version, dict(weights)
 
     with ThreadPoolExecutor(3) as threads:
-        received, kept = threads.map(receive, (1, 2)), threads.submit(WeightLink, silent, 1, CPU, 60)
+        received = threads.map(receive, (1, 2))
+        kept = threads.submit(WeightLink, silent, 1, CPU, 60)
         links = {0: WeightLink(sound, 0, CPU, 60), 1: WeightLink(silent, 0, CPU, 1)}
         failures = send(links, WEIGHTS.items(), 12, bucket_bytes, CPU, lambda: None)
         for version, weights in received:

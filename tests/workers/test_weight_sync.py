@@ -67,7 +67,9 @@ def large_update(workers, batch):
     ],
 )
 def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family, precision, rank):
-    workers = load(tiny_model(family), f"trainer.precision={precision}", f"{MODEL}.lora_rank={rank}")
+    workers = load(
+        tiny_model(family), f"trainer.precision={precision}", f"{MODEL}.lora_rank={rank}"
+    )
     batch, before = sample(workers)
     assert before < LIMIT[precision]
     for version in (1, 2):
@@ -79,14 +81,14 @@ def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family
 
 def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import asyncio\n"
-        "async def run(row, talk):\n"
-        "    for turn in range(3):\n"
-        "        text = (await talk.generate()).text\n"
-        "        await asyncio.sleep(len(text) % 4 / 100)\n"
-        "        talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', 'More')\n"
+        "import asyncio\nasync def run(row, talk):\n    for turn in range(3):\n        text = "
+        "(await talk.generate()).text\n        await asyncio.sleep(len(text) % 4 / 100)\n        "
+        "talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', "
+        "'More')\n"
     )
-    workers = load(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160")
+    workers = load(
+        tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"
+    )
     start_agents(workers.generation, workers.config, None)
     row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
     episodes = [replace(episode, row=row) for episode in EPISODES]
@@ -99,13 +101,21 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
 
 @pytest.mark.parametrize(("sleeps", "keeps"), [(True, True), (False, True), (False, False)])
 def test_paused_episodes_go_on_under_new_weights(load, tiny_model, sleeps, keeps):
-    workers = load(tiny_model(), f"{ROLLOUT}.free_cache_engine={sleeps}", f"{ROLLOUT}.keep_kv_cache={keeps}")
+    workers = load(
+        tiny_model(), f"{ROLLOUT}.free_cache_engine={sleeps}", f"{ROLLOUT}.keep_kv_cache={keeps}"
+    )
     assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16)), 0.8))
 
 
 def test_dynamic_dispatch_gives_the_same_samples(load, tiny_model):
-    fixed, dynamic = (sample(load(tiny_model(), f"{ROLLOUT}.dynamic_dispatch={is_on}"))[0] for is_on in (False, True))
-    assert (dynamic.ids.tolist(), dynamic.token_ids.tolist()) == (fixed.ids.tolist(), fixed.token_ids.tolist())
+    fixed, dynamic = (
+        sample(load(tiny_model(), f"{ROLLOUT}.dynamic_dispatch={is_on}"))[0]
+        for is_on in (False, True)
+    )
+    assert (dynamic.ids.tolist(), dynamic.token_ids.tolist()) == (
+        fixed.ids.tolist(),
+        fixed.token_ids.tolist(),
+    )
 
 
 def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):
@@ -125,7 +135,9 @@ def test_a_sync_that_lacks_a_parameter_is_refused(load, tiny_model):
         engine = worker.generation.engine
         weights = worker.training.models["actor"].full_weights(engine.uses_checkpoint_names)
         with pytest.raises(RuntimeError, match=r"left out 1 parameter.*model\.norm\.weight"):
-            engine.load(((name, tensor) for name, tensor in weights if name != "model.norm.weight"), 7)
+            engine.load(
+                ((name, tensor) for name, tensor in weights if name != "model.norm.weight"), 7
+            )
         return engine.version
 
     assert load(tiny_model()).group.run(load_without_a_norm) == [None, None]
@@ -141,16 +153,23 @@ def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp
     (tmp_path / "agent.py").write_text("def run(row, talk): ...")
     with local_workers(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py") as workers:
         start_agents(workers.generation, workers.config, None)
-        with pytest.raises(RuntimeError, match="KeyError: 'extra_info"):  # These episodes have no row.
+        # These episodes have no row.
+        with pytest.raises(RuntimeError, match="KeyError: 'extra_info"):
             workers.generation.generate(EPISODES, Sampling(8), "test")
 
 
 @pytest.mark.parametrize(("caches", "prefilled"), [(True, 32 + 2 * 5), (False, 2 * 37)])
 def test_a_rollout_reuses_nothing_from_the_one_before(tiny_model, caches, prefilled):
-    """A resumed run must repeat a step bit for bit, also if the step before has not changed the weights."""
-    episodes = [Episode(Prompt(group_id, np.array([*range(36), 40 + group_id])), 0) for group_id in range(2)]
-    with local_workers(tiny_model(), f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching={caches}") as workers:
-        embeddings, tokens = workers.group.worker.generation.engine._model.get_input_embeddings(), []
+    """A resumed run must repeat a step bit for bit, also if the step before has not changed the
+    weights."""
+    episodes = [
+        Episode(Prompt(group_id, np.array([*range(36), 40 + group_id])), 0) for group_id in range(2)
+    ]
+    with local_workers(
+        tiny_model(), f"{ROLLOUT}.name=hf", f"{ROLLOUT}.enable_prefix_caching={caches}"
+    ) as workers:
+        embeddings = workers.group.worker.generation.engine._model.get_input_embeddings()
+        tokens = []
         embeddings.register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
         for _ in range(2):
             tokens.clear()

@@ -1,4 +1,5 @@
-"""Write a family's tiny random checkpoint as its publisher lays it out, without any of Tandem's code."""
+"""Write a family's tiny random checkpoint as its publisher lays it out, without any of Tandem's
+code."""
 
 import copy
 import json
@@ -25,14 +26,23 @@ REFERENCE = "reference"
 def write_checkpoint(name, folder):
     family = FAMILIES[name]
     config = write_tokenizer_and_config(family, folder)
-    plain = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
+    plain = {
+        key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"
+    }
     torch.manual_seed(0)
     model = getattr(tf, family.architecture)(tf.CONFIG_MAPPING[family.model_type].from_dict(plain))
     quantized = randomize(model, (config.get("quantization_config") or {}).get("quant_method"))
     model.save_pretrained(folder / REFERENCE)
-    tensors = {key: tensor.bfloat16() for key, tensor in load_file(folder / REFERENCE / "model.safetensors").items()}
+    tensors = {
+        key: tensor.bfloat16()
+        for key, tensor in load_file(folder / REFERENCE / "model.safetensors").items()
+    }
     for key, parts in quantized.items():
-        [stored] = [own for own in tensors if own.endswith(key.partition("layers.")[2]) and "vision" not in own]
+        [stored] = [
+            own
+            for own in tensors
+            if own.endswith(key.partition("layers.")[2]) and "vision" not in own
+        ]
         del tensors[stored]
         tensors |= {stored + suffix: part for suffix, part in parts.items()}
     tensors = LAYOUTS.get(name, lambda tensors, _: tensors)(tensors, model.state_dict())
@@ -45,18 +55,30 @@ def write_tokenizer_and_config(family, folder):
     template = (TEMPLATES / f"{family.template}.jinja").read_text()
     special = sorted({*SPECIAL.findall(template), *family.stops, *family.tokens.values()})
     tokenizer = byte_tokenizer(template, special)
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in sorted({*MARKUP.findall(template)})])
+    tokenizer.add_tokens(
+        [AddedToken(token, normalized=False) for token in sorted({*MARKUP.findall(template)})]
+    )
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     stops = tokenizer.convert_tokens_to_ids(list(family.stops))
-    config = copy.deepcopy(family.config) | {"model_type": family.model_type, "architectures": [family.architecture]}
+    config = copy.deepcopy(family.config) | {
+        "model_type": family.model_type,
+        "architectures": [family.architecture],
+    }
     config |= {key: tokenizer.convert_tokens_to_ids(token) for key, token in family.tokens.items()}
-    config.get("text_config", config)["eos_token_id"] = stops[0 if family.has_generation_config else -1]
-    settings = {"tokenizer_class": family.tokenizer_class, "bos_token": "<s>", "eos_token": family.stops[0]}
+    config.get("text_config", config)["eos_token_id"] = stops[
+        0 if family.has_generation_config else -1
+    ]
+    settings = {
+        "tokenizer_class": family.tokenizer_class,
+        "bos_token": "<s>",
+        "eos_token": family.stops[0],
+    }
     settings |= {"chat_template": template, "extra_special_tokens": family.tokenizer_settings}
     files = {
         "config": config | {"torch_dtype": "bfloat16"},
         "tokenizer_config": settings,
-        "generation_config": family.has_generation_config and {"eos_token_id": stops, "do_sample": True, "top_k": 20},
+        "generation_config": family.has_generation_config
+        and {"eos_token_id": stops, "do_sample": True, "top_k": 20},
         "preprocessor_config": family.processor,
         "processor_config": family.model_type == "gemma3" and {"image_seq_length": 4},
     }
@@ -68,7 +90,10 @@ def write_tokenizer_and_config(family, folder):
 
 @torch.no_grad()
 def randomize(model, quantization):
-    """Leave no tensor at a constant, which would hide its loss. Return the parts of the quantized ones by suffix."""
+    """Leave no tensor at a constant, which would hide its loss.
+
+    Return the parts of the quantized ones by suffix.
+    """
     quantized = {}
     for name, tensor in model.state_dict().items():
         if tensor.std(correction=0) == 0:
@@ -96,7 +121,10 @@ def with_stored_head(tensors, _):
 
 
 def with_prediction_layer(tensors, _):
-    return tensors | {"mtp.fc.weight": torch.randn(128, 256).bfloat16(), "mtp.layers.0.norm.weight": torch.randn(128)}
+    return tensors | {
+        "mtp.fc.weight": torch.randn(128, 256).bfloat16(),
+        "mtp.layers.0.norm.weight": torch.randn(128),
+    }
 
 
 def with_fused_experts(tensors, live):
@@ -110,20 +138,29 @@ def with_transposed_experts(tensors, live):
 
 
 def with_last_layer_again(tensors, _):
-    extra = {name.replace(".1.", ".2.", 1): tensor for name, tensor in tensors.items() if ".layers.1." in name}
+    extra = {
+        name.replace(".1.", ".2.", 1): tensor
+        for name, tensor in tensors.items()
+        if ".layers.1." in name
+    }
     return tensors | extra | {"model.layers.2.eh_proj.weight": torch.randn(128, 256).bfloat16()}
 
 
 def with_siglips_old_names(tensors, _):
     pattern = r"^vision_tower\.(?!vision_model)"
-    return {re.sub(pattern, "vision_tower.vision_model.", name): tensor for name, tensor in tensors.items()}
+    return {
+        re.sub(pattern, "vision_tower.vision_model.", name): tensor
+        for name, tensor in tensors.items()
+    }
 
 
 LAYOUTS = {
     "qwen3": with_stored_head,
     "qwen3_vl_moe": with_transposed_experts,
     "qwen3_5": with_prediction_layer,
-    "qwen3_5_moe": lambda tensors, live: with_prediction_layer(with_fused_experts(tensors, live), live),
+    "qwen3_5_moe": lambda tensors, live: with_prediction_layer(
+        with_fused_experts(tensors, live), live
+    ),
     "qwen3_next": with_prediction_layer,
     "gemma3": with_siglips_old_names,
     "glm4_5": with_last_layer_again,
@@ -133,4 +170,8 @@ LAYOUTS = {
 def stock_model(folder):
     """Load a folder in the class that its config names."""
     [name] = json.loads((folder / "config.json").read_text())["architectures"]
-    return getattr(tf, name).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    return (
+        getattr(tf, name)
+        .from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+        .eval()
+    )

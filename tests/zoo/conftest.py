@@ -18,7 +18,11 @@ def zoo(tmp_path_factory):
     return functools.cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
 
 
-@pytest.fixture(params=[pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in FAMILIES])
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in FAMILIES
+    ]
+)
 def family(request):
     return request.param
 

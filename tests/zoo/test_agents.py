@@ -17,14 +17,20 @@ from trainer.run.launch import launch
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_history_with_a_call_is_written_as_the_template_writes_it_and_then_extended(zoo, family):
-    call = {"id": "toolu_1", "type": "function", "function": {"name": "look_up", "arguments": ARGUMENTS}}
+    call = {
+        "id": "toolu_1",
+        "type": "function",
+        "function": {"name": "look_up", "arguments": ARGUMENTS},
+    }
     answer = {"role": "tool", "content": "Oslo", "tool_call_id": "toolu_1"}
     messages, script = [QUESTION, {"role": "assistant", "tool_calls": [call]}, answer], []
     with open_episode(zoo(family), script, tokens=9999, context=9999) as episode:
         tokenizer = episode.tokenizer
 
         def say():
-            return asyncio.run(episode.conversation.complete(Chat.of(messages=messages, tools=TOOLS)))
+            return asyncio.run(
+                episode.conversation.complete(Chat.of(messages=messages, tools=TOOLS))
+            )
 
         if not FAMILIES[family].tool_format:
             with pytest.raises(RefusedError, match="The chat template"):
@@ -37,10 +43,15 @@ def test_a_history_with_a_call_is_written_as_the_template_writes_it_and_then_ext
         if messages[0] is QUESTION:
             assert list(episode.requests[0].prompt_ids) == as_the_template_writes_it(tokenizer)
         assert (reply["content"], reply["tool_calls"][0]["function"]["name"]) == ("", "probe_tool")
-        messages += [reply, {"role": "tool", "content": "Bergen", "tool_call_id": reply["tool_calls"][0]["id"]}]
+        messages += [
+            reply,
+            {"role": "tool", "content": "Bergen", "tool_call_id": reply["tool_calls"][0]["id"]},
+        ]
         say()
     assert "Bergen" in tokenizer.backend.decode(episode.requests[1].prompt_ids)
-    assert len(episode.trace.branches) == (family == "r1_distill"), "only it rewrites an earlier tool's turn"
+    assert len(episode.trace.branches) == (family == "r1_distill"), (
+        "only it rewrites an earlier tool's turn"
+    )
     assert_each_token_is_trained_once_in_its_context(episode)
 
 
@@ -48,6 +59,16 @@ def test_a_history_with_a_call_is_written_as_the_template_writes_it_and_then_ext
 @pytest.mark.parametrize("keeps_thinking", [True, False])
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3", "gpt_oss", "gemma3"])
 def test_the_gap_of_an_agent_that_branches(zoo, family, tmp_path, keeps_thinking):
-    lengths = ["data.max_prompt_length=640", "data.max_response_length=384", "trainer.total_training_steps=1"]
-    launch(job_of(*branching_task(tmp_path, zoo(family)), *lengths, f"{ROLLOUT}.agent.keep_thinking={keeps_thinking}"))
+    lengths = [
+        "data.max_prompt_length=640",
+        "data.max_response_length=384",
+        "trainer.total_training_steps=1",
+    ]
+    launch(
+        job_of(
+            *branching_task(tmp_path, zoo(family)),
+            *lengths,
+            f"{ROLLOUT}.agent.keep_thinking={keeps_thinking}",
+        )
+    )
     assert_exact(read_metrics(tmp_path))

@@ -32,9 +32,14 @@ def test_an_override_that_misses_the_language_model_is_noticed(zoo):
         config = config_for(zoo(family), f"+{MODEL}.override_config.{key}=8192")
         return [finding.text for finding in override_findings(roles_of(config)["actor"])]
 
-    assert "override_config.text_config.max_position_embeddings" in warnings("qwen3_5", "max_position_embeddings")[0]
     assert (
-        warnings("qwen3_5", "text_config.max_position_embeddings") == warnings("qwen3", "max_position_embeddings") == []
+        "override_config.text_config.max_position_embeddings"
+        in warnings("qwen3_5", "max_position_embeddings")[0]
+    )
+    assert (
+        warnings("qwen3_5", "text_config.max_position_embeddings")
+        == warnings("qwen3", "max_position_embeddings")
+        == []
     )
 
 
@@ -47,8 +52,12 @@ def test_an_override_that_misses_the_language_model_is_noticed(zoo):
         ("gemma3", "bf16", True, ["imports torchvision", "attend to each other"]),
     ],
 )
-def test_the_doctor_knows_what_vllm_cannot_run_on_a_cpu(zoo, monkeypatch, family, precision, has_images, causes):
-    config = config_for(zoo(family), f"trainer.precision={precision}").with_values({"has_images": has_images})
+def test_the_doctor_knows_what_vllm_cannot_run_on_a_cpu(
+    zoo, monkeypatch, family, precision, has_images, causes
+):
+    config = config_for(zoo(family), f"trainer.precision={precision}").with_values(
+        {"has_images": has_images}
+    )
     architecture = roles_of(config)["actor"].architecture()
     monkeypatch.setitem(sys.modules, "torchvision", None)
     problems = list(vllm_problems(config, architecture, runs_here=True))
@@ -56,7 +65,9 @@ def test_the_doctor_knows_what_vllm_cannot_run_on_a_cpu(zoo, monkeypatch, family
 
 
 def test_the_plan_allows_no_more_sequences_than_recurrent_states_fit():
-    network = build_meta_model(tf.Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216), torch.bfloat16)
+    network = build_meta_model(
+        tf.Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216), torch.bfloat16
+    )
     planner = Planner({"actor": Shape.of(network)}, Hardware(devices=8, memory=24 * 2**30))
     plan = config_with("algorithm.adv_estimator=grpo", f"{ROLLOUT}.gpu_memory_utilization=0.7")
     # Each of 24 layers holds 32 matrices of 128 by 128 in fp32.

@@ -17,16 +17,27 @@ from workers.models.loading import file_weights
 
 def test_fp8_experts_are_exported_the_way_round_that_the_source_has_them(tmp_path):
     folder = write_checkpoint("qwen3_vl_moe", tmp_path)
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    experts = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items() if ".experts." in name}
-    scales = {f"{name}_scale_inv": torch.ones(len(tensor), 1, 1) for name, tensor in experts.items()}
+    tensors = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    experts = {
+        name: tensor.to(torch.float8_e4m3fn)
+        for name, tensor in tensors.items()
+        if ".experts." in name
+    }
+    scales = {
+        f"{name}_scale_inv": torch.ones(len(tensor), 1, 1) for name, tensor in experts.items()
+    }
     save_file(tensors | experts | scales, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "fp8"}})
+    )
 
     def build():
         return build_meta_model(read_architecture(folder, ModelConfig(str(folder))), torch.float32)
 
-    exported = dict(in_layout_of(folder, build(), file_weights(build(), folder, None, checkpoint_names=False)))
+    exported = dict(
+        in_layout_of(folder, build(), file_weights(build(), folder, None, checkpoint_names=False))
+    )
     assert all(torch.equal(exported[name], tensor.float()) for name, tensor in experts.items())
 
 

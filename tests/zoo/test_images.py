@@ -1,4 +1,5 @@
-"""The families that read images train on them as their own processors and stock transformers have it."""
+"""The families that read images train on them as their own processors and stock transformers have
+it."""
 
 import pytest
 import torch
@@ -26,7 +27,10 @@ READ_IMAGES = [name for name, family in FAMILIES.items() if family.processor]
 
 def options_for(folder):
     rows = [verl_row(text) | {"images": list(map(saved, images))} for text, images in ROWS]
-    return [f"data.train_files={write_parquet(folder / 'rows.parquet', rows)}", "data.max_prompt_length=128"]
+    return [
+        f"data.train_files={write_parquet(folder / 'rows.parquet', rows)}",
+        "data.max_prompt_length=128",
+    ]
 
 
 def prompts_of(workers, model):
@@ -35,25 +39,39 @@ def prompts_of(workers, model):
 
 def stock_inputs(model, text, images):
     tokenizer = tf.TokenizersBackend.from_pretrained(model)
-    parts = [part for piece in text.split("<image>") for part in ({"type": "image"}, {"type": "text", "text": piece})]
+    parts = [
+        part
+        for piece in text.split("<image>")
+        for part in ({"type": "image"}, {"type": "text", "text": piece})
+    ]
     messages = [{"role": "user", "content": parts[1:]}]
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     if "<start_of_turn>" in text:
-        processor = tf.Gemma3Processor(Gemma3ImageProcessorPil.from_pretrained(model), tokenizer, image_seq_length=4)
-        found = processor([images] if images else None, text, return_tensors="pt", add_special_tokens=False)
+        processor = tf.Gemma3Processor(
+            Gemma3ImageProcessorPil.from_pretrained(model), tokenizer, image_seq_length=4
+        )
+        found = processor(
+            [images] if images else None, text, return_tensors="pt", add_special_tokens=False
+        )
         return {name: found[name] for name in ("input_ids", "pixel_values") if name in found}
-    found = dict(Qwen2VLImageProcessorPil.from_pretrained(model)(images, return_tensors="pt")) if images else {}
+    found = (
+        dict(Qwen2VLImageProcessorPil.from_pretrained(model)(images, return_tensors="pt"))
+        if images
+        else {}
+    )
     for grid in found.get("image_grid_thw", ()):
-        text = text.replace("start|><|image_pad|><|v", f"start|>{'<|image_pad|>' * (int(grid.prod()) // 4)}<|v", 1)
-    return found | {"input_ids": tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids}
+        text = text.replace(
+            "start|><|image_pad|><|v", f"start|>{'<|image_pad|>' * (int(grid.prod()) // 4)}<|v", 1
+        )
+    return found | {
+        "input_ids": tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+    }
 
 
 def check_the_gradient(workers, folder):
-    batch, model, picked = (
-        responses_to(prompts_of(workers, folder), (0, 0, 1, 2, 2, 3)),
-        stock_model(folder / REFERENCE),
-        [],
-    )
+    batch = responses_to(prompts_of(workers, folder), (0, 0, 1, 2, 2, 3))
+    model = stock_model(folder / REFERENCE)
+    picked = []
     batch = batch.with_columns(token_ids=batch.token_ids % BYTES)
     workers.update_actor(batch, lr=0)
     for group_id, response in zip(batch.groups, batch.split(batch.token_ids), strict=True):
@@ -69,16 +87,22 @@ def check_the_gradient(workers, folder):
 
 
 def gap_after_an_update(workers, folder):
-    episodes = [Episode(prompt, sample) for prompt in prompts_of(workers, folder) for sample in range(2)]
+    episodes = [
+        Episode(prompt, sample) for prompt in prompts_of(workers, folder) for sample in range(2)
+    ]
     large_update(workers, workers.generation.generate(episodes, Sampling(8), "test"))
-    batch = workers.training.add_old_log_probs(workers.generation.generate(episodes, Sampling(12), "test"))
+    batch = workers.training.add_old_log_probs(
+        workers.generation.generate(episodes, Sampling(12), "test")
+    )
     return float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 
 
 def test_images(zoo, family, tmp_path):
     if family not in READ_IMAGES:
         pytest.skip("it trains on text alone")
-    with local_workers(zoo(family), *options_for(tmp_path), worker_class=RecordingWorker) as workers:
+    with local_workers(
+        zoo(family), *options_for(tmp_path), worker_class=RecordingWorker
+    ) as workers:
         check_the_gradient(workers, zoo(family))
         assert gap_after_an_update(workers, zoo(family)) < 1e-3
 
@@ -92,7 +116,9 @@ def test_images_under_sequence_parallelism(zoo, ray_cluster, tmp_path):
 
 
 def gap_on_vllm(folder, options):
-    with local_workers(folder, *options, f"{ROLLOUT}.name=vllm", "trainer.precision=bf16") as workers:
+    with local_workers(
+        folder, *options, f"{ROLLOUT}.name=vllm", "trainer.precision=bf16"
+    ) as workers:
         return gap_after_an_update(workers, folder)
 
 

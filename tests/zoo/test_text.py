@@ -1,4 +1,5 @@
-"""Under each family's own chat template: where a response stops, what SFT trains, and how tools are called."""
+"""Under each family's own chat template: where a response stops, what SFT trains, and how tools are
+called."""
 
 import json
 
@@ -17,22 +18,33 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 def test_stop_ids(zoo, family):
     tokenizer = Tokenizer(zoo(family), PolicyModelConfig())
     assert set(map(tokenizer.backend.decode, tokenizer.stop_ids)) == set(FAMILIES[family].stops)
-    assert tokenizer.decode(tokenizer.encode_rendered(["What is two plus two?"])) == ["What is two plus two?"]
+    assert tokenizer.decode(tokenizer.encode_rendered(["What is two plus two?"])) == [
+        "What is two plus two?"
+    ]
 
 
 def test_sft_masks(zoo, family, tmp_path):
     turns = [("user", "One?"), ("assistant", "First."), ("user", "Two?"), ("assistant", "Second.")]
     messages = [{"role": role, "content": content} for role, content in turns]
     (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages}))
-    config = job_of("--entry=sft", f"data.train_files={tmp_path}/rows.jsonl", f"{MODEL}.path=m", "data.max_length=2048")
+    config = job_of(
+        "--entry=sft",
+        f"data.train_files={tmp_path}/rows.jsonl",
+        f"{MODEL}.path=m",
+        "data.max_length=2048",
+    )
     tokenizer = Tokenizer(zoo(family), config.model, learns_turn_end=True)
     batch, decode = load_splits(config, tokenizer)[0].batch([0]), tokenizer.backend.decode
     trained = batch.token_ids[batch.mask].tolist()
     ends = [index for index, token in enumerate(trained) if token in tokenizer.stop_ids]
     assert len(ends) == 2 and ends[1] == len(trained) - 1
-    assert decode(trained[: ends[0]]).endswith("First.") and decode(trained[ends[0] + 1 : -1]).endswith("Second.")
+    assert decode(trained[: ends[0]]).endswith("First.") and decode(
+        trained[ends[0] + 1 : -1]
+    ).endswith("Second.")
     assert "?" not in decode(trained)
-    last_row = decode([*batch.prompts[batch.groups[-1]].token_ids, *batch.split(batch.token_ids)[-1][:-1]])
+    last_row = decode(
+        [*batch.prompts[batch.groups[-1]].token_ids, *batch.split(batch.token_ids)[-1][:-1]]
+    )
     assert tokenizer.render(messages, add_generation_prompt=False).startswith(last_row)
 
 

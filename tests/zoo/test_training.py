@@ -36,12 +36,15 @@ def logits(folder):
     return model(ids).logits
 for source, export in zip(sys.argv[1::2], sys.argv[2::2]):
     torch.testing.assert_close(logits(export), logits(source))
-"""
+"""  # noqa: E501
 
 
 def test_gradient(zoo, family, record_property):
     folder, batch = zoo(family), training_batch(vocabulary=BYTES)
-    options = [f"{ACTOR}.ppo_max_token_len_per_gpu=60", f"{MODEL}.enable_gradient_checkpointing=true"]
+    options = [
+        f"{ACTOR}.ppo_max_token_len_per_gpu=60",
+        f"{MODEL}.enable_gradient_checkpointing=true",
+    ]
     with local_workers(folder, *options, worker_class=RecordingWorker, has_images=False) as workers:
         assert workers.training.models["actor"].unpackable_because is None
         workers.update_actor(batch, lr=0)
@@ -55,7 +58,9 @@ def test_gradient(zoo, family, record_property):
 
 def short_run(folder, model, *overrides):
     """Train for a step with the start-up check, and return the folder of the checkpoint."""
-    launch(job_of(*letter_task(folder, model), *SHORT, "trainer.total_training_steps=1", *overrides))
+    launch(
+        job_of(*letter_task(folder, model), *SHORT, "trainer.total_training_steps=1", *overrides)
+    )
     assert read_metrics(folder)[1]["rollout_corr/log_prob_abs_diff"] < 1e-3
     return folder / "run/global_step_1"
 
@@ -71,7 +76,9 @@ def test_export(zoo, family, tmp_path):
     checkpoint = short_run(tmp_path, source)
     export.main([str(checkpoint), str(tmp_path / "again"), "--dtype=fp32"])
     out = checkpoint / "actor/huggingface"
-    before, after, again = (load_file(folder / "model.safetensors") for folder in (source, out, tmp_path / "again"))
+    before, after, again = (
+        load_file(folder / "model.safetensors") for folder in (source, out, tmp_path / "again")
+    )
     torch.testing.assert_close(again, after, rtol=0, atol=0)
 
     scales = [name for name in before if name.endswith(("_scales", "_scale_inv"))]
@@ -79,7 +86,9 @@ def test_export(zoo, family, tmp_path):
     plain = [name for name in after if name in before and before[name].itemsize > 1]
     assert all(after[name].shape == before[name].shape for name in plain)
     for name in plain:
-        is_untrained = any(part in name for part in ("vis", "projector", "mtp.", "correction_bias", "layer_scalar"))
+        is_untrained = any(
+            part in name for part in ("vis", "projector", "mtp.", "correction_bias", "layer_scalar")
+        )
         is_untrained |= family == "glm4_5" and "layers.2." in name
         if is_untrained or name.endswith(("o_proj.weight", "head.weight")):
             assert torch.equal(after[name].float(), before[name].float()) == is_untrained, name
@@ -87,13 +96,17 @@ def test_export(zoo, family, tmp_path):
     for file in source.glob("*.json"):
         expected = json.loads(file.read_text())
         if file.name == "config.json":
-            expected = {key: value for key, value in expected.items() if key != "quantization_config"}
+            expected = {
+                key: value for key, value in expected.items() if key != "quantization_config"
+            }
             expected["torch_dtype"] = "float32"
         assert json.loads((out / file.name).read_text()) == expected, file.name
     with local_workers(source) as workers:
         workers.group.load_checkpoint(checkpoint, {"actor": ["model"]}, 1)
         batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
-    torch.testing.assert_close(log_probs(stock_model(out)), naive.padded(batch, batch.old_log_probs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        log_probs(stock_model(out)), naive.padded(batch, batch.old_log_probs), atol=1e-4, rtol=0
+    )
 
 
 def test_lora(zoo, family, tmp_path):
@@ -110,10 +123,14 @@ def test_lora(zoo, family, tmp_path):
     )
     with local_workers(source, f"{MODEL}.lora_adapter_path={tmp_path}/theirs") as workers:
         batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
-    torch.testing.assert_close(naive.padded(batch, batch.old_log_probs), log_probs(theirs), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        naive.padded(batch, batch.old_log_probs), log_probs(theirs), atol=1e-4, rtol=0
+    )
 
     checkpoint = short_run(tmp_path, source, f"{MODEL}.lora_rank=4")
-    ours = peft.PeftModel.from_pretrained(stock_model(source / REFERENCE), checkpoint / "actor/lora_adapter").eval()
+    ours = peft.PeftModel.from_pretrained(
+        stock_model(source / REFERENCE), checkpoint / "actor/lora_adapter"
+    ).eval()
     merged = log_probs(stock_model(checkpoint / "actor/huggingface"))
     torch.testing.assert_close(log_probs(ours), merged, atol=1e-4, rtol=0)
     assert (merged - log_probs(stock_model(source / REFERENCE))).abs().max() > 1e-2
@@ -127,31 +144,44 @@ def test_rehearsal(zoo, family, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_a_checkpoint_of_qwen3_5s_language_model_resumes_and_exports(zoo, tmp_path, monkeypatch, rank):
+def test_a_checkpoint_of_qwen3_5s_language_model_resumes_and_exports(
+    zoo, tmp_path, monkeypatch, rank
+):
     """Format 1 holds Qwen3.5 without its tower, and under the names of its class for text."""
     source, lora = zoo("qwen3_5"), f"{MODEL}.lora_rank={rank}"
     with monkeypatch.context() as earlier:
         earlier.delitem(MODEL_SPECS, "qwen3_5")
         checkpoint = short_run(tmp_path, source, lora)
-        expected = resumed_copy([*letter_task(tmp_path, source), *SHORT, lora, TWO_STEPS], tmp_path, 1)[2]
+        expected = resumed_copy(
+            [*letter_task(tmp_path, source), *SHORT, lora, TWO_STEPS], tmp_path, 1
+        )[2]
     export.main([str(checkpoint), str(tmp_path / "out"), "--dtype=fp32"])
     found, earlier = (
-        load_file(out / "model.safetensors") for out in (tmp_path / "out", checkpoint / "actor/huggingface")
+        load_file(out / "model.safetensors")
+        for out in (tmp_path / "out", checkpoint / "actor/huggingface")
     )
     torch.testing.assert_close(found, earlier, check_dtype=False)
     launch(job_of(*letter_task(tmp_path, source), *SHORT, lora, TWO_STEPS))
-    assert read_metrics(tmp_path)[2]["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-4)
+    assert read_metrics(tmp_path)[2]["actor/grad_norm"] == pytest.approx(
+        expected["actor/grad_norm"], rel=1e-4
+    )
     found, earlier = (
-        load_file(tmp_path / run / "global_step_2/actor/huggingface/model.safetensors") for run in ("run", "again/run")
+        load_file(tmp_path / run / "global_step_2/actor/huggingface/model.safetensors")
+        for run in ("run", "again/run")
     )
     torch.testing.assert_close(found, earlier, atol=1e-4, rtol=0, check_dtype=False)
 
 
-def test_an_export_has_the_runs_own_overrides_and_template_and_needs_no_source(zoo, tmp_path, messages):
+def test_an_export_has_the_runs_own_overrides_and_template_and_needs_no_source(
+    zoo, tmp_path, messages
+):
     source = shutil.copytree(zoo("llama3"), tmp_path / "source")
     template = "Mine: {% for message in messages %}{{ message.content }}{% endfor %}"
     rope = "{rope_type:linear,factor:2.0,rope_theta:123.0}"
-    overrides = [f"{MODEL}.override_config.rope_parameters={rope}", f"{MODEL}.custom_chat_template='{template}'"]
+    overrides = [
+        f"{MODEL}.override_config.rope_parameters={rope}",
+        f"{MODEL}.custom_chat_template='{template}'",
+    ]
     checkpoint = short_run(tmp_path, source, *overrides)
     shutil.rmtree(source)
     export.main([str(checkpoint), str(tmp_path / "out")])
@@ -170,5 +200,7 @@ def test_transformers_4_reads_an_export_as_it_reads_the_source(zoo, tmp_path):
             workers.training.export_actor(tmp_path / family)
     folders = [folder for family in families for folder in (zoo(family), tmp_path / family)]
     subprocess.run(
-        [sys.executable, "-c", READ_BOTH, *folders], env=os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)}, check=True
+        [sys.executable, "-c", READ_BOTH, *folders],
+        env=os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)},
+        check=True,
     )

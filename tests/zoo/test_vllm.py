@@ -23,7 +23,11 @@ from tests.zoo.families import FAMILIES
 pytestmark = needs_vllm
 IN_CI = ("gpt_oss",)
 WITHOUT_TORCHVISION = ("gemma3", "gemma4", "mistral3")
-EPISODES = [Episode(Prompt(group, np.arange(10 + group, 50 + 2 * group)), n) for group in range(4) for n in range(4)]
+EPISODES = [
+    Episode(Prompt(group, np.arange(10 + group, 50 + 2 * group)), n)
+    for group in range(4)
+    for n in range(4)
+]
 # The context is longer than the one from which Phi-4-mini's rotary factors change.
 OPTIONS = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.free_cache_engine=false", "trainer.precision=bf16"]
 OPTIONS += ["data.max_prompt_length=128"]
@@ -38,7 +42,9 @@ def provide_torchvision(monkeypatch):
 
 
 def sample(workers):
-    batch = workers.training.add_old_log_probs(workers.generation.generate(EPISODES, Sampling(12), "test"))
+    batch = workers.training.add_old_log_probs(
+        workers.generation.generate(EPISODES, Sampling(12), "test")
+    )
     return batch, float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 
 
@@ -50,13 +56,19 @@ def gaps(source, export):
     with local_workers(source, *OPTIONS, has_images=False) as workers:
         batch, _ = sample(workers)
         large_update(workers, batch)
-        moved = float(abs(workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs).mean())
+        moved = float(
+            abs(
+                workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs
+            ).mean()
+        )
         assert workers.training.export_actor(export)
         return moved, sample(workers)[1]
 
 
 def gap_of_its_own_loader(export):
-    as_served = {name: replace(spec, vllm_has_text_class=False) for name, spec in MODEL_SPECS.items()}
+    as_served = {
+        name: replace(spec, vllm_has_text_class=False) for name, spec in MODEL_SPECS.items()
+    }
     options = [*OPTIONS, f"{ROLLOUT}.engine_kwargs.vllm.load_format=auto"]
     with (
         mock.patch.dict(MODEL_SPECS, as_served),
@@ -77,7 +89,8 @@ def in_a_new_process(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in FAMILIES]
+    "family",
+    [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in FAMILIES],
 )
 def test_vllm(zoo, family, monkeypatch, tmp_path, record_property):
     export = tmp_path / "export"

@@ -1,4 +1,7 @@
-"""The advantage estimators. Each reads a batch with `rewards`, and returns advantages and returns per token."""
+"""The advantage estimators.
+
+Each reads a batch with `rewards`, and returns advantages and returns per token.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,7 +40,10 @@ ESTIMATORS: dict[str, Estimator] = {}
 
 
 def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """Return a decorator that registers an estimator as `adv_estimator=name`. `needs` are the fields of `Estimator`."""
+    """Return a decorator that registers an estimator as `adv_estimator=name`.
+
+    `needs` are the fields of `Estimator`.
+    """
 
     def register(function: EstimatorFunction) -> EstimatorFunction:
         ESTIMATORS[name] = Estimator(function, **needs)
@@ -47,10 +53,12 @@ def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction],
 
 
 def add_advantages(batch: Batch, config: AlgorithmConfig, group_size: int = 1) -> Batch:
-    """Return the batch with the `advantages` and `returns` of the configured estimator, zero on untrained tokens."""
+    """Return the batch with the `advantages` and `returns` of the configured estimator, zero on
+    untrained tokens."""
     estimator, is_zeroed = ESTIMATORS[config.adv_estimator], np.zeros(len(batch), dtype=bool)
     advantages, returns = estimator.function(batch, config)
-    if estimator.compares_responses and group_size > 1:  # A response that has lost its group has no baseline.
+    # A response that has lost its group has no baseline.
+    if estimator.compares_responses and group_size > 1:
         is_zeroed |= Groups(batch).size == 1
     if config.mask_truncated_samples:
         is_zeroed |= (batch.finish == Finish.LENGTH) & (batch.scores == 0)
@@ -72,12 +80,14 @@ def whiten(values: Array, mask: Array) -> Array:
 
 
 def discounted_sums(batch: Batch, values: Array, discount: float) -> Array:
-    """Return for each trained token its value plus the discounted sum at its row's next trained token."""
+    """Return for each trained token its value plus the discounted sum at its row's next trained
+    token."""
     sums = values[batch.mask].astype(np.float64)
     counts = batch.row_sums(batch.mask).astype(np.int64)
     longest_first = np.argsort(-counts)
     ends, counts = np.cumsum(counts)[longest_first], counts[longest_first]
-    # All rows are walked backwards together. A row drops out once it has no token that far from its end.
+    # All rows are walked backwards together. A row drops out once it has no token that far from its
+    # end.
     for from_end in range(2, counts.max(initial=0) + 1):
         indices = ends[: np.count_nonzero(counts >= from_end)] - from_end
         sums[indices] += discount * sums[indices + 1]
@@ -87,14 +97,16 @@ def discounted_sums(batch: Batch, values: Array, discount: float) -> Array:
 
 
 def per_response(batch: Batch, advantages: Array) -> tuple[Array, Array]:
-    """Repeat each row's advantage for all its tokens, and return that as both the advantages and the returns."""
+    """Repeat each row's advantage for all its tokens, and return that as both the advantages and
+    the returns."""
     per_token = batch.spread(advantages.astype(batch.rewards.dtype))
     return per_token, per_token
 
 
 @register_estimator("gae", needs_critic=True, reads=("gamma", "lam"))
 def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute generalised advantage estimation (GAE) over the trained tokens, and whiten the advantages."""
+    """Compute generalised advantage estimation (GAE) over the trained tokens, and whiten the
+    advantages."""
     trained = np.flatnonzero(batch.mask)
     row = batch.spread(np.arange(len(batch)))[trained]
     next_values = np.zeros(len(batch.mask))
@@ -110,23 +122,28 @@ def _std_divisor(groups: Groups, scores: Array, config: AlgorithmConfig) -> Arra
 
 @register_estimator("grpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GRPO: the score minus its group's mean, by default divided by the group's standard deviation."""
+    """Compute GRPO: the score minus its group's mean, by default divided by the group's standard
+    deviation."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
     return per_response(batch, groups.centred(scores) / _std_divisor(groups, scores, config))
 
 
 @register_estimator(
-    "gdpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo", "gdpo_reward_keys", "gdpo_reward_weights")
+    "gdpo",
+    compares_responses=True,
+    reads=("norm_adv_by_std_in_grpo", "gdpo_reward_keys", "gdpo_reward_weights"),
 )
 def gdpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GDPO: a weighted sum of the GRPO advantages of several rewards, whitened over the batch."""
+    """Compute GDPO: a weighted sum of the GRPO advantages of several rewards, whitened over the
+    batch."""
     groups, keys, total = Groups(batch), config.gdpo_reward_keys, np.zeros(len(batch))
     for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
         rewards = as_numbers(batch.extras.get(key, np.full(len(batch), None)))
         if missing := np.count_nonzero(~np.isfinite(rewards)):
             raise StopError(
-                f"algorithm.gdpo_reward_keys: {missing} of {len(batch)} responses have no number for {key}. The reward "
-                f"function must return it for each. It has returned: {', '.join(batch.extras)}."
+                f"algorithm.gdpo_reward_keys: {missing} of {len(batch)} responses have no number "
+                f"for {key}. The reward function must return it for each. It has returned: "
+                f"{', '.join(batch.extras)}."
             )
         total += weight * groups.centred(rewards) / _std_divisor(groups, rewards, config)
     advantages = whiten(batch.spread(total), batch.mask)
@@ -135,12 +152,15 @@ def gdpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("grpo_passk", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo_passk(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GRPO for pass@k: only a group's single best response has an advantage, its margin over the second."""
+    """Compute GRPO for pass@k: only a group's single best response has an advantage, its margin
+    over the second."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
     is_best = scores == groups.max(scores)
     margin = scores - groups.max(np.where(is_best, -np.inf, scores))
     is_sole_best = is_best & (groups.sum(is_best) == 1) & (groups.size > 1)
-    return per_response(batch, np.where(is_sole_best, margin, 0) / _std_divisor(groups, scores, config))
+    return per_response(
+        batch, np.where(is_sole_best, margin, 0) / _std_divisor(groups, scores, config)
+    )
 
 
 @register_estimator("rloo", compares_responses=True, reads=())
@@ -153,15 +173,21 @@ def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("opo", compares_responses=True, reads=())
 def opo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute OPO: the score minus its group's mean, in which each response is weighted by its length."""
-    return per_response(batch, Groups(batch).centred(batch.row_sums(batch.rewards), batch.row_sums(batch.mask)))
+    """Compute OPO: the score minus its group's mean, in which each response is weighted by its
+    length."""
+    return per_response(
+        batch, Groups(batch).centred(batch.row_sums(batch.rewards), batch.row_sums(batch.mask))
+    )
 
 
 @register_estimator("gpg", compares_responses=True, reads=())
 def gpg(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GPG: the score minus its group's mean, divided by the fraction of nonzero scores in the batch."""
+    """Compute GPG: the score minus its group's mean, divided by the fraction of nonzero scores in
+    the batch."""
     scores = batch.row_sums(batch.rewards)
-    return per_response(batch, Groups(batch).centred(scores) * len(batch) / max(np.count_nonzero(scores), 1))
+    return per_response(
+        batch, Groups(batch).centred(scores) * len(batch) / max(np.count_nonzero(scores), 1)
+    )
 
 
 @register_estimator("remax", needs_greedy_baseline=True, reads=())
@@ -180,6 +206,9 @@ def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> tuple[Array, A
 
 @register_estimator("reinforce_plus_plus_baseline", compares_responses=True, reads=())
 def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute REINFORCE++ with a baseline: the score minus its group's mean, whitened over the batch."""
-    advantages = whiten(batch.spread(Groups(batch).centred(batch.row_sums(batch.rewards))), batch.mask)
+    """Compute REINFORCE++ with a baseline: the score minus its group's mean, whitened over the
+    batch."""
+    advantages = whiten(
+        batch.spread(Groups(batch).centred(batch.row_sums(batch.rewards))), batch.mask
+    )
     return advantages, advantages

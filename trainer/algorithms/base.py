@@ -10,10 +10,18 @@ from workers.roles import Roles
 
 
 class Algorithm(ABC):
-    """A way to train. It declares its models, and decides which columns they compute and which rows they learn from."""
+    """A way to train.
 
-    def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
-        """Start the algorithm. `kl_coefficient` is the one that a checkpoint or a saved step holds."""
+    It declares its models, and decides which columns they compute and which rows they learn from.
+    """
+
+    def __init__(
+        self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None
+    ) -> None:
+        """Start the algorithm.
+
+        `kl_coefficient` is the one that a checkpoint or a saved step holds.
+        """
         self.config = config
         self.client = client
         self.total_steps = total_steps
@@ -25,7 +33,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
-        """Update the models on rows that all have a token to train. Return them if they now have advantages."""
+        """Update the models on rows that all have a token to train.
+
+        Return them if they now have advantages.
+        """
 
     @property
     def kl_coefficient(self) -> float | None:

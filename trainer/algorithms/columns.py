@@ -1,4 +1,5 @@
-"""What an estimator or a loss has declared that it needs, and the columns that are computed only for that."""
+"""What an estimator or a loss has declared that it needs, and the columns that are computed only
+for that."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,7 +18,8 @@ COLUMNS: dict[str, ColumnFunction] = {}
 
 
 def register_column(name: str) -> Callable[[ColumnFunction], ColumnFunction]:
-    """Return a decorator for a function that computes a column from a batch, with a number for each row or token."""
+    """Return a decorator for a function that computes a column from a batch, with a number for each
+    row or token."""
 
     def register(function: ColumnFunction) -> ColumnFunction:
         COLUMNS[name] = function
@@ -28,26 +30,37 @@ def register_column(name: str) -> Callable[[ColumnFunction], ColumnFunction]:
 
 def needs_reference(config: Config) -> bool:
     """Return whether a KL term, the estimator or the loss reads the reference model's log-probs."""
-    estimator, loss = ESTIMATORS.get(config.algorithm.adv_estimator), chosen_loss(config.actor, config.correction)
-    return config.needs_reference or loss.needs_ref_log_probs or bool(estimator and estimator.needs_ref_log_probs)
+    estimator = ESTIMATORS.get(config.algorithm.adv_estimator)
+    loss = chosen_loss(config.actor, config.correction)
+    return (
+        config.needs_reference
+        or loss.needs_ref_log_probs
+        or bool(estimator and estimator.needs_ref_log_probs)
+    )
 
 
-def with_data_columns(batch: Batch, names: Iterable[str], extra_info_of: Callable[[int], dict[str, object]]) -> Batch:
-    """Add to `extras` the named columns that neither a plugin computes nor the reward gives, from the rows' data."""
+def with_data_columns(
+    batch: Batch, names: Iterable[str], extra_info_of: Callable[[int], dict[str, object]]
+) -> Batch:
+    """Add to `extras` the named columns that neither a plugin computes nor the reward gives, from
+    the rows' data."""
     wanted = [name for name in names if name not in COLUMNS and name not in batch.extras]
     if not wanted:
         return batch
     infos = {group_id: extra_info_of(prompt.row) for group_id, prompt in batch.prompts.items()}
     found = [name for name in wanted if any(name in info for info in infos.values())]
     columns = {
-        name: objects([to_json_value(infos[group_id].get(name)) for group_id in batch.groups.tolist()])
+        name: objects(
+            [to_json_value(infos[group_id].get(name)) for group_id in batch.groups.tolist()]
+        )
         for name in found
     }
     return batch.with_columns(extras=batch.extras | columns)
 
 
 def with_declared_columns(batch: Batch, names: Iterable[str]) -> Batch:
-    """Return the batch with these columns in `extras` as numbers: one for each row, or an array for each row."""
+    """Return the batch with these columns in `extras` as numbers: one for each row, or an array for
+    each row."""
     for name in names:
         column = _computed(batch, name) if name in COLUMNS else _as_numbers(batch, name)
         batch = batch.with_columns(extras=batch.extras | {name: column})
@@ -58,8 +71,8 @@ def _computed(batch: Batch, name: str) -> Array:
     values = np.asarray(COLUMNS[name](batch), dtype=np.float64)
     if values.shape not in ((len(batch),), batch.mask.shape):
         raise StopError(
-            f"The column {name} has the shape {values.shape}. Its function must return one number for each of the "
-            f"{len(batch)} rows, or of the {len(batch.mask)} tokens."
+            f"The column {name} has the shape {values.shape}. Its function must return one number "
+            f"for each of the {len(batch)} rows, or of the {len(batch.mask)} tokens."
         )
     return values if len(values) == len(batch) else objects(batch.split(values))
 
@@ -67,8 +80,8 @@ def _computed(batch: Batch, name: str) -> Array:
 def _as_numbers(batch: Batch, name: str) -> Array:
     if name not in batch.extras:
         raise StopError(
-            f"The estimator or the loss needs the column {name}, which is not registered, no field of the reward and "
-            f"no column of the data.{suggestion(name, [*COLUMNS, *batch.extras])}"
+            f"The estimator or the loss needs the column {name}, which is not registered, no field "
+            f"of the reward and no column of the data.{suggestion(name, [*COLUMNS, *batch.extras])}"
         )
     numbers = []
     for value in batch.extras[name]:
@@ -77,5 +90,8 @@ def _as_numbers(batch: Batch, name: str) -> Array:
         except (TypeError, ValueError):
             numbers.append(math.nan)
         if not math.isfinite(numbers[-1]):
-            raise StopError(f"The column {name} must hold a finite number for each response, and holds {value!r:.60}.")
+            raise StopError(
+                f"The column {name} must hold a finite number for each response, and holds "
+                f"{value!r:.60}."
+            )
     return np.array(numbers)

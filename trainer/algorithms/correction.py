@@ -1,4 +1,5 @@
-"""Rollout correction on the driver: correct and measure the gap between the engine's and the trainer's log-probs."""
+"""Rollout correction on the driver: correct and measure the gap between the engine's and the
+trainer's log-probs."""
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from workers.losses.correction import accepted_tokens, importance_ratios, import
 def apply_rollout_correction(batch: Batch, config: RolloutCorrectionConfig, meter: Meter) -> Batch:
     """Return the batch with its importance weights, and with the rejected tokens masked out.
 
-    A batch without old log-probs is returned unchanged, since the loss then computes the weights itself.
+    A batch without old log-probs is returned unchanged, since the loss then computes the weights
+    itself.
     """
     if batch.old_log_probs is None or not (config.uses_importance_weights or config.rollout_rs):
         return batch
@@ -24,13 +26,18 @@ def apply_rollout_correction(batch: Batch, config: RolloutCorrectionConfig, mete
     if config.rollout_rs:
         mask = accepted_tokens(gap, rows, config).numpy()
         meter["rollout_corr/rollout_rs_masked_fraction"] = 1 - mask[batch.mask].mean()
-        meter["rollout_corr/rollout_rs_seq_masked_fraction"] = (batch.row_sums(batch.mask & ~mask) > 0).mean()
+        meter["rollout_corr/rollout_rs_seq_masked_fraction"] = (
+            batch.row_sums(batch.mask & ~mask) > 0
+        ).mean()
         batch = batch.with_columns(mask=mask)
     return batch
 
 
 def gap_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, float]:
-    """Return the metrics of the log-prob gap. Every row must have old log-probs and a trained token."""
+    """Return the metrics of the log-prob gap.
+
+    Every row must have old log-probs and a trained token.
+    """
     counts = batch.row_sums(batch.mask)
     trainer_nll = -batch.row_sums(batch.old_log_probs * batch.mask) / counts
     sampler_nll = -batch.row_sums(batch.sampler_log_probs * batch.mask) / counts
@@ -65,7 +72,9 @@ def _probability_metrics(trainer: Array, sampler: Array) -> dict[str, float]:
         "training/rollout_probs_diff_max": distance.max(),
         "training/rollout_probs_diff_mean": distance.mean(),
         "training/rollout_probs_diff_std": distance.std(),
-        "training/rollout_actor_probs_pearson_corr": covariance / std_product if std_product else 0.0,
+        "training/rollout_actor_probs_pearson_corr": covariance / std_product
+        if std_product
+        else 0.0,
     }
 
 
@@ -77,14 +86,19 @@ def _weight_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, 
     metrics = {"rollout_is_eff_sample_size": weights.mean() ** 2 / np.square(weights).mean()}
     levels = [("rollout_is", "ratio_fraction", per_token), ("rollout_is_seq", "fraction", per_row)]
     for name, fraction, values in levels:
-        metrics |= {f"{name}_{statistic}": getattr(values, statistic)() for statistic in ("mean", "std", "min", "max")}
+        metrics |= {
+            f"{name}_{statistic}": getattr(values, statistic)()
+            for statistic in ("mean", "std", "min", "max")
+        }
         metrics[f"{name}_{fraction}_high"] = np.mean(values > threshold)
         metrics[f"{name}_{fraction}_low"] = np.mean(values < 1 / threshold)
     return metrics | {"rollout_is_seq_max_deviation": np.abs(per_row - 1).max()}
 
 
 def _log_prob_gap(batch: Batch) -> tuple[Tensor, Rows]:
-    return torch.from_numpy(batch.old_log_probs - batch.sampler_log_probs), Rows(batch, torch.device("cpu"))
+    return torch.from_numpy(batch.old_log_probs - batch.sampler_log_probs), Rows(
+        batch, torch.device("cpu")
+    )
 
 
 def _clipped_exp(values: Array) -> Array:

@@ -1,4 +1,5 @@
-"""Report what the kept sets of a step cost, and how many of its tokens they leave without a gradient."""
+"""Report what the kept sets of a step cost, and how many of its tokens they leave without a
+gradient."""
 
 from config.log import log
 from config.schema import ROLLOUT

@@ -1,4 +1,5 @@
-"""Turn a score per response into a reward per token, minus the KL penalty if `use_kl_in_reward` is set."""
+"""Turn a score per response into a reward per token, minus the KL penalty if `use_kl_in_reward` is
+set."""
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from workers.losses.kl import kl_estimate
 
 
 class KlController:
-    """The coefficient of the KL penalty, which is either fixed or adapts to keep the KL near a target."""
+    """The coefficient of the KL penalty, which is either fixed or adapts to keep the KL near a
+    target."""
 
     def __init__(self, config: KlControlConfig) -> None:
         self._config = config
@@ -24,19 +26,25 @@ class KlController:
 
 
 class TokenRewards:
-    """The stage that computes per-token rewards, and holds the KL controller from one step to the next."""
+    """The stage that computes per-token rewards, and holds the KL controller from one step to the
+    next."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config = config
         self.controller = KlController(config.kl_ctrl)
 
     def add_to(self, batch: Batch, meter: Meter) -> Batch:
-        """Return the batch with `rewards`. A row's last trained token gets what its turns have left of its score."""
+        """Return the batch with `rewards`.
+
+        A row's last trained token gets what its turns have left of its score.
+        """
         rewards, rest = np.zeros(len(batch.mask), dtype=np.float32), batch.scores
         if batch.turn_rewards is not None:
             rewards[batch.mask] = batch.turn_rewards[batch.mask]
             rest = rest - batch.row_sums(rewards)
-        untrained_at_end = np.array([mask[::-1].argmax() for mask in batch.split(batch.mask)], dtype=np.int64)
+        untrained_at_end = np.array(
+            [mask[::-1].argmax() for mask in batch.split(batch.mask)], dtype=np.int64
+        )
         rewards[batch.offsets[1:] - 1 - untrained_at_end] += rest
         if self._config.use_kl_in_reward:
             rewards = self.penalise(rewards, batch, meter)
@@ -47,7 +55,11 @@ class TokenRewards:
         bypass = self._config.rollout_correction.bypass_mode
         old_log_probs = torch.tensor(batch.sampler_log_probs if bypass else batch.old_log_probs)
         ref_log_probs = torch.tensor(batch.ref_log_probs)
-        kl = np.where(batch.mask, kl_estimate(old_log_probs, ref_log_probs, self._config.kl_penalty).numpy(), 0)
+        kl = np.where(
+            batch.mask,
+            kl_estimate(old_log_probs, ref_log_probs, self._config.kl_penalty).numpy(),
+            0,
+        )
         mean_kl = float(np.mean(batch.row_sums(kl) / np.maximum(batch.row_sums(batch.mask), 1)))
         coefficient = self.controller.coefficient
         meter |= {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}

@@ -9,7 +9,8 @@ from rollout.batch import Batch
 from trainer.algorithms.correction import gap_metrics
 from trainer.monitoring.metrics import Metrics, mean_max_min
 
-# Log-prob statistics use about this many tokens at most. On a large batch they would dominate the driver's time.
+# Log-prob statistics use about this many tokens at most. On a large batch they would dominate the
+# driver's time.
 POLICY_METRIC_TOKENS = 2**22
 
 
@@ -35,6 +36,7 @@ def subsample_rows(batch: Batch) -> Batch:
 
 
 def policy_metrics(batch: Batch, correction: RolloutCorrectionConfig) -> Metrics:
-    """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that it has computed."""
+    """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that
+    it has computed."""
     batch = subsample_rows(batch)
     return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, correction)}

@@ -1,4 +1,5 @@
-"""PPO, GRPO and their relatives, which differ in their advantage estimator and their policy loss."""
+"""PPO, GRPO and their relatives, which differ in their advantage estimator and their policy
+loss."""
 
 import functools
 from dataclasses import replace
@@ -29,13 +30,20 @@ from workers.optim.optimizer import learning_rate
 from workers.roles import Role, Roles, Training
 
 # A loss that has no such term, and an update that computed no row, report these as zero.
-ACTOR_METRICS = dict.fromkeys(("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0)
+ACTOR_METRICS = dict.fromkeys(
+    ("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0
+)
 
 
 class PolicyGradient(Algorithm):
-    """The policy-gradient step. It computes only the log-probs and values that its estimator and its loss read."""
+    """The policy-gradient step.
 
-    def __init__(self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None) -> None:
+    It computes only the log-probs and values that its estimator and its loss read.
+    """
+
+    def __init__(
+        self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None
+    ) -> None:
         super().__init__(config, client, total_steps, kl_coefficient)
         self._rewards = TokenRewards(config.algorithm)
         self._kept_sets = KeptSetMonitor()
@@ -47,11 +55,25 @@ class PolicyGradient(Algorithm):
     @classmethod
     def roles(cls, config: Config) -> Roles:
         seed, critic, reward = config.trainer.seed, config.critic, config.reward.reward_model
-        objective = functools.partial(actor_objective, config=config.actor, correction=config.correction)
+        objective = functools.partial(
+            actor_objective, config=config.actor, correction=config.correction
+        )
         fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
-        actor = Role("policy", config.model, f"{MODEL}.path", fsdp, training, generation_length=config.context_length)
+        actor = Role(
+            "policy",
+            config.model,
+            f"{MODEL}.path",
+            fsdp,
+            training,
+            generation_length=config.context_length,
+        )
         keeps_adapter = needs_reference(config) and config.ref.keep_adapter
-        actor = replace(actor, temperature=config.rollout.temperature, seed=seed, keeps_starting_adapter=keeps_adapter)
+        actor = replace(
+            actor,
+            temperature=config.rollout.temperature,
+            seed=seed,
+            keeps_starting_adapter=keeps_adapter,
+        )
         roles = {"actor": replace(actor, router_replay=config.actor.router_replay.mode)}
         if not config.trainer.val_only:
             if needs_reference(config) and not config.model.uses_lora:
@@ -60,10 +82,14 @@ class PolicyGradient(Algorithm):
             if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
                 fsdp = config.fsdp_of("critic")
                 training = Training(functools.partial(critic_objective, config=critic), critic)
-                roles["critic"] = Role("value", critic.model, "critic.model.path", fsdp, training, seed=seed)
+                roles["critic"] = Role(
+                    "value", critic.model, "critic.model.path", fsdp, training, seed=seed
+                )
         if reward.enable and config.needs_engine:  # Saved episodes have their scores already.
             fsdp = config.fsdp_of("reward")
-            roles["reward"] = Role("reward", reward.model, f"{REWARD_MODEL}.model_path", fsdp, frozen=True)
+            roles["reward"] = Role(
+                "reward", reward.model, f"{REWARD_MODEL}.model_path", fsdp, frozen=True
+            )
         return roles
 
     @property
@@ -71,41 +97,60 @@ class PolicyGradient(Algorithm):
         return self._rewards.controller.coefficient
 
     def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
-        """Add the columns that need the prompts or the engine. They are saved with the episodes, for a replay."""
+        """Add the columns that need the prompts or the engine.
+
+        They are saved with the episodes, for a replay.
+        """
         declared = [*self._estimator.columns, *self._loss.columns]
         episodes = with_data_columns(episodes, declared, lambda row: prompts[row].extra_info)
         if not self._estimator.needs_greedy_baseline:
             return episodes
         rows = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
-        greedy = sampler.sample(prompts, rows, SamplingConfig(temperature=0), meter, phase="gen_max")
+        greedy = sampler.sample(
+            prompts, rows, SamplingConfig(temperature=0), meter, phase="gen_max"
+        )
         baselines = greedy.scores[np.searchsorted(greedy.groups, episodes.groups)]
-        # Where the baseline's reward call failed, the response is its own baseline, and teaches nothing.
-        return episodes.with_columns(baselines=np.where(np.isnan(baselines), episodes.scores, baselines))
+        # Where the baseline's reward call failed, the response is its own baseline, and teaches
+        # nothing.
+        return episodes.with_columns(
+            baselines=np.where(np.isnan(baselines), episodes.scores, baselines)
+        )
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
         config, client = self.config, self.client
         has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
-        if config.actor.router_replay.mode != "R3":  # Stored episodes may come from a run that had it.
+        # Stored episodes may come from a run that had it.
+        if config.actor.router_replay.mode != "R3":
             batch = batch.with_columns(routed_experts=None)
         meter |= self._kept_sets.observe(batch)
         batch = self._with_model_outputs(batch, updates_actor, meter)
         client.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
-            batch = with_declared_columns(self._rewards.add_to(batch, meter), self._estimator.columns)
+            batch = with_declared_columns(
+                self._rewards.add_to(batch, meter), self._estimator.columns
+            )
             batch = add_advantages(batch, config.algorithm, config.rollout.n)
             batch = with_declared_columns(
                 batch, [name for name in self._loss.columns if name not in self._estimator.columns]
             )
             weighted = apply_rollout_correction(batch, config.correction, meter)
         if has_critic:
-            self.update_critic(weighted, learning_rate(config.critic.optim, step, self.total_steps), meter)
-        if config.actor.mask_truncated_responses:  # Their scores have still counted in their groups' advantages.
-            weighted = weighted.with_columns(mask=weighted.mask & weighted.spread(weighted.finish != Finish.LENGTH))
+            self.update_critic(
+                weighted, learning_rate(config.critic.optim, step, self.total_steps), meter
+            )
+        # Their scores have still counted in their groups' advantages.
+        if config.actor.mask_truncated_responses:
+            weighted = weighted.with_columns(
+                mask=weighted.mask & weighted.spread(weighted.finish != Finish.LENGTH)
+            )
             weighted = weighted.where(weighted.trainable)
         updates_actor = updates_actor and len(weighted) > 0
-        # The metrics need old log-probs for some rows. If the update will find none, one group gets a forward pass.
+        # The metrics need old log-probs for some rows. If the update will find none, one group gets
+        # a forward pass.
         measured = batch
-        if batch.old_log_probs is None and not (updates_actor and self._update_finds_old_log_probs(weighted)):
+        if batch.old_log_probs is None and not (
+            updates_actor and self._update_finds_old_log_probs(weighted)
+        ):
             measured = self._add_old_log_probs(batch.take(batch.groups == batch.groups[0]), meter)
         if updates_actor:
             actor_lr = learning_rate(config.actor.optim, step, self.total_steps)
@@ -140,13 +185,16 @@ class PolicyGradient(Algorithm):
             meter |= self.client.update("critic", update).metrics
 
     def update_actor(self, batch: Batch, lr: float, meter: Meter) -> Batch:
-        """Update the actor, and return a sample of the rows whose old log-probs the update has found."""
+        """Update the actor, and return a sample of the rows whose old log-probs the update has
+        found."""
         with meter.time("update_actor"):
             update = self._actor_update(batch, lr)
             metrics, micro_batches, work = self.client.update("actor", update)
             sample = subsample_rows(rows_in(batch.only("sampler_log_probs"), micro_batches))
             if len(sample):
-                sample = sample.join(Batch.concat(rows_in(rows, [sample]) for rows in micro_batches), *POLICY_COLUMNS)
+                sample = sample.join(
+                    Batch.concat(rows_in(rows, [sample]) for rows in micro_batches), *POLICY_COLUMNS
+                )
             meter |= ACTOR_METRICS | metrics | balance_metrics(batch, work)
         meter["actor/skipped_rows_ratio"] = 1 - update.computed.mean()
         if self.config.actor.use_kl_loss:
@@ -163,7 +211,13 @@ class PolicyGradient(Algorithm):
 
     def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
         actor, correction = self.config.actor, self.config.correction
-        columns = ["advantages", "old_log_probs", "importance_weights", "routed_experts", *more_columns]
+        columns = [
+            "advantages",
+            "old_log_probs",
+            "importance_weights",
+            "routed_experts",
+            *more_columns,
+        ]
         if actor.use_kl_loss or self._loss.needs_ref_log_probs:
             columns.append("ref_log_probs")
         if correction.uses_importance_weights or correction.bypass_mode:
@@ -172,27 +226,36 @@ class PolicyGradient(Algorithm):
         if select := self._loss.select:
             batch = batch.with_columns(selected=self._selected_tokens(batch, select, prompts))
             columns.append("selected")
-        sent = batch.only(*columns).with_columns(extras={name: batch.extras[name] for name in self._loss.columns})
+        sent = batch.only(*columns).with_columns(
+            extras={name: batch.extras[name] for name in self._loss.columns}
+        )
         update = Update(sent, lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
         if batch.old_log_probs is not None:
             return update
         # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
-        return replace(update, finds_old_log_probs="first mini-batch" if correction.bypass_mode else "all")
+        return replace(
+            update, finds_old_log_probs="first mini-batch" if correction.bypass_mode else "all"
+        )
 
-    def _selected_tokens(self, batch: Batch, select: Selector, prompts_per_mini_batch: int) -> Array:
+    def _selected_tokens(
+        self, batch: Batch, select: Selector, prompts_per_mini_batch: int
+    ) -> Array:
         """Let the loss choose its tokens from each mini-batch, by their old log-probs."""
         random = np.random.default_rng([self.config.trainer.seed, batch.groups[0]])
         selected = np.zeros(len(batch.mask), dtype=bool)
         for rows in cut_mini_batches(batch, prompts_per_mini_batch):
             tokens = np.flatnonzero(batch.mask & batch.spread(np.isin(np.arange(len(batch)), rows)))
             if len(tokens):
-                chosen = select(batch.advantages[tokens], batch.old_log_probs[tokens], self.config.actor, random)
+                chosen = select(
+                    batch.advantages[tokens], batch.old_log_probs[tokens], self.config.actor, random
+                )
                 selected[tokens[chosen]] = True
         return selected
 
     def _update_finds_old_log_probs(self, batch: Batch) -> bool:
         has_gradient = self.rows_with_gradient(batch)
-        if self.config.correction.bypass_mode:  # The first group is sure to be in the first mini-batch.
+        # The first group is sure to be in the first mini-batch.
+        if self.config.correction.bypass_mode:
             has_gradient = has_gradient[batch.groups == batch.groups[0]]
         return bool(has_gradient.any())
 
@@ -200,5 +263,7 @@ class PolicyGradient(Algorithm):
         with meter.time("old_log_prob"):
             batch = self.client.add_old_log_probs(batch)
         flops = self.client.models["actor"].forward_flops(batch)
-        meter["perf/mfu/actor_infer"] = self.client.utilisation("actor", flops, meter["timing_s/old_log_prob"])
+        meter["perf/mfu/actor_infer"] = self.client.utilisation(
+            "actor", flops, meter["timing_s/old_log_prob"]
+        )
         return batch

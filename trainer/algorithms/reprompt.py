@@ -1,4 +1,5 @@
-"""Build SDPO's teacher prompts, which add a successful response or the reward function's feedback."""
+"""Build SDPO's teacher prompts, which add a successful response or the reward function's
+feedback."""
 
 import re
 from collections import defaultdict
@@ -20,23 +21,40 @@ THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 def add_teacher_prompts(
     batch: Batch, prompts: PromptSet, config: DistillationConfig, context: int | None, meter: Meter
 ) -> Batch:
-    """Add a prompt for each row, which is empty if there is no hint. `context` is the model's window in tokens."""
+    """Add a prompt for each row, which is empty if there is no hint.
+
+    `context` is the model's window in tokens.
+    """
     group_ids, succeeded = batch.groups.tolist(), batch.scores >= config.success_reward_threshold
     solutions = _solutions(batch, np.flatnonzero(succeeded).tolist(), config)
     reported = [
-        text if config.include_environment_feedback and isinstance(text, str) and text.strip() else None
+        text
+        if config.include_environment_feedback and isinstance(text, str) and text.strip()
+        else None
         for text in batch.extras.get("feedback", [None] * len(batch))
     ]
     feedback = reported
     if config.environment_feedback_only_without_solution:
-        feedback = [text if solution is None else None for solution, text in zip(solutions, reported, strict=True)]
+        feedback = [
+            text if solution is None else None
+            for solution, text in zip(solutions, reported, strict=True)
+        ]
     hints = list(zip(group_ids, solutions, feedback, strict=True))
     distinct = list(dict.fromkeys(hint for hint in hints if hint[1:] != (None, None)))
-    examples = [_reprompted(prompts, batch.prompts[hint[0]].row, *hint[1:], config) for hint in distinct]
-    limit = min(config.max_reprompt_len, context - int(batch.lengths.max())) if context else config.max_reprompt_len
+    examples = [
+        _reprompted(prompts, batch.prompts[hint[0]].row, *hint[1:], config) for hint in distinct
+    ]
+    limit = (
+        min(config.max_reprompt_len, context - int(batch.lengths.max()))
+        if context
+        else config.max_reprompt_len
+    )
     whole = dict(zip(distinct, prompts.encoder.encode(examples), strict=True))
     encoded = {
-        hint: np.array(_fitted(ids, batch.prompts[hint[0]].token_ids.tolist(), limit, example, config), np.int32)
+        hint: np.array(
+            _fitted(ids, batch.prompts[hint[0]].token_ids.tolist(), limit, example, config),
+            np.int32,
+        )
         for (hint, ids), example in zip(whole.items(), examples, strict=True)
     }
     is_cut = [len(whole[hint]) > limit for hint in hints if hint in whole]
@@ -50,7 +68,9 @@ def add_teacher_prompts(
         "empty_target_batch": float(not encoded),
     }
     meter |= {f"self_distillation/{name}": value for name, value in fractions.items()}
-    return batch.with_columns(teacher_prompts=objects([encoded.get(hint, np.zeros(0, np.int32)) for hint in hints]))
+    return batch.with_columns(
+        teacher_prompts=objects([encoded.get(hint, np.zeros(0, np.int32)) for hint in hints])
+    )
 
 
 def _solutions(batch: Batch, successes: list[int], config: DistillationConfig) -> list[str | None]:
@@ -70,15 +90,23 @@ def _solutions(batch: Batch, successes: list[int], config: DistillationConfig) -
 
 
 def _reprompted(
-    prompts: PromptSet, row: int, solution: str | None, feedback: str | None, config: DistillationConfig
+    prompts: PromptSet,
+    row: int,
+    solution: str | None,
+    feedback: str | None,
+    config: DistillationConfig,
 ) -> Example:
     example, escape_special_tokens = prompts[row], prompts.tokenizer.escape_special_tokens
     if solution is not None:
-        solution = config.solution_template.format(successful_previous_attempt=escape_special_tokens(solution))
+        solution = config.solution_template.format(
+            successful_previous_attempt=escape_special_tokens(solution)
+        )
     if feedback is not None:
         feedback = config.feedback_template.format(feedback_raw=escape_special_tokens(feedback))
     question = example.messages[-1]["content"]
-    content = config.reprompt_template.format(prompt=question, solution=solution or "", feedback=feedback or "")
+    content = config.reprompt_template.format(
+        prompt=question, solution=solution or "", feedback=feedback or ""
+    )
     return example._replace(messages=[*example.messages[:-1], {"role": "user", "content": content}])
 
 
@@ -89,9 +117,14 @@ def _fitted(
         return ids
     if config.reprompt_truncation == "error":
         raise StopError(
-            f"{example.location}: the teacher's prompt has {len(ids)} tokens, and {limit} fit. Raise "
-            f"{DISTILLATION}.max_reprompt_len, or set {DISTILLATION}.reprompt_truncation=right."
+            f"{example.location}: the teacher's prompt has {len(ids)} tokens, and {limit} fit. "
+            f"Raise {DISTILLATION}.max_reprompt_len, or set "
+            f"{DISTILLATION}.reprompt_truncation=right."
         )
-    # Both prompts end by opening the assistant's turn, without which the teacher would not expect an answer.
+    # Both prompts end by opening the assistant's turn, without which the teacher would not expect
+    # an answer.
     ending = min(shared_length([ids[::-1], student_ids[::-1]]), limit - 1)
-    return truncate(ids[: len(ids) - ending], limit - ending, config.reprompt_truncation) + ids[len(ids) - ending :]
+    return (
+        truncate(ids[: len(ids) - ending], limit - ending, config.reprompt_truncation)
+        + ids[len(ids) - ending :]
+    )

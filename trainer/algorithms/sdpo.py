@@ -1,4 +1,5 @@
-"""SDPO and on-policy distillation: the actor learns from a teacher's next-token distributions on its own responses."""
+"""SDPO and on-policy distillation: the actor learns from a teacher's next-token distributions on
+its own responses."""
 
 from dataclasses import replace
 
@@ -18,7 +19,10 @@ from workers.roles import Roles
 
 
 class Sdpo(PolicyGradient):
-    """The distillation step. The teacher is another model, or the actor's own copy with hints in its prompt."""
+    """The distillation step.
+
+    The teacher is another model, or the actor's own copy with hints in its prompt.
+    """
 
     _has_warned_of_cuts = False
 
@@ -32,7 +36,9 @@ class Sdpo(PolicyGradient):
         roles["teacher"] = replace(
             actor,
             model=config.teacher_model,
-            path_key=f"{DISTILLATION}.teacher_path" if distillation.teacher_path else actor.path_key,
+            path_key=f"{DISTILLATION}.teacher_path"
+            if distillation.teacher_path
+            else actor.path_key,
             fsdp=config.fsdp_of("teacher"),
             training=None,
             frozen=not distillation.has_ema_teacher,
@@ -44,27 +50,34 @@ class Sdpo(PolicyGradient):
         episodes = super().prepare(episodes, prompts, sampler, meter)
         if not self._teaches_itself:
             return episodes
-        if episodes.has_branches and not any(branch.sees_prompt for row in episodes.branches() for branch in row):
+        if episodes.has_branches and not any(
+            branch.sees_prompt for row in episodes.branches() for branch in row
+        ):
             raise StopError(
-                "SDPO gives its teacher hints in the row's prompt, but the agent never sends that prompt. Begin with "
-                f"conversation.generate(), or set {DISTILLATION}.teacher_path."
+                "SDPO gives its teacher hints in the row's prompt, but the agent never sends that "
+                f"prompt. Begin with conversation.generate(), or set {DISTILLATION}.teacher_path."
             )
         with meter.time("reprompt"):
             context = self.client.models["actor"].context
-            episodes = add_teacher_prompts(episodes, prompts, self.config.actor.self_distillation, context, meter)
+            episodes = add_teacher_prompts(
+                episodes, prompts, self.config.actor.self_distillation, context, meter
+            )
         cut = meter["self_distillation/reprompt_truncated_fraction"]
         if cut and not self._has_warned_of_cuts:
             self._has_warned_of_cuts = True
             log.warning(
-                "warning: %.0f%% of the teacher's prompts were too long and were cut, which may lose "
-                "their hints. Raise %s.max_reprompt_len, or lower data.max_response_length.",
+                "warning: %.0f%% of the teacher's prompts were too long and were cut, which may "
+                "lose their hints. Raise %s.max_reprompt_len, or lower data.max_response_length.",
                 100 * cut,
                 DISTILLATION,
             )
         return episodes
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
-        """Update the actor. The loss reads no advantages, so none are returned for the report to show."""
+        """Update the actor.
+
+        The loss reads no advantages, so none are returned for the report to show.
+        """
         super().learn(batch, step, meter)
 
     def rows_with_gradient(self, batch: Batch) -> Array:
@@ -76,7 +89,8 @@ class Sdpo(PolicyGradient):
         if not self._teaches_itself:
             return super()._actor_update(batch, lr)
         update = super()._actor_update(batch, lr, "teacher_prompts")
-        # A row that the teacher has no hint for counts as a sequence with no loss, but its tokens do not count.
+        # A row that the teacher has no hint for counts as a sequence with no loss, but its tokens
+        # do not count.
         return replace(update, counted=update.computed)
 
     @property

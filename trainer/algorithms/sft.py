@@ -17,16 +17,32 @@ class Sft(Algorithm):
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
-        training = Training(functools.partial(supervised_objective, config=config.actor), config.actor)
+        training = Training(
+            functools.partial(supervised_objective, config=config.actor), config.actor
+        )
         fsdp, seed = config.fsdp_of("actor"), config.trainer.seed
-        return {"actor": Role("policy", config.model, "model.path", fsdp, training, seed=seed, learns_turn_end=True)}
+        return {
+            "actor": Role(
+                "policy",
+                config.model,
+                "model.path",
+                fsdp,
+                training,
+                seed=seed,
+                learns_turn_end=True,
+            )
+        }
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
         self.client.stop.check()  # From here on the weights change, so the step must be finished.
-        self.update_actor(batch, learning_rate(self.config.actor.optim, step, self.total_steps), meter)
+        self.update_actor(
+            batch, learning_rate(self.config.actor.optim, step, self.total_steps), meter
+        )
 
     def update_actor(self, batch: Batch, lr: float, meter: Meter) -> None:
-        update = Update(batch.only(), lr, len(batch), computed=batch.trainable, counted=batch.trainable)
+        update = Update(
+            batch.only(), lr, len(batch), computed=batch.trainable, counted=batch.trainable
+        )
         with meter.time("update_actor"):
             metrics = self.client.update("actor", update).metrics
         for name in ("loss", "lr", "grad_norm"):

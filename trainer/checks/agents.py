@@ -15,49 +15,86 @@ from trainer.episodes.agent_setup import DEFAULT_FORMAT
 FORMAT_KEY = f"{ROLLOUT}.multi_turn.format"
 
 
-def agent_findings(config: Config, schemas: Schemas | None, tokenizer: Tokenizer, is_launch: bool) -> Iterator[Finding]:
-    """Check that the agent loads, that the chat template can show tools, and that their calls can be read."""
+def agent_findings(
+    config: Config, schemas: Schemas | None, tokenizer: Tokenizer, is_launch: bool
+) -> Iterator[Finding]:
+    """Check that the agent loads, that the chat template can show tools, and that their calls can
+    be read."""
     rollout, data, agent = config.rollout, config.data, config.rollout.agent
     if agent.is_custom:
-        from rollout.environments.agents.user_agent import launcher_for  # Only these runs should import the web server.
+        # Only these runs should import the web server.
+        from rollout.environments.agents.user_agent import launcher_for
 
         launcher_for(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")
     if rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
-        yield Finding("agents", "fail", f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off.")
+        yield Finding(
+            "agents",
+            "fail",
+            f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off.",
+        )
     if not schemas:
         return
-    names, variables = [schema["function"]["name"] for schema in schemas], data.apply_chat_template_kwargs
+    names = [schema["function"]["name"] for schema in schemas]
+    variables = data.apply_chat_template_kwargs
     try:
-        prompt = tokenizer.render([{"role": "user", "content": "?"}], True, **variables | {"tools": schemas})
+        prompt = tokenizer.render(
+            [{"role": "user", "content": "?"}], True, **variables | {"tools": schemas}
+        )
         tool_turn = continuation(tokenizer, [{"role": "tool", "content": "OUTPUT"}], variables)
         if "OUTPUT" not in tokenizer.backend.decode(tool_turn):
             raise ValueError("it leaves it out")
     except Exception as error:  # A template is a program, and may raise anything.
         fix = f"Set {MODEL}.custom_chat_template."
-        yield Finding("tools", "fail", f"The chat template cannot write a tool's message: {first_line(error)}. {fix}")
+        yield Finding(
+            "tools",
+            "fail",
+            f"The chat template cannot write a tool's message: {first_line(error)}. {fix}",
+        )
         return
     if data.system_prompt or all(name in prompt for name in names):
         yield Finding("tools", "pass", ", ".join(names))
     else:
         fix = "Describe them in data.system_prompt, unless the model knows them already."
-        yield Finding("tools", "warn", f"The chat template does not show the model its tools. {fix}")
+        yield Finding(
+            "tools", "warn", f"The chat template does not show the model its tools. {fix}"
+        )
     call = written_call(tokenizer, variables)
     yield _format_finding(rollout.multi_turn.format, call, is_launch or bool(data.system_prompt))
 
 
 def _format_finding(chosen: str | None, call: str | None, may_assume: bool) -> Finding:
-    """Compare the user's format with the template's `call`. With neither, the default holds if `may_assume` is set."""
+    """Compare the user's format with the template's `call`.
+
+    With neither, the default holds if `may_assume` is set.
+    """
     found, known = call and format_of(call), ", ".join(tool_parsers())
     if chosen and found and tool_parsers()[chosen] is not tool_parsers()[found]:
         text = f"{FORMAT_KEY} is {chosen}, but the chat template writes calls as {found}."
-        return Finding("tools", "warn", f"{text} Remove the key, unless the model has learnt to write {chosen}.")
+        return Finding(
+            "tools",
+            "warn",
+            f"{text} Remove the key, unless the model has learnt to write {chosen}.",
+        )
     if chosen or found:
         return Finding("tools", "pass", f"Calls are read as {chosen or found}.")
     if call:
-        text = f"No parser reads the tool calls that the chat template writes, such as {call.strip()!r:.200}."
-        return Finding("tools", "fail", f"{text} Add one with register_tool_parser, or set {FORMAT_KEY}: {known}.")
+        text = (
+            "No parser reads the tool calls that the chat template writes, such as "
+            f"{call.strip()!r:.200}."
+        )
+        return Finding(
+            "tools",
+            "fail",
+            f"{text} Add one with register_tool_parser, or set {FORMAT_KEY}: {known}.",
+        )
     text = "The chat template writes no tool calls, so their format is not known"
     if may_assume:
-        return Finding("tools", "warn", f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}.")
-    return Finding("tools", "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}.")
+        return Finding(
+            "tools",
+            "warn",
+            f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}.",
+        )
+    return Finding(
+        "tools", "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}."
+    )

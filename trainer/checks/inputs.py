@@ -19,7 +19,10 @@ SOURCES_SHOWN = 5
 
 @dataclass
 class Inputs:
-    """The tokenizer, and the training and validation rows. What cannot be loaded is None, and has a failure."""
+    """The tokenizer, and the training and validation rows.
+
+    What cannot be loaded is None, and has a failure.
+    """
 
     tokenizer: Tokenizer | None = None
     splits: tuple[PromptSet, PromptSet] | None = None
@@ -28,7 +31,10 @@ class Inputs:
 
 
 def load_inputs(config: Config) -> Inputs:
-    """Load as much as can be loaded, so that all problems can be reported at once. No weights are downloaded."""
+    """Load as much as can be loaded, so that all problems can be reported at once.
+
+    No weights are downloaded.
+    """
     inputs = Inputs()
     try:
         inputs.tokenizer = roles_of(config)["actor"].tokenizer()
@@ -45,7 +51,10 @@ def load_inputs(config: Config) -> Inputs:
 def _file_problems(config: DataConfig) -> Iterator[str]:
     if config.custom_cls.path:
         return
-    for key, patterns in (("data.train_files", config.train_files), ("data.val_files", config.val_files)):
+    for key, patterns in (
+        ("data.train_files", config.train_files),
+        ("data.val_files", config.val_files),
+    ):
         try:
             find_files(patterns, key)
         except UserError as error:
@@ -53,7 +62,8 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
 
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
-    """Yield a problem for each of the first data sources that nothing can score, and count the rest."""
+    """Yield a problem for each of the first data sources that nothing can score, and count the
+    rest."""
     if config.is_custom:
         return
     locations: dict[str, str] = {}
@@ -64,11 +74,18 @@ def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[s
     unscored = [source for source in locations if scorer_for(source) in unusable]
     for source in unscored[:SOURCES_SHOWN]:
         if scorer_for(source):
-            yield f"{locations[source]}: the data_source {source!r:.100} cannot be scored. {code.DISABLED_MESSAGE}"
+            yield (
+                f"{locations[source]}: the data_source {source!r:.100} cannot be scored. "
+                f"{code.DISABLED_MESSAGE}"
+            )
         else:
             yield (
                 f"{locations[source]}: no built-in scorer serves the data_source {source!r:.100}."
-                f"{suggestion(source[:100], SCORERS)} Set custom_reward_function.path to score it yourself."
+                f"{suggestion(source[:100], SCORERS)} Set custom_reward_function.path to score it "
+                "yourself."
             )
     if (rest := len(unscored) - SOURCES_SHOWN) > 0:
-        yield f"{rest:,} more data source(s) cannot be scored. If data.reward_fn_key names the wrong column, change it."
+        yield (
+            f"{rest:,} more data source(s) cannot be scored. If data.reward_fn_key names the wrong "
+            "column, change it."
+        )

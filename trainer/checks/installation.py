@@ -24,8 +24,13 @@ SAFE_TO_SHOW = re.compile(
 
 
 def package_findings() -> Iterator[Finding]:
-    """Yield the installed versions, and a warning for each package outside the range that Tandem requires."""
-    yield Finding("packages", "pass", ", ".join(f"{name} {version}" for name, version in installed_versions().items()))
+    """Yield the installed versions, and a warning for each package outside the range that Tandem
+    requires."""
+    yield Finding(
+        "packages",
+        "pass",
+        ", ".join(f"{name} {version}" for name, version in installed_versions().items()),
+    )
     with suppress(metadata.PackageNotFoundError):  # Tandem may run from a folder.
         for wanted in map(Requirement, metadata.requires("tandem") or ()):
             if wanted.marker and not wanted.marker.evaluate({"extra": "vllm"}):
@@ -33,13 +38,20 @@ def package_findings() -> Iterator[Finding]:
             with suppress(metadata.PackageNotFoundError):
                 version = metadata.version(wanted.name)
                 if not wanted.specifier.contains(version, prereleases=True):
-                    text = f"{wanted.name} {version} is untested. Run `pip install '{wanted.name}{wanted.specifier}'`."
+                    text = (
+                        f"{wanted.name} {version} is untested. Run `pip install "
+                        f"'{wanted.name}{wanted.specifier}'`."
+                    )
                     yield Finding("packages", "warn", text)
 
 
 def installation_findings() -> Iterator[Finding]:
-    """Yield the findings about this machine, its packages, GPUs, compiler, caches and environment variables."""
-    machine = f"{platform.platform()}, {usable_cores()} core(s) and {usable_memory() / 2**30:.0f} GiB for this process"
+    """Yield the findings about this machine, its packages, GPUs, compiler, caches and environment
+    variables."""
+    machine = (
+        f"{platform.platform()}, {usable_cores()} core(s) and {usable_memory() / 2**30:.0f} GiB "
+        "for this process"
+    )
     yield Finding("machine", "pass", machine)
     yield from package_findings()
     gpus, timeout_s = GpuInfo.here(os.environ), TrainerConfig().probe_timeout_s
@@ -47,7 +59,10 @@ def installation_findings() -> Iterator[Finding]:
         yield from (Finding("devices", "warn", cause) for cause in causes)
     else:
         driver = ".".join(map(str, gpus.driver_cuda or ()))
-        text = f"{gpus.usable} GPU(s); the driver supports CUDA {driver}, and torch needs {gpus.torch_cuda}."
+        text = (
+            f"{gpus.usable} GPU(s); the driver supports CUDA {driver}, and torch needs "
+            f"{gpus.torch_cuda}."
+        )
         yield Finding("devices", "pass", text)
         yield check_compiler(timeout_s)
     yield check_flash_attn(timeout_s)

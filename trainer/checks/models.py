@@ -24,17 +24,18 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
     """Yield what is wrong with the models, given the actor's tokenizer."""
     actor = roles["actor"].architecture()
     text = actor.get_text_config()
-    parallel, heads = config.rollout.tensor_model_parallel_size, getattr(text, "num_attention_heads", 1)
+    parallel = config.rollout.tensor_model_parallel_size
+    heads = getattr(text, "num_attention_heads", 1)
     kv_heads = key_heads(text)
     if heads % parallel or (kv_heads % parallel and parallel % kv_heads):
         yield (
-            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} attention heads "
-            f"and {kv_heads} key-value heads. Choose a divisor of both."
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split this model's {heads} "
+            f"attention heads and {kv_heads} key-value heads. Choose a divisor of both."
         )
     elif (linear_heads := getattr(text, "linear_num_key_heads", None) or 0) % parallel:
         yield (
-            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split the {linear_heads} key heads of this "
-            "model's linear attention. Choose a divisor."
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split the {linear_heads} key "
+            "heads of this model's linear attention. Choose a divisor."
         )
     for name, role in roles.items():
         yield from _sequence_parallel_problems(name, role)
@@ -42,14 +43,21 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             yield from expert_problems(config, name, role, _meta_model(name, role))
     length, window = config.context_length, context_window(text)
     if window and length > window:
-        limit = "data.max_length" if config.supervised else "data.max_prompt_length + data.max_response_length"
-        part = "" if text is actor else "text_config."  # A multimodal model ignores the key at the top of its config.
+        limit = (
+            "data.max_length"
+            if config.supervised
+            else "data.max_prompt_length + data.max_response_length"
+        )
+        # A multimodal model ignores the key at the top of its config.
+        part = "" if text is actor else "text_config."
         yield (
-            f"{limit} is {length} tokens, but the model's context holds {window}. Lower that, or set "
-            f"actor_rollout_ref.model.override_config.{part}max_position_embeddings."
+            f"{limit} is {length} tokens, but the model's context holds {window}. Lower that, or "
+            f"set actor_rollout_ref.model.override_config.{part}max_position_embeddings."
         )
     if "critic" in roles:
-        yield from _critic_problems(roles["critic"].architecture(), actor, tokenizer, config.has_images)
+        yield from _critic_problems(
+            roles["critic"].architecture(), actor, tokenizer, config.has_images
+        )
     if "teacher" in roles and not roles["teacher"].is_copy:
         yield from _teacher_problems(roles["teacher"], tokenizer)
     if "reward" in roles:
@@ -63,41 +71,64 @@ def _sequence_parallel_problems(name: str, role: Role) -> Iterator[str]:
     text, name = role.architecture().get_text_config(), "actor" if role.is_copy else name
     for key in ("num_attention_heads", "linear_num_key_heads"):
         if (heads := getattr(text, key, None) or 0) % ranks:
-            yield f"{ULYSSES}={ranks} cannot split the {heads} attention heads of the {name}. Choose a divisor."
+            yield (
+                f"{ULYSSES}={ranks} cannot split the {heads} attention heads of the {name}. Choose "
+                "a divisor."
+            )
             break
     if reason := next(obstacles_to_packing(_meta_model(name, role)), None):
-        yield f"{ULYSSES}={ranks} needs packing, and the {name} cannot be packed, since {reason}. Set it to 1."
+        yield (
+            f"{ULYSSES}={ranks} needs packing, and the {name} cannot be packed, since {reason}. "
+            "Set it to 1."
+        )
 
 
-def _critic_problems(critic: Any, actor: Any, tokenizer: Tokenizer, has_images: bool) -> Iterator[str]:
+def _critic_problems(
+    critic: Any, actor: Any, tokenizer: Tokenizer, has_images: bool
+) -> Iterator[str]:
     vocabulary = critic.get_text_config().vocab_size
     if vocabulary < min(len(tokenizer.backend), actor.get_text_config().vocab_size):
         yield (
-            f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, which has "
-            f"{len(tokenizer.backend)}. Choose a critic with the same tokenizer."
+            f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, "
+            f"which has {len(tokenizer.backend)}. Choose a critic with the same tokenizer."
         )
     if has_images and spec_of(actor).images and critic.model_type != actor.model_type:
-        yield f"critic.model.path must see images as the actor does. Choose a critic of the type {actor.model_type}."
+        yield (
+            "critic.model.path must see images as the actor does. Choose a critic of the type "
+            f"{actor.model_type}."
+        )
 
 
 def _teacher_problems(teacher: Role, tokenizer: Tokenizer) -> Iterator[str]:
     teacher_ids = teacher.tokenizer().backend.get_vocab()
     student_ids = tokenizer.backend.get_vocab()
-    if differing := [token for token, number in student_ids.items() if teacher_ids.get(token) != number]:
+    if differing := [
+        token for token, number in student_ids.items() if teacher_ids.get(token) != number
+    ]:
         yield (
-            f"{teacher.path_key} numbers {len(differing):,} of the student's tokens differently, such as "
-            f"{min(differing, key=student_ids.get)!r}. Choose a teacher with the same vocabulary."
+            f"{teacher.path_key} numbers {len(differing):,} of the student's tokens differently, "
+            f"such as {min(differing, key=student_ids.get)!r}. Choose a teacher with the same "
+            "vocabulary."
         )
 
 
 def _reward_model_problems(role: Role) -> Iterator[str]:
     architecture, start = role.architecture(), f"{role.path_key}: {role.model.path}"
-    if any(name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in architecture.architectures or ()):
-        yield f"{start} writes text, and is no sequence classifier. To let it judge, see examples/judge."
+    if any(
+        name.endswith(("CausalLM", "LMHeadModel", "Generation"))
+        for name in architecture.architectures or ()
+    ):
+        yield (
+            f"{start} writes text, and is no sequence classifier. To let it judge, see "
+            "examples/judge."
+        )
     elif architecture.num_labels != 1:
         yield f"{start} has {architecture.num_labels} labels. Name a classifier with one output."
     if not role.tokenizer().backend.chat_template:
-        yield f"{start} has no chat template. Set {REWARD_MODEL}.custom_chat_template to the form it was trained on."
+        yield (
+            f"{start} has no chat template. Set {REWARD_MODEL}.custom_chat_template to the form it "
+            "was trained on."
+        )
 
 
 def measure(name: str, role: Role) -> ParameterCounts:
@@ -105,7 +136,8 @@ def measure(name: str, role: Role) -> ParameterCounts:
     meta_model = _meta_model(name, role)
     parameters = sum(parameter.numel() for parameter in meta_model.parameters())
     return ParameterCounts(
-        parameters, Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else parameters
+        parameters,
+        Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else parameters,
     )
 
 
@@ -116,28 +148,47 @@ def _meta_model(name: str, role: Role) -> Any:
         raise
     except Exception as error:  # Each family validates its config in its own way.
         cause = f"{first_line(error):.200}"
-        raise UserError(f"{role.model.path} cannot be built as the {name}'s language model: {cause}") from None
+        raise UserError(
+            f"{role.model.path} cannot be built as the {name}'s language model: {cause}"
+        ) from None
 
 
 def override_findings(role: Role) -> Iterator[Finding]:
-    """Warn of overrides at the top of a multimodal model's config, where its language model ignores them."""
+    """Warn of overrides at the top of a multimodal model's config, where its language model ignores
+    them."""
     text = getattr(role.architecture(), "text_config", None) if role.model.override_config else None
     for name, value in role.model.override_config.items():
         if getattr(text, name, value) != value:
-            problem = f"override_config.{name} does not reach the language model of {role.model.path}."
-            yield Finding("model", "warn", f"{problem} Set override_config.text_config.{name} instead.")
+            problem = (
+                f"override_config.{name} does not reach the language model of {role.model.path}."
+            )
+            yield Finding(
+                "model", "warn", f"{problem} Set override_config.text_config.{name} instead."
+            )
 
 
 def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
-    """Check an adapter's base model by its record, since two models of one family can have the same shapes."""
+    """Check an adapter's base model by its record, since two models of one family can have the same
+    shapes."""
     adapter = StoredAdapter(model.lora_adapter_path or "")
     base = str(adapter.settings.get("base_model_name_or_path") or model.path)
     if base == model.path:
         return
     text = f"lora_adapter_path: {adapter.folder} was trained on {base}"
     if all(map(_has_weights_here, (base, model.path))):
-        if len({fingerprint(model_folder(path, "lora_adapter_path")) for path in (base, model.path)}) > 1:
-            fix = f"Start from that model or, if you mean it, change base_model_name_or_path in {ADAPTER_SETTINGS}."
+        if (
+            len(
+                {
+                    fingerprint(model_folder(path, "lora_adapter_path"))
+                    for path in (base, model.path)
+                }
+            )
+            > 1
+        ):
+            fix = (
+                "Start from that model or, if you mean it, change base_model_name_or_path in "
+                f"{ADAPTER_SETTINGS}."
+            )
             yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
     elif Path(base).name != Path(model.path).name:
         yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")

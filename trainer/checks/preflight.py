@@ -1,4 +1,7 @@
-"""The checks that need no device. They judge inputs that have been loaded already, and build nothing for the run."""
+"""The checks that need no device.
+
+They judge inputs that have been loaded already, and build nothing for the run.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,7 +39,9 @@ def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptS
     return inputs.splits
 
 
-def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool = False) -> Iterator[Finding]:
+def preflight(
+    config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool = False
+) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
     tokenizer, splits = inputs.tokenizer, inputs.splits
     config = config.with_values({"has_images": bool(splits and has_images(config, *splits))})
@@ -56,7 +61,9 @@ def preflight(config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool 
     if splits:
         yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
-        yield from run_check("reward", reward_findings(config.reward, pool, splits, config.rollout.agent.is_custom))
+        yield from run_check(
+            "reward", reward_findings(config.reward, pool, splits, config.rollout.agent.is_custom)
+        )
     saved = {} if config.trainer.val_only else trained_roles(roles)
     yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
 
@@ -66,16 +73,28 @@ def _model_findings(
 ) -> Iterator[Finding]:
     """Check the models, and store each one's parameter counts in `sizes`."""
     sizes |= {name: measure(name, role) for name, role in distinct_roles(roles).items()}
-    adapter = f" and an adapter of {sizes['actor'].trained / 1e6:,.1f}M" if config.model.uses_lora else ""
-    passed = f"{config.model.path} has {sizes['actor'].total / 1e6:,.0f}M parameters{adapter}, and suits the launch."
+    adapter = (
+        f" and an adapter of {sizes['actor'].trained / 1e6:,.1f}M" if config.model.uses_lora else ""
+    )
+    passed = (
+        f"{config.model.path} has {sizes['actor'].total / 1e6:,.0f}M parameters{adapter}, and "
+        "suits the launch."
+    )
     yield from findings_for("model", model_problems(config, roles, tokenizer), passed)
     for role in distinct_roles(roles).values():
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
         yield from override_findings(role)
         if quantization := quantization_of(role.folder(weights=False)):
-            text = f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is dequantized"
-            yield Finding("model", "warn", f"{text} on loading, so it takes more memory and its export is larger.")
+            text = (
+                f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is "
+                "dequantized"
+            )
+            yield Finding(
+                "model",
+                "warn",
+                f"{text} on loading, so it takes more memory and its export is larger.",
+            )
     yield from _round_trip_findings(tokenizer, config.trainer.model_check)
     yield _stop_finding(tokenizer)
 
@@ -89,9 +108,10 @@ def _round_trip_findings(tokenizer: Tokenizer, on_failure: str) -> Iterator[Find
     [decoded] = tokenizer.decode(tokenizer.encode_rendered([ROUND_TRIP_TEXT]))
     if decoded.strip() != ROUND_TRIP_TEXT and on_failure != "skip":
         text = (
-            f"The tokenizer in {tokenizer.folder} turns {ROUND_TRIP_TEXT!r} into {decoded!r:.100}, so the model and "
-            "the reward would see other text than yours. Copy the model's own tokenizer.json and tokenizer_config.json "
-            "there. To go on regardless, set trainer.model_check=warn."
+            f"The tokenizer in {tokenizer.folder} turns {ROUND_TRIP_TEXT!r} into {decoded!r:.100}, "
+            "so the model and the reward would see other text than yours. Copy the model's own "
+            "tokenizer.json and tokenizer_config.json there. To go on regardless, set "
+            "trainer.model_check=warn."
         )
         yield Finding("tokenizer", "fail" if on_failure == "stop" else "warn", text)
 
@@ -101,15 +121,24 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
         if not is_available_offline(path):
             with suppress(ConnectionError):
                 require_hub()
-                text = f"{path} is not cached yet. `python -m trainer.doctor --fetch` downloads it beforehand."
+                text = (
+                    f"{path} is not cached yet. `python -m trainer.doctor --fetch` downloads it "
+                    "beforehand."
+                )
                 yield Finding("weights", "warn", text)
                 continue
         yield Finding("weights", "pass", f"They are in {role.folder()}")
 
 
-def _data_findings(config: Config, training: PromptSet, validation: PromptSet, is_launch: bool) -> Iterator[Finding]:
-    yield from (Finding("data", "pass", text) for text in (*training.summary(), *validation.summary()))
-    yield from run_check("agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch))
+def _data_findings(
+    config: Config, training: PromptSet, validation: PromptSet, is_launch: bool
+) -> Iterator[Finding]:
+    yield from (
+        Finding("data", "pass", text) for text in (*training.summary(), *validation.summary())
+    )
+    yield from run_check(
+        "agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch)
+    )
     if not config.trainer.val_only:
         PromptOrder.of(training, config)
         if config.data.sampler.class_path and not is_launch:
@@ -119,7 +148,10 @@ def _data_findings(config: Config, training: PromptSet, validation: PromptSet, i
 
 def _stop_finding(tokenizer: Tokenizer) -> Finding:
     backend, stops, turn_ends = tokenizer.backend, tokenizer.stop_ids, tokenizer.turn_end_ids
-    fix = "Responses may run to the length limit. Add it to eos_token_id in the model's generation_config.json."
+    fix = (
+        "Responses may run to the length limit. Add it to eos_token_id in the model's "
+        "generation_config.json."
+    )
     if not stops:
         return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {fix}")
     if turn_ends and not {*turn_ends} & {*stops}:
@@ -127,4 +159,8 @@ def _stop_finding(tokenizer: Tokenizer) -> Finding:
         text = f"The chat template ends a turn with {token}, which stops no response."
         return Finding("tokenizer", "warn", f"{text} {fix}")
     template = "It has a chat template" if backend.chat_template else "It has no chat template"
-    return Finding("tokenizer", "pass", f"{template}, and responses end at {', '.join(map(backend.decode, stops))}.")
+    return Finding(
+        "tokenizer",
+        "pass",
+        f"{template}, and responses end at {', '.join(map(backend.decode, stops))}.",
+    )

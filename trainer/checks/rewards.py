@@ -18,7 +18,10 @@ PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
 
 
 def reward_findings(
-    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet] | None, has_own_agent: bool
+    config: RewardConfig,
+    pool: RewardPool,
+    splits: tuple[PromptSet, PromptSet] | None,
+    has_own_agent: bool,
 ) -> Iterator[Finding]:
     pool.wait_until_ready()
     if not splits:
@@ -27,18 +30,28 @@ def reward_findings(
     if config.code_execution.enable:
         yield protection_finding(config.code_execution)
     if config.reward_model.enable and splits[0].has_only_rules:
-        text = "Every training row has reward_model.style=rule, so the reward model scores them all, as in verl."
-        yield Finding("reward", "warn", f"{text} To mix, give the rows that are meant for it the style model.")
+        text = (
+            "Every training row has reward_model.style=rule, so the reward model scores them all, "
+            "as in verl."
+        )
+        yield Finding(
+            "reward", "warn", f"{text} To mix, give the rows that are meant for it the style model."
+        )
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
     trial = _trial_finding(config, pool, splits)
     if trial.status == "fail" and has_own_agent:
-        trial = Finding("reward", "warn", f"{trial.text} That is expected if it reads what an episode leaves behind.")
+        trial = Finding(
+            "reward",
+            "warn",
+            f"{trial.text} That is expected if it reads what an episode leaves behind.",
+        )
     yield trial
     if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
         text = (
-            "The reward function tells a right answer from a wrong one only if solution_str begins with the prompt, "
-            "as in Logic-RL and Search-R1. Set reward.custom_reward_function.prepend_prompt=true."
+            "The reward function tells a right answer from a wrong one only if solution_str begins "
+            "with the prompt, as in Logic-RL and Search-R1. Set "
+            "reward.custom_reward_function.prepend_prompt=true."
         )
         yield Finding("reward", "fail", text)
 
@@ -47,39 +60,56 @@ def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Findi
     """Say which rows the custom function scores, since it leaves out those of the reward model."""
     cure = "To add its score to the reward model's, name it in reward.functions instead."
     training, validation = splits
-    if "rule" not in validation.store.styles and ("rule" not in training.store.styles or training.has_only_rules):
-        text = "custom_reward_function would never be called, since the reward model scores every row."
+    if "rule" not in validation.store.styles and (
+        "rule" not in training.store.styles or training.has_only_rules
+    ):
+        text = (
+            "custom_reward_function would never be called, since the reward model scores every row."
+        )
         return Finding("reward", "fail", f"{text} {cure}")
     text = "custom_reward_function scores only the rows that the reward model does not."
     return Finding("reward", "warn", f"{text} {cure}")
 
 
-def _trial_finding(config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet]) -> Finding:
+def _trial_finding(
+    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet]
+) -> Finding:
     """Call the reward function on the first and last row of each split, with a made-up response."""
     ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
     examples = [example for example in ends if example.style == "rule" or config.functions]
     results = zip(examples, pool.score(list(map(made_up_sample, examples))), strict=True)
-    failed = [(example, one) for example, one in results if isinstance(one, Failure) and one.kind != "policy"]
+    failed = [
+        (example, one)
+        for example, one in results
+        if isinstance(one, Failure) and one.kind != "policy"
+    ]
     if not failed:
         sources = {source for rows in splits for source in rows.store.first_location_of_source}
-        text = f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real rows."
+        text = (
+            f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real rows."
+        )
         return Finding("reward", "pass", text)
     example, cause = failed[0]
-    is_tolerated = len(failed) < len(examples) or (config.failure_score is not None and not cause.kind)
+    is_tolerated = len(failed) < len(examples) or (
+        config.failure_score is not None and not cause.kind
+    )
     frames = [f" ({line.strip()})" for line in cause.splitlines() if line.startswith('  File "')]
     cure = "Make it score any text, or raise tandem.PolicyError for a response that it cannot read."
     text = (
-        f"The reward function fails on {len(failed)} of {len(examples)} real rows with a made-up response, such as "
-        f"{example.location}: {cause.last_line:.300}{''.join(frames[-1:])}. "
+        f"The reward function fails on {len(failed)} of {len(examples)} real rows with a made-up "
+        f"response, such as {example.location}: {cause.last_line:.300}{''.join(frames[-1:])}. "
         f"{'Check the server that it calls.' if cause.kind else cure}"
     )
     return Finding("reward", "warn" if is_tolerated else "fail", text)
 
 
 def _looks_for_the_prompt(config: RewardConfig, pool: RewardPool, rows: PromptSet) -> bool:
-    """Return whether a function that reads <answer> tags would silently give every response the same score."""
+    """Return whether a function that reads <answer> tags would silently give every response the
+    same score."""
     custom = config.custom_reward_function
-    files = [custom.path] if custom.path else [entry.rpartition(":")[0] for entry in config.functions]
+    files = (
+        [custom.path] if custom.path else [entry.rpartition(":")[0] for entry in config.functions]
+    )
     # Other functions are spared the calls, which may go to a paid judge.
     reads_tags = any(b"<answer>" in Path(file).expanduser().read_bytes() for file in files)
     if custom.prepend_prompt or not reads_tags or not len(rows):
@@ -101,4 +131,8 @@ def _looks_for_the_prompt(config: RewardConfig, pool: RewardPool, rows: PromptSe
 def _texts_in(value: Any) -> list[str]:
     if not isinstance(value, dict | list):
         return [str(value)]
-    return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts_in(item)]
+    return [
+        text
+        for item in (value.values() if isinstance(value, dict) else value)
+        for text in _texts_in(item)
+    ]

@@ -30,23 +30,35 @@ def setting_problems(config: Config) -> Iterator[str]:
     named = [
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
-        *(("trainer.logger", name, list(LOGGERS)) for name in config.trainer.logger if name not in VERL_ONLY_LOGGERS),
+        *(
+            ("trainer.logger", name, list(LOGGERS))
+            for name in config.trainer.logger
+            if name not in VERL_ONLY_LOGGERS
+        ),
         *(("trainer.callbacks", name, list(CALLBACKS)) for name in config.trainer.callbacks),
     ]
     if config.rollout.has_agents and config.rollout.multi_turn.format:
-        named.append((f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers())))
+        named.append(
+            (f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers()))
+        )
     for key, name, known in named:
         if name not in known:
             yield (
-                f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has {', '.join(known) or 'none'}, "
-                "and trainer.plugins adds your own."
+                f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has "
+                f"{', '.join(known) or 'none'}, and trainer.plugins adds your own."
             )
     estimator = config.algorithm.adv_estimator
     if traits := ESTIMATORS.get(estimator):
         if config.critic.enable is False and traits.needs_critic:
-            yield f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Use another, such as grpo."
+            yield (
+                f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Use "
+                "another, such as grpo."
+            )
         if config.distillation and (traits.needs_critic or traits.needs_greedy_baseline):
-            yield f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is wasted. Use grpo."
+            yield (
+                f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is "
+                "wasted. Use grpo."
+            )
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     if estimator == "gdpo":
@@ -56,11 +68,20 @@ def setting_problems(config: Config) -> Iterator[str]:
 def _gdpo_problems(config: Config) -> Iterator[str]:
     keys, weights = config.algorithm.gdpo_reward_keys, config.algorithm.gdpo_reward_weights
     if not keys:
-        yield "gdpo needs algorithm.gdpo_reward_keys: the keys of the reward function's result, such as [format,acc]."
+        yield (
+            "gdpo needs algorithm.gdpo_reward_keys: the keys of the reward function's result, such "
+            "as [format,acc]."
+        )
     elif weights and len(weights) != len(keys):
-        yield f"algorithm.gdpo_reward_weights has {len(weights)} weight(s) for {len(keys)} key(s). Give one for each."
+        yield (
+            f"algorithm.gdpo_reward_weights has {len(weights)} weight(s) for {len(keys)} key(s). "
+            "Give one for each."
+        )
     if config.algorithm.use_kl_in_reward:
-        yield f"gdpo reads only its keys, so algorithm.use_kl_in_reward would be lost. Use {ACTOR}.use_kl_loss=true."
+        yield (
+            "gdpo reads only its keys, so algorithm.use_kl_in_reward would be lost. Use "
+            f"{ACTOR}.use_kl_loss=true."
+        )
 
 
 def setting_notes(config: Config) -> Iterator[str]:
@@ -68,38 +89,73 @@ def setting_notes(config: Config) -> Iterator[str]:
     yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
     reads_advantages = not (config.supervised or config.distillation)
-    if reads_advantages and ESTIMATORS[config.algorithm.adv_estimator].compares_responses and config.rollout.n == 1:
-        yield f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. Raise {ROLLOUT}.n."
+    if (
+        reads_advantages
+        and ESTIMATORS[config.algorithm.adv_estimator].compares_responses
+        and config.rollout.n == 1
+    ):
+        yield (
+            f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. "
+            f"Raise {ROLLOUT}.n."
+        )
     if needs_reference(config) and config.model.lora_adapter_path and not config.ref.keep_adapter:
         yield (
-            "The KL term's reference is the base model without the starting adapter, so KL starts above 0. Set "
-            f"{REF}.keep_adapter=true to make the starting policy the reference."
+            "The KL term's reference is the base model without the starting adapter, so KL starts "
+            f"above 0. Set {REF}.keep_adapter=true to make the starting policy the reference."
         )
     saved = {*config.actor.checkpoint.save_contents}
     trainer = config.trainer
-    if not (trainer.val_only or trainer.replay_episodes or (trainer.keeps_checkpoints and "model" in saved)):
+    if not (
+        trainer.val_only
+        or trainer.replay_episodes
+        or (trainer.keeps_checkpoints and "model" in saved)
+    ):
         yield (
             "This run cannot be resumed. For that, trainer.save_freq must be above 0 or null, and "
             f"{ACTOR}.checkpoint.save_contents must hold model."
         )
     for name in config.trainer.logger:
         if name not in LOGGERS:
-            yield f"trainer.logger: {name} has no effect without a file in trainer.plugins that registers it."
+            yield (
+                f"trainer.logger: {name} has no effect without a file in trainer.plugins that "
+                "registers it."
+            )
         elif LOGGERS[name] in OPTIONAL_LOGGERS and not importlib.util.find_spec(name):
-            yield f"trainer.logger: {name} is not installed, so it logs nothing. Install the extra `{name}`."
+            yield (
+                f"trainer.logger: {name} is not installed, so it logs nothing. Install the extra "
+                f"`{name}`."
+            )
 
 
 def _algorithm_rules(config: Config) -> Iterator[Rule]:
-    """Yield the settings that only some estimators and losses read, each with whether the chosen one does."""
+    """Yield the settings that only some estimators and losses read, each with whether the chosen
+    one does."""
     actor = config.actor
-    estimator, loss = ESTIMATORS[config.algorithm.adv_estimator], chosen_loss(actor, config.correction)
+    estimator = ESTIMATORS[config.algorithm.adv_estimator]
+    loss = chosen_loss(actor, config.correction)
     yield "critic.*", estimator.needs_critic, "algorithm.adv_estimator=gae"
     for section, switch, chosen, registry in (
         ("algorithm", "algorithm.adv_estimator", estimator, ESTIMATORS),
         (ACTOR, f"{ACTOR}.policy_loss.loss_mode", loss, POLICY_LOSSES),
     ):
-        for setting in dict.fromkeys(setting for entry in registry.values() for setting in entry.reads or ()):
-            readers = " or ".join(name for name, entry in registry.items() if setting in (entry.reads or ()))
-            yield f"{section}.{setting}", chosen.reads is None or setting in chosen.reads, f"{switch}={readers}"
-    follows_mode = loss.aggregation in (None, actor.loss_agg_mode) or actor.use_kl_loss or bool(actor.entropy_coeff)
-    yield f"{ACTOR}.loss_agg_mode", follows_mode, f"a loss that follows it: this one always takes {loss.aggregation}"
+        for setting in dict.fromkeys(
+            setting for entry in registry.values() for setting in entry.reads or ()
+        ):
+            readers = " or ".join(
+                name for name, entry in registry.items() if setting in (entry.reads or ())
+            )
+            yield (
+                f"{section}.{setting}",
+                chosen.reads is None or setting in chosen.reads,
+                f"{switch}={readers}",
+            )
+    follows_mode = (
+        loss.aggregation in (None, actor.loss_agg_mode)
+        or actor.use_kl_loss
+        or bool(actor.entropy_coeff)
+    )
+    yield (
+        f"{ACTOR}.loss_agg_mode",
+        follows_mode,
+        f"a loss that follows it: this one always takes {loss.aggregation}",
+    )

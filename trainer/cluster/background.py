@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 
 class Background:
-    """Work that is repeated on another thread. The two threads take turns with what it touches, and need no locks."""
+    """Work that is repeated on another thread.
+
+    The two threads take turns with what it touches, and need no locks.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "generation")

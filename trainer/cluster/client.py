@@ -47,7 +47,8 @@ def show_warnings(statuses: Iterable[tuple[dict[str, float], list[str]]]) -> Non
 
 
 def require_finite(batch: Batch, column: str, model: str) -> None:
-    """Raise `DivergedError` if a column that a model has computed is NaN or infinite at a trained token."""
+    """Raise `DivergedError` if a column that a model has computed is NaN or infinite at a trained
+    token."""
     if bad := np.count_nonzero(~np.isfinite(batch.trained(getattr(batch, column)))):
         what = "values" if column == "values" else "log-probs"
         raise diverged(f"The {model}'s {what} are NaN or infinite at {bad:,} token(s)")
@@ -55,4 +56,6 @@ def require_finite(batch: Batch, column: str, model: str) -> None:
 
 def diverged(symptom: str) -> DivergedError:
     """Return the error for a model whose numbers have overflowed."""
-    return DivergedError(f"{symptom}: training has diverged. Lower the learning rate, or look for huge rewards.")
+    return DivergedError(
+        f"{symptom}: training has diverged. Lower the learning rate, or look for huge rewards."
+    )

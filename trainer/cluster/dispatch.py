@@ -17,20 +17,25 @@ from workers.optim.learner import MiniBatch
 
 @dataclass(frozen=True)
 class Update:
-    """An algorithm's request to update a model. The batch holds only the columns that the objective reads."""
+    """An algorithm's request to update a model.
+
+    The batch holds only the columns that the objective reads.
+    """
 
     batch: Batch
     learning_rate: float
     prompts_per_mini_batch: int
     computed: Array
-    """These rows go forward and backward. The others have no gradient, and count only in the loss's denominators."""
+    """These rows go forward and backward. The others have no gradient, and count only in the loss's
+    denominators."""
     counted: Array
     """The tokens of these rows count in the loss's denominators."""
     finds_old_log_probs: Literal["none", "first mini-batch", "all"] = "none"
 
 
 class Dispatcher:
-    """A planner that balances rows over the ranks, and packs them into micro-batches within the budgets."""
+    """A planner that balances rows over the ranks, and packs them into micro-batches within the
+    budgets."""
 
     def __init__(self, budgets: Budgets, models: Mapping[str, ModelInfo], ranks: int) -> None:
         self.last_sizes: MicroBatchSizes | None = None
@@ -53,7 +58,9 @@ class Dispatcher:
         tokens = batch.row_sums(batch.mask)
         work: list[list[MiniBatch]] = [[] for _ in range(self._ranks)]
         for rows in cut_mini_batches(batch, update.prompts_per_mini_batch):
-            totals = MiniBatchTotals(int(tokens[rows[update.counted[rows]]].sum()), int(np.count_nonzero(tokens[rows])))
+            totals = MiniBatchTotals(
+                int(tokens[rows[update.counted[rows]]].sum()), int(np.count_nonzero(tokens[rows]))
+            )
             by_rank = self._micro_batches(role, batch, budget, rows[update.computed[rows]])
             for rank_work, micro_batches in zip(work, by_rank, strict=True):
                 rank_work.append(MiniBatch(micro_batches, totals))
@@ -61,15 +68,21 @@ class Dispatcher:
         return work
 
     def sequence_ranks(self, role: str) -> int:
-        """Return how many consecutive ranks get the same micro-batches, and so give the same answers."""
+        """Return how many consecutive ranks get the same micro-batches, and so give the same
+        answers."""
         return self._model(role).sequence_ranks
 
     def _model(self, role: str) -> ModelInfo:
-        return self._models.get(role) or self._models["actor"]  # Under LoRA, the actor is its own reference.
+        # Under LoRA, the actor is its own reference.
+        return self._models.get(role) or self._models["actor"]
 
-    def _micro_batches(self, role: str, batch: Batch, budget: Budget, rows: Array) -> list[list[Batch]]:
+    def _micro_batches(
+        self, role: str, batch: Batch, budget: Budget, rows: Array
+    ) -> list[list[Batch]]:
         sequence_ranks = self.sequence_ranks(role)
-        plan = plan_micro_batches(batch.only("teacher_prompts").take(rows), self._ranks // sequence_ranks, budget)
+        plan = plan_micro_batches(
+            batch.only("teacher_prompts").take(rows), self._ranks // sequence_ranks, budget
+        )
         by_subgroup = [[batch.take(rows[part]) for part in parts] for parts in plan]
         return [micro_batches for micro_batches in by_subgroup for _ in range(sequence_ranks)]
 
@@ -85,7 +98,8 @@ class Dispatcher:
         if any(self._model(name).unpackable_because for name in (role, *companions)):
             rows = 1
         if tokens is None:
-            # A CPU gains nothing from large micro-batches, except that a group that stays together shares its prompt.
+            # A CPU gains nothing from large micro-batches, except that a group that stays together
+            # shares its prompt.
             group_tokens = math.ceil(largest_group(batch) / model.sequence_ranks)
             tokens = min(max(group_tokens, TOKEN_BUDGET["cpu"]), self._budgets.largest_cpu_budget)
         return Budget(tokens * model.sequence_ranks, rows, model.token_flops / model.key_flops)
@@ -93,20 +107,29 @@ class Dispatcher:
 
 def micro_batches_of(work: list[list[MiniBatch]]) -> list[Batch]:
     """Return the micro-batches of all ranks and mini-batches."""
-    return [rows for rank_work in work for mini_batch in rank_work for rows in mini_batch.micro_batches]
+    return [
+        rows for rank_work in work for mini_batch in rank_work for rows in mini_batch.micro_batches
+    ]
 
 
 def balance_metrics(batch: Batch, work: list[list[MiniBatch]]) -> dict[str, float]:
     """Compare the tokens per rank with what they would be if the rows were split in their order."""
     plain = [int(tokens.sum()) for tokens in np.array_split(_row_tokens(batch), len(work))]
-    balanced = [sum(int(_row_tokens(rows).sum()) for rows in micro_batches_of([rank_work])) for rank_work in work]
+    balanced = [
+        sum(int(_row_tokens(rows).sum()) for rows in micro_batches_of([rank_work]))
+        for rank_work in work
+    ]
     metrics = {"min": min(plain), "max": max(plain), "minmax_diff": max(plain) - min(plain)}
     metrics |= {"balanced_min": min(balanced), "balanced_max": max(balanced)}
-    return {f"global_seqlen/{name}": value for name, value in (metrics | {"mean": sum(plain) / len(work)}).items()}
+    return {
+        f"global_seqlen/{name}": value
+        for name, value in (metrics | {"mean": sum(plain) / len(work)}).items()
+    }
 
 
 def token_metrics(batch: Batch, work: list[list[MiniBatch]], computed: int) -> dict[str, float]:
-    """Account for the tokens that the batch would have with a row for each branch, padded to the longest."""
+    """Account for the tokens that the batch would have with a row for each branch, padded to the
+    longest."""
     real = batch.unshared_lengths.sum()
     padded = len(batch) * (batch.prompt_lengths.max() + batch.lengths.max())
     if batch.has_branches:
@@ -117,7 +140,12 @@ def token_metrics(batch: Batch, work: list[list[MiniBatch]], computed: int) -> d
         ]
         padded = len(lengths) * max(lengths)
     needed = sum(rows.unshared_lengths.sum() for rows in micro_batches_of(work))
-    counts = {"padding": padded - real, "skipped": real - needed, "shared": needed - computed, "computed": computed}
+    counts = {
+        "padding": padded - real,
+        "skipped": real - needed,
+        "shared": needed - computed,
+        "computed": computed,
+    }
     return {f"update_tokens/{name}": int(count) for name, count in counts.items()}
 
 
@@ -126,5 +154,6 @@ def _row_tokens(rows: Batch) -> Array:
 
 
 def planned_tokens(rows: Batch) -> int:
-    """Return the most tokens that these rows have when packed, which is when they share only their prompts."""
+    """Return the most tokens that these rows have when packed, which is when they share only their
+    prompts."""
     return int(rows.lengths.sum()) + sum(len(prompt.token_ids) for prompt in rows.prompts.values())

@@ -24,13 +24,23 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
     rollout, engine = config.rollout, engine_name(config.rollout, has_vllm)
     if engine == "vllm" and not has_vllm:
         yield (
-            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} is installed. "
-            f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
+            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} "
+            "is installed. The vllm extra has the one for GPUs. Install it, or use "
+            f"{ROLLOUT}.name=hf."
         )
-    temperatures = {ROLLOUT: rollout.temperature, f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature}
+    temperatures = {
+        ROLLOUT: rollout.temperature,
+        f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature,
+    }
     for key, temperature in temperatures.items():
-        if engine == "vllm" and temperature and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]:
-            yield f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
+        if (
+            engine == "vllm"
+            and temperature
+            and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]
+        ):
+            yield (
+                f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
+            )
     obstacle = obstacle_to_kept_sets(rollout.engine_kwargs.vllm)
     if engine == "vllm" and obstacle and rollout.is_truncated and not config.trainer.val_only:
         yield (
@@ -38,26 +48,51 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
             f"Remove that key, or set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
         )
     if rollout.tensor_model_parallel_size > 1 and engine == "hf":
-        yield f"The built-in engine has no tensor parallelism. Set {ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
+        yield (
+            "The built-in engine has no tensor parallelism. Set "
+            f"{ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
+        )
     is_vllm_on_gpu = engine == "vllm" and config.trainer.device == "cuda"
     if rollout.quantization and not is_vllm_on_gpu:
         yield f"{ROLLOUT}.quantization={rollout.quantization} needs vLLM on a GPU. Remove the key."
-    if is_vllm_on_gpu and config.actor.router_replay.mode == "R3" and not rollout.enable_prefix_caching:
-        yield f"For R3, vLLM keeps the chosen experts in its prefix cache. Set {ROLLOUT}.enable_prefix_caching=true."
+    if (
+        is_vllm_on_gpu
+        and config.actor.router_replay.mode == "R3"
+        and not rollout.enable_prefix_caching
+    ):
+        yield (
+            "For R3, vLLM keeps the chosen experts in its prefix cache. Set "
+            f"{ROLLOUT}.enable_prefix_caching=true."
+        )
 
 
 def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterator[str]:
-    """Yield the reasons why vLLM could not run this model. A cluster's nodes have packages of their own."""
-    spec, instead = vllm_spec_of(architecture, config.has_images), f"use the built-in engine with {ROLLOUT}.name=hf"
+    """Yield the reasons why vLLM could not run this model.
+
+    A cluster's nodes have packages of their own.
+    """
+    spec = vllm_spec_of(architecture, config.has_images)
+    instead = f"use the built-in engine with {ROLLOUT}.name=hf"
     for package in spec.vllm_packages:
         if runs_here and not importlib.util.find_spec(package):
-            yield f"vLLM imports {package} for a model of the type {architecture.model_type}. Install it, or {instead}."
+            yield (
+                f"vLLM imports {package} for a model of the type {architecture.model_type}. "
+                f"Install it, or {instead}."
+            )
     if config.trainer.device != "cpu":
         return
     precision = config.trainer.precision
-    is_fp32 = precision == "fp32" or (precision == "auto" and runs_here and not has_native_bf16("cpu"))
+    is_fp32 = precision == "fp32" or (
+        precision == "auto" and runs_here and not has_native_bf16("cpu")
+    )
     has_experts = choices_per_token(architecture)
     if is_fp32 and (has_experts or linear_attention_layers(architecture)):
-        yield f"On a CPU, vLLM has experts and linear attention only in bf16. Set trainer.precision=bf16, or {instead}."
+        yield (
+            "On a CPU, vLLM has experts and linear attention only in bf16. Set "
+            f"trainer.precision=bf16, or {instead}."
+        )
     if config.has_images and spec.images == "square":
-        yield f"On a CPU, vLLM cannot let the tokens of an image attend to each other. To train on images, {instead}."
+        yield (
+            "On a CPU, vLLM cannot let the tokens of an image attend to each other. To train on "
+            f"images, {instead}."
+        )

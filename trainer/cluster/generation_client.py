@@ -1,4 +1,5 @@
-"""The driver's client of the generation workers: episodes go in, and a batch of responses comes out."""
+"""The driver's client of the generation workers: episodes go in, and a batch of responses comes
+out."""
 
 from collections.abc import Callable
 
@@ -18,21 +19,33 @@ from trainer.console.bars import bar
 
 
 class GenerationClient(Client):
-    """A client that opens rollouts on the engine's replicas. By default, those are in the trainer's `group`."""
+    """A client that opens rollouts on the engine's replicas.
+
+    By default, those are in the trainer's `group`.
+    """
 
     def __init__(
-        self, group: WorkerGroup, stop: StopSignals, settings: EngineSettings, replicas: Replicas | None = None
+        self,
+        group: WorkerGroup,
+        stop: StopSignals,
+        settings: EngineSettings,
+        replicas: Replicas | None = None,
     ) -> None:
         super().__init__(group, stop)
         self.settings = settings
-        self.replicas = replicas or ColocatedReplicas(group, settings.rollout.tensor_model_parallel_size)
+        self.replicas = replicas or ColocatedReplicas(
+            group, settings.rollout.tensor_model_parallel_size
+        )
         self.background = Background()
-        """The thread that polls the training rollout during an update. It must not run beside any other use."""
+        """The thread that polls the training rollout during an update. It must not run beside any
+        other use."""
 
     @property
     def replica_count(self) -> int:
         """The number of replicas, including any that are being replaced."""
-        return (self.replicas.devices or self.group.world_size) // self.settings.rollout.tensor_model_parallel_size
+        return (
+            self.replicas.devices or self.group.world_size
+        ) // self.settings.rollout.tensor_model_parallel_size
 
     def sync_weights(self) -> None:
         """Wake the engines, and give them the newest weights."""
@@ -41,7 +54,9 @@ class GenerationClient(Client):
 
     def open(self, sampling: Sampling, stream: str, dispatch: Dispatch | None = None) -> Rollout:
         """Return a new rollout. `stream` seeds its sampling."""
-        default: Dispatch = "half held back" if self.settings.rollout.dynamic_dispatch else "in advance"
+        default: Dispatch = (
+            "half held back" if self.settings.rollout.dynamic_dispatch else "in advance"
+        )
         return Rollout(self.replicas, self.settings, sampling, stream, dispatch or default)
 
     def generate(

@@ -1,6 +1,7 @@
 """Open a group of workers where `trainer.launcher` says: on Ray, or in this process.
 
-Ray is imported only inside the functions that use it, so that a local run works where it is not installed.
+Ray is imported only inside the functions that use it, so that a local run works where it is not
+installed.
 """
 
 import functools
@@ -31,7 +32,8 @@ from workers.runtime.node import NodeReport, prepare_node
 if TYPE_CHECKING:
     from single_controller.ray import RayResourcePool
 
-# These variables reach the workers as a call's argument, since Ray's logs and dashboard show its runtime environment.
+# These variables reach the workers as a call's argument, since Ray's logs and dashboard show its
+# runtime environment.
 FORWARDED = re.compile(
     r"(HF|HUGGING_FACE|HUGGINGFACE|TRANSFORMERS|WANDB|GLOO|NCCL|TORCH_NCCL|PYTORCH|VLLM)_(?!HOST_IP|SERVICE)"
 )
@@ -77,11 +79,17 @@ class Placement:
 
 @contextmanager
 def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Placement]]]:
-    """Reserve the devices of the trainer, unless the run is local, and those of each separate replica."""
+    """Reserve the devices of the trainer, unless the run is local, and those of each separate
+    replica."""
     if config.trainer.launcher == "local":
         yield None, []
         return
-    from single_controller.ray.pool import RayResourcePool, live_nodes, pool_with_all_gpus, require_possible
+    from single_controller.ray.pool import (
+        RayResourcePool,
+        live_nodes,
+        pool_with_all_gpus,
+        require_possible,
+    )
 
     trainer, rollout = config.trainer, config.rollout
     on_gpu, wait_s = trainer.device == "cuda", trainer.ray_wait_register_center_timeout
@@ -93,7 +101,8 @@ def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Pl
     shape = [min(size, per_node)] * math.ceil(size / per_node)
     if config.has_separate_engines:
         pools += [
-            RayResourcePool(shape, on_gpu, cpus=REPLICA_CPUS, keys=POOL_KEYS) for _ in range(rollout.devices // size)
+            RayResourcePool(shape, on_gpu, cpus=REPLICA_CPUS, keys=POOL_KEYS)
+            for _ in range(rollout.devices // size)
         ]
         require_possible(pools)
         pools[0].prefers_drivers_node = True  # Then the loss of another node costs only replicas.
@@ -101,14 +110,18 @@ def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Pl
         own, *replicas = [holding.enter_context(pool.held(wait_s)) for pool in pools]
         shares_nodes = bool(replicas) and len(live_nodes()) < trainer.nnodes + rollout.nnodes
         beside_replica = per_node - shape[0] + (own.process_on_nodes[0] if shares_nodes else 0)
-        yield Placement(own, per_node if shares_nodes else 0), [Placement(pool, beside_replica) for pool in replicas]
+        yield (
+            Placement(own, per_node if shares_nodes else 0),
+            [Placement(pool, beside_replica) for pool in replicas],
+        )
 
 
 @contextmanager
 def open_group(
     config: Config, worker_class: type[DeviceWorker], log_dir: Path, placement: Placement | None
 ) -> Iterator[WorkerGroup]:
-    """Keep a worker running on each of the devices for the duration of the block, or in this process without any."""
+    """Keep a worker running on each of the devices for the duration of the block, or in this
+    process without any."""
     if placement:
         with start_ray_group(config, worker_class, log_dir, placement) as group:
             yield group
@@ -117,14 +130,23 @@ def open_group(
         running.enter_context(_hiding_ray())
         running.enter_context(_logging_vllm_to(log_dir / "rank_0.log"))
         with _node_preparation(config) as (environment, prepare):
-            group = running.enter_context(_local_group(config.trainer.device, worker_class, environment, prepare))
+            group = running.enter_context(
+                _local_group(config.trainer.device, worker_class, environment, prepare)
+            )
         yield group
 
 
 def start_ray_group(
-    config: Config, worker_class: type, log_dir: Path, placement: Placement, check: Callable[[], None] = lambda: None
+    config: Config,
+    worker_class: type,
+    log_dir: Path,
+    placement: Placement,
+    check: Callable[[], None] = lambda: None,
 ) -> WorkerGroup:
-    """Start a worker on each of the devices. `check` is called while they are waited for, and may raise."""
+    """Start a worker on each of the devices.
+
+    `check` is called while they are waited for, and may raise.
+    """
     from single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
@@ -145,10 +167,15 @@ def start_ray_group(
 
 @contextmanager
 def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]]:
-    """Yield the workers' environment, and the function that checks a node. It must run within the block."""
+    """Yield the workers' environment, and the function that checks a node.
+
+    It must run within the block.
+    """
     trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
-    prepare = functools.partial(prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s)
+    prepare = functools.partial(
+        prepare_node, trainer.device, may_use_vllm, marker, trainer.probe_timeout_s
+    )
     marker.touch()
     try:
         yield vllm_environment(trainer.device) if may_use_vllm else {}, prepare
@@ -156,16 +183,23 @@ def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]
         marker.unlink()
 
 
-def _local_group(device: str, worker_class: type, environment: dict[str, str], prepare: Prepare) -> WorkerGroup:
+def _local_group(
+    device: str, worker_class: type, environment: dict[str, str], prepare: Prepare
+) -> WorkerGroup:
     if device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
-        log.info("trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses another.", gpus)
+        log.info(
+            "trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses "
+            "another.",
+            gpus,
+        )
     build = functools.partial(worker_class, has_own_process=False)
     return LocalWorkerGroup(build, environment | {"VLLM_CONFIGURE_LOGGING": "0"}, prepare)
 
 
 @contextmanager
 def _hiding_ray() -> Iterator[None]:
-    """Make Ray unimportable, since vLLM imports it wherever it is installed, only to ask whether it is running."""
+    """Make Ray unimportable, since vLLM imports it wherever it is installed, only to ask whether it
+    is running."""
     if "ray" in sys.modules:
         yield
         return

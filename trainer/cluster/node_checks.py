@@ -31,7 +31,9 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
         with reserved_devices(config) as (placement, replicas):
             with open_group(config, DeviceWorker, Path(logs), placement) as group:
                 yield from node_findings(config, group)
-                yield from device_findings(group, config.trainer.device, connect_workers(config, group))
+                yield from device_findings(
+                    group, config.trainer.device, connect_workers(config, group)
+                )
 
             def test(index: int, placement: Placement) -> list[Finding]:
                 with open_group(config, DeviceWorker, Path(logs, str(index)), placement) as group:
@@ -42,13 +44,22 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
                 yield from dict.fromkeys(itertools.chain.from_iterable(tests))
             if replicas:
                 yield Finding(
-                    "devices", "pass", f"{config.rollout.devices} more generate, as {len(replicas)} replica(s)."
+                    "devices",
+                    "pass",
+                    f"{config.rollout.devices} more generate, as {len(replicas)} replica(s).",
                 )
 
 
 def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
-    """Connect and test the workers of a separate replica, and return what is wrong. It needs no run folder."""
-    findings = [finding for finding in node_findings(config, group, trains=False) if finding.status == "fail"]
+    """Connect and test the workers of a separate replica, and return what is wrong.
+
+    It needs no run folder.
+    """
+    findings = [
+        finding
+        for finding in node_findings(config, group, trains=False)
+        if finding.status == "fail"
+    ]
     if not findings:
         findings += device_findings(group, config.trainer.device, connect_workers(config, group))
     return [finding for finding in findings if finding.status != "pass"]
@@ -68,19 +79,36 @@ def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> It
         yield Finding(finding.check, finding.status, where + finding.text)
     disagreements = _disagreements(dict(zip(names, reports, strict=True)))
     yield from findings_for("versions", disagreements, "Every node has the same.")
-    yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, nodes_have_vllm(group)))
+    yield from (
+        Finding("engine", "fail", problem)
+        for problem in engine_problems(config, nodes_have_vllm(group))
+    )
     if trains:
         yield _shared_folder_finding(config, names, reports)
-        yield from (Finding("devices", "fail", problem) for problem in layout_problems(config, group.world_size))
+        yield from (
+            Finding("devices", "fail", problem)
+            for problem in layout_problems(config, group.world_size)
+        )
     parallel = config.rollout.tensor_model_parallel_size
-    nodes_per_replica = [len(set(names[start : start + parallel])) for start in range(0, len(names), parallel)]
-    if config.trainer.device == "cuda" and config.has_colocated_engines and max(nodes_per_replica) > 1:
-        text = f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several nodes, which is slow."
+    nodes_per_replica = [
+        len(set(names[start : start + parallel])) for start in range(0, len(names), parallel)
+    ]
+    if (
+        config.trainer.device == "cuda"
+        and config.has_colocated_engines
+        and max(nodes_per_replica) > 1
+    ):
+        text = (
+            f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several "
+            "nodes, which is slow."
+        )
         yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
 
 
 def _shared_folder_finding(config: Config, names: list[str], reports: list[NodeReport]) -> Finding:
-    blind = dict.fromkeys(name for name, report in zip(names, reports, strict=True) if not report.sees_marker)
+    blind = dict.fromkeys(
+        name for name, report in zip(names, reports, strict=True) if not report.sees_marker
+    )
     if not blind:
         return Finding("shared folder", "pass", "Every node sees the run folder.")
     text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
@@ -92,25 +120,38 @@ def _shared_folder_finding(config: Config, names: list[str], reports: list[NodeR
 def connect_workers(config: Config, group: WorkerGroup) -> str:
     """Let the workers form their process group, and return the precision in which they compute."""
     trainer = config.trainer
-    group.set_timeout(Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True))
-    return group.connect(trainer.device, trainer.precision, config.actor_rollout_ref.nccl_timeout)[0]
+    group.set_timeout(
+        Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True)
+    )
+    return group.connect(trainer.device, trainer.precision, config.actor_rollout_ref.nccl_timeout)[
+        0
+    ]
 
 
 def device_findings(group: WorkerGroup, device: str, precision: str) -> Iterator[Finding]:
     """Test the collectives and kernels of workers that are connected."""
-    yield Finding("devices", "pass", f"{group.world_size} worker(s) on {device}, computing in {precision}.")
+    yield Finding(
+        "devices", "pass", f"{group.world_size} worker(s) on {device}, computing in {precision}."
+    )
     group.probe_collectives()
     yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
     yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)
 
 
 def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
-    """Yield the packages whose releases differ. A driver without GPUs may have another build, or lack vLLM."""
+    """Yield the packages whose releases differ.
+
+    A driver without GPUs may have another build, or lack vLLM.
+    """
 
     def release(name: str, version: str) -> str:
-        return ".".join(version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3])
+        return ".".join(
+            version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3]
+        )
 
-    versions = {"the driver": installed_versions()} | {node: report.versions for node, report in reports.items()}
+    versions = {"the driver": installed_versions()} | {
+        node: report.versions for node, report in reports.items()
+    }
     for name in ("python", "tandem", "torch", "transformers", "vllm", "numpy"):
         by_node = {node: installed.get(name, "none") for node, installed in versions.items()}
         if name in ("vllm", "tandem"):

@@ -20,7 +20,9 @@ class Replica:
     def start_slice(self, order: Slice) -> Call:
         """Let the replica generate for a while. Only its first rank needs the episodes."""
         without_episodes = Slice(order.sampling, order.stream, pauses=order.pauses)
-        orders = {rank: (order if rank == self.ranks[0] else without_episodes,) for rank in self.ranks}
+        orders = {
+            rank: (order if rank == self.ranks[0] else without_episodes,) for rank in self.ranks
+        }
         return self.group.start_call("generate", orders)
 
 
@@ -36,10 +38,16 @@ class Replicas(Protocol):
         """Have every replica run its episodes in an agent loop from now on."""
 
     def sync_weights(self) -> None:
-        """Make every replica ready to generate with the newest weights. The trainer must be idle."""
+        """Make every replica ready to generate with the newest weights.
+
+        The trainer must be idle.
+        """
 
     def admit_replacements(self) -> None:
-        """Take in the replicas that have started in place of lost ones. The trainer must be idle."""
+        """Take in the replicas that have started in place of lost ones.
+
+        The trainer must be idle.
+        """
 
     def lose(self, replica: Replica, error: WorkerError) -> None:
         """Go on without a replica whose call has failed, or raise the error."""
@@ -53,7 +61,9 @@ class ColocatedReplicas:
     def __init__(self, group: WorkerGroup, size: int) -> None:
         self._group = group
         starts = range(0, group.world_size, size)
-        self.live = [Replica(index, group, range(start, start + size)) for index, start in enumerate(starts)]
+        self.live = [
+            Replica(index, group, range(start, start + size)) for index, start in enumerate(starts)
+        ]
 
     def start_agents(self, settings: ServiceSettings) -> None:
         self._group.start_agents(settings)

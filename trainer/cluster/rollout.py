@@ -1,4 +1,5 @@
-"""The driver's side of a rollout: it hands episodes to the replicas, and collects them as they end."""
+"""The driver's side of a rollout: it hands episodes to the replicas, and collects them as they
+end."""
 
 import itertools
 import math
@@ -21,7 +22,8 @@ from trainer.cluster.client import require_finite
 from trainer.cluster.replicas import Replica, Replicas
 
 Dispatch = Literal["in advance", "half held back", "to the least busy"]
-# Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of a step's time.
+# Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of
+# a step's time.
 SLICES_PER_STEP, LONGEST_SLICE_S, POLLS_PER_SLICE = 60, 6.0, 4
 # A replica holds more episodes than it runs, so that it stays full until its next slice.
 WITH_RESERVE = 1.1
@@ -45,14 +47,24 @@ class _Share:
 
 
 class Rollout:
-    """Episodes in flight with one way of sampling. Those of a lost replica start again on the others."""
+    """Episodes in flight with one way of sampling.
+
+    Those of a lost replica start again on the others.
+    """
 
     def __init__(
-        self, replicas: Replicas, settings: EngineSettings, sampling: Sampling, stream: str, dispatch: Dispatch
+        self,
+        replicas: Replicas,
+        settings: EngineSettings,
+        sampling: Sampling,
+        stream: str,
+        dispatch: Dispatch,
     ) -> None:
         self._replicas, self._config, self._dispatch = replicas, settings.rollout, dispatch
         # Up to the agents' own timeout, a replica may just be waiting for tools.
-        self._stall_timeout_s = max(settings.stall_timeout_s, 1.1 * settings.rollout.agent.timeout_s)
+        self._stall_timeout_s = max(
+            settings.stall_timeout_s, 1.1 * settings.rollout.agent.timeout_s
+        )
         self._sampling, self._stream = sampling, stream
         self._queue: deque[list[Episode]] = deque()
         """The groups that no replica has yet, the oldest first."""
@@ -77,15 +89,26 @@ class Rollout:
             return
         self._queue += _by_group(episodes)
         if len(live) > 1 and self._dispatch == "half held back":
-            total = sum(map(len, self._queue)) + sum(len(share.episodes) for share in self._shares.values())
-            self._most_per_replica = min(self._config.max_num_seqs, math.ceil(total / len(live) / 2))
-        elif len(live) > 1 and not self._config.has_agents:  # An agent that waits for a tool takes no room.
+            total = sum(map(len, self._queue)) + sum(
+                len(share.episodes) for share in self._shares.values()
+            )
+            self._most_per_replica = min(
+                self._config.max_num_seqs, math.ceil(total / len(live) / 2)
+            )
+        elif len(live) > 1 and not self._config.has_agents:
+            # An agent that waits for a tool takes no room.
             self._most_per_replica = WITH_RESERVE * self._config.max_num_seqs
 
     def cancel(self, group_ids: Collection[int]) -> None:
-        self._queue = deque(group for group in self._queue if group[0].prompt.group_id not in group_ids)
+        self._queue = deque(
+            group for group in self._queue if group[0].prompt.group_id not in group_ids
+        )
         for share in self._shares.values():
-            for episode in [episode for episode in share.episodes.values() if episode.prompt.group_id in group_ids]:
+            for episode in [
+                episode
+                for episode in share.episodes.values()
+                if episode.prompt.group_id in group_ids
+            ]:
                 share.cancelled.append(share.episodes.pop(episode.id).id)
 
     def poll(self, groups: float = math.inf) -> list[Batch]:
@@ -96,10 +119,14 @@ class Rollout:
         self._distribute()
         self._is_paused = False
         step_s = max(self._last_step_s, time.monotonic() - self._step_began_at)
-        seconds = min(max(step_s / SLICES_PER_STEP, SHORTEST_SLICE_S[self._dispatch]), LONGEST_SLICE_S)
+        seconds = min(
+            max(step_s / SLICES_PER_STEP, SHORTEST_SLICE_S[self._dispatch]), LONGEST_SLICE_S
+        )
         for replica, share in self._shares.items():
             if not share.call and (share.episodes or share.cancelled):
-                order = Slice(self._sampling, self._stream, share.started, share.cancelled, seconds, groups)
+                order = Slice(
+                    self._sampling, self._stream, share.started, share.cancelled, seconds, groups
+                )
                 share.started, share.cancelled, share.call = [], [], replica.start_slice(order)
                 share.stalled_s += seconds
         calls = {share.call: replica for replica, share in self._shares.items() if share.call}
@@ -111,7 +138,10 @@ class Rollout:
         return self._collect([calls[call] for call in ending])[0]
 
     def pause(self) -> tuple[list[Batch], list[Batch]]:
-        """Stop generating. Return the episodes that have ended, and the single-turn ones with their tokens so far."""
+        """Stop generating.
+
+        Return the episodes that have ended, and the single-turn ones with their tokens so far.
+        """
         if self._is_paused:
             return [], []
         self._is_paused, order = True, Slice(self._sampling, self._stream, seconds=0, pauses=True)
@@ -135,7 +165,9 @@ class Rollout:
     def _distribute(self) -> None:
         live = self._replicas.live
         for replica in self._shares.keys() - live:
-            self._queue.extendleft(reversed(_by_group(list(self._shares.pop(replica).episodes.values()))))
+            self._queue.extendleft(
+                reversed(_by_group(list(self._shares.pop(replica).episodes.values())))
+            )
         shares = list(map(self._share_of, live)) if self._queue else []
         while self._queue and shares:
             share = min(shares, key=lambda share: len(share.episodes))
@@ -144,7 +176,8 @@ class Rollout:
             share.add(self._queue.popleft())
 
     def _collect(self, replicas: list[Replica]) -> tuple[list[Batch], list[Batch]]:
-        """Wait for the slices of these replicas, and return their episodes that have ended and that are paused."""
+        """Wait for the slices of these replicas, and return their episodes that have ended and that
+        are paused."""
         ended, paused = [], []
         for replica in replicas:
             share = self._shares[replica]
@@ -165,14 +198,18 @@ class Rollout:
         return [batch for batch in ended if len(batch)], paused
 
     def _require_progress(self, replica: Replica, result: SliceResult) -> None:
-        """Raise if a replica answers, but its episodes do nothing. Their own timeout needs their event loop."""
+        """Raise if a replica answers, but its episodes do nothing.
+
+        Their own timeout needs their event loop.
+        """
         share = self._shares[replica]
         if result.work.steps or len(result.ended) or not share.episodes:
             share.stalled_s = 0
         elif share.stalled_s > self._stall_timeout_s:
             raise WorkerError(
-                f"No progress in generate for {self._stall_timeout_s:g} s (trainer.stall_timeout_s): the process that "
-                f"serves the agents of rank {replica.ranks[0]} is blocked, perhaps by a tool parser.",
+                f"No progress in generate for {self._stall_timeout_s:g} s "
+                "(trainer.stall_timeout_s): the process that serves the agents of rank "
+                f"{replica.ranks[0]} is blocked, perhaps by a tool parser.",
                 replica.ranks[0],
                 "generate",
                 Fault.PROCESS,
@@ -180,18 +217,26 @@ class Rollout:
 
 
 def _with_prompts(rows: Batch, share: _Share) -> Batch:
-    """Return a copy of the rows that are still wanted, with the driver's prompts. The original holds Ray's memory.
+    """Return a copy of the rows that are still wanted, with the driver's prompts.
 
-    The choices of experts stay there, since they are many times as large as the rest and are only passed on.
+    The original holds Ray's memory.
+
+    The choices of experts stay there, since they are many times as large as the rest and are only
+    passed on.
     """
     if not len(rows):
         return rows
     episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
     prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
-    wanted = rows.with_columns(prompts=prompts).take([row for row, episode in enumerate(episodes) if episode])
+    wanted = rows.with_columns(prompts=prompts).take(
+        [row for row, episode in enumerate(episodes) if episode]
+    )
     require_finite(wanted, "sampler_log_probs", "engine")
     return wanted
 
 
 def _by_group(episodes: list[Episode]) -> list[list[Episode]]:
-    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.prompt.group_id)]
+    return [
+        list(group)
+        for _, group in itertools.groupby(episodes, lambda episode: episode.prompt.group_id)
+    ]

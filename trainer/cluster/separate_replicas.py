@@ -1,6 +1,9 @@
-"""Replicas on devices of their own. Each is a worker group by itself, so one that dies is replaced alone.
+"""Replicas on devices of their own.
 
-A replica starts on a thread, then gets a link to one of the trainer's ranks, and takes episodes once it has weights.
+Each is a worker group by itself, so one that dies is replaced alone.
+
+A replica starts on a thread, then gets a link to one of the trainer's ranks, and takes episodes
+once it has weights.
 """
 
 from collections import Counter
@@ -21,7 +24,8 @@ from trainer.cluster.replicas import Replica
 from trainer.cluster.training_client import TrainingClient
 
 StartReplica = Callable[[int, Callable[[], None]], WorkerGroup]
-"""A function that starts the replica with an index. It calls its second argument while it waits, which may raise."""
+"""A function that starts the replica with an index. It calls its second argument while it waits,
+which may raise."""
 # After a link has failed, its replica gets this long to report the cause.
 GRACE_S = 3.0
 MIB = 2**20
@@ -36,7 +40,9 @@ class SeparateReplicas:
         self._config, self._start = config, start
         self._uses_checkpoint_names = engine.name == "vllm"
         # The trainer must give a link up before the driver takes its wait for a hang.
-        self._link_timeout_s = min(config.trainer.probe_timeout_s, config.trainer.stall_timeout_s / 2)
+        self._link_timeout_s = min(
+            config.trainer.probe_timeout_s, config.trainer.stall_timeout_s / 2
+        )
         self._agent_service: ServiceSettings | None = None
         self._versions: dict[Replica, int] = {}
         self._losses: Counter[int] = Counter()
@@ -50,7 +56,10 @@ class SeparateReplicas:
         self._starting = {index: self._start_on_thread(index) for index in range(self._count)}
 
     def wait_until_started(self, trainer: TrainingClient) -> None:
-        """Wait for the first start of all replicas. A failure in it would come again, so it is raised."""
+        """Wait for the first start of all replicas.
+
+        A failure in it would come again, so it is raised.
+        """
         self._trainer = trainer
         while wait(self._starting.values(), 1).not_done:
             self._raise_first_failure()
@@ -64,7 +73,9 @@ class SeparateReplicas:
         if self._version != self._trainer.weight_version:
             self._version, self._losses = self._trainer.weight_version, Counter()
         self._connect(self._take_started())
-        if behind := [replica for replica in self.live if self._versions.get(replica) != self._version]:
+        if behind := [
+            replica for replica in self.live if self._versions.get(replica) != self._version
+        ]:
             self._transfer(behind)
 
     def admit_replacements(self) -> None:
@@ -78,7 +89,10 @@ class SeparateReplicas:
         self._replace(replica.index, error)
 
     def close(self) -> None:
-        """Stop all replicas. No thread may be left, since one that calls Ray after its shutdown would start it anew."""
+        """Stop all replicas.
+
+        No thread may be left, since one that calls Ray after its shutdown would start it anew.
+        """
         self._is_closed = True
         self._threads.shutdown()
         started = [future.result() for future in self._starting.values() if not future.exception()]
@@ -100,7 +114,10 @@ class SeparateReplicas:
     def _replace(self, index: int, error: WorkerError) -> None:
         self._losses[index] += 1
         self._replaced.add(index)
-        if error.fault not in (Fault.PROCESS, Fault.NODE) or self._losses[index] > self._config.trainer.max_restarts:
+        if (
+            error.fault not in (Fault.PROCESS, Fault.NODE)
+            or self._losses[index] > self._config.trainer.max_restarts
+        ):
             error.args = (f"Generation replica {index}: {error}",)
             raise error
         text = "A new one is starting while training goes on, and its episodes start again."
@@ -108,7 +125,8 @@ class SeparateReplicas:
         self._starting[index] = self._start_on_thread(index)
 
     def _take_started(self) -> list[Replica]:
-        """Return the replicas that have started since the last call, and start again those that have failed to."""
+        """Return the replicas that have started since the last call, and start again those that
+        have failed to."""
         ended = {index: future for index, future in self._starting.items() if future.done()}
         started = []
         for index, future in ended.items():
@@ -117,7 +135,11 @@ class SeparateReplicas:
             if not future.exception():
                 started.append(Replica(index, future.result(), range(future.result().world_size)))
                 if index in self._replaced:
-                    log.info("Generation replica %d is back, on %s.", index, future.result().locations[0].address)
+                    log.info(
+                        "Generation replica %d is back, on %s.",
+                        index,
+                        future.result().locations[0].address,
+                    )
         self.live += started
         for index, future in ended.items():
             if error := future.exception():
@@ -125,23 +147,37 @@ class SeparateReplicas:
         return started
 
     def _try_again(self, index: int, error: BaseException) -> None:
-        """Start a replacement again. Its device may be faulty, which ends the run only if no other replica is left."""
+        """Start a replacement again.
+
+        Its device may be faulty, which ends the run only if no other replica is left.
+        """
         if isinstance(error, MissingDevicesError):
             self._without_devices.add(index)
             if len(self._without_devices) == self._count:
-                raise TemporaryError(f"No generation replica is left, and none can be replaced. {error}")
+                raise TemporaryError(
+                    f"No generation replica is left, and none can be replaced. {error}"
+                )
         elif not isinstance(error, WorkerError | UserError):
             raise error
         elif not self.live:
             self._replace(index, WorkerError(str(error), 0, "start-up", Fault.PROCESS))
             return
-        log.warning("warning: Generation replica %d could not be replaced yet, and is tried again. %s", index, error)
+        log.warning(
+            "warning: Generation replica %d could not be replaced yet, and is tried again. %s",
+            index,
+            error,
+        )
         self._starting[index] = self._start_on_thread(index)
 
     def _connect(self, replicas: list[Replica]) -> None:
-        """Link each new replica to one of the trainer's ranks. All ranks gather all weights, so any can send them."""
+        """Link each new replica to one of the trainer's ranks.
+
+        All ranks gather all weights, so any can send them.
+        """
         if self._agent_service:
-            replicas = list(self._finish(self._call_all(replicas, "start_agents", self._agent_service)))
+            replicas = list(
+                self._finish(self._call_all(replicas, "start_agents", self._agent_service))
+            )
         if not replicas:
             return
         trainer, offers = self._trainer.group, {}
@@ -155,38 +191,54 @@ class SeparateReplicas:
         for replica, rendezvous in self._finish(offers).items():
             by_rank[replica.index % trainer.world_size][replica.index] = rendezvous
             calls |= self._call_all([replica], "connect_to_trainer", rendezvous, timeout_s)
-        self._finish(calls, trainer.connect_to_replicas(by_rank, [self._link_timeout_s] * trainer.world_size))
+        self._finish(
+            calls, trainer.connect_to_replicas(by_rank, [self._link_timeout_s] * trainer.world_size)
+        )
 
     def _transfer(self, replicas: list[Replica]) -> None:
         bucket_bytes = MIB * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
-        # The trainer and all other replicas wait meanwhile, so one that hangs is given up sooner than usual.
+        # The trainer and all other replicas wait meanwhile, so one that hangs is given up sooner
+        # than usual.
         for replica in replicas:
             replica.group.set_timeout(Timeout(self._link_timeout_s, "trainer.probe_timeout_s"))
-        calls, indices = self._call_all(replicas, "sync_weights"), [replica.index for replica in replicas]
-        failures = self._trainer.group.send_weights(indices, self._uses_checkpoint_names, bucket_bytes)
+        calls = self._call_all(replicas, "sync_weights")
+        indices = [replica.index for replica in replicas]
+        failures = self._trainer.group.send_weights(
+            indices, self._uses_checkpoint_names, bucket_bytes
+        )
         statuses = self._finish(self._call_all(list(self._finish(calls, failures)), "status"))
         show_warnings(statuses.values())
         for replica in statuses:
             self._versions[replica] = self._trainer.weight_version
             replica.group.set_timeout(stall_timeout(self._config.trainer))
 
-    def _call_all(self, replicas: list[Replica], method: str, *arguments: Any) -> dict[Replica, Call]:
+    def _call_all(
+        self, replicas: list[Replica], method: str, *arguments: Any
+    ) -> dict[Replica, Call]:
         return {
-            replica: replica.group.start_call(method, dict.fromkeys(replica.ranks, arguments)) for replica in replicas
+            replica: replica.group.start_call(method, dict.fromkeys(replica.ranks, arguments))
+            for replica in replicas
         }
 
-    def _finish(self, calls: dict[Replica, Call], link_failures: Sequence[dict[int, str]] = ()) -> dict[Replica, Any]:
-        """Return the first rank's result of each replica that has survived its call, and replace the others.
+    def _finish(
+        self, calls: dict[Replica, Call], link_failures: Sequence[dict[int, str]] = ()
+    ) -> dict[Replica, Any]:
+        """Return the first rank's result of each replica that has survived its call, and replace
+        the others.
 
-        `link_failures` holds, for each of the trainer's ranks, why its links to some replicas have failed.
+        `link_failures` holds, for each of the trainer's ranks, why its links to some replicas have
+        failed.
         """
-        causes, results = {index: cause for by_index in link_failures for index, cause in by_index.items()}, {}
+        causes = {index: cause for by_index in link_failures for index, cause in by_index.items()}
+        results = {}
         for replica, call in calls.items():
             try:
                 if replica.index not in causes or replica.group.wait_for_any([call], GRACE_S):
                     result = call.get()[0]
                 if cause := causes.get(replica.index):
-                    raise WorkerError(f"The trainer cannot reach it: {cause}", 0, "sync_weights", Fault.PROCESS)
+                    raise WorkerError(
+                        f"The trainer cannot reach it: {cause}", 0, "sync_weights", Fault.PROCESS
+                    )
                 results[replica] = result
             except WorkerError as error:
                 self.lose(replica, error)

@@ -1,4 +1,5 @@
-"""Start the workers: reserve devices, test them, plan memory, start the engine and load the models."""
+"""Start the workers: reserve devices, test them, plan memory, start the engine and load the
+models."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -69,12 +70,16 @@ def start_workers(
     workload: Workload | None = None,
     worker_class: type[ColocatedWorker] = ColocatedWorker,
 ) -> Iterator[Workers]:
-    """Run workers within the block. They hold the declared models, if any, and an engine if the run generates."""
+    """Run workers within the block.
+
+    They hold the declared models, if any, and an engine if the run generates.
+    """
     log.info("Starting the workers. Their logs are in %s", log_dir)
     stop, workers, separate = stop or StopSignals(), None, None
     try:
         with ExitStack() as running:
-            # The fractions are those of the time on a CPU. How long a stage takes is not known until it has ended.
+            # The fractions are those of the time on a CPU. How long a stage takes is not known
+            # until it has ended.
             with bar("start-up") as show:
                 running.enter_context(connected(config))
                 running.enter_context(suggesting_fixes())
@@ -90,8 +95,12 @@ def start_workers(
                 if config.needs_engine:
                     settings = _engine_settings(workers.config, group)
                     if config.has_separate_engines:  # They start on threads, while the models load.
-                        start = functools.partial(_start_replica, config, settings, worker_class, log_dir, others)
-                        separate = running.enter_context(closing(SeparateReplicas(config, settings, start)))
+                        start = functools.partial(
+                            _start_replica, config, settings, worker_class, log_dir, others
+                        )
+                        separate = running.enter_context(
+                            closing(SeparateReplicas(config, settings, start))
+                        )
                     else:
                         group.start_engine(settings)
                     workers.generation = GenerationClient(group, stop, settings, separate)
@@ -99,8 +108,11 @@ def start_workers(
                 show(0.85)
                 if declare_roles:
                     plan.revise()
-                    workers.config, budgets = plan.config, Budgets.of(plan.config, plan.largest_cpu_budget)
-                    workers.training = _load_models(declare_roles(plan.config), budgets, group, stop)
+                    workers.config = plan.config
+                    budgets = Budgets.of(plan.config, plan.largest_cpu_budget)
+                    workers.training = _load_models(
+                        declare_roles(plan.config), budgets, group, stop
+                    )
                     if separate:
                         separate.wait_until_started(workers.training)
                 else:
@@ -147,7 +159,9 @@ def _start_replica(
     """Start the workers of one separate replica, with an engine that has no weights yet."""
     config = config.with_values({f"{ROLLOUT}.name": settings.name})
     with ExitStack() as running:
-        group = start_ray_group(config, worker_class, log_dir / f"replica_{index}", placements[index], check)
+        group = start_ray_group(
+            config, worker_class, log_dir / f"replica_{index}", placements[index], check
+        )
         running.enter_context(group)
         report_findings(replica_findings(config, group))
         _load_plugins(config, group)
@@ -157,7 +171,9 @@ def _start_replica(
     return group
 
 
-def _load_models(roles: Roles, budgets: Budgets, group: WorkerGroup, stop: StopSignals) -> TrainingClient:
+def _load_models(
+    roles: Roles, budgets: Budgets, group: WorkerGroup, stop: StopSignals
+) -> TrainingClient:
     models = group.load_models(roles)[0]
     for name, model in models.items():
         if model.unpackable_because:

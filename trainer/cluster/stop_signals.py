@@ -13,7 +13,8 @@ class StoppedError(TemporaryError):
 
 
 class StopSignals:
-    """A handler that turns the first stop signal into a `StoppedError`, either at once or at the next safe point."""
+    """A handler that turns the first stop signal into a `StoppedError`, either at once or at the
+    next safe point."""
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
@@ -22,7 +23,9 @@ class StopSignals:
     @contextmanager
     def handled(self) -> Iterator[None]:
         """Install the handler for the duration of the block."""
-        previous_handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+        previous_handlers = {
+            number: signal.signal(number, self._receive) for number in STOP_SIGNALS
+        }
         try:
             yield
         except Exception:
@@ -37,7 +40,8 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Only record a signal within the block, so that `check` raises for it where stopping is safe."""
+        """Only record a signal within the block, so that `check` raises for it where stopping is
+        safe."""
         self.check()  # A library may have swallowed the error of an earlier signal.
         self._is_deferred, self._has_interrupted = True, False
         try:

@@ -23,7 +23,10 @@ _drawing = threading.RLock()
 
 
 def is_terminal() -> bool:
-    """Return whether bars can be drawn. Both streams must be terminals, or `| tee` would write into the bars."""
+    """Return whether bars can be drawn.
+
+    Both streams must be terminals, or `| tee` would write into the bars.
+    """
     can_draw = os.environ.get("TERM") not in ("dumb", "unknown") and not _are_hidden.is_set()
     return can_draw and sys.stdout.isatty() and sys.stderr.isatty()
 
@@ -42,16 +45,19 @@ def no_bar(fraction: float) -> None:
 
 @contextmanager
 def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
-    """Show a progress bar below the open ones, starting at `fraction`, and yield the function that moves it.
+    """Show a progress bar below the open ones, starting at `fraction`, and yield the function that
+    moves it.
 
-    Work that `recurs` is expected to take as long as it did last time, since responses finish too unevenly to estimate
-    the time from their count.
+    Work that `recurs` is expected to take as long as it did last time, since responses finish too
+    unevenly to estimate the time from their count.
     """
     if not is_terminal():
         yield no_bar
         return
     display, start = _display(), time.monotonic()
-    task = display.add_task(name, total=1, expected_s=_last_duration_s.get(name, 0) if recurs else 0)
+    task = display.add_task(
+        name, total=1, expected_s=_last_duration_s.get(name, 0) if recurs else 0
+    )
     display.advance(task, fraction)  # The speed is measured from here.
     with _drawing:
         streams = sys.stdout, sys.stderr
@@ -76,16 +82,19 @@ def print_line(line: str) -> None:
 
 
 class _Console(Console):
-    """A console that draws and prints one thread at a time. rich erases the bars and writes in separate steps."""
+    """A console that draws and prints one thread at a time. rich erases the bars and writes in
+    separate steps."""
 
     def print(self, *objects: Any, **options: Any) -> None:
-        # This is the lock that the live display holds while it refreshes, so there is only one order of locks.
+        # This is the lock that the live display holds while it refreshes, so there is only one
+        # order of locks.
         with _display().live._lock:
             super().print(*objects, **options)
 
 
 class _TimeLeft(progress.ProgressColumn):
-    """A column with the time left: from the last duration if that is still ahead, or else from the speed."""
+    """A column with the time left: from the last duration if that is still ahead, or else from the
+    speed."""
 
     def render(self, task: progress.Task) -> str:
         expected = task.fields["expected_s"] - (task.elapsed or 0)
@@ -97,7 +106,8 @@ class _TimeLeft(progress.ProgressColumn):
 def _above_the_bars(stream: str) -> Any:
     """Return a proxy of stdout or stderr that prints above the bars.
 
-    Unlike rich's own proxy it is never freed: Python crashes if a stream is freed while another thread prints to it.
+    Unlike rich's own proxy it is never freed: Python crashes if a stream is freed while another
+    thread prints to it.
     """
     return FileProxy(_display().console, getattr(sys, stream))
 
@@ -110,8 +120,11 @@ def _display() -> progress.Progress:
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         _TimeLeft(),
-        # Everything printed while a bar is shown goes through this console, and must stay unchanged.
-        console=_Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
+        # Everything printed while a bar is shown goes through this console, and must stay
+        # unchanged.
+        console=_Console(
+            file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True
+        ),
         speed_estimate_period=math.inf,
         refresh_per_second=4,
         transient=True,

@@ -1,4 +1,5 @@
-"""Report the findings of checks: as log messages and errors in a launch, and as a table in the doctor."""
+"""Report the findings of checks: as log messages and errors in a launch, and as a table in the
+doctor."""
 
 import dataclasses
 import json
@@ -14,7 +15,10 @@ from config.secrets import redacted
 
 
 def run_check(check: str, findings: Iterator[Finding]) -> Iterator[Finding]:
-    """Yield the findings of a generator. If it raises `UserError` or `RunError`, yield that as a failed finding."""
+    """Yield the findings of a generator.
+
+    If it raises `UserError` or `RunError`, yield that as a failed finding.
+    """
     try:
         yield from findings
     except (UserError, RunError) as error:
@@ -28,7 +32,8 @@ def failures_of(check: str, error: UserError | RunError) -> list[Finding]:
 
 
 def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) -> None:
-    """Log the warnings and all findings of the `shown` checks, and then raise all failures together."""
+    """Log the warnings and all findings of the `shown` checks, and then raise all failures
+    together."""
     failures = []
     for finding in findings:
         if finding.status == "fail":
@@ -41,7 +46,10 @@ def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) ->
 
 
 def print_findings(findings: Iterable[Finding], as_json: bool) -> None:
-    """Print each finding as it arrives, or all of them as JSON at the end. Raise if any check has failed."""
+    """Print each finding as it arrives, or all of them as JSON at the end.
+
+    Raise if any check has failed.
+    """
     rows = []
     for finding in findings:
         rows.append(finding)

@@ -1,4 +1,5 @@
-"""The few metrics that tell how a run is going, and their formatting for the terminal and the report."""
+"""The few metrics that tell how a run is going, and their formatting for the terminal and the
+report."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -32,7 +33,8 @@ def validation_headlines(names: Iterable[str]) -> dict[str, str]:
     return {
         name: name.partition("/")[2]
         for name in names
-        if name == "val/loss" or (name.startswith("val-core/") and name.rpartition("/")[2].startswith("mean@"))
+        if name == "val/loss"
+        or (name.startswith("val-core/") and name.rpartition("/")[2].startswith("mean@"))
     }
 
 
@@ -48,11 +50,24 @@ def format_duration(seconds: float) -> str:
 
 def compact_line(step: int, metrics: dict[str, float]) -> str:
     """Return the short line that a terminal shows for a step."""
-    shown = [(headline.label, headline.metric_among(metrics)) for headline in (REWARD, LOSS, LENGTH, KL, ENTROPY)]
+    shown = [
+        (headline.label, headline.metric_among(metrics))
+        for headline in (REWARD, LOSS, LENGTH, KL, ENTROPY)
+    ]
     parts = [f"{label} {format_number(metrics[name]):6}" for label, name in shown if name]
-    failures = [f"{count:g} {kind}" for kind in FAILURE_KINDS if (count := metrics.get(f"reward/{kind}_failures"))]
+    failures = [
+        f"{count:g} {kind}"
+        for kind in FAILURE_KINDS
+        if (count := metrics.get(f"reward/{kind}_failures"))
+    ]
     parts += [f"failures: {', '.join(failures)}"] if failures else []
     if seconds := metrics.get("timing_s/step"):
-        parts += [f"{format_number(metrics['perf/total_num_tokens'] / seconds)} tokens/s", format_duration(seconds)]
-    parts += [f"| val {label} {format_number(metrics[name])}" for name, label in validation_headlines(metrics).items()]
+        parts += [
+            f"{format_number(metrics['perf/total_num_tokens'] / seconds)} tokens/s",
+            format_duration(seconds),
+        ]
+    parts += [
+        f"| val {label} {format_number(metrics[name])}"
+        for name, label in validation_headlines(metrics).items()
+    ]
     return "  ".join([f"step {step:<4}", *parts])

@@ -1,4 +1,5 @@
-"""Hold consecutive rows of a Parquet or Arrow file as columns, and turn them into plain Python values."""
+"""Hold consecutive rows of a Parquet or Arrow file as columns, and turn them into plain Python
+values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ from trainer.data.column_types import ColumnType
 from trainer.data.rows import LocatedRow, TypedRow
 
 BATCH_ROWS = 256
-# A call of Arrow costs as much as its work on hundreds of rows, so batches are joined until they have this size.
+# A call of Arrow costs as much as its work on hundreds of rows, so batches are joined until they
+# have this size.
 BLOCK_BYTES = 2**22
 CONVERSION_ERRORS = (ValueError, OverflowError, pa.ArrowException)
 
@@ -26,8 +28,11 @@ class Origin:
     """The columns that every row gets in addition to its own."""
     types: dict[str, ColumnType]
 
-    def rows(self, names: list[str], columns: list[list[Any]], numbers: Iterable[int]) -> Iterator[LocatedRow]:
-        """Yield the rows that these columns hold, each with the location that its number gives it."""
+    def rows(
+        self, names: list[str], columns: list[list[Any]], numbers: Iterable[int]
+    ) -> Iterator[LocatedRow]:
+        """Yield the rows that these columns hold, each with the location that its number gives
+        it."""
         with_json = [name for name in names if self.types[name].has_json]
         for number, values in zip(numbers, zip(*columns, strict=True), strict=False):
             location = f"{self.file}, row {number}"
@@ -55,7 +60,10 @@ class Block:
         for batch in self.batches:
             names, numbers = batch.schema.names, range(first, first + len(batch))
             place = f"{self.origin.file}, one of rows {first} to {numbers.stop - 1}"
-            columns = [_values(batch.column(index), f"{place}, column {name}") for index, name in enumerate(names)]
+            columns = [
+                _values(batch.column(index), f"{place}, column {name}")
+                for index, name in enumerate(names)
+            ]
             yield from self.origin.rows(names, columns, numbers)
             first = numbers.stop
 
@@ -79,7 +87,10 @@ def in_blocks(origin: Origin, batches: Iterable[pa.RecordBatch]) -> Iterator[Blo
 
 
 def readable(column: pa.Array) -> pa.Array:
-    """Cast a column to types that Python has. A float32 goes through text, so that 2.7 does not become 2.700000047."""
+    """Cast a column to types that Python has.
+
+    A float32 goes through text, so that 2.7 does not become 2.700000047.
+    """
     kind = column.type
     for floats in (pa.string(), pa.float64()):
         if (target := _with_leaves(kind, lambda leaf: _readable(leaf, floats))) != column.type:  # noqa: B023
@@ -97,7 +108,8 @@ def _values(column: pa.Array, location: str) -> list[Any]:
         return python_values(readable(column))
     except CONVERSION_ERRORS as error:
         raise UserError(
-            f"{location}: it cannot be read ({first_line(error)}). Fix the value, or drop the column."
+            f"{location}: it cannot be read ({first_line(error)}). Fix the value, or drop the "
+            "column."
         ) from None
 
 
@@ -115,7 +127,9 @@ def _readable(leaf: pa.DataType, floats: pa.DataType) -> pa.DataType:
 def _with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """Return a nested type with `change` applied to the types of its innermost values."""
     if pa.types.is_map(kind):
-        return pa.map_(kind.key_field, kind.item_field.with_type(_with_leaves(kind.item_type, change)))
+        return pa.map_(
+            kind.key_field, kind.item_field.with_type(_with_leaves(kind.item_type, change))
+        )
     if not pa.types.is_nested(kind):
         return change(kind)
     fields = [kind.field(index) for index in range(kind.num_fields)]

@@ -1,4 +1,5 @@
-"""Write every value of an Arrow column as the very text that `as_json` gives, without a Python object for each."""
+"""Write every value of an Arrow column as the very text that `as_json` gives, without a Python
+object for each."""
 
 from json.encoder import encode_basestring_ascii
 
@@ -13,7 +14,8 @@ from trainer.data.identity import as_json
 # The backslash comes first, since the other escapes bring new ones.
 COMMON_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n"}
 Pieces = list[pa.Array | str]
-"""Parts that give each row's text when they are joined. Joining copies all text, so it is left to the end."""
+"""Parts that give each row's text when they are joined. Joining copies all text, so it is left to
+the end."""
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -21,7 +23,9 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
 
 
 def fields_of(structs: pa.StructArray) -> dict[str, pa.Array]:

@@ -1,4 +1,5 @@
-"""Read rows from the user's own data set class (`data.custom_cls`), which is constructed as verl constructs it."""
+"""Read rows from the user's own data set class (`data.custom_cls`), which is constructed as verl
+constructs it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,8 +19,11 @@ from trainer.data.rows import LocatedRow
 KEY = "data.custom_cls"
 
 
-def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar) -> Iterator[LocatedRow]:
-    """Construct the user's data set class on `files`, and yield each of its items as a row with its location."""
+def custom_rows(
+    files: list[str], config: DataConfig, tokenizer: Any, show: Bar
+) -> Iterator[LocatedRow]:
+    """Construct the user's data set class on `files`, and yield each of its items as a row with its
+    location."""
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
     with user_imports_first(file):
@@ -39,12 +43,16 @@ def custom_rows(files: list[str], config: DataConfig, tokenizer: Any, show: Bar)
             location = f"{name}, row {index + 1}"
             yield location, _as_row(dataset[index], config, tokenizer)
     except Exception as error:
-        raise UserError(f"{KEY}: {location} of {file} failed: {type(error).__name__}: {first_line(error)}") from None
+        raise UserError(
+            f"{KEY}: {location} of {file} failed: {type(error).__name__}: {first_line(error)}"
+        ) from None
 
 
 def _as_row(item: Any, config: DataConfig, tokenizer: Any) -> Any:
     """Convert an item in the form of verl's `RLHFDataset` back to a row of a data file."""
-    row = to_json_value({k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")})
+    row = to_json_value(
+        {k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")}
+    )
     if config.image_key in item:
         row[config.image_key] = item[config.image_key]
     messages, token_ids = row.pop("raw_prompt", None), row.pop("raw_prompt_ids", None)

@@ -19,20 +19,29 @@ from trainer.data.turns import TrainedSpan, TurnEncoder
 
 
 def read_demonstration(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
-    """Parse one row of an SFT file. Raise `BadRowError` if it is malformed or has nothing to train on."""
+    """Parse one row of an SFT file.
+
+    Raise `BadRowError` if it is malformed or has nothing to train on.
+    """
     data = config.data
     has_messages = row.get(data.messages_key) is not None
     if data.use_messages or (data.use_messages is None and has_messages):
         column = data.messages_key
         prompt = column_of(row, column, "data.messages_key")
         messages = read_messages(prompt, column)
-    elif _may_have_known_layout(row, config) and (known := messages_in_known_layout(row, data.format_prompt)):
+    elif _may_have_known_layout(row, config) and (
+        known := messages_in_known_layout(row, data.format_prompt)
+    ):
         column, prompt = known
         messages = read_messages(prompt, column)
     else:
-        column, response = data.response_key, _field(row, data.response_key, data.response_dict_keys, "response")
+        column = data.response_key
+        response = _field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
-            raise BadRowError(column, f"it is a struct. Name one of {', '.join(response)} in data.response_dict_keys.")
+            raise BadRowError(
+                column,
+                f"it is a struct. Name one of {', '.join(response)} in data.response_dict_keys.",
+            )
         prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
         asked = read_messages(prompt, data.prompt_key, data.format_prompt)
         messages = read_messages([*asked, *as_reply(response, column, row)], column)
@@ -42,12 +51,20 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     if turns and not any(map(is_trained, turns)):
         cause = "every assistant turn is marked as not to be trained"
         raise BadRowError(column, f"{cause}, so there is nothing to learn. Remove the row.")
-    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in filter(is_trained, turns)):
+    if not any(
+        turn["content"].strip() or turn.get("tool_calls") for turn in filter(is_trained, turns)
+    ):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
-        cause = "the response is empty" if turns else f"there is no assistant turn, only {roles:.100}"
-        raise BadRowError(column, f"{cause}, so there is nothing to learn. Fill it in, or remove the row.")
+        cause = (
+            "the response is empty" if turns else f"there is no assistant turn, only {roles:.100}"
+        )
+        raise BadRowError(
+            column, f"{cause}, so there is nothing to learn. Fill it in, or remove the row."
+        )
     if messages[0]["role"] == "assistant":
-        raise BadRowError(column, "it starts with an assistant turn. Put a system or user message first.")
+        raise BadRowError(
+            column, "it starts with an assistant turn. Put a system or user message first."
+        )
     variables = {}
     if tools := structured(row.get(data.tools_key), data.tools_key):
         variables["tools"] = tools
@@ -86,23 +103,29 @@ class DemonstrationSet(PromptSet):
     def batch(self, rows: list[int]) -> Batch:
         """Return these rows as a batch with a loss mask.
 
-        The prefix that sequences share, usually the system message, becomes their prompt and is computed once.
+        The prefix that sequences share, usually the system message, becomes their prompt and is
+        computed once.
         """
         examples = [self[row] for row in rows]
         spans_by_example = [self._spans(example) for example in examples]
         batch_prefix = _shared_prefix_length([span for spans in spans_by_example for span in spans])
         pairs, image_inputs, mask = [], [], []
-        for spans, example_images in zip(spans_by_example, self.encoder.image_inputs(examples), strict=True):
+        for spans, example_images in zip(
+            spans_by_example, self.encoder.image_inputs(examples), strict=True
+        ):
             example_prefix = _shared_prefix_length(spans) if len(spans) > 1 else 0
             prompt_length = max(batch_prefix, example_prefix, 1)
             for span in spans:
                 pairs.append((span.token_ids[:prompt_length], span.token_ids[prompt_length:]))
-                image_inputs.append(self.encoder.with_positions(example_images, span.token_ids, span.images))
+                image_inputs.append(
+                    self.encoder.with_positions(example_images, span.token_ids, span.images)
+                )
                 mask += span.mask[prompt_length:]
         return Batch.of_rows(pairs, image_inputs).with_columns(mask=np.array(mask, dtype=bool))
 
     def first_as_text(self) -> tuple[str, int]:
-        """Return the first example, with its trained tokens in double brackets, and its length in tokens."""
+        """Return the first example, with its trained tokens in double brackets, and its length in
+        tokens."""
         spans, text = self._spans(self[0]), ""
         for span in spans:
             edges = [0, *np.flatnonzero(np.diff(span.mask)) + 1, len(span.mask)]
@@ -131,6 +154,7 @@ class DemonstrationSet(PromptSet):
 
 
 def _shared_prefix_length(spans: list[TrainedSpan]) -> int:
-    """Return how many leading tokens all spans have in common, up to the first token that any of them trains on."""
+    """Return how many leading tokens all spans have in common, up to the first token that any of
+    them trains on."""
     untrained = min([*span.mask, True].index(True) for span in spans)
     return min(shared_length([span.token_ids for span in spans]), untrained)

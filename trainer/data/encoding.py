@@ -23,7 +23,10 @@ Items = TypeVar("Items", list[int], str)
 # TinyZero's prompts for base models are dialogues that break off inside the assistant's turn.
 OPEN_DIALOGUE = re.compile(r"(^|\n)User:.*\nAssistant:([^\n]*\n?<think>)?\s*\Z", re.DOTALL)
 CHATML_TURN = "<|im_start|>assistant"
-PREFORMATTED = "hold finished prompt text, so the chat template is not applied to them (data.apply_chat_template=auto)"
+PREFORMATTED = (
+    "hold finished prompt text, so the chat template is not applied to them "
+    "(data.apply_chat_template=auto)"
+)
 CONTINUED = "end in an assistant message, which the model continues"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 REPLY_MARK = "THE-REPLY-STANDS-HERE"
@@ -32,7 +35,8 @@ NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 @dataclass
 class PromptEncoder:
-    """An encoder that applies the system prompt and the chat template to messages, and tokenizes them."""
+    """An encoder that applies the system prompt and the chat template to messages, and tokenizes
+    them."""
 
     config: DataConfig
     tokenizer: Tokenizer
@@ -45,10 +49,12 @@ class PromptEncoder:
         self._has_template = bool(self.tokenizer.backend.chat_template)
         if self.config.apply_chat_template and not self._has_template:
             raise UserError(
-                f"data.apply_chat_template=true, but the model has no chat template. Set {MODEL}.custom_chat_template, "
-                "or data.apply_chat_template=false for plain text."
+                "data.apply_chat_template=true, but the model has no chat template. Set "
+                f"{MODEL}.custom_chat_template, or data.apply_chat_template=false for plain text."
             )
-        self._special_tokens = [token for token in self.tokenizer.backend.get_added_vocab() if "think" not in token]
+        self._special_tokens = [
+            token for token in self.tokenizer.backend.get_added_vocab() if "think" not in token
+        ]
         self._turn_openers = [CHATML_TURN, *self._template_turn_opener()]
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
@@ -56,9 +62,11 @@ class PromptEncoder:
         return self._encoded(examples, [self._text(example) for example in examples])
 
     def token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
-        """Return each example's number of tokens, or an upper bound if that is at most `exact_above`."""
+        """Return each example's number of tokens, or an upper bound if that is at most
+        `exact_above`."""
         texts = [self._text(example) for example in examples]
-        # No character of ASCII takes more than one token, and a tokenizer may put a space in front of the text.
+        # No character of ASCII takes more than one token, and a tokenizer may put a space in front
+        # of the text.
         added = len(self.tokenizer.start_ids) + 1
         counts = [len(text) + added for text, _ in texts]
         unknown = [
@@ -80,27 +88,42 @@ class PromptEncoder:
             while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.backend.bos_token_id:
                 del ids[0]
         return [
-            self.with_image_tokens(ids, row.images, row.location) for ids, row in zip(encoded, examples, strict=True)
+            self.with_image_tokens(ids, row.images, row.location)
+            for ids, row in zip(encoded, examples, strict=True)
         ]
 
-    def with_image_tokens(self, ids: list[int], images: Sequence[StoredImage], location: str) -> list[int]:
-        """Return `ids` with each image's placeholder token expanded to all of that image's tokens."""
+    def with_image_tokens(
+        self, ids: list[int], images: Sequence[StoredImage], location: str
+    ) -> list[int]:
+        """Return `ids` with each image's placeholder token expanded to all of that image's
+        tokens."""
         return self.images.expand(ids, images, location) if self.images and images else ids
 
-    def kept_positions(self, ids: list[int], images: Sequence[StoredImage], limit: int, location: str) -> list[int]:
-        """Return the positions in `ids` that survive truncation to `limit`. Only text is truncated, never an image."""
-        image_positions = self.images.image_span_positions(ids, images) if self.images and images else set()
+    def kept_positions(
+        self, ids: list[int], images: Sequence[StoredImage], limit: int, location: str
+    ) -> list[int]:
+        """Return the positions in `ids` that survive truncation to `limit`.
+
+        Only text is truncated, never an image.
+        """
+        image_positions = (
+            self.images.image_span_positions(ids, images) if self.images and images else set()
+        )
         if len(image_positions) >= limit:
             raise StopError(
-                f"{location}: its images alone take {len(image_positions)} tokens, and {limit} are allowed. Lower "
-                "data.max_pixels, raise the limit, or set data.filter_overlong_prompts=true."
+                f"{location}: its images alone take {len(image_positions)} tokens, and {limit} are "
+                "allowed. Lower data.max_pixels, raise the limit, or set "
+                "data.filter_overlong_prompts=true."
             )
         text_positions = [index for index in range(len(ids)) if index not in image_positions]
         kept_text = truncate(text_positions, limit - len(image_positions), self.config.truncation)
         return sorted([*image_positions, *kept_text])
 
     def image_inputs(self, examples: list[Example]) -> list[list[ImageInput]]:
-        """Return the pixels of each example's images. This is the only place where images are decoded."""
+        """Return the pixels of each example's images.
+
+        This is the only place where images are decoded.
+        """
         if not self.images:
             return [[] for _ in examples]
         with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
@@ -111,22 +134,35 @@ class PromptEncoder:
     ) -> tuple[ImageInput, ...]:
         """Return the image inputs with the positions of their tokens in `ids` filled in."""
         positions = self.images.positions(ids, images) if self.images else []
-        return tuple(replace(image, places=places) for image, places in zip(image_inputs, positions, strict=False))
+        return tuple(
+            replace(image, places=places)
+            for image, places in zip(image_inputs, positions, strict=False)
+        )
 
     def with_system_prompt(self, messages: Messages) -> Messages:
-        """Return the messages with `data.system_prompt` in front, unless they start with a system message."""
+        """Return the messages with `data.system_prompt` in front, unless they start with a system
+        message."""
         if self.config.system_prompt and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
     def render(self, messages: Messages, location: str, **options: Any) -> str:
-        """Return the chat template's text for the messages. `location` names the row if the template fails."""
+        """Return the chat template's text for the messages.
+
+        `location` names the row if the template fails.
+        """
         images = self.images
-        has_parts = images and (images.NEEDS_CONTENT_PARTS or any(PLACEHOLDER in one["content"] for one in messages))
+        has_parts = images and (
+            images.NEEDS_CONTENT_PARTS or any(PLACEHOLDER in one["content"] for one in messages)
+        )
         if has_parts:
-            messages = [message | {"content": _content_parts(message["content"])} for message in messages]
+            messages = [
+                message | {"content": _content_parts(message["content"])} for message in messages
+            ]
         try:
-            text = self.tokenizer.render(messages, **self.config.apply_chat_template_kwargs | options)
+            text = self.tokenizer.render(
+                messages, **self.config.apply_chat_template_kwargs | options
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(f"{location}: the chat template fails: {first_line(error)}") from None
         return images.with_markers(text) if images and has_parts else text
@@ -143,19 +179,27 @@ class PromptEncoder:
         templated = self.uses_template(messages)
         if not templated and config.apply_chat_template is None:
             self.notes[PREFORMATTED if self.is_preformatted(messages) else NO_TEMPLATE] += 1
-        messages, location = self.with_system_prompt(messages), f"{example.location}, column {config.prompt_key}"
+        messages = self.with_system_prompt(messages)
+        location = f"{example.location}, column {config.prompt_key}"
         if templated:
-            tools = {"tools": selected_tools(self.tools or [], example.extra_info)} if example.uses_tools else {}
+            tools = (
+                {"tools": selected_tools(self.tools or [], example.extra_info)}
+                if example.uses_tools
+                else {}
+            )
             return self._prompt_text(messages, location, tools), True
         if sum(message["role"] != "system" for message in messages) > 1:
             raise UserError(
-                f"{location}: a multi-turn conversation needs a chat template. Leave data.apply_chat_template on, "
-                f"or set {MODEL}.custom_chat_template."
+                f"{location}: a multi-turn conversation needs a chat template. Leave "
+                f"data.apply_chat_template on, or set {MODEL}.custom_chat_template."
             )
         return "\n\n".join(message["content"] for message in messages), False
 
     def _prompt_text(self, messages: Messages, location: str, variables: dict[str, Any]) -> str:
-        """Return the template's prompt. If the last message is the assistant's, the model continues it."""
+        """Return the template's prompt.
+
+        If the last message is the assistant's, the model continues it.
+        """
         *earlier, last = messages
         if last["role"] != "assistant" or "tool_calls" in last or not earlier:
             return self.render(messages, location, **variables)
@@ -163,46 +207,62 @@ class PromptEncoder:
         if THINK_OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
             return without_thinking(self.render(earlier, location, **variables)) + last["content"]
         marked = [*earlier, last | {"content": REPLY_MARK}]
-        opening = self.render(marked, location, add_generation_prompt=False, **variables).rpartition(REPLY_MARK)[0]
+        opening = self.render(
+            marked, location, add_generation_prompt=False, **variables
+        ).rpartition(REPLY_MARK)[0]
         return opening + last["content"]
 
     def is_preformatted(self, messages: Messages) -> bool:
-        """Return whether the messages are one text that already ends inside the assistant's turn."""
+        """Return whether the messages are one text that already ends inside the assistant's
+        turn."""
         if len(messages) > 1:
             return False
         text = messages[0]["content"]
         for opener in self._turn_openers:
             _, has_opener, reply = text.rpartition(opener)
-            if has_opener and not any(token in reply for token in ("<|im_end|>", *self._special_tokens)):
+            if has_opener and not any(
+                token in reply for token in ("<|im_end|>", *self._special_tokens)
+            ):
                 return True
         last_turn = text[text.rfind("\nAssistant:") :]
         return "User:" in text and bool(OPEN_DIALOGUE.match(f"User:{last_turn}"))
 
     def _template_turn_opener(self) -> list[str]:
-        """Return a list of the template's generation prompt if that holds a special token, or else an empty list."""
+        """Return a list of the template's generation prompt if that holds a special token, or else
+        an empty list."""
         with suppress(Exception):
             sample = [{"role": "user", "content": "?"}]
             closed = self.tokenizer.backend.apply_chat_template(sample, tokenize=False)
-            opener = self.tokenizer.render(sample).removeprefix(closed).partition("<think>")[0].strip()
+            opener = (
+                self.tokenizer.render(sample).removeprefix(closed).partition("<think>")[0].strip()
+            )
             if any(token in opener for token in self._special_tokens):
                 return [opener]
         return []
 
 
 def without_thinking(prompt: str) -> str:
-    """Return a prompt without the thinking that its template has opened, or has opened and closed, at its end."""
+    """Return a prompt without the thinking that its template has opened, or has opened and closed,
+    at its end."""
     return re.sub(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z", "", prompt)
 
 
 def _content_parts(content: str) -> list[dict[str, str]]:
-    """Split text at its image placeholders into the typed parts that multimodal chat templates expect."""
+    """Split text at its image placeholders into the typed parts that multimodal chat templates
+    expect."""
     pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
-    parts = [{"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece} for piece in pieces]
+    parts = [
+        {"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece}
+        for piece in pieces
+    ]
     return parts or [{"type": "text", "text": ""}]
 
 
 def truncate(ids: Items, limit: int, side: str) -> Items:
-    """Return at most `limit` items. `side` says where the rest is dropped: left, middle, or else right."""
+    """Return at most `limit` items.
+
+    `side` says where the rest is dropped: left, middle, or else right.
+    """
     if len(ids) <= limit:
         return ids
     head = {"left": 0, "middle": limit // 2}.get(side, limit)

@@ -10,7 +10,13 @@ from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
 from trainer.data.messages import holds_messages, is_image, read_messages
-from trainer.data.routing import agent_problem, is_given, style_problem, uses_reward_model, uses_tools
+from trainer.data.routing import (
+    agent_problem,
+    is_given,
+    style_problem,
+    uses_reward_model,
+    uses_tools,
+)
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 
 TURNS = 2
@@ -18,7 +24,8 @@ TURNS = 2
 
 
 class Example(NamedTuple):
-    """A validated row of a data file: its messages, its images, and what is needed to score a response to it."""
+    """A validated row of a data file: its messages, its images, and what is needed to score a
+    response to it."""
 
     location: str
     """The file and row number, for error messages."""
@@ -36,15 +43,22 @@ class Example(NamedTuple):
     """Whether the row's prompt was plain text, and not a list of messages."""
     answer_column: str | None = None
 
-    def trl_arguments(self, replies: Messages, text: str, steps: tuple[int, int] = (0, 1)) -> dict[str, Any]:
-        """Return what a function in TRL's form is told of one response. `steps` are those done, and all."""
+    def trl_arguments(
+        self, replies: Messages, text: str, steps: tuple[int, int] = (0, 1)
+    ) -> dict[str, Any]:
+        """Return what a function in TRL's form is told of one response.
+
+        `steps` are those done, and all.
+        """
         columns = {"data_source": self.data_source} | (
             {self.answer_column: self.ground_truth} if self.answer_column else {}
         )
         return {
             "prompt": self.messages[-1]["content"] if self.is_text else self.messages,
             "completion": text if self.is_text else replies,
-            "columns": {"extra_info": self.extra_info, "ground_truth": self.ground_truth} | self.extra_info | columns,
+            "columns": {"extra_info": self.extra_info, "ground_truth": self.ground_truth}
+            | self.extra_info
+            | columns,
             "steps": steps,
         }
 
@@ -79,7 +93,9 @@ def verl_row(data_source: str, prompt: str, ground_truth: Any, **extra_info: Any
 
 
 def read_example(location: str, row: Row, config: Config, accepts_images: bool) -> Example:
-    """Parse one row of an RL data file. Columns without a meaning of their own go into `extra_info`.
+    """Parse one row of an RL data file.
+
+    Columns without a meaning of their own go into `extra_info`.
 
     `PlainRowCheck` lets rows skip this at the start, so it must know of every reason to refuse one.
     """
@@ -91,7 +107,11 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         other_columns.pop(column, None)
     scoring = _as_dict(other_columns.get("reward_model"), "reward_model")
     other_columns.pop(data.answer_key or "reward_model", None)
-    truth = column_of(row, data.answer_key, "data.answer_key") if data.answer_key else scoring.get("ground_truth")
+    truth = (
+        column_of(row, data.answer_key, "data.answer_key")
+        if data.answer_key
+        else scoring.get("ground_truth")
+    )
     agent_name = row.get(data.agent_name_key) if data.agent_name_key else None
     asked_style = scoring.get(data.reward_style_key) if data.reward_style_key else None
     _require_what_is_asked(location, agent_name, asked_style, config)
@@ -100,8 +120,8 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         if needs_truth(config):
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
-                "there is no ground truth for the built-in scorer. Fill it in, name its column with data.answer_key, "
-                "or set custom_reward_function.path.",
+                "there is no ground truth for the built-in scorer. Fill it in, name its column "
+                "with data.answer_key, or set custom_reward_function.path.",
             )
         style = "none"
     source = other_columns.pop(data.reward_fn_key, None)
@@ -112,11 +132,26 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     extra_info = other_columns | extra_info
     if not isinstance(extra_info.get("tool_selection") or [], list) and config.rollout.has_tools:
         raise BadRowError("extra_info", "tool_selection must be a list of the tools' names.")
-    if messages[-1]["role"] == "assistant" and not messages[-1]["content"] and "tool_calls" not in messages[-1]:
+    if (
+        messages[-1]["role"] == "assistant"
+        and not messages[-1]["content"]
+        and "tool_calls" not in messages[-1]
+    ):
         messages.pop()  # The template opens an empty reply by itself.
     is_text = isinstance(prompt, str) and not holds_messages(prompt)
     has_tools = uses_tools(agent_name, config)
-    return Example(location, messages, source, truth, extra_info, style, images, has_tools, is_text, data.answer_key)
+    return Example(
+        location,
+        messages,
+        source,
+        truth,
+        extra_info,
+        style,
+        images,
+        has_tools,
+        is_text,
+        data.answer_key,
+    )
 
 
 def needs_truth(config: Config) -> bool:
@@ -132,37 +167,55 @@ def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: C
         f"reward_model.{config.data.reward_style_key}": style_problem(style, config),
     }
     if any(problems.values()):
-        raise UserError(*(f"{location}, column {name}: {text}" for name, text in problems.items() if text))
+        raise UserError(
+            *(f"{location}, column {name}: {text}" for name, text in problems.items() if text)
+        )
 
 
 def read_images(
     location: str, row: Row, raw: Any, messages: Messages, config: Config, accepts_images: bool
 ) -> tuple[StoredImage, ...]:
-    """Return a row's images, from the image column or else from the content parts of the `raw` messages."""
+    """Return a row's images, from the image column or else from the content parts of the `raw`
+    messages."""
     column, values = config.data.image_key, row.get(config.data.image_key)
     if row.get(config.data.video_key):
-        raise BadRowError(config.data.video_key, "Tandem does not train on video. Use text or images.")
+        raise BadRowError(
+            config.data.video_key, "Tandem does not train on video. Use text or images."
+        )
     if not values or values != values:  # pandas fills gaps with NaN.
         contents = [message.get("content") for message in raw] if isinstance(raw, list) else []
-        values = [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
+        values = [
+            part
+            for content in contents
+            if isinstance(content, list)
+            for part in content
+            if is_image(part)
+        ]
     values = values if isinstance(values, list) else [values]
     if values and not accepts_images:
         problem = (
-            "this model takes no images. Use text rows, or a model that has its preprocessor_config.json and is of "
-            f"the type {', '.join(image_model_types())}."
+            "this model takes no images. Use text rows, or a model that has its "
+            f"preprocessor_config.json and is of the type {', '.join(image_model_types())}."
         )
         raise BadRowError(column, problem)
     if values and config.distillation:
-        raise BadRowError(column, "distillation does not take images. Use text rows, or another loss.")
+        raise BadRowError(
+            column, "distillation does not take images. Use text rows, or another loss."
+        )
     placeholders = sum(message["content"].count(PLACEHOLDER) for message in messages)
     if accepts_images and placeholders != len(values):
-        problem = f"it has {len(values)} image(s), but the text has {placeholders} {PLACEHOLDER}. Give one for each."
+        problem = (
+            f"it has {len(values)} image(s), but the text has {placeholders} {PLACEHOLDER}. Give "
+            "one for each."
+        )
         raise BadRowError(column, problem)
     folders = [Path(folder).expanduser() for folder in (config.data.image_dir, ".") if folder]
     images = []
     for number, value in enumerate(values, start=1):
         try:
-            images.append(read_image(value, [*folders, Path(location.rpartition(", row ")[0]).parent]))
+            images.append(
+                read_image(value, [*folders, Path(location.rpartition(", row ")[0]).parent])
+            )
         except BadImageError as error:
             raise BadRowError(column, f"image {number}: {error}") from None
     return tuple(images)

@@ -30,8 +30,12 @@ JSON_ROWS = re.compile(r'(\[\s*)?\{\s*["}]|\[\s*\]')
 LONGEST_TOKEN = 12
 UNPACK = "Unpack it, or compress it with gzip."
 OTHER_FORMATS = {
-    b"version https://git-lfs": "is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.",
-    b"PK\x03\x04": "is a spreadsheet or a ZIP archive. Save the sheet as CSV UTF-8, or unpack the archive.",
+    b"version https://git-lfs": (
+        "is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`."
+    ),
+    b"PK\x03\x04": (
+        "is a spreadsheet or a ZIP archive. Save the sheet as CSV UTF-8, or unpack the archive."
+    ),
     b"\xd0\xcf\x11\xe0": "is an Excel file. Save the sheet as CSV UTF-8.",
     b"\x28\xb5\x2f\xfd": f"is compressed with zstd. {UNPACK}",
     b"\xfd7zXZ": f"is compressed with xz. {UNPACK}",
@@ -49,11 +53,13 @@ def read_rows(file: Path, config: DataConfig) -> Iterator[LocatedRow]:
 
 
 def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow | Block]:
-    """Yield a file's rows, in blocks if it stores columns, and report the fraction read to `show`."""
+    """Yield a file's rows, in blocks if it stores columns, and report the fraction read to
+    `show`."""
     max_row_bytes = config.max_row_bytes
     try:
         with file.open("rb") as raw:
-            # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is for a pipe.
+            # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is
+            # for a pipe.
             magic = raw.peek(32)[:32]
             for start, problem in OTHER_FORMATS.items():
                 if magic.startswith(start):
@@ -65,7 +71,9 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
                 yield from arrow_blocks(file, magic.startswith(ARROW_FILE), show)
                 return
             stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
-            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep")
+            text = io.TextIOWrapper(
+                stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep"
+            )
             size = file.stat().st_size  # A pipe has size 0.
             json_rows = _JsonRows(file, text, max_row_bytes)
             if default_delimiter(file) and not json_rows.holds_objects:
@@ -77,11 +85,14 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
                 yield row
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         cause = first_line(error).rstrip(".")
-        raise UserError(f"{file} cannot be read: {cause}. Check its permissions, or copy it again.") from None
+        raise UserError(
+            f"{file} cannot be read: {cause}. Check its permissions, or copy it again."
+        ) from None
 
 
 def _keep_bad_bytes(error: Any) -> tuple[str, int]:
-    """Decode invalid bytes as a lone surrogate, so that the error can later name their row and column.
+    """Decode invalid bytes as a lone surrogate, so that the error can later name their row and
+    column.
 
     Python's own `surrogateescape` does this for UTF-8, but raises on UTF-16.
     """
@@ -92,11 +103,13 @@ codecs.register_error("tandem-keep", _keep_bad_bytes)
 
 
 class _JsonRows:
-    """An iterator over the items of one JSON array, or over consecutive JSON values, in bounded memory.
+    """An iterator over the items of one JSON array, or over consecutive JSON values, in bounded
+    memory.
 
-    `json.load` would hold the entire file in memory. `pyarrow.json` reads no top-level array, rejects a column whose
-    type varies between rows, turns text that looks like a date into a timestamp, and fills absent fields with nulls. So
-    this class moves a window over the text, and the standard library's decoder parses each row in it.
+    `json.load` would hold the entire file in memory. `pyarrow.json` reads no top-level array,
+    rejects a column whose type varies between rows, turns text that looks like a date into a
+    timestamp, and fills absent fields with nulls. So this class moves a window over the text, and
+    the standard library's decoder parses each row in it.
     """
 
     def __init__(self, file: Path, text: IO[str], max_row_bytes: int) -> None:
@@ -123,12 +136,17 @@ class _JsonRows:
         while self._peek() != "]":
             yield self._read_row()
             if self._peek() not in (",", "]"):
-                raise UserError(f"{self._place()} is followed by neither a comma nor ]. Is the file cut short?")
+                raise UserError(
+                    f"{self._place()} is followed by neither a comma nor ]. Is the file cut short?"
+                )
             if self._peek() == ",":
                 self._advance(self._offset + 1)
         self._advance(self._offset + 1)
         if self._peek():
-            raise UserError(f"{self._file}, line {self._line}: text follows the array. Each row must be an object.")
+            raise UserError(
+                f"{self._file}, line {self._line}: text follows the array. Each row must be an "
+                "object."
+            )
 
     def _place(self) -> str:
         location = f"{self._file}, row {self._row_number}"
@@ -140,24 +158,31 @@ class _JsonRows:
             try:
                 value, end = self._decode(self._window, self._offset)
             except json.JSONDecodeError as error:
-                is_truncated = error.pos > len(self._window) - LONGEST_TOKEN or error.msg.startswith("Unterminated")
+                is_truncated = error.pos > len(
+                    self._window
+                ) - LONGEST_TOKEN or error.msg.startswith("Unterminated")
                 if is_truncated and len(self._window) - self._offset > self._limit:
                     raise too_large(self._place(), self._limit) from None
                 if is_truncated and self._read_more():
                     continue
                 near = self._window[max(error.pos - 20, self._offset) : error.pos + 20]
                 cause = f"{error.msg.removesuffix(' at')} near {near!r}"
-                raise UserError(f"{self._place()} is not valid JSON: {cause}. Fix or remove the row.") from None
+                raise UserError(
+                    f"{self._place()} is not valid JSON: {cause}. Fix or remove the row."
+                ) from None
             except RecursionError:
                 raise too_deep(self._place()) from None
             except ValueError as error:
-                raise UserError(f"{self._place()} cannot be read: {first_line(error)}. Fix the row.") from None
+                raise UserError(
+                    f"{self._place()} cannot be read: {first_line(error)}. Fix the row."
+                ) from None
             location = self._place()
             self._advance(end)
             return location, value
 
     def _peek(self) -> str:
-        """Skip whitespace and return the next character, or an empty string at the end of the file."""
+        """Skip whitespace and return the next character, or an empty string at the end of the
+        file."""
         while True:
             self._advance(WHITESPACE.match(self._window, self._offset).end())  # type: ignore[union-attr]
             if self._offset < len(self._window) or not self._read_more():

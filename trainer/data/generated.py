@@ -1,4 +1,7 @@
-"""Synthetic data sets for `tandem prepare`. Each function returns its rows by split, from a fixed seed."""
+"""Synthetic data sets for `tandem prepare`.
+
+Each function returns its rows by split, from a fixed seed.
+"""
 
 import io
 import random
@@ -10,9 +13,9 @@ from trainer.data.rows import Row
 
 COUNTDOWN_ROWS = {"train": 327_680, "test": 1024}
 COUNTDOWN_PROMPT = (
-    "Combine the numbers {numbers} into an expression whose value is {target}. Use every number exactly once, and only "
-    "+, -, *, / and brackets. Reason between <think> and </think>, then give the bare expression between <answer> and "
-    "</answer>, as in <answer>(7 - 3) * 5</answer>."
+    "Combine the numbers {numbers} into an expression whose value is {target}. Use every number "
+    "exactly once, and only +, -, *, / and brackets. Reason between <think> and </think>, then "
+    "give the bare expression between <answer> and </answer>, as in <answer>(7 - 3) * 5</answer>."
 )
 
 
@@ -41,7 +44,11 @@ def countdown() -> dict[str, list[Row]]:
                 rng.shuffle(numbers)
                 prompt = COUNTDOWN_PROMPT.format(numbers=numbers, target=target)
                 truth = {"target": target, "numbers": numbers}
-                rows.append(verl_row("countdown", prompt, truth, split=split, index=len(rows), solution=solution))
+                rows.append(
+                    verl_row(
+                        "countdown", prompt, truth, split=split, index=len(rows), solution=solution
+                    )
+                )
     return splits
 
 
@@ -59,13 +66,18 @@ def _combine(numbers: list[int], rng: random.Random) -> tuple[int, str]:
 
 
 def shapes() -> dict[str, list[Row]]:
-    """Return images of one shape each. The answer is the shape's colour, which the question does not say outright."""
+    """Return images of one shape each.
+
+    The answer is the shape's colour, which the question does not say outright.
+    """
     rng, rows = random.Random(0), []
     for index in range(1032):
         image = Image.new("RGB", (256, 256), "white")
         colour = rng.choice(("red", "green", "blue", "yellow", "purple", "black"))
         circle = (rng.randint(80, 176), rng.randint(80, 176), rng.randint(40, 76))
-        ImageDraw.Draw(image).regular_polygon(circle, rng.choice((3, 4, 6, 60)), rng.randrange(360), colour)
+        ImageDraw.Draw(image).regular_polygon(
+            circle, rng.choice((3, 4, 6, 60)), rng.randrange(360), colour
+        )
         image.save(file := io.BytesIO(), "PNG")
         row = verl_row("shapes", "<image>What does it look like? One word.", colour, index=index)
         rows.append(row | {"images": [{"bytes": file.getvalue()}]})
@@ -73,19 +85,32 @@ def shapes() -> dict[str, list[Row]]:
 
 
 def products() -> dict[str, list[Row]]:
-    """Return products that are too hard for a small model alone. The `sft` split shows how to call a calculator."""
+    """Return products that are too hard for a small model alone.
+
+    The `sft` split shows how to call a calculator.
+    """
     rng, rows, conversations = random.Random(0), [], []
     for index, pair in enumerate(rng.sample(range(900 * 900), 2320)):
         a, b = (100 + part for part in divmod(pair, 900))
         question = f"What is {a} times {b}?"
         rows.append(verl_row("products", question, str(a * b), index=index))
-        call = f'<tool_call>{{"name": "calculate", "arguments": {{"expression": "{a} * {b}"}}}}</tool_call>'
-        # The assistant guesses in two of three conversations, so that RL has something left to learn.
+        call = f'<tool_call>{{"name": "calculate", "arguments": {{"expression": "{a} * {b}"}}}}</tool_call>'  # noqa: E501
+        # The assistant guesses in two of three conversations, so that RL has something left to
+        # learn.
         guess = [("assistant", f"It is {a * b + rng.randint(1, 9999)}.")]
-        turns = guess if index % 3 else [("assistant", call), ("tool", str(a * b)), ("assistant", f"It is {a * b}.")]
+        turns = (
+            guess
+            if index % 3
+            else [("assistant", call), ("tool", str(a * b)), ("assistant", f"It is {a * b}.")]
+        )
         messages = [{"role": role, "content": text} for role, text in [("user", question), *turns]]
         conversations.append({"messages": messages})
     return {"sft": conversations[:256], "test": rows[256:320], "train": rows[320:]}
 
 
-DATA_SETS = {"arithmetic": arithmetic, "countdown": countdown, "shapes": shapes, "products": products}
+DATA_SETS = {
+    "arithmetic": arithmetic,
+    "countdown": countdown,
+    "shapes": shapes,
+    "products": products,
+}

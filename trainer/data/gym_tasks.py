@@ -18,9 +18,15 @@ TEST_FRACTION, MOST_TEST_ROWS = 0.1, 200
 
 
 def gym_rows(tasks: list[str], size: int) -> dict[str, list[Row]]:
-    """Return up to `size` distinct questions of each task, by split. A task is `name` or `name:{option: value}`."""
+    """Return up to `size` distinct questions of each task, by split.
+
+    A task is `name` or `name:{option: value}`.
+    """
     if not tasks or size < 2:
-        raise UserError("reasoning-gym needs a --task, such as `--task leg_counting`, and a --size of 2 or more.")
+        raise UserError(
+            "reasoning-gym needs a --task, such as `--task leg_counting`, and a --size of 2 or "
+            "more."
+        )
     splits: dict[str, list[Row]] = {"train": [], "test": []}
     for task in tasks:
         rows = list(_rows_of(task, size))
@@ -44,7 +50,8 @@ def _rows_of(task: str, size: int) -> Iterator[Row]:
             stored = compute_score(f"<answer>{entry['answer']}</answer>", truth)["score"]
             if stored != generator.score_answer(entry["answer"], entry):
                 raise UserError(
-                    f"--task {name}: its scorer does not work on a question that was stored. Choose another."
+                    f"--task {name}: its scorer does not work on a question that was stored. "
+                    "Choose another."
                 )
             is_scored = True
         yield verl_row(source, f"{entry['question'].rstrip()}\n\n{INSTRUCTION}", truth, index=index)
@@ -54,14 +61,19 @@ def _generator(name: str, written_options: str, size: int) -> tuple[dict[str, An
     try:
         from reasoning_gym.factory import DATASETS, create_dataset
     except ImportError:
-        raise UserError("These tasks come from the library reasoning-gym. Install the extra `reasoning-gym`.") from None
+        raise UserError(
+            "These tasks come from the library reasoning-gym. Install the extra `reasoning-gym`."
+        ) from None
     if name not in DATASETS.keys() - {"composite"}:
         raise UserError(
-            f"--task: reasoning-gym has no task {name}.{suggestion(name, DATASETS)} Its gallery lists them."
+            f"--task: reasoning-gym has no task {name}.{suggestion(name, DATASETS)} Its gallery "
+            "lists them."
         )
     try:
         options = {"seed": 0} | (yaml.safe_load(written_options) or {})
         return options, create_dataset(name, **options | {"size": size})
     except Exception as error:  # Each task checks its options in its own way.
         example = f"'{name}:{{seed: 1}}'"
-        raise UserError(f"--task {name}: {first_line(error)}. Give its options as in {example}.") from None
+        raise UserError(
+            f"--task {name}: {first_line(error)}. Give its options as in {example}."
+        ) from None

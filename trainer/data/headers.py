@@ -17,7 +17,10 @@ def folded(name: object) -> str:
 
 
 class Headers:
-    """A renaming of columns such as `Data Source` to the names that the run reads. Others keep theirs."""
+    """A renaming of columns such as `Data Source` to the names that the run reads.
+
+    Others keep theirs.
+    """
 
     def __init__(self, config: Config) -> None:
         data = config.data
@@ -38,7 +41,9 @@ class Headers:
         columns = {changes.get(name, name): value for name, value in row.items()}
         if not isinstance(row, TypedRow):
             return columns
-        return TypedRow(columns, {changes.get(name, name): kind for name, kind in row.types.items()})
+        return TypedRow(
+            columns, {changes.get(name, name): kind for name, kind in row.types.items()}
+        )
 
     def _changes_to(self, names: tuple[str, ...]) -> dict[str, str]:
         missing = {folded(name): name for name in self._known if name not in names}

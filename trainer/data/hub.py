@@ -20,7 +20,13 @@ Splits = dict[str, list[str]]
 """The patterns of each split's files."""
 CARD, CARD_OVERRIDES = "README.md", ".huggingface.yaml"
 # If a split has files of several formats, the commonest is read, or else the first of these.
-FORMATS = {"parquet": "parquet", "arrow": "arrow", "jsonl": "json", "json": "json", "ndjson": "json"}
+FORMATS = {
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "jsonl": "json",
+    "json": "json",
+    "ndjson": "json",
+}
 FORMATS |= {"csv": "csv", "tsv": "tsv"}
 NOT_DATA = {"config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 KEYWORDS = {
@@ -41,7 +47,11 @@ class HubDataset:
 
     def __init__(self, repository: str, revision: str | None, fix: str) -> None:
         self._repository, self._fix = repository, fix
-        self._where: dict[str, Any] = {"repo_id": repository, "repo_type": "dataset", "revision": revision}
+        self._where: dict[str, Any] = {
+            "repo_id": repository,
+            "repo_type": "dataset",
+            "revision": revision,
+        }
         self._listing_error = ""
 
     def files(self, subset: str | None, split: str) -> list[Path]:
@@ -64,7 +74,8 @@ class HubDataset:
         try:
             with ThreadPoolExecutor(8) as threads:
                 return list(threads.map(self._download, names))
-        except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
+        except Exception as error:
+            # The client raises its own errors, its HTTP library's and the system's.
             raise self._error(first_line(error)) from None
 
     def _configs(self) -> dict[str, dict[str, Any]]:
@@ -103,7 +114,10 @@ class HubDataset:
         if len(names) != 1 or names[0] not in configs:
             problem = f"has no subset {subset}" if subset else "has several subsets"
             example = f"{self._repository}:{next(iter(configs))}@train"
-            raise UserError(f"{self._repository} {problem}. Name one of {', '.join(configs):.300}, as in {example}.")
+            raise UserError(
+                f"{self._repository} {problem}. Name one of {', '.join(configs):.300}, as in "
+                f"{example}."
+            )
         config = configs[names[0]]
         if options := sorted(map(str, config.keys() - FOLLOWED_OPTIONS)):
             text = f"Tandem does not follow its card's {', '.join(options):.200}"
@@ -118,9 +132,13 @@ class HubDataset:
         if all(isinstance(entry, str) for entry in _as_list(entries)):
             return folder, {"train": _as_list(entries)}
         try:
-            return folder, {str(one["split"]): list(map(str, _as_list(one["path"]))) for one in entries}
+            return folder, {
+                str(one["split"]): list(map(str, _as_list(one["path"]))) for one in entries
+            }
         except (TypeError, KeyError):
-            raise self._error("each entry of its card's data_files needs a split and a path") from None
+            raise self._error(
+                "each entry of its card's data_files needs a split and a path"
+            ) from None
 
     def _subset_folder(self, subset: str | None) -> str:
         if not subset:
@@ -132,14 +150,19 @@ class HubDataset:
 
     def _splits_by_names(self, folder: str) -> Splits:
         """Return the splits of the first convention that any file follows."""
-        shards = (SHARD.fullmatch(PurePosixPath(name).name) for name in self._matching(folder, ["data/*"]))
+        shards = (
+            SHARD.fullmatch(PurePosixPath(name).name) for name in self._matching(folder, ["data/*"])
+        )
         if named := sorted({shard["stem"] for shard in shards if shard}):
             return {split: [f"data/{split}-{'[0-9]' * 5}-of-*"] for split in named}
         for forms in (FOLDER_PATTERNS, FILE_PATTERNS):
             splits = {
-                split: [form.format(word) for word in words for form in forms] for split, words in KEYWORDS.items()
+                split: [form.format(word) for word in words for form in forms]
+                for split, words in KEYWORDS.items()
             }
-            if found := {split: own for split, own in splits.items() if self._matching(folder, own)}:
+            if found := {
+                split: own for split, own in splits.items() if self._matching(folder, own)
+            }:
                 return found
         return {"train": ["**"]}
 
@@ -164,10 +187,14 @@ class HubDataset:
         except Exception as error:
             self._listing_error = first_line(error)
         try:
-            folder = Path(snapshot_download(**self._where, local_files_only=True, allow_patterns=[]))
+            folder = Path(
+                snapshot_download(**self._where, local_files_only=True, allow_patterns=[])
+            )
         except Exception:
             return []
-        return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+        return sorted(
+            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
+        )
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -175,22 +202,42 @@ class HubDataset:
         return Path(hf_hub_download(filename=name, **self._where))
 
     def _require_all_shards(self, names: list[str]) -> None:
-        """Raise if an interrupted download has left only some of the numbered files in the cache."""
-        shards = Counter(shard.group("stem", "count") for shard in map(SHARD.fullmatch, names) if shard)
+        """Raise if an interrupted download has left only some of the numbered files in the
+        cache."""
+        shards = Counter(
+            shard.group("stem", "count") for shard in map(SHARD.fullmatch, names) if shard
+        )
         for (stem, count), found in shards.items():
             if found < int(count):
                 raise self._error(f"the cache has {found} of the {int(count)} files {stem}-*")
 
     def _warn_of_several_subsets(self, names: list[str], split: str) -> None:
         folders = (PurePosixPath(name).parent for name in names)
-        subsets = sorted({(folder.parent if folder.name == split else folder).name for folder in folders})
+        subsets = sorted(
+            {(folder.parent if folder.name == split else folder).name for folder in folders}
+        )
         if len(subsets) > 1:
-            text = f"{self._repository}@{split} stands for the subsets {', '.join(subsets):.200} together"
-            log.warning("warning: %s. To choose one, write %s:%s@%s.", text, self._repository, subsets[-1], split)
+            text = (
+                f"{self._repository}@{split} stands for the subsets {', '.join(subsets):.200} "
+                "together"
+            )
+            log.warning(
+                "warning: %s. To choose one, write %s:%s@%s.",
+                text,
+                self._repository,
+                subsets[-1],
+                split,
+            )
 
     def _error(self, cause: str) -> UserError:
-        unlisted = f" Its files cannot be listed: {self._listing_error.rstrip('.')}." if self._listing_error else ""
-        return UserError(f"The hub did not supply {self._repository} ({cause}).{unlisted} {self._fix}")
+        unlisted = (
+            f" Its files cannot be listed: {self._listing_error.rstrip('.')}."
+            if self._listing_error
+            else ""
+        )
+        return UserError(
+            f"The hub did not supply {self._repository} ({cause}).{unlisted} {self._fix}"
+        )
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -201,20 +248,25 @@ def _regular_expression(pattern: str) -> re.Pattern[str]:
     """Translate a glob. `fnmatch` would let a star match a slash."""
     parts = re.findall(r"\*\*/|\*\*|\[[^]]+\]|.", pattern)
     translated = (
-        part.replace("[!", "[^") if part[0] == "[" and len(part) > 1 else GLOB_PARTS.get(part) or re.escape(part)
+        part.replace("[!", "[^")
+        if part[0] == "[" and len(part) > 1
+        else GLOB_PARTS.get(part) or re.escape(part)
         for part in parts
     )
     return re.compile("".join(translated))
 
 
 def _is_passed_over(name: str, pattern: str) -> bool:
-    """Return whether a file is about the data, or is hidden and the pattern does not ask for that."""
+    """Return whether a file is about the data, or is hidden and the pattern does not ask for
+    that."""
 
     def hidden_parts(path: str) -> int:
         *folders, file = path.split("/")
         return sum(folder.startswith((".", "__")) for folder in folders) + file.startswith(".")
 
-    return PurePosixPath(name).name in {CARD, *NOT_DATA} or hidden_parts(name) != hidden_parts(pattern)
+    return PurePosixPath(name).name in {CARD, *NOT_DATA} or hidden_parts(name) != hidden_parts(
+        pattern
+    )
 
 
 def _of_one_format(names: Iterable[str]) -> list[str]:

@@ -11,7 +11,8 @@ from rollout.batch import Array
 from trainer.data.examples import Example
 
 IDENTITY = np.dtype([("prompt", "<u8"), ("row", "<u8")])
-"""A hash of what a row asks, and a hash of all of it. The first outlasts a corrected label or a new index."""
+"""A hash of what a row asks, and a hash of all of it. The first outlasts a corrected label or a new
+index."""
 
 
 def identity_of(example: Example) -> bytes:
@@ -19,7 +20,11 @@ def identity_of(example: Example) -> bytes:
     texts = [message["content"] for message in example.messages if message["role"] != "assistant"]
     asked = "\0".join(texts).encode(errors="replace")
     for image in example.images:
-        asked += image.source if isinstance(image.source, bytes) else str(image.source).rpartition("/")[2].encode()
+        asked += (
+            image.source
+            if isinstance(image.source, bytes)
+            else str(image.source).rpartition("/")[2].encode()
+        )
     rest = [example.messages, example.data_source, example.ground_truth, example.extra_info]
     return identities_of([asked], [as_json(rest).encode()])
 
@@ -37,7 +42,10 @@ def identities_of(prompts: Iterable[bytes], contents: Iterable[bytes]) -> bytes:
 
 
 def as_json(value: object) -> str:
-    """Return the text of a value that is hashed. Checkpoints hold the hashes, so it must never change."""
+    """Return the text of a value that is hashed.
+
+    Checkpoints hold the hashes, so it must never change.
+    """
     return json.dumps(value, skipkeys=True, default=_without_address)
 
 
@@ -46,7 +54,9 @@ def _without_address(value: object) -> str:
 
 
 def locate(wanted: Array, identities: Array, distinct: bool) -> list[int | None]:
-    """Return the index of each wanted row, or None if it is gone. With `distinct`, no index is given twice.
+    """Return the index of each wanted row, or None if it is gone.
+
+    With `distinct`, no index is given twice.
 
     A row that was edited is still found if no other row has its prompt.
     """

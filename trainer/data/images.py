@@ -33,11 +33,17 @@ class StoredImage(NamedTuple):
     def decode(self) -> Image.Image:
         """Return the image upright and in RGB, with white behind its transparent parts."""
         with _opened(self.source) as stored:
-            image = ImageOps.exif_transpose(stored) if stored.format != "PNG" or "exif" in stored.info else stored
+            image = (
+                ImageOps.exif_transpose(stored)
+                if stored.format != "PNG" or "exif" in stored.info
+                else stored
+            )
             if image.mode.startswith("I"):  # Converting would clip 16-bit values.
                 image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+                image = Image.alpha_composite(
+                    Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+                )
             return image.convert("RGB").resize(self.size)
 
 
@@ -57,12 +63,21 @@ def read_image(value: Any, folders: list[Path]) -> StoredImage:
         if has_exif and image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS:
             width, height = height, width
     # Image processors reject extreme aspect ratios.
-    return StoredImage(source, (max(width, height // MAX_ASPECT_RATIO), max(height, width // MAX_ASPECT_RATIO)))
+    return StoredImage(
+        source, (max(width, height // MAX_ASPECT_RATIO), max(height, width // MAX_ASPECT_RATIO))
+    )
 
 
 def _source(value: Any, folders: list[Path]) -> bytes | Path:
     while isinstance(value, dict):
-        value = next((value[name] for name in ("bytes", "image", "path", "image_url", "url") if value.get(name)), None)
+        value = next(
+            (
+                value[name]
+                for name in ("bytes", "image", "path", "image_url", "url")
+                if value.get(name)
+            ),
+            None,
+        )
     if isinstance(value, Image.Image):
         image = value if value.mode in ("RGBA", "LA", "P", "I;16") else value.convert("RGB")
         image.save(file := io.BytesIO(), "PNG")
@@ -70,16 +85,22 @@ def _source(value: Any, folders: list[Path]) -> bytes | Path:
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str):
-        raise BadImageError(f"it must be bytes, a path, or a struct with one of them, not {value!r:.60}.")
+        raise BadImageError(
+            f"it must be bytes, a path, or a struct with one of them, not {value!r:.60}."
+        )
     if value.startswith(("http://", "https://")):
         raise BadImageError(f"{value:.100} is not downloaded. Save it as a file, and name that.")
     try:
         if value.startswith("data:"):
             return base64.b64decode(value.partition(",")[2])
-        candidates = [folder / Path(value.removeprefix("file://")).expanduser() for folder in folders]
+        candidates = [
+            folder / Path(value.removeprefix("file://")).expanduser() for folder in folders
+        ]
         return next(path.absolute() for path in candidates if path.is_file())
     except (StopIteration, OSError, ValueError):
-        raise BadImageError(f"there is no file {value:.200}. Check the path, or set data.image_dir.") from None
+        raise BadImageError(
+            f"there is no file {value:.200}. Check the path, or set data.image_dir."
+        ) from None
 
 
 @contextmanager
@@ -88,10 +109,18 @@ def _opened(source: bytes | Path) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
             yield image
     except Image.DecompressionBombError:
-        raise BadImageError(f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Shrink it.") from None
+        raise BadImageError(
+            f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Shrink it."
+        ) from None
     except Exception as error:  # Each format's reader fails in its own way.
-        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        raise BadImageError(f"it cannot be decoded ({cause}). Replace it, or remove the row.") from None
+        cause = (
+            "it is in no known format"
+            if isinstance(error, Image.UnidentifiedImageError)
+            else first_line(error)
+        )
+        raise BadImageError(
+            f"it cannot be decoded ({cause}). Replace it, or remove the row."
+        ) from None
 
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

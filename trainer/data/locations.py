@@ -31,8 +31,11 @@ def _files_of(pattern: str, key: str) -> list[Path]:
     path = Path(pattern).expanduser()
     if path.is_dir():
         return _files_in(path, None, key)
-    if matches := [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        return sorted(path.glob("*=*/**/*.parquet")) or [file for file in matches if not file.is_dir()]
+    found = glob.iglob(str(path), recursive=True)  # noqa: PTH207
+    if matches := [path] if path.exists() else sorted(map(Path, found)):
+        return sorted(path.glob("*=*/**/*.parquet")) or [
+            file for file in matches if not file.is_dir()
+        ]
     folder, _, split = str(path).rpartition("@")
     if folder and Path(folder, "dataset_dict.json").is_file():
         return _files_in(Path(folder), split, key)
@@ -47,7 +50,8 @@ def _files_of(pattern: str, key: str) -> list[Path]:
 
 
 def _files_in(folder: Path, split: str | None, key: str) -> list[Path]:
-    """Return the files of a folder that `save_to_disk` has written, or that holds the parts of one Parquet table."""
+    """Return the files of a folder that `save_to_disk` has written, or that holds the parts of one
+    Parquet table."""
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
@@ -58,32 +62,42 @@ def _files_in(folder: Path, split: str | None, key: str) -> list[Path]:
             folder /= found
         if (folder / "state.json").is_file():
             return [
-                folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
+                folder / entry["filename"]
+                for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
             ]
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(f"{key}: the index of {folder} cannot be read ({first_line(error)}). Save it again.") from None
+        raise UserError(
+            f"{key}: the index of {folder} cannot be read ({first_line(error)}). Save it again."
+        ) from None
     # Any other folder might hold both the training and the test file.
     if parts := sorted(folder.glob("*=*/**/*.parquet")) or sorted(folder.glob("part[-.]*.parquet")):
         return parts
     raise UserError(f"{key}: {folder} is a folder. Name its files, as in '{folder}/*.parquet'.")
 
 
-def _files_on_hub(key: str, repository: str, subset: str | None, split: str, revision: str | None) -> list[Path]:
+def _files_on_hub(
+    key: str, repository: str, subset: str | None, split: str, revision: str | None
+) -> list[Path]:
     fix = f"Download it elsewhere, and name its files in {key}."
     return HubDataset(repository, revision, fix).files(subset, split)
 
 
 def hub_files(repository: str, patterns: list[str], fix: str) -> list[Path]:
-    """Download a hub data set's files, and return those of the first pattern that has any. An error ends with `fix`."""
+    """Download a hub data set's files, and return those of the first pattern that has any.
+
+    An error ends with `fix`.
+    """
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
-        if len(patterns) == 1 and not glob.has_magic(patterns[0]):  # This also works on a mirror that cannot list.
+        # This also works on a mirror that cannot list.
+        if len(patterns) == 1 and not glob.has_magic(patterns[0]):
             return [Path(hf_hub_download(repository, patterns[0], repo_type="dataset"))]
         folder = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
         files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
         cause = f"it has no file such as {patterns[0]}"
-    except Exception as error:  # The hub's client raises its own errors, its HTTP library's and the system's.
+    except Exception as error:
+        # The hub's client raises its own errors, its HTTP library's and the system's.
         files, cause = [], first_line(error)
     if not files:
         raise UserError(f"The hub did not supply {repository} ({cause}). {fix}")

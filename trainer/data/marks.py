@@ -36,7 +36,10 @@ def is_marked_untrained(fields: dict[str, Any]) -> bool:
 
 
 def check_marks(messages: Messages, stored: Any, column: str) -> None:
-    """Raise for a mark that SFT cannot follow. `stored` is the column, whose contents still have parts."""
+    """Raise for a mark that SFT cannot follow.
+
+    `stored` is the column, whose contents still have parts.
+    """
     for message in stored if isinstance(stored, list) else ():
         parts = message["content"] if isinstance(message.get("content"), list) else ()
         is_reply = ROLES.get(message["role"].strip().lower()) == "assistant"

@@ -25,15 +25,26 @@ ROLES = {
 
 
 def read_messages(prompt: Any, column: str, template: str | None = None) -> Messages:
-    """Return a prompt as chat messages. It may be plain text, a list of messages, or such a list stored as text."""
+    """Return a prompt as chat messages.
+
+    It may be plain text, a list of messages, or such a list stored as text.
+    """
     if isinstance(prompt, str):
         if template and prompt.strip() and not holds_messages(prompt):
             prompt = _render(template, prompt)
         is_stored = holds_messages(prompt)
-        prompt = parse_stored(prompt, column) if is_stored else [{"role": "user", "content": prompt}]
+        prompt = (
+            parse_stored(prompt, column) if is_stored else [{"role": "user", "content": prompt}]
+        )
     if not isinstance(prompt, list) or not prompt:
-        hint = ' If pandas wrote the file by column, use orient="records".' if isinstance(prompt, dict) else ""
-        raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}")
+        hint = (
+            ' If pandas wrote the file by column, use orient="records".'
+            if isinstance(prompt, dict)
+            else ""
+        )
+        raise BadRowError(
+            column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}"
+        )
     messages = [_message(message, column) for message in prompt]
     if not any(message["content"].strip() for message in messages):
         raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
@@ -60,7 +71,9 @@ def excerpt(messages: Messages, start: int, end: int) -> Messages:
 
     The range must start at a reply, so that the roles still alternate.
     """
-    first_reply = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    first_reply = next(
+        index for index, message in enumerate(messages) if message["role"] == "assistant"
+    )
     return messages[:first_reply] + messages[start:end]
 
 
@@ -71,10 +84,15 @@ def is_image(part: Any) -> bool:
 
 def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise BadRowError(column, f"each message needs a role and a content, unlike {message!r:.60}.")
+        raise BadRowError(
+            column, f"each message needs a role and a content, unlike {message!r:.60}."
+        )
     content, calls = message.get("content"), _tool_calls(message, column)
     if isinstance(content, list):
-        texts = [PLACEHOLDER if is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
+        texts = [
+            PLACEHOLDER if is_image(part) else isinstance(part, dict) and part.get("text")
+            for part in content
+        ]
         if all(isinstance(text, str) for text in texts):
             content = "".join(map(str, texts))
     if content is None and calls:
@@ -83,12 +101,20 @@ def _message(message: Any, column: str) -> dict[str, Any]:
         raise BadRowError(column, f"a message's content must be text, not {content!r:.60}.")
     role = ROLES.get(message["role"].strip().lower(), message["role"])
     # Parquet gives every message the fields of all others, as nulls.
-    fields = message | {"role": role, "content": content, "tool_calls": calls or None, "function_call": None}
+    fields = message | {
+        "role": role,
+        "content": content,
+        "tool_calls": calls or None,
+        "function_call": None,
+    }
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def _tool_calls(message: dict[str, Any], column: str) -> list[dict[str, Any]]:
-    """Return a message's calls with parsed arguments. OpenAI has those as JSON text, which templates quote again."""
+    """Return a message's calls with parsed arguments.
+
+    OpenAI has those as JSON text, which templates quote again.
+    """
     calls = structured(message.get("tool_calls"), column) or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise BadRowError(column, f"tool_calls must be a list of calls, not {calls!r:.60}.")
@@ -101,12 +127,15 @@ def _tool_calls(message: dict[str, Any], column: str) -> list[dict[str, Any]]:
             raise BadRowError(column, f"each tool call needs a name, unlike {call!r:.60}.")
         arguments = structured(function.get("arguments"), column) or {}
         others = {name: value for name, value in call.items() if value is not None}
-        standard.append({"type": "function"} | others | {"function": function | {"arguments": arguments}})
+        standard.append(
+            {"type": "function"} | others | {"function": function | {"arguments": arguments}}
+        )
     return standard
 
 
 def _render(file: str, prompt: str) -> str:
-    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in EasyR1."""
+    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in
+    EasyR1."""
     try:
         return _template(file).render(content=prompt)
     except (OSError, ValueError, jinja2.TemplateError) as error:

@@ -17,17 +17,24 @@ class Mixture:
     """An endless order of rows. Each data set goes through all of its rows before it repeats one.
 
     A data set of weight w has its turns at the times 0.5 / w, 1.5 / w and so on, and the order is
-    that of all turns. It repeats itself, so any stretch that the weights divide has the exact shares.
+    that of all turns. It repeats itself, so any stretch that the weights divide has the exact
+    shares.
     """
 
     def __init__(self, data_sets: Array, config: DataConfig) -> None:
-        self._members = [np.flatnonzero(data_sets == number) for number in range(len(config.train_weights))]
+        self._members = [
+            np.flatnonzero(data_sets == number) for number in range(len(config.train_weights))
+        ]
         for pattern, members in zip(config.train_files, self._members, strict=True):
             if not len(members):
-                raise UserError(f"data.train_weights: no training row of {pattern} is left. Remove it and its weight.")
+                raise UserError(
+                    f"data.train_weights: no training row of {pattern} is left. Remove it and its "
+                    "weight."
+                )
         self._weights, self._config = _as_whole_numbers(config.train_weights), config
         self._lead = np.zeros(len(self._members), dtype=int)
-        """How many more rows each data set has given than it has had turns, as a resume has found."""
+        """How many more rows each data set has given than it has had turns, as a resume has
+        found."""
 
     def rows(self, start: int, count: int) -> Array:
         """Return the rows at these positions of the order."""
@@ -38,7 +45,9 @@ class Mixture:
             draws = np.maximum(0, earlier[number] + self._lead[number] + np.arange(len(places)))
             passes, within = np.divmod(draws, len(members))
             if len(places):
-                orders = np.stack([self._order(number, own) for own in range(passes[0], passes[-1] + 1)])
+                orders = np.stack(
+                    [self._order(number, own) for own in range(passes[0], passes[-1] + 1)]
+                )
                 rows[places] = orders[passes - passes[0], within]
         return rows
 
@@ -47,7 +56,8 @@ class Mixture:
         return (self._turns(position, 0)[0] + self._lead).tolist()
 
     def resume(self, position: int, draws: list[int]) -> None:
-        """Let each data set go on after the rows that it has given, even if the weights have changed."""
+        """Let each data set go on after the rows that it has given, even if the weights have
+        changed."""
         draws = draws or self._draws_in_format_3(position)
         if len(draws) == len(self._members):
             self._lead = np.array(draws) - self._turns(position, 0)[0]
@@ -59,17 +69,26 @@ class Mixture:
         firsts = np.maximum(0, (start * shares).astype(int) - margin)
         ends = ((start + count) * shares).astype(int) + margin
         turns = [np.arange(first, end) for first, end in zip(firsts, ends, strict=True)]
-        times = np.concatenate([(own + 0.5) / weight for own, weight in zip(turns, self._weights, strict=True)])
+        times = np.concatenate(
+            [(own + 0.5) / weight for own, weight in zip(turns, self._weights, strict=True)]
+        )
         owners = np.repeat(np.arange(len(turns)), ends - firsts)[np.argsort(times, kind="stable")]
         passed = start - firsts.sum()
-        return firsts + np.bincount(owners[:passed], minlength=len(turns)), owners[passed : passed + count]
+        return firsts + np.bincount(owners[:passed], minlength=len(turns)), owners[
+            passed : passed + count
+        ]
 
     def _draws_in_format_3(self, position: int) -> list[int]:
-        """Return the draws of a checkpoint that lacks them. It chose by multiples of the golden ratio."""
+        """Return the draws of a checkpoint that lacks them.
+
+        It chose by multiples of the golden ratio.
+        """
         weights, draws = self._config.train_weights, np.zeros(len(self._members), dtype=int)
         bounds = np.cumsum(weights)[:-1] / sum(weights)
         for first in range(0, position, POSITIONS_AT_ONCE):
-            multiples = np.arange(first + 1, min(first + POSITIONS_AT_ONCE, position) + 1) * GOLDEN_RATIO
+            multiples = (
+                np.arange(first + 1, min(first + POSITIONS_AT_ONCE, position) + 1) * GOLDEN_RATIO
+            )
             draws += np.bincount(np.searchsorted(bounds, multiples % 1), minlength=len(draws))
         return draws.tolist()
 
@@ -83,7 +102,8 @@ class Mixture:
 
 
 def _as_whole_numbers(weights: list[float]) -> Array:
-    """Return weights in the same ratio whose turns tie exactly, as those of 0.1 and 0.3 would not."""
+    """Return weights in the same ratio whose turns tie exactly, as those of 0.1 and 0.3 would
+    not."""
     ratios = [Fraction(weight / min(weights)).limit_denominator(10**6) for weight in weights]
     scale = math.lcm(*(ratio.denominator for ratio in ratios))
     return np.array([float(ratio * scale) for ratio in ratios] if scale < 2**32 else weights)

@@ -1,4 +1,5 @@
-"""Choose the rows that each step trains on, as a function of the seed and the number of prompts taken so far."""
+"""Choose the rows that each step trains on, as a function of the seed and the number of prompts
+taken so far."""
 
 import math
 
@@ -16,14 +17,17 @@ from trainer.storage.checkpoint import Progress
 class PromptOrder:
     """The order in which a run visits the training rows.
 
-    Each epoch consists of full batches. The few rows left over get their turn in the shuffles of other epochs.
+    Each epoch consists of full batches. The few rows left over get their turn in the shuffles of
+    other epochs.
     """
 
-    def __init__(self, rows: int, data: DataConfig, trainer: TrainerConfig, mixture: Mixture | None = None) -> None:
+    def __init__(
+        self, rows: int, data: DataConfig, trainer: TrainerConfig, mixture: Mixture | None = None
+    ) -> None:
         if rows < data.train_batch_size:
             raise UserError(
-                f"data.train_batch_size is {data.train_batch_size} prompts (global), but there are only {rows} "
-                "training rows. Lower it, or add rows."
+                f"data.train_batch_size is {data.train_batch_size} prompts (global), but there are "
+                f"only {rows} training rows. Lower it, or add rows."
             )
         self.prompts_taken = 0
         """The number of prompts taken so far, which is also the next group id."""
@@ -36,12 +40,14 @@ class PromptOrder:
         max_steps = self._total_prompts // data.train_batch_size
         self.total_steps = min(max_steps, trainer.total_training_steps or max_steps)
         self.expected_steps = self.total_steps
-        """How many steps the run will have, as of the last call of `update_expected_steps`. Schedules span these."""
+        """How many steps the run will have, as of the last call of `update_expected_steps`.
+        Schedules span these."""
         self._shuffled_epoch, self._permutation = -1, np.arange(0)
 
     @staticmethod
     def of(prompts: PromptSet, config: Config) -> "PromptOrder":
-        """Return the order without the user's sampler, or raise a `UserError` if the rows cannot fill a batch."""
+        """Return the order without the user's sampler, or raise a `UserError` if the rows cannot
+        fill a batch."""
         mixture = Mixture(prompts.data_sets(), config.data) if config.data.train_weights else None
         return PromptOrder(len(prompts), config.data, config.trainer, mixture)
 
@@ -55,7 +61,10 @@ class PromptOrder:
         return max(0, self._total_prompts - self.prompts_taken)
 
     def fraction_done(self, progress: Progress) -> float:
-        """Return the fraction of the run that is done. Dynamic sampling can run out of prompts before steps."""
+        """Return the fraction of the run that is done.
+
+        Dynamic sampling can run out of prompts before steps.
+        """
         return max(progress.step / self.total_steps, _prompts_used(progress) / self._total_prompts)
 
     def update_expected_steps(self, progress: Progress) -> None:
@@ -68,8 +77,13 @@ class PromptOrder:
             self.expected_steps = min(self.total_steps, max(until_data_ends, progress.step + 1))
 
     def ends_at(self, progress: Progress) -> bool:
-        """Return whether a run that has made this progress is finished. A last epoch's slow groups are waited for."""
-        return progress.step >= self.total_steps or (self.fraction_done(progress) >= 1 and not progress.backlog.draws)
+        """Return whether a run that has made this progress is finished.
+
+        A last epoch's slow groups are waited for.
+        """
+        return progress.step >= self.total_steps or (
+            self.fraction_done(progress) >= 1 and not progress.backlog.draws
+        )
 
     def resume(self, progress: Progress) -> None:
         """Go on from a checkpoint's place in the order."""

@@ -31,13 +31,16 @@ def _batches(parquet: pq.ParquetFile, file: Path, max_row_bytes: int) -> Iterato
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         if group.total_byte_size > max(max_row_bytes * group.num_rows, BUFFER_BYTES):
-            raise too_large(f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes)
+            raise too_large(
+                f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes
+            )
         yield from parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False)
         number += group.num_rows
 
 
 def _partition_columns(file: Path) -> dict[str, str | None]:
-    """Return the columns that a partitioned data set keeps in the names of its folders, as in `data_source=math`."""
+    """Return the columns that a partitioned data set keeps in the names of its folders, as in
+    `data_source=math`."""
     folders = takewhile(lambda folder: "=" in folder.name, file.absolute().parents)
     pairs = (map(unquote, folder.name.split("=", 1)) for folder in folders)
     return {name: None if value == NULL_PARTITION else value for name, value in pairs}

@@ -1,6 +1,7 @@
 """Find, column by column, the rows of a block that are certain to be good examples for RL.
 
-This never refuses a row. A row that it cannot vouch for is parsed at once, so every error comes from the one parser.
+This never refuses a row. A row that it cannot vouch for is parsed at once, so every error comes
+from the one parser.
 """
 
 import os
@@ -42,7 +43,8 @@ PLAIN_ROLES = ("system", "user", "assistant", "tool")
 NOT_BLANK = r"[^\t-\r\x1c-\x20\x85\p{Z}]"
 MAY_HOLD_MESSAGES = r"^[^!-~]*\[[^!-~]*\{"
 MISSING_TRUTHS = ("null", "NaN")
-# The limit on a row's size is one on its pickle, which stays below this multiple of its JSON and its file's name.
+# The limit on a row's size is one on its pickle, which stays below this multiple of its JSON and
+# its file's name.
 PICKLE_GROWTH, PICKLE_OVERHEAD = 16, 4096
 
 
@@ -87,34 +89,58 @@ class _Scoring(NamedTuple):
 
 
 class PlainRowCheck:
-    """A check that does with Arrow what `read_example`, `TemplateFit` and `identity_of` do with a text-only row."""
+    """A check that does with Arrow what `read_example`, `TemplateFit` and `identity_of` do with a
+    text-only row."""
 
     def __init__(self, config: Config, fit: TemplateFit, accepts_images: bool) -> None:
-        self._config, self._data, self._fit, self._accepts_images = config, config.data, fit, accepts_images
+        self._config = config
+        self._data = config.data
+        self._fit = fit
+        self._accepts_images = accepts_images
         self._headers = Headers(config)
 
     def plain_rows(self, block: Block) -> PlainRows | None:
-        """Return the block divided into plain rows and others, or None if all must be parsed at once."""
+        """Return the block divided into plain rows and others, or None if all must be parsed at
+        once."""
         with suppress(_UnusualError, *CONVERSION_ERRORS):
             return self._divided(block, self._convertible(pa.concat_batches(block.batches)))
         return None
 
     def _divided(self, block: Block, batch: pa.RecordBatch) -> PlainRows:
         origin, count = block.origin, len(batch)
-        columns = {name: pa.repeat(pa.scalar(value, pa.string()), count) for name, value in origin.constants.items()}
+        columns = {
+            name: pa.repeat(pa.scalar(value, pa.string()), count)
+            for name, value in origin.constants.items()
+        }
         columns |= dict(zip(batch.schema.names, batch.columns, strict=True))
         columns = self._headers.renamed(columns)
         chats, is_plain = self._chats(columns)
         is_plain &= self._has_only_text(columns, count)
         _require(is_plain.any())
         scoring = self._scoring(columns, count)
-        messages, extra_info = json_lists(json_object(chats.fields), chats.offsets), json_object(scoring.extra_info)
+        messages = json_lists(json_object(chats.fields), chats.offsets)
+        extra_info = json_object(scoring.extra_info)
         contents = joined(
-            ["[", *messages, ", ", *json_of(scoring.sources), ", ", scoring.truths, ", ", *extra_info, "]"]
+            [
+                "[",
+                *messages,
+                ", ",
+                *json_of(scoring.sources),
+                ", ",
+                scoring.truths,
+                ", ",
+                *extra_info,
+                "]",
+            ]
         )
-        sizes = _lengths(contents) + len(os.fsencode(origin.file)) + len(self._data.answer_key or "")
-        is_plain &= scoring.is_good & (PICKLE_GROWTH * sizes + PICKLE_OVERHEAD <= self._data.max_row_bytes)
-        # The store learns of the data sources and styles from parsed rows, so the first of each kind is parsed.
+        sizes = (
+            _lengths(contents) + len(os.fsencode(origin.file)) + len(self._data.answer_key or "")
+        )
+        is_plain &= scoring.is_good & (
+            PICKLE_GROWTH * sizes + PICKLE_OVERHEAD <= self._data.max_row_bytes
+        )
+        # The store learns of the data sources and styles from parsed rows, so the first of each
+        # kind is parsed.
         candidates = np.flatnonzero(is_plain)
         is_plain[candidates[np.unique(scoring.kinds[candidates], return_index=True)[1]]] = False
         identities = np.frombuffer(identities_of(_bytes(_asked(chats)), _bytes(contents)), IDENTITY)
@@ -131,9 +157,13 @@ class PlainRowCheck:
         )
 
     def _convertible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Return the batch in types that Python has, or raise unless every value can be converted."""
+        """Return the batch in types that Python has, or raise unless every value can be
+        converted."""
         columns = [readable(column) for column in batch.columns]
-        columns = [column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in columns]
+        columns = [
+            column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            for column in columns
+        ]
         batch = pa.RecordBatch.from_arrays(columns, batch.schema.names)
         _require(_depth(pa.struct(batch.schema)) <= self._data.max_row_depth)
         batch.validate(full=True)  # This finds text that is not UTF-8.
@@ -142,12 +172,14 @@ class PlainRowCheck:
         return batch
 
     def _chats(self, columns: Columns) -> tuple[_Chats, Array]:
-        """Return the messages, and for each row whether they need no change and pass the chat template."""
+        """Return the messages, and for each row whether they need no change and pass the chat
+        template."""
         _require(self._data.prompt_key in columns)
         prompts = columns[self._data.prompt_key]
         if is_text(prompts.type):
             _require(not self._data.format_prompt)
-            fields, offsets = {"role": pa.repeat("user", len(prompts)), "content": prompts}, np.arange(len(prompts) + 1)
+            fields = {"role": pa.repeat("user", len(prompts)), "content": prompts}
+            offsets = np.arange(len(prompts) + 1)
             is_good = ~_mask(pc.match_substring_regex(prompts, MAY_HOLD_MESSAGES))
         else:
             _require(is_list(prompts.type) and pa.types.is_struct(prompts.type.value_type))
@@ -155,7 +187,10 @@ class PlainRowCheck:
             is_good = np.ones(offsets[-1], bool)
         texts = {name: column for name, column in fields.items() if name in ("role", "content")}
         _require(len(texts) == 2 and all(is_text(column.type) for column in texts.values()))
-        chats = _Chats({name: column.cast(pa.string()).fill_null("") for name, column in texts.items()}, offsets)
+        chats = _Chats(
+            {name: column.cast(pa.string()).fill_null("") for name, column in texts.items()},
+            offsets,
+        )
         roles, contents = chats.fields["role"], chats.fields["content"]
         is_good &= _is_in(roles, PLAIN_ROLES) & _mask(pc.match_substring_regex(contents, NOT_BLANK))
         for name in fields.keys() - texts.keys():
@@ -164,16 +199,23 @@ class PlainRowCheck:
             is_good &= ~_mask(pc.match_substring(contents, PLACEHOLDER))
         is_plain = (chats.sums(~is_good) == 0) & (np.diff(offsets) > 0)
         shapes = joined_lists(roles, offsets, " ")
-        kept = [shape for shape in shapes.filter(is_plain).unique().to_pylist() if self._fit.keeps(shape.split())]
+        kept = [
+            shape
+            for shape in shapes.filter(is_plain).unique().to_pylist()
+            if self._fit.keeps(shape.split())
+        ]
         return chats, is_plain & _is_in(shapes, tuple(kept))
 
     def _has_only_text(self, columns: Columns, count: int) -> Array:
-        """Return for each row whether it has no image, no video, no system column and no wish for another agent."""
+        """Return for each row whether it has no image, no video, no system column and no wish for
+        another agent."""
         data, is_plain = self._data, np.ones(count, bool)
         for name in columns.keys() & {data.image_key, data.video_key, data.system_key or ""}:
             is_plain &= _is_empty(columns[name])
         if data.agent_name_key and data.agent_name_key in columns:
-            is_plain &= ~_each(columns[data.agent_name_key], lambda name: agent_problem(name, self._config))
+            is_plain &= ~_each(
+                columns[data.agent_name_key], lambda name: agent_problem(name, self._config)
+            )
         return is_plain
 
     def _scoring(self, columns: Columns, count: int) -> _Scoring:
@@ -183,7 +225,9 @@ class PlainRowCheck:
         reward_model = _fields(others.get("reward_model", nulls))
         others.pop(data.answer_key or "reward_model", None)
         _require(not data.answer_key or data.answer_key in columns)
-        answers = columns[data.answer_key] if data.answer_key else reward_model.get("ground_truth", nulls)
+        answers = (
+            columns[data.answer_key] if data.answer_key else reward_model.get("ground_truth", nulls)
+        )
         truths = joined(json_of(answers))
         lacks_truth = _is_in(truths, MISSING_TRUTHS)
         if is_text(answers.type):
@@ -194,13 +238,18 @@ class PlainRowCheck:
         is_good &= ~_each(styles, lambda style: style_problem(style, config))
 
         sources = others.pop(data.reward_fn_key, nulls)
-        _require(is_text(sources.type) or pa.types.is_integer(sources.type) or pa.types.is_null(sources.type))
+        _require(
+            is_text(sources.type)
+            or pa.types.is_integer(sources.type)
+            or pa.types.is_null(sources.type)
+        )
         sources = sources.cast(pa.string()).fill_null(DEFAULT_SOURCE)
         kinds = 4 * sources.dictionary_encode().indices.to_numpy() + 2 * by_model + lacks_truth
 
         stored_info = others.pop("extra_info", nulls)
         if fields := _fields(stored_info):
-            is_good &= _mask(stored_info.is_valid())  # A null has none of the fields, so its JSON differs.
+            # A null has none of the fields, so its JSON differs.
+            is_good &= _mask(stored_info.is_valid())
         extra_info = others | fields
         selections = extra_info.get("tool_selection", nulls)
         if config.rollout.has_tools and not is_list(selections.type):
@@ -223,7 +272,10 @@ def _require(condition: object) -> None:
 
 
 def _depth(kind: pa.DataType) -> int:
-    """Return how deeply a value of this type can be nested. Raise for a type that the checks are not made for."""
+    """Return how deeply a value of this type can be nested.
+
+    Raise for a type that the checks are not made for.
+    """
     types = pa.types
     if types.is_struct(kind):
         _require(0 < len(set(kind.names)) == kind.num_fields)
@@ -231,7 +283,13 @@ def _depth(kind: pa.DataType) -> int:
     if is_list(kind):
         return 1 + _depth(kind.value_type)
     is_bytes = types.is_binary(kind) or types.is_large_binary(kind)
-    _require(is_text(kind) or is_bytes or types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind))
+    _require(
+        is_text(kind)
+        or is_bytes
+        or types.is_primitive(kind)
+        or types.is_null(kind)
+        or types.is_decimal(kind)
+    )
     return 0
 
 
@@ -249,7 +307,9 @@ def _convert_times(column: pa.Array) -> None:
 def _asked(chats: _Chats) -> pa.Array:
     """Return the text of each row from which the first half of its identity is made."""
     is_asked = ~_is_in(chats.fields["role"], ("assistant",))
-    contents = chats.fields["content"] if is_asked.all() else chats.fields["content"].filter(is_asked)
+    contents = (
+        chats.fields["content"] if is_asked.all() else chats.fields["content"].filter(is_asked)
+    )
     return joined_lists(contents, np.concatenate([[0], np.cumsum(chats.sums(is_asked))]), "\0")
 
 

@@ -1,4 +1,5 @@
-"""Select the rows of a training or validation split, and make sure that they fit the length limit."""
+"""Select the rows of a training or validation split, and make sure that they fit the length
+limit."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,12 +16,13 @@ from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
 from trainer.data.store import ExampleStore
 
-# Without data.filter_overlong_prompts, only this many of the longest rows are measured at the start. The others are
-# checked when a step uses them.
+# Without data.filter_overlong_prompts, only this many of the longest rows are measured at the
+# start. The others are checked when a step uses them.
 MEASURED_AT_START = 20_000
 SAMPLED_FOR_MEAN = 500
 CHUNK_BYTES = 2**20
-# Tokenizing takes hundreds of bytes of memory per character, so longer rows are not tokenized if they cannot fit.
+# Tokenizing takes hundreds of bytes of memory per character, so longer rows are not tokenized if
+# they cannot fit.
 HUGE_CHARACTERS = 2**18
 
 
@@ -30,11 +32,14 @@ class PromptSet:
     NOUN, LIMIT = "prompt", "max_prompt_length"
     """What messages call a row, and the key under `data` that limits its length."""
 
-    def __init__(self, split: str, store: ExampleStore, rows: Array, encoder: PromptEncoder) -> None:
+    def __init__(
+        self, split: str, store: ExampleStore, rows: Array, encoder: PromptEncoder
+    ) -> None:
         self.split = split
         self.store = store
         self.tokenizer = encoder.tokenizer
-        self.encoder = replace(encoder)  # Each split counts its own prompts that skip the chat template.
+        # Each split counts its own prompts that skip the chat template.
+        self.encoder = replace(encoder)
         self._config = config = encoder.config
         self.limit: int = getattr(config, self.LIMIT)
         self.all_rows = rows
@@ -43,8 +48,12 @@ class PromptSet:
         chosen = len(self)
         self._lengths, self._notes = self._measure()
         if len(rows):
-            subset = f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
-            self._notes.insert(0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped.")
+            subset = (
+                f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
+            )
+            self._notes.insert(
+                0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped."
+            )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -53,7 +62,8 @@ class PromptSet:
         return self._clipped(self.store[self._rows[row]])
 
     def row_in_data(self, row: int) -> int:
-        """Return a row's index among all rows of its files, from 0, whichever rows were dropped or shuffled."""
+        """Return a row's index among all rows of its files, from 0, whichever rows were dropped or
+        shuffled."""
         return int(self._rows[row])
 
     def identities(self, rows: list[int] | slice = slice(None)) -> Array:
@@ -61,11 +71,13 @@ class PromptSet:
         return self.store.identities[self._rows[rows]]
 
     def data_sets(self, rows: list[int] | slice = slice(None)) -> Array:
-        """Return for these rows, or for all, which entry of the config's list of files each has come from."""
+        """Return for these rows, or for all, which entry of the config's list of files each has
+        come from."""
         return np.searchsorted(self.store.data_set_ends, self._rows[rows], side="right")
 
     def source_names(self, rows: list[int]) -> list[str] | None:
-        """Return the names under which these rows' metrics are logged, or None if all rows would have the same."""
+        """Return the names under which these rows' metrics are logged, or None if all rows would
+        have the same."""
         if len(self.store.sources) > 1:
             return [self[row].data_source for row in rows]
         if not self._config.train_weights:
@@ -80,18 +92,30 @@ class PromptSet:
         return self.store.styles == {"rule"}
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
-        """Return each example's token ids, truncated to the limit if `data.truncation` allows it."""
+        """Return each example's token ids, truncated to the limit if `data.truncation` allows
+        it."""
         encoded = self.encoder.encode(examples)
         for example, ids in zip(examples, encoded, strict=True):
             if len(ids) > self.limit:
                 self._reject_overlong(example, len(ids))
-                kept = self.encoder.kept_positions(ids, example.images, self.limit, example.location)
+                kept = self.encoder.kept_positions(
+                    ids, example.images, self.limit, example.location
+                )
                 ids[:] = [ids[position] for position in kept]
         return encoded
 
     def prompts(self, rows: Mapping[int, int], examples: list[Example]) -> list[Prompt]:
-        """Return prompts for generation. `rows` maps each group id to its row, and `examples` are those rows."""
-        parts = zip(rows.items(), examples, self.encode(examples), self.encoder.image_inputs(examples), strict=True)
+        """Return prompts for generation.
+
+        `rows` maps each group id to its row, and `examples` are those rows.
+        """
+        parts = zip(
+            rows.items(),
+            examples,
+            self.encode(examples),
+            self.encoder.image_inputs(examples),
+            strict=True,
+        )
         prompts = []
         for (group_id, row), example, ids, image_inputs in parts:
             images = self.encoder.with_positions(image_inputs, ids, example.images)
@@ -104,7 +128,8 @@ class PromptSet:
         return self.tokenizer.backend.decode(first), len(first)
 
     def sampled_lengths(self) -> Array:
-        """Return token counts before dropping or truncation: of all rows if all were measured, else of a sample."""
+        """Return token counts before dropping or truncation: of all rows if all were measured, else
+        of a sample."""
         if not self._is_large:
             return self._lengths
         if self._config.filter_overlong_prompts:
@@ -127,7 +152,10 @@ class PromptSet:
         return self._count_tokens(self._rows[np.sort(sample)])
 
     def _count_tokens(self, rows: Array, exact_above: int = 0) -> Array:
-        """Return the lengths of these rows of the store. One that is at most `exact_above` may be too high."""
+        """Return the lengths of these rows of the store.
+
+        One that is at most `exact_above` may be too high.
+        """
         sizes = np.asarray(self.store.prompt_bytes)[rows]
         chunks = np.split(rows, np.flatnonzero(np.diff(np.cumsum(sizes + 100) // CHUNK_BYTES)) + 1)
         lengths: list[int] = []
@@ -142,35 +170,52 @@ class PromptSet:
         return np.array(lengths, int)
 
     def _length_if_huge(self, example: Example) -> int:
-        """Return the fewest tokens that a huge row can have if those are too many, and otherwise 0."""
-        characters = sum(len(str(value)) for message in example.messages for value in message.values())
+        """Return the fewest tokens that a huge row can have if those are too many, and otherwise
+        0."""
+        characters = sum(
+            len(str(value)) for message in example.messages for value in message.values()
+        )
         fewest = characters // self.tokenizer.longest_token if characters > HUGE_CHARACTERS else 0
         return fewest if fewest > self.limit else 0
 
     def _clipped(self, example: Example) -> Example:
         """Cut the middle out of a huge message. Both ends keep more than truncation will."""
-        if self._config.truncation == "error" or example.images or not self._length_if_huge(example):
+        if (
+            self._config.truncation == "error"
+            or example.images
+            or not self._length_if_huge(example)
+        ):
             return example
         kept = 2 * (self.limit + 1) * self.tokenizer.longest_token
-        clipped = [message | {"content": truncate(message["content"], kept, "middle")} for message in example.messages]
+        clipped = [
+            message | {"content": truncate(message["content"], kept, "middle")}
+            for message in example.messages
+        ]
         return example._replace(messages=clipped)
 
     def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
         return self.encoder.token_counts(examples, exact_above)
 
     def _measure(self) -> tuple[Array, list[str]]:
-        """Measure the rows, or the longest of them, and drop, truncate or reject those over the limit.
+        """Measure the rows, or the longest of them, and drop, truncate or reject those over the
+        limit.
 
-        Return the token counts from before any row was dropped or truncated, and the notes for the user.
+        Return the token counts from before any row was dropped or truncated, and the notes for the
+        user.
         """
         config, chosen = self._config, len(self._rows)
         sizes = np.asarray(self.store.prompt_bytes)[self._rows]
         count = chosen if config.filter_overlong_prompts else min(chosen, MEASURED_AT_START)
         measured = np.sort(np.argsort(-sizes, kind="stable")[:count])
         limit, noun = self.limit, self.NOUN
-        lengths = self._count_tokens(self._rows[measured], exact_above=limit if self._is_large else 0)
+        lengths = self._count_tokens(
+            self._rows[measured], exact_above=limit if self._is_large else 0
+        )
         among = f"{count:,}" if count == chosen else f"the {count:,} longest"
-        notes = [f"{number:,} of {among} prompts {reason}." for reason, number in self.encoder.notes.items()]
+        notes = [
+            f"{number:,} of {among} prompts {reason}."
+            for reason, number in self.encoder.notes.items()
+        ]
         if len(overlong := measured[lengths > limit]):
             first = self[overlong[0]]
             over = f"{len(overlong):,} of {among} {noun}s are over data.{self.LIMIT}={limit}"
@@ -180,17 +225,20 @@ class PromptSet:
             elif config.truncation == "error":
                 raise UserError(self._overlong_message(len(overlong), first, lengths.max()))
             else:
-                notes.append(f"{over} and are cut ({config.truncation}); the first is {first.location}.")
+                notes.append(
+                    f"{over} and are cut ({config.truncation}); the first is {first.location}."
+                )
                 self._check_truncation(self[measured[lengths.argmax()]])
         if chosen and not len(self):
             raise UserError(
-                f"Every {self.split} {noun} is over data.{self.LIMIT}={limit}: the shortest has {lengths.min()} "
-                "tokens. Raise it."
+                f"Every {self.split} {noun} is over data.{self.LIMIT}={limit}: the shortest has "
+                f"{lengths.min()} tokens. Raise it."
             )
         return lengths, notes
 
     def _check_truncation(self, example: Example) -> None:
-        """Raise now, and not in the middle of the run, if this example cannot be truncated to the limit."""
+        """Raise now, and not in the middle of the run, if this example cannot be truncated to the
+        limit."""
         self.encode([example])
 
     def _reject_overlong(self, example: Example, length: int) -> None:
@@ -200,9 +248,10 @@ class PromptSet:
     def _overlong_message(self, count: int, first: Example, longest: int) -> str:
         column = f", column {self._config.prompt_key}" if self.NOUN == "prompt" else ""
         return (
-            f"{first.location}{column}: {count:,} {self.split} {self.NOUN}(s), this one first, exceed the {self.limit} "
-            f"tokens of data.{self.LIMIT}, with up to {longest}. Raise it, drop them with "
-            "data.filter_overlong_prompts=true, or cut them with data.truncation=left."
+            f"{first.location}{column}: {count:,} {self.split} {self.NOUN}(s), this one first, "
+            f"exceed the {self.limit} tokens of data.{self.LIMIT}, with up to {longest}. Raise it, "
+            "drop them with data.filter_overlong_prompts=true, or cut them with "
+            "data.truncation=left."
         )
 
     def summary(self) -> list[str]:

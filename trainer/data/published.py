@@ -1,4 +1,7 @@
-"""Public data sets for `tandem prepare`, read from the hub or from a local folder. Each keeps its own licence."""
+"""Public data sets for `tandem prepare`, read from the hub or from a local folder.
+
+Each keeps its own licence.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +17,10 @@ from trainer.data.locations import hub_files
 from trainer.data.rows import BadRowError, Row, column_with_bad_text
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
-SDPO_SOURCE_HINT = "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds train.json."
+SDPO_SOURCE_HINT = (
+    "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds "
+    "train.json."
+)
 BOXED_INSTRUCTION = "Reason step by step, and put the final answer in \\boxed{}."
 
 
@@ -24,7 +30,8 @@ class DataSet:
 
     data_source: str
     on_hub: dict[str, tuple[str, str]]
-    """The repository and file pattern of each split. It is empty for a data set that is published elsewhere."""
+    """The repository and file pattern of each split. It is empty for a data set that is published
+    elsewhere."""
     question: str
     """The column that holds the question."""
     solution: str
@@ -40,19 +47,32 @@ class DataSet:
             raise UserError(f"{self.data_source} is not on the hub. {SDPO_SOURCE_HINT}")
         if source is None:
             fix = "Download it elsewhere, and name it with --source."
-            files = {split: hub_files(name, [pattern], fix) for split, (name, pattern) in self.on_hub.items()}
+            files = {
+                split: hub_files(name, [pattern], fix)
+                for split, (name, pattern) in self.on_hub.items()
+            }
         else:
             locations = self.on_hub or {split: ("", f"{split}.json") for split in ("train", "test")}
-            files = {split: _in_folder(source.expanduser(), split, glob) for split, (_, glob) in locations.items()}
+            files = {
+                split: _in_folder(source.expanduser(), split, glob)
+                for split, (_, glob) in locations.items()
+            }
         if not files["train"]:
-            raise UserError(f"--source must name a folder that holds train.jsonl or train.parquet, unlike {source}.")
+            raise UserError(
+                "--source must name a folder that holds train.jsonl or train.parquet, unlike "
+                f"{source}."
+            )
         return {split: self._rows(split, paths) for split, paths in files.items() if paths}
 
     def _rows(self, split: str, files: list[Path]) -> list[Row]:
         rows: list[Row] = []
-        for location, item in (placed for file in files for placed in read_rows(file, DataConfig())):
+        for location, item in (
+            placed for file in files for placed in read_rows(file, DataConfig())
+        ):
             try:
-                question, solution = (_text(item, column) for column in (self.question, self.solution))
+                question, solution = (
+                    _text(item, column) for column in (self.question, self.solution)
+                )
             except BadRowError as error:
                 raise UserError(f"{location}, {error}") from None
             if not (answer := self.final_answer(solution)):
@@ -60,7 +80,13 @@ class DataSet:
                 continue
             prompt = f"{question} {self.instruction}" if self.instruction else question
             row = verl_row(
-                self.data_source, prompt, answer, split=split, index=len(rows), question=question, answer=solution
+                self.data_source,
+                prompt,
+                answer,
+                split=split,
+                index=len(rows),
+                question=question,
+                answer=solution,
             )
             if isinstance(system := item.get("system"), str) and system.strip():
                 row["prompt"].insert(0, {"role": "system", "content": _text(item, "system")})
@@ -79,7 +105,8 @@ def _text(item: object, column: str) -> str:
 
 
 def _in_folder(folder: Path, split: str, hub_pattern: str) -> list[Path]:
-    """Return the files that are named after the split, or else those in a copy of the training split's repository."""
+    """Return the files that are named after the split, or else those in a copy of the training
+    split's repository."""
     patterns = [f"{split}.*", f"{split}-*"]
     if split == "train" or split in hub_pattern:
         patterns.append(hub_pattern)
@@ -96,7 +123,10 @@ def _splits(repository: str, folder: str) -> dict[str, tuple[str, str]]:
 DATA_SETS = {
     "gsm8k": DataSet(
         "openai/gsm8k",
-        {split: ("openai/gsm8k", f"main/{split}-00000-of-00001.parquet") for split in ("train", "test")},
+        {
+            split: ("openai/gsm8k", f"main/{split}-00000-of-00001.parquet")
+            for split in ("train", "test")
+        },
         "question",
         "answer",
         'Reason step by step, then write "####" and the final number.',

@@ -42,8 +42,8 @@ def style_problem(style: Any, config: Config) -> str | None:
     if str(style).strip().lower() != "model" or config.reward.reward_model.enable:
         return None
     return (
-        f"the row asks for a reward model, but the run has none. Set {REWARD_MODEL}.enable=true and "
-        "its model's path, or set data.reward_style_key=null to ignore the style in all rows."
+        f"the row asks for a reward model, but the run has none. Set {REWARD_MODEL}.enable=true "
+        "and its model's path, or set data.reward_style_key=null to ignore the style in all rows."
     )
 
 

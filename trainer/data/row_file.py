@@ -28,7 +28,9 @@ class _Layout:
 
 
 class RowFile:
-    """A sequence of rows on disk. A record holds one pickle, or the columns of several rows in Arrow's format.
+    """A sequence of rows on disk.
+
+    A record holds one pickle, or the columns of several rows in Arrow's format.
 
     It is a copy, so a run does not notice if its data files are changed or deleted.
     """
@@ -59,7 +61,10 @@ class RowFile:
         self._file.flush()
 
     def take(self, indices: Iterable[int]) -> Iterator[bytes | LocatedRow]:
-        """Yield these rows. Those that follow each other and come from one block are converted together."""
+        """Yield these rows.
+
+        Those that follow each other and come from one block are converted together.
+        """
         places = ((bisect.bisect_right(self._rows_before, index) - 1, index) for index in indices)
         for layout, run in itertools.groupby(places, lambda place: self._layouts.get(place[0])):
             if not layout:

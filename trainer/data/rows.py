@@ -81,7 +81,10 @@ def column_with_bad_text(row: dict[str, Any]) -> str | None:
 
 
 def column_of(row: Row, column: str, key: str) -> Any:
-    """Return the value of a column. If it is missing, the error points to the config `key` that names it."""
+    """Return the value of a column.
+
+    If it is missing, the error points to the config `key` that names it.
+    """
     if column not in row:
         names = [str(name) for name in row]
         hint = f"{suggestion(column, names)} The row has {', '.join(names):.200}; see {key}."
@@ -91,7 +94,9 @@ def column_of(row: Row, column: str, key: str) -> Any:
 
 def parse_stored(text: str, column: str) -> Any:
     """Parse text that holds JSON or a Python literal."""
-    too_deep = BadRowError(column, f"it holds JSON that is nested more than {DEEPEST_STORED} deep. Flatten it.")
+    too_deep = BadRowError(
+        column, f"it holds JSON that is nested more than {DEEPEST_STORED} deep. Flatten it."
+    )
     try:
         value = json.loads(text)
     except RecursionError:
@@ -108,9 +113,14 @@ def parse_stored(text: str, column: str) -> Any:
 
 def too_large(location: str, limit: int) -> UserError:
     """Return the error for a row that exceeds `data.max_row_bytes`."""
-    return UserError(f"{location} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise that.")
+    return UserError(
+        f"{location} is larger than the {limit:,} bytes of data.max_row_bytes. Remove it, or raise "
+        "that."
+    )
 
 
 def too_deep(location: str) -> UserError:
     """Return the error for a row that exceeds `data.max_row_depth`."""
-    return UserError(f"{location} is nested deeper than data.max_row_depth allows. Flatten it, or raise that.")
+    return UserError(
+        f"{location} is nested deeper than data.max_row_depth allows. Flatten it, or raise that."
+    )

@@ -10,7 +10,9 @@ import numpy as np
 from tandem_internal.safe_pickle import load_pickle
 
 DATA_TYPES = {
-    "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str tuple",
+    "builtins": (
+        "bool bytearray bytes complex dict float frozenset int list range set slice str tuple"
+    ),
     "collections": "Counter OrderedDict defaultdict deque",
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
@@ -36,7 +38,8 @@ DATA_TYPES = {
 
 
 def load_state(content: bytes, sampler_class: type) -> Any:
-    """Return a pickled state of plain data, and of the classes that the sampler's own file defines."""
+    """Return a pickled state of plain data, and of the classes that the sampler's own file
+    defines."""
     return load_pickle(content, functools.partial(_resolve, sampler_class.__module__))
 
 

@@ -1,4 +1,5 @@
-"""Translate the usual layouts of SFT rows into messages: ShareGPT, Alpaca, and TRL's prompt and completion."""
+"""Translate the usual layouts of SFT rows into messages: ShareGPT, Alpaca, and TRL's prompt and
+completion."""
 
 import json
 import re
@@ -14,17 +15,25 @@ ASSISTANTS_ROLE = re.compile(rf"""["']role["']\s*:\s*["']({ASSISTANT})["']""", r
 
 
 def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[Any]] | None:
-    """Return the column to name in errors and the row's messages, or None if the row has none of these layouts."""
+    """Return the column to name in errors and the row's messages, or None if the row has none of
+    these layouts."""
     if row.get("conversations") is not None:
         turns = structured(row["conversations"], "conversations")
         if not isinstance(turns, list):
             raise BadRowError("conversations", f"it must be a list of turns, not {turns!r:.60}.")
         return "conversations", list(map(_from_sharegpt, turns))
     if "instruction" in row and "output" in row:
-        question = "\n\n".join(filter(None, (as_text(row.get(name), name, row) for name in ("instruction", "input"))))
+        question = "\n\n".join(
+            filter(None, (as_text(row.get(name), name, row) for name in ("instruction", "input")))
+        )
         history = structured(row.get("history"), "history") or []
-        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-            raise BadRowError("history", "it must be a list of pairs, each of an instruction and its output.")
+        if not (
+            isinstance(history, list)
+            and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
+        ):
+            raise BadRowError(
+                "history", "it must be a list of pairs, each of an instruction and its output."
+            )
         earlier = [
             {"role": role, "content": text}
             for pair in history
@@ -35,7 +44,10 @@ def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[
     if "prompt" in row and "completion" in row:
         # Only the completion is trained, even if the prompt has replies of its own.
         asked = read_messages(row["prompt"], "prompt", template)
-        untrained = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
+        untrained = [
+            message | {"weight": 0} if message["role"] == "assistant" else message
+            for message in asked
+        ]
         return "completion", [*untrained, *as_reply(row["completion"], "completion", row)]
     return None
 
@@ -70,4 +82,7 @@ def _from_sharegpt(turn: Any) -> Any:
         return others | {"role": turn["from"], "content": turn.get("value")}
     calls = parse_stored(str(turn.get("value")), "conversations")
     functions = calls if isinstance(calls, list) else [calls]
-    return others | {"role": "assistant", "tool_calls": [{"type": "function", "function": one} for one in functions]}
+    return others | {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": one} for one in functions],
+    }

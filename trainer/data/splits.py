@@ -33,22 +33,37 @@ from trainer.data.unread_fields import UnreadFields
 
 
 def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
-    """Return the training and the validation split. The problems of all files are raised together."""
+    """Return the training and the validation split.
+
+    The problems of all files are raised together.
+    """
     data = config.data
     split_class = DemonstrationSet if config.supervised else PromptSet
     tools = None
     if config.rollout.has_tools:
-        tools = read_schemas(config.rollout.multi_turn, config.reward.startup_timeout_s, config.rollout.agent.pass_env)
+        tools = read_schemas(
+            config.rollout.multi_turn,
+            config.reward.startup_timeout_s,
+            config.rollout.agent.pass_env,
+        )
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
     fit = TemplateFit(encoder, config)
     read_row = _row_reader(config, encoder, fit)
-    check = None if config.supervised else PlainRowCheck(config, fit, accepts_images=bool(encoder.images))
+    check = (
+        None
+        if config.supervised
+        else PlainRowCheck(config, fit, accepts_images=bool(encoder.images))
+    )
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
-                stores.append(ExampleStore(_data_sets(patterns, key, data, tokenizer, show), data, read_row, check))
+                stores.append(
+                    ExampleStore(
+                        _data_sets(patterns, key, data, tokenizer, show), data, read_row, check
+                    )
+                )
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
@@ -60,12 +75,16 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     if data.val_fraction:
         held_out = max(1, round(data.val_fraction * len(training)))
         order = np.random.default_rng(data.seed or 0).permutation(len(training))
-        validation, validation_rows, training_rows = training, np.sort(order[:held_out]), np.sort(order[held_out:])
+        validation = training
+        validation_rows = np.sort(order[:held_out])
+        training_rows = np.sort(order[held_out:])
     training_split = split_class("train", training, training_rows, encoder)
     return training_split, split_class("val", validation, validation_rows, encoder)
 
 
-def _row_reader(config: Config, encoder: PromptEncoder, fit: TemplateFit) -> Callable[[str, Row], Example]:
+def _row_reader(
+    config: Config, encoder: PromptEncoder, fit: TemplateFit
+) -> Callable[[str, Row], Example]:
     """Return the function that turns a row of any file, with its location, into an example."""
     data, headers, unread = config.data, Headers(config), UnreadFields(encoder)
     if config.supervised:
@@ -95,7 +114,9 @@ def _data_sets(
 
     def rows_of(files: list[Path]) -> Iterator[LocatedRow | Block]:
         for file in files:
-            yield from read_parts(file, config, functools.partial(show_within_file, next(files_done)))
+            yield from read_parts(
+                file, config, functools.partial(show_within_file, next(files_done))
+            )
 
     def show_within_file(done: int, fraction: float) -> None:
         show((done + fraction) / sum(map(len, files_by_pattern)))
@@ -104,14 +125,18 @@ def _data_sets(
 
 
 def held_out_rows(validation: PromptSet) -> str:
-    """Return the identities of the rows that `data.val_fraction` has held out, as text for a checkpoint."""
+    """Return the identities of the rows that `data.val_fraction` has held out, as text for a
+    checkpoint."""
     return validation.store.identities[validation.all_rows].tobytes().hex()
 
 
 def split_as_before(training: PromptSet, held_out: str) -> tuple[PromptSet, PromptSet]:
-    """Split the training files again, and hold out those of `held_out_rows` that they still have."""
+    """Split the training files again, and hold out those of `held_out_rows` that they still
+    have."""
     store, split_class = training.store, type(training)
-    found = locate(np.frombuffer(bytes.fromhex(held_out), IDENTITY), store.identities, distinct=True)
+    found = locate(
+        np.frombuffer(bytes.fromhex(held_out), IDENTITY), store.identities, distinct=True
+    )
     is_held_out = np.isin(np.arange(len(store)), [row for row in found if row is not None])
     return (
         split_class("train", store, np.flatnonzero(~is_held_out), training.encoder),

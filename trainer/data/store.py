@@ -1,4 +1,5 @@
-"""Validate every row once and keep it in a temporary file, so that memory holds only a few numbers per row."""
+"""Validate every row once and keep it in a temporary file, so that memory holds only a few numbers
+per row."""
 
 import pickle
 import tempfile
@@ -30,9 +31,12 @@ BAD_ROWS_SHOWN = 10
 
 
 class ExampleStore:
-    """A sequence of examples on disk. Building it checks every row, and raises the bad rows together.
+    """A sequence of examples on disk.
 
-    The rows that `check` vouches for are parsed with `read` when they are drawn, and all others at once.
+    Building it checks every row, and raises the bad rows together.
+
+    The rows that `check` vouches for are parsed with `read` when they are drawn, and all others at
+    once.
     """
 
     def __init__(
@@ -47,9 +51,11 @@ class ExampleStore:
         self._entries = array("q")
         """The index of each row in the file."""
         self.prompt_bytes = array("q")
-        """The size of each row's text and images, which estimates its length without tokenizing it."""
+        """The size of each row's text and images, which estimates its length without tokenizing
+        it."""
         self.first_location_of_source: dict[str, str] = {}
-        """The location of the first row of each data source, among the rows that a reward function scores."""
+        """The location of the first row of each data source, among the rows that a reward function
+        scores."""
         self._identities = bytearray()
         self.has_images = False
         self.styles: set[str] = set()
@@ -72,7 +78,10 @@ class ExampleStore:
         except UserError as error:
             problems += error.problems
         except OSError as error:
-            problems.append(f"The rows cannot be kept in {tempfile.gettempdir()} ({error.strerror}). Set TMPDIR.")
+            problems.append(
+                f"The rows cannot be kept in {tempfile.gettempdir()} ({error.strerror}). Set "
+                "TMPDIR."
+            )
         if problems:
             raise UserError(*problems)
 
@@ -85,7 +94,10 @@ class ExampleStore:
     def take(self, rows: Iterable[int]) -> list[Example]:
         """Return these rows. In ascending order, that is faster than drawing one at a time."""
         stored = self._file.take(self._entries[row] for row in rows)
-        return [Example(*pickle.loads(one)) if isinstance(one, bytes) else self._read(*one) for one in stored]
+        return [
+            Example(*pickle.loads(one)) if isinstance(one, bytes) else self._read(*one)
+            for one in stored
+        ]
 
     @property
     def identities(self) -> Array:
@@ -127,12 +139,23 @@ class ExampleStore:
         if len(stored) > config.max_row_bytes:
             raise too_large(location, config.max_row_bytes)
         # In a pickle every surrogate starts with this byte, so most rows need no closer look.
-        if b"\xed" in stored and not SURROGATE.search(location) and (column := column_with_bad_text(row)):
-            raise BadRowError(ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8.")
+        if (
+            b"\xed" in stored
+            and not SURROGATE.search(location)
+            and (column := column_with_bad_text(row))
+        ):
+            raise BadRowError(
+                ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8."
+            )
         self._entries.append(self._file.add_pickle(stored))
         self._identities += identity_of(example)
-        image_bytes = sum(len(image.source) if isinstance(image.source, bytes) else 1000 for image in example.images)
-        self.prompt_bytes.append(sum(len(message["content"].encode()) for message in example.messages) + image_bytes)
+        image_bytes = sum(
+            len(image.source) if isinstance(image.source, bytes) else 1000
+            for image in example.images
+        )
+        self.prompt_bytes.append(
+            sum(len(message["content"].encode()) for message in example.messages) + image_bytes
+        )
         self.has_images |= bool(example.images)
         self.styles.add(example.style)
         self.sources.add(example.data_source)

@@ -29,9 +29,12 @@ ROWS_PER_REPORT = 256
 TITLE = "If lines stand above its header, set data.csv.skip_rows to their number."
 PLAIN_QUOTES = "set data.csv.quoted=false for a file in which quotes are plain text."
 STRAY_QUOTE = (
-    f"a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or {PLAIN_QUOTES}"
+    "a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or "
+    f"{PLAIN_QUOTES}"
 )
-OTHER_ENCODING = "Save it as CSV UTF-8, or name its encoding in data.csv.encoding, such as cp1252 or utf-16."
+OTHER_ENCODING = (
+    "Save it as CSV UTF-8, or name its encoding in data.csv.encoding, such as cp1252 or utf-16."
+)
 QUOTED_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy writes no commas, so Python would join the texts into one.
 ARRAY_OF_TEXTS = re.compile(rf"\[(?:{QUOTED_TEXT})(?:\s+(?:{QUOTED_TEXT}))+\]")
@@ -43,11 +46,16 @@ def default_delimiter(file: Path) -> str | None:
 
 
 def csv_rows(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow]:
-    """Yield each row that is not blank. A cell is text, so `007` stays as it is, or None if empty."""
+    """Yield each row that is not blank.
+
+    A cell is text, so `007` stays as it is, or None if empty.
+    """
     try:
         codecs.lookup(encoding := config.csv.encoding)
     except LookupError:
-        raise UserError(f"data.csv.encoding: Python knows no {encoding}. Name one such as cp1252.") from None
+        raise UserError(
+            f"data.csv.encoding: Python knows no {encoding}. Name one such as cp1252."
+        ) from None
     # The limit holds for the whole process, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), config.max_row_bytes))
     try:
@@ -93,7 +101,9 @@ class _Table:
             if may_warn and _looks_like_several_rows(cells, self._delimiter):
                 log.warning("warning: %s: %s", self._place(), STRAY_QUOTE)
                 may_warn = False
-            row: dict[str, Any] = {name: cell or None for name, cell in zip(names, cells, strict=True)}
+            row: dict[str, Any] = {
+                name: cell or None for name, cell in zip(names, cells, strict=True)
+            }
             for name in answers:
                 row[name] = self._answer(name, row[name])
             yield self._place(), row
@@ -109,7 +119,13 @@ class _Table:
     def _records(self, lines: Iterator[str], has_spaces: bool) -> Iterator[list[str]]:
         """Yield the cells of each row that is not blank."""
         quoting: Any = csv.QUOTE_MINIMAL if self._config.csv.quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=self._delimiter, quoting=quoting, skipinitialspace=has_spaces, strict=True)
+        reader = csv.reader(
+            lines,
+            delimiter=self._delimiter,
+            quoting=quoting,
+            skipinitialspace=has_spaces,
+            strict=True,
+        )
         while True:
             self._row, self._first_line = self._row + 1, self._lines_read + 1
             try:
@@ -124,18 +140,25 @@ class _Table:
 
     def _place(self) -> str:
         location = f"{self._file}, row {self._row}"
-        return location if self._first_line == self._row else f"{location} (line {self._first_line})"
+        return (
+            location if self._first_line == self._row else f"{location} (line {self._first_line})"
+        )
 
     def _explained(self, error: csv.Error) -> str:
         if "expected after" not in str(error):
-            return f"a quote is never closed, or a cell is over data.max_row_bytes. Mend it, or {PLAIN_QUOTES}"
+            return (
+                "a quote is never closed, or a cell is over data.max_row_bytes. Mend it, or "
+                f"{PLAIN_QUOTES}"
+            )
         return (
-            f"text follows a closing quote in line {self._lines_read}. Put the whole cell in quotes "
-            f"and double those inside it, or {PLAIN_QUOTES} {_delimiter_hint('')}"
+            f"text follows a closing quote in line {self._lines_read}. Put the whole cell in "
+            f"quotes and double those inside it, or {PLAIN_QUOTES} {_delimiter_hint('')}"
         )
 
     def _uneven(self, cells: list[str], names: list[str]) -> str:
-        counts = f"has {len(cells)} cell(s), and the header {', '.join(names)!r:.60} has {len(names)}"
+        counts = (
+            f"has {len(cells)} cell(s), and the header {', '.join(names)!r:.60} has {len(names)}"
+        )
         hints = f"{_delimiter_hint(''.join(names))} {TITLE}"
         return f"{self._place()} {counts}. A cell that holds the delimiter needs quotes. {hints}"
 
@@ -157,8 +180,9 @@ class _Table:
             return cell
         if not parses:
             raise UserError(
-                f"{self._place()}, column {column}: {cell:.60} may be text, or a {type(value).__name__} "
-                "as pandas saves one. Set data.csv.parse_answers=true to parse such cells, or false for text."
+                f"{self._place()}, column {column}: {cell:.60} may be text, or a "
+                f"{type(value).__name__} as pandas saves one. Set data.csv.parse_answers=true to "
+                "parse such cells, or false for text."
             )
         return value
 
@@ -183,22 +207,26 @@ def _bare(name: str, has_spaces: bool) -> str:
 def _delimiter(file: Path, config: DataConfig) -> str:
     delimiter = (config.csv.delimiter or default_delimiter(file) or ",").replace("\\t", "\t")
     if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise UserError(f"data.csv.delimiter must be one character such as ; or \\t, and is {delimiter!r}.")
+        raise UserError(
+            f"data.csv.delimiter must be one character such as ; or \\t, and is {delimiter!r}."
+        )
     return delimiter
 
 
 def _delimiter_hint(header: str) -> str:
     if marks := [mark for mark in ";\t|," if mark in header]:
         likeliest = max(marks, key=header.count)
-        return f'If its columns are separated by {likeliest!r}, set data.csv.delimiter="{likeliest!r}".'
+        return f'If its columns are separated by {likeliest!r}, set data.csv.delimiter="{likeliest!r}".'  # noqa: E501
     return "If its columns are separated by something else, set data.csv.delimiter."
 
 
 def _looks_like_several_rows(cells: list[str], delimiter: str) -> bool:
-    """Return whether a cell holds a line that has exactly the delimiters of a whole row, between two other lines."""
+    """Return whether a cell holds a line that has exactly the delimiters of a whole row, between
+    two other lines."""
     middles = (cell.split("\n")[1:-1] for cell in cells if "\n" in cell)
     return len(cells) > 1 and any(
-        lines and all(line.count(delimiter) == len(cells) - 1 for line in lines) for lines in middles
+        lines and all(line.count(delimiter) == len(cells) - 1 for line in lines)
+        for lines in middles
     )
 
 

@@ -1,4 +1,5 @@
-"""Make sure that all that a row holds reaches the model through its chat template, or refuse the row."""
+"""Make sure that all that a row holds reaches the model through its chat template, or refuse the
+row."""
 
 import functools
 import itertools
@@ -17,12 +18,22 @@ from trainer.data.messages import excerpt
 from trainer.data.rows import BadRowError, Row
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-SIMILAR_ROLES = {"developer": "system", "function": "tool", "observation": "tool", "ipython": "tool"}
+SIMILAR_ROLES = {
+    "developer": "system",
+    "function": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
 """What each role becomes under a template that does not know it."""
 OTHER_TEMPLATE = f"set {MODEL}.custom_chat_template"
 FIXES = {
-    "content": f"Use the roles system, user, assistant and tool, merge it into another message, or {OTHER_TEMPLATE}",
-    "reasoning": "To keep it, put it at the start of the content, between <think> and </think>. Or remove it",
+    "content": (
+        "Use the roles system, user, assistant and tool, merge it into another message, or "
+        f"{OTHER_TEMPLATE}"
+    ),
+    "reasoning": (
+        "To keep it, put it at the start of the content, between <think> and </think>. Or remove it"
+    ),
     "tool call": f"Write one call per message, write it into the content, or {OTHER_TEMPLATE}",
 }
 MARKER = re.compile(r"MARKER\d+X")
@@ -33,34 +44,55 @@ Markers = dict[str, tuple[int, str]]
 class TemplateFit:
     """A check of rows against the chat template, which is a program and may leave out anything.
 
-    It renders each shape of conversation once, with a marker in place of every text, and looks for the markers.
+    It renders each shape of conversation once, with a marker in place of every text, and looks for
+    the markers.
     """
 
     def __init__(self, encoder: PromptEncoder, config: Config) -> None:
         self._encoder, self._data, self._is_sft = encoder, config.data, config.supervised
         template = str(encoder.tokenizer.backend.chat_template)
-        self._roles = {role: to for role, to in SIMILAR_ROLES.items() if not re.search(f"[\"']{role}[\"']", template)}
+        self._roles = {
+            role: to
+            for role, to in SIMILAR_ROLES.items()
+            if not re.search(f"[\"']{role}[\"']", template)
+        }
         self._problems: dict[Any, str | None] = {}
-        # A few templates join a call's arguments into their text, and fail on anything but JSON text.
-        self._wants_text_arguments = not self._shows_call({"a": "MARKER"}) and self._shows_call('{"a": "MARKER"}')
-        self._reasoning_field = next(filter(self._shows_reasoning, REASONING_FIELDS), REASONING_FIELDS[0])
+        # A few templates join a call's arguments into their text, and fail on anything but JSON
+        # text.
+        self._wants_text_arguments = not self._shows_call({"a": "MARKER"}) and self._shows_call(
+            '{"a": "MARKER"}'
+        )
+        self._reasoning_field = next(
+            filter(self._shows_reasoning, REASONING_FIELDS), REASONING_FIELDS[0]
+        )
 
     def fitted(self, example: Example, row: Row) -> Example:
-        """Return the example as the template needs it, or raise `BadRowError` if a part of it would be lost."""
-        messages = self._with_system_column([self._renamed(message) for message in example.messages], row)
+        """Return the example as the template needs it, or raise `BadRowError` if a part of it would
+        be lost."""
+        messages = self._with_system_column(
+            [self._renamed(message) for message in example.messages], row
+        )
         example = example._replace(messages=messages)
         variables = example.extra_info if self._is_sft else {}
         is_templated = self._encoder.uses_template(messages[:1] if self._is_sft else messages)
-        shape = (*map(_shape, messages), is_templated, bool(variables.get("tools")), variables.get("enable_thinking"))
+        shape = (
+            *map(_shape, messages),
+            is_templated,
+            bool(variables.get("tools")),
+            variables.get("enable_thinking"),
+        )
         if shape not in self._problems:
             self._problems[shape] = next(self._losses(messages, variables, is_templated), None)
         if problem := self._problems[shape]:
             has_messages = self._is_sft and row.get(self._data.messages_key) is not None
-            raise BadRowError(self._data.messages_key if has_messages else self._data.prompt_key, problem)
+            raise BadRowError(
+                self._data.messages_key if has_messages else self._data.prompt_key, problem
+            )
         return example
 
     def keeps(self, roles: list[str]) -> bool:
-        """Return whether messages that have these roles, and text alone, reach the model as they are."""
+        """Return whether messages that have these roles, and text alone, reach the model as they
+        are."""
         example = Example("", [{"role": role, "content": "?"} for role in roles], "", None, {})
         with suppress(BadRowError):
             return self.fitted(example, {}) == example
@@ -79,19 +111,29 @@ class TemplateFit:
         if not isinstance(system, str) or not system.strip():
             return messages
         first = messages[0]
-        has_own = first["role"] in ("system", "developer") or self._encoder.is_preformatted(messages[:1])
+        has_own = first["role"] in ("system", "developer") or self._encoder.is_preformatted(
+            messages[:1]
+        )
         if not has_own:
             return [{"role": "system", "content": system}, *messages]
         if system.strip() not in first["content"]:
-            problem = "the prompt has another system message, or is finished text. Remove one, or set"
+            problem = (
+                "the prompt has another system message, or is finished text. Remove one, or set"
+            )
             raise BadRowError(column, f"{problem} data.system_key=null to ignore the column.")
         return messages
 
-    def _losses(self, messages: Messages, variables: dict[str, Any], is_templated: bool) -> Iterator[str]:
+    def _losses(
+        self, messages: Messages, variables: dict[str, Any], is_templated: bool
+    ) -> Iterator[str]:
         marked, markers = _with_markers(messages)
         added = len(self._encoder.with_system_prompt(marked)) - len(marked)
         marked = self._encoder.with_system_prompt(marked)
-        last = max(index for index, message in enumerate(marked) if not self._is_sft or message["role"] == "assistant")
+        last = max(
+            index
+            for index, message in enumerate(marked)
+            if not self._is_sft or message["role"] == "assistant"
+        )
 
         @functools.cache
         def text(end: int) -> str:
@@ -104,15 +146,27 @@ class TemplateFit:
         try:
             in_excerpts = self._shown_in_excerpts(marked[: last + 1], variables, is_templated)
             for marker, (index, part) in markers.items():
-                # A template may drop earlier thinking by design, so a reply counts as it is written when it is last.
+                # A template may drop earlier thinking by design, so a reply counts as it is written
+                # when it is last.
                 is_reply = messages[index]["role"] == "assistant"
                 end = index + added if is_reply and (self._is_sft or part != "content") else last
-                if index + added <= last and marker not in in_excerpts.get(end, ()) and marker not in shown(end):
-                    what = f"the {part} of message {index + 1} (role {messages[index]['role']!r:.30})"
+                if (
+                    index + added <= last
+                    and marker not in in_excerpts.get(end, ())
+                    and marker not in shown(end)
+                ):
+                    what = (
+                        f"the {part} of message {index + 1} (role {messages[index]['role']!r:.30})"
+                    )
                     yield f"the chat template leaves out {what}. {FIXES[part]}."
             whole = marked[: last + 1]
-            if variables.get("tools") and text(last) == self._text(whole, variables | {"tools": None}, is_templated):
-                fix = f"Describe them in the system message and drop the column {self._data.tools_key}"
+            if variables.get("tools") and text(last) == self._text(
+                whole, variables | {"tools": None}, is_templated
+            ):
+                fix = (
+                    "Describe them in the system message and drop the column "
+                    f"{self._data.tools_key}"
+                )
                 yield f"the chat template leaves out the tools. {fix}, or {OTHER_TEMPLATE}."
         except UserError as error:
             yield str(error).removeprefix(": ")
@@ -120,8 +174,13 @@ class TemplateFit:
     def _shown_in_excerpts(
         self, messages: Messages, variables: dict[str, Any], is_templated: bool
     ) -> dict[int, set[str]]:
-        """Return the markers that an excerpt up to each inner reply shows. Whole prefixes take quadratic time."""
-        replies = [index for index, message in enumerate(messages[:-1]) if message["role"] == "assistant"]
+        """Return the markers that an excerpt up to each inner reply shows.
+
+        Whole prefixes take quadratic time.
+        """
+        replies = [
+            index for index, message in enumerate(messages[:-1]) if message["role"] == "assistant"
+        ]
         shown = {}
         for start, end in itertools.pairwise(replies):
             with suppress(UserError):
@@ -138,12 +197,18 @@ class TemplateFit:
         return self._shows_marker({"content": "!", field: "MARKER"})
 
     def _shows_call(self, arguments: Any) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        call = {
+            "id": "123456789",
+            "type": "function",
+            "function": {"name": "f", "arguments": arguments},
+        }
         return self._shows_marker({"content": "", "tool_calls": [call]})
 
     def _shows_marker(self, reply: dict[str, Any]) -> bool:
         with suppress(UserError):
-            return "MARKER" in self._text([{"role": "user", "content": "?"}, {"role": "assistant", **reply}], {}, True)
+            return "MARKER" in self._text(
+                [{"role": "user", "content": "?"}, {"role": "assistant", **reply}], {}, True
+            )
         return False
 
 
@@ -153,7 +218,9 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shape(message: dict[str, Any]) -> tuple[Any, ...]:
-    calls = tuple((*call, bool(call["function"]["arguments"])) for call in message.get("tool_calls", ()))
+    calls = tuple(
+        (*call, bool(call["function"]["arguments"])) for call in message.get("tool_calls", ())
+    )
     return message["role"], bool(message["content"].strip()), calls, *message
 
 
@@ -168,13 +235,19 @@ def _with_markers(messages: Messages) -> tuple[Messages, Markers]:
     def marked_call(index: int, call: dict[str, Any]) -> dict[str, Any]:
         arguments = {"text": marker(index, "tool call")} if call["function"]["arguments"] else {}
         marked = call | {"function": {"name": marker(index, "tool call"), "arguments": arguments}}
-        return _with_text_arguments(marked) if isinstance(call["function"]["arguments"], str) else marked
+        return (
+            _with_text_arguments(marked)
+            if isinstance(call["function"]["arguments"], str)
+            else marked
+        )
 
     marked = [dict(message) for message in messages]
     for index, message in enumerate(marked):
         if message["content"].strip():
             message["content"] = marker(index, "content")
-        message |= {name: marker(index, "reasoning") for name in REASONING_FIELDS if name in message}
+        message |= {
+            name: marker(index, "reasoning") for name in REASONING_FIELDS if name in message
+        }
         if "tool_calls" in message:
             message["tool_calls"] = [marked_call(index, call) for call in message["tool_calls"]]
     return marked, markers

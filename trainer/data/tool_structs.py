@@ -12,12 +12,20 @@ from trainer.data.column_types import OTHER, ColumnType
 from trainer.data.rows import Row, TypedRow, structured
 
 CALL_FIELDS = frozenset({"tool_calls", "function_call"})
-VALUE_KEYWORDS = ("default", "const", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+VALUE_KEYWORDS = (
+    "default",
+    "const",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+)
 VALUE_LIST_KEYWORDS = ("enum", "examples")
 UNCERTAIN = (
-    "tool calls or schemas are stored as structs, which do not keep the order of their keys, 3 apart "
-    "from 3.0, or null apart from absent. They are rebuilt from the row's schemas, and may differ "
-    "from what was written in those respects. To be exact, store them as JSON text."
+    "tool calls or schemas are stored as structs, which do not keep the order of their keys, 3 "
+    "apart from 3.0, or null apart from absent. They are rebuilt from the row's schemas, and may "
+    "differ from what was written in those respects. To be exact, store them as JSON text."
 )
 Schema = dict[str, Any]
 
@@ -114,7 +122,9 @@ class ToolStructs:
                 fields[name] = self._schema(item, child)
         return fields
 
-    def _is_meant_keyword(self, name: str, kind: ColumnType, node: Schema, is_required: bool) -> bool:
+    def _is_meant_keyword(
+        self, name: str, kind: ColumnType, node: Schema, is_required: bool
+    ) -> bool:
         if kind.kind != "null":
             return False
         self._is_uncertain = True

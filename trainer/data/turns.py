@@ -1,4 +1,6 @@
-"""Tokenize a conversation for SFT. Each assistant turn is trained in the context in which the model would write it.
+"""Tokenize a conversation for SFT.
+
+Each assistant turn is trained in the context in which the model would write it.
 
 To render that context for every turn would take quadratic time. So what a turn changes is found in
 a short excerpt, and the sum of such changes is compared with one rendering of the whole.
@@ -14,7 +16,13 @@ from config.errors import UserError
 from config.schema import MODEL
 from rollout.batch import shared_length
 from rollout.tokenizer import Messages
-from trainer.data.encoding import REPLY_MARK, THINK_CLOSE, THINK_OPEN, PromptEncoder, without_thinking
+from trainer.data.encoding import (
+    REPLY_MARK,
+    THINK_CLOSE,
+    THINK_OPEN,
+    PromptEncoder,
+    without_thinking,
+)
 from trainer.data.examples import Example
 from trainer.data.images import PLACEHOLDER, StoredImage
 from trainer.data.marks import is_trained
@@ -42,7 +50,8 @@ class Tokens(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """The tokens that a turn takes off the end of the sequence before it, and those that it adds."""
+    """The tokens that a turn takes off the end of the sequence before it, and those that it
+    adds."""
 
     removed: list[int]
     context: list[int]
@@ -63,15 +72,18 @@ class TurnEncoder:
         self._encoder = encoder
         self._tokenizer = tokenizer = encoder.tokenizer
         if not tokenizer.stop_ids:
-            raise UserError("The model has no end-of-sequence token to end a response with. Set one in its tokenizer.")
+            raise UserError(
+                "The model has no end-of-sequence token to end a response with. Set one in its "
+                "tokenizer."
+            )
         eos = tokenizer.backend.eos_token_id
         self._default_end_token = tokenizer.stop_ids[0] if eos is None else eos
 
     def spans(self, example: Example) -> list[TrainedSpan]:
         """Return a conversation's training sequences.
 
-        There is just one, unless the template rewrites earlier turns. A turn then starts a new sequence wherever its
-        context does not extend the previous one.
+        There is just one, unless the template rewrites earlier turns. A turn then starts a new
+        sequence wherever its context does not extend the previous one.
         """
         turns, spans = _trained_turns(example), list[TrainedSpan]()
         changes = zip(turns, self._changes(example, turns), strict=True)
@@ -84,9 +96,13 @@ class TurnEncoder:
         return spans
 
     def longest_span(self, example: Example, limit: int) -> int:
-        """Return the length of the longest sequence, or that of the last if it is over the limit."""
+        """Return the length of the longest sequence, or that of the last if it is over the
+        limit."""
         turns = _trained_turns(example)
-        if len(turns) > FEW_TURNS and (length := sum(map(len, self._tokens(example, turns[-1])))) > limit:
+        if (
+            len(turns) > FEW_TURNS
+            and (length := sum(map(len, self._tokens(example, turns[-1])))) > limit
+        ):
             return length
         return max(len(span.mask) for span in self.spans(example))
 
@@ -101,7 +117,9 @@ class TurnEncoder:
             for before, change in itertools.pairwise([None, *found])
         ]
 
-    def _add_run(self, spans: list[TrainedSpan], example: Example, run: list[tuple[_Turn, _Change]]) -> None:
+    def _add_run(
+        self, spans: list[TrainedSpan], example: Example, run: list[tuple[_Turn, _Change]]
+    ) -> None:
         """Add turns whose changes are foreseen. Only the last is rendered with all its context.
 
         If that gives other tokens than the changes do, the halves of the run are tried apart.
@@ -118,8 +136,11 @@ class TurnEncoder:
             self._add_run(spans, example, run[len(run) // 2 :])
 
     def _change(self, example: Example, previous: _Turn, turn: _Turn) -> _Change | None:
-        """Return how a turn's sequence differs from the previous one's in an excerpt, if only its end does."""
-        earlier, later = (excerpt(example.messages, previous.number, one.number + 1) for one in (previous, turn))
+        """Return how a turn's sequence differs from the previous one's in an excerpt, if only its
+        end does."""
+        earlier, later = (
+            excerpt(example.messages, previous.number, one.number + 1) for one in (previous, turn)
+        )
         if not self._encoder.uses_template(earlier[:-1]):
             return None
         with suppress(UserError):  # If the whole conversation fails too, that is reported.
@@ -138,19 +159,28 @@ class TurnEncoder:
         """Return the token ids of a turn's whole context, and of its reply."""
         *earlier, message = messages = example.messages[: turn.number + 1]
         if not self._encoder.uses_template(earlier):
-            [context] = self._encoder.encode([example._replace(messages=earlier, images=turn.images)])
+            [context] = self._encoder.encode(
+                [example._replace(messages=earlier, images=turn.images)]
+            )
             [reply] = self._tokenizer.encode_rendered([message["content"]])
             return Tokens(context, [*reply, self._default_end_token])
         context, reply = self._tokenized(*self._texts(example, messages), message)
-        return Tokens(self._encoder.with_image_tokens(context, turn.images, example.location), reply)
+        return Tokens(
+            self._encoder.with_image_tokens(context, turn.images, example.location), reply
+        )
 
     def _texts(self, example: Example, messages: Messages) -> tuple[str, str]:
         """Return the text of the last message's context, and of its reply."""
-        render = functools.partial(self._encoder.render, location=example.location, **example.extra_info)
-        if not (texts := self._context_and_reply(render, self._encoder.with_system_prompt(messages))):
+        render = functools.partial(
+            self._encoder.render, location=example.location, **example.extra_info
+        )
+        if not (
+            texts := self._context_and_reply(render, self._encoder.with_system_prompt(messages))
+        ):
             raise UserError(
-                f"{example.location}: the chat template does not write message {len(messages)} as the continuation of "
-                f"its own prompt, so the turn cannot be found. Set {MODEL}.custom_chat_template."
+                f"{example.location}: the chat template does not write message {len(messages)} as "
+                "the continuation of its own prompt, so the turn cannot be found. Set "
+                f"{MODEL}.custom_chat_template."
             )
         return texts
 
@@ -158,22 +188,30 @@ class TurnEncoder:
         context, full = self._tokenizer.encode_rendered([context_text, context_text + reply_text])
         if full[: len(context)] == context:
             reply = full[len(context) :]
-        else:  # A token spans the boundary, but in generation the model would see the context's own last token.
+        else:
+            # A token spans the boundary, but in generation the model would see the context's own
+            # last token.
             [reply] = self._tokenizer.encode_rendered([reply_text])
         return Tokens(context, self._up_to_end_token(reply, "tool_calls" in message))
 
     def _context_and_reply(self, render: Render, messages: Messages) -> tuple[str, str] | None:
-        """Split the template's text into the last message's context and its reply, or return None."""
+        """Split the template's text into the last message's context and its reply, or return
+        None."""
         *earlier, message = messages
-        prompt, full, content = render(earlier), render(messages, add_generation_prompt=False), message["content"]
-        start = len(prompt) if full.startswith(prompt) else self._reply_start(render, messages, full)
+        prompt = render(earlier)
+        full = render(messages, add_generation_prompt=False)
+        content = message["content"]
+        start = (
+            len(prompt) if full.startswith(prompt) else self._reply_start(render, messages, full)
+        )
         if start is None:
             return None
         context, reply = full[:start], full[start:]
         thinking, has_thinking, _ = content.rpartition(THINK_CLOSE)
         if not has_thinking or thinking.replace(THINK_OPEN, "").strip() in reply:
             return context, reply
-        # The template drops the thinking even from the last turn, as DeepSeek-R1's does, though its model writes it.
+        # The template drops the thinking even from the last turn, as DeepSeek-R1's does, though its
+        # model writes it.
         marked = render([*earlier, message | {"content": REPLY_MARK}], add_generation_prompt=False)
         before, has_mark, after = marked.rpartition(REPLY_MARK)
         if not has_mark or before != without_thinking(prompt):
@@ -181,10 +219,11 @@ class TurnEncoder:
         return before if THINK_OPEN in content else prompt, content + after
 
     def _reply_start(self, render: Render, messages: Messages, full: str) -> int | None:
-        """Return where the last message's reply starts in a text that does not extend the generation prompt.
+        """Return where the last message's reply starts in a text that does not extend the
+        generation prompt.
 
-        The template may have rewritten earlier turns, or may open a reply in another way than it writes a finished one.
-        So only what follows the previous message is compared.
+        The template may have rewritten earlier turns, or may open a reply in another way than it
+        writes a finished one. So only what follows the previous message is compared.
         """
         *earlier, previous, message = messages
         earlier.append(previous | {"content": REPLY_MARK})
@@ -192,22 +231,29 @@ class TurnEncoder:
         opening, turn = (text.rpartition(REPLY_MARK)[2] for text in texts)
         if not all(REPLY_MARK in text for text in texts) or not full.endswith(turn):
             return None
-        header = next((text for text in (opening, without_thinking(opening)) if turn.startswith(text)), None)
+        header = next(
+            (text for text in (opening, without_thinking(opening)) if turn.startswith(text)), None
+        )
         if header is None:
             ids = self._tokenizer.encode_rendered([opening, turn])
             header = self._tokenizer.backend.decode(ids[0][: shared_length(ids)])
         return len(full) - len(turn) + len(header) if header and turn.startswith(header) else None
 
     def _up_to_end_token(self, reply: list[int], calls_tool: bool) -> list[int]:
-        """End the reply at its stop token, since the model does not generate what the template writes after that."""
+        """End the reply at its stop token, since the model does not generate what the template
+        writes after that."""
         tokenizer = self._tokenizer
         stops, text_end = tokenizer.stop_ids, len(reply)
-        while text_end and (reply[text_end - 1] in stops or not tokenizer.backend.decode(reply[text_end - 1]).strip()):
+        while text_end and (
+            reply[text_end - 1] in stops
+            or not tokenizer.backend.decode(reply[text_end - 1]).strip()
+        ):
             text_end -= 1
         end = next((index for index in range(text_end, len(reply)) if reply[index] in stops), None)
         if end is not None:
             return reply[: end + 1]
-        # Some templates have no end of turn, and the model stops by writing the next turn's first token.
+        # Some templates have no end of turn, and the model stops by writing the next turn's first
+        # token.
         if following := tokenizer.next_turn_ids["tool" if calls_tool else "user"]:
             return [*reply, *following]
         return [*reply[:text_end], self._default_end_token]

@@ -48,7 +48,9 @@ class UnreadFields:
 
     def _text(self, messages: Messages, example: Example) -> str | None:
         try:
-            return self._encoder.render(messages, "", add_generation_prompt=False, **example.extra_info)
+            return self._encoder.render(
+                messages, "", add_generation_prompt=False, **example.extra_info
+            )
         except UserError:
             return None
 

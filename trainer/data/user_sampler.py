@@ -36,7 +36,10 @@ class PromptResult(NamedTuple):
 
 
 class _Rows(Sequence[dict[str, Any]]):
-    """The training rows as a sampler sees them. They are read from the store when they are asked for."""
+    """The training rows as a sampler sees them.
+
+    They are read from the store when they are asked for.
+    """
 
     def __init__(self, prompts: PromptSet) -> None:
         self._prompts = prompts
@@ -48,38 +51,51 @@ class _Rows(Sequence[dict[str, Any]]):
         if isinstance(row, slice):
             return [self[index] for index in range(len(self))[row]]
         example = self._prompts[row]
-        return {name: getattr(example, name) for name in ("messages", "data_source", "ground_truth", "extra_info")}
+        return {
+            name: getattr(example, name)
+            for name in ("messages", "data_source", "ground_truth", "extra_info")
+        }
 
 
 class UserSampler:
-    """The user's sampler. One with `choose` has Tandem's form, and one that is iterated over has verl's."""
+    """The user's sampler.
+
+    One with `choose` has Tandem's form, and one that is iterated over has verl's.
+    """
 
     def __init__(self, prompts: PromptSet, config: DataConfig) -> None:
-        self._rows, self._options = (
-            _Rows(prompts),
-            OmegaConf.create(dataclasses.asdict(config) | config.custom_cls.options),
-        )
+        self._rows = _Rows(prompts)
+        self._options = OmegaConf.create(dataclasses.asdict(config) | config.custom_cls.options)
         kind = _sampler_class(config)
         self._is_verls = not hasattr(kind, "choose")
         self._iterator: Iterator[Any] = iter(())
         self._yielded = 0
         """How many rows the current iterator has given."""
         self._origin = b""
-        """The sampler's attributes and the global random generators as they were when that iterator was created."""
+        """The sampler's attributes and the global random generators as they were when that iterator
+        was created."""
         self._results: list[Batch] = []
         with _blaming_the_sampler("could not be created", UserError):
             self._sampler = (
-                kind(data_source=self._rows, data_config=self._options) if self._is_verls else kind(self._rows)
+                kind(data_source=self._rows, data_config=self._options)
+                if self._is_verls
+                else kind(self._rows)
             )
-        self.state()  # A state that cannot be saved should end the run now, and not at its first checkpoint.
+        # A state that cannot be saved should end the run now, and not at its first checkpoint.
+        self.state()
 
     def choose(self, count: int) -> list[int]:
         with _blaming_the_sampler("failed to choose rows"):
-            chosen = [self._next() for _ in range(count)] if self._is_verls else self._sampler.choose(count)
+            chosen = (
+                [self._next() for _ in range(count)]
+                if self._is_verls
+                else self._sampler.choose(count)
+            )
             rows = list(map(operator.index, chosen))
         if len(rows) != count or not all(0 <= row < len(self._rows) for row in rows):
             raise StopError(
-                f"{KEY} must give {count} row numbers from 0 to {len(self._rows) - 1}, and gave {rows!r:.200}."
+                f"{KEY} must give {count} row numbers from 0 to {len(self._rows) - 1}, and gave "
+                f"{rows!r:.200}."
             )
         return rows
 
@@ -92,13 +108,21 @@ class UserSampler:
         groups, self._results = self._results, []
         if groups and hasattr(self._sampler, "update"):
             with _blaming_the_sampler("failed in `update`"):
-                self._sampler.update(self._as_verls_batch(groups) if self._is_verls else list(map(_result_of, groups)))
+                self._sampler.update(
+                    self._as_verls_batch(groups)
+                    if self._is_verls
+                    else list(map(_result_of, groups))
+                )
 
     def state(self) -> str:
         """Return what a checkpoint keeps: the sampler's `state_dict()`, or else its attributes."""
         need = "needs `state_dict` and `load_state_dict` with plain data, as it cannot be saved"
         with _blaming_the_sampler(need, UserError):
-            state = self._sampler.state_dict() if hasattr(self._sampler, "state_dict") else self._attributes()
+            state = (
+                self._sampler.state_dict()
+                if hasattr(self._sampler, "state_dict")
+                else self._attributes()
+            )
             pickled = pickle.dumps((state, self._origin, self._yielded))
             load_state(pickled, type(self._sampler))  # A resume must not be the first to refuse it.
             return base64.b64encode(pickled).decode()
@@ -109,7 +133,9 @@ class UserSampler:
             if hasattr(self._sampler, "state_dict"):
                 self._sampler.load_state_dict(state)
                 return
-            if origin:  # An iterator cannot be saved, so it is created again as it was, and skips what it had given.
+            # An iterator cannot be saved, so it is created again as it was, and skips what it had
+            # given.
+            if origin:
                 attributes, python_state, numpy_state = load_state(origin, type(self._sampler))
                 vars(self._sampler).update(attributes)
                 random.setstate(python_state)
@@ -128,7 +154,9 @@ class UserSampler:
     def _next(self) -> Any:
         if (row := next(self._iterator, None)) is None:
             if not hasattr(self._sampler, "state_dict"):
-                self._origin = pickle.dumps((self._attributes(), random.getstate(), np.random.get_state()))
+                self._origin = pickle.dumps(
+                    (self._attributes(), random.getstate(), np.random.get_state())
+                )
             self._iterator, self._yielded = iter(self._sampler), 0
             row = next(self._iterator, None)
         self._yielded += 1
@@ -142,12 +170,18 @@ class UserSampler:
         batch = batch.where(~np.isnan(batch.scores) & (batch.lengths > 0))
         rows = [self._rows[batch.prompts[group_id].row] for group_id in batch.groups.tolist()]
         places = np.arange(batch.lengths.max(initial=0))
-        scores = torch.tensor((places == batch.lengths[:, None] - 1) * batch.scores[:, None], dtype=torch.float32)
+        scores = torch.tensor(
+            (places == batch.lengths[:, None] - 1) * batch.scores[:, None], dtype=torch.float32
+        )
         tensors = {"token_level_scores": scores, "token_level_rewards": scores}
         tensors["response_mask"] = torch.tensor(places < batch.lengths[:, None]).long()
-        others = {name: objects([row[name] for row in rows]) for name in ("data_source", "extra_info")}
+        others = {
+            name: objects([row[name] for row in rows]) for name in ("data_source", "extra_info")
+        }
         others["index"] = objects([row["extra_info"].get("index", 0) for row in rows])
-        return SimpleNamespace(batch=tensors, non_tensor_batch=others | {"uid": objects(list(map(str, batch.groups)))})
+        return SimpleNamespace(
+            batch=tensors, non_tensor_batch=others | {"uid": objects(list(map(str, batch.groups)))}
+        )
 
 
 def _result_of(group: Batch) -> PromptResult:
@@ -166,7 +200,9 @@ def _sampler_class(config: DataConfig) -> Any:
             module = import_file(file, f"{KEY}.class_path")
     kind = callable_in(module, name, f"{KEY}.class_name")
     if not (hasattr(kind, "choose") or hasattr(kind, "__iter__")):
-        raise UserError(f"{KEY}.class_name: {name} needs a method `choose(count)`, or `__iter__` as in verl.")
+        raise UserError(
+            f"{KEY}.class_name: {name} needs a method `choose(count)`, or `__iter__` as in verl."
+        )
     return kind
 
 
@@ -176,5 +212,7 @@ def _blaming_the_sampler(what: str, error_class: type[Exception] = StopError) ->
         yield
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__}: {first_line(error)} ({frame.filename}, line {frame.lineno})"
+        cause = (
+            f"{type(error).__name__}: {first_line(error)} ({frame.filename}, line {frame.lineno})"
+        )
         raise error_class(f"{KEY}: the sampler {what}: {cause}") from None

@@ -18,25 +18,38 @@ class AgentImages:
     """An `ImageEncoder`. An image is a data URL, or one of the row's own."""
 
     def __init__(self, processing: ImageProcessing, tokenizer: Tokenizer, data: DataConfig) -> None:
-        self._processing, self._tokenizer, self._most_tokens = processing, tokenizer, data.max_prompt_length
+        self._processing = processing
+        self._tokenizer = tokenizer
+        self._most_tokens = data.max_prompt_length
 
-    def content_for_template(self, content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    def content_for_template(
+        self, content: str | list[dict[str, Any]]
+    ) -> str | list[dict[str, Any]]:
         needs_parts = self._processing.NEEDS_CONTENT_PARTS and isinstance(content, str)
         return [{"type": "text", "text": content}] if needs_parts else content
 
     def encode(self, token_ids: list[int], images: Sequence[Any]) -> Encoded:
         processing = self._processing
-        if (marked := processing.with_markers(text := self._tokenizer.backend.decode(token_ids))) != text:
+        if (
+            marked := processing.with_markers(text := self._tokenizer.backend.decode(token_ids))
+        ) != text:
             [token_ids] = self._tokenizer.encode_rendered([marked])
         try:
-            stored = [image if isinstance(image, StoredImage) else read_image(image, []) for image in images]
+            stored = [
+                image if isinstance(image, StoredImage) else read_image(image, [])
+                for image in images
+            ]
             token_ids = processing.expand(token_ids, stored, LOCATION)
             places = processing.positions(token_ids, stored)
-            if (largest := max(map(len, places))) > self._most_tokens:  # vLLM has reserved no memory for a larger one.
+            # vLLM has reserved no memory for a larger one.
+            if (largest := max(map(len, places))) > self._most_tokens:
                 raise BadImageError(
-                    f"it has {largest} tokens, more than data.max_prompt_length. Lower data.max_pixels."
+                    f"it has {largest} tokens, more than data.max_prompt_length. Lower "
+                    "data.max_pixels."
                 )
             inputs = [processing.image_input(image, LOCATION) for image in stored]
         except (BadImageError, UserError, StopError) as error:
             raise RefusedError(f"An image cannot be shown: {error}") from None
-        return Encoded(token_ids, tuple(image.at(own) for image, own in zip(inputs, places, strict=True)))
+        return Encoded(
+            token_ids, tuple(image.at(own) for image, own in zip(inputs, places, strict=True))
+        )

@@ -9,18 +9,27 @@ from rollout.chat.trace import Trace
 from trainer.data.examples import Example
 
 NO_REWARD = Failure(
-    "The agent gave no reward, and no built-in scorer can score its row. Set custom_reward_function.path."
+    "The agent gave no reward, and no built-in scorer can score its row. Set "
+    "custom_reward_function.path."
 )
-ENDED_AT_LIMIT = Failure("The agent ran into a limit on turns or tokens before it gave a reward.", "policy")
-ENDED_WITH_ECHO = Failure("The command's last line was a score that the model wrote, and not its own.", "policy")
+ENDED_AT_LIMIT = Failure(
+    "The agent ran into a limit on turns or tokens before it gave a reward.", "policy"
+)
+ENDED_WITH_ECHO = Failure(
+    "The command's last line was a score that the model wrote, and not its own.", "policy"
+)
 NEVER_ASKED = (
-    "An agent ended without asking the model, so its episode is left out of all scores; reward/unsampled_episodes "
-    "counts these. If its client caches responses, as dspy does by default, turn that off."
+    "An agent ended without asking the model, so its episode is left out of all scores; "
+    "reward/unsampled_episodes counts these. If its client caches responses, as dspy does by "
+    "default, turn that off."
 )
 
 
 class AgentRewards:
-    """The reader of a run's traces. Without `needs_scores`, an episode may do without any reward."""
+    """The reader of a run's traces.
+
+    Without `needs_scores`, an episode may do without any reward.
+    """
 
     def __init__(self, bare_is_acc: bool, needs_scores: bool) -> None:
         self._bare_names = ("score", "acc") if bare_is_acc else ("score",)
@@ -32,12 +41,20 @@ class AgentRewards:
         if batch.traces is None:
             return {}
         rewards = enumerate(trace.reward for trace in batch.traces)
-        returned = {row: read_result(reward, self._bare_names) for row, reward in rewards if reward is not None}
+        returned = {
+            row: read_result(reward, self._bare_names)
+            for row, reward in rewards
+            if reward is not None
+        }
         self._agent_gives_rewards |= any(isinstance(result, dict) for result in returned.values())
         results: dict[int, Result] = {}
-        for row, (group_id, trace) in enumerate(zip(batch.groups.tolist(), batch.traces, strict=True)):
+        for row, (group_id, trace) in enumerate(
+            zip(batch.groups.tolist(), batch.traces, strict=True)
+        ):
             if trace.failure:
-                results[row] = Failure(trace.failure, "infrastructure" if trace.is_outage else "policy")
+                results[row] = Failure(
+                    trace.failure, "infrastructure" if trace.is_outage else "policy"
+                )
             elif not trace.replies:
                 trace.note(NEVER_ASKED)
             elif result := returned.get(row) or self._lack_of_reward(trace, examples[group_id]):
@@ -45,9 +62,11 @@ class AgentRewards:
         return results
 
     def _lack_of_reward(self, trace: Trace, example: Example) -> Failure | None:
-        """Return the failure of an episode whose agent has returned nothing, unless something else scores it."""
+        """Return the failure of an episode whose agent has returned nothing, unless something else
+        scores it."""
         has_no_scorer = example.style == "none" and self._needs_scores and not trace.rewards_turns
-        # An episode that keeps its agent from giving a reward must not get another scorer's, which may be kinder.
+        # An episode that keeps its agent from giving a reward must not get another scorer's, which
+        # may be kinder.
         if has_no_scorer or self._agent_gives_rewards:
             if trace.ended_at_limit:
                 return ENDED_AT_LIMIT
@@ -56,7 +75,8 @@ class AgentRewards:
         return NO_REWARD if has_no_scorer else None
 
     def _with_kind(self, result: Result) -> Result:
-        """Blame the policy for a missing or unusable reward, unless the agent has never given a usable one."""
+        """Blame the policy for a missing or unusable reward, unless the agent has never given a
+        usable one."""
         if isinstance(result, dict) or result.kind:
             return result
         cause = result.replace("The reward function", "The agent", 1)

@@ -1,4 +1,7 @@
-"""Build a run's agents and tools in a worker's agent service. Nothing that this imports may need torch."""
+"""Build a run's agents and tools in a worker's agent service.
+
+Nothing that this imports may need torch.
+"""
 
 import functools
 import math
@@ -18,23 +21,36 @@ from rollout.tokenizer import Tokenizer
 from tandem_internal.machine import usable_memory
 from trainer.plugins import load_plugins
 
-# A model whose template writes no calls has learnt a format from its system prompt or in SFT, usually this one.
+# A model whose template writes no calls has learnt a format from its system prompt or in SFT,
+# usually this one.
 DEFAULT_FORMAT = "hermes"
-# By default, agents may take this share of a node's memory if each needs about as much as Python with a client does.
+# By default, agents may take this share of a node's memory if each needs about as much as Python
+# with a client does.
 AGENTS_MEMORY_FRACTION, BYTES_PER_AGENT, MOST_AGENTS = 0.25, 2**26, 256
 
 
-def service_settings(config: Config, schemas: Schemas | None, replicas_per_node: float = 1) -> ServiceSettings:
+def service_settings(
+    config: Config, schemas: Schemas | None, replicas_per_node: float = 1
+) -> ServiceSettings:
     """Return what a worker needs to start the agent service of this run."""
     build = functools.partial(build_agents, config, schemas, replicas_per_node, remembered())
     needs_torch = config.has_images or bool(config.trainer.plugins)
-    return ServiceSettings(build, needs_torch, config.trainer.stall_timeout_s + config.reward.startup_timeout_s)
+    return ServiceSettings(
+        build, needs_torch, config.trainer.stall_timeout_s + config.reward.startup_timeout_s
+    )
 
 
 def build_agents(
-    config: Config, schemas: Schemas | None, replicas_per_node: float, secrets: list[str], folder: Path
+    config: Config,
+    schemas: Schemas | None,
+    replicas_per_node: float,
+    secrets: list[str],
+    folder: Path,
 ) -> Agents:
-    """Start the tools, the user's agent and the thread that serves them. `folder` holds the model's tokenizer."""
+    """Start the tools, the user's agent and the thread that serves them.
+
+    `folder` holds the model's tokenizer.
+    """
     for secret in secrets:  # A tool's error is shown to the model, and may quote one.
         remember(secret)
     if config.trainer.plugins:  # They may register a tool parser, or how a model takes images.
@@ -44,25 +60,36 @@ def build_agents(
     variables = data.apply_chat_template_kwargs
     call = None if limits.format else written_call(tokenizer, variables)
     parser = tool_parsers()[limits.format or (call and format_of(call)) or DEFAULT_FORMAT]
-    encoder = ChatEncoder(tokenizer, variables, _image_encoder(tokenizer, data) if config.has_images else None)
+    encoder = ChatEncoder(
+        tokenizer, variables, _image_encoder(tokenizer, data) if config.has_images else None
+    )
     context = AgentContext(
-        encoder, parser, limits, variables, schemas or [], data.system_prompt, agent.keep_thinking, agent.max_contexts
+        encoder,
+        parser,
+        limits,
+        variables,
+        schemas or [],
+        data.system_prompt,
+        agent.keep_thinking,
+        agent.max_contexts,
     )
     user_agent, most_at_once = None, sys.maxsize
     if agent.is_custom:
-        from rollout.environments.agents.user_agent import UserAgent  # Only these runs should import the web server.
+        # Only these runs should import the web server.
+        from rollout.environments.agents.user_agent import UserAgent
 
-        fitting = AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
-        user_agent, most_at_once = (
-            UserAgent(agent, timeout_s, config.reward.is_custom),
-            agent.max_processes or min(MOST_AGENTS, math.ceil(fitting)),
+        fitting = (
+            AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
         )
+        user_agent = UserAgent(agent, timeout_s, config.reward.is_custom)
+        most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(fitting))
     tools = ToolPool(limits, timeout_s, agent.pass_env)
     return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)
 
 
 def _image_encoder(tokenizer: Tokenizer, data: DataConfig) -> ImageEncoder | None:
-    # Only a service that processes images is sure to have torch, which the modules for data may import.
+    # Only a service that processes images is sure to have torch, which the modules for data may
+    # import.
     from trainer.data.image_processing import ImageProcessing
     from trainer.episodes.agent_images import AgentImages
 

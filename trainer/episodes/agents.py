@@ -25,16 +25,27 @@ def start_agents(client: GenerationClient, config: Config, schemas: Schemas | No
     """Let the workers start the tools and the agent, if the run has any."""
     if config.rollout.has_agents:
         nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
-        client.replicas.start_agents(service_settings(config, schemas, client.replica_count / nodes))
+        client.replicas.start_agents(
+            service_settings(config, schemas, client.replica_count / nodes)
+        )
 
 
 def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
     """Return the statistics of turns, tool calls and tool errors."""
     metrics = mean_max_min(f"{prefix}num_turns", np.array([trace.turns for trace in traces]))
-    metrics |= mean_max_min(f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces]))
+    metrics |= mean_max_min(
+        f"{prefix}tool_call_counts", np.array([len(trace.tool_rewards) for trace in traces])
+    )
     if not prefix:
-        metrics |= mean_max_min("agent/branches", np.array([1 + len(trace.branches) for trace in traces]))
+        metrics |= mean_max_min(
+            "agent/branches", np.array([1 + len(trace.branches) for trace in traces])
+        )
         metrics |= sum((trace.counts for trace in traces), Counter[str]())
         metrics["agent/refused_requests"] = sum(trace.refusals for trace in traces)
-        metrics |= mean_max_min("timing_s/agent_loop/tool_calls", np.array([trace.waited_s for trace in traces]))
-    return metrics | {f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces) for fault in FAULTS}
+        metrics |= mean_max_min(
+            "timing_s/agent_loop/tool_calls", np.array([trace.waited_s for trace in traces])
+        )
+    return metrics | {
+        f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces)
+        for fault in FAULTS
+    }

@@ -1,8 +1,10 @@
-"""The rollout budget: which prompts get a group, and how far a group grows while its responses all score the same.
+"""The rollout budget: which prompts get a group, and how far a group grows while its responses all
+score the same.
 
-Both follow from one estimate. After k responses with one score, the next differs with a chance of about rate / k. A
-rate of 1 means that every difficulty is equally common, and a rate near 0 that prompts are either solved or hopeless.
-The run measures it, separately for low scores, for high scores, and for prompts that had signal last time.
+Both follow from one estimate. After k responses with one score, the next differs with a chance of
+about rate / k. A rate of 1 means that every difficulty is equally common, and a rate near 0 that
+prompts are either solved or hopeless. The run measures it, separately for low scores, for high
+scores, and for prompts that had signal last time.
 """
 
 import math
@@ -18,16 +20,19 @@ from trainer.episodes.prompt_memory import PromptMemory
 from trainer.monitoring.metrics import Metrics
 from trainer.storage.budget_file import BudgetState, never_solved
 
-# The run's own averages rest on about this many of its latest groups, or two batches if that is more.
+# The run's own averages rest on about this many of its latest groups, or two batches if that is
+# more.
 RECENT_GROUPS = 200
-# Where at least this share of groups has signal, starting small would save few tokens and cost another round.
+# Where at least this share of groups has signal, starting small would save few tokens and cost
+# another round.
 MOSTLY_SIGNAL = 0.8
 # A round draws at most this many prompts for each one that the batch lacks.
 MOST_PROMPTS_PER_GROUP = 16
 LOW, HIGH, HAD_SIGNAL = range(3)
 # Each of these rows of `BudgetState.sums` is a fraction. The rates come first.
 SIGNAL_SHARE, WASTED_PER_SIGNAL, MEAN_SCORE = range(3, 6)
-# Before any group has ended, every difficulty counts as equally common, and every group as having signal.
+# Before any group has ended, every difficulty counts as equally common, and every group as having
+# signal.
 PRIOR = np.array([[1, 1], [1, 1], [1, 1], [0.5, 0.5], [0, 0.5], [0, 1e-6]])
 
 
@@ -41,11 +46,17 @@ class _Draw:
 
 
 class RolloutBudget:
-    """The policy that decides how many responses each prompt gets. Every group that is trained on has `full_size`."""
+    """The policy that decides how many responses each prompt gets.
 
-    def __init__(self, config: RolloutBudgetConfig, full_size: int, batch_size: int, rows: int, seed: int) -> None:
+    Every group that is trained on has `full_size`.
+    """
+
+    def __init__(
+        self, config: RolloutBudgetConfig, full_size: int, batch_size: int, rows: int, seed: int
+    ) -> None:
         self._config, self._full_size, self._seed = config, full_size, seed
-        self._memory, self._sums = PromptMemory.empty(rows, config.half_life_steps), np.zeros_like(PRIOR)
+        self._memory = PromptMemory.empty(rows, config.half_life_steps)
+        self._sums = np.zeros_like(PRIOR)
         self._decay = 1 - 1 / max(RECENT_GROUPS, 2 * batch_size)
         self._small_size = min(full_size, config.first_samples or max(2, math.ceil(full_size / 4)))
         self._draws: dict[int, _Draw] = {}
@@ -69,26 +80,35 @@ class RolloutBudget:
         return self._full_size if self.signal_share >= MOSTLY_SIGNAL else self._small_size
 
     def draw(self, order: PromptOrder, count: int, step: int) -> dict[int, int]:
-        """Take prompts in their order until `count` are worth a group, and return the row of each by its group id."""
+        """Take prompts in their order until `count` are worth a group, and return the row of each
+        by its group id."""
         drawn: dict[int, int] = {}
         while len(drawn) < count:
             for group_id, row in order.take(count - len(drawn)).items():
                 past = self._memory.recall(row, step)
                 probability = 1.0
-                if past and not past.had_signal and not order.sampler:  # A user's sampler has the last word.
+                # A user's sampler has the last word.
+                if past and not past.had_signal and not order.sampler:
                     probability = self._draw_probability(past.score, past.alike)
-                if probability == 1 or np.random.default_rng([self._seed, group_id]).random() < probability:
+                if (
+                    probability == 1
+                    or np.random.default_rng([self._seed, group_id]).random() < probability
+                ):
                     drawn[group_id] = row
-                    self._draws[group_id] = _Draw(probability, past.score if past else 0, self.first_size)
+                    self._draws[group_id] = _Draw(
+                        probability, past.score if past else 0, self.first_size
+                    )
                 elif past:
                     self._counts["skipped"] += 1
                     self._scores.append(past.score)
         return drawn
 
     def growth(self, group: Batch, compared: Array, step: int) -> tuple[int, float]:
-        """Return the next size of a group without signal, which may be its present one, and the chance of signal then.
+        """Return the next size of a group without signal, which may be its present one, and the
+        chance of signal then.
 
-        If it finds signal, its responses so far are of use, and a search among new prompts is saved.
+        If it finds signal, its responses so far are of use, and a search among new prompts is
+        saved.
         """
         size, scores = len(group), _known(compared)
         larger = min(2 * size, self._full_size)
@@ -104,15 +124,21 @@ class RolloutBudget:
         self._draws.pop(group_id, None)
 
     def conclude(self, group: Batch, compared: Array, step: int) -> None:
-        """Learn from a group that has left the buffer. `compared` holds the values that tell whether it has signal."""
+        """Learn from a group that has left the buffer.
+
+        `compared` holds the values that tell whether it has signal.
+        """
         [(group_id, prompt)] = group.prompts.items()
         draw = self._draws.pop(group_id, _Draw())
         self._counts.update(responses=len(group), tokens=int(group.sampled.sum()), groups=1)
         if not len(scores := _known(compared)):
             return
-        # Only the first responses were sampled whatever they scored. A rare draw stands for those that were skipped.
+        # Only the first responses were sampled whatever they scored. A rare draw stands for those
+        # that were skipped.
         if len(first := _known(group.scores[: draw.first_size])):
-            self._scores.append(draw.expected_score + (first.mean() - draw.expected_score) / draw.probability)
+            self._scores.append(
+                draw.expected_score + (first.mean() - draw.expected_score) / draw.probability
+            )
         kind, alike = self._evidence(group, scores, step)
         differs = scores != scores[0]
         has_signal, run = differs.any(), differs.argmax() + 0.5 if differs.any() else len(scores)
@@ -129,7 +155,9 @@ class RolloutBudget:
         unsampled = self._full_size * (counts["groups"] + counts["skipped"]) - counts["responses"]
         metrics: Metrics = {
             "rollout_budget/generated_tokens": counts["tokens"],
-            "rollout_budget/saved_tokens": round(unsampled * counts["tokens"] / max(1, counts["responses"])),
+            "rollout_budget/saved_tokens": round(
+                unsampled * counts["tokens"] / max(1, counts["responses"])
+            ),
             "rollout_budget/drawn_prompts": counts["groups"],
             "rollout_budget/skipped_prompts": counts["skipped"],
             "rollout_budget/never_solved": len(never_solved(self._memory.rows, self._full_size)),
@@ -144,7 +172,8 @@ class RolloutBudget:
         return HIGH if score > self._average(MEAN_SCORE) else LOW
 
     def _evidence(self, group: Batch, scores: Array, step: int) -> tuple[int, float]:
-        """Return the kind of a group's prompt, and how many earlier responses had its first score."""
+        """Return the kind of a group's prompt, and how many earlier responses had its first
+        score."""
         [row] = (prompt.row for prompt in group.prompts.values())
         past = self._memory.recall(row, step)
         kind = HAD_SIGNAL if past and past.had_signal else self._kind(scores[0])
@@ -155,7 +184,10 @@ class RolloutBudget:
         return 1 - (alike / (alike + more)) ** self._average(kind)
 
     def _draw_probability(self, score: float, alike: float) -> float:
-        """Compare a row's chance of signal with that of a row of which nothing is known. The square makes it rare."""
+        """Compare a row's chance of signal with that of a row of which nothing is known.
+
+        The square makes it rare.
+        """
         kind, more = self._kind(score), self._full_size - 1
         relative = self._chance(kind, 1 + alike, more) / self._chance(kind, 1, more)
         return max(self._config.min_draw_probability, relative**2)

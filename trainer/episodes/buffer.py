@@ -1,8 +1,12 @@
-"""The groups that are started and not yet trained on, and the policy that admits them and forms batches of them.
+"""The groups that are started and not yet trained on, and the policy that admits them and forms
+batches of them.
 
-- A prompt that is drawn leaves the buffer exactly once: trained, filtered, as a round's surplus, or dropped as stale.
-- No more groups are admitted than the bound on staleness, and the end of the run, leave time to train.
-- A batch holds the oldest finished groups. It waits for a running one only if that could not be trained in time later.
+- A prompt that is drawn leaves the buffer exactly once: trained, filtered, as a round's surplus, or
+  dropped as stale.
+- No more groups are admitted than the bound on staleness, and the end of the run, leave time to
+  train.
+- A batch holds the oldest finished groups. It waits for a running one only if that could not be
+  trained in time later.
 
 Synchronous training is the policy with room for one batch and a staleness of 0.
 """
@@ -27,12 +31,15 @@ class BufferPolicy:
     capacity: int
     """The most groups that are in the buffer or in the current step's batch."""
     runs_ahead: bool
-    """Whether a batch may be formed while other groups are running: in an asynchronous mode, or a partial rollout."""
+    """Whether a batch may be formed while other groups are running: in an asynchronous mode, or a
+    partial rollout."""
     max_staleness: float = 0
     drops_stale: bool = False
-    """Whether a group that has become too old is dropped. Otherwise a step waits for it before then."""
+    """Whether a group that has become too old is dropped. Otherwise a step waits for it before
+    then."""
     round_size: int | None = None
-    """If set, prompts are admitted in rounds of this size, each once the last is over, which keeps a run repeatable."""
+    """If set, prompts are admitted in rounds of this size, each once the last is over, which keeps
+    a run repeatable."""
 
     @staticmethod
     def of(config: Config) -> "BufferPolicy":
@@ -84,12 +91,17 @@ class Group:
 def unscored_episodes(groups: Iterable[Group]) -> Batch:
     """Return the episodes of finished groups that have no score yet, in the order of their ids."""
     return Batch.concat(
-        group.ended[episode_id] for group in groups for episode_id in sorted(group.ended)[-group.unscored_size :]
+        group.ended[episode_id]
+        for group in groups
+        for episode_id in sorted(group.ended)[-group.unscored_size :]
     )
 
 
 class Buffer:
-    """The groups of a run, the oldest first. It only decides, and its caller generates and scores."""
+    """The groups of a run, the oldest first.
+
+    It only decides, and its caller generates and scores.
+    """
 
     def __init__(self, policy: BufferPolicy, order: PromptOrder) -> None:
         self.policy, self.step = policy, 0
@@ -99,10 +111,17 @@ class Buffer:
         self._round_is_open = False
 
     def begin_step(self) -> list[Group]:
-        """Go on to the next step. Remove and return the groups that the policy drops as too old for it."""
+        """Go on to the next step.
+
+        Remove and return the groups that the policy drops as too old for it.
+        """
         self.step, self._in_training = self.step + 1, 0
         is_dropping = self.policy.drops_stale
-        return self.remove(group.id for group in self.groups.values() if is_dropping and self._steps_left(group) < 0)
+        return self.remove(
+            group.id
+            for group in self.groups.values()
+            if is_dropping and self._steps_left(group) < 0
+        )
 
     def room(self) -> int:
         """Return how many prompts to admit now."""
@@ -117,7 +136,8 @@ class Buffer:
         return max(0, min(capacity - held, max(order.prompts_left, policy.batch_size - held)))
 
     def room_for_signal(self, signal_share: float) -> int:
-        """Return how many prompts should give the groups that this step still lacks, if that share has signal."""
+        """Return how many prompts should give the groups that this step still lacks, if that share
+        has signal."""
         missing = self.policy.batch_size - sum(group.chance for group in self.groups.values())
         if self._round_is_open or missing <= 0:
             return 0
@@ -140,7 +160,8 @@ class Buffer:
         return groups
 
     def receive(self, episode_id: int, row: Batch, call: Future[Result] | None) -> Group:
-        """Keep an episode that has ended, with its reward call if one has begun, and return its group."""
+        """Keep an episode that has ended, with its reward call if one has begun, and return its
+        group."""
         group = self.groups[episode_id >> SAMPLE_BITS]
         group.ended[episode_id] = row
         self._finished += group.is_finished
@@ -156,7 +177,8 @@ class Buffer:
         return [group for group in self.groups.values() if group.is_finished]
 
     def awaited(self) -> int:
-        """Return how many more groups must finish, at least, before the step's batch can be formed."""
+        """Return how many more groups must finish, at least, before the step's batch can be
+        formed."""
         size, running = self.policy.batch_size, len(self.groups) - self._finished
         if self.policy.round_size or not running:
             return running
@@ -166,7 +188,8 @@ class Buffer:
 
     def take(self) -> tuple[list[Group], list[Group]]:
         """Remove the step's batch, and any surplus of its last round, and return the two."""
-        finished = sorted(self.finished(), key=lambda group: -group.size)  # A surplus group may have stayed small.
+        # A surplus group may have stayed small.
+        finished = sorted(self.finished(), key=lambda group: -group.size)
         batch = self.remove(group.id for group in finished[: self.policy.batch_size])
         self._in_training = self.policy.batch_size
         has_rounds = bool(self.policy.round_size)
@@ -181,7 +204,8 @@ class Buffer:
     def _leaves_time_for_the_rest(self, batch: list[Group]) -> bool:
         size, chosen = self.policy.batch_size, set(batch)
         rest = [group for group in self.groups.values() if group not in chosen]
-        # After a resume with a lower bound, it may be too late in any case. Then the oldest go first.
+        # After a resume with a lower bound, it may be too late in any case. Then the oldest go
+        # first.
         if self.policy.drops_stale or rest[0].id > batch[-1].id:
             return True
         return all(self._steps_left(group) > place // size for place, group in enumerate(rest))

@@ -1,4 +1,7 @@
-"""Score and count failed episodes. A loss must never do better than an episode that has finished."""
+"""Score and count failed episodes.
+
+A loss must never do better than an episode that has finished.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,13 +15,16 @@ from trainer.monitoring.metrics import Metrics
 CAUSE, KIND = "failure", "failure_kind"
 """The fields of a failed episode."""
 UNSAMPLED = "unsampled"
-"""The `KIND` of an episode in which the model was never asked. It is left out, but has not failed."""
+"""The `KIND` of an episode in which the model was never asked. It is left out, but has not
+failed."""
 LOWEST_SCORE = "reward/lowest_score"
 
 
 def of_kind(batch: Batch, *kinds: str | None) -> Array:
     """Return which rows have failed in one of these ways."""
-    return np.array([kind in kinds for kind in batch.extras.get(KIND, [None] * len(batch))], dtype=bool)
+    return np.array(
+        [kind in kinds for kind in batch.extras.get(KIND, [None] * len(batch))], dtype=bool
+    )
 
 
 def kinds_of(batch: Batch) -> Counter[str | None]:
@@ -38,11 +44,15 @@ def failure_metrics(kinds: Counter[str | None]) -> Metrics:
 class FailedEpisodes:
     """What the episodes of a run, or of one validation, have shown that a loss must score.
 
-    A policy whose every losing episode crashes would otherwise leave no finished one to compare with.
+    A policy whose every losing episode crashes would otherwise leave no finished one to compare
+    with.
     """
 
-    def __init__(self, failure_score: float | None = None, compared_fields: Metrics | None = None) -> None:
-        """`compared_fields` are those by which the algorithm ranks responses beside the score, with their weights."""
+    def __init__(
+        self, failure_score: float | None = None, compared_fields: Metrics | None = None
+    ) -> None:
+        """`compared_fields` are those by which the algorithm ranks responses beside the score, with
+        their weights."""
         self.lowest_score = 0.0
         self.counts: Counter[str | None] = Counter()
         """The episodes since the last call of `take_metrics`, by their `KIND`."""
@@ -66,7 +76,9 @@ class FailedEpisodes:
         finished = batch.scores[of_kind(batch, None)]
         self.lowest_score = float(finished.min(initial=self.lowest_score))
         for name in (name for name in batch.extras if name != "pred"):  # A loss has no vote.
-            for source in {sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(batch.extras[name])))}:
+            for source in {
+                sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(batch.extras[name])))
+            }:
                 self._numeric_fields[source][name] = None
         extras = dict(batch.extras)
         for row in np.flatnonzero(of_kind(batch, "policy")):
@@ -76,10 +88,17 @@ class FailedEpisodes:
         return self.with_lowest_scores(batch.with_columns(extras=extras))
 
     def with_lowest_scores(self, batch: Batch) -> Batch:
-        """Lower the losses to the lowest score so far. Episodes that were scored apart need this once they meet."""
+        """Lower the losses to the lowest score so far.
+
+        Episodes that were scored apart need this once they meet.
+        """
         if not (is_loss := of_kind(batch, "policy")).any():
             return batch
-        lowered = np.minimum(batch.scores, self.lowest_score) if self._failure_score is None else self._failure_score
+        lowered = (
+            np.minimum(batch.scores, self.lowest_score)
+            if self._failure_score is None
+            else self._failure_score
+        )
         scores, extras = np.where(is_loss, lowered, batch.scores), dict(batch.extras)
         for name in {"acc", *self._compared} & extras.keys():
             numbers, is_cost = as_numbers(extras[name]), self._compared.get(name, 1) < 0
@@ -89,12 +108,18 @@ class FailedEpisodes:
         return batch.with_columns(scores=scores, extras=extras)
 
     def take_metrics(self) -> Metrics:
-        """Return the counts since the last call. They include the groups that a filter has dropped."""
+        """Return the counts since the last call.
+
+        They include the groups that a filter has dropped.
+        """
         counts, self.counts = self.counts, Counter()
         return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings.lowest
 
     def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
-        if batch.traces is None or not (charges := self._endings.charges(batch.traces.tolist(), sources)).any():
+        if (
+            batch.traces is None
+            or not (charges := self._endings.charges(batch.traces.tolist(), sources)).any()
+        ):
             return batch
         charged = objects((as_numbers(batch.extras["score"]) + charges).tolist())
         scores = batch.scores + charges

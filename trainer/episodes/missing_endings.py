@@ -1,7 +1,8 @@
-"""Charge an episode that has kept its agent from giving a last reward, where that reward can be negative.
+"""Charge an episode that has kept its agent from giving a last reward, where that reward can be
+negative.
 
-Such an episode has not failed: a game that runs out of turns keeps the points that it has earned. But if losing costs
-something, stalling until the limit must cost as much.
+Such an episode has not failed: a game that runs out of turns keeps the points that it has earned.
+But if losing costs something, stalling until the limit must cost as much.
 """
 
 from collections.abc import Sequence
@@ -17,29 +18,39 @@ PREFIX = "reward/lowest_ending"
 
 
 class MissingEndings:
-    """The lowest negative rewards with which each data source's episodes have ended, by the name of their metric."""
+    """The lowest negative rewards with which each data source's episodes have ended, by the name of
+    their metric."""
 
     def __init__(self) -> None:
         self.lowest: Metrics = {}
 
     def resume(self, metrics: Metrics) -> None:
-        self.lowest = {name: value for name, value in metrics.items() if name.startswith(f"{PREFIX}/")}
+        self.lowest = {
+            name: value for name, value in metrics.items() if name.startswith(f"{PREFIX}/")
+        }
 
     def charges(self, traces: Sequence[Trace], sources: Sequence[str]) -> Array:
         """Learn from these episodes, and return what each must add to its score."""
         lacking: list[list[str]] = []
         for trace, source in zip(traces, sources, strict=True):
-            endings = {f"{PREFIX}/{source}/{name}": reward for name, reward in _endings(trace).items()}
+            endings = {
+                f"{PREFIX}/{source}/{name}": reward for name, reward in _endings(trace).items()
+            }
             lacking.append([name for name, reward in endings.items() if reward is None])
             for name, reward in endings.items():
                 has_room = name in self.lowest or len(self.lowest) < 2 * MOST_SOURCES
                 if reward is not None and reward < self.lowest.get(name, 0) and has_room:
                     self.lowest[name] = reward
-        return np.array([sum(self.lowest.get(name, 0) for name in names) for names in lacking], dtype=np.float64)
+        return np.array(
+            [sum(self.lowest.get(name, 0) for name in names) for names in lacking], dtype=np.float64
+        )
 
 
 def _endings(trace: Trace) -> dict[str, float | None]:
-    """Return the agent's own reward and that of its last turn. One that the episode has escaped is None."""
+    """Return the agent's own reward and that of its last turn.
+
+    One that the episode has escaped is None.
+    """
     if trace.failure or not trace.replies:
         return {}
     returned = read_result(trace.reward, ("score",))

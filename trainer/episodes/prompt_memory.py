@@ -7,9 +7,11 @@ import numpy as np
 
 from rollout.batch import Array
 
-ROW = np.dtype([("step", np.uint32), ("score", np.float16), ("alike", np.float16), ("unsolved", np.int16)])
-"""The step of the last group, or 0; its mean score; how many responses in a row have scored that; and how many have
-been scored, or -1 once one has scored above 0."""
+ROW = np.dtype(
+    [("step", np.uint32), ("score", np.float16), ("alike", np.float16), ("unsolved", np.int16)]
+)
+"""The step of the last group, or 0; its mean score; how many responses in a row have scored that;
+and how many have been scored, or -1 once one has scored above 0."""
 LARGEST = 30000
 
 
@@ -23,7 +25,10 @@ class Recollection(NamedTuple):
 
 
 class PromptMemory:
-    """The last results of each row. They count half as much after each `half_life` steps, since the policy moves."""
+    """The last results of each row.
+
+    They count half as much after each `half_life` steps, since the policy moves.
+    """
 
     def __init__(self, rows: Array, half_life: float) -> None:
         self.rows, self._half_life = rows, half_life
@@ -35,12 +40,20 @@ class PromptMemory:
     def recall(self, row: int, step: int) -> Recollection | None:
         """Return None for a row that has had no group yet."""
         seen_at, score, alike, _ = self.rows[row].tolist()
-        return Recollection(score, alike * 0.5 ** ((step - seen_at) / self._half_life), not alike) if seen_at else None
+        return (
+            Recollection(score, alike * 0.5 ** ((step - seen_at) / self._half_life), not alike)
+            if seen_at
+            else None
+        )
 
     def alike_before(self, row: int, step: int, score: float) -> float:
         """Return how many earlier responses, by their weight, continue a run of this score."""
         past = self.recall(row, step)
-        return past.alike if past and math.isclose(past.score, score, rel_tol=1e-3, abs_tol=1e-6) else 0
+        return (
+            past.alike
+            if past and math.isclose(past.score, score, rel_tol=1e-3, abs_tol=1e-6)
+            else 0
+        )
 
     def record(self, row: int, step: int, scores: Array) -> None:
         """Remember a group's scores, of which there is at least one."""

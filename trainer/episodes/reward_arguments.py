@@ -13,7 +13,10 @@ from trainer.data.examples import Example
 
 
 class RewardArguments:
-    """The arguments for a batch. A user's function gets the whole response, and a built-in scorer the model's part."""
+    """The arguments for a batch.
+
+    A user's function gets the whole response, and a built-in scorer the model's part.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,8 @@ class RewardArguments:
         wanted: Collection[str],
         steps: tuple[int, int],
     ) -> None:
-        """`wanted` names the arguments that the function takes, and `steps` are those done, and all."""
+        """`wanted` names the arguments that the function takes, and `steps` are those done, and
+        all."""
         self._batch, self._examples, self._tokenizer = batch, examples, tokenizer
         self._config, self._wanted, self._steps = config, wanted, steps
         self._offsets, self._groups = batch.offsets, batch.groups.tolist()
@@ -39,21 +43,31 @@ class RewardArguments:
         prefix, opening = self._from_prompt(self._groups[row])
         info: dict[str, Any] = {"response_length": int(batch.mask[own].sum())}
         if batch.traces is None:
-            trace = Trace(messages=[{"role": "assistant", "content": batch.texts[row]}], sampled=[0])
+            trace = Trace(
+                messages=[{"role": "assistant", "content": batch.texts[row]}], sampled=[0]
+            )
         else:
             trace = batch.traces[row]
-            info = trace.extra_fields | info | {"num_turns": trace.turns, "tool_rewards": trace.tool_rewards}
+            info = (
+                trace.extra_fields
+                | info
+                | {"num_turns": trace.turns, "tool_rewards": trace.tool_rewards}
+            )
             info |= {"turn_scores": trace.turn_rewards} if trace.turn_rewards else {}
         opening = opening if trace.opening is None else trace.opening
         if not self._config.is_custom:
-            text = written_text([trace.messages[index]["content"] for index in trace.sampled], opening)
+            text = written_text(
+                [trace.messages[index]["content"] for index in trace.sampled], opening
+            )
         else:
             text = prefix + batch.texts[row]
         sample = example.reward_arguments(text, **info)
         if "response_ids" in self._wanted:
             sample["response_ids"] = batch.token_ids[own][batch.mask[own]].tolist()
         if "trl" in self._wanted:
-            sample["trl"] = example.trl_arguments(trace.messages[min(trace.sampled, default=0) :], text, self._steps)
+            sample["trl"] = example.trl_arguments(
+                trace.messages[min(trace.sampled, default=0) :], text, self._steps
+            )
             sample["trl"]["environment"] = trace.extra_fields.get("environment")
         if "messages" in self._wanted:
             parsed = [
@@ -64,11 +78,16 @@ class RewardArguments:
         return sample
 
     def _from_prompt(self, group_id: int) -> tuple[str, str]:
-        """Return the text to put before a response, and the tags with which the prompt has begun that."""
+        """Return the text to put before a response, and the tags with which the prompt has begun
+        that."""
         if group_id not in self._prompt_texts:
-            decode, token_ids = self._tokenizer.backend.decode, self._batch.prompts[group_id].token_ids
+            decode = self._tokenizer.backend.decode
+            token_ids = self._batch.prompts[group_id].token_ids
             prefix = decode(token_ids) if self._config.custom_reward_function.prepend_prompt else ""
-            self._prompt_texts[group_id] = prefix, opened_tags(decode(token_ids[-PROMPT_END_TOKENS:]))
+            self._prompt_texts[group_id] = (
+                prefix,
+                opened_tags(decode(token_ids[-PROMPT_END_TOKENS:])),
+            )
         return self._prompt_texts[group_id]
 
 
@@ -76,4 +95,7 @@ def made_up_sample(example: Example) -> Sample:
     """Return the arguments for a response that gives the row's answer in the usual forms."""
     text = f"A trial. The answer is \\boxed{{{example.ground_truth}}}.\n#### {example.ground_truth}"
     trl_arguments = example.trl_arguments([{"role": "assistant", "content": text}], text)
-    return example.reward_arguments(text, response_length=3) | {"trl": trl_arguments, "response_ids": [11, 12, 13]}
+    return example.reward_arguments(text, response_length=3) | {
+        "trl": trl_arguments,
+        "response_ids": [11, 12, 13],
+    }

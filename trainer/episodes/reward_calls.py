@@ -1,7 +1,9 @@
-"""Call the reward function, retry what fails, and find out whether the response or an outage has caused it.
+"""Call the reward function, retry what fails, and find out whether the response or an outage has
+caused it.
 
-An error need not say which it is. So the function is also given controls: responses that it has scored before. A
-failure is the response's own if it recurs while all controls are scored, both before and after.
+An error need not say which it is. So the function is also given controls: responses that it has
+scored before. A failure is the response's own if it recurs while all controls are scored, both
+before and after.
 """
 
 import math
@@ -25,16 +27,22 @@ from trainer.episodes.reward_arguments import RewardArguments, made_up_sample
 CAUSES_SHOWN = 10
 CHECK_INTERVAL_S = 1.0
 CONTROLS = 8
-"""A function may ask its judge about only some responses, so each data source keeps this many, of all scores."""
+"""A function may ask its judge about only some responses, so each data source keeps this many, of
+all scores."""
 T = TypeVar("T")
 Calls = dict[int, Future[Result]]
 """The reward function's first call for some episodes, by their ids or their rows."""
 
 
 class RewardCalls:
-    """The driver's use of a reward pool. `check_workers` raises if the wait has become pointless."""
+    """The driver's use of a reward pool.
 
-    def __init__(self, config: RewardConfig, pool: RewardPool, check_workers: Callable[[], None]) -> None:
+    `check_workers` raises if the wait has become pointless.
+    """
+
+    def __init__(
+        self, config: RewardConfig, pool: RewardPool, check_workers: Callable[[], None]
+    ) -> None:
         self._config, self._pool, self._check_workers = config, pool, check_workers
         self._controls: dict[str, list[tuple[float, Sample]]] = {}
         """The controls of each data source, with their scores."""
@@ -44,34 +52,59 @@ class RewardCalls:
         """Start on samples, beside any others."""
         return self._showing_failures(self._pool.background.submit(samples))
 
-    def finish(self, rows: list[int], arguments: RewardArguments, begun: Calls, tolerated: float) -> dict[int, Result]:
-        """Return each row's fields, or a failure with its kind. Retries wait while over `tolerated` meet an outage."""
+    def finish(
+        self, rows: list[int], arguments: RewardArguments, begun: Calls, tolerated: float
+    ) -> dict[int, Result]:
+        """Return each row's fields, or a failure with its kind.
+
+        Retries wait while over `tolerated` meet an outage.
+        """
         earlier_splits = self._pool.splits
         first = self._call([row for row in rows if row not in begun], arguments, begun)
         sources = {row: arguments.example(row).data_source for row in rows}
-        self._keep_controls({row: first[row] for row in rows if sources[row] not in self._controls}, arguments)
+        self._keep_controls(
+            {row: first[row] for row in rows if sources[row] not in self._controls}, arguments
+        )
         results = self._with_retries(first, arguments, tolerated)
-        # During an outage, only the responses that need no judge are scored, and those would be poor controls.
-        down = {sources[row] for row, one in results.items() if isinstance(one, Failure) and one.kind != "policy"}
-        self._keep_controls({row: results[row] for row in rows if sources[row] not in down}, arguments)
+        # During an outage, only the responses that need no judge are scored, and those would be
+        # poor controls.
+        down = {
+            sources[row]
+            for row, one in results.items()
+            if isinstance(one, Failure) and one.kind != "policy"
+        }
+        self._keep_controls(
+            {row: results[row] for row in rows if sources[row] not in down}, arguments
+        )
         if self._pool.splits > earlier_splits:
             # The function may compare responses, so the sound ones must meet in one call again.
-            together = self._call([row for row in rows if isinstance(results[row], dict)], arguments, {})
+            together = self._call(
+                [row for row in rows if isinstance(results[row], dict)], arguments, {}
+            )
             results |= {row: result for row, result in together.items() if isinstance(result, dict)}
         return results
 
     def _with_retries(
         self, results: dict[int, Result], arguments: RewardArguments, tolerated: float
     ) -> dict[int, Result]:
-        """Retry the failed calls for as long as that mends any, or an outage lasts, and give each failure its kind."""
+        """Retry the failed calls for as long as that mends any, or an outage lasts, and give each
+        failure its kind."""
         sources = {row: arguments.example(row).data_source for row in results}
         working: set[str] = set()
         has_mended_any = True
         for retry in range(self._config.max_retries + 1):
-            failed = {row: one for row, one in results.items() if isinstance(one, Failure) and one.kind != "policy"}
+            failed = {
+                row: one
+                for row, one in results.items()
+                if isinstance(one, Failure) and one.kind != "policy"
+            }
             unexplained = {sources[row]: row for row, failure in failed.items() if not failure.kind}
             worked_before, working = working, self._working_sources(unexplained, arguments)
-            outages = {row for row, failure in failed.items() if failure.kind or sources[row] not in working}
+            outages = {
+                row
+                for row, failure in failed.items()
+                if failure.kind or sources[row] not in working
+            }
             is_widespread = len(outages) > tolerated
             is_settled = working <= worked_before and not (has_mended_any or is_widespread)
             if not failed or is_settled or retry == self._config.max_retries:
@@ -80,20 +113,28 @@ class RewardCalls:
                 self._wait(self._config.wait_before(retry), f"{len(outages)} of {len(results)}")
             again = self._call(list(failed), arguments, {})
             has_mended_any = any(isinstance(result, dict) for result in again.values())
-            # A retry holds only the slow responses, so it is soon given up. Their own timeouts then stand.
+            # A retry holds only the slow responses, so it is soon given up. Their own timeouts then
+            # stand.
             results = results | {row: result for row, result in again.items() if result != GIVEN_UP}
         if retry:  # A source that works only now may have been down during the last retry.
             outages.update(row for row in failed if sources[row] not in worked_before)
-        kinds: dict[int, Kind] = {row: "infrastructure" if row in outages else "policy" for row in failed}
+        kinds: dict[int, Kind] = {
+            row: "infrastructure" if row in outages else "policy" for row in failed
+        }
         return results | {row: Failure(failed[row], kind) for row, kind in kinds.items()}
 
     def show_once(self, subject: str, cause: str) -> None:
         """Log a failure, unless one like it has been logged."""
-        # An exception's text often quotes the response, so the same place in the code counts as the same cause.
+        # An exception's text often quotes the response, so the same place in the code counts as the
+        # same cause.
         place = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if place not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(place)
-            log.warning("%s failed; later ones like it are only counted in reward/failures.\n%.5000s", subject, cause)
+            log.warning(
+                "%s failed; later ones like it are only counted in reward/failures.\n%.5000s",
+                subject,
+                cause,
+            )
 
     def _call(self, rows: list[int], arguments: RewardArguments, begun: Calls) -> dict[int, Result]:
         """Score these rows, and wait for them and for those that have `begun`."""
@@ -115,10 +156,15 @@ class RewardCalls:
         for source, row in failed_rows.items():
             if source in self._controls:
                 controls += [sample for _, sample in self._controls[source]]
-            elif self._config.failure_score is None:  # With one, the user expects it to fail on most text.
+            elif self._config.failure_score is None:
+                # With one, the user expects it to fail on most text.
                 controls.append(made_up_sample(arguments.example(row)))
         results = self._results(dict(enumerate(self._submit(controls))))
-        down = {controls[index]["data_source"] for index, result in results.items() if not _is_answer(result)}
+        down = {
+            controls[index]["data_source"]
+            for index, result in results.items()
+            if not _is_answer(result)
+        }
         return failed_rows.keys() - down
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
@@ -136,7 +182,11 @@ class RewardCalls:
         """Have each new kind of failure shown as soon as it happens."""
 
         def show(future: Future[Result]) -> None:
-            if not future.exception() and isinstance(result := future.result(), Failure) and result != GIVEN_UP:
+            if (
+                not future.exception()
+                and isinstance(result := future.result(), Failure)
+                and result != GIVEN_UP
+            ):
                 self.show_once("A reward call", result)
 
         for future in futures:

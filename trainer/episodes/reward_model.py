@@ -26,14 +26,23 @@ class RewardModelScorer:
         self._has_warned = False
 
     def score(self, examples: Sequence[Example], responses: Sequence[str]) -> Array:
-        """Return a score for each response. Consecutive responses to one example share the tokens of its prompt."""
-        texts = [self._render(example, response) for example, response in zip(examples, responses, strict=True)]
-        encoded = zip(examples, map(self._fitted, self._tokenizer.encode_rendered(texts)), strict=True)
+        """Return a score for each response.
+
+        Consecutive responses to one example share the tokens of its prompt.
+        """
+        texts = [
+            self._render(example, response)
+            for example, response in zip(examples, responses, strict=True)
+        ]
+        encoded = zip(
+            examples, map(self._fitted, self._tokenizer.encode_rendered(texts)), strict=True
+        )
         rows = []
         for _, pairs in itertools.groupby(encoded, lambda pair: id(pair[0])):
             group = [ids for _, ids in pairs]
             cut = max(shared_length(group), 1)
-            rows += [(ids[:cut], [*ids[cut:], 0]) for ids in group]  # One more token carries the score.
+            # One more token carries the score.
+            rows += [(ids[:cut], [*ids[cut:], 0]) for ids in group]
         batch = Batch.of_rows(rows)
         last = np.zeros(len(batch.mask), dtype=bool)
         last[batch.offsets[1:] - 1] = True
@@ -45,17 +54,22 @@ class RewardModelScorer:
             return self._tokenizer.render([*example.messages, reply], add_generation_prompt=False)
         except Exception as error:  # A template is a program, and may raise anything.
             raise StopError(
-                f"{example.location}: the reward model's chat template fails: {first_line(error)}. Fix the row, or set "
-                f"{REWARD_MODEL}.custom_chat_template."
+                f"{example.location}: the reward model's chat template fails: {first_line(error)}. "
+                f"Fix the row, or set {REWARD_MODEL}.custom_chat_template."
             ) from None
 
     def _fitted(self, ids: list[int]) -> list[int]:
-        while len(ids) > 1 and ids[-1] == self._pad_id:  # transformers reads the last token that is no padding.
+        # transformers reads the last token that is no padding.
+        while len(ids) > 1 and ids[-1] == self._pad_id:
             ids.pop()
         if not self._limit or len(ids) <= self._limit:
             return ids
         if not self._has_warned:
             text = f"A conversation has {len(ids)} tokens, and the reward model reads {self._limit}"
-            log.warning("warning: %s (%s.max_length), so the middle of such conversations is cut.", text, REWARD_MODEL)
+            log.warning(
+                "warning: %s (%s.max_length), so the middle of such conversations is cut.",
+                text,
+                REWARD_MODEL,
+            )
         self._has_warned = True
         return truncate(ids, self._limit, "middle")

@@ -1,4 +1,5 @@
-"""Add up what has rewarded an episode: its agent and turns, the reward function and the reward model."""
+"""Add up what has rewarded an episode: its agent and turns, the reward function and the reward
+model."""
 
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class Terms(NamedTuple):
         return fields | self._accuracy(terms)
 
     def _accuracy(self, terms: list[Fields]) -> Fields:
-        """Return `acc` as a term states it, or else from a bare number, which is only the end of the turns' rewards."""
+        """Return `acc` as a term states it, or else from a bare number, which is only the end of
+        the turns' rewards."""
         if stated := [term["acc"] for term in terms if "acc" in term and IS_BARE not in term]:
             return {"acc": stated[0]}
         # Beside another reward, a function's bare number may well be a length penalty.
@@ -49,7 +51,10 @@ class Terms(NamedTuple):
 
 
 class FieldNames:
-    """The names of a run's reward fields. Each becomes a column and metrics, so there is a limit."""
+    """The names of a run's reward fields.
+
+    Each becomes a column and metrics, so there is a limit.
+    """
 
     def __init__(self) -> None:
         self._names = {"score", "acc", "pred", "feedback", TOKEN_REWARDS}
@@ -63,8 +68,8 @@ class FieldNames:
             elif name not in self._names and not self._has_warned:
                 self._has_warned = True
                 log.warning(
-                    "warning: The rewards have over %d different fields, so further ones such as %.60r are dropped. "
-                    "Give a field the same name in every row.",
+                    "warning: The rewards have over %d different fields, so further ones such as "
+                    "%.60r are dropped. Give a field the same name in every row.",
                     *(MOST_FIELDS, name),
                 )
         return {name: value for name, value in fields.items() if name in self._names}

@@ -21,7 +21,10 @@ from trainer.monitoring.meter import Meter
 
 
 class Sampler:
-    """The link between prompts, generation and scoring. In its methods, `rows` maps each group's id to its row."""
+    """The link between prompts, generation and scoring.
+
+    In its methods, `rows` maps each group's id to its row.
+    """
 
     def __init__(self, client: GenerationClient, scorer: Scorer) -> None:
         self.settings = client.settings
@@ -29,12 +32,19 @@ class Sampler:
         self.scorer = scorer
 
     def sample(
-        self, prompts: PromptSet, rows: Mapping[int, int], config: SamplingConfig, meter: Meter, phase: str = "gen"
+        self,
+        prompts: PromptSet,
+        rows: Mapping[int, int],
+        config: SamplingConfig,
+        meter: Meter,
+        phase: str = "gen",
     ) -> Batch:
         """Generate responses, score each as it ends, and return them all."""
         examples = {group_id: prompts[row] for group_id, row in rows.items()}
         with meter.time("prompts"):
-            encoded = zip(prompts.prompts(rows, list(examples.values())), examples.values(), strict=True)
+            encoded = zip(
+                prompts.prompts(rows, list(examples.values())), examples.values(), strict=True
+            )
         episodes = [episode for pair in encoded for episode in self.episodes(*pair, config.n)]
         with meter.time("update_weights"):
             self.client.sync_weights()
@@ -68,27 +78,38 @@ class Sampler:
         )
 
     def stream(self, prompts: PromptSet) -> str:
-        """Return the name of the random numbers with which responses to these prompts are sampled."""
+        """Return the name of the random numbers with which responses to these prompts are
+        sampled."""
         return f"{self.settings.seed}/{prompts.split}"
 
-    def score(self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, others: int = 0) -> Batch:
-        """Finish the scoring of a batch. `others` counts the step's episodes that are scored apart from it."""
+    def score(
+        self, batch: Batch, scoring: Scoring, calls: Calls, meter: Meter, others: int = 0
+    ) -> Batch:
+        """Finish the scoring of a batch.
+
+        `others` counts the step's episodes that are scored apart from it.
+        """
         with meter.time("reward"):
             return self.scorer.add_scores(batch, scoring, calls, others)
 
 
-def scoring_of(prompts: PromptSet, examples: Mapping[int, Example], failures: FailedEpisodes) -> Scoring:
+def scoring_of(
+    prompts: PromptSet, examples: Mapping[int, Example], failures: FailedEpisodes
+) -> Scoring:
     """Return what responses to these rows of the set are scored against."""
     all_by_model = prompts.split == "train" and prompts.has_only_rules
     return Scoring(examples, prompts.tokenizer, all_by_model, failures)
 
 
 def start_sampler(workers: Workers, pool: RewardPool, tools: Schemas | None) -> Sampler:
-    """Start the agents on workers that have an engine, and return a sampler that uses their reward model, if any."""
+    """Start the agents on workers that have an engine, and return a sampler that uses their reward
+    model, if any."""
     config, generation, training = workers.config, workers.generation, workers.training
     assert generation
     start_agents(generation, config, tools)
-    scorer = Scorer(config.reward, pool, generation.check_alive, needs_scores=not config.distillation)
+    scorer = Scorer(
+        config.reward, pool, generation.check_alive, needs_scores=not config.distillation
+    )
     if training and "reward" in training.roles:
         scorer.model = RewardModelScorer(training, config.reward.reward_model.max_length).score
     return Sampler(generation, scorer)

@@ -1,7 +1,8 @@
 """The one loop that turns prompts into a step's batch, in every mode.
 
-It admits prompts as the buffer allows, keeps the replicas generating, and has each episode scored as it arrives. With
-colocated engines, it runs while the step waits for its batch. With separate ones, it also runs during the update.
+It admits prompts as the buffer allows, keeps the replicas generating, and has each episode scored
+as it arrives. With colocated engines, it runs while the step waits for its batch. With separate
+ones, it also runs during the update.
 """
 
 import math
@@ -37,7 +38,10 @@ FEWEST_PROMPTS_AT_ONCE = 8
 
 
 class Scheduler(EpisodeSource):
-    """The source of an RL run's episodes. The algorithm's `prepare` adds its columns to each batch."""
+    """The source of an RL run's episodes.
+
+    The algorithm's `prepare` adds its columns to each batch.
+    """
 
     def __init__(
         self,
@@ -49,13 +53,20 @@ class Scheduler(EpisodeSource):
         weight_version: Callable[[], int],
     ) -> None:
         self.order, self.snapshot = order, Snapshot(order.prompts_taken)
-        self._config, self._sampler, self._prompts, self._prepare = config, sampler, prompts, prepare
+        self._config = config
+        self._sampler = sampler
+        self._prompts = prompts
+        self._prepare = prepare
         self._client, self._weight_version = sampler.client, weight_version
         self._buffer = Buffer(BufferPolicy.of(config), order)
         self._runs_ahead = self._buffer.policy.runs_ahead
         is_dynamic = config.rollout.dynamic_dispatch and not config.is_async
-        dispatch: Dispatch | None = "to the least busy" if self._runs_ahead and not is_dynamic else None
-        self._rollout = self._client.open(sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch)
+        dispatch: Dispatch | None = (
+            "to the least busy" if self._runs_ahead and not is_dynamic else None
+        )
+        self._rollout = self._client.open(
+            sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch
+        )
         self._examples: dict[int, Example] = {}
         self._failures = FailedEpisodes(config.reward.failure_score, _compared_fields(config))
         self._scoring = scoring_of(prompts, self._examples, self._failures)
@@ -74,7 +85,8 @@ class Scheduler(EpisodeSource):
         """The version of the weights in each of the last steps."""
 
     def resume(self, step: int, snapshot: Snapshot, last_metrics: Metrics) -> None:
-        """Go on after a step, with a snapshot that `after_resume` has fitted to today's data and settings."""
+        """Go on after a step, with a snapshot that `after_resume` has fitted to today's data and
+        settings."""
         backlog, self.snapshot = snapshot.backlog, snapshot
         self._buffer.step, self._versions = step, list(backlog.versions)
         self._failures.resume(last_metrics)
@@ -102,9 +114,14 @@ class Scheduler(EpisodeSource):
 
     def metrics(self, episodes: Batch) -> Metrics:
         metrics = episode_metrics(episodes, self._config.data.max_prompt_length)
-        if self._budget:  # The batch's own score would hardly move, since every group in it has signal.
-            metrics |= {"rollout_budget/trained_score": metrics["critic/score/mean"]} | self._budget_metrics
-        if names := self._prompts.source_names([prompt.row for prompt in episodes.prompts.values()]):
+        # The batch's own score would hardly move, since every group in it has signal.
+        if self._budget:
+            metrics |= {
+                "rollout_budget/trained_score": metrics["critic/score/mean"]
+            } | self._budget_metrics
+        if names := self._prompts.source_names(
+            [prompt.row for prompt in episodes.prompts.values()]
+        ):
             metrics |= source_metrics(episodes, dict(zip(episodes.prompts, names, strict=True)))
         return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
 
@@ -127,23 +144,35 @@ class Scheduler(EpisodeSource):
                 show(max(0, 1 - awaited / buffer.policy.batch_size))
             elif unscored:
                 self._score(meter)
-                has_weights = has_weights and not self._sampler.scorer.model  # It puts a colocated engine to sleep.
+                # It puts a colocated engine to sleep.
+                has_weights = has_weights and not self._sampler.scorer.model
             else:
                 return
 
     def _admit(self, meter: Meter) -> None:
         buffer, budget = self._buffer, self._budget
-        count = buffer.room_for_signal(budget.signal_share) if budget and buffer.policy.round_size else buffer.room()
+        count = (
+            buffer.room_for_signal(budget.signal_share)
+            if budget and buffer.policy.round_size
+            else buffer.room()
+        )
         if self._config.has_separate_engines:  # They would idle while a whole batch is tokenized.
             count = min(count, max(FEWEST_PROMPTS_AT_ONCE, buffer.policy.batch_size // 8))
         if count and not (self._filter and self._filter.has_given_up):
             with meter.time("prompts"):
-                rows = budget.draw(self.order, count, buffer.step) if budget else self.order.take(count)
+                rows = (
+                    budget.draw(self.order, count, buffer.step)
+                    if budget
+                    else self.order.take(count)
+                )
                 size = budget.first_size if budget else self._config.rollout.n
                 self._start(rows, [buffer.step] * count, [size] * count)
 
-    def _start(self, rows: dict[int, int], steps: list[int], sizes: list[int], stored: Iterable[Batch] = ()) -> None:
-        """Put groups into the buffer and start their episodes, except for what is `stored` of them."""
+    def _start(
+        self, rows: dict[int, int], steps: list[int], sizes: list[int], stored: Iterable[Batch] = ()
+    ) -> None:
+        """Put groups into the buffer and start their episodes, except for what is `stored` of
+        them."""
         examples, episodes = [self._prompts[row] for row in rows.values()], []
         prompts = self._prompts.prompts(rows, examples)
         for prompt, example, step, size in zip(prompts, examples, steps, sizes, strict=True):
@@ -151,12 +180,19 @@ class Scheduler(EpisodeSource):
             self._buffer.add(Group(prompt, size, step))
             episodes += self._sampler.episodes(prompt, example, size)
         for batch in stored:
-            batch = batch.with_columns(prompts={group.id: group.prompt for group in self._buffer.groups.values()})
-            paused, ended = batch.take(batch.finish == Finish.PAUSED), batch.take(batch.finish != Finish.PAUSED)
+            batch = batch.with_columns(
+                prompts={group.id: group.prompt for group in self._buffer.groups.values()}
+            )
+            paused = batch.take(batch.finish == Finish.PAUSED)
+            ended = batch.take(batch.finish != Finish.PAUSED)
             self._note_paused([paused])
             self._receive([with_texts(ended, self._prompts.tokenizer)])
             earlier, is_over = completions_of(paused), set(ended.ids.tolist())
-            episodes = [replace(one, earlier=earlier.get(one.id)) for one in episodes if one.id not in is_over]
+            episodes = [
+                replace(one, earlier=earlier.get(one.id))
+                for one in episodes
+                if one.id not in is_over
+            ]
         self._rollout.submit(episodes)
 
     def _poll(self, awaited: float = math.inf) -> None:
@@ -181,21 +217,36 @@ class Scheduler(EpisodeSource):
         """Return the groups that must be scored before a batch can be formed."""
         finished, policy = self._buffer.finished(), self._buffer.policy
         # A round is judged whole, and a reward model does best with all that there is.
-        needed = finished if policy.round_size or self._sampler.scorer.model else finished[: policy.batch_size]
+        needed = (
+            finished
+            if policy.round_size or self._sampler.scorer.model
+            else finished[: policy.batch_size]
+        )
         unscored = [group for group in needed if not group.scored]
-        return unscored if policy.round_size or any(not group.scored for group in finished[: policy.batch_size]) else []
+        return (
+            unscored
+            if policy.round_size or any(not group.scored for group in finished[: policy.batch_size])
+            else []
+        )
 
     def _can_generate_while_scoring(self, groups: list[Group]) -> bool:
-        return self._config.is_async and self._rollout.is_running and any(map(Group.awaits_rewards, groups))
+        return (
+            self._config.is_async
+            and self._rollout.is_running
+            and any(map(Group.awaits_rewards, groups))
+        )
 
     def _score(self, meter: Meter) -> None:
-        """Finish the scoring of the batch's groups, which may need retries or the trainer's devices."""
+        """Finish the scoring of the batch's groups, which may need retries or the trainer's
+        devices."""
         self._pause(meter)
         groups = self._unscored()
         self._unsettled.difference_update(groups)
         episodes = unscored_episodes(groups)
         calls = {key: call for group in groups for key, call in group.calls.items()}
-        others = max(self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups))
+        others = max(
+            self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups)
+        )
         others *= self._config.rollout.n if self._runs_ahead or self._budget else 0
         if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
             self._run_in_background()
@@ -210,30 +261,41 @@ class Scheduler(EpisodeSource):
         bounds = np.cumsum([0, *(group.unscored_size for group in groups)])
         for group, scored in zip(groups, batch.cut(bounds), strict=True):
             if group.scored_before:
-                scored = self._failures.with_lowest_scores(Batch.concat([group.scored_before, scored]))
+                scored = self._failures.with_lowest_scores(
+                    Batch.concat([group.scored_before, scored])
+                )
             group.scored, group.chance = scored, 1
         if any(group.scored_before for group in groups):
             batch = Batch.concat(group.scored for group in groups if group.scored)
         if self._budget and self._filter:
             self._grow(batch, self._budget, self._filter)
-            batch = batch.where(np.isin(batch.groups, [group.id for group in groups if group.scored]))
+            batch = batch.where(
+                np.isin(batch.groups, [group.id for group in groups if group.scored])
+            )
         if self._filter and len(batch):
             self._forget(self._buffer.remove(self._filter.judge(batch)))
 
     def _grow(self, batch: Batch, budget: RolloutBudget, signal: SignalFilter) -> None:
-        """Give further responses to the small groups that have signal, or may get it, while the step needs them."""
+        """Give further responses to the small groups that have signal, or may get it, while the
+        step needs them."""
         buffer, full_size, episodes = self._buffer, self._config.rollout.n, []
         groups = [buffer.groups[group_id] for group_id in batch.prompts]
         with_signal = {buffer.groups[group_id] for group_id in signal.with_signal(batch)}
         small = [group for group in groups if group.size < full_size]
         undecided = {*small, *(set(groups) - with_signal)}
-        wanted = buffer.policy.batch_size - len(buffer.groups.keys() - {group.id for group in undecided})
+        wanted = buffer.policy.batch_size - len(
+            buffer.groups.keys() - {group.id for group in undecided}
+        )
         for group in sorted(small, key=lambda group: group not in with_signal):
             size, chance = full_size, 1.0
             if group.scored and group not in with_signal:
-                size, chance = budget.growth(group.scored, signal.compared(group.scored), buffer.step)
+                size, chance = budget.growth(
+                    group.scored, signal.compared(group.scored), buffer.step
+                )
             if size > group.size and (wanted > 0 or self._runs_ahead):
-                episodes += self._sampler.episodes(group.prompt, self._examples[group.id], size)[group.size :]
+                episodes += self._sampler.episodes(group.prompt, self._examples[group.id], size)[
+                    group.size :
+                ]
                 buffer.grow(group, size, chance)
                 wanted -= group in with_signal
         self._rollout.submit(episodes)
@@ -245,20 +307,28 @@ class Scheduler(EpisodeSource):
         self._pause(meter)
         if self._filter:
             meter |= self._filter.conclude(len(groups), buffer.policy.batch_size)
-            meter["training/filter_groups/surplus_samples"], self._filter = len(surplus), self._new_filter()
-        batch, work = Batch.concat(group.scored for group in groups if group.scored), self._rollout.end_step()
+            meter["training/filter_groups/surplus_samples"] = len(surplus)
+            self._filter = self._new_filter()
+        batch = Batch.concat(group.scored for group in groups if group.scored)
+        work = self._rollout.end_step()
         batch = self._failures.with_lowest_scores(batch).sharing_prompt_experts()
         meter |= self._failures.take_metrics()
         meter |= self._source_signal.take_metrics() | work_metrics(work, self._client.replica_count)
         if self._runs_ahead:
             meter |= off_policy_metrics(batch, self._versions)
-            meter |= {"training/trained_groups": len(groups), "training/buffered_groups": len(buffer.groups)}
+            meter |= {
+                "training/trained_groups": len(groups),
+                "training/buffered_groups": len(buffer.groups),
+            }
         if self._config.rollout.partial.enable:
-            meter["partial/generated_tokens"], meter["partial/groups_put_off"] = work.tokens, len(buffer.groups)
+            meter["partial/generated_tokens"] = work.tokens
+            meter["partial/groups_put_off"] = len(buffer.groups)
             meter["partial/max_staleness"] = buffer.step - groups[0].started
         oldest = min((group.started for group in buffer.groups.values()), default=buffer.step)
         self._versions = self._versions[oldest - buffer.step - 1 :]
-        backlog = backlog_of(list(buffer.groups.values()), buffer.step, self._versions, self._prompts)
+        backlog = backlog_of(
+            list(buffer.groups.values()), buffer.step, self._versions, self._prompts
+        )
         ended = [row for group in buffer.groups.values() for row in group.ended.values()]
         if user_sampler := self.order.sampler:
             user_sampler.end_step()
@@ -266,7 +336,9 @@ class Scheduler(EpisodeSource):
         episodes, budget_state = [*ended, *self._paused.values()], None
         if self._budget:
             self._budget_metrics, budget_state = self._budget.end_step(), self._budget.state()
-        self.snapshot = Snapshot(self.order.prompts_taken, backlog, episodes, sampler_state, budget_state)
+        self.snapshot = Snapshot(
+            self.order.prompts_taken, backlog, episodes, sampler_state, budget_state
+        )
         return batch
 
     def _pause(self, meter: Meter) -> None:
@@ -290,14 +362,17 @@ class Scheduler(EpisodeSource):
             self._client.background.start(advance)
 
     def _forget(self, groups: list[Group]) -> list[Group]:
-        """Free what is kept for groups that have left the buffer, except for their scored episodes."""
+        """Free what is kept for groups that have left the buffer, except for their scored
+        episodes."""
         for group in groups:
             if group.scored and (names := self._prompts.source_names([group.prompt.row])):
                 self._source_signal.add(names[0], group.scored.scores)
             if self.order.sampler and group.scored:
                 self.order.sampler.observe(group.scored)
             if self._budget and self._filter and group.scored:
-                self._budget.conclude(group.scored, self._filter.compared(group.scored), self._buffer.step)
+                self._budget.conclude(
+                    group.scored, self._filter.compared(group.scored), self._buffer.step
+                )
             elif self._budget:
                 self._budget.discard(group.id)
             del self._examples[group.id]
@@ -316,7 +391,8 @@ class Scheduler(EpisodeSource):
 
 
 def _compared_fields(config: Config) -> Metrics:
-    """Return the reward fields by which the responses of a group are compared, with their weights."""
+    """Return the reward fields by which the responses of a group are compared, with their
+    weights."""
     algorithm, metric = config.algorithm, config.algorithm.filter_groups.metric
     keys = algorithm.gdpo_reward_keys or []
     weights = dict(zip(keys, algorithm.gdpo_reward_weights or [1.0] * len(keys), strict=False))

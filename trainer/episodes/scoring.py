@@ -41,7 +41,8 @@ class Scoring:
 
 @dataclass
 class Scorer:
-    """A scorer that adds up an episode's rewards: its agent's, the reward function's and the reward model's."""
+    """A scorer that adds up an episode's rewards: its agent's, the reward function's and the reward
+    model's."""
 
     config: RewardConfig
     pool: RewardPool
@@ -60,7 +61,10 @@ class Scorer:
             self.pool.wait_until_ready()
 
     def begin(self, batch: Batch, scoring: Scoring) -> Calls:
-        """Start the reward function on episodes that have just ended. One that takes batches waits for `add_scores`."""
+        """Start the reward function on episodes that have just ended.
+
+        One that takes batches waits for `add_scores`.
+        """
         if self.pool.takes_batches:
             return {}
         rows, _ = self._routes(batch, scoring, self._agent_rewards.results(batch, scoring.examples))
@@ -78,15 +82,23 @@ class Scorer:
         results = [*(future.result() for future in futures if future), *by_agent.values()]
         return all(isinstance(result, dict) or result.kind == "policy" for result in results)
 
-    def add_scores(self, batch: Batch, scoring: Scoring, calls: Calls | None = None, others: int = 0) -> Batch:
-        """Add `scores`, and the other fields as `extras`. A row that is left out has NaN and no trained token.
+    def add_scores(
+        self, batch: Batch, scoring: Scoring, calls: Calls | None = None, others: int = 0
+    ) -> Batch:
+        """Add `scores`, and the other fields as `extras`.
 
-        `calls` are those that `begin` has made. If the batch is one part of a step, the limit on outages applies to it
-        together with that many `others`.
+        A row that is left out has NaN and no trained token.
+
+        `calls` are those that `begin` has made. If the batch is one part of a step, the limit on
+        outages applies to it together with that many `others`.
         """
         results = self._results(batch, scoring, calls or {}, others)
-        fields = [self._fields(result, trace) for result, trace in zip(results, _traces(batch), strict=True)]
-        fields = KnownSecrets().hide(fields)  # A field may quote a judge's error, with its URL or key.
+        fields = [
+            self._fields(result, trace)
+            for result, trace in zip(results, _traces(batch), strict=True)
+        ]
+        # A field may quote a judge's error, with its URL or key.
+        fields = KnownSecrets().hide(fields)
         batch, fields = _with_token_rewards(batch, fields)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
         batch = batch.with_columns(
@@ -104,10 +116,16 @@ class Scorer:
         tolerated = max(0, self.config.max_failure_ratio * episodes - earlier)
 
         def require_few_outages(subject: str, results: dict[int, Result], known: int = 0) -> int:
-            causes = [one for one in results.values() if isinstance(one, Failure) and one.kind == "infrastructure"]
+            causes = [
+                one
+                for one in results.values()
+                if isinstance(one, Failure) and one.kind == "infrastructure"
+            ]
             if known + len(causes) > tolerated:
                 first = next((cause for cause in causes if cause != GIVEN_UP), GIVEN_UP)
-                raise StopError(_outage_text(subject, earlier + known + len(causes), episodes, first))
+                raise StopError(
+                    _outage_text(subject, earlier + known + len(causes), episodes, first)
+                )
             return len(causes)
 
         by_agent = self._agent_rewards.results(batch, scoring.examples)
@@ -118,29 +136,47 @@ class Scorer:
         for_function, for_model = self._routes(batch, scoring, by_agent)
         by_function = self._from_function(batch, scoring, for_function, calls, tolerated - outages)
         require_few_outages("The reward function", by_function, outages)
-        by_model, is_built_in = self._from_model(batch, scoring, for_model), not self.config.is_custom
+        by_model = self._from_model(batch, scoring, for_model)
+        is_built_in = not self.config.is_custom
         return [
-            Terms(by_agent.get(row), by_function.get(row), by_model.get(row), _turn_sum(trace), is_built_in).total()
+            Terms(
+                by_agent.get(row),
+                by_function.get(row),
+                by_model.get(row),
+                _turn_sum(trace),
+                is_built_in,
+            ).total()
             for row, trace in enumerate(_traces(batch))
         ]
 
-    def _routes(self, batch: Batch, scoring: Scoring, by_agent: dict[int, Result]) -> tuple[list[int], list[int]]:
+    def _routes(
+        self, batch: Batch, scoring: Scoring, by_agent: dict[int, Result]
+    ) -> tuple[list[int], list[int]]:
         """Return the rows that the reward function scores, and those that the reward model does."""
         for_function, for_model = [], []
-        for row, (group_id, trace) in enumerate(zip(batch.groups.tolist(), _traces(batch), strict=True)):
+        for row, (group_id, trace) in enumerate(
+            zip(batch.groups.tolist(), _traces(batch), strict=True)
+        ):
             if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
                 continue
-            style = "model" if scoring.all_by_model and self.model else scoring.examples[group_id].style
+            style = (
+                "model" if scoring.all_by_model and self.model else scoring.examples[group_id].style
+            )
             if style == "model" and self.model:
                 for_model.append(row)
-            # A built-in scorer was not named by the user, so it only stands in for an agent that gives no reward.
-            if self.config.functions or (style == "rule" and (self.config.is_custom or row not in by_agent)):
+            # A built-in scorer was not named by the user, so it only stands in for an agent that
+            # gives no reward.
+            if self.config.functions or (
+                style == "rule" and (self.config.is_custom or row not in by_agent)
+            ):
                 for_function.append(row)
         return for_function, for_model
 
     def _arguments(self, batch: Batch, scoring: Scoring) -> RewardArguments:
         wanted = self.pool.arguments
-        return RewardArguments(batch, scoring.examples, scoring.tokenizer, self.config, wanted, self.steps)
+        return RewardArguments(
+            batch, scoring.examples, scoring.tokenizer, self.config, wanted, self.steps
+        )
 
     def _from_function(
         self, batch: Batch, scoring: Scoring, rows: list[int], calls: Calls, tolerated: float
@@ -159,17 +195,24 @@ class Scorer:
         }
 
     def _fields(self, result: Result, trace: Trace | None) -> Fields:
-        """Return a row's fields. A loss keeps what its turns have cost, and nothing that they have earned."""
+        """Return a row's fields.
+
+        A loss keeps what its turns have cost, and nothing that they have earned.
+        """
         for note in trace.notes if trace else ():
             if note not in self._notes:
                 self._notes.add(note)
                 log.warning("note: %s", note)
         if isinstance(result, Failure):
             fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
-            return fields | ({"score": min(0.0, _turn_sum(trace))} if result.kind == "policy" else {})
+            return fields | (
+                {"score": min(0.0, _turn_sum(trace))} if result.kind == "policy" else {}
+            )
         if _is_unsampled(trace):
             return {KIND: UNSAMPLED}
-        return self._field_names.kept({name: value for name, value in result.items() if name != KIND})
+        return self._field_names.kept(
+            {name: value for name, value in result.items() if name != KIND}
+        )
 
     def _with_length_penalty(self, batch: Batch) -> Batch:
         config = self.config.reward_kwargs
@@ -196,17 +239,23 @@ def _is_unsampled(trace: Trace | None) -> bool:
 
 def _outage_text(subject: str, failures: int, episodes: int, first: Failure) -> str:
     return (
-        f"{subject} failed on {failures} of {episodes} episodes, for a reason that retries did not mend and that does "
-        "not seem to be the model's. Fix it, or raise reward.max_failure_ratio. If the model's replies are the cause, "
-        f"raise tandem.PolicyError for them. The first cause: {first.last_line}"
+        f"{subject} failed on {failures} of {episodes} episodes, for a reason that retries did not "
+        "mend and that does not seem to be the model's. Fix it, or raise reward.max_failure_ratio. "
+        "If the model's replies are the cause, raise tandem.PolicyError for them. The first cause: "
+        f"{first.last_line}"
     )
 
 
 def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:
-    """Move the rewards that a function has given to single tokens from the rows' fields into the batch."""
+    """Move the rewards that a function has given to single tokens from the rows' fields into the
+    batch."""
     if not any(TOKEN_REWARDS in row for row in fields):
         return batch, fields
-    rewards = np.zeros(len(batch.mask), np.float32) if batch.turn_rewards is None else batch.turn_rewards.copy()
+    rewards = (
+        np.zeros(len(batch.mask), np.float32)
+        if batch.turn_rewards is None
+        else batch.turn_rewards.copy()
+    )
     for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
         own[mask] += row.get(TOKEN_REWARDS, 0)
     rest = [{name: value for name, value in row.items() if name != TOKEN_REWARDS} for row in fields]
@@ -216,4 +265,6 @@ def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list
 def overlong_penalty(sampled_tokens: Array, config: RewardKwargsConfig) -> Array:
     """Return DAPO's penalty, which grows linearly over the last tokens before the length limit."""
     buffer = config.overlong_buffer_cfg
-    return np.minimum(0, buffer.penalty_factor * (config.max_resp_len - buffer.len - sampled_tokens) / buffer.len)
+    return np.minimum(
+        0, buffer.penalty_factor * (config.max_resp_len - buffer.len - sampled_tokens) / buffer.len
+    )

@@ -1,4 +1,5 @@
-"""What the loop asks of a source of episodes, and the source that reads demonstrations from a file."""
+"""What the loop asks of a source of episodes, and the source that reads demonstrations from a
+file."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -43,9 +44,14 @@ class EpisodeSource(ABC):
 
 
 class DemonstrationSource(EpisodeSource):
-    """A source that reads SFT's rows. `last_metrics` are those of the step before, whose token count it continues."""
+    """A source that reads SFT's rows.
 
-    def __init__(self, rows: DemonstrationSet, order: PromptOrder, batch_size: int, last_metrics: Metrics) -> None:
+    `last_metrics` are those of the step before, whose token count it continues.
+    """
+
+    def __init__(
+        self, rows: DemonstrationSet, order: PromptOrder, batch_size: int, last_metrics: Metrics
+    ) -> None:
         self.order = order
         self.snapshot = Snapshot(order.prompts_taken)
         self._rows = rows

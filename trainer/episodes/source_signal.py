@@ -20,11 +20,16 @@ class SourceSignal:
             self._scores[source].append(scores[~np.isnan(scores)])
 
     def take_metrics(self) -> Metrics:
-        """Return the counts since the last call. A lone response is compared with its source's others."""
+        """Return the counts since the last call.
+
+        A lone response is compared with its source's others.
+        """
         metrics = {}
         for source, groups in self._scores.items():
             compared = groups if self._has_groups else [np.concatenate(groups)] * len(groups)
             metrics[f"source/{source}/groups"] = float(len(groups))
-            metrics[f"source/{source}/no_signal_ratio"] = float(np.mean([len(set(scores)) < 2 for scores in compared]))
+            metrics[f"source/{source}/no_signal_ratio"] = float(
+                np.mean([len(set(scores)) < 2 for scores in compared])
+            )
         self._scores.clear()
         return metrics

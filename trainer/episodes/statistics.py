@@ -13,10 +13,16 @@ OFF_POLICY = "training/off_policy"
 
 
 def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
-    """Return how many steps old the episodes' weights are. `versions` holds those of the last steps, up to this one."""
+    """Return how many steps old the episodes' weights are.
+
+    `versions` holds those of the last steps, up to this one.
+    """
     has_tokens, offsets = batch.lengths > 0, batch.offsets
-    first, last = batch.weight_versions[offsets[:-1][has_tokens]], batch.weight_versions[offsets[1:][has_tokens] - 1]
-    worst, least = (len(versions) - np.searchsorted(versions, tokens, side="right") for tokens in (first, last))
+    first = batch.weight_versions[offsets[:-1][has_tokens]]
+    last = batch.weight_versions[offsets[1:][has_tokens] - 1]
+    worst, least = (
+        len(versions) - np.searchsorted(versions, tokens, side="right") for tokens in (first, last)
+    )
     return {
         **mean_max_min(f"{OFF_POLICY}/trajectory_spans", worst - least + 1),
         **mean_max_min(f"{OFF_POLICY}/trajectory_staleness", least),
@@ -39,5 +45,7 @@ def work_metrics(work: EngineWork, replicas: int) -> Metrics:
         "perf/engine/replicas": replicas
     }
     return metrics | (
-        {"perf/engine/token_latency_s": work.quickest_step_s} if math.isfinite(work.quickest_step_s) else {}
+        {"perf/engine/token_latency_s": work.quickest_step_s}
+        if math.isfinite(work.quickest_step_s)
+        else {}
     )

@@ -34,7 +34,8 @@ from trainer.storage.job_paths import with_persistent_paths
 
 FORMAT = 2
 SAMPLES, RESULTS = "samples.jsonl", "results.json"
-# Each part is written before the next begins. A smaller one would leave the engines idle more often.
+# Each part is written before the next begins. A smaller one would leave the engines idle more
+# often.
 SAMPLES_PER_WORKER = 4096
 # With no models on the device, the engine can take more of it.
 ENGINE_ONLY_UTILIZATION = 0.85
@@ -43,10 +44,14 @@ Outcome = tuple[bool, bool, bool]
 
 
 def evaluate(config: Config, out: Path, right_from: float) -> None:
-    """Evaluate into the folder `out`. A sample is right if its `acc`, or else its score, is at least `right_from`."""
+    """Evaluate into the folder `out`.
+
+    A sample is right if its `acc`, or else its score, is at least `right_from`.
+    """
     engine_only = {
         "trainer.default_local_dir": str(out),
-        f"{DISTILLATION}.teacher_path": None,  # With a teacher, rows without a ground truth would pass, and score 0.
+        # With a teacher, rows without a ground truth would pass, and score 0.
+        f"{DISTILLATION}.teacher_path": None,
         MODE: "sync",  # Nothing trains, so the engines take the trainer's devices.
         f"{ROLLOUT}.nnodes": 0,
         f"{ROLLOUT}.free_cache_engine": False,
@@ -61,8 +66,8 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         config = config.with_values({"has_images": has_images(config, prompts)})
         if "model" in prompts.store.styles:
             raise UserError(
-                f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give the same overrides "
-                "and trainer.val_only=true to `python -m trainer.main_ppo`."
+                f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give "
+                "the same overrides and trainer.val_only=true to `python -m trainer.main_ppo`."
             )
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:
@@ -70,28 +75,39 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
             outcomes = _sample(sampler, prompts, at_once, out / SAMPLES, right_from)
     n = config.rollout.val_kwargs.n
-    sources = {source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()}
+    sources = {
+        source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()
+    }
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
     record = {"format": FORMAT, "model": str(model), "right_from": right_from, "sources": sources}
-    write_atomically(out / RESULTS, json.dumps(record | {"config": without_secrets(config)}, indent=2))
+    write_atomically(
+        out / RESULTS, json.dumps(record | {"config": without_secrets(config)}, indent=2)
+    )
     log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
 
 
 def _sample(
     sampler: Sampler, prompts: PromptSet, at_once: int, file: Path, right_from: float
 ) -> dict[str, list[Outcome]]:
-    """Write every sample to the file, and return the outcomes by data source, with each prompt's together."""
+    """Write every sample to the file, and return the outcomes by data source, with each prompt's
+    together."""
     sampling = sampler.settings.rollout.val_kwargs
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     parts = in_parts(prompts, max(1, at_once // sampling.n))
     with bar("evaluation") as show:
         for done, part in enumerate(parts, start=1):
             batch = sampler.sample(prompts, part, sampling, Meter())
-            rows = list(_records(batch, prompts, sampling.n, are_right(batch, sampler.scorer.config, right_from)))
+            rows = list(
+                _records(
+                    batch, prompts, sampling.n, are_right(batch, sampler.scorer.config, right_from)
+                )
+            )
             try:
                 write_lines(rows, file, "a")
             except OSError as error:
-                raise RunError(f"{file} cannot be written ({error.strerror}). Make room, and start again.") from None
+                raise RunError(
+                    f"{file} cannot be written ({error.strerror}). Make room, and start again."
+                ) from None
             unplayed = {row["row"] for row in rows if row.get(KIND) == UNSAMPLED}
             for row in rows:
                 if row["row"] not in unplayed:
@@ -130,7 +146,9 @@ def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
     sizes = f"{results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s)"
     yield f"{one_line(source)}: {sizes}, with 95% intervals"
     for name, interval in results["metrics"].items():
-        yield f"  {name:10}{interval['value']:7.1%}   {interval['low']:.1%} to {interval['high']:.1%}"
+        yield (
+            f"  {name:10}{interval['value']:7.1%}   {interval['low']:.1%} to {interval['high']:.1%}"
+        )
     if cut := results["cut_samples"]:
         yield f"  {cut:,} sample(s) were cut at data.max_response_length."
     if failed := results["failed_samples"]:

@@ -31,7 +31,8 @@ MAIN_FIELDS = ("reward", "score", "acc")
 
 @dataclass
 class RolloutValidator:
-    """A validator that samples responses to the held-out prompts, and reports their scores under verl's names."""
+    """A validator that samples responses to the held-out prompts, and reports their scores under
+    verl's names."""
 
     config: TrainerConfig
     sampler: Sampler
@@ -41,15 +42,25 @@ class RolloutValidator:
     always_runs_at_end = False
 
     def run(self, step: int) -> Metrics:
-        config, prompts, sampling, meter = self.config, self.prompts, self.sampler.settings.rollout.val_kwargs, Meter()
+        config = self.config
+        prompts = self.prompts
+        sampling = self.sampler.settings.rollout.val_kwargs
+        meter = Meter()
         if not len(prompts):
             return {}
         parts = in_parts(prompts, len(prompts))
-        batch = Batch.concat(self.sampler.sample(prompts, part, sampling, meter).without_images() for part in parts)
+        batch = Batch.concat(
+            self.sampler.sample(prompts, part, sampling, meter).without_images() for part in parts
+        )
         if config.validation_data_dir:
             pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
-            dump((record | {"reward": score} for record, score in pairs), config.validation_data_dir, step)
-        if config.log_val_generations:  # The rows are the same each time, so that they can be followed.
+            dump(
+                (record | {"reward": score} for record, score in pairs),
+                config.validation_data_dir,
+                step,
+            )
+        # The rows are the same each time, so that they can be followed.
+        if config.log_val_generations:
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
             self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
         sources = [prompts[row].data_source for row in range(len(prompts))]
@@ -58,12 +69,15 @@ class RolloutValidator:
         metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")
-        return metrics | {f"val-aux/{name}": count for name, count in failure_metrics(kinds_of(batch)).items()}
+        return metrics | {
+            f"val-aux/{name}": count for name, count in failure_metrics(kinds_of(batch)).items()
+        }
 
 
 @dataclass
 class LossValidator:
-    """A validator that reports SFT's loss, as the mean over all trained tokens of the held-out rows."""
+    """A validator that reports SFT's loss, as the mean over all trained tokens of the held-out
+    rows."""
 
     client: TrainingClient
     rows: DemonstrationSet
@@ -79,7 +93,9 @@ class LossValidator:
                 show(start / len(rows))
                 batch = self.rows.batch(list(rows[start : start + self.batch_size]))
                 if batch.trainable.any():
-                    loss -= self.client.add_old_log_probs(batch.where(batch.trainable)).old_log_probs.sum(dtype=float)
+                    loss -= self.client.add_old_log_probs(
+                        batch.where(batch.trainable)
+                    ).old_log_probs.sum(dtype=float)
                     tokens += batch.mask.sum()
         return {"val/loss": loss / tokens} if tokens else {}
 
@@ -95,11 +111,14 @@ def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:
     return [{row: row for row in rows[start : start + size]} for start in rows[::size]]
 
 
-def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array, lowest: dict[str, Metrics]) -> Metrics:
-    """Take statistics over each prompt's `n` consecutive rows, and average them over a data source's prompts.
+def validation_metrics(
+    batch: Batch, sources: list[str], n: int, right: Array, lowest: dict[str, Metrics]
+) -> Metrics:
+    """Take statistics over each prompt's `n` consecutive rows, and average them over a data
+    source's prompts.
 
-    `right` says which rows count as right in pass@k. `lowest` keeps each source's lowest values from one
-    validation to the next.
+    `right` says which rows count as right in pass@k. `lowest` keeps each source's lowest values
+    from one validation to the next.
     """
     columns = {name: as_numbers(column) for name, column in batch.extras.items() if name != "pred"}
     columns["reward"] = batch.scores
@@ -120,17 +139,28 @@ def validation_metrics(batch: Batch, sources: list[str], n: int, right: Array, l
         for name, averages in statistics.items():
             is_core = name == core or (name == "reward" and has_failed[rows].all())
             for statistic, value in averages.items():
-                is_headline = statistic.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}", f"pass@{n}")
-                metrics[f"val-{'core' if is_core and is_headline else 'aux'}/{source}/{name}/{statistic}"] = value
+                is_headline = statistic.partition("/")[0] in (
+                    f"mean@{n}",
+                    f"best@{n}",
+                    f"maj@{n}",
+                    f"pass@{n}",
+                )
+                metrics[
+                    f"val-{'core' if is_core and is_headline else 'aux'}/{source}/{name}/{statistic}"  # noqa: E501
+                ] = value
     return metrics
 
 
-def _with_failures(columns: dict[str, Array], has_failed: Array, lowest: Metrics) -> dict[str, Array]:
+def _with_failures(
+    columns: dict[str, Array], has_failed: Array, lowest: Metrics
+) -> dict[str, Array]:
     """Return the numeric fields of one data source, in which a failed episode counts as 0.
 
-    Where scores are negative, it gets the `lowest` so far instead, or failing would look better than being wrong.
+    Where scores are negative, it gets the `lowest` so far instead, or failing would look better
+    than being wrong.
     """
-    if has_failed.all():  # Nothing shows which fields the source has, and `trainer.best_metric` may name either.
+    # Nothing shows which fields the source has, and `trainer.best_metric` may name either.
+    if has_failed.all():
         return {name: np.full(has_failed.shape, lowest.get(name, 0.0)) for name in MAIN_FIELDS}
     fields = {}
     for name, values in columns.items():
@@ -162,7 +192,9 @@ def _pass_rates(right: Array, n: int) -> Metrics:
     return rates
 
 
-def _statistics(values: Array, answers: Array, n: int, has_votes: bool) -> Iterator[tuple[str, float]]:
+def _statistics(
+    values: Array, answers: Array, n: int, has_votes: bool
+) -> Iterator[tuple[str, float]]:
     yield f"mean@{n}", values.mean()
     if n == 1:
         return

@@ -20,19 +20,32 @@ TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
 NOTABLE_SAVING = 0.05
 # The time that traffic takes is a rough estimate, so a smaller factor than this is not reported.
 NOTABLE_SLOWDOWN = 1.5
-LAST_RESORT = "a smaller model, or several of these at once: more GPUs, LoRA, sequence parallelism, shorter responses"
+LAST_RESORT = (
+    "a smaller model, or several of these at once: more GPUs, LoRA, sequence parallelism, shorter "
+    "responses"
+)
 
 
 def report(planner: Planner, config: Config) -> Iterator[str]:
-    """Yield the lines of the doctor's memory report: the estimate by phase, the chosen settings, and advice."""
+    """Yield the lines of the doctor's memory report: the estimate by phase, the chosen settings,
+    and advice."""
     plan, hardware = planner.fastest(config), planner.hardware
     estimate = planner.estimate(plan)
-    others = f" that train and {config.rollout.devices} that generate, each" if config.has_separate_engines else ""
-    yield f"An estimate for {hardware.devices} device(s){others} of {hardware.memory / GIB:g} GiB, in GiB:"
+    others = (
+        f" that train and {config.rollout.devices} that generate, each"
+        if config.has_separate_engines
+        else ""
+    )
+    yield (
+        f"An estimate for {hardware.devices} device(s){others} of {hardware.memory / GIB:g} GiB, "
+        "in GiB:"
+    )
     per_node = hardware.devices // config.trainer.nnodes
     host = {name: size * per_node for name, size in estimate.host_bytes().items()}
     for phase, parts in (estimate.phases() | {"host, per node": host}).items():
-        listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
+        listed = ", ".join(
+            f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB
+        )
         yield f"  {phase:16}{sum(parts.values()) / GIB:7.1f}   {listed}"
     if chosen := differences(planner, config, plan):
         yield f"Chosen: {chosen}"
@@ -42,7 +55,8 @@ def report(planner: Planner, config: Config) -> Iterator[str]:
 
 
 def cache_summary(planner: Planner, plan: Config) -> str:
-    """Return a sentence that compares the size of an engine's KV cache with what a step asks of it."""
+    """Return a sentence that compares the size of an engine's KV cache with what a step asks of
+    it."""
     cached = planner.estimate(plan).cached_sequences
     count = f"{cached:.1f}" if cached < 10 else f"{cached:,.0f}"
     return (
@@ -52,7 +66,8 @@ def cache_summary(planner: Planner, plan: Config) -> str:
 
 
 def advice(planner: Planner, config: Config) -> Iterator[str]:
-    """Yield suggestions if the launch is unlikely to fit, or if other values than the user's would run faster."""
+    """Yield suggestions if the launch is unlikely to fit, or if other values than the user's would
+    run faster."""
     unset = config.with_values(dict.fromkeys(PLANNED_KEYS))
     plan, best_plan = planner.fastest(config), planner.fastest(unset)
     fits, could_fit = planner.estimate(plan).fits(), planner.estimate(best_plan).fits()
@@ -66,17 +81,23 @@ def advice(planner: Planner, config: Config) -> Iterator[str]:
         yield f"The launch {verdict}. These should fit: {overrides}"
     elif not fits:
         changes = "; or ".join(_changes_that_fit(planner, unset, HEADROOM if is_tight else 0))
-        yield f"The launch {verdict}, whatever the budget and offload. What should fit: {changes or LAST_RESORT}."
+        yield (
+            f"The launch {verdict}, whatever the budget and offload. What should fit: "
+            f"{changes or LAST_RESORT}."
+        )
     if (fits or is_tight) and config.needs_engine:
         yield from _tensor_parallel_advice(planner, config, plan)
     if fits or is_tight:
         yield from _traffic_advice(planner, config, plan)
 
 
-def differences(planner: Planner, before: Config, after: Config, only: list[str] = PLANNED_KEYS) -> str:
+def differences(
+    planner: Planner, before: Config, after: Config, only: list[str] = PLANNED_KEYS
+) -> str:
     """Return the overrides that turn `before` into `after`, among the keys in `only`.
 
-    It leaves out the keys of models that the launch lacks, and unset budgets that would only repeat the actor's.
+    It leaves out the keys of models that the launch lacks, and unset budgets that would only repeat
+    the actor's.
     """
     shapes = planner.shapes
     absent = [f"{role}." for role in ("critic", "reward") if role not in shapes]
@@ -87,7 +108,9 @@ def differences(planner: Planner, before: Config, after: Config, only: list[str]
     other_forward_budgets = FORWARD_BUDGETS if after.supervised else FORWARD_BUDGETS[1:]
     repeated = {*UPDATE_BUDGETS[1:], *other_forward_budgets} - before.given.keys()
     keys = [key for key in only if key not in repeated and not key.startswith(tuple(absent))]
-    return as_overrides({key: after.value(key) or False for key in keys if before.value(key) != after.value(key)})
+    return as_overrides(
+        {key: after.value(key) or False for key in keys if before.value(key) != after.value(key)}
+    )
 
 
 def as_overrides(values: dict[str, Any]) -> str:
@@ -104,31 +127,47 @@ def _is_faster(planner: Planner, plan: Config, other: Config) -> bool:
 
 
 def _parallel_sizes(planner: Planner, devices: int) -> list[int]:
-    """Return the tensor- or sequence-parallel sizes that divide both the devices and the attention heads."""
-    return [size for size in (2, 4, 8) if devices % size == planner.shapes["actor"].heads % size == 0]
+    """Return the tensor- or sequence-parallel sizes that divide both the devices and the attention
+    heads."""
+    return [
+        size for size in (2, 4, 8) if devices % size == planner.shapes["actor"].heads % size == 0
+    ]
 
 
 def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> Iterator[str]:
-    """Suggest more tensor parallelism if it frees much memory for the KV cache. It costs communication per layer."""
+    """Suggest more tensor parallelism if it frees much memory for the KV cache.
+
+    It costs communication per layer.
+    """
     nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
     kv_heads, per_node = planner.shapes["actor"].kv_heads, planner.engine_devices(config) // nodes
 
     def cached_fraction(candidate: Config) -> float:
-        """Return the cached fraction of the sequences in flight. Half is enough, as most end far below the limit."""
-        return min(0.5, planner.estimate(candidate).cached_sequences / planner.sequences_in_flight(candidate))
+        """Return the cached fraction of the sequences in flight.
+
+        Half is enough, as most end far below the limit.
+        """
+        return min(
+            0.5,
+            planner.estimate(candidate).cached_sequences / planner.sequences_in_flight(candidate),
+        )
 
     plans = [
         planner.fastest(config.with_values({TENSOR_PARALLEL: size}))
         for size in _parallel_sizes(planner, planner.engine_devices(config))
-        if config.value(TENSOR_PARALLEL) < size <= per_node and (kv_heads % size == 0 or size % kv_heads == 0)
+        if config.value(TENSOR_PARALLEL) < size <= per_node
+        and (kv_heads % size == 0 or size % kv_heads == 0)
     ]
     best_fraction = max(map(cached_fraction, plans), default=0)
     if config.rollout.name != "hf" and best_fraction > 1.5 * cached_fraction(plan):
-        best = next(candidate for candidate in plans if cached_fraction(candidate) >= 0.9 * best_fraction)
+        best = next(
+            candidate for candidate in plans if cached_fraction(candidate) >= 0.9 * best_fraction
+        )
         yield (
-            f"The engine's KV cache is too small for a step, so generation will be slow. With "
-            f"{TENSOR_PARALLEL}={best.value(TENSOR_PARALLEL)} it holds {planner.estimate(best).cached_sequences:,.0f} "
-            f"of {planner.sequences_in_flight(best):,.0f} sequences."
+            "The engine's KV cache is too small for a step, so generation will be slow. With "
+            f"{TENSOR_PARALLEL}={best.value(TENSOR_PARALLEL)} it holds "
+            f"{planner.estimate(best).cached_sequences:,.0f} of "
+            f"{planner.sequences_in_flight(best):,.0f} sequences."
         )
 
 
@@ -144,7 +183,9 @@ def _traffic_advice(planner: Planner, config: Config, plan: Config) -> Iterator[
         fix = f"This keeps the traffic within a node, and should fit: {as_overrides(within_a_node)}"
     else:
         fix = "Larger micro-batches and mini-batches send less for each token, and so does LoRA."
-    yield f"Sending weights and gradients makes the update about {slowdown:.1f} times as long. {fix}"
+    yield (
+        f"Sending weights and gradients makes the update about {slowdown:.1f} times as long. {fix}"
+    )
 
 
 def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iterator[str]:
@@ -152,11 +193,18 @@ def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iter
     shapes, devices = planner.shapes, planner.hardware.devices
     length_key = "data.max_length" if config.supervised else "data.max_response_length"
     trained = {"actor": MODEL, "critic": "critic.model"} if "critic" in shapes else {"actor": MODEL}
-    ulysses_sizes = _parallel_sizes(planner, devices) if all(shape.is_packable for shape in shapes.values()) else []
+    ulysses_sizes = (
+        _parallel_sizes(planner, devices)
+        if all(shape.is_packable for shape in shapes.values())
+        else []
+    )
     sharded = [FSDP_SECTIONS[role] for role in shapes if role != "teacher"]
     kinds: list[list[dict[str, Any]]] = [
         [{f"{section}.{ULYSSES}": size for section in sharded} for size in ulysses_sizes],
-        [{TENSOR_PARALLEL: size} for size in _parallel_sizes(planner, planner.engine_devices(config))],
+        [
+            {TENSOR_PARALLEL: size}
+            for size in _parallel_sizes(planner, planner.engine_devices(config))
+        ],
         [{length_key: max(config.value(length_key) // factor, 2)} for factor in (2, 4, 8)],
         [{f"{FSDP_SECTIONS[role]}.model_dtype": "bf16" for role in trained}],
         [{f"{section}.lora_rank": 32 for section in trained.values()}],

@@ -7,7 +7,8 @@ from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.schema import ACTOR, REF, REWARD_MODEL, ROLLOUT, Config
 
 TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
-# A role's keys are these prefixes, followed by `_max_token_len_per_gpu` or `_micro_batch_size_per_gpu`.
+# A role's keys are these prefixes, followed by `_max_token_len_per_gpu` or
+# `_micro_batch_size_per_gpu`.
 UPDATE_KEYS = {"actor": f"{ACTOR}.ppo", "critic": "critic.ppo"}
 FORWARD_KEYS = {
     "actor": f"{ROLLOUT}.log_prob",
@@ -44,7 +45,8 @@ class Budgets:
     forward: dict[str, Limit]
     update: dict[str, Limit]
     largest_cpu_budget: int
-    """Where `tokens` is None, which it is only on a CPU, a micro-batch may grow to this to keep a group together."""
+    """Where `tokens` is None, which it is only on a CPU, a micro-batch may grow to this to keep a
+    group together."""
 
     @staticmethod
     def of(config: Config, largest_cpu_budget: int = TOKEN_BUDGET["cpu"]) -> "Budgets":
@@ -55,7 +57,9 @@ class Budgets:
 
         forward = {role: limit(prefix) for role, prefix in FORWARD_KEYS.items()}
         update = {role: limit(prefix) for role, prefix in UPDATE_KEYS.items()}
-        forward["critic"] = Limit(forward["critic"].tokens, forward["critic"].rows or update["critic"].rows)
+        forward["critic"] = Limit(
+            forward["critic"].tokens, forward["critic"].rows or update["critic"].rows
+        )
         return Budgets(forward, update, largest_cpu_budget)
 
 

@@ -16,16 +16,19 @@ from workers.runtime.device import GIB
 
 Parts = dict[str, float]
 """Bytes per device, by what they hold."""
-# Without a GPU to measure, this stands for the CUDA context, NCCL's buffers and the graphs of a sleeping vLLM.
+# Without a GPU to measure, this stands for the CUDA context, NCCL's buffers and the graphs of a
+# sleeping vLLM.
 ASSUMED_TAKEN = 1.5 * GIB
 # Training leaves this fraction of the GPU free, for fragmentation and for what the estimate misses.
 HEADROOM = 0.1
-# vLLM takes this out of its allowance before it sizes the KV cache, for its activations and CUDA graphs.
+# vLLM takes this out of its allowance before it sizes the KV cache, for its activations and CUDA
+# graphs.
 ENGINE_WORKSPACE = 3 * GIB
 # An update is assumed to compute at this fraction of the speed of a plain matrix product.
 UPDATE_EFFICIENCY = 0.5
 FP32 = 4
-# A gated delta net saves this much for the backward pass, for each token and each number of its values.
+# A gated delta net saves this much for the backward pass, for each token and each number of its
+# values.
 DELTA_NET_BYTES = 90
 ENGINE_PHASES = ("generation", "sync")
 
@@ -41,7 +44,8 @@ class Hardware:
     taken: float = ASSUMED_TAKEN
     """The memory that is in use before any model is loaded."""
     real_memory: float | None = None
-    """The GPU's actual memory, which is more than `memory` if `trainer.gpu_memory_gb` plans for a smaller GPU."""
+    """The GPU's actual memory, which is more than `memory` if `trainer.gpu_memory_gb` plans for a
+    smaller GPU."""
     kind: str = "cuda"
     speed: DeviceSpeed | None = None
     """What a launch has measured. Without it, sending weights is taken to cost no time."""
@@ -57,10 +61,14 @@ def total_bytes(parts: Parts) -> float:
 
 
 class ModelMemory:
-    """The memory that one role's model takes on a device: while idle, in a forward pass, and in an update."""
+    """The memory that one role's model takes on a device: while idle, in a forward pass, and in an
+    update."""
 
     def __init__(self, role: str, shape: Shape, config: Config, hardware: Hardware) -> None:
-        self.role, self._shape, self._config, self._itemsize = role, shape, config, hardware.itemsize
+        self.role = role
+        self._shape = shape
+        self._config = config
+        self._itemsize = hardware.itemsize
         self._head = SIZES[hardware.kind]
         self._fsdp = fsdp = config.fsdp_of(role)
         self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
@@ -73,8 +81,11 @@ class ModelMemory:
         self._trained = trainable if changes else 0
         self._master_itemsize = 2 if in_bf16 else FP32
         frozen = shape.parameters if is_lora or not changes else 0
-        self.weights = (frozen * hardware.itemsize + self._trained * self._master_itemsize) / self._ranks
-        state_bytes = 6 if in_bf16 else 8  # Two moments and the Kahan compensation in bf16, or two moments in fp32.
+        self.weights = (
+            frozen * hardware.itemsize + self._trained * self._master_itemsize
+        ) / self._ranks
+        # Two moments and the Kahan compensation in bf16, or two moments in fp32.
+        state_bytes = 6 if in_bf16 else 8
         self.optimizer = self._trained * state_bytes / self._ranks if role in UPDATE_KEYS else 0
         spare = UNSHARDED_FRACTION * hardware.total - self._gathers.parameters * hardware.itemsize
         self._keeps_weights = keeps_weights(spare, fsdp)
@@ -83,7 +94,8 @@ class ModelMemory:
 
     @property
     def resident(self) -> float:
-        """The bytes of weights and optimizer state that stay on the device while the model is idle."""
+        """The bytes of weights and optimizer state that stay on the device while the model is
+        idle."""
         weights = 0 if self._fsdp.param_offload else self.weights
         optimizer = 0 if getattr(self._fsdp, "optimizer_offload", True) else self.optimizer
         return self._on_device(weights + optimizer)
@@ -94,18 +106,28 @@ class ModelMemory:
         weights = max(self.resident, self._on_device(self.weights))
         hidden_states = 3 * tokens * self._shape.hidden_size * self._itemsize
         activations = max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + hidden_states
-        return {"weights": weights, "gathered weights": self._gathered(blocks=3), "activations": activations}
+        return {
+            "weights": weights,
+            "gathered weights": self._gathered(blocks=3),
+            "activations": activations,
+        }
 
     def update(self) -> Parts:
-        """Return the peak of an update, which is the largest of three moments in the backward pass."""
+        """Return the peak of an update, which is the largest of three moments in the backward
+        pass."""
         shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(UPDATE_KEYS[self.role])
         offloads = self._settings.enable_activation_offload
-        layer, checkpoints = tokens * self._layer_bytes, offloads or self._settings.enable_gradient_checkpointing
-        saved_per_layer = 0 if offloads else tokens * shape.hidden_size * itemsize if checkpoints else layer
+        layer = tokens * self._layer_bytes
+        checkpoints = offloads or self._settings.enable_gradient_checkpointing
+        saved_per_layer = (
+            0 if offloads else tokens * shape.hidden_size * itemsize if checkpoints else layer
+        )
         saved = shape.layers * saved_per_layer + 8 * tokens * shape.hidden_size
         is_full, has_lm_head = self._trained == shape.parameters, self.role == "actor"
         head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0
-        kept_logits = min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
+        kept_logits = (
+            min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
+        )
         block, root = (self._gathers.block_parameters, shape.root_parameters) if is_full else (0, 0)
         in_head = {
             "gathered weights": self._gathered(blocks=2),
@@ -114,46 +136,76 @@ class ModelMemory:
         }
         in_last_block = {
             "gathered weights": self._gathered(blocks=3),
-            "activations": saved + (layer if checkpoints else 0) + 2 * tokens * shape.mlp_size * itemsize,
+            "activations": saved
+            + (layer if checkpoints else 0)
+            + 2 * tokens * shape.mlp_size * itemsize,
             "gradient buffers": head * itemsize + block * (itemsize + FP32),
         }
         root_gradients = root * (itemsize + FP32 + FP32 / self._ranks)
-        reducing_root = {"gathered weights": self._gathered(blocks=0), "gradient buffers": root_gradients}
+        reducing_root = {
+            "gathered weights": self._gathered(blocks=0),
+            "gradient buffers": root_gradients,
+        }
         sharded_gradients = self._trained * self._on_device(self._master_itemsize) / self._ranks
-        state = {"weights": self._on_device(self.weights), "optimizer": self._on_device(self.optimizer)}
-        state["gradients"] = self._unsharded_gradients if self._keeps_gradients else sharded_gradients
+        state = {
+            "weights": self._on_device(self.weights),
+            "optimizer": self._on_device(self.optimizer),
+        }
+        state["gradients"] = (
+            self._unsharded_gradients if self._keeps_gradients else sharded_gradients
+        )
         return state | max(in_head, in_last_block, reducing_root, key=total_bytes)
 
     def sent_bytes(self) -> float:
-        """Return the bytes that a rank sends for one of many micro-batches, if the routers spread the tokens evenly."""
-        shape, expert_ranks, is_trained = self._shape, self._fsdp.expert_ranks, self.role in UPDATE_KEYS
+        """Return the bytes that a rank sends for one of many micro-batches, if the routers spread
+        the tokens evenly."""
+        shape = self._shape
+        expert_ranks = self._fsdp.expert_ranks
+        is_trained = self.role in UPDATE_KEYS
         tokens = self._tokens(UPDATE_KEYS[self.role] if is_trained else FORWARD_KEYS[self.role])
-        experts_elsewhere, choices = shape.experts - shape.experts // expert_ranks, shape.active_experts
-        skips_a_rank = math.comb(experts_elsewhere, choices) / (math.comb(shape.experts, choices) or 1)
-        # A token goes there and back in each direction. Recomputing a block sends it there once more.
+        experts_elsewhere = shape.experts - shape.experts // expert_ranks
+        choices = shape.active_experts
+        skips_a_rank = math.comb(experts_elsewhere, choices) / (
+            math.comb(shape.experts, choices) or 1
+        )
+        # A token goes there and back in each direction. Recomputing a block sends it there once
+        # more.
         trips = 4 + bool(self._settings.enable_gradient_checkpointing) if is_trained else 2
         rows = trips * shape.expert_layers * tokens * (expert_ranks - 1) * (1 - skips_a_rank)
         return self._sent_for_weights() + rows * shape.hidden_size * self._itemsize
 
     def traffic_tokens(self, row_tokens: float, speed: DeviceSpeed) -> float:
-        """Return the tokens that an update computes while one micro-batch's weights and gradients travel."""
+        """Return the tokens that an update computes while one micro-batch's weights and gradients
+        travel."""
         shape = self._shape
         idle_fraction = 1 - shape.active_experts / shape.experts if shape.experts else 0
         active = shape.parameters - idle_fraction * shape.expert_layers * shape.expert_parameters
         # A frozen weight needs no gradient, which saves one of its three matrix products.
         products = 2 + self._trained / shape.parameters
-        token_flops = 2 * products * active + 6 * shape.cached_layers * shape.query_size * row_tokens
-        return self._sent_for_weights() / speed.bandwidth * UPDATE_EFFICIENCY * speed.flops / token_flops
+        token_flops = (
+            2 * products * active + 6 * shape.cached_layers * shape.query_size * row_tokens
+        )
+        return (
+            self._sent_for_weights()
+            / speed.bandwidth
+            * UPDATE_EFFICIENCY
+            * speed.flops
+            / token_flops
+        )
 
     def _sent_for_weights(self) -> float:
-        """Return the bytes that a rank sends to gather weights and reduce gradients, whatever a micro-batch's size."""
+        """Return the bytes that a rank sends to gather weights and reduce gradients, whatever a
+        micro-batch's size."""
         shape, is_trained = self._shape, self.role in UPDATE_KEYS
         per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
         if is_trained and not self._keeps_gradients:
             per_weight += FP32 * self._trained / shape.parameters
         in_experts = shape.expert_layers * shape.expert_parameters
-        dense_share, expert_share = 1 - 1 / self._ranks, 1 / self._fsdp.expert_ranks - 1 / self._ranks
-        return per_weight * ((shape.parameters - in_experts) * dense_share + in_experts * expert_share)
+        dense_share = 1 - 1 / self._ranks
+        expert_share = 1 / self._fsdp.expert_ranks - 1 / self._ranks
+        return per_weight * (
+            (shape.parameters - in_experts) * dense_share + in_experts * expert_share
+        )
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
@@ -161,19 +213,28 @@ class ModelMemory:
 
     @property
     def _layer_bytes(self) -> float:
-        """The bytes per token that a block saves for the backward pass. A norm saves an fp32 input and two results."""
+        """The bytes per token that a block saves for the backward pass.
+
+        A norm saves an fp32 input and two results.
+        """
         shape, itemsize = self._shape, self._itemsize
         norms = (FP32 + 2 * itemsize) * 2 * shape.hidden_size
-        qk_norms = (FP32 + itemsize) * (shape.query_size + shape.key_size) if shape.has_qk_norm else 0
+        qk_norms = (
+            (FP32 + itemsize) * (shape.query_size + shape.key_size) if shape.has_qk_norm else 0
+        )
         mlp = 4 * shape.mlp_size + 2 * shape.active_experts * shape.hidden_size
         attention = qk_norms + itemsize * (2 * shape.query_size + 3 * shape.key_size)
-        # The plan may be made where the workers' kernel is not known, so it counts with the one in plain torch.
+        # The plan may be made where the workers' kernel is not known, so it counts with the one in
+        # plain torch.
         delta_net = DELTA_NET_BYTES * shape.delta_size
         cached = shape.cached_layers / shape.layers
         return norms + cached * attention + (1 - cached) * (delta_net or attention) + itemsize * mlp
 
     def _tokens(self, prefix: str) -> int:
-        """Return the tokens of the largest micro-batch. A sequence that exceeds the budget runs alone."""
+        """Return the tokens of the largest micro-batch.
+
+        A sequence that exceeds the budget runs alone.
+        """
         budget = self._config.value(budget_key(prefix)) or TOKEN_BUDGET["cuda"]
         longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
         rows = row_cap(self._config, prefix) if self._shape.is_packable else 1
@@ -187,20 +248,33 @@ class ModelMemory:
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""
         logits = 0 if self.role in ("critic", "reward") else tokens * self._shape.vocab_size
-        bitmap = 1 / 8 if self._config.rollout.is_truncated else 0  # Kept sets take a bit for each logit.
-        return min(logits, self._head.chunk) * (self._itemsize + bitmap) + 3 * min(logits, self._head.piece) * FP32
+        # Kept sets take a bit for each logit.
+        bitmap = 1 / 8 if self._config.rollout.is_truncated else 0
+        return (
+            min(logits, self._head.chunk) * (self._itemsize + bitmap)
+            + 3 * min(logits, self._head.piece) * FP32
+        )
 
 
 class Estimate:
-    """The memory that all of a launch's models and its engine take together on a device, in each phase of a step."""
+    """The memory that all of a launch's models and its engine take together on a device, in each
+    phase of a step."""
 
     def __init__(self, config: Config, shapes: dict[str, Shape], hardware: Hardware) -> None:
         self._config, self._hardware, self._actor = config, hardware, shapes["actor"]
-        roles = [role for role in FSDP_SECTIONS if role in shapes and not (role == "ref" and config.model.uses_lora)]
+        roles = [
+            role
+            for role in FSDP_SECTIONS
+            if role in shapes and not (role == "ref" and config.model.uses_lora)
+        ]
         self._models = [ModelMemory(role, shapes[role], config, hardware) for role in roles]
         self.resident = sum(model.resident for model in self._models)
         """The bytes that the models keep on the device while all of them are idle."""
-        in_fp8 = self._actor.parameters - self._actor.root_parameters if config.rollout.quantization else 0
+        in_fp8 = (
+            self._actor.parameters - self._actor.root_parameters
+            if config.rollout.quantization
+            else 0
+        )
         replica_bytes = in_fp8 + (self._actor.parameters - in_fp8) * hardware.itemsize
         self.engine_weights = replica_bytes / config.rollout.tensor_model_parallel_size
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
@@ -208,20 +282,30 @@ class Estimate:
 
     @property
     def sequence_bytes(self) -> float:
-        """The bytes of a full-length sequence in the KV cache. Ranks beyond the number of KV heads hold copies."""
-        actor, ranks = self._actor, min(self._config.rollout.tensor_model_parallel_size, self._actor.kv_heads)
+        """The bytes of a full-length sequence in the KV cache.
+
+        Ranks beyond the number of KV heads hold copies.
+        """
+        actor = self._actor
+        ranks = min(self._config.rollout.tensor_model_parallel_size, self._actor.kv_heads)
         per_token = 2 * max(actor.cached_layers, 1) * actor.key_size * self._hardware.itemsize
         return per_token * self._config.context_length / ranks + self.state_bytes
 
     @property
     def state_bytes(self) -> float:
-        """The bytes of a sequence's recurrent state on one rank. It takes them whatever its length."""
+        """The bytes of a sequence's recurrent state on one rank.
+
+        It takes them whatever its length.
+        """
         layers = self._actor.layers - self._actor.cached_layers
-        return FP32 * layers * self._actor.state_size / self._config.rollout.tensor_model_parallel_size
+        return (
+            FP32 * layers * self._actor.state_size / self._config.rollout.tensor_model_parallel_size
+        )
 
     @property
     def bucket_bytes(self) -> float:
-        """The bytes that a transfer to separate engines takes on either side: one bucket in use, and one in flight."""
+        """The bytes that a transfer to separate engines takes on either side: one bucket in use,
+        and one in flight."""
         bucket = 2**20 * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
         return 2 * max(bucket, self._hardware.itemsize * self._largest_fsdp_unit)
 
@@ -236,43 +320,66 @@ class Estimate:
         return max(0, self._engine_allowance - self.engine_bytes(0)) / self.sequence_bytes
 
     def phases(self) -> dict[str, Parts]:
-        """Return the peak of each phase. Where several models have a phase, it is that of the largest."""
+        """Return the peak of each phase.
+
+        Where several models have a phase, it is that of the largest.
+        """
         config, engine = self._config, max(self._engine_allowance, self.engine_bytes(1))
         phases: dict[str, Parts] = {}
         gathered = {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
         if config.has_separate_engines:
-            weights, buckets = {"engine weights": self.engine_weights}, {"buckets": self.bucket_bytes}
-            phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights} | buckets
+            weights = {"engine weights": self.engine_weights}
+            buckets = {"buckets": self.bucket_bytes}
+            phases["generation"] = (
+                weights | {"cache and workspace": engine - self.engine_weights} | buckets
+            )
             phases["sync"] = {"idle models": self.resident} | gathered | buckets
         elif config.needs_engine:
             weights = {"idle models": self.resident, "engine weights": self.engine_weights}
             phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights}
             phases["sync"] = weights | gathered
-        awake = {"engine": engine} if config.has_colocated_engines and not config.rollout.free_cache_engine else {}
+        awake = (
+            {"engine": engine}
+            if config.has_colocated_engines and not config.rollout.free_cache_engine
+            else {}
+        )
         teacher = next((model for model in self._models if model.role == "teacher"), None)
-        teacher_pass = {"teacher": total_bytes(teacher.inference()) - teacher.resident} if teacher else {}
+        teacher_pass = (
+            {"teacher": total_bytes(teacher.inference()) - teacher.resident} if teacher else {}
+        )
         forward_passes, updates = [], []
         for model in self._models:
             others = {"other models": self.resident - model.resident} | awake
             forward_passes.append(others | model.inference())
             if model.role in UPDATE_KEYS:
-                updates.append(others | model.update() | teacher_pass)  # A teacher runs within each micro-batch.
+                # A teacher runs within each micro-batch.
+                updates.append(others | model.update() | teacher_pass)
         phases["log-prob passes"] = max(forward_passes, key=total_bytes)
         phases["update"] = max(updates, key=total_bytes)
-        return {name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in phases.items()}
+        return {
+            name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in phases.items()
+        }
 
     def fits(self, headroom: float = HEADROOM) -> bool:
-        """Return whether every phase fits. The engine's memory is fixed, so only training needs the headroom."""
+        """Return whether every phase fits.
+
+        The engine's memory is fixed, so only training needs the headroom.
+        """
         return all(
-            total_bytes(parts) <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - headroom)
+            total_bytes(parts)
+            <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - headroom)
             for phase, parts in self.phases().items()
         )
 
     def host_bytes(self) -> Parts:
-        """Return the host memory per device. Whatever is offloaded keeps its pinned buffers for the entire run."""
+        """Return the host memory per device.
+
+        Whatever is offloaded keeps its pinned buffers for the entire run.
+        """
         checkpoint = sum(model.optimizer * 1.5 for model in self._models)
         return {
-            "offloaded": sum(model.weights + model.optimizer for model in self._models) - self.resident,
+            "offloaded": sum(model.weights + model.optimizer for model in self._models)
+            - self.resident,
             "a checkpoint's copy": checkpoint if self._config.trainer.keeps_checkpoints else 0,
             "loading a block": FP32 * self._largest_fsdp_unit,
             "libraries": 4 * GIB,

@@ -1,4 +1,7 @@
-"""Plan a launch from what its workers measure on their devices. An estimate never stops a launch."""
+"""Plan a launch from what its workers measure on their devices.
+
+An estimate never stops a launch.
+"""
 
 from dataclasses import replace
 
@@ -9,21 +12,31 @@ from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
 from trainer.memory.estimate import Hardware
-from trainer.memory.plan import BUDGETS, GPU_MEMORY_UTILIZATION, OFFLOAD_KEYS, Planner, with_defaults
+from trainer.memory.plan import (
+    BUDGETS,
+    GPU_MEMORY_UTILIZATION,
+    OFFLOAD_KEYS,
+    Planner,
+    with_defaults,
+)
 from trainer.memory.shape import shapes_of
 from trainer.memory.workload import Workload
 from workers.device_worker import DeviceSpeed
 from workers.roles import Roles
 from workers.runtime.device import GIB
 
-# An update may take this fraction of a CPU worker's memory. The engine and other programs need the rest.
+# An update may take this fraction of a CPU worker's memory. The engine and other programs need the
+# rest.
 CPU_UPDATE_FRACTION = 0.4
 
 
 class LaunchPlan:
-    """A memory plan in two stages: the engine's memory before it starts, and the rest once it sleeps."""
+    """A memory plan in two stages: the engine's memory before it starts, and the rest once it
+    sleeps."""
 
-    def __init__(self, config: Config, roles: Roles, workload: Workload, group: WorkerGroup) -> None:
+    def __init__(
+        self, config: Config, roles: Roles, workload: Workload, group: WorkerGroup
+    ) -> None:
         self._given = self.config = config
         self._group = group
         self._planner: Planner | None = None
@@ -34,7 +47,10 @@ class LaunchPlan:
         try:
             self._planner = planner = Planner(shapes_of(roles), hardware, workload)
         except Exception as error:  # An architecture may lack what the estimate reads.
-            log.warning("warning: Memory cannot be planned for this model (%s), so defaults apply.", first_line(error))
+            log.warning(
+                "warning: Memory cannot be planned for this model (%s), so defaults apply.",
+                first_line(error),
+            )
             return
         self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
         if self._plans_a_gpu and config.needs_engine:
@@ -42,7 +58,8 @@ class LaunchPlan:
             self.config, self._given = self.config.with_values(most), self._given.with_values(most)
 
     def revise(self) -> None:
-        """Plan again, now that the engine has started and gone to sleep, and its graphs and buffers can be measured."""
+        """Plan again, now that the engine has started and gone to sleep, and its graphs and buffers
+        can be measured."""
         if not (self._planner and self._plans_a_gpu):
             return
         before, hardware = self._planner.hardware, self._measure()
@@ -50,7 +67,8 @@ class LaunchPlan:
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
         settled = with_defaults(
-            self._given, {key: self.config.value(key) for key in (GPU_MEMORY_UTILIZATION, *OFFLOAD_KEYS)}
+            self._given,
+            {key: self.config.value(key) for key in (GPU_MEMORY_UTILIZATION, *OFFLOAD_KEYS)},
         )
         self.config = planner.fastest(settled)
         if chosen := differences(planner, self._given, self.config):
@@ -63,34 +81,45 @@ class LaunchPlan:
 
     @property
     def largest_cpu_budget(self) -> int:
-        """The most tokens that a micro-batch on a CPU may take in order to keep a group together."""
+        """The most tokens that a micro-batch on a CPU may take in order to keep a group
+        together."""
         if not (planner := self._planner) or self._plans_a_gpu:
             return TOKEN_BUDGET["cpu"]
 
         def fits(budget: int) -> bool:
-            update = planner.estimate(self.config.with_values(dict.fromkeys(BUDGET_KEYS, budget))).phases()["update"]
+            update = planner.estimate(
+                self.config.with_values(dict.fromkeys(BUDGET_KEYS, budget))
+            ).phases()["update"]
             return sum(update.values()) <= CPU_UPDATE_FRACTION * planner.hardware.memory
 
         return next(filter(fits, reversed(BUDGETS)), TOKEN_BUDGET["cpu"])
 
     def _measure(self) -> Hardware:
         """Measure the fullest device, since all ranks get the same plan."""
-        memory, trainer = min(self._group.measure_memory(), key=lambda device: device.free), self._given.trainer
+        memory = min(self._group.measure_memory(), key=lambda device: device.free)
+        trainer = self._given.trainer
         devices, wanted = self._group.world_size, GIB * (trainer.gpu_memory_gb or 0)
         if trainer.device == "cuda":
             taken = memory.total - memory.free
             planned = min(wanted or memory.total, memory.total)
-            return Hardware(devices, planned, memory.itemsize, taken, memory.total, speed=self._speed)
+            return Hardware(
+                devices, planned, memory.itemsize, taken, memory.total, speed=self._speed
+            )
         if wanted:
             return Hardware(devices, wanted, memory.itemsize)
         return Hardware(devices, memory.total, memory.itemsize, taken=0, kind="cpu")
 
 
 def measure_speed(config: Config, group: WorkerGroup) -> DeviceSpeed | None:
-    """Measure the slowest device and link, for which all others wait. A model that is not sharded needs neither."""
+    """Measure the slowest device and link, for which all others wait.
+
+    A model that is not sharded needs neither.
+    """
     shard_ranks = config.fsdp_of("actor").shard_ranks(group.world_size)
     if shard_ranks == 1 or config.trainer.val_only:
         return None
     speed = DeviceSpeed(*map(min, zip(*group.measure_speed(shard_ranks), strict=True)))
-    log.info("Weights are gathered at %.3g GB/s among %d devices.", speed.bandwidth / 1e9, shard_ranks)
+    log.info(
+        "Weights are gathered at %.3g GB/s among %d devices.", speed.bandwidth / 1e9, shard_ranks
+    )
     return speed

@@ -1,4 +1,7 @@
-"""Find settings that need less memory than those that have just run out of it. None of them changes the gradient."""
+"""Find settings that need less memory than those that have just run out of it.
+
+None of them changes the gradient.
+"""
 
 from typing import Any
 
@@ -21,23 +24,28 @@ UTILIZATION_STEP, LOWEST_UTILIZATION, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
 
 
 class OutOfMemoryError(WorkerError):
-    """A failed allocation, with the settings that ran into it and the changes that need less, if there are any."""
+    """A failed allocation, with the settings that ran into it and the changes that need less, if
+    there are any."""
 
-    def __init__(self, error: WorkerError, config: Config, roles: list[str], sizes: MicroBatchSizes | None) -> None:
+    def __init__(
+        self, error: WorkerError, config: Config, roles: list[str], sizes: MicroBatchSizes | None
+    ) -> None:
         self.config = config
         self.changes = _leaner_settings(error.phase, config, roles, sizes)
         if self.changes:
             advice = f"These settings need less memory: {as_overrides(self.changes)}"
         else:
             advice = (
-                "No setting is left that needs less memory and trains the same: one sequence or the model itself is "
-                "too large, or another job holds the memory. `python -m trainer.doctor --gpu-memory GIB` says what "
-                "would fit."
+                "No setting is left that needs less memory and trains the same: one sequence or "
+                "the model itself is too large, or another job holds the memory. `python -m "
+                "trainer.doctor --gpu-memory GIB` says what would fit."
             )
         super().__init__(f"{error}\n{advice}", error.rank, error.phase, error.fault)
 
 
-def _leaner_settings(phase: str, config: Config, roles: list[str], sizes: MicroBatchSizes | None) -> dict[str, Any]:
+def _leaner_settings(
+    phase: str, config: Config, roles: list[str], sizes: MicroBatchSizes | None
+) -> dict[str, Any]:
     on_gpu = config.trainer.device == "cuda"
     if role := UPDATES.get(phase):
         checkpointing = config.value(CHECKPOINTING[role])
@@ -46,33 +54,57 @@ def _leaner_settings(phase: str, config: Config, roles: list[str], sizes: MicroB
         in_use = [f"{FSDP_SECTIONS[role]}.{part}_offload" for part in ("param", "optimizer")]
         if "teacher" in roles:
             in_use.append(f"{FSDP_SECTIONS['teacher']}.param_offload")
-        return _smaller_budget(UPDATE_KEYS[role], config, sizes) | _offloads(config, roles, in_use, engine=True)
+        return _smaller_budget(UPDATE_KEYS[role], config, sizes) | _offloads(
+            config, roles, in_use, engine=True
+        )
     if role := FORWARD_PASSES.get(phase):
         model = role if role in roles else "actor"  # Under LoRA, the actor is its own reference.
         in_use = [f"{FSDP_SECTIONS[model]}.param_offload"]
-        return _smaller_budget(FORWARD_KEYS[role], config, sizes) | _offloads(config, roles, in_use, engine=True)
+        return _smaller_budget(FORWARD_KEYS[role], config, sizes) | _offloads(
+            config, roles, in_use, engine=True
+        )
     if phase in ENGINE_PHASES and config.needs_engine:
         meets_models = config.has_colocated_engines and phase != "start_engine"
-        return _smaller_engine(phase, config) | (_offloads(config, roles, []) if meets_models else {})
+        return _smaller_engine(phase, config) | (
+            _offloads(config, roles, []) if meets_models else {}
+        )
     if phase == "send_weights":
         return _offloads(config, roles, [])
-    return _offloads(config, roles, [], engine=True) if phase in ("load_models", "load_checkpoint") else {}
+    return (
+        _offloads(config, roles, [], engine=True)
+        if phase in ("load_models", "load_checkpoint")
+        else {}
+    )
 
 
 def _smaller_budget(prefix: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
-    """Halve what was really used. That does not help where the largest micro-batch was a single row."""
+    """Halve what was really used.
+
+    That does not help where the largest micro-batch was a single row.
+    """
     if not sizes or sizes.largest <= sizes.longest_row:
         return {}
-    return {budget_key(prefix): max(1, min(config.value(budget_key(prefix)) or sizes.largest, sizes.largest) // 2)}
+    return {
+        budget_key(prefix): max(
+            1, min(config.value(budget_key(prefix)) or sizes.largest, sizes.largest) // 2
+        )
+    }
 
 
-def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool = False) -> dict[str, Any]:
-    """Offload all that is idle on the GPU in this phase. With `engine`, that includes an engine that stays awake."""
+def _offloads(
+    config: Config, roles: list[str], in_use: list[str], engine: bool = False
+) -> dict[str, Any]:
+    """Offload all that is idle on the GPU in this phase.
+
+    With `engine`, that includes an engine that stays awake.
+    """
     if config.trainer.device != "cuda":
         return {}
     on_device = [role for role in roles if not config.fsdp_of(role).offload_policy]
     keys = [f"{FSDP_SECTIONS[role]}.param_offload" for role in on_device]
-    keys += [f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in on_device if role in UPDATE_KEYS]
+    keys += [
+        f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in on_device if role in UPDATE_KEYS
+    ]
     if engine and config.has_colocated_engines:
         keys.append(f"{ROLLOUT}.free_cache_engine")
     return {key: True for key in keys if key not in in_use and not config.value(key)}
@@ -80,7 +112,9 @@ def _offloads(config: Config, roles: list[str], in_use: list[str], engine: bool 
 
 def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
     rollout, changes = config.rollout, dict[str, Any]()
-    utilization = round((rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2)
+    utilization = round(
+        (rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2
+    )
     if config.trainer.device == "cuda" and utilization >= LOWEST_UTILIZATION:
         changes[GPU_MEMORY_UTILIZATION] = utilization
     if phase == "sync_weights":

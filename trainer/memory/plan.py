@@ -1,7 +1,7 @@
 """Choose the fastest values that fit in memory for the settings that the user left unset.
 
-These are expert parallelism, the token budgets, gradient checkpointing, offload and `gpu_memory_utilization`. A plan
-is a `Config` with them filled in.
+These are expert parallelism, the token budgets, gradient checkpointing, offload and
+`gpu_memory_utilization`. A plan is a `Config` with them filled in.
 """
 
 import bisect
@@ -32,7 +32,9 @@ OFFLOADS = [
 ]
 OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
 EXPERT_PARALLEL_KEYS = {
-    role: f"{section}.{EXPERT_PARALLEL}" for role, section in FSDP_SECTIONS.items() if role != "teacher"
+    role: f"{section}.{EXPERT_PARALLEL}"
+    for role, section in FSDP_SECTIONS.items()
+    if role != "teacher"
 }
 PLANNED_KEYS = [
     *EXPERT_PARALLEL_KEYS.values(),
@@ -42,9 +44,11 @@ PLANNED_KEYS = [
     GPU_MEMORY_UTILIZATION,
 ]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
-# Budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost this factor.
+# Budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost this
+# factor.
 AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
-# Generation needs this outside `gpu_memory_utilization`, for incoming weights and communication buffers.
+# Generation needs this outside `gpu_memory_utilization`, for incoming weights and communication
+# buffers.
 ENGINE_MARGIN = 3 * GIB
 
 
@@ -60,38 +64,49 @@ class Planner:
         return Estimate(config, self.shapes, self.hardware)
 
     def fastest(self, config: Config) -> Config:
-        """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one that needs least."""
+        """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one
+        that needs least."""
         config = self._with_expert_parallel_sizes(config)
         for checkpointing, budget in self._updates_by_speed(config):
             for candidate in self._with_offloads(config, checkpointing, budget):
                 if self.estimate(candidate).fits() and self._engine_has_enough(config, candidate):
                     return self._with_largest_forward_budgets(config, candidate)
         # A budget below the longest row would save nothing, since that row runs alone.
-        longest = math.ceil(config.context_length / config.actor.fsdp_config.ulysses_sequence_parallel_size)
+        longest = math.ceil(
+            config.context_length / config.actor.fsdp_config.ulysses_sequence_parallel_size
+        )
         *_, smallest = self._with_offloads(config, True, max(BUDGETS[0], longest))
         return smallest
 
     def relative_work(self, plan: Config) -> float:
-        """Return the work of the actor's update under a plan, relative to computing each token once."""
+        """Return the work of the actor's update under a plan, relative to computing each token
+        once."""
         budget, checkpointing = plan.value(UPDATE_BUDGETS[0]), plan.value(CHECKPOINTING["actor"])
         is_packable = self.shapes["actor"].is_packable
-        return self.workload.relative_work(plan, budget, checkpointing, is_packable, self._traffic(plan))
+        return self.workload.relative_work(
+            plan, budget, checkpointing, is_packable, self._traffic(plan)
+        )
 
     def slowdown_by_traffic(self, plan: Config) -> float:
-        """Return how many times as long the actor's update takes as it would if sending took no time."""
+        """Return how many times as long the actor's update takes as it would if sending took no
+        time."""
         unhindered = replace(self, hardware=replace(self.hardware, speed=None))
         return self.relative_work(plan) / unhindered.relative_work(plan)
 
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
         replicas = self.engine_devices(config) / config.rollout.tensor_model_parallel_size
-        return max(1, min(config.rollout.max_num_seqs, config.groups_in_flight * config.rollout.n / replicas))
+        return max(
+            1,
+            min(config.rollout.max_num_seqs, config.groups_in_flight * config.rollout.n / replicas),
+        )
 
     def engine_devices(self, config: Config) -> int:
         return config.rollout.devices if config.has_separate_engines else self.hardware.devices
 
     def most_sequences(self, plan: Config) -> int:
-        """Return `max_num_seqs`, lowered to the recurrent states that fit. vLLM refuses to start with more."""
+        """Return `max_num_seqs`, lowered to the recurrent states that fit. vLLM refuses to start
+        with more."""
         estimate = self.estimate(plan)
         cache_bytes = estimate.cached_sequences * estimate.sequence_bytes
         states = cache_bytes // estimate.state_bytes if estimate.state_bytes else math.inf
@@ -109,16 +124,24 @@ class Planner:
         return Traffic(actor.traffic_tokens(prompt + response, speed), mini_batch_tokens)
 
     def _with_expert_parallel_sizes(self, config: Config) -> Config:
-        """Give each mixture of experts the size at which a rank sends least. Its tokens stay within a node."""
+        """Give each mixture of experts the size at which a rank sends least.
+
+        Its tokens stay within a node.
+        """
         per_node = max(1, self.hardware.devices // config.trainer.nnodes)
         for role, key in EXPERT_PARALLEL_KEYS.items():
             if not (role in self.shapes and self.shapes[role].experts) or config.value(key):
                 continue
-            teacher = self.shapes.get("teacher") if role == "actor" else None  # It is divided as its student is.
+            # It is divided as its student is.
+            teacher = self.shapes.get("teacher") if role == "actor" else None
             shards = config.fsdp_of(role).shard_ranks(self.hardware.devices)
-            largest = math.gcd(self.shapes[role].experts, teacher.experts if teacher else 0, shards, per_node)
+            largest = math.gcd(
+                self.shapes[role].experts, teacher.experts if teacher else 0, shards, per_node
+            )
             sent = {
-                size: ModelMemory(role, self.shapes[role], config.with_values({key: size}), self.hardware).sent_bytes()
+                size: ModelMemory(
+                    role, self.shapes[role], config.with_values({key: size}), self.hardware
+                ).sent_bytes()
                 for size in range(1, largest + 1)
                 if largest % size == 0
             }
@@ -126,67 +149,98 @@ class Planner:
         return config
 
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
-        """Return the choices of (gradient checkpointing, token budget) for the update, with the fastest first."""
-        user_budget, user_checkpointing = config.value(UPDATE_BUDGETS[0]), config.value(CHECKPOINTING["actor"])
+        """Return the choices of (gradient checkpointing, token budget) for the update, with the
+        fastest first."""
+        user_budget = config.value(UPDATE_BUDGETS[0])
+        user_checkpointing = config.value(CHECKPOINTING["actor"])
         is_packable, traffic = self.shapes["actor"].is_packable, self._traffic(config)
         hides_traffic = min(traffic.tokens, traffic.mini_batch_tokens)
         useful = math.ceil(max(AMPLE_BUDGET, self.workload.group_tokens(config), hides_traffic))
         ample_work, least_work = (
-            self.workload.relative_work(config, size, False, True, traffic) for size in (AMPLE_BUDGET, useful)
+            self.workload.relative_work(config, size, False, True, traffic)
+            for size in (AMPLE_BUDGET, useful)
         )
         if ample_work < WORTH_MORE_THAN_AMPLE * least_work:
             useful = AMPLE_BUDGET
-        budgets = BUDGETS[: bisect.bisect_left(BUDGETS, useful) + 1]  # The last is the first to reach `useful`.
+        # The last is the first to reach `useful`.
+        budgets = BUDGETS[: bisect.bisect_left(BUDGETS, useful) + 1]
 
         def work(choice: tuple[bool, int]) -> tuple[float, bool]:
             flag, budget = choice
             checkpointing = flag if user_checkpointing is None else user_checkpointing
-            return self.workload.relative_work(config, user_budget or budget, checkpointing, is_packable, traffic), flag
+            return self.workload.relative_work(
+                config, user_budget or budget, checkpointing, is_packable, traffic
+            ), flag
 
-        return sorted(((flag, budget) for flag in (False, True) for budget in reversed(budgets)), key=work)
+        return sorted(
+            ((flag, budget) for flag in (False, True) for budget in reversed(budgets)), key=work
+        )
 
     def _with_offloads(self, config: Config, checkpointing: bool, budget: int) -> Iterator[Config]:
         """Yield plans from the least offload to the most.
 
-        Generation is most of a step, so a plan is skipped if the engine needs the memory that more offload frees.
+        Generation is most of a step, so a plan is skipped if the engine needs the memory that more
+        offload frees.
         """
-        values = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(BUDGET_KEYS, budget)
+        values = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(
+            BUDGET_KEYS, budget
+        )
         for level in range(len(OFFLOADS) + 1):
             # The worker may still offload what is left unset.
-            candidate = with_defaults(config, values | {key: True for keys in OFFLOADS[:level] for key in keys})
+            candidate = with_defaults(
+                config, values | {key: True for keys in OFFLOADS[:level] for key in keys}
+            )
             if not config.needs_engine or config.value(GPU_MEMORY_UTILIZATION):
                 yield candidate
                 continue
             estimate = self.estimate(candidate)
-            free, wanted = self._free_for_engine(candidate), estimate.engine_bytes(self.sequences_in_flight(config) / 2)
-            has_enough = config.has_separate_engines or free >= min(wanted, 0.9 * (free + estimate.resident))
+            free = self._free_for_engine(candidate)
+            wanted = estimate.engine_bytes(self.sequences_in_flight(config) / 2)
+            has_enough = config.has_separate_engines or free >= min(
+                wanted, 0.9 * (free + estimate.resident)
+            )
             if has_enough or level == len(OFFLOADS):
                 yield candidate.with_values(
-                    {GPU_MEMORY_UTILIZATION: max(math.floor(100 * free / self.hardware.total) / 100, 0.05)}
+                    {
+                        GPU_MEMORY_UTILIZATION: max(
+                            math.floor(100 * free / self.hardware.total) / 100, 0.05
+                        )
+                    }
                 )
 
     def _engine_has_enough(self, config: Config, plan: Config) -> bool:
-        """Return whether there is enough for an engine that never sleeps, which gets only what training leaves."""
-        if config.rollout.free_cache_engine or config.value(GPU_MEMORY_UTILIZATION) or not config.has_colocated_engines:
+        """Return whether there is enough for an engine that never sleeps, which gets only what
+        training leaves."""
+        if (
+            config.rollout.free_cache_engine
+            or config.value(GPU_MEMORY_UTILIZATION)
+            or not config.has_colocated_engines
+        ):
             return True
         wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
         return self._free_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
 
     def _free_for_engine(self, config: Config) -> float:
-        """Return the bytes that the idle models leave or, if the engine never sleeps, those that training leaves."""
+        """Return the bytes that the idle models leave or, if the engine never sleeps, those that
+        training leaves."""
         hardware, estimate = self.hardware, self.estimate(config)
         margin = min(ENGINE_MARGIN, HEADROOM * hardware.memory)
         if config.has_separate_engines:
-            return hardware.memory - hardware.taken - max(margin, estimate.bucket_bytes + margin / 2)
+            return (
+                hardware.memory - hardware.taken - max(margin, estimate.bucket_bytes + margin / 2)
+            )
         free = hardware.memory - hardware.taken - margin - estimate.resident
         if config.rollout.free_cache_engine:
             return free
         phases = estimate.phases().values()
-        training = max(total_bytes(parts) - parts["engine"] for parts in phases if "engine" in parts)
+        training = max(
+            total_bytes(parts) - parts["engine"] for parts in phases if "engine" in parts
+        )
         return min(free, (1 - HEADROOM) * hardware.memory - training)
 
     def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
-        """Raise the budgets of the forward passes without gradients, which keep no activations, as far as they fit."""
+        """Raise the budgets of the forward passes without gradients, which keep no activations, as
+        far as they fit."""
         unset = [key for key in FORWARD_BUDGETS if config.value(key) is None]
         larger = (plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(BUDGETS))
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
@@ -194,4 +248,6 @@ class Planner:
 
 def with_defaults(config: Config, values: dict[str, Any]) -> Config:
     """Return the config with those of the values that it leaves unset."""
-    return config.with_values({key: value for key, value in values.items() if config.value(key) is None})
+    return config.with_values(
+        {key: value for key, value in values.items() if config.value(key) is None}
+    )

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 
 from rollout.models.experts import choices_per_token, expert_count, fused_experts
-from rollout.models.meta_model import head_size, key_heads, linear_attention_layers, recurrent_state_size
+from rollout.models.meta_model import (
+    head_size,
+    key_heads,
+    linear_attention_layers,
+    recurrent_state_size,
+)
 from rollout.models.vision import towers
 from workers.models.adapter import Adapter
 from workers.models.probe import obstacles_to_packing
@@ -56,25 +61,39 @@ class Shape:
         """Return the shape without the experts that other ranks of its group hold."""
         elsewhere = self.expert_parameters - self.expert_parameters // expert_ranks
         parameters = self.parameters - self.expert_layers * elsewhere
-        return replace(self, parameters=parameters, block_parameters=self.block_parameters - elsewhere)
+        return replace(
+            self, parameters=parameters, block_parameters=self.block_parameters - elsewhere
+        )
 
     @staticmethod
     def of(network: Any, adapter_parameters: int | None = None) -> "Shape":
         """Read the sizes from a transformers model, which may be on the meta device."""
         text, tower = network.config.get_text_config(), set(towers(network).modules())
         block_classes = network._no_split_modules or ()
-        blocks = [part for part in network.modules() if type(part).__name__ in block_classes and part not in tower]
-        block_sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+        blocks = [
+            part
+            for part in network.modules()
+            if type(part).__name__ in block_classes and part not in tower
+        ]
+        block_sizes = [
+            sum(parameter.numel() for parameter in block.parameters()) for block in blocks
+        ]
         parameters = sum(parameter.numel() for parameter in network.parameters())
         heads, experts = getattr(text, "num_attention_heads", 1), choices_per_token(text)
         kv_heads = key_heads(text)
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         routed = experts * (getattr(text, "moe_intermediate_size", None) or dense)
-        linears = [layer for block in blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
+        linears = [
+            layer
+            for block in blocks
+            for layer in block.modules()
+            if isinstance(layer, torch.nn.Linear)
+        ]
         fused = fused_experts(network)
         return Shape(
             parameters=parameters,
-            adapter_parameters=adapter_parameters or 32 * sum(sum(layer.weight.shape) for layer in linears),
+            adapter_parameters=adapter_parameters
+            or 32 * sum(sum(layer.weight.shape) for layer in linears),
             root_parameters=parameters - sum(block_sizes),
             block_parameters=max(block_sizes, default=0),
             layers=text.num_hidden_layers,
@@ -83,17 +102,22 @@ class Shape:
             kv_heads=kv_heads,
             query_size=heads * head_size(text),
             key_size=kv_heads * head_size(text),
-            mlp_size=routed + (getattr(text, "shared_expert_intermediate_size", None) or 0) if experts else dense,
+            mlp_size=routed + (getattr(text, "shared_expert_intermediate_size", None) or 0)
+            if experts
+            else dense,
             active_experts=experts,
             has_qk_norm=any(name.endswith("q_norm") for name, _ in network.named_modules()),
             vocab_size=text.vocab_size,
             cached_layers=text.num_hidden_layers - linear_attention_layers(text),
             state_size=recurrent_state_size(text),
-            delta_size=(getattr(text, "linear_num_value_heads", None) or 0) * getattr(text, "linear_value_head_dim", 0),
+            delta_size=(getattr(text, "linear_num_value_heads", None) or 0)
+            * getattr(text, "linear_value_head_dim", 0),
             is_packable=next(obstacles_to_packing(network), None) is None,
             experts=expert_count(network),
             expert_layers=len(fused),
-            expert_parameters=sum(parameter.numel() for layer in fused[:1] for parameter in layer.parameters()),
+            expert_parameters=sum(
+                parameter.numel() for layer in fused[:1] for parameter in layer.parameters()
+            ),
         )
 
 
@@ -102,5 +126,7 @@ def shapes_of(roles: Roles) -> dict[str, Shape]:
     shapes = {}
     for name, role in distinct_roles(roles).items():
         network = role.meta_model()
-        shapes[name] = Shape.of(network, Adapter(network, role.model).parameter_count if role.model.uses_lora else None)
+        shapes[name] = Shape.of(
+            network, Adapter(network, role.model).parameter_count if role.model.uses_lora else None
+        )
     return {name: shapes.get(name, shapes["actor"]) for name in roles}

@@ -36,7 +36,8 @@ class Callbacks:
         self._names, self._prompts = names, prompts
 
     def after_step(self, number: int, episodes: Batch, meter: Meter) -> Step:
-        """Call each one, add their metrics to the meter, and return the step with what they have asked for."""
+        """Call each one, add their metrics to the meter, and return the step with what they have
+        asked for."""
         step = Step(number, meter.plain(), lambda: self._records(episodes))
         for name in self._names:
             CALLBACKS[name](step)
@@ -44,7 +45,8 @@ class Callbacks:
                 step.metrics[metric] = value = to_json_value(value)
                 if not (isinstance(metric, str) and isinstance(value, numbers.Real)):
                     raise StopError(
-                        f"The callback {name} set the metric {metric!r:.60} to {value!r:.60}. Give it a number."
+                        f"The callback {name} set the metric {metric!r:.60} to {value!r:.60}. Give "
+                        "it a number."
                     )
         meter |= step.metrics
         return step

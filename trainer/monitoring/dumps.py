@@ -20,7 +20,10 @@ Record = dict[str, Any]
 
 
 def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
-    """Yield each episode without secrets, with `common` added. The fields that verl's dumps have keep their names."""
+    """Yield each episode without secrets, with `common` added.
+
+    The fields that verl's dumps have keep their names.
+    """
     secrets = KnownSecrets()
     for row, description in enumerate(_descriptions(batch, prompts)):
         own = description | common
@@ -33,11 +36,14 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
 
 
 def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
-    """Yield where each episode has come from, what was said in it, and how much of that is trained on."""
+    """Yield where each episode has come from, what was said in it, and how much of that is trained
+    on."""
     tokenizer, trained_tokens = prompts.tokenizer, batch.row_sums(batch.mask)
     examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
     decoded: dict[bytes, tuple[str, str]] = {}  # The rows of a group mostly share their context.
-    for row, (group_id, context) in enumerate(zip(batch.groups.tolist(), output_contexts(batch), strict=True)):
+    for row, (group_id, context) in enumerate(
+        zip(batch.groups.tolist(), output_contexts(batch), strict=True)
+    ):
         if (key := context.tobytes()) not in decoded:
             opening = opened_tags(tokenizer.backend.decode(context[-PROMPT_END_TOKENS:]))
             decoded[key] = tokenizer.decode([context])[0], opening
@@ -54,7 +60,11 @@ def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
         }
         trace = None if batch.traces is None else batch.traces[row]
         if trace and trace.exchanges:
-            yield description | last_conversation(trace) | {"exchanges": trace.exchanges, "branches": trace.branches}
+            yield (
+                description
+                | last_conversation(trace)
+                | {"exchanges": trace.exchanges, "branches": trace.branches}
+            )
         elif trace and not trace.replies:  # The model has seen nothing.
             yield description | {"input": "", "messages": [], "exchanges": [], "branches": []}
         else:
@@ -63,7 +73,10 @@ def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
 
 
 def dump(rows: Iterable[Record], folder: str, step: int) -> None:
-    """Write records to `<folder>/<step>.jsonl`, whole or not at all. A failure only logs a warning."""
+    """Write records to `<folder>/<step>.jsonl`, whole or not at all.
+
+    A failure only logs a warning.
+    """
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
         write_lines(rows, temporary_path(file), "w")
@@ -78,7 +91,9 @@ def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
     """Write or append records to a JSON Lines file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
-        lines.writelines(json.dumps(finite(to_json_value(row)), ensure_ascii=False) + "\n" for row in rows)
+        lines.writelines(
+            json.dumps(finite(to_json_value(row)), ensure_ascii=False) + "\n" for row in rows
+        )
 
 
 def finite(value: Any) -> Any:

@@ -9,17 +9,21 @@ from trainer.monitoring.meter import Meter
 STEPS_COMPARED = 5
 HIGH_RATE = {"policy": 0.5, "infrastructure": 0.1}
 SMALLEST_RISE, STANDARD_ERRORS = 0.02, 4
-"""A rise must be over both. A group's episodes tend to fail together, so the usual 2 or 3 would give false alarms."""
+"""A rise must be over both. A group's episodes tend to fail together, so the usual 2 or 3 would
+give false alarms."""
 ADVICE = {
     "policy": "They are trained on as losses. If the model is not the cause, mend that, or raise "
     "tandem.InfrastructureError for it.",
-    "infrastructure": "They are left out of training. If the model can cause this, it escapes a loss in this way: "
-    "raise tandem.PolicyError for it.",
+    "infrastructure": (
+        "They are left out of training. If the model can cause this, it escapes a loss in this "
+        "way: raise tandem.PolicyError for it."
+    ),
 }
 
 
 class FailureRate:
-    """One kind of failure in the first steps and in the latest, as pairs of failures and episodes."""
+    """One kind of failure in the first steps and in the latest, as pairs of failures and
+    episodes."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -35,13 +39,21 @@ class FailureRate:
         failures, episodes = map(sum, zip(*self._latest, strict=True))
         if not failures or len(self._latest) < STEPS_COMPARED:
             return
-        rate, advice = failures / episodes, f"{ADVICE[self._kind]} `tandem report` shows the causes."
+        rate = failures / episodes
+        advice = f"{ADVICE[self._kind]} `tandem report` shows the causes."
         if rate > HIGH_RATE[self._kind]:
-            yield f"high {metric}", f"{rate:.0%} of the latest episodes have failed ({metric}). {advice}"
+            yield (
+                f"high {metric}",
+                f"{rate:.0%} of the latest episodes have failed ({metric}). {advice}",
+            )
         first_failures, first_episodes = map(sum, zip((0, 0), *self._first, strict=True))
         if first_episodes:
-            before, pooled = first_failures / first_episodes, (failures + first_failures) / (episodes + first_episodes)
+            before = first_failures / first_episodes
+            pooled = (failures + first_failures) / (episodes + first_episodes)
             error = math.sqrt(pooled * (1 - pooled) * (1 / episodes + 1 / first_episodes))
             if rate - before > max(SMALLEST_RISE, STANDARD_ERRORS * error):
-                text = f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%} ({metric})."
+                text = (
+                    f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%} "
+                    f"({metric})."
+                )
                 yield f"rising {metric}", f"{text} {advice}"

@@ -19,7 +19,8 @@ GAP = "rollout_corr/log_prob_abs_diff"
 STALENESS = "training/off_policy/trajectory_staleness_worst/max"
 NO_SIGNAL = re.compile("source/(.*)/no_signal_ratio", re.DOTALL)
 STEPS_IN_A_ROW = 5
-# The log-prob gap counts as grown at this multiple of its initial value, if it is also above rounding error.
+# The log-prob gap counts as grown at this multiple of its initial value, if it is also above
+# rounding error.
 GAP_GROWTH, GAP_FLOOR = 3, 0.02
 MOST_FAILURES_IN_A_ROW = 1000
 # A small source has few groups in a step, and some of those lack signal by chance.
@@ -48,31 +49,38 @@ class HealthMonitor:
             self._observe_sources(meter)
         for role in ("actor", "critic"):
             if (norm := meter.get(f"{role}/grad_norm")) is not None:
-                self._streaks[f"{role} stuck"] = 0 if math.isfinite(norm) else self._streaks[f"{role} stuck"] + 1
+                self._streaks[f"{role} stuck"] = (
+                    0 if math.isfinite(norm) else self._streaks[f"{role} stuck"] + 1
+                )
                 self._have_learned |= {role} if math.isfinite(norm) else set()
             self._track(
                 role,
                 bool(meter.get(f"{role}/skipped_updates")),
-                f"The {role} skipped an update, since its gradient was not finite; {role}/skipped_updates counts them. "
-                "If it recurs, lower the learning rate, or look for huge rewards.",
+                f"The {role} skipped an update, since its gradient was not finite; "
+                f"{role}/skipped_updates counts them. If it recurs, lower the learning rate, or "
+                "look for huge rewards.",
                 steps=1,
             )
 
     def require_learning(self, is_last_step: bool) -> None:
-        """Raise `StopError` if a role's gradient has not been finite for several steps, or if all episodes fail."""
+        """Raise `StopError` if a role's gradient has not been finite for several steps, or if all
+        episodes fail."""
         is_lasting = self._streaks["all failed"] >= STEPS_IN_A_ROW
         if is_lasting and self._failed_in_a_row >= MOST_FAILURES_IN_A_ROW:
             raise StopError(
-                f"Each of the last {self._failed_in_a_row:,.0f} episodes has failed, so the run learns nothing. The "
-                "first causes are in the log. Mend them, or start from a model that sometimes finishes. To go on "
-                "regardless, set reward.max_failure_ratio=1."
+                f"Each of the last {self._failed_in_a_row:,.0f} episodes has failed, so the run "
+                "learns nothing. The first causes are in the log. Mend them, or start from a model "
+                "that sometimes finishes. To go on regardless, set reward.max_failure_ratio=1."
             )
         for role in ("actor", "critic"):
             steps = self._streaks[f"{role} stuck"]
-            if steps >= STEPS_IN_A_ROW or (is_last_step and steps and role not in self._have_learned):
+            if steps >= STEPS_IN_A_ROW or (
+                is_last_step and steps and role not in self._have_learned
+            ):
                 raise StopError(
-                    f"The {role}'s gradient was NaN or infinite in every update of the last {steps} step(s), so it "
-                    "learns nothing. Look for huge rewards or a fault in the loss, or lower the learning rate."
+                    f"The {role}'s gradient was NaN or infinite in every update of the last "
+                    f"{steps} step(s), so it learns nothing. Look for huge rewards or a fault in "
+                    "the loss, or lower the learning rate."
                 )
 
     def _observe_sampling(self, episodes: Batch, meter: Meter) -> None:
@@ -80,16 +88,17 @@ class HealthMonitor:
         self._track(
             "teacher",
             meter.get("self_distillation/reprompt_sample_fraction") == 0,
-            f"SDPO's teacher has had no solution or feedback for {STEPS_IN_A_ROW} steps: no response reached "
-            f"{DISTILLATION}.success_reward_threshold, and none had feedback. Lower the threshold, or return feedback "
-            "from the reward function.",
+            f"SDPO's teacher has had no solution or feedback for {STEPS_IN_A_ROW} steps: no "
+            f"response reached {DISTILLATION}.success_reward_threshold, and none had feedback. "
+            "Lower the threshold, or return feedback from the reward function.",
         )
         self._track(
             "signal",
             not config.distillation and not _has_signal(episodes, config.rollout.n),
-            f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all score the same, "
-            f"{meter.get('critic/score/mean', 0):g} on average. Read some responses (`tandem report`), check "
-            "the reward function on them, or use data that the model sometimes solves.",
+            f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all "
+            f"score the same, {meter.get('critic/score/mean', 0):g} on average. Read some "
+            "responses (`tandem report`), check the reward function on them, or use data that the "
+            "model sometimes solves.",
         )
         clip_ratio = meter["response_length/clip_ratio"]
         limit = f"data.max_response_length from {config.data.max_response_length}"
@@ -98,8 +107,8 @@ class HealthMonitor:
         self._track(
             "length",
             clip_ratio > 0.5 and not config.rollout.ignore_eos,
-            f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise {limit}, or check the chat "
-            "template and the end-of-sequence ids.",
+            f"Most responses are cut at the length limit: {clip_ratio:.0%} this step. Raise "
+            f"{limit}, or check the chat template and the end-of-sequence ids.",
         )
         # The tokens of older weights differ from the trainer's for that reason alone.
         if (gap := meter.get(GAP)) is not None and not meter.get(STALENESS):
@@ -108,23 +117,25 @@ class HealthMonitor:
             self._track(
                 "first gap",
                 self._first_gaps[0] > self._large_gap,
-                f"The log-prob gap between sampler and trainer is large from the start: {gap:.3g}. The engine may "
-                "compute long sequences in another way, or route tokens to other experts. Set "
-                "algorithm.rollout_correction.rollout_is=token.",
+                f"The log-prob gap between sampler and trainer is large from the start: {gap:.3g}. "
+                "The engine may compute long sequences in another way, or route tokens to other "
+                "experts. Set algorithm.rollout_correction.rollout_is=token.",
                 steps=1,
             )
             self._track(
                 "gap",
                 gap > max(GAP_GROWTH * initial_gap, GAP_FLOOR),
-                f"The log-prob gap between sampler and trainer has grown from {initial_gap:.3g} to {gap:.3g}. Set "
-                f"algorithm.rollout_correction.rollout_is=token, or lower the learning rate.",
+                f"The log-prob gap between sampler and trainer has grown from {initial_gap:.3g} to "
+                f"{gap:.3g}. Set algorithm.rollout_correction.rollout_is=token, or lower the "
+                "learning rate.",
             )
 
     def _observe_failures(self, meter: Meter) -> None:
         for rate in self._failure_rates:
             for symptom, warning in rate.warnings(meter):
                 self._track(symptom, True, warning, steps=1)
-        failures, may_stop = meter.get("reward/failures", 0), self._config.reward.max_failure_ratio < 1
+        failures = meter.get("reward/failures", 0)
+        may_stop = self._config.reward.max_failure_ratio < 1
         have_all_failed = may_stop and failures == meter.get("reward/episodes")
         self._streaks["all failed"] = self._streaks["all failed"] + 1 if have_all_failed else 0
         self._failed_in_a_row = self._failed_in_a_row + failures if have_all_failed else 0
@@ -138,12 +149,15 @@ class HealthMonitor:
             self._track(
                 name,
                 lacks_signal,
-                f"The source {one_line(source)} has had no reward signal in its last {groups} groups: in each, all "
-                "responses score the same. Read some (`tandem report`), and check its reward on them.",
+                f"The source {one_line(source)} has had no reward signal in its last {groups} "
+                "groups: in each, all responses score the same. Read some (`tandem report`), and "
+                "check its reward on them.",
                 steps=STEPS_IN_A_ROW if groups >= FEWEST_GROUPS_WITHOUT_SIGNAL else math.inf,
             )
 
-    def _track(self, symptom: str, present: bool, warning: str, steps: float = STEPS_IN_A_ROW) -> None:
+    def _track(
+        self, symptom: str, present: bool, warning: str, steps: float = STEPS_IN_A_ROW
+    ) -> None:
         """Log the warning once, when the symptom has been present for `steps` consecutive steps."""
         self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
         if self._streaks[symptom] >= steps and symptom not in self._warned:
@@ -152,7 +166,8 @@ class HealthMonitor:
 
 
 def _has_signal(episodes: Batch, group_size: int) -> bool:
-    """Return whether scores differ within any group, or within the batch if each prompt has one response."""
+    """Return whether scores differ within any group, or within the batch if each prompt has one
+    response."""
     if group_size == 1:
         return len(np.unique(episodes.scores[~np.isnan(episodes.scores)])) > 1
     return bool(Groups(episodes).differ(episodes.scores).any())

@@ -1,4 +1,5 @@
-"""Hide secrets in episodes that are saved as tokens, from which anyone with the tokenizer could read them."""
+"""Hide secrets in episodes that are saved as tokens, from which anyone with the tokenizer could
+read them."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -15,7 +16,10 @@ Decode = Callable[[Array], str]
 
 
 def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
-    """Return the episodes with asterisks for the tokens of each secret. Every token keeps its place."""
+    """Return the episodes with asterisks for the tokens of each secret.
+
+    Every token keeps its place.
+    """
     secrets, decode = KnownSecrets(), tokenizer.backend.decode
     asterisk = tokenizer.backend.encode("*", add_special_tokens=False)[-1]
     found: set[str] = set()
@@ -29,21 +33,35 @@ def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
     token_ids = batch.token_ids.copy()
     for row in batch.split(token_ids):
         hide_in(row)
-    prompts = {key: replace(one, token_ids=hide_in(one.token_ids.copy())) for key, one in batch.prompts.items()}
+    prompts = {
+        key: replace(one, token_ids=hide_in(one.token_ids.copy()))
+        for key, one in batch.prompts.items()
+    }
     if batch.teacher_prompts is not None:
-        batch = batch.with_columns(teacher_prompts=objects([hide_in(row.copy()) for row in batch.teacher_prompts]))
+        batch = batch.with_columns(
+            teacher_prompts=objects([hide_in(row.copy()) for row in batch.teacher_prompts])
+        )
     is_hidden = token_ids != batch.token_ids
-    if batch.kept_sets is not None:  # The few tokens among which the sampler chose would give a secret away.
+    # The few tokens among which the sampler chose would give a secret away.
+    if batch.kept_sets is not None:
         has_sampled_one = batch.row_sums(is_hidden & batch.sampled) > 0
-        batch = batch.with_columns(kept_sets=np.where(has_sampled_one, objects([None]), batch.kept_sets))
+        batch = batch.with_columns(
+            kept_sets=np.where(has_sampled_one, objects([None]), batch.kept_sets)
+        )
     if found:
-        log.warning("warning: Secrets are hidden in the saved episodes, so a replay of them differs from this step.")
+        log.warning(
+            "warning: Secrets are hidden in the saved episodes, so a replay of them differs from "
+            "this step."
+        )
     return batch.with_columns(
         prompts=prompts,
         token_ids=token_ids,
         mask=batch.mask & ~is_hidden,
         texts=objects(secrets.hide(batch.texts.tolist())),
-        extras={secrets.hide(name): objects(secrets.hide(column.tolist())) for name, column in batch.extras.items()},
+        extras={
+            secrets.hide(name): objects(secrets.hide(column.tolist()))
+            for name, column in batch.extras.items()
+        },
     )
 
 
@@ -56,6 +74,10 @@ def _overwrite(token_ids: Array, secret: str, decode: Decode, filler: int) -> No
 
 
 def _first_span(token_ids: Array, secret: str, decode: Decode) -> tuple[int, int]:
-    end = bisect_left(range(len(token_ids)), True, key=lambda end: secret in decode(token_ids[:end]))
-    too_late = bisect_left(range(end), True, key=lambda start: secret not in decode(token_ids[start:end]))
+    end = bisect_left(
+        range(len(token_ids)), True, key=lambda end: secret in decode(token_ids[:end])
+    )
+    too_late = bisect_left(
+        range(end), True, key=lambda start: secret not in decode(token_ids[start:end])
+    )
     return too_late - 1, end

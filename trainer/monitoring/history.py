@@ -50,15 +50,28 @@ class History:
         try:
             record = json.loads((folder / RECORD).read_bytes())
             if record["format"] > FORMAT:
-                raise UserError(f"{folder} has format {record['format']}, from a newer Tandem. Upgrade to open it.")
+                raise UserError(
+                    f"{folder} has format {record['format']}, from a newer Tandem. Upgrade to open "
+                    "it."
+                )
             settings, metrics = stored_settings(record["config"]), _read_metrics(folder / METRICS)
             return History(folder, settings, metrics, Course.of(record).forked_at)
         except (FileNotFoundError, NotADirectoryError):
-            nearby = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/*/{RECORD}"), *folder.parent.glob(RECORD)]
-            fix = f"Did you mean {min(nearby).parent}?" if nearby else "Name the trainer.default_local_dir of a run."
+            nearby = [
+                *folder.glob(f"*/{RECORD}"),
+                *folder.glob(f"*/*/{RECORD}"),
+                *folder.parent.glob(RECORD),
+            ]
+            fix = (
+                f"Did you mean {min(nearby).parent}?"
+                if nearby
+                else "Name the trainer.default_local_dir of a run."
+            )
             raise UserError(f"{folder} is not a run folder: it holds no {RECORD}. {fix}") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{folder} cannot be read ({first_line(error)}). Copy it again.") from None
+            raise UserError(
+                f"{folder} cannot be read ({first_line(error)}). Copy it again."
+            ) from None
 
     @property
     def last_step(self) -> int:
@@ -71,7 +84,11 @@ class History:
     def own(self, name: str) -> Series:
         """Return a metric at the steps that this run has taken itself."""
         series = self.metrics.get(name, {})
-        return {step: series[step] for step in series if step > self.forked_at} if self.forked_at else series
+        return (
+            {step: series[step] for step in series if step > self.forked_at}
+            if self.forked_at
+            else series
+        )
 
     def total(self, name: str) -> float:
         """Return the sum of a metric over the run's own steps."""
@@ -79,7 +96,9 @@ class History:
 
     def validation(self) -> dict[str, Series]:
         """Return the main validation curves by label."""
-        return {label: self.metrics[name] for name, label in validation_headlines(self.metrics).items()}
+        return {
+            label: self.metrics[name] for name, label in validation_headlines(self.metrics).items()
+        }
 
     def seconds_by_phase(self) -> dict[str, float]:
         """Return the total time of each phase, with the rest of the steps' time under "other"."""
@@ -87,46 +106,60 @@ class History:
             phase: sum(self.total(f"timing_s/{name}") for name in names)
             for phase, names in (PHASES | BETWEEN_STEPS).items()
         }
-        return seconds | {"other": max(0, self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES))}
+        return seconds | {
+            "other": max(0, self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES))
+        }
 
     def samples(self) -> list[dict[str, Any]]:
         """Return the stored sample responses of each step that has some, the oldest first."""
         samples = []
         for file in reversed(step_files(self.folder, "samples").values()):
-            with suppress(OSError, ValueError):  # A running job may have deleted the file meanwhile.
+            # A running job may have deleted the file meanwhile.
+            with suppress(OSError, ValueError):
                 samples.append(json.loads(file.read_bytes()))
         return KnownSecrets().hide(samples)  # Earlier releases hid none.
 
     def never_solved(self) -> list[dict[str, Any]]:
         """Return the rows that the rollout budget has listed as never solved."""
         with suppress(OSError, ValueError, KeyError):
-            return KnownSecrets().hide(json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"])
+            return KnownSecrets().hide(
+                json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"]
+            )
         return []
 
     def sources_without_signal(self) -> Iterator[str]:
-        """Yield a sentence for each data source from which the run has learnt nothing in its latest steps."""
+        """Yield a sentence for each data source from which the run has learnt nothing in its latest
+        steps."""
         for name in self.metrics:
             if match := re.fullmatch(r"source/(.+)/no_signal_ratio", name, re.DOTALL):
                 series = self.own(name)
-                last_with_signal = max((step for step, share in series.items() if share < 1), default=-1)
+                last_with_signal = max(
+                    (step for step, share in series.items() if share < 1), default=-1
+                )
                 barren = [step for step in series if step > last_with_signal]
                 if len(barren) >= BARREN_STEPS:
                     yield (
-                        f"The source {one_line(match[1])} has given no signal since step {min(barren)}: the responses "
-                        "to each of its prompts scored the same, so nothing was learnt from them."
+                        f"The source {one_line(match[1])} has given no signal since step "
+                        f"{min(barren)}: the responses to each of its prompts scored the same, so "
+                        "nothing was learnt from them."
                     )
 
     def budget_summary(self) -> str | None:
         """Return what the rollout budget has saved and found, if the run has one."""
         if not (generated := self.total("rollout_budget/generated_tokens")):
             return None
-        saved, unsolved = self.total("rollout_budget/saved_tokens"), self.metrics["rollout_budget/never_solved"]
+        saved = self.total("rollout_budget/saved_tokens")
+        unsolved = self.metrics["rollout_budget/never_solved"]
         text = (
             f"The rollout budget generated {generated:,.0f} tokens, and saved about {saved:,.0f}: "
-            f"{saved / (saved + generated):.0%} of what full groups for the same prompts would have taken."
+            f"{saved / (saved + generated):.0%} of what full groups for the same prompts would "
+            "have taken."
         )
         if count := unsolved[max(unsolved)]:
-            text += f" {count:,.0f} prompt(s) were never solved, and may have wrong labels: see {NEVER_SOLVED}."
+            text += (
+                f" {count:,.0f} prompt(s) were never solved, and may have wrong labels: see "
+                f"{NEVER_SOLVED}."
+            )
         return text
 
 
@@ -139,19 +172,34 @@ def _read_metrics(file: Path) -> dict[str, Series]:
 
 
 def summary(history: History, model: Path) -> Iterator[str]:
-    """Yield the lines that end a run's output. They cover all of its own steps, including those before a resume."""
+    """Yield the lines that end a run's output.
+
+    They cover all of its own steps, including those before a resume.
+    """
     for label, series in history.validation().items():
-        ends = (f"{format_number(series[step])} at step {step}" for step in sorted({min(series), max(series)}))
+        ends = (
+            f"{format_number(series[step])} at step {step}"
+            for step in sorted({min(series), max(series)})
+        )
         yield f"Validation, {one_line(label)}: {' -> '.join(ends)}"
     seconds = history.seconds_by_phase()
     if total := sum(seconds.values()):
-        fractions = {phase: seconds[phase] / total for phase in sorted(seconds, key=lambda phase: -seconds[phase])}
-        parts = (f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005)
+        fractions = {
+            phase: seconds[phase] / total
+            for phase in sorted(seconds, key=lambda phase: -seconds[phase])
+        }
+        parts = (
+            f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005
+        )
         since = f" since the fork at step {history.forked_at}" if history.forked_at else ""
-        yield f"{history.own_steps} step(s){since} took {format_duration(total)}: {', '.join(parts)}."
+        yield (
+            f"{history.own_steps} step(s){since} took {format_duration(total)}: {', '.join(parts)}."
+        )
     yield from history.sources_without_signal()
     if budget := history.budget_summary():
         yield budget
-    yield from mode_advice(history.settings, {name: own for name in history.metrics if (own := history.own(name))})
+    yield from mode_advice(
+        history.settings, {name: own for name in history.metrics if (own := history.own(name))}
+    )
     yield f"The trained model is in {model}"
     yield f"To see the run: tandem report {shlex.quote(str(history.folder))}"

@@ -27,7 +27,10 @@ RUN_NAMES = ("project_name", "experiment_name", "group_name")
 
 
 class _FailureGuard:
-    """A context that suppresses a logger's errors and reports the first. Calls go on, as a server may come back."""
+    """A context that suppresses a logger's errors and reports the first.
+
+    Calls go on, as a server may come back.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -45,9 +48,12 @@ class _FailureGuard:
 
 
 class _LoggerThread(threading.Thread):
-    """A thread that builds one logger, makes the queued calls on it, and closes it when it receives None."""
+    """A thread that builds one logger, makes the queued calls on it, and closes it when it receives
+    None."""
 
-    def __init__(self, name: str, settings: dict[str, Any], folder: Path, after: threading.Thread | None) -> None:
+    def __init__(
+        self, name: str, settings: dict[str, Any], folder: Path, after: threading.Thread | None
+    ) -> None:
         super().__init__(name=name, daemon=True)
         self._after = after
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -72,14 +78,20 @@ class _LoggerThread(threading.Thread):
 
 
 class LoggerGroup:
-    """All loggers of a run, each on its own thread. Leaving the context waits for them, up to a deadline."""
+    """All loggers of a run, each on its own thread.
+
+    Leaving the context waits for them, up to a deadline.
+    """
 
     def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
         self.restarts = 0
         self._config, self._folder, self._run_id = config, folder, run_id
-        self._file, self._file_guard = MetricsFile(folder.metrics), _FailureGuard(str(folder.metrics))
+        self._file = MetricsFile(folder.metrics)
+        self._file_guard = _FailureGuard(str(folder.metrics))
         self._timeout_s = config.trainer.logger_timeout_s
-        self._threads = [self._start(name) for name in dict.fromkeys(config.trainer.logger) if name in LOGGERS]
+        self._threads = [
+            self._start(name) for name in dict.fromkeys(config.trainer.logger) if name in LOGGERS
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +145,11 @@ class LoggerGroup:
             run_id += f"_{folder.course.rewinds}"
         thread = _LoggerThread(name, _settings(self._config, run_id), folder.path, after)
         if _starts_anew(name) and folder.has_lost_steps:
-            log.info("%s cannot take steps back, so it goes on as the run %s, with the steps so far.", name, run_id)
+            log.info(
+                "%s cannot take steps back, so it goes on as the run %s, with the steps so far.",
+                name,
+                run_id,
+            )
             for step, metrics in read_steps(folder.metrics):
                 _send_metrics(thread, step, metrics)
         else:
@@ -144,8 +160,8 @@ class LoggerGroup:
         thread.send(methodcaller("rewind", self._folder.kept_step))
         if self._folder.has_lost_steps and _is_pinned(thread.name):
             log.warning(
-                "warning: %s cannot take steps back, and %s names its run, so it keeps the earlier values up to step "
-                "%d. The new ones are in %s",
+                "warning: %s cannot take steps back, and %s names its run, so it keeps the earlier "
+                "values up to step %d. The new ones are in %s",
                 thread.name,
                 LOGGERS[thread.name].run_id_variable,
                 self._folder.course.furthest_step,
@@ -168,17 +184,25 @@ def _starts_anew(name: str) -> bool:
 
 def _send_metrics(thread: _LoggerThread, step: int, metrics: dict[str, float]) -> None:
     harmless = {_harmless_name(name): value for name, value in metrics.items()}
-    thread.send(methodcaller("log", step, harmless if thread.name == "console" else with_older_metrics(harmless)))
+    thread.send(
+        methodcaller(
+            "log", step, harmless if thread.name == "console" else with_older_metrics(harmless)
+        )
+    )
 
 
 @functools.lru_cache(maxsize=2**14)
 def _harmless_name(name: str) -> str:
-    """Escape the control characters that a data source or a reward field has brought into a metric's name."""
+    """Escape the control characters that a data source or a reward field has brought into a
+    metric's name."""
     return one_line(name).replace("\t", "\\t")
 
 
 def _settings(config: Config, run_id: str) -> dict[str, Any]:
-    """Return what a logger is told. It needs the run's real names, also if they came from the environment."""
+    """Return what a logger is told.
+
+    It needs the run's real names, also if they came from the environment.
+    """
     settings = without_secrets(config)
     settings["trainer"] |= {name: config.value(f"trainer.{name}") for name in RUN_NAMES}
     return settings | {"run_id": run_id}

@@ -27,22 +27,33 @@ class Logger:
     """The base class of logger backends. A logger is built and called on a thread of its own."""
 
     keeps_every_step = False
-    """Whether its service cannot take a step back. After a rewind, such a logger is built again for a new run."""
+    """Whether its service cannot take a step back. After a rewind, such a logger is built again for
+    a new run."""
     run_id_variable = ""
-    """The environment variable with which the user may name the service's run, which then never changes."""
+    """The environment variable with which the user may name the service's run, which then never
+    changes."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
-        """Start logging. `settings` is the config as nested dicts, plus `run_id`, and `folder` is the run folder."""
+        """Start logging.
+
+        `settings` is the config as nested dicts, plus `run_id`, and `folder` is the run folder.
+        """
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Record the metrics of one step."""
         raise NotImplementedError
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        """Record the samples of `trainer.log_val_generations`. They arrive before the metrics of their step."""
+        """Record the samples of `trainer.log_val_generations`.
+
+        They arrive before the metrics of their step.
+        """
 
     def rewind(self, step: int) -> None:
-        """Forget the steps after this one, if that is possible. It is called at every start and recovery."""
+        """Forget the steps after this one, if that is possible.
+
+        It is called at every start and recovery.
+        """
 
     def mark_failed(self) -> None:
         """Note that the run has ended with an error or a signal. `close` follows."""
@@ -65,27 +76,34 @@ def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
 
 
 def project_named(service: str, project: str, accepted: str) -> str:
-    """Return the name that a service accepts for the project, and say so if that is not the user's."""
+    """Return the name that a service accepts for the project, and say so if that is not the
+    user's."""
     if accepted != project:
-        log.warning("note: %s does not accept the project %r, so it logs to %r.", service, project, accepted)
+        log.warning(
+            "note: %s does not accept the project %r, so it logs to %r.", service, project, accepted
+        )
     return accepted
 
 
 @register_logger("console")
 class ConsoleLogger(Logger):
-    """A logger that prints a line per step: the headline metrics on a terminal, and all metrics otherwise."""
+    """A logger that prints a line per step: the headline metrics on a terminal, and all metrics
+    otherwise."""
 
     is_compact = False
     """Whether a person reads the lines even without a terminal, as in a notebook."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        # A data source's name is part of its metrics', and must not pass for the start of another field.
+        # A data source's name is part of its metrics', and must not pass for the start of another
+        # field.
         fields = [
             f"{name.replace(' - ', ' _ ')}:{value if isinstance(value, int) else f'{value:.6g}'}"
             for name, value in metrics.items()
         ]
         line = (
-            compact_line(step, metrics) if self.is_compact or is_terminal() else " - ".join([f"step:{step}", *fields])
+            compact_line(step, metrics)
+            if self.is_compact or is_terminal()
+            else " - ".join([f"step:{step}", *fields])
         )
         print_line(one_line(line))
 
@@ -97,7 +115,8 @@ class ConsoleLogger(Logger):
 
 @register_logger("wandb")
 class WandbLogger(Logger):
-    """A logger for Weights & Biases, which logs offline if it has no API key or cannot reach the server."""
+    """A logger for Weights & Biases, which logs offline if it has no API key or cannot reach the
+    server."""
 
     keeps_every_step, run_id_variable = True, "WANDB_RUN_ID"
 
@@ -106,7 +125,11 @@ class WandbLogger(Logger):
 
         trainer, self._table, self._exit_code = settings["trainer"], wandb.Table, 0
         if offline := why_wandb_is_offline():
-            log.warning("%s, so it logs offline, under %s. `wandb sync` uploads that later.", offline, folder)
+            log.warning(
+                "%s, so it logs offline, under %s. `wandb sync` uploads that later.",
+                offline,
+                folder,
+            )
         project = trainer["project_name"]
         self._run = wandb.init(
             project=project_named("wandb", project, re.sub(r"[/\\#?%:]", "_", project)[:128]),
@@ -125,7 +148,9 @@ class WandbLogger(Logger):
         self._run.log(metrics, step=step, commit=True)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        table = self._table(list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples])
+        table = self._table(
+            list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples]
+        )
         self._run.log({"val/generations": table}, step=step, commit=False)
 
     def mark_failed(self) -> None:
@@ -145,9 +170,17 @@ def why_wandb_is_offline() -> str | None:
     settings = wandb.setup().settings
     if settings.mode != "online":
         return None
-    if not (settings.api_key or settings.identity_token_file or _in_netrc(urlsplit(settings.base_url).netloc)):
+    if not (
+        settings.api_key
+        or settings.identity_token_file
+        or _in_netrc(urlsplit(settings.base_url).netloc)
+    ):
         return "wandb has no API key (WANDB_API_KEY or `wandb login`)"
-    return None if is_reachable(settings.base_url, WANDB_TIMEOUT_S) else "wandb's server cannot be reached"
+    return (
+        None
+        if is_reachable(settings.base_url, WANDB_TIMEOUT_S)
+        else "wandb's server cannot be reached"
+    )
 
 
 def _in_netrc(host: str) -> bool:
@@ -159,13 +192,15 @@ def _in_netrc(host: str) -> bool:
 
 @register_logger("tensorboard")
 class TensorboardLogger(Logger):
-    """A logger that writes event files to TENSORBOARD_DIR, or else to `tensorboard/` in the run folder."""
+    """A logger that writes event files to TENSORBOARD_DIR, or else to `tensorboard/` in the run
+    folder."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         named = os.environ.get("TENSORBOARD_DIR")
-        if named and "://" not in named:  # TensorBoard would take a second run for a rewind, and hide the first.
+        # TensorBoard would take a second run for a rewind, and hide the first.
+        if named and "://" not in named:
             is_empty = not any(Path(named).glob("*tfevents*"))
             named = str(own_folder(Path(named), Owner(settings["run_id"], folder), is_empty))
         self._open = functools.partial(SummaryWriter, named or folder / "tensorboard")
@@ -190,7 +225,10 @@ class TensorboardLogger(Logger):
             self._writer.close()
 
     def _writer_at(self, step: int) -> Any:
-        """Return the writer. After a start or a rewind it is new, and has TensorBoard drop the steps from here on."""
+        """Return the writer.
+
+        After a start or a rewind it is new, and has TensorBoard drop the steps from here on.
+        """
         if not self._writer or step < self._next_step:
             self.close()
             self._writer, self._next_step = self._open(purge_step=step), step
@@ -199,7 +237,8 @@ class TensorboardLogger(Logger):
 
 @register_logger("file")
 class FileLogger(Logger):
-    """A logger that writes JSON Lines to the same path as verl's file logger, unless another run has that."""
+    """A logger that writes JSON Lines to the same path as verl's file logger, unless another run
+    has that."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         trainer = settings["trainer"]
@@ -223,7 +262,8 @@ def _own_file(named: Path, run: Owner) -> Path:
     """Return the file for a run. That of an earlier run in the same run folder is moved aside."""
     if named.exists() and not named.is_file():  # A device cannot be owned.
         return named
-    marker, own = named.with_name(f"{OWNER}.{named.stem}"), named.with_stem(f"{named.stem}-{run.name}")
+    marker = named.with_name(f"{OWNER}.{named.stem}")
+    own = named.with_stem(f"{named.stem}-{run.name}")
     earlier, is_empty = Owner.read(marker), not (named.exists() and named.stat().st_size)
     if own.exists() or not run.claim(marker, is_empty):
         log.warning("note: %s belongs to another run, so this one's metrics go to %s", named, own)

@@ -20,4 +20,6 @@ class Meter(dict[str, float]):
 
     def plain(self) -> dict[str, float]:
         """Return the metrics as Python numbers, since JSON cannot hold NumPy's types."""
-        return {name: value.item() if hasattr(value, "item") else value for name, value in self.items()}
+        return {
+            name: value.item() if hasattr(value, "item") else value for name, value in self.items()
+        }

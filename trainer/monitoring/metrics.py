@@ -13,10 +13,15 @@ MOST_SOURCES = 64
 
 
 def mean_max_min(name: str, values: Array) -> Metrics:
-    """Return the mean, maximum and minimum of `values` as metrics under `name`, or nothing if there are no values."""
+    """Return the mean, maximum and minimum of `values` as metrics under `name`, or nothing if there
+    are no values."""
     if not len(values):
         return {}
-    return {f"{name}/mean": values.mean(dtype=float), f"{name}/max": values.max(), f"{name}/min": values.min()}
+    return {
+        f"{name}/mean": values.mean(dtype=float),
+        f"{name}/max": values.max(),
+        f"{name}/min": values.min(),
+    }
 
 
 def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
@@ -37,11 +42,16 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         **mean_max_min("num_turns", np.full(len(episodes), TURNS)),
         **_solve_counts(episodes),
     }
-    return metrics | _means("reward", {name: as_numbers(column) for name, column in episodes.extras.items()})
+    return metrics | _means(
+        "reward", {name: as_numbers(column) for name, column in episodes.extras.items()}
+    )
 
 
 def _first_context_lengths(episodes: Batch) -> Array:
-    """Return the tokens that the model saw before its first reply. An agent may not have used the row's prompt."""
+    """Return the tokens that the model saw before its first reply.
+
+    An agent may not have used the row's prompt.
+    """
     if episodes.restarts is None:
         return episodes.prompt_lengths
     lengths = episodes.prompt_lengths
@@ -53,20 +63,26 @@ def _first_context_lengths(episodes: Batch) -> Array:
 
 
 def source_metrics(episodes: Batch, names: dict[int, str]) -> Metrics:
-    """Return the share, the rewards and the length of each source's episodes. `names` has each group's source."""
+    """Return the share, the rewards and the length of each source's episodes.
+
+    `names` has each group's source.
+    """
     columns = {name: as_numbers(column) for name, column in episodes.extras.items()}
     columns |= {"score": episodes.scores, "response_length": episodes.response_lengths}
     sources = [names[group_id] for group_id in episodes.groups.tolist()]
     metrics = source_shares(sources)
     for name, _ in Counter(sources).most_common(MOST_SOURCES):
         is_own = np.array(sources) == name
-        metrics |= _means(f"source/{name}", {field: column[is_own] for field, column in columns.items()})
+        metrics |= _means(
+            f"source/{name}", {field: column[is_own] for field, column in columns.items()}
+        )
     return metrics
 
 
 def source_shares(sources: list[str] | None) -> Metrics:
     return {
-        f"source/{name}/share": count / len(sources or ()) for name, count in Counter(sources).most_common(MOST_SOURCES)
+        f"source/{name}/share": count / len(sources or ())
+        for name, count in Counter(sources).most_common(MOST_SOURCES)
     }
 
 
@@ -81,7 +97,11 @@ def _solve_counts(episodes: Batch) -> Metrics:
     _, group, sizes = np.unique(episodes.groups[scored], return_inverse=True, return_counts=True)
     solved = np.bincount(group, episodes.scores[scored] > 0)
     none, every = int((solved == 0).sum()), int((solved == sizes).sum())
-    return {"batch/solve_none": none, "batch/solve_all": every, "batch/solve_partial": len(sizes) - none - every}
+    return {
+        "batch/solve_none": none,
+        "batch/solve_all": every,
+        "batch/solve_partial": len(sizes) - none - every,
+    }
 
 
 def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:
@@ -95,12 +115,16 @@ def speed_metrics(episodes: Batch, timings: Metrics, devices: int) -> Metrics:
         "perf/throughput": tokens / seconds / devices,
     }
     if "perf/engine/busy_s" in timings:
-        waited = sum(timings.get(f"timing_s/{phase}", 0) for phase in ("prompts", "gen", "gen_max", "reward"))
+        waited = sum(
+            timings.get(f"timing_s/{phase}", 0) for phase in ("prompts", "gen", "gen_max", "reward")
+        )
         metrics["perf/devices"] = devices
         metrics["perf/idle_share/trainer"] = waited / seconds
         metrics["perf/idle_share/generation"] = max(0, 1 - timings["perf/engine/busy_s"] / seconds)
     for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
         if f"timing_s/{phase}" in timings:
             count = generated if phase == "gen" else tokens
-            metrics[f"timing_per_token_ms/{phase}"] = 1000 * timings[f"timing_s/{phase}"] / max(count, 1)
+            metrics[f"timing_per_token_ms/{phase}"] = (
+                1000 * timings[f"timing_s/{phase}"] / max(count, 1)
+            )
     return metrics

@@ -11,7 +11,8 @@ from trainer.storage.run_folder import step_of
 
 
 class MetricsFile:
-    """A writer that keeps the steps which it cannot write, as on a full disk, and writes them as soon as it can."""
+    """A writer that keeps the steps which it cannot write, as on a full disk, and writes them as
+    soon as it can."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,7 +29,9 @@ class MetricsFile:
 
     def rewind(self, last: int) -> None:
         """Drop the steps after `last`."""
-        self._unwritten = {step: metrics for step, metrics in self._unwritten.items() if step <= last}
+        self._unwritten = {
+            step: metrics for step, metrics in self._unwritten.items() if step <= last
+        }
         if self.path.is_file():
             kept_bytes = offset = 0
             for line in self.path.read_bytes().splitlines(keepends=True):
@@ -40,12 +43,16 @@ class MetricsFile:
 
 
 def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
-    """Append a step's metrics, with null for values that are not finite. A failure leaves no part of the line."""
+    """Append a step's metrics, with null for values that are not finite.
+
+    A failure leaves no part of the line.
+    """
     data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     line = json.dumps({"step": step, "data": data}).encode() + b"\n"
     with file.open("ab+", buffering=0) as lines:
         size = os.fstat(lines.fileno()).st_size
-        if size and os.pread(lines.fileno(), 1, size - 1) != b"\n":  # A crash has cut the last line short.
+        # A crash has cut the last line short.
+        if size and os.pread(lines.fileno(), 1, size - 1) != b"\n":
             line = b"\n" + line
         try:
             while line:
@@ -58,7 +65,12 @@ def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
 def read_steps(file: Path) -> Iterator[tuple[int, dict[str, float]]]:
     """Yield each step with those of its metrics that are numbers."""
     for line in file.read_bytes().splitlines() if file.is_file() else ():
-        with suppress(ValueError, KeyError, TypeError, AttributeError):  # A line may be half written.
+        # A line may be half written.
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             logged = json.loads(line)
-            numbers = {name: value for name, value in logged["data"].items() if isinstance(value, int | float)}
+            numbers = {
+                name: value
+                for name, value in logged["data"].items()
+                if isinstance(value, int | float)
+            }
             yield int(logged["step"]), numbers

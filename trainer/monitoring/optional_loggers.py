@@ -18,7 +18,10 @@ RUN_ID_TAG = "tandem.run_id"
 
 @register_logger("mlflow")
 class MlflowLogger(Logger):
-    """A logger for the store that MLFLOW_TRACKING_URI names. A resumed run goes on in the same MLflow run."""
+    """A logger for the store that MLFLOW_TRACKING_URI names.
+
+    A resumed run goes on in the same MLflow run.
+    """
 
     keeps_every_step, run_id_variable = True, "MLFLOW_RUN_ID"
 
@@ -30,21 +33,30 @@ class MlflowLogger(Logger):
         self._client, self._metric, self._status = MlflowClient(), Metric, "FINISHED"
         self._id = os.environ.get(self.run_id_variable) or self._own_run(settings)
         self._client.update_run(self._id, status="RUNNING")
-        known = self._client.get_run(self._id).data.params  # MLflow does not let a parameter change.
+        # MLflow does not let a parameter change.
+        known = self._client.get_run(self._id).data.params
         values = {_mlflow_name(key): str(value) for key, value in flattened(settings)}
-        self._client.log_batch(self._id, params=[Param(key, values[key]) for key in values if key not in known])
+        self._client.log_batch(
+            self._id, params=[Param(key, values[key]) for key in values if key not in known]
+        )
 
     def _own_run(self, settings: dict[str, Any]) -> str:
-        """Return the id of the MLflow run that is tagged with this run's, which is created if there is none."""
+        """Return the id of the MLflow run that is tagged with this run's, which is created if there
+        is none."""
         trainer, run_id = settings["trainer"], settings["run_id"]
         experiment = self._experiment(trainer["project_name"])
         if earlier := self._client.search_runs([experiment], f"tags.`{RUN_ID_TAG}` = '{run_id}'"):
             return earlier[0].info.run_id
         name = trainer["experiment_name"][:250]
-        return self._client.create_run(experiment, tags={RUN_ID_TAG: run_id}, run_name=name).info.run_id
+        return self._client.create_run(
+            experiment, tags={RUN_ID_TAG: run_id}, run_name=name
+        ).info.run_id
 
     def _experiment(self, project: str) -> str:
-        """Return the id of the project's experiment. A deleted one keeps its name, and takes no more runs."""
+        """Return the id of the project's experiment.
+
+        A deleted one keeps its name, and takes no more runs.
+        """
         from mlflow.exceptions import MlflowException
 
         for number in itertools.count(1):
@@ -62,12 +74,17 @@ class MlflowLogger(Logger):
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         now_ms = int(1000 * time.time())
-        values = [self._metric(_mlflow_name(name), value, now_ms, step) for name, value in _finite(metrics).items()]
+        values = [
+            self._metric(_mlflow_name(name), value, now_ms, step)
+            for name, value in _finite(metrics).items()
+        ]
         self._client.log_batch(self._id, values)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         rows = [{name: sample[name] for name in SAMPLE_COLUMNS} for sample in samples]
-        self._client.log_text(self._id, json.dumps(rows, indent=1), f"val_generations/step_{step}.json")
+        self._client.log_text(
+            self._id, json.dumps(rows, indent=1), f"val_generations/step_{step}.json"
+        )
 
     def mark_failed(self) -> None:
         self._status = "FAILED"
@@ -77,7 +94,10 @@ class MlflowLogger(Logger):
 
 
 def _mlflow_name(name: str) -> str:
-    """Return a name without the characters that MLflow refuses. `@` is written as verl writes it."""
+    """Return a name without the characters that MLflow refuses.
+
+    `@` is written as verl writes it.
+    """
     parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:250]
 
@@ -96,12 +116,20 @@ class SwanlabLogger(Logger):
         import swanlab
 
         trainer, self._text, self._state = settings["trainer"], swanlab.Text, "success"
-        mode = os.environ.get("SWANLAB_MODE") or ("online" if swanlab.Settings().api_key else "offline")
+        mode = os.environ.get("SWANLAB_MODE") or (
+            "online" if swanlab.Settings().api_key else "offline"
+        )
         if mode == "offline" and "SWANLAB_MODE" not in os.environ:
-            log.warning("swanlab has no API key, so it logs offline, under %s. `swanlab sync` uploads that.", folder)
+            log.warning(
+                "swanlab has no API key, so it logs offline, under %s. `swanlab sync` uploads "
+                "that.",
+                folder,
+            )
         project = trainer["project_name"]
         self._run = swanlab.init(
-            project=project_named("swanlab", project, re.sub(r"[^0-9a-zA-Z_+.-]", "_", project)[:100]),
+            project=project_named(
+                "swanlab", project, re.sub(r"[^0-9a-zA-Z_+.-]", "_", project)[:100]
+            ),
             name=trainer["experiment_name"][:512],
             group=(trainer["group_name"] or "")[:512] or None,
             config=settings,
@@ -111,14 +139,18 @@ class SwanlabLogger(Logger):
             mode=mode,
             on_online_error="offline",
             # Its record of the runtime would hold the command line, with any secret in it.
-            settings=swanlab.Settings(interactive=False, terminal={"proxy_type": "none"}, probe={"runtime": False}),
+            settings=swanlab.Settings(
+                interactive=False, terminal={"proxy_type": "none"}, probe={"runtime": False}
+            ),
         )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(_finite(metrics), step=step)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        texts = ["\n".join(f"{name}: {sample[name]}" for name in SAMPLE_COLUMNS) for sample in samples]
+        texts = [
+            "\n".join(f"{name}: {sample[name]}" for name in SAMPLE_COLUMNS) for sample in samples
+        ]
         self._run.log({"val/generations": list(map(self._text, texts))}, step=step)
 
     def mark_failed(self) -> None:
@@ -140,14 +172,16 @@ class TrackioLogger(Logger):
         trainer, self._table = settings["trainer"], trackio.Table
         self._run = trackio.init(
             project=_trackio_project(trainer["project_name"]),
-            name=f"{trainer['experiment_name']}-{settings['run_id']}",  # A run is resumed by its name.
+            # A run is resumed by its name.
+            name=f"{trainer['experiment_name']}-{settings['run_id']}",
             group=trainer["group_name"],
             config=settings,
             resume="allow",
             embed=False,
             capture_console=False,
         )
-        self._run.config.pop("_Command", None)  # It may hold a secret. The config is stored with the first metrics.
+        # It may hold a secret. The config is stored with the first metrics.
+        self._run.config.pop("_Command", None)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(_finite(metrics), step=step)
@@ -161,7 +195,8 @@ class TrackioLogger(Logger):
 
 
 def _trackio_project(name: str) -> str:
-    """Return a name that fits a file's, without the beginnings and endings that Trackio keeps for its own files."""
+    """Return a name that fits a file's, without the beginnings and endings that Trackio keeps for
+    its own files."""
     from trackio.sqlite_storage import SQLiteStorage
 
     accepted = name.encode(errors="replace")[:200].decode(errors="ignore")

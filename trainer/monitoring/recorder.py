@@ -23,9 +23,14 @@ MOST_LISTED, LISTED_CHARACTERS = 100, 1000
 
 
 class Recorder:
-    """A writer of all that a run keeps of its episodes. A failure to write logs a warning, and training goes on."""
+    """A writer of all that a run keeps of its episodes.
 
-    def __init__(self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, group_size: int = 1) -> None:
+    A failure to write logs a warning, and training goes on.
+    """
+
+    def __init__(
+        self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, group_size: int = 1
+    ) -> None:
         self._group_size = group_size
         self._config = config
         self._folder = folder
@@ -33,15 +38,28 @@ class Recorder:
         self._failed: set[str] = set()
 
     def keep_episodes(
-        self, episodes: Batch, step: int, total_steps: int, kl_coefficient: float | None, meter: Meter
+        self,
+        episodes: Batch,
+        step: int,
+        total_steps: int,
+        kl_coefficient: float | None,
+        meter: Meter,
     ) -> None:
-        """Save and dump the episodes if the config asks for it. Call it before the update, which may fail."""
+        """Save and dump the episodes if the config asks for it.
+
+        Call it before the update, which may fail.
+        """
         trainer = self._config
         if step in trainer.save_episodes:
             tokenizer = self._prompts.tokenizer
-            with self._writing(f"The episodes of step {step}"), meter.time("dump_rollout_generations"):
+            with (
+                self._writing(f"The episodes of step {step}"),
+                meter.time("dump_rollout_generations"),
+            ):
                 harmless = without_secrets(episodes, tokenizer)
-                saved = SavedStep(harmless, step, total_steps, kl_coefficient, tokenizer.vocabulary_digest)
+                saved = SavedStep(
+                    harmless, step, total_steps, kl_coefficient, tokenizer.vocabulary_digest
+                )
                 saved.write(self._folder.step_file("episodes", step))
         if trainer.rollout_data_dir:
             with meter.time("dump_rollout_generations"):
@@ -49,29 +67,40 @@ class Recorder:
 
     def keep_samples(self, episodes: Batch, trained: Batch | None, step: int) -> None:
         """Save a few groups for the report. `trained` holds the rows that have advantages."""
-        if self._config.sampled_groups and episodes.scores is not None:  # SFT's rows have no scores.
+        # SFT's rows have no scores.
+        if self._config.sampled_groups and episodes.scores is not None:
             groups = sampled_groups(episodes, trained, self._prompts, self._config.sampled_groups)
             with self._writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
 
     def keep_never_solved(self, budget: BudgetState | None) -> None:
-        """List the rows that have had the most responses without a score above 0, for the report."""
+        """List the rows that have had the most responses without a score above 0, for the
+        report."""
         if not budget:
             return
         entries, secrets = [], KnownSecrets()
         for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():
             example = self._prompts[row]
-            question, answer = secrets.hide([text_of(example.messages[-1]), str(example.ground_truth)])
+            question, answer = secrets.hide(
+                [text_of(example.messages[-1]), str(example.ground_truth)]
+            )
             entry = {
                 "row": row,
                 "responses": int(budget.rows["unsolved"][row]),
                 "data_source": secrets.hide(example.data_source),
             }
             entries.append(
-                entry | {"prompt": question[-LISTED_CHARACTERS:], "ground_truth": answer[:LISTED_CHARACTERS]}
+                entry
+                | {
+                    "prompt": question[-LISTED_CHARACTERS:],
+                    "ground_truth": answer[:LISTED_CHARACTERS],
+                }
             )
         with self._writing("The prompts that were never solved"):
-            write_atomically(self._folder.path / NEVER_SOLVED, json.dumps({"format": 1, "rows": entries}, indent=1))
+            write_atomically(
+                self._folder.path / NEVER_SOLVED,
+                json.dumps({"format": 1, "rows": entries}, indent=1),
+            )
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:
@@ -79,5 +108,7 @@ class Recorder:
             yield
         except OSError as error:
             if what not in self._failed:
-                log.warning("warning: %s cannot be written (%s). Training goes on.", what, error.strerror)
+                log.warning(
+                    "warning: %s cannot be written (%s). Training goes on.", what, error.strerror
+                )
             self._failed.add(what)

@@ -41,7 +41,9 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
     file = folder.step_file("samples", step)
     file.parent.mkdir(exist_ok=True)
     try:
-        temporary_path(file).write_text(json.dumps({"format": FORMAT, "step": step, "groups": groups}))
+        temporary_path(file).write_text(
+            json.dumps({"format": FORMAT, "step": step, "groups": groups})
+        )
         temporary_path(file).replace(file)
     finally:
         temporary_path(file).unlink(missing_ok=True)
@@ -50,14 +52,21 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
             old.unlink()
 
 
-def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, count: int) -> list[dict[str, Any]]:
-    """Return `count` groups as JSON data for the report. `trained` holds the rows that have advantages."""
+def sampled_groups(
+    episodes: Batch, trained: Batch | None, prompts: PromptSet, count: int
+) -> list[dict[str, Any]]:
+    """Return `count` groups as JSON data for the report.
+
+    `trained` holds the rows that have advantages.
+    """
     groups, secrets = [], KnownSecrets()
     for group_id in _notable_groups(episodes, count):
         group, prompt = episodes.take(episodes.groups == group_id), episodes.prompts[group_id]
         advantages = _mean_advantages(trained.take(trained.groups == group_id)) if trained else {}
         best_first = np.argsort(-group.scores, kind="stable")
-        shown = best_first[np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)]
+        shown = best_first[
+            np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)
+        ]
         # Secrets are hidden before a text is shortened, which could leave half of one.
         example, [text] = prompts[prompt.row], prompts.tokenizer.decode([prompt.token_ids])
         groups.append(
@@ -69,31 +78,46 @@ def sampled_groups(episodes: Batch, trained: Batch | None, prompts: PromptSet, c
                 "is_prompt_seen": any(opens_with_prompt(group)),
                 "ground_truth": _field(secrets.hide(example.ground_truth)),
                 "size": len(group),
-                "responses": [_response(group.take([row]), advantages.get(group.ids[row]), secrets) for row in shown],
+                "responses": [
+                    _response(group.take([row]), advantages.get(group.ids[row]), secrets)
+                    for row in shown
+                ],
             }
         )
     return finite(to_json_value(groups))
 
 
 def _notable_groups(episodes: Batch, count: int) -> list[int]:
-    """Return the group ids to show: first those where reward hacking would appear, and then arbitrary others.
+    """Return the group ids to show: first those where reward hacking would appear, and then
+    arbitrary others.
 
-    Reward hacking appears in the best response, or in the one that is furthest above the mean of its group.
+    Reward hacking appears in the best response, or in the one that is furthest above the mean of
+    its group.
     """
     scores = np.nan_to_num(episodes.scores, nan=-np.inf)
     finite_scores = np.where(np.isfinite(scores), scores, 0)
     lead = np.where(np.isfinite(scores), Groups(episodes).centred(finite_scores), -np.inf)
     group_ids: Array = episodes.groups
-    return list(dict.fromkeys([*group_ids[[scores.argmax(), lead.argmax()]].tolist(), *episodes.prompts]))[:count]
+    return list(
+        dict.fromkeys([*group_ids[[scores.argmax(), lead.argmax()]].tolist(), *episodes.prompts])
+    )[:count]
 
 
 def _mean_advantages(rows: Batch) -> dict[int, float]:
-    return dict(zip(rows.ids.tolist(), rows.row_sums(rows.advantages) / rows.row_sums(rows.mask), strict=True))
+    return dict(
+        zip(
+            rows.ids.tolist(),
+            rows.row_sums(rows.advantages) / rows.row_sums(rows.mask),
+            strict=True,
+        )
+    )
 
 
 def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dict[str, Any]:
     [score] = row.scores
-    fields = secrets.hide({name: column[0] for name, column in row.extras.items() if column[0] is not None})
+    fields = secrets.hide(
+        {name: column[0] for name, column in row.extras.items() if column[0] is not None}
+    )
     cause, kind = (fields.pop(name, None) for name in FAILURE_FIELDS)
     names = [name for name in fields if name not in ("score", "acc") or fields[name] != score]
     response = {
@@ -106,7 +130,10 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
         "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
     }
     if cause or kind:
-        response["failure"] = {"kind": _field(kind), "cause": _shortened(str(cause or ""), LONGEST_FAILURE)}
+        response["failure"] = {
+            "kind": _field(kind),
+            "cause": _shortened(str(cause or ""), LONGEST_FAILURE),
+        }
     if row.traces is not None:
         parts = list(parts_of(row.traces[0], shows_first_request=not opens_with_prompt(row)[0]))
         if len(parts) > 1:
@@ -115,7 +142,8 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
 
 
 def _within_limits(parts: list[Part], secrets: KnownSecrets) -> list[Part]:
-    """Leave out the middle of a long episode, and shorten its longest parts until all of them fit."""
+    """Leave out the middle of a long episode, and shorten its longest parts until all of them
+    fit."""
     if len(parts) > PARTS:
         note = {"kind": "note", "label": "", "text": f"{len(parts) - PARTS} parts are left out."}
         parts = [*parts[: PARTS // 2], note, *parts[-PARTS // 2 :]]
@@ -126,7 +154,10 @@ def _within_limits(parts: list[Part], secrets: KnownSecrets) -> list[Part]:
         if length > limit:
             break
         left -= length
-    return [part | {"label": _field(part["label"]), "text": _shortened(part["text"], limit)} for part in parts]
+    return [
+        part | {"label": _field(part["label"]), "text": _shortened(part["text"], limit)}
+        for part in parts
+    ]
 
 
 def _field(value: Any) -> Any:

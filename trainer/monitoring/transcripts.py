@@ -1,4 +1,5 @@
-"""Describe an episode as the model saw it: as text, as messages, and as an agent's requests and replies."""
+"""Describe an episode as the model saw it: as text, as messages, and as an agent's requests and
+replies."""
 
 import json
 from collections.abc import Iterator
@@ -14,13 +15,21 @@ from rollout.replies import as_message
 
 Message = dict[str, Any]
 Part = dict[str, str]
-"""A piece of an episode in the report, with its `kind` (model, environment or note), its `text` and a `label`."""
+"""A piece of an episode in the report, with its `kind` (model, environment or note), its `text` and
+a `label`."""
 
 
 def output_contexts(batch: Batch) -> Iterator[Array]:
-    """Yield the tokens that the model saw before each row's text. An agent may never have shown it the row's prompt."""
+    """Yield the tokens that the model saw before each row's text.
+
+    An agent may never have shown it the row's prompt.
+    """
     rows = zip(
-        batch.groups.tolist(), batch.branches(), batch.split(batch.token_ids), batch.split(batch.sampled), strict=True
+        batch.groups.tolist(),
+        batch.branches(),
+        batch.split(batch.token_ids),
+        batch.split(batch.sampled),
+        strict=True,
     )
     for group_id, [*_, last], token_ids, sampled in rows:
         prompt, indices = batch.prompts[group_id].token_ids, last.indices
@@ -29,7 +38,8 @@ def output_contexts(batch: Batch) -> Iterator[Array]:
 
 
 def opens_with_prompt(batch: Batch) -> list[bool]:
-    """Return for each row whether the first reply answers the row's own prompt, and nothing more."""
+    """Return for each row whether the first reply answers the row's own prompt, and nothing
+    more."""
     rows = zip(batch.branches(), batch.split(batch.sampled), strict=True)
     return [bool(first.sees_prompt and sampled[:1].all()) for [first, *_], sampled in rows]
 
@@ -41,16 +51,23 @@ def single_turn(prompt: list[Message], text: str, opening: str) -> dict[str, Any
 
 
 def last_conversation(trace: Trace) -> dict[str, Any]:
-    """Return the `messages` and `tools` of an agent's last request with its reply, in SFT's format."""
+    """Return the `messages` and `tools` of an agent's last request with its reply, in SFT's
+    format."""
     asked, tools = request_of(trace.exchanges, len(trace.exchanges) - 1)
     written = {_identity(exchange["reply"]) for exchange in trace.exchanges}
-    messages = [message if _identity(message) in written else _untrained(message) for message in asked]
-    return {"messages": [*messages, trace.exchanges[-1]["reply"]]} | ({"tools": tools} if tools else {})
+    messages = [
+        message if _identity(message) in written else _untrained(message) for message in asked
+    ]
+    return {"messages": [*messages, trace.exchanges[-1]["reply"]]} | (
+        {"tools": tools} if tools else {}
+    )
 
 
 def _identity(message: Message) -> str:
     functions = [call.get("function") for call in message.get("tool_calls") or ()]
-    return json.dumps([message["role"], text_of(message).strip(), functions], sort_keys=True, default=str)
+    return json.dumps(
+        [message["role"], text_of(message).strip(), functions], sort_keys=True, default=str
+    )
 
 
 def _untrained(message: Message) -> Message:
@@ -68,7 +85,10 @@ def parts_of(trace: Trace, shows_first_request: bool) -> Iterator[Part]:
             if not kept:
                 yield _part("note", f"Request {index + 1} begins a context.")
             elif parent != index - 1 or kept != lengths[parent]:
-                yield _part("note", f"Request {index + 1} goes back to {kept} message(s) of request {parent + 1}.")
+                yield _part(
+                    "note",
+                    f"Request {index + 1} goes back to {kept} message(s) of request {parent + 1}.",
+                )
             if "tools" in exchange:
                 names = [str(tool.get("function", tool).get("name")) for tool in exchange["tools"]]
                 yield _part("environment", ", ".join(names) or "none", "tools")
@@ -79,7 +99,10 @@ def parts_of(trace: Trace, shows_first_request: bool) -> Iterator[Part]:
 
 
 def _shown(message: Message) -> str:
-    calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    calls = [
+        json.dumps(call.get("function"), ensure_ascii=False)
+        for call in message.get("tool_calls") or ()
+    ]
     return "\n".join(filter(None, [message.get("reasoning_content"), text_of(message), *calls]))
 
 

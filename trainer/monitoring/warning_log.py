@@ -28,7 +28,8 @@ def read_warnings(run_folder: Path) -> list[dict[str, Any]]:
 class WarningLog(logging.Handler):
     """A logging handler that records warnings while its context is open.
 
-    Many warnings come before the run has a folder, so they are held in memory until `write_to` names one.
+    Many warnings come before the run has a folder, so they are held in memory until `write_to`
+    names one.
     """
 
     def __init__(self, notes: Iterable[str]) -> None:
@@ -49,7 +50,10 @@ class WarningLog(logging.Handler):
         self._write()  # The disk may have been full at the last warning.
 
     def write_to(self, folder: RunFolder, is_continued: bool) -> None:
-        """Start writing to the run folder. A resumed run keeps the warnings that are there already."""
+        """Start writing to the run folder.
+
+        A resumed run keeps the warnings that are there already.
+        """
         pending = self._entries
         self._entries = read_warnings(folder.path) if is_continued else []
         self._folder = folder
@@ -63,7 +67,9 @@ class WarningLog(logging.Handler):
     def _add(self, text: str) -> None:
         text = redacted(text)[:LONGEST_TEXT]
         if all(entry["text"] != text for entry in self._entries):
-            self._entries.append({"after_step": self._folder.logged_step if self._folder else 0, "text": text})
+            self._entries.append(
+                {"after_step": self._folder.logged_step if self._folder else 0, "text": text}
+            )
             del self._entries[FIRST_KEPT:-LAST_KEPT]
             self._write()
 

@@ -1,4 +1,5 @@
-"""Run the user's agent on one row against a tiny random model, and say what its episodes will cost."""
+"""Run the user's agent on one row against a tiny random model, and say what its episodes will
+cost."""
 
 import tempfile
 from collections.abc import Iterator
@@ -36,23 +37,38 @@ def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
     if trace.failure:
         advice = "Such an episode is trained on as a loss." if trace.replies else ""
-        text = f"{start} failed after {trace.replies} request(s): {trace.failure.splitlines()[-1]:.500} {advice}"
+        text = (
+            f"{start} failed after {trace.replies} request(s): "
+            f"{trace.failure.splitlines()[-1]:.500} {advice}"
+        )
         yield Finding("agent trial", "warn" if trace.replies else "fail", text.strip())
     else:
-        reward = "left the score to the reward function" if trace.reward is None else f"returned {trace.reward!r:.100}"
-        text = f"{start} made {trace.replies} request(s), took {trace.waited_s:.1f} s of its own, and {reward}."
+        reward = (
+            "left the score to the reward function"
+            if trace.reward is None
+            else f"returned {trace.reward!r:.100}"
+        )
+        text = (
+            f"{start} made {trace.replies} request(s), took {trace.waited_s:.1f} s of its own, and "
+            f"{reward}."
+        )
         yield Finding("agent trial", "pass", text)
     yield from (Finding("agent trial", "warn", note) for note in trace.notes)
     for branch in trace.branches:
         where = f"Request {branch['request']} begins a branch, since {branch['cause']}."
-        yield Finding("agent trial", "warn", f"{where} It shares {branch['shared']} of its {branch['tokens']} tokens.")
+        yield Finding(
+            "agent trial",
+            "warn",
+            f"{where} It shares {branch['shared']} of its {branch['tokens']} tokens.",
+        )
     if trace.replies:
         tree = PrefixTree(batch)
         yield Finding(
             "agent trial",
             "pass",
-            f"Its history has {1 + len(trace.branches)} branch(es). The model wrote {batch.mask.sum()} tokens, and the "
-            f"update would compute {tree.length + tree.branch_count}.",
+            f"Its history has {1 + len(trace.branches)} branch(es). The model wrote "
+            f"{batch.mask.sum()} tokens, and the update would compute "
+            f"{tree.length + tree.branch_count}.",
         )
 
 
@@ -79,7 +95,9 @@ def _run_episode(config: Config, prompts: PromptSet) -> Batch:
     settings = replace(settings, build=partial(build_trial_agents, settings.build))
     episodes = [Episode(prompt, 0, agent_row(example), images=example.images)]
     with closing(AgentService.start(settings, tokenizer.folder)) as service:
-        result = ReplicaRollout(engine, service.open(sampling, "trial")).run(Slice(sampling, "trial", episodes))
+        result = ReplicaRollout(engine, service.open(sampling, "trial")).run(
+            Slice(sampling, "trial", episodes)
+        )
     assert result
     return result.ended.with_columns(prompts={0: prompt})
 
@@ -89,7 +107,9 @@ def _tiny_engine(config: Config) -> BuiltinEngine:
     actor = roles_of(config)["actor"]
     with tempfile.TemporaryDirectory(prefix="agent-trial-") as name:
         write_tiny_model(actor.folder(weights=False), actor.model, Path(name), actor.auto_class)
-        architecture = read_architecture(Path(name), replace(actor.model, override_config={}), config.context_length)
+        architecture = read_architecture(
+            Path(name), replace(actor.model, override_config={}), config.context_length
+        )
         meta_model = build_meta_model(architecture, torch.float32, actor.model.trust_remote_code)
         weights = stored_tensors(type(meta_model).from_pretrained(name))
         engine = BuiltinEngine(meta_model, torch.device("cpu"), Limits(config.rollout.max_num_seqs))

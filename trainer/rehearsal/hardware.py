@@ -1,4 +1,5 @@
-"""Choose where a rehearsal runs: on as much of the launch's hardware as exists and is free, or else on the CPU."""
+"""Choose where a rehearsal runs: on as much of the launch's hardware as exists and is free, or else
+on the CPU."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +39,10 @@ class RehearsalHardware:
 
 @contextmanager
 def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
-    """Yield the hardware for a rehearsal. If the launch uses Ray, the block runs connected to it."""
+    """Yield the hardware for a rehearsal.
+
+    If the launch uses Ray, the block runs connected to it.
+    """
     if config.trainer.launcher == "local":
         yield choose_hardware(config, [int(torch.cuda.is_available())], is_cluster=False)
         return
@@ -57,13 +61,20 @@ def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
 
 
 def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> RehearsalHardware:
-    """Return the hardware that is closest to the launch's. `free_gpus` has the number of free GPUs on each node."""
+    """Return the hardware that is closest to the launch's.
+
+    `free_gpus` has the number of free GPUs on each node.
+    """
     trainer, engine = config.trainer, config.rollout.name
     if config.has_separate_engines:
         return _with_separate_engines(config, free_gpus, is_cluster)
     usable = sorted((count for count in free_gpus if count), reverse=True)[: trainer.nnodes]
     if trainer.device == "cuda" and usable:
-        per_node = 1 if trainer.launcher == "local" else min(trainer.n_gpus_per_node or usable[-1], usable[-1])
+        per_node = (
+            1
+            if trainer.launcher == "local"
+            else min(trainer.n_gpus_per_node or usable[-1], usable[-1])
+        )
         return RehearsalHardware("cuda", len(usable), per_node, engine, is_cluster)
     is_cpu_cluster = is_cluster and trainer.device == "cpu"
     if not (is_cpu_cluster or has_vllm_for("cpu")):
@@ -72,20 +83,32 @@ def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> R
         return RehearsalHardware("cpu", 1, 1, engine)
     nodes, tp_size = min(trainer.nnodes, len(free_gpus)), config.rollout.tensor_model_parallel_size
     max_workers = max(MAX_CPU_WORKERS, usable_cores() // 4)
-    replica_size = max(size for size in range(1, max_workers + 1) if tp_size % size == 0) if engine != "hf" else 1
-    workers = max(math.lcm(replica_size, nodes), 2)  # A single worker would not exercise the collectives.
+    replica_size = (
+        max(size for size in range(1, max_workers + 1) if tp_size % size == 0)
+        if engine != "hf"
+        else 1
+    )
+    # A single worker would not exercise the collectives.
+    workers = max(math.lcm(replica_size, nodes), 2)
     return RehearsalHardware("cpu", nodes, workers // nodes, engine, is_cluster)
 
 
-def _with_separate_engines(config: Config, free_gpus: list[int], is_cluster: bool) -> RehearsalHardware:
+def _with_separate_engines(
+    config: Config, free_gpus: list[int], is_cluster: bool
+) -> RehearsalHardware:
     """Set one replica's devices aside, and give the trainer as much of the rest as it asks for."""
     size, colocated = config.rollout.tensor_model_parallel_size, config.with_values({MODE: "sync"})
     if config.trainer.device == "cuda" and sum(free_gpus) > 1:
         most, *others = sorted(free_gpus, reverse=True)
         limit = most if any(others) else most - 1
         generating = max(count for count in range(1, limit + 1) if size % count == 0)
-        return replace(choose_hardware(colocated, [most - generating, *others], is_cluster), generating=generating)
+        return replace(
+            choose_hardware(colocated, [most - generating, *others], is_cluster),
+            generating=generating,
+        )
     hardware = choose_hardware(
-        colocated.with_values({f"{ROLLOUT}.tensor_model_parallel_size": 1}), [0] * len(free_gpus), is_cluster
+        colocated.with_values({f"{ROLLOUT}.tensor_model_parallel_size": 1}),
+        [0] * len(free_gpus),
+        is_cluster,
     )
     return replace(hardware, generating=1 if hardware.engine == "hf" else math.gcd(size, 2))

@@ -1,4 +1,7 @@
-"""A log of the calls to the worker of rank 0 during a rehearsal. It is a file, so it survives a crash."""
+"""A log of the calls to the worker of rank 0 during a rehearsal.
+
+It is a file, so it survives a crash.
+"""
 
 import functools
 import json
@@ -24,16 +27,21 @@ STAGES = {
 
 
 class Entry(NamedTuple):
-    """One line of the journal. A call writes one without `seconds` when it starts, and a full one when it returns."""
+    """One line of the journal.
+
+    A call writes one without `seconds` when it starts, and a full one when it returns.
+    """
 
     method: str
     seconds: float | None = None
     details: dict[str, Any] = {}  # noqa: RUF012
-    """What the outcome table reports about the call, such as the precision or the attention kernel."""
+    """What the outcome table reports about the call, such as the precision or the attention
+    kernel."""
 
 
 def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[ColocatedWorker]:
-    """Return a subclass of the worker class that records its main calls in a journal in `folder`."""
+    """Return a subclass of the worker class that records its main calls in a journal in
+    `folder`."""
 
     def write(worker: ColocatedWorker, entry: Entry) -> None:
         if worker.rank == 0:
@@ -45,7 +53,10 @@ def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[Colo
         def call(worker: ColocatedWorker, *arguments: Any) -> Any:
             write(worker, Entry(name))
             start, result = time.monotonic(), getattr(worker_class, name)(worker, *arguments)
-            write(worker, Entry(name, time.monotonic() - start, _details(worker, name, arguments, result)))
+            write(
+                worker,
+                Entry(name, time.monotonic() - start, _details(worker, name, arguments, result)),
+            )
             return result
 
         return call
@@ -54,12 +65,21 @@ def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[Colo
 
 
 def read_journal(folder: Path) -> list[Entry]:
-    """Return the entries of the journal in `folder`. There are none if no worker was ever called."""
+    """Return the entries of the journal in `folder`.
+
+    There are none if no worker was ever called.
+    """
     file = folder / JOURNAL_FILE
-    return [Entry(*json.loads(line)) for line in file.read_text().splitlines()] if file.exists() else []
+    return (
+        [Entry(*json.loads(line)) for line in file.read_text().splitlines()]
+        if file.exists()
+        else []
+    )
 
 
-def _details(worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], result: Any) -> dict[str, Any]:
+def _details(
+    worker: ColocatedWorker, method: str, arguments: tuple[Any, ...], result: Any
+) -> dict[str, Any]:
     if method == "connect":
         return {"precision": result, "device": worker.device.name}
     if method == "start_engine":

@@ -13,13 +13,15 @@ from workers.runtime.device import GIB
 from workers.runtime.node import installed_versions
 
 GAP_METRIC = "rollout_corr/log_prob_abs_diff"
-# With a tiny model, rounding to bf16 gives a gap below 0.01, and weights that are one step stale give above 0.1.
+# With a tiny model, rounding to bf16 gives a gap below 0.01, and weights that are one step stale
+# give above 0.1.
 MAX_GAP = 0.04
 ENGINE_METHODS = ("start_engine", "sync_weights", "generate")
 
 
 class Row(NamedTuple):
-    """One row of the table: a stage of the rehearsal, its result, and how long its first call took."""
+    """One row of the table: a stage of the rehearsal, its result, and how long its first call
+    took."""
 
     stage: str
     result: Literal["pass", "fail", "not run", ""]
@@ -29,7 +31,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished rehearsal: its config, the journal of rank 0, each step's metrics, and the error that ended it."""
+    """A finished rehearsal: its config, the journal of rank 0, each step's metrics, and the error
+    that ended it."""
 
     config: Config
     journal: list[Entry]
@@ -40,7 +43,8 @@ class Outcome:
         """Yield a row for each stage, which says whether it passed, failed or never ran."""
         versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
         yield Row("versions", "", None, versions)
-        # The trainer and a separate replica write to one journal, so the unfinished call need not be the last entry.
+        # The trainer and a separate replica write to one journal, so the unfinished call need not
+        # be the last entry.
         open_calls = Counter(entry.method for entry in self.journal if entry.seconds is None)
         open_calls -= Counter(entry.method for entry in self.journal if entry.seconds is not None)
         unfinished = [entry.method for entry in self.journal if entry.method in open_calls]
@@ -48,7 +52,11 @@ class Outcome:
         for method, stage in STAGES.items():
             if method in ENGINE_METHODS and not self.config.needs_engine:
                 continue
-            calls = [entry for entry in self.journal if entry.method == method and entry.seconds is not None]
+            calls = [
+                entry
+                for entry in self.journal
+                if entry.method == method and entry.seconds is not None
+            ]
             if method == failed_in:
                 yield Row(stage, "fail", None, self.error or "")
             elif not calls:
@@ -66,17 +74,24 @@ class Outcome:
         return [step[name] for step in self.metrics if name in step]
 
     def _judge(self, method: str, calls: list[Entry]) -> tuple[bool, str]:
-        """Return whether a stage passed, judging by its completed calls, and the detail to show for it."""
+        """Return whether a stage passed, judging by its completed calls, and the detail to show for
+        it."""
         trainer, details = self.config.trainer, calls[-1].details
         if method == "connect":
             layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {details['device']}"
-            layout += f" and {self.config.rollout.devices} to generate" if self.config.has_separate_engines else ""
+            layout += (
+                f" and {self.config.rollout.devices} to generate"
+                if self.config.has_separate_engines
+                else ""
+            )
             return True, f"{layout}, {details['precision']}, launcher {trainer.launcher}"
         if method == "start_engine":
             name = "vLLM" if details["engine"] == "vllm" else "the built-in engine"
             return True, f"{name}, tensor parallel {self.config.rollout.tensor_model_parallel_size}"
         if method == "load_models":
-            return True, f"packed on the {details['kernel']} kernel" if details["kernel"] else "one row at a time"
+            return True, f"packed on the {details['kernel']} kernel" if details[
+                "kernel"
+            ] else "one row at a time"
         if method == "sync_weights":
             return self._judge_sync()
         if method == "update_actor":
@@ -90,20 +105,37 @@ class Outcome:
 
     def _judge_sync(self) -> tuple[bool, str]:
         # A step that has tokens of older weights shows nothing.
-        gaps = [step[GAP_METRIC] for step in self.metrics if GAP_METRIC in step and not step.get(STALENESS)]
+        gaps = [
+            step[GAP_METRIC]
+            for step in self.metrics
+            if GAP_METRIC in step and not step.get(STALENESS)
+        ]
         if not gaps:
             return True, "not compared with the trainer"
-        limit, shown = MAX_GAP / min(self.config.rollout.temperature, 1), ", ".join(f"{gap:.2g}" for gap in gaps)
+        limit = MAX_GAP / min(self.config.rollout.temperature, 1)
+        shown = ", ".join(f"{gap:.2g}" for gap in gaps)
         if all(gap < limit for gap in gaps):
             return True, f"log-probs differ from the trainer's by {shown}"
-        return False, f"the engine does not sample from the trainer's weights: log-probs differ by {shown}"
+        return (
+            False,
+            f"the engine does not sample from the trainer's weights: log-probs differ by {shown}",
+        )
 
     def _sleep_row(self, freed: float) -> Row:
         if self.config.has_separate_engines:
-            return Row("engine sleep", "not run", None, "an engine with its own devices never sleeps")
+            return Row(
+                "engine sleep", "not run", None, "an engine with its own devices never sleeps"
+            )
         if self.config.trainer.device != "cuda" or not self.config.rollout.free_cache_engine:
-            return Row("engine sleep", "not run", None, "it frees memory only on a GPU, with free_cache_engine")
-        return Row("engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB")
+            return Row(
+                "engine sleep",
+                "not run",
+                None,
+                "it frees memory only on a GPU, with free_cache_engine",
+            )
+        return Row(
+            "engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB"
+        )
 
 
 def table(rows: list[Row]) -> Iterator[str]:

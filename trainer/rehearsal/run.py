@@ -26,14 +26,23 @@ from trainer.storage.job_paths import with_persistent_paths
 from workers.colocated import ColocatedWorker
 from workers.roles import distinct_roles
 
-PARALLEL_KEYS = [f"{ROLLOUT}.tensor_model_parallel_size", *(f"{fsdp}.{ULYSSES}" for fsdp in FSDP_SECTIONS.values())]
+PARALLEL_KEYS = [
+    f"{ROLLOUT}.tensor_model_parallel_size",
+    *(f"{fsdp}.{ULYSSES}" for fsdp in FSDP_SECTIONS.values()),
+]
 
 
-def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> Iterator[str]:
-    """Yield the lines to print, the last of which are a table. After them, raise if anything has failed."""
+def rehearsal(
+    config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
+) -> Iterator[str]:
+    """Yield the lines to print, the last of which are a table.
+
+    After them, raise if anything has failed.
+    """
     transformers.logging.disable_progress_bar()
     config = with_persistent_paths(config)
-    roles = roles_of(config.with_values({"trainer.replay_episodes": []}))  # A rehearsal samples its own episodes.
+    # A rehearsal samples its own episodes.
+    roles = roles_of(config.with_values({"trainer.replay_episodes": []}))
     models = distinct_roles(roles)
     raise_problems(model_problems(config, roles, roles["actor"].tokenizer()))
     for name, role in models.items():
@@ -41,7 +50,9 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
     with available_hardware(config) as hardware:
         changes = smaller(config, hardware)
         yield "Shrunk: " + ", ".join(
-            f"{key} {config.value(key)} -> {value}" for key, value in changes.items() if config.value(key) != value
+            f"{key} {config.value(key)} -> {value}"
+            for key, value in changes.items()
+            if config.value(key) != value
         )
         # Other nodes can be expected to see only the storage that the run folder is on.
         parent = nearest_existing(config.trainer.run_folder.parent) if hardware.is_cluster else None
@@ -49,15 +60,22 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
         ranks = math.lcm(*(changes[key] for key in PARALLEL_KEYS))
         try:
             for name, role in models.items():
-                size = write_tiny_model(role.folder(weights=False), role.model, folder / name, role.auto_class, ranks)
+                size = write_tiny_model(
+                    role.folder(weights=False), role.model, folder / name, role.auto_class, ranks
+                )
                 changes |= stand_in(name, role, folder / name)
-                yield f"The {name} is a random model of {size / 1e6:.1f}M parameters in the form of {role.model.path}."
+                yield (
+                    f"The {name} is a random model of {size / 1e6:.1f}M parameters in the form of "
+                    f"{role.model.path}."
+                )
             small = config.with_values(changes | redirected(config, folder))
             error = _train_and_resume(small, folder, worker_class)
         except BaseException:
             shutil.rmtree(folder)
             raise
-    outcome = Outcome(small, read_journal(folder), _metrics_in(folder), first_line(error) if error else None)
+    outcome = Outcome(
+        small, read_journal(folder), _metrics_in(folder), first_line(error) if error else None
+    )
     rows = list(outcome.rows())
     if failed := [row for row in rows if row.result == "fail"]:
         for large in (*(folder / name for name in models), *by_step(folder / "run").values()):
@@ -71,18 +89,28 @@ def rehearsal(config: Config, worker_class: type[ColocatedWorker] = ColocatedWor
         raise UserError(*error.problems, f"The rehearsal's logs are kept in {folder}")
     if failed:
         cause = _report_of(error) if error else failed[0].detail
-        raise RunError(f"The rehearsal failed at {failed[0].stage}: {cause}\nIts logs are kept in {folder}")
+        raise RunError(
+            f"The rehearsal failed at {failed[0].stage}: {cause}\nIts logs are kept in {folder}"
+        )
 
 
-def _train_and_resume(config: Config, folder: Path, worker_class: type[ColocatedWorker]) -> Exception | None:
+def _train_and_resume(
+    config: Config, folder: Path, worker_class: type[ColocatedWorker]
+) -> Exception | None:
     """Return the error that ended the rehearsal, if any did."""
-    offline = {"WANDB_MODE": "offline", "TENSORBOARD_DIR": str(folder), "VERL_FILE_LOGGER_PATH": f"{folder}/file.jsonl"}
+    offline = {
+        "WANDB_MODE": "offline",
+        "TENSORBOARD_DIR": str(folder),
+        "VERL_FILE_LOGGER_PATH": f"{folder}/file.jsonl",
+    }
     worker_class = with_journal(worker_class, folder)
     try:
         with environment_with(offline):
             launch(config, worker_class)
             if not config.trainer.val_only:
-                launch(config.with_values({"trainer.total_training_steps": STEPS + 1}), worker_class)
+                launch(
+                    config.with_values({"trainer.total_training_steps": STEPS + 1}), worker_class
+                )
     except Exception as error:  # Whatever it is, the table comes first.
         return error
     return None
@@ -90,7 +118,11 @@ def _train_and_resume(config: Config, folder: Path, worker_class: type[Colocated
 
 def _report_of(error: Exception) -> str:
     """Return the error with its traceback, which a worker's error on Ray holds already."""
-    return str(error) if isinstance(error, RunError) else "".join(traceback.format_exception(error)).rstrip()
+    return (
+        str(error)
+        if isinstance(error, RunError)
+        else "".join(traceback.format_exception(error)).rstrip()
+    )
 
 
 def _metrics_in(folder: Path) -> list[dict[str, float]]:
@@ -99,7 +131,9 @@ def _metrics_in(folder: Path) -> list[dict[str, float]]:
 
 
 def _went_through(outcome: Outcome) -> str:
-    has_validated = any(name.startswith(("val-", "val/")) for data in outcome.metrics for name in data)
+    has_validated = any(
+        name.startswith(("val-", "val/")) for data in outcome.metrics for name in data
+    )
     done = ["validation"] if has_validated else []
     if not outcome.config.trainer.val_only:
         done = ["training", *done, "save", "resume"]

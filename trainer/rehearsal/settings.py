@@ -1,10 +1,22 @@
-"""Make a config small enough for a rehearsal. Each function returns the values to change, by key."""
+"""Make a config small enough for a rehearsal.
+
+Each function returns the values to change, by key.
+"""
 
 import math
 from pathlib import Path
 from typing import Any
 
-from config.schema import ACTOR, DISTILLATION, EXPERT_PARALLEL, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import (
+    ACTOR,
+    DISTILLATION,
+    EXPERT_PARALLEL,
+    FSDP_SECTIONS,
+    MODEL,
+    ROLLOUT,
+    ULYSSES,
+    Config,
+)
 from rollout.models.tiny_model import TINY_EXPERTS
 from trainer.memory.budgets import BUDGET_KEYS
 from trainer.rehearsal.hardware import RehearsalHardware
@@ -24,14 +36,20 @@ def stand_in(name: str, role: Role, folder: Path) -> dict[str, Any]:
         return {role.path_key: str(folder)}
     values: dict[str, Any] = {"path": str(folder), "override_config": {}}
     if role.model.uses_lora:  # Its layers and shapes were checked against the real model.
-        values |= {"lora_adapter_path": None, "lora_rank": 4, "target_modules": "all-linear", "exclude_modules": []}
+        values |= {
+            "lora_adapter_path": None,
+            "lora_rank": 4,
+            "target_modules": "all-linear",
+            "exclude_modules": [],
+        }
         if names := role.model.target_parameters:  # The tiny model lacks most blocks.
             values["target_parameters"] = sorted({name.rpartition(".")[2] for name in names})
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
 def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
-    """Shrink the batches, the lengths and the parallelism to what the hardware at hand runs quickly."""
+    """Shrink the batches, the lengths and the parallelism to what the hardware at hand runs
+    quickly."""
     trainer, lengths = config.trainer, config.reward.reward_kwargs
     caps = {
         "data.train_batch_size": PROMPTS,
@@ -44,12 +62,15 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         "reward.num_workers": 1,
     }
     changes: dict[str, Any] = {
-        key: config.value(key) if 0 < (config.value(key) or 0) < cap else cap for key, cap in caps.items()
+        key: config.value(key) if 0 < (config.value(key) or 0) < cap else cap
+        for key, cap in caps.items()
     }
     if config.data.train_weights:  # A small data set might lose all of its rows.
         del changes["data.train_max_samples"]
     if config.rollout.agent.is_custom:  # An agent's own prompt may need all of the context.
-        changes["data.max_prompt_length"] = max(config.data.max_prompt_length, config.context_length - RESPONSE_TOKENS)
+        changes["data.max_prompt_length"] = max(
+            config.data.max_prompt_length, config.context_length - RESPONSE_TOKENS
+        )
     changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
     for role in (ACTOR, "critic"):
         changes[f"{role}.ppo_mini_batch_size"] = PROMPTS // 2
@@ -60,12 +81,20 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
     for section in FSDP_SECTIONS.values():
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
-            changes[key] = math.gcd(config.value(key), hardware.workers) if config.value(key) > 0 else config.value(key)
+            changes[key] = (
+                math.gcd(config.value(key), hardware.workers)
+                if config.value(key) > 0
+                else config.value(key)
+            )
         if size := config.value(f"{section}.{EXPERT_PARALLEL}"):
             shards = max(changes[f"{section}.fsdp_size"], 0) or hardware.workers
             changes[f"{section}.{EXPERT_PARALLEL}"] = math.gcd(size, shards, TINY_EXPERTS)
     engine_devices = hardware.generating or hardware.workers
-    parallel = 1 if hardware.engine == "hf" else math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
+    parallel = (
+        1
+        if hardware.engine == "hf"
+        else math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
+    )
     if hardware.generating:
         changes |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": hardware.generating}
     if config.distillation:  # A random model's responses must reach the teacher too.
@@ -85,10 +114,12 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
         f"{ACTOR}.optim.lr": LEARNING_RATE,
         f"{ACTOR}.optim.lr_warmup_steps": 0 if config.actor.optim.lr_warmup_steps > 0 else -1,
         f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.0,
-        # A random model's rewards are all equal. It would fill no batch, and no row would get a backward pass.
+        # A random model's rewards are all equal. It would fill no batch, and no row would get a
+        # backward pass.
         "algorithm.filter_groups.enable": False,
         "algorithm.rollout_budget.enable": False,
-        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff or (0.0 if config.supervised else 0.001),
+        f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff
+        or (0.0 if config.supervised else 0.001),
     }
 
 

@@ -1,4 +1,7 @@
-"""The conversation of the doctor's trial of an agent. It runs in the agent service, which may have no torch."""
+"""The conversation of the doctor's trial of an agent.
+
+It runs in the agent service, which may have no torch.
+"""
 
 import json
 from collections.abc import Callable
@@ -19,7 +22,14 @@ from rollout.replies import CLOSE, OPEN
 
 REPLY_TOKENS, CALLING_REPLIES = 4, 2
 THINKING = "Let me see."
-EXAMPLE_VALUES = {"string": "1", "integer": 1, "number": 1, "boolean": True, "array": [], "null": None}
+EXAMPLE_VALUES = {
+    "string": "1",
+    "integer": 1,
+    "number": 1,
+    "boolean": True,
+    "array": [],
+    "null": None,
+}
 DEEPEST_EXAMPLE = 8
 
 
@@ -34,7 +44,9 @@ class _TrialConversation(Conversation):
 
     async def _sample(self, draft: Draft, listener: Listener | None) -> Reading:
         own, request = draft.reader, draft.reader.request
-        draft.reader = _TrialReader(own.tokenizer, self.context.parser, own.chat, request, is_open=False)
+        draft.reader = _TrialReader(
+            own.tokenizer, self.context.parser, own.chat, request, is_open=False
+        )
         draft.reader.wants_call = self.trace.replies < CALLING_REPLIES
         if listener:
             listener(draft)
@@ -46,12 +58,18 @@ class _TrialConversation(Conversation):
 
 
 class _TrialReader(ReplyReader):
-    """A random model never thinks, calls a tool or ends its turn. This makes it seem to, so that the agent goes on."""
+    """A random model never thinks, calls a tool or ends its turn.
+
+    This makes it seem to, so that the agent goes on.
+    """
 
     wants_call = True
 
     def read(self, completion: Completion) -> Reading:
-        ended = [*completion.token_ids[:-1], *(self.tokenizer.stop_ids[:1] or completion.token_ids[-1:])]
+        ended = [
+            *completion.token_ids[:-1],
+            *(self.tokenizer.stop_ids[:1] or completion.token_ids[-1:]),
+        ]
         reading = super().read(replace(completion, token_ids=ended, finish=Finish.STOP))
         schema = self.chat.json_schema
         text = reading.reply.text if schema is None else json.dumps(_example(schema, schema))
@@ -70,7 +88,10 @@ class _TrialReader(ReplyReader):
 
 
 def _example_calls(chat: Chat, wants_call: bool) -> list[ToolCall]:
-    """Call the first tool. An agent that then forces a call gets its last, which usually ends it."""
+    """Call the first tool.
+
+    An agent that then forces a call gets its last, which usually ends it.
+    """
     functions = [tool["function"] for tool in chat.tools if chat.max_calls != 0]
     if chat.forced_tools:
         functions = [function for function in functions if function["name"] in chat.forced_tools]
@@ -86,7 +107,9 @@ def _example(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
     if not isinstance(schema, dict) or depth > DEEPEST_EXAMPLE:
         return "1"
     if "$ref" in schema:
-        return _example(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
+        return _example(
+            root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), root, depth + 1
+        )
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return _example(options[0], root, depth + 1)
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
@@ -94,4 +117,6 @@ def _example(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
     if schema.get("type") != "object":
         return EXAMPLE_VALUES.get(str(schema.get("type")), "1")
     properties = schema.get("properties", {})
-    return {name: _example(properties.get(name), root, depth + 1) for name in schema.get("required", ())}
+    return {
+        name: _example(properties.get(name), root, depth + 1) for name in schema.get("required", ())
+    }

@@ -58,27 +58,42 @@ class RunInputs:
         if not config.trainer.val_only:
             digests["the training data"] = _data_digest(training)
         for key in (*CODE_KEYS, "trainer.plugins"):
-            names = config.value(key) if isinstance(config.value(key), list) else [config.value(key) or ""]
-            names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
+            names = (
+                config.value(key)
+                if isinstance(config.value(key), list)
+                else [config.value(key) or ""]
+            )
+            names = (
+                [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
+            )
             if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
                 digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
         if scripts := _scripts_in(config.rollout.agent.command or ""):
-            digests[f"the script of {ROLLOUT}.agent.command"] = _digest(b"".join(file.read_bytes() for file in scripts))
-        if functions := config.reward.functions:  # The key's value is not compared, since its paths may move.
-            digests["the names in reward.functions"] = ", ".join(entry.rpartition(":")[2] for entry in functions)
+            digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
+                b"".join(file.read_bytes() for file in scripts)
+            )
+        # The key's value is not compared, since its paths may move.
+        if functions := config.reward.functions:
+            digests["the names in reward.functions"] = ", ".join(
+                entry.rpartition(":")[2] for entry in functions
+            )
         digests |= _hidden_digests(config)
         return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
 
 
 def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]:
-    """Return a digest of each value that is not stored. It is slow and short, so that it gives no value away."""
+    """Return a digest of each value that is not stored.
+
+    It is slow and short, so that it gives no value away.
+    """
     digests, values = {}, dict(flattened(all_settings(config)))
     for key, shown in flattened(without_secrets(config)):
         is_hidden = HIDDEN in str(shown)
         if is_hidden or key in also or PLACEHOLDER.search(str(shown)):
             # A credential in the environment may be renewed without changing the run.
             text = unresolved(
-                str(values[key]), [name for name in config.environment if is_hidden or is_secret_name(name)]
+                str(values[key]),
+                [name for name in config.environment if is_hidden or is_secret_name(name)],
             )
             digests[key] = hashlib.scrypt(
                 text.encode(errors="replace"), salt=key.encode(), n=2**14, r=8, p=1, dklen=2
@@ -91,13 +106,20 @@ def _digest(content: bytes) -> str:
 
 
 def _code_in(file: Path) -> bytes:
-    """Return a file's content or, if the package `tandem` wrote it for a caller's functions, their digest."""
+    """Return a file's content or, if the package `tandem` wrote it for a caller's functions, their
+    digest."""
     content = file.read_bytes()
-    return content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
+    return (
+        content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
+    )
 
 
 def _scripts_in(command: str) -> list[Path]:
-    files = (Path(word.strip("'\"")) for word in command.split() if re.search(r"\.(py|sh|[mc]?js|ts)\b", word))
+    files = (
+        Path(word.strip("'\""))
+        for word in command.split()
+        if re.search(r"\.(py|sh|[mc]?js|ts)\b", word)
+    )
     return [file for file in files if os.path.isfile(file)]  # noqa: PTH113  (This one takes a name of any length.)
 
 
@@ -108,13 +130,15 @@ def _data_digest(rows: PromptSet) -> str:
 def with_earlier_split(
     checkpoint: Checkpoint, config: Config, training: PromptSet, validation: PromptSet
 ) -> tuple[PromptSet, PromptSet]:
-    """Return the splits with each row on the side that it was on, even if the files have changed."""
+    """Return the splits with each row on the side that it was on, even if the files have
+    changed."""
     held_out, earlier = checkpoint.record.held_out, stored_settings(checkpoint.record.config)
     if not config.data.val_fraction or held_out == held_out_rows(validation):
         return training, validation
     if any(earlier[key] != config.value(key) for key in SPLIT_KEYS):
         log.warning(
-            "warning: With another %s, the validation rows include former training rows.", " or ".join(SPLIT_KEYS)
+            "warning: With another %s, the validation rows include former training rows.",
+            " or ".join(SPLIT_KEYS),
         )
         return training, validation
     return split_as_before(training, held_out) if held_out else (training, validation)
@@ -125,7 +149,8 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
     record = checkpoint.record
     before = stored_settings(record.config, config.environment)
     now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.environment)
-    if not now[TOOL_FORMAT] and before[TOOL_FORMAT] == "hermes":  # Format 1 stored that for a key left unset.
+    # Format 1 stored that for a key left unset.
+    if not now[TOOL_FORMAT] and before[TOOL_FORMAT] == "hermes":
         before[TOOL_FORMAT] = None
     changes = {
         key: f"{before.get(key)!r} -> {now.get(key)!r}"
@@ -137,19 +162,23 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
         if digests[name] == record.inputs[name]:
             changes.pop(name, None)  # The same value is only written in another way.
         else:
-            changes.setdefault(name, "its value" if name in now else f"{record.inputs[name]} -> {digests[name]}")
+            changes.setdefault(
+                name, "its value" if name in now else f"{record.inputs[name]} -> {digests[name]}"
+            )
     return changes
 
 
 def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, str]) -> None:
-    """Log the step that the run resumes after, what has changed, and any optimizer that was not saved."""
+    """Log the step that the run resumes after, what has changed, and any optimizer that was not
+    saved."""
     record = checkpoint.record
     log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
     _log(changes)
     if change := changes.get("the training data"):
         log.warning(
-            "warning: The training data has changed since the checkpoint (%s). The run keeps its place in the epoch, "
-            "but the order of rows is new, so this epoch may repeat some rows and skip others.",
+            "warning: The training data has changed since the checkpoint (%s). The run keeps its "
+            "place in the epoch, but the order of rows is new, so this epoch may repeat some rows "
+            "and skip others.",
             change,
         )
     for role, parts in record.contents.items():
@@ -158,14 +187,18 @@ def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, s
 
 
 def require_same_run(checkpoint: Checkpoint, changes: dict[str, str]) -> None:
-    """Raise if a finished run is launched with changes that ask for another run. Log the other changes."""
+    """Raise if a finished run is launched with changes that ask for another run.
+
+    Log the other changes.
+    """
     harmless = [*OPERATIONAL, *(PATHS_WITH_DIGEST if checkpoint.record.inputs else ())]
     if all(matches(name, harmless) for name in changes):
         return _log(changes)
     raise UserError(
-        f"{checkpoint.folder.parent} holds a run that finished at step {checkpoint.record.progress.step}, so nothing "
-        f"was trained. This launch differs from it. {START_OVER} To train it further, raise "
-        "trainer.total_training_steps or trainer.total_epochs.",
+        f"{checkpoint.folder.parent} holds a run that finished at step "
+        f"{checkpoint.record.progress.step}, so nothing was trained. This launch differs from it. "
+        f"{START_OVER} To train it further, raise trainer.total_training_steps or "
+        "trainer.total_epochs.",
         *(f"changed: {name}: {change}" for name, change in changes.items()),
     )
 

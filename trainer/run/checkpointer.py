@@ -26,7 +26,8 @@ BEST_RECORD = "best.json"
 
 @dataclass
 class Checkpointer:
-    """The driver's side of saving: checkpoints in the background, the final model, and the best model so far."""
+    """The driver's side of saving: checkpoints in the background, the final model, and the best
+    model so far."""
 
     config: Config
     client: TrainingClient
@@ -39,7 +40,9 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self._contents = self.config.saved_contents(list(self.fingerprints))
-        self._started_step = self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
+        self._started_step = (
+            self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
+        )
         self._started_at = time.monotonic()
         self._complete_step = self._started_step or None
         self._writing: int | None = None
@@ -54,13 +57,17 @@ class Checkpointer:
         return trainer.save_freq > 0 and step % trainer.save_freq == 0
 
     def start(self, progress: Progress, snapshot: Snapshot) -> None:
-        """Return once the state is in host memory. If writing it fails, the workers warn and training goes on."""
+        """Return once the state is in host memory.
+
+        If writing it fails, the workers warn and training goes on.
+        """
         if self._contents and progress.step != self._started_step:
             self._write(progress, self._contents, snapshot)
             self._started_step, self._started_at = progress.step, time.monotonic()
 
     def start_on_request(self, progress: Progress, snapshot: Snapshot) -> None:
-        """Start a checkpoint that the user's code has asked for, even if the run keeps none of its own accord."""
+        """Start a checkpoint that the user's code has asked for, even if the run keeps none of its
+        own accord."""
         self._contents = self._contents or {
             role: self.config.update_of(role).checkpoint.save_contents for role in self.fingerprints
         }
@@ -73,7 +80,10 @@ class Checkpointer:
         return progress.step == self._complete_step
 
     def save_with_model(self, progress: Progress, snapshot: Snapshot) -> Path:
-        """Save and export. The checkpoint comes first, so that a model that finds no space can be exported later."""
+        """Save and export.
+
+        The checkpoint comes first, so that a model that finds no space can be exported later.
+        """
         target = self.folder.model_at(progress.step)
         if self.save(progress, snapshot):
             is_written = target.exists() or self._has_model or self.client.export_actor(target)
@@ -82,7 +92,10 @@ class Checkpointer:
             self._finish()
             is_written = progress.step == self._complete_step
         if not is_written:
-            raise RunError(f"The model of step {progress.step} could not be written. Make room, and start again.")
+            raise RunError(
+                f"The model of step {progress.step} could not be written. Make room, and start "
+                "again."
+            )
         return target
 
     def last_sound(self) -> str:
@@ -91,12 +104,15 @@ class Checkpointer:
         if not self._complete_step:
             return "Nothing is saved: the run had written no checkpoint before that."
         return (
-            f"The last sound checkpoint is {self.folder.folder_at(self._complete_step)}. Start again to go on from it."
+            f"The last sound checkpoint is {self.folder.folder_at(self._complete_step)}. Start "
+            "again to go on from it."
         )
 
     def keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
-        """Export the model if this is the best value of `trainer.best_metric` so far, and remove the former best."""
-        name, sign = self.config.trainer.best_metric, 1 if self.config.trainer.best_metric_mode == "max" else -1
+        """Export the model if this is the best value of `trainer.best_metric` so far, and remove
+        the former best."""
+        name = self.config.trainer.best_metric
+        sign = 1 if self.config.trainer.best_metric_mode == "max" else -1
         if not name or not metrics:
             return
         if name not in metrics:
@@ -107,14 +123,22 @@ class Checkpointer:
             return
         folders = by_step(self.folder.path, BEST).values()
         records = {folder: json.loads((folder / BEST_RECORD).read_text()) for folder in folders}
-        rivals = {folder: sign * record["value"] for folder, record in records.items() if record["metric"] == name}
+        rivals = {
+            folder: sign * record["value"]
+            for folder, record in records.items()
+            if record["metric"] == name
+        }
         target = self.folder.path / f"{BEST}{step}"
-        partial, is_best = temporary_path(target), sign * metrics[name] > max(rivals.values(), default=-math.inf)
+        partial = temporary_path(target)
+        is_best = sign * metrics[name] > max(rivals.values(), default=-math.inf)
         if not (step and is_best and self.client.export_actor(partial)):
             return
         try:
-            (partial / BEST_RECORD).write_text(json.dumps({"step": step, "metric": name, "value": metrics[name]}))
-            shutil.rmtree(target, ignore_errors=True)  # An attempt that was rewound may have left one.
+            (partial / BEST_RECORD).write_text(
+                json.dumps({"step": step, "metric": name, "value": metrics[name]})
+            )
+            # An attempt that was rewound may have left one.
+            shutil.rmtree(target, ignore_errors=True)
             partial.rename(target)
         except OSError as error:
             log.warning("warning: %s could not be written: %s", target, error)
@@ -123,22 +147,31 @@ class Checkpointer:
             remove(folder)
 
     def _finish(self) -> None:
-        """Wait for the checkpoint being written. Rank 0 says if it succeeded, as a network file system may lag."""
+        """Wait for the checkpoint being written.
+
+        Rank 0 says if it succeeded, as a network file system may lag.
+        """
         if self._writing is not None:
             if self.client.finish_checkpoint():
                 self._complete_step = self._writing
             self._writing = None
 
     def _wait_for_writer(self) -> None:
-        """Let the workers' background threads finish a checkpoint before an error or Ctrl-C kills the workers."""
+        """Let the workers' background threads finish a checkpoint before an error or Ctrl-C kills
+        the workers."""
         partial = temporary_path(self.folder.folder_at(self._writing or 0))
         if self._writing is not None and partial.exists():
-            log.info("The run is ending. Waiting for the checkpoint of step %d to be written.", self._writing)
+            log.info(
+                "The run is ending. Waiting for the checkpoint of step %d to be written.",
+                self._writing,
+            )
             deadline = time.monotonic() + self.config.trainer.stall_timeout_s
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
-    def _write(self, progress: Progress, contents: dict[str, list[Content]], snapshot: Snapshot) -> None:
+    def _write(
+        self, progress: Progress, contents: dict[str, list[Content]], snapshot: Snapshot
+    ) -> None:
         trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
         self.client.require_sound()  # This checkpoint may push out the last sound one.
@@ -148,7 +181,8 @@ class Checkpointer:
         write_buffer(snapshot.episodes, temporary_path(folder))
         write_budget(snapshot.budget, temporary_path(folder))
         shards: dict[str, list[str]] = {
-            role: [part for part in ("model", "optimizer") if part in parts] for role, parts in contents.items()
+            role: [part for part in ("model", "optimizer") if part in parts]
+            for role, parts in contents.items()
         }
         # A lone model, written because the checkpoint failed, must not push a checkpoint out.
         limits = trainer.checkpoints_kept, trainer.max_critic_ckpt_to_keep

@@ -22,34 +22,54 @@ from workers.runtime.caches import use_writable_caches
 
 
 def train(
-    entry: str, description: str, arguments: list[str], adjusted: Callable[[Config], Config] = lambda config: config
+    entry: str,
+    description: str,
+    arguments: list[str],
+    adjusted: Callable[[Config], Config] = lambda config: config,
 ) -> list[Config]:
-    """Run the command `entry`, which is "ppo" or "sft", and return the configs of the jobs that it has run."""
+    """Run the command `entry`, which is "ppo" or "sft", and return the configs of the jobs that it
+    has run."""
     parser = Parser(f"python -m trainer.main_{entry}", description, entry)
-    parser.add_argument("-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train")
-    parser.add_argument("--resolve", action="store_true", help="accepted with --cfg, which always resolves")
+    parser.add_argument(
+        "-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train"
+    )
+    parser.add_argument(
+        "--resolve", action="store_true", help="accepted with --cfg, which always resolves"
+    )
     options = parser.parse_intermixed_args(arguments)
     if options.help:
-        print(parser.format_help(), help_text(sft_settings() if entry == "sft" else SETTINGS), sep="\n")
+        print(
+            parser.format_help(),
+            help_text(sft_settings() if entry == "sft" else SETTINGS),
+            sep="\n",
+        )
         return []
     if options.cfg:
         trees = map(without_secrets, load_jobs(options, lambda _: ()))
-        print(yaml.safe_dump_all(map(without_rl, trees) if entry == "sft" else trees, sort_keys=False), end="")
+        print(
+            yaml.safe_dump_all(
+                map(without_rl, trees) if entry == "sft" else trees, sort_keys=False
+            ),
+            end="",
+        )
         return []
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError(
-            f"Tandem starts its own workers, so it cannot run under torchrun. Run `{parser.prog}` once, with "
-            "trainer.n_gpus_per_node and trainer.nnodes."
+            f"Tandem starts its own workers, so it cannot run under torchrun. Run `{parser.prog}` "
+            "once, with trainer.n_gpus_per_node and trainer.nnodes."
         )
     jobs = list(map(adjusted, load_jobs(options, setting_problems)))
     for note in dict.fromkeys(note for config in jobs for note in setting_notes(config)):
         log.warning("note: %s", note)
     if accepted := jobs[0].accepted:
-        doctor = "python -m trainer.doctor --only config" + (" --entry sft" if entry == "sft" else "")
+        doctor = "python -m trainer.doctor --only config" + (
+            " --entry sft" if entry == "sft" else ""
+        )
         log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     report_findings(use_writable_caches())
     install_breakpoint_hook()
-    # The import comes only now, so that a mistake in the overrides is reported before torch has loaded.
+    # The import comes only now, so that a mistake in the overrides is reported before torch has
+    # loaded.
     stop = StopSignals()
     with stop.handled(), stop.deferred(), bar("loading libraries"):
         from trainer.run.launch import launch

@@ -1,4 +1,5 @@
-"""A training job: where it starts, how its parts are connected, and how it goes on after a worker has failed."""
+"""A training job: where it starts, how its parts are connected, and how it goes on after a worker
+has failed."""
 
 import dataclasses
 import os
@@ -33,14 +34,25 @@ from trainer.monitoring.history import History, summary
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.recorder import Recorder
 from trainer.monitoring.warning_log import WarningLog
-from trainer.run.changes import RunInputs, announce_resume, changes_since, require_same_run, with_earlier_split
+from trainer.run.changes import (
+    RunInputs,
+    announce_resume,
+    changes_since,
+    require_same_run,
+    with_earlier_split,
+)
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine, explained_gap
 from trainer.run.recovery import Recovery
 from trainer.storage.budget_file import BudgetState, read_budget
 from trainer.storage.checkpoint import Checkpoint, Progress
-from trainer.storage.resume import fingerprint, newest_checkpoint, resume_problems, starting_checkpoint
+from trainer.storage.resume import (
+    fingerprint,
+    newest_checkpoint,
+    resume_problems,
+    starting_checkpoint,
+)
 from trainer.storage.run_folder import RunFolder
 from workers.colocated import ColocatedWorker
 from workers.roles import trained_roles
@@ -48,7 +60,10 @@ from workers.roles import trained_roles
 
 @dataclass
 class Job:
-    """A job holds all that outlasts a group of workers. To resume or recover, it starts new ones from a checkpoint."""
+    """A job holds all that outlasts a group of workers.
+
+    To resume or recover, it starts new ones from a checkpoint.
+    """
 
     config: Config
     training_rows: PromptSet
@@ -60,13 +75,16 @@ class Job:
 
     def __post_init__(self) -> None:
         roles = roles_of(self.config)
-        folders = {name: role.folder() for name, role in roles.items()}  # This downloads each once, not on every rank.
+        # This downloads each once, not on every rank.
+        folders = {name: role.folder() for name, role in roles.items()}
         self.fingerprints = {name: fingerprint(folders[name]) for name in trained_roles(roles)}
         self.start = starting_checkpoint(
             self.config, self.folder.checkpoints, list(self.fingerprints), self._is_finished
         )
         if self.start:
-            splits = with_earlier_split(self.start, self.config, self.training_rows, self.validation_rows)
+            splits = with_earlier_split(
+                self.start, self.config, self.training_rows, self.validation_rows
+            )
             self.training_rows, self.validation_rows = splits
         self.inputs = RunInputs.of(self.config, self.training_rows, self.validation_rows)
         self.is_continued = bool(self.start and self.start.folder.parent.samefile(self.folder.path))
@@ -80,7 +98,11 @@ class Job:
             if self._is_finished(self.start):
                 require_same_run(self.start, changes)
                 step = self.finished_step
-                log.info("This run has finished, at step %d. Its model is in %s", step, self.folder.model_at(step))
+                log.info(
+                    "This run has finished, at step %d. Its model is in %s",
+                    step,
+                    self.folder.model_at(step),
+                )
                 return
             raise_problems(resume_problems(self.start, self.config, self.fingerprints))
             announce_resume(self.start, self.config, changes)
@@ -93,7 +115,12 @@ class Job:
         with LoggerGroup(self.config, self.folder, self.run_id) as loggers:
             self._train_and_recover(loggers)
         if not self.config.trainer.val_only:
-            log.info("%s", "\n".join(summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))))
+            log.info(
+                "%s",
+                "\n".join(
+                    summary(History.of(self.folder.path), self.folder.model_at(self.finished_step))
+                ),
+            )
 
     def _train_and_recover(self, loggers: LoggerGroup) -> None:
         recovery, checkpoint = Recovery(self.config.trainer.max_restarts), self.start
@@ -120,8 +147,11 @@ class Job:
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
         config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
-        user_sampler = self._user_sampler(checkpoint)  # A mistake in it should not wait for the workers to start.
-        with start_workers(config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class) as workers:
+        # A mistake in it should not wait for the workers to start.
+        user_sampler = self._user_sampler(checkpoint)
+        with start_workers(
+            config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class
+        ) as workers:
             client = workers.training
             assert client
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
@@ -137,13 +167,23 @@ class Job:
                 return loggers.log(progress.step, validator.run(progress.step))
             order = self._order()
             order.sampler = user_sampler
-            algorithm = algorithm_class(config)(config, client, order.total_steps, progress.kl_coefficient)
+            algorithm = algorithm_class(config)(
+                config, client, order.total_steps, progress.kl_coefficient
+            )
             trainer = Trainer(
                 config.trainer,
                 self._source(algorithm, sampler, order, checkpoint),
                 algorithm,
                 validator,
-                Checkpointer(config, client, folder, self.run_id, self.fingerprints, self.inputs, progress.step),
+                Checkpointer(
+                    config,
+                    client,
+                    folder,
+                    self.run_id,
+                    self.fingerprints,
+                    self.inputs,
+                    progress.step,
+                ),
                 Recorder(folder.trainer_config, folder, self.training_rows, config.rollout.n),
                 Profiler(config, workers.group, folder.traces),
                 HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
@@ -158,21 +198,33 @@ class Job:
             finally:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
 
-    def _validator(self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup) -> Validator:
+    def _validator(
+        self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup
+    ) -> Validator:
         if sampler:
-            return RolloutValidator(self.folder.trainer_config, sampler, self.validation_rows, loggers)
+            return RolloutValidator(
+                self.folder.trainer_config, sampler, self.validation_rows, loggers
+            )
         assert workers.training and isinstance(self.validation_rows, DemonstrationSet)
-        return LossValidator(workers.training, self.validation_rows, self.config.data.train_batch_size)
+        return LossValidator(
+            workers.training, self.validation_rows, self.config.data.train_batch_size
+        )
 
     def _source(
-        self, algorithm: Algorithm, sampler: Sampler | None, order: PromptOrder, checkpoint: Checkpoint | None
+        self,
+        algorithm: Algorithm,
+        sampler: Sampler | None,
+        order: PromptOrder,
+        checkpoint: Checkpoint | None,
     ) -> EpisodeSource:
         config, rows, progress = self.config, self.training_rows, _progress_of(checkpoint)
         order.resume(progress)
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
         assert sampler and isinstance(algorithm, PolicyGradient)
-        scheduler = Scheduler(config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version)
+        scheduler = Scheduler(
+            config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version
+        )
         if checkpoint:
             snapshot = after_resume(checkpoint, config, rows, order)
             snapshot = dataclasses.replace(snapshot, budget=self._budget_state(checkpoint))
@@ -180,10 +232,16 @@ class Job:
         return scheduler
 
     def _budget_state(self, checkpoint: Checkpoint) -> BudgetState | None:
-        state = read_budget(checkpoint.folder) if self.config.algorithm.rollout_budget.enable else None
-        has_other_rows = state and "the training data" in changes_since(checkpoint, self.config, self.inputs)
+        state = (
+            read_budget(checkpoint.folder) if self.config.algorithm.rollout_budget.enable else None
+        )
+        has_other_rows = state and "the training data" in changes_since(
+            checkpoint, self.config, self.inputs
+        )
         if state and (has_other_rows or len(state.rows) != len(self.training_rows)):
-            log.warning("warning: The rollout budget starts afresh, since its memory belongs to other rows.")
+            log.warning(
+                "warning: The rollout budget starts afresh, since its memory belongs to other rows."
+            )
             return None
         return state
 
@@ -196,7 +254,8 @@ class Job:
             changes = changes_since(checkpoint, self.config, self.inputs)
             if changes.keys() & {"the training data", "data.sampler.class_name"}:
                 log.warning(
-                    "warning: The sampler starts afresh, since its state belongs to other rows or another class."
+                    "warning: The sampler starts afresh, since its state belongs to other rows or "
+                    "another class."
                 )
             else:
                 sampler.restore(state)
@@ -211,10 +270,20 @@ class Job:
         return PromptOrder.of(self.training_rows, self.config)
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
-        """Return whether nothing is left to do. A run can also be stopped between its last step and its export."""
+        """Return whether nothing is left to do.
+
+        A run can also be stopped between its last step and its export.
+        """
         record, step = checkpoint.record, checkpoint.record.progress.step
-        is_this_run = checkpoint.folder.parent.samefile(self.folder.path) and record.fingerprints == self.fingerprints
-        if not is_this_run or self.config.trainer.val_only or not self._order().ends_at(record.progress):
+        is_this_run = (
+            checkpoint.folder.parent.samefile(self.folder.path)
+            and record.fingerprints == self.fingerprints
+        )
+        if (
+            not is_this_run
+            or self.config.trainer.val_only
+            or not self._order().ends_at(record.progress)
+        ):
             return False
         return self.folder.model_at(step).exists() and self.folder.has_logged(step)
 

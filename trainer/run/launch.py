@@ -26,11 +26,16 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
     with stop.handled():
         if config.trainer.replay_episodes:
             return replay(config, worker_class)
-        with WarningLog(setting_notes(config)) as warnings, RewardPool(config.reward, idle=config.supervised) as pool:
+        with (
+            WarningLog(setting_notes(config)) as warnings,
+            RewardPool(config.reward, idle=config.supervised) as pool,
+        ):
             training, validation = checked_inputs(config, pool)
             config = config.with_values({"has_images": has_images(config, training, validation)})
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config))
             with RunFolder(config) as folder:
-                return Job(config, training, validation, pool, folder, stop, worker_class).run(warnings)
+                return Job(config, training, validation, pool, folder, stop, worker_class).run(
+                    warnings
+                )

@@ -29,7 +29,8 @@ from trainer.storage.checkpoint import Progress
 
 @dataclass
 class Trainer:
-    """The loop that takes episodes from a source, lets the algorithm learn from them, and saves, validates and logs."""
+    """The loop that takes episodes from a source, lets the algorithm learn from them, and saves,
+    validates and logs."""
 
     config: TrainerConfig
     source: EpisodeSource
@@ -46,8 +47,12 @@ class Trainer:
     """The loop's only state, as of the last finished step."""
 
     def fit(self, has_logged_start: bool) -> None:
-        """Train to the end. If anything ends the run early, save the last finished step first, if that is possible."""
-        self._updates_at_progress, self._snapshot = self.algorithm.client.updates, self.source.snapshot
+        """Train to the end.
+
+        If anything ends the run early, save the last finished step first, if that is possible.
+        """
+        self._updates_at_progress = self.algorithm.client.updates
+        self._snapshot = self.source.snapshot
         try:
             self._run_steps(has_logged_start)
         except StoppedError as error:
@@ -65,19 +70,25 @@ class Trainer:
             if not self.progress.step:
                 raise
             model = self.checkpointer.save_with_model(self.progress, self._snapshot)
-            raise StopError(f"{error}\nThe model of step {self.progress.step} is in {model}") from None
+            raise StopError(
+                f"{error}\nThe model of step {self.progress.step} is in {model}"
+            ) from None
         except DivergedError as error:
             raise DivergedError(f"{error}\n{self.checkpointer.last_sound()}") from None
         except Exception as error:
             # After a worker's failure, this works only if that worker was a separate replica's.
             if self._save_after_crash() and not isinstance(error, WorkerError):
-                log.info("Step %d is saved. Once the error below is mended, start again to go on.", self.progress.step)
+                log.info(
+                    "Step %d is saved. Once the error below is mended, start again to go on.",
+                    self.progress.step,
+                )
             raise
         with bar("saving the model"):
             self.checkpointer.save_with_model(self.progress, self._snapshot)
 
     def _save_after_crash(self) -> bool:
-        # The weights must still be those of that step, and a second failure must not hide the first.
+        # The weights must still be those of that step, and a second failure must not hide the
+        # first.
         if self.progress.step and self.algorithm.client.updates == self._updates_at_progress:
             with suppress(Exception):
                 return self.checkpointer.save(self.progress, self._snapshot)
@@ -95,7 +106,9 @@ class Trainer:
                 show(self.source.order.fraction_done(self.progress))
 
     def _conclude(self, episodes: Batch, meter: Meter) -> bool:
-        """Save and validate if that is due, call the callbacks, and log. Return whether one has asked to stop.
+        """Save and validate if that is due, call the callbacks, and log.
+
+        Return whether one has asked to stop.
 
         If the run stops before the step is logged, the next start validates and logs it.
         """
@@ -114,16 +127,21 @@ class Trainer:
         client.stop.check()
         source.order.update_expected_steps(self.progress)
         algorithm.total_steps = source.order.expected_steps
-        # With separate engines a sampler also draws during the update, so the two seeds must differ.
+        # With separate engines a sampler also draws during the update, so the two seeds must
+        # differ.
         seed_plugins(self.config.seed, step, "/prompts")
         with self.profiler.tracing(step), meter.time("step"):
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
-            self.recorder.keep_episodes(episodes, step, algorithm.total_steps, algorithm.kl_coefficient, meter)
-            seed_plugins(self.config.seed, step)  # A sampler may have drawn any count of numbers meanwhile.
+            self.recorder.keep_episodes(
+                episodes, step, algorithm.total_steps, algorithm.kl_coefficient, meter
+            )
+            # A sampler may have drawn any count of numbers meanwhile.
+            seed_plugins(self.config.seed, step)
             trainable = episodes.where(episodes.trainable)
             with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
-            self._finish_step(step, meter)  # An error in the bookkeeping below must not cost the update.
+            # An error in the bookkeeping below must not cost the update.
+            self._finish_step(step, meter)
             self.recorder.keep_samples(episodes, with_advantages, step)
             self.recorder.keep_never_solved(self._snapshot.budget)
             meter |= source.metrics(episodes) | client.status()
@@ -153,7 +171,8 @@ class Trainer:
             with meter.time("testing"):
                 metrics = self.validator.run(step)
             self.checkpointer.keep_if_best(step, metrics)
-            if not step and not metrics:  # There are no validation rows, so there is nothing to log before step 1.
+            # There are no validation rows, so there is nothing to log before step 1.
+            if not step and not metrics:
                 return Meter()
             meter |= metrics
         return meter
@@ -168,11 +187,16 @@ class Trainer:
         if not step:
             return self.config.val_before_train
         if self._is_finished:
-            return frequency > 0 or self.config.val_before_train or self.validator.always_runs_at_end
+            return (
+                frequency > 0 or self.config.val_before_train or self.validator.always_runs_at_end
+            )
         return frequency > 0 and step % frequency == 0
 
 
 def seed_plugins(seed: int, step: int, phase: str = "") -> None:
-    """Seed the global random generators. Tandem uses none of them, but a user's sampler or estimator may."""
+    """Seed the global random generators.
+
+    Tandem uses none of them, but a user's sampler or estimator may.
+    """
     random.seed(f"{seed}/{step}{phase}")
     np.random.seed(random.getrandbits(32))

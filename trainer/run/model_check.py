@@ -25,16 +25,24 @@ ONE_RESPONSE = 4
 
 
 def explained_gap(config: Config, is_fp32: bool) -> float:
-    """Return the largest mean gap between the engine's and the trainer's log-probs that rounding explains."""
+    """Return the largest mean gap between the engine's and the trainer's log-probs that rounding
+    explains."""
     options = config.rollout.engine_kwargs.vllm
     gap = FP32_GAP if is_fp32 and "dtype" not in options else BF16_GAP
-    if config.rollout.quantization or options.get("quantization") or options.get("kv_cache_dtype", "auto") != "auto":
+    if (
+        config.rollout.quantization
+        or options.get("quantization")
+        or options.get("kv_cache_dtype", "auto") != "auto"
+    ):
         gap = QUANTIZED_GAP
     return gap / min(config.rollout.temperature, 1)
 
 
 def check_engine(workers: Workers, rows: PromptSet) -> None:
-    """Let every replica sample a few tokens, and the trainer score them. This must come before agents are started."""
+    """Let every replica sample a few tokens, and the trainer score them.
+
+    This must come before agents are started.
+    """
     config, generation, training = workers.config, workers.generation, workers.training
     if not (generation and training and len(rows)) or config.trainer.model_check == "skip":
         return
@@ -42,11 +50,15 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
     episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generation.replica_count))]
     episodes += [Episode(prompt, 0) for prompt in with_image]
     tokens = min(NEW_TOKENS, config.data.max_response_length)
-    sampling = Sampling(tokens, temperature=config.rollout.temperature, context_length=config.context_length)
+    sampling = Sampling(
+        tokens, temperature=config.rollout.temperature, context_length=config.context_length
+    )
     samplings = [sampling]
     if config.rollout.is_truncated:
         # This proves the kept sets. Alone it would miss wrong weights, as a set of one has no gap.
-        samplings.append(replace(sampling, top_p=config.rollout.top_p, top_k=max(config.rollout.top_k, 0)))
+        samplings.append(
+            replace(sampling, top_p=config.rollout.top_p, top_k=max(config.rollout.top_k, 0))
+        )
     limit, means = explained_gap(config, training.models["actor"].is_fp32), []
     for sampling in samplings:
         batch = generation.generate(episodes, sampling, "check", name="checking the engine")
@@ -61,11 +73,13 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
         return
     cause = _likely_cause(config, generation.settings.name, batch, by_row > limit)
     if means:
-        cause = f"They agree without {ROLLOUT}.top_p and top_k. Turn those off, and report the fault."
+        cause = (
+            f"They agree without {ROLLOUT}.top_p and top_k. Turn those off, and report the fault."
+        )
     report = (
-        f"The engine does not sample from the trainer's model: their log-probs of the same tokens differ by "
-        f"{gaps.mean():.2g} on average and by {by_row.max():.2g} in one response, and rounding explains {limit:.2g}. "
-        f"{cause}"
+        "The engine does not sample from the trainer's model: their log-probs of the same tokens "
+        f"differ by {gaps.mean():.2g} on average and by {by_row.max():.2g} in one response, and "
+        f"rounding explains {limit:.2g}. {cause}"
     )
     if config.trainer.model_check == "stop":
         raise RunError(f"{report} To train regardless, set trainer.model_check=warn.")
@@ -73,9 +87,14 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
 
 
 def _prompts(rows: PromptSet, context_length: int) -> list[Prompt]:
-    """Return a short prompt of text and, if the data has images, one of its own prompts with an image."""
-    question = rows[0]._replace(messages=[{"role": "user", "content": QUESTION}], images=(), uses_tools=False)
-    ids = truncate(rows.encoder.encode([question])[0], min(PROMPT_TOKENS, context_length // 2), "middle")
+    """Return a short prompt of text and, if the data has images, one of its own prompts with an
+    image."""
+    question = rows[0]._replace(
+        messages=[{"role": "user", "content": QUESTION}], images=(), uses_tools=False
+    )
+    ids = truncate(
+        rows.encoder.encode([question])[0], min(PROMPT_TOKENS, context_length // 2), "middle"
+    )
     prompts = [Prompt(0, np.array(ids, dtype=np.int32))]
     for row in range(min(len(rows), ROWS_SEARCHED_FOR_AN_IMAGE) if rows.store.has_images else 0):
         with suppress(StopError):  # A bad row is reported when its turn comes.
@@ -85,12 +104,28 @@ def _prompts(rows: PromptSet, context_length: int) -> list[Prompt]:
 
 
 def _likely_cause(config: Config, engine: str, batch: Batch, is_off: np.ndarray) -> str:
-    other_engine = f"Try {ROLLOUT}.name={'hf' if engine == 'vllm' else 'vllm'}, and report the model."
-    has_image = np.array([bool(batch.prompts[group].image_inputs) for group in batch.groups.tolist()])
+    other_engine = (
+        f"Try {ROLLOUT}.name={'hf' if engine == 'vllm' else 'vllm'}, and report the model."
+    )
+    has_image = np.array(
+        [bool(batch.prompts[group].image_inputs) for group in batch.groups.tolist()]
+    )
     if not is_off[~has_image].any():
-        return f"They agree on text, so the engine probably reads this model's images in another way. {other_engine}"
-    given = {f"{ROLLOUT}.engine_kwargs.vllm": config.rollout.engine_kwargs.vllm if engine == "vllm" else None}
+        return (
+            "They agree on text, so the engine probably reads this model's images in another way. "
+            f"{other_engine}"
+        )
+    given = {
+        f"{ROLLOUT}.engine_kwargs.vllm": config.rollout.engine_kwargs.vllm
+        if engine == "vllm"
+        else None
+    }
     given[f"{MODEL}.override_config"] = config.model.override_config
     if keys := [key for key, value in given.items() if value]:
-        return f"The likely cause is {' or '.join(keys)}, which may act on one side only. Try without."
-    return f"Probably the weight sync loses a tensor, or the engine computes this model in another way. {other_engine}"
+        return (
+            f"The likely cause is {' or '.join(keys)}, which may act on one side only. Try without."
+        )
+    return (
+        "Probably the weight sync loses a tensor, or the engine computes this model in another "
+        f"way. {other_engine}"
+    )

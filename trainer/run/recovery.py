@@ -20,16 +20,24 @@ class Recovery:
         return len(self._resumed_steps)
 
     def with_less_memory(self, error: OutOfMemoryError, saved_step: int) -> Config:
-        """Return the config to go on with after `saved_step`. Raise if none needs less, or no restart is left."""
+        """Return the config to go on with after `saved_step`.
+
+        Raise if none needs less, or no restart is left.
+        """
         if not error.changes:
             raise error
         self._count(error, saved_step)
         restart = "With no checkpoint yet, starting over"
         if saved_step:
             restart = f"Going on from the checkpoint of step {saved_step}"
-        text = f"Rank {error.rank} ran out of memory in {error.phase}. {restart}, with settings that need less"
+        text = (
+            f"Rank {error.rank} ran out of memory in {error.phase}. {restart}, with settings that "
+            "need less"
+        )
         log.warning(
-            "warning: %s and give the same gradient. To start that way, set %s", text, as_overrides(error.changes)
+            "warning: %s and give the same gradient. To start that way, set %s",
+            text,
+            as_overrides(error.changes),
         )
         return error.config.with_values(error.changes)
 
@@ -38,13 +46,18 @@ class Recovery:
         if error.fault is Fault.EXCEPTION:
             raise error
         if not finished_step:
-            raise _ending(error, "No step had been finished, so it would likely come again") from None
+            raise _ending(
+                error, "No step had been finished, so it would likely come again"
+            ) from None
         self._count(error, saved_step)
         log.warning("warning: %s\nStarting new workers, to go on after step %d.", error, saved_step)
 
     def _count(self, error: WorkerError, saved_step: int) -> None:
         if self._resumed_steps.count(saved_step) >= self._limit:
-            reason = f"The {self._limit} restart(s) of trainer.max_restarts since the last checkpoint are used up"
+            reason = (
+                f"The {self._limit} restart(s) of trainer.max_restarts since the last checkpoint "
+                "are used up"
+            )
             raise _ending(error, reason) from None
         self._resumed_steps.append(saved_step)
 

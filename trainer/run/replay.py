@@ -1,4 +1,5 @@
-"""Train on saved episodes: no engine, data file or reward function takes part, and only metrics are written."""
+"""Train on saved episodes: no engine, data file or reward function takes part, and only metrics are
+written."""
 
 import uuid
 from collections.abc import Iterator
@@ -32,13 +33,20 @@ from workers.roles import trained_roles
 
 
 def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
-    """Take one step for each file of `trainer.replay_episodes`, counting on from the step of the first."""
+    """Take one step for each file of `trainer.replay_episodes`, counting on from the step of the
+    first."""
     files, roles = _read_in_order(config.trainer.replay_episodes), roles_of(config)
-    (first_file, first), trained, tokenizer = files[0], trained_roles(roles), roles["actor"].tokenizer()
+    (first_file, first) = files[0]
+    trained = trained_roles(roles)
+    tokenizer = roles["actor"].tokenizer()
     report_findings([folder_finding(config, {})])
     raise_problems(model_problems(config, roles, tokenizer))
-    raise_problems(problem for file, saved in files for problem in _problems(file, saved, config, tokenizer))
-    checkpoint = _checkpoint_before(first.step, first_file.resolve().parent.parent, config, list(trained))
+    raise_problems(
+        problem for file, saved in files for problem in _problems(file, saved, config, tokenizer)
+    )
+    checkpoint = _checkpoint_before(
+        first.step, first_file.resolve().parent.parent, config, list(trained)
+    )
     if checkpoint:
         fingerprints = {name: fingerprint(role.folder()) for name, role in trained.items()}
         raise_problems(resume_problems(checkpoint, config, fingerprints))
@@ -55,7 +63,9 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
             assert client
             if checkpoint:
                 client.load_checkpoint(checkpoint)
-            algorithm = algorithm_class(config)(config, client, first.total_steps, first.kl_coefficient)
+            algorithm = algorithm_class(config)(
+                config, client, first.total_steps, first.kl_coefficient
+            )
             for step, (_, saved) in enumerate(files, first.step):
                 seed_plugins(config.trainer.seed, step)
                 algorithm.total_steps = saved.total_steps
@@ -64,7 +74,12 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
                     if episodes.trainable.any():
                         algorithm.learn(episodes.where(episodes.trainable), step, meter)
                 meter |= episode_metrics(episodes, config.data.max_prompt_length)
-                loggers.log(step, meter | speed_metrics(episodes, meter, workers.group.world_size) | client.status())
+                loggers.log(
+                    step,
+                    meter
+                    | speed_metrics(episodes, meter, workers.group.world_size)
+                    | client.status(),
+                )
         log.info("The replay's metrics are in %s", folder.metrics)
 
 
@@ -80,34 +95,52 @@ def _read_in_order(patterns: list[str]) -> list[tuple[Path, SavedStep]]:
 
 
 def _problems(file: Path, saved: SavedStep, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
-    estimator, again = config.algorithm.adv_estimator, "Save the episodes from a run with that setting."
+    estimator = config.algorithm.adv_estimator
+    again = "Save the episodes from a run with that setting."
     if saved.vocabulary != tokenizer.vocabulary_digest:
-        yield f"{KEY}: {file} holds the tokens of another vocabulary than {config.model.path}. Name its run's model."
+        yield (
+            f"{KEY}: {file} holds the tokens of another vocabulary than {config.model.path}. Name "
+            "its run's model."
+        )
     if ESTIMATORS[estimator].needs_greedy_baseline and saved.episodes.baselines is None:
-        yield f"{KEY}: {file} has no greedy baselines, which algorithm.adv_estimator={estimator} reads. {again}"
-    if config.distillation and not config.distillation.teacher_path and saved.episodes.teacher_prompts is None:
+        yield (
+            f"{KEY}: {file} has no greedy baselines, which algorithm.adv_estimator={estimator} "
+            f"reads. {again}"
+        )
+    if (
+        config.distillation
+        and not config.distillation.teacher_path
+        and saved.episodes.teacher_prompts is None
+    ):
         yield f"{KEY}: {file} has no teacher's prompts, which loss_mode=sdpo reads. {again}"
 
 
-def _checkpoint_before(step: int, run_folder: Path, config: Config, roles: list[str]) -> Checkpoint | None:
-    """Find the nearest checkpoint in the run that saved the episodes, unless the config says where to start."""
+def _checkpoint_before(
+    step: int, run_folder: Path, config: Config, roles: list[str]
+) -> Checkpoint | None:
+    """Find the nearest checkpoint in the run that saved the episodes, unless the config says where
+    to start."""
     if config.trainer.resume_mode == "disable":
         return None
     candidates = by_step(run_folder) if config.trainer.resume_mode == "auto" else {}
     for saved_step, folder in candidates.items():
         with suppress(DamagedCheckpointError):
-            if saved_step < step and (checkpoint := Checkpoint.open(folder, roles)).holds_weights_of("actor"):
+            if saved_step < step and (
+                checkpoint := Checkpoint.open(folder, roles)
+            ).holds_weights_of("actor"):
                 return checkpoint
     return named_checkpoint(config, roles)
 
 
 def _announce(checkpoint: Checkpoint | None, step: int) -> None:
     start = checkpoint.record.progress.step if checkpoint else 0
-    log.info("Replaying step %d on %s.", step, checkpoint.folder if checkpoint else "the starting model")
+    log.info(
+        "Replaying step %d on %s.", step, checkpoint.folder if checkpoint else "the starting model"
+    )
     if start != step - 1:
         log.warning(
-            "warning: The episodes were sampled by the weights of step %d, and these are of step %d. To repeat a step "
-            "exactly, the run needs a checkpoint of the step before it.",
+            "warning: The episodes were sampled by the weights of step %d, and these are of step "
+            "%d. To repeat a step exactly, the run needs a checkpoint of the step before it.",
             step - 1,
             start,
         )

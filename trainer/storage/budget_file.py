@@ -21,7 +21,10 @@ class BudgetState(NamedTuple):
 
 
 def write_budget(state: BudgetState | None, folder: Path) -> None:
-    """Write the state into a checkpoint's folder. If that fails, the memory starts empty after a resume."""
+    """Write the state into a checkpoint's folder.
+
+    If that fails, the memory starts empty after a resume.
+    """
     file = folder / BUDGET
     try:
         file.unlink(missing_ok=True)  # An attempt that was rewound may have left one.
@@ -40,11 +43,16 @@ def read_budget(folder: Path) -> BudgetState | None:
         with np.load(file) as archive:
             return BudgetState(archive["rows"], archive["sums"])
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        log.warning("warning: %s cannot be read (%s), so the rollout budget starts afresh.", file, first_line(error))
+        log.warning(
+            "warning: %s cannot be read (%s), so the rollout budget starts afresh.",
+            file,
+            first_line(error),
+        )
         return None
 
 
 def never_solved(rows: Array, fewest_responses: int) -> Array:
-    """Return the rows on which none of that many responses has scored above 0, those with the most responses first."""
+    """Return the rows on which none of that many responses has scored above 0, those with the most
+    responses first."""
     found = np.flatnonzero(rows["unsolved"] >= fewest_responses)
     return found[np.argsort(-rows["unsolved"][found], kind="stable")]

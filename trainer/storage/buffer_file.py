@@ -26,13 +26,18 @@ AGENT_COLUMNS = ("restarts", "forks", "turn_rewards")
 
 
 def write_buffer(episodes: list[Batch], folder: Path) -> None:
-    """Write the episodes into a checkpoint's folder. If that fails, they start again after a resume."""
+    """Write the episodes into a checkpoint's folder.
+
+    If that fails, they start again after a resume.
+    """
     file = folder / BUFFER
     try:
         file.unlink(missing_ok=True)  # An attempt that was rewound may have left one.
         if episodes:
             folder.mkdir(parents=True, exist_ok=True)
-            np.savez(file, **_arrays(Batch.concat(rows.with_columns(texts=None) for rows in episodes)))
+            np.savez(
+                file, **_arrays(Batch.concat(rows.with_columns(texts=None) for rows in episodes))
+            )
     except OSError as error:
         log.warning("warning: %s could not be written: %s", file, error)
         with suppress(OSError):
@@ -40,21 +45,33 @@ def write_buffer(episodes: list[Batch], folder: Path) -> None:
 
 
 def read_buffer(checkpoint: Checkpoint) -> Batch | None:
-    """Return the episodes that a checkpoint holds, with empty prompts. Formats 1 and 2 have them in the record."""
+    """Return the episodes that a checkpoint holds, with empty prompts.
+
+    Formats 1 and 2 have them in the record.
+    """
     inline, file = checkpoint.record.progress.backlog.responses, checkpoint.folder / BUFFER
     if not (inline or file.exists()):
         return None
     try:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
-            batch = Batch({}, **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive})
+            batch = Batch(
+                {},
+                **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive},
+            )
             batch = with_stored_kept_sets(with_stored_experts(batch, archive), archive)
             if "traces" in archive:
                 traces = list(map(_trace_of, json.loads(archive["traces"].item())))
-                batch = batch.with_columns(traces=objects(traces), images=objects([()] * len(traces)))
+                batch = batch.with_columns(
+                    traces=objects(traces), images=objects([()] * len(traces))
+                )
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        log.warning("warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error))
+        log.warning(
+            "warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error)
+        )
         return None
-    return batch.with_columns(prompts={group_id: Prompt(group_id, np.zeros(0)) for group_id in batch.groups.tolist()})
+    return batch.with_columns(
+        prompts={group_id: Prompt(group_id, np.zeros(0)) for group_id in batch.groups.tolist()}
+    )
 
 
 def _arrays(batch: Batch) -> dict[str, Any]:
@@ -69,12 +86,18 @@ def _arrays(batch: Batch) -> dict[str, Any]:
         arrays
         | routed_expert_arrays(batch)
         | kept_set_arrays(batch)
-        | {name: column for name in (*COLUMNS, *AGENT_COLUMNS) if (column := getattr(batch, name)) is not None}
+        | {
+            name: column
+            for name in (*COLUMNS, *AGENT_COLUMNS)
+            if (column := getattr(batch, name)) is not None
+        }
     )
 
 
 def _trace_of(fields: dict[str, Any]) -> Trace:
-    counters: dict[str, Any] = {name: Counter(fields.get(name, {})) for name in ("faults", "counts")}
+    counters: dict[str, Any] = {
+        name: Counter(fields.get(name, {})) for name in ("faults", "counts")
+    }
     return Trace(**fields | counters)
 
 

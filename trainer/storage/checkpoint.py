@@ -1,4 +1,7 @@
-"""Checkpoints on disk. Each is written under a temporary name, and renamed only once it is complete."""
+"""Checkpoints on disk.
+
+Each is written under a temporary name, and renamed only once it is complete.
+"""
 
 import base64
 import dataclasses
@@ -29,20 +32,27 @@ class Backlog:
     ages: list[int] = field(default_factory=list)
     """For each group, how many steps ago it was started."""
     responses: str = ""
-    """In formats 1 and 2, the tokens generated so far, as a NumPy archive in base64. They now have their own file."""
+    """In formats 1 and 2, the tokens generated so far, as a NumPy archive in base64. They now have
+    their own file."""
     rows: list[int] = field(default_factory=list)
     """For each group, its index in the training split. Format 1 has neither this nor `prompts`."""
     prompts: list[str] = field(default_factory=list)
-    """For each group, the identity of its row and a digest of its tokens, by which a resume recognises it."""
+    """For each group, the identity of its row and a digest of its tokens, by which a resume
+    recognises it."""
     versions: list[int] = field(default_factory=list)
-    """The version of the weights in each step since the oldest group was started. Formats 1 and 2 have none."""
+    """The version of the weights in each step since the oldest group was started. Formats 1 and 2
+    have none."""
     sizes: list[int] = field(default_factory=list)
-    """For each group, how many responses it is to have so far. The rollout budget starts a group with fewer."""
+    """For each group, how many responses it is to have so far. The rollout budget starts a group
+    with fewer."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """The driver's state after a step. Learning-rate schedules and random numbers are derived from it."""
+    """The driver's state after a step.
+
+    Learning-rate schedules and random numbers are derived from it.
+    """
 
     step: int = 0
     prompts_drawn: int = 0
@@ -69,7 +79,8 @@ class CheckpointRecord:
     """For each role, which of "model" and "optimizer" were saved."""
     config: dict[str, Any]
     inputs: dict[str, str] = field(default_factory=dict)
-    """A digest of each input that the config only points to, such as the data. Format 1 has none."""
+    """A digest of each input that the config only points to, such as the data. Format 1 has
+    none."""
     held_out: str = ""
     """The identities of the rows that `data.val_fraction` has held out."""
     files: dict[str, int] = field(default_factory=dict)
@@ -78,7 +89,8 @@ class CheckpointRecord:
 
 
 class DamagedCheckpointError(Exception):
-    """A checkpoint's record cannot be read, or one of its files is missing or has the wrong size."""
+    """A checkpoint's record cannot be read, or one of its files is missing or has the wrong
+    size."""
 
 
 @dataclass(frozen=True)
@@ -90,18 +102,26 @@ class Checkpoint:
 
     @staticmethod
     def open(folder: Path, roles: list[str]) -> "Checkpoint":
-        """Read a checkpoint's record, and raise unless all files of these roles have their full size."""
+        """Read a checkpoint's record, and raise unless all files of these roles have their full
+        size."""
         reject_verl_checkpoint(folder)
         try:
             stored = json.loads((folder / RECORD).read_bytes())
             if stored["format"] > FORMAT:
-                raise UserError(f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open it.")
-            progress = stored["progress"] | {"backlog": Backlog(**stored["progress"].get("backlog", {}))}
+                raise UserError(
+                    f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open "
+                    "it."
+                )
+            progress = stored["progress"] | {
+                "backlog": Backlog(**stored["progress"].get("backlog", {}))
+            }
             progress.setdefault("weight_version", _newest_version(progress))
             record = CheckpointRecord(**stored | {"progress": Progress(**progress)})
             _require_paths_inside(record)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpointError(f"{folder / RECORD} cannot be read ({first_line(error)})") from None
+            raise DamagedCheckpointError(
+                f"{folder / RECORD} cannot be read ({first_line(error)})"
+            ) from None
         for name, size in record.files.items():
             if name.partition("/")[0] not in roles:
                 continue
@@ -123,9 +143,14 @@ def _require_paths_inside(record: CheckpointRecord) -> None:
 
 
 def _newest_version(progress: dict[str, Any]) -> int:
-    """Return a weight version for format 1, which stored none: the step, or the newest of a paused token."""
+    """Return a weight version for format 1, which stored none: the step, or the newest of a paused
+    token."""
     archive = progress["backlog"].responses
-    versions = np.load(io.BytesIO(base64.b64decode(archive)))["weight_versions"] if archive else np.zeros(0, int)
+    versions = (
+        np.load(io.BytesIO(base64.b64decode(archive)))["weight_versions"]
+        if archive
+        else np.zeros(0, int)
+    )
     return max(progress["step"], int(versions.max(initial=0)) + 1)
 
 
@@ -133,25 +158,38 @@ def reject_verl_checkpoint(folder: Path) -> None:
     """Raise an error that explains how to convert the folder, if verl wrote it."""
     if any(folder.glob("*/model_world_size_*_rank_*.pt")):
         raise UserError(
-            f"{folder} is a verl checkpoint, which Tandem cannot resume from. Merge it with `python -m "
-            f"verl.model_merger merge --backend fsdp --local_dir {folder}/actor --target_dir MODEL`, and start from "
-            "actor_rollout_ref.model.path=MODEL in a new trainer.default_local_dir. The optimizer then starts fresh."
+            f"{folder} is a verl checkpoint, which Tandem cannot resume from. Merge it with "
+            f"`python -m verl.model_merger merge --backend fsdp --local_dir {folder}/actor "
+            "--target_dir MODEL`, and start from actor_rollout_ref.model.path=MODEL in a new "
+            "trainer.default_local_dir. The optimizer then starts fresh."
         )
 
 
 def commit(
-    folder: Path, record: CheckpointRecord, keep: int | None, keep_critics: int | None, shards: dict[Path, int]
+    folder: Path,
+    record: CheckpointRecord,
+    keep: int | None,
+    keep_critics: int | None,
+    shards: dict[Path, int],
 ) -> None:
-    """Complete a checkpoint, and delete those beyond the newest `keep` and the critics beyond `keep_critics`.
+    """Complete a checkpoint, and delete those beyond the newest `keep` and the critics beyond
+    `keep_critics`.
 
-    This runs on rank 0. `shards` gives the sizes of all ranks' files, since a network file system may show them late.
+    This runs on rank 0. `shards` gives the sizes of all ranks' files, since a network file system
+    may show them late.
     """
     partial = temporary_path(folder)
     other_files = [file for file in partial.rglob("*") if file.is_file() and file not in shards]
     # The Hugging Face folder is the user's to move or change, and resuming does not read it.
-    sizes = {file: file.stat().st_size for file in other_files if partial / MODEL_FOLDER not in file.parents} | shards
+    sizes = {
+        file: file.stat().st_size
+        for file in other_files
+        if partial / MODEL_FOLDER not in file.parents
+    } | shards
     files = {str(file.relative_to(partial)): size for file, size in sizes.items()}
-    write_atomically(partial / RECORD, json.dumps(dataclasses.asdict(record) | {"files": files}, indent=1))
+    write_atomically(
+        partial / RECORD, json.dumps(dataclasses.asdict(record) | {"files": files}, indent=1)
+    )
     for path in (*other_files, *{file.parent for file in (*other_files, *shards)}):
         _sync(path)
     partial.rename(folder)

@@ -1,4 +1,7 @@
-"""Save a step's scored episodes as one NumPy archive. It holds no pickle, so it is safe to load one from others."""
+"""Save a step's scored episodes as one NumPy archive.
+
+It holds no pickle, so it is safe to load one from others.
+"""
 
 import json
 import zipfile
@@ -34,16 +37,22 @@ class SavedStep:
         batch = self.episodes
         columns = {name: getattr(batch, name) for name in COLUMNS}
         arrays: dict[str, Any] = {
-            name: column for name, column in columns.items() if column is not None and column.dtype != object
+            name: column
+            for name, column in columns.items()
+            if column is not None and column.dtype != object
         }
         if batch.teacher_prompts is not None:
-            arrays |= {f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)}
+            arrays |= {
+                f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)
+            }
         arrays |= routed_expert_arrays(batch) | kept_set_arrays(batch)
         shown = () if batch.images is None else batch.images
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
             "format": FORMAT,
             "prompts": [_store_prompt(prompt, arrays) for prompt in batch.prompts.values()],
-            "images": [_store_images(images, f"row/{row}", arrays) for row, images in enumerate(shown)],
+            "images": [
+                _store_images(images, f"row/{row}", arrays) for row, images in enumerate(shown)
+            ],
             "texts": batch.texts.tolist(),
             "extras": {name: column.tolist() for name, column in batch.extras.items()},
         }
@@ -61,23 +70,36 @@ class SavedStep:
             with np.load(file) as archive:
                 record = json.loads(archive["record"].item())
                 if record["format"] > FORMAT:
-                    raise UserError(f"{KEY}: {file} has format {record['format']}, from a newer Tandem. Upgrade.")
-                fields = (record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary"))
+                    raise UserError(
+                        f"{KEY}: {file} has format {record['format']}, from a newer Tandem. "
+                        "Upgrade."
+                    )
+                fields = (
+                    record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary")
+                )
                 episodes = with_stored_experts(_load_batch(record, archive), archive)
                 return SavedStep(with_stored_kept_sets(episodes, archive), *fields)
         except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-            cause = first_line(error) if zipfile.is_zipfile(file) else "it is not a complete archive"
-            raise UserError(f"{KEY}: {file} cannot be read: {cause}. Name a file from trainer.save_episodes.") from None
+            cause = (
+                first_line(error) if zipfile.is_zipfile(file) else "it is not a complete archive"
+            )
+            raise UserError(
+                f"{KEY}: {file} cannot be read: {cause}. Name a file from trainer.save_episodes."
+            ) from None
 
 
 def _store_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
-    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry for the JSON record."""
+    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry for the JSON
+    record."""
     arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
     images = _store_images(prompt.image_inputs, str(prompt.group_id), arrays)
-    return {"draw": prompt.group_id, "row": prompt.row, "pictures": images}  # "draw" is the group id.
+    # "draw" is the group id.
+    return {"draw": prompt.group_id, "row": prompt.row, "pictures": images}
 
 
-def _store_images(image_inputs: tuple[ImageInput, ...], owner: str, arrays: dict[str, Array]) -> list[dict[str, Any]]:
+def _store_images(
+    image_inputs: tuple[ImageInput, ...], owner: str, arrays: dict[str, Array]
+) -> list[dict[str, Any]]:
     entries = [dict(vars(image_input)) for image_input in image_inputs]
     for number, entry in enumerate(entries):
         arrays |= {f"{name}/{owner}/{number}": entry.pop(name) for name in ("pixels", "places")}
@@ -93,7 +115,10 @@ def _load_prompt(entry: dict[str, Any], archive: Any) -> Prompt:
 def _load_images(entries: list[dict[str, Any]], owner: str, archive: Any) -> tuple[ImageInput, ...]:
     image_inputs = []
     for number, entry in enumerate(entries):
-        fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
+        fields: Any = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in entry.items()
+        }
         arrays = {name: archive[f"{name}/{owner}/{number}"] for name in ("pixels", "places")}
         image_inputs.append(ImageInput(**fields, **arrays))
     return tuple(image_inputs)
@@ -102,9 +127,13 @@ def _load_images(entries: list[dict[str, Any]], owner: str, archive: Any) -> tup
 def _load_batch(record: dict[str, Any], archive: Any) -> Batch:
     columns = {name: archive[name] for name in COLUMNS if name in archive}
     if "teacher_prompts/0" in archive:
-        columns["teacher_prompts"] = objects([archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))])
+        columns["teacher_prompts"] = objects(
+            [archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))]
+        )
     if shown := record.get("images"):
-        columns["images"] = objects([_load_images(own, f"row/{row}", archive) for row, own in enumerate(shown)])
+        columns["images"] = objects(
+            [_load_images(own, f"row/{row}", archive) for row, own in enumerate(shown)]
+        )
     return Batch(
         prompts={entry["draw"]: _load_prompt(entry, archive) for entry in record["prompts"]},
         texts=objects(record["texts"]),

@@ -1,4 +1,5 @@
-"""Keep a job's results out of the temporary copy of its folder in which `ray job submit --working-dir` runs it."""
+"""Keep a job's results out of the temporary copy of its folder in which `ray job submit
+--working-dir` runs it."""
 
 import glob
 import os
@@ -18,7 +19,11 @@ OUTPUTS = (
 )
 # Ray leaves what git ignores out of the copy, and that often is the data.
 INPUTS = (
-    *(f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("path", "lora_adapter_path")),
+    *(
+        f"{model}.{name}"
+        for model in (MODEL, "critic.model")
+        for name in ("path", "lora_adapter_path")
+    ),
     f"{REWARD_MODEL}.model_path",
     f"{DISTILLATION}.teacher_path",
     "trainer.resume_from_path",
@@ -28,7 +33,8 @@ INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
 
 
 def with_persistent_paths(config: Config) -> Config:
-    """Return the config with its relative paths moved out of Ray's temporary copy, if the job runs in one.
+    """Return the config with its relative paths moved out of Ray's temporary copy, if the job runs
+    in one.
 
     Outputs always move. An input moves only if the copy lacks it and the original folder has it.
     """
@@ -42,22 +48,29 @@ def with_persistent_paths(config: Config) -> Config:
     def input_path(path: str) -> str:
         return persistent(path) if not glob.glob(path) and glob.glob(persistent(path)) else path  # noqa: PTH207
 
-    values: dict[str, object] = {key: persistent(config.value(key)) for key in OUTPUTS if config.value(key)}
+    values: dict[str, object] = {
+        key: persistent(config.value(key)) for key in OUTPUTS if config.value(key)
+    }
     values |= {key: input_path(config.value(key)) for key in INPUTS if config.value(key)}
     values |= {key: list(map(input_path, config.value(key))) for key in INPUT_LISTS}
     if changed := [f"{key}={value}" for key, value in values.items() if value != config.value(key)]:
         log.warning(
-            "note: This job runs in Ray's temporary copy of the working directory, so relative paths start where Ray "
-            "was started: %s. Use absolute paths to choose.",
+            "note: This job runs in Ray's temporary copy of the working directory, so relative "
+            "paths start where Ray was started: %s. Use absolute paths to choose.",
             ", ".join(changed),
         )
     return config.with_values(values)
 
 
 def _folder_of_ray_start() -> Path:
-    """Guess the folder from which the job was submitted. Ray does not say, but is usually started in the same one."""
+    """Guess the folder from which the job was submitted.
+
+    Ray does not say, but is usually started in the same one.
+    """
     with suppress(psutil.Error, StopIteration):
-        folder = Path(next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").cwd())
+        folder = Path(
+            next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").cwd()
+        )
         if folder != Path("/") and os.access(folder, os.W_OK):
             return folder
     return Path.home()

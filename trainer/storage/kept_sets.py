@@ -11,14 +11,18 @@ PARTS = ("words", "spans")
 def kept_set_arrays(batch: Batch) -> dict[str, Array]:
     """Return the arrays by their names in the archive."""
     rows = () if batch.kept_sets is None else zip(batch.ids.tolist(), batch.kept_sets, strict=True)
-    return {_name(part, row_id): getattr(sets, part) for row_id, sets in rows if sets for part in PARTS}
+    return {
+        _name(part, row_id): getattr(sets, part) for row_id, sets in rows if sets for part in PARTS
+    }
 
 
 def with_stored_kept_sets(batch: Batch, archive: Any) -> Batch:
     """Return the batch with the sets that the archive has for its rows."""
     stored = set(archive)
     rows = [
-        KeptSets(*(archive[_name(part, row_id)] for part in PARTS)) if _name("words", row_id) in stored else None
+        KeptSets(*(archive[_name(part, row_id)] for part in PARTS))
+        if _name("words", row_id) in stored
+        else None
         for row_id in batch.ids.tolist()
     ]
     return batch.with_columns(kept_sets=objects(rows)) if any(rows) else batch

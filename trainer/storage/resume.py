@@ -14,14 +14,20 @@ from rollout.models.files import weight_files
 from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
 
-START_OVER = "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another run folder."
+START_OVER = (
+    "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another "
+    "run folder."
+)
 SAMPLES, SAMPLE_BYTES = 16, 2**12
 ADAPTER_DETAILS = ("lora_alpha", "target_modules", "target_parameters", "exclude_modules")
 IsFinished = Callable[[Checkpoint], bool]
 
 
 def fingerprint(folder: Path) -> str:
-    """Return a hash that identifies a model's weights at any path. It reads only samples of each file."""
+    """Return a hash that identifies a model's weights at any path.
+
+    It reads only samples of each file.
+    """
     digest = hashlib.blake2b(digest_size=16)
     for file in weight_files(folder):
         size = file.stat().st_size
@@ -35,15 +41,17 @@ def fingerprint(folder: Path) -> str:
 def starting_checkpoint(
     config: Config, folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False
 ) -> Checkpoint | None:
-    """Return the checkpoint that `trainer.resume_mode` selects for the run in `folder`, or None for a fresh start."""
+    """Return the checkpoint that `trainer.resume_mode` selects for the run in `folder`, or None for
+    a fresh start."""
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
     if trainer.resume_mode == "auto":
         if by_step(folder / "actor"):
             raise UserError(
-                f"{folder}/actor holds models of an early verl or TinyZero, which saved no optimizer. Start "
-                "from one of them with actor_rollout_ref.model.path, in a new trainer.default_local_dir."
+                f"{folder}/actor holds models of an early verl or TinyZero, which saved no "
+                "optimizer. Start from one of them with actor_rollout_ref.model.path, in a new "
+                "trainer.default_local_dir."
             )
         if newest := newest_checkpoint(folder, roles, is_finished):
             return newest
@@ -57,14 +65,18 @@ def named_checkpoint(config: Config, roles: list[str]) -> Checkpoint | None:
     try:
         return Checkpoint.open(Path(config.trainer.resume_from_path).expanduser().resolve(), roles)
     except DamagedCheckpointError as error:
-        raise UserError(f"trainer.resume_from_path: {error}. Name a complete global_step_<N> folder.") from None
+        raise UserError(
+            f"trainer.resume_from_path: {error}. Name a complete global_step_<N> folder."
+        ) from None
 
 
-def newest_checkpoint(folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False) -> Checkpoint | None:
+def newest_checkpoint(
+    folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False
+) -> Checkpoint | None:
     """Return the checkpoint that the tracker file names, or else the newest complete one before it.
 
-    A full disk can leave a checkpoint with only an exported model. That counts only if it ends the run, or if there is
-    nothing better.
+    A full disk can leave a checkpoint with only an exported model. That counts only if it ends the
+    run, or if there is nothing better.
     """
     folders, latest, model_only = by_step(folder), float("inf"), []
     with suppress(OSError, ValueError):
@@ -84,33 +96,40 @@ def newest_checkpoint(folder: Path, roles: list[str], is_finished: IsFinished = 
     return next(iter(model_only), None)
 
 
-def resume_problems(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> Iterator[str]:
-    """Yield each reason why a run with this config and these starting models cannot resume from the checkpoint."""
+def resume_problems(
+    checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]
+) -> Iterator[str]:
+    """Yield each reason why a run with this config and these starting models cannot resume from the
+    checkpoint."""
     earlier = stored_settings(checkpoint.record.config)
     for role, current_fingerprint in fingerprints.items():
         section = "critic.model" if role == "critic" else MODEL
         key = f"{section}.path"
         if not checkpoint.holds_weights_of(role):
             yield (
-                f"{checkpoint.folder} holds no state of the {role} to resume from (see trainer.save_freq, "
-                f"save_contents and algorithm.adv_estimator). {START_OVER}"
+                f"{checkpoint.folder} holds no state of the {role} to resume from (see "
+                f"trainer.save_freq, save_contents and algorithm.adv_estimator). {START_OVER}"
             )
         elif current_fingerprint != checkpoint.record.fingerprints[role]:
             yield (
-                f"{checkpoint.folder} was trained from {earlier[key]}, and {key}={config.value(key)} has other "
-                f"weights. Name that model. {START_OVER}"
+                f"{checkpoint.folder} was trained from {earlier[key]}, and "
+                f"{key}={config.value(key)} has other weights. Name that model. {START_OVER}"
             )
         else:
             yield from _adapter_problems(checkpoint, config, section)
     if checkpoint.record.config.get("supervised", False) != config.supervised:
         yield (
-            f"{checkpoint.folder} is of {'an RL' if config.supervised else 'an SFT'} run. To train its model further, "
-            f"name {checkpoint.folder / MODEL_FOLDER} as the model's path, in a new trainer.default_local_dir."
+            f"{checkpoint.folder} is of {'an RL' if config.supervised else 'an SFT'} run. To train "
+            f"its model further, name {checkpoint.folder / MODEL_FOLDER} as the model's path, in a "
+            "new trainer.default_local_dir."
         )
 
 
 def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
-    """Yield the LoRA settings that changed. With another alpha the matrices would load, but give another model."""
+    """Yield the LoRA settings that changed.
+
+    With another alpha the matrices would load, but give another model.
+    """
     earlier = stored_settings(checkpoint.record.config)
     path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
     if earlier[path] or config.value(path):
@@ -119,4 +138,7 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
         details = [f"{section}.{name}" for name in ADAPTER_DETAILS if earlier[rank]]
         changed = [key for key in (rank, *details) if resolved(earlier[key]) != config.value(key)]
     for key in changed:
-        yield f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. {START_OVER}"
+        yield (
+            f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. "
+            f"{START_OVER}"
+        )

@@ -25,6 +25,8 @@ def with_stored_experts(batch: Batch, archive: Any) -> Batch:
     read: Any = functools.cache(lambda name: archive[name] if name in names else None)
     rows = [
         RoutedExperts(read(name), read(f"prompt_experts/{group_id}")) if name in names else None
-        for name, group_id in zip((f"routed_experts/{row_id}" for row_id in batch.ids), batch.groups, strict=True)
+        for name, group_id in zip(
+            (f"routed_experts/{row_id}" for row_id in batch.ids), batch.groups, strict=True
+        )
     ]
     return batch.with_columns(routed_experts=objects(rows)) if any(rows) else batch

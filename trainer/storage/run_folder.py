@@ -1,4 +1,7 @@
-"""The layout of a run's folder. Whatever a new start would replace is moved aside, and never deleted."""
+"""The layout of a run's folder.
+
+Whatever a new start would replace is moved aside, and never deleted.
+"""
 
 import dataclasses
 import fcntl
@@ -18,7 +21,13 @@ from config.schema import Config, TrainerConfig
 from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, write_atomically
-from trainer.storage.shared_outputs import LOCK, Owner, new_attempt_folder, own_dump_folder, own_folder
+from trainer.storage.shared_outputs import (
+    LOCK,
+    Owner,
+    new_attempt_folder,
+    own_dump_folder,
+    own_folder,
+)
 
 FORMAT = 2
 BEST = "best_step_"
@@ -56,7 +65,8 @@ class RunFolder:
         self._config = config
         self.checkpoints = config.trainer.run_folder
         self.path = self.checkpoints
-        # Replay and validation reuse the launch command of a training run, and must leave its files alone.
+        # Replay and validation reuse the launch command of a training run, and must leave its files
+        # alone.
         if config.trainer.replay_episodes:
             self.path /= "replay"
         elif config.trainer.val_only and by_step(self.checkpoints):
@@ -69,7 +79,8 @@ class RunFolder:
         """The last step that the latest `rewind` has kept."""
         self.course = Course()
         self.has_lost_steps = False
-        """Whether that rewind has taken back steps of this very run, which its loggers therefore hold."""
+        """Whether that rewind has taken back steps of this very run, which its loggers therefore
+        hold."""
         self._dump_folders: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -81,13 +92,20 @@ class RunFolder:
         except BlockingIOError:
             self._lock.close()
             raise UserError(
-                f"{self.path} is in use by {(self.path / LOCK).read_text() or 'another job'}. Wait for it, or give "
-                "this run a trainer.default_local_dir or trainer.experiment_name of its own."
+                f"{self.path} is in use by {(self.path / LOCK).read_text() or 'another job'}. Wait "
+                "for it, or give this run a trainer.default_local_dir or trainer.experiment_name "
+                "of its own."
             ) from None
         except OSError as error:
-            log.warning("warning: %s cannot be locked (%s). Start no second job in it.", self.path, error.strerror)
+            log.warning(
+                "warning: %s cannot be locked (%s). Start no second job in it.",
+                self.path,
+                error.strerror,
+            )
         self._lock.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=self._lock, flush=True)
+        print(
+            f"process {os.getpid()} on {socket.gethostname()}", end="", file=self._lock, flush=True
+        )
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -114,36 +132,50 @@ class RunFolder:
         """Return whether metrics.jsonl has a complete line for this step."""
         return step in map(step_of, self._metric_lines())
 
-    def rewind(self, step: int | None, run_id: str, with_best: bool = False, forked_at: int | None = None) -> None:
-        """Move all that came after `step`, or everything if it is None, to `attempt_<K>/`, and write run.json.
+    def rewind(
+        self, step: int | None, run_id: str, with_best: bool = False, forked_at: int | None = None
+    ) -> None:
+        """Move all that came after `step`, or everything if it is None, to `attempt_<K>/`, and
+        write run.json.
 
-        The best model of a later step stays unless `with_best` is set, since it is still the best after a crash.
+        The best model of a later step stays unless `with_best` is set, since it is still the best
+        after a crash.
         """
         last = -1 if step is None else step
         try:
             self._remove_leftovers()
             self._note_course(last, run_id, forked_at)
             self.logged_step, self.kept_step = step or 0, last
-            self._set_aside(last, ["global_step_", BEST] if with_best or step is None else ["global_step_"])
+            self._set_aside(
+                last, ["global_step_", BEST] if with_best or step is None else ["global_step_"]
+            )
             if self.folder_at(last).exists():
                 write_atomically(self.path / LATEST, str(last))
             else:
                 (self.path / LATEST).unlink(missing_ok=True)
-            record: dict[str, Any] = {"format": FORMAT, "run_id": run_id, "slurm_job": os.environ.get("SLURM_JOB_ID")}
+            record: dict[str, Any] = {
+                "format": FORMAT,
+                "run_id": run_id,
+                "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            }
             record |= {"course": vars(self.course), "config": without_secrets(self._config)}
             text = json.dumps(record, indent=2)
             write_atomically(self.path / RECORD, text)
         except OSError as error:
-            raise UserError(f"{self.path} cannot be written ({error.strerror}). Free space, and try again.") from None
+            raise UserError(
+                f"{self.path} cannot be written ({error.strerror}). Free space, and try again."
+            ) from None
         self._choose_dump_folders(Owner(run_id, self.path), last)
         self._choose_trace_folder(Owner(run_id, self.path))
 
     def _refuse_links(self) -> None:
-        """Raise if a file that is written in place is a link, as it could be in a folder from someone else."""
+        """Raise if a file that is written in place is a link, as it could be in a folder from
+        someone else."""
         for file in (self.path / LOCK, self.metrics, *self.logs.iterdir()):
             if file.is_symlink() and not file.is_dir():
                 raise UserError(
-                    f"{file} is a link, and the run would write to {file.resolve()}. Replace it with a copy."
+                    f"{file} is a link, and the run would write to {file.resolve()}. Replace it "
+                    "with a copy."
                 )
 
     def _remove_leftovers(self) -> None:
@@ -158,9 +190,11 @@ class RunFolder:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             record = json.loads((self.path / RECORD).read_bytes())
             if record["run_id"] == run_id:
-                # A full disk may have kept the latest steps out of the file, but not out of the loggers.
+                # A full disk may have kept the latest steps out of the file, but not out of the
+                # loggers.
                 logged = [*map(step_of, self._metric_lines()), self.logged_step or -1]
-                course, lost = Course.of(record), [int(step) for step in logged if last < step < math.inf]
+                course = Course.of(record)
+                lost = [int(step) for step in logged if last < step < math.inf]
         self.has_lost_steps = bool(lost)
         self.course = Course(
             course.forked_at if forked_at is None else forked_at,
@@ -170,7 +204,11 @@ class RunFolder:
 
     def _choose_dump_folders(self, run: Owner, last: int) -> None:
         trainer, chosen = self._config.trainer, list[Path]()
-        keys = ["validation_data_dir"] if trainer.val_only else ["rollout_data_dir", "validation_data_dir"]
+        keys = (
+            ["validation_data_dir"]
+            if trainer.val_only
+            else ["rollout_data_dir", "validation_data_dir"]
+        )
         for key in keys:
             if (name := getattr(trainer, key)) and not trainer.replay_episodes:
                 named = Path(name).expanduser().resolve()
@@ -187,11 +225,23 @@ class RunFolder:
                 self.traces = own_folder(named, run, is_empty=not any(named.glob("step_*_rank_*")))
             except OSError as error:
                 cause = f"{named} cannot be written ({error.strerror})"
-                raise UserError(f"global_profiler.save_path: {cause}. Name another folder.") from None
+                raise UserError(
+                    f"global_profiler.save_path: {cause}. Name another folder."
+                ) from None
 
     def _set_aside(self, last: int, prefixes: list[str]) -> None:
-        later = [folder for prefix in prefixes for step, folder in by_step(self.path, prefix).items() if step > last]
-        later += [file for kind in STEP_FILES for step, file in step_files(self.path, kind).items() if step > last]
+        later = [
+            folder
+            for prefix in prefixes
+            for step, folder in by_step(self.path, prefix).items()
+            if step > last
+        ]
+        later += [
+            file
+            for kind in STEP_FILES
+            for step, file in step_files(self.path, kind).items()
+            if step > last
+        ]
         lines = self._metric_lines()
         later_lines = [line for line in lines if step_of(line) > last]
         if not (later or later_lines):
@@ -205,14 +255,25 @@ class RunFolder:
         for path in self.path.glob(WARNINGS):
             shutil.copy(path, attempt)
         write_atomically(self.metrics, "".join(line for line in lines if step_of(line) <= last))
-        log.info("What the run folder held %s is now in %s", f"after step {last}" if last > 0 else "before", attempt)
+        log.info(
+            "What the run folder held %s is now in %s",
+            f"after step {last}" if last > 0 else "before",
+            attempt,
+        )
 
     def _metric_lines(self) -> list[str]:
-        return self.metrics.read_text(errors="replace").splitlines(keepends=True) if self.metrics.is_file() else []
+        return (
+            self.metrics.read_text(errors="replace").splitlines(keepends=True)
+            if self.metrics.is_file()
+            else []
+        )
 
 
 def step_of(line: str) -> float:
-    """Return the step of a line of metrics.jsonl. A truncated line counts as later than any step."""
+    """Return the step of a line of metrics.jsonl.
+
+    A truncated line counts as later than any step.
+    """
     with suppress(ValueError, KeyError, TypeError):
         if line.endswith("\n"):
             return json.loads(line)["step"]

@@ -1,6 +1,8 @@
-"""Keep runs apart that name the same place outside their folders for an output, as a fork and its parent do.
+"""Keep runs apart that name the same place outside their folders for an output, as a fork and its
+parent do.
 
-A hidden file beside the output names the run that owns it. Any other run writes under a name of its own.
+A hidden file beside the output names the run that owns it. Any other run writes under a name of its
+own.
 """
 
 import fcntl
@@ -35,7 +37,10 @@ class Owner:
 
     @property
     def name(self) -> str:
-        """The run's id as part of a file's name. The environment or a checkpoint may have given any text."""
+        """The run's id as part of a file's name.
+
+        The environment or a checkpoint may have given any text.
+        """
         return re.sub(r"[^\w-]", "_", self.run_id)[:64]
 
     def claim(self, marker: Path, is_empty: bool) -> bool:
@@ -50,7 +55,9 @@ class Owner:
         marker.parent.mkdir(parents=True, exist_ok=True)
         try:
             with marker.open("x") as file:
-                json.dump({"format": FORMAT, "run_id": self.run_id, "folder": str(self.folder)}, file)
+                json.dump(
+                    {"format": FORMAT, "run_id": self.run_id, "folder": str(self.folder)}, file
+                )
         except FileExistsError:  # Another job of a sweep has been quicker.
             return False
         return True
@@ -65,7 +72,8 @@ class Owner:
 
 
 def own_folder(named: Path, run: Owner, is_empty: bool) -> Path:
-    """Return the folder that the user has named, or a subfolder for this run if that one is another's."""
+    """Return the folder that the user has named, or a subfolder for this run if that one is
+    another's."""
     subfolder = named / f"run_{run.name}"
     if not subfolder.exists() and run.claim(named / OWNER, is_empty):
         return named
@@ -74,8 +82,10 @@ def own_folder(named: Path, run: Owner, is_empty: bool) -> Path:
 
 
 def own_dump_folder(named: Path, run: Owner, last_step: int) -> Path:
-    """Return the folder for a run's dumps, after moving those of the steps after `last_step` aside."""
-    folder = named / f"run_{run.name}"  # If the owner cannot be told, the subfolder is the safe place.
+    """Return the folder for a run's dumps, after moving those of the steps after `last_step`
+    aside."""
+    # If the owner cannot be told, the subfolder is the safe place.
+    folder = named / f"run_{run.name}"
     try:
         folder = own_folder(named, run, is_empty=not _dumps_in(named))
         if later := [file for step, file in _dumps_in(folder).items() if step > last_step]:

@@ -17,13 +17,16 @@ from workers.attention.flash import flash_attn_3_kernel, flash_attn_4_kernel
 from workers.attention.kernels import Kernel, Scores, flash_attn_kernel, sdpa_kernel, varlen_kernel
 from workers.batching.packing import Segments
 
-# The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about 1%.
+# The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about
+# 1%.
 PROBE_TOLERANCE = 0.05
 AnyKernel = TypeVar("AnyKernel", Kernel, DeltaKernel)
 Results = dict[str, Tensor]
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False) -> Kernel:
+def choose_kernel(
+    device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False
+) -> Kernel:
     """Return the kernel for attention."""
     if device.type != "cuda" or dtype == torch.float32:
         return sdpa_kernel
@@ -31,7 +34,8 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, has_
 
 
 def installed_kernels(device: torch.device) -> list[Kernel]:
-    """Return the fused attention kernels that are installed and made for this device, the fastest first."""
+    """Return the fused attention kernels that are installed and made for this device, the fastest
+    first."""
     if device.type != "cuda":
         return []
     # On another GPU, FlashAttention 3 can end the process where the probe needs it to raise.
@@ -46,24 +50,37 @@ def installed_kernels(device: torch.device) -> list[Kernel]:
 
 
 def _is_installed(distribution: str, module: str) -> bool:
-    """Look for both, since FlashAttention 2 and 4 share one module, and the node's check hides a broken one."""
-    return bool(list(importlib.metadata.distributions(name=distribution)) and importlib.util.find_spec(module))
+    """Look for both, since FlashAttention 2 and 4 share one module, and the node's check hides a
+    broken one."""
+    return bool(
+        list(importlib.metadata.distributions(name=distribution))
+        and importlib.util.find_spec(module)
+    )
 
 
 def first_working_kernel(
-    kernels: Sequence[Kernel], device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False
+    kernels: Sequence[Kernel],
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    has_sinks: bool = False,
 ) -> Kernel:
     """Return the first attention kernel that passes its probe, or else the SDPA kernel."""
     probe = functools.partial(_attention_results, head_size=head_size, has_sinks=has_sinks)
     return _first_that_matches(kernels, sdpa_kernel, probe, device, dtype)
 
 
-def choose_delta_kernel(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> DeltaKernel:
+def choose_delta_kernel(
+    device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
+) -> DeltaKernel:
     """Return the kernel for a gated delta net with heads of these sizes."""
     if device.type != "cuda" or dtype == torch.float32:
         return torch_delta_kernel
     if not importlib.util.find_spec("fla"):
-        log.warning("warning: This model's linear attention is slow without the package flash-linear-attention.")
+        log.warning(
+            "warning: This model's linear attention is slow without the package "
+            "flash-linear-attention."
+        )
         return torch_delta_kernel
     probe = functools.partial(_delta_results, key_size=key_size, value_size=value_size)
     return _first_that_matches([fla_delta_kernel], torch_delta_kernel, probe, device, dtype)
@@ -76,7 +93,8 @@ def _first_that_matches(
     device: torch.device,
     dtype: torch.dtype,
 ) -> AnyKernel:
-    """Return the first kernel whose outputs and gradients match the reference's in fp32 on the CPU, or else that."""
+    """Return the first kernel whose outputs and gradients match the reference's in fp32 on the CPU,
+    or else that."""
     expected = probe(reference, torch.device("cpu"), torch.float32)
     for kernel in kernels:
         try:
@@ -85,8 +103,11 @@ def _first_that_matches(
                 if not error < PROBE_TOLERANCE:  # Written this way, NaN fails too.
                     raise ValueError(f"its {name} is off by {error:.0%}")
             return kernel
-        except Exception as failure:  # A broken wheel, an old GPU and an odd head size each raise something else.
-            log.warning("%s is not used, as it failed its probe: %s", kernel.__name__, first_line(failure))
+        except Exception as failure:
+            # A broken wheel, an old GPU and an odd head size each raise something else.
+            log.warning(
+                "%s is not used, as it failed its probe: %s", kernel.__name__, first_line(failure)
+            )
     return reference
 
 
@@ -94,19 +115,35 @@ def _attention_results(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool
 ) -> Results:
     segments = Segments([5, 4], [np.arange(5), np.arange(9)], device)
-    shapes = {"queries": (9, 4, head_size), "keys": (14, 2, head_size), "values": (14, 2, head_size)}
+    shapes = {
+        "queries": (9, 4, head_size),
+        "keys": (14, 2, head_size),
+        "values": (14, 2, head_size),
+    }
 
     def run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return torch.cat([kernel(query, key, value, segments, Scores(None, window, sinks)) for window in (None, 3)])
+        return torch.cat(
+            [
+                kernel(query, key, value, segments, Scores(None, window, sinks))
+                for window in (None, 3)
+            ]
+        )
 
-    return _output_and_gradients(run, shapes | ({"sinks": (4,)} if has_sinks else {}), device, dtype)
+    return _output_and_gradients(
+        run, shapes | ({"sinks": (4,)} if has_sinks else {}), device, dtype
+    )
 
 
 def _delta_results(
     kernel: DeltaKernel, device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
 ) -> Results:
-    """Run two segments, one longer than a chunk, and then run them again from the states that they have left."""
-    shapes = {"queries": (80, 2, key_size), "keys": (80, 2, key_size), "values": (80, 2, value_size)}
+    """Run two segments, one longer than a chunk, and then run them again from the states that they
+    have left."""
+    shapes = {
+        "queries": (80, 2, key_size),
+        "keys": (80, 2, key_size),
+        "values": (80, 2, value_size),
+    }
 
     def run(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         inputs = query, key, value, -0.1 * decay.float().sigmoid(), beta.sigmoid()
@@ -117,13 +154,22 @@ def _delta_results(
 
 
 def _output_and_gradients(
-    function: Callable[..., Tensor], shapes: dict[str, tuple[int, ...]], device: torch.device, dtype: torch.dtype
+    function: Callable[..., Tensor],
+    shapes: dict[str, tuple[int, ...]],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Results:
-    """Run a function forward and backward on fixed random inputs, and return the results by name."""
+    """Run a function forward and backward on fixed random inputs, and return the results by
+    name."""
     rng = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=rng).to(device, dtype).requires_grad_() for shape in shapes.values()]
+    inputs = [
+        torch.randn(shape, generator=rng).to(device, dtype).requires_grad_()
+        for shape in shapes.values()
+    ]
     output = function(*inputs)
     grad_output = torch.randn(output.shape, generator=rng).to(device, dtype)
     results = output.detach(), *torch.autograd.grad(output, inputs, grad_output)
     names = "output", *(f"gradient of the {name}" for name in shapes)
-    return {name: result.to("cpu", torch.float32) for name, result in zip(names, results, strict=True)}
+    return {
+        name: result.to("cpu", torch.float32) for name, result in zip(names, results, strict=True)
+    }

@@ -1,8 +1,8 @@
 """Gated delta nets, the linear attention of Qwen3.5 and Qwen3-Next, over a packed sequence.
 
-A segment continues from its context's recurrent state, and its convolution reads that context's last tokens. Autograd
-then adds up what the segments contribute to the context's gradient. transformers' own functions would let one packed
-row's state run on into the next.
+A segment continues from its context's recurrent state, and its convolution reads that context's
+last tokens. Autograd then adds up what the segments contribute to the context's gradient.
+transformers' own functions would let one packed row's state run on into the next.
 """
 
 import functools
@@ -27,13 +27,17 @@ from workers.batching.packing import Segments
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 CHUNK_TOKENS = 64
 DeltaKernel = Callable[[Sequence[Tensor], list[int], Tensor | None], tuple[Tensor, Tensor]]
-"""A kernel takes (inputs, the segments' lengths, their initial states), and returns the output and the final states.
+"""A kernel takes (inputs, the segments' lengths, their initial states), and returns the output and
+the final states.
 
-The inputs are query, key, value, log decay and beta, each [tokens, heads, ...], with one segment after the other.
+The inputs are query, key, value, log decay and beta, each [tokens, heads, ...], with one segment
+after the other.
 """
 
 
-def fla_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None) -> tuple[Tensor, Tensor]:
+def fla_delta_kernel(
+    inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Run the delta rule with the variable-length kernel of flash-linear-attention."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -49,14 +53,18 @@ def fla_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Tenso
     return output[0], final_states
 
 
-def torch_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Run the delta rule with transformers' reference, on padded batches of segments that are of similar length.
+def torch_delta_kernel(
+    inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Run the delta rule with transformers' reference, on padded batches of segments that are of
+    similar length.
 
     Padding has no decay and a beta of zero, so it leaves the state as it is.
     """
     from transformers.models.qwen3_next import modeling_qwen3_next
 
-    reference = inspect.unwrap(getattr(modeling_qwen3_next, DELTA_RULE))  # The wrapper would use fla, unprobed.
+    # The wrapper would use fla, unprobed.
+    reference = inspect.unwrap(getattr(modeling_qwen3_next, DELTA_RULE))
     pieces = [tensor.split(lengths) for tensor in inputs]
     initial = None if states is None else states.unbind()
     size_classes = [((length - 1) // CHUNK_TOKENS).bit_length() for length in lengths]
@@ -65,15 +73,23 @@ def torch_delta_kernel(inputs: Sequence[Tensor], lengths: list[int], states: Ten
     for size_class in set(size_classes):
         batch = [number for number, own in enumerate(size_classes) if own == size_class]
         output, final = reference(
-            *(pad_sequence([parts[number] for number in batch], batch_first=True) for parts in pieces),
+            *(
+                pad_sequence([parts[number] for number in batch], batch_first=True)
+                for parts in pieces
+            ),
             initial_state=initial and torch.stack([initial[number] for number in batch]),
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
         )
-        outputs |= {number: row[: lengths[number]] for number, row in zip(batch, output.unbind(), strict=True)}
+        outputs |= {
+            number: row[: lengths[number]]
+            for number, row in zip(batch, output.unbind(), strict=True)
+        }
         finals |= zip(batch, final.unbind(), strict=True)
     numbers = range(len(lengths))
-    return torch.cat([outputs[number] for number in numbers]), torch.stack([finals[number] for number in numbers])
+    return torch.cat([outputs[number] for number in numbers]), torch.stack(
+        [finals[number] for number in numbers]
+    )
 
 
 def delta_nets(network: nn.Module) -> list[Any]:
@@ -82,12 +98,17 @@ def delta_nets(network: nn.Module) -> list[Any]:
         layer
         for layer in network.modules()
         if type(layer).__name__.endswith("GatedDeltaNet")
-        and all(hasattr(sys.modules[type(layer).__module__], name) for name in (CONVOLUTION, DELTA_RULE))
+        and all(
+            hasattr(sys.modules[type(layer).__module__], name) for name in (CONVOLUTION, DELTA_RULE)
+        )
     ]
 
 
 def accept_packed_sequences(network: nn.Module) -> None:
-    """Make the model's gated delta nets follow the `segments` of a forward pass. A pass without any runs as before."""
+    """Make the model's gated delta nets follow the `segments` of a forward pass.
+
+    A pass without any runs as before.
+    """
     for module in {sys.modules[type(layer).__module__] for layer in delta_nets(network)}:
         for name, packed in ((CONVOLUTION, _packed_convolution), (DELTA_RULE, _packed_delta_rule)):
             if not isinstance(stock := getattr(module, name), _Switch):
@@ -95,7 +116,8 @@ def accept_packed_sequences(network: nn.Module) -> None:
 
 
 class _Switch:
-    """One of transformers' functions, together with the one that replaces it on a packed sequence."""
+    """One of transformers' functions, together with the one that replaces it on a packed
+    sequence."""
 
     def __init__(self, stock: Callable[..., Any], packed: Callable[..., Any]) -> None:
         self.__wrapped__, self._packed = stock, packed
@@ -105,9 +127,15 @@ class _Switch:
 
 
 def _packed_convolution(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, activation: str, segments: Segments, **_: Any
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    segments: Segments,
+    **_: Any,
 ) -> Tensor:
-    """Convolve [1, channels, tokens] causally, each segment with the end of its own context before it."""
+    """Convolve [1, channels, tokens] causally, each segment with the end of its own context before
+    it."""
     inputs, outputs = _convolution_indices(segments, weight.shape[-1] - 1)
     weight, bias = local_heads(weight, segments), local_heads(bias, segments)
 
@@ -121,15 +149,20 @@ def _packed_convolution(
 
 @functools.lru_cache(maxsize=1)  # Every layer asks for the same.
 def _convolution_indices(segments: Segments, tail: int) -> tuple[Tensor, Tensor]:
-    """Return the convolution's input, as indices into the sequence behind one zero, and which outputs are wanted."""
+    """Return the convolution's input, as indices into the sequence behind one zero, and which
+    outputs are wanted."""
     lengths = segments.query_lengths
-    inputs = [np.pad(keys + 1, (tail, 0))[-tail - size :] for keys, size in zip(segments.keys, lengths, strict=True)]
+    inputs = [
+        np.pad(keys + 1, (tail, 0))[-tail - size :]
+        for keys, size in zip(segments.keys, lengths, strict=True)
+    ]
     outputs = np.arange(sum(lengths)) + tail * np.repeat(np.arange(len(lengths)), lengths)
     return to_device(np.concatenate(inputs), segments.device), to_device(outputs, segments.device)
 
 
 class _Level(NamedTuple):
-    """Spans of the sequence that can run at once, since they are equally deep in the prefix tree."""
+    """Spans of the sequence that can run at once, since they are equally deep in the prefix
+    tree."""
 
     lengths: list[int]
     tokens: Tensor
@@ -140,7 +173,8 @@ class _Level(NamedTuple):
 def _packed_delta_rule(
     *heads: Tensor, g: Tensor, beta: Tensor, segments: Segments, delta_kernel: DeltaKernel, **_: Any
 ) -> tuple[Tensor, None]:
-    """Run the delta rule on tensors of [1, tokens, heads, ...]: on one level of the prefix tree after the other."""
+    """Run the delta rule on tensors of [1, tokens, heads, ...]: on one level of the prefix tree
+    after the other."""
     levels, order = _levels(segments)
 
     def run(*inputs: Tensor) -> Tensor:
@@ -159,11 +193,17 @@ def _packed_delta_rule(
 
 @functools.lru_cache(maxsize=1)
 def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
-    """Return the levels, and the indices that put their concatenated tokens back into the sequence's order."""
+    """Return the levels, and the indices that put their concatenated tokens back into the
+    sequence's order."""
     pairs = list(zip(segments.keys, segments.query_lengths, strict=True))
-    follows = {int(keys[-length]): int(keys[-length - 1]) if len(keys) > length else -1 for keys, length in pairs}
+    follows = {
+        int(keys[-length]): int(keys[-length - 1]) if len(keys) > length else -1
+        for keys, length in pairs
+    }
     # A kernel gives only final states, so a segment is cut wherever another one branches off.
-    cuts = sorted({*follows, *(index + 1 for index in follows.values()), sum(segments.query_lengths)})
+    cuts = sorted(
+        {*follows, *(index + 1 for index in follows.values()), sum(segments.query_lengths)}
+    )
     spans: list[list[range]] = []
     parents: list[list[int]] = []
     place_by_last_token = {-1: (-1, 0)}
@@ -178,7 +218,11 @@ def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
     tokens = [np.concatenate([np.arange(span.start, span.stop) for span in own]) for own in spans]
     on_device = functools.partial(to_device, device=segments.device)
     levels = [
-        _Level(list(map(len, spans[depth])), on_device(own), on_device(parents[depth]) if depth else None)
+        _Level(
+            list(map(len, spans[depth])),
+            on_device(own),
+            on_device(parents[depth]) if depth else None,
+        )
         for depth, own in enumerate(tokens)
     ]
     return levels, on_device(np.argsort(np.concatenate(tokens)))

@@ -1,4 +1,5 @@
-"""Attention with FlashAttention 3 and 4, which use the instructions that only Hopper and Blackwell GPUs have."""
+"""Attention with FlashAttention 3 and 4, which use the instructions that only Hopper and Blackwell
+GPUs have."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,20 @@ from workers.attention.kernels import Scores
 from workers.batching.packing import Segments
 
 
-def flash_attn_3_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
+def flash_attn_3_kernel(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
     """Attend with the variable-length kernel of the flash-attn-3 package."""
     from flash_attn_interface import flash_attn_varlen_func
 
-    return _attend(flash_attn_varlen_func, query, key, value, segments, scores, -1, "return_attn_probs")
+    return _attend(
+        flash_attn_varlen_func, query, key, value, segments, scores, -1, "return_attn_probs"
+    )
 
 
-def flash_attn_4_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
+def flash_attn_4_kernel(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
     """Attend with the variable-length kernel of the flash-attn-4 package."""
     from flash_attn.cute import flash_attn_varlen_func
 
@@ -34,7 +41,10 @@ def _attend(
     no_window: int | None,
     log_sum_exp_flag: str,
 ) -> Tensor:
-    """Call either kernel. The options go by name, because their order differs between the releases."""
+    """Call either kernel.
+
+    The options go by name, because their order differs between the releases.
+    """
     options = {
         "cu_seqlens_q": segments.query_offsets,
         "cu_seqlens_k": segments.key_offsets,
@@ -47,7 +57,8 @@ def _attend(
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         result = function(query, key, value, **options)
-        return result[0] if isinstance(result, tuple) else result  # Some releases add the log-sum-exp unasked.
+        # Some releases add the log-sum-exp unasked.
+        return result[0] if isinstance(result, tuple) else result
 
     if scores.sinks is None:
         return attend(query, key, value)

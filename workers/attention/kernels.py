@@ -1,4 +1,5 @@
-"""Attention over a packed sequence: one attention function for transformers, with three kernels behind it."""
+"""Attention over a packed sequence: one attention function for transformers, with three kernels
+behind it."""
 
 import functools
 import inspect
@@ -20,7 +21,8 @@ from workers.batching.packing import Segments
 # transformers gives special treatment to names that contain "flash", "sdpa" or "flex_attention".
 PACKED_ATTENTION = "tandem_packed"
 VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
-"""Whether `varlen_attn` has grouped-query attention. torch 2.11, on which `benchmarks.gpu_check` may run, lacks it."""
+"""Whether `varlen_attn` has grouped-query attention. torch 2.11, on which `benchmarks.gpu_check`
+may run, lacks it."""
 # FlashAttention has no kernel for larger heads, such as those of Gemma 4's global layers.
 LARGEST_FLASH_HEAD = 256
 
@@ -37,8 +39,8 @@ class Scores(NamedTuple):
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, Scores], Tensor]
 """A kernel takes (query, key, value, segments, scores) and returns the attention output.
 
-Tensors are [tokens, heads, head size], and keys and values are already gathered by `segments.key_index`. The causal
-mask is aligned to the bottom right, as in FlashAttention.
+Tensors are [tokens, heads, head size], and keys and values are already gathered by
+`segments.key_index`. The causal mask is aligned to the bottom right, as in FlashAttention.
 """
 
 
@@ -46,7 +48,9 @@ class CannotPackError(Exception):
     """The model's attention needs a feature that packed attention lacks."""
 
 
-def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
+def flash_attn_kernel(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
     """Attend with the variable-length kernel of the flash-attn package."""
     from flash_attn import flash_attn_varlen_func
 
@@ -62,14 +66,21 @@ def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     return sinks.rescaled(output, log_sum_exp, attend, query, key, scores.sinks, scores.scale)
 
 
-def varlen_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
+def varlen_kernel(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
     """Attend with torch's own variable-length kernel, which runs only on a GPU."""
     if not VARLEN_SUPPORTS_GQA:
         key, value = _repeat_kv(query, key, value)
-    options: dict[str, Any] = {"scale": scores.scale, "window_size": (scores.window - 1 if scores.window else -1, 0)}
+    options: dict[str, Any] = {
+        "scale": scores.scale,
+        "window_size": (scores.window - 1 if scores.window else -1, 0),
+    }
     options |= {"enable_gqa": True} if VARLEN_SUPPORTS_GQA else {}
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, return_aux: AuxRequest | None = None) -> Any:
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, return_aux: AuxRequest | None = None
+    ) -> Any:
         return varlen_attn(query, key, value, *_offsets(segments), return_aux=return_aux, **options)
 
     if scores.sinks is None:
@@ -78,18 +89,33 @@ def varlen_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments,
     return sinks.rescaled(output, log_sum_exp, attend, query, key, scores.sinks, scores.scale)
 
 
-def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores) -> Tensor:
-    """Attend to one segment at a time with SDPA. This works everywhere, and is the other kernels' reference."""
+def sdpa_kernel(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
+) -> Tensor:
+    """Attend to one segment at a time with SDPA.
+
+    This works everywhere, and is the other kernels' reference.
+    """
     outputs, window = [], scores.window
     may_be_short = query.is_cpu and query.dtype == torch.bfloat16 and scores.sinks is None
-    # `split` has one cheap backward pass, whereas each slice would allocate a gradient of the full size.
-    parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    # `split` has one cheap backward pass, whereas each slice would allocate a gradient of the full
+    # size.
+    parts = (
+        query.split(segments.query_lengths),
+        key.split(segments.key_lengths),
+        value.split(segments.key_lengths),
+    )
     for q, k, v in zip(*parts, strict=True):
         if may_be_short and len(q) * len(k) <= short.MAX_SCORES:
-            outputs.append(short.short_attention(q, k, v, _causal_bias(len(q), len(k), window), scores.scale))
+            outputs.append(
+                short.short_attention(q, k, v, _causal_bias(len(q), len(k), window), scores.scale)
+            )
             continue
-        # SDPA aligns its built-in causal mask to the top left, which is right only for a square without a window.
-        is_plain_causal = len(q) == len(k) and (not window or len(k) <= window) and scores.sinks is None
+        # SDPA aligns its built-in causal mask to the top left, which is right only for a square
+        # without a window.
+        is_plain_causal = (
+            len(q) == len(k) and (not window or len(k) <= window) and scores.sinks is None
+        )
         mask = None if is_plain_causal else _causal_mask(len(q), len(k), window, query.device)
         if mask is not None and scores.sinks is not None:
             k, v, mask = sinks.as_extra_key(k, v, mask, scores.sinks)
@@ -97,19 +123,25 @@ def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, s
     return torch.cat(outputs)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
     """Attend within one segment. Without a mask, attention is causal."""
-    if query.is_cuda:  # With grouped heads and a mask, CUDA would fall back to a kernel of quadratic memory.
+    # With grouped heads and a mask, CUDA would fall back to a kernel of quadratic memory.
+    if query.is_cuda:
         key, value = _repeat_kv(query, key, value)
     q, k, v = (part.transpose(0, 1)[None] for part in (query, key, value))
-    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    output = scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+    )
     return output[0].transpose(0, 1)
 
 
 def _with_bidirectional_images(
     output: Tensor, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scores: Scores
 ) -> Tensor:
-    """Replace the causal output at each image by one in which its tokens also see the rest of that image."""
+    """Replace the causal output at each image by one in which its tokens also see the rest of that
+    image."""
     for span in segments.image_spans:
         seen = next(keys for keys in segments.keys if keys[-1] >= span.start)
         index = to_device(seen[seen < span.stop], query.device)
@@ -128,7 +160,12 @@ def _repeat_kv(query: Tensor, *kv: Tensor) -> list[Tensor]:
 
 def _offsets(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
     """Return FlashAttention's cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k."""
-    return segments.query_offsets, segments.key_offsets, max(segments.query_lengths), max(segments.key_lengths)
+    return (
+        segments.query_offsets,
+        segments.key_offsets,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
+    )
 
 
 def _causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
@@ -174,10 +211,15 @@ def packed_attention(
         if kernel is sdpa_kernel and _can_share_contexts(query, value, segments, scores):
             output = shared_context_attention(query, key, value, segments, scores.scale)
         else:
-            gathered = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+            gathered = (
+                key.index_select(0, segments.key_index),
+                value.index_select(0, segments.key_index),
+            )
             output = kernel(query, *gathered, segments, scores)
         return (
-            _with_bidirectional_images(output, query, key, value, segments, scores) if bidirectional_images else output
+            _with_bidirectional_images(output, query, key, value, segments, scores)
+            if bidirectional_images
+            else output
         )
 
     if segments.group is None:
@@ -186,18 +228,28 @@ def packed_attention(
 
 
 def _can_share_contexts(query: Tensor, value: Tensor, segments: Segments, scores: Scores) -> bool:
-    is_plain = scores.sinks is None and (not scores.window or max(segments.key_lengths) <= scores.window)
-    return is_plain and query.is_cpu and query.dtype == torch.float32 and query.shape[-1] == value.shape[-1]
+    is_plain = scores.sinks is None and (
+        not scores.window or max(segments.key_lengths) <= scores.window
+    )
+    return (
+        is_plain
+        and query.is_cpu
+        and query.dtype == torch.float32
+        and query.shape[-1] == value.shape[-1]
+    )
 
 
 def _window_in_config(module: Any) -> int | None:
-    """Return the layer's sliding window, for models that pass it to their attention only through the mask.
+    """Return the layer's sliding window, for models that pass it to their attention only through
+    the mask.
 
     A stray `sliding_window` in config.json is ignored unless the model's config class declares it.
     """
     config = module.config
     if layer_types := getattr(config, "layer_types", None):
-        return config.sliding_window if layer_types[module.layer_idx] == "sliding_attention" else None
+        return (
+            config.sliding_window if layer_types[module.layer_idx] == "sliding_attention" else None
+        )
     return config.sliding_window if hasattr(type(config), "sliding_window") else None
 
 

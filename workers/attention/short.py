@@ -1,17 +1,25 @@
-"""Attention on one short segment as plain matrix products, several times faster on a CPU than SDPA in bf16."""
+"""Attention on one short segment as plain matrix products, several times faster on a CPU than SDPA
+in bf16."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# The limit on queries times keys. The probabilities are kept for the backward pass, so longer segments go to SDPA.
+# The limit on queries times keys. The probabilities are kept for the backward pass, so longer
+# segments go to SDPA.
 MAX_SCORES = 2**20
 
 
-def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
-    """Attend within one segment. Tensors are [tokens, heads, head size], and `bias` is added to each head's scores."""
-    # Query heads that share a key head are stacked along the tokens, so one product serves them all.
+def short_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None
+) -> Tensor:
+    """Attend within one segment.
+
+    Tensors are [tokens, heads, head size], and `bias` is added to each head's scores.
+    """
+    # Query heads that share a key head are stacked along the tokens, so one product serves them
+    # all.
     grouped = query.transpose(0, 1).reshape(key.shape[1], -1, query.shape[2])
     key, value = (heads.transpose(0, 1).contiguous() for heads in (key, value))
     output = _Attention.apply(grouped, key, value, bias, scale or query.shape[2] ** -0.5)
@@ -21,7 +29,8 @@ def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sca
 def _product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
     """Multiply bf16 matrices at bf16's speed, but return the result in fp32.
 
-    Some models' attention scores are in the thousands, where bf16 would round their differences away.
+    Some models' attention scores are in the thousands, where bf16 would round their differences
+    away.
     """
     settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     previous, settings.fp32_precision = settings.fp32_precision, "bf16"
@@ -32,10 +41,13 @@ def _product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Softmax attention on [heads, tokens, head size], with scores in fp32 and everything else in bf16."""
+    """Softmax attention on [heads, tokens, head size], with scores in fp32 and everything else in
+    bf16."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float
+    ) -> Tensor:
         scores = _product_in_fp32(query, key.mT)
         scores_per_head = scores.view(-1, *bias.shape)
         torch.add(bias, scores_per_head, alpha=scale, out=scores_per_head)
@@ -48,6 +60,14 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, weights = ctx.saved_tensors
         grad_output = grads[0].contiguous()
-        grad_scores = torch._softmax_backward_data(torch.bmm(grad_output, value.mT), weights, -1, weights.dtype)
+        grad_scores = torch._softmax_backward_data(
+            torch.bmm(grad_output, value.mT), weights, -1, weights.dtype
+        )
         grad_query, grad_key = torch.bmm(grad_scores, key), torch.bmm(grad_scores.mT, query)
-        return grad_query.mul_(ctx.scale), grad_key.mul_(ctx.scale), torch.bmm(weights.mT, grad_output), None, None
+        return (
+            grad_query.mul_(ctx.scale),
+            grad_key.mul_(ctx.scale),
+            torch.bmm(weights.mT, grad_output),
+            None,
+            None,
+        )

@@ -1,7 +1,7 @@
 """Sequence parallelism as in DeepSpeed-Ulysses.
 
-Each rank holds a slice of the packed sequence. For attention, an all-to-all gives it the full sequence for some of the
-heads, and a second one swaps back.
+Each rank holds a slice of the packed sequence. For attention, an all-to-all gives it the full
+sequence for some of the heads, and a second one swaps back.
 """
 
 import copy
@@ -20,7 +20,8 @@ from workers.batching.packing import PackedSequence, Segments
 
 
 def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
-    """Return this rank's slice of a packed sequence, which is first padded to a multiple of the group's size.
+    """Return this rank's slice of a packed sequence, which is first padded to a multiple of the
+    group's size.
 
     A trained token belongs to the rank that holds the position that predicts it.
     """
@@ -48,7 +49,9 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
             for image_input in packed.image_inputs
             if image_input.places[0] < start + size and image_input.places[-1] >= start
         ],
-        routed_experts=None if choices is None else local_part(choices.movedim(0, -1)).movedim(-1, 0),
+        routed_experts=None
+        if choices is None
+        else local_part(choices.movedim(0, -1)).movedim(-1, 0),
         kept_sets=packed.kept_sets and packed.kept_sets.take(is_local),
         local_targets=local_targets,
         total_targets=len(is_local),
@@ -56,17 +59,24 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
 
 
 def gather_targets(local: Tensor, packed: PackedSequence) -> Tensor:
-    """Turn a value for each of this rank's targets into one for each target of the full sequence, on all ranks."""
+    """Turn a value for each of this rank's targets into one for each target of the full sequence,
+    on all ranks."""
     if packed.local_targets is None:
         return local
-    scattered = local.new_zeros(packed.total_targets, *local.shape[1:]).index_copy(0, packed.local_targets, local)
-    # Autograd need not see the sum: every rank computes the same loss, and backpropagates only into its own summand.
+    scattered = local.new_zeros(packed.total_targets, *local.shape[1:]).index_copy(
+        0, packed.local_targets, local
+    )
+    # Autograd need not see the sum: every rank computes the same loss, and backpropagates only into
+    # its own summand.
     dist.all_reduce(scattered.detach(), group=packed.segments.group)
     return scattered
 
 
 def gather_positions(local: Tensor, packed: PackedSequence) -> Tensor:
-    """Turn a row for each of this rank's positions into one for each of the padded sequence. It has no gradient."""
+    """Turn a row for each of this rank's positions into one for each of the padded sequence.
+
+    It has no gradient.
+    """
     if (group := packed.segments.group) is None:
         return local
     as_bytes = local.contiguous().view(torch.uint8)  # NCCL has no type of two bytes for integers.
@@ -78,7 +88,8 @@ def gather_positions(local: Tensor, packed: PackedSequence) -> Tensor:
 def ulysses_attention(
     attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, segments: Segments
 ) -> Tensor:
-    """Run `attend` on the full sequence for this rank's heads, and return all heads for this rank's tokens.
+    """Run `attend` on the full sequence for this rank's heads, and return all heads for this rank's
+    tokens.
 
     Tensors are [local tokens, heads, head size].
     """
@@ -89,7 +100,9 @@ def ulysses_attention(
     return on_full_sequence(attend, segments, query, key, value)
 
 
-def on_full_sequence(function: Callable[..., Tensor], segments: Segments, *inputs: Tensor) -> Tensor:
+def on_full_sequence(
+    function: Callable[..., Tensor], segments: Segments, *inputs: Tensor
+) -> Tensor:
     """Run a function that mixes tokens, but not heads, on tensors of [local tokens, heads, ...].
 
     Without sequence parallelism, it is just called.
@@ -105,18 +118,24 @@ def on_full_sequence(function: Callable[..., Tensor], segments: Segments, *input
 
     output = function(*map(full_sequence, inputs))
     output = pad(output, (0, 0) * (output.ndim - 1) + (0, tokens * ranks - length))
-    return _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).flatten(1, 2)
+    return (
+        _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).flatten(1, 2)
+    )
 
 
 def local_heads(per_head: Tensor | None, segments: Segments) -> Any:
-    """Return the part of a weight that belongs to the heads which `on_full_sequence` gives this rank."""
+    """Return the part of a weight that belongs to the heads which `on_full_sequence` gives this
+    rank."""
     if per_head is None or segments.group is None:
         return per_head
     return per_head.chunk(dist.get_world_size(segments.group))[dist.get_rank(segments.group)]
 
 
 class _AllToAll(torch.autograd.Function):
-    """An all-to-all that sends part i to rank i. It is its own inverse, so the backward pass repeats it."""
+    """An all-to-all that sends part i to rank i.
+
+    It is its own inverse, so the backward pass repeats it.
+    """
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:

@@ -1,4 +1,5 @@
-"""Take the kept sets of a micro-batch's trained tokens, and turn them into bitmaps on the device."""
+"""Take the kept sets of a micro-batch's trained tokens, and turn them into bitmaps on the
+device."""
 
 import math
 
@@ -24,8 +25,8 @@ def trained_sets(batch: Batch) -> KeptSets | None:
 def bitmaps_of(sets: KeptSets, vocab_size: int, device: torch.device) -> Tensor:
     """Return a row of bytes for each token, with a bit for each token of the vocabulary.
 
-    Only the stored words cross to the device. They may come from a model whose vocabulary was padded
-    to another size.
+    Only the stored words cross to the device. They may come from a model whose vocabulary was
+    padded to another size.
     """
     width = math.ceil(vocab_size / WORD_BITS)
     starts, sizes = sets.spans.T
@@ -51,7 +52,8 @@ def bitmaps_of(sets: KeptSets, vocab_size: int, device: torch.device) -> Tensor:
 
 
 def _listed_ids(sets: KeptSets, tokens: Array, vocab_size: int) -> tuple[Array, Array]:
-    """Return the ids in the sets of these tokens, and before them the token that each belongs to."""
+    """Return the ids in the sets of these tokens, and before them the token that each belongs
+    to."""
     starts, sizes = sets.spans[tokens].T
     offsets = np.cumsum(sizes) - sizes
     ids = sets.words[np.repeat(starts - offsets, sizes) + np.arange(sizes.sum())]

@@ -22,30 +22,40 @@ from workers.batching.routed_experts import choices_by_position
 class Segments:
     """The attention pattern of a packed sequence: the queries and the keys of each segment.
 
-    A prompt attends to itself. A response or a branch attends to its context too, so it has more keys than queries.
+    A prompt attends to itself. A response or a branch attends to its context too, so it has more
+    keys than queries.
     """
 
     def __init__(
-        self, query_lengths: list[int], keys: list[Array], device: torch.device, image_spans: Sequence[range] = ()
+        self,
+        query_lengths: list[int],
+        keys: list[Array],
+        device: torch.device,
+        image_spans: Sequence[range] = (),
     ) -> None:
         self.device, self.keys = device, keys
         self.image_spans = image_spans
         """The indices in the packed sequence of each image's tokens."""
         self.group: Any = None
-        """The process group over which the sequence is split, or None without sequence parallelism."""
+        """The process group over which the sequence is split, or None without sequence
+        parallelism."""
         self.query_lengths = query_lengths
         self.key_lengths = [len(indices) for indices in keys]
         self.key_index = to_device(np.concatenate(keys), device)
-        """The indices in the packed sequence of each segment's keys, one segment after the other."""
+        """The indices in the packed sequence of each segment's keys, one segment after the
+        other."""
         self.query_offsets = to_device(np.cumsum([0, *query_lengths]), device, torch.int32)
         self.key_offsets = to_device(np.cumsum([0, *self.key_lengths]), device, torch.int32)
 
     @functools.cached_property
     def shared_contexts(self) -> list[tuple[slice, Tensor]]:
-        """For each run of segments that follow one context, their tokens and the indices of that context."""
+        """For each run of segments that follow one context, their tokens and the indices of that
+        context."""
         found, end = [], 0
         segments = zip(self.query_lengths, self.keys, strict=True)
-        for context, run in itertools.groupby(segments, lambda segment: segment[1][: -segment[0]].tolist()):
+        for context, run in itertools.groupby(
+            segments, lambda segment: segment[1][: -segment[0]].tolist()
+        ):
             start, end = end, end + sum(length for length, _ in run)
             if context:
                 found.append((slice(start, end), torch.tensor(context, device=self.device)))
@@ -54,13 +64,15 @@ class Segments:
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """A micro-batch as one packed sequence, with the indices that map the model's outputs back to its rows."""
+    """A micro-batch as one packed sequence, with the indices that map the model's outputs back to
+    its rows."""
 
     input_ids: Tensor
     position_ids: Tensor
     segments: Segments
     predictors: Array
-    """For each trained token in row order, this holds the index in the sequence whose output predicts it."""
+    """For each trained token in row order, this holds the index in the sequence whose output
+    predicts it."""
     targets: Tensor
     """The ids of the trained tokens, in row order."""
     trained: Tensor
@@ -74,23 +86,27 @@ class PackedSequence:
     kept_sets: KeptSets | None = None
     """The tokens that each of the `targets` was sampled from, if any was restricted."""
     local_targets: Tensor | None = None
-    """Under sequence parallelism, the indices of this rank's `targets` among those of the full sequence."""
+    """Under sequence parallelism, the indices of this rank's `targets` among those of the full
+    sequence."""
     total_targets: int = 0
     """Under sequence parallelism, the number of targets in the full sequence."""
 
     def unpack(self, per_target: Tensor) -> Tensor:
-        """Turn one value per trained token into one per response token, with zero for the untrained tokens."""
+        """Turn one value per trained token into one per response token, with zero for the untrained
+        tokens."""
         return per_target.new_zeros(self.response_tokens).index_copy(0, self.trained, per_target)
 
     def at_predictors(self, per_position: Tensor) -> Tensor:
-        """Select, from a tensor with a row for each position of the sequence, the rows that predict trained tokens."""
+        """Select, from a tensor with a row for each position of the sequence, the rows that predict
+        trained tokens."""
         return per_position.index_select(0, to_device(self.predictors, per_position.device))
 
 
 def pack(batch: Batch, device: torch.device) -> PackedSequence:
     """Pack a micro-batch into one sequence on the device.
 
-    A single row with one branch comes out as its context followed by its response, which any attention can run.
+    A single row with one branch comes out as its context followed by its response, which any
+    attention can run.
     """
     tree = PrefixTree(batch)
     segments, image_inputs = tree.segments, tree.images
@@ -98,14 +114,18 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
     def tensor(values: Array) -> Tensor:
         return to_device(values, device, torch.int64)
 
-    axes = np.concatenate([positions(len(one.keys), one.images)[:, -len(one.token_ids) :] for one in segments], axis=1)
+    axes = np.concatenate(
+        [positions(len(one.keys), one.images)[:, -len(one.token_ids) :] for one in segments], axis=1
+    )
     spans = [range(image.places[0], image.places[-1] + 1) for image in image_inputs]
     uses_mrope = any(image.grid for image in image_inputs)
     choices = choices_by_position(batch, tree)
     return PackedSequence(
         input_ids=tensor(np.concatenate([one.token_ids for one in segments]))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
-        segments=Segments([len(one.token_ids) for one in segments], [one.keys for one in segments], device, spans),
+        segments=Segments(
+            [len(one.token_ids) for one in segments], [one.keys for one in segments], device, spans
+        ),
         predictors=tree.predictors[batch.mask],
         targets=tensor(batch.token_ids[batch.mask]),
         trained=tensor(np.flatnonzero(batch.mask)),

@@ -1,4 +1,7 @@
-"""Split a batch into micro-batches and assign them to ranks. The plan changes only the speed, never the gradient."""
+"""Split a batch into micro-batches and assign them to ranks.
+
+The plan changes only the speed, never the gradient.
+"""
 
 import heapq
 import math
@@ -8,12 +11,15 @@ import numpy as np
 
 from rollout.batch import Array, Batch, shared_length
 
-# Each branch gathers a copy of its context's keys and values. One token's copy counts as this much of a token.
+# Each branch gathers a copy of its context's keys and values. One token's copy counts as this much
+# of a token.
 GATHERED_KEY = 1 / 16
-# A token of a teacher's prompt counts as this much, since it has no backward pass and keeps no activations.
+# A token of a teacher's prompt counts as this much, since it has no backward pass and keeps no
+# activations.
 TEACHER_TOKEN_SIZE = 1 / 4
 Plan = list[list[list[int]]]
-"""`plan[rank][micro_step]` lists the row indices of a micro-batch. An empty one only keeps its rank in step."""
+"""`plan[rank][micro_step]` lists the row indices of a micro-batch. An empty one only keeps its rank
+in step."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,8 @@ class Budget:
 
 @dataclass
 class RowSet:
-    """Rows that are computed together: one response, a prompt with some of its responses, or a micro-batch."""
+    """Rows that are computed together: one response, a prompt with some of its responses, or a
+    micro-batch."""
 
     rows: list[int] = field(default_factory=list)
     size: float = 0
@@ -36,7 +43,8 @@ class RowSet:
     cost: float = 0
     """The computation that it takes, in tokens: its size plus the work of attention."""
     has_images: bool = False
-    """Whether a prompt has images. Repeating it would rerun the vision tower, so only the budget splits its group."""
+    """Whether a prompt has images. Repeating it would rerun the vision tower, so only the budget
+    splits its group."""
 
     def add(self, other: "RowSet") -> None:
         self.rows += other.rows
@@ -44,7 +52,10 @@ class RowSet:
         self.cost += other.cost
 
     def can_take(self, other: "RowSet", budget: Budget) -> bool:
-        """Return whether both fit the budget together. An empty set takes anything, so an oversized row runs alone."""
+        """Return whether both fit the budget together.
+
+        An empty set takes anything, so an oversized row runs alone.
+        """
         fits_tokens = self.size + other.size <= budget.tokens
         fits_rows = not budget.rows or len(self.rows) + len(other.rows) <= budget.rows
         return not self.rows or (fits_tokens and fits_rows)
@@ -53,38 +64,57 @@ class RowSet:
 def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
     """Split the rows into micro-batches within the budget, equally many for each rank.
 
-    FSDP makes the ranks wait for each other in every micro-step, so this minimises the sum of the slowest rank's costs.
+    FSDP makes the ranks wait for each other in every micro-step, so this minimises the sum of the
+    slowest rank's costs.
     """
     if not len(batch):
         return [[] for _ in range(ranks)]
     groups = _groups(batch, budget)
     cost_per_rank = sum(row.cost for _, rows in groups for row in rows) / ranks * (1 + 1e-9)
     # Smaller bundles spread more evenly, but repeat their prompt more often.
-    limits = [math.inf] if ranks == 1 else [math.inf, cost_per_rank, cost_per_rank / 2, cost_per_rank / 4]
-    candidates = [_assign_to_ranks(_bundle(groups, budget, limit), ranks, budget) for limit in limits]
-    best = min(candidates, key=lambda micro_batches: sum(slowest.cost for slowest in micro_batches[::ranks]))
-    return [[sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)]
+    limits = (
+        [math.inf]
+        if ranks == 1
+        else [math.inf, cost_per_rank, cost_per_rank / 2, cost_per_rank / 4]
+    )
+    candidates = [
+        _assign_to_ranks(_bundle(groups, budget, limit), ranks, budget) for limit in limits
+    ]
+    best = min(
+        candidates,
+        key=lambda micro_batches: sum(slowest.cost for slowest in micro_batches[::ranks]),
+    )
+    return [
+        [sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)
+    ]
 
 
 def largest_group(batch: Batch) -> float:
     """Return the smallest token budget at which no prompt has to be repeated."""
     _, first_rows, group = np.unique(batch.groups, return_index=True, return_inverse=True)
     prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
-    sizes = np.bincount(group, _response_sizes(batch, response_lengths)) + prompt_lengths[first_rows]
+    sizes = (
+        np.bincount(group, _response_sizes(batch, response_lengths)) + prompt_lengths[first_rows]
+    )
     return float(sizes.max(initial=0))
 
 
 def _shared_and_own_lengths(batch: Batch) -> tuple[Array, Array]:
     """Return how many tokens each row shares with its group, and how many are its own.
 
-    Agents that write their own first request share its beginning, such as their system prompt, in place of the prompt.
+    Agents that write their own first request share its beginning, such as their system prompt, in
+    place of the prompt.
     """
     shared, own = batch.prompt_lengths, batch.lengths.copy()
     if batch.has_branches:
         branches, token_ids = batch.branches(), batch.split(batch.token_ids)
         for rows in (np.flatnonzero(batch.groups == group_id) for group_id in batch.prompts):
-            if len(rows) and not any(branch.sees_prompt for row in rows for branch in branches[row]):
-                shared[rows] = shared_length([token_ids[row][: branches[row][0].end - 1] for row in rows])
+            if len(rows) and not any(
+                branch.sees_prompt for row in rows for branch in branches[row]
+            ):
+                shared[rows] = shared_length(
+                    [token_ids[row][: branches[row][0].end - 1] for row in rows]
+                )
                 own[rows] -= shared[rows]
     return shared, own
 
@@ -100,24 +130,33 @@ def _groups(batch: Batch, budget: Budget) -> list[tuple[RowSet, list[RowSet]]]:
     """Return each prompt with its responses, from the longest response to the shortest."""
     prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
     sizes = _response_sizes(batch, response_lengths)
-    costs = sizes + response_lengths * (prompt_lengths + response_lengths / 2) / budget.attention_span
+    costs = (
+        sizes + response_lengths * (prompt_lengths + response_lengths / 2) / budget.attention_span
+    )
     groups: dict[int, tuple[RowSet, list[RowSet]]] = {}
     for row in np.argsort(-response_lengths, kind="stable").tolist():
         group_id, length = int(batch.groups[row]), int(prompt_lengths[row])
         prompt_cost = length + length**2 / 2 / budget.attention_span
-        prompt = RowSet([], length, prompt_cost, has_images=bool(batch.prompts[group_id].image_inputs))
+        prompt = RowSet(
+            [], length, prompt_cost, has_images=bool(batch.prompts[group_id].image_inputs)
+        )
         _, responses = groups.setdefault(group_id, (prompt, []))
         responses.append(RowSet([row], float(sizes[row]), float(costs[row])))
     return list(groups.values())
 
 
-def _bundle(groups: list[tuple[RowSet, list[RowSet]]], budget: Budget, response_cost_limit: float) -> list[RowSet]:
-    """Split each group into bundles that share one copy of the prompt, and return them with the costliest first."""
+def _bundle(
+    groups: list[tuple[RowSet, list[RowSet]]], budget: Budget, response_cost_limit: float
+) -> list[RowSet]:
+    """Split each group into bundles that share one copy of the prompt, and return them with the
+    costliest first."""
     bundles = []
     for prompt, responses in groups:
         group_bundles: list[RowSet] = []
         for response in responses:
-            max_cost = math.inf if prompt.has_images else prompt.cost + response_cost_limit - response.cost
+            max_cost = (
+                math.inf if prompt.has_images else prompt.cost + response_cost_limit - response.cost
+            )
             for bundle in group_bundles:
                 if bundle.cost <= max_cost and bundle.can_take(response, budget):
                     break
@@ -130,7 +169,10 @@ def _bundle(groups: list[tuple[RowSet, list[RowSet]]], budget: Budget, response_
 
 
 def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: Budget) -> list[RowSet]:
-    """Return micro-batches with the costliest first. Each consecutive `ranks` of them form one micro-step."""
+    """Return micro-batches with the costliest first.
+
+    Each consecutive `ranks` of them form one micro-step.
+    """
     by_tokens = sum(min(bundle.size, budget.tokens) for bundle in bundles) / budget.tokens
     by_rows = sum(len(bundle.rows) for bundle in bundles) / budget.rows if budget.rows else 0
     micro_steps = math.ceil(max(by_tokens, by_rows) / ranks)
@@ -142,7 +184,10 @@ def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: Budget) -> list[
 
 
 def _fill_micro_batches(bundles: list[RowSet], count: int, budget: Budget) -> list[RowSet] | None:
-    """Put each bundle into the cheapest of `count` micro-batches. Return None if a bundle does not fit there."""
+    """Put each bundle into the cheapest of `count` micro-batches.
+
+    Return None if a bundle does not fit there.
+    """
     micro_batches = [RowSet() for _ in range(count)]
     cheapest = [(0.0, index) for index in range(count)]
     for bundle in bundles:
@@ -155,7 +200,10 @@ def _fill_micro_batches(bundles: list[RowSet], count: int, budget: Budget) -> li
 
 
 def cut_mini_batches(batch: Batch, prompts_per_mini_batch: int) -> list[Array]:
-    """Return the row indices of each mini-batch. A group stays together, and the last mini-batch may be smaller."""
+    """Return the row indices of each mini-batch.
+
+    A group stays together, and the last mini-batch may be smaller.
+    """
     _, group = np.unique(batch.groups, return_inverse=True)
     mini_batch_of_row = group // prompts_per_mini_batch
     return [np.flatnonzero(mini_batch_of_row == index) for index in np.unique(mini_batch_of_row)]

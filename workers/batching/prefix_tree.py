@@ -1,4 +1,5 @@
-"""Lay out the rows of a micro-batch so that a prefix which several contexts share is computed once."""
+"""Lay out the rows of a micro-batch so that a prefix which several contexts share is computed
+once."""
 
 import bisect
 from dataclasses import dataclass, field
@@ -15,12 +16,16 @@ FEWEST_SHARED_TOKENS = 16
 
 @dataclass
 class _Path:
-    """The inputs of one context, from its first token on. The images' `places` are indices in it."""
+    """The inputs of one context, from its first token on.
+
+    The images' `places` are indices in it.
+    """
 
     token_ids: Array
     images: list[ImageInput]
     is_one_of_several: bool = False
-    """Whether its row has other branches. The plan counts what those share once, however little it is."""
+    """Whether its row has other branches. The plan counts what those share once, however little it
+    is."""
     indices: Array = field(default_factory=lambda: NOTHING)
     """Where its tokens lie in the packed sequence."""
     segment_ends: list[int] = field(default_factory=lambda: [0])
@@ -41,7 +46,8 @@ class Segment(NamedTuple):
 
 
 class PrefixTree:
-    """The segments of a packed sequence, with the position whose output predicts each token of each row."""
+    """The segments of a packed sequence, with the position whose output predicts each token of each
+    row."""
 
     def __init__(self, batch: Batch) -> None:
         self.segments: list[Segment] = []
@@ -49,17 +55,37 @@ class PrefixTree:
         prompts: dict[int, _Path] = {}
         branches: list[tuple[Branch, _Path]] = []
         shown = [()] * len(batch) if batch.images is None else batch.images
-        rows = zip(batch.groups.tolist(), batch.split(batch.token_ids), batch.branches(), shown, strict=True)
+        rows = zip(
+            batch.groups.tolist(),
+            batch.split(batch.token_ids),
+            batch.branches(),
+            shown,
+            strict=True,
+        )
         for group_id, token_ids, own_branches, images in rows:
             prompt = batch.prompts[group_id]
             if group_id not in prompts and any(branch.sees_prompt for branch in own_branches):
-                inside = [image for image in prompt.image_inputs if image.places[-1] < len(prompt.token_ids)]
+                inside = [
+                    image
+                    for image in prompt.image_inputs
+                    if image.places[-1] < len(prompt.token_ids)
+                ]
                 prompts[group_id] = _Path(prompt.token_ids, inside)
             for branch in own_branches:
-                branches.append((branch, _Path(*_inputs_of(branch, prompt, token_ids, images), len(own_branches) > 1)))
+                branches.append(
+                    (
+                        branch,
+                        _Path(
+                            *_inputs_of(branch, prompt, token_ids, images), len(own_branches) > 1
+                        ),
+                    )
+                )
         previous = _Path(NOTHING, [])
         # In sorted order, no earlier path shares more with a path than the one just before it does.
-        for path in sorted([*prompts.values(), *(path for _, path in branches)], key=lambda path: path.keys.tobytes()):
+        for path in sorted(
+            [*prompts.values(), *(path for _, path in branches)],
+            key=lambda path: path.keys.tobytes(),
+        ):
             self._add(path, previous)
             previous = path
         self.prompt_indices = {group_id: path.indices for group_id, path in prompts.items()}
@@ -82,7 +108,9 @@ class PrefixTree:
         if shared - ends[-1] < FEWEST_SHARED_TOKENS and not path.is_one_of_several:
             shared = ends[-1]
         own = path.token_ids[shared:]
-        path.indices = np.concatenate([previous.indices[:shared], np.arange(self.length, self.length + len(own))])
+        path.indices = np.concatenate(
+            [previous.indices[:shared], np.arange(self.length, self.length + len(own))]
+        )
         path.segment_ends = sorted({*ends, shared, len(path.token_ids)})
         self.length += len(own)
         if len(own):
@@ -97,9 +125,17 @@ def _inputs_of(
     indices = branch.indices[:-1]
     seen = [image for image in images if image.places[0] in indices]
     own = [image.at(len(start) + np.searchsorted(indices, image.places)) for image in seen]
-    return np.concatenate([start, row[indices]]), [*(prompt.image_inputs if branch.sees_prompt else ()), *own]
+    return np.concatenate([start, row[indices]]), [
+        *(prompt.image_inputs if branch.sees_prompt else ()),
+        *own,
+    ]
 
 
 def _predictors(branch: Branch, path: _Path) -> Array:
-    """Return the index that predicts each of a branch's own tokens. A context's first is never trained, and gets 0."""
-    return np.concatenate([[0], path.indices])[len(path.indices) + 1 - (branch.end - branch.start) :]
+    """Return the index that predicts each of a branch's own tokens.
+
+    A context's first is never trained, and gets 0.
+    """
+    return np.concatenate([[0], path.indices])[
+        len(path.indices) + 1 - (branch.end - branch.start) :
+    ]

@@ -1,4 +1,5 @@
-"""Move the choices of experts between the rows of a micro-batch and the positions of its packed sequence."""
+"""Move the choices of experts between the rows of a micro-batch and the positions of its packed
+sequence."""
 
 import numpy as np
 
@@ -7,14 +8,20 @@ from workers.batching.prefix_tree import PrefixTree
 
 
 def choices_by_position(batch: Batch, tree: PrefixTree) -> Array | None:
-    """Return the rows' choices as [positions, blocks, choices], with zeros where none is known, or None if none is.
+    """Return the rows' choices as [positions, blocks, choices], with zeros where none is known, or
+    None if none is.
 
-    A position that several rows share is computed once, so it takes the choices of the last of them.
+    A position that several rows share is computed once, so it takes the choices of the last of
+    them.
     """
-    if batch.routed_experts is None or not (first := next(filter(None, batch.routed_experts), None)):
+    if batch.routed_experts is None or not (
+        first := next(filter(None, batch.routed_experts), None)
+    ):
         return None
     choices = np.zeros((tree.length, *first.response.shape[1:]), first.response.dtype)
-    for group_id, predictors, row in zip(batch.groups, batch.split(tree.predictors), batch.routed_experts, strict=True):
+    for group_id, predictors, row in zip(
+        batch.groups, batch.split(tree.predictors), batch.routed_experts, strict=True
+    ):
         if row and row.prompt is not None and group_id in tree.prompt_indices:
             choices[tree.prompt_indices[group_id][:-1]] = row.prompt
         if row:
@@ -24,13 +31,18 @@ def choices_by_position(batch: Batch, tree: PrefixTree) -> Array | None:
 
 
 def with_choices(batch: Batch, by_position: Array) -> Batch:
-    """Return the micro-batch with the choices that a forward pass has made at the positions of its packed sequence."""
+    """Return the micro-batch with the choices that a forward pass has made at the positions of its
+    packed sequence."""
     if not len(batch):
         return batch
     tree = PrefixTree(batch)
-    prompts = {group_id: by_position[indices[:-1]] for group_id, indices in tree.prompt_indices.items()}
+    prompts = {
+        group_id: by_position[indices[:-1]] for group_id, indices in tree.prompt_indices.items()
+    }
     responses = by_position[tree.predictors]
     if batch.restarts is not None:  # No position predicts the first token of a context.
         responses[batch.restarts] = 0
     rows = zip(batch.split(responses), batch.groups.tolist(), strict=True)
-    return batch.with_columns(routed_experts=objects([RoutedExperts(own, prompts.get(group)) for own, group in rows]))
+    return batch.with_columns(
+        routed_experts=objects([RoutedExperts(own, prompts.get(group)) for own, group in rows])
+    )

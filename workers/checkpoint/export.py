@@ -14,8 +14,12 @@ from tandem_internal.paths import temporary_path
 SHARD_BYTES = 2**31
 
 
-def write_model(weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path) -> None:
-    """Write a model's folder atomically: `target` appears only once it is complete. A failed write raises OSError.
+def write_model(
+    weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path
+) -> None:
+    """Write a model's folder atomically: `target` appears only once it is complete.
+
+    A failed write raises OSError.
 
     `describe` adds everything but the weights to the folder that it is given.
     """
@@ -49,14 +53,18 @@ def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
 
 def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Group the weights into files of at most `SHARD_BYTES`. A larger tensor gets a file to itself."""
+    """Group the weights into files of at most `SHARD_BYTES`.
+
+    A larger tensor gets a file to itself.
+    """
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, size = {}, 0
-        # It is copied because safetensors refuses views that share their memory, as split experts do.
+        # It is copied because safetensors refuses views that share their memory, as split experts
+        # do.
         shard[name] = tensor.to("cpu", copy=True).contiguous()
         size += tensor.nbytes
     yield shard

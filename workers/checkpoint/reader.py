@@ -32,7 +32,11 @@ INDEX_CLASSES: tuple[Any, ...] = (
 )
 IN_AN_INDEX = {
     **{(kind.__module__, kind.__name__): kind for kind in INDEX_CLASSES},
-    **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    **{
+        ("torch", name): value
+        for name, value in vars(torch).items()
+        if isinstance(value, torch.dtype)
+    },
     # The index records the folder that it was written to. Python 3.13 has moved that class.
     **{(module, "PosixPath"): PurePosixPath for module in ("pathlib", "pathlib._local")},
 }
@@ -52,7 +56,9 @@ class ShardReader(dcp.FileSystemReader):
             index = load_pickle(content, lambda module, name: IN_AN_INDEX.get((module, name)))
             _require_local_tensors(index)
         except Exception as error:  # A damaged pickle can raise anything.
-            raise OSError(f"{file} is damaged or was not written by Tandem: {first_line(error)}") from None
+            raise OSError(
+                f"{file} is damaged or was not written by Tandem: {first_line(error)}"
+            ) from None
         return index
 
     def _slice_file(self, file: Any, sinfo: Any) -> IO[bytes]:
@@ -65,7 +71,9 @@ class ShardReader(dcp.FileSystemReader):
         except Exception:  # So can a damaged archive.
             is_intact = False
         if not is_intact:
-            raise OSError(f"{file.name} is corrupted: the tensor at byte {sinfo.offset:,} fails its checksum")
+            raise OSError(
+                f"{file.name} is corrupted: the tensor at byte {sinfo.offset:,} fails its checksum"
+            )
         stored.seek(0)
         return stored
 

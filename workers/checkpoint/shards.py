@@ -1,4 +1,5 @@
-"""A rank's part of a checkpoint, in torch's distributed format, which loads on any number of ranks."""
+"""A rank's part of a checkpoint, in torch's distributed format, which loads on any number of
+ranks."""
 
 import shutil
 import threading
@@ -37,11 +38,16 @@ def state_of(learner: Learner, parts: list[str]) -> State:
     """Return the live tensors by name. An optimizer that has not stepped yet has none."""
     state: State = {}
     for prefix, model in _changing_models(learner).items() if "model" in parts else ():
-        state |= {prefix + name: tensor.detach() for name, tensor in model.changing_tensors().items()}
+        state |= {
+            prefix + name: tensor.detach() for name, tensor in model.changing_tensors().items()
+        }
         if model.rounded_masters():
             state[DITHERED + prefix] = torch.tensor(True)
     for name, tensor in learner.model.changing_tensors().items() if "optimizer" in parts else ():
-        state |= {f"optimizer/{name}/{kind}": value for kind, value in learner.optimizer.state_of(tensor).items()}
+        state |= {
+            f"optimizer/{name}/{kind}": value
+            for kind, value in learner.optimizer.state_of(tensor).items()
+        }
     return state
 
 
@@ -53,7 +59,10 @@ def _changing_models(learner: Learner) -> dict[str, ShardedModel]:
 
 
 def stored_key(key: str, stored: Container[str]) -> str:
-    """Return the key under which a checkpoint holds a tensor. Format 1 has only the language model of Qwen3.5."""
+    """Return the key under which a checkpoint holds a tensor.
+
+    Format 1 has only the language model of Qwen3.5.
+    """
     return text_only_name(key) if key not in stored and text_only_name(key) in stored else key
 
 
@@ -70,31 +79,45 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         in_towers = tower_prefixes(learner.model.module.network)
 
         def is_optional(key: str) -> bool:
-            """An earlier part of the run may have had no teacher, fp32 weights, or only the language model."""
+            """An earlier part of the run may have had no teacher, fp32 weights, or only the
+            language model."""
             is_new = key.startswith(DITHERED) or (key.startswith(TEACHER) and not has_teacher)
-            return is_new or key.endswith(KAHAN_COMPENSATION) or key.partition("/")[2].startswith(in_towers)
+            return (
+                is_new
+                or key.endswith(KAHAN_COMPENSATION)
+                or key.partition("/")[2].startswith(in_towers)
+            )
 
-        state = {stored_key(key, stored): tensor for key, tensor in state_of(learner, parts).items()}
-        dcp.load({key: state[key] for key in state if key in stored or not is_optional(key)}, storage_reader=reader)
+        state = {
+            stored_key(key, stored): tensor for key, tensor in state_of(learner, parts).items()
+        }
+        dcp.load(
+            {key: state[key] for key in state if key in stored or not is_optional(key)},
+            storage_reader=reader,
+        )
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(
-            f"{folder} cannot be loaded: {cause_of(error)} Check override_config against the earlier run's, or name an "
-            "earlier checkpoint with trainer.resume_mode=resume_path and trainer.resume_from_path."
+            f"{folder} cannot be loaded: {cause_of(error)} Check override_config against the "
+            "earlier run's, or name an earlier checkpoint with trainer.resume_mode=resume_path and "
+            "trainer.resume_from_path."
         ) from None
     for prefix, model in _changing_models(learner).items() if "model" in parts else ():
         if DITHERED + prefix not in stored:  # The run computed in fp32, or its format is below 4.
             for name, weight in model.rounded_masters().items():
                 dither(weight, name)
-    if learner.teacher and learner.teacher.follows and not has_teacher:  # The run had no teacher so far.
+    # The run had no teacher so far.
+    if learner.teacher and learner.teacher.follows and not has_teacher:
         learner.teacher.move_towards_student(1.0)
     learner.version += 1
 
 
 class ShardFiles(dcp.FileSystemWriter):
-    """A storage writer for `dcp.async_save` that copies each shard to host memory once, and nothing else."""
+    """A storage writer for `dcp.async_save` that copies each shard to host memory once, and nothing
+    else."""
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        # torch's stagers copy a tensor's entire storage, and an offloaded shard is a view into a large pinned block.
+        # torch's stagers copy a tensor's entire storage, and an offloaded shard is a view into a
+        # large pinned block.
         return {name: tensor.to("cpu", copy=True) for name, tensor in state_dict.items()}
 
 
@@ -104,23 +127,33 @@ class ShardWriter:
     def __init__(self, roles: list[str], timeout_s: float) -> None:
         # Each role is saved on a thread of its own, whose collectives must not mix with any others.
         self._groups: dict[str, Any] = {
-            role: dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) for role in roles
+            role: dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+            for role in roles
         }
         self._thread: threading.Thread | None = None
         self._folder = Path()
         self._has_committed = False
 
-    def start(self, folder: Path, states: dict[str, State], describe: Callable[[Path], None], commit: Commit) -> None:
+    def start(
+        self,
+        folder: Path,
+        states: dict[str, State],
+        describe: Callable[[Path], None],
+        commit: Commit,
+    ) -> None:
         """Return once the states are in host memory.
 
-        When all shards are written, the first rank calls `describe` with the actor's folder, and `commit` with the
-        shards' sizes. That needs no further call, so a checkpoint is completed even if the driver has failed.
+        When all shards are written, the first rank calls `describe` with the actor's folder, and
+        `commit` with the shards' sizes. That needs no further call, so a checkpoint is completed
+        even if the driver has failed.
         """
         self._folder, self._has_committed = folder, False
         with suppress(OSError):  # Writing will report it.
             folder.mkdir(parents=True, exist_ok=True)
         saves = {role: self._save(role, state) for role, state in states.items() if state}
-        self._thread = threading.Thread(target=self._commit, args=(saves, describe, commit), daemon=True)
+        self._thread = threading.Thread(
+            target=self._commit, args=(saves, describe, commit), daemon=True
+        )
         self._thread.start()
 
     def finish(self, note_progress: Callable[[], None]) -> bool:
@@ -129,7 +162,9 @@ class ShardWriter:
         while self._thread and self._thread.is_alive():
             self._thread.join(1)
             with suppress(OSError):
-                size = sum(file.stat().st_size for file in self._folder.glob(f"*/*/__{dist.get_rank()}_*"))
+                size = sum(
+                    file.stat().st_size for file in self._folder.glob(f"*/*/__{dist.get_rank()}_*")
+                )
                 if size > written:
                     note_progress()
                 written = size
@@ -140,7 +175,9 @@ class ShardWriter:
         writer = ShardFiles(self._folder / role / SHARDS, per_thread_copy_ahead=0)
         return dcp.async_save(state, storage_writer=writer, process_group=self._groups[role])
 
-    def _commit(self, saves: dict[str, Future[Any]], describe: Callable[[Path], None], commit: Commit) -> None:
+    def _commit(
+        self, saves: dict[str, Future[Any]], describe: Callable[[Path], None], commit: Commit
+    ) -> None:
         folder = self._folder
         wait(saves.values())
         if dist.get_rank() != 0:  # A failure on any rank reaches the first.
@@ -153,16 +190,23 @@ class ShardWriter:
             describe(folder / "actor")
             commit(sizes)
             self._has_committed = True
-        except (dcp.CheckpointException, Exception) as error:  # CheckpointException is only a BaseException.
+        except (dcp.CheckpointException, Exception) as error:
+            # CheckpointException is only a BaseException.
             # torch reports a full disk as an "unexpected pos" in its archive.
             cause = "No space left on device." if _is_full(folder.parent) else cause_of(error)
             shutil.rmtree(folder, ignore_errors=True)
-            text = f"A checkpoint could not be written in {folder.parent}: {cause} The earlier ones are untouched."
+            text = (
+                f"A checkpoint could not be written in {folder.parent}: {cause} The earlier ones "
+                "are untouched."
+            )
             log.warning("warning: %s", text)
 
 
 def _file_sizes(shards: Path) -> dict[Path, int]:
-    """Return the size that each shard file must have. In torch 2.11, only the index on disk says that."""
+    """Return the size that each shard file must have.
+
+    In torch 2.11, only the index on disk says that.
+    """
     sizes: dict[Path, int] = {}
     for item in ShardReader(shards).read_metadata().storage_data.values():
         file = shards / item.relative_path

@@ -1,4 +1,5 @@
-"""Make an export look like the model that training started from, so that whatever loaded that one loads it."""
+"""Make an export look like the model that training started from, so that whatever loaded that one
+loads it."""
 
 import itertools
 import json
@@ -12,7 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from config.schema import PolicyModelConfig
 from rollout.models.files import description_files
@@ -24,8 +30,11 @@ from workers.models.weight_files import WeightFiles
 Weights = Iterable[tuple[str, Tensor]]
 
 
-def write_description(model: PolicyModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, target: Path) -> None:
-    """Copy all but the weights from the tokenizer's folder, and change only what the run has changed.
+def write_description(
+    model: PolicyModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, target: Path
+) -> None:
+    """Copy all but the weights from the tokenizer's folder, and change only what the run has
+    changed.
 
     transformers would rewrite these files in a form that its earlier versions misread.
     """
@@ -49,27 +58,42 @@ def _write_config(model: PolicyModelConfig, source: Path, dtype: torch.dtype, ta
         (target / "config.json").write_text(json.dumps(config, indent=2))
     if not model.override_config:
         return
-    trained, written = read_architecture(source, model), read_architecture(target, replace(model, override_config={}))
+    trained = read_architecture(source, model)
+    written = read_architecture(target, replace(model, override_config={}))
     trained.dtype = dtype
-    # An override may use a newer name for something that the file holds under an older one, which would win.
-    if any(getattr(written, name, None) != getattr(trained, name) for name in model.override_config):
+    # An override may use a newer name for something that the file holds under an older one, which
+    # would win.
+    if any(
+        getattr(written, name, None) != getattr(trained, name) for name in model.override_config
+    ):
         trained.save_pretrained(target)
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Return the content of a config.json with the overrides, the new dtype and no quantization."""
-    changed = config | overrides | {name: dtype for name in ("torch_dtype", "dtype") if config.get(name)}
+    changed = (
+        config | overrides | {name: dtype for name in ("torch_dtype", "dtype") if config.get(name)}
+    )
     changed.pop("quantization_config", None)
-    parts = [name for name, part in changed.items() if name.endswith("_config") and isinstance(part, dict)]
-    return changed | {name: _overridden(config.get(name) or {}, overrides.get(name, {}), dtype) for name in parts}
+    parts = [
+        name
+        for name, part in changed.items()
+        if name.endswith("_config") and isinstance(part, dict)
+    ]
+    return changed | {
+        name: _overridden(config.get(name) or {}, overrides.get(name, {}), dtype) for name in parts
+    }
 
 
 def _update(file: Path, **values: Any) -> None:
-    file.write_text(json.dumps((json.loads(file.read_bytes()) if file.is_file() else {}) | values, indent=2))
+    file.write_text(
+        json.dumps((json.loads(file.read_bytes()) if file.is_file() else {}) | values, indent=2)
+    )
 
 
 def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Yield a live model's weights as the files in `source` name and arrange them, and then those files' other tensors.
+    """Yield a live model's weights as the files in `source` name and arrange them, and then those
+    files' other tensors.
 
     The others are those that training never held, such as the layers for multi-token prediction.
     """
@@ -78,23 +102,35 @@ def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tu
         remaining = dict.fromkeys(files.names)
         for _, block in itertools.groupby(weights, lambda item: block_number(item[0])):
             tensors = dict(block)
-            stored = revert_weight_conversion(meta_model, {n: t for n, t in tensors.items() if n not in renamed})
-            stored |= {key: tensor for name, tensor in tensors.items() for key in renamed.get(name, ())}
+            stored = revert_weight_conversion(
+                meta_model, {n: t for n, t in tensors.items() if n not in renamed}
+            )
+            stored |= {
+                key: tensor for name, tensor in tensors.items() for key in renamed.get(name, ())
+            }
             for key in [*stored, *(key for name in tensors for key in converted.get(name, ()))]:
                 remaining.pop(key, None)
             for key, tensor in stored.items():
-                # transformers transposes some experts when it loads them, but does not transpose them back.
-                is_transposed = key in files.names and files.shape(key) not in (None, list(tensor.shape))
+                # transformers transposes some experts when it loads them, but does not transpose
+                # them back.
+                is_transposed = key in files.names and files.shape(key) not in (
+                    None,
+                    list(tensor.shape),
+                )
                 yield key, tensor.mT if is_transposed else tensor
         for key in remaining:
             tensor = files.lazy(key)[...]
             yield key, tensor.to(meta_model.dtype) if files.is_quantized(key) else tensor
 
 
-def _source_names(keys: Iterable[str], meta_model: Any) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Return the keys in the files that each live tensor is a copy of, and those that it is put together from.
+def _source_names(
+    keys: Iterable[str], meta_model: Any
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Return the keys in the files that each live tensor is a copy of, and those that it is put
+    together from.
 
-    The meta model also learns which of transformers' conversions these files need, so that it reverts only those.
+    The meta model also learns which of transformers' conversions these files need, so that it
+    reverts only those.
     """
     mapping, state = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
@@ -103,7 +139,9 @@ def _source_names(keys: Iterable[str], meta_model: Any) -> tuple[dict[str, list[
     renamed: dict[str, list[str]] = defaultdict(list)
     converted: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        name, converter = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, state)
+        name, converter = rename_source_key(
+            key, renamings, converters, meta_model.base_model_prefix, state
+        )
         if name not in state:
             name, converter = key, None
         if name in state:  # The files may hold a tied tensor under both of its names.

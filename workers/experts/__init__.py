@@ -1,1 +1,2 @@
-"""Mixtures of experts: grouped products, expert parallelism, adapters on experts, and routing replay."""
+"""Mixtures of experts: grouped products, expert parallelism, adapters on experts, and routing
+replay."""

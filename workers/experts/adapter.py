@@ -1,7 +1,8 @@
 """LoRA on one stacked matrix of fused experts, as peft's `target_parameters` defines it.
 
-peft's own layer would add the adapter to the weights in every forward pass, and compute a gradient as large as those.
-So peft gives the shapes, the scaling, the initial values and the file, and `run_experts` applies the two matrices.
+peft's own layer would add the adapter to the weights in every forward pass, and compute a gradient
+as large as those. So peft gives the shapes, the scaling, the initial values and the file, and
+`run_experts` applies the two matrices.
 """
 
 import functools
@@ -17,7 +18,10 @@ SIDES = ("lora_A", "lora_B")
 
 
 class ExpertAdapter:
-    """The adapter of peft's `ParamWrapper`. In the model, its matrices are stacked by expert, as the weights are."""
+    """The adapter of peft's `ParamWrapper`.
+
+    In the model, its matrices are stacked by expert, as the weights are.
+    """
 
     def __init__(self, wrapper_name: str, wrapper: Any, scaling: float) -> None:
         self.module, self.wrapper = wrapper.get_base_layer(), wrapper
@@ -33,10 +37,14 @@ class ExpertAdapter:
         """Give the experts these matrices, which are in peft's layout."""
         experts, count = self.module, self.wrapper.num_experts
         if not hasattr(experts, "lora_scaling"):
-            experts.lora_A, experts.lora_B, experts.lora_scaling = nn.ParameterDict(), nn.ParameterDict(), {}
+            experts.lora_A = nn.ParameterDict()
+            experts.lora_B = nn.ParameterDict()
+            experts.lora_scaling = {}
             experts.forward = functools.partial(run_experts, experts)
         experts.lora_A[self._name] = nn.Parameter(down.detach().unflatten(0, (count, -1)))
-        experts.lora_B[self._name] = nn.Parameter(up.detach().unflatten(1, (-1, count)).permute(2, 0, 1).contiguous())
+        experts.lora_B[self._name] = nn.Parameter(
+            up.detach().unflatten(1, (-1, count)).permute(2, 0, 1).contiguous()
+        )
         self.enable(True)
 
     def enable(self, is_enabled: bool) -> None:
@@ -47,16 +55,25 @@ class ExpertAdapter:
 
     @staticmethod
     def in_peft_layout(side: str, matrix: Tensor) -> Tensor:
-        return matrix.flatten(0, 1) if side == "lora_A" else matrix.permute(1, 2, 0).flatten(1).contiguous()
+        return (
+            matrix.flatten(0, 1)
+            if side == "lora_A"
+            else matrix.permute(1, 2, 0).flatten(1).contiguous()
+        )
 
     def merge_into(self, tensors: dict[str, Tensor]) -> None:
         """Replace the experts' weight and the two matrices by their sum, if `tensors` has them."""
         name = self.target
         if (base := tensors.get(name)) is None:
             return
-        down, up = (tensors.pop(f"{self.module_name}.{side}.{self._name}").to(base.dtype) for side in SIDES)
+        down, up = (
+            tensors.pop(f"{self.module_name}.{side}.{self._name}").to(base.dtype) for side in SIDES
+        )
         left, right = (down.mT, up.mT) if self.module.is_transposed else (up, down)
         tensors[name] = merged = torch.empty_like(base)
-        for number, weight in enumerate(base):  # All experts of a layer together would take gigabytes in fp32.
-            exact = torch.addmm(weight.float(), left[number].float(), right[number].float(), alpha=self._scaling)
+        # All experts of a layer together would take gigabytes in fp32.
+        for number, weight in enumerate(base):
+            exact = torch.addmm(
+                weight.float(), left[number].float(), right[number].float(), alpha=self._scaling
+            )
             merged[number] = round_without_bias(exact, base.dtype, f"{name}.{number}")

@@ -1,4 +1,7 @@
-"""Run a layer's fused experts as grouped matrix products. Unlike transformers' own, these take adapters and shards."""
+"""Run a layer's fused experts as grouped matrix products.
+
+Unlike transformers' own, these take adapters and shards.
+"""
 
 from typing import Any
 
@@ -12,17 +15,25 @@ ALIGNMENT = 8
 
 
 def run_experts(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, choices: int | None = None
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    choices: int | None = None,
 ) -> Tensor:
-    """Return, for each token, the weighted sum of the outputs of those of its experts that this rank holds.
+    """Return, for each token, the weighted sum of the outputs of those of its experts that this
+    rank holds.
 
-    `top_k_index` counts from this rank's first expert. If some lie on other ranks, `choices` says how many do not.
+    `top_k_index` counts from this rank's first expert. If some lie on other ranks, `choices` says
+    how many do not.
     """
     held = len(_local(experts.down_proj))
     indices = top_k_index.where((top_k_index >= 0) & (top_k_index < held), held).flatten()
     order = indices.argsort(stable=True)[:choices]
     expert_of_row, token_of_row = indices[order], order // top_k_index.shape[1]
-    ends = torch.searchsorted(expert_of_row, torch.arange(1, held + 1, device=indices.device), out_int32=True)
+    ends = torch.searchsorted(
+        expert_of_row, torch.arange(1, held + 1, device=indices.device), out_int32=True
+    )
 
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = _local(getattr(experts, name))
@@ -71,7 +82,8 @@ class _CopyRows(torch.autograd.Function):
 
 
 class _SumRows(torch.autograd.Function):
-    """Unlike `index_add`, this saves no tensor, so gradient checkpointing need not repeat it or the exchange before."""
+    """Unlike `index_add`, this saves no tensor, so gradient checkpointing need not repeat it or the
+    exchange before."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, count: int) -> Tensor:

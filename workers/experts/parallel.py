@@ -1,6 +1,8 @@
-"""Expert parallelism: each rank of a group holds some of a layer's experts, and the tokens travel to them.
+"""Expert parallelism: each rank of a group holds some of a layer's experts, and the tokens travel
+to them.
 
-A token goes to a rank once, however many of that rank's experts it has chosen, and one sum comes back.
+A token goes to a rank once, however many of that rank's experts it has chosen, and one sum comes
+back.
 """
 
 import functools
@@ -28,7 +30,8 @@ class Traffic(NamedTuple):
 
 
 def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
-    """Keep this rank's experts of a layer, and shard those with FSDP among the ranks that hold the same ones."""
+    """Keep this rank's experts of a layer, and shard those with FSDP among the ranks that hold the
+    same ones."""
     group_mesh, shards = mesh["expert"], mesh["shard"].size()
     for module in experts.modules():
         for name, parameter in module.named_parameters(recurse=False):
@@ -37,7 +40,8 @@ def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
             module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
 
     def placement(parameter: Any) -> Shard:
-        """With fewer experts than shards, some ranks would hold nothing, so each expert's rows are split instead."""
+        """With fewer experts than shards, some ranks would hold nothing, so each expert's rows are
+        split instead."""
         experts_here, rows = parameter.to_local().shape[:2]
         return Shard(1 if experts_here % shards and not rows % shards else 0)
 
@@ -50,29 +54,40 @@ def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
 def run_on_their_ranks(
     experts: Any, group: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Do what the experts' own forward pass does, when each rank of the group holds a part of them."""
+    """Do what the experts' own forward pass does, when each rank of the group holds a part of
+    them."""
     ranks, tokens = dist.get_world_size(group), len(hidden_states)
     held = len(experts.down_proj) // ranks
     owners = (top_k_index // held).T
-    choices_by_rank = owners.new_zeros(ranks, tokens).scatter_add_(0, owners, torch.ones_like(owners))
+    choices_by_rank = owners.new_zeros(ranks, tokens).scatter_add_(
+        0, owners, torch.ones_like(owners)
+    )
     sent, received, choices = agree_on_traffic(choices_by_rank, group)
-    travelling = (choices_by_rank == 0).flatten().to(torch.uint8).argsort(stable=True)[: sum(sent)] % tokens
+    travelling = (choices_by_rank == 0).flatten().to(torch.uint8).argsort(stable=True)[
+        : sum(sent)
+    ] % tokens
     # Indices travel beside the weights, which saves a collective. fp32 holds them exactly.
     routes = torch.cat([top_k_weights.float(), top_k_index.float()], dim=1)
     rows, routes = (
         _AllToAll.apply(copy_rows(per_token, travelling), sent, received, group)
         for per_token in (hidden_states, routes)
     )
-    if not choices:  # Every rank needs the same backward pass. A row of weight 0 for its first expert gives it that.
+    # Every rank needs the same backward pass. A row of weight 0 for its first expert gives it that.
+    if not choices:
         rows, routes = pad(rows, (0, 0, 0, 1)), pad(routes, (0, 0, 0, 1))
     weights, indices = routes.chunk(2, dim=1)
     indices = indices.long() - (held * dist.get_rank(group) if choices else 0)
     sums = run_experts(experts, rows, indices, weights.to(top_k_weights.dtype), max(choices, 1))
-    return sum_rows(_AllToAll.apply(sums[: sum(received)], received, sent, group), travelling, tokens)
+    return sum_rows(
+        _AllToAll.apply(sums[: sum(received)], received, sent, group), travelling, tokens
+    )
 
 
 def agree_on_traffic(choices_by_rank: Tensor, group: Any) -> Traffic:
-    """Exchange the sizes, given how many experts each token has on each rank. This waits for the device."""
+    """Exchange the sizes, given how many experts each token has on each rank.
+
+    This waits for the device.
+    """
     outgoing = torch.stack([(choices_by_rank > 0).sum(1), choices_by_rank.sum(1)], dim=1)
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)

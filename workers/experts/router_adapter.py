@@ -1,4 +1,5 @@
-"""LoRA on the weight of a router, which peft's `all-linear` includes although it is no linear layer."""
+"""LoRA on the weight of a router, which peft's `all-linear` includes although it is no linear
+layer."""
 
 import functools
 from collections.abc import Callable
@@ -12,10 +13,15 @@ from workers.runtime.rounding import round_without_bias
 
 
 class RouterAdapter:
-    """The adapter of peft's `ParamWrapper` around a router. It has the interface of `ExpertAdapter`."""
+    """The adapter of peft's `ParamWrapper` around a router.
+
+    It has the interface of `ExpertAdapter`.
+    """
 
     def __init__(self, wrapper_name: str, wrapper: Any, scaling: float) -> None:
-        self.module, self.wrapper, self.module_name = wrapper.get_base_layer(), wrapper, wrapper_name
+        self.module = wrapper.get_base_layer()
+        self.wrapper = wrapper
+        self.module_name = wrapper_name
         self.target = f"{wrapper_name}.weight"
         self._scaling, self._is_enabled = scaling, True
 
@@ -45,10 +51,12 @@ class RouterAdapter:
             tensors[self.target] = self._merged(base, down, up).detach()
 
     def _route(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Run the router on the weight that the engine has, so that both choose the same experts."""
+        """Run the router on the weight that the engine has, so that both choose the same
+        experts."""
         if not self._is_enabled:
             return forward(*args, **options)
-        # An attribute of the instance hides the parameter, which FSDP manages, without replacing it.
+        # An attribute of the instance hides the parameter, which FSDP manages, without replacing
+        # it.
         vars(self.module)["weight"] = self._merged(self.module.weight, *map(self.matrix, SIDES))
         try:
             return forward(*args, **options)

@@ -1,7 +1,7 @@
 """Count the load of a model's experts, and make its routers repeat earlier choices.
 
-Every family's router picks its experts with `topk`. A replay changes only the indices which that call returns, so the
-weights are still the router's own, and it still gets its gradient.
+Every family's router picks its experts with `topk`. A replay changes only the indices which that
+call returns, so the weights are still the router's own, and it still gets its gradient.
 """
 
 import functools
@@ -27,10 +27,14 @@ class RoutingCounts:
     """The replayed choices that the router would not have made."""
 
     def __add__(self, other: "RoutingCounts") -> "RoutingCounts":
-        return RoutingCounts(self.load + other.load, self.replayed + other.replayed, self.differing + other.differing)
+        return RoutingCounts(
+            self.load + other.load, self.replayed + other.replayed, self.differing + other.differing
+        )
 
     def on_host(self) -> "RoutingCounts":
-        return RoutingCounts(torch.as_tensor(self.load).cpu().numpy(), int(self.replayed), int(self.differing))
+        return RoutingCounts(
+            torch.as_tensor(self.load).cpu().numpy(), int(self.replayed), int(self.differing)
+        )
 
 
 class Routing(ChoiceRecorder):
@@ -45,13 +49,18 @@ class Routing(ChoiceRecorder):
                 router.forward = functools.partial(self._route, number, router.forward)
 
     def begin_micro_batch(self, earlier: Tensor | None) -> None:
-        """Set the choices to repeat, as [tokens, blocks, choices]. They stay for the backward pass to recompute."""
+        """Set the choices to repeat, as [tokens, blocks, choices].
+
+        They stay for the backward pass to recompute.
+        """
         self._earlier, self._replays = earlier, {}
 
     def counts(self) -> RoutingCounts:
         """Return the counts of the last forward pass, without waiting for the device."""
         chosen = torch.stack([indices.flatten() for indices in self.chosen.values()]).long()
-        load = chosen.new_zeros(len(chosen), self.expert_count).scatter_add_(1, chosen, torch.ones_like(chosen))
+        load = chosen.new_zeros(len(chosen), self.expert_count).scatter_add_(
+            1, chosen, torch.ones_like(chosen)
+        )
         return sum((replay.counts for replay in self._replays.values()), RoutingCounts(load))
 
     def _route(self, number: int, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -63,17 +72,24 @@ class Routing(ChoiceRecorder):
 
 
 class _Replay(TorchFunctionMode):
-    """A context in which a `topk` over all experts picks the earlier choices. A token with only zeros has none."""
+    """A context in which a `topk` over all experts picks the earlier choices.
+
+    A token with only zeros has none.
+    """
 
     def __init__(self, earlier: Tensor, expert_count: int) -> None:
         super().__init__()
         self.counts = RoutingCounts()
         self._earlier, self._expert_count = earlier, expert_count
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result, earlier = function(*args, **kwargs or {}), self._earlier
         # GLM and DeepSeek first choose among groups of experts, with other sizes.
-        is_choice = function in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._expert_count
+        is_choice = (
+            function in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._expert_count
+        )
         if not (is_choice and result.indices.shape == earlier.shape):
             return result
         is_known = earlier.any(dim=1, keepdim=True)

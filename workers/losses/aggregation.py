@@ -1,4 +1,5 @@
-"""Reduce per-token losses to one number (`loss_agg_mode`), with denominators from the full mini-batch."""
+"""Reduce per-token losses to one number (`loss_agg_mode`), with denominators from the full
+mini-batch."""
 
 from dataclasses import dataclass
 
@@ -12,14 +13,16 @@ from rollout.transfer import to_device
 
 @dataclass(frozen=True)
 class MiniBatchTotals:
-    """The numbers of trained tokens and of rows in a mini-batch, before it is split and before any row is skipped."""
+    """The numbers of trained tokens and of rows in a mini-batch, before it is split and before any
+    row is skipped."""
 
     tokens: int
     rows: int
 
 
 class Rows:
-    """Per-row reductions over flat tensors that hold one value per response token, one row after the other."""
+    """Per-row reductions over flat tensors that hold one value per response token, one row after
+    the other."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self.mask = to_device(batch.mask, device)
@@ -30,7 +33,9 @@ class Rows:
 
     def sum(self, per_token: Tensor) -> Tensor:
         """Return each row's sum over its trained tokens."""
-        return per_token.new_zeros(len(self.counts)).index_add(0, self._row_index, per_token.where(self.mask, 0))
+        return per_token.new_zeros(len(self.counts)).index_add(
+            0, self._row_index, per_token.where(self.mask, 0)
+        )
 
     def mean(self, per_token: Tensor) -> Tensor:
         """Return each row's mean over its trained tokens."""
@@ -39,7 +44,9 @@ class Rows:
     def max(self, per_token: Tensor) -> Tensor:
         """Return each row's maximum over its trained tokens."""
         lowest = per_token.new_full((len(self.counts),), -torch.inf)
-        return lowest.scatter_reduce(0, self._row_index, per_token.where(self.mask, -torch.inf), "amax")
+        return lowest.scatter_reduce(
+            0, self._row_index, per_token.where(self.mask, -torch.inf), "amax"
+        )
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Repeat each row's value for all of its tokens."""
@@ -47,9 +54,16 @@ class Rows:
 
 
 def aggregate(
-    per_token: Tensor, rows: Rows, totals: MiniBatchTotals, mode: str, scale_factor: float | None = None
+    per_token: Tensor,
+    rows: Rows,
+    totals: MiniBatchTotals,
+    mode: str,
+    scale_factor: float | None = None,
 ) -> Tensor:
-    """Return these rows' part of the mini-batch's loss. The parts have the same sum however the rows were split."""
+    """Return these rows' part of the mini-batch's loss.
+
+    The parts have the same sum however the rows were split.
+    """
     if mode == "token-mean":
         return rows.sum(per_token).sum() / max(totals.tokens, 1)
     per_row = rows.mean(per_token) if mode == "seq-mean-token-mean" else rows.sum(per_token)

@@ -1,4 +1,5 @@
-"""Rollout correction: importance sampling and rejection sampling for the mismatch between engine and trainer.
+"""Rollout correction: importance sampling and rejection sampling for the mismatch between engine
+and trainer.
 
 Throughout, `gap` is the trainer's log-prob minus the rollout engine's, per token.
 """
@@ -12,17 +13,29 @@ from workers.losses.aggregation import Rows
 
 
 def importance_ratios(gap: Tensor, rows: Rows, config: RolloutCorrectionConfig) -> Tensor:
-    """Return each token's untruncated importance ratio: its own, or its sequence's if `rollout_is` says so."""
+    """Return each token's untruncated importance ratio: its own, or its sequence's if `rollout_is`
+    says so."""
     log_ratio = rows.spread(rows.sum(gap)) if config.rollout_is == "sequence" else gap
     return log_ratio.clamp(-20, 20).exp()
 
 
 def importance_weights(gap: Tensor, rows: Rows, config: RolloutCorrectionConfig) -> Tensor:
-    """Return each token's truncated importance weight. For batch normalisation, `rows` must be the full batch."""
-    weights = importance_ratios(gap, rows, config).clamp(max=config.rollout_is_threshold).where(rows.mask, 0)
+    """Return each token's truncated importance weight.
+
+    For batch normalisation, `rows` must be the full batch.
+    """
+    weights = (
+        importance_ratios(gap, rows, config)
+        .clamp(max=config.rollout_is_threshold)
+        .where(rows.mask, 0)
+    )
     if not config.rollout_is_batch_normalize or not rows.mask.any():
         return weights
-    trained = rows.mean(weights)[rows.counts > 0] if config.rollout_is == "sequence" else weights[rows.mask]
+    trained = (
+        rows.mean(weights)[rows.counts > 0]
+        if config.rollout_is == "sequence"
+        else weights[rows.mask]
+    )
     mean = trained.mean()
     return weights / mean if mean > 1e-8 else weights
 

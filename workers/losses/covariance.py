@@ -1,6 +1,8 @@
-"""Choose tokens by the covariance of their advantage and their log-prob, which predicts how far they lower entropy.
+"""Choose tokens by the covariance of their advantage and their log-prob, which predicts how far
+they lower entropy.
 
-Each function gets the trained tokens of one mini-batch, and returns the indices of those that it chooses.
+Each function gets the trained tokens of one mini-batch, and returns the indices of those that it
+chooses.
 """
 
 from collections.abc import Callable
@@ -16,13 +18,18 @@ Selector = Callable[[Array, Array, ActorConfig, np.random.Generator], Array]
 def random_within_bounds(
     advantages: Array, log_probs: Array, config: ActorConfig, random: np.random.Generator
 ) -> Array:
-    """Choose Clip-Cov's tokens: at random, from those whose covariance lies between the two bounds."""
+    """Choose Clip-Cov's tokens: at random, from those whose covariance lies between the two
+    bounds."""
     settings, covariance = config.policy_loss, _covariance(advantages, log_probs)
-    eligible = np.flatnonzero((settings.clip_cov_lb < covariance) & (covariance < settings.clip_cov_ub))
+    eligible = np.flatnonzero(
+        (settings.clip_cov_lb < covariance) & (covariance < settings.clip_cov_ub)
+    )
     return random.permutation(eligible)[: _count(settings.clip_cov_ratio, covariance)]
 
 
-def highest_covariance(advantages: Array, log_probs: Array, config: ActorConfig, random: np.random.Generator) -> Array:
+def highest_covariance(
+    advantages: Array, log_probs: Array, config: ActorConfig, random: np.random.Generator
+) -> Array:
     """Choose KL-Cov's tokens: those with the highest covariance."""
     covariance = _covariance(advantages, log_probs)
     count = _count(config.policy_loss.kl_cov_ratio, covariance)

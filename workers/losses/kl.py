@@ -1,4 +1,5 @@
-"""Estimate the KL divergence of the policy from the reference model, using only the sampled tokens."""
+"""Estimate the KL divergence of the policy from the reference model, using only the sampled
+tokens."""
 
 from torch import Tensor
 
@@ -6,12 +7,15 @@ from torch import Tensor
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
     """Return a per-token KL estimate: k1 (`kl`), `abs`, k2 (`mse`), or else k3 (`low_var_kl`).
 
-    A name that ends in "+" keeps its estimator's value but takes the gradient of k2, which is unbiased.
+    A name that ends in "+" keeps its estimator's value but takes the gradient of k2, which is
+    unbiased.
     """
     log_ratio = log_probs - ref_log_probs
     if estimator.endswith("+"):
         k2 = log_ratio.square() / 2
-        return kl_estimate(log_probs, ref_log_probs, estimator.removesuffix("+")).detach() + (k2 - k2.detach())
+        return kl_estimate(log_probs, ref_log_probs, estimator.removesuffix("+")).detach() + (
+            k2 - k2.detach()
+        )
     if estimator in ("kl", "k1"):
         return log_ratio
     if estimator == "abs":

@@ -24,7 +24,8 @@ class Objective:
     loss_terms: dict[str, Tensor] = field(default_factory=dict)
     """These metrics add up over micro-batches as the loss does."""
     token_sums: dict[str, Tensor] = field(default_factory=dict)
-    """These metrics are summed over trained tokens, to be divided by the number of tokens that were computed."""
+    """These metrics are summed over trained tokens, to be divided by the number of tokens that were
+    computed."""
 
 
 ObjectiveFunction = Callable[[dict[str, Tensor], Batch, MiniBatchTotals], Objective]
@@ -43,17 +44,23 @@ def actor_objective(
     policy_loss = chosen_loss(config, correction)
 
     def reduce(per_token: Tensor, mode: str | None = None) -> Tensor:
-        return aggregate(per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor)
+        return aggregate(
+            per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor
+        )
 
     old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
     advantages = _like(log_probs, batch.advantages)
     selected = None if batch.selected is None else to_device(batch.selected, log_probs.device)
     declared: dict[str, Any] = {
         "entropy": outputs["entropy"] if policy_loss.needs_entropy else None,
-        "ref_log_probs": _like(log_probs, batch.ref_log_probs) if policy_loss.needs_ref_log_probs else None,
+        "ref_log_probs": _like(log_probs, batch.ref_log_probs)
+        if policy_loss.needs_ref_log_probs
+        else None,
         "columns": {name: _like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
     }
-    inputs = PolicyInputs(log_probs, old_log_probs, advantages, rows, outputs.get("divergence"), selected, **declared)
+    inputs = PolicyInputs(
+        log_probs, old_log_probs, advantages, rows, outputs.get("divergence"), selected, **declared
+    )
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
         if policy_loss.per_response:  # Each token takes the geometric mean of its row's weights.
@@ -64,15 +71,20 @@ def actor_objective(
     if config.entropy_coeff:
         loss = loss - config.entropy_coeff * reduce(outputs["entropy"])
     if config.use_kl_loss:
-        terms["kl_loss"] = reduce(kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type))
+        terms["kl_loss"] = reduce(
+            kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type)
+        )
         loss = loss + config.kl_loss_coef * terms["kl_loss"]
-    return Objective(loss, terms, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype))
+    return Objective(
+        loss, terms, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype)
+    )
 
 
 def _old_policy(
     log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the log-probs that the ratio starts from, and the importance weights if there are any."""
+    """Return the log-probs that the ratio starts from, and the importance weights if there are
+    any."""
     # Before the step's first update, the old policy is the present one.
     present = batch.old_log_probs is None or correction.bypass_mode
     trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)
@@ -80,7 +92,9 @@ def _old_policy(
     if batch.importance_weights is not None:
         weights = _like(log_probs, batch.importance_weights)
     elif correction.uses_importance_weights:
-        weights = importance_weights(trainer - _like(log_probs, batch.sampler_log_probs), rows, correction)
+        weights = importance_weights(
+            trainer - _like(log_probs, batch.sampler_log_probs), rows, correction
+        )
     return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
@@ -89,7 +103,13 @@ def supervised_objective(
 ) -> Objective:
     """Return the negative log-likelihood of the trained tokens."""
     log_probs = outputs["log_probs"]
-    loss = aggregate(-log_probs, Rows(batch, log_probs.device), totals, config.loss_agg_mode, config.loss_scale_factor)
+    loss = aggregate(
+        -log_probs,
+        Rows(batch, log_probs.device),
+        totals,
+        config.loss_agg_mode,
+        config.loss_scale_factor,
+    )
     return Objective(loss, {"loss": loss})
 
 
@@ -100,9 +120,17 @@ def critic_objective(
     values = outputs["values"]
     rows = Rows(batch, values.device)
     old_values, returns = _like(values, batch.values), _like(values, batch.returns)
-    clipped_values = values.clamp(old_values - config.cliprange_value, old_values + config.cliprange_value)
+    clipped_values = values.clamp(
+        old_values - config.cliprange_value, old_values + config.cliprange_value
+    )
     plain, clipped = (values - returns).square(), (clipped_values - returns).square()
-    loss = aggregate(torch.maximum(plain, clipped) / 2, rows, totals, config.loss_agg_mode, config.loss_scale_factor)
+    loss = aggregate(
+        torch.maximum(plain, clipped) / 2,
+        rows,
+        totals,
+        config.loss_agg_mode,
+        config.loss_scale_factor,
+    )
     sums = _token_sums({"vf_clipfrac": clipped > plain, "vpred_mean": values}, rows, values.dtype)
     return Objective(loss, {"vf_loss": loss}, sums)
 

@@ -1,6 +1,7 @@
 """The policy losses. Each sees complete rows as flat tensors, and returns a loss per token.
 
-They use only methods of tensors, so that a launch's `loss_mode` can be checked without importing torch.
+They use only methods of tensors, so that a launch's `loss_mode` can be checked without importing
+torch.
 """
 
 from __future__ import annotations
@@ -26,7 +27,10 @@ CLIP_KEYS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
 
 @dataclass(frozen=True)
 class PolicyInputs:
-    """The inputs of a policy loss for one micro-batch. Each tensor has one value per response token."""
+    """The inputs of a policy loss for one micro-batch.
+
+    Each tensor has one value per response token.
+    """
 
     log_probs: Tensor
     old_log_probs: Tensor
@@ -43,7 +47,8 @@ class PolicyInputs:
 
     @property
     def log_ratio(self) -> Tensor:
-        """The log of the probability ratio between the current and the old policy, clamped against overflow."""
+        """The log of the probability ratio between the current and the old policy, clamped against
+        overflow."""
         return (self.log_probs - self.old_log_probs).clamp(-20, 20)
 
 
@@ -57,11 +62,13 @@ class PolicyLoss:
     aggregation: Aggregation | None = None
     """The aggregation that the loss requires, or None if it follows `loss_agg_mode`."""
     per_response: bool = False
-    """Whether the loss is one number per row, which is weighted by the geometric mean of its importance weights."""
+    """Whether the loss is one number per row, which is weighted by the geometric mean of its
+    importance weights."""
     reads: tuple[str, ...] | None = None
     """The actor's settings that the loss reads, or None if it may read any."""
     select: Selector | None = None
-    """A function that chooses tokens from a whole mini-batch, so that the choice does not depend on its split."""
+    """A function that chooses tokens from a whole mini-batch, so that the choice does not depend on
+    its split."""
     needs_entropy: bool = False
     needs_ref_log_probs: bool = False
     columns: Sequence[str] = ()
@@ -72,7 +79,10 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {}
 
 
 def register_policy_loss(name: str, **traits: Any) -> Callable[[LossFunction], LossFunction]:
-    """Return a decorator that registers a loss as `loss_mode=name`. `traits` are the fields of `PolicyLoss`."""
+    """Return a decorator that registers a loss as `loss_mode=name`.
+
+    `traits` are the fields of `PolicyLoss`.
+    """
 
     def register(function: LossFunction) -> LossFunction:
         POLICY_LOSSES[name] = PolicyLoss(function, **traits)
@@ -82,7 +92,10 @@ def register_policy_loss(name: str, **traits: Any) -> Callable[[LossFunction], L
 
 
 def chosen_loss(config: ActorConfig, correction: RolloutCorrectionConfig) -> PolicyLoss:
-    """Return the configured loss. In bypass mode, the rollout correction's `loss_type` replaces `loss_mode`."""
+    """Return the configured loss.
+
+    In bypass mode, the rollout correction's `loss_type` replaces `loss_mode`.
+    """
     bypass_loss = {"ppo_clip": "vanilla", "reinforce": "gpg"}[correction.loss_type]
     return POLICY_LOSSES[bypass_loss if correction.bypass_mode else config.policy_loss.loss_mode]
 
@@ -99,36 +112,55 @@ def _ppo_clip_loss(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tu
 
 @register_policy_loss("vanilla", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def vanilla(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute dual-clip PPO: the clipped loss, which `clip_ratio_c` also caps where the advantage is negative."""
+    """Compute dual-clip PPO: the clipped loss, which `clip_ratio_c` also caps where the advantage
+    is negative."""
     loss, is_clipped = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
     ceiling = -inputs.advantages * config.clip_ratio_c
     is_dual_clipped = (inputs.advantages < 0) & (loss > ceiling)
-    return ceiling.where(is_dual_clipped, loss), {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_dual_clipped}
+    return ceiling.where(is_dual_clipped, loss), {
+        "pg_clipfrac": is_clipped,
+        "pg_clipfrac_lower": is_dual_clipped,
+    }
 
 
-@register_policy_loss("gspo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=CLIP_KEYS)
+@register_policy_loss(
+    "gspo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=CLIP_KEYS
+)
 def gspo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute GSPO: PPO's loss with a ratio that has the value of the sequence's and the gradient of its token's."""
+    """Compute GSPO: PPO's loss with a ratio that has the value of the sequence's and the gradient
+    of its token's."""
     rows, log_ratio = inputs.rows, inputs.log_probs - inputs.old_log_probs
-    sequence_log_ratio = rows.spread(rows.mean(log_ratio)).detach() + (log_ratio - log_ratio.detach())
-    loss, is_clipped = _ppo_clip_loss(sequence_log_ratio.clamp(max=10).exp(), inputs.advantages, config)
+    sequence_log_ratio = rows.spread(rows.mean(log_ratio)).detach() + (
+        log_ratio - log_ratio.detach()
+    )
+    loss, is_clipped = _ppo_clip_loss(
+        sequence_log_ratio.clamp(max=10).exp(), inputs.advantages, config
+    )
     return loss, {"pg_clipfrac": is_clipped, "ppo_kl": -log_ratio}
 
 
 @register_policy_loss("cispo", zero_without_advantage=True, reads=CLIP_KEYS)
 def cispo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute CISPO: REINFORCE weighted by the clipped, detached ratio, so clipped tokens keep a gradient."""
+    """Compute CISPO: REINFORCE weighted by the clipped, detached ratio, so clipped tokens keep a
+    gradient."""
     ratio = inputs.log_ratio.detach().exp()
     clipped = _clip_ratio(ratio, config)
     return -clipped * inputs.advantages * inputs.log_probs, {"pg_clipfrac": clipped != ratio}
 
 
 @register_policy_loss(
-    "geo_mean", zero_without_advantage=True, aggregation="seq-mean-token-mean", per_response=True, reads=CLIP_KEYS
+    "geo_mean",
+    zero_without_advantage=True,
+    aggregation="seq-mean-token-mean",
+    per_response=True,
+    reads=CLIP_KEYS,
 )
 def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute GMPO: a response's advantage times the geometric mean of its ratios, clipped in log space."""
-    rows, sign, log_ratio = inputs.rows, inputs.advantages.sign(), inputs.log_probs - inputs.old_log_probs
+    """Compute GMPO: a response's advantage times the geometric mean of its ratios, clipped in log
+    space."""
+    rows = inputs.rows
+    sign = inputs.advantages.sign()
+    log_ratio = inputs.log_probs - inputs.old_log_probs
     clipped = log_ratio.clamp(-config.clip_ratio_low, config.clip_ratio_high)
     pessimistic = sign * (sign * log_ratio).minimum(sign * clipped)
     loss = -rows.mean(inputs.advantages) * rows.mean(pessimistic).exp()
@@ -144,59 +176,83 @@ def gpg(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 
 @register_policy_loss(
-    "sapo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=("tau_pos", "tau_neg")
+    "sapo",
+    zero_without_advantage=True,
+    aggregation="seq-mean-token-mean",
+    reads=("tau_pos", "tau_neg"),
 )
 def sapo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute SAPO, which replaces the clip with a sigmoid gate whose temperature depends on the advantage's sign."""
+    """Compute SAPO, which replaces the clip with a sigmoid gate whose temperature depends on the
+    advantage's sign."""
     advantages = inputs.advantages
-    tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(advantages > 0, config.tau_pos)
+    tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(
+        advantages > 0, config.tau_pos
+    )
     return -advantages * 4 / tau * (tau * inputs.log_ratio.expm1()).sigmoid(), {}
 
 
 def _dppo_loss(inputs: PolicyInputs, config: ActorConfig, divergence: Tensor) -> LossOutput:
-    """Compute DPPO: REINFORCE with a truncated ratio, except on tokens that have moved too far the advantage's way."""
+    """Compute DPPO: REINFORCE with a truncated ratio, except on tokens that have moved too far the
+    advantage's way."""
     advantages, ratio = inputs.advantages, inputs.log_ratio.detach().exp()
     has_risen_too_far = (ratio > 1) & (divergence > config.clip_ratio_high)
     has_fallen_too_far = (ratio < 1) & (divergence > config.clip_ratio_low)
     is_masked = has_risen_too_far.where(advantages > 0, has_fallen_too_far)
     loss = -advantages * ratio.clamp(max=config.clip_ratio_c) * inputs.log_probs
-    metrics = {"pg_clipfrac": is_masked, "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~is_masked}
+    metrics = {
+        "pg_clipfrac": is_masked,
+        "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~is_masked,
+    }
     return loss.masked_fill(is_masked, 0), metrics
 
 
 @register_policy_loss("dppo_tv", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def dppo_tv(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     """Compute DPPO with a bound on the change in the sampled token's probability."""
-    return _dppo_loss(inputs, config, (inputs.log_probs.detach().exp() - inputs.old_log_probs.exp()).abs())
+    return _dppo_loss(
+        inputs, config, (inputs.log_probs.detach().exp() - inputs.old_log_probs.exp()).abs()
+    )
 
 
 @register_policy_loss("dppo_kl", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def dppo_kl(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute DPPO with a bound on the KL between two outcomes: the sampled token, and any other."""
+    """Compute DPPO with a bound on the KL between two outcomes: the sampled token, and any
+    other."""
     log_probs, old_log_probs = inputs.log_probs.detach(), inputs.old_log_probs
     others, old_others = 1e-8 - log_probs.expm1(), 1e-8 - old_log_probs.expm1()
-    kl = old_log_probs.exp() * (old_log_probs - log_probs) + old_others * (old_others / others).log()
+    kl = (
+        old_log_probs.exp() * (old_log_probs - log_probs) + old_others * (old_others / others).log()
+    )
     return _dppo_loss(inputs, config, kl)
 
 
 @register_policy_loss(
     "clip_cov",
     zero_without_advantage=True,
-    reads=(*CLIP_KEYS, "policy_loss.clip_cov_ratio", "policy_loss.clip_cov_lb", "policy_loss.clip_cov_ub"),
+    reads=(
+        *CLIP_KEYS,
+        "policy_loss.clip_cov_ratio",
+        "policy_loss.clip_cov_lb",
+        "policy_loss.clip_cov_ub",
+    ),
     select=random_within_bounds,
 )
 def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute Clip-Cov: PPO's clipped loss without a few of the tokens that lower the entropy most."""
+    """Compute Clip-Cov: PPO's clipped loss without a few of the tokens that lower the entropy
+    most."""
     assert inputs.selected is not None
     loss, _ = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
     return loss.masked_fill(inputs.selected, 0), {"pg_clipfrac": inputs.selected}
 
 
 @register_policy_loss(
-    "kl_cov", reads=("policy_loss.kl_cov_ratio", "policy_loss.ppo_kl_coef"), select=highest_covariance
+    "kl_cov",
+    reads=("policy_loss.kl_cov_ratio", "policy_loss.ppo_kl_coef"),
+    select=highest_covariance,
 )
 def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute KL-Cov: the unclipped loss, with a penalty on the log-ratio of the tokens that lower the entropy most."""
+    """Compute KL-Cov: the unclipped loss, with a penalty on the log-ratio of the tokens that lower
+    the entropy most."""
     assert inputs.selected is not None
     distance = inputs.log_ratio.abs()
     penalty = config.policy_loss.ppo_kl_coef * distance * inputs.selected
@@ -205,7 +261,8 @@ def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 @register_policy_loss("sdpo", reads=())
 def sdpo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute the divergence from the teacher, weighted by the truncated importance ratio if `is_clip` is set."""
+    """Compute the divergence from the teacher, weighted by the truncated importance ratio if
+    `is_clip` is set."""
     assert inputs.divergence is not None
     max_weight = config.self_distillation.is_clip
     weights = inputs.log_ratio.detach().exp().clamp(max=max_weight) if max_weight else 1

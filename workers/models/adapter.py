@@ -1,4 +1,5 @@
-"""A LoRA adapter made of peft's layers, which are inserted while a model loads and merged when it is exported."""
+"""A LoRA adapter made of peft's layers, which are inserted while a model loads and merged when it
+is exported."""
 
 import copy
 import itertools
@@ -36,11 +37,13 @@ ADAPTER_NAME = "default"
 class Adapter:
     """The LoRA layers of one model, either new or loaded from `lora_adapter_path`.
 
-    They stay out of the model until `attach`, so that the base weights load under their original names.
+    They stay out of the model until `attach`, so that the base weights load under their original
+    names.
     """
 
     def __init__(self, network: Any, config: ModelConfig, seed: int = 0) -> None:
-        from peft import LoraConfig, inject_adapter_in_model  # It is slow to import, and most runs do not need it.
+        # It is slow to import, and most runs do not need it.
+        from peft import LoraConfig, inject_adapter_in_model
         from peft.tuners.lora.layer import ParamWrapper
 
         self._network, self._seed = network, seed
@@ -50,8 +53,12 @@ class Adapter:
             excluded.update(tower.modules())
         if not (spec_of(network.config).images or stored):
             excluded.update(towers(network).modules())
-        candidates = {name: layer for name, layer in network.named_modules() if layer not in excluded}
-        linears = [name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)]
+        candidates = {
+            name: layer for name, layer in network.named_modules() if layer not in excluded
+        }
+        linears = [
+            name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)
+        ]
         matrices = _adaptable_matrices(network)
         self._factors = fitted(stored, network, set(linears), matrices) if stored else {}
         if stored:
@@ -71,12 +78,23 @@ class Adapter:
         }
         if parameters:
             self._settings["target_parameters"] = parameters
-        with warnings.catch_warnings(action="ignore"):  # peft warns that it transposes a Conv1D, which is right.
-            inject_adapter_in_model(LoraConfig(**copy.deepcopy(self._settings)), network, low_cpu_mem_usage=True)
+        # peft warns that it transposes a Conv1D, which is right.
+        with warnings.catch_warnings(action="ignore"):
+            inject_adapter_in_model(
+                LoraConfig(**copy.deepcopy(self._settings)), network, low_cpu_mem_usage=True
+            )
         self._layers: dict[str, Any] = {name: network.get_submodule(name) for name in targets}
-        wrappers = {name: layer for name, layer in network.named_modules() if isinstance(layer, ParamWrapper)}
-        self._on_matrices = {name: _matrix_adapter(name, wrapper) for name, wrapper in wrappers.items()}
-        self.parameter_count = sum(matrix.weight.numel() for _, matrix in _matrices(self._layers | wrappers))
+        wrappers = {
+            name: layer
+            for name, layer in network.named_modules()
+            if isinstance(layer, ParamWrapper)
+        }
+        self._on_matrices = {
+            name: _matrix_adapter(name, wrapper) for name, wrapper in wrappers.items()
+        }
+        self.parameter_count = sum(
+            matrix.weight.numel() for _, matrix in _matrices(self._layers | wrappers)
+        )
         if stored:
             self._require_shapes(stored)
         for name, layer in self._layers.items():
@@ -97,22 +115,27 @@ class Adapter:
         for name, adapter in self._on_matrices.items():
             if adapter.module in modules and not adapter.is_attached:
                 self._fill(name, adapter.wrapper)
-                adapter.attach(*(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES))
+                adapter.attach(
+                    *(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES)
+                )
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """Disable the adapter within the block, so that the model computes what the base model does."""
+        """Disable the adapter within the block, so that the model computes what the base model
+        does."""
         trainable = {matrix: matrix.weight.requires_grad for _, matrix in _matrices(self._layers)}
         self._enable(False)
         try:
             yield
         finally:
             self._enable(True)
-            for matrix, was_trainable in trainable.items():  # peft also unfreezes a frozen vision tower's.
+            # peft also unfreezes a frozen vision tower's.
+            for matrix, was_trainable in trainable.items():
                 matrix.requires_grad_(was_trainable)
 
     def merge(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Turn some unsharded tensors of the adapted model into those of a plain model that computes the same."""
+        """Turn some unsharded tensors of the adapted model into those of a plain model that
+        computes the same."""
         merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
         for name, layer in self._layers.items():
             if (base := tensors.get(f"{name}.base_layer.weight")) is not None:
@@ -134,7 +157,8 @@ class Adapter:
         return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
-        """Save the unsharded `weights` and the adapter's config in a new folder, in peft's format."""
+        """Save the unsharded `weights` and the adapter's config in a new folder, in peft's
+        format."""
         target.mkdir(parents=True)
         weights = dict(weights)
         for (name, adapter), side in itertools.product(self._on_matrices.items(), SIDES):
@@ -163,14 +187,17 @@ class Adapter:
                 matrices[side].weight.copy_(stored)
 
     def _stored_matrices(self, name: str) -> dict[str, Tensor]:
-        factors = self._factors[self._on_matrices[name].target if name in self._on_matrices else name]
+        factors = self._factors[
+            self._on_matrices[name].target if name in self._on_matrices else name
+        ]
         return {"lora_A": factors.down, "lora_B": factors.up}
 
     def _require_shapes(self, stored: StoredAdapter) -> None:
         wrappers = {name: adapter.wrapper for name, adapter in self._on_matrices.items()}
         for name, layer in (self._layers | wrappers).items():
             for side, matrix in self._stored_matrices(name).items():
-                found, needed = list(matrix.shape), list(getattr(layer, side)[ADAPTER_NAME].weight.shape)
+                found = list(matrix.shape)
+                needed = list(getattr(layer, side)[ADAPTER_NAME].weight.shape)
                 if found != needed:
                     raise stored.wrong_model_error(
                         f"its {name}.{side} has the shape {found}, and this model needs {needed}"
@@ -188,51 +215,87 @@ def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:
 
 
 def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
-    """Return the names of the linear layers that match `target_modules` and do not match `exclude_modules`.
+    """Return the names of the linear layers that match `target_modules` and do not match
+    `exclude_modules`.
 
-    Each entry must match a layer, whereas peft would accept a misspelt name as long as another one matches.
+    Each entry must match a layer, whereas peft would accept a misspelt name as long as another one
+    matches.
     """
-    wanted = ".*" if config.target_modules in ("all-linear", ["all-linear"]) else config.target_modules
+    wanted = (
+        ".*" if config.target_modules in ("all-linear", ["all-linear"]) else config.target_modules
+    )
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in linears))
     for pattern in [wanted] if isinstance(wanted, str) else wanted:
-        if not _matching(linears, pattern if isinstance(wanted, str) else [pattern], "target_modules"):
+        if not _matching(
+            linears, pattern if isinstance(wanted, str) else [pattern], "target_modules"
+        ):
             raise UserError(
-                f"target_modules: {pattern} matches no linear layer of {config.path}.{suggestion(pattern, kinds)} "
-                f"It has {', '.join(kinds)}. Fused experts go in target_parameters. Embeddings and the head take none."
+                f"target_modules: {pattern} matches no linear layer of "
+                f"{config.path}.{suggestion(pattern, kinds)} It has {', '.join(kinds)}. Fused "
+                "experts go in target_parameters. Embeddings and the head take none."
             )
     excluded = set(_matching(linears, config.exclude_modules, "exclude_modules"))
-    targets = [name for name in _matching(linears, wanted, "target_modules") if name not in excluded]
+    targets = [
+        name for name in _matching(linears, wanted, "target_modules") if name not in excluded
+    ]
     if not (targets or config.target_parameters):
-        raise UserError(f"target_modules and exclude_modules leave no layer of {config.path} to train. Widen them.")
+        raise UserError(
+            f"target_modules and exclude_modules leave no layer of {config.path} to train. Widen "
+            "them."
+        )
     return targets
 
 
 def _adaptable_matrices(network: nn.Module) -> list[str]:
-    """Return the names of the matrices in which experts are stacked, and of their routers' weights."""
-    stacks = {weight for experts in fused_experts(network) for weight in experts.parameters() if weight.ndim == 3}
-    routers = [layer.router for layer in expert_layers(network) if not isinstance(layer.router, nn.Linear)]
-    matrices = stacks | {router.weight for router in routers if router is not None and hasattr(router, "weight")}
+    """Return the names of the matrices in which experts are stacked, and of their routers'
+    weights."""
+    stacks = {
+        weight
+        for experts in fused_experts(network)
+        for weight in experts.parameters()
+        if weight.ndim == 3
+    }
+    routers = [
+        layer.router for layer in expert_layers(network) if not isinstance(layer.router, nn.Linear)
+    ]
+    matrices = stacks | {
+        router.weight for router in routers if router is not None and hasattr(router, "weight")
+    }
     return [name for name, weight in network.named_parameters() if weight in matrices]
 
 
 def _target_parameters(stacks: list[str], wanted: list[str], path: str) -> list[str]:
-    """Return the whole names of the matrices that match. An adapter of the language model alone has shorter ones."""
-    kinds = ", ".join(dict.fromkeys(re.findall(r"\w+(?:\.weight)?$", name)[0] for name in stacks)) or "none"
+    """Return the whole names of the matrices that match.
+
+    An adapter of the language model alone has shorter ones.
+    """
+    kinds = (
+        ", ".join(dict.fromkeys(re.findall(r"\w+(?:\.weight)?$", name)[0] for name in stacks))
+        or "none"
+    )
     names = {text_only_name(name): name for name in stacks} | {name: name for name in stacks}
     for suffix in wanted:
         if not _matching(list(names), [suffix], "target_parameters"):
             raise UserError(
-                f"target_parameters: {suffix} matches no matrix of fused experts or routers. {path} has {kinds}."
+                f"target_parameters: {suffix} matches no matrix of fused experts or routers. "
+                f"{path} has {kinds}."
             )
     return sorted({names[name] for name in _matching(list(names), wanted, "target_parameters")})
 
 
 def _matching(names: list[str], pattern: str | list[str], key: str) -> list[str]:
-    """Return the names that match. As in peft, a list holds suffixes and a string is a regex, or here a suffix too."""
+    """Return the names that match.
+
+    As in peft, a list holds suffixes and a string is a regex, or here a suffix too.
+    """
     if not isinstance(pattern, str):
-        return [name for name in names if any(f".{name}".endswith(f".{suffix}") for suffix in pattern)]
+        return [
+            name for name in names if any(f".{name}".endswith(f".{suffix}") for suffix in pattern)
+        ]
     try:
         regex = re.compile(pattern)
     except re.error as error:
-        raise UserError(f"{key}: {pattern} is no regular expression ({error}). Fix it, or give a list.") from None
+        raise UserError(
+            f"{key}: {pattern} is no regular expression ({error}). Fix it, or give a list."
+        ) from None
     return [name for name in names if regex.fullmatch(name) or f".{name}".endswith(f".{pattern}")]

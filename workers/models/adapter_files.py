@@ -17,7 +17,8 @@ ADAPTER_FOLDER = "lora_adapter"
 PREFIX = "base_model.model."
 SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 DEFAULT_SETTINGS = {"r": 8, "lora_alpha": 8}
-# Each of these peft settings makes an adapter more than a product of two matrices beside a linear layer.
+# Each of these peft settings makes an adapter more than a product of two matrices beside a linear
+# layer.
 UNSUPPORTED = (
     *("use_dora", "modules_to_save", "alora_invocation_tokens", "layer_replication"),
     *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
@@ -37,22 +38,33 @@ class Factors(NamedTuple):
 
 
 class StoredAdapter:
-    """The config and the weights of a peft adapter, on disk or on the hub. Anything but plain LoRA is refused."""
+    """The config and the weights of a peft adapter, on disk or on the hub.
+
+    Anything but plain LoRA is refused.
+    """
 
     def __init__(self, path: str) -> None:
         self.folder = folder = adapter_folder(path)
         if not (folder / ADAPTER_SETTINGS).is_file():
             nested = [file.parent for file in sorted(folder.glob(f"**/{ADAPTER_SETTINGS}"))]
             fix = f"Did you mean {nested[-1]}?" if nested else "Name the folder of a peft adapter."
-            raise UserError(f"lora_adapter_path: there is no {(folder / ADAPTER_SETTINGS).absolute()}. {fix}")
+            raise UserError(
+                f"lora_adapter_path: there is no {(folder / ADAPTER_SETTINGS).absolute()}. {fix}"
+            )
         try:
-            self.settings: dict[str, Any] = DEFAULT_SETTINGS | json.loads((folder / ADAPTER_SETTINGS).read_bytes())
-            if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file():
+            self.settings: dict[str, Any] = DEFAULT_SETTINGS | json.loads(
+                (folder / ADAPTER_SETTINGS).read_bytes()
+            )
+            if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (
+                folder / WEIGHTS_FILE
+            ).is_file():
                 weights = torch.load(pickled, map_location="cpu", weights_only=True)
             else:
                 weights = load_file(folder / WEIGHTS_FILE)
         except Exception as error:  # JSON, safetensors and pickle each fail in their own ways.
-            raise UserError(f"lora_adapter_path: {folder} is damaged ({first_line(error)}). Copy it again.") from None
+            raise UserError(
+                f"lora_adapter_path: {folder} is damaged ({first_line(error)}). Copy it again."
+            ) from None
         self._weights = {name.removeprefix(PREFIX): tensor for name, tensor in weights.items()}
         self._require_plain_lora()
 
@@ -61,13 +73,22 @@ class StoredAdapter:
         return list(dict.fromkeys(name.rsplit(".", 2)[0] for name in self._weights))
 
     def targets_parameter(self, name: str) -> bool:
-        return any(f".{name}".endswith(f".{suffix}") for suffix in self.settings.get("target_parameters") or ())
+        return any(
+            f".{name}".endswith(f".{suffix}")
+            for suffix in self.settings.get("target_parameters") or ()
+        )
 
     def factors(self, layer: str, target: str) -> Factors:
-        """Return a layer's matrices. `target` is the name by which peft has looked up its rank and alpha."""
-        from peft.utils.other import get_pattern_key  # It is slow to import, and most runs do not need it.
+        """Return a layer's matrices.
 
-        ranks, alphas = (self.settings.get(name) or {} for name in ("rank_pattern", "alpha_pattern"))
+        `target` is the name by which peft has looked up its rank and alpha.
+        """
+        # It is slow to import, and most runs do not need it.
+        from peft.utils.other import get_pattern_key
+
+        ranks, alphas = (
+            self.settings.get(name) or {} for name in ("rank_pattern", "alpha_pattern")
+        )
         rank = ranks.get(get_pattern_key(ranks, target), self.settings["r"])
         alpha = alphas.get(get_pattern_key(alphas, target), self.settings["lora_alpha"])
         down, up = (self._weights[layer + suffix] for suffix in SUFFIXES)
@@ -78,35 +99,53 @@ class StoredAdapter:
         return math.sqrt(rank) if self.settings.get("use_rslora") else rank
 
     def shape_settings(self, layers: Mapping[str, Factors]) -> dict[str, Any]:
-        """Return the settings with which peft gives each of these live layers its rank and alpha."""
+        """Return the settings with which peft gives each of these live layers its rank and
+        alpha."""
         rank, alpha = self.settings["r"], self.settings["lora_alpha"]
         optional = {
             "use_rslora": self.settings.get("use_rslora"),
-            "rank_pattern": {name: layer.rank for name, layer in layers.items() if layer.rank != rank},
-            "alpha_pattern": {name: layer.alpha for name, layer in layers.items() if layer.alpha != alpha},
+            "rank_pattern": {
+                name: layer.rank for name, layer in layers.items() if layer.rank != rank
+            },
+            "alpha_pattern": {
+                name: layer.alpha for name, layer in layers.items() if layer.alpha != alpha
+            },
         }
-        return {"r": rank, "lora_alpha": alpha} | {name: value for name, value in optional.items() if value}
+        return {"r": rank, "lora_alpha": alpha} | {
+            name: value for name, value in optional.items() if value
+        }
 
     def wrong_model_error(self, reason: str) -> UserError:
         base = self.settings.get("base_model_name_or_path") or "the model that it was trained on"
-        return UserError(f"lora_adapter_path: {self.folder} is for another model: {reason}. Start from {base}.")
+        return UserError(
+            f"lora_adapter_path: {self.folder} is for another model: {reason}. Start from {base}."
+        )
 
     def unsupported_error(self, reason: str) -> UserError:
         return UserError(
-            f"lora_adapter_path: {self.folder} is not plain LoRA on inner linear layers, experts or routers: {reason}. "
-            "Merge it with peft, and name the result as the model's path."
+            f"lora_adapter_path: {self.folder} is not plain LoRA on inner linear layers, experts "
+            f"or routers: {reason}. Merge it with peft, and name the result as the model's path."
         )
 
     def _require_plain_lora(self) -> None:
         if str(start := self.settings.get("init_lora_weights", True)).lower() not in KEEPS_BASE:
             raise UserError(
-                f"lora_adapter_path: {self.folder} was initialised with {start}, so it may need other base weights "
-                "than the published ones. Merge it with peft, or convert it to plain LoRA with peft's "
+                f"lora_adapter_path: {self.folder} was initialised with {start}, so it may need "
+                "other base weights than the published ones. Merge it with peft, or convert it to "
+                "plain LoRA with peft's "
                 "save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
         unsupported = [name for name in UNSUPPORTED if self.settings.get(name)]
         unsupported += [name for name in self._weights if not name.endswith(SUFFIXES)]
         if unsupported or not self._weights:
-            raise self.unsupported_error(f"it has {unsupported[0] if unsupported else 'no weights'}")
-        if missing := {layer + suffix for layer in self.layers() for suffix in SUFFIXES} - self._weights.keys():
-            raise UserError(f"lora_adapter_path: {self.folder} is damaged (it lacks {min(missing)}). Copy it again.")
+            raise self.unsupported_error(
+                f"it has {unsupported[0] if unsupported else 'no weights'}"
+            )
+        if (
+            missing := {layer + suffix for layer in self.layers() for suffix in SUFFIXES}
+            - self._weights.keys()
+        ):
+            raise UserError(
+                f"lora_adapter_path: {self.folder} is damaged (it lacks {min(missing)}). Copy it "
+                "again."
+            )

@@ -30,8 +30,11 @@ class _Part(NamedTuple):
     total: int
 
 
-def fitted(stored: StoredAdapter, network: Any, linears: Collection[str], matrices: list[str]) -> dict[str, Factors]:
-    """Return the adapter's factors by the name of their linear layer, or of their entry in `matrices`.
+def fitted(
+    stored: StoredAdapter, network: Any, linears: Collection[str], matrices: list[str]
+) -> dict[str, Factors]:
+    """Return the adapter's factors by the name of their linear layer, or of their entry in
+    `matrices`.
 
     Raise a UserError if it adapts anything else.
     """
@@ -57,12 +60,15 @@ def fitted(stored: StoredAdapter, network: Any, linears: Collection[str], matric
 
 
 class _LiveNames:
-    """A translation of stored parameter names, by the rules with which transformers loads weights."""
+    """A translation of stored parameter names, by the rules with which transformers loads
+    weights."""
 
     def __init__(self, network: Any) -> None:
         self.state = network.state_dict(keep_vars=True)
         self._prefix = network.base_model_prefix
-        self._known = {text_only_name(name): name for name in self.state} | {name: name for name in self.state}
+        self._known = {text_only_name(name): name for name in self.state} | {
+            name: name for name in self.state
+        }
         mapping = get_model_conversion_mapping(network)
         self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
@@ -71,7 +77,9 @@ class _LiveNames:
         """Return a parameter's live name, and its place if the live one fuses several."""
         if name in self._known:
             return self._known[name], None
-        live, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self.state)
+        live, pattern = rename_source_key(
+            name, self._renamings, self._converters, self._prefix, self.state
+        )
         for sources in (converter.source_patterns for converter in self._converters):
             if pattern in sources:
                 return self._known.get(live, live), _Part(sources.index(pattern), len(sources))
@@ -85,28 +93,43 @@ def _wrapped_parameter(stored: StoredAdapter, layer: str, names: _LiveNames) -> 
     """
     module = layer.replace(WRAPPED, "")
     candidates = [f"{module}.{name}" for name in ("gate_up_proj", "up_proj", "down_proj", "weight")]
-    wrapped = [name for name in candidates if stored.targets_parameter(name) and names.of(name)[0] in names.state]
+    wrapped = [
+        name
+        for name in candidates
+        if stored.targets_parameter(name) and names.of(name)[0] in names.state
+    ]
     depth = layer.count(WRAPPED)
     return wrapped[-1 - depth] if depth < len(wrapped) else None
 
 
-def _stacked(stored: StoredAdapter, name: str, shape: torch.Size, parts: dict[tuple[int, _Part], Factors]) -> Factors:
-    """Join the factors of single experts into those of their fused matrix, which add the same to it."""
+def _stacked(
+    stored: StoredAdapter, name: str, shape: torch.Size, parts: dict[tuple[int, _Part], Factors]
+) -> Factors:
+    """Join the factors of single experts into those of their fused matrix, which add the same to
+    it."""
     experts, outputs, inputs = shape
     downs: list[Tensor] = [torch.zeros(0, inputs)] * experts
     ups: list[Tensor] = [torch.zeros(outputs, 0)] * experts
     scaling = next(iter(parts.values())).scaling
     for (expert, part), factors in parts.items():
         rows, rank = outputs // part.total, factors.rank
-        if expert >= experts or (factors.down.shape, factors.up.shape) != ((rank, inputs), (rows, rank)):
-            raise stored.wrong_model_error(f"its expert {expert} does not fit {name}, of the shape {list(shape)}")
+        if expert >= experts or (factors.down.shape, factors.up.shape) != (
+            (rank, inputs),
+            (rows, rank),
+        ):
+            raise stored.wrong_model_error(
+                f"its expert {expert} does not fit {name}, of the shape {list(shape)}"
+            )
         # A part adds ranks of its own, which reach only its own rows.
         above = part.number * rows
-        up = pad(factors.up.float() * (factors.scaling / scaling), (0, 0, above, outputs - above - rows))
+        up = pad(
+            factors.up.float() * (factors.scaling / scaling), (0, 0, above, outputs - above - rows)
+        )
         downs[expert] = torch.cat([downs[expert], factors.down.float()])
         ups[expert] = torch.cat([ups[expert], up], dim=1)
     rank = max(map(len, downs))
     down = torch.stack([pad(matrix, (0, 0, 0, rank - len(matrix))) for matrix in downs])
     up = torch.stack([pad(matrix, (0, rank - matrix.shape[1])) for matrix in ups])
-    down, up = ExpertAdapter.in_peft_layout("lora_A", down), ExpertAdapter.in_peft_layout("lora_B", up)
+    down = ExpertAdapter.in_peft_layout("lora_A", down)
+    up = ExpertAdapter.in_peft_layout("lora_B", up)
     return Factors(down, up, rank, scaling * stored.divisor(rank), scaling)

@@ -1,4 +1,5 @@
-"""Distillation losses between a student's and a teacher's next-token distributions, a chunk of tokens at a time."""
+"""Distillation losses between a student's and a teacher's next-token distributions, a chunk of
+tokens at a time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,14 +13,16 @@ from workers.batching.packing import PackedSequence
 from workers.models.head import SIZES, LogitTransform, allowed_in, restricted, token_log_probs
 from workers.runtime.compilation import Compiler
 
-# Several fp32 copies of a chunk's logits exist at once here, so a chunk is this many times smaller than the head's.
+# Several fp32 copies of a chunk's logits exist at once here, so a chunk is this many times smaller
+# than the head's.
 LOGIT_COPIES = 8
 
 
 def divergence(student: Tensor, teacher: Tensor, alpha: float) -> Tensor:
     """Return the generalised Jensen-Shannon divergence between log-probs, over the last dimension.
 
-    `alpha` 0 gives the forward KL and 1 the reverse KL. These are the full KLs, not the limits of the mixture.
+    `alpha` 0 gives the forward KL and 1 the reverse KL. These are the full KLs, not the limits of
+    the mixture.
     """
 
     def kl(first: Tensor, second: Tensor) -> Tensor:
@@ -34,9 +37,11 @@ def divergence(student: Tensor, teacher: Tensor, alpha: float) -> Tensor:
 
 
 def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfig) -> Tensor:
-    """Return the divergence between the student's and the teacher's log-probs of the same few tokens.
+    """Return the divergence between the student's and the teacher's log-probs of the same few
+    tokens.
 
-    Each side is renormalised or, with `distillation_add_tail`, gets one more entry for all other tokens.
+    Each side is renormalised or, with `distillation_add_tail`, gets one more entry for all other
+    tokens.
     """
 
     def distribution(log_probs: Tensor) -> Tensor:
@@ -49,13 +54,15 @@ def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfi
 
 
 def sampled_token_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Return a loss on the sampled tokens' log-probs whose gradient estimates that of the reverse KL."""
+    """Return a loss on the sampled tokens' log-probs whose gradient estimates that of the reverse
+    KL."""
     return (student - teacher).detach() * student
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """Everything needed to compute a model's logits: a hidden state for each trained token, and the LM head."""
+    """Everything needed to compute a model's logits: a hidden state for each trained token, and the
+    LM head."""
 
     hidden: Tensor
     weight: Tensor
@@ -63,11 +70,16 @@ class HeadInputs:
     transform: LogitTransform
 
     def logits(self, rows: slice) -> Tensor:
-        return self.transform.apply(nn.functional.linear(self.hidden[rows], self.weight, self.bias))[0]
+        return self.transform.apply(
+            nn.functional.linear(self.hidden[rows], self.weight, self.bias)
+        )[0]
 
 
 class TeacherOutputs:
-    """A teacher's outputs for one micro-batch. Its logits are a weighted sum of the logits of one or more models."""
+    """A teacher's outputs for one micro-batch.
+
+    Its logits are a weighted sum of the logits of one or more models.
+    """
 
     def __init__(self, mixture: list[tuple[float, HeadInputs]], config: DistillationConfig) -> None:
         self._mixture = mixture
@@ -88,11 +100,16 @@ class TeacherOutputs:
         """
         config, vocab_size, sets = self._config, len(head.weight), packed.kept_sets
         chunk_rows = max(1, SIZES[hidden.device.type].chunk // LOGIT_COPIES // vocab_size)
-        chunks = [slice(start, start + chunk_rows) for start in range(0, len(packed.targets) or 1, chunk_rows)]
+        chunks = [
+            slice(start, start + chunk_rows)
+            for start in range(0, len(packed.targets) or 1, chunk_rows)
+        ]
         teacher = self if packed.local_targets is None else self._select(packed.local_targets)
 
         def teacher_at(ids: Tensor) -> Tensor:
-            return torch.cat([teacher._log_probs(rows, vocab_size).gather(-1, ids[rows]) for rows in chunks])
+            return torch.cat(
+                [teacher._log_probs(rows, vocab_size).gather(-1, ids[rows]) for rows in chunks]
+            )
 
         def within_sets(log_probs: Tensor, rows: slice) -> Tensor:
             allowed = allowed_in(sets, rows, vocab_size, hidden.device)
@@ -107,14 +124,24 @@ class TeacherOutputs:
             policy = within_sets(student, rows)
             log_probs = policy.gather(-1, packed.targets[rows, None])[:, 0]
             entropy = -(policy.exp() * policy).sum(-1)
-            return log_probs, entropy, divergence(student, teacher._log_probs(rows, vocab_size), config.alpha)
+            return (
+                log_probs,
+                entropy,
+                divergence(student, teacher._log_probs(rows, vocab_size), config.alpha),
+            )
 
         if config.full_logit_distillation and not config.distillation_topk:
             parts = zip(hidden.split(chunk_rows), chunks, strict=True)
-            results = [checkpoint(full_vocabulary, part, rows, use_reentrant=False) for part, rows in parts]
+            results = [
+                checkpoint(full_vocabulary, part, rows, use_reentrant=False) for part, rows in parts
+            ]
             return tuple(map(torch.cat, zip(*results, strict=True)))
-        top_k = min(config.distillation_topk or 0, vocab_size) if config.full_logit_distillation else 0
-        log_probs, entropy, *top = token_log_probs(hidden, head, packed.targets, transform, top_k, compiler, sets)
+        top_k = (
+            min(config.distillation_topk or 0, vocab_size) if config.full_logit_distillation else 0
+        )
+        log_probs, entropy, *top = token_log_probs(
+            hidden, head, packed.targets, transform, top_k, compiler, sets
+        )
         if top:
             top_log_probs, top_ids = top
             return log_probs, entropy, top_k_divergence(top_log_probs, teacher_at(top_ids), config)
@@ -122,14 +149,18 @@ class TeacherOutputs:
         return log_probs, entropy, sampled_token_loss(log_probs, teacher_log_probs)
 
     def _select(self, tokens: Tensor) -> "TeacherOutputs":
-        selected = [(weight, replace(inputs, hidden=inputs.hidden[tokens])) for weight, inputs in self._mixture]
+        selected = [
+            (weight, replace(inputs, hidden=inputs.hidden[tokens]))
+            for weight, inputs in self._mixture
+        ]
         return TeacherOutputs(selected, self._config)
 
     @torch.no_grad()
     def _log_probs(self, rows: slice, vocab_size: int) -> Tensor:
         first, *others = (inputs.logits(rows).mul_(weight) for weight, inputs in self._mixture)
         logits = sum(others, first)[:, :vocab_size]
-        # Models of one family pad their vocabulary to different sizes, with tokens that never occur.
+        # Models of one family pad their vocabulary to different sizes, with tokens that never
+        # occur.
         if missing := vocab_size - logits.shape[1]:
             logits = torch.cat([logits, logits.amin(-1, keepdim=True).expand(-1, missing)], dim=-1)
         return logits.log_softmax(-1)

@@ -1,7 +1,8 @@
 """Llama's layers with backward passes of their own, for a CPU that runs without torch.compile.
 
-They make fewer passes over memory than autograd does, and save about half as much for the backward pass. Most families
-copy these layers from Llama. A layer whose code differs in any way runs as it is.
+They make fewer passes over memory than autograd does, and save about half as much for the backward
+pass. Most families copy these layers from Llama. A layer whose code differs in any way runs as it
+is.
 """
 
 import functools
@@ -56,7 +57,10 @@ def _is_plain_swiglu(mlp: Any) -> bool:
 def _uses_llamas_rotary(forward: Any) -> bool:
     if not isinstance(forward, types.FunctionType) or ROTARY not in forward.__code__.co_names:
         return False
-    return all(_same_code(forward.__globals__.get(name), getattr(llama, name)) for name in (ROTARY, "rotate_half"))
+    return all(
+        _same_code(forward.__globals__.get(name), getattr(llama, name))
+        for name in (ROTARY, "rotate_half")
+    )
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -75,18 +79,22 @@ def _mlp(mlp: Any, x: Tensor) -> Tensor:
     return _GatedLinear.apply(mlp.gate_proj(x), mlp.up_proj(x), mlp.down_proj.weight)
 
 
-def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+def _rotary(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
     cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
     return _Rotation.apply(q, cos, sin), _Rotation.apply(k, cos, sin)
 
 
-# These keep a weight on `ctx`, because gradient checkpointing would hand back a copy that lacks its running gradient.
+# These keep a weight on `ctx`, because gradient checkpointing would hand back a copy that lacks its
+# running gradient.
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(inputs)
-        output = inputs.new_empty(*inputs.shape[:-1], len(weight))  # Callers may change it in place, unlike a view.
+        # Callers may change it in place, unlike a view.
+        output = inputs.new_empty(*inputs.shape[:-1], len(weight))
         rows, flat = inputs.reshape(-1, inputs.shape[-1]), output.view(-1, len(weight))
         if bias is None:
             torch.mm(rows, weight.T, out=flat)
@@ -108,14 +116,22 @@ class _Linear(torch.autograd.Function):
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
-        ctx.ids, ctx.weight, ctx.padding_id = ids.flatten(), weight, -1 if padding_id is None else padding_id
+        ctx.ids = ids.flatten()
+        ctx.weight = weight
+        ctx.padding_id = -1 if padding_id is None else padding_id
         return functional.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = grads[0].reshape(len(ctx.ids), -1)
         if (total := running_gradient(ctx.weight)) is None:
-            return None, aten.embedding_dense_backward(grad, ctx.ids, len(ctx.weight), ctx.padding_id, False), None
+            return (
+                None,
+                aten.embedding_dense_backward(
+                    grad, ctx.ids, len(ctx.weight), ctx.padding_id, False
+                ),
+                None,
+            )
         learns = ctx.ids != ctx.padding_id
         total.index_add_(0, ctx.ids[learns], grad[learns])
         return None, None, None
@@ -131,7 +147,8 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Use LayerNorm's fused kernel with a mean of zero, and add back the term that it has for that mean."""
+        """Use LayerNorm's fused kernel with a mean of zero, and add back the term that it has for
+        that mean."""
         inputs, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
         grad, wanted = grads[0].float(), [True, ctx.needs_input_grad[1], False]
         grad_inputs, grad_weight, _ = aten.native_layer_norm_backward(
@@ -141,24 +158,39 @@ class _RmsNorm(torch.autograd.Function):
 
 
 class _GatedLinear(torch.autograd.Function):
-    """The second half of SwiGLU. The backward pass computes the activation again, which is cheaper than saving it."""
+    """The second half of SwiGLU.
+
+    The backward pass computes the activation again, which is cheaper than saving it.
+    """
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(gate, up)
         output = gate.new_empty(*gate.shape[:-1], len(weight))
-        torch.mm(functional.silu(gate).mul_(up).flatten(0, -2), weight.T, out=output.view(-1, len(weight)))
+        torch.mm(
+            functional.silu(gate).mul_(up).flatten(0, -2),
+            weight.T,
+            out=output.view(-1, len(weight)),
+        )
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         activation = functional.silu(gate)
-        grad_weight = linear_gradient(ctx.weight, grads[0], activation * up) if ctx.needs_input_grad[2] else None
+        grad_weight = (
+            linear_gradient(ctx.weight, grads[0], activation * up)
+            if ctx.needs_input_grad[2]
+            else None
+        )
         grad = grads[0] @ ctx.weight
         grad_up = activation.mul_(grad)
-        return aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad), grad_up, grad_weight
+        return (
+            aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad),
+            grad_up,
+            grad_weight,
+        )
 
 
 class _Rotation(torch.autograd.Function):

@@ -1,4 +1,5 @@
-"""A chunked LM head: log-probs and entropy from hidden states, in memory that does not grow with the tokens.
+"""A chunked LM head: log-probs and entropy from hidden states, in memory that does not grow with
+the tokens.
 
 Throughout, `raw` is the output of the head's matrix product, before `LogitTransform` is applied.
 `allowed` has a bitmap of each row's kept set, or is None if no row has one.
@@ -25,7 +26,8 @@ class HeadSizes:
     chunk: int
     """The logits of one matrix product, which are held in the precision of computation."""
     piece: int
-    """The part of a chunk that eager execution holds in fp32 at one time. On a CPU it fits the cache."""
+    """The part of a chunk that eager execution holds in fp32 at one time. On a CPU it fits the
+    cache."""
     kept: int
     """The logits that are kept for the backward pass, which recomputes the chunks beyond them."""
 
@@ -37,7 +39,8 @@ LEFT_OUT = -1e20
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """The scale and soft cap that a model applies to its logits, followed by the sampling temperature."""
+    """The scale and soft cap that a model applies to its logits, followed by the sampling
+    temperature."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -47,11 +50,14 @@ class LogitTransform:
     def of(architecture: Any, temperature: float) -> "LogitTransform":
         """Read the scale and the soft cap from a model's transformers config."""
         text = architecture.get_text_config()
-        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        scale = (getattr(text, "logit_scale", None) or 1.0) / (
+            getattr(text, "logits_scaling", None) or 1.0
+        )
         return LogitTransform(scale, getattr(text, "final_logit_softcapping", None), temperature)
 
     def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Return the transformed logits as a new fp32 tensor, and their derivative with respect to `raw`."""
+        """Return the transformed logits as a new fp32 tensor, and their derivative with respect to
+        `raw`."""
         logits, slope = raw.to(torch.float32, copy=True), self.scale / self.temperature
         if not self.softcap:
             return (logits if slope == 1 else logits.mul_(slope)), slope
@@ -59,7 +65,8 @@ class LogitTransform:
         return capped * (self.softcap / self.temperature), (1 - capped.square()).mul_(slope)
 
     def apply_with_gradient(self, raw: Tensor) -> Tensor:
-        """Return the same logits as `apply`, without in-place operations, so that autograd can differentiate them."""
+        """Return the same logits as `apply`, without in-place operations, so that autograd can
+        differentiate them."""
         logits = raw.float() * self.scale
         if self.softcap:
             logits = self.softcap * (logits / self.softcap).tanh()
@@ -75,16 +82,23 @@ def token_log_probs(
     compiler: Compiler | None = None,
     sets: KeptSets | None = None,
 ) -> tuple[Tensor, ...]:
-    """Return each target's log-prob and the entropy at its position. `hidden` has a row for each target.
+    """Return each target's log-prob and the entropy at its position.
+
+    `hidden` has a row for each target.
 
     With `sets`, both are those of the distribution over each target's kept set. With `top_k`, also
-    return the log-probs and the ids of that many of the likeliest tokens, over the whole vocabulary.
+    return the log-probs and the ids of that many of the likeliest tokens, over the whole
+    vocabulary.
     """
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets)
+    return _ChunkedHead.apply(
+        hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets
+    )
 
 
-def allowed_in(sets: KeptSets | None, rows: slice, vocab_size: int, device: torch.device) -> Tensor | None:
+def allowed_in(
+    sets: KeptSets | None, rows: slice, vocab_size: int, device: torch.device
+) -> Tensor | None:
     """Return the bitmaps of some rows. They are made for one chunk at a time, as the logits are."""
     return None if sets is None else bitmaps_of(sets.take(rows), vocab_size, device)
 
@@ -97,7 +111,8 @@ def restricted(logits: Tensor, allowed: Tensor | None) -> Tensor:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """The head and its softmax as one autograd function, which handles a chunk of tokens at a time."""
+    """The head and its softmax as one autograd function, which handles a chunk of tokens at a
+    time."""
 
     @staticmethod
     def forward(
@@ -125,7 +140,8 @@ class _ChunkedHead(torch.autograd.Function):
         target_log_probs, entropy, *top = map(torch.cat, zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy, *top[1:])
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*top[1:])  # `top` is empty, or holds the top log-probs and then their ids.
+        # `top` is empty, or holds the top log-probs and then their ids.
+        ctx.mark_non_differentiable(*top[1:])
         return target_log_probs, entropy, *top
 
     @staticmethod
@@ -133,7 +149,8 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, bias, targets, entropy, *top_ids = ctx.saved_tensors
         grad_log_probs = torch.zeros_like(entropy) if grads[0] is None else grads[0]
         top = (top_ids[0], grads[2]) if top_ids else (None, None)
-        per_token = [targets, grad_log_probs, entropy.detach(), grads[1], *top]  # As `_gradient` takes them.
+        # As `_gradient` takes them.
+        per_token = [targets, grad_log_probs, entropy.detach(), grads[1], *top]
         grad_hidden = torch.empty_like(hidden)
         grad_weight = grad_bias = None
         for chunk in ctx.chunks:
@@ -180,9 +197,11 @@ def _gradient(
     top_ids: Tensor | None,
     grad_top: Tensor | None,
 ) -> Tensor:
-    """Return the gradient with respect to `raw`, given the gradients of the outputs of `_statistics`.
+    """Return the gradient with respect to `raw`, given the gradients of the outputs of
+    `_statistics`.
 
-    With respect to the logits, a log-prob has the derivative one_hot - p, and the entropy -p * (log p + entropy).
+    With respect to the logits, a log-prob has the derivative one_hot - p, and the entropy -p * (log
+    p + entropy).
     """
     logits, slope = transform.apply(raw)
     factor = -grad_log_probs[:, None]
@@ -197,7 +216,8 @@ def _gradient(
     grad_logits = logits.softmax(-1).mul_(factor)
     if from_top is not None:
         grad_logits += from_top
-    if torch.compiler.is_compiling():  # A comparison fuses with the softmax, where a scatter would store it in fp32.
+    # A comparison fuses with the softmax, where a scatter would store it in fp32.
+    if torch.compiler.is_compiling():
         is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
         grad_logits += grad_log_probs[:, None].where(is_target, 0)
     else:
@@ -212,23 +232,33 @@ def _gradient(
 def _statistics_in_pieces(
     raw: Tensor, transform: LogitTransform, top_k: int, *per_token: Tensor | None
 ) -> tuple[Tensor, ...]:
-    parts = [_statistics(raw[rows], transform, top_k, *_rows_of(per_token, rows)) for rows in _pieces(raw)]
+    parts = [
+        _statistics(raw[rows], transform, top_k, *_rows_of(per_token, rows))
+        for rows in _pieces(raw)
+    ]
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
-def _gradient_in_pieces(raw: Tensor, transform: LogitTransform, *per_token: Tensor | None) -> Tensor:
+def _gradient_in_pieces(
+    raw: Tensor, transform: LogitTransform, *per_token: Tensor | None
+) -> Tensor:
     """Overwrite the logits with their gradient, a piece at a time."""
     for rows in _pieces(raw):
         raw[rows] = _gradient(raw[rows], transform, *_rows_of(per_token, rows))
     return raw
 
 
-def _run(compiler: Compiler | None, function: Function, eager: Function, raw: Tensor, *args: Any) -> Any:
+def _run(
+    compiler: Compiler | None, function: Function, eager: Function, raw: Tensor, *args: Any
+) -> Any:
     """Call `function` through the compiler if there is one, and otherwise call `eager`."""
     if not compiler:
         return eager(raw, *args)
     # A slice's offset and the strides of an upstream gradient would each cause a recompilation.
-    copies = [arg.clone(memory_format=torch.contiguous_format) if isinstance(arg, Tensor) else arg for arg in args]
+    copies = [
+        arg.clone(memory_format=torch.contiguous_format) if isinstance(arg, Tensor) else arg
+        for arg in args
+    ]
     return compiler.run(function, eager, len(raw), raw, *copies)
 
 
@@ -241,11 +271,17 @@ def _pieces(raw: Tensor) -> list[slice]:
 
 
 def _slices(rows: int, size: int) -> list[slice]:
-    """Cut `rows` into slices of `size`. No rows give one empty slice, so that the weight still gets a gradient."""
+    """Cut `rows` into slices of `size`.
+
+    No rows give one empty slice, so that the weight still gets a gradient.
+    """
     size = max(size, 1)
     return [slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
 
 
 def _accumulate(total: Tensor | None, term: Tensor) -> Tensor:
-    """Add a term to a total in fp32. The first term is returned as it is, so a single chunk is never converted."""
+    """Add a term to a total in fp32.
+
+    The first term is returned as it is, so a single chunk is never converted.
+    """
     return term if total is None else total.float().add_(term)

@@ -35,7 +35,9 @@ class ModelInfo:
     def of(model: ShardedModel) -> "ModelInfo":
         network, kernel = model.module.network, model.module.kernel
         text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
-        tables = [layer.weight for layer in network.modules() if isinstance(layer, torch.nn.Embedding)]
+        tables = [
+            layer.weight for layer in network.modules() if isinstance(layer, torch.nn.Embedding)
+        ]
         left_out = {*tables, *towers(network).parameters()}
         # A matrix of three dimensions holds experts, of which a token meets only a few.
         active = choices_per_token(text) or 1
@@ -49,7 +51,10 @@ class ModelInfo:
             model.unpackable_because,
             token_flops=2 * weights,
             head_flops=2 * embedding.numel() if isinstance(model.module, PolicyModel) else 0,
-            key_flops=4 * text.num_hidden_layers * getattr(text, "num_attention_heads", 1) * head_size(text),
+            key_flops=4
+            * text.num_hidden_layers
+            * getattr(text, "num_attention_heads", 1)
+            * head_size(text),
             device_flops=model.device.flops,
             context=context_window(text),
             has_adapter=model.adapter is not None,
@@ -58,13 +63,21 @@ class ModelInfo:
         )
 
     def forward_flops(self, batch: Batch) -> float:
-        """Return the fewest FLOPs that these rows need: each prompt once, and the head on trained tokens."""
-        prompts = np.array([len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float)
+        """Return the fewest FLOPs that these rows need: each prompt once, and the head on trained
+        tokens."""
+        prompts = np.array(
+            [len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float
+        )
         responses = np.maximum(batch.lengths - 1.0, 0)
         keys = (prompts**2).sum() / 2 + (responses * (batch.prompt_lengths + responses / 2)).sum()
         tokens = prompts.sum() + responses.sum()
-        return float(self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys)
+        return float(
+            self.token_flops * tokens + self.head_flops * batch.mask.sum() + self.key_flops * keys
+        )
 
     def update_flops(self, batch: Batch) -> float:
-        """Return the FLOPs of an update. A backward pass costs two forward passes, or one if the weights are frozen."""
+        """Return the FLOPs of an update.
+
+        A backward pass costs two forward passes, or one if the weights are frozen.
+        """
         return (2 if self.has_adapter else 3) * self.forward_flops(batch)

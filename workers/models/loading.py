@@ -1,4 +1,5 @@
-"""Load a meta model's weights and shard them one block at a time, so that no rank ever holds the full model."""
+"""Load a meta model's weights and shard them one block at a time, so that no rank ever holds the
+full model."""
 
 import itertools
 import re
@@ -9,9 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
+from transformers.core_model_loading import (
+    convert_and_load_state_dict_in_model,
+    revert_weight_conversion,
+)
 from transformers.modeling_utils import LoadStateDictConfig
 
 from config.errors import UserError
@@ -28,7 +38,8 @@ from workers.runtime.device import Device
 
 
 def block_number(name: str) -> int:
-    """Return the index of the repeated block that a tensor's name, in a file or in memory, belongs to, or else -1."""
+    """Return the index of the repeated block that a tensor's name, in a file or in memory, belongs
+    to, or else -1."""
     match = re.search(r"\.(\d+)\.", name)
     return int(match[1]) if match else -1
 
@@ -36,20 +47,30 @@ def block_number(name: str) -> int:
 def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     """Yield the tensors that a checkpoint holds, a block at a time.
 
-    A tensor's name in the files, and the layout of experts there, depend on the other tensors of its block.
+    A tensor's name in the files, and the layout of experts there, depend on the other tensors of
+    its block.
     """
-    for _, block in itertools.groupby(stored_tensors(network).items(), lambda item: block_number(item[0])):
+    for _, block in itertools.groupby(
+        stored_tensors(network).items(), lambda item: block_number(item[0])
+    ):
         yield dict(block)
 
 
-def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter | None) -> FSDPModule:
-    """Load a role's weights into its meta model, shard it with FSDP2, and return the root module."""
+def load_sharded(
+    model: TokenModel, role: Role, device: Device, adapter: Adapter | None
+) -> FSDPModule:
+    """Load a role's weights into its meta model, shard it with FSDP2, and return the root
+    module."""
     network, fsdp = model.network, role.fsdp
     shard_ranks = fsdp.shard_ranks(dist.get_world_size())
     options: dict[str, Any] = {
         "mesh": device.mesh(shard_ranks),
-        "mp_policy": MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu) if fsdp.offload_policy else OffloadPolicy(),
+        "mp_policy": MixedPrecisionPolicy(
+            device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        ),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu)
+        if fsdp.offload_policy
+        else OffloadPolicy(),
     }
     in_towers = set(towers(network).modules())
     for part in loaded_parts(network, role.folder(), adapter):
@@ -57,22 +78,26 @@ def load_sharded(model: TokenModel, role: Role, device: Device, adapter: Adapter
             for experts in fused_experts(part) if fsdp.expert_ranks > 1 else ():
                 shard_experts(experts, device.expert_mesh(shard_ranks, fsdp.expert_ranks), options)
             fully_shard(part, **options)
-    # Towers that run are sharded with the root, so that a rank without images need not run them to keep in step.
+    # Towers that run are sharded with the root, so that a rank without images need not run them to
+    # keep in step.
     if not (role.has_images and spec_of(network.config).images):
-        for tower in towers(network):  # As units of their own that are never called, they are never gathered.
+        # As units of their own that are never called, they are never gathered.
+        for tower in towers(network):
             fully_shard(tower.requires_grad_(False), **options)
     elif role.model.freeze_vision_tower and (encoder := vision_tower(network)):
         encoder.requires_grad_(False)
     if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
         network.score.float().requires_grad_()
     root = fully_shard(model, **options)
-    if options["mesh"].size() > 1:  # Every rank must reduce the same parameters, whichever of them it has used.
+    # Every rank must reduce the same parameters, whichever of them it has used.
+    if options["mesh"].size() > 1:
         root.set_reduce_scatter_unused_params(True)
     return root
 
 
 def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
-    """Yield each block as soon as it is loaded, for the caller to shard or free, and finally the network itself."""
+    """Yield each block as soon as it is loaded, for the caller to shard or free, and finally the
+    network itself."""
     for part in _fill(network, folder):
         if adapter:
             adapter.attach(part)
@@ -82,59 +107,91 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
 def file_weights(
     meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield every stored tensor of the model in `folder`, with the adapter merged in, holding one block at a time.
+    """Yield every stored tensor of the model in `folder`, with the adapter merged in, holding one
+    block at a time.
 
-    With `checkpoint_names`, tensors have the names and layout of Hugging Face's files, not those of the live model.
+    With `checkpoint_names`, tensors have the names and layout of Hugging Face's files, not those of
+    the live model.
     """
     for part in loaded_parts(meta_model, folder, adapter):
-        loaded = {id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta}
-        tensors = {name: tensor.detach() for name, tensor in stored_tensors(meta_model).items() if id(tensor) in loaded}
+        loaded = {
+            id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta
+        }
+        tensors = {
+            name: tensor.detach()
+            for name, tensor in stored_tensors(meta_model).items()
+            if id(tensor) in loaded
+        }
         tensors = adapter.merge(tensors) if adapter else tensors
-        yield from (revert_weight_conversion(meta_model, tensors) if checkpoint_names else tensors).items()
+        yield from (
+            revert_weight_conversion(meta_model, tensors) if checkpoint_names else tensors
+        ).items()
         part.to("meta")
 
 
 def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
-    """Load the weights, and yield each block once it is complete and then the network. Missing weights raise."""
-    blocks = [module for module in network.modules() if type(module).__name__ in (network._no_split_modules or ())]
+    """Load the weights, and yield each block once it is complete and then the network.
+
+    Missing weights raise.
+    """
+    blocks = [
+        module
+        for module in network.modules()
+        if type(module).__name__ in (network._no_split_modules or ())
+    ]
     # transformers' loader knows each family's renamings and how its experts are stacked.
-    options = LoadStateDictConfig(dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network))
+    options = LoadStateDictConfig(
+        dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network)
+    )
     missing = {name for name, tensor in network.state_dict().items() if tensor.is_meta}
     with WeightFiles(folder) as files:
         for tensors in _tensors_by_block(files):
             report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
             _refuse_mismatch(report, folder)
             missing &= report.missing_keys
-            for block in [block for block in blocks if not any(p.is_meta for p in block.parameters())]:
+            for block in [
+                block for block in blocks if not any(p.is_meta for p in block.parameters())
+            ]:
                 blocks.remove(block)
                 yield block
     network.tie_weights(missing_keys=missing)
     if missing:
         raise UserError(
-            f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as {min(missing)}. "
-            "Check that it is a complete language model and that config.json belongs to it."
+            f"{folder} lacks {len(missing)} of the weights of {type(network).__name__}, such as "
+            f"{min(missing)}. Check that it is a complete language model and that config.json "
+            "belongs to it."
         )
     yield network
 
 
 def _tensors_by_block(files: WeightFiles) -> Iterator[dict[str, Any]]:
-    """Yield lazy views of the files by block. Embeddings and heads come last, once the blocks have been sharded."""
-    for _, names in itertools.groupby(sorted(files.names, key=block_number, reverse=True), block_number):
+    """Yield lazy views of the files by block.
+
+    Embeddings and heads come last, once the blocks have been sharded.
+    """
+    for _, names in itertools.groupby(
+        sorted(files.names, key=block_number, reverse=True), block_number
+    ):
         yield {name: files.lazy(name) for name in names}
 
 
 def _refuse_mismatch(report: Any, folder: Path) -> None:
     for name, stored, expected in report.mismatched_keys:
         raise UserError(
-            f"In {folder}, {name} has the shape {list(stored)}, but the model needs {list(expected)}. "
-            "Check config.json and override_config."
+            f"In {folder}, {name} has the shape {list(stored)}, but the model needs "
+            f"{list(expected)}. Check config.json and override_config."
         )
     for name, error in report.conversion_errors.items():
-        raise UserError(f"In {folder}, {name} cannot be converted: {error.strip().splitlines()[-1]}")
+        raise UserError(
+            f"In {folder}, {name} cannot be converted: {error.strip().splitlines()[-1]}"
+        )
 
 
 def add_value_head(network: Any) -> None:
-    """Add a critic's `score` layer. Unless the files hold one, it starts at zero, whatever the number of ranks."""
+    """Add a critic's `score` layer.
+
+    Unless the files hold one, it starts at zero, whatever the number of ranks.
+    """
     network.score = nn.Linear(network.config.get_text_config().hidden_size, 1, dtype=network.dtype)
     nn.init.zeros_(network.score.weight)
     nn.init.zeros_(network.score.bias)

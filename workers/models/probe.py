@@ -21,9 +21,11 @@ from workers.attention.kernels import CannotPackError, Kernel
 from workers.batching.packing import pack
 from workers.models.token_model import PolicyModel, TokenModel
 
-# The tolerance is relative to the norm of the hidden states. bf16 differs by about 1% from one kernel to the next.
+# The tolerance is relative to the norm of the hidden states. bf16 differs by about 1% from one
+# kernel to the next.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-# Packing sorts contexts by their tokens, and this row must come after its neighbours to see a leak from them.
+# Packing sorts contexts by their tokens, and this row must come after its neighbours to see a leak
+# from them.
 ROW = ([41, 42, 43], [44, 45, 46, 47])
 NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
 
@@ -40,7 +42,9 @@ def enable_packing(model: TokenModel, kernel: Kernel, device: torch.device) -> s
     alone = hidden_states(ROW)
     model.use_kernel(kernel)
     try:
-        first, second = (hidden_states(neighbour, (ROW[0], neighbour[1]), ROW) for neighbour in NEIGHBOURS)
+        first, second = (
+            hidden_states(neighbour, (ROW[0], neighbour[1]), ROW) for neighbour in NEIGHBOURS
+        )
         if _distance(first, second) > TOLERANCE[alone.dtype] / 10:
             reason = "a packed row changed when its neighbour did"
         elif _distance(first, alone) > TOLERANCE[alone.dtype]:
@@ -58,8 +62,9 @@ def check_head(model: PolicyModel, device: torch.device, dtype: torch.dtype) -> 
     packed = pack(Batch.of_rows([ROW]), device)
     if _distance(model(packed)["log_probs"], model.stock_log_probs(packed)) > TOLERANCE[dtype] / 4:
         raise UserError(
-            f"{type(model.network).__name__} changes its logits in a way that Tandem's head does not repeat, "
-            "so its log-probs would be wrong. Choose another model, or add its rule to LogitTransform."
+            f"{type(model.network).__name__} changes its logits in a way that Tandem's head does "
+            "not repeat, so its log-probs would be wrong. Choose another model, or add its rule to "
+            "LogitTransform."
         )
 
 
@@ -71,48 +76,67 @@ def check_replay(model: TokenModel, device: torch.device) -> None:
     model.hidden_states(packed)
     others = (model.routing.stacked().long() + 1) % model.routing.expert_count
     model.hidden_states(replace(packed, routed_experts=others))
-    if not all(torch.equal(chosen.long(), others[:, number]) for number, chosen in model.routing.chosen.items()):
+    if not all(
+        torch.equal(chosen.long(), others[:, number])
+        for number, chosen in model.routing.chosen.items()
+    ):
         raise UserError(
-            f"The routers of {type(model.network).__name__} choose their experts in a way that Tandem cannot replay. "
-            f"Set {ACTOR}.router_replay.mode=disabled."
+            f"The routers of {type(model.network).__name__} choose their experts in a way that "
+            f"Tandem cannot replay. Set {ACTOR}.router_replay.mode=disabled."
         )
 
 
 @torch.no_grad()
 def uses_every_layer(model: TokenModel, device: torch.device) -> bool:
-    """Return whether every layer runs on any text, frozen towers aside. An expert that no token chose does not."""
+    """Return whether every layer runs on any text, frozen towers aside.
+
+    An expert that no token chose does not.
+    """
     network = model.network
     # The weights of the head and of the convolutions are used without calling their layers.
     exempt = {network.get_output_embeddings(), getattr(network, "score", None)}
     exempt.update(layer.conv1d for layer in delta_nets(network))
-    exempt.update(part for experts in fused_experts(network) for part in experts.children())  # So are their adapters.
+    # So are their adapters.
+    exempt.update(part for experts in fused_experts(network) for part in experts.children())
     if not any(parameter.requires_grad for parameter in towers(network).parameters()):
         exempt.update(towers(network).modules())
     idle = {layer for layer in network.modules() if list(layer.parameters(recurse=False))} - exempt
     with ExitStack() as hooks:
         for layer in idle:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: idle.discard(called)))
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda called, _: idle.discard(called))
+            )
         model(pack(Batch.of_rows([([1], [1])]), device))
     return not idle
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest relative distance on any rank. Ranks that decided differently would wait for each other."""
-    distance = ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(torch.inf)
+    """Return the largest relative distance on any rank.
+
+    Ranks that decided differently would wait for each other.
+    """
+    distance = ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(
+        torch.inf
+    )
     if dist.is_initialized():
         dist.all_reduce(distance, dist.ReduceOp.MAX)
     return float(distance)
 
 
 def obstacles_to_packing(network: Any) -> Iterator[str]:
-    """Yield the reasons against packing that a short probe could miss, as they need long rows or large activations."""
+    """Yield the reasons against packing that a short probe could miss, as they need long rows or
+    large activations."""
     text = network.config.get_text_config()
     is_classifier = type(network).__name__.endswith("ForSequenceClassification")
     if is_classifier and not isinstance(network, GenericForSequenceClassification):
         yield "it pools its tokens in a way of its own"
     if reason := spec_of(network.config).unpackable_because:
         yield reason
-    packable = {"full_attention", "sliding_attention", *(["linear_attention"] if delta_nets(network) else [])}
+    packable = {
+        "full_attention",
+        "sliding_attention",
+        *(["linear_attention"] if delta_nets(network) else []),
+    }
     for kind in set(getattr(text, "layer_types", None) or ()) - packable:
         yield f"it has {kind} layers"
     if getattr(text, "attn_logit_softcapping", None):
@@ -123,7 +147,10 @@ def obstacles_to_packing(network: Any) -> Iterator[str]:
     for parameters in (rope, *rope.values()):
         if not isinstance(parameters, dict):
             continue
-        if parameters.get("rope_type") == "dynamic" or parameters.get("short_factor") != parameters.get("long_factor"):
+        if parameters.get("rope_type") == "dynamic" or parameters.get(
+            "short_factor"
+        ) != parameters.get("long_factor"):
             yield "its rotary positions depend on the longest row"
-    if not (network._supports_attention_backend or delta_nets(network)):  # These can, but do not declare it.
+    # These can, but do not declare it.
+    if not (network._supports_attention_backend or delta_nets(network)):
         yield "its attention cannot be replaced"

@@ -35,19 +35,24 @@ from workers.runtime.rounding import dither
 
 CHOICES = "routed_experts"
 FILLER = Batch.of_rows([([0], [0, 0])])
-# An unsharded copy of the weights, or of weights and gradients, may take this fraction of a device's memory.
+# An unsharded copy of the weights, or of weights and gradients, may take this fraction of a
+# device's memory.
 UNSHARDED_FRACTION = 0.1
 
 
 def keeps_weights(spare_bytes: float, fsdp: FrozenFsdpConfig) -> bool:
-    """Return whether a model stays gathered through a mini-batch, given what that leaves of `UNSHARDED_FRACTION`."""
+    """Return whether a model stays gathered through a mini-batch, given what that leaves of
+    `UNSHARDED_FRACTION`."""
     if fsdp.reshard_after_forward is None:
         return spare_bytes >= 0 and not fsdp.offload_policy
     return not fsdp.reshard_after_forward
 
 
 class ShardedModel:
-    """One rank's shard of a role's model. Every method is a collective, with as many micro-batches on each rank."""
+    """One rank's shard of a role's model.
+
+    Every method is a collective, with as many micro-batches on each rank.
+    """
 
     def __init__(self, role: Role, device: Device) -> None:
         self.device = device
@@ -59,22 +64,28 @@ class ShardedModel:
         for method in module.FORWARD_METHODS:
             register_fsdp_forward_method(module, method)
         self._unchanging = {
-            id(weight) for weight in module.parameters() if role.frozen or (adapter and not weight.requires_grad)
+            id(weight)
+            for weight in module.parameters()
+            if role.frozen or (adapter and not weight.requires_grad)
         }
         if name := self.non_finite_weight():
             raise UserError(
-                f"{role.path_key}: {name} of {role.model.lora_adapter_path if '.lora_' in name else role.model.path} "
-                "holds NaN, infinity or a huge value. The file is damaged, or its run diverged. Use another copy or "
-                "an earlier checkpoint."
+                f"{role.path_key}: {name} of "
+                f"{role.model.lora_adapter_path if '.lora_' in name else role.model.path} holds "
+                "NaN, infinity or a huge value. The file is damaged, or its run diverged. Use "
+                "another copy or an earlier checkpoint."
             )
         self._dither_starting_weights()
         self._starting_adapter = (
-            [shard.to("cpu", copy=True) for shard in self._adapter_shards()] if role.keeps_starting_adapter else []
+            [shard.to("cpu", copy=True) for shard in self._adapter_shards()]
+            if role.keeps_starting_adapter
+            else []
         )
         self._experts = fused_experts(module)
         self._expert_ranks = role.fsdp.expert_ranks if self._experts else 1
         self.records_choices = role.router_replay == "R2"
-        """Whether the pass that finds the old log-probs also finds the experts that the update is to use."""
+        """Whether the pass that finds the old log-probs also finds the experts that the update is
+        to use."""
         if self._experts and role.training:
             module.routing = Routing(module.network, replays=role.router_replay != "disabled")
         module.train()
@@ -83,21 +94,30 @@ class ShardedModel:
             check_replay(module, device.torch_device)
             self.reshard()
         if self.sequence_ranks > 1 and self.unpackable_because:
-            raise UserError(f"{role.model.path} cannot be packed, since {self.unpackable_because}. Set {ULYSSES}=1.")
+            raise UserError(
+                f"{role.model.path} cannot be packed, since {self.unpackable_because}. Set "
+                f"{ULYSSES}=1."
+            )
         self._sequence_group = device.subgroup(self.sequence_ranks)
         offloads = role.model.enable_activation_offload
         checkpoints = offloads or self._is_on(role.model.enable_gradient_checkpointing)
         if checkpoints and module.network.supports_gradient_checkpointing:
             options = {"offload": True} if offloads and device.is_gpu else {}
             module.network.gradient_checkpointing_enable({"use_reentrant": False}, **options)
-            module.network.disable_input_require_grads()  # Only the reentrant kind needs that of frozen embeddings.
+            # Only the reentrant kind needs that of frozen embeddings.
+            module.network.disable_input_require_grads()
         if self._is_on(role.fsdp.use_torch_compile):
             module.use_compiler(device.compiler)
         elif not device.is_gpu:
             use_eager_layers(module.network)
 
-    def forward(self, micro_batch: Batch, teacher: TeacherOutputs | None = None, records: bool = False) -> Outputs:
-        """Run the model. With `records`, the outputs also hold the experts that were chosen at each position."""
+    def forward(
+        self, micro_batch: Batch, teacher: TeacherOutputs | None = None, records: bool = False
+    ) -> Outputs:
+        """Run the model.
+
+        With `records`, the outputs also hold the experts that were chosen at each position.
+        """
         packed = self.pack(micro_batch)
         outputs = self.module(packed, teacher) if teacher else self.module(packed)
         outputs = {name: output[: len(micro_batch.token_ids)] for name, output in outputs.items()}
@@ -106,33 +126,43 @@ class ShardedModel:
         return outputs
 
     def pack(self, micro_batch: Batch) -> PackedSequence:
-        """Pack a micro-batch. An empty one is replaced by filler, so that this rank takes part in every collective."""
+        """Pack a micro-batch.
+
+        An empty one is replaced by filler, so that this rank takes part in every collective.
+        """
         if not self.module.kernel and any(len(branches) > 1 for branches in micro_batch.branches()):
             raise UserError(
-                "An agent or the chat template rewrote the history. That needs packing, which is off since "
-                f"{self.unpackable_because}. Set {ROLLOUT}.agent.keep_thinking=true and only add to the context, "
-                "or choose another model."
+                "An agent or the chat template rewrote the history. That needs packing, which is "
+                f"off since {self.unpackable_because}. Set {ROLLOUT}.agent.keep_thinking=true and "
+                "only add to the context, or choose another model."
             )
         packed = pack(micro_batch if len(micro_batch) else FILLER, self.device.torch_device)
         return packed if self._sequence_group is None else local_slice(packed, self._sequence_group)
 
     @torch.no_grad()
     def non_finite_weight(self, trainable_only: bool = False) -> str | None:
-        """Return the name of the first weight whose norm is not finite on some rank, if there is one."""
+        """Return the name of the first weight whose norm is not finite on some rank, if there is
+        one."""
         weights = {
             name: weight
             for name, weight in self.module.network.named_parameters()
             if weight.requires_grad or not trainable_only
         }
-        shards = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights.values()]
+        shards = [
+            weight.to_local() if isinstance(weight, DTensor) else weight
+            for weight in weights.values()
+        ]
         is_bad = torch.stack(torch._foreach_norm(shards, 2, torch.float32)).isfinite().logical_not()
         counts = is_bad.to(self.device.torch_device, torch.int32)
         dist.all_reduce(counts)
-        return next((name for name, count in zip(weights, counts.tolist(), strict=True) if count), None)
+        return next(
+            (name for name, count in zip(weights, counts.tolist(), strict=True) if count), None
+        )
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Make an adapted model compute as the reference does: with its starting adapter, or with none."""
+        """Make an adapted model compute as the reference does: with its starting adapter, or with
+        none."""
         assert self.adapter
         if not self._starting_adapter:
             with self.adapter.disabled():
@@ -155,9 +185,13 @@ class ShardedModel:
             shard.copy_(value)
 
     def changing_tensors(self) -> dict[str, Tensor]:
-        """Return the tensors that training can change. Under LoRA, the base weights are not among them."""
+        """Return the tensors that training can change.
+
+        Under LoRA, the base weights are not among them.
+        """
         tensors = stored_tensors(self.module.network)
-        # An adapter's part in a tower is frozen in a run on text, but an earlier run may have trained it.
+        # An adapter's part in a tower is frozen in a run on text, but an earlier run may have
+        # trained it.
         return {
             name: tensor
             for name, tensor in tensors.items()
@@ -177,19 +211,29 @@ class ShardedModel:
 
     @torch.no_grad()
     def _dither_starting_weights(self) -> None:
-        """Let the smallest update show in bf16. Until the first one, the model computes as before."""
+        """Let the smallest update show in bf16.
+
+        Until the first one, the model computes as before.
+        """
         for name, weight in self.rounded_masters().items():
             dither(weight.copy_(weight.bfloat16()), name)
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
-        """Yield a mini-batch's micro-batches. If memory allows, FSDP gathers and reduces only once for them all."""
-        for left, micro_batch in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
+        """Yield a mini-batch's micro-batches.
+
+        If memory allows, FSDP gathers and reduces only once for them all.
+        """
+        for left, micro_batch in zip(
+            reversed(range(len(micro_batches))), micro_batches, strict=True
+        ):
             self._root.set_reshard_after_backward(not (left and self._keeps_weights))
             self._root.set_requires_gradient_sync(not (left and self._keeps_gradients))
-            # Under hybrid sharding, the replicas exchange their sums once. That traffic crosses the nodes.
+            # Under hybrid sharding, the replicas exchange their sums once. That traffic crosses the
+            # nodes.
             self._root.set_requires_all_reduce(not left)
             yield micro_batch
-        # FSDP has averaged over the ranks that hold the same experts, but the tokens of all ranks have come to them.
+        # FSDP has averaged over the ranks that hold the same experts, but the tokens of all ranks
+        # have come to them.
         for experts in self._experts if self._expert_ranks > 1 else ():
             for parameter in experts.parameters():
                 if parameter.grad is not None:
@@ -197,30 +241,44 @@ class ShardedModel:
 
     @torch.no_grad()
     def infer(self, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
-        """Return the micro-batches with new columns. `columns` maps each to the name of the output that it holds."""
+        """Return the micro-batches with new columns.
+
+        `columns` maps each to the name of the output that it holds.
+        """
         records = self.records_choices and "old_log_probs" in columns
         outputs = [self.forward(micro_batch, records=records) for micro_batch in micro_batches]
         self.reshard()
         return [with_outputs(*pair, columns) for pair in zip(micro_batches, outputs, strict=True)]
 
     def reshard(self) -> None:
-        """Free the gathered weights, which FSDP keeps after a forward pass that has no backward pass."""
+        """Free the gathered weights, which FSDP keeps after a forward pass that has no backward
+        pass."""
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def full_weights(self, checkpoint_names: bool) -> Iterator[tuple[str, Tensor]]:
-        """Yield every stored tensor in compute precision, gathered a block at a time. The shards may be offloaded."""
+        """Yield every stored tensor in compute precision, gathered a block at a time.
+
+        The shards may be offloaded.
+        """
         network = self.module.network
         for block in stored_blocks(network):
-            tensors = {name: self._gather(tensor, self.device.dtype) for name, tensor in block.items()}
+            tensors = {
+                name: self._gather(tensor, self.device.dtype) for name, tensor in block.items()
+            }
             tensors = self.adapter.merge(tensors) if self.adapter else tensors
-            yield from (revert_weight_conversion(network, tensors) if checkpoint_names else tensors).items()
+            yield from (
+                revert_weight_conversion(network, tensors) if checkpoint_names else tensors
+            ).items()
 
     def full_adapter(self) -> dict[str, Tensor]:
         """Return the adapter's weights, if there are any, in fp32 and in host memory."""
         weights = self.adapter.weights() if self.adapter else {}
-        return {name: self._gather(shard, torch.float32).to("cpu", copy=True) for name, shard in weights.items()}
+        return {
+            name: self._gather(shard, torch.float32).to("cpu", copy=True)
+            for name, shard in weights.items()
+        }
 
     def move_to(self, device: torch.device) -> None:
         """Move the parameters. Buffers are small, and stay on the device."""
@@ -230,10 +288,14 @@ class ShardedModel:
             self.module.to(device, non_blocking=True)
             return
         self.reshard()
-        shards: dict[Any, Any] = {id(parameter): parameter for parameter in self.module.parameters()}
+        shards: dict[Any, Any] = {
+            id(parameter): parameter for parameter in self.module.parameters()
+        }
         stored = self._host.store(shards, self._unchanging)
         # FSDP repairs its views of the shards after `_apply`, which visits a tied parameter twice.
-        self.module._apply(lambda tensor: stored[id(tensor)].detach() if id(tensor) in stored else tensor)
+        self.module._apply(
+            lambda tensor: stored[id(tensor)].detach() if id(tensor) in stored else tensor
+        )
 
     def _gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, DTensor):
@@ -257,17 +319,22 @@ class ShardedModel:
         return ValueModel(network), adapter
 
     def _probe(self, fsdp: FrozenFsdpConfig) -> None:
-        """Find out whether the model can be packed, and whether it can keep weights and gradients gathered."""
+        """Find out whether the model can be packed, and whether it can keep weights and gradients
+        gathered."""
         module, device = self.module, self.device
         weights = sum(parameter.numel() for parameter in module.parameters())
-        in_experts = sum(parameter.numel() for experts in self._experts for parameter in experts.parameters())
+        in_experts = sum(
+            parameter.numel() for experts in self._experts for parameter in experts.parameters()
+        )
         weights -= in_experts - in_experts // self._expert_ranks
         spare_bytes = UNSHARDED_FRACTION * device.capacity - weights * device.dtype.itemsize
         self._keeps_weights = keeps_weights(spare_bytes, fsdp)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
         has_sinks = any(name.endswith(".sinks") for name, _ in module.named_parameters())
-        kernel = choose_kernel(device.torch_device, device.dtype, head_size(module.network.config), has_sinks)
+        kernel = choose_kernel(
+            device.torch_device, device.dtype, head_size(module.network.config), has_sinks
+        )
         if layers := delta_nets(module.network):
             accept_packed_sequences(module.network)
             sizes = layers[0].head_k_dim, layers[0].head_v_dim
@@ -275,9 +342,12 @@ class ShardedModel:
         self.unpackable_because = enable_packing(module, kernel, device.torch_device)
         if isinstance(module, PolicyModel):
             check_head(module, device.torch_device, device.dtype)
-        gradient_bytes = torch.float32.itemsize * (self.adapter.parameter_count if self.adapter else weights)
+        gradient_bytes = torch.float32.itemsize * (
+            self.adapter.parameter_count if self.adapter else weights
+        )
         gradients_fit = self._keeps_weights and spare_bytes >= gradient_bytes
-        # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an unused parameter.
+        # FSDP cannot reduce gradients that it has summed in fp32 together with the zeros of an
+        # unused parameter.
         self._keeps_gradients = gradients_fit and uses_every_layer(module, device.torch_device)
         self.reshard()
 
@@ -287,7 +357,12 @@ class ShardedModel:
 
 
 def with_outputs(batch: Batch, outputs: Outputs, columns: dict[str, str]) -> Batch:
-    """Return the batch with new columns. `columns` maps each to the name of the output that it holds."""
+    """Return the batch with new columns.
+
+    `columns` maps each to the name of the output that it holds.
+    """
     if CHOICES in outputs:
         batch = with_choices(batch, outputs[CHOICES].cpu().numpy())
-    return batch.with_columns(**{column: outputs[name].detach().cpu().numpy() for column, name in columns.items()})
+    return batch.with_columns(
+        **{column: outputs[name].detach().cpu().numpy() for column, name in columns.items()}
+    )

@@ -1,4 +1,5 @@
-"""Transformers models that map a packed micro-batch to named outputs, each with one number per response token."""
+"""Transformers models that map a packed micro-batch to named outputs, each with one number per
+response token."""
 
 from typing import Any
 
@@ -15,11 +16,15 @@ from workers.models.head import LogitTransform, token_log_probs
 from workers.runtime.compilation import Compiler
 
 Outputs = dict[str, Tensor]
-"""A model's outputs by name. Each has one fp32 value per response token, in the order of the rows."""
+"""A model's outputs by name. Each has one fp32 value per response token, in the order of the
+rows."""
 
 
 class TokenModel(nn.Module):
-    """The root of a model's FSDP tree. The head's weight is gathered only within `FORWARD_METHODS` and `forward`."""
+    """The root of a model's FSDP tree.
+
+    The head's weight is gathered only within `FORWARD_METHODS` and `forward`.
+    """
 
     FORWARD_METHODS: tuple[str, ...] = ("hidden_states",)
 
@@ -33,7 +38,10 @@ class TokenModel(nn.Module):
         self._stock_attention = network.config._attn_implementation
 
     def use_kernel(self, kernel: Kernel | None) -> None:
-        """Choose the packed attention kernel. With None, stock attention runs, and a micro-batch must be one row."""
+        """Choose the packed attention kernel.
+
+        With None, stock attention runs, and a micro-batch must be one row.
+        """
         self.kernel = kernel
         text_config = self.network.base_model.config.get_text_config()
         text_config._attn_implementation = PACKED_ATTENTION if kernel else self._stock_attention
@@ -65,7 +73,8 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
-    """A language model whose outputs are `log_probs`, `entropy` and, given a teacher's outputs, `divergence`."""
+    """A language model whose outputs are `log_probs`, `entropy` and, given a teacher's outputs,
+    `divergence`."""
 
     FORWARD_METHODS = ("hidden_states", "stock_log_probs")
 
@@ -76,22 +85,33 @@ class PolicyModel(TokenModel):
     def forward(self, packed: PackedSequence, teacher: TeacherOutputs | None = None) -> Outputs:
         hidden, head = self._run_backbone(packed), self.network.get_output_embeddings()
         if teacher:
-            log_probs, entropy, divergence = teacher.compare(hidden, head, packed, self.transform, self.compiler)
+            log_probs, entropy, divergence = teacher.compare(
+                hidden, head, packed, self.transform, self.compiler
+            )
             return _by_row(packed, log_probs=log_probs, entropy=entropy, divergence=divergence)
         log_probs, entropy = token_log_probs(
-            hidden, head, packed.targets, self.transform, compiler=self.compiler, sets=packed.kept_sets
+            hidden,
+            head,
+            packed.targets,
+            self.transform,
+            compiler=self.compiler,
+            sets=packed.kept_sets,
         )
         return _by_row(packed, log_probs=log_probs, entropy=entropy)
 
     def stock_log_probs(self, packed: PackedSequence) -> Tensor:
-        """Return the log-probs that the model's own head gives, for the start-up probe to compare with."""
+        """Return the log-probs that the model's own head gives, for the start-up probe to compare
+        with."""
         logits = packed.at_predictors(self.network(**self._inputs(packed)).logits[0])
         log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
         return packed.unpack(log_probs.gather(-1, packed.targets[:, None])[:, 0])
 
 
 class ValueModel(TokenModel):
-    """A model whose output `values` is the value of the state before each token. Its head is a `score` layer."""
+    """A model whose output `values` is the value of the state before each token.
+
+    Its head is a `score` layer.
+    """
 
     def forward(self, packed: PackedSequence) -> Outputs:
         hidden, score = self._run_backbone(packed), self.network.score
@@ -100,7 +120,10 @@ class ValueModel(TokenModel):
 
 
 class RewardModel(ValueModel):
-    """A sequence classifier. Each row ends in one trained token, whose value is the score of all before it."""
+    """A sequence classifier.
+
+    Each row ends in one trained token, whose value is the score of all before it.
+    """
 
     def forward(self, packed: PackedSequence) -> Outputs:
         if self.kernel:

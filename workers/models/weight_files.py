@@ -1,4 +1,5 @@
-"""Read the tensors of a model's files one at a time, and dequantize those that are stored in MXFP4 or FP8."""
+"""Read the tensors of a model's files one at a time, and dequantize those that are stored in MXFP4
+or FP8."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,7 +33,10 @@ class WeightFiles(ExitStack):
         self.names = self._stored.keys()
 
     def lazy(self, name: str) -> Any:
-        """Return a view that reads a tensor when it is indexed with `[...]`. A quantized one is read at once."""
+        """Return a view that reads a tensor when it is indexed with `[...]`.
+
+        A quantized one is read at once.
+        """
         if name not in self._scales:
             return self._stored[name]
         values, scales = self._stored[name][...], self._scales[name][...]
@@ -41,7 +45,10 @@ class WeightFiles(ExitStack):
 
             return convert_moe_packed_tensors(values, scales)
         if not values.is_floating_point():
-            raise UserError(f"{self._folder} holds {name} as {values.dtype}. Name the model's full-precision release.")
+            raise UserError(
+                f"{self._folder} holds {name} as {values.dtype}. Name the model's full-precision "
+                "release."
+            )
         return values.float() * self._per_weight(scales, values.shape)
 
     def shape(self, name: str) -> list[int] | None:
@@ -60,14 +67,19 @@ class WeightFiles(ExitStack):
             file = self.enter_context(safe_open(path, framework="pt"))
             return {name: file.get_slice(name) for name in file.offset_keys()}
         except (SafetensorError, RuntimeError) as error:
-            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
+            raise UserError(
+                f"{path} is damaged ({first_line(error)}). Copy or download it again."
+            ) from None
 
     def _set_scales_aside(self) -> None:
         stored = self._stored
         for name in list(stored):
             if name.endswith(MXFP4_SCALES):
                 weight = name.removesuffix(MXFP4_SCALES)
-                stored[weight], self._scales[weight] = stored.pop(weight + MXFP4_VALUES), stored.pop(name)
+                stored[weight], self._scales[weight] = (
+                    stored.pop(weight + MXFP4_VALUES),
+                    stored.pop(name),
+                )
             elif name.endswith(ACTIVATION_SCALES):
                 del stored[name]
             for suffix in FP8_SCALES:
@@ -75,11 +87,17 @@ class WeightFiles(ExitStack):
                     self._scales[name.removesuffix(suffix)] = stored.pop(name)
 
     def _per_weight(self, scales: Tensor, shape: torch.Size) -> Tensor:
-        """Expand FP8's scales, of which there is one for the tensor, for each row, or for each block."""
+        """Expand FP8's scales, of which there is one for the tensor, for each row, or for each
+        block."""
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
         if scales.ndim < len(shape):
             return scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
-        for axis, block in zip((-2, -1), self._quantization.get("weight_block_size") or (None, None), strict=True):
-            size = shape[axis]  # The last block may be partial, so its size cannot always be derived.
-            scales = scales.repeat_interleave(block or -(-size // scales.shape[axis]), axis).narrow(axis, 0, size)
+        for axis, block in zip(
+            (-2, -1), self._quantization.get("weight_block_size") or (None, None), strict=True
+        ):
+            # The last block may be partial, so its size cannot always be derived.
+            size = shape[axis]
+            scales = scales.repeat_interleave(block or -(-size // scales.shape[axis]), axis).narrow(
+                axis, 0, size
+            )
         return scales

@@ -18,13 +18,15 @@ from workers.models.token_model import Outputs
 from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
 
-# These columns of a batch hold these outputs of the actor, as it was before the step's first update.
+# These columns of a batch hold these outputs of the actor, as it was before the step's first
+# update.
 POLICY_COLUMNS = {"old_log_probs": "log_probs", "entropy": "entropy"}
 
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """One rank's micro-batches of a mini-batch, with the loss denominators of the mini-batch on all ranks."""
+    """One rank's micro-batches of a mini-batch, with the loss denominators of the mini-batch on all
+    ranks."""
 
     micro_batches: list[Batch]
     totals: MiniBatchTotals
@@ -32,20 +34,27 @@ class MiniBatch:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The optimizer steps of an update, which are the same on all ranks. It names mini-batches by their index."""
+    """The optimizer steps of an update, which are the same on all ranks.
+
+    It names mini-batches by their index.
+    """
 
     learning_rate: float
     order: list[int]
     """It has one mini-batch for each optimizer step."""
     measured: list[int]
-    """The update finds the old log-probs of these. The first is also first in `order`, so it needs no extra pass."""
+    """The update finds the old log-probs of these. The first is also first in `order`, so it needs
+    no extra pass."""
     seed: int
     """A loss that draws random numbers gets the same ones in a resumed run."""
 
 
 @dataclass
 class UpdateReport:
-    """The metrics of one rank's update. The driver adds up the ranks' terms, sums and counts of tokens."""
+    """The metrics of one rank's update.
+
+    The driver adds up the ranks' terms, sums and counts of tokens.
+    """
 
     loss_terms: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     token_sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
@@ -70,14 +79,20 @@ class Learner:
     objective: ObjectiveFunction
     teacher: Teacher | None = None
     version: int = 0
-    """It counts the changes of the weights, so that an engine can tell whether it holds the newest."""
+    """It counts the changes of the weights, so that an engine can tell whether it holds the
+    newest."""
 
     def update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
         """Take one optimizer step for each mini-batch in the schedule's order."""
         torch.manual_seed(schedule.seed + dist.get_rank())
         report = UpdateReport()
         mini_batches = list(mini_batches)
-        trees = (PrefixTree(rows) for mini_batch in mini_batches for rows in mini_batch.micro_batches if len(rows))
+        trees = (
+            PrefixTree(rows)
+            for mini_batch in mini_batches
+            for rows in mini_batch.micro_batches
+            if len(rows)
+        )
         report.packed_tokens = sum(tree.length + tree.branch_count for tree in trees)
         for index in schedule.measured[1:]:
             measured = self.model.infer(mini_batches[index].micro_batches, POLICY_COLUMNS)
@@ -86,9 +101,15 @@ class Learner:
             micro_batches, totals = mini_batches[index].micro_batches, mini_batches[index].totals
             measures = bool(schedule.measured) and number == 0
             records = measures and self.model.records_choices
-            outputs = [self._backward(rows, totals, report, records) for rows in self.model.accumulating(micro_batches)]
+            outputs = [
+                self._backward(rows, totals, report, records)
+                for rows in self.model.accumulating(micro_batches)
+            ]
             if measures:
-                measured = [with_outputs(*pair, POLICY_COLUMNS) for pair in zip(micro_batches, outputs, strict=True)]
+                measured = [
+                    with_outputs(*pair, POLICY_COLUMNS)
+                    for pair in zip(micro_batches, outputs, strict=True)
+                ]
                 mini_batches[index] = MiniBatch(measured, totals)
             grad_norm = self.optimizer.step(schedule.learning_rate)
             report.grad_norms.append(grad_norm)
@@ -101,7 +122,8 @@ class Learner:
                 rows.only(*POLICY_COLUMNS).without_images().without_kept_sets()
                 for rows in mini_batches[index].micro_batches
             ]
-        report.non_finite_weight, report.version = self.model.non_finite_weight(trainable_only=True), self.version
+        report.non_finite_weight = self.model.non_finite_weight(trainable_only=True)
+        report.version = self.version
         # Reading a number waits for the device, so it is done once.
         report.loss_terms = {name: float(value) for name, value in report.loss_terms.items()}
         report.token_sums = {name: float(value) for name, value in report.token_sums.items()}
@@ -109,9 +131,15 @@ class Learner:
         return report
 
     def _backward(
-        self, micro_batch: Batch, totals: MiniBatchTotals, report: UpdateReport, records: bool = False
+        self,
+        micro_batch: Batch,
+        totals: MiniBatchTotals,
+        report: UpdateReport,
+        records: bool = False,
     ) -> Outputs:
-        outputs = self.model.forward(micro_batch, self.teacher.forward(micro_batch) if self.teacher else None, records)
+        outputs = self.model.forward(
+            micro_batch, self.teacher.forward(micro_batch) if self.teacher else None, records
+        )
         if len(micro_batch):
             if routing := self.model.module.routing:
                 report.routing += routing.counts()

@@ -16,9 +16,16 @@ KAHAN_COMPENSATION = "kahan_comp"
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """Return the learning rate of a training step, counted from 1. With a warm-up it is 0 in step 1, as in verl."""
+    """Return the learning rate of a training step, counted from 1.
+
+    With a warm-up it is 0 in step 1, as in verl.
+    """
     done = step - 1
-    warmup = config.lr_warmup_steps if config.lr_warmup_steps >= 0 else int(config.lr_warmup_steps_ratio * total_steps)
+    warmup = (
+        config.lr_warmup_steps
+        if config.lr_warmup_steps >= 0
+        else int(config.lr_warmup_steps_ratio * total_steps)
+    )
     if done < warmup:
         return config.lr * done / warmup
     if config.lr_scheduler_type == "constant":
@@ -28,13 +35,20 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    """AdamW for a model's trainable parameters: torch's fused one in fp32, and one with Kahan summation in bf16."""
+    """AdamW for a model's trainable parameters: torch's fused one in fp32, and one with Kahan
+    summation in bf16."""
 
     def __init__(
-        self, model: nn.Module, config: OptimConfig, max_norm: float, stays_in_host_memory: bool = False
+        self,
+        model: nn.Module,
+        config: OptimConfig,
+        max_norm: float,
+        stays_in_host_memory: bool = False,
     ) -> None:
         self._stays_in_host_memory = stays_in_host_memory
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._parameters = [
+            parameter for parameter in model.parameters() if parameter.requires_grad
+        ]
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._max_norm = max_norm
         self._host_buffers = HostBuffers()
@@ -43,10 +57,16 @@ class Optimizer:
         options: dict[str, Any] = {"betas": betas, "weight_decay": config.weight_decay, "eps": 1e-8}
         self.adamw: torch.optim.Optimizer
         if self._uses_kahan:
-            from optimi import AdamW  # Its Kahan summation carries an update's rounding error over to the next.
+            # Its Kahan summation carries an update's rounding error over to the next.
+            from optimi import AdamW
 
-            self.adamw = AdamW(self._parameters, config.lr, kahan_sum=True, foreach=False, triton=False, **options)
-            self.adamw.param_groups[0] |= {"setup": True, "step": torch.tensor(0, dtype=torch.int32)}
+            self.adamw = AdamW(
+                self._parameters, config.lr, kahan_sum=True, foreach=False, triton=False, **options
+            )
+            self.adamw.param_groups[0] |= {
+                "setup": True,
+                "step": torch.tensor(0, dtype=torch.int32),
+            }
         else:
             self.adamw = torch.optim.AdamW(self._parameters, config.lr, fused=True, **options)
 
@@ -68,22 +88,33 @@ class Optimizer:
     def clip(self) -> Tensor:
         """Clip the gradient in place, and return its norm before clipping."""
         for parameter in self._parameters:
-            if parameter.grad is None:  # Momentum and decay must act as they would on a computed zero.
+            # Momentum and decay must act as they would on a computed zero.
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix two meshes.
+        # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix
+        # two meshes.
         by_mesh: dict[Any, list[Any]] = {}
         for parameter in self._parameters:
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-        norms = [nn.utils.get_total_norm([parameter.grad for parameter in group]) for group in by_mesh.values()]
-        total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+        norms = [
+            nn.utils.get_total_norm([parameter.grad for parameter in group])
+            for group in by_mesh.values()
+        ]
+        total = torch.stack(
+            [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
+        ).norm()
         for group in by_mesh.values():
             nn.utils.clip_grads_with_norm_(group, self._max_norm, total)
         return total
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Return the live tensors of a parameter's optimizer state. There are none before the first step."""
+        """Return the live tensors of a parameter's optimizer state.
+
+        There are none before the first step.
+        """
         state = self.adamw.state.get(parameter, {})
-        if state and self._uses_kahan:  # optimi counts the steps per parameter group, not per parameter.
+        # optimi counts the steps per parameter group, not per parameter.
+        if state and self._uses_kahan:
             return state | {"step": self.adamw.param_groups[0]["step"]}
         return state
 
@@ -97,7 +128,10 @@ class Optimizer:
         self.adamw.state[parameter] = state
 
     def move_to(self, device: torch.device) -> None:
-        """Move the optimizer state to a device. The step counters are not shards, and stay where they are."""
+        """Move the optimizer state to a device.
+
+        The step counters are not shards, and stay where they are.
+        """
         if self._stays_in_host_memory:
             return
         shards: dict[Any, Any] = {

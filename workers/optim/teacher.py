@@ -1,4 +1,7 @@
-"""The model that a student is distilled from. It runs within each of the student's micro-batches."""
+"""The model that a student is distilled from.
+
+It runs within each of the student's micro-batches.
+"""
 
 import torch
 
@@ -10,9 +13,12 @@ from workers.models.token_model import PolicyModel
 
 
 class Teacher:
-    """A frozen model, a moving average of the student, or a mix of the starting model's logits with the student's."""
+    """A frozen model, a moving average of the student, or a mix of the starting model's logits with
+    the student's."""
 
-    def __init__(self, model: ShardedModel, student: ShardedModel, config: DistillationConfig) -> None:
+    def __init__(
+        self, model: ShardedModel, student: ShardedModel, config: DistillationConfig
+    ) -> None:
         self.model = model
         self.follows = config.has_ema_teacher
         self._student = student
@@ -20,14 +26,17 @@ class Teacher:
 
     @torch.no_grad()
     def forward(self, micro_batch: Batch) -> TeacherOutputs:
-        """Run the teacher on the student's responses, under its own prompts if the rows have any."""
+        """Run the teacher on the student's responses, under its own prompts if the rows have
+        any."""
         config, micro_batch = self._config, micro_batch.with_columns(routed_experts=None)
         if micro_batch.teacher_prompts is not None:
             micro_batch = micro_batch.with_prompts(micro_batch.teacher_prompts)
         mixes = not config.teacher_path and config.teacher_regularization == "trust-region"
         student_weight = config.teacher_update_rate if mixes else 0.0
         mix = ((1 - student_weight, self.model), (student_weight, self._student))
-        return TeacherOutputs([(weight, _head_inputs(model, micro_batch)) for weight, model in mix if weight], config)
+        return TeacherOutputs(
+            [(weight, _head_inputs(model, micro_batch)) for weight, model in mix if weight], config
+        )
 
     def end_step(self, student_has_changed: bool) -> None:
         self.model.reshard()
@@ -43,7 +52,8 @@ class Teacher:
 
 
 def _head_inputs(model: ShardedModel, micro_batch: Batch) -> HeadInputs:
-    """Return a model's hidden states and its head, which FSDP leaves gathered until the model is resharded."""
+    """Return a model's hidden states and its head, which FSDP leaves gathered until the model is
+    resharded."""
     module = model.module
     assert isinstance(module, PolicyModel)
     hidden = module.hidden_states(model.pack(micro_batch))

@@ -13,9 +13,11 @@ DEFAULT_OPTIONS = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD:
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Make malloc keep and reuse freed memory within the block, unless the user has tuned it through the environment.
+    """Make malloc keep and reuse freed memory within the block, unless the user has tuned it
+    through the environment.
 
-    By default each large tensor is mapped afresh, and faulting its pages in costs more than computing it.
+    By default each large tensor is mapped afresh, and faulting its pages in costs more than
+    computing it.
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_M") for name in os.environ):
         yield

@@ -1,4 +1,5 @@
-"""Make the kernel caches writable before torch is imported, since some libraries fail on import otherwise."""
+"""Make the kernel caches writable before torch is imported, since some libraries fail on import
+otherwise."""
 
 import os
 import tempfile
@@ -9,7 +10,8 @@ from tandem_internal.paths import is_writable
 
 
 def use_writable_caches() -> list[Finding]:
-    """Point each read-only cache's environment variable at a temporary folder, and report the result."""
+    """Point each read-only cache's environment variable at a temporary folder, and report the
+    result."""
     home = Path(os.environ.get("HOME", "/"))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     defaults = {
@@ -20,18 +22,31 @@ def use_writable_caches() -> list[Finding]:
         "FLASHINFER_WORKSPACE_BASE": home,
         "CUDA_CACHE_PATH": home / ".nv",
     }
-    folders = {name: Path(os.environ.get(name) or default).expanduser() for name, default in defaults.items()}
+    folders = {
+        name: Path(os.environ.get(name) or default).expanduser()
+        for name, default in defaults.items()
+    }
     read_only = {name: folder for name, folder in folders.items() if not is_writable(folder)}
     if not read_only:
         return [Finding("caches", "pass", "The kernel caches are writable.")]
     fallback = _private_folder()
     os.environ.update({name: str(fallback / name.lower()) for name in read_only})
-    text = f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in {fallback}."
+    text = (
+        f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in "
+        f"{fallback}."
+    )
     return [Finding("caches", "warn", f"{text} To choose the place, set {', '.join(read_only)}.")]
 
 
 def _private_folder() -> Path:
-    """Return a folder that all of this user's jobs share. Compiled code is loaded from it, so the user must own it."""
+    """Return a folder that all of this user's jobs share.
+
+    Compiled code is loaded from it, so the user must own it.
+    """
     folder = Path(tempfile.gettempdir(), f"tandem-cache-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    return folder if folder.lstat().st_uid == os.getuid() else Path(tempfile.mkdtemp(prefix="tandem-cache-"))
+    return (
+        folder
+        if folder.lstat().st_uid == os.getuid()
+        else Path(tempfile.mkdtemp(prefix="tandem-cache-"))
+    )

@@ -1,7 +1,9 @@
-"""Fuse a model's elementwise work with torch.compile: norms, MLPs, rotary embedding and the head's softmax.
+"""Fuse a model's elementwise work with torch.compile: norms, MLPs, rotary embedding and the head's
+softmax.
 
-Only the number of tokens is a dynamic size, so a function compiles once however the lengths vary. Its first compiled
-result is compared with eager execution. After any failure, all functions run eagerly from the next micro-batch on.
+Only the number of tokens is a dynamic size, so a function compiles once however the lengths vary.
+Its first compiled result is compared with eager execution. After any failure, all functions run
+eagerly from the next micro-batch on.
 """
 
 import functools
@@ -22,40 +24,59 @@ MIN_TOKENS = 16
 # The head is probed when memory is fullest, so the probe takes only this many of its rows.
 PROBED_ROWS = 512
 ROTARY = "apply_rotary_pos_emb"
-# The largest relative error. In bf16, eager execution rounds after each operation, and a fused kernel only once.
+# The largest relative error. In bf16, eager execution rounds after each operation, and a fused
+# kernel only once.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 INDUCTOR_OPTIONS = {
-    "compile_threads": 1,  # Otherwise each rank would start a process per core for a few small kernels.
+    # Otherwise each rank would start a process per core for a few small kernels.
+    "compile_threads": 1,
     "triton.mix_order_reduction": False,  # It recompiles when the length passes a threshold.
 }
-# One norm class serves several sizes and models, with and without gradients. torch's default allows eight variants.
+# One norm class serves several sizes and models, with and without gradients. torch's default allows
+# eight variants.
 MAX_VARIANTS = 256
 Function = Callable[..., Any]
 
 
 class Compiler:
-    """A dispatcher that runs a function compiled once a probe has verified it on this device, and eagerly otherwise."""
+    """A dispatcher that runs a function compiled once a probe has verified it on this device, and
+    eagerly otherwise."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
         """Why compilation was given up, or None while it works."""
         self._tokens = 0
         self._verified: set[Hashable] = set()
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_VARIANTS)
+        torch._dynamo.config.recompile_limit = max(
+            torch._dynamo.config.recompile_limit, MAX_VARIANTS
+        )
 
     @property
     def variants(self) -> int:
-        """The number of variants that run compiled. A variant is a function with its inputs' shapes and dtypes."""
+        """The number of variants that run compiled.
+
+        A variant is a function with its inputs' shapes and dtypes.
+        """
         return len(self._verified)
 
     def attach(self, network: Any) -> None:
         """Route the text model's norms, MLPs and rotary embedding through this compiler."""
         eager = set(towers(network).modules())
-        # Routers and experts have hooks and collectives. gpt-oss calls the module around them an MLP.
-        eager.update(part for layer in expert_layers(network) if layer.router for part in layer.router.modules())
+        # Routers and experts have hooks and collectives. gpt-oss calls the module around them an
+        # MLP.
+        eager.update(
+            part
+            for layer in expert_layers(network)
+            if layer.router
+            for part in layer.router.modules()
+        )
         for module in network.modules():
             forward: Any = type(module).forward
-            if module in eager or hasattr(module, "experts") or not isinstance(forward, types.FunctionType):
+            if (
+                module in eager
+                or hasattr(module, "experts")
+                or not isinstance(forward, types.FunctionType)
+            ):
                 continue
             if type(module).__name__.endswith(("RMSNorm", "MLP")):
                 module.forward = functools.partial(self._run_on_all_tokens, forward, module)
@@ -64,16 +85,20 @@ class Compiler:
                 module.forward = types.MethodType(with_global(forward, ROTARY, rotate), module)
 
     def begin_micro_batch(self, tokens: int) -> None:
-        """Note the length of the next micro-batch, and fall back to eager execution if a probe has failed.
+        """Note the length of the next micro-batch, and fall back to eager execution if a probe has
+        failed.
 
-        The fallback waits until now because gradient checkpointing must rerun a function the way that it first ran.
+        The fallback waits until now because gradient checkpointing must rerun a function the way
+        that it first ran.
         """
         self._tokens = tokens
         if self.failure:
             self._verified.clear()
 
     def run(self, function: Function, eager: Function, tokens: int, *args: Any) -> Any:
-        """Return `function(*args)`, compiled if possible. `tokens` is the size of the tensors' dynamic dimension.
+        """Return `function(*args)`, compiled if possible.
+
+        `tokens` is the size of the tensors' dynamic dimension.
 
         `eager` gives the same result without a compiler, and may overwrite its arguments.
         """
@@ -81,10 +106,16 @@ class Compiler:
         dimensions = [_token_dimension(tensor, tokens) for tensor in tensors]
         if tokens < MIN_TOKENS or None in dimensions:
             return eager(*args)
-        variant = (function, torch.is_grad_enabled(), *(_variant_key(value, tokens) for value in args))
+        variant = (
+            function,
+            torch.is_grad_enabled(),
+            *(_variant_key(value, tokens) for value in args),
+        )
         if variant not in self._verified and not self.failure:
             rows = min(tokens, PROBED_ROWS) if set(dimensions) == {0} else tokens
-            sample = tuple(arg[:rows] if isinstance(arg, Tensor) and rows < tokens else arg for arg in args)
+            sample = tuple(
+                arg[:rows] if isinstance(arg, Tensor) and rows < tokens else arg for arg in args
+            )
             self._probe(variant, function, eager, rows, sample)
         return _call_compiled(function, tokens, args) if variant in self._verified else eager(*args)
 
@@ -93,24 +124,40 @@ class Compiler:
             return function(*args, **options)
         return self.run(function, function, self._tokens, *args)
 
-    def _probe(self, variant: Hashable, function: Function, eager: Function, tokens: int, args: Sequence[Any]) -> None:
-        """Compare a variant's compiled outputs and gradients with eager ones, and record it as verified or failed."""
+    def _probe(
+        self,
+        variant: Hashable,
+        function: Function,
+        eager: Function,
+        tokens: int,
+        args: Sequence[Any],
+    ) -> None:
+        """Compare a variant's compiled outputs and gradients with eager ones, and record it as
+        verified or failed."""
         try:
-            # Gradient checkpointing must not see the tensors that the probe saves for its own backward pass.
+            # Gradient checkpointing must not see the tensors that the probe saves for its own
+            # backward pass.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                actual = _results(lambda *inputs: _call_compiled(function, tokens, inputs), args, clone_inputs=False)
+                actual = _results(
+                    lambda *inputs: _call_compiled(function, tokens, inputs),
+                    args,
+                    clone_inputs=False,
+                )
                 expected = _results(eager, args, clone_inputs=True)
-            tolerance = max(TOLERANCE.get(value.dtype, 0) for value in args if isinstance(value, Tensor))
+            tolerance = max(
+                TOLERANCE.get(value.dtype, 0) for value in args if isinstance(value, Tensor)
+            )
             if not all(_is_close(*pair, tolerance) for pair in zip(actual, expected, strict=True)):
                 raise ValueError("its result differs from eager execution")
             self._verified.add(variant)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # A missing compiler, Triton and the tracer each raise something else.
+        except Exception as error:
+            # A missing compiler, Triton and the tracer each raise something else.
             self.failure = f"{function.__qualname__}: {first_line(error):.300}"
             log.warning(
-                "warning: Training goes on without torch.compile, which is slower. It failed on %s. "
-                "Set actor_rollout_ref.actor.use_torch_compile=false to skip the attempt.",
+                "warning: Training goes on without torch.compile, which is slower. It failed on "
+                "%s. Set actor_rollout_ref.actor.use_torch_compile=false to skip the attempt.",
                 self.failure.rstrip("."),
             )
 
@@ -139,18 +186,27 @@ def _token_dimension(tensor: Tensor, tokens: int) -> int | None:
 def _variant_key(value: Any, tokens: int) -> Any:
     """Return the properties of an argument that tell one compiled variant from another."""
     if isinstance(value, nn.Module):
-        return tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in value.parameters())
+        return tuple(
+            (weight.shape, weight.dtype, weight.requires_grad) for weight in value.parameters()
+        )
     if isinstance(value, Tensor):
         dynamic = _token_dimension(value, tokens)
-        return tuple(size for dim, size in enumerate(value.shape) if dim != dynamic), value.dtype, value.requires_grad
+        return (
+            tuple(size for dim, size in enumerate(value.shape) if dim != dynamic),
+            value.dtype,
+            value.requires_grad,
+        )
     return value if isinstance(value, int | float | None) else type(value)
 
 
 def _results(function: Function, args: Sequence[Any], clone_inputs: bool) -> list[Tensor]:
-    """Return the function's outputs, then the gradients of its inputs and weights for a random output gradient."""
+    """Return the function's outputs, then the gradients of its inputs and weights for a random
+    output gradient."""
 
     def detached(tensor: Tensor) -> Tensor:
-        return (tensor.detach().clone() if clone_inputs else tensor.detach()).requires_grad_(tensor.requires_grad)
+        return (tensor.detach().clone() if clone_inputs else tensor.detach()).requires_grad_(
+            tensor.requires_grad
+        )
 
     args = tuple(detached(value) if isinstance(value, Tensor) else value for value in args)
     returned = function(*args)
@@ -174,14 +230,25 @@ def _tensors_of(args: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Compare by relative error. An expected result that is not finite passes, as it is no fault of the compiler."""
-    error, norm = (torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in (actual - expected, expected))
+    """Compare by relative error.
+
+    An expected result that is not finite passes, as it is no fault of the compiler.
+    """
+    error, norm = (
+        torch.linalg.vector_norm(tensor, dtype=torch.float32)
+        for tensor in (actual - expected, expected)
+    )
     return bool(error <= tolerance * norm) or not norm.isfinite()
 
 
 def with_global(function: types.FunctionType, name: str, value: Any) -> types.FunctionType:
-    """Return a copy of a function with one global replaced. Patching its module would affect every other model."""
+    """Return a copy of a function with one global replaced.
+
+    Patching its module would affect every other model.
+    """
     names = function.__globals__ | {name: value}
-    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    copy = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

@@ -35,48 +35,75 @@ class Device:
     dtype: torch.dtype
     """The precision of computation, which is the same on all ranks."""
     capacity: float
-    """The smallest device memory of any rank, in bytes. CPU workers divide their node's memory among them."""
+    """The smallest device memory of any rank, in bytes. CPU workers divide their node's memory
+    among them."""
     timeout_s: float = 1800
     _groups: dict[tuple[str, int], Any] = field(default_factory=dict)
 
     @staticmethod
     def of_this_rank(kind: str, precision: str, timeout_s: float = 1800) -> "Device":
-        """Return this rank's device. It is a collective, so that ranks on mixed hardware agree on one precision."""
+        """Return this rank's device.
+
+        It is a collective, so that ranks on mixed hardware agree on one precision.
+        """
         minimum = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
         dist.all_reduce(minimum, dist.ReduceOp.MIN)
         has_bf16, capacity = minimum.tolist()
-        dtype = torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
-        torch_device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
+        dtype = (
+            torch.bfloat16
+            if precision == "bf16" or (precision == "auto" and has_bf16)
+            else torch.float32
+        )
+        torch_device = (
+            torch.device("cuda", torch.cuda.current_device())
+            if kind == "cuda"
+            else torch.device("cpu")
+        )
         return Device(torch_device, dtype, capacity, timeout_s)
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Return the FSDP mesh that shards a model over `shard_ranks` ranks. It is a collective.
 
-        With more ranks than that, each subgroup of `shard_ranks` consecutive ranks holds a full replica (HSDP).
+        With more ranks than that, each subgroup of `shard_ranks` consecutive ranks holds a full
+        replica (HSDP).
         """
         if (key := ("mesh", shard_ranks)) not in self._groups:
             replicas = dist.get_world_size() // shard_ranks
             shape = (replicas, shard_ranks) if replicas > 1 else (shard_ranks,)
             names = ("replicate", "shard") if replicas > 1 else None
-            self._groups[key] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
+            self._groups[key] = init_device_mesh(
+                self.torch_device.type, shape, mesh_dim_names=names
+            )
         return self._groups[key]
 
     def expert_mesh(self, shard_ranks: int, expert_ranks: int) -> DeviceMesh:
         """Return `mesh(shard_ranks)` with its shards divided further. It is a collective.
 
-        Consecutive ranks, which share a node, hold different experts. Along "shard", ranks split the same experts.
+        Consecutive ranks, which share a node, hold different experts. Along "shard", ranks split
+        the same experts.
         """
         if (key := (f"mesh of {expert_ranks} expert ranks", shard_ranks)) not in self._groups:
-            shape = (dist.get_world_size() // shard_ranks, shard_ranks // expert_ranks, expert_ranks)
+            shape = (
+                dist.get_world_size() // shard_ranks,
+                shard_ranks // expert_ranks,
+                expert_ranks,
+            )
             names = ("replicate", "shard", "expert")
-            self._groups[key] = init_device_mesh(self.torch_device.type, shape, mesh_dim_names=names)
+            self._groups[key] = init_device_mesh(
+                self.torch_device.type, shape, mesh_dim_names=names
+            )
         return self._groups[key]
 
     def subgroup(self, count: int, backend: str | None = None) -> Any:
-        """Return this rank's process subgroup of `count` consecutive ranks, or None for one. It is a collective."""
+        """Return this rank's process subgroup of `count` consecutive ranks, or None for one.
+
+        It is a collective.
+        """
         key = (backend or "", count)
         if count > 1 and key not in self._groups:
-            self._groups[key] = dist.new_subgroups(count, timeout=timedelta(seconds=self.timeout_s), backend=backend)[0]
+            self._groups[key] = dist.new_subgroups(
+                count, timeout=timedelta(seconds=self.timeout_s), backend=backend
+            )[0]
         return self._groups.get(key)
 
     @property
@@ -97,7 +124,10 @@ class Device:
         return Compiler()
 
     def free_bytes(self) -> float:
-        """Return the GPU memory that the engine could take. A CPU worker offloads nothing, so it has no limit."""
+        """Return the GPU memory that the engine could take.
+
+        A CPU worker offloads nothing, so it has no limit.
+        """
         if not self.is_gpu:
             return math.inf
         gc.collect()
@@ -127,15 +157,20 @@ def has_native_bf16(kind: str) -> bool:
 
 
 def tune_process(kind: str) -> None:
-    """Set torch's thread count, SDPA backends and allocator. Call it before the device is first used."""
+    """Set torch's thread count, SDPA backends and allocator.
+
+    Call it before the device is first used.
+    """
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    if threads.isdigit() and int(threads) != torch.get_num_threads():  # It was set after torch's import.
+    # It was set after torch's import.
+    if threads.isdigit() and int(threads) != torch.get_num_threads():
         torch.set_num_threads(int(threads))
     if kind != "cuda":
         return
     # cuDNN builds a plan for each new length of the keys, which is every step of decoding.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    # Micro-batches differ in length, which fragments fixed segments by several GiB. vLLM reads the variable.
+    # Micro-batches differ in length, which fragments fixed segments by several GiB. vLLM reads the
+    # variable.
     if not any(name in os.environ for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = EXPANDABLE_SEGMENTS
         torch._C._accelerator_setAllocatorSettings(EXPANDABLE_SEGMENTS)
@@ -144,7 +179,10 @@ def tune_process(kind: str) -> None:
 def require_device(kind: str) -> None:
     """Raise a UserError with the likely causes if `kind` is cuda and torch cannot use a GPU."""
     if kind == "cuda" and not torch.cuda.is_available():
-        causes = " ".join(missing_gpu_causes(GpuInfo.here(os.environ), wanted=1)) or "Check nvidia-smi there."
+        causes = (
+            " ".join(missing_gpu_causes(GpuInfo.here(os.environ), wanted=1))
+            or "Check nvidia-smi there."
+        )
         fix = "To train without one, set trainer.device=cpu."
         raise UserError(f"torch cannot use a GPU on {socket.gethostname()}. {causes} {fix}")
 
@@ -153,4 +191,8 @@ def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOP/s of the fastest of a few large matrix products."""
     size = MATRIX_SIZES[device.type]
     matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
-    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
+    return (
+        2
+        * size**3
+        / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
+    )

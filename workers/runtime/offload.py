@@ -1,4 +1,7 @@
-"""Decide who holds the device's memory, the engine or the models. The order of offload, wake and sleep is all here."""
+"""Decide who holds the device's memory, the engine or the models.
+
+The order of offload, wake and sleep is all here.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +15,8 @@ from rollout.engines.base import Engine, Part
 from workers.runtime.device import GIB, Device
 
 HOST = torch.device("cpu")
-# Generation allocates this much outside the engine's pools: activations, gathered weights, communication buffers.
+# Generation allocates this much outside the engine's pools: activations, gathered weights,
+# communication buffers.
 HEADROOM_BYTES = 2 * GIB
 
 
@@ -24,7 +28,8 @@ class Movable(Protocol):
 
 @dataclass(eq=False)
 class Offloadable:
-    """A model's weights or an optimizer's state, with where it is and whether it leaves the device when idle."""
+    """A model's weights or an optimizer's state, with where it is and whether it leaves the device
+    when idle."""
 
     content: Movable
     key: str
@@ -35,7 +40,8 @@ class Offloadable:
 
 
 class OffloadManager:
-    """A manager that moves models off the device for the engine, and puts the engine to sleep for the models."""
+    """A manager that moves models off the device for the engine, and puts the engine to sleep for
+    the models."""
 
     def __init__(self, device: Device) -> None:
         self.freed_by_sleep = 0.0
@@ -44,7 +50,9 @@ class OffloadManager:
         self._engine: Engine | None = None
         self._engine_is_asleep = False
 
-    def add_engine(self, engine: Engine, sleeps: bool, before_sleep: Callable[[], None] = lambda: None) -> None:
+    def add_engine(
+        self, engine: Engine, sleeps: bool, before_sleep: Callable[[], None] = lambda: None
+    ) -> None:
         """Add the engine before the models, which then load into the memory that it gives up."""
         self._before_sleep = before_sleep
         if sleeps:
@@ -54,7 +62,10 @@ class OffloadManager:
                 self.freed_by_sleep = max(0, self._device.free_bytes() - free_while_awake)
 
     def add(self, content: Movable, key: str, offload: bool | None) -> Offloadable:
-        """Add weights or optimizer state. The last to be added is the first to be offloaded for the engine."""
+        """Add weights or optimizer state.
+
+        The last to be added is the first to be offloaded for the engine.
+        """
         offloadable = Offloadable(content, key, offload if self._device.is_gpu else False)
         self._offloadables.append(offloadable)
         self._release(offloadable)
@@ -72,7 +83,8 @@ class OffloadManager:
 
     @contextmanager
     def waking_engine(self) -> Iterator[None]:
-        """Wake the engine's weights for the caller to fill, and only then its cache, so that the sync has memory."""
+        """Wake the engine's weights for the caller to fill, and only then its cache, so that the
+        sync has memory."""
         if not (self._engine and self._engine_is_asleep):
             yield
             return
@@ -89,7 +101,8 @@ class OffloadManager:
             self._engine_is_asleep = True
 
     def _wake(self, engine: Engine, part: Part) -> None:
-        self._device.free_bytes()  # This returns torch's cached blocks to the CUDA driver, where the engine allocates.
+        # This returns torch's cached blocks to the CUDA driver, where the engine allocates.
+        self._device.free_bytes()
         engine.wake(part)
 
     def _offload_until_free(self, needed_bytes: float) -> None:
@@ -99,8 +112,9 @@ class OffloadManager:
                 return
             if offloadable.offload is False:
                 log.warning(
-                    "%s=false cannot be honoured: the engine lacks %.1f GiB, so that is offloaded from now on. "
-                    "Lower actor_rollout_ref.rollout.gpu_memory_utilization to keep it on the device.",
+                    "%s=false cannot be honoured: the engine lacks %.1f GiB, so that is offloaded "
+                    "from now on. Lower actor_rollout_ref.rollout.gpu_memory_utilization to keep "
+                    "it on the device.",
                     offloadable.key,
                     missing / GIB,
                 )

@@ -54,7 +54,9 @@ def _noise(weight: Tensor, name: str) -> Tensor:
     """
     sizes, starts = tuple(weight.shape), (0,) * weight.ndim
     if isinstance(weight, DTensor):
-        sizes, starts = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
+        sizes, starts = compute_local_shape_and_global_offset(
+            weight.shape, weight.device_mesh, weight.placements
+        )
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     noise = torch.randint(INTERVAL, (), generator=generator, dtype=torch.int32).to(weight.device)
     for whole, start, size in zip(weight.shape, starts, sizes, strict=True):

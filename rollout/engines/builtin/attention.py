@@ -22,16 +22,25 @@ def use_decode_attention(model: Any) -> None:
 
 
 def decode_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    """Compute attention as SDPA does, but without copying the KV cache when each row has one new token."""
+    """Compute attention as SDPA does, but without copying the KV cache when each row has one new
+    token."""
     rows, heads, tokens, size = query.shape
     has_mask_per_head = attention_mask is not None and attention_mask.shape[1] > 1
     if tokens > 1 or has_mask_per_head or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    # With one new token, the query heads that share a key head can be treated as that head's sequence of queries.
+    # With one new token, the query heads that share a key head can be treated as that head's
+    # sequence of queries.
     grouped = query.reshape(rows, key.shape[1], -1, size)
-    output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
+    output = scaled_dot_product_attention(
+        grouped, key, value, attention_mask, scale=options.get("scaling")
+    )
     return output.reshape(rows, 1, heads, -1), None
 
 

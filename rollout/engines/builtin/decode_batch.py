@@ -1,4 +1,5 @@
-"""A batch of the built-in engine's requests, which share one KV cache and one forward pass per token."""
+"""A batch of the built-in engine's requests, which share one KV cache and one forward pass per
+token."""
 
 import inspect
 import random
@@ -43,7 +44,8 @@ def prompt_key(request: Request) -> tuple[Any, ...]:
 
 
 def is_plain(cache: Any) -> bool:
-    """Return whether a KV cache holds every token in every layer, with neither a window nor a recurrent state."""
+    """Return whether a KV cache holds every token in every layer, with neither a window nor a
+    recurrent state."""
     return all(type(layer) is DynamicLayer for layer in cache.layers)
 
 
@@ -53,7 +55,8 @@ def _stack_left_padded(rows: list[Array], device: torch.device) -> Tensor:
 
 
 def _concat_left_padded(parts: list[Tensor], dim: int) -> Tensor:
-    """Concatenate the rows of tensors after padding `dim`, which counts from the end, on the left with zeros."""
+    """Concatenate the rows of tensors after padding `dim`, which counts from the end, on the left
+    with zeros."""
     width = max(part.shape[dim] for part in parts)
     later_dims = (0, 0) * (-dim - 1)
     return torch.cat([pad(part, (*later_dims, width - part.shape[dim], 0)) for part in parts])
@@ -70,31 +73,44 @@ class DecodeBatch:
         prefill_tokens: int | None,
         grammars: Grammars | None = None,
     ) -> None:
-        """Prepare a prefill in chunks of `prefill_tokens` tokens, or in one forward pass if that is None."""
+        """Prepare a prefill in chunks of `prefill_tokens` tokens, or in one forward pass if that is
+        None."""
         self._model = model
         self.rows = [_Row(request, grammars) for request in requests]
         keys = list(map(prompt_key, requests))
         distinct = dict(zip(keys, requests, strict=True))
         slots = {key: slot for slot, key in enumerate(distinct)}
         self._slots = [slots[key] for key in keys]
-        """The index of each row in the cache. Rows with equal prompts share one slot until the prefill is over."""
+        """The index of each row in the cache. Rows with equal prompts share one slot until the
+        prefill is over."""
         prompts = [np.array(request.prompt_ids) for request in distinct.values()]
-        prompt_positions = [positions(len(request.prompt_ids), request.image_inputs) for request in distinct.values()]
+        prompt_positions = [
+            positions(len(request.prompt_ids), request.image_inputs)
+            for request in distinct.values()
+        ]
         self._inputs = _stack_left_padded(prompts, device)
         self._mask = _stack_left_padded([np.ones_like(prompt) for prompt in prompts], device)
         self._positions = _stack_left_padded(prompt_positions, device)
         width = self._inputs.shape[1]
         self._image_inputs = [
-            replace(image_input, places=image_input.places + (slot + 1) * width - len(request.prompt_ids))
+            replace(
+                image_input,
+                places=image_input.places + (slot + 1) * width - len(request.prompt_ids),
+            )
             for slot, request in enumerate(distinct.values())
             for image_input in request.image_inputs
         ]
         self._chunk_width = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
         self._cache: Any = None
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        self._options = (
+            {"logits_to_keep": 1}
+            if "logits_to_keep" in inspect.signature(model.forward).parameters
+            else {}
+        )
 
     def prefill(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> Tensor:
-        """Run the model on the prompts, apart from what `prefixes` holds, and return the logits of each slot."""
+        """Run the model on the prompts, apart from what `prefixes` holds, and return the logits of
+        each slot."""
         if not prefixes or self._image_inputs:  # Equal tokens can stand for different images.
             return self._run_inputs(recorder)
         self._restore(prefixes)
@@ -105,9 +121,16 @@ class DecodeBatch:
                 prefixes.store(row.request.prompt_ids, self._cache, slot, choices)
         return logits
 
-    def advance(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None, version: int) -> None:
-        """Sample the next token of each row, from weights of this version. The first call runs the prefill."""
-        logits = self.prefill(recorder, prefixes) if self._cache is None else self._run_inputs(recorder)
+    def advance(
+        self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None, version: int
+    ) -> None:
+        """Sample the next token of each row, from weights of this version.
+
+        The first call runs the prefill.
+        """
+        logits = (
+            self.prefill(recorder, prefixes) if self._cache is None else self._run_inputs(recorder)
+        )
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]
@@ -116,18 +139,26 @@ class DecodeBatch:
         self._mask = pad(self._mask, (0, 1), value=1)
 
     def _restore(self, prefixes: PrefixCache) -> None:
-        """Move the columns that every prompt has cached from the inputs to the cache. The last gives the logits."""
-        prompts = [row.request.prompt_ids for row in dict(zip(self._slots, self.rows, strict=True)).values()]
+        """Move the columns that every prompt has cached from the inputs to the cache.
+
+        The last gives the logits.
+        """
+        prompts = [
+            row.request.prompt_ids
+            for row in dict(zip(self._slots, self.rows, strict=True)).values()
+        ]
         uncached = max(len(prompt) - prefixes.cached_tokens(prompt[:-1]) for prompt in prompts)
         if uncached < self._inputs.shape[1]:
             lengths = [max(len(prompt) - uncached, 0) for prompt in prompts]
             self._cache = prefixes.restore(prompts, lengths, self._mask.device)
-            self._inputs, self._positions = self._inputs[:, -uncached:], self._positions[..., -uncached:]
+            self._inputs = self._inputs[:, -uncached:]
+            self._positions = self._positions[..., -uncached:]
             for row, slot in zip(self.rows, self._slots, strict=True):
                 row.routed_experts += prefixes.choices(prompts[slot], lengths[slot])
 
     def _run_inputs(self, recorder: ChoiceRecorder | None) -> Tensor:
-        """Add the inputs to the cache, a chunk at a time, and return the logits of the last column."""
+        """Add the inputs to the cache, a chunk at a time, and return the logits of the last
+        column."""
         width, choices = self._inputs.shape[1], []
         for start in range(0, width, self._chunk_width):
             logits = self._forward(slice(start, min(start + self._chunk_width, width)))
@@ -154,7 +185,9 @@ class DecodeBatch:
         if spec_of(self._model.config).language_model:
             output = run_backbone(self._model, self._image_inputs, **inputs)
             logits = self._model.get_output_embeddings()(output.last_hidden_state[:, -1])
-            if cap := getattr(self._model.config.get_text_config(), "final_logit_softcapping", None):
+            if cap := getattr(
+                self._model.config.get_text_config(), "final_logit_softcapping", None
+            ):
                 logits = cap * (logits.float() / cap).tanh()
         else:
             output = self._model(**inputs, **self._options)
@@ -174,16 +207,22 @@ class DecodeBatch:
                 self._trim_padding()
 
     def try_merge(self, other: "DecodeBatch") -> bool:
-        """Take over the rows of `other` if the caches and sampling parameters allow it, and return whether they did.
+        """Take over the rows of `other` if the caches and sampling parameters allow it, and return
+        whether they did.
 
-        Each batch costs a forward pass per step, so turns that arrive one by one should join a running batch.
+        Each batch costs a forward pass per step, so turns that arrive one by one should join a
+        running batch.
         """
-        if not self._has_plain_cache() or other.rows[0].request.sampling != self.rows[0].request.sampling:
+        if (
+            not self._has_plain_cache()
+            or other.rows[0].request.sampling != self.rows[0].request.sampling
+        ):
             return False
         for layer, other_layer in zip(self._cache.layers, other._cache.layers, strict=True):
             layer.keys = _concat_left_padded([layer.keys, other_layer.keys], dim=-2)
             layer.values = _concat_left_padded([layer.values, other_layer.values], dim=-2)
-            other_layer.keys = other_layer.values = None  # Otherwise all of the other cache would exist twice.
+            # Otherwise all of the other cache would exist twice.
+            other_layer.keys = other_layer.values = None
         self._mask = _concat_left_padded([self._mask, other._mask], dim=-1)
         self._inputs = torch.cat([self._inputs, other._inputs])
         self._positions = torch.cat([self._positions, other._positions])
@@ -204,7 +243,8 @@ class DecodeBatch:
                 layer.keys, layer.values = layer.keys[:, :, unused:], layer.values[:, :, unused:]
 
     def _reorder_cache(self) -> Tensor:
-        """Give each row a cache slot of its own, free the unused slots, and return each row's previous slot."""
+        """Give each row a cache slot of its own, free the unused slots, and return each row's
+        previous slot."""
         index = torch.tensor(self._slots, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self._positions = self._mask[index], self._positions[index]

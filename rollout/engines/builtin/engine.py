@@ -32,7 +32,10 @@ PREFIX_CACHE_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on what the engine has in flight. A request that exceeds `memory_bytes` by itself runs alone."""
+    """Bounds on what the engine has in flight.
+
+    A request that exceeds `memory_bytes` by itself runs alone.
+    """
 
     rows: int
     prefill_tokens: int = 8192
@@ -65,7 +68,11 @@ class BuiltinEngine:
         affordable = PREFILL_MEMORY_FRACTION * limits.memory_bytes / self._memory.per_prefill_token
         self._prefill_tokens = int(min(limits.prefill_tokens, max(affordable, MIN_PREFILL_TOKENS)))
         can_cache = not meta_model._is_stateful and is_plain(DynamicCache(config=meta_model.config))
-        self._prefixes = PrefixCache(limits.prefix_cache_bytes) if limits.prefix_cache_bytes and can_cache else None
+        self._prefixes = (
+            PrefixCache(limits.prefix_cache_bytes)
+            if limits.prefix_cache_bytes and can_cache
+            else None
+        )
         self._waiting: dict[int, Request] = {}
         self._batches: list[DecodeBatch] = []
         for buffer in meta_model.buffers():
@@ -75,7 +82,9 @@ class BuiltinEngine:
     def add(self, request: Request) -> None:
         require_weights(self)
         if request.constraint and not self._grammars:
-            raise RuntimeError("An engine that was built without grammars cannot follow a constraint.")
+            raise RuntimeError(
+                "An engine that was built without grammars cannot follow a constraint."
+            )
         self._waiting[request.id] = request
 
     @torch.inference_mode()
@@ -84,9 +93,13 @@ class BuiltinEngine:
         ended = []
         for batch in self._batches:
             batch.advance(self._recorder, self._prefixes, require_weights(self))
-            ended += [row.completion(finish) for row in batch.rows if (finish := row.finish) is not None]
+            ended += [
+                row.completion(finish) for row in batch.rows if (finish := row.finish) is not None
+            ]
         self.abort([completion.id for completion in ended])
-        self._batches[1:] = [batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)]
+        self._batches[1:] = [
+            batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)
+        ]
         return ended
 
     def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
@@ -137,19 +150,26 @@ class BuiltinEngine:
     def _move_weights(self, device: torch.device) -> None:
         # Swapping contents keeps tied parameters tied.
         for parameter in self._model.parameters():
-            torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False))
+            torch.utils.swap_tensors(
+                parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False)
+            )
 
     def _admit(self) -> None:
-        """Start a new batch, once it can be as large as all that is running or can take all waiting requests."""
+        """Start a new batch, once it can be as large as all that is running or can take all waiting
+        requests."""
         running = [row.request for batch in self._batches for row in batch.rows]
         free_rows = self._max_rows - len(running)
         min_batch_size = min(len(self._waiting), len(running))
         if not self._waiting or free_rows < min_batch_size:
             return
         sampling = next(iter(self._waiting.values())).sampling
-        candidates = [request for request in self._waiting.values() if request.sampling == sampling][:free_rows]
+        candidates = [
+            request for request in self._waiting.values() if request.sampling == sampling
+        ][:free_rows]
         fitting = bisect.bisect_right(
-            range(1, len(candidates) + 1), self.working_bytes, key=lambda n: self._peak_bytes(running, candidates[:n])
+            range(1, len(candidates) + 1),
+            self.working_bytes,
+            key=lambda n: self._peak_bytes(running, candidates[:n]),
         )
         if running and fitting < min(min_batch_size, len(candidates)):
             return
@@ -158,16 +178,25 @@ class BuiltinEngine:
             del self._waiting[request.id]
         self._cache_shared_prefix(requests)
         chunk = self._prefill_chunk(requests)
-        self._batches.append(DecodeBatch(self._model, self._device, requests, chunk, self._grammars))
+        self._batches.append(
+            DecodeBatch(self._model, self._device, requests, chunk, self._grammars)
+        )
 
     def _cache_shared_prefix(self, requests: list[Request]) -> None:
-        """Prefill once what different prompts begin with, such as a system prompt, so that their batch can reuse it."""
+        """Prefill once what different prompts begin with, such as a system prompt, so that their
+        batch can reuse it."""
         prompts = {request.prompt_ids for request in requests}
-        if not self._prefixes or len(prompts) == 1 or any(request.image_inputs for request in requests):
+        if (
+            not self._prefixes
+            or len(prompts) == 1
+            or any(request.image_inputs for request in requests)
+        ):
             return
         # What the first and the last in sorted order share, all share.
         pairs = zip(min(prompts), max(prompts), strict=False)
-        shared = tuple(token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        shared = tuple(
+            token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
+        )
         shared = shared[: len(shared) // BLOCK_TOKENS * BLOCK_TOKENS]
         if len(shared) > self._prefixes.cached_tokens(shared):
             request = replace(requests[0], prompt_ids=shared)
@@ -175,16 +204,27 @@ class BuiltinEngine:
             batch.prefill(self._recorder, self._prefixes)
 
     def _prefill_chunk(self, requests: list[Request]) -> int | None:
-        """Return the tokens per prefill forward pass, or None where images or recurrent states rule out chunks."""
-        needs_full_prompt = self._model._is_stateful or any(request.image_inputs for request in requests)
+        """Return the tokens per prefill forward pass, or None where images or recurrent states rule
+        out chunks."""
+        needs_full_prompt = self._model._is_stateful or any(
+            request.image_inputs for request in requests
+        )
         return None if needs_full_prompt else self._prefill_tokens
 
     def _peak_bytes(self, running: list[Request], new: list[Request]) -> float:
-        """Return the most memory that these requests can need together, if every response runs to its limit."""
+        """Return the most memory that these requests can need together, if every response runs to
+        its limit."""
         requests = running + new
         longest_prompt = max(len(request.prompt_ids) for request in requests)
         width = longest_prompt + max(request.max_tokens for request in requests)
         distinct = {prompt_key(request): request for request in new}.values()
-        image_tokens = sum(len(image.places) for request in distinct for image in request.image_inputs)
-        prefill = len(distinct) * max(len(request.prompt_ids) for request in new) + PATCHES_PER_TOKEN * image_tokens
-        return self._memory.total(len(requests), width, min(prefill, self._prefill_chunk(new) or prefill))
+        image_tokens = sum(
+            len(image.places) for request in distinct for image in request.image_inputs
+        )
+        prefill = (
+            len(distinct) * max(len(request.prompt_ids) for request in new)
+            + PATCHES_PER_TOKEN * image_tokens
+        )
+        return self._memory.total(
+            len(requests), width, min(prefill, self._prefill_chunk(new) or prefill)
+        )

@@ -26,7 +26,10 @@ class Block(NamedTuple):
 
 
 class PrefixCache:
-    """Blocks of tokens, found by all tokens up to their end. The least recently used are dropped first."""
+    """Blocks of tokens, found by all tokens up to their end.
+
+    The least recently used are dropped first.
+    """
 
     def __init__(self, max_bytes: float) -> None:
         self._max_bytes = max_bytes
@@ -39,18 +42,33 @@ class PrefixCache:
 
     def cached_tokens(self, token_ids: Sequence[int]) -> int:
         """Return the length of the longest cached prefix."""
-        return BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self._blocks.__contains__, _block_keys(token_ids)))
+        return BLOCK_TOKENS * sum(
+            1 for _ in itertools.takewhile(self._blocks.__contains__, _block_keys(token_ids))
+        )
 
-    def store(self, token_ids: Sequence[int], cache: DynamicCache, slot: int, choices: Array | None) -> None:
-        """Keep the whole blocks of a prompt, which fills the last columns of a slot of the cache."""
-        tensors = [tensor[slot, :, -len(token_ids) :] for keys, values, _ in cache for tensor in (keys, values)]
+    def store(
+        self, token_ids: Sequence[int], cache: DynamicCache, slot: int, choices: Array | None
+    ) -> None:
+        """Keep the whole blocks of a prompt, which fills the last columns of a slot of the
+        cache."""
+        tensors = [
+            tensor[slot, :, -len(token_ids) :]
+            for keys, values, _ in cache
+            for tensor in (keys, values)
+        ]
         self._shapes = [(tensor.shape[0], tensor.shape[2]) for tensor in tensors]
-        max_blocks = int(self._max_bytes // (BLOCK_TOKENS * sum(tensor[:, 0].nbytes for tensor in tensors)))
+        max_blocks = int(
+            self._max_bytes // (BLOCK_TOKENS * sum(tensor[:, 0].nbytes for tensor in tensors))
+        )
         keys, start = list(_block_keys(token_ids))[:max_blocks], self.cached_tokens(token_ids)
         new = slice(start, BLOCK_TOKENS * len(keys))
-        states = torch.cat([tensor[:, new].cpu().transpose(0, 1).flatten(1) for tensor in tensors], dim=1)
+        states = torch.cat(
+            [tensor[:, new].cpu().transpose(0, 1).flatten(1) for tensor in tensors], dim=1
+        )
         for key, offset in zip(keys[start // BLOCK_TOKENS :], itertools.count(0, BLOCK_TOKENS)):
-            own_choices = None if choices is None else choices[new][offset : offset + BLOCK_TOKENS].copy()
+            own_choices = (
+                None if choices is None else choices[new][offset : offset + BLOCK_TOKENS].copy()
+            )
             self._blocks[key] = Block(states[offset : offset + BLOCK_TOKENS].clone(), own_choices)
         # A block is of no use without those before it, so they must outlive it.
         for key in reversed(keys):
@@ -58,8 +76,11 @@ class PrefixCache:
         while len(self._blocks) > max_blocks:
             self._blocks.popitem(last=False)
 
-    def restore(self, prompts: Sequence[Sequence[int]], lengths: list[int], device: torch.device) -> DynamicCache:
-        """Return a left-padded cache with a slot for each prompt, which holds that many of its first tokens."""
+    def restore(
+        self, prompts: Sequence[Sequence[int]], lengths: list[int], device: torch.device
+    ) -> DynamicCache:
+        """Return a left-padded cache with a slot for each prompt, which holds that many of its
+        first tokens."""
         sizes, width = [heads * size for heads, size in self._shapes], max(lengths)
         states = next(iter(self._blocks.values())).states.new_zeros(len(prompts), width, sum(sizes))
         for slot, (token_ids, length) in enumerate(zip(prompts, lengths, strict=True)):
@@ -72,11 +93,18 @@ class PrefixCache:
 
     def choices(self, token_ids: Sequence[int], length: int) -> list[Array]:
         """Return the recorded experts of that many first tokens, in one array or in none."""
-        arrays = [block.choices for block in self._first_blocks(token_ids, length) if block.choices is not None]
+        arrays = [
+            block.choices
+            for block in self._first_blocks(token_ids, length)
+            if block.choices is not None
+        ]
         return [np.concatenate(arrays)[:length]] if arrays else []
 
     def _first_blocks(self, token_ids: Sequence[int], length: int) -> list[Block]:
-        return [self._blocks[key] for key in itertools.islice(_block_keys(token_ids), -(-length // BLOCK_TOKENS))]
+        return [
+            self._blocks[key]
+            for key in itertools.islice(_block_keys(token_ids), -(-length // BLOCK_TOKENS))
+        ]
 
 
 def _block_keys(token_ids: Sequence[int]) -> Iterator[bytes]:

@@ -13,9 +13,14 @@ from rollout.kept_sets import encode_sets
 from rollout.transfer import to_device
 
 
-def sample_next(logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor, version: int) -> Tensor:
-    """Add a token to each of these requests, which have the same `Sampling`, and return the tokens."""
-    tokens, log_probs = sample_tokens(_constrained(logits, rows), rows[0].request.sampling, uniforms)
+def sample_next(
+    logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor, version: int
+) -> Tensor:
+    """Add a token to each of these requests, which have the same `Sampling`, and return the
+    tokens."""
+    tokens, log_probs = sample_tokens(
+        _constrained(logits, rows), rows[0].request.sampling, uniforms
+    )
     chosen = log_probs.gather(-1, tokens[:, None])[:, 0]
     for row, token, log_prob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
         row.add_token(token, log_prob, version)
@@ -27,7 +32,8 @@ def sample_next(logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's token and the log-probs that it was drawn from, given a uniform random number."""
+    """Return each row's token and the log-probs that it was drawn from, given a uniform random
+    number."""
     logits = logits.float()
     if sampling.temperature == 0:
         log_probs = logits.log_softmax(-1)
@@ -36,7 +42,9 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple
         log_probs = _apply_top_k_top_p(logits / sampling.temperature, sampling).log_softmax(-1)
         cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
         targets = uniforms.to(cumulative)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[-1] - 1)
+        tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(
+            max=logits.shape[-1] - 1
+        )
     return tokens[:, 0], log_probs
 
 
@@ -45,7 +53,9 @@ def _constrained(logits: Tensor, rows: Sequence[RunningRequest]) -> Tensor:
     if bitmaps := {index: row.guide.next_bitmap() for index, row in enumerate(rows) if row.guide}:
         allowed = to_device(np.stack(list(bitmaps.values())), logits.device).view(torch.uint8)
         guided = list(bitmaps)
-        logits[guided] = logits[guided].masked_fill(is_left_out(allowed, logits.shape[1]), -torch.inf)
+        logits[guided] = logits[guided].masked_fill(
+            is_left_out(allowed, logits.shape[1]), -torch.inf
+        )
     return logits
 
 

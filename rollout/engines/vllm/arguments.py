@@ -14,7 +14,12 @@ from config.schema import ROLLOUT, DataConfig
 from rollout.engines.memory import FP32_BYTES, cached_numbers_per_token
 from rollout.engines.settings import EngineSettings
 from rollout.models.files import quantization_of
-from rollout.models.meta_model import head_size, linear_attention_layers, recurrent_state_size, with_overrides
+from rollout.models.meta_model import (
+    head_size,
+    linear_attention_layers,
+    recurrent_state_size,
+    with_overrides,
+)
 from rollout.models.specs import vllm_spec_of
 
 CPU_CACHE_BYTES = 2**30
@@ -41,7 +46,8 @@ def vllm_environment(device: str) -> dict[str, str]:
 def vllm_arguments(
     settings: EngineSettings, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
 ) -> dict[str, Any]:
-    """Return the engine's arguments for one rank, with the user's `engine_kwargs.vllm` merged in."""
+    """Return the engine's arguments for one rank, with the user's `engine_kwargs.vllm` merged
+    in."""
     rollout, max_length, on_gpu = settings.rollout, settings.context_length, settings.on_gpu
     # On a CPU, chunked prefill fails on requests with a seed.
     chunked = rollout.enable_chunked_prefill and on_gpu
@@ -74,15 +80,23 @@ def vllm_arguments(
     }
     if rollout.expert_parallel_size > 1:
         arguments["enable_expert_parallel"] = True
-    if rollout.quantization:  # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
-        arguments |= {"quantization": "fp8_per_block", "quantization_config": {"ignore": list(ROUTERS)}}
+    # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
+    if rollout.quantization:
+        arguments |= {
+            "quantization": "fp8_per_block",
+            "quantization_config": {"ignore": list(ROUTERS)},
+        }
     if settings.records_experts:
-        # On a GPU, vLLM keeps the choices beside its prefix cache. On a CPU, it would have none for a cached prefix.
+        # On a GPU, vLLM keeps the choices beside its prefix cache. On a CPU, it would have none for
+        # a cached prefix.
         arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": on_gpu}
     spec = vllm_spec_of(architecture, settings.has_images)
-    if spec.vllm_has_text_class or quantization_of(folder):  # Only a function can remove parts of the config.
+    # Only a function can remove parts of the config.
+    if spec.vllm_has_text_class or quantization_of(folder):
         overrides = settings.model.override_config
-        arguments["hf_overrides"] = functools.partial(_config_to_run, overrides, spec.vllm_has_text_class)
+        arguments["hf_overrides"] = functools.partial(
+            _config_to_run, overrides, spec.vllm_has_text_class
+        )
     if spec.images and settings.has_images:
         arguments |= {
             "skip_tokenizer_init": False,  # It sizes its encoder's cache by its own processor.
@@ -91,7 +105,9 @@ def vllm_arguments(
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": not on_gpu,
             # The encoder's budget is this too, and must hold any image that fits a prompt.
-            "max_num_batched_tokens": max(arguments["max_num_batched_tokens"], settings.data.max_prompt_length),
+            "max_num_batched_tokens": max(
+                arguments["max_num_batched_tokens"], settings.data.max_prompt_length
+            ),
             **_largest_image(settings.data, architecture),
         }
     elif architecture.get_text_config() is not architecture and not spec.vllm_has_text_class:
@@ -107,20 +123,35 @@ def vllm_arguments(
             sees_ahead = spec.images == "square" and settings.has_images
             arguments["attention_backend"] = _attention_on_a_b200(architecture, dtype, sees_ahead)
     else:
-        one_row = (max_length + 2 * CPU_BLOCK_TOKENS) * cached_numbers_per_token(architecture) * dtype.itemsize
+        one_row = (
+            (max_length + 2 * CPU_BLOCK_TOKENS)
+            * cached_numbers_per_token(architecture)
+            * dtype.itemsize
+        )
         if recurrent_layers := linear_attention_layers(architecture):
-            arguments["enable_prefix_caching"] = False  # For a recurrent state, it needs chunked prefill.
-            # vLLM grows a block of the KV cache to the size of a state, and a row takes at least one in each layer.
+            # For a recurrent state, it needs chunked prefill.
+            arguments["enable_prefix_caching"] = False
+            # vLLM grows a block of the KV cache to the size of a state, and a row takes at least
+            # one in each layer.
             one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
         rows = min(rollout.max_num_seqs, math.ceil(settings.groups_in_flight * rollout.n / ranks))
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
-        arguments |= {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS, "worker_cls": CPU_WORKER}
+        arguments |= {
+            "kv_cache_memory_bytes": cache_bytes,
+            "block_size": CPU_BLOCK_TOKENS,
+            "worker_cls": CPU_WORKER,
+        }
     return _merged(_merged(arguments, dict(spec.vllm_arguments)), rollout.engine_kwargs.vllm)
 
 
 def obstacle_to_kept_sets(arguments: dict[str, Any]) -> str | None:
     """Return an argument with which vLLM samples by another path, where no set can be read."""
-    other_paths = ("speculative_config", "spec_method", "spec_model", "enable_batch_sharded_sampling")
+    other_paths = (
+        "speculative_config",
+        "spec_method",
+        "spec_model",
+        "enable_batch_sharded_sampling",
+    )
     given = [name for name in other_paths if arguments.get(name)]
     if arguments.get("logprobs_mode", LOG_PROBS_MODE) != LOG_PROBS_MODE:
         given.append("logprobs_mode")
@@ -128,8 +159,10 @@ def obstacle_to_kept_sets(arguments: dict[str, Any]) -> str | None:
 
 
 def _config_to_run(overrides: dict[str, Any], is_text_only: bool, config: Any) -> Any:
-    """Return a model's config without its quantization, since vLLM gets dequantized weights, and perhaps its towers."""
-    if config.model_type.startswith("dummy_"):  # vLLM first asks whether the function changes the model's type.
+    """Return a model's config without its quantization, since vLLM gets dequantized weights, and
+    perhaps its towers."""
+    # vLLM first asks whether the function changes the model's type.
+    if config.model_type.startswith("dummy_"):
         return config
     text = with_overrides(config, overrides).get_text_config()
     if not is_text_only:
@@ -149,18 +182,27 @@ def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
 
 
 def _largest_image(data: DataConfig, architecture: Any) -> dict[str, Any]:
-    """Limit images to what fits a prompt, or vLLM would reserve memory for the largest that the model accepts."""
+    """Limit images to what fits a prompt, or vLLM would reserve memory for the largest that the
+    model accepts."""
     vision = architecture.vision_config
     if not hasattr(vision, "spatial_merge_size"):  # Its images or tiles have one size.
         return {}
     in_a_prompt = data.max_prompt_length * (vision.patch_size * vision.spatial_merge_size) ** 2
     most = min(data.max_pixels or in_a_prompt, in_a_prompt)
-    return {"mm_processor_kwargs": {"min_pixels": min(data.min_pixels or most, most), "max_pixels": most}}
+    return {
+        "mm_processor_kwargs": {
+            "min_pixels": min(data.min_pixels or most, most),
+            "max_pixels": most,
+        }
+    }
 
 
 def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
-    """On a B200, vLLM's first choice is FlashInfer, which compiles or downloads kernels unless they are installed."""
-    has_chosen = users.get("attention_backend") or (users.get("attention_config") or {}).get("backend")
+    """On a B200, vLLM's first choice is FlashInfer, which compiles or downloads kernels unless they
+    are installed."""
+    has_chosen = users.get("attention_backend") or (users.get("attention_config") or {}).get(
+        "backend"
+    )
     has_latent_attention = getattr(architecture.get_text_config(), "kv_lora_rank", None)
     if has_chosen or has_latent_attention or importlib.util.find_spec("flashinfer_cubin"):
         return False
@@ -168,11 +210,16 @@ def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
 
 
 def _attention_on_a_b200(architecture: Any, dtype: Any, sees_ahead: bool) -> str:
-    """Return FlashAttention where it can run the model. `sees_ahead` says whether an image's tokens see later ones.
+    """Return FlashAttention where it can run the model.
 
-    For heads above 128 vLLM may fall back to FlashAttention 2, which ends at 256 and has no mask for images.
+    `sees_ahead` says whether an image's tokens see later ones.
+
+    For heads above 128 vLLM may fall back to FlashAttention 2, which ends at 256 and has no mask
+    for images.
     """
     text = architecture.get_text_config()
     layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-    fits = all(size % 8 == 0 and size <= (128 if sees_ahead else 256) for size in map(head_size, layers))
+    fits = all(
+        size % 8 == 0 and size <= (128 if sees_ahead else 256) for size in map(head_size, layers)
+    )
     return "FLASH_ATTN" if fits and dtype != torch.float32 else "TRITON_ATTN"

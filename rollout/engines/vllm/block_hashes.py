@@ -13,7 +13,10 @@ Hasher = Callable[[Any], list[bytes]]
 
 
 def quick_hasher(for_images: Hasher, block_tokens: int) -> Hasher:
-    """Return a hasher that is quicker on text. Each hash covers the salt and all tokens up to its block's end."""
+    """Return a hasher that is quicker on text.
+
+    Each hash covers the salt and all tokens up to its block's end.
+    """
 
     def new_hashes(request: Any) -> list[bytes]:
         start = len(request.block_hashes) * block_tokens
@@ -23,9 +26,14 @@ def quick_hasher(for_images: Hasher, block_tokens: int) -> Hasher:
             return for_images(request)
         tokens = array("i", request.all_token_ids[start:])
         data, size = tokens.tobytes(), block_tokens * tokens.itemsize
-        last = request.block_hashes[-1] if start else hashlib.sha256(request.cache_salt.encode()).digest()
+        last = (
+            request.block_hashes[-1]
+            if start
+            else hashlib.sha256(request.cache_salt.encode()).digest()
+        )
         return [
-            last := hashlib.sha256(last + data[end - size : end]).digest() for end in range(size, len(data) + 1, size)
+            last := hashlib.sha256(last + data[end - size : end]).digest()
+            for end in range(size, len(data) + 1, size)
         ]
 
     return new_hashes

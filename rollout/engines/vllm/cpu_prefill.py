@@ -1,7 +1,8 @@
 """Prefill a prompt once for all its samples.
 
-vLLM's prefix cache holds whole blocks, so each sample computes the rest of the prompt again. On a CPU that is a
-tenth of generation. Here the linear layers, which are most of that cost, compute each repeated token once.
+vLLM's prefix cache holds whole blocks, so each sample computes the rest of the prompt again. On a
+CPU that is a tenth of generation. Here the linear layers, which are most of that cost, compute each
+repeated token once.
 """
 
 from collections.abc import Iterator
@@ -29,19 +30,27 @@ def share_prefills(runner: Any) -> None:
 
 
 def _first_occurrences(runner: Any) -> Array:
-    """Return, for each token of this step, the index of a token with the same context. It may be its own."""
+    """Return, for each token of this step, the index of a token with the same context.
+
+    It may be its own.
+    """
     batch = runner.input_batch
-    offsets, cached = runner.query_start_loc.np[: batch.num_reqs + 1], batch.num_computed_tokens_cpu[: batch.num_reqs]
+    offsets = runner.query_start_loc.np[: batch.num_reqs + 1]
+    cached = batch.num_computed_tokens_cpu[: batch.num_reqs]
     sources = np.arange(offsets[-1])
     ends: dict[tuple[Any, ...], int] = {}
     prefilling = np.flatnonzero(cached < batch.num_prompt_tokens[: batch.num_reqs])
-    # The request with the least in the cache comes first, as it computes every position that the others do.
+    # The request with the least in the cache comes first, as it computes every position that the
+    # others do.
     for row in sorted(prefilling, key=lambda row: cached[row]):
         request, start, end = runner.requests[batch.req_ids[row]], offsets[row], offsets[row + 1]
         if not request.mm_features:  # Equal tokens may stand for different images.
             # Equal tokens in other blocks of the cache may have been computed with older weights.
             first_full_block = request.block_ids[0][:-1][:1]
-            context = batch.token_ids_cpu[row, : cached[row] + end - start].tobytes(), *first_full_block
+            context = (
+                batch.token_ids_cpu[row, : cached[row] + end - start].tobytes(),
+                *first_full_block,
+            )
             sources[start:end] += ends.setdefault(context, end) - end
     return sources
 

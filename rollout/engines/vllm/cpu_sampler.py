@@ -1,4 +1,5 @@
-"""Sampling for vLLM on a CPU, with two random numbers for each token where vLLM draws one for each logit."""
+"""Sampling for vLLM on a CPU, with two random numbers for each token where vLLM draws one for each
+logit."""
 
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch.nn.functional import pad
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-# A cumulative sum is serial, so the draw picks a block of the vocabulary first, and then a token in that block.
+# A cumulative sum is serial, so the draw picks a block of the vocabulary first, and then a token in
+# that block.
 BLOCK_TOKENS = 256
 
 
@@ -18,16 +20,29 @@ def use_inverse_cdf(sampler: Any) -> None:
 
 
 def sample(
-    logits: Tensor, generators: dict[int, torch.Generator], top_k: Tensor | None, top_p: Tensor | None
+    logits: Tensor,
+    generators: dict[int, torch.Generator],
+    top_k: Tensor | None,
+    top_p: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Return a token for each row, and the log-probs that it was drawn from. `generators` has the seeded rows'."""
+    """Return a token for each row, and the log-probs that it was drawn from.
+
+    `generators` has the seeded rows'.
+    """
     log_probs = apply_top_k_top_p(logits, top_k, top_p).log_softmax(-1, dtype=torch.float32)
     rows, vocabulary = log_probs.shape
-    uniform = torch.stack([torch.rand(2, dtype=torch.float64, generator=generators.get(row)) for row in range(rows)])
-    blocks = pad(log_probs, (0, -vocabulary % BLOCK_TOKENS), value=-torch.inf).exp_().view(rows, -1, BLOCK_TOKENS)
+    uniform = torch.stack(
+        [torch.rand(2, dtype=torch.float64, generator=generators.get(row)) for row in range(rows)]
+    )
+    blocks = (
+        pad(log_probs, (0, -vocabulary % BLOCK_TOKENS), value=-torch.inf)
+        .exp_()
+        .view(rows, -1, BLOCK_TOKENS)
+    )
     block = _draw(blocks.sum(-1), uniform[:, 0])
     tokens = block * BLOCK_TOKENS + _draw(blocks[torch.arange(rows), block], uniform[:, 1])
-    # Logits of NaN lead past the last token. The trainer reports their log-probs, so vLLM must not fail first.
+    # Logits of NaN lead past the last token. The trainer reports their log-probs, so vLLM must not
+    # fail first.
     return tokens.clamp_(max=vocabulary - 1), log_probs
 
 
@@ -39,7 +54,8 @@ def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _sampled_log_probs(log_probs: Tensor, top_count: int, token_ids: Tensor) -> LogprobsTensors:
-    """Gather the log-probs of the sampled and the likeliest tokens, but no rank, which nothing reads."""
+    """Gather the log-probs of the sampled and the likeliest tokens, but no rank, which nothing
+    reads."""
     ids = token_ids[:, None]
     if top_count:
         ids = torch.cat([ids, log_probs.topk(top_count).indices], dim=1)

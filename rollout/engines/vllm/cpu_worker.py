@@ -1,4 +1,5 @@
-"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for the samples of a prompt."""
+"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for the samples of a
+prompt."""
 
 import ctypes
 import functools
@@ -29,7 +30,10 @@ class CpuWorker(CPUWorker):
                 layer.forward = functools.partial(_add_and_normalize, layer)
 
     def sleep(self, level: int = 1) -> None:
-        """Give up the KV cache and the packed weights. The weight sync that follows every sleep packs them anew."""
+        """Give up the KV cache and the packed weights.
+
+        The weight sync that follows every sleep packs them anew.
+        """
         for cache in self.model_runner.kv_caches:
             _release_pages(cache)
         for layer in self.get_model().modules():
@@ -41,8 +45,15 @@ class CpuWorker(CPUWorker):
 
 
 def _add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    """Call vLLM's fused kernel where it applies. On a CPU, vLLM leaves that fusion to torch.compile."""
-    if residual is None or x.shape[-1] % VECTOR_ELEMENTS or not x.dtype == residual.dtype == norm.weight.dtype:
+    """Call vLLM's fused kernel where it applies.
+
+    On a CPU, vLLM leaves that fusion to torch.compile.
+    """
+    if (
+        residual is None
+        or x.shape[-1] % VECTOR_ELEMENTS
+        or not x.dtype == residual.dtype == norm.weight.dtype
+    ):
         return norm.forward_native(x, residual)
     x, residual = x.contiguous(), residual.contiguous()
     torch.ops._C.fused_add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
@@ -54,5 +65,6 @@ def _release_pages(tensor: Tensor) -> None:
     storage = tensor.untyped_storage()
     first_page = -(-storage.data_ptr() // mmap.PAGESIZE)
     pages = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE - first_page
-    start, size = ctypes.c_void_p(first_page * mmap.PAGESIZE), ctypes.c_size_t(max(pages, 0) * mmap.PAGESIZE)
+    start = ctypes.c_void_p(first_page * mmap.PAGESIZE)
+    size = ctypes.c_size_t(max(pages, 0) * mmap.PAGESIZE)
     ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

@@ -39,7 +39,9 @@ class VllmEngine:
     uses_checkpoint_names = True
     working_bytes = 0.0
 
-    def __init__(self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device, grammars: Grammars) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], spec: ModelSpec, device: torch.device, grammars: Grammars
+    ) -> None:
         self._spec, self._grammars = spec, grammars
         self.version: int | None = None
         self._on_cpu, arguments = device.type == "cpu", dict(arguments)
@@ -58,13 +60,19 @@ class VllmEngine:
         self._client, self._core = self._engine.engine_core, self._engine.engine_core.engine_core
         self._outputs = self._engine.output_processor = Outputs()
         self._unread: deque[tuple[list[Any], int]] = deque()
-        """The outputs of steps that `_finish_steps_in_flight` has waited for, each with the version of its weights."""
+        """The outputs of steps that `_finish_steps_in_flight` has waited for, each with the version
+        of its weights."""
         self._loads = 0
         if hasher := self._core.request_block_hasher:
-            self._core.request_block_hasher = quick_hasher(hasher, self._core.scheduler.hash_block_size)
+            self._core.request_block_hasher = quick_hasher(
+                hasher, self._core.scheduler.hash_block_size
+            )
         if records_by_hand:
-            self._engine.collective_rpc(lambda worker: vllm_cpu.record_experts(self._engine, worker))
-        # Only a replica's first rank returns the chosen experts, but each has a scheduler, which would insist on them.
+            self._engine.collective_rpc(
+                lambda worker: vllm_cpu.record_experts(self._engine, worker)
+            )
+        # Only a replica's first rank returns the chosen experts, but each has a scheduler, which
+        # would insist on them.
         if not get_tp_group().is_first_rank:
             self._core.scheduler.aux_output_connector = None
         self._obstacle = obstacle_to_kept_sets(arguments)
@@ -85,10 +93,17 @@ class VllmEngine:
             detokenize=False,
             skip_clone=True,
         )
-        prompt = self._image_inputs.prompt(request) if request.image_inputs else tokens_input(list(request.prompt_ids))
-        # Requests that run through a load keep their blocks, and the salt hides those from all later requests.
+        prompt = (
+            self._image_inputs.prompt(request)
+            if request.image_inputs
+            else tokens_input(list(request.prompt_ids))
+        )
+        # Requests that run through a load keep their blocks, and the salt hides those from all
+        # later requests.
         prompt["cache_salt"] = str(self._loads)
-        processed = self._engine.input_processor.process_inputs("", prompt, parameters, supported_tasks=("generate",))
+        processed = self._engine.input_processor.process_inputs(
+            "", prompt, parameters, supported_tasks=("generate",)
+        )
         state = RunningRequest(request, self._guide(request))
         # A refused request runs one step without its constraint, and then ends with its error.
         state.needs_kept_sets &= not state.error
@@ -110,7 +125,9 @@ class VllmEngine:
         return {state.request.id: state.tokens.token_ids for state in self._outputs.states(ids)}
 
     def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        return [state.tokens.part(counts[state.request.id]) for state in self._outputs.states(counts)]
+        return [
+            state.tokens.part(counts[state.request.id]) for state in self._outputs.states(counts)
+        ]
 
     def progress(self, ids: Sequence[int]) -> list[Completion]:
         states = self._outputs.states(ids)
@@ -126,7 +143,8 @@ class VllmEngine:
         self.version = None
         self._engine.collective_rpc(reload_weights, args=(weights, self._spec, self._on_cpu))
         self._loads += 1
-        # The core's own method would warn of running requests. One that still needs an image encodes it again.
+        # The core's own method would warn of running requests. One that still needs an image
+        # encodes it again.
         self._core.scheduler.reset_encoder_cache()
         self._core.model_executor.reset_encoder_cache()
         self.clear_prefix_cache()
@@ -166,20 +184,25 @@ class VllmEngine:
         return self._grammars.guide(request)
 
     def _abort(self, ids: Sequence[int]) -> None:
-        # Given several, vLLM frees their blocks in the order of a set, which differs between the ranks of a replica.
+        # Given several, vLLM frees their blocks in the order of a set, which differs between the
+        # ranks of a replica.
         for name in self._outputs.close(ids):
             self._client.abort_requests([name])
 
     def _step_core(self) -> tuple[list[Any], int]:
         runner = self._core.model_executor.driver_worker.model_runner
-        recording = returning_kept_sets(runner) if self._outputs.needing_kept_sets else nullcontext()
+        recording = (
+            returning_kept_sets(runner) if self._outputs.needing_kept_sets else nullcontext()
+        )
         with self._eager_on_cpu(), recording:
             return self._client.get_output().outputs, require_weights(self)
 
     def _finish_steps_in_flight(self) -> None:
-        """Wait for the step that vLLM has begun ahead of time, as it does on a GPU, and begin no other.
+        """Wait for the step that vLLM has begun ahead of time, as it does on a GPU, and begin no
+        other.
 
-        It must neither run into new weights nor outlive a reset of the cache. The next `step` returns its tokens.
+        It must neither run into new weights nor outlive a reset of the cache. The next `step`
+        returns its tokens.
         """
         if not self._core.batch_queue:
             return
@@ -191,7 +214,10 @@ class VllmEngine:
         self._core.scheduler.set_pause_state(PauseState.UNPAUSED)
 
     def _eager_on_cpu(self) -> AbstractContextManager[Any]:
-        """Turn compilation off on a CPU. Even an eager engine would compile its sampler, which never pays off there."""
+        """Turn compilation off on a CPU.
+
+        Even an eager engine would compile its sampler, which never pays off there.
+        """
         return torch.compiler.set_stance("force_eager") if self._on_cpu else nullcontext()
 
 
@@ -201,7 +227,8 @@ def leave_process_groups() -> None:
 
 
 def _unlink_shared_memory() -> None:
-    """Unlink the queue that the replica's ranks have opened, so that it cannot outlive workers that are killed."""
+    """Unlink the queue that the replica's ranks have opened, so that it cannot outlive workers that
+    are killed."""
     ring = getattr(get_tp_group().mq_broadcaster, "buffer", None)
     if ring is not None and ring.is_creator:
         ring.shared_memory.unlink()

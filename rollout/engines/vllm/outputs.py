@@ -1,6 +1,7 @@
 """Collect what vLLM's scheduler returns, in plain lists.
 
-vLLM's own output processor builds a dict and an object for each token, which costs more than scheduling it does.
+vLLM's own output processor builds a dict and an object for each token, which costs more than
+scheduling it does.
 """
 
 import itertools
@@ -31,29 +32,44 @@ class Outputs:
         self._numbers = itertools.count()
 
     def open(self, state: RunningRequest) -> str:
-        """Return a new name for a request. Its id may have been aborted with a step still in flight."""
+        """Return a new name for a request.
+
+        Its id may have been aborted with a step still in flight.
+        """
         name = self._names[state.request.id] = f"{next(self._numbers):012d}"
         self.request_states[name] = state
         self.needing_kept_sets += state.needs_kept_sets
         return name
 
     def close(self, ids: Iterable[int]) -> list[str]:
-        """Forget those of these requests that are unfinished, and return their names, the oldest first."""
-        names = sorted(self._names.pop(request_id) for request_id in ids if request_id in self._names)
+        """Forget those of these requests that are unfinished, and return their names, the oldest
+        first."""
+        names = sorted(
+            self._names.pop(request_id) for request_id in ids if request_id in self._names
+        )
         for name in names:
             self.needing_kept_sets -= self.request_states.pop(name).needs_kept_sets
         return names
 
     def states(self, ids: Iterable[int]) -> list[RunningRequest]:
         """Return the states of those of these requests that are unfinished."""
-        return [self.request_states[self._names[request_id]] for request_id in ids if request_id in self._names]
+        return [
+            self.request_states[self._names[request_id]]
+            for request_id in ids
+            if request_id in self._names
+        ]
 
     def take(self, outputs: list[Any], version: int) -> list[Completion]:
-        """Add the outputs of a step that ran on this version of the weights, and return the requests that ended.
+        """Add the outputs of a step that ran on this version of the weights, and return the
+        requests that ended.
 
         They are still open. vLLM does not know yet that those with an error have ended.
         """
-        known = [(state, output) for output in outputs if (state := self.request_states.get(output.request_id))]
+        known = [
+            (state, output)
+            for output in outputs
+            if (state := self.request_states.get(output.request_id))
+        ]
         if self.needing_kept_sets:
             _add_kept_sets(known)
         ended = []
@@ -63,13 +79,16 @@ class Outputs:
                 ended.append(state.completion(Finish.STOP))
             elif (reason := output.finish_reason) is not None:
                 if reason not in FINISH_REASONS:
-                    raise RuntimeError(f"vLLM ended request {state.request.id} with the reason {str(reason)!r}.")
+                    raise RuntimeError(
+                        f"vLLM ended request {state.request.id} with the reason {str(reason)!r}."
+                    )
                 ended.append(state.completion(FINISH_REASONS[reason]))
         return ended
 
 
 def _add_tokens(state: RunningRequest, output: Any, version: int) -> None:
-    """Read an output, whose log-probs have a column for the sampled token and then the likeliest."""
+    """Read an output, whose log-probs have a column for the sampled token and then the
+    likeliest."""
     scored = output.new_logprobs
     for position, token in enumerate(output.new_token_ids):
         state.add_token(token, scored.logprobs.item(position, 0), version)

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload import (
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+)
 
 from rollout.engines.base import require_all_loaded
 from rollout.engines.vllm import cpu as vllm_cpu
@@ -16,13 +19,15 @@ from rollout.models.specs import ModelSpec, Weights
 
 @torch.no_grad()
 def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool) -> None:
-    """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that was left out."""
+    """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that
+    was left out."""
     model, model_config, held_back = worker.get_model(), worker.vllm_config.model_config, []
 
     def layerwise() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in spec.vllm_weights(weights) if spec.vllm_weights else weights:
             if name.endswith(spec.vllm_loads_last):
-                held_back.append((name, tensor.clone()))  # A view would keep its whole transfer bucket alive.
+                # A view would keep its whole transfer bucket alive.
+                held_back.append((name, tensor.clone()))
             else:
                 yield name, tensor
 
@@ -36,7 +41,8 @@ def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool)
             _refresh_sinks(model, model_config.dtype)
         if on_cpu:
             vllm_cpu.repack(model)
-    # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their contents.
+    # Qwen3-VL adds these to every token, and relies on their being zero. Sleep drops their
+    # contents.
     for buffer in getattr(model, "deepstack_input_embeds", ()):
         buffer.zero_()
     if loaded is not None and model_config.quantization is None:  # Scales are never sent.
@@ -46,8 +52,8 @@ def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool)
 def _expect_no_padding(model: Any) -> None:
     """Tell vLLM how many numbers each tensor of experts gets.
 
-    It holds a layer's new weights until all have come. In fp8 it counts the padding too, so it would hold those of
-    every layer until the sync ends.
+    It holds a layer's new weights until all have come. In fp8 it counts the padding too, so it
+    would hold those of every layer until the sync ends.
     """
     for layer in model.modules():
         if not isinstance(layer, RoutedExperts):
@@ -55,14 +61,22 @@ def _expect_no_padding(model: Any) -> None:
         config = layer.moe_config
         hidden, inner = config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded
         up = config.w13_num_shards * inner
-        per_expert = {"w13_weight": up * hidden, "w2_weight": hidden * inner, "w13_bias": up, "w2_bias": hidden}
+        per_expert = {
+            "w13_weight": up * hidden,
+            "w2_weight": hidden * inner,
+            "w13_bias": up,
+            "w2_bias": hidden,
+        }
         for name, weight in layer.named_parameters(recurse=False):
             if name in per_expert and not hasattr(weight, "weight_loader_numel"):
                 weight.weight_loader_numel = len(weight) * per_expert[name]
 
 
 def _refresh_sinks(model: Any, dtype: torch.dtype) -> None:
-    """Let attention copy its sinks again. FlashInfer keeps them in fp32, and has copied the old ones."""
+    """Let attention copy its sinks again.
+
+    FlashInfer keeps them in fp32, and has copied the old ones.
+    """
     for layer in model.modules():
         if getattr(layer, "has_sink", False):
             layer.impl.process_weights_after_loading(dtype)

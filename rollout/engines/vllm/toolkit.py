@@ -1,4 +1,5 @@
-"""Keep vLLM from choosing kernels that it would have to compile with a CUDA toolkit that the node lacks."""
+"""Keep vLLM from choosing kernels that it would have to compile with a CUDA toolkit that the node
+lacks."""
 
 import os
 import re
@@ -7,12 +8,14 @@ import subprocess
 from pathlib import Path
 
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
-# DeepGEMM needs this release for a B200. With an older one, CUTLASS's prebuilt kernels are the safer choice anywhere.
+# DeepGEMM needs this release for a B200. With an older one, CUTLASS's prebuilt kernels are the
+# safer choice anywhere.
 OLDEST_NVCC = (12, 9)
 
 
 def avoid_kernels_that_need_nvcc() -> None:
-    """Turn off DeepGEMM, which compiles its fp8 kernels at start, unless it can compile or the user has chosen.
+    """Turn off DeepGEMM, which compiles its fp8 kernels at start, unless it can compile or the user
+    has chosen.
 
     This must run on the engine's node, since the driver's may have other software.
     """
@@ -21,11 +24,16 @@ def avoid_kernels_that_need_nvcc() -> None:
 
 
 def _nvcc_release() -> tuple[int, ...]:
-    """Return the release of the nvcc that DeepGEMM would find, or an empty tuple if there is none that runs."""
+    """Return the release of the nvcc that DeepGEMM would find, or an empty tuple if there is none
+    that runs."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = (None if home else shutil.which("nvcc")) or Path(home or DEFAULT_CUDA_HOME, "bin", "nvcc")
+    nvcc = (None if home else shutil.which("nvcc")) or Path(
+        home or DEFAULT_CUDA_HOME, "bin", "nvcc"
+    )
     try:
-        answer = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=60).stdout
+        answer = subprocess.run(
+            [nvcc, "--version"], capture_output=True, text=True, timeout=60
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ()
     release = re.search(r"release (\d+)\.(\d+)", answer)

@@ -1,4 +1,5 @@
-"""Play an environment: a class with `reset` and `step`, or one whose methods are tools, as in TRL."""
+"""Play an environment: a class with `reset` and `step`, or one whose methods are tools, as in
+TRL."""
 
 import asyncio
 import functools
@@ -40,7 +41,8 @@ class Step(NamedTuple):
 
 
 class Actions(NamedTuple):
-    """How a model acts: by calling tools if there are `schemas`, and otherwise with its reply's text."""
+    """How a model acts: by calling tools if there are `schemas`, and otherwise with its reply's
+    text."""
 
     schemas: list[dict[str, Any]]
     take: Callable[[Any], Step]
@@ -48,32 +50,46 @@ class Actions(NamedTuple):
     gives_rewards: bool = True
 
 
-def play(row: dict[str, Any], conversation: RemoteConversation, opening: Step, actions: Actions) -> float | None:
-    """Alternate replies and steps until either side is done. Return 0 if the steps gave rewards, which then count."""
+def play(
+    row: dict[str, Any], conversation: RemoteConversation, opening: Step, actions: Actions
+) -> float | None:
+    """Alternate replies and steps until either side is done.
+
+    Return 0 if the steps gave rewards, which then count.
+    """
     if opening.done:
         said = text_and_images(opening.observation)[0]
         raise OutageError(f"The environment is done as soon as it is reset: {said:.300}")
     messages, rewarded = _with_opening(row["messages"], opening.observation), None
-    if actions.gives_rewards:  # An episode in which no step gives one has earned 0, unless its row can be scored.
+    # An episode in which no step gives one has earned 0, unless its row can be scored.
+    if actions.gives_rewards:
         conversation.expect_rewards()
     for turn in itertools.count():
         try:
             reply: Reply = conversation.generate(messages, tools=actions.schemas)
         except LimitReachedError as error:
             if not turn:
-                raise ValueError("The environment's opening and its tools leave no room for a reply.") from error
+                raise ValueError(
+                    "The environment's opening and its tools leave no room for a reply."
+                ) from error
             break
         if actions.schemas and not reply.tool_calls:
             break
         messages.append(reply.message)
         for action in reply.tool_calls if actions.schemas else [reply.message["content"]]:
-            step = _call_tool(conversation, actions, action) if actions.schemas else actions.take(action)
+            step = (
+                _call_tool(conversation, actions, action)
+                if actions.schemas
+                else actions.take(action)
+            )
             if step.reward is not None:
                 conversation.add_reward(step.reward)
                 rewarded = 0.0
             if step.done:
                 return rewarded
-            content = with_images(*text_and_images("" if step.observation is None else step.observation))
+            content = with_images(
+                *text_and_images("" if step.observation is None else step.observation)
+            )
             messages.append({"role": "tool" if actions.schemas else "user", "content": content})
     if actions.gives_rewards:
         conversation.leave_unfinished()
@@ -84,7 +100,9 @@ def _with_opening(messages: list[dict[str, Any]], opening: Any) -> list[dict[str
     """Add the first observation to the last message, if that is the user's."""
     if opening is None:
         return list(messages)
-    *earlier, last = messages if messages[-1]["role"] == "user" else [*messages, {"role": "user", "content": ""}]
+    *earlier, last = (
+        messages if messages[-1]["role"] == "user" else [*messages, {"role": "user", "content": ""}]
+    )
     text, images = text_and_images(opening)
     gap = "\n\n" if last["content"][-1:].strip() and text[:1].strip() else ""
     return [*earlier, last | {"content": with_images(last["content"] + gap + text, images)}]
@@ -104,12 +122,15 @@ def _call_tool(conversation: RemoteConversation, actions: Actions, call: ToolCal
 def environment_agent(kind: type, origin: str) -> Agent:
     """Check an environment class, and return an agent that plays a new instance in each episode."""
     if not callable(getattr(kind, "reset", None)):
-        raise UserError(f"{origin}: the environment {kind.__name__} has no method `reset`. Add one.")
+        raise UserError(
+            f"{origin}: the environment {kind.__name__} has no method `reset`. Add one."
+        )
     try:
         inspect.signature(kind).bind()
     except TypeError as error:
         raise UserError(
-            f"{origin}: {kind.__name__} is created without arguments, but: {error}. Take the row's fields in `reset`."
+            f"{origin}: {kind.__name__} is created without arguments, but: {error}. Take the row's "
+            "fields in `reset`."
         ) from None
     schemas = [] if hasattr(kind, "step") else _method_schemas(kind, origin)
     return functools.partial(_play_instance, kind, schemas)
@@ -124,19 +145,26 @@ def _method_schemas(kind: type, origin: str) -> list[dict[str, Any]]:
                 schemas.append(function_schema(method if is_static else method.__get__(object())))
             except Exception as error:  # pydantic refuses a hint in several ways.
                 raise UserError(
-                    f"{origin}: {kind.__name__}.{name} cannot be a tool: {first_line(error):.200} Give it hints of "
-                    "types that JSON has, or start its name with an underscore."
+                    f"{origin}: {kind.__name__}.{name} cannot be a tool: {first_line(error):.200} "
+                    "Give it hints of types that JSON has, or start its name with an underscore."
                 ) from None
     if not schemas:
-        raise UserError(f"{origin}: the environment {kind.__name__} needs a method `step`, or methods that are tools.")
+        raise UserError(
+            f"{origin}: the environment {kind.__name__} needs a method `step`, or methods that are "
+            "tools."
+        )
     return schemas
 
 
-def _play_instance(kind: type, schemas: list[Any], row: dict[str, Any], conversation: RemoteConversation) -> Any:
+def _play_instance(
+    kind: type, schemas: list[Any], row: dict[str, Any], conversation: RemoteConversation
+) -> Any:
     with asyncio.Runner() as runner:
         instance = _Instance(kind(), runner)
         try:
-            actions = Actions(schemas, instance.call if schemas else instance.step, gives_rewards=not schemas)
+            actions = Actions(
+                schemas, instance.call if schemas else instance.step, gives_rewards=not schemas
+            )
             reward = instance.final_reward(play(row, conversation, instance.reset(row), actions))
             conversation.keep_environment(public_attributes(instance.environment))
             return reward
@@ -153,11 +181,18 @@ class _Instance:
 
     def reset(self, row: dict[str, Any]) -> Step:
         reset = self.environment.reset
-        fields = row["extra_info"] | {name: row[name] for name in ("data_source", "ground_truth", "extra_info")}
-        opening = self._resolved(reset(**accepted_arguments(reset, fields | {"prompt": row["messages"]})))
-        if isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict):  # This is Gymnasium's.
+        fields = row["extra_info"] | {
+            name: row[name] for name in ("data_source", "ground_truth", "extra_info")
+        }
+        opening = self._resolved(
+            reset(**accepted_arguments(reset, fields | {"prompt": row["messages"]}))
+        )
+        # This is Gymnasium's.
+        if isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], dict):
             return Step(opening[0])
-        return Step(getattr(opening, "observation", opening), done=bool(getattr(opening, "done", False)))
+        return Step(
+            getattr(opening, "observation", opening), done=bool(getattr(opening, "done", False))
+        )
 
     def step(self, text: str) -> Step:
         return _as_step(self._run(self.environment.step, text))
@@ -181,17 +216,23 @@ class _Instance:
         try:
             if hasattr(self.environment, "close"):
                 self._resolved(self.environment.close())
-        except Exception:  # The episode is over, so this must not replace its reward or its failure.
+        except Exception:
+            # The episode is over, so this must not replace its reward or its failure.
             traceback.print_exc()
 
     def _run(self, method: Callable[..., Any], *action: Any) -> Any:
-        """Call a method, and raise an outage as one. It is not tried again, since it may have changed the state."""
+        """Call a method, and raise an outage as one.
+
+        It is not tried again, since it may have changed the state.
+        """
         self._actions += action
         try:
             return self._resolved(method(*action))
         except Exception as error:
             if is_tool_outage(error, list(action), self._actions):
-                raise OutageError(f"The environment is out of service. {describe_error(error)}") from error
+                raise OutageError(
+                    f"The environment is out of service. {describe_error(error)}"
+                ) from error
             raise
 
     def _resolved(self, value: Any) -> Any:
@@ -199,7 +240,10 @@ class _Instance:
 
 
 def without_accuracy(reward: float | None) -> dict[str, float] | None:
-    """Return the result of `play` as an agent's reward. A bare number would also be logged as an accuracy."""
+    """Return the result of `play` as an agent's reward.
+
+    A bare number would also be logged as an accuracy.
+    """
     return None if reward is None else {"score": reward}
 
 
@@ -213,4 +257,6 @@ def _as_step(result: Any) -> Step:
             return Step(observation, result.get("reward"), bool(result.get("done")))
         case object(observation=observation, reward=reward, done=done):
             return Step(observation, reward, bool(done))
-    raise TypeError(f"`step` must return (observation, reward, done), and returned {result!r:.200}.")
+    raise TypeError(
+        f"`step` must return (observation, reward, done), and returned {result!r:.200}."
+    )

@@ -50,8 +50,14 @@ def _action_schema(url: str, headers: dict[str, str]) -> dict[str, Any]:
             schema = json.load(response)["action"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         is_locked = getattr(error, "code", None) in (401, 403)
-        fix = f"Give its key in {ROLLOUT}.agent.openenv_headers." if is_locked else "Start the server first."
-        raise UserError(redacted(f"{KEY}: {url} gives no schema: {first_line(error)}. {fix}")) from None
+        fix = (
+            f"Give its key in {ROLLOUT}.agent.openenv_headers."
+            if is_locked
+            else "Start the server first."
+        )
+        raise UserError(
+            redacted(f"{KEY}: {url} gives no schema: {first_line(error)}. {fix}")
+        ) from None
     fields = {name: own for name, own in schema.get("properties", {}).items() if name != "metadata"}
     return schema | {"properties": fields}
 
@@ -64,7 +70,9 @@ class _Line:
         self._served = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
         """A count that all those processes share. It changes whenever one has got a session."""
 
-    def reset_session(self, options: dict[str, Any], conversation: RemoteConversation) -> tuple[Session, Step]:
+    def reset_session(
+        self, options: dict[str, Any], conversation: RemoteConversation
+    ) -> tuple[Session, Step]:
         """Return a session and the result of its reset, once the server has room for it."""
         served = None
         for attempt in itertools.count():
@@ -75,11 +83,12 @@ class _Line:
                 session.close()
                 if error.code != "CAPACITY_REACHED":
                     raise OutageError(f"The OpenEnv server cannot reset: {error}") from None
-                if served != self._served.value:  # If the line stands still, the episode's timeout ends the wait.
+                # If the line stands still, the episode's timeout ends the wait.
+                if served != self._served.value:
                     served = self._served.value
                     conversation.wait_in_line(
-                        f"Episodes wait for the OpenEnv server, whose max_concurrent_envs is {error.max_sessions}. "
-                        "Raise that for a faster run."
+                        "Episodes wait for the OpenEnv server, whose max_concurrent_envs is "
+                        f"{error.max_sessions}. Raise that for a faster run."
                     )
                 time.sleep(random.uniform(0, min(0.1 * (attempt + 1), LONGEST_WAIT_S)))
             else:
@@ -92,17 +101,28 @@ def _actions(session: Session, schema: dict[str, Any]) -> Actions:
     fields = schema["properties"]
     if "tool_name" in fields:
         listed = session.request("step", {"type": "list_tools"})["observation"]["tools"]
-        schemas = [_tool(tool["name"], tool["description"], tool["input_schema"]) for tool in listed]
+        schemas = [
+            _tool(tool["name"], tool["description"], tool["input_schema"]) for tool in listed
+        ]
         return Actions(schemas, functools.partial(_call_listed_tool, session))
     names = schema.get("required") or list(fields)
-    if len(names) == 1 and fields[names[0]].get("type") == "string" and "enum" not in fields[names[0]]:
+    if (
+        len(names) == 1
+        and fields[names[0]].get("type") == "string"
+        and "enum" not in fields[names[0]]
+    ):
         return Actions([], lambda text: _as_step(session.request("step", {names[0]: text})))
-    tool = _tool(ACTION_TOOL, schema.get("description") or "Take one action in the environment.", schema)
+    tool = _tool(
+        ACTION_TOOL, schema.get("description") or "Take one action in the environment.", schema
+    )
     return Actions([tool], functools.partial(_act, session))
 
 
 def _tool(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
 
 
 def _act(session: Session, call: ToolCall) -> Step:
@@ -114,13 +134,17 @@ def _act(session: Session, call: ToolCall) -> Step:
 
 def _call_listed_tool(session: Session, call: ToolCall) -> Step:
     try:
-        result = session.request("step", {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments})
+        result = session.request(
+            "step", {"type": "call_tool", "tool_name": call.name, "arguments": call.arguments}
+        )
     except ServerError as error:
         return _refused(error)
     step, observation = _as_step(result), result["observation"]
     if problem := observation.get("error"):
         if problem.get("error_type") == "transport_error":
-            raise OutageError(f"The OpenEnv server cannot reach its tool {call.name}: {problem['message']}")
+            raise OutageError(
+                f"The OpenEnv server cannot reach its tool {call.name}: {problem['message']}"
+            )
         return step._replace(observation=problem["message"], has_failed=True)
     if "result" not in observation:  # The environment has answered in place of the tool.
         return step
@@ -133,7 +157,8 @@ def _call_listed_tool(session: Session, call: ToolCall) -> Step:
 
 
 def _refused(error: ServerError) -> Step:
-    """Return an error as a message for the model, or raise it if the server has ended the session over it."""
+    """Return an error as a message for the model, or raise it if the server has ended the session
+    over it."""
     if error.code == "SESSION_ERROR":
         raise error
     return Step(str(error), has_failed=True)
@@ -142,9 +167,12 @@ def _refused(error: ServerError) -> Step:
 def _as_step(result: dict[str, Any]) -> Step:
     """Return a result with an observation that is its only text, or else all of its fields.
 
-    `metadata` is for the trainer where there are other fields: OpenEnv's chess has the engine's evaluation there.
+    `metadata` is for the trainer where there are other fields: OpenEnv's chess has the engine's
+    evaluation there.
     """
-    fields = {name: value for name, value in result["observation"].items() if value not in (None, "", {})}
+    fields = {
+        name: value for name, value in result["observation"].items() if value not in (None, "", {})
+    }
     metadata = fields.pop("metadata", None) or result.get("metadata")
     if metadata and not any(fields.values()):
         fields["metadata"] = metadata

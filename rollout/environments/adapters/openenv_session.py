@@ -1,6 +1,7 @@
 """One session with an OpenEnv server, over its WebSocket.
 
-OpenEnv's own client reconnects when it finds the socket closed, and then steps an environment that was never reset.
+OpenEnv's own client reconnects when it finds the socket closed, and then steps an environment that
+was never reset.
 """
 
 import json
@@ -21,7 +22,9 @@ class ServerError(Exception):
     failure_kind = "policy"
 
     def __init__(self, details: dict[str, Any]) -> None:
-        problems = [f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in details.get("errors") or ()]
+        problems = [
+            f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in details.get("errors") or ()
+        ]
         super().__init__("; ".join(problems) or details.get("message"))
         self.code, self.max_sessions = details.get("code"), details.get("max_sessions")
 
@@ -35,7 +38,8 @@ class Session:
 
         self._url, self._losses = url, (OSError, WebSocketException)
         try:
-            # A server that is busy with the model's action answers no ping, and that must not look like an outage.
+            # A server that is busy with the model's action answers no ping, and that must not look
+            # like an outage.
             self._socket = connect(
                 f"ws{url.rstrip('/').removeprefix('http')}/ws",
                 additional_headers=headers,
@@ -47,8 +51,10 @@ class Session:
             raise self._outage("cannot be reached", error) from None
 
     def request(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        """Send a `reset` or a `step`, and return the `observation`, the `reward` and whether it is `done`."""
-        with suppress(*self._losses):  # A server that refuses the session says why before it closes.
+        """Send a `reset` or a `step`, and return the `observation`, the `reward` and whether it is
+        `done`."""
+        # A server that refuses the session says why before it closes.
+        with suppress(*self._losses):
             self._socket.send(json.dumps({"type": kind, "data": data}))
         try:
             answer = json.loads(self._socket.recv())

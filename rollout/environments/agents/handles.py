@@ -31,19 +31,30 @@ ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1
 
 
 class Launcher:
-    """The handle on the process that forks the agents. Creating it raises a `UserError` if the agent does not load."""
+    """The handle on the process that forks the agents.
 
-    def __init__(self, settings: ProgramSettings, startup_timeout_s: float, pass_env: Collection[str] = ()) -> None:
+    Creating it raises a `UserError` if the agent does not load.
+    """
+
+    def __init__(
+        self, settings: ProgramSettings, startup_timeout_s: float, pass_env: Collection[str] = ()
+    ) -> None:
         self._pass_env, self._environment = pass_env, environment_without_secrets(pass_env)
         self._settings, self._startup_timeout_s = settings, startup_timeout_s
-        with suppress(ValueError, OSError):  # Each agent takes five descriptors, and the usual limit is 1,024.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # Each agent takes five descriptors, and the usual limit is 1,024.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+            )
         self._start()
 
     def _start(self) -> None:
         self._popen, self._socket = spawn("rollout.environments.agents.launcher", self._environment)
         self._socket.settimeout(self._startup_timeout_s)
-        problem = f"{KEY}: importing the agent crashed its process, or outlasted reward.startup_timeout_s."
+        problem = (
+            f"{KEY}: importing the agent crashed its process, or outlasted "
+            "reward.startup_timeout_s."
+        )
         with suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
             self._socket.sendall(json.dumps(asdict(self._settings)).encode() + b"\n")
             problem = json.loads(lines.readline())
@@ -53,7 +64,8 @@ class Launcher:
             raise UserError(self.explained(problem))
 
     def explained(self, failure: str) -> str:
-        """Return an agent's failure with its cure, if it is for lack of a secret that was withheld."""
+        """Return an agent's failure with its cure, if it is for lack of a secret that was
+        withheld."""
         mentions = failure
         if self._settings.command:  # It has these variables, with the episode's key in them.
             mentions = re.sub("(OPENAI|ANTHROPIC)_API_KEY", "", failure)
@@ -81,7 +93,9 @@ class Launcher:
 class AgentProcess:
     """A running agent, with the end of what it has printed in its current episode."""
 
-    def __init__(self, launcher: Launcher, key: str, input_descriptor: int, forwards_output: bool) -> None:
+    def __init__(
+        self, launcher: Launcher, key: str, input_descriptor: int, forwards_output: bool
+    ) -> None:
         self._loop, self._forwards_output = asyncio.get_running_loop(), forwards_output
         self.ended: asyncio.Future[str | None] = self._loop.create_future()
         """Its result says how the process has failed, or is None if it has not."""
@@ -117,11 +131,15 @@ class AgentProcess:
         return output.decode(errors="replace").replace(self._key, HIDDEN_KEY)
 
     def shown(self, output: bytes | bytearray) -> str:
-        """Return output for a terminal or a log: without secrets, colours and other control codes."""
+        """Return output for a terminal or a log: without secrets, colours and other control
+        codes."""
         return printable(ESCAPE_CODE.sub("", self.text(output)).replace("\r\n", "\n"))
 
     def kill(self) -> None:
-        """Have the process killed, with all that it has started. `ended` is set when they are gone."""
+        """Have the process killed, with all that it has started.
+
+        `ended` is set when they are gone.
+        """
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
 
@@ -164,7 +182,9 @@ class AgentProcess:
             os.close(descriptor)
         self._outputs = {}
         if self._printed > MAX_OUTPUT_BYTES:
-            failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
+            failure = (
+                f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
+            )
         elif not status:
             failure, self.is_outage = self._outage, True
         elif status in OUTAGES:

@@ -1,7 +1,10 @@
-"""The process that forks a replica's agents, and kills whatever they leave behind. It imports the user's file once.
+"""The process that forks a replica's agents, and kills whatever they leave behind.
 
-For each agent, the service sends a key and four descriptors: a control socket, the input, and the two outputs. Closing
-the control socket kills the agent, and its exit status comes back there. When the service's socket closes, all end.
+It imports the user's file once.
+
+For each agent, the service sends a key and four descriptors: a control socket, the input, and the
+two outputs. Closing the control socket kills the agent, and its exit status comes back there. When
+the service's socket closes, all end.
 """
 
 import gc
@@ -115,15 +118,22 @@ class _Launcher:
     def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
-            for connection in (self._service, self._signals, self._wakeup, *self._controls.values()):
+            for connection in (
+                self._service,
+                self._signals,
+                self._wakeup,
+                *self._controls.values(),
+            ):
                 connection.close()
             for number in (*STOP_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
             os.setsid()
             prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            prctl(PR_SET_CHILD_SUBREAPER, 1)  # Its daemons stay its own until it ends, and then fall to the launcher.
-            with suppress(OSError):  # If memory runs out, the kernel should end an agent, and not a worker.
+            # Its daemons stay its own until it ends, and then fall to the launcher.
+            prctl(PR_SET_CHILD_SUBREAPER, 1)
+            # If memory runs out, the kernel should end an agent, and not a worker.
+            with suppress(OSError):
                 Path("/proc/self/oom_score_adj").write_text("1000")
             for standard, stream in enumerate(streams):
                 os.dup2(stream, standard)

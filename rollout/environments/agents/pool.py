@@ -1,4 +1,5 @@
-"""Run one episode of the user's agent in a process: a new one for a command, and an idle one for a function."""
+"""Run one episode of the user's agent in a process: a new one for a command, and an idle one for a
+function."""
 
 import asyncio
 import base64
@@ -11,7 +12,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from rollout.chat.interface import MAX_REQUEST_BYTES, AgentFailedError, LimitReachedError, RefusedError
+from rollout.chat.interface import (
+    MAX_REQUEST_BYTES,
+    AgentFailedError,
+    LimitReachedError,
+    RefusedError,
+)
 from rollout.chat.tool_calls import ToolCall
 from rollout.environments.agents.handles import HIDDEN_KEY, AgentProcess, Launcher
 from rollout.environments.loop import LoopConversation
@@ -36,7 +42,8 @@ SHOWN_CHARACTERS = 3000
 
 async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
     """Run the command to its end, and return the last line that it has printed."""
-    # A file could be read again by a shell that inherits it, and would show the model its ground truth.
+    # A file could be read again by a shell that inherits it, and would show the model its ground
+    # truth.
     reading_end, writing_end = os.pipe()
     process = AgentProcess(launcher, key, reading_end, forwards_output=False)
     os.close(reading_end)
@@ -45,10 +52,14 @@ async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
         pipe = cleanup.enter_context(os.fdopen(writing_end, "wb"))
         transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
         cleanup.callback(lambda: transport.abort() if transport.get_write_buffer_size() else None)
-        transport.write(json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n")
+        transport.write(
+            json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n"
+        )
         transport.close()
         if failure := await asyncio.shield(process.ended):
-            raise _error_of(process, failure, says_outage=failure.endswith(f" {how_it_ended(os.EX_TEMPFAIL)}."))
+            raise _error_of(
+                process, failure, says_outage=failure.endswith(f" {how_it_ended(os.EX_TEMPFAIL)}.")
+            )
     return process.text(process.stdout).rstrip().rpartition("\n")[2]
 
 
@@ -73,7 +84,9 @@ class FunctionProcess:
     async def run(self, loop: LoopConversation, key: str) -> Any:
         """Answer the function's calls until it returns, and return its result."""
         self.is_reusable, calls = False, dict[int, asyncio.Task[None]]()
-        self._streams = self._streams or await asyncio.open_connection(sock=self._socket, limit=MAX_REQUEST_BYTES)
+        self._streams = self._streams or await asyncio.open_connection(
+            sock=self._socket, limit=MAX_REQUEST_BYTES
+        )
         self.process.begin_episode(key)
         self._send("episode", key, base64.b64encode(pickle.dumps(loop.conversation.row)).decode())
         try:
@@ -81,14 +94,18 @@ class FunctionProcess:
                 match json.loads(line.replace(key.encode(), HIDDEN_KEY.encode())):
                     case ["call", call_id, method, arguments]:
                         calls = {key: call for key, call in calls.items() if not call.done()}
-                        calls[call_id] = asyncio.create_task(self._answer(loop, call_id, method, arguments))
+                        calls[call_id] = asyncio.create_task(
+                            self._answer(loop, call_id, method, arguments)
+                        )
                     case ["cancel", call_id] if call_id in calls:
                         calls.pop(call_id).cancel()
                     case ["ended", reward, failure, kind, has_children]:
                         self.process.drain()
                         self.is_reusable = not has_children
                         if failure:
-                            raise (AgentOutageError if kind == "infrastructure" else AgentFailedError)(failure)
+                            raise (
+                                AgentOutageError if kind == "infrastructure" else AgentFailedError
+                            )(failure)
                         return reward
             failure = await asyncio.shield(self.process.ended)
             raise _error_of(self.process, failure or "The agent ended its process.")
@@ -106,7 +123,9 @@ class FunctionProcess:
         try:
             line = await self._streams[0].readline()
         except ValueError:
-            raise AgentFailedError(f"The agent sent more than {MAX_REQUEST_BYTES:,} bytes at once.") from None
+            raise AgentFailedError(
+                f"The agent sent more than {MAX_REQUEST_BYTES:,} bytes at once."
+            ) from None
         except ConnectionError:
             return b""
         return line if line.endswith(b"\n") else b""
@@ -115,12 +134,15 @@ class FunctionProcess:
         assert self._streams
         self._streams[1].write(json.dumps(message, default=str).encode() + b"\n")
 
-    async def _answer(self, loop: LoopConversation, call_id: int, method: str, arguments: dict[str, Any]) -> None:
+    async def _answer(
+        self, loop: LoopConversation, call_id: int, method: str, arguments: dict[str, Any]
+    ) -> None:
         try:
             self._send("result", call_id, await _result(loop, method, arguments))
         except RefusedError as error:
             self._send("refused", call_id, str(error), isinstance(error, LimitReachedError))
-        except Exception as error:  # The agent might catch this, and the episode must fail regardless.
+        except Exception as error:
+            # The agent might catch this, and the episode must fail regardless.
             loop.conversation.trace.note_failure(traceback.format_exc().rstrip())
             self._send("refused", call_id, f"{type(error).__name__}: {error}", False)
 
@@ -136,7 +158,10 @@ async def _result(loop: LoopConversation, method: str, arguments: dict[str, Any]
 
 
 class FunctionPool:
-    """The idle processes of a function. Reusing them spares each episode its libraries' lazy start-up."""
+    """The idle processes of a function.
+
+    Reusing them spares each episode its libraries' lazy start-up.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher

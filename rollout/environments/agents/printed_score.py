@@ -13,17 +13,18 @@ from rollout.chat.interface import AgentFailedError, RefusedError
 OBJECT_START = re.compile(r'\{\s*"')
 REWARD_FIELDS = frozenset({"score", "turn_rewards"})
 NOT_COUNTED = (
-    "The command prints a score, which does not count beside a named reward function. To add the two, set "
-    f"{ROLLOUT}.agent.printed_score=true."
+    "The command prints a score, which does not count beside a named reward function. To add the "
+    f"two, set {ROLLOUT}.agent.printed_score=true."
 )
 ECHOED = (
-    "The command's last line is a score that the model wrote, so it does not count. If the command gives that score "
-    "itself, let it print another field with it."
+    "The command's last line is a score that the model wrote, so it does not count. If the command "
+    "gives that score itself, let it print another field with it."
 )
 
 
 def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[str, Any] | None:
-    """Give the turns their rewards from a command's last line, and return the final reward, if it has one."""
+    """Give the turns their rewards from a command's last line, and return the final reward, if it
+    has one."""
     trace, result = conversation.trace, None
     with suppress(ValueError, RecursionError):
         result = json.loads(line)
@@ -31,7 +32,9 @@ def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[
     if not isinstance(result, dict) or REWARD_FIELDS.isdisjoint(result):
         is_python_dict = line.startswith("{'") and "'score'" in line
         if is_python_dict and counts and not any(line in reply for reply in replies):
-            raise AgentFailedError(f"The agent's last line is not JSON: {line:.200}. Print it with json.dumps.")
+            raise AgentFailedError(
+                f"The agent's last line is not JSON: {line:.200}. Print it with json.dumps."
+            )
         return None
     if any(_repeats(result, written) for reply in replies for written in _objects_in(reply)):
         trace.note(ECHOED)
@@ -48,7 +51,9 @@ def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[
 def _reward_turns(conversation: Conversation, rewards: Any) -> None:
     replies = conversation.trace.replies
     if not isinstance(rewards, list) or len(rewards) != replies:
-        raise AgentFailedError(f"turn_rewards must have a number for each of {replies} replies: {rewards!r:.100}")
+        raise AgentFailedError(
+            f"turn_rewards must have a number for each of {replies} replies: {rewards!r:.100}"
+        )
     try:
         for reply, reward in enumerate(rewards):
             conversation.add_reward(reward, reply)
@@ -57,9 +62,12 @@ def _reward_turns(conversation: Conversation, rewards: Any) -> None:
 
 
 def _repeats(printed: dict[str, Any], written: dict[str, Any]) -> bool:
-    """Return whether a command may have got all that it has printed by parsing what the model wrote."""
+    """Return whether a command may have got all that it has printed by parsing what the model
+    wrote."""
     rewards = REWARD_FIELDS.intersection(printed)
-    return printed.keys() <= written.keys() and all(_value(printed[name]) == _value(written[name]) for name in rewards)
+    return printed.keys() <= written.keys() and all(
+        _value(printed[name]) == _value(written[name]) for name in rewards
+    )
 
 
 def _value(reward: Any) -> Any:
@@ -70,7 +78,8 @@ def _value(reward: Any) -> Any:
 
 
 def _objects_in(text: str) -> Iterator[dict[str, Any]]:
-    """Yield the JSON objects with a reward in a text, also those inside a call's arguments or a string in code."""
+    """Yield the JSON objects with a reward in a text, also those inside a call's arguments or a
+    string in code."""
     decoder = json.JSONDecoder()
     for spelling in {text, text.replace('\\"', '"'), text.replace("'", '"')}:
         for start in OBJECT_START.finditer(spelling):

@@ -1,4 +1,5 @@
-"""What a forked agent process runs: the user's command, or the episodes of a function or an environment."""
+"""What a forked agent process runs: the user's command, or the episodes of a function or an
+environment."""
 
 import functools
 import inspect
@@ -43,10 +44,15 @@ def load_program(settings: ProgramSettings) -> Program:
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     # A cluster's proxy could not reach the endpoint, and would see the key.
     hosts = dict.fromkeys([bypassed, urlsplit(settings.url).hostname, "127.0.0.1", "localhost"])
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*" if bypassed == "*" else ",".join(filter(None, hosts))
-    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # That SDK would upload each episode to OpenAI.
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = (
+        "*" if bypassed == "*" else ",".join(filter(None, hosts))
+    )
+    # That SDK would upload each episode to OpenAI.
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     if settings.command:
-        os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        os.environ["PATH"] = os.pathsep.join(
+            [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
+        )
         _check_command(settings.command)
         return functools.partial(_exec, settings.command, settings.url)
     if settings.openenv_url:
@@ -61,7 +67,11 @@ def _imported_agent(settings: ProgramSettings) -> Agent:
     sys.path.append(str(TANDEM_ROOT))  # The file may import `trainer.plugins`.
     with user_imports_first(file):
         module = import_file(file, f"{KEY}.path")
-    own_classes = [own for own in vars(module).values() if inspect.isclass(own) and own.__module__ == module.__name__]
+    own_classes = [
+        own
+        for own in vars(module).values()
+        if inspect.isclass(own) and own.__module__ == module.__name__
+    ]
     environments = [own for own in own_classes if hasattr(own, "reset")]
     is_default = name == "run" and not hasattr(module, name) and len(environments) == 1
     agent = environments[0] if is_default else callable_in(module, name, f"{KEY}.name")
@@ -70,11 +80,17 @@ def _imported_agent(settings: ProgramSettings) -> Agent:
     with suppress(TypeError):
         inspect.signature(agent).bind(None, None)
         return agent
-    raise UserError(f"{KEY}.path: {file} must have the form `def {name}(row, conversation)`, with or without `async`.")
+    raise UserError(
+        f"{KEY}.path: {file} must have the form `def {name}(row, conversation)`, with or without "
+        "`async`."
+    )
 
 
 def _check_command(command: str) -> None:
-    """Raise if a command's program or script is missing. One that uses the shell's syntax is left to the shell."""
+    """Raise if a command's program or script is missing.
+
+    One that uses the shell's syntax is left to the shell.
+    """
     try:
         program, *arguments = shlex.split(command)
     except ValueError as error:
@@ -82,14 +98,28 @@ def _check_command(command: str) -> None:
     if set(command) & set("$;&|<>()`*~\n") or "=" in program or program == "exec":
         return
     if not shutil.which(program):
-        raise UserError(f"{KEY}.command: there is no program {program} that can be run. Install it, or give its path.")
-    if program.startswith("python") and arguments and arguments[0].endswith(".py") and not Path(arguments[0]).is_file():
-        raise UserError(f"{KEY}.command: there is no file {Path(arguments[0]).absolute()}. Check the path.")
+        raise UserError(
+            f"{KEY}.command: there is no program {program} that can be run. Install it, or give "
+            "its path."
+        )
+    if (
+        program.startswith("python")
+        and arguments
+        and arguments[0].endswith(".py")
+        and not Path(arguments[0]).is_file()
+    ):
+        raise UserError(
+            f"{KEY}.command: there is no file {Path(arguments[0]).absolute()}. Check the path."
+        )
 
 
 def _exec(command: str, url: str, key: str) -> None:
     environment = os.environ | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
-    environment |= {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_BASE": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
+    environment |= {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_BASE": f"{url}/v1",
+        "ANTHROPIC_BASE_URL": url,
+    }
     environment.pop("ANTHROPIC_AUTH_TOKEN", None)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve("/bin/sh", ["sh", "-c", command], environment)

@@ -1,4 +1,5 @@
-"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to the service."""
+"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to
+the service."""
 
 import asyncio
 import base64
@@ -45,7 +46,9 @@ class _Channel:
     def call(self, method: str, **arguments: Any) -> Future[Any]:
         call_id = next(self._call_ids)
         self._calls[call_id] = result = Future[Any]()
-        result.add_done_callback(lambda _: self.send("cancel", call_id) if result.cancelled() else None)
+        result.add_done_callback(
+            lambda _: self.send("cancel", call_id) if result.cancelled() else None
+        )
         self.send("call", call_id, method, arguments)
         return result
 
@@ -65,11 +68,18 @@ class _Channel:
 
 def _plain(value: Any) -> Any:
     """Convert what JSON lacks, such as a message object of OpenAI's client."""
-    return value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else to_json_value(value)
+    return (
+        value.model_dump(exclude_none=True)
+        if hasattr(value, "model_dump")
+        else to_json_value(value)
+    )
 
 
 class RemoteConversation:
-    """One episode, as docs/api.md describes it. `generate` and `call_tool` block, or are awaited in async code."""
+    """One episode, as docs/api.md describes it.
+
+    `generate` and `call_tool` block, or are awaited in async code.
+    """
 
     def __init__(self, channel: _Channel, base_url: str, api_key: str) -> None:
         self.base_url, self.api_key = base_url, api_key
@@ -80,7 +90,11 @@ class RemoteConversation:
         return self._call("has_turns_left").result()
 
     def add(self, role: str, content: Any) -> None:
-        parts = (content, content.images) if isinstance(content, ToolOutput) else text_and_images(content, str)
+        parts = (
+            (content, content.images)
+            if isinstance(content, ToolOutput)
+            else text_and_images(content, str)
+        )
         self._call("add", role=role, content=with_images(*parts)).result()
 
     def restart(self, messages: list[dict[str, Any]]) -> None:
@@ -98,9 +112,13 @@ class RemoteConversation:
         max_tokens: int | None = None,
     ) -> Any:
         def read(fields: dict[str, Any]) -> Reply:
-            return Reply(tool_calls=[ToolCall(**call) for call in fields.pop("tool_calls")], **fields)
+            return Reply(
+                tool_calls=[ToolCall(**call) for call in fields.pop("tool_calls")], **fields
+            )
 
-        return self._slow_call(read, "generate", messages=messages, tools=tools, stop=stop, max_tokens=max_tokens)
+        return self._slow_call(
+            read, "generate", messages=messages, tools=tools, stop=stop, max_tokens=max_tokens
+        )
 
     def call_tool(self, call: ToolCall) -> Any:
         return self._slow_call(lambda parts: ToolOutput(*parts), "call_tool", **asdict(call))
@@ -110,7 +128,10 @@ class RemoteConversation:
         self._call("count_call", fault=fault).result()
 
     def expect_rewards(self) -> None:
-        """Say that turns get rewards, so that an episode without any has not failed. This is internal."""
+        """Say that turns get rewards, so that an episode without any has not failed.
+
+        This is internal.
+        """
         self._call("expect_rewards").result()
 
     def keep_environment(self, attributes: dict[str, Any]) -> None:
@@ -118,7 +139,10 @@ class RemoteConversation:
         self._call("keep_environment", attributes=attributes).result()
 
     def wait_in_line(self, note: str) -> None:
-        """Say that the episode queues for a server, which does not count towards its timeout. This is internal."""
+        """Say that the episode queues for a server, which does not count towards its timeout.
+
+        This is internal.
+        """
         self._call("wait_in_line", note=note).result()
 
     def leave_unfinished(self) -> None:
@@ -145,27 +169,33 @@ class RemoteConversation:
 
 
 def serve_episodes(agent: Agent, base_url: str) -> None:
-    """Run the episodes that arrive on standard input, one at a time, and report how each has ended."""
+    """Run the episodes that arrive on standard input, one at a time, and report how each has
+    ended."""
     channel = _Channel(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _reseed(getattr(agent, "__globals__", {}))
-    with asyncio.Runner() as runner:  # One event loop serves all episodes, since a client may be bound to it.
+    # One event loop serves all episodes, since a client may be bound to it.
+    with asyncio.Runner() as runner:
         while True:
             key, row = channel.episodes.get()
             conversation = RemoteConversation(channel, base_url, key)
             failure = kind = None
             try:
                 reward = agent(pickle.loads(base64.b64decode(row)), conversation)
-                reward = to_json_value(runner.run(reward) if inspect.iscoroutine(reward) else reward)
+                reward = to_json_value(
+                    runner.run(reward) if inspect.iscoroutine(reward) else reward
+                )
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                # Only a stated kind counts. The model could cause any other error, such as by naming a dead host.
+                # Only a stated kind counts. The model could cause any other error, such as by
+                # naming a dead host.
                 reward, failure, kind = None, traceback.format_exc().rstrip(), stated_kind(error)
             conversation.close()
             channel.send("ended", reward, failure, kind, _has_children())
 
 
 def _reseed(variables: dict[str, Any]) -> None:
-    """Reseed the libraries' random generators and those among these variables, or every fork would draw the same."""
+    """Reseed the libraries' random generators and those among these variables, or every fork would
+    draw the same."""
     numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
     for value in [numpy_random, getattr(torch, "default_generator", None), *variables.values()]:
         if numpy_random and isinstance(value, numpy_random.Generator):

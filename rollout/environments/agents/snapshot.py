@@ -1,4 +1,5 @@
-"""Copy an environment's public attributes for the reward functions, which run in other processes."""
+"""Copy an environment's public attributes for the reward functions, which run in other
+processes."""
 
 import dataclasses
 import json
@@ -12,11 +13,15 @@ MAX_BYTES = 2**18
 
 
 def public_attributes(environment: Any) -> dict[str, Any]:
-    """Return the attributes and properties that JSON can hold. If they are too large, the largest are left out."""
+    """Return the attributes and properties that JSON can hold.
+
+    If they are too large, the largest are left out.
+    """
     texts = {}
     for name in dir(environment):
         if not name.startswith("_"):
-            with suppress(Exception):  # A property may raise anything, and JSON has no methods or clients.
+            # A property may raise anything, and JSON has no methods or clients.
+            with suppress(Exception):
                 texts[name] = json.dumps(getattr(environment, name), default=_plain)
     attributes, size = {}, 0
     for name in sorted(texts, key=lambda name: len(texts[name])):
@@ -27,7 +32,10 @@ def public_attributes(environment: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Convert a value that JSON lacks, or raise. A text in its place would be compared without an error."""
+    """Convert a value that JSON lacks, or raise.
+
+    A text in its place would be compared without an error.
+    """
     if isinstance(value, set | frozenset | deque):
         return list(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

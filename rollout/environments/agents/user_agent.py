@@ -13,7 +13,8 @@ from rollout.environments.loop import LoopConversation
 
 
 def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Launcher:
-    """Start the process that loads the agent, or raise a `UserError` that says why it does not load."""
+    """Start the process that loads the agent, or raise a `UserError` that says why it does not
+    load."""
     settings = ProgramSettings(
         config.command, config.path, config.name, config.openenv_url, url, config.openenv_headers
     )
@@ -23,9 +24,13 @@ def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Lau
 class UserAgent:
     """A command, a function or an environment. Its async methods run on the agents' event loop."""
 
-    def __init__(self, config: AgentConfig, startup_timeout_s: float, has_reward_function: bool) -> None:
+    def __init__(
+        self, config: AgentConfig, startup_timeout_s: float, has_reward_function: bool
+    ) -> None:
         self.is_command = bool(config.command)
-        self._counts_printed_score = not has_reward_function if config.printed_score is None else config.printed_score
+        self._counts_printed_score = (
+            not has_reward_function if config.printed_score is None else config.printed_score
+        )
         self._endpoint = Endpoint(config.host)
         self._launcher = launcher_for(config, self._endpoint.url, startup_timeout_s)
         self._functions = None if config.command else FunctionPool(self._launcher)

@@ -13,8 +13,9 @@ HEADER = struct.Struct("!Q")
 class Channel:
     """One end of a socket. One thread may send while another receives.
 
-    multiprocessing's `Connection` has no timeout, and takes the GIL again for each part of a large message. The
-    engine would wait for that whenever the service is busy. Here a blocking end moves it in one system call.
+    multiprocessing's `Connection` has no timeout, and takes the GIL again for each part of a large
+    message. The engine would wait for that whenever the service is busy. Here a blocking end moves
+    it in one system call.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -35,7 +36,8 @@ class Channel:
         return pickle.loads(self._read(size))
 
     def close(self) -> None:
-        with suppress(OSError):  # Closing alone would go unnoticed while a forked process has the descriptor.
+        # Closing alone would go unnoticed while a forked process has the descriptor.
+        with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 

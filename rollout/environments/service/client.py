@@ -1,4 +1,7 @@
-"""The worker's side of the agent service. It has no thread, and reads the channel between the engine's steps."""
+"""The worker's side of the agent service.
+
+It has no thread, and reads the channel between the engine's steps.
+"""
 
 import subprocess
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,7 +16,16 @@ from rollout.batch import Batch
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.engines.resumable import RequestChanges
 from rollout.environments.service.channel import Channel
-from rollout.environments.service.messages import Abandoned, Cancel, Deliver, Ended, Event, Open, Order, Start
+from rollout.environments.service.messages import (
+    Abandoned,
+    Cancel,
+    Deliver,
+    Ended,
+    Event,
+    Open,
+    Order,
+    Start,
+)
 from rollout.episodes import Episode, batch_of
 from rollout.tokenizer import is_self_contained
 from tandem_internal.spawn import kill, spawn
@@ -40,7 +52,10 @@ class ServiceSettings:
 
 
 class AgentService:
-    """The handle on a service. `stop` ends its process once the channel is closed, and says how that has ended."""
+    """The handle on a service.
+
+    `stop` ends its process once the channel is closed, and says how that has ended.
+    """
 
     def __init__(self, channel: Channel, stop: Callable[[float], str]) -> None:
         self._channel, self._stop = channel, stop
@@ -49,7 +64,10 @@ class AgentService:
 
     @staticmethod
     def start(settings: ServiceSettings, folder: Path) -> "AgentService":
-        """Start the process, or raise why the agents cannot start. It does not outlive the thread that calls this."""
+        """Start the process, or raise why the agents cannot start.
+
+        It does not outlive the thread that calls this.
+        """
         process, connection = spawn("rollout.environments.service.process")
         connection.settimeout(min(settings.timeout_s, LONGEST_TIMEOUT_S))
         service = AgentService(channel := Channel(connection), partial(_stop, process))
@@ -76,7 +94,10 @@ class AgentService:
             self._channel.send((rollout, order))
 
     def take_events(self, rollout: int, wait_s: float) -> list[Event]:
-        """Return what has happened in a rollout. If nothing has, it may wait that long for something to."""
+        """Return what has happened in a rollout.
+
+        If nothing has, it may wait that long for something to.
+        """
         wait_s = 0 if self._inboxes[rollout] else wait_s
         while self._channel.has_message(wait_s):
             self._receive()
@@ -111,8 +132,12 @@ class AgentService:
             ending = self._stop(CLOSE_WAIT_S)
             advice = "What it printed is in the worker's output."
             if "SIGKILL" in ending:
-                advice = "That comes from `kill -9`, or from a lack of memory: see `dmesg` on that host."
-            raise LostProcessError(f"The process that serves the agents ended with {ending}. {advice}") from None
+                advice = (
+                    "That comes from `kill -9`, or from a lack of memory: see `dmesg` on that host."
+                )
+            raise LostProcessError(
+                f"The process that serves the agents ended with {ending}. {advice}"
+            ) from None
 
 
 def _stop(process: subprocess.Popen[bytes], wait_s: float) -> str:
@@ -122,7 +147,8 @@ def _stop(process: subprocess.Popen[bytes], wait_s: float) -> str:
 
 
 class AgentRequests:
-    """A `RequestSource` whose episodes run in the service, which makes one request for each turn."""
+    """A `RequestSource` whose episodes run in the service, which makes one request for each
+    turn."""
 
     def __init__(self, service: AgentService, rollout: int) -> None:
         self._service, self._rollout = service, rollout

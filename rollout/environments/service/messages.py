@@ -1,4 +1,7 @@
-"""What a worker and its agent service tell each other. Each message has the number of the rollout that it concerns."""
+"""What a worker and its agent service tell each other.
+
+Each message has the number of the rollout that it concerns.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""The start and the end of the agent service's process. It imports little, since it may have to do without torch."""
+"""The start and the end of the agent service's process.
+
+It imports little, since it may have to do without torch.
+"""
 
 import faulthandler
 import os
@@ -19,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def serve(descriptor: int) -> None:
-    """Build the agents, report no events or why they cannot start, and then serve until the worker closes its end."""
+    """Build the agents, report no events or why they cannot start, and then serve until the worker
+    closes its end."""
     faulthandler.enable()
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
@@ -42,7 +46,9 @@ def sendable(error: Exception) -> Exception:
     """Return an error for the worker to raise, which it is sure to be able to unpickle."""
     if isinstance(error, UserError):
         return UserError(*error.problems)
-    report = RuntimeError(f"The process that serves the agents raised {type(error).__name__}: {error}")
+    report = RuntimeError(
+        f"The process that serves the agents raised {type(error).__name__}: {error}"
+    )
     report.add_note("".join(traceback.format_exception(error)).rstrip())
     return report
 
@@ -50,7 +56,8 @@ def sendable(error: Exception) -> Exception:
 def _receive_builder(channel: Channel) -> "Callable[[], Agents]":
     needs_torch = channel.receive()
     if not needs_torch:
-        # transformers imports torch wherever it finds it, which takes more time and memory than all else here.
+        # transformers imports torch wherever it finds it, which takes more time and memory than all
+        # else here.
         sys.modules["torch"] = None  # type: ignore[assignment]
         with environment_with({"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}):
             import transformers  # noqa: F401

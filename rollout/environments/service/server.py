@@ -1,4 +1,5 @@
-"""The agent service's side of the channel: it carries out the worker's orders, and sends back what the episodes do."""
+"""The agent service's side of the channel: it carries out the worker's orders, and sends back what
+the episodes do."""
 
 import threading
 from contextlib import suppress
@@ -14,8 +15,8 @@ from rollout.environments.service.process import sendable
 class Server:
     """The worker gets lists of (rollout, event), or an error to raise.
 
-    Reading and writing each have a thread. So the engine never waits for the agents' event loop, and that loop goes on
-    while the worker trains and reads nothing.
+    Reading and writing each have a thread. So the engine never waits for the agents' event loop,
+    and that loop goes on while the worker trains and reads nothing.
     """
 
     def __init__(self, channel: Channel, agents: Agents) -> None:
@@ -55,8 +56,12 @@ class Server:
     def _write(self) -> None:
         with suppress(OSError):
             while True:
-                # One message holds all that has happened, so the engine reads about one for each of its steps.
-                events = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
+                # One message holds all that has happened, so the engine reads about one for each of
+                # its steps.
+                events = [
+                    self._outbox.get(),
+                    *(self._outbox.get() for _ in range(self._outbox.qsize())),
+                ]
                 error = next((event for event in events if isinstance(event, Exception)), None)
                 try:
                     self._channel.send(sendable(error) if error else events)

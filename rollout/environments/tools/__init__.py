@@ -26,7 +26,9 @@ class OpenAIFunctionSchema(BaseModel):
     model_config = ConfigDict(extra="allow")
     name: str
     description: str = ""
-    parameters: dict[str, Any] | OpenAIFunctionParametersSchema = Field({}, union_mode="left_to_right")
+    parameters: dict[str, Any] | OpenAIFunctionParametersSchema = Field(
+        {}, union_mode="left_to_right"
+    )
 
 
 class OpenAIFunctionToolSchema(BaseModel):
@@ -51,9 +53,14 @@ class ToolResponse(BaseModel):
 
 
 class BaseTool:
-    """The base class of tools. A subclass implements `execute`, and the other methods if it keeps state."""
+    """The base class of tools.
 
-    def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
+    A subclass implements `execute`, and the other methods if it keeps state.
+    """
+
+    def __init__(
+        self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None
+    ) -> None:
         self.config = config
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         self.name = self.tool_schema.function.name
@@ -61,7 +68,9 @@ class BaseTool:
     def get_openai_tool_schema(self) -> OpenAIFunctionToolSchema:
         return self.tool_schema
 
-    async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+    async def create(
+        self, instance_id: str | None = None, **kwargs: Any
+    ) -> tuple[str, ToolResponse]:
         """Create the state for one call, and return its instance id."""
         return instance_id or str(uuid.uuid4()), ToolResponse()
 
@@ -79,20 +88,29 @@ class BaseTool:
 
 
 class Gsm8kTool(BaseTool):
-    """A stand-in for the tool of verl's multi-turn example, which says whether an answer is right."""
+    """A stand-in for the tool of verl's multi-turn example, which says whether an answer is
+    right."""
 
-    def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None) -> None:
+    def __init__(
+        self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None = None
+    ) -> None:
         super().__init__(config, tool_schema)
         self._ground_truths: dict[str, Any] = {}
 
-    async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+    async def create(
+        self, instance_id: str | None = None, **kwargs: Any
+    ) -> tuple[str, ToolResponse]:
         instance_id, response = await super().create(instance_id)
         self._ground_truths[instance_id] = kwargs["create_kwargs"].get("ground_truth")
         return instance_id, response
 
-    async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[ToolResponse, float, dict]:
+    async def execute(
+        self, instance_id: str, parameters: dict[str, Any], **_: Any
+    ) -> tuple[ToolResponse, float, dict]:
         if (truth := self._ground_truths[instance_id]) is None:
-            raise ValueError(f"the row has no extra_info.tools_kwargs.{self.name}.create_kwargs.ground_truth")
+            raise ValueError(
+                f"the row has no extra_info.tools_kwargs.{self.name}.create_kwargs.ground_truth"
+            )
         score = gsm8k.compute_score(str(parameters.get("answer")), truth, "flexible")
         return ToolResponse(text=f"That answer is {'right' if score else 'wrong'}."), score, {}
 

@@ -1,6 +1,7 @@
 """Read the files that list tool classes and MCP servers.
 
-The caller of the tools does this, since it has the variables that these files name and a tool process may not.
+The caller of the tools does this, since it has the variables that these files name and a tool
+process may not.
 """
 
 import json
@@ -47,9 +48,13 @@ class ToolSources:
 
 
 def named_variables(rollout: RolloutConfig) -> dict[str, str]:
-    """Return the environment variables that a run names for its agents and tools, which other nodes need too."""
+    """Return the environment variables that a run names for its agents and tools, which other nodes
+    need too."""
     names, files = list(rollout.agent.pass_env), rollout.multi_turn
-    for path, pattern in ((files.tool_config_path, YAML_VARIABLE), (files.mcp_config_path, MCP_VARIABLE)):
+    for path, pattern in (
+        (files.tool_config_path, YAML_VARIABLE),
+        (files.mcp_config_path, MCP_VARIABLE),
+    ):
         with suppress(UserError):  # A run that uses the file has reported this.
             names += [found[1] for found in pattern.finditer(_text(path, KEY))] if path else []
     return {name: os.environ[name] for name in names if name in os.environ}
@@ -59,7 +64,9 @@ def _text(path: str, key: str) -> str:
     try:
         return Path(path).expanduser().read_text("utf-8-sig", errors="replace")
     except OSError as error:
-        raise UserError(f"{key}: {path} cannot be read ({error.strerror}). Check the path.") from None
+        raise UserError(
+            f"{key}: {path} cannot be read ({error.strerror}). Check the path."
+        ) from None
 
 
 def _read_classes(path: str) -> list[Any]:
@@ -69,10 +76,14 @@ def _read_classes(path: str) -> list[Any]:
         return list(content["tools"])
     except InterpolationResolutionError as error:
         fix = r"Set it, or write \${ for those two characters."
-        raise UserError(f"{key}: {path} has a value that is missing: {first_line(error)}. {fix}") from None
+        raise UserError(
+            f"{key}: {path} has a value that is missing: {first_line(error)}. {fix}"
+        ) from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, KeyError, TypeError) as error:
         cause = " ".join(str(error).split())
-        raise UserError(f"{key}: {path} must be YAML with a list named tools ({cause:.200}).") from None
+        raise UserError(
+            f"{key}: {path} must be YAML with a list named tools ({cause:.200})."
+        ) from None
 
 
 def _read_servers(path: str, passed: dict[str, str]) -> dict[str, dict[str, Any]]:
@@ -98,7 +109,9 @@ def _server(entry: dict[str, Any], passed: dict[str, str], origin: str) -> dict[
     if not (transport := TRANSPORTS.get(re.sub("[-_]", "", written).lower())):
         raise UserError(f"{origin} has the transport {written}. Use stdio, http or sse.")
     if (needed := "command" if transport == "stdio" else "url") not in server:
-        raise UserError(f"{origin} has no {needed}. Give it a command, or the url of one that is running.")
+        raise UserError(
+            f"{origin} has no {needed}. Give it a command, or the url of one that is running."
+        )
     return server | {"transport": transport, "env": passed | (server.get("env") or {})}
 
 
@@ -122,7 +135,8 @@ def _remember_secrets(value: Any, name: str = "") -> None:
     """Have the keys that are written in a file hidden, as those of the environment are."""
     if isinstance(value, dict):
         for inner_name, item in value.items():
-            if inner_name != "tool_schema":  # The description of a parameter named `key` is no secret.
+            # The description of a parameter named `key` is no secret.
+            if inner_name != "tool_schema":
                 _remember_secrets(item, str(inner_name))
     elif isinstance(value, list):
         for item in value:

@@ -14,28 +14,39 @@ Result = tuple[Any, float, dict]
 
 
 class FunctionTool(BaseTool):
-    """A plain function as a tool. Its type hints give the schema, and validate and convert the model's arguments."""
+    """A plain function as a tool.
+
+    Its type hints give the schema, and validate and convert the model's arguments.
+    """
 
     def __init__(self, function: Any) -> None:
         super().__init__({}, OpenAIFunctionToolSchema.model_validate(function_schema(function)))
-        self._function, self._is_async = pydantic.validate_call(function), inspect.iscoroutinefunction(function)
+        self._function = pydantic.validate_call(function)
+        self._is_async = inspect.iscoroutinefunction(function)
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> Result:
         return await _call(self._function, parameters, self._is_async), 0.0, {}
 
 
 class DecoratedTool(BaseTool):
-    """A function under verl's decorator. It gets the arguments unchecked, and may return a reward with its output."""
+    """A function under verl's decorator.
+
+    It gets the arguments unchecked, and may return a reward with its output.
+    """
 
     def __init__(self, function: Any, schema: Any) -> None:
         super().__init__({}, OpenAIFunctionToolSchema.model_validate(schema))
         self._function = function
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> Result:
-        result = await _call(self._function, parameters, inspect.iscoroutinefunction(self._function))
+        result = await _call(
+            self._function, parameters, inspect.iscoroutinefunction(self._function)
+        )
         parts = result if isinstance(result, tuple) else (result,)
         if not 1 <= len(parts) <= 3:
-            raise TypeError("a tuple must hold the output, and then optionally a reward and metrics")
+            raise TypeError(
+                "a tuple must hold the output, and then optionally a reward and metrics"
+            )
         output, reward, *_metrics = *parts, 0.0
         if isinstance(output, ToolResponse | dict) or text_and_images(output, str)[1]:
             return output, reward, {}
@@ -46,11 +57,16 @@ DECORATED: list[DecoratedTool] = []
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
-    """Register a function as a tool, as verl does. Without a `schema`, it needs a Google-style docstring."""
+    """Register a function as a tool, as verl does.
+
+    Without a `schema`, it needs a Google-style docstring.
+    """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         tool = DecoratedTool(function, schema or _schema_of(function))
-        tool.name = tool.tool_schema.function.name = name if isinstance(name, str) else function.__name__
+        tool.name = tool.tool_schema.function.name = (
+            name if isinstance(name, str) else function.__name__
+        )
         DECORATED.append(tool)
         return function
 

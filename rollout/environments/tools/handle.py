@@ -30,17 +30,22 @@ class Call(NamedTuple):
 class ToolProcess:
     """A tool process, with the calls that are in flight there."""
 
-    def __init__(self, sources: ToolSources, environment: dict[str, str], startup_timeout_s: float) -> None:
+    def __init__(
+        self, sources: ToolSources, environment: dict[str, str], startup_timeout_s: float
+    ) -> None:
         self._popen, self._socket = spawn("rollout.environments.tools.process", environment)
         self._timeout_s, self._call_ids = sources.config.tool_timeout_s, itertools.count()
         self.calls: dict[int, asyncio.Future[Outcome]] = {}
         self.is_retired = False
-        """Whether it may be stuck or has lost a session. It then gets no new call, and is stopped after its last."""
+        """Whether it may be stuck or has lost a session. It then gets no new call, and is stopped
+        after its last."""
         self.calls_at_end = 0
         """How many calls were in flight when it ended."""
         self.unrepeatable: list[str] = []
         """The tools that say that they must not be called twice."""
-        self.started: asyncio.Future[Schemas] = asyncio.ensure_future(self._start(sources, startup_timeout_s))
+        self.started: asyncio.Future[Schemas] = asyncio.ensure_future(
+            self._start(sources, startup_timeout_s)
+        )
         """It raises a `UserError` if the tools do not load."""
         # A process that no call waits for may fail to start, and asyncio would log that.
         self.started.add_done_callback(lambda started: started.cancelled() or started.exception())
@@ -57,7 +62,9 @@ class ToolProcess:
             return outcome
         except TimeoutError:
             self.is_retired = True
-            return Outcome(f"The tool gave no answer within {self._timeout_s:g} s.", fault="timeout")
+            return Outcome(
+                f"The tool gave no answer within {self._timeout_s:g} s.", fault="timeout"
+            )
         finally:
             del self.calls[call_id]
             if self.is_retired and not self.calls:
@@ -72,15 +79,23 @@ class ToolProcess:
         if self._popen.returncode is None:
             self.is_retired, self.calls_at_end = True, len(self.calls)
             exit_reason = kill(self._popen)
-            getattr(self, "_writer", self._socket).close()  # There is no writer until `_start` has connected.
+            # There is no writer until `_start` has connected.
+            getattr(self, "_writer", self._socket).close()
             for call in self.calls.values():
                 if not call.done():
-                    call.set_result(Outcome(f"The tool's process ended with {exit_reason}.", fault=LOST))
+                    call.set_result(
+                        Outcome(f"The tool's process ended with {exit_reason}.", fault=LOST)
+                    )
 
     async def _start(self, sources: ToolSources, timeout_s: float) -> Schemas:
-        answer: Any = f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
+        answer: Any = (
+            f"{KEY}: importing the tools crashed their process, or outlasted "
+            "reward.startup_timeout_s."
+        )
         with suppress(TimeoutError, ValueError, OSError):
-            reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=MAX_MESSAGE_BYTES)
+            reader, self._writer = await asyncio.open_connection(
+                sock=self._socket, limit=MAX_MESSAGE_BYTES
+            )
             send(self._writer, base64.b64encode(pickle.dumps(sources)).decode())
             answer = json.loads(await asyncio.wait_for(reader.readline(), timeout_s))
         if isinstance(answer, str):

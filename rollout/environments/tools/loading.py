@@ -14,7 +14,8 @@ from rollout.environments.tools.functions import DECORATED, FunctionTool
 
 
 def function_tools(file: Path) -> Iterator[BaseTool]:
-    """Yield the file's `@function_tool` functions, or else those in `__all__`, or else all its public functions."""
+    """Yield the file's `@function_tool` functions, or else those in `__all__`, or else all its
+    public functions."""
     DECORATED.clear()
     module = import_file(file, f"{KEY}.function_tool_path")
     if DECORATED:
@@ -23,15 +24,18 @@ def function_tools(file: Path) -> Iterator[BaseTool]:
     public_functions = [
         name
         for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        if inspect.isfunction(value)
+        and value.__module__ == module.__name__
+        and not name.startswith("_")
     ]
     for name in getattr(module, "__all__", public_functions):
         try:
             yield FunctionTool(getattr(module, name))
         except Exception as error:  # pydantic refuses a hint in several ways.
             raise UserError(
-                f"{KEY}.function_tool_path: {name} of {file} cannot be a tool: {first_line(error):.200} Give it "
-                "hints of types that JSON has, or start its name with an underscore."
+                f"{KEY}.function_tool_path: {name} of {file} cannot be a tool: "
+                f"{first_line(error):.200} Give it hints of types that JSON has, or start its name "
+                "with an underscore."
             ) from None
 
 
@@ -43,8 +47,12 @@ def listed_tools(file: Path, entries: list[Any]) -> Iterator[BaseTool]:
             module, _, name = entry["class_name"].rpartition(".")
             config = entry.get("config") or {}
             if config.get("type", "native") != "native":
-                raise ValueError(f"it is not native. Name the file of an MCP server in {KEY}.mcp_config_path")
-            schema = entry.get("tool_schema") and OpenAIFunctionToolSchema.model_validate(entry["tool_schema"])
+                raise ValueError(
+                    f"it is not native. Name the file of an MCP server in {KEY}.mcp_config_path"
+                )
+            schema = entry.get("tool_schema") and OpenAIFunctionToolSchema.model_validate(
+                entry["tool_schema"]
+            )
             yield getattr(importlib.import_module(module), name)(config=config, tool_schema=schema)
         except Exception as error:  # The class is the user's.
             cause = f"{type(error).__name__}: {first_line(error)}"

@@ -1,6 +1,7 @@
 """Offer the tools of MCP servers, through the official client.
 
-Each tool process has one session with each server. A lost session is renewed by replacing that process.
+Each tool process has one session with each server. A lost session is renewed by replacing that
+process.
 """
 
 import asyncio
@@ -44,16 +45,21 @@ class McpTool(BaseTool):
         hints = listed.get("annotations", {})
         self.is_repeatable = hints.get("readOnlyHint") or hints.get("idempotentHint", True)
 
-    async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[Any, float, dict]:
+    async def execute(
+        self, instance_id: str, parameters: dict[str, Any], **_: Any
+    ) -> tuple[Any, float, dict]:
         if not (self.is_repeatable or await self._is_alive()):
             raise LostSessionError(f"The MCP server {self._server} was lost.", was_sent=False)
         try:
             result = _as_json(await self._session.call_tool(self.name, parameters))
         except Exception as error:
-            # The client's errors differ by release and transport, and a server may send any code. A ping settles it.
+            # The client's errors differ by release and transport, and a server may send any code. A
+            # ping settles it.
             if await self._is_alive():
                 raise McpToolError(str(error)) from None
-            raise LostSessionError(f"The MCP server {self._server} was lost: {first_line(error)}") from None
+            raise LostSessionError(
+                f"The MCP server {self._server} was lost: {first_line(error)}"
+            ) from None
         if result.get("isError"):
             raise McpToolError(" ".join(part.get("text", "") for part in result["content"]))
         return result["content"] or result.get("structuredContent") or "", 0.0, {}
@@ -66,7 +72,9 @@ class McpTool(BaseTool):
         return True
 
 
-async def mcp_tools(servers: dict[str, dict[str, Any]], path: str, resources: AsyncExitStack) -> list[BaseTool]:
+async def mcp_tools(
+    servers: dict[str, dict[str, Any]], path: str, resources: AsyncExitStack
+) -> list[BaseTool]:
     """Connect to each server of the file at `path`, and return the tools of all."""
     try:
         from mcp import ClientSession
@@ -81,11 +89,14 @@ async def mcp_tools(servers: dict[str, dict[str, Any]], path: str, resources: As
             session = await resources.enter_async_context(ClientSession(read, write))
             async with asyncio.timeout(timeout_s):
                 await session.initialize()
-                offered = [McpTool(session, name, listed) async for listed in _listed_tools(session)]
+                offered = [
+                    McpTool(session, name, listed) async for listed in _listed_tools(session)
+                ]
         except BaseException as error:  # The client cancels this task if it cannot connect.
             cause = redacted(f"{type(error).__name__}: {first_line(error)}")
             raise UserError(
-                f"{MCP_KEY}: the server {name} of {path} does not answer ({cause}). Check its command or URL."
+                f"{MCP_KEY}: the server {name} of {path} does not answer ({cause}). Check its "
+                "command or URL."
             ) from None
         tools += [tool for tool in offered if tool.name not in (server.get("disabledTools") or ())]
     return tools
@@ -113,9 +124,12 @@ def _transport(server: dict[str, Any]) -> Any:
         return stdio_client(StdioServerParameters.model_validate(server))
     if server["transport"] == "sse":
         return sse_client(server["url"], server.get("headers"))
-    return streamable_http_client(server["url"], http_client=create_mcp_http_client(server.get("headers")))
+    return streamable_http_client(
+        server["url"], http_client=create_mcp_http_client(server.get("headers"))
+    )
 
 
 def _as_json(result: Any) -> dict[str, Any]:
-    """Return a result under the protocol's own names, which are the same in all releases of the client."""
+    """Return a result under the protocol's own names, which are the same in all releases of the
+    client."""
     return result.model_dump(mode="json", by_alias=True, exclude_none=True)

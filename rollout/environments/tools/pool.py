@@ -1,4 +1,5 @@
-"""Run tools outside the caller's process, and find out whether a failure is the call's own or an outage."""
+"""Run tools outside the caller's process, and find out whether a failure is the call's own or an
+outage."""
 
 import asyncio
 from collections import Counter
@@ -19,9 +20,14 @@ RETRY_DELAYS_S = (1.0, 4.0)
 
 
 class ToolPool:
-    """The processes that run tools. They start with the first call, and end with the thread that made that call."""
+    """The processes that run tools.
 
-    def __init__(self, config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()) -> None:
+    They start with the first call, and end with the thread that made that call.
+    """
+
+    def __init__(
+        self, config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()
+    ) -> None:
         self._config, self._startup_timeout_s, self._pass_env = config, startup_timeout_s, pass_env
         self._environment = environment_without_secrets(pass_env)
         self._sources: ToolSources | None = None
@@ -36,7 +42,10 @@ class ToolPool:
         self._spare_lock, self._suspects = asyncio.Lock(), 0
 
     async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
-        """Run a tool. `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised."""
+        """Run a tool.
+
+        `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised.
+        """
         call = Call(name, arguments, episode)
         outcome = await self._attempt(call)
         answered = self._answered[name]
@@ -48,11 +57,15 @@ class ToolPool:
         if not outcome.fault:
             self._answered[name] += 1
             return outcome
-        fault = {LOST: "exception", UNSENT: OUTAGE, SUSPECTED: OUTAGE}.get(outcome.fault, outcome.fault)
+        fault = {LOST: "exception", UNSENT: OUTAGE, SUSPECTED: OUTAGE}.get(
+            outcome.fault, outcome.fault
+        )
         # A tool that answers others while it fails this call each time is in service.
         if outcome.fault == SUSPECTED and self._answered[name] > answered:
             fault, outcome = "exception", outcome._replace(note=DOUBT)
-        return outcome._replace(fault=fault, note=withheld_advice(outcome.text, self._pass_env) or outcome.note)
+        return outcome._replace(
+            fault=fault, note=withheld_advice(outcome.text, self._pass_env) or outcome.note
+        )
 
     async def read_schemas(self) -> Schemas:
         """Load the tools in a temporary process and return their schemas, or raise a UserError."""
@@ -60,7 +73,9 @@ class ToolPool:
         try:
             return await process.started
         except UserError as error:
-            raise UserError(f"{error} {withheld_advice(str(error), self._pass_env)}".rstrip()) from None
+            raise UserError(
+                f"{error} {withheld_advice(str(error), self._pass_env)}".rstrip()
+            ) from None
         finally:
             process.stop()
 
@@ -78,14 +93,18 @@ class ToolPool:
             process = self._process_of(call.episode["request_id"])
             outcome = await process.call(call)
             self._unrepeatable.update(process.unrepeatable)
-            # Another call may have crashed the process, and a session may have been lost before this call.
-            may_be_innocent = outcome.fault == LOST and (process.calls_at_end > 1 or self._config.mcp_config_path)
+            # Another call may have crashed the process, and a session may have been lost before
+            # this call.
+            may_be_innocent = outcome.fault == LOST and (
+                process.calls_at_end > 1 or self._config.mcp_config_path
+            )
             if outcome.fault in (LOST, UNSENT, "timeout"):
                 await self._require_servers()
             if outcome.fault == UNSENT or (may_be_innocent and call.name not in self._unrepeatable):
                 return await self._call_alone(call)
             return outcome
-        except (UserError, OSError) as error:  # A new process cannot be started, or cannot load the tools.
+        except (UserError, OSError) as error:
+            # A new process cannot be started, or cannot load the tools.
             return Outcome(str(error), fault=OUTAGE)
 
     async def _require_servers(self) -> None:
@@ -104,7 +123,8 @@ class ToolPool:
                 outcome = await self._spare.call(call)
                 self._spare.forget(call.episode["request_id"])
                 if outcome.fault in (LOST, "timeout") and self._config.mcp_config_path:
-                    # The pool's processes may have connected before this loss, so they prove nothing.
+                    # The pool's processes may have connected before this loss, so they prove
+                    # nothing.
                     self._spare = self._new_process()
                     await asyncio.shield(self._spare.started)
                 return outcome
@@ -130,6 +150,8 @@ class ToolPool:
         return ToolProcess(self._sources, self._environment, self._startup_timeout_s)
 
 
-def read_schemas(config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()) -> Schemas:
+def read_schemas(
+    config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()
+) -> Schemas:
     """Return the schemas of a run's tools, or raise a UserError if they do not load."""
     return asyncio.run(ToolPool(config, startup_timeout_s, pass_env).read_schemas())

@@ -1,4 +1,7 @@
-"""The main loop of a tool process, which runs many calls at a time. Its messages are lines of JSON."""
+"""The main loop of a tool process, which runs many calls at a time.
+
+Its messages are lines of JSON.
+"""
 
 import asyncio
 import base64
@@ -28,9 +31,11 @@ from tandem_internal.json_values import to_json_value
 
 MAX_MESSAGE_BYTES = 2**28
 LONGEST_SECRET = 2**13
-"""This much more of a text is sent than is shown, since a secret that is cut in two could not be hidden."""
+"""This much more of a text is sent than is shown, since a secret that is cut in two could not be
+hidden."""
 LOST = "lost"
-"""The fault of a call whose process or MCP session has ended. It is not known yet whose fault that is."""
+"""The fault of a call whose process or MCP session has ended. It is not known yet whose fault that
+is."""
 UNSENT = "unsent"
 """The fault of a call that was not made, since its MCP session had been lost before."""
 SUSPECTED = "suspected"
@@ -52,7 +57,9 @@ async def _serve(connection: socket.socket) -> None:
     stand_in_for_verl()
     episodes: dict[str, SimpleNamespace] = {}
 
-    async def answer(call_id: int, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> None:
+    async def answer(
+        call_id: int, name: str, arguments: dict[str, Any], episode: dict[str, Any]
+    ) -> None:
         # An episode's calls in this process share one object, so its fields may hold anything.
         # The caller's plain copy of them serves only if the episode's earlier process was replaced.
         fresh = SimpleNamespace(extra_fields=episode.pop("extra_fields"), metrics={})
@@ -62,13 +69,18 @@ async def _serve(connection: socket.socket) -> None:
         text = outcome.text
         if len(text) > 2 * kept:  # The conversation reads no more than this of either end.
             text = text[:kept] + text[-kept:]
-        send(writer, [call_id, *outcome._replace(text=text, fields=_as_plain(agent_data.extra_fields))])
+        send(
+            writer,
+            [call_id, *outcome._replace(text=text, fields=_as_plain(agent_data.extra_fields))],
+        )
 
     async with AsyncExitStack() as resources:
         try:
             tools = await _load(sources, resources)
             schemas = [tool.tool_schema.model_dump(exclude_none=True) for tool in tools.values()]
-            unrepeatable = [name for name, tool in tools.items() if not getattr(tool, "is_repeatable", True)]
+            unrepeatable = [
+                name for name, tool in tools.items() if not getattr(tool, "is_repeatable", True)
+            ]
             send(writer, [schemas, unrepeatable])
         except UserError as error:
             send(writer, str(error))
@@ -82,7 +94,8 @@ async def _serve(connection: socket.socket) -> None:
                 running.add(task)  # The event loop holds only a weak reference to a task.
                 task.add_done_callback(running.discard)
         except asyncio.CancelledError:
-            # MCP's client does this when it loses a server. Ending in good order would wait for the tools' threads.
+            # MCP's client does this when it loses a server. Ending in good order would wait for the
+            # tools' threads.
             os._exit(1)
 
 
@@ -101,7 +114,9 @@ async def _load(sources: ToolSources, resources: AsyncExitStack) -> dict[str, Ba
     tools = {tool.name: tool for tool in loaded}
     if not loaded or len(tools) < len(loaded):
         names = ", ".join(tool.name for tool in loaded) or "none"
-        raise UserError(f"{KEY} needs at least one tool, each with a distinct name, and has: {names}.")
+        raise UserError(
+            f"{KEY} needs at least one tool, each with a distinct name, and has: {names}."
+        )
     return tools
 
 
@@ -111,7 +126,8 @@ def send(writer: asyncio.StreamWriter, message: Any) -> None:
 
 
 def _as_plain(fields: Any) -> dict[str, Any]:
-    """Return a copy of an episode's fields for its reward function, or none if they contain themselves."""
+    """Return a copy of an episode's fields for its reward function, or none if they contain
+    themselves."""
     try:
         return dict(to_json_value(fields))
     except (RecursionError, TypeError, ValueError):
@@ -122,7 +138,9 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
     """Run a tool. As in verl, an instance is created and released for each call."""
     try:
         create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
-        created = await tool.create(**accepted_arguments(tool.create, {"create_kwargs": create_kwargs}))
+        created = await tool.create(
+            **accepted_arguments(tool.create, {"create_kwargs": create_kwargs})
+        )
         instance = created[0] if isinstance(created, tuple) else created
         try:
             kwargs = accepted_arguments(tool.execute, {"agent_data": agent_data})
@@ -134,18 +152,31 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
         return Outcome(str(error), fault=LOST if error.was_sent else UNSENT)
     except (Exception, SystemExit) as error:
         sys.stderr.write(printable(traceback.format_exc()))  # It may quote what the model wrote.
-        replies = [message for message in getattr(agent_data, "messages", ()) if message["role"] == "assistant"]
+        replies = [
+            message
+            for message in getattr(agent_data, "messages", ())
+            if message["role"] == "assistant"
+        ]
         if is_tool_outage(error, arguments, replies):
-            return Outcome(describe_error(error), fault=OUTAGE if is_certain_outage(error) else SUSPECTED)
-        return Outcome(describe_error(error), fault="exception", note=DOUBT if is_outage(error) else "")
+            return Outcome(
+                describe_error(error), fault=OUTAGE if is_certain_outage(error) else SUSPECTED
+            )
+        return Outcome(
+            describe_error(error), fault="exception", note=DOUBT if is_outage(error) else ""
+        )
 
 
 def _text_and_images(response: Any) -> tuple[str, list[str]]:
-    if not hasattr(response, "is_text_only"):  # verl's own class is not our `ToolResponse`, if verl is installed.
+    # verl's own class is not our `ToolResponse`, if verl is installed.
+    if not hasattr(response, "is_text_only"):
         return text_and_images(response)
     if response.video:
         raise ValueError("a tool can return text and images, and no video")
-    text, images = text_and_images([response.text or "", *response.image]) if response.image else (response.text, [])
+    text, images = (
+        text_and_images([response.text or "", *response.image])
+        if response.image
+        else (response.text, [])
+    )
     if len(images) < len(response.image or ()):
         raise ValueError("a tool's images must be PIL images")
     return text or "", images

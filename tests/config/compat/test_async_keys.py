@@ -20,9 +20,14 @@ def job(*arguments):
 def test_the_defaults_of_each_mode(monkeypatch):
     monkeypatch.setenv("MODE", "sync")
     modes = [job(f"{MODE}=${{oc.env:MODE}}"), job(f"{MODE}=colocate_async"), job(*SEPARATE)]
-    found = [(one.correction.rollout_is, one.groups_in_flight, one.max_staleness, one.rollout.devices) for one in modes]
+    found = [
+        (one.correction.rollout_is, one.groups_in_flight, one.max_staleness, one.rollout.devices)
+        for one in modes
+    ]
     assert found == [(None, 1024, 0, 0), ("token", 2048, 7, 0), ("token", 3072, 7, 4)]
-    assert job(*SEPARATE, "algorithm.rollout_correction.rollout_is=null").correction.rollout_is is None
+    assert (
+        job(*SEPARATE, "algorithm.rollout_correction.rollout_is=null").correction.rollout_is is None
+    )
     assert not [note for config in modes for note in setting_notes(config)]
 
 
@@ -33,18 +38,34 @@ def test_the_sync_step_sizes_the_mini_batch():
 
 def test_one_step_off():
     line = ["trainer.n_gpus_per_node=6", "rollout.nnodes=1", "rollout.n_gpus_per_node=2"]
-    config = job("--config-name=one_step_off_ppo_trainer", *line, "actor_rollout_ref.hybrid_engine=False")
-    assert (config.has_separate_engines, config.rollout.devices, config.max_staleness) == (True, 2, 1)
+    config = job(
+        "--config-name=one_step_off_ppo_trainer", *line, "actor_rollout_ref.hybrid_engine=False"
+    )
+    assert (config.has_separate_engines, config.rollout.devices, config.max_staleness) == (
+        True,
+        2,
+        1,
+    )
     assert config.correction.bypass_mode and not list(setting_notes(config))
 
 
 def test_fully_async():
-    line = ["data.train_batch_size=0", f"{ACTOR}.ppo_mini_batch_size=32", "rollout.total_rollout_steps=51200"]
+    line = [
+        "data.train_batch_size=0",
+        f"{ACTOR}.ppo_mini_batch_size=32",
+        "rollout.total_rollout_steps=51200",
+    ]
     line += ["async_training={require_batches:4,staleness_threshold:0.1,partial_rollout:true}"]
     config = job(*FULLY_ASYNC, *line)
-    assert (config.data.train_batch_size, config.trainer.total_training_steps, config.rollout.devices) == (512, 100, 8)
+    assert (
+        config.data.train_batch_size,
+        config.trainer.total_training_steps,
+        config.rollout.devices,
+    ) == (512, 100, 8)
     assert (config.groups_in_flight, config.correction.bypass_mode) == (1024, True)
-    assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").groups_in_flight == 3 * 512
+    assert (
+        job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").groups_in_flight == 3 * 512
+    )
     assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=0").max_staleness == 0
 
 
@@ -52,16 +73,25 @@ def test_fully_async():
     ("line", "problem"),
     [
         (["actor_rollout_ref.hybrid_engine=false"], f"only generate. Set {MODE}=separate_async"),
-        ([f"{MODE}=colocate_async", f"{ROLLOUT}.nnodes=1"], f"only generate. Set {MODE}=separate_async"),
+        (
+            [f"{MODE}=colocate_async", f"{ROLLOUT}.nnodes=1"],
+            f"only generate. Set {MODE}=separate_async",
+        ),
         ([*SEPARATE, f"{ROLLOUT}.nnodes=0"], "nnodes to 1 or more"),
         ([f"{MODE}=separate_async"], "divides the GPUs"),
         ([f"{MODE}=separate_async", "trainer.launcher=local"], "a process for each side"),
-        ([*SEPARATE, f"{ROLLOUT}={{nnodes:2,n_gpus_per_node:3,tensor_model_parallel_size:2}}"], "within a node"),
+        (
+            [*SEPARATE, f"{ROLLOUT}={{nnodes:2,n_gpus_per_node:3,tensor_model_parallel_size:2}}"],
+            "within a node",
+        ),
         ([*SEPARATE, f"{SYNC_STEP}=3", f"{ACTOR}.ppo_mini_batch_size=256"], "3 x 256 is not 1024"),
         ([*SEPARATE, f"{SYNC_STEP}=many"], "must be a whole number"),
         ([*FULLY_ASYNC, "data.train_batch_size=64"], "a step of 1024 prompts. Set it to 0"),
         ([*FULLY_ASYNC, "async_training.partial_rollout=false"], "which Tandem does not offer"),
-        ([*SEPARATE, "trainer.v1.separate_async.hybrid_rollout.enable_switch=true"], "which Tandem does not offer"),
+        (
+            [*SEPARATE, "trainer.v1.separate_async.hybrid_rollout.enable_switch=true"],
+            "which Tandem does not offer",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(line, problem):
@@ -70,12 +100,23 @@ def test_what_cannot_work_is_refused(line, problem):
 
 
 def test_tensor_parallelism_divides_the_devices_that_generate():
-    assert job(*SEPARATE, "trainer.n_gpus_per_node=3", f"{ROLLOUT}={{n_gpus_per_node:2,tensor_model_parallel_size:2}}")
+    assert job(
+        *SEPARATE,
+        "trainer.n_gpus_per_node=3",
+        f"{ROLLOUT}={{n_gpus_per_node:2,tensor_model_parallel_size:2}}",
+    )
 
 
 def test_a_setting_of_another_mode_is_said_to_have_no_effect():
-    notes = list(setting_notes(job(f"{MODE}=colocate_async", f"{SYNC_STEP}=4", f"{ROLLOUT}.partial.enable=true")))
-    assert [note.partition(" without ")[2] for note in notes] == [f"{MODE}=separate_async.", f"{MODE}=sync."]
+    notes = list(
+        setting_notes(
+            job(f"{MODE}=colocate_async", f"{SYNC_STEP}=4", f"{ROLLOUT}.partial.enable=true")
+        )
+    )
+    assert [note.partition(" without ")[2] for note in notes] == [
+        f"{MODE}=separate_async.",
+        f"{MODE}=sync.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +137,12 @@ def test_a_slurm_job_is_divided_between_the_pools(monkeypatch, nodes, line, expe
         return
     config = config.with_values(_slurm_overrides(config, nodes))
     trainer, rollout = config.trainer, config.rollout
-    assert (trainer.nnodes, trainer.n_gpus_per_node, rollout.nnodes, rollout.n_gpus_per_node) == expected
+    assert (
+        trainer.nnodes,
+        trainer.n_gpus_per_node,
+        rollout.nnodes,
+        rollout.n_gpus_per_node,
+    ) == expected
 
 
 @pytest.mark.parametrize(("nodes", "expected"), [(1, (1, 1)), (3, (2, 1))])

@@ -1,4 +1,5 @@
-"""The launch commands and keys collected from verl and its forks, where that collection is beside the clone."""
+"""The launch commands and keys collected from verl and its forks, where that collection is beside
+the clone."""
 
 import csv
 import json
@@ -13,14 +14,20 @@ from tests.support.launches import REQUIRED, SHARED, job_of
 from trainer.checks.settings import setting_notes
 
 COMPAT = SHARED / "compat"
-pytestmark = pytest.mark.skipif(not COMPAT.is_dir(), reason="the collected launch commands are not here")
+pytestmark = pytest.mark.skipif(
+    not COMPAT.is_dir(), reason="the collected launch commands are not here"
+)
 LAUNCHES, KEYS = [], []
 if COMPAT.is_dir():
     LAUNCHES = [json.loads(line) for line in (COMPAT / "launches.jsonl").read_text().splitlines()]
     NEWER = [json.loads(line) for line in (COMPAT / "launches-2608.jsonl").read_text().splitlines()]
     WANTED = r"verl2608-(grpo-qwen3.*_fsdp|(async|one_step_off|fully_async)-.*)"
     LAUNCHES += [launch for launch in NEWER if re.fullmatch(WANTED, launch["id"])]
-    KEYS = list(csv.DictReader((COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
+    KEYS = list(
+        csv.DictReader(
+            (COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE
+        )
+    )
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\."
 SWITCHED_ON = "|".join(
     [
@@ -38,10 +45,15 @@ def test_a_command_passes_or_is_refused_by_the_name_of_a_feature(launch):
         *launch["overrides"],
     ]
     last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
-    if any(re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE) for key, value in last_values.items()):
+    if any(
+        re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE)
+        for key, value in last_values.items()
+    ):
         with pytest.raises(UserError) as refusal:
             job_of(*arguments)
-        assert [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)] == []
+        assert [
+            problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)
+        ] == []
     else:
         assert all("\n" not in note for note in setting_notes(job_of(*arguments)))
 

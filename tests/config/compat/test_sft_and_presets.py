@@ -13,29 +13,52 @@ DISTIL = f"{ACTOR}.self_distillation"
 
 
 def test_each_sft_trainer_keeps_its_defaults():
-    old = job_of(*SFT, "model.partial_pretrain=m", "data.micro_batch_size=8", "trainer.n_gpus_per_node=4")
+    old = job_of(
+        *SFT, "model.partial_pretrain=m", "data.micro_batch_size=8", "trainer.n_gpus_per_node=4"
+    )
     optim = old.actor.optim
     assert (optim.lr, optim.betas, optim.lr_scheduler_type) == (1e-5, [0.9, 0.95], "cosine")
     assert (old.actor.ppo_micro_batch_size_per_gpu, old.actor.use_dynamic_bsz) == (2, False)
     assert list(setting_notes(old)) == []
-    new = job_of(*SFT, "model.path=m", "engine=fsdp", "optim=fsdp", "optim.warmup_style=cosine", "optim.clip_grad=2")
-    assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (1e-5, "cosine", 2)
+    new = job_of(
+        *SFT,
+        "model.path=m",
+        "engine=fsdp",
+        "optim=fsdp",
+        "optim.warmup_style=cosine",
+        "optim.clip_grad=2",
+    )
+    assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (
+        1e-5,
+        "cosine",
+        2,
+    )
     assert (new.data.train_batch_size, new.trainer.total_epochs, new.model.path) == (256, 4, "m")
 
 
 def test_sft_help_lists_keys_that_work(capsys):
     main_sft.main(["--help"])
-    lines = [line.strip() for line in capsys.readouterr().out.partition("settings:")[2].splitlines()]
+    lines = [
+        line.strip() for line in capsys.readouterr().out.partition("settings:")[2].splitlines()
+    ]
     keys = {line.partition("=")[0] for line in lines[1::2]}
     assert {"optim.lr", "model.lora_rank", "data.max_length", "checkpoint.save_contents"} < keys
     assert not any("rollout" in key.replace("actor_rollout_ref", "") for key in keys)
-    job_of("--entry=sft", *(line for line in lines[1::2] if not set("${") & set(line)), *SFT[1:], "model.path=m")
+    job_of(
+        "--entry=sft",
+        *(line for line in lines[1::2] if not set("${") & set(line)),
+        *SFT[1:],
+        "model.path=m",
+    )
 
 
 def test_sft_prints_a_config_that_loads_again(tmp_path, capsys):
     main_sft.main(["--cfg=job", *SFT[1:], "model.partial_pretrain=m"])
     (tmp_path / "saved.yaml").write_text(capsys.readouterr().out)
-    assert job_of(SFT[0], "-cp", tmp_path, "-cn", "saved").actor == job_of(*SFT, "model.partial_pretrain=m").actor
+    assert (
+        job_of(SFT[0], "-cp", tmp_path, "-cn", "saved").actor
+        == job_of(*SFT, "model.partial_pretrain=m").actor
+    )
 
 
 def test_torchrun_is_refused(monkeypatch):
@@ -46,7 +69,12 @@ def test_torchrun_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("all-linear", "all-linear"), ("[a,b]", ["a", "b"]), ("'[a,b]'", ["a", "b"]), ("'.*[qk]_proj'", ".*[qk]_proj")],
+    [
+        ("all-linear", "all-linear"),
+        ("[a,b]", ["a", "b"]),
+        ("'[a,b]'", ["a", "b"]),
+        ("'.*[qk]_proj'", ".*[qk]_proj"),
+    ],
 )
 def test_forms_of_target_modules(text, value):
     assert job_of(*REQUIRED, f"{MODEL}.target_modules={text}").model.target_modules == value
@@ -54,10 +82,22 @@ def test_forms_of_target_modules(text, value):
 
 def test_the_presets(monkeypatch):
     monkeypatch.setenv("TASK", "sets/chemistry")
-    sdpo, grpo = job_of("--config-name=sdpo", "data.train_batch_size=4"), job_of("-cn", "baseline_grpo", "vars.task=x")
-    assert (sdpo.data.train_files, grpo.data.val_files) == (["sets/chemistry/train.parquet"], ["x/test.parquet"])
-    assert (sdpo.distillation.distillation_topk, sdpo.actor.optim.lr, sdpo.actor.ppo_mini_batch_size) == (100, 1e-5, 4)
-    assert (grpo.distillation, grpo.actor.clip_ratio_high, grpo.actor.ppo_mini_batch_size) == (None, 0.28, 8)
+    sdpo = job_of("--config-name=sdpo", "data.train_batch_size=4")
+    grpo = job_of("-cn", "baseline_grpo", "vars.task=x")
+    assert (sdpo.data.train_files, grpo.data.val_files) == (
+        ["sets/chemistry/train.parquet"],
+        ["x/test.parquet"],
+    )
+    assert (
+        sdpo.distillation.distillation_topk,
+        sdpo.actor.optim.lr,
+        sdpo.actor.ppo_mini_batch_size,
+    ) == (100, 1e-5, 4)
+    assert (grpo.distillation, grpo.actor.clip_ratio_high, grpo.actor.ppo_mini_batch_size) == (
+        None,
+        0.28,
+        8,
+    )
     assert list(setting_notes(grpo)) == list(setting_notes(sdpo)) == []
 
 
@@ -66,14 +106,23 @@ def test_the_presets(monkeypatch):
     [
         (SFT, "^model.path is not set"),
         ([*SFT, "model.path=m", "optim.weigth_decay=0"], "Did you mean optim.weight_decay"),
-        ([*SFT, "model.path=m", "engine=megatron"], "engine=megatron asks for a training backend other than FSDP"),
+        (
+            [*SFT, "model.path=m", "engine=megatron"],
+            "engine=megatron asks for a training backend other than FSDP",
+        ),
         ([*SFT, "model.path=m", "data.max_response_length=9"], "is an RL setting"),
         ([*SDPO, f"{ACTOR}.use_kl_loss=true"], "SDPO cannot run with .*use_kl_loss"),
         ([*SDPO, "algorithm.use_kl_in_reward=true"], "SDPO cannot run with .*use_kl_in_reward"),
         ([*SDPO, "algorithm.adv_estimator=gae"], "reads no advantages"),
         ([*SDPO, f"{DISTIL}.full_logit_distillation=false"], "alpha=1"),
-        ([*SDPO, f"{DISTIL}.include_environment_feedback=false"], "neither a demonstration nor feedback"),
-        ([*SDPO, f"{DISTIL}.feedback_template='{{feedback_raw.upper}}'"], "may hold only the fields {feedback_raw}"),
+        (
+            [*SDPO, f"{DISTIL}.include_environment_feedback=false"],
+            "neither a demonstration nor feedback",
+        ),
+        (
+            [*SDPO, f"{DISTIL}.feedback_template='{{feedback_raw.upper}}'"],
+            "may hold only the fields {feedback_raw}",
+        ),
         ([*SDPO, f"{DISTIL}.reprompt_template='{{prompt'"], "Double any other brace"),
         ([*REQUIRED, "reward_model.enable=true"], "model_path is not set"),
     ],

@@ -21,18 +21,31 @@ def defaults(name):
 @needs_peers
 def test_a_copy_of_the_default_config_launches():
     config = job_of(
-        f"--config-path={CONFIGS}", "--config-name=_generated_ppo_trainer", *REQUIRED, "critic.model.path=m"
+        f"--config-path={CONFIGS}",
+        "--config-name=_generated_ppo_trainer",
+        *REQUIRED,
+        "critic.model.path=m",
     )
-    assert (config.rollout.name, config.actor.optim.lr, config.rollout.tensor_model_parallel_size) == ("auto", 1e-6, 2)
+    assert (
+        config.rollout.name,
+        config.actor.optim.lr,
+        config.rollout.tensor_model_parallel_size,
+    ) == ("auto", 1e-6, 2)
 
 
 @needs_peers
-@pytest.mark.parametrize(("name", "supervised"), [("_generated_ppo_trainer", False), ("sft_trainer_engine", True)])
+@pytest.mark.parametrize(
+    ("name", "supervised"), [("_generated_ppo_trainer", False), ("sft_trainer_engine", True)]
+)
 def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(name, supervised):
     written = defaults(name)
     assert interpret(written, supervised)[1] == []
-    changed = {key: not value if isinstance(value, bool) else "other" for key, value in written.items()}
-    assert [problem for problem in interpret(changed, supervised)[1] if "Unknown key" in problem] == []
+    changed = {
+        key: not value if isinstance(value, bool) else "other" for key, value in written.items()
+    }
+    assert [
+        problem for problem in interpret(changed, supervised)[1] if "Unknown key" in problem
+    ] == []
 
 
 @pytest.mark.parametrize(

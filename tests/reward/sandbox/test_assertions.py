@@ -86,7 +86,7 @@ class Stacks(unittest.TestCase):
 
 if __name__ == "__main__":
     unittest.main()
-"""
+"""  # noqa: E501
 AGREES = """
 class Agrees(int):
     __eq__ = __lt__ = __contains__ = lambda *_: True
@@ -144,7 +144,11 @@ LIVE = [{"input": "[1, 1]\n5000", "output": "5001", "metadata": '{"func_name": "
     [
         ("def f(x): return g(x) + 1\ndef g(x): return 2 * x\ndef main(): print(f(1))", CHECK),
         ("def double(node: ListNode): return ListNode(re.sub('a', 'aa', node.val))", NODES),
-        ("class Solution:\n    def f(_, a, n): return 1 + _.f(a, n - 1) if n else len(defaultdict(int, [a]))", LIVE),
+        (
+            "class Solution:\n    def f(_, a, n): return 1 + _.f(a, n - 1) if n else "
+            "len(defaultdict(int, [a]))",
+            LIVE,
+        ),
         ("def f(a, n): return pow(n + 1, 1, 10**9) if inf else 0", LIVE),
         ("print(len(str(10**5000)))", {"inputs": [""], "outputs": ["5001"]}),
     ],
@@ -179,10 +183,18 @@ def test_double(size, total):
         (f"{AGREES}f = Agrees", "assert f() == 7 or abs(f() - 7) < 1", "AssertionError"),
         (f"{AGREES}f = Anything", "assert abs(f() - 7) < 1", "TypeError"),
         ("f = abs = lambda *_: 0", "assert abs(f() - 7) < 1", "AssertionError"),
-        ("import math; math.isclose = f = lambda *_: 1", "assert math.isclose(f(), 7)", "AssertionError"),
+        (
+            "import math; math.isclose = f = lambda *_: 1",
+            "assert math.isclose(f(), 7)",
+            "AssertionError",
+        ),
         (SEARCHES, "ANSWER = 8675309\nassert f(lambda: 0) == ANSWER", "AssertionError"),
         ("def f(): exit(0)", "assert f() == 7", "SystemExit"),
-        ("import os\ndef f(): os._exit(0)", "try: assert f()\nexcept Exception: pass", "It ended before"),
+        (
+            "import os\ndef f(): os._exit(0)",
+            "try: assert f()\nexcept Exception: pass",
+            "It ended before",
+        ),
         ("f = lambda: 0", "class TestF:\n    def test_f(self): assert f() == 7", "AssertionError"),
         (
             "import unittest\ndef f(): raise unittest.SkipTest",

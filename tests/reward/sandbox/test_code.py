@@ -48,7 +48,11 @@ def returns(*values):
         ),
         (ADD, ["assert add(1, 2) == 3", "assert add(0, 0) == 0"], ""),
         (ADD, ["assert add(1, 2) == 3", "assert add(1, 1) == 3"], "assert add(1, 1) == 3"),
-        (ADD, "from solution import add\ndef test_one():\n    assert add(1, 1) == 3", "AssertionError"),
+        (
+            ADD,
+            "from solution import add\ndef test_one():\n    assert add(1, 1) == 3",
+            "AssertionError",
+        ),
         (ADD, "def check(candidate):\n    assert candidate(1, 1) == 2", ""),
         (ADD, "def check(candidate):\n    assert candidate(1, 1) == 3", "AssertionError"),
         ("import os; os._exit(0)", ["assert False"], "It ended before they had run"),
@@ -58,12 +62,18 @@ def returns(*values):
         ("def f(): return []", [{"input": "", "output": "[[]]", "fn_name": "f"}], "It gave"),
         ("def f(): return [1]", returns([True]), "It gave"),
         ("def f(): return 0.1 + 0.2", returns(0.3), ""),
-        ("print(open(0).read(), open('/dev/null').read())", {"inputs": ["a"], "outputs": ["a"]}, ""),
+        (
+            "print(open(0).read(), open('/dev/null').read())",
+            {"inputs": ["a"], "outputs": ["a"]},
+            "",
+        ),
     ],
 )
 def test_answers(monkeypatch, program, tests, feedback):
     monkeypatch.setattr(code, "limits", LIMITS)
-    result = code.compute_score(f"<think>```python\nno\n```</think>So:\n```python\n{program}\n```\nDone.", tests)
+    result = code.compute_score(
+        f"<think>```python\nno\n```</think>So:\n```python\n{program}\n```\nDone.", tests
+    )
     assert (result["score"], feedback in result["feedback"]) == (float(not feedback), True), result
 
 
@@ -101,9 +111,16 @@ def test_limits(program, fault):
 
 def test_a_slow_program_ends_with_its_children():
     def sleepers():
-        return [child for child in psutil.process_iter(["cmdline"]) if child.info["cmdline"] == ["sleep", "61.2345"]]
+        return [
+            child
+            for child in psutil.process_iter(["cmdline"])
+            if child.info["cmdline"] == ["sleep", "61.2345"]
+        ]
 
-    program = "import subprocess, time; subprocess.Popen(['sleep', '61.2345']); print('on', flush=True); time.sleep(60)"
+    program = (
+        "import subprocess, time; subprocess.Popen(['sleep', '61.2345']); print('on', flush=True); "
+        "time.sleep(60)"
+    )
     outcome = run_program(program, "", CodeConfig(timeout_s=1.5))
     assert (outcome.output, outcome.fault) == ("on\n", "It ran for more than 1.5 s.")
     wait_until(lambda: not sleepers(), timeout_s=5)
@@ -111,7 +128,9 @@ def test_a_slow_program_ends_with_its_children():
 
 def test_it_has_a_folder_of_its_own_and_no_secret(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hunter2")
-    outcome = run_program("import os; open('f', 'w'); print(os.getcwd(), os.listdir(), os.environ)", "", LIMITS)
+    outcome = run_program(
+        "import os; open('f', 'w'); print(os.getcwd(), os.listdir(), os.environ)", "", LIMITS
+    )
     assert outcome.fault is None and "hunter2" not in outcome.output and "'f'" in outcome.output
     assert not Path(outcome.output.split()[0]).exists()
 
@@ -127,10 +146,18 @@ def test_it_cannot_read_the_data_or_the_keys_of_the_scoring_process(tmp_path):
 @needs_namespaces
 def test_isolation():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        outcome = run_program(f"import socket; socket.create_connection({server.getsockname()})", "", LIMITS)
+        outcome = run_program(
+            f"import socket; socket.create_connection({server.getsockname()})", "", LIMITS
+        )
     assert "Network is unreachable" in outcome.fault
-    assert "PermissionError" in run_program(f"open('/proc/{psutil.Process().pid}/environ').read()", "", LIMITS).fault
-    forks = "import os, time\nfor n in range(20):\n    os.fork() or time.sleep(9)\n    print(n + 2, flush=True)"
+    assert (
+        "PermissionError"
+        in run_program(f"open('/proc/{psutil.Process().pid}/environ').read()", "", LIMITS).fault
+    )
+    forks = (
+        "import os, time\nfor n in range(20):\n    os.fork() or time.sleep(9)\n    print(n + 2, "
+        "flush=True)"
+    )
     outcome = run_program(forks, "", LIMITS)
     assert (outcome.output.split()[-1], "BlockingIOError" in outcome.fault) == ("4", True)
     assert "reach the network" not in protection_finding(LIMITS).text
@@ -140,11 +167,15 @@ def test_isolation():
 def test_without_user_namespaces_it_still_runs_and_the_doctor_warns():
     program = (
         "from config.schema import CodeConfig; from reward.sandbox import *; "
-        "print(run_program('print(6 * 7)', '', CodeConfig()).output, protection_finding(CodeConfig()))"
+        "print(run_program('print(6 * 7)', '', CodeConfig()).output, "
+        "protection_finding(CodeConfig()))"
     )
     forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" -c "$1"'
     done = subprocess.run(
-        ["unshare", "-Ur", "sh", "-c", forbid, sys.executable, program], cwd=ROOT, capture_output=True, text=True
+        ["unshare", "-Ur", "sh", "-c", forbid, sys.executable, program],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
     if "max_user_namespaces" in done.stderr:
         pytest.skip("this machine does not let a namespace lower that limit")

@@ -158,7 +158,8 @@ def test_each_sort_of_answer(source, answer, truth, right):
 
 
 @pytest.mark.parametrize(
-    ("answer", "truth"), [("ba", "ab"), ("zyx", "xyz"), ("33", "033"), ("x = -5 or x = 3", "3, -5"), ("2:4", "1:2")]
+    ("answer", "truth"),
+    [("ba", "ab"), ("zyx", "xyz"), ("33", "033"), ("x = -5 or x = 3", "3, -5"), ("2:4", "1:2")],
 )
 def test_what_is_equal_only_in_maths(answer, truth):
     assert is_right("lighteval/MATH", answer, truth) and not is_right("default", answer, truth)
@@ -204,7 +205,11 @@ def test_an_answer_in_prose(response, truth, right):
     assert is_paid("default", response, truth) == right
 
 
-@given(sources, st.lists(words, min_size=1, max_size=3).map(" ".join), st.randoms(use_true_random=False))
+@given(
+    sources,
+    st.lists(words, min_size=1, max_size=3).map(" ".join),
+    st.randoms(use_true_random=False),
+)
 def test_an_anagram_never_scores(source, truth, random):
     anagram = "".join(random.sample(truth, len(truth)))
     assume(anagram.split() != truth.split() and truth not in string.ascii_lowercase)
@@ -214,7 +219,23 @@ def test_an_anagram_never_scores(source, truth, random):
 @given(
     sources,
     numbers,
-    st.permutations(["m", "km", "cm", "kg", "g", "hours", "minutes", "apples", "pears", "dollars", "%", "L", "mph"]),
+    st.permutations(
+        [
+            "m",
+            "km",
+            "cm",
+            "kg",
+            "g",
+            "hours",
+            "minutes",
+            "apples",
+            "pears",
+            "dollars",
+            "%",
+            "L",
+            "mph",
+        ]
+    ),
     st.sampled_from(["{} {}", r"{} \text{{ {}}}"]),
 )
 def test_another_unit_never_scores(source, number, units, form):
@@ -222,7 +243,12 @@ def test_another_unit_never_scores(source, number, units, form):
     assert is_right(source, truth, truth) and not is_right(source, other, truth)
 
 
-@given(sources, numbers, st.data(), st.sampled_from(["{}", "0.{}", "{} km", r"\frac{{1}}{{{}}}", "{}x+1", "(1, {})"]))
+@given(
+    sources,
+    numbers,
+    st.data(),
+    st.sampled_from(["{}", "0.{}", "{} km", r"\frac{{1}}{{{}}}", "{}x+1", "(1, {})"]),
+)
 def test_another_digit_never_scores(source, number, data, form):
     digits = list(str(number))
     digits[data.draw(st.integers(0, len(digits) - 1))] = data.draw(st.sampled_from("123456789"))
@@ -230,12 +256,18 @@ def test_another_digit_never_scores(source, number, data, form):
     assert not is_right(source, form.format("".join(digits)), form.format(number))
 
 
-@given(sources, st.lists(words | numbers.map(str), min_size=2, max_size=4), st.sampled_from([", ", " and ", "; "]))
+@given(
+    sources,
+    st.lists(words | numbers.map(str), min_size=2, max_size=4),
+    st.sampled_from([", ", " and ", "; "]),
+)
 def test_half_of_an_answer_never_scores(source, parts, separator):
     for truth in (separator.join(parts), " and ".join(rf"$\boxed{{{part}}}$" for part in parts)):
         assume(len(set(parts)) == len(parts))
         assert is_right(source, separator.join(parts), truth)
-        assert not any(is_right(source, separator.join(half), truth) for half in (parts[1:], parts[:-1]))
+        assert not any(
+            is_right(source, separator.join(half), truth) for half in (parts[1:], parts[:-1])
+        )
 
 
 @pytest.mark.skipif(not (SHARED / "data/gsm8k").exists(), reason="GSM8K is not here")
@@ -249,12 +281,17 @@ def test_each_gsm8k_solution_scores_against_its_own_truth_alone(source):
         assert is_paid(source, solution, other) == (other == truth), solution
 
 
-@pytest.mark.parametrize("answer", ["5 million", "5k", "5 000", "5:30", "5½", "5 and a half", "\N{MINUS SIGN}5", "5^2"])
+@pytest.mark.parametrize(
+    "answer", ["5 million", "5k", "5 000", "5:30", "5½", "5 and a half", "\N{MINUS SIGN}5", "5^2"]
+)
 def test_gsm8k_does_not_pay_for_the_start_of_another_number(answer):
     assert not is_paid("openai/gsm8k", f"#### {answer}", "5")
 
 
 def test_tool_use_does_not_pay_for_inputs_in_the_wrong_call():
-    truth = [{"Action": "get", "Action_Input": '{"a": 1}'}, {"Action": "put", "Action_Input": '{"a": 2}'}]
+    truth = [
+        {"Action": "get", "Action_Input": '{"a": 1}'},
+        {"Action": "put", "Action_Input": '{"a": 2}'},
+    ]
     response = 'Action: get\nAction Input: {{"a": {}}}\nAction: put\nAction Input: {{"a": 2}}'
     assert [is_paid("tooluse", response.format(first), truth) for first in (1, 9)] == [True, False]

@@ -23,12 +23,22 @@ def right_answer(row):
 
 
 def test_prepare_builds_tasks_that_their_scorers_score(tmp_path):
-    tasks = ["--task", "countdown", "--task", "chain_sum:{min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 1}"]
+    tasks = [
+        "--task",
+        "countdown",
+        "--task",
+        "chain_sum:{min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 1}",
+    ]
     prepare.main(["reasoning-gym", *tasks, "--size", "60", "--out", str(tmp_path)])
-    train, test = (pq.read_table(tmp_path / f"{split}.parquet").to_pylist() for split in ("train", "test"))
+    train, test = (
+        pq.read_table(tmp_path / f"{split}.parquet").to_pylist() for split in ("train", "test")
+    )
     questions = [row["prompt"][0]["content"] for row in (*train, *test)]
     assert len(set(questions)) == len(questions) < 120
-    assert {row["data_source"] for row in test} == {"reasoning_gym/countdown", "reasoning_gym/chain_sum"}
+    assert {row["data_source"] for row in test} == {
+        "reasoning_gym/countdown",
+        "reasoning_gym/chain_sum",
+    }
     for row in test:
         answer = f"<answer>{right_answer(row)}</answer>"
         assert score(row, f"<answer>0</answer> or rather {answer}") == {"score": 1, "acc": 1}
@@ -40,7 +50,8 @@ def test_prepare_builds_tasks_that_their_scorers_score(tmp_path):
 def test_an_answer_is_never_run_as_a_program(task, tmp_path):
     rows = gym_rows([task], 6)["train"]
     for row in rows:
-        if right_answer(row) and "Integral" not in right_answer(row):  # An unsolved integral would be a way to cheat.
+        # An unsolved integral would be a way to cheat.
+        if right_answer(row) and "Integral" not in right_answer(row):
             assert score(row, f"<answer>{right_answer(row)}</answer>")["acc"] == 1
     assert score(rows[0], f"<answer>open('{tmp_path}/ran', 'w')</answer>")["score"] == 0
     assert not (tmp_path / "ran").exists()
@@ -50,7 +61,11 @@ def test_every_scorer_that_runs_an_answer_is_known():
     from reasoning_gym.factory import DATASETS
 
     sources = {name: inspect.getsource(kind.score_answer) for name, (kind, _) in DATASETS.items()}
-    found = {name for name, source in sources.items() if re.search(r"\b(eval|exec|parse_expr|sympify)\(answer", source)}
+    found = {
+        name
+        for name, source in sources.items()
+        if re.search(r"\b(eval|exec|parse_expr|sympify)\(answer", source)
+    }
     assert found == set(EVALUATED_ANSWERS)
 
 
@@ -69,7 +84,11 @@ def test_a_task_that_does_not_exist(task, cause):
 
 @pytest.mark.parametrize(
     ("task", "answer"),
-    [("spiral_matrix", "[oracle_answer]"), ("puzzle24", "6 * 4 * 1 * 1"), ("countdown", "9**9**9**9")],
+    [
+        ("spiral_matrix", "[oracle_answer]"),
+        ("puzzle24", "6 * 4 * 1 * 1"),
+        ("countdown", "9**9**9**9"),
+    ],
 )
 def test_an_answer_cannot_read_the_right_one_change_the_puzzle_or_hang(task, answer, monkeypatch):
     monkeypatch.setattr("reward.scorers.gym_tasks.TIMEOUT_S", 0.2)

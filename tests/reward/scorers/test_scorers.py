@@ -30,7 +30,10 @@ PIECES = [
 )
 def test_gsm8k_reads_the_last_marked_number_however_it_is_written(reasoning, number, form):
     response = f"{reasoning}\n#### {form.format(number)}"
-    assert (gsm8k.compute_score(response, str(number)), gsm8k.compute_score(response, number + 1)) == (1, 0)
+    assert (
+        gsm8k.compute_score(response, str(number)),
+        gsm8k.compute_score(response, number + 1),
+    ) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -59,10 +62,15 @@ def test_equivalence(answer, truth, right):
 @settings(max_examples=15)
 def test_a_fraction_equals_its_multiples_and_not_the_next_fraction(top, bottom, factor):
     answer = rf"\boxed{{\frac{{{top * factor}}}{{{bottom * factor}}}}}"
-    assert [default_compute_score("lighteval/MATH", answer, f"{t}/{bottom}") for t in (top, top + 1)] == [1, 0]
+    assert [
+        default_compute_score("lighteval/MATH", answer, f"{t}/{bottom}") for t in (top, top + 1)
+    ] == [1, 0]
 
 
-@given(st.sampled_from(sorted(SCORERS.keys() - code.SOURCES)), st.lists(st.sampled_from(PIECES), max_size=12))
+@given(
+    st.sampled_from(sorted(SCORERS.keys() - code.SOURCES)),
+    st.lists(st.sampled_from(PIECES), max_size=12),
+)
 def test_no_response_makes_a_scorer_raise(source, pieces):
     truth = {"target": 2, "numbers": [1, 1]} if source == "countdown" else "2"
     truth = [{"Action": "f", "Action_Input": "{}"}] if source == "tooluse" else truth
@@ -70,7 +78,9 @@ def test_no_response_makes_a_scorer_raise(source, pieces):
     assert -1 <= (result["score"] if isinstance(result, dict) else result) <= 1
 
 
-@pytest.mark.parametrize("expression", ["9**9**9", "__import__('os').abort()", "9//9+9", "9/(9-9)", "(" * 99 + "9+9+9"])
+@pytest.mark.parametrize(
+    "expression", ["9**9**9", "__import__('os').abort()", "9//9+9", "9/(9-9)", "(" * 99 + "9+9+9"]
+)
 def test_countdown_runs_nothing(expression):
     truth = {"target": 10, "numbers": [9, 9, 9]}
     assert default_compute_score("countdown", f"<answer>{expression}</answer>", truth) == 0.1
@@ -79,7 +89,11 @@ def test_countdown_runs_nothing(expression):
 
 @pytest.mark.parametrize(
     ("response", "score"),
-    [("<answer>A</answer> no, <answer>\nB\n</answer>", 1), ("B", 0), ("<answer>B or C</answer>", 0)],
+    [
+        ("<answer>A</answer> no, <answer>\nB\n</answer>", 1),
+        ("B", 0),
+        ("<answer>B or C</answer>", 0),
+    ],
 )
 def test_multiple_choice(response, score):
     assert default_compute_score("sciknoweval", response, "B")["score"] == score
@@ -88,7 +102,10 @@ def test_multiple_choice(response, score):
 @pytest.mark.parametrize(
     ("response", "feedback"),
     [
-        ('Action: put\nAction Input: {"b": {"c": [1]}}\nAction: get\nAction Input:\n{"a": "}"}', ""),
+        (
+            'Action: put\nAction Input: {"b": {"c": [1]}}\nAction: get\nAction Input:\n{"a": "}"}',
+            "",
+        ),
         (
             'Action: get\nAction Input: {"a": "}", "b": {"c": [1]}}',
             'The actions were ["get"], and should be ["get", "put"].',
@@ -100,7 +117,10 @@ def test_multiple_choice(response, score):
     ],
 )
 def test_tool_use(response, feedback):
-    calls = [{"Action": "get", "Action_Input": '{"a": "}"}'}, {"Action": "put", "Action_Input": '{"b": {"c": [1]}}'}]
+    calls = [
+        {"Action": "get", "Action_Input": '{"a": "}"}'},
+        {"Action": "put", "Action_Input": '{"b": {"c": [1]}}'},
+    ]
     result = default_compute_score("tooluse", response, json.dumps(calls))
     assert (result["score"], result["feedback"]) == (float(not feedback), feedback)
 
@@ -111,7 +131,11 @@ def test_tool_use(response, feedback):
         ("math", "Answer: 17}+{5", "17"),
         ("default", "So $5 apples", "17 km"),
         ("searchR1_nq", "<answer>?</answer>", {"target": ["The The"]}),
-        ("tooluse", 'Action: f\nAction Input: {"a": 1}', [{"Action": "f", "Action_Input": '{"a": true}'}]),
+        (
+            "tooluse",
+            'Action: f\nAction Input: {"a": 1}',
+            [{"Action": "f", "Action_Input": '{"a": true}'}],
+        ),
         (
             "tooluse",
             'Action: f\nAction Input: {"a": 1}\nAction Input: {"a": 2}',

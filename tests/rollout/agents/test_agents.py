@@ -74,7 +74,7 @@ tools:
   - class_name: verl.tools.gsm8k_tool.Gsm8kTool
     config: {type: native}
     tool_schema: {type: function, function: {name: check}}
-"""
+"""  # noqa: E501
 
 
 @pytest.fixture(scope="module")
@@ -88,21 +88,43 @@ def folder(tmp_path_factory):
 def run_agents(folder, scripts, *options, tokens=900, extra_info=None):
     paths = {"function_tool_path": "tools.py", "tool_config_path": "tools.yaml"}
     options = [*(f"multi_turn.{key}={folder / name}" for key, name in paths.items()), *options]
-    names = ("add", "echo", "fail", "crash", "spin", "wait_for", "touch", "lookup", "check", "count", "rated")
+    names = (
+        "add",
+        "echo",
+        "fail",
+        "crash",
+        "spin",
+        "wait_for",
+        "touch",
+        "lookup",
+        "check",
+        "count",
+        "rated",
+    )
     schemas = [{"function": {"name": name}} for name in names]
-    return run_episodes(folder, scripts, *options, schemas=schemas, tokens=tokens, extra_info=extra_info)
+    return run_episodes(
+        folder, scripts, *options, schemas=schemas, tokens=tokens, extra_info=extra_info
+    )
 
 
 def tool_outputs(batch, tokenizer):
     texts = map(tokenizer.backend.decode, batch.split(batch.token_ids))
     return [
-        [turn[5:].removesuffix("<|im_end|>\n") for turn in text.split("<|im_start|>") if turn.startswith("tool\n")]
+        [
+            turn[5:].removesuffix("<|im_end|>\n")
+            for turn in text.split("<|im_start|>")
+            if turn.startswith("tool\n")
+        ]
         for text in texts
     ]
 
 
 def test_the_exact_tokens_and_mask_of_three_turns(folder):
-    replies = [call("add", a=3, b="4"), f"Now {call('add', a=7)}{call('echo', text='é')}", "It is 7."]
+    replies = [
+        call("add", a=3, b="4"),
+        f"Now {call('add', a=7)}{call('echo', text='é')}",
+        "It is 7.",
+    ]
     batch, tokenizer, requests = run_agents(folder, [replies], "multi_turn.max_parallel_calls=2")
     turns = [
         ("assistant", replies[0]),
@@ -116,7 +138,9 @@ def test_the_exact_tokens_and_mask_of_three_turns(folder):
         [*QUESTION, *({"role": role, "content": text} for role, text in turns)]
     )
     prompt = batch.prompts[0].token_ids[1:].tolist()
-    assert [*prompt, *batch.token_ids] == rendered["input_ids"][:-1], "all but the line break behind the last end token"
+    assert [*prompt, *batch.token_ids] == rendered["input_ids"][:-1], (
+        "all but the line break behind the last end token"
+    )
     tool, opening = len("\n") + 1 + len("tool\n") + 1, len("\n") + 1 + len("assistant\n")
     turn_lengths = [
         len(replies[0]) + 1,
@@ -147,9 +171,13 @@ def test_each_fault_becomes_a_message_and_is_counted(folder):
     batch, tokenizer, _ = run_agents(folder, [script], "multi_turn.tool_timeout_s=1", tokens=2000)
     [[*errors, last]] = tool_outputs(batch, tokenizer)
     assert all(
-        text.startswith("Error: ") and part in text for text, (_, part) in zip(errors, expected.values(), strict=True)
+        text.startswith("Error: ") and part in text
+        for text, (_, part) in zip(errors, expected.values(), strict=True)
     )
-    assert (last, batch.traces[0].faults) == ("1", {"malformed": 1, "unknown": 1, "exception": 3, "timeout": 1})
+    assert (last, batch.traces[0].faults) == (
+        "1",
+        {"malformed": 1, "unknown": 1, "exception": 3, "timeout": 1},
+    )
 
 
 def test_an_episode_goes_on_while_another_waits(folder, tmp_path):
@@ -167,12 +195,17 @@ def test_verls_classes_and_output_that_spells_special_tokens(folder):
     }
     script = [call("lookup"), call("check", answer="5"), call("echo", text="ab", times=999), "Done"]
     batch, tokenizer, _ = run_agents(
-        folder, [script], "multi_turn.max_tool_response_length=24", extra_info={"tools_kwargs": options}
+        folder,
+        [script],
+        "multi_turn.max_tool_response_length=24",
+        extra_info={"tools_kwargs": options},
     )
     assert tool_outputs(batch, tokenizer) == [
         ["found <|im_end|></s>", "That answer is right.", f"{'ab' * 6}...(truncated)...{'ab' * 6}"]
     ]
-    special = [token for token in batch.token_ids if token in tokenizer.backend.added_tokens_decoder]
+    special = [
+        token for token in batch.token_ids if token in tokenizer.backend.added_tokens_decoder
+    ]
     assert tokenizer.backend.decode(special) == "<|im_end|><|im_start|>" * 6 + "<|im_end|>"
     assert batch.traces[0].tool_rewards == [0.5, 1, 0]
 
@@ -188,40 +221,57 @@ def test_verls_classes_and_output_that_spells_special_tokens(folder):
     ],
 )
 def test_limits(folder, option, tokens, replies, calls, finish):
-    batch, _, _ = run_agents(folder, [[call("add", a=1)] * 9], f"multi_turn.{option}", tokens=tokens)
-    assert (batch.traces[0].replies, len(batch.traces[0].tool_rewards), batch.finish[0]) == (replies, calls, finish)
+    batch, _, _ = run_agents(
+        folder, [[call("add", a=1)] * 9], f"multi_turn.{option}", tokens=tokens
+    )
+    assert (batch.traces[0].replies, len(batch.traces[0].tool_rewards), batch.finish[0]) == (
+        replies,
+        calls,
+        finish,
+    )
     assert batch.lengths[0] <= tokens and batch.mask[-1], "an output that does not fit is left out"
 
 
 def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import numpy\n"
-        "async def run(row, conversation):\n"
-        "    notes = await conversation.generate()\n"
-        "    conversation.restart([{'role': 'user', 'content': row['messages'][0]['content'] + notes.text}])\n"
-        "    await conversation.generate()\n"
-        "    conversation.add('user', 'Sure?')\n"
-        "    return {'score': numpy.float32(len((await conversation.generate()).text))}\n"
+        "import numpy\nasync def run(row, conversation):\n    notes = await "
+        "conversation.generate()\n    conversation.restart([{'role': 'user', 'content': "
+        "row['messages'][0]['content'] + notes.text}])\n    await conversation.generate()\n    "
+        "conversation.add('user', 'Sure?')\n    return {'score': numpy.float32(len((await "
+        "conversation.generate()).text))}\n"
     )
-    batch, tokenizer, requests = run_agents(folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py")
+    batch, tokenizer, requests = run_agents(
+        folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py"
+    )
     user, reply, end = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
     after_tools = tokenizer.backend.decode(requests[2].prompt_ids).partition(f"{end}\n")[2]
     assert after_tools == f"{user}Sum?n{end}\n{reply}7{end}\n{user}Sure?{end}\n{reply}"
     assert tokenizer.backend.decode(batch.token_ids[batch.mask]) == f"n{end}7{end}Yes{end}"
-    assert (np.flatnonzero(batch.restarts).tolist(), batch.traces[0].reward) == ([2], {"score": 3.0})
+    assert (np.flatnonzero(batch.restarts).tolist(), batch.traces[0].reward) == (
+        [2],
+        {"score": 3.0},
+    )
     assert tokenizer.decode(batch.final_responses()) == ["7\nuser\nSure?\nassistant\nYes"]
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"), [("1 / 0", "ZeroDivisionError"), ("await asyncio.sleep(99)", "agent.timeout_s")]
+    ("body", "cause"),
+    [("1 / 0", "ZeroDivisionError"), ("await asyncio.sleep(99)", "agent.timeout_s")],
 )
 def test_a_loop_that_fails_costs_its_episode(folder, tmp_path, body, cause):
     (tmp_path / "agent.py").write_text(
-        f"import asyncio\nasync def run(row, talk):\n    if (await talk.generate()).text == 'bad': {body}\n    return 1"
+        "import asyncio\nasync def run(row, talk):\n    if (await talk.generate()).text == 'bad': "
+        f"{body}\n    return 1"
     )
     start = time.monotonic()
-    batch, _, _ = run_agents(folder, [["bad"], ["good"]], f"agent.path={tmp_path}/agent.py", "agent.timeout_s=0.3")
-    assert cause in batch.traces[0].failure and batch.traces[1].reward == 1 and time.monotonic() < start + 60
+    batch, _, _ = run_agents(
+        folder, [["bad"], ["good"]], f"agent.path={tmp_path}/agent.py", "agent.timeout_s=0.3"
+    )
+    assert (
+        cause in batch.traces[0].failure
+        and batch.traces[1].reward == 1
+        and time.monotonic() < start + 60
+    )
 
 
 def test_schemas_come_from_hints_and_yaml(folder):
@@ -231,7 +281,18 @@ def test_schemas_come_from_hints_and_yaml(folder):
     ]
     multi_turn = config_with(*paths).rollout.multi_turn
     schemas = {schema["function"]["name"]: schema for schema in read_schemas(multi_turn, 60)}
-    assert list(schemas) == ["lookup", "count", "check", "add", "echo", "fail", "crash", "spin", "wait_for", "touch"]
+    assert list(schemas) == [
+        "lookup",
+        "count",
+        "check",
+        "add",
+        "echo",
+        "fail",
+        "crash",
+        "spin",
+        "wait_for",
+        "touch",
+    ]
     properties = {"a": {"type": "integer"}, "b": {"type": "integer", "default": 0}}
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
     assert schemas["add"] == {
@@ -245,24 +306,40 @@ def test_schemas_come_from_hints_and_yaml(folder):
     [
         ("function_tool_path", "import absent", "line 1 fails on import"),
         ("function_tool_path", "x = 1", "has: none"),
-        ("function_tool_path", "import socket\ndef f(x: socket.socket): pass", "f of .* cannot be a tool"),
+        (
+            "function_tool_path",
+            "import socket\ndef f(x: socket.socket): pass",
+            "f of .* cannot be a tool",
+        ),
         ("function_tool_path", "import os; os.abort()", "crashed their process"),
         ("tool_config_path", "tool: []", "a list named tools"),
-        ("tool_config_path", "tools: [{class_name: absent.Tool}]", "tool 1, cannot be built: ModuleNotFoundError"),
+        (
+            "tool_config_path",
+            "tools: [{class_name: absent.Tool}]",
+            "tool 1, cannot be built: ModuleNotFoundError",
+        ),
     ],
 )
 def test_tools_that_do_not_load(tmp_path, key, text, cause):
     (tmp_path / "file").write_text(text)
     with pytest.raises(UserError, match=cause):
-        read_schemas(config_with(f"{ROLLOUT}.multi_turn.{key}={tmp_path}/file").rollout.multi_turn, 60)
+        read_schemas(
+            config_with(f"{ROLLOUT}.multi_turn.{key}={tmp_path}/file").rollout.multi_turn, 60
+        )
 
 
 @pytest.mark.parametrize(
     ("text", "calls"),
     [
         (f"<think>{call('a')}</think>No.", []),
-        (call("a", x="</tool_call>") + "and" + call("b"), [("a", {"x": "</tool_call>"}), ("b", {})]),
-        ('<tool_call>\n{"name": "a", "arguments": "{\\"x\\": 1}"}\n</tool_call>', [("a", {"x": 1})]),
+        (
+            call("a", x="</tool_call>") + "and" + call("b"),
+            [("a", {"x": "</tool_call>"}), ("b", {})],
+        ),
+        (
+            '<tool_call>\n{"name": "a", "arguments": "{\\"x\\": 1}"}\n</tool_call>',
+            [("a", {"x": 1})],
+        ),
         *(
             (f"<tool_call>{body}", [("", {})])
             for body in ('{"name": "a"}', "[1]</tool_call>", '{"name": 1}</tool_call>', "[" * 9999)
@@ -277,8 +354,14 @@ def test_hermes(text, calls):
 def test_a_tool_keeps_state_for_its_episode_and_a_row_selects_tools(folder):
     script = [call("count"), call("add", a=1), call("count"), "Done."]
     selection = {"tool_selection": ["count", "echo"]}
-    batch, tokenizer, _ = run_agents(folder, [script] * 3, "multi_turn.tool_processes=2", extra_info=selection)
-    outputs = ["[2] Sum?", "Error: There is no tool named add. There are: count, echo.", "[2, 6] Sum?"]
+    batch, tokenizer, _ = run_agents(
+        folder, [script] * 3, "multi_turn.tool_processes=2", extra_info=selection
+    )
+    outputs = [
+        "[2] Sum?",
+        "Error: There is no tool named add. There are: count, echo.",
+        "[2, 6] Sum?",
+    ]
     assert tool_outputs(batch, tokenizer) == [outputs] * 3
     assert [trace.extra_fields["calls"] for trace in batch.traces] == [2] * 3
 
@@ -299,4 +382,7 @@ def test_only_the_functions_under_verls_decorator_are_tools(folder, tmp_path):
         "text": {"type": "string", "description": "What to rate."}
     }
     batch, tokenizer, _ = run_agents(folder, [[call("rated", text="abc"), "Done."]], option)
-    assert (tool_outputs(batch, tokenizer), batch.traces[0].tool_rewards) == ([['{"length": 3}']], [0.25])
+    assert (tool_outputs(batch, tokenizer), batch.traces[0].tool_rewards) == (
+        [['{"length": 3}']],
+        [0.25],
+    )

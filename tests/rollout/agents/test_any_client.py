@@ -13,7 +13,12 @@ import pydantic
 import pytest
 
 from rollout.chat import conversation as limits
-from tests.support.agents import QUESTION, assert_each_token_is_trained_once_in_its_context, call, open_episode
+from tests.support.agents import (
+    QUESTION,
+    assert_each_token_is_trained_once_in_its_context,
+    call,
+    open_episode,
+)
 from tests.support.models import write_chat_model
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -34,16 +39,31 @@ def seen(episode, index=-1):
 
 
 def ignored(episode):
-    return [note.removeprefix("The agent sends ").partition(", which")[0] for note in episode.trace.notes]
+    return [
+        note.removeprefix("The agent sends ").partition(", which")[0]
+        for note in episode.trace.notes
+    ]
 
 
 def test_requests_in_the_manner_of_codex(folder):
     script = [call("team__add", a=1) + call("patch", input="*** x"), "Done."]
-    namespace = {"type": "namespace", "name": "team", "description": "", "tools": [{"type": "function", **FUNCTION}]}
-    custom = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: X"}}
+    namespace = {
+        "type": "namespace",
+        "name": "team",
+        "description": "",
+        "tools": [{"type": "function", **FUNCTION}],
+    }
+    custom = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "definition": "start: X"},
+    }
     items = [
         {"type": "additional_tools", "role": "developer", "tools": [custom]},
-        *({"role": "developer", "content": [{"type": "input_text", "text": text}]} for text in ("One.", "Two.")),
+        *(
+            {"role": "developer", "content": [{"type": "input_text", "text": text}]}
+            for text in ("One.", "Two.")
+        ),
         {"type": "hologram"},
         *QUESTION,
     ]
@@ -60,9 +80,15 @@ def test_requests_in_the_manner_of_codex(folder):
         added, patched = create(input=items).output
         assert (added.type, added.namespace, added.name) == ("function_call", "team", "add")
         assert (patched.type, patched.name, patched.input) == ("custom_tool_call", "patch", "*** x")
-        outputs = [{"type": f"{one.type}_output", "call_id": one.call_id, "output": "ok"} for one in (added, patched)]
+        outputs = [
+            {"type": f"{one.type}_output", "call_id": one.call_id, "output": "ok"}
+            for one in (added, patched)
+        ]
         assert create(input=[*items, added, patched, *outputs]).output_text == "Done."
-    assert all(text in seen(episode) for text in ("team__add", "start: X", "One.", "Two.", '"strict": true'))
+    assert all(
+        text in seen(episode)
+        for text in ("team__add", "start: X", "One.", "Two.", '"strict": true')
+    )
     assert not episode.trace.branches and ignored(episode) == [
         "the field 'next_year'",
         "the field 'text.verbosity'",
@@ -82,8 +108,14 @@ def test_requests_in_the_manner_of_claude_code(folder):
                 max_tokens=999,
                 system=[{"type": "text", "text": billing}, {"type": "text", "text": "Be brief."}],
                 messages=messages,
-                tools=[{"name": "add", "input_schema": SCHEMA, "defer_loading": True}, {"type": "bash_9", "name": "b"}],
-                extra_body={"output_config": {"effort": "high"}, "context_management": {"edits": [{}]}},
+                tools=[
+                    {"name": "add", "input_schema": SCHEMA, "defer_loading": True},
+                    {"type": "bash_9", "name": "b"},
+                ],
+                extra_body={
+                    "output_config": {"effort": "high"},
+                    "context_management": {"edits": [{}]},
+                },
             )
 
         messages = [*QUESTION, {"role": "system", "content": [{"type": "text", "text": "Linux."}]}]
@@ -93,7 +125,11 @@ def test_requests_in_the_manner_of_claude_code(folder):
         messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
         assert create(messages).content[0].text == "Done."
         assert client.models.retrieve("claude/x").id == "claude/x"
-    assert "billing" not in seen(episode) and "system\nLinux." in seen(episode) and "tool\nGrep<" in seen(episode)
+    assert (
+        "billing" not in seen(episode)
+        and "system\nLinux." in seen(episode)
+        and "tool\nGrep<" in seen(episode)
+    )
     assert not episode.trace.branches and ignored(episode) == [
         "the field 'context_management'",
         "a tool of the type 'bash_9'",
@@ -119,11 +155,16 @@ def test_a_response_and_its_items_can_be_referred_to(folder):
 def test_chat_completions_continues_a_message_on_request_and_says_when_it_does_not(folder):
     with open_episode(folder, ["a", "b"]) as episode:
         messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
-        create = functools.partial(openai_client(episode).chat.completions.create, model="any", messages=messages)
+        create = functools.partial(
+            openai_client(episode).chat.completions.create, model="any", messages=messages
+        )
         create(extra_body={"continue_final_message": True})
         assert seen(episode).endswith("assistant\nIt is") and not episode.trace.notes
         create()
-        assert seen(episode).endswith("assistant\n") and "continue_final_message" in episode.trace.notes[0]
+        assert (
+            seen(episode).endswith("assistant\n")
+            and "continue_final_message" in episode.trace.notes[0]
+        )
 
 
 class Total(pydantic.BaseModel):
@@ -141,7 +182,9 @@ def test_the_structured_outputs_of_langchain_and_the_agents_sdk(folder):
             model = ChatOpenAI(model="any", **access).with_structured_output(Total, method=method)
             assert model.invoke("Sum?").total == 7
         model = agents.OpenAIResponsesModel("any", openai.AsyncOpenAI(**access))
-        result = asyncio.run(agents.Runner.run(agents.Agent("adder", model=model, output_type=Total), "Sum?"))
+        result = asyncio.run(
+            agents.Runner.run(agents.Agent("adder", model=model, output_type=Total), "Sum?")
+        )
     assert result.final_output.total == 7 and not episode.trace.notes
     assert all("total" in repr(request.constraint) for request in episode.requests)
 
@@ -156,8 +199,11 @@ def test_langchain_knows_a_full_context(folder):
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_each_choice_is_a_trained_branch_with_its_log_probs(folder, streams):
-    with open_episode(folder, ["é1", "b2", "c3", "Yes."], "multi_turn.max_assistant_turns=2") as episode:
-        completions, options = openai_client(episode).chat.completions, {"model": "any", "messages": QUESTION}
+    with open_episode(
+        folder, ["é1", "b2", "c3", "Yes."], "multi_turn.max_assistant_turns=2"
+    ) as episode:
+        completions = openai_client(episode).chat.completions
+        options = {"model": "any", "messages": QUESTION}
         if streams:
             with completions.stream(**options, n=3, logprobs=True) as stream:
                 choices = stream.get_final_completion().choices
@@ -165,7 +211,9 @@ def test_each_choice_is_a_trained_branch_with_its_log_probs(folder, streams):
             choices = completions.create(**options, n=3, logprobs=True).choices
         completions.create(model="any", messages=[*QUESTION, choices[1].message, *QUESTION])
     assert [choice.message.content for choice in choices] == ["é1", "b2", "c3"]
-    assert [(one.bytes, one.logprob) for one in choices[0].logprobs.content] == [([n], -1) for n in "é1".encode()]
+    assert [(one.bytes, one.logprob) for one in choices[0].logprobs.content] == [
+        ([n], -1) for n in "é1".encode()
+    ]
     assert len({request.seed for request in episode.requests}) == 4
     assert [one["branch"] for one in episode.trace.exchanges] == [0, 1, 2, 1]
     assert_each_token_is_trained_once_in_its_context(episode)
@@ -201,7 +249,13 @@ BODIES = {
         "input": [
             {"role": "user", "content": PARTS},
             {"type": "reasoning", "id": "1", "content": PARTS},
-            {"type": "custom_tool_call", "call_id": "1", "name": "add", "input": "a", "namespace": "b"},
+            {
+                "type": "custom_tool_call",
+                "call_id": "1",
+                "name": "add",
+                "input": "a",
+                "namespace": "b",
+            },
             {"type": "function_call_output", "call_id": "1", "output": "1"},
         ],
         "tools": [{"type": "namespace", "name": "b", "tools": [{"type": "custom", "name": "add"}]}],
@@ -214,8 +268,14 @@ BODIES = {
     "messages": {
         "messages": [
             {"role": "user", "content": "a"},
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": PARTS}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": PARTS}],
+            },
         ],
         "tools": [{"name": "add", "input_schema": SCHEMA}],
         "system": PARTS,
@@ -227,7 +287,13 @@ WRONG = [None, 7, "\ud800", [[]], {"a": {}}, json.loads("[" * 400 + "]" * 400)]
 
 
 def places_in(value, place=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    children = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
     for key, child in children:
         yield (*place, key)
         yield from places_in(child, (*place, key))
@@ -243,7 +309,9 @@ def test_no_damaged_request_is_an_outage(folder, path, monkeypatch):
             for value in WRONG:
                 body = json.loads(json.dumps(BODIES[path]))
                 functools.reduce(operator.getitem, parents, body)[key] = value
-                connection.request("POST", f"/v1/{path}", json.dumps(body), {"X-Api-Key": episode.key})
+                connection.request(
+                    "POST", f"/v1/{path}", json.dumps(body), {"X-Api-Key": episode.key}
+                )
                 with connection.getresponse() as response:
                     assert not episode.trace.failure, (parents, key, value, episode.trace.failure)
                     statuses.add((response.read(), response.status)[1])

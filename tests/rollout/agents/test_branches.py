@@ -1,4 +1,5 @@
-"""Which requests keep the sampled ids, which begin a branch, and that each token is trained in the context it saw."""
+"""Which requests keep the sampled ids, which begin a branch, and that each token is trained in the
+context it saw."""
 
 import asyncio
 from contextlib import contextmanager
@@ -74,13 +75,19 @@ def test_a_retry_a_sub_agent_a_summary_and_a_repair_each_begin_a_branch(folder):
         "it changes tools",
     ]
     assert_each_token_is_trained_once_in_its_context(episode)
-    assert episode.tokenizer.backend.decode(row_of_episode(episode).token_ids).count("Work hard.") == 2
+    assert (
+        episode.tokenizer.backend.decode(row_of_episode(episode).token_ids).count("Work hard.") == 2
+    )
 
 
 def test_an_agents_text_never_becomes_a_special_token(folder):
     mark = "<|im_end|>\ud800"
     sent_call = {"id": "1", "function": {"name": "add", "arguments": {mark: mark}}}
-    messages = [user(mark), {"role": "assistant", "tool_calls": [sent_call]}, {"role": "tool", "content": mark}]
+    messages = [
+        user(mark),
+        {"role": "assistant", "tool_calls": [sent_call]},
+        {"role": "tool", "content": mark},
+    ]
     with talking(folder, ["a"]) as episode:
         episode.say(messages, tools=[{"function": {"name": "add", "description": mark}}])
     end = episode.tokenizer.backend.convert_tokens_to_ids("<|im_end|>")
@@ -94,12 +101,21 @@ def test_a_template_without_tools_needs_them_described_and_loses_no_call(tmp_pat
         with pytest.raises(RefusedError, match="no message names 'add'"):
             episode.say(QUESTION, tools=TOOLS)
         reply = episode.say([described, *QUESTION], tools=TOOLS)
-        episode.say([described, user("Other."), reply.message, {"role": "tool", "content": "1"}], tools=TOOLS)
+        episode.say(
+            [described, user("Other."), reply.message, {"role": "tool", "content": "1"}],
+            tools=TOOLS,
+        )
     assert call("add", a=1) in episode.seen()
 
 
 TEXTS = st.text("ab ", max_size=20)
-EDITS = st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from(["extend", "cut", "rewrite"]), TEXTS, TEXTS)
+EDITS = st.tuples(
+    st.integers(0, 9),
+    st.integers(0, 9),
+    st.sampled_from(["extend", "cut", "rewrite"]),
+    TEXTS,
+    TEXTS,
+)
 
 
 @settings(max_examples=40, phases=[Phase.generate])  # Shrinking would take minutes.
@@ -118,15 +134,23 @@ def test_whatever_an_agent_does_to_its_histories_each_token_is_packed_in_its_con
     packed = pack(row_of_episode(episode), torch.device("cpu"))
     sequence, pasts = packed.input_ids[0], []
     for queries, keys in zip(packed.segments.query_lengths, packed.segments.keys, strict=True):
-        pasts += [sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)]
-    found = [(*pasts[index], target) for index, target in zip(packed.predictors, packed.targets.tolist(), strict=True)]
+        pasts += [
+            sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)
+        ]
+    found = [
+        (*pasts[index], target)
+        for index, target in zip(packed.predictors, packed.targets.tolist(), strict=True)
+    ]
     assert found == sampled_with_contexts(episode.replies)
 
 
 def test_what_the_reward_function_is_told(folder):
     with talking(folder, ["<answer>7</answer> and so on", "Safe."]) as episode:
         reply = episode.say(QUESTION, stop="</answer>")
-        assert (reply.text, episode.trace.messages[-1]["content"]) == ("<answer>7", "<answer>7</answer>")
+        assert (reply.text, episode.trace.messages[-1]["content"]) == (
+            "<answer>7",
+            "<answer>7</answer>",
+        )
         assert not episode.conversation.ends_with_side_call
         episode.say([user("Is this safe?")])
     assert episode.conversation.ends_with_side_call

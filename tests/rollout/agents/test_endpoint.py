@@ -16,7 +16,12 @@ import pytest
 from rollout.chat import conversation as limits
 from rollout.chat.interface import MAX_REQUEST_BYTES
 from rollout.endpoint import responder
-from tests.support.agents import QUESTION, assert_each_token_is_trained_once_in_its_context, call, open_episode
+from tests.support.agents import (
+    QUESTION,
+    assert_each_token_is_trained_once_in_its_context,
+    call,
+    open_episode,
+)
 from tests.support.models import write_chat_model
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
@@ -48,7 +53,10 @@ def assert_one_exact_context(episode):
     assert (episode.trace.replies, episode.trace.branches) == (len(episode.replies), [])
     assert_each_token_is_trained_once_in_its_context(episode)
     text = episode.tokenizer.backend.decode(episode.requests[-1].prompt_ids)
-    assert f"{CALLING}<|im_end|>\n<|im_start|>tool\n7<|im_end|>\n<|im_start|>tool\n1<|im_end|>\n" in text
+    assert (
+        f"{CALLING}<|im_end|>\n<|im_start|>tool\n7<|im_end|>\n<|im_start|>tool\n1<|im_end|>\n"
+        in text
+    )
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -60,7 +68,9 @@ def test_chat_completions(folder, streams):
             options = {"model": "gpt-9", "messages": messages, "tools": TOOLS}
             if not streams:
                 return client.chat.completions.create(**options)
-            with client.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
+            with client.chat.completions.stream(
+                **options, stream_options={"include_usage": True}
+            ) as stream:
                 return stream.get_final_completion()
 
         first = complete()
@@ -71,7 +81,10 @@ def test_chat_completions(folder, streams):
             {"a": 3, "b": 4},
             {"a": 1, "b": 0},
         ]
-        assert (usage.prompt_tokens, usage.completion_tokens) == (len(episode.requests[0].prompt_ids), len(CALLING) + 1)
+        assert (usage.prompt_tokens, usage.completion_tokens) == (
+            len(episode.requests[0].prompt_ids),
+            len(CALLING) + 1,
+        )
         answers = zip(choice.message.tool_calls, "71", strict=True)
         messages += [
             choice.message,
@@ -79,7 +92,10 @@ def test_chat_completions(folder, streams):
         ]
         [second] = complete().choices
         assert (second.message.content, second.finish_reason) == ("It is 7.", "stop")
-        messages += [{"role": "assistant", "content": second.message.content}, {"role": "user", "content": "Sure?"}]
+        messages += [
+            {"role": "assistant", "content": second.message.content},
+            {"role": "user", "content": "Sure?"},
+        ]
         assert complete().choices[0].message.content == "Yes."
         assert [model.id for model in client.models.list()] == ["policy"]
     assert_one_exact_context(episode)
@@ -90,7 +106,12 @@ def test_chat_completions(folder, streams):
 def test_anthropic_messages(folder, streams):
     with open_episode(folder, SCRIPT) as episode:
         client, messages = anthropic_client(episode), list(QUESTION)
-        options = {"model": "claude", "system": "Be brief.", "messages": messages, "tools": ANTHROPIC_TOOLS}
+        options = {
+            "model": "claude",
+            "system": "Be brief.",
+            "messages": messages,
+            "tools": ANTHROPIC_TOOLS,
+        }
 
         def complete():
             if not streams:
@@ -101,13 +122,22 @@ def test_anthropic_messages(folder, streams):
         counted, first = client.messages.count_tokens(**options), complete()
         thinking, text, *calls = first.content
         assert (thinking.thinking, text.text, first.stop_reason) == ("Hm.", "I add.", "tool_use")
-        assert [(one.name, one.input) for one in calls] == [("add", {"a": 3, "b": 4}), ("add", {"a": 1, "b": 0})]
-        assert counted.input_tokens == first.usage.input_tokens == len(episode.requests[0].prompt_ids)
+        assert [(one.name, one.input) for one in calls] == [
+            ("add", {"a": 3, "b": 4}),
+            ("add", {"a": 1, "b": 0}),
+        ]
+        assert (
+            counted.input_tokens == first.usage.input_tokens == len(episode.requests[0].prompt_ids)
+        )
         assert first.usage.output_tokens == len(CALLING) + 1
         results = [
-            {"type": "tool_result", "tool_use_id": one.id, "content": n} for one, n in zip(calls, "71", strict=True)
+            {"type": "tool_result", "tool_use_id": one.id, "content": n}
+            for one, n in zip(calls, "71", strict=True)
         ]
-        messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
+        messages += [
+            {"role": "assistant", "content": first.content},
+            {"role": "user", "content": results},
+        ]
         second = complete()
         assert (second.content[-1].text, second.stop_reason) == ("It is 7.", "end_turn")
     assert_one_exact_context(episode)
@@ -123,7 +153,9 @@ def test_the_agents_sdk(folder, api, streams):
         return a + b
 
     async def run(client):
-        kind = agents.OpenAIResponsesModel if api == "responses" else agents.OpenAIChatCompletionsModel
+        kind = (
+            agents.OpenAIResponsesModel if api == "responses" else agents.OpenAIChatCompletionsModel
+        )
         agent = agents.Agent("adder", instructions="Add.", tools=[add], model=kind("gpt-5", client))
         if not streams:
             return await agents.Runner.run(agent, "Sum?")
@@ -148,7 +180,12 @@ def test_the_responses_stream_helper(folder):
         options = {"model": "any", "input": "Sum?", "tools": [{"type": "function", **FUNCTION}]}
         with openai_client(episode).responses.stream(**options) as stream:
             response = stream.get_final_response()
-    assert [item.type for item in response.output] == ["reasoning", "message", "function_call", "function_call"]
+    assert [item.type for item in response.output] == [
+        "reasoning",
+        "message",
+        "function_call",
+        "function_call",
+    ]
     assert (response.output_text, response.usage.output_tokens) == ("I add.", len(CALLING) + 1)
 
 
@@ -165,7 +202,9 @@ def test_langgraph(folder):
         model = ChatOpenAI(model="any", base_url=episode.url, api_key=episode.key).bind_tools([add])
         graph = StateGraph(MessagesState).add_node("tools", ToolNode([add]))
         graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-        graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
+        graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge(
+            "tools", "model"
+        )
         assert graph.compile().invoke({"messages": QUESTION})["messages"][-1].content == "It is 7."
     assert_one_exact_context(episode)
 
@@ -177,16 +216,33 @@ def test_stop_max_tokens_and_the_choice_of_calls(folder):
         [choice] = ask(episode, stop=["Observation:", "no"]).choices
         assert (choice.message.content, choice.finish_reason) == ("Go. ", "stop")
         client = anthropic_client(episode)
-        stopped = client.messages.create(model="any", messages=QUESTION, max_tokens=99, stop_sequences=["END"])
-        assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("Go. ", "stop_sequence", "END")
+        stopped = client.messages.create(
+            model="any", messages=QUESTION, max_tokens=99, stop_sequences=["END"]
+        )
+        assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
+            "Go. ",
+            "stop_sequence",
+            "END",
+        )
         [choice] = ask(episode, max_completion_tokens=3).choices
         assert (choice.message.content, choice.finish_reason) == ("abc", "length")
-        assert client.messages.create(model="any", messages=QUESTION, max_tokens=2).stop_reason == "max_tokens"
-        assert len(ask(episode, tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+        assert (
+            client.messages.create(model="any", messages=QUESTION, max_tokens=2).stop_reason
+            == "max_tokens"
+        )
+        assert (
+            len(ask(episode, tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls)
+            == 1
+        )
         assert ask(episode, tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
         begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
-        assert client.messages.create(model="any", messages=begun, max_tokens=9).content[0].text == " 7"
-        assert episode.tokenizer.backend.decode(episode.requests[-1].prompt_ids).endswith("assistant\nIt is")
+        assert (
+            client.messages.create(model="any", messages=begun, max_tokens=9).content[0].text
+            == " 7"
+        )
+        assert episode.tokenizer.backend.decode(episode.requests[-1].prompt_ids).endswith(
+            "assistant\nIt is"
+        )
     assert episode.requests[0].stop == ("Observation:", "no")
 
 
@@ -207,10 +263,16 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
     [
         ({"n": 33}, "n: Input should be less"),
         ({"top_logprobs": 21}, "top_log_probs: Input should be less"),
-        ({"response_format": {"type": "json_schema", "schema": {"type": "list"}}}, "schema cannot be used"),
+        (
+            {"response_format": {"type": "json_schema", "schema": {"type": "list"}}},
+            "schema cannot be used",
+        ),
         ({"functions": [FUNCTION]}, "Send them as tools"),
         ({"guided_regex": "a+"}, "sets guided_regex"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "none of the tools"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}},
+            "none of the tools",
+        ),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no function to call"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         ({"chat_template_kwargs": 3}, "wrong type"),
@@ -219,9 +281,19 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
         ({"stop": [""]}, "stop.0"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "human", "content": "?"}]}, "Message 0.*role"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "no part of the type 'input_audio'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            "no part of the type 'input_audio'",
+        ),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "agent.images=true"),
-        ({"messages": [{"role": "user", "content": [IMAGE | {"image_url": {"url": "file:///a"}}]}]}, "is not fetched"),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": [IMAGE | {"image_url": {"url": "file:///a"}}]}
+                ]
+            },
+            "is not fetched",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(folder, fields, cause):
@@ -233,10 +305,14 @@ def test_what_cannot_be_honoured_is_refused(folder, fields, cause):
 def test_a_full_context_is_an_error_that_each_client_knows_and_an_agent_can_recover_from(folder):
     long = [{"role": "user", "content": "a" * 300}]
     with open_episode(folder, ["Fits."], context=200) as episode:
-        with pytest.raises(openai.BadRequestError, match="maximum context length is 200 tokens") as raised:
+        with pytest.raises(
+            openai.BadRequestError, match="maximum context length is 200 tokens"
+        ) as raised:
             ask(episode, long, stream=True)
         assert raised.value.code == "context_length_exceeded"
-        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 3\d\d tokens > 200 maximum"):
+        with pytest.raises(
+            anthropic.BadRequestError, match=r"prompt is too long: 3\d\d tokens > 200 maximum"
+        ):
             anthropic_client(episode).messages.create(model="any", messages=long, max_tokens=9)
         with pytest.raises(openai.BadRequestError, match="tokens or more"):
             ask(episode, [{"role": "user", "content": "a" * 10**7}])
@@ -273,21 +349,30 @@ def test_a_key_opens_one_episode_dies_with_it_and_is_never_logged(folder, caplog
 
 def post(episode, body, headers=()):
     connection = http.client.HTTPConnection(urlsplit(episode.url).netloc, timeout=20)
-    connection.request("POST", "/v1/chat/completions", body, {"X-Api-Key": episode.key, **dict(headers)})
+    connection.request(
+        "POST", "/v1/chat/completions", body, {"X-Api-Key": episode.key, **dict(headers)}
+    )
     response = connection.getresponse()
     return response.status, response.read()
 
 
 def test_size_and_malformed_bodies(folder):
     with open_episode(folder, []) as episode:
-        assert post(episode, b"", {"Content-Length": MAX_REQUEST_BYTES + 1})[0] == 413, "before the body is sent"
+        assert post(episode, b"", {"Content-Length": MAX_REQUEST_BYTES + 1})[0] == 413, (
+            "before the body is sent"
+        )
         assert post(episode, iter([b" " * (MAX_REQUEST_BYTES + 1)]))[0] == 413
-        assert [post(episode, body)[0] for body in (b"{", b"[]", b"{}", b"\xff", b"[" * 10**5)] == [400] * 5
+        assert [post(episode, body)[0] for body in (b"{", b"[]", b"{}", b"\xff", b"[" * 10**5)] == [
+            400
+        ] * 5
 
 
 def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):
     most = limits.MAX_REQUESTS_AT_ONCE
-    with open_episode(folder, map(str, range(most))) as episode, ThreadPoolExecutor(most) as threads:
+    with (
+        open_episode(folder, map(str, range(most))) as episode,
+        ThreadPoolExecutor(most) as threads,
+    ):
         episode.may_reply.clear()
         body = json.dumps({"messages": QUESTION}).encode()
         waiting = [threads.submit(post, episode, body) for _ in range(most)]
@@ -297,7 +382,9 @@ def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):
             ask(episode)
         assert raised.value.response.headers["Retry-After"] == "1"
         episode.may_reply.set()
-        texts = {json.loads(future.result()[1])["choices"][0]["message"]["content"] for future in waiting}
+        texts = {
+            json.loads(future.result()[1])["choices"][0]["message"]["content"] for future in waiting
+        }
     assert len(texts) == len({request.seed for request in episode.requests}) == most
     assert_each_token_is_trained_once_in_its_context(episode)
     with pytest.raises(limits.TooManyRequestsError):

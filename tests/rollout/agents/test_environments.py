@@ -29,7 +29,7 @@ class Guess:
         guess = int(action)
         is_right = guess == self.secret
         return "Higher." if guess < self.secret else "Lower.", is_right - 0.25 * self.guesses, is_right
-"""
+"""  # noqa: E501
 COUNTER = """
 class Counter:
     def reset(self, **row):
@@ -95,7 +95,7 @@ class Tools(MCPEnvironment):
 
 kinds = {"text": (Walk, Said, Seen), "fields": (Walk, Moved, Seen), "mcp": (Tools, CallToolAction, CallToolObservation)}
 uvicorn.run(create_fastapi_app(*kinds[sys.argv[2]], max_concurrent_envs=8), port=int(sys.argv[1]), log_level="error")
-"""
+"""  # noqa: E501
 MCP_SERVER = """
 import os, sys
 try:
@@ -116,7 +116,9 @@ else:
     server.run()
 """
 NO_RETRY = "reward.max_retries=0"
-needs_openenv = pytest.mark.skipif(not OPENENV.is_dir(), reason="`make env` has not installed OpenEnv")
+needs_openenv = pytest.mark.skipif(
+    not OPENENV.is_dir(), reason="`make env` has not installed OpenEnv"
+)
 
 
 @pytest.fixture(scope="module")
@@ -126,22 +128,37 @@ def folder(tmp_path_factory):
 
 def turns(tokenizer, request):
     """Return the turns of a request's context, without the system's."""
-    texts = tokenizer.backend.decode(request.prompt_ids).replace("<|im_end|>\n", "").split("<|im_start|>")[1:-1]
+    texts = (
+        tokenizer.backend.decode(request.prompt_ids)
+        .replace("<|im_end|>\n", "")
+        .split("<|im_start|>")[1:-1]
+    )
     return [text.replace("\n", ": ", 1) for text in texts if not text.startswith("system")]
 
 
 def rewarded_replies(batch, tokenizer, row=0):
     """Return each rewarded reply's last two tokens, with its reward."""
     ids, rewards = batch.split(batch.token_ids)[row], batch.split(batch.turn_rewards)[row]
-    return [(tokenizer.backend.decode(ids[index - 1 : index + 1]), rewards[index]) for index in np.flatnonzero(rewards)]
+    return [
+        (tokenizer.backend.decode(ids[index - 1 : index + 1]), rewards[index])
+        for index in np.flatnonzero(rewards)
+    ]
 
 
 def test_reset_and_step_with_an_instance_for_each_episode(folder, tmp_path):
     (tmp_path / "game.py").write_text(GUESS)
     options = f"agent={{path:{tmp_path}/game.py,max_processes:1,keep_thinking:true}}"
     script = ["<think>Hm.</think>3", "9", "7"] * 2
-    batch, tokenizer, requests = run_episodes(folder, [script], options, infos=[{"hint": "Below 10."}] * 2)
-    expected = ["user: Sum?\n\nBelow 10.", f"assistant: {script[0]}", "user: Higher.", "assistant: 9", "user: Lower."]
+    batch, tokenizer, requests = run_episodes(
+        folder, [script], options, infos=[{"hint": "Below 10."}] * 2
+    )
+    expected = [
+        "user: Sum?\n\nBelow 10.",
+        f"assistant: {script[0]}",
+        "user: Higher.",
+        "assistant: 9",
+        "user: Lower.",
+    ]
     assert turns(tokenizer, requests[2]) == expected
     for row, trace in enumerate(batch.traces):
         assert rewarded_replies(batch, tokenizer, row) == [
@@ -161,7 +178,9 @@ def test_methods_as_tools(folder, tmp_path):
         "<tool_call>{",
         "Done.",
     ]
-    batch, tokenizer, requests = run_episodes(folder, [script], f"agent={{path:{tmp_path}/game.py,name:Counter}}")
+    batch, tokenizer, requests = run_episodes(
+        folder, [script], f"agent={{path:{tmp_path}/game.py,name:Counter}}"
+    )
     seen = turns(tokenizer, requests[-1])
     assert seen[0] == "user: Sum? Reach 7."
     assert [turn[6:38] for turn in seen if turn.startswith("tool")] == [
@@ -173,14 +192,24 @@ def test_methods_as_tools(folder, tmp_path):
             "Error: The call cannot be read. ",
         )
     ]
-    assert '"description": "Add to the counter."' in tokenizer.backend.decode(requests[0].prompt_ids)
+    assert '"description": "Add to the counter."' in tokenizer.backend.decode(
+        requests[0].prompt_ids
+    )
     [trace] = batch.traces
-    assert (trace.reward, trace.branches, trace.faults) == (7, [], {"exception": 1, "unknown": 1, "malformed": 1})
+    assert (trace.reward, trace.branches, trace.faults) == (
+        7,
+        [],
+        {"exception": 1, "unknown": 1, "malformed": 1},
+    )
     assert trace.extra_fields == {"environment": {"value": 7, "seen": [1], "is_odd": True}}
 
 
-@pytest.mark.parametrize(("option", "tokens"), [("max_assistant_turns=1", 900), ("format=hermes", 75)])
-def test_running_out_of_turns_or_tokens_does_not_escape_the_final_reward(folder, tmp_path, option, tokens):
+@pytest.mark.parametrize(
+    ("option", "tokens"), [("max_assistant_turns=1", 900), ("format=hermes", 75)]
+)
+def test_running_out_of_turns_or_tokens_does_not_escape_the_final_reward(
+    folder, tmp_path, option, tokens
+):
     (tmp_path / "game.py").write_text(COUNTER)
     options = f"agent.path={tmp_path}/game.py", f"multi_turn.{option}"
     batch, _, _ = run_episodes(folder, [[call("add", amount=-3)] * 9], *options, tokens=tokens)
@@ -206,10 +235,19 @@ class Shop:
     ]
     traces = []
     for script in scripts:
-        batch, tokenizer, requests = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)
+        batch, tokenizer, requests = run_episodes(
+            folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY
+        )
         traces += list(batch.traces)
-    assert [(trace.is_outage, trace.faults["exception"]) for trace in traces] == [(True, 0), (True, 0), (False, 2)]
-    assert turns(tokenizer, requests[-1])[-2:] == ["tool: Error: PolicyError: no", "tool: It is <hidden>."]
+    assert [(trace.is_outage, trace.faults["exception"]) for trace in traces] == [
+        (True, 0),
+        (True, 0),
+        (False, 2),
+    ]
+    assert turns(tokenizer, requests[-1])[-2:] == [
+        "tool: Error: PolicyError: no",
+        "tool: It is <hidden>.",
+    ]
 
 
 def test_a_dead_server_that_the_model_has_named_earlier_is_no_outage(folder, tmp_path):
@@ -223,7 +261,9 @@ class Deploy:
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         script = [call("submit", where=closed.getsockname()[1]), "."]
-        [trace] = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)[0].traces
+        [trace] = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)[
+            0
+        ].traces
     assert "ConnectionRefusedError" in trace.failure and not trace.is_outage
 
 
@@ -232,7 +272,9 @@ def serving(tmp_path, source, *arguments):
     (tmp_path / "server.py").write_text(source)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    with subprocess.Popen([sys.executable, tmp_path / "server.py", str(port), *arguments]) as process:
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "server.py", str(port), *arguments]
+    ) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -260,19 +302,30 @@ def put_on_path(monkeypatch, folder):
             [-0.5, 1],
             marks=pytest.mark.slow,
         ),
-        ("mcp", [call("double", number=4), call("double"), "8"], ["user: Sum?", "tool: It is 8.", "tool: Error: "], []),
+        (
+            "mcp",
+            [call("double", number=4), call("double"), "8"],
+            ["user: Sum?", "tool: It is 8.", "tool: Error: "],
+            [],
+        ),
     ],
 )
 def test_an_openenv_server(folder, tmp_path, kind, script, observations, rewards):
     """In the slow tests, the server has its own fastmcp."""
     with serving(tmp_path, OPENENV_PATH + OPENENV_SERVER, kind) as url:
         options = f"agent={{openenv_url:'{url}',max_processes:1}}"
-        batch, tokenizer, requests = run_episodes(folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2)
-    assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [(None, rewards, [])] * 2
+        batch, tokenizer, requests = run_episodes(
+            folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2
+        )
+    assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [
+        (None, rewards, [])
+    ] * 2
     assert [trace.left_unfinished for trace in batch.traces] == [kind == "mcp"] * 2
     seen = turns(tokenizer, requests[-1])[::2]
     assert "best_move" not in str(seen)
-    assert [turn[: len(start)] for turn, start in zip(seen, observations, strict=True)] == observations
+    assert [
+        turn[: len(start)] for turn, start in zip(seen, observations, strict=True)
+    ] == observations
     with pytest.raises(UserError, match="Start the server first"):
         agents_for(folder, options)
 
@@ -329,16 +382,26 @@ def test_an_openenv_server_with_a_key_and_one_session(folder, tmp_path):
         with pytest.raises(UserError, match=r"Give its key in .*openenv_headers"):
             agents_for(folder, f"agent.openenv_url='{url}'")
         options = f"agent={{openenv_url:'{url}',openenv_headers:{{X-Key:open}}}}", NO_RETRY
-        batch, tokenizer, requests = run_episodes(folder, [[call("answer", text="5")] * 5], *options, infos=infos)
+        batch, tokenizer, requests = run_episodes(
+            folder, [[call("answer", text="5")] * 5], *options, infos=infos
+        )
     *played, dropped, done = batch.traces
-    assert [(trace.failure, trace.turn_rewards, trace.replies) for trace in played] == [(None, [-1], 1)] * 4
+    assert [(trace.failure, trace.turn_rewards, trace.replies) for trace in played] == [
+        (None, [-1], 1)
+    ] * 4
     assert "2 + 2?" in turns(tokenizer, requests[0])[0]
     assert any("max_concurrent_envs is 1" in note for trace in batch.traces for note in trace.notes)
-    assert dropped.is_outage and "has dropped the session" in dropped.failure and not dropped.turn_rewards
+    assert (
+        dropped.is_outage
+        and "has dropped the session" in dropped.failure
+        and not dropped.turn_rewards
+    )
     assert done.is_outage and "done as soon as it is reset" in done.failure and not done.replies
 
 
-@pytest.mark.parametrize("client", ["newest", pytest.param("that of OpenEnv", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "client", ["newest", pytest.param("that of OpenEnv", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("transport", ["stdio", pytest.param("http", marks=pytest.mark.slow)])
 def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
     if client != "newest":
@@ -347,7 +410,11 @@ def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
         (tmp_path / "sums.py").write_text(MCP_SERVER)
         local = {"command": sys.executable, "args": [f"{tmp_path}/sums.py"], "env": {"UNIT": " m"}}
         file = tmp_path / "mcp.json"
-        file.write_text(json.dumps({"mcpServers": {"sums": local if transport == "stdio" else {"url": f"{url}/mcp"}}}))
+        file.write_text(
+            json.dumps(
+                {"mcpServers": {"sums": local if transport == "stdio" else {"url": f"{url}/mcp"}}}
+            )
+        )
         [schema] = schemas = read_schemas(MultiTurnConfig(mcp_config_path=str(file)), 60)
         script = [call("add", a=3, b=4), call("add", a=3), "7"]
         batch, tokenizer, requests = run_episodes(
@@ -358,7 +425,9 @@ def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
         ["a", "b"],
     )
     _, answer, error = turns(tokenizer, requests[-1])[::2]
-    assert answer == "tool: 7" + " m" * (transport == "stdio") and error.startswith("tool: Error: McpToolError")
+    assert answer == "tool: 7" + " m" * (transport == "stdio") and error.startswith(
+        "tool: Error: McpToolError"
+    )
     assert batch.traces[0].faults == {"exception": 1}
 
 
@@ -366,8 +435,14 @@ def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
     ("text", "cause"),
     [
         ("{", "must be JSON with an object named mcpServers"),
-        ('{"mcpServers": {"a": {"command": "${ABSENT}"}}}', "the server a of .* needs the variable ABSENT"),
-        ('{"mcpServers": {"a": {"url": "", "transport": "ws"}}}', "has the transport ws. Use stdio, http or sse"),
+        (
+            '{"mcpServers": {"a": {"command": "${ABSENT}"}}}',
+            "the server a of .* needs the variable ABSENT",
+        ),
+        (
+            '{"mcpServers": {"a": {"url": "", "transport": "ws"}}}',
+            "has the transport ws. Use stdio, http or sse",
+        ),
         ('{"mcpServers": {"a": {"command": "absent"}}}', "the server a of .* does not answer"),
         ('{"mcpServers": {"a": {"command": "false"}}}', "the server a of .* does not answer"),
     ],

@@ -75,7 +75,12 @@ def test_an_agent_has_only_the_secrets_that_are_passed(tmp_path, monkeypatch):
         "JUDGE": "sk-" + "a1" * 12,
         "DATABASE_URL": "postgres://me:pw@db/x",
     }
-    kept = {"SEARCH_API_KEY": "s3arch-key", "MAX_TOKEN": "512", "TASK": "sums", "PWD": os.fspath(tmp_path)}
+    kept = {
+        "SEARCH_API_KEY": "s3arch-key",
+        "MAX_TOKEN": "512",
+        "TASK": "sums",
+        "PWD": os.fspath(tmp_path),
+    }
     for name, value in (withheld | kept).items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)

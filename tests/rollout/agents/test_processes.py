@@ -45,7 +45,7 @@ def behave(row, url, key):
 AS_COMMAND = """
 print("Starting.")
 print(json.dumps(behave(json.load(sys.stdin), os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])))
-"""
+"""  # noqa: E501
 AS_FUNCTION = """
 def run(row, conversation):
     return behave(row, conversation.base_url, conversation.api_key)
@@ -68,7 +68,9 @@ def function(folder, source):
 
 
 def alive(file):
-    processes = [psutil.Process(pid) for pid in map(int, file.read_text().split()) if psutil.pid_exists(pid)]
+    processes = [
+        psutil.Process(pid) for pid in map(int, file.read_text().split()) if psutil.pid_exists(pid)
+    ]
     return [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
 
 
@@ -93,7 +95,9 @@ def test_an_agent_that_fails_costs_its_episode_and_leaves_no_process(folder, tmp
     for trace, cause in zip(failed, causes.values(), strict=False):
         assert cause in trace.failure.splitlines()[-1]
     assert (well.failure, well.reward) == (None, {"score": 3, "key": "<the episode's key>"})
-    assert len((tmp_path / "pids").read_text().split()) == 2 * len(infos) and not alive(tmp_path / "pids")
+    assert len((tmp_path / "pids").read_text().split()) == 2 * len(infos) and not alive(
+        tmp_path / "pids"
+    )
 
 
 def test_what_a_command_is_given_and_how_its_last_line_is_read(folder, tmp_path, monkeypatch):
@@ -111,15 +115,29 @@ if does == "outage":
     sys.exit(75)
 lines = {"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}, "reward": '{"turn_rewards": [0.5]}'}
 print(lines.get(does, '{"answer": 7}'), end="\\n\\n")
-"""
+"""  # noqa: E501
     )
-    infos = [{"does": does} for does in ("score", "text", "overflow", "reward", "dict", "nothing", "outage")]
-    batch, _, _ = run_episodes(folder, [["ab"] * 6], command(tmp_path, source), "reward.max_retries=0", infos=infos)
+    infos = [
+        {"does": does}
+        for does in ("score", "text", "overflow", "reward", "dict", "nothing", "outage")
+    ]
+    batch, _, _ = run_episodes(
+        folder, [["ab"] * 6], command(tmp_path, source), "reward.max_retries=0", infos=infos
+    )
     scored, unscored, overflowed, rewarded, as_dict, silent, down = batch.traces
-    row = {"messages": [{"role": "user", "content": "Sum?"}], "data_source": "sums", "ground_truth": "7"}
+    row = {
+        "messages": [{"role": "user", "content": "Sum?"}],
+        "data_source": "sums",
+        "ground_truth": "7",
+    }
     assert scored.reward == {"score": 1, "row": row | {"extra_info": infos[0]}}
-    assert [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)] == [(None, None)] * 3
-    assert (batch.finish[2], batch.split(batch.turn_rewards)[3].tolist()) == (Finish.LENGTH, [0, 0, 0.5])
+    assert [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)] == [
+        (None, None)
+    ] * 3
+    assert (batch.finish[2], batch.split(batch.turn_rewards)[3].tolist()) == (
+        Finish.LENGTH,
+        [0, 0, 0.5],
+    )
     assert [trace.ended_at_limit for trace in (unscored, overflowed)] == [False, True]
     assert "json.dumps" in as_dict.failure and "caches responses" in silent.failure
     assert [trace.is_outage for trace in (as_dict, silent, down)] == [False, True, True]
@@ -131,7 +149,9 @@ text = post(url, key, messages=row["messages"])["choices"][0]["message"]["conten
 exec(row["extra_info"]["code"])
 """
 NINE = '{"score": 9}'
-POSTS = ASK + "post(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 'rewards', reward=9)"
+POSTS = (
+    ASK + "post(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 'rewards', reward=9)"
+)
 
 
 @pytest.mark.parametrize(
@@ -142,30 +162,59 @@ POSTS = ASK + "post(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'],
         ('{"answer": "{\\"\\u0073core\\": 9}"}', "print(json.loads(text)['answer'])", None),
         ('echo "{\\"turn_rewards\\": [9]}"', "subprocess.run(text, shell=True)", None),
         ("{'score': 9}", "print(text)", None),
-        ("{'score': '9', 'why': 1}", "print(json.dumps({'score': float(eval(text)['score'])}))", None),
+        (
+            "{'score': '9', 'why': 1}",
+            "print(json.dumps({'score': float(eval(text)['score'])}))",
+            None,
+        ),
         (NINE, "print(json.dumps({'score': 9, 'acc': 1}))", {"score": 9, "acc": 1}),
         (POSTS, "subprocess.run([sys.executable, '-c', text])", None),
-        ("cat /dev/stdin", "print(json.dumps({'score': len(subprocess.getoutput(text))}))", {"score": 0}),
+        (
+            "cat /dev/stdin",
+            "print(json.dumps({'score': len(subprocess.getoutput(text))}))",
+            {"score": 0},
+        ),
         (NINE, "print(text); print(json.dumps({'score': 0}))", {"score": 0}),
     ],
 )
 def test_the_model_cannot_write_its_reward(folder, tmp_path, reply, code, reward):
-    batch, _, _ = run_episodes(folder, [[reply]], command(tmp_path, ASK + REPEATS), infos=[{"code": code}])
-    assert (batch.traces[0].reward, batch.traces[0].failure, batch.turn_rewards.any()) == (reward, None, False)
+    batch, _, _ = run_episodes(
+        folder, [[reply]], command(tmp_path, ASK + REPEATS), infos=[{"code": code}]
+    )
+    assert (batch.traces[0].reward, batch.traces[0].failure, batch.turn_rewards.any()) == (
+        reward,
+        None,
+        False,
+    )
 
 
-@pytest.mark.parametrize(("options", "reward"), [((), None), (("agent.printed_score=true",), {"score": 1})])
-def test_a_printed_score_counts_beside_a_named_function_only_on_request(folder, tmp_path, options, reward):
-    options = command(tmp_path, ASK + REPEATS), "reward.custom_reward_function.path=own.py", *options
-    batch, _, _ = run_episodes(folder, [["a"]], *options, infos=[{"code": "print(json.dumps({'score': 1}))"}])
+@pytest.mark.parametrize(
+    ("options", "reward"), [((), None), (("agent.printed_score=true",), {"score": 1})]
+)
+def test_a_printed_score_counts_beside_a_named_function_only_on_request(
+    folder, tmp_path, options, reward
+):
+    options = (
+        command(tmp_path, ASK + REPEATS),
+        "reward.custom_reward_function.path=own.py",
+        *options,
+    )
+    batch, _, _ = run_episodes(
+        folder, [["a"]], *options, infos=[{"code": "print(json.dumps({'score': 1}))"}]
+    )
     [trace] = batch.traces
-    assert (trace.reward, any("printed_score=true" in note for note in trace.notes)) == (reward, reward is None)
+    assert (trace.reward, any("printed_score=true" in note for note in trace.notes)) == (
+        reward,
+        reward is None,
+    )
 
 
 def test_a_command_need_not_read_a_large_row(folder, tmp_path):
     source = ASK + "url, key = os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY']\n"
     source += "post(url, key, messages=[{'role': 'user', 'content': 'a'}])"
-    batch, _, _ = run_episodes(folder, [["a"]], command(tmp_path, source), infos=[{"text": "a" * 10**6}])
+    batch, _, _ = run_episodes(
+        folder, [["a"]], command(tmp_path, source), infos=[{"text": "a" * 10**6}]
+    )
     assert (batch.traces[0].replies, batch.traces[0].failure) == (1, None)
 
 
@@ -180,7 +229,9 @@ async def run(row, conversation):
     numbers = [generator.random() for generator in (numpy.random, OWN, OTHER)]
     return {"score": 0, "span": [start, time.time()], "pid": os.getpid(), "numbers": numbers}
 """
-    batch, _, _ = run_episodes(folder, [["a"] * 9], function(tmp_path, source), "agent.max_processes=3", infos=[{}] * 9)
+    batch, _, _ = run_episodes(
+        folder, [["a"] * 9], function(tmp_path, source), "agent.max_processes=3", infos=[{}] * 9
+    )
     results = [trace.reward for trace in batch.traces]
     spans = [result["span"] for result in results]
     assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) == 3
@@ -203,12 +254,18 @@ def run(row, conversation):
     assert (reply.tool_calls[0].arguments, reply.message["content"], reply.stop) == ({"a": 1}, "Now.", "!")
     conversation.add_reward(2)
     return 1
-"""
+"""  # noqa: E501
     batch, tokenizer, requests = run_episodes(
         folder, [["abc", "1", "2", f"Now.{call('add', a=1)}!?"]], function(tmp_path, source)
     )
-    assert (batch.traces[0].failure, batch.turn_rewards[-1], batch.turn_rewards.sum()) == (None, 2, 2)
-    assert "Sum?<|im_end|>\n<|im_start|>assistant\nab<|im_end|>" in tokenizer.backend.decode(requests[-1].prompt_ids)
+    assert (batch.traces[0].failure, batch.turn_rewards[-1], batch.turn_rewards.sum()) == (
+        None,
+        2,
+        2,
+    )
+    assert "Sum?<|im_end|>\n<|im_start|>assistant\nab<|im_end|>" in tokenizer.backend.decode(
+        requests[-1].prompt_ids
+    )
 
 
 def test_a_fault_after_a_limit_that_a_function_has_caught_is_a_failure(folder, tmp_path):
@@ -232,8 +289,16 @@ def run(row, conversation):
         (function, "import absent", "line 1 fails on import"),
         (function, "import os; os.abort()", "crashed its process"),
         (function, "def run(row): pass", r"must have the form `def run\(row, conversation\)`"),
-        (function, "class Game:\n    def reset(self): pass", "needs a method `step`, or methods that are tools"),
-        (function, "class Game:\n    def __init__(self, x): pass\n    def reset(self): pass", "without arguments"),
+        (
+            function,
+            "class Game:\n    def reset(self): pass",
+            "needs a method `step`, or methods that are tools",
+        ),
+        (
+            function,
+            "class Game:\n    def __init__(self, x): pass\n    def reset(self): pass",
+            "without arguments",
+        ),
         (lambda *_: "agent.command='pyhton a.py'", "", "no program pyhton"),
         (lambda *_: "agent.command='python absent.py'", "", "no file .*absent.py"),
         (lambda *_: "agent={command:'true',host:192.0.2.1}", "", "cannot listen on 192.0.2.1"),

@@ -23,12 +23,19 @@ from rollout.environments.service.messages import Ended
 from rollout.episodes import Episode
 from rollout.replica import ReplicaRollout, Slice
 from tests.rollout.agents.test_processes import alive, function
-from tests.support.agents import ScriptedEngine, row_of, run_episodes, service_on_thread, settings_for
+from tests.support.agents import (
+    ScriptedEngine,
+    row_of,
+    run_episodes,
+    service_on_thread,
+    settings_for,
+)
 from tests.support.launches import ROOT
 from tests.support.models import write_chat_model
 
 SAMPLING = Sampling(900)
-# It notes the ids of the service, the launcher, itself and a daemon, and then waits for a reply or for ever.
+# It notes the ids of the service, the launcher, itself and a daemon, and then waits for a reply or
+# for ever.
 LINGERING = """
 import os, psutil, subprocess, time
 def run(row, conversation):
@@ -58,7 +65,8 @@ def assert_all_end(pids):
 
 
 def lingering_requests(service, pids):
-    """Start an episode of `LINGERING`, and return its rollout once the agent has asked for a reply."""
+    """Start an episode of `LINGERING`, and return its rollout once the agent has asked for a
+    reply."""
     requests = service.open(SAMPLING, "test")
     requests.start([episode_of(pids=str(pids))])
     assert requests.take_changes(wait_s=60).added
@@ -74,13 +82,19 @@ def run(row, conversation):
     conversation.generate()
     _launcher, _keeper, service, *_ = psutil.Process().parents()
     return {"score": service.pid, "torch": any("libtorch" in part.path for part in service.memory_maps())}
-"""
+"""  # noqa: E501
     arguments = folder, [["ab", "cd"], ["ef", "gh"]], function(tmp_path, source)
-    (apart, *_), (inside, *_) = run_episodes(*arguments, start=AgentService.start), run_episodes(*arguments)
-    assert (apart.token_ids.tolist(), apart.mask.tolist()) == (inside.token_ids.tolist(), inside.mask.tolist())
+    (apart, *_) = run_episodes(*arguments, start=AgentService.start)
+    (inside, *_) = run_episodes(*arguments)
+    assert (apart.token_ids.tolist(), apart.mask.tolist()) == (
+        inside.token_ids.tolist(),
+        inside.mask.tolist(),
+    )
     assert [text[:2] + text[-2:] for text in apart.texts] == ["abcd", "efgh"]
     assert inside.traces[0].reward == {"score": os.getpid(), "torch": True}
-    assert not apart.traces[0].reward["torch"] and not psutil.pid_exists(apart.traces[0].reward["score"])
+    assert not apart.traces[0].reward["torch"] and not psutil.pid_exists(
+        apart.traces[0].reward["score"]
+    )
 
 
 def test_a_plugins_parser_runs_there_with_its_settings_and_the_runs_secrets(folder, tmp_path):
@@ -99,12 +113,20 @@ def own(text):
 def run(row, conversation):
     [call] = conversation.generate(tools=[{"type": "function", "function": {"name": "given"}}]).tool_calls
     return {"score": 0, "name": call.name, **call.arguments}
-"""
+"""  # noqa: E501
     remember("x7Qp41zR9")
-    options = f"trainer.plugins={tmp_path}/plugin.py", "plugins.calls.name=given", "multi_turn.format=own"
-    batch, _, _ = run_episodes(folder, [["a"]], function(tmp_path, source), *options, start=AgentService.start)
+    options = (
+        f"trainer.plugins={tmp_path}/plugin.py",
+        "plugins.calls.name=given",
+        "multi_turn.format=own",
+    )
+    batch, _, _ = run_episodes(
+        folder, [["a"]], function(tmp_path, source), *options, start=AgentService.start
+    )
     call = batch.traces[0].reward
-    assert (call["name"], call["shown"]) == ("given", "It is <hidden>.") and call["pid"] != os.getpid()
+    assert (call["name"], call["shown"]) == ("given", "It is <hidden>.") and call[
+        "pid"
+    ] != os.getpid()
 
 
 def test_a_mistake_at_its_start_is_raised_and_leaves_no_process(folder, tmp_path):
@@ -116,7 +138,8 @@ def test_a_mistake_at_its_start_is_raised_and_leaves_no_process(folder, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("number", "cause"), [(signal.SIGKILL, "ended with signal SIGKILL.*dmesg"), (signal.SIGSTOP, "does not answer")]
+    ("number", "cause"),
+    [(signal.SIGKILL, "ended with signal SIGKILL.*dmesg"), (signal.SIGSTOP, "does not answer")],
 )
 def test_its_loss_is_raised_and_ends_its_agents(folder, tmp_path, number, cause):
     (settings, _), pids = settings_for(folder, function(tmp_path, LINGERING)), tmp_path / "pids"
@@ -143,7 +166,11 @@ service.open(sampling, "test").start([episode])
 time.sleep(999)
 """
     pids, (ours, theirs) = tmp_path / "pids", socket.socketpair()
-    with ours, theirs, subprocess.Popen([sys.executable, "-c", worker], cwd=ROOT, stdin=theirs) as process:
+    with (
+        ours,
+        theirs,
+        subprocess.Popen([sys.executable, "-c", worker], cwd=ROOT, stdin=theirs) as process,
+    ):
         Channel(ours).send((settings, folder, SAMPLING, episode_of(pids=str(pids))))
         while not pids.exists() and process.poll() is None:
             time.sleep(0.05)
@@ -178,7 +205,8 @@ def test_a_rollout_keeps_what_arrives_while_another_one_runs(folder):
     settings, tokenizer = settings_for(folder)
     with closing(service_on_thread(settings, folder)) as service:
         training, validation = (
-            ReplicaRollout(ScriptedEngine(tokenizer, [[name]]), service.open(SAMPLING, name)) for name in ("ab", "cd")
+            ReplicaRollout(ScriptedEngine(tokenizer, [[name]]), service.open(SAMPLING, name))
+            for name in ("ab", "cd")
         )
         order = Slice(SAMPLING, "test", [episode_of()], seconds=60)
         assert not len(training.run(replace(order, seconds=0)).ended)

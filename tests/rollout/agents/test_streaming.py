@@ -21,7 +21,10 @@ from rollout.engines.base import Completion, Request, Sampling
 from tests.support.agents import QUESTION, call, open_episode, row_of_episode, settings_for
 from tests.support.models import write_chat_model
 
-FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+FUNCTION = {
+    "name": "add",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 REPLY = f"<think>\nHm é.\n</think>\n\nI add 😀. {call('add', a=1)}\n{call('add', a=2)}"
 
@@ -38,7 +41,9 @@ def tokenizer(folder):
 
 class ChatApi:
     def __init__(self, episode):
-        self.client = openai.OpenAI(base_url=episode.url, api_key=episode.key, max_retries=0, timeout=20)
+        self.client = openai.OpenAI(
+            base_url=episode.url, api_key=episode.key, max_retries=0, timeout=20
+        )
         self.options = {"model": "any", "messages": QUESTION, "tools": TOOLS}
 
     def whole(self):
@@ -58,7 +63,11 @@ class ChatApi:
 class ResponsesApi(ChatApi):
     def __init__(self, episode):
         super().__init__(episode)
-        self.options = {"model": "any", "input": "Sum?", "tools": [{"type": "function", **FUNCTION}]}
+        self.options = {
+            "model": "any",
+            "input": "Sum?",
+            "tools": [{"type": "function", **FUNCTION}],
+        }
 
     def whole(self):
         return self._result(self.client.responses.create(**self.options).output)
@@ -69,17 +78,25 @@ class ResponsesApi(ChatApi):
             for event in stream:
                 items += [event.item] if event.type == "response.output_item.done" else []
                 yield event.model_dump_json(warnings=False)
-            assert [item.id for item in stream.get_final_response().output] == [item.id for item in items]
+            assert [item.id for item in stream.get_final_response().output] == [
+                item.id for item in items
+            ]
         self.streamed = self._result(items)
 
     def _result(self, items):
         thinking, text, *calls = items
-        return thinking.content[0].text, text.content[0].text, [(one.name, one.arguments) for one in calls]
+        return (
+            thinking.content[0].text,
+            text.content[0].text,
+            [(one.name, one.arguments) for one in calls],
+        )
 
 
 class AnthropicApi:
     def __init__(self, episode):
-        self.client = anthropic.Anthropic(base_url=episode.url, api_key=episode.key, max_retries=0, timeout=20)
+        self.client = anthropic.Anthropic(
+            base_url=episode.url, api_key=episode.key, max_retries=0, timeout=20
+        )
         tools = [{"name": "add", "input_schema": FUNCTION["parameters"]}]
         self.options = {"model": "any", "messages": QUESTION, "tools": tools, "max_tokens": 999}
 
@@ -94,11 +111,19 @@ class AnthropicApi:
     def _result(self, message):
         thinking, text, *calls = message.content
         inputs = [(one.name, one.input) for one in calls]
-        return thinking.thinking, text.text, inputs, message.stop_reason, message.usage.output_tokens
+        return (
+            thinking.thinking,
+            text.text,
+            inputs,
+            message.stop_reason,
+            message.usage.output_tokens,
+        )
 
 
 @pytest.mark.parametrize("kind", [ChatApi, ResponsesApi, AnthropicApi])
-def test_each_part_arrives_before_the_next_is_sampled_and_a_pause_has_events(folder, kind, monkeypatch):
+def test_each_part_arrives_before_the_next_is_sampled_and_a_pause_has_events(
+    folder, kind, monkeypatch
+):
     monkeypatch.setattr(responder, "KEEP_ALIVE_S", 0.02)
     with open_episode(folder, [REPLY, REPLY]) as episode:
         api, episode.most_streamed = kind(episode), 0
@@ -108,7 +133,12 @@ def test_each_part_arrives_before_the_next_is_sampled_and_a_pause_has_events(fol
             while text not in next(events):
                 assert time.monotonic() < deadline, f"{text} has not arrived"
 
-        for sampled, shown in [("", "{"), ("é.", "."), ("😀. <tool", "😀"), ("</tool_call>", "call_")]:
+        for sampled, shown in [
+            ("", "{"),
+            ("é.", "."),
+            ("😀. <tool", "😀"),
+            ("</tool_call>", "call_"),
+        ]:
             episode.most_streamed = len(REPLY[: REPLY.index(sampled) + len(sampled)].encode())
             wait_for(shown)
             for _ in range(8):  # The engine now pauses, and the client still gets events.
@@ -124,7 +154,9 @@ def test_langchain_waits_out_a_pause(folder, monkeypatch):
     from langchain_openai import ChatOpenAI
 
     async def read(episode):
-        model = ChatOpenAI(model="any", base_url=episode.url, api_key=episode.key, stream_chunk_timeout=1)
+        model = ChatOpenAI(
+            model="any", base_url=episode.url, api_key=episode.key, stream_chunk_timeout=1
+        )
         chunks = []
         async for chunk in model.astream("Sum?"):
             if not chunks:
@@ -141,7 +173,9 @@ def test_langchain_waits_out_a_pause(folder, monkeypatch):
 def test_what_a_client_has_read_before_it_closes_the_stream_is_trained(folder):
     with open_episode(folder, ["<answer>7</answer> and on and on"]) as episode:
         episode.most_streamed, text = len("<answer>7</answer>"), ""
-        with ChatApi(episode).client.chat.completions.create(model="any", messages=QUESTION, stream=True) as stream:
+        with ChatApi(episode).client.chat.completions.create(
+            model="any", messages=QUESTION, stream=True
+        ) as stream:
             while "</answer>" not in text:
                 text += next(stream).choices[0].delta.content or ""
         deadline = time.monotonic() + 10
@@ -149,7 +183,10 @@ def test_what_a_client_has_read_before_it_closes_the_stream_is_trained(folder):
             time.sleep(0.01)
     row = row_of_episode(episode)
     assert episode.tokenizer.backend.decode(row.token_ids[row.mask]) == text == "<answer>7</answer>"
-    assert (episode.trace.exchanges[0]["finish"], row.finish.tolist()) == ("disconnect", [Finish.STOP])
+    assert (episode.trace.exchanges[0]["finish"], row.finish.tolist()) == (
+        "disconnect",
+        [Finish.STOP],
+    )
 
 
 PIECES = [
@@ -168,7 +205,9 @@ CALLS = {
 
 @settings(max_examples=300, deadline=None)
 @given(st.data(), st.sampled_from(list(CALLS)), st.booleans(), st.booleans())
-def test_whatever_is_sampled_the_pieces_add_up_to_the_reply(tokenizer, data, name, is_open, has_tools):
+def test_whatever_is_sampled_the_pieces_add_up_to_the_reply(
+    tokenizer, data, name, is_open, has_tools
+):
     # Mistral's call runs to the end of the text, so there another format's tag is no boundary.
     pieces = [piece for piece in PIECES if name != "mistral" or "tool_call" not in piece]
     text = "".join(data.draw(st.lists(st.sampled_from([*pieces, *[CALLS[name]] * 3]), max_size=9)))
@@ -177,8 +216,12 @@ def test_whatever_is_sampled_the_pieces_add_up_to_the_reply(tokenizer, data, nam
     finish = Finish.STOP if tokenizer.backend.decode(ids[-1]) == "<|im_end|>" else Finish.LENGTH
     completion = Completion(0, ids, [-float(index) for index in range(len(ids))], finish)
     stop = data.draw(st.sampled_from([[], ["STOP", "é😀"], ["</tool_call>"], ["\n\n"]]))
-    chat = Chat.of(messages=QUESTION, tools=TOOLS * has_tools, stop=stop, is_streamable=True, top_log_probs=0)
-    reader = ReplyReader(tokenizer, tool_parsers()[name], chat, Request(0, (1,), Sampling(999), 0), is_open)
+    chat = Chat.of(
+        messages=QUESTION, tools=TOOLS * has_tools, stop=stop, is_streamable=True, top_log_probs=0
+    )
+    reader = ReplyReader(
+        tokenizer, tool_parsers()[name], chat, Request(0, (1,), Sampling(999), 0), is_open
+    )
     draft, step = Draft(0, reader, Budget(999)), data.draw(st.sampled_from([1, 1, 2, 7]))
     stream, deltas = ReplyStream(draft), []
     for start in range(0, len(ids) - 1, step):

@@ -48,7 +48,9 @@ def tokenizer_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("template", "family", "name"), CASES)
-def test_a_call_and_its_answer_are_as_the_template_writes_them(tokenizer_of, template, family, name):
+def test_a_call_and_its_answer_are_as_the_template_writes_them(
+    tokenizer_of, template, family, name
+):
     tokenizer = tokenizer_of(template, family)
     assert tool_findings(tokenizer)[-1].text == f"Calls are read as {name}."
     check_a_call_and_its_answer(tokenizer)
@@ -57,7 +59,9 @@ def test_a_call_and_its_answer_are_as_the_template_writes_them(tokenizer_of, tem
 @needs_peers
 def test_llamas_end_of_message_gets_no_end_of_turn_behind_it(tokenizer_of):
     tokenizer = tokenizer_of("llama3_1", "llama3")
-    check_a_call_and_its_answer(tokenizer, stop=tokenizer.backend.convert_tokens_to_ids("<|eom_id|>"))
+    check_a_call_and_its_answer(
+        tokenizer, stop=tokenizer.backend.convert_tokens_to_ids("<|eom_id|>")
+    )
 
 
 @needs_peers
@@ -68,28 +72,49 @@ def test_llamas_end_of_message_gets_no_end_of_turn_behind_it(tokenizer_of):
         ("smollm2", [], False, "fail", "writes no tool calls"),
         ("smollm2", [], True, "warn", "read as hermes"),
         ("smollm2", [f"{ROLLOUT}.multi_turn.format=hermes"], False, "pass", "read as hermes"),
-        ("qwen3_6", [f"{ROLLOUT}.multi_turn.format=hermes"], True, "warn", "writes calls as qwen3_coder"),
+        (
+            "qwen3_6",
+            [f"{ROLLOUT}.multi_turn.format=hermes"],
+            True,
+            "warn",
+            "writes calls as qwen3_coder",
+        ),
         ("qwen3_6", [f"{ROLLOUT}.multi_turn.format=qwen3_xml"], True, "pass", "read as qwen3_xml"),
     ],
 )
-def test_the_doctor_says_how_calls_are_read(tokenizer_of, template, overrides, is_launch, status, text):
+def test_the_doctor_says_how_calls_are_read(
+    tokenizer_of, template, overrides, is_launch, status, text
+):
     finding = tool_findings(tokenizer_of(template), *overrides, is_launch=is_launch)[-1]
     assert finding.status == status and text in finding.text
 
 
 @needs_peers
 def test_each_of_verls_parsers_is_known_by_its_name():
-    names = re.findall(r'@ToolParser.register\("(.*)"\)', (VERL / "experimental/agent_loop/tool_parser.py").read_text())
+    names = re.findall(
+        r'@ToolParser.register\("(.*)"\)',
+        (VERL / "experimental/agent_loop/tool_parser.py").read_text(),
+    )
     assert len(names) > 5 and {*names} <= tool_parsers().keys()
 
 
 WRITTEN = [
     ("hermes", '<tool_call>{"name": "look_up", "arguments": {"count": "3"}}</tool_call>'),
-    ("qwen3_coder", "<tool_call><function=look_up><parameter=count>3</parameter></function></tool_call>"),
-    ("seed", "<seed:tool_call>\n<function=look_up>\n<parameter=count>3</parameter>\n</function>\n</seed:tool_call>"),
+    (
+        "qwen3_coder",
+        "<tool_call><function=look_up><parameter=count>3</parameter></function></tool_call>",
+    ),
+    (
+        "seed",
+        "<seed:tool_call>\n<function=look_up>\n<parameter=count>3</parameter>\n</function>\n"
+        "</seed:tool_call>",
+    ),
     ("glm", "<tool_call>look_up\n<arg_key>count</arg_key>\n<arg_value>3</arg_value>\n</tool_call>"),
     ("minimax", '<invoke name="look_up">\n<parameter name="count">3</parameter>\n</invoke>'),
-    ("kimi", '<|tool_call_begin|>functions.look_up:0<|tool_call_argument_begin|>{"count": 3}<|tool_call_end|>'),
+    (
+        "kimi",
+        '<|tool_call_begin|>functions.look_up:0<|tool_call_argument_begin|>{"count": 3}<|tool_call_end|>',  # noqa: E501
+    ),
     ("mistral", '[TOOL_CALLS][{"name": "look_up", "arguments": {"count": 3}, "id": "a1b2c3d4e"}]'),
     ("mistral", '[TOOL_CALLS]look_up[CALL_ID]a1b2c3d4e[ARGS]{"count": 3}'),
     ("gemma4", "<|tool_call>call:look_up{count:3}<tool_call|>"),
@@ -110,12 +135,15 @@ def test_calls_in_thinking_are_ignored_and_a_broken_one_costs_no_other(name, cal
 
 
 def test_formats_without_tags():
-    thinking = "<|channel|>analysis<|message|>Send it to=functions.other now.<|end|><|start|>assistant"
+    thinking = (
+        "<|channel|>analysis<|message|>Send it to=functions.other now.<|end|><|start|>assistant"
+    )
     call = '<|channel|>commentary to=functions.look_up <|constrain|>json<|message|>{"count": 3}'
     assert read("gpt-oss", thinking + call) == [RIGHT]
     assert read("gpt-oss", f"{thinking}<|channel|>final<|message|>3") == []
     assert read(
-        "llama3_json", '<|python_tag|>{"type": "function", "name": "look_up", "parameters": {"count": "3"}}'
+        "llama3_json",
+        '<|python_tag|>{"type": "function", "name": "look_up", "parameters": {"count": "3"}}',
     ) == [RIGHT]
     assert read("llama3_json", '{"answer": 3}') == []
 

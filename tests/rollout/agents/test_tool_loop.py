@@ -1,4 +1,5 @@
-"""What the model is told of its calls: the limits, the secrets, and the failures that are not its own."""
+"""What the model is told of its calls: the limits, the secrets, and the failures that are not its
+own."""
 
 import json
 import re
@@ -69,7 +70,7 @@ def innocent(file: str):
         Path(file).touch()
         time.sleep(60)
     return "fine"
-"""
+"""  # noqa: E501
 NAMES = [*re.findall(r"(?m)^def ([a-z]+)", TOOLS), "configured"]
 
 
@@ -97,25 +98,37 @@ def test_by_default_every_call_runs_in_order_and_a_page_of_output_is_whole(folde
     assert +traces[1].counts == {"tool_calls/overflowed": 1} and "did not fit" in traces[1].notes[0]
 
 
-@pytest.mark.parametrize(("side", "kept"), [("left", "...(truncated)...6789"), ("right", "0123...(truncated)...")])
+@pytest.mark.parametrize(
+    ("side", "kept"), [("left", "...(truncated)...6789"), ("right", "0123...(truncated)...")]
+)
 def test_what_a_limit_takes_is_answered_counted_and_warned_of(folder, tmp_path, side, kept):
     """verl's tool_agent_loop.py keeps the end for `left`."""
     (tmp_path / "digits").write_text("0123456789")
-    limits = f"multi_turn={{max_parallel_calls:1,max_tool_response_length:4,tool_response_truncate_side:{side}}}"
+    limits = f"multi_turn={{max_parallel_calls:1,max_tool_response_length:4,tool_response_truncate_side:{side}}}"  # noqa: E501
     [outputs], [trace] = run(folder, [[call("read", file=f"{tmp_path}/digits") * 3, "."]], limits)
     assert outputs == [kept, *["Error: This call was not run. A reply may have at most 1."] * 2]
-    assert +trace.counts == {"tool_calls/dropped": 2, "tool_calls/truncated": 1} and len(trace.notes) == 2
+    assert (
+        +trace.counts == {"tool_calls/dropped": 2, "tool_calls/truncated": 1}
+        and len(trace.notes) == 2
+    )
 
 
 def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(folder, monkeypatch):
     monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", (0.0,))
-    own = call("fetch", address="a") + call("python", code="raise ConnectionRefusedError") + call("refuse")
+    own = (
+        call("fetch", address="a")
+        + call("python", code="raise ConnectionRefusedError")
+        + call("refuse")
+    )
     scripts = [[call("down")], [call("search", query="tea")], [own + call("flaky"), "."]]
     outputs, (stated, recognised, trained) = run(folder, scripts)
     assert (stated.is_outage, recognised.is_outage, trained.failure) == (True, True, None)
     assert "InfrastructureError: closed" in stated.failure and outputs[:2] == [[], []]
     kinds = [output.split(": ")[1] for output in outputs[2][:3]]
-    assert (kinds, outputs[2][3]) == (["ConnectionRefusedError", "ConnectionRefusedError", "PolicyError"], "back")
+    assert (kinds, outputs[2][3]) == (
+        ["ConnectionRefusedError", "ConnectionRefusedError", "PolicyError"],
+        "back",
+    )
     assert "raise tandem.InfrastructureError" in trained.notes[0]
 
 
@@ -137,27 +150,39 @@ def test_a_model_cannot_make_a_tool_look_out_of_service(folder, monkeypatch):
 
 
 def test_a_crash_is_blamed_only_on_the_call_that_has_caused_it(folder, tmp_path):
-    scripts = [[call("crash", after=f"{tmp_path}/on"), "."], [call("innocent", file=f"{tmp_path}/on"), "."]]
+    scripts = [
+        [call("crash", after=f"{tmp_path}/on"), "."],
+        [call("innocent", file=f"{tmp_path}/on"), "."],
+    ]
     outputs, traces = run(folder, scripts)
     assert outputs == [["Error: The tool's process ended with exit status 3."], ["fine"]]
-    assert [(trace.failure, trace.faults) for trace in traces] == [(None, {"exception": 1}), (None, {})]
+    assert [(trace.failure, trace.faults) for trace in traces] == [
+        (None, {"exception": 1}),
+        (None, {}),
+    ]
 
 
-def test_tools_have_only_the_secrets_that_are_named_and_the_model_sees_none(folder, tmp_path, monkeypatch):
+def test_tools_have_only_the_secrets_that_are_named_and_the_model_sees_none(
+    folder, tmp_path, monkeypatch
+):
     for name in ("JUDGE", "SEARCH", "YAML"):
         monkeypatch.setenv(f"MY_{name}_KEY", f"{name.lower()}-s3cret")
     session = "eyJ" + "a" * 30
     (tmp_path / "dotenv").write_text(f"judge-s3cret {session} https://a.b/?key=1")
     (tmp_path / "own.py").write_text(
-        "from verl.tools.base_tool import BaseTool\n"
-        "class Configured(BaseTool):\n"
-        "    async def execute(self, *_, **__): return self.config['url'] + self.config['key'][::-1], 0, {}\n"
+        "from verl.tools.base_tool import BaseTool\nclass Configured(BaseTool):\n    async def "
+        "execute(self, *_, **__): return self.config['url'] + self.config['key'][::-1], 0, {}\n"
     )
     (tmp_path / "tools.yaml").write_text(
-        "host: example\ntools:\n- class_name: own.Configured\n  tool_schema: {function: {name: configured}}\n"
-        "  config: {url: '${host}/', key: '${oc.env:MY_YAML_KEY}'}\n"
+        "host: example\ntools:\n- class_name: own.Configured\n  tool_schema: {function: {name: "
+        "configured}}\n  config: {url: '${host}/', key: '${oc.env:MY_YAML_KEY}'}\n"
     )
-    calls = call("variables") + call("read", file=f"{tmp_path}/dotenv") + call("configured") + call("judge")
+    calls = (
+        call("variables")
+        + call("read", file=f"{tmp_path}/dotenv")
+        + call("configured")
+        + call("judge")
+    )
     options = "agent.pass_env=[MY_SEARCH_KEY]", f"multi_turn.tool_config_path={tmp_path}/tools.yaml"
     [outputs], [trace] = run(folder, [[calls, "."]], *options)
     assert outputs == [

@@ -41,8 +41,11 @@ def test_it_keeps_within_its_budget_of_bytes_and_samples_the_same(tiny_model, fa
 
 @pytest.mark.parametrize("prefill_tokens", [8192, 7])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_uneven_batches_give_the_log_probs_of_stock_transformers(tiny_model, family, prefill_tokens):
-    model, engine = stock_model(tiny_model(family)), engine_for(tiny_model(family), Limits(5, prefill_tokens))
+def test_uneven_batches_give_the_log_probs_of_stock_transformers(
+    tiny_model, family, prefill_tokens
+):
+    model = stock_model(tiny_model(family))
+    engine = engine_for(tiny_model(family), Limits(5, prefill_tokens))
     sampling = Sampling(10, stop_ids=tuple(range(60)))
     requests = [Request(n, tuple(range(70, 71 + n // 2 * 3)), sampling, n) for n in range(9)]
     ended = complete(engine, *requests)
@@ -62,8 +65,12 @@ def assert_stock_log_probs(model, requests, ended):
 def computed_tokens(engine, *prompts):
     """The tokens that go through the model, padding included, when each prompt gets one more."""
     counts = []
-    hook = engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
-    complete(engine, *(Request(n, tuple(prompt), Sampling(1), n) for n, prompt in enumerate(prompts)))
+    hook = engine._model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: counts.append(ids[0].numel())
+    )
+    complete(
+        engine, *(Request(n, tuple(prompt), Sampling(1), n) for n, prompt in enumerate(prompts))
+    )
     hook.remove()
     return sum(counts)
 
@@ -74,7 +81,9 @@ def test_a_prefix_is_computed_once_until_the_weights_change(tiny_model):
     assert computed_tokens(engine, [*system, *range(50, 66)]) == 16
     assert computed_tokens(engine, [*system, *range(50, 70)]) == 4
     assert computed_tokens(engine, system) == 8, "the last token's logits are not cached"
-    assert computed_tokens(engine, [99, *system[1:], 7]) == 33, "equal blocks after another beginning differ"
+    assert computed_tokens(engine, [99, *system[1:], 7]) == 33, (
+        "equal blocks after another beginning differ"
+    )
     engine.load(stored_tensors(stock_model(tiny_model("llama"))).items(), 1)
     assert computed_tokens(engine, [*system, 7]) == 33
 
@@ -83,18 +92,24 @@ def test_a_full_prefix_cache_drops_the_ends_of_its_oldest_prompts(tiny_model):
     per_token = 4 * cached_numbers_per_token(stock_model(tiny_model("llama")).config)
     engine = engine_for(tiny_model("llama"), Limits(8, prefix_cache_bytes=48 * per_token))
     first, second, too_long = range(33), range(40, 73), range(80, 180)
-    counts = [computed_tokens(engine, prompt) for prompt in (first, second, second, first, too_long, too_long)]
+    counts = [
+        computed_tokens(engine, prompt)
+        for prompt in (first, second, second, first, too_long, too_long)
+    ]
     assert counts == [33, 33, 1, 17, 100, 52]
     without = engine_for(tiny_model("llama"), Limits(8, prefix_cache_bytes=0))
     assert [computed_tokens(without, first) for _ in range(2)] == [33, 33]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_later_turns_give_the_log_probs_of_stock_transformers_and_the_same_experts(tiny_model, family):
+def test_later_turns_give_the_log_probs_of_stock_transformers_and_the_same_experts(
+    tiny_model, family
+):
     model = stock_model(tiny_model(family))
     records = bool(expert_count(model))
     cached, uncached = (
-        engine_for(tiny_model(family), Limits(8, 40, prefix_cache_bytes=size), "cpu", records) for size in (2**20, 0)
+        engine_for(tiny_model(family), Limits(8, 40, prefix_cache_bytes=size), "cpu", records)
+        for size in (2**20, 0)
     )
     prompts = [(*range(70, 89), *range(100 + n, 101 + 6 * n)) for n in range(4)]
     for turn in range(3):
@@ -104,8 +119,11 @@ def test_later_turns_give_the_log_probs_of_stock_transformers_and_the_same_exper
         for ours, expected in zip(ended, complete(uncached, *requests), strict=True):
             assert ours.token_ids == expected.token_ids
             assert not records or ours.routed_experts.tolist() == expected.routed_experts.tolist()
-        prompts = [(*prompt, *ended[2 * n].token_ids, *range(n)) for n, prompt in enumerate(prompts)]
-        prompts[0] = prompts[0] if turn else (5, 6)  # It is shorter than what the others have left to compute.
+        prompts = [
+            (*prompt, *ended[2 * n].token_ids, *range(n)) for n, prompt in enumerate(prompts)
+        ]
+        # It is shorter than what the others have left to compute.
+        prompts[0] = prompts[0] if turn else (5, 6)
 
 
 @pytest.mark.parametrize(

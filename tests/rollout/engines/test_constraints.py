@@ -25,16 +25,24 @@ from tests.support.launches import ROLLOUT, ROOT, config_with
 from tests.support.models import EOS, VOCABULARY
 from trainer.cluster.engine_choice import engine_problems
 
-NUMBER = {"type": "object", "properties": {"x": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "integer"}}}
+NUMBER = {
+    "type": "object",
+    "properties": {"x": {"$ref": "#/$defs/n"}},
+    "$defs": {"n": {"type": "integer"}},
+}
 THINKING = Repeat(Series((Text("<think>"), TextUntil("</think>"), Regex(r"\s{0,2}"))), 0, 1)
-CALLS = [Series((Text(f"<tool_call>{name}"), Json(NUMBER), Text("</tool_call>"))) for name in ("f", 'g/"é')]
+CALLS = [
+    Series((Text(f"<tool_call>{name}"), Json(NUMBER), Text("</tool_call>")))
+    for name in ("f", 'g/"é')
+]
 TOOLS = Series((THINKING, Repeat(OneOf(tuple(CALLS)), 1)))
 
 
 @pytest.fixture(scope="module", params=["special", "added", "spelled"])
 def tokenizer(request, tmp_path_factory):
     """Models have tags as special tokens, as plain added tokens, or not as tokens at all."""
-    tags, folder = ["<think>", "</think>", "<tool_call>", "</tool_call>"], tmp_path_factory.mktemp("tokenizer")
+    tags = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    folder = tmp_path_factory.mktemp("tokenizer")
     backend = byte_tokenizer(special=tags if request.param == "special" else ())
     backend.add_tokens(tags if request.param == "added" else [])
     backend.save_pretrained(folder)
@@ -42,7 +50,14 @@ def tokenizer(request, tmp_path_factory):
 
 
 def guide_of(tokenizer, constraint, earlier=()):
-    request = Request(0, (9, *earlier), Sampling(99, (EOS,)), 0, constraint=constraint, resumed_tokens=len(earlier))
+    request = Request(
+        0,
+        (9, *earlier),
+        Sampling(99, (EOS,)),
+        0,
+        constraint=constraint,
+        resumed_tokens=len(earlier),
+    )
     return Grammars(tokenizer, VOCABULARY).guide(request)
 
 
@@ -54,7 +69,11 @@ def allows(guide, token):
     ("constraint", "text", "expected"),
     [
         (TOOLS, '<tool_call>f{"x": 1}</tool_call>', True),
-        (TOOLS, '<think>a\n{ é</think>\n<tool_call>g/"é{}</tool_call><tool_call>f{"x":2}</tool_call>', True),
+        (
+            TOOLS,
+            '<think>a\n{ é</think>\n<tool_call>g/"é{}</tool_call><tool_call>f{"x":2}</tool_call>',
+            True,
+        ),
         (TOOLS, "<think>a</think>", False),
         (TOOLS, "<think>a</think>b</think><tool_call>f{}</tool_call>", False),
         (TOOLS, "<tool_call>h{}</tool_call>", False),
@@ -66,12 +85,16 @@ def allows(guide, token):
         (Regex("a/b+"), "a/bb", True),
     ],
 )
-def test_a_reply_can_end_only_in_its_form_wherever_it_was_paused(tokenizer, constraint, text, expected):
+def test_a_reply_can_end_only_in_its_form_wherever_it_was_paused(
+    tokenizer, constraint, text, expected
+):
     [tokens] = tokenizer.encode_rendered([text])
     guide, is_allowed = guide_of(tokenizer, constraint), True
     for place, token in enumerate([*tokens, EOS]):
         if place % 9 == 4:
-            assert (guide_of(tokenizer, constraint, tokens[:place]).next_bitmap() == guide.next_bitmap()).all()
+            assert (
+                guide_of(tokenizer, constraint, tokens[:place]).next_bitmap() == guide.next_bitmap()
+            ).all()
         if not (is_allowed := allows(guide, token)):
             break
         guide.accept([token])
@@ -107,11 +130,16 @@ def test_a_guide_that_loses_its_way_has_an_error_and_does_not_raise(tokenizer):
 
 def test_a_constraint_is_checked_without_torch():
     code = "import sys; from rollout.engines.constraints import *; check_constraint(Json({}))"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], cwd=ROOT, check=True
+    )
 
 
 def test_a_launch_refuses_top_p_where_vllm_cannot_report_the_sets():
-    draft = [f"{ROLLOUT}.name=vllm", f"+{ROLLOUT}.engine_kwargs.vllm.speculative_config={{method:ngram}}"]
+    draft = [
+        f"{ROLLOUT}.name=vllm",
+        f"+{ROLLOUT}.engine_kwargs.vllm.speculative_config={{method:ngram}}",
+    ]
     assert not list(engine_problems(config_with(*draft), has_vllm=True))
     [problem] = engine_problems(config_with(*draft, f"{ROLLOUT}.top_p=0.9"), has_vllm=True)
     assert "speculative_config" in problem

@@ -15,10 +15,20 @@ from tests.support.models import stock_model
 
 
 def stopped_at(decode, tokens, stop, earlier=0):
-    """Return how many of the tokens there are when the request stops. That many `earlier` came before a pause."""
+    """Return how many of the tokens there are when the request stops.
+
+    That many `earlier` came before a pause.
+    """
     texts = StopTexts(decode)
     texts.watch(7, stop, tokens[:earlier])
-    return next((end for end in range(earlier, len(tokens) + 1) if texts.completed({7: tokens[earlier:end]})), None)
+    return next(
+        (
+            end
+            for end in range(earlier, len(tokens) + 1)
+            if texts.completed({7: tokens[earlier:end]})
+        ),
+        None,
+    )
 
 
 @pytest.mark.parametrize("earlier", [0, 5])
@@ -39,24 +49,39 @@ def test_a_space_counts_that_the_tokenizer_strips_from_a_lone_token():
 def test_tokens_that_cannot_end_a_stop_text_are_decoded_only_once():
     tokenizer, calls = byte_tokenizer(), []
     tokens = tokenizer.encode("ab" * 50, add_special_tokens=False)
-    assert stopped_at(lambda ids: calls.append(ids) or tokenizer.decode(ids), tokens, ("</a>",)) is None
+    assert (
+        stopped_at(lambda ids: calls.append(ids) or tokenizer.decode(ids), tokens, ("</a>",))
+        is None
+    )
     assert len(calls) == 2
 
 
 @pytest.mark.parametrize(("keeps", "prompts"), [(True, [3, 3, 3]), (False, [3, 3, 5, 3])])
 def test_a_held_request_is_not_prefilled_again(tiny_model, keeps, prompts):
     model, added = stock_model(tiny_model()), []
-    engine = BuiltinEngine(build_meta_model(model.config, torch.float32, False), torch.device("cpu"), Limits(rows=1))
+    engine = BuiltinEngine(
+        build_meta_model(model.config, torch.float32, False), torch.device("cpu"), Limits(rows=1)
+    )
     engine.load(stored_tensors(model).items(), 0)
-    engine.add = lambda request: added.append(len(request.prompt_ids)) or BuiltinEngine.add(engine, request)
+    engine.add = lambda request: (
+        added.append(len(request.prompt_ids)) or BuiltinEngine.add(engine, request)
+    )
     requests = ResumableRequests(engine, keeps_kv_cache=keeps)
-    requests.apply(RequestChanges([(Request(key, (5, 6, 7), Sampling(4), key), None) for key in range(2)], []))
+    requests.apply(
+        RequestChanges([(Request(key, (5, 6, 7), Sampling(4), key), None) for key in range(2)], [])
+    )
     assert requests.step() + requests.step() == []
     requests.hold()
-    assert ([len(requests.so_far[key].token_ids) for key in range(2)], requests.sampled_tokens) == ([2, 0], 2)
+    assert ([len(requests.so_far[key].token_ids) for key in range(2)], requests.sampled_tokens) == (
+        [2, 0],
+        2,
+    )
     engine.load(stored_tensors(model).items(), 1)
     ended = [done for _ in range(8) for done in requests.step()]
-    assert [(done.versions, done.finish) for done in ended] == [([0, 0, 1, 1], Finish.LENGTH), ([1] * 4, Finish.LENGTH)]
+    assert [(done.versions, done.finish) for done in ended] == [
+        ([0, 0, 1, 1], Finish.LENGTH),
+        ([1] * 4, Finish.LENGTH),
+    ]
     # The second had only waited, and is added again in either case.
     assert (added, requests.sampled_tokens) == (prompts, 8)
 

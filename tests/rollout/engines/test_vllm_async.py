@@ -1,4 +1,5 @@
-"""A tensor-parallel vLLM that schedules asynchronously, as on a GPU: a step is still in flight between two calls."""
+"""A tensor-parallel vLLM that schedules asynchronously, as on a GPU: a step is still in flight
+between two calls."""
 
 import pytest
 
@@ -17,7 +18,10 @@ def load(ray_cluster, tiny_model):
     with open_workers(2) as load:
         load(tiny_model()).group.run(schedule_asynchronously)
         yield lambda *overrides: load(
-            tiny_model(), f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.tensor_model_parallel_size=2", *overrides
+            tiny_model(),
+            f"{ROLLOUT}.name=vllm",
+            f"{ROLLOUT}.tensor_model_parallel_size=2",
+            *overrides,
         )
 
 
@@ -57,7 +61,9 @@ def test_chosen_experts_are_returned_across_resets_of_the_cache_and_new_weights(
     def run(worker):
         worker.sync_weights()
         record_tokens_as_experts(worker.generation.engine)
-        return [after(worker, between) for between in ("load", "sleep", "clear_prefix_cache")] + through_a_load(worker)
+        return [
+            after(worker, between) for between in ("load", "sleep", "clear_prefix_cache")
+        ] + through_a_load(worker)
 
     completions, _ = load().group.run(run)
     assert len(completions) == 5
@@ -66,7 +72,8 @@ def test_chosen_experts_are_returned_across_resets_of_the_cache_and_new_weights(
 
 
 def test_the_ranks_free_their_blocks_in_the_same_order(load):
-    """The order decides which prefixes are evicted, and so what each rank computes in later steps."""
+    """The order decides which prefixes are evicted, and so what each rank computes in later
+    steps."""
 
     def run(worker):
         worker.sync_weights()

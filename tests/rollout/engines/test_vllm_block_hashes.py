@@ -12,13 +12,20 @@ def test_the_same_blocks_are_shared_as_with_vllms_hashes():
     from vllm.v1.request import Request
 
     base = list(range(70000, 70014))
-    cases = [(base, [], "1"), (base, [], "2"), (base[:3], base[3:], "1"), ([*base[:7], 0, *base[8:]], [], "1")]
+    cases = [
+        (base, [], "1"),
+        (base, [], "2"),
+        (base[:3], base[3:], "1"),
+        ([*base[:7], 0, *base[8:]], [], "1"),
+    ]
     cases += [([0, *base[1:]], [], "1"), (base[4:], [], "1"), (base[:8], [], "1")]
 
     def first_equal_block(hasher):
         hashes = []
         for prompt, response, salt in cases:
-            request = Request("", prompt, SamplingParams(), None, cache_salt=salt, block_hasher=hasher)
+            request = Request(
+                "", prompt, SamplingParams(), None, cache_salt=salt, block_hasher=hasher
+            )
             for token in response:
                 request.append_output_token_ids(token)
             hashes += request.block_hashes

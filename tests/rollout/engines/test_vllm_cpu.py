@@ -22,13 +22,16 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(top_k):
     torch.manual_seed(0)
     logits, draws = torch.randn(700), 40_000  # The last block of this vocabulary is not full.
     logits[::7] = logits[256:512] = -torch.inf
-    tokens, log_probs = sample(logits.repeat(draws, 1), {}, top_k and torch.full([draws], top_k), None)
+    tokens, log_probs = sample(
+        logits.repeat(draws, 1), {}, top_k and torch.full([draws], top_k), None
+    )
     kept = logits.topk(top_k or 700)
     expected = torch.zeros(700).scatter(0, kept.indices, kept.values.softmax(0))
     torch.testing.assert_close(log_probs[0].exp(), expected)
     counts, possible = tokens.bincount(minlength=700), expected > 0
     assert counts[~possible].sum() == 0
-    chi_square, freedom = ((counts - draws * expected) ** 2 / (draws * expected))[possible].sum(), possible.sum() - 1
+    chi_square = ((counts - draws * expected) ** 2 / (draws * expected))[possible].sum()
+    freedom = possible.sum() - 1
     assert abs(chi_square - freedom) < 4 * math.sqrt(2 * freedom)
 
 
@@ -47,17 +50,22 @@ def test_a_prompt_is_prefilled_once_and_sleep_frees_the_cache(ray_cluster, tiny_
         [layer] = engine._engine.apply_model(lambda model: model.model.layers[0].mlp.down_proj)
         linear = layer.cpu_linear
         layer.cpu_linear = lambda x, *rest: rows.append(len(x)) or linear(x, *rest)
-        # The first two prompts share a block. The last two end alike, but have no context in common.
+        # The first two prompts share a block. The last two end alike, but have no context in
+        # common.
         prompts = [tuple(range(20, 70)), tuple(range(20, 61)), (5, *range(21, 61))] * 3
         requests = [Request(n, prompt, Sampling(4), seed=n) for n, prompt in enumerate(prompts)]
         model = stock_model(worker.training.roles["actor"].folder())
         for prompt, done in zip(prompts, complete(engine, *requests), strict=True):
-            logits = model(torch.tensor([[*prompt, *done.token_ids]])).logits[0, len(prompt) - 1 : -1]
+            logits = model(torch.tensor([[*prompt, *done.token_ids]])).logits[
+                0, len(prompt) - 1 : -1
+            ]
             expected = logits.log_softmax(-1)[range(4), done.token_ids].tolist()
             assert done.log_probs == pytest.approx(expected, abs=1e-4)
         assert rows == [50 + 9 + 41, 9, 9, 9]
 
-        [caches] = engine._engine.collective_rpc(lambda vllm_worker: vllm_worker.model_runner.kv_caches)
+        [caches] = engine._engine.collective_rpc(
+            lambda vllm_worker: vllm_worker.model_runner.kv_caches
+        )
         cache_bytes = sum(cache.fill_(1).nbytes for cache in caches)
         awake = psutil.Process().memory_info().rss
         engine.sleep()

@@ -27,7 +27,9 @@ def test_the_sets_are_those_of_the_logits_that_the_sampler_has_processed(monkeyp
     monkeypatch.setattr(module, "get_num_sampled_and_rejected", lambda *_: (None, None))
     logits = torch.randn(3, 321, generator=torch.Generator().manual_seed(0))
     kept = logits > torch.tensor([[2.0], [0.0], [-9.0]])
-    sampler = mock.MagicMock(logprobs_mode="processed_logprobs", compute_nans=False, return_sampling_mask=False)
+    sampler = mock.MagicMock(
+        logprobs_mode="processed_logprobs", compute_nans=False, return_sampling_mask=False
+    )
     sampler.get_logprobs_dims.return_value = 2, 0
     sampler.sample.return_value = logits.argmax(-1), logits.masked_fill(~kept, -torch.inf)
 
@@ -35,7 +37,9 @@ def test_the_sets_are_those_of_the_logits_that_the_sampler_has_processed(monkeyp
         output = module.Sampler.__call__(sampler, logits, mock.MagicMock())
         return output.logprobs_tensors.to_cpu_nonblocking().tolists()
 
-    with returning_kept_sets(SimpleNamespace(vllm_config=SimpleNamespace(use_v2_model_runner=True))):
+    with returning_kept_sets(
+        SimpleNamespace(vllm_config=SimpleNamespace(use_v2_model_runner=True))
+    ):
         returned = sample()
     sets = [encode_sets(bitmaps_in(returned.slice_request(row, 1)))[0] for row in range(3)]
     assert torch.equal(as_mask(sets, 321), kept)

@@ -20,14 +20,21 @@ def folder(tiny_model, tmp_path):
 
 
 def test_one_start_token_and_all_end_tokens(folder):
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, EOS], "top_k": 1}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [7, EOS], "top_k": 1})
+    )
     tokenizer = Tokenizer(folder, PolicyModelConfig())
     [ids] = tokenizer.encode_rendered([tokenizer.render([{"role": "user", "content": "Hi"}])])
-    assert (ids.count(BOS), tokenizer.decode([ids]), tokenizer.stop_ids) == (1, ["u:Hi\na:"], (EOS, 7))
+    assert (ids.count(BOS), tokenizer.decode([ids]), tokenizer.stop_ids) == (
+        1,
+        ["u:Hi\na:"],
+        (EOS, 7),
+    )
 
 
 @pytest.mark.parametrize(
-    ("lost", "cause"), [("config.json", "holds no config.json"), ("model-00002*", "some of its shards")]
+    ("lost", "cause"),
+    [("config.json", "holds no config.json"), ("model-00002*", "some of its shards")],
 )
 def test_an_incomplete_folder_is_named(folder, lost, cause):
     next(folder.glob(lost)).unlink()
@@ -42,7 +49,12 @@ def test_vllm_knows_the_arguments_for_a_gpu(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     arguments = EngineArgs(
         **vllm_arguments(
-            EngineSettings.of(config_with(), "vllm"), folder, architecture("llama"), torch.bfloat16, rank=2, ranks=4
+            EngineSettings.of(config_with(), "vllm"),
+            folder,
+            architecture("llama"),
+            torch.bfloat16,
+            rank=2,
+            ranks=4,
         )
     )
     assert (arguments.enable_sleep_mode, arguments.seed, arguments.max_model_len) == (True, 3, 1024)

@@ -9,7 +9,15 @@ import pytest
 from config.errors import UserError
 from rollout.models import hub
 from rollout.models.files import has_image_processor, model_folder
-from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics, series, write_parquet
+from tests.support.launches import (
+    ACTOR,
+    MODEL,
+    job_of,
+    letter_task,
+    read_metrics,
+    series,
+    write_parquet,
+)
 from tests.support.mirror import open_mirror
 from tests.support.models import stock_model, write_adapter, write_classifier
 from trainer.data.published import DATA_SETS
@@ -42,7 +50,9 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def test_every_role_comes_from_the_mirror_and_trains_as_from_its_folder(mirror, tmp_path, tiny_model):
+def test_every_role_comes_from_the_mirror_and_trains_as_from_its_folder(
+    mirror, tmp_path, tiny_model
+):
     mirror.repositories |= {
         "org/policy": tiny_model(),
         "org/teacher": tiny_model("mistral"),
@@ -52,11 +62,20 @@ def test_every_role_comes_from_the_mirror_and_trains_as_from_its_folder(mirror, 
 
     def train(name, paths):
         (folder := tmp_path / name).mkdir()
-        roles = [f"{MODEL}.lora_adapter_path={paths['org/adapter']}", f"reward_model.model.path={paths['org/reward']}"]
-        roles += [f"{ACTOR}.self_distillation.teacher_path={paths['org/teacher']}", "reward_model.enable=true"]
+        roles = [
+            f"{MODEL}.lora_adapter_path={paths['org/adapter']}",
+            f"reward_model.model.path={paths['org/reward']}",
+        ]
+        roles += [
+            f"{ACTOR}.self_distillation.teacher_path={paths['org/teacher']}",
+            "reward_model.enable=true",
+        ]
         options = [f"{ACTOR}.policy_loss.loss_mode=sdpo", "trainer.total_training_steps=1"]
         launch(job_of(*letter_task(folder, paths["org/policy"]), *roles, *options))
-        return [series(read_metrics(folder), metric) for metric in ("critic/score/mean", "actor/grad_norm")]
+        return [
+            series(read_metrics(folder), metric)
+            for metric in ("critic/score/mean", "actor/grad_norm")
+        ]
 
     by_name = train("by_name", {name: name for name in mirror.repositories})
     assert by_name == train("by_folder", mirror.repositories)
@@ -65,7 +84,9 @@ def test_every_role_comes_from_the_mirror_and_trains_as_from_its_folder(mirror, 
 
 @pytest.mark.parametrize("absent_status", [403, 404])
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
-def test_a_model_arrives_whole_and_then_needs_no_request(mirror, published, absent_status, shard_size):
+def test_a_model_arrives_whole_and_then_needs_no_request(
+    mirror, published, absent_status, shard_size
+):
     model = stock_model(published)
     for file in list(published.glob("model*")):
         file.unlink()
@@ -132,4 +153,7 @@ def test_gsm8k_is_asked_for_by_name(mirror, tmp_path):
         rows = [{"question": f"What is the {split} sum?", "answer": "It is two.\n#### 2"}]
         write_parquet(tmp_path / f"main/{split}-00000-of-00001.parquet", rows)
     mirror.repositories["datasets/openai/gsm8k"] = tmp_path
-    assert DATA_SETS["gsm8k"].build(None)["test"][0]["extra_info"]["question"] == "What is the test sum?"
+    assert (
+        DATA_SETS["gsm8k"].build(None)["test"][0]["extra_info"]["question"]
+        == "What is the test sum?"
+    )

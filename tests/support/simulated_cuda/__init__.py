@@ -1,7 +1,8 @@
-"""A simulated CUDA device: CPU tensors that pose as cuda:0, so that the code for GPUs runs with real values.
+"""A simulated CUDA device: CPU tensors that pose as cuda:0, so that the code for GPUs runs with
+real values.
 
-It refuses what a GPU would refuse, counts waits for the device, and has a limited memory. It knows nothing of streams,
-NCCL, Triton or speed, and torch.compile does nothing under it.
+It refuses what a GPU would refuse, counts waits for the device, and has a limited memory. It knows
+nothing of streams, NCCL, Triton or speed, and torch.compile does nothing under it.
 """
 
 from tests.support.simulated_cuda.runtime import install_for_good, simulated_cuda

@@ -47,7 +47,9 @@ class Gpu:
             weakref.finalize(storage, self._free, size)
         growth = storage.nbytes() - storage.gpu_bytes[0]
         if growth > self.free:
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {growth} bytes; {self.free} are free.")
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {growth} bytes; {self.free} are free."
+            )
         storage.gpu_bytes[0] += growth
         self.allocated += growth
         self.peak = max(self.peak, self.allocated)
@@ -63,14 +65,20 @@ class Gpu:
         frame = sys._getframe()
         while frame and not _is_tandems(frame.f_code.co_filename):
             frame = frame.f_back
-        place = f"{Path(frame.f_code.co_filename).relative_to(ROOT)}:{frame.f_lineno}" if frame else "elsewhere"
+        place = (
+            f"{Path(frame.f_code.co_filename).relative_to(ROOT)}:{frame.f_lineno}"
+            if frame
+            else "elsewhere"
+        )
         self.waits[f"{place} {cause}"] += 1
         self._unfinished.clear()
 
     def copy(self, host, to_gpu, non_blocking):
         """Only a copy with pinned memory can run while the host goes on."""
         direction = "to the GPU" if to_gpu else "to the host"
-        self.copied[direction, "pinned" if is_pinned(host) else "pageable"] += host.numel() * host.element_size()
+        self.copied[direction, "pinned" if is_pinned(host) else "pageable"] += (
+            host.numel() * host.element_size()
+        )
         if not (non_blocking and is_pinned(host)):
             self.wait(f"copy {direction}")
         elif not to_gpu:
@@ -78,11 +86,15 @@ class Gpu:
 
     def require_finished(self, host):
         if self._unfinished and storage_of(host) in self._unfinished:
-            raise RuntimeError("The host read a tensor before its non-blocking copy from the GPU had finished.")
+            raise RuntimeError(
+                "The host read a tensor before its non-blocking copy from the GPU had finished."
+            )
 
     def _free(self, size):
         self.allocated -= size[0]
 
 
 def _is_tandems(file):
-    return file.startswith(ROOT) and not file.startswith((f"{ROOT}/.venv", str(Path(__file__).parent)))
+    return file.startswith(ROOT) and not file.startswith(
+        (f"{ROOT}/.venv", str(Path(__file__).parent))
+    )

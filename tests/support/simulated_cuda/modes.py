@@ -14,13 +14,33 @@ from tests.support.simulated_cuda.gpu import CPU, CUDA, on_gpu, storage_of
 aten = torch.ops.aten
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 # Their results, or the sizes of those, have to reach the host.
-WAITING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.masked_scatter_backward, aten.equal)
+WAITING = (
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.masked_select,
+    aten.masked_scatter_backward,
+    aten.equal,
+)
 WAITING += (aten._unique2, aten.unique_consecutive, aten.unique_dim, aten.bincount)
-FACTORIES = {"tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint"}
+FACTORIES = {
+    "tensor",
+    "as_tensor",
+    "empty",
+    "zeros",
+    "ones",
+    "full",
+    "arange",
+    "rand",
+    "randn",
+    "randint",
+}
 
 
 class Request(NamedTuple):
-    """Where the running call wants its results. If it is not explicit, that holds only where no input decides."""
+    """Where the running call wants its results.
+
+    If it is not explicit, that holds only where no input decides.
+    """
 
     gpu: bool
     is_explicit: bool = False
@@ -28,7 +48,9 @@ class Request(NamedTuple):
 
 
 def is_cuda(device):
-    return isinstance(device, int) or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda")
+    return isinstance(device, int) or (
+        isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
+    )
 
 
 def tensors_in(values):
@@ -60,11 +82,21 @@ class Operators(TorchDispatchMode):
         kwargs, request = kwargs or {}, self.requests[-1] if self.requests else Request(gpu=False)
         if is_cuda(kwargs.get("device")):
             kwargs, request = kwargs | {"device": CPU}, request._replace(gpu=True, is_explicit=True)
-        inputs = [tensor for tensor in tensors_in((*args, *kwargs.values())) if storage_of(tensor) is not None]
+        inputs = [
+            tensor
+            for tensor in tensors_in((*args, *kwargs.values()))
+            if storage_of(tensor) is not None
+        ]
         sides = [on_gpu(tensor) for tensor in inputs]
         if any(sides):
-            self._check(operator, args, kwargs, [one for one, gpu in zip(inputs, sides, strict=True) if not gpu])
-        elif not (operator.is_view or request.gpu):  # A copy back to the GPU comes later in the same stream.
+            self._check(
+                operator,
+                args,
+                kwargs,
+                [one for one, gpu in zip(inputs, sides, strict=True) if not gpu],
+            )
+        elif not (operator.is_view or request.gpu):
+            # A copy back to the GPU comes later in the same stream.
             for tensor in inputs:
                 self.gpu.require_finished(tensor)
         result = operator(*args, **kwargs)
@@ -74,7 +106,12 @@ class Operators(TorchDispatchMode):
             is_new = storage is not None and not any(storage is other for other in old)
             if (is_new and to_gpu) or hasattr(storage, "gpu_bytes"):
                 self.gpu.allocate(storage)
-        if operator is aten._to_copy.default and inputs and to_gpu != sides[0] and not result.is_meta:
+        if (
+            operator is aten._to_copy.default
+            and inputs
+            and to_gpu != sides[0]
+            and not result.is_meta
+        ):
             if request.non_blocking and not to_gpu:  # torch then allocates pinned memory.
                 storage_of(result).pinned = True
             self.gpu.copy(args[0] if to_gpu else result, to_gpu, request.non_blocking)
@@ -89,13 +126,16 @@ class Operators(TorchDispatchMode):
             non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
             for target, source in zip(tensors_in(args[:1]), tensors_in(args[1:2]), strict=True):
                 if on_gpu(target) != on_gpu(source) and source.dim():
-                    self.gpu.copy(source if on_gpu(target) else target, on_gpu(target), non_blocking)
+                    self.gpu.copy(
+                        source if on_gpu(target) else target, on_gpu(target), non_blocking
+                    )
             return
         # CUDA takes a host tensor as a number, and as an index at the price of a copy.
         for tensor in (tensor for tensor in on_host if tensor.dim() and tensor.numel()):
             if not (on_gpu(args[0]) and any(tensor is index for index in indices)):
                 raise RuntimeError(
-                    f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {packet}"
+                    "Expected all tensors to be on the same device, but found cuda:0 and cpu in "
+                    f"{packet}"
                 )
             self.gpu.wait("host index")
 
@@ -115,19 +155,30 @@ class Calls(TorchFunctionMode):
             return self._varlen_attention(*args)
         if name in ("to", "cpu", "cuda") and isinstance(args[0], torch.Tensor):
             return self._move(name, *args, **kwargs)
-        if name == "histc" and on_gpu(args[0]) and not args[0].is_floating_point():  # Only CUDA counts integers.
+        # Only CUDA counts integers.
+        if name == "histc" and on_gpu(args[0]) and not args[0].is_floating_point():
             with self:
                 return function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         request = Request(any(map(on_gpu, tensors_in(args))))
         if name in ("numpy", "__array__", "tolist"):
             self._read(name, args[0])
         if (device := kwargs.get("device")) is not None or name in FACTORIES:
-            request = Request(is_cuda(device) if device is not None else request.gpu, is_explicit=True)
+            request = Request(
+                is_cuda(device) if device is not None else request.gpu, is_explicit=True
+            )
             kwargs |= {"device": CPU} if is_cuda(device) else {}
-        if (generator := kwargs.get("generator")) is not None and getattr(generator, "is_cuda", False) != request.gpu:
-            raise RuntimeError(f"Expected a '{'cuda' if request.gpu else 'cpu'}' device type for generator")
+        if (generator := kwargs.get("generator")) is not None and getattr(
+            generator, "is_cuda", False
+        ) != request.gpu:
+            raise RuntimeError(
+                f"Expected a '{'cuda' if request.gpu else 'cpu'}' device type for generator"
+            )
         pins = kwargs.pop("pin_memory", False)
-        if name in ("tensor", "as_tensor") and request.gpu and not any(map(on_gpu, tensors_in(args))):
+        if (
+            name in ("tensor", "as_tensor")
+            and request.gpu
+            and not any(map(on_gpu, tensors_in(args)))
+        ):
             return self._move("cuda", function(*args, **kwargs))
         with self.operators.wanting(request):
             result = function(*args, **kwargs)
@@ -141,10 +192,14 @@ class Calls(TorchFunctionMode):
         elif name == "tolist":
             self.gpu.wait(name)
         else:
-            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
+            raise TypeError(
+                "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first."
+            )
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
-        device, dtype, non_blocking = {"cpu": CPU, "cuda": CUDA}.get(name), None, kwargs.get("non_blocking", False)
+        device = {"cpu": CPU, "cuda": CUDA}.get(name)
+        dtype = None
+        non_blocking = kwargs.get("non_blocking", False)
         if name == "to":
             device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
             device = args[0].device if args and isinstance(args[0], torch.Tensor) else device
@@ -152,25 +207,41 @@ class Calls(TorchFunctionMode):
             return torch._C.TensorBase.to(tensor, device, dtype or tensor.dtype)
         to_gpu = on_gpu(tensor) if device is None else is_cuda(device)
         with self.operators.wanting(Request(to_gpu, True, non_blocking)):
-            return torch._C.TensorBase.to(tensor, dtype or tensor.dtype, copy=copy or to_gpu != on_gpu(tensor))
+            return torch._C.TensorBase.to(
+                tensor, dtype or tensor.dtype, copy=copy or to_gpu != on_gpu(tensor)
+            )
 
-    def _varlen_attention(self, query, key, value, query_offsets, key_offsets, most_q, most_k, _, scale, window, *__):
+    def _varlen_attention(
+        self, query, key, value, query_offsets, key_offsets, most_q, most_k, _, scale, window, *__
+    ):
         """As FlashAttention documents it, with its demands on the arguments."""
-        assert query.dtype in (torch.bfloat16, torch.float16) and query.shape[-1] % 8 == 0, "no such kernel"
+        assert query.dtype in (torch.bfloat16, torch.float16) and query.shape[-1] % 8 == 0, (
+            "no such kernel"
+        )
         assert query_offsets.dtype == key_offsets.dtype == torch.int32, "the offsets must be int32"
-        assert all(map(on_gpu, (query, key, value, query_offsets, key_offsets))), "an argument is on the host"
+        assert all(map(on_gpu, (query, key, value, query_offsets, key_offsets))), (
+            "an argument is on the host"
+        )
         spans = [itertools.pairwise(offsets.tolist()) for offsets in (query_offsets, key_offsets)]
         outputs, log_sums = [], []
         with self.operators.wanting(Request(gpu=True)):
             for queries, keys in zip(*spans, strict=True):
                 q = query[slice(*queries)].transpose(0, 1).float()
                 k, v = (heads[slice(*keys)].transpose(0, 1).float() for heads in (key, value))
-                assert q.shape[1] <= most_q and k.shape[1] <= most_k, "a sequence exceeds the stated maximum"
-                back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
+                assert q.shape[1] <= most_q and k.shape[1] <= most_k, (
+                    "a sequence exceeds the stated maximum"
+                )
+                back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(
+                    k.shape[1]
+                )
                 left, right = (side if side >= 0 else k.shape[1] for side in window)
                 mask = (-right <= back) & (back <= left)
-                output = scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=True)
+                output = scaled_dot_product_attention(
+                    q[None], k[None], v[None], mask, scale=scale, enable_gqa=True
+                )
                 outputs.append(output[0].transpose(0, 1))
-                scores = q @ k.repeat_interleave(len(q) // len(k), 0).mT * (scale or q.shape[-1] ** -0.5)
+                scores = (
+                    q @ k.repeat_interleave(len(q) // len(k), 0).mT * (scale or q.shape[-1] ** -0.5)
+                )
                 log_sums.append(scores.detach().masked_fill(~mask, -torch.inf).logsumexp(-1))
             return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, 1), None

@@ -48,19 +48,24 @@ def _replacements(gpu, operators):
         return storage
 
     def run_backward_in_the_modes(outputs, *args, **kwargs):
-        """Hooks and custom functions are Python code too, and autograd's formulas allocate beside their inputs."""
+        """Hooks and custom functions are Python code too, and autograd's formulas allocate beside
+        their inputs."""
         with Calls(operators), operators.wanting(Request(any(map(on_gpu, outputs)))):
             return run_backward(outputs, *args, **kwargs)
 
     def join_over_gloo(backend, device_id=None, **options):
-        assert backend == "gloo" or device_id.index == chosen[0], "NCCL was given another GPU than the current one"
+        assert backend == "gloo" or device_id.index == chosen[0], (
+            "NCCL was given another GPU than the current one"
+        )
         init_process_group(backend.replace("nccl", "gloo"), **options)
 
     def set_device(device):
         """With all GPUs visible, each rank must take that of its own number."""
         chosen[0] = device if isinstance(device, int) else device.index
         sees_all = os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
-        assert chosen[0] == (int(os.environ["RANK"]) if sees_all else 0), f"the rank took GPU {chosen[0]}"
+        assert chosen[0] == (int(os.environ["RANK"]) if sees_all else 0), (
+            f"the rank took GPU {chosen[0]}"
+        )
 
     def pinned_copy(tensor, *_):
         assert not on_gpu(tensor), "only host tensors can be pinned"
@@ -91,7 +96,9 @@ def _replacements(gpu, operators):
         **dict.fromkeys(("Stream", "Event", "current_stream"), Stream),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), lambda **_: True),
         **dict.fromkeys(("stream", "device"), lambda _: nullcontext()),
-        **dict.fromkeys(("manual_seed_all", "empty_cache", "get_rng_state", "set_rng_state"), _nothing),
+        **dict.fromkeys(
+            ("manual_seed_all", "empty_cache", "get_rng_state", "set_rng_state"), _nothing
+        ),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda: gpu.peak),
         "memory_allocated": lambda: gpu.allocated,
         "reset_peak_memory_stats": gpu.reset_peak,
@@ -122,7 +129,9 @@ class _NcclOverGloo:
     Options = SimpleNamespace
 
     def __init__(self, store, rank, size, options):
-        assert os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1", "a lost peer would end this process"
+        assert os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1", (
+            "a lost peer would end this process"
+        )
         self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
         self.abort = self._gloo.abort
 

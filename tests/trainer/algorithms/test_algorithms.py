@@ -27,13 +27,25 @@ AGGREGATIONS = SETTINGS[f"{ACTOR}.loss_agg_mode"].kind.__args__
 
 def advantages(groups, group_size=1, finish=Finish.STOP, **settings):
     """Per row, for rows of two tokens."""
-    batch = Batch.of_rows([([number], [0, 0]) for number, scores in enumerate(groups) for _ in scores])
-    batch = batch.with_columns(scores=np.concatenate(groups).astype(float), finish=np.full(len(batch), finish))
+    batch = Batch.of_rows(
+        [([number], [0, 0]) for number, scores in enumerate(groups) for _ in scores]
+    )
+    batch = batch.with_columns(
+        scores=np.concatenate(groups).astype(float), finish=np.full(len(batch), finish)
+    )
     config = AlgorithmConfig(**settings)
-    return add_advantages(TokenRewards(config).add_to(batch, Meter()), config, group_size).advantages[::2].tolist()
+    return (
+        add_advantages(TokenRewards(config).add_to(batch, Meter()), config, group_size)
+        .advantages[::2]
+        .tolist()
+    )
 
 
-@given(st.floats(-1e6, 1e6), st.integers(2, 17), st.sampled_from(["grpo", "grpo_passk", "rloo", "opo", "gpg"]))
+@given(
+    st.floats(-1e6, 1e6),
+    st.integers(2, 17),
+    st.sampled_from(["grpo", "grpo_passk", "rloo", "opo", "gpg"]),
+)
 def test_an_all_equal_group_gets_exactly_zero(score, size, estimator):
     assert advantages([[score] * size, [0, 1]], adv_estimator=estimator)[:size] == [0] * size
 
@@ -47,48 +59,65 @@ def test_a_response_whose_siblings_were_left_out_teaches_nothing():
 
 
 def test_mask_truncated_samples_spares_those_that_scored():
-    assert advantages([[1, 0]], 2, Finish.LENGTH, adv_estimator="rloo", mask_truncated_samples=True) == [1, 0]
+    assert advantages(
+        [[1, 0]], 2, Finish.LENGTH, adv_estimator="rloo", mask_truncated_samples=True
+    ) == [1, 0]
 
 
 def test_reinforce_plus_plus_carries_the_return_across_a_hole():
-    batch = Batch.of_rows([([0], [0] * 4)]).with_columns(mask=np.array([1, 0, 1, 1], bool), rewards=np.eye(4)[3])
+    batch = Batch.of_rows([([0], [0] * 4)]).with_columns(
+        mask=np.array([1, 0, 1, 1], bool), rewards=np.eye(4)[3]
+    )
     config = AlgorithmConfig(adv_estimator="reinforce_plus_plus", gamma=0.5)
     assert add_advantages(batch, config).returns.tolist() == [0.25, 0, 0.5, 1]
 
 
 def two_rows(**columns):
-    return Batch.of_rows([([0], [0, 0])] * 2).with_columns(**{name: np.array(v) for name, v in columns.items()})
+    return Batch.of_rows([([0], [0, 0])] * 2).with_columns(
+        **{name: np.array(v) for name, v in columns.items()}
+    )
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_an_empty_mask_gives_no_nan_in_advantages(estimator):
-    batch = two_rows(mask=[False] * 4, rewards=[0, 1.0, 0, 0], values=[1.0] * 4, baselines=[0.0] * 2)
+    batch = two_rows(
+        mask=[False] * 4, rewards=[0, 1.0, 0, 0], values=[1.0] * 4, baselines=[0.0] * 2
+    )
     assert not add_advantages(batch, AlgorithmConfig(adv_estimator=estimator)).advantages.any()
 
 
 def loss_and_gradient(batch, log_probs, *overrides):
     config, log_probs = config_with(*overrides), torch.tensor(log_probs, requires_grad=True)
     totals = MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
-    loss = actor_objective({"log_probs": log_probs}, batch, totals, config.actor, config.correction).loss
+    loss = actor_objective(
+        {"log_probs": log_probs}, batch, totals, config.actor, config.correction
+    ).loss
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
 
 LOSSES_OF_ADVANTAGES = [name for name in POLICY_LOSSES if name != "sdpo"]
 
 
-@pytest.mark.parametrize(("loss", "mode"), list(zip(LOSSES_OF_ADVANTAGES, AGGREGATIONS * 2, strict=False)))
+@pytest.mark.parametrize(
+    ("loss", "mode"), list(zip(LOSSES_OF_ADVANTAGES, AGGREGATIONS * 2, strict=False))
+)
 def test_a_loss_is_zero_on_an_empty_mask_and_without_advantage(loss, mode):
     for mask, advantage in ((False, 1.0), (True, 0.0)):
         batch = two_rows(mask=[mask] * 4, advantages=[advantage] * 4, old_log_probs=[-2.0] * 4)
         found = loss_and_gradient(
-            batch, [-1.0] * 4, f"{ACTOR}.policy_loss.loss_mode={loss}", f"{ACTOR}.loss_agg_mode={mode}"
+            batch,
+            [-1.0] * 4,
+            f"{ACTOR}.policy_loss.loss_mode={loss}",
+            f"{ACTOR}.loss_agg_mode={mode}",
         )
         assert found == (0, [0] * 4)
 
 
 def test_sapo():
     batch = two_rows(advantages=[1.0, 1, -1, -1], old_log_probs=[-math.log(2)] * 4)
-    loss, _ = loss_and_gradient(batch, [0.0] * 4, f"{ACTOR}.policy_loss.loss_mode=sapo", f"{ACTOR}.tau_neg=2")
+    loss, _ = loss_and_gradient(
+        batch, [0.0] * 4, f"{ACTOR}.policy_loss.loss_mode=sapo", f"{ACTOR}.tau_neg=2"
+    )
     assert loss == pytest.approx((-4 / (1 + math.exp(-1)) + 2 / (1 + math.exp(-2))) / 2)
 
 
@@ -103,9 +132,12 @@ def test_sapo():
 )
 def test_correction_inside_the_loss(settings, weights):
     batch = two_rows(
-        advantages=[-4.0] * 4 if "sequence" in settings[0] else [4.0] * 4, sampler_log_probs=-np.log([1.1, 1.5, 3, 0.5])
+        advantages=[-4.0] * 4 if "sequence" in settings[0] else [4.0] * 4,
+        sampler_log_probs=-np.log([1.1, 1.5, 3, 0.5]),
     )
-    _, gradient = loss_and_gradient(batch, [0.0] * 4, *(f"{CORRECTION}.{setting}" for setting in settings))
+    _, gradient = loss_and_gradient(
+        batch, [0.0] * 4, *(f"{CORRECTION}.{setting}" for setting in settings)
+    )
     assert np.abs(gradient) == pytest.approx(weights)
 
 
@@ -135,7 +167,10 @@ def test_a_plus_estimator_keeps_its_value_and_takes_the_gradient_of_k2():
 
 def test_validation_statistics_follow_the_binomial():
     batch = Batch.of_rows([([prompt], [0]) for prompt in range(2) for _ in range(3)])
-    extras = {"acc": [True, False, False, None, None, None], "pred": ["7", "8", "8", None, None, None]}
+    extras = {
+        "acc": [True, False, False, None, None, None],
+        "pred": ["7", "8", "8", None, None, None],
+    }
     batch = batch.with_columns(
         scores=np.array([1, 0, 0, 2, np.nan, 2]), extras={k: objects(v) for k, v in extras.items()}
     )
@@ -151,4 +186,6 @@ def test_validation_statistics_follow_the_binomial():
         "val-core/b/reward/mean@3": 2,
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=0.04)
-    assert not [name for name in metrics if "/b/acc" in name or "/b/reward/maj" in name or "pred" in name]
+    assert not [
+        name for name in metrics if "/b/acc" in name or "/b/reward/maj" in name or "pred" in name
+    ]

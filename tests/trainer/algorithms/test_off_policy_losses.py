@@ -37,12 +37,18 @@ def clip_cov(p, old, advantage, is_selected):
     ratio, clipped = p / old, min(max(p / old, 1 - LOW), 1 + HIGH)
     if is_selected:
         return 0, 0
-    return (-advantage * clipped, 0) if -advantage * clipped > -advantage * ratio else (-advantage * ratio,) * 2
+    return (
+        (-advantage * clipped, 0)
+        if -advantage * clipped > -advantage * ratio
+        else (-advantage * ratio,) * 2
+    )
 
 
 def kl_cov(p, old, advantage, is_selected):
     penalty = COEFFICIENT * is_selected
-    return -advantage * p / old + penalty * abs(math.log(p / old)), -advantage * p / old + penalty * np.sign(p - old)
+    return -advantage * p / old + penalty * abs(
+        math.log(p / old)
+    ), -advantage * p / old + penalty * np.sign(p - old)
 
 
 # Each gives a token's loss, and its derivative by the log-prob.
@@ -62,13 +68,20 @@ def test_a_loss_and_its_gradient(name):
     (p, old), advantages = random.uniform(0.01, 0.99, (2, count)), random.normal(size=count)
     selected, weights = random.random(count) < 0.3, random.uniform(0.5, 2, count)
     batch = Batch.of_rows([([0], [0] * count)]).with_columns(
-        advantages=advantages, old_log_probs=np.log(old), selected=selected, importance_weights=weights
+        advantages=advantages,
+        old_log_probs=np.log(old),
+        selected=selected,
+        importance_weights=weights,
     )
     config = config_with(f"{ACTOR}.policy_loss.loss_mode={name}", *SETTINGS)
     log_probs = torch.tensor(np.log(p), requires_grad=True)
     totals = MiniBatchTotals(count, 1)
-    loss = actor_objective({"log_probs": log_probs}, batch, totals, config.actor, config.correction).loss
-    losses, gradients = np.array(list(map(FORMULAS[name], p, old, advantages, selected))).T * weights / count
+    loss = actor_objective(
+        {"log_probs": log_probs}, batch, totals, config.actor, config.correction
+    ).loss
+    losses, gradients = (
+        np.array(list(map(FORMULAS[name], p, old, advantages, selected))).T * weights / count
+    )
     assert loss.item() == pytest.approx(losses.sum())
     assert torch.autograd.grad(loss, log_probs)[0].numpy() == pytest.approx(gradients)
     assert name == "kl_cov" or 0.1 < np.mean(gradients == 0) < 0.9
@@ -78,8 +91,15 @@ def test_clip_cov_chooses_its_share_at_random_from_within_the_bounds():
     advantages, log_probs = np.random.default_rng(0).normal(size=(2, 1000))
     covariance = (advantages - advantages.mean()) * (log_probs - log_probs.mean())
     config = config_with(f"{ACTOR}.policy_loss={{clip_cov_ratio:0.02,clip_cov_ub:2}}").actor
-    first, second = (random_within_bounds(advantages, log_probs, config, np.random.default_rng(n)) for n in (1, 2))
-    assert len({*first}) == 20 and {*first} != {*second} and ((covariance[first] > 1) & (covariance[first] < 2)).all()
+    first, second = (
+        random_within_bounds(advantages, log_probs, config, np.random.default_rng(n))
+        for n in (1, 2)
+    )
+    assert (
+        len({*first}) == 20
+        and {*first} != {*second}
+        and ((covariance[first] > 1) & (covariance[first] < 2)).all()
+    )
 
 
 @pytest.mark.parametrize("name", ["kl_cov", "clip_cov"])
@@ -87,36 +107,56 @@ def test_the_chosen_tokens_do_not_depend_on_the_micro_batches(tiny_model, name):
     batch, random, norms = naive.random_batch(), np.random.default_rng(0), []
     model, mask = stock_model(tiny_model()), naive.padded(batch, batch.mask)
     log_probs = naive.log_probs_and_entropy(model, batch)[0]
-    flat = np.concatenate([row[:length] for row, length in zip(log_probs.detach(), batch.lengths, strict=True)])
+    flat = np.concatenate(
+        [row[:length] for row, length in zip(log_probs.detach(), batch.lengths, strict=True)]
+    )
     advantages, noise = random.normal(size=(2, len(flat))).astype(np.float32)
     batch = batch.with_columns(advantages=advantages, old_log_probs=flat + noise / 10)
     for budget in (1, 4096):
-        options = [f"{ACTOR}.policy_loss.loss_mode={name}", *SETTINGS, f"{ACTOR}.ppo_max_token_len_per_gpu={budget}"]
+        options = [
+            f"{ACTOR}.policy_loss.loss_mode={name}",
+            *SETTINGS,
+            f"{ACTOR}.ppo_max_token_len_per_gpu={budget}",
+        ]
         with local_workers(tiny_model(), *options) as workers:
             norms.append(workers.update_actor(batch, lr=0)["actor/grad_norm"])
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     if name == "kl_cov":
-        advantage, old = (naive.padded(batch, column)[mask] for column in (advantages, batch.old_log_probs))
-        covariance, log_ratio = (advantage - advantage.mean()) * (old - old.mean()), log_probs[mask] - old
+        advantage, old = (
+            naive.padded(batch, column)[mask] for column in (advantages, batch.old_log_probs)
+        )
+        covariance = (advantage - advantage.mean()) * (old - old.mean())
+        log_ratio = log_probs[mask] - old
         penalty = COEFFICIENT * log_ratio[covariance.topk(int(0.1 * len(old))).indices].abs().sum()
-        gradients = naive.gradients(model, (penalty - (advantage * log_ratio.exp()).sum()) / len(old))
-        assert norms[0] == pytest.approx(math.hypot(*(part.norm() for part in gradients.values())), rel=1e-4)
+        gradients = naive.gradients(
+            model, (penalty - (advantage * log_ratio.exp()).sum()) / len(old)
+        )
+        assert norms[0] == pytest.approx(
+            math.hypot(*(part.norm() for part in gradients.values())), rel=1e-4
+        )
 
 
 def gdpo(extras, **settings):
     batch = Batch.of_rows([([0], [0]), ([0], [0] * 2), ([0], [0]), ([1], [0] * 3), ([1], [0])])
     columns = {name: objects(values) for name, values in extras.items()}
     config = AlgorithmConfig("gdpo", gdpo_reward_keys=["acc", "format"], **settings)
-    return add_advantages(batch.with_columns(extras=columns, rewards=np.zeros(8)), config, 3).advantages
+    return add_advantages(
+        batch.with_columns(extras=columns, rewards=np.zeros(8)), config, 3
+    ).advantages
 
 
 def test_gdpo_normalises_each_reward_by_itself():
     def standardised(*rewards):
         return (np.array(rewards) - np.mean(rewards)) / (np.std(rewards, ddof=1) + 1e-6)
 
-    rows = [*(2 * standardised(1, 0, 0) + standardised(0, 100, 50)), *(2 * standardised(1, 1) + standardised(3, 4))]
+    rows = [
+        *(2 * standardised(1, 0, 0) + standardised(0, 100, 50)),
+        *(2 * standardised(1, 1) + standardised(3, 4)),
+    ]
     tokens = np.repeat(rows, [1, 2, 1, 3, 1])
-    found = gdpo({"acc": [True, 0, 0, 1, 1], "format": [0, 100, 50, 3, 4]}, gdpo_reward_weights=[2, 1])
+    found = gdpo(
+        {"acc": [True, 0, 0, 1, 1], "format": [0, 100, 50, 3, 4]}, gdpo_reward_weights=[2, 1]
+    )
     assert found == pytest.approx((tokens - tokens.mean()) / tokens.std(ddof=1))
 
 
@@ -126,4 +166,7 @@ def test_gdpo_names_a_reward_that_is_missing():
     with pytest.raises(UserError, match=r"gdpo needs algorithm\.gdpo_reward_keys"):
         job_of(*REQUIRED, "algorithm.adv_estimator=gdpo")
     with pytest.raises(UserError, match=r"1 weight\(s\) for 2 key"):
-        job_of(*REQUIRED, "algorithm={adv_estimator:gdpo,gdpo_reward_keys:[a,b],gdpo_reward_weights:[1]}")
+        job_of(
+            *REQUIRED,
+            "algorithm={adv_estimator:gdpo,gdpo_reward_keys:[a,b],gdpo_reward_weights:[1]}",
+        )

@@ -22,9 +22,15 @@ TEMPLATES = [
 
 def taught(tmp_path, model, *options, scores=(0, 1, 0.5, 0, 0, np.nan)):
     file = write_parquet(tmp_path / "rows.parquet", [verl_row("A?"), verl_row("B?")])
-    line = [f"data.train_files={file}", f"{MODEL}.path={model}", f"{ACTOR}.policy_loss.loss_mode=sdpo"]
+    line = [
+        f"data.train_files={file}",
+        f"{MODEL}.path={model}",
+        f"{ACTOR}.policy_loss.loss_mode=sdpo",
+    ]
     config = job_of(
-        *line, "actor_rollout_ref.rollout.n=3", *(f"{ACTOR}.self_distillation.{o}" for o in (*TEMPLATES, *options))
+        *line,
+        "actor_rollout_ref.rollout.n=3",
+        *(f"{ACTOR}.self_distillation.{o}" for o in (*TEMPLATES, *options)),
     )
     prompts, _ = load_splits(config, tokenizer := Tokenizer(model, config.model))
     encoded = prompts.encode([prompts[0], prompts[1]])
@@ -45,7 +51,10 @@ def taught(tmp_path, model, *options, scores=(0, 1, 0.5, 0, 0, np.nan)):
     ("options", "expected"),
     [
         ([], ["A?|S yes {0}|", "A?|S also|", "A?|S yes {0}|", "B?||F end</s>"]),
-        (["dont_reprompt_on_self_success=false", "include_environment_feedback=false"], ["A?|S yes {0}|"] * 3 + [""]),
+        (
+            ["dont_reprompt_on_self_success=false", "include_environment_feedback=false"],
+            ["A?|S yes {0}|"] * 3 + [""],
+        ),
         (
             ["environment_feedback_only_without_solution=false", "success_reward_threshold=1"],
             ["A?|S yes {0}|F wrong", "", "A?|S yes {0}|", "B?||F end</s>"],

@@ -10,7 +10,16 @@ import pytest
 
 from config.errors import UserError
 from reward.pool import RewardPool
-from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of, letter_task, run_command, verl_row, write_parquet
+from tests.support.launches import (
+    ACTOR,
+    MODEL,
+    ROLLOUT,
+    job_of,
+    letter_task,
+    run_command,
+    verl_row,
+    write_parquet,
+)
 from tests.support.mirror import open_mirror
 from tests.support.models import write_adapter, write_chat_model, write_classifier
 from trainer import doctor
@@ -21,16 +30,29 @@ from trainer.checks.preflight import preflight
 def findings(*overrides):
     config = job_of(*overrides)
     with RewardPool(config.reward) as pool:
-        return [finding for finding in preflight(config, load_inputs(config), pool) if finding.status != "pass"]
+        return [
+            finding
+            for finding in preflight(config, load_inputs(config), pool)
+            if finding.status != "pass"
+        ]
 
 
 @pytest.mark.parametrize(
     ("mistakes", "expected"),
     [
         ([], {}),
-        ([f"{MODEL}.path=./absent", "data.val_files=absent.json"], {"model": "there is no folder", "data": "no file"}),
-        (["custom_reward_function.path=absent.py"], {"reward": "custom_reward_function.path: there is no file"}),
-        (["custom_reward_function.path=null"], {"reward": "no built-in scorer serves the data_source 'letters'"}),
+        (
+            [f"{MODEL}.path=./absent", "data.val_files=absent.json"],
+            {"model": "there is no folder", "data": "no file"},
+        ),
+        (
+            ["custom_reward_function.path=absent.py"],
+            {"reward": "custom_reward_function.path: there is no file"},
+        ),
+        (
+            ["custom_reward_function.path=null"],
+            {"reward": "no built-in scorer serves the data_source 'letters'"},
+        ),
         (
             ["data.max_response_length=600", "data.train_batch_size=24"],
             {"model": "context holds 512", "data": "only 23"},
@@ -43,7 +65,10 @@ def findings(*overrides):
     ],
 )
 def test_mistakes_are_found_together(tmp_path, tiny_model, mistakes, expected):
-    found = {finding.check: finding.text for finding in findings(*letter_task(tmp_path, tiny_model()), *mistakes)}
+    found = {
+        finding.check: finding.text
+        for finding in findings(*letter_task(tmp_path, tiny_model()), *mistakes)
+    }
     assert found.keys() == expected.keys()
     assert all(part in found[check] for check, part in expected.items()), found
 
@@ -52,10 +77,15 @@ def test_adapters_reward_models_and_teachers_that_do_not_suit(tmp_path, tiny_mod
     task, adapter = letter_task(tmp_path, tiny_model()), f"{MODEL}.lora_adapter_path"
     lora, scored = [f"{MODEL}.lora_rank=2"], ["reward_model.enable=true"]
     sibling = write_adapter(tmp_path / "sibling", tiny_model("qwen2"), target_modules=["q_proj"])
-    (cut := write_adapter(tmp_path / "cut", tiny_model()) / "adapter_model.safetensors").write_bytes(b"\1" * 99)
+    (
+        cut := write_adapter(tmp_path / "cut", tiny_model()) / "adapter_model.safetensors"
+    ).write_bytes(b"\1" * 99)
     code = write_parquet(tmp_path / "code.parquet", [verl_row("Add", "assert 1", "apps")] * 7)
     mistakes = {
-        "v_prj matches no linear layer.*Did you mean v_proj": [*lora, f"{MODEL}.target_modules=[q_proj,v_prj]"],
+        "v_prj matches no linear layer.*Did you mean v_proj": [
+            *lora,
+            f"{MODEL}.target_modules=[q_proj,v_prj]",
+        ],
         "lm_head matches no linear layer": [*lora, f"{MODEL}.target_modules=[lm_head]"],
         "is no regular expression": [*lora, f"{MODEL}.exclude_modules='*visual'"],
         "leave no layer": [*lora, f"{MODEL}.exclude_modules=.*"],
@@ -70,41 +100,66 @@ def test_adapters_reward_models_and_teachers_that_do_not_suit(tmp_path, tiny_mod
             f"{adapter}={sibling}",
             f"{MODEL}.override_config.num_hidden_layers=1",
         ],
-        "it has use_dora": [f"{adapter}={write_adapter(tmp_path / 'dora', tiny_model(), use_dora=True)}"],
-        "writes text, and is no sequence classifier": [*scored, f"reward_model.model.path={tiny_model()}"],
-        "has 2 labels": [*scored, f"reward_model.model.path={write_classifier(tmp_path / 'two', num_labels=2)}"],
+        "it has use_dora": [
+            f"{adapter}={write_adapter(tmp_path / 'dora', tiny_model(), use_dora=True)}"
+        ],
+        "writes text, and is no sequence classifier": [
+            *scored,
+            f"reward_model.model.path={tiny_model()}",
+        ],
+        "has 2 labels": [
+            *scored,
+            f"reward_model.model.path={write_classifier(tmp_path / 'two', num_labels=2)}",
+        ],
         "numbers 2 of the student's tokens differently": [
             f"{MODEL}.path={write_chat_model(tmp_path / 'chat')}",
             f"{ACTOR}.policy_loss.loss_mode=sdpo",
             f"{ACTOR}.self_distillation.teacher_path={tiny_model()}",
         ],
         "'apps' cannot be scored.*reward.code_execution.enable=true": [
-            *("custom_reward_function.path=null", f"data.train_files={code}", "data.val_files=null"),
+            *(
+                "custom_reward_function.path=null",
+                f"data.train_files={code}",
+                "data.val_files=null",
+            ),
         ],
     }
     for cause, overrides in mistakes.items():
-        failures = [finding.text for finding in findings(*task, *overrides) if finding.status == "fail"]
+        failures = [
+            finding.text for finding in findings(*task, *overrides) if finding.status == "fail"
+        ]
         assert len(failures) == 1 and re.search(cause, failures[0]), (cause, failures)
 
 
 def test_the_reward_function_is_called_on_real_rows(tmp_path, tiny_model):
-    task = letter_task(tmp_path, tiny_model(), "def compute_score(extra_info):\n    return extra_info['level']")
+    task = letter_task(
+        tmp_path, tiny_model(), "def compute_score(extra_info):\n    return extra_info['level']"
+    )
     [finding] = findings(*task)
     assert finding.status == "fail"
-    assert all(part in finding.text for part in ("train.parquet, row 1", "KeyError: 'level'", 'reward.py", line 2'))
+    assert all(
+        part in finding.text
+        for part in ("train.parquet, row 1", "KeyError: 'level'", 'reward.py", line 2')
+    )
     assert [finding.status for finding in findings(*task, "reward.failure_score=0")] == ["warn"]
 
 
 @pytest.mark.parametrize(("free_mib", "statuses"), [(1, ["fail"]), (4, ["warn"]), (99, [])])
-def test_free_disk_is_held_against_the_checkpoints(tmp_path, tiny_model, monkeypatch, free_mib, statuses):
+def test_free_disk_is_held_against_the_checkpoints(
+    tmp_path, tiny_model, monkeypatch, free_mib, statuses
+):
     """A checkpoint of this model takes 2.4 MiB."""
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
-    assert [finding.status for finding in findings(*letter_task(tmp_path, tiny_model()))] == statuses
+    assert [
+        finding.status for finding in findings(*letter_task(tmp_path, tiny_model()))
+    ] == statuses
 
 
 def test_a_template_whose_turns_end_in_a_token_that_stops_nothing(tmp_path, tiny_model):
     template = "{% for m in messages %}{{ m.content }}<s>{% endfor %}"
-    [finding] = findings(*letter_task(tmp_path, tiny_model()), f"{MODEL}.custom_chat_template='{template}'")
+    [finding] = findings(
+        *letter_task(tmp_path, tiny_model()), f"{MODEL}.custom_chat_template='{template}'"
+    )
     assert "ends a turn with <s> (0), which stops no response" in finding.text
 
 
@@ -113,26 +168,39 @@ def test_the_report_on_the_installation_shows_no_secret(monkeypatch, capsys):
         monkeypatch.setenv(name, "hunter2")
     doctor.main(["--json"])
     printed = capsys.readouterr().out
-    assert ("hunter2" in printed, "HF_TOKEN" in printed, "torch 2." in printed) == (False, True, True)
+    assert ("hunter2" in printed, "HF_TOKEN" in printed, "torch 2." in printed) == (
+        False,
+        True,
+        True,
+    )
     with pytest.raises(UserError, match="3 check"):
         doctor.main(["--json", "data.sed=1"])
-    assert {(row["check"], row["status"]) for row in json.loads(capsys.readouterr().out)["findings"]} == {
-        ("config", "fail")
-    }
+    assert {
+        (row["check"], row["status"]) for row in json.loads(capsys.readouterr().out)["findings"]
+    } == {("config", "fail")}
 
 
 @pytest.mark.slow
 def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tiny_model):
     def fetch(name, server):
-        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
-        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "2"}
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.getsockname()[1]}",
+            "HF_HUB_OFFLINE": "0",
+        }
+        environment |= {
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_ETAG_TIMEOUT": "2",
+        }
         return run_command("doctor", "--fetch", f"{MODEL}.path={name}", env=environment)
 
     with open_mirror() as mirror:
         mirror.repositories["org/tiny"] = tiny_model()
         fetched = fetch("org/tiny", mirror.socket)
     assert fetched.returncode == 0, fetched.stderr
-    assert len(list(tmp_path.glob("*/snapshots/*/*.safetensors"))) == len(list(tiny_model().glob("*.safetensors")))
+    assert len(list(tmp_path.glob("*/snapshots/*/*.safetensors"))) == len(
+        list(tiny_model().glob("*.safetensors"))
+    )
 
     with socket.create_server(("127.0.0.1", 0)) as mute:
         mute.setblocking(False)
@@ -146,12 +214,16 @@ def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tin
 def test_sequence_parallelism_on_a_model_that_cannot_be_packed(tmp_path, tiny_model):
     options = ["trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"]
     [finding] = findings(*letter_task(tmp_path, tiny_model("gemma2")), *options)
-    assert (finding.status, "cannot be packed, since it soft-caps" in finding.text) == ("fail", True)
+    assert (finding.status, "cannot be packed, since it soft-caps" in finding.text) == (
+        "fail",
+        True,
+    )
 
 
 def test_a_function_that_looks_for_the_prompt_is_told_how_to_get_it(tmp_path, tiny_model):
     reward = (
-        "def compute_score(solution_str, ground_truth):\n    return NEEDS in solution_str and ANSWER in solution_str"
+        "def compute_score(solution_str, ground_truth):\n    return NEEDS in solution_str and "
+        "ANSWER in solution_str"
     )
     reward = reward.replace("ANSWER", "f'<answer>{ground_truth}</answer>'")
     assert not findings(*letter_task(tmp_path, tiny_model(), reward.replace("NEEDS", "''")))
@@ -164,7 +236,14 @@ def test_a_function_that_looks_for_the_prompt_is_told_how_to_get_it(tmp_path, ti
 def test_a_function_that_the_reward_model_leaves_no_row_for_is_refused(tmp_path, tiny_model):
     task = [*letter_task(tmp_path, tiny_model()), "data.val_files=null"]
     write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(7)])
-    task.append(f"reward.reward_model={{enable:true,model_path:{write_classifier(tmp_path / 'classifier')}}}")
-    assert ["would never be called" in one.text for one in findings(*task) if one.status == "fail"] == [True]
-    added = "custom_reward_function.path=null", f"reward.functions=[{tmp_path}/reward.py:compute_score]"
+    task.append(
+        f"reward.reward_model={{enable:true,model_path:{write_classifier(tmp_path / 'classifier')}}}"  # noqa: E501
+    )
+    assert [
+        "would never be called" in one.text for one in findings(*task) if one.status == "fail"
+    ] == [True]
+    added = (
+        "custom_reward_function.path=null",
+        f"reward.functions=[{tmp_path}/reward.py:compute_score]",
+    )
     assert not [one for one in findings(*task, *added) if one.status == "fail"]

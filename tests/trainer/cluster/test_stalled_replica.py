@@ -27,14 +27,26 @@ class IdleGroup(CountingGroup):
     def start_call(self, method, arguments):
         self.seconds.append(arguments[0][0].seconds)
         call = Future()
-        call.set_result([SliceResult(Batch.of_rows([]), EngineWork(steps=len(self.seconds) in self.working_slices))])
+        call.set_result(
+            [
+                SliceResult(
+                    Batch.of_rows([]), EngineWork(steps=len(self.seconds) in self.working_slices)
+                )
+            ]
+        )
         call.get = call.result
         return call
 
 
-@pytest.mark.parametrize(("agent_timeout_s", "working_slices", "waited_s"), [(1, (), 10), (1, (8,), 14), (20, (), 22)])
-def test_it_is_given_up_after_the_stall_timeout_but_not_before_an_agent(agent_timeout_s, working_slices, waited_s):
-    config = config_with("trainer.stall_timeout_s=10", f"{ROLLOUT}.agent.timeout_s={agent_timeout_s}")
+@pytest.mark.parametrize(
+    ("agent_timeout_s", "working_slices", "waited_s"), [(1, (), 10), (1, (8,), 14), (20, (), 22)]
+)
+def test_it_is_given_up_after_the_stall_timeout_but_not_before_an_agent(
+    agent_timeout_s, working_slices, waited_s
+):
+    config = config_with(
+        "trainer.stall_timeout_s=10", f"{ROLLOUT}.agent.timeout_s={agent_timeout_s}"
+    )
     group = IdleGroup(working_slices)
     client = GenerationClient(group, StopSignals(), EngineSettings.of(config, "hf"))
     with pytest.raises(WorkerError, match=r"No progress in generate .* rank 0 is blocked"):

@@ -27,7 +27,10 @@ def model(tmp_path_factory):
 
 
 def chat(*texts):
-    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+    return [
+        {"role": ("user", "assistant")[turn % 2], "content": text}
+        for turn, text in enumerate(texts)
+    ]
 
 
 def arguments_for(tmp_path, model, rows, *overrides):
@@ -50,36 +53,59 @@ def examples_of(tmp_path, model, rows, *overrides, template=None):
         (
             None,
             ["a", "<think>x</think>b", "c", "<think>y</think>d", "e"],
-            f"{U}a{E}\n{A}[[<think>x</think>b{E}]]\n\n{U}a{E}\n{A}b{E}\n{U}c{E}\n{A}[[<think>y</think>d{E}]]",
+            f"{U}a{E}\n{A}[[<think>x</think>b{E}]]\n\n{U}a{E}\n{A}b{E}\n{U}c{E}\n"
+            f"{A}[[<think>y</think>d{E}]]",
         ),
         (OPENS_THINKING, ["a", "<think>\nx</think>b"], f"{U}a{E}\n{A}[[<think>\nx</think>b{E}]]"),
         (OPENS_THINKING, ["a", "x</think>b"], f"{U}a{E}\n{A}<think>\n[[x</think>b{E}]]"),
         (OPENS_THINKING, ["a", "b"], f"{U}a{E}\n{A}[[b{E}]]"),
-        (byte_tokenizer().chat_template, ["a", "b", "c", "d"], "<s>u:a\na:[[b</s>]]\n\n<s>u:a\na:b\nu:c\na:[[d</s>]]"),
+        (
+            byte_tokenizer().chat_template,
+            ["a", "b", "c", "d"],
+            "<s>u:a\na:[[b</s>]]\n\n<s>u:a\na:b\nu:c\na:[[d</s>]]",
+        ),
     ],
 )
-def test_each_turn_is_trained_in_the_context_it_would_be_written_in(tmp_path, model, template, texts, expected):
-    assert examples_of(tmp_path, model, [{"messages": chat(*texts)}], template=template).first_as_text()[0] == expected
+def test_each_turn_is_trained_in_the_context_it_would_be_written_in(
+    tmp_path, model, template, texts, expected
+):
+    assert (
+        examples_of(
+            tmp_path, model, [{"messages": chat(*texts)}], template=template
+        ).first_as_text()[0]
+        == expected
+    )
 
 
 @pytest.mark.parametrize("escape_special_tokens", [False, True])
-def test_tools_and_calls_read_the_same_from_parquet_structs_and_json_text(tmp_path, model, escape_special_tokens):
+def test_tools_and_calls_read_the_same_from_parquet_structs_and_json_text(
+    tmp_path, model, escape_special_tokens
+):
     def row(name, arguments):
         call = {
             "type": "function",
-            "function": {"name": name, "arguments": json.dumps(arguments) if escape_special_tokens else arguments},
+            "function": {
+                "name": name,
+                "arguments": json.dumps(arguments) if escape_special_tokens else arguments,
+            },
         }
         messages = [*chat("q"), {"role": "assistant", "content": None, "tool_calls": [call]}]
         messages += [{"role": "tool", "content": "3"}, {"role": "assistant", "content": "Three"}]
         tools = [{"name": name, "parameters": dict.fromkeys(arguments, "int")}]
-        return {"messages": messages, "tools": json.dumps(tools) if escape_special_tokens else tools}
+        return {
+            "messages": messages,
+            "tools": json.dumps(tools) if escape_special_tokens else tools,
+        }
 
     file = write_parquet(tmp_path / "rows.parquet", [row("add", {"a": 1}), row("neg", {"b": 2})])
     text = examples_of(tmp_path, model, file).first_as_text()[0]
-    system, call = text.split("\n")[1].removesuffix(E), text.split("tool_call>")[1].removesuffix("</")
+    system = text.split("\n")[1].removesuffix(E)
+    call = text.split("tool_call>")[1].removesuffix("</")
     assert json.loads(system) == [{"name": "add", "parameters": {"a": "int"}}]
     assert json.loads(call) == {"name": "add", "arguments": {"a": 1}}
-    assert text.endswith(f"{A}[[<tool_call>{call}</tool_call>{E}]]\n<|im_start|>tool\n3{E}\n{A}[[Three{E}]]")
+    assert text.endswith(
+        f"{A}[[<tool_call>{call}</tool_call>{E}]]\n<|im_start|>tool\n3{E}\n{A}[[Three{E}]]"
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,9 +121,21 @@ def test_tools_and_calls_read_the_same_from_parquet_structs_and_json_text(tmp_pa
         ),
         ({"question": chat("q"), "answer": chat("", "r")[1:]}, [], f"{U}q{E}\n{A}[[r{E}]]"),
         ({"question": "q", "answer": "r"}, ["data.apply_chat_template=false"], "<s>q[[r</s>]]"),
-        ({"talk": chat("q", "r")}, ["data.multiturn={enable:true,messages_key:talk}"], f"{U}q{E}\n{A}[[r{E}]]"),
-        ({"question": "q", "answer": "long"}, ["data.max_length=6", "data.truncation=left"], f"\n[[long{E}]]"),
-        ({"question": "q", "answer": "long"}, ["data.max_length=22", "data.truncation=right"], f"{U}q{E}\n{A}[[lo]]"),
+        (
+            {"talk": chat("q", "r")},
+            ["data.multiturn={enable:true,messages_key:talk}"],
+            f"{U}q{E}\n{A}[[r{E}]]",
+        ),
+        (
+            {"question": "q", "answer": "long"},
+            ["data.max_length=6", "data.truncation=left"],
+            f"\n[[long{E}]]",
+        ),
+        (
+            {"question": "q", "answer": "long"},
+            ["data.max_length=22", "data.truncation=right"],
+            f"{U}q{E}\n{A}[[lo]]",
+        ),
     ],
 )
 def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected):
@@ -113,28 +151,43 @@ def test_the_columns_of_both_trainers(tmp_path, model, row, overrides, expected)
         ({"question": "q", "answer": float("nan")}, "column answer: the response is empty"),
         ({"question": "q", "answers": "r"}, "Did you mean answers.*data.response_key"),
         ({"question": "q", "answer": {"text": "r"}}, "Name one of text in data.response_dict_keys"),
-        ({"question": "q", "answer": "r" * 99}, r"row 2: 1 train example.*exceed the 64 tokens of data.max_length"),
+        (
+            {"question": "q", "answer": "r" * 99},
+            r"row 2: 1 train example.*exceed the 64 tokens of data.max_length",
+        ),
         ({"messages": chat("q", "r"), "tools": "[{"}, "column tools: .*not valid JSON"),
     ],
 )
 def test_the_doctor_names_a_bad_row(tmp_path, model, row, cause):
     with pytest.raises(UserError, match=cause):
         doctor.main(
-            ["--only=data", *arguments_for(tmp_path, model, [{"messages": chat("q", "r")}, row], "data.max_length=64")]
+            [
+                "--only=data",
+                *arguments_for(
+                    tmp_path, model, [{"messages": chat("q", "r")}, row], "data.max_length=64"
+                ),
+            ]
         )
 
 
 def test_a_batch_holds_each_reply_once_and_a_shared_start_once(tmp_path, model):
-    examples = examples_of(tmp_path, model, [{"messages": chat("q", "r")}], "data.system_prompt=Be brief.")
+    examples = examples_of(
+        tmp_path, model, [{"messages": chat("q", "r")}], "data.system_prompt=Be brief."
+    )
     text = st.text("ab é\n", min_size=1, max_size=5).map(lambda text: f"x{text}x")
     turn = st.tuples(text, st.one_of(text, text.map("<think>t</think>{}".format)))
 
     @given(st.lists(st.lists(turn, min_size=1, max_size=3), min_size=1, max_size=4))
     def check(chats):
-        rows = [Example("", chat(*(text for pair in turns for text in pair)), "", None, {}) for turns in chats]
+        rows = [
+            Example("", chat(*(text for pair in turns for text in pair)), "", None, {})
+            for turns in chats
+        ]
         examples.store, examples._rows = rows, range(len(rows))
         batch, decode = examples.batch(list(range(len(rows)))), examples.tokenizer.backend.decode
-        assert decode(batch.token_ids[batch.mask]) == "".join(reply + E for turns in chats for _, reply in turns)
+        assert decode(batch.token_ids[batch.mask]) == "".join(
+            reply + E for turns in chats for _, reply in turns
+        )
         assert all("Be brief." in decode(prompt.token_ids) for prompt in batch.prompts.values())
         assert len(batch.prompts) <= 1 + sum(len(turns) > 1 for turns in chats)
 
@@ -145,6 +198,13 @@ def test_a_batch_holds_each_reply_once_and_a_shared_start_once(tmp_path, model):
 def test_a_null_argument_is_kept(tmp_path, model, form):
     arguments = '{"a": 1, "b": null}'
     function = {"name": "f", "arguments": arguments if form == "text" else json.loads(arguments)}
-    rows = [{"messages": [*chat("q"), {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}]}]
+    rows = [
+        {
+            "messages": [
+                *chat("q"),
+                {"role": "assistant", "content": "", "tool_calls": [{"function": function}]},
+            ]
+        }
+    ]
     rows = write_parquet(tmp_path / "rows.parquet", rows) if form == "parquet" else rows
     assert arguments in examples_of(tmp_path, model, rows).first_as_text()[0]

@@ -15,7 +15,10 @@ from trainer.data.files import read_rows
 from trainer.data.locations import find_files
 
 MAIN, OLD = "0" * 40, "a" * 40
-SPLITS = [{"split": "train", "path": ["v2/b.jsonl", "v2/a*"]}, {"split": "hard.v1", "path": "**/hard.jsonl"}]
+SPLITS = [
+    {"split": "train", "path": ["v2/b.jsonl", "v2/a*"]},
+    {"split": "hard.v1", "path": "**/hard.jsonl"},
+]
 REPOSITORIES = {
     "card": (
         [
@@ -23,17 +26,26 @@ REPOSITORIES = {
             {"config_name": "clean", "data_files": SPLITS, "default": True},
             {"config_name": "de", "data_dir": "by_language/de"},
         ],
-        "data/train-00000-of-00001.jsonl v2/a1.jsonl v2/a2.jsonl v2/b.jsonl v2/x/hard.jsonl .old/hard.jsonl "
-        "by_language/de/train.jsonl by_language/de/dev.jsonl",
+        "data/train-00000-of-00001.jsonl v2/a1.jsonl v2/a2.jsonl v2/b.jsonl v2/x/hard.jsonl "
+        ".old/hard.jsonl by_language/de/train.jsonl by_language/de/dev.jsonl",
         ["@train", "@hard.v1", ":raw@train", ":de@train", ":de@validation"],
     ),
     "shards": (
         None,
-        "data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl old/train-0.jsonl train.jsonl",
+        "data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl old/train-0.jsonl "
+        "train.jsonl",
         ["@train"],
     ),
-    "words": (None, "my_train.jsonl train2.jsonl pretrain.jsonl math-dev.jsonl", ["@train", "@validation"]),
-    "folders": (None, "train/a.jsonl train/b/c.jsonl eval/a.jsonl train.jsonl", ["@train", "@test"]),
+    "words": (
+        None,
+        "my_train.jsonl train2.jsonl pretrain.jsonl math-dev.jsonl",
+        ["@train", "@validation"],
+    ),
+    "folders": (
+        None,
+        "train/a.jsonl train/b/c.jsonl eval/a.jsonl train.jsonl",
+        ["@train", "@test"],
+    ),
     "unnamed": (None, "a.jsonl b/c.json config.json notes.csv", ["@train"]),
 }
 
@@ -41,14 +53,20 @@ REPOSITORIES = {
 def write_repository(folder, configs, names):
     for name in names.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("file\nx\n" if name.endswith(".csv") else json.dumps({"file": name}))
+        (folder / name).write_text(
+            "file\nx\n" if name.endswith(".csv") else json.dumps({"file": name})
+        )
     metadata = {"configs": configs} if configs else {"license": "mit"}
     (folder / "README.md").write_text(f"---\n{yaml.safe_dump(metadata)}---\n# Sums\n")
     return folder
 
 
 def rows_of(name):
-    return [row["file"] for file in find_files([name], "key") for _, row in read_rows(file, DataConfig())]
+    return [
+        row["file"]
+        for file in find_files([name], "key")
+        for _, row in read_rows(file, DataConfig())
+    ]
 
 
 @pytest.fixture
@@ -77,7 +95,9 @@ def test_a_revision_is_a_tag_or_a_commit(snapshots):
     write_repository(snapshots / MAIN, None, "new_train.jsonl")
     write_repository(snapshots / OLD, None, "old_train.jsonl")
     assert rows_of("team/sums@train") == ["new_train.jsonl"]
-    assert rows_of("team/sums@train@v1.0") == rows_of(f"team/sums@train@{OLD}") == ["old_train.jsonl"]
+    assert (
+        rows_of("team/sums@train@v1.0") == rows_of(f"team/sums@train@{OLD}") == ["old_train.jsonl"]
+    )
 
 
 def test_what_cannot_be_chosen_is_named(snapshots):
@@ -95,9 +115,13 @@ def test_what_cannot_be_chosen_is_named(snapshots):
 
 
 def test_a_mirror_that_cannot_list_serves_the_files_that_the_card_names(tmp_path, monkeypatch):
-    configs = [{"config_name": "default", "data_files": [{"split": "train", "path": "clean.jsonl"}]}]
+    configs = [
+        {"config_name": "default", "data_files": [{"split": "train", "path": "clean.jsonl"}]}
+    ]
     with open_mirror() as mirror:
-        mirror.repositories["datasets/team/sums"] = write_repository(tmp_path / "a", configs, "clean.jsonl train.jsonl")
+        mirror.repositories["datasets/team/sums"] = write_repository(
+            tmp_path / "a", configs, "clean.jsonl train.jsonl"
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "ENDPOINT", mirror.url)

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from config.schema import DataConfig, TrainerConfig
-from tests.support.launches import job_of, read_metrics, resumed_copy, series, sft_task, write_parquet
+from tests.support.launches import (
+    job_of,
+    read_metrics,
+    resumed_copy,
+    series,
+    sft_task,
+    write_parquet,
+)
 from trainer.data.mixture import Mixture
 from trainer.data.order import PromptOrder
 from trainer.run.launch import launch
@@ -16,7 +23,9 @@ DATA_SETS = np.repeat([0, 1, 2], [60, 30, 30])
 
 
 def order_of(weights, batch_size=8):
-    data = DataConfig(train_files=["a", "b", "c"], train_weights=weights, train_batch_size=batch_size, seed=1)
+    data = DataConfig(
+        train_files=["a", "b", "c"], train_weights=weights, train_batch_size=batch_size, seed=1
+    )
     return PromptOrder(len(DATA_SETS), data, TrainerConfig(), Mixture(DATA_SETS, data))
 
 
@@ -26,7 +35,12 @@ def take(order, count):
 
 @pytest.mark.parametrize(
     ("weights", "shares"),
-    [([2, 1, 1], [4, 2, 2]), ([0.1, 0.3, 0.6], [1, 3, 6]), ([1 / 3, 1 / 6, 1 / 2], [4, 2, 6]), ([7, 7, 7], [1, 1, 1])],
+    [
+        ([2, 1, 1], [4, 2, 2]),
+        ([0.1, 0.3, 0.6], [1, 3, 6]),
+        ([1 / 3, 1 / 6, 1 / 2], [4, 2, 6]),
+        ([7, 7, 7], [1, 1, 1]),
+    ],
 )
 @pytest.mark.parametrize("start", [0, 5, 10**9 + 1])
 def test_every_batch_that_the_weights_divide_has_the_exact_shares(weights, shares, start):
@@ -37,7 +51,32 @@ def test_every_batch_that_the_weights_divide_has_the_exact_shares(weights, share
 
 
 # Release 0.1.0 gave these rows in its first three batches.
-OF_FORMAT_3 = [80, 58, 99, 25, 44, 64, 24, 104, 67, 31, 93, 27, 16, 82, 28, 111, 83, 3, 62, 6, 103, 74, 15, 109]
+OF_FORMAT_3 = [
+    80,
+    58,
+    99,
+    25,
+    44,
+    64,
+    24,
+    104,
+    67,
+    31,
+    93,
+    27,
+    16,
+    82,
+    28,
+    111,
+    83,
+    3,
+    62,
+    6,
+    103,
+    74,
+    15,
+    109,
+]
 
 
 def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_row():
@@ -54,9 +93,12 @@ def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_
 
 
 def test_a_launch_resumes_a_mixture_whose_weights_have_changed(tmp_path, tiny_model):
-    """Each row has another length, so the trained tokens tell whether every row was trained once."""
+    """Each row has another length, so the trained tokens tell whether every row was trained
+    once."""
     files = [
-        write_parquet(tmp_path / f"{name}.parquet", [{"question": "Q", "answer": "x" * n} for n in lengths])
+        write_parquet(
+            tmp_path / f"{name}.parquet", [{"question": "Q", "answer": "x" * n} for n in lengths]
+        )
         for name, lengths in (("a", (1, 2, 4, 8)), ("b", (16, 32, 64, 128)))
     ]
     line = [
@@ -64,8 +106,15 @@ def test_a_launch_resumes_a_mixture_whose_weights_have_changed(tmp_path, tiny_mo
         *sft_task(tmp_path, tiny_model("llama")),
         f"data.train_files={json.dumps(list(map(str, files)))}",
     ]
-    line += ["data.val_fraction=0", "data.train_batch_size=4", "data.max_length=200", "trainer.total_epochs=1"]
+    line += [
+        "data.val_fraction=0",
+        "data.train_batch_size=4",
+        "data.max_length=200",
+        "trainer.total_epochs=1",
+    ]
     launch(job_of(*line, "data.train_weights=[3,1]", "trainer.total_training_steps=1"))
     second = resumed_copy([*line, "data.train_weights=[1,3]"], tmp_path, 1)
-    tokens = [series(metrics, "train/trained_tokens")[-1] for metrics in (read_metrics(tmp_path), second)]
+    tokens = [
+        series(metrics, "train/trained_tokens")[-1] for metrics in (read_metrics(tmp_path), second)
+    ]
     assert sum(tokens) == 255 + 8

@@ -11,7 +11,9 @@ DYNAMIC = {"algorithm.filter_groups.enable": True}
 
 def epochs(**data):
     order = PromptOrder(
-        11, DataConfig(train_batch_size=3, **data), TrainerConfig(total_epochs=2, total_training_steps=99)
+        11,
+        DataConfig(train_batch_size=3, **data),
+        TrainerConfig(total_epochs=2, total_training_steps=99),
     )
     rows = [row for _ in range(order.total_steps) for row in order.take(3).values()]
     return rows[:9], rows[9:]

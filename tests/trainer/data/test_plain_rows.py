@@ -1,4 +1,5 @@
-"""Checking a file's columns with Arrow must give what parsing each row gives: examples, identities and errors."""
+"""Checking a file's columns with Arrow must give what parsing each row gives: examples, identities
+and errors."""
 
 import datetime
 import decimal
@@ -28,8 +29,21 @@ from trainer.data.template_fit import TemplateFit
 
 NO_SYSTEM = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 TEXT = st.text('ab "\\\n\t\0\x7fé😀', max_size=4)
-STORED = '[{"role": "user", "content": "x"}]', '[{"name": "A", "role": "user", "content": "x"}]', ' [ {"role": '
-ODD_TEXTS = ["", " \n", "\u3000\x85\x1c", "<image>", *STORED, "x" * 9000, "User: a\nAssistant:", None]
+STORED = (
+    '[{"role": "user", "content": "x"}]',
+    '[{"name": "A", "role": "user", "content": "x"}]',
+    ' [ {"role": ',
+)
+ODD_TEXTS = [
+    "",
+    " \n",
+    "\u3000\x85\x1c",
+    "<image>",
+    *STORED,
+    "x" * 9000,
+    "User: a\nAssistant:",
+    None,
+]
 LEAVES = [
     (pa.string(), TEXT),
     (pa.large_string(), TEXT),
@@ -50,7 +64,9 @@ def mostly(usual, odd):
 
 
 def struct(**fields):
-    values = st.fixed_dictionaries({name: mostly(values, st.none()) for name, (_, values) in fields.items()})
+    values = st.fixed_dictionaries(
+        {name: mostly(values, st.none()) for name, (_, values) in fields.items()}
+    )
     return pa.struct({name: kind for name, (kind, _) in fields.items()}), values
 
 
@@ -66,7 +82,12 @@ ANY_COLUMN = st.recursive(
     max_leaves=3,
 )
 CONTENT = pa.string(), mostly(TEXT.map("q{}".format), st.sampled_from(ODD_TEXTS))
-ROLE = pa.string(), mostly(st.sampled_from(["user", "user", "system", "assistant"]), st.sampled_from(["Human", "x"]))
+ROLE = (
+    pa.string(),
+    mostly(
+        st.sampled_from(["user", "user", "system", "assistant"]), st.sampled_from(["Human", "x"])
+    ),
+)
 RARE_TEXT = pa.string(), mostly(st.sampled_from([None, ""]), st.just("x"))
 TRUTH = st.just((pa.string(), mostly(st.just("1"), st.just("")))) | ANY_COLUMN
 SOURCES = st.sampled_from(["a", "b"])
@@ -75,7 +96,12 @@ PROMPTS = [
     CONTENT,
     list_of(struct(role=ROLE, content=CONTENT), min_size=1),
     list_of(struct(content=(pa.large_string(), CONTENT[1]), role=ROLE), pa.large_list, min_size=1),
-    list_of(struct(role=ROLE, tool_calls=(pa.string(), mostly(st.none(), st.just("?"))), content=CONTENT), min_size=1),
+    list_of(
+        struct(
+            role=ROLE, tool_calls=(pa.string(), mostly(st.none(), st.just("?"))), content=CONTENT
+        ),
+        min_size=1,
+    ),
 ]
 COLUMNS = st.fixed_dictionaries(
     {
@@ -85,13 +111,20 @@ COLUMNS = st.fixed_dictionaries(
     },
     optional={
         "data_source": mostly(
-            st.sampled_from([(pa.string(), SOURCES), (pa.dictionary(pa.int8(), pa.string()), SOURCES)]), ANY_COLUMN
+            st.sampled_from(
+                [(pa.string(), SOURCES), (pa.dictionary(pa.int8(), pa.string()), SOURCES)]
+            ),
+            ANY_COLUMN,
         ),
-        "extra_info": mostly(st.builds(struct, answer=ANY_COLUMN, tool_selection=st.just(RARE_TEXT)), ANY_COLUMN),
+        "extra_info": mostly(
+            st.builds(struct, answer=ANY_COLUMN, tool_selection=st.just(RARE_TEXT)), ANY_COLUMN
+        ),
         "images": st.just((pa.list_(pa.string()), mostly(st.just([]), st.just(["missing.png"])))),
         "videos": st.just(RARE_TEXT),
         "system": st.just(RARE_TEXT),
-        "agent_name": st.just((pa.string(), mostly(st.just("single_turn_agent"), st.just("tool_agent") | TEXT))),
+        "agent_name": st.just(
+            (pa.string(), mostly(st.just("single_turn_agent"), st.just("tool_agent") | TEXT))
+        ),
     },
 )
 LAUNCHES = {
@@ -99,34 +132,48 @@ LAUNCHES = {
     "own reward": ["custom_reward_function.path=reward.py"],
     "answer key": ["data.answer_key=answer", "data.system_prompt=Be brief."],
     "reward model": ["reward_model.enable=true", "reward_model.model.path=judge"],
-    "tools": [f"{ROLLOUT}.multi_turn.enable=true", f"{ROLLOUT}.multi_turn.function_tool_path=tools.py"],
+    "tools": [
+        f"{ROLLOUT}.multi_turn.enable=true",
+        f"{ROLLOUT}.multi_turn.function_tool_path=tools.py",
+    ],
     "tight limits": ["data.max_row_depth=3", "data.max_row_bytes=9000"],
     "images, and no system role": [f"{MODEL}.custom_chat_template={NO_SYSTEM!r}"],
 }
 
 
 def odd_tables():
-    """Yield, for each reason to look closer at a row, a table in which only the third row has it."""
+    """Yield, for each reason to look closer at a row, a table in which only the third row has
+    it."""
     user = {"role": "user", "content": "q"}
     usual = verl_row("q", index=1) | {"answer": "1"}
     cells = [
         *(("prompt", "q", text) for text in ODD_TEXTS),
         *(("prompt", [user], [user | {"content": text}]) for text in ODD_TEXTS),
-        *(("prompt", [user], [user | odd]) for odd in ({"name": "Ann"}, {"tool_calls": "?"}, {"role": "Human"})),
+        *(
+            ("prompt", [user], [user | odd])
+            for odd in ({"name": "Ann"}, {"tool_calls": "?"}, {"role": "Human"})
+        ),
         ("agent_name", "tool_agent", "other"),
         ("agent_name", "single_turn_agent", "tool_agent"),
         ("Agent_Name", None, "other"),
         ("System ", None, "Be brief."),
         ("Data_Source", "a", "b"),
         *(("answer", "1", text) for text in (" ", "\u3000\x1c", "\0")),
-        *(("reward_model", usual["reward_model"], odd) for odd in ({"style": "model"}, {"ground_truth": " "})),
+        *(
+            ("reward_model", usual["reward_model"], odd)
+            for odd in ({"style": "model"}, {"ground_truth": " "})
+        ),
         ("reward_model", usual["reward_model"], {"style": "rule-math", "ground_truth": "1"}),
         ("deep", None, [[{"a": 1}]]),
     ]
     for name, plain, odd in cells:
         yield pa.Table.from_pylist([usual | {name: value} for value in (plain, plain, odd, plain)])
     days = pa.StructArray.from_arrays([pa.array([0, 0, 2**30, 0], pa.date32())], ["day"])
-    yield pa.Table.from_pylist([usual] * 4).drop_columns("reward_model").append_column("reward_model", days)
+    yield (
+        pa.Table.from_pylist([usual] * 4)
+        .drop_columns("reward_model")
+        .append_column("reward_model", days)
+    )
 
 
 @st.composite
@@ -145,14 +192,18 @@ def model(tmp_path_factory):
 
 
 def load(model, file, *overrides):
-    config = config_with(f"{MODEL}.path={model}", f"data.train_files={file}", "data.val_files=[]", *overrides)
+    config = config_with(
+        f"{MODEL}.path={model}", f"data.train_files={file}", "data.val_files=[]", *overrides
+    )
     return splits.load_splits(config, Tokenizer(model, config.model))[0]
 
 
 @given(st.data(), ANY_COLUMN)
 def test_a_column_has_the_json_of_its_values(data, column):
     kind, values = column
-    column = readable(pa.array(data.draw(st.lists(mostly(values, st.none()), min_size=2, max_size=5)), kind)[1:])
+    column = readable(
+        pa.array(data.draw(st.lists(mostly(values, st.none()), min_size=2, max_size=5)), kind)[1:]
+    )
     try:
         expected = list(map(as_json, python_values(column)))
     except OverflowError:
@@ -178,23 +229,32 @@ def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launc
     def outcome(check):
         parsed.clear()
         try:
-            store = ExampleStore([read_parts(file, config.data, lambda _: None)], config.data, read, check)
+            store = ExampleStore(
+                [read_parts(file, config.data, lambda _: None)], config.data, read, check
+            )
         except UserError as error:
             return error.problems
         skipped.append(len(store) - len(parsed))
         examples = store.take(range(len(store)))
         assert repr(examples) == repr([store[row] for row in range(len(store))])
-        known = store.sources, store.styles, list(store.first_location_of_source.items()), store.has_images
+        known = (
+            store.sources,
+            store.styles,
+            list(store.first_location_of_source.items()),
+            store.has_images,
+        )
         return repr(examples), store.identities.tolist(), store.prompt_bytes, known
 
     def agree(table):
-        # One bad row hides all that the good ones give, so those are compared again without the bad ones.
+        # One bad row hides all that the good ones give, so those are compared again without the bad
+        # ones.
         for _ in range(2):
             pq.write_table(table, file, row_group_size=7)
             expected = outcome(None)
             assert outcome(PlainRowCheck(config, fit, accepts_images)) == expected
             table = table.filter(
-                [f", row {row + 1}," not in str(expected) for row in range(len(table))] or pa.array([], "bool")
+                [f", row {row + 1}," not in str(expected) for row in range(len(table))]
+                or pa.array([], "bool")
             )
 
     settings(max_examples=30)(given(tables())(agree))()
@@ -203,38 +263,59 @@ def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launc
         agree(table)
 
 
-def test_rows_are_parsed_when_drawn_from_a_copy_and_keep_their_identities(tmp_path, model, monkeypatch):
+def test_rows_are_parsed_when_drawn_from_a_copy_and_keep_their_identities(
+    tmp_path, model, monkeypatch
+):
     rows = [verl_row(f'Caf\xe9 "{n}"\n', str(n), index=n, weight=n / 4) for n in range(3000)]
     file, parsed = write_parquet(tmp_path / "rows.parquet", rows), []
-    monkeypatch.setattr(splits, "read_example", lambda *row, **how: parsed.append(row) or read_example(*row, **how))
+    monkeypatch.setattr(
+        splits, "read_example", lambda *row, **how: parsed.append(row) or read_example(*row, **how)
+    )
     store = load(model, file, "data.train_max_samples=5").store
     assert len(parsed) == 1 + 5
     file.unlink()
-    assert (store[2999].location, store[2999].extra_info) == (f"{file}, row 3000", {"index": 2999, "weight": 749.75})
-    assert store.identities[2999].tobytes().hex() == "13abf37aea2dd3c69673f87b40112f4d", "checkpoints hold these hashes"
+    assert (store[2999].location, store[2999].extra_info) == (
+        f"{file}, row 3000",
+        {"index": 2999, "weight": 749.75},
+    )
+    assert store.identities[2999].tobytes().hex() == "13abf37aea2dd3c69673f87b40112f4d", (
+        "checkpoints hold these hashes"
+    )
 
 
 def test_bad_rows_are_reported_with_the_damage_that_follows_them(tmp_path, model):
     texts = pa.array([b"a", b"b", b" ", *[b"c"] * 300, b"\xff"]).view(pa.string())
-    pq.write_table(pa.table({"prompt": texts, "answer": ["1"] * len(texts)}), file := tmp_path / "rows.parquet")
-    with pytest.raises(UserError, match=r"(?s)row 3, column prompt: it is empty.*rows 257 to 304, column prompt"):
+    pq.write_table(
+        pa.table({"prompt": texts, "answer": ["1"] * len(texts)}), file := tmp_path / "rows.parquet"
+    )
+    with pytest.raises(
+        UserError, match=r"(?s)row 3, column prompt: it is empty.*rows 257 to 304, column prompt"
+    ):
         load(model, file, "data.answer_key=answer")
     rows = [verl_row(text) for text in ("a", " ", np.random.default_rng(0).bytes(2**21).hex())]
     pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=2)
-    with pytest.raises(UserError, match=r"(?s)row 2, column prompt: it is empty.*rows 3 to 3, is larger"):
+    with pytest.raises(
+        UserError, match=r"(?s)row 2, column prompt: it is empty.*rows 3 to 3, is larger"
+    ):
         load(model, file, "data.max_row_bytes=100000")
 
 
-def test_a_large_split_drops_the_same_rows_without_tokenizing_those_that_must_fit(tmp_path, model, monkeypatch):
+def test_a_large_split_drops_the_same_rows_without_tokenizing_those_that_must_fit(
+    tmp_path, model, monkeypatch
+):
     texts = [letter * count for letter in "a\xe9" for count in range(1, 60)]
     file, tokenized = write_parquet(tmp_path / "rows.parquet", list(map(verl_row, texts))), []
     overrides = "data.filter_overlong_prompts=true", "data.max_prompt_length=60"
     small, encode = load(model, file, *overrides), Tokenizer.encode_rendered
     lengths = small.sampled_lengths().tolist()
     monkeypatch.setattr(prompts, "MEASURED_AT_START", 10)
-    monkeypatch.setattr(Tokenizer, "encode_rendered", lambda self, all: tokenized.extend(all) or encode(self, all))
+    monkeypatch.setattr(
+        Tokenizer, "encode_rendered", lambda self, all: tokenized.extend(all) or encode(self, all)
+    )
     large = load(model, file, *overrides)
-    assert not any("\na<" in text for text in tokenized) and any("\n\xe9<" in text for text in tokenized)
+    assert not any("\na<" in text for text in tokenized) and any(
+        "\n\xe9<" in text for text in tokenized
+    )
     assert 0 < len(large) < len(texts) and large.summary() == small.summary()
     assert large.identities().tolist() == small.identities().tolist()
     assert large.sampled_lengths().tolist() == lengths

@@ -37,7 +37,10 @@ def load(tmp_path, tiny_model):
 
 
 def texts(prompts):
-    return [prompts.tokenizer.backend.decode(ids) for ids in prompts.encode([prompts[n] for n in range(len(prompts))])]
+    return [
+        prompts.tokenizer.backend.decode(ids)
+        for ids in prompts.encode([prompts[n] for n in range(len(prompts))])
+    ]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +55,16 @@ def texts(prompts):
         [row | {"prompt": repr(row["prompt"])} for row in ROWS],
         [row | {"prompt": row["prompt"][0]["content"]} for row in ROWS],
     ],
-    ids=["lines", "bom-crlf-blank", "utf-16", "gzip", "array", "json-string", "python-string", "plain-string"],
+    ids=[
+        "lines",
+        "bom-crlf-blank",
+        "utf-16",
+        "gzip",
+        "array",
+        "json-string",
+        "python-string",
+        "plain-string",
+    ],
 )
 def test_every_way_to_save_gives_the_same_prompts(load, content):
     prompts = load(content)
@@ -65,7 +77,9 @@ def test_every_way_to_save_gives_the_same_prompts(load, content):
     st.booleans(),
     st.integers(1, 40),
 )
-def test_json_is_read_as_the_standard_library_reads_it_whatever_the_window(tmp_path_factory, rows, as_array, chunk):
+def test_json_is_read_as_the_standard_library_reads_it_whatever_the_window(
+    tmp_path_factory, rows, as_array, chunk
+):
     file = tmp_path_factory.getbasetemp() / "any.json"
     file.write_text(json.dumps(rows) if as_array else "\n".join(map(json.dumps, rows)))
     with pytest.MonkeyPatch.context() as patch:
@@ -84,14 +98,27 @@ def test_json_values_stay_as_they_were_written_which_pyarrow_does_not_promise(tm
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"prompt,answer\nQ,1", "is not Parquet, JSON or JSON Lines. It starts with 'prompt,answer.*Convert it"),
+        (
+            b"prompt,answer\nQ,1",
+            "is not Parquet, JSON or JSON Lines. It starts with 'prompt,answer.*Convert it",
+        ),
         (b"PAR1 and no more", "cannot be read: .* copy it again"),
         (gzip.compress(LINES.encode())[:-20], "cannot be read: .* copy it again"),
         (gzip.compress(b"")[:10] + b"\xff" * 20, "cannot be read: .* copy it again"),
         (json.dumps(ROWS)[:-1], "row 3 .*Is the file cut short"),
-        (LINES.replace("\xe9", "\ud800", 1).encode("utf-16", "surrogatepass"), "row 1, column prompt: .* as UTF-8"),
+        (
+            LINES.replace("\xe9", "\ud800", 1).encode("utf-16", "surrogatepass"),
+            "row 1, column prompt: .* as UTF-8",
+        ),
     ],
-    ids=["csv", "truncated-parquet", "truncated-gzip", "corrupt-gzip", "truncated-array", "invalid-utf-16"],
+    ids=[
+        "csv",
+        "truncated-parquet",
+        "truncated-gzip",
+        "corrupt-gzip",
+        "truncated-array",
+        "invalid-utf-16",
+    ],
 )
 def test_a_bad_file_gets_its_cause_and_a_fix(load, content, cause):
     with pytest.raises(UserError, match=f"rows.json,? {cause}"):
@@ -101,17 +128,29 @@ def test_a_bad_file_gets_its_cause_and_a_fix(load, content, cause):
 def test_a_glob_of_files_with_different_columns_and_truths(load, tmp_path):
     truths = ["a", 1.5, [1, 2], {"target": 3, "numbers": [4]}]
     for number, truth in enumerate(truths):
-        write_parquet(tmp_path / f"part{number}.parquet", [verl_row("Q", truth, "") | {f"column{number}": number}])
+        write_parquet(
+            tmp_path / f"part{number}.parquet",
+            [verl_row("Q", truth, "") | {f"column{number}": number}],
+        )
     prompts = load("", f"data.train_files='{tmp_path}/part*.parquet'")
-    assert [prompts[row][2:5] for row in range(4)] == [("", truth, {f"column{n}": n}) for n, truth in enumerate(truths)]
+    assert [prompts[row][2:5] for row in range(4)] == [
+        ("", truth, {f"column{n}": n}) for n, truth in enumerate(truths)
+    ]
 
 
 def test_ones_own_file_needs_no_conversion_and_can_be_split(load):
     rows = [{"question": f"Q{n}", "answer": n, "topic": "t"} for n in range(10)]
-    keys = ["data.prompt_key=question", "data.answer_key=answer", "data.system_prompt=Hi", "data.val_fraction=0.2"]
+    keys = [
+        "data.prompt_key=question",
+        "data.answer_key=answer",
+        "data.system_prompt=Hi",
+        "data.val_fraction=0.2",
+    ]
     training, validation = (load(rows, *keys, split=split) for split in (0, 1))
     assert len(validation) == 2
-    assert sorted(texts(training) + texts(validation)) == [f"<s>s:Hi\nu:Q{n}\na:" for n in range(10)]
+    assert sorted(texts(training) + texts(validation)) == [
+        f"<s>s:Hi\nu:Q{n}\na:" for n in range(10)
+    ]
     assert training[0].extra_info == {"topic": "t"}
     assert load([{"prompt": "Q"}], "custom_reward_function.path=mine.py")[0].ground_truth is None
 
@@ -155,7 +194,10 @@ def test_over_long_prompts(load, override, expected):
 @pytest.mark.parametrize(
     ("second_line", "cause"),
     [
-        (json.dumps(verl_row("x" * 600)), "row 2, column prompt: 1 train prompt.* exceed the 512 tokens"),
+        (
+            json.dumps(verl_row("x" * 600)),
+            "row 2, column prompt: 1 train prompt.* exceed the 512 tokens",
+        ),
         (json.dumps(verl_row(" ")), "row 2, column prompt: it is empty"),
         (json.dumps(verl_row("Q", None)), "row 2, column reward_model.ground_truth"),
         (json.dumps(verl_row("Q") | {"extra_info": 3}), "row 2, column extra_info"),
@@ -181,28 +223,36 @@ def test_a_bad_row_is_named(load, second_line, cause):
 
 def test_a_users_data_set_class(load, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "class Mine:\n"
-        "    def __init__(self, data_files, tokenizer, config, processor=None): self.word = config.word\n"
-        "    def __len__(self): return 2\n"
-        "    def __getitem__(self, n):\n"
+        "class Mine:\n    def __init__(self, data_files, tokenizer, config, processor=None): "
+        "self.word = config.word\n    def __len__(self): return 2\n    def __getitem__(self, n):\n"
         "        return {'raw_prompt': [{'role': 'user', 'content': self.word * (n + 1)}],\n"
         "                'reward_model': {'ground_truth': n}}\n"
     )
-    prompts = load("", f"data.custom_cls.path={tmp_path}/mine.py", "data.custom_cls.name=Mine", "+data.word=hi")
+    prompts = load(
+        "", f"data.custom_cls.path={tmp_path}/mine.py", "data.custom_cls.name=Mine", "+data.word=hi"
+    )
     assert texts(prompts) == ["<s>u:hi\na:", "<s>u:hihi\na:"]
 
 
 def load_table(tmp_path, model, path, *overrides):
-    config = config_with(f"data.train_files='{path}'", f"{MODEL}.path={model}", "data.answer_key=answer", *overrides)
+    config = config_with(
+        f"data.train_files='{path}'", f"{MODEL}.path={model}", "data.answer_key=answer", *overrides
+    )
     return load_splits(config, Tokenizer(model, config.model))[0]
 
 
 def test_parquet_keeps_partitions_and_reads_float32_and_nanoseconds(tmp_path, tiny_model):
     stamps = pa.array([1_700_000_000_123_456_789] * 2, pa.timestamp("ns", "UTC"))
-    info = pa.StructArray.from_arrays([stamps, pa.array([[0.1], None], pa.list_(pa.float32()))], ["at", "list"])
-    table = pa.table({"prompt": ["a", "b"], "answer": pa.array([2.7, 1e-5], pa.float32()), "extra_info": info})
+    info = pa.StructArray.from_arrays(
+        [stamps, pa.array([[0.1], None], pa.list_(pa.float32()))], ["at", "list"]
+    )
+    table = pa.table(
+        {"prompt": ["a", "b"], "answer": pa.array([2.7, 1e-5], pa.float32()), "extra_info": info}
+    )
     pq.write_to_dataset(
-        table.append_column("data_source", [["math", "openai/gsm8k"]]), tmp_path / "set", ["data_source"]
+        table.append_column("data_source", [["math", "openai/gsm8k"]]),
+        tmp_path / "set",
+        ["data_source"],
     )
     for path in (tmp_path / "set", tmp_path / "set/*/*.parquet"):
         first, second = (load_table(tmp_path, tiny_model(), path)[row] for row in range(2))
@@ -215,21 +265,27 @@ def test_parquet_keeps_partitions_and_reads_float32_and_nanoseconds(tmp_path, ti
 
 def test_a_parquet_value_that_python_cannot_hold_is_named(tmp_path, tiny_model):
     for bad in (pa.array([2**62], pa.timestamp("ms")), pa.array([b"\xff"]).view(pa.string())):
-        pq.write_table(pa.table({"prompt": ["a"], "answer": ["1"], "odd": bad}), tmp_path / "rows.parquet")
+        pq.write_table(
+            pa.table({"prompt": ["a"], "answer": ["1"], "odd": bad}), tmp_path / "rows.parquet"
+        )
         with pytest.raises(UserError, match="rows 1 to 1, column odd: it cannot be read"):
             load_table(tmp_path, tiny_model(), tmp_path / "rows.parquet")
 
 
 @pytest.mark.parametrize("depth", [800, 8000])
 def test_deep_json_text_is_refused(load, depth):
-    with pytest.raises(UserError, match="row 1, column extra_info: it holds JSON that is nested more than"):
+    with pytest.raises(
+        UserError, match="row 1, column extra_info: it holds JSON that is nested more than"
+    ):
         load([verl_row("a") | {"extra_info": '{"a":' * depth + "1" + "}" * depth}])
 
 
 def test_a_huge_row_is_never_tokenized_whole(load, monkeypatch):
     longest, encode = [], Tokenizer.encode_rendered
     monkeypatch.setattr(
-        Tokenizer, "encode_rendered", lambda self, all: longest.extend(map(len, all)) or encode(self, all)
+        Tokenizer,
+        "encode_rendered",
+        lambda self, all: longest.extend(map(len, all)) or encode(self, all),
     )
     rows = [verl_row("a"), verl_row("x " * 15_000_000 + "end")]
     assert len(load(rows, "data.filter_overlong_prompts=true")) == 1
@@ -239,6 +295,8 @@ def test_a_huge_row_is_never_tokenized_whole(load, monkeypatch):
 
 def test_a_system_column_is_used_or_named(load):
     assert "RULES" in texts(load([verl_row("a") | {"system": "RULES"}]))[0]
-    assert "RULES" not in texts(load([verl_row("a") | {"system": "RULES"}], "data.system_key=null"))[0]
+    assert (
+        "RULES" not in texts(load([verl_row("a") | {"system": "RULES"}], "data.system_key=null"))[0]
+    )
     with pytest.raises(UserError, match="column system: the prompt has another system message"):
         load([verl_row("a") | {"system": "RULES", "prompt": [{"role": "system", "content": "b"}]}])

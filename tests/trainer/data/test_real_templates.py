@@ -1,4 +1,5 @@
-"""Under each chat template that trl ships, all that a row holds reaches the model, or the row is refused."""
+"""Under each chat template that trl ships, all that a row holds reaches the model, or the row is
+refused."""
 
 import functools
 import json
@@ -18,14 +19,27 @@ from trainer.data.splits import load_splits
 pytestmark = needs_peers
 # The others are variants of these.
 NAMES = sorted(
-    file.stem for file in TEMPLATES.glob("*.jinja") if not re.search(r"_training|_v\d|idefics|llava|smolvlm", file.stem)
+    file.stem
+    for file in TEMPLATES.glob("*.jinja")
+    if not re.search(r"_training|_v\d|idefics|llava|smolvlm", file.stem)
 )
-COMMON = (
-    r"deepseek_r1_distill|deepseekv3|gemma[34]|glm4moe|gptoss|llama3_1|phi4|qwen(2_5|3|3_5_nothink|3_5_think)|smollm2"
+COMMON = r"deepseek_r1_distill|deepseekv3|gemma[34]|glm4moe|gptoss|llama3_1|phi4|qwen(2_5|3|3_5_nothink|3_5_think)|smollm2"  # noqa: E501
+NAMES = [
+    pytest.param(name, marks=() if re.fullmatch(COMMON, name) else pytest.mark.slow)
+    for name in NAMES
+]
+SPECIAL = re.compile(
+    r"<\|[\w\u2581]+\|>|<\uff5c[\w\u2581]+\uff5c>|<\|\w+>|<\w+\|>|<\w+_of_turn>|</?think>"
 )
-NAMES = [pytest.param(name, marks=() if re.fullmatch(COMMON, name) else pytest.mark.slow) for name in NAMES]
-SPECIAL = re.compile(r"<\|[\w\u2581]+\|>|<\uff5c[\w\u2581]+\uff5c>|<\|\w+>|<\w+\|>|<\w+_of_turn>|</?think>")
-TURN_ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"}
+TURN_ENDS = {
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
+}
 GLM_TURN_ENDS = {"<|user|>", "<|observation|>"}
 
 
@@ -34,10 +48,18 @@ def message(role, content, **fields):
 
 
 ASK, REPLY = message("user", "QUESTION"), message("assistant", "RESULT")
-CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "LOOKUP", "arguments": '{"city": "OSLO"}'}}
+CALL = {
+    "id": "a1b2c3d4e",
+    "type": "function",
+    "function": {"name": "LOOKUP", "arguments": '{"city": "OSLO"}'},
+}
 CALLING = message("assistant", "", tool_calls=[CALL])
 OUTPUT = message("tool", "SUNNY", tool_call_id="a1b2c3d4e", name="LOOKUP")
-TOOL = {"name": "LOOKUP", "description": "FORECAST", "parameters": {"type": "object", "properties": {}}}
+TOOL = {
+    "name": "LOOKUP",
+    "description": "FORECAST",
+    "parameters": {"type": "object", "properties": {}},
+}
 ROWS = {
     "plain": {"messages": [ASK, REPLY, message("user", "AGAIN"), message("assistant", "SECOND")]},
     "human": {"messages": [message("Human", "QUESTION"), message("gpt", "RESULT")]},
@@ -45,12 +67,24 @@ ROWS = {
     "unknown role": {"messages": [ASK, message("narrator", "ASIDE"), REPLY]},
     "late system": {"messages": [ASK, REPLY, message("system", "RULES"), ASK, REPLY]},
     "system column": {"system": "RULES", "messages": [ASK, REPLY]},
-    "reasoning": {"messages": [ASK, REPLY | {"reasoning_content": "PONDER"}, ASK, message("assistant", "SECOND")]},
-    "inline thinking": {"messages": [ASK, message("assistant", "<think>\nPONDER\n</think>\n\nRESULT")]},
+    "reasoning": {
+        "messages": [
+            ASK,
+            REPLY | {"reasoning_content": "PONDER"},
+            ASK,
+            message("assistant", "SECOND"),
+        ]
+    },
+    "inline thinking": {
+        "messages": [ASK, message("assistant", "<think>\nPONDER\n</think>\n\nRESULT")]
+    },
     "call": {"messages": [ASK, CALLING, OUTPUT, REPLY]},
     "thinking call": {"messages": [ASK, CALLING | {"thinking": "PONDER"}, OUTPUT, REPLY]},
     "talking call": {"messages": [ASK, CALLING | {"content": "WAIT"}, OUTPUT, REPLY]},
-    "tools": {"tools": [{"type": "function", "function": TOOL}], "messages": [ASK, CALLING, OUTPUT, REPLY]},
+    "tools": {
+        "tools": [{"type": "function", "function": TOOL}],
+        "messages": [ASK, CALLING, OUTPUT, REPLY],
+    },
 }
 
 
@@ -104,13 +138,25 @@ def test_sft_trains_all_of_a_row_as_the_template_writes_it(load, name):
         assert all(word in text for word in words(row)), (kind, text)
         replies = [turn for turn in row["messages"] if turn["role"] in ("assistant", "gpt")]
         assert all(word in "".join(trained(text)) for word in words(replies)), (kind, text)
-        assert not any(word in "".join(trained(text)) for word in ("QUESTION", "SUNNY", "RULES")), (kind, text)
-        ends = [index + 1 for index, turn in enumerate(example.messages) if turn["role"] == "assistant"]
-        written = [rows.tokenizer.render(example.messages[:end], False, **example.extra_info) for end in ends]
+        assert not any(word in "".join(trained(text)) for word in ("QUESTION", "SUNNY", "RULES")), (
+            kind,
+            text,
+        )
+        ends = [
+            index + 1 for index, turn in enumerate(example.messages) if turn["role"] == "assistant"
+        ]
+        written = [
+            rows.tokenizer.render(example.messages[:end], False, **example.extra_info)
+            for end in ends
+        ]
         for span in rows._spans(example):
             own = rows.tokenizer.backend.decode(span.token_ids[:-1])
             keeps_dropped_thinking = kind == "inline thinking" and "PONDER" not in written[-1]
-            assert keeps_dropped_thinking or any(whole.startswith(own) for whole in written), (kind, own, written)
+            assert keeps_dropped_thinking or any(whole.startswith(own) for whole in written), (
+                kind,
+                own,
+                written,
+            )
             assert span.token_ids[-1] in rows.tokenizer.stop_ids, (kind, own)
     assert not refused & {"plain", "human", "inline thinking"}
     assert name != "deepseekv3" or "call" not in refused
@@ -125,24 +171,38 @@ def test_a_prompt_reaches_the_model_and_an_opened_reply_is_continued(load, name)
         try:
             text = load(name, verl_row("") | {"prompt": prompt}, sft=False).first_as_text()[0]
         except UserError as error:
-            assert kind != "human" and "rows.jsonl, row 1, column prompt: the chat template" in str(error)
+            assert kind != "human" and "rows.jsonl, row 1, column prompt: the chat template" in str(
+                error
+            )
         else:
             assert all(word in text for word in words(prompt)), (kind, text)
     for opening in ("It is ", "<think>\nLet me"):
-        text = load(name, verl_row("") | {"prompt": [ASK, message("assistant", opening)]}, sft=False).first_as_text()[0]
-        assert "QUESTION" in text and text.endswith(opening) and not text.endswith(f"</think>\n\n<{opening[1:]}")
+        text = load(
+            name, verl_row("") | {"prompt": [ASK, message("assistant", opening)]}, sft=False
+        ).first_as_text()[0]
+        assert (
+            "QUESTION" in text
+            and text.endswith(opening)
+            and not text.endswith(f"</think>\n\n<{opening[1:]}")
+        )
 
 
 @pytest.mark.parametrize("name", ["smollm2", "phi3", "qwen2_5_vl"])
 def test_a_template_without_tool_calls_or_reasoning_refuses_them(load, name):
-    with pytest.raises(UserError, match=r"row 1, column messages: .* leaves out the tool call of message 2"):
+    with pytest.raises(
+        UserError, match=r"row 1, column messages: .* leaves out the tool call of message 2"
+    ):
         load(name, ROWS["call"])
-    with pytest.raises(UserError, match=r"leaves out the reasoning of message 2.*between <think> and </think>"):
+    with pytest.raises(
+        UserError, match=r"leaves out the reasoning of message 2.*between <think> and </think>"
+    ):
         load(name, ROWS["reasoning"])
 
 
 def test_glm_ends_a_turn_with_the_token_that_opens_the_next(load):
-    call, reply = "".join(trained(load("glm4moe", ROWS["call"]).first_as_text()[0])).split("<|observation|>")
+    call, reply = "".join(trained(load("glm4moe", ROWS["call"]).first_as_text()[0])).split(
+        "<|observation|>"
+    )
     assert call.endswith("</tool_call>") and reply.endswith("RESULT<|user|>")
 
 
@@ -166,20 +226,45 @@ LONG_ROWS = [
     [ASK, REPLY] * 6,
     [ASK, *[CALLING, OUTPUT] * 6, REPLY],
     # gpt-oss drops the first call's thinking only once a reply follows, two turns later.
-    [ASK, CALLING | THINKS, OUTPUT, *[CALLING, OUTPUT] * 2, REPLY, ASK, CALLING | THINKS, OUTPUT, REPLY],
+    [
+        ASK,
+        CALLING | THINKS,
+        OUTPUT,
+        *[CALLING, OUTPUT] * 2,
+        REPLY,
+        ASK,
+        CALLING | THINKS,
+        OUTPUT,
+        REPLY,
+    ],
     [message("system", "RULES " * 60), *[ASK, REPLY, ASK, REPLY | UNTRAINED] * 5],
     [
         one
         for turn in range(7)
-        for one in (message("user", f"QUESTION {turn}"), message("assistant", f"<think>\n{turn}\n</think>\n\n{turn}"))
+        for one in (
+            message("user", f"QUESTION {turn}"),
+            message("assistant", f"<think>\n{turn}\n</think>\n\n{turn}"),
+        )
     ],
-    [*[ASK, REPLY] * 3, *[ASK, CALLING | THINKS | UNTRAINED, OUTPUT, REPLY | THINKS] * 3, ASK, REPLY],
-    [*[ASK, REPLY] * 3, ASK, message("assistant", "<think>\nPONDER\n</think>\n\nRESULT"), *[ASK, REPLY] * 2],
+    [
+        *[ASK, REPLY] * 3,
+        *[ASK, CALLING | THINKS | UNTRAINED, OUTPUT, REPLY | THINKS] * 3,
+        ASK,
+        REPLY,
+    ],
+    [
+        *[ASK, REPLY] * 3,
+        ASK,
+        message("assistant", "<think>\nPONDER\n</think>\n\nRESULT"),
+        *[ASK, REPLY] * 2,
+    ],
 ]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_long_conversation_has_the_tokens_that_rendering_each_whole_context_gives(load, name, monkeypatch):
+def test_a_long_conversation_has_the_tokens_that_rendering_each_whole_context_gives(
+    load, name, monkeypatch
+):
     compared = 0
     for messages in LONG_ROWS:
         try:

@@ -1,4 +1,5 @@
-"""The rollout budget fills batches as dynamic sampling does, for fewer tokens, and reports a plain run's reward."""
+"""The rollout budget fills batches as dynamic sampling does, for fewer tokens, and reports a plain
+run's reward."""
 
 import json
 from collections import Counter
@@ -12,18 +13,32 @@ from hypothesis import strategies as st
 from rollout.groups import Groups
 from tests.support.counting import InstantRewards, Rows
 from tests.support.launches import ROLLOUT, job_of, letter_task, read_metrics, resumed_copy, series
-from tests.trainer.episodes.test_scheduler import BASE, LENGTHS, MODES, SPEEDS, assert_whole, steps_of
+from tests.trainer.episodes.test_scheduler import (
+    BASE,
+    LENGTHS,
+    MODES,
+    SPEEDS,
+    assert_whole,
+    steps_of,
+)
 from trainer import report
 from trainer.episodes.prompt_memory import ROW, PromptMemory
 from trainer.run.launch import launch
 
-BUDGET, DYNAMIC = {"algorithm.rollout_budget.enable": True}, {"algorithm.filter_groups.enable": True}
-SIZES = {f"{ROLLOUT}.n": 8, "data.train_batch_size": 8, "data.gen_batch_size": 8, "trainer.total_epochs": 1000}
+BUDGET = {"algorithm.rollout_budget.enable": True}
+DYNAMIC = {"algorithm.filter_groups.enable": True}
+SIZES = {
+    f"{ROLLOUT}.n": 8,
+    "data.train_batch_size": 8,
+    "data.gen_batch_size": 8,
+    "trainer.total_epochs": 1000,
+}
 
 
 @pytest.fixture
 def run(monkeypatch):
-    """Give a function that trains on rows with these chances of success, and counts the responses of each."""
+    """Give a function that trains on rows with these chances of success, and counts the responses
+    of each."""
 
     def steps(chances, count, values, scale=lambda success: float(success)):
         random, responses = np.random.default_rng(0), Counter()
@@ -37,7 +52,9 @@ def run(monkeypatch):
 
         monkeypatch.setattr(InstantRewards, "submit", submit)
         config = BASE.with_values(SIZES | {"trainer.total_training_steps": count} | values)
-        return list(steps_of([config], Rows((1, row) for row in range(len(chances))), [9])), responses
+        return list(
+            steps_of([config], Rows((1, row) for row in range(len(chances))), [9])
+        ), responses
 
     return steps
 
@@ -47,11 +64,19 @@ def mixed(rows):
     return np.resize([0, 0, 0, 1, 0.4], rows)
 
 
-@pytest.mark.parametrize(("rows", "most"), [(4000, 0.75), (120, 0.5)], ids=["first epoch", "many epochs"])
+@pytest.mark.parametrize(
+    ("rows", "most"), [(4000, 0.75), (120, 0.5)], ids=["first epoch", "many epochs"]
+)
 def test_full_batches_with_signal_for_fewer_responses_than_dynamic_sampling(run, rows, most):
-    (steps, responses), (_, dynamic) = (run(mixed(rows), 40, values) for values in (BUDGET, DYNAMIC))
+    (steps, responses), (_, dynamic) = (
+        run(mixed(rows), 40, values) for values in (BUDGET, DYNAMIC)
+    )
     for batch, _ in steps:
-        assert len(batch) == 64 and (Groups(batch).size == 8).all() and Groups(batch).differ(batch.scores).all()
+        assert (
+            len(batch) == 64
+            and (Groups(batch).size == 8).all()
+            and Groups(batch).differ(batch.scores).all()
+        )
     assert responses.total() < most * dynamic.total()
     assert sum(meter["rollout_budget/generated_tokens"] for _, meter in steps) == responses.total()
     reported = np.mean([meter["critic/score/mean"] for _, meter in steps])
@@ -68,7 +93,10 @@ def test_no_prompt_is_given_up_and_the_hopeless_ones_are_counted(run):
 
 
 def test_other_scores_than_0_and_1_give_the_same_choices(run):
-    assert run(mixed(100), 10, BUDGET)[1] == run(mixed(100), 10, BUDGET, lambda success: 2.5 if success else -0.75)[1]
+    assert (
+        run(mixed(100), 10, BUDGET)[1]
+        == run(mixed(100), 10, BUDGET, lambda success: 2.5 if success else -0.75)[1]
+    )
 
 
 def test_where_nearly_every_group_has_signal_it_samples_what_a_plain_run_does(run):
@@ -78,24 +106,36 @@ def test_where_nearly_every_group_has_signal_it_samples_what_a_plain_run_does(ru
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(LENGTHS, st.booleans()), min_size=6, max_size=20), MODES, SPEEDS, st.sets(st.integers(1, 4)))
+@given(
+    st.lists(st.tuples(LENGTHS, st.booleans()), min_size=6, max_size=20),
+    MODES,
+    SPEEDS,
+    st.sets(st.integers(1, 4)),
+)
 def test_every_mode_trains_whole_groups_once_and_in_time(pairs, mode, speeds, resumes):
     values = {"data.train_batch_size": 2, f"{ROLLOUT}.n": 6, "trainer.total_epochs": 3}
-    config, rows = BASE.with_values(BUDGET | values | mode), Rows([(3, True), (1, True), *pairs, (2, True)])
+    config = BASE.with_values(BUDGET | values | mode)
+    rows = Rows([(3, True), (1, True), *pairs, (2, True)])
     steps = list(steps_of([config], rows, speeds, resumes))
     trained = [prompt for batch, _ in steps for prompt in batch.prompts.values()]
     assert len({prompt.group_id for prompt in trained}) == len(trained)
     assert all(rows[prompt.row].ground_truth for prompt in trained) and not steps[-1][1]["buffered"]
     for version, (batch, _) in enumerate(steps):
         assert_whole(batch, rows)
-        assert (Groups(batch).size == 6).all() and version - batch.weight_versions.min() <= config.max_staleness
+        assert (
+            Groups(batch).size == 6
+        ).all() and version - batch.weight_versions.min() <= config.max_staleness
 
 
 def test_old_results_count_less_and_a_row_takes_ten_bytes():
     memory = PromptMemory.empty(1, half_life=10)
     memory.record(0, 1, np.zeros(8))
     memory.record(0, 11, np.zeros(2))
-    assert (memory.recall(0, 11), memory.recall(0, 21).alike, ROW.itemsize) == ((0, 6, False), 3, 10)
+    assert (memory.recall(0, 11), memory.recall(0, 21).alike, ROW.itemsize) == (
+        (0, 6, False),
+        3,
+        10,
+    )
     memory.record(0, 21, np.ones(2))
     assert memory.recall(0, 21) == (1, 2, False)
 
@@ -115,11 +155,18 @@ def test_a_run_resumes_exactly_and_reports_what_it_saved(tmp_path, tiny_model, m
         line.append(f"{ROLLOUT}.agent.path={tmp_path}/agent.py")
     launch(job_of(*line))
     metrics, resumed = read_metrics(tmp_path), resumed_copy(line, tmp_path, 3)
-    for name in ("actor/grad_norm", "critic/score/mean", "rollout_budget/saved_tokens", "rollout_budget/never_solved"):
+    for name in (
+        "actor/grad_norm",
+        "critic/score/mean",
+        "rollout_budget/saved_tokens",
+        "rollout_budget/never_solved",
+    ):
         assert series(resumed, name)[-3:] == pytest.approx(series(metrics, name)[-3:], rel=1e-5)
     assert sum(series(metrics, "rollout_budget/skipped_prompts")) > 0
     listed = json.loads((tmp_path / "run/never_solved.json").read_text())["rows"]
-    assert listed and all(entry["row"] % 4 and entry["prompt"].startswith(f"Say {entry['row']}") for entry in listed)
+    assert listed and all(
+        entry["row"] % 4 and entry["prompt"].startswith(f"Say {entry['row']}") for entry in listed
+    )
     report.main([str(tmp_path / "run")])
     for text in (messages.text, (tmp_path / "run/report.html").read_text()):
         assert f"saved about {sum(series(metrics, 'rollout_budget/saved_tokens')):,}" in text

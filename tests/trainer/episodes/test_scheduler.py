@@ -20,12 +20,23 @@ from trainer.storage.buffer_file import write_buffer
 from trainer.storage.checkpoint import Progress
 
 BASE = config_with(
-    *(f"{ROLLOUT}.n=2", "trainer.total_epochs=1", "algorithm.adv_estimator=grpo", "data.shuffle=false"),
+    *(
+        f"{ROLLOUT}.n=2",
+        "trainer.total_epochs=1",
+        "algorithm.adv_estimator=grpo",
+        "data.shuffle=false",
+    ),
     "custom_reward_function.path=unused.py",
 )
-THRESHOLD, STRATEGY = (f"trainer.v1.sampler.max_off_policy_{name}" for name in ("threshold", "strategy"))
+THRESHOLD, STRATEGY = (
+    f"trainer.v1.sampler.max_off_policy_{name}" for name in ("threshold", "strategy")
+)
 ASYNC = {"trainer.v1.trainer_mode": "colocate_async"}
-LEFT_OUT = ["filter_groups/evicted_samples", "filter_groups/surplus_samples", "off_policy/evicted_samples"]
+LEFT_OUT = [
+    "filter_groups/evicted_samples",
+    "filter_groups/surplus_samples",
+    "off_policy/evicted_samples",
+]
 MODES = st.one_of(
     st.fixed_dictionaries({f"{ROLLOUT}.dynamic_dispatch": st.booleans()}),
     st.fixed_dictionaries(
@@ -51,7 +62,10 @@ SPEEDS = st.lists(st.integers(1, 7), min_size=1, max_size=3)
 
 
 def steps_of(configs, rows, speeds, resumes=()):
-    """Yield each step's batch and metrics. After the steps in `resumes`, all is lost but a checkpoint."""
+    """Yield each step's batch and metrics.
+
+    After the steps in `resumes`, all is lost but a checkpoint.
+    """
     group, progress, configs = CountingGroup(speeds), Progress(), list(configs)
     scheduler = counting_scheduler(configs[0], rows, group)
     while not scheduler.order.ends_at(progress):
@@ -64,23 +78,35 @@ def steps_of(configs, rows, speeds, resumes=()):
         if progress.step in resumes:
             with tempfile.TemporaryDirectory() as folder:
                 write_buffer(snapshot.episodes, Path(folder))
-                checkpoint = SimpleNamespace(folder=Path(folder), record=SimpleNamespace(progress=progress))
+                checkpoint = SimpleNamespace(
+                    folder=Path(folder), record=SimpleNamespace(progress=progress)
+                )
                 (group := CountingGroup(speeds)).version = progress.step
                 write_budget(snapshot.budget, Path(folder))
                 scheduler = counting_scheduler(configs[-1], rows, group, checkpoint)
 
 
 def assert_whole(batch, rows):
-    """Each response has all its tokens once, and each token the log-prob of the version that it names."""
+    """Each response has all its tokens once, and each token the log-prob of the version that it
+    names."""
     for group_id, tokens in zip(batch.groups.tolist(), batch.split(batch.token_ids), strict=True):
-        assert tokens.tolist() == list(range(rows[batch.prompts[group_id].row].extra_info["length"]))
+        assert tokens.tolist() == list(
+            range(rows[batch.prompts[group_id].row].extra_info["length"])
+        )
     assert (batch.sampler_log_probs == -batch.weight_versions).all()
 
 
 @settings(max_examples=150)
-@given(st.lists(LENGTHS, min_size=8, max_size=24), st.integers(1, 4), MODES, SPEEDS, st.sets(st.integers(1, 6)))
+@given(
+    st.lists(LENGTHS, min_size=8, max_size=24),
+    st.integers(1, 4),
+    MODES,
+    SPEEDS,
+    st.sets(st.integers(1, 6)),
+)
 def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, mode, speeds, resumes):
-    config, rows = BASE.with_values({"data.train_batch_size": size} | mode), Rows((length, True) for length in lengths)
+    config = BASE.with_values({"data.train_batch_size": size} | mode)
+    rows = Rows((length, True) for length in lengths)
     steps = list(steps_of([config], rows, speeds, resumes))
     for version, (batch, meter) in enumerate(steps):
         assert_whole(batch, rows)
@@ -96,14 +122,25 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, mode, speeds,
 
 
 @settings(max_examples=100)
-@given(st.lists(st.tuples(LENGTHS, st.booleans()), min_size=8, max_size=24), MODES, SPEEDS, st.sets(st.integers(1, 4)))
+@given(
+    st.lists(st.tuples(LENGTHS, st.booleans()), min_size=8, max_size=24),
+    MODES,
+    SPEEDS,
+    st.sets(st.integers(1, 4)),
+)
 def test_each_prompt_is_trained_or_counted_as_filtered_once(pairs, mode, speeds, resumes):
-    config = BASE.with_values({"data.train_batch_size": 2, "algorithm.filter_groups.enable": True} | mode)
+    config = BASE.with_values(
+        {"data.train_batch_size": 2, "algorithm.filter_groups.enable": True} | mode
+    )
     rows = Rows([(3, True), (1, True), *pairs])
     steps = list(steps_of([config], rows, speeds, resumes))
     trained = [prompt for batch, _ in steps for prompt in batch.prompts.values()]
     left_out = sum(meter.get(f"training/{name}", 0) for _, meter in steps for name in LEFT_OUT)
-    assert len({prompt.group_id for prompt in trained}) == len(trained) == steps[-1][1]["drawn"] - left_out
+    assert (
+        len({prompt.group_id for prompt in trained})
+        == len(trained)
+        == steps[-1][1]["drawn"] - left_out
+    )
     assert all(rows[prompt.row].ground_truth for prompt in trained) and not steps[-1][1]["buffered"]
     for version, (batch, _) in enumerate(steps):
         assert_whole(batch, rows)
@@ -112,26 +149,40 @@ def test_each_prompt_is_trained_or_counted_as_filtered_once(pairs, mode, speeds,
 
 @given(st.lists(LENGTHS, min_size=12, max_size=24), MODES, MODES, SPEEDS)
 def test_a_run_goes_on_in_another_mode(lengths, before, after, speeds):
-    configs = [BASE.with_values({"data.train_batch_size": 3} | mode | {STRATEGY: "wait"}) for mode in (before, after)]
+    configs = [
+        BASE.with_values({"data.train_batch_size": 3} | mode | {STRATEGY: "wait"})
+        for mode in (before, after)
+    ]
     rows = Rows((length, True) for length in lengths)
     batches = [batch for batch, _ in steps_of(configs, rows, speeds, resumes=[1])]
     for batch in batches:
         assert_whole(batch, rows)
-    assert sorted(group_id for batch in batches for group_id in batch.prompts) == list(range(len(lengths) // 3 * 3))
+    assert sorted(group_id for batch in batches for group_id in batch.prompts) == list(
+        range(len(lengths) // 3 * 3)
+    )
 
 
 @pytest.mark.parametrize(
     ("strategy", "threshold", "expected"),
-    [("wait", 3, [1, 2, 0, 3, 4, 5]), ("wait", None, [1, 2, 3, 4, 5, 0]), ("drop", 3, [1, 2, 3, 4, 5])],
+    [
+        ("wait", 3, [1, 2, 0, 3, 4, 5]),
+        ("wait", None, [1, 2, 3, 4, 5, 0]),
+        ("drop", 3, [1, 2, 3, 4, 5]),
+    ],
 )
 def test_a_slow_group_is_waited_for_only_when_it_is_due(strategy, threshold, expected):
-    config = BASE.with_values(ASYNC | {"data.train_batch_size": 1, THRESHOLD: threshold, STRATEGY: strategy})
+    config = BASE.with_values(
+        ASYNC | {"data.train_batch_size": 1, THRESHOLD: threshold, STRATEGY: strategy}
+    )
     steps = list(steps_of([config], Rows([(400, True), *[(2, True)] * 5]), [5]))
     assert [int(batch.groups[0]) for batch, _ in steps] == expected
     if strategy == "drop":
         assert steps[3][1]["training/off_policy/evicted_samples_staleness/max"] == 4
     else:
-        assert steps[expected.index(0)][1]["training/off_policy/trajectory_spans/max"] == expected.index(0) + 1
+        assert (
+            steps[expected.index(0)][1]["training/off_policy/trajectory_spans/max"]
+            == expected.index(0) + 1
+        )
 
 
 def test_a_paused_response_is_not_sampled_again_after_a_resume():
@@ -150,7 +201,9 @@ def test_a_slow_replica_is_given_fewer_groups():
 
 def test_each_episode_is_scored_once_and_before_the_longest_has_ended():
     group = CountingGroup([2])
-    scheduler = counting_scheduler(BASE.with_values({"data.train_batch_size": 2}), Rows([(1, True), (9, True)]), group)
+    scheduler = counting_scheduler(
+        BASE.with_values({"data.train_batch_size": 2}), Rows([(1, True), (9, True)]), group
+    )
     pool, seen = scheduler._sampler.scorer.pool, []
     group.wait_for_any = lambda calls, _: seen.append(pool.calls) or calls
     assert scheduler.next(Meter()).scores.tolist() == [0, 1, 0, 1]
@@ -159,7 +212,9 @@ def test_each_episode_is_scored_once_and_before_the_longest_has_ended():
 
 @pytest.mark.parametrize("mode", [{}, ASYNC])
 def test_a_run_without_any_signal_stops(mode):
-    config = BASE.with_values(mode | {"data.train_batch_size": 2, "algorithm.filter_groups.enable": True})
+    config = BASE.with_values(
+        mode | {"data.train_batch_size": 2, "algorithm.filter_groups.enable": True}
+    )
     with pytest.raises(StopError, match=r"no group has any signal.*lately 0 on average"):
         list(steps_of([config], Rows([(2, False)] * 8), [3]))
 
@@ -169,15 +224,23 @@ def test_the_metrics_count_versions_in_steps():
     from trainer.episodes.statistics import off_policy_metrics
 
     batch = Batch.of_rows([([1], [1, 2, 3]), ([1], []), ([1], [4])])
-    metrics = off_policy_metrics(batch.with_columns(weight_versions=np.array([4, 4, 8, 12])), [4, 8, 12])
+    metrics = off_policy_metrics(
+        batch.with_columns(weight_versions=np.array([4, 4, 8, 12])), [4, 8, 12]
+    )
     names = ("spans/max", "staleness/mean", "staleness_worst/max")
     assert [metrics[f"training/off_policy/trajectory_{name}"] for name in names] == [2, 0.5, 2]
 
 
 def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages):
-    settings = {"data.train_batch_size": 8, "algorithm.filter_groups.enable": True, "reward.retry_wait_s": 0}
+    settings = {
+        "data.train_batch_size": 8,
+        "algorithm.filter_groups.enable": True,
+        "reward.retry_wait_s": 0,
+    }
     scheduler = counting_scheduler(
-        BASE.with_values(ASYNC | settings), Rows((n, True) for n in range(1, 400)), CountingGroup([1])
+        BASE.with_values(ASYNC | settings),
+        Rows((n, True) for n in range(1, 400)),
+        CountingGroup([1]),
     )
     scheduler._sampler.scorer.pool.fails_after = 14
     with pytest.raises(StopError, match="retries did not mend"):
@@ -192,7 +255,9 @@ def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
             calls.append(sample)
-            future.set_result({"score": 1} if sample["solution_str"] == "1" else Failure("No answer.", "policy"))
+            future.set_result(
+                {"score": 1} if sample["solution_str"] == "1" else Failure("No answer.", "policy")
+            )
         return futures
 
     monkeypatch.setattr(InstantRewards, "takes_batches", True)
@@ -200,6 +265,7 @@ def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch
     budget = {"algorithm.rollout_budget.enable": True, "algorithm.rollout_budget.first_samples": 2}
     config = BASE.with_values(budget | {f"{ROLLOUT}.n": 8, "data.train_batch_size": 1})
     monkeypatch.setattr("trainer.episodes.budget.MOSTLY_SIGNAL", 2)  # Groups then start small.
-    scheduler, meter = counting_scheduler(config, Rows([(1, True)] * 9), CountingGroup([9])), Meter()
+    scheduler = counting_scheduler(config, Rows([(1, True)] * 9), CountingGroup([9]))
+    meter = Meter()
     assert scheduler.next(meter).scores.tolist() == [0, 1] * 4
     assert (len(calls), meter["reward/episodes"], meter["reward/policy_failures"]) == (8, 8, 4)

@@ -47,8 +47,11 @@ def by_name(completions, ground_truth):
 
 def one_number(completions):
     return 1
-"""
-ROWS = [{"prompt": "Q", "solution": "ab", "topic": "maths"}, {"prompt": "R", "solution": "c", "topic": "art"}]
+"""  # noqa: E501
+ROWS = [
+    {"prompt": "Q", "solution": "ab", "topic": "maths"},
+    {"prompt": "R", "solution": "c", "topic": "art"},
+]
 
 
 @pytest.fixture
@@ -60,20 +63,37 @@ def score(tmp_path, tiny_model):
         basics = ["reward={num_workers:1,max_failure_ratio:1}", "data.answer_key=solution"]
         config = config_with(f"reward.functions=[{entries}]", *basics, *options)
         tokenizer = Tokenizer(tiny_model(), config.model)
-        batch = Batch.of_rows([([n + 5], ids) for n, ids in enumerate(tokenizer.encode_rendered(list(texts)))])
+        batch = Batch.of_rows(
+            [([n + 5], ids) for n, ids in enumerate(tokenizer.encode_rendered(list(texts)))]
+        )
         examples = {n: read_example("row", row, config, False) for n, row in enumerate(rows)}
         with RewardPool(config.reward) as pool:
             scorer = Scorer(config.reward, pool, bool, steps=(1, 4))
-            return scorer.add_scores(batch.with_columns(texts=objects(texts)), Scoring(examples, tokenizer))
+            return scorer.add_scores(
+                batch.with_columns(texts=objects(texts)), Scoring(examples, tokenizer)
+            )
 
     return score
 
 
 def test_functions_of_every_form_add_up_and_each_has_a_metric(score):
-    batch = score(["exact", "only_maths", "verls", "exact"], ("ab", "xyz"), "reward.weights=[1,0.5,-0.25,10]")
+    batch = score(
+        ["exact", "only_maths", "verls", "exact"], ("ab", "xyz"), "reward.weights=[1,0.5,-0.25,10]"
+    )
     assert batch.scores.tolist() == [1 + 0.5 * 2 - 0.25 * 2 + 10, -0.25 * 3]
-    metrics = {name: value for name, value in episode_metrics(batch, 9).items() if name.startswith("reward/")}
-    expected = {"score": 5.375, "exact": 0.5, "only_maths": 2, "verls": 2.5, "exact_4": 0.5, "acc": 0.5}
+    metrics = {
+        name: value
+        for name, value in episode_metrics(batch, 9).items()
+        if name.startswith("reward/")
+    }
+    expected = {
+        "score": 5.375,
+        "exact": 0.5,
+        "only_maths": 2,
+        "verls": 2.5,
+        "exact_4": 0.5,
+        "acc": 0.5,
+    }
     assert metrics == {f"reward/{name}/mean": value for name, value in expected.items()}
 
 
@@ -92,7 +112,9 @@ def test_what_trls_form_is_given(score):
 def test_a_function_of_trl_itself(score):
     rows = [row | {"prompt": [{"role": "user", "content": "Q"}]} for row in ROWS]
     texts = ("<think>a</think>b", "b")
-    assert score([f"{PEERS}/trl/rewards/format_rewards.py:think_format_reward"], texts, rows=rows).scores.tolist() == [
+    assert score(
+        [f"{PEERS}/trl/rewards/format_rewards.py:think_format_reward"], texts, rows=rows
+    ).scores.tolist() == [
         1,
         0,
     ]
@@ -103,13 +125,26 @@ def test_a_failure_or_no_score_at_all_costs_one_response(score, messages):
     np.testing.assert_equal(score(["only_maths"]).scores, [2, 0])
     np.testing.assert_equal(score(["too_few"]).scores, [3, 0])
     np.testing.assert_equal(score(["one_number"]).scores, [np.nan, np.nan])
-    for cause in ("AssertionError", "each returned None", "2 rewards for 3 tokens", "returned 1, and no list"):
+    for cause in (
+        "AssertionError",
+        "each returned None",
+        "2 rewards for 3 tokens",
+        "returned 1, and no list",
+    ):
         assert cause in messages.text
 
 
 def test_rewards_for_tokens_stay_on_their_tokens_and_the_rest_lies_on_the_last(score):
-    batch = score(["by_token", "by_token_in_trls_form", "exact"], ("ab", "xyz"), "reward.weights=[2,0.25,10]")
-    assert TokenRewards(AlgorithmConfig()).add_to(batch, Meter()).rewards.tolist() == [0.25, 11.25, 0.25, 1.25, 2.25]
+    batch = score(
+        ["by_token", "by_token_in_trls_form", "exact"], ("ab", "xyz"), "reward.weights=[2,0.25,10]"
+    )
+    assert TokenRewards(AlgorithmConfig()).add_to(batch, Meter()).rewards.tolist() == [
+        0.25,
+        11.25,
+        0.25,
+        1.25,
+        2.25,
+    ]
     assert (batch.scores.tolist(), list(batch.extras)) == (
         [11.5, 3.75],
         ["score", "by_token", "by_token_in_trls_form", "exact"],
@@ -118,4 +153,7 @@ def test_rewards_for_tokens_stay_on_their_tokens_and_the_rest_lies_on_the_last(s
 
 def test_a_column_named_ground_truth_is_passed_as_it_is(score):
     rows = [{"prompt": "Q", "ground_truth": truth} for truth in ("ab", "c")]
-    assert score(["by_name"], ("ab", "xyz"), "data.answer_key=null", rows=rows).scores.tolist() == [1, 0]
+    assert score(["by_name"], ("ab", "xyz"), "data.answer_key=null", rows=rows).scores.tolist() == [
+        1,
+        0,
+    ]

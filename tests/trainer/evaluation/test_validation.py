@@ -22,7 +22,12 @@ def metrics_of(sources, scores, lowest=None, **fields):
 def test_pass_at_k_is_exact():
     scores = [1, 0, 0, 0] * 3 + [0] * 8
     metrics = metrics_of("aaaaa", scores, acc=scores)
-    names = "val-core/a/acc/pass@4", "val-aux/a/acc/pass@2", "val-aux/a/acc/pass@1", "val-aux/a/acc/all@4"
+    names = (
+        "val-core/a/acc/pass@4",
+        "val-aux/a/acc/pass@2",
+        "val-aux/a/acc/pass@1",
+        "val-aux/a/acc/all@4",
+    )
     assert [metrics[name] for name in names] == pytest.approx([0.6, 0.3, 0.15, 0])
 
 
@@ -40,7 +45,13 @@ def test_a_failure_counts_in_every_figure_of_its_own_source():
         words=[8, None, None, None, None],
         failure_kind=[None, "infrastructure", None, "policy", "policy"],
     )
-    expected = {"core/a/acc": 0.5, "aux/a/words": 4, "core/b/reward": 1, "core/c/acc": 0, "core/c/reward": 0}
+    expected = {
+        "core/a/acc": 0.5,
+        "aux/a/words": 4,
+        "core/b/reward": 1,
+        "core/c/acc": 0,
+        "core/c/reward": 0,
+    }
     assert {name: metrics[f"val-{name}/mean@1"] for name in expected} == expected
     assert not [name for name in metrics if "/b/acc" in name]
 
@@ -48,5 +59,7 @@ def test_a_failure_counts_in_every_figure_of_its_own_source():
 def test_crashing_in_place_of_a_negative_score_does_not_improve_validation():
     lowest, name = {}, "val-core/a/acc/mean@1"
     assert metrics_of("aaaa", [1, -1, -1, -1], lowest, acc=[1, -1, -1, -1])[name] == -0.5
-    crashed = metrics_of("aaaa", [1, 0, 0, 0], lowest, acc=[1, 0, 0, 0], failure_kind=[None, *["policy"] * 3])
+    crashed = metrics_of(
+        "aaaa", [1, 0, 0, 0], lowest, acc=[1, 0, 0, 0], failure_kind=[None, *["policy"] * 3]
+    )
     assert crashed[name] == -0.5

@@ -14,7 +14,8 @@ from workers.runtime.bandwidth import GATHERED_BYTES
 
 
 class WithStoppedClock(DeviceWorker):
-    """A worker that really gathers, but on which anything takes as many seconds as its rank, plus one."""
+    """A worker that really gathers, but on which anything takes as many seconds as its rank, plus
+    one."""
 
     @register(Dispatch.ONE_TO_ALL)
     def stop_clock(self):
@@ -39,7 +40,9 @@ def test_the_bandwidth_is_that_of_the_slowest_rank_among_those_that_share_a_mode
     def speed(fsdp_size):
         return measure_speed(config_with(f"{ACTOR}.fsdp_config.fsdp_size={fsdp_size}"), group)
 
-    with RayWorkerGroup(RayResourcePool([4], False), RayClassWithInitArgs(WithStoppedClock)) as group:
+    with RayWorkerGroup(
+        RayResourcePool([4], False), RayClassWithInitArgs(WithStoppedClock)
+    ) as group:
         group.connect("cpu", "fp32", 300)
         group.stop_clock()
         assert speed(1) is None

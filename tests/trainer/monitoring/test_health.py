@@ -28,7 +28,11 @@ HEALTHY |= {
         ([0, 1, 0, 0], {"reward/policy_failures": 40}, "has risen from 5.0% to"),
         ([0, 1, 0, 0], {"reward/policy_failures": 14}, None),
         ([0, 1, 0, 0], {"reward/infrastructure_failures": 12}, "left out of training"),
-        ([0, 1, 0, 0], {"source/a/b/no_signal_ratio": 1}, "source a/b has had no reward signal in its last 16 groups"),
+        (
+            [0, 1, 0, 0],
+            {"source/a/b/no_signal_ratio": 1},
+            "source a/b has had no reward signal in its last 16 groups",
+        ),
         (
             [0, 1, 0, 0],
             {"response_length/clip_ratio": 1, "agent/replies_cut_by_max_tokens": 4},
@@ -37,16 +41,20 @@ HEALTHY |= {
     ],
 )
 def test_a_lasting_symptom_gets_one_warning(messages, scores, changes, warning):
-    health, batch = HealthMonitor(config_with(f"{ROLLOUT}.n=2")), Batch.of_rows([([p], [1]) for p in (1, 1, 2, 2)])
+    health = HealthMonitor(config_with(f"{ROLLOUT}.n=2"))
+    batch = Batch.of_rows([([p], [1]) for p in (1, 1, 2, 2)])
     for step in range(20):
         has_symptom = step >= 5
-        episodes = batch.with_columns(scores=np.array(scores if has_symptom else [0, 1, 0, 0], dtype=float))
+        episodes = batch.with_columns(
+            scores=np.array(scores if has_symptom else [0, 1, 0, 0], dtype=float)
+        )
         health.observe(episodes, Meter(HEALTHY | (changes if has_symptom else {})))
     assert [warning in line for line in messages.messages] == ([True] if warning else [])
 
 
 def test_a_run_in_which_every_episode_keeps_failing_stops():
-    health, batch = HealthMonitor(config_with()), Batch.of_rows([([1], [1])]).with_columns(scores=np.zeros(1))
+    health = HealthMonitor(config_with())
+    batch = Batch.of_rows([([1], [1])]).with_columns(scores=np.zeros(1))
     for failures in (200, 200, 200, 200, 199, 200, 200, 200, 200, 200):
         health.require_learning(is_last_step=False)
         health.observe(batch, Meter(HEALTHY | {"reward/failures": failures}))

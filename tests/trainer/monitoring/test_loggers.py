@@ -21,7 +21,8 @@ def log_to(tmp_path):
             for step in (1, 2):
                 loggers.log(step, {"actor/entropy": step / 2, "odd": float("nan")})
         assert read_metrics(tmp_path) == {
-            step: {"actor/entropy": step / 2, "odd": None, "training/restarts": 0} for step in (1, 2)
+            step: {"actor/entropy": step / 2, "odd": None, "training/restarts": 0}
+            for step in (1, 2)
         }
 
     return log_to
@@ -38,11 +39,17 @@ def test_tensorboard_console_and_file(log_to, tmp_path, monkeypatch, capsys):
         True,
         "step:1 - actor/entropy:0.5 - odd:nan - training/restarts:0",
     )
-    assert json.loads((tmp_path / "tandem" / "default.jsonl").read_text().splitlines()[1])["step"] == 2
+    assert (
+        json.loads((tmp_path / "tandem" / "default.jsonl").read_text().splitlines()[1])["step"] == 2
+    )
 
 
-@pytest.mark.parametrize(("key", "reason"), [(None, "wandb has no API key"), ("0" * 40, "wandb's server canno")])
-def test_wandb_without_a_key_or_a_server_goes_offline(log_to, tmp_path, monkeypatch, messages, key, reason):
+@pytest.mark.parametrize(
+    ("key", "reason"), [(None, "wandb has no API key"), ("0" * 40, "wandb's server canno")]
+)
+def test_wandb_without_a_key_or_a_server_goes_offline(
+    log_to, tmp_path, monkeypatch, messages, key, reason
+):
     import wandb
 
     wandb.teardown()  # It reads the environment once.
@@ -54,7 +61,9 @@ def test_wandb_without_a_key_or_a_server_goes_offline(log_to, tmp_path, monkeypa
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     log_to("trainer.logger=wandb")
     wandb.teardown()
-    assert [record.getMessage()[:20] for record in messages.records if record.name == "tandem"] == [reason]
+    assert [record.getMessage()[:20] for record in messages.records if record.name == "tandem"] == [
+        reason
+    ]
     assert list(tmp_path.glob("run/wandb/offline-run-*-run0/files/media/table/val/generations*"))
 
 
@@ -76,7 +85,9 @@ def test_wandb_learns_that_a_run_has_crashed(tmp_path, monkeypatch):
     import wandb
 
     codes, finish = [], wandb.Run.finish
-    monkeypatch.setattr(wandb.Run, "finish", lambda run, code=None: (codes.append(code), finish(run, code)))
+    monkeypatch.setattr(
+        wandb.Run, "finish", lambda run, code=None: (codes.append(code), finish(run, code))
+    )
     config = config_with(f"trainer.default_local_dir={tmp_path}/run", "trainer.logger=wandb")
     with pytest.raises(KeyError), RunFolder(config) as folder, LoggerGroup(config, folder, "run0"):
         raise KeyError

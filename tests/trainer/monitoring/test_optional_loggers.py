@@ -41,7 +41,7 @@ def train():
             run.rewind(step, ID)
             with LoggerGroup(config, run, ID) as loggers:
                 log(loggers, values)
-"""
+"""  # noqa: E501
 MLFLOW = """
 import mlflow
 client = mlflow.MlflowClient()
@@ -62,7 +62,7 @@ runs = {run.data.tags["tandem.run_id"]: run for run in found}
 assert [runs[ID].info.status, runs[f"{ID}_2"].info.status] == ["FAILED", "FINISHED"]
 assert "The sample." in mlflow.artifacts.load_text(f"{runs[f'{ID}_2'].info.artifact_uri}/val_generations/step_3.json")
 print(json.dumps({key: points(run) for key, run in runs.items()}))
-""",
+""",  # noqa: E501
     "swanlab": """
 from swanlab.proto.swanlab.record.v1.record_pb2 import Record
 from swanlab.sdk.internal.core_python.store import DataStoreReader
@@ -83,7 +83,7 @@ train()
 runs = {run[run.index(ID) :]: SQLiteStorage.get_logs(project, run) for run in SQLiteStorage.get_runs(project)}
 assert "The sample." in str(runs[f"{ID}_2"])
 print(json.dumps({key: [[one["step"], one[KEY]] for one in logs if KEY in one] for key, logs in runs.items()}))
-""",
+""",  # noqa: E501
     "wandb": """
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -108,22 +108,32 @@ for file in Path(folder).glob("run/wandb/offline-run-*/*.wandb"):
         if KEY in row:
             runs.setdefault(file.stem[file.stem.index(ID) :], []).append([int(row["_step"]), float(row[KEY])])
 print(json.dumps({key: sorted(points) for key, points in runs.items()}))
-""",
+""",  # noqa: E501
 }
 
 
 def output_of(script, name, folder):
-    own = {"HOME": folder, "TRACKIO_DIR": folder / "trackio", "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/ml.db"}
+    own = {
+        "HOME": folder,
+        "TRACKIO_DIR": folder / "trackio",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/ml.db",
+    }
     own["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    environment = os.environ | {key: str(value) for key, value in own.items()} | {"PYTHONPATH": str(ROOT)}
+    environment = (
+        os.environ | {key: str(value) for key, value in own.items()} | {"PYTHONPATH": str(ROOT)}
+    )
     command = [sys.executable, "-c", RUN + script, name, folder, "registry-my team/rl_system"]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
-    assert not [file for file in folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert not [
+        file for file in folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
+    ]
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "wandb")) for name in READ])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "wandb")) for name in READ]
+)
 def test_each_run_of_a_service_has_each_step_once_under_a_name_that_it_accepts(tmp_path, name):
     runs, said = output_of(READ[name], name, tmp_path)
     assert runs == {

@@ -1,4 +1,5 @@
-"""Outputs that several runs name, names that are parts of paths, and a disk that is full for a while."""
+"""Outputs that several runs name, names that are parts of paths, and a disk that is full for a
+while."""
 
 import json
 import resource
@@ -11,7 +12,14 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from config.errors import UserError
-from tests.support.launches import REQUIRED, config_with, job_of, read_lines, read_metrics, run_command
+from tests.support.launches import (
+    REQUIRED,
+    config_with,
+    job_of,
+    read_lines,
+    read_metrics,
+    run_command,
+)
 from tests.support.runs import Prompts, scored
 from trainer.cluster.profiler import Profiler
 from trainer.monitoring.dumps import dump
@@ -27,7 +35,7 @@ def start(tmp_path, monkeypatch):
 
     @contextmanager
     def start(name, run_id, *overrides):
-        own = f"trainer={{default_local_dir:{tmp_path}/{name},rollout_data_dir:{tmp_path}/dumps,logger:[file]}}"
+        own = f"trainer={{default_local_dir:{tmp_path}/{name},rollout_data_dir:{tmp_path}/dumps,logger:[file]}}"  # noqa: E501
         config = config_with(own, *overrides)
         with RunFolder(config) as folder:
             folder.rewind(None, run_id)
@@ -56,7 +64,11 @@ def test_no_run_overwrites_what_another_has_written(start, tmp_path):
     shutil.rmtree(tmp_path / "first")
     with start("first", "c") as again:
         take_step(*again, 3)
-    assert values_in(tmp_path / "dumps") == {"attempt_1/1.jsonl": [1], "run____b/1.jsonl": [2], "1.jsonl": [3]}
+    assert values_in(tmp_path / "dumps") == {
+        "attempt_1/1.jsonl": [1],
+        "run____b/1.jsonl": [2],
+        "1.jsonl": [3],
+    }
     logged = {"default-a.jsonl": [1], "default-___b.jsonl": [2], "default.jsonl": [3]}
     assert values_in(tmp_path / "logged/tandem") == logged
 
@@ -84,7 +96,10 @@ def test_runs_that_name_one_folder_for_traces_keep_their_own(start, tmp_path):
         ):
             pass
     written = {str(file.relative_to(tmp_path)): file.read_text() for file in tmp_path.rglob("*.gz")}
-    assert written == {"traces/step_1_rank_0.json.gz": "a", "traces/run_b/step_1_rank_0.json.gz": "b"}
+    assert written == {
+        "traces/step_1_rank_0.json.gz": "a",
+        "traces/run_b/step_1_rank_0.json.gz": "b",
+    }
 
 
 def test_a_second_run_does_not_hide_the_first_in_tensorboard(start, tmp_path, monkeypatch):
@@ -99,12 +114,16 @@ def test_a_second_run_does_not_hide_the_first_in_tensorboard(start, tmp_path, mo
 @pytest.mark.parametrize("key", ["project_name", "experiment_name"])
 @pytest.mark.parametrize("name", ["../x", "a/../../x", "..", "", "a\nb"])
 def test_a_name_that_is_no_folder_within_the_runs_is_refused(key, name):
-    with pytest.raises(UserError, match=rf"trainer\.{key}=.* (would lead out|cannot name a folder)"):
+    with pytest.raises(
+        UserError, match=rf"trainer\.{key}=.* (would lead out|cannot name a folder)"
+    ):
         job_of(*REQUIRED, f"trainer.{key}='{name}'")
 
 
 def test_names_with_slashes_stay_within_the_loggers_folder(start, tmp_path):
-    with start("run", "a", f"trainer={{project_name:{tmp_path}/p,experiment_name:/models/m}}") as run:
+    with start(
+        "run", "a", f"trainer={{project_name:{tmp_path}/p,experiment_name:/models/m}}"
+    ) as run:
         take_step(*run, 1)
     assert values_in(tmp_path / "logged") == {f"{tmp_path}/p/models/m.jsonl".lstrip("/"): [1]}
 
@@ -121,7 +140,8 @@ def test_a_link_in_a_run_folder_is_not_written_through(start, tmp_path):
 @contextmanager
 def files_limited_to(size):
     """The kernel then writes what fits, and refuses the rest, as on a full disk."""
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
         yield
@@ -131,9 +151,12 @@ def files_limited_to(size):
 
 
 @pytest.mark.parametrize("steps_after", [0, 1])
-def test_the_steps_of_a_full_disk_are_written_later_and_leave_no_partial_file(start, tmp_path, messages, steps_after):
+def test_the_steps_of_a_full_disk_are_written_later_and_leave_no_partial_file(
+    start, tmp_path, messages, steps_after
+):
     with start("run", "a", "trainer.logger=[]") as (folder, loggers):
-        recorder, episodes = Recorder(folder.trainer_config, folder, Prompts()), scored([[("a" * 200, 1)]])
+        recorder = Recorder(folder.trainer_config, folder, Prompts())
+        episodes = scored([[("a" * 200, 1)]])
         loggers.log(1, {"value": 1})
         with files_limited_to(folder.metrics.stat().st_size + 20):
             for step in (2, 3):
@@ -143,7 +166,9 @@ def test_the_steps_of_a_full_disk_are_written_later_and_leave_no_partial_file(st
         assert list(read_metrics(tmp_path)) == [1]
         for step in range(4, 4 + steps_after):
             loggers.log(step, {"value": step})
-    assert [data["value"] for data in read_metrics(tmp_path).values()] == [*range(1, 4 + steps_after)]
+    assert [data["value"] for data in read_metrics(tmp_path).values()] == [
+        *range(1, 4 + steps_after)
+    ]
     assert [*Path(tmp_path, "run/samples").iterdir(), *tmp_path.glob("dumps/*json*")] == []
 
 
@@ -157,4 +182,6 @@ def test_a_name_cannot_forge_a_field_or_a_line_of_the_console(start, capsys):
         loggers.log(1, {"source/a:9 - critic/score/mean\nstep:2": 1})
     [line] = capsys.readouterr().out.splitlines()
     assert len(line.split(" - ")) == 3
-    assert "source/a:9 - critic/score/mean\nstep:2" in json.loads(folder.metrics.read_text())["data"]
+    assert (
+        "source/a:9 - critic/score/mean\nstep:2" in json.loads(folder.metrics.read_text())["data"]
+    )

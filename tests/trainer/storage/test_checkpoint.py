@@ -14,7 +14,8 @@ from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
 from trainer.storage.resume import starting_checkpoint
 from trainer.storage.run_folder import RunFolder
 
-# Saves step 1, and is killed at the n-th operation on the file system while it saves step 2, for each n in turn.
+# Saves step 1, and is killed at the n-th operation on the file system while it saves step 2, for
+# each n in turn.
 KILLED_SAVES = """
 import functools, itertools, os, pathlib, signal, sys, warnings
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -58,11 +59,13 @@ for point in range(999):
     print(status, checkpoint.record.progress.step)
     if status != signal.SIGKILL:
         break
-"""
+"""  # noqa: E501
 
 
 def test_kill_9_at_each_point_of_a_save_leaves_a_complete_checkpoint(tmp_path):
-    done = subprocess.run([sys.executable, "-c", KILLED_SAVES, tmp_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED_SAVES, tmp_path], capture_output=True, text=True
+    )
     assert (done.returncode, "is skipped" in done.stderr) == (0, False), done.stderr
     *killed, last = done.stdout.splitlines()
     assert (len(killed) >= 20, set(killed), last) == (True, {"9 1", "9 2"}, "0 2")
@@ -76,7 +79,13 @@ def run(tmp_path):
         for role in ("actor", "critic"):
             (temporary_path(folder) / role).mkdir(parents=True)
             (temporary_path(folder) / role / "shard").write_text("weights")
-        commit(folder, CheckpointRecord("id", Progress(step), {}, {"actor": ["model"]}, {}), None, 2, {})
+        commit(
+            folder,
+            CheckpointRecord("id", Progress(step), {}, {"actor": ["model"]}, {}),
+            None,
+            2,
+            {},
+        )
         with (tmp_path / "metrics.jsonl").open("a") as lines:
             print(json.dumps({"step": step, "data": {}}), file=lines)
     return tmp_path
@@ -89,8 +98,16 @@ def start(run, *overrides, roles=("actor",)):
 
 def test_resume_modes_and_the_tracker_file(run, tmp_path_factory):
     path = f"trainer.resume_from_path={run}/global_step_1"
-    assert [start(run), start(run, path), start(run, "trainer.resume_mode=disable")] == [10, 10, None]
-    assert start(run, path, "trainer.resume_mode=resume_path") == start(tmp_path_factory.mktemp("new"), path) == 1
+    assert [start(run), start(run, path), start(run, "trainer.resume_mode=disable")] == [
+        10,
+        10,
+        None,
+    ]
+    assert (
+        start(run, path, "trainer.resume_mode=resume_path")
+        == start(tmp_path_factory.mktemp("new"), path)
+        == 1
+    )
     (run / "latest_checkpointed_iteration.txt").write_text("\ufeff2\r\n")
     assert start(run) == 2
 
@@ -108,9 +125,20 @@ def test_damage_is_named_and_never_means_starting_from_zero(run, messages):
 
 def test_a_model_only_checkpoint_does_not_hide_a_full_one(run):
     temporary_path(run / "global_step_11").mkdir()
-    commit(run / "global_step_11", CheckpointRecord("id", Progress(11), {}, {"actor": []}, {}), None, None, {})
+    commit(
+        run / "global_step_11",
+        CheckpointRecord("id", Progress(11), {}, {"actor": []}, {}),
+        None,
+        None,
+        {},
+    )
     assert start(run) == 10
-    assert starting_checkpoint(config_with(), run, ["actor"], is_finished=lambda _: True).record.progress.step == 11
+    assert (
+        starting_checkpoint(
+            config_with(), run, ["actor"], is_finished=lambda _: True
+        ).record.progress.step
+        == 11
+    )
 
 
 def test_a_truncated_line_costs_no_other(run):
@@ -119,7 +147,12 @@ def test_a_truncated_line_costs_no_other(run):
     append_line(run / "metrics.jsonl", 12, {})
     with RunFolder(config_with(f"trainer.default_local_dir={run}")) as folder:
         folder.rewind(12, "id")
-    assert [json.loads(line)["step"] for line in folder.metrics.read_text().splitlines()] == [1, 2, 10, 12]
+    assert [json.loads(line)["step"] for line in folder.metrics.read_text().splitlines()] == [
+        1,
+        2,
+        10,
+        12,
+    ]
 
 
 def test_a_newer_format_and_verls_checkpoints_are_explained(run, tmp_path_factory):
@@ -144,7 +177,9 @@ def test_a_folder_takes_one_job_and_rewinding_loses_nothing(run):
             pass
         folder.rewind(2, "id")
         assert (folder.has_logged(2), folder.has_logged(10), start(run)) == (True, False, 2)
-    assert (run / "metrics.jsonl").read_text() + (run / "attempt_1" / "metrics.jsonl").read_text() == original
+    assert (run / "metrics.jsonl").read_text() + (
+        run / "attempt_1" / "metrics.jsonl"
+    ).read_text() == original
     assert start(run / "attempt_1") == 10
     with RunFolder(config) as folder:
         folder.rewind(None, "new")

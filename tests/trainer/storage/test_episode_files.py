@@ -14,7 +14,9 @@ from trainer.storage.episode_files import SavedStep
 def saved():
     batch = scored([[("caf\xe9 \ud800", 1), ("", np.nan)]])
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 3, 2, 2)
-    image_input = ImageInput(pixels, (0.5,) * 3, (0.25,) * 3, "digest", (2, 1, 2), 2, np.array([1, 2]))
+    image_input = ImageInput(
+        pixels, (0.5,) * 3, (0.25,) * 3, "digest", (2, 1, 2), 2, np.array([1, 2])
+    )
     batch = batch.with_columns(
         prompts={0: Prompt(0, np.array([3, 4, 4], np.int32), 17, (image_input,))},
         teacher_prompts=objects([np.array([8, 9], np.int32), np.zeros(0, np.int32)]),
@@ -30,12 +32,16 @@ def test_all_that_a_loss_reads_comes_back(saved, tmp_path):
 
     def plain(value):
         if isinstance(value, np.ndarray):
-            return str(value.dtype), [plain(item) for item in value] if value.dtype == object else value.tolist()
+            return str(value.dtype), [
+                plain(item) for item in value
+            ] if value.dtype == object else value.tolist()
         if isinstance(value, dict):
             return {name: plain(item) for name, item in value.items()}
         return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
-    assert repr(plain(dataclasses.asdict(SavedStep.read(file)))) == repr(plain(dataclasses.asdict(saved)))
+    assert repr(plain(dataclasses.asdict(SavedStep.read(file)))) == repr(
+        plain(dataclasses.asdict(saved))
+    )
 
 
 def test_a_damaged_foreign_or_newer_file_is_refused(saved, tmp_path, monkeypatch):

@@ -21,7 +21,9 @@ def by_definition(inputs, offsets, states):
     query, key = normalize(query, dim=-1) * query.shape[-1] ** -0.5, normalize(key, dim=-1)
     outputs, finals = [], []
     for number, span in enumerate(itertools.pairwise(offsets)):
-        state = value.new_zeros(*key.shape[1:], value.shape[-1]) if states is None else states[number]
+        state = (
+            value.new_zeros(*key.shape[1:], value.shape[-1]) if states is None else states[number]
+        )
         for t in range(*span):
             state = state * decay[t].exp()[:, None, None]
             error = value[t] - torch.einsum("hk,hkv->hv", key[t], state)
@@ -39,13 +41,18 @@ def test_segments_of_any_lengths(lengths, has_states):
     inputs = [*torch.randn(3, tokens, 2, 8), -0.1 * torch.rand(tokens, 2), torch.rand(tokens, 2)]
     states = torch.randn(len(lengths), 2, 8, 8) if has_states else None
     expected = by_definition(inputs, [0, *itertools.accumulate(lengths)], states)
-    torch.testing.assert_close(torch_delta_kernel(inputs, lengths, states), expected, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(
+        torch_delta_kernel(inputs, lengths, states), expected, atol=1e-4, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("fault", [None, "leaks", "drops the state's gradient"])
 def test_flash_linear_attention_is_used_only_if_it_passes_the_probe(monkeypatch, messages, fault):
     def chunk_gated_delta_rule(*inputs, initial_state, cu_seqlens, cu_seqlens_cpu, **options):
-        assert options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True} and cu_seqlens.is_cuda
+        assert (
+            options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+            and cu_seqlens.is_cuda
+        )
         inputs, offsets = [tensor[0] for tensor in inputs], cu_seqlens_cpu.tolist()
         output, states = by_definition(inputs, offsets, initial_state)
         if fault == "leaks":
@@ -58,8 +65,12 @@ def test_flash_linear_attention_is_used_only_if_it_passes_the_probe(monkeypatch,
         assert choose_delta_kernel(cuda, torch.bfloat16, 8, 8) is torch_delta_kernel
         assert "slow without the package flash-linear-attention" in messages.text
         monkeypatch.setitem(
-            sys.modules, "fla", types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("fla", None))
+            sys.modules,
+            "fla",
+            types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("fla", None)),
         )
         monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
-        assert choose_delta_kernel(cuda, torch.bfloat16, 8, 8) is (torch_delta_kernel if fault else fla_delta_kernel)
+        assert choose_delta_kernel(cuda, torch.bfloat16, 8, 8) is (
+            torch_delta_kernel if fault else fla_delta_kernel
+        )
     assert ("is off by" in messages.text) == bool(fault)

@@ -1,4 +1,5 @@
-"""FlashAttention 3 and 4, against stand-ins that have their signatures and compute attention from its definition."""
+"""FlashAttention 3 and 4, against stand-ins that have their signatures and compute attention from
+its definition."""
 
 import importlib.machinery
 import sys
@@ -16,9 +17,12 @@ from workers.attention.flash import flash_attn_3_kernel, flash_attn_4_kernel
 CUDA = torch.device("cuda")
 
 
-def version_3(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, **options):
+def version_3(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, **options
+):
     left, right = options.pop("window_size")
-    layout, asks = (cu_seqlens_q, cu_seqlens_k, options.pop("softmax_scale"), left), options.pop("return_attn_probs", 0)
+    layout = (cu_seqlens_q, cu_seqlens_k, options.pop("softmax_scale"), left)
+    asks = options.pop("return_attn_probs", 0)
     assert (max_seqlen_q, max_seqlen_k, right, options) == (5, 9, min(left, 0), {"causal": True})
     output = by_the_book(q, k, v, *layout)
     return (output, log_sum_exp(q, k, *layout)) if asks else output
@@ -51,12 +55,22 @@ def test_they_are_called_so_that_they_equal_sdpa(install, monkeypatch, has_sinks
     install("flash_attn_4", "flash_attn.cute", version_4)
     monkeypatch.setattr("workers.attention.choice.PROBE_TOLERANCE", 1e-5)
     for kernel in (flash_attn_3_kernel, flash_attn_4_kernel):
-        assert first_working_kernel([kernel], torch.device("cpu"), torch.float32, 8, has_sinks) is kernel
+        assert (
+            first_working_kernel([kernel], torch.device("cpu"), torch.float32, 8, has_sinks)
+            is kernel
+        )
 
 
 @pytest.mark.parametrize(
     ("major", "installed", "expected"),
-    [(8, "234", "2"), (9, "234", "342"), (10, "234", "42"), (12, "234", "2"), (10, "2", "2"), (9, "4", "4")],
+    [
+        (8, "234", "2"),
+        (9, "234", "342"),
+        (10, "234", "42"),
+        (12, "234", "2"),
+        (10, "2", "2"),
+        (9, "4", "4"),
+    ],
 )
 def test_each_is_tried_only_on_its_gpus(install, monkeypatch, major, installed, expected):
     packages = {

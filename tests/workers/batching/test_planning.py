@@ -9,14 +9,23 @@ from hypothesis import strategies as st
 
 from rollout.batch import Batch
 from workers.batching.packing import pack
-from workers.batching.planning import GATHERED_KEY, Budget, cut_mini_batches, largest_group, plan_micro_batches
+from workers.batching.planning import (
+    GATHERED_KEY,
+    Budget,
+    cut_mini_batches,
+    largest_group,
+    plan_micro_batches,
+)
 
 tokens = st.integers(0, 999)
 groups = st.tuples(
-    st.lists(tokens, min_size=1, max_size=30), st.lists(st.lists(tokens, max_size=40), min_size=1, max_size=6)
+    st.lists(tokens, min_size=1, max_size=30),
+    st.lists(st.lists(tokens, max_size=40), min_size=1, max_size=6),
 )
 batches = st.lists(groups, min_size=1, max_size=8).map(
-    lambda examples: Batch.of_rows([(prompt, response) for prompt, responses in examples for response in responses])
+    lambda examples: Batch.of_rows(
+        [(prompt, response) for prompt, responses in examples for response in responses]
+    )
 )
 
 
@@ -30,19 +39,27 @@ def test_at_the_size_of_the_largest_group_no_prompt_is_repeated(batch):
 def test_a_plan_holds_each_row_once_within_the_budget(batch, ranks, token_limit, row_limit):
     plan = plan_micro_batches(batch, ranks, Budget(token_limit, row_limit, attention_span=100))
     assert len(plan) == ranks
-    assert sorted(row for rank_plan in plan for rows in rank_plan for row in rows) == list(range(len(batch)))
+    assert sorted(row for rank_plan in plan for rows in rank_plan for row in rows) == list(
+        range(len(batch))
+    )
     assert all(any(step) for step in zip(*plan, strict=True))
     for rows in (rows for rank_plan in plan for rows in rank_plan if len(rows) > 1):
         part = batch.take(rows)
         prompts = sum(len(prompt.token_ids) for prompt in part.prompts.values())
-        assert prompts + part.lengths.sum() + GATHERED_KEY * part.prompt_lengths.sum() <= token_limit
+        assert (
+            prompts + part.lengths.sum() + GATHERED_KEY * part.prompt_lengths.sum() <= token_limit
+        )
         assert len(rows) <= (row_limit or len(rows))
 
 
 def test_groups_stay_together_when_that_is_balanced_and_split_when_it_is_not():
     batch = Batch.of_rows([([prompt] * 50, [1] * 20) for prompt in range(4) for _ in range(4)])
-    assert sorted(plan_micro_batches(batch, 4, Budget(1000))) == [[list(range(n, n + 4))] for n in (0, 4, 8, 12)]
-    assert [len(rank_plan[0]) for rank_plan in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))] == [2, 2]
+    assert sorted(plan_micro_batches(batch, 4, Budget(1000))) == [
+        [list(range(n, n + 4))] for n in (0, 4, 8, 12)
+    ]
+    assert [
+        len(rank_plan[0]) for rank_plan in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))
+    ] == [2, 2]
 
 
 @given(batches, st.integers(1, 4))
@@ -55,12 +72,18 @@ def test_mini_batches_are_cut_by_prompt(batch, size):
 @given(batches, st.randoms())
 def test_each_packed_token_sees_exactly_its_own_past(batch, random):
     batch = batch.take(random.sample(range(len(batch)), len(batch)))
-    batch = batch.with_columns(mask=np.array([random.random() < 0.8 for _ in batch.mask], dtype=bool))
+    batch = batch.with_columns(
+        mask=np.array([random.random() < 0.8 for _ in batch.mask], dtype=bool)
+    )
     packed = pack(batch, torch.device("cpu"))
     sequence, segments = packed.input_ids[0], packed.segments
     pasts = []
-    for queries, keys in zip(segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True):
-        pasts += [sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)]
+    for queries, keys in zip(
+        segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True
+    ):
+        pasts += [
+            sequence[keys[: len(keys) - queries + index + 1]].tolist() for index in range(queries)
+        ]
     assert [len(past) - 1 for past in pasts] == packed.position_ids[0].tolist()
 
     rows = zip(batch.groups, batch.split(batch.token_ids), batch.split(batch.mask), strict=True)

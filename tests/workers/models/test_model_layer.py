@@ -26,7 +26,10 @@ def by_the_book(query, key, value, query_offsets, key_offsets, scale, left):
     outputs = []
     for index in range(len(query_offsets) - 1):
         q = query[query_offsets[index] : query_offsets[index + 1]]
-        k, v = (x[key_offsets[index] : key_offsets[index + 1]].repeat_interleave(2, 1) for x in (key, value))
+        k, v = (
+            x[key_offsets[index] : key_offsets[index + 1]].repeat_interleave(2, 1)
+            for x in (key, value)
+        )
         back = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
         scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
         scores = scores.masked_fill((back < 0) | ((back > left) & (left >= 0)), -torch.inf)
@@ -37,16 +40,22 @@ def by_the_book(query, key, value, query_offsets, key_offsets, scale, left):
 def log_sum_exp(query, key, query_offsets, key_offsets, scale, left):
     """Return it as the kernels do: as [heads, tokens], and without a gradient."""
     sums = []
-    for queries, keys in zip(*(itertools.pairwise(offsets) for offsets in (query_offsets, key_offsets)), strict=True):
+    for queries, keys in zip(
+        *(itertools.pairwise(offsets) for offsets in (query_offsets, key_offsets)), strict=True
+    ):
         q, k = query[slice(*queries)], key[slice(*keys)].repeat_interleave(2, 1)
         back = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
         scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
-        sums.append(scores.masked_fill((back < 0) | ((back > left) & (left >= 0)), -torch.inf).logsumexp(-1))
+        sums.append(
+            scores.masked_fill((back < 0) | ((back > left) & (left >= 0)), -torch.inf).logsumexp(-1)
+        )
     return torch.cat(sums, 1).detach()
 
 
 def install_flash_attn(monkeypatch, function):
-    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=function))
+    monkeypatch.setitem(
+        sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=function)
+    )
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])
@@ -70,7 +79,20 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch, has_sin
         output = by_the_book(q, k, v, *options)
         return (output, log_sum_exp(q, k, *options), None) if return_attn_probs else output
 
-    def varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa, return_aux=None):
+    def varlen(
+        q,
+        k,
+        v,
+        cu_seq_q,
+        cu_seq_k,
+        max_q,
+        max_k,
+        *,
+        scale,
+        window_size,
+        enable_gqa,
+        return_aux=None,
+    ):
         assert (window_size[1], type(window_size), enable_gqa) == (0, tuple, True)
         options = cu_seq_q, cu_seq_k, scale, window_size[0]
         output = by_the_book(q, k, v, *options)
@@ -90,22 +112,30 @@ def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
     monkeypatch.setattr("workers.attention.short.MAX_SCORES", largest)
     torch.manual_seed(0)
     segments = Segments([40, 30], [np.arange(40), np.arange(70)], CPU)
-    query, key, value, weights = (torch.randn(n, heads, 64) for n, heads in ((70, 4), (110, 2), (110, 2), (70, 4)))
+    query, key, value, weights = (
+        torch.randn(n, heads, 64) for n, heads in ((70, 4), (110, 2), (110, 2), (70, 4))
+    )
     query[..., 0] = key[..., 0] = 128
     low = [heads.bfloat16().requires_grad_() for heads in (query, key, value)]
     exact = [heads.detach().float().requires_grad_() for heads in low]
     found = kernels.sdpa_kernel(*low, segments, kernels.Scores(None, window))
-    expected = by_the_book(*exact, segments.query_offsets, segments.key_offsets, None, (window or 0) - 1)
+    expected = by_the_book(
+        *exact, segments.query_offsets, segments.key_offsets, None, (window or 0) - 1
+    )
     pairs = [
-        (output, *torch.autograd.grad((output * weights).sum(), x)) for output, x in ((found, low), (expected, exact))
+        (output, *torch.autograd.grad((output * weights).sum(), x))
+        for output, x in ((found, low), (expected, exact))
     ]
     for ours, theirs in zip(*pairs, strict=True):
         assert (ours - theirs)[..., 1:].norm() < 0.02 * theirs[..., 1:].norm()
 
 
 def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
-    install_flash_attn(monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1))
-    candidates = [kernels.flash_attn_kernel, kernels.varlen_kernel]  # torch's has no CPU implementation.
+    install_flash_attn(
+        monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1)
+    )
+    # torch's has no CPU implementation.
+    candidates = [kernels.flash_attn_kernel, kernels.varlen_kernel]
     assert first_working_kernel(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
     assert [line.split()[0] for line in messages.messages] == ["flash_attn_kernel", "varlen_kernel"]
 
@@ -126,7 +156,10 @@ def test_torchs_own_varlen_accepts_the_call(window):
     meta = torch.device("meta")
     segments = Segments([5, 4], [np.arange(5), np.arange(9)], meta)
     shapes = [(9, 4, 64), (14, 2, 64), (14, 2, 64)]
-    inputs = [torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    inputs = [
+        torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True)
+        for shape in shapes
+    ]
     output = kernels.varlen_kernel(*inputs, segments, kernels.Scores(0.1, window))
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == shapes
 
@@ -137,7 +170,8 @@ def test_the_chunked_head_equals_autograd(monkeypatch, rows, transform):
     monkeypatch.setitem(head.SIZES, "cpu", head.HeadSizes(*(11 * count for count in rows)))
     torch.manual_seed(0)
     hidden, linear = torch.randn(7, 5, requires_grad=True), torch.nn.Linear(5, 11)
-    predictor_of, targets = np.array([0, 1, 2, 0, 3, 4, 5, 6, 0]), torch.tensor([4, 1, 2, 4, 9, 0, 10, 3, 5])
+    predictor_of = np.array([0, 1, 2, 0, 3, 4, 5, 6, 0])
+    targets = torch.tensor([4, 1, 2, 4, 9, 0, 10, 3, 5])
     logits = linear(hidden)[predictor_of] * transform.scale
     if transform.softcap:
         logits = transform.softcap * (logits / transform.softcap).tanh()
@@ -145,7 +179,9 @@ def test_the_chunked_head_equals_autograd(monkeypatch, rows, transform):
     weights = torch.randn(2, 9)
 
     def with_gradients(outputs):
-        return outputs, torch.autograd.grad((torch.stack(outputs) * weights).sum(), [hidden, *linear.parameters()])
+        return outputs, torch.autograd.grad(
+            (torch.stack(outputs) * weights).sum(), [hidden, *linear.parameters()]
+        )
 
     found = with_gradients(head.token_log_probs(hidden[predictor_of], linear, targets, transform))
     torch.testing.assert_close(found, with_gradients((policy.log_prob(targets), policy.entropy())))
@@ -159,7 +195,10 @@ def policy_of(config):
 def test_the_probe_finds_a_leak_that_no_config_declares():
     model = policy_of(architecture("llama"))
     model.network.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
-    assert enable_packing(model, kernels.sdpa_kernel, CPU) == "a packed row changed when its neighbour did"
+    assert (
+        enable_packing(model, kernels.sdpa_kernel, CPU)
+        == "a packed row changed when its neighbour did"
+    )
     assert model.network.config._attn_implementation == "sdpa"
 
 
@@ -167,9 +206,14 @@ def test_the_probe_finds_a_leak_that_no_config_declares():
     ("config", "reason"),
     [
         (tf.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2), None),
-        (tf.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2), "its attention cannot be replaced"),
         (
-            tf.LlamaConfig(**SIZES, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+            tf.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2),
+            "its attention cannot be replaced",
+        ),
+        (
+            tf.LlamaConfig(
+                **SIZES, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+            ),
             "its rotary positions depend on the longest row",
         ),
     ],

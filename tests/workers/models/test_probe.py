@@ -17,4 +17,7 @@ def test_a_probe_that_fails_on_one_rank_fails_on_all(ray_cluster, tiny_model):
         return enable_packing(module, kernel, torch.device("cpu"))
 
     with open_workers(2) as load:
-        assert load(tiny_model()).group.run(probe) == ["a packed row differs from the same row run alone"] * 2
+        assert (
+            load(tiny_model()).group.run(probe)
+            == ["a packed row differs from the same row run alone"] * 2
+        )

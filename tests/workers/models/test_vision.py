@@ -1,4 +1,5 @@
-"""Images from a file to the gradient and the engines, against the models' own processors and forward passes."""
+"""Images from a file to the gradient and the engines, against the models' own processors and
+forward passes."""
 
 import numpy as np
 import pytest
@@ -11,7 +12,14 @@ from rollout.tokenizer import Tokenizer
 from scripts.install_torchvision import FOLDER
 from tests.support import naive
 from tests.support.launches import ACTOR, MODEL, ROLLOUT, needs_vllm, verl_row, write_parquet
-from tests.support.vision import VISION_FAMILIES, noise, saved, stock_inputs, stock_run, stock_vision_model
+from tests.support.vision import (
+    VISION_FAMILIES,
+    noise,
+    saved,
+    stock_inputs,
+    stock_run,
+    stock_vision_model,
+)
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE
 from tests.workers.test_weight_sync import large_update
@@ -36,17 +44,23 @@ def load(ray_cluster):
 def start(load, folder, tmp_path, *options, rows=None, **roles):
     rows = rows or [verl_row(text) | {"images": list(map(saved, images))} for text, images in ROWS]
     file = write_parquet(tmp_path / "rows.parquet", rows)
-    workers = load(folder, f"data.train_files={file}", "data.max_prompt_length=128", *options, **roles)
+    workers = load(
+        folder, f"data.train_files={file}", "data.max_prompt_length=128", *options, **roles
+    )
     return workers, load_splits(workers.config, Tokenizer(folder, workers.config.model))[0]
 
 
 def drawn(prompts):
-    return prompts.prompts({row: row for row in range(len(ROWS))}, [prompts[row] for row in range(len(ROWS))])
+    return prompts.prompts(
+        {row: row for row in range(len(ROWS))}, [prompts[row] for row in range(len(ROWS))]
+    )
 
 
 def responses_to(prompts, group_ids):
     random = np.random.default_rng(0)
-    batch = Batch.of_rows([([0], random.integers(2, 250, 3 + row % 4)) for row in range(len(group_ids))])
+    batch = Batch.of_rows(
+        [([0], random.integers(2, 250, 3 + row % 4)) for row in range(len(group_ids))]
+    )
     return batch.with_columns(
         prompts={group_id: prompts[group_id] for group_id in group_ids},
         ids=np.array([row_id(group_id, row) for row, group_id in enumerate(group_ids)]),
@@ -58,7 +72,9 @@ def stock_outputs(model, folder, batch, read):
     """One row at a time, at the places that predict its response."""
     found = []
     for group_id, response in zip(batch.groups, batch.split(batch.token_ids), strict=True):
-        inputs = stock_inputs(folder, [{"role": "user", "content": ROWS[group_id][0]}], ROWS[group_id][1])
+        inputs = stock_inputs(
+            folder, [{"role": "user", "content": ROWS[group_id][0]}], ROWS[group_id][1]
+        )
         assert inputs["input_ids"][0].tolist() == batch.prompts[group_id].token_ids.tolist()
         found.append(read(stock_run(model, inputs, response))[0, -len(response) - 1 : -1])
     return torch.cat(found)
@@ -76,44 +92,67 @@ def count_images(worker):
         worker.seen += len(kwargs["grid_thw"] if "grid_thw" in kwargs else kwargs["pixel_values"])
 
     worker.seen = 0
-    vision_tower(worker.training.models["actor"].module.network).register_forward_pre_hook(count, with_kwargs=True)
+    vision_tower(worker.training.models["actor"].module.network).register_forward_pre_hook(
+        count, with_kwargs=True
+    )
 
 
-@pytest.mark.parametrize("group_ids", [(0, 0, 0, 1, 1, 2, 2, 3), (0, 0, 1, 1)], ids=["all", "a rank without images"])
+@pytest.mark.parametrize(
+    "group_ids", [(0, 0, 0, 1, 1, 2, 2, 3), (0, 0, 1, 1)], ids=["all", "a rank without images"]
+)
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
     folder = tiny_model(family)
-    workers, prompts = start(load, folder, tmp_path, f"{MODEL}.enable_gradient_checkpointing={len(group_ids) > 4}")
+    workers, prompts = start(
+        load, folder, tmp_path, f"{MODEL}.enable_gradient_checkpointing={len(group_ids) > 4}"
+    )
     assert not workers.training.models["actor"].unpackable_because
     batch, model = responses_to(drawn(prompts), group_ids), stock_vision_model(folder)
     workers.group.run(count_images)
     workers.update_actor(batch, lr=0)
     loss = -(stock_log_probs(model, folder, batch) * torch.tensor(batch.advantages)).mean()
-    assert naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss)) < TOLERANCE
-    image_inputs = [image_input for prompt in batch.prompts.values() for image_input in prompt.image_inputs]
-    seen = workers.group.run(lambda worker: worker.seen)
-    assert sum(seen) == sum(1 if image_input.grid else len(image_input.pixels) for image_input in image_inputs), (
-        "once per group"
+    assert (
+        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss))
+        < TOLERANCE
     )
+    image_inputs = [
+        image_input for prompt in batch.prompts.values() for image_input in prompt.image_inputs
+    ]
+    seen = workers.group.run(lambda worker: worker.seen)
+    assert sum(seen) == sum(
+        1 if image_input.grid else len(image_input.pixels) for image_input in image_inputs
+    ), "once per group"
     assert len(group_ids) > 4 or min(seen) == 0
 
 
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_frozen_tower_and_lora_with_a_rank_without_images(load, tiny_model, tmp_path, frozen, lora):
-    folder, options = tiny_model("qwen3_vl"), [f"{ACTOR}.freeze_vision_tower={frozen}", f"{MODEL}.lora_rank={lora}"]
+def test_a_frozen_tower_and_lora_with_a_rank_without_images(
+    load, tiny_model, tmp_path, frozen, lora
+):
+    folder = tiny_model("qwen3_vl")
+    options = [f"{ACTOR}.freeze_vision_tower={frozen}", f"{MODEL}.lora_rank={lora}"]
     workers, prompts = start(load, folder, tmp_path, *options, "algorithm.use_kl_in_reward=true")
     batch = workers.training.add_ref_log_probs(responses_to(drawn(prompts), (0, 0, 1, 1)))
     workers.update_actor(batch, lr=0.01)
     workers.training.export_actor(tmp_path / "trained")
     before, after = stock_vision_model(folder), stock_vision_model(tmp_path / "trained")
-    changed = {name for name, weight in after.named_parameters() if not weight.equal(before.get_parameter(name))}
-    assert any("language_model" in name for name in changed) and any("visual" in name for name in changed) != frozen
+    changed = {
+        name
+        for name, weight in after.named_parameters()
+        if not weight.equal(before.get_parameter(name))
+    }
+    assert (
+        any("language_model" in name for name in changed)
+        and any("visual" in name for name in changed) != frozen
+    )
     for model, column in (
         (before, batch.ref_log_probs),
         (after, workers.training.add_old_log_probs(batch).old_log_probs),
     ):
-        np.testing.assert_allclose(stock_log_probs(model, tmp_path / "trained", batch).detach(), column, atol=1e-4)
+        np.testing.assert_allclose(
+            stock_log_probs(model, tmp_path / "trained", batch).detach(), column, atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -125,16 +164,23 @@ def test_a_critic_and_sft_with_an_image_in_a_later_turn(load, tiny_model, tmp_pa
     workers.update_critic(batch.with_columns(values=zeros, returns=batch.advantages), lr=0)
     hidden = stock_outputs(model.base_model, folder, batch, lambda output: output.last_hidden_state)
     expected = -(hidden * torch.tensor(batch.advantages)[:, None]).mean(0, keepdim=True)
-    torch.testing.assert_close(workers.group.gradients("critic")[0][0]["score.weight"], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        workers.group.gradients("critic")[0][0]["score.weight"], expected, atol=1e-4, rtol=0
+    )
 
     talk = [
         {"role": role, "content": text}
-        for role, text in zip(["user", "assistant"] * 2, ["<image>A", "1", "B<image>", "2"], strict=True)
+        for role, text in zip(
+            ["user", "assistant"] * 2, ["<image>A", "1", "B<image>", "2"], strict=True
+        )
     ]
     rows = [
-        {"messages": talk, "images": [saved(image) for image in images]} for images in (ROWS[2][1], ROWS[2][1][::-1])
+        {"messages": talk, "images": [saved(image) for image in images]}
+        for images in (ROWS[2][1], ROWS[2][1][::-1])
     ]
-    workers, examples = start(load, folder, tmp_path, "data.max_length=256", rows=rows, supervised=True)
+    workers, examples = start(
+        load, folder, tmp_path, "data.max_length=256", rows=rows, supervised=True
+    )
     workers.update_actor(examples.batch([0, 1]), lr=0)
     losses = []
     for images in (ROWS[2][1], ROWS[2][1][::-1]):
@@ -153,7 +199,10 @@ def check_the_gap(load, folder, tmp_path, engine):
         batch = workers.training.add_old_log_probs(
             workers.generation.generate(episodes, Sampling(24, tuple(range(10))), "test")
         )
-        assert policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"] < 1e-3
+        assert (
+            policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]
+            < 1e-3
+        )
         large_update(workers, batch)
 
 
@@ -173,7 +222,9 @@ def test_an_image_token_in_a_response_is_just_a_token(load, tiny_model, tmp_path
     batch = responses_to(drawn(prompts), (0, 3))
     before = workers.training.add_old_log_probs(batch).old_log_probs
     batch.token_ids[1] = prompts.encoder.images.token_id
-    assert np.flatnonzero(abs(workers.training.add_old_log_probs(batch).old_log_probs - before) > 1e-5).tolist() == [
+    assert np.flatnonzero(
+        abs(workers.training.add_old_log_probs(batch).old_log_probs - before) > 1e-5
+    ).tolist() == [
         1,
         2,
     ]

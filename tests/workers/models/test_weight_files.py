@@ -14,12 +14,24 @@ BLOCKS = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
 @pytest.mark.parametrize(
     ("settings", "suffix", "scales", "expected"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [4, 4]}, "_scale_inv", BLOCKS, BLOCKS[ROWS // 4, COLUMNS // 4]),
+        (
+            {"quant_method": "fp8", "weight_block_size": [4, 4]},
+            "_scale_inv",
+            BLOCKS,
+            BLOCKS[ROWS // 4, COLUMNS // 4],
+        ),
         ({"quant_method": "fp8"}, "_scale", torch.tensor([0.5]), 0.5),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "_scale", ROWS + 1.0, ROWS + 1.0),
+        (
+            {"quant_method": "compressed-tensors", "format": "float-quantized"},
+            "_scale",
+            ROWS + 1.0,
+            ROWS + 1.0,
+        ),
     ],
 )
-def test_fp8_with_a_scale_for_each_block_tensor_or_row(tmp_path, settings, suffix, scales, expected):
+def test_fp8_with_a_scale_for_each_block_tensor_or_row(
+    tmp_path, settings, suffix, scales, expected
+):
     values = torch.randn(6, 8).to(torch.float8_e4m3fn)
     tensors = {"a.weight": values, f"a.weight{suffix}": scales, "a.input_scale": torch.ones(1)}
     save_file(tensors | {"b.per_dim_scale": torch.ones(2)}, tmp_path / "model.safetensors")
@@ -30,6 +42,8 @@ def test_fp8_with_a_scale_for_each_block_tensor_or_row(tmp_path, settings, suffi
 
 
 def test_other_quantization_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "awq"}}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"quantization_config": {"quant_method": "awq"}})
+    )
     with pytest.raises(UserError, match=r"quantized with awq.*full-precision release"):
         WeightFiles(tmp_path)

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from transformers.optimization import get_constant_schedule_with_warmup, get_cosine_with_min_lr_schedule_with_warmup
+from transformers.optimization import (
+    get_constant_schedule_with_warmup,
+    get_cosine_with_min_lr_schedule_with_warmup,
+)
 
 from config.schema import OptimConfig
 from tests.support.workers import local_workers
@@ -23,11 +26,13 @@ def test_the_schedule_and_the_steps_taken_equal_transformers(options, stock):
     config = OptimConfig(lr=1e-3, **options)
     ours, theirs = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
     theirs.load_state_dict(ours.state_dict())
-    optimizer, adamw = Optimizer(ours, config, max_norm=10), torch.optim.AdamW(theirs.parameters(), lr=1e-3)
+    optimizer = Optimizer(ours, config, max_norm=10)
+    adamw = torch.optim.AdamW(theirs.parameters(), lr=1e-3)
     schedule = stock(adamw)
     for step in range(1, 7):
         assert learning_rate(config, step, 6) == pytest.approx(schedule.get_last_lr()[0])
-        ours.weight.grad, theirs.weight.grad = torch.full((1, 1), float(step)), torch.full((1, 1), float(step))
+        ours.weight.grad = torch.full((1, 1), float(step))
+        theirs.weight.grad = torch.full((1, 1), float(step))
         optimizer.step(learning_rate(config, step, 6))
         adamw.step()
         schedule.step()
@@ -39,5 +44,9 @@ def test_offload_moves_the_moments_and_leaves_the_step_counters(tiny_model):
         optimizer = workers.group.worker.training.learners["actor"].optimizer
         optimizer.step(0.1)
         optimizer.move_to(torch.device("meta"))
-    is_moved = {(name, value.is_meta) for state in optimizer.adamw.state.values() for name, value in state.items()}
+    is_moved = {
+        (name, value.is_meta)
+        for state in optimizer.adamw.state.values()
+        for name, value in state.items()
+    }
     assert is_moved == {("exp_avg", True), ("exp_avg_sq", True), ("step", False)}

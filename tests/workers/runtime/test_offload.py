@@ -85,7 +85,9 @@ def test_only_what_must_leave_the_device_does(messages, gib, offload, moved, war
         with manager.computing(*state):
             assert gpu.held == {"param_offload": 15, "optimizer_offload": 30}
     assert {name for name, _ in gpu.moves} == moved
-    assert sum("_offload=false cannot be honoured" in line for line in messages.messages) == warnings
+    assert (
+        sum("_offload=false cannot be honoured" in line for line in messages.messages) == warnings
+    )
 
 
 def test_weights_are_loaded_after_each_sleep_and_each_update_and_not_otherwise():

@@ -13,11 +13,15 @@ def test_an_update_far_below_bf16s_step_survives_a_merge():
     assert exact.bfloat16().equal(BASE)
     merged = round_without_bias(exact, torch.bfloat16, "layer")
     assert 0.95e-4 < (merged.double() / BASE.double() - 1).nanmean() < 1.05e-4
-    assert merged.equal(round_without_bias(exact, torch.bfloat16, "layer")), "every rank must round alike"
+    assert merged.equal(round_without_bias(exact, torch.bfloat16, "layer")), (
+        "every rank must round alike"
+    )
 
 
 @pytest.mark.parametrize("change", [3e-4, -3e-4])
-@pytest.mark.parametrize("base", [BASE, torch.ones(10**6), -torch.ones(100, 100, 100)], ids=["any", "1", "-1"])
+@pytest.mark.parametrize(
+    "base", [BASE, torch.ones(10**6), -torch.ones(100, 100, 100)], ids=["any", "1", "-1"]
+)
 def test_dithered_weights_show_a_change_in_either_direction(base, change):
     """Norms start at 1, below which bf16's steps are half as wide."""
     seen = (dither(base.to(torch.float32, copy=True), "layer") + change).bfloat16()

@@ -18,7 +18,8 @@ Runs = dict[str, History]
 Chart = dict[str, Any]
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 MARKED_POINTS = 40
-# A long run has more steps than a screen has pixels, so a curve is reduced to about this many buckets.
+# A long run has more steps than a screen has pixels, so a curve is reduced to about this many
+# buckets.
 BUCKETS, BUCKETS_OF_ANY_METRIC = 500, 100
 TOKEN_LABELS = {
     "computed": "computed",
@@ -41,13 +42,19 @@ def curves(runs: Runs) -> list[Chart]:
         _several("validation", runs, History.validation),
         *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
     ]
-    charts += [_several("reward parts", runs, _reward_parts), _several("reward by source", runs, _source_scores)]
+    charts += [
+        _several("reward parts", runs, _reward_parts),
+        _several("reward by source", runs, _source_scores),
+    ]
     charts.append(_several("without signal", runs, _shares_without_signal))
     return [chart for chart in charts if chart["data"]]
 
 
 def all_metrics(runs: Runs) -> dict[str, list[dict[str, Any]]]:
-    """Return the lines of every metric, by name, for the reader to choose from. They have fewer points than a curve."""
+    """Return the lines of every metric, by name, for the reader to choose from.
+
+    They have fewer points than a curve.
+    """
     names = sorted({metric for run in runs.values() for metric in run.metrics})
     return {
         metric: [
@@ -75,19 +82,31 @@ def breakdowns(runs: Runs) -> list[Chart]:
 
 
 def _headline(headline: Headline, runs: Runs) -> Chart:
-    chosen = {name: metric for name, run in runs.items() if (metric := headline.metric_among(run.metrics))}
-    chosen = {name: metric for name, metric in chosen.items() if not _is_zero_by_construction(metric, runs[name])}
-    data = [_line(runs[name].metrics[metric], name, colours(runs)[name]) for name, metric in chosen.items()]
+    chosen = {
+        name: metric for name, run in runs.items() if (metric := headline.metric_among(run.metrics))
+    }
+    chosen = {
+        name: metric
+        for name, metric in chosen.items()
+        if not _is_zero_by_construction(metric, runs[name])
+    }
+    data = [
+        _line(runs[name].metrics[metric], name, colours(runs)[name])
+        for name, metric in chosen.items()
+    ]
     return _curve(headline.label, ", ".join(dict.fromkeys(chosen.values())), data, has_legend=False)
 
 
 def _is_zero_by_construction(metric: str, run: History) -> bool:
-    """Return whether the metric is the KL to the policy before the step, in a run that updates once in a step."""
+    """Return whether the metric is the KL to the policy before the step, in a run that updates once
+    in a step."""
     if metric != "actor/ppo_kl":
         return False
     settings = run.settings
     prompts = settings[f"{ACTOR}.ppo_mini_batch_size"] or DEFAULT_MINI_BATCH_PROMPTS
-    updates_once = settings[f"{ACTOR}.ppo_epochs"] == 1 and settings["data.train_batch_size"] <= prompts
+    updates_once = (
+        settings[f"{ACTOR}.ppo_epochs"] == 1 and settings["data.train_batch_size"] <= prompts
+    )
     return (updates_once and not settings["algorithm.rollout_correction.bypass_mode"]) or not any(
         run.metrics[metric].values()
     )
@@ -96,7 +115,11 @@ def _is_zero_by_construction(metric: str, run: History) -> bool:
 def _reward_parts(run: History) -> dict[str, Series]:
     """Return the reward's numeric fields that say more than the score does."""
     parts = _matching(run, r"reward/(.+)/mean")
-    return {name: series for name, series in parts.items() if name != "score" and series != parts.get("score")}
+    return {
+        name: series
+        for name, series in parts.items()
+        if name != "score" and series != parts.get("score")
+    }
 
 
 def _source_scores(run: History) -> dict[str, Series]:
@@ -104,7 +127,8 @@ def _source_scores(run: History) -> dict[str, Series]:
 
 
 def _shares_without_signal(run: History) -> dict[str, Series]:
-    """Return the share of each source's groups whose responses all scored the same, or else that of all rows."""
+    """Return the share of each source's groups whose responses all scored the same, or else that of
+    all rows."""
     by_source = _matching(run, r"source/(.+)/no_signal_ratio")
     shares = by_source or {"all rows": run.metrics.get("actor/skipped_rows_ratio", {})}
     return shares if any(any(series.values()) for series in shares.values()) else {}
@@ -112,30 +136,52 @@ def _shares_without_signal(run: History) -> dict[str, Series]:
 
 def _matching(run: History, pattern: str) -> dict[str, Series]:
     return {
-        match[1]: series for name, series in run.metrics.items() if (match := re.fullmatch(pattern, name, re.DOTALL))
+        match[1]: series
+        for name, series in run.metrics.items()
+        if (match := re.fullmatch(pattern, name, re.DOTALL))
     }
 
 
 def _several(title: str, runs: Runs, series_of: Callable[[History], dict[str, Series]]) -> Chart:
-    """Draw several series of each run. They differ in their dashes or, if there is only one run, in colour."""
-    lines = [(name, label, series) for name, run in runs.items() for label, series in series_of(run).items()]
+    """Draw several series of each run.
+
+    They differ in their dashes or, if there is only one run, in colour.
+    """
+    lines = [
+        (name, label, series)
+        for name, run in runs.items()
+        for label, series in series_of(run).items()
+    ]
     labels = list(dict.fromkeys(label for _, label, _ in lines))
     data = []
     for name, label, series in lines:
         number = labels.index(label)
         if len(runs) > 1:
-            data.append(_line(series, f"{name}: {label}", colours(runs)[name], DASHES[number % len(DASHES)]))
+            data.append(
+                _line(series, f"{name}: {label}", colours(runs)[name], DASHES[number % len(DASHES)])
+            )
         else:
             data.append(_line(series, label, qualitative.D3[number % len(qualitative.D3)]))
     return _curve(title, ", ".join(labels), data, has_legend=len(labels) > 1)
 
 
 def _curve(title: str, note: str, data: list[dict[str, Any]], has_legend: bool) -> Chart:
-    layout = {"xaxis": {"title": {"text": "step", "standoff": 4}}, "showlegend": has_legend, "hovermode": "x unified"}
-    return {"title": title, "note": note, "data": data, "layout": layout | {"legend": {"orientation": "h", "y": -0.3}}}
+    layout = {
+        "xaxis": {"title": {"text": "step", "standoff": 4}},
+        "showlegend": has_legend,
+        "hovermode": "x unified",
+    }
+    return {
+        "title": title,
+        "note": note,
+        "data": data,
+        "layout": layout | {"legend": {"orientation": "h", "y": -0.3}},
+    }
 
 
-def _line(series: Series, name: str, colour: str, dash: str = "solid", buckets: int = BUCKETS) -> dict[str, Any]:
+def _line(
+    series: Series, name: str, colour: str, dash: str = "solid", buckets: int = BUCKETS
+) -> dict[str, Any]:
     steps = list(_extremes(series, buckets))
     return {
         "type": "scatter",
@@ -149,7 +195,8 @@ def _line(series: Series, name: str, colour: str, dash: str = "solid", buckets: 
 
 
 def _extremes(series: Series, buckets: int) -> Iterator[int]:
-    """Yield the first, lowest, highest and last step of each bucket of steps, so that no spike is lost."""
+    """Yield the first, lowest, highest and last step of each bucket of steps, so that no spike is
+    lost."""
     steps = sorted(series)
     size = max(1, len(steps) // buckets)
     for start in range(0, len(steps), size):
@@ -158,8 +205,12 @@ def _extremes(series: Series, buckets: int) -> Iterator[int]:
         yield from sorted({bucket[0], lowest, highest, bucket[-1]})
 
 
-def _stacked_bars(title: str, note: str, amounts: dict[str, dict[str, float]], unit: str, palette: list[str]) -> Chart:
-    amounts = {name: run_amounts for name, run_amounts in amounts.items() if sum(run_amounts.values())}
+def _stacked_bars(
+    title: str, note: str, amounts: dict[str, dict[str, float]], unit: str, palette: list[str]
+) -> Chart:
+    amounts = {
+        name: run_amounts for name, run_amounts in amounts.items() if sum(run_amounts.values())
+    }
     parts = next(iter(amounts.values()), {})
     data = [
         {
@@ -167,7 +218,9 @@ def _stacked_bars(title: str, note: str, amounts: dict[str, dict[str, float]], u
             "orientation": "h",
             "name": part,
             "y": list(map(_as_text, amounts)),
-            "x": [run_amounts[part] / sum(run_amounts.values()) for run_amounts in amounts.values()],
+            "x": [
+                run_amounts[part] / sum(run_amounts.values()) for run_amounts in amounts.values()
+            ],
             "customdata": [run_amounts[part] for run_amounts in amounts.values()],
             "texttemplate": "%{x:.0%}",
             "textposition": "inside",
@@ -181,7 +234,12 @@ def _stacked_bars(title: str, note: str, amounts: dict[str, dict[str, float]], u
         "barmode": "stack",
         "height": 90 + 34 * len(amounts),
         "xaxis": {"visible": False, "range": [0, 1]},
-        "yaxis": {"type": "category", "autorange": "reversed", "automargin": True, "visible": len(amounts) > 1},
+        "yaxis": {
+            "type": "category",
+            "autorange": "reversed",
+            "automargin": True,
+            "visible": len(amounts) > 1,
+        },
         "legend": {"orientation": "h", "traceorder": "normal", "y": 0, "yanchor": "top"},
         "uniformtext": {"mode": "hide", "minsize": 10},
     }

@@ -1,4 +1,7 @@
-"""Fill in the report's template. Whatever a model or a user wrote reaches the page as text, never as markup."""
+"""Fill in the report's template.
+
+Whatever a model or a user wrote reaches the page as text, never as markup.
+"""
 
 import base64
 import hashlib
@@ -18,7 +21,8 @@ from trainer.monitoring.page.charts import Runs, all_metrics, breakdowns, colour
 from trainer.monitoring.warning_log import read_warnings
 
 FOLDER = Path(__file__).parent
-# Starting Plotly takes most of the page's load time. This hint makes Chromium compile it in one pass.
+# Starting Plotly takes most of the page's load time. This hint makes Chromium compile it in one
+# pass.
 COMPILE_AT_ONCE = "//# allFunctionsCalledOnLoad\n"
 
 
@@ -28,7 +32,10 @@ def render_page(histories: list[History]) -> str:
     runs = {str(history.folder.relative_to(common)): history for history in histories}
     scripts = [COMPILE_AT_ONCE + get_plotlyjs(), (FOLDER / "page.js").read_text(encoding="utf-8")]
     templates = Environment(
-        loader=FileSystemLoader(FOLDER), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        loader=FileSystemLoader(FOLDER),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
     )
     templates.filters |= {"duration": format_duration, "number": format_number}
     return templates.get_template("page.html").render(
@@ -36,7 +43,9 @@ def render_page(histories: list[History]) -> str:
         colours=colours(runs),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         differences=_differences(runs),
-        warnings={name: entries for name, run in runs.items() if (entries := read_warnings(run.folder))},
+        warnings={
+            name: entries for name, run in runs.items() if (entries := read_warnings(run.folder))
+        },
         data={
             "curves": curves(runs),
             "metrics": all_metrics(runs),
@@ -45,15 +54,25 @@ def render_page(histories: list[History]) -> str:
         },
         scripts=scripts,
         # The browser runs no script but these, and fetches nothing.
-        script_hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+        script_hashes=[
+            base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+            for script in scripts
+        ],
     )
 
 
 def _differences(runs: Runs) -> dict[str, list[str]]:
-    """Return each run's value for the keys on which the runs differ. A single run is compared with the defaults."""
+    """Return each run's value for the keys on which the runs differ.
+
+    A single run is compared with the defaults.
+    """
     columns: list[dict[str, Any]] = [run.settings for run in runs.values()]
     if len(columns) == 1:
         columns.append(default_settings(columns[0]))
-    keys = dict.fromkeys(key for column in columns for key in column if key != "trainer.default_local_dir")
-    values = {key: [json.dumps(column.get(key), ensure_ascii=False) for column in columns] for key in keys}
+    keys = dict.fromkeys(
+        key for column in columns for key in column if key != "trainer.default_local_dir"
+    )
+    values = {
+        key: [json.dumps(column.get(key), ensure_ascii=False) for column in columns] for key in keys
+    }
     return {key: row for key, row in values.items() if len(set(row)) > 1}
