@@ -10,8 +10,8 @@ from reward.pool import RewardPool
 from rollout.batch import Batch, objects
 from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
-from tests.rollout.agents.test_agents import call, folder, run_agents  # noqa: F401
-from tests.rollout.agents.test_contexts import with_template
+from tests.rollout.chat.test_contexts import with_template
+from tests.rollout.environments.test_agents import call, folder, run_agents  # noqa: F401
 from tests.support.agents import run_episodes
 from tests.support.launches import config_with
 from tests.support.models import architecture, byte_tokenizer, write_chat_model

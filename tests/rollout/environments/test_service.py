@@ -22,7 +22,7 @@ from rollout.environments.service.client import AgentService
 from rollout.environments.service.messages import Ended
 from rollout.episodes import Episode
 from rollout.replica import ReplicaRollout, Slice
-from tests.rollout.agents.test_processes import alive, function
+from tests.rollout.environments.test_processes import alive, function
 from tests.support.agents import (
     ScriptedEngine,
     row_of,

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.rollout.agents.test_agents import tool_outputs
+from tests.rollout.environments.test_agents import tool_outputs
 from tests.support.agents import call, run_episodes
 from tests.support.models import write_chat_model
 
