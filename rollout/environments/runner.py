@@ -24,8 +24,8 @@ from rollout.chat.interface import AgentFailedError, LimitReachedError
 from rollout.chat.trace import with_texts
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.environments.loop import LoopConversation, Tools, use_tools
+from rollout.environments.messages import Abandoned, Ended, Event
 from rollout.environments.outages import AgentOutageError, OutageRetries
-from rollout.environments.service.messages import Abandoned, Ended, Event
 from rollout.episodes import Episode, batch_of
 
 if TYPE_CHECKING:

@@ -28,8 +28,8 @@ from single_controller.ray.actor import RemoteException, WorkerActor
 from single_controller.ray.cluster import has_lost_own_gcs, require_own_gcs
 from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error
 from single_controller.ray.heartbeat import HeartbeatMonitor
-from single_controller.ray.pool import RayResourcePool
 from single_controller.ray.private_variables import withheld
+from single_controller.ray.resource_pool import RayResourcePool
 
 POLL_S = 1.0
 # After one rank fails, the others get this long to report a failure that came before it.

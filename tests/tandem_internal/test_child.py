@@ -43,7 +43,7 @@ import asyncio, os, sys
 from config.schema import MultiTurnConfig, RewardConfig
 from config.schema.reward import RewardFunctionConfig
 from reward.pool import RewardPool
-from rollout.environments.tools.pool import ToolPool
+from rollout.environments.tools.client import ToolClient
 from rollout.environments.agents.handles import AgentProcess, Launcher
 from rollout.environments.agents.programs import ProgramSettings
 
@@ -51,7 +51,7 @@ async def main(source, pids):
     command = f"cd {os.path.dirname(source)}; python -c 'import user; user.start(\\"{pids}\\")'"
     launcher = Launcher(ProgramSettings(command, None, "", None, ""), 60)
     AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False)
-    tools = ToolPool(MultiTurnConfig(function_tool_path=source, tool_processes=1), 60)
+    tools = ToolClient(MultiTurnConfig(function_tool_path=source, tool_processes=1), 60)
     episode = {"request_id": "", "extra_fields": {}, "tools_kwargs": {}}
     rewards = RewardPool(RewardConfig(num_workers=1, custom_reward_function=RewardFunctionConfig(source)))
     scored = asyncio.to_thread(rewards.score, [{"solution_str": pids}])

@@ -7,7 +7,7 @@ from config.findings import Finding
 from config.schema import MODEL, ROLLOUT, Config
 from rollout.chat.template import continuation, format_of, written_call
 from rollout.chat.tool_formats import tool_parsers
-from rollout.environments.tools.pool import Schemas
+from rollout.environments.tools.client import Schemas
 from rollout.tokenizer import Tokenizer
 from trainer.data.image_processing import ImageProcessing
 from trainer.episodes.agent_setup import DEFAULT_FORMAT

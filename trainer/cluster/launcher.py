@@ -84,7 +84,7 @@ def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Pl
     if config.trainer.launcher == "local":
         yield None, []
         return
-    from single_controller.ray.pool import (
+    from single_controller.ray.resource_pool import (
         RayResourcePool,
         live_nodes,
         pool_with_all_gpus,

@@ -12,7 +12,7 @@ from config.errors import StopError, UserError, first_line
 from config.schema import MODEL, DataConfig
 from rollout.batch import ImageInput
 from rollout.chat.tool_calls import selected_tools
-from rollout.environments.tools.pool import Schemas
+from rollout.environments.tools.client import Schemas
 from rollout.tokenizer import Messages, Tokenizer
 from tandem_internal.machine import usable_cores
 from trainer.data.examples import Example

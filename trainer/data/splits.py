@@ -9,7 +9,7 @@ import numpy as np
 
 from config.errors import UserError
 from config.schema import Config, DataConfig
-from rollout.environments.tools.pool import read_schemas
+from rollout.environments.tools.client import read_schemas
 from rollout.tokenizer import Tokenizer
 from trainer.console.bars import Bar, bar
 from trainer.data.blocks import Block

@@ -16,7 +16,7 @@ from rollout.chat.template import format_of, written_call
 from rollout.chat.tool_formats import tool_parsers
 from rollout.environments.runner import Agents
 from rollout.environments.service.client import ServiceSettings
-from rollout.environments.tools.pool import Schemas, ToolPool
+from rollout.environments.tools.client import Schemas, ToolClient
 from rollout.tokenizer import Tokenizer
 from tandem_internal.machine import usable_memory
 from trainer.plugins import load_plugins
@@ -83,7 +83,7 @@ def build_agents(
         )
         user_agent = UserAgent(agent, timeout_s, config.reward.is_custom)
         most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(fitting))
-    tools = ToolPool(limits, timeout_s, agent.pass_env)
+    tools = ToolClient(limits, timeout_s, agent.pass_env)
     return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from config.schema import Config
 from rollout.batch import Array
 from rollout.chat.trace import FAULTS
-from rollout.environments.tools.pool import Schemas
+from rollout.environments.tools.client import Schemas
 from trainer.cluster.generation_client import GenerationClient
 from trainer.data.examples import Example
 from trainer.episodes.agent_setup import service_settings

@@ -6,7 +6,7 @@ from config.schema import RolloutConfig, SamplingConfig
 from reward.pool import RewardPool
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
-from rollout.environments.tools.pool import Schemas
+from rollout.environments.tools.client import Schemas
 from rollout.episodes import Episode
 from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.start import Workers

@@ -47,7 +47,7 @@ def available_hardware(config: Config) -> Iterator[RehearsalHardware]:
         yield choose_hardware(config, [int(torch.cuda.is_available())], is_cluster=False)
         return
     from single_controller.ray import connect
-    from single_controller.ray.pool import free_gpus_by_node
+    from single_controller.ray.resource_pool import free_gpus_by_node
 
     is_cluster = joins_a_cluster(config)
     with ExitStack() as connection:

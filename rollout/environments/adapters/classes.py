@@ -17,8 +17,8 @@ from config.user_code import accepted_arguments
 from rollout.chat.interface import LimitReachedError, Reply, with_images
 from rollout.chat.tool_calls import ToolCall
 from rollout.chat.tool_values import describe_error, function_schema, text_and_images
-from rollout.environments.agents.remote import Agent, RemoteConversation
-from rollout.environments.agents.snapshot import public_attributes
+from rollout.environments.adapters.snapshot import public_attributes
+from rollout.environments.remote import Agent, RemoteConversation
 from rollout.environments.tool_errors import is_tool_outage
 
 NOT_TOOLS = ("reset", "get_reward", "close")

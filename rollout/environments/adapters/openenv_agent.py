@@ -18,7 +18,7 @@ from config.secrets import redacted
 from rollout.chat.tool_calls import ToolCall
 from rollout.environments.adapters.classes import Actions, OutageError, Step, play, without_accuracy
 from rollout.environments.adapters.openenv_session import ServerError, Session
-from rollout.environments.agents.remote import Agent, RemoteConversation
+from rollout.environments.remote import Agent, RemoteConversation
 
 KEY = f"{ROLLOUT}.agent.openenv_url"
 SCHEMA_TIMEOUT_S = 30

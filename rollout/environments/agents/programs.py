@@ -19,7 +19,7 @@ from config.schema.keys import ROLLOUT
 from config.user_code import callable_in, import_file, user_imports_first
 from rollout.environments.adapters.classes import environment_agent
 from rollout.environments.adapters.openenv_agent import openenv_agent
-from rollout.environments.agents.remote import Agent, serve_episodes
+from rollout.environments.remote import Agent, serve_episodes
 from tandem_internal.paths import TANDEM_ROOT
 
 KEY = f"{ROLLOUT}.agent"

@@ -5,8 +5,8 @@ from typing import Any
 from config.schema import AgentConfig
 from rollout.chat.interface import AgentFailedError
 from rollout.endpoint.server import Endpoint
+from rollout.environments.agents.episodes import FunctionPool, run_command
 from rollout.environments.agents.handles import Launcher
-from rollout.environments.agents.pool import FunctionPool, run_command
 from rollout.environments.agents.printed_score import printed_reward
 from rollout.environments.agents.programs import ProgramSettings
 from rollout.environments.loop import LoopConversation

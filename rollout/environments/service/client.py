@@ -15,8 +15,7 @@ from config.errors import LostProcessError
 from rollout.batch import Batch
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.engines.resumable import RequestChanges
-from rollout.environments.service.channel import Channel
-from rollout.environments.service.messages import (
+from rollout.environments.messages import (
     Abandoned,
     Cancel,
     Deliver,
@@ -26,6 +25,7 @@ from rollout.environments.service.messages import (
     Order,
     Start,
 )
+from rollout.environments.service.channel import Channel
 from rollout.episodes import Episode, batch_of
 from rollout.tokenizer import is_self_contained
 from tandem_internal.spawn import kill, spawn

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
+from rollout.environments.messages import Cancel, Deliver, Event, Open, Order, Start
 from rollout.environments.runner import AgentRollout, Agents
 from rollout.environments.service.channel import Channel
-from rollout.environments.service.messages import Cancel, Deliver, Event, Open, Order, Start
 from rollout.environments.service.process import sendable
 
 

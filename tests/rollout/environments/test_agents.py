@@ -8,7 +8,7 @@ import pytest
 from config.errors import UserError
 from rollout.batch import Finish
 from rollout.chat.tool_calls import hermes
-from rollout.environments.tools.pool import read_schemas
+from rollout.environments.tools.client import read_schemas
 from tests.support.agents import QUESTION, call, run_episodes
 from tests.support.launches import ROLLOUT, config_with
 from tests.support.models import write_chat_model

@@ -13,7 +13,7 @@ import pytest
 
 from config.errors import UserError
 from config.schema import MultiTurnConfig
-from rollout.environments.tools.pool import read_schemas
+from rollout.environments.tools.client import read_schemas
 from tests.support.agents import agents_for, call, run_episodes
 from tests.support.models import write_chat_model
 from tests.support.peers import FASTMCP_3, OPENENV

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from config.schema import MultiTurnConfig
-from rollout.environments.tools.pool import ToolPool
+from rollout.environments.tools.client import ToolClient
 from tests.support.launches import wait_until
 from tests.support.peers import FASTMCP_3
 
@@ -63,7 +63,7 @@ def tools_of(tmp_path, servers, pass_env=()):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     config = MultiTurnConfig(mcp_config_path=f"{tmp_path}/mcp.json", tool_processes=1)
     episode = {"request_id": "", "extra_fields": {}, "tools_kwargs": {}}
-    with asyncio.Runner() as runner, closing(ToolPool(config, 120, pass_env)) as pool:
+    with asyncio.Runner() as runner, closing(ToolClient(config, 120, pass_env)) as pool:
         yield lambda name, **arguments: runner.run(pool.call(name, arguments, episode))
 
 
@@ -120,7 +120,7 @@ def test_a_lost_session_is_renewed_and_a_dead_server_is_an_outage(
         if not FASTMCP_3.is_dir():
             pytest.skip("`make test-slow` installs the older client")
         monkeypatch.setenv("PYTHONPATH", str(FASTMCP_3), prepend=os.pathsep)
-    monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", ())
+    monkeypatch.setattr("rollout.environments.tools.client.RETRY_DELAYS_S", ())
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with tools_of(

@@ -17,9 +17,9 @@ from config.errors import LostProcessError, UserError
 from config.secrets import remember
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
+from rollout.environments.messages import Ended
 from rollout.environments.service.channel import Channel
 from rollout.environments.service.client import AgentService
-from rollout.environments.service.messages import Ended
 from rollout.episodes import Episode
 from rollout.replica import ReplicaRollout, Slice
 from tests.rollout.environments.test_processes import alive, function

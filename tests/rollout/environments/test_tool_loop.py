@@ -114,7 +114,7 @@ def test_what_a_limit_takes_is_answered_counted_and_warned_of(folder, tmp_path, 
 
 
 def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(folder, monkeypatch):
-    monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", (0.0,))
+    monkeypatch.setattr("rollout.environments.tools.client.RETRY_DELAYS_S", (0.0,))
     own = (
         call("fetch", address="a")
         + call("python", code="raise ConnectionRefusedError")
@@ -133,7 +133,7 @@ def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(fo
 
 
 def test_a_model_cannot_make_a_tool_look_out_of_service(folder, monkeypatch):
-    monkeypatch.setattr("rollout.environments.tools.pool.RETRY_DELAYS_S", (0.5,))
+    monkeypatch.setattr("rollout.environments.tools.client.RETRY_DELAYS_S", (0.5,))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]

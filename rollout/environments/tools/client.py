@@ -19,7 +19,7 @@ RETRY_DELAYS_S = (1.0, 4.0)
 """The waits before a call that has met an outage is made again."""
 
 
-class ToolPool:
+class ToolClient:
     """The processes that run tools.
 
     They start with the first call, and end with the thread that made that call.
@@ -154,4 +154,4 @@ def read_schemas(
     config: MultiTurnConfig, startup_timeout_s: float, pass_env: Collection[str] = ()
 ) -> Schemas:
     """Return the schemas of a run's tools, or raise a UserError if they do not load."""
-    return asyncio.run(ToolPool(config, startup_timeout_s, pass_env).read_schemas())
+    return asyncio.run(ToolClient(config, startup_timeout_s, pass_env).read_schemas())
