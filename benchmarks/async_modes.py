@@ -1,5 +1,7 @@
-"""The three modes in turn, as real commands on the same cores: their speed on an agent, or what the
-demo learns."""
+"""The three modes' speed on an agent, or what the demo learns in each.
+
+They run in turn, as real commands on the same cores.
+"""
 
 import argparse
 import json
@@ -40,8 +42,7 @@ def stopping_often(folder: Path) -> Path:
 
 
 def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
-    """Return the trained response tokens an hour over all steps, including those that fill and
-    empty the buffer."""
+    """Return the trained response tokens an hour, including filling and emptying the buffer."""
     with tempfile.TemporaryDirectory() as name:
         folder, count = Path(name), steps * workloads.PROMPTS_PER_STEP
         rows = [

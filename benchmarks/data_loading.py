@@ -1,5 +1,6 @@
-"""Time and memory to make GSM8K-sized rows ready: `python -m benchmarks.data_loading [KEY=VALUE
-...]`.
+"""Time and memory to make GSM8K-sized rows ready.
+
+Usage: `python -m benchmarks.data_loading [KEY=VALUE ...]`.
 
 It times all that a launch does with its data before the workers start, as the median of three runs.
 """
@@ -63,8 +64,7 @@ def write(file: Path, count: int) -> None:
 
 
 def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
-    """Return the seconds, the CPU seconds and the process's peak GiB, from the settings to the
-    first batch."""
+    """Return the seconds, CPU seconds and peak GiB, from the settings to the first batch."""
     start, cpu_start = time.perf_counter(), time.process_time()
     answer_key = ["data.answer_key=truth"] if file.suffix == ".csv" else []
     config = load_config(

@@ -1,5 +1,4 @@
-"""The driver's seconds and memory for a large second step, with stand-ins for workers that take no
-time."""
+"""The driver's seconds and memory for a large second step, with workers that take no time."""
 
 import argparse
 import resource

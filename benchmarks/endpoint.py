@@ -1,5 +1,4 @@
-"""What a turn of an agent costs the engine's process, through OpenAI's client and through
-`conversation.generate`."""
+"""What an agent's turn costs the engine's process, by OpenAI's client and by `generate`."""
 
 import argparse
 import statistics

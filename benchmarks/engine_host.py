@@ -1,5 +1,4 @@
-"""The CPU time that vLLM's engine takes outside its model runner, which limits a small model's
-speed on a GPU."""
+"""vLLM's CPU time outside its model runner, which limits a small model's speed on a GPU."""
 
 import argparse
 import statistics
@@ -57,8 +56,7 @@ def add_ms(engine: Any, requests: list[Request]) -> float:
 
 
 def step_ms(running: ResumableRequests, clock: RunnerClock, requests: list[Request]) -> float:
-    """Return the mean milliseconds of a step, from the third to the last, in which the completions
-    are built."""
+    """Return a step's mean milliseconds, from the third to the last, which builds completions."""
     running.apply(RequestChanges([(request, None) for request in requests], []))
     running.step()
     running.step()

@@ -1,5 +1,4 @@
-"""Time a small Qwen3.5's update on `long-prompt` lengths: packed, and one row at a time on
-transformers' own layers."""
+"""Time a small Qwen3.5's update on `long-prompt`: packed, and row by row on stock layers."""
 
 import argparse
 import functools

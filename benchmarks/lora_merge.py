@@ -1,5 +1,4 @@
-"""How much of a LoRA update reaches the engine, when the adapter is merged into bf16 weights in two
-ways."""
+"""How much of a LoRA update reaches the engine, for two ways to merge it into bf16 weights."""
 
 import argparse
 import copy

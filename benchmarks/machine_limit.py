@@ -11,8 +11,7 @@ PRECISION = "bf16" if has_native_bf16(DEVICE) else "fp32"
 
 
 def matmul_flops() -> float:
-    """The best of enough runs to outlast a busy neighbour, since a low ceiling would flatter the
-    trainer.
+    """The best of enough runs to outlast a busy neighbour: a low ceiling flatters the trainer.
 
     On a CPU the shape is that of SmolLM2-135M's largest block matrix.
     """

@@ -119,8 +119,7 @@ class _SentBytes(TorchDispatchMode):
 
 
 def _random_traffic(shape: Shape, choices_by_rank: torch.Tensor, group: Any) -> parallel.Traffic:
-    """Stand in for the sizes of an exchange, which fake tensors lack, with those of a random
-    router."""
+    """Give an exchange the sizes of a random router, since fake tensors have none."""
     ranks, tokens = choices_by_rank.shape
     chosen = (
         np.random.default_rng(0)

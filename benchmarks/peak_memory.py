@@ -1,5 +1,6 @@
-"""Run a command and print the memory of all its processes: `python -m benchmarks.peak_memory
-COMMAND...`.
+"""Run a command and print the memory of all its processes.
+
+Usage: `python -m benchmarks.peak_memory COMMAND...`.
 
 Memory is the sum of proportional set sizes, so shared pages count once. The peak since the last
 report is printed whenever the command prints a `step:` line.

@@ -1,5 +1,4 @@
-"""Where a step's time goes on each side, beside the least that the machine's measured rates
-allow."""
+"""Where a step's time goes on each side, beside the least that the machine's rates allow."""
 
 import torch
 

@@ -1,5 +1,4 @@
-"""Time the phases of a step from inside a trainer's process, in the same way for Tandem and for
-TRL."""
+"""Time a step's phases from inside a trainer's process, in the same way for Tandem and TRL."""
 
 import functools
 import time

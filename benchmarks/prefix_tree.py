@@ -1,5 +1,4 @@
-"""Time an update on 8-turn episodes that branch at each turn: as prefix trees, and with a row for
-each call."""
+"""Time an update on 8-turn episodes that branch at each turn: as prefix trees, and a row a call."""
 
 import argparse
 import functools

@@ -1,5 +1,4 @@
-"""Model folders with random weights and a tokenizer of one token per byte, made without a
-download."""
+"""Model folders with random weights and a tokenizer of one token per byte, made offline."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

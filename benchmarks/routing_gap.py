@@ -1,5 +1,4 @@
-"""The gap between the engine's log-probs and the trainer's in bf16, with and without routing
-replay."""
+"""The gap between the engine's and trainer's bf16 log-probs, with and without routing replay."""
 
 import argparse
 import tempfile

@@ -51,8 +51,7 @@ class Idle(Worker):
 
 
 def ray_call_seconds(calls: int = 1000) -> float:
-    """Return the CPU time that one call through Ray costs the driver, which calls to stand-ins do
-    not."""
+    """Return the driver's CPU time for one call through Ray, which calls to stand-ins save."""
     with (
         connect(),
         RayWorkerGroup(RayResourcePool([1], False), RayClassWithInitArgs(Idle)) as group,

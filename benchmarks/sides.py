@@ -55,9 +55,8 @@ class Run:
 
     @property
     def median_step(self) -> dict[str, float]:
-        return sorted(self.steady_steps, key=lambda step: step["timing_s/step"])[
-            len(self.steady_steps) // 2
-        ]
+        by_time = sorted(self.steady_steps, key=lambda step: step["timing_s/step"])
+        return by_time[len(by_time) // 2]
 
     def typical(self, metric: str) -> float:
         return statistics.median(step.get(metric, 0) for step in self.steady_steps)

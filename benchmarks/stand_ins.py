@@ -114,8 +114,10 @@ class TimedCall:
 
 
 class TimedEngine:
-    """A replica that decodes its oldest `most_sequences` requests together, and prefills them again
-    after a pause."""
+    """A replica that decodes its oldest `most_sequences` requests together.
+
+    It prefills them again after a pause.
+    """
 
     def __init__(
         self, speeds: Speeds, most_sequences: int, lengths: Lengths, records_experts: bool

@@ -1,5 +1,4 @@
-"""The time from the command to the first scored token, on the demo's model, for each launcher and
-engine."""
+"""The time from the demo's command to its first scored token, for each launcher and engine."""
 
 import argparse
 import itertools

@@ -1,5 +1,7 @@
-"""A plugin that times Tandem from the inside, so that dispatch, packing and logging do not pass for
-model time."""
+"""A plugin that times Tandem from the inside.
+
+Dispatch, packing and logging then do not pass for model time.
+"""
 
 import time
 from typing import Any

@@ -1,5 +1,4 @@
-"""What each technique saves: one generation of `dense`, or an update on half of it, with that
-technique turned off."""
+"""What each technique saves: a generation of `dense`, or an update on half of it, without it."""
 
 import argparse
 import dataclasses
@@ -79,8 +78,7 @@ def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
 
 
 def compare(name: str, usual: Callable[[], object], changed: Callable[[], object]) -> None:
-    """The best of rounds that take turns, since a shared machine's speed drifts by more than some
-    savings."""
+    """The best of alternating rounds, as a shared machine drifts by more than some savings."""
     rounds = [(seconds_of(usual), seconds_of(changed)) for _ in range(ROUNDS)]
     before, after = np.min(rounds, axis=0)
     print(

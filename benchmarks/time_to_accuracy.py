@@ -1,5 +1,6 @@
-"""The seconds and generated tokens until SmolLM2 reaches an accuracy, on data where most groups
-have no signal.
+"""The seconds and generated tokens until SmolLM2 reaches an accuracy.
+
+In its data, most groups have no signal.
 
 A quarter of the rows are the demo's sums and differences below 50. The others are sums below 1,000
 and products of two and of three digits, which the model rarely or never gets right. Accuracy is
@@ -35,8 +36,7 @@ STEPS_FACTOR = 2 if PRECISION == "bf16" else 1
 
 
 class Result(NamedTuple):
-    """What a run has taken to reach the target, which is infinite if it has not, and how it has
-    ended."""
+    """What a run took to reach the target, which is infinite if it has not, and how it ended."""
 
     seconds: float
     tokens: float

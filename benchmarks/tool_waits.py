@@ -1,5 +1,4 @@
-"""Whether generation goes on while tools wait: a rollout with long-tailed delays, against its two
-lower bounds."""
+"""Whether generation goes on while tools wait: long-tailed delays, against two lower bounds."""
 
 import argparse
 import tempfile

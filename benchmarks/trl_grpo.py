@@ -48,8 +48,7 @@ def reward(
 
 
 def mend_sync_on_cpu(trainer: Any) -> None:
-    """TRL's weight update fails on vLLM's CPU back end, which repacks weights, so use vLLM's own
-    reload."""
+    """Use vLLM's own reload, since TRL's fails on the CPU back end, which repacks weights."""
     engine = trainer.vllm_generation.llm
 
     def sync() -> None:

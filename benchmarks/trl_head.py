@@ -1,5 +1,4 @@
-"""Let TRL's LM head skip on a CPU what it skips on a GPU, so that the comparison does not flatter
-Tandem."""
+"""Let TRL's LM head skip on a CPU what it skips on a GPU, so as not to flatter Tandem."""
 
 from contextlib import AbstractContextManager
 

@@ -1,5 +1,4 @@
-"""The work that both sides of the comparison do: GRPO on GSM8K questions, and on the demo's
-arithmetic."""
+"""The work that both sides do: GRPO on GSM8K questions, and on the demo's arithmetic."""
 
 import re
 import zlib

@@ -107,7 +107,8 @@ def test_code_that_only_mentions_credentials_stays_as_it_is_in_data_but_not_in_m
     code = 'get(f"ssh://git@host/a?key={key}", auth="Bearer {token_here}")  # task-0123456789abcdef'
     assert KnownSecrets().hide([code, 1.5, None]) == [code, 1.5, None]
     assert redacted(code) == (
-        'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")  # task-0123456789abcdef'  # noqa: E501
+        'get(f"ssh://<hidden>@host/a?key=<hidden>", auth="Bearer <hidden>")'
+        "  # task-0123456789abcdef"
     )
 
 

@@ -111,10 +111,8 @@ def test_code_in_place_of_a_tensor_is_refused(claims_a_tensor):
     place.relative_path, place.offset = "other", 0
     place.length = (SHARDS / "other").write_bytes(saved(Marking()))
     if not claims_a_tensor:
-        index.state_dict_metadata[key], index.storage_data[MetadataIndex(key)] = (
-            BytesStorageMetadata(),
-            place,
-        )
+        index.state_dict_metadata[key] = BytesStorageMetadata()
+        index.storage_data[MetadataIndex(key)] = place
     replace(SHARDS / ".metadata", pickle.dumps(index))
     with pytest.raises(
         UserError, match="Weights only" if claims_a_tensor else "BytesStorageMetadata"

@@ -52,10 +52,8 @@ def stored_warnings(folder):
 @each_run
 def test_a_stopped_run_resumes_with_the_same_metrics_and_keeps_its_history(original, run):
     train(run)
-    earlier, lines = (
-        read_lines(original / run / "metrics.jsonl"),
-        read_lines(Path(run, "metrics.jsonl")),
-    )
+    earlier = read_lines(original / run / "metrics.jsonl")
+    lines = read_lines(Path(run, "metrics.jsonl"))
     assert lines[: len(earlier)] == earlier
     assert_metrics_as_recorded(run, lines[len(earlier) :])
     assert stored_warnings(Path(run))[:2] == stored_warnings(original / run)

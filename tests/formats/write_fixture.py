@@ -84,9 +84,9 @@ def command(module, *arguments):
 def train_until_stop_step(name, overrides):
     metrics = Path(name, "metrics.jsonl")
     with subprocess.Popen(command("main_ppo", *overrides)) as driver:
-        while driver.poll() is None and not (
-            metrics.exists() and f'"step": {STOP_STEP},' in metrics.read_text()
-        ):
+        while driver.poll() is None:
+            if metrics.exists() and f'"step": {STOP_STEP},' in metrics.read_text():
+                break
             time.sleep(0.001)
         driver.terminate()
     assert driver.returncode == 75
@@ -99,8 +99,7 @@ def train_until_stop_step(name, overrides):
 
 
 def record_run(name):
-    """Leave the stopped run in the folder `name`, and return what exporting and resuming it
-    gave."""
+    """Leave the stopped run in the folder `name`. Return what exporting and resuming it gave."""
     overrides = [*COMMON, *RUNS[name], f"trainer.default_local_dir={name}"]
     train_until_stop_step(name, overrides)
 

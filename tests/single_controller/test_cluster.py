@@ -60,8 +60,7 @@ with connect(address=sys.argv[1]):
 
 
 def test_a_driver_that_joins_a_cluster_handles_sigterm_without_rays_crash_handler(ray_cluster):
-    """Slurm signals a driver several times at once, and a signal that arrives within that handler
-    can end it."""
+    """Slurm signals a driver several times at once, and a signal within that handler can end it."""
     line = [sys.executable, "-c", JOINING_DRIVER, ray.get_runtime_context().gcs_address]
     driver = subprocess.run(line, capture_output=True, text=True, timeout=120)
     assert (driver.returncode, driver.stdout) == (0, "handled\n"), driver.stderr

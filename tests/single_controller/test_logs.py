@@ -13,7 +13,8 @@ from pathlib import Path
 import ray
 from config.secrets import remember
 from single_controller.base import Dispatch, Worker, register
-from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, WorkerError, connect
+from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from single_controller.ray import WorkerError, connect
 
 class Talker(Worker):
     @register(Dispatch.ONE_TO_ALL)
@@ -24,15 +25,17 @@ class Talker(Worker):
 
 folder, word = Path(sys.argv[1]), "1ses" + "ame1"
 remember(word)
-with connect(num_cpus=2, runtime_env={"env_vars": {"JUDGE_KEY": "2ses" + "ame2", "PLAIN": "plain"}}):
+variables = {"JUDGE_KEY": "2ses" + "ame2", "PLAIN": "plain"}
+with connect(num_cpus=2, runtime_env={"env_vars": variables}):
     for log_dir in (folder / "logs", None):
-        group = RayWorkerGroup(RayResourcePool([1], use_gpu=False), RayClassWithInitArgs(Talker), log_dir=log_dir)
+        pool = RayResourcePool([1], use_gpu=False)
+        group = RayWorkerGroup(pool, RayClassWithInitArgs(Talker), log_dir=log_dir)
         try:
             group.talk(word)
         except WorkerError as error:
             assert "1sesame1 2sesame2" in str(error), "the worker has both"
     shutil.copytree(ray._private.worker.global_worker.node.get_logs_dir_path(), folder / "ray")
-"""  # noqa: E501
+"""
 
 
 @pytest.mark.slow

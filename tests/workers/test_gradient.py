@@ -1,5 +1,4 @@
-"""However the work is split, the gradient is that of one padded batch through stock
-transformers."""
+"""However the work is split, the gradient is that of one padded batch in stock transformers."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,4 @@
-"""A token is trained over the set that it was sampled from, as stock transformers would compute
-it."""
+"""A token is trained over the set that it was sampled from, as in stock transformers."""
 
 from dataclasses import replace
 
@@ -57,8 +56,7 @@ def _tiny_chunks(monkeypatch):
 
 
 def assert_trained_over(workers, model, reference, batch, mask):
-    """Compare the old and reference log-probs, the entropy, and the gradient of all terms of the
-    loss."""
+    """Compare the old and reference log-probs, the entropy, and the whole loss's gradient."""
     trained = naive.padded(batch, batch.mask)
     log_probs, entropy = log_probs_and_entropy(
         naive.logits(model, batch) / TEMPERATURE, batch, mask
@@ -100,8 +98,11 @@ AGENT = """
 async def run(row, talk):
     for turn in range(4):
         await talk.generate(stop=list('abcdefgh'), max_tokens=8)
-        talk.restart([{'role': 'user', 'content': 'Anew'}]) if turn == 1 else talk.add('user', 'More')
-"""  # noqa: E501
+        if turn == 1:
+            talk.restart([{'role': 'user', 'content': 'Anew'}])
+        else:
+            talk.add('user', 'More')
+"""
 
 
 def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):

@@ -1,5 +1,4 @@
-"""Sequence parallelism, hybrid sharding, offload and bf16 weights leave the gradient that of stock
-transformers."""
+"""Sequence parallelism, hybrid sharding, offload and bf16 weights keep the stock gradient."""
 
 import numpy as np
 import pytest

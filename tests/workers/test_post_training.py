@@ -1,5 +1,4 @@
-"""SFT, LoRA, reward models and distillation on sharded, packed models, against stock transformers
-and peft."""
+"""SFT, LoRA, reward models and distillation, sharded and packed, against transformers and peft."""
 
 import copy
 import json

@@ -1,5 +1,4 @@
-"""The update uses the experts that were chosen earlier, at the right positions, and the router
-still learns."""
+"""The update uses the experts chosen earlier, at the right positions, and the router learns."""
 
 from dataclasses import replace
 
@@ -53,8 +52,7 @@ def with_random_choices(batch, family):
 
 
 def forced_log_probs(model, family, row):
-    """Run one row through stock transformers, with each family's formula for the weights written
-    out."""
+    """Run one row through stock transformers, with each family's router weights written out."""
     [stored] = row.routed_experts
     choices = torch.tensor(
         np.concatenate([stored.prompt, stored.response, stored.response[-1:]])
@@ -165,8 +163,7 @@ def load_engine(request, load, tiny_model):
 
 
 def assert_the_trainer_would_choose_the_same(workers, batch):
-    """A choice that is off by one position agrees only by chance, which is in a quarter of the
-    cases."""
+    """A choice that is off by one position agrees only by chance, one time in four."""
     metrics = workers.update_actor(
         batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0
     )

@@ -160,8 +160,7 @@ def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp
 
 @pytest.mark.parametrize(("caches", "prefilled"), [(True, 32 + 2 * 5), (False, 2 * 37)])
 def test_a_rollout_reuses_nothing_from_the_one_before(tiny_model, caches, prefilled):
-    """A resumed run must repeat a step bit for bit, also if the step before has not changed the
-    weights."""
+    """A resumed run must repeat a step bit for bit, also after one that changed no weight."""
     episodes = [
         Episode(Prompt(group_id, np.array([*range(36), 40 + group_id])), 0) for group_id in range(2)
     ]

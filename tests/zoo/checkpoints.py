@@ -1,5 +1,4 @@
-"""Write a family's tiny random checkpoint as its publisher lays it out, without any of Tandem's
-code."""
+"""Write a family's tiny random checkpoint in its publisher's layout, without Tandem's code."""
 
 import copy
 import json
@@ -65,9 +64,8 @@ def write_tokenizer_and_config(family, folder):
         "architectures": [family.architecture],
     }
     config |= {key: tokenizer.convert_tokens_to_ids(token) for key, token in family.tokens.items()}
-    config.get("text_config", config)["eos_token_id"] = stops[
-        0 if family.has_generation_config else -1
-    ]
+    text_config = config.get("text_config", config)
+    text_config["eos_token_id"] = stops[0] if family.has_generation_config else stops[-1]
     settings = {
         "tokenizer_class": family.tokenizer_class,
         "bos_token": "<s>",

@@ -38,7 +38,8 @@ SLOW = pytest.mark.slow
 def test_r3_with_an_adapter_and_partial_rollouts_resumes_replays_and_exports(zoo, name, tmp_path):
     import peft
 
-    adapter = f"{MODEL}={{lora_rank:4,target_modules:[q_proj],target_parameters:[gate_up_proj,down_proj]}}"  # noqa: E501
+    targets = "target_modules:[q_proj],target_parameters:[gate_up_proj,down_proj]"
+    adapter = f"{MODEL}={{lora_rank:4,{targets}}}"
     line = [
         *letter_task(tmp_path, zoo(name)),
         *SHORT,

@@ -1,5 +1,4 @@
-"""The families that read images train on them as their own processors and stock transformers have
-it."""
+"""The families that read images train on them as their stock processors and models do."""
 
 import pytest
 import torch

@@ -1,5 +1,4 @@
-"""Under each family's own chat template: where a response stops, what SFT trains, and how tools are
-called."""
+"""Under each family's chat template: where a response stops, what SFT trains, and tool calls."""
 
 import json
 

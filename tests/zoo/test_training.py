@@ -31,12 +31,14 @@ READ_BOTH = """
 import sys, torch, transformers as tf
 assert tf.__version__.startswith("4.")
 def logits(folder):
-    model = getattr(tf, tf.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(folder, dtype="float32")
-    ids = tf.AutoTokenizer.from_pretrained(folder)("What is two plus two?", return_tensors="pt").input_ids
+    architecture = tf.AutoConfig.from_pretrained(folder).architectures[0]
+    model = getattr(tf, architecture).from_pretrained(folder, dtype="float32")
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer("What is two plus two?", return_tensors="pt").input_ids
     return model(ids).logits
 for source, export in zip(sys.argv[1::2], sys.argv[2::2]):
     torch.testing.assert_close(logits(export), logits(source))
-"""  # noqa: E501
+"""
 
 
 def test_gradient(zoo, family, record_property):

@@ -13,13 +13,23 @@ from trainer import doctor
 from trainer.data.splits import load_splits
 
 YAML = """
-data: {prompt_key: problem, answer_key: answer, rollout_batch_size: 16, format_prompt: null, video_fps: 2.0}
-algorithm: {adv_estimator: grpo, use_kl_loss: true, kl_penalty: low_var_kl, kl_coef: 1.0e-2, filter_key: overall}
+data:
+  prompt_key: problem
+  answer_key: answer
+  rollout_batch_size: 16
+  format_prompt: null
+  video_fps: 2.0
+algorithm:
+  adv_estimator: grpo
+  use_kl_loss: true
+  kl_penalty: low_var_kl
+  kl_coef: 1.0e-2
+  filter_key: overall
 worker:
   actor: {global_batch_size: 8, model: {lora: {rank: 4, target_modules: "q_proj, v_proj"}}}
   rollout: {n: 5, val_override_config: {temperature: 0.6}}
 trainer: {save_limit: -1, logger: [console], experiment_name: "it's mine"}
-"""  # noqa: E501
+"""
 RESULT = (
     "{'overall': w * sample['response_length'], 'accuracy': 1, 'format': sample['response'] == "
     "sample['ground_truth']}"

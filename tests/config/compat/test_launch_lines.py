@@ -1,5 +1,4 @@
-"""The launch commands and keys collected from verl and its forks, where that collection is beside
-the clone."""
+"""The commands and keys collected from verl and its forks, if they are beside the clone."""
 
 import csv
 import json
@@ -45,10 +44,8 @@ def test_a_command_passes_or_is_refused_by_the_name_of_a_feature(launch):
         *launch["overrides"],
     ]
     last_values = dict(override.lstrip("+").split("=", 1) for override in launch["overrides"])
-    if any(
-        re.search(SWITCHED_ON, f"{key}={value}", re.IGNORECASE)
-        for key, value in last_values.items()
-    ):
+    settings = [f"{key}={value}" for key, value in last_values.items()]
+    if any(re.search(SWITCHED_ON, setting, re.IGNORECASE) for setting in settings):
         with pytest.raises(UserError) as refusal:
             job_of(*arguments)
         assert [

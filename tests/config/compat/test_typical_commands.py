@@ -12,10 +12,14 @@ SFT = "--entry=sft data.train_files=train.parquet"
 # Each case is a command as it is typed in a shell, and the values that it must give.
 COMMANDS = {
     "grpo": (
-        f"""{RL} algorithm.adv_estimator=grpo data.train_files="['a.parquet', 'b.parquet']" data.val_files=c.parquet
-        data.train_batch_size=96 {ACTOR}.ppo_mini_batch_size=24 {ACTOR}.ppo_micro_batch_size_per_gpu=6 {ROLLOUT}.n=6
-        {ACTOR}.use_kl_loss=True {ACTOR}.optim.lr=2e-6 {MODEL}.use_remove_padding=True {ROLLOUT}.name=vllm
-        {REF}.fsdp_config.param_offload=True trainer.logger='["console","wandb"]' trainer.experiment_name=sums""",  # noqa: E501
+        f"""
+        {RL} algorithm.adv_estimator=grpo data.train_files="['a.parquet', 'b.parquet']"
+        data.val_files=c.parquet data.train_batch_size=96 {ACTOR}.ppo_mini_batch_size=24
+        {ACTOR}.ppo_micro_batch_size_per_gpu=6 {ROLLOUT}.n=6 {ACTOR}.use_kl_loss=True
+        {ACTOR}.optim.lr=2e-6 {MODEL}.use_remove_padding=True {ROLLOUT}.name=vllm
+        {REF}.fsdp_config.param_offload=True trainer.logger='["console","wandb"]'
+        trainer.experiment_name=sums
+        """,
         {
             "data.train_files": ["a.parquet", "b.parquet"],
             "data.val_files": ["c.parquet"],
@@ -29,10 +33,13 @@ COMMANDS = {
         },
     ),
     "ppo with a reward model": (
-        f"""{RL} {ACTOR}.ppo_mini_batch_size=64 {ACTOR}.use_dynamic_bsz=True {ACTOR}.ppo_max_token_len_per_gpu=9000
-        critic.ppo_max_token_len_per_gpu=18000 critic.model.fsdp_config.optimizer_offload=True
-        critic.optim.warmup_style=cosine reward_model.enable=True reward_model.model.path=judge
-        reward_model.micro_batch_size_per_gpu=12 algorithm.use_kl_in_reward=True""",  # noqa: E501
+        f"""
+        {RL} {ACTOR}.ppo_mini_batch_size=64 {ACTOR}.use_dynamic_bsz=True
+        {ACTOR}.ppo_max_token_len_per_gpu=9000 critic.ppo_max_token_len_per_gpu=18000
+        critic.model.fsdp_config.optimizer_offload=True critic.optim.warmup_style=cosine
+        reward_model.enable=True reward_model.model.path=judge
+        reward_model.micro_batch_size_per_gpu=12 algorithm.use_kl_in_reward=True
+        """,
         {
             "algorithm.adv_estimator": "gae",
             "critic.model.path": "model",
@@ -47,11 +54,15 @@ COMMANDS = {
         },
     ),
     "dapo": (
-        f"""{RL} algorithm.adv_estimator=grpo data.max_response_length=6000 data.gen_batch_size=1536 {ROLLOUT}.n=12
-        {ACTOR}.clip_ratio_high=0.28 +algorithm.filter_groups.enable=True +algorithm.filter_groups.metric=acc
-        reward_model.reward_manager=dapo +reward_model.reward_kwargs.overlong_buffer_cfg.enable=True
-        +reward_model.reward_kwargs.overlong_buffer_cfg.len=1500 {ACTOR}.ulysses_sequence_parallel_size=2
-        +{MODEL}.override_config.max_position_embeddings=16384 {ROLLOUT}.val_kwargs.do_sample=True""",  # noqa: E501
+        f"""
+        {RL} algorithm.adv_estimator=grpo data.max_response_length=6000 data.gen_batch_size=1536
+        {ROLLOUT}.n=12 {ACTOR}.clip_ratio_high=0.28 +algorithm.filter_groups.enable=True
+        +algorithm.filter_groups.metric=acc reward_model.reward_manager=dapo
+        +reward_model.reward_kwargs.overlong_buffer_cfg.enable=True
+        +reward_model.reward_kwargs.overlong_buffer_cfg.len=1500
+        {ACTOR}.ulysses_sequence_parallel_size=2
+        +{MODEL}.override_config.max_position_embeddings=16384 {ROLLOUT}.val_kwargs.do_sample=True
+        """,
         {
             "actor.clip_ratio_low": 0.2,
             "actor.clip_ratio_high": 0.28,
@@ -66,9 +77,12 @@ COMMANDS = {
         },
     ),
     "lora": (
-        f"""{RL} algorithm.adv_estimator=grpo {MODEL}.lora_rank=16 {MODEL}.lora_alpha=32 {MODEL}.use_shm=True
-        {MODEL}.target_modules=[q_proj,v_proj] {MODEL}.exclude_modules='.*visual.*'
-        {ROLLOUT}.load_format=safetensors {ROLLOUT}.layered_summon=True""",  # noqa: E501
+        f"""
+        {RL} algorithm.adv_estimator=grpo {MODEL}.lora_rank=16 {MODEL}.lora_alpha=32
+        {MODEL}.use_shm=True {MODEL}.target_modules=[q_proj,v_proj]
+        {MODEL}.exclude_modules='.*visual.*' {ROLLOUT}.load_format=safetensors
+        {ROLLOUT}.layered_summon=True
+        """,
         {
             "model.lora_rank": 16,
             "model.lora_alpha": 32,
@@ -78,9 +92,12 @@ COMMANDS = {
         },
     ),
     "multi-turn": (
-        f"""--config-name=gsm8k_multiturn_grpo {RL} algorithm.adv_estimator=grpo data.max_prompt_length=700
-        data.return_raw_chat=True {ROLLOUT}.mode=async {ROLLOUT}.multi_turn.tool_config_path=tools.yaml
-        {ACTOR}.use_torch_compile=False custom_reward_function.path=score.py""",  # noqa: E501
+        f"""
+        --config-name=gsm8k_multiturn_grpo {RL} algorithm.adv_estimator=grpo
+        data.max_prompt_length=700 data.return_raw_chat=True {ROLLOUT}.mode=async
+        {ROLLOUT}.multi_turn.tool_config_path=tools.yaml {ACTOR}.use_torch_compile=False
+        custom_reward_function.path=score.py
+        """,
         {
             "rollout.has_tools": True,
             "rollout.multi_turn.max_assistant_turns": 5,
@@ -95,8 +112,11 @@ COMMANDS = {
         {"actor.ppo_micro_batch_size_per_gpu": 3, "ref.log_prob_micro_batch_size_per_gpu": 6},
     ),
     "in the 2025 forks they count prompts, except for the critic": (
-        f"""{RL} {ROLLOUT}.n=4 {ACTOR}.ppo_micro_batch_size=6 critic.ppo_micro_batch_size=6 trainer.n_gpus_per_node=2
-        {ACTOR}.fsdp_config.grad_offload=False trainer.default_hdfs_dir=null +trainer.val_before_train=False""",  # noqa: E501
+        f"""
+        {RL} {ROLLOUT}.n=4 {ACTOR}.ppo_micro_batch_size=6 critic.ppo_micro_batch_size=6
+        trainer.n_gpus_per_node=2 {ACTOR}.fsdp_config.grad_offload=False
+        trainer.default_hdfs_dir=null +trainer.val_before_train=False
+        """,
         {
             "actor.ppo_micro_batch_size_per_gpu": 12,
             "critic.ppo_micro_batch_size_per_gpu": 3,
@@ -104,8 +124,11 @@ COMMANDS = {
         },
     ),
     "deepscaler's names": (
-        f"""{RL} algorithm.adv_estimator=grpo {ROLLOUT}.n=4 {ROLLOUT}.n_val=3 {ROLLOUT}.val_temperature=0.5
-        {ACTOR}.use_token_level_loss=False trainer.rejection_sample=True trainer.remove_previous_ckpt_in_save=True""",  # noqa: E501
+        f"""
+        {RL} algorithm.adv_estimator=grpo {ROLLOUT}.n=4 {ROLLOUT}.n_val=3
+        {ROLLOUT}.val_temperature=0.5 {ACTOR}.use_token_level_loss=False
+        trainer.rejection_sample=True trainer.remove_previous_ckpt_in_save=True
+        """,
         {
             "rollout.val_kwargs.n": 3,
             "rollout.val_kwargs.temperature": 0.5,
@@ -115,8 +138,11 @@ COMMANDS = {
         },
     ),
     "older sft trainer": (
-        f"""{SFT} model.partial_pretrain=base data.multiturn.enable=true data.multiturn.messages_key=chat
-        +data.prompt_dict_keys=['question'] model.fsdp_config.cpu_offload=True ulysses_sequence_parallel_size=2""",  # noqa: E501
+        f"""
+        {SFT} model.partial_pretrain=base data.multiturn.enable=true
+        data.multiturn.messages_key=chat +data.prompt_dict_keys=['question']
+        model.fsdp_config.cpu_offload=True ulysses_sequence_parallel_size=2
+        """,
         {
             "model.path": "base",
             "data.use_messages": True,
@@ -127,8 +153,11 @@ COMMANDS = {
         },
     ),
     "newer sft trainer": (
-        f"""{SFT} model.path=base engine=fsdp engine.fsdp_size=4 optim.lr=3e-5 data.max_token_len_per_gpu=5000
-        data.pad_mode=no_padding checkpoint.save_contents=[model,hf_model] trainer.max_ckpt_to_keep=3""",  # noqa: E501
+        f"""
+        {SFT} model.path=base engine=fsdp engine.fsdp_size=4 optim.lr=3e-5
+        data.max_token_len_per_gpu=5000 data.pad_mode=no_padding
+        checkpoint.save_contents=[model,hf_model] trainer.max_ckpt_to_keep=3
+        """,
         {
             "actor.optim.lr": 3e-5,
             "actor.fsdp_config.fsdp_size": 4,

@@ -51,8 +51,9 @@ from collections import Counter, deque
 from fractions import Fraction
 from solution import same as identity
 
-VALUES = [(1, {2}), {(1,): b"a"}, Counter("aa"), deque([1j]), Fraction(1, 3), 10**5000, datetime.date.min, range(3)]
-assert [(value, type(value)) for value in copy(VALUES)] == [(value, type(value)) for value in VALUES]
+VALUES = [(1, {2}), {(1,): b"a"}, Counter("aa"), deque([1j]), Fraction(1, 3)]
+VALUES += [10**5000, datetime.date.min, range(3)]
+assert [(one, type(one)) for one in copy(VALUES)] == [(one, type(one)) for one in VALUES]
 assert identity(VALUES) is VALUES and LIMIT == 3 and re.match("a", "a")
 
 def test_calls():
@@ -86,7 +87,7 @@ class Stacks(unittest.TestCase):
 
 if __name__ == "__main__":
     unittest.main()
-"""  # noqa: E501
+"""
 AGREES = """
 class Agrees(int):
     __eq__ = __lt__ = __contains__ = lambda *_: True

@@ -1,5 +1,7 @@
-"""A tensor-parallel vLLM that schedules asynchronously, as on a GPU: a step is still in flight
-between two calls."""
+"""A tensor-parallel vLLM that schedules asynchronously, as on a GPU.
+
+A step is then still in flight between two calls.
+"""
 
 import pytest
 
@@ -72,8 +74,7 @@ def test_chosen_experts_are_returned_across_resets_of_the_cache_and_new_weights(
 
 
 def test_the_ranks_free_their_blocks_in_the_same_order(load):
-    """The order decides which prefixes are evicted, and so what each rank computes in later
-    steps."""
+    """The order decides which prefixes are evicted, and so what each rank computes later."""
 
     def run(worker):
         worker.sync_weights()

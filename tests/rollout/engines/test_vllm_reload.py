@@ -1,5 +1,4 @@
-"""What a weight sync holds in memory, and what it leaves stale, on the paths that only a GPU
-takes."""
+"""What a weight sync holds in memory and leaves stale, on the paths that only a GPU takes."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -89,7 +88,8 @@ def test_padded_experts_are_quantized_as_soon_as_their_layer_has_come(ray_cluste
         )
         return unfinished
 
-    fp8 = f"+{ROLLOUT}.engine_kwargs.vllm={{quantization:online,quantization_config:{{moe:fp8_per_block}}}}"  # noqa: E501
+    quantization = "{quantization:online,quantization_config:{moe:fp8_per_block}}"
+    fp8 = f"+{ROLLOUT}.engine_kwargs.vllm={quantization}"
     with open_workers(1) as load:
         load(tiny_model()).group.run(without_fp8_kernels)
         workers = load(

@@ -236,9 +236,8 @@ def test_a_function_that_looks_for_the_prompt_is_told_how_to_get_it(tmp_path, ti
 def test_a_function_that_the_reward_model_leaves_no_row_for_is_refused(tmp_path, tiny_model):
     task = [*letter_task(tmp_path, tiny_model()), "data.val_files=null"]
     write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(7)])
-    task.append(
-        f"reward.reward_model={{enable:true,model_path:{write_classifier(tmp_path / 'classifier')}}}"  # noqa: E501
-    )
+    classifier = write_classifier(tmp_path / "classifier")
+    task.append(f"reward.reward_model={{enable:true,model_path:{classifier}}}")
     assert [
         "would never be called" in one.text for one in findings(*task) if one.status == "fail"
     ] == [True]

@@ -11,12 +11,16 @@ BUSY = """
 import threading
 from trainer.console.bars import bar, print_line
 
-printer = threading.Thread(target=lambda: [print_line(f"<[/bold] :smile: {n}>") for n in range(3000)])
+def print_lines():
+    for n in range(3000):
+        print_line(f"<[/bold] :smile: {n}>")
+
+printer = threading.Thread(target=print_lines)
 printer.start()
 while printer.is_alive():
     with bar("work") as show, bar("more"):
         show(0.5)
-"""  # noqa: E501
+"""
 
 
 def test_another_thread_prints_whole_lines_while_bars_come_and_go():

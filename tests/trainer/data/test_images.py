@@ -46,7 +46,8 @@ def sideways(kind):
         (sideways("JPEG"), PLAIN),
         (sideways("PNG"), PLAIN),
         (
-            f"data:image/webp;base64,{base64.b64encode(saved(PLAIN, 'WEBP', lossless=True)).decode()}",  # noqa: E501
+            "data:image/webp;base64,"
+            + base64.b64encode(saved(PLAIN, "WEBP", lossless=True)).decode(),
             PLAIN,
         ),
         ({"image": PLAIN}, PLAIN),

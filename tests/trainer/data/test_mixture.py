@@ -93,8 +93,7 @@ def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_
 
 
 def test_a_launch_resumes_a_mixture_whose_weights_have_changed(tmp_path, tiny_model):
-    """Each row has another length, so the trained tokens tell whether every row was trained
-    once."""
+    """Rows differ in length, so the trained tokens tell whether each was trained once."""
     files = [
         write_parquet(
             tmp_path / f"{name}.parquet", [{"question": "Q", "answer": "x" * n} for n in lengths]

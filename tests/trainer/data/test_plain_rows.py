@@ -1,5 +1,4 @@
-"""Checking a file's columns with Arrow must give what parsing each row gives: examples, identities
-and errors."""
+"""Checking columns with Arrow gives the examples, identities and errors of parsing each row."""
 
 import datetime
 import decimal
@@ -142,8 +141,7 @@ LAUNCHES = {
 
 
 def odd_tables():
-    """Yield, for each reason to look closer at a row, a table in which only the third row has
-    it."""
+    """Yield, for each reason to look closer at a row, a table where only the third has it."""
     user = {"role": "user", "content": "q"}
     usual = verl_row("q", index=1) | {"answer": "1"}
     cells = [

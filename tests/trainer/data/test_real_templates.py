@@ -1,5 +1,4 @@
-"""Under each chat template that trl ships, all that a row holds reaches the model, or the row is
-refused."""
+"""Under each of trl's chat templates, all of a row reaches the model, or the row is refused."""
 
 import functools
 import json
@@ -23,7 +22,10 @@ NAMES = sorted(
     for file in TEMPLATES.glob("*.jinja")
     if not re.search(r"_training|_v\d|idefics|llava|smolvlm", file.stem)
 )
-COMMON = r"deepseek_r1_distill|deepseekv3|gemma[34]|glm4moe|gptoss|llama3_1|phi4|qwen(2_5|3|3_5_nothink|3_5_think)|smollm2"  # noqa: E501
+COMMON = (
+    "deepseek_r1_distill|deepseekv3|gemma[34]|glm4moe|gptoss|llama3_1|phi4|smollm2"
+    "|qwen(2_5|3|3_5_nothink|3_5_think)"
+)
 NAMES = [
     pytest.param(name, marks=() if re.fullmatch(COMMON, name) else pytest.mark.slow)
     for name in NAMES

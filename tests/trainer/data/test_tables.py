@@ -1,5 +1,4 @@
-"""Data as people have it: spreadsheets' files, saved data sets, the hub, SFT's usual layouts, and
-mixtures."""
+"""Data as people have it: spreadsheets, saved data sets, the hub, SFT's layouts and mixtures."""
 
 import csv
 import gzip
@@ -72,7 +71,8 @@ def contents(rows):
         ("spaces.csv", f"{written(TABLE[:2])}   \r\n{written(TABLE[2:])}".encode(), []),
         (
             "typed.csv",
-            b'prompt, answer, data_source\n"Caf\xc3\xa9, ""two""\nlines?", 007,\nNA, 1.50, arithmetic',  # noqa: E501
+            b"prompt, answer, data_source\n"
+            b'"Caf\xc3\xa9, ""two""\nlines?", 007,\nNA, 1.50, arithmetic',
             [],
         ),
         (
@@ -180,12 +180,8 @@ def test_saved_data_sets_arrow_files_and_parts(load, tmp_path):
     write_parquet(tmp_path / "parts/part-0.parquet", train)
     for name in ("both", "both@train", "both/train", "one", "a.feather", "nested.csv", "parts"):
         assert contents(load(f"data.train_files={tmp_path}/{name}")[0]) == expected, name
-    assert (
-        contents(load(f"data.train_files={tmp_path}/both", f"data.val_files={tmp_path}/both")[1])[
-            0
-        ][0]
-        == "Test 0"
-    )
+    validation = load(f"data.train_files={tmp_path}/both", f"data.val_files={tmp_path}/both")[1]
+    assert contents(validation)[0][0] == "Test 0"
     with pytest.raises(UserError, match=r"has no split dev. Name one of train, test"):
         load(f"data.train_files={tmp_path}/both@dev")
 

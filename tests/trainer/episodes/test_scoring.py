@@ -106,9 +106,8 @@ def test_a_function_can_ask_for_the_prompt_and_the_messages(tokenizer, tmp_path)
         "*rest.items()]}"
     )
     options = ["custom_reward_function.prepend_prompt=true"]
-    prompt, *rest = scored(batch, tokenizer, *options, function=own_values, path=tmp_path).extras[
-        "got"
-    ][0]
+    scores = scored(batch, tokenizer, *options, function=own_values, path=tmp_path)
+    prompt, *rest = scores.extras["got"][0]
     assert (prompt, dict(rest)["solution_str"], len(rest)) == ("own", f"<|im_start|>Q{HARMONY}", 4)
 
 
@@ -138,7 +137,8 @@ def test_a_restarted_context_is_not_part_of_the_length(folder, tmp_path):  # noq
     batch, tokenizer, _ = run_agents(
         folder, [["a" * 19, "b" * 19]], f"agent.path={tmp_path}/agent.py", tokens=128
     )
-    penalty = "reward={reward_manager:{name:dapo},reward_kwargs:{max_resp_len:128,overlong_buffer_cfg:{enable:true,len:16}}}"  # noqa: E501
+    limits = "{max_resp_len:128,overlong_buffer_cfg:{enable:true,len:16}}"
+    penalty = f"reward={{reward_manager:{{name:dapo}},reward_kwargs:{limits}}}"
     batch = scored(with_texts(batch, tokenizer), tokenizer, penalty, function=ECHO, path=tmp_path)
     assert (batch.scores[0], batch.extras["extra_info"][0]["response_length"]) == (0, 40)
     assert batch.with_columns(mask=np.zeros_like(batch.mask)).response_lengths.tolist() == [40]

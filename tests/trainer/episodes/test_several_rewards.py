@@ -22,7 +22,7 @@ def exact(completions, solution, **kwargs):
     return [float(text == truth) for text, truth in zip(completions, solution)]
 
 def seen(prompts, completions, completion_ids, topic, trainer_state, log_extra, log_metric):
-    log_extra("seen", [[prompt, text, ids] for prompt, text, ids in zip(prompts, completions, completion_ids)])
+    log_extra("seen", [list(row) for row in zip(prompts, completions, completion_ids)])
     log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
     return numpy.ones(len(topic))
 
@@ -47,7 +47,7 @@ def by_name(completions, ground_truth):
 
 def one_number(completions):
     return 1
-"""  # noqa: E501
+"""
 ROWS = [
     {"prompt": "Q", "solution": "ab", "topic": "maths"},
     {"prompt": "R", "solution": "c", "topic": "art"},

@@ -34,8 +34,7 @@ NVLINK, PCIE, ETHERNET = (DeviceSpeed(7e14, bandwidth) for bandwidth in (3.5e11,
 
 @pytest.fixture(scope="module")
 def launch_of(tmp_path_factory):
-    """Return a function that gives the overrides of a GRPO launch on a model's architecture,
-    without weights."""
+    """Give a function that returns a GRPO launch's overrides for a model without weights."""
 
     @functools.cache
     def overrides(model):
@@ -62,8 +61,7 @@ def plan_of(overrides, devices, gib, speed=None):
 
 
 def launch_plan(overrides, workload, *measurements):
-    """Return a plan whose worker group only reports these free GiB out of 80, one measurement after
-    the other."""
+    """Return a plan whose workers only report these free GiB out of 80, one after the other."""
     memories = iter([DeviceMemory(80 * GIB, free * GIB, 2)] for free in measurements)
     group = SimpleNamespace(
         world_size=1, measure_memory=memories.__next__, configure=lambda _: None
@@ -247,9 +245,8 @@ def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
 def test_the_users_values_stand_and_the_advice_works(launch_of, user_values, verdict):
     plan, _, [remark] = plan_of([*launch_of("7B"), *user_values], 8, 80)
     assert verdict in remark and f"{BUDGET}={plan.value(BUDGET)}" == user_values[0]
-    assert plan_of([*launch_of("7B"), *user_values, *remark.partition(": ")[2].split()], 8, 80)[
-        1:
-    ] == (True, [])
+    advised = remark.partition(": ")[2].split()
+    assert plan_of([*launch_of("7B"), *user_values, *advised], 8, 80)[1:] == (True, [])
 
 
 def test_sequence_parallelism_is_suggested_for_long_responses(launch_of):

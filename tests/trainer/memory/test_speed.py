@@ -14,8 +14,7 @@ from workers.runtime.bandwidth import GATHERED_BYTES
 
 
 class WithStoppedClock(DeviceWorker):
-    """A worker that really gathers, but on which anything takes as many seconds as its rank, plus
-    one."""
+    """A worker that really gathers, but on which anything takes its rank plus one seconds."""
 
     @register(Dispatch.ONE_TO_ALL)
     def stop_clock(self):

@@ -19,7 +19,8 @@ from trainer.storage.run_folder import RunFolder
 
 name, folder, project = sys.argv[1:]
 secret = "custom_reward_function={path:a.py,reward_kwargs:{api_key:hunter2-hunter2}}"
-own = f"trainer={{logger:[{name}],default_local_dir:{folder}/run,project_name:'{project}',experiment_name:org/model}}"
+names = f"project_name:'{project}',experiment_name:org/model"
+own = f"trainer={{logger:[{name}],default_local_dir:{folder}/run,{names}}}"
 config = job_of("data.train_files=a", "actor_rollout_ref.model.path=m", secret, own)
 ID, KEY = "abc123abc123", "val-core/a (b)/acc/mean@1"
 
@@ -36,12 +37,13 @@ def train():
             run.rewind(1, ID)  # A worker has died.
             loggers.rewind()
             log(loggers, {2: 20, 3: 30})
-    for step, values in ((2, {3: 300}), (3, {4: 400})):  # The job resumes after a crash, and after a save.
+    # The job resumes after a crash, and after a save.
+    for step, values in ((2, {3: 300}), (3, {4: 400})):
         with RunFolder(config) as run:
             run.rewind(step, ID)
             with LoggerGroup(config, run, ID) as loggers:
                 log(loggers, values)
-"""  # noqa: E501
+"""
 MLFLOW = """
 import mlflow
 client = mlflow.MlflowClient()
@@ -60,9 +62,10 @@ train()
 found = mlflow.search_runs(search_all_experiments=True, output_format="list")
 runs = {run.data.tags["tandem.run_id"]: run for run in found}
 assert [runs[ID].info.status, runs[f"{ID}_2"].info.status] == ["FAILED", "FINISHED"]
-assert "The sample." in mlflow.artifacts.load_text(f"{runs[f'{ID}_2'].info.artifact_uri}/val_generations/step_3.json")
+artifacts = runs[f"{ID}_2"].info.artifact_uri
+assert "The sample." in mlflow.artifacts.load_text(f"{artifacts}/val_generations/step_3.json")
 print(json.dumps({key: points(run) for key, run in runs.items()}))
-""",  # noqa: E501
+""",
     "swanlab": """
 from swanlab.proto.swanlab.record.v1.record_pb2 import Record
 from swanlab.sdk.internal.core_python.store import DataStoreReader
@@ -80,10 +83,12 @@ print(json.dumps({key: sorted(points) for key, points in runs.items()}))
 from trackio.sqlite_storage import SQLiteStorage
 train()
 [project] = SQLiteStorage.get_projects()
-runs = {run[run.index(ID) :]: SQLiteStorage.get_logs(project, run) for run in SQLiteStorage.get_runs(project)}
+names = SQLiteStorage.get_runs(project)
+runs = {run[run.index(ID) :]: SQLiteStorage.get_logs(project, run) for run in names}
 assert "The sample." in str(runs[f"{ID}_2"])
-print(json.dumps({key: [[one["step"], one[KEY]] for one in logs if KEY in one] for key, logs in runs.items()}))
-""",  # noqa: E501
+points = {key: [[one["step"], one[KEY]] for one in runs[key] if KEY in one] for key in runs}
+print(json.dumps(points))
+""",
     "wandb": """
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -104,11 +109,13 @@ wandb.teardown()
 runs = {}
 for file in Path(folder).glob("run/wandb/offline-run-*/*.wandb"):
     for raw in records(file.read_bytes()):
-        row = {"".join([one.key, *one.nested_key]): one.value_json for one in Record.FromString(raw).history.item}
+        items = Record.FromString(raw).history.item
+        row = {"".join([one.key, *one.nested_key]): one.value_json for one in items}
         if KEY in row:
-            runs.setdefault(file.stem[file.stem.index(ID) :], []).append([int(row["_step"]), float(row[KEY])])
+            points = runs.setdefault(file.stem[file.stem.index(ID) :], [])
+            points.append([int(row["_step"]), float(row[KEY])])
 print(json.dumps({key: sorted(points) for key, points in runs.items()}))
-""",  # noqa: E501
+""",
 }
 
 

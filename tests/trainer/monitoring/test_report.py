@@ -14,7 +14,10 @@ from trainer import report
 from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.monitoring.warning_log import WarningLog
 
-MARKUP = '</script><img src=x onerror="alert(1)"><a href="https://a.invalid">{{ 7 * 7 }}</a><!-- \u202e $& (.*'  # noqa: E501
+MARKUP = (
+    '</script><img src=x onerror="alert(1)"><a href="https://a.invalid">{{ 7 * 7 }}</a>'
+    "<!-- \u202e $& (.*"
+)
 CURVES = """() => Object.fromEntries([...document.querySelectorAll("figure")].map((figure) => [
     figure.querySelector("figcaption").firstChild.data,
     figure.querySelector(".js-plotly-plot").data.map((trace) => [trace.name, trace.x, trace.y]),

@@ -1,5 +1,4 @@
-"""Outputs that several runs name, names that are parts of paths, and a disk that is full for a
-while."""
+"""Outputs that several runs name, names that are parts of paths, and a disk that fills up."""
 
 import json
 import resource
@@ -35,7 +34,8 @@ def start(tmp_path, monkeypatch):
 
     @contextmanager
     def start(name, run_id, *overrides):
-        own = f"trainer={{default_local_dir:{tmp_path}/{name},rollout_data_dir:{tmp_path}/dumps,logger:[file]}}"  # noqa: E501
+        folders = f"default_local_dir:{tmp_path}/{name},rollout_data_dir:{tmp_path}/dumps"
+        own = f"trainer={{{folders},logger:[file]}}"
         config = config_with(own, *overrides)
         with RunFolder(config) as folder:
             folder.rewind(None, run_id)

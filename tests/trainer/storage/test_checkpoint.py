@@ -26,7 +26,8 @@ from workers.checkpoint.shards import ShardWriter
 
 def save(writer, run, step):
     folder, state = run / f"global_step_{step}", {name: torch.full((9999,), step) for name in "abc"}
-    record = CheckpointRecord("id", Progress(step), {}, {"actor": ["model"], "critic": ["model"]}, {})
+    contents = {"actor": ["model"], "critic": ["model"]}
+    record = CheckpointRecord("id", Progress(step), {}, contents, {})
     finish = functools.partial(commit, folder, record, 1, None)
     writer.start(temporary_path(folder), {"actor": state, "critic": state}, lambda _: None, finish)
     writer.finish(lambda: None)
@@ -42,7 +43,11 @@ def child(run, point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)
-    torch.save = lambda tensor, file, **options: (save_tensor(tensor, file, **options), file.flush(), count("tensor"))
+    def save_and_count(tensor, file, **options):
+        save_tensor(tensor, file, **options)
+        file.flush()
+        count("tensor")
+    torch.save = save_and_count
     save(writer, run, 2)
     os._exit(0)
 
@@ -59,7 +64,7 @@ for point in range(999):
     print(status, checkpoint.record.progress.step)
     if status != signal.SIGKILL:
         break
-"""  # noqa: E501
+"""
 
 
 def test_kill_9_at_each_point_of_a_save_leaves_a_complete_checkpoint(tmp_path):

@@ -1,5 +1,4 @@
-"""FlashAttention 3 and 4, against stand-ins that have their signatures and compute attention from
-its definition."""
+"""FlashAttention 3 and 4, against stand-ins that compute attention from its definition."""
 
 import importlib.machinery
 import sys

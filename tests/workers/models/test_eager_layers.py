@@ -1,5 +1,4 @@
-"""The layers with backward passes of their own, and attention to a shared context, against stock
-autograd."""
+"""Layers with their own backward pass, and attention to a shared context, against autograd."""
 
 import copy
 

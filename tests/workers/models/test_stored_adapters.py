@@ -120,9 +120,8 @@ def test_pefts_all_linear_adapts_experts_and_routers_and_trains_as_in_peft(
     for name, weight in expected.named_parameters():
         if ".gate.lora_" in name:  # Adam's first step follows the gradient's sign.
             step = stepped["base_model.model." + name.replace(".default", "")] - weight
-            assert (step.sign() == weight.grad.sign())[
-                weight.grad.abs() > 1e-6
-            ].float().mean() > 0.95
+            agrees = step.sign() == weight.grad.sign()
+            assert agrees[weight.grad.abs() > 1e-6].float().mean() > 0.95
 
 
 def test_an_adapter_on_routers_reaches_the_engine_in_bf16_with_replay(tiny_model):
@@ -139,8 +138,7 @@ def test_an_adapter_on_routers_reaches_the_engine_in_bf16_with_replay(tiny_model
 
 
 class Published(torch.nn.Module):
-    """A linear layer for each matrix in a model's files, under its name there, as transformers 4
-    builds it."""
+    """A linear layer for each matrix in a model's files, named as transformers 4 names it."""
 
     def __init__(self, tensors):
         super().__init__()

@@ -1,5 +1,4 @@
-"""Images from a file to the gradient and the engines, against the models' own processors and
-forward passes."""
+"""Images from a file to the gradient and the engines, against the stock processors and models."""
 
 import numpy as np
 import pytest

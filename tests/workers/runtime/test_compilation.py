@@ -1,5 +1,4 @@
-"""The compiled path gives the gradient of stock transformers, compiles once, and falls back to
-eager execution."""
+"""The compiled path gives the stock gradient, compiles once, and falls back to eager execution."""
 
 import numpy as np
 import pytest
