@@ -18,13 +18,13 @@ from rollout.models.files import model_folder
 from trainer.data.examples import verl_row
 from trainer.data.generated import arithmetic
 from trainer.monitoring.history import History
-from trainer.monitoring.mode_advice import Layout, step_model
+from trainer.monitoring.mode_advice import step_seconds
 
 AGENT = Path(__file__).with_name("long_tail_agent.py")
 LAYOUTS = {
-    "sync": Layout("sync"),
-    "colocate_async": Layout("colocate_async"),
-    "separate_async": Layout("separate_async", 1),
+    "sync": ("sync", 0),
+    "colocate_async": ("colocate_async", 0),
+    "separate_async": ("separate_async", 1),
 }
 SAMPLES = 4
 # Every 12th token of the vocabulary ends a turn, so turns are short and uneven.
@@ -80,12 +80,10 @@ def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
         f"{mode}, seed {seed}: {tokens:,.0f} tokens in {seconds:.0f} s. Idle: {idle[0]:.0%} and "
         f"{idle[1]:.0%}."
     )
-    if found := step_model(history.settings, history.metrics):
-        model, own = found
-        layouts = [layout for layout in LAYOUTS.values() if layout in model.layouts()]
+    if times := step_seconds(history.settings, history.metrics):
+        own_s = times[LAYOUTS[mode]]
         gains = (
-            f"{layout.mode} {model.step_seconds(own) / model.step_seconds(layout):.2f}"
-            for layout in layouts
+            f"{name} {own_s / times[key]:.2f}" for name, key in LAYOUTS.items() if key in times
         )
         print(
             f"  From this run, the summary's advice estimates these gains: {', '.join(gains)}.",

@@ -16,7 +16,7 @@ from rollout.batch import SAMPLE_BITS
 from single_controller.base import Worker, register
 from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup, connect
 from trainer.monitoring.history import History
-from trainer.monitoring.mode_advice import Layout, step_model
+from trainer.monitoring.mode_advice import step_seconds
 
 DEVICES, MOST_SEQUENCES, MEDIAN, LONGEST = 64, 64, 4096, 32768
 SPEEDS = Speeds()
@@ -64,7 +64,7 @@ def ray_call_seconds(calls: int = 1000) -> float:
         return (time.process_time() - start) / calls
 
 
-def report(history: History, layout: Layout, call_s: float) -> str:
+def report(history: History, generating: int, call_s: float) -> str:
     steps = range(1 + WARM_UP, history.last_step + 1 - COOL_DOWN)
 
     def mean(name: str) -> float:
@@ -72,15 +72,12 @@ def report(history: History, layout: Layout, call_s: float) -> str:
 
     episodes = history.settings["data.train_batch_size"] * history.settings[f"{ROLLOUT}.n"]
     token_s = SPEEDS.latency_s / MOST_SEQUENCES + SPEEDS.sequence_s
-    generation_s = mean("driver/tokens") * token_s / (layout.generating or DEVICES)
+    generation_s = mean("driver/tokens") * token_s / (generating or DEVICES)
     training_s = (
-        mean("response_length/mean")
-        * episodes
-        * SPEEDS.trained_token_s
-        / (DEVICES - layout.generating)
+        mean("response_length/mean") * episodes * SPEEDS.trained_token_s / (DEVICES - generating)
     )
     ideal_s = SPEEDS.transfer_s + (
-        max(generation_s, training_s) if layout.generating else generation_s + training_s
+        max(generation_s, training_s) if generating else generation_s + training_s
     )
     step_s, busy_s = mean("timing_s/step"), mean("driver/cpu_s") + mean("driver/calls") * call_s
     return (
@@ -95,9 +92,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--modes", nargs="+", choices=[*MODES, *OPTIONS_OF_SYNC], default=MODES)
     options = parser.parse_args()
-    layouts = [
-        Layout(mode, options.generating if mode == "separate_async" else 0) for mode in MODES
-    ]
+    layouts = {mode: options.generating if mode == "separate_async" else 0 for mode in MODES}
     call_s = ray_call_seconds()
     print(f"A call through Ray costs the driver {1000 * call_s:.2f} ms.")
     line = [f"data={{train_batch_size:{options.prompts},max_response_length:{LONGEST}}}"]
@@ -106,15 +101,15 @@ def main() -> None:
         f"trainer.total_training_steps={options.steps}",
     ]
     for name in options.modes:
-        layout = layouts[MODES.index(name) if name in MODES else 0]
-        pool = [f"{ROLLOUT}.n_gpus_per_node={layout.generating}"] if layout.generating else []
+        generating = layouts.get(name, 0)
+        pool = [f"{ROLLOUT}.n_gpus_per_node={generating}"] if generating else []
         history = simulate(
             [*line, OPTIONS_OF_SYNC.get(name, f"{MODE}={name}"), *pool], DEVICES, SPEEDS, length_of
         )
-        print(f"{name}: {report(history, layout, call_s)}", flush=True)
-        if name in MODES and (found := step_model(history.settings, history.metrics)):
+        print(f"{name}: {report(history, generating, call_s)}", flush=True)
+        if name in MODES and (times := step_seconds(history.settings, history.metrics)):
             estimates = ", ".join(
-                f"{other.mode} {found[0].step_seconds(other):.0f} s" for other in layouts
+                f"{layout[0]} {times[layout]:.0f} s" for layout in layouts.items()
             )
             print(f"  From this run, the summary's advice estimates: {estimates}.", flush=True)
 
