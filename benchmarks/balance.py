@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollout.batch import Batch, Prompt, row_id
-from workers.batching.planning import GATHERED_KEY, Budget, plan_micro_batches
+from workers.batching.planning import GATHERED_KEY, TokenBudget, plan_micro_batches
 
 ROWS, SAMPLES, LONGEST = 4096, 8, 16384
 ATTENTION_SPAN = 32500  # That of a 7B model.
@@ -41,7 +41,7 @@ def imbalance(batch: Batch, ranks: int, budget: int) -> float:
     def cost(rows: list[int]) -> float:
         return of_row[rows].sum() + sum({groups[row]: of_prompt[row] for row in rows}.values())
 
-    plan = plan_micro_batches(batch, ranks, Budget(budget, attention_span=ATTENTION_SPAN))
+    plan = plan_micro_batches(batch, ranks, TokenBudget(budget, attention_span=ATTENTION_SPAN))
     costs = np.array([[cost(rows) for rows in own] for own in plan])
     return costs.max(0).sum() / costs.sum(1).mean()
 

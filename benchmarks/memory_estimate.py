@@ -96,7 +96,7 @@ def compare(case: Case) -> tuple[Bytes, Bytes]:
         ]
         config, hardware = load_config(line), Hardware(case.ranks, case.gib * GIB)
         shape = shapes_of(roles_of(config))["actor"]
-        estimate = ModelMemory("actor", shape, config, hardware)
+        estimate = ModelMemory(roles_of(config)["actor"], shape, config, hardware)
         tracked = _tracked(config, hardware, shape, case.tokens)
         return Bytes(sum(estimate.update().values()), estimate.sent_bytes()), tracked
 

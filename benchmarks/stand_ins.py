@@ -36,7 +36,7 @@ from trainer.cluster.replicas import ColocatedReplicas
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
-from trainer.memory.budgets import Budgets
+from trainer.memory.budgets import MicroBatchLimits
 from trainer.monitoring.history import History
 from trainer.run.launch import launch
 from workers.models.info import ModelInfo
@@ -346,7 +346,11 @@ def _workers(
     trainer: Any = StandIns(config, devices - generating, speeds, lengths, clock)
     engines: Any = StandIns(config, generating, speeds, lengths, clock) if generating else trainer
     training = TrainingClient(
-        trainer, StopSignals(), roles_of(config), {"actor": SEVEN_BILLION}, Budgets.of(config)
+        trainer,
+        StopSignals(),
+        roles_of(config),
+        {"actor": SEVEN_BILLION},
+        MicroBatchLimits.of(config, roles_of(config)),
     )
     replicas, last = ColocatedReplicas(engines, 1), [0.0, 0, 0]
     replicas.devices = generating

@@ -17,7 +17,7 @@ from config.errors import UserError, printable, raise_problems
 from config.findings import Finding
 from config.load import load_jobs
 from config.output_filter import filtered_output
-from config.schema import MODEL, Config
+from config.schema import ACTOR_ROLE, MODEL, Config
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
 from trainer.console.findings import print_findings, report_findings, run_check
@@ -148,7 +148,7 @@ def memory_report(config: Config) -> Iterator[str]:
     devices = (trainer.n_gpus_per_node or 1) * trainer.nnodes
     itemsize = 4 if trainer.precision == "fp32" else 2
     hardware = Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), itemsize)
-    return report(Planner(shapes_of(roles_of(config)), hardware), config)
+    return report(Planner(roles_of, shapes_of(roles_of(config)), hardware), config)
 
 
 def rehearse(config: Config) -> Iterator[str]:
@@ -177,7 +177,7 @@ def data_report(config: Config) -> Iterator[str]:
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 
-    splits = load_splits(config, roles_of(config)["actor"].tokenizer())
+    splits = load_splits(config, roles_of(config)[ACTOR_ROLE].tokenizer())
     for prompts in filter(len, splits):
         yield from prompts.summary()
         lengths = prompts.sampled_lengths()

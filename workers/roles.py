@@ -1,16 +1,19 @@
 """The models of a run.
 
-An algorithm declares them on the driver, and the workers load what it declares.
+An algorithm declares them on the driver, under names of its choice. The workers load what is
+declared, and the memory plan, the checks, the rehearsal and the checkpoints read the same
+declaration. The one name that they know is `ACTOR_ROLE`, which every algorithm declares first.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from config.schema import (
+    Content,
     DistillationConfig,
     FrozenFsdpConfig,
     ModelConfig,
@@ -39,20 +42,46 @@ class Training:
     """If this is set, the role "teacher" runs within each of the model's micro-batches."""
 
 
+class RoleKeys(NamedTuple):
+    """Where a model's settings are in the config, for whatever changes them or names them."""
+
+    path: str
+    """The key that names its files, as messages spell it."""
+    fsdp: str
+    """Its FSDP section."""
+    forward: str
+    """The prefix of `_max_token_len_per_gpu` and `_micro_batch_size_per_gpu` in a forward pass."""
+    model: str = ""
+    """Its `ModelConfig` section, if it trains."""
+    training: str = ""
+    """Its `UpdateConfig` section, if it trains."""
+
+    @property
+    def update(self) -> str:
+        """The prefix that is to an update what `forward` is to a forward pass."""
+        return f"{self.training}.ppo"
+
+    @property
+    def gradient_checkpointing(self) -> str:
+        return f"{self.model}.enable_gradient_checkpointing"
+
+
 @dataclass(frozen=True)
 class Role:
-    """One model of a run, such as the actor or the critic, with all that a worker needs to load
-    it."""
+    """The declaration of one model of a run, with all that a worker needs to load it."""
 
     kind: Literal["policy", "value", "reward"]
+    """Whether it gives a distribution over tokens, a number per token, or a number per row."""
     model: ModelConfig
-    path_key: str
-    """The config key that names the model, for error messages."""
     fsdp: FrozenFsdpConfig
+    keys: RoleKeys
     training: Training | None = None
-    frozen: bool = False
-    """Whether its weights never change. A teacher may change without training, by following the
-    actor."""
+    follows: str | None = None
+    """The role whose weights its own are a moving average of. It is saved with that role."""
+    runs_within: str | None = None
+    """The role within whose micro-batches it runs, and like which it is therefore sharded."""
+    shares_weights_of: str | None = None
+    """The role under LoRA that serves for it without its trained adapter, so it is not loaded."""
     is_copy: bool = False
     """Whether it starts from the actor's files."""
     temperature: float = 1.0
@@ -73,13 +102,18 @@ class Role:
     with "R3"."""
 
     @property
+    def frozen(self) -> bool:
+        """Whether its weights never change."""
+        return not (self.training or self.follows)
+
+    @property
     def auto_class(self) -> Any:
         """The transformers class that builds the model."""
         return AUTO_CLASSES[self.kind]
 
     def folder(self, weights: bool = True) -> Path:
         """Return the folder of the model's files, after downloading them if need be."""
-        return model_folder(self.model.path, self.path_key, weights=weights)
+        return model_folder(self.model.path, self.keys.path, weights=weights)
 
     def tokenizer(self) -> Tokenizer:
         """Load the model's tokenizer, without downloading its weights."""
@@ -105,6 +139,20 @@ Roles = dict[str, Role]
 def trained_roles(roles: Roles) -> Roles:
     """Return the roles that have an optimizer, and so a part in a checkpoint."""
     return {name: role for name, role in roles.items() if role.training}
+
+
+def saved_contents(roles: Roles) -> dict[str, list[Content]]:
+    """Return the parts of a checkpoint that each trained role saves."""
+    return {
+        name: role.training.settings.checkpoint.save_contents
+        for name, role in roles.items()
+        if role.training
+    }
+
+
+def loaded_roles(roles: Roles) -> Roles:
+    """Return the roles that have weights of their own on the devices."""
+    return {name: role for name, role in roles.items() if not role.shares_weights_of}
 
 
 def distinct_roles(roles: Roles) -> Roles:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from config.errors import first_line
 from config.log import log
-from config.schema import FSDP_SECTIONS, FsdpConfig, PolicyModelConfig
+from config.schema import FsdpConfig, PolicyModelConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
@@ -21,7 +21,7 @@ from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import POLICY_COLUMNS, Learner, MiniBatch, Schedule, UpdateReport
 from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
-from workers.roles import Role, Roles, trained_roles
+from workers.roles import Role, Roles, loaded_roles, trained_roles
 from workers.runtime.allocator import reusing_freed_memory
 from workers.runtime.offload import Offloadable, OffloadManager
 from workers.weight_link import WeightLink, send
@@ -40,7 +40,7 @@ class TrainingWorker:
         self._optimizers: dict[str, Offloadable] = {}
         self._links: dict[int, WeightLink] = {}
         self._writer = ShardWriter(list(trained_roles(roles)), host.device.timeout_s)
-        for name, role in roles.items():
+        for name, role in loaded_roles(roles).items():
             self._load(name, role)
         # The actor's optimizer is added last, so it is the first to be offloaded.
         for name, role in reversed(trained_roles(roles).items()):
@@ -182,7 +182,7 @@ class TrainingWorker:
         self.models[name] = model = ShardedModel(role, self._host.device)
         model.module.register_forward_hook(lambda *_: self._host.note_progress(1))
         self._weights[name] = self._offload.add(
-            model, f"{FSDP_SECTIONS[name]}.param_offload", role.fsdp.param_offload
+            model, f"{role.keys.fsdp}.param_offload", role.fsdp.param_offload
         )
 
     def _add_learner(self, name: str, role: Role) -> None:
@@ -195,7 +195,7 @@ class TrainingWorker:
         )
         teacher = Teacher(self.models["teacher"], model, distillation) if distillation else None
         self.learners[name] = Learner(model, optimizer, role.training.objective, teacher)
-        key = f"{FSDP_SECTIONS[name]}.optimizer_offload"
+        key = f"{role.keys.fsdp}.optimizer_offload"
         self._optimizers[name] = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
 
     def _on_device(self, name: str) -> AbstractContextManager[None]:

@@ -23,7 +23,6 @@ from rollout.engines.base import Sampling
 from rollout.episodes import Episode
 from trainer.algorithms.choice import roles_of
 from trainer.memory.estimate import Estimate, Hardware
-from trainer.memory.plan import CHECKPOINTING, UPDATE_BUDGETS
 from trainer.memory.shape import shapes_of
 from workers.runtime.device import GIB
 
@@ -79,7 +78,7 @@ def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
             f"{ACTOR}.use_torch_compile={compiled}",
         ),
         *(
-            f"{UPDATE_BUDGETS[0]}={case.tokens or 'null'}",
+            f"{ACTOR}.ppo_max_token_len_per_gpu={case.tokens or 'null'}",
             f"{ROLLOUT}.n={case.samples}",
             f"{ROLLOUT}.name=hf",
         ),
@@ -145,10 +144,10 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
             "share_of_peak": flops / peak if peak else None,
             "share_of_measured_rate": flops / model.device_flops,
             "kernel": model.kernel,
-            "token_budget": config.value(UPDATE_BUDGETS[0]),
+            "token_budget": config.actor.ppo_max_token_len_per_gpu,
             "largest_micro_batch": workers.training.dispatcher.last_sizes
             and workers.training.dispatcher.last_sizes.largest,
-            "gradient_checkpointing": bool(config.value(CHECKPOINTING["actor"])),
+            "gradient_checkpointing": bool(config.model.enable_gradient_checkpointing),
             **memory,
             **_estimates(workers),
             "failures": failures,
@@ -193,10 +192,11 @@ def _estimates(workers: Driver) -> dict[str, float]:
     device, shapes = _worker(workers).device, shapes_of(roles_of(workers.config))
     hardware = Hardware(1, device.capacity, device.dtype.itemsize, taken=0)
     as_run = workers.config.with_values(
-        {UPDATE_BUDGETS[0]: workers.training.dispatcher.last_sizes.largest}
+        {f"{ACTOR}.ppo_max_token_len_per_gpu": workers.training.dispatcher.last_sizes.largest}
     )
     return {
-        name: sum(Estimate(config, shapes, hardware).phases()["update"].values()) / GIB
+        name: sum(Estimate(config, roles_of(config), shapes, hardware).phases()["update"].values())
+        / GIB
         for name, config in (
             ("planned_gib", workers.config),
             ("estimated_for_this_batch_gib", as_run),

@@ -123,7 +123,7 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
     """Yield a problem for each parallel size that the user set and that does not divide the number
     of devices."""
     keys = [] if config.has_separate_engines else [f"{ROLLOUT}.tensor_model_parallel_size"]
-    for section in dict.fromkeys(FSDP_SECTIONS.values()):
+    for section in FSDP_SECTIONS:
         keys += [f"{section}.{ULYSSES}", f"{section}.fsdp_size"]
     for key in keys:
         size = config.value(key)
@@ -133,9 +133,9 @@ def layout_problems(config: Config, devices: int) -> Iterator[str]:
                 f"{config.given[key]}={size} does not divide the {devices} devices of "
                 "trainer.n_gpus_per_node x trainer.nnodes. Choose a divisor."
             )
-    for role, section in FSDP_SECTIONS.items():
-        fsdp, key = config.fsdp_of(role), f"{section}.{EXPERT_PARALLEL}"
-        if role != "teacher" and (shards := fsdp.shard_ranks(devices)) % fsdp.expert_ranks:
+    for section in FSDP_SECTIONS:
+        fsdp, key = config.value(section), f"{section}.{EXPERT_PARALLEL}"
+        if (shards := fsdp.shard_ranks(devices)) % fsdp.expert_ranks:
             is_reported = (
                 key not in config.given and shards == config.actor.fsdp_config.shard_ranks(devices)
             )
@@ -199,9 +199,7 @@ def _mode_conflicts(config: Config) -> Iterator[str]:
 def _local_conflicts(config: Config) -> Iterator[str]:
     counts = ["trainer.nnodes", "trainer.n_gpus_per_node", f"{ROLLOUT}.tensor_model_parallel_size"]
     counts += [
-        f"{section}.{name}"
-        for section in FSDP_SECTIONS.values()
-        for name in (ULYSSES, EXPERT_PARALLEL)
+        f"{section}.{name}" for section in FSDP_SECTIONS for name in (ULYSSES, EXPERT_PARALLEL)
     ]
     for key in counts:
         if key in config.given and (config.value(key) or 1) > 1:

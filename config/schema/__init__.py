@@ -12,6 +12,7 @@ from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.keys import (
     ACTOR,
+    ACTOR_ROLE,
     COMPILE,
     DISTILLATION,
     EXPERT_PARALLEL,

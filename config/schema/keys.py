@@ -10,10 +10,11 @@ MODE = "trainer.v1.trainer_mode"
 ULYSSES = "ulysses_sequence_parallel_size"
 EXPERT_PARALLEL = "expert_parallel_size"
 COMPILE = "use_torch_compile"
-FSDP_SECTIONS = {
-    "actor": f"{ACTOR}.fsdp_config",
-    "ref": f"{REF}.fsdp_config",
-    "teacher": f"{REF}.fsdp_config",
-    "critic": "critic.fsdp",
-    "reward": f"{REWARD_MODEL}.fsdp_config",
-}
+FSDP_SECTIONS = (
+    f"{ACTOR}.fsdp_config",
+    f"{REF}.fsdp_config",
+    "critic.fsdp",
+    f"{REWARD_MODEL}.fsdp_config",
+)
+ACTOR_ROLE = "actor"
+"""The name of the model that is sampled and exported, and of its folder in a checkpoint."""

@@ -2,7 +2,7 @@
 section."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -11,12 +11,12 @@ from config.schema.algorithm import AlgorithmConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig
 from config.schema.distillation import DistillationConfig
 from config.schema.fields import field_values, section, setting, settings_of
-from config.schema.keys import ACTOR, EXPERT_PARALLEL, FSDP_SECTIONS, ULYSSES
-from config.schema.model import FrozenFsdpConfig, PolicyModelConfig
+from config.schema.keys import ACTOR
+from config.schema.model import PolicyModelConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
-from config.schema.training import ActorConfig, Content, CriticConfig, RefConfig, UpdateConfig
+from config.schema.training import ActorConfig, CriticConfig, RefConfig
 
 _CRITIC_FOLLOWS = (
     "ppo_mini_batch_size",
@@ -132,39 +132,6 @@ class Config:
     def distillation(self) -> DistillationConfig | None:
         """SDPO's settings, or None if the policy loss is not SDPO."""
         return self.actor.self_distillation if self.actor.policy_loss.loss_mode == "sdpo" else None
-
-    @property
-    def teacher_model(self) -> PolicyModelConfig:
-        """The model from which SDPO's teacher is loaded: the policy's, unless `teacher_path` is
-        set."""
-        path = self.actor.self_distillation.teacher_path
-        return PolicyModelConfig(path, self.model.trust_remote_code) if path else self.model
-
-    def fsdp_of(self, role: str) -> FrozenFsdpConfig:
-        """Return a role's FSDP settings.
-
-        The teacher's shards and sequences must be split as the student's are.
-        """
-        fsdp, student = self.value(FSDP_SECTIONS[role]), self.actor.fsdp_config
-        if role != "teacher":
-            return fsdp
-        return replace(
-            fsdp,
-            **{name: getattr(student, name) for name in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)},
-        )
-
-    def update_of(self, role: str) -> UpdateConfig:
-        """Return the training settings of the actor or the critic."""
-        return self.critic if role == "critic" else self.actor
-
-    def saved_contents(self, roles: list[str]) -> dict[str, list[Content]]:
-        """Return the checkpoint parts that each role saves, or nothing if the run keeps no
-        checkpoints."""
-        return {
-            role: self.update_of(role).checkpoint.save_contents
-            for role in roles
-            if self.trainer.keeps_checkpoints
-        }
 
     @property
     def context_length(self) -> int:

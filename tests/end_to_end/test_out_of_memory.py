@@ -177,7 +177,7 @@ def test_on_a_gpu_each_phase_changes_what_it_can_gain_from(phase, sizes, changed
     error = OutOfMemoryError(
         WorkerError("", 0, phase, Fault.MEMORY),
         config,
-        list(roles_of(config)),
+        roles_of(config),
         sizes and MicroBatchSizes(*sizes),
     )
 

@@ -18,7 +18,7 @@ from trainer.cluster.generation_client import GenerationClient
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
-from trainer.memory.budgets import Budgets
+from trainer.memory.budgets import MicroBatchLimits
 from workers.colocated import ColocatedWorker
 from workers.runtime.device import Device
 
@@ -124,7 +124,9 @@ def open_workers(count, first_on_path=None):
             roles, stop = roles_of(config), StopSignals()
             engine = EngineSettings.of(config, config.rollout.name) if config.needs_engine else None
             models = group.start_over(config.trainer.precision, engine, roles)[0]
-            training = TrainingClient(group, stop, roles, models, Budgets.of(config))
+            training = TrainingClient(
+                group, stop, roles, models, MicroBatchLimits.of(config, roles)
+            )
             return Driver(
                 Workers(config, group, training, engine and GenerationClient(group, stop, engine))
             )

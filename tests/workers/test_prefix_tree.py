@@ -11,7 +11,7 @@ from tests.support.launches import ACTOR
 from tests.support.models import stock_model
 from tests.support.workers import RecordingWorker, local_workers
 from workers.batching.packing import pack
-from workers.batching.planning import Budget, plan_micro_batches
+from workers.batching.planning import TokenBudget, plan_micro_batches
 from workers.batching.prefix_tree import FEWEST_SHARED_TOKENS, PrefixTree
 
 
@@ -76,7 +76,7 @@ def test_siblings_that_share_a_long_system_prompt_stay_in_one_micro_batch():
     rows = [([3], [*range(1000), 2000 + row, 5, 6]) for row in range(4)]
     batch = Batch.of_rows(rows)
     batch = batch.with_columns(restarts=batch.token_ids == 0, mask=batch.token_ids >= 2000)
-    assert plan_micro_batches(batch, 1, Budget(1300)) == [[[0, 1, 2, 3]]]
+    assert plan_micro_batches(batch, 1, TokenBudget(1300)) == [[[0, 1, 2, 3]]]
     assert pack(batch, torch.device("cpu")).input_ids.shape == (1, 1000 + 4 * 2)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from config.schema import MODEL, REWARD_MODEL, Config, SamplingConfig
+from config.schema import Config, SamplingConfig
 from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
@@ -16,6 +16,7 @@ from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kept_sets import KeptSetMonitor
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
+from trainer.algorithms.roles import actor_role, critic_role, reward_model_role, with_reference
 from trainer.cluster.dispatch import Update, balance_metrics
 from trainer.cluster.training_client import TrainingClient, rows_in
 from trainer.data.prompts import PromptSet
@@ -27,7 +28,7 @@ from workers.losses.objectives import actor_objective, critic_objective
 from workers.losses.policy import chosen_loss
 from workers.optim.learner import POLICY_COLUMNS
 from workers.optim.optimizer import learning_rate
-from workers.roles import Role, Roles, Training
+from workers.roles import Roles
 
 # A loss that has no such term, and an update that computed no row, report these as zero.
 ACTOR_METRICS = dict.fromkeys(
@@ -54,42 +55,19 @@ class PolicyGradient(Algorithm):
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
-        seed, critic, reward = config.trainer.seed, config.critic, config.reward.reward_model
         objective = functools.partial(
             actor_objective, config=config.actor, correction=config.correction
         )
-        fsdp, training = config.fsdp_of("actor"), Training(objective, config.actor)
-        actor = Role(
-            "policy",
-            config.model,
-            f"{MODEL}.path",
-            fsdp,
-            training,
-            generation_length=config.context_length,
-        )
-        keeps_adapter = needs_reference(config) and config.ref.keep_adapter
-        actor = replace(
-            actor,
-            temperature=config.rollout.temperature,
-            seed=seed,
-            keeps_starting_adapter=keeps_adapter,
-        )
-        roles = {"actor": replace(actor, router_replay=config.actor.router_replay.mode)}
+        roles = {"actor": actor_role(config, objective)}
         if not config.trainer.val_only:
-            if needs_reference(config) and not config.model.uses_lora:
-                fsdp = config.fsdp_of("ref")
-                roles["ref"] = replace(actor, fsdp=fsdp, training=None, frozen=True, is_copy=True)
+            if needs_reference(config):
+                roles = with_reference(config, roles["actor"])
             if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
-                fsdp = config.fsdp_of("critic")
-                training = Training(functools.partial(critic_objective, config=critic), critic)
-                roles["critic"] = Role(
-                    "value", critic.model, "critic.model.path", fsdp, training, seed=seed
-                )
-        if reward.enable and config.needs_engine:  # Saved episodes have their scores already.
-            fsdp = config.fsdp_of("reward")
-            roles["reward"] = Role(
-                "reward", reward.model, f"{REWARD_MODEL}.model_path", fsdp, frozen=True
-            )
+                objective = functools.partial(critic_objective, config=config.critic)
+                roles["critic"] = critic_role(config, objective)
+        # Saved episodes have their scores already.
+        if config.reward.reward_model.enable and config.needs_engine:
+            roles["reward"] = reward_model_role(config)
         return roles
 
     @property

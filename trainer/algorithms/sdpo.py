@@ -11,6 +11,7 @@ from config.schema import DISTILLATION, Config
 from rollout.batch import Array, Batch
 from trainer.algorithms.policy_gradient import PolicyGradient
 from trainer.algorithms.reprompt import add_teacher_prompts
+from trainer.algorithms.roles import teacher_role
 from trainer.cluster.dispatch import Update
 from trainer.data.prompts import PromptSet
 from trainer.episodes.sampler import Sampler
@@ -33,16 +34,8 @@ class Sdpo(PolicyGradient):
         if config.trainer.val_only or not actor.training:
             return roles
         roles["actor"] = replace(actor, training=replace(actor.training, distillation=distillation))
-        roles["teacher"] = replace(
-            actor,
-            model=config.teacher_model,
-            path_key=f"{DISTILLATION}.teacher_path"
-            if distillation.teacher_path
-            else actor.path_key,
-            fsdp=config.fsdp_of("teacher"),
-            training=None,
-            frozen=not distillation.has_ema_teacher,
-            is_copy=not distillation.teacher_path,
+        roles["teacher"] = teacher_role(
+            config, actor, f"{DISTILLATION}.teacher_path", follows=distillation.has_ema_teacher
         )
         return roles
 

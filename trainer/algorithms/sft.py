@@ -5,11 +5,12 @@ import functools
 from config.schema import Config
 from rollout.batch import Batch
 from trainer.algorithms.base import Algorithm
+from trainer.algorithms.roles import actor_role
 from trainer.cluster.dispatch import Update
 from trainer.monitoring.meter import Meter
 from workers.losses.objectives import supervised_objective
 from workers.optim.optimizer import learning_rate
-from workers.roles import Role, Roles, Training
+from workers.roles import Roles
 
 
 class Sft(Algorithm):
@@ -17,21 +18,8 @@ class Sft(Algorithm):
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
-        training = Training(
-            functools.partial(supervised_objective, config=config.actor), config.actor
-        )
-        fsdp, seed = config.fsdp_of("actor"), config.trainer.seed
-        return {
-            "actor": Role(
-                "policy",
-                config.model,
-                "model.path",
-                fsdp,
-                training,
-                seed=seed,
-                learns_turn_end=True,
-            )
-        }
+        objective = functools.partial(supervised_objective, config=config.actor)
+        return {"actor": actor_role(config, objective)}
 
     def learn(self, batch: Batch, step: int, meter: Meter) -> None:
         self.client.stop.check()  # From here on the weights change, so the step must be finished.

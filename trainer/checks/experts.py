@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from config.schema import ACTOR, EXPERT_PARALLEL, FSDP_SECTIONS, ROLLOUT, Config
+from config.schema import ACTOR, ACTOR_ROLE, EXPERT_PARALLEL, ROLLOUT, Config
 from rollout.models.experts import choices_per_token, expert_count
-from workers.roles import Role
+from workers.roles import Role, Roles
 
 
 def asks_for_experts(config: Config, role: Role) -> bool:
@@ -16,19 +16,17 @@ def asks_for_experts(config: Config, role: Role) -> bool:
     )
 
 
-def expert_problems(config: Config, name: str, role: Role, network: Any) -> Iterator[str]:
+def expert_problems(config: Config, roles: Roles, name: str, network: Any) -> Iterator[str]:
     """Yield what is wrong with a role's settings for experts, given its meta model."""
+    role = roles[name]
     experts = expert_count(network)
-    key = f"{FSDP_SECTIONS['actor' if name == 'teacher' else name]}.{EXPERT_PARALLEL}"
+    key = f"{roles[role.runs_within or name].keys.fsdp}.{EXPERT_PARALLEL}"
     is_dense = f"{role.model.path} has no fused experts"
-    # A teacher of its own takes the student's size if it has experts, and the reference the
-    # actor's.
-    sizes = (
-        {key: role.fsdp.expert_ranks}
-        if (experts if name == "teacher" else key in config.given)
-        else {}
-    )
-    if name == "actor":
+    # A model takes the size of the one that it runs within only if it has experts. A size that
+    # just follows the actor's is reported for the actor.
+    has_size = experts if role.runs_within else key in config.given
+    sizes = {key: role.fsdp.expert_ranks} if has_size else {}
+    if name == ACTOR_ROLE:
         sizes[f"{ROLLOUT}.{EXPERT_PARALLEL}"] = config.rollout.expert_parallel_size
     for key, size in sizes.items():
         if size > 1 and not experts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from config.errors import RunError, UserError, raise_problems, suggestion
 from config.findings import Finding
-from config.schema import Config, DataConfig, RewardConfig
+from config.schema import ACTOR_ROLE, Config, DataConfig, RewardConfig
 from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.choice import roles_of
@@ -37,7 +37,7 @@ def load_inputs(config: Config) -> Inputs:
     """
     inputs = Inputs()
     try:
-        inputs.tokenizer = roles_of(config)["actor"].tokenizer()
+        inputs.tokenizer = roles_of(config)[ACTOR_ROLE].tokenizer()
     except (UserError, RunError) as error:
         inputs.model_failures = failures_of("model", error)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from config.errors import UserError, first_line
 from config.findings import Finding
-from config.schema import REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
+from config.schema import ACTOR_ROLE, REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
 from rollout.models.files import ADAPTER_SETTINGS, is_available_offline, model_folder
 from rollout.models.meta_model import context_window, key_heads
 from rollout.models.specs import spec_of
@@ -17,12 +17,12 @@ from trainer.storage.resume import fingerprint
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import StoredAdapter
 from workers.models.probe import obstacles_to_packing
-from workers.roles import Role, Roles
+from workers.roles import Role, Roles, distinct_roles, loaded_roles
 
 
 def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterator[str]:
     """Yield what is wrong with the models, given the actor's tokenizer."""
-    actor = roles["actor"].architecture()
+    actor = roles[ACTOR_ROLE].architecture()
     text = actor.get_text_config()
     parallel = config.rollout.tensor_model_parallel_size
     heads = getattr(text, "num_attention_heads", 1)
@@ -37,10 +37,10 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             f"{ROLLOUT}.tensor_model_parallel_size={parallel} cannot split the {linear_heads} key "
             "heads of this model's linear attention. Choose a divisor."
         )
-    for name, role in roles.items():
+    for name, role in loaded_roles(roles).items():
         yield from _sequence_parallel_problems(name, role)
         if asks_for_experts(config, role):
-            yield from expert_problems(config, name, role, _meta_model(name, role))
+            yield from expert_problems(config, roles, name, _meta_model(name, role))
     length, window = config.context_length, context_window(text)
     if window and length > window:
         limit = (
@@ -54,21 +54,20 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             f"{limit} is {length} tokens, but the model's context holds {window}. Lower that, or "
             f"set actor_rollout_ref.model.override_config.{part}max_position_embeddings."
         )
-    if "critic" in roles:
-        yield from _critic_problems(
-            roles["critic"].architecture(), actor, tokenizer, config.has_images
-        )
-    if "teacher" in roles and not roles["teacher"].is_copy:
-        yield from _teacher_problems(roles["teacher"], tokenizer)
-    if "reward" in roles:
-        yield from _reward_model_problems(roles["reward"])
+    for name, role in distinct_roles(roles).items():
+        if role.kind == "value":
+            yield from _value_model_problems(name, role, actor, tokenizer)
+        elif role.kind == "policy" and name != ACTOR_ROLE:
+            yield from _vocabulary_problems(name, role, tokenizer)
+        elif role.kind == "reward" and role.frozen:  # One that trains may start without its head.
+            yield from _reward_model_problems(role)
 
 
 def _sequence_parallel_problems(name: str, role: Role) -> Iterator[str]:
     ranks = role.fsdp.ulysses_sequence_parallel_size
     if ranks == 1:
         return
-    text, name = role.architecture().get_text_config(), "actor" if role.is_copy else name
+    text, name = role.architecture().get_text_config(), ACTOR_ROLE if role.is_copy else name
     for key in ("num_attention_heads", "linear_num_key_heads"):
         if (heads := getattr(text, key, None) or 0) % ranks:
             yield (
@@ -83,37 +82,35 @@ def _sequence_parallel_problems(name: str, role: Role) -> Iterator[str]:
         )
 
 
-def _critic_problems(
-    critic: Any, actor: Any, tokenizer: Tokenizer, has_images: bool
-) -> Iterator[str]:
-    vocabulary = critic.get_text_config().vocab_size
+def _value_model_problems(name: str, role: Role, actor: Any, tokenizer: Tokenizer) -> Iterator[str]:
+    architecture = role.architecture()
+    vocabulary = architecture.get_text_config().vocab_size
     if vocabulary < min(len(tokenizer.backend), actor.get_text_config().vocab_size):
         yield (
-            f"critic.model.path has a vocabulary of {vocabulary} tokens, but reads the actor's, "
-            f"which has {len(tokenizer.backend)}. Choose a critic with the same tokenizer."
+            f"{role.keys.path} has a vocabulary of {vocabulary} tokens, but reads the actor's, "
+            f"which has {len(tokenizer.backend)}. Choose a {name} with the same tokenizer."
         )
-    if has_images and spec_of(actor).images and critic.model_type != actor.model_type:
+    if role.has_images and spec_of(actor).images and architecture.model_type != actor.model_type:
         yield (
-            "critic.model.path must see images as the actor does. Choose a critic of the type "
+            f"{role.keys.path} must see images as the actor does. Choose a {name} of the type "
             f"{actor.model_type}."
         )
 
 
-def _teacher_problems(teacher: Role, tokenizer: Tokenizer) -> Iterator[str]:
-    teacher_ids = teacher.tokenizer().backend.get_vocab()
-    student_ids = tokenizer.backend.get_vocab()
-    if differing := [
-        token for token, number in student_ids.items() if teacher_ids.get(token) != number
-    ]:
+def _vocabulary_problems(name: str, role: Role, tokenizer: Tokenizer) -> Iterator[str]:
+    """Check a second policy, whose distribution is compared with the actor's token by token."""
+    own_ids = role.tokenizer().backend.get_vocab()
+    actor_ids = tokenizer.backend.get_vocab()
+    if differing := [token for token, number in actor_ids.items() if own_ids.get(token) != number]:
         yield (
-            f"{teacher.path_key} numbers {len(differing):,} of the student's tokens differently, "
-            f"such as {min(differing, key=student_ids.get)!r}. Choose a teacher with the same "
+            f"{role.keys.path} numbers {len(differing):,} of the student's tokens differently, "
+            f"such as {min(differing, key=actor_ids.get)!r}. Choose a {name} with the same "
             "vocabulary."
         )
 
 
 def _reward_model_problems(role: Role) -> Iterator[str]:
-    architecture, start = role.architecture(), f"{role.path_key}: {role.model.path}"
+    architecture, start = role.architecture(), f"{role.keys.path}: {role.model.path}"
     if any(
         name.endswith(("CausalLM", "LMHeadModel", "Generation"))
         for name in architecture.architectures or ()

@@ -4,8 +4,9 @@ import shutil
 from typing import NamedTuple
 
 from config.findings import Finding
-from config.schema import Config
+from config.schema import ACTOR_ROLE, Config
 from tandem_internal.paths import by_step, is_writable, nearest_existing
+from workers.roles import Roles, saved_contents
 
 # A checkpoint holds fp32 weights, Adam's two fp32 moments, and the exported weights in bf16.
 BYTES_PER_PARAMETER = {"model": 4, "optimizer": 8, "extra": 0, "hf_model": 2}
@@ -18,11 +19,8 @@ class ParameterCounts(NamedTuple):
     trained: int
 
 
-def folder_finding(config: Config, sizes: dict[str, ParameterCounts]) -> Finding:
-    """Compare the free space with the checkpoints and the final model.
-
-    `sizes` has the roles that are trained.
-    """
+def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCounts]) -> Finding:
+    """Compare the free space with the checkpoints and the final model of the roles in `sizes`."""
     folder = config.trainer.run_folder
     if not is_writable(folder):
         return Finding(
@@ -30,16 +28,10 @@ def folder_finding(config: Config, sizes: dict[str, ParameterCounts]) -> Finding
             "fail",
             f"trainer.default_local_dir: cannot write to {folder}. Choose another.",
         )
-    actor, contents = sizes.get("actor", ParameterCounts(0, 0)), config.saved_contents(list(sizes))
-    final_model = BYTES_PER_PARAMETER["hf_model"] * actor.total
-    checkpoint = sum(
-        BYTES_PER_PARAMETER[part]
-        * (sizes[role].total if part == "hf_model" else sizes[role].trained)
-        for role, parts in contents.items()
-        for part in parts
+    final_model = BYTES_PER_PARAMETER["hf_model"] * sizes[ACTOR_ROLE].total if sizes else 0
+    checkpoint = (
+        _checkpoint_bytes(roles, sizes) if sizes and config.trainer.keeps_checkpoints else 0
     )
-    if checkpoint and config.distillation and config.distillation.has_ema_teacher:
-        checkpoint += BYTES_PER_PARAMETER["model"] * actor.trained
     free = shutil.disk_usage(nearest_existing(folder)).free
     text = (
         f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {checkpoint / 2**30:,.1f} "
@@ -56,3 +48,16 @@ def folder_finding(config: Config, sizes: dict[str, ParameterCounts]) -> Finding
     # next save.
     can_start = free >= max(checkpoint, final_model) or by_step(folder)
     return Finding("folder", "warn" if can_start else "fail", f"{text} {fix}")
+
+
+def _checkpoint_bytes(roles: Roles, sizes: dict[str, ParameterCounts]) -> int:
+    contents = saved_contents(roles)
+    for role in roles.values():
+        if role.follows:  # Its weights are saved beside those that it follows.
+            contents[role.follows] = [*contents[role.follows], "model"]
+    return sum(
+        BYTES_PER_PARAMETER[part]
+        * (sizes[name].total if part == "hf_model" else sizes[name].trained)
+        for name, parts in contents.items()
+        for part in parts
+    )

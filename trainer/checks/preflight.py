@@ -25,7 +25,7 @@ from trainer.console.findings import report_findings, run_check
 from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet, has_images
 from trainer.data.user_sampler import UserSampler
-from workers.roles import Role, Roles, distinct_roles, trained_roles
+from workers.roles import Role, Roles, distinct_roles
 from workers.runtime.node import has_vllm_for
 
 ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
@@ -64,8 +64,7 @@ def preflight(
         yield from run_check(
             "reward", reward_findings(config.reward, pool, splits, config.rollout.agent.is_custom)
         )
-    saved = {} if config.trainer.val_only else trained_roles(roles)
-    yield folder_finding(config, {name: size for name, size in sizes.items() if name in saved})
+    yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
 
 
 def _model_findings(

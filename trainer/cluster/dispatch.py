@@ -8,8 +8,13 @@ from typing import Literal
 import numpy as np
 
 from rollout.batch import Array, Batch
-from trainer.memory.budgets import TOKEN_BUDGET, Budgets, Limit, MicroBatchSizes
-from workers.batching.planning import Budget, cut_mini_batches, largest_group, plan_micro_batches
+from trainer.memory.budgets import TOKEN_BUDGET, MicroBatchLimit, MicroBatchLimits, MicroBatchSizes
+from workers.batching.planning import (
+    TokenBudget,
+    cut_mini_batches,
+    largest_group,
+    plan_micro_batches,
+)
 from workers.losses.aggregation import MiniBatchTotals
 from workers.models.info import ModelInfo
 from workers.optim.learner import MiniBatch
@@ -37,7 +42,9 @@ class Dispatcher:
     """A planner that balances rows over the ranks, and packs them into micro-batches within the
     budgets."""
 
-    def __init__(self, budgets: Budgets, models: Mapping[str, ModelInfo], ranks: int) -> None:
+    def __init__(
+        self, budgets: MicroBatchLimits, models: Mapping[str, ModelInfo], ranks: int
+    ) -> None:
         self.last_sizes: MicroBatchSizes | None = None
         self._budgets = budgets
         self._models = models
@@ -77,7 +84,7 @@ class Dispatcher:
         return self._models.get(role) or self._models["actor"]
 
     def _micro_batches(
-        self, role: str, batch: Batch, budget: Budget, rows: Array
+        self, role: str, batch: Batch, budget: TokenBudget, rows: Array
     ) -> list[list[Batch]]:
         sequence_ranks = self.sequence_ranks(role)
         plan = plan_micro_batches(
@@ -92,7 +99,9 @@ class Dispatcher:
         longest_row = max((int(_row_tokens(rows).max()) for rows in filled), default=0)
         self.last_sizes = MicroBatchSizes(largest // ranks, longest_row // ranks)
 
-    def _budget(self, limit: Limit, batch: Batch, role: str, *companions: str) -> Budget:
+    def _budget(
+        self, limit: MicroBatchLimit, batch: Batch, role: str, *companions: str
+    ) -> TokenBudget:
         """Return the budget of a role's micro-batches, on which the `companions` run too."""
         model, (tokens, rows) = self._model(role), limit
         if any(self._model(name).unpackable_because for name in (role, *companions)):
@@ -102,7 +111,7 @@ class Dispatcher:
             # shares its prompt.
             group_tokens = math.ceil(largest_group(batch) / model.sequence_ranks)
             tokens = min(max(group_tokens, TOKEN_BUDGET["cpu"]), self._budgets.largest_cpu_budget)
-        return Budget(tokens * model.sequence_ranks, rows, model.token_flops / model.key_flops)
+        return TokenBudget(tokens * model.sequence_ranks, rows, model.token_flops / model.key_flops)
 
 
 def micro_batches_of(work: list[list[MiniBatch]]) -> list[Batch]:

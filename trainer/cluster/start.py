@@ -36,7 +36,7 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
 from trainer.console.findings import report_findings
-from trainer.memory.budgets import Budgets
+from trainer.memory.budgets import MicroBatchLimits
 from trainer.memory.launch_plan import LaunchPlan
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
@@ -89,7 +89,7 @@ def start_workers(
                 show(0.35)
                 _check_and_prepare(config, group)
                 if declare_roles:
-                    plan = LaunchPlan(config, declare_roles(config), workload or Workload(), group)
+                    plan = LaunchPlan(config, declare_roles, workload or Workload(), group)
                     workers.config = plan.config
                 show(0.4)
                 if config.needs_engine:
@@ -109,10 +109,9 @@ def start_workers(
                 if declare_roles:
                     plan.revise()
                     workers.config = plan.config
-                    budgets = Budgets.of(plan.config, plan.largest_cpu_budget)
-                    workers.training = _load_models(
-                        declare_roles(plan.config), budgets, group, stop
-                    )
+                    roles = declare_roles(plan.config)
+                    budgets = MicroBatchLimits.of(plan.config, roles, plan.largest_cpu_budget)
+                    workers.training = _load_models(roles, budgets, group, stop)
                     if separate:
                         separate.wait_until_started(workers.training)
                 else:
@@ -122,7 +121,7 @@ def start_workers(
     except WorkerError as error:
         if error.fault is not Fault.MEMORY or not workers:
             raise
-        roles = list(declare_roles(config)) if declare_roles else []
+        roles = declare_roles(workers.config) if declare_roles else {}
         sizes = workers.training.dispatcher.last_sizes if workers.training else None
         raise OutOfMemoryError(error, workers.config, roles, sizes) from None
 
@@ -172,7 +171,7 @@ def _start_replica(
 
 
 def _load_models(
-    roles: Roles, budgets: Budgets, group: WorkerGroup, stop: StopSignals
+    roles: Roles, budgets: MicroBatchLimits, group: WorkerGroup, stop: StopSignals
 ) -> TrainingClient:
     models = group.load_models(roles)[0]
     for name, model in models.items():

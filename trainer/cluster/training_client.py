@@ -22,7 +22,7 @@ from trainer.cluster.dispatch import (
     token_metrics,
 )
 from trainer.cluster.stop_signals import StopSignals
-from trainer.memory.budgets import Budgets
+from trainer.memory.budgets import MicroBatchLimits
 from trainer.monitoring.metrics import Metrics
 from trainer.storage.checkpoint import Checkpoint
 from workers.experts.routing import RoutingCounts
@@ -52,7 +52,7 @@ class TrainingClient(Client):
         stop: StopSignals,
         roles: Roles,
         models: dict[str, ModelInfo],
-        budgets: Budgets,
+        budgets: MicroBatchLimits,
     ) -> None:
         super().__init__(group, stop)
         self.roles = roles

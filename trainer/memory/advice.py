@@ -3,16 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from config.schema import ACTOR, FSDP_SECTIONS, MODEL, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR_ROLE, ROLLOUT, ULYSSES, Config
+from trainer.memory.budgets import forward_budget_keys, update_budget_keys
 from trainer.memory.estimate import HEADROOM
-from trainer.memory.plan import (
-    FORWARD_BUDGETS,
-    GPU_MEMORY_UTILIZATION,
-    OFFLOAD_KEYS,
-    PLANNED_KEYS,
-    UPDATE_BUDGETS,
-    Planner,
-)
+from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner, offload_keys, planned_keys
+from workers.roles import loaded_roles, trained_roles
 from workers.runtime.device import GIB
 
 TENSOR_PARALLEL = f"{ROLLOUT}.tensor_model_parallel_size"
@@ -68,10 +63,11 @@ def cache_summary(planner: Planner, plan: Config) -> str:
 def advice(planner: Planner, config: Config) -> Iterator[str]:
     """Yield suggestions if the launch is unlikely to fit, or if other values than the user's would
     run faster."""
-    unset = config.with_values(dict.fromkeys(PLANNED_KEYS))
+    keys = planned_keys(planner.declare_roles(config))
+    unset = config.with_values(dict.fromkeys(keys))
     plan, best_plan = planner.fastest(config), planner.fastest(unset)
     fits, could_fit = planner.estimate(plan).fits(), planner.estimate(best_plan).fits()
-    user_keys = [key for key in PLANNED_KEYS if config.value(key) is not None]
+    user_keys = [key for key in keys if config.value(key) is not None]
     overrides = differences(planner, plan, best_plan, only=user_keys)
     is_tight = not fits and planner.estimate(plan).fits(headroom=0)
     verdict = "leaves less than a tenth of the GPU free" if is_tight else "is unlikely to fit"
@@ -92,22 +88,20 @@ def advice(planner: Planner, config: Config) -> Iterator[str]:
 
 
 def differences(
-    planner: Planner, before: Config, after: Config, only: list[str] = PLANNED_KEYS
+    planner: Planner, before: Config, after: Config, only: list[str] | None = None
 ) -> str:
     """Return the overrides that turn `before` into `after`, among the keys in `only`.
 
-    It leaves out the keys of models that the launch lacks, and unset budgets that would only repeat
-    the actor's.
+    It leaves out unset token budgets that would only repeat the actor's.
     """
-    shapes = planner.shapes
-    absent = [f"{role}." for role in ("critic", "reward") if role not in shapes]
-    if "teacher" not in shapes and ("ref" not in shapes or after.model.uses_lora):
-        absent.append(FSDP_SECTIONS["ref"])
+    roles = planner.declare_roles(before)
+    _, *repeated = update_budget_keys(roles)
+    forward = forward_budget_keys(roles)
+    repeated += forward if after.supervised else forward[1:]
+    hidden = {*repeated} - before.given.keys()
     if not after.needs_engine:
-        absent.append(GPU_MEMORY_UTILIZATION)
-    other_forward_budgets = FORWARD_BUDGETS if after.supervised else FORWARD_BUDGETS[1:]
-    repeated = {*UPDATE_BUDGETS[1:], *other_forward_budgets} - before.given.keys()
-    keys = [key for key in only if key not in repeated and not key.startswith(tuple(absent))]
+        hidden.add(GPU_MEMORY_UTILIZATION)
+    keys = [key for key in (planned_keys(roles) if only is None else only) if key not in hidden]
     return as_overrides(
         {key: after.value(key) or False for key in keys if before.value(key) != after.value(key)}
     )
@@ -119,8 +113,10 @@ def as_overrides(values: dict[str, Any]) -> str:
 
 
 def _is_faster(planner: Planner, plan: Config, other: Config) -> bool:
+    keys = offload_keys(planner.declare_roles(plan))
+
     def offloads(config: Config) -> int:
-        return sum(1 for key in OFFLOAD_KEYS if key in config.given and config.value(key))
+        return sum(1 for key in keys if key in config.given and config.value(key))
 
     ratio = planner.relative_work(plan) / planner.relative_work(other)
     return ratio < 1 - NOTABLE_SAVING or (ratio <= 1 and offloads(plan) < offloads(other))
@@ -130,7 +126,7 @@ def _parallel_sizes(planner: Planner, devices: int) -> list[int]:
     """Return the tensor- or sequence-parallel sizes that divide both the devices and the attention
     heads."""
     return [
-        size for size in (2, 4, 8) if devices % size == planner.shapes["actor"].heads % size == 0
+        size for size in (2, 4, 8) if devices % size == planner.shapes[ACTOR_ROLE].heads % size == 0
     ]
 
 
@@ -140,7 +136,10 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
     It costs communication per layer.
     """
     nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
-    kv_heads, per_node = planner.shapes["actor"].kv_heads, planner.engine_devices(config) // nodes
+    kv_heads, per_node = (
+        planner.shapes[ACTOR_ROLE].kv_heads,
+        planner.engine_devices(config) // nodes,
+    )
 
     def cached_fraction(candidate: Config) -> float:
         """Return the cached fraction of the sequences in flight.
@@ -177,8 +176,9 @@ def _traffic_advice(planner: Planner, config: Config, plan: Config) -> Iterator[
         return
     devices = planner.hardware.devices
     per_node = devices // config.trainer.nnodes
-    within_a_node = {f"{FSDP_SECTIONS['actor']}.fsdp_size": per_node}
-    spans_nodes = config.fsdp_of("actor").shard_ranks(devices) > per_node
+    actor = planner.declare_roles(config)[ACTOR_ROLE]
+    within_a_node = {f"{actor.keys.fsdp}.fsdp_size": per_node}
+    spans_nodes = actor.fsdp.shard_ranks(devices) > per_node
     if spans_nodes and planner.estimate(planner.fastest(config.with_values(within_a_node))).fits():
         fix = f"This keeps the traffic within a node, and should fit: {as_overrides(within_a_node)}"
     else:
@@ -192,13 +192,14 @@ def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iter
     """Yield, for each kind of change, the smallest one that makes the launch fit."""
     shapes, devices = planner.shapes, planner.hardware.devices
     length_key = "data.max_length" if config.supervised else "data.max_response_length"
-    trained = {"actor": MODEL, "critic": "critic.model"} if "critic" in shapes else {"actor": MODEL}
+    roles = loaded_roles(planner.declare_roles(config))
+    trained = [role.keys for role in trained_roles(roles).values()]
     ulysses_sizes = (
         _parallel_sizes(planner, devices)
         if all(shape.is_packable for shape in shapes.values())
         else []
     )
-    sharded = [FSDP_SECTIONS[role] for role in shapes if role != "teacher"]
+    sharded = [role.keys.fsdp for role in roles.values() if not role.runs_within]
     kinds: list[list[dict[str, Any]]] = [
         [{f"{section}.{ULYSSES}": size for section in sharded} for size in ulysses_sizes],
         [
@@ -206,9 +207,9 @@ def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iter
             for size in _parallel_sizes(planner, planner.engine_devices(config))
         ],
         [{length_key: max(config.value(length_key) // factor, 2)} for factor in (2, 4, 8)],
-        [{f"{FSDP_SECTIONS[role]}.model_dtype": "bf16" for role in trained}],
-        [{f"{section}.lora_rank": 32 for section in trained.values()}],
-        [{f"{ACTOR}.fsdp_config.offload_policy": True}],
+        [{f"{keys.fsdp}.model_dtype": "bf16" for keys in trained}],
+        [{f"{keys.model}.lora_rank": 32 for keys in trained}],
+        [{f"{roles[ACTOR_ROLE].keys.fsdp}.offload_policy": True}],
     ]
 
     def fits(values: dict[str, Any], count: int) -> bool:

@@ -4,25 +4,28 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
-from config.schema import ACTOR, REF, REWARD_MODEL, ROLLOUT, Config
+from config.schema import Config
+from workers.roles import Roles, trained_roles
 
 TOKEN_BUDGET = {"cuda": 16384, "cpu": 1024}
-# A role's keys are these prefixes, followed by `_max_token_len_per_gpu` or
-# `_micro_batch_size_per_gpu`.
-UPDATE_KEYS = {"actor": f"{ACTOR}.ppo", "critic": "critic.ppo"}
-FORWARD_KEYS = {
-    "actor": f"{ROLLOUT}.log_prob",
-    "ref": f"{REF}.log_prob",
-    "critic": "critic.log_prob",
-    "reward": f"{REWARD_MODEL}.forward",
-}
 
 
-def budget_key(prefix: str) -> str:
+def token_budget_key(prefix: str) -> str:
     return f"{prefix}_max_token_len_per_gpu"
 
 
-BUDGET_KEYS = [budget_key(prefix) for prefix in (*UPDATE_KEYS.values(), *FORWARD_KEYS.values())]
+def update_budget_keys(roles: Roles) -> list[str]:
+    """Return the keys of the updates' token budgets, with the actor's first."""
+    return [token_budget_key(role.keys.update) for role in trained_roles(roles).values()]
+
+
+def forward_budget_keys(roles: Roles) -> list[str]:
+    """Return the keys of the forward passes' token budgets, with the actor's first."""
+    return [token_budget_key(role.keys.forward) for role in roles.values() if not role.runs_within]
+
+
+def token_budget_keys(roles: Roles) -> list[str]:
+    return update_budget_keys(roles) + forward_budget_keys(roles)
 
 
 def row_cap(config: Config, prefix: str) -> int | None:
@@ -31,7 +34,7 @@ def row_cap(config: Config, prefix: str) -> int | None:
     return None if is_lifted else config.value(f"{prefix}_micro_batch_size_per_gpu")
 
 
-class Limit(NamedTuple):
+class MicroBatchLimit(NamedTuple):
     """The most tokens per device, and the most sequences, of a micro-batch."""
 
     tokens: int | None
@@ -39,28 +42,30 @@ class Limit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Budgets:
+class MicroBatchLimits:
     """Each role's limits for forward passes and for updates."""
 
-    forward: dict[str, Limit]
-    update: dict[str, Limit]
+    forward: dict[str, MicroBatchLimit]
+    update: dict[str, MicroBatchLimit]
     largest_cpu_budget: int
     """Where `tokens` is None, which it is only on a CPU, a micro-batch may grow to this to keep a
     group together."""
 
     @staticmethod
-    def of(config: Config, largest_cpu_budget: int = TOKEN_BUDGET["cpu"]) -> "Budgets":
-        default = TOKEN_BUDGET["cuda"] if config.trainer.device == "cuda" else None
+    def of(
+        config: Config, roles: Roles, largest_cpu_budget: int = TOKEN_BUDGET["cpu"]
+    ) -> "MicroBatchLimits":
+        default_tokens = TOKEN_BUDGET["cuda"] if config.trainer.device == "cuda" else None
 
-        def limit(prefix: str) -> Limit:
-            return Limit(config.value(budget_key(prefix)) or default, row_cap(config, prefix))
+        def limit(prefix: str, default_rows: int | None = None) -> MicroBatchLimit:
+            tokens = config.value(token_budget_key(prefix)) or default_tokens
+            return MicroBatchLimit(tokens, row_cap(config, prefix) or default_rows)
 
-        forward = {role: limit(prefix) for role, prefix in FORWARD_KEYS.items()}
-        update = {role: limit(prefix) for role, prefix in UPDATE_KEYS.items()}
-        forward["critic"] = Limit(
-            forward["critic"].tokens, forward["critic"].rows or update["critic"].rows
-        )
-        return Budgets(forward, update, largest_cpu_budget)
+        update = {name: limit(role.keys.update) for name, role in trained_roles(roles).items()}
+        # As in verl, a value model's forward pass takes the update's rows unless it has its own.
+        rows = {name: update[name].rows for name in update if roles[name].kind == "value"}
+        forward = {name: limit(role.keys.forward, rows.get(name)) for name, role in roles.items()}
+        return MicroBatchLimits(forward, update, largest_cpu_budget)
 
 
 class MicroBatchSizes(NamedTuple):

@@ -6,12 +6,13 @@
 import math
 from dataclasses import dataclass
 
-from config.schema import FSDP_SECTIONS, Config, FsdpConfig, ModelConfig
-from trainer.memory.budgets import FORWARD_KEYS, TOKEN_BUDGET, UPDATE_KEYS, budget_key, row_cap
+from config.schema import ACTOR_ROLE, Config, FsdpConfig
+from trainer.memory.budgets import TOKEN_BUDGET, row_cap, token_budget_key
 from trainer.memory.shape import Shape
 from workers.device_worker import DeviceSpeed
 from workers.models.head import SIZES
 from workers.models.sharded_model import UNSHARDED_FRACTION, keeps_weights
+from workers.roles import Role, Roles, loaded_roles
 from workers.runtime.device import GIB
 
 Parts = dict[str, float]
@@ -64,29 +65,27 @@ class ModelMemory:
     """The memory that one role's model takes on a device: while idle, in a forward pass, and in an
     update."""
 
-    def __init__(self, role: str, shape: Shape, config: Config, hardware: Hardware) -> None:
+    def __init__(self, role: Role, shape: Shape, config: Config, hardware: Hardware) -> None:
         self.role = role
         self._shape = shape
         self._config = config
         self._itemsize = hardware.itemsize
         self._head = SIZES[hardware.kind]
-        self._fsdp = fsdp = config.fsdp_of(role)
-        self._settings: ModelConfig = config.critic.model if role == "critic" else config.model
+        self._fsdp = fsdp = role.fsdp
         self._ranks = fsdp.shard_ranks(hardware.devices)
         self._gathers = shape.on_expert_rank(fsdp.expert_ranks)
-        is_ema = role == "teacher" and config.actor.self_distillation.has_ema_teacher
-        is_lora, changes = self._settings.uses_lora, role in UPDATE_KEYS or is_ema
+        is_lora = role.model.uses_lora
         in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
         trainable = shape.adapter_parameters if is_lora else shape.parameters
-        self._trained = trainable if changes else 0
+        self._trained = 0 if role.frozen else trainable
         self._master_itemsize = 2 if in_bf16 else FP32
-        frozen = shape.parameters if is_lora or not changes else 0
+        frozen = shape.parameters if is_lora or role.frozen else 0
         self.weights = (
             frozen * hardware.itemsize + self._trained * self._master_itemsize
         ) / self._ranks
         # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         state_bytes = 6 if in_bf16 else 8
-        self.optimizer = self._trained * state_bytes / self._ranks if role in UPDATE_KEYS else 0
+        self.optimizer = self._trained * state_bytes / self._ranks if role.training else 0
         spare = UNSHARDED_FRACTION * hardware.total - self._gathers.parameters * hardware.itemsize
         self._keeps_weights = keeps_weights(spare, fsdp)
         self._unsharded_gradients = FP32 * min(self._trained, self._gathers.parameters)
@@ -102,7 +101,7 @@ class ModelMemory:
 
     def inference(self) -> Parts:
         """Return the peak of a forward pass without gradients."""
-        tokens = self._tokens(FORWARD_KEYS.get(self.role) or UPDATE_KEYS["actor"])
+        tokens = self._tokens(self.role.keys.forward)
         weights = max(self.resident, self._on_device(self.weights))
         hidden_states = 3 * tokens * self._shape.hidden_size * self._itemsize
         activations = max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + hidden_states
@@ -115,15 +114,15 @@ class ModelMemory:
     def update(self) -> Parts:
         """Return the peak of an update, which is the largest of three moments in the backward
         pass."""
-        shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(UPDATE_KEYS[self.role])
-        offloads = self._settings.enable_activation_offload
+        shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(self.role.keys.update)
+        offloads = self.role.model.enable_activation_offload
         layer = tokens * self._layer_bytes
-        checkpoints = offloads or self._settings.enable_gradient_checkpointing
+        checkpoints = offloads or self.role.model.enable_gradient_checkpointing
         saved_per_layer = (
             0 if offloads else tokens * shape.hidden_size * itemsize if checkpoints else layer
         )
         saved = shape.layers * saved_per_layer + 8 * tokens * shape.hidden_size
-        is_full, has_lm_head = self._trained == shape.parameters, self.role == "actor"
+        is_full, has_lm_head = self._trained == shape.parameters, self.role.kind == "policy"
         head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0
         kept_logits = (
             min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
@@ -161,8 +160,8 @@ class ModelMemory:
         the tokens evenly."""
         shape = self._shape
         expert_ranks = self._fsdp.expert_ranks
-        is_trained = self.role in UPDATE_KEYS
-        tokens = self._tokens(UPDATE_KEYS[self.role] if is_trained else FORWARD_KEYS[self.role])
+        is_trained = bool(self.role.training)
+        tokens = self._tokens(self.role.keys.update if is_trained else self.role.keys.forward)
         experts_elsewhere = shape.experts - shape.experts // expert_ranks
         choices = shape.active_experts
         skips_a_rank = math.comb(experts_elsewhere, choices) / (
@@ -170,7 +169,7 @@ class ModelMemory:
         )
         # A token goes there and back in each direction. Recomputing a block sends it there once
         # more.
-        trips = 4 + bool(self._settings.enable_gradient_checkpointing) if is_trained else 2
+        trips = 4 + bool(self.role.model.enable_gradient_checkpointing) if is_trained else 2
         rows = trips * shape.expert_layers * tokens * (expert_ranks - 1) * (1 - skips_a_rank)
         return self._sent_for_weights() + rows * shape.hidden_size * self._itemsize
 
@@ -196,7 +195,7 @@ class ModelMemory:
     def _sent_for_weights(self) -> float:
         """Return the bytes that a rank sends to gather weights and reduce gradients, whatever a
         micro-batch's size."""
-        shape, is_trained = self._shape, self.role in UPDATE_KEYS
+        shape, is_trained = self._shape, bool(self.role.training)
         per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
         if is_trained and not self._keeps_gradients:
             per_weight += FP32 * self._trained / shape.parameters
@@ -235,7 +234,7 @@ class ModelMemory:
 
         A sequence that exceeds the budget runs alone.
         """
-        budget = self._config.value(budget_key(prefix)) or TOKEN_BUDGET["cuda"]
+        budget = self._config.value(token_budget_key(prefix)) or TOKEN_BUDGET["cuda"]
         longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
         rows = row_cap(self._config, prefix) if self._shape.is_packable else 1
         return max(min(budget, rows * longest) if rows else budget, longest)
@@ -247,7 +246,7 @@ class ModelMemory:
 
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""
-        logits = 0 if self.role in ("critic", "reward") else tokens * self._shape.vocab_size
+        logits = tokens * self._shape.vocab_size if self.role.kind == "policy" else 0
         # Kept sets take a bit for each logit.
         bitmap = 1 / 8 if self._config.rollout.is_truncated else 0
         return (
@@ -260,15 +259,17 @@ class Estimate:
     """The memory that all of a launch's models and its engine take together on a device, in each
     phase of a step."""
 
-    def __init__(self, config: Config, shapes: dict[str, Shape], hardware: Hardware) -> None:
-        self._config, self._hardware, self._actor = config, hardware, shapes["actor"]
-        roles = [
-            role
-            for role in FSDP_SECTIONS
-            if role in shapes and not (role == "ref" and config.model.uses_lora)
-        ]
-        self._models = [ModelMemory(role, shapes[role], config, hardware) for role in roles]
-        self.resident = sum(model.resident for model in self._models)
+    def __init__(
+        self, config: Config, roles: Roles, shapes: dict[str, Shape], hardware: Hardware
+    ) -> None:
+        self._config = config
+        self._hardware = hardware
+        self._actor = shapes[ACTOR_ROLE]
+        self._models = {
+            name: ModelMemory(role, shapes[name], config, hardware)
+            for name, role in loaded_roles(roles).items()
+        }
+        self.resident = sum(model.resident for model in self._models.values())
         """The bytes that the models keep on the device while all of them are idle."""
         in_fp8 = (
             self._actor.parameters - self._actor.root_parameters
@@ -343,21 +344,24 @@ class Estimate:
             if config.has_colocated_engines and not config.rollout.free_cache_engine
             else {}
         )
-        teacher = next((model for model in self._models if model.role == "teacher"), None)
-        teacher_pass = (
-            {"teacher": total_bytes(teacher.inference()) - teacher.resident} if teacher else {}
-        )
         forward_passes, updates = [], []
-        for model in self._models:
+        for name, model in self._models.items():
             others = {"other models": self.resident - model.resident} | awake
             forward_passes.append(others | model.inference())
-            if model.role in UPDATE_KEYS:
-                # A teacher runs within each micro-batch.
-                updates.append(others | model.update() | teacher_pass)
+            if model.role.training:
+                updates.append(others | model.update() | self._passes_within(name))
         phases["log-prob passes"] = max(forward_passes, key=total_bytes)
         phases["update"] = max(updates, key=total_bytes)
         return {
             name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in phases.items()
+        }
+
+    def _passes_within(self, updated: str) -> Parts:
+        """Return what the models that run within this role's micro-batches add to its update."""
+        return {
+            name: total_bytes(model.inference()) - model.resident
+            for name, model in self._models.items()
+            if model.role.runs_within == updated
         }
 
     def fits(self, headroom: float = HEADROOM) -> bool:
@@ -376,10 +380,10 @@ class Estimate:
 
         Whatever is offloaded keeps its pinned buffers for the entire run.
         """
-        checkpoint = sum(model.optimizer * 1.5 for model in self._models)
+        models = self._models.values()
+        checkpoint = sum(model.optimizer * 1.5 for model in models)
         return {
-            "offloaded": sum(model.weights + model.optimizer for model in self._models)
-            - self.resident,
+            "offloaded": sum(model.weights + model.optimizer for model in models) - self.resident,
             "a checkpoint's copy": checkpoint if self._config.trainer.keeps_checkpoints else 0,
             "loading a block": FP32 * self._largest_fsdp_unit,
             "libraries": 4 * GIB,

@@ -3,6 +3,7 @@
 An estimate never stops a launch.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from config.errors import first_line
@@ -10,13 +11,13 @@ from config.log import log
 from config.schema import ROLLOUT, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
-from trainer.memory.budgets import BUDGET_KEYS, TOKEN_BUDGET
+from trainer.memory.budgets import TOKEN_BUDGET, token_budget_keys
 from trainer.memory.estimate import Hardware
 from trainer.memory.plan import (
     BUDGETS,
     GPU_MEMORY_UTILIZATION,
-    OFFLOAD_KEYS,
     Planner,
+    offload_keys,
     with_defaults,
 )
 from trainer.memory.shape import shapes_of
@@ -35,9 +36,14 @@ class LaunchPlan:
     sleeps."""
 
     def __init__(
-        self, config: Config, roles: Roles, workload: Workload, group: WorkerGroup
+        self,
+        config: Config,
+        declare_roles: Callable[[Config], Roles],
+        workload: Workload,
+        group: WorkerGroup,
     ) -> None:
         self._given = self.config = config
+        self._roles = declare_roles(config)
         self._group = group
         self._planner: Planner | None = None
         self._plans_a_gpu = config.trainer.device == "cuda" or bool(config.trainer.gpu_memory_gb)
@@ -45,13 +51,14 @@ class LaunchPlan:
         self._speed = measure_speed(config, group) if config.trainer.device == "cuda" else None
         hardware = self._measure()
         try:
-            self._planner = planner = Planner(shapes_of(roles), hardware, workload)
+            shapes = shapes_of(self._roles)
         except Exception as error:  # An architecture may lack what the estimate reads.
             log.warning(
                 "warning: Memory cannot be planned for this model (%s), so defaults apply.",
                 first_line(error),
             )
             return
+        self._planner = planner = Planner(declare_roles, shapes, hardware, workload)
         self.config = planner.fastest(self._given) if self._plans_a_gpu else self._given
         if self._plans_a_gpu and config.needs_engine:
             most = {f"{ROLLOUT}.max_num_seqs": planner.most_sequences(self.config)}
@@ -68,7 +75,10 @@ class LaunchPlan:
         self._planner = planner = replace(self._planner, hardware=hardware)
         settled = with_defaults(
             self._given,
-            {key: self.config.value(key) for key in (GPU_MEMORY_UTILIZATION, *OFFLOAD_KEYS)},
+            {
+                key: self.config.value(key)
+                for key in (GPU_MEMORY_UTILIZATION, *offload_keys(self._roles))
+            },
         )
         self.config = planner.fastest(settled)
         if chosen := differences(planner, self._given, self.config):
@@ -88,7 +98,7 @@ class LaunchPlan:
 
         def fits(budget: int) -> bool:
             update = planner.estimate(
-                self.config.with_values(dict.fromkeys(BUDGET_KEYS, budget))
+                self.config.with_values(dict.fromkeys(token_budget_keys(self._roles), budget))
             ).phases()["update"]
             return sum(update.values()) <= CPU_UPDATE_FRACTION * planner.hardware.memory
 
@@ -115,7 +125,7 @@ def measure_speed(config: Config, group: WorkerGroup) -> DeviceSpeed | None:
 
     A model that is not sharded needs neither.
     """
-    shard_ranks = config.fsdp_of("actor").shard_ranks(group.world_size)
+    shard_ranks = config.actor.fsdp_config.shard_ranks(group.world_size)
     if shard_ranks == 1 or config.trainer.val_only:
         return None
     speed = DeviceSpeed(*map(min, zip(*group.measure_speed(shard_ranks), strict=True)))

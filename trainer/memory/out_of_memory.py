@@ -5,12 +5,13 @@ None of them changes the gradient.
 
 from typing import Any
 
-from config.schema import FSDP_SECTIONS, ROLLOUT, Config
+from config.schema import ROLLOUT, Config
 from rollout.engines.settings import DEFAULT_GPU_MEMORY_UTILIZATION
 from single_controller.base.errors import WorkerError
 from trainer.memory.advice import as_overrides
-from trainer.memory.budgets import FORWARD_KEYS, UPDATE_KEYS, MicroBatchSizes, budget_key
-from trainer.memory.plan import CHECKPOINTING, GPU_MEMORY_UTILIZATION
+from trainer.memory.budgets import MicroBatchSizes, token_budget_key
+from trainer.memory.plan import GPU_MEMORY_UTILIZATION
+from workers.roles import Roles, loaded_roles
 
 UPDATES = {"update_actor": "actor", "update_critic": "critic"}
 FORWARD_PASSES = {
@@ -28,7 +29,7 @@ class OutOfMemoryError(WorkerError):
     there are any."""
 
     def __init__(
-        self, error: WorkerError, config: Config, roles: list[str], sizes: MicroBatchSizes | None
+        self, error: WorkerError, config: Config, roles: Roles, sizes: MicroBatchSizes | None
     ) -> None:
         self.config = config
         self.changes = _leaner_settings(error.phase, config, roles, sizes)
@@ -44,25 +45,14 @@ class OutOfMemoryError(WorkerError):
 
 
 def _leaner_settings(
-    phase: str, config: Config, roles: list[str], sizes: MicroBatchSizes | None
+    phase: str, config: Config, roles: Roles, sizes: MicroBatchSizes | None
 ) -> dict[str, Any]:
-    on_gpu = config.trainer.device == "cuda"
-    if role := UPDATES.get(phase):
-        checkpointing = config.value(CHECKPOINTING[role])
-        if checkpointing is False or (checkpointing is None and not on_gpu):
-            return {CHECKPOINTING[role]: True}
-        in_use = [f"{FSDP_SECTIONS[role]}.{part}_offload" for part in ("param", "optimizer")]
-        if "teacher" in roles:
-            in_use.append(f"{FSDP_SECTIONS['teacher']}.param_offload")
-        return _smaller_budget(UPDATE_KEYS[role], config, sizes) | _offloads(
-            config, roles, in_use, engine=True
-        )
-    if role := FORWARD_PASSES.get(phase):
-        model = role if role in roles else "actor"  # Under LoRA, the actor is its own reference.
-        in_use = [f"{FSDP_SECTIONS[model]}.param_offload"]
-        return _smaller_budget(FORWARD_KEYS[role], config, sizes) | _offloads(
-            config, roles, in_use, engine=True
-        )
+    if name := UPDATES.get(phase):
+        return _leaner_update(name, config, roles, sizes)
+    if name := FORWARD_PASSES.get(phase):
+        loaded = roles[roles[name].shares_weights_of or name]
+        offloads = _offloads(config, roles, [f"{loaded.keys.fsdp}.param_offload"], engine=True)
+        return _smaller_budget(roles[name].keys.forward, config, sizes) | offloads
     if phase in ENGINE_PHASES and config.needs_engine:
         meets_models = config.has_colocated_engines and phase != "start_engine"
         return _smaller_engine(phase, config) | (
@@ -77,6 +67,19 @@ def _leaner_settings(
     )
 
 
+def _leaner_update(
+    name: str, config: Config, roles: Roles, sizes: MicroBatchSizes | None
+) -> dict[str, Any]:
+    keys = roles[name].keys
+    checkpointing = config.value(keys.gradient_checkpointing)
+    if checkpointing is False or (checkpointing is None and config.trainer.device != "cuda"):
+        return {keys.gradient_checkpointing: True}
+    guests = [role.keys for role in roles.values() if role.runs_within == name]
+    in_use = [f"{running.fsdp}.param_offload" for running in (keys, *guests)]
+    offloads = _offloads(config, roles, [*in_use, f"{keys.fsdp}.optimizer_offload"], engine=True)
+    return _smaller_budget(keys.update, config, sizes) | offloads
+
+
 def _smaller_budget(prefix: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
     """Halve what was really used.
 
@@ -85,14 +88,14 @@ def _smaller_budget(prefix: str, config: Config, sizes: MicroBatchSizes | None) 
     if not sizes or sizes.largest <= sizes.longest_row:
         return {}
     return {
-        budget_key(prefix): max(
-            1, min(config.value(budget_key(prefix)) or sizes.largest, sizes.largest) // 2
+        token_budget_key(prefix): max(
+            1, min(config.value(token_budget_key(prefix)) or sizes.largest, sizes.largest) // 2
         )
     }
 
 
 def _offloads(
-    config: Config, roles: list[str], in_use: list[str], engine: bool = False
+    config: Config, roles: Roles, in_use: list[str], engine: bool = False
 ) -> dict[str, Any]:
     """Offload all that is idle on the GPU in this phase.
 
@@ -100,11 +103,9 @@ def _offloads(
     """
     if config.trainer.device != "cuda":
         return {}
-    on_device = [role for role in roles if not config.fsdp_of(role).offload_policy]
-    keys = [f"{FSDP_SECTIONS[role]}.param_offload" for role in on_device]
-    keys += [
-        f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in on_device if role in UPDATE_KEYS
-    ]
+    on_device = [role for role in loaded_roles(roles).values() if not role.fsdp.offload_policy]
+    keys = [f"{role.keys.fsdp}.param_offload" for role in on_device]
+    keys += [f"{role.keys.fsdp}.optimizer_offload" for role in on_device if role.training]
     if engine and config.has_colocated_engines:
         keys.append(f"{ROLLOUT}.free_cache_engine")
     return {key: True for key in keys if key not in in_use and not config.value(key)}

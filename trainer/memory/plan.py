@@ -6,43 +6,19 @@ These are expert parallelism, the token budgets, gradient checkpointing, offload
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from config.schema import EXPERT_PARALLEL, FSDP_SECTIONS, MODEL, ROLLOUT, Config
-from trainer.memory.budgets import BUDGET_KEYS, FORWARD_KEYS, UPDATE_KEYS, budget_key
+from config.schema import ACTOR_ROLE, EXPERT_PARALLEL, ROLLOUT, Config
+from trainer.memory.budgets import forward_budget_keys, token_budget_keys
 from trainer.memory.estimate import HEADROOM, Estimate, Hardware, ModelMemory, total_bytes
 from trainer.memory.shape import Shape
 from trainer.memory.workload import Traffic, Workload
+from workers.roles import Roles, loaded_roles, trained_roles
 from workers.runtime.device import GIB
 
 GPU_MEMORY_UTILIZATION = f"{ROLLOUT}.gpu_memory_utilization"
-CHECKPOINTING = {
-    "actor": f"{MODEL}.enable_gradient_checkpointing",
-    "critic": "critic.model.enable_gradient_checkpointing",
-}
-UPDATE_BUDGETS = [budget_key(keys) for keys in UPDATE_KEYS.values()]
-FORWARD_BUDGETS = [budget_key(keys) for keys in FORWARD_KEYS.values()]
-# The planner turns these on level by level, until the launch fits.
-OFFLOADS = [
-    [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("ref", "reward")],
-    [f"{FSDP_SECTIONS[role]}.optimizer_offload" for role in ("actor", "critic")],
-    [f"{FSDP_SECTIONS[role]}.param_offload" for role in ("actor", "critic")],
-]
-OFFLOAD_KEYS = [key for keys in OFFLOADS for key in keys]
-EXPERT_PARALLEL_KEYS = {
-    role: f"{section}.{EXPERT_PARALLEL}"
-    for role, section in FSDP_SECTIONS.items()
-    if role != "teacher"
-}
-PLANNED_KEYS = [
-    *EXPERT_PARALLEL_KEYS.values(),
-    *CHECKPOINTING.values(),
-    *BUDGET_KEYS,
-    *OFFLOAD_KEYS,
-    GPU_MEMORY_UTILIZATION,
-]
 BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
 # Budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost this
 # factor.
@@ -54,14 +30,16 @@ ENGINE_MARGIN = 3 * GIB
 
 @dataclass(frozen=True)
 class Planner:
-    """A planner of memory settings for these models, by role, on this hardware."""
+    """A planner of memory settings for an algorithm's models on this hardware."""
 
+    declare_roles: Callable[[Config], Roles]
+    """It is asked again for each plan, since a role holds the settings that are planned."""
     shapes: dict[str, Shape]
     hardware: Hardware
     workload: Workload = Workload()
 
     def estimate(self, config: Config) -> Estimate:
-        return Estimate(config, self.shapes, self.hardware)
+        return Estimate(config, self.declare_roles(config), self.shapes, self.hardware)
 
     def fastest(self, config: Config) -> Config:
         """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one
@@ -81,8 +59,12 @@ class Planner:
     def relative_work(self, plan: Config) -> float:
         """Return the work of the actor's update under a plan, relative to computing each token
         once."""
-        budget, checkpointing = plan.value(UPDATE_BUDGETS[0]), plan.value(CHECKPOINTING["actor"])
-        is_packable = self.shapes["actor"].is_packable
+        budget, checkpointing = (
+            plan.actor.ppo_max_token_len_per_gpu,
+            plan.model.enable_gradient_checkpointing,
+        )
+        assert budget and checkpointing is not None, "a plan leaves neither unset"
+        is_packable = self.shapes[ACTOR_ROLE].is_packable
         return self.workload.relative_work(
             plan, budget, checkpointing, is_packable, self._traffic(plan)
         )
@@ -115,11 +97,15 @@ class Planner:
     def with_devices(self, devices: int) -> "Planner":
         return replace(self, hardware=replace(self.hardware, devices=devices))
 
+    def _memory_of(self, name: str, config: Config) -> ModelMemory:
+        role = self.declare_roles(config)[name]
+        return ModelMemory(role, self.shapes[name], config, self.hardware)
+
     def _traffic(self, config: Config) -> Traffic:
         if not (speed := self.hardware.speed):
             return Traffic()
         prompt, response, _ = self.workload.group(config)
-        actor = ModelMemory("actor", self.shapes["actor"], config, self.hardware)
+        actor = self._memory_of(ACTOR_ROLE, config)
         mini_batch_tokens = self.workload.mini_batch_tokens(config) / self.hardware.devices
         return Traffic(actor.traffic_tokens(prompt + response, speed), mini_batch_tokens)
 
@@ -129,19 +115,16 @@ class Planner:
         Its tokens stay within a node.
         """
         per_node = max(1, self.hardware.devices // config.trainer.nnodes)
-        for role, key in EXPERT_PARALLEL_KEYS.items():
-            if not (role in self.shapes and self.shapes[role].experts) or config.value(key):
+        roles = self.declare_roles(config)
+        for name, key in expert_parallel_keys(roles).items():
+            if not self.shapes[name].experts or config.value(key):
                 continue
-            # It is divided as its student is.
-            teacher = self.shapes.get("teacher") if role == "actor" else None
-            shards = config.fsdp_of(role).shard_ranks(self.hardware.devices)
-            largest = math.gcd(
-                self.shapes[role].experts, teacher.experts if teacher else 0, shards, per_node
-            )
+            # A model that runs within its micro-batches is divided in the same way.
+            alike = [name, *(other for other, role in roles.items() if role.runs_within == name)]
+            shards = roles[name].fsdp.shard_ranks(self.hardware.devices)
+            largest = math.gcd(shards, per_node, *(self.shapes[other].experts for other in alike))
             sent = {
-                size: ModelMemory(
-                    role, self.shapes[role], config.with_values({key: size}), self.hardware
-                ).sent_bytes()
+                size: self._memory_of(name, config.with_values({key: size})).sent_bytes()
                 for size in range(1, largest + 1)
                 if largest % size == 0
             }
@@ -151,9 +134,9 @@ class Planner:
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
         """Return the choices of (gradient checkpointing, token budget) for the update, with the
         fastest first."""
-        user_budget = config.value(UPDATE_BUDGETS[0])
-        user_checkpointing = config.value(CHECKPOINTING["actor"])
-        is_packable, traffic = self.shapes["actor"].is_packable, self._traffic(config)
+        user_budget = config.actor.ppo_max_token_len_per_gpu
+        user_checkpointing = config.model.enable_gradient_checkpointing
+        is_packable, traffic = self.shapes[ACTOR_ROLE].is_packable, self._traffic(config)
         hides_traffic = min(traffic.tokens, traffic.mini_batch_tokens)
         useful = math.ceil(max(AMPLE_BUDGET, self.workload.group_tokens(config), hides_traffic))
         ample_work, least_work = (
@@ -182,14 +165,14 @@ class Planner:
         Generation is most of a step, so a plan is skipped if the engine needs the memory that more
         offload frees.
         """
-        values = dict.fromkeys(CHECKPOINTING.values(), checkpointing) | dict.fromkeys(
-            BUDGET_KEYS, budget
-        )
-        for level in range(len(OFFLOADS) + 1):
+        roles = self.declare_roles(config)
+        values = dict.fromkeys(token_budget_keys(roles), budget)
+        values |= dict.fromkeys(checkpointing_keys(roles), checkpointing)
+        levels = offload_levels(roles)
+        for level, offloads in enumerate([[], *levels]):
             # The worker may still offload what is left unset.
-            candidate = with_defaults(
-                config, values | {key: True for keys in OFFLOADS[:level] for key in keys}
-            )
+            values |= dict.fromkeys(offloads, True)
+            candidate = with_defaults(config, values)
             if not config.needs_engine or config.value(GPU_MEMORY_UTILIZATION):
                 yield candidate
                 continue
@@ -199,7 +182,7 @@ class Planner:
             has_enough = config.has_separate_engines or free >= min(
                 wanted, 0.9 * (free + estimate.resident)
             )
-            if has_enough or level == len(OFFLOADS):
+            if has_enough or level == len(levels):
                 yield candidate.with_values(
                     {
                         GPU_MEMORY_UTILIZATION: max(
@@ -241,9 +224,49 @@ class Planner:
     def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
         """Raise the budgets of the forward passes without gradients, which keep no activations, as
         far as they fit."""
-        unset = [key for key in FORWARD_BUDGETS if config.value(key) is None]
+        keys = forward_budget_keys(self.declare_roles(config))
+        unset = [key for key in keys if config.value(key) is None]
         larger = (plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(BUDGETS))
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
+
+
+def expert_parallel_keys(roles: Roles) -> dict[str, str]:
+    """Return the key of each role that has an expert-parallel size of its own."""
+    return {
+        name: f"{role.keys.fsdp}.{EXPERT_PARALLEL}"
+        for name, role in loaded_roles(roles).items()
+        if not role.runs_within
+    }
+
+
+def checkpointing_keys(roles: Roles) -> list[str]:
+    return [role.keys.gradient_checkpointing for role in trained_roles(roles).values()]
+
+
+def offload_levels(roles: Roles) -> list[list[str]]:
+    """Return the keys that the planner turns on level by level, until the launch fits."""
+    trained = [role.keys.fsdp for role in trained_roles(roles).values()]
+    others = {role.keys.fsdp for role in loaded_roles(roles).values() if not role.training}
+    return [
+        [f"{section}.param_offload" for section in sorted(others)],
+        [f"{section}.optimizer_offload" for section in trained],
+        [f"{section}.param_offload" for section in trained],
+    ]
+
+
+def offload_keys(roles: Roles) -> list[str]:
+    return [key for keys in offload_levels(roles) for key in keys]
+
+
+def planned_keys(roles: Roles) -> list[str]:
+    """Return every key that a plan for these roles may set."""
+    return [
+        *expert_parallel_keys(roles).values(),
+        *checkpointing_keys(roles),
+        *token_budget_keys(roles),
+        *offload_keys(roles),
+        GPU_MEMORY_UTILIZATION,
+    ]
 
 
 def with_defaults(config: Config, values: dict[str, Any]) -> Config:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from config.schema import ACTOR_ROLE
 from rollout.models.experts import choices_per_token, expert_count, fused_experts
 from rollout.models.meta_model import (
     head_size,
@@ -129,4 +130,4 @@ def shapes_of(roles: Roles) -> dict[str, Shape]:
         shapes[name] = Shape.of(
             network, Adapter(network, role.model).parameter_count if role.model.uses_lora else None
         )
-    return {name: shapes.get(name, shapes["actor"]) for name in roles}
+    return {name: shapes.get(name, shapes[ACTOR_ROLE]) for name in roles}

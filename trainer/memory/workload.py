@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from config.schema import Config
+from config.schema import ACTOR, Config
 from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
-from trainer.memory.budgets import UPDATE_KEYS, row_cap
+from trainer.memory.budgets import row_cap
 from workers.batching.planning import GATHERED_KEY
 
 # Gradient checkpointing runs the forward pass twice, and the backward pass costs as much as two.
@@ -75,7 +75,7 @@ class Workload:
         while it computes, so the slower of the two sets the pace.
         """
         prompt, response, samples = self.group(config)
-        max_rows = (row_cap(config, UPDATE_KEYS["actor"]) if is_packable else 1) or math.inf
+        max_rows = (row_cap(config, f"{ACTOR}.ppo") if is_packable else 1) or math.inf
         ranks = config.actor.fsdp_config.ulysses_sequence_parallel_size
         micro_batch_tokens = max(
             min(budget * ranks, max_rows * (prompt + response)), prompt + response

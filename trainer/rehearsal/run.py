@@ -11,7 +11,7 @@ from pathlib import Path
 import transformers
 
 from config.errors import RunError, UserError, first_line, raise_problems
-from config.schema import FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
+from config.schema import ACTOR_ROLE, FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
 from rollout.models.tiny_model import write_tiny_model
 from tandem_internal.machine import environment_with
 from tandem_internal.paths import by_step, nearest_existing
@@ -28,7 +28,7 @@ from workers.roles import distinct_roles
 
 PARALLEL_KEYS = [
     f"{ROLLOUT}.tensor_model_parallel_size",
-    *(f"{fsdp}.{ULYSSES}" for fsdp in FSDP_SECTIONS.values()),
+    *(f"{fsdp}.{ULYSSES}" for fsdp in FSDP_SECTIONS),
 ]
 
 
@@ -44,11 +44,11 @@ def rehearsal(
     # A rehearsal samples its own episodes.
     roles = roles_of(config.with_values({"trainer.replay_episodes": []}))
     models = distinct_roles(roles)
-    raise_problems(model_problems(config, roles, roles["actor"].tokenizer()))
+    raise_problems(model_problems(config, roles, roles[ACTOR_ROLE].tokenizer()))
     for name, role in models.items():
         measure(name, role)
     with available_hardware(config) as hardware:
-        changes = smaller(config, hardware)
+        changes = smaller(config, roles, hardware)
         yield "Shrunk: " + ", ".join(
             f"{key} {config.value(key)} -> {value}"
             for key, value in changes.items()
@@ -63,12 +63,12 @@ def rehearsal(
                 size = write_tiny_model(
                     role.folder(weights=False), role.model, folder / name, role.auto_class, ranks
                 )
-                changes |= stand_in(name, role, folder / name)
+                changes |= stand_in(role, folder / name)
                 yield (
                     f"The {name} is a random model of {size / 1e6:.1f}M parameters in the form of "
                     f"{role.model.path}."
                 )
-            small = config.with_values(changes | redirected(config, folder))
+            small = config.with_values(changes | redirected(config, roles, folder))
             error = _train_and_resume(small, folder, worker_class)
         except BaseException:
             shutil.rmtree(folder)

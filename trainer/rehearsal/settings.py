@@ -12,16 +12,15 @@ from config.schema import (
     DISTILLATION,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
-    MODEL,
     ROLLOUT,
     ULYSSES,
     Config,
 )
 from rollout.models.tiny_model import TINY_EXPERTS
-from trainer.memory.budgets import BUDGET_KEYS
+from trainer.memory.budgets import token_budget_keys
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
-from workers.roles import Role
+from workers.roles import Role, Roles, trained_roles
 
 PROMPTS, RESPONSE_TOKENS, STEPS = 4, 8, 2
 OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
@@ -29,11 +28,10 @@ OFFLINE_LOGGERS = ("wandb", "tensorboard", "file")
 LEARNING_RATE = 0.01
 
 
-def stand_in(name: str, role: Role, folder: Path) -> dict[str, Any]:
+def stand_in(role: Role, folder: Path) -> dict[str, Any]:
     """Put the tiny model in `folder` in the role's place."""
-    section = {"actor": MODEL, "critic": "critic.model"}.get(name)
-    if not section:
-        return {role.path_key: str(folder)}
+    if not role.keys.model:
+        return {role.keys.path: str(folder)}
     values: dict[str, Any] = {"path": str(folder), "override_config": {}}
     if role.model.uses_lora:  # Its layers and shapes were checked against the real model.
         values |= {
@@ -44,10 +42,10 @@ def stand_in(name: str, role: Role, folder: Path) -> dict[str, Any]:
         }
         if names := role.model.target_parameters:  # The tiny model lacks most blocks.
             values["target_parameters"] = sorted({name.rpartition(".")[2] for name in names})
-    return {f"{section}.{key}": value for key, value in values.items()}
+    return {f"{role.keys.model}.{key}": value for key, value in values.items()}
 
 
-def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
+def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[str, Any]:
     """Shrink the batches, the lengths and the parallelism to what the hardware at hand runs
     quickly."""
     trainer, lengths = config.trainer, config.reward.reward_kwargs
@@ -72,14 +70,15 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
             config.data.max_prompt_length, config.context_length - RESPONSE_TOKENS
         )
     changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
-    for role in (ACTOR, "critic"):
-        changes[f"{role}.ppo_mini_batch_size"] = PROMPTS // 2
-        changes[f"{role}.ppo_epochs"] = min(config.value(f"{role}.ppo_epochs"), 2)
-    changes |= dict.fromkeys(BUDGET_KEYS)
+    for role in trained_roles(roles).values():
+        section = role.keys.training
+        changes[f"{section}.ppo_mini_batch_size"] = PROMPTS // 2
+        changes[f"{section}.ppo_epochs"] = min(config.value(f"{section}.ppo_epochs"), 2)
+    changes |= dict.fromkeys(token_budget_keys(roles))
     if lengths.overlong_buffer_cfg.enable:
         changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
-    for section in FSDP_SECTIONS.values():
+    for section in FSDP_SECTIONS:
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
             changes[key] = (
                 math.gcd(config.value(key), hardware.workers)
@@ -123,7 +122,7 @@ def smaller(config: Config, hardware: RehearsalHardware) -> dict[str, Any]:
     }
 
 
-def redirected(config: Config, folder: Path) -> dict[str, Any]:
+def redirected(config: Config, roles: Roles, folder: Path) -> dict[str, Any]:
     """Write nothing outside the folder, and read nothing from an earlier run."""
     return {key: str(folder / key) for key in OUTPUTS if config.value(key)} | {
         "trainer.default_local_dir": str(folder / "run"),
@@ -136,8 +135,8 @@ def redirected(config: Config, folder: Path) -> dict[str, Any]:
         "trainer.replay_episodes": [],
         "trainer.max_restarts": 0,
         **{
-            f"{role}.checkpoint.{key}_contents": ["model", "optimizer"]
-            for role in (ACTOR, "critic")
+            f"{role.keys.training}.checkpoint.{key}_contents": ["model", "optimizer"]
+            for role in trained_roles(roles).values()
             for key in ("save", "load")
         },
     }

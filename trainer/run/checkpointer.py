@@ -20,6 +20,7 @@ from trainer.storage.budget_file import write_budget
 from trainer.storage.buffer_file import write_buffer
 from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
 from trainer.storage.run_folder import BEST, RunFolder
+from workers.roles import saved_contents
 
 BEST_RECORD = "best.json"
 
@@ -39,7 +40,9 @@ class Checkpointer:
     """The step that the run starts after."""
 
     def __post_init__(self) -> None:
-        self._contents = self.config.saved_contents(list(self.fingerprints))
+        self._contents = (
+            saved_contents(self.client.roles) if self.config.trainer.keeps_checkpoints else {}
+        )
         self._started_step = (
             self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
         )
@@ -68,9 +71,7 @@ class Checkpointer:
     def start_on_request(self, progress: Progress, snapshot: Snapshot) -> None:
         """Start a checkpoint that the user's code has asked for, even if the run keeps none of its
         own accord."""
-        self._contents = self._contents or {
-            role: self.config.update_of(role).checkpoint.save_contents for role in self.fingerprints
-        }
+        self._contents = saved_contents(self.client.roles)
         self.start(progress, snapshot)
 
     def save(self, progress: Progress, snapshot: Snapshot) -> bool:

@@ -39,7 +39,7 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
     (first_file, first) = files[0]
     trained = trained_roles(roles)
     tokenizer = roles["actor"].tokenizer()
-    report_findings([folder_finding(config, {})])
+    report_findings([folder_finding(config, roles, {})])
     raise_problems(model_problems(config, roles, tokenizer))
     raise_problems(
         problem for file, saved in files for problem in _problems(file, saved, config, tokenizer)

@@ -23,7 +23,7 @@ in step."""
 
 
 @dataclass(frozen=True)
-class Budget:
+class TokenBudget:
     """The most tokens and rows that a micro-batch may hold, and what attention adds to its cost."""
 
     tokens: int
@@ -51,7 +51,7 @@ class RowSet:
         self.size += other.size
         self.cost += other.cost
 
-    def can_take(self, other: "RowSet", budget: Budget) -> bool:
+    def can_take(self, other: "RowSet", budget: TokenBudget) -> bool:
         """Return whether both fit the budget together.
 
         An empty set takes anything, so an oversized row runs alone.
@@ -61,7 +61,7 @@ class RowSet:
         return not self.rows or (fits_tokens and fits_rows)
 
 
-def plan_micro_batches(batch: Batch, ranks: int, budget: Budget) -> Plan:
+def plan_micro_batches(batch: Batch, ranks: int, budget: TokenBudget) -> Plan:
     """Split the rows into micro-batches within the budget, equally many for each rank.
 
     FSDP makes the ranks wait for each other in every micro-step, so this minimises the sum of the
@@ -126,7 +126,7 @@ def _response_sizes(batch: Batch, own_lengths: Array) -> Array:
     return sizes
 
 
-def _groups(batch: Batch, budget: Budget) -> list[tuple[RowSet, list[RowSet]]]:
+def _groups(batch: Batch, budget: TokenBudget) -> list[tuple[RowSet, list[RowSet]]]:
     """Return each prompt with its responses, from the longest response to the shortest."""
     prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
     sizes = _response_sizes(batch, response_lengths)
@@ -146,7 +146,7 @@ def _groups(batch: Batch, budget: Budget) -> list[tuple[RowSet, list[RowSet]]]:
 
 
 def _bundle(
-    groups: list[tuple[RowSet, list[RowSet]]], budget: Budget, response_cost_limit: float
+    groups: list[tuple[RowSet, list[RowSet]]], budget: TokenBudget, response_cost_limit: float
 ) -> list[RowSet]:
     """Split each group into bundles that share one copy of the prompt, and return them with the
     costliest first."""
@@ -168,7 +168,7 @@ def _bundle(
     return sorted(bundles, key=lambda bundle: -bundle.cost)
 
 
-def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: Budget) -> list[RowSet]:
+def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: TokenBudget) -> list[RowSet]:
     """Return micro-batches with the costliest first.
 
     Each consecutive `ranks` of them form one micro-step.
@@ -183,7 +183,9 @@ def _assign_to_ranks(bundles: list[RowSet], ranks: int, budget: Budget) -> list[
     return micro_batches[: math.ceil(used / ranks) * ranks]
 
 
-def _fill_micro_batches(bundles: list[RowSet], count: int, budget: Budget) -> list[RowSet] | None:
+def _fill_micro_batches(
+    bundles: list[RowSet], count: int, budget: TokenBudget
+) -> list[RowSet] | None:
     """Put each bundle into the cheapest of `count` micro-batches.
 
     Return None if a bundle does not fit there.

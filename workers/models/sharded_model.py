@@ -70,7 +70,7 @@ class ShardedModel:
         }
         if name := self.non_finite_weight():
             raise UserError(
-                f"{role.path_key}: {name} of "
+                f"{role.keys.path}: {name} of "
                 f"{role.model.lora_adapter_path if '.lora_' in name else role.model.path} holds "
                 "NaN, infinity or a huge value. The file is damaged, or its run diverged. Use "
                 "another copy or an earlier checkpoint."

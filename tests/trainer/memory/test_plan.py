@@ -51,7 +51,9 @@ def launch_of(tmp_path_factory):
 
 def planner_of(overrides, devices, gib, speed=None):
     config = job_of(*overrides)
-    return Planner(shapes_of(roles_of(config)), Hardware(devices, gib * GIB, speed=speed)), config
+    return Planner(
+        roles_of, shapes_of(roles_of(config)), Hardware(devices, gib * GIB, speed=speed)
+    ), config
 
 
 def plan_of(overrides, devices, gib, speed=None):
@@ -67,7 +69,7 @@ def launch_plan(overrides, workload, *measurements):
         world_size=1, measure_memory=memories.__next__, configure=lambda _: None
     )
     config = job_of(*overrides)
-    return LaunchPlan(config, roles_of(config), workload, group)
+    return LaunchPlan(config, roles_of, workload, group)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,9 @@ def test_checkpointing_is_preferred_to_repeating_a_long_prompt(
 
 def test_traffic_is_counted_in_the_tokens_that_could_be_computed_meanwhile(launch_of):
     planner, config = planner_of(launch_of("7B"), 8, 80)
-    actor = ModelMemory("actor", planner.shapes["actor"], config, planner.hardware)
+    actor = ModelMemory(
+        roles_of(config)["actor"], planner.shapes["actor"], config, planner.hardware
+    )
     # For each weight, a rank sends 7/8 of two bf16 copies and an fp32 gradient, and a token takes
     # six FLOPs.
     assert actor.traffic_tokens(0, PCIE) == pytest.approx(7 / 8 * (2 + 2 + 4) / 1.5e10 * 3.5e14 / 6)
@@ -153,7 +157,7 @@ def test_a_launch_plans_for_its_slowest_link(launch_of, messages):
         measure_memory=lambda: [DeviceMemory(80 * GIB, 78 * GIB, 2)],
         measure_speed=lambda shard_ranks: [NVLINK] * (shard_ranks - 1) + [PCIE],
     )
-    plan = LaunchPlan(config, roles_of(config), Workload(), group)
+    plan = LaunchPlan(config, roles_of, Workload(), group)
     plan.revise()
     assert (
         plan.config.value(BUDGET) > 16384 and "gathered at 15 GB/s among 8 devices" in messages.text

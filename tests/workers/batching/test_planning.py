@@ -11,7 +11,7 @@ from rollout.batch import Batch
 from workers.batching.packing import pack
 from workers.batching.planning import (
     GATHERED_KEY,
-    Budget,
+    TokenBudget,
     cut_mini_batches,
     largest_group,
     plan_micro_batches,
@@ -31,13 +31,13 @@ batches = st.lists(groups, min_size=1, max_size=8).map(
 
 @given(batches)
 def test_at_the_size_of_the_largest_group_no_prompt_is_repeated(batch):
-    [plan] = plan_micro_batches(batch, 1, Budget(math.ceil(largest_group(batch))))
+    [plan] = plan_micro_batches(batch, 1, TokenBudget(math.ceil(largest_group(batch))))
     assert sum(len(batch.take(rows).prompts) for rows in plan) == len(batch.prompts)
 
 
 @given(batches, st.integers(1, 9), st.integers(1, 300), st.none() | st.integers(1, 5))
 def test_a_plan_holds_each_row_once_within_the_budget(batch, ranks, token_limit, row_limit):
-    plan = plan_micro_batches(batch, ranks, Budget(token_limit, row_limit, attention_span=100))
+    plan = plan_micro_batches(batch, ranks, TokenBudget(token_limit, row_limit, attention_span=100))
     assert len(plan) == ranks
     assert sorted(row for rank_plan in plan for rows in rank_plan for row in rows) == list(
         range(len(batch))
@@ -54,11 +54,12 @@ def test_a_plan_holds_each_row_once_within_the_budget(batch, ranks, token_limit,
 
 def test_groups_stay_together_when_that_is_balanced_and_split_when_it_is_not():
     batch = Batch.of_rows([([prompt] * 50, [1] * 20) for prompt in range(4) for _ in range(4)])
-    assert sorted(plan_micro_batches(batch, 4, Budget(1000))) == [
+    assert sorted(plan_micro_batches(batch, 4, TokenBudget(1000))) == [
         [list(range(n, n + 4))] for n in (0, 4, 8, 12)
     ]
     assert [
-        len(rank_plan[0]) for rank_plan in plan_micro_batches(batch.take(range(4)), 2, Budget(1000))
+        len(rank_plan[0])
+        for rank_plan in plan_micro_batches(batch.take(range(4)), 2, TokenBudget(1000))
     ] == [2, 2]
 
 
