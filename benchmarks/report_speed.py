@@ -15,6 +15,7 @@ from benchmarks.browser import open_browser, open_report
 from trainer import report
 from trainer.monitoring.samples import LONGEST_TEXT, is_kept
 from trainer.storage.run_folder import METRICS, RECORD
+from trainer.storage.upgrade import record_text
 
 
 def lengthened(run: Path, steps: int, folder: Path) -> None:
@@ -31,7 +32,7 @@ def lengthened(run: Path, steps: int, folder: Path) -> None:
     (folder / "samples").mkdir()
     for step in (step for step in range(1, steps + 1) if is_kept(step, steps)):
         (folder / "samples" / f"step_{step}.json").write_text(
-            json.dumps({"step": step, "groups": groups})
+            record_text("samples", {"step": step, "groups": groups})
         )
 
 

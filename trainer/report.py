@@ -10,7 +10,7 @@ from config.errors import UserError
 from trainer.cli import run
 from trainer.monitoring.history import History
 from trainer.monitoring.page.render import render_page
-from trainer.storage.checkpoint import write_atomically
+from trainer.storage.atomic import write_atomically
 from trainer.storage.run_folder import RECORD
 
 

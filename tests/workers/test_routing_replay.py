@@ -17,7 +17,7 @@ from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, training_batch
 from tests.workers.test_weight_sync import EPISODES
 from trainer.episodes.agents import start_agents
-from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
+from trainer.storage.archives import row_arrays, with_row_arrays
 
 MODE = f"{ACTOR}.router_replay.mode"
 REPLAYED, DIFFERING = "actor/router_replay/replayed_ratio", "actor/router_replay/differing_ratio"
@@ -197,9 +197,7 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
     paused = workers.group.run(pause_after_some_steps)[0]
     assert set(paused.finish) == {Finish.PAUSED}
     assert paused.lengths.max() > 8
-    stored = with_stored_experts(
-        paused.with_columns(routed_experts=None), routed_expert_arrays(paused)
-    )
+    stored = with_row_arrays(paused.with_columns(routed_experts=None), row_arrays(paused))
     earlier = completions_of(stored)
     episodes = [replace(episode, earlier=earlier[episode.id]) for episode in EPISODES]
     assert_the_trainer_would_choose_the_same(

@@ -29,7 +29,7 @@ from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
 from trainer.plugins import with_plugins
-from trainer.storage.checkpoint import write_atomically
+from trainer.storage.atomic import write_atomically
 from trainer.storage.job_paths import with_persistent_paths
 
 FORMAT = 2

@@ -1,6 +1,5 @@
 """Read the settings, metrics and samples in a run folder, even while the run is writing to it."""
 
-import json
 import re
 import shlex
 from collections import defaultdict
@@ -16,7 +15,8 @@ from config.show import stored_settings
 from trainer.console.headlines import format_duration, format_number, validation_headlines
 from trainer.monitoring.metrics_file import read_steps
 from trainer.monitoring.mode_advice import mode_advice
-from trainer.storage.run_folder import FORMAT, METRICS, NEVER_SOLVED, RECORD, Course, step_files
+from trainer.storage.run_folder import METRICS, NEVER_SOLVED, RECORD, Course, step_files
+from trainer.storage.upgrade import read_record
 
 # Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
 PHASES = {
@@ -48,12 +48,7 @@ class History:
     def of(folder: Path) -> "History":
         """Read a run folder. Raise `UserError` if it is none, or is damaged."""
         try:
-            record = json.loads((folder / RECORD).read_bytes())
-            if record["format"] > FORMAT:
-                raise UserError(
-                    f"{folder} has format {record['format']}, from a newer Tandem. Upgrade to open "
-                    "it."
-                )
+            record = read_record("run", folder / RECORD)
             settings, metrics = stored_settings(record["config"]), _read_metrics(folder / METRICS)
             return History(folder, settings, metrics, Course.of(record).forked_at)
         except (FileNotFoundError, NotADirectoryError):
@@ -115,15 +110,15 @@ class History:
         samples = []
         for file in reversed(step_files(self.folder, "samples").values()):
             # A running job may have deleted the file meanwhile.
-            with suppress(OSError, ValueError):
-                samples.append(json.loads(file.read_bytes()))
-        return KnownSecrets().hide(samples)  # Earlier releases hid none.
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                samples.append(read_record("samples", file))
+        return KnownSecrets().hide(samples)  # The run that wrote them may not have.
 
     def never_solved(self) -> list[dict[str, Any]]:
         """Return the rows that the rollout budget has listed as never solved."""
         with suppress(OSError, ValueError, KeyError):
             return KnownSecrets().hide(
-                json.loads((self.folder / NEVER_SOLVED).read_bytes())["rows"]
+                read_record("never_solved", self.folder / NEVER_SOLVED)["rows"]
             )
         return []
 

@@ -1,6 +1,5 @@
 """Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,10 +13,11 @@ from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
+from trainer.storage.atomic import write_atomically
 from trainer.storage.budget_file import BudgetState, never_solved
-from trainer.storage.checkpoint import write_atomically
 from trainer.storage.episode_files import SavedStep
 from trainer.storage.run_folder import NEVER_SOLVED, RunFolder
+from trainer.storage.upgrade import record_text
 
 MOST_LISTED, LISTED_CHARACTERS = 100, 1000
 
@@ -99,7 +99,7 @@ class Recorder:
         with self._writing("The prompts that were never solved"):
             write_atomically(
                 self._folder.path / NEVER_SOLVED,
-                json.dumps({"format": 1, "rows": entries}, indent=1),
+                record_text("never_solved", {"rows": entries}, indent=1),
             )
 
     @contextmanager

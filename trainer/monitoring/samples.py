@@ -1,6 +1,5 @@
 """Keep a few groups of each step for the report, within a bounded total size."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ from config.secrets import KnownSecrets
 from rollout.batch import Array, Batch, Finish
 from rollout.groups import Groups
 from tandem_internal.json_values import to_json_value
-from tandem_internal.paths import temporary_path
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
 from trainer.monitoring.transcripts import Part, opens_with_prompt, parts_of
+from trainer.storage.atomic import replacing
 from trainer.storage.run_folder import RunFolder, step_files
+from trainer.storage.upgrade import record_text
 
-FORMAT = 3
 SPACED_STEPS, LATEST_STEPS = 64, 4
 RESPONSES = 8
 FIELDS = 8
@@ -40,13 +39,8 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
     """Write a step's sampled groups, and delete the files of the steps that are no longer kept."""
     file = folder.step_file("samples", step)
     file.parent.mkdir(exist_ok=True)
-    try:
-        temporary_path(file).write_text(
-            json.dumps({"format": FORMAT, "step": step, "groups": groups})
-        )
-        temporary_path(file).replace(file)
-    finally:
-        temporary_path(file).unlink(missing_ok=True)
+    with replacing(file) as partial:
+        partial.write_text(record_text("samples", {"step": step, "groups": groups}))
     for earlier, old in step_files(folder.path, "samples").items():
         if not is_kept(earlier, step):
             old.unlink()

@@ -1,6 +1,5 @@
 """Keep a run's warnings, and the error that ends it, in warnings.json for the report."""
 
-import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,10 +9,10 @@ from typing import Any, Self
 from config.errors import RunError, UserError
 from config.log import log
 from config.secrets import redacted
-from trainer.storage.checkpoint import write_atomically
+from trainer.storage.atomic import write_atomically
 from trainer.storage.run_folder import WARNINGS, RunFolder
+from trainer.storage.upgrade import read_record, record_text
 
-FORMAT = 1
 FIRST_KEPT, LAST_KEPT = 100, 100
 LONGEST_TEXT = 5000
 
@@ -21,7 +20,7 @@ LONGEST_TEXT = 5000
 def read_warnings(run_folder: Path) -> list[dict[str, Any]]:
     """Return a run's stored warnings, or none if the file is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((run_folder / WARNINGS).read_bytes())["warnings"]
+        return read_record("warnings", run_folder / WARNINGS)["warnings"]
     return []
 
 
@@ -76,5 +75,5 @@ class WarningLog(logging.Handler):
     def _write(self) -> None:
         if self._folder:
             with suppress(OSError):  # The warning may be that the disk is full.
-                text = json.dumps({"format": FORMAT, "warnings": self._entries})
+                text = record_text("warnings", {"warnings": self._entries})
                 write_atomically(self._folder.path / WARNINGS, text)

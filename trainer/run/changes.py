@@ -29,7 +29,6 @@ CODE_KEYS = (
     f"{ROLLOUT}.multi_turn.tool_config_path",
     f"{ROLLOUT}.multi_turn.mcp_config_path",
 )
-TOOL_FORMAT = f"{ROLLOUT}.multi_turn.format"
 # These say where and how a run computes, and not what it learns.
 OPERATIONAL = [
     "trainer.{resume_*,*_dir,launcher,device,nnodes,n_gpus_per_node,gpu_memory_gb,max_*,save_*,*_name,*_s,*_timeout}",
@@ -41,7 +40,7 @@ OPERATIONAL = [
     "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
 ]
-# The content behind these paths has a digest of its own, except in format 1.
+# These paths may move, if the checkpoint has a digest of the content behind them.
 PATHS_WITH_DIGEST = ["data.{train,val}_files", *CODE_KEYS]
 
 
@@ -149,9 +148,6 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
     record = checkpoint.record
     before = stored_settings(record.config, config.environment)
     now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.environment)
-    # Format 1 stored that for a key left unset.
-    if not now[TOOL_FORMAT] and before[TOOL_FORMAT] == "hermes":
-        before[TOOL_FORMAT] = None
     changes = {
         key: f"{before.get(key)!r} -> {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())

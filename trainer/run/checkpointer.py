@@ -16,9 +16,10 @@ from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.training_client import TrainingClient
 from trainer.episodes.source import Snapshot
 from trainer.run.changes import RunInputs
+from trainer.storage.atomic import remove
 from trainer.storage.budget_file import write_budget
 from trainer.storage.buffer_file import write_buffer
-from trainer.storage.checkpoint import CheckpointRecord, Progress, commit, remove
+from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
 from trainer.storage.run_folder import BEST, RunFolder
 from workers.roles import saved_contents
 

@@ -1,6 +1,5 @@
 """Store the rollout budget's memory in a checkpoint, as a NumPy archive that holds no pickle."""
 
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from config.errors import first_line
 from config.log import log
 from rollout.batch import Array
+from trainer.storage.archives import READ_ERRORS, write_optional
 
 BUDGET = "rollout_budget.npz"
 
@@ -21,18 +21,8 @@ class BudgetState(NamedTuple):
 
 
 def write_budget(state: BudgetState | None, folder: Path) -> None:
-    """Write the state into a checkpoint's folder.
-
-    If that fails, the memory starts empty after a resume.
-    """
-    file = folder / BUDGET
-    try:
-        file.unlink(missing_ok=True)  # An attempt that was rewound may have left one.
-        if state:
-            folder.mkdir(parents=True, exist_ok=True)
-            np.savez(file, rows=state.rows, sums=state.sums)
-    except OSError as error:
-        log.warning("warning: %s could not be written: %s", file, error)
+    """Write the state into a checkpoint's folder. Without it, a resume starts with no memory."""
+    write_optional(folder / BUDGET, state._asdict() if state else {})
 
 
 def read_budget(folder: Path) -> BudgetState | None:
@@ -42,17 +32,13 @@ def read_budget(folder: Path) -> BudgetState | None:
     try:
         with np.load(file) as archive:
             return BudgetState(archive["rows"], archive["sums"])
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        log.warning(
-            "warning: %s cannot be read (%s), so the rollout budget starts afresh.",
-            file,
-            first_line(error),
-        )
+    except READ_ERRORS as error:
+        cause = f"{file} cannot be read ({first_line(error)})"
+        log.warning("warning: %s, so the rollout budget starts afresh.", cause)
         return None
 
 
 def never_solved(rows: Array, fewest_responses: int) -> Array:
-    """Return the rows on which none of that many responses has scored above 0, those with the most
-    responses first."""
+    """Return the rows on which none of that many responses has scored above 0, most tried first."""
     found = np.flatnonzero(rows["unsolved"] >= fewest_responses)
     return found[np.argsort(-rows["unsolved"][found], kind="stable")]

@@ -3,9 +3,7 @@
 import base64
 import io
 import json
-import zipfile
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,8 @@ from config.log import log
 from config.secrets import KnownSecrets
 from rollout.batch import Batch, Prompt, objects
 from rollout.chat.trace import Trace
+from trainer.storage.archives import READ_ERRORS, row_arrays, with_row_arrays, write_optional
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
-from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
 
 BUFFER = "buffer.npz"
 COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions")
@@ -26,72 +23,50 @@ AGENT_COLUMNS = ("restarts", "forks", "turn_rewards")
 
 
 def write_buffer(episodes: list[Batch], folder: Path) -> None:
-    """Write the episodes into a checkpoint's folder.
-
-    If that fails, they start again after a resume.
-    """
-    file = folder / BUFFER
-    try:
-        file.unlink(missing_ok=True)  # An attempt that was rewound may have left one.
-        if episodes:
-            folder.mkdir(parents=True, exist_ok=True)
-            np.savez(
-                file, **_arrays(Batch.concat(rows.with_columns(texts=None) for rows in episodes))
-            )
-    except OSError as error:
-        log.warning("warning: %s could not be written: %s", file, error)
-        with suppress(OSError):
-            file.unlink()
+    """Write the episodes into a checkpoint's folder. Without them, a resume starts them again."""
+    without_texts = [rows.with_columns(texts=None) for rows in episodes]
+    write_optional(folder / BUFFER, _arrays(Batch.concat(without_texts)) if episodes else {})
 
 
 def read_buffer(checkpoint: Checkpoint) -> Batch | None:
-    """Return the episodes that a checkpoint holds, with empty prompts.
-
-    Formats 1 and 2 have them in the record.
-    """
-    inline, file = checkpoint.record.progress.backlog.responses, checkpoint.folder / BUFFER
+    """Return the episodes that a checkpoint holds, with empty prompts."""
+    file = checkpoint.folder / BUFFER
+    inline = checkpoint.record.progress.backlog.responses
     if not (inline or file.exists()):
         return None
     try:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
-            batch = Batch(
-                {},
-                **{name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive},
-            )
-            batch = with_stored_kept_sets(with_stored_experts(batch, archive), archive)
-            if "traces" in archive:
-                traces = list(map(_trace_of, json.loads(archive["traces"].item())))
-                batch = batch.with_columns(
-                    traces=objects(traces), images=objects([()] * len(traces))
-                )
-    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        log.warning(
-            "warning: %s cannot be read (%s), so its episodes start again.", file, first_line(error)
-        )
+            return _batch(archive)
+    except READ_ERRORS as error:
+        cause = f"{file} cannot be read ({first_line(error)})"
+        log.warning("warning: %s, so its episodes start again.", cause)
         return None
-    return batch.with_columns(
-        prompts={group_id: Prompt(group_id, np.zeros(0)) for group_id in batch.groups.tolist()}
-    )
 
 
 def _arrays(batch: Batch) -> dict[str, Any]:
     arrays = {}
     if batch.traces is not None:
+        secrets = KnownSecrets()
         # Pixels would make the file large, so an episode that has shown images starts again.
-        secrets, rows = KnownSecrets(), zip(batch.traces, batch.images, strict=True)
-        stored = [None if images else _as_json(trace, secrets) for trace, images in rows]
+        stored = [
+            None if images else _as_json(trace, secrets)
+            for trace, images in zip(batch.traces, batch.images, strict=True)
+        ]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
-    return (
-        arrays
-        | routed_expert_arrays(batch)
-        | kept_set_arrays(batch)
-        | {
-            name: column
-            for name in (*COLUMNS, *AGENT_COLUMNS)
-            if (column := getattr(batch, name)) is not None
-        }
-    )
+    columns = {name: getattr(batch, name) for name in (*COLUMNS, *AGENT_COLUMNS)}
+    arrays |= {name: column for name, column in columns.items() if column is not None}
+    return arrays | row_arrays(batch)
+
+
+def _batch(archive: Any) -> Batch:
+    columns = {name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive}
+    if "traces" in archive:
+        traces = list(map(_trace_of, json.loads(archive["traces"].item())))
+        columns |= {"traces": objects(traces), "images": objects([()] * len(traces))}
+    batch = with_row_arrays(Batch({}, **columns), archive)
+    prompts = {group_id: Prompt(group_id, np.zeros(0)) for group_id in batch.groups.tolist()}
+    return batch.with_columns(prompts=prompts)
 
 
 def _trace_of(fields: dict[str, Any]) -> Trace:

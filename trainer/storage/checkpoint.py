@@ -3,22 +3,17 @@
 Each is written under a temporary name, and renamed only once it is complete.
 """
 
-import base64
 import dataclasses
-import io
-import json
-import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from config.errors import UserError, first_line
 from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
+from trainer.storage.atomic import remove, sync, write_atomically
+from trainer.storage.upgrade import read_record, record_text
 
-FORMAT = 4
 RECORD = "checkpoint.json"
 LATEST = "latest_checkpointed_iteration.txt"
 
@@ -32,19 +27,15 @@ class Backlog:
     ages: list[int] = field(default_factory=list)
     """For each group, how many steps ago it was started."""
     responses: str = ""
-    """In formats 1 and 2, the tokens generated so far, as a NumPy archive in base64. They now have
-    their own file."""
+    """The tokens generated so far, as a NumPy archive in base64, unless buffer.npz has them."""
     rows: list[int] = field(default_factory=list)
-    """For each group, its index in the training split. Format 1 has neither this nor `prompts`."""
+    """For each group, its index in the training split."""
     prompts: list[str] = field(default_factory=list)
-    """For each group, the identity of its row and a digest of its tokens, by which a resume
-    recognises it."""
+    """For each group, its row's identity and a digest of its tokens. It is empty if unknown."""
     versions: list[int] = field(default_factory=list)
-    """The version of the weights in each step since the oldest group was started. Formats 1 and 2
-    have none."""
+    """The version of the weights in each step since the oldest group was started."""
     sizes: list[int] = field(default_factory=list)
-    """For each group, how many responses it is to have so far. The rollout budget starts a group
-    with fewer."""
+    """For each group, how many responses it is to have so far, which the rollout budget raises."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class Progress:
     sampler_state: str = ""
     """The state of the user's sampler, as a pickle of plain data in base64."""
     mixture_draws: list[int] = field(default_factory=list)
-    """How many rows each data set of a mixture has given. Formats 1 to 3 have none."""
+    """How many rows each data set of a mixture has given."""
 
 
 @dataclass(frozen=True)
@@ -79,18 +70,15 @@ class CheckpointRecord:
     """For each role, which of "model" and "optimizer" were saved."""
     config: dict[str, Any]
     inputs: dict[str, str] = field(default_factory=dict)
-    """A digest of each input that the config only points to, such as the data. Format 1 has
-    none."""
+    """A digest of each input that the config only points to, such as the data."""
     held_out: str = ""
     """The identities of the rows that `data.val_fraction` has held out."""
     files: dict[str, int] = field(default_factory=dict)
     """The size in bytes of each file, by its path within the checkpoint."""
-    format: int = FORMAT
 
 
 class DamagedCheckpointError(Exception):
-    """A checkpoint's record cannot be read, or one of its files is missing or has the wrong
-    size."""
+    """A checkpoint's record cannot be read, or one of its files is missing or cut short."""
 
 
 @dataclass(frozen=True)
@@ -102,26 +90,18 @@ class Checkpoint:
 
     @staticmethod
     def open(folder: Path, roles: list[str]) -> "Checkpoint":
-        """Read a checkpoint's record, and raise unless all files of these roles have their full
-        size."""
+        """Read a checkpoint's record, and raise unless all files of these roles are complete."""
         reject_verl_checkpoint(folder)
         try:
-            stored = json.loads((folder / RECORD).read_bytes())
-            if stored["format"] > FORMAT:
-                raise UserError(
-                    f"{folder} has format {stored['format']}, from a newer Tandem. Upgrade to open "
-                    "it."
-                )
-            progress = stored["progress"] | {
-                "backlog": Backlog(**stored["progress"].get("backlog", {}))
-            }
-            progress.setdefault("weight_version", _newest_version(progress))
-            record = CheckpointRecord(**stored | {"progress": Progress(**progress)})
+            stored = read_record("checkpoint", folder / RECORD)
+            progress = stored["progress"]
+            progress["backlog"] = Backlog(**progress["backlog"])
+            stored["progress"] = Progress(**progress)
+            record = CheckpointRecord(**stored)
             _require_paths_inside(record)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpointError(
-                f"{folder / RECORD} cannot be read ({first_line(error)})"
-            ) from None
+            cause = f"{folder / RECORD} cannot be read ({first_line(error)})"
+            raise DamagedCheckpointError(cause) from None
         for name, size in record.files.items():
             if name.partition("/")[0] not in roles:
                 continue
@@ -142,18 +122,6 @@ def _require_paths_inside(record: CheckpointRecord) -> None:
             raise ValueError(f"{name} is outside its folder")
 
 
-def _newest_version(progress: dict[str, Any]) -> int:
-    """Return a weight version for format 1, which stored none: the step, or the newest of a paused
-    token."""
-    archive = progress["backlog"].responses
-    versions = (
-        np.load(io.BytesIO(base64.b64decode(archive)))["weight_versions"]
-        if archive
-        else np.zeros(0, int)
-    )
-    return max(progress["step"], int(versions.max(initial=0)) + 1)
-
-
 def reject_verl_checkpoint(folder: Path) -> None:
     """Raise an error that explains how to convert the folder, if verl wrote it."""
     if any(folder.glob("*/model_world_size_*_rank_*.pt")):
@@ -172,8 +140,7 @@ def commit(
     keep_critics: int | None,
     shards: dict[Path, int],
 ) -> None:
-    """Complete a checkpoint, and delete those beyond the newest `keep` and the critics beyond
-    `keep_critics`.
+    """Complete a checkpoint, and keep only the newest `keep`, and `keep_critics` of their critics.
 
     This runs on rank 0. `shards` gives the sizes of all ranks' files, since a network file system
     may show them late.
@@ -181,19 +148,17 @@ def commit(
     partial = temporary_path(folder)
     other_files = [file for file in partial.rglob("*") if file.is_file() and file not in shards]
     # The Hugging Face folder is the user's to move or change, and resuming does not read it.
-    sizes = {
-        file: file.stat().st_size
-        for file in other_files
-        if partial / MODEL_FOLDER not in file.parents
-    } | shards
+    needed = [file for file in other_files if partial / MODEL_FOLDER not in file.parents]
+    sizes = {file: file.stat().st_size for file in needed} | shards
     files = {str(file.relative_to(partial)): size for file, size in sizes.items()}
-    write_atomically(
-        partial / RECORD, json.dumps(dataclasses.asdict(record) | {"files": files}, indent=1)
-    )
+    fields = dataclasses.asdict(record) | {"files": files}
+    write_atomically(partial / RECORD, record_text("checkpoint", fields, indent=1))
+    # The name says that the folder is complete, so all its content must reach the disk first.
     for path in (*other_files, *{file.parent for file in (*other_files, *shards)}):
-        _sync(path)
+        sync(path)
     partial.rename(folder)
     write_atomically(folder.with_name(LATEST), str(record.progress.step))
+    # Older checkpoints go last, so that a crash at any point leaves one to resume from.
     folders = list(by_step(folder.parent).values())
     if keep:
         for old in folders[keep:]:
@@ -201,32 +166,3 @@ def commit(
     if keep_critics:
         for old in folders[keep_critics:]:
             shutil.rmtree(old / "critic", ignore_errors=True)
-
-
-def write_atomically(file: Path, text: str) -> None:
-    """Replace a file's text so that a crash leaves either the old content or the new."""
-    partial = temporary_path(file)
-    partial.unlink(missing_ok=True)  # In someone else's folder, it may be a link.
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        _sync(partial)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync(file.parent)
-
-
-def remove(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that a crash leaves no half of it under its name."""
-    shutil.rmtree(folder.rename(temporary_path(folder)), ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

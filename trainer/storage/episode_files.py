@@ -1,9 +1,5 @@
-"""Save a step's scored episodes as one NumPy archive.
+"""Save a step's scored episodes as one NumPy archive, with a JSON record among its arrays."""
 
-It holds no pickle, so it is safe to load one from others.
-"""
-
-import json
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +9,10 @@ import numpy as np
 
 from config.errors import UserError, first_line
 from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
-from tandem_internal.paths import temporary_path
-from trainer.storage.kept_sets import kept_set_arrays, with_stored_kept_sets
-from trainer.storage.routed_experts import routed_expert_arrays, with_stored_experts
+from trainer.storage.archives import READ_ERRORS, row_arrays, with_row_arrays
+from trainer.storage.atomic import replacing
+from trainer.storage.upgrade import record_text, upgraded
 
-FORMAT = 3
 KEY = "trainer.replay_episodes"
 
 
@@ -45,10 +40,9 @@ class SavedStep:
             arrays |= {
                 f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)
             }
-        arrays |= routed_expert_arrays(batch) | kept_set_arrays(batch)
+        arrays |= row_arrays(batch)
         shown = () if batch.images is None else batch.images
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
-            "format": FORMAT,
             "prompts": [_store_prompt(prompt, arrays) for prompt in batch.prompts.values()],
             "images": [
                 _store_images(images, f"row/{row}", arrays) for row, images in enumerate(shown)
@@ -57,40 +51,32 @@ class SavedStep:
             "extras": {name: column.tolist() for name, column in batch.extras.items()},
         }
         file.parent.mkdir(exist_ok=True)
-        try:
-            with temporary_path(file).open("wb") as archive:
-                np.savez(archive, record=np.array(json.dumps(record).encode()), **arrays)
-            temporary_path(file).replace(file)
-        finally:
-            temporary_path(file).unlink(missing_ok=True)
+        arrays["record"] = np.array(record_text("episodes", record).encode())
+        with replacing(file) as partial, partial.open("wb") as archive:
+            np.savez(archive, **arrays)
 
     @staticmethod
     def read(file: Path) -> "SavedStep":
         try:
             with np.load(file) as archive:
-                record = json.loads(archive["record"].item())
-                if record["format"] > FORMAT:
-                    raise UserError(
-                        f"{KEY}: {file} has format {record['format']}, from a newer Tandem. "
-                        "Upgrade."
-                    )
-                fields = (
-                    record[name] for name in ("step", "total_steps", "kl_coefficient", "vocabulary")
+                record = upgraded("episodes", archive["record"].item(), file)
+                return SavedStep(
+                    with_row_arrays(_load_batch(record, archive), archive),
+                    record["step"],
+                    record["total_steps"],
+                    record["kl_coefficient"],
+                    record["vocabulary"],
                 )
-                episodes = with_stored_experts(_load_batch(record, archive), archive)
-                return SavedStep(with_stored_kept_sets(episodes, archive), *fields)
-        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-            cause = (
-                first_line(error) if zipfile.is_zipfile(file) else "it is not a complete archive"
-            )
+        except READ_ERRORS as error:
+            is_archive = zipfile.is_zipfile(file)
+            cause = first_line(error) if is_archive else "it is not a complete archive"
             raise UserError(
                 f"{KEY}: {file} cannot be read: {cause}. Name a file from trainer.save_episodes."
             ) from None
 
 
 def _store_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
-    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry for the JSON
-    record."""
+    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry of the record."""
     arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
     images = _store_images(prompt.image_inputs, str(prompt.group_id), arrays)
     # "draw" is the group id.
@@ -130,7 +116,7 @@ def _load_batch(record: dict[str, Any], archive: Any) -> Batch:
         columns["teacher_prompts"] = objects(
             [archive[f"teacher_prompts/{row}"] for row in range(len(columns["ids"]))]
         )
-    if shown := record.get("images"):
+    if shown := record["images"]:
         columns["images"] = objects(
             [_load_images(own, f"row/{row}", archive) for row, own in enumerate(shown)]
         )

@@ -1,5 +1,4 @@
-"""Keep a job's results out of the temporary copy of its folder in which `ray job submit
---working-dir` runs it."""
+"""Keep a job's results out of the temporary folder in which `ray job submit` runs it."""
 
 import glob
 import os
@@ -19,11 +18,10 @@ OUTPUTS = (
 )
 # Ray leaves what git ignores out of the copy, and that often is the data.
 INPUTS = (
-    *(
-        f"{model}.{name}"
-        for model in (MODEL, "critic.model")
-        for name in ("path", "lora_adapter_path")
-    ),
+    f"{MODEL}.path",
+    f"{MODEL}.lora_adapter_path",
+    "critic.model.path",
+    "critic.model.lora_adapter_path",
     f"{REWARD_MODEL}.model_path",
     f"{DISTILLATION}.teacher_path",
     "trainer.resume_from_path",
@@ -33,8 +31,7 @@ INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
 
 
 def with_persistent_paths(config: Config) -> Config:
-    """Return the config with its relative paths moved out of Ray's temporary copy, if the job runs
-    in one.
+    """Return the config with its relative paths moved out of Ray's copy of the working directory.
 
     Outputs always move. An input moves only if the copy lacks it and the original folder has it.
     """
@@ -68,9 +65,8 @@ def _folder_of_ray_start() -> Path:
     Ray does not say, but is usually started in the same one.
     """
     with suppress(psutil.Error, StopIteration):
-        folder = Path(
-            next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").cwd()
-        )
+        raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
+        folder = Path(raylet.cwd())
         if folder != Path("/") and os.access(folder, os.W_OK):
             return folder
     return Path.home()

@@ -18,7 +18,8 @@ START_OVER = (
     "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another "
     "run folder."
 )
-SAMPLES, SAMPLE_BYTES = 16, 2**12
+SAMPLES = 16
+SAMPLE_BYTES = 2**12
 ADAPTER_DETAILS = ("lora_alpha", "target_modules", "target_parameters", "exclude_modules")
 IsFinished = Callable[[Checkpoint], bool]
 
@@ -41,8 +42,7 @@ def fingerprint(folder: Path) -> str:
 def starting_checkpoint(
     config: Config, folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False
 ) -> Checkpoint | None:
-    """Return the checkpoint that `trainer.resume_mode` selects for the run in `folder`, or None for
-    a fresh start."""
+    """Return the checkpoint that `trainer.resume_mode` selects, or None for a fresh start."""
     trainer = config.trainer
     if trainer.resume_mode == "disable":
         return None
@@ -78,7 +78,9 @@ def newest_checkpoint(
     A full disk can leave a checkpoint with only an exported model. That counts only if it ends the
     run, or if there is nothing better.
     """
-    folders, latest, model_only = by_step(folder), float("inf"), []
+    folders = by_step(folder)
+    model_only = []
+    latest = float("inf")
     with suppress(OSError, ValueError):
         latest = int((folder / LATEST).read_text(encoding="utf-8-sig"))
     # Checkpoints after the tracked step are tried last.
@@ -99,8 +101,7 @@ def newest_checkpoint(
 def resume_problems(
     checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]
 ) -> Iterator[str]:
-    """Yield each reason why a run with this config and these starting models cannot resume from the
-    checkpoint."""
+    """Yield each reason why this config and these starting models do not fit the checkpoint."""
     earlier = stored_settings(checkpoint.record.config)
     for role, current_fingerprint in fingerprints.items():
         section = "critic.model" if role == "critic" else MODEL

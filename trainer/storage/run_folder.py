@@ -20,7 +20,8 @@ from config.log import log
 from config.schema import Config, TrainerConfig
 from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step
-from trainer.storage.checkpoint import LATEST, write_atomically
+from trainer.storage.atomic import write_atomically
+from trainer.storage.checkpoint import LATEST
 from trainer.storage.shared_outputs import (
     LOCK,
     Owner,
@@ -28,8 +29,8 @@ from trainer.storage.shared_outputs import (
     own_dump_folder,
     own_folder,
 )
+from trainer.storage.upgrade import read_record, record_text
 
-FORMAT = 2
 BEST = "best_step_"
 RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"
 NEVER_SOLVED = "never_solved.json"
@@ -44,7 +45,7 @@ def step_files(run_folder: Path, kind: str) -> dict[int, Path]:
 
 @dataclass(frozen=True)
 class Course:
-    """What run.json says of how a run came to its steps. Format 1 has none of it."""
+    """What run.json says of how a run came to its steps."""
 
     forked_at: int = 0
     """The step of another run's checkpoint from which it has begun."""
@@ -55,7 +56,7 @@ class Course:
 
     @staticmethod
     def of(record: dict[str, Any]) -> "Course":
-        return Course(**{name: int(value) for name, value in record.get("course", {}).items()})
+        return Course(**{name: int(value) for name, value in record["course"].items()})
 
 
 class RunFolder:
@@ -79,8 +80,7 @@ class RunFolder:
         """The last step that the latest `rewind` has kept."""
         self.course = Course()
         self.has_lost_steps = False
-        """Whether that rewind has taken back steps of this very run, which its loggers therefore
-        hold."""
+        """Whether that rewind has taken back steps that this very run has sent to its loggers."""
         self._dump_folders: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -103,9 +103,8 @@ class RunFolder:
                 error.strerror,
             )
         self._lock.truncate(0)
-        print(
-            f"process {os.getpid()} on {socket.gethostname()}", end="", file=self._lock, flush=True
-        )
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
+        print(holder, end="", file=self._lock, flush=True)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -135,32 +134,31 @@ class RunFolder:
     def rewind(
         self, step: int | None, run_id: str, with_best: bool = False, forked_at: int | None = None
     ) -> None:
-        """Move all that came after `step`, or everything if it is None, to `attempt_<K>/`, and
-        write run.json.
+        """Move what came after `step`, or all if it is None, to `attempt_<K>/`, and write run.json.
 
         The best model of a later step stays unless `with_best` is set, since it is still the best
         after a crash.
         """
         last = -1 if step is None else step
+        prefixes = ["global_step_", BEST] if with_best or step is None else ["global_step_"]
         try:
             self._remove_leftovers()
+            # The course is read from the files that are then set aside.
             self._note_course(last, run_id, forked_at)
-            self.logged_step, self.kept_step = step or 0, last
-            self._set_aside(
-                last, ["global_step_", BEST] if with_best or step is None else ["global_step_"]
-            )
+            self.logged_step = step or 0
+            self.kept_step = last
+            self._set_aside(last, prefixes)
             if self.folder_at(last).exists():
                 write_atomically(self.path / LATEST, str(last))
             else:
                 (self.path / LATEST).unlink(missing_ok=True)
-            record: dict[str, Any] = {
-                "format": FORMAT,
+            record = {
                 "run_id": run_id,
                 "slurm_job": os.environ.get("SLURM_JOB_ID"),
+                "course": vars(self.course),
+                "config": without_secrets(self._config),
             }
-            record |= {"course": vars(self.course), "config": without_secrets(self._config)}
-            text = json.dumps(record, indent=2)
-            write_atomically(self.path / RECORD, text)
+            write_atomically(self.path / RECORD, record_text("run", record, indent=2))
         except OSError as error:
             raise UserError(
                 f"{self.path} cannot be written ({error.strerror}). Free space, and try again."
@@ -169,8 +167,7 @@ class RunFolder:
         self._choose_trace_folder(Owner(run_id, self.path))
 
     def _refuse_links(self) -> None:
-        """Raise if a file that is written in place is a link, as it could be in a folder from
-        someone else."""
+        """Raise if a file that is written in place is a link, as in someone else's folder."""
         for file in (self.path / LOCK, self.metrics, *self.logs.iterdir()):
             if file.is_symlink() and not file.is_dir():
                 raise UserError(
@@ -187,8 +184,8 @@ class RunFolder:
 
     def _note_course(self, last: int, run_id: str, forked_at: int | None) -> None:
         course, lost = Course(), []
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            record = json.loads((self.path / RECORD).read_bytes())
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, UserError):
+            record = read_record("run", self.path / RECORD)
             if record["run_id"] == run_id:
                 # A full disk may have kept the latest steps out of the file, but not out of the
                 # loggers.
@@ -203,13 +200,10 @@ class RunFolder:
         )
 
     def _choose_dump_folders(self, run: Owner, last: int) -> None:
-        trainer, chosen = self._config.trainer, list[Path]()
-        keys = (
-            ["validation_data_dir"]
-            if trainer.val_only
-            else ["rollout_data_dir", "validation_data_dir"]
-        )
-        for key in keys:
+        trainer = self._config.trainer
+        chosen: list[Path] = []
+        training_keys = [] if trainer.val_only else ["rollout_data_dir"]
+        for key in (*training_keys, "validation_data_dir"):
             if (name := getattr(trainer, key)) and not trainer.replay_episodes:
                 named = Path(name).expanduser().resolve()
                 if named in chosen:  # Both kinds of dump are named after their step.
@@ -262,11 +256,8 @@ class RunFolder:
         )
 
     def _metric_lines(self) -> list[str]:
-        return (
-            self.metrics.read_text(errors="replace").splitlines(keepends=True)
-            if self.metrics.is_file()
-            else []
-        )
+        text = self.metrics.read_text(errors="replace") if self.metrics.is_file() else ""
+        return text.splitlines(keepends=True)
 
 
 def step_of(line: str) -> float:

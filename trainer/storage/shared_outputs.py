@@ -1,5 +1,4 @@
-"""Keep runs apart that name the same place outside their folders for an output, as a fork and its
-parent do.
+"""Keep runs apart that name the same place for an output, as a fork and its parent do.
 
 A hidden file beside the output names the run that owns it. Any other run writes under a name of its
 own.
@@ -7,16 +6,16 @@ own.
 
 import fcntl
 import itertools
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from config.errors import UserError
 from config.log import log
 from tandem_internal.paths import by_step
+from trainer.storage.upgrade import read_record, record_text
 
-FORMAT = 1
 LOCK, OWNER = ".lock", ".tandem_run"
 DUMP_SUFFIX = ".jsonl"
 
@@ -30,8 +29,8 @@ class Owner:
 
     @staticmethod
     def read(marker: Path) -> "Owner | None":
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(marker.read_bytes())
+        with suppress(OSError, ValueError, KeyError, TypeError, UserError):
+            record = read_record("owner", marker)
             return Owner(str(record["run_id"]), Path(record["folder"]))
         return None
 
@@ -39,7 +38,7 @@ class Owner:
     def name(self) -> str:
         """The run's id as part of a file's name.
 
-        The environment or a checkpoint may have given any text.
+        A variable or a checkpoint may have given any text.
         """
         return re.sub(r"[^\w-]", "_", self.run_id)[:64]
 
@@ -55,8 +54,8 @@ class Owner:
         marker.parent.mkdir(parents=True, exist_ok=True)
         try:
             with marker.open("x") as file:
-                json.dump(
-                    {"format": FORMAT, "run_id": self.run_id, "folder": str(self.folder)}, file
+                file.write(
+                    record_text("owner", {"run_id": self.run_id, "folder": str(self.folder)})
                 )
         except FileExistsError:  # Another job of a sweep has been quicker.
             return False
@@ -72,8 +71,7 @@ class Owner:
 
 
 def own_folder(named: Path, run: Owner, is_empty: bool) -> Path:
-    """Return the folder that the user has named, or a subfolder for this run if that one is
-    another's."""
+    """Return the folder that the user has named or, if it is another run's, a subfolder of it."""
     subfolder = named / f"run_{run.name}"
     if not subfolder.exists() and run.claim(named / OWNER, is_empty):
         return named
@@ -82,8 +80,7 @@ def own_folder(named: Path, run: Owner, is_empty: bool) -> Path:
 
 
 def own_dump_folder(named: Path, run: Owner, last_step: int) -> Path:
-    """Return the folder for a run's dumps, after moving those of the steps after `last_step`
-    aside."""
+    """Return the folder for a run's dumps, and move those after `last_step` aside."""
     # If the owner cannot be told, the subfolder is the safe place.
     folder = named / f"run_{run.name}"
     try:

@@ -8,6 +8,7 @@ from config.errors import UserError
 from rollout.batch import ImageInput, Prompt, objects
 from tests.support.runs import scored
 from trainer.storage.episode_files import SavedStep
+from trainer.storage.upgrade import STEPS
 
 
 @pytest.fixture
@@ -61,6 +62,6 @@ def test_a_damaged_foreign_or_newer_file_is_refused(saved, tmp_path, monkeypatch
         with pytest.raises(UserError, match=r"step_3\.npz cannot be read"):
             SavedStep.read(file)
     file.write_bytes(valid)
-    monkeypatch.setattr("trainer.storage.episode_files.FORMAT", 0)
+    monkeypatch.setitem(STEPS, "episodes", [])
     with pytest.raises(UserError, match="from a newer Tandem"):
         SavedStep.read(file)

@@ -1,0 +1,87 @@
+"""The versions of the stored formats, and the one function that brings a record up to date.
+
+Every record passes through `upgraded` as it is read, and loses its version there, so no other code
+can depend on one. What an earlier format did not know stays empty.
+
+To raise a version, add a step to `STEPS` and a fixture to tests/formats.
+"""
+
+import base64
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config.errors import UserError
+
+Record = dict[str, Any]
+
+
+def _with_weight_version(checkpoint: Record) -> Record:
+    """Add a version of the weights that is at least the step, and newer than any paused token."""
+    progress = {"backlog": {}} | checkpoint["progress"]
+    newest = 0
+    if responses := progress["backlog"].get("responses"):
+        archive = np.load(io.BytesIO(base64.b64decode(responses)))
+        newest = int(archive["weight_versions"].max(initial=0))
+    progress.setdefault("weight_version", max(progress["step"], newest + 1))
+    return checkpoint | {"progress": progress}
+
+
+def _adding(**empty: Any) -> Callable[[Record], Record]:
+    """Return a step that adds these fields. A field whose class gives it a default needs none."""
+    return lambda record: empty | record
+
+
+STEPS: dict[str, list[Callable[[Record], Record]]] = {
+    "checkpoint": [
+        _with_weight_version,  # Format 2 also adds the digests of the inputs, and the paused rows.
+        _adding(),  # Format 3 gives the buffer's tokens a file of their own.
+        _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
+    ],
+    "episodes": [
+        _adding(images=[]),  # Format 2 also adds branches, turn rewards and choices of experts.
+        _adding(),  # Format 3 adds the kept sets.
+    ],
+    "samples": [
+        _adding(),  # Format 2 adds an agent's branches.
+        _adding(),  # Format 3 adds an agent's requests.
+    ],
+    "run": [_adding(course={})],
+    "warnings": [],
+    "never_solved": [],
+    "owner": [],
+}
+"""For each kind of record, the steps that lead from format 1 to today's."""
+
+
+def current_format(kind: str) -> int:
+    return len(STEPS[kind]) + 1
+
+
+def record_text(kind: str, record: Record, indent: int | None = None) -> str:
+    """Return a record as JSON, with today's version."""
+    return json.dumps({"format": current_format(kind)} | record, indent=indent)
+
+
+def read_record(kind: str, file: Path) -> Record:
+    """Return the record in a JSON file, in today's format."""
+    return upgraded(kind, file.read_bytes(), file)
+
+
+def upgraded(kind: str, text: bytes, file: Path) -> Record:
+    """Return the record that `file` has stored as JSON, in today's format.
+
+    Raise `UserError` if it is newer, and ValueError, KeyError or TypeError if it is damaged.
+    """
+    record = json.loads(text)
+    version = record["format"]
+    if version > current_format(kind):
+        raise UserError(f"{file} has format {version}, from a newer Tandem. Upgrade to open it.")
+    del record["format"]
+    for step in STEPS[kind][version - 1 :]:
+        record = step(record)
+    return record
