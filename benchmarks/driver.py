@@ -20,7 +20,7 @@ class Driver:
         assert workers.training
         self.config, self.group = workers.config, workers.group
         self.training = workers.training
-        self.generation: Any = workers.generation
+        self.generator: Any = workers.generator
         self._algorithm: Any = algorithm_class(self.config)(self.config, self.training, 1, None)
 
     def update_actor(self, batch: Batch, lr: float) -> Meter:

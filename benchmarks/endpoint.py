@@ -24,7 +24,7 @@ from rollout.episodes import Episode
 from rollout.models.tiny_model import write_tiny_model
 from single_controller.base import Dispatch, register
 from trainer.algorithms.choice import roles_of
-from trainer.episodes.agents import start_agents
+from trainer.episodes.agent_setup import service_settings
 from workers.colocated import ColocatedWorker
 
 AGENT = Path(__file__).with_name("endpoint_agent.py")
@@ -105,9 +105,9 @@ def measure(workers: Driver, options: argparse.Namespace, uses_endpoint: bool) -
     sampling = Sampling(workers.config.data.max_response_length)
     # The engine sleeps, and forgets its cache.
     workers.training.add_old_log_probs(Batch.of_rows([([1], [1])]))
-    workers.generation.sync_weights()
+    workers.generator.load()
     [before], start = workers.group.cpu_seconds(), time.perf_counter()
-    batch = workers.generation.generate(episodes, sampling, "benchmark")
+    batch = workers.generator.sample(episodes, sampling, "benchmark")
     seconds, [after] = time.perf_counter() - start, workers.group.cpu_seconds()
     assert all(
         trace.replies == options.turns and not (trace.failure or trace.branches)
@@ -147,7 +147,7 @@ def main() -> None:
             write_tiny_model(actor.folder(weights=False), actor.model, Path(tiny), actor.auto_class)
             config = config_of(options, tiny)
         with started(config, Path(logs), TimedWorker) as workers:
-            start_agents(workers.generation, config, None)
+            workers.generator.start_agents(service_settings(config, None))
             first = measure(workers, options, uses_endpoint=True)
             print(
                 f"The first rollout, which starts the agents' processes: {described(first)}",

@@ -90,7 +90,7 @@ def main() -> None:
             f"data={{train_files:none,max_prompt_length:8192,max_response_length:{options.tokens}}}",
         ]
         with started(load_config(line), Path(folder)) as workers:
-            workers.generation.sync_weights()
+            workers.generator.load()
             generation = workers.group.worker.generation
             engine, clock = generation.engine, RunnerClock(generation.engine)
             running = ResumableRequests(engine, generation._tokenizer.backend.decode)

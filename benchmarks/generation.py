@@ -41,7 +41,7 @@ def tandem() -> Iterator[Generate]:
                     for prompt in groups
                     for sample in range(SAMPLES_PER_PROMPT)
                 ]
-                return workers.generation.generate(episodes, Sampling(tokens), "benchmark")
+                return workers.generator.sample(episodes, Sampling(tokens), "benchmark")
 
             yield generate
 

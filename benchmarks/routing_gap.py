@@ -48,7 +48,7 @@ def main() -> None:
                 Prompt, range(PROMPTS), np.random.default_rng(0).integers(2, 256, (PROMPTS, TOKENS))
             )
             episodes = [Episode(prompt, sample) for prompt in prompts for sample in range(SAMPLES)]
-            batch = workers.generation.generate(episodes, Sampling(TOKENS), "gap")
+            batch = workers.generator.sample(episodes, Sampling(TOKENS), "gap")
             for name, rows in (
                 ("without replay", batch.with_columns(routed_experts=None)),
                 ("with R3", batch),

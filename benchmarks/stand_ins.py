@@ -31,8 +31,7 @@ from rollout.replica import EngineWork, Slice, SliceResult
 from tandem_internal.machine import collect_garbage_less_often
 from trainer.algorithms.choice import roles_of
 from trainer.cluster.dispatch import planned_tokens
-from trainer.cluster.generation_client import GenerationClient
-from trainer.cluster.replicas import ColocatedReplicas
+from trainer.cluster.generator import Generator
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
@@ -352,8 +351,7 @@ def _workers(
         {"actor": SEVEN_BILLION},
         MicroBatchLimits.of(config, roles_of(config)),
     )
-    replicas, last = ColocatedReplicas(engines, 1), [0.0, 0, 0]
-    replicas.devices = generating
+    last = [0.0, 0, 0]
 
     def status() -> list[Any]:
         engines.version = trainer.version
@@ -370,6 +368,6 @@ def _workers(
         return [(metrics, [])]
 
     trainer.status = status
-    generation = GenerationClient(trainer, training.stop, EngineSettings.of(config, "hf"), replicas)
-    with closing(generation.background):
-        yield Workers(config, trainer, training, generation)
+    generator = Generator(engines, training.stop, EngineSettings.of(config, "hf"))
+    with closing(generator):
+        yield Workers(config, trainer, training, generator)

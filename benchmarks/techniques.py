@@ -65,9 +65,9 @@ def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
     }
     for name, variant in variants.items():
         with workers_with(*variant) as workers:
-            workers.generation.sync_weights()
+            workers.generator.load()
             start = time.perf_counter()
-            batch = workers.generation.generate(episodes, sampling, "benchmark")
+            batch = workers.generator.sample(episodes, sampling, "benchmark")
             seconds = time.perf_counter() - start
             print(
                 f"generation, {name}: {seconds:.1f} s, {batch.lengths.sum() / seconds:.0f} "

@@ -17,7 +17,7 @@ from config.schema import ROLLOUT
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.episodes.agents import start_agents
+from trainer.episodes.agent_setup import service_settings
 
 AGENT = Path(__file__).with_name("waiting_agent.py")
 TURNS, EPISODES = 3, 32
@@ -51,7 +51,7 @@ def main() -> None:
         ]
     )
     with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
-        start_agents(workers.generation, config, [{"function": {"name": "wait"}}])
+        workers.generator.start_agents(service_settings(config, [{"function": {"name": "wait"}}]))
         prompts = [
             Prompt(group_id, np.arange(1000 + group_id, 1020 + group_id))
             for group_id in range(EPISODES)
@@ -69,9 +69,9 @@ def main() -> None:
             workers.training.add_old_log_probs(
                 Batch.of_rows([([1], [1])])
             )  # The engine sleeps, and so forgets its cache.
-            workers.generation.sync_weights()
+            workers.generator.load()
             start = time.perf_counter()
-            batch = workers.generation.generate(episodes, SAMPLING, "benchmark")
+            batch = workers.generator.sample(episodes, SAMPLING, "benchmark")
             assert not any(trace.failure or trace.faults for trace in batch.traces), batch.traces
             return time.perf_counter() - start
 

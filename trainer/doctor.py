@@ -103,15 +103,11 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
         with RewardPool(config.reward, idle=config.supervised) as pool:
             inputs = load_inputs(config)
             findings = list(preflight(config, inputs, pool))
-        yield from findings
-        if (
-            config.rollout.agent.is_custom
-            and inputs.splits
-            and all(one.status != "fail" for one in findings)
-        ):
-            yield from run_check(
-                "agent trial", trial_findings(config, next(filter(len, inputs.splits)))
-            )
+            yield from findings
+            has_failed = any(one.status == "fail" for one in findings)
+            if config.rollout.agent.is_custom and inputs.splits and not has_failed:
+                rows = next(filter(len, inputs.splits))
+                yield from run_check("agent trial", trial_findings(config, rows, pool))
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:

@@ -126,7 +126,7 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
         # Two whole steps come first, since only the second holds Adam's state beside the engine and
         # the activations.
         for seed in (1, 0):
-            workers.generation.generate(episodes, Sampling(GENERATED_TOKENS), "check")
+            workers.generator.sample(episodes, Sampling(GENERATED_TOKENS), "check")
             graphs = _compiled_graphs()
             machine.reset_peak_memory()
             metrics = workers.update_actor(case.batch(seed), lr=1e-6)

@@ -23,6 +23,7 @@ class EngineSettings:
     stall_timeout_s: float
     has_images: bool
     groups_in_flight: int
+    is_async: bool
     has_own_devices: bool
     records_experts: bool
     """Whether the engine returns the experts that it chooses."""
@@ -42,6 +43,7 @@ class EngineSettings:
             stall_timeout_s=trainer.stall_timeout_s,
             has_images=config.has_images,
             groups_in_flight=config.groups_in_flight,
+            is_async=config.is_async,
             has_own_devices=config.has_separate_engines,
             records_experts=config.actor.router_replay.mode == "R3" and not trainer.val_only,
         )

@@ -17,7 +17,8 @@ from trainer.algorithms.advantages import add_advantages
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import KlController, TokenRewards
 from trainer.data.examples import Example
-from trainer.episodes.scoring import Scorer, Scoring
+from trainer.episodes.failed_episodes import FailedEpisodes
+from trainer.episodes.scoring import Rewards
 from trainer.monitoring.meter import Meter
 from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
 from workers.losses.kl import kl_estimate
@@ -189,8 +190,8 @@ def overlong_penalty(params, inputs):
     batch = batch.with_columns(
         traces=objects([Trace(replies=1, reward=score) for score in inputs["score"]])
     )
-    scored = Scorer(reward, mock.MagicMock(splits=0), lambda: None).add_scores(
-        batch, Scoring({0: Example("", [], "", None, {})}, None)
+    scored = Rewards(reward, mock.MagicMock(splits=0), None).add_scores(
+        batch, {0: Example("", [], "", None, {})}, FailedEpisodes()
     )
     return {"penalty": scored.extras["overlong_reward"].astype(float), "reward": scored.scores}
 

@@ -14,15 +14,14 @@ from rollout.engines.base import Completion
 from rollout.engines.settings import EngineSettings
 from rollout.episodes import SingleTurnRequests
 from rollout.replica import ReplicaRollout, SliceResult
-from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.generator import Generator
 from trainer.cluster.stop_signals import StopSignals
 from trainer.data.examples import Example
 from trainer.data.identity import IDENTITY
 from trainer.data.order import PromptOrder
 from trainer.episodes.backlog import after_resume
-from trainer.episodes.sampler import Sampler
+from trainer.episodes.environment import environment_of
 from trainer.episodes.scheduler import Scheduler
-from trainer.episodes.scoring import Scorer
 from trainer.storage.budget_file import read_budget
 
 
@@ -152,11 +151,11 @@ class InstantRewards:
 
 def counting_scheduler(config, rows, group, checkpoint=None):
     order = PromptOrder(len(rows), config.data, config.trainer)
-    client = GenerationClient(group, StopSignals(), EngineSettings.of(config, "hf"))
-    sampler = Sampler(client, Scorer(config.reward, InstantRewards(), bool))
+    generator = Generator(group, StopSignals(), EngineSettings.of(config, "hf"))
+    environment = environment_of(config, rows, InstantRewards())
     order.prompts_taken = checkpoint.record.progress.prompts_drawn if checkpoint else 0
     scheduler = Scheduler(
-        config, sampler, rows, order, lambda batch, *_: batch, lambda: group.version
+        config, generator, environment, order, lambda batch, *_: batch, lambda: group.version
     )
     if checkpoint:
         snapshot = replace(

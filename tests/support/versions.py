@@ -10,7 +10,7 @@ import torch
 from rollout.batch import Batch
 from tests.support import naive
 from tests.support.models import stock_model
-from trainer.cluster.replicas import Replica
+from trainer.cluster.rollout import Replica
 
 
 def stock_weights(worker):
@@ -40,24 +40,25 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
 
     Stock transformers then scores each token with the weights of its version.
     """
-    generation, training, ended = workers.generation, workers.training, []
+    generator, training, ended = workers.generator, workers.training, []
     lesson = Batch.of_rows([([5, 6], [7, 8, 9]), ([5, 6], [9, 8])])
     lesson = lesson.with_columns(
         advantages=np.array([1, 1, 1, -1, -1], dtype=np.float32), sampler_log_probs=np.full(5, -6.0)
     )
-    rollout, weights = generation.open(sampling, "test"), {}
+    generator.open(sampling, "test")
+    weights = {}
     waiting, start_slice = list(episodes), Replica.start_slice
     with mock.patch.object(
         Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))
     ):
-        while waiting or rollout.is_running:
+        while waiting or generator.is_running:
             weights[training.weight_version] = workers.group.run(stock_weights)[0]
-            generation.sync_weights()
+            generator.load()
             # The same prompts come again under newer weights, and must not find their prefixes
             # cached.
-            rollout.submit(waiting[::2] if len(waiting) == len(episodes) else waiting)
+            generator.submit(waiting[::2] if len(waiting) == len(episodes) else waiting)
             waiting = waiting[1::2] if len(waiting) == len(episodes) else []
-            ended += rollout.poll(groups=1)
+            ended += generator.poll(groups=1)
             if len(weights) < 5:
                 workers.update_actor(lesson, lr=0.02)
     batch = Batch.concat(ended)
@@ -66,7 +67,7 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
         "no response spans two versions"
     )
     model = stock_model(training.roles["actor"].folder())
-    if generation.settings.keeps_kv_cache:
+    if generator.settings.keeps_kv_cache:
         prompts = {episode.id: episode.prompt.token_ids for episode in episodes}
         rows = zip(
             batch.ids.tolist(),

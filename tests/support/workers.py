@@ -14,7 +14,7 @@ from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base import Dispatch, register
 from tests.support.launches import MODEL, ROLLOUT, config_with
 from trainer.algorithms.choice import roles_of
-from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.generator import Generator
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
@@ -128,7 +128,7 @@ def open_workers(count, first_on_path=None):
                 group, stop, roles, models, MicroBatchLimits.of(config, roles)
             )
             return Driver(
-                Workers(config, group, training, engine and GenerationClient(group, stop, engine))
+                Workers(config, group, training, engine and Generator(group, stop, engine))
             )
 
         yield load

@@ -27,7 +27,7 @@ from tests.support.models import VOCABULARY, stock_adapted, stock_model, write_a
 from tests.support.workers import RecordingWorker, local_workers, open_workers
 from tests.workers import test_post_training as post_training
 from tests.workers.test_gradient import TOLERANCE, training_batch
-from trainer.episodes.agents import start_agents
+from trainer.episodes.agent_setup import service_settings
 from trainer.run.launch import launch
 from workers.models import head
 
@@ -117,7 +117,7 @@ def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):
         tiny_model(), *options, worker_class=RecordingWorker, has_images=False
     ) as workers:
         for limits in ({"top_k": 3}, {"top_p": 0.7}, {"top_p": 0.5, "top_k": 9}):
-            batch = workers.generation.generate(
+            batch = workers.generator.sample(
                 EPISODES, Sampling(8, (), TEMPERATURE, **limits), "test"
             )
             batch = assert_trained_over(workers, model, model, batch, recorded_mask(batch))
@@ -134,14 +134,14 @@ def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):
             gradient.any() for gradient in workers.group.gradients("actor")[0][-1].values()
         )
 
-        start_agents(workers.generation, workers.config, None)
+        workers.generator.start_agents(service_settings(workers.config, None))
         row = {
             "messages": [{"role": "user", "content": "Go"}],
             "extra_info": {},
             "uses_tools": False,
         }
         episodes = [replace(episode, row=row) for episode in EPISODES]
-        batch = workers.generation.generate(
+        batch = workers.generator.sample(
             episodes, Sampling(160, (), TEMPERATURE, top_p=0.7), "agents"
         )
         batch = workers.training.add_old_log_probs(batch)

@@ -16,7 +16,7 @@ from tests.support.models import architecture, stock_model
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, training_batch
 from tests.workers.test_weight_sync import EPISODES
-from trainer.episodes.agents import start_agents
+from trainer.episodes.agent_setup import service_settings
 from trainer.storage.archives import row_arrays, with_row_arrays
 
 MODE = f"{ACTOR}.router_replay.mode"
@@ -173,7 +173,7 @@ def assert_the_trainer_would_choose_the_same(workers, batch):
 
 def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_engine):
     workers, sampling = load_engine(), Sampling(12, tuple(range(20)))
-    batch = workers.generation.generate(EPISODES, sampling, "test")
+    batch = workers.generator.sample(EPISODES, sampling, "test")
     assert {row.response.dtype for row in batch.routed_experts} == {np.dtype(np.uint8)}
     assert len({id(row.prompt) for row in batch.routed_experts}) == len(batch.prompts)
     assert_the_trainer_would_choose_the_same(workers, batch)
@@ -201,11 +201,11 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
     earlier = completions_of(stored)
     episodes = [replace(episode, earlier=earlier[episode.id]) for episode in EPISODES]
     assert_the_trainer_would_choose_the_same(
-        workers, workers.generation.generate(episodes, Sampling(32), "paused")
+        workers, workers.generator.sample(episodes, Sampling(32), "paused")
     )
 
     workers.update_actor(training_batch(), lr=0.05)
-    resumed = workers.generation.generate(episodes, Sampling(32), "paused")
+    resumed = workers.generator.sample(episodes, Sampling(32), "paused")
     for before, after in zip(paused.routed_experts, resumed.routed_experts, strict=True):
         assert not before or np.array_equal(after.response[: len(before.response)], before.response)
 
@@ -219,9 +219,9 @@ def test_an_agent_that_restarts_and_stops_at_a_text(load_engine, tmp_path):
     workers = load_engine(
         f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"
     )
-    start_agents(workers.generation, workers.config, None)
+    workers.generator.start_agents(service_settings(workers.config, None))
     row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
-    batch = workers.generation.generate(
+    batch = workers.generator.sample(
         [replace(one, row=row) for one in EPISODES[:4]], Sampling(160), "test"
     )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(4, None)] * 4

@@ -12,7 +12,7 @@ from tests.support.launches import MODEL, ROLLOUT, needs_vllm
 from tests.support.versions import assert_each_version_has_its_log_probs
 from tests.support.workers import local_workers, open_workers
 from trainer.algorithms.metrics import policy_metrics
-from trainer.episodes.agents import start_agents
+from trainer.episodes.agent_setup import service_settings
 
 LIMIT = {"fp32": 1e-3, "bf16": 0.1}
 # Longer than a block of the prefix cache, so that a stale entry would be used.
@@ -45,7 +45,7 @@ def load(request, ray_cluster):
 
 def sample(workers):
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(EPISODES, Sampling(12, temperature=0.8), "test")
+        workers.generator.sample(EPISODES, Sampling(12, temperature=0.8), "test")
     )
     return batch, policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]
 
@@ -89,11 +89,11 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     workers = load(
         tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"
     )
-    start_agents(workers.generation, workers.config, None)
+    workers.generator.start_agents(service_settings(workers.config, None))
     row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
     episodes = [replace(episode, row=row) for episode in EPISODES]
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(episodes, Sampling(160, tuple(range(50)), 0.8), "test")
+        workers.generator.sample(episodes, Sampling(160, tuple(range(50)), 0.8), "test")
     )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)
     assert abs(batch.old_log_probs - batch.sampler_log_probs).max() < LIMIT["fp32"]
@@ -152,10 +152,10 @@ def test_engine_contract(load, tiny_model):
 def test_an_error_outside_the_agent_is_raised_and_not_waited_for(tiny_model, tmp_path):
     (tmp_path / "agent.py").write_text("def run(row, talk): ...")
     with local_workers(tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py") as workers:
-        start_agents(workers.generation, workers.config, None)
+        workers.generator.start_agents(service_settings(workers.config, None))
         # These episodes have no row.
         with pytest.raises(RuntimeError, match="KeyError: 'extra_info"):
-            workers.generation.generate(EPISODES, Sampling(8), "test")
+            workers.generator.sample(EPISODES, Sampling(8), "test")
 
 
 @pytest.mark.parametrize(("caches", "prefilled"), [(True, 32 + 2 * 5), (False, 2 * 37)])
@@ -172,5 +172,5 @@ def test_a_rollout_reuses_nothing_from_the_one_before(tiny_model, caches, prefil
         embeddings.register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
         for _ in range(2):
             tokens.clear()
-            workers.generation.generate(episodes, Sampling(1), "test")
+            workers.generator.sample(episodes, Sampling(1), "test")
             assert sum(tokens) == prefilled

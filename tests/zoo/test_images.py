@@ -89,9 +89,9 @@ def gap_after_an_update(workers, folder):
     episodes = [
         Episode(prompt, sample) for prompt in prompts_of(workers, folder) for sample in range(2)
     ]
-    large_update(workers, workers.generation.generate(episodes, Sampling(8), "test"))
+    large_update(workers, workers.generator.sample(episodes, Sampling(8), "test"))
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(episodes, Sampling(12), "test")
+        workers.generator.sample(episodes, Sampling(12), "test")
     )
     return float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 

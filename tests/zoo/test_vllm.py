@@ -43,7 +43,7 @@ def provide_torchvision(monkeypatch):
 
 def sample(workers):
     batch = workers.training.add_old_log_probs(
-        workers.generation.generate(EPISODES, Sampling(12), "test")
+        workers.generator.sample(EPISODES, Sampling(12), "test")
     )
     return batch, float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 

@@ -18,9 +18,9 @@ from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
 from trainer.algorithms.roles import actor_role, critic_role, reward_model_role, with_reference
 from trainer.cluster.dispatch import Update, balance_metrics
+from trainer.cluster.generator import Generator
 from trainer.cluster.training_client import TrainingClient, rows_in
-from trainer.data.prompts import PromptSet
-from trainer.episodes.sampler import Sampler
+from trainer.episodes.environment import Environment
 from trainer.monitoring.meter import Meter
 from workers.batching.planning import cut_mini_batches
 from workers.losses.covariance import Selector
@@ -74,19 +74,22 @@ class PolicyGradient(Algorithm):
     def kl_coefficient(self) -> float:
         return self._rewards.controller.coefficient
 
-    def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
+    def prepare(
+        self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
+    ) -> Batch:
         """Add the columns that need the prompts or the engine.
 
         They are saved with the episodes, for a replay.
         """
         declared = [*self._estimator.columns, *self._loss.columns]
-        episodes = with_data_columns(episodes, declared, lambda row: prompts[row].extra_info)
+        episodes = with_data_columns(
+            episodes, declared, lambda row: environment.rows[row].extra_info
+        )
         if not self._estimator.needs_greedy_baseline:
             return episodes
         rows = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
-        greedy = sampler.sample(
-            prompts, rows, SamplingConfig(temperature=0), meter, phase="gen_max"
-        )
+        baseline = environment.for_evaluation(environment.rows, SamplingConfig(temperature=0))
+        greedy = baseline.sample(generator, rows, meter, phase="gen_max")
         baselines = greedy.scores[np.searchsorted(greedy.groups, episodes.groups)]
         # Where the baseline's reward call failed, the response is its own baseline, and teaches
         # nothing.

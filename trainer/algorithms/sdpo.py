@@ -13,8 +13,8 @@ from trainer.algorithms.policy_gradient import PolicyGradient
 from trainer.algorithms.reprompt import add_teacher_prompts
 from trainer.algorithms.roles import teacher_role
 from trainer.cluster.dispatch import Update
-from trainer.data.prompts import PromptSet
-from trainer.episodes.sampler import Sampler
+from trainer.cluster.generator import Generator
+from trainer.episodes.environment import Environment
 from trainer.monitoring.meter import Meter
 from workers.roles import Roles
 
@@ -39,8 +39,10 @@ class Sdpo(PolicyGradient):
         )
         return roles
 
-    def prepare(self, episodes: Batch, prompts: PromptSet, sampler: Sampler, meter: Meter) -> Batch:
-        episodes = super().prepare(episodes, prompts, sampler, meter)
+    def prepare(
+        self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
+    ) -> Batch:
+        episodes = super().prepare(episodes, environment, generator, meter)
         if not self._teaches_itself:
             return episodes
         if episodes.has_branches and not any(
@@ -53,7 +55,7 @@ class Sdpo(PolicyGradient):
         with meter.time("reprompt"):
             context = self.client.models["actor"].context
             episodes = add_teacher_prompts(
-                episodes, prompts, self.config.actor.self_distillation, context, meter
+                episodes, environment.rows, self.config.actor.self_distillation, context, meter
             )
         cut = meter["self_distillation/reprompt_truncated_fraction"]
         if cut and not self._has_warned_of_cuts:

@@ -1,13 +1,15 @@
-"""The driver's side of a rollout: it hands episodes to the replicas, and collects them as they
-end."""
+"""Hand episodes to the engine's replicas, and collect them as they end.
+
+A replica runs at most one slice at a time, and hears of new and cancelled episodes when its next
+slice begins. An episode is either in the queue or in the share of one replica, until it has ended.
+"""
 
 import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
@@ -17,17 +19,32 @@ from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.replica import EngineWork, Slice, SliceResult
 from single_controller.base.errors import Fault, WorkerError
-from single_controller.base.group import Call
+from single_controller.base.group import Call, WorkerGroup
 from trainer.cluster.client import require_finite
-from trainer.cluster.replicas import Replica, Replicas
 
-Dispatch = Literal["in advance", "half held back", "to the least busy"]
 # Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of
 # a step's time.
 SLICES_PER_STEP, LONGEST_SLICE_S, POLLS_PER_SLICE = 60, 6.0, 4
 # A replica holds more episodes than it runs, so that it stays full until its next slice.
 WITH_RESERVE = 1.1
-SHORTEST_SLICE_S = {"in advance": 0.5, "half held back": 0.05, "to the least busy": 0.05}
+# Episodes in the queue wait for the end of a slice, so slices are shorter if there is a queue.
+SHORTEST_SLICE_S, SHORTEST_SLICE_WITH_QUEUE_S = 0.5, 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """One copy of the engine, on these ranks of a group."""
+
+    index: int
+    group: WorkerGroup
+    ranks: range
+
+    def start_slice(self, order: Slice) -> Call:
+        """Let the replica generate for a while. Only its first rank needs the episodes."""
+        without_episodes = Slice(order.sampling, order.stream, pauses=order.pauses)
+        orders = dict.fromkeys(self.ranks, (without_episodes,))
+        orders[self.ranks[0]] = (order,)
+        return self.group.start_call("generate", orders)
 
 
 @dataclass
@@ -49,18 +66,27 @@ class _Share:
 class Rollout:
     """Episodes in flight with one way of sampling.
 
-    Those of a lost replica start again on the others.
+    They are split evenly between the replicas at once, unless `dynamic_dispatch` is set or the
+    caller `refills` the rollout as it runs. Then groups wait in a queue for the least busy replica.
+
+    `lose` takes a replica that has failed out of the list, or raises. Its episodes then start again
+    on the others.
     """
 
     def __init__(
         self,
-        replicas: Replicas,
+        replicas: list[Replica],
+        lose: Callable[[Replica, WorkerError], None],
         settings: EngineSettings,
         sampling: Sampling,
         stream: str,
-        dispatch: Dispatch,
+        refills: bool = False,
     ) -> None:
-        self._replicas, self._config, self._dispatch = replicas, settings.rollout, dispatch
+        self._replicas = replicas
+        self._lose = lose
+        self._config = settings.rollout
+        self._refills = refills
+        self._has_queue = refills or settings.rollout.dynamic_dispatch
         # Up to the agents' own timeout, a replica may just be waiting for tools.
         self._stall_timeout_s = max(
             settings.stall_timeout_s, 1.1 * settings.rollout.agent.timeout_s
@@ -80,15 +106,15 @@ class Rollout:
 
     def submit(self, episodes: list[Episode]) -> None:
         """Queue episodes. Those of one group must be consecutive."""
-        live = self._replicas.live
-        if self._dispatch == "in advance" and live:
+        live = self._replicas
+        if live and not self._has_queue:
             # Consecutive episodes go to one replica, so that a prompt is cached in one place.
             bounds = np.linspace(0, len(episodes), len(live) + 1).round().astype(int)
             for replica, (start, end) in zip(live, itertools.pairwise(bounds), strict=True):
                 self._share_of(replica).add(episodes[start:end])
             return
         self._queue += _by_group(episodes)
-        if len(live) > 1 and self._dispatch == "half held back":
+        if len(live) > 1 and not self._refills:
             total = sum(map(len, self._queue)) + sum(
                 len(share.episodes) for share in self._shares.values()
             )
@@ -119,9 +145,8 @@ class Rollout:
         self._distribute()
         self._is_paused = False
         step_s = max(self._last_step_s, time.monotonic() - self._step_began_at)
-        seconds = min(
-            max(step_s / SLICES_PER_STEP, SHORTEST_SLICE_S[self._dispatch]), LONGEST_SLICE_S
-        )
+        shortest_s = SHORTEST_SLICE_WITH_QUEUE_S if self._has_queue else SHORTEST_SLICE_S
+        seconds = min(max(step_s / SLICES_PER_STEP, shortest_s), LONGEST_SLICE_S)
         for replica, share in self._shares.items():
             if not share.call and (share.episodes or share.cancelled):
                 order = Slice(
@@ -163,7 +188,7 @@ class Rollout:
         return self._shares.setdefault(replica, _Share())
 
     def _distribute(self) -> None:
-        live = self._replicas.live
+        live = self._replicas
         for replica in self._shares.keys() - live:
             self._queue.extendleft(
                 reversed(_by_group(list(self._shares.pop(replica).episodes.values())))
@@ -187,7 +212,7 @@ class Rollout:
                 result: SliceResult = call.get()[0]
                 self._require_progress(replica, result)
             except WorkerError as error:
-                self._replicas.lose(replica, error)
+                self._lose(replica, error)
                 continue
             self._work += result.work
             ended.append(_with_prompts(result.ended, share))

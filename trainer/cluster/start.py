@@ -3,7 +3,7 @@ models."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from rollout.engines.settings import EngineSettings
 from single_controller.base.errors import Fault, WorkerError
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.engine_choice import engine_name
-from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.generator import Generator
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import (
     Placement,
@@ -31,7 +31,7 @@ from trainer.cluster.node_checks import (
     nodes_have_vllm,
     replica_findings,
 )
-from trainer.cluster.separate_replicas import SeparateReplicas
+from trainer.cluster.separate_generator import SeparateGenerator
 from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
@@ -53,12 +53,12 @@ class Workers:
     """The config, with the values that the memory plan has chosen."""
     group: WorkerGroup
     training: TrainingClient | None = None
-    generation: GenerationClient | None = None
+    generator: Generator | None = None
 
     @property
     def devices(self) -> int:
         """The number of devices that train or generate."""
-        return self.group.world_size + (self.generation.replicas.devices if self.generation else 0)
+        return self.group.world_size + (self.generator.own_devices if self.generator else 0)
 
 
 @contextmanager
@@ -98,13 +98,11 @@ def start_workers(
                         start = functools.partial(
                             _start_replica, config, settings, worker_class, log_dir, others
                         )
-                        separate = running.enter_context(
-                            closing(SeparateReplicas(config, settings, start))
-                        )
+                        separate = SeparateGenerator(group, stop, settings, config, start)
                     else:
                         group.start_engine(settings)
-                    workers.generation = GenerationClient(group, stop, settings, separate)
-                    running.callback(workers.generation.background.close)
+                    workers.generator = separate or Generator(group, stop, settings)
+                    running.callback(workers.generator.close)
                 show(0.85)
                 if declare_roles:
                     plan.revise()
@@ -113,7 +111,8 @@ def start_workers(
                     budgets = MicroBatchLimits.of(plan.config, roles, plan.largest_cpu_budget)
                     workers.training = _load_models(roles, budgets, group, stop)
                     if separate:
-                        separate.wait_until_started(workers.training)
+                        training = workers.training
+                        separate.wait_until_started(lambda: training.weight_version)
                 else:
                     group.sync_weights()
             group.set_timeout(stall_timeout(config.trainer))

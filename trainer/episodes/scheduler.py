@@ -15,25 +15,22 @@ from config.schema import Config
 from rollout.batch import Batch, Finish, row_id
 from rollout.chat.trace import with_texts
 from rollout.episodes import completions_of
-from trainer.cluster.rollout import Dispatch
+from trainer.cluster.generator import Generator
 from trainer.console.bars import bar
-from trainer.data.examples import Example
 from trainer.data.order import PromptOrder
-from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
 from trainer.episodes.backlog import backlog_of
 from trainer.episodes.budget import RolloutBudget
 from trainer.episodes.buffer import Buffer, BufferPolicy, Group, unscored_episodes
-from trainer.episodes.dynamic_sampling import SCORE_METRICS, SignalFilter
-from trainer.episodes.failed_episodes import FailedEpisodes
-from trainer.episodes.sampler import Sampler, scoring_of
+from trainer.episodes.dynamic_sampling import SignalFilter
+from trainer.episodes.environment import Environment
 from trainer.episodes.source import EpisodeSource, Snapshot
 from trainer.episodes.source_signal import SourceSignal
 from trainer.episodes.statistics import dropped_metrics, off_policy_metrics, work_metrics
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, episode_metrics, source_metrics
 
-Prepare = Callable[[Batch, PromptSet, Sampler, Meter], Batch]
+Prepare = Callable[[Batch, Environment, Generator, Meter], Batch]
 FEWEST_PROMPTS_AT_ONCE = 8
 
 
@@ -46,30 +43,23 @@ class Scheduler(EpisodeSource):
     def __init__(
         self,
         config: Config,
-        sampler: Sampler,
-        prompts: PromptSet,
+        generator: Generator,
+        environment: Environment,
         order: PromptOrder,
         prepare: Prepare,
         weight_version: Callable[[], int],
     ) -> None:
         self.order, self.snapshot = order, Snapshot(order.prompts_taken)
         self._config = config
-        self._sampler = sampler
-        self._prompts = prompts
+        self._generator = generator
+        self._environment = environment
+        self._prompts = prompts = environment.rows
         self._prepare = prepare
-        self._client, self._weight_version = sampler.client, weight_version
+        self._weight_version = weight_version
         self._buffer = Buffer(BufferPolicy.of(config), order)
         self._runs_ahead = self._buffer.policy.runs_ahead
-        is_dynamic = config.rollout.dynamic_dispatch and not config.is_async
-        dispatch: Dispatch | None = (
-            "to the least busy" if self._runs_ahead and not is_dynamic else None
-        )
-        self._rollout = self._client.open(
-            sampler.sampling(prompts, config.rollout), sampler.stream(prompts), dispatch
-        )
-        self._examples: dict[int, Example] = {}
-        self._failures = FailedEpisodes(config.reward.failure_score, _compared_fields(config))
-        self._scoring = scoring_of(prompts, self._examples, self._failures)
+        generator.open(environment.sampling, environment.stream)
+        self._failures = environment.failures
         self._source_signal = SourceSignal(config.rollout.n)
         self._filter = self._new_filter()
         self._budget: RolloutBudget | None = None
@@ -99,10 +89,10 @@ class Scheduler(EpisodeSource):
         self._start(rows, [step - age for age in backlog.ages], sizes, snapshot.episodes)
 
     def next(self, meter: Meter) -> Batch:
-        self._client.background.stop()
+        self._generator.stop_background()
         dropped = self._forget(self._buffer.begin_step())
-        self._sampler.scorer.steps = self._buffer.step - 1, self.order.expected_steps
-        self._rollout.cancel({group.id for group in dropped})
+        self._environment.rewards.steps = self._buffer.step - 1, self.order.expected_steps
+        self._generator.cancel({group.id for group in dropped})
         self._versions.append(self._weight_version())
         with bar("generation", recurs=True) as show:
             self._fill(meter, show)
@@ -110,7 +100,7 @@ class Scheduler(EpisodeSource):
         if self._buffer.policy.drops_stale:
             meter |= dropped_metrics(dropped, self._buffer.step)
         self._run_in_background()
-        return self._prepare(batch, self._prompts, self._sampler, meter)
+        return self._prepare(batch, self._environment, self._generator, meter)
 
     def metrics(self, episodes: Batch) -> Metrics:
         metrics = episode_metrics(episodes, self._config.data.max_prompt_length)
@@ -129,23 +119,22 @@ class Scheduler(EpisodeSource):
         """Generate and score until the buffer holds the step's batch."""
         buffer, has_weights = self._buffer, False
         while True:
-            self._client.stop.check()
+            self._generator.stop.check()
             self._admit(meter)
             awaited = buffer.awaited()
-            if not has_weights and (awaited or self._config.has_separate_engines):
+            if not has_weights and (awaited or self._generator.runs_in_background):
                 with meter.time("update_weights"):
-                    self._client.sync_weights()
+                    self._generator.load()
                 has_weights = True
             unscored = [] if awaited else self._unscored()
             if awaited or (has_weights and self._can_generate_while_scoring(unscored)):
                 with meter.time("gen"):
-                    self._client.replicas.admit_replacements()
                     self._poll(awaited or math.inf)
                 show(max(0, 1 - awaited / buffer.policy.batch_size))
             elif unscored:
                 self._score(meter)
                 # It puts a colocated engine to sleep.
-                has_weights = has_weights and not self._sampler.scorer.model
+                has_weights = has_weights and not self._environment.rewards.model
             else:
                 return
 
@@ -156,7 +145,7 @@ class Scheduler(EpisodeSource):
             if budget and buffer.policy.round_size
             else buffer.room()
         )
-        if self._config.has_separate_engines:  # They would idle while a whole batch is tokenized.
+        if self._generator.runs_in_background:  # They would idle while a whole batch is tokenized.
             count = min(count, max(FEWEST_PROMPTS_AT_ONCE, buffer.policy.batch_size // 8))
         if count and not (self._filter and self._filter.has_given_up):
             with meter.time("prompts"):
@@ -173,12 +162,10 @@ class Scheduler(EpisodeSource):
     ) -> None:
         """Put groups into the buffer and start their episodes, except for what is `stored` of
         them."""
-        examples, episodes = [self._prompts[row] for row in rows.values()], []
-        prompts = self._prompts.prompts(rows, examples)
-        for prompt, example, step, size in zip(prompts, examples, steps, sizes, strict=True):
-            self._examples[prompt.group_id] = example
+        episodes = []
+        for prompt, step, size in zip(self._environment.prompts(rows), steps, sizes, strict=True):
             self._buffer.add(Group(prompt, size, step))
-            episodes += self._sampler.episodes(prompt, example, size)
+            episodes += self._environment.episodes(prompt, size)
         for batch in stored:
             batch = batch.with_columns(
                 prompts={group.id: group.prompt for group in self._buffer.groups.values()}
@@ -193,19 +180,19 @@ class Scheduler(EpisodeSource):
                 for one in episodes
                 if one.id not in is_over
             ]
-        self._rollout.submit(episodes)
+        self._generator.submit(episodes)
 
     def _poll(self, awaited: float = math.inf) -> None:
-        self._receive(self._rollout.poll(awaited))
+        self._receive(self._generator.poll(awaited))
         for group in [group for group in self._unsettled if not group.awaits_rewards()]:
             self._unsettled.remove(group)
             episodes = unscored_episodes([group])
-            if self._sampler.scorer.is_settled(episodes, self._scoring, group.calls):
-                self._judge(self._sampler.scorer.add_scores(episodes, self._scoring, group.calls))
+            if self._environment.is_settled(episodes, group.calls):
+                self._judge(self._environment.score(episodes, group.calls))
 
     def _receive(self, batches: list[Batch]) -> None:
         for batch in batches:
-            calls = self._sampler.scorer.begin(batch, self._scoring)
+            calls = self._environment.begin_scoring(batch)
             rows = batch.cut(range(len(batch) + 1))
             for episode_id, row in zip(batch.ids.tolist(), rows, strict=True):
                 group = self._buffer.receive(episode_id, row, calls.get(episode_id))
@@ -219,7 +206,7 @@ class Scheduler(EpisodeSource):
         # A round is judged whole, and a reward model does best with all that there is.
         needed = (
             finished
-            if policy.round_size or self._sampler.scorer.model
+            if policy.round_size or self._environment.rewards.model
             else finished[: policy.batch_size]
         )
         unscored = [group for group in needed if not group.scored]
@@ -232,7 +219,7 @@ class Scheduler(EpisodeSource):
     def _can_generate_while_scoring(self, groups: list[Group]) -> bool:
         return (
             self._config.is_async
-            and self._rollout.is_running
+            and self._generator.is_running
             and any(map(Group.awaits_rewards, groups))
         )
 
@@ -248,10 +235,11 @@ class Scheduler(EpisodeSource):
             self._filter.judged if self._filter else 0, self._buffer.policy.batch_size - len(groups)
         )
         others *= self._config.rollout.n if self._runs_ahead or self._budget else 0
-        if not self._sampler.scorer.is_settled(episodes, self._scoring, calls):
+        if not self._environment.is_settled(episodes, calls):
             self._run_in_background()
-        scored = self._sampler.score(episodes, self._scoring, calls, meter, others)
-        self._client.background.stop()
+        with meter.time("reward"):
+            scored = self._environment.score(episodes, calls, others)
+        self._generator.stop_background()
         self._judge(scored)
         self._buffer.end_round()
 
@@ -293,12 +281,10 @@ class Scheduler(EpisodeSource):
                     group.scored, signal.compared(group.scored), buffer.step
                 )
             if size > group.size and (wanted > 0 or self._runs_ahead):
-                episodes += self._sampler.episodes(group.prompt, self._examples[group.id], size)[
-                    group.size :
-                ]
+                episodes += self._environment.episodes(group.prompt, size)[group.size :]
                 buffer.grow(group, size, chance)
                 wanted -= group in with_signal
-        self._rollout.submit(episodes)
+        self._generator.submit(episodes)
 
     def _take(self, meter: Meter) -> Batch:
         """Take the step's batch out of the buffer, and note what a resumed run would go on from."""
@@ -310,10 +296,12 @@ class Scheduler(EpisodeSource):
             meter["training/filter_groups/surplus_samples"] = len(surplus)
             self._filter = self._new_filter()
         batch = Batch.concat(group.scored for group in groups if group.scored)
-        work = self._rollout.end_step()
+        work = self._generator.end_step()
         batch = self._failures.with_lowest_scores(batch).sharing_prompt_experts()
         meter |= self._failures.take_metrics()
-        meter |= self._source_signal.take_metrics() | work_metrics(work, self._client.replica_count)
+        meter |= self._source_signal.take_metrics() | work_metrics(
+            work, self._generator.replica_count
+        )
         if self._runs_ahead:
             meter |= off_policy_metrics(batch, self._versions)
             meter |= {
@@ -343,11 +331,10 @@ class Scheduler(EpisodeSource):
 
     def _pause(self, meter: Meter) -> None:
         """Stop colocated engines, whose devices the models are about to need."""
-        if self._config.has_colocated_engines:
-            with meter.time("gen"):
-                ended, paused = self._rollout.pause()
-            self._receive(ended)
-            self._note_paused(paused)
+        with meter.time("gen"):
+            ended, paused = self._generator.pause()
+        self._receive(ended)
+        self._note_paused(paused)
 
     def _note_paused(self, batches: list[Batch]) -> None:
         for batch in batches:
@@ -358,8 +345,7 @@ class Scheduler(EpisodeSource):
             self._admit(Meter())
             self._poll()
 
-        if self._config.has_separate_engines:
-            self._client.background.start(advance)
+        self._generator.start_background(advance)
 
     def _forget(self, groups: list[Group]) -> list[Group]:
         """Free what is kept for groups that have left the buffer, except for their scored
@@ -375,7 +361,7 @@ class Scheduler(EpisodeSource):
                 )
             elif self._budget:
                 self._budget.discard(group.id)
-            del self._examples[group.id]
+            self._environment.forget(group.id)
             self._unsettled.discard(group)
             group.ended, group.scored_before = {}, None
             for sample in range(group.size):
@@ -388,13 +374,3 @@ class Scheduler(EpisodeSource):
             return None
         round_size = policy.round_size or policy.batch_size
         return SignalFilter(config.algorithm, config.rollout.n, round_size, len(self._prompts))
-
-
-def _compared_fields(config: Config) -> Metrics:
-    """Return the reward fields by which the responses of a group are compared, with their
-    weights."""
-    algorithm, metric = config.algorithm, config.algorithm.filter_groups.metric
-    keys = algorithm.gdpo_reward_keys or []
-    weights = dict(zip(keys, algorithm.gdpo_reward_weights or [1.0] * len(keys), strict=False))
-    filters_by_field = algorithm.filter_key and metric not in SCORE_METRICS
-    return ({str(metric): 1.0} if filters_by_field else {}) | weights

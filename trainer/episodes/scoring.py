@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,57 +25,48 @@ from trainer.episodes.reward_terms import REWARD_MODEL, FieldNames, Terms
 
 NOT_FINITE = Failure("The reward model's score is not finite.", "policy")
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """What episodes are scored against."""
-
-    examples: Mapping[int, Example]
-    """The rows of the data, by group id."""
-    tokenizer: Tokenizer
-    all_by_model: bool = False
-    """Whether a reward model, if there is one, also scores the rows that name a rule."""
-    failures: FailedEpisodes = field(default_factory=FailedEpisodes)
+Examples = Mapping[int, Example]
+"""The rows of the data, by group id."""
 
 
 @dataclass
-class Scorer:
-    """A scorer that adds up an episode's rewards: its agent's, the reward function's and the reward
-    model's."""
+class Rewards:
+    """An episode's rewards, added up: its agent's, the reward function's and the reward model's."""
 
     config: RewardConfig
     pool: RewardPool
-    check_workers: Callable[[], None]
+    tokenizer: Tokenizer
     model: ModelScorer | None = None
+    check_workers: Callable[[], None] = lambda: None
+    """It raises if a wait for rewards has become pointless."""
     needs_scores: bool = True
     steps: tuple[int, int] = (0, 1)
     """The steps that are done, and all steps of the run."""
 
     def __post_init__(self) -> None:
-        self._calls = RewardCalls(self.config, self.pool, self.check_workers)
+        self._calls = RewardCalls(self.config, self.pool, lambda: self.check_workers())
         self._field_names = FieldNames()
         self._notes: set[str] = set()
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
         if not self.pool.is_loaded:
             self.pool.wait_until_ready()
 
-    def begin(self, batch: Batch, scoring: Scoring) -> Calls:
+    def begin(self, batch: Batch, examples: Examples) -> Calls:
         """Start the reward function on episodes that have just ended.
 
         One that takes batches waits for `add_scores`.
         """
         if self.pool.takes_batches:
             return {}
-        rows, _ = self._routes(batch, scoring, self._agent_rewards.results(batch, scoring.examples))
-        arguments = self._arguments(batch, scoring)
+        rows, _ = self._routes(batch, examples, self._agent_rewards.results(batch, examples))
+        arguments = self._arguments(batch, examples)
         futures = self._calls.begin([arguments.of(row) for row in rows])
         return dict(zip(batch.ids[rows].tolist(), futures, strict=True))
 
-    def is_settled(self, batch: Batch, scoring: Scoring, calls: Calls) -> bool:
+    def is_settled(self, batch: Batch, examples: Examples, calls: Calls) -> bool:
         """Return whether `add_scores` would need no further call, and would find no outage."""
-        by_agent = self._agent_rewards.results(batch, scoring.examples)
-        for_function, for_model = self._routes(batch, scoring, by_agent)
+        by_agent = self._agent_rewards.results(batch, examples)
+        for_function, for_model = self._routes(batch, examples, by_agent)
         futures = [calls.get(episode_id) for episode_id in batch.ids[for_function].tolist()]
         if for_model or not all(future and future.done() for future in futures):
             return False
@@ -83,7 +74,12 @@ class Scorer:
         return all(isinstance(result, dict) or result.kind == "policy" for result in results)
 
     def add_scores(
-        self, batch: Batch, scoring: Scoring, calls: Calls | None = None, others: int = 0
+        self,
+        batch: Batch,
+        examples: Examples,
+        failures: FailedEpisodes,
+        calls: Calls | None = None,
+        others: int = 0,
     ) -> Batch:
         """Add `scores`, and the other fields as `extras`.
 
@@ -92,7 +88,8 @@ class Scorer:
         `calls` are those that `begin` has made. If the batch is one part of a step, the limit on
         outages applies to it together with that many `others`.
         """
-        results = self._results(batch, scoring, calls or {}, others)
+        earlier = failures.counts["infrastructure"] if others else 0
+        results = self._results(batch, examples, calls or {}, others, earlier)
         fields = [
             self._fields(result, trace)
             for result, trace in zip(results, _traces(batch), strict=True)
@@ -105,13 +102,14 @@ class Scorer:
             scores=np.array([row.get("score", np.nan) for row in fields], dtype=np.float64),
             extras={name: objects([row.get(name) for row in fields]) for name in names},
         )
-        sources = [scoring.examples[group_id].data_source for group_id in batch.groups.tolist()]
-        batch = scoring.failures.add(self._with_length_penalty(batch), sources)
+        sources = [examples[group_id].data_source for group_id in batch.groups.tolist()]
+        batch = failures.add(self._with_length_penalty(batch), sources)
         return batch.with_columns(mask=batch.mask & batch.spread(~np.isnan(batch.scores)))
 
-    def _results(self, batch: Batch, scoring: Scoring, calls: Calls, others: int) -> list[Result]:
+    def _results(
+        self, batch: Batch, examples: Examples, calls: Calls, others: int, earlier: int
+    ) -> list[Result]:
         """Return each row's fields or its failure, or raise if outages have cost too many."""
-        earlier = scoring.failures.counts["infrastructure"] if others else 0
         episodes = len(batch) + others
         tolerated = max(0, self.config.max_failure_ratio * episodes - earlier)
 
@@ -128,15 +126,15 @@ class Scorer:
                 )
             return len(causes)
 
-        by_agent = self._agent_rewards.results(batch, scoring.examples)
+        by_agent = self._agent_rewards.results(batch, examples)
         for failure in by_agent.values():
             if isinstance(failure, Failure):
                 self._calls.show_once("An episode", failure)
         outages = require_few_outages("The agent", by_agent)
-        for_function, for_model = self._routes(batch, scoring, by_agent)
-        by_function = self._from_function(batch, scoring, for_function, calls, tolerated - outages)
+        for_function, for_model = self._routes(batch, examples, by_agent)
+        by_function = self._from_function(batch, examples, for_function, calls, tolerated - outages)
         require_few_outages("The reward function", by_function, outages)
-        by_model = self._from_model(batch, scoring, for_model)
+        by_model = self._from_model(batch, examples, for_model)
         is_built_in = not self.config.is_custom
         return [
             Terms(
@@ -150,7 +148,7 @@ class Scorer:
         ]
 
     def _routes(
-        self, batch: Batch, scoring: Scoring, by_agent: dict[int, Result]
+        self, batch: Batch, examples: Examples, by_agent: dict[int, Result]
     ) -> tuple[list[int], list[int]]:
         """Return the rows that the reward function scores, and those that the reward model does."""
         for_function, for_model = [], []
@@ -159,9 +157,7 @@ class Scorer:
         ):
             if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
                 continue
-            style = (
-                "model" if scoring.all_by_model and self.model else scoring.examples[group_id].style
-            )
+            style = examples[group_id].style
             if style == "model" and self.model:
                 for_model.append(row)
             # A built-in scorer was not named by the user, so it only stands in for an agent that
@@ -172,23 +168,21 @@ class Scorer:
                 for_function.append(row)
         return for_function, for_model
 
-    def _arguments(self, batch: Batch, scoring: Scoring) -> RewardArguments:
+    def _arguments(self, batch: Batch, examples: Examples) -> RewardArguments:
         wanted = self.pool.arguments
-        return RewardArguments(
-            batch, scoring.examples, scoring.tokenizer, self.config, wanted, self.steps
-        )
+        return RewardArguments(batch, examples, self.tokenizer, self.config, wanted, self.steps)
 
     def _from_function(
-        self, batch: Batch, scoring: Scoring, rows: list[int], calls: Calls, tolerated: float
+        self, batch: Batch, examples: Examples, rows: list[int], calls: Calls, tolerated: float
     ) -> dict[int, Result]:
         begun = {row: future for row in rows if (future := calls.get(int(batch.ids[row])))}
-        return self._calls.finish(rows, self._arguments(batch, scoring), begun, tolerated)
+        return self._calls.finish(rows, self._arguments(batch, examples), begun, tolerated)
 
-    def _from_model(self, batch: Batch, scoring: Scoring, rows: list[int]) -> dict[int, Result]:
+    def _from_model(self, batch: Batch, examples: Examples, rows: list[int]) -> dict[int, Result]:
         if not (self.model and rows):
             return {}
-        examples = [scoring.examples[group_id] for group_id in batch.groups[rows].tolist()]
-        scores = self.model(examples, batch.texts[rows].tolist()).tolist()
+        scored = [examples[group_id] for group_id in batch.groups[rows].tolist()]
+        scores = self.model(scored, batch.texts[rows].tolist()).tolist()
         return {
             row: {"score": score, REWARD_MODEL: score} if math.isfinite(score) else NOT_FINITE
             for row, score in zip(rows, scores, strict=True)

@@ -16,12 +16,13 @@ from reward.pool import RewardPool
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.choice import roles_of
 from trainer.checks.preflight import checked_inputs
+from trainer.cluster.generator import Generator
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet, has_images
+from trainer.episodes.environment import Environment, start_environment
 from trainer.episodes.failed_episodes import KIND, UNSAMPLED
-from trainer.episodes.sampler import Sampler, start_sampler
 from trainer.evaluation.correctness import are_right
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
@@ -71,9 +72,11 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             )
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:
-            sampler = start_sampler(workers, pool, prompts.encoder.tools)
+            assert workers.generator
+            environment = start_environment(workers, prompts, pool)
+            environment = environment.for_evaluation(prompts, config.rollout.val_kwargs)
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
-            outcomes = _sample(sampler, prompts, at_once, out / SAMPLES, right_from)
+            outcomes = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)
     n = config.rollout.val_kwargs.n
     sources = {
         source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()
@@ -87,21 +90,18 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
 
 
 def _sample(
-    sampler: Sampler, prompts: PromptSet, at_once: int, file: Path, right_from: float
+    generator: Generator, environment: Environment, at_once: int, file: Path, right_from: float
 ) -> dict[str, list[Outcome]]:
     """Write every sample to the file, and return the outcomes by data source, with each prompt's
     together."""
-    sampling = sampler.settings.rollout.val_kwargs
+    prompts, n = environment.rows, environment.group_size
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
-    parts = in_parts(prompts, max(1, at_once // sampling.n))
+    parts = in_parts(prompts, max(1, at_once // n))
     with bar("evaluation") as show:
         for done, part in enumerate(parts, start=1):
-            batch = sampler.sample(prompts, part, sampling, Meter())
-            rows = list(
-                _records(
-                    batch, prompts, sampling.n, are_right(batch, sampler.scorer.config, right_from)
-                )
-            )
+            batch = environment.sample(generator, part, Meter())
+            right = are_right(batch, environment.rewards.config, right_from)
+            rows = list(_records(batch, prompts, n, right))
             try:
                 write_lines(rows, file, "a")
             except OSError as error:

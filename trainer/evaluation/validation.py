@@ -9,14 +9,15 @@ import numpy as np
 
 from config.schema import TrainerConfig
 from rollout.batch import Array, Batch, as_numbers
+from trainer.cluster.generator import Generator
 from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
+from trainer.episodes.environment import Environment
 from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
-from trainer.episodes.sampler import Sampler
 from trainer.evaluation.correctness import are_right
 from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
 from trainer.monitoring.dumps import dump, records
@@ -35,22 +36,21 @@ class RolloutValidator:
     verl's names."""
 
     config: TrainerConfig
-    sampler: Sampler
-    prompts: PromptSet
+    generator: Generator
+    environment: Environment
     loggers: LoggerGroup
     _lowest: dict[str, Metrics] = field(default_factory=dict, init=False)
     always_runs_at_end = False
 
     def run(self, step: int) -> Metrics:
         config = self.config
-        prompts = self.prompts
-        sampling = self.sampler.settings.rollout.val_kwargs
-        meter = Meter()
+        environment = self.environment
+        prompts = environment.rows
         if not len(prompts):
             return {}
         parts = in_parts(prompts, len(prompts))
         batch = Batch.concat(
-            self.sampler.sample(prompts, part, sampling, meter).without_images() for part in parts
+            environment.sample(self.generator, part, Meter()).without_images() for part in parts
         )
         if config.validation_data_dir:
             pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
@@ -64,8 +64,8 @@ class RolloutValidator:
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
             self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
         sources = [prompts[row].data_source for row in range(len(prompts))]
-        right = are_right(batch, self.sampler.scorer.config)
-        metrics = validation_metrics(batch, sources, sampling.n, right, self._lowest)
+        right = are_right(batch, environment.rewards.config)
+        metrics = validation_metrics(batch, sources, environment.group_size, right, self._lowest)
         metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")

@@ -13,27 +13,25 @@ import transformers
 
 from config.findings import Finding
 from config.schema import ROLLOUT, Config
+from reward.pool import RewardPool
 from rollout.batch import Batch
-from rollout.engines.base import Sampling
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
 from rollout.environments.service.client import AgentService
-from rollout.episodes import Episode
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.tiny_model import write_tiny_model
 from rollout.replica import ReplicaRollout, Slice
 from trainer.algorithms.choice import roles_of
 from trainer.data.prompts import PromptSet, has_images
-from trainer.episodes.agent_setup import service_settings
-from trainer.episodes.agents import agent_row
+from trainer.episodes.environment import environment_of
 from trainer.rehearsal.trial_conversation import build_trial_agents
 from workers.batching.prefix_tree import PrefixTree
 
 MOST_REPLIES, TIMEOUT_S = 12, 120.0
 
 
-def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
+def trial_findings(config: Config, prompts: PromptSet, pool: RewardPool) -> Iterator[Finding]:
     """Run one episode, and yield how it went and where its history branched."""
-    batch = _run_episode(config, prompts)
+    batch = _run_episode(config, prompts, pool)
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
     if trace.failure:
         advice = "Such an episode is trained on as a loss." if trace.replies else ""
@@ -72,8 +70,8 @@ def trial_findings(config: Config, prompts: PromptSet) -> Iterator[Finding]:
         )
 
 
-def _run_episode(config: Config, prompts: PromptSet) -> Batch:
-    rollout, tokenizer, example = config.rollout, prompts.tokenizer, prompts[0]
+def _run_episode(config: Config, prompts: PromptSet, pool: RewardPool) -> Batch:
+    rollout = config.rollout
     limits = {
         f"{ROLLOUT}.multi_turn.max_assistant_turns": min(
             rollout.multi_turn.max_assistant_turns or MOST_REPLIES, MOST_REPLIES
@@ -82,19 +80,14 @@ def _run_episode(config: Config, prompts: PromptSet) -> Batch:
         "reward.max_retries": 0,
     }
     config = config.with_values(limits | {"has_images": has_images(config, prompts)})
-    [prompt] = prompts.prompts({0: 0}, [example])
-    sampling = Sampling(
-        config.data.max_response_length,
-        (),
-        rollout.temperature,
-        rollout.top_p,
-        max(rollout.top_k, 0),
-        config.context_length,
-    )
-    engine, settings = _tiny_engine(config), service_settings(config, prompts.encoder.tools)
-    settings = replace(settings, build=partial(build_trial_agents, settings.build))
-    episodes = [Episode(prompt, 0, agent_row(example), images=example.images)]
-    with closing(AgentService.start(settings, tokenizer.folder)) as service:
+    environment = environment_of(config, prompts, pool)
+    assert environment.agent
+    agent = replace(environment.agent, build=partial(build_trial_agents, environment.agent.build))
+    [prompt] = environment.prompts({0: 0})
+    episodes = environment.episodes(prompt, 1)
+    sampling = replace(environment.sampling, stop_ids=())
+    engine = _tiny_engine(config)
+    with closing(AgentService.start(agent, prompts.tokenizer.folder)) as service:
         result = ReplicaRollout(engine, service.open(sampling, "trial")).run(
             Slice(sampling, "trial", episodes)
         )

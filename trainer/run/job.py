@@ -22,7 +22,7 @@ from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
 from trainer.data.user_sampler import UserSampler
 from trainer.episodes.backlog import after_resume
-from trainer.episodes.sampler import Sampler, start_sampler
+from trainer.episodes.environment import Environment, start_environment
 from trainer.episodes.scheduler import Scheduler
 from trainer.episodes.source import DemonstrationSource, EpisodeSource
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
@@ -160,9 +160,10 @@ class Job:
             if checkpoint:
                 client.load_checkpoint(checkpoint, config.trainer.val_only)
             check_engine(workers, self.training_rows or self.validation_rows)
-            tools = self.training_rows.encoder.tools
-            sampler = start_sampler(workers, self.pool, tools) if workers.generation else None
-            validator = self._validator(workers, sampler, loggers)
+            environment = None
+            if workers.generator:
+                environment = start_environment(workers, self.training_rows, self.pool)
+            validator = self._validator(workers, environment, loggers)
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
             order = self._order()
@@ -172,7 +173,7 @@ class Job:
             )
             trainer = Trainer(
                 config.trainer,
-                self._source(algorithm, sampler, order, checkpoint),
+                self._source(algorithm, workers, environment, order, checkpoint),
                 algorithm,
                 validator,
                 Checkpointer(
@@ -199,11 +200,14 @@ class Job:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
 
     def _validator(
-        self, workers: Workers, sampler: Sampler | None, loggers: LoggerGroup
+        self, workers: Workers, environment: Environment | None, loggers: LoggerGroup
     ) -> Validator:
-        if sampler:
+        if environment and workers.generator:
+            held_out = environment.for_evaluation(
+                self.validation_rows, self.config.rollout.val_kwargs
+            )
             return RolloutValidator(
-                self.folder.trainer_config, sampler, self.validation_rows, loggers
+                self.folder.trainer_config, workers.generator, held_out, loggers
             )
         assert workers.training and isinstance(self.validation_rows, DemonstrationSet)
         return LossValidator(
@@ -213,7 +217,8 @@ class Job:
     def _source(
         self,
         algorithm: Algorithm,
-        sampler: Sampler | None,
+        workers: Workers,
+        environment: Environment | None,
         order: PromptOrder,
         checkpoint: Checkpoint | None,
     ) -> EpisodeSource:
@@ -221,9 +226,14 @@ class Job:
         order.resume(progress)
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
-        assert sampler and isinstance(algorithm, PolicyGradient)
+        assert workers.generator and environment and isinstance(algorithm, PolicyGradient)
         scheduler = Scheduler(
-            config, sampler, rows, order, algorithm.prepare, lambda: algorithm.client.weight_version
+            config,
+            workers.generator,
+            environment,
+            order,
+            algorithm.prepare,
+            lambda: algorithm.client.weight_version,
         )
         if checkpoint:
             snapshot = after_resume(checkpoint, config, rows, order)

@@ -43,11 +43,11 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
 
     This must come before agents are started.
     """
-    config, generation, training = workers.config, workers.generation, workers.training
-    if not (generation and training and len(rows)) or config.trainer.model_check == "skip":
+    config, generator, training = workers.config, workers.generator, workers.training
+    if not (generator and training and len(rows)) or config.trainer.model_check == "skip":
         return
     text, *with_image = _prompts(rows, config.context_length)
-    episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generation.replica_count))]
+    episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generator.replica_count))]
     episodes += [Episode(prompt, 0) for prompt in with_image]
     tokens = min(NEW_TOKENS, config.data.max_response_length)
     sampling = Sampling(
@@ -61,7 +61,7 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
         )
     limit, means = explained_gap(config, training.models["actor"].is_fp32), []
     for sampling in samplings:
-        batch = generation.generate(episodes, sampling, "check", name="checking the engine")
+        batch = generator.sample(episodes, sampling, "check", name="checking the engine")
         batch = training.add_old_log_probs(batch)
         gaps = np.abs(batch.old_log_probs - batch.sampler_log_probs)
         by_row = batch.row_sums(gaps) / batch.lengths
@@ -71,7 +71,7 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
     else:
         log.info("The engine's log-probs are the trainer's, to within %.2g on average.", max(means))
         return
-    cause = _likely_cause(config, generation.settings.name, batch, by_row > limit)
+    cause = _likely_cause(config, generator.settings.name, batch, by_row > limit)
     if means:
         cause = (
             f"They agree without {ROLLOUT}.top_p and top_k. Turn those off, and report the fault."

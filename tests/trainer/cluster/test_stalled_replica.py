@@ -13,7 +13,7 @@ from rollout.replica import EngineWork, SliceResult
 from single_controller.base.errors import WorkerError
 from tests.support.counting import CountingGroup
 from tests.support.launches import ROLLOUT, config_with
-from trainer.cluster.generation_client import GenerationClient
+from trainer.cluster.generator import Generator
 from trainer.cluster.stop_signals import StopSignals
 
 
@@ -48,7 +48,7 @@ def test_it_is_given_up_after_the_stall_timeout_but_not_before_an_agent(
         "trainer.stall_timeout_s=10", f"{ROLLOUT}.agent.timeout_s={agent_timeout_s}"
     )
     group = IdleGroup(working_slices)
-    client = GenerationClient(group, StopSignals(), EngineSettings.of(config, "hf"))
+    generator = Generator(group, StopSignals(), EngineSettings.of(config, "hf"))
     with pytest.raises(WorkerError, match=r"No progress in generate .* rank 0 is blocked"):
-        client.generate([Episode(Prompt(0, np.array([1])), 0)], Sampling(4), "test")
+        generator.sample([Episode(Prompt(0, np.array([1])), 0)], Sampling(4), "test")
     assert sum(group.seconds) == pytest.approx(waited_s, abs=0.5)

@@ -18,7 +18,7 @@ from tests.support.models import architecture, byte_tokenizer, write_chat_model
 from tests.support.peers import needs_peers
 from trainer.data.examples import Example
 from trainer.episodes.failed_episodes import FailedEpisodes
-from trainer.episodes.scoring import Scorer, Scoring
+from trainer.episodes.scoring import Rewards
 
 QUESTION = [{"role": "user", "content": "Capital?"}]
 SPECIAL = [
@@ -69,7 +69,7 @@ def scored(batch, tokenizer, *options, function=None, path=None, rows=(("default
         group: Example("", QUESTION, *rows[group % len(rows)], {}) for group in batch.prompts
     }
     with RewardPool(config) as pool:
-        return Scorer(config, pool, bool).add_scores(batch, Scoring(examples, tokenizer))
+        return Rewards(config, pool, tokenizer).add_scores(batch, examples, FailedEpisodes())
 
 
 def test_structure_reaches_the_built_in_scorers(tokenizer):
@@ -198,13 +198,17 @@ def test_an_episode_without_a_reward_is_a_loss_unless_its_turns_could_have_had_s
     batch = Batch.of_rows([([1], [2])] * 4).with_columns(
         traces=objects([replace(one, replies=1) for one in traces])
     )
-    scoring = Scoring({0: Example("row 1", [], "default", None, {}, "none")}, tokenizer)
+    examples = {0: Example("row 1", [], "default", None, {}, "none")}
     with RewardPool(config.reward) as pool:
-        result = Scorer(config.reward, pool, bool).add_scores(batch, scoring)
+        result = Rewards(config.reward, pool, tokenizer).add_scores(
+            batch, examples, FailedEpisodes()
+        )
         assert result.scores.tolist() == [0, 0, 3.5, 0]
         assert result.extras["failure_kind"].tolist() == [None, "policy", None, "policy"]
         with pytest.raises(StopError, match="The agent gave no reward"):
-            Scorer(config.reward, pool, bool).add_scores(batch.take([1]), scoring)
+            Rewards(config.reward, pool, tokenizer).add_scores(
+                batch.take([1]), examples, FailedEpisodes()
+            )
 
 
 def test_a_length_penalty_counts_only_what_the_model_sampled(folder, tmp_path):  # noqa: F811
@@ -260,11 +264,11 @@ def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tm
     ).reward
     batch = batch_of(tokenizer, ("Q", "good"), ("Q", "exact"), ("Q", "bad"))
     with RewardPool(config) as pool:
-        scorer = Scorer(config, pool, bool)
-        scoring = Scoring({0: Example("", QUESTION, "chat", "", {})}, tokenizer)
-        assert scorer.add_scores(batch, scoring).scores.tolist() == [1, 2, 0]
+        scorer = Rewards(config, pool, tokenizer)
+        examples = {0: Example("", QUESTION, "chat", "", {})}
+        assert scorer.add_scores(batch, examples, FailedEpisodes()).scores.tolist() == [1, 2, 0]
         (tmp_path / "down").touch()
-        during = scorer.add_scores(batch, scoring)
+        during = scorer.add_scores(batch, examples, FailedEpisodes())
     np.testing.assert_equal(during.scores, [np.nan, 2, 0])
     assert during.trainable.tolist() == [False, True, True]
 
@@ -274,10 +278,14 @@ def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path)
     config = config_with(
         f"reward.functions=[{tmp_path}/own.py:brief]", "reward.num_workers=1"
     ).reward
-    scoring = Scoring({0: Example("", QUESTION, "chat", None, {}, "model")}, tokenizer)
+    examples = {0: Example("", QUESTION, "chat", None, {}, "model")}
     with RewardPool(config) as pool:
-        scorer = Scorer(config, pool, bool, model=lambda examples, texts: np.array([10.0, np.nan]))
-        batch = scorer.add_scores(batch_of(tokenizer, ("Q", "abc"), ("Q", "a")), scoring)
+        scorer = Rewards(
+            config, pool, tokenizer, model=lambda examples, texts: np.array([10.0, np.nan])
+        )
+        batch = scorer.add_scores(
+            batch_of(tokenizer, ("Q", "abc"), ("Q", "a")), examples, FailedEpisodes()
+        )
     assert (batch.scores.tolist(), batch.extras["reward_model"][0], "acc" in batch.extras) == (
         [7, 0],
         10,
@@ -305,13 +313,11 @@ def scored_traces(tokenizer, traces, failures=None, *options):
         traces=objects([replace(one, replies=1) for one in traces]),
         texts=objects([""] * len(batch)),
     )
-    scoring = Scoring(
-        {0: Example("", [], "game", None, {}, "none")},
-        tokenizer,
-        failures=failures or FailedEpisodes(),
-    )
+    examples = {0: Example("", [], "game", None, {}, "none")}
     with RewardPool(config) as pool:
-        return Scorer(config, pool, bool).add_scores(batch, scoring)
+        return Rewards(config, pool, tokenizer).add_scores(
+            batch, examples, failures or FailedEpisodes()
+        )
 
 
 def test_stalling_costs_what_losing_does_and_keeps_the_points_also_after_a_resume(tokenizer):

@@ -11,7 +11,8 @@ from tests.support.launches import config_with
 from tests.support.peers import PEERS, needs_peers
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.data.examples import read_example
-from trainer.episodes.scoring import Scorer, Scoring
+from trainer.episodes.failed_episodes import FailedEpisodes
+from trainer.episodes.scoring import Rewards
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import episode_metrics
 
@@ -68,9 +69,9 @@ def score(tmp_path, tiny_model):
         )
         examples = {n: read_example("row", row, config, False) for n, row in enumerate(rows)}
         with RewardPool(config.reward) as pool:
-            scorer = Scorer(config.reward, pool, bool, steps=(1, 4))
+            scorer = Rewards(config.reward, pool, tokenizer, steps=(1, 4))
             return scorer.add_scores(
-                batch.with_columns(texts=objects(texts)), Scoring(examples, tokenizer)
+                batch.with_columns(texts=objects(texts)), examples, FailedEpisodes()
             )
 
     return score

@@ -196,7 +196,7 @@ def check_the_gap(load, folder, tmp_path, engine):
     episodes = [Episode(prompt, sample) for prompt in drawn(prompts) for sample in range(8)]
     for _ in range(2):
         batch = workers.training.add_old_log_probs(
-            workers.generation.generate(episodes, Sampling(24, tuple(range(10))), "test")
+            workers.generator.sample(episodes, Sampling(24, tuple(range(10))), "test")
         )
         assert (
             policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]

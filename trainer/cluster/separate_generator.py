@@ -19,9 +19,10 @@ from rollout.environments.service.client import ServiceSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
 from single_controller.base.group import Call, Timeout, WorkerGroup
 from trainer.cluster.client import show_warnings
+from trainer.cluster.generator import Generator
 from trainer.cluster.launcher import stall_timeout
-from trainer.cluster.replicas import Replica
-from trainer.cluster.training_client import TrainingClient
+from trainer.cluster.rollout import Replica
+from trainer.cluster.stop_signals import StopSignals
 
 StartReplica = Callable[[int, Callable[[], None]], WorkerGroup]
 """A function that starts the replica with an index. It calls its second argument while it waits,
@@ -31,12 +32,19 @@ GRACE_S = 3.0
 MIB = 2**20
 
 
-class SeparateReplicas:
-    """The `Replicas` of `separate_async`. They begin to start when this is built."""
+class SeparateGenerator(Generator):
+    """The generator of `separate_async`. Its replicas begin to start when it is built."""
 
-    def __init__(self, config: Config, engine: EngineSettings, start: StartReplica) -> None:
-        self.live: list[Replica] = []
-        self.devices = config.rollout.devices
+    def __init__(
+        self,
+        trainer: WorkerGroup,
+        stop: StopSignals,
+        engine: EngineSettings,
+        config: Config,
+        start: StartReplica,
+    ) -> None:
+        super().__init__(trainer, stop, engine)
+        self._replicas = []
         self._config, self._start = config, start
         self._uses_checkpoint_names = engine.name == "vllm"
         # The trainer must give a link up before the driver takes its wait for a hang.
@@ -51,39 +59,40 @@ class SeparateReplicas:
         self._without_devices: set[int] = set()
         self._version: int | None = None
         self._is_closed = False
-        self._count = self.devices // config.rollout.tensor_model_parallel_size
-        self._threads = ThreadPoolExecutor(self._count, "replica")
-        self._starting = {index: self._start_on_thread(index) for index in range(self._count)}
+        self._threads = ThreadPoolExecutor(self.replica_count, "replica")
+        self._starting = {
+            index: self._start_on_thread(index) for index in range(self.replica_count)
+        }
 
-    def wait_until_started(self, trainer: TrainingClient) -> None:
+    def wait_until_started(self, weight_version: Callable[[], int]) -> None:
         """Wait for the first start of all replicas.
 
         A failure in it would come again, so it is raised.
         """
-        self._trainer = trainer
+        self._weight_version = weight_version
         while wait(self._starting.values(), 1).not_done:
             self._raise_first_failure()
         self._raise_first_failure()
 
     def start_agents(self, settings: ServiceSettings) -> None:
         self._agent_service = settings
-        self._finish(self._call_all(self.live, "start_agents", settings))
+        self._finish(self._call_all(self._replicas, "start_agents", settings))
 
-    def sync_weights(self) -> None:
-        if self._version != self._trainer.weight_version:
-            self._version, self._losses = self._trainer.weight_version, Counter()
+    def _load(self) -> None:
+        if self._version != self._weight_version():
+            self._version, self._losses = self._weight_version(), Counter()
         self._connect(self._take_started())
         if behind := [
-            replica for replica in self.live if self._versions.get(replica) != self._version
+            replica for replica in self._replicas if self._versions.get(replica) != self._version
         ]:
             self._transfer(behind)
 
-    def admit_replacements(self) -> None:
+    def _admit_replacements(self) -> None:
         if any(future.done() for future in self._starting.values()):
-            self.sync_weights()
+            self._load()
 
-    def lose(self, replica: Replica, error: WorkerError) -> None:
-        self.live.remove(replica)
+    def _lose(self, replica: Replica, error: WorkerError) -> None:
+        self._replicas.remove(replica)
         self._versions.pop(replica, None)
         replica.group.shutdown()
         self._replace(replica.index, error)
@@ -93,10 +102,11 @@ class SeparateReplicas:
 
         No thread may be left, since one that calls Ray after its shutdown would start it anew.
         """
+        super().close()
         self._is_closed = True
         self._threads.shutdown()
         started = [future.result() for future in self._starting.values() if not future.exception()]
-        for group in (*started, *(replica.group for replica in self.live)):
+        for group in (*started, *(replica.group for replica in self._replicas)):
             group.shutdown()
 
     def _start_on_thread(self, index: int) -> Future[WorkerGroup]:
@@ -140,7 +150,7 @@ class SeparateReplicas:
                         index,
                         future.result().locations[0].address,
                     )
-        self.live += started
+        self._replicas += started
         for index, future in ended.items():
             if error := future.exception():
                 self._try_again(index, error)
@@ -153,13 +163,13 @@ class SeparateReplicas:
         """
         if isinstance(error, MissingDevicesError):
             self._without_devices.add(index)
-            if len(self._without_devices) == self._count:
+            if len(self._without_devices) == self.replica_count:
                 raise TemporaryError(
                     f"No generation replica is left, and none can be replaced. {error}"
                 )
         elif not isinstance(error, WorkerError | UserError):
             raise error
-        elif not self.live:
+        elif not self._replicas:
             self._replace(index, WorkerError(str(error), 0, "start-up", Fault.PROCESS))
             return
         log.warning(
@@ -180,7 +190,7 @@ class SeparateReplicas:
             )
         if not replicas:
             return
-        trainer, offers = self._trainer.group, {}
+        trainer, offers = self.group, {}
         for replica in replicas:
             ends = [trainer.locations[replica.index % trainer.world_size], *replica.group.locations]
             is_on_one_node = len({location.node_id for location in ends}) == 1
@@ -203,13 +213,11 @@ class SeparateReplicas:
             replica.group.set_timeout(Timeout(self._link_timeout_s, "trainer.probe_timeout_s"))
         calls = self._call_all(replicas, "sync_weights")
         indices = [replica.index for replica in replicas]
-        failures = self._trainer.group.send_weights(
-            indices, self._uses_checkpoint_names, bucket_bytes
-        )
+        failures = self.group.send_weights(indices, self._uses_checkpoint_names, bucket_bytes)
         statuses = self._finish(self._call_all(list(self._finish(calls, failures)), "status"))
         show_warnings(statuses.values())
         for replica in statuses:
-            self._versions[replica] = self._trainer.weight_version
+            self._versions[replica] = self._weight_version()
             replica.group.set_timeout(stall_timeout(self._config.trainer))
 
     def _call_all(
@@ -241,5 +249,5 @@ class SeparateReplicas:
                     )
                 results[replica] = result
             except WorkerError as error:
-                self.lose(replica, error)
+                self._lose(replica, error)
         return results
