@@ -1,25 +1,52 @@
+import compileall
 import functools
 import gc
 import logging
 import os
+import sys
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
 
+from tandem_internal.machine import collect_garbage_less_often
+from tests.support.warm_workers import warm_runtime
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.pop("RAY_ADDRESS", None)
-# Threads that wait for each other on shared cores are far slower than one.
+# Ray lowers the priority of its workers, which then starve beside the other tests.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# Threads that wait for each other on shared cores are far slower than one, above all if they spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+collect_garbage_less_often()
+
+
+def pytest_sessionstart(session):
+    """Compile the packages once, or with PYTHONDONTWRITEBYTECODE each new process would."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for marker in session.config.rootpath.glob("*/__init__.py"):
+            if marker.parent.name != "tests":
+                compileall.compile_dir(marker.parent, quiet=1)
 
 
 @pytest.fixture(scope="session")
-def ray_cluster():
+def ray_runtime(request):
+    """Give a `runtime_env` in which workers start quickly. Slow tests start them as a user does."""
+    has_slow_tests = any(item.get_closest_marker("slow") for item in request.session.items)
+    is_cold = has_slow_tests or sys.platform != "linux"
+    with nullcontext() if is_cold else warm_runtime() as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(ray_runtime):
     from single_controller.ray import connect
 
-    with connect(num_cpus=2, num_gpus=0):
+    with connect(num_cpus=2, num_gpus=0, runtime_env=ray_runtime):
         yield
 
 

@@ -135,7 +135,7 @@ def test_on_a_simulated_gpu_that_is_really_too_small(tmp_path, tiny_model, messa
         f"{CHECKPOINTING}=false",
     ]
     line += [f"{ROLLOUT}.gpu_memory_utilization=0.5", f"{ACTOR}.use_torch_compile=false"]
-    with simulated_cuda(gib=9 / 1024):
+    with simulated_cuda(gib=9 / 1024, freezes=True):
         launch(job_of(*line, "trainer.device=cuda"))
     assert retries(messages)[0] == f"{CHECKPOINTING}=true"
     assert_first_step_is_that_of_a_roomy_run(tmp_path, line, restarts=len(retries(messages)))

@@ -1,5 +1,6 @@
 """Put the simulated device in place of `torch.cuda`."""
 
+import gc
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -20,21 +21,27 @@ _for_good = ExitStack()
 
 
 @contextmanager
-def simulated_cuda(gib=80.0):
-    """Gives the device's state."""
+def simulated_cuda(gib=80.0, freezes=False):
+    """Give the device's state.
+
+    A worker on a GPU freezes all objects, and thaws them when it stops. Each collection then walks
+    all that the tests have imported, for a second. So it does that only with `freezes`.
+    """
     gpu = Gpu(int(gib * 2**30))
     operators = Operators(gpu)
     with ExitStack() as patches:
         for owner, replacements in _replacements(gpu, operators):
             patches.enter_context(mock.patch.multiple(owner, create=True, **replacements))
         patches.enter_context(mock.patch.dict(MATRIX_SIZES, cuda=64))
+        if not freezes:
+            patches.enter_context(mock.patch.multiple(gc, freeze=_nothing, unfreeze=_nothing))
         with Calls(operators), operators:
             yield gpu
 
 
 def install_for_good():
     """For the set-up hook of a Ray worker."""
-    _for_good.enter_context(simulated_cuda())
+    _for_good.enter_context(simulated_cuda(freezes=True))
 
 
 def _replacements(gpu, operators):
