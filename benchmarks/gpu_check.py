@@ -6,8 +6,8 @@ target is only reported.
 """
 
 import argparse
-import importlib.util
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 # By module. torch and transformers bring the rest.
@@ -38,21 +38,15 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--minutes", type=float, default=7, help="no check is begun after this long"
     )
-    for name in ("prompts", "prompt-length", "longest-response", "tokens"):
-        meaning = (
-            "the token budget, instead of the plan's"
-            if name == "tokens"
-            else "instead of the shape's own"
-        )
-        parser.add_argument(f"--{name}", type=int, help=meaning)
+    for name in ("prompts", "prompt-length", "longest-response"):
+        parser.add_argument(f"--{name}", type=int, help="instead of the shape's own")
+    parser.add_argument("--tokens", type=int, help="the token budget, instead of the plan's")
     options = parser.parse_args(arguments)
-    if missing := [
-        package for module, package in PACKAGES.items() if not importlib.util.find_spec(module)
-    ]:
-        names = " ".join(missing)
+    names = " ".join(package for module, package in PACKAGES.items() if not find_spec(module))
+    if names:
         sys.exit(
-            f"Install what is missing: pip install {names}\nFor a machine without a network, `pip "
-            f"wheel -w wheels {names}` on another gathers the files."
+            f"Install what is missing: pip install {names}\nFor a machine without a network, "
+            f"`pip wheel -w wheels {names}` on another gathers the files."
         )
     from benchmarks.gpu.checks import run_checks
 

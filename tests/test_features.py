@@ -20,8 +20,7 @@ BASE = ["data.train_files=train.parquet", "data.val_files=test.parquet", f"{MODE
 
 
 def table(heading):
-    """Return the header and the rows of the table under a heading, as lists of cells without their
-    links."""
+    """Return the header and rows of the table under a heading, as lists of cells without links."""
     section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     lines = re.findall(r"(?m)^\|(.*)\|$", re.sub(r"\[(.*?)\]\(.*?\)", r"\1", section))
     header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
@@ -50,11 +49,36 @@ def pairs_marked(mark):
     return [pair for pair in MATRIX if MATRIX[pair] == mark]
 
 
+def accepted_sets():
+    """Return a few sets of features that hold all pairs with a tick, and no other pair."""
+    accepted = list(map(set, pairs_marked(ACCEPTED)))
+    sets = []
+    for pair in accepted:
+        if not any(pair <= features for features in sets):
+            features = set(pair)
+            for name in FEATURES:
+                if all({name, other} in accepted for other in features):
+                    features.add(name)
+            sets.append(features)
+    return [[name for name in FEATURES if name in features] for features in sets]
+
+
 @pytest.fixture
 def problems_of(tmp_path, tiny_model, monkeypatch):
-    """Give a function that returns the problems that the checks find in a launch with some
-    features."""
+    """Give a function that returns what the checks find in a launch with some features."""
     monkeypatch.chdir(ROOT)
+
+    def check_images(arguments):
+        row = {
+            "question": "<image>?",
+            "answer": "7",
+            "images": [saved(noise(60, 40, 0))],
+            "reward_model": {"ground_truth": "7"},
+        }
+        file = write_parquet(tmp_path / "images.parquet", [row])
+        data = [f"data.train_files={file}", f"data.val_files={file}", "data.prompt_key=question"]
+        model = f"{MODEL}.path={tiny_model('qwen2_5_vl')}"
+        doctor.main(["--only", "data", *arguments, *data, model])
 
     def problems(*features):
         arguments = [*BASE, *(override for feature in features for override in FEATURES[feature])]
@@ -63,24 +87,7 @@ def problems_of(tmp_path, tiny_model, monkeypatch):
         try:
             raise_problems(engine_problems(job_of(*arguments), has_vllm=True))
             if "Images" in features:  # Images are turned on by the data, so the data check decides.
-                row = {"question": "<image>?", "answer": "7", "images": [saved(noise(60, 40, 0))]}
-                file = write_parquet(
-                    tmp_path / "images.parquet", [row | {"reward_model": {"ground_truth": "7"}}]
-                )
-                data = [
-                    f"data.train_files={file}",
-                    f"data.val_files={file}",
-                    "data.prompt_key=question",
-                ]
-                doctor.main(
-                    [
-                        "--only",
-                        "data",
-                        *arguments,
-                        *data,
-                        f"{MODEL}.path={tiny_model('qwen2_5_vl')}",
-                    ]
-                )
+                check_images(arguments)
         except UserError as error:
             return list(error.problems)
         return []
@@ -94,15 +101,15 @@ def test_the_matrix_has_a_mark_for_every_pair_of_features():
     assert [name for name, overrides in FEATURES.items() if not overrides] == ["SFT", "Images"]
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-def test_a_feature_is_accepted_by_itself(problems_of, feature):
-    """This shows that a refused pair is refused for being a pair."""
-    assert problems_of(feature) == []
+@pytest.mark.parametrize("features", accepted_sets())
+def test_features_with_ticks_are_accepted_together(problems_of, features):
+    assert problems_of(*features) == []
 
 
-@pytest.mark.parametrize(("first", "second"), pairs_marked(ACCEPTED))
-def test_a_pair_with_a_tick_is_accepted(problems_of, first, second):
-    assert problems_of(first, second) == []
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [*zip(FEATURES), *pairs_marked(ACCEPTED)], ids=" and ".join)
+def test_a_feature_or_a_pair_with_a_tick_needs_no_other_feature(problems_of, features):
+    assert problems_of(*features) == []
 
 
 @pytest.mark.parametrize(("first", "second"), pairs_marked(REFUSED))

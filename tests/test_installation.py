@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib import metadata
+from contextlib import suppress
+from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_its_licence(source, whee
     assert "License-Expression: Apache-2.0\n" in about and "License-File: LICENSE\n" in about
 
 
-def test_the_command_offers_every_entry_point():
+def test_the_command_offers_every_entry_point(capsys):
     modules = {
         file.stem
         for file in ROOT.glob("trainer/*.py")
@@ -72,9 +73,12 @@ def test_the_command_offers_every_entry_point():
     assert modules == {module for module, _ in COMMANDS.values()}
     tandem = Path(sys.executable).with_name("tandem")
     listed = subprocess.check_output([tandem, "--help"], text=True)
-    for name in COMMANDS:
+    assert subprocess.check_output([tandem, "sft", "--help"], text=True).startswith("usage: ")
+    for name, (module, _) in COMMANDS.items():
         assert f"\n  {name} " in listed
-        assert subprocess.check_output([tandem, name, "--help"], text=True).startswith("usage: ")
+        with suppress(SystemExit):
+            import_module(f"trainer.{module}").main(["--help"])
+        assert capsys.readouterr().out.startswith("usage: ")
 
 
 def test_the_pins_are_within_the_ranges_and_are_what_is_tested():
@@ -116,25 +120,11 @@ def test_the_installer_picks_by_driver_and_runs_the_documented_lines(tmp_path, d
 @pytest.mark.slow
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
 def test_the_gpu_stack_resolves(python):
-    line = [
-        sys.executable,
-        "-m",
-        "uv",
-        "pip",
-        "compile",
-        "--system-certs",
-        "pyproject.toml",
-        "--extra=vllm",
-    ]
-    line += [
-        "-c",
-        "constraints.txt",
-        f"--python-version={python}",
-        "--python-platform=x86_64-manylinux_2_28",
-    ]
-    resolved = dict(
-        re.findall(r"(?m)^([\w-]+)==(\S+)$", subprocess.check_output(line, cwd=ROOT, text=True))
-    )
+    resolver = [sys.executable, "-m", "uv", "pip", "compile", "--system-certs"]
+    project = ["pyproject.toml", "--extra=vllm", "-c", "constraints.txt"]
+    target = [f"--python-version={python}", "--python-platform=x86_64-manylinux_2_28"]
+    printed = subprocess.check_output([*resolver, *project, *target], cwd=ROOT, text=True)
+    resolved = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", printed))
     assert PINS.items() <= resolved.items()
     assert resolved["cuda-toolkit"].startswith("13.")
 

@@ -1,9 +1,9 @@
-"""Check that the manual's links, config keys, launch examples and quoted messages match the
-product."""
+"""Check that the manual's links, keys, launch examples and quoted messages match the product."""
 
 import argparse
 import ast
 import json
+import multiprocessing
 import os
 import re
 import shlex
@@ -20,7 +20,7 @@ from config.compat.verl_keys import why_it_cannot_matter
 from config.key_patterns import is_under
 from config.schema import SETTINGS
 from scripts import config_reference
-from tests.support.launches import ROOT, run_command
+from tests.support.launches import ROOT
 from trainer import doctor
 from trainer.cli import COMMANDS
 
@@ -37,9 +37,8 @@ def name_of(page):
 
 
 def test_the_config_reference_is_that_of_the_schema():
-    assert (ROOT / "docs" / "configuration.md").read_text() == "\n".join(config_reference.page()), (
-        "run `make docs`"
-    )
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert page == "\n".join(config_reference.page()), "run `make docs`"
 
 
 def anchors(page):
@@ -70,8 +69,7 @@ FILE_NAME = re.compile(r".*\.(py|sh|yaml|json|jsonl|md)")
 
 
 def key_exists(name):
-    """Whether the name is a setting, a section, an entry of a mapping, or a key of verl's that is
-    accepted."""
+    """Whether the name is a setting, a section, a mapping's entry or an accepted key of verl's."""
     key = current_name(name)
     is_setting_or_section = any(is_under(known, key) for known in KEYS)
     is_in_mapping = any(
@@ -167,12 +165,10 @@ def entry_and_arguments(command, folder):
 
 
 def without_own_flags(entry, arguments):
-    """Return the arguments without the flags that the doctor's check of the config does not
-    take."""
+    """Return the arguments without the flags that the doctor's check of the config refuses."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}.get(
-        entry, ["--cfg"]
-    ):
+    with_values = {"doctor": ["--only", "--gpu-memory"], "evaluate": ["--out", "--right-from"]}
+    for flag in with_values.get(entry, ["--cfg"]):
         parser.add_argument(flag)
     for flag in ["--json", "--fetch", "--rehearse"] if entry == "doctor" else []:
         parser.add_argument(flag, action="store_true")
@@ -187,7 +183,7 @@ def without_own_flags(entry, arguments):
         for number, command in enumerate(launch_examples(page), start=1)
     ],
 )
-def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capsys, page, command):
+def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capfd, page, command):
     monkeypatch.chdir(tmp_path)
     for writer, content in HERE_DOCUMENT.findall(page.read_text()):
         if writer.startswith("cat > "):
@@ -196,13 +192,18 @@ def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capsys
     implied = {"sft": ["--entry", "sft"], "evaluate": ["trainer.val_only=true"]}.get(entry, [])
     arguments = ["--only", "config", *without_own_flags(entry, arguments), *implied]
     if "trainer.plugins" in command:  # What a plugin registers must not leak into other tests.
-        done = run_command("doctor", *arguments, env={"PYTHONPATH": str(ROOT)})
-        assert done.returncode == 0, done.stderr
-        printed = done.stdout
+        fork = multiprocessing.get_context("fork").Process(target=doctor.main, args=[arguments])
+        fork.start()
+        fork.join()
+        assert fork.exitcode == 0
     else:
         doctor.main(arguments)
-        printed = capsys.readouterr().out
+    printed = capfd.readouterr().out
     assert printed and "no effect" not in printed
+
+
+def is_text(node):
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 def strings_in_source():
@@ -214,16 +215,9 @@ def strings_in_source():
             docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
             for node in nodes:
                 if isinstance(node, ast.JoinedStr):
-                    strings.append(
-                        "".join(
-                            p.value if isinstance(p, ast.Constant) else "{}" for p in node.values
-                        )
-                    )
-                elif (
-                    isinstance(node, ast.Constant)
-                    and isinstance(node.value, str)
-                    and node not in docstrings
-                ):
+                    parts = (part.value if is_text(part) else "{}" for part in node.values)
+                    strings.append("".join(parts))
+                elif is_text(node) and node not in docstrings:
                     strings.append(node.value)
     return strings
 
@@ -261,13 +255,12 @@ def test_the_tutorial_as_it_is_written(tmp_path):
     printed = subprocess.check_output(
         ["bash", "-euc", script], cwd=tmp_path, env=environment, text=True
     )
-    before, after = (
-        json.loads((tmp_path / "runs" / name / "results.json").read_text())["sources"]["default"][
-            "metrics"
-        ]["accuracy"]
-        for name in ("before", "after")
-    )
-    assert after["low"] > before["high"]
+
+    def accuracy(name):
+        results = json.loads((tmp_path / "runs" / name / "results.json").read_text())
+        return results["sources"]["default"]["metrics"]["accuracy"]
+
+    assert accuracy("after")["low"] > accuracy("before")["high"]
     assert (tmp_path / "runs" / "tutorial" / "report.html").is_file()
     answer = printed.splitlines()[-1]
     assert "Lisbon" in answer and len(answer.split()) <= 5

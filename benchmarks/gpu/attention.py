@@ -1,5 +1,4 @@
-"""Each attention kernel that is installed for this device, on long packed rows, beside SDPA in
-fp32."""
+"""Each attention kernel that is installed for this device, on long rows, beside SDPA in fp32."""
 
 import functools
 from typing import Any
@@ -45,11 +44,8 @@ def check_attention(tokens: int) -> dict[str, Any]:
 
     def error(kernel: Kernel, window: int | None) -> float:
         found = results(kernel, dtype, window)
-        return float(
-            np.max(
-                [relative_distance(found, {name: tensor}) for name, tensor in exact[window].items()]
-            )
-        )
+        wanted = exact[window]
+        return float(np.max([relative_distance(found, {name: wanted[name]}) for name in wanted]))
 
     figures: dict[str, Any] = {"chosen": _name(choose_kernel(device, dtype, HEAD_SIZE))}
     failures = []

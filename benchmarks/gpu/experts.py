@@ -1,5 +1,4 @@
-"""One layer of experts through Tandem's exchange and grouped products, beside transformers' own
-forms."""
+"""One layer of experts through Tandem's exchange and grouped products, beside transformers'."""
 
 import copy
 import functools
@@ -29,9 +28,8 @@ def check_experts(shape: str, tokens: int) -> dict[str, Any]:
         torch.nn.init.normal_(weight, std=config.hidden_size**-0.5)
     hidden = torch.randn(tokens, config.hidden_size, device=device)
     # No token chooses the last expert.
-    weights, indices = torch.rand(tokens, config.num_experts - 1, device=device).topk(
-        config.num_experts_per_tok
-    )
+    scores = torch.rand(tokens, config.num_experts - 1, device=device)
+    weights, indices = scores.topk(config.num_experts_per_tok)
 
     def results(forward: Callable[..., Tensor]) -> dict[str, Tensor]:
         leaves = [
@@ -62,12 +60,10 @@ def check_experts(shape: str, tokens: int) -> dict[str, Any]:
             figures[f"{side}error"] = max(
                 relative_distance(found, {name: exact[name]}) for name in exact
             )
-            figures[f"{side}tokens_per_second"] = tokens / machine.median_seconds(
-                functools.partial(results, forward)
-            )
+            seconds = machine.median_seconds(functools.partial(results, forward))
+            figures[f"{side}tokens_per_second"] = tokens / seconds
     finally:
         dist.destroy_process_group()
     is_right = figures["error"] < max(2 * figures["stock_error"], SMALLEST_TOLERANCE)
-    return figures | {
-        "failures": [] if is_right else ["the results differ by more than rounding explains"]
-    }
+    failures = [] if is_right else ["the results differ by more than rounding explains"]
+    return figures | {"failures": failures}

@@ -1,5 +1,4 @@
-"""A request that keeps its KV cache while the built-in engine gets new weights, beside stock
-transformers."""
+"""A request that keeps its KV cache under new weights, beside stock transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -26,26 +25,25 @@ def check_kept_cache(folder: Path) -> dict[str, Any]:
         {name: factor * tensor for name, tensor in stored_tensors(stock).items()}
         for factor in (1, 2)
     ]
-    engine = BuiltinEngine(
-        build_meta_model(tf.AutoConfig.from_pretrained(folder), torch.float32, False),
-        device,
-        Limits(1),
-    )
-    requests, ended = ResumableRequests(engine, keeps_kv_cache=True), []
-    requests.apply(
-        RequestChanges([(Request(0, PROMPT, Sampling(2 * TOKENS_PER_VERSION), seed=0), None)], [])
-    )
+    model = build_meta_model(tf.AutoConfig.from_pretrained(folder), torch.float32, False)
+    engine = BuiltinEngine(model, device, Limits(1))
+    requests = ResumableRequests(engine, keeps_kv_cache=True)
+    request = Request(0, PROMPT, Sampling(2 * TOKENS_PER_VERSION), seed=0)
+    requests.apply(RequestChanges([(request, None)], []))
+    ended = []
     for version, weights in enumerate(versions):
         requests.hold()
         engine.load(weights.items(), version)
         ended += [done for _ in range(TOKENS_PER_VERSION) for done in requests.step()]
-    [done], inputs, cache, gap = ended, list(PROMPT), None, 0.0
+    [done] = ended
+    inputs = list(PROMPT)
+    cache = None
+    gap = 0.0
     for token, log_prob, version in zip(done.token_ids, done.log_probs, done.versions, strict=True):
         stock.load_state_dict(versions[version], strict=False)
         output = stock(torch.tensor([inputs], device=device), past_key_values=cache, use_cache=True)
-        gap += abs(output.logits[0, -1].log_softmax(-1)[token].item() - log_prob) / len(
-            done.token_ids
-        )
+        expected = output.logits[0, -1].log_softmax(-1)[token].item()
+        gap += abs(expected - log_prob) / len(done.token_ids)
         inputs, cache = [token], output.past_key_values
     return {
         "log_prob_gap": gap,

@@ -17,19 +17,20 @@ OFFLOAD = "{param_offload:true,optimizer_offload:true}"
 RECIPES = {
     "grpo": [],
     "ppo with offload": [
-        *("algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", f"{ACTOR}.use_kl_loss=true"),
-        *(
-            f"{ACTOR}.fsdp_config={OFFLOAD}",
-            f"critic.fsdp={OFFLOAD}",
-            f"{REF}.fsdp_config.param_offload=true",
-        ),
+        "algorithm.adv_estimator=gae",
+        "critic.optim.lr=1e-3",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.fsdp_config={OFFLOAD}",
+        f"critic.fsdp={OFFLOAD}",
+        f"{REF}.fsdp_config.param_offload=true",
     ],
     "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2"],
 }
 REWARD = f"""
 def compute_score(solution_str):
-    return sum(character.isascii() and character.isalpha() for character in solution_str) / {RESPONSE_TOKENS}
-"""  # noqa: E501
+    letters = sum(character.isascii() and character.isalpha() for character in solution_str)
+    return letters / {RESPONSE_TOKENS}
+"""
 LEAST_GAIN, LARGEST_GAP = 0.2, 0.1
 
 
@@ -41,33 +42,23 @@ def check_learning(recipe: str, model: Path, folder: Path, *overrides: str) -> d
         "".join(json.dumps({"prompt": f"Say {n}", "answer": "a"}) + "\n" for n in range(64))
     )
     line = [
-        *(
-            f"data.train_files={folder}/train.jsonl",
-            "data.train_batch_size=8",
-            "data.max_prompt_length=32",
-        ),
-        *(
-            f"data.max_response_length={RESPONSE_TOKENS}",
-            f"custom_reward_function.path={folder}/reward.py",
-        ),
-        *(
-            f"{MODEL}.path={model}",
-            f"{ACTOR}.optim.lr=5e-3",
-            f"{ROLLOUT}.n=8",
-            f"{ROLLOUT}.name=hf",
-        ),
-        *(
-            "algorithm.adv_estimator=grpo",
-            "reward.num_workers=1",
-            "trainer.logger=[]",
-            "trainer.launcher=local",
-        ),
-        *(
-            f"trainer.device={device()}",
-            f"trainer.default_local_dir={folder}/run",
-            *RECIPES[recipe],
-            *overrides,
-        ),
+        f"data.train_files={folder}/train.jsonl",
+        "data.train_batch_size=8",
+        "data.max_prompt_length=32",
+        f"data.max_response_length={RESPONSE_TOKENS}",
+        f"custom_reward_function.path={folder}/reward.py",
+        f"{MODEL}.path={model}",
+        f"{ACTOR}.optim.lr=5e-3",
+        f"{ROLLOUT}.n=8",
+        f"{ROLLOUT}.name=hf",
+        "algorithm.adv_estimator=grpo",
+        "reward.num_workers=1",
+        "trainer.logger=[]",
+        "trainer.launcher=local",
+        f"trainer.device={device()}",
+        f"trainer.default_local_dir={folder}/run",
+        *RECIPES[recipe],
+        *overrides,
     ]
     for steps in STEPS:
         launch(load_config([*line, f"trainer.total_training_steps={steps}"]))

@@ -35,8 +35,7 @@ def peak_flops() -> float | None:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """Call it once `work` has run before, so that nothing is compiled or allocated for the first
-    time."""
+    """Call it after `work` has run, so that nothing is compiled or allocated for the first time."""
 
     def clock() -> float:
         if device() == "cuda":

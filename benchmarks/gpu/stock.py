@@ -14,8 +14,7 @@ from rollout.batch import Batch
 
 
 class StockUpdate:
-    """Prompts have one length and the padding is on the right, so attention needs no mask and takes
-    its fast kernel."""
+    """Prompts have one length and padding is on the right, so the fast, maskless kernel runs."""
 
     def __init__(self, folder: Path, batch: Batch, in_bf16: bool) -> None:
         self.model = (
@@ -49,10 +48,8 @@ class StockUpdate:
         self.model.zero_grad()
         for ids, weights in zip(self._ids.split(rows), self._weights.split(rows), strict=True):
             with torch.autocast(device(), torch.bfloat16, enabled=self._in_bf16):
-                logits = self.model(
-                    ids[:, :-1], use_cache=False, logits_to_keep=weights.shape[1]
-                ).logits
-            self._loss(logits, ids[:, -weights.shape[1] :], weights).backward()
+                output = self.model(ids[:, :-1], use_cache=False, logits_to_keep=weights.shape[1])
+            self._loss(output.logits, ids[:, -weights.shape[1] :], weights).backward()
 
     def step(self, rows: int) -> None:
         self.backward(rows)

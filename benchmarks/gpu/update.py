@@ -1,5 +1,4 @@
-"""Tandem's own update on a model of real size: its gradient, memory and speed, beside stock
-transformers'."""
+"""The gradient, memory and speed of an update at a real size, beside stock transformers'."""
 
 import gc
 from collections.abc import Iterator
@@ -63,30 +62,20 @@ class Case:
 def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
     """Started as a launch would start them, with the plan's own settings."""
     line = [
-        *(
-            "data.train_files=none",
-            f"data.train_batch_size={case.prompts}",
-            "algorithm.adv_estimator=grpo",
-        ),
-        *(
-            f"data.max_prompt_length={case.prompt_length}",
-            f"data.max_response_length={case.longest_response}",
-        ),
-        *(
-            f"{MODEL}.path={folder}",
-            f"{MODEL}.lora_rank={case.lora_rank}",
-            f"{ACTOR}.use_torch_compile={compiled}",
-        ),
-        *(
-            f"{ACTOR}.ppo_max_token_len_per_gpu={case.tokens or 'null'}",
-            f"{ROLLOUT}.n={case.samples}",
-            f"{ROLLOUT}.name=hf",
-        ),
-        *(
-            "trainer.launcher=local",
-            f"trainer.device={machine.device()}",
-            f"trainer.default_local_dir={folder}",
-        ),
+        "data.train_files=none",
+        f"data.train_batch_size={case.prompts}",
+        "algorithm.adv_estimator=grpo",
+        f"data.max_prompt_length={case.prompt_length}",
+        f"data.max_response_length={case.longest_response}",
+        f"{MODEL}.path={folder}",
+        f"{MODEL}.lora_rank={case.lora_rank}",
+        f"{ACTOR}.use_torch_compile={compiled}",
+        f"{ACTOR}.ppo_max_token_len_per_gpu={case.tokens or 'null'}",
+        f"{ROLLOUT}.n={case.samples}",
+        f"{ROLLOUT}.name=hf",
+        "trainer.launcher=local",
+        f"trainer.device={machine.device()}",
+        f"trainer.default_local_dir={folder}",
     ]
     with started(load_config(line), folder / "logs") as workers:
         yield workers
@@ -185,8 +174,7 @@ def _speed(batch: Batch, seconds: float) -> dict[str, float]:
 
 
 def _estimates(workers: Driver) -> dict[str, float]:
-    """Of the tensors of an update: for a micro-batch that fills the budget, and for the largest
-    that there was."""
+    """Of an update's tensors, for a micro-batch that fills the budget and for the largest one."""
     if machine.device() != "cuda" or not workers.training.dispatcher.last_sizes:
         return {}
     device, shapes = _worker(workers).device, shapes_of(roles_of(workers.config))

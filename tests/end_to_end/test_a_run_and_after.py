@@ -24,11 +24,11 @@ from tests.support.launches import (
     read_lines,
     read_metrics,
     series,
+    train,
 )
 from tests.support.models import stock_adapted, stock_model, write_adapter, write_chat_model
 from trainer import evaluate
 from trainer.monitoring.history import History
-from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 # Slow enough for the driver to hear of the progress within a call.
@@ -37,36 +37,44 @@ import time
 from workers.optim.learner import Learner
 
 backward = Learner._backward
-Learner._backward = lambda learner, *rest: (time.sleep(0.5 * (not learner.version)), backward(learner, *rest))[1]
-"""  # noqa: E501
+
+def slowly(learner, *arguments):
+    if not learner.version:
+        time.sleep(0.5)
+    return backward(learner, *arguments)
+
+Learner._backward = slowly
+"""
 PPO = [
-    "algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:50,kl_coef:0.1}}"
+    "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
+    "algorithm.kl_ctrl={type:adaptive,horizon:50,kl_coef:0.1}",
+    f"{ACTOR}={{ppo_mini_batch_size:4,ppo_max_token_len_per_gpu:64}}",
+    f"{ACTOR}.optim.lr_scheduler_type=cosine",
 ]
-PPO += [
-    f"{ACTOR}={{ppo_mini_batch_size:4,ppo_max_token_len_per_gpu:64,optim:{{lr_scheduler_type:cosine}}}}"
-]
+FAILING_REWARD = """
+def compute_score(solution_str):
+    kind = sum(map(ord, solution_str)) % 7
+    return {"score": -1, "acc": 1 / kind > 0.4}
+"""
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("seen")
     (folder / "slow.py").write_text(SLOW_PASSES)
-    line = [*letter_task(folder, tiny_model()), *PPO]
-    line += ["trainer={total_training_steps:4,test_freq:4,save_freq:2,save_episodes:[3,4]}"]
+    line = [
+        *letter_task(folder, tiny_model()),
+        *PPO,
+        "trainer={total_training_steps:4,test_freq:4,save_freq:2,save_episodes:[3,4]}",
+    ]
     shown = on_a_terminal(command("main_ppo", *line, RAY, f"trainer.plugins={folder}/slow.py"))
     return SimpleNamespace(folder=folder, line=line, shown=shown, metrics=read_metrics(folder))
 
 
 def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", run.shown)
-    for name in (
-        "reading data",
-        "tokenizing data",
-        "start-up",
-        "validation",
-        "generation",
-        "training",
-    ):
+    bars = ("reading data", "tokenizing data", "start-up", "validation", "generation", "training")
+    for name in bars:
         assert re.search(rf"{name} +[\u2501\u2578\u257a]{{30}} +\d+%", text), name
     for name in ("start-up", "actor update", "critic update", "training"):
         assert re.search(rf"{name} +\S+ +[1-9]\d% \S+ \d:\d\d:\d\d left", text), name
@@ -93,9 +101,8 @@ def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
 
 def test_the_folder_holds_what_the_report_shows(run):
     history = History.of(run.folder / "run")
-    assert [(one["step"], len(one["groups"])) for one in history.samples()] == [
-        (step, 4) for step in range(1, 5)
-    ]
+    groups = [(one["step"], len(one["groups"])) for one in history.samples()]
+    assert groups == [(step, 4) for step in range(1, 5)]
     responses = [
         response for group in history.samples()[0]["groups"] for response in group["responses"]
     ]
@@ -115,10 +122,8 @@ def test_the_folder_holds_what_the_report_shows(run):
         if name.startswith("update_tokens/")
     }
     assert sum(tokens.values()) == 56 * (first["prompt_length/max"] + first["response_length/max"])
-    assert (tokens["computed"] + tokens["shared"], tokens["shared"] > 0) == (
-        first["perf/total_num_tokens"],
-        True,
-    )
+    assert tokens["computed"] + tokens["shared"] == first["perf/total_num_tokens"]
+    assert tokens["shared"] > 0
 
 
 class WithoutEngine(ColocatedWorker):
@@ -130,9 +135,11 @@ class WithoutEngine(ColocatedWorker):
 def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # The run's Ray worker did not follow it.
     absent = ["data.train_files=absent", "custom_reward_function.path=absent.py"]
-    launch(
-        job_of(*run.line, *absent, f"trainer.replay_episodes={run.folder}/run/episodes/*.npz"),
-        WithoutEngine,
+    train(
+        *run.line,
+        *absent,
+        f"trainer.replay_episodes={run.folder}/run/episodes/*.npz",
+        worker_class=WithoutEngine,
     )
     replayed = {
         line["step"]: line["data"]
@@ -145,9 +152,8 @@ def test_a_replay_repeats_the_steps_exactly_and_leaves_the_run_alone(run, monkey
         "actor/lr",
         "actor/reward_kl_penalty_coeff",
     ):
-        assert {step: data[name] for step, data in replayed.items()} == {
-            n: run.metrics[n][name] for n in (3, 4)
-        }
+        found = {step: data[name] for step, data in replayed.items()}
+        assert found == {step: run.metrics[step][name] for step in (3, 4)}
     assert (read_metrics(run.folder), list(run.folder.glob("run/attempt_*"))) == (run.metrics, [])
 
 
@@ -160,13 +166,8 @@ def test_another_loss_on_other_workers_lowers_its_value_on_one_file(
         *letter_task(tmp_path, job_of(*run.line).model.path),
         f"{ACTOR}.policy_loss.loss_mode=gpg",
     ]
-    launch(
-        job_of(
-            *line,
-            f"trainer.replay_episodes=[{file},{file},{file}]",
-            RAY,
-            "trainer.n_gpus_per_node=2",
-        )
+    train(
+        *line, f"trainer.replay_episodes=[{file},{file},{file}]", RAY, "trainer.n_gpus_per_node=2"
     )
     losses = [
         one["data"]["actor/pg_loss"]
@@ -177,8 +178,10 @@ def test_another_loss_on_other_workers_lowers_its_value_on_one_file(
 
 
 def test_episodes_that_do_not_suit_the_launch_are_refused(run, tmp_path):
-    line = [*letter_task(tmp_path, job_of(*run.line).model.path)]
-    line += [f"trainer.replay_episodes={run.folder}/run/episodes/step_3.npz"]
+    line = [
+        *letter_task(tmp_path, job_of(*run.line).model.path),
+        f"trainer.replay_episodes={run.folder}/run/episodes/step_3.npz",
+    ]
     for override, problem in (
         ("algorithm.adv_estimator=remax", "has no greedy baselines"),
         (f"{ACTOR}.policy_loss.loss_mode=sdpo", "has no teacher's prompts"),
@@ -187,16 +190,15 @@ def test_episodes_that_do_not_suit_the_launch_are_refused(run, tmp_path):
         ("trainer.val_only=true", "Set one of them"),
     ):
         with pytest.raises(UserError, match=problem):
-            launch(job_of(*line, override))
+            train(*line, override)
 
 
 def stock_replies(model, folder):
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     for number in range(3):
         ids = torch.tensor([tokenizer.encode(f"u:Write {number}\na:")])
-        yield tokenizer.decode(
-            model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :], True
-        )
+        [tokens] = model.generate(ids, max_new_tokens=6, do_sample=False)
+        yield tokenizer.decode(tokens[ids.shape[1] :], skip_special_tokens=True)
 
 
 def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp_path, capsys):
@@ -211,14 +213,10 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
     assert sum(one["score"] for one in samples) / 3 == pytest.approx(
         run.metrics[4]["val-core/letters/acc/mean@1"]
     )
-    accuracy = json.loads((tmp_path / "results.json").read_text())["sources"]["letters"]["metrics"][
-        "accuracy"
-    ]
+    results = json.loads((tmp_path / "results.json").read_text())
+    accuracy = results["sources"]["letters"]["metrics"]["accuracy"]
     assert accuracy["value"] == pytest.approx(sum(one["score"] >= 0.3 for one in samples) / 3)
-    assert (
-        f"{accuracy['value']:.1%}   {accuracy['low']:.1%} to {accuracy['high']:.1%}"
-        in capsys.readouterr().out
-    )
+    assert "{value:.1%}   {low:.1%} to {high:.1%}".format(**accuracy) in capsys.readouterr().out
     for overrides, problem in (
         (["--out", str(tmp_path)], "holds an evaluation already"),
         ([f"{ROLLOUT}.val_kwargs.n=4"], "would be the same"),
@@ -236,22 +234,12 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
     ray_cluster, tmp_path, tiny_model, monkeypatch
 ):
     monkeypatch.setattr("trainer.evaluation.offline.SAMPLES_PER_WORKER", 8)
-    reward = "def compute_score(solution_str):\n    kind = sum(map(ord, solution_str)) % 7\n"
-    reward += "    return {'score': -1, 'acc': 1 / kind > 0.4}"
     line = [
-        *letter_task(tmp_path, tiny_model(), reward),
+        *letter_task(tmp_path, tiny_model(), FAILING_REWARD),
         f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}",
+        "reward.failure_score=9",
     ]
-    evaluate.main(
-        [
-            *line,
-            RAY,
-            "trainer.n_gpus_per_node=2",
-            "reward.failure_score=9",
-            "--out",
-            str(tmp_path / "out"),
-        ]
-    )
+    evaluate.main([*line, RAY, "trainer.n_gpus_per_node=2", f"--out={tmp_path}/out"])
     samples = read_lines(tmp_path / "out" / "samples.jsonl")
     assert [(one["place"][-1], one["sample"]) for one in samples] == [
         (row, n) for row in "123" for n in range(8)
@@ -259,15 +247,11 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
     kinds = [sum(map(ord, one["output"])) % 7 for one in samples]
     assert [one["right"] for one in samples] == [kind in (1, 2) for kind in kinds]
     results = json.loads((tmp_path / "out" / "results.json").read_text())["sources"]["letters"]
-    assert ([*results["metrics"]], results["failed_samples"]) == (
-        ["accuracy", "pass@2", "pass@4", "pass@8"],
-        kinds.count(0),
-    )
+    assert [*results["metrics"]] == ["accuracy", "pass@2", "pass@4", "pass@8"]
+    assert results["failed_samples"] == kinds.count(0)
     solved = [any(one["right"] for one in samples[start : start + 8]) for start in (0, 8, 16)]
-    assert (results["metrics"]["pass@8"]["value"], 0 in kinds) == (
-        pytest.approx(sum(solved) / 3),
-        True,
-    )
+    assert results["metrics"]["pass@8"]["value"] == pytest.approx(sum(solved) / 3)
+    assert 0 in kinds
 
 
 @pytest.mark.slow
@@ -276,23 +260,20 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
 def test_an_evaluation_with_an_adapter_on_each_engine(
     ray_cluster, tmp_path, tiny_model, engine, family
 ):
-    adapter = write_adapter(
-        tmp_path / "adapter", model := tiny_model(family), target_modules=["q_proj", "v_proj"]
-    )
+    model = tiny_model(family)
+    adapter = write_adapter(tmp_path / "adapter", model, target_modules=["q_proj", "v_proj"])
     line = [
         *letter_task(tmp_path, model),
         f"{MODEL}.lora_adapter_path={adapter}",
         f"{ROLLOUT}.name={engine}",
     ]
-    line += [RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"] * (
-        engine == "vllm"
-    )
-    # On a CPU, vLLM has experts only in bf16, whose rounding can change a token and so all after
-    # it.
+    if engine == "vllm":
+        line += [RAY, "trainer.n_gpus_per_node=2", f"{ROLLOUT}.tensor_model_parallel_size=2"]
+    # On a CPU, vLLM has experts only in bf16, whose rounding can change a token and all after it.
     needs_bf16 = (family, engine) == ("qwen3_moe", "vllm")
-    evaluate.main(
-        [*line, *(["trainer.precision=bf16"] if needs_bf16 else []), "--out", str(tmp_path / "out")]
-    )
+    if needs_bf16:
+        line.append("trainer.precision=bf16")
+    evaluate.main([*line, f"--out={tmp_path}/out"])
     compared = slice(2 if needs_bf16 else None)
     found = [
         sample["output"][compared] for sample in read_lines(tmp_path / "out" / "samples.jsonl")

@@ -8,6 +8,7 @@ import pytest
 
 from config.errors import UserError
 from tests.support.launches import (
+    GAP,
     MODEL,
     ROLLOUT,
     job_of,
@@ -15,6 +16,7 @@ from tests.support.launches import (
     read_lines,
     read_metrics,
     series,
+    train,
     verl_row,
     write_parquet,
 )
@@ -33,19 +35,27 @@ import asyncio, anthropic, openai
 async def run(row, conversation):
     access = {"base_url": conversation.base_url, "api_key": conversation.api_key}
     client, other = openai.AsyncOpenAI(**access), anthropic.AsyncAnthropic(**access)
+
     async def ask(messages, **options):
-        response = await client.chat.completions.create(model="any", messages=messages, max_tokens=6, **options)
+        response = await client.chat.completions.create(
+            model="any", messages=messages, max_tokens=6, **options
+        )
         return response.choices[0].message
+
+    def ask_other(tokens):
+        return other.messages.create(model="any", messages=row["messages"], max_tokens=tokens)
+
     messages = [{"role": "system", "content": "Write only letters, please."}, *row["messages"]]
     await ask(messages, temperature=0)
-    messages += [await ask(messages, stop=["\\ufffd", *"abcdefghijklmno"]), {"role": "user", "content": "More."}]
-    await asyncio.gather(*(other.messages.create(model="any", messages=row["messages"], max_tokens=n) for n in (2, 3)))
+    stopped = await ask(messages, stop=["\\ufffd", *"abcdefghijklmno"])
+    messages += [stopped, {"role": "user", "content": "More."}]
+    await asyncio.gather(ask_other(2), ask_other(3))
     messages += [await ask(messages), {"role": "user", "content": "Again."}]
     conversation.add_reward(0.25)
     await ask(messages)
     last = await ask([messages[0], {"role": "user", "content": "In short."}])
     return sum(map(str.isalpha, last.content + getattr(last, "reasoning_content", "")))
-"""  # noqa: E501
+"""
 LENGTHS = [
     "data.max_prompt_length=256",
     "data.max_response_length=256",
@@ -67,7 +77,7 @@ def branching_task(folder, model):
 
 
 def assert_exact(metrics):
-    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    assert max(series(metrics, GAP)) < 1e-3
     assert set(series(metrics, "reward/failures")) == {0}
 
 
@@ -75,10 +85,8 @@ def assert_exact(metrics):
     ("engine", "mode"),
     [
         ("hf", "sync"),
-        *(
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [("vllm", "sync"), ("hf", "colocate_async")]
-        ),
+        pytest.param("vllm", "sync", marks=pytest.mark.slow),
+        pytest.param("hf", "colocate_async", marks=pytest.mark.slow),
     ],
 )
 def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
@@ -90,13 +98,11 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
         "algorithm.adv_estimator=gae",
         f"trainer.v1.trainer_mode={mode}",
     ]
-    launch(job_of(*task, "trainer.save_episodes=[1]", "actor_rollout_ref.actor.optim.lr=1e-7"))
+    train(*task, "trainer.save_episodes=[1]", "actor_rollout_ref.actor.optim.lr=1e-7")
     metrics = read_metrics(tmp_path)
     assert_exact(metrics)
-    assert (
-        metrics[1]["agent/branches/min"] >= 5
-        and metrics[1]["update_tokens/shared"] > metrics[1]["update_tokens/computed"]
-    )
+    assert metrics[1]["agent/branches/min"] >= 5
+    assert metrics[1]["update_tokens/shared"] > metrics[1]["update_tokens/computed"]
     assert metrics[1]["critic/rewards/mean"] == pytest.approx(metrics[1]["critic/score/mean"])
     assert metrics[1]["critic/score/min"] % 1 == 0.25
     assert sum("The agent sets temperature" in line for line in messages.messages) == 1
@@ -111,20 +117,12 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
         2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1
     )
     samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
-    assert {part["kind"] for part in samples["groups"][0]["responses"][0]["parts"]} == {
-        "model",
-        "environment",
-        "note",
-    }
+    parts = samples["groups"][0]["responses"][0]["parts"]
+    assert {part["kind"] for part in parts} == {"model", "environment", "note"}
     if mode == "sync":
-        launch(
-            job_of(
-                *task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7"
-            )
-        )
-        assert read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"][
-            "actor/grad_norm"
-        ] == pytest.approx(metrics[1]["actor/grad_norm"])
+        train(*task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7")
+        replayed = read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"]
+        assert replayed["actor/grad_norm"] == pytest.approx(metrics[1]["actor/grad_norm"])
 
 
 # A random model gives none of these forms by itself, and any failed assertion fails the episode.
@@ -138,7 +136,9 @@ def run(row, conversation):
     access = {"base_url": conversation.base_url, "api_key": conversation.api_key}
     client, other = openai.OpenAI(**access), anthropic.Anthropic(**access)
     chat = {"model": "any", "messages": row["messages"]}
-    choices = client.chat.completions.parse(**chat, response_format=Pick, n=2, logprobs=True, top_logprobs=3).choices
+    choices = client.chat.completions.parse(
+        **chat, response_format=Pick, n=2, logprobs=True, top_logprobs=3
+    ).choices
     for choice in choices:
         tokens = choice.logprobs.content
         assert "".join(one.token for one in tokens) == choice.message.content
@@ -150,11 +150,12 @@ def run(row, conversation):
     with other.messages.stream(**chat, max_tokens=99, tools=tools, tool_choice=forced) as stream:
         [use] = stream.get_final_message().content
     assert use.name == "b" and Pick(**use.input)
-    endless = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string", "minLength": 999}}}
+    schema = {"type": "string", "minLength": 999}
+    endless = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     with client.chat.completions.create(**chat, response_format=endless, stream=True) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
     return sum(choice.message.parsed.x == "up" for choice in choices) + len(use.input["x"]) / 10
-"""  # noqa: E501
+"""
 
 
 @pytest.mark.slow
@@ -171,7 +172,7 @@ def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampl
         "trainer.total_training_steps=1",
         "trainer.save_episodes=[1]",
     ]
-    launch(job_of(*task, model, *options, f"{ROLLOUT}.name={engine}"))
+    train(*task, model, *options, f"{ROLLOUT}.name={engine}")
     assert_exact(metrics := read_metrics(tmp_path))
     assert metrics[1]["agent/branches/min"] == 5, (
         "each choice is trained, and so is the stream that was closed"
@@ -180,24 +181,37 @@ def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampl
     assert episodes.row_sums(episodes.mask).min() < 256
 
 
-def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
-    (tmp_path / "command.py").write_text("""
+ELIDING_COMMAND = """
 import json, sys, openai
-client, messages = openai.OpenAI(), json.load(sys.stdin)["messages"]
+
+client = openai.OpenAI()
+messages = json.load(sys.stdin)["messages"]
 tools = [{"type": "function", "function": {"name": "look", "parameters": {"required": ["x"]}}}]
-while (reply := client.chat.completions.create(model="", messages=messages, tools=tools).choices[0].message).tool_calls:
+
+def ask():
+    response = client.chat.completions.create(model="", messages=messages, tools=tools)
+    return response.choices[0].message
+
+while (reply := ask()).tool_calls:
     for message in messages[2:]:
         message["content"] = "(elided)"
     messages += [reply, {"role": "tool", "content": "Long output."}]
 print(json.dumps({"score": len(messages)}))
-""")  # noqa: E501
-    task = [*letter_task(tmp_path, write_chat_model(tmp_path / "model")), *LENGTHS]
-    task += [f"{ROLLOUT}.agent.printed_score=true"]
+"""
+
+
+def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
+    (tmp_path / "command.py").write_text(ELIDING_COMMAND)
+    task = [
+        *letter_task(tmp_path, write_chat_model(tmp_path / "model")),
+        *LENGTHS,
+        f"{ROLLOUT}.agent.printed_score=true",
+    ]
     doctor.main([*task, f"{ROLLOUT}.agent.command=python {tmp_path}/command.py"])
     out = capsys.readouterr().out
-    assert (
-        "made 3 request(s)" in out and "returned {'score': 5}" in out and "has 2 branch(es)" in out
-    )
+    assert "made 3 request(s)" in out
+    assert "returned {'score': 5}" in out
+    assert "has 2 branch(es)" in out
     assert (
         "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long "
         "output.'" in out
@@ -225,7 +239,8 @@ CAMERA = """
 import numpy, PIL.Image
 
 def photo(seed):
-    return PIL.Image.fromarray(numpy.random.default_rng(seed).integers(256, size=(40, 60, 3), dtype="uint8"))
+    pixels = numpy.random.default_rng(seed).integers(256, size=(40, 60, 3), dtype="uint8")
+    return PIL.Image.fromarray(pixels)
 
 async def run(row, conversation):
     from rollout.chat.tool_calls import ToolCall  # `trainer.plugins` has it too, but imports torch.
@@ -234,14 +249,15 @@ async def run(row, conversation):
     await conversation.generate(max_tokens=3)
     conversation.add("user", ["And this?", photo(len(row["messages"][0]["content"]))])
     await conversation.generate(max_tokens=3)
-    await conversation.generate([{"role": "system", "content": "Look."}, *row["messages"]], max_tokens=3)
+    anew = [{"role": "system", "content": "Look."}, *row["messages"]]
+    await conversation.generate(anew, max_tokens=3)
     return numpy.random.random()
 
 def look():
     return [photo(0), "Here."]
 
 __all__ = ["look"]
-"""  # noqa: E501
+"""
 
 
 @pytest.mark.parametrize(
@@ -267,8 +283,6 @@ def test_tools_and_agents_show_images(tmp_path, tiny_model, monkeypatch, family,
     task += [
         f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,images:true}}",
         f"{ROLLOUT}.name={engine}",
-    ]
-    task += [
         f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/agent.py",
         "trainer.total_training_steps=1",
     ]
@@ -284,4 +298,4 @@ def test_tools_and_agents_show_images(tmp_path, tiny_model, monkeypatch, family,
     for tokens, images in zip(episodes.split(episodes.token_ids), episodes.images, strict=True):
         assert len({*tokens[np.concatenate([image.places for image in images])]}) == 1
     with pytest.raises(UserError, match="takes no images"):
-        launch(job_of(*task, f"{MODEL}.path={tiny_model()}", "trainer.resume_mode=disable"))
+        train(*task, f"{MODEL}.path={tiny_model()}", "trainer.resume_mode=disable")

@@ -3,19 +3,19 @@
 import pytest
 
 from tests.support.launches import (
+    GAP,
     ROLLOUT,
     assert_reward_rises,
-    job_of,
     letter_task,
     read_metrics,
     series,
-    verl_row,
+    train,
     write_parquet,
 )
 from tests.support.models import stopping_often
-from tests.support.vision import VISION_FAMILIES, noise, saved
+from tests.support.tasks import image_task
+from tests.support.vision import VISION_FAMILIES
 from trainer import doctor
-from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 PARSER = """
@@ -38,17 +38,6 @@ async def run(row, talk):
 """
 
 
-def image_task(folder, model):
-    task = letter_task(folder, model)
-    rows = [
-        verl_row("<image>" * (n % 3) + "Say") | {"images": [saved(noise(60, 40, n))] * (n % 3)}
-        for n in range(7)
-    ]
-    write_parquet(folder / "train.parquet", rows)
-    write_parquet(folder / "val.parquet", rows[:4])
-    return [*task, "data.max_prompt_length=96"]
-
-
 @pytest.mark.slow
 def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
     (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
@@ -58,26 +47,22 @@ def test_ppo_with_images_and_tools_on_two_workers(tmp_path, tiny_model):
         "def compute_score(extra_info):\n"
         "    return {'score': extra_info['num_turns'], 'calls': len(extra_info['tool_rewards'])}"
     )
-    tools = f"{{enable:true,function_tool_path:'{tmp_path}/tools.py',format:always,"
-    tools += "max_assistant_turns:3,max_tool_response_length:4}"
     options = [
-        f"{ROLLOUT}.multi_turn={tools}",
+        f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tools.py",
+        f"{ROLLOUT}.multi_turn={{enable:true,format:always}}",
+        f"{ROLLOUT}.multi_turn={{max_assistant_turns:3,max_tool_response_length:4}}",
         f"trainer.plugins={tmp_path}/parser.py",
         "data.max_response_length=64",
-    ]
-    options += [
         "algorithm.adv_estimator=gae",
         "trainer={launcher:ray,n_gpus_per_node:2,total_training_steps:2}",
         f"{ROLLOUT}.n=2",
     ]
-    launch(job_of(*task, *options))
+    train(*task, *options)
     metrics = read_metrics(tmp_path)
-    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    assert max(series(metrics, GAP)) < 1e-3
     step = metrics[1]
-    assert (step["num_turns/max"], step["critic/score/mean"]) == (
-        6,
-        pytest.approx(step["num_turns/mean"]),
-    )
+    assert step["num_turns/max"] == 6
+    assert step["critic/score/mean"] == pytest.approx(step["num_turns/mean"])
     assert step["reward/calls/mean"] == pytest.approx(step["tool_call_counts/mean"])
     assert 0 < step["tool_errors/unknown"] < 14 * step["tool_call_counts/mean"]
     assert "val-aux/tool_call_counts/mean" in metrics[0]
@@ -89,8 +74,6 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
     task = [
         *letter_task(tmp_path, stopping_often(tmp_path, tiny_model())),
         f"{ROLLOUT}.agent.path={tmp_path}/agent.py",
-    ]
-    task += [
         "custom_reward_function.path=null",
         "data.val_files=null",
         "data.max_response_length=16",
@@ -98,7 +81,7 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
     write_parquet(
         tmp_path / "train.parquet", [{"prompt": f"Say {n}", "index": n} for n in range(7)]
     )
-    launch(job_of(*task))
+    train(*task)
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
     assert set(series(metrics, "reward/failures")) == {8}
@@ -108,7 +91,8 @@ def test_a_users_loop_learns_from_the_reward_it_returns(tmp_path, tiny_model, me
 @pytest.mark.slow
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_grpo_learns_with_images_and_is_rehearsed(tmp_path, tiny_model, capsys, family):
-    launch(job_of(*(task := image_task(tmp_path, tiny_model(family)))))
+    task = image_task(tmp_path, tiny_model(family))
+    train(*task)
     assert_reward_rises(read_metrics(tmp_path))
     doctor.main(["--rehearse", *task])
     assert "went through training, validation, save, resume" in capsys.readouterr().out
@@ -124,15 +108,16 @@ def run(row, talk):
     folder = pathlib.Path("{tmp_path}")
     if list(folder.glob("run/global_step_1")) and not (folder / "killed").exists():
         (folder / "killed").touch()
-        next(one for one in psutil.Process().parents() if "service.process" in " ".join(one.cmdline())).kill()
+        parents = psutil.Process().parents()
+        next(one for one in parents if "service.process" in " ".join(one.cmdline())).kill()
     return len(talk.generate().text)
-""")  # noqa: E501
+""")
     task = [
         *letter_task(tmp_path, tiny_model()),
         f"{ROLLOUT}.agent={{path:{tmp_path}/agent.py,max_processes:1}}",
     ]
     trainer = "trainer={launcher:ray,total_training_steps:3,save_freq:1}"
-    launch(job_of(*task, trainer, "data.val_files=null", f"{ROLLOUT}.n=2"))
+    train(*task, trainer, "data.val_files=null", f"{ROLLOUT}.n=2")
     assert max(read_metrics(tmp_path)) == 3
     assert (
         sum("serves the agents ended with signal SIGKILL" in line for line in messages.messages)

@@ -11,70 +11,52 @@ from benchmarks.driver import started
 from config.errors import RunError
 from rollout.engines.base import Sampling
 from tandem_internal.paths import by_step
-from tests.end_to_end.test_agents_and_images import image_task
 from tests.support.faults import dying_replica, freeze
 from tests.support.launches import (
     ACTOR,
+    GAP,
     MODEL,
     RAY,
     ROLLOUT,
     ROOT,
     assert_reward_rises,
     command,
-    job_of,
     letter_task,
     needs_vllm,
     read_metrics,
     run_command,
     series,
+    train,
     wait_until,
 )
 from tests.support.models import stopping_often, write_classifier
+from tests.support.tasks import (
+    COLOCATED,
+    SEPARATE,
+    STALENESS,
+    UNEVEN,
+    image_task,
+    uneven_task,
+    waiting_agent,
+)
 from tests.support.versions import assert_each_version_has_its_log_probs
 from tests.support.workers import RecordingWorker, config_for
 from tests.workers.test_weight_sync import EPISODES
 from trainer import doctor
-from trainer.run.launch import launch
 from trainer.storage.buffer_file import read_buffer
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.episode_files import SavedStep
 
 SLOW = pytest.mark.slow
-COLOCATED = ["trainer.v1.trainer_mode=colocate_async"]
-SEPARATE = ["trainer.v1.trainer_mode=separate_async", RAY, "trainer.n_gpus_per_node=1"]
-UNEVEN = [
-    "data.max_response_length=16",
-    f"{ROLLOUT}.n=4",
-    f"trainer.save_episodes={list(range(1, 400))}",
-]
-STALENESS = "training/off_policy/trajectory_staleness_worst/max"
-GAP = "rollout_corr/log_prob_abs_diff"
-WAITING_AGENT = """
-import asyncio
-from trainer.plugins import ToolCall
+HOLDING_REWARD = """
+import pathlib, time
 
-async def run(row, talk):
-    text = (await talk.generate()).text
-    if talk.has_turns_left:
-        seconds = 1.0 if row["extra_info"]["index"] % 11 == 3 else 0.0
-        talk.add("user", await talk.call_tool(ToolCall("wait", {"seconds": seconds})))
-        text += (await talk.generate()).text
-    return min(1, sum(character.isascii() and character.isalpha() for character in text) // 2 / 4)
+def compute_score(solution_str):
+    folder = pathlib.Path(__file__).parent
+    if (folder / "run/episodes/step_8.npz").exists() and len(list(folder.glob("engine_*"))) < 3:
+        time.sleep(0.5)
+    return sum(character.isascii() and character.isalpha() for character in solution_str) / 6
 """
-TOOL = (
-    "import asyncio\nasync def wait(seconds: float):\n    return await asyncio.sleep(seconds, '!')"
-)
-
-
-def uneven_task(folder, model):
-    return [*letter_task(folder, stopping_often(folder, model)), *UNEVEN]
-
-
-def with_agent(folder):
-    (folder / "agent.py").write_text(WAITING_AGENT)
-    (folder / "tools.py").write_text(TOOL)
-    tools = f"{ROLLOUT}.multi_turn={{function_tool_path:'{folder}/tools.py',format:hermes}}"
-    return [f"{ROLLOUT}.agent.path={folder}/agent.py", tools, "data.max_response_length=48"]
 
 
 def assert_each_prompt_is_trained_or_filtered_once(folder):
@@ -98,12 +80,13 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
 ):
     line = [
         *uneven_task(tmp_path, tiny_model()),
-        *with_agent(tmp_path),
+        *waiting_agent(tmp_path),
         "algorithm.filter_groups.enable=true",
+        "custom_reward_function.path=null",
+        "trainer.v1.sampler.max_off_policy_threshold=4",
+        "trainer={save_freq:6,test_freq:5}",
     ]
-    line.append("custom_reward_function.path=null")
-    line += ["trainer.v1.sampler.max_off_policy_threshold=4", "trainer={save_freq:6,test_freq:5}"]
-    launch(job_of(*line, *COLOCATED, "trainer.total_training_steps=12"))
+    train(*line, *COLOCATED, "trainer.total_training_steps=12")
     metrics = read_metrics(tmp_path)
     batches = assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert_reward_rises(metrics)
@@ -121,11 +104,8 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
         for pair in zip(*map(batch.split, (batch.weight_versions, batch.mask)), strict=True)
     ]
     assert any((np.diff(versions)[mask[:-1] & ~mask[1:]] > 0).any() for versions, mask in rows)
-    assert all(
-        0 <= share <= 1
-        for side in ("trainer", "generation")
-        for share in series(metrics, f"perf/idle_share/{side}")
-    )
+    for side in ("trainer", "generation"):
+        assert all(0 <= share <= 1 for share in series(metrics, f"perf/idle_share/{side}"))
     assert "By these timings" in messages.text and "gap between" not in messages.text
 
     checkpoint = Checkpoint.open(tmp_path / "run" / "global_step_6", [])
@@ -135,11 +115,7 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
         f"trainer.resume_from_path={checkpoint.folder}",
         f"trainer.default_local_dir={tmp_path}/again/run",
     ]
-    launch(
-        job_of(
-            *line, *again, "trainer.total_training_steps=8", "algorithm.filter_groups.enable=false"
-        )
-    )
+    train(*line, *again, "trainer.total_training_steps=8", "algorithm.filter_groups.enable=false")
     first = SavedStep.read(tmp_path / "again/run/episodes/step_7.npz").episodes
     assert list(first.prompts) == checkpoint.record.progress.backlog.draws
     for episode_id, tokens in zip(stored.ids, stored.split(stored.token_ids), strict=True):
@@ -156,30 +132,19 @@ def test_a_replica_that_is_killed_during_a_transfer_is_replaced_while_training_g
         "trainer.test_freq=7",
     ]
     # The reward holds the run up from step 8, until the new replica has started its engine.
-    (tmp_path / "reward.py").write_text(HOLDING_REWARD.format(folder=tmp_path))
-    launch(job_of(*line, "trainer.total_training_steps=20"), dying_replica(tmp_path, transfer=4))
+    (tmp_path / "reward.py").write_text(HOLDING_REWARD)
+    train(
+        *line, "trainer.total_training_steps=20", worker_class=dying_replica(tmp_path, transfer=4)
+    )
     metrics = read_metrics(tmp_path)
     assert_each_prompt_is_trained_or_filtered_once(tmp_path)
     assert_reward_rises(metrics)
-    assert (
-        "is lost" in messages.text
-        and "died in sync_weights" in messages.text
-        and "is back" in messages.text
-    )
+    assert "is lost" in messages.text
+    assert "died in sync_weights" in messages.text
+    assert "is back" in messages.text
     assert not metrics[20].get("training/restarts")
     assert series(metrics, GAP)[0] < 1e-3 and 1 <= max(series(metrics, STALENESS)) <= 7
     assert metrics[20]["perf/devices"] == 3
-
-
-HOLDING_REWARD = """
-import pathlib, time
-
-def compute_score(solution_str):
-    folder = pathlib.Path("{folder}")
-    if (folder / "run/episodes/step_8.npz").exists() and len(list(folder.glob("engine_*"))) < 3:
-        time.sleep(0.5)
-    return sum(character.isascii() and character.isalpha() for character in solution_str) / 6
-"""
 
 
 @SLOW
@@ -210,14 +175,18 @@ def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_mode
     line = [
         *letter_task(tmp_path, tiny_model()),
         f"{ROLLOUT}.agent={{path:'{tmp_path}/agent.py',timeout_s:0.5}}",
+        "trainer.val_before_train=false",
+        "data.train_batch_size=1",
+        f"{ROLLOUT}.n=1",
     ]
-    line += ["trainer.val_before_train=false", "data.train_batch_size=1", f"{ROLLOUT}.n=1"]
     with pytest.raises(RunError, match=r"The agent ran for 0.5 s without generating"):
-        launch(job_of(*line))
+        train(*line)
 
 
 COMBINATIONS = {
-    "ppo and lora": [
+    "ppo, lora and a reward model": [
+        "reward_model.enable=true",
+        "algorithm.filter_groups.enable=true",
         "algorithm.adv_estimator=gae",
         f"{MODEL}.lora_rank=4",
         f"{ACTOR}.use_kl_loss=true",
@@ -230,9 +199,10 @@ COMBINATIONS = {
         "algorithm.adv_estimator=remax",
         "trainer.v1.sampler={max_off_policy_threshold:2,max_off_policy_strategy:drop}",
     ],
-    "reward model": ["reward_model.enable=true", "algorithm.filter_groups.enable=true"],
-    "images": [f"{ACTOR}.policy_loss.loss_mode=dppo_tv"],
-    "rollout budget": ["algorithm.rollout_budget.enable=true"],
+    "images and a rollout budget": [
+        f"{ACTOR}.policy_loss.loss_mode=dppo_tv",
+        "algorithm.rollout_budget.enable=true",
+    ],
 }
 
 
@@ -241,22 +211,20 @@ COMBINATIONS = {
     "mode", [COLOCATED, pytest.param(SEPARATE, marks=SLOW)], ids=["colocated", "separate"]
 )
 def test_it_combines(request, tmp_path, tiny_model, mode, name):
-    if name == "images":
+    if "images" in name:
         line = [*image_task(tmp_path, stopping_often(tmp_path, tiny_model("qwen3_vl"))), *UNEVEN]
     else:
         line = uneven_task(tmp_path, tiny_model())
-    if name == "reward model":
+    if "reward model" in name:
         line.append(f"reward_model.model.path={write_classifier(tmp_path / 'classifier')}")
     if mode is SEPARATE:
         request.getfixturevalue("ray_cluster")
-    launch(
-        job_of(
-            *line,
-            *mode,
-            *COMBINATIONS[name],
-            "data.train_batch_size=4",
-            "trainer.total_training_steps=4",
-        )
+    train(
+        *line,
+        *mode,
+        *COMBINATIONS[name],
+        "data.train_batch_size=4",
+        "trainer.total_training_steps=4",
     )
     metrics = read_metrics(tmp_path)
     assert series(metrics, GAP)[0] < 1e-3 and min(series(metrics, "actor/grad_norm")) > 0
@@ -275,18 +243,16 @@ def test_it_combines(request, tmp_path, tiny_model, mode, name):
 def test_an_agent_on_tensor_parallel_vllm(ray_cluster, tmp_path, tiny_model, mode, devices):
     line = [
         *uneven_task(tmp_path, tiny_model()),
-        *with_agent(tmp_path),
+        *waiting_agent(tmp_path),
         *mode,
         RAY,
         f"{devices}.n_gpus_per_node=2",
+        "trainer.v1.sampler={max_off_policy_threshold:2,max_off_policy_strategy:drop}",
     ]
-    line += ["trainer.v1.sampler={max_off_policy_threshold:2,max_off_policy_strategy:drop}"]
-    launch(
-        job_of(
-            *line,
-            f"{ROLLOUT}={{name:vllm,tensor_model_parallel_size:2}}",
-            "trainer.total_training_steps=6",
-        )
+    train(
+        *line,
+        f"{ROLLOUT}={{name:vllm,tensor_model_parallel_size:2}}",
+        "trainer.total_training_steps=6",
     )
     metrics = read_metrics(tmp_path)
     assert series(metrics, GAP)[0] < 1e-3 and max(series(metrics, STALENESS)) == 1
@@ -301,12 +267,10 @@ def test_the_only_replica_freezes_during_a_transfer_and_is_waited_for(
         *SEPARATE,
         "trainer={total_training_steps:6,stall_timeout_s:20}",
     ]
-    launch(job_of(*line), dying_replica(tmp_path, 3, freeze, first_replacement_fails=True))
+    train(*line, worker_class=dying_replica(tmp_path, 3, freeze, first_replacement_fails=True))
     assert_each_prompt_is_trained_or_filtered_once(tmp_path)
-    assert all(
-        part in messages.text
-        for part in ("replica 0 is lost", "device is faulty", "replica 0 is back")
-    )
+    for part in ("replica 0 is lost", "device is faulty", "replica 0 is back"):
+        assert part in messages.text
 
 
 @SLOW
@@ -316,9 +280,10 @@ def test_an_exception_in_a_replica_ends_the_run_with_the_last_step_saved(
     with pytest.raises(
         RunError, match=r"Generation replica 0: .*failed in sync_weights: ZeroDivisionError"
     ):
-        launch(
-            job_of(*uneven_task(tmp_path, tiny_model()), *SEPARATE),
-            dying_replica(tmp_path, 3, lambda: 1 / 0),
+        train(
+            *uneven_task(tmp_path, tiny_model()),
+            *SEPARATE,
+            worker_class=dying_replica(tmp_path, 3, lambda: 1 / 0),
         )
     assert list(by_step(tmp_path / "run")) == [2]
 
@@ -329,8 +294,9 @@ def test_a_run_is_killed_then_stopped_and_ends_in_another_mode(tmp_path, tiny_mo
         *uneven_task(tmp_path, tiny_model()),
         "algorithm.filter_groups.enable=true",
         "trainer.save_freq=3",
+        "trainer={total_training_steps:60,total_epochs:999}",
+        f"{ACTOR}.optim.lr=1e-4",
     ]
-    line += ["trainer={total_training_steps:60,total_epochs:999}", f"{ACTOR}.optim.lr=1e-4"]
     for step, number, status in ((6, signal.SIGKILL, -9), (15, signal.SIGTERM, 75)):
         with subprocess.Popen(
             command("main_ppo", *line, *SEPARATE), stdout=subprocess.DEVNULL
@@ -341,15 +307,12 @@ def test_a_run_is_killed_then_stopped_and_ends_in_another_mode(tmp_path, tiny_mo
             driver.send_signal(number)
             assert driver.wait(60) == status
         alive = psutil.wait_procs(workers, 30)[1]
-        assert len(workers) == 2 and all(
-            worker.status() == psutil.STATUS_ZOMBIE for worker in alive
-        )
-    launch(job_of(*line, *COLOCATED))
+        assert len(workers) == 2
+        assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    train(*line, *COLOCATED)
     batches = assert_each_prompt_is_trained_or_filtered_once(tmp_path)
-    assert all(
-        step - 8 <= batch.weight_versions.min() and batch.weight_versions.max() < step
-        for step, batch in enumerate(batches, 1)
-    )
+    for step, batch in enumerate(batches, 1):
+        assert step - 8 <= batch.weight_versions.min() <= batch.weight_versions.max() < step
 
 
 @SLOW
@@ -359,8 +322,6 @@ def test_on_simulated_gpus_with_offload(tmp_path, tiny_model):
         *uneven_task(tmp_path, tiny_model()),
         *SEPARATE,
         "trainer={device:cuda,total_training_steps:3}",
-    ]
-    line += [
         f"+ray_kwargs.ray_init={{num_gpus:3,runtime_env:{hook}}}",
         f"{ACTOR}.fsdp_config.param_offload=true",
     ]

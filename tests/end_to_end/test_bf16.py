@@ -7,12 +7,11 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.support.launches import ACTOR, MODEL, job_of, letter_task, read_metrics
+from tests.support.launches import ACTOR, MODEL, letter_task, read_metrics, train
 from tests.support.models import stock_model
 from tests.support.workers import local_workers, open_workers
 from tests.workers.test_gradient import training_batch
 from trainer import export
-from trainer.run.launch import launch
 
 BF16, FP32 = "trainer.precision=bf16", "trainer.precision=fp32"
 # A typical weight of the tiny model is 1e-4 away from rounding to another value.
@@ -101,7 +100,7 @@ def test_a_run_resumes_exactly_and_exports_what_the_engine_sampled_from(
     published, tmp_path, options
 ):
     line = [*letter_task(tmp_path, published), BF16, *SHORT, *options, "trainer.save_freq=1"]
-    launch(job_of(*line))
+    train(*line)
     assert read_metrics(tmp_path)[1].get("actor/kl_loss", 0) == 0
     final = weights(tmp_path / "run/global_step_2/actor/huggingface")
     assert any(not tensor.equal(final[name]) for name, tensor in weights(published).items())
@@ -110,7 +109,7 @@ def test_a_run_resumes_exactly_and_exports_what_the_engine_sampled_from(
         f"trainer.resume_from_path={tmp_path}/run/global_step_1",
         f"trainer.default_local_dir={tmp_path}/again",
     ]
-    launch(job_of(*line, *resumed))
+    train(*line, *resumed)
     for run in ("run", "again"):
         dcp_to_torch_save(tmp_path / run / "global_step_2/actor/shards", tmp_path / f"{run}.pt")
     torch.testing.assert_close(
@@ -123,7 +122,7 @@ def test_a_run_resumes_exactly_and_exports_what_the_engine_sampled_from(
 
 def test_what_an_fp32_run_has_learnt_survives_an_export_and_a_resume_in_bf16(published, tmp_path):
     line = [*letter_task(tmp_path, published), *SHORT]
-    launch(job_of(*line))
+    train(*line)
     start, exact = weights(published), weights(tmp_path / "run/global_step_2/actor/huggingface")
     assert (
         share_seen({name: tensor.bfloat16() for name, tensor in exact.items()}, exact, start) < 0.2
@@ -131,7 +130,7 @@ def test_what_an_fp32_run_has_learnt_survives_an_export_and_a_resume_in_bf16(pub
 
     export.main([str(tmp_path / "run"), str(tmp_path / "out")])
     assert share_seen(weights(tmp_path / "out"), exact, start) == pytest.approx(1, abs=0.1)
-    launch(job_of(*line, BF16, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0"))
+    train(*line, BF16, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0")
     resumed = weights(tmp_path / "run/global_step_3/actor/huggingface")
     assert share_seen(resumed, exact, start) == pytest.approx(1, abs=0.1)
 

@@ -10,6 +10,7 @@ import pytest
 from tandem_internal.paths import short_temp_folder
 from tests.support.hosts import two_hosts
 from tests.support.launches import (
+    GAP,
     RAY,
     ROOT,
     command,
@@ -135,11 +136,9 @@ def test_a_recipe_through_the_examples_script(cluster, tmp_path, tiny_model):
     line = [*letter_task(tmp_path, tiny_model()), RAY, "trainer={nnodes:2,total_training_steps:2}"]
     done = cluster.head.run("examples/ray/submit.sh", "examples/gsm8k/grpo.sh", *line, cwd=tmp_path)
     steps = [line for line in done.stdout.split("\n") if line.startswith("step:")]
-    assert (len(steps), all(map(str.isprintable, steps)), "actor/kl_loss:" in steps[-1]) == (
-        3,
-        True,
-        True,
-    )
+    assert len(steps) == 3
+    assert all(map(str.isprintable, steps))
+    assert "actor/kl_loss:" in steps[-1]
 
 
 @pytest.mark.slow
@@ -224,19 +223,15 @@ def test_a_lost_host_of_separate_engines_is_replaced_without_a_restart(
         host.address: [process.name() for process in host.processes()]
         for host in (cluster.head, cluster.other)
     }
-    assert [sum(name.startswith("ray::Worker") for name in names) for names in hosts.values()] == [
-        1,
-        1,
-    ], hosts
+    for names in hosts.values():
+        assert sum(name.startswith("ray::Worker") for name in names) == 1, hosts
     cluster.other.kill_processes()
     cluster.join()
     output = job.communicate(timeout=400)[0]
-    assert (
-        job.returncode == 0 and "replica 0 is lost" in output and "replica 0 is back" in output
-    ), output
+    assert job.returncode == 0, output
+    assert "replica 0 is lost" in output, output
+    assert "replica 0 is back" in output, output
     metrics = read_metrics(tmp_path)
-    assert (
-        not metrics[60].get("training/restarts")
-        and series(metrics, "rollout_corr/log_prob_abs_diff")[0] < 1e-3
-    )
+    assert not metrics[60].get("training/restarts")
+    assert series(metrics, GAP)[0] < 1e-3
     assert sum(series(metrics, "training/trained_groups")) == 60 * 7

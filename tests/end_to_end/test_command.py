@@ -13,9 +13,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
+from config.errors import UserError
+from rollout.engines.vllm.arguments import vllm_environment
 from tests.support.launches import (
     ACTOR,
+    GAP,
     LETTER_REWARD,
     RAY,
     ROLLOUT,
@@ -26,6 +30,7 @@ from tests.support.launches import (
     read_metrics,
     run_command,
     series,
+    train,
     wait_until,
 )
 from tests.support.libraries import install_broken_flash_attn
@@ -37,26 +42,33 @@ WATCHER = """
 import sys
 
 def watch(event, arguments):
-    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
-        target = arguments[0] if event == "socket.getaddrinfo" else arguments[1]
-        host = target[0] if isinstance(target, tuple) else target if event == "socket.getaddrinfo" else None
-        if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", sys.modules["socket"].gethostname()):
-            with open({record!r}, "a") as record:
-                print(event, host, sys.argv[0], file=record)
-            raise OSError("no network in tests")
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    own_name = sys.modules["socket"].gethostname()
+    if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", own_name):
+        with open({record!r}, "a") as record:
+            print(event, host, sys.argv[0], file=record)
+        raise OSError("no network in tests")
 
 sys.addaudithook(watch)
-"""  # noqa: E501
-LOAD_IN_VLLM = """
+"""
+QUESTION = [{"role": "user", "content": "Say 1"}]
+LOAD_IN_VLLM = f"""
 import sys, vllm
 engine = vllm.LLM(sys.argv[1], enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=2**25)
-[reply] = engine.chat([{"role": "user", "content": "Say 1"}], vllm.SamplingParams(temperature=0, max_tokens=6))
+[reply] = engine.chat({QUESTION}, vllm.SamplingParams(temperature=0, max_tokens=6))
 print("reply:", reply.outputs[0].text)
-"""  # noqa: E501
+"""
 
 
 @needs_vllm
-def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_model):
+def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
+    tmp_path, tiny_model, monkeypatch, messages
+):
     overrides = letter_task(
         tmp_path, tiny_model(), reward=f"import config\nassert config.MINE\n{LETTER_REWARD}"
     )
@@ -73,8 +85,6 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
         RAY,
         "trainer.n_gpus_per_node=2",
         f"{ROLLOUT}.tensor_model_parallel_size=2",
-    ]
-    overrides += [
         "custom_reward_function.path=reward.py",
         "trainer.default_local_dir=run",
         "trainer.logger=[console,wandb]",
@@ -98,12 +108,10 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     # How often the driver says that it is waiting depends on the machine's load.
-    assert sum(not line.startswith("Waiting for") for line in result.stderr.splitlines()) <= 20, (
-        result.stderr
-    )
-    assert all(map(str.isprintable, (result.stdout + result.stderr).split("\n"))), (
-        "no terminal, no control codes"
-    )
+    said = [line for line in result.stderr.splitlines() if not line.startswith("Waiting for")]
+    assert len(said) <= 20, result.stderr
+    printed = (result.stdout + result.stderr).split("\n")
+    assert all(map(str.isprintable, printed)), "no terminal, no control codes"
     assert "Cannot write to /proc/cache" in result.stderr
     assert "it was built for another torch" in result.stderr
     assert set(Path("/dev/shm").glob("psm_*")) <= segments
@@ -111,32 +119,39 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(tmp_path, tiny_mo
 
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
-    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
-    assert [line.split(" - ")[0] for line in result.stdout.splitlines()] == [
-        f"step:{step}" for step in range(17)
-    ]
-    assert wandb_series(tmp_path / "run", "critic/score/mean") == series(
-        metrics, "critic/score/mean"
-    )
+    assert max(series(metrics, GAP)) < 1e-3
+    steps = [line.split(" - ")[0] for line in result.stdout.splitlines()]
+    assert steps == [f"step:{step}" for step in range(17)]
+    in_wandb = wandb_series(tmp_path / "run", "critic/score/mean")
+    assert in_wandb == series(metrics, "critic/score/mean")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 2
 
     exported = tmp_path / "run" / "global_step_16" / "actor" / "huggingface"
-    assert stock_model(exported).config.attention_dropout == 0.3
-    from rollout.engines.vllm.arguments import vllm_environment
+    model = stock_model(exported)
+    assert model.config.attention_dropout == 0.3
+    tokenizer = AutoTokenizer.from_pretrained(exported)
+    prompt = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
+    [tokens] = model.generate(**prompt, max_new_tokens=6, do_sample=False)
+    assert tokenizer.decode(tokens[-6:]).isalpha()
 
+    monkeypatch.chdir(tmp_path)
+    train(*overrides)
+    assert "This run has finished, at step 16" in messages.text
+    assert read_metrics(tmp_path) == metrics
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_stock_vllm_serves_the_trained_model(tmp_path, tiny_model):
+    train(*letter_task(tmp_path, tiny_model()))
+    exported = tmp_path / "run/global_step_16/actor/huggingface"
     environment = os.environ | vllm_environment("cpu") | {"TORCH_COMPILE_DISABLE": "1"}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    loaded = subprocess.run(
-        [sys.executable, "-c", LOAD_IN_VLLM, exported],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    line = [sys.executable, "-c", LOAD_IN_VLLM, exported]
+    loaded = subprocess.run(line, env=environment, capture_output=True, text=True)
     assert loaded.stdout.partition("reply: ")[2][:6].isalpha(), loaded.stderr
-
-    again = run_command("main_ppo", *overrides, cwd=tmp_path)
-    assert (again.returncode, read_metrics(tmp_path)) == (0, metrics)
-    assert "This run has finished, at step 16" in again.stderr
 
 
 def wandb_series(run_folder, name):
@@ -177,15 +192,17 @@ def running_job(folder, model, *options):
         )
     processes = [psutil.Process(driver.pid)]
     try:
-        assert any(line.startswith("step:1 ") for line in driver.stdout), (
-            folder / "stderr"
-        ).read_text()
+        assert any(line.startswith("step:1 ") for line in driver.stdout), stderr_of(folder)
         processes += processes[0].children(recursive=True)
         yield driver, processes
     finally:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
+
+
+def stderr_of(folder):
+    return (folder / "stderr").read_text()
 
 
 def survivors(processes):
@@ -200,34 +217,28 @@ def survivors(processes):
 def test_the_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, tiny_model):
     with running_job(tmp_path, tiny_model()) as (driver, processes):
         listening = [
-            (p.name(), c.laddr.ip)
-            for p in processes
-            for c in p.net_connections()
-            if c.status == "LISTEN"
+            (process.name(), connection.laddr.ip)
+            for process in processes
+            for connection in process.net_connections()
+            if connection.status == "LISTEN"
         ]
         assert listening
-        assert [
-            pair
-            for pair in listening
-            if not ipaddress.ip_address(pair[1].removeprefix("::ffff:")).is_loopback
-        ] == []
+        for name, address in listening:
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, name
         os.killpg(driver.pid, signal.SIGINT)
         driver.communicate(timeout=60)
         assert (driver.returncode, survivors(processes)) == (130, [])
-    assert "Traceback" not in (tmp_path / "stderr").read_text()
+    assert "Traceback" not in stderr_of(tmp_path)
 
 
 @pytest.mark.slow
 def test_a_killed_worker_is_reported_with_rank_phase_and_cause(tmp_path, tiny_model):
     with running_job(tmp_path, tiny_model(), "trainer.max_restarts=0") as (driver, processes):
-        os.kill(
-            int((tmp_path / "run" / "logs" / "rank_1.log").read_text().split()[2]), signal.SIGKILL
-        )
+        pid = int((tmp_path / "run/logs/rank_1.log").read_text().split()[2])
+        os.kill(pid, signal.SIGKILL)
         driver.communicate(timeout=30)
         assert (driver.returncode, survivors(processes)) == (1, [])
-    [report] = [
-        line for line in (tmp_path / "stderr").read_text().splitlines() if line.startswith("error:")
-    ]
+    [report] = [line for line in stderr_of(tmp_path).splitlines() if line.startswith("error:")]
     assert "rank 1 " in report
     assert " died in " in report
     assert "SIGKILL" in report
@@ -239,18 +250,13 @@ def test_the_death_of_tandems_own_ray_is_survived_or_named(tmp_path, tiny_model,
     with running_job(tmp_path, tiny_model(), "trainer.save_freq=1") as (driver, processes):
         next(process for process in processes if process.name() == name).kill()
         if name == "raylet":
-            assert any("training/restarts:1" in line for line in driver.stdout), (
-                tmp_path / "stderr"
-            ).read_text()
+            assert any("training/restarts:1" in line for line in driver.stdout), stderr_of(tmp_path)
             processes += processes[0].children(recursive=True)
             driver.terminate()
         driver.communicate(timeout=30)
-        assert (driver.returncode, survivors(processes)) == (75, []), (
-            tmp_path / "stderr"
-        ).read_text()
-    assert (
-        name == "raylet"
-        or "gcs_server process of Tandem's own Ray has died" in (tmp_path / "stderr").read_text()
+        assert (driver.returncode, survivors(processes)) == (75, []), stderr_of(tmp_path)
+    assert name == "raylet" or "gcs_server process of Tandem's own Ray has died" in stderr_of(
+        tmp_path
     )
 
 
@@ -268,9 +274,9 @@ def test_sigterm_while_the_workers_start_exits_with_75(tmp_path, tiny_model, del
         processes = psutil.Process(driver.pid).children(recursive=True)
         driver.terminate()
         stderr = driver.communicate(timeout=60)[1]
-    assert (driver.returncode, "Traceback" in stderr, survivors(processes)) == (75, False, []), (
-        stderr
-    )
+    assert driver.returncode == 75, stderr
+    assert "Traceback" not in stderr, stderr
+    assert survivors(processes) == [], stderr
 
 
 SLOW_ENGINE = """
@@ -319,12 +325,20 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         driver.communicate(timeout=30)
-        assert (driver.returncode, survivors(processes)) == (75, []), (
-            tmp_path / "stderr"
-        ).read_text()
+        assert (driver.returncode, survivors(processes)) == (75, []), stderr_of(tmp_path)
     last = max(read_metrics(tmp_path))
-    assert f"Stopped by {number.name}. Step {last} is saved." in (tmp_path / "stderr").read_text()
+    assert f"Stopped by {number.name}. Step {last} is saved." in stderr_of(tmp_path)
     assert (tmp_path / "run" / "latest_checkpointed_iteration.txt").read_text() == str(last)
+
+
+def test_a_mistake_that_ray_finds_exits_with_status_2_and_one_line(tmp_path, tiny_model):
+    line = [*letter_task(tmp_path, tiny_model()), RAY, "trainer.device=cuda"]
+    result = run_command("main_ppo", *line, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+    [report] = [line for line in result.stderr.splitlines() if line.startswith("error:")]
+    assert "or set trainer.device=cpu" in report
+    assert result.stderr.endswith(f"{report}\n")
 
 
 @pytest.mark.parametrize(
@@ -332,17 +346,13 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(
     [
         ("data.train_files=absent.parquet", "data.train_files: there is no file"),
         (f"{ACTOR}.optim.lrr=1", f"Did you mean {ACTOR}.optim.lr?"),
-        ("trainer={device:cuda,launcher:ray}", "or set trainer.device=cpu"),
         ("trainer.device=cuda", "To train without one, set trainer.device=cpu"),
         ("trainer.n_gpus_per_node=2", "each device needs a process of its own"),
     ],
 )
-def test_a_mistake_exits_with_status_2_and_one_line(tmp_path, tiny_model, mistake, cause):
-    result = run_command(
-        "main_ppo", *letter_task(tmp_path, tiny_model()), mistake, env={"CUDA_VISIBLE_DEVICES": ""}
-    )
-    assert result.returncode == 2
-    assert "Traceback" not in result.stderr
-    [report] = [line for line in result.stderr.splitlines() if line.startswith("error:")]
-    assert cause in report
-    assert result.stderr.endswith(f"{report}\n")
+def test_a_mistake_is_one_problem_of_one_line(tmp_path, tiny_model, monkeypatch, mistake, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(UserError) as error:
+        train(*letter_task(tmp_path, tiny_model()), mistake)
+    [problem] = error.value.problems
+    assert cause in problem and "\n" not in problem

@@ -12,12 +12,11 @@ import transformers as tf
 from config.errors import UserError
 from single_controller.base import Dispatch, register
 from single_controller.ray import WorkerError
-from tests.support.launches import RAY, config_with, job_of, letter_task
+from tests.support.launches import RAY, config_with, letter_task, train
 from trainer import doctor
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import open_group, reserved_devices
 from trainer.cluster.node_checks import connect_workers, device_findings, node_findings
-from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
 
@@ -30,27 +29,28 @@ def test_the_table_of_a_healthy_launch_and_of_one_without_gpus(tmp_path, tiny_mo
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], {row["status"] for row in report["findings"]}) == (True, {"pass"})
     assert {row["check"] for row in report["findings"]} >= {
-        *(
-            "config",
-            "packages",
-            "model",
-            "tokenizer",
-            "weights",
-            "data",
-            "reward",
-            "folder",
-            "loggers",
-        ),
-        *("caches", "flash-attn", "versions", "shared folder", "devices", "collectives", "kernels"),
+        "config",
+        "packages",
+        "model",
+        "tokenizer",
+        "weights",
+        "data",
+        "reward",
+        "folder",
+        "loggers",
+        "caches",
+        "flash-attn",
+        "versions",
+        "shared folder",
+        "devices",
+        "collectives",
+        "kernels",
     }
     assert not (tmp_path / "run").exists()
     with pytest.raises(UserError, match="1 check"):
         doctor.main([*task, "trainer.device=cuda"])
-    assert (
-        capsys.readouterr()
-        .out.splitlines()[-1]
-        .startswith("fail  devices        Devices are missing. Wanted 2 GPU")
-    )
+    last_row = capsys.readouterr().out.splitlines()[-1]
+    assert last_row.startswith("fail  devices        Devices are missing. Wanted 2 GPU")
 
 
 HANGS = 999
@@ -151,4 +151,4 @@ def test_a_crash_while_the_engine_starts_is_explained_and_not_retried(tmp_path, 
         Exception,
         match=r"(?s)died in start_engine: signal SIGABRT.*enforce_eager=true.*No step had been",
     ):
-        launch(job_of(*letter_task(tmp_path, tiny_model()), RAY), Crashing)
+        train(*letter_task(tmp_path, tiny_model()), RAY, worker_class=Crashing)

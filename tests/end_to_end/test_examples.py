@@ -1,5 +1,4 @@
-"""The recipes: each one's launch line, the GPU ones shrunk to a tiny model, and the CPU ones as
-they are."""
+"""The recipes: their launch lines, the GPU ones on a tiny model, and the CPU ones as they are."""
 
 import json
 import os
@@ -108,13 +107,18 @@ SHRUNK = [
     "trainer={launcher:local,device:cpu,nnodes:1,n_gpus_per_node:1,total_training_steps:1}",
     "data.train_batch_size=4",
 ]
-SHRUNK_RL = [*SHRUNK, "data={max_prompt_length:500,max_response_length:8,val_max_samples:2}"]
-SHRUNK_RL += [f"{ACTOR}.ppo_mini_batch_size=2", f"{ROLLOUT}.name=hf"]
+SHRUNK_RL = [
+    *SHRUNK,
+    "data={max_prompt_length:500,max_response_length:8,val_max_samples:2}",
+    f"{ACTOR}.ppo_mini_batch_size=2",
+    f"{ROLLOUT}.name=hf",
+]
 SHRUNK_DAPO = [
     f"{ACTOR}.ulysses_sequence_parallel_size=1",
     f"{ROLLOUT}.tensor_model_parallel_size=1",
+    "data.gen_batch_size=4",
+    "reward.reward_kwargs.overlong_buffer_cfg.len=2",
 ]
-SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_cfg.len=2"]
 
 
 @pytest.mark.slow
@@ -125,8 +129,12 @@ SHRUNK_DAPO += ["data.gen_batch_size=4", "reward.reward_kwargs.overlong_buffer_c
             f"gsm8k/{name}.sh"
             for name in ("ppo", "grpo", "lora", "one_24gb_card", "tools", "reward_model")
         ),
-        *("gsm8k/qwen3_5.sh", "dapo/qwen3_30b_a3b.sh"),
-        *("countdown/ppo.sh", "dapo/run.sh", "sdpo/tooluse.sh", "geometry3k/run.sh"),
+        "gsm8k/qwen3_5.sh",
+        "dapo/qwen3_30b_a3b.sh",
+        "countdown/ppo.sh",
+        "dapo/run.sh",
+        "sdpo/tooluse.sh",
+        "geometry3k/run.sh",
         "gsm8k/sft.sh gsm8k/ppo_after_sft.sh",
         "deepscaler/8k.sh deepscaler/16k.sh deepscaler/24k.sh",
     ],

@@ -1,5 +1,4 @@
-"""Whole runs with agents and rewards that fail, and policies that would like to set their own
-score."""
+"""Whole runs with agents and rewards that fail, and policies that would set their own score."""
 
 import inspect
 import json
@@ -14,16 +13,15 @@ from tests.support import crashing_agent
 from tests.support.launches import (
     ACTOR,
     ROLLOUT,
-    job_of,
     letter_task,
     read_lines,
     read_metrics,
     series,
+    train,
     write_parquet,
 )
 from tests.support.models import stopping_often
 from trainer import evaluate
-from trainer.run.launch import launch
 
 AGENT = """
 import os, pathlib, tandem
@@ -107,9 +105,7 @@ def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
     line = task(
         tmp_path, tiny_model(), EXPECTED, with_agent(tmp_path), "custom_reward_function.path=null"
     )
-    launch(
-        job_of(*line, "trainer={val_before_train:false,test_freq:1}", f"{ROLLOUT}.val_kwargs.n=2")
-    )
+    train(*line, "trainer={val_before_train:false,test_freq:1}", f"{ROLLOUT}.val_kwargs.n=2")
     assert dumped(tmp_path, 1, "score", "failure_kind") == {
         does: {outcome} for does, outcome in EXPECTED.items()
     }
@@ -119,11 +115,9 @@ def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
         step[f"reward/{name}"]
         for name in ("policy_failures", "infrastructure_failures", "unsampled_episodes")
     ]
-    assert (counts, step["agent/retries"], step["critic/score/mean"]) == (
-        [6, 4, 2],
-        4 * 3 + 1,
-        pytest.approx(-1 / 7),
-    )
+    assert counts == [6, 4, 2]
+    assert step["agent/retries"] == 4 * 3 + 1
+    assert step["critic/score/mean"] == pytest.approx(-1 / 7)
     # Of the nine rows that the model was to play, three are won.
     assert step["val-core/all/acc/pass@2"] == pytest.approx(3 / 9)
     assert step["val-core/all/acc/mean@2"] == pytest.approx((3 - 6) / 9)
@@ -136,12 +130,9 @@ def test_validation_and_evaluation_count_a_crash_as_wrong(tmp_path, tiny_model):
     line = task(
         tmp_path, tiny_model(), behaviours, with_agent(tmp_path), "custom_reward_function.path=null"
     )
-    launch(job_of(*line, "trainer.val_only=true", "reward.failure_score=9"))
+    train(*line, "trainer.val_only=true", "reward.failure_score=9")
     metrics = read_metrics(tmp_path)[0]
-    assert [metrics[f"val-{name}/mean@1"] for name in ("core/all/acc", "aux/all/reward")] == [
-        0.5,
-        0.5,
-    ]
+    assert metrics["val-core/all/acc/mean@1"] == metrics["val-aux/all/reward/mean@1"] == 0.5
     evaluate.main([*line, "--out", str(tmp_path / "out")])
     results = json.loads((tmp_path / "out/results.json").read_text())["sources"]["all"]
     assert (results["metrics"]["accuracy"]["value"], results["failed_samples"]) == (0.5, 2)
@@ -149,11 +140,11 @@ def test_validation_and_evaluation_count_a_crash_as_wrong(tmp_path, tiny_model):
 
 def test_losses_never_stop_a_run_and_outages_do(tmp_path, tiny_model):
     options = with_agent(tmp_path), "custom_reward_function.path=null", "data.val_files=null"
-    launch(job_of(*task(tmp_path, tiny_model(), ["raises"] * 2, *options)))
+    train(*task(tmp_path, tiny_model(), ["raises"] * 2, *options))
     assert series(read_metrics(tmp_path), "reward/policy_failures") == [4]
     line = task(tmp_path, tiny_model(), ["is_down"] * 2, *options, "trainer.resume_mode=disable")
     with pytest.raises(StopError, match=r"agent failed on 4 of 4 episodes.*The sandbox is down"):
-        launch(job_of(*line))
+        train(*line)
 
 
 def test_a_named_function_is_added_to_the_agents_reward(tmp_path, tiny_model):
@@ -167,12 +158,8 @@ def test_a_named_function_is_added_to_the_agents_reward(tmp_path, tiny_model):
     (tmp_path / "reward.py").write_text(
         "def brief(extra_info): return -extra_info['response_length'] / 8"
     )
-    launch(
-        job_of(
-            *line,
-            "custom_reward_function.path=null",
-            f"reward.functions=[{tmp_path}/reward.py:brief]",
-        )
+    train(
+        *line, "custom_reward_function.path=null", f"reward.functions=[{tmp_path}/reward.py:brief]"
     )
     assert dumped(tmp_path, 1, "score", "acc", "agent", "brief") == {
         "wins": {(0.75, 1, 1, -0.25)},
@@ -206,7 +193,7 @@ def test_an_environment_with_a_function_of_trls_that_reads_it(tmp_path, tiny_mod
     (tmp_path / "reward.py").write_text(
         "def compute_score(environments, **rest): return [len(game.does) for game in environments]"
     )
-    launch(job_of(*line))
+    train(*line)
     assert dumped(tmp_path, 1, "row", "score")["default"] == {(0, 4 + 1), (1, 5 - 1), (2, 6 - 1)}
 
 
@@ -248,7 +235,7 @@ def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         (tmp_path / "reward.py").write_text(f"PORT = {closed.getsockname()[1]}\n{REWARD}")
-        launch(job_of(*line))
+        train(*line)
     assert dumped(tmp_path, 1, "score", "failure_kind") == {
         does: {outcome} for does, outcome in expected.items()
     }
@@ -263,7 +250,7 @@ def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume
         "trainer.total_training_steps=2",
     )
     (tmp_path / "reward.py").write_text(REWARD)
-    launch(job_of(*line, "custom_reward_function.name=in_trls_form"))
+    train(*line, "custom_reward_function.name=in_trls_form")
     assert dumped(tmp_path, 2, "score") == {"wins": {(1,)}, "unreadable": {(-2,)}}
 
 
@@ -281,12 +268,10 @@ def test_a_policy_does_not_learn_to_crash_when_it_is_losing(tmp_path, tiny_model
         "data.train_batch_size=25",
         f"{ACTOR}.optim.lr=1e-3",
         f"{ROLLOUT}.val_kwargs.temperature=1",
-    ]
-    line += [
         "trainer.total_training_steps=40",
         with_agent(tmp_path, inspect.getsource(crashing_agent)),
     ]
-    launch(job_of(*line))
+    train(*line)
     metrics = read_metrics(tmp_path)
     crashes = series(metrics, "reward/failures")
     accuracies = series(metrics, "val-core/default/acc/mean@1")

@@ -1,7 +1,9 @@
 """A run that has gone wrong stops and says why, and a resume knows what has changed."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,21 +16,43 @@ from tests.support.launches import (
     ACTOR,
     MODEL,
     ROLLOUT,
-    job_of,
     letter_task,
     read_lines,
     read_metrics,
     series,
+    train,
     verl_row,
     write_parquet,
 )
 from tests.support.models import stock_model, stopping_often, write_adapter
 from trainer import export, report
 from trainer.monitoring.recorder import Recorder
-from trainer.run.launch import launch
 from trainer.storage.episode_files import SavedStep
 
 EACH_STEP = "trainer={save_freq:1,max_actor_ckpt_to_keep:2}"
+REWARD_WITH_ODD_FIELDS = r"""
+import fractions
+
+def compute_score(solution_str):
+    return {
+        "score": len(solution_str),
+        "nested": [{1: b"x"}, {2}],
+        "z": 1j,
+        "inf": float("inf"),
+        "pred": int("1" * 400),
+        "vast": 10**5000,
+        "q": fractions.Fraction(10**400),
+        "text": "\ud800",
+    }
+"""
+REWARD_THAT_LEAKS = """
+def compute_score(solution_str, **options):
+    text = str([options[name] for name in ("a", "accessToken", "url")])
+    if len(solution_str) % 2:
+        raise ValueError(text)
+    nested = [{"key": options["accessToken"]}]
+    return {"score": len(solution_str), "feedback": text, "nested": nested}
+"""
 
 
 @pytest.fixture
@@ -36,7 +60,7 @@ def run(tmp_path, tiny_model):
     line = [*letter_task(tmp_path, tiny_model()), "data.train_batch_size=2", f"{ROLLOUT}.n=4"]
 
     def run(steps, *options):
-        launch(job_of(*line, f"trainer.total_training_steps={steps}", *options))
+        train(*line, f"trainer.total_training_steps={steps}", *options)
         return read_metrics(tmp_path)
 
     return run
@@ -68,9 +92,8 @@ def test_a_gradient_that_is_never_finite_fails_the_run(run, tmp_path):
 def test_a_starting_model_with_one_nan_is_named(run, tmp_path, tiny_model):
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     name = "model.layers.1.mlp.up_proj.weight"
-    file = (
-        model / json.loads((model / "model.safetensors.index.json").read_text())["weight_map"][name]
-    )
+    index = json.loads((model / "model.safetensors.index.json").read_text())
+    file = model / index["weight_map"][name]
     weights = {key: tensor.clone() for key, tensor in load_file(file).items()}
     weights[name][3, 5] = np.nan
     save_file(weights, file, {"format": "pt"})
@@ -79,18 +102,14 @@ def test_a_starting_model_with_one_nan_is_named(run, tmp_path, tiny_model):
 
 
 def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, monkeypatch):
-    (tmp_path / "reward.py").write_text(
-        "import fractions\ndef compute_score(solution_str):\n    odd = {'pred': int('1' * 400), "
-        "'vast': 10**5000, 'q': fractions.Fraction(10**400), 'text': '\\ud800'}\n    return "
-        "{'score': len(solution_str), 'nested': [{1: b'x'}, {2}], 'z': 1j, 'inf': float('inf'), "
-        "**odd}"
-    )
+    (tmp_path / "reward.py").write_text(REWARD_WITH_ODD_FIELDS)
     keep_samples = Recorder.keep_samples
     monkeypatch.setattr(
         Recorder, "keep_samples", lambda *call: keep_samples(*call) if call[-1] != 2 else 1 / 0
     )
     options = [
-        f"trainer={{save_episodes:[3],rollout_data_dir:{tmp_path}/dumps,logger:[tensorboard]}}",
+        "trainer={save_episodes:[3],logger:[tensorboard]}",
+        f"trainer.rollout_data_dir={tmp_path}/dumps",
         f"{ROLLOUT}.val_kwargs.n=2",
     ]
     with pytest.raises(ZeroDivisionError):
@@ -142,17 +161,11 @@ def test_rows_keep_their_side_and_paused_responses_their_prompt(
         f"trainer.resume_from_path={tmp_path}/run/global_step_1",
     ]
     run(2, *options, *again)
-    assert any(
-        "training data has changed since the checkpoint (30 rows" in line
-        for line in messages.messages
-    )
+    assert "training data has changed since the checkpoint (30 rows" in messages.text
     assert prompts("val/2.jsonl") == held_out and prompts("dumps/2.jsonl") == second
 
     run(2, *options, *again, "data.system_prompt=Hi")
-    assert any(
-        "0 are dropped since their rows are gone, and 2 start again" in line
-        for line in messages.messages
-    )
+    assert "0 are dropped since their rows are gone, and 2 start again" in messages.text
 
     metrics = run(
         3,
@@ -219,12 +232,7 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(
     monkeypatch.setattr("sys.argv", ["tandem", "accessToken=hunter2"])
     monkeypatch.setenv("JUDGE", "from-the-environment")
     monkeypatch.setenv("BASE", str(tiny_model()))
-    (tmp_path / "reward.py").write_text(
-        "def compute_score(solution_str, **options):\n    text = str([options[name] for name in "
-        "('a', 'accessToken', 'url')])\n    if len(solution_str) % 2: raise ValueError(text)\n    "
-        "return {'score': len(solution_str), 'feedback': text, 'nested': [{'key': "
-        "options['accessToken']}]}"
-    )
+    (tmp_path / "reward.py").write_text(REWARD_THAT_LEAKS)
     options = "{a:${oc.env:JUDGE},accessToken:hunter2,url:'http://j/v1?key=hunter3'}"
     run(
         1,
@@ -237,10 +245,8 @@ def test_no_secret_is_stored_and_a_model_from_the_environment_exports(
     assert list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     report.main([str(tmp_path / "run"), "--out", str(tmp_path / "run/report.html")])
     assert "ValueError" in (tmp_path / "run/warnings.json").read_text()
-    for file in (tmp_path / "run").rglob("*.*"):
-        assert file.is_dir() or not any(
-            secret in file.read_bytes() for secret in (b"from-the-env", b"hunter")
-        ), file
+    for file in filter(Path.is_file, (tmp_path / "run").rglob("*.*")):
+        assert not re.search(b"from-the-env|hunter", file.read_bytes()), file
     assert "${oc.env:BASE}" in (tmp_path / "run/run.json").read_text()
     export.main([str(tmp_path / "run"), str(tmp_path / "merged")])
     assert stock_model(tmp_path / "merged").config.model_type == "llama"
@@ -262,11 +268,9 @@ def test_the_starting_adapter_can_be_the_reference(run, tmp_path, tiny_model):
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])
 def test_an_adapter_that_changed_its_base_model_is_refused(run, tmp_path, tiny_model, start):
+    adapter = write_adapter(tmp_path / "adapter", tiny_model(), init_lora_weights=start)
     with pytest.raises(UserError, match=f"initialised with {start}"):
-        run(
-            1,
-            f"{MODEL}.lora_adapter_path={write_adapter(tmp_path / 'a', tiny_model(), init_lora_weights=start)}",  # noqa: E501
-        )
+        run(1, f"{MODEL}.lora_adapter_path={adapter}")
 
 
 def test_truncated_responses_can_leave_the_loss_and_its_divisor(run, tmp_path, tiny_model):
@@ -278,9 +282,8 @@ def test_truncated_responses_can_leave_the_loss_and_its_divisor(run, tmp_path, t
     loss = run(1, *options, f"{ACTOR}.mask_truncated_responses=true")[1]["actor/pg_loss"]
     episodes = SavedStep.read(tmp_path / "run/episodes/step_1.npz").episodes
     scores, is_whole = episodes.scores.reshape(2, 8), episodes.finish == 0
-    advantages = (
-        (scores - scores.mean(1, keepdims=True)) / (scores.std(1, ddof=1, keepdims=True) + 1e-6)
-    ).ravel()
+    spreads = scores.std(1, ddof=1, keepdims=True) + 1e-6
+    advantages = ((scores - scores.mean(1, keepdims=True)) / spreads).ravel()
     assert 0 < is_whole.sum() < 16
     assert loss == pytest.approx(
         -np.average(advantages[is_whole], weights=episodes.lengths[is_whole]), abs=1e-5

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.launches import (
     ACTOR,
+    GAP,
     MODEL,
     RAY,
     ROLLOUT,
@@ -62,7 +63,5 @@ def test_it_learns_and_resumes(tmp_path, tiny_model, recipe):
     assert_reward_rises(metrics)
     # Those train on older weights' tokens.
     if not any("async" in override for override in RECIPES[recipe]):
-        assert metrics[13]["rollout_corr/log_prob_abs_diff"] < 0.1, (
-            "the engine has the resumed weights"
-        )
+        assert metrics[13][GAP] < 0.1, "the engine has the resumed weights"
     assert len(series(metrics, "perf/max_memory_allocated_gb")) == 24

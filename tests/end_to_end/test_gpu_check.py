@@ -7,45 +7,59 @@ import sys
 import pytest
 
 from benchmarks import gpu_check
-from tests.support.launches import ROOT
+from benchmarks.gpu.learning import RECIPES
+from tests.support.launches import ROOT, config_with
 from tests.support.simulated_cuda import simulated_cuda
 from workers.attention import kernels
 from workers.runtime.device import has_native_bf16
 
 ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
+# Of the recipes, LoRA needs the most packages.
+ONE_RECIPE = """
+from benchmarks.gpu.learning import RECIPES
+del RECIPES["grpo"], RECIPES["ppo with offload"]
+"""
 
 
-def run_without(packages, *arguments):
-    program = f"import sys, runpy; sys.modules.update(dict.fromkeys({packages})); "
-    program += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
-    return subprocess.run(
-        [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True
-    )
+def run_without(packages, *arguments, set_up=""):
+    program = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({packages}))
+{set_up}
+runpy.run_module("benchmarks.gpu_check", run_name="__main__")
+"""
+    line = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("skipped", [["--skip=compiled"], pytest.param([], marks=pytest.mark.slow)])
-def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, skipped):
-    done = run_without(ABSENT, "--shapes=tiny", f"--out={tmp_path}/out.json", *skipped)
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, is_whole):
+    options = ["--shapes=tiny", f"--out={tmp_path}/out.json"]
+    if is_whole:
+        done = run_without(ABSENT, *options)
+    else:
+        done = run_without(ABSENT, *options, "--skip=compiled", set_up=ONE_RECIPE)
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
-    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 9 if skipped else 11)
-    assert all(
-        checks[f"learning, {recipe}"]["last_reward"] > 0.5
-        for recipe in ("grpo", "ppo with offload", "lora")
-    )
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 11 if is_whole else 7)
+    for recipe in ("grpo", "ppo with offload", "lora") if is_whole else ["lora"]:
+        assert checks[f"learning, {recipe}"]["last_reward"] > 0.5
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
     assert checks["a KV cache kept under new weights"]["log_prob_gap"] < 1e-4
     assert checks["a layer of experts"]["error"] < 1e-4
     assert checks["tiny, stock eager"]["tokens_per_second"] > 0
 
 
+def test_its_recipes_are_valid():
+    for overrides in RECIPES.values():
+        config_with(*overrides)
+
+
 def test_it_names_the_packages_that_it_lacks():
     done = run_without(["hydra"])
-    assert (done.returncode, done.stderr.splitlines()[0]) == (
-        1,
-        "Install what is missing: pip install hydra-core",
-    )
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[0] == "Install what is missing: pip install hydra-core"
 
 
 @pytest.mark.slow
@@ -57,10 +71,8 @@ def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monk
 
     with simulated_cuda():
         update = checks("compiled", "gradient")["tiny, Tandem eager"]
-        assert (update["kernel"], update["planned_gib"] > update["peak_allocated_gib"] > 0) == (
-            "varlen",
-            True,
-        )
+        assert update["kernel"] == "varlen"
+        assert update["planned_gib"] > update["peak_allocated_gib"] > 0
         monkeypatch.setattr(kernels, "varlen_attn", None)
         with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
             checks("compiled", "stock")

@@ -18,13 +18,13 @@ from tests.support.launches import (
     read_lines,
     read_metrics,
     series,
+    train,
 )
 from tests.support.models import stock_model
 from tests.support.workers import RecordingWorker, local_workers
 from trainer import main_ppo, report
 from trainer.algorithms.columns import with_declared_columns
 from trainer.plugins import load_plugins
-from trainer.run.launch import launch
 
 EXAMPLES = dict(
     re.findall(r"(?ms)^cat > (\S+) <<'END'\n(.*?)^END$", (ROOT / "docs/api.md").read_text())
@@ -41,11 +41,12 @@ from trainer.plugins import register_callback
 
 @register_callback("record")
 def record(step):
+    rows = [int(one["input"].split()[1].strip("!</s>a:")) for one in step.episodes[::4]]
     with open(__file__ + ".log", "a") as file:
-        print(json.dumps([int(one["input"].split()[1].strip("!</s>a:")) for one in step.episodes[::4]]), file=file)
+        print(json.dumps(rows), file=file)
     if step.number == 3:
         step.save()
-"""  # noqa: E501
+"""
 VERLS_SAMPLER = """
 import random
 from verl import DataProto
@@ -65,6 +66,19 @@ class Reversed(AbstractCurriculumSampler):
         assert self.epochs == 1 and indices[::4] == [22 - self.seen - n for n in range(3)], indices
         assert batch.batch["token_level_scores"].sum(-1).shape == (12,)
         self.seen += 3
+"""
+COUNTING_SAMPLER = """
+class Counting:
+    def __init__(self, rows):
+        self.given = 0
+
+    def choose(self, count):
+        self.given += count
+        return [n % 23 for n in range(self.given - count, self.given)]
+
+    def update(self, results):
+        with open(__file__ + ".log", "a") as file:
+            print(*(one.row for one in results), file=file)
 """
 
 
@@ -94,13 +108,12 @@ def test_a_plugins_setting_is_checked_swept_stored_and_compared(task, tmp_path):
         for job in (0, 1)
     ]
     assert norms[1] < norms[0] / 2
-    assert json.loads((tmp_path / "run/1/run.json").read_text())["config"]["plugins"] == {
-        "focal": {"power": 400}
-    }
+    stored = json.loads((tmp_path / "run/1/run.json").read_text())["config"]
+    assert stored["plugins"] == {"focal": {"power": 400}}
     report.main([str(tmp_path / "run")])
     assert "<td>plugins.focal.power</td>" in (tmp_path / "run/report.html").read_text()
     with pytest.raises(UserError, match=r"changed: plugins\.focal\.power: 400\.0 -> 2\.0"):
-        launch(job_of(*task, f"trainer.default_local_dir={tmp_path}/run/1"))
+        train(*task, f"trainer.default_local_dir={tmp_path}/run/1")
 
 
 @pytest.mark.parametrize("launcher", ["local", pytest.param("ray", marks=pytest.mark.slow)])
@@ -116,7 +129,7 @@ def test_what_is_declared_is_computed_and_nothing_else(task, tmp_path, launcher)
             ([f"{ACTOR}.policy_loss.loss_mode=anchored"], {"ref"}),
         ]
     ):
-        launch(job_of(*task, *options, f"trainer.default_local_dir={tmp_path}/{number}/run"))
+        train(*task, *options, f"trainer.default_local_dir={tmp_path}/{number}/run")
         step = read_metrics(tmp_path / str(number))[2]
         assert {phase for phase in ("old_log_prob", "ref") if f"timing_s/{phase}" in step} == phases
         assert step["actor/grad_norm"] > 0
@@ -129,11 +142,13 @@ from trainer.plugins import register_column, register_policy_loss
 def place(batch):
     return batch.token_ids / 100
 
-@register_policy_loss("declaring", needs_entropy=True, needs_ref_log_probs=True, columns=["place", "level"])
+@register_policy_loss(
+    "declaring", needs_entropy=True, needs_ref_log_probs=True, columns=["place", "level"]
+)
 def declaring(inputs, config):
     weights = inputs.ref_log_probs * inputs.columns["level"]
     return inputs.entropy * inputs.columns["place"] + inputs.log_probs * weights, {}
-"""  # noqa: E501
+"""
 
 
 def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp_path, tiny_model):
@@ -153,12 +168,8 @@ def test_the_gradient_of_a_loss_that_reads_entropy_the_reference_and_columns(tmp
     log_probs, entropy = naive.log_probs_and_entropy(model, batch)
     losses = entropy * naive.padded(batch, batch.token_ids) / 100
     losses = losses + log_probs * naive.padded(batch, reference) * torch.tensor(levels)[:, None]
-    assert (
-        naive.relative_error(
-            found, naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask)))
-        )
-        < 1e-4
-    )
+    expected = naive.gradients(model, naive.average(losses, naive.padded(batch, batch.mask)))
+    assert naive.relative_error(found, expected) < 1e-4
     with pytest.raises(StopError, match=r"needs the column levle.*Did you mean level"):
         with_declared_columns(batch, ["levle"])
 
@@ -170,14 +181,11 @@ def test_a_sampler_goes_on_from_its_checkpoint(task, tmp_path, file, name):
     task += [
         f"data.sampler={{class_path:{tmp_path}/{file},class_name:{name}}}",
         "trainer.total_training_steps=5",
+        f"trainer={{plugins:[{tmp_path}/record.py],callbacks:[record],save_freq:-1}}",
     ]
-    task += [f"trainer={{plugins:[{tmp_path}/record.py],callbacks:[record],save_freq:-1}}"]
-    launch(job_of(*task))
-    launch(
-        job_of(
-            *task,
-            f"trainer={{resume_mode:resume_path,resume_from_path:{tmp_path}/run/global_step_3}}",
-        )
+    train(*task)
+    train(
+        *task, f"trainer={{resume_mode:resume_path,resume_from_path:{tmp_path}/run/global_step_3}}"
     )
     steps = read_lines(tmp_path / "record.py.log")
     assert len(steps) == 7 and steps[5:] == steps[3:5] and steps[3] != steps[0]
@@ -185,22 +193,15 @@ def test_a_sampler_goes_on_from_its_checkpoint(task, tmp_path, file, name):
 
 @pytest.mark.slow
 def test_a_sampler_hears_of_filtered_groups_in_an_asynchronous_run(task, tmp_path):
-    (tmp_path / "counting.py").write_text(
-        "class Counting:\n    def __init__(self, rows): self.given = 0\n    def choose(self, "
-        "count):\n        self.given += count\n        return [n % 23 for n in range(self.given - "
-        "count, self.given)]\n    def update(self, results): print(*(one.row for one in results), "
-        "file=open(__file__ + '.log', 'a'))"
-    )
+    (tmp_path / "counting.py").write_text(COUNTING_SAMPLER)
     task += [
         f"data.sampler={{class_path:{tmp_path}/counting.py,class_name:Counting}}",
         f"{ROLLOUT}.n=2",
     ]
-    launch(
-        job_of(
-            *task,
-            "trainer.v1.trainer_mode=colocate_async",
-            "algorithm.filter_groups={enable:true,metric:score}",
-        )
+    train(
+        *task,
+        "trainer.v1.trainer_mode=colocate_async",
+        "algorithm.filter_groups={enable:true,metric:score}",
     )
     evicted = sum(series(read_metrics(tmp_path), "training/filter_groups/evicted_samples"))
     assert evicted and len((tmp_path / "counting.py.log").read_text().split()) == 6 + evicted
@@ -210,11 +211,10 @@ def test_a_callback_adds_a_metric_and_stops_the_run(task, tmp_path):
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str): return 0.95 + len(solution_str) / 1000"
     )
-    launch(
-        job_of(
-            *task,
-            f"trainer={{plugins:[{tmp_path}/watch.py],callbacks:[watch],rollout_data_dir:{tmp_path}/dumps}}",
-        )
+    train(
+        *task,
+        f"trainer={{plugins:[{tmp_path}/watch.py],callbacks:[watch]}}",
+        f"trainer.rollout_data_dir={tmp_path}/dumps",
     )
     metrics, dumped = read_metrics(tmp_path), read_lines(tmp_path / "dumps/1.jsonl")
     assert list(metrics) == [1] and (tmp_path / "run/global_step_1/actor/huggingface").is_dir()

@@ -5,6 +5,7 @@ import pytest
 from config.load import load_config
 from tests.support.launches import (
     ACTOR,
+    GAP,
     RAY,
     ROLLOUT,
     assert_reward_rises,
@@ -16,9 +17,14 @@ from tests.support.launches import (
 from tests.support.strict import StrictWorker
 from trainer.run.launch import launch
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 PPO = ["algorithm.adv_estimator=gae", "critic.optim.lr=1e-3"]
-GAP = "rollout_corr/log_prob_abs_diff"
+# The function gets 4 trial calls, and then 56 a step.
+REWARD_THAT_LEVELS_OFF = """
+calls = iter(range(999))
+
+def compute_score(solution_str):
+    return min(next(calls), 59)
+"""
 
 
 def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_update(
@@ -39,10 +45,8 @@ def test_ppo_learns_on_a_strict_engine_through_warm_up_validation_and_a_skipped_
     assert len(series(metrics, GAP)) == len(series(metrics, "critic/vf_loss")) == 19
     assert max(series(metrics, GAP)) < 1e-3
     assert series(metrics, "actor/skipped_updates") == [0, 1] + [0] * 15
-    assert [step for step, data in metrics.items() if "val-core/letters/acc/mean@1" in data] == [
-        *range(0, 19, 2),
-        19,
-    ]
+    validated = [step for step, data in metrics.items() if "val-core/letters/acc/mean@1" in data]
+    assert validated == [*range(0, 19, 2), 19]
     assert metrics[3]["actor/kl_loss"] == pytest.approx(0, abs=1e-8)
     assert metrics[19]["actor/kl_loss"] > 0.1
 
@@ -61,7 +65,7 @@ def test_ppo_learns_on_vllm_with_the_kl_in_the_reward(tmp_path, tiny_model):
 
 
 def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers(
-    tmp_path, tiny_model
+    ray_cluster, tmp_path, tiny_model
 ):
     runs = []
     for workers, steps in ((1, 16), (3, 3)):
@@ -78,12 +82,8 @@ def test_grpo_learns_on_the_builtin_engine_and_the_same_on_any_number_of_workers
 def test_a_step_without_signal_measures_the_gap_before_momentum_moves_the_weights(
     tmp_path, tiny_model
 ):
-    reward = (
-        "calls = iter(range(999))\ndef compute_score(solution_str): return min(next(calls), 59)"
-    )
-    # 4 trial calls, then 56 a step.
     options = ["trainer.total_training_steps=2", "trainer.val_before_train=false"]
-    launch(load_config([*letter_task(tmp_path, tiny_model(), reward), *options]))
+    launch(load_config([*letter_task(tmp_path, tiny_model(), REWARD_THAT_LEVELS_OFF), *options]))
     metrics = read_metrics(tmp_path)
     assert series(metrics, "actor/skipped_rows_ratio") == [0, 1]
     assert max(series(metrics, GAP)) < 1e-5

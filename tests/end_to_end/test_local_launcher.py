@@ -19,19 +19,19 @@ from single_controller.base import Dispatch, register
 from tandem_internal.machine import STOP_SIGNALS
 from tests.support.launches import (
     ACTOR,
+    GAP,
     RAY,
     ROLLOUT,
     command,
     config_with,
-    job_of,
     letter_task,
     needs_vllm,
     read_metrics,
     series,
     sft_task,
+    train,
 )
 from trainer.checks.settings import setting_notes
-from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 PLUGIN = """
@@ -41,7 +41,8 @@ from trainer.plugins import register_estimator, register_policy_loss
 
 @register_estimator("noisy")
 def noisy(batch, config):
-    advantages = batch.spread(batch.scores - random.random() + np.random.normal(size=len(batch.scores)))
+    scores = batch.scores - random.random() + np.random.normal(size=len(batch.scores))
+    advantages = batch.spread(scores)
     return advantages, advantages
 
 @register_estimator("stopping")
@@ -59,7 +60,14 @@ def stopping_loss(inputs, config):
 @register_policy_loss("raising")
 def raising(inputs, config):
     return {}["out of memory"]
-"""  # noqa: E501
+"""
+AGENT_WITH_A_TOOL = """
+from trainer.plugins import ToolCall
+
+async def run(row, talk):
+    reply = await talk.generate()
+    return int(await talk.call_tool(ToolCall("count", {"text": reply.text})))
+"""
 WITHOUT_RAY = """
 import sys
 from trainer import evaluate, main_ppo, main_sft
@@ -84,20 +92,22 @@ def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(
     ray_cluster, tmp_path, tiny_model, plugin, monkeypatch
 ):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # Only the local worker would follow it.
-    local, runs = "trainer.launcher=local", {}
-    for name, launchers in {"local": [local] * 3, "in turns": [local, RAY, local]}.items():
-        (folder := tmp_path / name.replace(" ", "_")).mkdir()
+
+    def result(name, launchers_by_last_step):
+        (folder := tmp_path / name).mkdir()
         line = [
             *letter_task(folder, tiny_model()),
             plugin,
             "algorithm.adv_estimator=noisy",
             f"{ACTOR}.use_kl_loss=true",
         ]
-        for part, launcher in enumerate(launchers, start=1):
-            launch(job_of(*line, launcher, f"trainer.total_training_steps={2 * part}"))
-        weights = load_file(folder / "run/global_step_6/actor/huggingface/model.safetensors")
-        runs[name] = series(read_metrics(folder), "actor/grad_norm"), weights
-    torch.testing.assert_close(*runs.values(), rtol=0, atol=0)
+        for step, launcher in launchers_by_last_step.items():
+            train(*line, f"trainer={{launcher:{launcher},total_training_steps:{step}}}")
+        weights = load_file(folder / "run/global_step_4/actor/huggingface/model.safetensors")
+        return series(read_metrics(folder), "actor/grad_norm"), weights
+
+    in_turns = result("in_turns", {1: "local", 3: "ray", 4: "local"})
+    torch.testing.assert_close(in_turns, result("local", {4: "local"}), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -107,19 +117,21 @@ def test_no_command_imports_ray_and_the_engine_starts_again_in_one_process(
     tmp_path, tiny_model, engine
 ):
     (tmp_path / "sft").mkdir()
-    line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.name={engine}"]
-    line += ["trainer={total_training_steps:2,save_episodes:[1]}"]
+    line = [
+        *letter_task(tmp_path, tiny_model()),
+        f"{ROLLOUT}.name={engine}",
+        "trainer={total_training_steps:2,save_episodes:[1]}",
+    ]
     sft_line = [*sft_task(tmp_path / "sft", tiny_model()), "trainer.total_training_steps=1"]
     program = WITHOUT_RAY.format(line=line, sft_line=sft_line, folder=str(tmp_path))
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stderr
-    gaps = series(read_metrics(tmp_path), "rollout_corr/log_prob_abs_diff")
+    gaps = series(read_metrics(tmp_path), GAP)
     assert len(gaps) == 3 and max(gaps) < 1e-3
-    assert (tmp_path / "evaluation" / "results.json").exists() and (
-        tmp_path / "run/replay/metrics.jsonl"
-    ).exists()
+    assert (tmp_path / "evaluation/results.json").exists()
+    assert (tmp_path / "run/replay/metrics.jsonl").exists()
     assert "INFO" not in done.stdout + done.stderr
     assert ("INFO" in (tmp_path / "run/logs/rank_0.log").read_text()) == (engine == "vllm")
 
@@ -129,31 +141,23 @@ def test_an_exception_keeps_its_type_and_traceback_and_the_process_is_left_clean
 ):
     environment = dict(os.environ)
     with pytest.raises(KeyError, match="out of memory") as error:
-        launch(
-            job_of(
-                *letter_task(tmp_path, tiny_model()),
-                plugin,
-                f"{ACTOR}.policy_loss.loss_mode=raising",
-            )
+        train(
+            *letter_task(tmp_path, tiny_model()), plugin, f"{ACTOR}.policy_loss.loss_mode=raising"
         )
-    assert {"fit", "update_actor", "raising"} < {
-        frame.name for frame in traceback.extract_tb(error.tb)
-    }
+    frames = {frame.name for frame in traceback.extract_tb(error.tb)}
+    assert {"fit", "update_actor", "raising"} < frames
     assert (dict(os.environ), torch.distributed.is_initialized()) == (environment, False)
 
 
 def test_tools_leave_no_process_behind(tmp_path, tiny_model):
     (tmp_path / "tools.py").write_text("def count(text: str) -> int:\n    return len(text)")
-    (tmp_path / "agent.py").write_text(
-        "from trainer.plugins import ToolCall\nasync def run(row, talk):\n    return int(await "
-        "talk.call_tool(ToolCall('count', {'text': (await talk.generate()).text})))"
-    )
+    (tmp_path / "agent.py").write_text(AGENT_WITH_A_TOOL)
     agent = [
         f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tools.py",
         f"{ROLLOUT}.agent.path={tmp_path}/agent.py",
     ]
     before = set(psutil.Process().children())
-    launch(job_of(*letter_task(tmp_path, tiny_model()), *agent, "trainer.total_training_steps=1"))
+    train(*letter_task(tmp_path, tiny_model()), *agent, "trainer.total_training_steps=1")
     assert read_metrics(tmp_path)[1]["critic/score/max"] > 0
     assert set(psutil.Process().children()) <= before
 
@@ -162,9 +166,8 @@ def test_a_breakpoint_stops_on_the_terminal_without_the_bars(tmp_path, tiny_mode
     stopping = ["algorithm.adv_estimator=stopping", f"{ACTOR}.policy_loss.loss_mode=stopping"]
     arguments = command("main_ppo", *letter_task(tmp_path, tiny_model()), plugin, *stopping)
     ours, theirs = pty.openpty()
-    environment = {
-        name: value for name, value in os.environ.items() if name != "PYTHONBREAKPOINT"
-    } | {"TERM": "xterm"}
+    environment = os.environ | {"TERM": "xterm"}
+    environment.pop("PYTHONBREAKPOINT", None)
     process = subprocess.Popen(
         arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
     )
@@ -191,7 +194,7 @@ def test_under_ray_a_breakpoint_says_how_to_get_one(ray_cluster, tmp_path, tiny_
     with pytest.raises(
         UserError, match=r"plugin.py, line \d+, ran in a Ray worker.*trainer.launcher=local"
     ):
-        launch(job_of(*line))
+        train(*line)
 
 
 def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
@@ -211,7 +214,7 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
     line = [*letter_task(tmp_path, tiny_model()), "trainer.val_before_train=false"]
     try:
         with pytest.raises(TemporaryError, match=r"Stopped by SIGUSR1\. Step 1 is saved"):
-            launch(job_of(*line), Signalled)
+            train(*line, worker_class=Signalled)
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
@@ -220,8 +223,10 @@ def test_a_signal_abandons_the_rollout_and_saves(tmp_path, tiny_model):
 @pytest.mark.parametrize(
     "key",
     [
-        *("trainer.nnodes", "trainer.n_gpus_per_node"),
-        *(f"{ROLLOUT}.tensor_model_parallel_size", f"{ACTOR}.ulysses_sequence_parallel_size"),
+        "trainer.nnodes",
+        "trainer.n_gpus_per_node",
+        f"{ROLLOUT}.tensor_model_parallel_size",
+        f"{ACTOR}.ulysses_sequence_parallel_size",
     ],
 )
 def test_more_than_one_device_is_refused(key):
@@ -232,14 +237,8 @@ def test_more_than_one_device_is_refused(key):
 
 
 def test_rays_settings_are_said_to_have_no_effect():
-    said = list(
-        setting_notes(
-            config_with(
-                "trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2"
-            )
-        )
-    )
-    assert said == [
+    line = ["trainer={launcher:local,stall_timeout_s:5}", "+ray_kwargs.ray_init.num_cpus=2"]
+    assert list(setting_notes(config_with(*line))) == [
         "trainer.stall_timeout_s, ray_kwargs.ray_init.num_cpus have no effect without "
         "trainer.launcher=ray."
     ]

@@ -8,28 +8,36 @@ import pytest
 from config.errors import StopError
 from tests.support.launches import (
     ACTOR,
-    LETTER_REWARD,
     ROLLOUT,
     assert_reward_rises,
-    job_of,
     letter_task,
     read_lines,
     read_metrics,
     series,
+    train,
 )
 from tests.support.models import stock_model
-from trainer.run.launch import launch
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 CORRECTION = "algorithm.rollout_correction"
 DAPO_REWARD = """
 import numpy
 def compute_score(solution_str, extra_info):
     if set("~^|@%") & set(solution_str):
         raise ValueError("a sign")
-    letters = sum(c.isascii() and c.isalpha() for c in solution_str) * (extra_info["index"] % 3 != 1)
-    return {"score": letters / 6, "acc": letters > 2, "letters": numpy.int64(letters), "pred": str(letters)}
-"""  # noqa: E501
+    is_hopeless = extra_info["index"] % 3 == 1
+    letters = 0 if is_hopeless else sum(c.isascii() and c.isalpha() for c in solution_str)
+    extras = {"letters": numpy.int64(letters), "pred": str(letters)}
+    return {"score": letters / 6, "acc": letters > 2, **extras}
+"""
+# After four trial calls, it is down for step 2's first try and its 8 controls, and from step 4 on.
+FAILING_JUDGE = """
+calls = iter(range(-4, 9999))
+
+def compute_score(solution_str):
+    call = next(calls)
+    assert call < 56 or 120 <= call < 232, "down"
+    return sum(c.isascii() and c.isalpha() for c in solution_str) / 6
+"""
 PLUGIN = """
 import numpy as np
 from trainer.plugins import Logger, register_estimator, register_logger, register_policy_loss
@@ -53,20 +61,26 @@ class Steps(Logger):
 """
 
 
-def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model, messages):
+def test_dapo_with_correction_dumps_and_sampled_validation(
+    ray_cluster, tmp_path, tiny_model, messages
+):
     options = [
         "algorithm.filter_groups.enable=true",
         "algorithm.filter_groups.metric=score",
         "reward_model.reward_manager=dapo",
-        "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:2,penalty_factor:0.25,log:true}",
-        f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true,rollout_rs:token_k1,rollout_rs_threshold:2}}",
-        f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,policy_loss:{{loss_mode:gspo}}}}",
+        "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,log:true}",
+        "+reward_model.reward_kwargs.overlong_buffer_cfg={len:2,penalty_factor:0.25}",
+        f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true}}",
+        f"{CORRECTION}={{rollout_rs:token_k1,rollout_rs_threshold:2}}",
+        f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true}}",
+        f"{ACTOR}.policy_loss.loss_mode=gspo",
         f"{ROLLOUT}.val_kwargs={{n:4,temperature:1}}",
-        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:4,launcher:ray,n_gpus_per_node:2}",
+        "trainer={test_freq:99,save_freq:2,max_actor_ckpt_to_keep:2,total_epochs:4}",
+        "trainer={launcher:ray,n_gpus_per_node:2}",
         f"trainer.rollout_data_dir={tmp_path}/rollouts",
         f"trainer.validation_data_dir={tmp_path}/validation",
     ]
-    launch(job_of(*letter_task(tmp_path, tiny_model(), DAPO_REWARD), *options))
+    train(*letter_task(tmp_path, tiny_model(), DAPO_REWARD), *options)
     metrics = read_metrics(tmp_path)
     last = max(metrics)
     assert 4 < last < 12, "refilling uses the epochs up sooner"
@@ -75,22 +89,18 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert sum(series(metrics, "reward/failures")) > 0
     assert sum("ValueError: a sign" in line for line in messages.messages) == 1
     assert series(metrics, "rollout_corr/rollout_is_mean") == pytest.approx([1] * last, abs=1e-3)
-    assert {"val-core/letters/acc/maj@4/mean", "val-aux/letters/letters/best@2/mean"} < metrics[
-        last
-    ].keys()
+    assert "val-core/letters/acc/maj@4/mean" in metrics[last]
+    assert "val-aux/letters/letters/best@2/mean" in metrics[last]
     assert len(list(tmp_path.glob("run/global_step_*"))) == 2
     assert (tmp_path / "run" / f"global_step_{last}").is_dir()
 
     rows = read_lines(tmp_path / "rollouts" / "1.jsonl")
     scored = [row for row in rows if "failure" not in row]
-    assert (len(rows), len(rows) - len(scored)) == (
-        56,
-        sum(bool(set("~^|@%") & set(row["output"])) for row in rows),
-    )
+    assert len(rows) == 56
+    assert len(rows) - len(scored) == sum(bool(set("~^|@%") & set(row["output"])) for row in rows)
     hopeless = {row["group"] for row in rows if int(row["input"].split()[1].rstrip("!")) % 3 == 1}
-    assert hopeless <= {row["group"] for row in rows if "failure" in row} and {
-        row["gts"] for row in rows
-    } == {"1"}
+    assert hopeless <= {row["group"] for row in rows if "failure" in row}
+    assert {row["gts"] for row in rows} == {"1"}
     rewards = [row["score"] + row["overlong_reward"] for row in scored]
     losses = [row["score"] for row in rows if "failure" in row]
     assert max(losses) <= min(rewards)
@@ -98,10 +108,8 @@ def test_dapo_with_correction_dumps_and_sampled_validation(tmp_path, tiny_model,
     assert metrics[1]["reward/letters/mean"] == pytest.approx(
         sum(row["letters"] for row in scored) / len(rows)
     )
-    assert [len(read_lines(tmp_path / "validation" / f"{step}.jsonl")) for step in (0, last)] == [
-        12,
-        12,
-    ]
+    for step in (0, last):
+        assert len(read_lines(tmp_path / f"validation/{step}.jsonl")) == 12
 
 
 def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
@@ -116,7 +124,7 @@ def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
         "trainer.total_training_steps=2",
         "trainer.profile_steps=[2]",
     ]
-    launch(job_of(*letter_task(tmp_path, tiny_model()), *names, *options))
+    train(*letter_task(tmp_path, tiny_model()), *names, *options)
     metrics = read_metrics(tmp_path)[2]
     assert (metrics["actor/seven"], metrics["critic/advantages/max"]) == (pytest.approx(7), 1)
     assert metrics["timing_s/gen_max"] > 0
@@ -131,14 +139,6 @@ def test_a_users_estimator_loss_and_logger_with_a_trace(tmp_path, tiny_model):
 def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(
     tmp_path, tiny_model, messages
 ):
-    """After the four trial calls, it is down for the first try of step 2 and its 8 controls, and
-    from step 4 on."""
-    reward = f"{LETTER_REWARD}\ncalls, honest = iter(range(-4, 9999)), compute_score\n"
-    reward += (
-        "def compute_score(solution_str):\n    assert (n := next(calls)) < 56 or 120 <= n < 232, "
-        "'down'\n"
-    )
-    reward += "    return honest('', solution_str, '')"
     options = [
         "reward.retry_wait_s=0.01",
         "trainer.val_before_train=false",
@@ -147,31 +147,24 @@ def test_a_judge_that_goes_down_is_retried_and_then_the_run_saves_and_stops(
     with pytest.raises(
         StopError, match=r"(?s)56 of 56 episodes.*AssertionError: down.*global_step_3"
     ):
-        launch(
-            job_of(
-                *letter_task(tmp_path, tiny_model(), reward),
-                *options,
-                f"{ACTOR}.ppo_mini_batch_size=3",
-            )
+        train(
+            *letter_task(tmp_path, tiny_model(), FAILING_JUDGE),
+            *options,
+            f"{ACTOR}.ppo_mini_batch_size=3",
         )
     assert series(read_metrics(tmp_path), "reward/failures") == [0, 0, 0]
-    assert [line.split()[-2] for line in messages.messages if "again" in line] == [
-        "0.01",
-        "0.01",
-        "0.04",
-        "0.16",
-    ]
+    waits = [line.split()[-2] for line in messages.messages if "again" in line]
+    assert waits == ["0.01", "0.01", "0.04", "0.16"]
 
     trained = tmp_path / "run" / "global_step_3" / "actor" / "huggingface"
     assert not stock_model(trained).lm_head.weight.equal(stock_model(tiny_model()).lm_head.weight)
     (again := tmp_path / "again").mkdir()
-    launch(job_of(*letter_task(again, trained), "trainer.val_only=true", "data.train_files=null"))
-    assert [
-        (step, "val-core/letters/acc/mean@1" in data) for step, data in read_metrics(again).items()
-    ] == [(0, True)]
+    train(*letter_task(again, trained), "trainer.val_only=true", "data.train_files=null")
+    [(step, validation)] = read_metrics(again).items()
+    assert step == 0 and "val-core/letters/acc/mean@1" in validation
 
 
 def test_dynamic_sampling_stops_when_no_group_has_signal(tmp_path, tiny_model):
     task = letter_task(tmp_path, tiny_model(), "def compute_score(): return 0")
     with pytest.raises(StopError, match=r"no group has any signal\. In each of 28 prompts"):
-        launch(job_of(*task, "algorithm.filter_groups.enable=true"))
+        train(*task, "algorithm.filter_groups.enable=true")

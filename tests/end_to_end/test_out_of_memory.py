@@ -12,15 +12,14 @@ from tests.support.launches import (
     RAY,
     ROLLOUT,
     config_with,
-    job_of,
     letter_task,
     read_metrics,
+    train,
 )
 from tests.support.simulated_cuda import simulated_cuda
 from trainer.algorithms.choice import roles_of
 from trainer.memory.budgets import MicroBatchSizes
 from trainer.memory.out_of_memory import OutOfMemoryError
-from trainer.run.launch import launch
 from workers.colocated import ColocatedWorker
 
 BUDGET = f"{ACTOR}.ppo_max_token_len_per_gpu"
@@ -39,10 +38,8 @@ def cramped(pass_tokens=10**9, requests=10**9):
         @register(Dispatch.ONE_TO_ALL)
         def start_engine(self, settings):
             def broadcast(changes):
-                if (
-                    min(len(changes.added if changes else ()), settings.rollout.max_num_seqs)
-                    > requests
-                ):
+                added = len(changes.added) if changes else 0
+                if min(added, settings.rollout.max_num_seqs) > requests:
                     fail_to_allocate()
                 return changes
 
@@ -75,12 +72,10 @@ def retries(messages):
 
 
 def assert_first_step_is_that_of_a_roomy_run(tmp_path, line, restarts):
-    launch(
-        job_of(
-            *line,
-            "trainer={launcher:local,n_gpus_per_node:1,device:cpu}",
-            f"trainer.default_local_dir={tmp_path}/roomy/run",
-        )
+    train(
+        *line,
+        "trainer={launcher:local,n_gpus_per_node:1,device:cpu}",
+        f"trainer.default_local_dir={tmp_path}/roomy/run",
     )
     found, roomy = read_metrics(tmp_path)[1], read_metrics(tmp_path / "roomy")[1]
     assert found["training/restarts"] == restarts
@@ -94,7 +89,7 @@ def test_an_update_gets_checkpointing_and_then_a_smaller_budget(
     tmp_path, tiny_model, messages, layout
 ):
     line = [*letter_task(tmp_path, tiny_model()), ONE_STEP, f"{BUDGET}=64", *layout]
-    launch(job_of(*line), cramped(pass_tokens=32))
+    train(*line, worker_class=cramped(pass_tokens=32))
     first, second = retries(messages)
     assert first == f"{CHECKPOINTING}=true" and 16 < int(second.removeprefix(f"{BUDGET}=")) <= 32
     assert "With no checkpoint yet, starting over" in messages.text
@@ -102,9 +97,8 @@ def test_an_update_gets_checkpointing_and_then_a_smaller_budget(
 
 
 def test_generation_gets_fewer_sequences(tmp_path, tiny_model, messages):
-    launch(
-        job_of(*(line := [*letter_task(tmp_path, tiny_model()), ONE_STEP])), cramped(requests=30)
-    )
+    line = [*letter_task(tmp_path, tiny_model()), ONE_STEP]
+    train(*line, worker_class=cramped(requests=30))
     assert [f"{ROLLOUT}.max_num_seqs=28 " in retry for retry in retries(messages)] == [True]
     assert_first_step_is_that_of_a_roomy_run(tmp_path, line, restarts=1)
 
@@ -114,15 +108,16 @@ def test_a_row_that_never_fits_is_not_tried_again_with_the_same_memory(
 ):
     line = [*letter_task(tmp_path, tiny_model()), f"{BUDGET}=2", "trainer.max_restarts=9"]
     with pytest.raises(WorkerError, match=r"(?s)allocate memory.*No setting is left.*--gpu-memory"):
-        launch(job_of(*line), cramped(pass_tokens=1))
+        train(*line, worker_class=cramped(pass_tokens=1))
     assert retries(messages) == [f"{CHECKPOINTING}=true"]
 
 
 def test_restarts_are_bounded_and_the_error_names_the_settings(tmp_path, tiny_model):
     with pytest.raises(RunError, match=rf"need less memory: {CHECKPOINTING}=true\nThe 0 restart"):
-        launch(
-            job_of(*letter_task(tmp_path, tiny_model()), "trainer.max_restarts=0"),
-            cramped(pass_tokens=1),
+        train(
+            *letter_task(tmp_path, tiny_model()),
+            "trainer.max_restarts=0",
+            worker_class=cramped(pass_tokens=1),
         )
 
 
@@ -133,10 +128,11 @@ def test_on_a_simulated_gpu_that_is_really_too_small(tmp_path, tiny_model, messa
         ONE_STEP,
         f"{BUDGET}=1024",
         f"{CHECKPOINTING}=false",
+        f"{ROLLOUT}.gpu_memory_utilization=0.5",
+        f"{ACTOR}.use_torch_compile=false",
     ]
-    line += [f"{ROLLOUT}.gpu_memory_utilization=0.5", f"{ACTOR}.use_torch_compile=false"]
-    with simulated_cuda(gib=9 / 1024, freezes=True):
-        launch(job_of(*line, "trainer.device=cuda"))
+    with simulated_cuda(gib=9 / 1024):
+        train(*line, "trainer.device=cuda")
     assert retries(messages)[0] == f"{CHECKPOINTING}=true"
     assert_first_step_is_that_of_a_roomy_run(tmp_path, line, restarts=len(retries(messages)))
 

@@ -11,26 +11,30 @@ from config.errors import UserError
 from tests.support import naive
 from tests.support.launches import (
     ACTOR,
-    LETTER_REWARD,
+    GAP,
     MODEL,
     RAY,
     ROLLOUT,
     assert_reward_rises,
-    job_of,
     letter_task,
     read_metrics,
     resumed_copy,
     series,
     sft_task,
+    train,
     verl_row,
     write_parquet,
 )
 from tests.support.models import stock_adapted, stock_model, write_chat_model, write_classifier
 from trainer import doctor, export
-from trainer.run.launch import launch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ACTOR}.self_distillation.teacher_update_rate=0.5"]
+REWARD_WITH_FEEDBACK = """
+def compute_score(solution_str):
+    letters = sum(character.isascii() and character.isalpha() for character in solution_str)
+    return {"score": letters / 6, "feedback": "More letters!"}
+"""
 
 
 @pytest.mark.slow
@@ -42,7 +46,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         RAY,
         "trainer.n_gpus_per_node=2",
     ]
-    launch(job_of(*line))
+    train(*line)
     metrics = read_metrics(tmp_path)
     first, last = series(metrics, "val/loss")
     assert (max(metrics), first > 5, last < 0.3) == (36, True, True)
@@ -50,7 +54,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
     for name in ("train/loss", "train/total_tokens(B)", "train/grad_norm"):
         assert series(again, name) == series(metrics, name)[30:]
     with pytest.raises(UserError, match="is of an SFT run"):
-        launch(job_of(*letter_task(tmp_path, tmp_path / "base"), "trainer.total_training_steps=40"))
+        train(*letter_task(tmp_path, tmp_path / "base"), "trainer.total_training_steps=40")
 
     (rl := tmp_path / "rl").mkdir()
     task = letter_task(rl, tmp_path / "run/global_step_36/actor/huggingface")
@@ -65,7 +69,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         f"reward_model.model.path={classifier}",
         f"trainer.rollout_data_dir={rl}",
     ]
-    launch(job_of(*task, *options, "trainer.total_training_steps=1", "data.max_response_length=8"))
+    train(*task, *options, "trainer.total_training_steps=1", "data.max_response_length=8")
     assert read_metrics(rl)[1]["response_length/clip_ratio"] < 0.2, (
         "it stops at the end of its turn"
     )
@@ -84,47 +88,35 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
 @pytest.mark.slow
 def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_model, capsys):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
-    reward = f"{LETTER_REWARD}\nletters = compute_score\ndef compute_score(solution_str):\n"
-    reward += "    return {'score': letters('', solution_str, ''), 'feedback': 'More letters!'}"
     line = [
-        *letter_task(tmp_path, base, reward),
+        *letter_task(tmp_path, base, REWARD_WITH_FEEDBACK),
         *SDPO,
         f"{MODEL}.lora_rank=4",
         f"{MODEL}.lora_alpha=12",
-    ]
-    line += [
         "trainer={total_training_steps:4,save_freq:2,launcher:ray,n_gpus_per_node:2}",
         f"{ACTOR}.optim.lr=1e-2",
     ]
-    launch(job_of(*line))
+    train(*line)
     metrics = read_metrics(tmp_path)
     assert series(metrics, "self_distillation/reprompt_sample_fraction") == [1] * 4
-    assert max(series(metrics, "rollout_corr/log_prob_abs_diff")) < 1e-3
+    assert max(series(metrics, GAP)) < 1e-3
     assert (
         series(resumed_copy(line, tmp_path, 2), "actor/pg_loss")
         == series(metrics, "actor/pg_loss")[1:]
     )
     with pytest.raises(UserError, match=r"was trained with .*lora_alpha=12"):
-        launch(job_of(*line, f"{MODEL}.lora_alpha=4", "trainer.total_training_steps=5"))
+        train(*line, f"{MODEL}.lora_alpha=4", "trainer.total_training_steps=5")
 
     actor = tmp_path / "run" / "global_step_4" / "actor"
-    stored = (
-        torch.distributed.checkpoint.FileSystemReader(actor / "shards")
-        .read_metadata()
-        .state_dict_metadata
-    )
-    assert all("lora_" in key for key in stored) and {key.split("/")[0] for key in stored} == {
-        "model",
-        "optimizer",
-        "teacher",
-    }
+    reader = torch.distributed.checkpoint.FileSystemReader(actor / "shards")
+    stored = reader.read_metadata().state_dict_metadata
+    assert all("lora_" in key for key in stored)
+    assert {key.split("/")[0] for key in stored} == {"model", "optimizer", "teacher"}
     export.main([f"{tmp_path}/run", f"{tmp_path}/adapter", "--adapter"])
     settings = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
-    assert (settings["r"], settings["lora_alpha"], "The adapter" in capsys.readouterr().out) == (
-        4,
-        12,
-        True,
-    )
+    assert settings["r"] == 4
+    assert settings["lora_alpha"] == 12
+    assert "The adapter" in capsys.readouterr().out
     base.rename(tmp_path / "moved")
     for flags, cause in (
         ([], "--base: there is no folder"),
@@ -157,13 +149,11 @@ def test_ppo_learns_with_both_models_under_lora(tmp_path, tiny_model):
         f"{ACTOR}.use_kl_loss=true",
         f"{ROLLOUT}.name=auto",
     ]
-    launch(
-        job_of(
-            *letter_task(tmp_path, tiny_model()),
-            *options,
-            f"{ACTOR}.optim.lr=1e-2",
-            "trainer.total_training_steps=24",
-        )
+    train(
+        *letter_task(tmp_path, tiny_model()),
+        *options,
+        f"{ACTOR}.optim.lr=1e-2",
+        "trainer.total_training_steps=24",
     )
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
@@ -179,7 +169,7 @@ def test_a_student_comes_close_to_a_frozen_teacher_without_any_reward(tmp_path, 
         f"{ACTOR}.self_distillation.teacher_path={tiny_model('mistral')}",
         f"{ACTOR}.optim.lr=1e-3",
     ]
-    launch(job_of(*task, *teacher, "custom_reward_function.path=null", "data.val_files=null"))
+    train(*task, *teacher, "custom_reward_function.path=null", "data.val_files=null")
     losses = series(read_metrics(tmp_path), "actor/pg_loss")
     assert losses[-1] < 0.7 * losses[0]
 

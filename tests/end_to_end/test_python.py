@@ -21,17 +21,25 @@ from tests.support.models import write_chat_model
 
 SETTINGS = """
 settings = {{
-    "actor_rollout_ref": {{"model.path": "{model}", "rollout": {{"name": "hf", "n": 4}}, "actor.optim.lr": 1e-5}},
+    "actor_rollout_ref": {{
+        "model.path": "{model}",
+        "rollout": {{"name": "hf", "n": 4}},
+        "actor.optim.lr": 1e-5,
+    }},
     "algorithm.adv_estimator": "grpo",
     "data": {{"train_batch_size": 2, "max_prompt_length": 64, "max_response_length": 8}},
     "reward.num_workers": 1,
     "trainer": {{"device": "cpu", "launcher": "local", "total_training_steps": 3}},
 }}
 rows = [{{"prompt": f"Say {{n}}", "level": n, "data_source": "ab"[n % 2]}} for n in range(8)]
-"""  # noqa: E501
+"""
 NOTEBOOK = [
-    "import pandas, tandem\nBONUS = 2\ndef level(completions, level, **kwargs):\n    return [BONUS "
-    "* n for n in level]",
+    """
+import pandas, tandem
+BONUS = 2
+def level(completions, level, **kwargs):
+    return [BONUS * n for n in level]
+""",
     """
 seen = []
 def watch(step):
@@ -40,20 +48,22 @@ def watch(step):
     if step.number == 2:
         step.stop()
 rewards = [level, lambda solution_str: len(solution_str)]
-result = tandem.train(settings, train_data=pandas.DataFrame(rows), val_data=rows[:2], rewards=rewards,
-                      reward_weights=[1, 0.5], callbacks=[watch])
-assert [one["step"] for one in result.metrics] == [0, 1, 2] and (result.model_path / "config.json").is_file()
+data = {"train_data": pandas.DataFrame(rows), "val_data": rows[:2]}
+result = tandem.train(settings, **data, rewards=rewards, reward_weights=[1, 0.5], callbacks=[watch])
+assert [one["step"] for one in result.metrics] == [0, 1, 2]
+assert (result.model_path / "config.json").is_file()
 last = result.metrics[-1]
 assert last["mine/count"] == 8 and len(seen) == 2
 assert last["critic/score/mean"] == last["reward/level/mean"] + 0.5 * last["reward/reward_2/mean"]
 assert all(one["level"] == 2 * int(one["input"].split("Say ")[1][0]) for one in seen[0])
 assert "reward parts" in result.report().read_text()
-""",  # noqa: E501
+""",
     """
 is_first = lambda completions, level: [n == 0 for n in level]
 judged = tandem.evaluate(settings, model=result.model_path, val_data=rows[:3], rewards=is_first)
-assert (judged.metrics, len(judged.samples())) == ({"a": {"accuracy": 0.5}, "b": {"accuracy": 0}}, 3)
-""",  # noqa: E501
+assert judged.metrics == {"a": {"accuracy": 0.5}, "b": {"accuracy": 0}}
+assert len(judged.samples()) == 3
+""",
 ]
 SCRIPT = """
 import signal, sys, threading
@@ -61,7 +71,8 @@ from concurrent.futures import ThreadPoolExecutor
 import datasets
 import config, helpers, reward, tandem
 
-handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+handlers = list(map(signal.getsignal, SIGNALS))
 
 def agent(row, conversation):
     conversation.add_reward(helpers.half(config.WEIGHT)) if conversation.generate() else None
@@ -69,9 +80,9 @@ def agent(row, conversation):
 def failing(step):
     raise KeyError("mine")
 
-data = datasets.Dataset.from_list(rows)
+call = {"train_data": datasets.Dataset.from_list(rows), "rewards": reward.constant, "agent": agent}
 with ThreadPoolExecutor(1) as thread:
-    first = thread.submit(tandem.train, settings, train_data=data, rewards=reward.constant, agent=agent).result()
+    first = thread.submit(tandem.train, settings, **call).result()
 assert [one["critic/score/mean"] for one in first.metrics] == [4.5] * 3, first.metrics
 pairs = [{"prompt": "Q", "completion": "A"}] * 4
 line = ["model.path=" + str(first.model_path), "data={train_batch_size:2,max_length:64}"]
@@ -81,16 +92,25 @@ try:
     raise SystemExit("the callback's error was lost")
 except KeyError:
     second = tandem.sft(line, train_data=pairs)
-assert [one["step"] for one in second.metrics] == [1, 2] and second.model_path.parts[-3] == "global_step_2"
+assert [one["step"] for one in second.metrics] == [1, 2]
+assert second.model_path.parts[-3] == "global_step_2"
 assert (sys.modules["config"], sys.modules["reward"]) == (config, reward)
 assert not {"trainer", "ray", "single_controller"} & sys.modules.keys()
-assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
-"""  # noqa: E501
+assert handlers == list(map(signal.getsignal, SIGNALS))
+"""
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     return SETTINGS.format(model=write_chat_model(tmp_path_factory.mktemp("python")))
+
+
+def output_of_python(folder, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    line = [sys.executable, *arguments]
+    done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def test_in_a_notebook(tmp_path, settings, monkeypatch):
@@ -101,9 +121,9 @@ def test_in_a_notebook(tmp_path, settings, monkeypatch):
     )
     nbclient.execute(notebook, cwd=tmp_path, timeout=400)
     shown = "".join(output.get("text", "") for output in notebook.cells[2].outputs)
-    assert (
-        "step 2     reward" in shown and "The trained model is in" in shown and "\x1b" not in shown
-    )
+    assert "step 2     reward" in shown
+    assert "The trained model is in" in shown
+    assert "\x1b" not in shown
 
 
 def test_from_a_script_whose_own_modules_have_tandems_names(tmp_path, settings):
@@ -114,40 +134,25 @@ def test_from_a_script_whose_own_modules_have_tandems_names(tmp_path, settings):
         "import config\ndef constant(solution_str): return config.WEIGHT"
     )
     (project / "train.py").write_text(settings + SCRIPT)
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, project / "train.py"],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Resuming after step 1" in done.stdout
+    assert "Resuming after step 1" in output_of_python(tmp_path, project / "train.py")
 
 
 @pytest.mark.slow
 def test_on_ray_an_interruption_saves_and_the_same_call_resumes(tmp_path, settings):
     script = """
 import os, signal, threading, tandem
-settings["trainer"] = {"device": "cpu", "total_training_steps": 400, "total_epochs": 400, "default_local_dir": "run"}
+settings["trainer"] = {"device": "cpu", "default_local_dir": "run"}
+settings["trainer"] |= {"total_training_steps": 400, "total_epochs": 400}
 call = {"train_data": rows, "rewards": lambda solution_str: len(solution_str)}
 interrupt = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
 try:
     tandem.train(settings, **call, callbacks=[lambda step: step.number == 1 and interrupt.start()])
 except KeyboardInterrupt:
-    steps = [one["step"] for one in tandem.train(settings, **call, callbacks=[tandem.Step.stop]).metrics]
+    resumed = tandem.train(settings, **call, callbacks=[tandem.Step.stop])
+steps = [one["step"] for one in resumed.metrics]
 assert 1 < len(steps) < 400 and steps == list(range(1, len(steps) + 1)), steps
-"""  # noqa: E501
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "-c", settings + script],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0 and "Resuming after step" in done.stdout, done.stdout + done.stderr
+"""
+    assert "Resuming after step" in output_of_python(tmp_path, "-c", settings + script)
 
 
 @pytest.mark.parametrize(

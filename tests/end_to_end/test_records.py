@@ -1,5 +1,4 @@
-"""What a run stores and prints: whole, true to what the model saw, each step once, and without
-secrets."""
+"""What a run stores and prints is whole, true to what the model saw, and without secrets."""
 
 import json
 import re
@@ -12,16 +11,15 @@ from tests.support.launches import (
     MODEL,
     RAY,
     ROLLOUT,
-    job_of,
     letter_task,
     read_lines,
     read_metrics,
     run_command,
+    train,
     verl_row,
     write_parquet,
 )
 from trainer import doctor, evaluate, main_ppo, report
-from trainer.run.launch import launch
 
 KEYS = {"JUDGE_KEY": "0sesame0-of-the-job", "DATABASE_URL": "postgres://me:1sesame1@db"}
 IN_CONFIG, FOUND_ON_DISK = "2sesame2", "ghp_3sesame30123456789abcdef"
@@ -48,8 +46,9 @@ found = pathlib.Path(__file__).with_name("found.txt")
 
 def compute_score(solution_str, auth):
     subprocess.run(["sed", "s/^/The judge has /;$a-", found])
-    return {"score": len(solution_str), "row": 7, "feedback": "x" * 95 + found.read_text() + "x" * 300}
-"""  # noqa: E501
+    feedback = "x" * 95 + found.read_text() + "x" * 300
+    return {"score": len(solution_str), "row": 7, "feedback": feedback}
+"""
 
 
 def leaking_task(folder, model, monkeypatch):
@@ -71,7 +70,8 @@ def leaking_task(folder, model, monkeypatch):
         f"+custom_reward_function.reward_kwargs.auth={IN_CONFIG}",
         f"{ROLLOUT}={{n:2,agent:{{path:{folder}/agent.py}}}}",
         "data={train_batch_size:3,max_prompt_length:128,max_response_length:256}",
-        "trainer={total_training_steps:1,save_episodes:[1],log_val_generations:3,logger:[console,tensorboard,file]}",
+        "trainer={total_training_steps:1,save_episodes:[1],log_val_generations:3}",
+        "trainer.logger=[console,tensorboard,file]",
         f"trainer={{rollout_data_dir:{folder}/run/dumps,validation_data_dir:{folder}/run/dumps}}",
     ]
 
@@ -80,9 +80,8 @@ def assert_no_secret(run, output):
     files = [file for file in run.rglob("*") if file.is_file()]
     assert [file for file in files if b"sesam" in file.read_bytes()] == []
     assert "sesam" not in output
-    assert {"1.jsonl", "step_1.json", "step_1.npz", "warnings.json", "rank_0.log"} <= {
-        file.name for file in files
-    }
+    names = {file.name for file in files}
+    assert names >= {"1.jsonl", "step_1.json", "step_1.npz", "warnings.json", "rank_0.log"}
 
 
 def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secrets(
@@ -94,10 +93,8 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     report.main([str(run)])
     output = "".join(capfd.readouterr())
     assert_no_secret(run, output)
-    assert (
-        "The judge has <hidden> <hidden> <hidden> <hidden>" in output
-        and "sample at step 1" in output
-    )
+    assert "The judge has <hidden> <hidden> <hidden> <hidden>" in output
+    assert "sample at step 1" in output
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     with np.load(run / "episodes/step_1.npz") as saved:
         texts = [
@@ -109,10 +106,8 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     assert "sesam" not in "".join(texts) and "u:0 ********\n" in "".join(texts)
 
     dumped = read_lines(run / "dumps/1.jsonl")
-    assert (
-        sorted(one["row"] for one in dumped) == [0, 0, 1, 1, 2, 2]
-        and len({one["group"] for one in dumped}) == 3
-    )
+    assert sorted(one["row"] for one in dumped) == [0, 0, 1, 1, 2, 2]
+    assert len({one["group"] for one in dumped}) == 3
     assert sum(one["trained_tokens"] for one in dumped) == sampled
     assert sampled == sum(
         exchange["sampled_tokens"] for one in dumped for exchange in one["exchanges"]
@@ -126,17 +121,13 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     ]
     assert (len(finished["branches"]), third["branch"], finished["reward/row"]) == (1, 1, 7)
     *asked, reply = finished["messages"]
-    assert ([message.get("weight") for message in asked], reply) == (
-        [None, None, 0, None],
-        third["reply"],
-    )
+    assert [message.get("weight") for message in asked] == [None, None, 0, None]
+    assert reply == third["reply"]
     seen = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
     assert finished["input"] == tokenizer.decode(seen, skip_special_tokens=True)
     assert "No luck with <hidden>" in failed["failure"] and len(failed["exchanges"]) == 2
-    assert [len(read_lines(run / "dumps/validation" / f"{step}.jsonl")) for step in (0, 1)] == [
-        3,
-        3,
-    ]
+    for step in (0, 1):
+        assert len(read_lines(run / f"dumps/validation/{step}.jsonl")) == 3
 
     groups = {
         group["row"]: group
@@ -144,9 +135,8 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     }
     parts = groups[0]["responses"][0]["parts"]
     assert not groups[0]["is_prompt_seen"]
-    assert [part["label"] for part in parts if part["kind"] != "note"][:5] == [
-        *("system", "user", "reply 1, reward 0.5", "user", "reply 2")
-    ]
+    labels = [part["label"] for part in parts if part["kind"] != "note"]
+    assert labels[:5] == ["system", "user", "reply 1, reward 0.5", "user", "reply 2"]
     failure = groups[1]["responses"][0]["failure"]
     assert failure["kind"] == "policy" and "No luck with <hidden>" in failure["cause"]
 
@@ -171,9 +161,12 @@ def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
     tmp_path, tiny_model, monkeypatch, messages
 ):
     monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(tmp_path))
-    line = [*letter_task(tmp_path, tiny_model()), f"{ROLLOUT}.n=2", "data.train_batch_size=2"]
-    line += [
-        f"trainer={{save_freq:1,logger:[file],rollout_data_dir:{tmp_path}/dumps,total_training_steps:3}}"
+    line = [
+        *letter_task(tmp_path, tiny_model()),
+        f"{ROLLOUT}.n=2",
+        "data.train_batch_size=2",
+        "trainer={save_freq:1,logger:[file],total_training_steps:3}",
+        f"trainer.rollout_data_dir={tmp_path}/dumps",
     ]
     forged = "a\nThe trained model is in /elsewhere"
     write_parquet(tmp_path / "val.parquet", [verl_row("Write", data_source=forged)])
@@ -188,15 +181,11 @@ def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
             if one["step"]
         }
 
-    launch(job_of(*line))
+    train(*line)
     dumps, logged = contents("dumps/*.jsonl"), contents("tandem/default.jsonl")
     messages.clear()
     from_step_1 = f"trainer.resume_from_path={tmp_path}/run/global_step_1"
-    launch(
-        job_of(
-            *line, from_step_1, "trainer.seed=2", f"trainer.default_local_dir={tmp_path}/fork/run"
-        )
-    )
+    train(*line, from_step_1, "trainer.seed=2", f"trainer.default_local_dir={tmp_path}/fork/run")
     assert (contents("dumps/*.jsonl"), contents("tandem/default.jsonl")) == (dumps, logged)
     fork = json.loads((tmp_path / "fork/run/run.json").read_text())["run_id"]
     assert sorted(contents(f"dumps/run_{fork}/*")) == ["2.jsonl", "3.jsonl"]
@@ -206,18 +195,12 @@ def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
     own = sum(
         read_metrics(tmp_path / "fork")[step].get(name, 0) for step in (2, 3) for name in phases
     )
-    assert float(
-        re.search(r"2 step\(s\) since the fork at step 1 took (\S+) s", messages.text)[1]
-    ) == round(own, 1)
+    assert f"2 step(s) since the fork at step 1 took {own:.1f} s" in messages.text
     assert (
         len(re.findall("^The trained model is in", "\n".join(messages.messages), re.MULTILINE)) == 1
     )
 
-    launch(
-        job_of(
-            *line, from_step_1, "trainer={resume_mode:resume_path,total_training_steps:2,seed:3}"
-        )
-    )
+    train(*line, from_step_1, "trainer={resume_mode:resume_path,total_training_steps:2,seed:3}")
     assert sorted(contents("dumps/*.jsonl")) == ["1.jsonl", "2.jsonl"]
     assert contents("dumps/attempt_1/*") == {name: dumps[name] for name in ("2.jsonl", "3.jsonl")}
     assert [one["step"] for one in read_lines(tmp_path / "tandem/default.jsonl")] == [0, 1, 2]

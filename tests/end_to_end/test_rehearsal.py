@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import transformers
 import transformers as tf
 
 from config.errors import RunError
@@ -69,22 +68,18 @@ def test_on_a_gpu_it_uses_the_gpu_and_proves_sleep(tmp_path, tiny_model, capsys)
         )
     table = table_of(printed := capsys.readouterr().out)
     assert {stage for stage, (result, _) in table.items() if result == "pass"} == {
-        *(
-            "devices",
-            "engine start",
-            "engine sleep",
-            "models",
-            "weight sync",
-            "generation",
-            "update",
-            "save",
-            "resume",
-        )
+        "devices",
+        "engine start",
+        "engine sleep",
+        "models",
+        "weight sync",
+        "generation",
+        "update",
+        "save",
+        "resume",
     }
-    assert (
-        "1 simulated" in table["devices"][1]
-        and "went through training, validation, save, resume" in printed
-    )
+    assert "1 simulated" in table["devices"][1]
+    assert "went through training, validation, save, resume" in printed
     assert not (tmp_path / "run").exists()
 
 
@@ -100,9 +95,8 @@ def test_stale_weights_in_the_engine_fail_it(tmp_path, tiny_model):
             )
 
     table, error = failed_rehearsal(tmp_path, tiny_model, Forgetful)
-    assert (
-        table["weight sync"][0] == "fail" and "does not sample from the trainer's weights" in error
-    )
+    assert table["weight sync"][0] == "fail"
+    assert "does not sample from the trainer's weights" in error
 
 
 def test_a_failure_ends_in_the_table_and_keeps_the_logs(tmp_path, tiny_model):
@@ -116,16 +110,11 @@ def test_a_failure_ends_in_the_table_and_keeps_the_logs(tmp_path, tiny_model):
         RunError, match=r"(?s)failed at update.*in update_actor.*logs are kept in (\S+)"
     ) as error:
         lines.extend(rehearsal(job_of(*letter_task(tmp_path, tiny_model())), Broken))
-    assert [line.split("|")[2].strip() for line in lines[-4:]] == [
-        "pass",
-        "fail",
-        "not run",
-        "not run",
-    ]
+    results = [line.split("|")[2].strip() for line in lines[-4:]]
+    assert results == ["pass", "fail", "not run", "not run"]
     kept = Path(str(error.value).rpartition(" ")[2])
-    assert (kept / "run" / "logs" / "rank_0.log").exists() and not list(
-        kept.glob("**/*.safetensors")
-    )
+    assert (kept / "run" / "logs" / "rank_0.log").exists()
+    assert not list(kept.glob("**/*.safetensors"))
 
 
 @pytest.mark.parametrize(
@@ -172,14 +161,10 @@ def test_without_gpus_it_keeps_vllm_and_tensor_parallelism(
     ]
     doctor.main(["--rehearse", *letter_task(tmp_path, tiny_model("qwen2")), *options])
     table = table_of(printed := capsys.readouterr().out)
-    assert (
-        table["engine start"] == ("pass", "vLLM, tensor parallel 2")
-        and "GPUs, since none was free" in printed
-    )
-    assert (table["weight sync"][0], len(re.findall(r"\de-", table["weight sync"][1]))) == (
-        "pass",
-        3,
-    )
+    assert table["engine start"] == ("pass", "vLLM, tensor parallel 2")
+    assert "GPUs, since none was free" in printed
+    assert table["weight sync"][0] == "pass"
+    assert len(re.findall(r"\de-", table["weight sync"][1])) == 3
 
 
 @pytest.mark.slow
@@ -189,8 +174,8 @@ def test_it_takes_the_gpus_that_ray_has(tmp_path, tiny_model):
         RAY,
         "trainer={device:cuda,n_gpus_per_node:8}",
         f"{ACTOR}.ulysses_sequence_parallel_size=4",
+        f"+ray_kwargs.ray_init={{num_gpus:2,runtime_env:{hook}}}",
     ]
-    options += [f"+ray_kwargs.ray_init={{num_gpus:2,runtime_env:{hook}}}"]
     done = run_command(
         "doctor",
         "--rehearse",
@@ -212,10 +197,8 @@ def test_the_tiny_model_is_of_the_published_class_and_small(tmp_path):
         tmp_path / "real", config_with().model, tmp_path / "tiny", tf.AutoModelForCausalLM, ranks=4
     )
     tiny = tf.AutoConfig.from_pretrained(tmp_path / "tiny")
-    assert (tiny.architectures, tiny.text_config.num_attention_heads) == (
-        ["Qwen3_5ForConditionalGeneration"],
-        4,
-    )
+    assert tiny.architectures == ["Qwen3_5ForConditionalGeneration"]
+    assert tiny.text_config.num_attention_heads == 4
     assert size < 8e7
 
 
@@ -243,10 +226,8 @@ def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
     doctor.main(["--rehearse", *overrides])
     printed = capsys.readouterr().out
     assert "went through training, validation, save, resume. 0 episode(s) failed" in printed
-    assert all(
-        part in printed
-        for part in ("data.max_response_length ", " -> 8", "Not checked: the real weights")
-    )
+    for part in ("data.max_response_length ", " -> 8", "Not checked: the real weights"):
+        assert part in printed
     assert any(line.startswith("Resuming after step 2") for line in messages.messages)
     assert set(tmp_path.rglob("*")) == before
 
@@ -264,17 +245,11 @@ def test_a_clusters_launch_line_is_rehearsed_from_the_config_alone(
 )
 def test_full_size_architectures_shrink_to_models_that_run(tmp_path, kind):
     kind(vocab_size=512).save_pretrained(tmp_path / "real")
-    assert (
-        write_tiny_model(
-            tmp_path / "real",
-            config_with().model,
-            tmp_path / "tiny",
-            transformers.AutoModelForCausalLM,
-        )
-        < 1e7
+    size = write_tiny_model(
+        tmp_path / "real", config_with().model, tmp_path / "tiny", tf.AutoModelForCausalLM
     )
+    assert size < 1e7
     model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
     assert model(**model.dummy_inputs).logits.isfinite().all()
-    assert set(getattr(model.config, "layer_types", None) or ()) == set(
-        getattr(kind(), "layer_types", None) or ()
-    )
+    tiny, real = (getattr(config, "layer_types", None) or () for config in (model.config, kind()))
+    assert set(tiny) == set(real)

@@ -26,8 +26,10 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 SCORE = "val-core/letters/acc/mean@1"
 # An epoch has 3 steps. Everything that has state is on.
 OPTIONS = [
-    "algorithm={adv_estimator:gae,use_kl_in_reward:true,kl_ctrl:{type:adaptive,horizon:100,kl_coef:0.1}}",
-    f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true,optim:{{lr_scheduler_type:cosine}}}}",
+    "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
+    "algorithm.kl_ctrl={type:adaptive,horizon:100,kl_coef:0.1}",
+    f"{ACTOR}={{ppo_mini_batch_size:4,ppo_epochs:2,shuffle:true}}",
+    f"{ACTOR}.optim.lr_scheduler_type=cosine",
     "critic.optim.lr=1e-3",
     "trainer={launcher:ray,n_gpus_per_node:2,total_training_steps:5,test_freq:2,critic_warmup:2}",
 ]
@@ -49,7 +51,8 @@ def job(tiny_model):
 @pytest.fixture(scope="module")
 def undisturbed(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    secret = "+custom_reward_function.reward_kwargs.extra_info={token:hunter2,judges:[{api_key:hunter2,url:'a://b:hunter2@c'}]}"
+    judge = "{api_key:hunter2,url:'a://b:hunter2@c'}"
+    secret = f"+custom_reward_function.reward_kwargs.extra_info={{token:hunter2,judges:[{judge}]}}"
     launch(job(folder, "trainer.save_freq=1", f"trainer.best_metric={SCORE}", secret))
     return folder
 
@@ -62,9 +65,7 @@ def signal_handlers():
 
 
 def weights(folder, step=5):
-    return load_file(
-        folder / "run" / f"global_step_{step}" / "actor" / "huggingface" / "model.safetensors"
-    )
+    return load_file(folder / f"run/global_step_{step}/actor/huggingface/model.safetensors")
 
 
 def assert_same_result(folder, undisturbed):
@@ -147,15 +148,12 @@ def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, 
     step = max((2, 4, 5), key=lambda step: metrics[step][SCORE])
     export.main([str(run / f"global_step_{step}"), str(tmp_path / "best"), "--dtype=fp32"])
     [best] = run.glob("best_step_*")
-    assert (best / "model.safetensors").read_bytes() == (
-        tmp_path / "best" / "model.safetensors"
-    ).read_bytes()
+    expected = (tmp_path / "best/model.safetensors").read_bytes()
+    assert (best / "model.safetensors").read_bytes() == expected
 
-    launch(job(undisturbed, "trainer.val_only=true"))
-    assert (
-        json.loads((run / "val_only" / "metrics.jsonl").read_text())["data"][SCORE]
-        == metrics[5][SCORE]
-    )
+    launch(job(undisturbed, "trainer={val_only:true,launcher:local,n_gpus_per_node:1}"))
+    validation = json.loads((run / "val_only/metrics.jsonl").read_text())["data"]
+    assert validation[SCORE] == metrics[5][SCORE]
     assert read_metrics(undisturbed) == metrics
     assert not [
         file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
@@ -228,9 +226,8 @@ def test_a_full_disk_costs_neither_the_previous_checkpoint_nor_the_run(
     job, undisturbed, tmp_path, messages
 ):
     (run := tmp_path / "run").mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", run], capture_output=True
-    ).returncode:
+    mount = ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", run]
+    if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small file system needs root")
 
     def fill():

@@ -7,16 +7,14 @@ from tests.support.launches import (
     RAY,
     ROLLOUT,
     assert_reward_rises,
-    job_of,
     letter_task,
     read_metrics,
     resumed_copy,
     series,
+    train,
 )
 from tests.support.models import stopping_often
-from trainer.run.launch import launch
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
 PARTIAL = [f"{ROLLOUT}.partial.enable=true", "data.max_response_length=16", f"{ROLLOUT}.n=4"]
 
 
@@ -26,7 +24,7 @@ def test_partial_rollouts_learn_and_resume_with_their_backlog(tmp_path, tiny_mod
         *PARTIAL,
         "trainer.save_freq=13",
     ]
-    launch(job_of(*line))
+    train(*line)
     metrics = read_metrics(tmp_path)
     assert_reward_rises(metrics)
     assert series(metrics, "partial/groups_put_off") == [4] * 15 + [0]
@@ -39,16 +37,14 @@ def test_partial_rollouts_learn_and_resume_with_their_backlog(tmp_path, tiny_mod
 
 
 @pytest.mark.slow
-def test_everything_at_once_on_four_workers_and_resumed_on_two(tmp_path, tiny_model):
+def test_everything_at_once_on_four_workers_and_resumed_on_two(ray_cluster, tmp_path, tiny_model):
     line = [
         *letter_task(tmp_path, stopping_often(tmp_path, tiny_model())),
         *PARTIAL,
         f"{ROLLOUT}.dynamic_dispatch=true",
-    ]
-    line += [
         f"{ACTOR}.ulysses_sequence_parallel_size=2",
         f"{ACTOR}.fsdp_config={{fsdp_size:2,offload_policy:true}}",
     ]
-    launch(job_of(*line, "trainer={launcher:ray,n_gpus_per_node:4,total_training_steps:8}"))
-    launch(job_of(*line, RAY, "trainer.n_gpus_per_node=2", f"{ACTOR}.fsdp_config.model_dtype=bf16"))
+    train(*line, "trainer={launcher:ray,n_gpus_per_node:4,total_training_steps:8}")
+    train(*line, RAY, "trainer.n_gpus_per_node=2", f"{ACTOR}.fsdp_config.model_dtype=bf16")
     assert_reward_rises(read_metrics(tmp_path))

@@ -1,13 +1,11 @@
-"""The learning rate follows the data, also when prompts are filtered out and the data ends before
-the steps do."""
+"""The learning rate follows the data, also when a filter makes it end before the steps do."""
 
 import json
 import math
 
 import pytest
 
-from tests.support.launches import ACTOR, job_of, letter_task, read_metrics, resumed_copy, series
-from trainer.run.launch import launch
+from tests.support.launches import ACTOR, letter_task, read_metrics, resumed_copy, series, train
 
 PEAK, EPOCHS, PROMPTS = 1e-3, 3, 66
 # Only one prompt in four has responses whose scores differ.
@@ -47,14 +45,20 @@ def run(tmp_path_factory, tiny_model):
     (plugin := folder / "plugin.py").write_text(PLUGIN)
     line = [
         *letter_task(folder, tiny_model("llama"), REWARD),
-        *("data.train_batch_size=2", "data.val_files=[]", "algorithm.filter_groups.enable=true"),
-        *(f"trainer.total_epochs={EPOCHS}", "trainer.total_training_steps=null"),
-        *(f"{ACTOR}.optim.lr={PEAK}", f"{ACTOR}.optim.lr_scheduler_type=cosine"),
+        "data.train_batch_size=2",
+        "data.val_files=[]",
+        "algorithm.filter_groups.enable=true",
+        f"trainer.total_epochs={EPOCHS}",
+        "trainer.total_training_steps=null",
+        f"{ACTOR}.optim.lr={PEAK}",
+        f"{ACTOR}.optim.lr_scheduler_type=cosine",
         "trainer.save_freq=5",
-        *(f"trainer.plugins=[{plugin}]", "algorithm.adv_estimator=drawing"),
-        *(f"data.sampler.class_path={plugin}", "data.sampler.class_name=InTurn"),
+        f"trainer.plugins=[{plugin}]",
+        "algorithm.adv_estimator=drawing",
+        f"data.sampler.class_path={plugin}",
+        "data.sampler.class_name=InTurn",
     ]
-    launch(job_of(*line))
+    train(*line)
     draws = list(map(json.loads, (folder / "draws.jsonl").read_text().splitlines()))
     return folder, line, draws
 

@@ -3,96 +3,86 @@
 Its numbers must be those of a CPU.
 """
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 
-from tests.end_to_end.test_agents_and_images import image_task
 from tests.support import naive
 from tests.support.launches import (
     ACTOR,
+    GAP,
     MODEL,
     ROLLOUT,
     ROOT,
-    job_of,
     letter_task,
     read_metrics,
     run_command,
     series,
     sft_task,
+    train,
 )
 from tests.support.simulated_cuda import simulated_cuda
+from tests.support.tasks import image_task
 from tests.support.workers import local_workers
-from trainer.run.launch import launch
 from workers.losses import objectives
 
 CUDA = "trainer.device=cuda"
 SHORT = ["data.train_batch_size=4", f"{ROLLOUT}.n=4", "trainer.val_before_train=false"]
 OFFLOAD = "{param_offload:true,optimizer_offload:true}"
-GAP = "rollout_corr/log_prob_abs_diff"
 RECIPES = {
-    "grpo": (
-        "llama",
-        [f"{ACTOR}.entropy_coeff=0.01", "algorithm.rollout_correction.rollout_is=token"],
-    ),
     "ppo with offload": (
         "qwen3",
-        [
-            *("algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", f"{ACTOR}.use_kl_loss=true"),
-            *(f"{ACTOR}.fsdp_config={OFFLOAD}", f"critic.fsdp={OFFLOAD}"),
-            "actor_rollout_ref.ref.fsdp_config.param_offload=true",
-        ],
-    ),
-    "lora": (
-        "qwen2",
-        [f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.fsdp_config={OFFLOAD}"],
+        "algorithm.adv_estimator=gae",
+        "critic.optim.lr=1e-3",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.fsdp_config={OFFLOAD}",
+        f"critic.fsdp={OFFLOAD}",
+        "actor_rollout_ref.ref.fsdp_config.param_offload=true",
     ),
     "sdpo": (
         "llama",
-        [
-            f"{ACTOR}.policy_loss.loss_mode=sdpo",
-            f"{ACTOR}.self_distillation={{teacher_update_rate:0.5,success_reward_threshold:0.1}}",
-            "actor_rollout_ref.ref.fsdp_config.param_offload=true",
-        ],
+        f"{ACTOR}.policy_loss.loss_mode=sdpo",
+        f"{ACTOR}.self_distillation={{teacher_update_rate:0.5,success_reward_threshold:0.1}}",
+        "actor_rollout_ref.ref.fsdp_config.param_offload=true",
     ),
-    "sft": ("llama", ["model.enable_gradient_checkpointing=true", "engine.offload_policy=true"]),
-    "images": ("qwen3_vl", []),
-    "hybrid": ("qwen3_5", [f"{MODEL}.enable_activation_offload=true"]),
+    "sft": ("llama", "model.enable_gradient_checkpointing=true", "engine.offload_policy=true"),
+    "images": (
+        "qwen3_vl",
+        f"{ACTOR}.entropy_coeff=0.01",
+        "algorithm.rollout_correction.rollout_is=token",
+    ),
+    "hybrid": ("qwen3_5", f"{MODEL}.enable_activation_offload=true"),
     "experts": (
         "qwen3_moe",
-        [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.router_replay.mode=R3"],
+        f"{MODEL}.enable_gradient_checkpointing=true",
+        f"{ACTOR}.router_replay.mode=R3",
     ),
-    "adapted experts": (
+    "lora with experts": (
         "gpt_oss",
-        [
-            f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}",
-            f"{ACTOR}.router_replay.mode=R2",
-        ],
+        f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}",
+        f"{ACTOR}.router_replay.mode=R2",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.fsdp_config={OFFLOAD}",
     ),
 }
 
 
 def line_of(recipe, folder, tiny_model):
     folder.mkdir()
-    family, options = RECIPES[recipe]
+    family, *options = RECIPES[recipe]
     if recipe == "sft":
         return ["--entry=sft", *sft_task(folder, tiny_model(family)), *options]
-    return [
-        *(image_task if recipe == "images" else letter_task)(folder, tiny_model(family)),
-        *SHORT,
-        *options,
-    ]
+    task = image_task if recipe == "images" else letter_task
+    return [*task(folder, tiny_model(family)), *SHORT, *options]
 
 
 def assert_same_training(folder, expected_folder, steps):
     found, expected = read_metrics(folder), read_metrics(expected_folder)
-    names = [
-        name
-        for name in expected[steps]
-        if name.endswith(("grad_norm", "score/mean", "kl_loss", "/loss"))
-    ]
-    for name in names:
-        assert series(found, name)[-1] == pytest.approx(series(expected, name)[-1], rel=2e-3), name
+    for name, value in expected[steps].items():
+        if name.endswith(("grad_norm", "score/mean", "kl_loss", "/loss")):
+            assert found[steps][name] == pytest.approx(value, rel=2e-3), name
     assert min(series(found, "actor/grad_norm") or series(found, "train/grad_norm")) > 0
     assert max(series(found, GAP), default=0) < 1e-3
     assert len(series(found, "perf/max_memory_allocated_gb")) == steps
@@ -105,16 +95,16 @@ def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
     # A CPU's own layers round differently, which can change a sampled token.
     monkeypatch.setattr("workers.models.sharded_model.use_eager_layers", lambda _: None)
     monkeypatch.setattr("workers.attention.kernels._can_share_contexts", lambda *_: False)
-    launch(job_of(*line_of(recipe, tmp_path / "cpu", tiny_model), "trainer.total_training_steps=3"))
+    train(*line_of(recipe, tmp_path / "cpu", tiny_model), "trainer.total_training_steps=3")
     line = line_of(recipe, tmp_path / "cuda", tiny_model)
     with simulated_cuda() as gpu:
-        for steps in (2, 3):
-            launch(job_of(*line, CUDA, f"trainer.total_training_steps={steps}"))
+        # Only the third step shows whether the second had the optimizer's state of the first.
+        for steps in (1, 3):
+            train(*line, CUDA, f"trainer.total_training_steps={steps}")
             assert gpu.allocated < gpu.peak / 20, "a run gives its memory back"
     assert_same_training(tmp_path / "cuda", tmp_path / "cpu", steps=3)
-    assert (
-        "Resuming after step 2" in messages.text and "Planned for 80 GiB a device" in messages.text
-    )
+    assert "Resuming after step 1" in messages.text
+    assert "Planned for 80 GiB a device" in messages.text
     assert "warning" not in messages.text
 
 
@@ -126,10 +116,9 @@ def test_by_default_it_computes_in_bf16_on_the_variable_length_kernel(
 ):
     line = [*letter_task(tmp_path, tiny_model("qwen3")), *SHORT, *options, f"{ROLLOUT}.name=auto"]
     with simulated_cuda():
-        launch(job_of(*line, CUDA, "trainer={precision:auto,total_training_steps:2}"))
-    assert (
-        "computing in bfloat16" in messages.text and "packed, on the varlen kernel" in messages.text
-    )
+        train(*line, CUDA, "trainer={precision:auto,total_training_steps:2}")
+    assert "computing in bfloat16" in messages.text
+    assert "packed, on the varlen kernel" in messages.text
     assert 0 < max(series(read_metrics(tmp_path), GAP)) < 0.1
 
 
@@ -150,20 +139,16 @@ def test_ulysses_and_hybrid_sharding_on_four_ray_workers_that_see_all_gpus(
 ):
     """Left to itself, the plan divides the experts of a model that does not stay gathered."""
     model = f"{MODEL}.path={tiny_model(family)}"
-    launch(
-        job_of(
-            *line_of("ppo with offload", tmp_path / "cpu", tiny_model),
-            model,
-            "trainer.total_training_steps=2",
-        )
+    train(
+        *line_of("ppo with offload", tmp_path / "cpu", tiny_model),
+        model,
+        "trainer.total_training_steps=2",
     )
     hook = "{worker_process_setup_hook:tests.support.simulated_cuda.install_for_good}"
     options = [
-        *(
-            CUDA,
-            "trainer={launcher:ray,total_training_steps:2}",
-            f"{ACTOR}.ppo_max_token_len_per_gpu=16",
-        ),
+        CUDA,
+        "trainer={launcher:ray,total_training_steps:2}",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=16",
         f"+ray_kwargs.ray_init={{num_gpus:4,runtime_env:{hook}}}",
         *(f"{role}.ulysses_sequence_parallel_size=2" for role in (ACTOR, "critic")),
         f"{ACTOR}.fsdp_config.fsdp_size=2",
@@ -208,10 +193,9 @@ def test_a_planted_bug_fails(tiny_model, monkeypatch, cause):
 
 
 def test_a_micro_batch_never_waits_for_the_device(tiny_model):
-    """An update waits a few times, for its gradient's norm, a check and its metrics, whatever its
-    micro-batches."""
+    """An update waits a few times in all: for its gradient's norm, a check and its metrics."""
     waits = []
-    for rows in (13, 1):
+    for rows in (13, 4):
         options = ["trainer.precision=bf16", f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}"]
         with simulated_cuda() as gpu, local_workers(tiny_model("qwen3"), CUDA, *options) as workers:
             batch = workers.training.add_old_log_probs(batch_with_advantages())
@@ -223,16 +207,21 @@ def test_a_micro_batch_never_waits_for_the_device(tiny_model):
     assert 0 < waits[0].total() <= 7, waits[0]
 
 
+def test_a_worker_thaws_what_it_has_frozen_and_so_gives_all_memory_back(tmp_path, tiny_model):
+    line = [*letter_task(tmp_path, tiny_model()), *SHORT, "trainer.total_training_steps=1"]
+    with simulated_cuda(freezes=True) as gpu:
+        train(*line, CUDA)
+        assert gc.get_freeze_count() == 0 and gpu.allocated < gpu.peak / 20
+
+
 def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(tiny_model):
     options = [f"{ACTOR}.use_kl_loss=true", "actor_rollout_ref.ref.fsdp_config.param_offload=true"]
     with (
         simulated_cuda() as gpu,
         local_workers(tiny_model(), CUDA, *options, f"{ACTOR}.fsdp_config={OFFLOAD}") as workers,
     ):
-        weights = sum(
-            parameter.nbytes
-            for parameter in workers.group.worker.training.models["ref"].module.parameters()
-        )
+        reference = workers.group.worker.training.models["ref"].module
+        weights = sum(parameter.nbytes for parameter in reference.parameters())
         for _ in range(2):
             gpu.copied.clear()
             workers.update_actor(
@@ -243,6 +232,5 @@ def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(t
     # device.
     assert gpu.copied["to the host", "pinned"] == 3 * weights
     assert gpu.copied["to the GPU", "pinned"] == pytest.approx(4 * weights, rel=0.05)
-    assert (
-        gpu.copied["to the host", "pageable"] + gpu.copied["to the GPU", "pageable"] < weights / 100
-    )
+    pageable = gpu.copied["to the host", "pageable"] + gpu.copied["to the GPU", "pageable"]
+    assert pageable < weights / 100

@@ -90,23 +90,12 @@ class Job:
         ]
         script = ROOT / "examples" / "slurm" / "train.sbatch"
         recipes = [ROOT / "examples" / recipe] if recipe else []
-        self.id = host.run(
-            "sbatch",
-            *flags,
-            script,
-            *recipes,
-            *letter_task(folder, model),
-            RAY,
-            *options,
-            cwd=folder,
-        ).stdout.strip()
+        line = [*letter_task(folder, model), RAY, *options]
+        self.id = host.run("sbatch", *flags, script, *recipes, *line, cwd=folder).stdout.strip()
 
     def field(self, name):
-        return (
-            self.host.run("scontrol", "show", "job", self.id)
-            .stdout.partition(f" {name}=")[2]
-            .split()[0]
-        )
+        shown = self.host.run("scontrol", "show", "job", self.id).stdout
+        return shown.partition(f" {name}=")[2].split()[0]
 
     @property
     def output(self):
@@ -199,9 +188,9 @@ def test_requeues_before_the_time_limit_and_after_losses_but_not_when_cancelled(
     job.wait_for_training(4)
     host.run("scancel", job.id)
     state, _, restarts = job.ending()
-    assert (state, restarts, job.output.count("Resuming after step")) == ("CANCELLED", "3", 3), (
-        job.output
-    )
+    assert state == "CANCELLED", job.output
+    assert restarts == "3", job.output
+    assert job.output.count("Resuming after step") == 3, job.output
     assert "A node was lost" in job.output
     assert "Ray's head was lost" in job.output
     steps = list(read_metrics(tmp_path))

@@ -1,14 +1,12 @@
-"""Whole runs with the tool loop, an MCP server and an environment class, and the secrets that they
-get."""
+"""Whole runs with the tool loop, an MCP server and an environment class, and their secrets."""
 
 import json
 import sys
 
 import pytest
 
-from tests.end_to_end.test_async import COLOCATED, GAP, SEPARATE, uneven_task
-from tests.support.launches import ACTOR, ROLLOUT, job_of, read_metrics, series
-from trainer.run.launch import launch
+from tests.support.launches import ACTOR, GAP, ROLLOUT, read_metrics, series, train
+from tests.support.tasks import COLOCATED, SEPARATE, uneven_task
 
 pytestmark = pytest.mark.slow
 SECRETS = {"NAMED_API_KEY": "named-s3cret-value", "OTHER_API_KEY": "other-s3cret-value"}
@@ -50,14 +48,11 @@ def run(folder, model, monkeypatch, *options):
         *uneven_task(folder, model),
         f"{ROLLOUT}.agent.pass_env=[NAMED_API_KEY]",
         f"{ROLLOUT}.top_p=0.7",
+        "data={train_batch_size:2,max_response_length:160}",
+        f"{ACTOR}.optim.lr=1e-9",
     ]
-    line += ["data={train_batch_size:2,max_response_length:160}", f"{ACTOR}.optim.lr=1e-9"]
-    launch(
-        job_of(
-            *line,
-            f"trainer={{total_training_steps:3,rollout_data_dir:{folder}/run/dumps}}",
-            *options,
-        )
+    train(
+        *line, f"trainer={{total_training_steps:3,rollout_data_dir:{folder}/run/dumps}}", *options
     )
     metrics = read_metrics(folder)
     assert max(series(metrics, GAP)) < 1e-3 and min(series(metrics, "actor/grad_norm")) > 0
@@ -75,16 +70,13 @@ def test_the_tool_loop_with_a_function_and_an_mcp_server(
     (tmp_path / "parser.py").write_text(PARSER)
     server = {"command": sys.executable, "args": [f"{tmp_path}/server.py"]}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"keys": server}}))
-    tools = f"function_tool_path:{tmp_path}/tools.py,mcp_config_path:{tmp_path}/mcp.json,tool_processes:1"  # noqa: E501
-    loop = f"{ROLLOUT}.multi_turn={{enable:true,{tools},format:both,max_assistant_turns:2}}"
-    metrics = run(
-        tmp_path,
-        tiny_model(),
-        monkeypatch,
-        *SEPARATE,
-        loop,
+    options = [
+        f"{ROLLOUT}.multi_turn={{enable:true,tool_processes:1,format:both,max_assistant_turns:2}}",
+        f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/tools.py",
+        f"{ROLLOUT}.multi_turn.mcp_config_path={tmp_path}/mcp.json",
         f"trainer.plugins={tmp_path}/parser.py",
-    )
+    ]
+    metrics = run(tmp_path, tiny_model(), monkeypatch, *SEPARATE, *options)
     assert set(series(metrics, "tool_call_counts/mean")) == {2}
     assert set(series(metrics, "tool_errors/exception")) == {0}
 

@@ -1,11 +1,18 @@
-"""Whole runs with top-p, together with the features that compute log-probs or keep responses for
-later."""
+"""Whole runs with top-p, and the features that compute log-probs or keep responses for later."""
 
 import pytest
 
-from tests.end_to_end.test_async import COLOCATED, GAP, SEPARATE, STALENESS, uneven_task, with_agent
-from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of, read_metrics, resumed_copy, series
-from trainer.run.launch import launch
+from tests.support.launches import (
+    ACTOR,
+    GAP,
+    MODEL,
+    ROLLOUT,
+    read_metrics,
+    resumed_copy,
+    series,
+    train,
+)
+from tests.support.tasks import COLOCATED, SEPARATE, STALENESS, uneven_task, waiting_agent
 
 pytestmark = pytest.mark.slow
 # The weights hardly move, so every log-prob of a token must be the sampler's, however old it is.
@@ -21,7 +28,8 @@ SDPO = [
 COMBINATIONS = {
     "ppo": [
         "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
-        f"{ACTOR}={{ppo_epochs:2,ppo_mini_batch_size:2,use_kl_loss:true,kl_loss_type:abs,entropy_coeff:0.01}}",
+        f"{ACTOR}={{ppo_epochs:2,ppo_mini_batch_size:2,entropy_coeff:0.01}}",
+        f"{ACTOR}={{use_kl_loss:true,kl_loss_type:abs}}",
     ],
     "lora": [*COLOCATED, f"{MODEL}.lora_rank=4", f"{ACTOR}={{use_kl_loss:true,kl_loss_type:abs}}"],
     "sdpo": [*COLOCATED, *SDPO],
@@ -35,14 +43,16 @@ COMBINATIONS = {
 
 @pytest.mark.parametrize("name", COMBINATIONS)
 def test_every_log_prob_is_over_the_kept_set(request, tmp_path, tiny_model, name):
-    line = [*uneven_task(tmp_path, tiny_model()), *FROZEN, *COMBINATIONS[name]]
-    line += [
+    line = [
+        *uneven_task(tmp_path, tiny_model()),
+        *FROZEN,
+        *COMBINATIONS[name],
         "trainer={total_training_steps:3,save_freq:1}",
-        *(with_agent(tmp_path) if name == "agent" else ()),
+        *(waiting_agent(tmp_path) if name == "agent" else ()),
     ]
     if name == "separate":
         request.getfixturevalue("ray_cluster")
-    launch(job_of(*line))
+    train(*line)
     runs = [read_metrics(tmp_path)]
     if name in ("lora", "agent"):
         runs.append(resumed_copy(line, tmp_path, 1))

@@ -108,8 +108,7 @@ def agents_for(folder, *options, schemas=None):
 
 
 def service_on_thread(settings, folder):
-    """Do what `AgentService.start` does, but spare the seconds in which a new process imports its
-    libraries."""
+    """Do what `AgentService.start` does, without a new process, which takes seconds to start."""
     agents, (ours, theirs) = settings.build(folder), socket.socketpair()
     thread = threading.Thread(target=Server(Channel(theirs), agents).run, daemon=True)
     thread.start()

@@ -1,5 +1,4 @@
-"""The real scheduler and replica loop in one process, on engines whose responses have set lengths
-and scores."""
+"""The real scheduler and replica loop in one process, on responses of set lengths and scores."""
 
 from concurrent.futures import Future
 from dataclasses import replace

@@ -1,5 +1,4 @@
-"""An agent that wins 70% of its episodes whatever the model says, and lets the model crash when it
-loses."""
+"""An agent that wins 70% of its episodes whatever it is told, and lets a losing model crash it."""
 
 import zlib
 from typing import Any

@@ -49,18 +49,15 @@ def freeze():
 
 
 def dying_replica(folder, transfer, fault=die, first_replacement_fails=False):
-    """One replica meets the fault in the middle of a transfer of weights: the first to get that
-    many."""
+    """The first replica to get that many transfers of weights meets the fault during one."""
+    met = Path(folder, "met")
+    failed = Path(folder, "failed")
 
     class DyingReplica(ColocatedWorker):
         @functools.wraps(ColocatedWorker.start_engine)
         def start_engine(self, settings):
-            if (
-                first_replacement_fails
-                and Path(folder, "met").exists()
-                and not Path(folder, "failed").exists()
-            ):
-                Path(folder, "failed").touch()
+            if first_replacement_fails and met.exists() and not failed.exists():
+                failed.touch()
                 raise RuntimeError("This device is faulty.")
             super().start_engine(settings)
             Path(folder, f"engine_{os.getpid()}").touch()
@@ -71,7 +68,7 @@ def dying_replica(folder, transfer, fault=die, first_replacement_fails=False):
             def interrupted(weights):
                 yield from itertools.islice(weights, 3)
                 with suppress(FileExistsError):
-                    Path(folder, "met").touch(exist_ok=False)
+                    met.touch(exist_ok=False)
                     fault()
                 yield from weights
 

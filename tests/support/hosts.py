@@ -23,17 +23,9 @@ class Host:
         self._namespace = Path(f"/proc/{self.holder.pid}/ns/net").readlink()
 
     def start(self, *command, cwd="/", env=None, **options):
-        enter = [
-            "nsenter",
-            f"--target={self.holder.pid}",
-            "--net",
-            "--mount",
-            "env",
-            f"--chdir={cwd}",
-        ]
-        return subprocess.Popen(
-            [*enter, *map(str, command)], env=self.environment | (env or {}), text=True, **options
-        )
+        enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--mount"]
+        line = [*enter, "env", f"--chdir={cwd}", *map(str, command)]
+        return subprocess.Popen(line, env=self.environment | (env or {}), text=True, **options)
 
     def run(self, *command, check=True, **options):
         process = self.start(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
@@ -46,10 +38,8 @@ class Host:
         found = []
         for process in psutil.process_iter():
             with suppress(OSError):
-                if (
-                    Path(f"/proc/{process.pid}/ns/net").readlink() == self._namespace
-                    and process.pid != self.holder.pid
-                ):
+                namespace = Path(f"/proc/{process.pid}/ns/net").readlink()
+                if namespace == self._namespace and process.pid != self.holder.pid:
                     found.append(process)
         return found
 
@@ -61,11 +51,9 @@ class Host:
 
 @contextmanager
 def two_hosts(home):
-    tools = all(map(shutil.which, ("ip", "unshare", "nsenter")))
-    if (
-        not tools
-        or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode
-    ):
+    has_tools = all(map(shutil.which, ("ip", "unshare", "nsenter")))
+    trial = ["unshare", "--net", "--mount", "true"]
+    if not has_tools or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("network namespaces need root, iproute2 and util-linux")
     # With this file, a Ray head does not look for cloud metadata.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -78,33 +66,17 @@ def two_hosts(home):
         "HOME": str(home),
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "HF_HUB_OFFLINE": "1",
-    }
-    environment |= {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }
     hosts = [Host(address, dict(environment)) for address in ADDRESSES]
     try:
-        hosts[0].run(
-            "ip",
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            hosts[1].holder.pid,
-        )
+        wire = f"ip link add wire type veth peer name wire netns {hosts[1].holder.pid}"
+        hosts[0].run(*wire.split())
         for host in hosts:
-            host.run(
-                "sh",
-                "-c",
-                f"ip link set lo up && ip addr add {host.address}/24 dev wire && ip link set wire "
-                "up",
-            )
+            host.run("ip", "link", "set", "lo", "up")
+            host.run("ip", "addr", "add", f"{host.address}/24", "dev", "wire")
+            host.run("ip", "link", "set", "wire", "up")
         yield hosts
     finally:
         for host in hosts:

@@ -30,8 +30,7 @@ def bitmaps(mask):
 
 
 def with_random_sets(batch, seed=0, vocabulary=VOCABULARY):
-    """Return the batch and its mask by token, with sets of every size, repeats, and rows without
-    any."""
+    """Return the batch and its mask by token, with sets of all sizes, repeats, and bare rows."""
     random = np.random.default_rng(seed)
     shares = random.choice([0, 0.01, 0.03, 0.5, 0.97], size=(len(batch.mask), 1))
     mask = random.random((len(batch.mask), vocabulary)) < shares

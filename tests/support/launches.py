@@ -24,6 +24,7 @@ SHARED = ROOT.parent / "shared"
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
 RAY = "trainer.launcher=ray"
 """The tasks below run in one process, unless a test adds this."""
+GAP = "rollout_corr/log_prob_abs_diff"
 REQUIRED = ["data.train_files=train.parquet", f"{MODEL}.path=model"]
 needs_vllm = pytest.mark.skipif(
     not importlib.util.find_spec("vllm"), reason="vLLM is not installed"
@@ -40,11 +41,16 @@ def config_with(*overrides):
 
 def job_of(*arguments):
     """The config of a command line, after all checks that need no file."""
-    [config] = load_jobs(
-        Parser("test", "", entry=None).parse_intermixed_args(list(map(str, arguments))),
-        setting_problems,
-    )
+    options = Parser("test", "", entry=None).parse_intermixed_args(list(map(str, arguments)))
+    [config] = load_jobs(options, setting_problems)
     return config
+
+
+def train(*arguments, **options):
+    """Run a command line in this process. `worker_class` may name another worker."""
+    from trainer.run.launch import launch  # Many tests of this file's users need no torch.
+
+    launch(job_of(*arguments), **options)
 
 
 def verl_row(question, truth="1", data_source="letters", **extra_info):
@@ -64,9 +70,8 @@ def write_parquet(path, rows):
 def letter_task(folder, model, reward=LETTER_REWARD):
     """Overrides for a task whose reward is the share of letters among six tokens."""
     (folder / "reward.py").write_text(reward)
-    write_parquet(
-        folder / "train.parquet", [verl_row(f"Say {n}" + "!" * (n % 4), index=n) for n in range(23)]
-    )
+    rows = [verl_row(f"Say {n}" + "!" * (n % 4), index=n) for n in range(23)]
+    write_parquet(folder / "train.parquet", rows)
     write_parquet(folder / "val.parquet", [verl_row(f"Write {n}", index=n) for n in range(3)])
     return [
         f"data.train_files={folder}/train.parquet",
@@ -92,23 +97,17 @@ def letter_task(folder, model, reward=LETTER_REWARD):
 def sft_task(folder, model):
     rows = [{"question": f"Say {n}", "answer": "odd" if n % 2 else "even"} for n in range(10, 50)]
     return [
-        *(
-            f"model.path={model}",
-            f"data.train_files={write_parquet(folder / 'pairs.parquet', rows)}",
-        ),
-        *(
-            "data.val_fraction=0.2",
-            "data.train_batch_size=8",
-            "data.max_length=64",
-            "optim.lr=3e-3",
-        ),
-        *(
-            "trainer.device=cpu",
-            "trainer.launcher=local",
-            "trainer.precision=fp32",
-            "trainer.total_epochs=9",
-            f"trainer.default_local_dir={folder}/run",
-        ),
+        f"model.path={model}",
+        f"data.train_files={write_parquet(folder / 'pairs.parquet', rows)}",
+        "data.val_fraction=0.2",
+        "data.train_batch_size=8",
+        "data.max_length=64",
+        "optim.lr=3e-3",
+        "trainer.device=cpu",
+        "trainer.launcher=local",
+        "trainer.precision=fp32",
+        "trainer.total_epochs=9",
+        f"trainer.default_local_dir={folder}/run",
     ]
 
 
@@ -152,14 +151,10 @@ def run_command(module, *arguments, cwd=None, env=None):
 
 def resumed_copy(line, folder, step):
     """The metrics of the same run, from `step` on, taken up there in a folder of its own."""
-    from trainer.run.launch import launch  # Many tests of this file's users need no torch.
-
-    launch(
-        job_of(
-            *line,
-            f"trainer.resume_from_path={folder}/run/global_step_{step}",
-            f"trainer.default_local_dir={folder}/again/run",
-        )
+    train(
+        *line,
+        f"trainer.resume_from_path={folder}/run/global_step_{step}",
+        f"trainer.default_local_dir={folder}/again/run",
     )
     return read_metrics(folder / "again")
 
@@ -171,8 +166,9 @@ def read_lines(file):
 def on_a_terminal(arguments):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    process, shown = subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=environment), b""
+    process = subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=environment)
     os.close(theirs)
+    shown = b""
     with suppress(OSError):
         while chunk := os.read(ours, 2**16):
             shown += chunk

@@ -32,8 +32,7 @@ class Files(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def open_mirror():
-    """The server's `repositories` maps names to folders, and its `statuses` replace the answers for
-    some files."""
+    """The server's `repositories` maps names to folders, and its `statuses` overrule answers."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.repositories, server.statuses, server.asked, server.absent_status = {}, {}, [], 404
         server.url = f"http://127.0.0.1:{server.server_port}"

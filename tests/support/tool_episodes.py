@@ -1,5 +1,4 @@
-"""An episode with a tool call, in which a scripted model writes exactly what its chat template
-would."""
+"""An episode with a tool call, in which a scripted model writes just as its chat template would."""
 
 import asyncio
 import itertools
@@ -51,8 +50,7 @@ class RecordingTools(list):
 
 
 def as_the_template_writes_it(tokenizer):
-    """Return the ids of a question, a call and its answer, in the form of a call that the template
-    accepts."""
+    """Return the ids of a question, a call in a form that the template accepts, and its answer."""
     for content, arguments in itertools.product(("", None), (ARGUMENTS, json.dumps(ARGUMENTS))):
         call = {
             "type": "function",

@@ -21,8 +21,7 @@ def stock_weights(worker):
 
 @torch.no_grad()
 def log_probs_on_a_kept_cache(model, weights, prompt, tokens, versions, temperature=1.0):
-    """Run stock transformers along a response with one KV cache, and change its weights where the
-    version does."""
+    """Run stock transformers along a response on one KV cache, with each version's weights."""
     ids, cache, log_probs, start = torch.tensor([[*prompt, *tokens]]), None, [], 0
     for version, run in itertools.groupby(versions):
         count = len(list(run))

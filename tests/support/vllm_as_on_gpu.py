@@ -10,8 +10,7 @@ import numpy as np
 
 
 def schedule_asynchronously(_worker):
-    """From now on, an engine of this process starts each step before it has read the output of the
-    last."""
+    """From now on, an engine here starts each step before it has read the output of the last."""
     from vllm.platforms.cpu import CpuPlatform
 
     update = CpuPlatform.check_and_update_config

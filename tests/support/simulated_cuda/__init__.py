@@ -1,5 +1,4 @@
-"""A simulated CUDA device: CPU tensors that pose as cuda:0, so that the code for GPUs runs with
-real values.
+"""A simulated CUDA device, on which the code for GPUs runs with CPU tensors that pose as cuda:0.
 
 It refuses what a GPU would refuse, counts waits for the device, and has a limited memory. It knows
 nothing of streams, NCCL, Triton or speed, and torch.compile does nothing under it.

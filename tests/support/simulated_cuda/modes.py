@@ -20,8 +20,11 @@ WAITING = (
     aten.masked_select,
     aten.masked_scatter_backward,
     aten.equal,
+    aten._unique2,
+    aten.unique_consecutive,
+    aten.unique_dim,
+    aten.bincount,
 )
-WAITING += (aten._unique2, aten.unique_consecutive, aten.unique_dim, aten.bincount)
 FACTORIES = {
     "tensor",
     "as_tensor",
@@ -79,9 +82,11 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented
-        kwargs, request = kwargs or {}, self.requests[-1] if self.requests else Request(gpu=False)
+        kwargs = kwargs or {}
+        request = self.requests[-1] if self.requests else Request(gpu=False)
         if is_cuda(kwargs.get("device")):
-            kwargs, request = kwargs | {"device": CPU}, request._replace(gpu=True, is_explicit=True)
+            kwargs = kwargs | {"device": CPU}
+            request = request._replace(gpu=True, is_explicit=True)
         inputs = [
             tensor
             for tensor in tensors_in((*args, *kwargs.values()))
@@ -89,12 +94,8 @@ class Operators(TorchDispatchMode):
         ]
         sides = [on_gpu(tensor) for tensor in inputs]
         if any(sides):
-            self._check(
-                operator,
-                args,
-                kwargs,
-                [one for one, gpu in zip(inputs, sides, strict=True) if not gpu],
-            )
+            on_host = [one for one, gpu in zip(inputs, sides, strict=True) if not gpu]
+            self._check(operator, args, kwargs, on_host)
         elif not (operator.is_view or request.gpu):
             # A copy back to the GPU comes later in the same stream.
             for tensor in inputs:
@@ -106,12 +107,8 @@ class Operators(TorchDispatchMode):
             is_new = storage is not None and not any(storage is other for other in old)
             if (is_new and to_gpu) or hasattr(storage, "gpu_bytes"):
                 self.gpu.allocate(storage)
-        if (
-            operator is aten._to_copy.default
-            and inputs
-            and to_gpu != sides[0]
-            and not result.is_meta
-        ):
+        is_copy = operator is aten._to_copy.default and inputs and not result.is_meta
+        if is_copy and to_gpu != sides[0]:
             if request.non_blocking and not to_gpu:  # torch then allocates pinned memory.
                 storage_of(result).pinned = True
             self.gpu.copy(args[0] if to_gpu else result, to_gpu, request.non_blocking)
@@ -159,7 +156,8 @@ class Calls(TorchFunctionMode):
         if name == "histc" and on_gpu(args[0]) and not args[0].is_floating_point():
             with self:
                 return function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
-        request = Request(any(map(on_gpu, tensors_in(args))))
+        has_gpu_input = any(map(on_gpu, tensors_in(args)))
+        request = Request(has_gpu_input)
         if name in ("numpy", "__array__", "tolist"):
             self._read(name, args[0])
         if (device := kwargs.get("device")) is not None or name in FACTORIES:
@@ -167,18 +165,13 @@ class Calls(TorchFunctionMode):
                 is_cuda(device) if device is not None else request.gpu, is_explicit=True
             )
             kwargs |= {"device": CPU} if is_cuda(device) else {}
-        if (generator := kwargs.get("generator")) is not None and getattr(
-            generator, "is_cuda", False
-        ) != request.gpu:
+        generator = kwargs.get("generator")
+        if generator is not None and getattr(generator, "is_cuda", False) != request.gpu:
             raise RuntimeError(
                 f"Expected a '{'cuda' if request.gpu else 'cpu'}' device type for generator"
             )
         pins = kwargs.pop("pin_memory", False)
-        if (
-            name in ("tensor", "as_tensor")
-            and request.gpu
-            and not any(map(on_gpu, tensors_in(args)))
-        ):
+        if name in ("tensor", "as_tensor") and request.gpu and not has_gpu_input:
             return self._move("cuda", function(*args, **kwargs))
         with self.operators.wanting(request):
             result = function(*args, **kwargs)
@@ -215,9 +208,8 @@ class Calls(TorchFunctionMode):
         self, query, key, value, query_offsets, key_offsets, most_q, most_k, _, scale, window, *__
     ):
         """As FlashAttention documents it, with its demands on the arguments."""
-        assert query.dtype in (torch.bfloat16, torch.float16) and query.shape[-1] % 8 == 0, (
-            "no such kernel"
-        )
+        assert query.dtype in (torch.bfloat16, torch.float16), "no such kernel"
+        assert query.shape[-1] % 8 == 0, "no such kernel"
         assert query_offsets.dtype == key_offsets.dtype == torch.int32, "the offsets must be int32"
         assert all(map(on_gpu, (query, key, value, query_offsets, key_offsets))), (
             "an argument is on the host"
@@ -228,12 +220,10 @@ class Calls(TorchFunctionMode):
             for queries, keys in zip(*spans, strict=True):
                 q = query[slice(*queries)].transpose(0, 1).float()
                 k, v = (heads[slice(*keys)].transpose(0, 1).float() for heads in (key, value))
-                assert q.shape[1] <= most_q and k.shape[1] <= most_k, (
-                    "a sequence exceeds the stated maximum"
-                )
-                back = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(
-                    k.shape[1]
-                )
+                assert q.shape[1] <= most_q, "a sequence exceeds the stated maximum"
+                assert k.shape[1] <= most_k, "a sequence exceeds the stated maximum"
+                query_places = torch.arange(k.shape[1] - q.shape[1], k.shape[1])
+                back = query_places[:, None] - torch.arange(k.shape[1])
                 left, right = (side if side >= 0 else k.shape[1] for side in window)
                 mask = (-right <= back) & (back <= left)
                 output = scaled_dot_product_attention(

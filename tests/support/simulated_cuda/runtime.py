@@ -55,8 +55,7 @@ def _replacements(gpu, operators):
         return storage
 
     def run_backward_in_the_modes(outputs, *args, **kwargs):
-        """Hooks and custom functions are Python code too, and autograd's formulas allocate beside
-        their inputs."""
+        """Hooks are Python code too, and autograd's formulas allocate beside their inputs."""
         with Calls(operators), operators.wanting(Request(any(map(on_gpu, outputs)))):
             return run_backward(outputs, *args, **kwargs)
 
