@@ -44,7 +44,7 @@ def stated_kind(error: BaseException) -> Kind | None:
 
     `tandem.PolicyError` names one.
     """
-    kinds = (getattr(cause, "failure_kind", None) for cause in _causes(error))
+    kinds = (getattr(cause, "failure_kind", None) for cause in causes(error))
     return next((kind for kind in kinds if kind in ("policy", "infrastructure")), None)
 
 
@@ -53,7 +53,7 @@ def is_outage(error: BaseException) -> bool:
     server is down."""
     if kind := stated_kind(error):
         return kind == "infrastructure"
-    return any(map(_is_from_dead_server, _causes(error)))
+    return any(map(_is_from_dead_server, causes(error)))
 
 
 def http_statuses(error: BaseException) -> list[int]:
@@ -74,7 +74,7 @@ def _is_from_dead_server(error: BaseException) -> bool:
     return any(base.__name__ in OUTAGE_CLASSES for base in type(error).__mro__)
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
     """Yield an error and those that led to it, the outermost first."""
     waiting, seen = [error], set()
     while waiting:

@@ -1,12 +1,10 @@
-"""Hide secrets in all that a process and its children print, by passing it through a process of its
-own.
+"""Hide secrets in all that a process and its children print, by passing it through a filter.
 
-A thread would not do: it stops while native code holds the interpreter's lock, and dies in a crash,
-whose last lines matter most. The filter imports only the standard library, and ends when the last
-writer has.
+The filter is a process. A thread would stop while native code holds the interpreter's lock, and die
+in a crash, whose last lines matter most. The filter imports only the standard library, and ends
+when the last writer has.
 """
 
-import json
 import os
 import select
 import signal
@@ -17,54 +15,34 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from config.secrets import redacted, remember, remembered
-from tandem_internal.paths import TANDEM_ROOT
+from tandem_internal.channel import Channel
+from tandem_internal.child import Child
 
 STDOUT, STDERR = 1, 2
-BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); from config.output_filter import serve; "
-    "serve(int(sys.argv[2]))"
-)
 # A secret may arrive in pieces, so an unfinished line is held back, up to these limits.
 HOLD_S, HELD_BYTES = 0.5, 2**20
 
 
 def filter_into(destination: int, descriptors: Sequence[int]) -> socket.socket:
-    """Send what is written to `descriptors` through a new filter, and return the socket that
-    controls it."""
-    control, other_end = socket.socketpair()
-    command = [
-        sys.executable,
-        "-P",
-        "-S",
-        "-c",
-        BOOTSTRAP,
-        str(TANDEM_ROOT),
-        str(other_end.fileno()),
-    ]
-    with other_end:
-        starter = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=destination,
-            pass_fds=[other_end.fileno()],
-            start_new_session=True,
-        )
+    """Send what is written to `descriptors` through a new filter, and return its control socket."""
+    # It has no keeper, since it must outlive this process.
+    child = Child(__name__, is_kept=False, flags=["-S"], stdin=subprocess.PIPE, stdout=destination)
+    starter = child.process
     assert starter.stdin
     with starter.stdin:
-        control.sendall(json.dumps(remembered()).encode() + b"\n")
+        child.channel.send(remembered())
         if status := starter.wait():
             raise OSError(
                 f"The process that hides secrets in the output ended with the status {status}."
             )
         for descriptor in descriptors:
             os.dup2(starter.stdin.fileno(), descriptor)
-    return control
+    return child.channel.socket
 
 
 @contextmanager
 def filtered_output() -> Iterator[None]:
-    """Filter standard output and error for a block, except on a terminal, which bars and debuggers
-    need as it is."""
+    """Filter standard output and error for a block. Bars and debuggers need a terminal as it is."""
     streams: dict[tuple[int, int], list[int]] = {}
     for descriptor in (STDOUT, STDERR):
         with suppress(OSError):  # It may be closed.
@@ -99,23 +77,23 @@ def _filtered(descriptors: list[int]) -> Iterator[None]:
                 control.recv(1)
 
 
-def serve(descriptor: int) -> None:
+def serve(channel: Channel) -> None:
     """Copy standard input to standard output, without secrets.
 
     It closes the socket once it has caught up.
     """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # A run that is told to stop still has much to say.
-    control = socket.socket(fileno=descriptor)
-    with control.makefile("rb") as lines:
-        for secret in json.loads(lines.readline()):
-            remember(secret)
+    for secret in channel.receive():
+        remember(secret)
     # Ray kills the children of a worker that ends, before they have written its last lines.
     if os.fork():
         os._exit(0)
     # The inherited stream may be another filter's pipe, which must be able to end.
     os.dup2(STDOUT, STDERR)
-    sources, held = [0, descriptor], b""
+    descriptor = channel.fileno()
+    sources = [0, descriptor]
+    held = b""
     while True:
         ready = select.select(sources, [], [], HOLD_S if held else None)[0]
         chunk = os.read(0, HELD_BYTES) if 0 in ready else b""
@@ -127,7 +105,7 @@ def serve(descriptor: int) -> None:
             return
         if descriptor in ready:
             sources.remove(descriptor)
-            control.close()
+            channel.close()
 
 
 def _end_of_whole_lines(output: bytes) -> int:

@@ -1,275 +1,280 @@
-"""A pool of scoring processes, in which a call that hangs, raises or crashes fails only its own
-sample."""
+"""Score samples in processes, where a call that hangs, raises or crashes fails only its own sample.
+
+One thread does all the talking to them, so rewards are computed while the engines generate. It
+lives until the client is closed, since the processes that it starts end with it. Other threads only
+append to the inbox, which needs no lock, and wait for futures. Every future that it takes from the
+inbox is resolved.
+"""
 
 import math
 import random
-import socket
-import struct
-import subprocess
 import time
 from collections import deque
-from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
 
 from config.errors import UserError
 from config.failures import Failure
 from config.schema import RewardConfig
-from reward.background import BackgroundScoring
 from reward.function import KEY, NOT_APPLICABLE, Result, Sample
 from reward.process import timed_out
+from tandem_internal.child import Child
 from tandem_internal.machine import usable_cores
-from tandem_internal.spawn import kill, spawn
+from tandem_internal.pool import Pool
 
 POLL_S = 0.1
-# An async function is cancelled inside its process, which is killed only if that fails.
 ASYNC_GRACE_S = 1.0
+"""An async function is cancelled inside its process, which is killed only if that fails."""
+DYING_S = 0.2
+"""How long a process that is already dying gets to report its own status."""
 CHANCE_OF_FALSE_ALARM = 1e-5
 GIVEN_UP = Failure(
     "The batch was given up before this call had ended, since others kept timing out.",
     "infrastructure",
 )
+Request = tuple[Sample, Future[Result]]
 
 
-def _ignore(*_: object) -> None:
-    """Do nothing, for a caller that wants no report."""
+class _Call(NamedTuple):
+    """One call of the reward function."""
 
-
-def _may_be_caused_by_one_response(result: Result) -> bool:
-    return (
-        isinstance(result, Failure) and result.kind != "infrastructure" and result != NOT_APPLICABLE
-    )
-
-
-@dataclass
-class _Call:
-    """One call of the reward function, on these rows of the batch."""
-
-    rows: range
+    requests: list[Request]
     is_isolated: bool = False
-    """Set once the call was in flight when a process died. It then runs alone, so another death
-    identifies it."""
+    """Whether it was in flight when a process died. It runs alone, so another death is its own."""
+
+
+class _Submission(NamedTuple):
+    calls: list[_Call]
+    is_batch: bool
 
 
 class _Process:
-    """The driver's handle on one scoring process, with the calls that are in flight there."""
+    """One scoring process, with the calls that are in flight there."""
 
     def __init__(self, config: RewardConfig) -> None:
-        self._popen, parent_end = spawn("reward.process")
-        # A process that has stopped reading must not block the driver.
-        parent_end.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(config.timeout_s), 0)
-        )
-        self.connection = Connection(parent_end.detach())
-        self.connection.send(config)
-        self.ready = False
+        # With the timeout, a process that has stopped reading cannot block the driver.
+        self._child = Child("reward.process", is_trusted=True, timeout_s=max(1, config.timeout_s))
+        self.channel = self._child.channel
+        self.channel.send(config)
+        self.is_ready = self.is_retired = False
         self.calls: dict[int, _Call] = {}
         self.deadline = time.monotonic() + config.startup_timeout_s
 
-    def kill(self) -> str:
-        """Kill the process with all that it started, and return how it ended."""
-        # A process that is already dying should report its own status.
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(0.2 if self.connection.poll() else 0)
-        self.connection.close()
-        return kill(self._popen)
+    def retire(self) -> list[_Call]:
+        """Take it out of service, and return the calls that it will now never answer."""
+        self.is_retired = True
+        unanswered = list(self.calls.values())
+        self.calls.clear()
+        return unanswered
+
+    def close(self) -> str:
+        return self._child.kill(DYING_S if self.channel.has_message(0) else 0)
 
 
 class RewardPool(AbstractContextManager["RewardPool"]):
-    """The processes that run the reward function.
-
-    An `idle` pool, for a run without rewards, starts none.
-    """
+    """The processes that run the reward function. For a run without rewards it is `idle`."""
 
     def __init__(self, config: RewardConfig, idle: bool = False) -> None:
         self._config = config
-        count = config.num_workers or min(usable_cores(), 8)
-        self._processes = [] if idle else [_Process(config) for _ in range(count)]
-        self.background = BackgroundScoring(self.score)
-        """Once this has been given samples, no other thread may call `score`."""
-        self.is_loaded = self._is_async = False
+        self._size = 0 if idle else config.num_workers or min(usable_cores(), 8)
+        self._pool = Pool(lambda: _Process(config), self._size)
+        self._pool.in_service()  # They import the function while the driver does other things.
+        self._thread = ThreadPoolExecutor(1, "scoring")
+        self._inbox: deque[_Submission] = deque()
+        self._queue: deque[_Call] = deque()
+        self._timeouts_in_a_row = 0
+        self.is_loaded = self._is_async = self._is_closed = False
         self.takes_batches = False
         """Whether the function scores many samples in one call, once it is loaded."""
-        self.splits = 0
-        """How many calls on several samples have failed, and were repeated for each sample by
-        itself."""
         self.arguments: set[str] = set()
-        """The arguments that the reward function takes, once it is loaded."""
-        self._queue: deque[_Call] = deque()
-        self._timeouts = self._timeouts_in_a_row = 0
-        self._on_result: Callable[[int, Result], None] = _ignore
-        self._results: dict[int, Result] = {}
+        """The arguments that the function takes, once it is loaded."""
+        self.splits = 0
+        """How many calls on several samples have failed, and were repeated sample by sample."""
 
     def __exit__(self, *error: object) -> None:
-        self.background.close()
-        for process in self._processes:
-            process.kill()
+        self._is_closed = True
+        self._thread.shutdown(cancel_futures=True)  # Only then may this thread use the pool.
+        self._pool.close()
 
     def wait_until_ready(self) -> None:
-        """Wait until every process has loaded the reward function, and raise a UserError if one
-        cannot."""
-        while not all(process.ready for process in self._processes):
+        """Wait until every process has loaded the function, or raise a `UserError`."""
+        if not self.is_loaded:
+            self._thread.submit(self._load).result()
+
+    def submit(self, samples: list[Sample]) -> list[Future[Result]]:
+        """Score the samples as soon as a process is free, beside any that are being scored.
+
+        Each future gets the fields of a sample, or the cause of its failure. After a long streak of
+        timeouts, the rest get `GIVEN_UP`.
+        """
+        return self._submit(samples, is_batch=False)
+
+    def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
+        """Score the samples apart from any others."""
+        return self._submit(samples, is_batch=True)
+
+    def score(self, samples: list[Sample]) -> list[Result]:
+        return [future.result() for future in self.submit_batch(samples)]
+
+    def _submit(self, samples: list[Sample], is_batch: bool) -> list[Future[Result]]:
+        self.wait_until_ready()
+        requests = [(sample, Future[Result]()) for sample in samples]
+        groups = [requests] if self.takes_batches else [[request] for request in requests]
+        self._inbox.append(_Submission([_Call(group) for group in groups if group], is_batch))
+        self._thread.submit(self._score_next)
+        return [future for _, future in requests]
+
+    def _load(self) -> None:
+        while not all(process.is_ready for process in self._pool.in_service()):
             self._poll()
         self.is_loaded = True
 
-    def score(
-        self,
-        samples: list[Sample],
-        more: Callable[[], list[Sample]] = list,
-        on_result: Callable[[int, Result], None] = _ignore,
-    ) -> list[Result]:
-        """Return the fields of each sample, or a message that says why it failed.
+    def _score_next(self) -> None:
+        if not self._inbox:  # It was scored beside an earlier submission.
+            return
+        calls, is_batch = self._inbox.popleft()
+        self._queue.extend(calls)
+        self._timeouts_in_a_row = 0
+        try:
+            while (self._queue or self._calls_in_flight()) and not self._is_hopeless():
+                while not is_batch and self._inbox and not self._inbox[0].is_batch:
+                    self._queue.extend(self._inbox.popleft().calls)
+                self._send_calls()
+                self._poll()
+        except Exception as error:
+            for future in self._abandon():
+                future.set_exception(error)
+        for future in self._abandon():
+            future.set_result(GIVEN_UP)
 
-        `more` is called now and then. It returns further samples, or ends the wait by raising.
-        `on_result` gets each row's result at once. After a long streak of time-outs, the rest get
-        `GIVEN_UP`.
-        """
-        for index, process in enumerate(self._processes):
-            # They belong to an abandoned batch, and their results must not count for this one.
+    def _abandon(self) -> list[Future[Result]]:
+        """Drop all calls, with the processes that work on them, and return their futures."""
+        calls = list(self._queue)
+        self._queue.clear()
+        for process in self._pool.members:
             if process.calls:
-                process.kill()
-                self._processes[index] = _Process(self._config)
-        if not self.is_loaded:
-            self.wait_until_ready()
-        samples = list(samples)
-        size = max(1, len(samples)) if self.takes_batches else 1
-        self._queue = deque(
-            _Call(range(start, start + size)) for start in range(0, len(samples), size)
-        )
-        self._results, self._on_result = {}, on_result
-        self._timeouts = self._timeouts_in_a_row = 0
-        while len(self._results) < len(samples) and not self._is_hopeless():
-            for sample in more():
-                self._queue.append(_Call(range(len(samples), len(samples) + 1)))
-                samples.append(sample)
-            self._dispatch(samples)
-            self._poll()
-        for row in range(len(samples)):
-            if row not in self._results:
-                on_result(row, GIVEN_UP)
-        return [self._results.get(row, GIVEN_UP) for row in range(len(samples))]
+                calls += process.retire()
+        self._pool.close_retired()
+        return [future for call in calls for _, future in call.requests]
+
+    def _calls_in_flight(self) -> int:
+        return sum(len(process.calls) for process in self._pool.members)
 
     @property
     def _concurrency(self) -> int:
-        return self._config.max_concurrent if self._is_async else len(self._processes)
+        return self._config.max_concurrent if self._is_async else self._size
 
     def _is_hopeless(self) -> bool:
-        """Return whether waiting for further time-outs is of no use."""
+        """Return whether waiting for further timeouts is of no use."""
         ratio = self._config.max_failure_ratio
-        if not self._timeouts or ratio == 1:
+        if not self._timeouts_in_a_row or ratio == 1:
             return False
         # The calls in flight may all be slow ones. After them, so long a streak is no chance at a
         # tolerated ratio.
-        streak = self._concurrency + (math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0)
-        return self._timeouts_in_a_row > streak
+        unlikely_streak = math.log(CHANCE_OF_FALSE_ALARM, ratio) if ratio else 0
+        return self._timeouts_in_a_row > self._concurrency + unlikely_streak
 
-    def _record_call(self, rows: range, results: list[Result]) -> None:
-        # One response can make a batch function raise, and must not take the others with it.
-        is_shared_failure = len(rows) > 1 and all(map(_may_be_caused_by_one_response, results))
-        if is_shared_failure:
-            self._split(rows, is_isolated=False)
-            return
-        for row, result in zip(rows, results, strict=True):
-            self._record(row, result)
-
-    def _split(self, rows: range, is_isolated: bool) -> None:
-        self.splits += 1
-        self._queue.extend(_Call(range(row, row + 1), is_isolated) for row in rows)
-
-    def _record(self, row: int, result: Result) -> None:
-        self._results[row] = result
-        is_timeout = result == timed_out(self._config.timeout_s)
-        # Neighbouring rows share a prompt, and may be slow together.
-        if is_timeout and not self._timeouts:
-            self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
-        self._timeouts += is_timeout
-        self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
-        self._on_result(row, result)
-
-    def _dispatch(self, samples: list[Sample]) -> None:
+    def _send_calls(self) -> None:
         """Send queued calls to the least busy processes, up to the limit on concurrent calls."""
-        while (
-            self._queue
-            and sum(len(process.calls) for process in self._processes) < self._concurrency
-        ):
-            call = self._queue[0]
-            may_overlap = self._is_async and not call.is_isolated
-            free = [
-                process
-                for process in self._processes
-                if process.ready
-                and all(may_overlap and not other.is_isolated for other in process.calls.values())
-            ]
+        processes = self._pool.in_service()
+        for _ in range(min(len(self._queue), self._concurrency - self._calls_in_flight())):
+            free = [process for process in processes if self._can_take(process, self._queue[0])]
             if not free:
                 return
             process = min(free, key=lambda process: len(process.calls))
-            process.calls[call.rows.start] = self._queue.popleft()
+            call = self._queue.popleft()
+            process.calls[id(call)] = call
             self._extend_deadline(process)
-            arguments = [{name: samples[row][name] for name in self.arguments} for row in call.rows]
+            samples = [
+                {name: sample[name] for name in self.arguments} for sample, _ in call.requests
+            ]
             with suppress(OSError):  # The next poll finds the process dead or late.
-                process.connection.send((call.rows.start, arguments))
+                process.channel.send((id(call), samples))
+
+    def _can_take(self, process: _Process, call: _Call) -> bool:
+        if not process.calls:
+            return process.is_ready
+        return self._is_async and not any(
+            one.is_isolated for one in (call, *process.calls.values())
+        )
 
     def _extend_deadline(self, process: _Process) -> None:
         allowed = self._config.timeout_s + (ASYNC_GRACE_S if self._is_async else 0)
         process.deadline = time.monotonic() + allowed if process.calls else math.inf
 
     def _poll(self) -> None:
-        """Wait briefly for results, and replace the processes that have died or missed their
-        deadline."""
-        timeout = min(POLL_S, *(process.deadline - time.monotonic() for process in self._processes))
-        readable = wait([process.connection for process in self._processes], max(timeout, 0))
-        for process in list(self._processes):
-            if process.connection in readable:
+        """Wait briefly for results, and replace the processes that have died or are late."""
+        if self._is_closed:
+            raise CancelledError
+        processes = list(self._pool.members)
+        left_s = min(process.deadline for process in processes) - time.monotonic()
+        channels: list[Any] = [process.channel for process in processes]
+        readable = wait(channels, max(0, min(POLL_S, left_s)))
+        for process in processes:
+            if process.channel in readable:
                 self._receive(process)
             elif time.monotonic() > process.deadline:
                 self._replace(process, is_late=True)
 
     def _receive(self, process: _Process) -> None:
         try:
-            message = process.connection.recv()
-        except (EOFError, OSError):
+            message = process.channel.receive()
+        except OSError:
             self._replace(process, is_late=False)
             return
-        if process.ready:
-            call_id, results = message
-            rows = process.calls.pop(call_id).rows
-            self._record_call(
-                rows, [Failure(*one) if isinstance(one, tuple) else one for one in results]
-            )
+        if process.is_ready:
+            call_id, sent = message
+            results = [Failure(*one) if isinstance(one, tuple) else one for one in sent]
+            self._record(process.calls.pop(call_id), results)
         elif isinstance(message, str):
             raise UserError(message)
         else:
             self._is_async, self.takes_batches, self.arguments = message
-            process.ready = True
+            process.is_ready = True
         self._extend_deadline(process)
 
-    def _replace(self, process: _Process, is_late: bool) -> None:
-        """Restart a process.
+    def _record(self, call: _Call, results: list[Result]) -> None:
+        # One response can make a batch function raise, and must not take the others with it.
+        if len(results) > 1 and all(map(_may_be_caused_by_one_response, results)):
+            self._split(call, is_isolated=False)
+            return
+        for (_, future), result in zip(call.requests, results, strict=True):
+            is_timeout = result == timed_out(self._config.timeout_s)
+            self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if is_timeout else 0
+            # Neighbouring samples share a prompt, and may be slow together.
+            if self._timeouts_in_a_row == 1:
+                self._queue = deque(random.Random(0).sample(list(self._queue), len(self._queue)))
+            future.set_result(result)
 
-        Its calls are retried in isolation, unless a single sample must be the cause.
-        """
-        self._processes.remove(process)
-        exit_reason = process.kill()
-        if not process.ready:
-            problem = (
-                "outlasted reward.startup_timeout_s"
-                if is_late
-                else f"ended its process with {exit_reason}"
-            )
-            path = self._config.custom_reward_function.path
-            raise UserError(
-                f"{KEY}.path: importing {path} {problem}."
-                if path
-                else f"Loading the rewards {problem}."
-            )
-        self._processes.append(_Process(self._config))
-        crash = Failure(f"The reward function crashed its process: {exit_reason}.")
-        cause = timed_out(self._config.timeout_s) if is_late else crash
-        for call in process.calls.values():
-            if len(call.rows) > 1:
-                self._split(call.rows, is_isolated=True)
-            elif len(process.calls) > 1:
-                self._queue.append(_Call(call.rows, is_isolated=True))
-            else:
-                self._record(call.rows.start, cause)
+    def _split(self, call: _Call, is_isolated: bool) -> None:
+        if len(call.requests) > 1:
+            self.splits += 1
+        self._queue.extend(_Call([request], is_isolated) for request in call.requests)
+
+    def _replace(self, process: _Process, is_late: bool) -> None:
+        """Restart a process. Its samples are retried in isolation, unless it had only one."""
+        ending = process.close()
+        calls = process.retire()
+        if not process.is_ready:
+            raise UserError(self._loading_problem(ending, is_late))
+        if sum(len(call.requests) for call in calls) == 1:
+            crash = Failure(f"The reward function crashed its process: {ending}.")
+            self._record(calls.pop(), [timed_out(self._config.timeout_s) if is_late else crash])
+        for call in calls:
+            self._split(call, is_isolated=True)
+        self._pool.in_service()
+
+    def _loading_problem(self, ending: str, is_late: bool) -> str:
+        path = self._config.custom_reward_function.path
+        subject = f"{KEY}.path: importing {path}" if path else "Loading the rewards"
+        if is_late:
+            return f"{subject} outlasted reward.startup_timeout_s."
+        return f"{subject} ended its process with {ending}."
+
+
+def _may_be_caused_by_one_response(result: Result) -> bool:
+    if not isinstance(result, Failure):
+        return False
+    return result.kind != "infrastructure" and result != NOT_APPLICABLE

@@ -6,25 +6,18 @@ Show what it prints, call the callbacks for it, and raise its errors.
 import codecs
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
+from multiprocessing.connection import wait
 from typing import Any
 
 from tandem.errors import RunError, TemporaryError, UserError
+from tandem_internal.child import Child
 from tandem_internal.step import Step
 
 Callback = Callable[[Step], object]
-# Tandem's folder is first on the path only until its packages are imported; -P keeps the working
-# directory off it.
-BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop()); from trainer.python_call import serve; del "
-    "sys.path[0]; serve(int(sys.argv.pop()))"
-)
 ERRORS: dict[str, type[Exception]] = {
     "user": UserError,
     "temporary": TemporaryError,
@@ -42,9 +35,9 @@ def run_command(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("callbacks must be a list of functions, each of which takes a step.")
-    child = _Child(callbacks)
+    child = _Command(callbacks)
     try:
-        child.connection.send((command, arguments, bool(callbacks)))
+        child.channel.send((command, arguments, bool(callbacks)))
         child.serve()
     except BaseException:
         child.stop()
@@ -64,10 +57,10 @@ def run_command(
     )
 
 
-class _Child:
+class _Command(Child):
     """The command's process.
 
-    It has a session of its own, so that Ctrl-C reaches only the caller.
+    Ctrl-C reaches only the caller. There is no keeper, since a run saves itself if its caller dies.
     """
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
@@ -75,22 +68,13 @@ class _Child:
         self.callback_error: BaseException | None = None
         self._callbacks = callbacks
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        own_end, other_end = socket.socketpair()
         # On a terminal the command draws its bars itself. A notebook shows only what is written to
         # `sys.stdout`.
         is_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and os.isatty(2)
-        with other_end:
-            root = Path(__file__).resolve().parents[1]
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", BOOTSTRAP, str(other_end.fileno()), str(root)],
-                stdin=None if is_terminal else subprocess.DEVNULL,
-                stdout=None if is_terminal else subprocess.PIPE,
-                stderr=None if is_terminal else subprocess.STDOUT,
-                pass_fds=[other_end.fileno()],
-                start_new_session=True,
-            )
-        self.connection = Connection(own_end.detach())
-        self._sources: list[Any] = [self.connection, *filter(None, [self.process.stdout])]
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        streams: dict[str, Any] = {"stdin": None} if is_terminal else piped
+        super().__init__("trainer.python_call", is_kept=False, is_trusted=True, **streams)
+        self._sources: list[Any] = [self.channel, *filter(None, [self.process.stdout])]
 
     def serve(self) -> None:
         """Go on until the process has ended.
@@ -103,7 +87,7 @@ class _Child:
             if has_ended and not ready:
                 return
             for source in ready:
-                if not (self._receive() if source is self.connection else self._forward_output()):
+                if not (self._receive() if source is self.channel else self._forward_output()):
                     self._sources.remove(source)
 
     def stop(self) -> None:
@@ -121,7 +105,7 @@ class _Child:
             self.serve()
 
     def close(self) -> None:
-        self.connection.close()
+        self.channel.close()
         if self.process.stdout:
             self.process.stdout.close()
 
@@ -135,8 +119,8 @@ class _Child:
 
     def _receive(self) -> bool:
         try:
-            kind, content = self.connection.recv()
-        except (EOFError, OSError):
+            kind, content = self.channel.receive()
+        except OSError:
             return False
         if kind == "step":
             self._call_back(*content)
@@ -153,8 +137,8 @@ class _Child:
                     "A step's episodes can be fetched only while its callbacks run. Read them "
                     "there."
                 )
-            self.connection.send("episodes")
-            return self.connection.recv()
+            self.channel.send("episodes")
+            return self.channel.receive()
 
         step = Step(number, dict(metrics), episodes)
         try:
@@ -167,4 +151,4 @@ class _Child:
         except BaseException as error:  # It is raised once the run has saved what it has learnt.
             self.callback_error, step.wants_stop = error, True
         is_open = False
-        self.connection.send((metrics, step.wants_save, step.wants_stop))
+        self.channel.send((metrics, step.wants_save, step.wants_stop))

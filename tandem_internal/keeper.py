@@ -1,5 +1,4 @@
-"""The keeper: a small parent of a process for a user's code, which leaves none of that process's
-descendants alive.
+"""The keeper: a small parent of a user's process, which leaves none of its descendants alive.
 
 The kernel can kill a child when its parent dies, but not that child's own children, and a process
 group does not hold those that begin a session. Every orphan falls to the keeper instead, so it can
@@ -16,11 +15,10 @@ from typing import NoReturn
 
 import psutil
 
+from tandem_internal.child import END_SIGNAL
 from tandem_internal.machine import STOP_SIGNALS
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-END_SIGNAL = signal.SIGUSR2
-"""It tells a keeper to end all that it keeps. The death of the keeper's parent sends it too."""
 AWAITED = END_SIGNAL, signal.SIGCHLD
 
 
@@ -30,11 +28,12 @@ def prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
-def fork_under_keeper(parent: int, descriptor: int) -> None:
-    """Fork, and return in the child, which alone has `descriptor`.
+def keep(parent: int, descriptor: int) -> None:
+    """Fork, and return in the child, which alone has `descriptor`. This process becomes its keeper.
 
-    This process keeps it, and ends as it does.
+    The child leaves stop signals to the keeper's parent, and refuses `breakpoint()`.
     """
+    # The signals are blocked before the fork, so that none is lost or ends the keeper early.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, [*AWAITED, *STOP_SIGNALS])
     prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -48,6 +47,44 @@ def fork_under_keeper(parent: int, descriptor: int) -> None:
         _end_with(status)
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, AWAITED)
+    _survive_stop_signals()
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        sys.breakpointhook = _refuse_breakpoint
+
+
+def _survive_stop_signals() -> None:
+    """Outlast a signal for the whole job, but let this process's children be terminated.
+
+    A signal that is ignored or blocked stays so in a new program, whereas a handler is dropped. A
+    fork keeps the handler, so it is removed there, with the signals held back until then.
+    """
+
+    def pass_over(*_: object) -> None:
+        pass
+
+    def hold() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def restore_defaults() -> None:
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) is pass_over:
+                signal.signal(number, signal.SIG_DFL)
+        release()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, pass_over)
+    release()
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore_defaults)
+
+
+def _refuse_breakpoint(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "breakpoint() has no terminal here: reward functions, tools and agents run in processes of "
+        "their own, with either launcher. Call the function from a script to step through it."
+    )
 
 
 def _wait_for(child: int) -> int:

@@ -10,12 +10,12 @@ import signal
 import time
 import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from config.errors import RunError, TemporaryError, UserError, printable
 from config.schema import Config
+from tandem_internal.channel import Channel
 from tandem_internal.keeper import PR_SET_PDEATHSIG, prctl
 from tandem_internal.paths import by_step
 from tandem_internal.step import Step
@@ -27,19 +27,18 @@ from trainer.storage.job_paths import with_persistent_paths
 from trainer.storage.run_folder import RunFolder
 
 CALLBACK = "python"
+REFUSED_FLAGS = ("-m", "--multirun", "-h", "--help", "-c", "--cfg")
 FOLDER_KEYS = ("trainer.default_local_dir", "trainer.experiment_name")
 
 
-def serve(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    caller = Connection(descriptor)
+def serve(caller: Channel) -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # If the caller dies, the run saves and stops.
     ConsoleLogger.is_compact = True
     run(functools.partial(_answer, caller), [])
 
 
-def _answer(caller: Connection, _: list[str]) -> None:
-    command, arguments, has_callbacks = caller.recv()
+def _answer(caller: Channel, _: list[str]) -> None:
+    command, arguments, has_callbacks = caller.receive()
     outcome: tuple[str, Any]
     try:
         outcome = "done", _run(caller, command, arguments, has_callbacks)
@@ -54,11 +53,9 @@ def _answer(caller: Connection, _: list[str]) -> None:
 
 
 def _run(
-    caller: Connection, command: str, arguments: list[str], has_callbacks: bool
+    caller: Channel, command: str, arguments: list[str], has_callbacks: bool
 ) -> dict[str, Any]:
-    if {"-m", "--multirun", "-h", "--help", "-c", "--cfg"} & {
-        argument.partition("=")[0] for argument in arguments
-    }:
+    if any(argument.partition("=")[0] in REFUSED_FLAGS for argument in arguments):
         raise UserError(
             "A call makes one run, so its settings take no flag but --config-name and "
             "--config-path."
@@ -67,11 +64,8 @@ def _run(
         arguments = [*arguments, f"--out={_new_folder('evaluation')}"]
     if command not in ("ppo", "sft"):
         importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
-        out = next(
-            (one.removeprefix("--out=") for one in reversed(arguments) if one.startswith("--out=")),
-            "",
-        )
-        return {"folder": str(Path(out).expanduser().absolute())}
+        outs = [one.removeprefix("--out=") for one in arguments if one.startswith("--out=")]
+        return {"folder": str(Path(outs[-1] if outs else "").expanduser().absolute())}
     register_callback(CALLBACK)(functools.partial(_ask_caller, caller))
 
     def adjusted(config: Config) -> Config:
@@ -95,16 +89,16 @@ def _new_folder(name: str) -> str:
     return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
-def _ask_caller(caller: Connection, step: Step) -> None:
+def _ask_caller(caller: Channel, step: Step) -> None:
     """Let the caller's process run its callbacks on this step.
 
     The episodes are sent only if it asks for them.
     """
     try:
         caller.send(("step", (step.number, step.metrics)))
-        while (answer := caller.recv()) == "episodes":
+        while (answer := caller.receive()) == "episodes":
             caller.send(step.episodes)
-    except (EOFError, OSError):  # The caller has died.
+    except OSError:  # The caller has died.
         step.stop()
         return
     metrics, wants_save, wants_stop = answer

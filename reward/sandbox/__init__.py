@@ -16,8 +16,8 @@ from typing import Any
 
 from config.findings import Finding
 from config.schema import CodeConfig
+from tandem_internal.child import kill_group
 from tandem_internal.machine import STOP_SIGNALS
-from tandem_internal.spawn import kill_group
 
 HERE = Path(__file__).parent
 HARNESS_FILES = "assertions.py", "remote_objects.py", "plain_data.py"

@@ -1,11 +1,8 @@
-"""Run a function's episodes in an agent process, with a `conversation` whose methods are calls to
-the service."""
+"""Run a function's episodes in an agent process, whose `conversation` calls the service."""
 
 import asyncio
-import base64
 import inspect
 import itertools
-import json
 import os
 import pickle
 import socket
@@ -23,25 +20,26 @@ from config.failures import stated_kind
 from rollout.chat.interface import LimitReachedError, RefusedError, Reply, ToolOutput, with_images
 from rollout.chat.tool_calls import ToolCall
 from rollout.chat.tool_values import text_and_images
+from tandem_internal.channel import Channel
 from tandem_internal.json_values import to_json_value
 
 Agent = Callable[[dict[str, Any], "RemoteConversation"], Any]
 
 
-class _Channel:
-    """The connection to the service, in lines of JSON. Any thread may call."""
+class _Service:
+    """The agent's handle on the service. Any thread may call."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.episodes: SimpleQueue[tuple[str, str]] = SimpleQueue()
-        self._connection, self._lock = connection, threading.Lock()
+    def __init__(self, channel: Channel) -> None:
+        self.episodes: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
+        self._channel = channel
+        self._lock = threading.Lock()  # Two threads' messages must not interleave.
         self._calls: dict[int, Future[Any]] = {}
         self._call_ids = itertools.count()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, *message: Any) -> None:
-        line = json.dumps(message, default=_plain).encode() + b"\n"
         with self._lock:
-            self._connection.sendall(line)
+            self._channel.send_json(message, _plain)
 
     def call(self, method: str, **arguments: Any) -> Future[Any]:
         call_id = next(self._call_ids)
@@ -53,26 +51,27 @@ class _Channel:
         return result
 
     def _listen(self) -> None:
-        for line in self._connection.makefile("rb"):
-            with suppress(InvalidStateError):  # The caller has cancelled.
-                match json.loads(line):
-                    case ["episode", key, row]:
-                        self.episodes.put((key, row))
-                    case ["result", call_id, value]:
-                        self._calls.pop(call_id).set_result(value)
-                    case ["refused", call_id, message, is_limit]:
-                        self._calls.pop(call_id).set_exception(
-                            (LimitReachedError if is_limit else RefusedError)(message)
-                        )
+        with suppress(ConnectionError):
+            while True:
+                with suppress(InvalidStateError):  # The caller has cancelled.
+                    self._take(self._channel.receive())
+
+    def _take(self, message: list[Any]) -> None:
+        match message:
+            case ["episode", key, row]:
+                self.episodes.put((key, row))
+            case ["result", call_id, value]:
+                self._calls.pop(call_id).set_result(value)
+            case ["refused", call_id, text, is_limit]:
+                kind = LimitReachedError if is_limit else RefusedError
+                self._calls.pop(call_id).set_exception(kind(text))
 
 
 def _plain(value: Any) -> Any:
     """Convert what JSON lacks, such as a message object of OpenAI's client."""
-    return (
-        value.model_dump(exclude_none=True)
-        if hasattr(value, "model_dump")
-        else to_json_value(value)
-    )
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True)
+    return to_json_value(value)
 
 
 class RemoteConversation:
@@ -81,9 +80,9 @@ class RemoteConversation:
     `generate` and `call_tool` block, or are awaited in async code.
     """
 
-    def __init__(self, channel: _Channel, base_url: str, api_key: str) -> None:
+    def __init__(self, service: _Service, base_url: str, api_key: str) -> None:
         self.base_url, self.api_key = base_url, api_key
-        self._channel: _Channel | None = channel
+        self._service: _Service | None = service
 
     @property
     def has_turns_left(self) -> bool:
@@ -151,12 +150,12 @@ class RemoteConversation:
 
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
-        self._channel = None
+        self._service = None
 
     def _call(self, method: str, **arguments: Any) -> Future[Any]:
-        if not self._channel:
+        if not self._service:
             raise RefusedError("This conversation's episode has ended.")
-        return self._channel.call(method, **arguments)
+        return self._service.call(method, **arguments)
 
     def _slow_call(self, read: Callable[[Any], Any], method: str, **arguments: Any) -> Any:
         async def awaited() -> Any:
@@ -169,33 +168,31 @@ class RemoteConversation:
 
 
 def serve_episodes(agent: Agent, base_url: str) -> None:
-    """Run the episodes that arrive on standard input, one at a time, and report how each has
-    ended."""
-    channel = _Channel(socket.socket(fileno=os.dup(0)))
+    """Run the episodes that arrive on standard input in turn, and report how each has ended."""
+    service = _Service(Channel(socket.socket(fileno=os.dup(0))))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _reseed(getattr(agent, "__globals__", {}))
     # One event loop serves all episodes, since a client may be bound to it.
     with asyncio.Runner() as runner:
         while True:
-            key, row = channel.episodes.get()
-            conversation = RemoteConversation(channel, base_url, key)
+            key, row = service.episodes.get()
+            conversation = RemoteConversation(service, base_url, key)
             failure = kind = None
             try:
-                reward = agent(pickle.loads(base64.b64decode(row)), conversation)
-                reward = to_json_value(
-                    runner.run(reward) if inspect.iscoroutine(reward) else reward
-                )
+                reward = agent(pickle.loads(row), conversation)
+                if inspect.iscoroutine(reward):
+                    reward = runner.run(reward)
+                reward = to_json_value(reward)
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 # Only a stated kind counts. The model could cause any other error, such as by
                 # naming a dead host.
                 reward, failure, kind = None, traceback.format_exc().rstrip(), stated_kind(error)
             conversation.close()
-            channel.send("ended", reward, failure, kind, _has_children())
+            service.send("ended", reward, failure, kind, _has_children())
 
 
 def _reseed(variables: dict[str, Any]) -> None:
-    """Reseed the libraries' random generators and those among these variables, or every fork would
-    draw the same."""
+    """Reseed the libraries' generators and those among these variables, so that forks differ."""
     numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
     for value in [numpy_random, getattr(torch, "default_generator", None), *variables.values()]:
         if numpy_random and isinstance(value, numpy_random.Generator):

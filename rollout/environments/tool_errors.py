@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from config.failures import http_statuses, is_outage, stated_kind
+from config.failures import causes, http_statuses, is_outage, stated_kind
 from config.secrets import is_secret_name
 
 CHOOSING_NAME = re.compile(
@@ -32,19 +32,15 @@ DOUBT = (
 
 
 def is_tool_outage(error: BaseException, arguments: Any, written: Iterable[Any] = ()) -> bool:
-    """Return whether an error is stated to be an outage, or says that a server of the tool's own
-    choice is down.
+    """Return whether an error is a stated outage, or says that the tool's own server is down.
 
     `written` is what the model has written in the episode, since a tool may keep an address from an
     earlier call.
     """
     if not is_outage(error):
         return False
-    frames = [
-        frame
-        for cause in _chain(error)[::-1]
-        for frame, _ in traceback.walk_tb(cause.__traceback__)
-    ]
+    tracebacks = reversed([cause.__traceback__ for cause in causes(error)])
+    frames = [frame for one in tracebacks for frame, _ in traceback.walk_tb(one)]
     if stated_kind(error):
         return not (frames and _is_evaluated(frames[-1]))
     if _may_choose_server(arguments) or any(map(_is_evaluated, frames)):
@@ -62,7 +58,7 @@ def is_certain_outage(error: BaseException) -> bool:
 
     Only those may hit one call and spare the next.
     """
-    statuses = (status for cause in _chain(error) for status in http_statuses(cause))
+    statuses = (status for cause in causes(error) for status in http_statuses(cause))
     return bool(stated_kind(error)) or any(status in OVERLOAD_STATUSES for status in statuses)
 
 
@@ -100,12 +96,3 @@ def _is_evaluated(frame: FrameType) -> bool:
     """Return whether code is run by `exec` or `eval`, so that the model may have written it."""
     file = frame.f_code.co_filename
     return file.startswith("<") and not file.startswith("<frozen")
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    """Return an error and those that have led to it."""
-    chain: list[BaseException] = []
-    while error is not None and not any(error is seen for seen in chain):
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain

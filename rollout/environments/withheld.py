@@ -1,5 +1,4 @@
-"""Keep the job's secrets from the processes that act for the model: agents, tools and
-environments."""
+"""Keep the job's secrets from the processes that act for the model: agents and tools."""
 
 import os
 import re
@@ -16,9 +15,8 @@ NEEDED = re.compile(r"(OLD)?PWD|HOME|TMPDIR|(PYTHON|LD_LIBRARY_)?PATH|GIT_CONFIG
 SETTING = re.compile(r"\d{0,5}|true|false|yes|no|on|off", re.IGNORECASE)
 
 
-def environment_without_secrets(passed: Collection[str]) -> dict[str, str]:
-    """Return this process's environment with no secrets but the `passed` ones, which must be
-    set."""
+def variables_without_secrets(passed: Collection[str]) -> dict[str, str]:
+    """Return this process's variables, with no secrets but the `passed` ones, which must be set."""
     raise_problems(
         f"{KEY} names {name}, which is not set. Export it, or remove it from the list."
         for name in passed
@@ -32,8 +30,7 @@ def environment_without_secrets(passed: Collection[str]) -> dict[str, str]:
 
 
 def withheld_advice(failure: str, passed: Collection[str]) -> str:
-    """Return the cure if a failure's last lines mention a withheld variable, and otherwise
-    nothing."""
+    """Return the cure if a failure's last lines mention a withheld variable, or else nothing."""
     words = set(re.findall(r"\w+", "\n".join(failure.strip().splitlines()[-5:])))
     names = sorted(
         name for name in words & os.environ.keys() if name not in passed and _is_secret(name)

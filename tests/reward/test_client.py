@@ -131,11 +131,10 @@ def test_a_call_that_hangs_does_not_hold_up_those_that_arrive_after_it(tmp_path)
         f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2"
     ).reward
     with RewardPool(config) as pool:
-        [slow] = pool.background.submit([{"solution_str": 99}])
+        [slow] = pool.submit([{"solution_str": 99}])
         for _ in range(3):
             assert [
-                future.result(30)["score"]
-                for future in pool.background.submit([{"solution_str": 0}] * 2)
+                future.result(30)["score"] for future in pool.submit([{"solution_str": 0}] * 2)
             ] == [
                 1,
                 1,

@@ -19,13 +19,13 @@ from rollout.chat.conversation import Conversation
 from rollout.endpoint.server import Endpoint
 from rollout.engines.base import Completion, Sampling
 from rollout.environments.runner import rows_of
-from rollout.environments.service.channel import Channel
 from rollout.environments.service.client import AgentService
 from rollout.environments.service.server import Server
 from rollout.episodes import Episode
 from rollout.models.files import has_image_processor
 from rollout.replica import ReplicaRollout, Slice
 from rollout.tokenizer import Tokenizer
+from tandem_internal.channel import Channel
 from tests.support.launches import ROLLOUT, config_with
 from trainer.episodes.agent_setup import service_settings
 

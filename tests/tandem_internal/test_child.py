@@ -45,11 +45,11 @@ from config.schema.reward import RewardFunctionConfig
 from reward.pool import RewardPool
 from rollout.environments.tools.client import ToolClient
 from rollout.environments.agents.handles import AgentProcess, Launcher
-from rollout.environments.agents.programs import ProgramSettings
+from config.schema import AgentConfig
 
 async def main(source, pids):
     command = f"cd {os.path.dirname(source)}; python -c 'import user; user.start(\\"{pids}\\")'"
-    launcher = Launcher(ProgramSettings(command, None, "", None, ""), 60)
+    launcher = Launcher(AgentConfig(command=command), "", 60)
     AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False)
     tools = ToolClient(MultiTurnConfig(function_tool_path=source, tool_processes=1), 60)
     episode = {"request_id": "", "extra_fields": {}, "tools_kwargs": {}}

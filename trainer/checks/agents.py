@@ -23,9 +23,9 @@ def agent_findings(
     rollout, data, agent = config.rollout, config.data, config.rollout.agent
     if agent.is_custom:
         # Only these runs should import the web server.
-        from rollout.environments.agents.user_agent import launcher_for
+        from rollout.environments.agents.handles import Launcher
 
-        launcher_for(agent, "", config.reward.startup_timeout_s).close()
+        Launcher(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")
     if rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
         yield Finding(

@@ -50,7 +50,7 @@ class RewardCalls:
 
     def begin(self, samples: list[Sample]) -> list[Future[Result]]:
         """Start on samples, beside any others."""
-        return self._showing_failures(self._pool.background.submit(samples))
+        return self._showing_failures(self._pool.submit(samples))
 
     def finish(
         self, rows: list[int], arguments: RewardArguments, begun: Calls, tolerated: float
@@ -168,7 +168,7 @@ class RewardCalls:
         return failed_rows.keys() - down
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
-        return self._pool.background.submit_batch(samples) if samples else []
+        return self._pool.submit_batch(samples) if samples else []
 
     def _results(self, calls: Calls) -> dict[int, Result]:
         if pending := {future for future in calls.values() if not future.done()}:

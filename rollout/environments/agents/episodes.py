@@ -1,8 +1,6 @@
-"""Run one episode of the user's agent in a process: a new one for a command, and an idle one for a
-function."""
+"""Run an episode in a process: a new one for a command, and an idle one for a function."""
 
 import asyncio
-import base64
 import json
 import os
 import pickle
@@ -22,8 +20,9 @@ from rollout.chat.tool_calls import ToolCall
 from rollout.environments.agents.handles import HIDDEN_KEY, AgentProcess, Launcher
 from rollout.environments.loop import LoopConversation
 from rollout.environments.outages import AgentOutageError
+from tandem_internal.async_channel import AsyncChannel
+from tandem_internal.child import how_it_ended
 from tandem_internal.json_values import to_json_value
-from tandem_internal.spawn import how_it_ended
 
 ROW_FIELDS = ("messages", "data_source", "ground_truth", "extra_info")
 QUICK_METHODS = (
@@ -38,6 +37,8 @@ QUICK_METHODS = (
     "leave_unfinished",
 )
 SHOWN_CHARACTERS = 3000
+NO_KEY = "<no episode yet>"
+"""A function's process is forked with this, and gets a key with each episode."""
 
 
 async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
@@ -52,14 +53,12 @@ async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
         pipe = cleanup.enter_context(os.fdopen(writing_end, "wb"))
         transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
         cleanup.callback(lambda: transport.abort() if transport.get_write_buffer_size() else None)
-        transport.write(
-            json.dumps({name: to_json_value(row[name]) for name in ROW_FIELDS}).encode() + b"\n"
-        )
+        fields = {name: to_json_value(row[name]) for name in ROW_FIELDS}
+        transport.write(json.dumps(fields).encode() + b"\n")
         transport.close()
         if failure := await asyncio.shield(process.ended):
-            raise _error_of(
-                process, failure, says_outage=failure.endswith(f" {how_it_ended(os.EX_TEMPFAIL)}.")
-            )
+            says_outage = failure.endswith(f" {how_it_ended(os.EX_TEMPFAIL)}.")
+            raise _error_of(process, failure, says_outage)
     return process.text(process.stdout).rstrip().rpartition("\n")[2]
 
 
@@ -71,80 +70,80 @@ def _error_of(process: AgentProcess, failure: str, says_outage: bool = False) ->
 
 
 class FunctionProcess:
-    """A process that runs a function's episodes, one at a time."""
+    """A process that runs a function's episodes, one at a time.
 
-    def __init__(self, launcher: Launcher, key: str) -> None:
-        self._socket, other_end = socket.socketpair()
+    Reusing it spares each episode its libraries' lazy start-up.
+    """
+
+    def __init__(self, launcher: Launcher) -> None:
+        own_end, other_end = socket.socketpair()
         with other_end:
-            self.process = AgentProcess(launcher, key, other_end.fileno(), forwards_output=True)
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self.is_reusable = False
+            self._process = AgentProcess(launcher, NO_KEY, other_end.fileno(), forwards_output=True)
+        self._channel = AsyncChannel(own_end, MAX_REQUEST_BYTES)
+        self.calls: list[str] = []
+        """The key of the episode that is running, if one is."""
+        self._is_reusable = False
         """Whether its last episode has ended in good order, and has left no process running."""
 
+    @property
+    def is_retired(self) -> bool:
+        return not self._is_reusable or self._process.ended.done()
+
     async def run(self, loop: LoopConversation, key: str) -> Any:
-        """Answer the function's calls until it returns, and return its result."""
-        self.is_reusable, calls = False, dict[int, asyncio.Task[None]]()
-        self._streams = self._streams or await asyncio.open_connection(
-            sock=self._socket, limit=MAX_REQUEST_BYTES
-        )
-        self.process.begin_episode(key)
-        self._send("episode", key, base64.b64encode(pickle.dumps(loop.conversation.row)).decode())
+        """Answer the function's requests until it returns, and return its result."""
+        self._is_reusable = False
+        self.calls.append(key)
+        self._process.begin_episode(key)
+        answers: dict[int, asyncio.Task[None]] = {}
         try:
-            while line := await self._next_line():
-                match json.loads(line.replace(key.encode(), HIDDEN_KEY.encode())):
+            await self._channel.open()
+            # The agent unpickles the row within the episode, so that an error there is its failure.
+            self._channel.send(["episode", key, pickle.dumps(loop.conversation.row)])
+            while text := await self._next_text():
+                match json.loads(text.replace(key.encode(), HIDDEN_KEY.encode())):
                     case ["call", call_id, method, arguments]:
-                        calls = {key: call for key, call in calls.items() if not call.done()}
-                        calls[call_id] = asyncio.create_task(
-                            self._answer(loop, call_id, method, arguments)
-                        )
-                    case ["cancel", call_id] if call_id in calls:
-                        calls.pop(call_id).cancel()
+                        answers = {old: task for old, task in answers.items() if not task.done()}
+                        answer = self._answer(loop, call_id, method, arguments)
+                        answers[call_id] = asyncio.create_task(answer)
+                    case ["cancel", call_id] if call_id in answers:
+                        answers.pop(call_id).cancel()
                     case ["ended", reward, failure, kind, has_children]:
-                        self.process.drain()
-                        self.is_reusable = not has_children
+                        self._process.drain()
+                        self._is_reusable = not has_children
+                        if kind == "infrastructure":
+                            raise AgentOutageError(failure)
                         if failure:
-                            raise (
-                                AgentOutageError if kind == "infrastructure" else AgentFailedError
-                            )(failure)
+                            raise AgentFailedError(failure)
                         return reward
-            failure = await asyncio.shield(self.process.ended)
-            raise _error_of(self.process, failure or "The agent ended its process.")
+            failure = await asyncio.shield(self._process.ended)
+            raise _error_of(self._process, failure or "The agent ended its process.")
         finally:
-            for call in calls.values():
-                call.cancel()
+            self.calls.clear()
+            for task in answers.values():
+                task.cancel()
 
     def close(self) -> None:
-        self.process.kill()
-        (self._streams[1] if self._streams else self._socket).close()
+        self._process.kill()
+        self._channel.close()
 
-    async def _next_line(self) -> bytes:
-        """Return the next message, or nothing if the process has ended."""
-        assert self._streams
+    async def _next_text(self) -> bytes:
         try:
-            line = await self._streams[0].readline()
-        except ValueError:
-            raise AgentFailedError(
-                f"The agent sent more than {MAX_REQUEST_BYTES:,} bytes at once."
-            ) from None
-        except ConnectionError:
-            return b""
-        return line if line.endswith(b"\n") else b""
-
-    def _send(self, *message: Any) -> None:
-        assert self._streams
-        self._streams[1].write(json.dumps(message, default=str).encode() + b"\n")
+            return await self._channel.receive_json_text()
+        except ValueError as error:
+            raise AgentFailedError(f"The agent sent {error}.") from None
 
     async def _answer(
         self, loop: LoopConversation, call_id: int, method: str, arguments: dict[str, Any]
     ) -> None:
+        send = self._channel.send_json
         try:
-            self._send("result", call_id, await _result(loop, method, arguments))
+            send(["result", call_id, await _result(loop, method, arguments)])
         except RefusedError as error:
-            self._send("refused", call_id, str(error), isinstance(error, LimitReachedError))
+            send(["refused", call_id, str(error), isinstance(error, LimitReachedError)])
         except Exception as error:
             # The agent might catch this, and the episode must fail regardless.
             loop.conversation.trace.note_failure(traceback.format_exc().rstrip())
-            self._send("refused", call_id, f"{type(error).__name__}: {error}", False)
+            send(["refused", call_id, f"{type(error).__name__}: {error}", False])
 
 
 async def _result(loop: LoopConversation, method: str, arguments: dict[str, Any]) -> Any:
@@ -155,30 +154,3 @@ async def _result(loop: LoopConversation, method: str, arguments: dict[str, Any]
         return output, output.images
     assert method in QUICK_METHODS
     return getattr(loop, method)(**arguments)
-
-
-class FunctionPool:
-    """The idle processes of a function.
-
-    Reusing them spares each episode its libraries' lazy start-up.
-    """
-
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._idle: list[FunctionProcess] = []
-
-    async def run(self, loop: LoopConversation, key: str) -> Any:
-        while self._idle and self._idle[-1].process.ended.done():
-            self._idle.pop().close()
-        host = self._idle.pop() if self._idle else FunctionProcess(self._launcher, key)
-        try:
-            return await host.run(loop, key)
-        finally:
-            if host.is_reusable:
-                self._idle.append(host)
-            else:
-                host.close()
-
-    def close(self) -> None:
-        for host in self._idle:
-            host.close()

@@ -1,28 +1,28 @@
 """The service's handles on the launcher and on one agent process."""
 
 import asyncio
-import json
 import os
 import re
 import resource
 import socket
-import subprocess
 import sys
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict
 
 from config.errors import UserError, printable
+from config.schema import AgentConfig
 from rollout.environments.agents.launcher import FORK_FAILED, KEY_BYTES, STOPPED
-from rollout.environments.agents.programs import KEY, ProgramSettings
-from rollout.environments.withheld import environment_without_secrets, withheld_advice
-from tandem_internal.spawn import how_it_ended, kill, spawn
+from rollout.environments.agents.programs import KEY
+from rollout.environments.withheld import variables_without_secrets, withheld_advice
+from tandem_internal.child import Child, how_it_ended
 
-MAX_OUTPUT_BYTES = 2**26
+MAX_OUTPUT_MIB = 64
 """An agent that prints more than this in one episode is killed."""
 KEPT_BYTES, FORWARDED_BYTES = 2**20, 2**16
 CLOSE_WAIT_S = 5.0
 HIDDEN_KEY = "<the episode's key>"
+NOT_LOADED = (
+    f"{KEY}: importing the agent crashed its process, or outlasted reward.startup_timeout_s."
+)
 OUTAGES = {
     FORK_FAILED: "The agent's process cannot be started: the node is out of memory or processes.",
     STOPPED: "The agent was ended by the signal that stops the job.",
@@ -31,63 +31,53 @@ ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1
 
 
 class Launcher:
-    """The handle on the process that forks the agents.
+    """The handle on the process that forks the agents, whose endpoint is at `url`.
 
     Creating it raises a `UserError` if the agent does not load.
     """
 
-    def __init__(
-        self, settings: ProgramSettings, startup_timeout_s: float, pass_env: Collection[str] = ()
-    ) -> None:
-        self._pass_env, self._environment = pass_env, environment_without_secrets(pass_env)
-        self._settings, self._startup_timeout_s = settings, startup_timeout_s
+    def __init__(self, config: AgentConfig, url: str, startup_timeout_s: float) -> None:
+        self._config = config
+        self._url = url
+        self._startup_timeout_s = startup_timeout_s
+        self._variables = variables_without_secrets(config.pass_env)
         # Each agent takes five descriptors, and the usual limit is 1,024.
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-            )
+            _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
         self._start()
 
     def _start(self) -> None:
-        self._popen, self._socket = spawn("rollout.environments.agents.launcher", self._environment)
-        self._socket.settimeout(self._startup_timeout_s)
-        problem = (
-            f"{KEY}: importing the agent crashed its process, or outlasted "
-            "reward.startup_timeout_s."
-        )
-        with suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
-            self._socket.sendall(json.dumps(asdict(self._settings)).encode() + b"\n")
-            problem = json.loads(lines.readline())
+        module = "rollout.environments.agents.launcher"
+        self._child = Child(module, self._variables, timeout_s=self._startup_timeout_s)
+        problem = NOT_LOADED
+        with suppress(OSError, ValueError):
+            self._child.channel.send((self._config, self._url))
+            problem = self._child.channel.receive()
         if problem:
-            self._socket.close()
-            kill(self._popen)
+            self._child.kill()
             raise UserError(self.explained(problem))
 
     def explained(self, failure: str) -> str:
-        """Return an agent's failure with its cure, if it is for lack of a secret that was
-        withheld."""
+        """Return an agent's failure with its cure, if it is for lack of a withheld secret."""
         mentions = failure
-        if self._settings.command:  # It has these variables, with the episode's key in them.
+        if self._config.command:  # It has these variables, with the episode's key in them.
             mentions = re.sub("(OPENAI|ANTHROPIC)_API_KEY", "", failure)
-        return f"{failure} {withheld_advice(mentions, self._pass_env)}".rstrip()
+        return f"{failure} {withheld_advice(mentions, self._config.pass_env)}".rstrip()
 
     def fork(self, key: str, descriptors: list[int]) -> None:
         """Have an agent forked, by a new launcher if this one has died."""
         message = [key.encode().ljust(KEY_BYTES)]
-        with suppress(OSError):
-            socket.send_fds(self._socket, message, descriptors)
-            return
-        self._socket.close()
-        kill(self._popen)
-        self._start()
-        socket.send_fds(self._socket, message, descriptors)
+        try:
+            socket.send_fds(self._child.channel.socket, message, descriptors)
+        except OSError:
+            self._child.kill()
+            self._start()
+            socket.send_fds(self._child.channel.socket, message, descriptors)
 
     def close(self) -> None:
         """End the launcher, which first ends all agents."""
-        self._socket.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(CLOSE_WAIT_S)
-        kill(self._popen)
+        self._child.kill(CLOSE_WAIT_S)
 
 
 class AgentProcess:
@@ -131,8 +121,7 @@ class AgentProcess:
         return output.decode(errors="replace").replace(self._key, HIDDEN_KEY)
 
     def shown(self, output: bytes | bytearray) -> str:
-        """Return output for a terminal or a log: without secrets, colours and other control
-        codes."""
+        """Return output for a terminal or a log, without secrets and control codes."""
         return printable(ESCAPE_CODE.sub("", self.text(output)).replace("\r\n", "\n"))
 
     def kill(self) -> None:
@@ -149,6 +138,10 @@ class AgentProcess:
             while self._read(descriptor):
                 pass
             self._forward(descriptor, b"", is_last=True)
+
+    @property
+    def _has_flooded(self) -> bool:
+        return self._printed > MAX_OUTPUT_MIB * 2**20
 
     def _forward(self, descriptor: int, chunk: bytes, is_last: bool) -> None:
         """Show whole lines, since a chunk may end in the middle of a key or of an escape code."""
@@ -167,9 +160,9 @@ class AgentProcess:
             self._forward(descriptor, chunk, is_last=False)
         self._printed += len(chunk)
         _append(self._outputs[descriptor], chunk)
-        if self._printed > MAX_OUTPUT_BYTES:
+        if self._has_flooded:
             self.kill()
-        if not chunk or self._printed > MAX_OUTPUT_BYTES:
+        if not chunk or self._has_flooded:
             self._loop.remove_reader(descriptor)
             return False
         return True
@@ -181,14 +174,11 @@ class AgentProcess:
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         self._outputs = {}
-        if self._printed > MAX_OUTPUT_BYTES:
-            failure = (
-                f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
-            )
-        elif not status:
-            failure, self.is_outage = self._outage, True
-        elif status in OUTAGES:
-            failure, self.is_outage = OUTAGES[status], True
+        if self._has_flooded:
+            failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_MIB} MiB."
+        elif not status or status in OUTAGES:
+            failure = OUTAGES.get(status, self._outage)
+            self.is_outage = True
         else:
             failure = f"The agent ended with {how_it_ended(int(status))}." if int(status) else ""
         self.ended.set_result(failure or None)

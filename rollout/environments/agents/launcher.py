@@ -8,7 +8,6 @@ the service's socket closes, all end.
 """
 
 import gc
-import json
 import os
 import selectors
 import signal
@@ -20,7 +19,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from config.errors import UserError
-from rollout.environments.agents.programs import Program, ProgramSettings, load_program
+from rollout.environments.agents.programs import Program, load_program
+from tandem_internal.channel import Channel
 from tandem_internal.keeper import (
     PR_SET_CHILD_SUBREAPER,
     PR_SET_PDEATHSIG,
@@ -37,19 +37,16 @@ FORK_FAILED, STOPPED = b"unforked", b"stopped"
 """What the control socket gets in place of an exit status, if the agent is not at fault."""
 
 
-def serve(descriptor: int) -> None:
+def serve(channel: Channel) -> None:
     """Load the agent, report null or why it cannot be loaded, and then fork on request."""
-    service = socket.socket(fileno=descriptor)
-    with service.makefile("rb") as lines:
-        settings = ProgramSettings(**json.loads(lines.readline()))
     try:
-        program = load_program(settings)
+        program = load_program(*channel.receive())
     except UserError as error:
-        return service.sendall(json.dumps(str(error)).encode() + b"\n")
+        return channel.send_json(str(error))
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Otherwise each collection in an agent would copy the pages that it shares.
-    service.sendall(b"null\n")
-    _Launcher(service, program).run()
+    channel.send_json(None)
+    _Launcher(channel.socket, program).run()
     os._exit(0)  # A thread that the user's file has started must not keep it alive.
 
 
@@ -118,12 +115,8 @@ class _Launcher:
     def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
-            for connection in (
-                self._service,
-                self._signals,
-                self._wakeup,
-                *self._controls.values(),
-            ):
+            inherited = self._service, self._signals, self._wakeup, *self._controls.values()
+            for connection in inherited:
                 connection.close()
             for number in (*STOP_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)

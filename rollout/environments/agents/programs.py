@@ -1,5 +1,4 @@
-"""What a forked agent process runs: the user's command, or the episodes of a function or an
-environment."""
+"""What a forked agent process runs: a command, or the episodes of a function or a class."""
 
 import functools
 import inspect
@@ -10,12 +9,11 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from config.errors import UserError
-from config.schema.keys import ROLLOUT
+from config.schema import ROLLOUT, AgentConfig
 from config.user_code import callable_in, import_file, user_imports_first
 from rollout.environments.adapters.classes import environment_agent
 from rollout.environments.adapters.openenv_agent import openenv_agent
@@ -27,43 +25,29 @@ Program = Callable[[str], None]
 """It takes an API key, and finds its input and its outputs on the standard descriptors."""
 
 
-@dataclass(frozen=True)
-class ProgramSettings:
-    """The keys of the `agent` section that name the agent, and the endpoint's address."""
-
-    command: str | None
-    path: str | None
-    name: str
-    openenv_url: str | None
-    url: str
-    openenv_headers: dict[str, str] = field(default_factory=dict)
-
-
-def load_program(settings: ProgramSettings) -> Program:
-    """Check and import the agent."""
+def load_program(config: AgentConfig, url: str) -> Program:
+    """Check and import the agent, whose endpoint is at `url`."""
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     # A cluster's proxy could not reach the endpoint, and would see the key.
-    hosts = dict.fromkeys([bypassed, urlsplit(settings.url).hostname, "127.0.0.1", "localhost"])
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = (
-        "*" if bypassed == "*" else ",".join(filter(None, hosts))
-    )
+    hosts = dict.fromkeys([bypassed, urlsplit(url).hostname, "127.0.0.1", "localhost"])
+    no_proxy = "*" if bypassed == "*" else ",".join(filter(None, hosts))
+    os.environ.update(no_proxy=no_proxy, NO_PROXY=no_proxy)
     # That SDK would upload each episode to OpenAI.
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
-    if settings.command:
+    if config.command:
         os.environ["PATH"] = os.pathsep.join(
             [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
         )
-        _check_command(settings.command)
-        return functools.partial(_exec, settings.command, settings.url)
-    if settings.openenv_url:
-        agent = openenv_agent(settings.openenv_url, settings.openenv_headers)
+        _check_command(config.command)
+        return functools.partial(_exec, config.command, url)
+    if config.openenv_url:
+        agent = openenv_agent(config.openenv_url, config.openenv_headers)
     else:
-        agent = _imported_agent(settings)
-    return lambda _: serve_episodes(agent, f"{settings.url}/v1")
+        agent = _imported_agent(Path(config.path or "").expanduser(), config.name)
+    return lambda _: serve_episodes(agent, f"{url}/v1")
 
 
-def _imported_agent(settings: ProgramSettings) -> Agent:
-    file, name = Path(settings.path or "").expanduser(), settings.name
+def _imported_agent(file: Path, name: str) -> Agent:
     sys.path.append(str(TANDEM_ROOT))  # The file may import `trainer.plugins`.
     with user_imports_first(file):
         module = import_file(file, f"{KEY}.path")
@@ -102,24 +86,18 @@ def _check_command(command: str) -> None:
             f"{KEY}.command: there is no program {program} that can be run. Install it, or give "
             "its path."
         )
-    if (
-        program.startswith("python")
-        and arguments
-        and arguments[0].endswith(".py")
-        and not Path(arguments[0]).is_file()
-    ):
-        raise UserError(
-            f"{KEY}.command: there is no file {Path(arguments[0]).absolute()}. Check the path."
-        )
+    script = Path(*arguments[:1]).absolute()
+    if program.startswith("python") and script.suffix == ".py" and not script.exists():
+        raise UserError(f"{KEY}.command: there is no file {script}. Check the path.")
 
 
 def _exec(command: str, url: str, key: str) -> None:
-    environment = os.environ | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
-    environment |= {
+    variables = os.environ | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
+    variables |= {
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "ANTHROPIC_BASE_URL": url,
     }
-    environment.pop("ANTHROPIC_AUTH_TOKEN", None)
+    variables.pop("ANTHROPIC_AUTH_TOKEN", None)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execve("/bin/sh", ["sh", "-c", command], environment)
+    os.execve("/bin/sh", ["sh", "-c", command], variables)

@@ -5,20 +5,11 @@ from typing import Any
 from config.schema import AgentConfig
 from rollout.chat.interface import AgentFailedError
 from rollout.endpoint.server import Endpoint
-from rollout.environments.agents.episodes import FunctionPool, run_command
+from rollout.environments.agents.episodes import FunctionProcess, run_command
 from rollout.environments.agents.handles import Launcher
 from rollout.environments.agents.printed_score import printed_reward
-from rollout.environments.agents.programs import ProgramSettings
 from rollout.environments.loop import LoopConversation
-
-
-def launcher_for(config: AgentConfig, url: str, startup_timeout_s: float) -> Launcher:
-    """Start the process that loads the agent, or raise a `UserError` that says why it does not
-    load."""
-    settings = ProgramSettings(
-        config.command, config.path, config.name, config.openenv_url, url, config.openenv_headers
-    )
-    return Launcher(settings, startup_timeout_s, config.pass_env)
+from tandem_internal.pool import Pool
 
 
 class UserAgent:
@@ -32,8 +23,8 @@ class UserAgent:
             not has_reward_function if config.printed_score is None else config.printed_score
         )
         self._endpoint = Endpoint(config.host)
-        self._launcher = launcher_for(config, self._endpoint.url, startup_timeout_s)
-        self._functions = None if config.command else FunctionPool(self._launcher)
+        self._launcher = Launcher(config, self._endpoint.url, startup_timeout_s)
+        self._functions = Pool(lambda: FunctionProcess(self._launcher))
 
     async def start(self) -> None:
         await self._endpoint.start()
@@ -41,19 +32,17 @@ class UserAgent:
     async def run(self, loop: LoopConversation) -> Any:
         """Run one episode, and return the agent's reward, if any."""
         try:
-            return await self._run(loop)
+            with self._endpoint.opened(loop.conversation) as key:
+                if not self.is_command:
+                    return await self._functions.idle().run(loop, key)
+                last_line = await run_command(self._launcher, loop.conversation.row, key)
+            return printed_reward(last_line, loop.conversation, self._counts_printed_score)
         except AgentFailedError as error:
             raise type(error)(self._launcher.explained(str(error))) from None
-
-    async def _run(self, loop: LoopConversation) -> Any:
-        with self._endpoint.opened(loop.conversation) as key:
-            if self._functions:
-                return await self._functions.run(loop, key)
-            last_line = await run_command(self._launcher, loop.conversation.row, key)
-        return printed_reward(last_line, loop.conversation, self._counts_printed_score)
+        finally:
+            self._functions.close_retired()
 
     async def close(self) -> None:
-        if self._functions:
-            self._functions.close()
+        self._functions.close()
         self._launcher.close()
         await self._endpoint.close()

@@ -1,2 +1,1 @@
-"""The process that serves a replica's episodes, so that no text is handled under the engine's
-GIL."""
+"""The process that serves a replica's episodes, so that no text waits for the engine's GIL."""

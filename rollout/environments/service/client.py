@@ -3,9 +3,8 @@
 It has no thread, and reads the channel between the engine's steps.
 """
 
-import subprocess
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,18 +24,16 @@ from rollout.environments.messages import (
     Order,
     Start,
 )
-from rollout.environments.service.channel import Channel
 from rollout.episodes import Episode, batch_of
 from rollout.tokenizer import is_self_contained
-from tandem_internal.spawn import kill, spawn
+from tandem_internal.channel import Channel
+from tandem_internal.child import Child
 
 if TYPE_CHECKING:
     from rollout.environments.runner import Agents
 
 # This is longer than the service gives its agents to stop.
 CLOSE_WAIT_S = 15.0
-LONGEST_TIMEOUT_S = 1e6
-"""A socket takes no infinite timeout."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +49,11 @@ class ServiceSettings:
 
 
 class AgentService:
-    """The handle on a service.
-
-    `stop` ends its process once the channel is closed, and says how that has ended.
-    """
+    """The handle on a service. `stop` is the `kill` of its `Child`."""
 
     def __init__(self, channel: Channel, stop: Callable[[float], str]) -> None:
-        self._channel, self._stop = channel, stop
+        self._channel = channel
+        self._stop = stop
         self._inboxes: list[list[Event]] = []
         """The events of each rollout that it has not taken yet."""
 
@@ -68,17 +63,16 @@ class AgentService:
 
         It does not outlive the thread that calls this.
         """
-        process, connection = spawn("rollout.environments.service.process")
-        connection.settimeout(min(settings.timeout_s, LONGEST_TIMEOUT_S))
-        service = AgentService(channel := Channel(connection), partial(_stop, process))
+        module = "rollout.environments.service.process"
+        child = Child(module, is_trusted=True, timeout_s=settings.timeout_s)
+        service = AgentService(child.channel, child.kill)
         try:
             with service._noticing_loss():
-                channel.send(settings.needs_torch or not is_self_contained(folder))
-                channel.send(partial(settings.build, folder))
+                child.channel.send(settings.needs_torch or not is_self_contained(folder))
+                child.channel.send(partial(settings.build, folder))
             service._receive()
         except BaseException:
-            channel.close()
-            kill(process)
+            child.kill()
             raise
         return service
 
@@ -128,7 +122,7 @@ class AgentService:
                 "The process that serves the agents does not answer (trainer.stall_timeout_s plus "
                 "reward.startup_timeout_s). It is frozen, perhaps by a plugin or a tool parser."
             ) from None
-        except ConnectionError:
+        except OSError:
             ending = self._stop(CLOSE_WAIT_S)
             advice = "What it printed is in the worker's output."
             if "SIGKILL" in ending:
@@ -140,15 +134,8 @@ class AgentService:
             ) from None
 
 
-def _stop(process: subprocess.Popen[bytes], wait_s: float) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(wait_s)
-    return kill(process)
-
-
 class AgentRequests:
-    """A `RequestSource` whose episodes run in the service, which makes one request for each
-    turn."""
+    """A `RequestSource` whose episodes run in the service, which makes a request for each turn."""
 
     def __init__(self, service: AgentService, rollout: int) -> None:
         self._service, self._rollout = service, rollout

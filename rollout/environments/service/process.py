@@ -5,7 +5,6 @@ It imports little, since it may have to do without torch.
 
 import faulthandler
 import os
-import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from config.errors import UserError
-from rollout.environments.service.channel import Channel
+from tandem_internal.channel import Channel
 from tandem_internal.machine import environment_with
 from tandem_internal.paths import TANDEM_ROOT
 
@@ -21,13 +20,9 @@ if TYPE_CHECKING:
     from rollout.environments.runner import Agents
 
 
-def serve(descriptor: int) -> None:
-    """Build the agents, report no events or why they cannot start, and then serve until the worker
-    closes its end."""
+def serve(channel: Channel) -> None:
+    """Build the agents, report no events or why they cannot start, and serve until the end."""
     faulthandler.enable()
-    connection = socket.socket(fileno=descriptor)
-    connection.set_inheritable(False)
-    channel = Channel(connection)
     with suppress(ConnectionError):
         try:
             agents = _receive_builder(channel)()

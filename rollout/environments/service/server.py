@@ -1,5 +1,4 @@
-"""The agent service's side of the channel: it carries out the worker's orders, and sends back what
-the episodes do."""
+"""The service's side of the channel: it obeys the worker, and reports what the episodes do."""
 
 import threading
 from contextlib import suppress
@@ -8,8 +7,8 @@ from queue import SimpleQueue
 
 from rollout.environments.messages import Cancel, Deliver, Event, Open, Order, Start
 from rollout.environments.runner import AgentRollout, Agents
-from rollout.environments.service.channel import Channel
 from rollout.environments.service.process import sendable
+from tandem_internal.channel import Channel
 
 
 class Server:
@@ -58,10 +57,8 @@ class Server:
             while True:
                 # One message holds all that has happened, so the engine reads about one for each of
                 # its steps.
-                events = [
-                    self._outbox.get(),
-                    *(self._outbox.get() for _ in range(self._outbox.qsize())),
-                ]
+                events = [self._outbox.get()]
+                events += [self._outbox.get() for _ in range(self._outbox.qsize())]
                 error = next((event for event in events if isinstance(event, Exception)), None)
                 try:
                     self._channel.send(sendable(error) if error else events)

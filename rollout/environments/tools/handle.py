@@ -1,21 +1,23 @@
 """The caller's handle on one tool process."""
 
 import asyncio
-import base64
 import itertools
 import json
-import pickle
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from config.errors import UserError
 from rollout.chat.tool_values import Outcome
 from rollout.environments.tools.files import KEY, ToolSources
-from rollout.environments.tools.process import LOST, MAX_MESSAGE_BYTES, UNSENT, send
-from tandem_internal.spawn import kill, spawn
+from rollout.environments.tools.process import LOST, MAX_MESSAGE_BYTES, UNSENT
+from tandem_internal.async_channel import AsyncChannel
+from tandem_internal.child import Child
 
 Schemas = list[dict[str, Any]]
 """The tools' schemas, in OpenAI's format."""
+NOT_LOADED = (
+    f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
+)
 
 
 class Call(NamedTuple):
@@ -31,14 +33,15 @@ class ToolProcess:
     """A tool process, with the calls that are in flight there."""
 
     def __init__(
-        self, sources: ToolSources, environment: dict[str, str], startup_timeout_s: float
+        self, sources: ToolSources, variables: dict[str, str], startup_timeout_s: float
     ) -> None:
-        self._popen, self._socket = spawn("rollout.environments.tools.process", environment)
-        self._timeout_s, self._call_ids = sources.config.tool_timeout_s, itertools.count()
+        self._child = Child("rollout.environments.tools.process", variables)
+        self._channel = AsyncChannel(self._child.channel.socket, MAX_MESSAGE_BYTES)
+        self._timeout_s = sources.config.tool_timeout_s
+        self._call_ids = itertools.count()
         self.calls: dict[int, asyncio.Future[Outcome]] = {}
         self.is_retired = False
-        """Whether it may be stuck or has lost a session. It then gets no new call, and is stopped
-        after its last."""
+        """Whether it has ended, may be stuck or has lost a session."""
         self.calls_at_end = 0
         """How many calls were in flight when it ended."""
         self.unrepeatable: list[str] = []
@@ -56,59 +59,56 @@ class ToolProcess:
         try:
             await asyncio.shield(self.started)
             if not result.done():
-                send(self._writer, [call_id, *call])
+                self._channel.send_json([call_id, *call])
             outcome = await asyncio.wait_for(result, self._timeout_s)
-            self.is_retired |= outcome.fault in (LOST, UNSENT)
+            if outcome.fault in (LOST, UNSENT):
+                self.is_retired = True
             return outcome
         except TimeoutError:
             self.is_retired = True
-            return Outcome(
-                f"The tool gave no answer within {self._timeout_s:g} s.", fault="timeout"
-            )
+            text = f"The tool gave no answer within {self._timeout_s:g} s."
+            return Outcome(text, fault="timeout")
         finally:
             del self.calls[call_id]
             if self.is_retired and not self.calls:
-                self.stop()
+                self.close()
 
     def forget(self, episode_id: str) -> None:
         if not self.is_retired and self.started.done():
-            send(self._writer, episode_id)
+            self._channel.send_json(episode_id)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Kill the process, and fail the calls that are still waiting for it."""
-        if self._popen.returncode is None:
-            self.is_retired, self.calls_at_end = True, len(self.calls)
-            exit_reason = kill(self._popen)
-            # There is no writer until `_start` has connected.
-            getattr(self, "_writer", self._socket).close()
-            for call in self.calls.values():
-                if not call.done():
-                    call.set_result(
-                        Outcome(f"The tool's process ended with {exit_reason}.", fault=LOST)
-                    )
+        if self._child.process.returncode is None:
+            self.is_retired = True
+            self.calls_at_end = len(self.calls)
+            self._channel.close()  # The event loop must let go of the socket before it is closed.
+            lost = Outcome(f"The tool's process ended with {self._child.kill()}.", fault=LOST)
+            for call_id in self.calls:
+                self._resolve(call_id, lost)
 
     async def _start(self, sources: ToolSources, timeout_s: float) -> Schemas:
-        answer: Any = (
-            f"{KEY}: importing the tools crashed their process, or outlasted "
-            "reward.startup_timeout_s."
-        )
-        with suppress(TimeoutError, ValueError, OSError):
-            reader, self._writer = await asyncio.open_connection(
-                sock=self._socket, limit=MAX_MESSAGE_BYTES
+        answer: Any = NOT_LOADED
+        with suppress(OSError, ValueError):
+            await self._channel.open()
+            self._channel.send(sources)
+            answer = json.loads(
+                await asyncio.wait_for(self._channel.receive_json_text(), timeout_s)
             )
-            send(self._writer, base64.b64encode(pickle.dumps(sources)).decode())
-            answer = json.loads(await asyncio.wait_for(reader.readline(), timeout_s))
         if isinstance(answer, str):
-            self.stop()
+            self.close()
             raise UserError(answer)
-        self._listener = asyncio.ensure_future(self._listen(reader))
+        self._listener = asyncio.ensure_future(self._listen())
         schemas, self.unrepeatable = answer
         return schemas
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _listen(self) -> None:
         with suppress(OSError, ValueError):
-            async for line in reader:
-                call_id, *outcome = json.loads(line)
-                if (call := self.calls.get(call_id)) and not call.done():
-                    call.set_result(Outcome(*outcome))
-        self.stop()
+            while text := await self._channel.receive_json_text():
+                call_id, *outcome = json.loads(text)
+                self._resolve(call_id, Outcome(*outcome))
+        self.close()
+
+    def _resolve(self, call_id: int, outcome: Outcome) -> None:
+        if (call := self.calls.get(call_id)) and not call.done():
+            call.set_result(outcome)

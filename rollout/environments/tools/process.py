@@ -1,14 +1,11 @@
 """The main loop of a tool process, which runs many calls at a time.
 
-Its messages are lines of JSON.
+A model can control it, so all messages but the first that it gets are JSON.
 """
 
 import asyncio
-import base64
 import json
 import os
-import pickle
-import socket
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -27,15 +24,15 @@ from rollout.environments.tools import BaseTool
 from rollout.environments.tools.files import KEY, ToolSources
 from rollout.environments.tools.loading import function_tools, listed_tools
 from rollout.environments.tools.mcp_servers import LostSessionError, mcp_tools
+from tandem_internal.async_channel import AsyncChannel
+from tandem_internal.channel import Channel
 from tandem_internal.json_values import to_json_value
 
 MAX_MESSAGE_BYTES = 2**28
 LONGEST_SECRET = 2**13
-"""This much more of a text is sent than is shown, since a secret that is cut in two could not be
-hidden."""
+"""This much more text is sent than is shown, since a secret that is cut could not be hidden."""
 LOST = "lost"
-"""The fault of a call whose process or MCP session has ended. It is not known yet whose fault that
-is."""
+"""The fault of a call whose process or MCP session has ended, while no one is blamed for that."""
 UNSENT = "unsent"
 """The fault of a call that was not made, since its MCP session had been lost before."""
 SUSPECTED = "suspected"
@@ -44,15 +41,15 @@ THREADS = 256
 """The threads for tools that are not async. They mostly wait, so there are many."""
 
 
-def serve(descriptor: int) -> None:
+def serve(channel: Channel) -> None:
     """Load the tools, report their schemas or why they cannot be loaded, and then answer calls."""
-    asyncio.run(_serve(socket.socket(fileno=descriptor)))
+    sources = channel.receive()
+    asyncio.run(_serve(AsyncChannel(channel.socket, MAX_MESSAGE_BYTES), sources))
 
 
-async def _serve(connection: socket.socket) -> None:
+async def _serve(channel: AsyncChannel, sources: ToolSources) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
-    sources: ToolSources = pickle.loads(base64.b64decode(json.loads(await reader.readline())))
+    await channel.open()
     kept = sources.config.max_tool_response_length + LONGEST_SECRET
     stand_in_for_verl()
     episodes: dict[str, SimpleNamespace] = {}
@@ -69,25 +66,23 @@ async def _serve(connection: socket.socket) -> None:
         text = outcome.text
         if len(text) > 2 * kept:  # The conversation reads no more than this of either end.
             text = text[:kept] + text[-kept:]
-        send(
-            writer,
-            [call_id, *outcome._replace(text=text, fields=_as_plain(agent_data.extra_fields))],
-        )
+        fields = _as_plain(agent_data.extra_fields)
+        channel.send_json([call_id, *outcome._replace(text=text, fields=fields)])
 
     async with AsyncExitStack() as resources:
         try:
             tools = await _load(sources, resources)
             schemas = [tool.tool_schema.model_dump(exclude_none=True) for tool in tools.values()]
             unrepeatable = [
-                name for name, tool in tools.items() if not getattr(tool, "is_repeatable", True)
+                name for name in tools if not getattr(tools[name], "is_repeatable", True)
             ]
-            send(writer, [schemas, unrepeatable])
+            channel.send_json([schemas, unrepeatable])
         except UserError as error:
-            send(writer, str(error))
+            channel.send_json(str(error))
         running: set[asyncio.Task[None]] = set()
         try:
-            async for line in reader:
-                if isinstance(message := json.loads(line), str):  # This episode has ended.
+            while text := await channel.receive_json_text():
+                if isinstance(message := json.loads(text), str):  # This episode has ended.
                     episodes.pop(message, None)
                     continue
                 task = asyncio.create_task(answer(*message))
@@ -100,7 +95,8 @@ async def _serve(connection: socket.socket) -> None:
 
 
 async def _load(sources: ToolSources, resources: AsyncExitStack) -> dict[str, BaseTool]:
-    config, loaded = sources.config, list[BaseTool]()
+    config = sources.config
+    loaded: list[BaseTool] = []
     if config.tool_config_path:
         file = Path(config.tool_config_path).expanduser()
         resources.enter_context(user_imports_first(file))
@@ -120,14 +116,8 @@ async def _load(sources: ToolSources, resources: AsyncExitStack) -> dict[str, Ba
     return tools
 
 
-def send(writer: asyncio.StreamWriter, message: Any) -> None:
-    """Write a message as one line of JSON."""
-    writer.write(json.dumps(message, default=str).encode() + b"\n")
-
-
 def _as_plain(fields: Any) -> dict[str, Any]:
-    """Return a copy of an episode's fields for its reward function, or none if they contain
-    themselves."""
+    """Copy an episode's fields for its reward function, unless they contain themselves."""
     try:
         return dict(to_json_value(fields))
     except (RecursionError, TypeError, ValueError):
@@ -138,9 +128,8 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
     """Run a tool. As in verl, an instance is created and released for each call."""
     try:
         create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
-        created = await tool.create(
-            **accepted_arguments(tool.create, {"create_kwargs": create_kwargs})
-        )
+        kwargs = accepted_arguments(tool.create, {"create_kwargs": create_kwargs})
+        created = await tool.create(**kwargs)
         instance = created[0] if isinstance(created, tuple) else created
         try:
             kwargs = accepted_arguments(tool.execute, {"agent_data": agent_data})
@@ -152,18 +141,11 @@ async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcom
         return Outcome(str(error), fault=LOST if error.was_sent else UNSENT)
     except (Exception, SystemExit) as error:
         sys.stderr.write(printable(traceback.format_exc()))  # It may quote what the model wrote.
-        replies = [
-            message
-            for message in getattr(agent_data, "messages", ())
-            if message["role"] == "assistant"
-        ]
+        replies = [one for one in getattr(agent_data, "messages", ()) if one["role"] == "assistant"]
+        text = describe_error(error)
         if is_tool_outage(error, arguments, replies):
-            return Outcome(
-                describe_error(error), fault=OUTAGE if is_certain_outage(error) else SUSPECTED
-            )
-        return Outcome(
-            describe_error(error), fault="exception", note=DOUBT if is_outage(error) else ""
-        )
+            return Outcome(text, fault=OUTAGE if is_certain_outage(error) else SUSPECTED)
+        return Outcome(text, fault="exception", note=DOUBT if is_outage(error) else "")
 
 
 def _text_and_images(response: Any) -> tuple[str, list[str]]:
@@ -172,11 +154,9 @@ def _text_and_images(response: Any) -> tuple[str, list[str]]:
         return text_and_images(response)
     if response.video:
         raise ValueError("a tool can return text and images, and no video")
-    text, images = (
-        text_and_images([response.text or "", *response.image])
-        if response.image
-        else (response.text, [])
-    )
-    if len(images) < len(response.image or ()):
+    if not response.image:
+        return response.text or "", []
+    text, images = text_and_images([response.text or "", *response.image])
+    if len(images) < len(response.image):
         raise ValueError("a tool's images must be PIL images")
-    return text or "", images
+    return text, images

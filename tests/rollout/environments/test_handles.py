@@ -8,13 +8,13 @@ from contextlib import closing
 import pytest
 
 from config.errors import UserError
+from config.schema import AgentConfig
 from rollout.environments.agents.handles import AgentProcess, Launcher
-from rollout.environments.agents.programs import ProgramSettings
 
 KEY = "0123456789abcdef"
 
 
-def run_in_turn(settings, inputs, tmp_path, forwards_output=False, pass_env=()):
+def run_in_turn(settings, inputs, tmp_path, forwards_output=False):
     """Run an agent for each input, from one launcher, and return the ended processes."""
 
     async def run(launcher, text):
@@ -24,12 +24,12 @@ def run_in_turn(settings, inputs, tmp_path, forwards_output=False, pass_env=()):
         await process.ended
         return process
 
-    with closing(Launcher(settings, 60, pass_env)) as launcher:
+    with closing(Launcher(settings, "", 60)) as launcher:
         return [asyncio.run(run(launcher, text)) for text in inputs]
 
 
-def run_scripts(scripts, tmp_path, **options):
-    settings = ProgramSettings("exec sh", None, "", None, "")
+def run_scripts(scripts, tmp_path, pass_env=(), **options):
+    settings = AgentConfig(command="exec sh", pass_env=list(pass_env))
     return run_in_turn(settings, scripts, tmp_path, **options)
 
 
@@ -49,7 +49,7 @@ def test_a_dead_launcher_is_an_outage_and_is_replaced(tmp_path):
 def test_a_failure_to_fork_is_an_outage(tmp_path):
     source = "import os\ndef refuse(): raise BlockingIOError\nos.fork = refuse\nrun = lambda *_: 0"
     (tmp_path / "agent.py").write_text(source)
-    settings = ProgramSettings(None, os.fspath(tmp_path / "agent.py"), "run", None, "")
+    settings = AgentConfig(path=os.fspath(tmp_path / "agent.py"))
     for process in run_in_turn(settings, ["", ""], tmp_path):
         assert process.is_outage and "cannot be started" in process.ended.result()
 
@@ -93,4 +93,4 @@ def test_an_agent_has_only_the_secrets_that_are_passed(tmp_path, monkeypatch):
         run_scripts([], tmp_path, pass_env=["ABSENT_KEY"])
     (tmp_path / "agent.py").write_text("import os; os.environ['HF_TOKEN']")
     with pytest.raises(UserError, match=r"KeyError: 'HF_TOKEN'.*agent.pass_env=\[HF_TOKEN\]"):
-        Launcher(ProgramSettings(None, "agent.py", "run", None, ""), 60)
+        Launcher(AgentConfig(path="agent.py"), "", 60)

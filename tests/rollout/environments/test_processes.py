@@ -314,10 +314,10 @@ def test_agents_end_with_a_worker_that_is_killed(folder, tmp_path):
     worker = f"""
 import asyncio, os
 from rollout.environments.agents.handles import AgentProcess, Launcher
-from rollout.environments.agents.programs import ProgramSettings
+from config.schema import AgentConfig
 async def main():
     command = "setsid sleep 999 & echo $! $$ $PPID > {pids}.new; mv {pids}.new {pids}; sleep 999"
-    launcher = Launcher(ProgramSettings(command, None, "", None, ""), 60)
+    launcher = Launcher(AgentConfig(command=command), "", 60)
     await AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False).ended
 asyncio.run(main())
 """

@@ -18,10 +18,10 @@ from config.secrets import remember
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
 from rollout.environments.messages import Ended
-from rollout.environments.service.channel import Channel
 from rollout.environments.service.client import AgentService
 from rollout.episodes import Episode
 from rollout.replica import ReplicaRollout, Slice
+from tandem_internal.channel import Channel
 from tests.rollout.environments.test_processes import alive, function
 from tests.support.agents import (
     ScriptedEngine,
@@ -145,7 +145,7 @@ def test_its_loss_is_raised_and_ends_its_agents(folder, tmp_path, number, cause)
     (settings, _), pids = settings_for(folder, function(tmp_path, LINGERING)), tmp_path / "pids"
     with closing(AgentService.start(settings, folder)) as service:
         requests = lingering_requests(service, pids)
-        service._channel._socket.settimeout(0.5)  # A setting this low would not let it start.
+        service._channel.socket.settimeout(0.5)  # A setting this low would not let it start.
         os.kill(int(pids.read_text().split()[0]), number)
         with pytest.raises(LostProcessError, match=cause):
             requests.take_changes(wait_s=0.5)
@@ -158,7 +158,7 @@ def test_it_ends_with_a_worker_that_is_killed(folder, tmp_path):
     worker = """
 import socket, sys, time
 sys.modules["torch"] = None
-from rollout.environments.service.channel import Channel
+from tandem_internal.channel import Channel
 from rollout.environments.service.client import AgentService
 settings, folder, sampling, episode = Channel(socket.socket(fileno=0)).receive()
 service = AgentService.start(settings, folder)
