@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.sides import tandem_overrides
 from config.load import load_config
 from config.schema import ACTOR, ROLLOUT, Config
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, RoutedExperts, objects
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
@@ -294,7 +294,9 @@ def _measured(rows: Batch) -> Batch:
     return rows.only().with_columns(old_log_probs=-old, entropy=entropy)
 
 
-def _score_at_once(scoring: RewardPool, samples: list[Any], submit: Any = RewardPool.submit) -> Any:
+def _score_at_once(
+    scoring: RewardClient, samples: list[Any], submit: Any = RewardClient.submit
+) -> Any:
     """Wait for the rewards, which take real time, so that the clock does not skip past them."""
     futures = submit(scoring, samples)
     wait(futures)
@@ -327,7 +329,7 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
             ),
             # No model is run.
             mock.patch("trainer.checks.models.expert_problems", return_value=()),
-            mock.patch.object(RewardPool, "submit", _score_at_once),
+            mock.patch.object(RewardClient, "submit", _score_at_once),
             mock.patch("trainer.cluster.rollout.time", clock),
             mock.patch("trainer.monitoring.meter.time", clock),
         ):

@@ -89,7 +89,7 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
-    from reward.pool import RewardPool
+    from reward.client import RewardClient
     from single_controller.base.errors import WAIT_KEY
     from trainer.checks.inputs import load_inputs
     from trainer.checks.preflight import preflight
@@ -100,7 +100,7 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
     for config in map(with_persistent_paths, jobs):
         yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
-        with RewardPool(config.reward, idle=config.supervised) as pool:
+        with RewardClient(config.reward, idle=config.supervised) as pool:
             inputs = load_inputs(config)
             findings = list(preflight(config, inputs, pool))
             yield from findings

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from config.errors import UserError
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from tests.support.launches import config_with
 
 
@@ -18,7 +18,7 @@ def score(tmp_path):
             {"data_source": "s", "solution_str": text, "ground_truth": [1], "extra_info": {"k": 2}}
             for text in responses
         ]
-        with RewardPool(config.reward) as pool:
+        with RewardClient(config.reward) as pool:
             return [
                 result if isinstance(result, str) else result["score"]
                 for result in pool.score(samples)
@@ -130,7 +130,7 @@ def test_a_call_that_hangs_does_not_hold_up_those_that_arrive_after_it(tmp_path)
     config = config_with(
         f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=2"
     ).reward
-    with RewardPool(config) as pool:
+    with RewardClient(config) as pool:
         [slow] = pool.submit([{"solution_str": 99}])
         for _ in range(3):
             assert [

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 from config.schema import RewardConfig, RewardFunctionConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from tests.support.launches import ROOT
 
 # By answer, what the server does on each attempt.
@@ -64,7 +64,7 @@ def test_grades_retries_and_deadlines(monkeypatch):
             }
             for text in SCRIPTS
         ]
-        with RewardPool(
+        with RewardClient(
             RewardConfig(custom_reward_function=function, num_workers=1, timeout_s=15)
         ) as pool:
             *graded, down, forbidden = pool.score(samples)

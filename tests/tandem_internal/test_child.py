@@ -7,7 +7,7 @@ import psutil
 
 from config.schema import RewardConfig
 from config.schema.reward import RewardFunctionConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from tandem_internal.machine import stop_signals_blocked
 from tests.support.launches import ROOT, wait_until
 
@@ -42,7 +42,7 @@ DRIVER = """
 import asyncio, os, sys
 from config.schema import MultiTurnConfig, RewardConfig
 from config.schema.reward import RewardFunctionConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.environments.tools.client import ToolClient
 from rollout.environments.agents.handles import AgentProcess, Launcher
 from config.schema import AgentConfig
@@ -53,7 +53,7 @@ async def main(source, pids):
     AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False)
     tools = ToolClient(MultiTurnConfig(function_tool_path=source, tool_processes=1), 60)
     episode = {"request_id": "", "extra_fields": {}, "tools_kwargs": {}}
-    rewards = RewardPool(RewardConfig(num_workers=1, custom_reward_function=RewardFunctionConfig(source)))
+    rewards = RewardClient(RewardConfig(num_workers=1, custom_reward_function=RewardFunctionConfig(source)))
     scored = asyncio.to_thread(rewards.score, [{"solution_str": pids}])
     await asyncio.gather(tools.call("start", {"file": pids}, episode), scored)
 
@@ -65,7 +65,7 @@ def test_a_reward_function_survives_a_stop_signal_but_can_terminate_its_children
     (tmp_path / "user.py").write_text(TERMINATES)
     function = RewardFunctionConfig(f"{tmp_path}/user.py")
     with stop_signals_blocked():  # Ray's workers are started so.
-        pool = RewardPool(RewardConfig(num_workers=1, custom_reward_function=function))
+        pool = RewardClient(RewardConfig(num_workers=1, custom_reward_function=function))
     with pool:
         assert pool.score([{"solution_str": ""}]) == [{"score": 1, "program": -15, "fork": -15}]
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from config.findings import Finding, findings_for
 from config.schema import Config
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.models.files import is_available_offline, quantization_of
 from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ from workers.runtime.node import has_vllm_for
 ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
 
 
-def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptSet]:
+def checked_inputs(config: Config, pool: RewardClient) -> tuple[PromptSet, PromptSet]:
     """Load the training and validation rows, and raise unless every check passes."""
     inputs = load_inputs(config)
     report_findings(preflight(config, inputs, pool, is_launch=True), shown=("data",))
@@ -40,7 +40,7 @@ def checked_inputs(config: Config, pool: RewardPool) -> tuple[PromptSet, PromptS
 
 
 def preflight(
-    config: Config, inputs: Inputs, pool: RewardPool, is_launch: bool = False
+    config: Config, inputs: Inputs, pool: RewardClient, is_launch: bool = False
 ) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
     tokenizer, splits = inputs.tokenizer, inputs.splits

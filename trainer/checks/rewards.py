@@ -8,7 +8,7 @@ from config.errors import raise_problems
 from config.failures import Failure
 from config.findings import Finding
 from config.schema import RewardConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from reward.sandbox import protection_finding
 from trainer.checks.inputs import scorer_problems
 from trainer.data.prompts import PromptSet
@@ -19,7 +19,7 @@ PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
 
 def reward_findings(
     config: RewardConfig,
-    pool: RewardPool,
+    pool: RewardClient,
     splits: tuple[PromptSet, PromptSet] | None,
     has_own_agent: bool,
 ) -> Iterator[Finding]:
@@ -72,7 +72,7 @@ def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Findi
 
 
 def _trial_finding(
-    config: RewardConfig, pool: RewardPool, splits: tuple[PromptSet, PromptSet]
+    config: RewardConfig, pool: RewardClient, splits: tuple[PromptSet, PromptSet]
 ) -> Finding:
     """Call the reward function on the first and last row of each split, with a made-up response."""
     ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
@@ -103,7 +103,7 @@ def _trial_finding(
     return Finding("reward", "warn" if is_tolerated else "fail", text)
 
 
-def _looks_for_the_prompt(config: RewardConfig, pool: RewardPool, rows: PromptSet) -> bool:
+def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: PromptSet) -> bool:
     """Return whether a function that reads <answer> tags would silently give every response the
     same score."""
     custom = config.custom_reward_function

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from config.schema import Config, SamplingConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
 from rollout.environments.service.client import ServiceSettings
@@ -115,7 +115,7 @@ class Environment:
 
 
 def environment_of(
-    config: Config, rows: PromptSet, pool: RewardPool, replicas_per_node: float = 1
+    config: Config, rows: PromptSet, pool: RewardClient, replicas_per_node: float = 1
 ) -> Environment:
     """Return the environment that a run's keys describe, as training samples it."""
     rollout = config.rollout
@@ -139,7 +139,7 @@ def environment_of(
     )
 
 
-def start_environment(workers: Workers, rows: PromptSet, pool: RewardPool) -> Environment:
+def start_environment(workers: Workers, rows: PromptSet, pool: RewardClient) -> Environment:
     """Return the run's environment, with its agent and its reward model on the workers."""
     config, generator = workers.config, workers.generator
     assert generator

@@ -19,8 +19,8 @@ import numpy as np
 from config.failures import Failure, Kind
 from config.log import log
 from config.schema import RewardConfig
+from reward.client import GIVEN_UP, RewardClient
 from reward.function import Result, Sample
-from reward.pool import GIVEN_UP, RewardPool
 from trainer.console.bars import bar
 from trainer.episodes.reward_arguments import RewardArguments, made_up_sample
 
@@ -41,7 +41,7 @@ class RewardCalls:
     """
 
     def __init__(
-        self, config: RewardConfig, pool: RewardPool, check_workers: Callable[[], None]
+        self, config: RewardConfig, pool: RewardClient, check_workers: Callable[[], None]
     ) -> None:
         self._config, self._pool, self._check_workers = config, pool, check_workers
         self._controls: dict[str, list[tuple[float, Sample]]] = {}

@@ -11,8 +11,8 @@ from config.failures import Failure
 from config.log import log
 from config.schema import RewardConfig, RewardKwargsConfig
 from config.secrets import KnownSecrets, redacted
+from reward.client import GIVEN_UP, RewardClient
 from reward.function import TOKEN_REWARDS, Fields, Result
-from reward.pool import GIVEN_UP, RewardPool
 from rollout.batch import Array, Batch, objects
 from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ class Rewards:
     """An episode's rewards, added up: its agent's, the reward function's and the reward model's."""
 
     config: RewardConfig
-    pool: RewardPool
+    pool: RewardClient
     tokenizer: Tokenizer
     model: ModelScorer | None = None
     check_workers: Callable[[], None] = lambda: None

@@ -12,7 +12,7 @@ from config.errors import RunError, UserError, one_line, printable
 from config.log import log
 from config.schema import DISTILLATION, MODE, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.choice import roles_of
 from trainer.checks.preflight import checked_inputs
@@ -62,7 +62,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
-    with StopSignals().handled(), RewardPool(config.reward) as pool:
+    with StopSignals().handled(), RewardClient(config.reward) as pool:
         _, prompts = checked_inputs(config, pool)
         config = config.with_values({"has_images": has_images(config, prompts)})
         if "model" in prompts.store.styles:

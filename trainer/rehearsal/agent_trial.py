@@ -13,7 +13,7 @@ import transformers
 
 from config.findings import Finding
 from config.schema import ROLLOUT, Config
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import Batch
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
 from rollout.environments.service.client import AgentService
@@ -29,7 +29,7 @@ from workers.batching.prefix_tree import PrefixTree
 MOST_REPLIES, TIMEOUT_S = 12, 120.0
 
 
-def trial_findings(config: Config, prompts: PromptSet, pool: RewardPool) -> Iterator[Finding]:
+def trial_findings(config: Config, prompts: PromptSet, pool: RewardClient) -> Iterator[Finding]:
     """Run one episode, and yield how it went and where its history branched."""
     batch = _run_episode(config, prompts, pool)
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
@@ -70,7 +70,7 @@ def trial_findings(config: Config, prompts: PromptSet, pool: RewardPool) -> Iter
         )
 
 
-def _run_episode(config: Config, prompts: PromptSet, pool: RewardPool) -> Batch:
+def _run_episode(config: Config, prompts: PromptSet, pool: RewardClient) -> Batch:
     rollout = config.rollout
     limits = {
         f"{ROLLOUT}.multi_turn.max_assistant_turns": min(

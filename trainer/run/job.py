@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from config.errors import TemporaryError, raise_problems
 from config.log import log
 from config.schema import Config
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from single_controller.base.errors import MissingDevicesError, WorkerError
 from trainer.algorithms.base import Algorithm
 from trainer.algorithms.choice import algorithm_class, roles_of
@@ -68,7 +68,7 @@ class Job:
     config: Config
     training_rows: PromptSet
     validation_rows: PromptSet
-    pool: RewardPool
+    pool: RewardClient
     folder: RunFolder
     stop: StopSignals
     worker_class: type[ColocatedWorker]

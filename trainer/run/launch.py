@@ -2,7 +2,7 @@
 
 from config.log import log
 from config.schema import Config
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.models.files import is_available_offline
 from trainer.algorithms.choice import roles_of
 from trainer.checks.preflight import checked_inputs
@@ -28,7 +28,7 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             return replay(config, worker_class)
         with (
             WarningLog(setting_notes(config)) as warnings,
-            RewardPool(config.reward, idle=config.supervised) as pool,
+            RewardClient(config.reward, idle=config.supervised) as pool,
         ):
             training, validation = checked_inputs(config, pool)
             config = config.with_values({"has_images": has_images(config, training, validation)})

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from config.errors import UserError
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import job_of, write_parquet
 from tests.support.vision import noise, saved
@@ -82,7 +82,7 @@ def test_the_doctors_translation_runs_their_data_and_reward(
 
     example = load_splits(config, Tokenizer(tiny_model("qwen2_5_vl"), config.model))[0][0]
     assert (example.messages[0]["content"], len(example.images)) == ("<image>Find x. Box it.", 1)
-    with RewardPool(config.with_values({"reward.num_workers": 1}).reward) as pool:
+    with RewardClient(config.with_values({"reward.num_workers": 1}).reward) as pool:
         results = pool.score(
             [example.reward_arguments(text, response_length=len(text)) for text in ("3", "four")]
         )

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from config.schema import CodeConfig, RewardConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from reward.sandbox import protection_finding, run_program
 from reward.scorers import code
 from tests.support.launches import ROOT, wait_until
@@ -88,9 +88,9 @@ def test_it_is_off_until_it_is_turned_on(tmp_path):
             (answer, "3"),
         )
     ]
-    with RewardPool(RewardConfig(num_workers=1)) as pool:
+    with RewardClient(RewardConfig(num_workers=1)) as pool:
         assert all("reward.code_execution.enable=true" in result for result in pool.score(samples))
-    with RewardPool(RewardConfig(num_workers=1, code_execution=LIMITS)) as pool:
+    with RewardClient(RewardConfig(num_workers=1, code_execution=LIMITS)) as pool:
         right, no_code, no_tests, no_assertion = pool.score(samples)
     assert (right["score"], no_code["score"]) == (1, 0)
     assert "holds no test" in no_tests and "nor Python with assertions" in no_assertion

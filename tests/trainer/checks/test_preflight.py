@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from config.errors import UserError
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from tests.support.launches import (
     ACTOR,
     MODEL,
@@ -29,7 +29,7 @@ from trainer.checks.preflight import preflight
 
 def findings(*overrides):
     config = job_of(*overrides)
-    with RewardPool(config.reward) as pool:
+    with RewardClient(config.reward) as pool:
         return [
             finding
             for finding in preflight(config, load_inputs(config), pool)

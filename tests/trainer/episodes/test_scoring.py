@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from config.errors import StopError
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import Batch, objects
 from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
@@ -68,7 +68,7 @@ def scored(batch, tokenizer, *options, function=None, path=None, rows=(("default
     examples = {
         group: Example("", QUESTION, *rows[group % len(rows)], {}) for group in batch.prompts
     }
-    with RewardPool(config) as pool:
+    with RewardClient(config) as pool:
         return Rewards(config, pool, tokenizer).add_scores(batch, examples, FailedEpisodes())
 
 
@@ -199,7 +199,7 @@ def test_an_episode_without_a_reward_is_a_loss_unless_its_turns_could_have_had_s
         traces=objects([replace(one, replies=1) for one in traces])
     )
     examples = {0: Example("row 1", [], "default", None, {}, "none")}
-    with RewardPool(config.reward) as pool:
+    with RewardClient(config.reward) as pool:
         result = Rewards(config.reward, pool, tokenizer).add_scores(
             batch, examples, FailedEpisodes()
         )
@@ -263,7 +263,7 @@ def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tm
         f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=1"
     ).reward
     batch = batch_of(tokenizer, ("Q", "good"), ("Q", "exact"), ("Q", "bad"))
-    with RewardPool(config) as pool:
+    with RewardClient(config) as pool:
         scorer = Rewards(config, pool, tokenizer)
         examples = {0: Example("", QUESTION, "chat", "", {})}
         assert scorer.add_scores(batch, examples, FailedEpisodes()).scores.tolist() == [1, 2, 0]
@@ -279,7 +279,7 @@ def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path)
         f"reward.functions=[{tmp_path}/own.py:brief]", "reward.num_workers=1"
     ).reward
     examples = {0: Example("", QUESTION, "chat", None, {}, "model")}
-    with RewardPool(config) as pool:
+    with RewardClient(config) as pool:
         scorer = Rewards(
             config, pool, tokenizer, model=lambda examples, texts: np.array([10.0, np.nan])
         )
@@ -314,7 +314,7 @@ def scored_traces(tokenizer, traces, failures=None, *options):
         texts=objects([""] * len(batch)),
     )
     examples = {0: Example("", [], "game", None, {}, "none")}
-    with RewardPool(config) as pool:
+    with RewardClient(config) as pool:
         return Rewards(config, pool, tokenizer).add_scores(
             batch, examples, failures or FailedEpisodes()
         )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from config.schema import AlgorithmConfig
-from reward.pool import RewardPool
+from reward.client import RewardClient
 from rollout.batch import Batch, objects
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import config_with
@@ -68,7 +68,7 @@ def score(tmp_path, tiny_model):
             [([n + 5], ids) for n, ids in enumerate(tokenizer.encode_rendered(list(texts)))]
         )
         examples = {n: read_example("row", row, config, False) for n, row in enumerate(rows)}
-        with RewardPool(config.reward) as pool:
+        with RewardClient(config.reward) as pool:
             scorer = Rewards(config.reward, pool, tokenizer, steps=(1, 4))
             return scorer.add_scores(
                 batch.with_columns(texts=objects(texts)), examples, FailedEpisodes()

@@ -73,7 +73,7 @@ class _Process:
         return self._child.kill(DYING_S if self.channel.has_message(0) else 0)
 
 
-class RewardPool(AbstractContextManager["RewardPool"]):
+class RewardClient(AbstractContextManager["RewardClient"]):
     """The processes that run the reward function. For a run without rewards it is `idle`."""
 
     def __init__(self, config: RewardConfig, idle: bool = False) -> None:
