@@ -49,11 +49,8 @@ class _Tags:
         parts += [Series((Text(self.joint), argument)) for argument in needed[1:]]
         if others:
             parts.append(Repeat(Series((Text(self.joint), OneOf(tuple(others)))), most=len(others)))
-        return (
-            Series(tuple(parts))
-            if needed
-            else OneOf((Series(tuple(parts)), Text(self.without_arguments)))
-        )
+        arguments = Series(tuple(parts))
+        return arguments if needed else OneOf((arguments, Text(self.without_arguments)))
 
     def _argument(self, name: str, schema: Any, root: dict[str, Any]) -> Constraint:
         schema = _resolved(schema if isinstance(schema, dict) else {}, root)
@@ -84,8 +81,7 @@ class CallLayout:
     tags: _Tags | None = None
 
     def calls(self, functions: list[dict[str, Any]], allows_several: bool) -> Constraint:
-        """Return the form of a reply that calls these functions, with arguments of their
-        schemas."""
+        """Return the form of a reply that calls these functions, as their schemas allow."""
         call = OneOf(tuple(map(self._call, functions)))
         parts: list[Constraint] = [Text(self.head), call]
         if allows_several and self.between is not None:
@@ -94,9 +90,8 @@ class CallLayout:
 
     def _call(self, function: dict[str, Any]) -> Constraint:
         name = function["name"]
-        schema = (function.get("parameters") or {"additionalProperties": False}) | {
-            "type": "object"
-        }
+        parameters = function.get("parameters") or {"additionalProperties": False}
+        schema = parameters | {"type": "object"}
         opening = self.opening.replace(PROBE.name, name)
         if self.tags:
             return Series((Text(name), self.tags.arguments(Text(opening), schema)))
@@ -114,7 +109,8 @@ def layout_of(write: Write, parser: Parser) -> CallLayout | None:
                 return text
         return ""
 
-    head, _, rest = (single := read_back([TEXTS])).partition(PROBE.name)
+    single = read_back([TEXTS])
+    head, _, rest = single.partition(PROBE.name)
     if not single or parser(single) != [ToolCall(PROBE.name, TEXTS)]:
         return None
     if match := AS_JSON.search(rest):
@@ -122,6 +118,7 @@ def layout_of(write: Write, parser: Parser) -> CallLayout | None:
     else:
         numbers, empty = (read_back([one]).partition(PROBE.name)[2] for one in (NUMBERS, {}))
         opening, tail, tags = _tagged(rest, numbers, empty)
+    # Whatever a reply with two calls has before the second name leads from one call to the next.
     first, double = single.removesuffix(tail), read_back([TEXTS, TEXTS])
     between = double[len(first) :].partition(PROBE.name)[0] if double.startswith(first) else None
     return CallLayout(head, opening, tail, between, tags)
@@ -151,6 +148,5 @@ def _resolved(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
 def _may_be_text(schema: dict[str, Any]) -> bool:
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return any(map(_may_be_text, options))
-    return "string" in schema.get(
-        "type", "" if {"$ref", "properties"} & schema.keys() else "string"
-    )
+    is_object = "$ref" in schema or "properties" in schema
+    return "string" in schema.get("type", "object" if is_object else "string")

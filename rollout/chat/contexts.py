@@ -108,9 +108,7 @@ class ContextWriter:
     def after(self, chat: Chat, messages: list[Message], parent: Turn) -> Prepared:
         """Encode messages that extend a turn. Its tokens stay, unless the template would differ."""
         added, variables = messages[len(parent.messages) :], self.variables_of(chat)
-        left_out = (
-            frozenset[int]() if self.keeps_thinking else parent.thinking_left_out_of(messages)
-        )
+        left_out = frozenset() if self.keeps_thinking else parent.thinking_left_out_of(messages)
         held = [*parent.messages, *added]
         sent, earlier, new = as_sent(held, left_out), parent.tokens(), None
         if variables == parent.variables and not chat.continues:
@@ -135,6 +133,7 @@ class ContextWriter:
         """
         index = len(parent.messages) - 1
         reply = sent[index]
+        # The mark shows whether the template still writes this reply's thinking.
         marks = {
             name: MARK + reply[name]
             for name in ("reasoning_content", WRITTEN_THINKING)
@@ -147,12 +146,9 @@ class ContextWriter:
             length, value = parent.digest or self._digest_of_request(parent)
         except RefusedError:  # The template has no other way to write these messages.
             return True, None
-        has_lost_thinking = (
-            "reasoning_content" in parent.messages[index] and MARK not in text[length:]
-        )
-        is_kept = hash(text[:length]) == value and not (
-            has_lost_thinking or parent.has_withheld_calls
-        )
+        has_thought = "reasoning_content" in parent.messages[index]
+        has_changed_reply = parent.has_withheld_calls or (has_thought and MARK not in text[length:])
+        is_kept = hash(text[:length]) == value and not has_changed_reply
         return is_kept, Digest.of(text.replace(MARK, ""))
 
     def _has_own_prompt(self, tokens: Encoded) -> bool:

@@ -1,4 +1,9 @@
-"""One episode in the agent service: its limits, its requests to the engine, and its record."""
+"""One episode in the agent service: its limits, its requests to the engine, and its record.
+
+All methods run on the service's one event loop, so nothing here needs a lock. An episode may have
+several requests at once. Each is therefore admitted before its first `await`, and recorded only
+after its last.
+"""
 
 import asyncio
 import math
@@ -13,10 +18,10 @@ from typing import Any, Protocol
 from config.schema import ROLLOUT, MultiTurnConfig
 from rollout.batch import Finish
 from rollout.chat.contexts import Asked, ContextWriter, Prepared, is_unfinished
-from rollout.chat.draft import Budget, Draft
+from rollout.chat.draft import Draft, ResponseBudget
 from rollout.chat.encoding import ChatEncoder, TooLongError
 from rollout.chat.history import Turn, extended_turn
-from rollout.chat.interface import LimitReachedError, RefusedError, Reply, TooManyRequestsError
+from rollout.chat.interface import LimitReachedError, RefusedError, Reply
 from rollout.chat.reading import Reading, ReplyReader
 from rollout.chat.recorder import Recorder
 from rollout.chat.reply_forms import ReplyForms, unenforced_part
@@ -107,7 +112,7 @@ class Conversation:
             sampling.context_length,
             self.note,
         )
-        self._budget = Budget(sampling.max_tokens)
+        self._budget = ResponseBudget(sampling.max_tokens)
         self._requests = self._in_flight = self._used_turns = 0
         self._is_full = self._has_restarted = False
         self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
@@ -122,30 +127,25 @@ class Conversation:
     @property
     def ends_with_side_call(self) -> bool:
         """Whether the last reply is the only one in a conversation other than the first."""
-        if (
-            len(self.turns) < 2
-            or self._has_restarted
-            or self.turns[-1].agreement(self.turns[0].messages) > 1
-        ):
+        if len(self.turns) < 2 or self._has_restarted:
             return False
-        return (
-            len(self.turns[-1].replies) == 1
-            and self.turns[-1].messages[:-1] != self.turns[0].messages[:-1]
-        )
+        first, *_, last = self.turns
+        # The one message that they may share is a system prompt.
+        is_unrelated = last.agreement(first.messages) <= 1 and len(last.replies) == 1
+        return is_unrelated and last.messages[:-1] != first.messages[:-1]
 
     @contextmanager
     def handling_request(self) -> Iterator[None]:
         """Admit a request, unless there are too many, and count it if it is refused."""
         self._in_flight += 1
         try:
-            is_too_fast = (
-                len(self._arrivals) == MAX_REQUESTS_PER_SECOND
-                and time.monotonic() < self._arrivals[0] + 1
-            )
+            has_enough = len(self._arrivals) == MAX_REQUESTS_PER_SECOND
+            is_too_fast = has_enough and time.monotonic() < self._arrivals[0] + 1
             if is_too_fast or self._in_flight > MAX_REQUESTS_AT_ONCE:
-                raise TooManyRequestsError(
+                raise RefusedError(
                     f"An episode may have {MAX_REQUESTS_AT_ONCE} requests at once, "
-                    f"and {MAX_REQUESTS_PER_SECOND} in a second."
+                    f"and {MAX_REQUESTS_PER_SECOND} in a second.",
+                    status=429,
                 )
             self._arrivals.append(time.monotonic())
             self.last_refusal = None
@@ -282,16 +282,16 @@ class Conversation:
         writer.require_plausible_size(messages)
         self._drop_unknown_effort(chat)
         parent = extended_turn(self.turns, messages)
-        ends_with_reply = parent is not None and len(parent.messages) == len(messages)
-        is_finished = ends_with_reply and parent is not None and parent.has_ended
-        may_continue = is_unfinished(messages) and not (
-            is_finished or writer.is_the_prompt(chat, messages)
+        repeated = parent if parent and len(parent.messages) == len(messages) else None
+        is_complete = repeated and repeated.has_ended
+        may_continue = (
+            is_unfinished(messages) and not is_complete and not writer.is_the_prompt(chat, messages)
         )
         if chat.continues is None:
             chat.continues = may_continue
         elif may_continue and not chat.continues:
             self.note(NOT_CONTINUED)
-        if chat.continues and ends_with_reply:
+        if chat.continues and repeated:  # The reply begins again, from the turn before it.
             parent = extended_turn(self.turns, messages[:-1])
         return writer.after(chat, messages, parent) if parent else writer.first(chat, messages)
 
@@ -318,10 +318,12 @@ class Conversation:
         try:
             readings = await asyncio.gather(*tasks)
         except BaseException:
+            # `gather` lets the other choices run on when one of them fails.
             for task in tasks:
                 task.cancel()
             self._abandon(asked, drafts)
             raise
+        # No `await` lies between this and the return, so a caller finds its turn at `turns[-1]`.
         for draft, reading in zip(drafts, readings, strict=True):
             self._record(asked, draft, reading)
         return [reading.reply for reading in readings]
@@ -375,10 +377,7 @@ class Conversation:
         return reading
 
     def _abandon(self, asked: Asked, drafts: list[Draft]) -> None:
-        """Record what a client has read before it left, since it may act on that.
-
-        Refund the rest.
-        """
+        """Record what a client read before it left, since it may act on that. Refund the rest."""
         for draft in drafts:
             draft.settle(draft.shown)
             if draft.shown:
@@ -388,11 +387,7 @@ class Conversation:
             self._used_turns -= 1
 
     def _note_options(self, chat: Chat) -> None:
-        run = {
-            "temperature": self._sampling.temperature,
-            "top_p": self._sampling.top_p,
-            "top_k": self._sampling.top_k,
-        }
+        run = {name: getattr(self._sampling, name) for name in ("temperature", "top_p", "top_k")}
         for name, value in chat.sampling.items():
             if value != run.get(name, 0):
                 self.note(
@@ -410,8 +405,10 @@ class Conversation:
 
     def _finish_of(self, chat: Chat, reading: Reading) -> str:
         reply = reading.reply
+        if reading.has_ended:
+            return "stop"
         if not reply.was_cut:
-            return "stop" if reading.has_ended else "stop_sequence" if reply.stop else "disconnect"
+            return "stop_sequence" if reply.stop else "disconnect"
         length = reply.prompt_tokens + reply.completion_tokens
         has_room = self._budget.left > 0 and length < (self._sampling.context_length or math.inf)
         return "max_tokens" if reply.completion_tokens == chat.max_tokens and has_room else "length"

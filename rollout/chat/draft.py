@@ -8,7 +8,7 @@ from rollout.engines.base import PER_TOKEN, Completion
 
 
 @dataclass
-class Budget:
+class ResponseBudget:
     """The tokens that an episode has left."""
 
     left: int
@@ -26,7 +26,7 @@ class Draft:
     budget cannot pay for is cut off, just as if the request had had a lower limit.
     """
 
-    def __init__(self, index: int, reader: ReplyReader, budget: Budget) -> None:
+    def __init__(self, index: int, reader: ReplyReader, budget: ResponseBudget) -> None:
         self.index, self.reader, self._budget = index, reader, budget
         self.paid = budget.take(1)  # No request that was admitted is left without a reply.
         self.shown = 0
@@ -51,6 +51,6 @@ class Draft:
         return replace(cut, finish=Finish.LENGTH)
 
     def settle(self, count: int) -> None:
-        """Give back what was paid beyond this many tokens."""
+        """Give back what was paid beyond this many tokens, as for those after a stop sequence."""
         self._budget.left += self.paid - count
         self.paid = count

@@ -1,6 +1,5 @@
 """Turn an agent's messages into token ids: a whole context, or only what follows a reply."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +10,7 @@ from config.errors import first_line
 from config.schema import MODEL, ROLLOUT
 from rollout.batch import ImageInput
 from rollout.chat.interface import RefusedError
-from rollout.chat.message_order import Roles
+from rollout.chat.message_order import MessageOrder
 from rollout.chat.request import (
     COMPLETES_PREVIOUS,
     IMAGE_PLACEHOLDER,
@@ -20,12 +19,14 @@ from rollout.chat.request import (
     text_of,
 )
 from rollout.chat.template import MARK, CallForm, call_form, continuation
+from rollout.chat.tool_calls import as_hermes
 from rollout.replies import OPEN, OPENED_BY_PROMPT
 from rollout.tokenizer import Tokenizer
 
 READS_THINKING = re.compile(r"""reasoning_content|[.'"](thinking|reasoning)\b""")
 # Tokenizing takes hundreds of bytes for each character, so a long text is first counted in pieces.
 PIECE_CHARACTERS, CHARACTERS_PER_TOKEN = 2**16, 8
+TEMPLATE_REFUSES = "The chat template refuses these messages:"
 
 
 class TooLongError(Exception):
@@ -56,8 +57,7 @@ class ImageEncoder(Protocol):
         """Return a message's content in the form that the chat template takes."""
 
     def encode(self, token_ids: list[int], images: Sequence[Any]) -> Encoded:
-        """Replace the token that the template wrote for each image by all of that image's
-        tokens."""
+        """Replace the one token that the template wrote for each image by all of its tokens."""
 
 
 class ChatEncoder:
@@ -70,7 +70,7 @@ class ChatEncoder:
         self, tokenizer: Tokenizer, variables: dict[str, Any], images: ImageEncoder | None = None
     ) -> None:
         self.tokenizer, self._variables, self._images = tokenizer, variables, images
-        self._roles = Roles(self._shows_mark)
+        self._order = MessageOrder(self._shows_mark)
         self._reads_thinking = bool(READS_THINKING.search(str(tokenizer.backend.chat_template)))
 
     def whole(
@@ -100,13 +100,11 @@ class ChatEncoder:
         self, messages: list[Message], variables: dict[str, Any], opens_reply: bool = True
     ) -> str:
         """Return a context as text."""
-        prepared = self._for_template(self._roles.fitted(messages, is_start=True))
+        prepared = self._for_template(self._order.fitted(messages, is_start=True))
         try:
             return self.tokenizer.render(prepared, opens_reply, **self._escaped(variables))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RefusedError(
-                f"The chat template refuses these messages: {first_line(error)}"
-            ) from None
+            raise RefusedError(f"{TEMPLATE_REFUSES} {first_line(error)}") from None
 
     def takes(self, variables: dict[str, Any]) -> bool:
         """Return whether the template runs with these variables."""
@@ -120,8 +118,7 @@ class ChatEncoder:
         variables: dict[str, Any],
         limit: int | None = None,
     ) -> Encoded | None:
-        """Encode what leads from a reply, which ended in `last_id`, through these messages to the
-        next reply.
+        """Encode what leads from a reply that ended in `last_id`, through messages, to the next.
 
         Return None if only the whole context would be right, as when the template moves a system
         message to the top.
@@ -131,7 +128,7 @@ class ChatEncoder:
         answered = [
             names[key] for message in messages if (key := message.get("tool_call_id")) in names
         ]
-        prepared = self._for_template(self._roles.fitted(messages, is_start=False))
+        prepared = self._for_template(self._order.fitted(messages, is_start=False))
         variables = self._escaped(variables)
         self._require_countable(str(prepared), limit)
         try:
@@ -139,18 +136,15 @@ class ChatEncoder:
                 self.tokenizer, prepared, variables, answered or list(names.values())
             )
         except Exception as error:
-            raise RefusedError(
-                f"The chat template refuses these messages: {first_line(error)}"
-            ) from None
+            raise RefusedError(f"{TEMPLATE_REFUSES} {first_line(error)}") from None
         instructions = [
             text_of(message).strip() for message in messages if message["role"] == "system"
         ]
         written = self.tokenizer.backend.decode(ids) if instructions else ""
         if not ids or any(text not in written for text in instructions):
             return None
-        return self._with_images(
-            ids[1:] if self._has_ended_turn(last_id, ids[0]) else ids, messages
-        )
+        start = 1 if self._has_ended_turn(last_id, ids[0]) else 0
+        return self._with_images(ids[start:], messages)
 
     def require_visible(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
         """Raise if the template would leave out an agent's tools, or their answers."""
@@ -203,8 +197,7 @@ class ChatEncoder:
         return call_form(self.tokenizer, self._variables)
 
     def _for_template(self, messages: list[Message]) -> list[Message]:
-        """Return the messages escaped, and with their thinking and their calls in the form that the
-        template takes."""
+        """Return the messages escaped, with thinking and calls in the template's own form."""
         prepared: list[Message] = []
         calls: dict[str | None, dict[str, Any]] = {}
         unanswered: Iterator[dict[str, Any]] = iter(())
@@ -229,20 +222,17 @@ class ChatEncoder:
                 unanswered = iter(own["tool_calls"])
             elif sent_calls:
                 # The template writes no calls, so the model has learnt the default format.
-                written = (json.dumps(call["function"], ensure_ascii=False) for call in sent_calls)
-                own["content"] = text_of(own) + "".join(
-                    f"<tool_call>{call}</tool_call>" for call in written
-                )
+                own["content"] = text_of(own) + as_hermes(call["function"] for call in sent_calls)
             if message["role"] == "tool":
                 in_order = next(unanswered, None)  # The answers of Tandem's own loop have no ids.
                 if call := calls.get(own["tool_call_id"]) if "tool_call_id" in own else in_order:
                     own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
             if "reasoning_content" in own:
                 own["reasoning"] = own["reasoning_content"]
-            # This is gpt-oss's name for it, and that template refuses a call that has both thinking
-            # and content.
-            if "reasoning_content" in own and not (sent_calls and own["content"]):
-                own["thinking"] = own["reasoning_content"]
+                # This is gpt-oss's name for it, whose template refuses a call that has both
+                # thinking and content.
+                if not (sent_calls and own["content"]):
+                    own["thinking"] = own["reasoning_content"]
             if self._images and own["content"] is not None:
                 own["content"] = self._images.content_for_template(own["content"])
             elif isinstance(own["content"], list):
@@ -261,6 +251,7 @@ class ChatEncoder:
         if isinstance(value, list):
             return [self._escaped(item, with_markup) for item in value]
         if isinstance(value, dict) and value.keys() == {"type", "image"}:
+            # The template needs only to know where an image stands.
             return {"type": "image"}
         if isinstance(value, dict):
             return {
@@ -284,8 +275,7 @@ class ChatEncoder:
             raise RefusedError(f"An image cannot be shown: {first_line(error)}") from None
 
     def _has_ended_turn(self, sampled: int, written: int) -> bool:
-        """Return whether a reply's last token does the job of the one that the template writes
-        there.
+        """Return whether a reply's last token does the job of the one that the template writes.
 
         A family may have several, such as Llama's <|eom_id|> and <|eot_id|>. GLM's open the next
         turn instead.
@@ -298,18 +288,14 @@ class ChatEncoder:
 
 
 def with_row_images(messages: list[Message], images: Sequence[Any]) -> list[Message]:
-    """Put the row's images in place of the first placeholders in the user's messages, which an
-    agent has passed on."""
+    """Put the row's images in place of the first placeholders that an agent has passed on."""
     left, replaced = list(images), []
     for message in messages:
         content = message["content"]
-        if (
-            left
-            and message["role"] != "assistant"
-            and isinstance(content, str)
-            and IMAGE_PLACEHOLDER in content
-        ):
+        has_placeholder = isinstance(content, str) and IMAGE_PLACEHOLDER in content
+        if left and has_placeholder and message["role"] != "assistant":
             pieces = re.split(f"({IMAGE_PLACEHOLDER})", content, maxsplit=len(left))
+            # The split keeps the placeholders, as every second piece.
             parts = [
                 {"type": "image", "image": left.pop(0)}
                 if index % 2

@@ -38,9 +38,8 @@ def request_of(exchanges: list[Exchange], index: int) -> tuple[list[Message], li
 
 
 def _plain(message: Message) -> Message:
-    return {name: message[name] for name in FIELDS if name in message} | {
-        "content": text_of(message)
-    }
+    fields = {name: message[name] for name in FIELDS if name in message}
+    return fields | {"content": text_of(message)}
 
 
 def _encodable(value: Any) -> Any:

@@ -1,5 +1,4 @@
-"""The turns of an episode as messages: which one a new request extends, or else why it extends
-none.
+"""The turns of an episode as messages: which one a request extends, or why it extends none.
 
 A turn knows how many messages it shares with an earlier one. So a request is compared with each
 message of the episode once, and not once for every turn that holds it.
@@ -90,8 +89,7 @@ class Turn:
         )
 
     def as_written(self) -> list[Message]:
-        """Return the messages as text, and the model's with their thinking and their calls in that
-        text."""
+        """Return the messages as text, in which the model's have their thinking and their calls."""
         written = []
         for index, message in enumerate(self.messages):
             calls = [
@@ -128,6 +126,8 @@ def _agreements(turns: list[Turn], messages: list[Message]) -> list[int]:
     for turn in turns:
         earlier, kept = turn.base
         known = 0 if earlier is None else counts[earlier]
+        # If the messages leave this turn's base before the turn does, they leave the turn there
+        # too.
         counts.append(known if known < kept else turn.agreement(messages, start=kept))
     return counts
 
@@ -161,9 +161,8 @@ def cause_of_branch(nearest: Turn, turn: Turn) -> str:
             f"{difference(held[index], messages[index])}"
         )
     names = {*turn.variables, *nearest.variables}
-    if changed := [
-        name for name in names if turn.variables.get(name) != nearest.variables.get(name)
-    ]:
+    changed = [name for name in names if turn.variables.get(name) != nearest.variables.get(name)]
+    if changed:
         return f"it changes {', '.join(sorted(changed))}"
     if index < len(held):
         return "it repeats an earlier request, as a retry does"

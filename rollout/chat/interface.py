@@ -21,8 +21,7 @@ class Reply:
     was_cut: bool
     """Whether it ran into a length limit."""
     message: dict[str, Any] = field(default_factory=dict)
-    """The turn as a chat message, with `content`, and with `reasoning_content` and `tool_calls` if
-    it has any."""
+    """The turn as a chat message, with any `reasoning_content` and `tool_calls`."""
     stop: str | None = None
     """The stop sequence that ended it."""
     prompt_tokens: int = 0
@@ -45,8 +44,10 @@ class ToolOutput(str):
 class RefusedError(Exception):
     """A request is malformed, or asks for something that cannot be honoured."""
 
-    status = 400
-    """The HTTP status with which the endpoint reports it."""
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status with which the endpoint reports it."""
 
 
 class LimitReachedError(RefusedError):
@@ -58,12 +59,6 @@ class LimitReachedError(RefusedError):
     def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
         super().__init__(message)
         self.tokens, self.limit = tokens, limit
-
-
-class TooManyRequestsError(RefusedError):
-    """An episode has more requests at once, or in a second, than it may."""
-
-    status = 429
 
 
 class AgentFailedError(Exception):

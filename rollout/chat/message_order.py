@@ -11,7 +11,7 @@ SYSTEM = {"role": "system", "content": "."}
 MARKED_USER, MARKED_SYSTEM = USER | {"content": MARK}, SYSTEM | {"content": MARK}
 
 
-class Roles:
+class MessageOrder:
     """Harnesses send several system messages, and anywhere. Many templates refuse or drop those.
 
     `shows_mark` tells whether the template writes the `MARK` that is in some messages.

@@ -1,5 +1,4 @@
-"""Read sampled tokens as a reply: its text up to any stop sequence, its thinking and its tool
-calls."""
+"""Read sampled tokens as a reply: its text up to any stop sequence, thinking and tool calls."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -43,9 +42,9 @@ class ReplyReader:
         was_cut = completion.finish == Finish.LENGTH
         spoken = completion.part(0, -1) if has_ended else completion
         [text] = self.tokenizer.decode([visible])
-        calls = self.calls(
-            self.tokenizer.backend.decode(visible[:-1] if has_ended else visible) + stop
-        )
+        # A call's tags may be special tokens, and its closing tag may be the stop sequence.
+        raw_text = self.tokenizer.backend.decode(visible[:-1] if has_ended else visible) + stop
+        calls = self.calls(raw_text)
         message = self.message(text, self.call_messages(calls), self.is_open)
         has_log_probs = self.chat.top_log_probs is not None
         log_probs = log_prob_entries(self.tokenizer, spoken) if has_log_probs else []
@@ -68,7 +67,8 @@ class ReplyReader:
         message: Message = {"role": "assistant", "content": text}
         if self.chat.is_streamable:
             thinking, message["content"] = split_thinking(text, is_open)
-            message |= {} if thinking is None else {"reasoning_content": thinking}
+            if thinking is not None:
+                message["reasoning_content"] = thinking
         else:
             message = as_message(message, OPEN if is_open else "")
         if calls:

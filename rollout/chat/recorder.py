@@ -33,7 +33,9 @@ class Recorder:
         if 0 < known < len(tree.contexts):
             branch = {"request": trace.replies + 1, "cause": self._cause(turn, draft)}
             trace.branches.append(branch | {"tokens": reply.prompt_tokens, "shared": shared})
-        trace.inputs += bool(trace.replies and shared < reply.prompt_tokens and not draft.index)
+        # A request that adds tokens after a reply is one input, however many choices it has.
+        if trace.replies and shared < reply.prompt_tokens and not draft.index:
+            trace.inputs += 1
         trace.replies += 1
         if finish == "max_tokens":
             trace.counts[CUT_BY_MAX_TOKENS] += 1

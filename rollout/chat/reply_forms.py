@@ -1,7 +1,5 @@
-"""Hold a reply to what its request demands: calls in the model's own format, or JSON of a
-schema."""
+"""Hold a reply to what its request demands: calls in the model's format, or JSON of a schema."""
 
-import json
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +9,7 @@ from rollout.chat.call_layout import CallLayout, layout_of
 from rollout.chat.interface import RefusedError
 from rollout.chat.request import Chat
 from rollout.chat.template import PROBE, written_calls
-from rollout.chat.tool_calls import Parser
+from rollout.chat.tool_calls import Parser, as_hermes
 from rollout.engines.constraints import (
     Constraint,
     ConstraintError,
@@ -96,8 +94,7 @@ class ReplyForms:
     def _thinking(self, opening: str) -> tuple[Constraint, ...]:
         if self._has_channels:
             return (Repeat(CHANNEL_THINKING, most=1),)
-        known = (tags for tags in THINKING_TAGS if tags[1] in self._template)
-        tags = next(known, None)
+        tags = next((pair for pair in THINKING_TAGS if pair[1] in self._template), None)
         if CLOSE in opening or not (tags or OPEN in opening):
             return ()
         start, end = tags or (OPEN, CLOSE)
@@ -124,5 +121,4 @@ def unenforced_part(schema: dict[str, Any]) -> str | None:
 
 def _hermes_calls(calls: list[dict[str, Any]]) -> str:
     """Write calls in the default format, for a model whose template writes none."""
-    written = (json.dumps({"name": PROBE.name, "arguments": arguments}) for arguments in calls)
-    return "".join(f"<tool_call>{call}</tool_call>" for call in written)
+    return as_hermes({"name": PROBE.name, "arguments": arguments} for arguments in calls)

@@ -1,7 +1,7 @@
-"""A request for one reply, in the one form to which every API is translated, and how its messages
-compare."""
+"""A request for one reply, in the form to which every API is translated, and its messages."""
 
 import json
+import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -91,8 +91,7 @@ class Chat(BaseModel):
     top_log_probs: Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)] | None = None
     """If set, the reply lists its tokens' log-probs, each with this many of the likeliest."""
     continues: bool | None = None
-    """Whether the last message begins the reply. By default an unfinished assistant message
-    does."""
+    """Whether the last message begins the reply, as by default an unfinished assistant's does."""
     is_streamable: bool = False
     """Whether the reply is read from left to right, so that a stream can give the same result."""
     sampling: dict[str, Any] = {}
@@ -138,20 +137,15 @@ def _content(content: str | list[dict[str, Any]] | None) -> str | list[dict[str,
     if not isinstance(content, list):
         return content or ""
     parts = list(map(_part, content))
-    return (
-        parts
-        if any("image" in part for part in parts)
-        else "\n".join(part["text"] for part in parts)
-    )
+    has_image = any("image" in part for part in parts)
+    return parts if has_image else "\n".join(part["text"] for part in parts)
 
 
 def _part(part: dict[str, Any]) -> dict[str, Any]:
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url.startswith(
-            "data:"
-        ):
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if url[:5] == "data:":
             return {"type": "image", "image": url}
         case {"type": "image_url"}:
             raise RefusedError(
@@ -164,6 +158,7 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
 
 def is_nested_deeper(value: Any, limit: int) -> bool:
     """Return whether lists and dicts lie more than `limit` deep in a value."""
+    # It goes level by level, since recursion would fail on the very values that it is to find.
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limit):
         children = (one.values() if isinstance(one, dict) else one for one in level)
@@ -210,13 +205,8 @@ def difference(held: Message, sent: Message) -> str:
     before, now = text_of(held).strip(), text_of(sent).strip()
     if before == now:
         return "has other tool calls, thinking or images"
-    first = next(
-        (index for index, pair in enumerate(zip(before, now, strict=False)) if len({*pair}) > 1),
-        None,
-    )
-    start = max(
-        0, (min(len(before), len(now)) if first is None else first) - EXCERPT_CHARACTERS // 4
-    )
+    shared = os.path.commonprefix([before, now])  # noqa: RUF071
+    start = max(0, len(shared) - EXCERPT_CHARACTERS // 4)
     return (
         f"reads {now[start:][:EXCERPT_CHARACTERS]!r} where it read "
         f"{before[start:][:EXCERPT_CHARACTERS]!r}"

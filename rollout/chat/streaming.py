@@ -69,9 +69,8 @@ class ReplyStream:
         thinking, answer = split_thinking(self._visible.text, self._reader.is_open, is_whole=False)
         mark = CALL_MARK.search(answer, partial=True) if self._chat.tools else None
         calls = self._closed_calls() if mark and not mark.partial else []
-        deltas = [
-            *self._new(thinking or "", answer[: mark.start() if mark else None].rstrip(), calls)
-        ]
+        text = answer[: mark.start()] if mark else answer
+        deltas = list(self._new(thinking or "", text.rstrip(), calls))
         if self._chat.top_log_probs is not None:
             deltas.insert(0, Delta("log_probs", log_prob_entries(self._reader.tokenizer, part)))
         if deltas:

@@ -1,5 +1,4 @@
-"""Learn from a chat template how its model writes a tool call, and which tokens lead from a reply
-to the next."""
+"""Learn from a chat template how its model writes tool calls, and what follows a reply."""
 
 import itertools
 import json
@@ -11,6 +10,7 @@ from rollout.chat.tool_formats import tool_parsers
 from rollout.tokenizer import Messages, Tokenizer
 
 QUESTION, MARK = "THE-QUESTION", "THE-REPLY-ENDS-HERE"
+ASKED = {"role": "user", "content": QUESTION}
 PROBE = ToolCall("probe_tool", {"count": 3, "text": MARK})
 PROBE_SCHEMA = {
     "type": "function",
@@ -50,35 +50,33 @@ CALL_FORMS = [
 
 
 def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
-    """Return a reply that calls a tool, as the template writes it, or None if the template cannot
-    write one."""
+    """Return a reply that calls a tool, as the template writes it, or None if it writes none."""
     variables = variables | {"tools": [PROBE_SCHEMA]}
-    if not (text := _with_calls(tokenizer, [PROBE.name], [], variables)):
-        return None
-    prompt = tokenizer.render([{"role": "user", "content": QUESTION}], **variables)
-    opening, _, ending = (text.removeprefix(prompt).rpartition(QUESTION)[2]).partition(MARK)
-    [ids] = tokenizer.encode_rendered([MARK + ending])
-    return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
+    _, text = _with_calls(tokenizer, [PROBE.name], [], variables)
+    return _reply_in(tokenizer, text, MARK, variables) if text else None
 
 
 def written_calls(
     tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]
 ) -> str | None:
-    """Return a reply that calls the probe's tool with each of these arguments, if the template
-    can."""
+    """Return a reply that calls the probe's tool with each of these arguments, if it can be had."""
     if not (form := call_form(tokenizer, variables)):
         return None
     variables = variables | {"tools": [PROBE_SCHEMA]}
-    question = {"role": "user", "content": QUESTION}
     written = [form.call(number, PROBE.name, arguments) for number, arguments in enumerate(calls)]
     reply = {"role": "assistant", "content": form.no_content, "tool_calls": written}
     with suppress(Exception):  # A template is a program, and may raise anything.
-        text = tokenizer.render([question, reply], add_generation_prompt=False, **variables)
-        text = text.removeprefix(tokenizer.render([question], **variables))
-        opening, name, ending = text.rpartition(QUESTION)[2].rpartition(PROBE.name)
-        [ids] = tokenizer.encode_rendered([name + ending])
-        return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
+        text = tokenizer.render([ASKED, reply], add_generation_prompt=False, **variables)
+        return _reply_in(tokenizer, text, PROBE.name, variables)
     return None
+
+
+def _reply_in(tokenizer: Tokenizer, text: str, last: str, variables: dict[str, Any]) -> str:
+    """Cut the reply out of a rendered exchange. Its turn ends after the word `last`."""
+    reply = text.removeprefix(tokenizer.render([ASKED], **variables)).rpartition(QUESTION)[2]
+    opening, word, ending = reply.rpartition(last)
+    [ids] = tokenizer.encode_rendered([word + ending])
+    return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
 
 
 def format_of(call: str) -> str | None:
@@ -96,34 +94,23 @@ def continuation(
     variables: dict[str, Any],
     called: list[str] | None = None,
 ) -> list[int]:
-    """Return the tokens that follow a reply's text: its end of turn, these messages, and the
-    generation prompt.
+    """Return the tokens after a reply's text: its end of turn, messages and generation prompt.
 
     `called` has the names of the tools that the reply called, which some templates repeat with
     their answers.
     """
-    answers = sum(
-        1 for _ in itertools.takewhile(lambda message: message["role"] == "tool", messages)
-    )
-    names = [
-        name or "tool"
-        for name, _ in itertools.zip_longest((called or [])[:answers], range(answers))
-    ]
+    answers = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
+    padded = itertools.zip_longest((called or [])[: len(answers)], answers)
+    names = [name or "tool" for name, _ in padded]
     # Llama's template allows only one call in a reply.
     for calls in (names, names[:1]) if names else ():
-        texts = [
-            _with_calls(tokenizer, calls, following, variables) for following in ([], messages)
-        ]
-        if texts[0] and texts[1]:
-            alone, answered = tokenizer.encode_rendered(
-                [text.partition(MARK)[2] for text in texts if text]
-            )
+        texts = [_with_calls(tokenizer, calls, after, variables)[1] for after in ([], messages)]
+        if all(texts):
+            alone, answered = tokenizer.encode_rendered([text.partition(MARK)[2] for text in texts])
             if (end := _turn_end(tokenizer, answered[: len(alone) + 1])) is not None:
                 return answered[end:]
-    exchange = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": MARK}]
-    return tokenizer.encode_rendered(
-        [tokenizer.render([*exchange, *messages], **variables).partition(MARK)[2]]
-    )[0]
+    text = tokenizer.render([ASKED, {"role": "assistant", "content": MARK}, *messages], **variables)
+    return tokenizer.encode_rendered([text.partition(MARK)[2]])[0]
 
 
 def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
@@ -134,54 +121,28 @@ def _turn_end(tokenizer: Tokenizer, ids: list[int]) -> int | None:
 
 def _with_calls(
     tokenizer: Tokenizer, names: list[str], following: Messages, variables: dict[str, Any]
-) -> str | None:
-    """Render a reply with these calls, the last of which ends in `MARK`, and the messages that
-    follow it."""
+) -> tuple[CallForm | None, str]:
+    """Render a reply with these calls, the last of which ends in `MARK`, and what follows it.
+
+    Return the first form that the template takes, with its text, or else None and no text.
+    """
+    arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
     for form in CALL_FORMS:
-        if text := _in_form(form, tokenizer, names, following, variables):
-            return text
-    return None
+        calls = [form.call(number, name, arguments[number]) for number, name in enumerate(names)]
+        answers = [
+            message | {"name": name, "tool_call_id": call["id"]}
+            for message, name, call in zip(following, names, calls, strict=False)
+        ]
+        reply = {"role": "assistant", "content": form.no_content, "tool_calls": calls}
+        messages: list[Any] = [ASKED, reply, *answers, *following[len(answers) :]]
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            text = tokenizer.render(messages, add_generation_prompt=bool(following), **variables)
+            if MARK in text:
+                return form, text
+    return None, ""
 
 
 def call_form(tokenizer: Tokenizer, variables: dict[str, Any]) -> CallForm | None:
-    """Return the first form in which the template writes a call and its answer, or None if it
-    writes no calls."""
-    variables, answer = variables | {"tools": [PROBE_SCHEMA]}, {"role": "tool", "content": ""}
-    return next(
-        (
-            form
-            for form in CALL_FORMS
-            if _in_form(form, tokenizer, [PROBE.name], [answer], variables)
-        ),
-        None,
-    )
-
-
-def _in_form(
-    form: CallForm,
-    tokenizer: Tokenizer,
-    names: list[str],
-    following: Messages,
-    variables: dict[str, Any],
-) -> str | None:
-    arguments: list[Any] = [*[{}] * (len(names) - 1), PROBE.arguments]
-    calls = [
-        form.call(number, *call) for number, call in enumerate(zip(names, arguments, strict=True))
-    ]
-    answers = [
-        message | {"name": name, "tool_call_id": call["id"]}
-        for message, name, call in zip(following, names, calls, strict=False)
-    ]
-    reply = {"role": "assistant", "content": form.no_content, "tool_calls": calls}
-    messages: list[Any] = [
-        {"role": "user", "content": QUESTION},
-        reply,
-        *answers,
-        *following[len(answers) :],
-    ]
-    with suppress(Exception):  # A template is a program, and may raise anything.
-        if MARK in (
-            text := tokenizer.render(messages, add_generation_prompt=bool(following), **variables)
-        ):
-            return text
-    return None
+    """Return the first form in which the template writes a call and its answer, if there is one."""
+    answer = {"role": "tool", "content": ""}
+    return _with_calls(tokenizer, [PROBE.name], [answer], variables | {"tools": [PROBE_SCHEMA]})[0]

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,8 +24,7 @@ class ToolCall:
     """Why the call cannot be parsed, as a message for the model."""
 
     def problem(self, names: Sequence[str]) -> tuple[str, str] | None:
-        """Return a message for the model and the kind of fault, unless this calls one of the named
-        tools."""
+        """Return a message for the model and the kind of fault, unless it calls one of `names`."""
         if self.error:
             return self.error, "malformed"
         if self.name not in names:
@@ -62,16 +61,20 @@ def hermes(text: str) -> list[ToolCall]:
     ]
 
 
+def as_hermes(functions: Iterable[dict[str, Any]]) -> str:
+    """Write calls as `hermes` reads them. Each has a `name` and `arguments`."""
+    return "".join(
+        f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in functions
+    )
+
+
 def _hermes_call(piece: str) -> ToolCall:
     try:
         call, end = json.JSONDecoder(strict=False).raw_decode(piece)
         arguments = call.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if (
-            isinstance(call["name"], str)
-            and isinstance(arguments, dict)
-            and re.match(r"\s*</tool_call>", piece[end:])
-        ):
+        is_closed = re.match(r"\s*</tool_call>", piece[end:])
+        if is_closed and isinstance(call["name"], str) and isinstance(arguments, dict):
             return ToolCall(call["name"], arguments)
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
@@ -79,8 +82,7 @@ def _hermes_call(piece: str) -> ToolCall:
 
 
 def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> list[ToolCall]:
-    """Convert the arguments that were read as text to the types that their tool's schema
-    declares."""
+    """Convert the arguments that were read as text to the types in their tool's schema."""
 
     def typed(tool: str, name: str, value: Any) -> Any:
         for text in _spellings(value) if isinstance(value, str) else ():
@@ -126,8 +128,7 @@ def parse_field(text: str, settings: dict[str, Any], schemas: Sequence[dict[str,
 def selected_tools(
     schemas: list[dict[str, Any]], extra_info: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """Return the schemas of the tools that a row may use: those in its `tool_selection`, or else
-    all."""
+    """Return the schemas of the tools in a row's `tool_selection`, or else of all tools."""
     by_name = {schema["function"]["name"]: schema for schema in schemas}
     return [
         by_name[name] for name in extra_info.get("tool_selection") or by_name if name in by_name

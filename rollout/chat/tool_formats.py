@@ -1,5 +1,4 @@
-"""The formats in which model families write tool calls, as descriptions for transformers' response
-parser."""
+"""The formats in which model families write tool calls, described for transformers' parser."""
 
 import re
 from dataclasses import dataclass, field
@@ -48,9 +47,8 @@ class CallFormat:
             ]
             # The parser would take the end of the text for it.
             is_closed = re.search(self.end, attempt)
-            if is_closed and all(
-                isinstance(call.name, str) and isinstance(call.arguments, dict) for call in calls
-            ):
+            has_names = all(isinstance(call.name, str) for call in calls)
+            if is_closed and has_names and all(isinstance(call.arguments, dict) for call in calls):
                 return calls
         except (ValueError, KeyError, RecursionError):
             pass
@@ -78,7 +76,10 @@ def _invoke_tags(prefix: str = "") -> CallFormat:
     arguments = _tags(
         rf'<{prefix} ?parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{prefix} ?parameter>'
     )
-    example = f'<{prefix}invoke name="f"><{prefix}parameter name="x">1</{prefix}parameter></{prefix}invoke>'  # noqa: E501
+    example = (
+        f'<{prefix}invoke name="f"><{prefix}parameter name="x">1</{prefix}parameter>'
+        f"</{prefix}invoke>"
+    )
     return CallFormat(
         f"<{prefix} ?invoke ", f'name="{NAME}">', f"</{prefix} ?invoke>", example, arguments
     )

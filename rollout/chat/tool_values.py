@@ -1,5 +1,4 @@
-"""Describe a user's function as a tool, and split what a tool or an environment returns into text
-and images."""
+"""Describe a user's function as a tool, and split a tool's result into text and images."""
 
 import base64
 import inspect
@@ -70,8 +69,7 @@ def text_and_images(value: Any, write: Callable[[Any], str] = as_text) -> tuple[
 
 
 def describe_error(error: BaseException) -> str:
-    """Return an error as a message for the model. pydantic's own would be too long for its
-    context."""
+    """Return an error as a message for the model. pydantic's own is too long for its context."""
     if not isinstance(error, pydantic.ValidationError):
         return f"{type(error).__name__}: {error}"
     problems = (
@@ -120,6 +118,7 @@ def _image_url(item: Any) -> str | None:
             return url
         case {"type": "image", "data": str(data)}:
             return f"data:image;base64,{data}"
+    # The class is known by its module's name, so that no process imports PIL just for this test.
     if not any(kind.__module__ == "PIL.Image" for kind in type(item).__mro__):
         return None
     item.convert("RGBA").save(file := io.BytesIO(), "PNG")

@@ -39,8 +39,7 @@ class Trace:
     """The tags with which the chat template began the last reply, such as an opening <think>."""
     is_restarted: bool = False
     branches: list[dict[str, Any]] = field(default_factory=list)
-    """For each `request` that began a branch: its `cause`, its `tokens`, and how many of those were
-    `shared`."""
+    """For each `request` that began a branch: its `cause`, its `tokens`, and those `shared`."""
     exchanges: list[dict[str, Any]] = field(default_factory=list)
     """Each request with its reply, in the order in which the replies ended."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -61,8 +60,7 @@ class Trace:
     is_outage: bool = False
     """Whether that failure is one that the policy cannot have caused."""
     waited_s: float = 0
-    """The time that the episode spent outside the engine: in its tools, and in the agent's own
-    code."""
+    """The time that the episode spent outside the engine: in tools, and in the agent's own code."""
 
     @property
     def turns(self) -> int:
@@ -74,8 +72,7 @@ class Trace:
         self.failure = self.failure or cause
 
     def note_outage(self, cause: str) -> None:
-        """Fail the episode for a reason that the policy cannot have caused, whatever the agent does
-        afterwards."""
+        """Fail the episode for a reason beyond the policy, whatever the agent does afterwards."""
         if not self.is_outage:
             self.failure, self.is_outage = cause, True
 

@@ -1,5 +1,4 @@
-"""Record an episode's contexts as one row, in which each sampled token stands once, after the
-tokens that it saw."""
+"""Record an episode's contexts as one row, in which each sampled token stands once."""
 
 from dataclasses import dataclass, field
 
@@ -43,9 +42,7 @@ class TokenTree:
     ) -> tuple[Context, int]:
         """Append a reply, with the part of its request that the row lacks.
 
-        Return its context and the shared length.
-
-        A request that `stands_alone` is stored whole.
+        Return its context and the shared length. A request that `stands_alone` is stored whole.
         """
         base, shared = (None, 0) if stands_alone else self._longest_match(request)
         start = len(self.transcript.token_ids)
@@ -60,14 +57,10 @@ class TokenTree:
         ]
         self.transcript.add_turn(request.token_ids[shared:], completion)
         sees_prompt = base is not None and base.row_indices[0] < 0
-        if (
-            sees_prompt
-            and completion.routed_experts is not None
-            and self.transcript.prompt_experts is None
-        ):
-            self.transcript.prompt_experts = completion.routed_experts[
-                : len(self.prompt.token_ids) - 1
-            ].copy()
+        choices = completion.routed_experts
+        if sees_prompt and choices is not None and self.transcript.prompt_experts is None:
+            # A view would keep the choices of the whole context alive.
+            self.transcript.prompt_experts = choices[: len(self.prompt.token_ids) - 1].copy()
         inherited = base.row_indices[:shared] if base else np.arange(0)
         row_indices = np.concatenate([inherited, np.arange(start, len(self.transcript.token_ids))])
         token_ids = np.array([*request.token_ids, *completion.token_ids], np.int32)
@@ -78,19 +71,18 @@ class TokenTree:
         return self.contexts[-1], shared
 
     def _longest_match(self, request: Encoded) -> tuple[Context | None, int]:
-        """Return the context that begins most like the request, the newest of equals, and the
-        shared length."""
+        """Return the context that begins most like the request, and the shared length.
+
+        Of equals, it is the newest.
+        """
         keys, prompt = token_keys(*request), self.prompt
         root = Context(prompt.token_ids, prompt.image_inputs, np.arange(-len(prompt.token_ids), 0))
         best: tuple[Context | None, int] = None, 0
-        request_ids = request.token_ids
         for context in (*reversed(self.contexts), root):
             # Only a context that agrees just past the best match so far can beat it.
             place = best[1]
-            if (
-                place >= min(len(keys), len(context.token_ids))
-                or context.token_ids[place] != request_ids[place]
-            ):
+            is_too_short = place >= min(len(keys), len(context.token_ids))
+            if is_too_short or context.token_ids[place] != request.token_ids[place]:
                 continue
             shared = shared_length([keys, token_keys(context.token_ids, context.images)])
             # The prompt is stored outside the row, and a teacher may get another, so no branch

@@ -1,2 +1,1 @@
-"""The HTTP endpoint through which an agent reaches the model with the client that it already
-uses."""
+"""The HTTP endpoint through which an agent reaches the model with its usual client."""

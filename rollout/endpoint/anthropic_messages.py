@@ -61,16 +61,12 @@ class AnthropicMessages(Dialect):
         )
 
     def _tools(self) -> list[Json]:
-        tools = []
-        for tool in self.body.get("tools") or ():
-            if "input_schema" in tool:
-                names = {"input_schema": "parameters"}
-                tools.append(
-                    function_tool({names.get(name, name): value for name, value in tool.items()})
-                )
-            else:  # Such a tool runs on Anthropic's servers, or only their models know it.
-                self.ignore("a tool of the type", tool["type"])
-        return tools
+        # The fields keep their order, in which a template writes them.
+        names = {"input_schema": "parameters"}
+        return [
+            function_tool({names.get(name, name): value for name, value in tool.items()})
+            for tool in self.functions(lambda tool: "input_schema" in tool)
+        ]
 
     def _messages(self, message: Json) -> Iterator[Json]:
         """Yield one message in OpenAI's form for each tool result, and then one for the rest."""
@@ -99,6 +95,7 @@ class AnthropicMessages(Dialect):
             case {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}:
                 return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
             case {"type": "image"}:
+                # It is not in base64, so reading the messages refuses it and says why.
                 return {"type": "image_url", "image_url": {"url": ""}}
             case {"type": "document", "source": {"type": "text", "data": text}}:
                 return {"type": "text", "text": text}
@@ -152,9 +149,6 @@ class AnthropicMessages(Dialect):
         )
         yield event({"type": "message_stop"})
 
-    def fail(self, refusal: RefusedError) -> Iterator[str]:
-        yield event(self.error(refusal))
-
     @staticmethod
     def error(refusal: RefusedError) -> Json:
         message = str(refusal)
@@ -167,13 +161,15 @@ class AnthropicMessages(Dialect):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _message(self, blocks: list[Json], ending: Json, usage: Json) -> Json:
-        fields = {
+        return {
             "id": f"msg_{self.id}",
             "type": "message",
             "role": "assistant",
             "model": self.model,
+            "content": blocks,
+            **ending,
+            "usage": usage,
         }
-        return fields | {"content": blocks, **ending, "usage": usage}
 
     def _delta(self, **delta: str) -> str:
         return event({"type": "content_block_delta", "index": self._index, "delta": delta})
@@ -207,13 +203,9 @@ def _block(delta: Delta) -> Json:
 def _ending(reply: Reply | None) -> Json:
     if not reply:
         return {"stop_reason": None, "stop_sequence": None}
-    reason = (
-        "tool_use"
-        if "tool_calls" in reply.message
-        else "stop_sequence"
-        if reply.stop
-        else "end_turn"
-    )
+    reason = "stop_sequence" if reply.stop else "end_turn"
+    if "tool_calls" in reply.message:
+        reason = "tool_use"
     return {"stop_reason": "max_tokens" if reply.was_cut else reason, "stop_sequence": reply.stop}
 
 

@@ -53,13 +53,13 @@ class ChatCompletions(Dialect):
     def read(self) -> Chat:
         body = self.body
         self.check_fields(READ, REFUSED)
-        variables = effort_variables(body.get("reasoning_effort")) | (
-            body.get("chat_template_kwargs") or {}
-        )
+        given = body.get("chat_template_kwargs") or {}
+        variables = effort_variables(body.get("reasoning_effort")) | given
         if reserved := RESERVED_VARIABLES & variables.keys():
             raise RefusedError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}.")
         limits = (body.get(name) for name in ("max_completion_tokens", "max_tokens"))
         is_parallel = body.get("parallel_tool_calls") is not False
+        tools = self.functions(lambda tool: tool.get("type", "function") == "function")
         chat = self.chat(
             messages=list(map(self._message, body["messages"])),
             variables=variables,
@@ -69,7 +69,7 @@ class ChatCompletions(Dialect):
             top_log_probs=body.get("top_logprobs") or (0 if body.get("logprobs") else None),
             json_schema=self.schema_of(body.get("response_format")),
             continues=bool(body.get("continue_final_message")),
-            **self.tool_options(*_choice(body.get("tool_choice")), self._tools(), is_parallel),
+            **self.tool_options(*_choice(body.get("tool_choice")), list(tools), is_parallel),
         )
         if chat.continues and chat.messages[-1]["role"] != "assistant":
             raise RefusedError("continue_final_message needs a last message of the role assistant.")
@@ -81,15 +81,6 @@ class ChatCompletions(Dialect):
             message, (*MESSAGE_FIELDS, *MESSAGE_FIELDS_WITHOUT_EFFECT), "messages[]."
         )
         return message | {"content": self.content(message.get("content"), message["role"])}
-
-    def _tools(self) -> list[Json]:
-        tools = []
-        for tool in self.body.get("tools") or ():
-            if tool.get("type", "function") == "function":
-                tools.append(tool)
-            else:
-                self.ignore("a tool of the type", tool["type"])
-        return tools
 
     def write(self, replies: list[Reply]) -> Json:
         choices = []
@@ -140,14 +131,10 @@ class ChatCompletions(Dialect):
     def end(self, replies: list[Reply]) -> Iterator[str]:
         for index, reply in enumerate(replies):
             yield self._chunk(index, {}, finish_reason=_finish(reply))
-        if isinstance(options := self.body.get("stream_options"), dict) and options.get(
-            "include_usage"
-        ):
+        options = self.body.get("stream_options")
+        if isinstance(options, dict) and options.get("include_usage"):
             yield self._event(choices=[], usage=_usage(replies))
         yield "data: [DONE]\n\n"
-
-    def fail(self, refusal: RefusedError) -> Iterator[str]:
-        yield event(self.error(refusal), is_named=False)
 
     def _chunk(self, index: int, delta: Json, **fields: object) -> str:
         return self._event(
@@ -155,7 +142,7 @@ class ChatCompletions(Dialect):
         )
 
     def _event(self, **fields: object) -> str:
-        return event(self._common | {"object": "chat.completion.chunk", **fields}, is_named=False)
+        return event(self._common | {"object": "chat.completion.chunk", **fields})
 
 
 def _choice(choice: object) -> tuple[object, list[str] | None]:
@@ -175,7 +162,9 @@ def _call(call: Json) -> Json:
 
 
 def _finish(reply: Reply) -> str:
-    return "length" if reply.was_cut else "tool_calls" if "tool_calls" in reply.message else "stop"
+    if reply.was_cut:
+        return "length"
+    return "tool_calls" if "tool_calls" in reply.message else "stop"
 
 
 def _usage(replies: list[Reply]) -> Json:

@@ -7,7 +7,7 @@ would make the model train on another task than the agent meant is refused.
 import json
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from rollout.chat.interface import LimitReachedError, RefusedError, Reply
@@ -61,14 +61,13 @@ class Dialect(ABC):
     @abstractmethod
     def end(self, replies: list[Reply]) -> Iterator[str]: ...
 
-    @abstractmethod
     def fail(self, refusal: RefusedError) -> Iterator[str]:
         """End a stream that has begun."""
+        yield event(self.error(refusal))
 
     @staticmethod
     def error(refusal: RefusedError) -> Json:
-        """Return an error in the words and with the codes by which OpenAI's clients recognise
-        it."""
+        """Return an error in the words and codes by which OpenAI's clients recognise it."""
         codes = {
             401: "invalid_api_key",
             404: "unknown_url",
@@ -117,6 +116,17 @@ class Dialect(ABC):
         }
         return Chat.of(sampling=sampling, is_streamable=True, **fields)
 
+    def functions(self, is_function: Callable[[Json], bool]) -> Iterator[Json]:
+        """Yield the request's function tools.
+
+        The others run on a provider's servers, or only that provider's models know them.
+        """
+        for tool in self.body.get("tools") or ():
+            if is_function(tool):
+                yield tool
+            else:
+                self.ignore("a tool of the type", tool["type"])
+
     def tool_options(
         self, mode: Any, names: list[str] | None, tools: list[Json], is_parallel: bool
     ) -> Json:
@@ -136,17 +146,15 @@ class Dialect(ABC):
     def schema_of(self, form: Json | None) -> Json | None:
         """Return the JSON schema that a response format stands for, in any of the APIs."""
         match form or {"type": "text"}:
-            case {"type": "json_schema", "json_schema": dict(holder)} | (
-                {"type": "json_schema"} as holder
-            ):
+            case {"type": "json_schema", "json_schema": dict(holder)}:
+                return holder.get("schema") or ANY_OBJECT
+            case {"type": "json_schema"} as holder:
                 return holder.get("schema") or ANY_OBJECT
             case {"type": "json_object"}:
                 return ANY_OBJECT
-            case {"type": "text"}:
-                return None
-            case other:
+            case other if other["type"] != "text":
                 self.ignore("a response format of the type", other["type"])
-                return None
+        return None
 
     def content(self, content: Any, role: str) -> Any:
         """Return a message's content with only text and images, in the form of Chat Completions."""
@@ -180,17 +188,15 @@ def function_tool(fields: Json) -> Json:
 
 def effort_variables(effort: str | None) -> Json:
     """Return the chat template's variables for a level of reasoning effort."""
-    return (
-        {"enable_thinking": False}
-        if effort == "none"
-        else {"reasoning_effort": effort}
-        if effort
-        else {}
-    )
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"reasoning_effort": effort} if effort else {}
 
 
-def event(data: Json, is_named: bool = True) -> str:
-    return (f"event: {data['type']}\n" if is_named else "") + f"data: {json.dumps(data)}\n\n"
+def event(data: Json) -> str:
+    """Return a server-sent event, named after its `type`. Those of Chat Completions have none."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
 
 
 def arguments_text(call: Json) -> str:

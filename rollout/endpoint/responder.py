@@ -45,6 +45,7 @@ class Responder:
         answer = asyncio.create_task(
             conversation.choices(chat, self._on_tokens if self._is_stream else None)
         )
+        # The loop below then wakes for the end as it does for new tokens.
         answer.add_done_callback(lambda _: self._has_news.set())
         try:
             while not answer.done():
@@ -56,6 +57,7 @@ class Responder:
                     rest_s = min(REST_FACTOR * await self._send_news(), LONGEST_REST_S)
                     await asyncio.wait([answer], timeout=rest_s)
         finally:
+            # If the client has left, this takes its request out of the engine.
             answer.cancel()
         return answer.result()
 
@@ -83,6 +85,7 @@ class Responder:
 
         Return the time of the computation.
         """
+        # Unlike the wall clock, this leaves out the time in which other processes had the core.
         start = time.thread_time()
         changes = [
             (index, delta)
@@ -97,6 +100,7 @@ class Responder:
             *(one for change in changes for one in self._dialect.change(*change)),
         ]
         if is_due and not events:
+            # JSON may begin with spaces, so they keep a client without a stream waiting.
             events = list(self._dialect.keep_alive()) if self._is_stream else [" "]
         cost_s = time.thread_time() - start
         if events:

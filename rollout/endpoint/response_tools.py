@@ -33,12 +33,8 @@ class ResponseTools:
                 self.add(tool["tools"], tool["name"])
             elif tool["type"] in ("function", "custom"):
                 name, is_custom = flat_name(tool["name"], namespace), tool["type"] == "custom"
-                fields = (
-                    tool
-                    | {"name": name}
-                    | ({"parameters": _text_parameter(tool)} if is_custom else {})
-                )
-                self.functions[name] = function_tool(fields)
+                parameters = {"parameters": _text_parameter(tool)} if is_custom else {}
+                self.functions[name] = function_tool(tool | {"name": name} | parameters)
                 self._origins[name] = _Origin(tool["name"], namespace, is_custom)
             else:  # Such a tool runs on OpenAI's servers, or only their models know it.
                 self._dialect.ignore("a tool of the type", tool["type"])

@@ -57,11 +57,8 @@ class Responses(Dialect):
         self.ignore_others(reasoning, ("effort", "summary"), "reasoning.")
         self.ignore_others(text, ("format",), "text.")
         self._tools.add([*(body.get("tools") or ()), *(body.get("additional_tools") or ())])
-        messages = (
-            [{"role": "system", "content": body["instructions"]}]
-            if body.get("instructions")
-            else []
-        )
+        instructions = body.get("instructions")
+        messages = [{"role": "system", "content": instructions}] if instructions else []
         self._inputs = self._input_items()
         for item in self._inputs:
             self._add_item(messages, item)
@@ -85,9 +82,8 @@ class Responses(Dialect):
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             kind = item.get("type") or ("message" if "role" in item else "item_reference")
             is_bare_thinking = kind == "reasoning" and not item.get("content")
-            if kind == "item_reference" or (
-                is_bare_thinking and item.get("id") in self.stored.outputs
-            ):
+            is_stored_thinking = is_bare_thinking and item.get("id") in self.stored.outputs
+            if kind == "item_reference" or is_stored_thinking:
                 items.append(self.stored.output(item["id"]))
             else:
                 items.append(item | {"type": kind})
@@ -100,28 +96,23 @@ class Responses(Dialect):
         """
 
         def reply_without(*later_fields: str) -> Json:
-            if (
-                not messages
-                or messages[-1]["role"] != "assistant"
-                or messages[-1].keys() & later_fields
-            ):
+            is_in_reply = messages and messages[-1]["role"] == "assistant"
+            if not is_in_reply or messages[-1].keys() & later_fields:
                 messages.append({"role": "assistant"})
             return messages[-1]
 
         match item["type"]:
             case "message" if item["role"] == "assistant":
-                reply_without("content", "tool_calls")["content"] = self.content(
-                    item["content"], "assistant"
-                )
+                content = self.content(item["content"], "assistant")
+                reply_without("content", "tool_calls")["content"] = content
             case "message":
                 messages.append(
                     {"role": item["role"], "content": self.content(item["content"], item["role"])}
                 )
             case "reasoning":
                 thinking = "".join(part["text"] for part in item.get("content") or ())
-                reply_without("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
-                    thinking
-                )
+                reply = reply_without("reasoning_content", "content", "tool_calls")
+                reply["reasoning_content"] = thinking
             case "function_call" | "custom_tool_call":
                 reply_without().setdefault("tool_calls", []).append(call_of(item))
             case "function_call_output" | "custom_tool_call_output":
@@ -211,7 +202,7 @@ class Responses(Dialect):
             f"{part['type']}.done", **self._place, text=part["text"], logprobs=log_probs
         )
         yield self._event("content_part.done", **self._place, part=part)
-        yield self._done(item)
+        yield self._event("output_item.done", output_index=self._index, item=item)
 
     def _whole_call(self, delta: Delta) -> Iterator[str]:
         item = self._item(self._index, delta, [])
@@ -221,10 +212,7 @@ class Responses(Dialect):
         yield self._event("output_item.added", output_index=self._index, item=empty)
         yield self._event(f"{kind}.delta", **place, delta=item[field])
         yield self._event(f"{kind}.done", **place, **{field: item[field]}, name=item["name"])
-        yield self._done(item)
-
-    def _done(self, item: Json) -> str:
-        return self._event("output_item.done", output_index=self._index, item=item)
+        yield self._event("output_item.done", output_index=self._index, item=item)
 
     def _item(self, index: int, delta: Delta, log_probs: list[Json]) -> Json:
         item: Json

@@ -16,7 +16,7 @@ from aiohttp import web
 from config.errors import UserError, first_line
 from config.schema import ROLLOUT
 from rollout.chat.conversation import Conversation
-from rollout.chat.interface import MAX_REQUEST_BYTES, RefusedError, Reply, TooManyRequestsError
+from rollout.chat.interface import MAX_REQUEST_BYTES, RefusedError, Reply
 from rollout.chat.request import MAX_NESTING, Chat, is_nested_deeper
 from rollout.endpoint.anthropic_messages import AnthropicMessages
 from rollout.endpoint.chat_completions import ChatCompletions
@@ -30,24 +30,6 @@ NO_POSTED_REWARDS = (
     'rewards for turns in its last printed line, as "turn_rewards": [...], with one number for '
     "each reply."
 )
-
-
-class UnknownKeyError(RefusedError):
-    """The request's key opens no running episode."""
-
-    status = 401
-
-
-class UnknownPathError(RefusedError):
-    """The endpoint has no API at the request's path."""
-
-    status = 404
-
-
-class TooLargeError(RefusedError):
-    """The request's body is over the limit."""
-
-    status = 413
 
 
 @dataclass
@@ -85,13 +67,9 @@ class Endpoint:
                 f"{ROLLOUT}.agent.host: cannot listen on {host} ({error.strerror}). Name this "
                 "node, or 0.0.0.0."
             ) from None
-        name = (
-            socket.gethostname()
-            if host in ("0.0.0.0", "::")
-            else f"[{host}]"
-            if ":" in host
-            else host
-        )
+        name = f"[{host}]" if ":" in host else host
+        if host in ("0.0.0.0", "::"):
+            name = socket.gethostname()
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
         self._access: dict[str, _Access] = {}
 
@@ -116,6 +94,7 @@ class Endpoint:
                 )
         # The log of a malformed request would quote its key.
         silent = logging.Logger(__name__, logging.CRITICAL)
+        # With `handler_cancellation`, a client that leaves ends the sampling of its reply.
         self._runner = web.AppRunner(
             app, access_log=None, logger=silent, handler_cancellation=True, shutdown_timeout=0.1
         )
@@ -147,10 +126,8 @@ class Endpoint:
             request.headers.get("Authorization", "").partition(" ")[2],
         )
         if not (access := next((self._access[key] for key in keys if key in self._access), None)):
-            return _refusal(
-                dialect,
-                UnknownKeyError("This API key opens no episode. A key ends with its episode."),
-            )
+            cause = "This API key opens no episode. A key ends with its episode."
+            return _refusal(dialect, RefusedError(cause, status=401))
         task = asyncio.current_task()
         assert task
         access.handlers.add(task)
@@ -174,12 +151,13 @@ class Endpoint:
 
 
 def _refusal(dialect: type[Dialect], error: RefusedError) -> web.Response:
-    headers = {"Retry-After": "1"} if isinstance(error, TooManyRequestsError) else None
+    headers = {"Retry-After": "1"} if error.status == 429 else None
     return web.json_response(dialect.error(error), status=error.status, headers=headers)
 
 
 async def _body(request: web.Request) -> Json:
-    too_large = TooLargeError(f"A request may have {MAX_REQUEST_BYTES:,} bytes.")
+    too_large = RefusedError(f"A request may have {MAX_REQUEST_BYTES:,} bytes.", status=413)
+    # A declared size is refused unread. aiohttp counts the bytes of a body that declares none.
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large
     try:
@@ -237,7 +215,7 @@ async def _count_tokens(call: _Call) -> web.Response:
 
 async def _refuse_reward(call: _Call) -> web.Response:
     call.access.conversation.trace.note(NO_POSTED_REWARDS)
-    raise UnknownPathError(NO_POSTED_REWARDS)
+    raise RefusedError(NO_POSTED_REWARDS, status=404)
 
 
 def _model(name: str) -> Json:
@@ -256,6 +234,7 @@ async def _describe_model(call: _Call) -> web.Response:
 
 async def _refuse_path(call: _Call) -> web.Response:
     request, offered = call.request, "/v1/chat/completions, /v1/responses and /v1/messages"
-    raise UnknownPathError(
-        f"{request.method} {request.path:.100} is not offered. The model answers at {offered}."
+    raise RefusedError(
+        f"{request.method} {request.path:.100} is not offered. The model answers at {offered}.",
+        status=404,
     )

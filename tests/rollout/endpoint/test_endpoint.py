@@ -387,7 +387,7 @@ def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):
         }
     assert len(texts) == len({request.seed for request in episode.requests}) == most
     assert_each_token_is_trained_once_in_its_context(episode)
-    with pytest.raises(limits.TooManyRequestsError):
+    with pytest.raises(limits.RefusedError, match="in a second"):
         for _ in range(limits.MAX_REQUESTS_PER_SECOND + 1):
             with episode.conversation.handling_request():
                 pass

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout.batch import Finish
-from rollout.chat.draft import Budget, Draft
+from rollout.chat.draft import Draft, ResponseBudget
 from rollout.chat.reading import ReplyReader
 from rollout.chat.request import Chat
 from rollout.chat.streaming import ReplyStream, parts_of
@@ -222,7 +222,7 @@ def test_whatever_is_sampled_the_pieces_add_up_to_the_reply(
     reader = ReplyReader(
         tokenizer, tool_parsers()[name], chat, Request(0, (1,), Sampling(999), 0), is_open
     )
-    draft, step = Draft(0, reader, Budget(999)), data.draw(st.sampled_from([1, 1, 2, 7]))
+    draft, step = Draft(0, reader, ResponseBudget(999)), data.draw(st.sampled_from([1, 1, 2, 7]))
     stream, deltas = ReplyStream(draft), []
     for start in range(0, len(ids) - 1, step):
         draft.add(completion.part(start, min(start + step, len(ids) - 1)))
