@@ -1,2 +1,1 @@
-"""Generation, from token ids to episodes: the batch type, the tokenizer, the engines and their
-scheduler."""
+"""Token ids in, episodes out: the batch type, the tokenizer, engines and agents."""

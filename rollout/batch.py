@@ -1,5 +1,4 @@
-"""The batch type that all packages exchange: rows of tokens in flat arrays with offsets, never
-padded."""
+"""The batch type that all packages exchange: rows of tokens in flat arrays, never padded."""
 
 import functools
 import hashlib
@@ -31,8 +30,7 @@ class Finish(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """An image that is resized and cut into patches or tiles for its model, but not yet
-    normalised."""
+    """An image that is resized and cut into patches or tiles, but not yet normalised."""
 
     pixels: Array
     """The bytes, as [pieces, channels, ...]. The pieces are patches if there is a `grid`, and
@@ -58,6 +56,7 @@ def token_keys(token_ids: Sequence[int] | Array, image_inputs: Iterable[ImageInp
     """
     keys = np.array(token_ids, dtype=np.int64)
     for image in image_inputs:
+        # Negative keys cannot equal a token's id.
         keys[image.places] = -1 - (
             int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest())
         )
@@ -69,14 +68,12 @@ class Prompt:
     """A tokenized prompt, which all responses of one group share."""
 
     group_id: int
-    """The number of prompts that the run sampled before this one. Row ids and seeds derive from
-    it."""
+    """How many prompts the run had taken before this one. Row ids and seeds derive from it."""
     token_ids: Array
     row: int = -1
     """The prompt's index in the data set."""
     image_inputs: tuple[ImageInput, ...] = ()
-    """The images. Their tokens may reach into the response only if the prompt has a single
-    response."""
+    """The images. Their tokens may reach into the response only if the prompt has just one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +88,7 @@ class RoutedExperts:
     response: Array
     """For each of the row's tokens, the choices at the position that predicts it."""
     prompt: Array | None = None
-    """The choices at all positions of the prompt but the last. The rows of a group share one
-    array."""
+    """The choices at all positions of the prompt but the last. A group's rows share one array."""
 
 
 def row_id(group_id: int, sample: int) -> int:
@@ -130,11 +126,9 @@ class Batch:
     """Where an agent went back to an earlier context, the number of tokens before this one that it
     does not follow."""
     images: Array = _per("row")
-    """The `ImageInput`s that an agent has shown the model. Their `places` are indices in the
-    row."""
+    """The `ImageInput`s that an agent has shown the model. Their `places` index the row."""
     kept_sets: Array = _per("row")
-    """Each row's `KeptSets`, over which its log-probs are normalised. None is the whole
-    vocabulary."""
+    """Each row's `KeptSets`, over which its log-probs are normalised, or None for all tokens."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
@@ -227,8 +221,7 @@ class Batch:
 
     @property
     def offsets(self) -> Array:
-        """The index at which each row starts in the per-token columns, followed by the total
-        length."""
+        """Where each row starts in the per-token columns, followed by the total length."""
         return np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
 
     @property
@@ -255,8 +248,7 @@ class Batch:
 
     @property
     def unshared_lengths(self) -> Array:
-        """The tokens of each row if every branch were a sequence of its own, with all of its
-        context."""
+        """The tokens of each row if every branch were a sequence with all of its own context."""
         if not self.has_branches:
             return self.lengths + self.prompt_lengths
         contexts = [
@@ -285,14 +277,12 @@ class Batch:
 
     @property
     def response_lengths(self) -> Array:
-        """The tokens of each row, without those that open a new context, since they count as a
-        prompt."""
+        """The tokens of each row, without those that open a new context and count as a prompt."""
         if not self.has_branches:
             return self.lengths
         lengths = self.lengths.copy()
-        for row, (branches, sampled) in enumerate(
-            zip(self.branches(), self.split(self.sampled), strict=True)
-        ):
+        rows = zip(self.branches(), self.split(self.sampled), strict=True)
+        for row, (branches, sampled) in enumerate(rows):
             opened = (branch.start for branch in branches if branch.start or not branch.sees_prompt)
             lengths[row] -= sum(sampled[start:].argmax() for start in opened)
         return lengths
@@ -307,15 +297,13 @@ class Batch:
         return [per_token[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
 
     def final_responses(self) -> list[Array]:
-        """Return each row's tokens, starting at the first one that was sampled in its last
-        context."""
+        """Return each row's tokens from the first that was sampled in its last context."""
         rows = self.split(self.token_ids)
         if self.has_branches:
-            for row, ([*_, last], mask) in enumerate(
-                zip(self.branches(), self.split(self.mask), strict=True)
-            ):
+            masks = self.split(self.mask)
+            for row, [*_, last] in enumerate(self.branches()):
                 if len(indices := last.indices):
-                    rows[row] = rows[row][indices[mask[indices].argmax() :]]
+                    rows[row] = rows[row][indices[masks[row][indices].argmax() :]]
         return rows
 
     def row_sums(self, per_token: Array) -> Array:
@@ -350,8 +338,7 @@ class Batch:
         return replace(self, **columns)
 
     def only(self, *names: str) -> Self:
-        """Return the rows and their tokens with only the named computed columns, to send less to a
-        worker."""
+        """Return the rows with only the named computed columns, to send less to a worker."""
         return self.with_columns(
             extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names}
         )
@@ -367,8 +354,7 @@ class Batch:
         return self.with_columns(prompts=prompts, images=None)
 
     def sharing_prompt_experts(self) -> Self:
-        """Give all rows of a group the choices of experts for its prompt, which an engine hands
-        over only once."""
+        """Give all rows of a group its prompt's experts, which an engine hands over only once."""
         if self.routed_experts is None:
             return self
         rows = list(zip(self.groups.tolist(), self.routed_experts, strict=True))
@@ -403,8 +389,7 @@ class Batch:
         return self.with_columns(prompts=prompts, extras=extras, **columns)
 
     def cut(self, bounds: Sequence[int] | Array) -> Iterator[Self]:
-        """Yield the rows between each two consecutive `bounds`, as views of this batch's
-        columns."""
+        """Yield the rows between each two consecutive `bounds`, as views of these columns."""
         offsets, groups = self.offsets.tolist(), self.groups.tolist()
         columns = {name: column for name in COLUMNS if (column := getattr(self, name)) is not None}
         for start, end in itertools.pairwise(bounds):
@@ -428,19 +413,13 @@ class Batch:
         matched = other.only(*names).take([position_by_id[row] for row in self.ids.tolist()])
         return self.with_columns(**{name: getattr(matched, name) for name in names})
 
-    def _with_default(self, name: str, dtype: type) -> Self:
-        return (
-            self.with_columns(**{name: np.zeros(len(self.mask), dtype)})
-            if getattr(self, name) is None
-            else self
-        )
-
-    def _with_none(self, name: str) -> Self:
-        return (
-            self.with_columns(**{name: np.full(len(self), None)})
-            if getattr(self, name) is None
-            else self
-        )
+    def _filled(self, name: str) -> Array:
+        """Return a column. If it is absent and in `IF_ABSENT`, return what it stands for."""
+        if getattr(self, name) is None and name in IF_ABSENT:
+            return np.full(
+                len(self.mask if COLUMNS[name] == "token" else self.ids), IF_ABSENT[name]
+            )
+        return getattr(self, name)
 
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
@@ -449,17 +428,12 @@ class Batch:
         An extra column that one batch lacks is None in that batch's rows.
         """
         parts = list(batches)
+        # An empty batch may lack any column, so it does not count.
         parts = [part for part in parts if len(part)] or parts[:1]
-        for name, dtype in ZERO_IF_ABSENT.items():
-            if any(getattr(part, name) is not None for part in parts):
-                parts = [part._with_default(name, dtype) for part in parts]
-        for name in NONE_IF_ABSENT:
-            if any(getattr(part, name) is not None for part in parts):
-                parts = [part._with_none(name) for part in parts]
+        names = [name for name in COLUMNS if getattr(parts[0], name) is not None]
+        names += [name for name in IF_ABSENT for part in parts if getattr(part, name) is not None]
         columns = {
-            name: np.concatenate([getattr(part, name) for part in parts])
-            for name in COLUMNS
-            if getattr(parts[0], name) is not None
+            name: np.concatenate([part._filled(name) for part in parts]) for name in {*names}
         }
         extras = {
             name: np.concatenate(
@@ -475,6 +449,7 @@ def shared_length(rows: Sequence[Sequence[int] | Array]) -> int:
     """Return the length of the prefix that all rows have in common."""
     shortest = min(map(len, rows))
     starts = np.array([row[:shortest] for row in rows])
+    # The appended difference ends the prefix where the shortest row ends.
     return int(np.append((starts != starts[0]).any(axis=0), True).argmax())
 
 
@@ -492,10 +467,14 @@ def as_numbers(column: Array) -> Array:
 
 COLUMNS = {column.name: column.metadata["per"] for column in fields(Batch) if column.metadata}
 """The unit of each column of `Batch`, which is "row" or "token"."""
-ZERO_IF_ABSENT = {"restarts": bool, "forks": np.int32, "turn_rewards": np.float32}
-"""The per-token columns that a batch may lack if they would hold only zeros."""
-NONE_IF_ABSENT = ("routed_experts", "kept_sets")
-"""The per-row columns that a batch may lack if they would hold only None."""
+IF_ABSENT = {
+    "restarts": np.False_,
+    "forks": np.int32(0),
+    "turn_rewards": np.float32(0),
+    "routed_experts": None,
+    "kept_sets": None,
+}
+"""The columns that a batch may lack, each with the one value that it would then hold."""
 CONTEXT_COLUMNS = ("restarts", "forks", "images", "kept_sets")
 """The columns without which a model cannot run a row as it was sampled."""
 OPTIONAL_COLUMNS = [

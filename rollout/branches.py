@@ -1,5 +1,4 @@
-"""Read an agent's row as a tree: each token follows the one before it, except where a branch
-begins."""
+"""Read an agent's row as a tree: each token follows the one before, unless a branch begins."""
 
 import itertools
 from typing import Any, NamedTuple

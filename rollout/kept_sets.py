@@ -27,6 +27,7 @@ def encode_sets(bitmaps: NDArray[np.int32]) -> list[bytes]:
     used = np.flatnonzero(bitmaps != 0)
     words, row_of_word = bitmaps.ravel()[used], used // width
     sizes = np.bincount(row_of_word, np.bitwise_count(words.view(np.uint32)), rows).astype(int)
+    # An id takes one word, so a list is shorter up to as many ids as the bitmap has words.
     is_list = sizes <= width
     listed = is_list[row_of_word]
     bits = np.flatnonzero(np.unpackbits(words[listed].view(np.uint8), bitorder="little").view(bool))
@@ -86,8 +87,7 @@ class KeptSets:
 
     @property
     def stored_words(self) -> NDArray[Any]:
-        """The words of each token's set: 0 if it was unrestricted, and 1 if it was the only
-        choice."""
+        """The words of each token's set: 0 if it was unrestricted, 1 if it was the only choice."""
         return self.spans[:, 1]
 
     @property

@@ -29,15 +29,13 @@ def with_think_tags(reply: str) -> str:
 
 
 def opened_tags(prompt_end: str) -> str:
-    """Return the tags with which the end of a prompt has begun the reply, such as an opening
-    <think>."""
+    """Return the tags with which the end of a prompt has begun the reply, such as <think>."""
     opening = OPENED_BY_PROMPT.search(with_think_tags(prompt_end))
     return opening[0] if opening else ""
 
 
 def written_text(replies: list[str], opening: str) -> str:
-    """Return what a built-in scorer reads: the model's replies without its tool calls, after the
-    prompt's `opening`."""
+    """Return what a built-in scorer reads: `opening`, and the replies without their tool calls."""
     return opening + "\n".join(TOOL_CALL.sub("", with_think_tags(reply)) for reply in replies)
 
 

@@ -22,6 +22,7 @@ TOKEN_BREAK = "\ufdd0"
 # Special tokens with such names divide a response into its parts, so decoding keeps them.
 STRUCTURE = re.compile(r"think|thought|reason|channel|answer|solution|tool.?call", re.IGNORECASE)
 CHANNEL_TOKENS = ("<|start|>", "<|message|>", "<|end|>", "<|constrain|>")
+EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
 
 
 class Tokenizer:
@@ -49,16 +50,13 @@ class Tokenizer:
             )
         processor_template = folder / "chat_template.json"
         if processor_template.is_file() and not (folder / "chat_template.jinja").is_file():
-            self.backend.chat_template = json.loads(processor_template.read_bytes())[
-                "chat_template"
-            ]
+            self.backend.chat_template = _settings(processor_template)["chat_template"]
         if model.custom_chat_template:
             self.backend.chat_template = model.custom_chat_template
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokenizer's end-of-sequence id, and those that the model's generation settings
-        list."""
+        """The tokenizer's end-of-sequence id, and those in the model's generation settings."""
         ids = [self.backend.eos_token_id]
         if self._learns_turn_end:
             ids += self.turn_end_ids[:1] or [
@@ -70,8 +68,7 @@ class Tokenizer:
 
     @cached_property
     def listed_stop_ids(self) -> list[int]:
-        """The end-of-sequence ids in the model's generation settings or, failing that, in its
-        config."""
+        """The end-of-sequence ids in the model's generation settings, or else in its config."""
         generation, config = (
             _settings(self.folder / name) for name in ("generation_config.json", "config.json")
         )
@@ -84,10 +81,8 @@ class Tokenizer:
     def turn_end_ids(self) -> list[int]:
         """The special tokens that the chat template puts after a reply."""
         with suppress(Exception):  # There may be no template, or one that refuses this exchange.
-            exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-            [ending] = self.encode_rendered(
-                [self.render(exchange, add_generation_prompt=False).rpartition("REPLY")[2]]
-            )
+            text = self.render(EXCHANGE, add_generation_prompt=False)
+            [ending] = self.encode_rendered([text.rpartition("REPLY")[2]])
             added = [token for token in ending if token in self.backend.added_tokens_decoder]
             # Some added tokens are whitespace.
             return [token for token in added if self.backend.decode(token).strip()]
@@ -95,19 +90,15 @@ class Tokenizer:
 
     @cached_property
     def next_turn_ids(self) -> dict[str, list[int]]:
-        """For a user's and a tool's turn, what the template writes between a reply and that turn's
-        first added token.
+        """For a user's and a tool's turn, the tokens from a reply to the turn's first added token.
 
         That token is included. The list is empty if other text comes first.
         """
         openings: dict[str, list[int]] = {"user": [], "tool": []}
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         for role in openings:
             with suppress(Exception):
-                text = self.render([*exchange, {"role": role, "content": "?"}]).partition("REPLY")[
-                    2
-                ]
-                [ids] = self.encode_rendered([text])
+                text = self.render([*EXCHANGE, {"role": role, "content": "?"}])
+                [ids] = self.encode_rendered([text.partition("REPLY")[2]])
                 first = next(
                     index for index, token in enumerate(ids) if self.backend.decode(token).strip()
                 )
@@ -129,8 +120,7 @@ class Tokenizer:
 
     @cached_property
     def vocabulary_digest(self) -> str:
-        """A hash of the vocabulary, which tells whether stored token ids came from this
-        tokenizer."""
+        """A hash of the vocabulary, which tells whether stored ids came from this tokenizer."""
         vocabulary = json.dumps(self.backend.get_vocab(), sort_keys=True)
         return hashlib.blake2b(vocabulary.encode(), digest_size=16).hexdigest()
 
@@ -143,8 +133,7 @@ class Tokenizer:
         )
 
     def escape_special_tokens(self, text: str, with_markup: bool = False) -> str:
-        """Escape what a model or a program wrote, so that `encode_rendered` turns no part of it
-        into a special token.
+        """Escape untrusted text, so that `encode_rendered` turns none of it into a special token.
 
         `with_markup` also escapes the added tokens that decoding keeps, such as <tool_call>.
         """
@@ -159,11 +148,8 @@ class Tokenizer:
         """
         split_texts = [text.split(TOKEN_BREAK) for text in texts]
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encoded = iter(
-            self.backend([piece for pieces in split_texts for piece in pieces], **options)[
-                "input_ids"
-            ]
-        )
+        # One call for all pieces lets the tokenizer spread them over its threads.
+        encoded = iter(self.backend(list(chain.from_iterable(split_texts)), **options)["input_ids"])
         return [list(chain.from_iterable(islice(encoded, len(pieces)))) for pieces in split_texts]
 
     def decode(self, rows: Sequence[Any]) -> list[str]:
@@ -191,15 +177,15 @@ class Tokenizer:
     def _structure_ids(self) -> set[int]:
         names = {*self._special_tokens.values()}
         kept = {name for name in names if STRUCTURE.search(name)}
+        # So does a token that has a closing twin, apart from <s>, whose twin ends the sequence.
         kept |= {
             name for name in names if name.replace("<", "</", 1) in names and len(name) > len("<s>")
         }
         kept |= {name.replace("<", "</", 1) for name in kept}
         if "<|channel|>" in names:
             kept.update(CHANNEL_TOKENS)
-        return {number for number, name in self._special_tokens.items() if name in kept} - {
-            *self.stop_ids
-        }
+        ids = {number for number, name in self._special_tokens.items() if name in kept}
+        return ids.difference(self.stop_ids)
 
     @cached_property
     def _token_patterns(self) -> list[re.Pattern[str]]:
@@ -217,8 +203,7 @@ class Tokenizer:
 
 
 def is_self_contained(folder: Path) -> bool:
-    """Return whether the tokenizer in a folder loads from its files alone, without the code of its
-    model."""
+    """Return whether a folder's tokenizer loads from its files alone, without its model's code."""
     settings = _settings(folder / "tokenizer_config.json")
     return (
         (folder / "tokenizer.json").is_file()
@@ -228,8 +213,7 @@ def is_self_contained(folder: Path) -> bool:
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:
-    """Load tokenizer.json as it is written, unless the tokenizer needs its class for its code or
-    its special tokens.
+    """Load tokenizer.json as it is written, unless it needs its class's code or special tokens.
 
     The class that a model names rebuilds the pipeline in its own way, which loses
     R1-Distill-Llama's spaces.

@@ -1,7 +1,7 @@
 """The protocol that every inference engine implements, with its requests and completions."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -11,6 +11,8 @@ from rollout.kept_sets import UNRESTRICTED
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from rollout.engines.running import RunningRequest
 
 Part = Literal["weights", "kv_cache"]
 """A part of an engine's device memory that can be woken by itself."""
@@ -45,22 +47,19 @@ class Request:
     seed: int
     image_inputs: tuple[ImageInput, ...] = ()
     used_tokens: int = 0
-    """How much of `sampling.max_tokens` it may not use, such as what the episode's earlier turns
-    have used."""
+    """How much of `sampling.max_tokens` it may not use, such as what earlier turns have used."""
     seed_stream: str = ""
     """The name from which its seeds after a pause derive."""
     stop: tuple[str, ...] = ()
     """Texts that end the response. `ResumableRequests` looks for them, and an engine does not."""
     streams: bool = False
-    """Whether its new tokens are delivered after each step, as a completion whose `finish` is
-    `PAUSED`."""
+    """Whether its new tokens are delivered after each step, as a `PAUSED` completion."""
     constraint: Constraint | None = None
     """The form that the response must have."""
     top_log_probs: int = 0
     """How many of the likeliest tokens to report at each position, up to `MAX_TOP_LOG_PROBS`."""
     resumed_tokens: int = 0
-    """How many of the last `prompt_ids` it has sampled before a pause. Its constraint covers
-    them."""
+    """How many of the last `prompt_ids` it sampled before a pause. Its constraint covers them."""
 
     @property
     def needs_kept_sets(self) -> bool:
@@ -81,6 +80,7 @@ def seed_of(name: str) -> int:
 
     It is a hash, so that similar names get unrelated seeds.
     """
+    # The shift keeps it within a signed 64-bit integer.
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1
 
 
@@ -92,14 +92,15 @@ class Completion:
     token_ids: list[int]
     """The generated tokens, including the stop token if one was sampled."""
     log_probs: list[float]
-    """The log-probs after constraint, temperature, top-k and top-p. Greedy sampling has only the
-    first."""
+    """The log-probs after constraint, temperature, top-k and top-p.
+
+    Greedy sampling applies only the constraint.
+    """
     finish: Finish
     versions: list[int] = field(default_factory=list)
     """The version of the weights that sampled each token."""
     routed_experts: Array | None = None
-    """The choices, if recorded, at all positions but the last token's, as [positions, blocks,
-    choices]."""
+    """The recorded choices at all positions but the last, as [positions, blocks, choices]."""
     top_log_probs: list[dict[int, float]] = field(default_factory=list)
     """For each token, if requested, the log-probs of the likeliest tokens by id, the best first.
 
@@ -123,8 +124,7 @@ class Completion:
 
     @staticmethod
     def joined(parts: Sequence["Completion"]) -> "Completion":
-        """Return consecutive parts as one that ends like the last, without the choices of
-        experts."""
+        """Return consecutive parts as one that ends like the last, without experts' choices."""
         last = parts[-1]
         whole = Completion(last.id, [], [], last.finish, error=last.error)
         # A run may have been resumed with another top-p, so that only some parts have kept sets.
@@ -145,14 +145,11 @@ class Engine(Protocol):
     """An inference engine that is stepped from outside. It starts awake and without weights."""
 
     version: int | None
-    """The version of the weights that it holds. It is None before the first load and after each
-    sleep."""
+    """The version of its weights, or None before the first load and after each sleep."""
     uses_checkpoint_names: bool
-    """Whether `load` takes tensors as checkpoint files name them, rather than as transformers holds
-    them."""
+    """Whether `load` takes tensors as checkpoint files name them, and not as transformers does."""
     working_bytes: float
-    """The most memory that it allocates while requests run, beyond what it holds whenever it is
-    awake."""
+    """The most memory that running requests add to what it holds whenever it is awake."""
 
     def add(self, request: Request) -> None:
         """Queue a request."""
@@ -160,16 +157,10 @@ class Engine(Protocol):
     def step(self) -> list[Completion]:
         """Advance the requests, and return those that have just ended."""
 
-    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        """Return the tokens so far of those of these requests that are running."""
+    def running(self, ids: Collection[int]) -> list["RunningRequest"]:
+        """Return those of these requests that have sampled a token and not ended.
 
-    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        """Return what running requests have sampled after their first tokens, given by id."""
-
-    def progress(self, ids: Sequence[int]) -> list[Completion]:
-        """Return a copy of the tokens so far of those of these requests that have any.
-
-        They go on running.
+        They are the engine's own objects, which its next step changes.
         """
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:

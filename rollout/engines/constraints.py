@@ -44,8 +44,7 @@ class Json:
 
     schema: dict[str, Any]
     is_strict: bool = True
-    """Whether a keyword or a format that cannot be enforced is an error. Otherwise it is
-    ignored."""
+    """Whether a keyword or a format that cannot be enforced is an error, or is ignored."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +147,7 @@ class _GrammarWriter:
 
     def _pieces(self, text: str) -> list[str]:
         """Split a text before and after each special token."""
+        # The pattern tries the longest first, since one token's name may begin another's.
         present = sorted((name for name in self._special_tokens if name in text), key=len)
         pattern = "|".join(map(re.escape, reversed(present))) or "(?!)"
         return [piece for piece in re.split(f"({pattern})", text) if piece]

@@ -59,8 +59,7 @@ class Grammars:
         self._vocabularies: dict[tuple[int, ...], tuple[Any, dict[str, int]]] = {}
 
     def guide(self, request: Request) -> Guide | None:
-        """Return the guide of a request that has a constraint, past what it sampled before a
-        pause."""
+        """Return the guide of a request with a constraint, past what it sampled before a pause."""
         if request.constraint is None:
             return None
         try:
@@ -83,12 +82,12 @@ class Grammars:
         return Guide(None, self._vocab_size, cause)
 
     def _vocabulary(self, stop_ids: tuple[int, ...]) -> tuple[Any, dict[str, int]]:
-        """Return llguidance's tokenizer, with the ids of the tokens that it does not take for
-        text."""
+        """Return llguidance's tokenizer, with the ids of the tokens that it takes for no text."""
         if stop_ids not in self._vocabularies:
             from llguidance.hf import from_tokenizer
 
             backend = self._tokenizer.backend
+            # The model may have more logits than the tokenizer has tokens, or fewer.
             size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
             vocabulary = from_tokenizer(backend, size, list(stop_ids or self._tokenizer.stop_ids))
             added = backend.added_tokens_decoder.items()

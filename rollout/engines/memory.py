@@ -41,26 +41,22 @@ class GenerationMemory:
         dense_width = size("intermediate_size") or 4 * text.hidden_size
         mlp_width = dense_width + experts * (size("moe_intermediate_size") or dense_width)
         hidden_width = max(text.hidden_size, heads * head_size(text))
-        recurrent_state = recurrent_state_size(text)
+        recurrent_states = recurrent_state_size(text) * text.num_hidden_layers
         # One layer at a time is copied as its cache grows, and repeated for each query head during
         # prefill.
         copied = cached / text.num_hidden_layers + 2 * heads * head_size(text)
+        # A fused kernel needs only the mask. Eager attention holds each head's scores and their
+        # softmax.
+        scored_heads = heads if text._attn_implementation == "eager" else 1
         return GenerationMemory(
-            per_row=SAMPLING_BYTES_PER_LOGIT * text.vocab_size
-            + FP32_BYTES * recurrent_state * text.num_hidden_layers,
+            per_row=SAMPLING_BYTES_PER_LOGIT * text.vocab_size + FP32_BYTES * recurrent_states,
             per_cached_token=itemsize * (cached + copied),
             per_prefill_token=itemsize * 4 * mlp_width + FP32_BYTES * (8 + experts) * hidden_width,
-            # A fused kernel needs only the mask. Eager attention holds each head's scores and their
-            # softmax.
-            per_query_and_key=2
-            * FP32_BYTES
-            * (heads if text._attn_implementation == "eager" else 1),
+            per_query_and_key=2 * FP32_BYTES * scored_heads,
         )
 
     def total(self, rows: int, width: int, prefill_tokens: int) -> float:
-        """Return the bytes for `rows` padded to `width` tokens, while `prefill_tokens` are in one
-        forward pass."""
-        in_flight = max(prefill_tokens, rows) * (
-            self.per_prefill_token + width * self.per_query_and_key
-        )
+        """Return the bytes for `rows` of `width` tokens, with `prefill_tokens` in one pass."""
+        per_token = self.per_prefill_token + width * self.per_query_and_key
+        in_flight = max(prefill_tokens, rows) * per_token
         return rows * (self.per_row + width * self.per_cached_token) + in_flight

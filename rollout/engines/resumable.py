@@ -56,6 +56,7 @@ class ResumableRequests:
             self.so_far[request.id] = earlier or Completion(request.id, [], [], Finish.PAUSED)
             self._outside_engine.append(request.id)
         if cancelled := self._requests.keys() & changes.cancelled:
+            # Every rank of a replica must abort in the same order, and a set has none.
             self._abort(sorted(cancelled.difference(self._outside_engine)))
             self._outside_engine = [
                 waiting for waiting in self._outside_engine if waiting not in cancelled
@@ -78,6 +79,7 @@ class ResumableRequests:
             if request.stop and self._stop_texts:
                 self._stop_texts.watch(request.id, request.stop, earlier.token_ids)
         ended += self._engine.step()
+        # An engine knows no stop texts, so they are looked for in what this step has added.
         ended += self._stopped()
         for completion in ended:
             self._extend(completion)
@@ -87,10 +89,11 @@ class ResumableRequests:
         """Return the new tokens of the unfinished requests that stream. Call it after each step."""
         if not self._streamed:
             return []
-        parts = [part for part in self._engine.tokens_after(self._streamed) if part.token_ids]
+        running = self._engine.running(self._streamed)
+        parts = [state.tokens.part(self._streamed[state.request.id]) for state in running]
         for part in parts:
             self._streamed[part.id] += len(part.token_ids)
-        return parts
+        return [part for part in parts if part.token_ids]
 
     def pause(self) -> None:
         """Take all requests out of the engine. The next step puts them back, the oldest first."""
@@ -106,9 +109,9 @@ class ResumableRequests:
             self.pause()
             return
         inside = self._requests.keys() - self._outside_engine
-        for completion in self._engine.progress(sorted(inside)):
-            self._extend(completion)
-            inside.remove(completion.id)
+        for state in self._engine.running(inside):
+            self._extend(state.completion())
+            inside.remove(state.request.id)
         # Those without a token yet start again, or they could take their prompts from the old
         # weights' prefix cache.
         self._abort(sorted(inside))
@@ -121,13 +124,12 @@ class ResumableRequests:
         """End the requests whose newest tokens complete one of their stop texts."""
         if not (self._stop_texts and self._stop_texts.watched):
             return []
-        if not (
-            stopped := self._stop_texts.completed(self._engine.sampled(self._stop_texts.watched))
-        ):
-            return []
-        return [
-            replace(completion, finish=Finish.STOP) for completion in self._engine.abort(stopped)
-        ]
+        running = self._engine.running(self._stop_texts.watched)
+        stopped = self._stop_texts.completed(
+            {one.request.id: one.tokens.token_ids for one in running}
+        )
+        aborted = self._engine.abort(stopped) if stopped else []
+        return [replace(completion, finish=Finish.STOP) for completion in aborted]
 
     def _abort(self, ids: list[int]) -> None:
         for completion in self._engine.abort(ids) if ids else ():

@@ -43,10 +43,10 @@ class RunningRequest:
         best = list(zip(token_ids, log_probs, strict=True))[: self.request.top_log_probs]
         self.tokens.top_log_probs.append({token: value for token, value in best if value > -np.inf})
 
-    def completion(self, finish: Finish) -> Completion:
+    def completion(self, finish: Finish = Finish.PAUSED) -> Completion:
         """Return a copy of all that it has so far."""
         choices = np.concatenate(self.routed_experts) if self.routed_experts else None
-        # torch has few operations for that type.
+        # torch has few operations for uint16.
         if choices is not None and choices.dtype == np.uint16:
             choices = choices.view(np.int16)
         return replace(self.tokens.part(0), finish=finish, routed_experts=choices, error=self.error)

@@ -33,11 +33,11 @@ class StopTexts:
         self._characters = functools.cache(lambda token: decode([token, token]))
 
     def watch(self, request_id: int, texts: tuple[str, ...], earlier: list[int]) -> None:
-        """Begin to watch a request that enters the engine, with the tokens that it has sampled
-        before."""
+        """Begin to watch a request that enters the engine with these `earlier` tokens."""
         window = max(len(text.encode()) for text in texts) + 1  # A token has a byte or more.
         last_characters = {text[-1:] for text in texts}
         if not all(map(str.isascii, last_characters)):
+            # A token may hold only some of the bytes of such a character.
             last_characters.add(PART_OF_A_CHARACTER)
         self.watched[request_id] = _Watch(texts, last_characters, window, earlier[-window:])
 
@@ -45,8 +45,7 @@ class StopTexts:
         self.watched.pop(request_id, None)
 
     def completed(self, sampled: dict[int, list[int]]) -> list[int]:
-        """Return the ids of the requests that must stop, given all tokens that the engine has for
-        each."""
+        """Return the ids of the requests that must stop, given all tokens that each has."""
         stopped = []
         for request_id, token_ids in sampled.items():
             watch = self.watched[request_id]

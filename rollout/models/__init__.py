@@ -1,2 +1,1 @@
-"""What training and generation both need to know of a model: its files, architecture and vision
-tower."""
+"""What training and generation both need of a model: its files, architecture and vision tower."""

@@ -1,5 +1,4 @@
-"""Find the fused experts of a mixture-of-experts model, and see which of them its routers
-choose."""
+"""Find the fused experts of a mixture-of-experts model, and see which its routers choose."""
 
 import functools
 import re
@@ -19,8 +18,10 @@ class ExpertLayer(NamedTuple):
 
 
 def fused_experts(part: nn.Module) -> list[Any]:
-    """Return the modules whose weights stack all experts. transformers'
-    `use_experts_implementation` marks them."""
+    """Return the modules whose weights stack all experts.
+
+    They are known by the attributes that transformers' `use_experts_implementation` gives them.
+    """
     return [
         module
         for module in part.modules()
@@ -34,11 +35,8 @@ def expert_layers(network: nn.Module) -> list[ExpertLayer]:
     for name, module in network.named_modules():
         if module in fused and (number := re.search(r"\.(\d+)\.", name)):
             parent = network.get_submodule(name.rpartition(".")[0])
-            layers.append(
-                ExpertLayer(
-                    int(number[1]), module, getattr(parent, "gate", getattr(parent, "router", None))
-                )
-            )
+            router = getattr(parent, "gate", getattr(parent, "router", None))
+            layers.append(ExpertLayer(int(number[1]), module, router))
     return layers
 
 
@@ -51,11 +49,6 @@ def choices_per_token(architecture: Any) -> int:
     """Return the number of experts to which a layer routes a token, or 0 for a dense model."""
     text = architecture.get_text_config()
     return getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
-
-
-def choice_dtype(experts: int) -> torch.dtype:
-    """Return the smallest type that holds the index of an expert."""
-    return torch.uint8 if experts <= 2**8 else torch.int16
 
 
 class ChoiceRecorder:
@@ -78,9 +71,11 @@ class ChoiceRecorder:
         """
         zeros = torch.zeros_like(next(iter(self.chosen.values())))
         by_block = [self.chosen.get(number, zeros) for number in range(self._blocks)]
-        return torch.stack(by_block, dim=1).to(choice_dtype(self.expert_count))
+        smallest_type = torch.uint8 if self.expert_count <= 2**8 else torch.int16
+        return torch.stack(by_block, dim=1).to(smallest_type)
 
     def _record(
         self, number: int, experts: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
+        # The choices are the second argument, which a model may pass by place or by name.
         self.chosen[number] = [*args, *options.values()][1].flatten(0, -2)

@@ -56,8 +56,7 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
 
 
 def adapter_folder(path: str) -> Path:
-    """Return the folder of the peft adapter that `path` names, after downloading it if
-    necessary."""
+    """Return the folder of the peft adapter that `path` names, downloading it if necessary."""
     folder = Path(path).expanduser()
     if folder.exists() or not _may_be_on_hub(path):
         return folder
@@ -129,16 +128,10 @@ def quantization_of(folder: Path) -> dict[str, Any]:
     Raise unless loading can undo it.
     """
     config = json.loads((folder / "config.json").read_bytes())
-    found = (
-        config.get("quantization_config")
-        or (config.get("text_config") or {}).get("quantization_config")
-        or {}
-    )
-    if (
-        found
-        and found.get("quant_method") not in DEQUANTIZED
-        and found.get("format") != "float-quantized"
-    ):
+    text = config.get("text_config") or {}
+    found = config.get("quantization_config") or text.get("quantization_config") or {}
+    is_known = found.get("quant_method") in DEQUANTIZED or found.get("format") == "float-quantized"
+    if found and not is_known:
         raise UserError(
             f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4 "
             "and FP8 can be dequantized for training. Name its full-precision release."

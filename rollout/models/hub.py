@@ -39,8 +39,7 @@ QUOTED_FILE = re.compile(r"""["'](\w[\w.-]*\.(?:json|txt|model|jinja|tiktoken))[
 
 
 def require_hub() -> None:
-    """Raise within seconds if the hub is out of reach, where its own client would retry for
-    minutes."""
+    """Raise within seconds if the hub is out of reach. Its own client would retry for minutes."""
     from huggingface_hub import constants
 
     if constants.HF_HUB_OFFLINE:
@@ -90,6 +89,7 @@ def download_description(repository: str) -> Path | None:
     if not (config := download(repository, "config.json")):
         return None
     asked, wanted = {config.name}, set(DESCRIPTION_FILES)
+    # Remote code may import further files, which are known only once it is here.
     while wanted:
         _download_into(config.parent, repository, wanted)
         asked |= wanted
@@ -98,8 +98,10 @@ def download_description(repository: str) -> Path | None:
 
 
 def download_weights(repository: str, folder: Path, formats: Iterable[str]) -> None:
-    """Download the first of these files that the repository has, whole or in shards, beside its
-    description."""
+    """Download the first of these files that the repository has, whole or in shards.
+
+    They go into `folder`, beside the model's description.
+    """
     require_hub()
     for name in formats:
         if _download_into(folder, repository, [name]):
@@ -115,8 +117,8 @@ def shard_names(index: Path) -> list[str]:
 
 def _download_into(folder: Path, repository: str, names: Iterable[str]) -> list[Path]:
     """Download those of the files that exist. They must be of the commit whose folder this is."""
-    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        files = [file for file in pool.map(functools.partial(download, repository), names) if file]
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as threads:
+        files = list(filter(None, threads.map(functools.partial(download, repository), names)))
     if not all(file.is_relative_to(folder) for file in files):
         download_description.cache_clear()
         raise ConnectionError("it changed during the download, so run the command again")

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,7 @@ from rollout.models.specs import spec_of
 
 
 def read_architecture(folder: Path, model: ModelConfig, context_length: int | None = None) -> Any:
-    """Return the model's config.json as a transformers config, with the user's overrides and
-    without quantization.
+    """Return the model's transformers config, with the user's overrides and no quantization.
 
     A model that generates gets the run's `context_length`, so that it computes as vLLM does at that
     length.
@@ -37,7 +37,7 @@ def read_architecture(folder: Path, model: ModelConfig, context_length: int | No
         raise UserError(
             f"The config in {folder} cannot be loaded: {first_line(error)}{fix}"
         ) from None
-    quantization_of(folder)
+    quantization_of(folder)  # It refuses what loading cannot undo.
     with_overrides(architecture, model.override_config)
     if context_length:
         _choose_longrope_factors(architecture.get_text_config(), context_length)
@@ -45,8 +45,7 @@ def read_architecture(folder: Path, model: ModelConfig, context_length: int | No
 
 
 def with_overrides(architecture: Any, values: dict[str, Any]) -> Any:
-    """Change a config in place: set these values, and drop its quantization, which loading
-    undoes."""
+    """Change a config in place: set these values, and drop the quantization that loading undoes."""
     for config in (architecture, architecture.get_text_config()):
         vars(config).pop("quantization_config", None)
     for name, value in values.items():
@@ -58,22 +57,22 @@ def with_overrides(architecture: Any, values: dict[str, Any]) -> Any:
 
 
 def _choose_longrope_factors(text: Any, context_length: int) -> None:
-    """Use one set of LongRoPE's factors for all rows, as vLLM does. transformers would choose by a
-    row's length."""
+    """Use one set of LongRoPE's factors for all rows, as vLLM does.
+
+    transformers would choose by a row's length.
+    """
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         is_long = context_length > rope["original_max_position_embeddings"]
-        rope["short_factor"] = rope["long_factor"] = rope[
-            "long_factor" if is_long else "short_factor"
-        ]
+        factors = rope["long_factor"] if is_long else rope["short_factor"]
+        rope.update(short_factor=factors, long_factor=factors)
 
 
 def head_size(architecture: Any) -> int:
     """Return the dimension of one attention head."""
     text = first_layer_config(architecture)
-    return getattr(text, "head_dim", None) or text.hidden_size // getattr(
-        text, "num_attention_heads", 1
-    )
+    heads = getattr(text, "num_attention_heads", 1)
+    return getattr(text, "head_dim", None) or text.hidden_size // heads
 
 
 def key_heads(architecture: Any) -> int:
@@ -93,21 +92,18 @@ def first_layer_config(architecture: Any) -> Any:
 
 def linear_attention_layers(architecture: Any) -> int:
     """Return how many layers have a recurrent state instead of a KV cache."""
-    return list(getattr(architecture.get_text_config(), "layer_types", None) or ()).count(
-        "linear_attention"
-    )
+    layer_types = getattr(architecture.get_text_config(), "layer_types", None) or ()
+    return layer_types.count("linear_attention")
 
 
 def recurrent_state_size(architecture: Any) -> int:
-    """Return how many numbers one gated delta net keeps for a sequence, or 0 for a model that has
-    none."""
+    """Return how many numbers one gated delta net keeps for a sequence, or 0 without one."""
     names = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
     return math.prod(getattr(architecture.get_text_config(), name, None) or 0 for name in names)
 
 
 def context_window(architecture: Any) -> int | None:
-    """Return the model's context length in tokens, after RoPE scaling, or None if its config states
-    none."""
+    """Return the model's context length after RoPE scaling, or None if its config states none."""
     text = architecture.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     window = getattr(text, "max_position_embeddings", None)
@@ -171,15 +167,12 @@ def _switch_off_dropout(architecture: Any) -> None:
     for name, value in list(vars(architecture).items()):
         if name in architecture.sub_configs and value is not None:
             _switch_off_dropout(value)
-        elif isinstance(value, float) and any(
-            word in name for word in ("dropout", "pdrop", "layerdrop", "jitter")
-        ):
+        elif isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", name):
             setattr(architecture, name, 0.0)
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Return the tensors that a checkpoint holds: the parameters, tied ones once, and the
-    persistent buffers."""
+    """Return what a checkpoint holds: the parameters, tied ones once, and persistent buffers."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     return {
         name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in unique
@@ -187,6 +180,5 @@ def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def text_only_name(name: str) -> str:
-    """Return the name that a multimodal model's tensor has where only its language model was
-    built."""
+    """Return the name of a multimodal model's tensor where only its language model was built."""
     return name.replace("model.language_model.", "model.", 1)

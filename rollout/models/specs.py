@@ -12,8 +12,7 @@ Weights = Iterable[tuple[str, "Tensor"]]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The ways in which a model family differs from an ordinary decoder, which the defaults
-    describe."""
+    """How a model family differs from an ordinary decoder, which the defaults describe."""
 
     model_class: str = "AutoModelForCausalLM"
     """The name of the class in transformers that builds the model as it is published."""
@@ -22,30 +21,25 @@ class ModelSpec:
     vision_tower: str | None = None
     """The attribute of the base model that holds the vision encoder."""
     images: Literal["patches", "tiles", "square"] | None = None
-    """How it reads images: as Qwen-VL, SmolVLM or Gemma 3 does. With None, it trains on text
-    alone."""
+    """How it reads images: as Qwen-VL, SmolVLM or Gemma 3 does. None trains on text alone."""
     unpackable_because: str | None = None
     """A reason to run it one row at a time, if the probe at start-up would miss that reason."""
     vllm_weights: Callable[[Weights], Weights] | None = None
-    """A function that turns tensors as the checkpoint names them into those that vLLM can
-    reload."""
+    """A function that turns a checkpoint's tensors into those that vLLM can reload."""
     vllm_loads_last: tuple[str, ...] = ()
     """The suffixes of tensors that vLLM copies directly. Its layerwise reload would lose them."""
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
     """Engine arguments for vLLM, which the user's `engine_kwargs` override."""
     vllm_has_text_class: bool = False
-    """Whether vLLM can run the language model as a model of its own. A run on text then uses that
-    class."""
+    """Whether vLLM can run the language model by itself, as a run on text then does."""
     vllm_packages: tuple[str, ...] = ()
     """The packages that vLLM's class for the whole model imports."""
     tiny_config: Mapping[str, Any] = field(default_factory=dict)
-    """Values for the language model's config in a rehearsal, where the general rules do not shrink
-    it."""
+    """Values for the language model's config in a rehearsal, beyond the general shrinking."""
 
 
 def language_model_weights(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Keep the language model of a multimodal checkpoint, under the names that it has as a model of
-    its own."""
+    """Keep a multimodal checkpoint's language model, under the names that it has by itself."""
     for name, tensor in weights:
         if name.endswith("lm_head.weight"):
             yield "lm_head.weight", tensor
@@ -54,8 +48,7 @@ def language_model_weights(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
 
 
 def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Split gpt-oss's stacked experts. vLLM reloads single experts, but silently drops the
-    stacks."""
+    """Split gpt-oss's stacked experts. vLLM reloads single ones, but silently drops the stacks."""
     names = {
         "gate_up_proj": "w13_weight",
         "gate_up_proj_bias": "w13_bias",
@@ -74,8 +67,7 @@ def _one_expert_at_a_time(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
 
 
 def _transposed_experts(weights: Weights) -> Iterator[tuple[str, "Tensor"]]:
-    """Turn Qwen3-VL's experts as they are published. transformers turns them on loading, but not
-    back."""
+    """Turn Qwen3-VL's experts as published. transformers turns them on loading, but not back."""
     return ((name, tensor.mT if ".experts." in name else tensor) for name, tensor in weights)
 
 

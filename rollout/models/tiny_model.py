@@ -1,5 +1,4 @@
-"""Write a tiny random model that has a real model's architecture and tokenizer, without reading its
-weights."""
+"""Write a tiny random model with a real one's architecture and tokenizer, reading no weights."""
 
 import math
 import shutil
@@ -46,8 +45,7 @@ MAX_PARAMETERS_PER_HEAD = 150_000_000
 def write_tiny_model(
     source: Path, model: ModelConfig, target: Path, kind: Any, ranks: int = 1
 ) -> int:
-    """Write a tiny version of the model in `source` to `target`, and return its number of
-    parameters.
+    """Write a tiny version of the model in `source` to `target`, and return its parameter count.
 
     Its heads can be split over `ranks`. It has the class that the source's config names, or else
     that of `kind`, which is one of transformers' auto classes.
@@ -64,6 +62,7 @@ def write_tiny_model(
             _shrink_tower(getattr(architecture, name, None), text)
         # It derives some sizes when it is read.
         architecture = type(architecture).from_dict(architecture.to_dict())
+        # Counting takes no memory, so a model that has not shrunk is refused before it is built.
         with torch.device("meta"):
             parameters = sum(parameter.numel() for parameter in build(architecture).parameters())
         if parameters > MAX_PARAMETERS_PER_HEAD * heads:

@@ -1,5 +1,4 @@
-"""Run a vision-language model on token ids and images, in the same way for training and in the
-built-in engine."""
+"""Run a vision-language model on token ids and images, alike in training and in generation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +18,7 @@ def vision_tower(network: Any) -> nn.Module | None:
 
 
 def towers(network: Any) -> nn.ModuleList:
-    """Return the parts of a multimodal model that text does not pass through: its encoders and
-    their projectors."""
+    """Return a multimodal model's encoders and projectors, through which no text passes."""
     language_model = spec_of(network.config).language_model
     parts = network.base_model.named_children() if language_model else ()
     return nn.ModuleList(part for name, part in parts if name != language_model)
@@ -44,9 +42,8 @@ def positions(length: int, image_inputs: Sequence[ImageInput]) -> Array:
         if image_input.grid:
             rows, columns = (side // image_input.merge for side in image_input.grid[1:])
             first, end = image_input.places[0], image_input.places[-1] + 1
-            position_ids[:, first:end] = position_ids[0, first] + np.indices(
-                (1, rows, columns)
-            ).reshape(3, -1)
+            cells = np.indices((1, rows, columns)).reshape(3, -1)
+            position_ids[:, first:end] = position_ids[0, first] + cells
             position_ids[:, end:] -= rows * columns - max(rows, columns)
     return position_ids[:, :length]
 
@@ -74,8 +71,7 @@ def pixel_inputs(
 def run_backbone(
     network: Any, image_inputs: Sequence[ImageInput], input_ids: Tensor, **inputs: Any
 ) -> Any:
-    """Run the model without its head, with the images' features in place of their tokens'
-    embeddings.
+    """Run the model without its head, with images' features as their tokens' embeddings.
 
     The images' `places` index the flattened `input_ids`, so an image token that the model itself
     writes is an ordinary token.

@@ -78,7 +78,7 @@ class ScriptedEngine:
         script = self.scripts[request.prompt_ids[0] if len(self.scripts) > 1 else 0]
         return scripted(self.tokenizer, script.pop(0), request)
 
-    def tokens_after(self, counts):
+    def running(self, ids):
         return []
 
     def abort(self, ids):

@@ -215,7 +215,7 @@ def check_new_weights_under_running_requests(worker):
     engine.add(request)
     for _ in range(4):
         engine.step()
-    [before] = engine.progress([0, 1])
+    [before] = [state.completion() for state in engine.running([0, 1])]
     engine.load(
         ((name, 1.5 * tensor) for name, tensor in actor.full_weights(engine.uses_checkpoint_names)),
         4,

@@ -16,7 +16,7 @@ class StrictEngine:
     uses_checkpoint_names, working_bytes = False, 0
 
     def __init__(self, inner):
-        self.inner, self.awake, self.running = inner, set(PARTS), set()
+        self.inner, self.awake, self.added = inner, set(PARTS), set()
 
     @property
     def version(self):
@@ -24,25 +24,19 @@ class StrictEngine:
 
     def add(self, request):
         assert self.awake == PARTS, "a request reached a sleeping engine"
-        self.running.add(request.id)
+        self.added.add(request.id)
         self.inner.add(request)
 
     def step(self):
         ended = self.inner.step()
-        self.running -= {done.id for done in ended}
+        self.added -= {done.id for done in ended}
         return ended
 
-    def sampled(self, ids):
-        return self.inner.sampled(ids)
-
-    def tokens_after(self, counts):
-        return self.inner.tokens_after(counts)
-
-    def progress(self, ids):
-        return self.inner.progress(ids)
+    def running(self, ids):
+        return self.inner.running(ids)
 
     def abort(self, ids):
-        self.running -= set(ids)
+        self.added -= set(ids)
         return self.inner.abort(ids)
 
     def load(self, weights, version):
@@ -54,7 +48,7 @@ class StrictEngine:
 
     def sleep(self):
         assert self.awake == PARTS, "a sleeping engine was put to sleep"
-        assert not self.running, "sleep would strand running requests"
+        assert not self.added, "sleep would strand running requests"
         self.awake.clear()
         self.inner.sleep()
 

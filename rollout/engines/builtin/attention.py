@@ -29,8 +29,7 @@ def decode_attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Compute attention as SDPA does, but without copying the KV cache when each row has one new
-    token."""
+    """Compute attention as SDPA does, but copy no KV cache when each row has one new token."""
     rows, heads, tokens, size = query.shape
     has_mask_per_head = attention_mask is not None and attention_mask.shape[1] > 1
     if tokens > 1 or has_mask_per_head or options.get("position_bias") is not None:

@@ -1,5 +1,4 @@
-"""A batch of the built-in engine's requests, which share one KV cache and one forward pass per
-token."""
+"""A batch of the built-in engine's requests, with one KV cache and one forward pass per token."""
 
 import inspect
 import random
@@ -44,8 +43,7 @@ def prompt_key(request: Request) -> tuple[Any, ...]:
 
 
 def is_plain(cache: Any) -> bool:
-    """Return whether a KV cache holds every token in every layer, with neither a window nor a
-    recurrent state."""
+    """Return whether a KV cache holds every token in every layer, with no window or state."""
     return all(type(layer) is DynamicLayer for layer in cache.layers)
 
 
@@ -55,8 +53,7 @@ def _stack_left_padded(rows: list[Array], device: torch.device) -> Tensor:
 
 
 def _concat_left_padded(parts: list[Tensor], dim: int) -> Tensor:
-    """Concatenate the rows of tensors after padding `dim`, which counts from the end, on the left
-    with zeros."""
+    """Concatenate the rows of tensors after padding the negative `dim` on the left with zeros."""
     width = max(part.shape[dim] for part in parts)
     later_dims = (0, 0) * (-dim - 1)
     return torch.cat([pad(part, (*later_dims, width - part.shape[dim], 0)) for part in parts])
@@ -73,16 +70,14 @@ class DecodeBatch:
         prefill_tokens: int | None,
         grammars: Grammars | None = None,
     ) -> None:
-        """Prepare a prefill in chunks of `prefill_tokens` tokens, or in one forward pass if that is
-        None."""
+        """Prepare a prefill in chunks of `prefill_tokens`, or in one pass if that is None."""
         self._model = model
         self.rows = [_Row(request, grammars) for request in requests]
         keys = list(map(prompt_key, requests))
         distinct = dict(zip(keys, requests, strict=True))
         slots = {key: slot for slot, key in enumerate(distinct)}
         self._slots = [slots[key] for key in keys]
-        """The index of each row in the cache. Rows with equal prompts share one slot until the
-        prefill is over."""
+        """Each row's index in the cache. Equal prompts share one slot until the prefill is over."""
         prompts = [np.array(request.prompt_ids) for request in distinct.values()]
         prompt_positions = [
             positions(len(request.prompt_ids), request.image_inputs)
@@ -92,6 +87,7 @@ class DecodeBatch:
         self._mask = _stack_left_padded([np.ones_like(prompt) for prompt in prompts], device)
         self._positions = _stack_left_padded(prompt_positions, device)
         width = self._inputs.shape[1]
+        # An image's places index the flattened inputs, in which each prompt ends its row.
         self._image_inputs = [
             replace(
                 image_input,
@@ -102,15 +98,11 @@ class DecodeBatch:
         ]
         self._chunk_width = max(1, prefill_tokens // len(distinct)) if prefill_tokens else width
         self._cache: Any = None
-        self._options = (
-            {"logits_to_keep": 1}
-            if "logits_to_keep" in inspect.signature(model.forward).parameters
-            else {}
-        )
+        takes_option = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"logits_to_keep": 1} if takes_option else {}
 
     def prefill(self, recorder: ChoiceRecorder | None, prefixes: PrefixCache | None) -> Tensor:
-        """Run the model on the prompts, apart from what `prefixes` holds, and return the logits of
-        each slot."""
+        """Run the model on what `prefixes` lacks of the prompts, and return each slot's logits."""
         if not prefixes or self._image_inputs:  # Equal tokens can stand for different images.
             return self._run_inputs(recorder)
         self._restore(prefixes)
@@ -131,9 +123,12 @@ class DecodeBatch:
         logits = (
             self.prefill(recorder, prefixes) if self._cache is None else self._run_inputs(recorder)
         )
+        # After an image, positions differ by axis. Text goes on from the largest.
         self._positions = self._positions.amax((1, 2), keepdim=True) + 1
+        # Rows with equal prompts part here, before their first tokens.
         if self._slots != list(range(len(logits))):
             logits = logits[self._reorder_cache()]
+        # Each row draws from its own generator, so its tokens do not depend on its batch.
         uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64)
         self._inputs = sample_next(logits, self.rows, uniforms, version)[:, None]
         self._mask = pad(self._mask, (0, 1), value=1)
@@ -157,8 +152,7 @@ class DecodeBatch:
                 row.routed_experts += prefixes.choices(prompts[slot], lengths[slot])
 
     def _run_inputs(self, recorder: ChoiceRecorder | None) -> Tensor:
-        """Add the inputs to the cache, a chunk at a time, and return the logits of the last
-        column."""
+        """Add the inputs to the cache, a chunk at a time, and return the last column's logits."""
         width, choices = self._inputs.shape[1], []
         for start in range(0, width, self._chunk_width):
             logits = self._forward(slice(start, min(start + self._chunk_width, width)))
@@ -185,9 +179,8 @@ class DecodeBatch:
         if spec_of(self._model.config).language_model:
             output = run_backbone(self._model, self._image_inputs, **inputs)
             logits = self._model.get_output_embeddings()(output.last_hidden_state[:, -1])
-            if cap := getattr(
-                self._model.config.get_text_config(), "final_logit_softcapping", None
-            ):
+            cap = getattr(self._model.config.get_text_config(), "final_logit_softcapping", None)
+            if cap:
                 logits = cap * (logits.float() / cap).tanh()
         else:
             output = self._model(**inputs, **self._options)
@@ -202,21 +195,17 @@ class DecodeBatch:
             self.rows = [self.rows[index] for index in kept]
             self._slots = [self._slots[index] for index in kept]
             if kept:
-                index = self._reorder_cache()
-                self._inputs = self._inputs[index]
+                self._inputs = self._inputs[self._reorder_cache()]
                 self._trim_padding()
 
     def try_merge(self, other: "DecodeBatch") -> bool:
-        """Take over the rows of `other` if the caches and sampling parameters allow it, and return
-        whether they did.
+        """Take over the rows of `other` if caches and sampling allow it, and say whether they did.
 
         Each batch costs a forward pass per step, so turns that arrive one by one should join a
         running batch.
         """
-        if (
-            not self._has_plain_cache()
-            or other.rows[0].request.sampling != self.rows[0].request.sampling
-        ):
+        samples_alike = other.rows[0].request.sampling == self.rows[0].request.sampling
+        if not (samples_alike and self._has_plain_cache()):
             return False
         for layer, other_layer in zip(self._cache.layers, other._cache.layers, strict=True):
             layer.keys = _concat_left_padded([layer.keys, other_layer.keys], dim=-2)
@@ -243,8 +232,7 @@ class DecodeBatch:
                 layer.keys, layer.values = layer.keys[:, :, unused:], layer.values[:, :, unused:]
 
     def _reorder_cache(self) -> Tensor:
-        """Give each row a cache slot of its own, free the unused slots, and return each row's
-        previous slot."""
+        """Give each row a slot of its own, free the others, and return each row's old slot."""
         index = torch.tensor(self._slots, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self._positions = self._mask[index], self._positions[index]

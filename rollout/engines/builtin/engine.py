@@ -1,9 +1,8 @@
 """A batched, KV-cached engine on transformers, for machines without vLLM."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from rollout.batch import Finish
+from rollout.batch import shared_length
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
 from rollout.engines.builtin.attention import use_decode_attention
 from rollout.engines.builtin.decode_batch import DecodeBatch, is_plain, prompt_key
@@ -97,23 +96,19 @@ class BuiltinEngine:
                 row.completion(finish) for row in batch.rows if (finish := row.finish) is not None
             ]
         self.abort([completion.id for completion in ended])
+        # Merging comes last, when every batch has a cache and no row that has ended.
         self._batches[1:] = [
             batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)
         ]
         return ended
 
-    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        return {row.request.id: row.tokens.token_ids for row in self._running(ids)}
-
-    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        return [row.tokens.part(counts[row.request.id]) for row in self._running(counts)]
-
-    def progress(self, ids: Sequence[int]) -> list[Completion]:
-        return [row.completion(Finish.PAUSED) for row in self._running(set(ids))]
+    def running(self, ids: Collection[int]) -> list[RunningRequest]:
+        return [row for batch in self._batches for row in batch.rows if row.request.id in ids]
 
     @torch.inference_mode()
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        aborted, paused = set(ids), self.progress(ids)
+        aborted = set(ids)
+        paused = [row.completion() for row in self.running(aborted)]
         for request_id in ids:
             self._waiting.pop(request_id, None)
         for batch in self._batches:
@@ -123,6 +118,7 @@ class BuiltinEngine:
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        # A load that fails halfway must leave the engine without a version.
         self.version = None
         self.clear_prefix_cache()
         targets = stored_tensors(self._model)
@@ -144,9 +140,6 @@ class BuiltinEngine:
         if part == "weights":
             self._move_weights(self._device)
 
-    def _running(self, ids: Collection[int]) -> list[RunningRequest]:
-        return [row for batch in self._batches for row in batch.rows if row.request.id in ids]
-
     def _move_weights(self, device: torch.device) -> None:
         # Swapping contents keeps tied parameters tied.
         for parameter in self._model.parameters():
@@ -155,8 +148,7 @@ class BuiltinEngine:
             )
 
     def _admit(self) -> None:
-        """Start a new batch, once it can be as large as all that is running or can take all waiting
-        requests."""
+        """Start a new batch, once it can match all that is running or take all that is waiting."""
         running = [row.request for batch in self._batches for row in batch.rows]
         free_rows = self._max_rows - len(running)
         min_batch_size = min(len(self._waiting), len(running))
@@ -166,6 +158,7 @@ class BuiltinEngine:
         candidates = [
             request for request in self._waiting.values() if request.sampling == sampling
         ][:free_rows]
+        # Memory only grows with the number of requests, so bisection finds the most that fit.
         fitting = bisect.bisect_right(
             range(1, len(candidates) + 1),
             self.working_bytes,
@@ -183,37 +176,26 @@ class BuiltinEngine:
         )
 
     def _cache_shared_prefix(self, requests: list[Request]) -> None:
-        """Prefill once what different prompts begin with, such as a system prompt, so that their
-        batch can reuse it."""
+        """Prefill once what different prompts begin with, such as a system prompt."""
         prompts = {request.prompt_ids for request in requests}
-        if (
-            not self._prefixes
-            or len(prompts) == 1
-            or any(request.image_inputs for request in requests)
-        ):
+        has_images = any(request.image_inputs for request in requests)
+        if not self._prefixes or len(prompts) == 1 or has_images:
             return
         # What the first and the last in sorted order share, all share.
-        pairs = zip(min(prompts), max(prompts), strict=False)
-        shared = tuple(
-            token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
-        )
-        shared = shared[: len(shared) // BLOCK_TOKENS * BLOCK_TOKENS]
+        blocks = shared_length([min(prompts), max(prompts)]) // BLOCK_TOKENS
+        shared = min(prompts)[: blocks * BLOCK_TOKENS]
         if len(shared) > self._prefixes.cached_tokens(shared):
             request = replace(requests[0], prompt_ids=shared)
             batch = DecodeBatch(self._model, self._device, [request], self._prefill_tokens)
             batch.prefill(self._recorder, self._prefixes)
 
     def _prefill_chunk(self, requests: list[Request]) -> int | None:
-        """Return the tokens per prefill forward pass, or None where images or recurrent states rule
-        out chunks."""
-        needs_full_prompt = self._model._is_stateful or any(
-            request.image_inputs for request in requests
-        )
-        return None if needs_full_prompt else self._prefill_tokens
+        """Return the tokens per prefill pass, or None if images or states rule out chunks."""
+        has_images = any(request.image_inputs for request in requests)
+        return None if self._model._is_stateful or has_images else self._prefill_tokens
 
     def _peak_bytes(self, running: list[Request], new: list[Request]) -> float:
-        """Return the most memory that these requests can need together, if every response runs to
-        its limit."""
+        """Return the memory that these requests need together if each runs to its limit."""
         requests = running + new
         longest_prompt = max(len(request.prompt_ids) for request in requests)
         width = longest_prompt + max(request.max_tokens for request in requests)

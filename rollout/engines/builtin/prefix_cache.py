@@ -49,8 +49,7 @@ class PrefixCache:
     def store(
         self, token_ids: Sequence[int], cache: DynamicCache, slot: int, choices: Array | None
     ) -> None:
-        """Keep the whole blocks of a prompt, which fills the last columns of a slot of the
-        cache."""
+        """Keep the whole blocks of a prompt, which fills the last columns of a cache's slot."""
         tensors = [
             tensor[slot, :, -len(token_ids) :]
             for keys, values, _ in cache
@@ -69,6 +68,7 @@ class PrefixCache:
             own_choices = (
                 None if choices is None else choices[new][offset : offset + BLOCK_TOKENS].copy()
             )
+            # Each block is a copy, since a view would keep all of its prompt's states alive.
             self._blocks[key] = Block(states[offset : offset + BLOCK_TOKENS].clone(), own_choices)
         # A block is of no use without those before it, so they must outlive it.
         for key in reversed(keys):
@@ -79,8 +79,7 @@ class PrefixCache:
     def restore(
         self, prompts: Sequence[Sequence[int]], lengths: list[int], device: torch.device
     ) -> DynamicCache:
-        """Return a left-padded cache with a slot for each prompt, which holds that many of its
-        first tokens."""
+        """Return a left-padded cache with a slot for each prompt, filled to its given length."""
         sizes, width = [heads * size for heads, size in self._shapes], max(lengths)
         states = next(iter(self._blocks.values())).states.new_zeros(len(prompts), width, sum(sizes))
         for slot, (token_ids, length) in enumerate(zip(prompts, lengths, strict=True)):
@@ -89,6 +88,7 @@ class PrefixCache:
                 states[slot, -length:] = torch.cat([block.states for block in blocks])[:length]
         parts = zip(states.split(sizes, dim=-1), self._shapes, strict=True)
         tensors = (part.unflatten(-1, shape).transpose(1, 2).to(device) for part, shape in parts)
+        # Zipping one iterator with itself pairs each layer's keys with its values.
         return DynamicCache(zip(tensors, tensors, strict=True))
 
     def choices(self, token_ids: Sequence[int], length: int) -> list[Array]:

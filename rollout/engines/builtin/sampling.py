@@ -16,8 +16,7 @@ from rollout.transfer import to_device
 def sample_next(
     logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor, version: int
 ) -> Tensor:
-    """Add a token to each of these requests, which have the same `Sampling`, and return the
-    tokens."""
+    """Add a token to each of these requests, which share one `Sampling`, and return the tokens."""
     tokens, log_probs = sample_tokens(
         _constrained(logits, rows), rows[0].request.sampling, uniforms
     )
@@ -32,20 +31,21 @@ def sample_next(
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's token and the log-probs that it was drawn from, given a uniform random
-    number."""
+    """Return each row's token, given a uniform number, and the log-probs it was drawn from."""
     logits = logits.float()
     if sampling.temperature == 0:
         log_probs = logits.log_softmax(-1)
-        tokens = log_probs.argmax(-1, keepdim=True)
-    else:
-        log_probs = _apply_top_k_top_p(logits / sampling.temperature, sampling).log_softmax(-1)
-        cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
-        targets = uniforms.to(cumulative)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(
-            max=logits.shape[-1] - 1
-        )
-    return tokens[:, 0], log_probs
+        return log_probs.argmax(-1), log_probs
+    log_probs = _apply_top_k_top_p(logits / sampling.temperature, sampling).log_softmax(-1)
+    return draw(log_probs.exp(), uniforms), log_probs
+
+
+def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Return an index for each row, with a probability in proportion to its weight."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    targets = uniforms.to(cumulative)[:, None] * cumulative[:, -1:]
+    index = torch.searchsorted(cumulative, targets, right=True)
+    return index[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
 def _constrained(logits: Tensor, rows: Sequence[RunningRequest]) -> Tensor:

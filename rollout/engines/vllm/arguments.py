@@ -1,4 +1,4 @@
-"""The arguments and environment with which vLLM runs inside a worker."""
+"""The arguments and environment variables with which vLLM runs inside a worker."""
 
 import functools
 import importlib.util
@@ -36,6 +36,7 @@ def vllm_environment(device: str) -> dict[str, str]:
     """Return the environment variables that must be set before vLLM is imported."""
     shared = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     if len(tempfile.gettempdir()) > LONGEST_SOCKET_FOLDER:
+        # vLLM puts Unix sockets there, whose paths hold only 107 bytes.
         shared["VLLM_RPC_BASE_PATH"] = "/tmp"
     if device == "cpu":
         return {**shared, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -46,8 +47,7 @@ def vllm_environment(device: str) -> dict[str, str]:
 def vllm_arguments(
     settings: EngineSettings, folder: Path, architecture: Any, dtype: Any, rank: int, ranks: int
 ) -> dict[str, Any]:
-    """Return the engine's arguments for one rank, with the user's `engine_kwargs.vllm` merged
-    in."""
+    """Return one rank's engine arguments, with the user's `engine_kwargs.vllm` merged in."""
     rollout, max_length, on_gpu = settings.rollout, settings.context_length, settings.on_gpu
     # On a CPU, chunked prefill fails on requests with a seed.
     chunked = rollout.enable_chunked_prefill and on_gpu
@@ -59,11 +59,15 @@ def vllm_arguments(
         # For a folder that also has Mistral's own files, vLLM would expect other tensor names.
         "config_format": "hf",
         "tokenizer_mode": "hf",
+        # The weights come with the first sync, so no file is read.
         "load_format": "dummy",
         "skip_tokenizer_init": True,
+        # The model's own generation config must add nothing to a request's sampling.
         "generation_config": "vllm",
         "logprobs_mode": LOG_PROBS_MODE,
+        # The ranks of a replica each sample, so they need the same seed.
         "seed": settings.seed + rank // rollout.tensor_model_parallel_size,
+        # The workers exist already, and vLLM joins their process group.
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
         "distributed_timeout_seconds": int(settings.timeout_s),
@@ -159,8 +163,10 @@ def obstacle_to_kept_sets(arguments: dict[str, Any]) -> str | None:
 
 
 def _config_to_run(overrides: dict[str, Any], is_text_only: bool, config: Any) -> Any:
-    """Return a model's config without its quantization, since vLLM gets dequantized weights, and
-    perhaps its towers."""
+    """Return a model's config without its quantization, and perhaps without its towers.
+
+    vLLM gets weights that are already dequantized.
+    """
     # vLLM first asks whether the function changes the model's type.
     if config.model_type.startswith("dummy_"):
         return config
@@ -182,8 +188,7 @@ def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
 
 
 def _largest_image(data: DataConfig, architecture: Any) -> dict[str, Any]:
-    """Limit images to what fits a prompt, or vLLM would reserve memory for the largest that the
-    model accepts."""
+    """Limit images to what fits a prompt, or vLLM would reserve memory for the model's largest."""
     vision = architecture.vision_config
     if not hasattr(vision, "spatial_merge_size"):  # Its images or tiles have one size.
         return {}
@@ -198,11 +203,12 @@ def _largest_image(data: DataConfig, architecture: Any) -> dict[str, Any]:
 
 
 def _needs_other_attention(architecture: Any, users: dict[str, Any]) -> bool:
-    """On a B200, vLLM's first choice is FlashInfer, which compiles or downloads kernels unless they
-    are installed."""
-    has_chosen = users.get("attention_backend") or (users.get("attention_config") or {}).get(
-        "backend"
-    )
+    """Return whether vLLM would choose FlashInfer, as on a B200, without its prebuilt kernels.
+
+    It would then compile or download them.
+    """
+    attention = users.get("attention_config") or {}
+    has_chosen = users.get("attention_backend") or attention.get("backend")
     has_latent_attention = getattr(architecture.get_text_config(), "kv_lora_rank", None)
     if has_chosen or has_latent_attention or importlib.util.find_spec("flashinfer_cubin"):
         return False

@@ -54,8 +54,9 @@ def _apply_local_experts(
 
 
 def record_experts(engine: Any, worker: Any) -> None:
-    """Put the chosen experts where `enable_return_routed_experts` would, which needs a model runner
-    that CPUs lack.
+    """Put the chosen experts where `enable_return_routed_experts` would on a GPU.
+
+    That option needs a model runner that CPUs lack.
 
     Without a prefix cache, every position of a request goes through the model, so no other store is
     needed.

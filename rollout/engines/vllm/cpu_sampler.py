@@ -1,5 +1,4 @@
-"""Sampling for vLLM on a CPU, with two random numbers for each token where vLLM draws one for each
-logit."""
+"""Sampling for vLLM on a CPU, with two random numbers a token where vLLM draws one a logit."""
 
 from typing import Any
 
@@ -8,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+from rollout.engines.builtin.sampling import draw
 
 # A cumulative sum is serial, so the draw picks a block of the vocabulary first, and then a token in
 # that block.
@@ -34,28 +35,17 @@ def sample(
     uniform = torch.stack(
         [torch.rand(2, dtype=torch.float64, generator=generators.get(row)) for row in range(rows)]
     )
-    blocks = (
-        pad(log_probs, (0, -vocabulary % BLOCK_TOKENS), value=-torch.inf)
-        .exp_()
-        .view(rows, -1, BLOCK_TOKENS)
-    )
-    block = _draw(blocks.sum(-1), uniform[:, 0])
-    tokens = block * BLOCK_TOKENS + _draw(blocks[torch.arange(rows), block], uniform[:, 1])
+    padded = pad(log_probs, (0, -vocabulary % BLOCK_TOKENS), value=-torch.inf)
+    blocks = padded.exp_().view(rows, -1, BLOCK_TOKENS)
+    block = draw(blocks.sum(-1), uniform[:, 0])
+    tokens = block * BLOCK_TOKENS + draw(blocks[torch.arange(rows), block], uniform[:, 1])
     # Logits of NaN lead past the last token. The trainer reports their log-probs, so vLLM must not
     # fail first.
     return tokens.clamp_(max=vocabulary - 1), log_probs
 
 
-def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Return an index for each row, with a probability in proportion to its weight."""
-    cumulative = weights.cumsum(-1, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    return index[:, 0].clamp_(max=weights.shape[1] - 1)
-
-
 def _sampled_log_probs(log_probs: Tensor, top_count: int, token_ids: Tensor) -> LogprobsTensors:
-    """Gather the log-probs of the sampled and the likeliest tokens, but no rank, which nothing
-    reads."""
+    """Gather the sampled and the likeliest tokens' log-probs, but no rank, which nothing reads."""
     ids = token_ids[:, None]
     if top_count:
         ids = torch.cat([ids, log_probs.topk(top_count).indices], dim=1)

@@ -1,5 +1,4 @@
-"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for the samples of a
-prompt."""
+"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for each prompt."""
 
 import ctypes
 import functools
@@ -49,11 +48,8 @@ def _add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> 
 
     On a CPU, vLLM leaves that fusion to torch.compile.
     """
-    if (
-        residual is None
-        or x.shape[-1] % VECTOR_ELEMENTS
-        or not x.dtype == residual.dtype == norm.weight.dtype
-    ):
+    has_one_dtype = residual is not None and x.dtype == residual.dtype == norm.weight.dtype
+    if residual is None or not has_one_dtype or x.shape[-1] % VECTOR_ELEMENTS:
         return norm.forward_native(x, residual)
     x, residual = x.contiguous(), residual.contiguous()
     torch.ops._C.fused_add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
@@ -63,6 +59,7 @@ def _add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> 
 def _release_pages(tensor: Tensor) -> None:
     """Return a tensor's memory to the system. It keeps its address, and its contents are lost."""
     storage = tensor.untyped_storage()
+    # Only whole pages can go, and those at either end may hold other data.
     first_page = -(-storage.data_ptr() // mmap.PAGESIZE)
     pages = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE - first_page
     start = ctypes.c_void_p(first_page * mmap.PAGESIZE)

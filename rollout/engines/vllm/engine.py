@@ -1,7 +1,7 @@
 """Run vLLM inside the worker's own process, behind the `Engine` protocol."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +14,6 @@ from vllm.v1.core.sched.interface import PauseState
 
 from config.errors import first_line
 from config.log import log
-from rollout.batch import Finish
 from rollout.engines.base import Completion, Part, Request, require_weights
 from rollout.engines.grammars import Grammars, Guide
 from rollout.engines.running import RunningRequest
@@ -48,6 +47,7 @@ class VllmEngine:
         records_by_hand = self._on_cpu and arguments.pop("enable_return_routed_experts", False)
         if not self._on_cpu:
             avoid_kernels_that_need_nvcc()
+        # vLLM seeds torch and sets this precision for the whole process, which the trainer shares.
         precision = torch.get_float32_matmul_precision()
         with (
             torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
@@ -60,8 +60,7 @@ class VllmEngine:
         self._client, self._core = self._engine.engine_core, self._engine.engine_core.engine_core
         self._outputs = self._engine.output_processor = Outputs()
         self._unread: deque[tuple[list[Any], int]] = deque()
-        """The outputs of steps that `_finish_steps_in_flight` has waited for, each with the version
-        of its weights."""
+        """What `_finish_steps_in_flight` has waited for: each step's outputs and weight version."""
         self._loads = 0
         if hasher := self._core.request_block_hasher:
             self._core.request_block_hasher = quick_hasher(
@@ -109,6 +108,7 @@ class VllmEngine:
         state.needs_kept_sets &= not state.error
         processed.request_id = self._outputs.open(state)
         self._client.add_request(processed)
+        # The scheduler has its own object for the request only now.
         if state.guide and not state.error:
             attach_guide(self._core.scheduler, processed.request_id, state.guide)
 
@@ -117,28 +117,22 @@ class VllmEngine:
             self._unread.clear()
             return []
         ended = self._outputs.take(*(self._unread.popleft() if self._unread else self._step_core()))
+        # vLLM has dropped the others itself, but does not know that these have ended.
         self._abort([completion.id for completion in ended if completion.error])
         self._outputs.close(completion.id for completion in ended)
         return ended
 
-    def sampled(self, ids: Collection[int]) -> dict[int, list[int]]:
-        return {state.request.id: state.tokens.token_ids for state in self._outputs.states(ids)}
-
-    def tokens_after(self, counts: Mapping[int, int]) -> list[Completion]:
-        return [
-            state.tokens.part(counts[state.request.id]) for state in self._outputs.states(counts)
-        ]
-
-    def progress(self, ids: Sequence[int]) -> list[Completion]:
-        states = self._outputs.states(ids)
-        return [state.completion(Finish.PAUSED) for state in states if state.tokens.token_ids]
+    def running(self, ids: Collection[int]) -> list[RunningRequest]:
+        return self._outputs.running(ids)
 
     def abort(self, ids: Sequence[int]) -> list[Completion]:
-        paused = self.progress(ids)
+        paused = [state.completion() for state in self.running(ids)]
         self._abort(ids)
         return paused
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        # The step in flight is stamped with the old version. After that there is none until the
+        # load is whole.
         self._finish_steps_in_flight()
         self.version = None
         self._engine.collective_rpc(reload_weights, args=(weights, self._spec, self._on_cpu))
@@ -158,6 +152,7 @@ class VllmEngine:
     def sleep(self) -> None:
         self._finish_steps_in_flight()
         self.version = None
+        # Level 2 drops the weights, where level 1 would copy them to the host.
         self._engine.sleep(level=2)
 
     def wake(self, part: Part) -> None:
@@ -198,8 +193,7 @@ class VllmEngine:
             return self._client.get_output().outputs, require_weights(self)
 
     def _finish_steps_in_flight(self) -> None:
-        """Wait for the step that vLLM has begun ahead of time, as it does on a GPU, and begin no
-        other.
+        """Wait for the step that vLLM has begun ahead of time, as on a GPU, and begin no other.
 
         It must neither run into new weights nor outlive a reset of the cache. The next `step`
         returns its tokens.
@@ -227,8 +221,7 @@ def leave_process_groups() -> None:
 
 
 def _unlink_shared_memory() -> None:
-    """Unlink the queue that the replica's ranks have opened, so that it cannot outlive workers that
-    are killed."""
+    """Unlink the queue that the replica's ranks have opened, lest it outlive killed workers."""
     ring = getattr(get_tp_group().mq_broadcaster, "buffer", None)
     if ring is not None and ring.is_creator:
         ring.shared_memory.unlink()

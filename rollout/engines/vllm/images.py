@@ -1,5 +1,4 @@
-"""Hand vLLM tokens and pixels that are already processed, so that it sees exactly what the trainer
-sees."""
+"""Hand vLLM tokens and pixels that are already processed, so it sees what the trainer sees."""
 
 from typing import Any
 
@@ -59,8 +58,7 @@ class VllmImageInputs:
 
 
 def _placeholder_range(image_input: ImageInput) -> PlaceholderRange:
-    """Return the span of the image's tokens, with a mask if separator tokens lie between its
-    tiles."""
+    """Return the span of the image's tokens, with a mask if separators lie between its tiles."""
     span = np.arange(image_input.places[0], image_input.places[-1] + 1)
     is_image = (
         None

@@ -28,8 +28,7 @@ def returning_kept_sets(runner: Any) -> AbstractContextManager[None]:
 
 
 def bitmaps_in(log_probs: Any) -> Array:
-    """Return the bitmaps in a request's `LogprobsLists`, with a row of 32-bit words for each
-    token."""
+    """Return the bitmaps in a request's `LogprobsLists`: a row of 32-bit words for each token."""
     appended = log_probs.logprob_token_ids[:, log_probs.logprobs.shape[1] :]
     if not appended.size:
         raise RuntimeError(
@@ -40,8 +39,7 @@ def bitmaps_in(log_probs: Any) -> Array:
 
 
 def _appending_bitmaps(owner: Any, name: str) -> AbstractContextManager[None]:
-    """Wrap the function that picks log-probs from the masked logits, which are its first
-    argument."""
+    """Wrap the function that picks log-probs from the masked logits, its first argument."""
     gather: Callable[..., Any] = getattr(owner, name)
 
     def gather_with_bitmaps(logits: Tensor, *args: Any, **options: Any) -> Any:

@@ -42,8 +42,7 @@ class Outputs:
         return name
 
     def close(self, ids: Iterable[int]) -> list[str]:
-        """Forget those of these requests that are unfinished, and return their names, the oldest
-        first."""
+        """Forget those of these requests that are open, and return their names, oldest first."""
         names = sorted(
             self._names.pop(request_id) for request_id in ids if request_id in self._names
         )
@@ -51,20 +50,17 @@ class Outputs:
             self.needing_kept_sets -= self.request_states.pop(name).needs_kept_sets
         return names
 
-    def states(self, ids: Iterable[int]) -> list[RunningRequest]:
-        """Return the states of those of these requests that are unfinished."""
-        return [
-            self.request_states[self._names[request_id]]
-            for request_id in ids
-            if request_id in self._names
-        ]
+    def running(self, ids: Iterable[int]) -> list[RunningRequest]:
+        """Return those of these requests that are open and have a token."""
+        states = (self.request_states[self._names[key]] for key in ids if key in self._names)
+        return [state for state in states if state.tokens.token_ids]
 
     def take(self, outputs: list[Any], version: int) -> list[Completion]:
-        """Add the outputs of a step that ran on this version of the weights, and return the
-        requests that ended.
+        """Add the outputs of a step on this version of the weights, and return what has ended.
 
         They are still open. vLLM does not know yet that those with an error have ended.
         """
+        # A request that was aborted may still have an output from a step in flight.
         known = [
             (state, output)
             for output in outputs
@@ -87,8 +83,7 @@ class Outputs:
 
 
 def _add_tokens(state: RunningRequest, output: Any, version: int) -> None:
-    """Read an output, whose log-probs have a column for the sampled token and then the
-    likeliest."""
+    """Read an output, whose log-probs are the sampled token's and then those of the likeliest."""
     scored = output.new_logprobs
     for position, token in enumerate(output.new_token_ids):
         state.add_token(token, scored.logprobs.item(position, 0), version)

@@ -19,8 +19,7 @@ from rollout.models.specs import ModelSpec, Weights
 
 @torch.no_grad()
 def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool) -> None:
-    """Do what vLLM's `reload_weights` does, but raise where it only warns about a parameter that
-    was left out."""
+    """Do what vLLM's `reload_weights` does, but raise where it only warns of a missing weight."""
     model, model_config, held_back = worker.get_model(), worker.vllm_config.model_config, []
 
     def layerwise() -> Iterator[tuple[str, Tensor]]:
@@ -37,6 +36,8 @@ def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool)
         loaded = model.load_weights(layerwise())
         finalize_layerwise_reload(model, model_config)
         if held_back:
+            # vLLM copies these directly, so they come after the layerwise reload, which would lose
+            # them.
             loaded |= model.load_weights(held_back)
             _refresh_sinks(model, model_config.dtype)
         if on_cpu:

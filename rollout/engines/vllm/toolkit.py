@@ -1,5 +1,4 @@
-"""Keep vLLM from choosing kernels that it would have to compile with a CUDA toolkit that the node
-lacks."""
+"""Keep vLLM from kernels that it would have to compile with a CUDA toolkit that the node lacks."""
 
 import os
 import re
@@ -14,8 +13,7 @@ OLDEST_NVCC = (12, 9)
 
 
 def avoid_kernels_that_need_nvcc() -> None:
-    """Turn off DeepGEMM, which compiles its fp8 kernels at start, unless it can compile or the user
-    has chosen.
+    """Turn off DeepGEMM, unless it can compile its fp8 kernels at start or the user has chosen.
 
     This must run on the engine's node, since the driver's may have other software.
     """
@@ -24,17 +22,13 @@ def avoid_kernels_that_need_nvcc() -> None:
 
 
 def _nvcc_release() -> tuple[int, ...]:
-    """Return the release of the nvcc that DeepGEMM would find, or an empty tuple if there is none
-    that runs."""
+    """Return the release of the nvcc that DeepGEMM would find, or () if there is none that runs."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = (None if home else shutil.which("nvcc")) or Path(
-        home or DEFAULT_CUDA_HOME, "bin", "nvcc"
-    )
+    on_path = None if home else shutil.which("nvcc")
+    nvcc = on_path or Path(home or DEFAULT_CUDA_HOME, "bin", "nvcc")
     try:
-        answer = subprocess.run(
-            [nvcc, "--version"], capture_output=True, text=True, timeout=60
-        ).stdout
+        answer = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
         return ()
-    release = re.search(r"release (\d+)\.(\d+)", answer)
+    release = re.search(r"release (\d+)\.(\d+)", answer.stdout)
     return tuple(map(int, release.groups())) if release else ()
