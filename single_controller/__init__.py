@@ -11,20 +11,12 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = str(Path(__file__).resolve().parents[1])
+_PACKAGES = "config", "reward", "rollout", "tandem", "tandem_internal", "trainer", "workers"
 
 
 class _TandemPackageFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_tandem_package = name in (
-            "config",
-            "reward",
-            "rollout",
-            "tandem",
-            "tandem_internal",
-            "trainer",
-            "workers",
-        )
-        return PathFinder.find_spec(name, [_ROOT]) if is_tandem_package else None
+        return PathFinder.find_spec(name, [_ROOT]) if name in _PACKAGES else None
 
 
 sys.meta_path.insert(0, _TandemPackageFinder())

@@ -1,5 +1,4 @@
-"""Run a program that a model wrote. docs/rewards.md says what the limits stop, and what they do
-not."""
+"""Run a program that a model wrote. docs/rewards.md says what the limits do and do not stop."""
 
 import functools
 import json
@@ -30,6 +29,10 @@ from harness.assertions import main
 del sys.path[0]
 main(sys.argv[1], int(sys.argv[2]))
 """
+SYSTEM_PATHS = (
+    *("/etc/ld.so.cache", "/etc/localtime", "/etc/passwd", "/sys/devices/system/cpu", "/nix/store"),
+    *("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/dev/urandom", "/dev/random"),
+)
 STDERR_TAIL_BYTES = 1500
 MOST_TIMEOUTS = 5
 """Assertions keep their own time, without that of their messages. With it, they may take this many
@@ -58,11 +61,8 @@ class Outcome:
 
 
 def run_program(source: str, stdin: str, limits: CodeConfig) -> Outcome:
-    """Run Python source in a temporary folder, within the limits, and with a minimal
-    environment."""
-    return _unless_stopped(
-        functools.partial(_run_program, source, stdin, limits, _readable_paths())
-    )
+    """Run Python source in a temporary folder, within the limits, and with few variables."""
+    return _unless_stopped(lambda: _run_program(source, stdin, limits, _readable_paths()))
 
 
 def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeConfig) -> Outcome:
@@ -79,8 +79,8 @@ def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeCo
         with ends[0], ends[1], _folder(files | {"program.py": HARNESS}) as folder:
             start = functools.partial(_started, folder, limits=limits, readable=_readable_paths())
             with (
-                start(json.dumps(answer), role="answer", connection=ends[0]),
-                start(json.dumps(tests), role="tests", connection=ends[1]) as wait,
+                start(json.dumps(answer), side="answer", connection=ends[0]),
+                start(json.dumps(tests), side="tests", connection=ends[1]) as wait,
             ):
                 return wait()
 
@@ -88,6 +88,7 @@ def run_assertions(answer: dict[str, Any], tests: dict[str, Any], limits: CodeCo
 
 
 def _unless_stopped(run: Callable[[], Outcome]) -> Outcome:
+    """Run once more after a stop signal, which is meant for the job and is no fault of the code."""
     outcome = run()
     return run() if outcome.was_stopped else outcome
 
@@ -106,26 +107,8 @@ def _run_program(
 def _readable_paths() -> list[str] | None:
     """Return what a program needs to read, or None if this Python does not run with so little."""
     prefixes = "/", "/usr", "/usr/local", sys.prefix, sys.base_prefix
-    paths = [
-        f"{prefix}/{name}"
-        for prefix in prefixes
-        for name in ("bin", "lib", "lib64", "share", "pyvenv.cfg")
-    ]
-    paths += [
-        "/etc/ld.so.cache",
-        "/etc/localtime",
-        "/etc/passwd",
-        "/sys/devices/system/cpu",
-        "/nix/store",
-    ]
-    paths += [
-        "/proc/self",
-        "/proc/cpuinfo",
-        "/proc/meminfo",
-        "/proc/stat",
-        "/dev/urandom",
-        "/dev/random",
-    ]
+    names = "bin", "lib", "lib64", "share", "pyvenv.cfg"
+    paths = [*(f"{prefix}/{name}" for prefix in prefixes for name in names), *SYSTEM_PATHS]
     paths += filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     probe = functools.partial(
         _run_program, "import ctypes, decimal, hashlib, numpy", "", CodeConfig(timeout_s=60)
@@ -137,6 +120,7 @@ def _readable_paths() -> list[str] | None:
 def _folder(files: dict[str, str]) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="tandem-code-", ignore_cleanup_errors=True) as folder:
         for name, text in files.items():
+            # The program may run as another user, so the modes must not depend on the umask.
             file = Path(folder, name)
             if not file.parent.exists():
                 file.parent.mkdir()
@@ -152,7 +136,7 @@ def _started(
     stdin: str,
     limits: CodeConfig,
     readable: Sequence[str] | None,
-    role: str = "",
+    side: str = "",
     connection: socket.socket | None = None,
 ) -> Iterator[Callable[[], Outcome]]:
     """Start the folder's program, and give a function that waits for it.
@@ -167,15 +151,13 @@ def _started(
             status = None
         printed = os.pread(output.fileno(), limits.max_output_bytes, 0)
         start = max(0, os.fstat(errors.fileno()).st_size - STDERR_TAIL_BYTES)
-        stderr = (
-            os.pread(errors.fileno(), STDERR_TAIL_BYTES, start)
-            .decode(errors="replace")
-            .replace(f"{folder}/", "")
-        )
+        tail = os.pread(errors.fileno(), STDERR_TAIL_BYTES, start)
+        stderr = tail.decode(errors="replace").replace(f"{folder}/", "")
         fault = _fault(status, len(printed), stderr.strip(), limits)
         was_stopped = any(status in (-number, 128 + number) for number in STOP_SIGNALS)
         return Outcome(printed.decode(errors="replace"), fault, was_stopped)
 
+    # Unlike pipes, files never block the program, and its limit on file sizes bounds its output.
     with (
         tempfile.TemporaryFile() as input_file,
         tempfile.TemporaryFile() as output,
@@ -183,9 +165,9 @@ def _started(
     ):
         input_file.write(stdin.encode(errors="replace"))
         input_file.seek(0)
-        environment = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+        variables = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
         if "LD_LIBRARY_PATH" in os.environ:
-            environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+            variables["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         jail = [
             sys.executable,
             "-I",
@@ -195,16 +177,17 @@ def _started(
             json.dumps(readable),
         ]
         process = subprocess.Popen(
-            [*jail, role, str(connection.fileno())] if connection else jail,
+            [*jail, side, str(connection.fileno())] if connection else jail,
             stdin=input_file,
             stdout=output,
             stderr=errors,
             pass_fds=[connection.fileno()] if connection else [],
             cwd=folder,
-            env=environment,
+            env=variables,
             start_new_session=True,
         )
         try:
+            # While this copy is open, the other side could not notice that the program has ended.
             if connection:
                 connection.close()
             yield wait

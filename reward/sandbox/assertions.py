@@ -23,18 +23,20 @@ from typing import Any
 from .remote_objects import ANSWER_FILE, TESTS_FILE, Peer, fail
 
 PR_SET_DUMPABLE = 4
+FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 MESSAGE_S = 0.001
 """The time that is allowed for each message between the two processes, on a busy machine."""
 
 
-def main(role: str, descriptor: int) -> None:
-    """Read the task from standard input, and play the role of the `answer` or of the `tests`."""
-    if role == "tests":  # Other processes of this user then cannot read its memory or its input.
+def main(side: str, descriptor: int) -> None:
+    """Read the task from standard input, and run the side of the `answer` or of the `tests`."""
+    if side == "tests":  # Other processes of this user then cannot read its memory or its input.
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
-    task, peer = json.load(sys.stdin), Peer(descriptor, is_tests=role == "tests")
-    if role == "answer":
+    task, peer = json.load(sys.stdin), Peer(descriptor, is_tests=side == "tests")
+    if side == "answer":
         peer.send("result", _Answer(**task))
         peer.serve()
+    # A test could catch an alarm's exception, but not a thread that ends the process.
     threading.Thread(target=_keep_time, args=(peer, task.pop("timeout_s")), daemon=True).start()
     try:
         _run_tests(peer.serve(), **task)
@@ -118,10 +120,7 @@ def _run_tests(
     for statement in tree.body:
         if isinstance(statement, ast.ClassDef):
             _run_class(getattr(tests, statement.name))
-        elif (
-            isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef)
-            and statement.name not in skipped
-        ):
+        elif isinstance(statement, FUNCTION) and statement.name not in skipped:
             _run_function(statement.name, getattr(tests, statement.name))
     if not used:
         raise NameError("The answer defines nothing that the tests use.")
@@ -129,10 +128,8 @@ def _run_tests(
 
 def _starts_runner(statement: ast.stmt) -> bool:
     calls = (ast.unparse(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call))
-    return isinstance(statement, ast.If | ast.Expr) and not {
-        "unittest.main",
-        "pytest.main",
-    }.isdisjoint(calls)
+    runners = "unittest.main", "pytest.main"
+    return isinstance(statement, ast.If | ast.Expr) and any(name in runners for name in calls)
 
 
 def _taken_names(tree: ast.Module, given: dict[str, Any], may_shadow: bool) -> set[str]:
@@ -172,8 +169,7 @@ def _run_class(kind: type) -> None:
 
 
 def _run_function(name: str, function: Any) -> None:
-    """Call a test function, with each combination of its parameters if pytest's `parametrize` gives
-    it some."""
+    """Call a test function, with each combination of what pytest's `parametrize` gives it."""
     marks = getattr(function, "pytestmark", ())
     if not name.startswith("test") or any(mark.name in ("skip", "xfail") for mark in marks):
         return

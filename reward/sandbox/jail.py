@@ -26,8 +26,7 @@ libc = ctypes.CDLL(None)
 
 
 def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None:
-    """Enter new namespaces where the machine allows it, apply the limits, and replace this process
-    with the program.
+    """Enter new namespaces if the machine allows it, apply the limits, and become the program.
 
     `limits` holds the fields of `CodeConfig`. If there are `readable` paths, the program can open
     little else.
@@ -36,6 +35,7 @@ def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None
         with suppress(OSError):  # A container may know no other user.
             _give_up_root()
     is_isolated = libc.unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC) == 0
+    # Landlock demands this of a process without privileges.
     libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     # The limit also counts the two waiting parents in a user namespace, and all of the user's
     # threads outside one.
@@ -58,6 +58,7 @@ def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None
         ceiling = resource.getrlimit(kind)[1]
         allowed = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(kind, (allowed, allowed))
+    # This comes last, since counting the user's threads has to read /proc.
     if readable is not None and sys.platform == "linux":
         _confine(readable)
     options = "-I", "-X", "utf8", "-X", "int_max_str_digits=0"
@@ -65,8 +66,7 @@ def main(limits: dict, readable: list[str] | None, arguments: list[str]) -> None
 
 
 def _confine(readable: list[str]) -> None:
-    """Allow only the reading of these paths, and the use of the working directory, if the kernel
-    has Landlock.
+    """Allow only reading these paths and using the working folder, if the kernel has Landlock.
 
     Landlock also keeps a program from the memory and the environment of other processes.
     """
@@ -98,9 +98,9 @@ def _give_up_root() -> None:
     """
     python = Path(sys.executable)
     folders = [python.parent, python.resolve().parent, Path(os.__file__).parent, Path.cwd().parent]
-    if all(
-        level.stat().st_mode & 0o001 for folder in folders for level in (folder, *folder.parents)
-    ):
+    levels = (level for folder in folders for level in (folder, *folder.parents))
+    if all(level.stat().st_mode & 0o001 for level in levels):
+        # The user changes last, since the other three calls need root.
         os.chown(".", NOBODY, NOBODY)
         os.setgroups([])
         os.setgid(NOBODY)

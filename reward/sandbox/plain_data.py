@@ -23,8 +23,7 @@ TYPES: dict[str, Any] = {
 
 
 def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """Return the name of a value's type and its parts, or None unless it is exactly of a plain
-    type."""
+    """Return the name of a value's type and its parts, or None unless that very type is plain."""
     kind = type(value)
     if kind.__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufcUO":
         return "numpy", [value.tolist(), value.dtype.str, value.shape]
@@ -61,8 +60,7 @@ def put_together(name: str, parts: list[Any]) -> Any:
 
 
 def plain_base(value: Any) -> Any:
-    """Return the plain type of which a value is a kind, such as tuple for a named tuple, or
-    None."""
+    """Return the plain type of which a value is a kind, such as tuple for a named tuple, if any."""
     bases = (base for base in type(value).__mro__ if base in (*SEQUENCES, dict, int, float, str))
     return next(bases, set if isinstance(value, Set) else None)
 

@@ -33,19 +33,8 @@ from .plain_data import (
 
 ANSWER_FILE, TESTS_FILE = "solution.py", "tests.py"
 UNARY = (
-    "len",
-    "bool",
-    "str",
-    "repr",
-    "hash",
-    "int",
-    "float",
-    "iter",
-    "next",
-    "reversed",
-    "abs",
-    "round",
-    "format",
+    *("len", "bool", "str", "repr", "hash", "int", "float"),
+    *("iter", "next", "reversed", "abs", "round", "format"),
 )
 ACCESS = "getitem", "setitem", "delitem", "index", "neg", "pos", "invert"
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
@@ -66,6 +55,7 @@ class Peer:
     def __init__(self, descriptor: int, is_tests: bool) -> None:
         self.is_tests, self.received = is_tests, 0
         self._stream = socket.socket(fileno=descriptor).makefile("rwb")
+        # It keeps two threads' messages apart, and is entered again by a request within a request.
         self._lock = threading.RLock()
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
@@ -111,11 +101,8 @@ class Peer:
 
     def _perform(self, operation: str, *arguments: Any) -> Any:
         # The answer could otherwise have the tests act on a module or a type that it has named.
-        if (
-            self.is_tests
-            and id(arguments[0]) not in self._lent
-            and operation not in (*COMPARISONS, *ARITHMETIC)
-        ):
+        is_operator = operation in (*COMPARISONS, *ARITHMETIC)
+        if self.is_tests and id(arguments[0]) not in self._lent and not is_operator:
             raise TypeError("That object is not the tests'.")
         if operation == "call":
             function, positional, named = arguments
@@ -149,6 +136,7 @@ class Peer:
         if kind is type and any(value is known for known in TYPES.values()):
             return ["type", value.__name__]
         value = value.value if kind is _Lent else value
+        # Holding the value also keeps its id from being given to another.
         self._lent[id(value)] = value
         if isinstance(value, type) and issubclass(value, BaseException):
             base = next(
@@ -237,9 +225,8 @@ class Remote:
 
     def __exit__(self, kind: Any, error: Any, _: Any) -> bool:
         # It must not swallow a failed assertion.
-        return self.__getattr__("__exit__")(kind, error, None) and not isinstance(
-            error, AssertionError
-        )
+        swallows = self.__getattr__("__exit__")(kind, error, None)
+        return swallows and not isinstance(error, AssertionError)
 
 
 def _forwarded(operation: str) -> Callable[..., Any]:
@@ -291,13 +278,8 @@ def _error_class(module: str, name: str, parent: type | None) -> type:
 
     None of them makes a test count as skipped.
     """
-    is_shared = module.partition(".")[0] not in (
-        "__main__",
-        "solution",
-        "unittest",
-        "pytest",
-        "_pytest",
-    )
+    package = module.partition(".")[0]
+    is_shared = package not in ("__main__", "solution", "unittest", "pytest", "_pytest")
     known = getattr(sys.modules.get(module), name, None) if is_shared else None
     if isinstance(known, type) and issubclass(known, BaseException):
         return known

@@ -59,8 +59,7 @@ def scorer_for(data_source: str) -> Scorer | None:
 def default_compute_score(
     data_source: str, solution_str: str, ground_truth: Any, *_: Any, **__: Any
 ) -> Any:
-    """Score a response with the built-in scorer of its data source, as verl's function of this name
-    does."""
+    """Score a response with its data source's built-in scorer, as verl's function does."""
     if (scorer := scorer_for(data_source)) is None:
         raise LookupError(f"There is no built-in scorer for the data_source {data_source!r}.")
     return scorer(solution_str, ground_truth)

@@ -9,7 +9,15 @@ from typing import Any
 from reward.scorers.boxes import last_boxed
 from reward.scorers.competition_math import marked_answer
 from reward.scorers.equivalence import as_text, cleaned, is_equivalent, normalise
-from reward.scorers.numbers import CURRENCIES, NOT_A_UNIT, NUMBER, UNITS, number_in, quantity_in
+from reward.scorers.numbers import (
+    CURRENCIES,
+    MOST_UNIT_WORDS,
+    NOT_A_UNIT,
+    NUMBER,
+    UNITS,
+    number_in,
+    quantity_in,
+)
 
 NUMBER_IN_PROSE = re.compile(rf"-?[{''.join(CURRENCIES)}]?(?=[-+\d.\\]){NUMBER.pattern}")
 # Next to these, a number is only a piece of a code, a date or an expression, or is one of two
@@ -22,8 +30,7 @@ PROSE_SEARCHED = 2000
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score 1 if the final answer is equivalent to the ground truth, or to any item if that is a
-    list."""
+    """Score 1 if the final answer is equivalent to the ground truth, or to any item of a list."""
     forms = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     truths = [as_text(form).rpartition("####")[2] for form in forms]
     answer = _final_answer(solution_str.rpartition("</think>")[2], truths)
@@ -64,11 +71,8 @@ def _after_hashes(reply: str, is_number: bool) -> str | None:
     for line in (cleaned(whole[:PROSE_SEARCHED]) for whole in reversed(lines)):
         numbers = list(NUMBER_IN_PROSE.finditer(line))
         if numbers and not numbers[0].start():
-            return (
-                _last_number(line, unit_words=0)
-                if len(numbers) == 1 and not quantity_in(line).unit
-                else line
-            )
+            is_bare = len(numbers) == 1 and not quantity_in(line).unit
+            return _last_number(line, unit_words=0) if is_bare else line
     return None
 
 
@@ -79,31 +83,21 @@ def _last_number(reply: str, unit_words: int) -> str:
     if not (numbers := list(NUMBER_IN_PROSE.finditer(text))):
         return ""
     last = numbers[-1]
-    before, after = text[: last.start()], text[last.end() :]
+    if PIECE_BEFORE.search(text[: last.start()]):
+        return ""
+    after = text[last.end() :]
     following = re.match(r"[^.,;:!?*()\n]*", after)[0]  # type: ignore[index]
     words = re.findall(r"\s*(?:[\w^]+|[^\w\s])", following)
-    if (
-        words
-        and (value := quantity_in(last[0] + "".join(words[:1]))).unit
-        and not PIECE_BEFORE.search(before)
-    ):
-        if unit_words or value.unit == ("percent",):
-            candidates = (
-                last[0] + "".join(words[:count]) for count in range(min(len(words), 4), 0, -1)
-            )
-            return next(
-                (found for found in candidates if _has_whole_unit(found, unit_words)),
-                last[0] + words[0],
-            )
-        return last[0]
-    changes_value = (
-        words
-        and NOT_A_UNIT.fullmatch(words[0].strip())
-        and words[0].strip() not in ("and", "to", "may")
-    )
-    return (
-        "" if changes_value or PIECE_BEFORE.search(before) or PIECE_AFTER.match(after) else last[0]
-    )
+    if words and (unit := quantity_in(last[0] + words[0]).unit):
+        if not unit_words and unit != ("percent",):
+            return last[0]
+        counts = range(min(len(words), MOST_UNIT_WORDS), 0, -1)
+        longest_first = [last[0] + "".join(words[:count]) for count in counts]
+        whole = (found for found in longest_first if _has_whole_unit(found, unit_words))
+        return next(whole, longest_first[-1])
+    word = words[0].strip() if words else ""
+    changes_value = NOT_A_UNIT.fullmatch(word) and word not in ("and", "to", "may")
+    return "" if changes_value or PIECE_AFTER.match(after) else last[0]
 
 
 def _has_whole_unit(text: str, unit_words: int) -> bool:

@@ -8,8 +8,7 @@ BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def last_boxed(text: str) -> str | None:
-    """Return the content of the last box, or None if there is no box or the last one was never
-    closed."""
+    """Return the content of the last box, or None if there is none or it was never closed."""
     boxes = list(BOX.finditer(text))
     return _content(boxes[-1]) if boxes else next(reversed(BARE_BOX.findall(text)), None)
 
@@ -33,6 +32,7 @@ def is_balanced(text: str) -> bool:
 def _content(box: re.Match[str]) -> str | None:
     depth = 1
     for brace in BRACE.finditer(box.string, box.end()):
+        # `BRACE` also matches an escaped character, so that an escaped brace does not count.
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
             return box.string[box.end() : brace.start()]

@@ -7,7 +7,6 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -56,13 +55,13 @@ function = getattr(Solution(), {name!r}) if "Solution" in globals() else globals
 print({marker!r}, json.dumps(function(*json.load(sys.stdin)), default=list))
 """
 FEEDBACK_CHARS = 500
+NO_BLOCK = "The answer has no ```python block."
 limits = CodeConfig()
 """The sandbox's limits. The scoring process replaces them with those of the run."""
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score 1 if the answer's last Python block passes all tests in the ground truth, and 0
-    otherwise."""
+    """Score 1 if the answer's last Python block passes all tests in the ground truth, or else 0."""
     if not limits.enable:
         raise PermissionError(DISABLED_MESSAGE)
     answer = solution_str.rpartition("</think>")[2]
@@ -71,25 +70,16 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
         for language, code in BLOCK.findall(answer)
         if language.lower() in ("", "py", "python", "python3")
     ]
-    fault = (
-        next(_faults(blocks[-1], _parsed(ground_truth)), "")
-        if blocks
-        else "The answer has no ```python block."
-    )
+    fault = _first_fault(blocks[-1], _parsed(ground_truth)) if blocks else NO_BLOCK
     return {"score": float(not fault), "acc": not fault, "feedback": fault}
 
 
-def _faults(code: str, tests: Any) -> Iterator[str]:
-    """Yield a message for each test that fails.
-
-    The tests run lazily, so a caller can stop at the first.
-    """
+def _first_fault(code: str, tests: Any) -> str:
+    """Return a message about the first test that fails, or "" if all pass."""
     tests = tests.get("functional", tests) if isinstance(tests, dict) else tests
-    if not isinstance(tests, dict | list) or (
-        isinstance(tests, list) and all(isinstance(test, str) for test in tests)
-    ):
-        yield from _failed_asserts(code, _lines(tests))
-        return
+    has_cases = isinstance(tests, list) and not all(isinstance(test, str) for test in tests)
+    if not (has_cases or isinstance(tests, dict)):
+        return _failed_assertion(code, _lines(tests))
     cases = _cases(tests)
     # APPS and TACO wrap each expected value of some problems in a list. One reading must hold for
     # all of its tests.
@@ -113,18 +103,17 @@ def _faults(code: str, tests: Any) -> Iterator[str]:
             outcome = run_program(code, stdin, limits)
             is_right = _outputs_match(outcome.output, expected_text)
         if outcome.fault or not is_right:
-            mismatch = (
-                f"It gave:\n{_excerpt(outcome.output)}\nThe right result is:\n"
-                f"{_excerpt(expected_text)}"
-            )
-            yield (
-                f"The program failed on the input:\n{_excerpt(stdin)}\n{outcome.fault or mismatch}"
-            )
+            gave, right = map(_excerpt, (outcome.output, expected_text))
+            fault = outcome.fault or f"It gave:\n{gave}\nThe right result is:\n{right}"
+            return f"The program failed on the input:\n{_excerpt(stdin)}\n{fault}"
+    return ""
 
 
 def _call(code: str, function: str, arguments: str) -> Outcome:
     """Call the answer's function. The output is what it has returned, as JSON."""
+    # The answer may print too, so a marker precedes its result.
     marker = secrets.token_hex(8)
+    # Such an import must come first in its file.
     source = code if "from __future__" in code else f"{CALL_PRELUDE}\n{code}"
     outcome = run_program(source + CALL.format(name=function, marker=marker), arguments, limits)
     _, has_returned, rest = outcome.output.partition(marker)
@@ -156,16 +145,15 @@ def _excerpt(text: str) -> str:
     return text.strip()[:FEEDBACK_CHARS]
 
 
-def _failed_asserts(code: str, tests: str) -> Iterator[str]:
+def _failed_assertion(code: str, tests: str) -> str:
     task, shared = task_of(tests, code)
     answer = {"source": code, "prelude": f"{PRELUDE}\n{shared}"}
-    if fault := run_assertions(answer, task | {"prelude": PRELUDE}, limits).fault:
-        yield f"The program failed its tests.\n{fault}"
+    fault = run_assertions(answer, task | {"prelude": PRELUDE}, limits).fault
+    return f"The program failed its tests.\n{fault}" if fault else ""
 
 
 def _cases(tests: Any) -> list[tuple[Any, Any, str | None]]:
-    """Return each test's input, its expected output, and the function to call, or None if it reads
-    stdin."""
+    """Return each test's input, its expected output, and the function to call, if there is one."""
     if isinstance(tests, dict):
         cases = [
             (*pair, tests.get("fn_name"))

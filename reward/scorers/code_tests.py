@@ -7,8 +7,7 @@ from typing import Any
 
 
 def task_of(tests: str, code: str) -> tuple[dict[str, Any], str]:
-    """Return what the tests' process is to run, and the part of the tests that the answer may
-    use."""
+    """Return what the tests' process is to run, and the part of them that the answer may use."""
     if not re.search(r"assert|raise", tests):
         raise ValueError(
             "The ground truth is neither JSON with inputs and outputs, nor Python with assertions."
@@ -26,8 +25,7 @@ def task_of(tests: str, code: str) -> tuple[dict[str, Any], str]:
 
 
 def _entry(code: str) -> str:
-    """Return the function that an answer was asked for: the last that takes arguments and is no
-    other's helper."""
+    """Return the function that was asked for: the last that takes arguments and is no helper."""
     functions = []
     # Running it will say what is wrong.
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
@@ -67,8 +65,7 @@ def _helpers(tree: ast.Module, called: set[str]) -> list[str]:
 
 
 def _shared(tree: ast.Module, code: str) -> str:
-    """Return the tests' imports, and their classes such as LeetCode's `ListNode`, as far as the
-    answer names them."""
+    """Return those of the tests' imports and classes, such as `ListNode`, that the answer names."""
     wanted = set(re.findall(r"\w+", code)) - set(re.findall(r"(?m)^(?:class|def) (\w+)", code))
     nodes = [
         node for node in tree.body if isinstance(node, ast.ClassDef) and node.name.endswith("Node")

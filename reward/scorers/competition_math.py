@@ -19,17 +19,14 @@ def boxed_score(solution_str: str, ground_truth: Any) -> float:
 
 
 def deepscaler_score(solution_str: str, ground_truth: Any) -> float:
-    """Score DeepScaleR: 1 if the last box after </think> is equivalent to the ground truth, and 0
-    otherwise."""
+    """Score DeepScaleR: as MATH, but only a box after </think> counts."""
     return boxed_score(solution_str.partition("</think>")[2], ground_truth)
 
 
 def geometry_score(predict_str: str, ground_truth: Any, format_score: float = 0.1) -> float:
-    """Score geometry3k: the weighted sum of accuracy and format, in which the format has the weight
-    `format_score`."""
-    return (1 - format_score) * boxed_score(
-        predict_str, ground_truth
-    ) + format_score * format_reward(predict_str)
+    """Score geometry3k: a weighted sum of accuracy and format, whose weight is `format_score`."""
+    accuracy = boxed_score(predict_str, ground_truth)
+    return (1 - format_score) * accuracy + format_score * format_reward(predict_str)
 
 
 def format_reward(predict_str: str) -> float:
@@ -39,8 +36,7 @@ def format_reward(predict_str: str) -> float:
 
 
 def dapo_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score DAPO and AIME: +1 if the marked answer is equivalent to the ground truth, and -1
-    otherwise."""
+    """Score DAPO and AIME: +1 if the marked answer is equivalent to the truth, and -1 otherwise."""
     return signed_score(marked_answer(solution_str), ground_truth)
 
 
@@ -55,8 +51,7 @@ def signed_score(answer: str | None, ground_truth: Any) -> dict[str, Any]:
 
 
 def marked_answer(solution_str: str) -> str | None:
-    """Return what follows the last `Answer:`, without Markdown or a box, or None if there is no
-    such marker."""
+    """Return what follows the last `Answer:`, without Markdown or a box, or None without one."""
     *before, rest = ANSWER_MARKER.split(solution_str)
     if not before:
         return None

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from reward.scorers.search import extract_solution
+
 OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -23,19 +25,14 @@ EXPRESSION = re.compile(r"[0-9+\-*/() ]{1,300}")
 def compute_score(
     solution_str: str, ground_truth: Any, format_score: float = 0.1, score: float = 1.0
 ) -> float:
-    """Return `score` for a right expression, `format_score` for any other tagged answer, and 0
-    without tags."""
-    before, closed, _ = solution_str.rpartition("</answer>")
-    _, opened, answer = before.rpartition("<answer>")
-    if not (opened and closed):
+    """Return `score` for a right expression, `format_score` for another, and 0 without tags."""
+    if (answer := extract_solution(solution_str)) is None:
         return 0.0
     task = json.loads(ground_truth) if isinstance(ground_truth, str) else ground_truth
     numbers, target = sorted(task["numbers"]), task["target"]
     expression = " ".join(answer.split())
-    if (
-        not EXPRESSION.fullmatch(expression)
-        or sorted(map(int, re.findall(r"\d+", expression))) != numbers
-    ):
+    written = map(int, re.findall(r"\d+", expression))
+    if not EXPRESSION.fullmatch(expression) or sorted(written) != numbers:
         return format_score
     try:
         return score if _value(ast.parse(expression, mode="eval").body) == target else format_score

@@ -55,8 +55,7 @@ class Parts(NamedTuple):
 
 
 def is_equivalent(answer: str, ground_truth: Any, is_maths: bool = True) -> bool:
-    """Return whether the answer equals the ground truth, which may be boxed or may be a list of
-    accepted forms.
+    """Return whether the answer equals the ground truth, which may be boxed or a list of forms.
 
     In maths, "ab" is a product, "007" is a number and a plain list has no order. Elsewhere none of
     that is assumed.
@@ -88,20 +87,17 @@ def cleaned(answer: str) -> str:
 
 
 def normalise(answer: str) -> str:
-    """Return the form of an answer by which responses vote: its value, without decoration or
-    unit."""
+    """Return the form by which responses vote: an answer's value, without decoration or unit."""
     return quantity_in(cleaned(answer[:200])).value
 
 
 def _matches(answer: str, truth: str, is_maths: bool) -> bool:
     if not answer or answer == truth or max(len(answer), len(truth)) > MAX_ANSWER_LENGTH:
         return bool(answer) and _plain(answer) == _plain(truth)
-    answer_parts, true_parts = _parts(answer), _parts(truth)
-    if len(true_parts.items) > 1:
-        return _parts_match(answer_parts, true_parts, is_maths) or _is_other_notation(
-            answer, truth, is_maths
-        )
-    if len(answer_parts.items) > 1:
+    given, expected = _parts(answer), _parts(truth)
+    if len(expected.items) > 1 and _parts_match(given, expected, is_maths):
+        return True
+    if len(expected.items) > 1 or len(given.items) > 1:
         return _is_other_notation(answer, truth, is_maths)
     if answer.count("=") > max(truth.count("="), 1):  # In a chain, every value must be the truth.
         steps = [
@@ -131,9 +127,8 @@ def _quantities_match(answer: str, truth: str, is_maths: bool) -> bool:
         return False
     given_number, true_number = number_in(given.value), number_in(expected.value)
     if given_number is None or true_number is None:
-        return _plain(answer) == _plain(truth) or _values_match(
-            given.value, expected.value, is_maths
-        )
+        is_same_text = _plain(answer) == _plain(truth)
+        return is_same_text or _values_match(given.value, expected.value, is_maths)
     # Where only one has a percent sign, that sign may be a unit or may mean a hundredth.
     given_scale, true_scale = (
         100 if quantity.unit == ("percent",) else 1 for quantity in (given, expected)
@@ -152,11 +147,12 @@ def _values_match(answer: str, truth: str, is_maths: bool) -> bool:
 
 
 def _is_text(text: str, is_maths: bool, is_answer: bool = False) -> bool:
-    """Return whether this holds words, a date or a code, which algebra would reorder or
-    evaluate."""
+    """Return whether this holds words, a date or a code, which algebra would reorder or compute."""
     if number_in(text) is not None:
         return not is_maths and bool(re.fullmatch(r"0\d+", text))
-    if CODE.fullmatch(text) or any(re.search(r"[^\W\d_]", words) for words in _text_commands(text)):
+    # A letter in \mathrm or \mathbf is a constant or a vector.
+    in_commands = (found[1] for found in TEXT.finditer(text) if not found[0].startswith("\\math"))
+    if CODE.fullmatch(text) or re.search(r"[^\W\d_]", "".join(in_commands)):
         return True
     words = re.findall(r"[^\W\d_]+", FUNCTION.sub(" ", text))
     if any(not (word.isascii() or re.fullmatch(r"[a-z\u0370-\u03ff]+", word)) for word in words):
@@ -178,14 +174,8 @@ def _is_text(text: str, is_maths: bool, is_answer: bool = False) -> bool:
     )
 
 
-def _text_commands(text: str) -> list[str]:
-    r"""Return the contents of the \text commands. A letter in \mathrm or \mathbf is a constant or a vector."""  # noqa: E501
-    return [found[1] for found in TEXT.finditer(text) if not found[0].startswith("\\math")]
-
-
 def _plain(text: str) -> str:
-    """Return text in the form in which it is compared, where case and most spacing do not
-    matter."""
+    """Return text in the form in which it is compared, where case and most spaces do not count."""
     is_formula = OPERATOR.search(TEXT.sub("", text))
     text = " ".join(TEXT.sub(r" \1", text).split()).removesuffix(".")
     text = re.sub(r"^\(([A-Za-z])\)$", r"\1", re.sub(r"\b([A-Za-z])\.(?=[A-Za-z]\b)", r"\1", text))
@@ -195,14 +185,10 @@ def _plain(text: str) -> str:
 
 
 def _parts(text: str) -> Parts:
-    """Split at the commas, "and" and "or" that are outside brackets, or inside the one pair around
-    it all."""
+    """Split at the commas, "and" and "or" outside brackets, or inside the pair around it all."""
     items = _split(text)
-    if (
-        len(items) == 1
-        and (bracketed := BRACKETED.fullmatch(text))
-        and (inner := _split(bracketed[2]))[1:]
-    ):
+    bracketed = BRACKETED.fullmatch(text) if len(items) == 1 else None
+    if bracketed and len(inner := _split(bracketed[2])) > 1:
         return Parts(inner, (bracketed[1] + bracketed[3]).replace("\\", ""))
     return Parts(items, "")
 
@@ -237,9 +223,8 @@ def _parts_match(answer: Parts, truth: Parts, is_maths: bool) -> bool:
             _matches(one, other, is_maths) for one, other in zip(given, expected, strict=True)
         )
     for item in expected:
-        if (
-            found := next((other for other in given if _matches(other, item, is_maths)), None)
-        ) is None:
+        found = next((other for other in given if _matches(other, item, is_maths)), None)
+        if found is None:
             return False
         given.remove(found)
     return True
@@ -250,22 +235,19 @@ def _both_signs(item: str) -> list[str]:
 
 
 def _is_other_notation(answer: str, truth: str, is_maths: bool) -> bool:
-    r"""Return whether a list equals an answer of another form, as (1, 2) equals 1 < x < 2, and 1, -1 equals \pm 1."""  # noqa: E501
+    r"""Return whether a list equals an answer of another form.
+
+    For example, (1, 2) equals 1 < x < 2, and 1, -1 equals \pm 1.
+    """
     given, expected = _parts(answer), _parts(truth)
     if _plain(answer) == _plain(truth):
         return True
     if r"\pm" in truth and len(expected.items) == 1:
         return _parts_match(given, expected, is_maths=True)
-    is_relation = re.search(r"[<>=]|\\(?:in|[lg]eq?|cup)\b", answer + truth)
-    has_other_form = given.brackets != expected.brackets and {given.brackets, expected.brackets} - {
-        "",
-        "{}",
-    }
-    is_bare_pair = {given.brackets, expected.brackets} == {"", "()"} and len(given.items) == len(
-        expected.items
-    )
-    if is_bare_pair and not is_relation:
-        return _parts_match(
-            given._replace(brackets="()"), expected._replace(brackets="()"), is_maths
-        )
-    return bool(has_other_form and is_relation) and _values_match(answer, truth, is_maths)
+    brackets = {given.brackets, expected.brackets}
+    if re.search(r"[<>=]|\\(?:in|[lg]eq?|cup)\b", answer + truth):  # It is a relation.
+        has_other_form = len(brackets) == 2 and brackets != {"", "{}"}
+        return has_other_form and _values_match(answer, truth, is_maths)
+    if brackets == {"", "()"} and len(given.items) == len(expected.items):
+        return _parts_match(Parts(given.items, "()"), Parts(expected.items, "()"), is_maths)
+    return False

@@ -32,6 +32,7 @@ def are_equal(answer: str, truth: str) -> bool:
         "no_fallback",
         "first_match",
     )
+    # The truth comes first, since Math-Verify does not treat its two arguments alike.
     parsed = (
         math_verify.parse(f"$\\boxed{{{_exact(text)}}}$", *options, timeout_s)
         for text in (truth, answer)

@@ -12,8 +12,10 @@ MARKED = re.compile(rf"####[ \t*]*(?:\\?\$[ \t]?)?({NUMBER})(.*)")
 # A number is only part of the answer if a second candidate, more of an expression or a magnitude
 # follows it.
 CONTINUED = re.compile(
-    r"\s*(?:(?:or|to|and)\s+|[-+*/^,:x=\N{MULTIPLICATION SIGN}]\s*|e| )-?\$?\d|\.\d|[kKM]\b|\^|\s*\\(?:pi|sqrt|frac)"  # noqa: E501
-    rf"|[\N{{SUPERSCRIPT TWO}}\N{{SUPERSCRIPT THREE}}\u00bc-\u00be]|\s*(?i:{'|'.join(MAGNITUDES)}|squared|and a half)"  # noqa: E501
+    r"\s*(?:(?:or|to|and)\s+|[-+*/^,:x=\N{MULTIPLICATION SIGN}]\s*|e| )-?\$?\d"
+    r"|\.\d|[kKM]\b|\^|\s*\\(?:pi|sqrt|frac)"
+    r"|[\N{SUPERSCRIPT TWO}\N{SUPERSCRIPT THREE}\u00bc-\u00be]"
+    rf"|\s*(?i:{'|'.join(MAGNITUDES)}|squared|and a half)"
 )
 MAX_NUMBER_LENGTH = 200
 
@@ -40,8 +42,7 @@ def compute_score(
     format_score: float = 0.0,
     score: float = 1.0,
 ) -> float:
-    """Return `score` for the right number, `format_score` for a wrong one, and 0 if there is
-    none."""
+    """Return `score` for the right number, `format_score` for a wrong one, and 0 without one."""
     answer = extract_solution(solution_str, method)
     if answer is None:
         return 0.0

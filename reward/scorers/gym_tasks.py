@@ -75,16 +75,14 @@ def compute_score(response: str, ground_truth: str) -> dict[str, float]:
 
 
 def _breaks_rules(answer: str, truth: dict[str, Any]) -> bool:
-    """Return whether a puzzle's answer is wrong in a way that its scorer misses: puzzle24's takes
-    any four numbers."""
+    """Return whether a puzzle's answer is wrong in a way that its scorer misses.
+
+    That of puzzle24 takes any four numbers.
+    """
     if truth["task"] not in ("countdown", "puzzle24"):
         return False
-    return (
-        countdown.compute_score(
-            f"<answer>{answer}</answer>", {"target": 24} | truth["entry"]["metadata"]
-        )
-        < 1
-    )
+    task = {"target": 24} | truth["entry"]["metadata"]
+    return countdown.compute_score(f"<answer>{answer}</answer>", task) < 1
 
 
 @contextmanager

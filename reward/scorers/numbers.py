@@ -18,24 +18,21 @@ MAGNITUDES = {
 }
 NUMBER = re.compile(
     rf"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+(?:\s+|(?=\\)))?(?P<fraction>{FRACTION})|(?P<decimal>{DECIMAL})"
-    r"(?:(?:[eE]|\s*(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}])\s*10\^)\{?(?P<exponent>[-+]?\d{1,3})\}?)?)"  # noqa: E501
+    r"(?:(?:[eE]|\s*(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}])\s*10\^)"
+    r"\{?(?P<exponent>[-+]?\d{1,3})\}?)?)"
     rf"(?:\s*(?P<magnitude>(?i:{'|'.join(MAGNITUDES)}))s?)?"
 )
 TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-# Each line has the spellings of one unit. A plural needs no entry.
+# The spellings of one unit stand between two commas, the standard one first. A plural needs none.
 UNIT_SPELLINGS = """
-    mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inches,
-    ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, mL ml milliliter millilitre,
-    L l liter litre, ms millisecond, s sec second, min minute, h hr hour, yr year, dollar USD, euro EUR, cent,
-    degree deg, rad radian, celsius, fahrenheit, percent, N newton, J joule, W watt, V volt, Hz hertz, Pa pascal,
-    mW, MW, mV, kB KB, Mb, MB, Gb, GB, kW kilowatt, kJ kilojoule, per, square sq, cubic cu
-"""  # noqa: E501
-UNITS = {
-    name: names[0]
-    for line in UNIT_SPELLINGS.split(",")
-    for names in [line.split()]
-    for name in names
-}
+    mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre,
+    in inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound,
+    oz ounce, mL ml milliliter millilitre, L l liter litre, ms millisecond, s sec second,
+    min minute, h hr hour, yr year, dollar USD, euro EUR, cent, degree deg, rad radian, celsius,
+    fahrenheit, percent, N newton, J joule, W watt, V volt, Hz hertz, Pa pascal, mW, MW, mV, kB KB,
+    Mb, MB, Gb, GB, kW kilowatt, kJ kilojoule, per, square sq, cubic cu
+"""
+UNITS = {name: names[0] for names in map(str.split, UNIT_SPELLINGS.split(",")) for name in names}
 CURRENCIES = {
     "$": "dollar",
     "\N{EURO SIGN}": "euro",
@@ -53,8 +50,6 @@ ABBREVIATIONS = {
     "kph": "km per hour",
     "degree C": "celsius",
     "degree F": "fahrenheit",
-}
-ABBREVIATIONS |= {
     "degree celsius": "celsius",
     "degree fahrenheit": "fahrenheit",
     "per cent": "percent",
@@ -76,16 +71,14 @@ MOST_UNIT_WORDS = 4
 
 
 class Quantity(NamedTuple):
-    """An answer's value as it is written, and the words of its unit, each in one standard
-    spelling."""
+    """An answer's value as it is written, and its unit's words, each in one standard spelling."""
 
     value: str
     unit: tuple[str, ...] = ()
 
 
 def number_in(text: str) -> Fraction | None:
-    """Return the exact value of a text that is one number, such as 1,200.5, 3/4, 2e-3 or "5
-    million"."""
+    """Return the exact value of a text that is one number, such as 1,200.5, 3/4 or "5 million"."""
     if not (number := NUMBER.fullmatch(TEXT.sub(r" \1", text).strip())):
         return None
     if number["fraction"]:
@@ -97,12 +90,10 @@ def number_in(text: str) -> Fraction | None:
             return None
         value = int(number["whole"] or 0) + top / bottom
     else:
-        value = Fraction(number["decimal"].replace(",", "")) * Fraction(10) ** int(
-            number["exponent"] or 0
-        )
-    return (-value if number["sign"] == "-" else value) * MAGNITUDES.get(
-        (number["magnitude"] or "").lower(), 1
-    )
+        exponent = int(number["exponent"] or 0)
+        value = Fraction(number["decimal"].replace(",", "")) * Fraction(10) ** exponent
+    value *= MAGNITUDES.get((number["magnitude"] or "").lower(), 1)
+    return -value if number["sign"] == "-" else value
 
 
 def quantity_in(text: str, letters_are_variables: bool = False) -> Quantity:
@@ -152,9 +143,8 @@ def _unit(text: str, is_spaced: bool, letters_are_variables: bool) -> tuple[str,
         if NOT_A_UNIT.fullmatch(name) or not (name in UNITS or name in FILLERS or is_word):
             return ()
     # Capitalised words make a name, such as "12 Angry Men".
-    if not is_marked and any(
-        word.istitle() and len(word) > 3 and _standard(word) not in UNITS for word in written
-    ):
+    long_titles = (word for word in written if word.istitle() and len(word) > 3)
+    if not is_marked and any(_standard(word) not in UNITS for word in long_titles):
         return ()
     return tuple(
         re.sub(r"cubic (\w+)", r"\1^3", re.sub(r"square (\w+)", r"\1^2", " ".join(words))).split()

@@ -40,8 +40,10 @@ def compute_score(
     format_score: float = 0.0,
     score: float = 1.0,
 ) -> float:
-    """Return `score` for an answer in `ground_truth["target"]`, `format_score` for another, and 0
-    without tags."""
+    """Return `score` for an answer in `ground_truth["target"]`, and `format_score` for another.
+
+    A response without tags scores 0.
+    """
     if (answer := extract_solution(solution_str)) is None:
         return 0.0
     if not (answer and em_check(answer, ground_truth["target"])):

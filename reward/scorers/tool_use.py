@@ -17,11 +17,11 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 
     `feedback` says what differed.
     """
-    calls = _parsed(ground_truth)
-    expected_names = [call["Action"] for call in calls]
-    expected_inputs = {
-        name: value for call in calls for name, value in _parsed(call["Action_Input"] or {}).items()
-    }
+    expected_by_call = [
+        (call["Action"], _parsed(call["Action_Input"] or {})) for call in _parsed(ground_truth)
+    ]
+    expected_names = [name for name, _ in expected_by_call]
+    expected_inputs = {key: value for _, given in expected_by_call for key, value in given.items()}
     names = ACTION.findall(solution_str)
     inputs_by_call = list(_inputs_by_call(solution_str))
     inputs = {name: value for _, given in inputs_by_call for name, value in given.items()}
@@ -30,7 +30,6 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
         faults.append(
             f"The actions were {_as_json(names)}, and should be {_as_json(expected_names)}."
         )
-    expected_by_call = [(call["Action"], _parsed(call["Action_Input"] or {})) for call in calls]
     is_exact = _counted(inputs_by_call) == _counted(expected_by_call)
     if not is_exact and inputs != expected_inputs:
         faults.append(
